@@ -1,0 +1,69 @@
+"""Train and evaluate one model across sites that share neither data nor trust in a coordinator."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import ConfigError, Error
+    from .report.result import JobResult
+    from .simulation.run import simulate
+    from .tensors.model import Model
+    from .tensors.packed import Weights
+    from .workflow.client import ClientSideController
+    from .workflow.context import Context, Result
+    from .workflow.executor import Executor
+    from .workflow.grid import Grid, Message, Reply
+    from .workflow.records import Checkpoint, Evaluations, Round, Score, StatusReport, Update
+    from .workflow.server import ServerSideController
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "ClientSideController",
+    "ConfigError",
+    "Context",
+    "Error",
+    "Evaluations",
+    "Executor",
+    "Grid",
+    "JobResult",
+    "Message",
+    "Model",
+    "Reply",
+    "Result",
+    "Round",
+    "Score",
+    "ServerSideController",
+    "StatusReport",
+    "Update",
+    "Weights",
+    "simulate",
+]
+
+# Each name is imported on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "errors": ("ConfigError", "Error"),
+    "report.result": ("JobResult",),
+    "simulation.run": ("simulate",),
+    "tensors.model": ("Model",),
+    "tensors.packed": ("Weights",),
+    "workflow.client": ("ClientSideController",),
+    "workflow.context": ("Context", "Result"),
+    "workflow.executor": ("Executor",),
+    "workflow.grid": ("Grid", "Message", "Reply"),
+    "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Update"),
+    "workflow.server": ("ServerSideController",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f".{module}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module 'ccwf' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

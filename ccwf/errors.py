@@ -1,0 +1,64 @@
+"""The exception tree, and how a failure is put into words."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class Error(Exception):
+    """Anything that ccwf raises on purpose. Its text is written for the user."""
+
+
+class ConfigError(Error):
+    """The job, or the way it was started, is wrong. `faults` lists all that was found, a line each."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+class ProtocolError(Error):
+    """A peer sent something malformed or forged. It is dropped, and the receiver goes on."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a complaint about `word`, or nothing if no known name is near."""
+    folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+
+
+def describe(error: BaseException, folder: Path | None = None) -> str:
+    """The type and text of an exception, and the innermost line of the job's `folder` that it passed."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Error):
+        text = str(error)
+    elif isinstance(error, SystemExit):
+        text = f"SystemExit: the code called sys.exit({error.code!r})"
+    else:
+        text = traceback.format_exception_only(error)[-1].strip() if _is_odd(error) else _type_and_text(error)
+    places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((Path(error.filename), error.lineno))
+    own = [(path.relative_to(folder), line) for path, line in places if folder and path.is_relative_to(folder)]
+    if not own and not isinstance(error, Error):
+        own = [(Path(path.name), line) for path, line in places]
+    return f"{text} ({own[-1][0]}:{own[-1][1]})" if own else text
+
+
+def _is_odd(error: BaseException) -> bool:
+    """Whether `str(error)` is unfit: it fails, or repeats the place as a SyntaxError's does."""
+    try:
+        str(error)
+    except Exception:
+        return True
+    return isinstance(error, SyntaxError)
+
+
+def _type_and_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

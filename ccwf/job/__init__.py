@@ -1,0 +1,1 @@
+"""A job folder becomes a validated spec and a bundle."""

@@ -1,0 +1,1 @@
+"""The server daemon: one port, a blind relay, and a coordinator per job."""

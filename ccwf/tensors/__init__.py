@@ -1,0 +1,1 @@
+"""Weights: their layout in memory, their average and their files."""

@@ -1,0 +1,51 @@
+"""Model files: safetensors out, safetensors or .npz in. Neither can run code when it is read."""
+
+import hashlib
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import Error
+from .layout import numpy_dtype
+from .packed import Packed, Weights
+
+
+def write_model(model: Packed, path: Path) -> str:
+    """Put the whole file on the disk, or leave `path` as it was. Returns the file's SHA-256."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(model.views(), partial)  # packed views are contiguous, without which it saves wrong values
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise Error(f"cannot write {path}: {error}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return digest
+
+
+def read_model(path: Path) -> Weights:
+    from safetensors import SafetensorError, safe_open
+    from safetensors.numpy import load_file
+
+    try:
+        if path.suffix.lower() == ".npz":
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
+        with safe_open(path, "numpy") as stored:
+            if any(stored.get_slice(name).get_dtype() == "BF16" for name in stored.keys()):  # noqa: SIM118
+                numpy_dtype("bfloat16")  # registers the dtype with NumPy
+        return load_file(path)
+    except FileNotFoundError:
+        raise Error(f"the model file {path} does not exist") from None
+    except (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
+        raise Error(f"cannot read the model file {path}: {error}") from None

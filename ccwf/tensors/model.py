@@ -1,0 +1,33 @@
+"""The handle by which workflows pass weights around."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .packed import Source, Weights, pack
+
+
+class Model:
+    """Weights that never change. One that came from a peer stays there until its values are needed."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self._source: Source = pack(weights)
+
+    async def weights(self) -> Weights:
+        """A copy of the values, for the caller to keep or change."""
+        return (await self._source.load()).copy()
+
+    def __repr__(self) -> str:
+        layout = self._source.layout
+        return f"<Model of {len(layout.tensors)} tensors, {layout.nbytes} bytes>"
+
+
+def model_of(source: Source) -> Model:
+    model = Model.__new__(Model)
+    model._source = source
+    return model
+
+
+def source_of(model: Model | Mapping[str, Any]) -> Source:
+    return model._source if isinstance(model, Model) else pack(model)

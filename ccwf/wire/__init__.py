@@ -1,0 +1,1 @@
+"""Moving bytes: ZeroMQ sockets, reliable streams, peer messages and bulk transfer."""

@@ -1,0 +1,1 @@
+"""Running workflows: the controllers, their supervision, and the calls into a job's code."""

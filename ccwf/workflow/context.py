@@ -1,0 +1,50 @@
+"""What a job's functions are given, and what they return."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(kw_only=True)
+class Context:
+    """One task's view of its site. Every field has a default, so that a test can build one with no engine."""
+
+    site: str = "site-1"
+    sites: tuple[str, ...] = ("site-1",)
+    round: int = 0
+    params: dict[str, Any] = field(default_factory=dict)
+    data: Path | None = None
+    workdir: Path = field(default_factory=Path.cwd)
+    seed: int = 0
+    """Differs for each workflow, round and site, and is the same in every run with the same `job_seed`."""
+    job_seed: int = 0
+    """The job's `seed`: the same in all tasks, for choices such as a train and test split."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """Plain values and arrays that last from task to task."""
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """Anything that is slow to make. It may be empty at any task."""
+    _sink: Callable[[str, float], None] | None = field(default=None, repr=False)
+
+    def log(self, name: str, value: float) -> None:
+        """Record a number in the job's result. This also counts as progress."""
+        if not isinstance(name, str) or not hasattr(value, "__float__"):
+            raise TypeError(f"ctx.log takes a name and a number, not {type(name).__name__} and {type(value).__name__}")
+        number = float(value)
+        if self._sink is not None:
+            self._sink(name, number)
+
+
+@dataclass(kw_only=True)
+class Result:
+    """What `train` returns, and without `weights`, what `evaluate` returns."""
+
+    weights: Mapping[str, Any] | None = None
+    examples: int = 1
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+def derive_seed(seed: int, *parts: object) -> int:
+    """31 bits, which every library accepts as a seed."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *parts)).encode()).digest()[:4]) >> 1

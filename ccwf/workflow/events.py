@@ -1,0 +1,101 @@
+"""The story of a job, as the server tells it. Results and progress displays are made from these alone."""
+
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from .records import Evaluations, Round
+
+
+class Status(StrEnum):
+    RUNNING = "RUNNING"
+    COMPLETED = "FINISHED:COMPLETED"
+    ABORTED = "FINISHED:ABORTED"
+    FAILED_TO_RUN = "FINISHED:FAILED_TO_RUN"
+    EXECUTION_EXCEPTION = "FINISHED:EXECUTION_EXCEPTION"
+    ABNORMAL = "FINISHED:ABNORMAL"
+
+
+class Failure(Struct, frozen=True):
+    status: Status
+    message: str
+    site: str | None = None
+    workflow: str | None = None
+    round: int | None = None
+
+
+class ModelFile(Struct, frozen=True):
+    sha256: str
+    sites: tuple[str, ...]
+
+
+class _Event(Struct, frozen=True, tag=True):
+    pass
+
+
+class JobStarted(_Event, frozen=True):
+    job_id: str
+    name: str
+    sites: tuple[str, ...]
+    bundle: str
+    overrides: dict[str, Any]
+    seed: int
+
+
+class WorkflowStarted(_Event, frozen=True):
+    name: str
+    use: str
+    start_round: int
+    num_rounds: int
+
+
+class RoundFinished(_Event, frozen=True):
+    workflow: str
+    round: int
+    seconds: float
+    record: Round
+
+
+class Evaluated(_Event, frozen=True):
+    workflow: str
+    record: Evaluations
+
+
+class SiteActive(_Event, frozen=True):
+    """A site's action or round changed. Those that last under a tenth of a second may be left out."""
+
+    site: str
+    round: int | None
+    action: str
+    working: bool
+    """False while it only waits for others, or has finished."""
+
+
+class Logged(_Event, frozen=True):
+    site: str
+    workflow: str
+    round: int
+    name: str
+    value: float
+
+
+class Notice(_Event, frozen=True):
+    """Something out of the ordinary that the job outlived, such as `site_lost`. `time` is Unix time."""
+
+    time: float
+    kind: str
+    site: str | None
+    round: int | None
+    detail: str
+
+
+class JobFinished(_Event, frozen=True):
+    failure: Failure | None
+    models: dict[str, ModelFile]
+    """Those of `last` and `best` that are on the result sites' disks."""
+
+
+Event: TypeAlias = (
+    JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | JobFinished
+)

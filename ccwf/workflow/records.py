@@ -1,0 +1,86 @@
+"""What workflows hand to each other and to the engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..tensors.model import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The outcome of one task at one site, without its weights."""
+
+    examples: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    refused: str | None = None
+    """Why a tolerant job left this site's update out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A trained model. With no examples, or when it was refused, `model` is the one that training started from."""
+
+    model: Model
+    score: Score
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Round:
+    """A round's entry in result.json. `scores` describe the model that the round produced."""
+
+    contributors: dict[str, Score] = field(default_factory=dict)
+    scores: dict[str, Score] = field(default_factory=dict)
+    aggregator: str | None = None
+    absent: dict[str, str] = field(default_factory=dict)
+    best: str | None = None
+    """The metric by which this round's model is the best so far, if it is."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric of `scores`, averaged by examples over the sites that reported it."""
+        weighted: dict[str, list[tuple[int, float]]] = {}
+        for score in self.scores.values():
+            for name, value in score.metrics.items() if score.examples > 0 else ():
+                weighted.setdefault(name, []).append((score.examples, value))
+        return {name: _mean(pairs) for name, pairs in weighted.items()}
+
+
+def _mean(pairs: list[tuple[int, float]]) -> float:
+    if not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
+        return math.nan
+    return math.fsum(count * value for count, value in pairs) / sum(count for count, _ in pairs)
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluations:
+    """An evaluation's entry in result.json: evaluator, then model, then score; and why a model is missing."""
+
+    scores: dict[str, dict[str, Score]]
+    absent: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What was passed to the last `commit`."""
+
+    round: int
+    model: Model | None
+    state: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class StatusReport:
+    """What a site's daemon says of its job. A report that differs from the one before is progress."""
+
+    timestamp: float = 0.0
+    action: str = ""
+    last_round: int | None = None
+    progress: int = 0
+    all_done: bool = False
+    error: str | None = None
