@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .arguments import Configurable
 from .context import Context, Result
+from .sources import defined_names
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
@@ -34,3 +35,8 @@ class Executor(Configurable):
 
     def execute(self, task: str, weights: Weights, ctx: Context) -> Result:
         raise NotImplementedError
+
+    @staticmethod
+    def defined_names(folder: Path, module: str) -> set[str] | None:
+        """A module's top-level names, read from its source; None if only importing it would tell."""
+        return defined_names(folder, module)

@@ -1,0 +1,104 @@
+"""The half of a workflow that runs at each site."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .context import derive_seed
+from .records import Checkpoint, Evaluations, Round, Score, Update
+from .server import ServerSideController
+
+if TYPE_CHECKING:
+    from ..tensors.model import Model
+    from .session import Session
+
+Topic: TypeAlias = str | int | tuple[str | int, ...]
+
+
+class ClientSideController:
+    """Write the algorithm in `run`, from top to bottom.
+
+    When the set of live sites changes, the engine cancels `run` and calls it again with `checkpoint` set. Only what
+    was passed to `commit` survives that; messages do not. Wherever a `Model` is expected, a dict of arrays will do.
+    """
+
+    site: str
+    settings: ServerSideController
+    """The workflow's arguments."""
+    config: Mapping[str, Any]
+    """What the server's `prepare_config` returned."""
+    sites: tuple[str, ...]
+    """The participants that are live, in the job's order. It does not change during one call of `run`."""
+    starting_site: str | None
+    rounds: range
+    """The rounds that are not committed yet."""
+    checkpoint: Checkpoint | None
+
+    _session: Session
+
+    def configure(self) -> Mapping[str, Any]:
+        """Called once, before `run`. The server's `process_config_reply` gets what it returns."""
+        return {}
+
+    async def run(self) -> None:
+        """The workflow ends when this has returned at every site, or at a final commit."""
+
+    async def answer(self, task: str, content: Any) -> Any:
+        """Reply to a message from the server's `sub_flow`. An exception becomes the reply's `error`."""
+        raise NotImplementedError(f"{type(self).__name__} does not answer the task {task!r}")
+
+    async def send(self, to: str | Iterable[str], topic: Topic, value: Any) -> None:
+        """Send plain values, arrays, models, updates and scores to any sites, this one too. It waits for nobody."""
+        await self._session.send([to] if isinstance(to, str) else list(to), topic, value)
+
+    async def receive(self, topic: Topic, sender: str | None = None) -> Any:
+        """The next value on `topic` from `sender`, or from anyone."""
+        return await self._session.receive(topic, sender)
+
+    async def gather(self, topic: Topic, senders: Iterable[str]) -> dict[str, Any]:
+        """One value on `topic` from each of `senders`, in their order."""
+        return {sender: await self.receive(topic, sender) for sender in senders}
+
+    async def starting_model(self) -> Model:
+        """The checkpoint's model, or else the last one of the workflow before, or else the job's `model`."""
+        return await self._session.starting_model()
+
+    async def best_model(self) -> Model | None:
+        """The best model of the job's latest training workflow, if it has one."""
+        return await self._session.best_model()
+
+    async def own_model(self) -> Model | None:
+        """The model that this site last trained in an earlier workflow, if any."""
+        return self._session.own_model
+
+    async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
+        return await self._session.train(model, round)
+
+    async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
+        """None if the job has no `evaluate`."""
+        return await self._session.evaluate(model, round)
+
+    async def average(self, updates: Mapping[str, Update]) -> tuple[Model, dict[str, Score]]:
+        """The average of sites' updates, weighted by examples, and the `contributors` for the round's record."""
+        return await self._session.average(updates)
+
+    async def commit(
+        self,
+        round: int,
+        model: Model | Mapping[str, Any] | None,
+        record: Round | Evaluations | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        final: bool = False,
+    ) -> None:
+        """Make `round` the point to recover from and its model the job's `last`. One site commits each round.
+
+        A `final` commit ends the workflow: `run` is cancelled at every site, and here it goes no further.
+        """
+        await self._session.commit(round, model, record or Round(), state or {}, final)
+
+    def random(self, *labels: str | int) -> random.Random:
+        """A generator that follows the job's seed, and is the same at all sites for the same labels."""
+        return random.Random(derive_seed(self._session.seed, self._session.plan.name, *labels))

@@ -1,0 +1,7 @@
+"""The built-in workflows. They use the public API alone, as a workflow in a job folder would."""
+
+from .cross_site_eval import CrossSiteEval
+from .cyclic import Cyclic
+from .swarm import Swarm
+
+__all__ = ["CrossSiteEval", "Cyclic", "Swarm"]

@@ -1,0 +1,46 @@
+"""Cyclic learning: the model visits each site in turn, and a round is one full pass."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import ccwf
+
+from .training import Training, TrainingClient
+
+
+class CyclicClient(TrainingClient):
+    settings: Cyclic
+
+    async def run(self) -> None:
+        model = await self.begin()
+        for round in self.rounds:
+            order = self._order(round)
+            turn, leader = order.index(self.site), order[-1]
+            if turn > 0:
+                del model  # it may be large, and the next one is on its way
+                model = await self.receive(("turn", round), order[turn - 1])
+            update = await self.train(model, round)
+            del model
+            await self.send(leader, ("trained", round), update.score)
+            if self.site == leader:
+                record = ccwf.Round(contributors=await self.gather(("trained", round), order))
+                model = await self.lead(round, update.model, record)
+            else:
+                await self.send(order[turn + 1], ("turn", round), update.model)
+                model = await self.follow(round, leader)
+            del update
+
+    def _order(self, round: int) -> list[str]:
+        first = self.sites.index(self.starting_site or self.sites[0])
+        order = [*self.sites[first:], *self.sites[:first]]
+        if self.settings.cyclic_order == "random":
+            self.random(round).shuffle(order)
+        return order
+
+
+class Cyclic(Training):
+    client = CyclicClient
+
+    task_name_prefix: str = "cyclic"
+    cyclic_order: Literal["fixed", "random"] = "fixed"

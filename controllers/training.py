@@ -1,0 +1,93 @@
+"""What the training workflows share: each round's model is sent to all, scored, ranked and committed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+import ccwf
+
+
+class Training(ccwf.ServerSideController):
+    key_metric: str | None = None
+    key_metric_mode: Literal["max", "min"] = "max"
+    patience: int | None = None
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        if self.patience is not None and self.patience < 1:
+            yield "patience", f"patience must be at least 1, not {self.patience}."
+        if self.patience is not None and not self.key_metric:
+            yield "patience", "patience needs a key_metric to watch."
+        if self.starting_client_policy == "EMPTY" and not self.starting_client:
+            yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
+
+    def needs(self) -> set[str]:
+        return {"model", "train", "evaluate"} if self.key_metric else {"model", "train"}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The best score so far, the sites that gave it, and the rounds that have passed since."""
+
+    value: float | None = None
+    sites: tuple[str, ...] = ()
+    stale: int = 0
+
+    def after(self, record: ccwf.Round, metric: str, mode: str) -> Standing:
+        """The standing once `record` is in. Its `stale` is 0 exactly if that round is the new best."""
+        if metric not in record.metrics:
+            reported = sorted({name for score in record.scores.values() for name in score.metrics})
+            if self == Standing() or (reported and metric not in reported):
+                raise ccwf.Error(_unreported(metric, reported))
+        value = record.metrics.get(metric, math.nan)
+        sites = tuple(site for site, score in record.scores.items() if score.examples and metric in score.metrics)
+        better = self.value is None or (value > self.value if mode == "max" else value < self.value)
+        if math.isfinite(value) and better and set(self.sites) <= set(sites):
+            return Standing(value, sites)
+        return replace(self, stale=self.stale + 1)
+
+
+def _unreported(metric: str, reported: list[str]) -> str:
+    if metric in reported:
+        return f"no site has any examples to score the key_metric {metric!r} with"
+    return f"no site reports the key_metric {metric!r}; evaluate returned {', '.join(reported) or 'no metrics'}"
+
+
+class TrainingClient(ccwf.ClientSideController):
+    settings: Training
+
+    async def begin(self) -> ccwf.Model:
+        """The model that the first round starts from, which the starting site alone has to have."""
+        self.standing = Standing(**self.checkpoint.state) if self.checkpoint else Standing()
+        if self.site == self.starting_site:
+            await self.send(self.sites, "start", await self.starting_model())
+        model: ccwf.Model = await self.receive("start", self.starting_site)
+        return model
+
+    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round) -> ccwf.Model:
+        """Close the round whose result is `model`. All other sites `follow`."""
+        await self.send(self.sites, ("model", round), model)
+        await self._score(round, self.site)
+        scores = await self.gather(("score", round), self.sites)
+        record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
+        if metric := self.settings.key_metric:
+            self.standing = self.standing.after(record, metric, self.settings.key_metric_mode)
+            record = replace(record, best=None if self.standing.stale else metric)
+        final = round == self.rounds[-1] or self.standing.stale == self.settings.patience
+        state = asdict(self.standing)
+        await self.commit(round, model, record, state=state, final=final)  # a final commit never returns
+        await self.send([site for site in self.sites if site != self.site], ("standing", round), state)
+        return model
+
+    async def follow(self, round: int, leader: str) -> ccwf.Model:
+        model = await self._score(round, leader)
+        # Waiting for the verdict means that no site trains a round which `patience` then throws away.
+        self.standing = Standing(**await self.receive(("standing", round), leader))
+        return model
+
+    async def _score(self, round: int, leader: str) -> ccwf.Model:
+        model: ccwf.Model = await self.receive(("model", round), leader)
+        await self.send(leader, ("score", round), await self.evaluate(model, round))
+        return model
