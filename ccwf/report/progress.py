@@ -1,0 +1,76 @@
+"""Showing a job as it runs: a live display on a terminal, plain lines anywhere else."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from ..workflow import events
+from ..workflow.records import Round
+from .text import counted, duration, encodable, label, metric_list, notice_line, some
+
+
+@contextmanager
+def show_progress(stream: TextIO) -> Iterator[Callable[[events.Event], None]]:
+    """Yields the function to call with each of a job's events."""
+    if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        from .live import show_live
+
+        with show_live(stream) as add:
+            yield add
+    else:
+        yield _Lines(stream).add
+
+
+def round_name(workflow: events.WorkflowStarted, round: int) -> str:
+    """The round's number as results and errors give it, then its place in the workflow."""
+    return f"round {round} ({round - workflow.start_round + 1}/{workflow.num_rounds})"
+
+
+def round_metrics(record: Round, limit: int) -> str:
+    """The scores of the round's model or, in a job without `evaluate`, what training reported."""
+    if metrics := record.metrics:
+        return metric_list(metrics, limit)
+    metrics = Round(scores=record.contributors).metrics
+    return f"training {metric_list(metrics, limit)}" if metrics else ""
+
+
+class _Lines:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._workflows: dict[str, events.WorkflowStarted] = {}
+
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.JobStarted():
+                self._write(f"Job {label(event.name)} started on {counted(len(event.sites), 'site')}")
+            case events.WorkflowStarted():
+                self._workflows[event.name] = event
+                self._write(f"{label(event.name)}: started")
+            case events.RoundFinished():
+                self._write(self._round(event))
+            case events.Evaluated():
+                self._write(f"{label(event.workflow)}: scored at {counted(len(event.record.scores), 'site')}")
+            case events.Notice():
+                self._write(f"notice: {notice_line(event.kind, event.site, event.round, event.detail)}")
+
+    def _round(self, event: events.RoundFinished) -> str:
+        record, name = event.record, round_name(self._workflows[event.workflow], event.round)
+        parts = [
+            f"{label(event.workflow)}: {name} in {duration(event.seconds)}",
+            round_metrics(record, limit=6),
+            f"best {label(record.best)} so far" if record.best else "",
+            f"absent: {some([label(site) for site in record.absent], 3)}" if record.absent else "",
+        ]
+        return "; ".join(filter(None, parts))
+
+    def _write(self, line: str) -> None:
+        try:
+            self._stream.write(encodable(f"{line}\n", self._stream))
+            self._stream.flush()
+        except BrokenPipeError:
+            # The line stays in the stream's buffer, where it would fail again at exit and change the exit code.
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        except (OSError, ValueError):
+            pass  # a full disk or a closed stream costs the reader a line, and must not cost the job

@@ -1,0 +1,141 @@
+"""From a job's events to result.json."""
+
+import json
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..errors import Error
+from ..workflow import events
+from ..workflow.records import Evaluations, Score
+from .result import FILE_NAME, FORMAT
+
+
+@dataclass(slots=True)
+class _Workflow:
+    started: events.WorkflowStarted
+    rounds: dict[int, events.RoundFinished] = field(default_factory=dict)
+    evaluations: Evaluations | None = None
+
+
+class Recorder:
+    """`add` runs on the server's event loop, so it only files the event; `document` does the work."""
+
+    def __init__(self) -> None:
+        self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
+        self._workflows: dict[str, _Workflow] = {}
+        self._notices: list[events.Notice] = []
+        self._logged: list[events.Logged] = []
+        self._end: events.JobFinished | None = None
+
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.JobStarted():
+                self._job = event
+            case events.WorkflowStarted():
+                self._workflows.setdefault(event.name, _Workflow(event))
+            case events.RoundFinished():
+                self._workflows[event.workflow].rounds[event.round] = event
+            case events.Evaluated():
+                self._workflows[event.workflow].evaluations = event.record
+            case events.Notice():
+                self._notices.append(event)
+            case events.Logged():
+                self._logged.append(event)
+            case events.JobFinished():
+                self._end = event
+
+    def document(self) -> dict[str, Any]:
+        """The result so far, in plain values that share nothing with the events."""
+        job, end = self._job, self._end
+        failure, models = (end.failure, end.models) if end else (None, {})
+        document = {
+            "format": FORMAT,
+            "job_id": job.job_id,
+            "name": job.name,
+            "status": failure.status if failure else events.Status.COMPLETED if end else events.Status.RUNNING,
+            "sites": job.sites,
+            "error": _pick(failure, "site workflow round message"),
+            "workflows": [_workflow(workflow) for workflow in self._workflows.values()],
+            "models": {which: _pick(models.get(which), "sha256 sites") for which in ("last", "best")},
+            "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
+            "logged": [_pick(logged, "site workflow round name value") for logged in self._logged],
+            "provenance": {"bundle": job.bundle, "overrides": job.overrides, "seed": job.seed, "version": __version__},
+        }
+        return {key: _plain(value) for key, value in document.items()}
+
+
+def write_result(document: dict[str, Any], directory: Path) -> None:
+    """Put the whole file on the disk, or leave the one that is there as it was."""
+    path, partial = directory / FILE_NAME, directory / f".{FILE_NAME}.partial"
+    try:
+        text = json.dumps(document, allow_nan=False, indent=1) + "\n"
+        directory.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="ascii") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(f"cannot write {path}: {error}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _workflow(workflow: _Workflow) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": workflow.started.name, "use": workflow.started.use}
+    rounds = [event for _, event in sorted(workflow.rounds.items())]
+    if rounds or not workflow.evaluations:
+        entry |= {"rounds": [_round(event) for event in rounds], "best": _best(rounds)}
+    if evaluations := workflow.evaluations:
+        entry["evaluations"] = {site: _scores(row) for site, row in evaluations.scores.items()}
+        entry["absent"] = evaluations.absent
+    return entry
+
+
+def _round(event: events.RoundFinished) -> dict[str, Any]:
+    record = event.record
+    return {
+        "round": event.round,
+        "seconds": event.seconds,
+        "aggregator": record.aggregator,
+        "contributors": {site: _pick(score, "examples metrics seconds") for site, score in record.contributors.items()},
+        "absent": record.absent,
+        "scores": _scores(record.scores),
+        "metrics": record.metrics,
+    }
+
+
+def _best(rounds: list[events.RoundFinished]) -> dict[str, Any] | None:
+    for event in reversed(rounds):
+        if (metric := event.record.best) is not None:
+            return {"round": event.round, "metric": metric, "value": event.record.metrics.get(metric)}
+    return None
+
+
+def _scores(scores: dict[str, Score]) -> dict[str, Any]:
+    return {name: _pick(score, "examples metrics") for name, score in scores.items()}
+
+
+def _pick(record: object, keys: str) -> dict[str, Any] | None:
+    """Keys are spelled out, so that a field added to an event does not slip into the published format."""
+    return None if record is None else {key: getattr(record, key) for key in keys.split()}
+
+
+def _plain(value: object) -> object:
+    match value:
+        case float():
+            return float(value) if math.isfinite(value) else None
+        case int() | None:
+            return value
+        case dict():
+            return {str(key): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case _:
+            return str(value)  # also for an override that JSON has no type for, such as a date

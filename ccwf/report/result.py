@@ -1,0 +1,104 @@
+"""A job's result, read back from its folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from ..errors import Error
+from ..workflow.events import ModelFile, Status
+from .text import label
+
+if TYPE_CHECKING:
+    from ..tensors.packed import Weights
+
+FILE_NAME = "result.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class JobResult:
+    """The keys of a job's result.json as attributes, and the `directory` that holds it. Made by `load`."""
+
+    job_id: str
+    name: str
+    status: str
+    sites: list[str]
+    error: dict[str, Any] | None
+    workflows: list[dict[str, Any]]
+    models: dict[str, Any]
+    events: list[dict[str, Any]]
+    logged: list[dict[str, Any]]
+    provenance: dict[str, Any]
+    directory: Path
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> JobResult:
+        """Read `directory`/result.json."""
+        path = Path(directory) / FILE_NAME
+        try:
+            document = json.loads(path.read_bytes())
+            if (version := msgspec.convert(document, _Header).format) > FORMAT:
+                raise Error(f"{path} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
+            result = msgspec.convert(document | {"directory": path.parent.absolute()}, cls)
+            msgspec.convert([result.models.get("last"), result.models.get("best")], list[ModelFile | None])
+            return result
+        except (FileNotFoundError, NotADirectoryError):
+            raise Error(f"there is no {path}. Name the folder that holds a job's {FILE_NAME}.") from None
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise Error(f"{path} is damaged, or is not a ccwf result: {error}") from None
+
+    def model(self, which: Literal["last", "best"] = "last") -> Weights:
+        """The weights of the job's `last` or `best` model, checked against the digest in result.json."""
+        from ..tensors.files import read_model
+
+        if which not in ("last", "best"):
+            raise Error(f"a job has the models 'last' and 'best', not {which!r}")
+        if not self.models.get(which):
+            raise Error(f"there is no {which} model: {_why_none(self, which)}")
+        problem = f"the {which} model is not in {self.directory}: it was removed, or never fetched from the sites"
+        for path in model_files(self, which):
+            try:
+                with path.open("rb") as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() == self.models[which]["sha256"]:
+                        return read_model(path)
+                problem = f"{path} is not this job's {which} model: it is damaged, or a later run has replaced it"
+            except OSError as error:
+                problem = f"cannot read the model file {path}: {error.strerror}"
+        raise Error(problem)
+
+    def __repr__(self) -> str:
+        return f"<JobResult {self.name!r} {self.status} in {self.directory}>"
+
+
+def model_files(result: JobResult, which: str) -> list[Path]:
+    """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own."""
+    if not (model := result.models.get(which)):
+        return []
+    homes = [result.directory, *(result.directory / "sites" / site for site in model["sites"])]
+    paths = (home / "models" / f"{which}.safetensors" for home in homes)
+    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file may raise before 3.14)
+
+
+def _why_none(result: JobResult, which: str) -> str:
+    if result.status != Status.COMPLETED:
+        cause = f" ({label(str(result.error.get('message')), 300)})" if result.error else ""
+        return f"the job did not complete. Its status is {label(result.status)}{cause}."
+    trained = [workflow for workflow in result.workflows if workflow.get("rounds")]
+    if not trained:
+        return "no workflow of the job trained one."
+    if which == "best" and not trained[-1].get("best"):
+        return "the job's last training workflow has no key_metric, or no round had a finite score for it."
+    return "no site was told to keep it. Set the workflow's result_clients or result_clients_policy."
+
+
+class _Header(msgspec.Struct):
+    format: int

@@ -1,0 +1,62 @@
+"""Names and numbers, as people read them. Names and error texts come from other sites: they must not reach a
+terminal raw."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, and later lines indented so that none can pass for one of ours."""
+    return "\n    ".join(map(_escaped, text.expandtabs(4).replace("\r\n", "\n").rstrip("\n").split("\n")))
+
+
+def label(text: str, limit: int = 40) -> str:
+    """`text` on one line. A long one loses its middle, since similar names tend to differ at either end."""
+    text = _escaped(text)
+    head = (limit - 3) // 2
+    return text if len(text) <= limit else f"{text[:head]}...{text[head + 3 - limit :]}"
+
+
+def encodable(text: str, stream: IO[str]) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def some(items: Sequence[str], limit: int) -> str:
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float | None) -> str:
+    """None is how result.json holds a value that is not finite."""
+    if value is None or not math.isfinite(value):
+        return "nan"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.2e}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def metric_list(metrics: Mapping[str, float | None], limit: int, first: str | None = None) -> str:
+    names = sorted(metrics, key=lambda name: name != first)
+    return some([f"{label(name)} {number(metrics[name])}" for name in names], limit)
+
+
+def notice_line(kind: str, site: str | None, round: int | None, detail: str) -> str:
+    parts = [label(kind), label(site or ""), "" if round is None else f"round {round}"]
+    return ", ".join(filter(None, parts)) + (f": {printable(detail)}" if detail else "")
+
+
+def _escaped(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
