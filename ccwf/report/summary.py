@@ -93,7 +93,7 @@ def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
         rows = [row[:-3] + row[-2:] for row in rows]
     if len(sites) < len(evaluations) or len(shown) < len(models):
         part = f"{len(shown)} of {len(models):,} models at {len(sites)} of {len(evaluations):,} sites"
-        lines.append(f"Shown: {part}. The means cover all sites, and {FILE_NAME} has every score.")
+        lines.append(f"Shown: {part}. The means cover all sites; {FILE_NAME} has the rest.")
     return lines
 
 

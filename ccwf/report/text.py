@@ -1,5 +1,4 @@
-"""Names and numbers, as people read them. Names and error texts come from other sites: they must not reach a
-terminal raw."""
+"""Names and numbers as people read them. Text from other sites must not reach a terminal raw."""
 
 import math
 from collections.abc import Mapping, Sequence
