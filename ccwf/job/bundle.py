@@ -1,0 +1,180 @@
+"""A job folder as one string of bytes, which depends on its files' names, contents and executable bits alone.
+
+    "ccwf-bundle", version (1 byte), number of files (4)
+    for each file, sorted by name: executable (1), length of the name (2), size (8), name in UTF-8, contents
+
+Numbers are big-endian. Unlike tar or zip, the format cannot express a link or a device, and nothing in it expands.
+"""
+
+import hashlib
+import io
+import os
+import re
+import stat
+import struct
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from ..errors import ConfigError, Error
+from .text import printable, read_text
+
+JOB_FILE = "job.yaml"
+IGNORE_FILE = ".ccwfignore"
+WORKSPACE_MARKER = ".ccwf-workspace"
+MAX_BYTES = 512 * 2**20
+MAX_PATHS = 20_000  # files and directories together
+MAX_NAME_BYTES = 512
+MAX_DEPTH = 32
+
+_MAGIC, _VERSION = b"ccwf-bundle", 1
+_HEADER, _ENTRY = struct.Struct(">11sBI"), struct.Struct(">?HQ")
+_MAX_OVERHEAD = _HEADER.size + MAX_PATHS * (_ENTRY.size + MAX_NAME_BYTES)
+_LITTER = {".git", ".hg", ".svn", ".DS_Store", "__pycache__", ".ipynb_checkpoints", ".cache", ".hypothesis"}
+_LITTER |= {".mypy_cache", ".pytest_cache", ".ruff_cache"}
+_MARKERS = (WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that holds one is left out
+_ADVICE = f"List what the job does not need in {IGNORE_FILE}."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    data: bytes = field(repr=False)
+    digest: str
+
+
+def make_bundle(folder: Path) -> Bundle:
+    """Raises a ConfigError that lists what cannot go in. A link within the folder is stored as what it points to."""
+    try:
+        files = _choose_files(folder)
+        out = io.BytesIO()
+        out.write(_HEADER.pack(_MAGIC, _VERSION, len(files)))
+        for name, status in sorted(files.items()):
+            with (folder / name).open("rb") as file:
+                contents = file.read(status.st_size + 1)
+            if len(contents) != status.st_size:
+                raise ConfigError(printable(f"{folder / name}: it changed while it was being read. Try again."))
+            entry = _ENTRY.pack(status.st_mode & stat.S_IXUSR, len(name.encode()), len(contents))
+            out.writelines((entry, name.encode(), contents))
+    except OSError as error:
+        raise ConfigError(printable(f"{error.filename or folder}: cannot read it: {error.strerror}.")) from None
+    data = out.getvalue()
+    return Bundle(data, hashlib.sha256(data).hexdigest())
+
+
+def extract_bundle(data: bytes, target: Path) -> None:
+    """`target` must be new or empty. The whole bundle is checked before anything is written."""
+    files = _parse(data)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        if any(target.iterdir()):  # a link in it could lead outside
+            raise Error(f"cannot unpack the job into {target}: it is not empty")
+        for name, executable, contents in files:
+            path = target / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o755 if executable else 0o644, exist_ok=False)
+            path.write_bytes(contents)
+    except OSError as error:
+        raise Error(f"cannot unpack the job into {target}: {error}") from None
+
+
+def _choose_files(folder: Path) -> dict[str, os.stat_result]:
+    ignored, faults = _ignore_rules(folder), list[str]()
+    found = dict(islice(_walk(folder, "", (folder.resolve(),), ignored, faults), MAX_PATHS + 1))
+    if len(found) > MAX_PATHS:
+        last = next(reversed(found)).partition("/")[0]
+        problem = f"it holds more than {MAX_PATHS:,} files and directories; the count ran out in {last!r}."
+        raise ConfigError(printable(f"{folder}: {problem} {_ADVICE}"))
+    files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
+    faults += [f"{folder}: {fault} Rename it, or list it in {IGNORE_FILE}." for fault in _name_faults(files)]
+    if ignored(JOB_FILE):
+        faults.append(f"{folder / IGNORE_FILE}: it leaves out {JOB_FILE}. Add the line '!{JOB_FILE}'.")
+    if (total := sum(status.st_size for status in files.values())) > MAX_BYTES:
+        largest = sorted(files, key=lambda name: -files[name].st_size)[:5]
+        sizes = ", ".join(f"{name} ({files[name].st_size / 2**20:,.1f} MiB)" for name in largest)
+        problem = f"it holds {total / 2**20:,.1f} MiB, and the limit is {MAX_BYTES >> 20} MiB."
+        faults.append(f"{folder}: {problem} The largest files are {sizes}. {_ADVICE}")
+    if faults:
+        raise ConfigError(*map(printable, faults))
+    return files
+
+
+def _ignore_rules(folder: Path) -> Callable[[str], bool]:
+    path = folder / IGNORE_FILE
+    if not os.path.lexists(path):
+        return lambda name: False
+    from pathspec import GitIgnoreSpec
+
+    try:
+        return GitIgnoreSpec.from_lines(read_text(path).split("\n")).match_file
+    except (ValueError, re.error) as error:
+        raise ConfigError(printable(f"{path}: {error}.")) from None
+
+
+def _walk(
+    directory: Path, prefix: str, above: tuple[Path, ...], ignored: Callable[[str], bool], faults: list[str]
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each file and directory to keep. `above` holds the real paths from the job folder to `directory`."""
+    for path in sorted(directory.iterdir()):
+        name, is_directory = prefix + path.name, path.is_dir()
+        if path.name in _LITTER or path.name.startswith(".#") or ignored(name + "/" * is_directory):
+            continue
+        if is_directory and any((path / marker).exists() for marker in _MARKERS):
+            continue
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(above[0]):
+            faults.append(f"{path}: this link leads out of the job folder. Copy its target in. {_ADVICE}")
+        elif not path.exists() or real in above:
+            faults.append(f"{path}: this link leads nowhere, or in a circle. {_ADVICE}")
+        elif not is_directory and not path.is_file():
+            faults.append(f"{path}: a pipe, socket or device cannot be part of a job. {_ADVICE}")
+        else:
+            yield name, path.stat()
+            if is_directory:
+                yield from _walk(path, f"{name}/", (*above, real), ignored, faults)
+
+
+def _name_faults(names: Iterable[str]) -> Iterator[str]:
+    """Paths must stay below the target, and stay apart on a file system that ignores case and Unicode form."""
+    seen: dict[str, str] = {}
+    for name in names:
+        parts = name.split("/")
+        if not name.isprintable() or "\\" in name or {"", ".", ".."} & set(parts):
+            yield f"the path {name!r:.200} holds a control character, a backslash or a part that is no name."
+        elif len(name.encode()) > MAX_NAME_BYTES or len(parts) > MAX_DEPTH:
+            yield f"the path {name!r:.200} has more than {MAX_NAME_BYTES} bytes or {MAX_DEPTH} parts."
+        else:
+            for depth in range(1, len(parts) + 1):
+                path = "/".join(parts[:depth]) + "/" * (depth < len(parts))
+                key = unicodedata.normalize("NFC", path.rstrip("/")).casefold()
+                if key in seen and (seen[key] != path or path == name):
+                    yield f"the path {path!r} would be the same as {seen[key]!r} on some systems."
+                seen[key] = path
+        if len(seen) > MAX_PATHS:
+            yield f"there are more than {MAX_PATHS:,} files and directories."
+            return
+
+
+def _parse(data: bytes) -> list[tuple[str, bool, memoryview]]:
+    view, files, offset = memoryview(data), [], _HEADER.size
+    try:
+        magic, version, count = _HEADER.unpack_from(view)
+        if magic != _MAGIC:
+            raise Error("this is not a job bundle")
+        if version != _VERSION:
+            raise Error(f"the job bundle has format {version}, and this ccwf reads format {_VERSION}. Upgrade ccwf.")
+        if count > MAX_PATHS or len(data) > MAX_BYTES + _MAX_OVERHEAD:
+            raise Error(f"the job bundle holds more than {MAX_PATHS:,} files or {MAX_BYTES >> 20} MiB")
+        for _ in range(count):
+            executable, length, size = _ENTRY.unpack_from(view, offset)
+            start = offset + _ENTRY.size + length
+            files.append((str(view[start - length : start], "utf-8"), executable, view[start : start + size]))
+            offset = start + size
+    except (struct.error, UnicodeDecodeError, OverflowError):
+        raise Error("the job bundle is damaged") from None
+    if offset != len(data):
+        raise Error("the job bundle is damaged")
+    if fault := next(_name_faults(name for name, _, _ in files), None):
+        raise Error(f"the job bundle is refused: {fault}")
+    return files

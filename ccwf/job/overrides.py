@@ -1,0 +1,140 @@
+"""`--set KEY=VALUE`. An override travels as the text that was typed, and is grafted onto the job's tree."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..errors import ConfigError, suggest
+from ..workflow.arguments import declared
+from ..workflow.server import ServerSideController
+from .text import printable
+from .tree import Findings, Node
+from .values import BOOLEANS, NULLS, free_scalar
+from .yaml_reader import MAX_DEPTH, parse_yaml
+
+Slot = tuple[dict[str, Node], str]
+_STRUCTURED = re.compile(r"""["'\[]|!!|\{(?!site\}|data\})""")
+_TAGS = {bool: "!!bool ", int: "!!int ", float: "!!float ", type(None): "!!null "}
+
+
+def parse_flags(flags: Sequence[str]) -> dict[str, str]:
+    """The order is kept, as `lr` and `params.lr` name one value, and the later one wins."""
+    overrides: dict[str, str] = {}
+    faults = []
+    for flag in flags:
+        key, equals, text = (part.strip() for part in flag.partition("="))
+        if not key or not equals:
+            faults.append(printable(f"--set {flag}: write KEY=VALUE, as in --set lr=0.05."))
+        overrides.pop(key, None)
+        overrides[key] = text
+    if faults:
+        raise ConfigError(*faults)
+    return overrides
+
+
+def from_values(values: Mapping[str, Any]) -> dict[str, str]:
+    """Python values as override texts. A scalar is tagged, so that it keeps its type whatever it replaces."""
+    overrides, faults = {}, []
+    for key, value in values.items():
+        try:
+            plain = _jsonable(value, 0)
+            overrides[str(key)] = _TAGS.get(type(plain), "") + json.dumps(plain)
+        except ValueError as error:
+            faults.append(printable(f"--set {key}: {error}"))
+    if faults:
+        raise ConfigError(*faults)
+    return overrides
+
+
+def _jsonable(value: Any, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the value is nested more than {MAX_DEPTH} deep.")
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's scalars and arrays
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(entry, depth + 1) for key, entry in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_jsonable(item, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a finite number.")
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(f"a value must be a number, text, a boolean, None, a list or a dict, not {type(value).__name__}.")
+
+
+def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings: Findings) -> dict[str, Node]:
+    """Change the job's entries in place, and return each override's node. Its value is checked with the rest."""
+    applied = {}
+    for key, text in overrides.items():
+        source = f"--set {key}"
+        node = Node(text.strip(), source)
+        try:
+            # Anything else is taken as typed, because the shell has removed the quotes around "@none" or "#fff".
+            if _STRUCTURED.match(text.strip()):
+                node = parse_yaml(text.strip(), source, findings, numbered=False)
+        except ConfigError as error:
+            findings.fault(node, str(error).removeprefix(node.says("")))
+            continue
+        if slot := _find(job, key, node, findings):
+            entries, name = slot
+            entries[name] = applied[key] = node
+    return applied
+
+
+def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slot | None:
+    params = dict(_slots("params", job["params"])) if "params" in job else {}
+    settings: dict[str, Slot] = {"job.seed": (job, "seed"), "job.sites": (job, "sites")}
+    for name, workflow in _workflows(job):
+        # Only the workflow's class knows all its arguments, and it refuses a wrong one later.
+        typed = [key.removeprefix(f"{name}.")] if re.fullmatch(rf"{re.escape(name)}\.\w+", key) else []
+        for argument in (*declared(ServerSideController), *workflow, *typed):
+            if argument not in ("use", "name"):
+                settings[f"{name}.{argument}"] = workflow, argument
+    if key in settings:
+        return settings[key]
+    if slot := params.get(key) or params.get(f"params.{key}"):
+        _follow_type(slot[0][slot[1]], node, findings)
+        return slot
+    known = [*params, *(name.removeprefix("params.") for name in params), *settings]
+    longer = [name for name in known if name.endswith(f".{key}")]
+    hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
+    keys = " Keys are those under params, job.seed, job.sites and <workflow name>.<argument>."
+    findings.fault(node, f"the job has no such setting.{hint or keys}")
+    return None
+
+
+def _slots(prefix: str, node: Node) -> Iterator[tuple[str, Slot]]:
+    if isinstance(node.value, dict):
+        for name, entry in node.value.items():
+            yield f"{prefix}.{name}", (node.value, name)
+            yield from _slots(f"{prefix}.{name}", entry)
+
+
+def _workflows(job: dict[str, Node]) -> Iterator[tuple[str, dict[str, Node]]]:
+    listed = job["workflows"].value if "workflows" in job else []
+    for node in listed if isinstance(listed, list) else []:
+        if isinstance(node.value, dict) and (name := node.value.get("name") or node.value.get("use")):
+            yield str(name.value), node.value
+
+
+def _follow_type(old: Node, new: Node, findings: Findings) -> None:
+    """Read an untagged override of a param as the boolean, text or list that it replaces."""
+    if not isinstance(new.value, str) or new.tag or (new.value and new.value in NULLS):
+        return
+    replaced = free_scalar(old.value, old.tag) if isinstance(old.value, str) else old.value
+    if isinstance(replaced, bool):
+        new.value, new.tag = {"1": "true", "0": "false"}.get(new.value, new.value), "bool"
+        if new.value.lower() not in BOOLEANS:
+            findings.fault(new, f"it replaces a boolean, so it must be true or false, not {new.value!r}.")
+    elif isinstance(replaced, str):
+        new.tag = "str"
+        if isinstance(other := free_scalar(new.value), int | float):
+            advice = f"Write '!!{type(other).__name__} {new.value}' if it is not."
+            findings.note(new, f"{new.value!r} is read as text, like the value that it replaces. {advice}")
+    elif isinstance(replaced, list):
+        new.value = [Node(part.strip(), new.source) for part in new.value.split(",") if part.strip()]

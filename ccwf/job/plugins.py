@@ -1,0 +1,74 @@
+"""The classes that a job names: installed ones by entry point, and its own by import."""
+
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+
+from ..errors import Error, suggest
+from ..workflow.client import ClientSideController
+from ..workflow.server import ServerSideController
+from ..workflow.sources import defined_names
+
+_IMPORTING = threading.RLock()
+
+
+def installed(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=group)}
+
+
+def workflow_class(use: str, folder: Path) -> type[ServerSideController]:
+    """For `module:Class`, call it within `importable`. The import may raise anything."""
+    module, colon, name = use.partition(":")
+    if colon:
+        defined_names(folder, module)  # for its words on a missing or broken module
+        loaded = importlib.import_module(module)
+        if not hasattr(loaded, name):
+            raise Error(f"the module {module!r} has no class {name!r}.{suggest(name, vars(loaded))}")
+        found = getattr(loaded, name)
+    elif use in (known := installed("ccwf.workflows")):
+        found = known[use].load()
+    else:
+        hint = suggest(use, known) or f" Name one of {', '.join(sorted(known))}, or your own as module:Class."
+        raise Error(f"there is no workflow {use!r}.{hint}")
+    if not (isinstance(found, type) and issubclass(found, ServerSideController)):
+        raise Error(f"{use} is not a subclass of ccwf.ServerSideController.")
+    client = found.client
+    if client is not None and not (isinstance(client, type) and issubclass(client, ClientSideController)):
+        raise Error(f"the `client` of {use} must be a subclass of ccwf.ClientSideController, not {client!r}.")
+    return found
+
+
+@contextmanager
+def importable(folder: Path) -> Iterator[None]:
+    """Let the folder's modules be imported and then forget them, as the next folder may use the same names.
+
+    Libraries that they import stay loaded, since NumPy and its like cannot be loaded twice.
+    """
+    if sys.path and sys.path[0] and Path(sys.path[0]).resolve() == folder:
+        yield  # a job process, which goes on to use these modules
+        return
+    with _IMPORTING, redirect_stdout(sys.stderr):  # a stray print must not spoil a command's output
+        path, no_bytecode, hidden = list(sys.path), sys.dont_write_bytecode, _unload(folder)
+        sys.path.insert(0, str(folder))
+        sys.dont_write_bytecode = True
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            _unload(folder)
+            sys.modules.update(hidden)
+            sys.path[:], sys.dont_write_bytecode = path, no_bytecode
+
+
+def _unload(folder: Path) -> dict[str, ModuleType]:
+    """Take out of `sys.modules` all that has the name of one of the folder's modules or packages."""
+    names = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
+    # A directory with no __init__.py yields to an installed package of its name.
+    names |= {path.name for path in folder.glob("*/") if not getattr(sys.modules.get(path.name), "__file__", None)}
+    names -= {*sys.stdlib_module_names, "ccwf", "__main__"}
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}

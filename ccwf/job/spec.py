@@ -1,0 +1,70 @@
+"""A job that has passed every check, and the choice of its sites."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError, suggest
+from ..workflow.executor import Executor
+from ..workflow.plan import Workflow
+from .names import site_faults
+
+MIN_SITES = 2
+MAX_SITES = 100_000
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    folder: Path
+    """Absolute, with links resolved."""
+    name: str
+    sites: int | tuple[str, ...]
+    """At least this many, or exactly these."""
+    seed: int
+    model: str | None
+    executor: Executor | None
+    params: dict[str, Any]
+    workflows: tuple[Workflow, ...]
+    overrides: dict[str, Any]
+    """Those that took effect, under the keys that they were given with. The other fields already reflect them."""
+    notes: tuple[str, ...]
+    """Warnings for the job's author."""
+
+
+def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:
+    """The sites of one run. A number stands for site-1 to site-N, and a closed list keeps its own order."""
+    return match_sites(spec.sites, requested)
+
+
+def match_sites(wanted: int | tuple[str, ...], requested: int | Sequence[str] | None) -> tuple[str, ...]:
+    names = _names(wanted if requested is None else requested)
+    faults = [fault for _, fault in site_faults(names)]
+    if isinstance(wanted, int):
+        if len(names) < wanted:
+            advice = " Name more sites, or lower job.sites." * (wanted > MIN_SITES)
+            faults.append(f"the job needs at least {wanted} sites, not {len(names)}.{advice}")
+    elif set(names) != set(wanted):
+        missing, extra = sorted(set(wanted) - set(names)), sorted(set(names) - set(wanted))
+        strangers = f" Not among them: {_some(extra)}.{suggest(extra[0], missing)}" if extra else ""
+        absent = f" Missing: {_some(missing)}." if missing else ""
+        faults.append(f"the job runs on exactly the sites that it lists.{absent}{strangers}")
+    if faults:
+        raise ConfigError(*faults)
+    return names if isinstance(wanted, int) else wanted
+
+
+def _names(sites: object) -> tuple[str, ...]:
+    if isinstance(sites, Integral) and 0 <= int(sites) <= MAX_SITES:
+        return tuple(f"site-{number + 1}" for number in range(int(sites)))
+    if isinstance(sites, str):
+        return tuple(name.strip() for name in sites.split(","))
+    names = tuple(sites) if isinstance(sites, Iterable) else (sites,)
+    if all(isinstance(name, str) for name in names):
+        return tuple(map(str, names))
+    raise ConfigError(f"sites must be a list of names or a number from {MIN_SITES} to {MAX_SITES}, not {sites!r:.60}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)

@@ -1,0 +1,36 @@
+"""Text files as editors save them, and text that is safe to show."""
+
+import codecs
+from pathlib import Path
+
+from ..errors import ConfigError
+
+MAX_TEXT_BYTES = 2**20
+
+
+def printable(text: str) -> str:
+    """Escape what could drive a terminal or pass for another line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a byte order mark, or UTF-16 with one."""
+    shown = printable(str(path))
+    try:
+        if not path.is_file():  # opening a pipe would block
+            raise ConfigError(f"{shown}: {'this is not a file' if path.exists() else 'no such file'}.")
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{shown}: cannot read it: {error.strerror}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise ConfigError(f"{shown}: the file is larger than {MAX_TEXT_BYTES >> 20} MiB.")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{shown}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{shown}:1: this is not UTF-8 text. Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

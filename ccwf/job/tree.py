@@ -1,0 +1,44 @@
+"""Configuration as it was written: untyped text that knows its place, whichever format it came from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import ConfigError
+from .text import printable
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    value: str | list[Node] | dict[str, Node]
+    source: str
+    line: int = 0
+    """For an entry of a mapping, its key's. 0 where the source has no lines."""
+    tag: str = ""
+    """The type that the author gave a scalar: "str" for quotes, "float" for `!!float`, and so on."""
+
+    def says(self, message: str) -> str:
+        return printable(f"{self.source}:{self.line}: {message}" if self.line else f"{self.source}: {message}")
+
+
+@dataclass
+class Findings:
+    """What reading a tree has turned up so far. Faults are collected, so that one run shows them all."""
+
+    faults: list[tuple[Node, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    values: dict[Node, Any] = field(default_factory=dict)
+    """What each node was read as."""
+
+    def fault(self, node: Node, message: str) -> None:
+        self.faults.append((node, message))
+
+    def note(self, node: Node, message: str) -> None:
+        self.notes.append(node.says(message))
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            ordered = sorted(self.faults, key=lambda fault: fault[0].line or math.inf)
+            raise ConfigError(*dict.fromkeys(node.says(message) for node, message in ordered))

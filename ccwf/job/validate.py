@@ -1,0 +1,200 @@
+"""A job's tree becomes a spec. Every rule that can be checked without running the job is here."""
+
+import glob
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast
+
+from msgspec import Meta
+
+from ..errors import ConfigError, Error, describe, suggest
+from ..workflow import plan
+from ..workflow.arguments import REQUIRED, Configurable, declared
+from ..workflow.executor import Executor
+from ..workflow.server import ServerSideController
+from ..workflow.sources import defined_names
+from .names import label_fault, site_faults
+from .overrides import apply_overrides
+from .plugins import importable, installed, workflow_class
+from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
+from .tree import Findings, Node
+from .values import INVALID, NULLS, read, read_arguments
+
+C = TypeVar("C", bound=Configurable)
+KEYS = ("name", "sites", "seed", "model", "executor", "params", "workflows")
+
+
+def validate(
+    root: Node, folder: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None, findings: Findings
+) -> JobSpec:
+    """`root` is a tree in the shape of job.yaml, and `folder` is resolved. Raises one ConfigError for all faults."""
+    if not isinstance(root.value, dict):
+        raise ConfigError(root.says(f"expected a mapping with keys such as {', '.join(KEYS)}."))
+    applied = apply_overrides(root.value, overrides, findings)
+    job = _Job(root, root.value, folder, findings)
+    job.check_keys()
+    name, seed = job.name(), job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
+    params = job.get("params", dict[str, Any] | None, None) or {}
+    wanted, known = job.sites(sites)
+    model, executor = job.model(), job.executor()
+    workflows = tuple(job.workflows(known))
+    findings.raise_faults()
+    given = {key: findings.values[node] for key, node in applied.items() if node in findings.values}
+    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, tuple(findings.notes))
+
+
+class _Job:
+    """Each method reads one part. After a fault it returns a stand-in, so that the other parts are checked too."""
+
+    def __init__(self, root: Node, entries: dict[str, Node], folder: Path, findings: Findings) -> None:
+        self.root, self.entries, self.folder, self.findings = root, entries, folder, findings
+        self.fault = findings.fault
+        self.lacks: dict[str, str] = {}  # what a workflow may need and the job certainly lacks, with the remedy
+
+    def get(self, key: str, hint: Any, default: Any) -> Any:
+        value = read(self.entries[key], hint, key, self.findings) if key in self.entries else INVALID
+        return default if value is INVALID else value
+
+    def omits(self, key: str) -> bool:
+        return key not in self.entries or self.entries[key].value in NULLS
+
+    def check_keys(self) -> None:
+        for key, node in self.entries.items():
+            if key in declared(ServerSideController):
+                self.fault(node, f"{key} is an argument of a workflow. Indent it under that workflow's 'use:'.")
+            elif key not in KEYS:
+                hint = suggest(key, KEYS) or f" Its keys are {', '.join(KEYS)}; your own settings go under params."
+                self.fault(node, f"a job has no key {key!r}.{hint}")
+
+    def name(self) -> str:
+        name: str | None = self.get("name", str, None)
+        if name is not None and (fault := label_fault(name)):
+            self.fault(self.entries["name"], f"the job's name {fault}")
+        return name or self.folder.name
+
+    def sites(self, requested: int | Sequence[str] | None) -> tuple[int | tuple[str, ...], tuple[str, ...] | None]:
+        """What the job asks for, and the names of this run's sites if they are known."""
+        node, before = self.entries.get("sites", self.root), len(self.findings.faults)
+        wanted = self.get("sites", Annotated[int, Meta(ge=MIN_SITES, le=MAX_SITES)] | list[str], MIN_SITES)
+        if isinstance(wanted, list):
+            wanted = tuple(wanted)
+            if len(wanted) < MIN_SITES:
+                self.fault(node, f"sites must be a number, or a list of at least {MIN_SITES} names.")
+            for position, fault in site_faults(wanted):
+                self.fault(node.value[position] if isinstance(node.value, list) else node, fault)
+        if len(self.findings.faults) == before and (requested is not None or isinstance(wanted, tuple)):
+            with self.blaming(node):
+                return wanted, match_sites(wanted, requested)
+        return wanted, None
+
+    def model(self) -> str | None:
+        if self.omits("model"):
+            self.lacks["model"] = "a model to start from. Add a line such as 'model: task:initial_model'"
+        model: str | None = self.get("model", str | None, None)
+        if model is not None and not model.startswith("{data}"):
+            with self.blaming(self.entries["model"]):
+                if model.lower().endswith((".safetensors", ".npz")):
+                    _check_model_file(model, self.folder)
+                    advice = "To keep it from the server, read it at a site: '{data}/...'."
+                    self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
+                else:
+                    _check_model_function(model, self.folder)
+        return model
+
+    def executor(self) -> Executor | None:
+        if self.omits("executor"):
+            remedy = "an executor for its task {!r}. Add the line 'executor: {{module: task}}'"
+            self.lacks |= {task: remedy.format(task) for task in ("train", "evaluate")}
+            return None
+        node, known = self.entries["executor"], installed("ccwf.executors")
+        entries = node.value if isinstance(node.value, dict) else {}
+        kinds = [key for key in entries if key in known]
+        if len(kinds) != 1:
+            hint = next(filter(None, (suggest(key, known) for key in entries if not kinds)), "")
+            keys = ", ".join(sorted(known))
+            self.fault(node, f"executor must be a mapping with exactly one of: {keys}.{hint or ' Try {module: task}.'}")
+            return None
+        with self.blaming(node):
+            cls: type[Executor] = known[kinds[0]].load()
+            executor = self.configure(cls, node, f"the {kinds[0]} executor", lambda made: made.check(self.folder))
+            if executor is not None and (tasks := executor.tasks(self.folder)) is not None:
+                code = f"{kinds[0]} {self.findings.values[entries[kinds[0]]]!r}"
+                self.lacks |= {task: f"{task!r}, which the {code} lacks" for task in {"train", "evaluate"} - tasks}
+            return executor
+        return None
+
+    def workflows(self, sites: tuple[str, ...] | None) -> Iterator[plan.Workflow]:
+        listed = self.entries.get("workflows", self.root)
+        if not isinstance(listed.value, list) or not listed.value:
+            self.fault(listed, "a job needs 'workflows:', a list with at least one entry such as '- use: swarm'.")
+            return
+        names = set()
+        for node in listed.value:
+            if not isinstance(node.value, dict) or "use" not in node.value:
+                self.fault(node, "each workflow needs 'use:', as in '- use: swarm'. Only its first line has a dash.")
+                continue
+            entries = dict(node.value)
+            use_node = entries.pop("use")
+            name_node = entries.pop("name", use_node)
+            use = read(use_node, str, "use", self.findings)
+            if use is INVALID or (name := read(name_node, str, "name", self.findings)) is INVALID:
+                continue
+            if name in names:
+                self.fault(name_node, f"two workflows are called {name!r}. Give each its own 'name:'.")
+            elif name_node is not use_node and (fault := label_fault(name)):
+                self.fault(name_node, f"a workflow's name {fault}")
+            elif name in ("job", "params"):
+                self.fault(name_node, f"a workflow cannot be called {name!r}, which --set has another use for.")
+            names.add(name)
+            if controller := self.controller(name, use, Node(entries, use_node.source, use_node.line), sites):
+                yield plan.Workflow(name, use, controller)
+
+    def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
+        with importable(self.folder) if ":" in use else nullcontext(), self.blaming(node):
+            controller = self.configure(workflow_class(use, self.folder), node, name, lambda c: plan.faults(c, sites))
+            for need in sorted(self.lacks.keys() & controller.needs()) if controller else ():
+                self.fault(node, f"{name} needs {self.lacks[need]}.")
+            return controller
+        return None
+
+    def configure(
+        self, cls: type[C], node: Node, owner: str, check: Callable[[C], Iterable[tuple[str, str]]]
+    ) -> C | None:
+        """An instance with those arguments that are sound, or None if it cannot do without one of the others."""
+        assert isinstance(node.value, dict)
+        arguments = declared(cast(type, cls))
+        values = read_arguments(node, arguments, owner, self.findings)
+        if any(argument.default is REQUIRED and name not in values for name, argument in arguments.items()):
+            return None
+        made = cls(**values)
+        for argument, fault in check(made):
+            if argument in values or argument not in node.value:
+                self.fault(node.value.get(argument, node), fault)
+        return made
+
+    @contextmanager
+    def blaming(self, node: Node) -> Iterator[None]:
+        """Whatever is raised within becomes a fault at `node`: the job's own code may run there."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            for fault in error.faults if isinstance(error, ConfigError) else [describe(error, self.folder)]:
+                self.fault(node, fault)
+
+
+def _check_model_function(model: str, folder: Path) -> None:
+    module, _, function = model.partition(":")
+    if not function.isidentifier():
+        raise Error(f"model must be module:function, or a .safetensors or .npz file, not {model!r}.")
+    names = defined_names(folder, module)
+    if names is not None and function not in names:
+        raise Error(f"the module {module!r} does not define {function!r}.{suggest(function, names)}")
+
+
+def _check_model_file(model: str, folder: Path) -> None:
+    if Path(model).is_absolute() or model.startswith("~") or ".." in Path(model).parts:
+        raise Error(f"the model file {model!r} must be inside the job folder, or at a site under '{{data}}/'.")
+    if not any(path.is_file() for path in folder.glob(glob.escape(model).replace("{site}", "?*"))):
+        nearby = (str(path.relative_to(folder)) for path in (folder / model).parent.glob("*"))
+        raise Error(f"the job folder has no model file {model!r}.{suggest(model, nearby)}")
