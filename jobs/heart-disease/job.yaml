@@ -1,0 +1,15 @@
+name: heart-disease
+sites: [cleveland, hungarian, switzerland, va]
+seed: 0
+model: task:initial_model
+executor: {module: task}
+params:
+  lr: 0.02
+  epochs: 1  # in each round
+  batch_size: 32
+  positive_weight: 3.0  # what a patient with the disease counts for in the loss; 1 is the benchmark's plain loss
+workflows:
+  - use: swarm
+    num_rounds: 20
+    key_metric: accuracy
+  - use: cross_site_eval
