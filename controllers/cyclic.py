@@ -13,23 +13,25 @@ class CyclicClient(TrainingClient):
     settings: Cyclic
 
     async def run(self) -> None:
-        model = await self.begin()
+        await self.begin()
         for round in self.rounds:
             order = self._order(round)
-            turn, leader = order.index(self.site), order[-1]
-            if turn > 0:
-                del model  # it may be large, and the next one is on its way
-                model = await self.receive(("turn", round), order[turn - 1])
-            update = await self.train(model, round)
-            del model
-            await self.send(leader, ("trained", round), update.score)
-            if self.site == leader:
-                record = ccwf.Round(contributors=await self.gather(("trained", round), order))
-                model = await self.lead(round, update.model, record)
-            else:
-                await self.send(order[turn + 1], ("turn", round), update.model)
-                model = await self.follow(round, leader)
-            del update
+            await self._take_turn(round, order)
+            if self.site != order[-1]:
+                await self.follow(round, order[-1])
+
+    async def _take_turn(self, round: int, order: list[str]) -> None:
+        turn, leader = order.index(self.site), order[-1]
+        model = self.take_model()
+        if turn > 0:
+            model = await self.receive(("turn", round), order[turn - 1])
+        update = await self.train(model, round)
+        del model
+        await self.send(leader, ("trained", round), update.score)
+        if self.site == leader:
+            await self.lead(round, update.model, ccwf.Round(contributors=await self.gather(("trained", round), order)))
+        else:
+            await self.send(order[turn + 1], ("turn", round), update.model)
 
     def _order(self, round: int) -> list[str]:
         first = self.sites.index(self.starting_site or self.sites[0])

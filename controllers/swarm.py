@@ -13,16 +13,15 @@ class SwarmClient(TrainingClient):
     async def run(self) -> None:
         trainers = self._present(self.settings.train_clients, "train_clients")
         aggregators = self._present(self.settings.aggr_clients, "aggr_clients")
-        model = await self.begin()
+        await self.begin()
         for round in self.rounds:
             aggregator = aggregators[round % len(aggregators)]
             if self.site in trainers:
-                await self.send(aggregator, ("update", round), await self.train(model, round))
-            del model  # it may be large, and the next one is on its way
+                await self.send(aggregator, ("update", round), await self.train(self.take_model(), round))
             if self.site == aggregator:
-                model = await self.lead(round, *await self._aggregate(round, trainers))
+                await self.lead(round, *await self._aggregate(round, trainers))
             else:
-                model = await self.follow(round, aggregator)
+                await self.follow(round, aggregator)
 
     async def _aggregate(self, round: int, trainers: list[str]) -> tuple[ccwf.Model, ccwf.Round]:
         updates: dict[str, ccwf.Update] = await self.gather(("update", round), trainers)

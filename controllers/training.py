@@ -58,36 +58,37 @@ def _unreported(metric: str, reported: list[str]) -> str:
 class TrainingClient(ccwf.ClientSideController):
     settings: Training
 
-    async def begin(self) -> ccwf.Model:
-        """The model that the first round starts from, which the starting site alone has to have."""
-        self.standing = Standing(**self.checkpoint.state) if self.checkpoint else Standing()
+    async def begin(self) -> None:
+        """Get the model that the first round starts from, which the starting site alone has to have."""
+        self._standing = Standing(**self.checkpoint.state) if self.checkpoint else Standing()
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
-        model: ccwf.Model = await self.receive("start", self.starting_site)
-        return model
+        self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site)]
 
-    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round) -> ccwf.Model:
+    def take_model(self) -> ccwf.Model:
+        """The latest global model, once: it may be large, so nothing holds it beyond its use."""
+        return self._latest.pop()
+
+    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
         """Close the round whose result is `model`. All other sites `follow`."""
         await self.send(self.sites, ("model", round), model)
         await self._score(round, self.site)
         scores = await self.gather(("score", round), self.sites)
         record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
         if metric := self.settings.key_metric:
-            self.standing = self.standing.after(record, metric, self.settings.key_metric_mode)
-            record = replace(record, best=None if self.standing.stale else metric)
-        final = round == self.rounds[-1] or self.standing.stale == self.settings.patience
-        state = asdict(self.standing)
+            self._standing = self._standing.after(record, metric, self.settings.key_metric_mode)
+            record = replace(record, best=None if self._standing.stale else metric)
+        final = round == self.rounds[-1] or self._standing.stale == self.settings.patience
+        state = asdict(self._standing)
         await self.commit(round, model, record, state=state, final=final)  # a final commit never returns
         await self.send([site for site in self.sites if site != self.site], ("standing", round), state)
-        return model
 
-    async def follow(self, round: int, leader: str) -> ccwf.Model:
-        model = await self._score(round, leader)
+    async def follow(self, round: int, leader: str) -> None:
+        await self._score(round, leader)
         # Waiting for the verdict means that no site trains a round which `patience` then throws away.
-        self.standing = Standing(**await self.receive(("standing", round), leader))
-        return model
+        self._standing = Standing(**await self.receive(("standing", round), leader))
 
-    async def _score(self, round: int, leader: str) -> ccwf.Model:
-        model: ccwf.Model = await self.receive(("model", round), leader)
+    async def _score(self, round: int, leader: str) -> None:
+        self._latest.clear()
+        self._latest.append(model := await self.receive(("model", round), leader))
         await self.send(leader, ("score", round), await self.evaluate(model, round))
-        return model

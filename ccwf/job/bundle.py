@@ -19,7 +19,7 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import ConfigError, Error
-from .text import printable, read_text
+from .text import CONTROLS, printable, read_text
 
 JOB_FILE = "job.yaml"
 IGNORE_FILE = ".ccwfignore"
@@ -106,10 +106,14 @@ def _ignore_rules(folder: Path) -> Callable[[str], bool]:
         return lambda name: False
     from pathspec import GitIgnoreSpec
 
+    # Asked about "data/", pathspec takes it for something within data. So directories get rules of their own.
+    lines = read_text(path).split("\n")
     try:
-        return GitIgnoreSpec.from_lines(read_text(path).split("\n")).match_file
+        files = GitIgnoreSpec.from_lines(line for line in lines if not line.rstrip().endswith("/"))
+        directories = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
     except (ValueError, re.error) as error:
         raise ConfigError(printable(f"{path}: {error}.")) from None
+    return lambda name: directories.match_file(name[:-1]) if name.endswith("/") else files.match_file(name)
 
 
 def _walk(
@@ -140,7 +144,7 @@ def _name_faults(names: Iterable[str]) -> Iterator[str]:
     seen: dict[str, str] = {}
     for name in names:
         parts = name.split("/")
-        if not name.isprintable() or "\\" in name or {"", ".", ".."} & set(parts):
+        if CONTROLS.search(name) or "\\" in name or {"", ".", ".."} & set(parts):
             yield f"the path {name!r:.200} holds a control character, a backslash or a part that is no name."
         elif len(name.encode()) > MAX_NAME_BYTES or len(parts) > MAX_DEPTH:
             yield f"the path {name!r:.200} has more than {MAX_NAME_BYTES} bytes or {MAX_DEPTH} parts."

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from .text import CONTROLS
+
 RESERVED = ("server", "ca", "last", "best")
 MAX_LENGTH = 64  # the limit of a certificate's common name
 
@@ -37,6 +39,6 @@ def label_fault(name: str) -> str | None:
     """Why a job or a workflow cannot have this name, as words that can follow it."""
     if not name.strip() or len(name.encode(errors="replace")) > 200:
         return "must have 1 to 200 bytes."
-    if name.startswith(".") or re.search(r"[/\\=]", name) or not name.isprintable():
+    if name.startswith(".") or re.search(r"[/\\=]", name) or CONTROLS.search(name):
         return "must not start with '.', or hold a slash, '=' or a control character."
     return None

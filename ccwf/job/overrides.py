@@ -136,5 +136,8 @@ def _follow_type(old: Node, new: Node, findings: Findings) -> None:
         if isinstance(other := free_scalar(new.value), int | float):
             advice = f"Write '!!{type(other).__name__} {new.value}' if it is not."
             findings.note(new, f"{new.value!r} is read as text, like the value that it replaces. {advice}")
+    elif isinstance(replaced, int | float) and isinstance(free_scalar(new.value), str):
+        new.tag = "str"
+        findings.note(new, f"{new.value!r} is read as text, but it replaces a number.")
     elif isinstance(replaced, list):
         new.value = [Node(part.strip(), new.source) for part in new.value.split(",") if part.strip()]

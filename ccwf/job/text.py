@@ -1,11 +1,14 @@
 """Text files as editors save them, and text that is safe to show."""
 
 import codecs
+import re
 from pathlib import Path
 
 from ..errors import ConfigError
 
 MAX_TEXT_BYTES = 2**20
+# Controls, line and direction marks, and undecodable bytes. `str.isprintable` differs between Python versions.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -23,6 +24,7 @@ from .values import INVALID, NULLS, read, read_arguments
 
 C = TypeVar("C", bound=Configurable)
 KEYS = ("name", "sites", "seed", "model", "executor", "params", "workflows")
+MAX_WORKFLOWS = 100
 
 
 def validate(
@@ -40,7 +42,7 @@ def validate(
     model, executor = job.model(), job.executor()
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
-    given = {key: findings.values[node] for key, node in applied.items() if node in findings.values}
+    given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, tuple(findings.notes))
 
 
@@ -128,6 +130,9 @@ class _Job:
         listed = self.entries.get("workflows", self.root)
         if not isinstance(listed.value, list) or not listed.value:
             self.fault(listed, "a job needs 'workflows:', a list with at least one entry such as '- use: swarm'.")
+            return
+        if len(listed.value) > MAX_WORKFLOWS:
+            self.fault(listed, f"a job can have at most {MAX_WORKFLOWS} workflows, not {len(listed.value)}.")
             return
         names = set()
         for node in listed.value:

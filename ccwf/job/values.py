@@ -115,6 +115,8 @@ def _number(text: str) -> int | float | None:
 def _likely_meant(text: str) -> str | None:
     if text.lower() in BOOLEANS:
         return f"Write {str(BOOLEANS[text.lower()]).lower()} for a boolean"
+    if text != text.strip():
+        return "Remove the invisible character"
     if text == "None":
         return "Write null for no value"
     if re.fullmatch(r"[-+\N{MINUS SIGN}]?[0-9]+([_,][0-9]+)+(\.[0-9]+)?|\N{MINUS SIGN}[0-9.]+", text):

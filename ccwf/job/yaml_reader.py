@@ -18,7 +18,7 @@ def parse_yaml(text: str, source: str, findings: Findings, *, numbered: bool = T
     """Raises a ConfigError if there is no tree to be had. Lesser faults, such as a repeated key, go to `findings`."""
     builder = _Builder(source, findings, numbered)
     try:
-        documents = [root for root in yaml.compose_all(text, _Loader) if root.value != ""]
+        documents = [root for root in yaml.compose_all(text, _Loader) if root.value != "" or root.style]
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position)
         raise builder.refusal(line, f"YAML does not allow the character {text[error.position]!r}.") from None
@@ -53,7 +53,7 @@ class _Builder:
 
     def build(self, raw: yaml.Node, line: int, depth: int) -> Node:
         """Each use of an alias gets its own copy, so an override changes one place only."""
-        self.count += 1
+        self.count += 1 + _weight(raw)
         if depth > MAX_DEPTH:
             raise self.refusal(line, _TOO_DEEP)
         if self.count > MAX_VALUES:
@@ -74,6 +74,7 @@ class _Builder:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key, value in raw.value:
+            self.count += _weight(key)
             node = self.build(value, key.start_mark.line, depth + 1)
             if not isinstance(key, yaml.ScalarNode):
                 self.findings.fault(node, "a key must be a name. Quote text that starts with '{' or '['.")
@@ -95,6 +96,11 @@ class _Builder:
         return merged | own
 
 
+def _weight(raw: yaml.Node) -> int:
+    """A long text counts as many values, since aliases multiply it too."""
+    return len(raw.value) // 100
+
+
 def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     """The line of a syntax error, counted from 0, and its likely cause."""
     mark = error.problem_mark
@@ -102,6 +108,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     line = [*text.split("\n"), ""][text.count("\n", 0, mark.index)]
     if text[mark.index : mark.index + 1] == "\t":
         return mark.line, "YAML does not allow a tab here. Use spaces."
+    if space := re.search(r"(?:^|[:-]) *[^\S \t\n]", text[: mark.index + 1], re.MULTILINE):
+        return text.count("\n", 0, space.start()), f"{space[0][-1]!r} looks like a space but is none. Retype it."
     if bare := re.search(r"(?:^|[:,\[-])\s*((?:[@`%]|\{(?:site|data)\})[^\s,\]]*)", line):
         return mark.line, f'text that starts with {bare[1][0]!r} needs quotes: "{bare[1]}".'
     problem = f"this is not valid YAML: {error.problem}"

@@ -11,9 +11,9 @@ from .text import counted, duration, encodable, label, metric_list, notice_line,
 
 
 @contextmanager
-def show_progress(stream: TextIO) -> Iterator[Callable[[events.Event], None]]:
+def show_progress(stream: TextIO, plain: bool = False) -> Iterator[Callable[[events.Event], None]]:
     """Yields the function to call with each of a job's events."""
-    if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+    if not plain and stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
         from .live import show_live
 
         with show_live(stream) as add:

@@ -45,7 +45,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes  # slow to import, and few models need it
 
         return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name).newbyteorder("<")
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
 
 
 def is_float(dtype: str) -> bool:

@@ -31,8 +31,8 @@ class Argument(NamedTuple):
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class Configurable:
     def __init__(self, **given: Any) -> None:
-        arguments = declared(type(self))
-        owner = type(self).__name__
+        cls: type = type(self)
+        arguments, owner = declared(cls), cls.__name__
         faults = [
             f"{owner} has no argument {name!r}.{suggest(name, arguments)}" for name in given if name not in arguments
         ]

@@ -96,6 +96,4 @@ class JobFinished(_Event, frozen=True):
     """Those of `last` and `best` that are on the result sites' disks."""
 
 
-Event: TypeAlias = (
-    JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | JobFinished
-)
+Event: TypeAlias = JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | JobFinished

@@ -11,7 +11,6 @@ from .arguments import Configurable
 from .records import StatusReport
 
 if TYPE_CHECKING:
-    from .client import ClientSideController
     from .grid import Grid
 
 
@@ -71,9 +70,3 @@ class ServerSideController(Configurable):
     def is_sub_flow_done(self, reports: Mapping[str, StatusReport]) -> bool:
         """Asked when a site's report changes and when `sub_flow` returns. True ends the workflow."""
         return False
-
-
-def client_class(controller: ServerSideController) -> type[ClientSideController]:
-    from .client import ClientSideController
-
-    return controller.client or ClientSideController  # type: ignore[no-any-return]

@@ -1,0 +1,30 @@
+"""The `ccwf` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import sys
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import ConfigError, Error
+from .jobs import check, simulate
+from .output import say, verbose
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            for line in error.faults if isinstance(error, ConfigError) else [str(error)]:
+                say(line, sys.stderr)
+            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, commands=[check, simulate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ccwf")
+@verbose
+def main() -> None:
+    """Train and evaluate one model across sites that share neither data nor trust in a coordinator."""

@@ -1,0 +1,121 @@
+"""A child process that cannot outlive its daemon, and whose descendants cannot outlive it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import psutil
+
+# A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
+# grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.
+_WATCHDOG = "trap '' TERM INT HUP; read _; kill -KILL 0"
+EXIT_PATIENCE = 1.0  # seconds for a child that is idle to run its exit handlers
+TERM_PATIENCE = 0.3
+
+
+@dataclass
+class Child:
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    output: asyncio.StreamReader
+    """Its stdout and stderr."""
+
+    async def stop(self) -> None:
+        """Closing the pipe asks it to exit. Whatever is left then gets SIGTERM, and then SIGKILL."""
+        strays = _descendants(self.process.pid) if self.process.returncode is None else []
+        with suppress(OSError):
+            self.writer.write_eof()
+        await self._wait(EXIT_PATIENCE)
+        _signal(self.process.pid, strays, signal.SIGTERM)
+        await self._wait(TERM_PATIENCE)
+        _signal(self.process.pid, strays, signal.SIGKILL)
+        await self.process.wait()
+
+    def how_it_ended(self) -> str:
+        code = self.process.returncode or 0
+        if code >= 0:
+            return f"the job process exited with code {code}"
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+        return f"the job process was killed by {name}" + " (out of memory?)" * (name == "SIGKILL")
+
+    async def _wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.process.wait()
+
+
+@asynccontextmanager
+async def spawn(module: str, cwd: Path, environment: Mapping[str, str]) -> AsyncIterator[Child]:
+    """Run `python -m module DESCRIPTOR`. In a group of its own, it does not hear the terminal's Ctrl-C."""
+    loop = asyncio.get_running_loop()
+    async with AsyncExitStack() as stack:
+        ours, theirs = map(stack.enter_context, socket.socketpair())
+        output, their_output = _pipe(stack)
+        their_lifeline, lifeline = _pipe(stack)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())),
+            cwd=cwd,
+            env=_inherited() | dict(environment),
+            stdin=subprocess.DEVNULL,
+            stdout=their_output,
+            stderr=their_output,
+            pass_fds=[theirs.fileno()],
+            process_group=0,
+        )
+        stack.push_async_callback(process.wait)
+        with suppress(PermissionError):  # the child, and so its group, is gone already
+            watchdog = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _WATCHDOG),
+                stdin=their_lifeline,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                process_group=process.pid,
+            )
+            stack.push_async_callback(watchdog.wait)
+        stack.callback(lifeline.close)
+        for end in (theirs, their_output, their_lifeline):
+            end.close()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        stack.callback(writer.transport.abort)
+        lines = asyncio.StreamReader()
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), output)
+        stack.callback(transport.close)
+        yield Child(process, reader, writer, lines)
+
+
+def _pipe(stack: AsyncExitStack) -> tuple[FileIO, FileIO]:
+    read, write = os.pipe()
+    return stack.enter_context(FileIO(read, "r")), stack.enter_context(FileIO(write, "w"))
+
+
+def _inherited() -> dict[str, str]:
+    """The daemon's environment, with import paths that still hold in another working directory."""
+    paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return dict(os.environ) | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    """Those that have left the process group, as launchers' workers do."""
+    found = []
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(OSError):
+                found += [process] * (os.getpgid(process.pid) != pid)
+    return found
+
+
+def _signal(group: int, strays: list[psutil.Process], number: signal.Signals) -> None:
+    with suppress(OSError):  # the watchdog is in the group until it is reaped, so the id cannot be another's
+        os.killpg(group, number)
+    for process in strays:
+        with suppress(psutil.Error):
+            process.send_signal(number)

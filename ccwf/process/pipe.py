@@ -1,0 +1,49 @@
+"""The connection between a daemon and its job process: messages with their length in front."""
+
+import asyncio
+from typing import Any
+
+from msgspec import Struct
+
+from ..errors import ProtocolError
+from ..trust.credentials import Credential
+from ..trust.encoding import decode, encode
+from ..wire.sockets import MAX_FRAME
+
+
+class Premises(Struct, frozen=True, kw_only=True):
+    """What a participant lends to its jobs."""
+
+    server: str
+    server_key: bytes
+    data: str | None = None
+    listen: str | None = None
+    advertise: str | None = None
+    unsealed: bool = False
+    weights_to_server: bool = False
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """The first message to a job process. The pipe keeps its secrets out of the environment and off the disk."""
+
+    credential: Credential
+    premises: Premises
+    directory: str
+    overrides: dict[str, str]
+    sites: tuple[str, ...]
+
+
+def frame(message: Struct) -> bytes:
+    data = encode(message)
+    return len(data).to_bytes(4) + data
+
+
+async def read_message(reader: asyncio.StreamReader, kind: Any) -> Any:
+    """Raises EOFError when the other end is gone."""
+    try:
+        length = int.from_bytes(await reader.readexactly(4))
+        if length > MAX_FRAME - 1024:  # it must fit into a frame on the wire too
+            raise ProtocolError(f"a message of {length:,} bytes is over the limit of {MAX_FRAME >> 20} MiB")
+        return decode(await reader.readexactly(length), kind)
+    except ConnectionError:
+        raise EOFError from None

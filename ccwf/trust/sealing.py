@@ -1,0 +1,171 @@
+"""End-to-end sealing between two job processes.
+
+Each side draws a random key for what it sends, seals it to the other's card with HPKE, and signs that offer, since
+HPKE alone says nothing of the sender. Every lane derives its own AES-256-GCM key from it, and counts its own
+nonces. A lane delivers in order or not at all, so a counter that does not rise marks a replay.
+"""
+
+from collections.abc import Collection
+from enum import IntEnum
+from typing import Annotated, NamedTuple, TypeAlias
+
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives import hashes, hpke
+from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+from msgspec import Meta, Struct
+
+from ..errors import ProtocolError
+from .certificates import Root, Signed
+from .credentials import Card, Credential, process_id, read_card
+from .encoding import decode, encode
+
+Buffer: TypeAlias = bytes | memoryview
+_SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_TAG = 16
+
+
+class Stale(ProtocolError):
+    """A duplicate, or a frame for a process that is gone. An honest network produces these too."""
+
+
+class Lane(IntEnum):
+    MESSAGES = 0  # through the relay
+    RELAY = 1  # bulk, through the relay
+    DIAL = 2  # direct, from the side that dialled
+    LISTEN = 3  # direct, from the side that listens
+
+
+class Offer(Struct, frozen=True):
+    card: Signed
+    key: bytes
+    signature: bytes
+
+
+class Header(Struct, frozen=True, array_like=True):
+    """Travels in the clear, and is the associated data of the body that follows it."""
+
+    sender: bytes
+    receiver: bytes
+    counter: Annotated[int, Meta(ge=1)]
+    hidden: bool
+    label: bytes
+    has_offer: bool
+    """Whether the sender holds the receiver's offer. Until it says so, every frame to it carries one."""
+    offer: Offer | None
+
+
+class Pair:
+    """The keys and counters between this process and one other."""
+
+    def __init__(self, own: Credential, card: Card, peer_id: bytes) -> None:
+        self.site = card.site
+        self._own, self._card = own, card
+        self._own_id, self._peer_id = process_id(own.card), peer_id
+        key = AESGCM.generate_key(256)
+        context = _context(own.job, own.site, card.site, self._own_id, peer_id)
+        try:
+            sealed = _SUITE.encrypt(key, card.sealing_key(), info=context)
+        except ValueError:
+            raise ProtocolError(f"{card.site}'s sealing key is not a valid one") from None
+        self._offer: Offer | None = Offer(own.card, sealed, own.signing_key().sign(context + sealed))
+        self._outgoing = _lane_keys(key)
+        self._incoming: list[AESGCM] = []
+        self._sent = [0] * len(Lane)
+        self._seen = [0] * len(Lane)
+
+    def seal(self, lane: Lane, label: bytes, plain: Buffer, hidden: bool = True) -> tuple[bytes, bytes]:
+        """A header and a body. What is not `hidden` can be read on its way, but still not forged."""
+        self._sent[lane] += 1
+        counter = self._sent[lane]
+        header = encode(Header(self._own_id, self._peer_id, counter, hidden, label, bool(self._incoming), self._offer))
+        if hidden:
+            return header, self._outgoing[lane].encrypt(counter.to_bytes(12), plain, header)
+        return header, bytes(plain) + self._outgoing[lane].encrypt(counter.to_bytes(12), b"", header + plain)
+
+    def accept(self, offer: Offer) -> None:
+        """Only the first offer counts: taking one again must not reset the counters."""
+        if self._incoming:
+            return
+        context = _context(self._own.job, self.site, self._own.site, self._peer_id, self._own_id)
+        try:
+            ed25519.Ed25519PublicKey.from_public_bytes(self._card.signing).verify(offer.signature, context + offer.key)
+            self._incoming = _lane_keys(_SUITE.decrypt(offer.key, self._own.sealing_key(), info=context))
+        except (InvalidSignature, InvalidTag, ValueError):
+            raise ProtocolError(f"a key that was offered in {self.site}'s name is forged") from None
+
+    def open(self, frame: "Incoming", body: Buffer, into: memoryview) -> None:
+        lane, header = frame.lane, frame.header
+        if not self._incoming:
+            raise ProtocolError(f"a frame in {self.site}'s name came before its key")
+        if header.counter <= self._seen[lane]:
+            raise Stale(f"a frame from {self.site} came twice")
+        try:
+            if len(body) != len(into) + _TAG:
+                raise InvalidTag
+            nonce = header.counter.to_bytes(12)
+            if header.hidden:
+                self._incoming[lane].decrypt_into(nonce, body, frame.raw, into)
+            else:
+                self._incoming[lane].decrypt(nonce, body[-_TAG:], frame.raw + body[:-_TAG])
+                into[:] = body[:-_TAG]
+        except InvalidTag:
+            raise ProtocolError(f"a frame in {self.site}'s name was altered, or is not from it") from None
+        self._seen[lane] = header.counter
+        if header.has_offer:
+            self._offer = None
+
+
+class Incoming(NamedTuple):
+    """A frame whose header is read, but proven only once `open` or `open_into` has returned."""
+
+    pair: Pair
+    lane: Lane
+    header: Header
+    raw: bytes
+
+    def open_into(self, body: Buffer, into: memoryview) -> None:
+        """If this raises, `into` holds rubbish."""
+        self.pair.open(self, body, into)
+
+    def open(self, body: Buffer) -> memoryview:
+        into = memoryview(bytearray(max(len(body) - _TAG, 0)))
+        self.open_into(body, into)
+        return into
+
+
+class Keyring:
+    """The pairs of one job process. It talks only to `peers`, which come from the signed job."""
+
+    def __init__(self, own: Credential, peers: Collection[str]) -> None:
+        self._own, self._peers = own, peers
+        self._own_id = process_id(own.card)
+        self._root = Root(own.root)
+        self._pairs: dict[tuple[str, bytes], Pair] = {}
+
+    def pair(self, site: str, card: Signed) -> Pair:
+        key = (site, process_id(card))
+        if key not in self._pairs:
+            if site not in self._peers or site == self._own.site:
+                raise ProtocolError(f"{site!r} is not a peer in this job")
+            self._pairs[key] = Pair(self._own, read_card(self._root, card, self._own.job, site), key[1])
+        return self._pairs[key]
+
+    def read(self, lane: Lane, site: str, raw: bytes) -> Incoming:
+        header: Header = decode(raw, Header)
+        if header.receiver != self._own_id:
+            raise Stale(f"a frame from {site} is for another process")
+        if header.offer is not None:
+            self.pair(site, header.offer.card).accept(header.offer)
+        if (site, header.sender) not in self._pairs:
+            raise ProtocolError(f"a frame in {site}'s name is from no process of that site")
+        return Incoming(self._pairs[site, header.sender], lane, header, raw)
+
+
+def _context(job: str, sender: str, receiver: str, sender_id: bytes, receiver_id: bytes) -> bytes:
+    return encode(("ccwf/1 offer", job, sender, receiver, sender_id, receiver_id))
+
+
+def _lane_keys(key: bytes) -> list[AESGCM]:
+    return [AESGCM(HKDFExpand(hashes.SHA256(), 32, b"ccwf/1 lane %d" % lane).derive(key)) for lane in Lane]

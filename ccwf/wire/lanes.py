@@ -1,0 +1,137 @@
+"""How sealed frames leave a job process: through the server's relay, or straight to a peer."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..errors import Error
+from ..trust.sealing import Buffer, Lane
+from .sockets import Curve, Dialler, Frames, Listener, new_context
+
+RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: "bulk"}
+DIAL_PATIENCE = 1.0  # seconds that a transfer waits for a direct lane before it starts over the relay
+log = logging.getLogger("ccwf.engine")
+
+
+class Invitation(Struct, frozen=True, tag=True):
+    """Admits one connection to the direct lane. It travels sealed."""
+
+    address: str
+    token: bytes
+
+
+class Lanes(Protocol):
+    """The transport under `Peers`. It may lose frames."""
+
+    def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
+        """`on_admitted` says that a peer has used up its invitation."""
+
+    def send(self, lane: Lane, peer: str, header: bytes, body: bytes) -> None: ...
+
+    def invite(self, peer: str) -> Invitation | None: ...
+
+    def accept(self, peer: str, invitation: Invitation) -> None: ...
+
+    async def dial(self, peer: str) -> None:
+        """Open the direct lane to `peer`, if there can be one."""
+
+    def is_direct(self, peer: str) -> bool: ...
+
+
+class SocketLanes:
+    """Messages and bulk have a connection each, so that a model never delays a message."""
+
+    def __init__(self, server: str, curve: Curve, listen: str | None, advertise: str | None) -> None:
+        self._context = new_context()
+        self._tokens: dict[bytes, str] = {}
+        self._invitations: dict[str, Invitation] = {}
+        self._direct: dict[str, Dialler] = {}
+        self._dialling: dict[str, asyncio.Event] = {}
+        self.connected = asyncio.Event()
+        self._relay = {lane: self._dial_relay(lane, server, curve) for lane in RELAY_CHANNELS}
+        self._listener = None
+        if listen is not None:
+            try:
+                self._listener = Listener(listen, None, self._admit, self._from_dialler, ["direct"])
+                self._address = advertise or self._listener.address
+            except Error as error:
+                log.warning("%s; peers will fetch this site's models through the relay", error)
+
+    def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
+        self._on_frame, self._on_admitted = on_frame, on_admitted
+
+    def send(self, lane: Lane, peer: str, header: bytes, body: bytes) -> None:
+        if lane in self._relay:
+            self._relay[lane].send([peer.encode(), header, body])
+        elif lane == Lane.DIAL and peer in self._direct:
+            self._direct[peer].send([header, body])
+        elif lane == Lane.LISTEN and self._listener is not None:
+            self._listener.send(peer, "direct", [header, body])
+
+    def invite(self, peer: str) -> Invitation | None:
+        if self._listener is None:
+            return None
+        token = secrets.token_bytes(32)
+        self._tokens = {old: owner for old, owner in self._tokens.items() if owner != peer} | {token: peer}
+        return Invitation(self._address, token)
+
+    def accept(self, peer: str, invitation: Invitation) -> None:
+        self._invitations[peer] = invitation
+
+    async def dial(self, peer: str) -> None:
+        if peer not in self._direct and peer in self._invitations:
+            address, token = (invitation := self._invitations.pop(peer)).address, invitation.token
+            settled = self._dialling[peer] = asyncio.Event()
+            asyncio.get_running_loop().call_later(DIAL_PATIENCE, settled.set)
+
+            def on_state(failure: str | None) -> None:
+                settled.set()
+                if failure is not None:
+                    del self._direct[peer]
+                    log.debug("no direct lane to %s at %s: %s", peer, address, failure)
+
+            def on_message(frames: Frames) -> None:
+                self._deliver(Lane.LISTEN, peer, frames)
+
+            self._direct[peer] = Dialler(self._context, address, token, "direct", on_message, on_state)
+        if peer in self._dialling:
+            await self._dialling[peer].wait()
+
+    def is_direct(self, peer: str) -> bool:
+        return peer in self._direct and self._direct[peer].up
+
+    def close(self) -> None:
+        for dialler in (*self._relay.values(), *self._direct.values()):
+            dialler.close()
+        if self._listener is not None:
+            self._listener.close()
+        self._context.term()
+
+    def _dial_relay(self, lane: Lane, server: str, curve: Curve) -> Dialler:
+        def on_message(frames: Frames) -> None:
+            self._deliver(lane, bytes(frames[0][:256]).decode(errors="replace"), frames[1:])
+
+        def on_state(failure: str | None) -> None:
+            if all(dialler.up for dialler in self._relay.values()):
+                self.connected.set()
+            elif failure is not None:
+                log.debug("no connection to the relay at %s: %s", server, failure)
+
+        return Dialler(self._context, server, curve, RELAY_CHANNELS[lane], on_message, on_state)
+
+    def _admit(self, token: bytes) -> str | None:
+        peer = self._tokens.pop(token, None)
+        if peer is not None:
+            self._on_admitted(peer)
+        return peer
+
+    def _from_dialler(self, peer: str, channel: str, frames: Frames) -> None:
+        self._deliver(Lane.DIAL, peer, frames)
+
+    def _deliver(self, lane: Lane, peer: str, frames: Frames) -> None:
+        if len(frames) == 2:
+            self._on_frame(lane, peer, bytes(frames[0]), frames[1])

@@ -1,0 +1,161 @@
+"""Sealed messages between the job processes of one job, with models attached."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from msgspec import Struct
+
+from ..errors import Error, ProtocolError
+from ..tensors.layout import Layout, Tensor, TensorError
+from ..tensors.packed import Packed, Source
+from ..trust.certificates import Signed
+from ..trust.credentials import Credential
+from ..trust.encoding import decode, encode
+from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
+from .lanes import Invitation, Lanes
+from .mailbox import MAX_UNREAD, Letter, Mailbox
+from .stream import Segment, Stream
+from .transfer import Remote, Transfers
+
+INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
+MAX_MESSAGE = 16 * 2**20
+
+
+class Attachment(Struct, frozen=True, array_like=True):
+    tensors: tuple[Tensor, ...]
+    content: bytes | int
+    """The bytes themselves, or the number of the transfer from which to pull them."""
+
+
+class Post(Struct, frozen=True, tag=True):
+    view: int
+    topic: str
+    body: bytes
+    attachments: list[Attachment]
+
+
+class Release(Struct, frozen=True, tag=True):
+    transfer: int
+
+
+Item: TypeAlias = Post | Release | Invitation
+
+
+class Peers:
+    """`on_forgery` hears of frames that were dropped; `on_error` of a peer's message that the job cannot outlive."""
+
+    def __init__(
+        self,
+        credential: Credential,
+        sites: Sequence[str],
+        lanes: Lanes,
+        *,
+        on_moved: Callable[[], None],
+        on_forgery: Callable[[str], None],
+        on_error: Callable[[Error], None],
+    ) -> None:
+        self.site = credential.site
+        self._keyring = Keyring(credential, frozenset(sites))
+        self._lanes, self._on_forgery, self._on_error = lanes, on_forgery, on_error
+        self._mailbox = Mailbox()
+        self._transfers = Transfers(lanes, on_moved)
+        self._streams: dict[Pair, Stream[Item, Item]] = {}
+        self._cards: Mapping[str, Signed] = {}
+        self._pairs: dict[str, Pair] = {}
+        self._invited: set[Pair] = set()
+        self._private = True
+        lanes.attach(self._on_frame, self._on_admitted)
+
+    def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
+        """Drop the messages and offers of earlier views."""
+        self._cards, self._private = cards, private
+        self._pairs, self._invited = {}, set()
+        self._mailbox.enter(view)
+        self._transfers.enter(view, private)
+
+    def send(self, to: str, topic: str, body: bytes, models: Sequence[Packed]) -> None:
+        view = self._mailbox.view
+        if to == self.site:
+            self._mailbox.put(view, topic, Letter(to, body, list(models)))
+            return
+        pair = self._pair(to)
+        if self._stream(pair).backlog >= MAX_UNREAD:
+            raise Error(f"{MAX_UNREAD:,} messages to {to} are still on their way; wait for an answer now and then")
+        inline = sum(model.layout.nbytes for model in models) <= INLINE
+        attachments = [
+            Attachment(model.layout.tensors, model.data.tobytes() if inline else self._transfers.offer(pair, model))
+            for model in models
+        ]
+        post = Post(view, topic, body, attachments)
+        if len(encode(post)) > MAX_MESSAGE:
+            raise Error(f"the message on {topic} has over {MAX_MESSAGE >> 20} MiB besides its arrays; send arrays")
+        if not inline and pair not in self._invited:
+            self._invite(pair)
+        self._stream(pair).send(post)
+
+    async def receive(self, topic: str, sender: str | None) -> Letter:
+        return await self._mailbox.take(topic, sender)
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
+
+    def _pair(self, site: str) -> Pair:
+        if site not in self._pairs:
+            if site not in self._cards:
+                raise Error(f"the server gave no keys for {site}")
+            self._pairs[site] = self._keyring.pair(site, self._cards[site])
+        return self._pairs[site]
+
+    def _stream(self, pair: Pair) -> Stream[Item, Item]:
+        if pair not in self._streams:
+            self._streams[pair] = Stream(lambda part: self._transmit(pair, part), lambda item: self._take(pair, item))
+        return self._streams[pair]
+
+    def _invite(self, pair: Pair) -> None:
+        self._invited.add(pair)
+        if self._private and (invitation := self._lanes.invite(pair.site)):
+            self._stream(pair).send(invitation)
+
+    def _on_admitted(self, site: str) -> None:
+        if site in self._pairs:  # for the next connection, should this one be cut
+            self._invite(self._pairs[site])
+
+    def _transmit(self, pair: Pair, segment: Segment[Item]) -> None:
+        # A message that is repeated from an earlier, private view stays hidden in a view that is not.
+        readable = not self._private and isinstance(segment.item, Post) and segment.item.view == self._mailbox.view
+        self._lanes.send(Lane.MESSAGES, pair.site, *pair.seal(Lane.MESSAGES, b"", encode(segment), not readable))
+
+    def _on_frame(self, lane: Lane, site: str, header: bytes, body: Buffer) -> None:
+        try:
+            frame = self._keyring.read(lane, site, header)
+            if lane == Lane.MESSAGES:
+                self._stream(frame.pair).receive(decode(frame.open(body), Segment[Item]))
+            else:
+                self._transfers.receive(frame, body)
+        except Stale:
+            pass
+        except ProtocolError as error:
+            self._on_forgery(str(error))
+        except Error as error:
+            self._on_error(error)
+
+    def _take(self, pair: Pair, item: Item) -> None:
+        match item:
+            case Post(view, topic, body, attachments):
+                models = [self._source(pair, view, attachment) for attachment in attachments]
+                self._mailbox.put(view, topic, Letter(pair.site, body, models))
+            case Release(transfer):
+                self._transfers.release(pair, transfer)
+            case Invitation():
+                self._lanes.accept(pair.site, item)
+
+    def _source(self, pair: Pair, view: int, attachment: Attachment) -> Source:
+        layout, content = Layout(attachment.tensors), attachment.content
+        if isinstance(content, int):
+            stream = self._stream(pair)
+            return Remote(layout, self._transfers, pair, view, content, lambda: stream.send(Release(content)))
+        if len(content) != layout.nbytes:
+            raise TensorError(f"a model from {pair.site} does not have the size that its tensors need")
+        return Packed(layout, np.frombuffer(content, np.uint8))

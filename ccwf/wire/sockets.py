@@ -1,0 +1,301 @@
+"""The one module that owns ZeroMQ: a listener that knows who sent each message, and a dialler that comes back.
+
+Both may drop a message, when a connection is cut or its queue is full. The layers above repeat what was lost.
+"""
+
+import asyncio
+import logging
+import os
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import zmq
+
+from ..errors import Error, ProtocolError
+from ..trust.certificates import CurveKeys
+from ..trust.sealing import Buffer
+
+VERSION = b"ccwf/1"
+MAX_FRAME = 32 * 2**20
+QUEUE = 1000  # messages per connection and direction
+
+# The first byte of every message.
+_HELLO, _WELCOME, _DATA, _PING, _BYE = b"H", b"W", b"D", b"P", b"B"
+_OPTIONS = {
+    zmq.LINGER: 0,
+    zmq.MAXMSGSIZE: MAX_FRAME,
+    zmq.SNDHWM: QUEUE,
+    zmq.RCVHWM: QUEUE,
+    # The kernel notices a dead link even while the job's code holds the GIL or a chunk crawls over a slow one.
+    # ZeroMQ's own heartbeats are unfit: with a full queue they drop healthy peers.
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 10,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
+_FAILURES = {
+    zmq.EVENT_CLOSED: "nothing answers there",
+    zmq.EVENT_DISCONNECTED: "the connection was closed",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "it does not admit this key",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "what answers there does not have the expected key",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "what answers there is not ccwf",
+}
+
+Frames: TypeAlias = Sequence[Buffer]
+log = logging.getLogger("ccwf.engine")
+
+
+class Curve(NamedTuple):
+    """Encrypted, and both ends proven by their keys."""
+
+    own: CurveKeys
+    listener: bytes
+
+
+def new_context() -> zmq.Context[Any]:
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, min(context.get(zmq.SOCKET_LIMIT), 16384))
+    return context
+
+
+class _Socket:
+    """A ZeroMQ socket on the asyncio loop, which hands each message to a callback."""
+
+    def __init__(self, socket: zmq.Socket[Any], on_message: Callable[[list[zmq.Frame]], None]) -> None:
+        self.raw = socket
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = socket.fileno()
+        self._due = False
+        self._loop.add_reader(self._descriptor, self._drain)
+        self._drain_soon()
+
+    def send(self, frames: Frames) -> None:
+        try:
+            for frame in frames[:-1]:
+                self.raw.send(frame, int(zmq.DONTWAIT) | int(zmq.SNDMORE), copy=False)
+            self.raw.send(frames[-1], zmq.DONTWAIT, copy=False)  # so frames must never be changed afterwards
+        finally:
+            self._drain_soon()  # the descriptor signals edges, and a send can swallow one
+
+    def close(self) -> None:
+        if not self.raw.closed:
+            self._loop.remove_reader(self._descriptor)
+            self.raw.close(linger=0)
+
+    def _drain_soon(self) -> None:
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._drain)
+
+    def _drain(self) -> None:
+        self._due = False
+        for _ in range(32):  # then other sockets get their turn
+            if self.raw.closed or not self.raw.getsockopt(zmq.EVENTS) & 1:  # type: ignore[operator]
+                return
+            frames = [self.raw.recv(zmq.DONTWAIT, copy=False)]
+            while frames[-1].more:
+                frames.append(self.raw.recv(zmq.DONTWAIT, copy=False))
+            try:
+                self._on_message(frames)
+            except ProtocolError as error:
+                log.warning("dropped a message: %s", error)
+            except Exception:
+                self._drain_soon()
+                raise
+        self._drain_soon()
+
+
+def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[Any]:
+    socket: zmq.Socket[Any] = context.socket(kind)
+    for option, value in _OPTIONS.items():
+        socket.set(option, value)
+    socket.set(zmq.IPV6, address.startswith("["))
+    return socket
+
+
+class Listener:
+    """Accepts connections whose key or token `admit` maps to a user. A user's newest one on a channel counts.
+
+    With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
+    secret is a token.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        keys: CurveKeys | None,
+        admit: Callable[[bytes], str | None],
+        on_message: Callable[[str, str, Frames], None],
+        channels: Sequence[str],
+        on_hello: Callable[[str], None] = lambda user: None,
+    ) -> None:
+        self._on_hello = on_hello
+        self._admit, self._on_message, self._channels = admit, on_message, channels
+        self._routes: dict[tuple[str, str], bytes] = {}
+        self._owners: dict[bytes, tuple[str, str]] = {}
+        self._context = new_context()  # its own, as a context has one authenticator
+        self._zap = _Socket(self._context.socket(zmq.REP), self._authenticate)
+        self._zap.raw.bind("inproc://zeromq.zap.01")
+        socket = _open(self._context, zmq.ROUTER, address)
+        socket.set(zmq.ROUTER_MANDATORY, 1)  # and no handover, with which a peer could take another's messages
+        socket.set(zmq.BACKLOG, 1024)
+        socket.set(zmq.ZAP_DOMAIN, b"ccwf")
+        socket.set(zmq.CURVE_SERVER if keys else zmq.PLAIN_SERVER, 1)
+        if keys:
+            socket.set(zmq.CURVE_SECRETKEY, keys.secret)
+        self._socket = _Socket(socket, self._receive)
+        try:
+            socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise Error(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+        self.address = socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+
+    def send(self, user: str, channel: str, frames: Frames) -> None:
+        if route := self._routes.get((user, channel)):
+            self._send(route, [_DATA + frames[0], *frames[1:]])
+
+    def forget(self, user: str) -> None:
+        for channel in self._channels:
+            self._owners.pop(self._routes.pop((user, channel), b""), None)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._zap.close()
+        self._context.term()
+
+    def _send(self, route: bytes, frames: Frames) -> None:
+        with suppress(zmq.ZMQError):  # it is gone, or its queue is full: no peer may make the listener wait
+            self._socket.send([route, *frames])
+
+    def _authenticate(self, request: list[zmq.Frame]) -> None:
+        user = self._admit(request[-1].bytes)
+        verdict = [b"400", b"not admitted", b""] if user is None else [b"200", b"OK", user.encode()]
+        self._zap.send([b"1.0", request[1].bytes, *verdict, b""])
+
+    def _receive(self, message: list[zmq.Frame]) -> None:
+        route, first, user = message[0].bytes, message[1].buffer, str(message[1].get("User-Id"))
+        kind, owner = first[:1], self._owners.get(route)
+        if kind == _HELLO:
+            self._greet(route, user, bytes(first[1:100]))
+        elif owner is None or owner[0] != user:
+            self._send(route, [_BYE + b"a newer connection has replaced this one"])
+        elif kind == _PING:
+            self._send(route, [_PING])
+        elif kind == _DATA:
+            self._on_message(user, owner[1], [first[1:], *(frame.buffer for frame in message[2:])])
+
+    def _greet(self, route: bytes, user: str, greeting: bytes) -> None:
+        version, _, channel = greeting.partition(b" ")
+        key = (user, channel.decode(errors="replace"))
+        if version != VERSION or key[1] not in self._channels:
+            self._send(route, [_BYE + b"it speaks " + VERSION + b", so one side needs an upgrade"])
+            return
+        if route in self._owners:  # its id was an earlier connection's, whose user must not be reached through it
+            del self._routes[self._owners[route]]
+        self._owners.pop(self._routes.get(key, b""), None)
+        self._routes[key], self._owners[route] = route, key
+        self._send(route, [_WELCOME])
+        self._on_hello(user)
+
+
+class Dialler:
+    """One connection to a `Listener`. `on_state` gets None when it is up, and the reason when it is down.
+
+    After a failure it dials again with back-off, unless it was admitted by a token, which works once. Each attempt
+    has a new socket: ZeroMQ's own reconnect would deliver old messages before the greeting.
+    """
+
+    def __init__(
+        self,
+        context: zmq.Context[Any],
+        address: str,
+        secret: Curve | bytes,
+        channel: str,
+        on_message: Callable[[Frames], None],
+        on_state: Callable[[str | None], None],
+        ping: float | None = None,
+    ) -> None:
+        self._context, self._address, self._secret, self._channel = context, address, secret, channel
+        self._on_message, self._on_state, self._ping = on_message, on_state, ping
+        self._loop = asyncio.get_running_loop()
+        self._sockets: list[_Socket] = []
+        self._delay = 0.0
+        self._silent_for = 0
+        self.up = False
+        self._timer: asyncio.Handle = self._loop.call_soon(self._dial)
+
+    def send(self, frames: Frames) -> None:
+        if self.up:
+            self._send([_DATA + frames[0], *frames[1:]])
+
+    def close(self) -> None:
+        self.up = False
+        self._timer.cancel()
+        if self._sockets:
+            self._sockets[0].raw.monitor(None, 0)
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _send(self, frames: Frames) -> None:
+        with suppress(zmq.Again):
+            self._sockets[0].send(frames)
+
+    def _dial(self) -> None:
+        socket = _open(self._context, zmq.DEALER, self._address)
+        socket.set(zmq.RECONNECT_IVL, -1)
+        socket.set(zmq.CONNECT_TIMEOUT, 10_000)
+        socket.set(zmq.ROUTING_ID, b"r" + os.urandom(16))  # unguessable, and never one that ZeroMQ hands out
+        if isinstance(self._secret, Curve):
+            socket.set(zmq.CURVE_SERVERKEY, self._secret.listener)
+            socket.set(zmq.CURVE_PUBLICKEY, self._secret.own.public)
+            socket.set(zmq.CURVE_SECRETKEY, self._secret.own.secret)
+        else:
+            socket.set(zmq.PLAIN_USERNAME, b"ccwf")
+            socket.set(zmq.PLAIN_PASSWORD, self._secret)
+        monitor = socket.get_monitor_socket(sum(_FAILURES), f"inproc://monitor-{os.urandom(8).hex()}")
+        self._sockets = [_Socket(socket, self._receive), _Socket(monitor, self._watch)]
+        self._silent_for = 0
+        self._tick()
+        try:
+            socket.connect(f"tcp://{self._address}")
+        except zmq.ZMQError:
+            self._fail("that is not a host:port")
+            return
+        self._send([_HELLO + VERSION + b" " + self._channel.encode()])
+
+    def _tick(self) -> None:
+        """Counts ticks and not seconds, so that a stall of this process is not taken for the peer's."""
+        if self.up and self._ping is None:
+            return
+        self._silent_for += 1
+        if self._silent_for > 4:
+            self._fail("it does not answer")
+            return
+        self._timer = self._loop.call_later(self._ping or 5, self._tick)
+        if self.up:
+            self._send([_PING])
+
+    def _watch(self, event: list[zmq.Frame]) -> None:
+        self._fail(_FAILURES.get(struct.unpack_from("=H", event[0].bytes)[0], "the connection failed"))
+
+    def _receive(self, message: list[zmq.Frame]) -> None:
+        self._silent_for = 0
+        first = message[0].buffer
+        if first[:1] == _DATA:
+            self._on_message([first[1:], *(frame.buffer for frame in message[1:])])
+        elif first[:1] == _WELCOME and not self.up:
+            self.up, self._delay = True, 0.0
+            self._on_state(None)
+        elif first[:1] == _BYE:
+            self._fail(bytes(first[1:200]).decode(errors="replace"))
+
+    def _fail(self, reason: str) -> None:
+        self.close()
+        if isinstance(self._secret, Curve):
+            self._delay = min(2 * self._delay or 0.05, 2.0)
+            self._timer = self._loop.call_later(self._delay, self._dial)
+        self._on_state(reason)

@@ -1,0 +1,125 @@
+"""Exactly-once, in-order delivery over a link that may lose, repeat and reorder.
+
+Nothing is sent twice on a mere timeout, since the other end may be busy for an hour. The sender sends a small probe
+instead. The echo says what has arrived, and whatever went out before the probe and is not covered was lost.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+T = TypeVar("T")
+U = TypeVar("U")
+IN_FLIGHT = 128
+FIRST_PROBE, SLOWEST_PROBE = 0.25, 2.0
+
+
+class Segment(Struct, Generic[T], frozen=True, array_like=True):
+    kind: Literal["data", "probe", "echo"]
+    number: Annotated[int, Meta(ge=0)]
+    """Of the item; in a probe and its echo, how many items had been sent."""
+    received: Annotated[int, Meta(ge=0)]
+    item: T | None = None
+
+
+class Prober:
+    """Calls `probe` with back-off for as long as it is armed."""
+
+    def __init__(self, probe: Callable[[], None]) -> None:
+        self._probe = probe
+        self._timer: asyncio.TimerHandle | None = None
+
+    def arm(self, delay: float = FIRST_PROBE) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._fire, delay)
+
+    def disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _fire(self, delay: float) -> None:
+        self._timer = None
+        self.arm(min(2 * delay, SLOWEST_PROBE))
+        self._probe()
+
+
+class Stream(Generic[T, U]):
+    """Sends items of type T and receives items of type U. `on_reachable` says when probes go unanswered."""
+
+    def __init__(
+        self,
+        transmit: Callable[[Segment[T]], None],
+        deliver: Callable[[U], None],
+        on_reachable: Callable[[bool], None] = lambda reachable: None,
+    ) -> None:
+        self._transmit, self._deliver, self._on_reachable = transmit, deliver, on_reachable
+        self._outbox: deque[T] = deque()
+        self._acknowledged = self._sent = self._received = self._unanswered = 0
+        self._prober = Prober(self._overdue)
+        self._probing = self._unreachable = self._closed = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._outbox)
+
+    def send(self, item: T) -> None:
+        if not self._closed:
+            self._outbox.append(item)
+            self._flush()
+
+    def probe(self) -> None:
+        self._probing = True
+        self._transmit(Segment("probe", self._sent, self._received))
+
+    def receive(self, segment: Segment[U]) -> None:
+        if self._closed or segment.received > self._sent:
+            return
+        self._unanswered = 0
+        if self._unreachable:
+            self._unreachable = False
+            self._on_reachable(True)
+        if segment.received > self._acknowledged:
+            for _ in range(segment.received - self._acknowledged):
+                self._outbox.popleft()
+            self._acknowledged = segment.received
+            self._prober.disarm()
+        if segment.kind == "probe":
+            self._transmit(Segment("echo", segment.number, self._received))
+        elif segment.kind == "echo" and self._probing:
+            self._probing = False
+            if self._acknowledged < segment.number:
+                self._transmit_from(self._acknowledged, self._sent)
+        self._flush()
+        if segment.kind == "data" and segment.number == self._received and segment.item is not None:
+            self._received += 1
+            self._deliver(segment.item)
+
+    def close(self) -> None:
+        self._closed = True
+        self._outbox.clear()
+        self._prober.disarm()
+
+    def _flush(self) -> None:
+        first, self._sent = self._sent, self._acknowledged + min(len(self._outbox), IN_FLIGHT)
+        self._transmit_from(first, self._sent)
+        if self._outbox:
+            self._prober.arm()
+        if first < self._sent and len(self._outbox) >= IN_FLIGHT:
+            self.probe()  # the window is full, so ask for the acknowledgement now
+
+    def _transmit_from(self, first: int, end: int) -> None:
+        items = list(islice(self._outbox, first - self._acknowledged, end - self._acknowledged))
+        for number, item in enumerate(items, first):
+            self._transmit(Segment("data", number, self._received, item))
+
+    def _overdue(self) -> None:
+        self._unanswered += 1
+        if self._unanswered > 1 and not self._unreachable:
+            self._unreachable = True
+            self._on_reachable(False)
+        self.probe()

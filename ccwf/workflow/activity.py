@@ -1,0 +1,69 @@
+"""What a job process is doing, for its daemon's reports and for the record of where a round's time went."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from .protocol import FINISHED, Activity
+
+DELAY = 0.05  # waits and transfers that are shorter are not worth a report
+Kind = Literal["code", "transfer", "wait"]
+
+
+class Tracker:
+    def __init__(self, view: int, emit: Callable[[Activity], None]) -> None:
+        self._view, self._emit = view, emit
+        self._loop = asyncio.get_running_loop()
+        self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}  # the first that has any counts
+        self._spent: Counter[str] = Counter()
+        self._timer: asyncio.TimerHandle | None = None
+        self._finished = self._stopped = False
+        self.round: int | None = None
+
+    @contextmanager
+    def doing(self, kind: Kind, action: str) -> Iterator[None]:
+        began = self._loop.time()
+        self._doing[kind].append(action)
+        if kind == "code":
+            self._publish()  # now, since that code may hold the GIL, or crash
+        else:
+            self.touch()
+        try:
+            yield
+        finally:
+            self._doing[kind].remove(action)
+            self._spent[kind] += int((self._loop.time() - began) * 1e6)
+            self.touch()
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time spent on transfers and waits since this was last called."""
+        spent, self._spent = self._spent, Counter()
+        return {kind: spent[kind] / 1e6 for kind in ("transfer", "wait")}
+
+    def touch(self) -> None:
+        """Note progress."""
+        if self._timer is None and not self._stopped:
+            self._timer = self._loop.call_later(DELAY, self._publish)
+
+    def finish(self) -> None:
+        self._finished = True
+        self._publish()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _publish(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        current = ((kind, actions[0]) for kind, actions in self._doing.items() if actions)
+        kind, action = next(current, ("code", "running the workflow"))
+        if not self._stopped:
+            finished = self._finished and not self._doing["code"]
+            self._emit(
+                Activity(self._view, FINISHED if finished else action, self.round, kind != "wait" and not finished)
+            )

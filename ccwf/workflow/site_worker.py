@@ -1,0 +1,73 @@
+"""A site's job process: it runs the client controllers, and writes the results."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Error
+from ..tensors.files import write_model
+from .client import ClientSideController
+from .grid import answer_messages
+from .plan import Plan
+from .protocol import Done, Down, Start
+from .session import Session
+from .values import from_bytes
+from .worker import Worker
+
+
+class SiteWorker(Worker):
+    _client: ClientSideController
+    _go: asyncio.Event
+
+    async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
+        if not plan.private and not self._place.unsealed:
+            raise Error("this site's policy does not allow private_p2p: false")
+        await self._tasks.load()
+        controller = self._job.workflows[plan.index].controller
+        if missing := sorted(controller.needs() - {"model"} - (self._tasks.offered or set())):
+            raise Error(f"{plan.name} needs `{missing[0]}`, which the job's executor does not offer")
+        client = self._client = (controller.client or ClientSideController)()
+        client.site, client.settings, client.config = self._site, controller, await from_bytes(extra, [])
+        return client.configure() or {}
+
+    async def _handle(self, message: Down) -> None:
+        if isinstance(message, Start) and message.view == self._view:
+            self._go.set()
+        await super()._handle(message)
+
+    def _begin(self, session: Session) -> None:
+        self._go = asyncio.Event()
+        self._spawn(session.serve_commits())
+        if session.view.closing:
+            self._spawn(self._write_results(session))
+        elif self._site in session.view.live and session.plan == self._configured:
+            self._spawn(self._run_client(session))
+
+    async def _run_client(self, session: Session) -> None:
+        client, view = self._client, session.view
+        client._session, client.sites, client.rounds = session, view.live, session.rounds
+        client.starting_site = session.plan.starter_among(view.live)
+        client.checkpoint = await session.fetch(view.checkpoint) if view.checkpoint else None
+        self._spawn(answer_messages(session, client, self._job.folder))
+        if client.starting_site == self._site:
+            await self._go.wait()
+        if session.rounds:
+            session.tracker.touch()
+            await client.run()
+        session.tracker.finish()
+
+    async def _write_results(self, session: Session) -> None:
+        view, files = session.view, {}
+        keeps = self._site in session.plan.result_sites and self._site in view.live
+        for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
+            path = self._place.models / f"{name}.safetensors"
+            if keeps and kept and (model := (await session.fetch(kept)).model):
+                packed = await session.load(model)
+                with session.tracker.doing("transfer", f"writing the {name} model"):
+                    files[name] = await self._place.offload(write_model, packed, path)
+                del model, packed
+            else:
+                path.unlink(missing_ok=True)  # an earlier workflow's
+        session.tracker.stop()
+        if self._site in view.live:
+            self._emit(Done(view.number, files))

@@ -1,0 +1,110 @@
+"""The values that workflows send, commit and keep in `ctx.state`, as bytes and attached models.
+
+A container is a list that starts with its tag. The tags are a closed set: no message ever names a class.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..errors import Error, ProtocolError
+from ..tensors.layout import ITEM_SIZES
+from ..tensors.model import Model, model_of, source_of
+from ..tensors.packed import Source, Weights, as_array, is_torch, pack
+from ..trust.encoding import decode, encode
+from .records import Score, Update
+
+MAX_DEPTH = 32
+
+
+@dataclass
+class _Flattener:
+    models: list[Source] = field(default_factory=list)
+    arrays: Weights = field(default_factory=dict)
+
+    def flatten(self, value: Any, path: str, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise Error(f"{path[:80]} is nested more than {MAX_DEPTH} deep, or holds itself")
+        if isinstance(value, np.str_):
+            return str(value)
+        if isinstance(value, np.ndarray | np.generic) or is_torch(value):
+            array = as_array(path, value)
+            if array.dtype.name not in ITEM_SIZES:
+                raise Error(f"{path} is an array of {array.dtype}; only numbers and booleans can be kept or sent")
+            self.arrays[str(len(self.arrays))] = array
+            return ["scalar" if isinstance(value, np.generic) else "array", str(len(self.arrays) - 1)]
+        match value:
+            case int() if not -(2**63) <= value < 2**63:  # such as in the state of a random generator
+                return ["int", hex(value)]
+            case None | bool():
+                return value
+            case int() | float() | str() | bytes() if type(value) in (int, float, str, bytes):
+                return value
+            case list() | tuple():
+                items = (self.flatten(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value))
+                return ["list" if isinstance(value, list) else "tuple", *items]
+            case Mapping():
+                pairs = (
+                    (
+                        self.flatten(key, f"a key of {path}", depth + 1),
+                        self.flatten(item, f"{path}[{key!r}]", depth + 1),
+                    )
+                    for key, item in value.items()
+                )
+                return ["dict", *(part for pair in pairs for part in pair)]
+            case Model():
+                self.models.append(source_of(value))
+                return ["model", len(self.models) - 1]
+            case Score():
+                return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
+            case Update(model, score):
+                return ["update", self.flatten(model_of(source_of(model)), path), self.flatten(score, path)]
+        raise Error(f"{path} is a {type(value).__name__}, but only plain values and arrays can be kept or sent")
+
+
+def check_value(value: object, name: str) -> None:
+    _Flattener().flatten(value, name)
+
+
+def to_bytes(value: object, name: str) -> tuple[bytes, list[Source]]:
+    """Arrays are copied into one last model, so that they travel as bulk, whatever their size."""
+    flattener = _Flattener()
+    tree = flattener.flatten(value, name)
+    arrays: list[Source] = [pack(flattener.arrays)] if flattener.arrays else []
+    return encode((bool(arrays), tree)), flattener.models + arrays
+
+
+async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:
+    has_arrays, tree = decode(body, tuple[bool, Any])
+    arrays = (await models[-1].load()).copy() if has_arrays and models else {}
+    try:
+        return _build(tree, models, arrays, 0)
+    except (ValueError, TypeError, LookupError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"a peer sent a malformed value: {error}") from None
+
+
+def _build(node: Any, models: Sequence[Source], arrays: Weights, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError("nested too deep")
+    match node:
+        case None | bool() | int() | float() | str() | bytes():
+            return node
+        case ["int", str(digits)]:
+            return int(digits, 16)
+        case ["array" | "scalar" as tag, str(key)]:
+            return arrays[key] if tag == "array" else arrays[key][()]
+        case ["model", int(index)]:
+            return model_of(models[index])
+        case ["score", fields]:
+            return msgspec.convert(fields, Score)
+        case ["update", ["model", int(index)], ["score", fields]]:
+            return Update(model_of(models[index]), msgspec.convert(fields, Score))
+        case ["list" | "tuple" | "dict" as tag, *nodes]:
+            items = [_build(item, models, arrays, depth + 1) for item in nodes]
+            if tag == "dict":
+                return dict(zip(items[::2], items[1::2], strict=True))
+            return items if tag == "list" else tuple(items)
+    raise ValueError("unknown tag")

@@ -1,0 +1,160 @@
+"""A job process: it takes the server's messages in order, and runs a workflow's half anew in each view."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error, ProtocolError, describe
+from ..tensors.average import RefusedUpdate
+from ..trust.credentials import SERVER, Credential
+from ..wire.lanes import Lanes
+from ..wire.peers import MAX_MESSAGE, Peers
+from .events import Notice
+from .plan import Plan, make_plan
+from .protocol import Answer, Configure, Down, Drop, End, Failed, FromWorker, View
+from .session import Holdings, Session
+from .tasks import Tasks
+from .values import to_bytes
+
+MAX_FORGERY_NOTICES = 20
+MAX_ERROR = 4000  # characters
+log = logging.getLogger("ccwf.engine")
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a job process is told of its site."""
+
+    models: Path
+    unsealed: bool
+    """Whether a workflow may turn `private_p2p` off."""
+    weights_to_server: bool
+    offload: Callable[..., Awaitable[Any]] = asyncio.to_thread
+    """Runs disk work off the loop."""
+
+
+class Worker:
+    """What a site's and the server's job process have in common."""
+
+    def __init__(
+        self, credential: Credential, lanes: Lanes, tasks: Tasks, place: Place, emit: Callable[[FromWorker], None]
+    ) -> None:
+        self._tasks, self._job, self._place, self._emit = tasks, tasks.job, place, emit
+        self._site = credential.site
+        self._peers = Peers(
+            credential,
+            (*self._job.sites, SERVER),
+            lanes,
+            on_moved=self._on_moved,
+            on_forgery=self._on_forgery,
+            on_error=self._fail,
+        )
+        self._plans = [
+            make_plan(i, flow, self._job.sites, self._job.seed) for i, flow in enumerate(self._job.workflows)
+        ]
+        self._holdings = Holdings()
+        self._session: Session | None = None
+        self._running: list[asyncio.Task[None]] = []
+        self._configured: Plan | None = None
+        self._view = self._forgeries = 0
+
+    async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
+        try:
+            while True:
+                message = await messages()
+                await self._guard(self._handle(message), getattr(message, "task", None))
+        finally:
+            await self._leave_view()
+            self._peers.close()
+
+    async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def _begin(self, session: Session) -> None:
+        raise NotImplementedError
+
+    async def _handle(self, message: Down) -> None:
+        match message:
+            case Configure(task, _, plan, extra):
+                if plan not in self._plans[self._configured.index + 1 if self._configured else 0 :]:
+                    raise ProtocolError("the server's settings for the workflow are not those of the signed job")
+                self._emit(Answer(task, data=_plain(await self._configure(plan, extra))))
+                self._configured = plan
+            case View():
+                await self._enter(message)
+            case Drop(kept):
+                self._holdings.commits.pop(kept, None)
+            case End():
+                await self._leave_view()
+
+    async def _enter(self, view: View) -> None:
+        if view.number <= self._view or view.workflow >= len(self._plans):
+            raise ProtocolError(f"the server sent view {view.number} out of turn")
+        plan, live = self._plans[view.workflow], set(view.live)
+        if view.live != tuple(site for site in plan.participants if site in live) or len(live) < plan.quorum:
+            raise ProtocolError("the server named other participants than the signed job allows")
+        await self._leave_view()
+        self._view = view.number
+        self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
+        self._session = Session(
+            plan, view, self._peers, self._tasks, self._holdings, self._emit, self._place.weights_to_server
+        )
+        self._begin(self._session)
+
+    async def _leave_view(self) -> None:
+        if self._session is not None:
+            self._session.tracker.stop()
+        running, self._running, self._session = self._running, [], None
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._running.append(task := asyncio.create_task(self._guard(work)))
+        task.add_done_callback(lambda _: work.close())  # for a task that is cancelled before it has begun
+
+    async def _guard(self, work: Awaitable[None], task: int | None = None) -> None:
+        try:
+            await work
+        except BaseException as error:  # sys.exit in a workflow too
+            current = asyncio.current_task()
+            if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
+                raise asyncio.CancelledError from None
+            self._fail(error, task)
+
+    def _fail(self, error: BaseException, task: int | None = None) -> None:
+        if not isinstance(error, Error):
+            log.error("the workflow raised an exception", exc_info=error)
+        text = describe(error, self._job.folder)
+        if len(text) > MAX_ERROR:
+            text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
+        text = text.encode(errors="replace").decode()
+        if task is not None:
+            self._emit(Answer(task, text))
+        else:
+            round = self._session.tracker.round if self._session else None
+            self._emit(Failed(text, round, error.site if isinstance(error, RefusedUpdate) else None))
+
+    def _on_moved(self) -> None:
+        if self._session is not None:
+            self._session.tracker.touch()
+
+    def _on_forgery(self, detail: str) -> None:
+        self._forgeries += 1
+        if self._forgeries <= MAX_FORGERY_NOTICES:
+            self._emit(Notice(time.time(), "frame_refused", self._site, None, detail))
+
+
+def _plain(values: Mapping[str, Any]) -> bytes:
+    """What passes through the server unsealed, which weights must never do."""
+    if not isinstance(values, Mapping):
+        raise Error(f"prepare_config and configure return a dict, not {type(values).__name__}")
+    body, models = to_bytes(values, "the config")
+    if models or len(body) > MAX_MESSAGE:
+        raise Error(f"a config and its reply hold plain values of up to {MAX_MESSAGE >> 20} MiB, and no arrays")
+    return body
