@@ -109,7 +109,7 @@ def _ignore_rules(folder: Path) -> Callable[[str], bool]:
     # Asked about "data/", pathspec takes it for something within data. So directories get rules of their own.
     lines = read_text(path).split("\n")
     try:
-        files = GitIgnoreSpec.from_lines(line for line in lines if not line.rstrip().endswith("/"))
+        files = GitIgnoreSpec.from_lines(lines)
         directories = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
     except (ValueError, re.error) as error:
         raise ConfigError(printable(f"{path}: {error}.")) from None

@@ -94,14 +94,14 @@ class _Job:
         if self.omits("model"):
             self.lacks["model"] = "a model to start from. Add a line such as 'model: task:initial_model'"
         model: str | None = self.get("model", str | None, None)
-        if model is not None and not model.startswith("{data}"):
+        if model is not None:
             with self.blaming(self.entries["model"]):
-                if model.lower().endswith((".safetensors", ".npz")):
+                if not model.lower().endswith((".safetensors", ".npz")):
+                    _check_model_function(model, self.folder)
+                elif not model.startswith("{data}"):
                     _check_model_file(model, self.folder)
                     advice = "To keep it from the server, read it at a site: '{data}/...'."
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
-                else:
-                    _check_model_function(model, self.folder)
         return model
 
     def executor(self) -> Executor | None:
@@ -189,8 +189,9 @@ class _Job:
 
 
 def _check_model_function(model: str, folder: Path) -> None:
-    module, _, function = model.partition(":")
-    if not function.isidentifier():
+    module, _, path = model.partition(":")
+    function = path.partition(".")[0]
+    if not all(part.isidentifier() for part in path.split(".")):
         raise Error(f"model must be module:function, or a .safetensors or .npz file, not {model!r}.")
     names = defined_names(folder, module)
     if names is not None and function not in names:

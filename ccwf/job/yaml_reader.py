@@ -18,7 +18,7 @@ def parse_yaml(text: str, source: str, findings: Findings, *, numbered: bool = T
     """Raises a ConfigError if there is no tree to be had. Lesser faults, such as a repeated key, go to `findings`."""
     builder = _Builder(source, findings, numbered)
     try:
-        documents = [root for root in yaml.compose_all(text, _Loader) if root.value != "" or root.style]
+        documents = [root for root in yaml.compose_all(text, _Loader) if root.end_mark.index > root.start_mark.index]
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position)
         raise builder.refusal(line, f"YAML does not allow the character {text[error.position]!r}.") from None
