@@ -178,9 +178,12 @@ class Remote:
                     for offset in offsets:
                         await self._transfers.pull(*self._place, offset, data[offset : offset + CHUNK])
 
-                async with asyncio.TaskGroup() as group:
-                    for _ in range(min(WINDOW, data.size // CHUNK + 1)):
-                        group.create_task(pull_some())
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        for _ in range(min(WINDOW, data.size // CHUNK + 1)):
+                            group.create_task(pull_some())
+                except* Error as errors:
+                    raise errors.exceptions[0] from None
                 self._loaded = Packed(self.layout, data)
                 if not self._readers:
                     self._release()

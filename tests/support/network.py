@@ -1,0 +1,70 @@
+"""Lanes in memory, with seeded delays, on which a test can watch, drop or alter every frame."""
+
+import asyncio
+import functools
+import random
+from typing import NamedTuple
+
+from ccwf.trust.certificates import Authority
+from ccwf.trust.sealing import Lane
+
+JOB = "00000000-0000-0000-0000-000000000000"
+AUTHORITY = Authority("tests")
+
+
+@functools.cache
+def identity(name):
+    return AUTHORITY.issue("server" if name == "server" else "site", name)
+
+
+class Frame(NamedTuple):
+    lane: Lane
+    sender: str
+    receiver: str
+    header: bytes
+    body: bytes
+
+
+class Network:
+    def __init__(self, seed=0, delay=0.02):
+        self.random, self.delay = random.Random(seed), delay
+        self.lanes, self.seen = {}, []
+        self.tamper = lambda frame: [frame]
+        self._free_at = {}
+
+    def later(self, link, callback, *args):
+        """Each link keeps its order, as TCP does, while different links overtake each other."""
+        loop = asyncio.get_running_loop()
+        due = max(loop.time() + self.random.uniform(0, self.delay), self._free_at.get(link, 0) + 1e-6)
+        self._free_at[link] = due
+        loop.call_at(due, callback, *args)
+
+    def carry(self, frame):
+        self.seen.append(frame)
+        for passed in self.tamper(frame):
+            self.later(passed[:3], self.deliver, passed)
+
+    def deliver(self, frame):
+        if frame.receiver in self.lanes:
+            self.lanes[frame.receiver].on_frame(frame.lane, frame.sender, frame.header, frame.body)
+
+
+class MemoryLanes:
+    def __init__(self, network, site):
+        self.network, self.site = network, site
+
+    def attach(self, on_frame, on_admitted):
+        self.on_frame = on_frame
+        self.network.lanes[self.site] = self
+
+    def send(self, lane, peer, header, body):
+        self.network.carry(Frame(lane, self.site, peer, header, body))
+
+    def invite(self, peer):
+        return None
+
+    async def dial(self, peer):
+        pass
+
+    def is_direct(self, peer):
+        return False

@@ -1,0 +1,105 @@
+import asyncio
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ccwf
+from ccwf.tensors.average import RefusedUpdate, Term, average
+from ccwf.tensors.files import read_model, write_model
+from ccwf.tensors.packed import CHUNK, WINDOW, pack
+
+
+def mean(*weighted):
+    terms = [Term(f"s{i}", pack({"t": value}), weight) for i, (weight, value) in enumerate(weighted)]
+    return asyncio.run(average(terms)).views()["t"]
+
+
+def test_odd_tensors_survive_a_snapshot_and_a_file(tmp_path):
+    tied = np.arange(6.0).reshape(2, 3)
+    weights = {
+        "mask": np.array([True, False, True]),
+        "count": np.array(7),
+        "empty": np.zeros((0, 4), np.float16),
+        "brain": np.array([1.5, -2], ml_dtypes.bfloat16),
+        "big-endian": np.array([1, 2], ">f4"),
+        "transposed": tied.T,
+        "tied": tied,
+    }
+    write_model(pack(weights), tmp_path / "m.safetensors")
+    found = read_model(tmp_path / "m.safetensors")
+    assert list(pack(weights).views()) == list(weights)
+    for name, value in weights.items():
+        assert (found[name].dtype.name, found[name].shape) == (value.dtype.name, value.shape)
+        assert np.array_equal(found[name], value)
+
+
+def test_the_file_does_not_depend_on_the_order_of_names(tmp_path):
+    weights = {"b": np.ones(2), "a": np.zeros(2)}
+    digests = {write_model(pack(order), tmp_path / "m") for order in (weights, dict(reversed(weights.items())))}
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        ({"__metadata__": np.ones(1)}, "reserve"),
+        ({"t": np.array(["text"])}, "'t' has dtype"),
+        ({"t": [[1], [1, 2]]}, "'t' is not an array"),
+        ({1: np.ones(1)}, "name is a string"),
+        ([np.ones(1)], "not list"),
+    ],
+)
+def test_what_is_no_model_is_refused(weights, reason):
+    with pytest.raises(ccwf.Error, match=reason):
+        pack(weights)
+
+
+def test_an_update_is_cast_to_the_models_dtypes_unless_it_does_not_fit():
+    layout = pack({"n": np.zeros(1, np.int8)}).layout
+    assert pack({"n": np.array([2.6])}, like=layout).views()["n"].tolist() == [3]
+    for value in (300, np.nan):
+        with pytest.raises(ccwf.Error, match="'n' holds"):
+            pack({"n": np.array([value])}, like=layout)
+
+
+def test_files_that_are_damaged_or_would_run_code_are_refused(tmp_path):
+    np.savez(tmp_path / "pickle.npz", t=np.array([print], object))
+    (tmp_path / "cut.safetensors").write_bytes(b"\x40\0\0\0\0\0\0\0{")
+    (tmp_path / "cut.npz").write_bytes(b"PK")
+    for name in ("pickle.npz", "cut.safetensors", "cut.npz", "missing.npz"):
+        with pytest.raises(ccwf.Error, match=name):
+            read_model(tmp_path / name)
+
+
+def test_float16_does_not_overflow_and_integers_are_rounded():
+    assert mean((10**6, np.float16(60000)), (10**6, np.float16(60000))) == 60000
+    assert mean((1, np.uint8(255)), (2, np.uint8(254))) == 254
+    assert mean((1, np.array([True, False])), (2, np.array([False, True]))).tolist() == [False, True]
+
+
+def test_large_integers_on_which_the_sites_agree_are_kept():
+    value = np.array([2**63 - 1, 2**53 + 1])
+    assert mean((3, value), (4, value)).tolist() == value.tolist()
+
+
+def test_the_aggregator_itself_refuses_a_bad_update_by_site_and_tensor():
+    with pytest.raises(RefusedUpdate, match=r"s1 .* 't' holds NaN"):
+        mean((1, np.ones(2)), (1, np.array([1, np.nan])))
+    with pytest.raises(RefusedUpdate, match=r"s1 .* 't' has shape"):
+        mean((1, np.ones(2)), (1, np.ones(3)))
+
+
+def test_the_aggregators_memory_does_not_grow_with_the_number_of_sites():
+    class Far:
+        layout = pack({"t": np.zeros(CHUNK, np.float32)}).layout
+
+        async def read(self, offset, length):
+            return np.zeros(length, np.uint8)
+
+    tracemalloc.start()
+    asyncio.run(average([Term(str(site), Far(), 1) for site in range(100)]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < Far.layout.nbytes + (16 + WINDOW + 8) * CHUNK < 100 * Far.layout.nbytes / 4
