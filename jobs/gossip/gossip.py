@@ -1,0 +1,58 @@
+"""Gossip learning: each site keeps a model of its own, and averages it with another site's in every round."""
+
+from __future__ import annotations
+
+import ccwf
+
+
+class GossipClient(ccwf.ClientSideController):
+    async def run(self) -> None:
+        model = await self._first_model()
+        for round in self.rounds:
+            update = await self.train(model, round)
+            group = self._group(round)
+            await self.send(group, ("update", round), update)
+            updates: dict[str, ccwf.Update] = await self.gather(("update", round), group)
+            if any(each.score.examples for each in updates.values()):
+                model, _ = await self.average(updates)
+            await self._record(round, model, update.score)
+
+    async def _first_model(self) -> ccwf.Model:
+        if self.checkpoint and self.checkpoint.model:  # a recovery: all go on from the one model that was committed
+            return self.checkpoint.model
+        starter = self.starting_site or self.sites[0]
+        if self.site == starter:
+            await self.send(self.sites, "start", await self.starting_model())
+        model: ccwf.Model = await self.receive("start", starter)
+        return model
+
+    def _group(self, round: int) -> list[str]:
+        """This site and its partner. All sites draw the same pairs; an odd site out makes one of them a trio."""
+        order = list(self.sites)
+        self.random(round).shuffle(order)
+        pairs = len(order) // 2
+        return order[order.index(self.site) % pairs :: pairs]
+
+    async def _record(self, round: int, model: ccwf.Model, trained: ccwf.Score) -> None:
+        """The sites take turns to have their model scored by all and to commit it. Nobody else trains on from it."""
+        keeper = self.sites[round % len(self.sites)]
+        if self.site == keeper:
+            await self.send(self.sites, ("sample", round), model)
+        score = await self.evaluate(await self.receive(("sample", round), keeper), round)
+        await self.send(keeper, ("report", round), (trained, score))
+        if self.site == keeper:
+            reports = await self.gather(("report", round), self.sites)
+            record = ccwf.Round(
+                contributors={site: report[0] for site, report in reports.items()},
+                scores={site: report[1] for site, report in reports.items()},
+            )
+            await self.commit(round, model, record)
+
+
+class Gossip(ccwf.ServerSideController):
+    client = GossipClient
+
+    task_name_prefix: str = "gossip"
+
+    def needs(self) -> set[str]:
+        return {"model", "train", "evaluate"}
