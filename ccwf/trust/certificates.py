@@ -1,14 +1,16 @@
 """A project's root, the identities that it issues, and statements signed with them."""
 
 import datetime
+import time
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 from msgspec import Struct
 
@@ -18,7 +20,7 @@ from .encoding import decode, encode
 S = TypeVar("S", bound=Struct)
 Kind = Literal["server", "site", "admin"]
 _ECDSA = ec.ECDSA(hashes.SHA256())
-_CLOCK_SKEW = datetime.timedelta(days=1)
+_SINCE = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)  # so that a slow clock refuses no new certificate
 
 
 class Signed(Struct, frozen=True):
@@ -30,6 +32,8 @@ class Signed(Struct, frozen=True):
 class Signer(NamedTuple):
     kind: str
     name: str
+    org: str = ""
+    role: str = ""
 
 
 class CurveKeys(Struct, frozen=True):
@@ -55,6 +59,14 @@ class Identity:
     key: ec.EllipticCurvePrivateKey = field(repr=False)
     curve: CurveKeys = field(default_factory=CurveKeys.generate)
 
+    @property
+    def signer(self) -> Signer:
+        return _signer(x509.load_der_x509_certificate(self.certificate))
+
+    @property
+    def expires(self) -> float:
+        return expiry(self.certificate)
+
     def sign(self, statement: Struct) -> Signed:
         data = encode(statement)
         return Signed(data, self.certificate, self.key.sign(_purpose(type(statement)) + data, _ECDSA))
@@ -62,64 +74,147 @@ class Identity:
 
 class Root:
     def __init__(self, certificate: bytes) -> None:
-        self._store = Store([x509.load_der_x509_certificate(certificate)])
+        self._root = x509.load_der_x509_certificate(certificate)
+        self._store = Store([self._root])
 
-    def verify(self, signed: Signed, kind: type[S]) -> tuple[Signer, S]:
+    def verify(self, signed: Signed, kind: type[S], expired_ok: bool = False) -> tuple[Signer, S]:
         """Who signed the statement, and what it says."""
+        signer, key = self.identify(signed.certificate, expired_ok)
+        return signer, _statement(signed, kind, key)
+
+    def verify_own(self, signed: Signed, kind: type[S]) -> S:
+        """A statement that the root itself signed. No participant's signature will do."""
+        return _statement(signed, kind, _key(self._root))
+
+    def identify(self, certificate: bytes, expired_ok: bool = False) -> tuple[Signer, ec.EllipticCurvePublicKey]:
+        now = datetime.datetime.now(datetime.UTC)
         try:
-            leaf = x509.load_der_x509_certificate(signed.certificate)
-            subjects = PolicyBuilder().store(self._store).build_client_verifier().verify(leaf, []).subjects
-            key = leaf.public_key()
-            if not subjects or not isinstance(key, ec.EllipticCurvePublicKey):
-                raise ValueError("not a participant's certificate")
-            key.verify(signed.signature, _purpose(kind) + signed.statement, _ECDSA)
-            _, role, name = str(subjects[0].value).split(":")
-        except InvalidSignature:
-            raise ProtocolError(f"the signature on this {kind.__name__.lower()} is wrong") from None
+            leaf = x509.load_der_x509_certificate(certificate)
+            until = min(leaf.not_valid_after_utc, self._root.not_valid_after_utc)
+            # Checked as of its last valid moment, so that only a genuine certificate is called expired.
+            PolicyBuilder().store(self._store).time(min(now, until)).build_client_verifier().verify(leaf, [])
+            signer, key = _signer(leaf), _key(leaf)
         except (ValueError, VerificationError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise ProtocolError(f"the certificate is not a valid one of this project: {error}") from None
-        return Signer(role, unquote(name)), decode(signed.statement, kind)
+        if until < now and not expired_ok:
+            whose = signer.name if until == leaf.not_valid_after_utc else "the project's root"
+            raise ProtocolError(f"the certificate of {whose} expired on {day(until.timestamp())}")
+        return signer, key
+
+
+class Authority:
+    """A root and its key. P-256, since the X.509 verifier refuses an Ed25519 root."""
+
+    def __init__(self, project: str, days: int = 3650) -> None:
+        self._key = new_key()
+        self._name = subject(f"{project} root")
+        self._days = days
+        self.renew(days)
+
+    def save(self) -> bytes:
+        """The private key and the certificate, as PEM."""
+        return private_pem(self._key) + x509.load_der_x509_certificate(self.root).public_bytes(Encoding.PEM)
+
+    @classmethod
+    def load(cls, saved: bytes, days: int = 3650) -> "Authority":
+        """Raises a ValueError if `saved` is not what `save` returned."""
+        authority, root = cls.__new__(cls), x509.load_pem_x509_certificate(saved)
+        authority._key, authority._name, authority._days = load_key(saved), root.subject, days
+        authority.root = root.public_bytes(Encoding.DER)
+        if authority._key.public_key() != root.public_key():
+            raise ValueError("the key is not the root's")
+        return authority
+
+    def renew(self, days: int) -> None:
+        """The root keeps its name and key, so its old and new certificates accept the same participants."""
+        usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # certificates and CRLs
+        self.root = self._sign(
+            self._builder(self._name, self._key.public_key(), days)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(usage, critical=True)
+        )
+
+    def issue(self, kind: Kind, name: str, org: str = "", role: str = "") -> Identity:
+        key = new_key()
+        return Identity(name, self.certify(Signer(kind, name, org, role), key.public_key()), self.root, key)
+
+    def certify(self, signer: Signer, key: ec.EllipticCurvePublicKey, days: int | None = None) -> bytes:
+        """A certificate for a key whose private half may be elsewhere."""
+        uri = x509.UniformResourceIdentifier(":".join(["ccwf", *(quote(part, safe="@") for part in signer)]))
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        return self._sign(
+            self._builder(subject(signer.name), key, self._days if days is None else days)
+            .add_extension(x509.SubjectAlternativeName([uri]), critical=False)
+            .add_extension(issuer, critical=False)
+        )
+
+    def sign(self, statement: Struct) -> Signed:
+        """For `Root.verify_own`."""
+        return Identity("", self.root, self.root, self._key).sign(statement)
+
+    def _builder(self, name: x509.Name, key: ec.EllipticCurvePublicKey, days: int) -> x509.CertificateBuilder:
+        until = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=days)
+        return x509.CertificateBuilder(self._name, name, key, x509.random_serial_number(), _SINCE, until)
+
+    def _sign(self, builder: x509.CertificateBuilder) -> bytes:
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(Encoding.DER)
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+
+
+def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
+    key = load_pem_private_key(pem, None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("not a P-256 key")
+    return key
+
+
+def expiry(certificate: bytes) -> float:
+    """In Unix time."""
+    return x509.load_der_x509_certificate(certificate).not_valid_after_utc.timestamp()
+
+
+def day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(moment))
+
+
+def subject(name: str) -> x509.Name:
+    """Only a label: a common name holds 64 bytes, and the name that counts is the alternative one."""
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name.encode()[:64].decode(errors="ignore"))])
+
+
+def _signer(leaf: x509.Certificate) -> Signer:
+    try:
+        names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        (uri,) = names.get_values_for_type(x509.UniformResourceIdentifier)
+        _, kind, name, org, role = map(unquote, uri.split(":"))
+    except (x509.ExtensionNotFound, ValueError):
+        raise ValueError("not a participant's certificate") from None
+    return Signer(kind, name, org, role)
+
+
+def _key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
+    key = certificate.public_key()
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("not a P-256 key")
+    return key
+
+
+def _statement(signed: Signed, kind: type[S], key: ec.EllipticCurvePublicKey) -> S:
+    try:
+        key.verify(signed.signature, _purpose(kind) + signed.statement, _ECDSA)
+    except InvalidSignature:
+        raise ProtocolError(f"the signature on this {kind.__name__.lower()} is wrong") from None
+    statement: S = decode(signed.statement, kind)
+    return statement
 
 
 def _purpose(kind: type[Struct]) -> bytes:
     """Signed with each statement, so that one kind can never pass for another."""
     return f"ccwf/1 {kind.__name__}\0".encode()
-
-
-class Authority:
-    """A root that lives in memory. P-256, since the X.509 verifier refuses an Ed25519 root."""
-
-    def __init__(self, project: str, days: int = 3650) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _subject(f"{project} root")
-        self._days = days
-        usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # certificates and CRLs
-        self.root = self._sign(
-            self._builder(self._name, self._key.public_key())
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(usage, critical=True)
-        )
-
-    def issue(self, kind: Kind, name: str) -> Identity:
-        key = ec.generate_private_key(ec.SECP256R1())
-        uri = x509.UniformResourceIdentifier(f"ccwf:{kind}:{quote(name, safe='@')}")
-        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
-        certificate = self._sign(
-            self._builder(_subject(name), key.public_key())
-            .add_extension(x509.SubjectAlternativeName([uri]), critical=False)
-            .add_extension(issuer, critical=False)
-        )
-        return Identity(name, certificate, self.root, key)
-
-    def _builder(self, subject: x509.Name, key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
-        now = datetime.datetime.now(datetime.UTC)
-        until = now + datetime.timedelta(days=self._days)
-        return x509.CertificateBuilder(self._name, subject, key, x509.random_serial_number(), now - _CLOCK_SKEW, until)
-
-    def _sign(self, builder: x509.CertificateBuilder) -> bytes:
-        return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.DER)
-
-
-def _subject(name: str) -> x509.Name:
-    """Only a label: a common name holds 64 bytes, and the name that counts is the alternative one."""
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name.encode()[:64].decode(errors="ignore"))])

@@ -69,7 +69,7 @@ def make_credential(identity: Identity, job: str, site: str) -> Credential:
 def read_card(root: Root, signed: Signed, job: str, site: str) -> Card:
     """The card, if `site` itself signed it for this job."""
     signer, card = root.verify(signed, Card)
-    own = signer.kind == "server" if site == SERVER else signer == ("site", site)
+    own = signer.kind == "server" if site == SERVER else (signer.kind, signer.name) == ("site", site)
     if not own or (card.job, card.site) != (job, site):
         raise ProtocolError(f"the keys that were given as {site}'s are not its own for this job")
     return card

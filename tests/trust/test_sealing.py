@@ -112,6 +112,6 @@ def test_nothing_is_sealed_to_keys_that_the_site_itself_did_not_sign_for_this_jo
 
 def test_a_signature_holds_for_one_kind_of_statement_and_a_valid_certificate():
     card = Process("a").card
-    assert Root(AUTHORITY.root).verify(card, Card)[0] == ("site", "a")
+    assert Root(AUTHORITY.root).verify(card, Card)[0][:2] == ("site", "a")
     with pytest.raises(ProtocolError, match="signature"):
         Root(AUTHORITY.root).verify(card, Order)

@@ -1,0 +1,1 @@
+"""A participant's folder: how it is provisioned, opened and configured."""

@@ -1,0 +1,89 @@
+"""The files of kits and of ca/: versioned JSON, written whole or not at all, and readable by their owner only."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ..errors import ConfigError
+
+FORMAT = 1
+
+
+class Stored(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def load(path: Path, kind: type[S], remedy: str) -> S:
+    with reading(path, remedy):
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=Stored).format) > FORMAT:
+            raise ConfigError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade ccwf.")
+        return msgspec.json.decode(data, type=kind)
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Puts a failure to read or to make sense of `path` into words."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Run as the user who owns it." if isinstance(error, PermissionError) else remedy
+        raise ConfigError(f"cannot read {path}: {error.strerror}. {advice}") from None
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
+        raise ConfigError(f"{path} is damaged. {remedy}") from None
+
+
+def store(path: Path, content: Stored) -> bool:
+    return write(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+
+def write(path: Path, data: bytes) -> bool:
+    """Returns whether anything changed. A file that already holds `data` is left alone."""
+    with suppress(OSError):
+        if path.read_bytes() == data:
+            return False
+    with _writing(path):
+        descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # has mode 0600
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            Path(scratch).replace(path)
+        finally:
+            Path(scratch).unlink(missing_ok=True)
+    return True
+
+
+@contextmanager
+def locked(folder: Path, complaint: str) -> Iterator[None]:
+    """The kernel holds the lock, so it ends with the process. The file stays, and means nothing."""
+    with _writing(folder / "lock"):
+        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(complaint) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+            folder.mkdir(0o700, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}.") from None

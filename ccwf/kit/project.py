@@ -1,0 +1,143 @@
+"""project.yml, in our shape or NVFlare's, becomes a checked list of participants."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from ..errors import ConfigError, suggest
+from ..job.names import RESERVED, label_fault, name_fault
+from ..job.tree import Findings, Node
+from ..trust.certificates import Signer
+from .addresses import is_host, is_wildcard, join
+from .keys import PublicKeys, read_request
+from .section import Section, read_tree
+
+MAX_VALID_DAYS = 3650
+_ROLES = ("project_admin", "org_admin", "lead", "member")
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+_PROJECT = {
+    "name": str,
+    "participants": Node,
+    "valid_days": Annotated[int, Meta(ge=1, le=MAX_VALID_DAYS)],
+    **dict.fromkeys(("api_version", "description", "builders"), Node),
+}
+_COMMON = {"name": str, "type": str, "org": str, "request": str}
+_ADDRESS = {"host": str, "port": _Port, "default_host": str, "fed_learn_port": _Port}
+_TYPES: dict[str, dict[str, Any]] = {
+    "server": {**_COMMON, **_ADDRESS, "admin_port": Node, "host_names": Node},
+    "site": _COMMON,
+    "admin": {**_COMMON, "role": Literal[_ROLES]},
+}
+_IGNORED = {
+    "builders": "every kit has the same layout",
+    "admin_port": "admins use the same port as sites",
+    "host_names": "the server is known by its key, under any host name",
+}
+# A policy gives `submitter` and `any` a meaning of their own.
+_RESERVED = {"server": ("ca",), "site": RESERVED, "admin": ("server", "ca", "submitter", "any")}
+
+
+@dataclass(frozen=True)
+class Participant:
+    signer: Signer
+    request: PublicKeys | None
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    server: str
+    """host:port."""
+    participants: tuple[Participant, ...]
+    valid_days: int
+    notes: tuple[str, ...]
+
+
+def read_project(path: Path) -> Project:
+    findings = Findings()
+    top = _section(read_tree(path, findings), _PROJECT, "a project", findings)
+    if "name" not in top.nodes:
+        top.fault("name", "a project needs a 'name:'.")
+    elif "name" in top.values and (fault := label_fault(top.values["name"])):
+        top.fault("name", f"the project's name {fault}")
+    listed = top.nodes["participants"].value if "participants" in top.nodes else None
+    participants: list[Participant] = []
+    servers, names = [], set()
+    for node in listed if isinstance(listed, list) else ():
+        if (kind := _kind(node, findings)) is None:
+            continue
+        entry = _section(node, _TYPES[kind], f"a participant of type {kind}", findings)
+        signer = _signer(entry, kind)
+        if signer.name and signer.name.lower() in names:
+            entry.fault("name", f"the name {signer.name!r} is taken. Names must differ by more than case.")
+        names.add(signer.name.lower())
+        participants.append(Participant(signer, _request(entry, path.parent, signer.name)))
+        if kind == "server":
+            servers.append(_address(entry, signer.name))
+    if not isinstance(listed, list):
+        top.fault("participants", "a project needs 'participants:', a list of entries like '- {name: a, type: site}'.")
+    elif len(servers) != 1:
+        top.fault("participants", f"a project needs exactly one participant of type server, not {len(servers)}.")
+    findings.raise_faults()
+    days = top.values.get("valid_days", 730)
+    return Project(top.values["name"], servers[0], tuple(participants), days, tuple(findings.notes))
+
+
+def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings) -> Section:
+    section = Section(node, hints, owner, findings)
+    for key, entry in section.nodes.items():
+        if key in _IGNORED:
+            findings.note(entry, f"{key} is ignored: {_IGNORED[key]}.")
+    return section
+
+
+def _kind(node: Node, findings: Findings) -> str | None:
+    if not isinstance(node.value, dict) or "type" not in node.value or not isinstance(node.value["type"].value, str):
+        findings.fault(node, "each participant needs 'type:', as in '- {name: a, type: site}'.")
+        return None
+    kind = "site" if node.value["type"].value == "client" else node.value["type"].value
+    if kind not in _TYPES:
+        advice = suggest(kind, [*_TYPES, "client"]) if kind != "overseer" else " Remove it: one server is all it takes."
+        findings.fault(node.value["type"], f"the type {kind!r:.60} is not one of {', '.join(_TYPES)}.{advice}")
+        return None
+    return kind
+
+
+def _signer(entry: Section, kind: str) -> Signer:
+    name, org, role = (entry.values.get(key, "") for key in ("name", "org", "role"))
+    if "name" not in entry.nodes:
+        entry.fault("name", "each participant needs a 'name:'.")
+    elif "name" in entry.values and (fault := name_fault(name)):
+        entry.fault("name", f"the name {name!r:.80} {fault}")
+    elif name.lower() in _RESERVED[kind]:
+        entry.fault("name", f"the {kind} name {name!r} is reserved. Choose another.")
+    if org and (not org.isprintable() or org != org.strip() or len(org) > 200):
+        entry.fault("org", f"the org {org!r:.80} must be at most 200 printable characters, with no space around them.")
+    if kind == "admin" and "role" not in entry.nodes:
+        entry.fault("role", f"an admin needs a 'role:', one of {', '.join(_ROLES)}.")
+    if role == "org_admin" and not org:
+        entry.fault("role", "an org_admin needs an 'org:'.")
+    return Signer(kind, name, org, role)
+
+
+def _request(entry: Section, folder: Path, name: str) -> PublicKeys | None:
+    try:
+        return read_request(folder / entry.values["request"], name) if name and "request" in entry.values else None
+    except ConfigError as error:
+        entry.fault("request", str(error))
+        return None
+
+
+def _address(entry: Section, name: str) -> str:
+    def either(ours: str, theirs: str, default: Any) -> Any:
+        if ours in entry.nodes and theirs in entry.nodes:
+            entry.fault(theirs, f"{theirs} is another name for {ours}. Give only one of them.")
+        return entry.values.get(ours, entry.values.get(theirs, default))
+
+    host = either("host", "default_host", name or "localhost")
+    if not is_host(host) or is_wildcard(host):
+        advice = "a name or an IP address that the sites can dial, with the port under 'port:'"
+        entry.fault("host", f"the server's 'host:' must be {advice}, not {host!r:.80}.")
+    return join(host, either("port", "fed_learn_port", 8002))

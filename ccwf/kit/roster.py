@@ -1,0 +1,93 @@
+"""The sites and admins whom the server admits, as the root has signed them."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from ..errors import ConfigError, ProtocolError
+from ..trust.certificates import Root, Signed
+from .files import Stored, load
+from .kit import Kit
+
+ROSTER = "roster.json"
+_FETCH = "Copy it again from the server's kit as 'ccwf provision' last wrote it."
+log = logging.getLogger("ccwf.engine")
+
+
+class Member(Struct, frozen=True):
+    name: str
+    kind: str
+    org: str
+    role: str
+    curve: bytes
+    expires: float
+
+
+class Membership(Struct, frozen=True):
+    serial: int
+    members: tuple[Member, ...]
+
+
+class RosterFile(Stored, frozen=True):
+    signed: Signed
+
+
+class Roster:
+    """An expired member is still listed, so that the server can tell it why it is refused."""
+
+    def __init__(self, members: Iterable[Member]) -> None:
+        self._adopt(members)
+
+    @staticmethod
+    def watch(kit: Kit) -> "Roster":
+        """Follows the file in the server's kit. Raises a ConfigError if there is no good one to begin with."""
+        return _Watched(kit)
+
+    def members(self) -> Mapping[str, Member]:
+        """The same object until the roster changes."""
+        self._refresh()
+        return self._by_name
+
+    def by_key(self, curve: bytes) -> Member | None:
+        self._refresh()
+        return self._by_key.get(curve)
+
+    def _adopt(self, members: Iterable[Member]) -> None:
+        self._by_name = {member.name: member for member in members}
+        self._by_key = {member.curve: member for member in self._by_name.values()}
+
+    def _refresh(self) -> None:
+        """A fixed list never changes."""
+
+
+class _Watched(Roster):
+    def __init__(self, kit: Kit) -> None:
+        self._path, self._root, self._serial = kit.directory / ROSTER, Root(kit.identity.root), 0
+        self._seen = self._stamp()
+        super().__init__(self._read())
+
+    def _refresh(self) -> None:
+        if (stamp := self._stamp()) != self._seen:
+            self._seen = stamp
+            try:
+                self._adopt(self._read())
+            except ConfigError as error:
+                log.warning("%s The last good roster stays in force.", error)
+
+    def _stamp(self) -> tuple[int, ...]:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _read(self) -> tuple[Member, ...]:
+        try:
+            membership = self._root.verify_own(load(self._path, RosterFile, _FETCH).signed, Membership)
+        except ProtocolError:
+            raise ConfigError(f"{self._path} is not signed by this project's root. {_FETCH}") from None
+        if membership.serial < self._serial:
+            raise ConfigError(f"{self._path} is older than the roster that it replaced. {_FETCH}")
+        self._serial = membership.serial
+        return membership.members

@@ -1,0 +1,111 @@
+"""settings.yaml, which belongs to a kit's owner. Nothing in it is skipped: an ignored rule would be a hole."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+
+from msgspec import Meta, Struct, convert
+
+from ..errors import ConfigError
+from ..job.names import name_fault
+from ..job.tree import Findings, Node
+from .addresses import address_fault, is_wildcard
+from .section import Section, read_tree
+
+SETTINGS = "settings.yaml"
+
+
+class Policy(Struct, frozen=True):
+    submitters: Literal["any"] | tuple[str, ...] = "any"
+    code: Literal["any"] | tuple[str, ...] = "any"
+    """Bundle hashes, in lower case once read."""
+    unsealed: bool = False
+    server_aggregation: bool = False
+    download: Literal["any"] | tuple[str, ...] = ("submitter",)
+    share_logs: bool = True
+
+
+class SiteSettings(Struct, frozen=True):
+    server: str | None = None
+    data: str | dict[str, str] | None = None
+    """Absolute once read."""
+    max_jobs: Annotated[int, Meta(ge=1)] = 1
+    listen: str | None = None
+    advertise: str | None = None
+    policy: Policy = Policy()
+
+    def data_for(self, job_name: str) -> str | None:
+        return self.data.get(job_name) if isinstance(self.data, dict) else self.data
+
+
+class ServerSettings(Struct, frozen=True):
+    bind: str | None = None
+    max_bundle_mib: Annotated[int, Meta(ge=1, le=512)] = 512
+
+
+class AdminSettings(Struct, frozen=True):
+    server: str | None = None
+
+
+S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
+_OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
+_RULES = get_type_hints(Policy)
+_INDENT = "It is a rule: indent it under 'policy:'."
+
+
+def load_settings(folder: Path, kind: type[S]) -> S:
+    path, findings = folder / SETTINGS, Findings()
+    if (stray := path.with_suffix(".yml")).exists():
+        raise ConfigError(f"{stray} would be ignored. Move what it says into {SETTINGS}, and remove it.")
+    if not os.path.lexists(path):  # a broken link is a fault, not a request for the defaults
+        return kind()
+    hints, advice = get_type_hints(kind, include_extras=True), {}
+    if kind is SiteSettings:
+        hints["policy"], advice = Node, dict.fromkeys(_RULES, _INDENT)
+    top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
+    _check_addresses(top)
+    if top.values.get("data") is not None:
+        top.values["data"] = _data(top, folder)
+    if "policy" in hints and "policy" in top.nodes:
+        top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings))
+    findings.raise_faults()
+    return convert(top.values, kind)
+
+
+def _check_addresses(top: Section) -> None:
+    given = {key: top.values.get(key) for key in ("server", "advertise", "bind", "listen")}
+    for key, address in given.items():
+        if address is not None and (fault := address_fault(address, local=key in ("bind", "listen"))):
+            top.fault(key, f"{key} {fault}")
+    if given["listen"] and not given["advertise"] and is_wildcard(given["listen"].rpartition(":")[0]):
+        top.fault("listen", f"peers cannot dial {given['listen']}. Add 'advertise:' with the host:port that they can.")
+    if given["advertise"] and not given["listen"]:
+        top.fault("advertise", "advertise has no effect without 'listen:'. Add that, or remove this line.")
+
+
+def _data(top: Section, folder: Path) -> str | dict[str, str]:
+    def place(path: str) -> str:
+        if not path.strip() or "\0" in path:
+            top.fault("data", f"data must be a path, not {path!r}.")
+        return path if "://" in path else str(folder / os.path.expanduser(path))  # noqa: PTH111 (that one can raise)
+
+    if isinstance(data := top.values["data"], str):
+        return place(data)
+    for rule in sorted(data.keys() & _RULES):
+        top.fault("data", f"{rule!r} under data would be taken for a job's name. {_INDENT}")
+    return {job: place(path) for job, path in data.items()}
+
+
+def _policy(rules: Section) -> dict[str, Any]:
+    for key, items in rules.values.items():
+        for item in items if isinstance(items, list) else ():
+            if item.lower() == "any":
+                rules.fault(key, f"to allow all, write '{key}: any', in lower case and with no list.")
+            elif key == "code" and not re.fullmatch(r"[0-9a-fA-F]{64}", item):
+                rules.fault(key, f"{item!r:.80} is not a bundle hash: 64 hex digits, as 'ccwf check' prints them.")
+            elif key != "code" and (fault := name_fault(item)):
+                rules.fault(key, f"the admin's name {item!r:.80} {fault}")
+    if isinstance(code := rules.values.get("code"), list):
+        rules.values["code"] = [digest.lower() for digest in code]
+    return rules.values
