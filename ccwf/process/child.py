@@ -16,7 +16,8 @@ import psutil
 
 # A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
 # grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.
-_WATCHDOG = "trap '' TERM INT HUP; read _; kill -KILL 0"
+# SIGTERM comes first, since a launcher such as torchrun passes it on to workers that have left the group.
+_WATCHDOG = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 1; kill -KILL 0"
 EXIT_PATIENCE = 1.0  # seconds for a child that is idle to run its exit handlers
 TERM_PATIENCE = 0.3
 
@@ -31,7 +32,7 @@ class Child:
 
     async def stop(self) -> None:
         """Closing the pipe asks it to exit. Whatever is left then gets SIGTERM, and then SIGKILL."""
-        strays = _descendants(self.process.pid) if self.process.returncode is None else []
+        strays = _strays(self.process.pid)
         with suppress(OSError):
             self.writer.write_eof()
         await self._wait(EXIT_PATIENCE)
@@ -103,14 +104,19 @@ def _inherited() -> dict[str, str]:
     return dict(os.environ) | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
 
 
-def _descendants(pid: int) -> list[psutil.Process]:
-    """Those that have left the process group, as launchers' workers do."""
-    found = []
-    with suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with suppress(OSError):
-                found += [process] * (os.getpgid(process.pid) != pid)
-    return found
+def _strays(group: int) -> list[psutil.Process]:
+    """Descendants that have left the group, as launchers' workers do. The group's leader may be dead already."""
+    members = set()
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if os.getpgid(pid) == group:
+                members.add(pid)
+    found: list[psutil.Process] = []
+    for pid in members:
+        with suppress(psutil.Error):
+            if (member := psutil.Process(pid)).ppid() not in members:
+                found += member.children(recursive=True)
+    return [process for process in found if process.pid not in members]
 
 
 def _signal(group: int, strays: list[psutil.Process], number: signal.Signals) -> None:

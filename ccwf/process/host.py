@@ -59,7 +59,7 @@ class Host:
     def receive(self, message: Down) -> None:
         if isinstance(message, Close):
             self._closing.set()
-        elif not self._dead:
+        elif not self._dead or isinstance(message, End):  # unanswered, it would delay the job's failure
             self._agent.from_server(message)
 
     async def run(self, bundle: bytes, directory: Path, premises: Premises, environment: Mapping[str, str]) -> None:
