@@ -1,0 +1,110 @@
+import time
+from datetime import datetime
+
+import pytest
+
+import ccwf
+from tests.end_to_end import toy
+from tests.end_to_end.harness import place_of, read_log, started, write_job
+
+FAILING = """
+    def train(weights, ctx):
+        if ctx.round == 1 and ctx.site == "site-1":
+            signal.pause()  # the job must not wait for a site that is still at work
+        if ctx.round == 1:
+            subprocess.Popen(["sleep", "600"])
+            Path(ctx.params["stamp"]).write_text(repr(time.time()))
+            {fault}
+        return toy.train(weights, ctx)
+"""
+
+
+def ends_of_workflow(workspace, site):
+    entries = [entry for entry in read_log(workspace, site) if entry.get("task") == "end_workflow"]
+    return [datetime.fromisoformat(entry["timestamp"]).timestamp() for entry in entries]
+
+
+def assert_no_models(result):
+    assert result.models == {"last": None, "best": None}
+    assert list(result.directory.rglob("*.safetensors")) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise ValueError('expected 13 features')", "ValueError: expected 13 features ({place})"),
+        ("sys.exit(0)", "sys.exit(0) ({place})"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
+    ],
+    ids=["raises", "exits", "killed"],
+)
+def test_w3_a_fault_in_user_code_fails_the_job_at_once_and_leaves_no_process(tmp_path, fault, cause):
+    stamp, workspace = tmp_path / "stamp", tmp_path / "run"
+    workflow = {"use": "swarm", "num_rounds": 3, "end_workflow_timeout": 15}  # long, so that waiting it out shows
+    job = write_job(tmp_path, FAILING.format(fault=fault), [workflow], {"stamp": str(stamp)})
+    with started("simulate", job, "-w", workspace) as command:
+        command.finish()
+        exited = time.time()
+        assert command.survivors(within=5) == []
+
+    result = ccwf.JobResult.load(workspace)
+    message = result.error["message"]
+    assert (result.status, command.returncode) == ("FINISHED:EXECUTION_EXCEPTION", 1)
+    assert result.error == {"site": "site-2", "workflow": "swarm", "round": 1, "message": message}
+    assert cause.format(place=place_of(fault, job / "task.py")) in message
+    assert command.err == f"Job failed in swarm, round 1, at site-2: {message}\n"
+    assert "Traceback" not in command.out
+    assert [round["round"] for round in result.workflows[0]["rounds"]] == [0]
+    # The job has failed once the other site is told. How soon interpreters exit after that is up to the machine's load.
+    (told,) = ends_of_workflow(workspace, "site-1")
+    assert 0 < told - float(stamp.read_text()) < 2
+    assert exited - told < 8
+
+
+def test_w5_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_told(tmp_path):
+    code = """
+        if "site-2" in Path(__file__).parts:
+            raise RuntimeError("no GPU driver")
+    """
+    result = ccwf.simulate(write_job(tmp_path, code), sites=3, workspace=tmp_path / "run")
+    assert (result.status, result.error["site"]) == ("FINISHED:FAILED_TO_RUN", "site-2")
+    assert "RuntimeError: no GPU driver" in result.error["message"]
+    for site in ("site-1", "site-3"):
+        assert len(ends_of_workflow(result.directory, site)) == 1
+        assert not any(entry["event"] == "training" for entry in read_log(result.directory, site))
+
+
+def test_w7_a_misspelt_key_metric_fails_the_first_round_and_lists_the_metrics(tmp_path):
+    job = write_job(tmp_path, workflows=[{"use": "swarm", "num_rounds": 5, "key_metric": "risnig"}])
+    result = ccwf.simulate(job, workspace=tmp_path / "run")
+    assert (result.status, result.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", 0)
+    assert "'risnig'" in result.error["message"]
+    assert "fingerprint, rising" in result.error["message"]
+
+
+def test_w11_an_update_with_nan_is_refused_by_site_and_tensor(tmp_path):
+    code = """
+        def train(weights, ctx):
+            result = toy.train(weights, ctx)
+            if ctx.site == "site-2":
+                result.weights["w"][-1] = np.nan
+            return result
+    """
+    result = ccwf.simulate(write_job(tmp_path, code, params={"size": toy.BIG}), workspace=tmp_path / "run")
+    assert (result.status, result.error["site"]) == ("FINISHED:EXECUTION_EXCEPTION", "site-2")
+    assert "tensor 'w' holds NaN" in result.error["message"]
+    assert result.workflows[0]["rounds"] == []
+    assert_no_models(result)
+
+
+def test_w12_a_round_in_which_no_site_has_examples_fails_clearly(tmp_path):
+    code = """
+        def train(weights, ctx):
+            return ccwf.Result(weights=weights, examples=0)
+    """
+    result = ccwf.simulate(write_job(tmp_path, code), workspace=tmp_path / "run")
+    assert (result.status, result.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", 0)
+    assert "no site had any examples" in result.error["message"]
+    assert_no_models(result)
+    with pytest.raises(ccwf.Error, match="did not complete"):
+        result.model()
