@@ -97,11 +97,10 @@ def read_settings(kit: Kit, kind: type[S]) -> S:
 
 
 def expiry_warning(identity: Identity, now: float) -> str | None:
-    own, root = identity.expires, expiry(identity.root)
-    until, whose = (own, identity.name) if own <= root else (root, "the project's root")
-    if until - now > RENEWAL_SECONDS:
-        return None
-    return f"the certificate of {whose} {'expires' if now < until else 'expired'} on {day(until)}. {_RENEW}"
+    for whose, until in ((identity.name, identity.expires), ("the project's root", expiry(identity.root))):
+        if until - now <= RENEWAL_SECONDS:
+            return f"the certificate of {whose} {'expires' if now < until else 'expired'} on {day(until)}. {_RENEW}"
+    return None
 
 
 def lock_kit(kit: Kit) -> AbstractContextManager[None]:

@@ -100,8 +100,11 @@ def _data(top: Section, folder: Path) -> str | dict[str, str]:
 def _policy(rules: Section) -> dict[str, Any]:
     for key, items in rules.values.items():
         for item in items if isinstance(items, list) else ():
-            if item.lower() == "any":
-                rules.fault(key, f"to allow all, write '{key}: any', in lower case and with no list.")
+            word = item.lower().rstrip(".")
+            if word == "any":
+                rules.fault(key, f"to allow all, write exactly '{key}: any', with no list.")
+            elif word == "submitter" and (key, item) != ("download", "submitter"):
+                rules.fault(key, f"{item!r} is no admin's name. Only download takes it, as exactly 'submitter'.")
             elif key == "code" and not re.fullmatch(r"[0-9a-fA-F]{64}", item):
                 rules.fault(key, f"{item!r:.80} is not a bundle hash: 64 hex digits, as 'ccwf check' prints them.")
             elif key != "code" and (fault := name_fault(item)):

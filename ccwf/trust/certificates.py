@@ -97,7 +97,7 @@ class Root:
         except (ValueError, VerificationError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise ProtocolError(f"the certificate is not a valid one of this project: {error}") from None
         if until < now and not expired_ok:
-            whose = signer.name if until == leaf.not_valid_after_utc else "the project's root"
+            whose = signer.name if leaf.not_valid_after_utc < now else "the project's root"
             raise ProtocolError(f"the certificate of {whose} expired on {day(until.timestamp())}")
         return signer, key
 

@@ -1,0 +1,104 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ccwf import ConfigError
+from ccwf.kit.kit import read_settings
+from ccwf.kit.settings import AdminSettings, Policy, ServerSettings, SiteSettings, load_settings
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, kind=SiteSettings):
+        (tmp_path / "settings.yaml").write_text(text)
+        return load_settings(tmp_path, kind)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [("a", "site", SiteSettings), ("hub", "server", ServerSettings), ("lead@example.org", "admin", AdminSettings)],
+)
+def test_a_new_kits_file_sets_nothing_and_shows_every_key_in_working_form(hearts, name, kind, settings):
+    kit, path = hearts.open(name, kind), hearts.out / name / "settings.yaml"
+    assert read_settings(kit, settings) == settings()
+    path.write_text(re.sub(r"(?m)^( *)#(?=\w)", r"\1", path.read_text()))
+    assert all(f"\n{key}:" in path.read_text() for key in settings.__struct_fields__)
+    assert getattr(read_settings(kit, settings), "policy", Policy()) == Policy()
+
+
+def test_a_missing_or_empty_file_means_the_defaults(tmp_path, read):
+    assert load_settings(tmp_path, SiteSettings) == read("") == read("---\n# nothing\n") == SiteSettings()
+
+
+def test_a_policy_is_read_as_written(read):
+    text = f"policy:\n  submitters: [no, 007]\n  code: {'AB' * 32}\n  download: []\n  share_logs: no\n  unsealed: true"
+    assert read(text).policy == Policy(("no", "007"), ("ab" * 32,), True, False, (), False)
+
+
+@pytest.mark.parametrize("rule", Policy.__struct_fields__)
+@pytest.mark.parametrize("value", ["", "null", "~"])
+def test_a_rule_with_no_value_is_refused(read, rule, value):
+    with pytest.raises(ConfigError, match=f":2: {rule} has no value"):
+        read(f"policy:\n  {rule}: {value}\n")
+
+
+def test_all_faults_come_at_once_with_lines_and_suggestions(read):
+    with pytest.raises(ConfigError) as caught:
+        read("max_job: 2\npolicy:\n  submiters: [a]\n  code: [abc]\nshare_logs: false\n")
+    expected = [":1: .*'max_jobs'", ":3: .*'submitters'", ":4: .*64 hex", ":5: .*under 'policy:'"]
+    assert all(re.search(*pair) for pair in zip(expected, caught.value.faults, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("policy: strict", "must be a mapping"),
+        ("- policy: {}", "must be a mapping"),
+        ("policy: {submitters: [any, a]}", "with no list"),
+        ("policy: {download: Any.}", "exactly 'download: any'"),
+        ("policy: {download: [Submitter]}", "exactly 'submitter'"),
+        ("policy: {submitters: a b}", "holds ' '"),
+        ("policy: {code: []}\npolicy: {}", "given twice"),
+        ("data:\n  digits: /x\n  submitters: a", "under 'policy:'"),
+        ("data: ''", "must be a path"),
+        ("max_jobs: 0", "at least 1"),
+        ("bind: localhost:1", "a site's settings.yaml has no key"),
+        ("server: hub", "host:port"),
+        ("server: tcp://hub:1", "host:port"),
+        ("server: fd00::5:8002", "host:port"),
+        ("server: 10.0.0.256:1", "host:port"),
+        ("server: hub:65536", "1 to 65535"),
+        ("server: hub:0", "1 to 65535"),
+        ("server: 0.0.0.0:1", "can dial"),
+        ("listen: 0.0.0.0:8100", "advertise"),
+        ("listen: '[::]:8100'", "advertise"),
+        ("advertise: a:1", "without 'listen:'"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused(read, text, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        read(text)
+
+
+def test_the_servers_settings_take_ipv6_and_a_bounded_bundle_size(read):
+    assert read("bind: '[::]:8002'\nmax_bundle_mib: 8", ServerSettings) == ServerSettings("[::]:8002", 8)
+    with pytest.raises(ConfigError, match="at most 512"):
+        read("max_bundle_mib: 513", ServerSettings)
+
+
+def test_data_paths_start_from_the_kit_or_the_home_folder(read, tmp_path):
+    assert read("data: tables").data_for("any job") == str(tmp_path / "tables")
+    settings = read("data: {a: ~/a, b: /srv/b}")
+    assert [settings.data_for(job) for job in "abc"] == [str(Path.home() / "a"), "/srv/b", None]
+
+
+def test_a_policy_behind_a_broken_link_or_in_a_misnamed_file_is_not_skipped(tmp_path):
+    (tmp_path / "settings.yaml").symlink_to("gone")
+    with pytest.raises(ConfigError, match="no such file"):
+        load_settings(tmp_path, SiteSettings)
+    (tmp_path / "settings.yml").write_text("policy: {code: []}")
+    with pytest.raises(ConfigError, match="would be ignored"):
+        load_settings(tmp_path, SiteSettings)
