@@ -1,5 +1,6 @@
 """project.yml, in our shape or NVFlare's, becomes a checked list of participants."""
 
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -87,6 +88,8 @@ def read_project(path: Path) -> Project:
 
 def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings) -> Section:
     section = Section(node, hints, owner, findings)
+    for key in section.values.keys() & {"name", "org"}:  # these are compared, and an accent has two encodings
+        section.values[key] = unicodedata.normalize("NFC", section.values[key])
     for key, entry in section.nodes.items():
         if key in _IGNORED:
             findings.note(entry, f"{key} is ignored: {_IGNORED[key]}.")

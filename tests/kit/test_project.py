@@ -32,6 +32,11 @@ def test_nvflares_project_file_is_read_with_a_note_on_what_is_ignored(tmp_path):
     assert read_project(path).server == "10.0.0.5:9002"
 
 
+def test_an_org_is_the_same_however_its_accents_are_encoded(hearts):
+    hearts.edit("north", '"Zu\\u0308rich"')
+    assert read_project(hearts.file).participants[1].signer.org == "Z\xfcrich"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
