@@ -4,13 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import ConfigError, Error
+    from .admin.api import Admin, connect
+    from .errors import ConfigError, Error, JobNotFound, JobStateError, NotAuthorized, Timeout, Unreachable
     from .report.result import JobResult
     from .simulation.run import simulate
     from .tensors.model import Model
     from .tensors.packed import Weights
     from .workflow.client import ClientSideController
     from .workflow.context import Context, Result
+    from .workflow.events import (
+        Evaluated,
+        JobFinished,
+        JobStarted,
+        Logged,
+        Notice,
+        RoundFinished,
+        SiteActive,
+        WorkflowStarted,
+    )
     from .workflow.executor import Executor
     from .workflow.grid import Grid, Message, Reply
     from .workflow.records import Checkpoint, Evaluations, Round, Score, StatusReport, Update
@@ -19,31 +30,57 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Admin",
     "Checkpoint",
     "ClientSideController",
     "ConfigError",
     "Context",
     "Error",
+    "Evaluated",
     "Evaluations",
     "Executor",
     "Grid",
+    "JobFinished",
+    "JobNotFound",
     "JobResult",
+    "JobStarted",
+    "JobStateError",
+    "Logged",
     "Message",
     "Model",
+    "NotAuthorized",
+    "Notice",
     "Reply",
     "Result",
     "Round",
+    "RoundFinished",
     "Score",
     "ServerSideController",
+    "SiteActive",
     "StatusReport",
+    "Timeout",
+    "Unreachable",
     "Update",
     "Weights",
+    "WorkflowStarted",
+    "connect",
     "simulate",
 ]
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _HOMES = {
-    "errors": ("ConfigError", "Error"),
+    "admin.api": ("Admin", "connect"),
+    "errors": ("ConfigError", "Error", "JobNotFound", "JobStateError", "NotAuthorized", "Timeout", "Unreachable"),
+    "workflow.events": (
+        "Evaluated",
+        "JobFinished",
+        "JobStarted",
+        "Logged",
+        "Notice",
+        "RoundFinished",
+        "SiteActive",
+        "WorkflowStarted",
+    ),
     "report.result": ("JobResult",),
     "simulation.run": ("simulate",),
     "tensors.model": ("Model",),

@@ -2,7 +2,7 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -21,6 +21,26 @@ class ConfigError(Error):
         return "\n".join(self.faults)
 
 
+class NotAuthorized(Error):
+    """The admin's role, or a site's policy, does not allow the request."""
+
+
+class JobNotFound(Error):
+    """No job has that id, or more than one begins with it."""
+
+
+class JobStateError(Error):
+    """The request does not fit the job's status, such as deleting one that runs."""
+
+
+class Unreachable(Error, ConnectionError):
+    """The server, or a site that the request needs, is not connected."""
+
+
+class Timeout(Error, TimeoutError):
+    """The job did not finish within the time given. It goes on."""
+
+
 class ProtocolError(Error):
     """A peer sent something malformed or forged. It is dropped, and the receiver goes on."""
 
@@ -30,6 +50,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
     return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+
+
+def listing(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def describe(error: BaseException, folder: Path | None = None) -> str:

@@ -34,7 +34,8 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         if self.site in evaluators:
             offers: Offer = {}
             for owner in self.sites:
-                offers |= await self.receive("models", owner)
+                own = (owner, "last", "best") if owner == keeper else (owner,)
+                offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in own}
             names = [name for name in (*evaluatees, "last", "best") if name in offers]
             # Each model is fetched when its turn comes and dropped after it, so only one is in memory.
             await self.send(leader, "scores", {name: await self._score(name, offers.pop(name)) for name in names})
@@ -82,4 +83,5 @@ class CrossSiteEval(ccwf.ServerSideController):
             yield "num_rounds", f"cross_site_eval has one round, not {self.num_rounds}."
 
     def needs(self) -> set[str]:
-        return {"evaluate"} if self.global_model_client == NOBODY else {"evaluate", "model"}
+        wanted = {"evaluate": None, "model": self.global_model_client, "own_model": self.evaluatees}
+        return {need for need, role in wanted.items() if role != NOBODY}

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import ccwf
 
-from .training import Training, TrainingClient
+from .training import Training, TrainingClient, meanwhile
 
 
 class SwarmClient(TrainingClient):
@@ -16,17 +19,29 @@ class SwarmClient(TrainingClient):
         await self.begin()
         for round in self.rounds:
             aggregator = aggregators[round % len(aggregators)]
-            if self.site in trainers:
-                await self.send(aggregator, ("update", round), await self.train(self.take_model(), round))
-            if self.site == aggregator:
-                await self.lead(round, *await self._aggregate(round, trainers))
-            else:
-                await self.follow(round, aggregator)
+            async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
+                if self.site == aggregator:
+                    await self.lead(round, *await self._aggregate(round, trainers))
+                else:
+                    await self.follow(round, aggregator)
+
+    async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
+        settings = self.settings
+        enough, grace = settings.min_responses_required, settings.wait_time_after_min_resps_received
+        return await self.gather(topic, senders, enough=enough, grace=grace, timeout=settings.learn_task_timeout)
+
+    async def _contribute(self, model: ccwf.Model, round: int, aggregator: str, trainers: list[str]) -> None:
+        if self.site in trainers:
+            await self.send(aggregator, ("update", round), await self.train(model, round))
 
     async def _aggregate(self, round: int, trainers: list[str]) -> tuple[ccwf.Model, ccwf.Round]:
-        updates: dict[str, ccwf.Update] = await self.gather(("update", round), trainers)
+        updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
+        late = [site for site in trainers if site not in updates]
+        if len(updates) < min(self.settings.min_responses_required or 1, len(trainers)):
+            raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
         model, contributors = await self.average(updates)
-        return model, ccwf.Round(contributors=contributors, aggregator=self.site)
+        absent = dict.fromkeys(late, "its update had not come when the round closed")
+        return model, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
 
     def _present(self, named: list[str] | None, argument: str) -> list[str]:
         present = [site for site in self.sites if not named or site in named]
@@ -42,3 +57,14 @@ class Swarm(Training):
     task_name_prefix: str = "swarm"
     aggr_clients: list[str] | None = None
     train_clients: list[str] | None = None
+    min_responses_required: int | None = None
+    wait_time_after_min_resps_received: float = 10
+    learn_task_timeout: float | None = None
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        yield from super().check()
+        for argument in ("min_responses_required", "learn_task_timeout"):
+            if (value := getattr(self, argument)) is not None and value <= 0:
+                yield argument, f"{argument} must be more than 0, not {value:g}."
+        if self.wait_time_after_min_resps_received < 0:
+            yield "wait_time_after_min_resps_received", "wait_time_after_min_resps_received cannot be negative."

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import ccwf
 
@@ -72,8 +74,8 @@ class TrainingClient(ccwf.ClientSideController):
     async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
         """Close the round whose result is `model`. All other sites `follow`."""
         await self.send(self.sites, ("model", round), model)
-        await self._score(round, self.site)
-        scores = await self.gather(("score", round), self.sites)
+        async with meanwhile(self._score(round, self.site, await self._next_model(round, self.site))):
+            scores = await self.collect(("score", round), [site for site in self.sites if site not in record.absent])
         record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
         if metric := self.settings.key_metric:
             self._standing = self._standing.after(record, metric, self.settings.key_metric_mode)
@@ -84,11 +86,27 @@ class TrainingClient(ccwf.ClientSideController):
         await self.send([site for site in self.sites if site != self.site], ("standing", round), state)
 
     async def follow(self, round: int, leader: str) -> None:
-        await self._score(round, leader)
-        # Waiting for the verdict means that no site trains a round which `patience` then throws away.
-        self._standing = Standing(**await self.receive(("standing", round), leader))
+        async with meanwhile(self._score(round, leader, await self._next_model(round, leader))):
+            # Waiting for the verdict means that no site trains a round which `patience` then throws away.
+            self._standing = Standing(**await self.receive(("standing", round), leader))
 
-    async def _score(self, round: int, leader: str) -> None:
+    async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
+        """The round's updates or scores. A workflow that does not wait for stragglers overrides this."""
+        return await self.gather(topic, senders)
+
+    async def _next_model(self, round: int, leader: str) -> ccwf.Model:
         self._latest.clear()
-        self._latest.append(model := await self.receive(("model", round), leader))
+        self._latest.append(await self.receive(("model", round), leader))
+        return self._latest[0]
+
+    async def _score(self, round: int, leader: str, model: ccwf.Model) -> None:
         await self.send(leader, ("score", round), await self.evaluate(model, round))
+
+
+@asynccontextmanager
+async def meanwhile(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Do `work` beside the block, and drop it if the block ends first: a straggler keeps up with the rounds."""
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(work)
+        yield
+        task.cancel()

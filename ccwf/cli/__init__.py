@@ -7,7 +7,9 @@ import click
 
 from .. import __version__
 from ..errors import ConfigError, Error
+from .daemons import server, site
 from .jobs import check, simulate
+from .kits import keygen, provision
 from .output import say, verbose
 
 
@@ -23,7 +25,11 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, commands=[check, simulate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[check, simulate, provision, keygen, server, site],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="ccwf")
 @verbose
 def main() -> None:

@@ -46,6 +46,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @click.option("--data", metavar="PATH", help="Each site's ctx.data; {site} is replaced by its name.")
 @_set
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
+@click.option("--resume", is_flag=True, help="Go on with the workspace's failed or interrupted run.")
 @verbose
 def simulate(
     job: Path,
@@ -55,6 +56,7 @@ def simulate(
     data: str | None,
     flags: tuple[str, ...],
     relay: bool,
+    resume: bool,
 ) -> None:
     """Run a job on this machine, with a process for each site."""
     from ..job.overrides import parse_flags
@@ -72,9 +74,9 @@ def simulate(
             signal.signal(number, signal.default_int_handler)
     try:
         with show_progress(sys.stdout, plain=is_verbose()) as watch:
-            result = simulation.run(watch)
+            result = simulation.run(watch, resume)
     except KeyboardInterrupt:
-        say(f"Interrupted. The job was aborted; what it left is in {simulation.workspace}", sys.stderr)
+        say(f"Interrupted. The job in {simulation.workspace} was aborted; add --resume to go on with it.", sys.stderr)
         raise
     show(f"\n{summary(result)}")
     if result.error is not None:

@@ -34,10 +34,20 @@ class _Console(logging.Handler):
         say(self.format(record), sys.stderr)
 
 
+_console = _Console()
+
+
+def log_to_stderr() -> None:
+    """For a daemon: a line for each thing that happens, with the time."""
+    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log.setLevel(_log.level or logging.INFO)
+    _log.addHandler(_console)
+
+
 def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) -> None:
-    if wanted and not is_verbose():
+    if wanted:
         _log.setLevel(logging.DEBUG)
-        _log.addHandler(_Console())
+        _log.addHandler(_console)
 
 
 verbose = click.option(

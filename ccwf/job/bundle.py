@@ -79,6 +79,10 @@ def extract_bundle(data: bytes, target: Path) -> None:
         raise Error(f"cannot unpack the job into {target}: {error}") from None
 
 
+def files_of(data: bytes) -> dict[str, tuple[bool, memoryview]]:
+    return {name: (executable, contents) for name, executable, contents in _parse(data)}
+
+
 def _choose_files(folder: Path) -> dict[str, os.stat_result]:
     ignored, faults = _ignore_rules(folder), list[str]()
     found = dict(islice(_walk(folder, "", (folder.resolve(),), ignored, faults), MAX_PATHS + 1))

@@ -1,6 +1,7 @@
 """The classes that a job names: installed ones by entry point, and its own by import."""
 
 import importlib
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from ..workflow.client import ClientSideController
 from ..workflow.server import ServerSideController
 from ..workflow.sources import defined_names
 
+_HOOKS = ("run", "answer", "configure")
 _IMPORTING = threading.RLock()
 
 
@@ -40,6 +42,10 @@ def workflow_class(use: str, folder: Path) -> type[ServerSideController]:
     client = found.client
     if client is not None and not (isinstance(client, type) and issubclass(client, ClientSideController)):
         raise Error(f"the `client` of {use} must be a subclass of ccwf.ClientSideController, not {client!r}.")
+    if client is not None and not inspect.iscoroutinefunction(client.run):
+        raise Error(f"{client.__name__}.run must be written as 'async def run(self)'.")
+    if client is not None and all(getattr(client, hook) is getattr(ClientSideController, hook) for hook in _HOOKS):
+        raise Error(f"{client.__name__} does nothing. Give it an 'async def run(self)'.")
     return found
 
 

@@ -37,3 +37,14 @@ def open_log(directory: Path, site: str, job: str) -> Iterator[JobLog]:
     finally:
         with suppress(OSError):
             file.close()
+
+
+def read_log(directory: Path, limit: int) -> str:
+    """The whole lines within the last `limit` bytes."""
+    try:
+        with (directory / LOG_FILE).open("rb") as file:
+            start = file.seek(max(file.seek(0, 2) - limit, 0))
+            data = file.read(limit)
+    except FileNotFoundError:
+        return ""
+    return (data.partition(b"\n")[2] if start else data).decode(errors="replace")

@@ -24,12 +24,14 @@ from ..job.load import load_job
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.sockets import Curve
-from ..workflow.protocol import Died, Down, FromWorker, LogLine
+from ..workflow.protocol import WITHHELD, Died, Down, FromWorker, LogLine, Redial
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
 from ..workflow.tasks import Job, Tasks
 from ..workflow.worker import Place
 from .pipe import Setup, frame, read_message
+
+_log = logging.getLogger("ccwf.engine")
 
 
 class MainThread:
@@ -111,13 +113,17 @@ async def work(daemon: Daemon, main: MainThread) -> None:
     reader = daemon.listen()
     setup: Setup = await read_message(reader, Setup)
     credential, premises, directory = setup.credential, setup.premises, Path(setup.directory)
-    folder, workdir = directory / "code", directory / "work"
+    folder = directory / "code"
     sys.path.insert(0, str(folder))
     try:
-        workdir.mkdir(exist_ok=True)
         spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites))
     except (Error, OSError) as error:
-        daemon.tell(Died(describe(error)))
+        _log.error("%s", describe(error))
+        daemon.tell(Died(describe(error) if premises.share_errors else WITHHELD))
+        return
+    if premises.numbers_only and (texts := [k for k, v in spec.overrides.items() if not isinstance(v, int | float)]):
+        rule = f"its policy (code) lets overrides change only numbers and booleans, and {texts[0]} is none"
+        daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
     job = Job(
         folder=folder,
@@ -129,8 +135,8 @@ async def work(daemon: Daemon, main: MainThread) -> None:
         workflows=spec.workflows,
     )
     data = None if premises.data is None else Path(premises.data)
-    tasks = Tasks(job=job, site=credential.site, data=data, workdir=workdir, call=main.call, on_logged=daemon.tell)
-    place = Place(directory / "models", premises.unsealed, premises.weights_to_server)
+    tasks = Tasks(job, credential.site, data, directory, main.call, daemon.tell)
+    place = Place(premises.unsealed, premises.weights_to_server, premises.share_errors)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:
         kind = ServerWorker if credential.site == SERVER else SiteWorker
@@ -145,7 +151,8 @@ async def work(daemon: Daemon, main: MainThread) -> None:
             working = group.create_task(worker.run(next_message))
             with suppress(EOFError):
                 while True:
-                    inbox.put_nowait(await read_message(reader, Down))
+                    message = await read_message(reader, Down)
+                    lanes.redial() if isinstance(message, Redial) else inbox.put_nowait(message)
             working.cancel()
 
 
@@ -162,7 +169,6 @@ def _run_loop(daemon: Daemon, main: MainThread) -> None:
 if __name__ == "__main__":
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     _daemon, _main = Daemon(int(sys.argv.pop())), MainThread()
-    _log = logging.getLogger("ccwf.engine")
     _log.addHandler(_daemon)
     _log.setLevel(logging.DEBUG)
     _log.propagate = False

@@ -21,6 +21,9 @@ class Premises(Struct, frozen=True, kw_only=True):
     advertise: str | None = None
     unsealed: bool = False
     weights_to_server: bool = False
+    share_errors: bool = True
+    numbers_only: bool = False
+    """Whether overrides may change only numbers and booleans."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,7 +24,7 @@ FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class JobResult:
-    """The keys of a job's result.json as attributes, and the `directory` that holds it. Made by `load`."""
+    """The keys of a job's result.json as attributes, and the `directory` that holds it, if any does."""
 
     job_id: str
     name: str
@@ -36,7 +36,7 @@ class JobResult:
     events: list[dict[str, Any]]
     logged: list[dict[str, Any]]
     provenance: dict[str, Any]
-    directory: Path
+    directory: Path | None
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> JobResult:
@@ -46,7 +46,7 @@ class JobResult:
             document = json.loads(path.read_bytes())
             if (version := msgspec.convert(document, _Header).format) > FORMAT:
                 raise Error(f"{path} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
-            result = msgspec.convert(document | {"directory": path.parent.absolute()}, cls)
+            result = cls._of(document, path.parent.absolute())
             msgspec.convert([result.models.get("last"), result.models.get("best")], list[ModelFile | None])
             return result
         except (FileNotFoundError, NotADirectoryError):
@@ -56,6 +56,10 @@ class JobResult:
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise Error(f"{path} is damaged, or is not a ccwf result: {error}") from None
 
+    @classmethod
+    def _of(cls, document: dict[str, Any], directory: Path | None) -> JobResult:
+        return replace(msgspec.convert(document | {"directory": None}, cls), directory=directory)
+
     def model(self, which: Literal["last", "best"] = "last") -> Weights:
         """The weights of the job's `last` or `best` model, checked against the digest in result.json."""
         from ..tensors.files import read_model
@@ -64,6 +68,8 @@ class JobResult:
             raise Error(f"a job has the models 'last' and 'best', not {which!r}")
         if not self.models.get(which):
             raise Error(f"there is no {which} model: {_why_none(self, which)}")
+        if self.directory is None:
+            raise Error(f"the {which} model is at the sites. Fetch it with download_job_result.")
         problem = f"the {which} model is not in {self.directory}: it was removed, or never fetched from the sites"
         for path in model_files(self, which):
             try:
@@ -76,12 +82,12 @@ class JobResult:
         raise Error(problem)
 
     def __repr__(self) -> str:
-        return f"<JobResult {self.name!r} {self.status} in {self.directory}>"
+        return f"<JobResult {self.name!r} {self.status}{f' in {self.directory}' if self.directory else ''}>"
 
 
 def model_files(result: JobResult, which: str) -> list[Path]:
     """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own."""
-    if not (model := result.models.get(which)):
+    if not (model := result.models.get(which)) or result.directory is None:
         return []
     homes = [result.directory, *(result.directory / "sites" / site for site in model["sites"])]
     paths = (home / "models" / f"{which}.safetensors" for home in homes)

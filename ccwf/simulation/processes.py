@@ -9,23 +9,26 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..job.bundle import Bundle
+from ..kit.roster import Member, Roster
+from ..kit.settings import Policy, SiteSettings
 from ..process.logs import open_log
-from ..process.pipe import Premises
-from ..server.daemon import Server
-from ..site.daemon import Site
-from ..trust.certificates import Authority
+from ..server.daemon import ServerConfig, open_server
+from ..server.requests import Upload
+from ..site.daemon import Site, SiteConfig
+from ..trust.certificates import Authority, Identity
 from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
-from ..workflow.events import Event
+from ..workflow.events import Event, JobFinished
 from ..workflow.protocol import Order
 
-LOOPBACK = "127.0.0.1:*"
+LOOPBACK = "127.0.0.1:0"
+ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any")
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_DESCRIPTORS_PER_SITE = 32
+_DESCRIPTORS_PER_SITE = 48
 
 
 async def run_processes(
@@ -34,38 +37,61 @@ async def run_processes(
     workspace: Path,
     data: Mapping[str, Path],
     relay: bool,
-    emit: Callable[[Event], None],
+    watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:
     authority = Authority("simulation", days=365)
     hub, identities = authority.issue("server", SERVER), [authority.issue("site", name) for name in order.sites]
+    admin = authority.issue("admin", "simulation", role="project_admin")
     environment = _share_cores(len(identities))
     _allow_descriptors(_DESCRIPTORS_PER_SITE * len(identities) + 256)
-    roster = {identity.curve.public: identity.name for identity in identities}
-    with (
-        _daemon_log(workspace / SERVER, order.job),
-        closing(Server(hub, roster, LOOPBACK)) as server,
-        new_context() as context,
-    ):
-        async with asyncio.TaskGroup() as group:
-            daemons = []
+    config = ServerConfig(
+        identity=hub,
+        roster=Roster(Member(site.name, "site", "", "", site.curve.public, site.expires) for site in identities),
+        bind=LOOPBACK,
+        directory=workspace / SERVER,
+        directory_of=lambda job: workspace / SERVER,
+        max_bundle=len(bundle.data),
+        environment=environment,
+    )
+
+    def site_config(identity: Identity, address: str) -> SiteConfig:
+        path, directory = data.get(identity.name), workspace / "sites" / identity.name
+        settings = SiteSettings(data=path and str(path), listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
+        return SiteConfig(
+            identity=identity,
+            server=address,
+            server_key=hub.curve.public,
+            settings=lambda: settings,
+            directory=directory,
+            directory_of=lambda job: directory,
+            environment=environment,
+        )
+
+    with _daemon_log(workspace / SERVER, order.job), new_context() as context:
+        async with open_server(config) as server:
+            jobs = server.jobs
+
+            def on_event(event: Event) -> None:
+                watch(event)
+                if isinstance(event, JobFinished):
+                    server.life.stop()
+
+            jobs.watch = on_event
             for identity in identities:
-                premises = Premises(
-                    server=server.address,
-                    server_key=hub.curve.public,
-                    data=str(data[identity.name]) if data else None,
-                    listen=None if relay else LOOPBACK,
-                    unsealed=True,
-                    weights_to_server=True,
-                )
-                directory = workspace / "sites" / identity.name
-                site = Site(identity, premises, {bundle.digest: bundle}, lambda _, at=directory: at, environment)  # type: ignore[misc]
-                daemons.append(group.create_task(site.run(context)))
-            job = server.add_job(authority.issue("admin", "simulation").sign(order), emit)
-            interrupted.add_done_callback(lambda reason: job.coordinator.abort(reason.result()))
-            await job.run(bundle.data, workspace / SERVER, environment)
-            for daemon in daemons:
-                daemon.cancel()
+                server.life.create_task(Site(site_config(identity, server.gate.address)).run(context))
+            server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
+            if order.attempt:
+                jobs.resume(jobs.get(order.job), admin.sign(order), order, admin.name)
+            else:
+                jobs.submit(admin.sign(order), order, admin.signer)
+
+            async def abort() -> None:
+                reason = await asyncio.shield(interrupted)
+                jobs.abort(jobs.get(order.job), reason)
+
+            server.life.create_task(abort())
+            await server.life.stopped()
 
 
 def _share_cores(sites: int) -> dict[str, str]:
@@ -101,3 +127,6 @@ def _daemon_log(directory: Path, job: str) -> Iterator[None]:
             yield
         finally:
             logger.removeHandler(handler)
+            if not logger.handlers:
+                logger.setLevel(logging.NOTSET)
+                logger.propagate = True

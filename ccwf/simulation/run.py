@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,9 +14,8 @@ from ..job.bundle import Bundle, make_bundle
 from ..job.load import load_job
 from ..job.overrides import from_values
 from ..job.spec import JobSpec, choose_sites
-from ..report.record import Recorder, write_result
-from ..report.result import JobResult
-from ..workflow.events import Event, JobStarted
+from ..report.result import FILE_NAME, JobResult
+from ..workflow.events import Event
 from .workspace import open_workspace
 
 Where: TypeAlias = str | os.PathLike[str]
@@ -31,9 +29,11 @@ def simulate(
     data: Where | None = None,
     overrides: Mapping[str, Any] | None = None,
     relay: bool = False,
+    resume: bool = False,
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
-    return Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay).run(lambda event: None)
+    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay)
+    return simulation.run(lambda event: None, resume)
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,13 @@ class Simulation:
         directory = _absolute(Path("runs", spec.name) if workspace is None else workspace).resolve()
         return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay)
 
-    def run(self, watch: Callable[[Event], None]) -> JobResult:
+    def run(self, watch: Callable[[Event], None], resume: bool) -> JobResult:
         """On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on."""
         interrupted: Future[str] = Future()
+        inputs = [self.spec.folder, *self.data.values()]
         # A thread of its own, since the caller's may have a running loop, as in a notebook.
-        with open_workspace(self.workspace, [self.spec.folder, *self.data.values()]), ThreadPoolExecutor(1) as pool:
-            running = pool.submit(asyncio.run, self._run(watch, interrupted))
+        with open_workspace(self.workspace, inputs, keep=resume), ThreadPoolExecutor(1) as pool:
+            running = pool.submit(asyncio.run, self._run(watch, resume, interrupted))
             try:
                 running.exception()
             except BaseException:
@@ -83,21 +84,20 @@ class Simulation:
             running.result()
         return JobResult.load(self.workspace)
 
-    async def _run(self, watch: Callable[[Event], None], interrupted: Future[str]) -> None:
-        from ..workflow.protocol import Order
+    async def _run(self, watch: Callable[[Event], None], resume: bool, interrupted: Future[str]) -> None:
+        from ..job.orders import make_order
+        from .history import resumed_order, write_history
         from .processes import run_processes
 
-        spec, recorder = self.spec, Recorder()
-        order = Order(str(uuid.uuid4()), self.bundle.digest, self.overrides, self.sites)
-
-        def emit(event: Event) -> None:
-            recorder.add(event)
-            watch(event)
-
-        emit(JobStarted(order.job, spec.name, self.sites, order.bundle, spec.overrides, spec.seed))
+        order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites)
+        if resume:
+            order = resumed_order(self.workspace, order, self.bundle)
+            (self.workspace / FILE_NAME).unlink(missing_ok=True)
         stop = asyncio.wrap_future(interrupted)
-        await run_processes(order, self.bundle, self.workspace, self.data, self.relay, emit, stop)
-        write_result(recorder.document(), self.workspace)
+        try:
+            await run_processes(order, self.bundle, self.workspace, self.data, self.relay, watch, stop)
+        finally:
+            write_history(self.workspace, order.job)
 
 
 def _absolute(path: Where) -> Path:

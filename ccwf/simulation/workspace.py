@@ -14,7 +14,7 @@ _WRITTEN = ("result.json", "server", "sites")
 
 
 @contextmanager
-def open_workspace(directory: Path, inputs: Iterable[Path]) -> Iterator[None]:
+def open_workspace(directory: Path, inputs: Iterable[Path], keep: bool = False) -> Iterator[None]:
     """Lock `directory` and clear it of the run before, unless that would take any of `inputs` with it."""
     marker = directory / WORKSPACE_MARKER
     try:
@@ -22,6 +22,8 @@ def open_workspace(directory: Path, inputs: Iterable[Path]) -> Iterator[None]:
             raise ConfigError(f"the workspace {directory} is a file. Name a new or empty directory with -w.")
         if directory.exists() and not marker.is_file() and any(p.name != ".DS_Store" for p in directory.iterdir()):
             raise ConfigError(f"{directory} is not empty and not a ccwf workspace. Name another directory with -w.")
+        if keep and not marker.is_file():
+            raise ConfigError(f"{directory} holds no run to resume. Leave out --resume, or name its workspace with -w.")
         for path in inputs:
             if any(path.resolve().is_relative_to(directory.resolve() / name) for name in _WRITTEN):
                 raise ConfigError(f"{path} would be deleted with the last run in {directory}. Copy it out first.")
@@ -33,7 +35,7 @@ def open_workspace(directory: Path, inputs: Iterable[Path]) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             marker.write_text(_MARKER_TEXT)
-            for path in (directory / name for name in _WRITTEN):
+            for path in (directory / name for name in _WRITTEN if not keep):
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:

@@ -1,108 +1,140 @@
-"""A site's daemon: it dials the server, and hosts the jobs that an admin of the project has signed."""
+"""A site's daemon. It dials out, needs no open port, and imports no job code."""
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import zmq
 
-from ..errors import Error
-from ..job.bundle import Bundle
-from ..process.host import Host
+from .. import __version__
+from ..errors import Error, NotAuthorized
+from ..kit.settings import SiteSettings
+from ..process.lifetime import Lifetime
+from ..process.logs import read_log
+from ..process.machine import machine_facts
 from ..process.pipe import Premises
-from ..trust.certificates import Identity, Root, Signed
+from ..server import requests as r
+from ..trust.certificates import Identity
 from ..trust.encoding import decode, encode
-from ..wire.sockets import Curve, Dialler, Frames
-from ..wire.stream import Stream
-from ..workflow.protocol import CONTROL, Close, Closed, Deploy, Died, Down, Envelope, Order, Up
+from ..wire.calls import Calls
+from ..wire.sockets import Curve, Dialler
+from ..workflow.protocol import CONTROL, Down, Envelope
+from ..workflow.station import Station
+from .downloads import Downloads
+from .hosting import Hosting
+from .records import Records
 
 PING = 2.0
-CONGESTED = 64  # messages that the server has not acknowledged
 log = logging.getLogger("ccwf.engine")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SiteConfig:
+    identity: Identity
+    server: str
+    server_key: bytes
+    settings: Callable[[], SiteSettings]
+    directory: Path
+    directory_of: Callable[[str], Path]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
 class Site:
-    def __init__(
-        self,
-        identity: Identity,
-        premises: Premises,
-        bundles: Mapping[str, Bundle],
-        directory_of: Callable[[str], Path],
-        environment: Mapping[str, str],
-    ) -> None:
-        self._identity, self._premises, self._root = identity, premises, Root(identity.root)
-        self._bundles, self._directory_of, self._environment = bundles, directory_of, environment
-        self._streams: dict[str, Stream[Up, Down]] = {}
-        self._hosts: dict[str, Host] = {}
+    """Reports and commands have one connection; bundles, logs and models another, so that they delay neither."""
+
+    def __init__(self, config: SiteConfig) -> None:
+        self._config, self._name, self.life = config, config.identity.name, Lifetime()
+        self._records = Records(config.directory_of)
+        self._downloads = Downloads(config.identity, self._records)
+        self._calls = Calls(lambda data: self._side.send([data]), r.ToSite, self._serve)
+        premises = Premises(server=config.server, server_key=config.server_key)
+        self._hosting = Hosting(
+            config.identity, config.settings, premises, self._records, self._read_bundle, config.environment
+        )
+        self._station = Station(
+            config.identity,
+            self._hosting,
+            lambda envelope: self._control.send([encode(envelope)]),
+            self.life.create_task,
+        )
+        self._trouble: str | None = None
+        self._announcing: asyncio.Task[None] | None = None
 
     async def run(self, context: zmq.Context[Any]) -> None:
-        """Serve until cancelled."""
-        curve = Curve(self._identity.curve, self._premises.server_key)
-        self._dialler = Dialler(context, self._premises.server, curve, CONTROL, self._on_message, self._on_state, PING)
+        """Serve until stopped or cancelled. Running jobs are left for the next daemon on this kit to go on with."""
+        address, curve = self._config.server, Curve(self._config.identity.curve, self._config.server_key)
+        self._control = Dialler(
+            context,
+            address,
+            curve,
+            CONTROL,
+            lambda frames: self._station.receive(decode(frames[0], Envelope[Down])),
+            self._on_control,
+            PING,
+        )
+        self._side = Dialler(
+            context, address, curve, r.CALLS, lambda frames: self._calls.receive(frames[0]), self._on_side
+        )
         try:
-            async with asyncio.TaskGroup() as self._group:
-                with closing(self._dialler):
-                    await asyncio.Event().wait()
+            with closing(self._control), closing(self._side), closing(self._station), closing(self._calls):
+                await self.life.stopped()
         finally:
-            for stream in self._streams.values():
-                stream.close()
+            await self.life.cancel_all()
 
-    def _on_state(self, failure: str | None) -> None:
-        if failure is not None:
-            log.debug("%s has no connection to %s: %s", self._identity.name, self._premises.server, failure)
-        for stream in self._streams.values() if failure is None else ():
-            stream.probe()
-
-    def _on_message(self, frames: Frames) -> None:
-        envelope: Envelope[Down] = decode(frames[0], Envelope[Down])
-        job, segment = envelope.job, envelope.segment
-        if segment is None:  # the job is over
-            if job in self._streams:
-                self._streams.pop(job).close()
-                self._receive(job, Close())
+    def _on_control(self, failure: str | None) -> None:
+        if failure is None:
+            self._station.greet()
+            self._announce()
             return
-        if job not in self._streams and segment.received == 0:
-            self._streams[job] = Stream(lambda part: self._send(Envelope(job, part)), lambda m: self._receive(job, m))
-        if job in self._streams:
-            self._streams[job].receive(segment)
-        else:
-            self._send(Envelope(job, None))
+        if self._side.up and failure == Dialler.SILENT:  # the others have no pings, but share this one's fate
+            self._side.redial(failure)
+            self._station.redial()
+        if failure != self._trouble:
+            self._trouble = failure
+            log.warning(
+                "%s cannot reach the server at %s: %s. It keeps trying.", self._name, self._config.server, failure
+            )
 
-    def _send(self, envelope: Envelope[Up]) -> None:
-        self._dialler.send([encode(envelope)])
+    def _on_side(self, failure: str | None) -> None:
+        if failure is None:
+            self._calls.repeat()
+            self._announce()
 
-    def _receive(self, job: str, message: Down) -> None:
-        if job in self._hosts:
-            self._hosts[job].receive(message)
-        elif isinstance(message, Close) and job in self._streams:
-            self._streams[job].send(Closed())
-        elif isinstance(message, Deploy):
-            stream = self._streams[job]
-            try:
-                order = self._accept(job, message.order)
-            except Error as error:
-                stream.send(Died(f"it refused the job: {error}"))
-                return
-            host = Host(self._identity, self._identity.name, order, stream.send, lambda: stream.backlog > CONGESTED)
-            self._hosts[job] = host
-            self._group.create_task(self._run_job(order, host))
+    def _announce(self) -> None:
+        async def announce() -> None:
+            await self._calls.ask(r.Present(__version__, self._hosting.max_jobs))
+            self._trouble = None
+            log.info("%s is connected to the server at %s", self._name, self._config.server)
 
-    def _accept(self, job: str, signed: Signed) -> Order:
-        signer, order = self._root.verify(signed, Order)
-        if signer.kind != "admin":
-            raise Error(f"it is signed by {signer.name}, who is no admin")
-        if order.job != job or self._identity.name not in order.sites:
-            raise Error("the signature is for another job, or other sites")
-        if order.bundle not in self._bundles:
-            raise Error(f"this site does not have the bundle {order.bundle}")
-        return order
+        if self._control.up and self._side.up:
+            if self._announcing is not None:
+                self._announcing.cancel()
+            self._announcing = self.life.create_task(announce())
 
-    async def _run_job(self, order: Order, host: Host) -> None:
-        try:
-            bundle, directory = self._bundles[order.bundle], self._directory_of(order.job)
-            await host.run(bundle.data, directory, self._premises, self._environment)
-        finally:
-            del self._hosts[order.job]
+    async def _read_bundle(self, job: str, offset: int) -> bytes:
+        piece: bytes = await self._calls.ask(r.ReadBundle(job, offset), bytes)
+        return piece
+
+    async def _serve(self, request: r.ToSite) -> Any:
+        if not re.fullmatch(r"[0-9a-f-]{36}", getattr(request, "job", "0" * 36)):
+            raise Error("that is not a job's id.")
+        match request:
+            case r.Shutdown():
+                log.info("%s stops, as an admin has asked", self._name)
+                asyncio.get_running_loop().call_later(0.1, self.life.stop)  # once the reply is out
+            case r.GetLog(_, job):
+                if not self._config.settings().policy.share_logs:
+                    raise NotAuthorized(f"{self._name} refused: by its policy (share_logs), logs stay at the site.")
+                return read_log(self._records.directory_of(job), r.PIECE)
+            case r.GetMachine():
+                return machine_facts(self._config.directory)
+            case r.ReadModel():
+                return self._downloads.read(request, self._config.settings().policy)
+            case r.Forget(job) if job not in self._hosting.running:
+                await asyncio.to_thread(self._records.clear, job)
+        return None

@@ -1,7 +1,7 @@
 """The weighted average of models, range by range, in memory that does not grow with their number."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple
@@ -28,7 +28,11 @@ class RefusedUpdate(TensorError):
 
 async def average(terms: Sequence[Term]) -> Packed:
     """Sums in float64 in the order of `terms`, so the order in which bytes arrive cannot change the result."""
-    layout = terms[0].source.layout
+    layouts = [term.source.layout for term in terms]
+    layout = layouts[0]
+    if any(layout.difference(other) for other in layouts):  # then the odd one out is refused, even if it is the first
+        counts = Counter(frozenset(other.tensors) for other in layouts)
+        layout = max(layouts, key=lambda other: counts[frozenset(other.tensors)])
     for term in terms:
         if difference := layout.difference(term.source.layout):
             raise RefusedUpdate(term.site, difference)

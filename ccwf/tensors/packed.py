@@ -100,6 +100,14 @@ def as_array(name: object, value: object) -> NDArray[Any]:
         raise TensorError(f"tensor {name!r} is not an array: {error}") from None
 
 
+def as_torch(array: NDArray[Any]) -> Any:
+    """A tensor on the same memory."""
+    torch: Any = sys.modules["torch"]
+    if _dtype_name(array.dtype) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def is_torch(value: object) -> bool:
     """The engine never imports PyTorch: if a value is one of its tensors, the job's code has."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

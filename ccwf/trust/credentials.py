@@ -66,13 +66,18 @@ def make_credential(identity: Identity, job: str, site: str) -> Credential:
     return Credential(job, site, identity.root, card, curve, seed)
 
 
-def read_card(root: Root, signed: Signed, job: str, site: str) -> Card:
+def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site") -> Card:
     """The card, if `site` itself signed it for this job."""
     signer, card = root.verify(signed, Card)
-    own = signer.kind == "server" if site == SERVER else (signer.kind, signer.name) == ("site", site)
+    own = signer.kind == "server" if site == SERVER else (signer.kind, signer.name) == (kind, site)
     if not own or (card.job, card.site) != (job, site):
         raise ProtocolError(f"the keys that were given as {site}'s are not its own for this job")
     return card
+
+
+def download_scope(job: str) -> str:
+    """What stands for the job on the cards of a download, so that they are of no use within the job itself."""
+    return f"download {job}"
 
 
 def process_id(card: Signed) -> bytes:

@@ -62,7 +62,7 @@ class Pair:
     def __init__(self, own: Credential, card: Card, peer_id: bytes) -> None:
         self.site = card.site
         self._own, self._card = own, card
-        self._own_id, self._peer_id = process_id(own.card), peer_id
+        self._own_id, self.peer_id = process_id(own.card), peer_id
         key = AESGCM.generate_key(256)
         context = _context(own.job, own.site, card.site, self._own_id, peer_id)
         try:
@@ -79,7 +79,7 @@ class Pair:
         """A header and a body. What is not `hidden` can be read on its way, but still not forged."""
         self._sent[lane] += 1
         counter = self._sent[lane]
-        header = encode(Header(self._own_id, self._peer_id, counter, hidden, label, bool(self._incoming), self._offer))
+        header = encode(Header(self._own_id, self.peer_id, counter, hidden, label, bool(self._incoming), self._offer))
         if hidden:
             return header, self._outgoing[lane].encrypt(counter.to_bytes(12), plain, header)
         return header, bytes(plain) + self._outgoing[lane].encrypt(counter.to_bytes(12), b"", header + plain)
@@ -88,7 +88,7 @@ class Pair:
         """Only the first offer counts: taking one again must not reset the counters."""
         if self._incoming:
             return
-        context = _context(self._own.job, self.site, self._own.site, self._peer_id, self._own_id)
+        context = _context(self._own.job, self.site, self._own.site, self.peer_id, self._own_id)
         try:
             ed25519.Ed25519PublicKey.from_public_bytes(self._card.signing).verify(offer.signature, context + offer.key)
             self._incoming = _lane_keys(_SUITE.decrypt(offer.key, self._own.sealing_key(), info=context))
@@ -138,8 +138,8 @@ class Incoming(NamedTuple):
 class Keyring:
     """The pairs of one job process. It talks only to `peers`, which come from the signed job."""
 
-    def __init__(self, own: Credential, peers: Collection[str]) -> None:
-        self._own, self._peers = own, peers
+    def __init__(self, own: Credential, peers: Collection[str], kind: str = "site") -> None:
+        self._own, self._peers, self._kind = own, peers, kind
         self._own_id = process_id(own.card)
         self._root = Root(own.root)
         self._pairs: dict[tuple[str, bytes], Pair] = {}
@@ -149,7 +149,7 @@ class Keyring:
         if key not in self._pairs:
             if site not in self._peers or site == self._own.site:
                 raise ProtocolError(f"{site!r} is not a peer in this job")
-            self._pairs[key] = Pair(self._own, read_card(self._root, card, self._own.job, site), key[1])
+            self._pairs[key] = Pair(self._own, read_card(self._root, card, self._own.job, site, self._kind), key[1])
         return self._pairs[key]
 
     def read(self, lane: Lane, site: str, raw: bytes) -> Incoming:

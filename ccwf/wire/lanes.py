@@ -56,7 +56,7 @@ class SocketLanes:
         self._listener = None
         if listen is not None:
             try:
-                self._listener = Listener(listen, None, self._admit, self._from_dialler, ["direct"])
+                self._listener = Listener(listen, None, self._admit, self._from_dialler)
                 self._address = advertise or self._listener.address
             except Error as error:
                 log.warning("%s; peers will fetch this site's models through the relay", error)
@@ -103,6 +103,10 @@ class SocketLanes:
 
     def is_direct(self, peer: str) -> bool:
         return peer in self._direct and self._direct[peer].up
+
+    def redial(self) -> None:
+        for dialler in self._relay.values():
+            dialler.redial(Dialler.SILENT)
 
     def close(self) -> None:
         for dialler in (*self._relay.values(), *self._direct.values()):

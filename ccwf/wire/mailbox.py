@@ -23,15 +23,22 @@ class Mailbox:
         self.view = 0
         self._boxes: dict[tuple[int, str], dict[str, deque[Letter]]] = {}
         self._unread: Counter[tuple[int, str]] = Counter()
+        self._closed: set[str] = set()
         self._readers: dict[tuple[str, str | None], list[asyncio.Future[None]]] = {}
 
     def enter(self, view: int) -> None:
-        self.view = view
+        self.view, self._closed = view, set()
         self._boxes = {key: box for key, box in self._boxes.items() if key[0] >= view}
         self._unread = Counter({key: count for key, count in self._unread.items() if key[0] >= view})
 
+    def close(self, topic: str) -> None:
+        """Drop what has come on `topic`, and what will."""
+        self._closed.add(topic)
+        for sender, letters in self._boxes.pop((self.view, topic), {}).items():
+            self._unread[self.view, sender] -= len(letters)
+
     def put(self, view: int, topic: str, letter: Letter) -> None:
-        if view < self.view:
+        if view < self.view or (view == self.view and topic in self._closed):
             return
         if self._unread[view, letter.sender] >= MAX_UNREAD:
             raise Error(f"{letter.sender} has sent {MAX_UNREAD:,} messages that were never read, lately on {topic}")

@@ -10,13 +10,13 @@ from ..errors import Error, ProtocolError
 from ..tensors.layout import Layout, Tensor, TensorError
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
-from ..trust.credentials import Credential
+from ..trust.credentials import Credential, process_id
 from ..trust.encoding import decode, encode
 from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
 from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, Letter, Mailbox
 from .stream import Segment, Stream
-from .transfer import Remote, Transfers
+from .transfer import Transfers
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
 MAX_MESSAGE = 16 * 2**20
@@ -58,6 +58,7 @@ class Peers:
         self.site = credential.site
         self._keyring = Keyring(credential, frozenset(sites))
         self._lanes, self._on_forgery, self._on_error = lanes, on_forgery, on_error
+        self.is_direct = lanes.is_direct
         self._mailbox = Mailbox()
         self._transfers = Transfers(lanes, on_moved)
         self._streams: dict[Pair, Stream[Item, Item]] = {}
@@ -71,6 +72,10 @@ class Peers:
         """Drop the messages and offers of earlier views."""
         self._cards, self._private = cards, private
         self._pairs, self._invited = {}, set()
+        for pair, stream in self._streams.items():
+            card = cards.get(pair.site)
+            if card is not None and process_id(card) != pair.peer_id:
+                stream.pause()  # that process is gone, or else newer than this view and will speak first
         self._mailbox.enter(view)
         self._transfers.enter(view, private)
 
@@ -96,6 +101,12 @@ class Peers:
 
     async def receive(self, topic: str, sender: str | None) -> Letter:
         return await self._mailbox.take(topic, sender)
+
+    def reaches(self, site: str) -> bool:
+        return site in self._cards
+
+    def close_topic(self, topic: str) -> None:
+        self._mailbox.close(topic)
 
     def close(self) -> None:
         for stream in self._streams.values():
@@ -155,7 +166,7 @@ class Peers:
         layout, content = Layout(attachment.tensors), attachment.content
         if isinstance(content, int):
             stream = self._stream(pair)
-            return Remote(layout, self._transfers, pair, view, content, lambda: stream.send(Release(content)))
+            return self._transfers.remote(layout, pair, view, content, lambda: stream.send(Release(content)))
         if len(content) != layout.nbytes:
             raise TensorError(f"a model from {pair.site} does not have the size that its tensors need")
         return Packed(layout, np.frombuffer(content, np.uint8))

@@ -6,9 +6,12 @@ Both may drop a message, when a connection is cut or its queue is full. The laye
 import asyncio
 import logging
 import os
+import socket as tcp
 import struct
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import zmq
@@ -19,10 +22,12 @@ from ..trust.sealing import Buffer
 
 VERSION = b"ccwf/1"
 MAX_FRAME = 32 * 2**20
+MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
 
 # The first byte of every message.
 _HELLO, _WELCOME, _DATA, _PING, _BYE = b"H", b"W", b"D", b"P", b"B"
+_REPLACED = b"the connection was dropped, or replaced by a newer one"
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.MAXMSGSIZE: MAX_FRAME,
@@ -34,12 +39,13 @@ _OPTIONS = {
     zmq.TCP_KEEPALIVE_IDLE: 10,
     zmq.TCP_KEEPALIVE_INTVL: 5,
     zmq.TCP_KEEPALIVE_CNT: 3,
+    zmq.TCP_MAXRT: 25_000,  # the same for a link that dies with data on its way
 }
 _FAILURES = {
-    zmq.EVENT_CLOSED: "nothing answers there",
+    zmq.EVENT_CLOSED: "nothing answers there, so check the host and port, and that it runs",
     zmq.EVENT_DISCONNECTED: "the connection was closed",
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "it does not admit this key",
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "what answers there does not have the expected key",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "it does not admit this kit, which is not on its roster",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "what answers there is another project's server, or none at all",
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "what answers there is not ccwf",
 }
 
@@ -116,11 +122,19 @@ def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[Any]
     return socket
 
 
+@dataclass(slots=True)
+class _Connection:
+    route: bytes
+    user: str
+    channel: str
+    heard: float
+
+
 class Listener:
     """Accepts connections whose key or token `admit` maps to a user. A user's newest one on a channel counts.
 
     With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
-    secret is a token.
+    secret is a token. `on_hello` refuses a channel by raising an Error, and may return what to do once it is open.
     """
 
     def __init__(
@@ -129,13 +143,12 @@ class Listener:
         keys: CurveKeys | None,
         admit: Callable[[bytes], str | None],
         on_message: Callable[[str, str, Frames], None],
-        channels: Sequence[str],
-        on_hello: Callable[[str], None] = lambda user: None,
+        on_hello: Callable[[str, str], Callable[[], None] | None] = lambda user, channel: None,
+        on_gone: Callable[[str, str], None] = lambda user, channel: None,
     ) -> None:
-        self._on_hello = on_hello
-        self._admit, self._on_message, self._channels = admit, on_message, channels
-        self._routes: dict[tuple[str, str], bytes] = {}
-        self._owners: dict[bytes, tuple[str, str]] = {}
+        self._admit, self._on_message, self._on_hello, self._on_gone = admit, on_message, on_hello, on_gone
+        self._users: dict[str, dict[str, _Connection]] = {}
+        self._routes: dict[bytes, _Connection] = {}
         self._context = new_context()  # its own, as a context has one authenticator
         self._zap = _Socket(self._context.socket(zmq.REP), self._authenticate)
         self._zap.raw.bind("inproc://zeromq.zap.01")
@@ -148,28 +161,47 @@ class Listener:
             socket.set(zmq.CURVE_SECRETKEY, keys.secret)
         self._socket = _Socket(socket, self._receive)
         try:
-            socket.bind(f"tcp://{address}")
-        except zmq.ZMQError as error:
+            host, _, port = address.rpartition(":")
+            socket.bind(f"tcp://{host if host.startswith('[') else tcp.gethostbyname(host)}:{port}")
+        except (zmq.ZMQError, OSError) as error:
             self.close()
-            raise Error(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+            reason = error.strerror if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
+            raise Error(f"cannot listen on {address}: {reason}") from None
         self.address = socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
 
     def send(self, user: str, channel: str, frames: Frames) -> None:
-        if route := self._routes.get((user, channel)):
-            self._send(route, [_DATA + frames[0], *frames[1:]])
+        if connection := self._users.get(user, {}).get(channel):
+            self._send(connection.route, [_DATA + frames[0], *frames[1:]])
 
-    def forget(self, user: str) -> None:
-        for channel in self._channels:
-            self._owners.pop(self._routes.pop((user, channel), b""), None)
+    def reaches(self, user: str, channel: str, heard_within: float) -> bool:
+        connection = self._users.get(user, {}).get(channel)
+        if connection is None or connection.heard + heard_within < time.monotonic():
+            return False
+        return self._send(connection.route, [_PING])  # which fails at once if the connection was closed
+
+    def forget(self, user: str, channels: Sequence[str] | None = None) -> None:
+        for channel, connection in list(self._users.get(user, {}).items()):
+            if channels is None or channel in channels:
+                self._drop(connection)
 
     def close(self) -> None:
         self._socket.close()
         self._zap.close()
         self._context.term()
 
-    def _send(self, route: bytes, frames: Frames) -> None:
-        with suppress(zmq.ZMQError):  # it is gone, or its queue is full: no peer may make the listener wait
+    def _send(self, route: bytes, frames: Frames) -> bool:
+        try:
             self._socket.send([route, *frames])
+        except zmq.ZMQError:  # it is gone, or its queue is full: no peer may make the listener wait
+            return False
+        return True
+
+    def _drop(self, connection: _Connection) -> None:
+        del self._routes[connection.route], self._users[connection.user][connection.channel]
+        if not self._users[connection.user]:
+            del self._users[connection.user]
+        self._send(connection.route, [_BYE + _REPLACED])
+        self._on_gone(connection.user, connection.channel)
 
     def _authenticate(self, request: list[zmq.Frame]) -> None:
         user = self._admit(request[-1].bytes)
@@ -178,28 +210,38 @@ class Listener:
 
     def _receive(self, message: list[zmq.Frame]) -> None:
         route, first, user = message[0].bytes, message[1].buffer, str(message[1].get("User-Id"))
-        kind, owner = first[:1], self._owners.get(route)
+        kind, connection = first[:1], self._routes.get(route)
         if kind == _HELLO:
             self._greet(route, user, bytes(first[1:100]))
-        elif owner is None or owner[0] != user:
-            self._send(route, [_BYE + b"a newer connection has replaced this one"])
-        elif kind == _PING:
-            self._send(route, [_PING])
-        elif kind == _DATA:
-            self._on_message(user, owner[1], [first[1:], *(frame.buffer for frame in message[2:])])
+        elif connection is None or connection.user != user:
+            self._send(route, [_BYE + _REPLACED])
+        else:
+            connection.heard = time.monotonic()
+            if kind == _PING:
+                self._send(route, [_PING])
+            elif kind == _DATA:
+                self._on_message(user, connection.channel, [first[1:], *(frame.buffer for frame in message[2:])])
 
     def _greet(self, route: bytes, user: str, greeting: bytes) -> None:
-        version, _, channel = greeting.partition(b" ")
-        key = (user, channel.decode(errors="replace"))
-        if version != VERSION or key[1] not in self._channels:
-            self._send(route, [_BYE + b"it speaks " + VERSION + b", so one side needs an upgrade"])
+        version, _, channel = greeting.decode(errors="replace").partition(" ")
+        if route in self._routes:  # its id was an earlier connection's, whose user must not be reached through it
+            self._drop(self._routes[route])
+        try:
+            if version != VERSION.decode():
+                raise Error(f"it speaks {VERSION.decode()}, so one side needs an upgrade")
+            then = self._on_hello(user, channel)
+        except Error as error:
+            self._send(route, [_BYE + str(error).encode()])
             return
-        if route in self._owners:  # its id was an earlier connection's, whose user must not be reached through it
-            del self._routes[self._owners[route]]
-        self._owners.pop(self._routes.get(key, b""), None)
-        self._routes[key], self._owners[route] = route, key
+        connections = self._users.setdefault(user, {})
+        if old := connections.get(channel):
+            del self._routes[old.route]
+        connections[channel] = self._routes[route] = _Connection(route, user, channel, time.monotonic())
+        if len(connections) > MAX_CHANNELS:
+            self._drop(min(connections.values(), key=lambda connection: connection.heard))
         self._send(route, [_WELCOME])
-        self._on_hello(user)
+        if then is not None:
+            then()
 
 
 class Dialler:
@@ -208,6 +250,12 @@ class Dialler:
     After a failure it dials again with back-off, unless it was admitted by a token, which works once. Each attempt
     has a new socket: ZeroMQ's own reconnect would deliver old messages before the greeting.
     """
+
+    SILENT = "it does not answer"
+    PASSING = frozenset(
+        {SILENT, _REPLACED.decode(), *_FAILURES.values()} - {_FAILURES[zmq.EVENT_HANDSHAKE_FAILED_AUTH]}
+    )
+    """The reasons that another attempt may cure."""
 
     def __init__(
         self,
@@ -263,7 +311,7 @@ class Dialler:
         try:
             socket.connect(f"tcp://{self._address}")
         except zmq.ZMQError:
-            self._fail("that is not a host:port")
+            self.redial("that is not a host:port")
             return
         self._send([_HELLO + VERSION + b" " + self._channel.encode()])
 
@@ -273,14 +321,14 @@ class Dialler:
             return
         self._silent_for += 1
         if self._silent_for > 4:
-            self._fail("it does not answer")
+            self.redial(self.SILENT)
             return
         self._timer = self._loop.call_later(self._ping or 5, self._tick)
         if self.up:
             self._send([_PING])
 
     def _watch(self, event: list[zmq.Frame]) -> None:
-        self._fail(_FAILURES.get(struct.unpack_from("=H", event[0].bytes)[0], "the connection failed"))
+        self.redial(_FAILURES.get(struct.unpack_from("=H", event[0].bytes)[0], "the connection failed"))
 
     def _receive(self, message: list[zmq.Frame]) -> None:
         self._silent_for = 0
@@ -291,9 +339,9 @@ class Dialler:
             self.up, self._delay = True, 0.0
             self._on_state(None)
         elif first[:1] == _BYE:
-            self._fail(bytes(first[1:200]).decode(errors="replace"))
+            self.redial(bytes(first[1:200]).decode(errors="replace"))
 
-    def _fail(self, reason: str) -> None:
+    def redial(self, reason: str) -> None:
         self.close()
         if isinstance(self._secret, Curve):
             self._delay = min(2 * self._delay or 0.05, 2.0)

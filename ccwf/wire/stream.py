@@ -99,6 +99,10 @@ class Stream(Generic[T, U]):
             self._received += 1
             self._deliver(segment.item)
 
+    def pause(self) -> None:
+        """Stop probing until there is new traffic."""
+        self._prober.disarm()
+
     def close(self) -> None:
         self._closed = True
         self._outbox.clear()

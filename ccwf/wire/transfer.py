@@ -55,7 +55,9 @@ class Transfers:
     def __init__(self, lanes: Lanes, on_moved: Callable[[], None]) -> None:
         self._lanes, self._on_moved = lanes, on_moved
         self._view, self._private = 0, True
-        self._offered: dict[tuple[Pair, int], Packed] = {}
+        self._offered: dict[tuple[Pair, int], list[Packed]] = {}  # once for each time that it was offered
+        self._numbered: weakref.WeakKeyDictionary[Packed, int] = weakref.WeakKeyDictionary()
+        self._remotes: weakref.WeakValueDictionary[tuple[Pair, int, int], Remote] = weakref.WeakValueDictionary()
         self._peers: dict[Pair, _Peer] = {}
         self._credit = asyncio.Semaphore(WINDOW)
         self._numbers = itertools.count(1)
@@ -63,15 +65,25 @@ class Transfers:
     def enter(self, view: int, private: bool) -> None:
         self._view, self._private = view, private
         self._offered.clear()
+        self._numbered.clear()  # so that a late release from the view before frees nothing
 
     def offer(self, pair: Pair, model: Packed) -> int:
         """Keep `model` for that peer alone, until it lets go or the view ends."""
-        transfer = next(self._numbers)
-        self._offered[pair, transfer] = model
+        transfer = self._numbered.setdefault(model, next(self._numbers))
+        self._offered.setdefault((pair, transfer), []).append(model)
         return transfer
 
     def release(self, pair: Pair, transfer: int) -> None:
-        self._offered.pop((pair, transfer), None)
+        if offers := self._offered.pop((pair, transfer), [])[1:]:
+            self._offered[pair, transfer] = offers
+
+    def remote(self, layout: Layout, pair: Pair, view: int, transfer: int, release: Callable[[], None]) -> "Remote":
+        """A model that is offered again, as for a checkpoint's copy, is not fetched again."""
+        if (known := self._remotes.get((pair, view, transfer))) is not None:
+            release()
+            return known
+        made = self._remotes[pair, view, transfer] = Remote(layout, self, pair, view, transfer, release)
+        return made
 
     async def pull(self, pair: Pair, view: int, transfer: int, offset: int, into: Bytes) -> None:
         if view != self._view:
@@ -110,7 +122,8 @@ class Transfers:
             raise ProtocolError(f"{pair.site} made a request on a lane that carries answers")
         elif label.kind == "probe":
             self._send(pair, _ANSWERS[frame.lane], Label("echo", label.request))
-        elif label.view == self._view and (model := self._offered.get((pair, label.transfer))):
+        elif label.view == self._view and (offers := self._offered.get((pair, label.transfer))):
+            model = offers[0]
             if label.offset + label.length > model.layout.nbytes:
                 raise ProtocolError(f"{pair.site} asked for bytes beyond the end of a model")
             chunk = model.data[label.offset : label.offset + label.length]

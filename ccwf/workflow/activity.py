@@ -20,7 +20,7 @@ class Tracker:
         self._spent: Counter[str] = Counter()
         self._timer: asyncio.TimerHandle | None = None
         self._finished = self._stopped = False
-        self.round: int | None = None
+        self.round: Callable[[], int | None] = lambda: None
 
     @contextmanager
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
@@ -65,5 +65,5 @@ class Tracker:
         if not self._stopped:
             finished = self._finished and not self._doing["code"]
             self._emit(
-                Activity(self._view, FINISHED if finished else action, self.round, kind != "wait" and not finished)
+                Activity(self._view, FINISHED if finished else action, self.round(), kind != "wait" and not finished)
             )

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import structs
 
+from ..trust.certificates import Identity
+from ..trust.credentials import Credential, make_credential
 from .events import Logged, Notice
 from .protocol import (
     FINISHED,
     Activity,
     Answer,
+    Close,
+    Closed,
     Configure,
     Died,
     Done,
@@ -20,7 +24,9 @@ from .protocol import (
     End,
     Failed,
     FromWorker,
+    Joined,
     LogLine,
+    Logs,
     Report,
     Start,
     Up,
@@ -30,7 +36,12 @@ from .records import StatusReport
 
 REPORT_SPACING = 0.1  # changes that come faster are merged into one report
 HEARTBEATS = 5  # per max_status_report_interval, so that a few may be late
+BATCH = 2000
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
+
+
+Launch: TypeAlias = Callable[[Credential, asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]]
+"""Runs a job process on the queue's messages. It returns if the process dies, and stops it when cancelled."""
 
 
 class Agent:
@@ -38,25 +49,61 @@ class Agent:
 
     def __init__(
         self,
+        identity: Identity,
+        job: str,
         site: str,
-        to_server: Callable[[Up], None],
-        to_worker: Callable[[Down], None],
+        to_server: Callable[[Up], object],
         congested: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._site, self._to_server, self._to_worker, self._congested = site, to_server, to_worker, congested
+        self._site, self._credential = site, make_credential(identity, job, site)
         self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Down] = asyncio.Queue()  # a few messages per round, and the process takes them
+        self._closing = asyncio.Event()
         self._report: Report | None = None  # while a workflow that this site takes part in goes on
         self._workflow: int | None = None
-        self._view = 0
+        self._view = self._logged = 0
+        self._values: list[Logged] = []
         self._heartbeat = 0.0
         self._last_sent = -REPORT_SPACING
         self._timer: asyncio.TimerHandle | None = None
-        self._logged = 0
+        self.alive = True
+        self.rejoin(to_server, congested)
+
+    def rejoin(self, to_server: Callable[[Up], object], congested: Callable[[], bool]) -> None:
+        self._to_server, self._congested = to_server, congested
+        self._stop_reporting()
+        to_server(Joined(self._credential.card))
+
+    async def run(self, launch: Launch, after: asyncio.Task[None] | None = None) -> None:
+        """Returns once the job is closed and its process is gone. `after` is the run of the process before it."""
+
+        async def attend() -> None:
+            if after is not None:
+                await asyncio.wait([after])
+            self.from_worker(await launch(self._credential, self._inbox, self.from_worker))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                process = group.create_task(attend())
+                await self._closing.wait()
+                process.cancel()
+            if after is not None:
+                await asyncio.wait([after])
+        finally:
+            self._stop_reporting()
+        self._to_server(Closed())
 
     def from_server(self, message: Down) -> None:
         match message:
+            case Close():
+                self.alive = False
+                self._stop_reporting()
+                self._closing.set()
+            case End(task) if not self.alive:
+                self._to_server(Answer(task))
+            case _ if not self.alive:
+                pass
             case Configure(plan=plan):
-                self.stop()
                 self._workflow, self._heartbeat = plan.index, max(plan.report_interval / HEARTBEATS, 1)
                 self._report = Report(plan.index, 0, StatusReport(time.time(), "loading the job"), working=True)
                 self._send_report()
@@ -66,9 +113,11 @@ class Agent:
                 self._to_server(Answer(task, None if view == self._view else f"view {view} is not the current one"))
             case End(task, workflow):
                 known = workflow == self._workflow
+                self._send_values()
                 self._to_server(Answer(task, None if known else "it was never configured for this workflow"))
-                self.stop()
-        self._to_worker(message)
+                self._stop_reporting()
+        if self.alive:
+            self._inbox.put_nowait(message)
 
     def from_worker(self, message: FromWorker) -> None:
         match message:
@@ -81,25 +130,32 @@ class Agent:
             case Failed(text, round, blame):
                 self._change({"error": text, "last_round": round}, True, blame=blame)
             case Logged():
-                self._change({}, False)
                 self._logged += 1
                 if self._logged <= MAX_LOGGED:
-                    self._to_server(message)
+                    self._values.append(message)
                 elif self._logged == MAX_LOGGED + 1:
                     detail = f"values after the first {MAX_LOGGED:,} are left out of the result"
                     self._to_server(Notice(time.time(), "log_limit", self._site, message.round, detail))
-            case LogLine():
+                self._change({}, len(self._values) >= BATCH)
+            case Died(reason) if self.alive:
+                status = self._report.status if self._report else StatusReport()
+                during = f" while {status.action}" if message.killed and status.action not in ("", FINISHED) else ""
+                self.alive = False
+                self._stop_reporting()
+                self._to_server(structs.replace(message, reason=f"{reason}{during}", round=status.last_round))
+            case LogLine() | Died():
                 pass
             case _:
+                self._send_values()
                 self._to_server(message)
 
-    def worker_died(self, reason: str, killed: bool) -> None:
-        status = self._report.status if self._report else StatusReport()
-        during = f" while {status.action}" if status.action not in ("", FINISHED) else ""
-        self._to_server(Died(f"{reason}{during}", status.last_round, killed))
-        self.stop()
+    def _send_values(self) -> None:
+        if self._values:
+            values, self._values = self._values, []
+            self._to_server(Logs(values))
 
-    def stop(self) -> None:
+    def _stop_reporting(self) -> None:
+        self._send_values()
         self._report = None
         if self._timer is not None:
             self._timer.cancel()
@@ -120,6 +176,7 @@ class Agent:
         if self._report is not None:
             self._last_sent = self._loop.time()
             self._schedule(self._heartbeat)
+            self._send_values()
             self._to_server(self._report)
 
     def _schedule(self, delay: float) -> None:

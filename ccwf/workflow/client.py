@@ -53,16 +53,30 @@ class ClientSideController:
         """Send plain values, arrays, models, updates and scores to any sites, this one too. It waits for nobody."""
         await self._session.send([to] if isinstance(to, str) else list(to), topic, value)
 
-    async def receive(self, topic: Topic, sender: str | None = None) -> Any:
-        """The next value on `topic` from `sender`, or from anyone."""
+    async def receive(self, topic: Topic, sender: str) -> Any:
+        """The next value on `topic` from `sender`."""
         return await self._session.receive(topic, sender)
 
-    async def gather(self, topic: Topic, senders: Iterable[str]) -> dict[str, Any]:
-        """One value on `topic` from each of `senders`, in their order."""
-        return {sender: await self.receive(topic, sender) for sender in senders}
+    async def gather(
+        self,
+        topic: Topic,
+        senders: Iterable[str],
+        *,
+        enough: int | None = None,
+        grace: float = 0,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """One value on `topic` from each of `senders`, in their order.
+
+        It gives up on the rest `grace` seconds after `enough` have come, or after `timeout`. With either of the two
+        set, whatever comes on the topic afterwards is dropped.
+        """
+        if enough is None and timeout is None:
+            return {sender: await self.receive(topic, sender) for sender in senders}
+        return await self._session.gather_some(topic, list(senders), enough or 0, grace, timeout)
 
     async def starting_model(self) -> Model:
-        """The checkpoint's model, or else the last one of the workflow before, or else the job's `model`."""
+        """The model that this call of `run` starts from: the checkpoint's, the last workflow's, or the job's `model`."""
         return await self._session.starting_model()
 
     async def best_model(self) -> Model | None:
@@ -70,8 +84,8 @@ class ClientSideController:
         return await self._session.best_model()
 
     async def own_model(self) -> Model | None:
-        """The model that this site last trained in an earlier workflow, if any."""
-        return self._session.own_model
+        """The model that this site last trained in an earlier workflow. `needs` must list `own_model`."""
+        return await self._session.own_model()
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
         return await self._session.train(model, round)

@@ -9,12 +9,19 @@ from .records import Evaluations, Round
 
 
 class Status(StrEnum):
+    SUBMITTED = "SUBMITTED"
+    DISPATCHED = "DISPATCHED"
     RUNNING = "RUNNING"
     COMPLETED = "FINISHED:COMPLETED"
     ABORTED = "FINISHED:ABORTED"
+    CAN_NOT_SCHEDULE = "FINISHED:CAN_NOT_SCHEDULE"
     FAILED_TO_RUN = "FINISHED:FAILED_TO_RUN"
     EXECUTION_EXCEPTION = "FINISHED:EXECUTION_EXCEPTION"
     ABNORMAL = "FINISHED:ABNORMAL"
+
+    @property
+    def finished(self) -> bool:
+        return self.startswith("FINISHED:")
 
 
 class Failure(Struct, frozen=True):

@@ -5,17 +5,14 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Error, describe
 from ..trust.credentials import SERVER
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from .client import ClientSideController
     from .session import Session
 
@@ -59,7 +56,7 @@ class Grid:
             self._session.require_live(message.site)
             ids.append(id := next(self._ids))
             self._asked[id], self._replies[id] = message.site, asyncio.get_running_loop().create_future()
-            await self._session.post([message.site], _TOPIC, (id, message.task, message.content), "the content")
+            await self._session.post.send([message.site], _TOPIC, (id, message.task, message.content), "the content")
         return ids
 
     async def pull_messages(self, ids: Iterable[int], timeout: float | None = 0) -> list[Reply]:
@@ -82,7 +79,7 @@ class Grid:
 
 async def collect_replies(grid: Grid) -> None:
     while True:
-        site, (id, content, error) = await grid._session.take(_TOPIC, None)
+        site, (id, content, error) = await grid._session.post.take(_TOPIC, None)
         if grid._asked.get(id) != site:
             log.info("ignored a reply to the unknown message %r (from %s)", id, site)
             continue
@@ -91,12 +88,12 @@ async def collect_replies(grid: Grid) -> None:
             grid._replies[id].set_result(Reply(id, site, content, error))
 
 
-async def answer_messages(session: Session, client: ClientSideController, folder: Path) -> None:
+async def answer_messages(
+    session: Session, client: ClientSideController, put_in_words: Callable[[Exception], str]
+) -> None:
     while True:
-        _, (id, task, content) = await session.take(_TOPIC, SERVER)
+        _, (id, task, content) = await session.post.take(_TOPIC, SERVER)
         try:
-            await session.post([SERVER], _TOPIC, (id, await client.answer(task, content), None), "the answer")
+            await session.post.send([SERVER], _TOPIC, (id, await client.answer(task, content), None), "the answer")
         except Exception as error:
-            if not isinstance(error, Error):
-                log.error("`answer` raised an exception", exc_info=error)
-            await session.post([SERVER], _TOPIC, (id, None, describe(error, folder)), "the answer")
+            await session.post.send([SERVER], _TOPIC, (id, None, put_in_words(error)), "the answer")

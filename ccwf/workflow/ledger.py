@@ -1,63 +1,45 @@
-"""The server's record of a job's commits: their order, who holds them, and which are still needed."""
+"""All that the server must remember of a job in order to go on with it. It is stored before it is acted on."""
 
-from ..errors import Error
-from .events import ModelFile
+from msgspec import Struct
+
+from .events import JobFinished, ModelFile
 from .protocol import Commit, Kept
 
+WHOLE_VIEW = 2**62
 
-class Ledger:
-    def __init__(self) -> None:
-        self.view = 0
-        self.tasks = 0
-        self.last: Kept | None = None
-        self.best: Kept | None = None
-        self.files: dict[str, ModelFile] = {}
-        self._held: list[Kept] = []
-        self._pinned: set[Kept | None] = set()
-        self.begin_workflow()
 
-    def begin_workflow(self) -> None:
-        self.checkpoint: Kept | None = None
-        self.final = False
-        self.trained = False  # whether `last` and `best` are this workflow's
-        self._committers: dict[int, str] = {}
-        self._early: dict[int, list[tuple[str, Commit]]] = {}
+class Ledger(Struct, kw_only=True):
+    epoch: int = 0
+    """Rises whenever a server takes the job up, so that no number of a task or session comes twice."""
+    workflow: int = 0
+    view: int = 0
+    line: dict[int, int] = {}
+    """The last round that was committed in each view. Work beyond it never counts."""
+    checkpoint: Kept | None = None
+    begun: bool = False
+    final: bool = False
+    trained: bool = False
+    """Whether `last` and `best` are the current workflow's."""
+    last: Kept | None = None
+    best: Kept | None = None
+    pinned: list[Kept] = []
+    """Those that the current view began with, which a slow site may still fetch."""
+    finals: list[Kept] = []
+    files: dict[str, ModelFile] = {}
+    restarts: dict[str, int] = {}
+    outcome: JobFinished | None = None
 
-    def begin_view(self) -> int:
+    def begin_view(self) -> None:
         self.view += 1
-        self._early.clear()
-        self._pinned = {self.checkpoint, self.last, self.best}  # a slow site may fetch these at any time in the view
-        return self.view
+        self.begun = True
+        self.pinned = self._current()
 
-    def add(self, site: str, commit: Commit) -> list[Commit]:
-        """The commits that can be recorded now. Those of different sites may overtake each other on their way."""
-        if commit.view != self.view or self.final:
-            self._held.append(Kept(commit.view, commit.round, site))
-            return []
-        if commit.after is not None and commit.after not in self._committers:
-            self._early.setdefault(commit.after, []).append((site, commit))
-            return []
-        ready = [(site, commit)]
-        for committer, entry in ready:
-            self._record(committer, entry)
-            ready.extend(self._early.pop(entry.round, ()))
-        return [entry for _, entry in ready]
-
-    def garbage(self) -> list[Kept]:
-        """Commits that their holders can drop now."""
-        needed = self._pinned | {self.checkpoint, self.last, self.best}
-        unneeded = [kept for kept in self._held if kept not in needed]
-        self._held = [kept for kept in self._held if kept in needed]
-        return unneeded
-
-    def _record(self, site: str, commit: Commit) -> None:
-        if other := self._committers.get(commit.round):
-            raise Error(f"round {commit.round} was committed by {other} and again by {site}; one site commits a round")
-        self._committers[commit.round] = site
-        self._held.append(kept := Kept(commit.view, commit.round, site))
+    def record(self, site: str, commit: Commit) -> None:
+        kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second))
         self.final |= commit.final
         if self.checkpoint is None or kept.round > self.checkpoint.round:
             self.checkpoint = kept
+            self.line[kept.view] = kept.round
         if not commit.has_model:
             return
         if not self.trained:
@@ -66,3 +48,20 @@ class Ledger:
             self.last = kept
         if commit.record and commit.record.best and (self.best is None or kept.round > self.best.round):
             self.best = kept
+
+    def conclude(self) -> None:
+        """The workflow ends with no final commit, so all that the sites did in this view counts."""
+        if not self.final:
+            self.final, self.line[self.view] = True, WHOLE_VIEW
+
+    def next_workflow(self) -> None:
+        self.finals = list(dict.fromkeys([*self.finals, *self._current()]))
+        self.workflow += 1
+        self.checkpoint, self.begun, self.final, self.trained = None, False, False, False
+
+    def needed(self) -> tuple[tuple[int, int], ...]:
+        """The view and round of each checkpoint that its holders must keep."""
+        return tuple({(kept.view, kept.round): None for kept in (*self._current(), *self.pinned, *self.finals)})
+
+    def _current(self) -> list[Kept]:
+        return [kept for kept in (self.checkpoint, self.last, self.best) if kept is not None]

@@ -100,6 +100,14 @@ def faults(c: ServerSideController, sites: Sequence[str] | None) -> Iterator[tup
     yield from c.check()
 
 
+def named_sites(c: ServerSideController) -> set[str]:
+    values = (
+        getattr(c, name) or []
+        for name in ("participating_clients", "starting_client", "result_clients", *c.site_arguments)
+    )
+    return {site for value in values for site in ([value] if isinstance(value, str) else value)} - {NOBODY}
+
+
 def _name_faults(
     c: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
 ) -> Iterator[tuple[str, str]]:

@@ -1,9 +1,12 @@
 """The control messages of a job: between the server and a site's daemon, and between a daemon and its job process."""
 
-from typing import Annotated, Generic, TypeAlias, TypeVar
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from ..errors import ProtocolError
 from ..trust.certificates import Signed
 from ..wire.stream import Segment
 from .events import Logged, Notice
@@ -11,25 +14,58 @@ from .plan import Plan
 from .records import Evaluations, Round, StatusReport
 
 T = TypeVar("T")
+JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 CONTROL = "control"  # the channel of the daemons
+WITHHELD = "an error whose text stays in the site's log, by its policy (share_logs: false)"
 FINISHED = "finished"  # the action of a site whose `run` has returned
 
 
 class Order(Struct, frozen=True):
     """What the submitter signs. Sites take everything that matters from it, and not from the server."""
 
-    job: Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
-    bundle: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    job: JobId
+    name: Annotated[str, Meta(max_length=255)]
+    bundle: Digest
     overrides: dict[str, str]
+    """As they were typed, in order."""
     sites: tuple[str, ...]
+    quorum: Annotated[int, Meta(ge=2)]
+    """How many of the sites it takes to start."""
+    seed: int
+    values: dict[str, Any]
+    """The overrides as they were understood, for the result's provenance."""
+    attempt: Annotated[int, Meta(ge=0)] = 0
+    """Each resume is a new order for the same job."""
+
+    def check(self) -> None:
+        """Refuse what no honest submitter signs."""
+        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > 64:
+            raise ProtocolError("the order for the job is malformed")
+
+    def same_job(self, other: "Order") -> bool:
+        return structs.replace(other, attempt=self.attempt) == self
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while level := [item for part in level if isinstance(part, dict | list) for item in _items(part)]:
+        depth += 1
+    return depth
+
+
+def _items(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 class Kept(Struct, frozen=True):
-    """Where a commit is. The server knows this much, and never its content."""
+    """Where a checkpoint is. The server knows this much, and never its content."""
 
     view: int
     round: int
-    holder: str
+    digest: bytes
+    holders: tuple[str, ...]
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -50,7 +86,7 @@ class Configure(_Message, frozen=True):
     extra: bytes = b""
 
 
-class View(_Message, frozen=True):
+class View(_Message, frozen=True, dict=True):
     """The live participants of a workflow, and the commits to go on from. Numbers rise through the whole job."""
 
     number: int
@@ -61,7 +97,13 @@ class View(_Message, frozen=True):
     best: Kept | None
     closing: bool
     """In a workflow's last view nothing runs: the result sites fetch and write its models."""
+    line: dict[int, int]
+    needed: tuple[tuple[int, int], ...]
     cards: dict[str, Signed] = {}
+
+    @cached_property
+    def members(self) -> frozenset[str]:
+        return frozenset(self.live)
 
 
 class Start(_Message, frozen=True):
@@ -70,8 +112,12 @@ class Start(_Message, frozen=True):
     view: int
 
 
-class Drop(_Message, frozen=True):
-    kept: Kept
+class Recorded(_Message, frozen=True):
+    """The server has stored the commits up to `round`. Of the checkpoints so far, only those `needed` must stay."""
+
+    view: int
+    round: int
+    needed: tuple[tuple[int, int], ...]
 
 
 class End(_Message, frozen=True):
@@ -81,6 +127,10 @@ class End(_Message, frozen=True):
 
 class Close(_Message, frozen=True):
     pass
+
+
+class Redial(_Message, frozen=True):
+    """From a daemon to its job process: the link to the server has died in silence."""
 
 
 class Hook(_Message, frozen=True):
@@ -99,7 +149,7 @@ class Observe(_Message, frozen=True):
     status: StatusReport
 
 
-Down: TypeAlias = Deploy | Configure | View | Start | Drop | End | Close | Hook | Observe
+Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Hook | Observe
 
 
 # To the server.
@@ -132,29 +182,36 @@ class Report(_Message, frozen=True):
 
 
 class Commit(_Message, frozen=True):
+    """Sent once the checkpoint is on the disks of the sender and of `second`."""
+
     view: int
-    round: int
-    after: int | None
-    """The latest commit of this view that the site had heard of, which must be recorded first."""
+    round: Count
     has_model: bool
     final: bool
     record: Round | None = None
     evaluations: Evaluations | None = None
+    digest: Annotated[bytes, Meta(max_length=64)] = b""
+    second: str = ""
 
 
 class Died(_Message, frozen=True):
-    """The job process is gone or never started. Only one that was `killed` leaves a tolerant job running."""
+    """The job process is gone or never started. One that was `killed` by a signal may be started again."""
 
     reason: str
     round: int | None = None
     killed: bool = False
+    refused: bool = False
+
+
+class Logs(_Message, frozen=True):
+    values: list[Logged]
 
 
 class Closed(_Message, frozen=True):
     pass
 
 
-Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Logged | Notice | Died | Closed
+Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Logs | Notice | Died | Closed
 
 
 # From a job process to its daemon, which turns these into reports.
@@ -187,7 +244,10 @@ FromWorker: TypeAlias = Planned | Answer | Commit | Logged | Notice | Activity |
 
 
 class Envelope(Struct, Generic[T], frozen=True):
-    """One segment of a job's stream on a daemon's control connection. With none, it says the job is unknown."""
+    """One segment of a job's stream on a daemon's control connection. With none, it says the session is unknown."""
 
-    job: str
+    job: JobId
+    session: Count
+    boot: Count
+    """Tells one run of the site's daemon from the next. The server sends 0 until it has heard it."""
     segment: Segment[T] | None

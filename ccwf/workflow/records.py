@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
 
 if TYPE_CHECKING:
     from ..tensors.model import Model
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 class Score:
     """The outcome of one task at one site, without its weights."""
 
-    examples: int = 0
+    examples: Annotated[int, Meta(ge=0, le=2**53)] = 0
     metrics: dict[str, float] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     refused: str | None = None

@@ -49,7 +49,7 @@ class ServerSideController(Configurable):
         return ()
 
     def needs(self) -> set[str]:
-        """Which of `model`, `train` and `evaluate` the job must offer."""
+        """Which of `model`, `train` and `evaluate` the job must offer; and `own_model`, if the sites ask for it."""
         return set()
 
     def prepare_config(self) -> Mapping[str, Any]:

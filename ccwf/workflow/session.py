@@ -1,39 +1,28 @@
 """One site's part in one view: all that `ClientSideController` can ask of the engine."""
 
 import asyncio
-import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import msgspec
 
-from ..errors import Error
+from ..errors import Error, listing
 from ..tensors.average import RefusedUpdate, Term, average
 from ..tensors.model import Model, model_of, source_of
-from ..tensors.packed import Packed
-from ..trust.credentials import SERVER
-from ..trust.encoding import decode, encode
-from ..wire.peers import Peers
+from ..tensors.stored import Stored
 from .activity import Tracker
+from .checkpoints import Checkpoints
 from .client import Topic
 from .plan import Plan
-from .protocol import Commit, FromWorker, Kept, View
-from .records import Checkpoint, Evaluations, Round, Score, Update
-from .tasks import Tasks
-from .values import from_bytes, to_bytes
-
-NO_EXAMPLES = "no site had any examples to train on in this round"
-_FETCH = "fetch"  # a workflow's own topics are reprs, so they are quoted and never clash with the engine's
-
-
-@dataclass
-class Holdings:
-    """What a site keeps from view to view."""
-
-    commits: dict[Kept, tuple[Packed | None, bytes, list[Packed]]] = field(default_factory=dict)
-    own_model: Model | None = None
-    """The last one that it trained, if a later workflow may ask for it."""
+from .post import Post
+from .protocol import Commit, View
+from .records import Evaluations, Round, Score, Update
+from .tasks import Moment, Tasks
+from .values import to_bytes
 
 
 class Session:
@@ -41,99 +30,92 @@ class Session:
         self,
         plan: Plan,
         view: View,
-        peers: Peers,
+        post: Post,
+        tracker: Tracker,
+        checkpoints: Checkpoints,
         tasks: Tasks,
-        holdings: Holdings,
-        emit: Callable[[FromWorker], None],
-        weights_to_server: bool,
+        emit: Callable[[Commit], None],
     ) -> None:
-        self.plan, self.view, self.site, self.seed = plan, view, peers.site, tasks.job.seed
-        self._peers, self._tasks, self._holdings, self._emit = peers, tasks, holdings, emit
-        self._weights_to_server = weights_to_server
-        self._live = frozenset(view.live)
-        self.own_model = holdings.own_model
-        self.tracker = Tracker(view.number, emit)
+        self.plan, self.view, self.site, self.seed = plan, view, post.site, tasks.job.seed
+        self.post, self.tracker, self.checkpoints = post, tracker, checkpoints
+        self._tasks, self._emit = tasks, emit
         first = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self.rounds = range(first, plan.start_round + plan.num_rounds)
-        self.tracker.round = first if self.rounds and not view.closing else None
-        self._after: int | None = None  # the latest commit of this view that is known here
-        self._fetches = itertools.count()
+        self._round = first
+        tracker.round = self.round
+
+    def round(self) -> int | None:
+        """The round that this site works on: that of its last task, or the one after the last commit."""
+        if self.view.closing or not self.rounds:
+            return None
+        return min(max(self._round, 0 if self.post.after is None else self.post.after + 1), self.rounds[-1])
 
     async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None:
         self.require_live(*to)
-        await self.post(to, _key(topic), value, f"the message on {topic!r}")
+        await self.post.send(to, _key(topic), value, f"the message on {topic!r}")
 
-    async def receive(self, topic: Topic, sender: str | None) -> Any:
-        self.require_live(*[sender] if sender is not None else [])
-        with self.tracker.doing("wait", f"waiting for {sender or 'any site'} on {topic!r}"):
-            while True:
-                found, value = await self.take(_key(topic), sender)
-                if found in self._live:
-                    return value
+    async def receive(self, topic: Topic, sender: str) -> Any:
+        self.require_live(sender)
+        with self.tracker.doing("wait", f"waiting for {sender} on {topic!r}"):
+            return (await self.post.take(_key(topic), sender))[1]
 
-    async def post(self, to: Sequence[str], topic: str, value: Any, name: str) -> None:
-        body, sources = to_bytes(value, name)
-        if sources and SERVER in to and not self._weights_to_server:
-            raise Error("this site's policy does not let arrays or models go to the server")
-        models = [await self.load(model_of(source)) for source in sources] if to else []
-        for site in to:
-            self._peers.send(site, topic, encode((self._after, body)), models)
-
-    async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
-        letter = await self._peers.receive(topic, sender)
-        after, body = decode(letter.body, tuple[int | None, bytes])
-        if after is not None:
-            self._note_commit(after)
-        return letter.sender, await from_bytes(body, letter.models)
-
-    async def load(self, model: Model | Mapping[str, Any]) -> Packed:
-        source = source_of(model)
-        if isinstance(source, Packed):
-            return source
-        with self.tracker.doing("transfer", "fetching a model"):
-            return await source.load()
+    async def gather_some(
+        self, topic: Topic, senders: Sequence[str], enough: int, grace: float, timeout: float | None
+    ) -> dict[str, Any]:
+        self.require_live(*senders)
+        missing, found, loop = dict.fromkeys(senders), {}, asyncio.get_running_loop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout) as limit:
+                while missing:
+                    with self.tracker.doing("wait", f"waiting for {next(iter(missing))} on {topic!r}"):
+                        sender, value = await self.post.take(_key(topic), None)
+                    if missing.pop(sender, True) is None:
+                        found[sender] = value
+                        if len(found) == enough:
+                            limit.reschedule(min(loop.time() + grace, limit.when() or math.inf))
+        self.post.close(_key(topic))  # what comes late is dropped, and its sender lets go of it
+        return {sender: found[sender] for sender in senders if sender in found}
 
     async def starting_model(self) -> Model:
-        if self.view.last is not None and (model := (await self.fetch(self.view.last)).model):
+        if self.view.last is not None and (model := (await self.checkpoints.fetch(self.view.last)).model):
             return model
         with self.tracker.doing("code", "building the model"):
-            return model_of(await self._tasks.initial_model(self.plan.name, self.plan.start_round))
+            return model_of(await self._tasks.initial_model(self._moment(self.plan.start_round)))
 
     async def best_model(self) -> Model | None:
-        return (await self.fetch(self.view.best)).model if self.view.best else None
+        return (await self.checkpoints.fetch(self.view.best)).model if self.view.best else None
+
+    async def own_model(self) -> Model | None:
+        found = await self._tasks.own_model(self.view.line)
+        return None if found is None else model_of(found)
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
-        self.tracker.round = round
-        start = await self.load(model)
+        moment, start = self._moment(round), await self.post.load(model)
         with self.tracker.doing("code", "training"):
-            trained, score = await self._tasks.train(start, self.plan.name, round)
+            trained, score = await self._tasks.train(start, moment)
         if score.refused is not None and not self.plan.min_clients:
             raise RefusedUpdate(self.site, score.refused)
-        update = Update(model_of(trained), replace(score, seconds=score.seconds | self.tracker.take_seconds()))
-        if score.examples and self.plan.index + 1 < len(self._tasks.job.workflows):
-            self._holdings.own_model = update.model
-        return update
+        return Update(model_of(trained), replace(score, seconds=score.seconds | self.tracker.take_seconds()))
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
-        self.tracker.round = round
+        moment = self._moment(round)
         if "evaluate" not in (self._tasks.offered or ()):
             return None
-        scored = await self.load(model)
+        scored = await self.post.load(model)
         with self.tracker.doing("code", "evaluating"):
-            return await self._tasks.evaluate(scored, self.plan.name, round)
+            return await self._tasks.evaluate(scored, moment)
 
     async def average(self, updates: Mapping[str, Update]) -> tuple[Model, dict[str, Score]]:
         self.require_live(*updates)
         scores = {site: updates[site].score for site in self.view.live if site in updates}
         while True:
+            counts = {site: score.examples for site, score in scores.items() if score.examples > 0}
+            if not counts:
+                raise Error(_nothing_to_use(scores))
             try:
-                terms = [
-                    Term(site, source_of(updates[site].model), s.examples) for site, s in scores.items() if s.examples
-                ]
-                if not terms:
-                    raise Error(_nothing_to_use(scores))
                 with self.tracker.doing("transfer", "averaging"):
-                    return model_of(await average(terms)), scores
+                    mean = await average([Term(site, source_of(updates[site].model), n) for site, n in counts.items()])
+                return model_of(mean), scores
             except RefusedUpdate as refusal:
                 if not self.plan.min_clients:
                     raise
@@ -148,67 +130,51 @@ class Session:
         final: bool,
     ) -> None:
         if round not in self.rounds:
-            raise Error(
-                f"cannot commit round {round!r}: the rounds left are {self.rounds.start} to {self.rounds.stop - 1}"
-            )
-        if not isinstance(record, Round | Evaluations):
-            raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
-        self.tracker.round = round = int(round)
+            raise Error(f"cannot commit round {round!r}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
+        self._round = round = int(round)
         record = _checked(record)
-        body, sources = to_bytes(state, "the committed state")
-        packed = None if model is None else await self.load(model)
-        parts = [await source.load() for source in sources]
-        self._holdings.commits[Kept(self.view.number, round, self.site)] = (packed, body, parts)
-        commit = Commit(self.view.number, round, self._after, packed is not None, bool(final))
-        field = "record" if isinstance(record, Round) else "evaluations"
-        self._emit(msgspec.structs.replace(commit, **{field: record}))
-        self._note_commit(round)
+        if isinstance(record, Round):
+            self.require_live(*record.contributors, *record.scores)
+            if record.best is not None and (model is None or record.best not in record.metrics):
+                raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
+        body, sources = to_bytes((None if model is None else model_of(source_of(model)), state), "the committed state")
+        stored = Stored(body, [await self.post.load(model_of(source)) for source in sources])
+        await self.checkpoints.settled(self.post.after)  # so writing never falls more than one round behind
+        entry = record if isinstance(record, Round) else None
+        evaluations = record if isinstance(record, Evaluations) else None
+        commit = Commit(self.view.number, round, model is not None, bool(final), entry, evaluations)
+        await self.checkpoints.begin(commit, stored, self._second(entry), self._emit)
+        self.post.note_commit(round)
         if final:
-            with self.tracker.doing("wait", "waiting for the workflow to end"):
+            with self.tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
                 await asyncio.Event().wait()
 
-    async def fetch(self, kept: Kept) -> Checkpoint:
-        """A commit, from the site that holds it."""
-        reply_to = f"{_FETCH} {next(self._fetches)}"
-        await self.post([kept.holder], _FETCH, (kept.view, kept.round, reply_to), "a request")
-        with self.tracker.doing("wait", f"waiting for {kept.holder} to send the model of round {kept.round}"):
-            _, found = await self.take(reply_to, kept.holder)
-        if found is None:
-            raise Error(f"{kept.holder} no longer holds the model of round {kept.round}")
-        return Checkpoint(kept.round, *found)
-
-    async def serve_commits(self) -> None:
-        while True:
-            await self._serve_commit()  # a call of its own, so that no model stays referenced while this waits
-
-    async def _serve_commit(self) -> None:
-        sender, (view, round, reply_to) = await self.take(_FETCH, None)
-        if sender not in self.plan.participants:
-            return
-        found = None
-        if held := self._holdings.commits.get(Kept(view, round, self.site)):
-            model, body, parts = held
-            found = (model_of(model) if model else None, await from_bytes(body, parts))
-        await self.post([sender], reply_to, found, "a commit")
-
-    def _note_commit(self, round: int) -> None:
-        self._after = max(round, self._after or 0)
-        if round + 1 in self.rounds:
-            self.tracker.round = max(self.tracker.round or 0, round + 1)
-
     def require_live(self, *sites: str) -> None:
-        for site in sites:
-            if site not in self._live:
-                raise Error(f"{site!r} is not one of the workflow's live sites, which are in `self.sites`")
+        if strangers := [repr(site) for site in sites if site not in self.view.members]:
+            raise Error(f"{listing(strangers)} is not one of the workflow's live sites, which are in `self.sites`")
+
+    def _second(self, record: Round | None) -> str:
+        """The site for a checkpoint's other copy: the next one, unless it has just been a straggler."""
+        live, own = self.view.live, self.view.live.index(self.site)
+        others = [*live[own + 1 :], *live[:own]]
+        return next((site for site in others if record is None or site not in record.absent), others[0])
+
+    def _moment(self, round: int) -> Moment:
+        self._round = int(round)
+        return Moment(self.plan.index, self.view.number, self.view.line, self._round)
 
 
 def _key(topic: Topic) -> str:
     parts = topic if isinstance(topic, tuple) else (topic,)
+    if not all(isinstance(part, str | Integral) for part in parts):
+        raise Error(f"a topic is text, a whole number, or a tuple of these, and not {topic!r}")
     return repr(tuple(str(part) if isinstance(part, str) else int(part) for part in parts))
 
 
 def _checked(record: Round | Evaluations) -> Round | Evaluations:
     """The record with plain types, and with the sites whose updates were refused listed as absent."""
+    if not isinstance(record, Round | Evaluations):
+        raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
     try:
         record = msgspec.convert(msgspec.to_builtins(record, enc_hook=lambda number: number.item()), type(record))
     except (msgspec.ValidationError, AttributeError, TypeError, ValueError) as error:
@@ -223,5 +189,6 @@ def _checked(record: Round | Evaluations) -> Round | Evaluations:
 
 
 def _nothing_to_use(scores: Mapping[str, Score]) -> str:
-    refusals = [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]
-    return f"no update of this round can be used ({'; '.join(refusals[:5])})" if refusals else NO_EXAMPLES
+    if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
+        return f"no update of this round can be used ({'; '.join(refusals[:5])})"
+    return "no site had any examples to train on in this round"

@@ -1,7 +1,7 @@
 """A site's job process: it runs the client controllers, and writes the results."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error
@@ -9,7 +9,7 @@ from ..tensors.files import write_model
 from .client import ClientSideController
 from .grid import answer_messages
 from .plan import Plan
-from .protocol import Done, Down, Start
+from .protocol import Died, Done, Down, Start
 from .session import Session
 from .values import from_bytes
 from .worker import Worker
@@ -19,12 +19,18 @@ class SiteWorker(Worker):
     _client: ClientSideController
     _go: asyncio.Event
 
+    async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
+        for plan in self._plans:
+            if self._site in plan.participants and not plan.private and not self._place.unsealed:
+                rule = f"{plan.name} has private_p2p: false, which its policy (unsealed: false) does not allow"
+                self._emit(Died(f"it refused the job: {rule}", refused=True))
+                return
+        await super().run(messages)
+
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
-        if not plan.private and not self._place.unsealed:
-            raise Error("this site's policy does not allow private_p2p: false")
         await self._tasks.load()
         controller = self._job.workflows[plan.index].controller
-        if missing := sorted(controller.needs() - {"model"} - (self._tasks.offered or set())):
+        if missing := sorted((controller.needs() & {"train", "evaluate"}) - (self._tasks.offered or set())):
             raise Error(f"{plan.name} needs `{missing[0]}`, which the job's executor does not offer")
         client = self._client = (controller.client or ClientSideController)()
         client.site, client.settings, client.config = self._site, controller, await from_bytes(extra, [])
@@ -37,7 +43,8 @@ class SiteWorker(Worker):
 
     def _begin(self, session: Session) -> None:
         self._go = asyncio.Event()
-        self._spawn(session.serve_commits())
+        self._spawn(session.checkpoints.serve_copies(session.view.live))
+        self._spawn(session.checkpoints.serve_fetches(session.view.live))
         if session.view.closing:
             self._spawn(self._write_results(session))
         elif self._site in session.view.live and session.plan == self._configured:
@@ -47,22 +54,23 @@ class SiteWorker(Worker):
         client, view = self._client, session.view
         client._session, client.sites, client.rounds = session, view.live, session.rounds
         client.starting_site = session.plan.starter_among(view.live)
-        client.checkpoint = await session.fetch(view.checkpoint) if view.checkpoint else None
-        self._spawn(answer_messages(session, client, self._job.folder))
+        client.checkpoint = await session.checkpoints.fetch(view.checkpoint) if view.checkpoint else None
+        self._spawn(answer_messages(session, client, self._put_in_words))
         if client.starting_site == self._site:
             await self._go.wait()
         if session.rounds:
             session.tracker.touch()
             await client.run()
+            await session.checkpoints.settled(session.post.after)
         session.tracker.finish()
 
     async def _write_results(self, session: Session) -> None:
         view, files = session.view, {}
         keeps = self._site in session.plan.result_sites and self._site in view.live
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
-            path = self._place.models / f"{name}.safetensors"
-            if keeps and kept and (model := (await session.fetch(kept)).model):
-                packed = await session.load(model)
+            path = self._tasks.directory / "models" / f"{name}.safetensors"
+            if keeps and kept and (model := (await session.checkpoints.fetch(kept)).model):
+                packed = await session.post.load(model)
                 with session.tracker.doing("transfer", f"writing the {name} model"):
                     files[name] = await self._place.offload(write_model, packed, path)
                 del model, packed

@@ -1,76 +1,29 @@
-"""The server's flow for one workflow, as a pure state machine: events in, commands out, time as an argument."""
+"""The server's flow for one workflow, as a pure state machine: events in, commands out, time as an argument.
+
+Recovery is one move: whenever the set of job processes has changed, issue a new view from the last commit.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any
 
-from ..errors import Error
+from msgspec import structs
+
+from ..errors import listing
 from ..trust.credentials import SERVER
+from . import flow
 from .events import Evaluated, Failure, ModelFile, RoundFinished, Status
+from .flow import Ignore, Note, Save, Send
 from .ledger import Ledger
 from .plan import Plan
-from .protocol import FINISHED, Answer, Commit, Configure, Died, Down, Drop, End, Hook, Observe, Report, Start, View
+from .protocol import FINISHED, Answer, Commit, Configure, Died, End, Hook, Kept, Observe, Recorded, Report, Start, View
+from .roll import Roll
 from .watch import Kind, Request, Requests, Watch
 
 GRACE = 5.0  # seconds that a tolerant job waits for the other sites, once enough are configured
-
-
-@dataclass(frozen=True, slots=True)
-class Begin:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Received:
-    site: str
-    message: Answer | Report | Commit | Died
-
-
-@dataclass(frozen=True, slots=True)
-class Link:
-    site: str
-    connected: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Tick:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Abort:
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Send:
-    sites: Sequence[str]
-    message: Down
-
-
-@dataclass(frozen=True, slots=True)
-class Note:
-    kind: str
-    site: str
-    round: int | None
-    detail: str
-
-
-@dataclass(frozen=True, slots=True)
-class Ignore:
-    site: str
-    what: str
-
-
-@dataclass(frozen=True, slots=True)
-class Finish:
-    failure: Failure | None
-
-
-Input: TypeAlias = Begin | Received | Link | Tick | Abort
-Command: TypeAlias = Send | Note | Ignore | RoundFinished | Evaluated | Finish
+MAX_RESTARTS = 3
 
 
 class Phase(Enum):
@@ -85,48 +38,49 @@ class Supervisor:
     def __init__(self, plan: Plan, sites: Sequence[str], ledger: Ledger, disconnected: Iterable[str] = ()) -> None:
         self.plan, self._sites, self._ledger = plan, sites, ledger
         self.phase = Phase.CONFIGURING
-        self._participants = frozenset(plan.participants)
-        self._requests, self._watch = Requests(disconnected), Watch()
-        self._ready: set[str] = set()  # configured, and not lost since
-        self._live: dict[str, None] = {}  # in the current view, in the job's order
-        self._absent = dict.fromkeys(plan.participants, "it was not configured in time")
-        self._lost: set[str] = set()  # silent, but may come back
-        self._gone: set[str] = set()
+        self._roll, self._requests, self._watch = Roll(plan.participants), Requests(disconnected), Watch()
+        self._tasks = ledger.epoch << 40 | plan.index << 32
+        self._extra: bytes | None = None  # what prepare_config returned
+        self._view: View | None = None  # None while a new one is due
+        self._committers: dict[int, str] = {}
         self._unfinished: set[str] = set()
         self._files: dict[str, dict[str, str]] = {}
-        self._configure_by = self._round_began = math.inf
-        self._begun = self._started = self._enough = False
+        self._configure_by = self._holders_by = math.inf
+        self._round_began = self._now = 0.0
+        self._started = ledger.final
+        self._enough = False
         self._failure: Failure | None = None
-        self._commands: list[Command] = []
+        self._commands: list[flow.Command] = []
 
-    def handle(self, event: Input, now: float) -> list[Command]:
+    def handle(self, event: flow.Input, now: float) -> list[flow.Command]:
         self._now = now
         match event:
             case _ if self.phase == Phase.OVER:
                 pass
-            case Begin():
-                self._ledger.begin_workflow()
+            case flow.Begin():
                 self._configure_by = now + self.plan.configure_timeout
                 self._ask("prepare", SERVER, Configure, name=f"{self.plan.prefix}_config", plan=self.plan)
-            case Received(site, Answer() as answer):
+            case flow.Received(site, Answer() as answer):
                 self._on_answer(site, answer)
-            case Received(site, Died() as died):
+            case flow.Received(site, Died() as died):
                 self._on_death(site, died)
-            case Received(site, message) if site != SERVER and site not in self._participants:
+            case flow.Received(site, message) if site != SERVER and site not in self._roll.participants:
                 self._emit(Ignore(site, f"a {type(message).__name__.lower()} from a site that takes no part"))
-            case Received(site, Report() as report):
+            case flow.Received(site, Report() as report):
                 self._on_report(site, report)
-            case Received(site, Commit() as commit):
+            case flow.Received(site, Commit() as commit):
                 self._on_commit(site, commit)
-            case Link(site, True):
+            case flow.Arrived(site, again):
+                self._on_arrival(site, again)
+            case flow.Link(site, True):
                 self._requests.connect(site, now)
-            case Link(site, False):
+            case flow.Link(site, False):
                 self._requests.disconnect(site, now)
                 if self._failure is not None:  # a failed job waits for nobody who is away
                     self._requests.forget(site)
-            case Tick():
+            case flow.Tick():
                 self._on_tick()
-            case Abort(reason):
+            case flow.Abort(reason):
                 self._fail(Status.ABORTED, reason)
         self._advance()
         commands, self._commands = self._commands, []
@@ -134,27 +88,34 @@ class Supervisor:
 
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        if self.phase == Phase.CONFIGURING:
-            return self._configure_by
-        if self.phase == Phase.OVER:
-            return math.inf
+        own = {Phase.CONFIGURING: self._configure_by, Phase.ENDING: math.inf}.get(self.phase)
+        if own is None:
+            own = min(self._holders_by, self._watch.progressed + self.plan.progress_timeout)
         silence = self._watch.longest_silent()[1] + self.plan.report_interval
-        stall = math.inf if self.phase == Phase.ENDING else self._watch.progressed + self.plan.progress_timeout
-        return min(silence, stall, self._requests.due)
+        return math.inf if self.phase == Phase.OVER else min(own, silence, self._requests.due)
+
+    @property
+    def _underway(self) -> bool:
+        return self.phase in (Phase.RUNNING, Phase.CLOSING)
 
     def _advance(self) -> None:
         """Move on, if the phase has all that it waits for."""
-        if self.phase == Phase.CONFIGURING and len(self._ready) + len(self._gone) == len(self._participants):
-            self._new_view(Phase.RUNNING)
-        complete = self._ledger.final or self._enough or not self._unfinished
+        ledger, roll = self._ledger, self._roll
+        waited = len(roll.ready) >= self.plan.quorum and self._now >= self._configure_by
+        if self.phase == Phase.CONFIGURING and (len(roll.ready) == roll.left or waited):
+            self.phase, self._watch.progressed = Phase.RUNNING, self._now
+        complete = ledger.final or self._enough or (self._view is not None and not self._unfinished)
         if self.phase == Phase.RUNNING and self._started and complete:
-            self._new_view(Phase.CLOSING)
-        if self.phase == Phase.CLOSING and not self._unfinished:
+            ledger.conclude()
+            self.phase, self._view = Phase.CLOSING, None
+        if self._underway and self._view is None and not roll.rejoining and len(roll.ready) >= self.plan.quorum:
+            self._new_view()
+        if self.phase == Phase.CLOSING and self._view is not None and not self._unfinished:
             self._record_files()
             self._end()
         if self.phase == Phase.ENDING and not self._requests:
             self.phase = Phase.OVER
-            self._emit(Finish(self._failure))
+            self._emit(flow.Finish(self._failure))
 
     def _on_answer(self, sender: str, answer: Answer) -> None:
         request = self._requests.pop(sender, answer.task)
@@ -164,20 +125,22 @@ class Supervisor:
         site, plan = request.site, self.plan
         match request.kind:
             case "end":
-                if answer.error is not None and site in self._live:
+                if answer.error is not None and site in self._roll.live:
                     self._fail(Status.ABNORMAL, f"it refused to end the workflow: {answer.error}", site)
             case _ if answer.error is not None:
                 self._fail(Status.EXECUTION_EXCEPTION, answer.error, sender)
             case "prepare":
-                for participant in plan.participants:
-                    name = f"{plan.prefix}_config"
-                    self._ask("config", participant, Configure, name=name, plan=plan, extra=answer.data)
+                self._extra = answer.data
+                for participant in filter(self._roll.counts, plan.participants):
+                    self._configure(participant)
             case "config" if "process_config_reply" in plan.hooks:
                 self._ask("vet", site, Hook, name="process_config_reply", site=site, data=answer.data)
             case "vet" if not answer.accepted:
                 self._lose(site, "process_config_reply rejected its reply", Status.FAILED_TO_RUN, for_good=True)
             case "config" | "vet":
-                self._on_configured(site)
+                self._roll.configure(site)
+                if len(self._roll.ready) >= plan.quorum:
+                    self._configure_by = min(self._configure_by, self._now + GRACE)
             case "start" if "client_started" in plan.hooks and not self._started:
                 self._ask("started", site, Hook, name="client_started", site=site)
             case "started" if not answer.accepted:
@@ -185,36 +148,50 @@ class Supervisor:
             case "start" | "started":
                 self._on_started()
 
-    def _on_configured(self, site: str) -> None:
-        if site not in self._gone:
-            self._ready.add(site)
-        if self.phase == Phase.CONFIGURING and len(self._ready) >= self.plan.quorum:
-            self._configure_by = min(self._configure_by, self._now + GRACE)
+    def _configure(self, site: str) -> None:
+        self._watch.expect(site, self._now)
+        self._ask("config", site, Configure, name=f"{self.plan.prefix}_config", plan=self.plan, extra=self._extra)
 
     def _on_started(self) -> None:
         self._started = True
-        if self.phase == Phase.RUNNING:
+        if self._view is not None and not self._view.closing:
             self._emit(Send([SERVER], self._view))  # which runs the sub-flow
+
+    def _on_arrival(self, site: str, again: bool) -> None:
+        if site not in self._roll.participants:
+            if self._underway and any(site in kept.holders for kept in self._wanted()):
+                self._renew_view()
+            return
+        if not again or site in self._roll.gone:
+            return
+        self._requests.forget(site)
+        if self.phase != Phase.ENDING:
+            self._hear(site)
+            self._roll.restart(site)
+            if self._extra is not None:
+                self._configure(site)
+            if site in self._roll.live:
+                self._emit(Note("site_restarted", site, self._round(), "the job goes on from the last commit"))
+                self._renew_view()
+
+    def _hear(self, site: str) -> None:
+        if self.phase != Phase.ENDING and self._roll.hear(site):
+            self._watch.expect(site, self._now)
+            self._emit(Note("site_returned", site, self._round(), "it enters at the next round"))
 
     def _on_report(self, site: str, report: Report) -> None:
         status = report.status
-        if report.workflow != self.plan.index:
+        if report.workflow != self.plan.index or site in self._roll.gone:
             self._emit(Ignore(site, "a report for another workflow"))
             return
         if status.error is not None:
-            if site not in self._gone:
-                culprit = report.blame if report.blame in self._participants else site
-                self._fail(Status.EXECUTION_EXCEPTION, status.error, culprit, status.last_round)
+            culprit = report.blame if report.blame in self._roll.participants else site
+            self._fail(Status.EXECUTION_EXCEPTION, status.error, culprit, status.last_round)
             return
-        if site in self._lost:
-            self._lost.remove(site)
-            self._ready.add(site)
-            self._emit(Note("site_returned", site, self._round(), "it enters at the next round"))
-        if site != SERVER and site not in self._ready:
-            return
+        self._hear(site)
         if self._watch.hear(site, report, self._now) and site != SERVER and "is_sub_flow_done" in self.plan.hooks:
             self._emit(Send([SERVER], Observe(site, status)))
-        if report.view != self._ledger.view:
+        if self._view is None or report.view != self._view.number:
             return
         if self.phase == Phase.RUNNING:
             self._enough |= site == SERVER and status.all_done
@@ -225,124 +202,155 @@ class Supervisor:
             self._files[site] = report.files
 
     def _on_commit(self, site: str, commit: Commit) -> None:
-        if self.phase not in (Phase.RUNNING, Phase.CLOSING):
+        ledger, name = self._ledger, self.plan.name
+        if self.phase != Phase.RUNNING or self._view is None or commit.view != ledger.view or ledger.final:
+            return  # off the line; its files go with the next view
+        if other := self._committers.get(commit.round):
+            why = f"round {commit.round} was committed by {other} and again by {site}; one site commits a round"
+            self._fail(Status.EXECUTION_EXCEPTION, why, site, commit.round)
             return
-        try:
-            recorded = self._ledger.add(site, commit)
-        except Error as error:
-            self._fail(Status.EXECUTION_EXCEPTION, str(error), site, commit.round)
-            return
-        for entry in recorded:
-            if entry.record is not None:
-                record = replace(entry.record, absent=self._absent | entry.record.absent)
-                self._emit(RoundFinished(self.plan.name, entry.round, self._now - self._round_began, record))
-            if entry.evaluations is not None:
-                self._emit(Evaluated(self.plan.name, entry.evaluations))
-            self._round_began = self._watch.progressed = self._now
-        self._collect_garbage()
-        if recorded and len(self._ready) > len(self._live) and not self._ledger.final:
-            self._new_view(Phase.RUNNING)  # with those who came late, or came back
+        self._committers[commit.round] = site
+        ledger.record(site, commit)
+        self._emit(Save())
+        if commit.record is not None:
+            record = replace(commit.record, absent=self._roll.absent | commit.record.absent)
+            self._emit(RoundFinished(name, commit.round, self._now - self._round_began, record))
+        if commit.evaluations is not None:
+            self._emit(Evaluated(name, commit.evaluations))
+        self._round_began = self._watch.progressed = self._now
+        if len(self._roll.ready) > len(self._roll.live) and not ledger.final:
+            self._renew_view()  # with those who came late, or came back
+        else:
+            self._emit(
+                Send([*self._roll.live, SERVER], Recorded(ledger.view, ledger.line[ledger.view], ledger.needed()))
+            )
 
     def _on_death(self, site: str, died: Died) -> None:
-        if site in self._participants and died.killed and self.plan.min_clients:
-            self._lose(site, died.reason, Status.EXECUTION_EXCEPTION, for_good=True)
-        elif site == SERVER or site in self._participants:
-            if self.phase != Phase.ENDING:
-                self._fail(Status.EXECUTION_EXCEPTION, died.reason, site, died.round)
-        else:
+        tolerant, restarts = self.plan.min_clients and site != SERVER, self._ledger.restarts.get(site, 0)
+        outsider = site != SERVER and site not in self._roll.participants
+        if self.phase == Phase.ENDING:
+            self._requests.forget(site)
+        elif died.refused and not (tolerant and self._ledger.view):
+            self._fail(Status.CAN_NOT_SCHEDULE, died.reason, site)
+        elif died.killed and (tolerant or outsider) and restarts < MAX_RESTARTS:
+            self._ledger.restarts[site] = restarts + 1
+            self._emit(Note("process_killed", site, self._round(), f"{died.reason}; restart {restarts + 1}"))
+            self._emit(flow.Redeploy(site))
+        elif outsider:
+            self._roll.dead.add(site)
             self._emit(Note("site_lost", site, self._round(), died.reason))
+        elif tolerant and (died.killed or died.refused):
+            self._lose(site, died.reason, Status.EXECUTION_EXCEPTION, for_good=True)
+        else:
+            self._fail(Status.EXECUTION_EXCEPTION, died.reason, site, died.round)
 
     def _on_tick(self) -> None:
-        plan, now = self.plan, self._now
-        if self.phase == Phase.CONFIGURING:
-            if now >= self._configure_by and len(self._ready) >= plan.quorum:
-                self._new_view(Phase.RUNNING)
-            elif now >= self._configure_by:
-                late = [site for site in plan.participants if site not in self._ready and site not in self._gone]
-                late = [SERVER] if self._requests.awaits(SERVER) else late
-                why = f"not configured within configure_task_timeout ({plan.configure_timeout:g} s): {_list(late)}"
-                self._fail(Status.FAILED_TO_RUN, why, late[0])
-            return
+        plan, now, roll = self.plan, self._now, self._roll
         for request in self._requests.overdue(now):
-            if request.kind == "start":
-                why = f"it did not acknowledge the start task within start_task_timeout ({plan.start_timeout:g} s)"
-                self._fail(Status.ABNORMAL, why, request.site)
-                return
-            self._requests.forget(request.site)
-            if request.site in self._live:
-                why = f"it did not acknowledge the end within end_workflow_timeout ({plan.end_timeout:g} s)"
+            self._requests.forget(request.to)
+            if request.site in roll.live:
+                timeout = plan.start_timeout if request.kind == "start" else plan.end_timeout
+                argument = "start_task_timeout" if request.kind == "start" else "end_workflow_timeout"
+                why = f"it did not acknowledge the {request.kind} within {argument} ({timeout:g} s)"
                 self._fail(Status.ABNORMAL, why, request.site)
         while (silent := self._watch.longest_silent())[1] + plan.report_interval <= now:
             why = f"it sent no report within max_status_report_interval ({plan.report_interval:g} s)"
             self._lose(silent[0], why, Status.ABNORMAL, for_good=False)
-        if self.phase in (Phase.RUNNING, Phase.CLOSING) and self._watch.progressed + plan.progress_timeout <= now:
-            holdouts = self._watch.holdouts([*self._live, SERVER] if "sub_flow" in plan.hooks else self._live)
-            waited = _list([f"{site} ({action})" for site, action in holdouts.items()])
+        if self.phase == Phase.CONFIGURING and now >= self._configure_by and len(roll.ready) < plan.quorum:
+            late = [site for site in plan.participants if site not in roll.ready and roll.counts(site)]
+            late = [SERVER] if self._requests.awaits(SERVER) else late
+            why = f"not configured within configure_task_timeout ({plan.configure_timeout:g} s): {listing(late)}"
+            self._fail(Status.ABNORMAL, why, late[0])
+        if self._underway and now >= self._holders_by and (kept := self._unreachable()):
+            why = f"the checkpoint of round {kept.round} is only at {' and '.join(kept.holders)}, which are both lost"
+            self._fail(Status.ABNORMAL, why)
+        if self._underway and self._watch.progressed + plan.progress_timeout <= now:
+            holdouts = self._watch.holdouts([*roll.live, SERVER] if "sub_flow" in plan.hooks else roll.live)
+            waited = listing([f"{site} ({action})" for site, action in holdouts.items()])
             why = f"no progress within progress_timeout ({plan.progress_timeout:g} s); waited for {waited}"
             self._fail(Status.ABNORMAL, why, next(iter(holdouts)) if len(holdouts) == 1 else None)
 
     def _lose(self, site: str, reason: str, status: Status, *, for_good: bool) -> None:
+        roll, quorum = self._roll, self.plan.quorum
         self._watch.forget(site)
-        self._requests.forget(site)
-        self._ready.discard(site)
-        self._lost.discard(site)
+        if for_good or self.phase == Phase.ENDING:
+            self._requests.forget(site)
         if self.phase == Phase.ENDING:  # the models are written, so it is only no longer waited for
             return
-        (self._gone if for_good else self._lost).add(site)
-        self._absent[site] = reason
+        roll.lose(site, reason, for_good)
         if not self.plan.min_clients:
             self._fail(status, reason, site)
-        elif (left := self._left()) < self.plan.quorum:
-            self._fail(status, f"{reason}, which leaves {left} of the {self.plan.quorum} sites of min_clients", site)
+        elif roll.left < quorum:
+            self._fail(status, f"{reason}, which leaves {roll.left} of the {quorum} sites of min_clients", site)
         else:
             self._emit(Note("site_lost", site, self._round(), reason))
-            if site in self._live:
-                self._new_view(Phase.CLOSING if self._ledger.final else self.phase)
+            if site in roll.live:
+                self._renew_view()
 
-    def _left(self) -> int:
-        return len(self._participants) - len(self._gone) if self.phase == Phase.CONFIGURING else len(self._ready)
+    def _renew_view(self) -> None:
+        self._view = None
+        self._requests.forget_kinds("start", "started")
+        self._watch.progressed = self._now
 
-    def _new_view(self, phase: Phase) -> None:
-        plan, ledger = self.plan, self._ledger
-        closing = phase == Phase.CLOSING
-        self._live = {site: None for site in plan.participants if site in self._ready}
-        self._absent = {site: reason for site, reason in self._absent.items() if site not in self._live}
-        models = (ledger.last, ledger.best) if ledger.trained or not closing else (None, None)
-        checkpoint = None if closing else ledger.checkpoint
-        for kept in filter(None, (checkpoint, *models)):
-            if kept.holder in self._gone or kept.holder in self._lost:
-                why = f"{self._absent[kept.holder]}, and it alone holds the model of round {kept.round}"
-                self._fail(Status.ABNORMAL, why, kept.holder)
-                return
+    def _wanted(self) -> list[Kept]:
+        """The checkpoints that the next view cannot do without."""
+        ledger = self._ledger
+        if self.phase == Phase.CLOSING:
+            return list(filter(None, (ledger.last, ledger.best))) if ledger.trained and self.plan.result_sites else []
+        return list(filter(None, (ledger.checkpoint, ledger.last)))
+
+    def _holds(self, site: str) -> bool:
+        if site in self._roll.participants:
+            return site in self._roll.ready
+        return self._requests.is_connected(site) and site not in self._roll.dead
+
+    def _unreachable(self) -> Kept | None:
+        return next((kept for kept in self._wanted() if not any(map(self._holds, kept.holders))), None)
+
+    def _new_view(self) -> None:
+        plan, ledger, roll, closing = self.plan, self._ledger, self._roll, self.phase == Phase.CLOSING
+        if self._unreachable():
+            self._holders_by = min(self._holders_by, self._now + plan.report_interval)
+            return
         if closing and ledger.trained:
             ledger.files = {}
-            if plan.result_sites and not any(site in self._live for site in plan.result_sites):
-                self._fail(Status.ABNORMAL, f"none of the result_clients is left: {_list(plan.result_sites)}")
+            if plan.result_sites and not any(site in roll.ready for site in plan.result_sites):
+                self._fail(Status.ABNORMAL, f"none of the result_clients is left: {listing(plan.result_sites)}")
                 return
-        self.phase, self._begun, self._round_began = phase, True, self._now
-        self._view = View(ledger.begin_view(), plan.index, tuple(self._live), checkpoint, *models, closing)
-        self._unfinished = set(self._live) if closing else {*self._live, SERVER}
-        self._files = {}
-        self._watch.begin(self._live, self._now)
+
+        def reachable(kept: Kept | None) -> Kept | None:
+            return kept and structs.replace(kept, holders=tuple(filter(self._holds, kept.holders)))
+
+        roll.begin_view()
+        ledger.begin_view()
+        with_models = ledger.trained or not closing
+        self._view = View(
+            number=ledger.view,
+            workflow=plan.index,
+            live=tuple(roll.live),
+            checkpoint=None if closing else reachable(ledger.checkpoint),
+            last=reachable(ledger.last) if with_models else None,
+            best=reachable(ledger.best) if with_models else None,
+            closing=closing,
+            line=dict(ledger.line),
+            needed=ledger.needed(),
+        )
+        self._unfinished, self._files = set(roll.live) if closing else {*roll.live, SERVER}, {}
+        self._holders_by, self._round_began, self._watch.progressed = math.inf, self._now, self._now
+        self._emit(Save())
         self._emit(Send([*self._sites, SERVER] if closing else self._sites, self._view))
-        self._collect_garbage()
         if closing:
             return
-        self._requests.forget_kinds("start", "started")
         if starter := plan.starter_among(self._view.live):
             self._ask("start", starter, Start, plan.start_timeout, name=f"{plan.prefix}_start", view=ledger.view)
         else:
             self._on_started()
 
-    def _collect_garbage(self) -> None:
-        for kept in self._ledger.garbage():
-            self._emit(Send([kept.holder], Drop(kept)))
-
     def _record_files(self) -> None:
         for name in ("last", "best"):
-            digests = {site: self._files[site][name] for site in self._live if name in self._files[site]}
+            digests = {site: self._files[site][name] for site in self._roll.live if name in self._files[site]}
             if len(set(digests.values())) > 1:
-                self._fail(Status.ABNORMAL, f"the result sites wrote different {name} models: {_list(list(digests))}")
+                self._fail(Status.ABNORMAL, f"the sites wrote different {name} models: {listing(list(digests))}")
             elif digests:
                 self._ledger.files[name] = ModelFile(next(iter(digests.values())), tuple(digests))
 
@@ -350,9 +358,10 @@ class Supervisor:
         """The first failure is the job's. Whatever goes wrong after it is a consequence."""
         if self._failure is not None:
             return
-        if not self._begun and status != Status.ABORTED:
-            status, round = Status.FAILED_TO_RUN, None
-        elif round is None and self.phase == Phase.RUNNING:
+        if not self._ledger.begun:
+            status = status if status in (Status.ABORTED, Status.CAN_NOT_SCHEDULE) else Status.FAILED_TO_RUN
+            round = None
+        elif round is None and not self._ledger.final:
             round = self._round()
         self._failure = Failure(status, message, site, self.plan.name, round)
         self._end()
@@ -366,10 +375,9 @@ class Supervisor:
             return
         self.phase = Phase.ENDING
         self._requests.clear()
-        self._ask("end", SERVER, End, self.plan.end_timeout, workflow=self.plan.index)
-        for site in self.plan.participants:
+        for site in (SERVER, *self.plan.participants):
             self._ask("end", site, End, self.plan.end_timeout, workflow=self.plan.index)
-            if (self._begun and site not in self._live) or site in self._lost or site in self._gone:
+            if not self._roll.counts(site):
                 self._requests.forget(site)  # told, but not waited for
 
     def _round(self) -> int:
@@ -379,14 +387,10 @@ class Supervisor:
         return min(committed.round + 1, last) if committed else self.plan.start_round
 
     def _ask(self, kind: Kind, about: str, message: Any, timeout: float = math.inf, /, **fields: Any) -> None:
-        self._ledger.tasks += 1
+        self._tasks += 1
         to = SERVER if message is Hook else about
-        self._requests.add(self._ledger.tasks, Request(kind, about, to), timeout, self._now)
-        self._emit(Send([to], message(task=self._ledger.tasks, **fields)))
+        self._requests.add(self._tasks, Request(kind, about, to), timeout, self._now)
+        self._emit(Send([to], message(task=self._tasks, **fields)))
 
-    def _emit(self, command: Command) -> None:
+    def _emit(self, command: flow.Command) -> None:
         self._commands.append(command)
-
-
-def _list(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -5,21 +5,23 @@ import logging
 import operator
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import Error, describe
 from ..tensors.files import read_model
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, pack
+from ..tensors.stored import Stored
 from .context import Context, Result, derive_seed
 from .events import Logged
 from .executor import Executor
 from .plan import Workflow
 from .records import Score
-from .values import check_value
+from .shelf import RECOVERY, Point, Shelf
+from .state import State
 
 T = TypeVar("T")
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
@@ -41,33 +43,70 @@ class Job:
     workflows: tuple[Workflow, ...]
 
 
-@dataclass(kw_only=True)
+class Moment(NamedTuple):
+    """When a task runs."""
+
+    workflow: int
+    view: int
+    line: Mapping[int, int]
+    round: int
+
+
+class _Finished(NamedTuple):
+    """An update that is kept until its round is committed, with what it was made from and the state that it left."""
+
+    inputs: tuple[int, bytes, bytes]
+    model: Packed | None
+    score: Score
+    state: Stored
+
+
 class Tasks:
     """`call` runs a function in the thread that belongs to the job's code, so that the loop goes on serving peers."""
 
-    job: Job
-    site: str
-    data: Path | None
-    workdir: Path
-    call: Callable[[Callable[[], Any]], Awaitable[Any]]
-    on_logged: Callable[[Logged], None]
-    offered: set[str] | None = None
-    _state: dict[str, Any] = field(default_factory=dict)
-    _cache: dict[Any, Any] = field(default_factory=dict)
+    def __init__(
+        self,
+        job: Job,
+        site: str,
+        data: Path | None,
+        directory: Path,
+        call: Callable[[Callable[[], Any]], Awaitable[Any]],
+        on_logged: Callable[[Logged], None],
+    ) -> None:
+        self.job, self.site, self.data, self.directory = job, site, data, directory
+        self._call, self._on_logged = call, on_logged
+        self.offered: set[str] | None = None
+        self._states, self._own = Shelf(directory / RECOVERY, "state"), Shelf(directory / RECOVERY, "own")
+        self._state = State(self._states)
+        self._cache: dict[Any, Any] = {}
+        self._finished: dict[int, _Finished] = {}
 
     async def load(self) -> None:
         if self.offered is None:
             self.offered = await self.guarded(self.job.executor.load) if self.job.executor else set()
 
-    async def initial_model(self, workflow: str, round: int) -> Packed:
-        return await self.guarded(lambda: self._initial_model(self._context(workflow, round)))
+    async def initial_model(self, moment: Moment) -> Packed:
+        return await self.guarded(lambda: self._initial_model(self._context(moment)))
 
-    async def train(self, model: Packed, workflow: str, round: int) -> tuple[Packed, Score]:
+    async def train(self, model: Packed, moment: Moment) -> tuple[Packed, Score]:
         """With no examples, or a score that says `refused`, the model that comes back is `model` itself."""
-        return await self.guarded(lambda: self._train(model, self._context(workflow, round)))
+        return await self.guarded(lambda: self._train_once(model, moment))
 
-    async def evaluate(self, model: Packed, workflow: str, round: int) -> Score:
-        return await self.guarded(lambda: _score(self._execute("evaluate", model, self._context(workflow, round)), {}))
+    async def evaluate(self, model: Packed, moment: Moment) -> Score:
+        return await self.guarded(lambda: _score(self._execute("evaluate", model, self._context(moment)), {}))
+
+    async def own_model(self, line: Mapping[int, int]) -> Packed | None:
+        point = self._own.latest(line)
+        return None if point is None else (await self.guarded(lambda: self._own.read(point))).models[0]
+
+    def forget_updates(self, through: float) -> None:
+        for round in list(self._finished):
+            if round <= through:
+                self._finished.pop(round, None)
+
+    def prune(self, now: Point, line: Mapping[int, int]) -> None:
+        for shelf in filter(None, (self._states, self._own)):
+            shelf.prune(now, [shelf.latest(line), shelf.latest({v: r for v, r in line.items() if v != now.view})])
 
     async def guarded(self, function: Callable[[], T]) -> T:
         def run() -> T:
@@ -78,29 +117,29 @@ class Tasks:
                     log.error("the job's code raised an exception", exc_info=error)
                 raise Error(describe(error, self.job.folder)) from None
 
-        result: T = await self.call(run)
+        result: T = await self._call(run)
         return result
 
-    def _context(self, workflow: str, round: int) -> Context:
+    def _context(self, moment: Moment) -> Context:
+        workflow, round = self.job.workflows[moment.workflow].name, moment.round
+        self._state.enter(moment.view, moment.line, round)
         return Context(
             site=self.site,
             sites=self.job.sites,
             round=round,
             params=copy.deepcopy(self.job.params),
             data=self.data,
-            workdir=self.workdir,
+            workdir=self.directory / "work",
             seed=derive_seed(self.job.seed, workflow, round, self.site),
             job_seed=self.job.seed,
-            state=self._state,
+            state=self._state.values,
             cache=self._cache,
-            _sink=lambda name, value: self.on_logged(Logged(self.site, workflow, round, _name(name), value)),
+            _sink=lambda name, value: self._on_logged(Logged(self.site, workflow, round, _name(name), value)),
         )
 
     def _keep(self, ctx: Context) -> None:
-        if not isinstance(ctx.state, dict):
-            raise Error(f"ctx.state must stay a dict, not become a {type(ctx.state).__name__}")
-        check_value(ctx.state, "ctx.state")
-        self._state, self._cache = ctx.state, ctx.cache
+        self._state.save(ctx.state)
+        self._cache = ctx.cache
 
     def _initial_model(self, ctx: Context) -> Packed:
         source = self.job.model
@@ -128,18 +167,34 @@ class Tasks:
         self._keep(ctx)
         return result
 
-    def _train(self, model: Packed, ctx: Context) -> tuple[Packed, Score]:
+    def _train_once(self, model: Packed, moment: Moment) -> tuple[Packed, Score]:
+        """After a recovery, an update whose model and state are what they were is not trained again."""
+        ctx = self._context(moment)
+        inputs = (moment.workflow, Stored(b"", [model]).digest(), self._state.digest)
+        done = self._finished.pop(moment.round, None)
+        self.forget_updates(moment.round - 2)  # for workflows that commit seldom
+        if done is not None and done.inputs == inputs:
+            self._state.adopt(done.state)
+        else:
+            done = _Finished(inputs, *self._train(model, ctx), self._state.snapshot)
+        self._finished[moment.round] = done
+        later = self.job.workflows[moment.workflow + 1 :]
+        if done.model is not None and any("own_model" in workflow.controller.needs() for workflow in later):
+            self._own.write(Point(moment.view, moment.round), Stored(b"", [done.model]))
+        return done.model or model, done.score
+
+    def _train(self, model: Packed, ctx: Context) -> tuple[Packed | None, Score]:
         began = time.perf_counter()
         result = self._execute("train", model, ctx)
         seconds = {"train": time.perf_counter() - began}
         try:
             score = _score(result, seconds)
             if score.examples == 0:
-                return model, score
+                return None, score
             trained = pack(result.weights, like=model.layout)
             trained.check_finite()
         except TensorError as error:
-            return model, Score(refused=str(error))
+            return None, Score(refused=str(error))
         return trained, score
 
 

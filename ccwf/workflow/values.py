@@ -3,9 +3,11 @@
 A container is a list that starts with its tag. The tags are a closed set: no message ever names a class.
 """
 
+import sys
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -13,7 +15,8 @@ import numpy as np
 from ..errors import Error, ProtocolError
 from ..tensors.layout import ITEM_SIZES
 from ..tensors.model import Model, model_of, source_of
-from ..tensors.packed import Source, Weights, as_array, is_torch, pack
+from ..tensors.packed import Packed, Source, Weights, as_array, as_torch, is_torch, pack
+from ..tensors.stored import Stored
 from ..trust.encoding import decode, encode
 from .records import Score, Update
 
@@ -22,6 +25,8 @@ MAX_DEPTH = 32
 
 @dataclass
 class _Flattener:
+    exact: bool = False
+    """Refuse what would come back as another type."""
     models: list[Source] = field(default_factory=list)
     arrays: Weights = field(default_factory=dict)
 
@@ -35,7 +40,8 @@ class _Flattener:
             if array.dtype.name not in ITEM_SIZES:
                 raise Error(f"{path} is an array of {array.dtype}; only numbers and booleans can be kept or sent")
             self.arrays[str(len(self.arrays))] = array
-            return ["scalar" if isinstance(value, np.generic) else "array", str(len(self.arrays) - 1)]
+            tag = "scalar" if isinstance(value, np.generic) else "torch" if is_torch(value) else "array"
+            return [tag, str(len(self.arrays) - 1)]
         match value:
             case int() if not -(2**63) <= value < 2**63:  # such as in the state of a random generator
                 return ["int", hex(value)]
@@ -43,6 +49,8 @@ class _Flattener:
                 return value
             case int() | float() | str() | bytes() if type(value) in (int, float, str, bytes):
                 return value
+            case _ if self.exact and type(value) not in (list, tuple, dict, OrderedDict):
+                pass
             case list() | tuple():
                 items = (self.flatten(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value))
                 return ["list" if isinstance(value, list) else "tuple", *items]
@@ -65,21 +73,32 @@ class _Flattener:
         raise Error(f"{path} is a {type(value).__name__}, but only plain values and arrays can be kept or sent")
 
 
-def check_value(value: object, name: str) -> None:
-    _Flattener().flatten(value, name)
-
-
-def to_bytes(value: object, name: str) -> tuple[bytes, list[Source]]:
+def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
     """Arrays are copied into one last model, so that they travel as bulk, whatever their size."""
-    flattener = _Flattener()
+    flattener = _Flattener(exact)
     tree = flattener.flatten(value, name)
     arrays: list[Source] = [pack(flattener.arrays)] if flattener.arrays else []
-    return encode((bool(arrays), tree)), flattener.models + arrays
+    try:
+        return encode((bool(arrays), tree)), flattener.models + arrays
+    except UnicodeEncodeError:
+        raise Error(f"{name} holds text that is not valid Unicode") from None
 
 
 async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:
     has_arrays, tree = decode(body, tuple[bool, Any])
-    arrays = (await models[-1].load()).copy() if has_arrays and models else {}
+    return _rebuild(tree, models, (await models[-1].load()).copy() if has_arrays and models else {})
+
+
+def freeze(value: object, name: str) -> Stored:
+    body, models = to_bytes(value, name, exact=True)
+    return Stored(body, cast(list[Packed], models))
+
+
+def thaw(stored: Stored) -> Any:
+    return _rebuild(decode(stored.body, tuple[bool, Any])[1], [], stored.models[0].copy() if stored.models else {})
+
+
+def _rebuild(tree: Any, models: Sequence[Source], arrays: Weights) -> Any:
     try:
         return _build(tree, models, arrays, 0)
     except (ValueError, TypeError, LookupError, msgspec.ValidationError) as error:
@@ -96,6 +115,8 @@ def _build(node: Any, models: Sequence[Source], arrays: Weights, depth: int) -> 
             return int(digits, 16)
         case ["array" | "scalar" as tag, str(key)]:
             return arrays[key] if tag == "array" else arrays[key][()]
+        case ["torch", str(key)]:
+            return as_torch(arrays[key]) if "torch" in sys.modules else arrays[key]
         case ["model", int(index)]:
             return model_of(models[index])
         case ["score", fields]:

@@ -92,10 +92,9 @@ class Watch:
         self._reports: dict[str, Report] = {}
         self.progressed = 0.0
 
-    def begin(self, sites: Iterable[str], now: float) -> None:
-        for site in sites:
-            self._heard.setdefault(site, now)
-        self.progressed = now
+    def expect(self, site: str, now: float) -> None:
+        self._heard[site] = now
+        self._heard.move_to_end(site)
 
     def forget(self, site: str) -> None:
         self._heard.pop(site, None)
@@ -103,8 +102,7 @@ class Watch:
     def hear(self, site: str, report: Report, now: float) -> bool:
         """Whether the report is progress."""
         if site in self._heard:
-            self._heard[site] = now
-            self._heard.move_to_end(site)
+            self.expect(site, now)
         before, self._reports[site] = self._reports.get(site), report
         changed = before is None or before.status != report.status
         if changed:

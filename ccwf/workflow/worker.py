@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..errors import Error, ProtocolError, describe
@@ -13,10 +13,14 @@ from ..tensors.average import RefusedUpdate
 from ..trust.credentials import SERVER, Credential
 from ..wire.lanes import Lanes
 from ..wire.peers import MAX_MESSAGE, Peers
+from .activity import Tracker
+from .checkpoints import Checkpoints
 from .events import Notice
 from .plan import Plan, make_plan
-from .protocol import Answer, Configure, Down, Drop, End, Failed, FromWorker, View
-from .session import Holdings, Session
+from .post import Post
+from .protocol import WITHHELD, Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
+from .session import Session
+from .shelf import RECOVERY, Point, Shelf
 from .tasks import Tasks
 from .values import to_bytes
 
@@ -29,10 +33,10 @@ log = logging.getLogger("ccwf.engine")
 class Place:
     """What a job process is told of its site."""
 
-    models: Path
-    unsealed: bool
+    unsealed: bool = False
     """Whether a workflow may turn `private_p2p` off."""
-    weights_to_server: bool
+    weights_to_server: bool = False
+    share_errors: bool = True
     offload: Callable[..., Awaitable[Any]] = asyncio.to_thread
     """Runs disk work off the loop."""
 
@@ -56,7 +60,7 @@ class Worker:
         self._plans = [
             make_plan(i, flow, self._job.sites, self._job.seed) for i, flow in enumerate(self._job.workflows)
         ]
-        self._holdings = Holdings()
+        self._shelf = Shelf(tasks.directory / RECOVERY, "checkpoint")
         self._session: Session | None = None
         self._running: list[asyncio.Task[None]] = []
         self._configured: Plan | None = None
@@ -80,14 +84,17 @@ class Worker:
     async def _handle(self, message: Down) -> None:
         match message:
             case Configure(task, _, plan, extra):
-                if plan not in self._plans[self._configured.index + 1 if self._configured else 0 :]:
+                if plan not in self._plans[self._configured.index if self._configured else 0 :]:
                     raise ProtocolError("the server's settings for the workflow are not those of the signed job")
+                await self._leave_view()
                 self._emit(Answer(task, data=_plain(await self._configure(plan, extra))))
                 self._configured = plan
             case View():
                 await self._enter(message)
-            case Drop(kept):
-                self._holdings.commits.pop(kept, None)
+            case Recorded(view, round, needed) if self._session is not None and view == self._view:
+                self._session.checkpoints.on_recorded(round)
+                self._tasks.forget_updates(round)
+                await self._prune(Point(view, round), self._session.view.line | {view: round}, needed)
             case End():
                 await self._leave_view()
 
@@ -97,13 +104,27 @@ class Worker:
         plan, live = self._plans[view.workflow], set(view.live)
         if view.live != tuple(site for site in plan.participants if site in live) or len(live) < plan.quorum:
             raise ProtocolError("the server named other participants than the signed job allows")
+        earlier = {site for before in self._plans[: view.workflow + 1] for site in before.participants}
+        if any(not earlier.issuperset(kept.holders) for kept in (view.checkpoint, view.last, view.best) if kept):
+            raise ProtocolError("the server named a checkpoint at someone who took no part")
         await self._leave_view()
         self._view = view.number
         self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
-        self._session = Session(
-            plan, view, self._peers, self._tasks, self._holdings, self._emit, self._place.weights_to_server
-        )
+        if view.closing:
+            self._tasks.forget_updates(math.inf)
+        await self._prune(Point(view.number, -1), view.line, view.needed)
+        tracker = Tracker(view.number, self._emit)
+        post = Post(self._peers, tracker, self._place.weights_to_server)
+        checkpoints = Checkpoints(view, post, tracker, self._shelf, self._place.offload, self._spawn)
+        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit)
         self._begin(self._session)
+
+    async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
+        def prune() -> None:
+            self._shelf.prune(now, [Point(*point) for point in needed])
+            self._tasks.prune(now, line)
+
+        await self._place.offload(prune)
 
     async def _leave_view(self) -> None:
         if self._session is not None:
@@ -128,17 +149,22 @@ class Worker:
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:
-        if not isinstance(error, Error):
-            log.error("the workflow raised an exception", exc_info=error)
-        text = describe(error, self._job.folder)
-        if len(text) > MAX_ERROR:
-            text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
-        text = text.encode(errors="replace").decode()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = self._put_in_words(error)
         if task is not None:
             self._emit(Answer(task, text))
         else:
-            round = self._session.tracker.round if self._session else None
+            round = self._session.round() if self._session else None
             self._emit(Failed(text, round, error.site if isinstance(error, RefusedUpdate) else None))
+
+    def _put_in_words(self, error: BaseException) -> str:
+        """Log the error here, and return what may be said of it elsewhere."""
+        text = describe(error, self._job.folder)
+        log.error("%s", text, exc_info=None if isinstance(error, Error) else error)
+        if len(text) > MAX_ERROR:
+            text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
+        return text.encode(errors="replace").decode() if self._place.share_errors else WITHHELD
 
     def _on_moved(self) -> None:
         if self._session is not None:

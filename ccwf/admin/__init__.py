@@ -1,0 +1,1 @@
+"""Operating a federation: the Python API, and the console on top of it."""

@@ -1,0 +1,90 @@
+"""From a kit on the disk to a running daemon."""
+
+import asyncio
+import logging
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from ..kit.kit import expiry_warning, lock_kit, open_kit, read_settings
+from ..kit.roster import Roster
+from ..kit.settings import ServerSettings, SiteSettings
+from ..process.lifetime import Lifetime
+from ..server.daemon import ServerConfig, open_server
+from ..server.store import StoreError
+from ..site.daemon import Site, SiteConfig
+from ..trust.certificates import Identity
+from ..wire.sockets import new_context
+
+DAY = 86400
+log = logging.getLogger("ccwf.engine")
+
+
+def serve_server(path: Path) -> None:
+    kit = open_kit(path, "server")
+    settings = read_settings(kit, ServerSettings)
+    everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
+    config = ServerConfig(
+        identity=kit.identity,
+        roster=Roster.watch(kit),
+        bind=settings.bind or f"{everywhere}:{kit.server.rpartition(':')[2]}",
+        directory=kit.directory,
+        directory_of=lambda job: kit.directory / "jobs" / job,
+        max_bundle=settings.max_bundle_mib * 2**20,
+    )
+
+    async def serve() -> None:
+        async with open_server(config) as server:
+            _attend(server.life, kit.identity)
+            log.info("the server of %s listens on %s", kit.project, server.gate.address)
+            server.jobs.pick_up()
+            await server.life.stopped()
+
+    with lock_kit(kit):
+        asyncio.run(serve())
+    log.info("the server has stopped")
+
+
+def serve_site(path: Path) -> None:
+    kit = open_kit(path, "site")
+    config = SiteConfig(
+        identity=kit.identity,
+        server=read_settings(kit, SiteSettings).server or kit.server,
+        server_key=kit.server_key,
+        settings=lambda: read_settings(kit, SiteSettings),
+        directory=kit.directory,
+        directory_of=lambda job: kit.directory / "jobs" / job,
+    )
+
+    async def serve() -> None:
+        site = Site(config)
+        _attend(site.life, kit.identity)
+        with new_context() as context:
+            await site.run(context)
+
+    with lock_kit(kit):
+        asyncio.run(serve())
+    log.info("%s has stopped", kit.identity.name)
+
+
+def _attend(life: Lifetime, identity: Identity) -> None:
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, life.stop)
+
+    def on_exception(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not isinstance(context.get("exception"), StoreError):  # which stops the daemon with its own words
+            log.error("%s", context["message"], exc_info=context.get("exception"))
+
+    loop.set_exception_handler(on_exception)
+    life.create_task(_watch_expiry(life, identity))
+
+
+async def _watch_expiry(life: Lifetime, identity: Identity) -> None:
+    while (left := identity.expires - time.time()) > 0:
+        if warning := expiry_warning(identity, time.time()):
+            log.warning("%s", warning)
+        await asyncio.sleep(min(left + 1, DAY))
+    life.stop(ConfigError(expiry_warning(identity, time.time()) or "the certificate has expired."))

@@ -1,0 +1,152 @@
+"""Running one job process for a daemon: its code on the disk, its pipe and its log."""
+
+import asyncio
+import codecs
+import logging
+import shutil
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import Error, ProtocolError
+from ..job.bundle import extract_bundle
+from ..trust.credentials import Credential
+from ..workflow.events import Notice
+from ..workflow.protocol import (
+    WITHHELD,
+    Activity,
+    Commit,
+    Configure,
+    Died,
+    Down,
+    End,
+    Failed,
+    FromWorker,
+    LogLine,
+    Order,
+    Start,
+)
+from .child import Child, spawn
+from .logs import JobLog, open_log
+from .pipe import Premises, Setup, frame, read_message
+
+MAX_LINE = 16_384  # characters; longer output is split
+SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """The `Launch` of real processes."""
+
+    order: Order
+    bundle: Callable[[], Awaitable[bytes]]
+    directory: Path
+    premises: Premises
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    async def __call__(
+        self, credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
+    ) -> Died:
+        setup = Setup(
+            credential=credential,
+            premises=self.premises,
+            directory=str(self.directory),
+            overrides=self.order.overrides,
+            sites=self.order.sites,
+        )
+        try:
+            await _to_the_end(asyncio.to_thread(self._unpack, await self.bundle()))
+            async with spawn("ccwf.process.main", self.directory / "code", self.environment) as child:
+                child.writer.write(frame(setup))
+                with open_log(self.directory, credential.site, self.order.job) as log:
+                    await _attend(child, inbox, tell, log)
+                    log.write(logging.ERROR, child.how_it_ended())
+        except (Error, OSError) as error:
+            logging.getLogger("ccwf.engine").error("cannot run job %s: %s", self.order.job, error)
+            return Died(f"cannot run the job: {error}" if self.premises.share_errors else WITHHELD)
+        await asyncio.sleep(SHUTDOWN_RACE)
+        return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
+
+    def _unpack(self, bundle: bytes) -> None:
+        shutil.rmtree(self.directory / "code", ignore_errors=True)  # what an earlier process did to it is not signed
+        extract_bundle(bundle, self.directory / "code")
+        (self.directory / "work").mkdir(exist_ok=True)
+
+
+async def _to_the_end(work: Awaitable[None]) -> None:
+    """Finish `work` even when cancelled, and only then pass the cancellation on."""
+    task, cancelled = asyncio.ensure_future(work), False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    task.result()
+    if cancelled:
+        raise asyncio.CancelledError
+
+
+async def _attend(child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None], log: JobLog) -> None:
+    log.write(logging.INFO, "job process started", pid=child.process.pid)
+    feeder = asyncio.create_task(_feed(child, inbox, log))
+    readers = [asyncio.create_task(_read_messages(child, tell, log)), asyncio.create_task(_read_output(child, log))]
+
+    async def stop() -> None:
+        feeder.cancel()
+        await child.stop()
+        await asyncio.wait(readers, timeout=0.5)  # a descendant that got away may hold the pipes open
+        for reader in readers:
+            reader.cancel()
+        await asyncio.wait([feeder, *readers])
+        log.write(logging.INFO, "job process stopped")
+
+    try:
+        await child.process.wait()
+    finally:
+        await _to_the_end(stop())
+
+
+async def _feed(child: Child, inbox: asyncio.Queue[Down], log: JobLog) -> None:
+    while not child.writer.is_closing():
+        message = await inbox.get()
+        if isinstance(message, Configure | Start | End):
+            log.write(logging.INFO, "task received", task=getattr(message, "name", "end_workflow"))
+        child.writer.write(frame(message))
+
+
+async def _read_messages(child: Child, tell: Callable[[FromWorker], None], log: JobLog) -> None:
+    last = None
+    with suppress(EOFError):
+        while True:
+            try:
+                message: FromWorker = await read_message(child.reader, FromWorker)
+            except ProtocolError as error:
+                tell(Failed(f"the job process sent its daemon {error}"))
+                return
+            match message:
+                case LogLine(level, text):
+                    log.write(level, text)
+                case Activity(action=action, round=round) if message != last:
+                    last = message
+                    level = logging.INFO if action in ("training", "evaluating") else logging.DEBUG
+                    log.write(level, action, round=round)
+                case Commit(round=round, second=second):
+                    log.write(logging.INFO, "committed", round=round, copy_at=second)
+                case Notice(kind=kind, detail=detail):
+                    log.write(logging.WARNING, kind, detail=detail)
+            tell(message)
+
+
+async def _read_output(child: Child, log: JobLog) -> None:
+    decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
+    while True:
+        data = await child.output.read(MAX_LINE)
+        *lines, rest = (rest + decoder.decode(data, final=not data)).replace("\r", "\n").split("\n")
+        if len(rest) >= MAX_LINE or not data:
+            lines, rest = [*lines, rest], ""
+        for line in filter(None, lines):
+            log.write(logging.INFO, line, source="output")
+        if not data:
+            return
+        await asyncio.sleep(0)  # a job that prints without end must not starve the loop

@@ -1,0 +1,61 @@
+"""The bundles that admins have uploaded, each under its hash."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import ConfigError, Error
+from .requests import PIECE, Upload
+
+ABANDONED = 86400  # seconds after which an upload that led to no job is removed
+
+
+class Bundles:
+    def __init__(self, directory: Path, limit: int) -> None:
+        self._directory, self.limit = directory, limit
+
+    def has(self, digest: str) -> bool:
+        return (self._directory / digest).is_file()
+
+    def receive(self, uploader: str, upload: Upload) -> int:
+        """A piece that does not follow on is ignored: the count that is returned says where to go on."""
+        if upload.size > self.limit:
+            raise ConfigError(f"the job is {upload.size / 2**20:.1f} MiB, and the server takes {self.limit >> 20} MiB.")
+        if self.has(upload.digest):
+            return upload.size
+        partial = self._directory / f"{upload.digest}.{hashlib.sha256(uploader.encode()).hexdigest()[:16]}"
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            with partial.open("a+b") as file:
+                if file.tell() == upload.offset:
+                    file.write(upload.data)
+                if file.tell() < upload.size:
+                    return file.tell()
+                file.seek(0)
+                whole = hashlib.file_digest(file, "sha256").hexdigest() == upload.digest
+                os.fsync(file.fileno())
+            if not whole:
+                partial.unlink()
+                raise Error("the uploaded job does not have the hash that was given for it. Submit it again.")
+            partial.replace(self._directory / upload.digest)
+        except OSError as error:
+            raise Error(f"the server cannot store the job: {error.strerror}.") from None
+        return upload.size
+
+    def read(self, digest: str, offset: int = 0, size: int = PIECE) -> bytes:
+        try:
+            with (self._directory / digest).open("rb") as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise Error(f"the server cannot read the job's bundle: {error.strerror}") from None
+
+    def remove(self, digest: str) -> None:
+        (self._directory / digest).unlink(missing_ok=True)
+
+    def sweep(self, used: Callable[[str], bool]) -> None:
+        for path in self._directory.glob("*"):
+            if not used(path.name) and path.stat().st_mtime < time.time() - ABANDONED:
+                path.unlink()

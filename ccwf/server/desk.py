@@ -1,0 +1,187 @@
+"""Admins' requests: each is checked against the admin's role, and what changes something or is refused is audited."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from .. import __version__
+from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, listing, suggest
+from ..kit.roster import Member
+from ..process.logs import read_log
+from ..process.machine import machine_facts
+from ..trust.certificates import Identity, Root, Signed, Signer
+from ..trust.credentials import SERVER
+from ..trust.roles import require
+from ..workflow import links
+from ..workflow.protocol import Order
+from . import requests as r
+from .bundles import Bundles
+from .gate import Gate
+from .jobs import Jobs
+from .store import Store, StoredJob
+
+SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
+_ACTIONS = {
+    r.Submit: "submit",
+    r.Abort: "abort",
+    r.Delete: "delete",
+    r.SetDisabled: "disable",
+    r.Shutdown: "shut down",
+    r.ReadModel: "download a model",
+}
+
+
+class Desk:
+    def __init__(
+        self,
+        identity: Identity,
+        store: Store,
+        bundles: Bundles,
+        gate: Gate,
+        jobs: Jobs,
+        directory_of: Callable[[str], Path],
+        stop: Callable[[], None],
+    ) -> None:
+        self._name, self._root, self._started = identity.name, Root(identity.root), time.time()
+        self._store, self._bundles, self._gate, self._jobs = store, bundles, gate, jobs
+        self._directory_of, self._stop = directory_of, stop
+
+    async def serve(self, member: Member, request: r.FromAdmin) -> Any:
+        admin = Signer(member.kind, member.name, member.org, member.role)
+        action = (
+            "enable" if isinstance(request, r.SetDisabled) and not request.disabled else _ACTIONS.get(type(request))
+        )
+        target = " ".join(getattr(request, field) for field in ("job", "site", "which") if hasattr(request, field))
+        try:
+            require(admin, "view")
+            reply = await self._dispatch(admin, request)
+        except (NotAuthorized, ProtocolError) as error:
+            self._store.audit(admin.name, action or type(request).__name__, target, f"refused: {error}")
+            raise
+        if action and not isinstance(request, r.Submit) and not getattr(request, "offset", 0):
+            self._store.audit(admin.name, action, target, "done")
+        return reply
+
+    async def _dispatch(self, admin: Signer, request: r.FromAdmin) -> Any:
+        jobs = self._jobs
+        match request:
+            case r.GetOverview():
+                return self._overview()
+            case r.Upload():
+                require(admin, "probe" if request.digest == links.DIGEST else "submit")
+                return await asyncio.to_thread(self._bundles.receive, admin.name, request)
+            case r.Submit(signed):
+                self._submit(admin, signed)
+            case r.ListJobs(name, prefix, limit, before):
+                return jobs.describe(self._store.find(prefix.lower(), name, limit, before))
+            case r.GetJob(prefix):
+                return jobs.describe([job := jobs.get(prefix)])[0], job.record.signed
+            case r.GetEvents(prefix, after, tick, download):
+                return await jobs.page(self._managed(admin, prefix) if download else jobs.get(prefix), after, tick)
+            case r.Abort(prefix):
+                jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
+            case r.Delete(prefix):
+                jobs.delete(job := self._managed(admin, prefix))
+                await asyncio.gather(*map(self.tell_of_deletions, job.order.sites))
+            case r.SetDisabled(site, disabled):
+                require(admin, "operate", self._site(site))
+                self._store.set_disabled(site, disabled)
+                self._gate.expel(site) if disabled else jobs.schedule()
+            case r.GetAudit(limit):
+                require(admin, "govern")
+                return self._store.audit_trail(limit)
+            case _:
+                return await self._at_machine(admin, request)
+        return None
+
+    async def _at_machine(self, admin: Signer, request: r.ForMachine) -> Any:
+        site = None if request.site in (SERVER, self._name) else self._site(request.site)
+        if isinstance(request, r.Shutdown):
+            require(admin, "operate", site) if site else require(admin, "govern")
+        elif not isinstance(request, r.GetMachine):
+            job = self._managed(admin, request.job) if isinstance(request, r.ReadModel) else self._jobs.get(request.job)
+            request = structs.replace(request, job=job.order.job)
+        match request:
+            case _ if site is not None:
+                return await self._ask(site.name, request)
+            case r.Shutdown():
+                asyncio.get_running_loop().call_later(0.1, self._stop)  # once the reply is out
+                return None
+            case r.GetLog(_, name):
+                return read_log(self._directory_of(name), r.PIECE)
+            case r.GetMachine():
+                return machine_facts(self._store.directory)
+        raise Error("the server holds no models.")
+
+    async def tell_of_deletions(self, site: str) -> None:
+        try:
+            for job in self._store.untold(site):
+                await self._ask(site, r.Forget(job), patience=5)
+                self._store.told(site, job)
+        except Error:
+            pass  # it is told when it next connects
+
+    async def _ask(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:
+        try:
+            async with asyncio.timeout(patience):
+                return await self._gate.ask(site, request)
+        except TimeoutError:
+            raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
+
+    def _submit(self, admin: Signer, signed: Signed) -> None:
+        signer, order = self._root.verify(signed, Order)
+        if signer.name != admin.name or signer.kind != "admin":
+            raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
+        known = self._store.find(order.job)
+        if known and known[0].order == order and known[0].record.signed.certificate == signed.certificate:
+            return  # sent again, since the reply was lost
+        if known:
+            self._jobs.resume(self._managed(admin, order.job), signed, order, admin.name)
+        else:
+            require(admin, "probe" if links.is_probe(order) else "submit")
+            members = self._gate.roster.members()
+            if strangers := [site for site in order.sites if site not in members or members[site].kind != "site"]:
+                raise ConfigError(f"the job names sites that are not in the project: {listing(strangers)}.")
+            order.check()
+            self._jobs.submit(signed, order, admin)
+        self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
+
+    def _managed(self, admin: Signer, prefix: str) -> StoredJob:
+        job = self._jobs.get(prefix)
+        if not (links.is_probe(job.order) and job.record.submitter.name == admin.name):
+            require(admin, "manage", job.record.submitter)
+        return job
+
+    def _site(self, name: str) -> Signer:
+        sites = {member.name: member for member in self._gate.roster.members().values() if member.kind == "site"}
+        if name not in sites:
+            raise ConfigError(f"the project has no site {name!r}.{suggest(name, sites)}")
+        return Signer("site", name, sites[name].org)
+
+    def _overview(self) -> r.Overview:
+        now, working = asyncio.get_running_loop().time(), dict[str, list[r.SiteJob]]()
+        for name, hub in self._jobs.hubs.items():
+            for site in hub.order.sites:
+                active, heard = hub.coordinator.activity.get(site), hub.coordinator.heard.get(site)
+                round, action = (active.round, active.action) if active else (None, "starting")
+                working.setdefault(site, []).append(r.SiteJob(name, round, action, heard and now - heard))
+        sites = [
+            r.SiteInfo(
+                name=name,
+                org=member.org,
+                state=self._gate.state(name),
+                version=present.version if (present := self._gate.present.get(name)) else None,
+                max_jobs=present.max_jobs if present else None,
+                certificate_expires=member.expires,
+                jobs=working.get(name, []),
+            )
+            for name, member in self._gate.roster.members().items()
+            if member.kind == "site"
+        ]
+        return r.Overview(
+            server=self._name, version=__version__, start_time=self._started, jobs=self._jobs.describe(), sites=sites
+        )

@@ -1,0 +1,154 @@
+"""The server's one port: who is admitted, who is connected, and where each message goes."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from ..errors import NotAuthorized, ProtocolError, Unreachable
+from ..kit.roster import Member, Roster
+from ..trust.certificates import CurveKeys, day
+from ..trust.encoding import decode, encode
+from ..wire.calls import Calls
+from ..wire.sockets import Frames, Listener
+from ..workflow.protocol import CONTROL, Down, Envelope, Up
+from .relay import Relay
+from .requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
+from .store import Store
+
+SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
+AUDIT_SPACING = 60.0  # between entries for the same refusal
+MAX_REFUSALS = 100  # entries within that time
+log = logging.getLogger("ccwf.engine")
+
+
+class Inside(Protocol):
+    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None: ...
+
+    def on_connected(self, site: str) -> None: ...
+
+    def on_request(self, member: Member, request: Any) -> Awaitable[Any]: ...
+
+
+class Gate:
+    """The sender of a message is the owner of the key that CURVE has proven, and never anything in the message."""
+
+    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, inside: Inside) -> None:
+        self.roster, self._store, self._inside = roster, store, inside
+        self.present: dict[str, Present] = {}
+        self._calls: dict[tuple[str, str], Calls] = {}
+        self._refusals: set[tuple[str, str]] = set()
+        self._refusals_since = 0.0
+        self._listener = Listener(bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone)
+        self.address = self._listener.address
+        self.relay = Relay(self._listener, self._is_welcome)
+
+    def close(self) -> None:
+        for calls in self._calls.values():
+            calls.close()
+        self._listener.close()
+
+    def state(self, site: str) -> str:
+        member = self.roster.members().get(site)
+        if member is None:
+            return "not in the project"
+        if barred := self._barred(member):
+            return barred
+        here = site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE)
+        return "connected" if here else "not connected"
+
+    def capacity(self, site: str) -> int | str:
+        state = self.state(site)
+        return self.present[site].max_jobs if state == "connected" else state
+
+    def transmit(self, site: str, envelope: Envelope[Down]) -> None:
+        if (member := self.roster.members().get(site)) and not self._barred(member):
+            self._listener.send(member.curve.hex(), CONTROL, [encode(envelope)])
+
+    async def ask(self, site: str, request: ToSite) -> Any:
+        state = self.state(site)
+        calls = self._calls.get((self.roster.members()[site].curve.hex(), CALLS)) if state == "connected" else None
+        if calls is None:
+            raise Unreachable(f"the site {site} is {'not connected' if state == 'connected' else state}.")
+        return await calls.ask(request, RETURNS.get(type(request)))
+
+    def expel(self, site: str) -> None:
+        self._listener.forget(self.roster.members()[site].curve.hex())
+
+    def refuse(self, who: str, action: str, reason: str) -> None:
+        """Audit a refusal, at a rate with which nobody can fill the disk."""
+        if (now := time.monotonic()) > self._refusals_since + AUDIT_SPACING:
+            self._refusals, self._refusals_since = set(), now
+        # Strangers have a share of their own, or they could crowd members' refusals out of the trail.
+        limit = MAX_REFUSALS // 2 if action == "connect" else MAX_REFUSALS
+        if (who, action) not in self._refusals and len(self._refusals) < limit:
+            self._refusals.add((who, action))
+            log.warning("refused %s, who tried to %s: %s", who, action, reason)
+            self._store.audit(who, action, "", f"refused: {reason}")
+
+    def _barred(self, member: Member) -> str | None:
+        return (
+            "disabled" if member.name in self._store.disabled else "expired" if member.expires < time.time() else None
+        )
+
+    def _is_welcome(self, site: str) -> bool:
+        return (member := self.roster.members().get(site)) is not None and not self._barred(member)
+
+    def _admit(self, key: bytes) -> str | None:
+        member = self.roster.by_key(key)
+        if member is None and not self.relay.knows(key.hex()):
+            self.refuse(f"the unknown key {key.hex()[:16]}", "connect", "it is not on the roster")
+            return None
+        return key.hex()
+
+    def _member(self, user: str) -> Member:
+        """Checked for every message, since the roster can change under an open connection."""
+        member = self.roster.by_key(bytes.fromhex(user))
+        if member is None:
+            raise NotAuthorized("this kit is not on the server's roster")
+        if barred := self._barred(member):
+            why = {
+                "disabled": "an admin has disabled this site",
+                "expired": f"its certificate expired on {day(member.expires)}",
+            }
+            self.refuse(member.name, "connect", why[barred])
+            raise NotAuthorized(why[barred])
+        return member
+
+    def _on_hello(self, user: str, channel: str) -> Callable[[], None] | None:
+        if channel in Relay.CHANNELS and self.relay.knows(user):
+            return None
+        member = self._member(user)
+        if channel not in (CONTROL, CALLS) if member.kind == "site" else not channel.startswith(f"{CALLS} "):
+            self.refuse(member.name, "open a channel", f"{channel!r} is not for its kind")
+            raise NotAuthorized("that channel is not for this kit")
+        if channel == CONTROL:
+            return lambda: self._inside.on_connected(member.name)
+        if (user, channel) not in self._calls:
+            self._calls[user, channel] = Calls(
+                lambda data: self._listener.send(user, channel, [data]),
+                FromSite if member.kind == "site" else FromAdmin,
+                lambda request: self._inside.on_request(self._member(user), request),
+            )
+        return self._calls[user, channel].repeat
+
+    def _on_gone(self, user: str, channel: str) -> None:
+        if calls := self._calls.pop((user, channel), None):
+            calls.close()
+
+    def _on_message(self, user: str, channel: str, frames: Frames) -> None:
+        if channel in Relay.CHANNELS:
+            self.relay.forward(user, channel, frames)
+            return
+        try:
+            member = self._member(user)
+        except NotAuthorized:
+            self._listener.forget(user)
+            return
+        try:
+            if channel == CONTROL:
+                self._inside.on_envelope(member.name, decode(frames[0], Envelope[Up]))
+            else:
+                self._calls[user, channel].receive(frames[0])
+        except ProtocolError as error:
+            self.refuse(member.name, "send a message", str(error))

@@ -1,0 +1,260 @@
+"""The life of jobs on the server: queued, run, finished, resumed and deleted."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Raw
+
+from ..errors import Error, JobNotFound, JobStateError
+from ..process.launch import Launcher
+from ..process.lifetime import Lifetime
+from ..process.pipe import Premises
+from ..trust.certificates import Identity, Signed, Signer
+from ..workflow.events import (
+    Event,
+    Failure,
+    JobFinished,
+    JobStarted,
+    Notice,
+    RoundFinished,
+    SiteActive,
+    Status,
+    WorkflowStarted,
+)
+from ..workflow.hub import Hub
+from ..workflow.ledger import Ledger
+from ..workflow.protocol import Down, Envelope, Order
+from .bundles import Bundles
+from .relay import Relay
+from .requests import JobInfo, Page
+from .scheduler import schedule
+from .store import JobRecord, Store, StoredJob, StoreError
+
+LONG_POLL = 20.0
+MAX_QUEUED = 10_000
+log = logging.getLogger("ccwf.engine")
+
+
+class Sites(Protocol):
+    def capacity(self, site: str) -> int | str: ...
+
+    def transmit(self, site: str, envelope: Envelope[Down]) -> None: ...
+
+
+class Jobs:
+    """`watch` sees every event of every job."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        store: Store,
+        bundles: Bundles,
+        sites: Sites,
+        relay: Relay,
+        life: Lifetime,
+        premises: Premises,
+        directory_of: Callable[[str], Path],
+        environment: Mapping[str, str],
+    ) -> None:
+        self._identity, self._store, self._bundles, self._sites, self._relay = identity, store, bundles, sites, relay
+        self._life, self._premises, self._directory_of, self._environment = life, premises, directory_of, environment
+        self.watch: Callable[[Event], None] = lambda event: None
+        self.hubs: dict[str, Hub] = {}
+        self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
+        self._ticks: dict[str, int] = {}
+        self._news: dict[str, asyncio.Event] = {}
+
+    def pick_up(self) -> None:
+        """Go on with what the last server on this store left."""
+        for job in sorted(self._store.unfinished(), key=lambda job: job.record.queued):
+            self._open[job.order.job] = job
+            if job.record.status != Status.SUBMITTED:
+                self._note(job, "server_restarted", "the job goes on from the last commit")
+                self._start(job)
+
+    def submit(self, signed: Signed, order: Order, submitter: Signer) -> None:
+        if len(self._open) >= MAX_QUEUED:
+            raise JobStateError(f"{MAX_QUEUED:,} jobs are queued already. Abort some, or wait.")
+        if order.attempt or self._store.knows(order.job):
+            raise JobStateError(f"the id {order.job} has been used.")
+        if not self._bundles.has(order.bundle):
+            raise Error("the server does not have the job's bundle. Submit the job again.")
+        now = time.time()
+        self._queue(
+            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger())
+        )
+
+    def resume(self, job: StoredJob, signed: Signed, order: Order, by: str) -> None:
+        record, outcome = job.record, job.ledger.outcome
+        if record.status == Status.COMPLETED or order.job in self._open:
+            raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
+        if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
+            raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
+        before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
+        job.order, record.signed, record.status = order, signed, Status.SUBMITTED
+        record.queued, record.ended, job.ledger.outcome, job.ledger.restarts = time.time(), None, None, {}
+        self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
+
+    def abort(self, job: StoredJob, reason: str) -> None:
+        if hub := self.hubs.get(job.order.job):
+            hub.coordinator.abort(reason)
+        elif job.order.job in self._open:
+            self._end(job, Failure(Status.ABORTED, reason))
+            del self._open[job.order.job]
+        else:
+            raise JobStateError(f"job {job.order.job} is over already: {job.record.status}.")
+
+    def delete(self, job: StoredJob) -> None:
+        order = job.order
+        if order.job in self._open:
+            raise JobStateError(f"job {order.job} is {job.record.status}. Abort it before you delete it.")
+        self._store.delete(order.job, order.sites)
+        shutil.rmtree(self._directory_of(order.job), ignore_errors=True)
+        if not self._store.uses(order.bundle):
+            self._bundles.remove(order.bundle)
+
+    def get(self, prefix: str) -> StoredJob:
+        if prefix in self._open:
+            return self._open[prefix]
+        found = self._store.find(prefix.lower(), limit=6) if prefix else []
+        if len(found) > 1:
+            ids = ", ".join(job.order.job for job in found[:5])
+            raise JobNotFound(f"{prefix!r} is the beginning of several jobs' ids: {ids}. Give more of the id.")
+        if not found:
+            raise JobNotFound(f"no job has an id that begins with {prefix!r}. list_jobs shows the ids.")
+        return self._open.get(found[0].order.job, found[0])
+
+    def describe(self, jobs: Sequence[StoredJob] | None = None) -> list[JobInfo]:
+        """By default, of those that are queued or running."""
+        waits = self._waits()
+        chosen = self._open.values() if jobs is None else (self._open.get(job.order.job, job) for job in jobs)
+        return [_info(job, waits.get(job.order.job, {})) for job in chosen]
+
+    async def page(self, job: StoredJob, after: int, tick: int | None) -> Page:
+        name = job.order.job
+        events, next, whole = self._store.events(name, after)
+        if not events and name in self._open and tick == self._ticks.get(name, 0):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LONG_POLL):
+                    await self._news.setdefault(name, asyncio.Event()).wait()
+            events, next, whole = self._store.events(name, after)
+        activity = list(self.hubs[name].coordinator.activity.values()) if name in self.hubs else []
+        return Page(
+            list(map(Raw, events)), next, whole and job.record.status.finished, activity, self._ticks.get(name, 0)
+        )
+
+    def schedule(self) -> None:
+        for name, waits in self._waits().items():
+            if not waits:
+                self._start(self._open[name])
+
+    def _waits(self) -> dict[str, dict[str, str]]:
+        queue = [job.order for name, job in self._open.items() if name not in self.hubs]
+        return schedule(queue, [hub.order for hub in self.hubs.values()], self._sites.capacity)
+
+    def _queue(self, job: StoredJob, *events: Event) -> None:
+        order = job.order
+        started = JobStarted(order.job, order.name, order.sites, order.bundle, order.values, order.seed)
+        self._store.save(job, [started, *events], resumed=order.attempt > 0)
+        self._open[order.job] = job
+        self._publish(job, [started, *events])
+        self.schedule()
+
+    def _start(self, job: StoredJob) -> None:
+        order, record = job.order, job.record
+        record.status = Status.DISPATCHED if record.status == Status.SUBMITTED else record.status
+        record.started = record.started or time.time()
+        first_view = job.ledger.view
+
+        def journal(events: Sequence[Event], ledger: Ledger | None) -> None:
+            if record.status == Status.DISPATCHED and job.ledger.view > first_view:
+                record.status = Status.RUNNING
+            self._journal(job, events, durable=ledger is not None)
+
+        hub = Hub(self._identity, record.signed, order, job.ledger, journal, self._sites.transmit, self._relay.admit)
+        self.hubs[order.job] = hub
+        self._life.create_task(self._run(job, hub))
+
+    async def _run(self, job: StoredJob, hub: Hub) -> None:
+        order = job.order
+
+        async def bundle() -> bytes:
+            return await asyncio.to_thread(self._bundles.read, order.bundle, 0, -1)
+
+        log.info("job %s (%s) starts", order.job, order.name)
+        try:
+            await hub.run(Launcher(order, bundle, self._directory_of(order.job), self._premises, self._environment))
+        except Exception as error:  # no job may take the server, and so the other jobs, with it
+            if isinstance(error, StoreError) or (isinstance(error, ExceptionGroup) and error.subgroup(StoreError)):
+                return
+            log.exception("job %s met an internal error", order.job)
+            self._end(job, Failure(Status.ABNORMAL, "the server met an internal error, which it has logged"))
+        finally:
+            self._relay.revoke(order.job)
+            del self.hubs[order.job]
+        log.info("job %s (%s) is %s", order.job, order.name, job.record.status)
+        self._open.pop(order.job, None)
+        self.schedule()
+
+    def _end(self, job: StoredJob, failure: Failure) -> None:
+        job.ledger.outcome = JobFinished(failure, job.ledger.files)
+        self._journal(job, [job.ledger.outcome], durable=True)
+
+    def _note(self, job: StoredJob, kind: str, detail: str) -> None:
+        self._journal(job, [Notice(time.time(), kind, None, None, detail)], durable=False)
+
+    def _journal(self, job: StoredJob, events: Sequence[Event], durable: bool) -> None:
+        for event in events:
+            if isinstance(event, WorkflowStarted):
+                if job.record.workflow != event.name:
+                    job.record.workflow, job.record.round = event.name, None
+            elif isinstance(event, RoundFinished):
+                job.record.round = event.round
+            elif isinstance(event, JobFinished):
+                job.record.status = event.failure.status if event.failure else Status.COMPLETED
+                job.record.ended = time.time()
+            elif isinstance(event, Notice) and event.kind == "frame_refused":
+                self._store.audit(event.site or "", "refuse a peer's frame", job.order.job, event.detail)
+        lasting = [event for event in events if not isinstance(event, SiteActive)]
+        if durable:
+            self._store.save(job, lasting)
+        elif lasting:
+            self._store.append(job.order.job, lasting)
+        self._publish(job, events)
+
+    def _publish(self, job: StoredJob, events: Sequence[Event]) -> None:
+        name = job.order.job
+        self._ticks[name] = self._ticks.get(name, 0) + 1
+        if job.record.status.finished:
+            del self._ticks[name]
+        if news := self._news.pop(name, None):
+            news.set()
+        for event in events:
+            self.watch(event)
+
+
+def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
+    order, record, ledger = job.order, job.record, job.ledger
+    return JobInfo(
+        job_id=order.job,
+        job_name=order.name,
+        status=record.status,
+        submitter=record.submitter.name,
+        submitter_org=record.submitter.org,
+        submit_time=record.submitted,
+        start_time=record.started,
+        end_time=record.ended,
+        sites=order.sites,
+        bundle=order.bundle,
+        attempt=order.attempt,
+        workflow=record.workflow,
+        round=record.round,
+        waiting_for=waiting_for,
+        error=ledger.outcome.failure if ledger.outcome and record.status.finished else None,
+    )

@@ -1,0 +1,226 @@
+"""What admins and sites ask of the server, and what the server asks of a site. Each names what it returns."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Raw, Struct
+
+from ..trust.certificates import Signed
+from ..workflow.events import Failure, SiteActive, Status
+from ..workflow.protocol import Count, Digest, JobId
+
+CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
+PIECE = 2**20  # bytes of a bundle, log or model in one reply
+Name = Annotated[str, Meta(max_length=255)]
+
+
+class JobInfo(Struct, frozen=True, kw_only=True):
+    job_id: JobId
+    job_name: str
+    status: Status
+    submitter: str
+    submitter_org: str
+    submit_time: float
+    start_time: float | None
+    end_time: float | None
+    sites: tuple[str, ...]
+    bundle: str
+    attempt: int
+    workflow: str | None
+    round: int | None
+    """The last one that was committed."""
+    waiting_for: dict[str, str]
+    error: Failure | None
+
+
+class SiteJob(Struct, frozen=True):
+    job_id: str
+    round: int | None
+    action: str
+    seconds_since_report: float | None
+
+
+class SiteInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    org: str
+    state: str
+    """`connected`, `not connected`, `disabled` or `expired`."""
+    version: str | None
+    max_jobs: int | None
+    certificate_expires: float
+    jobs: list[SiteJob]
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    server: str
+    version: str
+    start_time: float
+    jobs: list[JobInfo]
+    """Those that are queued or running."""
+    sites: list[SiteInfo]
+
+
+class Page(Struct, frozen=True):
+    events: list[Raw]
+    next: int
+    finished: bool
+    """The job is over, and there are no events beyond these."""
+    activity: list[SiteActive]
+    tick: int
+
+
+class AuditEntry(Struct, frozen=True):
+    time: float
+    who: str
+    action: str
+    target: str
+    outcome: str
+
+
+class SealedPiece(Struct, frozen=True):
+    header: bytes
+    body: bytes
+
+
+class _Request(Struct, frozen=True, tag=True):
+    pass
+
+
+# From an admin.
+
+
+class GetOverview(_Request, frozen=True):
+    """Overview."""
+
+
+class Upload(_Request, frozen=True):
+    """How many bytes of the bundle the server has now."""
+
+    digest: Digest
+    size: Count
+    offset: Count
+    data: Annotated[bytes, Meta(max_length=PIECE)]
+
+
+class Submit(_Request, frozen=True):
+    """Nothing. An order for a job that exists, with the next attempt, resumes it."""
+
+    order: Signed
+
+
+class ListJobs(_Request, frozen=True):
+    """A list of JobInfo, newest first."""
+
+    name_prefix: Name
+    id_prefix: Name
+    limit: Annotated[int, Meta(ge=0, le=1000)]
+    before: float | None = None
+
+
+class GetJob(_Request, frozen=True):
+    """JobInfo and the signed order. Here and below, `job` may be the beginning of an id."""
+
+    job: Name
+
+
+class GetEvents(_Request, frozen=True):
+    """Page. With a `tick`, the reply waits a while for something newer than the page that had it."""
+
+    job: Name
+    after: Count
+    tick: int | None = None
+    download: bool = False
+
+
+class Abort(_Request, frozen=True):
+    job: Name
+
+
+class Delete(_Request, frozen=True):
+    job: Name
+
+
+class SetDisabled(_Request, frozen=True):
+    site: Name
+    disabled: bool
+
+
+class GetAudit(_Request, frozen=True):
+    """A list of AuditEntry, oldest first."""
+
+    limit: Annotated[int, Meta(ge=0, le=10_000)]
+
+
+# From an admin, and passed on to `site` unless that is the server.
+
+
+class Shutdown(_Request, frozen=True):
+    site: Name
+
+
+class GetLog(_Request, frozen=True):
+    """The end of the log, as text."""
+
+    site: Name
+    job: Name
+
+
+class GetMachine(_Request, frozen=True):
+    """A dict of facts about the machine."""
+
+    site: Name
+
+
+class ReadModel(_Request, frozen=True):
+    """SealedPiece, which only the holder of `card` opens."""
+
+    site: Name
+    job: Name
+    card: Signed
+    which: Literal["last", "best"]
+    offset: Count
+
+
+# From a site.
+
+
+class Present(_Request, frozen=True):
+    """Nothing."""
+
+    version: Name
+    max_jobs: Annotated[int, Meta(ge=1)]
+
+
+class ReadBundle(_Request, frozen=True):
+    """A piece of the bundle, which is empty at its end."""
+
+    job: JobId
+    offset: Count
+
+
+# From the server alone.
+
+
+class Forget(_Request, frozen=True):
+    """Nothing. The job was deleted, so its checkpoints can go."""
+
+    job: JobId
+
+
+ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | ReadModel
+FromAdmin: TypeAlias = (
+    GetOverview | Upload | Submit | ListJobs | GetJob | GetEvents | Abort | Delete | SetDisabled | GetAudit | ForMachine
+)
+FromSite: TypeAlias = Present | ReadBundle
+ToSite: TypeAlias = ForMachine | Forget
+RETURNS: dict[type[_Request], Any] = {
+    GetOverview: Overview,
+    Upload: int,
+    ListJobs: list[JobInfo],
+    GetJob: tuple[JobInfo, Signed],
+    GetEvents: Page,
+    GetAudit: list[AuditEntry],
+    GetLog: str,
+    GetMachine: dict[str, str | int | float],
+    ReadModel: SealedPiece,
+    ReadBundle: bytes,
+}

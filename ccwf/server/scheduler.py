@@ -1,0 +1,31 @@
+"""Which queued jobs can start, and what the others wait for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from ..workflow.links import is_probe
+from ..workflow.protocol import Order
+
+
+def schedule(
+    queue: Iterable[Order], running: Iterable[Order], capacity: Callable[[str], int | str]
+) -> dict[str, dict[str, str]]:
+    """For each queued job, the sites that it waits for and why; a job that waits for none starts now.
+
+    `capacity` is a site's `max_jobs`, or why it can take none. Jobs start in order, but one that cannot start holds
+    up no later one that can.
+    """
+    busy = Counter(site for order in running if not is_probe(order) for site in order.sites)
+    waits = {}
+    for order in queue:
+        reasons = {}
+        for site in order.sites:
+            if isinstance(room := capacity(site), str):
+                reasons[site] = room
+            elif busy[site] >= room and not is_probe(order):
+                reasons[site] = f"busy with {'another job' if busy[site] == 1 else f'{busy[site]} other jobs'}"
+        if len(order.sites) - len(reasons) >= order.quorum:
+            reasons = {}
+            busy.update(() if is_probe(order) else order.sites)
+        waits[order.job] = reasons
+    return waits

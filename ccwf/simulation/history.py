@@ -1,0 +1,60 @@
+"""What a workspace's job store says of the run before: for its result, and to resume it."""
+
+from contextlib import closing
+from pathlib import Path
+
+from msgspec import structs
+
+from ..errors import ConfigError, listing
+from ..job.bundle import Bundle, files_of
+from ..report.record import Recorder, write_result
+from ..server.bundles import Bundles
+from ..server.daemon import STORE
+from ..server.store import Store
+from ..trust.credentials import SERVER
+from ..trust.encoding import decode
+from ..workflow.events import Event, Status
+from ..workflow.protocol import Order
+
+
+def write_history(workspace: Path, job: str) -> None:
+    recorder, after, whole = Recorder(), 0, False
+    with closing(Store(workspace / SERVER / STORE)) as store:
+        while not whole:
+            events, after, whole = store.events(job, after)
+            for event in events:
+                recorder.add(decode(event, Event))
+    write_result(recorder.document(), workspace)
+
+
+def resumed_order(workspace: Path, wanted: Order, bundle: Bundle) -> Order:
+    """The next attempt at the workspace's job, if `wanted` is that very job."""
+    path, jobs = workspace / SERVER / STORE, []
+    if path.is_file():
+        with closing(Store(path)) as store:
+            jobs = store.find()
+    if not jobs:
+        raise ConfigError(f"{workspace} holds no run to resume. Leave out --resume, or name its workspace with -w.")
+    before = jobs[0].order
+    if jobs[0].record.status == Status.COMPLETED:
+        raise ConfigError(f"the job in {workspace} has completed. Leave out --resume to run it again.")
+    changes = []
+    if before.bundle != wanted.bundle:
+        old = files_of(Bundles(workspace / SERVER / "bundles", 0).read(before.bundle, 0, -1))
+        new = files_of(bundle.data)
+        for name in sorted(old.keys() | new.keys()):
+            if old.get(name) != new.get(name):
+                changes.append(
+                    f"{name} {'is new' if name not in old else 'is gone' if name not in new else 'has changed'}"
+                )
+    if before.sites != wanted.sites:
+        changes.append(f"the sites were {listing(before.sites)}, and are now {listing(wanted.sites)}")
+    for key in sorted(before.values.keys() | wanted.values.keys()):
+        was, now = (repr(values[key]) if key in values else "not given" for values in (before.values, wanted.values))
+        if was != now:
+            changes.append(f"--set {key} was {was}, and is now {now}")
+    if changes:
+        raise ConfigError(
+            f"cannot resume the job in {workspace}, since it is not the same job:", *(f"  {c}" for c in changes)
+        )
+    return structs.replace(before, attempt=before.attempt + 1)

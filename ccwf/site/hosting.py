@@ -1,0 +1,118 @@
+"""Deciding whether a job may run at this site, and running it when there is room."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+
+from msgspec import structs
+
+from ..errors import Error, NotAuthorized
+from ..job.bundle import MAX_BYTES
+from ..kit.settings import SiteSettings
+from ..process.launch import Launcher
+from ..process.pipe import Premises
+from ..trust.certificates import Identity, Root, Signed
+from ..trust.credentials import Credential
+from ..trust.encoding import decode
+from ..workflow.agent import Launch
+from ..workflow.links import is_probe
+from ..workflow.protocol import Died, Down, FromWorker, Order
+from .policy import check_order
+from .records import Record, Records
+
+log = logging.getLogger("ccwf.engine")
+
+
+class Hosting:
+    """`settings` is called for every job, so that a change of policy needs no restart."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        settings: Callable[[], SiteSettings],
+        premises: Premises,
+        records: Records,
+        read_bundle: Callable[[str, int], Awaitable[bytes]],
+        environment: Mapping[str, str],
+    ) -> None:
+        self._site, self._root, self._settings = identity.name, Root(identity.root), settings
+        self._premises, self._records, self._read_bundle, self._environment = (
+            premises,
+            records,
+            read_bundle,
+            environment,
+        )
+        self.max_jobs = settings().max_jobs
+        self._slots = asyncio.Semaphore(self.max_jobs)
+        self.running: set[str] = set()
+
+    def accept(self, job: str, signed: Signed) -> Launch:
+        try:
+            settings = self._settings()
+            order = self._check(job, signed, settings)
+        except Error as error:
+            log.warning("%s refused job %s: %s", self._site, job, error)
+            raise
+        policy = settings.policy
+        premises = structs.replace(
+            self._premises,
+            data=settings.data_for(order.name),
+            listen=settings.listen,
+            advertise=settings.advertise,
+            unsealed=policy.unsealed,
+            weights_to_server=policy.server_aggregation,
+            share_errors=policy.share_logs,
+            numbers_only=policy.code != "any",
+        )
+        launcher = Launcher(
+            order, lambda: self._fetch(order), self._records.directory_of(job), premises, self._environment
+        )
+
+        async def launch(
+            credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
+        ) -> Died:
+            async with nullcontext() if is_probe(order) else self._slots:
+                log.info("%s runs job %s (%s)", self._site, job, order.name)
+                self.running.add(job)
+                try:
+                    return await launcher(credential, inbox, tell)
+                finally:
+                    self.running.remove(job)
+                    log.info("%s has stopped job %s", self._site, job)
+
+        return launch
+
+    def finish(self, job: str, order: Signed) -> None:
+        try:
+            if (record := self._records.get(job)) and record.order == order:
+                self._records.put(job, structs.replace(record, finished=True))
+        except Error as error:
+            log.error("%s", error)
+
+    def _check(self, job: str, signed: Signed, settings: SiteSettings) -> Order:
+        known = self._records.get(job)
+        again = known is not None and known.order == signed  # a job outlives its submitter's certificate
+        signer, order = self._root.verify(signed, Order, expired_ok=again)
+        order.check()
+        if order.job != job or self._site not in order.sites:
+            raise NotAuthorized("the signature is for another job, or for other sites")
+        if known is not None:
+            before: Order = decode(known.order.statement, Order)
+            if not before.same_job(order):
+                raise NotAuthorized("this id was used for other code or settings")
+            if order.attempt < before.attempt + known.finished:
+                raise NotAuthorized("it has finished here, and no admin has signed a resume")
+        submitter = known.submitter if known else signer
+        check_order(settings.policy, order, signer, submitter)
+        self._records.put(job, Record(order=signed, submitter=submitter))
+        return order
+
+    async def _fetch(self, order: Order) -> bytes:
+        data = bytearray()
+        while len(data) < 2 * MAX_BYTES and (piece := await self._read_bundle(order.job, len(data))):
+            data += piece
+        if hashlib.sha256(data).hexdigest() != order.bundle:
+            raise Error("the code that the server sent is not what the submitter signed")
+        return bytes(data)

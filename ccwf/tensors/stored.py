@@ -1,0 +1,102 @@
+"""The file format of checkpoints and state snapshots: some bytes, some models, and a checksum.
+
+"ccwf-stored", version (1 byte), length of the index (8, big-endian)
+the index in MessagePack: [body, the tensors of each model]
+each model's bytes, from a multiple of 64
+the XXH3-128 of all that came before, which finds damage and proves nothing else
+"""
+
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from ..errors import Error
+from .layout import Layout, Tensor
+from .packed import CHUNK, Packed
+
+_MAGIC, _VERSION = b"ccwf-stored", 1
+_HEADER = struct.Struct(">11sBQ")
+_ALIGN, _DIGEST = 64, 16
+
+
+class Stored(NamedTuple):
+    body: bytes
+    models: Sequence[Packed]
+
+    def digest(self) -> bytes:
+        digest = xxhash.xxh3_128()
+        for part in self._parts():
+            digest.update(part)
+        return digest.digest()
+
+    def write(self, path: Path) -> bytes:
+        """Put the whole file on the disk under its name, or nothing. Returns its digest."""
+        digest, partial = xxhash.xxh3_128(), path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+        try:
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _sync(path.parent.parent)
+            with partial.open("wb") as file:
+                for part in self._parts():
+                    digest.update(part)
+                    file.write(part)
+                file.write(digest.digest())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            _sync(path.parent)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            raise Error(f"cannot write {path}: {error.strerror}. Make room there, then resume the job") from None
+        return digest.digest()
+
+    def _parts(self) -> Iterator[bytes | memoryview]:
+        index = msgspec.msgpack.encode((self.body, [model.layout.tensors for model in self.models]))
+        yield _HEADER.pack(_MAGIC, _VERSION, len(index)) + index
+        size = _HEADER.size + len(index)
+        for model in self.models:
+            yield bytes(-size % _ALIGN)
+            size += -size % _ALIGN + model.data.size
+            yield from (model.data[at : at + CHUNK].data for at in range(0, model.data.size, CHUNK))
+
+
+def read_stored(path: Path, digest: bytes | None = None) -> Stored:
+    """The models are mapped, not read, so they cost no memory of their own."""
+    try:
+        with path.open("rb") as file:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        magic, version, length = _HEADER.unpack_from(data.data)
+        found = data[-_DIGEST:].tobytes()
+        if magic == _MAGIC and version > _VERSION:
+            raise Error(f"{path} has format {version}, and this ccwf reads format {_VERSION}")
+        if xxhash.xxh3_128_digest(data[:-_DIGEST].data) != found or digest not in (None, found):
+            raise ValueError("wrong checksum")
+        at = _HEADER.size + length
+        body, layouts = msgspec.msgpack.decode(data[_HEADER.size : at].data, type=tuple[bytes, list[list[Tensor]]])
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, struct.error, msgspec.DecodeError):
+        raise Error(f"{path} is damaged or cut short") from None
+    models = []
+    for layout in map(Layout, layouts):
+        at += -at % _ALIGN
+        models.append(Packed(layout, data[at : at + layout.nbytes]))
+        at += layout.nbytes
+    return Stored(body, models)
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

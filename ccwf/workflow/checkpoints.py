@@ -1,0 +1,136 @@
+"""A view's commits: each is written here and at a second site, beside the next round, and fetched from either."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from ..errors import Error
+from ..tensors.model import model_of, source_of
+from ..tensors.stored import Stored
+from ..trust.encoding import decode, encode
+from .activity import Tracker
+from .post import Post
+from .protocol import Commit, Kept, View
+from .records import Checkpoint
+from .shelf import Point, Shelf
+from .values import from_bytes
+
+# A workflow's own topics are reprs of tuples, so these never clash with them.
+_COPY, _FETCH = "copy", "fetch"
+log = logging.getLogger("ccwf.engine")
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        view: View,
+        post: Post,
+        tracker: Tracker,
+        shelf: Shelf,
+        offload: Callable[..., Awaitable[Any]],
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        self._view, self._workflow, self._post, self._tracker = view.number, view.workflow, post, tracker
+        self._shelf, self._offload, self._spawn = shelf, offload, spawn
+        self._recorded = -1
+        self._changed = asyncio.Event()
+        self._requests = itertools.count()
+        self._read: dict[Point, Stored] = {}
+
+    def on_recorded(self, round: int) -> None:
+        self._recorded = round
+        self._changed.set()
+
+    async def settled(self, round: int | None) -> None:
+        """Wait until the server has recorded `round`."""
+        while round is not None and self._recorded < round:
+            self._changed.clear()
+            with self._tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
+                await self._changed.wait()
+
+    async def begin(self, commit: Commit, stored: Stored, second: str, emit: Callable[[Commit], None]) -> None:
+        """Returns once the second site has been asked. The server is told when both files are on their disks."""
+        await self._post.send([second], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
+
+        async def write() -> None:
+            if commit.has_model:
+                await self._offload(stored.models[0].check_finite)
+            digest = await self._offload(self._write, commit.round, stored)
+            if (await self._post.take(f"{_COPY} {commit.round}", second))[1] != digest:
+                raise Error(f"the copy of round {commit.round}'s checkpoint at {second} differs from the original")
+            emit(structs.replace(commit, digest=digest, second=second))
+
+        self._spawn(write())
+
+    async def fetch(self, kept: Kept) -> Checkpoint:
+        """From this site's disk if it is there and whole, or else from the first holder that has it so."""
+        site, faults = self._post.site, []
+        if site in kept.holders:
+            try:
+                return await _checkpoint(kept, *_as_value(await self._open(kept.view, kept.round, kept.digest)))
+            except Error as error:
+                log.warning("%s", error)
+                faults.append(f"at {site} it is missing or damaged")
+        others, reply_to = [holder for holder in kept.holders if holder != site], f"{_FETCH} {next(self._requests)}"
+        request = (kept.view, kept.round, kept.digest, reply_to)
+        await self._post.send(list(filter(self._post.reaches, others)), _FETCH, request, "a request")
+        try:
+            with self._tracker.doing("wait", f"waiting for {' or '.join(others)} to send round {kept.round}"):
+                while len(faults) < len(kept.holders):
+                    holder, found = await self._post.take(reply_to, None)
+                    if holder in others and found is not None:
+                        return await _checkpoint(kept, *found)
+                    faults.append(f"at {holder} it is missing or damaged")
+        finally:
+            self._post.close(reply_to)
+        raise Error(f"no whole checkpoint of round {kept.round} is left: {', and '.join(faults)}")
+
+    async def serve_copies(self, allowed: Iterable[str]) -> None:
+        await self._serve(_COPY, frozenset(allowed), self._copy)
+
+    async def serve_fetches(self, allowed: Iterable[str]) -> None:
+        await self._serve(_FETCH, frozenset(allowed), self._send)
+
+    async def _serve(self, topic: str, allowed: frozenset[str], handle: Callable[..., Awaitable[None]]) -> None:
+        while True:
+            sender, request = await self._post.take(topic, None)
+            if sender in allowed:
+                await handle(sender, *request)
+            del request  # so that no model stays in memory while this waits
+
+    async def _copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
+        stored = Stored(body, [await source_of(model).load() for model in models])
+        digest = await self._offload(self._write, round, stored)
+        await self._post.send([sender], f"{_COPY} {round}", digest, "a digest")
+
+    async def _send(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
+        try:
+            found = _as_value(await self._open(view, round, digest))
+        except Error as error:
+            log.warning("%s", error)
+            found = None
+        await self._post.send([sender], reply_to, found, "a checkpoint")
+
+    async def _open(self, view: int, round: int, digest: bytes) -> Stored:
+        if (point := Point(view, round)) not in self._read:
+            stored = await self._offload(self._shelf.read, point, digest)
+            workflow, body = decode(stored.body, tuple[int, bytes])
+            if workflow > self._workflow:  # whose readers, or whose lack of sealing, this one never agreed to
+                raise Error("the server asked in the name of a workflow for a checkpoint of a later one")
+            self._read[point] = Stored(body, stored.models)
+        return self._read[point]
+
+    def _write(self, round: int, stored: Stored) -> bytes:
+        return self._shelf.write(Point(self._view, round), Stored(encode((self._workflow, stored.body)), stored.models))
+
+
+def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
+    return stored.body, [model_of(model) for model in stored.models]
+
+
+async def _checkpoint(kept: Kept, body: bytes, models: Sequence[Any]) -> Checkpoint:
+    return Checkpoint(kept.round, *await from_bytes(body, [source_of(model) for model in models]))

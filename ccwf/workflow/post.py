@@ -1,0 +1,52 @@
+"""Values between the job processes of one view."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import Error
+from ..tensors.model import Model, model_of, source_of
+from ..tensors.packed import Packed
+from ..trust.credentials import SERVER
+from ..trust.encoding import decode, encode
+from ..wire.peers import Peers
+from .activity import Tracker
+from .values import from_bytes, to_bytes
+
+
+class Post:
+    """Every message also carries `after`, the latest round that its sender knew to be committed in this view.
+
+    So whoever commits a round has heard of the one before, with no help from the workflow.
+    """
+
+    def __init__(self, peers: Peers, tracker: Tracker, weights_to_server: bool) -> None:
+        self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
+        self.site, self.reaches, self.close = peers.site, peers.reaches, peers.close_topic
+        self.is_direct = peers.is_direct
+        self.after: int | None = None
+
+    async def send(self, to: Sequence[str], topic: str, value: Any, name: str) -> None:
+        body, sources = to_bytes(value, name)
+        if sources and SERVER in to and not self._weights_to_server:
+            raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+        models = [await self.load(model_of(source)) for source in sources] if to else []
+        body = encode((self.after, body))
+        for site in to:
+            self._peers.send(site, topic, body, models)
+
+    async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
+        letter = await self._peers.receive(topic, sender)
+        after, body = decode(letter.body, tuple[int | None, bytes])
+        if after is not None:
+            self.note_commit(after)
+        return letter.sender, await from_bytes(body, letter.models)
+
+    async def load(self, model: Model | Mapping[str, Any]) -> Packed:
+        source = source_of(model)
+        if isinstance(source, Packed):
+            return source
+        with self._tracker.doing("transfer", "fetching a model"):
+            return await source.load()
+
+    def note_commit(self, round: int) -> None:
+        self.after = max(round, self.after or 0)

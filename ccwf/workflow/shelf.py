@@ -1,0 +1,60 @@
+"""A site's files for recovery: checkpoints, and snapshots of what is its own. Each is named for a view and a round."""
+
+import re
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..tensors.stored import Stored, read_stored
+
+RECOVERY = "recovery"  # the directory, within a site's folder of the job
+
+
+class Point(NamedTuple):
+    view: int
+    round: int
+
+
+class Shelf:
+    """It is used from the loop's helper threads and from the thread of the job's code."""
+
+    def __init__(self, directory: Path, kind: str) -> None:
+        self._directory, self._kind = directory, kind
+        self._lock = threading.Lock()
+        self._points: set[Point] = set()
+        for path in directory.glob(f".{kind}-*.partial"):  # of a process that was killed as it wrote
+            path.unlink(missing_ok=True)
+        for path in directory.glob(f"{kind}-*"):
+            if found := re.fullmatch(rf"{kind}-v(\d+)-r(\d+)", path.name):
+                self._points.add(Point(int(found[1]), int(found[2])))
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def write(self, point: Point, stored: Stored) -> bytes:
+        digest = stored.write(self._path(point))
+        with self._lock:
+            self._points.add(point)
+        return digest
+
+    def read(self, point: Point, digest: bytes | None = None) -> Stored:
+        return read_stored(self._path(point), digest)
+
+    def latest(self, line: Mapping[int, int]) -> Point | None:
+        """The newest that belongs to committed work. `line` maps each view to the last round committed in it."""
+        with self._lock:
+            return max((point for point in self._points if point.round <= line.get(point.view, -1)), default=None)
+
+    def prune(self, now: Point, keep: Collection[Point | None]) -> None:
+        """Delete those up to `now` that are not in `keep`. Later ones may yet be committed."""
+        with self._lock:
+            points = {point for point in self._points if point <= now and point not in keep}
+            self._points -= points
+        for point in points:
+            with suppress(OSError):
+                self._path(point).unlink()
+
+    def _path(self, point: Point) -> Path:
+        return self._directory / f"{self._kind}-v{point.view}-r{point.round}"
