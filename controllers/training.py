@@ -65,7 +65,7 @@ class TrainingClient(ccwf.ClientSideController):
         self._standing = Standing(**self.checkpoint.state) if self.checkpoint else Standing()
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
-        self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site)]
+        self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]
 
     def take_model(self) -> ccwf.Model:
         """The latest global model, once: it may be large, so nothing holds it beyond its use."""

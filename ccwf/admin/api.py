@@ -188,7 +188,7 @@ class Admin:
         self._link.ask(r.Shutdown(target))
 
     def check_links(self, sites: Sequence[str] | None = None) -> list[dict[str, Any]]:
-        """Have each pair of connected sites exchange a sealed probe. Latency is in seconds, throughput in bytes a second."""
+        """Have each pair of connected sites exchange a sealed probe. Units are seconds and bytes."""
         connected = self.get_connected_client_list()
         if away := [site for site in sites or () if site not in connected]:
             raise Unreachable(f"not connected: {listing(away)}.{suggest(away[0], connected)}")

@@ -111,6 +111,8 @@ def _weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 
 def _places(result: JobResult) -> Iterator[list[str]]:
+    if result.directory is None:
+        return
     yield ["Result:", _short(result.directory / FILE_NAME)]
     for which in ("last", "best"):
         if paths := model_files(result, which):

@@ -78,9 +78,11 @@ class Server:
 async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
     """Leaving the block stops the server, and leaves running jobs for the next one to go on with."""
     life = Lifetime()
-    with closing(Store(config.directory / STORE, life.stop)) as store:
-        with closing((server := Server(config, store, life)).gate):
-            try:
-                yield server
-            finally:
-                await life.cancel_all()
+    with (
+        closing(Store(config.directory / STORE, life.stop)) as store,
+        closing((server := Server(config, store, life)).gate),
+    ):
+        try:
+            yield server
+        finally:
+            await life.cancel_all()

@@ -97,7 +97,11 @@ class Gate:
     def _admit(self, key: bytes) -> str | None:
         member = self.roster.by_key(key)
         if member is None and not self.relay.knows(key.hex()):
-            self.refuse(f"the unknown key {key.hex()[:16]}", "connect", "it is not on the roster")
+            self.refuse(
+                f"the unknown key {key.hex()[:16]}",
+                "connect",
+                "it is neither on the roster nor, so far, of a running job",
+            )
             return None
         return key.hex()
 

@@ -115,7 +115,7 @@ class Store:
 
     def events(self, job: str, after: int) -> tuple[list[bytes], int, bool]:
         """A page of encoded events, the number to go on from, and whether that was all."""
-        page, size = [], 0
+        page, size = list[bytes](), 0
         for seq, body in self._db.execute(
             "SELECT seq, body FROM events WHERE job=? AND seq>? ORDER BY seq", (job, after)
         ):

@@ -57,7 +57,7 @@ async def run_processes(
 
     def site_config(identity: Identity, address: str) -> SiteConfig:
         path, directory = data.get(identity.name), workspace / "sites" / identity.name
-        settings = SiteSettings(data=path and str(path), listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
+        settings = SiteSettings(data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
         return SiteConfig(
             identity=identity,
             server=address,

@@ -103,7 +103,7 @@ class Calls:
 
     def _reply(self, id: int, value: object, error: Error | None) -> None:
         kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), "error")
-        data = encode(_Reply(id, Raw(encode(value)), error and (kind, str(error))))
+        data = encode(_Reply(id, Raw(encode(value)), None if error is None else (kind, str(error))))
         if len(data) < 4096:
             self._answered[id] = data
             if len(self._answered) > _REMEMBERED:

@@ -21,7 +21,8 @@ FIRST_PROBE, SLOWEST_PROBE = 0.25, 2.0
 class Segment(Struct, Generic[T], frozen=True, array_like=True):
     kind: Literal["data", "probe", "echo"]
     number: Annotated[int, Meta(ge=0)]
-    """Of the item; in a probe and its echo, how many items had been sent."""
+    """Of the item; in a probe and its echo, how many items had been sent before the probe."""
+    sent: Annotated[int, Meta(ge=0)]
     received: Annotated[int, Meta(ge=0)]
     item: T | None = None
 
@@ -49,7 +50,7 @@ class Prober:
 
 
 class Stream(Generic[T, U]):
-    """Sends items of type T and receives items of type U. `on_reachable` says when probes go unanswered."""
+    """Sends items of type T and receives items of type U. The peer is not reachable while it is silent or items are lost."""
 
     def __init__(
         self,
@@ -61,7 +62,8 @@ class Stream(Generic[T, U]):
         self._outbox: deque[T] = deque()
         self._acknowledged = self._sent = self._received = self._unanswered = 0
         self._prober = Prober(self._overdue)
-        self._probing = self._unreachable = self._closed = False
+        self._expected = self._lost = 0  # how far each direction is known to be behind
+        self._probing, self._reachable, self._closed = False, True, False
 
     @property
     def backlog(self) -> int:
@@ -73,30 +75,36 @@ class Stream(Generic[T, U]):
             self._flush()
 
     def probe(self) -> None:
-        self._probing = True
-        self._transmit(Segment("probe", self._sent, self._received))
+        """It is repeated until it is answered."""
+        if not self._closed:
+            self._probing = True
+            self._prober.arm()
+            self._transmit(Segment("probe", self._sent, self._sent, self._received))
 
     def receive(self, segment: Segment[U]) -> None:
         if self._closed or segment.received > self._sent:
             return
         self._unanswered = 0
-        if self._unreachable:
-            self._unreachable = False
-            self._on_reachable(True)
+        self._expected = max(self._expected, segment.sent)
         if segment.received > self._acknowledged:
             for _ in range(segment.received - self._acknowledged):
                 self._outbox.popleft()
             self._acknowledged = segment.received
             self._prober.disarm()
         if segment.kind == "probe":
-            self._transmit(Segment("echo", segment.number, self._received))
+            self._transmit(Segment("echo", segment.number, self._sent, self._received))
         elif segment.kind == "echo" and self._probing:
             self._probing = False
+            if not self._outbox:
+                self._prober.disarm()
             if self._acknowledged < segment.number:
+                self._lost = segment.number
                 self._transmit_from(self._acknowledged, self._sent)
         self._flush()
-        if segment.kind == "data" and segment.number == self._received and segment.item is not None:
-            self._received += 1
+        due = segment.kind == "data" and segment.number == self._received and segment.item is not None
+        self._received += due
+        self._set_reachable(self._received >= self._expected and self._acknowledged >= self._lost)
+        if due and segment.item is not None:
             self._deliver(segment.item)
 
     def pause(self) -> None:
@@ -119,11 +127,15 @@ class Stream(Generic[T, U]):
     def _transmit_from(self, first: int, end: int) -> None:
         items = list(islice(self._outbox, first - self._acknowledged, end - self._acknowledged))
         for number, item in enumerate(items, first):
-            self._transmit(Segment("data", number, self._received, item))
+            self._transmit(Segment("data", number, number + 1, self._received, item))
 
     def _overdue(self) -> None:
         self._unanswered += 1
-        if self._unanswered > 1 and not self._unreachable:
-            self._unreachable = True
-            self._on_reachable(False)
+        if self._unanswered > 1:
+            self._set_reachable(False)
         self.probe()
+
+    def _set_reachable(self, reachable: bool) -> None:
+        if reachable != self._reachable:
+            self._reachable = reachable
+            self._on_reachable(reachable)

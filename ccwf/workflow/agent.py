@@ -123,8 +123,8 @@ class Agent:
         match message:
             case Activity(view, action, round, working):
                 done = self._report is not None and self._report.view == view and self._report.status.all_done
-                status = {"action": action, "last_round": round, "all_done": done}
-                self._change(status, action == FINISHED, view=view, working=working)
+                fields = {"action": action, "last_round": round, "all_done": done}
+                self._change(fields, action == FINISHED, view=view, working=working)
             case Done(view, files):
                 self._change({"action": FINISHED, "all_done": True}, True, view=view, working=False, files=files)
             case Failed(text, round, blame):

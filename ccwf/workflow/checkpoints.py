@@ -45,12 +45,15 @@ class Checkpoints:
         self._recorded = round
         self._changed.set()
 
-    async def settled(self, round: int | None) -> None:
-        """Wait until the server has recorded `round`."""
+    async def recorded(self, round: int | None) -> None:
         while round is not None and self._recorded < round:
             self._changed.clear()
-            with self._tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
-                await self._changed.wait()
+            await self._changed.wait()
+
+    async def settled(self, round: int | None) -> None:
+        """Wait until the server has recorded `round`, and say so in the site's reports."""
+        with self._tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
+            await self.recorded(round)
 
     async def begin(self, commit: Commit, stored: Stored, second: str, emit: Callable[[Commit], None]) -> None:
         """Returns once the second site has been asked. The server is told when both files are on their disks."""

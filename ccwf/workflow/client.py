@@ -76,7 +76,7 @@ class ClientSideController:
         return await self._session.gather_some(topic, list(senders), enough or 0, grace, timeout)
 
     async def starting_model(self) -> Model:
-        """The model that this call of `run` starts from: the checkpoint's, the last workflow's, or the job's `model`."""
+        """What this call of `run` starts from: the checkpoint's model, the last workflow's, or the job's `model`."""
         return await self._session.starting_model()
 
     async def best_model(self) -> Model | None:

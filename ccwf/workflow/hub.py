@@ -35,14 +35,16 @@ class Hub:
         self._root, self._ledger, self._journal = Root(identity.root), ledger, journal
         self._sessions: dict[str, _Session] = {}
         self.coordinator = Coordinator(order.sites, ledger, journal, self._send, self._deploy)
-        loop = asyncio.get_running_loop()
-        self._agent = Agent(identity, order.job, SERVER, lambda message: loop.call_soon(self._receive, SERVER, message))
+        self._identity = identity
         self._running = False
 
     async def run(self, launch: Launch) -> None:
         self._ledger.epoch += 1
         self._journal([], self._ledger)
-        self._running = True
+        self._running, loop = True, asyncio.get_running_loop()
+        self._agent = Agent(
+            self._identity, self.order.job, SERVER, lambda up: loop.call_soon(self._receive, SERVER, up)
+        )
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._agent.run(launch))

@@ -54,7 +54,7 @@ class Station:
                 if job.task is None or job.task.done():
                     del self._jobs[name]
                 else:  # a resume must still find it, to wait until its process is gone
-                    job.task.add_done_callback(lambda _: job.session == session and self._jobs.pop(name, None))
+                    job.task.add_done_callback(lambda _: self._forget(name, session))
             return
         if job is not None and session < job.session:
             return
@@ -78,6 +78,10 @@ class Station:
     def close(self) -> None:
         for job in self._jobs.values():
             job.stream.close()
+
+    def _forget(self, name: str, session: int) -> None:
+        if name in self._jobs and self._jobs[name].session == session:
+            del self._jobs[name]
 
     def _begin_session(self, name: str, session: int, job: _Job | None) -> _Job:
         stream: Stream[Up, Down] = Stream(

@@ -75,7 +75,7 @@ class Supervisor:
             case flow.Link(site, True):
                 self._requests.connect(site, now)
             case flow.Link(site, False):
-                self._requests.disconnect(site, now)
+                self._requests.disconnect(site)
                 if self._failure is not None:  # a failed job waits for nobody who is away
                     self._requests.forget(site)
             case flow.Tick():

@@ -18,8 +18,8 @@ class Request:
     """The site that it is about."""
     to: str
     due: float = math.inf
-    left: float = math.inf
-    """While the site is not connected, `due` is never, and this is the time that it has left."""
+    """Never, while the site is not connected. The request is repeated when it returns, and has its full time again."""
+    timeout: float = math.inf
 
 
 class Requests:
@@ -31,7 +31,7 @@ class Requests:
         self.due = math.inf  # never later than the first deadline, so that no event has to search for that
 
     def add(self, task: int, request: Request, timeout: float, now: float) -> None:
-        request.left = timeout
+        request.timeout = timeout
         self._open.setdefault(request.to, {})[task] = request
         if request.to not in self._disconnected:
             self._resume(request, now)
@@ -68,11 +68,11 @@ class Requests:
             for request in self._open.get(site, {}).values():
                 self._resume(request, now)
 
-    def disconnect(self, site: str, now: float) -> None:
+    def disconnect(self, site: str) -> None:
         if site not in self._disconnected:
             self._disconnected.add(site)
             for request in self._open.get(site, {}).values():
-                request.left, request.due = request.due - now, math.inf
+                request.due = math.inf
 
     def overdue(self, now: float) -> list[Request]:
         requests = [request for of_site in self._open.values() for request in of_site.values()]
@@ -80,7 +80,7 @@ class Requests:
         return [request for request in requests if request.due <= now]
 
     def _resume(self, request: Request, now: float) -> None:
-        request.due = now + request.left
+        request.due = now + request.timeout
         self.due = min(self.due, request.due)
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from .tasks import Tasks
 from .values import to_bytes
 
 MAX_FORGERY_NOTICES = 20
+LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
 MAX_ERROR = 4000  # characters
 log = logging.getLogger("ccwf.engine")
 
@@ -146,6 +148,9 @@ class Worker:
             current = asyncio.current_task()
             if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
                 raise asyncio.CancelledError from None
+            if self._session is not None and task is None:  # so that the round before the failure is not done again
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._session.checkpoints.recorded(self._session.post.after), LAST_COMMIT)
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:

@@ -69,7 +69,10 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
     y = (records[:, DIAGNOSIS] > 0).astype(np.float64)
 
     # job_seed, unlike seed, is the same in every round and workflow, so a test record is never trained on.
-    is_train = np.random.default_rng(ctx.job_seed).permutation(len(y)) < int(TRAIN_FRACTION * len(y))
+    shuffled = np.random.default_rng(ctx.job_seed).permutation(len(y))
+    by_label, count = shuffled[np.argsort(y[shuffled], kind="stable")], int(TRAIN_FRACTION * len(y))
+    # Evenly spaced rows of that order give both parts the hospital's share of patients with the disease.
+    is_train = np.isin(np.arange(len(y)), by_label[np.arange(count) * len(y) // max(count, 1)])
     varies = np.ptp(x[is_train], axis=0) > 0  # switzerland's cholesterol, for one, is always 0
     x = (x - x[is_train].mean(axis=0)) / np.where(varies, x[is_train].std(axis=0), 1)
     return {"train": (x[is_train], y[is_train]), "test": (x[~is_train], y[~is_train])}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from select import select
 from unittest.mock import patch
 
-from ccwf.server.daemon import Server
+from ccwf.server.gate import Gate
 from ccwf.server.relay import Relay
 from ccwf.simulation import processes
 
@@ -23,7 +23,7 @@ class ServerView:
 
 @contextmanager
 def tap_server():
-    view, on_message, forward = ServerView(), Server._on_message, Relay.forward
+    view, on_message, forward = ServerView(), Gate._on_message, Relay.forward
 
     def record(server, user, channel, frames):
         view.seen += b"".join(frames)
@@ -33,32 +33,32 @@ def tap_server():
         view.relayed += sum(map(len, frames))
         forward(relay, user, channel, frames)
 
-    with patch.object(Server, "_on_message", record), patch.object(Relay, "forward", count):
+    with patch.object(Gate, "_on_message", record), patch.object(Relay, "forward", count):
         yield view
 
 
 @contextmanager
 def proxy_direct_lanes(limit=sys.maxsize):
     """Put a `Proxy` in front of each site's direct lane. The list that it yields fills as the sites start."""
-    proxies, premises = [], processes.Premises
+    proxies, settings = [], processes.SiteSettings
     with ExitStack() as stack:
 
         def behind_proxy(**fields):
             target = stack.enter_context(_reserved_port())
             proxies.append(proxy := stack.enter_context(Proxy(target, limit)))
-            return premises(**fields | {"listen": _text(target), "advertise": _text(proxy.address)})
+            return settings(**fields | {"listen": _text(target), "advertise": _text(proxy.address)})
 
-        with patch.object(processes, "Premises", behind_proxy):
+        with patch.object(processes, "SiteSettings", behind_proxy):
             yield proxies
 
 
 @contextmanager
 def unreachable_direct_lanes():
-    premises = processes.Premises
+    settings = processes.SiteSettings
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))  # and never listens
         advertise = _text(nobody.getsockname())
-        with patch.object(processes, "Premises", lambda **fields: premises(**fields | {"advertise": advertise})):
+        with patch.object(processes, "SiteSettings", lambda **fields: settings(**fields | {"advertise": advertise})):
             yield
 
 

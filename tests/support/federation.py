@@ -1,10 +1,11 @@
-"""The real coordinator, agents, workers and controllers in one process, on a fake clock."""
+"""The real hub, stations, agents, workers and controllers in one process, on a fake clock and real disks."""
 
 import asyncio
 import sys
 import tempfile
 import types
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -12,15 +13,16 @@ from safetensors.numpy import load_file
 import ccwf
 from ccwf.executors import FunctionExecutor
 from ccwf.report.record import Recorder
-from ccwf.trust.credentials import make_credential
+from ccwf.trust.certificates import Signed
 from ccwf.trust.encoding import decode, encode
 from ccwf.workflow import protocol
-from ccwf.workflow.agent import Agent
-from ccwf.workflow.coordinator import Coordinator
-from ccwf.workflow.events import JobStarted
+from ccwf.workflow.events import JobFinished, JobStarted
+from ccwf.workflow.hub import Hub
+from ccwf.workflow.ledger import Ledger
 from ccwf.workflow.plan import Workflow
 from ccwf.workflow.server_worker import ServerWorker
 from ccwf.workflow.site_worker import SiteWorker
+from ccwf.workflow.station import Station
 from ccwf.workflow.tasks import Job, Tasks
 from ccwf.workflow.worker import Place
 from tests.support import clock
@@ -48,17 +50,192 @@ class Outcome(types.SimpleNamespace):
         return self.workflows[0]["rounds"]
 
     def model(self, which="last"):
-        assert self.error is None
+        assert self.error is None, self.error
         return self.files[self.models[which]["sites"][0]][which]
 
 
-def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=None, job_seed=0, **options):
+class Machine:
+    """One run of a daemon. Once it has crashed, nothing that it still tries to do has any effect."""
+
+    def __init__(self):
+        self.up, self.tasks, self.killer, self.end = True, [], None, None
+
+    def spawn(self, work):
+        self.tasks.append(task := asyncio.create_task(work))
+        return task
+
+    def crash(self):
+        self.up = False
+        if isinstance(self.end, Station):
+            self.end.close()
+        for task in self.tasks:
+            task.cancel()
+
+
+class Federation:
+    def __init__(self, job, directory, seed=0, load_seconds=None, task_seconds=None, **place):
+        self.job, self.directory, self.network = job, directory, Network(seed)
+        self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
+        self.place = {"unsealed": True, "weights_to_server": True} | place
+        self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
+        self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(Ledger())
+        self.attempt, self.changed, self.on_save = 0, asyncio.Event(), lambda ledger: None
+
+    @property
+    def ledger(self):
+        return decode(self.stored, Ledger)
+
+    @property
+    def over(self):
+        return isinstance(self.events[-1], JobFinished)
+
+    async def until(self, condition):
+        while not condition():
+            self.changed.clear()
+            await self.changed.wait()
+
+    async def committed(self, round, workflow=0):
+        def reached(ledger):
+            return (ledger.workflow, ledger.checkpoint.round if ledger.checkpoint else -1) >= (workflow, round)
+
+        await self.until(lambda: reached(self.ledger))
+
+    def start(self, *names):
+        for name in names:
+            if name not in self.machines:
+                self._all.append(machine := self.machines.setdefault(name, Machine()))
+                self.network.down.discard(name)
+                (self._start_server if name == "server" else self._start_site)(name, machine)
+
+    def crash(self, *names):
+        for name in names:
+            if name in self.machines:
+                self.network.down.add(name)
+                self.machines.pop(name).crash()
+
+    def kill_process(self, site):
+        if (machine := self.machines.get(site)) and machine.killer:
+            machine.killer.set()
+
+    def resume(self):
+        ledger = self.ledger
+        ledger.outcome, ledger.restarts = None, {}
+        self.events.pop()
+        self.stored, self.attempt = encode(ledger), self.attempt + 1
+        self.crash("server")
+        self.start("server")
+
+    async def stop(self):
+        self.crash(*list(self.machines))
+        for outcome in await asyncio.gather(*(t for m in self._all for t in m.tasks), return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    def outcome(self):
+        recorder = Recorder()
+        for event in self.events:
+            recorder.add(event)
+        files = {s: {p.stem: load_file(p) for p in (self.directory / s).glob("models/[!.]*")} for s in self.job.sites}
+        return Outcome(**recorder.document(), files=files)
+
+    def _start_server(self, name, machine):
+        def journal(events, ledger):
+            if machine.up:
+                self.events += events
+                if ledger is not None:
+                    self.stored = encode(ledger)
+                    self.on_save(ledger)
+                self.changed.set()
+
+        def transmit(site, envelope):
+            if machine.up:
+                self.network.control("server", site, self._to_site, site, encode(envelope))
+
+        order = protocol.Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
+        signed = Signed(encode(order), b"", b"")
+        if not self.over:
+            machine.end = Hub(identity(name), signed, order, self.ledger, journal, transmit, lambda card: None)
+            machine.spawn(machine.end.run(self._launcher(name, machine)))
+
+    def _start_site(self, site, machine):
+        def accept(job, order):
+            if order in self._finished[site]:
+                raise ccwf.Error("it has finished here")
+            return self._launcher(site, machine)
+
+        def transmit(envelope):
+            if machine.up:
+                self.network.control(site, "server", self._to_server, site, encode(envelope))
+
+        host = types.SimpleNamespace(accept=accept, finish=lambda job, order: self._finished[site].add(order))
+        machine.end = Station(identity(site), host, transmit, machine.spawn)
+        if (server := self.machines.get("server")) and server.end:
+            server.end.greet(site)
+
+    def _to_site(self, site, data):
+        if site in self.machines:
+            self.machines[site].end.receive(decode(data, protocol.Envelope[protocol.Down]))
+
+    def _to_server(self, site, data):
+        envelope, server = decode(data, protocol.Envelope[protocol.Up]), self.machines.get("server")
+        if server and (self.over or not server.end.receive(site, envelope)) and envelope.segment:
+            gone = protocol.Envelope(JOB, envelope.session, envelope.boot, None)
+            self.network.control("server", site, self._to_site, site, encode(gone))
+
+    def _launcher(self, site, machine):
+        random, calls = self.network.random, None
+
+        async def main_thread(tasks):
+            """As in a real thread, a call that has begun runs to its end even when its caller is cancelled."""
+            while True:
+                function, future = await calls.get()
+                if not future.cancelled():
+                    seconds = (self.load_seconds if tasks.offered is None else self.task_seconds).get(site)
+                    await asyncio.sleep(seconds or random.uniform(0, 0.05))
+                    try:
+                        result = function()
+                        future.done() or future.set_result(result)
+                    except ccwf.Error as error:
+                        future.done() or future.set_exception(error)
+
+        async def call(function):
+            calls.put_nowait((function, future := asyncio.get_running_loop().create_future()))
+            return await future
+
+        async def offload(function, *args):
+            await asyncio.sleep(random.uniform(0, 0.02))
+            return function(*args)
+
+        async def launch(credential, inbox, tell):
+            nonlocal calls
+            calls, killer, lanes = asyncio.Queue(), asyncio.Event(), MemoryLanes(self.network, site)
+            machine.killer = killer
+
+            def emit(message):
+                if machine.up and not killer.is_set():
+                    tell(decode(encode(message), protocol.FromWorker))
+
+            tasks = Tasks(self.job, site, None, self.directory / site, call, emit)
+            kind = ServerWorker if site == "server" else SiteWorker
+            worker = kind(credential, lanes, tasks, Place(offload=offload, **self.place), emit)
+            try:
+                async with asyncio.TaskGroup() as group:
+                    parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]
+                    await killer.wait()
+                    for part in parts:
+                        part.cancel()
+            finally:
+                lanes.close()
+            return protocol.Died("the job process was killed by SIGKILL", killed=True)
+
+        return launch
+
+
+def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=None, job_seed=0, story=None, **options):
+    """`story` is an async function that is given the `Federation` while the job runs."""
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
     module.model, module.train, module.evaluate = model, train, evaluate
-    names = [controller.task_name_prefix for controller in controllers]
-    flows = [
-        Workflow(f"{name}{i}" if name in names[:i] else name, name, controllers[i]) for i, name in enumerate(names)
-    ]
+    uses = [controller.task_name_prefix for controller in controllers]
     job = Job(
         folder=Path(__file__).parents[1],
         sites=tuple(sites),
@@ -66,49 +243,22 @@ def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=Non
         model=f"{MODULE}:model",
         executor=FunctionExecutor(module=MODULE),
         params={},
-        workflows=tuple(flows),
+        workflows=tuple(
+            Workflow(f"{use}{i}" if use in uses[:i] else use, use, controllers[i]) for i, use in enumerate(uses)
+        ),
     )
-    with tempfile.TemporaryDirectory() as directory:
-        document = clock.run(_run(job, Path(directory), **options))
-        files = {site: {p.stem: load_file(p) for p in Path(directory, site).glob("models/*")} for site in sites}
-    return Outcome(**document, files=files)
 
+    async def run(directory):
+        federation = Federation(job, directory, **options)
+        federation.start(*sites, "server")
+        try:
+            async with asyncio.timeout(100_000):
+                if story:
+                    await story(federation)
+                await federation.until(lambda: federation.over)
+        finally:
+            await federation.stop()
+        return federation.outcome()
 
-async def _run(job, directory, seed=0, load_seconds=None, task_seconds=None, unsealed=True, weights_to_server=True):
-    network, recorder, agents = Network(seed), Recorder(), {}
-    recorder.add(JobStarted(JOB, "test", job.sites, "", {}, job.seed))
-
-    def to_agent(site, message):
-        if isinstance(message, protocol.Close):
-            agents[site].stop()
-            to_server(site, protocol.Closed())
-        else:
-            agents[site].from_server(decode(encode(message), protocol.Down))
-
-    def to_server(site, message):
-        network.later((site, "up"), coordinator.receive, site, decode(encode(message), protocol.Up))
-
-    def start(site):
-        async def call(function):
-            seconds = load_seconds if tasks.offered is None else task_seconds
-            await asyncio.sleep((seconds or {}).get(site) or network.random.uniform(0, 0.05))
-            return function()
-
-        async def offload(function, *args):
-            return function(*args)
-
-        inbox, credential = asyncio.Queue(), make_credential(identity(site), JOB, site)
-        agent = agents[site] = Agent(site, lambda message: to_server(site, message), inbox.put_nowait)
-        tasks = Tasks(job=job, site=site, data=None, workdir=directory, call=call, on_logged=agent.from_worker)
-        place = Place(directory / site / "models", unsealed, weights_to_server, offload)
-        kind = ServerWorker if site == "server" else SiteWorker
-        to_server(site, protocol.Joined(credential.card))
-        return kind(credential, MemoryLanes(network, site), tasks, place, agent.from_worker).run(inbox.get)
-
-    coordinator = Coordinator(job.sites, lambda s, m: network.later((s, "down"), to_agent, s, m), recorder.add)
-    async with asyncio.TaskGroup() as group:
-        workers = [group.create_task(start(site)) for site in (*job.sites, "server")]
-        await coordinator.run()
-        for worker in workers:
-            worker.cancel()
-    return recorder.document()
+    with tempfile.TemporaryDirectory() as directory, patch("os.fsync"):
+        return clock.run(run(Path(directory)))

@@ -30,7 +30,25 @@ class Network:
         self.random, self.delay = random.Random(seed), delay
         self.lanes, self.seen = {}, []
         self.tamper = lambda frame: [frame]
+        self.down, self.cut = set(), set()  # machines that are off, and those that are cut off
+        self.noise = 0  # the chance each that a message is lost, repeated, or overtaken
         self._free_at = {}
+
+    def control(self, sender, receiver, callback, *args):
+        self._pass((sender, receiver), {sender, receiver}, callback, args)
+
+    def _pass(self, link, path, callback, args):
+        def arrive():
+            if not path & (self.down | self.cut):
+                callback(*args)
+
+        chance = self.random.random() if self.noise else 1
+        if path & (self.down | self.cut) or chance < self.noise:
+            return
+        if chance < 3 * self.noise:
+            asyncio.get_running_loop().call_later(self.random.uniform(0, 3), arrive)
+        if not 2 * self.noise <= chance < 3 * self.noise:
+            self.later(link, arrive)
 
     def later(self, link, callback, *args):
         """Each link keeps its order, as TCP does, while different links overtake each other."""
@@ -42,7 +60,7 @@ class Network:
     def carry(self, frame):
         self.seen.append(frame)
         for passed in self.tamper(frame):
-            self.later(passed[:3], self.deliver, passed)
+            self._pass(passed[:3], {passed.sender, passed.receiver, "server"}, self.deliver, [passed])
 
     def deliver(self, frame):
         if frame.receiver in self.lanes:
@@ -58,7 +76,12 @@ class MemoryLanes:
         self.network.lanes[self.site] = self
 
     def send(self, lane, peer, header, body):
-        self.network.carry(Frame(lane, self.site, peer, header, body))
+        if self.network.lanes.get(self.site) is self:
+            self.network.carry(Frame(lane, self.site, peer, header, body))
+
+    def close(self):
+        if self.network.lanes.get(self.site) is self:
+            del self.network.lanes[self.site]
 
     def invite(self, peer):
         return None

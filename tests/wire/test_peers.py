@@ -127,7 +127,7 @@ async def test_no_more_than_a_window_of_chunks_is_asked_for():
 @on_fake_clock
 async def test_the_sender_lets_go_of_a_model_that_was_fetched_or_dropped():
     trio = Trio()
-    kept, _ = await trio.offered(), await trio.offered()
+    kept, _ = await trio.offered(), await trio.offered(pack(MODEL.views()))
     assert len(trio.a._transfers._offered) == 2
     del _
     await kept.load()

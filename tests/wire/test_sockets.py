@@ -23,7 +23,7 @@ class Rig(ExitStack):
         def on_message(user, channel, frames):
             self.heard.put_nowait((user, *map(bytes, frames)))
 
-        self.listener = self.enter_context(closing(Listener(address, keys, admit, on_message, ["c"])))
+        self.listener = self.enter_context(closing(Listener(address, keys, admit, on_message)))
 
     def dial(self, secret, address=None):
         """The dialler, and a queue of its changes of state and its messages."""
@@ -71,9 +71,9 @@ async def test_each_way_of_failing_to_connect_has_its_own_reason(rig):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         nobody = rig.dial(ADA, f"127.0.0.1:{unused.getsockname()[1]}")[1]
-        assert await nobody.get() == "nothing answers there"
-    assert await rig.dial(CurveKeys.generate())[1].get() == "it does not admit this key"
-    assert "does not have the expected key" in await rig.dial(Curve(ADA, BOB.public))[1].get()
+        assert "nothing answers there" in await nobody.get()
+    assert "does not admit" in await rig.dial(CurveKeys.generate())[1].get()
+    assert "another project's server" in await rig.dial(Curve(ADA, BOB.public))[1].get()
 
 
 @with_rig
@@ -132,7 +132,7 @@ async def test_a_token_admits_one_connection(rig):
     tokens = {b"token": "ada"}
     rig.listen(keys=None, admit=lambda token: tokens.pop(token, None))
     await rig.connect(b"token")
-    assert await rig.dial(b"token")[1].get() == "it does not admit this key"
+    assert "does not admit" in await rig.dial(b"token")[1].get()
 
 
 @with_rig

@@ -51,7 +51,7 @@ def test_is_sub_flow_done_ends_a_workflow_that_would_go_on_and_the_last_commit_i
         if self.site == "a":
             await self.commit(0, {"w": np.ones(2)})
             await self.train(await self.starting_model(), 1)
-        await self.receive("never")
+        await self.receive("never", "a")
 
     def is_sub_flow_done(self, reports):
         return "a" in reports and reports["a"].last_round == 1
@@ -106,7 +106,7 @@ def test_weights_reach_the_server_only_where_the_site_allows_it():
 
 def test_a_site_refuses_an_unsealed_workflow_unless_it_allows_it():
     outcome = run_job(Swarm(private_p2p=False), unsealed=False)
-    assert (outcome.status, "private_p2p" in outcome.error["message"]) == ("FINISHED:FAILED_TO_RUN", True)
+    assert (outcome.status, "private_p2p" in outcome.error["message"]) == ("FINISHED:CAN_NOT_SCHEDULE", True)
 
 
 def test_messages_keep_their_order_and_are_copies():
@@ -118,7 +118,7 @@ def test_messages_keep_their_order_and_are_copies():
             for number in range(300):
                 value["array"][0] = number
                 await self.send(self.sites, "count", value)
-        received[self.site] = [(await self.receive("count"))["array"][0] for _ in range(300)]
+        received[self.site] = [(await self.receive("count", "a"))["array"][0] for _ in range(300)]
 
     assert run_job(workflow(run)()).error is None
     assert received == {site: list(range(300)) for site in "abc"}

@@ -5,11 +5,12 @@ import math
 import pytest
 
 import ccwf
+from ccwf.workflow import flow as s
 from ccwf.workflow import protocol as p
-from ccwf.workflow import supervisor as s
 from ccwf.workflow.events import RoundFinished, Status
 from ccwf.workflow.ledger import Ledger
 from ccwf.workflow.plan import Workflow, make_plan
+from ccwf.workflow.supervisor import GRACE, Supervisor
 
 SITES = ("a", "b", "c")
 
@@ -26,7 +27,7 @@ class Flow:
     def __init__(self, kind=ccwf.ServerSideController, **arguments):
         self.ledger, self.now, self.commands, self.reports = Ledger(), 0.0, [], {}
         plan = make_plan(0, Workflow("wf", "wf", kind(**{"num_rounds": 5} | arguments)), SITES, 0)
-        self.supervisor = s.Supervisor(plan, SITES, self.ledger)
+        self.supervisor = Supervisor(plan, SITES, self.ledger)
         self.handle(s.Begin())
 
     def handle(self, event):
@@ -49,8 +50,10 @@ class Flow:
             self.handle(s.Received(site, self.reports[site]))
         return self
 
-    def commit(self, site, round, after=None, final=False, best=None):
-        commit = p.Commit(self.ledger.view, round, after, True, final, ccwf.Round(best=best))
+    def commit(self, site, round, final=False, best=None):
+        commit = p.Commit(
+            self.ledger.view, round, True, final, ccwf.Round(best=best), second="b" if site == "a" else "a"
+        )
         return self.handle(s.Received(site, commit))
 
     def wait(self, seconds, alive=SITES):
@@ -97,7 +100,7 @@ def test_the_config_task_goes_to_the_participants_with_what_prepare_config_retur
 
 
 def test_the_start_task_waits_for_every_reply_and_the_sub_flow_for_the_start():
-    flow = Flow(starting_client="b").answer(p.Configure, "server", "a", "b").wait(299)
+    flow = Flow(starting_client="b").answer(p.Configure, "server", "a", "b").report(*SITES).wait(299)
     assert not flow.sent(p.Start)
     flow.answer(p.Configure, "c")
     assert {site: task.name for site, task in flow.sent(p.Start).items()} == {"b": "wf_start"}
@@ -112,7 +115,7 @@ def test_with_the_empty_policy_there_is_no_start_task():
 
 
 def test_the_config_timeout_names_those_who_did_not_reply():
-    failure = Flow().answer(p.Configure, "server", "b").wait(300).failure()
+    failure = Flow().answer(p.Configure, "server", "b").report(*SITES).wait(300).failure()
     assert failure.status == Status.FAILED_TO_RUN
     assert failure.message == "not configured within configure_task_timeout (300 s): a, c"
 
@@ -125,14 +128,14 @@ def test_w5_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_en
 
 
 def test_a_tolerant_job_starts_after_a_short_grace_at_a_site_that_is_configured():
-    flow = Flow(min_clients=2).answer(p.Configure, "server", "b").wait(100).answer(p.Configure, "c")
-    assert not flow.wait(s.GRACE - 0.1).sent(p.View)
+    flow = Flow(min_clients=2).answer(p.Configure, "server", "b").report(*SITES).wait(100).answer(p.Configure, "c")
+    assert not flow.wait(GRACE - 0.1).sent(p.View)
     assert flow.wait(0.2).sent(p.View)["b"].live == ("b", "c")
     assert list(flow.sent(p.Start)) == ["b"]
 
 
 def test_a_late_site_joins_a_tolerant_job_at_the_next_round():
-    flow = Flow(min_clients=2).answer(p.Configure, "server", "a", "b").wait(s.GRACE).answer(p.Start, "a")
+    flow = Flow(min_clients=2).answer(p.Configure, "server", "a", "b").wait(GRACE).answer(p.Start, "a")
     assert flow.answer(p.Configure, "c").sent(p.View)["c"].live == ("a", "b")
     [finished] = [command for command in flow.commit("a", 0) if isinstance(command, RoundFinished)]
     assert finished.record.absent == {"c": "it was not configured in time"}
@@ -169,7 +172,7 @@ def test_the_start_timeout_runs_only_while_the_site_is_connected():
     flow = Flow().configured().wait(4)
     flow.handle(s.Link("a", False))
     flow.wait(60).handle(s.Link("a", True))
-    assert not flow.wait(5.9).sent(p.End)
+    assert not flow.wait(9.9).sent(p.End)
     assert flow.wait(0.2).failure().site == "a"
 
 
@@ -279,11 +282,12 @@ def test_unknown_replies_strangers_and_other_workflows_are_logged_and_ignored():
         assert [type(command) for command in flow.handle(s.Received(site, message))] == [s.Ignore]
 
 
-def test_commits_that_overtake_each_other_are_recorded_in_order_and_old_ones_are_dropped():
+def test_a_commit_is_saved_and_its_holders_keep_only_what_is_needed():
     flow = Flow().running()
-    assert flow.commit("c", 2, after=1) == flow.commit("b", 1, after=0) == []
-    assert [c.round for c in flow.commit("a", 0, best="m") if isinstance(c, RoundFinished)] == [0, 1, 2]
-    assert (flow.ledger.last.round, flow.ledger.best.round, list(flow.sent(p.Drop))) == (2, 0, ["b"])
+    assert s.Save() in flow.commit("a", 0, best="m")
+    flow.commit("b", 1)
+    flow.commit("c", 2)
+    assert flow.sent(p.Recorded)["b"] == p.Recorded(1, 2, ((1, 2), (1, 0)))
 
 
 def test_committing_a_round_twice_fails():
