@@ -50,7 +50,7 @@ class Prober:
 
 
 class Stream(Generic[T, U]):
-    """Sends items of type T and receives items of type U. The peer is not reachable while it is silent or items are lost."""
+    """Sends T and receives U. The peer counts as not reachable while it is silent, or lost items are not repeated."""
 
     def __init__(
         self,
@@ -138,4 +138,7 @@ class Stream(Generic[T, U]):
     def _set_reachable(self, reachable: bool) -> None:
         if reachable != self._reachable:
             self._reachable = reachable
+            if reachable and self._outbox:  # without back-off, so that a new silence shows as soon as the first did
+                self._prober.disarm()
+                self._prober.arm()
             self._on_reachable(reachable)

@@ -54,7 +54,8 @@ def test_w3_a_fault_in_user_code_fails_the_job_at_once_and_leaves_no_process(tmp
     assert cause.format(place=place_of(fault, job / "task.py")) in message
     assert command.err == f"Job failed in swarm, round 1, at site-2: {message}\n"
     assert "Traceback" not in command.out
-    assert [round["round"] for round in result.workflows[0]["rounds"]] == [0]
+    committed = [round["round"] for round in result.workflows[0]["rounds"]]
+    assert committed == [0] or ("killed" in message and not committed)  # a kill can come before the checkpoint
     # The job has failed once the other site is told. How soon interpreters exit after that is up to the machine's load.
     (told,) = ends_of_workflow(workspace, "site-1")
     assert 0 < told - float(stamp.read_text()) < 2

@@ -1,0 +1,102 @@
+"""A provisioned project with real daemons on loopback."""
+
+import queue
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import yaml
+
+import ccwf
+from ccwf.kit.provision import provision
+from tests.end_to_end.harness import PATIENCE, started
+
+SITES = ("north", "south", "west")
+ADMINS = {  # north is in the org `one`, and the other sites in `two`
+    "boss": ("one", "project_admin"),
+    "lead": ("one", "lead"),
+    "other-lead": ("two", "lead"),
+    "steward": ("one", "org_admin"),
+    "member": ("one", "member"),
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Daemon:
+    def __init__(self, command):
+        self.command, self.lines, self._fresh = command, [], queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        with self.command.stderr.buffer.raw as pipe:
+            for line in pipe:
+                self.lines.append(text := line.decode())
+                self._fresh.put(text)
+        self._fresh.put(None)
+
+    def says(self, text):
+        """Wait for the next line with `text` in it."""
+        while (line := self._fresh.get(timeout=PATIENCE)) is not None:
+            if text in line:
+                return line
+        raise AssertionError(f"the daemon ended before it said {text!r}:\n{''.join(self.lines)}")
+
+
+class Cluster(ExitStack):
+    def __init__(self, directory, sites=SITES):
+        super().__init__()
+        self.directory, self.kits, self.sites, self.port = directory, directory / "kits", sites, free_port()
+        self.daemons, self._all = {}, []
+        self.participants = [
+            {"name": "hub", "type": "server", "host": "127.0.0.1", "port": self.port},
+            *({"name": site, "type": "site", "org": "one" if site == "north" else "two"} for site in sites),
+            *({"name": name, "type": "admin", "org": org, "role": role} for name, (org, role) in ADMINS.items()),
+        ]
+        self.provision()
+        self.configure("hub", bind=f"127.0.0.1:{self.port}")
+
+    def provision(self):
+        project = self.directory / "project.yml"
+        project.parent.mkdir(parents=True, exist_ok=True)
+        project.write_text(yaml.safe_dump({"name": "tests", "participants": self.participants}))
+        provision(project, self.kits)
+
+    def configure(self, name, **settings):
+        """Set keys of a kit's settings.yaml. A site reads its policy and data anew for each job."""
+        path = self.kits / name / "settings.yaml"
+        path.write_text(yaml.safe_dump((yaml.safe_load(path.read_text()) or {}) | settings))
+
+    def start(self, *names, wait=True):
+        """By default all. With `wait`, the server must be running or among them."""
+        names = names or ("hub", *self.sites)
+        for name in names:
+            kind = "server" if name == "hub" else "site"
+            command = self.enter_context(started(kind, self.kits / name, stdout=subprocess.DEVNULL))
+            self.daemons[name] = Daemon(command)
+            self._all.append(self.daemons[name])
+        for name in names if wait else ():
+            self.daemons[name].says("listens on" if name == "hub" else "is connected")
+        return self
+
+    def stop(self, *names, signal=signal.SIGTERM):
+        """Returns the exit codes."""
+        commands = [self.daemons.pop(name).command for name in names]
+        for command in commands:
+            command.send_signal(signal)
+        return [command.wait(PATIENCE) for command in commands]
+
+    def connect(self, admin="boss"):
+        return self.enter_context(ccwf.connect(self.kits / admin, timeout=PATIENCE))
+
+    def __exit__(self, *exception):
+        super().__exit__(*exception)
+        output = "".join(line for daemon in self._all for line in daemon.lines)
+        print(output)  # pytest shows it if the test fails
+        assert exception[0] or "Traceback" not in output
