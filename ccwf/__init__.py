@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .report.result import JobResult
     from .simulation.run import simulate
     from .tensors.model import Model
-    from .tensors.packed import Weights
+    from .tensors.packed import Weights, to_torch
     from .workflow.client import ClientSideController
     from .workflow.context import Context, Result
     from .workflow.events import (
@@ -65,6 +65,7 @@ __all__ = [
     "WorkflowStarted",
     "connect",
     "simulate",
+    "to_torch",
 ]
 
 # Each name is imported on first use, so that a command pays only for what it needs.
@@ -84,7 +85,7 @@ _HOMES = {
     "report.result": ("JobResult",),
     "simulation.run": ("simulate",),
     "tensors.model": ("Model",),
-    "tensors.packed": ("Weights",),
+    "tensors.packed": ("Weights", "to_torch"),
     "workflow.client": ("ClientSideController",),
     "workflow.context": ("Context", "Result"),
     "workflow.executor": ("Executor",),

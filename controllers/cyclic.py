@@ -33,6 +33,9 @@ class CyclicClient(TrainingClient):
         else:
             await self.send(order[turn + 1], ("turn", round), update.model)
 
+    def scorers(self, record: ccwf.Round) -> list[str]:
+        return list(record.contributors)[:1]
+
     def _order(self, round: int) -> list[str]:
         first = self.sites.index(self.starting_site or self.sites[0])
         order = [*self.sites[first:], *self.sites[:first]]

@@ -16,6 +16,7 @@ class Training(ccwf.ServerSideController):
     key_metric: str | None = None
     key_metric_mode: Literal["max", "min"] = "max"
     patience: int | None = None
+    require_key_metric: bool = True
 
     def check(self) -> Iterable[tuple[str, str]]:
         if self.patience is not None and self.patience < 1:
@@ -26,7 +27,7 @@ class Training(ccwf.ServerSideController):
             yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
 
     def needs(self) -> set[str]:
-        return {"model", "train", "evaluate"} if self.key_metric else {"model", "train"}
+        return {"model", "train", "score"} if self.key_metric else {"model", "train"}
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,7 @@ class TrainingClient(ccwf.ClientSideController):
         async with meanwhile(self._score(round, self.site, await self._next_model(round, self.site))):
             scores = await self.collect(("score", round), [site for site in self.sites if site not in record.absent])
         record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
-        if metric := self.settings.key_metric:
-            self._standing = self._standing.after(record, metric, self.settings.key_metric_mode)
-            record = replace(record, best=None if self._standing.stale else metric)
+        record = self._rank(record) if record.scores else self._rank_previous(round, record)
         final = round == self.rounds[-1] or self._standing.stale == self.settings.patience
         state = asdict(self._standing)
         await self.commit(round, model, record, state=state, final=final)  # a final commit never returns
@@ -93,6 +92,26 @@ class TrainingClient(ccwf.ClientSideController):
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
         """The round's updates or scores. A workflow that does not wait for stragglers overrides this."""
         return await self.gather(topic, senders)
+
+    def scorers(self, record: ccwf.Round) -> list[str]:
+        """The contributors that trained on the global model itself."""
+        return list(record.contributors)
+
+    def _rank(self, record: ccwf.Round) -> ccwf.Round:
+        metric, settings = self.settings.key_metric, self.settings
+        if not metric or (metric not in record.metrics and not settings.require_key_metric):
+            return record
+        self._standing = self._standing.after(record, metric, settings.key_metric_mode)
+        return replace(record, best=None if self._standing.stale else metric)
+
+    def _rank_previous(self, round: int, record: ccwf.Round) -> ccwf.Round:
+        """With no `evaluate`, a script's metrics score the model that it received."""
+        scores = {site: s for site in self.scorers(record) if (s := record.contributors[site]).scores_input}
+        standing, ranked = self._standing, self._rank(ccwf.Round(scores=scores))
+        if round == self.settings.start_round:  # the initial model is no round's, but a wrong key_metric has shown
+            self._standing = standing
+            return record
+        return replace(record, previous=ranked) if scores else record
 
     async def _next_model(self, round: int, leader: str) -> ccwf.Model:
         self._latest.clear()

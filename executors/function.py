@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
+from typing import Literal
 
 import ccwf
 
@@ -13,6 +14,7 @@ TASKS = {"train", "evaluate"}
 
 class FunctionExecutor(ccwf.Executor):
     module: str
+    tensors: Literal["numpy", "torch"] = "numpy"
 
     def check(self, folder: Path) -> Iterable[tuple[str, str]]:
         try:
@@ -25,12 +27,17 @@ class FunctionExecutor(ccwf.Executor):
             names = self.defined_names(folder, self.module)
         except ccwf.Error:
             return None  # `check` says why
-        return None if names is None else TASKS & names
+        return None if names is None else _offered(TASKS & names)
 
-    def load(self) -> set[str]:
+    def load(self, ctx: ccwf.Context) -> set[str]:
         module = import_module(self.module)
-        return {task for task in TASKS if callable(getattr(module, task, None))}
+        return _offered({task for task in TASKS if callable(getattr(module, task, None))})
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-        result: ccwf.Result = getattr(import_module(self.module), task)(weights, ctx)
+        given = ccwf.to_torch(weights) if self.tensors == "torch" else weights
+        result: ccwf.Result = getattr(import_module(self.module), task)(given, ctx)
         return result
+
+
+def _offered(functions: set[str]) -> set[str]:
+    return functions | {"score"} if "evaluate" in functions else functions

@@ -14,7 +14,7 @@ from ..workflow import plan
 from ..workflow.arguments import REQUIRED, Configurable, declared
 from ..workflow.executor import Executor
 from ..workflow.server import ServerSideController
-from ..workflow.sources import defined_names
+from ..workflow.sources import MODEL_FILES, defined_names
 from .names import label_fault, site_faults
 from .overrides import apply_overrides
 from .plugins import importable, installed, workflow_class
@@ -96,7 +96,7 @@ class _Job:
         model: str | None = self.get("model", str | None, None)
         if model is not None:
             with self.blaming(self.entries["model"]):
-                if not model.lower().endswith((".safetensors", ".npz")):
+                if not model.lower().endswith(MODEL_FILES):
                     _check_model_function(model, self.folder)
                 elif not model.startswith("{data}"):
                     _check_model_file(model, self.folder)
@@ -108,6 +108,7 @@ class _Job:
         if self.omits("executor"):
             remedy = "an executor for its task {!r}. Add the line 'executor: {{module: task}}'"
             self.lacks |= {task: remedy.format(task) for task in ("train", "evaluate")}
+            self.lacks["score"] = self.lacks["evaluate"]
             return None
         node, known = self.entries["executor"], installed("ccwf.executors")
         entries = node.value if isinstance(node.value, dict) else {}
@@ -123,6 +124,10 @@ class _Job:
             if executor is not None and (tasks := executor.tasks(self.folder)) is not None:
                 code = f"{kinds[0]} {self.findings.values[entries[kinds[0]]]!r}"
                 self.lacks |= {task: f"{task!r}, which the {code} lacks" for task in {"train", "evaluate"} - tasks}
+                if "score" not in tasks and "evaluate" in self.lacks:
+                    self.lacks["score"] = self.lacks["evaluate"]
+                if "model" in tasks:
+                    self.lacks.pop("model", None)
             return executor
         return None
 
@@ -158,8 +163,8 @@ class _Job:
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
         with importable(self.folder) if ":" in use else nullcontext(), self.blaming(node):
             controller = self.configure(workflow_class(use, self.folder), node, name, lambda c: plan.faults(c, sites))
-            for need in sorted(self.lacks.keys() & controller.needs()) if controller else ():
-                self.fault(node, f"{name} needs {self.lacks[need]}.")
+            for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
+                self.fault(node, f"{name} needs {lack}.")
             return controller
         return None
 
@@ -192,7 +197,7 @@ def _check_model_function(model: str, folder: Path) -> None:
     module, _, path = model.partition(":")
     function = path.partition(".")[0]
     if not all(part.isidentifier() for part in path.split(".")):
-        raise Error(f"model must be module:function, or a .safetensors or .npz file, not {model!r}.")
+        raise Error(f"model must be module:function, or a .safetensors, .npz or .pt file, not {model!r}.")
     names = defined_names(folder, module)
     if names is not None and function not in names:
         raise Error(f"the module {module!r} does not define {function!r}.{suggest(function, names)}")

@@ -29,13 +29,14 @@ class Child:
     writer: asyncio.StreamWriter
     output: asyncio.StreamReader
     """Its stdout and stderr."""
+    patience: float = EXIT_PATIENCE
 
     async def stop(self) -> None:
         """Closing the pipe asks it to exit. Whatever is left then gets SIGTERM, and then SIGKILL."""
         strays = _strays(self.process.pid)
         with suppress(OSError):
             self.writer.write_eof()
-        await self._wait(EXIT_PATIENCE)
+        await self._wait(self.patience)
         _signal(self.process.pid, strays, signal.SIGTERM)
         await self._wait(TERM_PATIENCE)
         _signal(self.process.pid, strays, signal.SIGKILL)

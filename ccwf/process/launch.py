@@ -26,12 +26,14 @@ from ..workflow.protocol import (
     LogLine,
     Order,
     Start,
+    View,
 )
-from .child import Child, spawn
+from .child import EXIT_PATIENCE, Child, spawn
 from .logs import JobLog, open_log
 from .pipe import Premises, Setup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
+LAST_WORDS = 30.0  # seconds that a script has, after a job that completed, for what follows its loop
 SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
 
 
@@ -112,6 +114,8 @@ async def _feed(child: Child, inbox: asyncio.Queue[Down], log: JobLog) -> None:
         message = await inbox.get()
         if isinstance(message, Configure | Start | End):
             log.write(logging.INFO, "task received", task=getattr(message, "name", "end_workflow"))
+        if isinstance(message, View | Configure):
+            child.patience = LAST_WORDS if isinstance(message, View) and message.closing else EXIT_PATIENCE
         child.writer.write(frame(message))
 
 

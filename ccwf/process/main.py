@@ -40,6 +40,7 @@ class MainThread:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._busy = False
+        self.at_exit: Callable[[], None] = lambda: None
 
     async def call(self, function: Callable[[], Any]) -> Any:
         future: Future[Any] = Future()
@@ -49,6 +50,7 @@ class MainThread:
     def serve(self) -> None:
         while self._serve_one():
             pass
+        self.at_exit()
 
     def stop(self) -> None:
         self._calls.put(None)
@@ -126,6 +128,7 @@ async def work(daemon: Daemon, main: MainThread) -> None:
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
     job = Job(
+        id=credential.job,
         folder=folder,
         sites=setup.sites,
         seed=spec.seed,
@@ -134,6 +137,8 @@ async def work(daemon: Daemon, main: MainThread) -> None:
         params=spec.params,
         workflows=spec.workflows,
     )
+    if spec.executor is not None:
+        main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
     tasks = Tasks(job, credential.site, data, directory, main.call, daemon.tell)
     place = Place(premises.unsealed, premises.weights_to_server, premises.share_errors)

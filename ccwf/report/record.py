@@ -4,9 +4,11 @@ import json
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from .. import __version__
 from ..errors import Error
@@ -39,7 +41,11 @@ class Recorder:
             case events.WorkflowStarted():
                 self._workflows.setdefault(event.name, _Workflow(event))
             case events.RoundFinished():
-                self._workflows[event.workflow].rounds[event.round] = event
+                rounds = self._workflows[event.workflow].rounds
+                rounds[event.round] = event
+                if (late := event.record.previous) and (before := rounds.get(event.round - 1)):
+                    record = replace(before.record, scores=late.scores, best=late.best)
+                    rounds[before.round] = structs.replace(before, record=record)
             case events.Evaluated():
                 self._workflows[event.workflow].evaluations = event.record
             case events.Notice():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ ABANDONED = 86400  # seconds after which an upload that led to no job is removed
 class Bundles:
     def __init__(self, directory: Path, limit: int) -> None:
         self._directory, self.limit = directory, limit
+        self._writing = threading.Lock()  # one kit may upload the same bundle over two connections
 
     def has(self, digest: str) -> bool:
         return (self._directory / digest).is_file()
@@ -23,6 +25,10 @@ class Bundles:
         """A piece that does not follow on is ignored: the count that is returned says where to go on."""
         if upload.size > self.limit:
             raise ConfigError(f"the job is {upload.size / 2**20:.1f} MiB, and the server takes {self.limit >> 20} MiB.")
+        with self._writing:
+            return self._append(uploader, upload)
+
+    def _append(self, uploader: str, upload: Upload) -> int:
         if self.has(upload.digest):
             return upload.size
         partial = self._directory / f"{upload.digest}.{hashlib.sha256(uploader.encode()).hexdigest()[:16]}"

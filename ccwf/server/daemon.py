@@ -43,13 +43,13 @@ class Server:
         self.gate = gate = Gate(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         premises = Premises(server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True)
-        self.jobs = Jobs(
-            identity, store, self.bundles, gate, gate.relay, life, premises, config.directory_of, config.environment
-        )
+        self.jobs = Jobs(identity, store, self.bundles, gate, life, premises, config.directory_of, config.environment)
         self._desk = Desk(identity, store, self.bundles, gate, self.jobs, config.directory_of, life.stop)
 
     def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:
         hub = self.jobs.hubs.get(envelope.job)
+        if hub and site not in hub.order.sites:
+            self.gate.refusals.add(site, "speak in a job", envelope.job, "it is not one of the job's sites")
         if not (hub and hub.receive(site, envelope)) and envelope.segment is not None:
             self.gate.transmit(site, Envelope(envelope.job, envelope.session, envelope.boot, None))
 
@@ -69,6 +69,8 @@ class Server:
             case ReadBundle(job, offset):
                 hub = self.jobs.hubs.get(job)
                 if hub is None or member.name not in hub.order.sites:
+                    if hub is not None:
+                        self.gate.refusals.add(member.name, "read a bundle", job, "it is not one of the job's sites")
                     raise NotAuthorized("that job does not run at this site")
                 return self.bundles.read(hub.order.bundle, offset)
         return await self._desk.serve(member, request)

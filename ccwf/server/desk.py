@@ -10,6 +10,8 @@ from msgspec import structs
 
 from .. import __version__
 from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, listing, suggest
+from ..job.names import label_fault
+from ..job.text import printable
 from ..kit.roster import Member
 from ..process.logs import read_log
 from ..process.machine import machine_facts
@@ -25,7 +27,9 @@ from .jobs import Jobs
 from .store import Store, StoredJob
 
 SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
+MAX_ORDER = 2**20  # bytes; it goes to each site in one frame, on the connection that all its jobs share
 _ACTIONS = {
+    r.Upload: "submit",
     r.Submit: "submit",
     r.Abort: "abort",
     r.Delete: "delete",
@@ -60,9 +64,9 @@ class Desk:
             require(admin, "view")
             reply = await self._dispatch(admin, request)
         except (NotAuthorized, ProtocolError) as error:
-            self._store.audit(admin.name, action or type(request).__name__, target, f"refused: {error}")
+            self._gate.refusals.add(admin.name, action or "view", target, str(error))
             raise
-        if action and not isinstance(request, r.Submit) and not getattr(request, "offset", 0):
+        if action and not isinstance(request, r.Upload | r.Submit) and not getattr(request, "offset", 0):
             self._store.audit(admin.name, action, target, "done")
         return reply
 
@@ -133,11 +137,16 @@ class Desk:
             raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
 
     def _submit(self, admin: Signer, signed: Signed) -> None:
+        if len(signed.statement) > MAX_ORDER:
+            raise ConfigError(f"the job's overrides and list of sites take more than {MAX_ORDER >> 20} MiB.")
         signer, order = self._root.verify(signed, Order)
+        order.check()
+        if fault := label_fault(order.name):
+            raise ConfigError(f"the job's name {fault}")
         if signer.name != admin.name or signer.kind != "admin":
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
         known = self._store.find(order.job)
-        if known and known[0].order == order and known[0].record.signed.certificate == signed.certificate:
+        if known and structs.replace(known[0].record.signed, signature=signed.signature) == signed:
             return  # sent again, since the reply was lost
         if known:
             self._jobs.resume(self._managed(admin, order.job), signed, order, admin.name)
@@ -145,8 +154,7 @@ class Desk:
             require(admin, "probe" if links.is_probe(order) else "submit")
             members = self._gate.roster.members()
             if strangers := [site for site in order.sites if site not in members or members[site].kind != "site"]:
-                raise ConfigError(f"the job names sites that are not in the project: {listing(strangers)}.")
-            order.check()
+                raise ConfigError(f"the job names sites that are not in the project: {printable(listing(strangers))}.")
             self._jobs.submit(signed, order, admin)
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
 

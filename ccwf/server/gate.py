@@ -1,6 +1,5 @@
 """The server's one port: who is admitted, who is connected, and where each message goes."""
 
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
@@ -8,18 +7,17 @@ from typing import Any, Protocol
 from ..errors import NotAuthorized, ProtocolError, Unreachable
 from ..kit.roster import Member, Roster
 from ..trust.certificates import CurveKeys, day
+from ..trust.credentials import SERVER
 from ..trust.encoding import decode, encode
 from ..wire.calls import Calls
 from ..wire.sockets import Frames, Listener
 from ..workflow.protocol import CONTROL, Down, Envelope, Up
+from .refusals import Refusals
 from .relay import Relay
 from .requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
 from .store import Store
 
 SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
-AUDIT_SPACING = 60.0  # between entries for the same refusal
-MAX_REFUSALS = 100  # entries within that time
-log = logging.getLogger("ccwf.engine")
 
 
 class Inside(Protocol):
@@ -37,11 +35,10 @@ class Gate:
         self.roster, self._store, self._inside = roster, store, inside
         self.present: dict[str, Present] = {}
         self._calls: dict[tuple[str, str], Calls] = {}
-        self._refusals: set[tuple[str, str]] = set()
-        self._refusals_since = 0.0
+        self.refusals = Refusals(store)
         self._listener = Listener(bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone)
         self.address = self._listener.address
-        self.relay = Relay(self._listener, self._is_welcome)
+        self.relay = Relay(self._listener, self._is_welcome, store)
 
     def close(self) -> None:
         for calls in self._calls.values():
@@ -75,33 +72,20 @@ class Gate:
     def expel(self, site: str) -> None:
         self._listener.forget(self.roster.members()[site].curve.hex())
 
-    def refuse(self, who: str, action: str, reason: str) -> None:
-        """Audit a refusal, at a rate with which nobody can fill the disk."""
-        if (now := time.monotonic()) > self._refusals_since + AUDIT_SPACING:
-            self._refusals, self._refusals_since = set(), now
-        # Strangers have a share of their own, or they could crowd members' refusals out of the trail.
-        limit = MAX_REFUSALS // 2 if action == "connect" else MAX_REFUSALS
-        if (who, action) not in self._refusals and len(self._refusals) < limit:
-            self._refusals.add((who, action))
-            log.warning("refused %s, who tried to %s: %s", who, action, reason)
-            self._store.audit(who, action, "", f"refused: {reason}")
-
     def _barred(self, member: Member) -> str | None:
         return (
             "disabled" if member.name in self._store.disabled else "expired" if member.expires < time.time() else None
         )
 
     def _is_welcome(self, site: str) -> bool:
-        return (member := self.roster.members().get(site)) is not None and not self._barred(member)
+        member = self.roster.members().get(site)
+        return site == SERVER or (member is not None and not self._barred(member))
 
     def _admit(self, key: bytes) -> str | None:
         member = self.roster.by_key(key)
         if member is None and not self.relay.knows(key.hex()):
-            self.refuse(
-                f"the unknown key {key.hex()[:16]}",
-                "connect",
-                "it is neither on the roster nor, so far, of a running job",
-            )
+            reason = "it is neither on the roster nor of a running job"
+            self.refusals.add(f"the unknown key {key.hex()[:16]}", "connect", "", reason, stranger=True)
             return None
         return key.hex()
 
@@ -115,7 +99,7 @@ class Gate:
                 "disabled": "an admin has disabled this site",
                 "expired": f"its certificate expired on {day(member.expires)}",
             }
-            self.refuse(member.name, "connect", why[barred])
+            self.refusals.add(member.name, "connect", "", why[barred])
             raise NotAuthorized(why[barred])
         return member
 
@@ -124,7 +108,7 @@ class Gate:
             return None
         member = self._member(user)
         if channel not in (CONTROL, CALLS) if member.kind == "site" else not channel.startswith(f"{CALLS} "):
-            self.refuse(member.name, "open a channel", f"{channel!r} is not for its kind")
+            self.refusals.add(member.name, "open a channel", "", f"{channel!r} is not for its kind")
             raise NotAuthorized("that channel is not for this kit")
         if channel == CONTROL:
             return lambda: self._inside.on_connected(member.name)
@@ -155,4 +139,4 @@ class Gate:
             else:
                 self._calls[user, channel].receive(frames[0])
         except ProtocolError as error:
-            self.refuse(member.name, "send a message", str(error))
+            self.refusals.add(member.name, "send a message", "", str(error))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from ..errors import Error, JobNotFound, JobStateError
 from ..process.launch import Launcher
@@ -31,6 +31,7 @@ from ..workflow.hub import Hub
 from ..workflow.ledger import Ledger
 from ..workflow.protocol import Down, Envelope, Order
 from .bundles import Bundles
+from .refusals import Refusals
 from .relay import Relay
 from .requests import JobInfo, Page
 from .scheduler import schedule
@@ -38,10 +39,14 @@ from .store import JobRecord, Store, StoredJob, StoreError
 
 LONG_POLL = 20.0
 MAX_QUEUED = 10_000
+MAX_MESSAGE = 8000  # characters of an error in a list of jobs, which one site's words must not make too long to send
 log = logging.getLogger("ccwf.engine")
 
 
 class Sites(Protocol):
+    relay: Relay
+    refusals: Refusals
+
     def capacity(self, site: str) -> int | str: ...
 
     def transmit(self, site: str, envelope: Envelope[Down]) -> None: ...
@@ -56,13 +61,13 @@ class Jobs:
         store: Store,
         bundles: Bundles,
         sites: Sites,
-        relay: Relay,
         life: Lifetime,
         premises: Premises,
         directory_of: Callable[[str], Path],
         environment: Mapping[str, str],
     ) -> None:
-        self._identity, self._store, self._bundles, self._sites, self._relay = identity, store, bundles, sites, relay
+        self._identity, self._store, self._bundles, self._sites = identity, store, bundles, sites
+        self._relay = sites.relay
         self._life, self._premises, self._directory_of, self._environment = life, premises, directory_of, environment
         self.watch: Callable[[Event], None] = lambda event: None
         self.hubs: dict[str, Hub] = {}
@@ -220,7 +225,7 @@ class Jobs:
                 job.record.status = event.failure.status if event.failure else Status.COMPLETED
                 job.record.ended = time.time()
             elif isinstance(event, Notice) and event.kind == "frame_refused":
-                self._store.audit(event.site or "", "refuse a peer's frame", job.order.job, event.detail)
+                self._sites.refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
         lasting = [event for event in events if not isinstance(event, SiteActive)]
         if durable:
             self._store.save(job, lasting)
@@ -240,7 +245,8 @@ class Jobs:
 
 
 def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
-    order, record, ledger = job.order, job.record, job.ledger
+    order, record, outcome = job.order, job.record, job.ledger.outcome
+    error = outcome.failure if outcome and record.status.finished else None
     return JobInfo(
         job_id=order.job,
         job_name=order.name,
@@ -256,5 +262,5 @@ def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
         workflow=record.workflow,
         round=record.round,
         waiting_for=waiting_for,
-        error=ledger.outcome.failure if ledger.outcome and record.status.finished else None,
+        error=error and structs.replace(error, message=error.message[:MAX_MESSAGE]),
     )

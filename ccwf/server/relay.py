@@ -6,28 +6,33 @@ from ..errors import ProtocolError
 from ..trust.credentials import SERVER, Card
 from ..wire.lanes import RELAY_CHANNELS
 from ..wire.sockets import Frames, Listener
+from .store import Store
 
 
 class Relay:
+    """The keys of sites' job processes are stored, since those outlive the server and dial again when it is back."""
+
     CHANNELS = tuple(RELAY_CHANNELS.values())
 
-    def __init__(self, listener: Listener, is_welcome: Callable[[str], bool]) -> None:
-        self._listener, self._is_welcome = listener, is_welcome
-        self._cards: dict[str, Card] = {}
-        self._users: dict[str, dict[bytes, str]] = {}  # by job and site
+    def __init__(self, listener: Listener, is_welcome: Callable[[str], bool], store: Store) -> None:
+        self._listener, self._is_welcome, self._store = listener, is_welcome, store
+        self._owners: dict[str, tuple[str, str]] = {}  # the job and site of each key
+        self._users: dict[str, dict[str, str]] = {}  # by job and site
+        for job, site, key in store.process_keys():
+            self._register(job, site, key.hex())
 
     def knows(self, user: str) -> bool:
-        return user in self._cards
+        return user in self._owners
 
     def admit(self, card: Card) -> None:
-        user, users = card.curve.hex(), self._users.setdefault(card.job, {})
-        if self._cards.get(user) == card:
+        user = card.curve.hex()
+        if self._owners.get(user) == (card.job, card.site):
             return
-        if user in self._cards:
+        if user in self._owners:
             raise ProtocolError(f"{card.site} claimed a key that is in use")
-        if old := users.get(card.site.encode()):
-            self._forget(old)
-        self._cards[user], users[card.site.encode()] = card, user
+        if card.site != SERVER:
+            self._store.set_process_key(card.job, card.site, card.curve)
+        self._register(card.job, card.site, user)
 
     def revoke(self, job: str) -> None:
         for user in self._users.pop(job, {}).values():
@@ -35,12 +40,18 @@ class Relay:
 
     def forward(self, user: str, channel: str, frames: Frames) -> None:
         """The addressee's name is replaced by the sender's, as CURVE has proven it."""
-        card = self._cards.get(user)
-        if card is None or len(frames) != 3 or not (card.site == SERVER or self._is_welcome(card.site)):
+        if user not in self._owners or len(frames) != 3:
             return
-        if to := self._users[card.job].get(bytes(frames[0][:256])):
-            self._listener.send(to, channel, [card.site.encode(), frames[1], frames[2]])
+        (job, sender), addressee = self._owners[user], bytes(frames[0][:256]).decode(errors="replace")
+        if (to := self._users[job].get(addressee)) and self._is_welcome(sender) and self._is_welcome(addressee):
+            self._listener.send(to, channel, [sender.encode(), frames[1], frames[2]])
+
+    def _register(self, job: str, site: str, user: str) -> None:
+        users = self._users.setdefault(job, {})
+        if old := users.get(site):
+            self._forget(old)
+        self._owners[user], users[site] = (job, site), user
 
     def _forget(self, user: str) -> None:
-        del self._cards[user]
+        del self._owners[user]
         self._listener.forget(user, self.CHANNELS)  # and no others: a card may claim any key

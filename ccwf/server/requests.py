@@ -186,7 +186,7 @@ class ReadModel(_Request, frozen=True):
 class Present(_Request, frozen=True):
     """Nothing."""
 
-    version: Name
+    version: Annotated[str, Meta(pattern=r"\A[!-~]{1,64}\Z")]
     max_jobs: Annotated[int, Meta(ge=1)]
 
 

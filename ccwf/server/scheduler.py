@@ -13,19 +13,19 @@ def schedule(
     """For each queued job, the sites that it waits for and why; a job that waits for none starts now.
 
     `capacity` is a site's `max_jobs`, or why it can take none. Jobs start in order, but one that cannot start holds
-    up no later one that can.
+    up no later one that can. Checks of links have one place of their own at each site.
     """
-    busy = Counter(site for order in running if not is_probe(order) for site in order.sites)
+    busy = Counter((site, is_probe(order)) for order in running for site in order.sites)
     waits = {}
     for order in queue:
-        reasons = {}
+        reasons, probe = {}, is_probe(order)
         for site in order.sites:
             if isinstance(room := capacity(site), str):
                 reasons[site] = room
-            elif busy[site] >= room and not is_probe(order):
-                reasons[site] = f"busy with {'another job' if busy[site] == 1 else f'{busy[site]} other jobs'}"
+            elif (count := busy[site, probe]) >= (1 if probe else room):
+                reasons[site] = f"busy with {'another job' if count == 1 else f'{count} other jobs'}"
         if len(order.sites) - len(reasons) >= order.quorum:
             reasons = {}
-            busy.update(() if is_probe(order) else order.sites)
+            busy.update((site, probe) for site in order.sites)
         waits[order.job] = reasons
     return waits

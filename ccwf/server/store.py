@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..errors import ConfigError, Error
+from ..job.text import printable
 from ..trust.certificates import Signed, Signer
 from ..trust.encoding import decode, encode
 from ..workflow.events import Event, Status
@@ -30,6 +31,7 @@ CREATE INDEX events_by_job ON events (job, seq);
 CREATE TABLE audit (time REAL NOT NULL, who TEXT, action TEXT, target TEXT, outcome TEXT);
 CREATE TABLE disabled (site TEXT PRIMARY KEY);
 CREATE TABLE deleted (job TEXT NOT NULL, site TEXT NOT NULL, told INTEGER NOT NULL, PRIMARY KEY (job, site));
+CREATE TABLE process_keys (job TEXT NOT NULL, site TEXT NOT NULL, key BLOB NOT NULL UNIQUE, PRIMARY KEY (job, site));
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -89,6 +91,8 @@ class Store:
             self._db.execute("REPLACE INTO jobs VALUES (?,?,?,?,?,?,?)", (*row, encode(record), encode(job.ledger)))
             if resumed:  # so that a job's events end once
                 self._db.execute("DELETE FROM events WHERE job = ? AND kind = 'JobFinished'", (order.job,))
+            if record.status.finished:
+                self._db.execute("DELETE FROM process_keys WHERE job = ?", (order.job,))
             self._insert(order.job, events)
 
     def append(self, job: str, events: Sequence[Event]) -> None:
@@ -139,6 +143,14 @@ class Store:
         with self._transaction(durable=False):
             self._db.execute("UPDATE deleted SET told = 1 WHERE job = ? AND site = ?", (job, site))
 
+    def process_keys(self) -> list[tuple[str, str, bytes]]:
+        """The job, site and public connection key of each job process that may be running."""
+        return self._db.execute("SELECT job, site, key FROM process_keys").fetchall()
+
+    def set_process_key(self, job: str, site: str, key: bytes) -> None:
+        with self._transaction(durable=False):
+            self._db.execute("REPLACE INTO process_keys VALUES (?,?,?)", (job, site, key))
+
     def set_disabled(self, site: str, disabled: bool) -> None:
         with self._transaction(durable=True):
             self._db.execute(
@@ -147,8 +159,9 @@ class Store:
         (self.disabled.add if disabled else self.disabled.discard)(site)
 
     def audit(self, who: str, action: str, target: str, outcome: str) -> None:
+        row = (time.time(), who, action, printable(target), printable(outcome[:500]))
         with self._transaction(durable=False):
-            self._db.execute("INSERT INTO audit VALUES (?,?,?,?,?)", (time.time(), who, action, target, outcome[:500]))
+            self._db.execute("INSERT INTO audit VALUES (?,?,?,?,?)", row)
 
     def audit_trail(self, limit: int) -> list[AuditEntry]:
         rows = self._db.execute("SELECT * FROM audit ORDER BY rowid DESC LIMIT ?", (limit,)).fetchall()

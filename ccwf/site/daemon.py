@@ -27,6 +27,7 @@ from ..workflow.protocol import CONTROL, Down, Envelope
 from ..workflow.station import Station
 from .downloads import Downloads
 from .hosting import Hosting
+from .policy import faults_kept_at
 from .records import Records
 
 PING = 2.0
@@ -107,7 +108,11 @@ class Site:
 
     def _announce(self) -> None:
         async def announce() -> None:
-            await self._calls.ask(r.Present(__version__, self._hosting.max_jobs))
+            try:
+                await self._calls.ask(r.Present(__version__, self._hosting.max_jobs))
+            except Error as error:
+                log.warning("the server at %s does not take %s: %s", self._config.server, self._name, error)
+                return
             self._trouble = None
             log.info("%s is connected to the server at %s", self._name, self._config.server)
 
@@ -121,6 +126,10 @@ class Site:
         return piece
 
     async def _serve(self, request: r.ToSite) -> Any:
+        with faults_kept_at(self._name):
+            return await self._answer(request)
+
+    async def _answer(self, request: r.ToSite) -> Any:
         if not re.fullmatch(r"[0-9a-f-]{36}", getattr(request, "job", "0" * 36)):
             raise Error("that is not a job's id.")
         match request:
@@ -135,6 +144,8 @@ class Site:
                 return machine_facts(self._config.directory)
             case r.ReadModel():
                 return self._downloads.read(request, self._config.settings().policy)
-            case r.Forget(job) if job not in self._hosting.running:
+            case r.Forget(job) if job in self._hosting.running:
+                raise Error("the job has not stopped here yet.")  # so the server says it again later
+            case r.Forget(job):
                 await asyncio.to_thread(self._records.clear, job)
         return None

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 
 from msgspec import structs
 
 from ..errors import Error, NotAuthorized
 from ..job.bundle import MAX_BYTES
+from ..job.names import label_fault, site_faults
 from ..kit.settings import SiteSettings
 from ..process.launch import Launcher
 from ..process.pipe import Premises
@@ -19,7 +19,7 @@ from ..trust.encoding import decode
 from ..workflow.agent import Launch
 from ..workflow.links import is_probe
 from ..workflow.protocol import Died, Down, FromWorker, Order
-from .policy import check_order
+from .policy import check_order, faults_kept_at
 from .records import Record, Records
 
 log = logging.getLogger("ccwf.engine")
@@ -46,12 +46,14 @@ class Hosting:
         )
         self.max_jobs = settings().max_jobs
         self._slots = asyncio.Semaphore(self.max_jobs)
+        self._probe_slot = asyncio.Semaphore()
         self.running: set[str] = set()
 
     def accept(self, job: str, signed: Signed) -> Launch:
         try:
-            settings = self._settings()
-            order = self._check(job, signed, settings)
+            with faults_kept_at(self._site):
+                settings = self._settings()
+                order = self._check(job, signed, settings)
         except Error as error:
             log.warning("%s refused job %s: %s", self._site, job, error)
             raise
@@ -73,7 +75,7 @@ class Hosting:
         async def launch(
             credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
         ) -> Died:
-            async with nullcontext() if is_probe(order) else self._slots:
+            async with self._probe_slot if is_probe(order) else self._slots:
                 log.info("%s runs job %s (%s)", self._site, job, order.name)
                 self.running.add(job)
                 try:
@@ -98,6 +100,8 @@ class Hosting:
         order.check()
         if order.job != job or self._site not in order.sites:
             raise NotAuthorized("the signature is for another job, or for other sites")
+        if label_fault(order.name) or any(site_faults(order.sites)):
+            raise NotAuthorized("it holds a name that no job or site may have")
         if known is not None:
             before: Order = decode(known.order.statement, Order)
             if not before.same_job(order):

@@ -1,8 +1,11 @@
 """A site's own rules. They win over the server and the job, and each refusal names the rule."""
 
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ..errors import NotAuthorized
+from ..errors import ConfigError, Error, NotAuthorized
 from ..kit.settings import Policy
 from ..trust.certificates import Signer
 from ..trust.roles import require
@@ -10,6 +13,17 @@ from ..workflow.links import is_probe
 from ..workflow.protocol import Order
 
 _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
+log = logging.getLogger("ccwf.engine")
+
+
+@contextmanager
+def faults_kept_at(site: str) -> Iterator[None]:
+    """A fault of the site's own files quotes paths and settings, and whether `share_logs` is on may be unknown."""
+    try:
+        yield
+    except ConfigError as error:
+        log.error("%s", error)
+        raise Error(f"{site} cannot use its settings or its records. The output of its daemon says why.") from None
 
 
 def check_order(policy: Policy, order: Order, signer: Signer, submitter: Signer) -> None:

@@ -1,15 +1,17 @@
-"""Model files: safetensors out, safetensors or .npz in. Neither can run code when it is read."""
+"""Model files: safetensors out, safetensors, .npz or PyTorch's weights in. None can run code when it is read."""
 
 import hashlib
 import os
+import pickle  # for its exception alone
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import Error
 from .layout import numpy_dtype
-from .packed import Packed, Weights
+from .packed import Packed, Weights, as_array, import_torch
 
 
 def write_model(model: Packed, path: Path) -> str:
@@ -38,6 +40,8 @@ def read_model(path: Path) -> Weights:
     from safetensors.numpy import load_file
 
     try:
+        if path.suffix.lower() in (".pt", ".pth"):
+            return _read_torch(path)
         if path.suffix.lower() == ".npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 return dict(archive)
@@ -49,3 +53,17 @@ def read_model(path: Path) -> Weights:
         raise Error(f"the model file {path} does not exist") from None
     except (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
         raise Error(f"cannot read the model file {path}: {error}") from None
+
+
+def _read_torch(path: Path) -> Weights:
+    """A state dict, alone or under one of the usual keys of a training checkpoint."""
+    try:
+        found = import_torch().load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, IndexError, KeyError):
+        raise ValueError("it is damaged, or holds more than weights. Save model.state_dict()") from None
+    for key in ("model", "state_dict", "model_state_dict"):
+        if isinstance(found, Mapping) and isinstance(found.get(key), Mapping):
+            found = found[key]
+    if not isinstance(found, Mapping):
+        raise ValueError("it holds no state dict")
+    return {name: as_array(name, value) for name, value in found.items()}

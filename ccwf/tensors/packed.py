@@ -4,6 +4,7 @@ User code may change its input and go on changing what it returned, so weights a
 and once on their way out. Between the two they are only ever sliced.
 """
 
+import importlib
 import sys
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias
@@ -11,7 +12,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import Layout, Tensor, TensorError, is_float, numpy_dtype
+from ..errors import Error
+from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dtype
 
 Weights: TypeAlias = dict[str, NDArray[Any]]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -64,25 +66,51 @@ def check_finite(values: NDArray[Any], layout: Layout, offset: int) -> None:
         raise TensorError(f"tensor {layout.name_at(offset + first * values.itemsize)!r} holds {kind}")
 
 
-def pack(weights: object, like: Layout | None = None) -> Packed:
-    """Copy a mapping of arrays or PyTorch tensors, or an `nn.Module`. `like` gives the names, shapes and dtypes."""
+def pack(weights: object) -> Packed:
+    """Copy a mapping of arrays or PyTorch tensors, or an `nn.Module`."""
+    arrays = _arrays(weights)
+    layout = Layout(Tensor(name, _dtype_name(array.dtype), array.shape) for name, array in arrays.items())
+    data = np.empty(layout.nbytes, np.uint8)
+    for name, view in _views(layout, data).items():
+        view[...] = arrays[name]
+    return Packed(layout, data)
+
+
+def pack_update(weights: object, base: Packed, difference: bool = False) -> tuple[Packed, tuple[str, ...]]:
+    """Copy what training made of `base`, in its dtypes. Also names the tensors left out, which stay as they are."""
+    arrays, layout = _arrays(weights), base.layout
+    if stranger := next((name for name in arrays if name not in layout.offsets), None):
+        raise TensorError(f"tensor {stranger!r} is not in the model")
+    if not arrays:
+        raise TensorError(f"tensor {layout.tensors[0].name!r} is missing, like all others")
+    data, before = (
+        np.empty(layout.nbytes, np.uint8),
+        base.views() if difference or len(arrays) < len(layout.tensors) else {},
+    )
+    for name, view in _views(layout, data).items():
+        if (array := arrays.get(name)) is None:
+            view[...] = before[name]
+        elif array.shape != view.shape:
+            raise TensorError(f"tensor {name!r} has shape {array.shape}, not {view.shape}")
+        elif _dtype_name(array.dtype) not in ITEM_SIZES:
+            raise TensorError(f"tensor {name!r} has dtype {array.dtype}, not {view.dtype}")
+        else:
+            _store(name, _add(before[name], array) if difference else array, view)
+    return Packed(layout, data), tuple(tensor.name for tensor in layout.tensors if tensor.name not in arrays)
+
+
+def _arrays(weights: object) -> Weights:
     if not isinstance(weights, Mapping) and callable(state_dict := getattr(weights, "state_dict", None)):
         weights = state_dict()
     if not isinstance(weights, Mapping):
         raise TensorError(f"weights are a dict from names to arrays, not {type(weights).__name__}")
-    arrays = {name: as_array(name, value) for name, value in weights.items()}
-    layout = Layout(Tensor(name, _dtype_name(array.dtype), array.shape) for name, array in arrays.items())
-    if like is not None:
-        # Arithmetic often widens a dtype, so an update is cast back, and only names and shapes can differ.
-        dtypes = {tensor.name: tensor.dtype for tensor in like.tensors}
-        cast = (tensor._replace(dtype=dtypes.get(tensor.name, tensor.dtype)) for tensor in layout.tensors)
-        if difference := like.difference(Layout(cast)):
-            raise TensorError(difference)
-        layout = like
-    data = np.empty(layout.nbytes, np.uint8)
-    for name, view in _views(layout, data).items():
-        _store(name, arrays[name], view)
-    return Packed(layout, data)
+    return {name: as_array(name, value) for name, value in weights.items()}
+
+
+def _add(before: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
+    wide = np.float64 if is_float(_dtype_name(before.dtype)) or is_float(_dtype_name(change.dtype)) else np.int64
+    with np.errstate(all="ignore"):
+        return np.asarray(before.astype(wide) + change.astype(wide))
 
 
 def as_array(name: object, value: object) -> NDArray[Any]:
@@ -102,10 +130,23 @@ def as_array(name: object, value: object) -> NDArray[Any]:
 
 def as_torch(array: NDArray[Any]) -> Any:
     """A tensor on the same memory."""
-    torch: Any = sys.modules["torch"]
+    torch = import_torch()
     if _dtype_name(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def to_torch(weights: Weights) -> dict[str, Any]:
+    """A state dict on the same memory, bfloat16 included."""
+    return {name: as_torch(array) for name, array in weights.items()}
+
+
+def import_torch() -> Any:
+    """Only for a job that has asked for PyTorch's tensors or files."""
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        raise Error("the job needs PyTorch, which is not installed here. Install ccwf with its extra [torch]") from None
 
 
 def is_torch(value: object) -> bool:

@@ -91,6 +91,8 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         at += -at % _ALIGN
         models.append(Packed(layout, data[at : at + layout.nbytes]))
         at += layout.nbytes
+    if at != data.size - _DIGEST:
+        raise Error(f"{path} is damaged or cut short")
     return Stored(body, models)
 
 

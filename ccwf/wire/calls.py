@@ -11,6 +11,7 @@ from msgspec import Raw, Struct
 from .. import errors
 from ..errors import Error, ProtocolError
 from ..trust.encoding import decode, encode
+from .sockets import MAX_FRAME
 
 MAX_OPEN = 64  # requests that one connection has under way
 _REMEMBERED = 16  # small replies, for requests that come again because the reply was lost
@@ -104,6 +105,9 @@ class Calls:
     def _reply(self, id: int, value: object, error: Error | None) -> None:
         kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), "error")
         data = encode(_Reply(id, Raw(encode(value)), None if error is None else (kind, str(error))))
+        if len(data) >= MAX_FRAME:  # the asker would drop the connection, and then ask again
+            self._reply(id, None, Error(f"the reply has more than {MAX_FRAME >> 20} MiB; ask for less"))
+            return
         if len(data) < 4096:
             self._answered[id] = data
             if len(self._answered) > _REMEMBERED:

@@ -14,6 +14,9 @@ class Context:
     site: str = "site-1"
     sites: tuple[str, ...] = ("site-1",)
     round: int = 0
+    total_rounds: int = 1
+    """The workflow's `num_rounds`."""
+    job_id: str = ""
     params: dict[str, Any] = field(default_factory=dict)
     data: Path | None = None
     workdir: Path = field(default_factory=Path.cwd)
@@ -43,6 +46,10 @@ class Result:
     weights: Mapping[str, Any] | None = None
     examples: int = 1
     metrics: Mapping[str, float] = field(default_factory=dict)
+    difference: bool = False
+    """`weights` are to be added to those that the task was given."""
+    scores_input: bool = False
+    """`metrics` score the model that `train` was given. Without `evaluate`, they are the round before's scores."""
 
 
 def derive_seed(seed: int, *parts: object) -> int:

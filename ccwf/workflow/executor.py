@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from .arguments import Configurable
 from .context import Context, Result
@@ -15,11 +15,21 @@ if TYPE_CHECKING:
 
 
 class Executor(Configurable):
-    """Runs the tasks `train` and `evaluate` at a site, one at a time, in the main thread of its job process.
+    """Runs a site's tasks, one at a time, in the main thread of its job process.
 
     The entry point group `ccwf.executors` maps a key of `executor:` in job.yaml to a subclass, whose annotated
-    attributes are the keys of that mapping.
+    attributes are the keys of that mapping. It may offer:
+
+    - `train` and `evaluate`;
+    - `score`, if `evaluate` does or if its updates have `scores_input`;
+    - `model`, the initial model, for a job that has no `model:`;
+    - `submit_model`, the site's own model, in place of the one that it last trained.
+
+    The last two are given no weights.
     """
+
+    poolable: ClassVar[bool] = True
+    """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
 
     def check(self, folder: Path) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
@@ -29,12 +39,19 @@ class Executor(Configurable):
         """The tasks that the job's code offers, or None if only running it would tell."""
         return None
 
-    def load(self) -> set[str]:
-        """Load the job's code, which is importable by now, and return the tasks that it offers."""
+    def load(self, ctx: Context) -> set[str]:
+        """Load the job's code, and return the tasks that it offers. The job folder is the working directory."""
         raise NotImplementedError
 
     def execute(self, task: str, weights: Weights, ctx: Context) -> Result:
+        """`weights` are the task's own, to keep or change."""
         raise NotImplementedError
+
+    def export(self, which: str, weights: Weights | None, directory: Path) -> None:
+        """Write the `last` or `best` model in further formats; with None, remove those files."""
+
+    def close(self) -> None:
+        """The job is over, and no task is running."""
 
     @staticmethod
     def defined_names(folder: Path, module: str) -> set[str] | None:

@@ -44,6 +44,8 @@ class Ledger(Struct, kw_only=True):
             return
         if not self.trained:
             self.trained, self.last, self.best = True, None, None
+        if commit.record and commit.record.previous and commit.record.previous.best:
+            self.best = self.last
         if self.last is None or kept.round > self.last.round:
             self.last = kept
         if commit.record and commit.record.best and (self.best is None or kept.round > self.best.round):

@@ -22,6 +22,9 @@ class Score:
     seconds: dict[str, float] = field(default_factory=dict)
     refused: str | None = None
     """Why a tolerant job left this site's update out."""
+    scores_input: bool = False
+    omitted: tuple[str, ...] = ()
+    """The tensors that the update left out, and which keep their values. All sites must leave out the same."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,8 @@ class Round:
     absent: dict[str, str] = field(default_factory=dict)
     best: str | None = None
     """The metric by which this round's model is the best so far, if it is."""
+    previous: Round | None = None
+    """The `scores` and `best` of the round before, where only this round's training has told them."""
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -86,7 +87,7 @@ class Session:
         return (await self.checkpoints.fetch(self.view.best)).model if self.view.best else None
 
     async def own_model(self) -> Model | None:
-        found = await self._tasks.own_model(self.view.line)
+        found = await self._tasks.own_model(self._moment(self._round))
         return None if found is None else model_of(found)
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
@@ -113,6 +114,7 @@ class Session:
             if not counts:
                 raise Error(_nothing_to_use(scores))
             try:
+                _check_same_tensors(scores)
                 with self.tracker.doing("transfer", "averaging"):
                     mean = await average([Term(site, source_of(updates[site].model), n) for site, n in counts.items()])
                 return model_of(mean), scores
@@ -132,6 +134,8 @@ class Session:
         if round not in self.rounds:
             raise Error(f"cannot commit round {round!r}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
         self._round = round = int(round)
+        if isinstance(record, Round) and not self.plan.min_clients:
+            _check_same_tensors(record.contributors)
         record = _checked(record)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
@@ -184,8 +188,19 @@ def _checked(record: Round | Evaluations) -> Round | Evaluations:
     if record.contributors and not any(score.examples for score in record.contributors.values()):
         raise Error(_nothing_to_use(record.contributors))
     refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
-    contributors = {site: score for site, score in record.contributors.items() if site not in refused}
+    contributors = {site: replace(s, omitted=()) for site, s in record.contributors.items() if site not in refused}
     return replace(record, contributors=contributors, absent=record.absent | refused)
+
+
+def _check_same_tensors(scores: Mapping[str, Score]) -> None:
+    """Updates may leave tensors out, if all leave out the same. Most sites are right, or else the fuller update."""
+    kinds = Counter(score.omitted for score in scores.values() if isinstance(score, Score) and score.examples)
+    if len(kinds) > 1:
+        usual = max(kinds, key=lambda omitted: (kinds[omitted], -len(omitted)))
+        site, own = next((site, s.omitted) for site, s in scores.items() if s.examples and s.omitted != usual)
+        if missing := sorted(set(own) - set(usual)):
+            raise RefusedUpdate(site, f"tensor {missing[0]!r} is missing")
+        raise RefusedUpdate(site, f"tensor {min(set(usual) - set(own))!r} is one that the other sites leave out")
 
 
 def _nothing_to_use(scores: Mapping[str, Score]) -> str:

@@ -73,9 +73,12 @@ class SiteWorker(Worker):
                 packed = await session.post.load(model)
                 with session.tracker.doing("transfer", f"writing the {name} model"):
                     files[name] = await self._place.offload(write_model, packed, path)
+                await self._tasks.export(name, packed)
                 del model, packed
             else:
                 path.unlink(missing_ok=True)  # an earlier workflow's
+                if path.parent.exists():
+                    await self._tasks.export(name, None)
         session.tracker.stop()
         if self._site in view.live:
             self._emit(Done(view.number, files))

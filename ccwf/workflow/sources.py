@@ -1,11 +1,23 @@
 """What a job's module defines, read without importing it, since an import may take seconds or need a GPU."""
 
 import ast
+import re
 import sys
+from codecs import BOM_UTF8
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import Error, suggest
+
+MODEL_FILES = (".safetensors", ".npz", ".pt", ".pth")
+
+
+def imports(folder: Path, package: str) -> bool:
+    """Whether any of the folder's Python files has an import of `package`."""
+    pattern = re.compile(rb"^[ \t]*(from[ \t]+|import[ \t]+([\w., \t]+,[ \t]*)?)%b\b" % package.encode(), re.MULTILINE)
+    return any(
+        pattern.search(path.read_bytes().removeprefix(BOM_UTF8)) for path in folder.rglob("*.py") if path.is_file()
+    )
 
 
 def defined_names(folder: Path, module: str) -> set[str] | None:

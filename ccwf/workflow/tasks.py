@@ -5,7 +5,7 @@ import logging
 import operator
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..errors import Error, describe
 from ..tensors.files import read_model
 from ..tensors.layout import TensorError
-from ..tensors.packed import Packed, pack
+from ..tensors.packed import Packed, pack, pack_update
 from ..tensors.stored import Stored
 from .context import Context, Result, derive_seed
 from .events import Logged
@@ -21,6 +21,7 @@ from .executor import Executor
 from .plan import Workflow
 from .records import Score
 from .shelf import RECOVERY, Point, Shelf
+from .sources import MODEL_FILES
 from .state import State
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ log = logging.getLogger("ccwf.engine")
 class Job:
     """A job as every participant derives it from the signed order and bundle."""
 
+    id: str = ""
     folder: Path
     sites: tuple[str, ...]
     seed: int
@@ -82,8 +84,15 @@ class Tasks:
         self._finished: dict[int, _Finished] = {}
 
     async def load(self) -> None:
-        if self.offered is None:
-            self.offered = await self.guarded(self.job.executor.load) if self.job.executor else set()
+        if self.offered is None and (executor := self.job.executor):
+            self.offered = await self.guarded(lambda: executor.load(self._blank_context(Moment(0, 0, {}, 0))))
+        self.offered = self.offered or set()
+
+    async def export(self, which: str, model: Packed | None) -> None:
+        executor, directory = self.job.executor, self.directory / "models"
+        if executor is not None and type(executor).export is not Executor.export:
+            await self.load()
+            await self.guarded(lambda: executor.export(which, None if model is None else model.copy(), directory))
 
     async def initial_model(self, moment: Moment) -> Packed:
         return await self.guarded(lambda: self._initial_model(self._context(moment)))
@@ -95,8 +104,10 @@ class Tasks:
     async def evaluate(self, model: Packed, moment: Moment) -> Score:
         return await self.guarded(lambda: _score(self._execute("evaluate", model, self._context(moment)), {}))
 
-    async def own_model(self, line: Mapping[int, int]) -> Packed | None:
-        point = self._own.latest(line)
+    async def own_model(self, moment: Moment) -> Packed | None:
+        if "submit_model" in (self.offered or ()):
+            return await self.guarded(lambda: pack(self._execute("submit_model", None, self._context(moment)).weights))
+        point = self._own.latest(moment.line)
         return None if point is None else (await self.guarded(lambda: self._own.read(point))).models[0]
 
     def forget_updates(self, through: float) -> None:
@@ -121,12 +132,17 @@ class Tasks:
         return result
 
     def _context(self, moment: Moment) -> Context:
-        workflow, round = self.job.workflows[moment.workflow].name, moment.round
-        self._state.enter(moment.view, moment.line, round)
+        self._state.enter(moment.view, moment.line, moment.round)
+        return self._blank_context(moment)
+
+    def _blank_context(self, moment: Moment) -> Context:
+        (workflow, _, controller), round = self.job.workflows[moment.workflow], moment.round
         return Context(
             site=self.site,
             sites=self.job.sites,
             round=round,
+            total_rounds=controller.num_rounds,
+            job_id=self.job.id,
             params=copy.deepcopy(self.job.params),
             data=self.data,
             workdir=self.directory / "work",
@@ -143,9 +159,11 @@ class Tasks:
 
     def _initial_model(self, ctx: Context) -> Packed:
         source = self.job.model
+        if source is None and "model" in (self.offered or ()):
+            return pack(self._execute("model", None, ctx).weights)
         if source is None:
             raise Error("the workflow needs a model to start from, but job.yaml has no `model`")
-        if source.lower().endswith((".safetensors", ".npz")):
+        if source.lower().endswith(MODEL_FILES):
             if "{data}" in source and self.data is None:
                 raise Error(f"the model is {source}, but this site has no data path; give one with --data")
             path = source.replace("{site}", self.site).replace("{data}", str(self.data))
@@ -158,10 +176,10 @@ class Tasks:
             raise Error(f"the model {source} has no tensors")
         return model
 
-    def _execute(self, task: str, model: Packed, ctx: Context) -> Result:
+    def _execute(self, task: str, model: Packed | None, ctx: Context) -> Result:
         if self.job.executor is None or task not in (self.offered or ()):
             raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
-        result = self.job.executor.execute(task, model.copy(), ctx)
+        result = self.job.executor.execute(task, model.copy() if model else {}, ctx)
         if not isinstance(result, Result):
             raise Error(f"{task} must return a ccwf.Result, not {type(result).__name__}")
         self._keep(ctx)
@@ -179,7 +197,8 @@ class Tasks:
             done = _Finished(inputs, *self._train(model, ctx), self._state.snapshot)
         self._finished[moment.round] = done
         later = self.job.workflows[moment.workflow + 1 :]
-        if done.model is not None and any("own_model" in workflow.controller.needs() for workflow in later):
+        wanted = any("own_model" in workflow.controller.needs() for workflow in later)
+        if done.model is not None and wanted and "submit_model" not in (self.offered or ()):
             self._own.write(Point(moment.view, moment.round), Stored(b"", [done.model]))
         return done.model or model, done.score
 
@@ -191,11 +210,11 @@ class Tasks:
             score = _score(result, seconds)
             if score.examples == 0:
                 return None, score
-            trained = pack(result.weights, like=model.layout)
+            trained, omitted = pack_update(result.weights, model, result.difference)
             trained.check_finite()
         except TensorError as error:
             return None, Score(refused=str(error))
-        return trained, score
+        return trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input))
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:

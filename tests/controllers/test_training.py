@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -156,3 +157,44 @@ def test_an_hour_of_training_is_no_silence_and_its_time_is_recorded_as_the_other
     outcome = run_job(Swarm(num_rounds=2), task_seconds={"b": 3500})
     assert outcome.error is None
     assert outcome.rounds[1]["contributors"]["c"]["seconds"]["wait"] > 3000
+
+
+def two_tensors(ctx):
+    return {"w": np.zeros(3, np.float32), "frozen": np.full(2, 0.1, np.float32)}
+
+
+@pytest.mark.parametrize(("workflow", "expected"), [(Swarm, 2 * 14 / 6), (Cyclic, 12)])
+def test_updates_may_be_differences_and_leave_out_the_same_tensors(workflow, expected):
+    def train(weights, ctx):
+        weights["frozen"] += 1
+        return replace(add_rank({"w": np.zeros(3)}, ctx), difference=True)
+
+    model = run_job(workflow(num_rounds=2), model=two_tensors, train=train).model()
+    assert (model["w"][0], model["frozen"][0]) == (pytest.approx(expected), np.float32(0.1))
+
+
+@both
+@pytest.mark.parametrize("sites", ["ab", "abc"])
+def test_w11_a_tensor_that_only_one_site_leaves_out_is_refused(workflow, sites):
+    train = at("a", lambda w: ccwf.Result(weights={"w": w["w"]}))
+    error = run_job(workflow(), sites=sites, model=two_tensors, train=train).error
+    assert (error["site"], "'frozen' is missing" in error["message"]) == ("a", True)
+
+
+def scoring_its_input(weights, ctx):
+    metrics = {"accuracy": (0.9, 0.2, 0.7, 0.3)[ctx.round], "w": weights["w"][0]}
+    return replace(add_rank(weights, ctx), metrics=metrics, scores_input=True)
+
+
+@both
+def test_without_evaluate_the_next_rounds_metrics_are_the_scores_and_the_final_model_has_none(workflow):
+    outcome = run_job(workflow(num_rounds=4, key_metric="accuracy"), train=scoring_its_input)
+    assert [entry["metrics"].get("accuracy") for entry in outcome.rounds] == pytest.approx([0.2, 0.7, 0.3, None])
+    assert outcome.workflows[0]["best"]["round"] == 1
+    assert outcome.model("best")["w"][0] == pytest.approx(outcome.rounds[1]["metrics"]["w"])
+
+
+def test_a_key_metric_that_training_does_not_report_fails_the_first_round_unless_it_is_optional():
+    assert run_job(Swarm(num_rounds=2, key_metric="f1"), train=scoring_its_input).error["round"] == 0
+    outcome = run_job(Swarm(num_rounds=2, key_metric="f1", require_key_metric=False), train=scoring_its_input)
+    assert (outcome.error, outcome.models["best"]) == (None, None)

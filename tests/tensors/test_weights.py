@@ -8,7 +8,7 @@ import pytest
 import ccwf
 from ccwf.tensors.average import RefusedUpdate, Term, average
 from ccwf.tensors.files import read_model, write_model
-from ccwf.tensors.packed import CHUNK, WINDOW, pack
+from ccwf.tensors.packed import CHUNK, WINDOW, pack, pack_update
 
 
 def mean(*weighted):
@@ -57,11 +57,11 @@ def test_what_is_no_model_is_refused(weights, reason):
 
 
 def test_an_update_is_cast_to_the_models_dtypes_unless_it_does_not_fit():
-    layout = pack({"n": np.zeros(1, np.int8)}).layout
-    assert pack({"n": np.array([2.6])}, like=layout).views()["n"].tolist() == [3]
+    base = pack({"n": np.zeros(1, np.int8)})
+    assert pack_update({"n": np.array([2.6])}, base)[0].views()["n"].tolist() == [3]
     for value in (300, np.nan):
         with pytest.raises(ccwf.Error, match="'n' holds"):
-            pack({"n": np.array([value])}, like=layout)
+            pack_update({"n": np.array([value])}, base)
 
 
 def test_files_that_are_damaged_or_would_run_code_are_refused(tmp_path):
