@@ -47,6 +47,9 @@ class Executor(Configurable):
         """`weights` are the task's own, to keep or change."""
         raise NotImplementedError
 
+    def release(self) -> None:
+        """The result of the last `execute` has been copied, so its arrays may change again."""
+
     def export(self, which: str, weights: Weights | None, directory: Path) -> None:
         """Write the `last` or `best` model in further formats; with None, remove those files."""
 

@@ -127,6 +127,9 @@ class Tasks:
                 if not isinstance(error, Error):
                     log.error("the job's code raised an exception", exc_info=error)
                 raise Error(describe(error, self.job.folder)) from None
+            finally:
+                if self.job.executor is not None and self.offered is not None:
+                    self.job.executor.release()
 
         result: T = await self._call(run)
         return result
