@@ -1,5 +1,7 @@
 """The ways in which a job's training code can be run."""
 
+from .command import CommandExecutor
 from .function import FunctionExecutor
+from .script import ScriptExecutor
 
-__all__ = ["FunctionExecutor"]
+__all__ = ["CommandExecutor", "FunctionExecutor", "ScriptExecutor"]

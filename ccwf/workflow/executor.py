@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from .arguments import Configurable
 from .context import Context, Result
-from .sources import defined_names
+from .sources import defined_names, imports
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
@@ -60,3 +60,8 @@ class Executor(Configurable):
     def defined_names(folder: Path, module: str) -> set[str] | None:
         """A module's top-level names, read from its source; None if only importing it would tell."""
         return defined_names(folder, module)
+
+    @staticmethod
+    def imports(folder: Path, package: str) -> bool:
+        """Whether any of the folder's Python files has an import of `package`."""
+        return imports(folder, package)

@@ -1,0 +1,41 @@
+"""What a training script calls. Inside a job, `nvflare.client` is this very module."""
+
+from .api import (
+    get_job_id,
+    get_site_name,
+    get_task_name,
+    init,
+    is_evaluate,
+    is_running,
+    is_submit_model,
+    is_train,
+    log,
+    receive,
+    send,
+    shutdown,
+    system_info,
+)
+from .model import AnalyticsDataType, FLModel, MetaKey, ModelName, ParamsType
+from .tracking import SummaryWriter
+
+__all__ = [
+    "AnalyticsDataType",
+    "FLModel",
+    "MetaKey",
+    "ModelName",
+    "ParamsType",
+    "SummaryWriter",
+    "get_job_id",
+    "get_site_name",
+    "get_task_name",
+    "init",
+    "is_evaluate",
+    "is_running",
+    "is_submit_model",
+    "is_train",
+    "log",
+    "receive",
+    "send",
+    "shutdown",
+    "system_info",
+]

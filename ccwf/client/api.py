@@ -1,0 +1,85 @@
+"""The functions that a script calls. Each accepts NVFlare's `ctx`, and has no use for it: a process has one session."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Error
+from .channel import SocketLink, find_executor
+from .model import FLModel, MetaKey
+from .session import Session
+
+_executor = find_executor()
+_session: Session | None = None
+
+
+def attach(session: Session | None) -> None:
+    global _session
+    _session = session
+
+
+def init(rank: str | int | None = None, config_file: str | None = None) -> Session:
+    """Join the job. In a command, `rank` defaults to $RANK, and only rank 0 is given tasks."""
+    if _session is None and _executor is not None:
+        directory, setting = _executor
+        leads = str(os.environ.get("RANK", 0) if rank is None else rank) == "0"
+        attach(Session(setting, SocketLink(directory) if leads else None))
+    if _session is None:
+        raise Error(
+            "this script gets its model from a job, and none is running it. Name it in job.yaml, "
+            "as in 'executor: {script: train.py}', and run 'ccwf simulate' on that folder"
+        )
+    return _session
+
+
+def is_running(ctx: object = None) -> bool:
+    """Wait for the next task. False if the job ends first."""
+    return init().wait()
+
+
+def receive(timeout: float | None = None, ctx: object = None) -> FLModel | None:
+    """The task's model, and the same one again until `send`. None if the job ends or `timeout` passes first."""
+    return init().receive(timeout)
+
+
+def send(model: FLModel, clear_cache: bool = True, ctx: object = None) -> None:
+    """Answer the task. `clear_cache` sets `params` to None, in `model` and in the one that was received."""
+    init().send(model, clear_cache)
+
+
+def is_train(ctx: object = None) -> bool:
+    return init().task().kind == "train"
+
+
+def is_evaluate(ctx: object = None) -> bool:
+    return init().task().kind == "evaluate"
+
+
+def is_submit_model(ctx: object = None) -> bool:
+    return init().task().kind == "submit_model"
+
+
+def get_task_name(ctx: object = None) -> str:
+    return init().task().name
+
+
+def get_site_name(ctx: object = None) -> str:
+    return init().setting.site
+
+
+def get_job_id(ctx: object = None) -> str:
+    return init().setting.job_id
+
+
+def system_info(ctx: object = None) -> dict[str, str]:
+    return {MetaKey.SITE_NAME: get_site_name(), MetaKey.JOB_ID: get_job_id()}
+
+
+def log(key: str, value: Any, data_type: object = None, ctx: object = None, **details: object) -> None:
+    """Record a number, or each number of a dict as `key/name`, in the job's result. Other values are skipped."""
+    init().log({f"{key}/{name}": each for name, each in value.items()} if isinstance(value, Mapping) else {key: value})
+
+
+def shutdown(ctx: object = None) -> None:
+    """This run of the script takes no more tasks."""
+    init().stop()

@@ -1,0 +1,158 @@
+"""A command's link to its executor: a Unix socket in a directory that only their user can enter.
+
+A message is its length, a MessagePack header, and then the bytes of each tensor that the header lists. The command
+speaks first, and each message gets one in reply.
+"""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+import msgspec
+import numpy as np
+
+from ..errors import Error, describe
+from ..tensors.layout import Tensor, numpy_dtype
+from ..tensors.packed import Weights
+from .link import Answer, Link, Setting, Task
+
+VARIABLE = "CCWF_CLIENT"
+SOCKET, LAST_ERROR = "socket", "error"
+
+
+class _Wait(msgspec.Struct, tag=True):
+    timeout: float | None
+
+
+class _Take(msgspec.Struct, tag=True):
+    pass
+
+
+class _Send(msgspec.Struct, tag=True):
+    answer: Answer
+
+
+class _Log(msgspec.Struct, tag=True):
+    name: str
+    value: float
+
+
+class _Reply(msgspec.Struct, tag=True):
+    task: Task | None = None
+    error: str | None = None
+
+
+_Message = _Wait | _Take | _Send | _Log | _Reply
+_DECODER = msgspec.msgpack.Decoder(tuple[_Message, list[Tensor]])
+
+
+def announce(directory: Path, setting: Setting) -> dict[str, str]:
+    """The environment in which `find_executor` succeeds."""
+    return {VARIABLE: msgspec.json.encode((str(directory), setting)).decode()}
+
+
+def find_executor() -> tuple[Path, Setting] | None:
+    """In a command, this also arranges for an uncaught exception to reach the executor, from any rank."""
+    if VARIABLE not in os.environ:
+        return None
+    directory, setting = msgspec.json.decode(os.environ[VARIABLE], type=tuple[str, Setting])
+    previous = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        # The first one is kept: other ranks go on to fail because of it.
+        with suppress(OSError), Path(directory, LAST_ERROR).open("xb") as file:
+            file.write(describe(error, Path(setting.folder)).encode(errors="replace"))
+        previous(kind, error, traceback)
+
+    sys.excepthook = report
+    return Path(directory), setting
+
+
+class SocketLink:
+    """The command's end. It connects on first use, as helper processes may call `init` and nothing more."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = str(directory / SOCKET)
+        self._connections: dict[tuple[int, int], socket.socket] = {}
+
+    def wait(self, timeout: float | None) -> Task | None:
+        return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0]
+
+    def take(self) -> Weights:
+        return self._ask(_Take(), {})[1]
+
+    def answer(self, answer: Answer, weights: Weights) -> None:
+        self._ask(_Send(answer), weights)
+
+    def log(self, name: str, value: float) -> None:
+        self._ask(_Log(name, value), {})
+
+    def _ask(self, message: _Message, weights: Weights) -> tuple[Task | None, Weights]:
+        caller = os.getpid(), threading.get_ident()  # a thread or a fork may log while another waits for a task
+        try:
+            if caller not in self._connections:
+                self._connections[caller] = socket.socket(socket.AF_UNIX)
+                self._connections[caller].connect(self._path)
+            _write(self._connections[caller], message, weights)
+            reply, weights = _read(self._connections[caller])
+        except (OSError, EOFError):
+            raise Error("the job that started this command is gone") from None
+        assert isinstance(reply, _Reply)
+        if reply.error is not None:
+            raise Error(reply.error)
+        return reply.task, weights
+
+
+def serve(connection: socket.socket, link: Link) -> None:
+    """The executor's end: pass one connection's calls on to `link`, until it closes."""
+    with connection, suppress(OSError, EOFError):
+        while True:
+            _write(connection, *_dispatch(link, *_read(connection)))
+
+
+def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
+    try:
+        match message:
+            case _Wait(timeout):
+                return _Reply(link.wait(timeout)), {}
+            case _Take():
+                return _Reply(), link.take()
+            case _Send(answer):
+                link.answer(answer, weights)
+            case _Log(name, value):
+                link.log(name, value)
+    except Error as error:
+        return _Reply(error=str(error)), {}
+    return _Reply(), {}
+
+
+def _write(connection: socket.socket, message: _Message, weights: Weights) -> None:
+    """Empties `weights`, so that each tensor's memory is free as soon as the other process has it."""
+    header = msgspec.msgpack.encode((message, [Tensor(name, a.dtype.name, a.shape) for name, a in weights.items()]))
+    connection.sendall(len(header).to_bytes(4) + header)
+    for name in list(weights):
+        array = weights.pop(name)
+        if array.size:
+            connection.sendall(np.ascontiguousarray(array, numpy_dtype(array.dtype.name)).ravel().view(np.uint8).data)
+
+
+def _read(connection: socket.socket) -> tuple[_Message, Weights]:
+    length = int.from_bytes(_fill(connection, memoryview(bytearray(4))))
+    message, tensors = _DECODER.decode(_fill(connection, memoryview(bytearray(length))))
+    weights = {name: np.empty(shape, numpy_dtype(dtype)) for name, dtype, shape in tensors}
+    for array in weights.values():
+        _fill(connection, array.ravel().view(np.uint8).data)
+    return message, weights
+
+
+def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:
+    done = 0
+    while done < len(buffer):
+        if not (count := connection.recv_into(buffer[done:], 0, socket.MSG_WAITALL)):
+            raise EOFError
+        done += count
+    return buffer

@@ -1,0 +1,42 @@
+"""Training code as a command with processes of its own, one of which uses `ccwf.client`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import ccwf
+
+from . import placeholders
+from .hosted import HostedExecutor, is_inside, script_faults
+
+if TYPE_CHECKING:
+    from ccwf.client.host import Host
+    from ccwf.client.link import Setting
+
+
+class CommandExecutor(HostedExecutor):
+    command: str
+
+    line_argument: ClassVar[str] = "command"
+
+    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+        """The program itself is not looked for: only the sites need to have it."""
+        if not (words := placeholders.split(self.command)):
+            yield "command", "command is empty. Try 'python train.py'."
+        script = next((word for word in words if word.endswith(".py")), "")
+        if re.fullmatch(r"[\w./-]+", script) and is_inside(script):
+            yield from (("command", fault) for fault in script_faults(home / script, script))
+
+    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+        from ccwf.client.process_host import ProcessHost
+
+        host = ProcessHost("the command", setting, ctx, placeholders.expand(self.command, ctx))
+        try:
+            host.start()  # ahead of its first task, so that all sites start theirs side by side
+        except ccwf.Error:
+            host.close()
+            raise
+        return host

@@ -1,0 +1,117 @@
+"""What the script and command executors share: their arguments, and the surroundings that a script runs in."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import ccwf
+
+from . import placeholders
+
+if TYPE_CHECKING:
+    from ccwf.client.host import Host
+    from ccwf.client.link import Setting
+
+TASK_NAMES = {"train": "train", "evaluate": "validate", "submit_model": "submit_model"}
+
+
+class Arguments(ccwf.Executor):
+    tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # type: ignore[assignment]  # noqa: RUF012
+    tensors: Literal["auto", "numpy", "torch"] = "auto"
+    task_names: dict[str, str] = {}  # noqa: RUF012
+    directory: str = ""
+    env: dict[str, str] = {}  # noqa: RUF012
+
+
+class HostedExecutor(Arguments):
+    poolable: ClassVar[bool] = False
+    line_argument: ClassVar[str]
+    """The argument that may hold placeholders."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**{"tasks": ["train"], **given})
+        self._tasks = set(vars(self).pop("tasks"))  # the argument must not hide the method of its name
+        self._host: Host | None = None
+
+    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+        raise NotImplementedError
+
+    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+        raise NotImplementedError
+
+    def check(self, folder: Path) -> Iterable[tuple[str, str]]:
+        if not self._tasks:
+            yield "tasks", f"tasks must list at least one of {', '.join(TASK_NAMES)}."
+        for task in sorted(self.task_names.keys() - TASK_NAMES.keys()):
+            yield "task_names", f"task_names has the key {task!r}, which is none of {', '.join(TASK_NAMES)}."
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                yield "env", f"env cannot set {name!r} to {value!r}."
+        if not (is_inside(self.directory) and (folder / self.directory).is_dir()):
+            yield "directory", f"the job folder has no directory {self.directory!r}."
+            return
+        try:
+            yield from self.check_code(folder / self.directory)
+        except ccwf.Error as error:
+            yield self.line_argument, str(error)
+
+    def check_params(self, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        return [(self.line_argument, fault) for fault in placeholders.faults(getattr(self, self.line_argument), params)]
+
+    def tasks(self, folder: Path) -> set[str]:  # type: ignore[override, misc]
+        return self._tasks | ({"score"} if self._tasks & {"train", "evaluate"} else set())
+
+    def load(self, ctx: ccwf.Context) -> set[str]:
+        from ccwf.client import aliases
+        from ccwf.client.link import Setting
+
+        folder = Path.cwd()
+        home, shim = folder / self.directory, ctx.workdir.absolute() / ".imports"
+        aliases.write_shim(shim)
+        aliases.install()
+        roots = [str(root) for root in (shim, home / "custom", home) if root.is_dir()]
+        os.environ.update(self.env)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
+        sys.path[:0] = roots
+        os.chdir(home)
+        if ctx.site != "server":  # which may build the initial model, but runs no script
+            torch = self.tensors == "torch" or (self.tensors == "auto" and self.imports(folder, "torch"))
+            self._host = self.host(home, Setting(ctx.site, ctx.job_id, str(folder), torch), ctx)
+        return self.tasks(folder)
+
+    def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
+        from ccwf.client.link import Task
+
+        assert self._host is not None
+        name = (TASK_NAMES | self.task_names)[task]
+        return self._host.execute(Task(task, name, ctx.round, ctx.total_rounds), weights, ctx)
+
+    def release(self) -> None:
+        if self._host is not None:
+            self._host.release()
+
+    def close(self) -> None:
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
+
+
+def is_inside(path: str) -> bool:
+    return not Path(path).is_absolute() and ".." not in Path(path).parts
+
+
+def script_faults(path: Path, shown: str) -> Iterator[str]:
+    try:
+        ast.parse(path.read_bytes(), shown)
+    except SyntaxError as error:
+        yield f"{shown}:{error.lineno or 1}: {error.msg}."
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        nearby = sorted(other.name for other in path.parent.glob("*.py"))[:10]
+        yield f"the job folder has no script {shown!r}." + f" It has {', '.join(nearby)}." * bool(nearby)
+    except (OSError, ValueError, RecursionError, MemoryError) as error:
+        yield f"cannot read {shown}: {error}."

@@ -1,0 +1,49 @@
+"""Command lines with `{name}` in them. They are split first, so a value is never split or seen by a shell."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ccwf
+
+BUILT_IN = ("site", "data", "workdir", "job_id")
+_PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
+
+
+def split(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise ccwf.Error(f"cannot split {line!r} into words: {str(error).lower()}.") from None
+
+
+def faults(line: str, params: Mapping[str, Any]) -> Iterator[str]:
+    known = [*BUILT_IN, *dict(_flat(params))]
+    for name in dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(line)):
+        if name and name not in known:
+            yield f"{{{name}}} is none of {', '.join(known)}. Add it to params, or write {{{{{name}}}}} for the text."
+
+
+def expand(line: str, ctx: ccwf.Context) -> list[str]:
+    values = dict(_flat(ctx.params)) | {name: getattr(ctx, name) for name in BUILT_IN}
+    for fault in faults(line, ctx.params):
+        raise ccwf.Error(fault)
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[1]
+        if match[2] == "data" and ctx.data is None:
+            raise ccwf.Error("the executor uses {data}, but this site has no data path; give one with --data")
+        value = values[match[2]]
+        return json.dumps(value) if isinstance(value, bool | list | dict | None) else str(value)
+
+    return [_PLACEHOLDER.sub(replace, word) for word in split(line)]
+
+
+def _flat(params: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in params.items():
+        yield prefix + name, value
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")

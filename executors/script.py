@@ -1,0 +1,49 @@
+"""Training code as a script that uses `ccwf.client`, run in a thread of the job process."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import ccwf
+
+from . import placeholders
+from .hosted import HostedExecutor, is_inside, script_faults
+
+if TYPE_CHECKING:
+    from ccwf.client.host import Host
+    from ccwf.client.link import Setting
+
+
+class ScriptExecutor(HostedExecutor):
+    script: str
+    args: str = ""
+
+    line_argument: ClassVar[str] = "args"
+
+    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+        if is_inside(self.script):
+            yield from (("script", fault) for fault in script_faults(self._path(home), self.script))
+        else:
+            yield "script", f"the script {self.script!r} must be inside the job folder."
+        placeholders.split(self.args)
+
+    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+        """The script starts with its first task, so that it cannot race the initial model for random numbers."""
+        from ccwf.client.thread_host import ThreadHost
+
+        path = self._path(home)
+        argv = [str(path), *placeholders.expand(self.args, ctx)]
+        sys.path.insert(0, str(path.parent))
+        if setting.torch:
+            with suppress(ImportError):  # the script will say so, with its line
+                import_module("torch")  # takes seconds, which all sites can spend side by side
+        return ThreadHost(self.script, setting, ctx, argv)
+
+    def _path(self, home: Path) -> Path:
+        paths = [home / self.script, home / "custom" / self.script]
+        return next(filter(Path.is_file, paths), paths[0])
