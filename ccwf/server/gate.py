@@ -117,6 +117,7 @@ class Gate:
                 lambda data: self._listener.send(user, channel, [data]),
                 FromSite if member.kind == "site" else FromAdmin,
                 lambda request: self._inside.on_request(self._member(user), request),
+                lambda reason: self.refusals.add(member.name, "send a request", "", reason),
             )
         return self._calls[user, channel].repeat
 

@@ -44,7 +44,9 @@ class Calls:
         transmit: Callable[[bytes], None],
         accepts: Any = None,
         handle: Callable[[Any], Awaitable[Any]] | None = None,
+        on_malformed: Callable[[str], None] = lambda reason: None,
     ) -> None:
+        self._on_malformed = on_malformed
         self._transmit, self._accepts, self._handle = transmit, accepts, handle
         self._asked: dict[int, tuple[bytes, asyncio.Future[_Reply]]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
@@ -93,7 +95,7 @@ class Calls:
         try:
             if self._handle is None:
                 raise ProtocolError("this end takes no requests")
-            self._reply(request.id, await self._handle(decode(memoryview(request.body), self._accepts)), None)
+            self._reply(request.id, await self._handle(self._read(request)), None)
         except Error as error:
             self._reply(request.id, None, error)
         except Exception:
@@ -101,6 +103,13 @@ class Calls:
             self._reply(request.id, None, Error("the request met an internal error, which the daemon has logged"))
         finally:
             del self._handling[request.id]
+
+    def _read(self, request: _Request) -> Any:
+        try:
+            return decode(memoryview(request.body), self._accepts)
+        except ProtocolError as error:
+            self._on_malformed(str(error))
+            raise
 
     def _reply(self, id: int, value: object, error: Error | None) -> None:
         kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), "error")

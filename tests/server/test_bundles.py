@@ -1,0 +1,39 @@
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ccwf.errors import Error
+from ccwf.server.bundles import Bundles
+from ccwf.server.requests import Upload
+
+DATA = bytes(range(256)) * 400
+DIGEST = hashlib.sha256(DATA).hexdigest()
+
+
+def upload(bundles, data=DATA):
+    offset = 0
+    while offset < len(data):
+        offset = bundles.receive("lead", Upload(DIGEST, len(data), offset, data[offset : offset + 100]))
+
+
+def test_one_kit_can_upload_a_bundle_over_several_connections_at_once(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(upload, [Bundles(tmp_path, 2**20)] * 4))
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [(DIGEST, DATA)]
+
+
+@pytest.mark.parametrize(("limit", "words"), [(2**20, "does not have the hash"), (1000, "the server takes")])
+def test_a_wrong_or_oversized_upload_leaves_nothing(tmp_path, limit, words):
+    with pytest.raises(Error, match=words):
+        upload(Bundles(tmp_path, limit), DATA[::-1])
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_old_uploads_that_no_job_uses_are_swept(tmp_path):
+    for name in ("used", "abandoned", "fresh"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, None if name == "fresh" else (0, 0))
+    Bundles(tmp_path, 0).sweep({"used"}.__contains__)
+    assert {path.name for path in tmp_path.iterdir()} == {"used", "fresh"}
