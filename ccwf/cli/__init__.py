@@ -7,6 +7,7 @@ import click
 
 from .. import __version__
 from ..errors import ConfigError, Error
+from .admin import admin, submit
 from .daemons import server, site
 from .jobs import check, simulate
 from .kits import keygen, provision
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[check, simulate, provision, keygen, server, site],
+    commands=[check, simulate, provision, keygen, server, site, submit, admin],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")

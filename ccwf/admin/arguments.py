@@ -1,0 +1,38 @@
+"""Checks of callers' arguments, so that a wrong one is a `ConfigError` that names it."""
+
+import math
+import numbers
+import os
+import reprlib
+from pathlib import Path
+
+from ..errors import ConfigError
+
+
+def wrong(argument: str, wanted: str, value: object) -> ConfigError:
+    return ConfigError(f"{argument} must be {wanted}, not {reprlib.repr(value)}.")
+
+
+def as_name(argument: str, value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or len(value) > 255:
+        raise wrong(argument, "printable text of at most 255 characters", value)
+    return str(value)
+
+
+def as_count(argument: str, value: object, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= (most or math.inf):
+        raise wrong(argument, f"a whole number from 0 {f'to {most:,}' if most else 'up'}", value)
+    return int(value)
+
+
+def as_seconds(argument: str, value: object) -> float:
+    """None and 0 mean no limit, which is infinity here."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0):
+        raise wrong(argument, "a number of seconds, or None", value)
+    return float(value or math.inf)
+
+
+def as_path(argument: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)) or "\0" in text:
+        raise wrong(argument, "a folder's path", value)
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

@@ -1,0 +1,121 @@
+"""Looking up, following and ending the server's jobs."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ..errors import JobNotFound, JobStateError, NotAuthorized, Timeout
+from ..report.record import Recorder
+from ..server import requests as r
+from ..trust.certificates import Root
+from ..trust.encoding import decode
+from ..trust.roles import require
+from ..workflow.events import Event, SiteActive, Status
+from ..workflow.links import is_probe
+from ..workflow.protocol import Order
+from .arguments import as_name
+from .link import Link
+
+PAGE = 200
+ABORT_PATIENCE = 30.0
+_AFTER_ALL = 2**62  # an event number, to ask for a job's tick and not for its history
+
+
+def overview(link: Link) -> r.Overview:
+    found: r.Overview = link.ask(r.GetOverview())
+    return found
+
+
+def find(link: Link, prefix: str, *, patient: bool = False, until: float = math.inf) -> r.JobInfo:
+    info: r.JobInfo = link.ask(r.GetJob(as_name("job_id", prefix)), patient=patient, until=until)[0]
+    return info
+
+
+def newest(link: Link, name_prefix: str, id_prefix: str, limit: float) -> list[r.JobInfo]:
+    found: list[r.JobInfo] = []
+    while size := int(min(PAGE, limit - len(found))):
+        page = link.ask(r.ListJobs(name_prefix, id_prefix, size, found[-1].submit_time if found else None))
+        found += page
+        if len(page) < size:
+            break
+    return found
+
+
+def meta(job: r.JobInfo) -> dict[str, Any]:
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(job))
+    return plain | {"duration": job.start_time and max(0, (job.end_time or time.time()) - job.start_time)}
+
+
+def signed_order(link: Link, prefix: str) -> Order:
+    """Verified, or the server could have this admin sign any code."""
+    signed = link.ask(r.GetJob(as_name("job_id", prefix)))[1]
+    signer, order = Root(link.identity.root).verify(signed, Order, expired_ok=True)
+    if not order.job.startswith(prefix.lower()):
+        raise NotAuthorized("the server answered with another job than the one that was asked for.")
+    if not is_probe(order):
+        require(signer, "manage" if order.attempt else "submit", signer)
+    return order
+
+
+def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
+    """What a queued job waits for, whenever that is seen to have changed. It ends when the job leaves the queue."""
+    after, tick, said = _AFTER_ALL, None, dict[str, str]()
+    while job.status == Status.SUBMITTED:
+        if job.waiting_for and job.waiting_for != said:
+            yield (said := job.waiting_for)
+        page = link.ask(r.GetEvents(job.job_id, after, tick), patient=True)
+        after, tick, job = page.next, page.tick, find(link, job.job_id, patient=True)
+
+
+def events(link: Link, job: str, timeout: float = math.inf, *, download: bool = False) -> Iterator[Event]:
+    until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
+    page = link.ask(r.GetEvents(job, 0, download=download))
+    while True:
+        yield from (decode(memoryview(event), Event) for event in page.events)
+        if page.finished:
+            return
+        yield from (active for active in page.activity if shown.get(active.site) != active)
+        shown = {active.site: active for active in page.activity}
+        try:
+            page = link.ask(r.GetEvents(job, page.next, page.tick, download), patient=True, until=until)
+        except TimeoutError:
+            raise timed_out(job, timeout) from None
+
+
+def timed_out(job: str, timeout: float) -> Timeout:
+    return Timeout(f"job {job} has not finished within {timeout:g} s. It goes on.")
+
+
+def record(story: Iterable[Event]) -> dict[str, Any]:
+    recorder = Recorder()
+    for event in story:
+        recorder.add(event)
+    return recorder.document()
+
+
+def abort(link: Link, prefix: str) -> None:
+    """Waits for the job to end, so that it can be resumed or deleted next."""
+    job, cuts = find(link, prefix).job_id, link.cuts
+    try:
+        link.ask(r.Abort(job))
+    except JobStateError:
+        if link.cuts == cuts or find(link, job).status != Status.ABORTED:  # else only the first reply was lost
+            raise
+    until, page = time.monotonic() + ABORT_PATIENCE, None
+    with suppress(TimeoutError, JobNotFound):
+        while page is None or not page.finished:
+            request = r.GetEvents(job, page.next, page.tick) if page else r.GetEvents(job, _AFTER_ALL)
+            page = link.ask(request, patient=True, until=until)
+
+
+def delete(link: Link, prefix: str) -> None:
+    job, cuts = find(link, prefix).job_id, link.cuts
+    try:
+        link.ask(r.Delete(job))
+    except JobNotFound:
+        if link.cuts == cuts:  # else only the first reply was lost
+            raise

@@ -1,0 +1,78 @@
+"""From a job folder to a signed order on the server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ConfigError, ProtocolError, Unreachable, suggest
+from ..job.bundle import Bundle, make_bundle
+from ..job.load import load_job
+from ..job.orders import make_order
+from ..job.spec import JobSpec
+from ..server import requests as r
+from ..workflow.plan import named_sites
+from ..workflow.protocol import Order
+from .jobs import overview
+from .link import Link
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A job that has passed every check that needs no server."""
+
+    folder: Path
+    overrides: dict[str, str]
+    spec: JobSpec
+    bundle: Bundle
+
+    @classmethod
+    def prepare(cls, folder: Path, overrides: dict[str, str]) -> "Submission":
+        spec = load_job(folder, overrides)
+        return cls(folder, overrides, spec, make_bundle(spec.folder))
+
+    def submit(self, link: Link) -> str:
+        sites = close_sites(self.spec, overview(link).sites)
+        spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
+        upload(link, self.bundle.digest, self.bundle.data)
+        return send(link, make_order(spec, self.bundle.digest, self.overrides, sites))
+
+
+def upload(link: Link, digest: str, data: bytes) -> None:
+    offset = 0
+    while offset < len(data):
+        offset = link.ask(r.Upload(digest, len(data), offset, data[offset : offset + r.PIECE]))
+        if offset < 0:
+            raise ProtocolError("the server's answer to the upload is malformed.")
+
+
+def send(link: Link, order: Order) -> str:
+    """The server takes an order that comes twice as one."""
+    try:
+        link.ask(r.Submit(link.identity.sign(order)))
+    except Unreachable as error:
+        raise Unreachable(f"{error} It may have taken job {order.job}: see list_jobs before you try again.") from None
+    return order.job
+
+
+def close_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
+    """Those that the job lists; or else those connected now; or if these are too few, all that are provisioned."""
+    if isinstance(spec.sites, tuple):
+        require_known(spec.sites, known)
+        return spec.sites
+    usable = [site.name for site in known if site.state in ("connected", "not connected")]
+    connected = [site.name for site in known if site.state == "connected"]
+    if len(usable) < spec.sites:
+        barred = " that are neither disabled nor expired" if len(usable) < len(known) else ""
+        fewer = f", or submit with --set job.sites={len(usable)}" if len(usable) > 1 else ""
+        raise ConfigError(
+            f"the job needs {spec.sites} sites, and the project has {len(usable)}{barred}. Provision more{fewer}."
+        )
+    named = {site for workflow in spec.workflows for site in named_sites(workflow.controller)}
+    least = max(spec.sites, *(workflow.controller.min_clients for workflow in spec.workflows))
+    return tuple(connected if len(connected) >= least and named <= set(connected) else usable)
+
+
+def require_known(sites: Sequence[str], known: Sequence[r.SiteInfo]) -> None:
+    names = [site.name for site in known]
+    if strangers := [site for site in sites if site not in names]:
+        raise ConfigError(*(f"the project has no site {site!r}.{suggest(site, names)}" for site in strangers))

@@ -1,0 +1,168 @@
+"""The console's answers as text. All that comes from jobs, sites and the server is escaped here."""
+
+import io
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from ..errors import listing
+from ..report.text import counted, duration, label, printable
+
+Facts: TypeAlias = Mapping[str, Any]
+SHORT_ID = 8
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Cells wrap on a terminal. Anywhere else a row is one line."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), show_header=any(head))
+    for title in head:
+        grid.add_column(Text(title.upper()), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text("-" if cell is None else label(str(cell), 2000)) for cell in row))
+    text, width = io.StringIO(), shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+    Console(file=text, width=width, height=25, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def waiting(reasons: Mapping[str, str]) -> str:
+    return f"waits for {listing([f'{site} ({why})' for site, why in reasons.items()])}"
+
+
+def why(job: Facts) -> str:
+    """What a job waits for, or why it ended early."""
+    if error := job["error"]:
+        round = None if error["round"] is None else f"round {error['round']}"
+        place = ", ".join(filter(None, [error["workflow"], round, error["site"] and f"at {error['site']}"]))
+        outcome = "aborted" if job["status"].endswith("ABORTED") else "failed"
+        return f"{outcome}{f' ({place})' if place else ''}: {error['message']}"
+    return waiting(job["waiting_for"]) if job["waiting_for"] else ""
+
+
+def job_list(jobs: Sequence[Facts]) -> str:
+    rows = [
+        (job["job_id"][:SHORT_ID], job["job_name"], job["status"], _when(job["submit_time"], 16), _span(job))
+        for job in jobs
+    ]
+    notes = [f"{job['job_id'][:SHORT_ID]} {label(note, 300)}" for job in jobs if (note := why(job) or _running(job))]
+    return _blocks(table(["job", "name", "status", "submitted", "took"], rows), "\n".join(notes))
+
+
+def job_details(job: Facts) -> str:
+    facts = {
+        "job": job["job_id"],
+        "name": job["job_name"],
+        "status": job["status"],
+        "reason": why(job),
+        "progress": _progress(job),
+        "sites": ", ".join(job["sites"]),
+        "submitter": f"{job['submitter']} ({job['submitter_org'] or 'no org'})",
+        "submitted": _when(job["submit_time"]),
+        "took": _span(job),
+        "resumed": job["attempt"] and counted(job["attempt"], "time"),
+        "bundle": job["bundle"],
+    }
+    return table(["", ""], [row for row in facts.items() if row[1]])
+
+
+def server_status(info: Facts) -> str:
+    connected = sum(site["state"] == "connected" for site in info["sites"])
+    line = (
+        f"Server {label(info['server'], 255)} runs ccwf {label(info['version'])}, since {_when(info['start_time'])}. "
+        f"Sites connected: {connected} of {len(info['sites'])}."
+    )
+    return _blocks(line, job_list(info["jobs"]) if info["jobs"] else "No job is queued or running.")
+
+
+def site_status(sites: Sequence[Facts]) -> str:
+    rows, notes = list[Sequence[object]](), []
+    for site in sites:
+        work: list[Sequence[object]] = [
+            (job["job_id"][:SHORT_ID], job["round"], job["action"], _ago(job["seconds_since_report"]))
+            for job in site["jobs"]
+        ]
+        rows += [(site["name"], site["org"] or None, site["state"], *job) for job in work or [(None,) * 4]]
+        if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
+            notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, 10)}.")
+    return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))
+
+
+def machines(found: Mapping[str, Facts]) -> str:
+    def size(value: object) -> str | None:
+        return f"{value / 2**30:,.1f} GiB" if isinstance(value, int | float) else None
+
+    keys, sizes = ("ccwf", "python", "system", "cpus", "load"), ("memory_available", "disk_free")
+    rows = [(name, *map(facts.get, keys), *(size(facts.get(key)) for key in sizes)) for name, facts in found.items()]
+    return table(["machine", *keys, "free memory", "free disk"], rows) if rows else ""
+
+
+def links(found: Sequence[Facts]) -> str:
+    def row(link: Facts) -> Sequence[object]:
+        latency, speed = link["latency"], link["throughput"]
+        figures = latency and f"{latency * 1000:,.1f} ms", speed and f"{speed / 1e6:,.1f} MB/s"
+        return link["from"], link["to"], link["route"], *figures
+
+    return table(["from", "to", "route", "latency", "throughput"], map(row, found))
+
+
+def audit(entries: Sequence[Facts]) -> str:
+    keys = ("who", "action", "target", "outcome")
+    return table(["time", *keys], [(_when(entry["time"]), *(entry[key] or None for key in keys)) for entry in entries])
+
+
+def log_entries(text: str) -> list[dict[str, Any]]:
+    """A line that is not a JSON object, such as one that a crash has cut short, is kept as an entry's `event`."""
+
+    def entry(line: str) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(line), dict):
+                return parsed
+        return {"event": line}
+
+    return [entry(line) for line in text.split("\n") if line]
+
+
+def logs(found: Mapping[str, Sequence[Facts]]) -> str:
+    """In order of time. Each line bears the name of the machine that was asked, whatever its entry claims."""
+
+    def line(name: str, entry: Facts) -> tuple[str, str]:
+        known, stamp = ("timestamp", "level", "event", "site", "job"), str(entry.get("timestamp", ""))
+        fields = "".join(f" {key}={value}" for key, value in entry.items() if key not in known)
+        start = f"{label(stamp[:19], 19)}{'Z' if stamp else ''} {label(name, 255)} {label(str(entry.get('level', '')))}"
+        return stamp, f"{start.strip()}: " + printable(f"{entry.get('event', '')}{fields}")
+
+    lines = [line(name, entry) for name, entries in found.items() for entry in entries]
+    return "\n".join(text for _, text in sorted(lines, key=lambda pair: pair[0]))
+
+
+def _blocks(*blocks: str) -> str:
+    return "\n\n".join(filter(None, blocks))
+
+
+def _progress(job: Facts) -> str:
+    return (job["workflow"] or "") + ("" if job["round"] is None else f", after round {job['round']}")
+
+
+def _running(job: Facts) -> str:
+    return f"is in {_progress(job)}" if job["workflow"] and not job["end_time"] else ""
+
+
+def _span(job: Facts) -> str | None:
+    return None if job["duration"] is None else duration(job["duration"])
+
+
+def _ago(seconds: float | None) -> str:
+    return "none yet" if seconds is None else f"{duration(seconds)} ago"
+
+
+def _when(moment: float | None, length: int = 19) -> str:
+    with suppress(OverflowError, ValueError, OSError):
+        return "-" if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))[:length]
+    return "-"
