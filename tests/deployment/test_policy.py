@@ -1,0 +1,153 @@
+"""A site's policy wins over the server and the job. Each test gives south the rules, and north none."""
+
+import pytest
+
+from ccwf.errors import Error, NotAuthorized
+from ccwf.job.bundle import make_bundle
+from tests.deployment.cluster import Cluster
+from tests.deployment.hands import policy, refusals
+from tests.end_to_end.harness import COMPLETED, files_in, write_job
+
+REFUSED = "FINISHED:CAN_NOT_SCHEDULE"
+SECRET = "patient 4711"
+_SAY = 'SECRET = "patient " + str(4700 + 11)\n'  # so that the bundle, which the server has, does not hold it
+ASKS_FOR_WEIGHTS = """
+from ccwf import ClientSideController, Message, ServerSideController
+import numpy as np
+
+class Teller(ClientSideController):
+    async def run(self):
+        pass
+
+    async def answer(self, task, content):
+        return {"w": np.ones(3)}
+
+class Asker(ServerSideController):
+    client = Teller
+
+    async def sub_flow(self, grid):
+        [reply] = await grid.send_and_receive([Message(site="south", task="tell", content=None)])
+        raise ValueError(reply.error or "it has the weights")
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("policy"), ("north", "south")) as cluster:
+        cluster.configure("north", policy={"unsealed": True, "download": []})
+        yield cluster.start()
+
+
+@pytest.fixture(scope="module")
+def lead(cluster):
+    return cluster.connect("lead")
+
+
+def outcome(admin, folder, overrides=None):
+    admin.wait_for_job(job := admin.submit_job(folder, overrides), timeout=90)
+    return admin.get_job_meta(job)
+
+
+def assert_refused(meta, rule):
+    assert (meta["status"], meta["error"]["site"]) == (REFUSED, "south")
+    assert f"policy ({rule}" in meta["error"]["message"]
+
+
+def test_submitters_binds_a_project_admin_too(cluster, lead, tmp_path):
+    folder = write_job(tmp_path)
+    with policy(cluster, "south", submitters=["lead"]):
+        assert_refused(meta := outcome(cluster.connect("boss"), folder), "submitters")
+        assert not (cluster.kits / "south" / "jobs" / meta["job_id"]).exists()
+        assert outcome(lead, folder)["status"] == COMPLETED
+
+
+def test_approved_code_runs_with_other_numbers_but_no_other_text_or_code(cluster, lead, tmp_path):
+    folder = write_job(tmp_path, params={"note": "text"})
+    with policy(cluster, "south", code=[make_bundle(folder).digest]):
+        assert outcome(lead, folder, {"size": 10})["status"] == COMPLETED
+        for text in ("/etc/passwd", "..", "1"):
+            assert_refused(outcome(lead, folder, {"note": text}), "code")
+        (folder / "more.py").touch()
+        assert_refused(outcome(lead, folder), "code")
+
+
+def test_unsealed_takes_every_sites_consent(cluster, lead, tmp_path):
+    folder = write_job(tmp_path, workflows=[{"use": "swarm", "private_p2p": False}])
+    assert_refused(outcome(lead, folder), "unsealed")
+    with policy(cluster, "south", unsealed=True):
+        assert outcome(lead, folder)["status"] == COMPLETED
+
+
+def test_weights_go_to_the_server_only_with_server_aggregation(cluster, lead, tmp_path):
+    folder = write_job(tmp_path, workflows=[{"use": "asker:Asker", "name": "ask"}])
+    (folder / "asker.py").write_text(ASKS_FOR_WEIGHTS)
+    assert "policy (server_aggregation: false)" in outcome(lead, folder)["error"]["message"]
+    with policy(cluster, "south", server_aggregation=True):
+        assert "it has the weights" in outcome(lead, folder)["error"]["message"]
+
+
+def test_o10_download_binds_a_project_admin_too_and_a_refusal_is_audited(cluster, lead, tmp_path):
+    job, boss = outcome(lead, write_job(tmp_path))["job_id"], cluster.connect("boss")
+
+    def gets(admin, name):
+        admin.download_job_result(job, tmp_path / name)
+        return (tmp_path / name / "models" / "last.safetensors").exists()
+
+    with pytest.warns(match=r"south refused: boss is not listed in its policy \(download\)"):
+        assert not gets(boss, "refused")
+    assert ("boss", "download a model", f"{job} south last") in refusals(boss)
+    assert gets(lead, "submitter")
+    with policy(cluster, "south", download=["boss"]):
+        assert gets(boss, "listed")
+        with pytest.warns(match="lead is not listed"):
+            assert not gets(lead, "unlisted")
+
+
+def at_south(statement):
+    return f"""
+def train(weights, ctx):
+    if ctx.site == "south":
+        print(SECRET, flush=True)
+        {statement}
+    return toy.train(weights, ctx)
+"""
+
+
+REFUSED_UPDATE = at_south("return ccwf.Result(weights={SECRET: weights['w']}, examples=1)")
+
+
+@pytest.mark.parametrize(
+    ("code", "min_clients"),
+    [
+        pytest.param(at_south("raise ValueError(SECRET)"), 0, id="raises"),
+        pytest.param(at_south("sys.exit(SECRET)"), 0, id="exits"),
+        pytest.param(at_south("os.abort()"), 0, id="crashes"),
+        pytest.param("if 'south' in os.getcwd(): raise ImportError(SECRET)", 0, id="import"),
+        pytest.param(REFUSED_UPDATE, 0, id="refused update"),
+        pytest.param(
+            REFUSED_UPDATE,
+            2,
+            id="refused update, tolerant",
+            marks=pytest.mark.xfail(reason="the reason for a refusal is not withheld", strict=True),
+        ),
+    ],
+)
+def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, tmp_path, code, min_clients):
+    folder = write_job(tmp_path, _SAY + code, [{"use": "swarm", "min_clients": min_clients}])
+    with policy(cluster, "south", share_logs=False):
+        job = outcome(lead, folder)["job_id"]
+        with pytest.raises(NotAuthorized, match=r"south refused.*share_logs"):
+            lead.get_job_logs(job, "south")
+    assert SECRET in lead.get_job_logs(job, "south")
+    assert SECRET not in repr(list(lead.follow(job))) + lead.get_job_logs(job, "north") + lead.get_job_logs(job)
+    assert not any(SECRET.encode() in data for data in files_in(cluster.kits / "hub" / "jobs" / job).values())
+
+
+def test_broken_settings_refuse_everything_and_are_quoted_at_the_site_only(cluster, lead, tmp_path):
+    with policy(cluster, "south", share_logs=SECRET):
+        meta = outcome(lead, write_job(tmp_path))
+        with pytest.raises(Error, match="cannot use its settings") as refusal:
+            lead.get_job_logs(meta["job_id"], "south")
+    assert (meta["status"], meta["error"]["site"]) == (REFUSED, "south")
+    assert SECRET not in f"{meta} {refusal.value}"
+    cluster.daemons["south"].says(SECRET)
