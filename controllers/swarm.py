@@ -9,6 +9,8 @@ import ccwf
 
 from .training import Training, TrainingClient, meanwhile
 
+FROZEN_AFTER = 1.0  # seconds that a round which leaves stragglers behind waits for a sign of life
+
 
 class SwarmClient(TrainingClient):
     settings: Swarm
@@ -19,9 +21,11 @@ class SwarmClient(TrainingClient):
         await self.begin()
         for round in self.rounds:
             aggregator = aggregators[round % len(aggregators)]
+            if self.settings.leaves_stragglers:
+                await self.send(aggregator, ("awake", round), None)
             async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
                 if self.site == aggregator:
-                    await self.lead(round, *await self._aggregate(round, trainers))
+                    await self.lead(round, *await self._aggregate(round, trainers), await self._frozen(round))
                 else:
                     await self.follow(round, aggregator)
 
@@ -30,8 +34,8 @@ class SwarmClient(TrainingClient):
         enough, grace = settings.min_responses_required, settings.wait_time_after_min_resps_received
         return await self.gather(topic, senders, enough=enough, grace=grace, timeout=settings.learn_task_timeout)
 
-    async def _contribute(self, model: ccwf.Model, round: int, aggregator: str, trainers: list[str]) -> None:
-        if self.site in trainers:
+    async def _contribute(self, model: ccwf.Model | None, round: int, aggregator: str, trainers: list[str]) -> None:
+        if self.site in trainers and model is not None:
             await self.send(aggregator, ("update", round), await self.train(model, round))
 
     async def _aggregate(self, round: int, trainers: list[str]) -> tuple[ccwf.Model, ccwf.Round]:
@@ -42,6 +46,13 @@ class SwarmClient(TrainingClient):
         model, contributors = await self.average(updates)
         absent = dict.fromkeys(late, "its update had not come when the round closed")
         return model, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
+
+    async def _frozen(self, round: int) -> list[str]:
+        """A site that is merely slow to train still follows the rounds. These have not even begun this one."""
+        if not self.settings.leaves_stragglers:
+            return []
+        awake = await self.gather(("awake", round), self.sites, timeout=FROZEN_AFTER)
+        return [site for site in self.sites if site not in awake]
 
     def _present(self, named: list[str] | None, argument: str) -> list[str]:
         present = [site for site in self.sites if not named or site in named]
@@ -60,6 +71,10 @@ class Swarm(Training):
     min_responses_required: int | None = None
     wait_time_after_min_resps_received: float = 10
     learn_task_timeout: float | None = None
+
+    @property
+    def leaves_stragglers(self) -> bool:
+        return self.min_responses_required is not None or self.learn_task_timeout is not None
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

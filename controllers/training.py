@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -69,14 +69,19 @@ class TrainingClient(ccwf.ClientSideController):
         self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]
 
     def take_model(self) -> ccwf.Model:
-        """The latest global model, once: it may be large, so nothing holds it beyond its use."""
+        """The latest global model, once: it may be large, so nothing holds it beyond its use. See `lead` for None."""
         return self._latest.pop()
 
-    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
-        """Close the round whose result is `model`. All other sites `follow`."""
-        await self.send(self.sites, ("model", round), model)
+    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round, frozen: Collection[str] = ()) -> None:
+        """Close the round whose result is `model`. All other sites `follow`.
+
+        The `frozen` get None for the model, since it would stay in memory here until they had fetched it.
+        """
+        awake = [site for site in self.sites if site not in frozen]
+        await self.send(awake, ("model", round), model)
+        await self.send(frozen, ("model", round), None)
         async with meanwhile(self._score(round, self.site, await self._next_model(round, self.site))):
-            scores = await self.collect(("score", round), [site for site in self.sites if site not in record.absent])
+            scores = await self.collect(("score", round), [site for site in awake if site not in record.absent])
         record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
         record = self._rank(record) if record.scores else self._rank_previous(round, record)
         final = round == self.rounds[-1] or self._standing.stale == self.settings.patience
@@ -118,8 +123,9 @@ class TrainingClient(ccwf.ClientSideController):
         self._latest.append(await self.receive(("model", round), leader))
         return self._latest[0]
 
-    async def _score(self, round: int, leader: str, model: ccwf.Model) -> None:
-        await self.send(leader, ("score", round), await self.evaluate(model, round))
+    async def _score(self, round: int, leader: str, model: ccwf.Model | None) -> None:
+        if model is not None:
+            await self.send(leader, ("score", round), await self.evaluate(model, round))
 
 
 @asynccontextmanager

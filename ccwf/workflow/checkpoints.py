@@ -14,7 +14,7 @@ from ..tensors.stored import Stored
 from ..trust.encoding import decode, encode
 from .activity import Tracker
 from .post import Post
-from .protocol import Commit, Kept, View
+from .protocol import Commit, Copied, Kept, View
 from .records import Checkpoint
 from .shelf import Point, Shelf
 from .values import from_bytes
@@ -70,11 +70,30 @@ class Checkpoints:
         self._spawn(write())
 
     async def fetch(self, kept: Kept) -> Checkpoint:
+        body, models = await self._find(kept)
+        return Checkpoint(kept.round, *await from_bytes(_unwrap(body)[1], [source_of(model) for model in models]))
+
+    async def replace_lost_copies(self, view: View, emit: Callable[[Copied], None]) -> None:
+        """`best` may be many rounds old, so without this it would be lost with its holders, one at a time."""
+        for kept in dict.fromkeys(filter(None, (view.checkpoint, view.last, view.best))):
+            heir = next((site for site in view.live if site not in kept.holders), None)
+            if len(kept.holders) == 1 and heir == self._post.site:
+                try:
+                    stored = await _loaded(*await self._find(kept))
+                    digest = await self._offload(self._shelf.write, Point(kept.view, kept.round), stored)
+                except Error as error:  # the job may never need it
+                    log.warning("%s", error)
+                else:
+                    del stored
+                    if digest == kept.digest:
+                        emit(Copied(kept.view, kept.round))
+
+    async def _find(self, kept: Kept) -> tuple[bytes, Sequence[Any]]:
         """From this site's disk if it is there and whole, or else from the first holder that has it so."""
         site, faults = self._post.site, []
         if site in kept.holders:
             try:
-                return await _checkpoint(kept, *_as_value(await self._open(kept.view, kept.round, kept.digest)))
+                return _as_value(await self._open(kept.view, kept.round, kept.digest))
             except Error as error:
                 log.warning("%s", error)
                 faults.append(f"at {site} it is missing or damaged")
@@ -86,7 +105,7 @@ class Checkpoints:
                 while len(faults) < len(kept.holders):
                     holder, found = await self._post.take(reply_to, None)
                     if holder in others and found is not None:
-                        return await _checkpoint(kept, *found)
+                        return found[0], found[1]
                     faults.append(f"at {holder} it is missing or damaged")
         finally:
             self._post.close(reply_to)
@@ -106,8 +125,7 @@ class Checkpoints:
             del request  # so that no model stays in memory while this waits
 
     async def _copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
-        stored = Stored(body, [await source_of(model).load() for model in models])
-        digest = await self._offload(self._write, round, stored)
+        digest = await self._offload(self._write, round, await _loaded(body, models))
         await self._post.send([sender], f"{_COPY} {round}", digest, "a digest")
 
     async def _send(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
@@ -121,10 +139,9 @@ class Checkpoints:
     async def _open(self, view: int, round: int, digest: bytes) -> Stored:
         if (point := Point(view, round)) not in self._read:
             stored = await self._offload(self._shelf.read, point, digest)
-            workflow, body = decode(stored.body, tuple[int, bytes])
-            if workflow > self._workflow:  # whose readers, or whose lack of sealing, this one never agreed to
+            if _unwrap(stored.body)[0] > self._workflow:  # which never agreed to this one's readers or lack of sealing
                 raise Error("the server asked in the name of a workflow for a checkpoint of a later one")
-            self._read[point] = Stored(body, stored.models)
+            self._read[point] = stored
         return self._read[point]
 
     def _write(self, round: int, stored: Stored) -> bytes:
@@ -135,5 +152,11 @@ def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
     return stored.body, [model_of(model) for model in stored.models]
 
 
-async def _checkpoint(kept: Kept, body: bytes, models: Sequence[Any]) -> Checkpoint:
-    return Checkpoint(kept.round, *await from_bytes(body, [source_of(model) for model in models]))
+async def _loaded(body: bytes, models: Sequence[Any]) -> Stored:
+    return Stored(body, [await source_of(model).load() for model in models])
+
+
+def _unwrap(body: bytes) -> tuple[int, bytes]:
+    """The index of the workflow that committed, and what it committed."""
+    parts: tuple[int, bytes] = decode(body, tuple[int, bytes])
+    return parts

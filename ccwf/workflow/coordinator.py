@@ -15,7 +15,7 @@ from . import events, flow
 from .events import Event, Failure, Status
 from .ledger import Ledger
 from .plan import Plan
-from .protocol import Answer, Close, Closed, Commit, Died, Down, Joined, Logs, Planned, Report, Up, View
+from .protocol import Answer, Close, Closed, Commit, Copied, Died, Down, Joined, Logs, Planned, Report, Up, View
 from .server import ServerSideController
 from .supervisor import Supervisor
 
@@ -106,7 +106,7 @@ class Coordinator:
                     self.activity[site] = active
                     self._journal([active], None)
                 self._handle(flow.Received(site, message))
-            case Answer() | Commit():
+            case Answer() | Commit() | Copied():
                 self._handle(flow.Received(site, message))
 
     def link(self, site: str, connected: bool) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from .events import Evaluated, Failure, RoundFinished
-from .protocol import Answer, Commit, Died, Down, Report
+from .protocol import Answer, Commit, Copied, Died, Down, Report
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Begin:
 @dataclass(frozen=True, slots=True)
 class Received:
     site: str
-    message: Answer | Report | Commit | Died
+    message: Answer | Report | Commit | Copied | Died
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """All that the server must remember of a job in order to go on with it. It is stored before it is acted on."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .events import JobFinished, ModelFile
 from .protocol import Commit, Kept
@@ -50,6 +50,14 @@ class Ledger(Struct, kw_only=True):
             self.last = kept
         if commit.record and commit.record.best and (self.best is None or kept.round > self.best.round):
             self.best = kept
+
+    def add_holder(self, site: str, view: int, round: int) -> None:
+        def with_site(kept: Kept | None) -> Kept | None:
+            if kept is None or (kept.view, kept.round) != (view, round) or site in kept.holders:
+                return kept
+            return structs.replace(kept, holders=(*kept.holders, site))
+
+        self.checkpoint, self.last, self.best = map(with_site, (self.checkpoint, self.last, self.best))
 
     def conclude(self) -> None:
         """The workflow ends with no final commit, so all that the sites did in this view counts."""

@@ -38,6 +38,8 @@ class Order(Struct, frozen=True):
     """The overrides as they were understood, for the result's provenance."""
     attempt: Annotated[int, Meta(ge=0)] = 0
     """Each resume is a new order for the same job."""
+    layout: Annotated[str, Meta(max_length=64)] = ""
+    """The job folder's, for the result's provenance."""
 
     def check(self) -> None:
         """Refuse what no honest submitter signs."""
@@ -194,6 +196,13 @@ class Commit(_Message, frozen=True):
     second: str = ""
 
 
+class Copied(_Message, frozen=True):
+    """The sender now holds that checkpoint too."""
+
+    view: int
+    round: int
+
+
 class Died(_Message, frozen=True):
     """The job process is gone or never started. One that was `killed` by a signal may be started again."""
 
@@ -211,7 +220,7 @@ class Closed(_Message, frozen=True):
     pass
 
 
-Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Logs | Notice | Died | Closed
+Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Copied | Logs | Notice | Died | Closed
 
 
 # From a job process to its daemon, which turns these into reports.
@@ -240,7 +249,7 @@ class LogLine(_Message, frozen=True):
     text: str
 
 
-FromWorker: TypeAlias = Planned | Answer | Commit | Logged | Notice | Activity | Failed | Done | Died | LogLine
+FromWorker: TypeAlias = Planned | Answer | Commit | Copied | Logged | Notice | Activity | Failed | Done | Died | LogLine
 
 
 class Envelope(Struct, Generic[T], frozen=True):

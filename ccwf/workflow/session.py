@@ -161,7 +161,9 @@ class Session:
         """The site for a checkpoint's other copy: the next one, unless it has just been a straggler."""
         live, own = self.view.live, self.view.live.index(self.site)
         others = [*live[own + 1 :], *live[:own]]
-        return next((site for site in others if record is None or site not in record.absent), others[0])
+        if record is None:
+            return others[0]
+        return min(others, key=lambda site: (site in record.absent, site not in record.scores))
 
     def _moment(self, round: int) -> Moment:
         self._round = int(round)

@@ -49,6 +49,7 @@ class SiteWorker(Worker):
             self._spawn(self._write_results(session))
         elif self._site in session.view.live and session.plan == self._configured:
             self._spawn(self._run_client(session))
+            self._spawn(session.checkpoints.replace_lost_copies(session.view, self._emit))
 
     async def _run_client(self, session: Session) -> None:
         client, view = self._client, session.view

@@ -18,7 +18,22 @@ from .events import Evaluated, Failure, ModelFile, RoundFinished, Status
 from .flow import Ignore, Note, Save, Send
 from .ledger import Ledger
 from .plan import Plan
-from .protocol import FINISHED, Answer, Commit, Configure, Died, End, Hook, Kept, Observe, Recorded, Report, Start, View
+from .protocol import (
+    FINISHED,
+    Answer,
+    Commit,
+    Configure,
+    Copied,
+    Died,
+    End,
+    Hook,
+    Kept,
+    Observe,
+    Recorded,
+    Report,
+    Start,
+    View,
+)
 from .roll import Roll
 from .watch import Kind, Request, Requests, Watch
 
@@ -70,6 +85,9 @@ class Supervisor:
                 self._on_report(site, report)
             case flow.Received(site, Commit() as commit):
                 self._on_commit(site, commit)
+            case flow.Received(site, Copied(view, round)):
+                self._ledger.add_holder(site, view, round)
+                self._emit(Save())
             case flow.Arrived(site, again):
                 self._on_arrival(site, again)
             case flow.Link(site, True):
@@ -78,6 +96,8 @@ class Supervisor:
                 self._requests.disconnect(site)
                 if self._failure is not None:  # a failed job waits for nobody who is away
                     self._requests.forget(site)
+                elif self._underway and site not in self._roll.participants:  # it sends no reports to be missed
+                    self._await_holders()
             case flow.Tick():
                 self._on_tick()
             case flow.Abort(reason):
@@ -261,9 +281,12 @@ class Supervisor:
             late = [SERVER] if self._requests.awaits(SERVER) else late
             why = f"not configured within configure_task_timeout ({plan.configure_timeout:g} s): {listing(late)}"
             self._fail(Status.ABNORMAL, why, late[0])
-        if self._underway and now >= self._holders_by and (kept := self._unreachable()):
-            why = f"the checkpoint of round {kept.round} is only at {' and '.join(kept.holders)}, which are both lost"
-            self._fail(Status.ABNORMAL, why)
+        if self._underway and now >= self._holders_by:
+            self._holders_by = math.inf  # a holder may be back while the view still waits for another site
+            if kept := self._unreachable():
+                holders = " and ".join(kept.holders)
+                why = f"the checkpoint of round {kept.round} is only at {holders}, which are lost"
+                self._fail(Status.ABNORMAL, why)
         if self._underway and self._watch.progressed + plan.progress_timeout <= now:
             holdouts = self._watch.holdouts([*roll.live, SERVER] if "sub_flow" in plan.hooks else roll.live)
             waited = listing([f"{site} ({action})" for site, action in holdouts.items()])
@@ -307,10 +330,15 @@ class Supervisor:
     def _unreachable(self) -> Kept | None:
         return next((kept for kept in self._wanted() if not any(map(self._holds, kept.holders))), None)
 
+    def _await_holders(self) -> bool:
+        """Whether there is a need to."""
+        if missing := self._unreachable() is not None:
+            self._holders_by = min(self._holders_by, self._now + self.plan.report_interval)
+        return missing
+
     def _new_view(self) -> None:
         plan, ledger, roll, closing = self.plan, self._ledger, self._roll, self.phase == Phase.CLOSING
-        if self._unreachable():
-            self._holders_by = min(self._holders_by, self._now + plan.report_interval)
+        if self._await_holders():
             return
         if closing and ledger.trained:
             ledger.files = {}

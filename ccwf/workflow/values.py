@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, cast
 
 import msgspec
@@ -95,7 +96,14 @@ def freeze(value: object, name: str) -> Stored:
 
 
 def thaw(stored: Stored) -> Any:
-    return _rebuild(decode(stored.body, tuple[bool, Any])[1], [], stored.models[0].copy() if stored.models else {})
+    tree = decode(stored.body, tuple[bool, Any])[1]
+    if _holds_torch(tree):
+        import_module("torch")  # a job that imports it inside `train` has not done so yet in a new process
+    return _rebuild(tree, [], stored.models[0].copy() if stored.models else {})
+
+
+def _holds_torch(node: Any) -> bool:
+    return isinstance(node, list) and (node[0] == "torch" or any(map(_holds_torch, node[1:])))
 
 
 def _rebuild(tree: Any, models: Sequence[Source], arrays: Weights) -> Any:

@@ -138,6 +138,7 @@ class Worker:
             await asyncio.wait(running)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._running = [task for task in self._running if not task.done()]  # every commit adds one
         self._running.append(task := asyncio.create_task(self._guard(work)))
         task.add_done_callback(lambda _: work.close())  # for a task that is cancelled before it has begun
 

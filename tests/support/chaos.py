@@ -5,9 +5,12 @@ python -m tests.support.chaos FIRST LAST    # runs the seeds from FIRST up to LA
 
 import asyncio
 import functools
+import gc
 import hashlib
+import itertools
 import random
 import sys
+from collections import Counter, namedtuple
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from tests.support.federation import run_job
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
 COMPLETED = "FINISHED:COMPLETED"
+Fault = namedtuple("Fault", "what who stage")
 
 
 def train(weights, ctx):
@@ -45,76 +49,96 @@ def run(kind, sites, size, min_clients=0, **options):
 fault_free = functools.cache(run)
 
 
-def simulate(seed):
-    """Raises an AssertionError if a promise is broken. Returns the outcome, and the faults that were injected."""
-    rng, faults, recorded = random.Random(seed), [], []
-    kind, sites, size = rng.choice([Swarm, Cyclic]), SITES[: rng.choice([3, 4])], rng.choice([4, 4, 9000])
-    min_clients = rng.choice([0, 2])
-    # A strict job fails when a site is away for long or its process is killed, and must then survive a resume.
-    doomed, may_fail = rng.choice(sites) if rng.random() < 0.3 else None, not min_clients and rng.random() < 0.3
+class Story:
+    """The faults of one seed. They are spaced in messages, so that the quick steps of a job get their share."""
 
-    async def fault(federation):
-        network, who = federation.network, rng.choice([*sites, "server"])
-        what = rng.choice(
-            ["crash", "crash", "partition", "noise", "blackout"] + ["kill"] * bool(min_clients or may_fail)
-        )
-        seconds = rng.choice([0, 0.01, 0.3, 5, 20])
-        faults.append((what, who, seconds))
-        if what == "kill" and who != "server" and kills.count(who) < 3:
-            kills.append(who)
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        self.kind, self.sites = rng.choice([Swarm, Cyclic]), SITES[: rng.choice([3, 4])]
+        self.size, self.min_clients = rng.choice([4, 4, 9000]), rng.choice([0, 2])
+        self.calm = fault_free(self.kind, self.sites, self.size)
+        # A strict job fails when a site is away for long or its process is killed, and must then survive a resume.
+        self.may_fail = not self.min_clients and rng.random() < 0.3
+        self.doomed = rng.choice(self.sites) if rng.random() < 0.3 and (self.min_clients or self.may_fail) else None
+        self.faults, self.recorded, self._kills, self._dead = [], [], Counter(), set()
+
+    async def tell(self, federation):
+        rng, trace = self.rng, federation.network.trace
+        federation.on_save = functools.partial(check_commit, federation, self.recorded)
+        if rng.random() < 0.5:  # so that a commit may still be on its way when its view ends
+            federation.network.lag = {(site, "server"): rng.choice([0, 0.4]) for site in self.sites}
+        marks = sorted(rng.randrange(len(self.calm.trace)) for _ in range(rng.randint(1, 6)))
+        gaps = [rng.choice([b - a, b - a, rng.randrange(30)]) if a else b for a, b in itertools.pairwise([0, *marks])]
+        doom_at = rng.randrange(len(gaps))
+        for step, gap in enumerate(gaps):  # the short gaps strike a recovery that is under way
+            await federation.after_messages(len(trace) + gap)
+            if step == doom_at and self.doomed and not federation.over:
+                self.faults.append(Fault("death", self.doomed, stage_of(federation)))
+                self._dead.add(self.doomed)
+                federation.crash(self.doomed)
+                await asyncio.sleep(rng.choice([0, 92]))
+            if not federation.over:
+                await self._strike(federation)
+        if self._dead and self.min_clients and rng.random() < 0.5:
+            federation.start(self._dead.pop())
+        await federation.until(lambda: federation.over)
+        if failure := federation.events[-1].failure:
+            assert self.may_fail, f"the job failed: {failure}"
+            federation.start(*self.sites)
+            federation.resume()
+
+    async def _strike(self, federation):
+        rng, network, everyone = self.rng, federation.network, [*self.sites, "server"]
+        who, seconds = rng.choice(everyone), rng.choice([0, 0.01, 0.3, 5, 20])
+        may_kill = bool(self.min_clients or self.may_fail) and who != "server" and self._kills[who] < 3
+        what = rng.choice(["crash", "crash", "partition", "noise", "blackout"] + ["kill"] * may_kill)
+        self.faults.append(Fault(what, who, stage_of(federation)))
+        if what == "kill":
+            self._kills[who] += 1
             federation.kill_process(who)
-        elif what in ("crash", "blackout"):
-            victims = [name for name in ([who] if what == "crash" else [*sites, "server"]) if name not in dead]
-            federation.crash(*victims)
-            for name in rng.sample(victims, len(victims)):
-                await asyncio.sleep(seconds / len(victims))
-                federation.start(name)
         elif what == "partition":
             network.cut.add(who)
             await asyncio.sleep(seconds)
             network.cut.discard(who)
-        elif what == "noise":
+        elif what == "noise":  # which goes on beside the next faults
             network.noise = 0.1
-            await asyncio.sleep(seconds)
-            network.noise = 0
+            asyncio.get_running_loop().call_later(seconds, setattr, network, "noise", 0)
+        else:
+            victims = [name for name in ([who] if what == "crash" else everyone) if name not in self._dead]
+            federation.crash(*victims)
+            for name in rng.sample(victims, len(victims)):
+                await asyncio.sleep(seconds / len(victims))
+                federation.start(name)
 
-    kills, dead = [], set()
 
-    async def story(federation):
-        federation.on_save = functools.partial(check_commit, federation, recorded)
-        steps = rng.randint(1, 6)
-        doom_at = rng.randrange(steps)
-        for step in range(steps):
-            await asyncio.sleep(rng.uniform(0, 0.9))
-            if step == doom_at and doomed and (min_clients or may_fail):
-                faults.append(("death", doomed, None))
-                dead.add(doomed)
-                federation.crash(doomed)
-                await asyncio.sleep(rng.choice([0, 92]))
-            await fault(federation)
-            await asyncio.sleep(rng.choice([0, 0, 3]))
-        if dead and min_clients and rng.random() < 0.5:
-            federation.start(dead.pop())
-        await federation.until(lambda: federation.over)
-        if failure := federation.events[-1].failure:
-            assert may_fail, f"the job failed: {failure}"
-            federation.start(*sites)
-            federation.resume()
+def stage_of(federation):
+    ledger = federation.ledger
+    if ledger.outcome is not None:
+        return "stopping"
+    step = "end" if ledger.final else f"round {ledger.checkpoint.round + 1 if ledger.checkpoint else 0}"
+    return f"{('training', 'evaluation')[min(ledger.workflow, 1)]} {step if ledger.begun else 'config'}"
 
-    outcome = run(kind, sites, size, min_clients, story=story, seed=seed)
+
+def simulate(seed):
+    """Raises an AssertionError if a promise is broken. Returns the outcome, and the faults that were injected."""
+    gc.disable()  # a model is released when it is collected, which must not depend on what ran before
+    try:
+        story = Story(seed)
+        outcome = run(story.kind, story.sites, story.size, story.min_clients, story=story.tell, seed=seed)
+    finally:
+        gc.enable()
     assert outcome.status == COMPLETED, f"the job failed: {outcome.error}"
-    check_history(kind, sites, outcome, recorded)
-    if not min_clients:
-        expected = fault_free(kind, sites, size)
-        assert outcome.models == expected.models, "a strict job's models differ from the fault-free ones"
-        assert outcome.workflows[1] == expected.workflows[1], "its evaluations differ from the fault-free ones"
-    return outcome, faults
+    check_history(story.kind, story.sites, outcome, story.recorded)
+    if not story.min_clients:
+        assert outcome.models == story.calm.models, "a strict job's models differ from the fault-free ones"
+        assert outcome.workflows[1] == story.calm.workflows[1], "its evaluations differ from the fault-free ones"
+    return outcome, story.faults
 
 
 def check_commit(federation, recorded, ledger):
     """Whenever the server stores anything: each checkpoint that it relies on is whole, on two disks."""
     for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
-        assert len(set(kept.holders)) == 2, "a checkpoint has one holder"
+        assert len(set(kept.holders)) >= 2, "a checkpoint has one holder"
         for holder in kept.holders:
             path = federation.directory / holder / "recovery" / f"checkpoint-v{kept.view}-r{kept.round}"
             assert path.exists(), f"{holder} does not have the checkpoint of round {kept.round}"
@@ -141,14 +165,23 @@ def check_history(kind, sites, outcome, recorded):
     assert np.allclose(outcome.model("best")["marks"], marks), "best is not the model of its round"
 
 
-if __name__ == "__main__":
-    first, last = map(int, sys.argv[1:])
-    failed = injected = 0
+def main(first, last):
+    failed, stages, traces = 0, Counter(), hashlib.sha256()
     for seed in range(first, last):
         try:
-            injected += len(simulate(seed)[1])
+            outcome, faults = simulate(seed)
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {error!r:.400}", flush=True)
-    print(f"{last - first - failed} seeds passed with {injected} faults, {failed} failed")
-    sys.exit(bool(failed))
+        else:
+            stages.update(fault.stage for fault in faults)
+            traces.update(repr(outcome.trace).encode())
+    for stage, count in sorted(stages.items()):
+        print(f"{count:6} faults in {stage}")
+    print(f"trace {traces.hexdigest()[:16]}")
+    print(f"{last - first - failed} seeds passed with {stages.total()} faults, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

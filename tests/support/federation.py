@@ -1,6 +1,7 @@
 """The real hub, stations, agents, workers and controllers in one process, on a fake clock and real disks."""
 
 import asyncio
+import os
 import sys
 import tempfile
 import types
@@ -30,6 +31,7 @@ from tests.support.network import JOB, MemoryLanes, Network, identity
 
 SITES = ("a", "b", "c")
 MODULE = "code_under_test"
+SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # renaming and deleting on a disk take much of a run
 
 
 def zeros(ctx):
@@ -43,7 +45,7 @@ def add_rank(weights, ctx):
 
 
 class Outcome(types.SimpleNamespace):
-    """The keys of result.json, and `files`: site, then model name, then weights."""
+    """The keys of result.json, the network's `trace`, and `files`: site, then model name, then weights."""
 
     @property
     def rounds(self):
@@ -73,9 +75,11 @@ class Machine:
 
 
 class Federation:
-    def __init__(self, job, directory, seed=0, load_seconds=None, task_seconds=None, **place):
+    def __init__(self, job, directory, seed=0, load_seconds=None, task_seconds=None, disk_seconds=None, **place):
         self.job, self.directory, self.network = job, directory, Network(seed)
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
+        self.disk_seconds, self.workers = disk_seconds or {}, {}
+        self._broken = None
         self.place = {"unsealed": True, "weights_to_server": True} | place
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
         self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(Ledger())
@@ -90,9 +94,17 @@ class Federation:
         return isinstance(self.events[-1], JobFinished)
 
     async def until(self, condition):
-        while not condition():
+        while not self._broken and not condition():
             self.changed.clear()
             await self.changed.wait()
+        if self._broken:
+            raise self._broken
+
+    async def after_messages(self, count):
+        """Until so many have arrived since the beginning, or the job is over."""
+        self.network.on_step = lambda: len(self.network.trace) < count or self.changed.set()
+        await self.until(lambda: self.over or len(self.network.trace) >= count)
+        self.network.on_step = lambda: None
 
     async def committed(self, round, workflow=0):
         def reached(ledger):
@@ -136,7 +148,7 @@ class Federation:
         for event in self.events:
             recorder.add(event)
         files = {s: {p.stem: load_file(p) for p in (self.directory / s).glob("models/[!.]*")} for s in self.job.sites}
-        return Outcome(**recorder.document(), files=files)
+        return Outcome(**recorder.document(), files=files, trace=self.network.trace)
 
     def _start_server(self, name, machine):
         def journal(events, ledger):
@@ -144,7 +156,10 @@ class Federation:
                 self.events += events
                 if ledger is not None:
                     self.stored = encode(ledger)
-                    self.on_save(ledger)
+                    try:
+                        self.on_save(ledger)
+                    except (AssertionError, ccwf.Error) as error:  # for the test to see now, and not the hub
+                        self._broken = self._broken or error
                 self.changed.set()
 
         def transmit(site, envelope):
@@ -203,7 +218,7 @@ class Federation:
             return await future
 
         async def offload(function, *args):
-            await asyncio.sleep(random.uniform(0, 0.02))
+            await asyncio.sleep(self.disk_seconds.get(site) or random.uniform(0, 0.02))
             return function(*args)
 
         async def launch(credential, inbox, tell):
@@ -217,7 +232,7 @@ class Federation:
 
             tasks = Tasks(self.job, site, None, self.directory / site, call, emit)
             kind = ServerWorker if site == "server" else SiteWorker
-            worker = kind(credential, lanes, tasks, Place(offload=offload, **self.place), emit)
+            worker = self.workers[site] = kind(credential, lanes, tasks, Place(offload=offload, **self.place), emit)
             try:
                 async with asyncio.TaskGroup() as group:
                     parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]
@@ -231,7 +246,9 @@ class Federation:
         return launch
 
 
-def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=None, job_seed=0, story=None, **options):
+def run_job(
+    *controllers, sites=SITES, model=zeros, train=add_rank, evaluate=None, job_seed=0, params=(), story=None, **options
+):
     """`story` is an async function that is given the `Federation` while the job runs."""
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
     module.model, module.train, module.evaluate = model, train, evaluate
@@ -242,7 +259,7 @@ def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=Non
         seed=job_seed,
         model=f"{MODULE}:model",
         executor=FunctionExecutor(module=MODULE),
-        params={},
+        params=dict(params),
         workflows=tuple(
             Workflow(f"{use}{i}" if use in uses[:i] else use, use, controllers[i]) for i, use in enumerate(uses)
         ),
@@ -260,5 +277,5 @@ def run_job(*controllers, sites=SITES, model=zeros, train=add_rank, evaluate=Non
             await federation.stop()
         return federation.outcome()
 
-    with tempfile.TemporaryDirectory() as directory, patch("os.fsync"):
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as directory, patch("os.fsync"):
         return clock.run(run(Path(directory)))

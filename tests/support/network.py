@@ -32,7 +32,9 @@ class Network:
         self.tamper = lambda frame: [frame]
         self.down, self.cut = set(), set()  # machines that are off, and those that are cut off
         self.noise = 0  # the chance each that a message is lost, repeated, or overtaken
+        self.lag = {}  # seconds more, by link
         self._free_at = {}
+        self.trace, self.on_step = [], lambda: None  # the time and link of each message that has arrived
 
     def control(self, sender, receiver, callback, *args):
         self._pass((sender, receiver), {sender, receiver}, callback, args)
@@ -40,7 +42,9 @@ class Network:
     def _pass(self, link, path, callback, args):
         def arrive():
             if not path & (self.down | self.cut):
+                self.trace.append((asyncio.get_running_loop().time(), link))
                 callback(*args)
+                self.on_step()
 
         chance = self.random.random() if self.noise else 1
         if path & (self.down | self.cut) or chance < self.noise:
@@ -53,7 +57,8 @@ class Network:
     def later(self, link, callback, *args):
         """Each link keeps its order, as TCP does, while different links overtake each other."""
         loop = asyncio.get_running_loop()
-        due = max(loop.time() + self.random.uniform(0, self.delay), self._free_at.get(link, 0) + 1e-6)
+        delay = self.lag.get(link, 0) + self.random.uniform(0, self.delay)
+        due = max(loop.time() + delay, self._free_at.get(link, 0) + 1e-6)
         self._free_at[link] = due
         loop.call_at(due, callback, *args)
 

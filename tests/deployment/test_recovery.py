@@ -1,0 +1,172 @@
+"""Real daemons are killed with SIGKILL, and their connections cut."""
+
+import json
+import threading
+import time
+import types
+from contextlib import ExitStack
+
+import pytest
+
+import ccwf
+from tests.deployment.cluster import SITES
+from tests.end_to_end.harness import COMPLETED, PATIENCE
+from tests.support.faults import FaultyCluster, GatedJob
+from tests.support.undisturbed import undisturbed_hash
+
+ROUTES = ["direct", "relay"]
+LARGE = 1_000_000  # float32 values: eight chunks
+
+
+def follow_until(admin, job, kind, **fields):
+    for event in admin.follow(job, PATIENCE):
+        if type(event).__name__ == kind and all(getattr(event, name) == value for name, value in fields.items()):
+            return
+    raise AssertionError(f"the job ended with no {kind} of {fields}: {event}")
+
+
+def finished(admin, job, directory):
+    admin.wait_for_job(job, PATIENCE)
+    admin.download_job_result(job, directory)
+    return result_in(directory)
+
+
+def result_in(directory):
+    result = types.SimpleNamespace(**json.loads((directory / "result.json").read_text()))
+    result.rounds, result.kinds = result.workflows[0]["rounds"], [event["kind"] for event in result.events]
+    return result
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_f1_a_link_that_is_cut_at_the_start_in_a_transfer_and_at_the_end_costs_no_work(tmp_path, route):
+    workflow = {"use": "swarm", "num_rounds": 3, "start_task_timeout": 2}
+    job = GatedJob(tmp_path, workflow, gates=["configured-3", "west-1"], size=LARGE)
+    with FaultyCluster(tmp_path, route) as cluster:
+        admin, was_cut = cluster.start().connect(), threading.Event()
+        id = admin.submit_job(job.folder)
+        with job.held_at("configured-3"):
+            cluster.cut("north")
+        time.sleep(2.2)  # the outage outlasts start_task_timeout
+        cluster.mend("north")
+
+        link = (cluster.lanes if route == "direct" else cluster.uplinks)["west"]
+        with job.held_at("west-1"):  # the next bytes are those of its update
+            link.after(2 * LARGE, lambda: (cluster.cut("west"), was_cut.set()))
+        assert was_cut.wait(PATIENCE)
+        cluster.daemons["west"].says("cannot reach the server")
+        cluster.mend("west")
+
+        follow_until(admin, id, "RoundFinished", round=2)
+        cluster.cut("south")
+        cluster.daemons["south"].says("cannot reach the server")
+        cluster.mend("south")
+        result = finished(admin, id, tmp_path / "out")
+    assert (result.status, result.kinds) == (COMPLETED, [])
+    assert result.models["last"] == {"sha256": undisturbed_hash(workflow, size=LARGE), "sites": list(SITES)}
+    assert set(job.trained().values()) == {1}
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def restarts(request, tmp_path_factory):
+    """One strict job outlives the death of a site, of the server, and of all. Another waits in the queue."""
+    directory, workflow = tmp_path_factory.mktemp("restarts"), {"use": "swarm", "num_rounds": 7}
+    job = GatedJob(directory / "first", workflow, gates=["west-1", "west-3", "west-5"])
+    queued = GatedJob(directory / "queued", {"use": "cyclic"})
+    with FaultyCluster(directory, request.param) as cluster:
+        admin = cluster.start().connect()
+        id, queued_id = admin.submit_job(job.folder), admin.submit_job(queued.folder)
+        with job.held_at("west-1"):
+            cluster.uplinks["west"].linger()
+            cluster.kill("west")
+        cluster.start("west")
+        with job.held_at("west-3"):
+            cluster.kill("hub")
+            cluster.start("hub")
+            status_of_queued = admin.get_job_status(queued_id)
+        with job.held_at("west-5"):
+            cluster.kill("hub", *SITES)
+        cluster.start()
+        return types.SimpleNamespace(
+            result=finished(admin, id, directory / "out"),
+            queued=(status_of_queued, admin.wait_for_job(queued_id, PATIENCE).status),
+            trained=job.trained(),
+            expected=undisturbed_hash(workflow),
+        )
+
+
+def test_f2_a_site_that_restarts_while_its_old_connection_lingers_rejoins(restarts):
+    assert (restarts.result.kinds[0], restarts.result.events[0]["site"]) == ("site_restarted", "west")
+    assert "site_lost" not in restarts.result.kinds
+    assert [restarts.trained[site, 1] for site in SITES] == [1, 1, 2]
+
+
+def test_f6_a_restarted_server_keeps_the_queue_and_goes_on_without_training_again(restarts):
+    assert restarts.queued == ("SUBMITTED", COMPLETED)
+    assert [restarts.trained[site, 3] for site in SITES] == [1, 1, 1]
+
+
+def test_f7_after_every_machine_was_killed_the_job_ends_with_the_same_bytes(restarts):
+    assert restarts.result.kinds.count("server_restarted") == 2
+    assert [entry["round"] for entry in restarts.result.rounds] == list(range(7))
+    assert restarts.result.models["last"] == {"sha256": restarts.expected, "sites": list(SITES)}
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def outage(request, tmp_path_factory):
+    """Three jobs share one wait for north, the starting site, which dies in round 3 and comes back much later."""
+    directory, common = tmp_path_factory.mktemp("outage"), {"num_rounds": 10, "max_status_report_interval": 10}
+    strict, gates = {"use": "swarm"} | common, ["north-3", "south-5", "configured-4"]
+    jobs = {
+        "strict": GatedJob(directory / "strict", strict, gates=gates[:1]),
+        "swarm": GatedJob(directory / "swarm", {"use": "swarm", "min_clients": 2} | common, gates=gates),
+        "cyclic": GatedJob(directory / "cyclic", {"use": "cyclic", "min_clients": 2} | common, gates=gates),
+    }
+    with FaultyCluster(directory, "relay") as cluster:
+        for site in SITES:
+            cluster.configure(site, max_jobs=3, listen="127.0.0.1:0" if request.param == "direct" else None)
+        admin = cluster.start().connect()
+        ids = {name: admin.submit_job(job.folder) for name, job in jobs.items()}
+        with ExitStack() as held:
+            for name, job in jobs.items():
+                held.enter_context(job.held_at("north-3"))
+                follow_until(admin, ids[name], "RoundFinished", round=2)
+            cluster.kill("north")
+        results = {"failed": finished(admin, ids["strict"], directory / "failed")}
+        with jobs["swarm"].held_at("south-5"), jobs["cyclic"].held_at("south-5"):
+            cluster.start("north")
+            assert admin.resume_job(ids["strict"]) == ids["strict"]
+            with jobs["swarm"].held_at("configured-4"), jobs["cyclic"].held_at("configured-4"):
+                pass
+        results |= {name: finished(admin, id, directory / f"out-{name}") for name, id in ids.items()}
+        with pytest.raises(ccwf.Error, match="Only a failed or aborted job"):
+            admin.resume_job(ids["strict"])
+    return types.SimpleNamespace(**results, trained=jobs["strict"].trained(), expected=undisturbed_hash(strict))
+
+
+def test_f3_a_strict_job_fails_naming_a_dead_site_and_closes_no_round_without_it(outage):
+    assert outage.failed.status == "FINISHED:ABNORMAL"
+    assert (outage.failed.error["site"], outage.failed.error["round"]) == ("north", 3)
+    assert [list(entry["contributors"]) for entry in outage.failed.rounds] == [list(SITES)] * 3
+
+
+def test_f3_resume_job_goes_on_from_the_last_committed_round(outage):
+    assert (outage.strict.status, outage.strict.error, outage.strict.kinds) == (COMPLETED, None, ["resumed"])
+    assert outage.strict.rounds[:3] == outage.failed.rounds
+    assert {round for (_, round), times in outage.trained.items() if times > 1} == {3}
+    assert outage.strict.models["last"]["sha256"] == outage.expected
+
+
+@pytest.mark.parametrize("kind", ["swarm", "cyclic"])
+def test_f4_a_tolerant_job_waits_once_lists_the_absent_site_and_takes_it_back(outage, kind):
+    result = getattr(outage, kind)
+    assert result.kinds == ["site_lost", "site_returned"]
+    assert all("max_status_report_interval" in entry["absent"]["north"] for entry in result.rounds[3:5])
+    assert list(result.rounds[-1]["contributors"]) == result.models["last"]["sites"] == list(SITES)
+
+
+def test_f5_others_take_over_from_the_aggregator_the_starting_site_and_the_holder_of_a_cycles_model(outage):
+    assert (outage.swarm.rounds[0]["aggregator"], outage.swarm.rounds[3]["aggregator"]) == ("north", "west")
+    for result in (outage.swarm, outage.cyclic):
+        assert result.status == COMPLETED
+        assert [entry["round"] for entry in result.rounds] == list(range(10))
+        assert list(result.rounds[3]["contributors"]) == ["south", "west"]

@@ -1,0 +1,127 @@
+"""The deterministic simulation, and proof that its checks see the faults that they are there for."""
+
+import os
+import re
+import sys
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+from msgspec import structs
+
+from ccwf.workflow import session
+from ccwf.workflow.checkpoints import Checkpoints
+from ccwf.workflow.ledger import Ledger
+from ccwf.workflow.state import State
+from ccwf.workflow.supervisor import Supervisor
+from tests.end_to_end.harness import ROOT, started
+from tests.support import chaos
+
+
+def run_seeds(*ranges):
+    """Each range in a process of its own, with another order of Python's sets."""
+    with ExitStack() as stack:
+        commands = []
+        for number, seeds in enumerate(ranges):
+            options = {"program": sys.executable, "cwd": ROOT, "env": os.environ | {"PYTHONHASHSEED": str(number)}}
+            commands.append(stack.enter_context(started("-m", chaos.__name__, seeds.start, seeds.stop, **options)))
+        outputs = ["".join(command.communicate()) for command in commands]
+    assert [command.returncode for command in commands] == [0] * len(ranges), "\n".join(outputs)
+    return outputs
+
+
+@pytest.mark.timeout(400)
+def test_200_seeds_keep_every_promise_with_faults_at_every_stage():
+    stages = Counter()
+    for count, stage in re.findall(r"(\d+) faults in (.*)", "".join(run_seeds(range(100), range(100, 200)))):
+        stages[stage] += int(count)
+    training = ["config", *(f"round {round}" for round in range(chaos.ROUNDS)), "end"]
+    expected = [*(f"training {step}" for step in training), "evaluation config", "evaluation round 0", "evaluation end"]
+    assert all(stages[stage] >= 5 for stage in expected), stages
+    assert 0 < stages["stopping"] < stages.total() / 10
+
+
+def test_a_seed_gives_the_same_trace_every_time():
+    first, second = run_seeds(range(6), range(6))
+    assert first == second
+    assert chaos.simulate(3)[0].trace == chaos.simulate(3)[0].trace != chaos.simulate(4)[0].trace
+
+
+def keep_state_across_views(patch):
+    enter = State.enter
+
+    def without_rollback(self, view, line, round):
+        self._now = self._now._replace(view=view if self._now.view else 0)
+        enter(self, view, line, round)
+
+    patch(State, "enter", without_rollback)
+
+
+def prune_the_best_checkpoint(patch):
+    patch(Ledger, "needed", lambda self: tuple((kept.view, kept.round) for kept in (self.last,) if kept))
+
+
+def count_commits_of_old_views(patch):
+    on_commit = Supervisor._on_commit
+
+    def in_any_view(self, site, commit):
+        current, self._view = self._view, self._view or object()
+        view, self._ledger.view = self._ledger.view, commit.view
+        on_commit(self, site, commit)
+        self._view, self._ledger.view = current if self._view else None, view
+
+    patch(Supervisor, "_on_commit", in_any_view)
+
+
+def commit_before_the_second_copy(patch):
+    begin = Checkpoints.begin
+
+    async def hasty(self, commit, stored, second, emit):
+        emit(structs.replace(commit, digest=self._write(commit.round, stored), second=second))
+        await begin(self, commit, stored, second, lambda commit: None)
+
+    patch(Checkpoints, "begin", hasty)
+
+
+def count_an_update_twice(patch):
+    average = session.average
+    patch(session, "average", lambda terms: average([*terms, terms[0]]))
+
+
+def train_on_a_finished_update_again(patch):
+    train = session.Session.train
+
+    async def on_top(self, model, round):
+        done = self._tasks._finished.get(round)
+        return await train(self, session.model_of(done.model) if done else model, round)
+
+    patch(session.Session, "train", on_top)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (keep_state_across_views, "differ from the fault-free"),
+        (prune_the_best_checkpoint, "does not have the checkpoint"),
+        (count_commits_of_old_views, "does not have the checkpoint|and again by"),
+        (commit_before_the_second_copy, "does not have the checkpoint"),
+        (count_an_update_twice, "an update counts twice"),
+        (train_on_a_finished_update_again, "an update counts twice"),
+    ],
+)
+def test_the_checks_find_a_planted_bug(monkeypatch, plant, complaint):
+    def unharmed(*job):
+        monkeypatch.undo()
+        outcome = fault_free(*job)
+        plant_it()
+        return outcome
+
+    def plant_it():
+        monkeypatch.setattr(chaos, "fault_free", unharmed)
+        plant(monkeypatch.setattr)
+
+    fault_free = chaos.fault_free
+    plant_it()
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(200):
+            chaos.simulate(seed)
