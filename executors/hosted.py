@@ -81,7 +81,8 @@ class HostedExecutor(Arguments):
         os.chdir(home)
         if ctx.site != "server":  # which may build the initial model, but runs no script
             torch = self.tensors == "torch" or (self.tensors == "auto" and self.imports(folder, "torch"))
-            self._host = self.host(home, Setting(ctx.site, ctx.job_id, str(folder), torch), ctx)
+            setting = Setting(ctx.site, ctx.sites, ctx.job_id, ctx.job_seed, str(folder), torch)
+            self._host = self.host(home, setting, ctx)
         return self.tasks(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:

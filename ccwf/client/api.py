@@ -71,8 +71,9 @@ def get_job_id(ctx: object = None) -> str:
     return init().setting.job_id
 
 
-def system_info(ctx: object = None) -> dict[str, str]:
-    return {MetaKey.SITE_NAME: get_site_name(), MetaKey.JOB_ID: get_job_id()}
+def system_info(ctx: object = None) -> dict[str, Any]:
+    job = init().setting
+    return {MetaKey.SITE_NAME: job.site, MetaKey.JOB_ID: job.job_id, "sites": list(job.sites), "job_seed": job.job_seed}
 
 
 def log(key: str, value: Any, data_type: object = None, ctx: object = None, **details: object) -> None:

@@ -11,7 +11,9 @@ class Setting(Struct, frozen=True):
     """What holds for the whole job."""
 
     site: str
+    sites: tuple[str, ...]
     job_id: str
+    job_seed: int
     folder: str
     torch: bool
 

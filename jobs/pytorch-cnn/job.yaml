@@ -1,0 +1,17 @@
+name: pytorch-cnn
+sites: 4
+seed: 0
+model: net:initial_model
+executor:
+  script: train.py
+  args: --lr {lr} --epochs {epochs} --batch-size {batch_size}
+  tasks: [train, evaluate]
+params:
+  lr: 0.05
+  epochs: 2  # in each round
+  batch_size: 32
+workflows:
+  - use: swarm
+    num_rounds: 8
+    key_metric: accuracy
+  - use: cross_site_eval

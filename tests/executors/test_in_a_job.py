@@ -1,0 +1,57 @@
+from importlib.util import find_spec
+
+import pytest
+
+import ccwf
+from tests.end_to_end.harness import COMPLETED, ROOT, read_log, run, write_job
+from tests.end_to_end.test_examples import pooled_accuracy, scores_of_last
+
+MODEL = """
+    def initial_model(ctx):
+        return {"w": np.zeros(1)}
+"""
+SCRIPT = """\
+import sys
+import nvflare.client as flare
+
+while flare.is_running():
+    w = flare.receive().params["w"]
+    metrics = {"nearness": -abs(w[0] - 4)}
+    w += 4 / int(sys.argv[1])
+    flare.send(flare.FLModel(params={"w": w}, metrics=metrics))
+    w[:] = -1
+print("after the loop")
+"""
+both = pytest.mark.parametrize(
+    "executor", [{"script": "train.py", "args": "{parts}"}, {"command": "python train.py {parts}"}], ids=min
+)
+
+
+def simulate(tmp_path, executor, parts):
+    workflow = {"use": "swarm", "num_rounds": 4, "key_metric": "nearness"}
+    job = write_job(tmp_path, MODEL, [workflow], {"parts": 1}, executor=executor)
+    (job / "train.py").write_text(SCRIPT)
+    return ccwf.simulate(job, workspace=tmp_path / "run", overrides={"parts": parts})
+
+
+@both
+def test_a_script_trains_with_overrides_and_its_metrics_pick_the_best(tmp_path, executor):
+    result = simulate(tmp_path, executor, 2)
+    assert (result.status, result.error) == (COMPLETED, None)
+    assert (result.model("last")["w"][0], result.model("best")["w"][0]) == (8, 4)
+    assert "after the loop" in [line["event"] for line in read_log(tmp_path / "run", "site-2")]
+
+
+@both
+def test_its_exception_reaches_the_submitter(tmp_path, executor):
+    result = simulate(tmp_path, executor, 0)
+    assert result.status == "FINISHED:EXECUTION_EXCEPTION"
+    assert result.error["message"] == "ZeroDivisionError: division by zero (train.py:7)"
+
+
+@pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
+def test_the_cnn_example_reaches_96_percent(tmp_path):
+    run("simulate", ROOT / "jobs" / "pytorch-cnn", "-w", tmp_path)
+    scores = scores_of_last(tmp_path)
+    assert len(scores) == 4
+    assert pooled_accuracy(scores) >= 0.96
