@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .workflow.grid import Grid, Message, Reply
     from .workflow.records import Checkpoint, Evaluations, Round, Score, StatusReport, Update
     from .workflow.server import ServerSideController
+    from .workflow.strategy import Strategy
 
 __version__ = "0.1.0"
 
@@ -58,6 +59,7 @@ __all__ = [
     "ServerSideController",
     "SiteActive",
     "StatusReport",
+    "Strategy",
     "Timeout",
     "Unreachable",
     "Update",
@@ -91,6 +93,7 @@ _HOMES = {
     "workflow.executor": ("Executor",),
     "workflow.grid": ("Grid", "Message", "Reply"),
     "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Update"),
+    "workflow.strategy": ("Strategy",),
     "workflow.server": ("ServerSideController",),
 }
 

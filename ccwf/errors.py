@@ -41,6 +41,14 @@ class Timeout(Error, TimeoutError):
     """The job did not finish within the time given. It goes on."""
 
 
+class SiteError(Error):
+    """A failure that is one site's doing, wherever it was noticed."""
+
+    def __init__(self, site: str, message: str) -> None:
+        super().__init__(message)
+        self.site = site
+
+
 class ProtocolError(Error):
     """A peer sent something malformed or forged. It is dropped, and the receiver goes on."""
 
@@ -69,6 +77,8 @@ def describe(error: BaseException, folder: Path | None = None) -> str:
     places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((Path(error.filename), error.lineno))
+    if isinstance(error, SiteError):  # its text already says where, at that site
+        return text
     own = [(path.relative_to(folder), line) for path, line in places if folder and path.is_relative_to(folder)]
     if not own and not isinstance(error, Error):
         own = [(Path(path.name), line) for path, line in places]

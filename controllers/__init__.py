@@ -2,6 +2,7 @@
 
 from .cross_site_eval import CrossSiteEval
 from .cyclic import Cyclic
+from .fedavg import FedAvg
 from .swarm import Swarm
 
-__all__ = ["CrossSiteEval", "Cyclic", "Swarm"]
+__all__ = ["CrossSiteEval", "Cyclic", "FedAvg", "Swarm"]

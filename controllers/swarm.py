@@ -7,7 +7,8 @@ from typing import Any
 
 import ccwf
 
-from .training import Training, TrainingClient, meanwhile
+from .strategies import make_strategy
+from .training import Aggregating, TrainingClient, meanwhile
 
 FROZEN_AFTER = 1.0  # seconds that a round which leaves stragglers behind waits for a sign of life
 
@@ -23,9 +24,14 @@ class SwarmClient(TrainingClient):
             aggregator = aggregators[round % len(aggregators)]
             if self.settings.leaves_stragglers:
                 await self.send(aggregator, ("awake", round), None)
+            # Only a strategy or clipping needs the old model, which is otherwise let go of after training.
+            base = self.peek_model() if self.site == aggregator and self.settings.needs_base else None
             async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
                 if self.site == aggregator:
-                    await self.lead(round, *await self._aggregate(round, trainers), await self._frozen(round))
+                    heir = aggregators[(round + 1) % len(aggregators)]
+                    await self.lead(
+                        round, *await self._aggregate(round, trainers, base), await self._frozen(round, heir)
+                    )
                 else:
                     await self.follow(round, aggregator)
 
@@ -38,21 +44,31 @@ class SwarmClient(TrainingClient):
         if self.site in trainers and model is not None:
             await self.send(aggregator, ("update", round), await self.train(model, round))
 
-    async def _aggregate(self, round: int, trainers: list[str]) -> tuple[ccwf.Model, ccwf.Round]:
+    async def _aggregate(
+        self, round: int, trainers: list[str], base: ccwf.Model | None
+    ) -> tuple[ccwf.Model, ccwf.Round]:
         updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
         late = [site for site in trainers if site not in updates]
         if len(updates) < min(self.settings.min_responses_required or 1, len(trainers)):
             raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
-        model, contributors = await self.average(updates)
+        settings = self.settings
+        model, contributors, self.carried["strategy"] = await self.aggregate(
+            updates,
+            base,
+            strategy=make_strategy(settings.strategy),
+            state=self.carried.get("strategy"),
+            clip_norm=settings.clip_norm,
+            site_weights=settings.site_weights,
+        )
         absent = dict.fromkeys(late, "its update had not come when the round closed")
         return model, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
 
-    async def _frozen(self, round: int) -> list[str]:
+    async def _frozen(self, round: int, heir: str) -> list[str]:
         """A site that is merely slow to train still follows the rounds. These have not even begun this one."""
         if not self.settings.leaves_stragglers:
             return []
         awake = await self.gather(("awake", round), self.sites, timeout=FROZEN_AFTER)
-        return [site for site in self.sites if site not in awake]
+        return [site for site in self.sites if site not in awake and site != heir]  # the next round waits for it anyway
 
     def _present(self, named: list[str] | None, argument: str) -> list[str]:
         present = [site for site in self.sites if not named or site in named]
@@ -61,9 +77,9 @@ class SwarmClient(TrainingClient):
         return present
 
 
-class Swarm(Training):
+class Swarm(Aggregating):
     client = SwarmClient
-    site_arguments = ("aggr_clients", "train_clients")
+    site_arguments = ("aggr_clients", "train_clients", "site_weights")
 
     task_name_prefix: str = "swarm"
     aggr_clients: list[str] | None = None
@@ -71,6 +87,10 @@ class Swarm(Training):
     min_responses_required: int | None = None
     wait_time_after_min_resps_received: float = 10
     learn_task_timeout: float | None = None
+
+    @property
+    def needs_base(self) -> bool:
+        return self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     @property
     def leaves_stragglers(self) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
 
 import ccwf
+
+from .judge import Judge
+from .strategies import make_strategy
 
 
 class Training(ccwf.ServerSideController):
@@ -30,43 +34,36 @@ class Training(ccwf.ServerSideController):
         return {"model", "train", "score"} if self.key_metric else {"model", "train"}
 
 
-@dataclass(frozen=True)
-class Standing:
-    """The best score so far, the sites that gave it, and the rounds that have passed since."""
+class Aggregating(Training):
+    strategy: str | dict[str, Any] = "fedavg"
+    clip_norm: Annotated[float, Meta(gt=0)] | None = None
+    site_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
+    """What each site's examples are multiplied by."""
 
-    value: float | None = None
-    sites: tuple[str, ...] = ()
-    stale: int = 0
+    site_arguments: ClassVar[tuple[str, ...]] = ("site_weights",)
 
-    def after(self, record: ccwf.Round, metric: str, mode: str) -> Standing:
-        """The standing once `record` is in. Its `stale` is 0 exactly if that round is the new best."""
-        if metric not in record.metrics:
-            reported = sorted({name for score in record.scores.values() for name in score.metrics})
-            if self == Standing() or (reported and metric not in reported):
-                raise ccwf.Error(_unreported(metric, reported))
-        value = record.metrics.get(metric, math.nan)
-        sites = tuple(site for site, score in record.scores.items() if score.examples and metric in score.metrics)
-        better = self.value is None or (value > self.value if mode == "max" else value < self.value)
-        if math.isfinite(value) and better and set(self.sites) <= set(sites):
-            return Standing(value, sites)
-        return replace(self, stale=self.stale + 1)
-
-
-def _unreported(metric: str, reported: list[str]) -> str:
-    if metric in reported:
-        return f"no site has any examples to score the key_metric {metric!r} with"
-    return f"no site reports the key_metric {metric!r}; evaluate returned {', '.join(reported) or 'no metrics'}"
+    def check(self) -> Iterable[tuple[str, str]]:
+        yield from super().check()
+        try:
+            make_strategy(self.strategy)
+        except ccwf.ConfigError as error:
+            yield from (("strategy", fault) for fault in error.faults)
 
 
 class TrainingClient(ccwf.ClientSideController):
     settings: Training
+    carried: dict[str, Any]
+    """What goes from one round's leader to the next, and into its commit."""
 
     async def begin(self) -> None:
         """Get the model that the first round starts from, which the starting site alone has to have."""
-        self._standing = Standing(**self.checkpoint.state) if self.checkpoint else Standing()
+        self.carried = dict(self.checkpoint.state) if self.checkpoint else {}
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
         self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]
+
+    def peek_model(self) -> ccwf.Model:
+        return self._latest[0]
 
     def take_model(self) -> ccwf.Model:
         """The latest global model, once: it may be large, so nothing holds it beyond its use. See `lead` for None."""
@@ -83,16 +80,16 @@ class TrainingClient(ccwf.ClientSideController):
         async with meanwhile(self._score(round, self.site, await self._next_model(round, self.site))):
             scores = await self.collect(("score", round), [site for site in awake if site not in record.absent])
         record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
-        record = self._rank(record) if record.scores else self._rank_previous(round, record)
-        final = round == self.rounds[-1] or self._standing.stale == self.settings.patience
-        state = asdict(self._standing)
-        await self.commit(round, model, record, state=state, final=final)  # a final commit never returns
-        await self.send([site for site in self.sites if site != self.site], ("standing", round), state)
+        judge = Judge(self.settings, self.carried.get("standing"))
+        record = judge.rank(round, record, self.scorers(record))
+        self.carried["standing"] = judge.state
+        await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))
+        await self.send([site for site in self.sites if site != self.site], ("standing", round), self.carried)
 
     async def follow(self, round: int, leader: str) -> None:
         async with meanwhile(self._score(round, leader, await self._next_model(round, leader))):
             # Waiting for the verdict means that no site trains a round which `patience` then throws away.
-            self._standing = Standing(**await self.receive(("standing", round), leader))
+            self.carried = await self.receive(("standing", round), leader)
 
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
         """The round's updates or scores. A workflow that does not wait for stragglers overrides this."""
@@ -101,22 +98,6 @@ class TrainingClient(ccwf.ClientSideController):
     def scorers(self, record: ccwf.Round) -> list[str]:
         """The contributors that trained on the global model itself."""
         return list(record.contributors)
-
-    def _rank(self, record: ccwf.Round) -> ccwf.Round:
-        metric, settings = self.settings.key_metric, self.settings
-        if not metric or (metric not in record.metrics and not settings.require_key_metric):
-            return record
-        self._standing = self._standing.after(record, metric, settings.key_metric_mode)
-        return replace(record, best=None if self._standing.stale else metric)
-
-    def _rank_previous(self, round: int, record: ccwf.Round) -> ccwf.Round:
-        """With no `evaluate`, a script's metrics score the model that it received."""
-        scores = {site: s for site in self.scorers(record) if (s := record.contributors[site]).scores_input}
-        standing, ranked = self._standing, self._rank(ccwf.Round(scores=scores))
-        if round == self.settings.start_round:  # the initial model is no round's, but a wrong key_metric has shown
-            self._standing = standing
-            return record
-        return replace(record, previous=ranked) if scores else record
 
     async def _next_model(self, round: int, leader: str) -> ccwf.Model:
         self._latest.clear()

@@ -3,9 +3,11 @@
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
+from .backend import backend_of, backend_options
 from .output import is_verbose, say, show, verbose
 
 _job = click.argument("job", type=click.Path(path_type=Path))
@@ -47,6 +49,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @_set
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
 @click.option("--resume", is_flag=True, help="Go on with the workspace's failed or interrupted run.")
+@backend_options
 @verbose
 def simulate(
     job: Path,
@@ -57,8 +60,9 @@ def simulate(
     flags: tuple[str, ...],
     relay: bool,
     resume: bool,
+    **resources: Any,
 ) -> None:
-    """Run a job on this machine, with a process for each site."""
+    """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
     from ..job.overrides import parse_flags
     from ..report.progress import show_progress
     from ..report.summary import failure_line, summary
@@ -66,7 +70,8 @@ def simulate(
 
     if count is not None and sites is not None:
         raise click.UsageError("give either -n or --sites, not both.")
-    simulation = Simulation.prepare(job, count if sites is None else sites, workspace, data, parse_flags(flags), relay)
+    wanted, backend = count if sites is None else sites, backend_of(**resources)
+    simulation = Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, backend)
     for note in simulation.spec.notes:
         say(f"note: {note}", sys.stderr)
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
@@ -161,7 +161,7 @@ class _Job:
                 yield plan.Workflow(name, use, controller)
 
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
-        with importable(self.folder) if ":" in use else nullcontext(), self.blaming(node):
+        with importable(self.folder), self.blaming(node):
             controller = self.configure(workflow_class(use, self.folder), node, name, lambda c: plan.faults(c, sites))
             for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
                 self.fault(node, f"{name} needs {lack}.")

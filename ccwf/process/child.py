@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +12,9 @@ from io import FileIO
 from pathlib import Path
 
 import psutil
+
+from .environment import python_command, with_environment
+from .nursery import Nursery
 
 # A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
 # grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.
@@ -22,9 +24,30 @@ EXIT_PATIENCE = 1.0  # seconds for a child that is idle to run its exit handlers
 TERM_PATIENCE = 0.3
 
 
+class _Forked:
+    """A child of the nursery, which passes on its exit code."""
+
+    def __init__(self, pid: int, status: socket.socket) -> None:
+        self.pid, self._exit = pid, asyncio.ensure_future(_number(status))
+
+    @property
+    def returncode(self) -> int | None:
+        return self._exit.result() if self._exit.done() else None
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._exit)
+
+
+async def _number(status: socket.socket) -> int:
+    with suppress(ConnectionError):
+        if data := await asyncio.get_running_loop().sock_recv(status, 4):
+            return int.from_bytes(data, signed=True)
+    return -signal.SIGKILL  # the nursery is gone, and the watchdog sees to the child
+
+
 @dataclass
 class Child:
-    process: asyncio.subprocess.Process
+    process: asyncio.subprocess.Process | _Forked
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     output: asyncio.StreamReader
@@ -56,17 +79,27 @@ class Child:
 
 
 @asynccontextmanager
-async def spawn(module: str, cwd: Path, environment: Mapping[str, str]) -> AsyncIterator[Child]:
+async def spawn(
+    module: str, cwd: Path, environment: Mapping[str, str], nursery: Nursery | None = None
+) -> AsyncIterator[Child]:
     """Run `python -m module DESCRIPTOR`. In a group of its own, it does not hear the terminal's Ctrl-C."""
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         ours, theirs = map(stack.enter_context, socket.socketpair())
         output, their_output = _pipe(stack)
         their_lifeline, lifeline = _pipe(stack)
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())),
+        process: asyncio.subprocess.Process | _Forked | None = None
+        if nursery is not None:
+            with suppress(OSError):  # should it have died, a process is started in the usual way
+                status = stack.enter_context(nursery.fork(cwd, environment, theirs.fileno(), their_output.fileno()))
+                status.setblocking(False)
+                if (pid := await _number(status)) > 0:
+                    process = _Forked(pid, status)
+        process = process or await asyncio.create_subprocess_exec(
+            *python_command(module),
+            str(theirs.fileno()),
             cwd=cwd,
-            env=_inherited() | dict(environment),
+            env=with_environment(environment),
             stdin=subprocess.DEVNULL,
             stdout=their_output,
             stderr=their_output,
@@ -97,12 +130,6 @@ async def spawn(module: str, cwd: Path, environment: Mapping[str, str]) -> Async
 def _pipe(stack: AsyncExitStack) -> tuple[FileIO, FileIO]:
     read, write = os.pipe()
     return stack.enter_context(FileIO(read, "r")), stack.enter_context(FileIO(write, "w"))
-
-
-def _inherited() -> dict[str, str]:
-    """The daemon's environment, with import paths that still hold in another working directory."""
-    paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    return dict(os.environ) | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
 
 
 def _strays(group: int) -> list[psutil.Process]:

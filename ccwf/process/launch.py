@@ -30,6 +30,7 @@ from ..workflow.protocol import (
 )
 from .child import EXIT_PATIENCE, Child, spawn
 from .logs import JobLog, open_log
+from .nursery import Nursery
 from .pipe import Premises, Setup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
@@ -46,6 +47,7 @@ class Launcher:
     directory: Path
     premises: Premises
     environment: Mapping[str, str] = field(default_factory=dict)
+    nursery: Nursery | None = None
 
     async def __call__(
         self, credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
@@ -58,8 +60,8 @@ class Launcher:
             sites=self.order.sites,
         )
         try:
-            await _to_the_end(asyncio.to_thread(self._unpack, await self.bundle()))
-            async with spawn("ccwf.process.main", self.directory / "code", self.environment) as child:
+            await self.unpack()
+            async with spawn("ccwf.process.main", self.directory / "code", self.environment, self.nursery) as child:
                 child.writer.write(frame(setup))
                 with open_log(self.directory, credential.site, self.order.job) as log:
                     await _attend(child, inbox, tell, log)
@@ -69,6 +71,9 @@ class Launcher:
             return Died(f"cannot run the job: {error}" if self.premises.share_errors else WITHHELD)
         await asyncio.sleep(SHUTDOWN_RACE)
         return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
+
+    async def unpack(self) -> None:
+        await _to_the_end(asyncio.to_thread(self._unpack, await self.bundle()))
 
     def _unpack(self, bundle: bytes) -> None:
         shutil.rmtree(self.directory / "code", ignore_errors=True)  # what an earlier process did to it is not signed
@@ -92,7 +97,7 @@ async def _to_the_end(work: Awaitable[None]) -> None:
 async def _attend(child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None], log: JobLog) -> None:
     log.write(logging.INFO, "job process started", pid=child.process.pid)
     feeder = asyncio.create_task(_feed(child, inbox, log))
-    readers = [asyncio.create_task(_read_messages(child, tell, log)), asyncio.create_task(_read_output(child, log))]
+    readers = [asyncio.create_task(_read_messages(child, tell, log)), asyncio.create_task(read_output(child, log))]
 
     async def stop() -> None:
         feeder.cancel()
@@ -142,7 +147,7 @@ async def _read_messages(child: Child, tell: Callable[[FromWorker], None], log: 
             tell(message)
 
 
-async def _read_output(child: Child, log: JobLog) -> None:
+async def read_output(child: Child, log: JobLog) -> None:
     decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
     while True:
         data = await child.output.read(MAX_LINE)

@@ -9,27 +9,31 @@ import faulthandler
 import logging
 import os
 import queue
-import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import Error, describe
 from ..job.load import load_job
+from ..job.orders import job_of
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
+from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
-from ..workflow.protocol import WITHHELD, Died, Down, FromWorker, LogLine, Redial
+from ..workflow.code import Code
+from ..workflow.protocol import WITHHELD, Died, Down, Redial
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
-from ..workflow.tasks import Job, Tasks
+from ..workflow.tasks import Tasks
 from ..workflow.worker import Place
-from .pipe import Setup, frame, read_message
+from .pipe import Setup
+from .upstream import Upstream
 
 _log = logging.getLogger("ccwf.engine")
 
@@ -75,45 +79,8 @@ class MainThread:
         return True
 
 
-class Daemon(logging.Handler):
-    """Writes block and work from any thread, so what `ctx.log` says is out before the caller takes the GIL again."""
-
-    def __init__(self, descriptor: int) -> None:
-        super().__init__()
-        self.socket = socket.socket(fileno=descriptor)
-        self.socket.set_inheritable(False)
-        self.socket.setblocking(True)
-        self._writing = threading.Lock()
-        self._pid = os.getpid()
-
-    def tell(self, message: FromWorker) -> None:
-        if os.getpid() == self._pid:
-            with self._writing, suppress(OSError):
-                self.socket.sendall(frame(message))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.tell(LogLine(record.levelno, self.format(record)[-100_000:].encode(errors="replace").decode()))
-
-    def listen(self) -> asyncio.StreamReader:
-        reader, loop = asyncio.StreamReader(), asyncio.get_running_loop()
-
-        def on_readable() -> None:
-            data = b""
-            with suppress(ConnectionError):
-                data = self.socket.recv(2**18)
-            if data:
-                reader.feed_data(data)
-            else:
-                loop.remove_reader(self.socket)
-                reader.feed_eof()
-
-        loop.add_reader(self.socket, on_readable)
-        return reader
-
-
-async def work(daemon: Daemon, main: MainThread) -> None:
-    reader = daemon.listen()
-    setup: Setup = await read_message(reader, Setup)
+async def work(daemon: Upstream, main: MainThread) -> None:
+    setup: Setup = daemon.read(Setup)
     credential, premises, directory = setup.credential, setup.premises, Path(setup.directory)
     folder = directory / "code"
     sys.path.insert(0, str(folder))
@@ -127,41 +94,39 @@ async def work(daemon: Daemon, main: MainThread) -> None:
         rule = f"its policy (code) lets overrides change only numbers and booleans, and {texts[0]} is none"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
-    job = Job(
-        id=credential.job,
-        folder=folder,
-        sites=setup.sites,
-        seed=spec.seed,
-        model=spec.model,
-        executor=spec.executor,
-        params=spec.params,
-        workflows=spec.workflows,
-    )
+    job = job_of(spec, credential.job, setup.sites)
     if spec.executor is not None:
         main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
-    tasks = Tasks(job, credential.site, data, directory, main.call, daemon.tell)
+    code = Code(job, lambda site: (data, directory), daemon.tell)
+    tasks = Tasks(job, credential.site, directory, lambda call: main.call(lambda: code.run(call)), asyncio.to_thread)
     place = Place(premises.unsealed, premises.weights_to_server, premises.share_errors)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:
         kind = ServerWorker if credential.site == SERVER else SiteWorker
-        worker = kind(credential, lanes, tasks, place, daemon.tell)
+        worker = kind(partial(SealedPeers, credential, (*job.sites, SERVER), lanes), tasks, place, daemon.tell)
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
         async def next_message() -> Down:
             await lanes.connected.wait()  # a peer's first message would be lost until then
             return await inbox.get()
 
-        async with asyncio.TaskGroup() as group:
-            working = group.create_task(worker.run(next_message))
-            with suppress(EOFError):
-                while True:
-                    message = await read_message(reader, Down)
-                    lanes.redial() if isinstance(message, Redial) else inbox.put_nowait(message)
-            working.cancel()
+        def on_readable() -> None:
+            try:
+                message = daemon.read(Down)
+            except EOFError:
+                loop.remove_reader(daemon.socket)
+                working.cancel()
+            else:
+                lanes.redial() if isinstance(message, Redial) else inbox.put_nowait(message)
+
+        loop, working = asyncio.get_running_loop(), asyncio.create_task(worker.run(next_message))
+        loop.add_reader(daemon.socket, on_readable)
+        with suppress(asyncio.CancelledError):
+            await working
 
 
-def _run_loop(daemon: Daemon, main: MainThread) -> None:
+def _run_loop(daemon: Upstream, main: MainThread) -> None:
     try:
         with suppress(EOFError):
             asyncio.run(work(daemon, main))
@@ -171,11 +136,12 @@ def _run_loop(daemon: Daemon, main: MainThread) -> None:
     main.stop()
 
 
-if __name__ == "__main__":
+def main(descriptor: int) -> None:
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
-    _daemon, _main = Daemon(int(sys.argv.pop())), MainThread()
-    _log.addHandler(_daemon)
-    _log.setLevel(logging.DEBUG)
-    _log.propagate = False
-    threading.Thread(target=_run_loop, args=(_daemon, _main), name="ccwf", daemon=True).start()
-    _main.serve()
+    thread = MainThread()
+    threading.Thread(target=_run_loop, args=(Upstream(descriptor), thread), name="ccwf", daemon=True).start()
+    thread.serve()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv.pop()))

@@ -10,13 +10,14 @@ from typing import Any
 from ..errors import NotAuthorized
 from ..kit.roster import Member, Roster
 from ..process.lifetime import Lifetime
+from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..trust.certificates import Identity
 from ..workflow.protocol import Envelope, Up
 from .bundles import Bundles
 from .desk import Desk
 from .gate import Gate
-from .jobs import Jobs
+from .jobs import Jobs, Simulate
 from .requests import Present, ReadBundle
 from .store import Store
 
@@ -33,6 +34,8 @@ class ServerConfig:
     directory_of: Callable[[str], Path]
     max_bundle: int = 512 * 2**20
     environment: Mapping[str, str] = field(default_factory=dict)
+    nursery: Nursery | None = None
+    simulate: Simulate | None = None
 
 
 class Server:
@@ -43,7 +46,18 @@ class Server:
         self.gate = gate = Gate(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         premises = Premises(server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True)
-        self.jobs = Jobs(identity, store, self.bundles, gate, life, premises, config.directory_of, config.environment)
+        self.jobs = Jobs(
+            identity,
+            store,
+            self.bundles,
+            gate,
+            life,
+            premises,
+            config.directory_of,
+            config.environment,
+            config.nursery,
+            config.simulate,
+        )
         self._desk = Desk(identity, store, self.bundles, gate, self.jobs, config.directory_of, life.stop)
 
     def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:

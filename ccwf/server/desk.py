@@ -172,9 +172,9 @@ class Desk:
 
     def _overview(self) -> r.Overview:
         now, working = asyncio.get_running_loop().time(), dict[str, list[r.SiteJob]]()
-        for name, hub in self._jobs.hubs.items():
+        for name, hub in self._jobs.runs.items():
             for site in hub.order.sites:
-                active, heard = hub.coordinator.activity.get(site), hub.coordinator.heard.get(site)
+                active, heard = hub.activity.get(site), hub.heard.get(site)
                 round, action = (active.round, active.action) if active else (None, "starting")
                 working.setdefault(site, []).append(r.SiteJob(name, round, action, heard and now - heard))
         sites = [

@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from msgspec import Raw, structs
 
 from ..errors import Error, JobNotFound, JobStateError
 from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
+from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..trust.certificates import Identity, Signed, Signer
+from ..workflow.coordinator import Journal
 from ..workflow.events import (
     Event,
     Failure,
@@ -52,6 +54,21 @@ class Sites(Protocol):
     def transmit(self, site: str, envelope: Envelope[Down]) -> None: ...
 
 
+class Run(Protocol):
+    order: Order
+    activity: dict[str, SiteActive]
+    heard: dict[str, float]
+
+    @property
+    def abort(self) -> Callable[[str], None]: ...
+
+    async def run(self, launcher: Launcher, /) -> None: ...
+
+
+Simulate: TypeAlias = Callable[[Order, Ledger, Journal], Run]
+"""Runs a job on simulated sites."""
+
+
 class Jobs:
     """`watch` sees every event of every job."""
 
@@ -65,12 +82,15 @@ class Jobs:
         premises: Premises,
         directory_of: Callable[[str], Path],
         environment: Mapping[str, str],
+        nursery: Nursery | None,
+        simulate: Simulate | None,
     ) -> None:
         self._identity, self._store, self._bundles, self._sites = identity, store, bundles, sites
-        self._relay = sites.relay
+        self._relay, self._nursery, self._simulate = sites.relay, nursery, simulate
         self._life, self._premises, self._directory_of, self._environment = life, premises, directory_of, environment
         self.watch: Callable[[Event], None] = lambda event: None
-        self.hubs: dict[str, Hub] = {}
+        self.runs: dict[str, Run] = {}
+        self.hubs: dict[str, Hub] = {}  # the runs that real sites take part in
         self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
         self._ticks: dict[str, int] = {}
         self._news: dict[str, asyncio.Event] = {}
@@ -107,8 +127,8 @@ class Jobs:
         self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
 
     def abort(self, job: StoredJob, reason: str) -> None:
-        if hub := self.hubs.get(job.order.job):
-            hub.coordinator.abort(reason)
+        if run := self.runs.get(job.order.job):
+            run.abort(reason)
         elif job.order.job in self._open:
             self._end(job, Failure(Status.ABORTED, reason))
             del self._open[job.order.job]
@@ -149,7 +169,7 @@ class Jobs:
                 async with asyncio.timeout(LONG_POLL):
                     await self._news.setdefault(name, asyncio.Event()).wait()
             events, next, whole = self._store.events(name, after)
-        activity = list(self.hubs[name].coordinator.activity.values()) if name in self.hubs else []
+        activity = list(self.runs[name].activity.values()) if name in self.runs else []
         return Page(
             list(map(Raw, events)), next, whole and job.record.status.finished, activity, self._ticks.get(name, 0)
         )
@@ -160,8 +180,9 @@ class Jobs:
                 self._start(self._open[name])
 
     def _waits(self) -> dict[str, dict[str, str]]:
-        queue = [job.order for name, job in self._open.items() if name not in self.hubs]
-        return schedule(queue, [hub.order for hub in self.hubs.values()], self._sites.capacity)
+        queue = [job.order for name, job in self._open.items() if name not in self.runs]
+        capacity = (lambda site: 1) if self._simulate else self._sites.capacity
+        return schedule(queue, [run.order for run in self.runs.values()], capacity)
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
@@ -182,11 +203,16 @@ class Jobs:
                 record.status = Status.RUNNING
             self._journal(job, events, durable=ledger is not None)
 
-        hub = Hub(self._identity, record.signed, order, job.ledger, journal, self._sites.transmit, self._relay.admit)
-        self.hubs[order.job] = hub
-        self._life.create_task(self._run(job, hub))
+        if self._simulate is not None:
+            self.runs[order.job] = self._simulate(order, job.ledger, journal)
+        else:
+            hub = Hub(
+                self._identity, record.signed, order, job.ledger, journal, self._sites.transmit, self._relay.admit
+            )
+            self.runs[order.job] = self.hubs[order.job] = hub
+        self._life.create_task(self._run(job, self.runs[order.job]))
 
-    async def _run(self, job: StoredJob, hub: Hub) -> None:
+    async def _run(self, job: StoredJob, run: Run) -> None:
         order = job.order
 
         async def bundle() -> bytes:
@@ -194,7 +220,8 @@ class Jobs:
 
         log.info("job %s (%s) starts", order.job, order.name)
         try:
-            await hub.run(Launcher(order, bundle, self._directory_of(order.job), self._premises, self._environment))
+            directory = self._directory_of(order.job)
+            await run.run(Launcher(order, bundle, directory, self._premises, self._environment, self._nursery))
         except Exception as error:  # no job may take the server, and so the other jobs, with it
             if isinstance(error, StoreError) or (isinstance(error, ExceptionGroup) and error.subgroup(StoreError)):
                 return
@@ -202,7 +229,8 @@ class Jobs:
             self._end(job, Failure(Status.ABNORMAL, "the server met an internal error, which it has logged"))
         finally:
             self._relay.revoke(order.job)
-            del self.hubs[order.job]
+            del self.runs[order.job]
+            self.hubs.pop(order.job, None)
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status)
         self._open.pop(order.job, None)
         self.schedule()

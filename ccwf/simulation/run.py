@@ -4,18 +4,21 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ..errors import ConfigError
-from ..job.bundle import Bundle, make_bundle
+from ..job.bundle import Bundle, files_of, make_bundle
 from ..job.load import load_job
 from ..job.overrides import from_values
 from ..job.spec import JobSpec, choose_sites
+from ..process.nursery import LIBRARIES, Nursery, open_nursery
 from ..report.result import FILE_NAME, JobResult
 from ..workflow.events import Event
+from ..workflow.sources import imports_in
+from .resources import Backend
 from .workspace import open_workspace
 
 Where: TypeAlias = str | os.PathLike[str]
@@ -30,9 +33,14 @@ def simulate(
     overrides: Mapping[str, Any] | None = None,
     relay: bool = False,
     resume: bool = False,
+    backend: Literal["processes", "pool", "ray"] = "processes",
+    cpus_per_site: float | None = None,
+    gpus_per_site: float | None = None,
+    backend_config: Mapping[str, Any] | None = None,
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
-    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay)
+    chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
+    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay, chosen)
     return simulation.run(lambda event: None, resume)
 
 
@@ -45,6 +53,7 @@ class Simulation:
     workspace: Path
     data: dict[str, Path]
     relay: bool
+    backend: Backend
 
     @classmethod
     def prepare(
@@ -55,8 +64,11 @@ class Simulation:
         data: Where | None,
         overrides: dict[str, str],
         relay: bool,
+        backend: Backend,
     ) -> "Simulation":
+        backend.check()
         spec = load_job(Path(job).expanduser(), overrides, sites)
+        backend.check_executor(spec.executor)
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
             spec = load_job(Path(job).expanduser(), overrides, names)
@@ -64,15 +76,19 @@ class Simulation:
         if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.exists(path)]:  # noqa: PTH110
             raise ConfigError(*(f"--data: {path} does not exist." for path in missing[:10]))
         directory = _absolute(Path("runs", spec.name) if workspace is None else workspace).resolve()
-        return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay)
+        return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay, backend)
 
     def run(self, watch: Callable[[Event], None], resume: bool) -> JobResult:
         """On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on."""
         interrupted: Future[str] = Future()
         inputs = [self.spec.folder, *self.data.values()]
         # A thread of its own, since the caller's may have a running loop, as in a notebook.
-        with open_workspace(self.workspace, inputs, keep=resume), ThreadPoolExecutor(1) as pool:
-            running = pool.submit(asyncio.run, self._run(watch, resume, interrupted))
+        with (
+            open_workspace(self.workspace, inputs, keep=resume),
+            self._nursery() as nursery,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            running = pool.submit(asyncio.run, self._run(watch, resume, nursery, interrupted))
             try:
                 running.exception()
             except BaseException:
@@ -84,10 +100,20 @@ class Simulation:
             running.result()
         return JobResult.load(self.workspace)
 
-    async def _run(self, watch: Callable[[Event], None], resume: bool, interrupted: Future[str]) -> None:
+    def _nursery(self) -> AbstractContextManager[Nursery | None]:
+        """Started first of all, so that it imports while this process does."""
+        if self.backend.name != "processes":
+            return nullcontext()
+        environment = self.backend.site_environments(len(self.sites))[0]
+        sources = [bytes(code) for name, (_, code) in files_of(self.bundle.data).items() if name.endswith(".py")]
+        return open_nursery(environment, [name for name in LIBRARIES if imports_in(sources, name)])
+
+    async def _run(
+        self, watch: Callable[[Event], None], resume: bool, nursery: Nursery | None, interrupted: Future[str]
+    ) -> None:
         from ..job.orders import make_order
+        from .federation import run_federation
         from .history import resumed_order, write_history
-        from .processes import run_processes
 
         order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites)
         if resume:
@@ -95,7 +121,9 @@ class Simulation:
             (self.workspace / FILE_NAME).unlink(missing_ok=True)
         stop = asyncio.wrap_future(interrupted)
         try:
-            await run_processes(order, self.bundle, self.workspace, self.data, self.relay, watch, stop)
+            await run_federation(
+                order, self.bundle, self.workspace, self.data, self.relay, self.backend, nursery, watch, stop
+            )
         finally:
             write_history(self.workspace, order.job)
 

@@ -17,6 +17,7 @@ from ..kit.settings import SiteSettings
 from ..process.lifetime import Lifetime
 from ..process.logs import read_log
 from ..process.machine import machine_facts
+from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..server import requests as r
 from ..trust.certificates import Identity
@@ -43,6 +44,7 @@ class SiteConfig:
     directory: Path
     directory_of: Callable[[str], Path]
     environment: Mapping[str, str] = field(default_factory=dict)
+    nursery: Nursery | None = None
 
 
 class Site:
@@ -55,7 +57,13 @@ class Site:
         self._calls = Calls(lambda data: self._side.send([data]), r.ToSite, self._serve)
         premises = Premises(server=config.server, server_key=config.server_key)
         self._hosting = Hosting(
-            config.identity, config.settings, premises, self._records, self._read_bundle, config.environment
+            config.identity,
+            config.settings,
+            premises,
+            self._records,
+            self._read_bundle,
+            config.environment,
+            config.nursery,
         )
         self._station = Station(
             config.identity,

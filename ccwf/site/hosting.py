@@ -12,6 +12,7 @@ from ..job.bundle import MAX_BYTES
 from ..job.names import label_fault, site_faults
 from ..kit.settings import SiteSettings
 from ..process.launch import Launcher
+from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import Credential
@@ -36,7 +37,9 @@ class Hosting:
         records: Records,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
+        nursery: Nursery | None = None,
     ) -> None:
+        self._nursery = nursery
         self._site, self._root, self._settings = identity.name, Root(identity.root), settings
         self._premises, self._records, self._read_bundle, self._environment = (
             premises,
@@ -69,7 +72,12 @@ class Hosting:
             numbers_only=policy.code != "any",
         )
         launcher = Launcher(
-            order, lambda: self._fetch(order), self._records.directory_of(job), premises, self._environment
+            order,
+            lambda: self._fetch(order),
+            self._records.directory_of(job),
+            premises,
+            self._environment,
+            self._nursery,
         )
 
         async def launch(

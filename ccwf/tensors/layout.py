@@ -1,11 +1,13 @@
 """Where each tensor of a model lies in one flat run of bytes."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple, cast
 
 import numpy as np
 from msgspec import Meta
+from numpy.typing import NDArray
 
 from ..errors import Error
 
@@ -68,7 +70,7 @@ class Layout:
         self.offsets: dict[str, int] = {}
         self.nbytes = 0
         self._runs: list[Range] = []
-        for dtype, group in by_dtype.items():
+        for dtype, group in ((dtype, group) for dtype, group in by_dtype.items() if group):
             start = self.nbytes
             for tensor in sorted(group):
                 self.offsets[tensor.name] = self.nbytes
@@ -85,12 +87,16 @@ class Layout:
             for offset in range(start, start + length, size):
                 yield Range(offset, min(size, start + length - offset), dtype)
 
+    def views(self, data: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        dtypes, offsets = {run.dtype: numpy_dtype(run.dtype) for run in self._runs}, self.offsets
+        return {name: np.ndarray(shape, dtypes[dtype], data, offsets[name]) for name, dtype, shape in self.tensors}
+
     def name_at(self, offset: int) -> str:
         return next(t.name for t in self.tensors if 0 <= offset - self.offsets[t.name] < t.nbytes)
 
     def difference(self, other: "Layout") -> str | None:
         """The first way in which `other` departs from this layout. The order of names does not count."""
-        if other.tensors == self.tensors:
+        if other is self or other.tensors == self.tensors:
             return None
         theirs = {tensor.name: tensor for tensor in other.tensors}
         for name, dtype, shape in self.tensors:
@@ -102,3 +108,9 @@ class Layout:
             if found.dtype != dtype:
                 return f"tensor {name!r} has dtype {found.dtype}, not {dtype}"
         return f"tensor {next(iter(theirs))!r} is not in the model" if theirs else None
+
+
+@functools.lru_cache(4)
+def layout_of(tensors: tuple[Tensor, ...]) -> Layout:
+    """Round after round, messages describe the same model."""
+    return Layout(tensors)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Error
+from .buffers import allocate, private_copy
 from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dtype
 
 Weights: TypeAlias = dict[str, NDArray[Any]]
@@ -46,9 +47,11 @@ class Packed:
         return self
 
     def views(self) -> Weights:
-        return _views(self.layout, self.data)
+        return self.layout.views(self.data)
 
     def copy(self) -> Weights:
+        if (lent := private_copy(self.data)) is not None:
+            return self.layout.views(lent)
         return {name: view.copy() for name, view in self.views().items()}
 
     def check_finite(self) -> None:
@@ -70,8 +73,8 @@ def pack(weights: object) -> Packed:
     """Copy a mapping of arrays or PyTorch tensors, or an `nn.Module`."""
     arrays = _arrays(weights)
     layout = Layout(Tensor(name, _dtype_name(array.dtype), array.shape) for name, array in arrays.items())
-    data = np.empty(layout.nbytes, np.uint8)
-    for name, view in _views(layout, data).items():
+    data = allocate(layout.nbytes)
+    for name, view in layout.views(data).items():
         view[...] = arrays[name]
     return Packed(layout, data)
 
@@ -84,10 +87,10 @@ def pack_update(weights: object, base: Packed, difference: bool = False) -> tupl
     if not arrays:
         raise TensorError(f"tensor {layout.tensors[0].name!r} is missing, like all others")
     data, before = (
-        np.empty(layout.nbytes, np.uint8),
+        allocate(layout.nbytes),
         base.views() if difference or len(arrays) < len(layout.tensors) else {},
     )
-    for name, view in _views(layout, data).items():
+    for name, view in layout.views(data).items():
         if (array := arrays.get(name)) is None:
             view[...] = before[name]
         elif array.shape != view.shape:
@@ -156,11 +159,6 @@ def is_torch(value: object) -> bool:
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name)
-
-
-def _views(layout: Layout, data: Bytes) -> Weights:
-    dtypes = {name: numpy_dtype(name) for name in {tensor.dtype for tensor in layout.tensors}}
-    return {name: np.ndarray(shape, dtypes[dtype], data, layout.offsets[name]) for name, dtype, shape in layout.tensors}
 
 
 def _store(name: str, array: NDArray[Any], view: NDArray[Any]) -> None:

@@ -14,6 +14,7 @@ class Letter(NamedTuple):
     sender: str
     body: bytes
     models: list[Source]
+    arrived: float = 0.0
 
 
 class Mailbox:
@@ -43,7 +44,9 @@ class Mailbox:
         if self._unread[view, letter.sender] >= MAX_UNREAD:
             raise Error(f"{letter.sender} has sent {MAX_UNREAD:,} messages that were never read, lately on {topic}")
         self._unread[view, letter.sender] += 1
-        self._boxes.setdefault((view, topic), {}).setdefault(letter.sender, deque()).append(letter)
+        self._boxes.setdefault((view, topic), {}).setdefault(letter.sender, deque()).append(
+            letter._replace(arrived=asyncio.get_running_loop().time())
+        )
         for sender in (letter.sender, None):
             for reader in self._readers.get((topic, sender), ()):
                 if not reader.done():

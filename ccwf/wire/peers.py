@@ -1,13 +1,13 @@
 """Sealed messages between the job processes of one job, with models attached."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
 from ..errors import Error, ProtocolError
-from ..tensors.layout import Layout, Tensor, TensorError
+from ..tensors.layout import Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
@@ -42,25 +42,42 @@ class Release(Struct, frozen=True, tag=True):
 Item: TypeAlias = Post | Release | Invitation
 
 
-class Peers:
-    """`on_forgery` hears of frames that were dropped; `on_error` of a peer's message that the job cannot outlive."""
+class Peers(Protocol):
+    """How the job processes of one job reach each other."""
 
-    def __init__(
-        self,
-        credential: Credential,
-        sites: Sequence[str],
-        lanes: Lanes,
-        *,
-        on_moved: Callable[[], None],
-        on_forgery: Callable[[str], None],
-        on_error: Callable[[Error], None],
-    ) -> None:
+    site: str
+    mailbox: Mailbox
+    copies: bool
+    """Whether it needs the models that it sends in this process's memory."""
+
+    def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None: ...
+
+    def send(self, to: str, topic: str, body: bytes, models: Sequence[Any]) -> None: ...
+
+    def reaches(self, site: str) -> bool: ...
+
+    def is_direct(self, site: str) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Hooks(NamedTuple):
+    on_moved: Callable[[], None]
+    on_forgery: Callable[[str], None]
+    """A frame was dropped."""
+    on_error: Callable[[Error], None]
+    """A peer has sent what the job cannot outlive."""
+
+
+class SealedPeers:
+    copies = True
+
+    def __init__(self, credential: Credential, sites: Sequence[str], lanes: Lanes, hooks: Hooks) -> None:
         self.site = credential.site
         self._keyring = Keyring(credential, frozenset(sites))
-        self._lanes, self._on_forgery, self._on_error = lanes, on_forgery, on_error
-        self.is_direct = lanes.is_direct
-        self._mailbox = Mailbox()
-        self._transfers = Transfers(lanes, on_moved)
+        self._lanes, self._on_forgery, self._on_error = lanes, hooks.on_forgery, hooks.on_error
+        self.mailbox = Mailbox()
+        self._transfers = Transfers(lanes, hooks.on_moved)
         self._streams: dict[Pair, Stream[Item, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
         self._pairs: dict[str, Pair] = {}
@@ -76,13 +93,13 @@ class Peers:
             card = cards.get(pair.site)
             if card is not None and process_id(card) != pair.peer_id:
                 stream.pause()  # that process is gone, or else newer than this view and will speak first
-        self._mailbox.enter(view)
+        self.mailbox.enter(view)
         self._transfers.enter(view, private)
 
     def send(self, to: str, topic: str, body: bytes, models: Sequence[Packed]) -> None:
-        view = self._mailbox.view
+        view = self.mailbox.view
         if to == self.site:
-            self._mailbox.put(view, topic, Letter(to, body, list(models)))
+            self.mailbox.put(view, topic, Letter(to, body, list(models)))
             return
         pair = self._pair(to)
         if self._stream(pair).backlog >= MAX_UNREAD:
@@ -99,14 +116,11 @@ class Peers:
             self._invite(pair)
         self._stream(pair).send(post)
 
-    async def receive(self, topic: str, sender: str | None) -> Letter:
-        return await self._mailbox.take(topic, sender)
-
     def reaches(self, site: str) -> bool:
         return site in self._cards
 
-    def close_topic(self, topic: str) -> None:
-        self._mailbox.close(topic)
+    def is_direct(self, site: str) -> bool:
+        return self._lanes.is_direct(site)
 
     def close(self) -> None:
         for stream in self._streams.values():
@@ -135,7 +149,7 @@ class Peers:
 
     def _transmit(self, pair: Pair, segment: Segment[Item]) -> None:
         # A message that is repeated from an earlier, private view stays hidden in a view that is not.
-        readable = not self._private and isinstance(segment.item, Post) and segment.item.view == self._mailbox.view
+        readable = not self._private and isinstance(segment.item, Post) and segment.item.view == self.mailbox.view
         self._lanes.send(Lane.MESSAGES, pair.site, *pair.seal(Lane.MESSAGES, b"", encode(segment), not readable))
 
     def _on_frame(self, lane: Lane, site: str, header: bytes, body: Buffer) -> None:
@@ -156,14 +170,14 @@ class Peers:
         match item:
             case Post(view, topic, body, attachments):
                 models = [self._source(pair, view, attachment) for attachment in attachments]
-                self._mailbox.put(view, topic, Letter(pair.site, body, models))
+                self.mailbox.put(view, topic, Letter(pair.site, body, models))
             case Release(transfer):
                 self._transfers.release(pair, transfer)
             case Invitation():
                 self._lanes.accept(pair.site, item)
 
     def _source(self, pair: Pair, view: int, attachment: Attachment) -> Source:
-        layout, content = Layout(attachment.tensors), attachment.content
+        layout, content = layout_of(attachment.tensors), attachment.content
         if isinstance(content, int):
             stream = self._stream(pair)
             return self._transfers.remote(layout, pair, view, content, lambda: stream.send(Release(content)))

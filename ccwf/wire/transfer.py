@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 
 from ..errors import Error, ProtocolError
+from ..tensors.buffers import allocate
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Bytes, Packed
 from ..trust.encoding import decode, encode
@@ -184,7 +185,7 @@ class Remote:
     async def load(self) -> Packed:
         async with self._loading:
             if self._loaded is None:
-                data = np.empty(self.layout.nbytes, np.uint8)
+                data = allocate(self.layout.nbytes)
                 offsets = iter(range(0, data.size, CHUNK))
 
                 async def pull_some() -> None:

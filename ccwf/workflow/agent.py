@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from msgspec import structs
 
-from ..trust.certificates import Identity
-from ..trust.credentials import Credential, make_credential
+from ..trust.certificates import Signed
+from ..trust.credentials import Credential
 from .events import Logged, Notice
 from .protocol import (
     FINISHED,
@@ -49,13 +49,12 @@ class Agent:
 
     def __init__(
         self,
-        identity: Identity,
-        job: str,
         site: str,
+        card: Signed | None,
         to_server: Callable[[Up], object],
         congested: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._site, self._credential = site, make_credential(identity, job, site)
+        self._site, self._card = site, card
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Down] = asyncio.Queue()  # a few messages per round, and the process takes them
         self._closing = asyncio.Event()
@@ -72,15 +71,20 @@ class Agent:
     def rejoin(self, to_server: Callable[[Up], object], congested: Callable[[], bool]) -> None:
         self._to_server, self._congested = to_server, congested
         self._stop_reporting()
-        to_server(Joined(self._credential.card))
+        if self._card is not None:  # sites that share a process have no keys
+            to_server(Joined(self._card))
 
-    async def run(self, launch: Launch, after: asyncio.Task[None] | None = None) -> None:
+    async def run(
+        self,
+        launch: Callable[[asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]],
+        after: asyncio.Task[None] | None = None,
+    ) -> None:
         """Returns once the job is closed and its process is gone. `after` is the run of the process before it."""
 
         async def attend() -> None:
             if after is not None:
                 await asyncio.wait([after])
-            self.from_worker(await launch(self._credential, self._inbox, self.from_worker))
+            self.from_worker(await launch(self._inbox, self.from_worker))
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -109,7 +113,7 @@ class Agent:
                 self._send_report()
             case View(number):
                 self._view = number
-            case Start(task, _, view):
+            case Start(task, _, view) if task:
                 self._to_server(Answer(task, None if view == self._view else f"view {view} is not the current one"))
             case End(task, workflow):
                 known = workflow == self._workflow

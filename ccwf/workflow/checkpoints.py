@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -57,13 +57,13 @@ class Checkpoints:
 
     async def begin(self, commit: Commit, stored: Stored, second: str, emit: Callable[[Commit], None]) -> None:
         """Returns once the second site has been asked. The server is told when both files are on their disks."""
-        await self._post.send([second], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
+        await self._post.send([second] if second else [], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
 
         async def write() -> None:
             if commit.has_model:
                 await self._offload(stored.models[0].check_finite)
             digest = await self._offload(self._write, commit.round, stored)
-            if (await self._post.take(f"{_COPY} {commit.round}", second))[1] != digest:
+            if second and (await self._post.take(f"{_COPY} {commit.round}", second))[1] != digest:
                 raise Error(f"the copy of round {commit.round}'s checkpoint at {second} differs from the original")
             emit(structs.replace(commit, digest=digest, second=second))
 
@@ -111,11 +111,11 @@ class Checkpoints:
             self._post.close(reply_to)
         raise Error(f"no whole checkpoint of round {kept.round} is left: {', and '.join(faults)}")
 
-    async def serve_copies(self, allowed: Iterable[str]) -> None:
-        await self._serve(_COPY, frozenset(allowed), self._copy)
+    async def serve_copies(self, allowed: frozenset[str]) -> None:
+        await self._serve(_COPY, allowed, self._copy)
 
-    async def serve_fetches(self, allowed: Iterable[str]) -> None:
-        await self._serve(_FETCH, frozenset(allowed), self._send)
+    async def serve_fetches(self, allowed: frozenset[str]) -> None:
+        await self._serve(_FETCH, allowed, self._send)
 
     async def _serve(self, topic: str, allowed: frozenset[str], handle: Callable[..., Awaitable[None]]) -> None:
         while True:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .context import derive_seed
-from .records import Checkpoint, Evaluations, Round, Score, Update
+from .member import Member
+from .records import Score, Update
 from .server import ServerSideController
 
 if TYPE_CHECKING:
     from ..tensors.model import Model
-    from .session import Session
 
 Topic: TypeAlias = str | int | tuple[str | int, ...]
 
 
-class ClientSideController:
+class ClientSideController(Member):
     """Write the algorithm in `run`, from top to bottom.
 
     When the set of live sites changes, the engine cancels `run` and calls it again with `checkpoint` set. Only what
@@ -29,14 +27,6 @@ class ClientSideController:
     """The workflow's arguments."""
     config: Mapping[str, Any]
     """What the server's `prepare_config` returned."""
-    sites: tuple[str, ...]
-    """The participants that are live, in the job's order. It does not change during one call of `run`."""
-    starting_site: str | None
-    rounds: range
-    """The rounds that are not committed yet."""
-    checkpoint: Checkpoint | None
-
-    _session: Session
 
     def configure(self) -> Mapping[str, Any]:
         """Called once, before `run`. The server's `process_config_reply` gets what it returns."""
@@ -93,26 +83,3 @@ class ClientSideController:
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         """None if the job has no `evaluate`."""
         return await self._session.evaluate(model, round)
-
-    async def average(self, updates: Mapping[str, Update]) -> tuple[Model, dict[str, Score]]:
-        """The average of sites' updates, weighted by examples, and the `contributors` for the round's record."""
-        return await self._session.average(updates)
-
-    async def commit(
-        self,
-        round: int,
-        model: Model | Mapping[str, Any] | None,
-        record: Round | Evaluations | None = None,
-        *,
-        state: Mapping[str, Any] | None = None,
-        final: bool = False,
-    ) -> None:
-        """Make `round` the point to recover from and its model the job's `last`. One site commits each round.
-
-        A `final` commit ends the workflow: `run` is cancelled at every site, and here it goes no further.
-        """
-        await self._session.commit(round, model, record or Round(), state or {}, final)
-
-    def random(self, *labels: str | int) -> random.Random:
-        """A generator that follows the job's seed, and is the same at all sites for the same labels."""
-        return random.Random(derive_seed(self._session.seed, self._session.plan.name, *labels))

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from ..trust.certificates import Identity, Root, Signed
-from ..trust.credentials import SERVER, Card, read_card
+from ..trust.credentials import SERVER, Card, make_credential, read_card
 from ..wire.stream import Stream
 from .agent import Agent, Launch
 from .coordinator import Coordinator, Journal
@@ -35,6 +36,11 @@ class Hub:
         self._root, self._ledger, self._journal = Root(identity.root), ledger, journal
         self._sessions: dict[str, _Session] = {}
         self.coordinator = Coordinator(order.sites, ledger, journal, self._send, self._deploy)
+        self.abort, self.activity, self.heard = (
+            self.coordinator.abort,
+            self.coordinator.activity,
+            self.coordinator.heard,
+        )
         self._identity = identity
         self._running = False
 
@@ -42,12 +48,11 @@ class Hub:
         self._ledger.epoch += 1
         self._journal([], self._ledger)
         self._running, loop = True, asyncio.get_running_loop()
-        self._agent = Agent(
-            self._identity, self.order.job, SERVER, lambda up: loop.call_soon(self._receive, SERVER, up)
-        )
+        credential = make_credential(self._identity, self.order.job, SERVER)
+        self._agent = Agent(SERVER, credential.card, lambda up: loop.call_soon(self._receive, SERVER, up))
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._agent.run(launch))
+                group.create_task(self._agent.run(partial(launch, credential)))
                 for site in self.order.sites if self._ledger.outcome is None else ():
                     self._deploy(site)
                 await self.coordinator.run()

@@ -35,7 +35,7 @@ class Ledger(Struct, kw_only=True):
         self.pinned = self._current()
 
     def record(self, site: str, commit: Commit) -> None:
-        kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second))
+        kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,))
         self.final |= commit.final
         if self.checkpoint is None or kept.round > self.checkpoint.round:
             self.checkpoint = kept

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,7 +22,7 @@ class Workflow(NamedTuple):
     controller: ServerSideController
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class Plan(Struct, frozen=True, kw_only=True, dict=True):
     """All that the server's daemon knows of a workflow, since it loads no job code."""
 
     index: int
@@ -34,6 +35,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     start_round: int
     num_rounds: int
     private: bool
+    on_server: bool
     min_clients: int
     configure_timeout: float
     start_timeout: float
@@ -42,6 +44,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     progress_timeout: float
     hooks: tuple[str, ...]
     """Those that the controller overrides. The others need no call."""
+
+    @cached_property
+    def members(self) -> frozenset[str]:
+        return frozenset(self.participants)
+
+    @cached_property
+    def keepers(self) -> frozenset[str]:
+        return frozenset(self.result_sites)
 
     @property
     def quorum(self) -> int:
@@ -71,6 +81,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         start_round=c.start_round,
         num_rounds=c.num_rounds,
         private=c.private_p2p,
+        on_server=c.aggregates_on_server,
         min_clients=c.min_clients,
         configure_timeout=c.configure_task_timeout,
         start_timeout=c.start_task_timeout,
@@ -113,7 +124,7 @@ def _name_faults(
 ) -> Iterator[tuple[str, str]]:
     value = getattr(c, argument) or []
     known = set(allowed or ())
-    for name, count in Counter([value] if isinstance(value, str) else value).items():
+    for name, count in Counter([value] if isinstance(value, str) else list(value)).items():
         if count > 1:
             yield argument, f"{argument} names {name!r} twice."
         if allowed is not None and name not in known:

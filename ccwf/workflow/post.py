@@ -8,6 +8,7 @@ from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed
 from ..trust.credentials import SERVER
 from ..trust.encoding import decode, encode
+from ..wire.mailbox import Letter
 from ..wire.peers import Peers
 from .activity import Tracker
 from .values import from_bytes, to_bytes
@@ -21,7 +22,7 @@ class Post:
 
     def __init__(self, peers: Peers, tracker: Tracker, weights_to_server: bool) -> None:
         self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
-        self.site, self.reaches, self.close = peers.site, peers.reaches, peers.close_topic
+        self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close
         self.is_direct = peers.is_direct
         self.after: int | None = None
 
@@ -29,13 +30,18 @@ class Post:
         body, sources = to_bytes(value, name)
         if sources and SERVER in to and not self._weights_to_server:
             raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
-        models = [await self.load(model_of(source)) for source in sources] if to else []
+        models = [await self.load(model_of(source)) for source in sources] if to and self._peers.copies else sources
         body = encode((self.after, body))
         for site in to:
             self._peers.send(site, topic, body, models)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
-        letter = await self._peers.receive(topic, sender)
+        return await self.open(await self._peers.mailbox.take(topic, sender))
+
+    async def next_letter(self, topic: str, sender: str) -> Letter:
+        return await self._peers.mailbox.take(topic, sender)
+
+    async def open(self, letter: Letter) -> tuple[str, Any]:
         after, body = decode(letter.body, tuple[int | None, bytes])
         if after is not None:
             self.note_commit(after)

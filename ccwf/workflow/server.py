@@ -23,6 +23,8 @@ class ServerSideController(Configurable):
 
     client: ClassVar[Any] = None
     """The subclass of `ClientSideController` that the sites run."""
+    aggregates_on_server: ClassVar[bool] = False
+    """Whether `sub_flow` gets models and commits them. Every site's policy must then allow `server_aggregation`."""
     site_arguments: ClassVar[Any] = ()
     """The arguments that name participants, which the engine then checks."""
 

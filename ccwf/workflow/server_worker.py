@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from .grid import Grid, collect_replies
+from .member import enter
 from .plan import Plan
-from .protocol import Answer, Done, Down, Hook, Observe, Planned
+from .protocol import Answer, Done, Down, Hook, Observe, Planned, Start
 from .records import StatusReport
 from .session import Session
 from .values import from_bytes
@@ -31,6 +32,8 @@ class ServerWorker(Worker):
                 self._emit(Answer(task, accepted=_accepts(verdict)))
             case Hook(task, "client_started", site):
                 self._emit(Answer(task, accepted=_accepts(self._controller.client_started(site))))
+            case Start(view=view) if self._session is not None and view == self._view:
+                self._spawn(self._run_sub_flow(self._session))
             case Observe(site, status):
                 self._reports[site] = status
                 self._ask_if_done()
@@ -38,12 +41,11 @@ class ServerWorker(Worker):
                 await super()._handle(message)
 
     def _begin(self, session: Session) -> None:
-        if not session.view.closing:
-            grid = Grid(session)
-            self._spawn(collect_replies(grid))
-            self._spawn(self._run_sub_flow(session, grid))
+        self._spawn(session.checkpoints.serve_fetches(session.view.members))
 
-    async def _run_sub_flow(self, session: Session, grid: Grid) -> None:
+    async def _run_sub_flow(self, session: Session) -> None:
+        await enter(grid := Grid(), session)
+        self._spawn(collect_replies(grid, session))
         session.tracker.touch()
         await self._controller.sub_flow(grid)
         self._ask_if_done()

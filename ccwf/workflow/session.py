@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,16 +11,18 @@ from typing import Any
 import msgspec
 
 from ..errors import Error, listing
-from ..tensors.average import RefusedUpdate, Term, average
+from ..tensors.average import RefusedUpdate
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.stored import Stored
 from .activity import Tracker
+from .aggregation import Stepper, aggregate, check_same_tensors, nothing_to_use
 from .checkpoints import Checkpoints
 from .client import Topic
 from .plan import Plan
 from .post import Post
 from .protocol import Commit, View
 from .records import Evaluations, Round, Score, Update
+from .strategy import Strategy
 from .tasks import Moment, Tasks
 from .values import to_bytes
 
@@ -106,22 +107,27 @@ class Session:
         with self.tracker.doing("code", "evaluating"):
             return await self._tasks.evaluate(scored, moment)
 
-    async def average(self, updates: Mapping[str, Update]) -> tuple[Model, dict[str, Score]]:
+    async def aggregate(
+        self,
+        updates: Mapping[str, Update],
+        model: Model | None,
+        strategy: Strategy | None,
+        state: Model | None,
+        clip_norm: float | None,
+        site_weights: Mapping[str, float] | None,
+    ) -> tuple[Model, dict[str, Score], Model | None]:
         self.require_live(*updates)
-        scores = {site: updates[site].score for site in self.view.live if site in updates}
-        while True:
-            counts = {site: score.examples for site, score in scores.items() if score.examples > 0}
-            if not counts:
-                raise Error(_nothing_to_use(scores))
-            try:
-                _check_same_tensors(scores)
-                with self.tracker.doing("transfer", "averaging"):
-                    mean = await average([Term(site, source_of(updates[site].model), n) for site, n in counts.items()])
-                return model_of(mean), scores
-            except RefusedUpdate as refusal:
-                if not self.plan.min_clients:
-                    raise
-                scores[refusal.site] = Score(refused=refusal.reason)  # and start over without it
+        base = stepper = None
+        if strategy is not None or clip_norm is not None:
+            if model is None:
+                raise Error("a strategy and clip_norm need the model that the round started from")
+            base = await self.post.load(model)
+            if strategy is not None:
+                stepper = Stepper(strategy, base, await self.post.load(state) if state else None)
+        ordered = {site: updates[site] for site in self.view.live if site in updates}
+        with self.tracker.doing("transfer", "averaging"):
+            mean, scores = await aggregate(ordered, self.plan.min_clients > 0, base, stepper, clip_norm, site_weights)
+        return model_of(mean), scores, model_of(stepper.state()) if stepper else None
 
     async def commit(
         self,
@@ -131,11 +137,13 @@ class Session:
         state: Mapping[str, Any],
         final: bool,
     ) -> None:
+        if self.plan.on_server == (self.site in self.view.members):
+            raise Error("a workflow commits in `sub_flow` if it sets aggregates_on_server, and at the sites if not")
         if round not in self.rounds:
             raise Error(f"cannot commit round {round!r}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
         self._round = round = int(round)
         if isinstance(record, Round) and not self.plan.min_clients:
-            _check_same_tensors(record.contributors)
+            check_same_tensors(record.contributors)
         record = _checked(record)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
@@ -147,7 +155,7 @@ class Session:
         entry = record if isinstance(record, Round) else None
         evaluations = record if isinstance(record, Evaluations) else None
         commit = Commit(self.view.number, round, model is not None, bool(final), entry, evaluations)
-        await self.checkpoints.begin(commit, stored, self._second(entry), self._emit)
+        await self.checkpoints.begin(commit, stored, "" if self.plan.on_server else self._second(entry), self._emit)
         self.post.note_commit(round)
         if final:
             with self.tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
@@ -188,24 +196,7 @@ def _checked(record: Round | Evaluations) -> Round | Evaluations:
     if isinstance(record, Evaluations):
         return record
     if record.contributors and not any(score.examples for score in record.contributors.values()):
-        raise Error(_nothing_to_use(record.contributors))
+        raise Error(nothing_to_use(record.contributors))
     refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
     contributors = {site: replace(s, omitted=()) for site, s in record.contributors.items() if site not in refused}
     return replace(record, contributors=contributors, absent=record.absent | refused)
-
-
-def _check_same_tensors(scores: Mapping[str, Score]) -> None:
-    """Updates may leave tensors out, if all leave out the same. Most sites are right, or else the fuller update."""
-    kinds = Counter(score.omitted for score in scores.values() if isinstance(score, Score) and score.examples)
-    if len(kinds) > 1:
-        usual = max(kinds, key=lambda omitted: (kinds[omitted], -len(omitted)))
-        site, own = next((site, s.omitted) for site, s in scores.items() if s.examples and s.omitted != usual)
-        if missing := sorted(set(own) - set(usual)):
-            raise RefusedUpdate(site, f"tensor {missing[0]!r} is missing")
-        raise RefusedUpdate(site, f"tensor {min(set(usual) - set(own))!r} is one that the other sites leave out")
-
-
-def _nothing_to_use(scores: Mapping[str, Score]) -> str:
-    if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
-        return f"no update of this round can be used ({'; '.join(refusals[:5])})"
-    return "no site had any examples to train on in this round"

@@ -2,14 +2,16 @@
 
 import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..tensors.stored import Stored, read_stored
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
+Offload: TypeAlias = Callable[..., Awaitable[Any]]
+"""Runs disk work off the loop."""
 
 
 class Point(NamedTuple):
@@ -24,6 +26,8 @@ class Shelf:
         self._directory, self._kind = directory, kind
         self._lock = threading.Lock()
         self._points: set[Point] = set()
+        if not directory.exists():
+            return
         for path in directory.glob(f".{kind}-*.partial"):  # of a process that was killed as it wrote
             path.unlink(missing_ok=True)
         for path in directory.glob(f"{kind}-*"):

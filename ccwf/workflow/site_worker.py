@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error
-from ..tensors.files import write_model
 from .client import ClientSideController
 from .grid import answer_messages
+from .member import enter
 from .plan import Plan
 from .protocol import Died, Done, Down, Start
 from .session import Session
@@ -21,16 +21,22 @@ class SiteWorker(Worker):
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
         for plan in self._plans:
-            if self._site in plan.participants and not plan.private and not self._place.unsealed:
-                rule = f"{plan.name} has private_p2p: false, which its policy (unsealed: false) does not allow"
-                self._emit(Died(f"it refused the job: {rule}", refused=True))
+            if self._site in plan.members and (rule := self._broken_rule(plan)):
+                self._emit(Died(f"it refused the job: {plan.name} {rule}", refused=True))
                 return
         await super().run(messages)
+
+    def _broken_rule(self, plan: Plan) -> str | None:
+        if not plan.private and not self._place.unsealed:
+            return "has private_p2p: false, which its policy (unsealed: false) does not allow"
+        if plan.on_server and not self._place.weights_to_server:
+            return "shows the model to the server, which its policy (server_aggregation: false) does not allow"
+        return None
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         await self._tasks.load()
         controller = self._job.workflows[plan.index].controller
-        if missing := sorted((controller.needs() & {"train", "evaluate"}) - (self._tasks.offered or set())):
+        if missing := sorted((controller.needs() & {"train", "evaluate"}) - (self._tasks.offered or frozenset())):
             raise Error(f"{plan.name} needs `{missing[0]}`, which the job's executor does not offer")
         client = self._client = (controller.client or ClientSideController)()
         client.site, client.settings, client.config = self._site, controller, await from_bytes(extra, [])
@@ -43,19 +49,16 @@ class SiteWorker(Worker):
 
     def _begin(self, session: Session) -> None:
         self._go = asyncio.Event()
-        self._spawn(session.checkpoints.serve_copies(session.view.live))
-        self._spawn(session.checkpoints.serve_fetches(session.view.live))
+        self._spawn(session.checkpoints.serve_copies(session.view.members))
+        self._spawn(session.checkpoints.serve_fetches(session.view.members))
         if session.view.closing:
             self._spawn(self._write_results(session))
-        elif self._site in session.view.live and session.plan == self._configured:
+        elif self._site in session.view.members and session.plan == self._configured:
             self._spawn(self._run_client(session))
             self._spawn(session.checkpoints.replace_lost_copies(session.view, self._emit))
 
     async def _run_client(self, session: Session) -> None:
-        client, view = self._client, session.view
-        client._session, client.sites, client.rounds = session, view.live, session.rounds
-        client.starting_site = session.plan.starter_among(view.live)
-        client.checkpoint = await session.checkpoints.fetch(view.checkpoint) if view.checkpoint else None
+        await enter(client := self._client, session)
         self._spawn(answer_messages(session, client, self._put_in_words))
         if client.starting_site == self._site:
             await self._go.wait()
@@ -67,13 +70,13 @@ class SiteWorker(Worker):
 
     async def _write_results(self, session: Session) -> None:
         view, files = session.view, {}
-        keeps = self._site in session.plan.result_sites and self._site in view.live
+        keeps = self._site in session.plan.keepers and self._site in view.members
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
             path = self._tasks.directory / "models" / f"{name}.safetensors"
             if keeps and kept and (model := (await session.checkpoints.fetch(kept)).model):
                 packed = await session.post.load(model)
                 with session.tracker.doing("transfer", f"writing the {name} model"):
-                    files[name] = await self._place.offload(write_model, packed, path)
+                    files[name] = await self._place.offload(self._place.write_model, packed, path)
                 await self._tasks.export(name, packed)
                 del model, packed
             else:
@@ -81,5 +84,5 @@ class SiteWorker(Worker):
                 if path.parent.exists():
                     await self._tasks.export(name, None)
         session.tracker.stop()
-        if self._site in view.live:
+        if self._site in view.members:
             self._emit(Done(view.number, files))

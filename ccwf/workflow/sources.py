@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from codecs import BOM_UTF8
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,10 +15,12 @@ MODEL_FILES = (".safetensors", ".npz", ".pt", ".pth")
 
 def imports(folder: Path, package: str) -> bool:
     """Whether any of the folder's Python files has an import of `package`."""
+    return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), package)
+
+
+def imports_in(sources: Iterable[bytes], package: str) -> bool:
     pattern = re.compile(rb"^[ \t]*(from[ \t]+|import[ \t]+([\w., \t]+,[ \t]*)?)%b\b" % package.encode(), re.MULTILINE)
-    return any(
-        pattern.search(path.read_bytes().removeprefix(BOM_UTF8)) for path in folder.rglob("*.py") if path.is_file()
-    )
+    return any(pattern.search(source.removeprefix(BOM_UTF8)) for source in sources)
 
 
 def defined_names(folder: Path, module: str) -> set[str] | None:

@@ -1,50 +1,43 @@
 """`ctx.state`: written after every task that changed it, and rolled back to the last commit in every new view."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ..errors import Error
 from ..tensors.stored import Stored
-from .shelf import Point, Shelf
-from .values import freeze, thaw
+from .shelf import Offload, Point, Shelf
+from .values import NO_STATE
 
-_EMPTY = freeze({}, "ctx.state")
+SMALL = 16 * 1024  # bytes of state that stay in memory between tasks
+_NO_DIGEST = NO_STATE.digest()
 
 
 class State:
-    """Used only in the thread of the job's code, where a task of an old view ends before a new view's begins."""
+    """Used by one task at a time, and a task of an old view ends before one of a new view begins."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self.values: dict[str, Any] = {}
-        self.snapshot, self.digest = _EMPTY, _EMPTY.digest()
+    def __init__(self, shelf: Shelf, offload: Offload) -> None:
+        self._shelf, self._offload = shelf, offload
+        self.digest = _NO_DIGEST
+        self._current: Stored | Point = NO_STATE
         self._now = Point(0, 0)
 
-    def enter(self, view: int, line: Mapping[int, int], round: int) -> None:
-        if view == self._now.view:
-            self._now = max(self._now, Point(view, round))
-            return
+    async def at(self, view: int, line: Mapping[int, int], round: int) -> Stored:
+        fresh = view != self._now.view
+        current = (self._shelf.latest(line) or NO_STATE) if fresh else self._current
         try:
-            point = self._shelf.latest(line)
-            snapshot = _EMPTY if point is None else self._shelf.read(point)
+            snapshot: Stored = await self._offload(self._shelf.read, current) if isinstance(current, Point) else current
         except Error as error:
             raise Error(f"this site's ctx.state cannot be restored: {error}") from None
-        self._now = Point(view, round)
-        self.values, self.snapshot, self.digest = thaw(snapshot), snapshot, snapshot.digest()
+        if fresh:
+            self._current, self.digest = current, _NO_DIGEST if snapshot is NO_STATE else snapshot.digest()
+        self._now = Point(view, round) if fresh else max(self._now, Point(view, round))
+        return snapshot
 
-    def save(self, values: object) -> None:
-        if not isinstance(values, dict):
-            raise Error(f"ctx.state must stay a dict, not become a {type(values).__name__}")
-        self.values = values
-        if values or self.snapshot is not _EMPTY:
-            self._write(freeze(values, "ctx.state"))
-
-    def adopt(self, snapshot: Stored) -> None:
-        """Take the state that a task left when it ran in an earlier view."""
-        self.values = thaw(snapshot)
-        self._write(snapshot)
-
-    def _write(self, snapshot: Stored) -> None:
-        if (digest := snapshot.digest()) != self.digest:
-            self._shelf.write(self._now, snapshot)
-            self.snapshot, self.digest = snapshot, digest
+    async def save(self, snapshot: Stored) -> None:
+        small = len(snapshot.body) + sum(model.layout.nbytes for model in snapshot.models) <= SMALL
+        if snapshot == NO_STATE:
+            digest = _NO_DIGEST
+        else:
+            digest = snapshot.digest() if small else await self._offload(snapshot.digest)
+        if digest != self.digest:
+            await self._offload(self._shelf.write, self._now, snapshot)
+            self._current, self.digest = snapshot if small else self._now, digest

@@ -4,10 +4,12 @@ import asyncio
 import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from ..errors import Error
 from ..trust.certificates import Identity, Signed
+from ..trust.credentials import make_credential
 from ..wire.stream import Stream
 from .agent import Agent, Launch
 from .protocol import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up
@@ -123,5 +125,6 @@ class Station:
         except Error as error:
             stream.send(Died(f"it refused the job: {error}", refused=True))
             return
-        job.order, job.agent = order, Agent(self._identity, name, self._identity.name, stream.send, congested)
-        job.task = self._spawn(job.agent.run(launch, after=job.task))
+        credential = make_credential(self._identity, name, self._identity.name)
+        job.order, job.agent = order, Agent(credential.site, credential.card, stream.send, congested)
+        job.task = self._spawn(job.agent.run(partial(launch, credential), after=job.task))

@@ -175,7 +175,7 @@ class Supervisor:
     def _on_started(self) -> None:
         self._started = True
         if self._view is not None and not self._view.closing:
-            self._emit(Send([SERVER], self._view))  # which runs the sub-flow
+            self._emit(Send([SERVER], Start(0, "sub_flow", self._view.number)))
 
     def _on_arrival(self, site: str, again: bool) -> None:
         if site not in self._roll.participants:
@@ -366,7 +366,7 @@ class Supervisor:
         self._unfinished, self._files = set(roll.live) if closing else {*roll.live, SERVER}, {}
         self._holders_by, self._round_began, self._watch.progressed = math.inf, self._now, self._now
         self._emit(Save())
-        self._emit(Send([*self._sites, SERVER] if closing else self._sites, self._view))
+        self._emit(Send([*self._sites, SERVER], self._view))
         if closing:
             return
         if starter := plan.starter_among(self._view.live):

@@ -32,6 +32,8 @@ class _Flattener:
     arrays: Weights = field(default_factory=dict)
 
     def flatten(self, value: Any, path: str, depth: int = 0) -> Any:
+        if value is None or type(value) in (str, float, bool) or (type(value) is int and -(2**63) <= value < 2**63):
+            return value
         if depth > MAX_DEPTH:
             raise Error(f"{path[:80]} is nested more than {MAX_DEPTH} deep, or holds itself")
         if isinstance(value, np.str_):
@@ -46,9 +48,7 @@ class _Flattener:
         match value:
             case int() if not -(2**63) <= value < 2**63:  # such as in the state of a random generator
                 return ["int", hex(value)]
-            case None | bool():
-                return value
-            case int() | float() | str() | bytes() if type(value) in (int, float, str, bytes):
+            case bytes():
                 return value
             case _ if self.exact and type(value) not in (list, tuple, dict, OrderedDict):
                 pass
@@ -114,11 +114,11 @@ def _rebuild(tree: Any, models: Sequence[Source], arrays: Weights) -> Any:
 
 
 def _build(node: Any, models: Sequence[Source], arrays: Weights, depth: int) -> Any:
+    if node is None or isinstance(node, int | float | str | bytes):
+        return node
     if depth > MAX_DEPTH:
         raise ValueError("nested too deep")
     match node:
-        case None | bool() | int() | float() | str() | bytes():
-            return node
         case ["int", str(digits)]:
             return int(digits, 16)
         case ["array" | "scalar" as tag, str(key)]:
@@ -137,3 +137,6 @@ def _build(node: Any, models: Sequence[Source], arrays: Weights, depth: int) -> 
                 return dict(zip(items[::2], items[1::2], strict=True))
             return items if tag == "list" else tuple(items)
     raise ValueError("unknown tag")
+
+
+NO_STATE = freeze({}, "ctx.state")

@@ -7,21 +7,21 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ..errors import Error, ProtocolError, describe
-from ..tensors.average import RefusedUpdate
-from ..trust.credentials import SERVER, Credential
-from ..wire.lanes import Lanes
-from ..wire.peers import MAX_MESSAGE, Peers
+from ..errors import Error, ProtocolError, SiteError, describe
+from ..tensors.files import write_model
+from ..tensors.packed import Packed
+from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from .activity import Tracker
 from .checkpoints import Checkpoints
 from .events import Notice
-from .plan import Plan, make_plan
+from .plan import Plan
 from .post import Post
 from .protocol import WITHHELD, Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
 from .session import Session
-from .shelf import RECOVERY, Point, Shelf
+from .shelf import RECOVERY, Offload, Point, Shelf
 from .tasks import Tasks
 from .values import to_bytes
 
@@ -39,32 +39,22 @@ class Place:
     """Whether a workflow may turn `private_p2p` off."""
     weights_to_server: bool = False
     share_errors: bool = True
-    offload: Callable[..., Awaitable[Any]] = asyncio.to_thread
-    """Runs disk work off the loop."""
+    offload: Offload = asyncio.to_thread
+    write_model: Callable[[Packed, Path], str] = write_model
 
 
 class Worker:
     """What a site's and the server's job process have in common."""
 
     def __init__(
-        self, credential: Credential, lanes: Lanes, tasks: Tasks, place: Place, emit: Callable[[FromWorker], None]
+        self, connect: Callable[[Hooks], Peers], tasks: Tasks, place: Place, emit: Callable[[FromWorker], None]
     ) -> None:
         self._tasks, self._job, self._place, self._emit = tasks, tasks.job, place, emit
-        self._site = credential.site
-        self._peers = Peers(
-            credential,
-            (*self._job.sites, SERVER),
-            lanes,
-            on_moved=self._on_moved,
-            on_forgery=self._on_forgery,
-            on_error=self._fail,
-        )
-        self._plans = [
-            make_plan(i, flow, self._job.sites, self._job.seed) for i, flow in enumerate(self._job.workflows)
-        ]
+        self._site, self._plans = tasks.site, tasks.job.plans
+        self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
         self._shelf = Shelf(tasks.directory / RECOVERY, "checkpoint")
         self._session: Session | None = None
-        self._running: list[asyncio.Task[None]] = []
+        self._running: set[asyncio.Task[None]] = set()
         self._configured: Plan | None = None
         self._view = self._forgeries = 0
 
@@ -101,14 +91,9 @@ class Worker:
                 await self._leave_view()
 
     async def _enter(self, view: View) -> None:
-        if view.number <= self._view or view.workflow >= len(self._plans):
+        if view.number <= self._view:
             raise ProtocolError(f"the server sent view {view.number} out of turn")
-        plan, live = self._plans[view.workflow], set(view.live)
-        if view.live != tuple(site for site in plan.participants if site in live) or len(live) < plan.quorum:
-            raise ProtocolError("the server named other participants than the signed job allows")
-        earlier = {site for before in self._plans[: view.workflow + 1] for site in before.participants}
-        if any(not earlier.issuperset(kept.holders) for kept in (view.checkpoint, view.last, view.best) if kept):
-            raise ProtocolError("the server named a checkpoint at someone who took no part")
+        plan = self._job.check_view(view)
         await self._leave_view()
         self._view = view.number
         self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
@@ -126,20 +111,21 @@ class Worker:
             self._shelf.prune(now, [Point(*point) for point in needed])
             self._tasks.prune(now, line)
 
-        await self._place.offload(prune)
+        if self._shelf or self._tasks.has_files:
+            await self._place.offload(prune)
 
     async def _leave_view(self) -> None:
         if self._session is not None:
             self._session.tracker.stop()
-        running, self._running, self._session = self._running, [], None
+        running, self._running, self._session = self._running, set(), None
         for task in running:
             task.cancel()
         if running:
             await asyncio.wait(running)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._running = [task for task in self._running if not task.done()]  # every commit adds one
-        self._running.append(task := asyncio.create_task(self._guard(work)))
+        self._running.add(task := asyncio.create_task(self._guard(work)))
+        task.add_done_callback(self._running.discard)
         task.add_done_callback(lambda _: work.close())  # for a task that is cancelled before it has begun
 
     async def _guard(self, work: Awaitable[None], task: int | None = None) -> None:
@@ -162,7 +148,7 @@ class Worker:
             self._emit(Answer(task, text))
         else:
             round = self._session.round() if self._session else None
-            self._emit(Failed(text, round, error.site if isinstance(error, RefusedUpdate) else None))
+            self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
 
     def _put_in_words(self, error: BaseException) -> str:
         """Log the error here, and return what may be said of it elsewhere."""

@@ -6,7 +6,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
-from ccwf.controllers.training import Standing
+from ccwf.controllers.judge import Standing
 from tests.support.federation import add_rank, run_job
 
 both = pytest.mark.parametrize("workflow", [Swarm, Cyclic])

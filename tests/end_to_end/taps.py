@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from ccwf.server.gate import Gate
 from ccwf.server.relay import Relay
-from ccwf.simulation import processes
+from ccwf.simulation import federation
 
 
 @dataclass
@@ -40,7 +40,7 @@ def tap_server():
 @contextmanager
 def proxy_direct_lanes(limit=sys.maxsize):
     """Put a `Proxy` in front of each site's direct lane. The list that it yields fills as the sites start."""
-    proxies, settings = [], processes.SiteSettings
+    proxies, settings = [], federation.SiteSettings
     with ExitStack() as stack:
 
         def behind_proxy(**fields):
@@ -48,17 +48,17 @@ def proxy_direct_lanes(limit=sys.maxsize):
             proxies.append(proxy := stack.enter_context(Proxy(target, limit)))
             return settings(**fields | {"listen": _text(target), "advertise": _text(proxy.address)})
 
-        with patch.object(processes, "SiteSettings", behind_proxy):
+        with patch.object(federation, "SiteSettings", behind_proxy):
             yield proxies
 
 
 @contextmanager
 def unreachable_direct_lanes():
-    settings = processes.SiteSettings
+    settings = federation.SiteSettings
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))  # and never listens
         advertise = _text(nobody.getsockname())
-        with patch.object(processes, "SiteSettings", lambda **fields: settings(**fields | {"advertise": advertise})):
+        with patch.object(federation, "SiteSettings", lambda **fields: settings(**fields | {"advertise": advertise})):
             yield
 
 

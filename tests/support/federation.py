@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import functools
 import sys
 import tempfile
 import types
@@ -24,7 +25,10 @@ from ccwf.workflow.plan import Workflow
 from ccwf.workflow.server_worker import ServerWorker
 from ccwf.workflow.site_worker import SiteWorker
 from ccwf.workflow.station import Station
-from ccwf.workflow.tasks import Job, Tasks
+from ccwf.workflow.tasks import Tasks
+from ccwf.workflow.job import Job
+from ccwf.workflow.code import Code
+from ccwf.wire.peers import SealedPeers
 from ccwf.workflow.worker import Place
 from tests.support import clock
 from tests.support.network import JOB, MemoryLanes, Network, identity
@@ -230,9 +234,11 @@ class Federation:
                 if machine.up and not killer.is_set():
                     tell(decode(encode(message), protocol.FromWorker))
 
-            tasks = Tasks(self.job, site, None, self.directory / site, call, emit)
+            code = Code(self.job, lambda site: (None, self.directory / site), emit)
+            tasks = Tasks(self.job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload)
+            connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerWorker if site == "server" else SiteWorker
-            worker = self.workers[site] = kind(credential, lanes, tasks, Place(offload=offload, **self.place), emit)
+            worker = self.workers[site] = kind(connect, tasks, Place(offload=offload, **self.place), emit)
             try:
                 async with asyncio.TaskGroup() as group:
                     parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]

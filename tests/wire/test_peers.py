@@ -11,7 +11,7 @@ from ccwf.tensors.packed import CHUNK, WINDOW, pack
 from ccwf.trust.credentials import make_credential
 from ccwf.trust.encoding import decode, encode
 from ccwf.trust.sealing import Header, Lane
-from ccwf.wire.peers import Peers
+from ccwf.wire.peers import Hooks, SealedPeers
 from ccwf.wire.transfer import Label
 from tests.support.clock import on_fake_clock
 from tests.support.network import JOB, MemoryLanes, Network, identity
@@ -24,8 +24,10 @@ class Trio:
         self.network, self.forgeries, self.errors = Network(), [], []
         credentials = {site: make_credential(identity(site), JOB, site) for site in "abc"}
         self.cards = {site: credential.card for site, credential in credentials.items()}
-        hooks = {"on_moved": lambda: None, "on_forgery": self.forgeries.append, "on_error": self.errors.append}
-        self.a, self.b, self.c = (Peers(credentials[s], "abc", MemoryLanes(self.network, s), **hooks) for s in "abc")
+        hooks = Hooks(lambda: None, self.forgeries.append, self.errors.append)
+        self.a, self.b, self.c = (
+            SealedPeers(credentials[s], "abc", MemoryLanes(self.network, s), hooks) for s in "abc"
+        )
         self.enter(1, private)
 
     def enter(self, view, private=True, sites="abc"):
@@ -34,7 +36,7 @@ class Trio:
 
     async def offered(self, model=MODEL):
         self.a.send("b", "topic", b"", [model])
-        return (await self.b.receive("topic", "a")).models[0]
+        return (await self.b.mailbox.take("topic", "a")).models[0]
 
     async def transfer(self):
         async with asyncio.timeout(600):
@@ -102,7 +104,7 @@ async def test_replayed_frames_deliver_nothing_twice_and_fill_no_later_transfer(
     trio.network.tamper = lambda frame: [*recorded, frame, frame]
     assert (await (await trio.offered(other)).load()).data.tobytes() == other.data.tobytes()
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(trio.b.receive("topic", None), 60)
+        await asyncio.wait_for(trio.b.mailbox.take("topic", None), 60)
 
 
 @on_fake_clock
@@ -144,7 +146,7 @@ async def test_older_views_are_dropped_and_newer_ones_wait():
     trio.a.send("b", "t", b"new", [])
     await asyncio.sleep(1)
     trio.enter(2, sites="b")
-    assert (await trio.b.receive("t", "a")).body == b"new"
+    assert (await trio.b.mailbox.take("t", "a")).body == b"new"
     with pytest.raises(ccwf.Error, match="only commits survive"):
         await stale.load()
 
@@ -157,6 +159,6 @@ async def test_a_message_of_a_private_view_stays_hidden_when_it_is_repeated_in_a
     trio.enter(2, private=False)
     trio.network.tamper = lambda frame: [frame]
     trio.a.send("b", "t", b"public words", [])
-    await trio.b.receive("t", "a")
+    await trio.b.mailbox.take("t", "a")
     seen = b"".join(frame.body for frame in trio.network.seen)
     assert (b"public words" in seen, b"private words" in seen) == (True, False)

@@ -104,13 +104,12 @@ def test_the_start_task_waits_for_every_reply_and_the_sub_flow_for_the_start():
     assert not flow.sent(p.Start)
     flow.answer(p.Configure, "c")
     assert {site: task.name for site, task in flow.sent(p.Start).items()} == {"b": "wf_start"}
-    assert "server" not in flow.sent(p.View)
-    assert "server" in flow.answer(p.Start, "b").sent(p.View)
+    assert flow.answer(p.Start, "b").sent(p.Start)["server"].name == "sub_flow"
 
 
 def test_with_the_empty_policy_there_is_no_start_task():
     flow = Flow(starting_client_policy="EMPTY").configured()
-    assert not flow.sent(p.Start)
+    assert list(flow.sent(p.Start)) == ["server"]
     assert set(flow.sent(p.View)) == {*SITES, "server"}
 
 

@@ -1,21 +1,23 @@
-"""The default backend: a real federation on loopback, with keys that last for one run.
+"""A simulation's federation: a real server on loopback, with keys that last for one run.
 
-The daemons share this process and its loop. Every site's job process is separate, and so is the server's.
+On the default backend the sites are real too. Their daemons share this process and its loop with the server's, and
+every job process is separate.
 """
 
 import asyncio
 import logging
-import os
 import resource
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from ..job.bundle import Bundle
 from ..kit.roster import Member, Roster
 from ..kit.settings import Policy, SiteSettings
 from ..process.logs import open_log
+from ..process.nursery import Nursery
 from ..server.daemon import ServerConfig, open_server
 from ..server.requests import Upload
 from ..site.daemon import Site, SiteConfig
@@ -24,26 +26,29 @@ from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
 from ..workflow.events import Event, JobFinished
 from ..workflow.protocol import Order
+from .pooled import PooledRun
+from .resources import Backend
 
 LOOPBACK = "127.0.0.1:0"
 ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any")
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _DESCRIPTORS_PER_SITE = 48
 
 
-async def run_processes(
+async def run_federation(
     order: Order,
     bundle: Bundle,
     workspace: Path,
     data: Mapping[str, Path],
     relay: bool,
+    backend: Backend,
+    nursery: Nursery | None,
     watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:
-    authority = Authority("simulation", days=365)
-    hub, identities = authority.issue("server", SERVER), [authority.issue("site", name) for name in order.sites]
-    admin = authority.issue("admin", "simulation", role="project_admin")
-    environment = _share_cores(len(identities))
+    authority, real = Authority("simulation", days=365), backend.name == "processes"
+    hub, admin = authority.issue("server", SERVER), authority.issue("admin", "simulation", role="project_admin")
+    identities = [authority.issue("site", name) for name in order.sites if real]
+    environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True)) if real else {}
     _allow_descriptors(_DESCRIPTORS_PER_SITE * len(identities) + 256)
     config = ServerConfig(
         identity=hub,
@@ -52,7 +57,8 @@ async def run_processes(
         directory=workspace / SERVER,
         directory_of=lambda job: workspace / SERVER,
         max_bundle=len(bundle.data),
-        environment=environment,
+        nursery=nursery,
+        simulate=None if real else partial(PooledRun, backend, lambda job: workspace / "sites", lambda order: data),
     )
 
     def site_config(identity: Identity, address: str) -> SiteConfig:
@@ -65,7 +71,8 @@ async def run_processes(
             settings=lambda: settings,
             directory=directory,
             directory_of=lambda job: directory,
-            environment=environment,
+            environment=environments[identity.name],
+            nursery=nursery,
         )
 
     with _daemon_log(workspace / SERVER, order.job), new_context() as context:
@@ -92,14 +99,6 @@ async def run_processes(
 
             server.life.create_task(abort())
             await server.life.stopped()
-
-
-def _share_cores(sites: int) -> dict[str, str]:
-    """Libraries that each start a thread per core, at every site, would spend their time in each other's way."""
-    if any(name in os.environ for name in _THREAD_LIMITS):
-        return {}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return dict.fromkeys(_THREAD_LIMITS, str(max(cores // sites, 1)))
 
 
 def _allow_descriptors(count: int) -> None:

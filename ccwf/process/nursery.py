@@ -1,0 +1,124 @@
+"""Starting many job processes at the price of one: a process imports the engine once, and forks them.
+
+It opens no socket of ZeroMQ's and starts no thread, as neither survives a fork, and it never sees a job's code or
+keys. Only on Linux, since macOS's system libraries are not safe to use after a fork.
+"""
+
+import gc
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+
+from .environment import python_command, with_environment
+
+LIBRARIES = ("torch", "sklearn", "pandas", "scipy")  # slow to import, and safe to fork before they are used
+_ENGINE = ("ccwf.process.main", "ccwf.controllers", "ccwf.executors", "safetensors.numpy")
+
+
+class Nursery:
+    def __init__(self, requests: socket.socket) -> None:
+        self._requests = requests
+
+    def fork(self, cwd: Path, environment: Mapping[str, str], pipe: int, output: int) -> socket.socket:
+        """Returns a socket that gives the child's id, and then its exit code, as 4 bytes each."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            request = json.dumps([str(cwd), dict(environment)]).encode()
+            socket.send_fds(self._requests, [request], [pipe, output, theirs.fileno()])
+        return ours
+
+
+@contextmanager
+def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[Nursery | None]:
+    if sys.platform != "linux":
+        yield None
+        return
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        process = subprocess.Popen(
+            [*python_command(__name__), str(theirs.fileno()), *libraries],
+            env=with_environment(environment),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            process_group=0,
+        )
+        theirs.close()
+        try:
+            yield Nursery(ours)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _serve(requests: socket.socket) -> int:
+    """Returns only in a child, with the descriptor of its pipe."""
+    children: dict[int, socket.socket] = {}
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        poll = select.poll()
+        for end in (requests, woken):
+            poll.register(end, select.POLLIN)
+        if woken.fileno() in dict(poll.poll()):
+            woken.recv(4096)
+            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                with suppress(OSError, KeyError), children.pop(ended[0]) as status:
+                    status.sendall(os.waitstatus_to_exitcode(ended[1]).to_bytes(4, signed=True))
+            continue
+        request, descriptors, _, _ = socket.recv_fds(requests, 2**16, 3)
+        if not request:
+            os._exit(0)
+        (pipe, output), status = descriptors[:2], socket.socket(fileno=descriptors[2])
+        if pid := os.fork():
+            os.setpgid(pid, pid)
+            os.close(pipe)
+            os.close(output)
+            children[pid] = status
+            with suppress(OSError):
+                status.sendall(pid.to_bytes(4))
+            continue
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for end in (requests, woken, wake, status, *children.values()):
+            end.close()
+        _settle(output, *json.loads(request))
+        return pipe
+
+
+def _settle(output: int, cwd: str, environment: dict[str, str]) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.chdir(cwd)
+    os.environ.update(environment)
+    # Or every site would draw the same numbers, where separate processes would not.
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+if __name__ == "__main__":
+    _, descriptor, *libraries = sys.argv
+    del sys.argv[1:]
+    gc.disable()
+    for module in (*_ENGINE, *libraries):
+        with suppress(Exception):  # the job process meets the same fault, and can report it
+            import_module(module)
+    gc.freeze()  # or a child's collector would write to, and so copy, every page
+    gc.enable()
+    pipe = _serve(socket.socket(fileno=int(descriptor)))
+    import_module("ccwf.process.main").main(pipe)

@@ -1,0 +1,154 @@
+"""The process in which the backends `pool` and `ray` run a whole job but for its training code.
+
+It holds the real coordinator, and every site's real agent and controllers, over the in-memory transport. It tells the
+server's daemon the job's events and ledger, as a `Hub` would.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from ..errors import Error, describe
+from ..job.load import load_job
+from ..job.orders import job_of
+from ..process.logs import open_log
+from ..process.upstream import Upstream
+from ..trust.credentials import SERVER
+from ..wire.mailbox import Mailbox
+from ..wire.memory import MemoryPeers
+from ..workflow.agent import Agent
+from ..workflow.coordinator import Coordinator
+from ..workflow.events import Event, Failure, JobFinished, Logged, Notice, SiteActive, Status
+from ..workflow.job import Job
+from ..workflow.ledger import Ledger
+from ..workflow.protocol import Died, Down, FromWorker, Up
+from ..workflow.server_worker import ServerWorker
+from ..workflow.site_worker import SiteWorker
+from ..workflow.tasks import Tasks
+from ..workflow.worker import Place
+from .bench import Done, Workshop
+from .local import local_workers
+from .pool import Pool
+from .pooled import Abort, Confirm, Entry, Founding
+from .spill import Spill
+
+NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
+
+
+class Colony:
+    def __init__(self, founding: Founding, job: Job, daemon: Upstream) -> None:
+        self._founding, self._job, self._daemon = founding, job, daemon
+        self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
+        self._spill = Spill(Path(founding.directory, "spill"))
+        self._pool = Pool(self._spill, self._on_done, self._on_death)
+        self._place = Place(unsealed=True, weights_to_server=True, write_model=self._spill.write_model)
+        self._boxes: dict[str, Mailbox] = {}
+        self._news: dict[str, SiteActive] = {}
+        self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
+        self._agents = {
+            site: Agent(site, None, partial(self._receive, site))
+            for site in (*job.sites, SERVER)
+        }
+
+    async def run(self) -> None:
+        founding, folder = self._founding, self._job.folder
+        workshop = Workshop(founding.order, founding.sites_directory, founding.data)
+        if founding.backend.name == "ray":
+            from .ray_workers import ray_workers as workers
+        else:
+            workers = local_workers
+        self._loop.add_reader(self._daemon.socket, lambda: self._daemon.has_message() and self._hear())
+        with closing(self._spill):
+            async with (
+                workers(founding.backend, folder, workshop, self._on_logged) as slots,
+                asyncio.TaskGroup() as group,
+            ):
+                serving = group.create_task(self._pool.serve(slots))
+                for site, agent in self._agents.items():
+                    group.create_task(agent.run(partial(self._launch, site)))
+                await self.coordinator.run()
+                serving.cancel()
+
+    async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]) -> Died:
+        directory = Path(self._founding.directory) if site == SERVER else self._sites / site
+        tasks = Tasks(self._job, site, directory, self._pool.run, asyncio.to_thread, reuse=False)
+        kind = ServerWorker if site == SERVER else SiteWorker
+        await kind(lambda hooks: MemoryPeers(site, self._boxes), tasks, self._place, tell).run(inbox.get)
+        return Died("its worker has stopped")
+
+    def _receive(self, site: str, message: Up) -> None:
+        self._loop.call_soon(self.coordinator.receive, site, message)
+
+    def _send(self, site: str, message: Down) -> None:
+        self._agents[site].from_server(message)
+
+    def _journal(self, events: Sequence[Event], ledger: Ledger | None) -> None:
+        if len(events) == 1 and isinstance(active := events[0], SiteActive):
+            if not self._news:
+                self._loop.call_later(NEWS_SPACING, self._send_news)
+            self._news[active.site] = active
+            return
+        self._daemon.tell(Entry(list(events), ledger))
+        while ledger is not None and not self._hear():  # it must be stored before it is acted on
+            pass
+
+    def _hear(self) -> bool:
+        """Take one message from the daemon, and say whether it confirms a ledger."""
+        try:
+            message: Abort | Confirm = self._daemon.read(Abort | Confirm)
+        except EOFError:
+            self._loop.remove_reader(self._daemon.socket)
+            if self._founding.ledger.outcome is None:
+                os._exit(0)  # the workers' watchdogs end them
+            return True
+        if isinstance(message, Abort):
+            self._loop.call_soon(self.coordinator.abort, message.reason)
+        return isinstance(message, Confirm)
+
+    def _send_news(self) -> None:
+        news, self._news = self._news, {}
+        self._daemon.tell(Entry(list(news.values())))
+
+    def _on_logged(self, logged: Logged) -> None:
+        self._agents[logged.site].from_worker(logged)
+
+    def _on_done(self, site: str, done: Done) -> None:
+        for logged in done.logged:
+            self._on_logged(logged)
+        if done.output or done.error:
+            with open_log(self._sites / site, site, self._job.id) as site_log:
+                for line in filter(None, done.output.splitlines()):
+                    site_log.write(logging.INFO, line, source="output")
+                if done.error:
+                    site_log.write(logging.ERROR, done.error)
+
+    def _on_death(self, site: str, reason: str) -> None:
+        self._journal([Notice(time.time(), "worker_died", site, None, f"{reason}; its task is run again")], None)
+
+
+async def _main(daemon: Upstream) -> None:
+    founding: Founding = daemon.read(Founding)
+    order, folder = founding.order, Path(founding.directory, "code")
+    sys.path.insert(0, str(folder))
+
+    try:
+        job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
+        founding.backend.check_executor(job.executor)
+        await Colony(founding, job, daemon).run()
+    except* Error as errors:
+        status = Status.ABNORMAL if founding.ledger.begun else Status.FAILED_TO_RUN
+        founding.ledger.outcome = JobFinished(Failure(status, describe(errors)), founding.ledger.files)
+        daemon.tell(Entry([founding.ledger.outcome], founding.ledger))
+
+
+if __name__ == "__main__":
+    gc.set_threshold(50_000, 20, 100)  # or the collector's passes over all sites' objects would make rounds quadratic
+    with suppress(EOFError):
+        asyncio.run(_main(Upstream(int(sys.argv.pop()))))

@@ -1,0 +1,178 @@
+"""Calls into a job's training code, and checks of what comes back. A call depends on nothing but its arguments."""
+
+import copy
+import functools
+import logging
+import operator
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import Error, describe
+from ..tensors.files import read_model
+from ..tensors.layout import TensorError
+from ..tensors.packed import Packed, Source, pack, pack_update
+from ..tensors.stored import Stored
+from .context import Context, Result, derive_seed
+from .events import Logged
+from .job import Job
+from .records import Score
+from .sources import MODEL_FILES
+from .values import NO_STATE, freeze, thaw
+
+MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
+MAX_METRICS = 1000
+MAX_NAME = 200
+log = logging.getLogger("ccwf.engine")
+
+
+class Call(NamedTuple):
+    task: str
+    """One of the executor's, or `load`, or `export last` or `export best`."""
+    site: str
+    workflow: int = 0
+    round: int = 0
+    model: Packed | None = None
+    state: Stored = NO_STATE
+
+
+class Outcome(NamedTuple):
+    model: Source | None = None
+    """None for an update that is refused or has no examples."""
+    score: Score = Score()
+    state: Stored = NO_STATE
+    offered: frozenset[str] = frozenset()
+
+
+class Code:
+    """The job's code in this process. `places` gives a site's data path and its directory."""
+
+    def __init__(
+        self,
+        job: Job,
+        places: Callable[[str], tuple[Path | None, Path]],
+        on_logged: Callable[[Logged], None],
+        caches: int = 1,
+    ) -> None:
+        self._job, self._places, self._on_logged = job, places, on_logged
+        self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
+        self._offered: frozenset[str] | None = None
+
+    def run(self, call: Call) -> Outcome:
+        try:
+            ctx, executor = self._context(call), self._job.executor
+            if self._offered is None:
+                self._offered = frozenset(executor.load(ctx) if executor else ())
+            try:
+                outcome = self._run(call, ctx, self._offered)
+                return outcome._replace(state=_frozen(ctx.state))
+            finally:
+                if executor is not None:
+                    executor.release()
+        except BaseException as error:  # sys.exit too
+            if not isinstance(error, Error):
+                log.error("the job's code raised an exception", exc_info=error)
+            raise Error(describe(error, self._job.folder)) from None
+
+    def _run(self, call: Call, ctx: Context, offered: frozenset[str]) -> Outcome:
+        task, executor = call.task, self._job.executor
+        if task == "load":
+            return Outcome(offered=offered)
+        if task == "model" and (self._job.model or task not in offered):
+            return Outcome(self._initial_model(ctx))
+        if executor is not None and task.startswith("export "):
+            executor.export(task.split()[1], call.model.copy() if call.model else None, self._places(call.site)[1] / "models")
+            return Outcome()
+        if executor is None or task not in offered:
+            raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+        began = time.perf_counter()
+        result = executor.execute(task, call.model.copy() if call.model else {}, ctx)
+        if not isinstance(result, Result):
+            raise Error(f"{task} must return a ccwf.Result, not {type(result).__name__}")
+        if task == "evaluate":
+            return Outcome(score=_score(result, {}))
+        if call.model is None:
+            return Outcome(pack(result.weights))
+        return _update(result, call.model, time.perf_counter() - began)
+
+    def _context(self, call: Call) -> Context:
+        job, site, round = self._job, call.site, call.round
+        (workflow, _, controller), (data, directory) = job.workflows[call.workflow], self._places(site)
+        return Context(
+            site=site,
+            sites=job.sites,
+            round=round,
+            total_rounds=controller.num_rounds,
+            job_id=job.id,
+            params=copy.deepcopy(job.params),
+            data=data,
+            workdir=directory / "work",
+            seed=derive_seed(job.seed, workflow, round, site),
+            job_seed=job.seed,
+            state={} if call.state == NO_STATE else thaw(call.state),
+            cache=self._cache(site),
+            _sink=lambda name, value: self._on_logged(Logged(site, workflow, round, _name(name), value)),
+        )
+
+    def _initial_model(self, ctx: Context) -> Packed:
+        source = self._job.model
+        if source is None:
+            raise Error("the workflow needs a model to start from, but job.yaml has no `model`")
+        if source.lower().endswith(MODEL_FILES):
+            if "{data}" in source and ctx.data is None:
+                raise Error(f"the model is {source}, but this site has no data path; give one with --data")
+            model = pack(
+                read_model(self._job.folder / source.replace("{site}", ctx.site).replace("{data}", str(ctx.data)))
+            )
+        else:
+            module, _, name = source.partition(":")
+            model = pack(operator.attrgetter(name)(import_module(module))(ctx))
+        if not model.layout.tensors:
+            raise Error(f"the model {source} has no tensors")
+        return model
+
+
+def _frozen(state: object) -> Stored:
+    if not isinstance(state, dict):
+        raise Error(f"ctx.state must stay a dict, not become a {type(state).__name__}")
+    return freeze(state, "ctx.state") if state else NO_STATE
+
+
+def _update(result: Result, base: Packed, seconds: float) -> Outcome:
+    try:
+        score = _score(result, {"train": seconds})
+        if score.examples == 0:
+            return Outcome(score=score)
+        trained, omitted = pack_update(result.weights, base, result.difference)
+        trained.check_finite()
+    except TensorError as error:
+        return Outcome(score=Score(refused=str(error)))
+    return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
+
+
+def _score(result: Result, seconds: dict[str, float]) -> Score:
+    examples = _number(result.examples, "examples")
+    if not (0 <= examples <= MAX_EXAMPLES and examples.is_integer()):
+        raise TensorError(f"examples must be a whole number of 0 or more, not {result.examples}")
+    if not isinstance(result.metrics, Mapping) or len(result.metrics) > MAX_METRICS:
+        raise Error(f"metrics must be a dict from at most {MAX_METRICS:,} names to numbers")
+    metrics = {_name(name): _number(value, f"the metric {name!r}") for name, value in result.metrics.items()}
+    return Score(int(examples), metrics, seconds)
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or len(name) > MAX_NAME:
+        raise Error(f"a metric's name must be text of at most {MAX_NAME} characters, not {repr(name)[:MAX_NAME]}")
+    return name.encode(errors="replace").decode()
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise Error(f"{what} must be one number, not {type(value).__name__}")

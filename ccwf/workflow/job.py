@@ -1,0 +1,47 @@
+"""A job as every participant derives it from the signed order and bundle."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import ProtocolError
+from ..trust.credentials import SERVER
+from .executor import Executor
+from .plan import Plan, Workflow, make_plan
+from .protocol import View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Simulated sites share one, so what takes time in the number of sites is done here, and once."""
+
+    id: str = ""
+    folder: Path
+    sites: tuple[str, ...]
+    seed: int
+    model: str | None
+    executor: Executor | None
+    params: dict[str, Any]
+    workflows: tuple[Workflow, ...]
+    _checked: list[View] = field(default_factory=list)
+
+    @cached_property
+    def plans(self) -> tuple[Plan, ...]:
+        return tuple(make_plan(index, workflow, self.sites, self.seed) for index, workflow in enumerate(self.workflows))
+
+    def check_view(self, view: View) -> Plan:
+        """The server may say who is absent, and nothing else that the signed job does not."""
+        if view.workflow >= len(self.plans):
+            raise ProtocolError("the server named a workflow that the signed job does not have")
+        plan = self.plans[view.workflow]
+        if self._checked and self._checked[0] is view:
+            return plan
+        if view.live != tuple(s for s in plan.participants if s in view.members) or len(view.live) < plan.quorum:
+            raise ProtocolError("the server named other participants than the signed job allows")
+        earlier = self.plans[: view.workflow + 1]
+        holders = {site for before in earlier for site in (*before.participants, *[SERVER] * before.on_server)}
+        if any(not holders.issuperset(kept.holders) for kept in (view.checkpoint, view.last, view.best) if kept):
+            raise ProtocolError("the server named a checkpoint at someone who took no part")
+        self._checked[:] = [view]
+        return plan
