@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..errors import Error
+from ..errors import Error, SiteError
 from ..tensors.packed import Packed
 from ..trust.encoding import decode, encode
 from ..workflow.code import Call, Outcome
@@ -94,15 +94,15 @@ class Pool:
             self._on_done(waiting.call.site, done)
             with suppress(asyncio.InvalidStateError):  # nobody waits for it any more
                 try:
-                    waiting.outcome.set_result(await self._outcome(done))
+                    waiting.outcome.set_result(await self._outcome(waiting.call.site, done))
                 except Error as error:
                     waiting.outcome.set_exception(error)
         self._requeue(batch[len(results) :])
         return min(2 * len(results), MAX_BATCH)
 
-    async def _outcome(self, done: Done) -> Outcome:
+    async def _outcome(self, site: str, done: Done) -> Outcome:
         if done.error is not None:
-            raise Error(done.error)
+            raise SiteError(site, done.error)
         model = await self._spill.keep(done.model) if done.model else None
         return Outcome(model, done.score, done.state.state() if done.state else NO_STATE, done.offered)
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Error, describe
+from ..errors import Error, SiteError, describe
 from ..tensors.files import read_model
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack, pack_update
@@ -75,7 +75,7 @@ class Code:
         except BaseException as error:  # sys.exit too
             if not isinstance(error, Error):
                 log.error("the job's code raised an exception", exc_info=error)
-            raise Error(describe(error, self._job.folder)) from None
+            raise SiteError(call.site, describe(error, self._job.folder)) from None
 
     def _run(self, call: Call, ctx: Context, offered: frozenset[str]) -> Outcome:
         task, executor = call.task, self._job.executor

@@ -1,0 +1,95 @@
+"""What a `Grid` promises, as a workflow. It is copied into a job folder, and an assertion in it fails that job."""
+
+import asyncio
+
+import numpy as np
+
+import ccwf
+from ccwf import Message
+
+
+class Client(ccwf.ClientSideController):
+    def configure(self):
+        self.heard = []
+
+    async def answer(self, task, content):
+        self.heard.append(task)
+        match task:
+            case "fail":
+                raise KeyError(content)
+            case "hold":
+                await self.receive("go", self.sites[0])
+            case "release":
+                await self.send(content, "go", None)
+            case "heard":
+                return self.heard
+        return self.site, content
+
+
+async def replies_come_in_the_order_of_the_messages(grid):
+    replies = await grid.send_and_receive([Message(site, "echo", n) for n, site in enumerate(reversed(grid.sites))])
+    assert [(reply.site, reply.content, reply.error) for reply in replies] == [
+        (site, (site, n), None) for n, site in enumerate(reversed(grid.sites))
+    ]
+
+
+async def arrays_and_models_of_any_size_travel_as_copies(grid):
+    array = np.arange(300_000.0)
+    ids = await grid.push_messages([Message(grid.sites[1], "echo", {"array": array, "model": ccwf.Model({"w": array})})])
+    array[:] = 0
+    [reply] = await grid.pull_messages(ids, timeout=None)
+    assert reply.content[1]["array"][-1] == (await reply.content[1]["model"].weights())["w"][-1] == 299_999
+
+
+async def a_sites_error_is_its_reply_or_with_check_an_exception(grid):
+    messages = [Message(grid.sites[0], "echo"), Message(grid.sites[1], "fail", "no table")]
+    good, bad = await grid.send_and_receive(messages)
+    assert (good.error, bad.content) == (None, None)
+    assert bad.error.startswith("KeyError: 'no table' (conformance.py:")
+    raised = (await asyncio.gather(grid.send_and_receive(messages, check=True), return_exceptions=True))[0]
+    assert (raised.site, str(raised)) == (grid.sites[1], bad.error)
+
+
+async def pulling_gives_each_reply_once_and_only_when_it_has_come(grid):
+    first, second = grid.sites[:2]
+    ids = await grid.push_messages([Message(second, "hold")])
+    assert await grid.pull_messages(ids) == await grid.pull_messages(ids, timeout=0.05) == []
+    await grid.send_and_receive([Message(first, "release", second)])
+    assert [reply.id for reply in await grid.pull_messages(ids, timeout=None)] == ids
+    assert await grid.pull_messages(ids, timeout=None) == []
+
+
+async def a_message_that_outlives_its_ttl_is_an_error_and_is_never_begun(grid):
+    first, second = grid.sites[:2]
+    await grid.push_messages([Message(second, "hold")])
+    [expired] = await grid.send_and_receive([Message(second, "stale", ttl=0.05)])
+    assert "ttl" in expired.error
+    assert await grid.send_and_receive([Message(second, "late")], timeout=1) == []
+    await grid.send_and_receive([Message(first, "release", second)])
+    [heard] = await grid.send_and_receive([Message(second, "heard", ttl=60)])
+    assert heard.content[-3:] == ["hold", "late", "heard"]
+
+
+async def a_stranger_cannot_be_addressed(grid):
+    raised = (await asyncio.gather(grid.push_messages([Message("nobody", "echo")]), return_exceptions=True))[0]
+    assert isinstance(raised, ccwf.Error)
+
+
+CHECKS = [
+    replies_come_in_the_order_of_the_messages,
+    arrays_and_models_of_any_size_travel_as_copies,
+    a_sites_error_is_its_reply_or_with_check_an_exception,
+    pulling_gives_each_reply_once_and_only_when_it_has_come,
+    a_message_that_outlives_its_ttl_is_an_error_and_is_never_begun,
+    a_stranger_cannot_be_addressed,
+]
+
+
+class Conformance(ccwf.ServerSideController):
+    client = Client
+    aggregates_on_server = True
+
+    async def sub_flow(self, grid):
+        for round, check in zip(grid.rounds, CHECKS, strict=True):
+            await check(grid)
+            await grid.commit(round, None, final=check is CHECKS[-1])
