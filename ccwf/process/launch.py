@@ -56,6 +56,7 @@ class Launcher:
             credential=credential,
             premises=self.premises,
             directory=str(self.directory),
+            name=self.order.name,
             overrides=self.order.overrides,
             sites=self.order.sites,
         )

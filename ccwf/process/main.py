@@ -90,6 +90,10 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         _log.error("%s", describe(error))
         daemon.tell(Died(describe(error) if premises.share_errors else WITHHELD))
         return
+    if premises.numbers_only and spec.name not in (setup.name, folder.name):  # the name chooses the site's data
+        rule = f"the code that its policy (code) approves is the job {spec.name!r}, and this one is {setup.name!r}"
+        daemon.tell(Died(f"it refused the job: {rule}", refused=True))
+        return
     if premises.numbers_only and (texts := [k for k, v in spec.overrides.items() if not isinstance(v, int | float)]):
         rule = f"its policy (code) lets overrides change only numbers and booleans, and {texts[0]} is none"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))

@@ -32,6 +32,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     credential: Credential
     premises: Premises
     directory: str
+    name: str
     overrides: dict[str, str]
     sites: tuple[str, ...]
 

@@ -48,14 +48,11 @@ class Colony:
         self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
         self._spill = Spill(Path(founding.directory, "spill"))
         self._pool = Pool(self._spill, self._on_done, self._on_death)
-        self._place = Place(unsealed=True, weights_to_server=True, write_model=self._spill.write_model)
+        self._place = Place(unsealed=True, weights_to_server=True, crowded=True, write_model=self._spill.write_model)
         self._boxes: dict[str, Mailbox] = {}
         self._news: dict[str, SiteActive] = {}
         self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
-        self._agents = {
-            site: Agent(site, None, partial(self._receive, site))
-            for site in (*job.sites, SERVER)
-        }
+        self._agents = {site: Agent(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
     async def run(self) -> None:
         founding, folder = self._founding, self._job.folder

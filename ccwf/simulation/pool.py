@@ -123,7 +123,14 @@ class Pool:
 def _encode(calls: Sequence[Call]) -> bytes:
     models = {model: index for index, model in enumerate(dict.fromkeys(call.model for call in calls if call.model))}
     tasks = [
-        Task(call.task, call.site, call.workflow, call.round, models[call.model] if call.model else None, Snapshot.of(call.state))
+        Task(
+            call.task,
+            call.site,
+            call.workflow,
+            call.round,
+            models[call.model] if call.model else None,
+            Snapshot.of(call.state),
+        )
         for call in calls
     ]
     return encode(Batch(list(map(Blob.of, models)), tasks))

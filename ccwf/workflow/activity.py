@@ -9,12 +9,13 @@ from typing import Literal
 from .protocol import FINISHED, Activity
 
 DELAY = 0.05  # waits and transfers that are shorter are not worth a report
+CROWDED_DELAY = 2.0
 Kind = Literal["code", "transfer", "wait"]
 
 
 class Tracker:
-    def __init__(self, view: int, emit: Callable[[Activity], None]) -> None:
-        self._view, self._emit = view, emit
+    def __init__(self, view: int, emit: Callable[[Activity], None], crowded: bool = False) -> None:
+        self._view, self._emit, self._crowded = view, emit, crowded
         self._loop = asyncio.get_running_loop()
         self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}  # the first that has any counts
         self._spent: Counter[str] = Counter()
@@ -26,7 +27,7 @@ class Tracker:
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
         began = self._loop.time()
         self._doing[kind].append(action)
-        if kind == "code":
+        if kind == "code" and not self._crowded:
             self._publish()  # now, since that code may hold the GIL, or crash
         else:
             self.touch()
@@ -45,7 +46,7 @@ class Tracker:
     def touch(self) -> None:
         """Note progress."""
         if self._timer is None and not self._stopped:
-            self._timer = self._loop.call_later(DELAY, self._publish)
+            self._timer = self._loop.call_later(CROWDED_DELAY if self._crowded else DELAY, self._publish)
 
     def finish(self) -> None:
         self._finished = True

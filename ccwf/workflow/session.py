@@ -37,10 +37,11 @@ class Session:
         checkpoints: Checkpoints,
         tasks: Tasks,
         emit: Callable[[Commit], None],
+        put_in_words: Callable[[BaseException], str],
     ) -> None:
         self.plan, self.view, self.site, self.seed = plan, view, post.site, tasks.job.seed
         self.post, self.tracker, self.checkpoints = post, tracker, checkpoints
-        self._tasks, self._emit = tasks, emit
+        self._tasks, self._emit, self._put_in_words = tasks, emit, put_in_words
         first = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self.rounds = range(first, plan.start_round + plan.num_rounds)
         self._round = first
@@ -97,6 +98,8 @@ class Session:
             trained, score = await self._tasks.train(start, moment)
         if score.refused is not None and not self.plan.min_clients:
             raise RefusedUpdate(self.site, score.refused)
+        if score.refused is not None:
+            score = Score(refused=self._put_in_words(Error(score.refused)))
         return Update(model_of(trained), replace(score, seconds=score.seconds | self.tracker.take_seconds()))
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:

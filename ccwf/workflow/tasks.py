@@ -45,6 +45,7 @@ class Tasks:
         self._state = State(self._states, offload)
         self._finished: dict[int, _Finished] = {}
         self._turn = asyncio.Lock()
+        self._current: asyncio.Task[Outcome] | None = None
 
     @property
     def has_files(self) -> bool:
@@ -77,6 +78,11 @@ class Tasks:
         point = self._own.latest(moment.line)
         return None if point is None else (await self._offload(self._own.read, point)).models[0]
 
+    async def close(self) -> None:
+        if (task := self._current) is not None:
+            task.cancel()
+            await asyncio.wait([task])
+
     def forget_updates(self, through: float) -> None:
         self._finished = {round: done for round, done in self._finished.items() if round > through}
 
@@ -91,11 +97,12 @@ class Tasks:
         except BaseException:
             work.close()
             raise
-        task = asyncio.create_task(work)
+        task = self._current = asyncio.create_task(work)
         task.add_done_callback(self._end_turn)
         return await asyncio.shield(task)
 
     def _end_turn(self, task: asyncio.Task[Outcome]) -> None:
+        self._current = None
         self._turn.release()
         if not task.cancelled():
             task.exception()  # it is in the log, and its caller may be gone

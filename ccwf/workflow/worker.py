@@ -39,6 +39,8 @@ class Place:
     """Whether a workflow may turn `private_p2p` off."""
     weights_to_server: bool = False
     share_errors: bool = True
+    crowded: bool = False
+    """Whether thousands of sites may share this process, which then reports their actions less often."""
     offload: Offload = asyncio.to_thread
     write_model: Callable[[Packed, Path], str] = write_model
 
@@ -65,6 +67,7 @@ class Worker:
                 await self._guard(self._handle(message), getattr(message, "task", None))
         finally:
             await self._leave_view()
+            await self._tasks.close()
             self._peers.close()
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
@@ -100,10 +103,10 @@ class Worker:
         if view.closing:
             self._tasks.forget_updates(math.inf)
         await self._prune(Point(view.number, -1), view.line, view.needed)
-        tracker = Tracker(view.number, self._emit)
+        tracker = Tracker(view.number, self._emit, self._place.crowded)
         post = Post(self._peers, tracker, self._place.weights_to_server)
         checkpoints = Checkpoints(view, post, tracker, self._shelf, self._place.offload, self._spawn)
-        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit)
+        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._put_in_words)
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:

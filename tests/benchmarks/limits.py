@@ -88,16 +88,26 @@ def huge_tensor(scratch):
     """One tensor of over 2 GiB, through the relay of a real server."""
     with Cluster(scratch, ("north", "south")) as cluster:
         admin, notes = cluster.start().connect(), scratch / "notes"
-        job = admin.submit_job(write_numpy_job(scratch / "job", notes, "cyclic", 2050, 1, count=1, result_clients=["north"]))
-        assert (result := admin.wait_for_job(job, 600)).status == COMPLETED, result.error
+        job = admin.submit_job(
+            write_numpy_job(scratch / "job", notes, "cyclic", 2050, 1, count=1, result_clients=["north"])
+        )
+        assert admin.wait_for_job(job, 600).error is None
         with (cluster.kits / "north" / "jobs" / job / "models" / "last.safetensors").open("rb") as model:
             model.seek(-4, 2)
             assert model.read() == b"\0\0\x40\x40"  # 3.0, in the last weight
-        yield "server's peak memory while it relays one tensor of 2,050 MiB", f"{peak_mib(cluster.daemons['hub'].command.pid):.0f} MiB", "200 MiB"
+        yield (
+            "server's peak memory while it relays one tensor of 2,050 MiB",
+            f"{peak_mib(cluster.daemons['hub'].command.pid):.0f} MiB",
+            "200 MiB",
+        )
 
 
 def tiny_tensors(scratch):
-    yield "swarm round, 20,000 tensors of 16 numbers", duration(simulate(scratch, 20_000 * 64 / 2**20, count=20_000).round_seconds), "works"
+    yield (
+        "swarm round, 20,000 tensors of 16 numbers",
+        duration(simulate(scratch, 20_000 * 64 / 2**20, count=20_000).round_seconds),
+        "works",
+    )
 
 
 def growth_with_size(scratch):
@@ -107,15 +117,25 @@ def growth_with_size(scratch):
 
 def growth_with_sites(scratch):
     few, many = (simulate(scratch, TINY, sites, rounds=120).round_seconds for sites in (4, 40))
-    yield "swarm round, tiny model, 4 to 40 sites", f"{duration(few)} to {duration(many)}, {many / few:.1f}-fold", "12-fold"
+    yield (
+        "swarm round, tiny model, 4 to 40 sites",
+        f"{duration(few)} to {duration(many)}, {many / few:.1f}-fold",
+        "12-fold",
+    )
 
 
 def aggregator_memory(scratch):
     peaks = []
     for trainers in (4, 16):
         arguments = {"aggr_clients": ["site-1"], "train_clients": [f"site-{n + 2}" for n in range(trainers)]}
-        job, run = write_numpy_job(scratch / "job", scratch / "notes", "swarm", 64, 3, **arguments), scratch / f"run{trainers}"
-        with sampling(lambda run=run: peak_mib(job_process(run, "site-1"))) as samples, started("simulate", job, "-n", trainers + 1, "-w", run) as command:
+        job, run = (
+            write_numpy_job(scratch / "job", scratch / "notes", "swarm", 64, 3, **arguments),
+            scratch / f"run{trainers}",
+        )
+        with (
+            sampling(lambda run=run: peak_mib(job_process(run, "site-1"))) as samples,
+            started("simulate", job, "-n", trainers + 1, "-w", run) as command,
+        ):
             assert command.finish().returncode == 0, command.err
         peaks.append(max(samples))
     yield "aggregator's peak memory, 64 MiB, 4 and 16 trainers", f"{peaks[0]:.0f} and {peaks[1]:.0f} MiB", "the same"
@@ -132,9 +152,15 @@ def many_rounds(scratch):
         for line in command.stdout:
             if "round 100 " in line or "round 500 " in line:
                 sites = [psutil.Process(job_process(run, f"site-{n + 1}")) for n in range(4)]
-                marks.append((*usage([psutil.Process(command.pid), *sites]), len(list(run.glob("sites/*/recovery/c*")))))
+                marks.append(
+                    (*usage([psutil.Process(command.pid), *sites]), len(list(run.glob("sites/*/recovery/c*"))))
+                )
     round_seconds(notes, 520, growth("swarm", 4))
-    yield "MiB, descriptors and checkpoint files at rounds 100 and 500", " and ".join(f"{m:.0f}, {d}, {f}" for m, d, f in marks), "flat"
+    yield (
+        "MiB, descriptors and checkpoint files at rounds 100 and 500",
+        " and ".join(f"{m:.0f}, {d}, {f}" for m, d, f in marks),
+        "flat",
+    )
 
 
 def many_jobs(scratch):
@@ -142,12 +168,17 @@ def many_jobs(scratch):
     with Cluster(scratch, ("north", "south")) as cluster:
         admin, job = cluster.start().connect(), write_numpy_job(scratch / "job", scratch / "notes", "swarm", TINY, 2)
         for number in range(1, 201):
-            assert admin.wait_for_job(name := admin.submit_job(job), 60).status == COMPLETED
+            name = admin.submit_job(job)
+            assert admin.wait_for_job(name, 60).status == COMPLETED
             admin.delete_job(name)
             if number in (20, 200):
                 daemons = [psutil.Process(daemon.command.pid) for daemon in cluster.daemons.values()]
                 marks.append((*usage(daemons), len(list(cluster.kits.glob("*/jobs/*/recovery/*")))))
-    yield "the same of the daemons, after 20 and 200 jobs that were deleted", " and ".join(f"{m:.0f}, {d}, {f}" for m, d, f in marks), "flat"
+    yield (
+        "the same of the daemons, after 20 and 200 jobs that were deleted",
+        " and ".join(f"{m:.0f}, {d}, {f}" for m, d, f in marks),
+        "flat",
+    )
 
 
 def slow_receiver(scratch):
@@ -168,7 +199,11 @@ def slow_receiver(scratch):
         while link.carried < 2**21:
             time.sleep(0.05)
         beside, server = time_quick_job(), peak_mib(cluster.daemons["hub"].command.pid)
-    yield "another job's round, alone and beside a slow receiver", f"{duration(alone)} and {duration(beside)}", "the same"
+    yield (
+        "another job's round, alone and beside a slow receiver",
+        f"{duration(alone)} and {duration(beside)}",
+        "the same",
+    )
     yield "server's peak memory meanwhile", f"{server:.0f} MiB", "bounded"
 
 

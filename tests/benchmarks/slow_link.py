@@ -25,7 +25,9 @@ class SlowLink:
             except OSError:
                 writer.close()
             else:
-                await asyncio.gather(self._carry(reader, far_writer, outwards), self._carry(far_reader, writer, not outwards))
+                await asyncio.gather(
+                    self._carry(reader, far_writer, outwards), self._carry(far_reader, writer, not outwards)
+                )
 
         server = asyncio.run_coroutine_threadsafe(asyncio.start_server(connect, "127.0.0.1", 0), self._loop).result()
         return f"127.0.0.1:{server.sockets[0].getsockname()[1]}"

@@ -48,7 +48,14 @@ def compare(scratch, workflow, mib, with_nvflare):
         if field == "peak_mib":
             ratio = f"{own / best:.2f} of it" if best else ""
             return [label, f"{best / 1024:.1f} GiB" if best else "", f"{own / 1024:.1f} GiB", ratio, target, *extra]
-        return [label, duration(best) if best else "", duration(own), f"{best / own:.1f}x" if best else "", target, *extra]
+        return [
+            label,
+            duration(best) if best else "",
+            duration(own),
+            f"{best / own:.1f}x" if best else "",
+            target,
+            *extra,
+        ]
 
     yield row(name, "round_seconds", ours.round_seconds, f"{TARGETS.get((workflow, mib), '')}x", floors)
     if (workflow, mib) == ("swarm", TINY):

@@ -92,8 +92,12 @@ def write_nvflare_job(folder, notes, workflow, mib, rounds, sites, tuned):
     client = {"learn_task_ack_timeout": 600, "final_result_ack_timeout": 600}
     model = {"path": "net.Blocks", "args": shape(mib)}
     parts = {
-        "persistor": _part("nvflare.app_opt.pt.file_model_persistor.PTFileModelPersistor", model=model, allow_numpy_conversion=False),
-        "shareable_generator": _part(f"{COMMON}.ccwf.comps.simple_model_shareable_generator.SimpleModelShareableGenerator"),
+        "persistor": _part(
+            "nvflare.app_opt.pt.file_model_persistor.PTFileModelPersistor", model=model, allow_numpy_conversion=False
+        ),
+        "shareable_generator": _part(
+            f"{COMMON}.ccwf.comps.simple_model_shareable_generator.SimpleModelShareableGenerator"
+        ),
     }
     if swarm:
         client["min_responses_required"] = sites

@@ -61,7 +61,9 @@ both = pytest.mark.parametrize("workflow", [Swarm, FedAvg])
 
 
 def final(workflow, story=None, **arguments):
-    found = run_job(workflow(num_rounds=ROUNDS, **arguments), sites=SITES, model=model, train=train, story=story).model()
+    found = run_job(
+        workflow(num_rounds=ROUNDS, **arguments), sites=SITES, model=model, train=train, story=story
+    ).model()
     assert (found["count"], found["narrow"].dtype) == (2 * ROUNDS, np.float32)
     return np.concatenate([found["wide"], found["narrow"]])
 

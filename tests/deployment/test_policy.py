@@ -128,7 +128,6 @@ REFUSED_UPDATE = at_south("return ccwf.Result(weights={SECRET: weights['w']}, ex
             REFUSED_UPDATE,
             2,
             id="refused update, tolerant",
-            marks=pytest.mark.xfail(reason="the reason for a refusal is not withheld", strict=True),
         ),
     ],
 )

@@ -35,7 +35,9 @@ async def replies_come_in_the_order_of_the_messages(grid):
 
 async def arrays_and_models_of_any_size_travel_as_copies(grid):
     array = np.arange(300_000.0)
-    ids = await grid.push_messages([Message(grid.sites[1], "echo", {"array": array, "model": ccwf.Model({"w": array})})])
+    ids = await grid.push_messages(
+        [Message(grid.sites[1], "echo", {"array": array, "model": ccwf.Model({"w": array})})]
+    )
     array[:] = 0
     [reply] = await grid.pull_messages(ids, timeout=None)
     assert reply.content[1]["array"][-1] == (await reply.content[1]["model"].weights())["w"][-1] == 299_999

@@ -1,8 +1,8 @@
 """The real hub, stations, agents, workers and controllers in one process, on a fake clock and real disks."""
 
 import asyncio
-import os
 import functools
+import os
 import sys
 import tempfile
 import types
@@ -17,18 +17,18 @@ from ccwf.executors import FunctionExecutor
 from ccwf.report.record import Recorder
 from ccwf.trust.certificates import Signed
 from ccwf.trust.encoding import decode, encode
+from ccwf.wire.peers import SealedPeers
 from ccwf.workflow import protocol
+from ccwf.workflow.code import Code
 from ccwf.workflow.events import JobFinished, JobStarted
 from ccwf.workflow.hub import Hub
+from ccwf.workflow.job import Job
 from ccwf.workflow.ledger import Ledger
 from ccwf.workflow.plan import Workflow
 from ccwf.workflow.server_worker import ServerWorker
 from ccwf.workflow.site_worker import SiteWorker
 from ccwf.workflow.station import Station
 from ccwf.workflow.tasks import Tasks
-from ccwf.workflow.job import Job
-from ccwf.workflow.code import Code
-from ccwf.wire.peers import SealedPeers
 from ccwf.workflow.worker import Place
 from tests.support import clock
 from tests.support.network import JOB, MemoryLanes, Network, identity
