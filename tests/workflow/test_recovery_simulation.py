@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from msgspec import structs
 
-from ccwf.workflow import session
+from ccwf.workflow import aggregation, session
 from ccwf.workflow.checkpoints import Checkpoints
 from ccwf.workflow.ledger import Ledger
 from ccwf.workflow.state import State
@@ -48,13 +48,13 @@ def test_a_seed_gives_the_same_trace_every_time():
 
 
 def keep_state_across_views(patch):
-    enter = State.enter
+    at = State.at
 
     def without_rollback(self, view, line, round):
         self._now = self._now._replace(view=view if self._now.view else 0)
-        enter(self, view, line, round)
+        return at(self, view, line, round)
 
-    patch(State, "enter", without_rollback)
+    patch(State, "at", without_rollback)
 
 
 def prune_the_best_checkpoint(patch):
@@ -84,8 +84,8 @@ def commit_before_the_second_copy(patch):
 
 
 def count_an_update_twice(patch):
-    average = session.average
-    patch(session, "average", lambda terms: average([*terms, terms[0]]))
+    average = aggregation.average
+    patch(aggregation, "average", lambda terms, *rest: average([*terms, terms[0]], *rest))
 
 
 def train_on_a_finished_update_again(patch):
@@ -93,7 +93,7 @@ def train_on_a_finished_update_again(patch):
 
     async def on_top(self, model, round):
         done = self._tasks._finished.get(round)
-        return await train(self, session.model_of(done.model) if done else model, round)
+        return await train(self, session.model_of(done.outcome.model) if done else model, round)
 
     patch(session.Session, "train", on_top)
 
