@@ -22,6 +22,7 @@ from ..errors import ConfigError, Error
 from .text import CONTROLS, printable, read_text
 
 JOB_FILE = "job.yaml"
+META_FILES = ("meta.json", "meta.conf", "meta.yml", "meta.yaml")  # NVFlare's layout; the first that exists counts
 IGNORE_FILE = ".ccwfignore"
 WORKSPACE_MARKER = ".ccwf-workspace"
 MAX_BYTES = 512 * 2**20
@@ -92,8 +93,8 @@ def _choose_files(folder: Path) -> dict[str, os.stat_result]:
         raise ConfigError(printable(f"{folder}: {problem} {_ADVICE}"))
     files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
     faults += [f"{folder}: {fault} Rename it, or list it in {IGNORE_FILE}." for fault in _name_faults(files)]
-    if ignored(JOB_FILE):
-        faults.append(f"{folder / IGNORE_FILE}: it leaves out {JOB_FILE}. Add the line '!{JOB_FILE}'.")
+    for name in (name for name in _configuration(folder) if ignored(name)):
+        faults.append(f"{folder / IGNORE_FILE}: it leaves out {name}. Add the line '!{name}'.")
     if (total := sum(status.st_size for status in files.values())) > MAX_BYTES:
         largest = sorted(files, key=lambda name: -files[name].st_size)[:5]
         sizes = ", ".join(f"{name} ({files[name].st_size / 2**20:,.1f} MiB)" for name in largest)
@@ -102,6 +103,15 @@ def _choose_files(folder: Path) -> dict[str, os.stat_result]:
     if faults:
         raise ConfigError(*map(printable, faults))
     return files
+
+
+def _configuration(folder: Path) -> list[str]:
+    """The files without which a site would not read the job as its submitter did."""
+    meta = [name for name in META_FILES if (folder / name).exists()]
+    if not meta or (folder / JOB_FILE).exists():
+        return [JOB_FILE]
+    paths = (path for name in META_FILES for path in folder.glob(f"*/config/config_fed_*{Path(name).suffix}"))
+    return [meta[0], *sorted(path.relative_to(folder).as_posix() for path in paths)]
 
 
 def _ignore_rules(folder: Path) -> Callable[[str], bool]:

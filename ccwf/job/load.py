@@ -5,12 +5,14 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ..errors import ConfigError, suggest
-from .bundle import JOB_FILE
+from .bundle import JOB_FILE, META_FILES
 from .spec import JobSpec
 from .text import printable, read_text
 from .tree import Findings
 from .validate import validate
 from .yaml_reader import parse_yaml
+
+_FILES = (JOB_FILE, *META_FILES)
 
 
 def load_job(
@@ -18,6 +20,10 @@ def load_job(
 ) -> JobSpec:
     """Raises one ConfigError that lists every fault. With `sites`, the job is also checked against those sites."""
     path = _job_file(Path(folder))
+    if path.name != JOB_FILE:
+        from .nvflare.layout import load_nvflare
+
+        return load_nvflare(path, overrides, sites)
     findings = Findings()
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)
@@ -25,14 +31,16 @@ def load_job(
 
 def _job_file(given: Path) -> Path:
     try:
-        folder = given.parent if given.name == JOB_FILE and given.is_file() else given
+        folder = given.parent if given.name in _FILES and given.is_file() else given
         if folder.is_dir():
             # Asking the file system would find Job.yaml on macOS, and the job would then fail at a Linux site.
             names = sorted(path.name for path in folder.iterdir())
-            if JOB_FILE in names:
-                return folder / JOB_FILE
+            if found := next((name for name in _FILES if name in names), None):
+                return folder / found
             near = [f" Rename {name!r}." for name in names if name.lower().startswith((JOB_FILE, "job.yml"))]
-            near += [f" Did you mean {str(path.parent)!r}?" for path in sorted(folder.glob(f"*/{JOB_FILE}"))]
+            below = sorted(path.parent for name in _FILES for path in folder.glob(f"*/{name}"))
+            near += [f" Did you mean {str(path)!r}?" for path in below]
+            near += [" An NVFlare job needs a meta.json beside its apps." for _ in folder.glob("*/config/config_fed_*")]
             problem = f"this folder has no {JOB_FILE}.{''.join(near[:1])}"
         elif folder.exists():
             problem = f"this is a file. Give a job's folder, which holds a file called {JOB_FILE}."

@@ -11,7 +11,8 @@ from .spec import JobSpec
 def make_order(spec: JobSpec, bundle: str, overrides: Mapping[str, str], sites: tuple[str, ...]) -> Order:
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
-    return Order(str(uuid.uuid4()), spec.name, bundle, dict(overrides), sites, quorum, spec.seed, spec.overrides)
+    job = str(uuid.uuid4())
+    return Order(job, spec.name, bundle, dict(overrides), sites, quorum, spec.seed, spec.overrides, layout=spec.layout)
 
 
 def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:

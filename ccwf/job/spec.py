@@ -31,6 +31,8 @@ class JobSpec:
     """Those that took effect, under the keys that they were given with. The other fields already reflect them."""
     notes: tuple[str, ...]
     """Warnings for the job's author."""
+    layout: str = ""
+    """Empty for job.yaml. NVFlare's is `nvflare/pytorch` or `nvflare/numpy`, by the kind of its model files."""
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

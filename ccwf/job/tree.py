@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +30,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     values: dict[Node, Any] = field(default_factory=dict)
     """What each node was read as."""
+    placed: list[str] = field(default_factory=list)
+    """Faults that already name their place, such as those of a file that gave no tree."""
 
     def fault(self, node: Node, message: str) -> None:
         self.faults.append((node, message))
@@ -39,6 +40,7 @@ class Findings:
         self.notes.append(node.says(message))
 
     def raise_faults(self) -> None:
-        if self.faults:
-            ordered = sorted(self.faults, key=lambda fault: fault[0].line or math.inf)
-            raise ConfigError(*dict.fromkeys(node.says(message) for node, message in ordered))
+        if self.faults or self.placed:
+            ordered = sorted((f for f in self.faults if f[0].line), key=lambda f: (f[0].source, f[0].line))
+            ordered += (fault for fault in self.faults if not fault[0].line)
+            raise ConfigError(*dict.fromkeys([*self.placed, *(node.says(message) for node, message in ordered)]))

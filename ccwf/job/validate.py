@@ -28,9 +28,17 @@ MAX_WORKFLOWS = 100
 
 
 def validate(
-    root: Node, folder: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None, findings: Findings
+    root: Node,
+    folder: Path,
+    overrides: Mapping[str, str],
+    sites: int | Sequence[str] | None,
+    findings: Findings,
+    executor: Executor | None = None,
 ) -> JobSpec:
-    """`root` is a tree in the shape of job.yaml, and `folder` is resolved. Raises one ConfigError for all faults."""
+    """`root` is a tree in the shape of job.yaml, and `folder` is resolved. Raises one ConfigError for all faults.
+
+    An `executor` stands in for the tree's `model` and `executor`, and has been checked against the workflows.
+    """
     if not isinstance(root.value, dict):
         raise ConfigError(root.says(f"expected a mapping with keys such as {', '.join(KEYS)}."))
     applied = apply_overrides(root.value, overrides, findings)
@@ -39,7 +47,7 @@ def validate(
     name, seed = job.name(), job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
     params = job.get("params", dict[str, Any] | None, None) or {}
     wanted, known = job.sites(sites)
-    model, executor = job.model(), job.executor()
+    model, executor = (None, executor) if executor else (job.model(), job.executor(params))
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
@@ -104,7 +112,7 @@ class _Job:
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
         return model
 
-    def executor(self) -> Executor | None:
+    def executor(self, params: Mapping[str, Any]) -> Executor | None:
         if self.omits("executor"):
             remedy = "an executor for its task {!r}. Add the line 'executor: {{module: task}}'"
             self.lacks |= {task: remedy.format(task) for task in ("train", "evaluate")}
@@ -120,7 +128,9 @@ class _Job:
             return None
         with self.blaming(node):
             cls: type[Executor] = known[kinds[0]].load()
-            executor = self.configure(cls, node, f"the {kinds[0]} executor", lambda made: made.check(self.folder))
+            executor = self.configure(
+                cls, node, f"the {kinds[0]} executor", lambda e: [*e.check(self.folder), *e.check_params(params)]
+            )
             if executor is not None and (tasks := executor.tasks(self.folder)) is not None:
                 code = f"{kinds[0]} {self.findings.values[entries[kinds[0]]]!r}"
                 self.lacks |= {task: f"{task!r}, which the {code} lacks" for task in {"train", "evaluate"} - tasks}

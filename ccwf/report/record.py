@@ -16,6 +16,11 @@ from ..workflow import events
 from ..workflow.records import Evaluations, Score
 from .result import FILE_NAME, FORMAT
 
+_NVFLARE_MODELS = {
+    "nvflare/pytorch": {"last": "GLOBAL_FL_global_model.pt", "best": "GLOBAL_best_FL_global_model.pt"},
+    "nvflare/numpy": {"last": "GLOBAL_last_global_model", "best": "GLOBAL_best_global_model"},
+}
+
 
 @dataclass(slots=True)
 class _Workflow:
@@ -72,15 +77,30 @@ class Recorder:
             "logged": [_pick(logged, "site workflow round name value") for logged in self._logged],
             "provenance": {"bundle": job.bundle, "overrides": job.overrides, "seed": job.seed, "version": __version__},
         }
-        return {key: _plain(value) for key, value in document.items()}
+        plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
+        if job.layout:
+            plain["provenance"]["layout"] = job.layout
+        return plain
 
 
 def write_result(document: dict[str, Any], directory: Path) -> None:
+    """Write result.json and, for a job in NVFlare's layout, its cross-site scores as NVFlare does."""
+    _write_json(document, directory / FILE_NAME)
+    names = _NVFLARE_MODELS.get(document.get("provenance", {}).get("layout"))
+    if names and (tables := [entry["evaluations"] for entry in document["workflows"] if "evaluations" in entry]):
+        scores = {
+            site: {names.get(model, model): score["metrics"] for model, score in row.items()}
+            for site, row in tables[-1].items()
+        }
+        _write_json(scores, directory / "cross_site_val" / "cross_val_results.json")
+
+
+def _write_json(document: dict[str, Any], path: Path) -> None:
     """Put the whole file on the disk, or leave the one that is there as it was."""
-    path, partial = directory / FILE_NAME, directory / f".{FILE_NAME}.partial"
+    partial = path.with_name(f".{path.name}.partial")
     try:
         text = json.dumps(document, allow_nan=False, indent=1) + "\n"
-        directory.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("w", encoding="ascii") as file:
             file.write(text)
             file.flush()

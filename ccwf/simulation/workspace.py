@@ -10,7 +10,7 @@ from ..errors import ConfigError
 from ..job.bundle import WORKSPACE_MARKER
 
 _MARKER_TEXT = "ccwf workspace, format 1\n"
-_WRITTEN = ("result.json", "server", "sites")
+_WRITTEN = ("result.json", "report.html", "cross_site_val", "server", "sites")
 
 
 @contextmanager

@@ -35,14 +35,16 @@ def write_model(model: Packed, path: Path) -> str:
     return digest
 
 
-def read_model(path: Path) -> Weights:
+def read_model(path: Path, suffix: str = "") -> Weights:
+    """`suffix` names the format of a file whose own name does not."""
     from safetensors import SafetensorError, safe_open
     from safetensors.numpy import load_file
 
+    suffix = suffix or path.suffix.lower()
     try:
-        if path.suffix.lower() in (".pt", ".pth"):
+        if suffix in (".pt", ".pth"):
             return _read_torch(path)
-        if path.suffix.lower() == ".npz":
+        if suffix == ".npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 return dict(archive)
         with safe_open(path, "numpy") as stored:

@@ -48,6 +48,7 @@ class JobStarted(_Event, frozen=True):
     bundle: str
     overrides: dict[str, Any]
     seed: int
+    layout: str = ""
 
 
 class WorkflowStarted(_Event, frozen=True):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .arguments import Configurable
 from .context import Context, Result
@@ -33,6 +33,10 @@ class Executor(Configurable):
 
     def check(self, folder: Path) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
+        return ()
+
+    def check_params(self, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        """Like `check`, for arguments that refer to the job's `params`."""
         return ()
 
     def tasks(self, folder: Path) -> set[str] | None:

@@ -1,0 +1,158 @@
+"""One configuration file becomes components, each checked against the catalog."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ...errors import suggest
+from ...workflow.arguments import REQUIRED
+from ..tree import Findings, Node
+from ..values import INVALID, NULLS, read
+from .catalog import ALTERNATIVES, KINDS, UNSUPPORTED, Kind
+
+FILTERS = ("task_data_filters", "task_result_filters")
+SECTIONS = ("workflows", "executors", "components", *FILTERS)
+CLASS_KEYS = ("path", "class_path", "name")
+_KEYS = ("id", *CLASS_KEYS, "args", "config_type", "disabled")
+UNKNOWN = Kind("unknown")  # its fault has been recorded, so whatever refers to it stays silent
+
+
+@dataclass(eq=False)
+class Component:
+    name: str
+    kind: Kind
+    node: Node
+    given: dict[str, Node] = field(default_factory=dict)
+    """The arguments that are not left empty."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Those that the kind reads, with their defaults."""
+
+    def at(self, argument: str) -> Node:
+        return self.given.get(argument, self.node)
+
+    def passed(self) -> dict[str, Node]:
+        names = (word.split(":") for word in self.kind.passes.split())
+        return {name[-1]: self.given[name[0]] for name in names if name[0] in self.given}
+
+
+def entries(node: Node | None) -> dict[str, Node]:
+    return node.value if node and isinstance(node.value, dict) else {}
+
+
+def is_empty(node: Node) -> bool:
+    """Exported jobs write "", [] and {} for a default."""
+    return not node.value or (node.tag != "str" and node.value in NULLS)
+
+
+def class_of(node: Node) -> str:
+    return next((str(entries(node)[key].value).partition("#")[0] for key in CLASS_KEYS if key in entries(node)), "")
+
+
+class Config:
+    """The sections of config_fed_server or config_fed_client, whose variables have been replaced."""
+
+    def __init__(self, app: str, root: Node, findings: Findings) -> None:
+        self.app, self.root, self.findings, self.fault = app, root, findings, findings.fault
+        self._refuse_filters()
+        self.nodes: dict[str, Node] = {}
+        for number, node in enumerate(self._listed(root, "components")):
+            id = str(entries(node).get("id", Node(f"#{number}", "")).value)
+            if self.nodes.setdefault(id, node) is not node:
+                self.fault(node, f"two components have the id {id!r}.")
+        # A persistor may name its model by id, and that component is a class of the job's own.
+        models = [entries(entries(node).get("args")).get("model") for node in self.nodes.values()]
+        own = [model.value for model in models if model]
+        self.components = {id: self._read(node) for id, node in self.nodes.items() if id not in own}
+        self.workflows = [self._read(node, "workflow") for node in self._listed(root, "workflows")]
+        self.routes: dict[str, Component] = {}
+        for node in self._listed(root, "executors"):
+            self._add_executor(node)
+
+    def route(self, task: str) -> Component | None:
+        matching = (executor for pattern, executor in self.routes.items() if fnmatchcase(task, pattern))
+        return self.routes.get(task) or next(matching, None)
+
+    def referred(self, owner: Component, role: str) -> Component | None:
+        """The component that the owner's `<role>_id` names, if it has such an argument and the component is sound."""
+        argument = f"{role.replace(' ', '_')}_id"
+        if not (id := owner.values.get(argument)):
+            return None
+        if (found := self.components.get(id)) is None:
+            hint = suggest(id, self.components)
+            self.fault(owner.at(argument), f"{owner.name}'s {argument} is {id!r}, and no component has that id.{hint}")
+        elif found.kind.role not in (role, UNKNOWN.role):
+            self.fault(owner.at(argument), f"{owner.name}'s {argument} names a {found.name}, which is no {role}.")
+        return found if found and found.kind.role == role else None
+
+    def _listed(self, parent: Node, key: str) -> Iterator[Node]:
+        node = entries(parent).get(key)
+        if node and isinstance(node.value, list):
+            yield from (item for item in node.value if entries(item).get("disabled", item).value != "true")
+        elif node and not is_empty(node):
+            self.fault(node, f"{key} must be a list.")
+
+    def _refuse_filters(self) -> None:
+        for chain in (chain for section in FILTERS for chain in self._listed(self.root, section)):
+            for node in self._listed(chain, "filters") if "filters" in entries(chain) else [chain]:
+                name = class_of(node) or "with no path"
+                advice = "Do the same in the training script, before flare.send, and then remove the filter."
+                self.fault(node, f"ccwf cannot run the filter {name}, and never skips one. {advice}")
+
+    def _add_executor(self, node: Node) -> None:
+        if not {"tasks", "executor"} <= entries(node).keys():
+            self.fault(node, "each entry of executors needs 'tasks' and 'executor'.")
+            return
+        executor = self._read(entries(node)["executor"], "trainer", "controller")
+        for task in self._listed(node, "tasks"):
+            if self.routes.setdefault(str(task.value), executor) is not executor:
+                self.fault(task, f"two executors take the task {task.value!r}.")
+
+    def _read(self, node: Node, *roles: str) -> Component:
+        path = class_of(node)
+        module, _, name = path.rpartition(".")
+        theirs = not module or module.startswith(("nvflare.app_common", "nvflare.app_opt", "nvflare.fuel"))
+        for key in entries(node).keys() - _KEYS:
+            self.fault(entries(node)[key], f"a component has no key {key!r}.{suggest(key, _KEYS)}")
+        if not path:
+            self.fault(node, "a component needs 'path' or 'name', to say which class it is.")
+        elif not theirs or name not in KINDS:
+            near = {known: 0 for known in KINDS if theirs and abs(len(known) - len(name)) <= 2}
+            advice = next(advice for pattern, advice in ALTERNATIVES.items() if re.search(pattern, name))
+            where = next(entries(node)[key] for key in CLASS_KEYS if key in entries(node))
+            self.fault(where, f"ccwf cannot run the component {path}.{suggest(name, near)} {advice}")
+        elif roles and KINDS[name].role not in roles:
+            self.fault(node, f"{name} cannot stand here, as it is no {' or '.join(roles)}.")
+        else:
+            return self._with_arguments(Component(name, KINDS[name], node))
+        return Component(name, UNKNOWN, node)
+
+    def _with_arguments(self, component: Component) -> Component:
+        name, kind, arguments = component.name, component.kind, entries(component.node).get("args")
+        known = [*kind.reads, *kind.idle.split(), *(word.partition(":")[0] for word in kind.passes.split())]
+        if arguments and not isinstance(arguments.value, dict) and not is_empty(arguments):
+            self.fault(arguments, f"the args of {name} must be a mapping.")
+        for key, node in entries(arguments).items():
+            if key not in known:
+                self.fault(node, f"{name} has no argument {key!r}.{suggest(key, known)}")
+            elif key in UNSUPPORTED and not is_empty(node):
+                self.fault(node, f"ccwf cannot honour {name}'s {key}. {UNSUPPORTED[key]}")
+            elif not is_empty(node):
+                component.given[key] = node
+        for key, (hint, default) in kind.reads.items():
+            value = read(component.given[key], hint, key, self.findings) if key in component.given else default
+            if value is REQUIRED:
+                self.fault(component.node, f"{name} needs the argument {key!r}.")
+            elif key == "exclude_vars" and isinstance(value, str):
+                try:
+                    re.compile(value)
+                except re.error as error:
+                    self.fault(component.at(key), f"exclude_vars is not a regular expression: {error}.")
+            if (value is REQUIRED or value is INVALID) and default is REQUIRED:
+                component.kind = UNKNOWN
+            component.values[key] = default if value is INVALID else value
+        if component.values.get("weigh_by_local_iter") is False:
+            advice = "It is meant for encrypted updates; for a plain mean, send no NUM_STEPS_CURRENT_ROUND."
+            self.fault(component.at("weigh_by_local_iter"), f"weigh_by_local_iter cannot be false. {advice}")
+        return component

@@ -1,0 +1,127 @@
+"""The executor of a job in NVFlare's layout. It picks its site's app, and hands each task to that app's trainer."""
+
+import os
+import random
+import re
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...errors import Error
+from ...workflow.context import Context, Result
+from ...workflow.executor import Executor
+from ..plugins import installed
+from .persistors import NUMPY_KEY, Persistor
+
+EVERYONE = "@ALL"
+_NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-Za-z_][\w.-]*\}")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    kind: str
+    """`script`, `command` or `toy`."""
+    words: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    tasks: dict[str, str] = field(default_factory=dict)
+    """NVFlare's name for each of our tasks that it takes."""
+
+    def make(self, app: str, fill: Callable[[str], str] = str) -> Executor:
+        if self.kind == "toy":
+            return _ToyTrainer(**self.options)
+        words = [_NOT_A_PLACEHOLDER.sub(r"{\g<0>}", fill(word)) for word in self.words]
+        arguments: dict[str, Any] = {"command": shlex.join(words)}
+        if self.kind == "script":
+            arguments = {"script": f"custom/{words[0]}", "args": shlex.join(words[1:])}
+        cls: type[Executor] = installed("ccwf.executors")[self.kind].load()
+        return cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
+
+
+@dataclass
+class Program:
+    app: str
+    trainers: list[Trainer] = field(default_factory=list)
+    persistor: Persistor | None = None
+    not_averaged: list[str] = field(default_factory=list)
+    """Patterns of tensors that are left out of updates."""
+    not_shared: list[str] = field(default_factory=list)
+    """Patterns of tensors that a trainer is not given either."""
+
+
+class AppExecutor(Executor):
+    poolable: ClassVar[bool] = False
+
+    def __init__(self, folder: Path, programs: dict[str, Program]) -> None:
+        self.folder, self.programs = folder, programs
+        self._program = Program("")
+        self._executors: dict[str, Executor] = {}
+        self._variables: dict[str, str] = {}
+
+    def load(self, ctx: Context) -> set[str]:
+        self._program = program = self.programs.get(ctx.site) or self.programs[EVERYONE]
+        self._variables = {
+            "SITE_NAME": ctx.site,
+            "JOB_ID": ctx.job_id,
+            "WORKSPACE": str(ctx.workdir),
+            "JOB_CUSTOM_DIR": str(self.folder / program.app / "custom"),
+            "JOB_CONFIG_DIR": str(self.folder / program.app / "config"),
+            "SECURE_MODE": "True",
+        }
+        for trainer in program.trainers:
+            executor = trainer.make(program.app, self._fill)
+            os.chdir(self.folder)  # the one before has moved to the app's
+            executor.load(ctx)
+            self._executors |= dict.fromkeys(trainer.tasks, executor)
+        return {*self._executors, "score", *(["model"] if program.persistor else [])}
+
+    def execute(self, task: str, weights: dict[str, Any], ctx: Context) -> Result:
+        program = self._program
+        if task == "model" and program.persistor:
+            return Result(weights=program.persistor.initial_model(self.folder, program.app, ctx.job_seed, self._fill))
+        result = self._executors[task].execute(task, _without(weights, program.not_shared), ctx)
+        if task == "train" and result.weights and (patterns := program.not_shared + program.not_averaged):
+            return replace(result, weights=_without(dict(result.weights), patterns))
+        return result
+
+    def export(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+        if self._program.persistor:
+            self._program.persistor.write(which, weights, directory)
+
+    def release(self) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor.release()
+
+    def close(self) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor.close()
+
+    def _fill(self, text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), text)
+
+
+class _ToyTrainer(Executor):
+    """NVFlare's NPTrainer adds `delta` to every weight, and makes up its scores."""
+
+    delta: float
+    sleep_time: float
+
+    def load(self, ctx: Context) -> set[str]:
+        return {"train", "evaluate"}
+
+    def execute(self, task: str, weights: dict[str, Any], ctx: Context) -> Result:
+        if NUMPY_KEY not in weights:
+            raise Error("NPTrainer needs the model of a NumPy persistor")
+        time.sleep(max(self.sleep_time, 0))
+        metrics = {"val_accuracy": random.Random(ctx.seed).uniform(0.1, 1)}
+        if task == "evaluate":
+            return Result(metrics=metrics)
+        return Result(weights={NUMPY_KEY: weights[NUMPY_KEY] + self.delta}, metrics=metrics, scores_input=True)
+
+
+def _without(weights: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
+    for name in [name for name in weights if any(re.search(pattern, name) for pattern in patterns)]:
+        del weights[name]
+    return weights

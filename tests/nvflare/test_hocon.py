@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+import ccwf
+from ccwf.job.nvflare.files import read_file
+from ccwf.job.nvflare.substitutions import Substitutions
+from ccwf.job.tree import Findings, Node
+from ccwf.job.values import read
+
+
+@pytest.fixture
+def parse(tmp_path):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    (tmp_path / "outside.conf").write_text("secret = 1")
+    (folder / "inside.conf").write_text("b = 2")
+    (folder / "link.conf").symlink_to(tmp_path / "outside.conf")
+
+    def parse(text, name="a.conf"):
+        (folder / name).write_text(text.replace("PARENT", str(tmp_path)))
+        findings = Findings()
+        file = Substitutions(read_file(folder / name, folder, findings), findings)
+        entries = file.resolved()
+        values = read(file.expand(Node(entries, ""), entries), object, "", findings)
+        findings.raise_faults()
+        return values
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a = 1, b: x y # note\nc { d = null } // note", {"a": 1, "b": "x y", "c": {"d": None}}),
+        ('a.b = 1\na { c = 2 }\n"d.e" = 3', {"a": {"b": 1, "c": 2}, "d.e": 3}),
+        ("a = [1, 2,\n 3\n]\na += 4\na = ${a} [5]\nb += 1", {"a": [1, 2, 3, 4, 5], "b": [1]}),
+        ("a = ${b} { y = 2 }\nb { x = 1 }\nc = ${a.x}", {"a": {"x": 1, "y": 2}, "b": {"x": 1}, "c": 1}),
+        ("a = 1\na = ${?PATH}\nb = ${?PATH}", {"a": 1}),
+        ('a = """x\n"y""""\nb = "\\t\\u00e9"\nc = "\\.bias"', {"a": 'x\n"y"', "b": "\té", "c": r"\.bias"}),
+        ("a = grpc://host:1/x", {"a": "grpc://host:1/x"}),
+        ('a { include required(file("inside.conf")) }', {"a": {"b": 2}}),
+        ('n = 2\nt = true\na = "{n}"\nb = "-n {n} {t}"', {"n": 2, "t": True, "a": 2, "b": "-n 2 True"}),
+        ('"@c" { x = "{n}" }\nn = 1\na = "{@c:n=5}"', {"@c": {"x": 1}, "n": 1, "a": {"x": 5}}),
+    ],
+)
+def test_values_are_what_the_format_says(parse, text, expected):
+    assert parse(text) == expected
+
+
+def test_json_is_read_as_json_is(parse):
+    document = {"a.b": [1.5e-3, None, True, {"c": "007 // \\ \U0001f600"}], "": {}, "include": "no"}
+    assert parse(json.dumps(document, indent="\t"), "a.json") == document
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ('include "../outside.conf"', "outside the job folder"),
+        ('include "../job/inside.conf"', "outside the job folder"),
+        ('include file("PARENT/outside.conf")', "outside the job folder"),
+        ('include "link.conf"', "outside the job folder"),
+        ('include "file://PARENT/outside.conf"', "outside the job folder"),
+        ('include url("file://PARENT/outside.conf")', "only a file of the job folder"),
+        ('include package("json:a.conf")', "only a file of the job folder"),
+        ('include "a.conf"', "includes itself"),
+        ('include "missing.conf"', "no such file"),
+        ("a = ${PATH}", "reads no environment variable"),
+        ('a = "-p {$PATH}"', "reads no environment variable"),
+        ('a = "-p ${secret:KEY}"', "refers to a secret"),
+        ("a = ${b}, b = ${a}", "in a circle"),
+        ('a = "{a}"', "in a circle"),
+        ("a0 = x, " + ", ".join(f"a{n + 1} = ${{a{n}}}${{a{n}}}" for n in range(24)), "expand to too much"),
+        ("a = " + "[" * 5000, "nested more than"),
+        ('rate = 1, a = "{rat}"', "no variable 'rat'. Did you mean 'rate'?"),
+        ("a = [1] x", "cannot be joined"),
+        ('a = "open', "not valid HOCON"),
+        ("a { b = 1", "not valid HOCON"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_file_reaches_nothing_outside_the_folder_and_each_fault_has_its_line(parse, text, fault):
+    with pytest.raises(ccwf.ConfigError, match=r"a\.conf:2: ") as caught:
+        parse(f"first = 1\n{text}")
+    assert fault in str(caught.value)
