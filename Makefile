@@ -4,14 +4,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := ccwf controllers executors jobs tests
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
 	$(BIN)/python jobs/digits/alone.py
 
+# Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q ccwf controllers executors
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+
+# NVFlare and Flower are installed in environments of their own. docs/performance.md says what is measured.
+bench: .venv/.dev
+	$(BIN)/python -m compileall -q ccwf controllers executors
+	$(BIN)/python -m tests.benchmarks.speed
+	$(BIN)/python -m tests.benchmarks.limits
+	$(BIN)/python -m tests.benchmarks.scale
 
 # Job folders reuse module names, so each gets a mypy run of its own.
 lint: .venv/.dev
