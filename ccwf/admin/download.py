@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
+from ..report.page import leave_report
 from ..report.record import write_result
-from ..report.result import FILE_NAME, JobResult
+from ..report.result import FILE_NAME, REPORT_NAME, JobResult
 from ..server.requests import PIECE, ReadModel, SealedPiece
-from ..trust.credentials import download_scope, make_credential
+from ..trust.credentials import SERVER, download_scope, make_credential
 from ..trust.encoding import decode
 from ..trust.sealing import Keyring, Lane, Stale
 from . import jobs
@@ -57,6 +58,7 @@ def download(link: Link, prefix: str, destination: Path | None) -> tuple[JobResu
             if path.exists() and (which not in models or _digest(path) != models[which]["sha256"]):
                 path.unlink()
         write_result(document, directory)
+        leave_report(document, directory)
         wanted = [which for which in models if not paths[which].exists()]
         missing = [gap for which in wanted if (gap := _from_any(link, job, which, models[which], paths[which]))]
     except Error:
@@ -73,6 +75,8 @@ def _claim(directory: Path, job: str, models: list[Path]) -> None:
             raise ConfigError(f"{directory} holds the result of another job. Name another folder.")
     elif any(path.exists() for path in models):
         raise ConfigError(f"{directory / 'models'} holds models already. Name another folder.")
+    elif (directory / REPORT_NAME).exists():
+        raise ConfigError(f"{directory} holds a {REPORT_NAME} already. Name another folder.")
     elif directory.exists() and not directory.is_dir():
         raise ConfigError(f"{directory} is a file. Name a folder.")
 
@@ -83,10 +87,12 @@ def _digest(path: Path) -> str:
 
 
 def _from_any(link: Link, job: str, which: Which, model: dict[str, Any], path: Path) -> Missing | None:
-    reasons, sites = [], jobs.signed_order(link, job).sites
-    for site in (site for site in model["sites"] if site in sites):
+    reasons, order = [], jobs.signed_order(link, job)
+    sites = set(order.sites)
+    holders = [site for site in model["sites"] if site in sites]
+    for site in holders[:1] if order.simulated else holders:  # simulated sites share one file
         try:
-            link.run(download_model(link, job, site, which, model["sha256"], path))
+            link.run(download_model(link, job, site, which, model["sha256"], path, order.simulated))
             return None
         except Error as error:
             reasons.append(error)
@@ -96,15 +102,18 @@ def _from_any(link: Link, job: str, which: Which, model: dict[str, Any], path: P
     return Missing(which, reasons)
 
 
-async def download_model(link: Link, job: str, site: str, which: Which, sha256: str, path: Path) -> None:
+async def download_model(
+    link: Link, job: str, site: str, which: Which, sha256: str, path: Path, simulated: bool = False
+) -> None:
+    sealer = SERVER if simulated else site
     own = make_credential(link.identity, download_scope(job), link.identity.name)
-    keyring, digest = Keyring(own, [site]), hashlib.sha256()
+    keyring, digest = Keyring(own, [sealer]), hashlib.sha256()
 
     def ask(offset: int) -> asyncio.Task[SealedPiece]:
         return asyncio.create_task(link.request(ReadModel(site, job, own.card, which, offset)))
 
     def unseal(piece: SealedPiece, offset: int) -> tuple[memoryview, int]:
-        frame = keyring.read(Lane.RELAY, site, piece.header)
+        frame = keyring.read(Lane.RELAY, sealer, piece.header)
         data, label = frame.open(piece.body), decode(frame.header.label, tuple[str, int, int])
         if label[:2] != (which, offset) or not frame.header.hidden:
             raise ProtocolError(f"a piece of the model from {site} is not the one that was asked for")

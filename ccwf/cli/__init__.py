@@ -11,7 +11,9 @@ from .admin import admin, submit
 from .daemons import server, site
 from .jobs import check, simulate
 from .kits import keygen, provision
+from .new import new
 from .output import say, verbose
+from .report import report
 
 
 class _Commands(click.Group):
@@ -28,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[check, simulate, provision, keygen, server, site, submit, admin],
+    commands=[new, check, simulate, provision, keygen, server, site, submit, admin, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ..tensors.packed import Weights
 
 FILE_NAME = "result.json"
+REPORT_NAME = "report.html"
 FORMAT = 1
 
 
@@ -81,6 +83,19 @@ class JobResult:
                 problem = f"cannot read the model file {path}: {error.strerror}"
         raise Error(problem)
 
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every value that a site reported or logged, as rows that `pandas.DataFrame` takes."""
+        rows = [
+            _row(workflow["name"], round, kind, site, model, metric, value, score["examples"])
+            for workflow in self.workflows
+            for round, kind, site, model, score in _scores(workflow)
+            for metric, value in score["metrics"].items()
+        ]
+        return rows + [
+            _row(entry["workflow"], entry["round"], "logged", entry["site"], None, entry["name"], entry["value"], None)
+            for entry in self.logged
+        ]
+
     def __repr__(self) -> str:
         return f"<JobResult {self.name!r} {self.status}{f' in {self.directory}' if self.directory else ''}>"
 
@@ -92,6 +107,18 @@ def model_files(result: JobResult, which: str) -> list[Path]:
     homes = [result.directory, *(result.directory / "sites" / site for site in model["sites"])]
     paths = (home / "models" / f"{which}.safetensors" for home in homes)
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file may raise before 3.14)
+
+
+def _scores(workflow: dict[str, Any]) -> Iterator[tuple[int | None, str, str, str | None, dict[str, Any]]]:
+    for entry in workflow.get("rounds", ()):
+        for kind, key in (("train", "contributors"), ("score", "scores")):
+            yield from ((entry["round"], kind, site, None, score) for site, score in entry[key].items())
+    for site, row in workflow.get("evaluations", {}).items():
+        yield from ((None, "evaluation", site, model, score) for model, score in row.items())
+
+
+def _row(*values: object) -> dict[str, Any]:
+    return dict(zip(("workflow", "round", "kind", "site", "model", "metric", "value", "examples"), values, strict=True))
 
 
 def _why_none(result: JobResult, which: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..workflow.events import Status
 from ..workflow.records import Round, Score
-from .result import FILE_NAME, JobResult, model_files
+from .result import FILE_NAME, REPORT_NAME, JobResult, model_files
 from .text import counted, duration, label, metric_list, notice_line, number, printable
 
 _WIDTH = 100
@@ -20,8 +20,8 @@ _ROWS_SHOWN = 10
 
 def summary(result: JobResult) -> str:
     """Everything but the cause of a failure, which is `failure_line`'s. It does not end in a newline."""
-    blocks = [[f"Job {label(result.name)} {_outcome(result.status)} ({counted(len(result.sites), 'site')})."]]
-    if rows := [_training(workflow) for workflow in result.workflows if workflow.get("rounds")]:
+    blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({counted(len(result.sites), 'site')})."]]
+    if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
         blocks.append(_table([["workflow", "rounds", "time", "last", "best"], *rows], numeric=(1, 2)))
     for workflow in result.workflows:
         blocks += _evaluation(workflow)
@@ -33,7 +33,7 @@ def summary(result: JobResult) -> str:
 
 def failure_line(result: JobResult) -> str:
     """Where and why the job ended early."""
-    line, error = f"Job {_outcome(result.status)}", result.error or {}
+    line, error = f"Job {outcome(result.status)}", result.error or {}
     places = [
         f"in {label(error['workflow'])}" if error.get("workflow") else "",
         "" if error.get("round") is None else f"{'' if error.get('workflow') else 'in '}round {error['round']}",
@@ -43,15 +43,15 @@ def failure_line(result: JobResult) -> str:
     return f"{line}: {printable(error['message'])}" if error.get("message") else f"{line}."
 
 
-def _outcome(status: str) -> str:
+def outcome(status: str) -> str:
     known: dict[str, str] = {Status.COMPLETED: "completed", Status.ABORTED: "was aborted"}
     return known.get(status, "failed" if status.startswith("FINISHED:") else "has not finished")
 
 
-def _training(workflow: dict[str, Any]) -> list[str]:
+def training_row(workflow: dict[str, Any]) -> list[str]:
     rounds, best = workflow["rounds"], workflow.get("best")
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
-    if not last and (trained := _weighted(rounds[-1]["contributors"].values())):
+    if not last and (trained := weighted(rounds[-1]["contributors"].values())):
         last = f"training {metric_list(trained, 2)}"
     return [
         label(workflow["name"]),
@@ -85,7 +85,7 @@ def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
     rows = [["model", *(label(site, 16) for site in sites), "overall", "site mean"]]
     for model in shown:
         scores = {site: row[model] for site, row in evaluations.items() if _has(row.get(model), metric)}
-        means = _weighted(scores.values()), _weighted(score | {"examples": 1} for score in scores.values())
+        means = weighted(scores.values()), weighted(score | {"examples": 1} for score in scores.values())
         cells = [number(scores[site]["metrics"][metric]) if site in scores else "-" for site in sites]
         rows.append([label(model, 24), *cells, *(number(mean[metric]) if scores else "-" for mean in means)])
     while _width((lines := _table(rows, numeric=range(1, len(rows[0]))))[0]) > _WIDTH and sites:
@@ -101,7 +101,7 @@ def _has(score: dict[str, Any] | None, metric: str) -> bool:
     return score is not None and score["examples"] > 0 and metric in score["metrics"]
 
 
-def _weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
+def weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
     """Averaged as a round's metrics are, so that the figures for one model agree."""
     records = (
         Score(score["examples"], {name: math.nan if v is None else v for name, v in score["metrics"].items()})
@@ -114,6 +114,8 @@ def _places(result: JobResult) -> Iterator[list[str]]:
     if result.directory is None:
         return
     yield ["Result:", _short(result.directory / FILE_NAME)]
+    if (report := result.directory / REPORT_NAME).is_file():
+        yield ["Report:", _short(report)]
     for which in ("last", "best"):
         if paths := model_files(result, which):
             yield [f"{which.title()} model:", _short(paths[0])]

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from ..errors import ConfigError, listing
 from ..job.bundle import Bundle, files_of
+from ..report.page import leave_report
 from ..report.record import Recorder, write_result
 from ..server.bundles import Bundles
 from ..server.daemon import STORE
@@ -24,7 +25,9 @@ def write_history(workspace: Path, job: str) -> None:
             events, after, whole = store.events(job, after)
             for event in events:
                 recorder.add(decode(event, Event))
-    write_result(recorder.document(), workspace)
+    document = recorder.document()
+    write_result(document, workspace)
+    leave_report(document, workspace)
 
 
 def resumed_order(workspace: Path, wanted: Order, bundle: Bundle) -> Order:

@@ -131,7 +131,10 @@ def test_a_download_overwrites_nothing_of_anothers(admin, completed, failed, que
         admin.download_job_result(completed, tmp_path / "result.json" / "below")
     with pytest.raises(ccwf.JobStateError, match="Wait until"):
         admin.download_job_result(queued, tmp_path / "early")
-    assert [path.name for path in tmp_path.iterdir()] == ["result.json"]
+    assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html"}
+    (tmp_path / "result.json").unlink()
+    with pytest.raises(ccwf.ConfigError, match=r"holds a report\.html"):
+        admin.download_job_result(completed, tmp_path)
 
 
 def test_a_connection_that_has_gone_silent_is_dialled_again(cluster, completed, monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 import ccwf
 from ccwf.tensors.files import write_model
 from ccwf.tensors.packed import pack
-from ccwf.workflow.events import Failure, JobFinished, ModelFile, Status
+from ccwf.workflow.events import Evaluated, Failure, JobFinished, Logged, ModelFile, Status
+from ccwf.workflow.records import Evaluations, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, document_of, result_of, scored
 
 
@@ -27,8 +28,28 @@ def test_attributes_mirror_the_file_and_unknown_keys_are_ignored(tmp_path):
     del document["format"]
     assert {key: getattr(result, key) for key in document} == document
     assert result.directory == tmp_path
-    assert {name for name in dir(result) if name[0] != "_"} == {*document, "directory", "load", "model"}
+    assert {name for name in dir(result) if name[0] != "_"} == {*document, "directory", "load", "metrics", "model"}
     assert repr(result) == f"<JobResult 'digits' FINISHED:COMPLETED in {tmp_path}>"
+
+
+def test_metrics_are_flat_rows_with_the_same_keys(tmp_path):
+    rows = result_of(
+        tmp_path,
+        SWARM,
+        scored(3, 0.5, contributors={"b": Score(7, {"loss": float("nan")})}),
+        Logged("b", "swarm", 3, "lr", 0.1),
+        CROSS,
+        Evaluated("cross", Evaluations({"a": {"last": Score(4, {"f1": 0.25})}})),
+    ).metrics()
+    assert {tuple(row) for row in rows} == {
+        ("workflow", "round", "kind", "site", "model", "metric", "value", "examples")
+    }
+    assert [tuple(row.values()) for row in rows] == [
+        ("swarm", 3, "train", "b", None, "loss", None, 7),
+        ("swarm", 3, "score", "a", None, "accuracy", 0.5, 10),
+        ("cross", None, "evaluation", "a", "last", "f1", 0.25, 4),
+        ("swarm", 3, "logged", "b", None, "lr", 0.1, None),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -95,13 +116,14 @@ def test_a_missing_model_is_explained(tmp_path, events, which, reason):
         result_of(tmp_path, *events).model(which)
 
 
-def test_results_and_piped_progress_need_no_heavy_import(tmp_path):
+def test_results_reports_and_piped_progress_need_no_heavy_import(tmp_path):
     result_of(tmp_path, SWARM, scored(0, 0.5), COMPLETED)
     code = """
-import sys, ccwf
-from ccwf.report import progress, record, summary
+import pathlib, sys, ccwf
+from ccwf.report import page, progress, record, summary
 with progress.show_progress(sys.stdout):
     summary.summary(ccwf.JobResult.load(sys.argv[1]))
-assert not {"numpy", "safetensors", "rich"} & set(sys.modules)
+page.write_report(ccwf.JobResult.load(sys.argv[1]), pathlib.Path(sys.argv[1]))
+assert not {"numpy", "plotly", "safetensors", "rich"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

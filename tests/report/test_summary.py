@@ -14,8 +14,8 @@ def matrix(directory, scores):
 
 def test_a_completed_job_is_told_in_full(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("sites/b/models/last.safetensors", "server/log.jsonl"):
-        (tmp_path / "run" / name).parent.mkdir(parents=True)
+    for name in ("sites/b/models/last.safetensors", "server/log.jsonl", "report.html"):
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "run" / name).touch()
     scores = {
         "a": {"a": Score(1, {"accuracy": 1.0}), "last": Score(1, {"accuracy": 0.5})},
@@ -49,6 +49,7 @@ def test_a_completed_job_is_told_in_full(tmp_path, monkeypatch):
         "  site_lost, b, round 0: silent",
         "",
         "Result:      run/result.json",
+        "Report:      run/report.html",
         "Last model:  run/sites/b/models/last.safetensors",
         "Site logs:   run/sites/*/log.jsonl",
         "Server log:  run/server/log.jsonl",

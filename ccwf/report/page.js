@@ -1,0 +1,30 @@
+// Draws each figure from the JSON beside it.
+document.body.classList.add("drawn");
+const plots = [...document.querySelectorAll(".plot")];
+for (const plot of plots) {
+  const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
+  const axis = { automargin: true, gridcolor: "#e8ebef", zerolinecolor: "#c9cfd8" };
+  const common = {
+    height: 290,
+    margin: { l: 36, r: 8, t: 8, b: 36 },
+    font: { family: getComputedStyle(plot).fontFamily, size: 11, color: "#1c2430" },
+    colorway: ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5fc0", "#8c8c8c"],
+    showlegend: data.some((trace) => trace.name !== undefined),
+    legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", traceorder: "normal" },
+    hoverlabel: { namelength: -1 },
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger has to scroll the page
+  };
+  const axes = { xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis } };
+  Plotly.newPlot(plot, data, { ...common, ...layout, ...axes }, { displayModeBar: false });
+}
+
+// The paper's width is not known when printing begins, so this is the column width that page.css sets for it.
+const fit = (width) => plots.forEach((plot) => Plotly.relayout(plot, { width: width ?? plot.clientWidth }));
+let fitted = innerWidth;
+addEventListener("beforeprint", () => fit(335));
+addEventListener("afterprint", () => requestAnimationFrame(() => fit()));
+addEventListener("resize", () => {
+  if (fitted === innerWidth || matchMedia("print").matches) return;
+  fitted = innerWidth;
+  fit();
+});

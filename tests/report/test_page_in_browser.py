@@ -1,0 +1,69 @@
+import pytest
+
+import ccwf
+from ccwf.report.page import write_report
+from ccwf.workflow.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.workflow.records import Evaluations, Round, Score
+from tests.end_to_end.harness import run, write_job
+from tests.report.browser import chromium, opened
+from tests.report.story import CROSS, SWARM, result_of
+
+LOGGING = """
+def train(weights, ctx):
+    ctx.log("pace", ctx.round / 4)
+    return toy.train(weights, ctx)
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def figure(page, title):
+    return page.locator("figure", has=page.locator("h3", has_text=title))
+
+
+def test_a_real_runs_report_draws_its_figures_and_asks_for_nothing(browser, tmp_path):
+    workflows = [{"use": "swarm", "num_rounds": 3, "key_metric": "rising"}, {"use": "cross_site_eval"}]
+    command = run("simulate", write_job(tmp_path, LOGGING, workflows), "--sites", "a,007", "-w", tmp_path / "run")
+    result = ccwf.JobResult.load(tmp_path / "run")
+    assert "run/report.html" in command.out
+
+    with opened(browser, tmp_path / "run" / "report.html") as page:
+        curve = figure(page, "rising of each round's model")
+        assert sorted(curve.locator(".legendtext").all_text_contents()) == ["007", "a", "best: round 2", "overall"]
+        assert curve.locator(".scatterlayer .point").count() == 3 * 3 + 1
+        assert figure(page, "pace, as logged").locator(".plot").evaluate("plot => plot.data[0].y") == [0, 0.25, 0.5]
+        assert figure(page, "seconds went").locator(".barlayer .point").count() == 3 * 3
+        for title in ("Examples from each site", "For whom each round waited", "rising of each model"):
+            assert figure(page, title).locator(".hm image").count() == 1
+            assert "007" in figure(page, title).locator(".ytick text").all_text_contents()
+        assert result.models["best"]["sha256"] in page.inner_text("main")
+        assert result.provenance["bundle"] in page.inner_text("main")
+
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_names_and_errors_stay_text(browser, tmp_path):
+    sites, text = ("<a href='/'>&lt;", "<b>x</b>"), "</script><!--<img src=x>"
+    scores = dict.fromkeys(sites, Score(1, {text: 0.5}, {"train": 1.0}))
+    result = result_of(
+        tmp_path,
+        JobStarted("j", f"</title>{text}", sites, text, {text: text}, 0),
+        SWARM,
+        RoundFinished("swarm", 0, 1.0, Round(contributors=scores, scores=scores, absent={sites[0]: text}, best=text)),
+        Logged(sites[0], "swarm", 0, text, 1.0),
+        Notice(0, text, sites[0], 0, text),
+        CROSS,
+        Evaluated("cross", Evaluations(dict.fromkeys(sites, scores), {text: text})),
+        JobFinished(Failure(Status.ABNORMAL, text, sites[0], "swarm", 0), {}),
+    )
+    with opened(browser, write_report(result, tmp_path)) as page:
+        assert page.title() == f"</title>{text}"
+        assert page.inner_text(".failed") == f"Job failed in swarm, round 0, at {sites[0]}: {text}"
+        assert figure(page, f"{text} in training").locator(".legendtext").all_text_contents() == [*sites, "overall"]
+        assert figure(page, "of each model").locator(".ytick text").all_text_contents() == [*sites]
+        assert page.locator("a, b, img").count() == 0
