@@ -26,7 +26,7 @@ def train(net: nn.Module, x: Tensor, y: Tensor, options: argparse.Namespace) -> 
     optimizer = torch.optim.SGD(net.parameters(), lr=options.lr, momentum=0.5)
     losses = []
     for _ in range(options.epochs):
-        for batch in torch.randperm(len(y)).split(options.batch_size):
+        for batch in torch.split(torch.randperm(len(y)), options.batch_size):
             optimizer.zero_grad()
             loss = nn.CrossEntropyLoss()(net(x[batch]), y[batch])
             loss.backward()
