@@ -7,7 +7,8 @@ import pytest
 
 import ccwf
 from ccwf.job.nvflare.persistors import Persistor
-from tests.end_to_end.harness import COMPLETED
+from tests.deployment.cluster import Cluster
+from tests.end_to_end.harness import COMPLETED, PATIENCE
 
 INITIAL = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
 
@@ -34,9 +35,18 @@ def test_each_site_runs_its_own_app_and_excluded_tensors_stay_at_home(per_site, 
     assert not (result.directory / "cross_site_val").exists()
 
 
-def test_the_toy_trainer_adds_its_delta(toy, tmp_path):
-    result = ccwf.simulate(toy.path, workspace=tmp_path / "run", overrides={"delta": 0.25})
+def test_a_submitted_job_runs_and_its_download_holds_the_cross_site_scores(toy, tmp_path):
+    toy.change("*server.json", "}\n\t],", '}, {"name": "CrossSiteEvalServerController"}],')
+    half = '{"tasks": ["cse_*"], "executor": {"name": "CrossSiteEvalClientController"}},'
+    toy.change("*client.json", '"executors": [', f'"executors": [{half}')
+    with Cluster(tmp_path / "cluster", ("north", "south")) as cluster:
+        admin = cluster.start().connect()
+        job_id = admin.submit_job(toy.path, overrides={"delta": 0.25})
+        assert admin.wait_for_job(job_id, timeout=PATIENCE).status == COMPLETED
+        result = admin.download_job_result(job_id, tmp_path / "out")
     np.testing.assert_array_equal(result.model("last")["numpy_key"], INITIAL + 0.5)
+    scores = json.loads((result.directory / "cross_site_val" / "cross_val_results.json").read_text())
+    assert set(scores["north"]) == {"north", "south", "GLOBAL_last_global_model"}
 
 
 def test_a_checkpoint_is_read_as_weights_alone(tmp_path):

@@ -49,11 +49,7 @@ def recipe(name, **options):
 
 
 export("swarm-nptrainer-eval", NPTrainer(delta=0.1), NPFileModelPersistor(), evaluate=True)
-export(
-    "swarm-numpy-external-diff",
-    *numpy_script(launch_external_process=True, params_transfer_type="DIFF"),
-    aggregation_weights={"site-1": 0.7, "site-2": 2.5},
-)
+export("swarm-numpy-external-diff", *numpy_script(launch_external_process=True, params_transfer_type="DIFF"))
 export("cyclic-numpy", *numpy_script())
 export("swarm-torch-eval", *torch_script(), evaluate=True, expected_data_kind="WEIGHTS")
 export("cyclic-torch-external-eval", *torch_script(launch_external_process=True), evaluate=True)
@@ -71,4 +67,5 @@ FedAvgRecipe(
     num_rounds=ROUNDS,
     train_script="train_torch.py",
     train_args=ARGS,
+    aggregation_weights={"site-1": 0.7, "site-2": 2.5},  # NVFlare's swarm ignores the aggregating site's own
 ).export(OUT)
