@@ -1,7 +1,6 @@
 """What a job process is doing, for its daemon's reports and for the record of where a round's time went."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -18,14 +17,14 @@ class Tracker:
         self._view, self._emit, self._crowded = view, emit, crowded
         self._loop = asyncio.get_running_loop()
         self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}  # the first that has any counts
-        self._spent: Counter[str] = Counter()
+        self._spent, self._since = dict.fromkeys(self._doing, 0.0), self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._finished = self._stopped = False
         self.round: Callable[[], int | None] = lambda: None
 
     @contextmanager
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
-        began = self._loop.time()
+        self._account()
         self._doing[kind].append(action)
         if kind == "code" and not self._crowded:
             self._publish()  # now, since that code may hold the GIL, or crash
@@ -34,14 +33,23 @@ class Tracker:
         try:
             yield
         finally:
+            self._account()
             self._doing[kind].remove(action)
-            self._spent[kind] += int((self._loop.time() - began) * 1e6)
             self.touch()
 
     def take_seconds(self) -> dict[str, float]:
         """The time spent on transfers and waits since this was last called."""
-        spent, self._spent = self._spent, Counter()
-        return {kind: spent[kind] / 1e6 for kind in ("transfer", "wait")}
+        self._account()
+        spent, self._spent = self._spent, dict.fromkeys(self._doing, 0.0)
+        return {"transfer": spent["transfer"], "wait": spent["wait"]}
+
+    def _account(self) -> None:
+        """A site may wait, fetch and train all at once. Each moment counts for the first of its kinds alone."""
+        since, self._since = self._since, self._loop.time()
+        for kind, actions in self._doing.items():
+            if actions:
+                self._spent[kind] += self._since - since
+                return
 
     def touch(self) -> None:
         """Note progress."""

@@ -29,7 +29,8 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
     lr, batch_size = ctx.params["lr"], ctx.params["batch_size"]
     for _ in range(ctx.params["epochs"]):
         noisy = x + ctx.params["noise"] * rng.standard_normal(x.shape, np.float32)  # against overfitting
-        for batch in np.split(rng.permutation(len(y)), range(batch_size, len(y), batch_size)):
+        # Batches of equal size: a last one with a single image would take a full step on that image alone.
+        for batch in np.array_split(rng.permutation(len(y)), max(len(y) // batch_size, 1)):
             gradient = gradients(weights, noisy[batch], y[batch])
             weights = {name: weights[name] - lr * gradient[name] for name in weights}
     _, log_probabilities = forward(weights, x)

@@ -157,6 +157,7 @@ def test_an_hour_of_training_is_no_silence_and_its_time_is_recorded_as_the_other
     outcome = run_job(Swarm(num_rounds=2), task_seconds={"b": 3500})
     assert outcome.error is None
     assert outcome.rounds[1]["contributors"]["c"]["seconds"]["wait"] > 3000
+    assert outcome.rounds[1]["contributors"]["b"]["seconds"]["wait"] < 5, "its own training is no waiting"
 
 
 def two_tensors(ctx):
