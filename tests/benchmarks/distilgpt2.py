@@ -4,7 +4,7 @@
     python tests/benchmarks/distilgpt2.py
 
 The text is Python's own language reference, as `help()` shows it. Each site trains on a third of four fifths of its
-topics. The loss is measured here, on the remaining fifth, before and after. It takes about 7 GiB of memory.
+topics. The loss is measured here, on the remaining fifth, before and after. It takes about 4 GiB of memory.
 """
 
 import sys
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ccwf
 import ccwf.client as flare
 
-MODEL, SITES, ROUNDS, STEPS, TOKENS, HELD_OUT = "distilbert/distilgpt2", 3, 2, 6, 128, 12
+MODEL, SITES, ROUNDS, STEPS, TOKENS, HELD_OUT = "distilbert/distilgpt2", 3, 2, 2, 128, 8
 JOB = f"""\
 sites: {SITES}
 model: tune:initial_model
