@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ccwf
+from ccwf.cli.new import TEMPLATES
 from tests.end_to_end.harness import COMPLETED, ROOT, run
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only a git checkout knows its tracked files")
@@ -51,7 +52,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_an_installed_copy_runs_digits(tmp_path, source, requirement):
+def test_an_installed_copy_runs_digits_and_the_templates(tmp_path, source, requirement):
     env = tmp_path / "env"
     venv.create(env, symlinks=True)
     (packages,) = env.glob("lib/python*/site-packages")
@@ -74,3 +75,12 @@ def test_an_installed_copy_runs_digits(tmp_path, source, requirement):
     result = ccwf.JobResult.load(tmp_path / "runs" / "digits")
     assert result.status == COMPLETED
     assert result.workflows[0]["best"]["value"] > 0.5
+
+    for template in TEMPLATES if requirement is wheel else ():
+        command = {"program": env / "bin" / "ccwf", **outside}
+        run("new", f"my-{template}", "--template", template, **command)
+        assert (tmp_path / f"my-{template}" / "README.md").exists()
+        run("check", f"my-{template}", **command)
+        run("simulate", f"my-{template}", "-n", 5, "--backend", "pool", **command)
+        rounds = ccwf.JobResult.load(tmp_path / "runs" / f"my-{template}").workflows[0]["rounds"]
+        assert rounds[-1]["metrics"]["accuracy"] > 0.8, template  # chance is 0.25

@@ -1,0 +1,53 @@
+"""`ccwf new`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import click
+
+from ..errors import ConfigError
+from .output import say, verbose
+
+TEMPLATES = ("numpy", "sklearn", "pytorch", "workflow")
+_LIBRARIES = {"sklearn": ("sklearn", "scikit-learn"), "pytorch": ("torch", "torch")}  # as imported, and as installed
+
+
+@click.command()
+@click.argument("folder", metavar="NAME", type=click.Path(path_type=Path))
+@click.option(
+    "--template", type=click.Choice(TEMPLATES), default="numpy", show_default=True, help="What to start from."
+)
+@verbose
+def new(folder: Path, template: str) -> None:
+    """Write a job folder that runs as it is."""
+    from importlib.util import find_spec
+
+    _write(folder, template)
+    say(f"Wrote {folder}. Its README.md shows how to bring your own data. To run it:")
+    if template in _LIBRARIES and find_spec(_LIBRARIES[template][0]) is None:
+        say(f"  pip install {_LIBRARIES[template][1]}")
+    say(f"  ccwf simulate {shlex.quote(str(folder))} -n 4")
+
+
+def _write(folder: Path, template: str) -> None:
+    from importlib.resources import files
+
+    from ..job.names import label_fault
+
+    name = folder.absolute().name
+    if fault := label_fault(name):
+        raise ConfigError(f"the job's name {name!r} {fault}")
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ConfigError(f"{folder} exists already. Choose another name.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for source in files("ccwf").joinpath(f"templates/{template}").iterdir():
+            if source.name.endswith((".py", ".yaml", ".md")):
+                text = source.read_text("utf-8")
+                if source.name == "job.yaml":
+                    text = text.replace(f"name: {template}", f"name: {json.dumps(name, ensure_ascii=False)}", 1)
+                with (folder / source.name).open("x", encoding="utf-8") as file:
+                    file.write(text)
+    except OSError as error:
+        raise ConfigError(f"cannot write {error.filename or folder}: {error.strerror}.") from None

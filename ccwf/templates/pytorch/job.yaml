@@ -1,0 +1,15 @@
+name: pytorch
+seed: 0
+model: task:initial_model
+executor: {module: task}
+params:
+  features: 16
+  classes: 4
+  hidden: 32
+  lr: 0.1
+  epochs: 1  # in each round
+  batch_size: 32
+workflows:
+  - use: swarm  # or cyclic, or fedavg
+    num_rounds: 10
+    key_metric: accuracy

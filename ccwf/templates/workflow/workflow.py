@@ -1,0 +1,46 @@
+"""A workflow of your own. Each round, a few sites train, and a leader averages and has all sites score the result."""
+
+from collections.abc import Iterable
+
+import ccwf
+
+
+class CommitteeClient(ccwf.ClientSideController):
+    """Every site runs this. After a fault the engine calls `run` again, with the rounds that are left."""
+
+    settings: "Committee"
+
+    async def run(self) -> None:
+        leader = self.starting_site or self.sites[0]
+        if self.site == leader:
+            await self.send(self.sites, "start", await self.starting_model())  # after a fault, the last commit's
+        model = await self.receive("start", leader)
+
+        for round in self.rounds:
+            committee = self.random(round).sample(self.sites, min(self.settings.size, len(self.sites)))
+            leader = committee[0]  # all sites have drawn the same
+            if self.site in committee:
+                await self.send(leader, ("update", round), await self.train(model, round))
+            if self.site == leader:
+                model, contributors = await self.average(await self.gather(("update", round), committee))
+                await self.send(self.sites, ("model", round), model)
+            model = await self.receive(("model", round), leader)
+            await self.send(leader, ("score", round), await self.evaluate(model, round))
+            if self.site == leader:
+                scores = await self.gather(("score", round), self.sites)
+                await self.commit(round, model, ccwf.Round(contributors=contributors, scores=scores, aggregator=leader))
+
+
+class Committee(ccwf.ServerSideController):
+    """Its annotated attributes are the workflow's arguments in job.yaml."""
+
+    client = CommitteeClient
+
+    size: int = 3
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        if self.size < 1:
+            yield "size", f"size must be at least 1, not {self.size}."
+
+    def needs(self) -> set[str]:
+        return {"model", "train", "evaluate"}
