@@ -187,7 +187,8 @@ def check_links(session: Session, sites: tuple[str, ...]) -> int:
 @_machines
 def sys_info(session: Session, machines: tuple[str, ...]) -> None:
     """Show versions, load, memory and disk, by default of all machines."""
-    sites = [site.name for site in jobs.overview(session.link).sites]
+    server = jobs.overview(session.link)
+    sites = [] if server.simulated else [site.name for site in server.sites]
     found, gaps = _ask_each(session, machines or ("all",), sites, session.admin.get_machine_info)
     session.answer({"machines": found, "unavailable": gaps}, views.machines(found))
 
@@ -222,11 +223,12 @@ def shutdown(session: Session, kind: str, sites: tuple[str, ...]) -> None:
     """Stop daemons. Only their owners can start them again."""
     if bool(sites) != (kind == "client"):
         raise click.UsageError("write 'shutdown server', 'shutdown client SITE...' or 'shutdown all'.")
-    known, identity = jobs.overview(session.link).sites, session.kit.identity
+    server, identity = jobs.overview(session.link), session.kit.identity
+    known = server.sites
     if kind == "all" or (sites == ("all",) and all(site.name != "all" for site in known)):
         # Checked ahead, or an org_admin would stop their own sites before the server refuses the rest.
         require(Root(identity.root).identify(identity.certificate, expired_ok=True)[0], "govern")
-        sites = tuple(site.name for site in known if site.state == "connected")
+        sites = tuple(site.name for site in known if site.state == "connected" and not server.simulated)
     require_known(sites, known)
     names = [*dict.fromkeys(sites), *([] if kind == "client" else [SERVER])]
     _confirm(session, f"Stop {listing(names)}?")

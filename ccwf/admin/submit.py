@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import structs
+
 from ..errors import ConfigError, ProtocolError, Unreachable, suggest
 from ..job.bundle import Bundle, make_bundle
 from ..job.load import load_job
 from ..job.orders import make_order
-from ..job.spec import JobSpec
+from ..job.spec import JobSpec, choose_sites
 from ..server import requests as r
 from ..workflow.plan import named_sites
 from ..workflow.protocol import Order
@@ -31,10 +33,14 @@ class Submission:
         return cls(folder, overrides, spec, make_bundle(spec.folder))
 
     def submit(self, link: Link) -> str:
-        sites = close_sites(self.spec, overview(link).sites)
+        server = overview(link)
+        sites = (
+            simulated_sites(self.spec, server.simulated) if server.simulated else close_sites(self.spec, server.sites)
+        )
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
         upload(link, self.bundle.digest, self.bundle.data)
-        return send(link, make_order(spec, self.bundle.digest, self.overrides, sites))
+        order = make_order(spec, self.bundle.digest, self.overrides, sites)
+        return send(link, structs.replace(order, simulated=bool(server.simulated)))
 
 
 def upload(link: Link, digest: str, data: bytes) -> None:
@@ -70,6 +76,15 @@ def close_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
     named = {site for workflow in spec.workflows for site in named_sites(workflow.controller)}
     least = max(spec.sites, *(workflow.controller.min_clients for workflow in spec.workflows))
     return tuple(connected if len(connected) >= least and named <= set(connected) else usable)
+
+
+def simulated_sites(spec: JobSpec, default: int) -> tuple[str, ...]:
+    if spec.executor is not None and not spec.executor.poolable:
+        raise ConfigError(
+            "a script or command needs a process for each site, and this server simulates its sites on workers that "
+            "they share. Run it with 'ccwf simulate', or write train and evaluate as functions."
+        )
+    return choose_sites(spec, None if spec.sites_given else default)
 
 
 def require_known(sites: Sequence[str], known: Sequence[r.SiteInfo]) -> None:

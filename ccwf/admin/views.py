@@ -62,7 +62,7 @@ def job_details(job: Facts) -> str:
         "status": job["status"],
         "reason": why(job),
         "progress": _progress(job),
-        "sites": ", ".join(job["sites"]),
+        "sites": "simulated: " * job["simulated"] + ", ".join(job["sites"]),
         "submitter": f"{job['submitter']} ({job['submitter_org'] or 'no org'})",
         "submitted": _when(job["submit_time"]),
         "took": _span(job),
@@ -76,7 +76,7 @@ def server_status(info: Facts) -> str:
     connected = sum(site["state"] == "connected" for site in info["sites"])
     line = (
         f"Server {label(info['server'], 255)} runs ccwf {label(info['version'])}, since {_when(info['start_time'])}. "
-        f"Sites connected: {connected} of {len(info['sites'])}."
+        f"Sites {'simulated' if info['simulated'] else 'connected'}: {connected} of {len(info['sites'])}."
     )
     return _blocks(line, job_list(info["jobs"]) if info["jobs"] else "No job is queued or running.")
 

@@ -10,19 +10,14 @@ from pathlib import Path
 import click
 
 from ..errors import ConfigError
+from .jobs import set_option
 from .output import is_verbose, say, show, verbose
 
 
 @click.command()
 @click.argument("job", type=click.Path(path_type=Path))
 @click.option("--kit", metavar="KIT", type=click.Path(path_type=Path), required=True, help="An admin's kit.")
-@click.option(
-    "--set",
-    "flags",
-    metavar="K=V",
-    multiple=True,
-    help="Change a param, job.seed, job.sites or WORKFLOW.ARGUMENT. May be repeated.",
-)
+@set_option
 @click.option("--follow", is_flag=True, help="Show progress on stderr, and exit with 0 only if the job completes.")
 @verbose
 def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:

@@ -13,17 +13,22 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = (
-    click.option("--backend", type=click.Choice(["processes", "pool", "ray"]), help="Where the sites' code runs."),
     click.option("--cpus-per-site", type=float, metavar="X", help="Cores, and so threads, for each site's task."),
     click.option("--gpus-per-site", type=float, metavar="X", help="GPUs for each site's task; a fraction shares one."),
     click.option("--backend-config", metavar="JSON", help="The arguments of ray.init, such as its address."),
 )
 
 
-def backend_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def backend_options(*backends: str) -> Callable[[F], F]:
+    """The first of `backends` is the default."""
+    where = f"Where the sites' code runs.  [default: {backends[0]}]"
+
+    def add(command: F) -> F:
+        for option in reversed((click.option("--backend", type=click.Choice(backends), help=where), *_OPTIONS)):
+            command = option(command)
+        return command
+
+    return add
 
 
 def backend_of(

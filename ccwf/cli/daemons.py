@@ -1,9 +1,11 @@
 """`ccwf server` and `ccwf site`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
+from .backend import backend_of, backend_options
 from .output import log_to_stderr, verbose
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
@@ -11,13 +13,21 @@ _kit = click.argument("kit", type=click.Path(path_type=Path))
 
 @click.command()
 @_kit
+@click.option("--simulate", type=int, metavar="N", help="Run jobs on simulated sites: N, unless a job says otherwise.")
+@click.option("--data", metavar="PATH", help="Each simulated site's ctx.data; {site} is replaced by its name.")
+@backend_options("pool", "ray")
 @verbose
-def server(kit: Path) -> None:
+def server(kit: Path, simulate: int | None, data: str | None, **resources: Any) -> None:
     """Run the server, in the foreground. After SIGTERM or a crash, running jobs go on when it is started again."""
     from .serve import serve_server
 
+    if simulate is None and (given := [key for key, value in {"data": data, **resources}.items() if value is not None]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --simulate.")
     log_to_stderr()
-    serve_server(kit)
+    if simulate is None:
+        serve_server(kit)
+    else:
+        serve_server(kit, simulate, backend_of(resources.pop("backend") or "pool", **resources), data)
 
 
 @click.command()

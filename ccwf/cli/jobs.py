@@ -12,7 +12,7 @@ from .output import is_verbose, say, show, verbose
 
 _job = click.argument("job", type=click.Path(path_type=Path))
 _sites = click.option("--sites", metavar="A,B", help="The sites' names, separated by commas.")
-_set = click.option(
+set_option = click.option(
     "--set",
     "flags",
     metavar="K=V",
@@ -24,7 +24,7 @@ _set = click.option(
 @click.command()
 @_job
 @_sites
-@_set
+@set_option
 @verbose
 def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     """List every fault of a job folder that shows without running it."""
@@ -46,10 +46,10 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @_sites
 @click.option("-w", "--workspace", metavar="DIR", help="Where results go.  [default: runs/<job name>]")
 @click.option("--data", metavar="PATH", help="Each site's ctx.data; {site} is replaced by its name.")
-@_set
+@set_option
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
 @click.option("--resume", is_flag=True, help="Go on with the workspace's failed or interrupted run.")
-@backend_options
+@backend_options("processes", "pool", "ray")
 @verbose
 def simulate(
     job: Path,

@@ -4,16 +4,21 @@ import asyncio
 import logging
 import signal
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from ..job.spec import MAX_SITES, MIN_SITES
 from ..kit.kit import expiry_warning, lock_kit, open_kit, read_settings
 from ..kit.roster import Roster
 from ..kit.settings import ServerSettings, SiteSettings
 from ..process.lifetime import Lifetime
 from ..server.daemon import ServerConfig, open_server
+from ..server.simulated import SITES
 from ..server.store import StoreError
+from ..simulation.resources import Backend
 from ..site.daemon import Site, SiteConfig
 from ..trust.certificates import Identity
 from ..wire.sockets import new_context
@@ -22,7 +27,8 @@ DAY = 86400
 log = logging.getLogger("ccwf.engine")
 
 
-def serve_server(path: Path) -> None:
+def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
+    """With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
     settings = read_settings(kit, ServerSettings)
     everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
@@ -34,17 +40,36 @@ def serve_server(path: Path) -> None:
         directory_of=lambda job: kit.directory / "jobs" / job,
         max_bundle=settings.max_bundle_mib * 2**20,
     )
+    if backend is not None:
+        config = _simulating(config, simulate, backend, data)
 
     async def serve() -> None:
         async with open_server(config) as server:
             _attend(server.life, kit.identity)
             log.info("the server of %s listens on %s", kit.project, server.gate.address)
+            if backend is not None:
+                log.info("it simulates %d sites on the backend %s", simulate, backend.name)
             server.jobs.pick_up()
             await server.life.stopped()
 
     with lock_kit(kit):
         asyncio.run(serve())
     log.info("the server has stopped")
+
+
+def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | None) -> ServerConfig:
+    from ..simulation.pooled import PooledRun
+    from ..simulation.run import data_paths
+
+    backend.check()
+    if not MIN_SITES <= count <= MAX_SITES:
+        raise ConfigError(f"--simulate takes a number of sites from {MIN_SITES} to {MAX_SITES:,}, not {count}.")
+    if data is not None and "{site}" not in data:  # else it depends on each job's sites
+        data_paths(data, [""])
+    run = partial(
+        PooledRun, backend, lambda job: config.directory_of(job).absolute() / SITES, lambda o: data_paths(data, o.sites)
+    )
+    return replace(config, simulate=run, simulated_sites=count)
 
 
 def serve_site(path: Path) -> None:

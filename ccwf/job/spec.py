@@ -33,6 +33,8 @@ class JobSpec:
     """Warnings for the job's author."""
     layout: str = ""
     """Empty for job.yaml. NVFlare's is `nvflare/pytorch` or `nvflare/numpy`, by the kind of its model files."""
+    sites_given: bool = True
+    """False where `sites` is only the default."""
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

@@ -51,7 +51,8 @@ def validate(
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
-    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, tuple(findings.notes))
+    notes, sites_given = tuple(findings.notes), not job.omits("sites")
+    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, notes, "", sites_given)
 
 
 class _Job:

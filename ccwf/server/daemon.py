@@ -19,6 +19,7 @@ from .desk import Desk
 from .gate import Gate
 from .jobs import Jobs, Simulate
 from .requests import Present, ReadBundle
+from .simulated import SimulatedSites
 from .store import Store
 
 STORE = "jobs.db"
@@ -36,6 +37,8 @@ class ServerConfig:
     environment: Mapping[str, str] = field(default_factory=dict)
     nursery: Nursery | None = None
     simulate: Simulate | None = None
+    simulated_sites: int = 0
+    """With `simulate`, how many sites admins' jobs get unless they say."""
 
 
 class Server:
@@ -58,7 +61,8 @@ class Server:
             config.nursery,
             config.simulate,
         )
-        self._desk = Desk(identity, store, self.bundles, gate, self.jobs, config.directory_of, life.stop)
+        simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)
+        self._desk = Desk(identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop)
 
     def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:
         hub = self.jobs.hubs.get(envelope.job)

@@ -24,6 +24,7 @@ from . import requests as r
 from .bundles import Bundles
 from .gate import Gate
 from .jobs import Jobs
+from .simulated import SimulatedSites
 from .store import Store, StoredJob
 
 SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
@@ -47,12 +48,13 @@ class Desk:
         bundles: Bundles,
         gate: Gate,
         jobs: Jobs,
+        simulated: SimulatedSites,
         directory_of: Callable[[str], Path],
         stop: Callable[[], None],
     ) -> None:
         self._name, self._root, self._started = identity.name, Root(identity.root), time.time()
         self._store, self._bundles, self._gate, self._jobs = store, bundles, gate, jobs
-        self._directory_of, self._stop = directory_of, stop
+        self._simulated, self._directory_of, self._stop = simulated, directory_of, stop
 
     async def serve(self, member: Member, request: r.FromAdmin) -> Any:
         admin = Signer(member.kind, member.name, member.org, member.role)
@@ -90,11 +92,13 @@ class Desk:
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):
                 jobs.delete(job := self._managed(admin, prefix))
-                await asyncio.gather(*map(self.tell_of_deletions, job.order.sites))
+                await asyncio.gather(*map(self.tell_of_deletions, () if job.order.simulated else job.order.sites))
             case r.SetDisabled(site, disabled):
                 require(admin, "operate", self._site(site))
                 self._store.set_disabled(site, disabled)
-                self._gate.expel(site) if disabled else jobs.schedule()
+                if disabled:
+                    self._gate.expel(site)
+                jobs.schedule()
             case r.GetAudit(limit):
                 require(admin, "govern")
                 return self._store.audit_trail(limit)
@@ -103,12 +107,15 @@ class Desk:
         return None
 
     async def _at_machine(self, admin: Signer, request: r.ForMachine) -> Any:
-        site = None if request.site in (SERVER, self._name) else self._site(request.site)
-        if isinstance(request, r.Shutdown):
-            require(admin, "operate", site) if site else require(admin, "govern")
-        elif not isinstance(request, r.GetMachine):
+        here = request.site in (SERVER, self._name) or (self._simulated.count and isinstance(request, r.GetMachine))
+        if isinstance(request, r.GetLog | r.ReadModel):
             job = self._managed(admin, request.job) if isinstance(request, r.ReadModel) else self._jobs.get(request.job)
             request = structs.replace(request, job=job.order.job)
+            if job.order.simulated and (not here or request.site in job.order.sites):
+                return self._simulated.read(job.order, request, admin.name)
+        site = None if here else self._site(request.site)
+        if isinstance(request, r.Shutdown):
+            require(admin, "operate", site) if site else require(admin, "govern")
         match request:
             case _ if site is not None:
                 return await self._ask(site.name, request)
@@ -145,6 +152,7 @@ class Desk:
             raise ConfigError(f"the job's name {fault}")
         if signer.name != admin.name or signer.kind != "admin":
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
+        self._simulated.check(order)
         known = self._store.find(order.job)
         if known and structs.replace(known[0].record.signed, signature=signed.signature) == signed:
             return  # sent again, since the reply was lost
@@ -153,7 +161,8 @@ class Desk:
         else:
             require(admin, "probe" if links.is_probe(order) else "submit")
             members = self._gate.roster.members()
-            if strangers := [site for site in order.sites if site not in members or members[site].kind != "site"]:
+            strangers = [site for site in order.sites if site not in members or members[site].kind != "site"]
+            if strangers and not order.simulated:
                 raise ConfigError(f"the job names sites that are not in the project: {printable(listing(strangers))}.")
             self._jobs.submit(signed, order, admin)
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
@@ -165,6 +174,8 @@ class Desk:
         return job
 
     def _site(self, name: str) -> Signer:
+        if self._simulated.count:
+            raise ConfigError(f"the server simulates its sites, so {name!r} has no daemon to do that to.")
         sites = {member.name: member for member in self._gate.roster.members().values() if member.kind == "site"}
         if name not in sites:
             raise ConfigError(f"the project has no site {name!r}.{suggest(name, sites)}")
@@ -191,5 +202,10 @@ class Desk:
             if member.kind == "site"
         ]
         return r.Overview(
-            server=self._name, version=__version__, start_time=self._started, jobs=self._jobs.describe(), sites=sites
+            server=self._name,
+            version=__version__,
+            start_time=self._started,
+            jobs=self._jobs.describe(),
+            sites=self._simulated.describe(working) if self._simulated.count else sites,
+            simulated=self._simulated.count,
         )

@@ -17,6 +17,7 @@ from ..process.lifetime import Lifetime
 from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..trust.certificates import Identity, Signed, Signer
+from ..trust.credentials import SERVER
 from ..workflow.coordinator import Journal
 from ..workflow.events import (
     Event,
@@ -36,7 +37,8 @@ from .bundles import Bundles
 from .refusals import Refusals
 from .relay import Relay
 from .requests import JobInfo, Page
-from .scheduler import schedule
+from .scheduler import one_at_a_time, schedule
+from .simulated import wrong_kind
 from .store import JobRecord, Store, StoredJob, StoreError
 
 LONG_POLL = 20.0
@@ -94,14 +96,19 @@ class Jobs:
         self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
         self._ticks: dict[str, int] = {}
         self._news: dict[str, asyncio.Event] = {}
+        self._waited_for: dict[str, dict[str, str]] = {}  # as the queued jobs' followers last heard
 
     def pick_up(self) -> None:
         """Go on with what the last server on this store left."""
         for job in sorted(self._store.unfinished(), key=lambda job: job.record.queued):
+            if job.order.simulated != (self._simulate is not None):
+                self._end(job, Failure(Status.ABNORMAL, wrong_kind(job.order)))
+                continue
             self._open[job.order.job] = job
             if job.record.status != Status.SUBMITTED:
                 self._note(job, "server_restarted", "the job goes on from the last commit")
                 self._start(job)
+        self.schedule()
 
     def submit(self, signed: Signed, order: Order, submitter: Signer) -> None:
         if len(self._open) >= MAX_QUEUED:
@@ -122,12 +129,14 @@ class Jobs:
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
-        job.order, record.signed, record.status = order, signed, Status.SUBMITTED
+        job.order, record.signed, record.status, record.aborted = order, signed, Status.SUBMITTED, None
         record.queued, record.ended, job.ledger.outcome, job.ledger.restarts = time.time(), None, None, {}
         self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
 
     def abort(self, job: StoredJob, reason: str) -> None:
         if run := self.runs.get(job.order.job):
+            job.record.aborted = reason
+            self._store.save(job)
             run.abort(reason)
         elif job.order.job in self._open:
             self._end(job, Failure(Status.ABORTED, reason))
@@ -139,7 +148,7 @@ class Jobs:
         order = job.order
         if order.job in self._open:
             raise JobStateError(f"job {order.job} is {job.record.status}. Abort it before you delete it.")
-        self._store.delete(order.job, order.sites)
+        self._store.delete(order.job, [SERVER] if order.simulated else order.sites)
         shutil.rmtree(self._directory_of(order.job), ignore_errors=True)
         if not self._store.uses(order.bundle):
             self._bundles.remove(order.bundle)
@@ -175,14 +184,18 @@ class Jobs:
         )
 
     def schedule(self) -> None:
-        for name, waits in self._waits().items():
+        before, self._waited_for = self._waited_for, self._waits()
+        for name, waits in self._waited_for.items():
             if not waits:
                 self._start(self._open[name])
+            if waits != before.get(name):
+                self._publish(self._open[name], [])
 
     def _waits(self) -> dict[str, dict[str, str]]:
         queue = [job.order for name, job in self._open.items() if name not in self.runs]
-        capacity = (lambda site: 1) if self._simulate else self._sites.capacity
-        return schedule(queue, [run.order for run in self.runs.values()], capacity)
+        if self._simulate is not None:
+            return one_at_a_time(queue, bool(self.runs))
+        return schedule(queue, [run.order for run in self.runs.values()], self._sites.capacity)
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
@@ -201,7 +214,8 @@ class Jobs:
         def journal(events: Sequence[Event], ledger: Ledger | None) -> None:
             if record.status == Status.DISPATCHED and job.ledger.view > first_view:
                 record.status = Status.RUNNING
-            self._journal(job, events, durable=ledger is not None)
+            # The end is told by `_run`, once the job can be deleted or resumed.
+            self._journal(job, [e for e in events if not isinstance(e, JobFinished)], durable=ledger is not None)
 
         if self._simulate is not None:
             self.runs[order.job] = self._simulate(order, job.ledger, journal)
@@ -210,6 +224,8 @@ class Jobs:
                 self._identity, record.signed, order, job.ledger, journal, self._sites.transmit, self._relay.admit
             )
             self.runs[order.job] = self.hubs[order.job] = hub
+        if record.aborted is not None:  # and the server stopped before the job had
+            self.runs[order.job].abort(record.aborted)
         self._life.create_task(self._run(job, self.runs[order.job]))
 
     async def _run(self, job: StoredJob, run: Run) -> None:
@@ -222,6 +238,8 @@ class Jobs:
         try:
             directory = self._directory_of(order.job)
             await run.run(Launcher(order, bundle, directory, self._premises, self._environment, self._nursery))
+            assert job.ledger.outcome is not None
+            self._journal(job, [job.ledger.outcome], durable=True)
         except Exception as error:  # no job may take the server, and so the other jobs, with it
             if isinstance(error, StoreError) or (isinstance(error, ExceptionGroup) and error.subgroup(StoreError)):
                 return
@@ -291,4 +309,5 @@ def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
         round=record.round,
         waiting_for=waiting_for,
         error=error and structs.replace(error, message=error.message[:MAX_MESSAGE]),
+        simulated=order.simulated,
     )

@@ -30,6 +30,7 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     """The last one that was committed."""
     waiting_for: dict[str, str]
     error: Failure | None
+    simulated: bool = False
 
 
 class SiteJob(Struct, frozen=True):
@@ -57,6 +58,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     jobs: list[JobInfo]
     """Those that are queued or running."""
     sites: list[SiteInfo]
+    simulated: int = 0
+    """The N of `--simulate`, or 0 if the sites are real."""
 
 
 class Page(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from ..trust.credentials import SERVER
 from ..workflow.links import is_probe
 from ..workflow.protocol import Order
 
@@ -29,3 +30,8 @@ def schedule(
             busy.update((site, probe) for site in order.sites)
         waits[order.job] = reasons
     return waits
+
+
+def one_at_a_time(queue: Iterable[Order], busy: bool) -> dict[str, dict[str, str]]:
+    """The same for simulated sites: whatever their names, each job's workers are sized to all the hardware."""
+    return {order.job: {SERVER: "busy with another job"} if busy or place else {} for place, order in enumerate(queue)}

@@ -51,6 +51,8 @@ class JobRecord(Struct, kw_only=True):
     ended: float | None = None
     workflow: str | None = None
     round: int | None = None
+    aborted: str | None = None
+    """Why, from the moment that it was asked for."""
 
 
 class StoredJob(Struct):

@@ -68,11 +68,11 @@ class PooledRun:
 
     async def run(self, launcher: Launcher) -> None:
         ledger, directory = self.ledger, launcher.directory
-        data = {site: str(path) for site, path in self.data(self.order).items()}
-        founding = Founding(
-            self.order, ledger, self.backend, str(directory), str(self.sites_directory(self.order.job)), data
-        )
         try:
+            data = {site: str(path) for site, path in (await asyncio.to_thread(self.data, self.order)).items()}
+            founding = Founding(
+                self.order, ledger, self.backend, str(directory), str(self.sites_directory(self.order.job)), data
+            )
             await launcher.unpack()
             async with spawn("ccwf.simulation.colony", directory / "code", self.backend.environment()) as child:
                 child.writer.write(frame(founding))
@@ -84,7 +84,7 @@ class PooledRun:
         failure = (
             Failure(Status.ABORTED, self._aborted.result())
             if self._aborted.done()
-            else Failure(Status.ABNORMAL, reason)
+            else Failure(Status.ABNORMAL if ledger.view else Status.FAILED_TO_RUN, reason)
         )
         ledger.outcome = ledger.outcome or JobFinished(failure, ledger.files)
         self.journal([ledger.outcome], ledger)  # only now, when its processes are gone

@@ -72,9 +72,7 @@ class Simulation:
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
             spec = load_job(Path(job).expanduser(), overrides, names)
-        paths = {} if data is None else {name: _absolute(os.fspath(data).replace("{site}", name)) for name in names}
-        if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.exists(path)]:  # noqa: PTH110
-            raise ConfigError(*(f"--data: {path} does not exist." for path in missing[:10]))
+        paths = data_paths(data, names)
         directory = _absolute(Path("runs", spec.name) if workspace is None else workspace).resolve()
         return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay, backend)
 
@@ -126,6 +124,13 @@ class Simulation:
             )
         finally:
             write_history(self.workspace, order.job)
+
+
+def data_paths(data: Where | None, sites: Sequence[str]) -> dict[str, Path]:
+    paths = {} if data is None else {site: _absolute(os.fspath(data).replace("{site}", site)) for site in sites}
+    if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.exists(path)]:  # noqa: PTH110
+        raise ConfigError(*(f"--data: {path} does not exist." for path in missing[:10]))
+    return paths
 
 
 def _absolute(path: Where) -> Path:

@@ -28,6 +28,8 @@ def faults_kept_at(site: str) -> Iterator[None]:
 
 def check_order(policy: Policy, order: Order, signer: Signer, submitter: Signer) -> None:
     """`signer` is the `submitter`, unless another admin resumes the job."""
+    if order.simulated:
+        raise NotAuthorized("it was signed for simulated sites")
     if is_probe(order):
         require(signer, "probe")
         return

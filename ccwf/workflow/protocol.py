@@ -40,6 +40,8 @@ class Order(Struct, frozen=True):
     """Each resume is a new order for the same job."""
     layout: Annotated[str, Meta(max_length=64)] = ""
     """The job folder's, for the result's provenance."""
+    simulated: bool = False
+    """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
 
     def check(self) -> None:
         """Refuse what no honest submitter signs."""

@@ -73,12 +73,12 @@ class Cluster(ExitStack):
         path = self.kits / name / "settings.yaml"
         path.write_text(yaml.safe_dump((yaml.safe_load(path.read_text()) or {}) | settings))
 
-    def start(self, *names, wait=True):
+    def start(self, *names, wait=True, options=()):
         """By default all. With `wait`, the server must be running or among them."""
         names = names or ("hub", *self.sites)
         for name in names:
             kind = "server" if name == "hub" else "site"
-            command = self.enter_context(started(kind, self.kits / name, stdout=subprocess.DEVNULL))
+            command = self.enter_context(started(kind, self.kits / name, *options, stdout=subprocess.DEVNULL))
             self.daemons[name] = Daemon(command)
             self._all.append(self.daemons[name])
         for name in names if wait else ():

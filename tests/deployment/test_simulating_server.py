@@ -1,0 +1,90 @@
+"""`ccwf server --simulate`."""
+
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+import ccwf
+from ccwf.cli import main
+from tests.deployment.cluster import Cluster
+from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, write_job
+
+SITES = ("north", "south")
+TASK = """
+    def train(weights, ctx):
+        ctx.state["seen"] = ctx.state.get("seen", 0) + weights["w"][0]
+        print("hello from", ctx.site, "with", ctx.data and ctx.data.name)
+        if ctx.round == 1 and ctx.site == ctx.sites[0] and os.path.exists(ctx.params["fifo"]):
+            Path(ctx.params["fifo"]).write_text(".")
+            signal.pause()
+        return toy.train({"w": weights["w"] + ctx.state["seen"]}, ctx)
+"""
+WORKFLOWS = [{"use": "swarm", "num_rounds": 3, "strategy": "fedavgm"}, {"use": "fedavg", "key_metric": "rising"}]
+
+
+def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    job = write_job(tmp_path, TASK, WORKFLOWS, {"fifo": "", "size": 300_000}, sites=list(SITES))
+    with Cluster(tmp_path, SITES) as cluster:
+        for site in SITES:
+            cluster.configure(site, policy={"server_aggregation": True})
+        admin = cluster.start().connect()
+        deployed = admin.submit_job(job)
+        assert admin.wait_for_job(deployed, PATIENCE).error is None
+        admin.download_job_result(deployed, tmp_path / "deployed")
+
+        cluster.stop("hub", *SITES)
+        cluster.start("hub", options=["--simulate", 5])
+        with pytest.raises(ccwf.ConfigError, match="the job is for real sites"):
+            admin.clone_job(deployed)
+        simulated = admin.submit_job(job)
+        assert admin.wait_for_job(simulated, PATIENCE).error is None
+        admin.download_job_result(simulated, tmp_path / "simulated")
+    for model in ("models/last.safetensors", "models/best.safetensors"):
+        assert (tmp_path / "simulated" / model).read_bytes() == (tmp_path / "deployed" / model).read_bytes()
+
+
+def test_simulated_jobs_are_operated_like_deployed_ones(tmp_path):
+    options = ["--simulate", 4, "--data", tmp_path / "data-{site}"]
+    for number in range(1, 5):
+        (tmp_path / f"data-site-{number}").mkdir()
+    with Cluster(tmp_path, SITES) as cluster, Fifo(tmp_path / "fifo") as fifo:
+        admin = cluster.start("hub", options=options).connect()
+        assert admin.get_connected_client_list() == ["site-1", "site-2", "site-3", "site-4"]
+        with pytest.raises(ccwf.ConfigError, match="needs a process for each site"):
+            admin.submit_job(write_job(tmp_path / "script", executor={"script": "task.py"}))
+        with pytest.raises(ccwf.ConfigError, match="no links"):
+            admin.check_links()
+
+        folder = write_job(tmp_path, TASK, WORKFLOWS[:1], {"fifo": fifo.path})
+        job = admin.submit_job(folder)
+        fifo.wait()
+        queued = admin.get_job_meta(admin.submit_job(folder, {"job.sites": 5}))
+        assert (len(queued["sites"]), queued["waiting_for"]) == (5, {"server": "busy with another job"})
+        status = CliRunner().invoke(main, ["admin", str(cluster.kits / "boss"), "-c", "check_status"]).output
+        assert "Sites simulated: 4" in status and status.count(job[:8]) > 4
+
+        cluster.stop("hub", signal=signal.SIGKILL)
+        cluster.start("hub", options=options)
+        fifo.wait()
+        admin.abort_job(job)
+        assert "data-site-5 does not exist" in admin.wait_for_job(queued["job_id"], PATIENCE).error["message"]
+        (tmp_path / "fifo").unlink()
+        result = admin.wait_for_job(admin.resume_job(job), PATIENCE)
+        assert (result.status, [entry["round"] for entry in result.workflows[0]["rounds"]]) == (COMPLETED, [0, 1, 2])
+        assert [event["kind"] for event in result.events] == ["server_restarted", "resumed"]
+
+        assert "hello from site-4 with data-site-4" in admin.get_job_logs(job, "site-4")
+        with pytest.raises(ccwf.ConfigError, match="has no site"):
+            admin.get_job_logs(job, "..")
+        with pytest.raises(ccwf.NotAuthorized):
+            cluster.connect("member").download_job_result(job, tmp_path / "refused")
+        assert admin.download_job_result(job, tmp_path / "out").model()["w"].shape == (1000,)
+        admin.delete_job(job)
+        assert not (cluster.kits / "hub" / "jobs" / job).exists()
+
+
+def test_the_options_of_a_simulation_need_simulate():
+    outcome = CliRunner().invoke(main, ["server", "kit", "--cpus-per-site", "1"])
+    assert (outcome.exit_code, "--cpus-per-site needs --simulate" in outcome.output) == (2, True)
