@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -35,7 +36,9 @@ class Backend(Struct, frozen=True):
             raise ConfigError(f"--gpus-per-site is a fraction of one GPU or a whole number, not {self.gpus:g}.")
         if self.config and self.name != "ray":
             raise ConfigError("--backend-config holds the arguments of ray.init, so it needs --backend ray.")
-        if self.name != "ray":
+        if self.name == "ray" and find_spec("ray") is None:
+            raise ConfigError("the backend ray needs Ray. Install it with: pip install 'ccwf[ray]'")
+        if not self.config:  # else only Ray knows what its nodes have
             self.local_slots(1)
 
     def check_executor(self, executor: Executor | None) -> None:
