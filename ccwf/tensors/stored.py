@@ -2,15 +2,17 @@
 
 "ccwf-stored", version (1 byte), length of the index (8, big-endian)
 the index in MessagePack: [body, the tensors of each model]
-each model's bytes, from a multiple of 64
+each model's bytes, from a multiple of 64, or of 4,096 for a model of 4 MiB or more
 the XXH3-128 of all that came before, which finds damage and proves nothing else
 """
 
+import fcntl
 import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +22,11 @@ import xxhash
 
 from ..errors import Error
 from .layout import Layout, Tensor
-from .packed import CHUNK, Packed
+from .packed import Packed
 
 _MAGIC, _VERSION = b"ccwf-stored", 1
 _HEADER = struct.Struct(">11sBQ")
-_ALIGN, _DIGEST = 64, 16
+_DIGEST, _PAGE, _PIECE = 16, 4096, 4 * 2**20
 
 
 class Stored(NamedTuple):
@@ -44,12 +46,11 @@ class Stored(NamedTuple):
             if not path.parent.is_dir():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _sync(path.parent.parent)
-            with partial.open("wb") as file:
+            with partial.open("wb", buffering=0) as file:
                 for part in self._parts():
                     digest.update(part)
-                    file.write(part)
-                file.write(digest.digest())
-                file.flush()
+                    _write(file, part)
+                _write(file, digest.digest())
                 os.fsync(file.fileno())
             partial.replace(path)
             _sync(path.parent)
@@ -64,9 +65,25 @@ class Stored(NamedTuple):
         yield _HEADER.pack(_MAGIC, _VERSION, len(index)) + index
         size = _HEADER.size + len(index)
         for model in self.models:
-            yield bytes(-size % _ALIGN)
-            size += -size % _ALIGN + model.data.size
-            yield from (model.data[at : at + CHUNK].data for at in range(0, model.data.size, CHUNK))
+            yield bytes(padding := _padding(size, model.layout))
+            size += padding + model.data.size
+            yield from (model.data[at : at + _PIECE].data for at in range(0, model.data.size, _PIECE))
+
+
+def _padding(offset: int, layout: Layout) -> int:
+    return -offset % (_PAGE if layout.nbytes >= _PIECE else 64)
+
+
+def _write(file: FileIO, part: bytes | memoryview) -> None:
+    """Whole pieces bypass the page cache where they can: filling it costs more time than all else in a round."""
+    rest, direct = memoryview(part), getattr(os, "O_DIRECT", 0)
+    if len(rest) == _PIECE and direct:
+        with suppress(OSError):  # unaligned memory, or a file system without it; a full disk shows again below
+            fcntl.fcntl(file, fcntl.F_SETFL, direct)
+            rest = rest[file.write(rest) :]
+        fcntl.fcntl(file, fcntl.F_SETFL, 0)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def read_stored(path: Path, digest: bytes | None = None) -> Stored:
@@ -88,7 +105,7 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         raise Error(f"{path} is damaged or cut short") from None
     models = []
     for layout in map(Layout, layouts):
-        at += -at % _ALIGN
+        at += _padding(at, layout)
         models.append(Packed(layout, data[at : at + layout.nbytes]))
         at += layout.nbytes
     if at != data.size - _DIGEST:
