@@ -22,7 +22,7 @@ class FunctionExecutor(ccwf.Executor):
         except ccwf.Error as error:
             yield "module", str(error)
 
-    def tasks(self, folder: Path) -> set[str] | None:
+    def offers(self, folder: Path) -> set[str] | None:
         try:
             names = self.defined_names(folder, self.module)
         except ccwf.Error:

@@ -20,22 +20,19 @@ if TYPE_CHECKING:
 TASK_NAMES = {"train": "train", "evaluate": "validate", "submit_model": "submit_model"}
 
 
-class Arguments(ccwf.Executor):
-    tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # type: ignore[assignment]  # noqa: RUF012
+class HostedExecutor(ccwf.Executor):
+    tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # noqa: RUF012
     tensors: Literal["auto", "numpy", "torch"] = "auto"
     task_names: dict[str, str] = {}  # noqa: RUF012
     directory: str = ""
     env: dict[str, str] = {}  # noqa: RUF012
 
-
-class HostedExecutor(Arguments):
     poolable: ClassVar[bool] = False
     line_argument: ClassVar[str]
     """The argument that may hold placeholders."""
 
     def __init__(self, **given: Any) -> None:
-        super().__init__(**{"tasks": ["train"], **given})
-        self._tasks = set(vars(self).pop("tasks"))  # the argument must not hide the method of its name
+        super().__init__(**given)
         self._host: Host | None = None
 
     def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
@@ -45,7 +42,7 @@ class HostedExecutor(Arguments):
         raise NotImplementedError
 
     def check(self, folder: Path) -> Iterable[tuple[str, str]]:
-        if not self._tasks:
+        if not self.tasks:
             yield "tasks", f"tasks must list at least one of {', '.join(TASK_NAMES)}."
         for task in sorted(self.task_names.keys() - TASK_NAMES.keys()):
             yield "task_names", f"task_names has the key {task!r}, which is none of {', '.join(TASK_NAMES)}."
@@ -63,8 +60,8 @@ class HostedExecutor(Arguments):
     def check_params(self, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         return [(self.line_argument, fault) for fault in placeholders.faults(getattr(self, self.line_argument), params)]
 
-    def tasks(self, folder: Path) -> set[str]:  # type: ignore[override, misc]
-        return self._tasks | ({"score"} if self._tasks & {"train", "evaluate"} else set())
+    def offers(self, folder: Path) -> set[str]:
+        return {*self.tasks, *["score"] * bool({"train", "evaluate"} & set(self.tasks))}
 
     def load(self, ctx: ccwf.Context) -> set[str]:
         from ccwf.client import aliases
@@ -83,7 +80,7 @@ class HostedExecutor(Arguments):
             torch = self.tensors == "torch" or (self.tensors == "auto" and self.imports(folder, "torch"))
             setting = Setting(ctx.site, ctx.sites, ctx.job_id, ctx.job_seed, str(folder), torch)
             self._host = self.host(home, setting, ctx)
-        return self.tasks(folder)
+        return self.offers(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
         from ccwf.client.link import Task

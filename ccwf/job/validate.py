@@ -132,7 +132,7 @@ class _Job:
             executor = self.configure(
                 cls, node, f"the {kinds[0]} executor", lambda e: [*e.check(self.folder), *e.check_params(params)]
             )
-            if executor is not None and (tasks := executor.tasks(self.folder)) is not None:
+            if executor is not None and (tasks := executor.offers(self.folder)) is not None:
                 code = f"{kinds[0]} {self.findings.values[entries[kinds[0]]]!r}"
                 self.lacks |= {task: f"{task!r}, which the {code} lacks" for task in {"train", "evaluate"} - tasks}
                 if "score" not in tasks and "evaluate" in self.lacks:

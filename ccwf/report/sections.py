@@ -105,9 +105,7 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
     counts: dict[str, Series] = {key: [(e["round"], len(e[key])) for e in rounds] for key in ("contributors", "absent")}
     times = {name: [pair for series in spent[kind].values() for pair in series] for kind, name in _TIMES.items()}
     whole: Series = [(entry["round"], entry["seconds"]) for entry in rounds if entry["contributors"]]
-    note = (
-        "Means over the contributors. Transfer and waiting count from a site's previous training."
-    )
+    note = "Means over the contributors. Transfer and waiting count from a site's previous training."
     if examples:
         yield side_by_side(
             [

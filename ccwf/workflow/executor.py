@@ -39,7 +39,7 @@ class Executor(Configurable):
         """Like `check`, for arguments that refer to the job's `params`."""
         return ()
 
-    def tasks(self, folder: Path) -> set[str] | None:
+    def offers(self, folder: Path) -> set[str] | None:
         """The tasks that the job's code offers, or None if only running it would tell."""
         return None
 

@@ -39,5 +39,5 @@ def test_an_unknown_placeholder_is_named():
 
 
 def test_a_script_trains_and_scores_unless_told_otherwise(tmp_path):
-    assert ScriptExecutor(script="x.py").tasks(tmp_path) == {"train", "score"}
-    assert CommandExecutor(command="x", tasks=["submit_model"]).tasks(tmp_path) == {"submit_model"}
+    assert ScriptExecutor(script="x.py").offers(tmp_path) == {"train", "score"}
+    assert CommandExecutor(command="x", tasks=["submit_model"]).offers(tmp_path) == {"submit_model"}
