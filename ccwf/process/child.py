@@ -106,7 +106,7 @@ async def spawn(
             pass_fds=[theirs.fileno()],
             process_group=0,
         )
-        stack.push_async_callback(process.wait)
+        stack.push_async_callback(_kill_and_reap, process)
         with suppress(PermissionError):  # the child, and so its group, is gone already
             watchdog = await asyncio.create_subprocess_exec(
                 *("/bin/sh", "-c", _WATCHDOG),
@@ -125,6 +125,13 @@ async def spawn(
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), output)
         stack.callback(transport.close)
         yield Child(process, reader, writer, lines)
+
+
+async def _kill_and_reap(process: asyncio.subprocess.Process | _Forked) -> None:
+    """For a start that was cancelled half-way, when no watchdog is there yet."""
+    if process.returncode is None:
+        _signal(process.pid, [], signal.SIGKILL)
+    await process.wait()
 
 
 def _pipe(stack: AsyncExitStack) -> tuple[FileIO, FileIO]:
