@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 
 class Shelf:
-    """It is used from the loop's helper threads and from the thread of the job's code."""
+    """It is used from the loop and from the threads that do its disk work."""
 
     def __init__(self, directory: Path, kind: str) -> None:
         self._directory, self._kind = directory, kind
