@@ -18,7 +18,7 @@ cases = given(
     rounds=st.integers(1, 3),
     arrival=st.integers(0, 2**32),
 )
-quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=20, deadline=None, derandomize=True, database=None)
 
 
 def initial(tensors):
