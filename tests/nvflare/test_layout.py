@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -171,3 +172,63 @@ def test_server_side_averaging_takes_its_model_from_the_servers_app(per_site, wo
     ((_, use, fedavg),) = spec.workflows
     assert (use, fedavg.num_rounds, fedavg.sites_per_round) == ("fedavg", rounds, sites_per_round)
     assert spec.executor.programs["oslo"].persistor.initial_model(spec.folder, "north", 0, str) == "hub"
+
+
+TOY_TRAINER = '{"tasks": ["train", "validate"], "executor": {"name": "NPTrainer", "args": {"delta": "{delta}"}}}'
+
+
+def add_scripts(toy, code="", **paths):
+    """Replace the toy trainer by an in-process script for each task pattern."""
+    (toy.path / "app" / "custom").mkdir(exist_ok=True)
+    executors = []
+    for task, path in paths.items():
+        (toy.path / "app" / "custom" / path.rpartition("/")[2]).write_text(code)
+        executor = {"name": "InProcessClientAPIExecutor", "args": {"task_script_path": path}}
+        executors.append(json.dumps({"tasks": [task], "executor": executor}))
+    toy.change(CLIENT, TOY_TRAINER, ", ".join(executors))
+
+
+def add_workflow(toy, kind, prefix, server_args=(), **client_args):
+    half = {"tasks": [f"{prefix}_*"], "executor": {"name": f"{kind}ClientController", "args": client_args}}
+    toy.change(CLIENT, '"executors": [', f'"executors": [{json.dumps(half)},')
+    workflow = {"id": "second", "name": f"{kind}ServerController", "args": dict(server_args)}
+    toy.change(SERVER, '""}\n\t\t}', f'""}}}}, {json.dumps(workflow)}')
+
+
+@pytest.mark.parametrize(("code", "offered"), [("", False), ("flare.is_submit_model()", True)])
+def test_a_script_that_takes_every_task_is_asked_for_its_model_only_if_it_knows_how(toy, code, offered):
+    add_scripts(toy, code, **{"*": "train.py"})
+    add_workflow(toy, "CrossSiteEval", "cse")
+    assert ("submit_model" in trainers(toy.load())[0].tasks) == offered
+
+
+def test_two_scripts_in_one_process_are_refused(toy):
+    add_scripts(toy, train="train.py", validate="score.py")
+    add_workflow(toy, "CrossSiteEval", "cse")
+    (fault,) = toy.faults()
+    assert "a site runs one script" in fault
+
+
+def test_a_script_may_be_named_by_the_custom_directorys_variable(toy):
+    add_scripts(toy, train="{JOB_CUSTOM_DIR}/train.py")
+    (trainer,) = trainers(toy.load())
+    assert trainer.make("app", lambda word: word.replace("{JOB_CUSTOM_DIR}", "/job")).script == "/job/train.py"
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [{"disabled": True, "filters": [{"path": "x.Noise"}]}, {"filters": [{"path": "x.Noise", "disabled": "true"}]}],
+)
+def test_a_filter_that_only_looks_disabled_is_refused(toy, chain):
+    toy.change(CLIENT, '"task_result_filters": []', f'"task_result_filters": [{json.dumps(chain)}]')
+    (fault,) = toy.faults()
+    assert "cannot run the filter x.Noise" in fault
+
+
+def test_a_later_workflows_own_persistor_or_excluded_tensors_are_never_ignored(toy):
+    add_workflow(toy, "Cyclic", "cyclic", {"num_rounds": 1}, persistor_id="other")
+    toy.change(CLIENT, '"components": [', '"components": [{"id": "other", "name": "NPFileModelPersistor"},')
+    toy.change(CLIENT, '"aggregation_weights": {}', '"exclude_vars": "bn"')
+    faults = " ".join(toy.faults())
+    assert "share one persistor" in faults
+    assert "the same exclude_vars" in faults

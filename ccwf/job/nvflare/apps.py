@@ -22,10 +22,14 @@ class App:
         self.program = Program(config.app)
         self._trainers: dict[Component, Trainer | None] = {}
         self._tensors_kept = False
+        self._persistor_from: Component | None = None
+        self._excluded: str | None = None
 
     def offer(self, task: str, name: str, place: Node) -> None:
         """A script gets only those tasks that NVFlare would send it: many take any task for `train`."""
         executor = self.config.route(name)
+        if task == "submit_model" and name not in self.config.routes and not self._mentions("submit_model"):
+            return  # it matches a pattern such as "*", but NVFlare's persistor would answer it
         if executor is None or executor.kind.role == "controller":
             if task != "submit_model":  # the engine then keeps the model that the site last trained
                 self.fault(place, f"no executor of the app {self.config.app!r} takes the task {name!r}.")
@@ -38,15 +42,29 @@ class App:
             elif trainer := self._trainers[executor]:
                 trainer.tasks[task] = name
 
+    def _mentions(self, word: str) -> bool:
+        sources = (self.folder / self.config.app / "custom").rglob("*.py")
+        return any(word.encode() in path.read_bytes() for path in sources if path.is_file())
+
     def check_code(self) -> None:
+        scripts = [executor for executor, trainer in self._trainers.items() if trainer and trainer.kind == "script"]
+        for executor in scripts[1:]:
+            self.fault(executor.node, "a site runs one script in its own process. Merge them, or launch this one.")
         for executor, trainer in self._trainers.items():
             if trainer and trainer.tasks and not (trainer.kind == "script" and "{" in trainer.words[0]):
                 for _, fault in trainer.make(self.config.app).check(self.folder):
                     self.fault(executor.node, fault)
 
     def exclude(self, aggregator: Component) -> None:
-        if pattern := aggregator.values.get("exclude_vars"):
-            self.program.not_averaged.append(pattern)
+        """Called for each training workflow. A site drops these tensors from its updates in all of them alike."""
+        pattern = aggregator.values.get("exclude_vars") or ""
+        if self._excluded is None:
+            self._excluded = pattern
+            self.program.not_averaged += filter(None, [pattern])
+        elif pattern != self._excluded:
+            self.fault(
+                aggregator.node, "all training workflows of a job must have the same exclude_vars. Split the job."
+            )
 
     def keep_model(self, config: Config, owner: Component) -> None:
         """The first workflow's persistor gives the initial model; each later one goes on from the one before."""
@@ -55,9 +73,11 @@ class App:
             names = "FL_global_model.pt", "best_FL_global_model.pt"
             self.program.persistor = Persistor(config.app, True, *names, self._model(config, own_model))
         elif (component := config.referred(owner, "persistor")) and not self.program.persistor:
-            self.program.persistor = self._persistor(config, component)
+            self.program.persistor, self._persistor_from = self._persistor(config, component), component
             self.program.not_shared += filter(None, [component.values.get("exclude_vars")])
             self._tensors_kept = not component.values.get("allow_numpy_conversion", True)
+        elif component and self._persistor_from not in (None, component) and owner.kind.use != "cross_site_eval":
+            config.fault(component.node, "a workflow goes on from the one before, so all must share one persistor.")
 
     def _persistor(self, config: Config, component: Component) -> Persistor:
         values, torch = component.values, component.name.startswith("PT")

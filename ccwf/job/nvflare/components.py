@@ -86,15 +86,16 @@ class Config:
             self.fault(owner.at(argument), f"{owner.name}'s {argument} names a {found.name}, which is no {role}.")
         return found if found and found.kind.role == role else None
 
-    def _listed(self, parent: Node, key: str) -> Iterator[Node]:
+    def _listed(self, parent: Node, key: str, *, disabled_too: bool = False) -> Iterator[Node]:
         node = entries(parent).get(key)
         if node and isinstance(node.value, list):
-            yield from (item for item in node.value if entries(item).get("disabled", item).value != "true")
+            yield from (item for item in node.value if disabled_too or not _is_disabled(item))
         elif node and not is_empty(node):
             self.fault(node, f"{key} must be a list.")
 
     def _refuse_filters(self) -> None:
-        for chain in (chain for section in FILTERS for chain in self._listed(self.root, section)):
+        """NVFlare runs the filters of a chain that says `disabled`."""
+        for chain in (chain for section in FILTERS for chain in self._listed(self.root, section, disabled_too=True)):
             for node in self._listed(chain, "filters") if "filters" in entries(chain) else [chain]:
                 name = class_of(node) or "with no path"
                 advice = "Do the same in the training script, before flare.send, and then remove the filter."
@@ -156,3 +157,9 @@ class Config:
             advice = "It is meant for encrypted updates; for a plain mean, send no NUM_STEPS_CURRENT_ROUND."
             self.fault(component.at("weigh_by_local_iter"), f"weigh_by_local_iter cannot be false. {advice}")
         return component
+
+
+def _is_disabled(component: Node) -> bool:
+    """Only by the boolean, as in NVFlare: the text "true" disables nothing."""
+    flag = entries(component).get("disabled")
+    return flag is not None and flag.value == "true" and flag.tag != "str"

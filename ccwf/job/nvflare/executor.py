@@ -35,7 +35,7 @@ class Trainer:
         words = [_NOT_A_PLACEHOLDER.sub(r"{\g<0>}", fill(word)) for word in self.words]
         arguments: dict[str, Any] = {"command": shlex.join(words)}
         if self.kind == "script":
-            arguments = {"script": f"custom/{words[0]}", "args": shlex.join(words[1:])}
+            arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
         cls: type[Executor] = installed("ccwf.executors")[self.kind].load()
         return cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
 

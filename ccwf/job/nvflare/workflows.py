@@ -29,7 +29,8 @@ def translate(workflow: Component, server: Config, apps: Sequence[App]) -> Node:
         aggregator = config.referred(owner, "aggregator")
         config.referred(owner, "shareable generator")
         app.keep_model(config, owner)
-        app.exclude(aggregator or owner)
+        if use != "cross_site_eval":
+            app.exclude(aggregator or owner)
         for argument in _TASK_ARGUMENTS.keys() & owner.values.keys():
             app.offer(_TASK_ARGUMENTS[argument], owner.values[argument], owner.at(argument))
         settings = owner.passed() | (aggregator.passed() if aggregator else {})
