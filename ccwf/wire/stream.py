@@ -25,6 +25,8 @@ class Segment(Struct, Generic[T], frozen=True, array_like=True):
     sent: Annotated[int, Meta(ge=0)]
     received: Annotated[int, Meta(ge=0)]
     item: T | None = None
+    connection: int = 0
+    """In a probe and its echo, how often the prober had reconnected."""
 
 
 class Prober:
@@ -60,7 +62,7 @@ class Stream(Generic[T, U]):
     ) -> None:
         self._transmit, self._deliver, self._on_reachable = transmit, deliver, on_reachable
         self._outbox: deque[T] = deque()
-        self._acknowledged = self._sent = self._received = self._unanswered = 0
+        self._acknowledged = self._sent = self._received = self._unanswered = self._connection = 0
         self._prober = Prober(self._overdue)
         self._expected = self._lost = 0  # how far each direction is known to be behind
         self._probing, self._reachable, self._closed = False, True, False
@@ -74,12 +76,17 @@ class Stream(Generic[T, U]):
             self._outbox.append(item)
             self._flush()
 
-    def probe(self) -> None:
+    def reconnected(self) -> None:
+        """Ask what has arrived. An echo from before, perhaps of a daemon that is gone since, will not do."""
+        self._connection += 1
+        self._probe()
+
+    def _probe(self) -> None:
         """It is repeated until it is answered."""
         if not self._closed:
             self._probing = True
             self._prober.arm()
-            self._transmit(Segment("probe", self._sent, self._sent, self._received))
+            self._transmit(Segment("probe", self._sent, self._sent, self._received, None, self._connection))
 
     def receive(self, segment: Segment[U]) -> None:
         if self._closed or segment.received > self._sent:
@@ -92,8 +99,8 @@ class Stream(Generic[T, U]):
             self._acknowledged = segment.received
             self._prober.disarm()
         if segment.kind == "probe":
-            self._transmit(Segment("echo", segment.number, self._sent, self._received))
-        elif segment.kind == "echo" and self._probing:
+            self._transmit(Segment("echo", segment.number, self._sent, self._received, None, segment.connection))
+        elif segment.kind == "echo" and self._probing and segment.connection == self._connection:
             self._probing = False
             if not self._outbox:
                 self._prober.disarm()
@@ -119,10 +126,10 @@ class Stream(Generic[T, U]):
     def _flush(self) -> None:
         first, self._sent = self._sent, self._acknowledged + min(len(self._outbox), IN_FLIGHT)
         self._transmit_from(first, self._sent)
-        if self._outbox:
+        if self._outbox or self._probing:
             self._prober.arm()
         if first < self._sent and len(self._outbox) >= IN_FLIGHT:
-            self.probe()  # the window is full, so ask for the acknowledgement now
+            self._probe()  # the window is full, so ask for the acknowledgement now
 
     def _transmit_from(self, first: int, end: int) -> None:
         items = list(islice(self._outbox, first - self._acknowledged, end - self._acknowledged))
@@ -133,7 +140,7 @@ class Stream(Generic[T, U]):
         self._unanswered += 1
         if self._unanswered > 1:
             self._set_reachable(False)
-        self.probe()
+        self._probe()
 
     def _set_reachable(self, reachable: bool) -> None:
         if reachable != self._reachable:

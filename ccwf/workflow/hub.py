@@ -80,7 +80,7 @@ class Hub:
     def greet(self, site: str) -> None:
         """The site has a new connection, so what went out on the old one may be lost."""
         if site in self._sessions:
-            self._sessions[site].stream.probe()
+            self._sessions[site].stream.reconnected()
 
     def _deploy(self, site: str) -> None:
         if old := self._sessions.get(site):

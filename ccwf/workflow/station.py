@@ -70,7 +70,7 @@ class Station:
     def greet(self) -> None:
         """There is a new connection, so what went out on the old one may be lost."""
         for job in self._jobs.values():
-            job.stream.probe()
+            job.stream.reconnected()
 
     def redial(self) -> None:
         for job in self._jobs.values():

@@ -60,7 +60,7 @@ class Supervisor:
         self._committers: dict[int, str] = {}
         self._unfinished: set[str] = set()
         self._files: dict[str, dict[str, str]] = {}
-        self._configure_by = self._holders_by = math.inf
+        self._configure_by = self._grace_by = self._holders_by = math.inf
         self._round_began = self._now = 0.0
         self._started = ledger.final
         self._enough = False
@@ -108,7 +108,10 @@ class Supervisor:
 
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        own = {Phase.CONFIGURING: self._configure_by, Phase.ENDING: math.inf}.get(self.phase)
+        enough = len(self._roll.ready) >= self.plan.quorum  # which a restart can undo
+        own = {Phase.CONFIGURING: self._grace_by if enough else self._configure_by, Phase.ENDING: math.inf}.get(
+            self.phase
+        )
         if own is None:
             own = min(self._holders_by, self._watch.progressed + self.plan.progress_timeout)
         silence = self._watch.longest_silent()[1] + self.plan.report_interval
@@ -121,7 +124,9 @@ class Supervisor:
     def _advance(self) -> None:
         """Move on, if the phase has all that it waits for."""
         ledger, roll = self._ledger, self._roll
-        waited = len(roll.ready) >= self.plan.quorum and self._now >= self._configure_by
+        if len(roll.ready) >= self.plan.quorum:
+            self._grace_by = min(self._grace_by, self._configure_by, self._now + GRACE)
+        waited = len(roll.ready) >= self.plan.quorum and self._now >= self._grace_by
         if self.phase == Phase.CONFIGURING and (len(roll.ready) == roll.left or waited):
             self.phase, self._watch.progressed = Phase.RUNNING, self._now
         complete = ledger.final or self._enough or (self._view is not None and not self._unfinished)
@@ -159,8 +164,6 @@ class Supervisor:
                 self._lose(site, "process_config_reply rejected its reply", Status.FAILED_TO_RUN, for_good=True)
             case "config" | "vet":
                 self._roll.configure(site)
-                if len(self._roll.ready) >= plan.quorum:
-                    self._configure_by = min(self._configure_by, self._now + GRACE)
             case "start" if "client_started" in plan.hooks and not self._started:
                 self._ask("started", site, Hook, name="client_started", site=site)
             case "started" if not answer.accepted:

@@ -125,3 +125,8 @@ def test_the_checks_find_a_planted_bug(monkeypatch, plant, complaint):
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(200):
             chaos.simulate(seed)
+
+
+@pytest.mark.parametrize("seed", [2529, 3327], ids=["an echo from before a restart", "a restart within the grace"])
+def test_rare_orders_of_events(seed):
+    assert chaos.simulate(seed)[0].status == chaos.COMPLETED

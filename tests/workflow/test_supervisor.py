@@ -133,6 +133,13 @@ def test_a_tolerant_job_starts_after_a_short_grace_at_a_site_that_is_configured(
     assert list(flow.sent(p.Start)) == ["b"]
 
 
+def test_a_restart_within_the_grace_leaves_the_whole_config_timeout():
+    flow = Flow(min_clients=2).answer(p.Configure, "server", "a", "b").report(*SITES)
+    flow.handle(s.Arrived("b", again=True))
+    assert not flow.wait(60).sent(p.End)
+    assert flow.answer(p.Configure, "b").sent(p.View)["a"].live == ("a", "b")
+
+
 def test_a_late_site_joins_a_tolerant_job_at_the_next_round():
     flow = Flow(min_clients=2).answer(p.Configure, "server", "a", "b").wait(GRACE).answer(p.Start, "a")
     assert flow.answer(p.Configure, "c").sent(p.View)["c"].live == ("a", "b")
