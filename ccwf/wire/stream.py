@@ -98,6 +98,8 @@ class Stream(Generic[T, U]):
                 self._outbox.popleft()
             self._acknowledged = segment.received
             self._prober.disarm()
+        if segment.kind == "echo":  # any echo shows a loss, also one that an older echo has overtaken
+            self._lost = max(self._lost, min(segment.number, self._sent))
         if segment.kind == "probe":
             self._transmit(Segment("echo", segment.number, self._sent, self._received, None, segment.connection))
         elif segment.kind == "echo" and self._probing and segment.connection == self._connection:
@@ -105,7 +107,6 @@ class Stream(Generic[T, U]):
             if not self._outbox:
                 self._prober.disarm()
             if self._acknowledged < segment.number:
-                self._lost = segment.number
                 self._transmit_from(self._acknowledged, self._sent)
         self._flush()
         due = segment.kind == "data" and segment.number == self._received and segment.item is not None
