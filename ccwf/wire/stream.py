@@ -91,7 +91,8 @@ class Stream(Generic[T, U]):
     def receive(self, segment: Segment[U]) -> None:
         if self._closed or segment.received > self._sent:
             return
-        self._unanswered = 0
+        if segment.kind == "echo" or segment.received > self._acknowledged:  # only these show that the peer hears us
+            self._unanswered = 0
         self._expected = max(self._expected, segment.sent)
         if segment.received > self._acknowledged:
             for _ in range(segment.received - self._acknowledged):
@@ -111,7 +112,8 @@ class Stream(Generic[T, U]):
         self._flush()
         due = segment.kind == "data" and segment.number == self._received and segment.item is not None
         self._received += due
-        self._set_reachable(self._received >= self._expected and self._acknowledged >= self._lost)
+        caught_up = self._received >= self._expected and self._acknowledged >= self._lost
+        self._set_reachable(caught_up and self._unanswered <= 1)
         if due and segment.item is not None:
             self._deliver(segment.item)
 
