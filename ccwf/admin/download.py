@@ -2,13 +2,13 @@
 
 import asyncio
 import hashlib
-import os
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from ..disk import replacing
 from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
 from ..report.page import leave_report
 from ..report.record import write_result
@@ -119,10 +119,9 @@ async def download_model(
             raise ProtocolError(f"a piece of the model from {site} is not the one that was asked for")
         return data, label[2]
 
-    partial, asked, size = path.with_name(f".{path.name}.partial"), deque([ask(0)]), 1
+    asked, size = deque([ask(0)]), 1
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             while (offset := file.tell()) < size:
                 try:
                     data, size = unseal(await asked.popleft(), offset)
@@ -134,14 +133,11 @@ async def download_model(
                 file.write(data)
                 ahead = range(file.tell() + len(asked) * PIECE, size, PIECE)
                 asked.extend(map(ask, ahead[: WINDOW - len(asked)]))
-            file.flush()
-            os.fsync(file.fileno())
-        if digest.hexdigest() != sha256:
-            raise Error(f"the {which} model at {site} is not the one that the job wrote: it was changed or damaged.")
-        partial.replace(path)
+            if digest.hexdigest() != sha256:
+                raise Error(
+                    f"the {which} model at {site} is not the one that the job wrote: it was changed or damaged."
+                )
     finally:
         for task in asked:
             task.cancel()
-        with suppress(OSError):
-            partial.unlink()
         await asyncio.gather(*asked, return_exceptions=True)

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ..disk import replacing
 from ..errors import ConfigError
 
 FORMAT = 1
@@ -51,16 +51,8 @@ def write(path: Path, data: bytes) -> bool:
     with suppress(OSError):
         if path.read_bytes() == data:
             return False
-    with _writing(path):
-        descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # has mode 0600
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            Path(scratch).replace(path)
-        finally:
-            Path(scratch).unlink(missing_ok=True)
+    with _writing(path), replacing(path, mode=0o600) as partial:
+        partial.write_bytes(data)
     return True
 
 

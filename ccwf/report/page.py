@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..disk import replacing
 from ..errors import Error
 from .markup import element
 from .result import FILE_NAME, REPORT_NAME, JobResult
@@ -35,19 +36,16 @@ def write_report(result: JobResult, directory: Path) -> Path:
         body = "\n".join(filter(None, sections(result)))
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
-    path, partial, nonce = directory / REPORT_NAME, directory / f".{REPORT_NAME}.partial", os.urandom(16).hex()
+    path, nonce = directory / REPORT_NAME, os.urandom(16).hex()
     try:
         style = Path(__file__).with_suffix(".css").read_text("utf-8")
-        with partial.open("wb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             file.write(_HEAD.format(nonce=nonce, title=element("title", result.name), style=style, body=body).encode())
             for script in (_plotly(), Path(__file__).with_suffix(".js")) if "<figure>" in body else ():
                 file.writelines([f'<script nonce="{nonce}">'.encode(), script.read_bytes(), b"</script>\n"])
-        return partial.replace(path)
     except OSError as error:
         raise Error(f"cannot write {path}: {error}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    return path
 
 
 def leave_report(document: dict[str, Any], directory: Path) -> None:

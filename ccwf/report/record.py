@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from .. import __version__
+from ..disk import replacing
 from ..errors import Error
 from ..workflow import events
 from ..workflow.records import Evaluations, Score
@@ -96,21 +95,11 @@ def write_result(document: dict[str, Any], directory: Path) -> None:
 
 
 def _write_json(document: dict[str, Any], path: Path) -> None:
-    """Put the whole file on the disk, or leave the one that is there as it was."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        text = json.dumps(document, allow_nan=False, indent=1) + "\n"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="ascii") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(document, allow_nan=False, indent=1) + "\n", "ascii")
     except (OSError, ValueError, TypeError) as error:
         raise Error(f"cannot write {path}: {error}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _workflow(workflow: _Workflow) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ...disk import replacing
 from ...errors import Error
 from ..plugins import importable
 
@@ -53,21 +54,17 @@ class Persistor:
         from ...tensors.packed import import_torch, to_torch
 
         path = directory / (self.last_file if which == "last" else self.best_file)
-        partial = path.with_name(f".{path.name}.partial")
         try:
             if weights is None:
                 path.unlink(missing_ok=True)
                 return
-            with partial.open("wb") as file:
+            with replacing(path) as partial, partial.open("wb") as file:
                 if self.torch:
                     import_torch().save({"model": to_torch(weights)}, file)
                 else:
                     np.save(file, weights[NUMPY_KEY])
-            partial.replace(path)
         except OSError as error:
             raise Error(f"cannot write {path}: {error}") from None
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _build(value: Any, fill: Callable[[str], str]) -> Any:

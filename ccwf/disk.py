@@ -1,0 +1,42 @@
+"""Writing a file whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path, *, mode: int = 0o666, tag: str = "") -> Iterator[Path]:
+    """Yields an empty file, which takes the place of `path` if the block succeeds, and is on the disk by then.
+
+    What a killed writer leaves is removed by the next one. So writers that may overlap must each give a `tag`.
+    """
+    partial = path.with_name(f".{path.name}{tag}.partial")
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _sync_directory(path.parent.parent)
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(mode, exist_ok=False)
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+    _sync_directory(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_directory(directory: Path) -> None:
+    with suppress(OSError):  # some file systems cannot, and a directory may be writable but not readable
+        _sync(directory)
