@@ -1,7 +1,5 @@
 """The exception tree, and how a failure is put into words."""
 
-import difflib
-import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -55,17 +53,26 @@ class ProtocolError(Error):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a complaint about `word`, or nothing if no known name is near."""
+    import difflib
+
     folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
     return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 
-def listing(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+def listing(names: Sequence[str], limit: int = 10) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def escaped(text: str) -> str:
+    """`text` on one line, with nothing in it that could drive a terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def describe(error: BaseException, folder: Path | None = None) -> str:
     """The type and text of an exception, and the innermost line of the job's `folder` that it passed."""
+    import traceback
+
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, Error):

@@ -1,5 +1,7 @@
 """The `ccwf` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
+import gc
 import sys
 from typing import Any
 
@@ -37,3 +39,4 @@ class _Commands(click.Group):
 @verbose
 def main() -> None:
     """Train and evaluate one model across sites that share neither data nor trust in a coordinator."""
+    atexit.register(gc.freeze)  # or the interpreter would search every module for garbage, several times, as it exits

@@ -1,7 +1,6 @@
 """`ccwf submit` and `ccwf admin`."""
 
 import io
-import json
 import signal
 import sys
 from contextlib import closing
@@ -11,7 +10,7 @@ import click
 
 from ..errors import ConfigError
 from .jobs import set_option
-from .output import is_verbose, say, show, verbose
+from .output import say, show, verbose
 
 
 @click.command()
@@ -23,6 +22,7 @@ from .output import is_verbose, say, show, verbose
 def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     """Check a job, send it to the server, and print its id."""
     from ..admin.session import Session
+    from .logs import is_verbose
 
     _interrupt_on_termination()
     with closing(Session(kit, show, as_json=False, plain=is_verbose())) as session:
@@ -38,8 +38,11 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
 @verbose
 def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
     """Operate a federation: at a prompt, from piped lines, or with -c. Try -c help."""
+    import json
+
     from ..admin.console import failure, run_script
     from ..admin.session import Session
+    from .logs import is_verbose
 
     try:
         session = Session(kit, show, as_json, plain=is_verbose())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,6 +33,8 @@ def backend_options(*backends: str) -> Callable[[F], F]:
 def backend_of(
     backend: Any, cpus_per_site: float | None, gpus_per_site: float | None, backend_config: str | None
 ) -> Backend:
+    import json
+
     from ..simulation.resources import Backend
 
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import log_to_stderr, verbose
+from .output import verbose
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
 
@@ -19,6 +19,7 @@ _kit = click.argument("kit", type=click.Path(path_type=Path))
 @verbose
 def server(kit: Path, simulate: int | None, data: str | None, **resources: Any) -> None:
     """Run the server, in the foreground. After SIGTERM or a crash, running jobs go on when it is started again."""
+    from .logs import log_to_stderr
     from .serve import serve_server
 
     if simulate is None and (given := [key for key, value in {"data": data, **resources}.items() if value is not None]):
@@ -35,6 +36,7 @@ def server(kit: Path, simulate: int | None, data: str | None, **resources: Any) 
 @verbose
 def site(kit: Path) -> None:
     """Run a site, in the foreground. It dials the server, and keeps trying."""
+    from .logs import log_to_stderr
     from .serve import serve_site
 
     log_to_stderr()

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import is_verbose, say, show, verbose
+from .output import say, show, verbose
 
 _job = click.argument("job", type=click.Path(path_type=Path))
 _sites = click.option("--sites", metavar="A,B", help="The sites' names, separated by commas.")
@@ -67,6 +67,7 @@ def simulate(
     from ..report.progress import show_progress
     from ..report.summary import failure_line, summary
     from ..simulation.run import Simulation
+    from .logs import is_verbose
 
     if count is not None and sites is not None:
         raise click.UsageError("give either -n or --sites, not both.")

@@ -1,6 +1,5 @@
 """`ccwf new`."""
 
-import json
 import shlex
 from pathlib import Path
 
@@ -31,6 +30,7 @@ def new(folder: Path, template: str) -> None:
 
 
 def _write(folder: Path, template: str) -> None:
+    import json
     from importlib.resources import files
 
     from ..job.names import label_fault

@@ -1,6 +1,5 @@
 """What the commands print."""
 
-import logging
 import os
 import sys
 from typing import TextIO
@@ -8,8 +7,6 @@ from typing import TextIO
 import click
 
 from ..report.text import encodable, printable
-
-_log = logging.getLogger("ccwf")
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -25,29 +22,11 @@ def show(text: str, stream: TextIO | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def is_verbose() -> bool:
-    return _log.level == logging.DEBUG
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record), sys.stderr)
-
-
-_console = _Console()
-
-
-def log_to_stderr() -> None:
-    """For a daemon: a line for each thing that happens, with the time."""
-    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    _log.setLevel(_log.level or logging.INFO)
-    _log.addHandler(_console)
-
-
 def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) -> None:
     if wanted:
-        _log.setLevel(logging.DEBUG)
-        _log.addHandler(_console)
+        from .logs import show_debug_logs
+
+        show_debug_logs()
 
 
 verbose = click.option(

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from ..errors import ConfigError, Error
-from .text import CONTROLS, printable, read_text
+from ..errors import ConfigError, Error, escaped
+from .text import CONTROLS, read_text
 
 JOB_FILE = "job.yaml"
 META_FILES = ("meta.json", "meta.conf", "meta.yml", "meta.yaml")  # NVFlare's layout; the first that exists counts
@@ -55,11 +55,11 @@ def make_bundle(folder: Path) -> Bundle:
             with (folder / name).open("rb") as file:
                 contents = file.read(status.st_size + 1)
             if len(contents) != status.st_size:
-                raise ConfigError(printable(f"{folder / name}: it changed while it was being read. Try again."))
+                raise ConfigError(escaped(f"{folder / name}: it changed while it was being read. Try again."))
             entry = _ENTRY.pack(status.st_mode & stat.S_IXUSR, len(name.encode()), len(contents))
             out.writelines((entry, name.encode(), contents))
     except OSError as error:
-        raise ConfigError(printable(f"{error.filename or folder}: cannot read it: {error.strerror}.")) from None
+        raise ConfigError(escaped(f"{error.filename or folder}: cannot read it: {error.strerror}.")) from None
     data = out.getvalue()
     return Bundle(data, hashlib.sha256(data).hexdigest())
 
@@ -90,7 +90,7 @@ def _choose_files(folder: Path) -> dict[str, os.stat_result]:
     if len(found) > MAX_PATHS:
         last = next(reversed(found)).partition("/")[0]
         problem = f"it holds more than {MAX_PATHS:,} files and directories; the count ran out in {last!r}."
-        raise ConfigError(printable(f"{folder}: {problem} {_ADVICE}"))
+        raise ConfigError(escaped(f"{folder}: {problem} {_ADVICE}"))
     files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
     faults += [f"{folder}: {fault} Rename it, or list it in {IGNORE_FILE}." for fault in _name_faults(files)]
     for name in (name for name in _configuration(folder) if ignored(name)):
@@ -101,7 +101,7 @@ def _choose_files(folder: Path) -> dict[str, os.stat_result]:
         problem = f"it holds {total / 2**20:,.1f} MiB, and the limit is {MAX_BYTES >> 20} MiB."
         faults.append(f"{folder}: {problem} The largest files are {sizes}. {_ADVICE}")
     if faults:
-        raise ConfigError(*map(printable, faults))
+        raise ConfigError(*map(escaped, faults))
     return files
 
 
@@ -126,7 +126,7 @@ def _ignore_rules(folder: Path) -> Callable[[str], bool]:
         files = GitIgnoreSpec.from_lines(lines)
         directories = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
     except (ValueError, re.error) as error:
-        raise ConfigError(printable(f"{path}: {error}.")) from None
+        raise ConfigError(escaped(f"{path}: {error}.")) from None
     return lambda name: directories.match_file(name[:-1]) if name.endswith("/") else files.match_file(name)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, escaped, suggest
 from .bundle import JOB_FILE, META_FILES
 from .spec import JobSpec
-from .text import printable, read_text
+from .text import read_text
 from .tree import Findings
 from .validate import validate
 from .yaml_reader import parse_yaml
@@ -48,4 +48,4 @@ def _job_file(given: Path) -> Path:
             problem = f"no such folder.{suggest(folder.name, (path.name for path in folder.parent.glob('*/')))}"
     except OSError as error:
         problem = f"cannot read it: {error.strerror}."
-    raise ConfigError(printable(f"{given}: {problem}"))
+    raise ConfigError(escaped(f"{given}: {problem}"))

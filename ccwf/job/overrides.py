@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, escaped, suggest
 from ..workflow.arguments import declared
 from ..workflow.server import ServerSideController
-from .text import printable
 from .tree import Findings, Node
 from .values import BOOLEANS, NULLS, free_scalar
 from .yaml_reader import MAX_DEPTH, parse_yaml
@@ -27,7 +26,7 @@ def parse_flags(flags: Sequence[str]) -> dict[str, str]:
     for flag in flags:
         key, equals, text = (part.strip() for part in flag.partition("="))
         if not key or not equals:
-            faults.append(printable(f"--set {flag}: write KEY=VALUE, as in --set lr=0.05."))
+            faults.append(escaped(f"--set {flag}: write KEY=VALUE, as in --set lr=0.05."))
         overrides.pop(key, None)
         overrides[key] = text
     if faults:
@@ -43,7 +42,7 @@ def from_values(values: Mapping[str, Any]) -> dict[str, str]:
             plain = _jsonable(value, 0)
             overrides[str(key)] = _TAGS.get(type(plain), "") + json.dumps(plain)
         except ValueError as error:
-            faults.append(printable(f"--set {key}: {error}"))
+            faults.append(escaped(f"--set {key}: {error}"))
     if faults:
         raise ConfigError(*faults)
     return overrides

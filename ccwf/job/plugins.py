@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 
@@ -14,13 +13,10 @@ from ..errors import Error, suggest
 from ..workflow.client import ClientSideController
 from ..workflow.server import ServerSideController
 from ..workflow.sources import defined_names
+from .installed import installed
 
 _HOOKS = ("run", "answer", "configure")
 _IMPORTING = threading.RLock()
-
-
-def installed(group: str) -> dict[str, EntryPoint]:
-    return {point.name: point for point in entry_points(group=group)}
 
 
 def workflow_class(use: str, folder: Path) -> type[ServerSideController]:

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, listing, suggest
 from ..workflow.executor import Executor
 from ..workflow.plan import Workflow
 from .names import site_faults
@@ -51,8 +51,8 @@ def match_sites(wanted: int | tuple[str, ...], requested: int | Sequence[str] | 
             faults.append(f"the job needs at least {wanted} sites, not {len(names)}.{advice}")
     elif set(names) != set(wanted):
         missing, extra = sorted(set(wanted) - set(names)), sorted(set(names) - set(wanted))
-        strangers = f" Not among them: {_some(extra)}.{suggest(extra[0], missing)}" if extra else ""
-        absent = f" Missing: {_some(missing)}." if missing else ""
+        strangers = f" Not among them: {listing([*map(repr, extra)])}.{suggest(extra[0], missing)}" if extra else ""
+        absent = f" Missing: {listing([*map(repr, missing)])}." if missing else ""
         faults.append(f"the job runs on exactly the sites that it lists.{absent}{strangers}")
     if faults:
         raise ConfigError(*faults)
@@ -68,7 +68,3 @@ def _names(sites: object) -> tuple[str, ...]:
     if all(isinstance(name, str) for name in names):
         return tuple(map(str, names))
     raise ConfigError(f"sites must be a list of names or a number from {MIN_SITES} to {MAX_SITES}, not {sites!r:.60}.")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10)

@@ -4,21 +4,16 @@ import codecs
 import re
 from pathlib import Path
 
-from ..errors import ConfigError
+from ..errors import ConfigError, escaped
 
 MAX_TEXT_BYTES = 2**20
 # Controls, line and direction marks, and undecodable bytes. `str.isprintable` differs between Python versions.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
-    """Escape what could drive a terminal or pass for another line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def read_text(path: Path) -> str:
     """UTF-8 with or without a byte order mark, or UTF-16 with one."""
-    shown = printable(str(path))
+    shown = escaped(str(path))
     try:
         if not path.is_file():  # opening a pipe would block
             raise ConfigError(f"{shown}: {'this is not a file' if path.exists() else 'no such file'}.")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import ConfigError
-from .text import printable
+from ..errors import ConfigError, escaped
 
 
 @dataclass(eq=False, slots=True)
@@ -19,7 +18,7 @@ class Node:
     """The type that the author gave a scalar: "str" for quotes, "float" for `!!float`, and so on."""
 
     def says(self, message: str) -> str:
-        return printable(f"{self.source}:{self.line}: {message}" if self.line else f"{self.source}: {message}")
+        return escaped(f"{self.source}:{self.line}: {message}" if self.line else f"{self.source}: {message}")
 
 
 @dataclass

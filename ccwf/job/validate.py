@@ -15,9 +15,10 @@ from ..workflow.arguments import REQUIRED, Configurable, declared
 from ..workflow.executor import Executor
 from ..workflow.server import ServerSideController
 from ..workflow.sources import MODEL_FILES, defined_names
+from .installed import installed
 from .names import label_fault, site_faults
 from .overrides import apply_overrides
-from .plugins import importable, installed, workflow_class
+from .plugins import importable, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 from .tree import Findings, Node
 from .values import INVALID, NULLS, read, read_arguments

@@ -14,9 +14,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ..errors import listing
 from ..workflow import events
 from .progress import round_metrics, round_name
-from .text import counted, duration, encodable, label, notice_line, number, some
+from .text import counted, duration, encodable, label, notice_line, number
 
 _ACTIONS_SHOWN = 4
 _NOTICES_SHOWN = 3
@@ -117,7 +118,7 @@ def _activity(working: dict[str, str], width: int) -> Iterator[str]:
     groups = sorted(by_action.items(), key=lambda group: (-len(group[1]), group[0]))
     for action, sites in groups[:_ACTIONS_SHOWN]:
         sites.sort(key=lambda site: (len(site), site))  # site-2 before site-10
-        lines = [f"{label(action, 24)}: {some(sites, shown)}" for shown in range(8, 0, -1)]
+        lines = [f"{label(action, 24)}: {listing(sites, shown)}" for shown in range(8, 0, -1)]
         yield next((text for text in lines if len(text) <= width), lines[-1])
     if others := sum(len(sites) for _, sites in groups[_ACTIONS_SHOWN:]):
         yield f"other work: {counted(others, 'site')}"

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from ..errors import listing
 from ..workflow import events
 from ..workflow.records import Round
-from .text import counted, duration, encodable, label, metric_list, notice_line, some
+from .text import counted, duration, encodable, label, metric_list, notice_line
 
 
 @contextmanager
@@ -60,7 +61,7 @@ class _Lines:
             f"{label(event.workflow)}: {name} in {duration(event.seconds)}",
             round_metrics(record, limit=6),
             f"best {label(record.best)} so far" if record.best else "",
-            f"absent: {some([label(site) for site in record.absent], 3)}" if record.absent else "",
+            f"absent: {listing([label(site) for site in record.absent], 3)}" if record.absent else "",
         ]
         return "; ".join(filter(None, parts))
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeAlias, TypeVar
 
+from ..errors import listing
 from . import figures
 from .figures import Series
 from .markup import ROWS, element, plot, side_by_side, table
 from .result import FILE_NAME, JobResult
 from .summary import failure_line, outcome, training_row, weighted
-from .text import counted, duration, label, number, some
+from .text import counted, duration, label, number
 
 Entry: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
@@ -115,7 +116,7 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
                 plot("Where each round's seconds went", figures.bars(times, ("whole round", whole)), note),
             ]
         )
-    absences = [[site, some(when, 5), why] for (site, why), when in reasons.items()]
+    absences = [[site, listing(when, 5), why] for (site, why), when in reasons.items()]
     yield table("Absences", ["site", "rounds", "why"], absences, "prose")
     totals = [
         [
@@ -158,7 +159,7 @@ def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
 
 
 def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
-    yield from (("job id", result.job_id), ("status", result.status), ("sites", some(result.sites, ROWS)))
+    yield from (("job id", result.job_id), ("status", result.status), ("sites", listing(result.sites, ROWS)))
     yield (
         "workflows",
         ", ".join(w["name"] + f" ({w['use']})" * (w["use"] != w["name"]) for w in result.workflows) or None,
@@ -167,12 +168,12 @@ def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
         yield name, result.provenance[key]
     for which in ("last", "best"):
         if model := result.models.get(which):
-            yield f"{which} model", f"SHA-256 {model['sha256']}, at {some(model['sites'], 4)}"
+            yield f"{which} model", f"SHA-256 {model['sha256']}, at {listing(model['sites'], 4)}"
 
 
 def _left_out(names: list[str]) -> Iterator[str]:
     if rest := [label(name) for name in names[_METRICS:]]:
-        yield element("p", f"Not drawn, but in {FILE_NAME}: {some(rest, 10)}.", "note")
+        yield element("p", f"Not drawn, but in {FILE_NAME}: {listing(rest, 10)}.", "note")
 
 
 def _sample(items: Sequence[_T], limit: int) -> list[_T]:

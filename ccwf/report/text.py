@@ -1,18 +1,20 @@
 """Names and numbers as people read them. Text from other sites must not reach a terminal raw."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import IO
+
+from ..errors import escaped, listing
 
 
 def printable(text: str) -> str:
     """`text` with control characters escaped, and later lines indented so that none can pass for one of ours."""
-    return "\n    ".join(map(_escaped, text.expandtabs(4).replace("\r\n", "\n").rstrip("\n").split("\n")))
+    return "\n    ".join(map(escaped, text.expandtabs(4).replace("\r\n", "\n").rstrip("\n").split("\n")))
 
 
 def label(text: str, limit: int = 40) -> str:
     """`text` on one line. A long one loses its middle, since similar names tend to differ at either end."""
-    text = _escaped(text)
+    text = escaped(text)
     head = (limit - 3) // 2
     return text if len(text) <= limit else f"{text[:head]}...{text[head + 3 - limit :]}"
 
@@ -20,11 +22,6 @@ def label(text: str, limit: int = 40) -> str:
 def encodable(text: str, stream: IO[str]) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def some(items: Sequence[str], limit: int) -> str:
-    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,13 +46,9 @@ def duration(seconds: float) -> str:
 
 def metric_list(metrics: Mapping[str, float | None], limit: int, first: str | None = None) -> str:
     names = sorted(metrics, key=lambda name: name != first)
-    return some([f"{label(name)} {number(metrics[name])}" for name in names], limit)
+    return listing([f"{label(name)} {number(metrics[name])}" for name in names], limit)
 
 
 def notice_line(kind: str, site: str | None, round: int | None, detail: str) -> str:
     parts = [label(kind), label(site or ""), "" if round is None else f"round {round}"]
     return ", ".join(filter(None, parts)) + (f": {printable(detail)}" if detail else "")
-
-
-def _escaped(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -9,9 +9,8 @@ from typing import Any
 from msgspec import structs
 
 from .. import __version__
-from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, listing, suggest
+from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, escaped, listing, suggest
 from ..job.names import label_fault
-from ..job.text import printable
 from ..kit.roster import Member
 from ..process.logs import read_log
 from ..process.machine import machine_facts
@@ -163,7 +162,7 @@ class Desk:
             members = self._gate.roster.members()
             strangers = [site for site in order.sites if site not in members or members[site].kind != "site"]
             if strangers and not order.simulated:
-                raise ConfigError(f"the job names sites that are not in the project: {printable(listing(strangers))}.")
+                raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
             self._jobs.submit(signed, order, admin)
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
 

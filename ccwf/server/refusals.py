@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from ..job.text import printable
+from ..errors import escaped
 from .store import Store
 
 WINDOW = 60.0  # seconds in which the same refusal is written once
@@ -20,9 +20,9 @@ class Refusals:
     def add(self, who: str, action: str, target: str, reason: str, *, stranger: bool = False) -> None:
         if (now := self._clock()) > self._since + WINDOW:
             self._written, self._since = {}, now
-        entry = (who, action, target, printable(reason[:400]))
+        entry = (who, action, target, escaped(reason[:400]))
         written = self._written.setdefault(None if stranger else who, set())
         if entry not in written and len(written) < MAX_EACH:
             written.add(entry)
-            log.warning("refused %s, who tried to %s: %s", who, printable(f"{action} {target}".strip()), entry[3])
+            log.warning("refused %s, who tried to %s: %s", who, escaped(f"{action} {target}".strip()), entry[3])
             self._store.audit(who, action, target, f"refused: {entry[3]}")

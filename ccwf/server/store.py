@@ -8,8 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..errors import ConfigError, Error
-from ..job.text import printable
+from ..errors import ConfigError, Error, escaped
 from ..trust.certificates import Signed, Signer
 from ..trust.encoding import decode, encode
 from ..workflow.events import Event, Status
@@ -161,7 +160,7 @@ class Store:
         (self.disabled.add if disabled else self.disabled.discard)(site)
 
     def audit(self, who: str, action: str, target: str, outcome: str) -> None:
-        row = (time.time(), who, action, printable(target), printable(outcome[:500]))
+        row = (time.time(), who, action, escaped(target), escaped(outcome[:500]))
         with self._transaction(durable=False):
             self._db.execute("INSERT INTO audit VALUES (?,?,?,?,?)", row)
 

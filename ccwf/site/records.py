@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..kit.files import Stored, load, store
 from ..trust.certificates import Signed, Signer
-from ..workflow.shelf import RECOVERY
 
 RECORD = "job.json"
 
@@ -30,5 +29,7 @@ class Records:
 
     def clear(self, job: str) -> None:
         """The models and the log are the site's own, and the record stays so that the id is never run again."""
+        from ..workflow.shelf import RECOVERY  # late, as it brings NumPy, which a daemon otherwise does without
+
         for name in (RECOVERY, "code", "work"):
             shutil.rmtree(self.directory_of(job) / name, ignore_errors=True)

@@ -1,15 +1,40 @@
 import sys
 
 import ccwf
-from tests.end_to_end.harness import run
+from tests.end_to_end.harness import run, write_job
 
-HEAVY = {"numpy", "zmq", "cryptography", "rich", "structlog", "safetensors", "ml_dtypes", "yaml", "torch"}
+LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "structlog", "safetensors", "ml_dtypes", "psutil", "torch"}
+OPTIONAL = {"plotly", "prompt_toolkit", "pathspec", "ray"}
 
 
-def test_importing_the_command_loads_no_heavy_library():
-    loaded = set(run("-c", "import sys, ccwf.cli; print(*sys.modules)", program=sys.executable).out.split())
+def loaded_by(code, *arguments):
+    code = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    return set(run("-c", code, *arguments, program=sys.executable).out.splitlines()[-1].split())
+
+
+def loaded_by_command(*arguments):
+    loaded = loaded_by("from ccwf.cli import main; main()", *arguments)
     assert "ccwf.cli" in loaded
-    assert loaded & HEAVY == set()
+    return loaded
+
+
+def test_help_loads_nothing_but_click():
+    assert loaded_by_command("--help") & {*LIBRARIES, *OPTIONAL, "yaml", "msgspec", "asyncio", "logging"} == set()
+
+
+def test_check_loads_neither_the_engine_nor_the_jobs_libraries(tmp_path):
+    unneeded = {*LIBRARIES, *OPTIONAL, "importlib.metadata", "sqlite3", "ccwf.job.nvflare", "ccwf.report.result"}
+    assert loaded_by_command("check", write_job(tmp_path)) & unneeded == set()
+
+
+def test_a_simulation_writes_its_report_without_loading_plotly(tmp_path):
+    loaded = loaded_by_command("simulate", write_job(tmp_path), "-w", tmp_path / "run")
+    assert loaded & {*OPTIONAL, "ccwf.report.live", "ccwf.admin"} == set()
+    assert "Plotly" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_the_daemons_do_without_numpy():
+    assert "numpy" not in loaded_by("import ccwf.server.daemon, ccwf.site.daemon")
 
 
 def test_help_lists_the_commands():

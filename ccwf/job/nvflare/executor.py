@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from ...errors import Error
 from ...workflow.context import Context, Result
 from ...workflow.executor import Executor
-from ..plugins import installed
+from ..installed import installed
 from .persistors import NUMPY_KEY, Persistor
 
 EVERYONE = "@ALL"

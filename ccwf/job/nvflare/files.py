@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from ...errors import ConfigError
+from ...errors import ConfigError, escaped
 from ..bundle import META_FILES
-from ..text import printable, read_text
+from ..text import read_text
 from ..tree import Findings, Node
 from ..yaml_reader import parse_yaml
 from .hocon import JOINED, REFERENCE, Keys, parse_hocon
@@ -42,7 +42,7 @@ def read_file(path: Path, folder: Path, findings: Findings) -> Node:
         return parse_hocon(read_text(path), str(path), include, within)
 
     if not _inside(path, folder):
-        raise ConfigError(printable(f"{path}: this link leads out of the job folder. Copy its target in."))
+        raise ConfigError(escaped(f"{path}: this link leads out of the job folder. Copy its target in."))
     if path.suffix == ".json":
         _check_json(path)
     if path.suffix in (".json", ".conf"):
@@ -60,11 +60,11 @@ def _inside(path: Path, folder: Path) -> bool:
 def _check_json(path: Path) -> None:
     try:
         if not isinstance(json.loads(read_text(path), parse_int=str), dict):
-            raise ConfigError(printable(f"{path}:1: expected a mapping."))
+            raise ConfigError(escaped(f"{path}:1: expected a mapping."))
     except json.JSONDecodeError as error:
-        raise ConfigError(printable(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.")) from None
+        raise ConfigError(escaped(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.")) from None
     except RecursionError:
-        raise ConfigError(printable(f"{path}:1: values are nested too deep.")) from None
+        raise ConfigError(escaped(f"{path}:1: values are nested too deep.")) from None
 
 
 def _with_references(node: Node) -> Node:

@@ -1,0 +1,32 @@
+"""The engine's logs on the terminal."""
+
+import logging
+import sys
+
+from .output import say
+
+_log = logging.getLogger("ccwf")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record), sys.stderr)
+
+
+_console = _Console()
+
+
+def show_debug_logs() -> None:
+    _log.setLevel(logging.DEBUG)
+    _log.addHandler(_console)
+
+
+def is_verbose() -> bool:
+    return _log.level == logging.DEBUG
+
+
+def log_to_stderr() -> None:
+    """For a daemon: a line for each thing that happens, with the time."""
+    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log.setLevel(_log.level or logging.INFO)
+    _log.addHandler(_console)

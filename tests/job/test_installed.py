@@ -1,0 +1,39 @@
+import json
+from importlib.metadata import entry_points
+
+import pytest
+
+from ccwf.job.installed import installed
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(name, text):
+        (info := tmp_path / name / f"{name}-1.0.dist-info").mkdir(parents=True)
+        (info / "entry_points.txt").write_text(text)
+        monkeypatch.syspath_prepend(info.parent)
+
+    return install
+
+
+@pytest.mark.parametrize("group", ["ccwf.workflows", "ccwf.executors"])
+def test_it_finds_what_the_standard_library_finds(group):
+    expected = {point.name: point.load() for point in entry_points(group=group)}
+    assert expected
+    assert {name: point.load() for name, point in installed(group).items()} == expected
+
+
+def test_spaces_extras_comments_and_other_groups_are_read_as_the_format_says(install):
+    install("one", "[other]\nx = a:b\n\n[demo]\n# no = a:b\nmy flow=json : JSONDecoder.decode [extra]\n[last]\ny = a:b")
+    assert {name: point.load() for name, point in installed("demo").items()} == {"my flow": json.JSONDecoder.decode}
+
+
+def test_the_package_that_comes_first_on_the_path_wins(install):
+    install("later", "[demo]\nflow = json:dumps")
+    install("earlier", "[demo]\nflow = json:loads")
+    assert installed("demo")["flow"].load() is json.loads
+
+
+def test_another_packages_workflow_is_used_by_its_name(install, job):
+    install("one", "[ccwf.workflows]\nring = ccwf.controllers:Cyclic")
+    assert type(job.write("workflows: [{use: ring}]").load().workflows[0].controller).__name__ == "Cyclic"
