@@ -2,14 +2,14 @@
 
 import runpy
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import ccwf
 from ccwf.cli import main
+from ccwf.cli.new import TEMPLATES
 from ccwf.job.load import load_job
-from tests.end_to_end.harness import files_in
+from tests.end_to_end.harness import ROOT, files_in
 
 
 def new(*arguments):
@@ -28,11 +28,42 @@ def test_nothing_is_overwritten(tmp_path):
     assert files_in(tmp_path) == {"task.py": b"mine"}
 
 
-def test_a_site_with_data_trains_on_that(tmp_path):
+@pytest.fixture
+def score(tmp_path):
+    """Of the NumPy template after one round on a CSV file with this text, or with None on no data."""
     new(tmp_path / "job")
     task = runpy.run_path(tmp_path / "job" / "task.py")
-    for part in ("train", "test"):
-        np.savetxt(tmp_path / f"{part}.csv", [[-1, 0], [-2, 0], [1, 1]], delimiter=",")
-    ctx = ccwf.Context(data=tmp_path, params={"features": 1, "classes": 2, "steps": 20, "lr": 0.5})
-    score = task["evaluate"](task["train"](task["initial_model"](ctx), ctx).weights, ctx)
-    assert (score.examples, score.metrics) == (3, {"accuracy": 1})
+    defaults = load_job(tmp_path / "job").params | {"features": 1, "classes": 2}
+
+    def score(text, **params):
+        for part in ("train", "test") if text else ():
+            (tmp_path / f"{part}.csv").write_text(text, "utf-8")
+        ctx = ccwf.Context(data=tmp_path if text else None, params=defaults | params)
+        return task["evaluate"](task["train"](task["initial_model"](ctx), ctx).weights, ctx)
+
+    return score
+
+
+@pytest.mark.parametrize("start", ["", "pressure,ill\n", "\ufeff", '\ufeff"pressure","ill"\r\n'])
+def test_a_site_with_data_trains_on_that(score, start):
+    result = score(f"{start}110,0\n120,0\n160,1\n", center=[135], scale=[15])
+    assert (result.examples, result.metrics) == (3, {"accuracy": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2,0\n", "train.csv has 3 columns, but job.yaml says 1 features and a class"),
+        ("1,0\nSmith,1\n,1\n2,2\n", "train.csv: in 3 rows, a value is no number or the class is not 0 to 1"),
+        (None, "this site has no data: give --data to a simulation, or set data in its kit's settings.yaml"),
+    ],
+)
+def test_unusable_data_is_refused_without_being_quoted(score, text, message):
+    with pytest.raises(ValueError) as caught:
+        score(text, make_up_data=False)
+    assert str(caught.value) == message
+
+
+def test_all_templates_read_data_alike():
+    tasks = [(ROOT / "ccwf" / "templates" / template / "task.py").read_text() for template in TEMPLATES]
+    assert len({task[task.index("def site_data") :] for task in tasks}) == 1

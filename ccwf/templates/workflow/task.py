@@ -1,5 +1,6 @@
 """Softmax regression in NumPy."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,14 +40,28 @@ def softmax(logits: Array) -> Array:
 def site_data(ctx: ccwf.Context, part: str) -> tuple[Array, Array]:
     """The features and labels of this site's "train" or "test" rows."""
     if part not in ctx.cache:  # the cache may be empty at any task
-        rows = np.loadtxt(ctx.data / f"{part}.csv", delimiter=",", ndmin=2) if ctx.data else made_up(ctx, part)
-        ctx.cache[part] = rows[:, :-1], rows[:, -1].astype(int)
+        rows = read_csv(ctx.data / f"{part}.csv", ctx) if ctx.data else made_up(ctx, part)
+        ctx.cache[part] = (rows[:, :-1] - ctx.params["center"]) / ctx.params["scale"], rows[:, -1].astype(int)
     x, y = ctx.cache[part]
     return x, y
 
 
+def read_csv(path: Path, ctx: ccwf.Context) -> Array:
+    """The text of an error goes to the server, so these quote nothing from the file."""
+    features, classes = ctx.params["features"], ctx.params["classes"]
+    rows = np.genfromtxt(path, delimiter=",", ndmin=2, encoding="utf-8-sig")  # what is no number becomes NaN
+    rows = rows[1:] if np.isnan(rows[:1]).all() else rows  # a header
+    if rows.shape[1] != features + 1:
+        raise ValueError(f"{path.name} has {rows.shape[1]} columns, but job.yaml says {features} features and a class")
+    if bad := np.sum(~np.isfinite(rows).all(axis=1) | ~np.isin(rows[:, -1], range(classes))):
+        raise ValueError(f"{path.name}: in {bad} rows, a value is no number or the class is not 0 to {classes - 1}")
+    return rows
+
+
 def made_up(ctx: ccwf.Context, part: str) -> Array:
     """Points around one centre for each class. Each site has the classes in proportions of its own."""
+    if not ctx.params["make_up_data"]:
+        raise ValueError("this site has no data: give --data to a simulation, or set data in its kit's settings.yaml")
     features, classes = ctx.params["features"], ctx.params["classes"]
     centres = np.random.default_rng(ctx.job_seed).normal(size=(classes, features))
     rng = np.random.default_rng([ctx.job_seed, *ctx.site.encode()])
