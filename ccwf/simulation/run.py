@@ -129,7 +129,10 @@ class Simulation:
 def data_paths(data: Where | None, sites: Sequence[str]) -> dict[str, Path]:
     paths = {} if data is None else {site: _absolute(os.fspath(data).replace("{site}", site)) for site in sites}
     if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.exists(path)]:  # noqa: PTH110
-        raise ConfigError(*(f"--data: {path} does not exist." for path in missing[:10]))
+        faults = [f"--data: {path} does not exist." for path in missing[:10]]
+        if len(missing) == len(sites) > 1 and sites[0] == "site-1":
+            faults.append("If the data is filed under other names, give the sites those, as in --sites north,south.")
+        raise ConfigError(*faults)
     return paths
 
 

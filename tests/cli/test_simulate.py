@@ -61,6 +61,7 @@ def test_what_the_code_prints_goes_to_its_own_sites_log(piped):
         (["job", "--sites", "a,server"], "'server'"),
         (["job", "--set", "swarm.num_round=2"], "num_rounds"),
         (["job", "--data", "missing/{site}"], "missing/site-2 does not exist"),
+        (["job", "--data", "missing/{site}"], "give the sites those, as in --sites"),
         (["job", "-w", "."], "not a ccwf workspace"),
     ],
 )
