@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from ..errors import JobNotFound, JobStateError, NotAuthorized, Timeout
+from ..job.links import is_probe
 from ..report.record import Recorder
 from ..server import requests as r
 from ..trust.certificates import Root
 from ..trust.encoding import decode
 from ..trust.roles import require
 from ..workflow.events import Event, SiteActive, Status
-from ..workflow.links import is_probe
 from ..workflow.protocol import Order
 from .arguments import as_name
 from .link import Link

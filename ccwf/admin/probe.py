@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import Error, Timeout, Unreachable, listing
-from ..workflow import links
+from ..job import links
 from ..workflow.events import Evaluated, JobFinished
 from ..workflow.protocol import Order
 from ..workflow.records import Score
@@ -23,8 +23,8 @@ def check_links(link: Link, sites: Sequence[str]) -> list[dict[str, Any]]:
         raise Unreachable(f"not connected: {listing(away)}.")
     if len(chosen := tuple(dict.fromkeys(sites or connected))) < 2:
         raise Unreachable(f"it takes two connected sites to check a link, not {len(chosen)}.")
-    upload(link, links.DIGEST, links.BUNDLE)
-    job = send(link, Order(str(uuid.uuid4()), "check_links", links.DIGEST, {}, chosen, 2, 0, {}))
+    upload(link, links.BUNDLE)
+    job = send(link, Order(str(uuid.uuid4()), "check_links", links.BUNDLE.digest, {}, chosen, 2, 0, {}))
     try:
         story = list(jobs.events(link, job, timeout := 120 + 5 * len(chosen) ** 2))
     except BaseException as error:

@@ -38,15 +38,15 @@ class Submission:
             simulated_sites(self.spec, server.simulated) if server.simulated else close_sites(self.spec, server.sites)
         )
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
-        upload(link, self.bundle.digest, self.bundle.data)
+        upload(link, self.bundle)
         order = make_order(spec, self.bundle.digest, self.overrides, sites)
         return send(link, structs.replace(order, simulated=bool(server.simulated)))
 
 
-def upload(link: Link, digest: str, data: bytes) -> None:
-    offset = 0
+def upload(link: Link, bundle: Bundle) -> None:
+    data, offset = bundle.data, 0
     while offset < len(data):
-        offset = link.ask(r.Upload(digest, len(data), offset, data[offset : offset + r.PIECE]))
+        offset = link.ask(r.Upload(bundle.digest, len(data), offset, data[offset : offset + r.PIECE]))
         if offset < 0:
             raise ProtocolError("the server's answer to the upload is malformed.")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ..errors import ConfigError, escaped, suggest
-from .bundle import JOB_FILE, META_FILES
+from .folder import JOB_FILE, META_FILES
 from .spec import JobSpec
 from .text import read_text
 from .tree import Findings

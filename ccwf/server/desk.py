@@ -10,6 +10,7 @@ from msgspec import structs
 
 from .. import __version__
 from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, escaped, listing, suggest
+from ..job import links
 from ..job.names import label_fault
 from ..kit.roster import Member
 from ..process.logs import read_log
@@ -17,7 +18,6 @@ from ..process.machine import machine_facts
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
-from ..workflow import links
 from ..workflow.protocol import Order
 from . import requests as r
 from .bundles import Bundles
@@ -77,7 +77,7 @@ class Desk:
             case r.GetOverview():
                 return self._overview()
             case r.Upload():
-                require(admin, "probe" if request.digest == links.DIGEST else "submit")
+                require(admin, "probe" if request.digest == links.BUNDLE.digest else "submit")
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
             case r.Submit(signed):
                 self._submit(admin, signed)

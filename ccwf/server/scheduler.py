@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from ..job.links import is_probe
 from ..trust.credentials import SERVER
-from ..workflow.links import is_probe
 from ..workflow.protocol import Order
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import ConfigError, suggest
+from ..job.links import is_probe
 from ..job.names import site_faults
 from ..job.spec import match_sites
 from ..process.logs import read_log
 from ..trust.certificates import Identity
 from ..trust.credentials import SERVER
-from ..workflow.links import is_probe
 from ..workflow.protocol import Order
 from .models import Models
 from .requests import PIECE, GetLog, ReadModel, SealedPiece, SiteInfo, SiteJob

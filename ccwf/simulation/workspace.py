@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import ConfigError
-from ..job.bundle import WORKSPACE_MARKER
+from ..job.folder import WORKSPACE_MARKER
 
 _MARKER_TEXT = "ccwf workspace, format 1\n"
 _WRITTEN = ("result.json", "report.html", "cross_site_val", "server", "sites")

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from msgspec import structs
 
 from ..errors import Error, NotAuthorized
-from ..job.bundle import MAX_BYTES
+from ..job.folder import MAX_BYTES
+from ..job.links import is_probe
 from ..job.names import label_fault, site_faults
 from ..kit.settings import SiteSettings
 from ..process.launch import Launcher
@@ -18,7 +19,6 @@ from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import Credential
 from ..trust.encoding import decode
 from ..workflow.agent import Launch
-from ..workflow.links import is_probe
 from ..workflow.protocol import Died, Down, FromWorker, Order
 from .policy import check_order, faults_kept_at
 from .records import Record, Records

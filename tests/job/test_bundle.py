@@ -6,8 +6,8 @@ import struct
 import pytest
 
 import ccwf
-from ccwf.job import bundle
-from ccwf.job.bundle import WORKSPACE_MARKER, extract_bundle, make_bundle
+from ccwf.job.bundle import extract_bundle, make_bundle
+from ccwf.job.folder import WORKSPACE_MARKER
 
 
 def extras(job):
@@ -112,7 +112,8 @@ def test_an_oversized_folder_is_refused_with_its_largest_files(job):
 
 
 def test_too_many_files_are_refused_at_both_ends(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "MAX_PATHS", 3)
+    for module in ("bundle", "folder"):
+        monkeypatch.setattr(f"ccwf.job.{module}.MAX_PATHS", 3)
     for number in range(5):
         job.add(f"images/{number}.png")
     with pytest.raises(ccwf.ConfigError, match="'images'"):

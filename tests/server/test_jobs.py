@@ -4,11 +4,11 @@ import asyncio
 import uuid
 from contextlib import asynccontextmanager
 
+from ccwf.job import links
 from ccwf.kit.roster import Roster
 from ccwf.server.daemon import ServerConfig, open_server
 from ccwf.server.requests import Upload
 from ccwf.trust.certificates import Authority
-from ccwf.workflow import links
 from ccwf.workflow.events import JobFinished
 from ccwf.workflow.protocol import Order
 
@@ -44,13 +44,13 @@ async def open_jobs(directory, simulate=SlowToStop):
         simulate=simulate,
     )
     async with open_server(config) as server, asyncio.timeout(10):
-        server.bundles.receive("boss", Upload(links.DIGEST, len(links.BUNDLE), 0, links.BUNDLE))
+        server.bundles.receive("boss", Upload(links.BUNDLE.digest, len(links.BUNDLE.data), 0, links.BUNDLE.data))
         server.jobs.pick_up()
         yield server
 
 
 def submit(jobs, simulated=True):
-    order = Order(str(uuid.uuid4()), "job", links.DIGEST, {}, ("a", "b"), 2, 0, {}, simulated=simulated)
+    order = Order(str(uuid.uuid4()), "job", links.BUNDLE.digest, {}, ("a", "b"), 2, 0, {}, simulated=simulated)
     jobs.submit(ADMIN.sign(order), order, ADMIN.signer)
     return jobs.get(order.job)
 

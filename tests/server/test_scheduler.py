@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ccwf.job import links
 from ccwf.server.scheduler import schedule
-from ccwf.workflow import links
 from ccwf.workflow.protocol import Order
 
 
@@ -26,7 +26,7 @@ def test_a_tolerant_job_starts_with_its_quorum_and_keeps_a_place_at_every_site()
 
 
 def test_checks_of_links_run_beside_jobs_but_one_at_a_time():
-    first, second = (order(job, "ab", bundle=links.DIGEST) for job in "12")
+    first, second = (order(job, "ab", bundle=links.BUNDLE.digest) for job in "12")
     assert schedule([first, second], [order("0", "ab")], lambda site: 1)["1"] == {}
     waits = schedule([second, order("3", "ab")], [first], lambda site: 1)
     assert waits == {"2": dict.fromkeys("ab", "busy with another job"), "3": {}}

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from ...errors import ConfigError, escaped
-from ..bundle import META_FILES
+from ..folder import META_FILES
 from ..text import read_text
 from ..tree import Findings, Node
 from ..yaml_reader import parse_yaml

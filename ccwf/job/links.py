@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import time
 
-from .client import ClientSideController
-from .protocol import Order
-from .records import Evaluations, Score
-from .server import ServerSideController
+from ..workflow.client import ClientSideController
+from ..workflow.protocol import Order
+from ..workflow.records import Evaluations, Score
+from ..workflow.server import ServerSideController
+from .bundle import pack
+from .folder import JOB_FILE
 
-_JOB = f"workflows:\n  - {{use: '{__name__}:CheckLinks', name: links, progress_timeout: 60, min_clients: 2}}\n".encode()
-# A bundle of that one file. Every site knows its hash, and runs it whatever code its policy approves.
-BUNDLE = b"ccwf-bundle\x01" + (1).to_bytes(4) + b"\0" + (8).to_bytes(2) + len(_JOB).to_bytes(8) + b"job.yaml" + _JOB
-DIGEST = hashlib.sha256(BUNDLE).hexdigest()
+# Every site knows this bundle by its hash, and runs it whatever code its policy approves. So that different releases
+# recognise each other's, neither this text nor the name of this module may change.
+_JOB = b"workflows:\n  - {use: 'ccwf.job.links:CheckLinks', name: links, progress_timeout: 60, min_clients: 2}\n"
+BUNDLE = pack([(JOB_FILE, False, _JOB)])
 SIZES = (2**17, 2**20, 2**23)  # a probe grows only while it is quick
 QUICK = 0.15
 
 
 def is_probe(order: Order) -> bool:
-    return order.bundle == DIGEST and not order.overrides
+    return order.bundle == BUNDLE.digest and not order.overrides
 
 
 class CheckLinksClient(ClientSideController):
