@@ -2,15 +2,17 @@
 
 import logging
 import sys
+from contextlib import suppress
 
-from .output import say
+from ..report.text import printable, write_line
 
 _log = logging.getLogger("ccwf")
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record), sys.stderr)
+        with suppress(OSError):  # a full disk or a lost terminal costs a line, and must not cost a daemon its work
+            write_line(printable(self.format(record)), sys.stderr)
 
 
 _console = _Console()

@@ -1,12 +1,12 @@
 """What the commands print."""
 
-import os
 import sys
 from typing import TextIO
 
 import click
 
-from ..report.text import encodable, printable
+from ..errors import Error
+from ..report.text import discard, printable, write_line
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -14,12 +14,13 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
-    """Print text that is already safe for a terminal. A reader that has left, such as `head`, is no error."""
+    """Print text that is already safe for a terminal."""
     stream = stream or sys.stdout
     try:
-        print(encodable(text, stream), file=stream, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        write_line(text, stream)
+    except OSError as error:
+        discard(stream)
+        raise Error(f"cannot write the output: {error.strerror}.") from None
 
 
 def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) -> None:

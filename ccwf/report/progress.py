@@ -8,7 +8,7 @@ from typing import TextIO
 from ..errors import listing
 from ..workflow import events
 from ..workflow.records import Round
-from .text import counted, duration, encodable, label, metric_list, notice_line
+from .text import counted, duration, label, metric_list, notice_line, write_line
 
 
 @contextmanager
@@ -66,12 +66,5 @@ class _Lines:
         return "; ".join(filter(None, parts))
 
     def _write(self, line: str) -> None:
-        try:
-            self._stream.write(encodable(f"{line}\n", self._stream))
-            self._stream.flush()
-        except BrokenPipeError:
-            # The line stays in the stream's buffer, where it would fail again at exit and change the exit code.
-            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-        except (OSError, ValueError):
-            pass  # a full disk or a closed stream costs the reader a line, and must not cost the job
+        with suppress(OSError, ValueError):  # a full disk or a closed stream costs a line, and must not cost the job
+            write_line(line, self._stream)

@@ -1,7 +1,9 @@
 """Names and numbers as people read them. Text from other sites must not reach a terminal raw."""
 
 import math
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO
 
 from ..errors import escaped, listing
@@ -22,6 +24,20 @@ def label(text: str, limit: int = 40) -> str:
 def encodable(text: str, stream: IO[str]) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write_line(text: str, stream: IO[str]) -> None:
+    """A reader that has left, such as `head`, is no error."""
+    try:
+        print(encodable(f"{text}\n", stream), end="", file=stream, flush=True)
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: IO[str]) -> None:
+    """What could not be written stays in the buffer, where it would fail again at exit and change the exit code."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def counted(count: int, noun: str) -> str:
