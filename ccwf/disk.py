@@ -20,12 +20,17 @@ def replacing(path: Path, *, mode: int = 0o666, tag: str = "") -> Iterator[Path]
         partial.unlink(missing_ok=True)
         partial.touch(mode, exist_ok=False)
         yield partial
-        _sync(partial)
-        partial.replace(path)
+        put_in_place(partial, path)
     except BaseException:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def put_in_place(partial: Path, path: Path) -> None:
+    """Rename a finished file, so that neither its contents nor its new name can be lost to a power cut."""
+    _sync(partial)
+    partial.replace(path)
     _sync_directory(path.parent)
 
 

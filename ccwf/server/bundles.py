@@ -1,12 +1,12 @@
 """The bundles that admins have uploaded, each under its hash."""
 
 import hashlib
-import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..disk import put_in_place
 from ..errors import ConfigError, Error
 from .requests import PIECE, Upload
 
@@ -41,11 +41,10 @@ class Bundles:
                     return file.tell()
                 file.seek(0)
                 whole = hashlib.file_digest(file, "sha256").hexdigest() == upload.digest
-                os.fsync(file.fileno())
             if not whole:
                 partial.unlink()
                 raise Error("the uploaded job does not have the hash that was given for it. Submit it again.")
-            partial.replace(self._directory / upload.digest)
+            put_in_place(partial, self._directory / upload.digest)
         except OSError as error:
             raise Error(f"the server cannot store the job: {error.strerror}.") from None
         return upload.size

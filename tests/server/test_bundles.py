@@ -31,6 +31,13 @@ def test_a_wrong_or_oversized_upload_leaves_nothing(tmp_path, limit, words):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_bundles_name_is_on_the_disk_before_its_upload_is_confirmed(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    upload(Bundles(tmp_path, 2**20))
+    assert synced == [(tmp_path / DIGEST).stat().st_ino, tmp_path.stat().st_ino]
+
+
 def test_only_old_uploads_that_no_job_uses_are_swept(tmp_path):
     for name in ("used", "abandoned", "fresh"):
         (tmp_path / name).touch()
