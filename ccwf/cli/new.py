@@ -42,7 +42,9 @@ def _write(folder: Path, template: str) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigError(f"{folder} exists already. Choose another name.")
         folder.mkdir(parents=True, exist_ok=True)
-        for source in files("ccwf").joinpath(f"templates/{template}").iterdir():
+        # A template takes from the first any file that it lacks.
+        layers = (files("ccwf").joinpath(f"templates/{layer}") for layer in (TEMPLATES[0], template))
+        for source in {source.name: source for layer in layers for source in layer.iterdir()}.values():
             if source.name.endswith((".py", ".yaml", ".md")):
                 text = source.read_text("utf-8")
                 if source.name == "job.yaml":

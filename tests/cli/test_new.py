@@ -7,7 +7,6 @@ from click.testing import CliRunner
 
 import ccwf
 from ccwf.cli import main
-from ccwf.cli.new import TEMPLATES
 from ccwf.job.load import load_job
 from tests.end_to_end.harness import ROOT, files_in
 
@@ -20,6 +19,12 @@ def new(*arguments):
 def test_the_job_has_its_folders_name(tmp_path, name):
     assert new(tmp_path / name) == 0
     assert load_job((tmp_path / name).rename(tmp_path / "moved")).name == name
+
+
+def test_the_workflow_template_borrows_the_training_code(tmp_path):
+    assert new(tmp_path / "job", "--template", "workflow") == 0
+    assert set(files_in(tmp_path / "job")) == {"README.md", "job.yaml", "task.py", "workflow.py"}
+    assert [workflow.name for workflow in load_job(tmp_path / "job").workflows] == ["committee"]
 
 
 def test_nothing_is_overwritten(tmp_path):
@@ -65,5 +70,5 @@ def test_unusable_data_is_refused_without_being_quoted(score, text, message):
 
 
 def test_all_templates_read_data_alike():
-    tasks = [(ROOT / "ccwf" / "templates" / template / "task.py").read_text() for template in TEMPLATES]
+    tasks = [path.read_text() for path in ROOT.glob("ccwf/templates/*/task.py")]
     assert len({task[task.index("def site_data") :] for task in tasks}) == 1
