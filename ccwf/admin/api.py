@@ -13,8 +13,8 @@ from msgspec import structs
 
 from ..job.overrides import from_values
 from ..kit.kit import expiry_warning, open_kit
-from ..report.record import Recorder
-from ..report.result import JobResult
+from ..report.record import Recorder, document_of
+from ..report.result import JobResult, result_from
 from ..report.text import printable
 from ..server import requests as r
 from ..trust.credentials import SERVER
@@ -113,7 +113,7 @@ class Admin:
 
     def wait_for_job(self, job_id: str, timeout: float | None = None) -> JobResult:
         """The result of a job that failed, too. Its models come with `download_job_result`."""
-        return JobResult._of(jobs.record(self.follow(job_id, timeout)), None)
+        return result_from(document_of(self.follow(job_id, timeout)))
 
     def monitor_job(
         self, job_id: str, timeout: float | None = None, cb: Callable[..., bool | None] | None = None
@@ -134,7 +134,7 @@ class Admin:
             if (state := (info.status, info.workflow, info.round)) != last and cb(self, job, jobs.meta(info)) is False:
                 return None
             last = state
-        return JobResult._of(recorder.document(), None)
+        return result_from(recorder.document())
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
         """Write result.json and `models/`. A model that no site hands over is left out, with a warning."""

@@ -236,7 +236,9 @@ def shutdown(session: Session, kind: str, sites: tuple[str, ...]) -> None:
         try:
             session.admin.shutdown(name)
         except Error as error:
-            raise type(error)(f"{error} Stopped so far: {listing(names[:done])}.") if done else error from None
+            if not done:
+                raise
+            raise type(error)(f"{error} Stopped so far: {listing(names[:done])}.") from None
     session.answer({"stopped": names}, printable(f"Stopped {listing(names) or 'nothing: no site is connected'}."))
 
 

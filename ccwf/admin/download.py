@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 from ..disk import replacing
 from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
 from ..report.page import leave_report
-from ..report.record import write_result
+from ..report.record import document_of, write_result
 from ..report.result import FILE_NAME, REPORT_NAME, JobResult
 from ..server.requests import PIECE, ReadModel, SealedPiece
 from ..trust.credentials import SERVER, download_scope, make_credential
@@ -49,7 +49,7 @@ def download(link: Link, prefix: str, destination: Path | None) -> tuple[JobResu
     first = next(story, None)  # a role's refusal comes first, since waiting would not cure it
     if first is None or not info.status.finished:
         raise JobStateError(f"job {job} is {info.status}. Wait until it has finished.")
-    document = jobs.record([first, *story])
+    document = document_of([first, *story])
     paths = {which: directory / "models" / f"{which}.safetensors" for which in MODELS}
     models: dict[Which, Any] = {which: model for which in MODELS if (model := document["models"][which])}
     try:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,6 @@ import msgspec
 
 from ..errors import JobNotFound, JobStateError, NotAuthorized, Timeout
 from ..job.links import is_probe
-from ..report.record import Recorder
 from ..server import requests as r
 from ..trust.certificates import Root
 from ..trust.encoding import decode
@@ -88,13 +87,6 @@ def events(link: Link, job: str, timeout: float = math.inf, *, download: bool = 
 
 def timed_out(job: str, timeout: float) -> Timeout:
     return Timeout(f"job {job} has not finished within {timeout:g} s. It goes on.")
-
-
-def record(story: Iterable[Event]) -> dict[str, Any]:
-    recorder = Recorder()
-    for event in story:
-        recorder.add(event)
-    return recorder.document()
 
 
 def abort(link: Link, prefix: str) -> None:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import zmq
 
 from ..errors import Error, NotAuthorized, Unreachable
-from ..kit.kit import Kit, read_settings
-from ..kit.settings import AdminSettings
+from ..kit.kit import Kit
+from ..kit.settings import AdminSettings, load_settings
 from ..server.requests import CALLS, RETURNS, FromAdmin
 from ..wire.calls import Calls
 from ..wire.sockets import Curve, Dialler, new_context
@@ -30,7 +30,7 @@ class Link:
         self.cuts = 0
         """How often a connection was lost. A request that was open at a cut may have reached the server twice."""
         self._server_key, self._patience = kit.server_key, patience
-        self._address = read_settings(kit, AdminSettings).server or kit.server
+        self._address = load_settings(kit.directory, AdminSettings).server or kit.server
         self._failure: str | None = Dialler.SILENT
         self._since = time.monotonic()  # when the connection last came up or went down
         self._calls = Calls(lambda data: self._dialler.send([data]))

@@ -15,7 +15,7 @@ from ..job.overrides import parse_flags
 from ..kit.kit import expiry_warning, open_kit
 from ..report.progress import show_progress
 from ..report.record import Recorder
-from ..report.result import JobResult
+from ..report.result import result_from
 from ..report.summary import failure_line, summary
 from ..report.text import printable
 from ..workflow.events import JobFinished, RoundFinished, Status
@@ -83,7 +83,7 @@ class Session:
             short = job[: views.SHORT_ID]
             self.note(f"The job goes on. In 'ccwf admin', watch_job {short} shows it and abort_job {short} ends it.")
             raise
-        result = JobResult._of(recorder.document(), None)
+        result = result_from(recorder.document())
         if not self.as_json:
             self._show(f"\n{summary(result).rstrip()}", stream)
             if result.error is not None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
-from ..kit.kit import expiry_warning, lock_kit, open_kit, read_settings
+from ..kit.kit import expiry_warning, lock_kit, open_kit
 from ..kit.roster import Roster
-from ..kit.settings import ServerSettings, SiteSettings
+from ..kit.settings import ServerSettings, SiteSettings, load_settings
 from ..process.lifetime import Lifetime
 from ..server.daemon import ServerConfig, open_server
 from ..server.simulated import SITES
@@ -30,7 +30,7 @@ log = logging.getLogger("ccwf.engine")
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
     """With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
-    settings = read_settings(kit, ServerSettings)
+    settings = load_settings(kit.directory, ServerSettings)
     everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
     config = ServerConfig(
         identity=kit.identity,
@@ -76,9 +76,9 @@ def serve_site(path: Path) -> None:
     kit = open_kit(path, "site")
     config = SiteConfig(
         identity=kit.identity,
-        server=read_settings(kit, SiteSettings).server or kit.server,
+        server=load_settings(kit.directory, SiteSettings).server or kit.server,
         server_key=kit.server_key,
-        settings=lambda: read_settings(kit, SiteSettings),
+        settings=lambda: load_settings(kit.directory, SiteSettings),
         directory=kit.directory,
         directory_of=lambda job: kit.directory / "jobs" / job,
     )

@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -12,7 +12,6 @@ from ..errors import ConfigError, ProtocolError
 from ..trust.certificates import Identity, Kind, Root, day, expiry
 from .files import Stored, load, locked, reading
 from .keys import KEYS, PrivateKeys
-from .settings import AdminSettings, ServerSettings, SiteSettings, load_settings
 
 KIT = "kit.json"
 RENEWAL_SECONDS = 30 * 86400
@@ -23,7 +22,6 @@ _USES = {
     "site": "a site's kit, for 'ccwf site'",
     "admin": "an admin's kit, for 'ccwf admin' and 'ccwf submit'",
 }
-S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
@@ -90,10 +88,6 @@ def _check_folder(folder: Path) -> None:
     inside = sorted(str(path.parent) for path in folder.glob(f"*/{KIT}"))
     advice = f"Name a kit inside it, such as {inside[0]}." if inside else "'ccwf provision' writes kits."
     raise ConfigError(f"{folder} is not a kit: it has no {KIT}. {advice}")
-
-
-def read_settings(kit: Kit, kind: type[S]) -> S:
-    return load_settings(kit.directory, kind)
 
 
 def expiry_warning(identity: Identity, now: float) -> str | None:

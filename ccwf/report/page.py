@@ -10,7 +10,7 @@ from typing import Any
 from ..disk import replacing
 from ..errors import Error
 from .markup import element
-from .result import FILE_NAME, REPORT_NAME, JobResult
+from .result import FILE_NAME, REPORT_NAME, JobResult, result_from
 from .sections import sections
 
 log = logging.getLogger("ccwf.engine")
@@ -51,7 +51,7 @@ def write_report(result: JobResult, directory: Path) -> Path:
 def leave_report(document: dict[str, Any], directory: Path) -> None:
     """Write the report if that can be done. It can be made again from result.json, so it never fails a job."""
     try:
-        write_report(JobResult._of(document, directory), directory)
+        write_report(result_from(document, directory), directory)
     except Exception as error:
         log.warning("No report was written: %s", error)
         with suppress(OSError):  # an earlier attempt's must not pass for this one's

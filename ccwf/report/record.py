@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class _Workflow:
 
 
 class Recorder:
-    """`add` runs on the server's event loop, so it only files the event; `document` does the work."""
+    """`add` only files the event, so that it keeps up with a running job; `document` does the work."""
 
     def __init__(self) -> None:
         self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
@@ -80,6 +81,13 @@ class Recorder:
         if job.layout:
             plain["provenance"]["layout"] = job.layout
         return plain
+
+
+def document_of(story: Iterable[events.Event]) -> dict[str, Any]:
+    recorder = Recorder()
+    for event in story:
+        recorder.add(event)
+    return recorder.document()
 
 
 def write_result(document: dict[str, Any], directory: Path) -> None:

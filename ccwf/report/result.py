@@ -48,7 +48,7 @@ class JobResult:
             document = json.loads(path.read_bytes())
             if (version := msgspec.convert(document, _Header).format) > FORMAT:
                 raise Error(f"{path} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
-            result = cls._of(document, path.parent.absolute())
+            result = result_from(document, path.parent.absolute())
             msgspec.convert([result.models.get("last"), result.models.get("best")], list[ModelFile | None])
             return result
         except (FileNotFoundError, NotADirectoryError):
@@ -57,10 +57,6 @@ class JobResult:
             raise Error(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise Error(f"{path} is damaged, or is not a ccwf result: {error}") from None
-
-    @classmethod
-    def _of(cls, document: dict[str, Any], directory: Path | None) -> JobResult:
-        return replace(msgspec.convert(document | {"directory": None}, cls), directory=directory)
 
     def model(self, which: Literal["last", "best"] = "last") -> Weights:
         """The weights of the job's `last` or `best` model, checked against the digest in result.json."""
@@ -98,6 +94,10 @@ class JobResult:
 
     def __repr__(self) -> str:
         return f"<JobResult {self.name!r} {self.status}{f' in {self.directory}' if self.directory else ''}>"
+
+
+def result_from(document: dict[str, Any], directory: Path | None = None) -> JobResult:
+    return replace(msgspec.convert(document | {"directory": None}, JobResult), directory=directory)
 
 
 def model_files(result: JobResult, which: str) -> list[Path]:

@@ -1,19 +1,23 @@
 """The server daemon. It wires the port, the store and the jobs together, and imports no job code."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import NotAuthorized
+from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
+from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
 from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..trust.certificates import Identity
-from ..workflow.protocol import Envelope, Up
+from ..workflow.protocol import Envelope, Order, Up
 from .bundles import Bundles
 from .desk import Desk
 from .gate import Gate
@@ -33,8 +37,7 @@ class ServerConfig:
     bind: str
     directory: Path
     directory_of: Callable[[str], Path]
-    max_bundle: int = 512 * 2**20
-    environment: Mapping[str, str] = field(default_factory=dict)
+    max_bundle: int = MAX_BYTES
     nursery: Nursery | None = None
     simulate: Simulate | None = None
     simulated_sites: int = 0
@@ -49,18 +52,12 @@ class Server:
         self.gate = gate = Gate(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         premises = Premises(server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True)
-        self.jobs = Jobs(
-            identity,
-            store,
-            self.bundles,
-            gate,
-            life,
-            premises,
-            config.directory_of,
-            config.environment,
-            config.nursery,
-            config.simulate,
-        )
+
+        def launcher_of(order: Order) -> Launcher:
+            bundle = partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1)
+            return Launcher(order, bundle, config.directory_of(order.job), premises, nursery=config.nursery)
+
+        self.jobs = Jobs(identity, store, self.bundles, gate, life, config.directory_of, launcher_of, config.simulate)
         simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)
         self._desk = Desk(identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop)
 

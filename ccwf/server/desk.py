@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,13 +113,14 @@ class Desk:
             request = structs.replace(request, job=job.order.job)
             if job.order.simulated and (not here or request.site in job.order.sites):
                 return self._simulated.read(job.order, request, admin.name)
-        site = None if here else self._site(request.site)
-        if isinstance(request, r.Shutdown):
-            require(admin, "operate", site) if site else require(admin, "govern")
+        if not here:
+            site = self._site(request.site)
+            if isinstance(request, r.Shutdown):
+                require(admin, "operate", site)
+            return await self._ask(site.name, request)
         match request:
-            case _ if site is not None:
-                return await self._ask(site.name, request)
             case r.Shutdown():
+                require(admin, "govern")
                 asyncio.get_running_loop().call_later(0.1, self._stop)  # once the reply is out
                 return None
             case r.GetLog(_, name):
@@ -128,12 +130,10 @@ class Desk:
         raise Error("the server holds no models.")
 
     async def tell_of_deletions(self, site: str) -> None:
-        try:
+        with suppress(Error):  # it is told when it next connects
             for job in self._store.untold(site):
                 await self._ask(site, r.Forget(job), patience=5)
                 self._store.told(site, job)
-        except Error:
-            pass  # it is told when it next connects
 
     async def _ask(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:
         try:

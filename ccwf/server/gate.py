@@ -73,9 +73,9 @@ class Gate:
         self._listener.forget(self.roster.members()[site].curve.hex())
 
     def _barred(self, member: Member) -> str | None:
-        return (
-            "disabled" if member.name in self._store.disabled else "expired" if member.expires < time.time() else None
-        )
+        if member.name in self._store.disabled:
+            return "disabled"
+        return "expired" if member.expires < time.time() else None
 
     def _is_welcome(self, site: str) -> bool:
         member = self.roster.members().get(site)
@@ -107,7 +107,8 @@ class Gate:
         if channel in Relay.CHANNELS and self.relay.knows(user):
             return None
         member = self._member(user)
-        if channel not in (CONTROL, CALLS) if member.kind == "site" else not channel.startswith(f"{CALLS} "):
+        allowed = channel in (CONTROL, CALLS) if member.kind == "site" else channel.startswith(f"{CALLS} ")
+        if not allowed:
             self.refusals.add(member.name, "open a channel", "", f"{channel!r} is not for its kind")
             raise NotAuthorized("that channel is not for this kit")
         if channel == CONTROL:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeAlias
@@ -14,8 +14,6 @@ from msgspec import Raw, structs
 from ..errors import Error, JobNotFound, JobStateError
 from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
-from ..process.nursery import Nursery
-from ..process.pipe import Premises
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import SERVER
 from ..workflow.coordinator import Journal
@@ -32,10 +30,9 @@ from ..workflow.events import (
 )
 from ..workflow.hub import Hub
 from ..workflow.ledger import Ledger
-from ..workflow.protocol import Down, Envelope, Order
+from ..workflow.protocol import Order
 from .bundles import Bundles
-from .refusals import Refusals
-from .relay import Relay
+from .gate import Gate
 from .requests import JobInfo, Page
 from .scheduler import one_at_a_time, schedule
 from .simulated import wrong_kind
@@ -45,15 +42,6 @@ LONG_POLL = 20.0
 MAX_QUEUED = 10_000
 MAX_MESSAGE = 8000  # characters of an error in a list of jobs, which one site's words must not make too long to send
 log = logging.getLogger("ccwf.engine")
-
-
-class Sites(Protocol):
-    relay: Relay
-    refusals: Refusals
-
-    def capacity(self, site: str) -> int | str: ...
-
-    def transmit(self, site: str, envelope: Envelope[Down]) -> None: ...
 
 
 class Run(Protocol):
@@ -79,17 +67,14 @@ class Jobs:
         identity: Identity,
         store: Store,
         bundles: Bundles,
-        sites: Sites,
+        gate: Gate,
         life: Lifetime,
-        premises: Premises,
         directory_of: Callable[[str], Path],
-        environment: Mapping[str, str],
-        nursery: Nursery | None,
+        launcher_of: Callable[[Order], Launcher],
         simulate: Simulate | None,
     ) -> None:
-        self._identity, self._store, self._bundles, self._sites = identity, store, bundles, sites
-        self._relay, self._nursery, self._simulate = sites.relay, nursery, simulate
-        self._life, self._premises, self._directory_of, self._environment = life, premises, directory_of, environment
+        self._identity, self._store, self._bundles, self._gate = identity, store, bundles, gate
+        self._life, self._directory_of, self._launcher_of, self._simulate = life, directory_of, launcher_of, simulate
         self.watch: Callable[[Event], None] = lambda event: None
         self.runs: dict[str, Run] = {}
         self.hubs: dict[str, Hub] = {}  # the runs that real sites take part in
@@ -106,7 +91,8 @@ class Jobs:
                 continue
             self._open[job.order.job] = job
             if job.record.status != Status.SUBMITTED:
-                self._note(job, "server_restarted", "the job goes on from the last commit")
+                notice = Notice(time.time(), "server_restarted", None, None, "the job goes on from the last commit")
+                self._journal(job, [notice], durable=False)
                 self._start(job)
         self.schedule()
 
@@ -195,7 +181,7 @@ class Jobs:
         queue = [job.order for name, job in self._open.items() if name not in self.runs]
         if self._simulate is not None:
             return one_at_a_time(queue, bool(self.runs))
-        return schedule(queue, [run.order for run in self.runs.values()], self._sites.capacity)
+        return schedule(queue, [run.order for run in self.runs.values()], self._gate.capacity)
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
@@ -221,7 +207,7 @@ class Jobs:
             self.runs[order.job] = self._simulate(order, job.ledger, journal)
         else:
             hub = Hub(
-                self._identity, record.signed, order, job.ledger, journal, self._sites.transmit, self._relay.admit
+                self._identity, record.signed, order, job.ledger, journal, self._gate.transmit, self._gate.relay.admit
             )
             self.runs[order.job] = self.hubs[order.job] = hub
         if record.aborted is not None:  # and the server stopped before the job had
@@ -230,14 +216,9 @@ class Jobs:
 
     async def _run(self, job: StoredJob, run: Run) -> None:
         order = job.order
-
-        async def bundle() -> bytes:
-            return await asyncio.to_thread(self._bundles.read, order.bundle, 0, -1)
-
         log.info("job %s (%s) starts", order.job, order.name)
         try:
-            directory = self._directory_of(order.job)
-            await run.run(Launcher(order, bundle, directory, self._premises, self._environment, self._nursery))
+            await run.run(self._launcher_of(order))
             assert job.ledger.outcome is not None
             self._journal(job, [job.ledger.outcome], durable=True)
         except Exception as error:  # no job may take the server, and so the other jobs, with it
@@ -246,7 +227,7 @@ class Jobs:
             log.exception("job %s met an internal error", order.job)
             self._end(job, Failure(Status.ABNORMAL, "the server met an internal error, which it has logged"))
         finally:
-            self._relay.revoke(order.job)
+            self._gate.relay.revoke(order.job)
             del self.runs[order.job]
             self.hubs.pop(order.job, None)
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status)
@@ -256,9 +237,6 @@ class Jobs:
     def _end(self, job: StoredJob, failure: Failure) -> None:
         job.ledger.outcome = JobFinished(failure, job.ledger.files)
         self._journal(job, [job.ledger.outcome], durable=True)
-
-    def _note(self, job: StoredJob, kind: str, detail: str) -> None:
-        self._journal(job, [Notice(time.time(), kind, None, None, detail)], durable=False)
 
     def _journal(self, job: StoredJob, events: Sequence[Event], durable: bool) -> None:
         for event in events:
@@ -271,7 +249,7 @@ class Jobs:
                 job.record.status = event.failure.status if event.failure else Status.COMPLETED
                 job.record.ended = time.time()
             elif isinstance(event, Notice) and event.kind == "frame_refused":
-                self._sites.refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
+                self._gate.refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
         lasting = [event for event in events if not isinstance(event, SiteActive)]
         if durable:
             self._store.save(job, lasting)

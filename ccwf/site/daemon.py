@@ -134,12 +134,12 @@ class Site:
         return piece
 
     async def _serve(self, request: r.ToSite) -> Any:
+        if isinstance(request, r.GetLog | r.ReadModel | r.Forget) and not re.fullmatch(r"[0-9a-f-]{36}", request.job):
+            raise Error("that is not a job's id.")  # and it is about to name a directory
         with faults_kept_at(self._name):
             return await self._answer(request)
 
     async def _answer(self, request: r.ToSite) -> Any:
-        if not re.fullmatch(r"[0-9a-f-]{36}", getattr(request, "job", "0" * 36)):
-            raise Error("that is not a job's id.")
         match request:
             case r.Shutdown():
                 log.info("%s stops, as an admin has asked", self._name)

@@ -39,14 +39,9 @@ class Hosting:
         environment: Mapping[str, str],
         nursery: Nursery | None = None,
     ) -> None:
-        self._nursery = nursery
         self._site, self._root, self._settings = identity.name, Root(identity.root), settings
-        self._premises, self._records, self._read_bundle, self._environment = (
-            premises,
-            records,
-            read_bundle,
-            environment,
-        )
+        self._premises, self._records, self._read_bundle = premises, records, read_bundle
+        self._environment, self._nursery = environment, nursery
         self.max_jobs = settings().max_jobs
         self._slots = asyncio.Semaphore(self.max_jobs)
         self._probe_slot = asyncio.Semaphore()

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from ccwf import ConfigError
-from ccwf.kit.kit import read_settings
 from ccwf.kit.settings import AdminSettings, Policy, ServerSettings, SiteSettings, load_settings
 
 
@@ -23,10 +22,10 @@ def read(tmp_path):
 )
 def test_a_new_kits_file_sets_nothing_and_shows_every_key_in_working_form(hearts, name, kind, settings):
     kit, path = hearts.open(name, kind), hearts.out / name / "settings.yaml"
-    assert read_settings(kit, settings) == settings()
+    assert load_settings(kit.directory, settings) == settings()
     path.write_text(re.sub(r"(?m)^( *)#(?=\w)", r"\1", path.read_text()))
     assert all(f"\n{key}:" in path.read_text() for key in settings.__struct_fields__)
-    assert getattr(read_settings(kit, settings), "policy", Policy()) == Policy()
+    assert getattr(load_settings(kit.directory, settings), "policy", Policy()) == Policy()
 
 
 def test_a_missing_or_empty_file_means_the_defaults(tmp_path, read):

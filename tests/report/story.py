@@ -1,6 +1,7 @@
 """Made-up events, and the result that they lead to."""
 
-from ccwf.report.record import Recorder, write_result
+from ccwf.report import record
+from ccwf.report.record import write_result
 from ccwf.report.result import JobResult
 from ccwf.workflow.events import JobFinished, JobStarted, RoundFinished, WorkflowStarted
 from ccwf.workflow.records import Round, Score
@@ -17,10 +18,7 @@ def scored(number, accuracy, *, best=False, seconds=0.5, **more):
 
 
 def document_of(*events):
-    recorder = Recorder()
-    for event in events:
-        recorder.add(event)
-    return recorder.document()
+    return record.document_of(events)
 
 
 def result_of(directory, *events):
