@@ -1,16 +1,21 @@
+import fcntl
+
 import pytest
 
+from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import write_job
 
 CODE = """
+import fcntl
+
 def train(weights, ctx):
     if ctx.params["fail"] and ctx.site == "south":
         print("\\x1b[2Jprinted")
         raise ValueError("\\x1b[31m[bold]no data\\nFINISHED:COMPLETED")
     if ctx.round == 1 and ctx.params["gate"] != "none":
-        while not Path(ctx.params["gate"]).exists():
-            time.sleep(0.02)
+        with open(ctx.params["gate"]) as gate:
+            fcntl.flock(gate, fcntl.LOCK_SH)
     return toy.train(weights, ctx)
 """
 
@@ -29,21 +34,38 @@ def admin(cluster):
 
 @pytest.fixture(scope="session")
 def job(tmp_path_factory):
-    """With the param `gate`, round 1 lasts until that file exists."""
+    """With the param `gate`, round 1 lasts for as long as that file is locked."""
     workflows = [{"use": "swarm", "num_rounds": 2, "key_metric": "rising"}]
     return write_job(tmp_path_factory.mktemp("job"), CODE, workflows, {"fail": False, "gate": "none"})
 
 
-@pytest.fixture(scope="session")
-def completed(admin, job):
-    result = admin.wait_for_job(admin.submit_job(job, {"size": 700_000}))  # a model of three pieces
-    assert result.error is None
-    return result.job_id
+@pytest.fixture
+def gate(tmp_path):
+    """Closing it lets the job go on."""
+    with (tmp_path / "gate").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
 
 
 @pytest.fixture(scope="session")
-def failed(admin, job):
-    return admin.wait_for_job(admin.submit_job(job, {"fail": True})).job_id
+def followed_to_completion(cluster, job):
+    three_pieces = "size=700000"
+    return ccwf("submit", job, "--kit", cluster.kits / "boss", "--set", three_pieces, "--follow")
+
+
+@pytest.fixture(scope="session")
+def followed_to_failure(cluster, job):
+    return ccwf("submit", job, "--kit", cluster.kits / "boss", "--set", "fail=true", "--follow", code=1)
+
+
+@pytest.fixture(scope="session")
+def completed(followed_to_completion):
+    return followed_to_completion.stdout.removesuffix("\n")
+
+
+@pytest.fixture(scope="session")
+def failed(followed_to_failure):
+    return followed_to_failure.stdout.removesuffix("\n")
 
 
 @pytest.fixture

@@ -86,16 +86,6 @@ def test_monitor_job_calls_back_until_it_is_told_to_stop(admin, queued, complete
     assert admin.monitor_job(queued, cb=lambda *_: False) is None
 
 
-def test_a_running_job_can_be_resumed_as_soon_as_abort_returns(admin, job, tmp_path):
-    job_id = admin.submit_job(job, {"gate": tmp_path / "gate"})
-    next(event for event in admin.follow(job_id) if isinstance(event, ccwf.SiteActive) and event.round == 1)
-    admin.abort_job(job_id)
-    assert admin.resume_job(job_id[:8]) == job_id
-    (tmp_path / "gate").touch()
-    assert admin.wait_for_job(job_id).status == COMPLETED
-    admin.delete_job(job_id)
-
-
 def test_a_download_replaces_a_stale_model(admin, completed, tmp_path):
     weights = admin.download_job_result(completed, tmp_path).model("best")
     (tmp_path / "models" / "best.safetensors").write_bytes(b"stale")

@@ -7,30 +7,14 @@ import stat
 from contextlib import closing
 
 import pytest
-from click.testing import CliRunner
 from prompt_toolkit.document import Document
 
 from ccwf import SiteActive
 from ccwf.admin import prompt, session, views
 from ccwf.admin.commands import COMMANDS
-from ccwf.cli import main
+from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, started
-
-
-@pytest.fixture(autouse=True)
-def _own_signals():
-    """Commands that run in this process set a handler."""
-    before = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, before)
-
-
-def ccwf(*arguments, input=None, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    assert "\x1b" not in result.output
-    return result
 
 
 @pytest.fixture
@@ -50,16 +34,15 @@ def values(console):
     return run
 
 
-def test_submit_prints_the_id_alone_and_follows_on_stderr(cluster, admin, job):
-    result = ccwf("submit", job, "--kit", cluster.kits / "lead", "--set", "swarm.num_rounds=3", "--follow")
-    assert admin.get_job_status(result.stdout.removesuffix("\n")) == COMPLETED
-    assert "swarm: round 2 (3/3)" in result.stderr
+def test_submit_prints_the_id_alone_and_follows_on_stderr(admin, followed_to_completion):
+    result = followed_to_completion
+    assert admin.get_job_meta(job_id := result.stdout.removesuffix("\n"))["job_id"] == job_id
+    assert "swarm: round 1 (2/2)" in result.stderr
     assert "Job toy completed (2 sites)." in result.stderr
 
 
-def test_submit_exits_with_1_if_the_followed_job_fails(cluster, job):
-    result = ccwf("submit", job, "--kit", cluster.kits / "lead", "--set", "fail=true", "--follow", code=1)
-    assert "Job failed in swarm, round 0, at south: ValueError: \\x1b[31m[bold]no data" in result.stderr
+def test_submit_says_why_the_followed_job_failed(followed_to_failure):
+    assert "Job failed in swarm, round 0, at south: ValueError: \\x1b[31m[bold]no data" in followed_to_failure.stderr
 
 
 def test_a_bad_job_and_help_need_no_server(tmp_path, job, monkeypatch):
@@ -158,15 +141,20 @@ def test_a_log_line_that_is_not_json_is_kept():
     assert views.log_entries('{"event": "a"}\n[1]\n{"ev') == [{"event": "a"}, {"event": "[1]"}, {"event": '{"ev'}]
 
 
-def test_status_shows_a_sites_round_action_and_last_report(console, admin, job, tmp_path):
-    job_id = admin.submit_job(job, {"gate": tmp_path / "gate"})
+def test_a_running_job_shows_in_the_status_and_can_be_resumed_as_soon_as_abort_returns(console, admin, job, gate):
+    job_id = admin.submit_job(job, {"gate": gate.name})
     active = (event for event in admin.follow(job_id) if isinstance(event, SiteActive))
     next(event for event in active if (event.site, event.round, event.action[:5]) == ("north", 1, "train"))
     row = console("check_status client north").stdout.splitlines()[1].split()
-    admin.abort_job(job_id)
     assert row[:5] == ["north", "one", "connected", job_id[:8], "1"]
     assert row[5].startswith("train")
     assert row[-1] == "ago"
+
+    admin.abort_job(job_id)
+    assert admin.resume_job(job_id[:8]) == job_id
+    gate.close()
+    assert admin.wait_for_job(job_id).status == COMPLETED
+    admin.delete_job(job_id)
 
 
 def test_download_says_what_policy_withheld(console, completed, withholding, tmp_path):

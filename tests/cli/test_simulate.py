@@ -3,6 +3,7 @@ import re
 import pytest
 
 import ccwf
+from tests.cli import inline
 from tests.end_to_end.harness import read_log, run, write_job
 
 TALKATIVE = """
@@ -65,9 +66,10 @@ def test_what_the_code_prints_goes_to_its_own_sites_log(piped):
         (["job", "-w", "."], "not a ccwf workspace"),
     ],
 )
-def test_bad_usage_exits_with_2_before_anything_is_written(tmp_path, arguments, complaint):
+def test_bad_usage_exits_with_2_before_anything_is_written(tmp_path, monkeypatch, arguments, complaint):
     write_job(tmp_path)
-    command = run("simulate", *arguments, cwd=tmp_path, code=2)
-    assert complaint in command.err
-    assert command.out == ""
+    monkeypatch.chdir(tmp_path)
+    command = inline.ccwf("simulate", *arguments, code=2)
+    assert complaint in command.stderr
+    assert command.stdout == ""
     assert [path.name for path in tmp_path.iterdir()] == ["job"]

@@ -12,8 +12,8 @@ from ccwf.job.folder import WORKSPACE_MARKER
 
 def extras(job):
     """The files that arrive at a site, beyond the two that every job has."""
-    target = job.folder.parent / "site"
-    extract_bundle(make_bundle(job.folder).data, target)
+    target = job.path.parent / "site"
+    extract_bundle(make_bundle(job.path).data, target)
     return {str(path.relative_to(target)) for path in target.rglob("*") if path.is_file()} - {"job.yaml", "task.py"}
 
 
@@ -31,8 +31,8 @@ def test_the_format_is_fixed_since_sites_approve_its_hash(tmp_path):
 
 
 def test_only_names_contents_and_the_executable_bit_count(job, tmp_path):
-    digest = make_bundle(job.folder).digest
-    copy = shutil.copytree(job.folder, tmp_path / "copy")
+    digest = make_bundle(job.path).digest
+    copy = shutil.copytree(job.path, tmp_path / "copy")
     os.utime(copy / "task.py", (0, 0))
     (copy / "task.py").chmod(0o600)
     (copy / "empty").mkdir()
@@ -44,7 +44,7 @@ def test_only_names_contents_and_the_executable_bit_count(job, tmp_path):
 def test_an_unpacked_bundle_bundles_to_the_same_bytes(job, tmp_path):
     job.add("bin/größe 1.sh", "#!/bin/sh").chmod(0o755)
     job.add("empty.txt")
-    made = make_bundle(job.folder)
+    made = make_bundle(job.path)
     extract_bundle(made.data, tmp_path / "site")
     assert make_bundle(tmp_path / "site") == made
     assert os.access(tmp_path / "site/bin/größe 1.sh", os.X_OK)
@@ -54,7 +54,7 @@ def test_caches_environments_and_workspaces_are_left_out(job):
     for name in (".git/HEAD", "lib/__pycache__/a.pyc", "env/pyvenv.cfg", f"runs/a/{WORKSPACE_MARKER}", "runs/a/model"):
         job.add(name)
     job.add("lib/a.py")
-    (job.folder / "env/python").symlink_to(job.folder.parent)
+    (job.path / "env/python").symlink_to(job.path.parent)
     assert extras(job) == {"lib/a.py"}
 
 
@@ -81,23 +81,23 @@ def test_ccwfignore_works_as_gitignore_does(job, rules, kept):
 def test_a_ccwfignore_that_cannot_be_meant_is_refused(job, rules, words):
     job.add(".ccwfignore", rules)
     with pytest.raises(ccwf.ConfigError, match=words):
-        make_bundle(job.folder)
+        make_bundle(job.path)
 
 
 def test_a_link_within_the_folder_arrives_as_a_copy(job):
     job.add("lib/a.py")
-    (job.folder / "b.py").symlink_to("lib/a.py")
-    (job.folder / "again").symlink_to("lib")
+    (job.path / "b.py").symlink_to("lib/a.py")
+    (job.path / "again").symlink_to("lib")
     assert extras(job) == {"lib/a.py", "b.py", "again/a.py"}
 
 
 def test_all_that_cannot_go_in_is_listed_and_can_be_ignored(job):
     for name, target in {"odd-out": "..", "odd-broken": "nowhere", "odd-circle": ".", "odd-self": "odd-self"}.items():
-        (job.folder / name).symlink_to(target)
-    os.mkfifo(job.folder / "odd-pipe")
+        (job.path / name).symlink_to(target)
+    os.mkfifo(job.path / "odd-pipe")
     job.add("odd\x1bname")
     with pytest.raises(ccwf.ConfigError) as caught:
-        make_bundle(job.folder)
+        make_bundle(job.path)
     assert len(caught.value.faults) == 6
     assert all(fault.isprintable() for fault in caught.value.faults)
     job.add(".ccwfignore", "odd*")
@@ -108,7 +108,7 @@ def test_an_oversized_folder_is_refused_with_its_largest_files(job):
     os.truncate(job.add("data/big.bin"), 400 * 2**20)
     os.truncate(job.add("next.bin"), 200 * 2**20)
     with pytest.raises(ccwf.ConfigError, match=r"data/big.bin \(400.0 MiB\), next.bin \(200.0 MiB\).*\.ccwfignore"):
-        make_bundle(job.folder)
+        make_bundle(job.path)
 
 
 def test_too_many_files_are_refused_at_both_ends(job, tmp_path, monkeypatch):
@@ -117,7 +117,7 @@ def test_too_many_files_are_refused_at_both_ends(job, tmp_path, monkeypatch):
     for number in range(5):
         job.add(f"images/{number}.png")
     with pytest.raises(ccwf.ConfigError, match="'images'"):
-        make_bundle(job.folder)
+        make_bundle(job.path)
     for data in (forged(b"a", b"b", b"c", b"d"), forged(b"a/b/c/d")):
         with pytest.raises(ccwf.Error, match="more than 3"):
             extract_bundle(data, tmp_path / "site")

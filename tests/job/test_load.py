@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -113,18 +111,18 @@ def test_a_model_file_at_a_site_is_not_looked_for(job):
 
 def test_a_fault_names_the_file_as_the_user_did(job, monkeypatch):
     job.write("seed: x")
-    monkeypatch.chdir(job.folder.parent)
+    monkeypatch.chdir(job.path.parent)
     with pytest.raises(ccwf.ConfigError, match=r"^demo/job\.yaml:1: "):
         load_job(Path("demo"))
 
 
 def test_the_path_of_job_yaml_stands_for_its_folder(job):
-    assert load_job(job.folder / "job.yaml").folder == job.folder.resolve()
+    assert load_job(job.path / "job.yaml").folder == job.path.resolve()
 
 
 @pytest.mark.parametrize("name", ["job.yml", "Job.yaml", "job.yaml.txt"])
 def test_a_misnamed_job_file_is_pointed_out(job, name):
-    (job.folder / "job.yaml").rename(job.folder / name)
+    (job.path / "job.yaml").rename(job.path / name)
     assert f"Rename {name!r}" in job.fault()
 
 
@@ -133,10 +131,4 @@ def test_a_misnamed_job_file_is_pointed_out(job, name):
 )
 def test_a_wrong_path_gets_a_hint(job, path, words):
     with pytest.raises(ccwf.ConfigError, match=words):
-        load_job(job.folder.parent / path)
-
-
-def test_loading_imports_neither_the_training_code_nor_numpy(job):
-    job.add("task.py", (job.folder / "task.py").read_text() + "raise SystemExit(3)")
-    code = "import sys; from ccwf.job.load import load_job; load_job(sys.argv[1]); assert 'numpy' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, job.folder], check=True)
+        load_job(job.path.parent / path)

@@ -103,12 +103,12 @@ def test_python_values_keep_their_type_whatever_they_replace(job, key):
     same = ["1e-3", "no", "", " a,b ", "null", "😀\x85\x7f\n'\"", 1e-9, 1e22, 1.0, 7, True, None, {"<<": [1, "2"]}, []]
     others = [(np.float32(0.5), 0.5), (np.int64(3), 3), (np.True_, True), ((1, 2), [1, 2]), (Path("a/b"), "a/b")]
     for given, value in [*zip(same, same, strict=True), *others]:
-        spec = load_job(job.folder, from_values({key: given}))
+        spec = load_job(job.path, from_values({key: given}))
         assert (repr(spec.params[key]), spec.notes) == (repr(value), ())
 
 
 def test_python_values_reach_arguments_too(job):
-    spec = load_job(job.folder, from_values({"job.sites": ("a", "b"), "swarm.num_rounds": np.int8(3)}))
+    spec = load_job(job.path, from_values({"job.sites": ("a", "b"), "swarm.num_rounds": np.int8(3)}))
     assert (spec.sites, spec.workflows[0].controller.num_rounds) == (("a", "b"), 3)
 
 

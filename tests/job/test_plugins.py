@@ -40,7 +40,7 @@ def test_the_import_leaves_no_trace(job, monkeypatch, capsys):
     job.load()
     assert (sys.path, sys.modules["flow"], sys.dont_write_bytecode) == (path, unrelated, False)
     assert not {"parts", "parts.numbers"} & sys.modules.keys()
-    assert not list(job.folder.rglob("__pycache__"))
+    assert not list(job.path.rglob("__pycache__"))
     assert capsys.readouterr().out == ""
 
 
@@ -51,7 +51,7 @@ def test_each_load_sees_the_code_as_it_is_now(job):
 
 
 def test_with_the_folder_first_on_the_path_it_is_an_ordinary_import(job, monkeypatch):
-    monkeypatch.syspath_prepend(job.folder)
+    monkeypatch.syspath_prepend(job.path)
     try:
         assert type(job.load().workflows[0].controller) is sys.modules["flow"].Flow
     finally:

@@ -4,14 +4,14 @@ import pytest
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_an_editor_saved_it(job, encoding, newline):
-    path = job.write("params:\n  city: Zürich\n  text: |\n    a\n    b").folder / "job.yaml"
+    path = job.write("params:\n  city: Zürich\n  text: |\n    a\n    b").path / "job.yaml"
     path.write_bytes(path.read_text().replace("\n", newline).encode(encoding))
     assert job.load().params == {"city": "Zürich", "text": "a\nb\n"}
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
 def test_an_encoding_that_would_have_to_be_guessed_is_refused(job, encoding):
-    (job.folder / "job.yaml").write_bytes("name: Zürich".encode(encoding))
+    (job.path / "job.yaml").write_bytes("name: Zürich".encode(encoding))
     assert "Save the file as UTF-8" in job.fault()
 
 
@@ -28,7 +28,7 @@ def test_anchors_and_merges_work_and_own_keys_win(job):
 
 
 def test_document_markers_around_one_document_are_harmless(job):
-    path = job.write("---\nseed: 3").folder / "job.yaml"
+    path = job.write("---\nseed: 3").path / "job.yaml"
     path.write_text(path.read_text() + "---\n")
     assert job.load().seed == 3
 

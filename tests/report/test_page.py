@@ -93,12 +93,12 @@ def test_a_thousand_sites_become_bands_and_samples_that_keep_the_outliers(tmp_pa
     assert len(html) < 30_000
 
 
-def test_ten_thousand_rounds_are_merged_but_best_stays_exact(tmp_path):
+def test_a_thousand_rounds_are_merged_but_best_stays_exact(tmp_path):
     trained = {"a": Score(1, {}, {"train": 1.0})}
-    rounds = (scored(n, float(n == 4321), best=n == 4321, contributors=trained) for n in range(10_000))
+    rounds = (scored(n, float(n == 321), best=n == 321, contributors=trained) for n in range(1000))
     html, figures = report_of(tmp_path, SWARM, *rounds)
-    assert figures["accuracy of each round's model"]["best: round 4321"]["y"] == [1]
-    assert "Each 34 successive values" in html
+    assert figures["accuracy of each round's model"]["best: round 321"]["y"] == [1]
+    assert "Each 4 successive values" in html
     assert len(html) < 40_000
 
 

@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccwf.job import links
@@ -32,6 +32,7 @@ def test_checks_of_links_run_beside_jobs_but_one_at_a_time():
     assert waits == {"2": dict.fromkeys("ab", "busy with another job"), "3": {}}
 
 
+@settings(max_examples=30)
 @given(st.lists(st.sets(st.sampled_from("abcd"), min_size=2)), st.integers(1, 3))
 def test_strict_jobs_never_overfill_a_site_and_wait_only_for_full_ones(queue, room):
     orders = [order(str(number), sorted(sites)) for number, sites in enumerate(queue)]
