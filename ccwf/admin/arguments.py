@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import reprlib
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ConfigError
@@ -27,9 +28,12 @@ def as_count(argument: str, value: object, most: int | None = None) -> int:
 
 def as_seconds(argument: str, value: object) -> float:
     """None and 0 mean no limit, which is infinity here."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0):
-        raise wrong(argument, "a number of seconds, or None", value)
-    return float(value or math.inf)
+    if value is None:
+        return math.inf
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
+            return float(value) or math.inf
+    raise wrong(argument, "a number of seconds, or None", value)
 
 
 def as_path(argument: str, value: object) -> Path:

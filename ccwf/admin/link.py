@@ -79,10 +79,7 @@ class Link:
                 if failure is None:  # a firewall may have dropped the connection without a word
                     self._dialler.redial(Dialler.SILENT)
                 if not patient:
-                    raise Unreachable(
-                        f"cannot reach the server at {self._address}: {failure or Dialler.SILENT}. "
-                        "Check that it runs, and that this machine can reach its port."
-                    )
+                    raise self._unreachable(failure or Dialler.SILENT)
             return reply.result()
         finally:
             reply.cancel()
@@ -93,6 +90,10 @@ class Link:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        advice = " Check that it runs, and that this machine can reach its port." if reason == Dialler.SILENT else ""
+        return Unreachable(f"cannot reach the server at {self._address}: {reason}.{advice}")
 
     def _main(self) -> None:
         try:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from ..errors import Error
+from ..errors import ConfigError, Error
 from ..workflow.events import ModelFile, Status
 from .text import label
 
@@ -43,7 +43,9 @@ class JobResult:
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> JobResult:
         """Read `directory`/result.json."""
-        path = Path(directory) / FILE_NAME
+        if not isinstance(directory, str | os.PathLike):
+            raise ConfigError(f"directory must be a folder's path, not {directory!r:.60}.")
+        path = Path(os.path.expanduser(directory), FILE_NAME)  # noqa: PTH111 (that one raises for an unknown user)
         try:
             document = json.loads(path.read_bytes())
             if (version := msgspec.convert(document, _Header).format) > FORMAT:

@@ -28,6 +28,7 @@ from tests.end_to_end.harness import COMPLETED, PATIENCE
         ("follow", {"job_id": "a", "timeout": "soon"}),
         ("wait_for_job", {"job_id": "a", "timeout": -1}),
         ("wait_for_job", {"job_id": "a", "timeout": float("nan")}),
+        ("wait_for_job", {"job_id": "a", "timeout": 10**400}),
         ("monitor_job", {"job_id": "a", "cb": 3}),
         ("download_job_result", {"job_id": "a", "destination": 3}),
         ("get_job_logs", {"job_id": "a", "target": ["north"]}),

@@ -49,7 +49,8 @@ def test_a_bad_job_and_help_need_no_server(tmp_path, job, monkeypatch):
     monkeypatch.setattr(session, "PATIENCE", 0.1)
     kit = Cluster(tmp_path).kits / "lead"
     assert "'num_rounds'" in ccwf("submit", job, "--kit", kit, "--set", "swarm.num_round=3", code=2).stderr
-    assert "cannot reach the server" in ccwf("submit", job, "--kit", kit, code=1).stderr
+    unreachable = ccwf("submit", job, "--kit", kit, code=1).stderr
+    assert (unreachable.count("cannot reach the server"), unreachable.count("that it runs")) == (1, 1)
     assert "-m MAX" in ccwf("admin", kit, "-c", "? list_jobs").stdout
     assert json.loads(ccwf("admin", tmp_path, "--json", "-c", "help", code=2).stdout)["error"]["type"] == "ConfigError"
 

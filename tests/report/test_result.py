@@ -127,3 +127,11 @@ page.write_report(ccwf.JobResult.load(sys.argv[1]), pathlib.Path(sys.argv[1]))
 assert not {"numpy", "plotly", "safetensors", "rich"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_load_takes_a_path_as_simulate_and_download_do(tmp_path, monkeypatch):
+    result_of(tmp_path / "run", COMPLETED)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert ccwf.JobResult.load("~/run").directory == tmp_path / "run"
+    with pytest.raises(ccwf.ConfigError, match="must be a folder's path"):
+        ccwf.JobResult.load(None)
