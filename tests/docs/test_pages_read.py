@@ -1,0 +1,79 @@
+"""What can be checked without running a page: its links, and the commands that it only shows."""
+
+import json
+import re
+from urllib.parse import unquote
+
+import click
+import pytest
+
+from ccwf.admin.commands import COMMANDS
+from ccwf.cli import main
+from tests.docs.pages import JOB_READMES, MANUAL, blocks, ccwf_commands, prose
+from tests.docs.reader import load_yaml
+from tests.end_to_end.harness import ROOT
+
+PAGES = [*MANUAL, *JOB_READMES]
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return [target for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    broken = []
+    for page in PAGES:
+        for link in links(page):
+            name, _, anchor = unquote(link).partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in MANUAL[1:]} <= set(links(MANUAL[0]))
+
+
+def test_the_commands_in_blocks_parse():
+    commands = [words for page in PAGES for block in blocks(page) for words in ccwf_commands(block.text)]
+    for name, *arguments in commands:
+        main.commands[name].make_context(name, arguments).close()
+    assert ["site", "/var/lib/ccwf/north"] in commands  # from the systemd unit, which is not run
+
+
+def test_the_commands_and_options_in_sentences_exist():
+    for page in PAGES:
+        for name, rest in re.findall(r"`ccwf ([a-z]+)([^`]*)`", prose(page)):
+            assert name in main.commands, page
+            known = {"--help", *(option for param in main.commands[name].params for option in param.opts)}
+            assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= known, page
+
+
+def test_every_command_and_option_is_documented():
+    text = "".join(page.read_text() for page in MANUAL)
+    wanted = [*(f"`ccwf {name}" for name in main.commands), *(f"`{name}" for name in COMMANDS)]
+    assert [words for words in wanted if words not in text] == []
+    options = [param for command in main.commands.values() for param in command.params]
+    spellings = [param.opts for param in options if isinstance(param, click.Option)]
+    assert [names for names in spellings if not any(re.search(rf"[` ]{name}\b", text) for name in names)] == []
+
+
+def test_the_files_that_are_only_shown_are_valid(tmp_path):
+    for block in (block for page in MANUAL for block in blocks(page) if block.excuse):
+        if block.language == "json":
+            assert isinstance(json.loads(block.text), dict)
+        elif block.language == "yaml":
+            assert block.file, f"{block.place} does not name its file"
+            (path := tmp_path / block.file[0].name).write_text(block.text)
+            assert load_yaml(path)
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_no_block_escapes_the_reader(page):
+    assert not re.search(r"```|~~~|<!-- not run", prose(page))
