@@ -13,7 +13,7 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
 
 # NVFlare and Flower are installed in environments of their own. docs/performance.md says what is measured.
 bench: .venv/.dev

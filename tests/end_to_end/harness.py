@@ -47,6 +47,12 @@ def write_job(parent, code="", workflows=({"use": "swarm"},), params=None, **key
     return folder
 
 
+def under_load(seconds):
+    """A promise of `seconds` holds for a process that has a core, and stretches with the queue for one."""
+    running = sum(process.info["status"] == psutil.STATUS_RUNNING for process in psutil.process_iter(["status"]))
+    return seconds * max(1, max(os.getloadavg()[0], running) / psutil.cpu_count())
+
+
 def place_of(text, path):
     """The line of `path` that holds `text`, in the form that errors use."""
     (number,) = [number for number, line in enumerate(path.read_text().splitlines(), 1) if text in line]
@@ -88,10 +94,14 @@ class Command(subprocess.Popen):
             with suppress(OSError, psutil.Error):
                 if os.getsid(pid) == self.pid:
                     found.add(psutil.Process(pid))
-        deadline = time.monotonic() + within
-        while (found := [process for process in found if _is_alive(process)]) and time.monotonic() < deadline:
-            psutil.wait_procs(found, timeout=0.05)  # it would wait in vain for an orphan that nobody reaps
-        return found
+        return still_alive(found, within)
+
+
+def still_alive(processes, within=0):
+    deadline = time.monotonic() + within
+    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+        psutil.wait_procs(processes, timeout=0.05)  # it would wait in vain for an orphan that nobody reaps
+    return processes
 
 
 def _is_alive(process):
