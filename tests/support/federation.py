@@ -31,7 +31,7 @@ from ccwf.workflow.station import Station
 from ccwf.workflow.tasks import Tasks
 from ccwf.workflow.worker import Place
 from tests.support import clock
-from tests.support.network import JOB, MemoryLanes, Network, identity
+from tests.support.network import JOB, MemoryLanes, Network, identity, keys_cached
 
 SITES = ("a", "b", "c")
 MODULE = "code_under_test"
@@ -281,7 +281,9 @@ def run_job(
                 await federation.until(lambda: federation.over)
         finally:
             await federation.stop()
-        return federation.outcome()
+        outcomes.append(federation.outcome())  # asyncio would take the repr of a result, arrays and all
 
-    with tempfile.TemporaryDirectory(dir=SCRATCH) as directory, patch("os.fsync"):
-        return clock.run(run(Path(directory)))
+    outcomes = []
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as directory, patch("os.fsync", lambda file: None), keys_cached():
+        clock.run(run(Path(directory)))
+    return outcomes[0]

@@ -3,9 +3,12 @@
 import asyncio
 import functools
 import random
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
-from ccwf.trust.certificates import Authority
+from ccwf.trust import credentials
+from ccwf.trust.certificates import Authority, Root
 from ccwf.trust.sealing import Lane
 
 JOB = "00000000-0000-0000-0000-000000000000"
@@ -15,6 +18,19 @@ AUTHORITY = Authority("tests")
 @functools.cache
 def identity(name):
     return AUTHORITY.issue("server" if name == "server" else "site", name)
+
+
+_identify = functools.cache(Root(AUTHORITY.root).identify)
+
+
+@contextmanager
+def keys_cached():
+    """Each certificate is verified once, and each process's keys are derived once. The sealing stays real."""
+    with (
+        patch.object(Root, "identify", staticmethod(_identify)),
+        patch.object(credentials, "_keys", functools.cache(credentials._keys)),
+    ):
+        yield
 
 
 class Frame(NamedTuple):
