@@ -1,5 +1,6 @@
-"""Each way to install runs an example outside the checkout. Dependencies are borrowed, so nothing is downloaded."""
+"""Each way to install runs a job outside the checkout. Dependencies are borrowed, so nothing is downloaded."""
 
+import functools
 import os
 import shutil
 import site
@@ -11,7 +12,8 @@ import pytest
 
 import ccwf
 from ccwf.cli.new import TEMPLATES
-from tests.end_to_end.harness import COMPLETED, ROOT, run
+from ccwf.simulation.resources import cores
+from tests.end_to_end.harness import COMPLETED, ROOT, files_in, run
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only a git checkout knows its tracked files")
 
@@ -41,46 +43,69 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.fixture
-def source(tmp_path):
-    copy = tmp_path / "source"
-    for name in run("ls-files", "-z", program="git", cwd=ROOT).out.split("\0"):
-        if (ROOT / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
-    return copy
-
-
-@pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_an_installed_copy_runs_digits_and_the_templates(tmp_path, source, requirement):
-    env = tmp_path / "env"
+def install(env, requirement):
+    """Returns the new environment's site-packages."""
     venv.create(env, symlinks=True)
     (packages,) = env.glob("lib/python*/site-packages")
     # The .pth files in a directory that is added this way are not read, so an editable ccwf there stays out of sight.
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    outside = {"cwd": tmp_path, "env": ENV}
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
-    python = env / "bin" / "python"
-    run("-m", "pip", "install", "--ignore-installed", *offline, requirement(source), program=python, **outside)
-    shutil.copytree(source / "jobs" / "digits", tmp_path / "digits")
-    shutil.rmtree(source)
+    run(
+        "-m",
+        "pip",
+        "install",
+        "--ignore-installed",
+        *offline,
+        requirement,
+        program=env / "bin" / "python",
+        env=ENV,
+        cwd=env,
+    )
+    return packages
 
-    homes = [Path(line).parent for line in run("-c", WHERE, program=python, **outside).out.splitlines()]
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The site-packages of each way to install. The source that they came from is gone."""
+    home = tmp_path_factory.mktemp("installed")
+    source = home / "source"
+    for name in run("-c", f"safe.directory={ROOT}", "ls-files", "-z", program="git", cwd=ROOT).out.split("\0"):
+        if (ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, source / name)
+    packages = {way: install(home / way.__name__, way(source)) for way in (git_url, wheel)}
+    shutil.rmtree(source)
+    return packages
+
+
+def command_of(packages, name, cwd):
+    return functools.partial(run, program=packages.parents[2] / "bin" / name, cwd=cwd, env=ENV)
+
+
+@pytest.mark.parametrize("way", [wheel, git_url])
+def test_an_install_is_one_typed_package(installed, way, tmp_path):
+    packages = installed[way]
+    homes = [Path(line).parent for line in command_of(packages, "python", tmp_path)("-c", WHERE).out.splitlines()]
     assert homes == [packages / "ccwf", packages / "ccwf" / "controllers", packages / "ccwf" / "executors"]
     assert (packages / "ccwf" / "py.typed").exists()
     assert {path.name for path in packages.iterdir() if not path.suffix} == {"ccwf"}
 
-    brief = ["--set", "job.sites=2", "--set", "swarm.num_rounds=3"]
-    run("simulate", "digits", *brief, program=env / "bin" / "ccwf", **outside)
-    result = ccwf.JobResult.load(tmp_path / "runs" / "digits")
-    assert result.status == COMPLETED
-    assert result.workflows[0]["best"]["value"] > 0.5
 
-    for template in TEMPLATES if requirement is wheel else ():
-        command = {"program": env / "bin" / "ccwf", **outside}
-        run("new", f"my-{template}", "--template", template, **command)
-        assert (tmp_path / f"my-{template}" / "README.md").exists()
-        run("check", f"my-{template}", **command)
-        run("simulate", f"my-{template}", "-n", 5, "--backend", "pool", **command)
-        rounds = ccwf.JobResult.load(tmp_path / "runs" / f"my-{template}").workflows[0]["rounds"]
-        assert rounds[-1]["metrics"]["accuracy"] > 0.8, template  # chance is 0.25
+def test_git_installs_the_files_that_the_wheel_does(installed):
+    def files(way):
+        return {name: data for name, data in files_in(installed[way] / "ccwf").items() if not name.endswith(".pyc")}
+
+    assert files(git_url) == files(wheel)
+
+
+@pytest.mark.parametrize(("way", "template"), [(git_url, "numpy"), *((wheel, template) for template in TEMPLATES)])
+def test_an_installed_copy_runs_a_template(installed, way, template, tmp_path):
+    command = command_of(installed[way], "ccwf", tmp_path)
+    command("new", "mine", "--template", template)
+    assert (tmp_path / "mine" / "README.md").exists()
+    command("check", "mine")
+    # Each worker imports the template's libraries, so there is room for only one.
+    command("simulate", "mine", "-n", 5, "--backend", "pool", "--cpus-per-site", cores() * 0.6)
+    result = ccwf.JobResult.load(tmp_path / "runs" / "mine")
+    assert result.status == COMPLETED
+    assert result.workflows[0]["rounds"][-1]["metrics"]["accuracy"] > 0.8  # chance is 0.25
