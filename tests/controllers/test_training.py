@@ -122,7 +122,9 @@ def test_w12_a_site_with_no_examples_weighs_nothing(workflow, expected):
 @both
 def test_w12_a_round_with_no_examples_at_all_is_an_error(workflow):
     outcome = run_job(workflow(), train=lambda weights, ctx: ccwf.Result(weights=weights, examples=0))
+    assert (outcome.status, outcome.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", 0)
     assert outcome.error["message"].startswith("no site had any examples")
+    assert outcome.models == {"last": None, "best": None}
 
 
 def test_the_aggregator_rotates_among_aggr_clients_and_only_train_clients_train():

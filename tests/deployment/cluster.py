@@ -12,6 +12,7 @@ import yaml
 import ccwf
 from ccwf.kit.provision import provision
 from tests.end_to_end.harness import PATIENCE, started
+from tests.support.links import reserved_port
 
 SITES = ("north", "south", "west")
 ADMINS = {  # north is in the org `one`, and the other sites in `two`
@@ -32,14 +33,21 @@ def free_port():
 class Daemon:
     def __init__(self, command):
         self.command, self.lines, self._fresh = command, [], queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
+        pipe, command.stderr = command.stderr, None  # or the command would close it under the thread that reads
+        self._reader = threading.Thread(target=self._read, args=[pipe], daemon=True)
+        self._reader.start()
 
-    def _read(self):
-        with self.command.stderr.buffer.raw as pipe:
+    def _read(self, pipe):
+        with pipe:
             for line in pipe:
-                self.lines.append(text := line.decode())
-                self._fresh.put(text)
+                self.lines.append(line)
+                self._fresh.put(line)
         self._fresh.put(None)
+
+    def output(self):
+        """All of it, once the daemon has ended."""
+        self._reader.join(PATIENCE)
+        return "".join(self.lines)
 
     def says(self, text):
         """Wait for the next line with `text` in it."""
@@ -52,7 +60,8 @@ class Daemon:
 class Cluster(ExitStack):
     def __init__(self, directory, sites=SITES):
         super().__init__()
-        self.directory, self.kits, self.sites, self.port = directory, directory / "kits", sites, free_port()
+        self.directory, self.kits, self.sites = directory, directory / "kits", sites
+        self.port = self.enter_context(reserved_port())
         self.daemons, self._all = {}, []
         self.participants = [
             {"name": "hub", "type": "server", "host": "127.0.0.1", "port": self.port},
@@ -97,6 +106,6 @@ class Cluster(ExitStack):
 
     def __exit__(self, *exception):
         super().__exit__(*exception)
-        output = "".join(line for daemon in self._all for line in daemon.lines)
+        output = "".join(daemon.output() for daemon in self._all)
         print(output)  # pytest shows it if the test fails
-        assert exception[0] or "Traceback" not in output
+        assert exception[0] or "Traceback" not in output, output[output.find("Traceback") :][:4000]

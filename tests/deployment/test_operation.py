@@ -2,13 +2,10 @@
 
 import os
 import signal
-import socket
-import sys
 import time
 import uuid
 from unittest.mock import patch
 
-import psutil
 import pytest
 from msgspec import structs
 
@@ -17,10 +14,10 @@ from ccwf.errors import ConfigError, Error, Unreachable
 from ccwf.server import requests
 from ccwf.trust.certificates import Authority
 from ccwf.workflow.protocol import Order
-from tests.deployment.cluster import Cluster, free_port
+from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, job_processes, refusals
-from tests.end_to_end.harness import COMPLETED, PATIENCE, run, write_job
-from tests.end_to_end.taps import Proxy
+from tests.end_to_end.harness import COMPLETED, PATIENCE, run, under_load, write_job
+from tests.support.links import Link, reserved_port
 
 ABORTED = "FINISHED:ABORTED"
 PAIR = ["north", "south"]
@@ -56,9 +53,8 @@ def test_o1_a_kit_from_another_project_says_so(cluster, boss, tmp_path):
 
 
 def test_o1_a_wrong_port_is_named(tmp_path):
-    with Cluster(tmp_path) as other, socket.socket() as nobody:
-        nobody.bind(("127.0.0.1", 0))
-        other.configure("west", server=(address := f"127.0.0.1:{nobody.getsockname()[1]}"))
+    with Cluster(tmp_path) as other:  # whose server never starts
+        address = f"127.0.0.1:{other.port}"
         assert f"at {address}: nothing answers there" in complaint(other, "west")
 
 
@@ -87,15 +83,19 @@ def test_o2_a_site_is_added_and_removed_with_no_restart(cluster, boss, tmp_path)
     assert "not on its roster" in complaint(cluster, "east")
 
 
-def test_o3_the_server_binds_one_port_and_is_reached_on_another(tmp_path):
-    inner = free_port()
-    with Proxy(("127.0.0.1", inner), sys.maxsize) as proxy, Cluster(tmp_path, PAIR) as cluster:
+def test_o3_the_server_binds_one_port_and_is_reached_on_another_until_an_admin_shuts_it_down(tmp_path):
+    with reserved_port() as inner, Link(inner) as link, Cluster(tmp_path, PAIR) as cluster:
         cluster.configure("hub", bind=f"127.0.0.1:{inner}")
-        for name in (*PAIR, "boss"):
-            cluster.configure(name, server=f"127.0.0.1:{proxy.address[1]}")
+        for name in (*PAIR, "boss", "steward"):
+            cluster.configure(name, server=link.address)
         boss = cluster.start().connect()
         assert boss.wait_for_job(boss.submit_job(write_job(tmp_path))).status == COMPLETED
-        assert cluster.stop("hub", *PAIR) == [0, 0, 0]
+        for admin, target, name in ((cluster.connect("steward"), "north", "north"), (boss, "server", "hub")):
+            admin.shutdown(target)
+            assert cluster.daemons[name].command.wait(PATIENCE) == 0
+        with pytest.raises(Unreachable):
+            ccwf.connect(cluster.kits / "boss", timeout=0.1)
+        assert cluster.stop("south") == [0]
 
 
 @pytest.mark.parametrize(("kind", "name"), [("server", "hub"), ("site", "north")])
@@ -128,7 +128,7 @@ def test_job_processes_that_outlive_the_server_are_not_taken_for_strangers(clust
         for daemon in daemons:  # so that their job processes are the first to dial
             daemon.send_signal(signal.SIGSTOP)
         try:
-            cluster.stop("hub")
+            assert cluster.stop("hub") == [0]
             cluster.start("hub")
             held.release()
             held.entered.wait(2)  # the next round's model has come through the relay
@@ -153,13 +153,16 @@ def test_o5_o7_a_queued_job_names_the_site_it_waits_for_and_never_runs_once_abor
 @pytest.mark.parametrize("training", [False, True], ids=["dispatching", "training"])
 def test_o5_an_abort_stops_every_site_within_two_seconds(cluster, boss, tmp_path, training):
     with Held(tmp_path) as held:
+        if not training:  # a site that never gets through importing the code keeps the job in dispatch
+            with (held.folder / "task.py").open("a") as code:
+                code.write("if 'north' in Path(__file__).parts: signal.pause()\n")
         job = boss.submit_job(held.folder)
         held.entered.wait(2 * training)
         assert boss.get_job_status(job) == ("RUNNING" if training else "DISPATCHED")
         began = time.monotonic()
         boss.abort_job(job)
         assert boss.wait_for_job(job).status == ABORTED
-        assert time.monotonic() - began < 2 * max(1, os.getloadavg()[0] / psutil.cpu_count())
+        assert time.monotonic() - began < under_load(2)
         assert job_processes(cluster) == []
 
 
@@ -246,13 +249,3 @@ def test_deleting_a_job_clears_its_checkpoints_and_keeps_the_sites_models(cluste
     assert {path.name for path in cluster.kits.glob(f"*/jobs/{job}/*")} == {"job.json", "log.jsonl", "models"}
     with pytest.raises(Error, match="no job has an id"):
         boss.get_job_status(job)
-
-
-def test_shutdown_stops_a_site_and_then_the_server_cleanly(tmp_path):
-    with Cluster(tmp_path) as cluster:
-        cluster.start("hub", "north")
-        for admin, target, name in (("steward", "north", "north"), ("boss", "server", "hub")):
-            cluster.connect(admin).shutdown(target)
-            assert cluster.daemons[name].command.wait(PATIENCE) == 0
-        with pytest.raises(Unreachable):
-            ccwf.connect(cluster.kits / "boss", timeout=0.1)

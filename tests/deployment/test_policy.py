@@ -53,29 +53,35 @@ def assert_refused(meta, rule):
     assert f"policy ({rule}" in meta["error"]["message"]
 
 
-def test_submitters_binds_a_project_admin_too(cluster, lead, tmp_path):
-    folder = write_job(tmp_path)
+@pytest.fixture(scope="module")
+def allowed(cluster, lead, tmp_path_factory):
+    """A job that needs the consent of three rules at once, and has it."""
+    folder = write_job(tmp_path_factory.mktemp("allowed"), workflows=[{"use": "swarm", "private_p2p": False}])
+    with policy(cluster, "south", submitters=["lead"], code=[make_bundle(folder).digest], unsealed=True):
+        return outcome(lead, folder, {"size": 10})
+
+
+def test_a_listed_submitter_runs_approved_code_with_other_numbers_and_unsealed_where_all_consent(allowed):
+    assert allowed["status"] == COMPLETED
+
+
+def test_submitters_binds_a_project_admin_too(cluster, tmp_path):
     with policy(cluster, "south", submitters=["lead"]):
-        assert_refused(meta := outcome(cluster.connect("boss"), folder), "submitters")
-        assert not (cluster.kits / "south" / "jobs" / meta["job_id"]).exists()
-        assert outcome(lead, folder)["status"] == COMPLETED
+        assert_refused(meta := outcome(cluster.connect("boss"), write_job(tmp_path)), "submitters")
+    assert not (cluster.kits / "south" / "jobs" / meta["job_id"]).exists()
 
 
-def test_approved_code_runs_with_other_numbers_but_no_other_text_or_code(cluster, lead, tmp_path):
+def test_approved_code_runs_with_no_other_text_or_code(cluster, lead, tmp_path):
     folder = write_job(tmp_path, params={"note": "text"})
     with policy(cluster, "south", code=[make_bundle(folder).digest]):
-        assert outcome(lead, folder, {"size": 10})["status"] == COMPLETED
         for text in ("/etc/passwd", "..", "1"):
             assert_refused(outcome(lead, folder, {"note": text}), "code")
         (folder / "more.py").touch()
         assert_refused(outcome(lead, folder), "code")
 
 
-def test_unsealed_takes_every_sites_consent(cluster, lead, tmp_path):
-    folder = write_job(tmp_path, workflows=[{"use": "swarm", "private_p2p": False}])
-    assert_refused(outcome(lead, folder), "unsealed")
-    with policy(cluster, "south", unsealed=True):
-        assert outcome(lead, folder)["status"] == COMPLETED
+def test_unsealed_takes_every_sites_consent(lead, tmp_path):
+    assert_refused(outcome(lead, write_job(tmp_path, workflows=[{"use": "swarm", "private_p2p": False}])), "unsealed")
 
 
 def test_weights_go_to_the_server_only_with_server_aggregation(cluster, lead, tmp_path):
@@ -86,8 +92,8 @@ def test_weights_go_to_the_server_only_with_server_aggregation(cluster, lead, tm
         assert "it has the weights" in outcome(lead, folder)["error"]["message"]
 
 
-def test_o10_download_binds_a_project_admin_too_and_a_refusal_is_audited(cluster, lead, tmp_path):
-    job, boss = outcome(lead, write_job(tmp_path))["job_id"], cluster.connect("boss")
+def test_o10_download_binds_a_project_admin_too_and_a_refusal_is_audited(cluster, lead, allowed, tmp_path):
+    job, boss = allowed["job_id"], cluster.connect("boss")
 
     def gets(admin, name):
         admin.download_job_result(job, tmp_path / name)
@@ -124,11 +130,7 @@ REFUSED_UPDATE = at_south("return ccwf.Result(weights={SECRET: weights['w']}, ex
         pytest.param(at_south("os.abort()"), 0, id="crashes"),
         pytest.param("if 'south' in os.getcwd(): raise ImportError(SECRET)", 0, id="import"),
         pytest.param(REFUSED_UPDATE, 0, id="refused update"),
-        pytest.param(
-            REFUSED_UPDATE,
-            2,
-            id="refused update, tolerant",
-        ),
+        pytest.param(REFUSED_UPDATE, 2, id="refused update, tolerant"),
     ],
 )
 def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, tmp_path, code, min_clients):

@@ -1,8 +1,7 @@
-"""Real daemons are killed with SIGKILL, and their connections cut."""
+"""Real daemons are killed with SIGKILL, and their connections cut. Each job has transfers on both routes."""
 
 import json
 import threading
-import time
 import types
 from contextlib import ExitStack
 
@@ -14,7 +13,6 @@ from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.support.faults import FaultyCluster, GatedJob
 from tests.support.undisturbed import undisturbed_hash
 
-ROUTES = ["direct", "relay"]
 LARGE = 1_000_000  # float32 values: eight chunks
 
 
@@ -37,61 +35,67 @@ def result_in(directory):
     return result
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_f1_a_link_that_is_cut_at_the_start_in_a_transfer_and_at_the_end_costs_no_work(tmp_path, route):
-    workflow = {"use": "swarm", "num_rounds": 3, "start_task_timeout": 2}
-    job = GatedJob(tmp_path, workflow, gates=["configured-3", "west-1"], size=LARGE)
-    with FaultyCluster(tmp_path, route) as cluster:
-        admin, was_cut = cluster.start().connect(), threading.Event()
-        id = admin.submit_job(job.folder)
-        with job.held_at("configured-3"):
-            cluster.cut("north")
-        time.sleep(2.2)  # the outage outlasts start_task_timeout
-        cluster.mend("north")
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with FaultyCluster(tmp_path_factory.mktemp("cluster"), "both") as cluster:
+        yield cluster.start()
 
-        link = (cluster.lanes if route == "direct" else cluster.uplinks)["west"]
-        with job.held_at("west-1"):  # the next bytes are those of its update
-            link.after(2 * LARGE, lambda: (cluster.cut("west"), was_cut.set()))
+
+def test_f1_a_link_that_is_cut_at_the_start_in_a_transfer_on_each_route_and_at_the_end_costs_no_work(cluster, tmp_path):
+    def mend_once_missed(site):
+        cluster.daemons[site].says("cannot reach the server")
+        cluster.mend(site)
+        cluster.daemons[site].says("is connected")
+
+    def cut_within_update(site, round, link):
+        was_cut = threading.Event()
+        with job.held_at(f"{site}-{round}"):  # the next bytes are those of its update
+            link.after(2 * LARGE, lambda: (cluster.cut(site), was_cut.set()))
         assert was_cut.wait(PATIENCE)
-        cluster.daemons["west"].says("cannot reach the server")
-        cluster.mend("west")
+        mend_once_missed(site)
 
-        follow_until(admin, id, "RoundFinished", round=2)
-        cluster.cut("south")
-        cluster.daemons["south"].says("cannot reach the server")
-        cluster.mend("south")
-        result = finished(admin, id, tmp_path / "out")
+    workflow, admin = {"use": "swarm", "num_rounds": 5}, cluster.connect()
+    job = GatedJob(tmp_path, workflow, gates=["configured-3", "south-0", "west-3"], size=LARGE)
+    id = admin.submit_job(job.folder)
+    with job.held_at("configured-3"):
+        cluster.cut("north")
+    mend_once_missed("north")
+    cut_within_update("south", 0, cluster.uplinks["south"])
+    cut_within_update("west", 3, cluster.lanes["west"])  # north aggregates for the second time, so that lane is open
+    follow_until(admin, id, "RoundFinished", round=4)
+    cluster.cut("south")
+    mend_once_missed("south")
+    result = finished(admin, id, tmp_path / "out")
     assert (result.status, result.kinds) == (COMPLETED, [])
     assert result.models["last"] == {"sha256": undisturbed_hash(workflow, size=LARGE), "sites": list(SITES)}
     assert set(job.trained().values()) == {1}
 
 
-@pytest.fixture(scope="module", params=ROUTES)
-def restarts(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def restarts(cluster, tmp_path_factory):
     """One strict job outlives the death of a site, of the server, and of all. Another waits in the queue."""
     directory, workflow = tmp_path_factory.mktemp("restarts"), {"use": "swarm", "num_rounds": 7}
     job = GatedJob(directory / "first", workflow, gates=["west-1", "west-3", "west-5"])
     queued = GatedJob(directory / "queued", {"use": "cyclic"})
-    with FaultyCluster(directory, request.param) as cluster:
-        admin = cluster.start().connect()
-        id, queued_id = admin.submit_job(job.folder), admin.submit_job(queued.folder)
-        with job.held_at("west-1"):
-            cluster.uplinks["west"].linger()
-            cluster.kill("west")
-        cluster.start("west")
-        with job.held_at("west-3"):
-            cluster.kill("hub")
-            cluster.start("hub")
-            status_of_queued = admin.get_job_status(queued_id)
-        with job.held_at("west-5"):
-            cluster.kill("hub", *SITES)
-        cluster.start()
-        return types.SimpleNamespace(
-            result=finished(admin, id, directory / "out"),
-            queued=(status_of_queued, admin.wait_for_job(queued_id, PATIENCE).status),
-            trained=job.trained(),
-            expected=undisturbed_hash(workflow),
-        )
+    admin = cluster.connect()
+    id, queued_id = admin.submit_job(job.folder), admin.submit_job(queued.folder)
+    with job.held_at("west-1"):
+        cluster.uplinks["west"].linger()
+        cluster.kill("west")
+    cluster.start("west")
+    with job.held_at("west-3"):
+        cluster.kill("hub")
+        cluster.start("hub")
+        status_of_queued = admin.get_job_status(queued_id)
+    with job.held_at("west-5"):
+        cluster.kill("hub", *SITES)
+    cluster.start()
+    return types.SimpleNamespace(
+        result=finished(admin, id, directory / "out"),
+        queued=(status_of_queued, admin.wait_for_job(queued_id, PATIENCE).status),
+        trained=job.trained(),
+        expected=undisturbed_hash(workflow),
+    )
 
 
 def test_f2_a_site_that_restarts_while_its_old_connection_lingers_rejoins(restarts):
@@ -111,8 +115,8 @@ def test_f7_after_every_machine_was_killed_the_job_ends_with_the_same_bytes(rest
     assert restarts.result.models["last"] == {"sha256": restarts.expected, "sites": list(SITES)}
 
 
-@pytest.fixture(scope="module", params=ROUTES)
-def outage(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def outage(tmp_path_factory):
     """Three jobs share one wait for north, the starting site, which dies in round 3 and comes back much later."""
     directory, common = tmp_path_factory.mktemp("outage"), {"num_rounds": 10, "max_status_report_interval": 10}
     strict, gates = {"use": "swarm"} | common, ["north-3", "south-5", "configured-4"]
@@ -123,7 +127,7 @@ def outage(request, tmp_path_factory):
     }
     with FaultyCluster(directory, "relay") as cluster:
         for site in SITES:
-            cluster.configure(site, max_jobs=3, listen="127.0.0.1:0" if request.param == "direct" else None)
+            cluster.configure(site, max_jobs=3, listen=None if site == "south" else "127.0.0.1:0")
         admin = cluster.start().connect()
         ids = {name: admin.submit_job(job.folder) for name, job in jobs.items()}
         with ExitStack() as held:

@@ -3,12 +3,12 @@
 import pytest
 
 import ccwf
-from tests.end_to_end.harness import COMPLETED, started, write_job
+from tests.end_to_end.harness import COMPLETED, started, under_load, write_job
 
 SLOW = """
     def initial_model(ctx):
         began = time.monotonic()
-        ctypes.PyDLL(None).sleep(2)  # PyDLL keeps the GIL
+        ctypes.PyDLL(None).sleep(4)  # PyDLL keeps the GIL
         ctx.log("building", time.monotonic() - began)
         return toy.initial_model(ctx)
 
@@ -31,7 +31,7 @@ HANGING = """
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     slow, hanging = tmp_path_factory.mktemp("slow"), tmp_path_factory.mktemp("hanging")
-    write_job(slow, SLOW, [{"use": "swarm", "max_status_report_interval": 10, "start_task_timeout": 1.5}])
+    write_job(slow, SLOW, [{"use": "swarm", "max_status_report_interval": 10, "start_task_timeout": 3.9}])
     write_job(hanging, HANGING, [{"use": "swarm", "progress_timeout": 5}], sites=3)
     with (
         started("simulate", "job", "-w", "run", cwd=slow) as first,
@@ -54,7 +54,7 @@ def test_w1_a_step_that_holds_the_gil_beyond_the_report_interval_is_no_death(run
 
 
 def test_w2_building_the_model_may_outlast_start_task_timeout(runs):
-    assert completed_after(runs["slow"], "building") > 1.5
+    assert completed_after(runs["slow"], "building") > 3.9
 
 
 def test_w4_code_that_hangs_fails_the_job_and_its_sites_are_named(runs):
@@ -64,5 +64,5 @@ def test_w4_code_that_hangs_fails_the_job_and_its_sites_are_named(runs):
     assert "progress_timeout (5 s); waited for site-2 (training), site-3 (training)" in result.error["message"]
     assert "site-1" not in result.error["message"]
     hung = min(path.stat().st_mtime for path in workspace.rglob("hung"))
-    assert 4 < (workspace / "result.json").stat().st_mtime - hung < 15
+    assert 4 < (workspace / "result.json").stat().st_mtime - hung < under_load(15)
     assert command.survivors(within=5) == []

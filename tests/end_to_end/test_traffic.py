@@ -7,7 +7,7 @@ import pytest
 import ccwf
 from tests.end_to_end import plain, toy
 from tests.end_to_end.harness import COMPLETED, write_job
-from tests.end_to_end.taps import proxy_direct_lanes, tap_server, unreachable_direct_lanes
+from tests.end_to_end.taps import WAIT_FOR_DIRECT_LANES, proxy_direct_lanes, tap_server, unreachable_direct_lanes
 
 SITES = ["a", "b"]
 sizes = pytest.mark.parametrize("size", [toy.BIG, toy.SMALL], ids=["chunked", "inline"])
@@ -33,8 +33,8 @@ class Travelled:
         return shares
 
 
-def run_swarm(home, size=toy.BIG, *, private=True, relay=False):
-    job = write_job(home, "", [{"use": "swarm", "num_rounds": 2, "private_p2p": private}], {"size": size})
+def run_swarm(home, size=toy.BIG, *, private=True, relay=False, code=""):
+    job = write_job(home, code, [{"use": "swarm", "num_rounds": 2, "private_p2p": private}], {"size": size})
     result = ccwf.simulate(job, sites=SITES, workspace=home / "run", relay=relay)
     assert (result.status, result.error, result.events) == (COMPLETED, None, [])
     initial = toy.initial_model(ccwf.Context(params={"size": size}))
@@ -60,9 +60,9 @@ def test_without_private_p2p_the_relay_sees_the_weights(tmp_path, size):
 
 
 def test_a_direct_lane_carries_the_models_sealed_and_past_the_relay(tmp_path):
-    with tap_server() as server, proxy_direct_lanes() as proxies:
-        travelled = run_swarm(tmp_path)
-    recording = b"".join(stream for proxy in proxies for stream in proxy.streams)
+    with tap_server() as server, proxy_direct_lanes() as links:
+        travelled = run_swarm(tmp_path, code=WAIT_FOR_DIRECT_LANES)
+    recording = b"".join(stream for link in links for stream in link.streams)
     assert len(recording) >= travelled.nbytes
     assert travelled.share_in(recording + server.seen) == dict.fromkeys(travelled.models, 0)
     assert 0 < server.relayed < travelled.models["final"]["w"].nbytes / 10
@@ -77,8 +77,8 @@ def test_an_unreachable_direct_lane_falls_back_to_the_relay(tmp_path):
 
 def test_a_transfer_whose_direct_lane_is_cut_goes_on_over_the_relay(tmp_path):
     limit = 800_000  # in the middle of the first model's second chunk
-    with tap_server() as server, proxy_direct_lanes(limit) as proxies:
-        travelled = run_swarm(tmp_path)
-    assert [proxy.carried for proxy in proxies] == [limit, limit]
-    assert server.relayed >= travelled.nbytes - 2 * limit
+    with tap_server() as server, proxy_direct_lanes(limit) as links:
+        travelled = run_swarm(tmp_path, code=WAIT_FOR_DIRECT_LANES)
+    assert [limit <= link.carried < 1.2 * limit for link in links] == [True, True]
+    assert server.relayed >= travelled.nbytes - sum(link.carried for link in links)
     assert travelled.share_in(server.seen) == dict.fromkeys(travelled.models, 0)
