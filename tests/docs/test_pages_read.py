@@ -27,7 +27,7 @@ def links(page):
 
 def test_links_lead_to_files_and_headings_that_exist():
     broken = []
-    for page in PAGES:
+    for page in [*MANUAL, *ROOT.glob("jobs/*/README.md")]:  # a template is not whole until `ccwf new` writes it
         for link in links(page):
             name, _, anchor = unquote(link).partition("#")
             target = page.parent / name if name else page
