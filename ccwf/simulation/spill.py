@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import Error
+from ..tensors.buffers import Bytes
 from ..tensors.files import write_model
 from ..tensors.layout import Layout, layout_of
-from ..tensors.packed import Bytes, Packed, Source
+from ..tensors.packed import Packed, Source
 from .bench import Blob
 
 IN_MEMORY = 16 * 1024  # bytes; a smaller update costs less than the rest of its site

@@ -13,14 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Error
-from .buffers import allocate, private_copy
+from .buffers import LARGE, Bytes, allocate
 from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dtype
 
 Weights: TypeAlias = dict[str, NDArray[Any]]
-Bytes: TypeAlias = NDArray[np.uint8]
 
-CHUNK = 512 * 1024  # bytes that are sealed, sent and reduced at a time
-WINDOW = 16  # chunks that a site has on their way to it, from all peers together
+CHUNK = 2**20  # bytes that are sealed, sent and reduced at a time
+WINDOW = 8  # chunks that a site has on their way to it, from all peers together
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # `dtype.name` takes microseconds, and a model may have 100,000 tensors
 
 
@@ -50,9 +49,11 @@ class Packed:
         return self.layout.views(self.data)
 
     def copy(self) -> Weights:
-        if (lent := private_copy(self.data)) is not None:
-            return self.layout.views(lent)
-        return {name: view.copy() for name, view in self.views().items()}
+        if self.data.size < LARGE:
+            return {name: view.copy() for name, view in self.views().items()}
+        data = allocate(self.data.size)
+        data[...] = self.data
+        return self.layout.views(data)
 
     def check_finite(self) -> None:
         for offset, length, dtype in self.layout.ranges(CHUNK):
@@ -86,10 +87,8 @@ def pack_update(weights: object, base: Packed, difference: bool = False) -> tupl
         raise TensorError(f"tensor {stranger!r} is not in the model")
     if not arrays:
         raise TensorError(f"tensor {layout.tensors[0].name!r} is missing, like all others")
-    data, before = (
-        allocate(layout.nbytes),
-        base.views() if difference or len(arrays) < len(layout.tensors) else {},
-    )
+    data = allocate(layout.nbytes)
+    before = base.views() if difference or len(arrays) < len(layout.tensors) else {}
     for name, view in layout.views(data).items():
         if (array := arrays.get(name)) is None:
             view[...] = before[name]

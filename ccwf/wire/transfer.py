@@ -15,9 +15,9 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 
 from ..errors import Error, ProtocolError
-from ..tensors.buffers import allocate
+from ..tensors.buffers import Bytes, allocate
 from ..tensors.layout import Layout
-from ..tensors.packed import CHUNK, WINDOW, Bytes, Packed
+from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.encoding import decode, encode
 from ..trust.sealing import Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes

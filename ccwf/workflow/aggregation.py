@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..errors import Error
-from ..tensors.average import Floats, RefusedUpdate, Term, average
+from ..tensors.average import Floats, Offload, RefusedUpdate, Term, average
 from ..tensors.buffers import allocate
 from ..tensors.layout import ITEM_SIZES, Layout, Range, Tensor, is_float, numpy_dtype
 from ..tensors.model import source_of
@@ -60,6 +60,7 @@ class Stepper:
 async def aggregate(
     updates: Mapping[str, Update],
     tolerant: bool,
+    offload: Offload,
     base: Packed | None = None,
     rule: Stepper | None = None,
     clip_norm: float | None = None,
@@ -74,7 +75,7 @@ async def aggregate(
             raise Error(nothing_to_use(scores))
         try:
             check_same_tensors(scores)
-            return await average(terms, base, rule, clip_norm), scores
+            return await average(terms, base, rule, clip_norm, offload), scores
         except RefusedUpdate as refusal:
             if not tolerant:
                 raise

@@ -128,8 +128,9 @@ class Session:
             if strategy is not None:
                 stepper = Stepper(strategy, base, await self.post.load(state) if state else None)
         ordered = {site: updates[site] for site in self.view.live if site in updates}
+        tolerant, offload = self.plan.min_clients > 0, self._tasks.offload
         with self.tracker.doing("transfer", "averaging"):
-            mean, scores = await aggregate(ordered, self.plan.min_clients > 0, base, stepper, clip_norm, site_weights)
+            mean, scores = await aggregate(ordered, tolerant, offload, base, stepper, clip_norm, site_weights)
         return model_of(mean), scores, model_of(stepper.state()) if stepper else None
 
     async def commit(

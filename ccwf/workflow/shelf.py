@@ -2,16 +2,14 @@
 
 import re
 import threading
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ..tensors.stored import Stored, read_stored
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
-Offload: TypeAlias = Callable[..., Awaitable[Any]]
-"""Runs disk work off the loop."""
 
 
 class Point(NamedTuple):

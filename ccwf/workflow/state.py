@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from ..errors import Error
+from ..tensors.average import Offload
 from ..tensors.stored import Stored
-from .shelf import Offload, Point, Shelf
+from .shelf import Point, Shelf
 from .values import NO_STATE
 
 SMALL = 16 * 1024  # bytes of state that stay in memory between tasks

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
 from ..tensors.packed import Packed, Source
 from ..tensors.stored import Stored
@@ -12,7 +13,7 @@ from .code import Call, Outcome
 from .executor import Executor
 from .job import Job
 from .records import Score
-from .shelf import RECOVERY, Offload, Point, Shelf
+from .shelf import RECOVERY, Point, Shelf
 from .state import State
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
@@ -39,7 +40,7 @@ class Tasks:
 
     def __init__(self, job: Job, site: str, directory: Path, run: Runner, offload: Offload, reuse: bool = True) -> None:
         self.job, self.site, self.directory = job, site, directory
-        self._run, self._offload, self._reuse = run, offload, reuse
+        self._run, self.offload, self._reuse = run, offload, reuse
         self.offered: frozenset[str] | None = None
         self._states, self._own = Shelf(directory / RECOVERY, "state"), Shelf(directory / RECOVERY, "own")
         self._state = State(self._states, offload)
@@ -76,7 +77,7 @@ class Tasks:
         if "submit_model" in (self.offered or ()):
             return (await self._in_turn(self._task("submit_model", None, moment))).model
         point = self._own.latest(moment.line)
-        return None if point is None else (await self._offload(self._own.read, point)).models[0]
+        return None if point is None else (await self.offload(self._own.read, point)).models[0]
 
     async def close(self) -> None:
         if (task := self._current) is not None:
@@ -118,13 +119,13 @@ class Tasks:
         wanted = any("own_model" in later.controller.needs() for later in self.job.workflows[moment.workflow + 1 :])
         if outcome.model is not None and wanted and "submit_model" not in (self.offered or ()):
             own = Stored(b"", [await outcome.model.load()])
-            await self._offload(self._own.write, Point(moment.view, moment.round), own)
+            await self.offload(self._own.write, Point(moment.view, moment.round), own)
         return outcome
 
     async def _train_once(self, model: Packed, moment: Moment) -> Outcome:
         large, given = model.layout.nbytes >= LARGE, Stored(b"", [model])
         await self._state.at(moment.view, moment.line, moment.round)
-        inputs = (moment.workflow, await self._offload(given.digest) if large else given.digest(), self._state.digest)
+        inputs = (moment.workflow, await self.offload(given.digest) if large else given.digest(), self._state.digest)
         if (done := self._finished.pop(moment.round, None)) and done.inputs == inputs:
             await self._state.save(done.outcome.state)
         else:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, describe
+from ..tensors.average import Offload
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
@@ -21,7 +22,7 @@ from .plan import Plan
 from .post import Post
 from .protocol import WITHHELD, Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
 from .session import Session
-from .shelf import RECOVERY, Offload, Point, Shelf
+from .shelf import RECOVERY, Point, Shelf
 from .tasks import Tasks
 from .values import to_bytes
 

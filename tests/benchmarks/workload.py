@@ -32,7 +32,7 @@ SCRIPT = """
         if rank == 1:
             ends = [float(task.params[min(task.params)][0]), float(task.params[max(task.params)][-1])]
             with open(sys.argv[1], "a") as notes:
-                print(json.dumps([time.time(), *ends]), file=notes)
+                notes.write(json.dumps([time.time(), *ends]) + "\\n")  # NVFlare turns `print` into logging
         update = client.FLModel(params={name: value + rank for name, value in task.params.items()})
         update.meta["NUM_STEPS_CURRENT_ROUND"] = rank
         client.send(update)
