@@ -58,6 +58,7 @@ class TrainingClient(ccwf.ClientSideController):
     async def begin(self) -> None:
         """Get the model that the first round starts from, which the starting site alone has to have."""
         self.carried = dict(self.checkpoint.state) if self.checkpoint else {}
+        self._unscored = False  # whether it has shown that no site evaluates
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
         self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]
@@ -75,21 +76,27 @@ class TrainingClient(ccwf.ClientSideController):
         The `frozen` get None for the model, since it would stay in memory here until they had fetched it.
         """
         awake = [site for site in self.sites if site not in frozen]
-        await self.send(awake, ("model", round), model)
-        await self.send(frozen, ("model", round), None)
-        async with meanwhile(self._score(round, self.site, await self._next_model(round, self.site))):
+        if self._unscored:  # so the verdict is known at once, and travels with the model
+            await self._close(round, model, record)
+        verdict = self.carried if self._unscored else None
+        await self.send(awake, ("model", round), (model, verdict))
+        await self.send(frozen, ("model", round), (None, verdict))
+        if await self._receive_model(round, self.site):
+            return
+        async with meanwhile(self._score(round, self.site)):
             scores = await self.collect(("score", round), [site for site in awake if site not in record.absent])
-        record = replace(record, scores={site: score for site, score in scores.items() if score is not None})
-        judge = Judge(self.settings, self.carried.get("standing"))
-        record = judge.rank(round, record, self.scorers(record))
-        self.carried["standing"] = judge.state
-        await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))
-        await self.send([site for site in self.sites if site != self.site], ("standing", round), self.carried)
+        given = {site: score for site, score in scores.items() if score is not None}
+        await self._close(round, model, replace(record, scores=given))
+        self._unscored = not given and len(scores) == len(self.sites)
+        others = [site for site in self.sites if site != self.site]
+        await self.send(others, ("standing", round), (self.carried, self._unscored))
 
     async def follow(self, round: int, leader: str) -> None:
-        async with meanwhile(self._score(round, leader, await self._next_model(round, leader))):
+        if await self._receive_model(round, leader):
+            return
+        async with meanwhile(self._score(round, leader)):
             # Waiting for the verdict means that no site trains a round which `patience` then throws away.
-            self.carried = await self.receive(("standing", round), leader)
+            self.carried, self._unscored = await self.receive(("standing", round), leader)
 
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
         """The round's updates or scores. A workflow that does not wait for stragglers overrides this."""
@@ -99,13 +106,22 @@ class TrainingClient(ccwf.ClientSideController):
         """The contributors that trained on the global model itself."""
         return list(record.contributors)
 
-    async def _next_model(self, round: int, leader: str) -> ccwf.Model:
-        self._latest.clear()
-        self._latest.append(await self.receive(("model", round), leader))
-        return self._latest[0]
+    async def _close(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
+        judge = Judge(self.settings, self.carried.get("standing"))
+        record = judge.rank(round, record, self.scorers(record))
+        self.carried["standing"] = judge.state
+        await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))
 
-    async def _score(self, round: int, leader: str, model: ccwf.Model | None) -> None:
-        if model is not None:
+    async def _receive_model(self, round: int, leader: str) -> bool:
+        """Whether the round is closed with it."""
+        self._latest.clear()
+        model, carried = await self.receive(("model", round), leader)
+        self._latest.append(model)
+        self.carried = self.carried if carried is None else carried
+        return carried is not None
+
+    async def _score(self, round: int, leader: str) -> None:
+        if (model := self.peek_model()) is not None:
             await self.send(leader, ("score", round), await self.evaluate(model, round))
 
 

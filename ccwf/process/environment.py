@@ -20,3 +20,11 @@ def with_environment(changes: Mapping[str, str]) -> dict[str, str]:
     paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     imports = {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
     return {"GLIBC_TUNABLES": _MALLOC, **os.environ, **imports, **changes}
+
+
+def return_free_memory() -> None:
+    """glibc keeps what is freed in the middle of its heap, such as a model that was built or exported once."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -26,12 +26,13 @@ from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
-from ..workflow.code import Code
+from ..workflow.code import Call, Code, Outcome
 from ..workflow.protocol import WITHHELD, Died, Down, Redial
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
 from ..workflow.tasks import Tasks
 from ..workflow.worker import Place
+from .environment import return_free_memory
 from .pipe import Setup
 from .upstream import Upstream
 
@@ -103,7 +104,14 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
     code = Code(job, lambda site: (data, directory), daemon.tell)
-    tasks = Tasks(job, credential.site, directory, lambda call: main.call(lambda: code.run(call)), asyncio.to_thread)
+
+    def run(call: Call) -> Outcome:
+        outcome = code.run(call)
+        if call.task not in ("load", "train", "evaluate"):  # and so its memory is not needed in every round
+            return_free_memory()
+        return outcome
+
+    tasks = Tasks(job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread)
     place = Place(premises.unsealed, premises.weights_to_server, premises.share_errors)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:

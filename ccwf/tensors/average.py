@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from ..errors import SiteError
 from .buffers import LARGE, Bytes, allocate
-from .layout import Layout, Range, TensorError, is_float, numpy_dtype
-from .packed import CHUNK, WINDOW, Packed, Source, check_finite
+from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, numpy_dtype
+from .packed import CHUNK, Packed, Source, check_finite
 
 Floats: TypeAlias = NDArray[np.float64]
-_Piece: TypeAlias = tuple[Range, int, Bytes]  # a range of the term with that index
 Offload: TypeAlias = Callable[..., Awaitable[Any]]
 """Calls a function off the loop, as `asyncio.to_thread` does."""
 BUDGET = 32 * 2**20  # bytes for one range of all updates, where a rule needs them side by side
-BATCH = 4  # pieces that go to the thread together
-BLOCK = 16_384  # elements that are widened and summed at a time, so that they stay in the processor's cache
+BATCH = 4 * CHUNK  # bytes of updates that are summed in one go
+AHEAD = 2  # batches that are on their way meanwhile
+BLOCK = 24_576  # elements that are widened and summed at a time, so that they stay in the processor's cache
 
 
 class Term(NamedTuple):
@@ -96,99 +96,113 @@ class _Pass:
         self._check, self._weights = check, np.array([term.weight for term in terms], np.float64)
         self._stacked = rule is not None and rule.side_by_side
         self._size = min(CHUNK, max(BUDGET // (64 * len(terms)), 1) * 8) if self._stacked else CHUNK
-        self._data, self._scratch = allocate(layout.nbytes), np.empty(BLOCK)
+        self._data = allocate(layout.nbytes)
+        widest = max((part.length // ITEM_SIZES[part.dtype] for part in layout.ranges(self._size)), default=0)
+        self._sums, self._differs, self._scratch = np.empty(widest), np.empty(widest, np.bool_), np.empty(BLOCK)
+        self._rows = np.empty((len(terms) * self._stacked, widest))
         self.squares = np.zeros(len(terms))
 
     async def run(self, offload: Offload) -> Packed:
-        """A large model's pieces are summed in a thread, while the loop fetches and opens the next ones."""
-        wanted = ((part, index) for part in self._layout.ranges(self._size) for index in range(len(self._terms)))
-        async with aclosing(_read_ahead(self._terms, wanted)) as batches:
+        """A large model is summed in a thread, while the loop fetches and opens the next ranges."""
+        async with aclosing(_read_ahead([term.source for term in self._terms], self._layout, self._size)) as batches:
             async for batch in batches:
-                await offload(self._take, batch) if self._data.size >= LARGE else self._take(batch)
-        return Packed(self._layout, self._data)
+                await offload(self._take, *batch) if self._data.size >= LARGE else self._take(*batch)
+        return Packed(self._layout, self._data, self._check)
 
     @np.errstate(all="ignore")  # what overflows is refused by name
-    def _take(self, pieces: Iterable[_Piece]) -> None:
-        for part, index, data in pieces:
-            out = self._data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
-            values, floats = data.view(out.dtype), is_float(part.dtype)
-            if index == 0:
-                self._sums, self._rows = np.zeros(out.size), np.empty((len(self._terms) * self._stacked, out.size))
-                self._differs = np.zeros(0 if floats else out.size, np.bool_)
-            if floats:
-                values = self._checked(index, part, values)
-            elif index == 0:
-                out[...] = values
-            else:
-                self._differs |= out != values
-            if self._stacked:
-                self._rows[index] = values
-            else:
-                self._add(values, self._terms[index].weight)
-            if index == len(self._terms) - 1:
-                self._finish(part, out)
+    def _take(self, part: Range, first: int, pieces: Sequence[Bytes]) -> None:
+        """`pieces` are that range of the terms from `first` on."""
+        out = self._data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
+        updates = {index: piece.view(out.dtype) for index, piece in enumerate(pieces, first)}
+        for start in range(0, out.size, BLOCK):
+            span = slice(start, min(start + BLOCK, out.size))
+            block = Range(part.offset + start * out.itemsize, (span.stop - start) * out.itemsize, part.dtype)
+            if first == 0:
+                self._sums[span] = 0
+            for index, values in updates.items():
+                self._add(index, values[span], block, span, out[span])
+            # NaN and infinity outlast a sum, so one look at it spares a look at every term.
+            if is_float(part.dtype) and (self._stacked or not np.isfinite(self._sums[span]).all()):
+                for index, values in updates.items():
+                    self._check_term(index, values[span], block)
+            if first + len(pieces) == len(self._terms):
+                self._finish(block, span, out[span])
 
-    def _finish(self, part: Range, out: NDArray[Any]) -> None:
-        sums = self._sums
+    def _add(self, index: int, values: NDArray[Any], block: Range, span: slice, out: NDArray[Any]) -> None:
+        if is_float(block.dtype):
+            values = self._clipped(index, values, block)
+        elif index == 0:
+            out[...], self._differs[span] = values, False
+        else:
+            self._differs[span] |= out != values
+        if self._stacked:
+            self._rows[index, span] = values
+        else:
+            scratch, sums = self._scratch[: values.size], self._sums[span]
+            scratch[...] = values
+            scratch *= self._terms[index].weight
+            sums += scratch
+
+    def _clipped(self, index: int, values: NDArray[Any], block: Range) -> NDArray[Any]:
+        if self._base is None or self._scales is None:
+            return values
+        before = self._base.data[block.offset : block.offset + block.length].view(values.dtype).astype(np.float64)
+        change = values.astype(np.float64) - before
+        self.squares[index] += np.square(change).sum()
+        return values if self._scales[index] == 1 else before + self._scales[index] * change
+
+    def _check_term(self, index: int, values: NDArray[Any], block: Range) -> None:
+        try:
+            check_finite(values, self._layout, block.offset)
+        except TensorError as error:
+            raise RefusedUpdate(self._terms[index].site, str(error)) from None
+
+    def _finish(self, block: Range, span: slice, out: NDArray[Any]) -> None:
+        sums = self._sums[span]
         if self._rule is not None and self._stacked:
-            sums[...] = self._rule.reduce(self._rows, self._weights)
+            sums[...] = self._rule.reduce(self._rows[:, span], self._weights)
         else:
             sums /= self._weights.sum()
-        if is_float(part.dtype):
-            out[...] = sums if self._rule is None else self._rule.apply(part, sums)
+        if is_float(block.dtype):
+            out[...] = sums if self._rule is None else self._rule.apply(block, sums)
             if self._check:
-                check_finite(out, self._layout, part.offset)
+                check_finite(out, self._layout, block.offset)
             return
         # Integers on which all sites agree are kept: float64 cannot hold every 64-bit seed or hash.
         np.rint(sums, out=sums)
         if out.itemsize == 8:
             np.minimum(sums, np.nextafter(float(np.iinfo(out.dtype).max), 0), out=sums)
-        np.copyto(out, sums, casting="unsafe", where=self._differs)
-
-    def _checked(self, index: int, part: Range, values: NDArray[Any]) -> NDArray[Any]:
-        try:
-            check_finite(values, self._layout, part.offset)
-        except TensorError as error:
-            raise RefusedUpdate(self._terms[index].site, str(error)) from None
-        if self._base is None or self._scales is None:
-            return values
-        before = self._base.data[part.offset : part.offset + part.length].view(values.dtype).astype(np.float64)
-        change = values.astype(np.float64) - before
-        self.squares[index] += np.square(change).sum()
-        return values if self._scales[index] == 1 else before + self._scales[index] * change
-
-    def _add(self, values: NDArray[Any], weight: float) -> None:
-        for start in range(0, values.size, BLOCK):
-            total = self._sums[start : start + BLOCK]
-            scratch = self._scratch[: total.size]
-            scratch[...] = values[start : start + BLOCK]
-            scratch *= weight
-            total += scratch
+        np.copyto(out, sums, casting="unsafe", where=self._differs[span])
 
 
-async def _read_ahead(terms: Sequence[Term], wanted: Iterable[tuple[Range, int]]) -> AsyncGenerator[list[_Piece], None]:
-    """Yield the pieces in order, a few at a time, with a window of the following ones already on their way."""
-    reads: deque[tuple[Range, int, asyncio.Task[Bytes] | Bytes]] = deque()
+async def _read_ahead(
+    sources: Sequence[Source], layout: Layout, size: int
+) -> AsyncGenerator[tuple[Range, int, list[Bytes]], None]:
+    """Yield each range, of a few sources at a time, with the next batches already on their way."""
+    batches: deque[tuple[Range, int, list[asyncio.Task[Bytes] | Bytes]]] = deque()
+    count = max(BATCH // max(min(size, layout.nbytes), 1), 1)
 
-    async def batch() -> list[_Piece]:
-        pieces: list[_Piece] = []
-        while reads and len(pieces) < BATCH:
-            part, index, read = reads.popleft()
-            pieces.append((part, index, await read if isinstance(read, asyncio.Task) else read))
-        return pieces
+    def read(source: Source, part: Range) -> asyncio.Task[Bytes] | Bytes:
+        if isinstance(source, Packed):
+            return source.data[part.offset : part.offset + part.length]
+        return asyncio.create_task(source.read(part.offset, part.length))
+
+    async def oldest() -> tuple[Range, int, list[Bytes]]:
+        part, first, reads = batches[0]
+        pieces = [await read if isinstance(read, asyncio.Task) else read for read in reads]
+        batches.popleft()
+        return part, first, pieces
 
     try:
-        for part, index in wanted:
-            if isinstance(source := terms[index].source, Packed):
-                reads.append((part, index, source.data[part.offset : part.offset + part.length]))
-            else:
-                reads.append((part, index, asyncio.create_task(source.read(part.offset, part.length))))
-            if len(reads) == WINDOW + BATCH:
-                yield await batch()
-        while reads:
-            yield await batch()
+        for part in layout.ranges(size):
+            for first in range(0, len(sources), count):
+                batches.append((part, first, [read(source, part) for source in sources[first : first + count]]))
+                if len(batches) > AHEAD:
+                    yield await oldest()
+        while batches:
+            yield await oldest()
     finally:
-        tasks = [read for _, _, read in reads if isinstance(read, asyncio.Task)]
+        tasks = [read for _, _, reads in batches for read in reads if isinstance(read, asyncio.Task)]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

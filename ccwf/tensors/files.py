@@ -1,7 +1,6 @@
 """Model files: safetensors out, safetensors, .npz or PyTorch's weights in. None can run code when it is read."""
 
 import hashlib
-import os
 import pickle  # for its exception alone
 import zipfile
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..disk import replacing
 from ..errors import Error
 from .layout import numpy_dtype
 from .packed import Packed, Weights, as_array, import_torch
@@ -19,19 +19,13 @@ def write_model(model: Packed, path: Path) -> str:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(model.views(), partial)  # packed views are contiguous, without which it saves wrong values
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        partial.replace(path)
+        with replacing(path) as partial:
+            save_file(model.views(), partial)  # packed views are contiguous, without which it saves wrong values
+            with partial.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot write {path}: {error}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
     return digest
 
 

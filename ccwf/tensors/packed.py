@@ -18,8 +18,9 @@ from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dty
 
 Weights: TypeAlias = dict[str, NDArray[Any]]
 
-CHUNK = 2**20  # bytes that are sealed, sent and reduced at a time
-WINDOW = 8  # chunks that a site has on their way to it, from all peers together
+CHUNK = 2 * 2**20  # bytes that are sealed, sent and reduced at a time
+WINDOW = 6  # chunks that a site has on their way to it, from all peers together
+CHECK = 2**19  # bytes that are checked at a time, so that the verdicts stay in the processor's cache
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # `dtype.name` takes microseconds, and a model may have 100,000 tensors
 
 
@@ -34,9 +35,9 @@ class Source(Protocol):
 
 
 class Packed:
-    def __init__(self, layout: Layout, data: Bytes) -> None:
-        self.layout = layout
-        self.data = data
+    def __init__(self, layout: Layout, data: Bytes, finite: bool = False) -> None:
+        """`finite` says that the values have been checked already."""
+        self.layout, self.data, self._finite = layout, data, finite
         data.flags.writeable = False
 
     async def read(self, offset: int, length: int) -> Bytes:
@@ -56,9 +57,10 @@ class Packed:
         return self.layout.views(data)
 
     def check_finite(self) -> None:
-        for offset, length, dtype in self.layout.ranges(CHUNK):
+        for offset, length, dtype in () if self._finite else self.layout.ranges(CHECK):
             if is_float(dtype):
                 check_finite(self.data[offset : offset + length].view(numpy_dtype(dtype)), self.layout, offset)
+        self._finite = True
 
 
 def check_finite(values: NDArray[Any], layout: Layout, offset: int) -> None:

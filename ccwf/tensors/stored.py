@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from ..disk import replacing
 from ..errors import Error
 from .layout import Layout, Tensor
 from .packed import Packed
@@ -41,22 +42,14 @@ class Stored(NamedTuple):
 
     def write(self, path: Path) -> bytes:
         """Put the whole file on the disk under its name, or nothing. Returns its digest."""
-        digest, partial = xxhash.xxh3_128(), path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+        digest = xxhash.xxh3_128()
         try:
-            if not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                _sync(path.parent.parent)
-            with partial.open("wb", buffering=0) as file:
+            with replacing(path, tag=f".{os.urandom(4).hex()}") as partial, partial.open("r+b", buffering=0) as file:
                 for part in self._parts():
                     digest.update(part)
                     _write(file, part)
                 _write(file, digest.digest())
-                os.fsync(file.fileno())
-            partial.replace(path)
-            _sync(path.parent)
         except OSError as error:
-            with suppress(OSError):
-                partial.unlink()
             raise Error(f"cannot write {path}: {error.strerror}. Make room there, then resume the job") from None
         return digest.digest()
 
@@ -111,11 +104,3 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
     if at != data.size - _DIGEST:
         raise Error(f"{path} is damaged or cut short")
     return Stored(body, models)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -23,7 +23,7 @@ from .encoding import decode, encode
 
 Buffer: TypeAlias = bytes | memoryview
 _SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
-_TAG = 16
+TAG = 16
 
 
 class Stale(ProtocolError):
@@ -75,14 +75,22 @@ class Pair:
         self._sent = [0] * len(Lane)
         self._seen = [0] * len(Lane)
 
-    def seal(self, lane: Lane, label: bytes, plain: Buffer, hidden: bool = True) -> tuple[bytes, bytes]:
-        """A header and a body. What is not `hidden` can be read on its way, but still not forged."""
+    def seal(
+        self, lane: Lane, label: bytes, plain: Buffer, hidden: bool = True, into: memoryview | None = None
+    ) -> tuple[bytes, Buffer]:
+        """A header and a body, which is `TAG` bytes longer than `plain`.
+
+        What is not `hidden` can be read on its way, but still not forged.
+        """
         self._sent[lane] += 1
-        counter = self._sent[lane]
+        key, counter = self._outgoing[lane], self._sent[lane]
         header = encode(Header(self._own_id, self.peer_id, counter, hidden, label, bool(self._incoming), self._offer))
-        if hidden:
-            return header, self._outgoing[lane].encrypt(counter.to_bytes(12), plain, header)
-        return header, bytes(plain) + self._outgoing[lane].encrypt(counter.to_bytes(12), b"", header + plain)
+        if not hidden:
+            return header, bytes(plain) + key.encrypt(counter.to_bytes(12), b"", header + plain)
+        if into is None:
+            return header, key.encrypt(counter.to_bytes(12), plain, header)
+        key.encrypt_into(counter.to_bytes(12), plain, header, into)
+        return header, into
 
     def accept(self, offer: Offer) -> None:
         """Only the first offer counts: taking one again must not reset the counters."""
@@ -102,14 +110,14 @@ class Pair:
         if header.counter <= self._seen[lane]:
             raise Stale(f"a frame from {self.site} came twice")
         try:
-            if len(body) != len(into) + _TAG:
+            if len(body) != len(into) + TAG:
                 raise InvalidTag
             nonce = header.counter.to_bytes(12)
             if header.hidden:
                 self._incoming[lane].decrypt_into(nonce, body, frame.raw, into)
             else:
-                self._incoming[lane].decrypt(nonce, body[-_TAG:], frame.raw + body[:-_TAG])
-                into[:] = body[:-_TAG]
+                self._incoming[lane].decrypt(nonce, body[-TAG:], frame.raw + body[:-TAG])
+                into[:] = body[:-TAG]
         except InvalidTag:
             raise ProtocolError(f"a frame in {self.site}'s name was altered, or is not from it") from None
         self._seen[lane] = header.counter
@@ -130,7 +138,7 @@ class Incoming(NamedTuple):
         self.pair.open(self, body, into)
 
     def open(self, body: Buffer) -> memoryview:
-        into = memoryview(bytearray(max(len(body) - _TAG, 0)))
+        into = memoryview(bytearray(max(len(body) - TAG, 0)))
         self.open_into(body, into)
         return into
 

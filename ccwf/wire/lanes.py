@@ -30,7 +30,7 @@ class Lanes(Protocol):
     def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
         """`on_admitted` says that a peer has used up its invitation."""
 
-    def send(self, lane: Lane, peer: str, header: bytes, body: bytes) -> None: ...
+    def send(self, lane: Lane, peer: str, header: bytes, body: Buffer) -> None: ...
 
     def invite(self, peer: str) -> Invitation | None: ...
 
@@ -64,7 +64,7 @@ class SocketLanes:
     def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
         self._on_frame, self._on_admitted = on_frame, on_admitted
 
-    def send(self, lane: Lane, peer: str, header: bytes, body: bytes) -> None:
+    def send(self, lane: Lane, peer: str, header: bytes, body: Buffer) -> None:
         if lane in self._relay:
             self._relay[lane].send([peer.encode(), header, body])
         elif lane == Lane.DIAL and peer in self._direct:

@@ -41,6 +41,7 @@ _OPTIONS = {
     zmq.TCP_KEEPALIVE_CNT: 3,
     zmq.TCP_MAXRT: 25_000,  # the same for a link that dies with data on its way
 }
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _FAILURES = {
     zmq.EVENT_CLOSED: "nothing answers there, so check the host and port, and that it runs",
     zmq.EVENT_DISCONNECTED: "the connection was closed",
@@ -74,6 +75,7 @@ class _Socket:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._descriptor = socket.fileno()
+        self._poll = [(socket, int(zmq.POLLIN))]  # a third of the time that reading zmq.EVENTS takes
         self._due = False
         self._loop.add_reader(self._descriptor, self._drain)
         self._drain_soon()
@@ -81,7 +83,7 @@ class _Socket:
     def send(self, frames: Frames) -> None:
         try:
             for frame in frames[:-1]:
-                self.raw.send(frame, int(zmq.DONTWAIT) | int(zmq.SNDMORE), copy=False)
+                self.raw.send(frame, _MORE, copy=False)
             self.raw.send(frames[-1], zmq.DONTWAIT, copy=False)  # so frames must never be changed afterwards
         finally:
             self._drain_soon()  # the descriptor signals edges, and a send can swallow one
@@ -99,7 +101,7 @@ class _Socket:
     def _drain(self) -> None:
         self._due = False
         for _ in range(32):  # then other sockets get their turn
-            if self.raw.closed or not self.raw.getsockopt(zmq.EVENTS) & 1:  # type: ignore[operator]
+            if self.raw.closed or not zmq.zmq_poll(self._poll, 0):
                 return
             frames = [self.raw.recv(zmq.DONTWAIT, copy=False)]
             while frames[-1].more:

@@ -19,7 +19,7 @@ from ..tensors.buffers import Bytes, allocate
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.encoding import decode, encode
-from ..trust.sealing import Buffer, Incoming, Lane, Pair, Stale
+from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes
 from .stream import Prober
 
@@ -155,7 +155,8 @@ class Transfers:
             self._send(pair, lane, Label("probe", next(self._numbers)))
 
     def _send(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
-        self._lanes.send(lane, pair.site, *pair.seal(lane, encode(label), chunk, self._private))
+        into = np.empty(len(chunk) + TAG, np.uint8).data if chunk else None  # which, unlike bytes, is not zeroed first
+        self._lanes.send(lane, pair.site, *pair.seal(lane, encode(label), chunk, self._private, into))
 
 
 class Remote:

@@ -8,7 +8,7 @@ from typing import Literal
 from .protocol import FINISHED, Activity
 
 DELAY = 0.05  # waits and transfers that are shorter are not worth a report
-CROWDED_DELAY = 2.0
+SLOW_DELAY = 2.0  # for mere progress, and for sites that share a process by the thousand
 Kind = Literal["code", "transfer", "wait"]
 
 
@@ -51,10 +51,13 @@ class Tracker:
                 self._spent[kind] += self._since - since
                 return
 
-    def touch(self) -> None:
-        """Note progress."""
-        if self._timer is None and not self._stopped:
-            self._timer = self._loop.call_later(CROWDED_DELAY if self._crowded else DELAY, self._publish)
+    def touch(self, delay: float = DELAY) -> None:
+        """Note progress, within `delay`."""
+        due = self._loop.time() + (SLOW_DELAY if self._crowded else delay)
+        if not self._stopped and (self._timer is None or due < self._timer.when()):
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(due, self._publish)
 
     def finish(self) -> None:
         self._finished = True

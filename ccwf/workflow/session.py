@@ -170,11 +170,16 @@ class Session:
             raise Error(f"{listing(strangers)} is not one of the workflow's live sites, which are in `self.sites`")
 
     def _second(self, record: Round | None) -> str:
-        """The site for a checkpoint's other copy: the next one, unless it has just been a straggler."""
+        """The site for a checkpoint's other copy: a neighbour, unless it has just been a straggler.
+
+        In a cycle the next site fetches the model anyway. Where sites take turns to aggregate, it is the busiest.
+        """
         live, own = self.view.live, self.view.live.index(self.site)
         others = [*live[own + 1 :], *live[:own]]
         if record is None:
             return others[0]
+        if record.aggregator is not None:
+            others.reverse()
         return min(others, key=lambda site: (site in record.absent, site not in record.scores))
 
     def _moment(self, round: int) -> Moment:

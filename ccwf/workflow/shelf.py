@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -49,14 +49,18 @@ class Shelf:
         with self._lock:
             return max((point for point in self._points if point.round <= line.get(point.view, -1)), default=None)
 
-    def prune(self, now: Point, keep: Collection[Point | None]) -> None:
-        """Delete those up to `now` that are not in `keep`. Later ones may yet be committed."""
+    def release(self, now: Point, keep: Collection[Point | None]) -> list[Path]:
+        """The files to `delete`: those up to `now` that are not in `keep`. Later ones may yet be committed."""
         with self._lock:
             points = {point for point in self._points if point <= now and point not in keep}
             self._points -= points
-        for point in points:
-            with suppress(OSError):
-                self._path(point).unlink()
+        return list(map(self._path, points))
 
     def _path(self, point: Point) -> Path:
         return self._directory / f"{self._kind}-v{point.view}-r{point.round}"
+
+
+def delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()

@@ -1,7 +1,7 @@
 """A site's tasks, one at a time, with what recovery needs of them: state that rolls back, and updates done once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -48,10 +48,6 @@ class Tasks:
         self._turn = asyncio.Lock()
         self._current: asyncio.Task[Outcome] | None = None
 
-    @property
-    def has_files(self) -> bool:
-        return bool(self._states or self._own)
-
     async def load(self) -> None:
         if self.offered is None:
             self.offered = (await self._run(Call("load", self.site))).offered
@@ -87,9 +83,10 @@ class Tasks:
     def forget_updates(self, through: float) -> None:
         self._finished = {round: done for round, done in self._finished.items() if round > through}
 
-    def prune(self, now: Point, line: Mapping[int, int]) -> None:
+    def release_files(self, now: Point, line: Mapping[int, int]) -> Iterator[Path]:
         for shelf in filter(None, (self._states, self._own)):
-            shelf.prune(now, [shelf.latest(line), shelf.latest({v: r for v, r in line.items() if v != now.view})])
+            before = {view: round for view, round in line.items() if view != now.view}
+            yield from shelf.release(now, [shelf.latest(line), shelf.latest(before)])
 
     async def _in_turn(self, work: Coroutine[Any, Any, Outcome]) -> Outcome:
         """A task that has begun runs to its end even if its caller is cancelled, as its thread does anyway."""
@@ -125,14 +122,20 @@ class Tasks:
     async def _train_once(self, model: Packed, moment: Moment) -> Outcome:
         large, given = model.layout.nbytes >= LARGE, Stored(b"", [model])
         await self._state.at(moment.view, moment.line, moment.round)
-        inputs = (moment.workflow, await self.offload(given.digest) if large else given.digest(), self._state.digest)
-        if (done := self._finished.pop(moment.round, None)) and done.inputs == inputs:
+        before = (moment.workflow, self._state.digest)
+        hashing = asyncio.ensure_future(self.offload(given.digest)) if large else None  # beside the training
+
+        async def inputs() -> tuple[int, bytes, bytes]:
+            return *before, await hashing if hashing else given.digest()
+
+        if (done := self._finished.pop(moment.round, None)) and done.inputs == await inputs():
             await self._state.save(done.outcome.state)
         else:
             done = self._finished.get(moment.round - 1)
             cheap = large and done is not None and done.outcome.score.seconds.get("train", 0) < CHEAP
             del done
             self.forget_updates(moment.round - (1 if cheap else 2))  # older ones are of workflows that commit seldom
-            done = _Finished(inputs, await self._task("train", model, moment))
+            outcome = await self._task("train", model, moment)
+            done = _Finished(await inputs(), outcome)
         self._finished[moment.round] = done
         return done.outcome

@@ -15,14 +15,14 @@ from ..tensors.average import Offload
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
-from .activity import Tracker
+from .activity import SLOW_DELAY, Tracker
 from .checkpoints import Checkpoints
 from .events import Notice
 from .plan import Plan
 from .post import Post
 from .protocol import WITHHELD, Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
 from .session import Session
-from .shelf import RECOVERY, Point, Shelf
+from .shelf import RECOVERY, Point, Shelf, delete
 from .tasks import Tasks
 from .values import to_bytes
 
@@ -111,12 +111,9 @@ class Worker:
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
-        def prune() -> None:
-            self._shelf.prune(now, [Point(*point) for point in needed])
-            self._tasks.prune(now, line)
-
-        if self._shelf or self._tasks.has_files:
-            await self._place.offload(prune)
+        paths = self._shelf.release(now, [Point(*point) for point in needed]) if self._shelf else []
+        if paths := [*paths, *self._tasks.release_files(now, line)]:
+            await self._place.offload(delete, paths)
 
     async def _leave_view(self) -> None:
         if self._session is not None:
@@ -164,7 +161,7 @@ class Worker:
 
     def _on_moved(self) -> None:
         if self._session is not None:
-            self._session.tracker.touch()
+            self._session.tracker.touch(SLOW_DELAY)
 
     def _on_forgery(self, detail: str) -> None:
         self._forgeries += 1

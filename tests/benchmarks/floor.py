@@ -7,7 +7,7 @@ import time
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-CHUNK, TAG, KEY = 2**19, 16, bytes(32)
+CHUNK, TAG, KEY = 2**20, 16, bytes(32)
 
 
 def sealed_transfer(size, count):

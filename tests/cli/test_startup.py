@@ -3,7 +3,7 @@ import sys
 import ccwf
 from tests.end_to_end.harness import run, write_job
 
-LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "structlog", "safetensors", "ml_dtypes", "psutil", "torch"}
+LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "safetensors", "ml_dtypes", "psutil", "torch"}
 OPTIONAL = {"plotly", "prompt_toolkit", "pathspec", "ray"}
 
 
