@@ -78,6 +78,8 @@ def read_request(path: Path, name: str) -> PublicKeys:
         request = x509.load_pem_x509_csr(read_text(path).encode())
         key, extension = request.public_key(), request.extensions.get_extension_for_oid(_CURVE_OID).value.public_bytes()
         prefix, curve = extension[:-32], extension[-32:]
+        if extension[2:4] == _CURVE_PREFIX[2:4] and (version := int.from_bytes(extension[4:5])) > 1:
+            raise ConfigError(f"{path} has format {version}, and this ccwf reads format 1. Upgrade ccwf.")
         if prefix != _CURVE_PREFIX or not isinstance(key, ec.EllipticCurvePublicKey) or key.curve.name != "secp256r1":
             raise ValueError
         if not request.is_signature_valid:

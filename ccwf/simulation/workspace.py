@@ -1,6 +1,7 @@
 """The directory of a simulation. Only one that carries the marker is ever cleared, and only of what a run wrote."""
 
 import fcntl
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from pathlib import Path
 from ..errors import ConfigError
 from ..job.folder import WORKSPACE_MARKER
 
-_MARKER_TEXT = "ccwf workspace, format 1\n"
+FORMAT = 1
+_MARKER_TEXT = f"ccwf workspace, format {FORMAT}\n"
 _WRITTEN = ("result.json", "report.html", "cross_site_val", "server", "sites")
 
 
@@ -24,6 +26,9 @@ def open_workspace(directory: Path, inputs: Iterable[Path], keep: bool = False) 
             raise ConfigError(f"{directory} is not empty and not a ccwf workspace. Name another directory with -w.")
         if keep and not marker.is_file():
             raise ConfigError(f"{directory} holds no run to resume. Leave out --resume, or name its workspace with -w.")
+        found = re.search(rb"format (\d{1,9})", marker.read_bytes()) if marker.is_file() else None
+        if found and (version := int(found[1])) > FORMAT:
+            raise ConfigError(f"{directory} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
         for path in inputs:
             if any(path.resolve().is_relative_to(directory.resolve() / name) for name in _WRITTEN):
                 raise ConfigError(f"{path} would be deleted with the last run in {directory}. Copy it out first.")

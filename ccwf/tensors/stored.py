@@ -87,7 +87,7 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         magic, version, length = _HEADER.unpack_from(data.data)
         found = data[-_DIGEST:].tobytes()
         if magic == _MAGIC and version > _VERSION:
-            raise Error(f"{path} has format {version}, and this ccwf reads format {_VERSION}")
+            raise Error(f"{path} has format {version}, and this ccwf reads format {_VERSION}. Upgrade ccwf.")
         if xxhash.xxh3_128_digest(data[:-_DIGEST].data) != found or digest not in (None, found):
             raise ValueError("wrong checksum")
         at = _HEADER.size + length
