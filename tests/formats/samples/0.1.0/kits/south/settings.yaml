@@ -1,0 +1,23 @@
+# This file is yours: provisioning again never changes it. A key that is left out has its default.
+
+# Another host:port for the server, such as a tunnel's. Default: the provisioned one.
+#server: 127.0.0.1:8002
+
+# What jobs get as ctx.data: a path, or a map from job name to path. Default: none.
+#data: /srv/data
+
+# How many jobs may run here at once.
+#max_jobs: 1
+
+# A direct lane for peers, and the address by which they reach it. Default: none; all goes through the server.
+#listen: 0.0.0.0:8100
+#advertise: site.example.org:8100
+
+# The policy wins over the server and the job. Job code runs as the daemon's user, with no sandbox.
+policy:
+  #submitters: any            # or a list of admins
+  #code: any                  # or a list of bundle hashes, as 'ccwf check' prints them
+  #unsealed: false            # true allows private_p2p: false
+  #server_aggregation: false  # true allows weights to go to the server
+  #download: [submitter]      # who may fetch models from this site: any, or a list of admins
+  #share_logs: true           # logs and error texts may leave the site
