@@ -257,7 +257,8 @@ class Supervisor:
             self._fail(Status.CAN_NOT_SCHEDULE, died.reason, site)
         elif died.killed and (tolerant or outsider) and restarts < MAX_RESTARTS:
             self._ledger.restarts[site] = restarts + 1
-            self._emit(Note("process_killed", site, self._round(), f"{died.reason}; restart {restarts + 1}"))
+            round = self._round() if died.round is None else died.round  # training runs ahead of the commits
+            self._emit(Note("process_killed", site, round, f"{died.reason}; restart {restarts + 1}"))
             self._emit(flow.Redeploy(site))
         elif outsider:
             self._roll.dead.add(site)

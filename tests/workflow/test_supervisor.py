@@ -215,6 +215,11 @@ def test_a_killed_job_process_fails_a_strict_job_at_once():
     assert (flow.failure().site, flow.outcome[0].round) == ("b", 2)
 
 
+def test_a_tolerant_job_notes_the_round_in_which_the_process_was_killed():
+    commands = Flow(min_clients=2).running().handle(s.Received("b", p.Died("killed by SIGKILL", 1, killed=True)))
+    assert [(note.kind, note.round) for note in commands if isinstance(note, s.Note)] == [("process_killed", 1)]
+
+
 def test_a_tolerant_job_goes_on_while_min_clients_are_left():
     flow = Flow(min_clients=2).running().wait(91, alive="ac")
     assert flow.sent(p.View)["a"].live == ("a", "c")
