@@ -39,6 +39,7 @@ def test_submit_prints_the_id_alone_and_follows_on_stderr(admin, followed_to_com
     assert admin.get_job_meta(job_id := result.stdout.removesuffix("\n"))["job_id"] == job_id
     assert "swarm: round 1 (2/2)" in result.stderr
     assert "Job toy completed (2 sites)." in result.stderr
+    assert f"download_job {job_id[:8]} fetches the models" in result.stderr
 
 
 def test_submit_says_why_the_followed_job_failed(followed_to_failure):
