@@ -73,7 +73,7 @@ def by_round(sites: Mapping[str, Series], rounds: Iterable[int], mark: str, mark
 
 
 def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float | None]]) -> Figure:
-    figure = _heat(rows, values, **({"texttemplate": "%{z:.3~g}"} if len(columns) <= LINES else {}))
+    figure = _heat(rows, values, **({"texttemplate": "%{z:.3g}"} if len(columns) <= LINES else {}))
     figure.data[0]["textfont"] = {"color": _INK}
     figure.data[0]["text"] = [[f"{_text(row)} at {_text(column)}" for column in columns] for row in rows]
     figure.layout["xaxis"] = _names(columns)
@@ -116,7 +116,8 @@ def _bands(columns: dict[float, list[float]]) -> list[dict[str, Any]]:
     ranked = {x: sorted(ys) for x, ys in columns.items() if ys}
 
     def quantile(name: str, share: float, width: float = 0) -> dict[str, Any]:
-        return _line(name, {x: ys[round(share * (len(ys) - 1))] for x, ys in ranked.items()}, width=width, color=_BLUE)
+        line = _line(name, {x: ys[round(share * (len(ys) - 1))] for x, ys in ranked.items()}, width=width, color=_BLUE)
+        return line if width or len(ranked) == 1 else line | {"mode": "lines"}  # a band of one round is only its dots
 
     data = []
     for name, tail, color in (("all sites", 0, "#e1edf7"), ("middle 80%", 0.1, "#aacdea")):

@@ -86,6 +86,7 @@ def test_a_thousand_sites_become_bands_and_samples_that_keep_the_outliers(tmp_pa
         Evaluated("cross", Evaluations({site: {"last": score} for site, score in scores.items()})),
     )
     assert [trace["y"][0] for trace in figures["f1 in training"].values()] == [998, 898, 499, 499]
+    assert figures["f1 in training"]["all sites"]["mode"] == "lines"
     assert figures["f1 of each model (rows) at each site (columns)"][None]["z"][0][-1] == 499
     assert all(
         text in html for text in ("span 999 sites", "20 of 1,000 sites", '"site-777"', '"site-999"', "18 of 999")
