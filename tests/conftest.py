@@ -17,6 +17,7 @@ LONGEST = [
     "tests/simulation/test_ray.py",
     "tests/deployment/",
     "tests/end_to_end/",
+    "tests/docs/test_pages_run.py",
     "tests/executors/",
     "tests/report/test_page_in_browser.py",
     "tests/admin/",
