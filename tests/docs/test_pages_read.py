@@ -1,5 +1,6 @@
-"""What can be checked without running a page: its links, and the commands that it only shows."""
+"""What can be checked without running a page: its links, the commands that it only shows, and gaps."""
 
+import inspect
 import json
 import re
 from urllib.parse import unquote
@@ -7,8 +8,12 @@ from urllib.parse import unquote
 import click
 import pytest
 
+import ccwf
 from ccwf.admin.commands import COMMANDS
 from ccwf.cli import main
+from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
+from ccwf.kit.settings import Policy, ServerSettings, SiteSettings
+from ccwf.workflow.arguments import declared
 from tests.docs.pages import JOB_READMES, MANUAL, blocks, ccwf_commands, prose
 from tests.docs.reader import load_yaml
 from tests.end_to_end.harness import ROOT
@@ -23,6 +28,11 @@ def anchors(page):
 
 def links(page):
     return [target for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
+
+
+def undocumented(names, page):
+    text = (ROOT / "docs" / page).read_text()
+    return [name for name in names if not re.search(rf"`{name}[`(]", text)]
 
 
 def test_links_lead_to_files_and_headings_that_exist():
@@ -77,3 +87,16 @@ def test_the_files_that_are_only_shown_are_valid(tmp_path):
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_no_block_escapes_the_reader(page):
     assert not re.search(r"```|~~~|<!-- not run", prose(page))
+
+
+@pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg, CrossSiteEval])
+def test_every_argument_of_a_workflow_is_documented(workflow):
+    assert undocumented(declared(workflow), "workflows.md") == []
+
+
+def test_the_python_api_and_the_settings_are_documented():
+    assert undocumented((name for name in vars(ccwf.Admin) if name[0] != "_"), "python.md") == []
+    assert undocumented(inspect.signature(ccwf.simulate).parameters, "python.md") == []
+    assert undocumented(inspect.signature(ccwf.Result).parameters, "jobs.md") == []
+    for settings in (SiteSettings, ServerSettings, Policy):
+        assert undocumented(settings.__struct_fields__, "kits.md") == []
