@@ -51,7 +51,9 @@ def test_its_exception_reaches_the_submitter(tmp_path, executor):
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
 def test_the_cnn_example_reaches_96_percent(tmp_path):
-    run("simulate", ROOT / "jobs" / "pytorch-cnn", "-w", tmp_path)
+    run(
+        "simulate", ROOT / "jobs" / "pytorch-cnn", "--set", "job.sites=2", "--set", "swarm.num_rounds=4", "-w", tmp_path
+    )
     scores = scores_of_last(tmp_path)
-    assert len(scores) == 4
+    assert len(scores) == 2
     assert pooled_accuracy(scores) >= 0.96

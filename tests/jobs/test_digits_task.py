@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -87,7 +86,9 @@ def test_training_follows_the_seed_keeps_dtypes_and_leaves_its_input_alone() -> 
     assert not same(first, task.train(weights, ctx).weights)
 
 
-def test_averaging_reaches_95_percent_well_ahead_of_any_site_alone() -> None:
+def test_averaging_reaches_95_percent_well_ahead_of_any_site_alone(
+    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
     contexts = federation()
     weights = task.initial_model(contexts[0])
     for round_ in range(JOB["workflows"][0]["num_rounds"]):
@@ -99,7 +100,10 @@ def test_averaging_reaches_95_percent_well_ahead_of_any_site_alone() -> None:
     scores = [task.evaluate(weights, ctx) for ctx in contexts]
     together = np.average([s.metrics["accuracy"] for s in scores], weights=[s.examples for s in scores])
 
-    printed = subprocess.check_output([sys.executable, "-B", FOLDER / "alone.py"], text=True)
+    monkeypatch.setitem(sys.modules, "task", task)
+    monkeypatch.setattr(sys, "argv", ["alone.py"])
+    runpy.run_path(str(FOLDER / "alone.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     alone = [float(value) for value in re.findall(r"site-\d +accuracy (\S+)", printed)]
 
     assert together >= 0.95

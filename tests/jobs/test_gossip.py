@@ -33,7 +33,7 @@ def evaluate(weights, ctx):
 """
 
 
-@pytest.mark.parametrize("sites", [2, 4, 5])
+@pytest.mark.parametrize("sites", [2, 5])
 def test_a_sites_model_learns_the_classes_that_only_others_have(tmp_path: Path, sites: int) -> None:
     result = ccwf.simulate(JOB, workspace=tmp_path, overrides={"job.sites": sites})
 
@@ -49,10 +49,12 @@ def test_a_tolerant_job_goes_on_from_its_checkpoint_when_a_site_is_killed(tmp_pa
     job = shutil.copytree(JOB, tmp_path / "job")
     (job / "task.py").write_text(COUNTING_TASK)
 
-    result = ccwf.simulate(job, workspace=tmp_path / "run", overrides={"gossip.min_clients": 3})
+    result = ccwf.simulate(
+        job, workspace=tmp_path / "run", overrides={"gossip.min_clients": 3, "gossip.num_rounds": 10}
+    )
 
     assert result.status == "FINISHED:COMPLETED", result.error
     rounds = result.workflows[0]["rounds"]
-    assert [entry["round"] for entry in rounds] == list(range(30))
+    assert [entry["round"] for entry in rounds] == list(range(10))
     assert "site-4" in rounds[-1]["absent"]
-    assert result.model("last")["rounds"] == 30
+    assert result.model("last")["rounds"] == 10

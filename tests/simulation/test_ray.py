@@ -33,12 +33,14 @@ MEETING = """
 def test_two_nodes_share_a_job_and_outlive_a_killed_worker_with_the_pools_bytes(tmp_path):
     (nodes := tmp_path / "nodes").mkdir()
     job = write_job(tmp_path, MEETING, [{"use": "fedavg", "num_rounds": 3}], {"nodes": str(nodes)}, sites=6)
-    simulate = [str(CCWF), "simulate", str(job), "--backend", "ray", "-w"]
-    commands = [*simulate, str(tmp_path / "ray")], [*simulate, str(tmp_path / "big"), "--cpus-per-site", "2"]
+    runs = [
+        {"job": str(job), "workspace": str(tmp_path / "ray")},
+        {"job": str(job), "workspace": str(tmp_path / "big"), "cpus_per_site": 2},
+    ]
     script = Path(__file__).with_name("two_nodes.py")
     with (
         offline() as (program, *words),
-        started(*words, sys.executable, "-P", script, *map(json.dumps, commands), program=program) as cluster,
+        started(*words, sys.executable, "-P", script, *map(json.dumps, runs), program=program) as cluster,
     ):
         output = cluster.communicate(timeout=240)
     assert cluster.returncode == 0, output

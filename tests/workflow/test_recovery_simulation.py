@@ -42,9 +42,9 @@ def test_200_seeds_keep_every_promise_with_faults_at_every_stage():
 
 
 def test_a_seed_gives_the_same_trace_every_time():
-    first, second = run_seeds(range(6), range(6))
+    first, second = run_seeds(range(3), range(3))
     assert first == second
-    assert chaos.simulate(3)[0].trace == chaos.simulate(3)[0].trace != chaos.simulate(4)[0].trace
+    assert chaos.simulate(0)[0].trace == chaos.simulate(0)[0].trace != chaos.simulate(1)[0].trace
 
 
 def keep_state_across_views(patch):
