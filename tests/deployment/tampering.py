@@ -32,8 +32,8 @@ def deploy_another_order(hub, site):
     deploy(hub, site)
 
 
-def send_altered(hub, site, message):
-    match hub.order.name, message:
+def send_altered(hub, site, message, cheat=None):
+    match cheat or hub.order.name, message:
         case _ if site == SERVER:
             pass
         case "add a participant", Configure(plan=plan):

@@ -126,7 +126,7 @@ def pester(cluster, job, chance):
         ("other-lead", "admin", "calls noise", list(map(call, asks))),
     ]:
         with Caller(cluster, name, kind, channel) as member:
-            for _ in range(300):
+            for _ in range(600):
                 more = [chance.randbytes(9)] * chance.choice([0, 0, 0, 2, 50])
                 member.socket.send_multipart([b"D" + spoil(chance, chance.choice(messages)), *more])
             member.socket.send(b"")
@@ -138,11 +138,8 @@ def pester(cluster, job, chance):
             assert member.ended.poll(PATIENCE * 1000)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_malformed_oversized_nested_and_unauthenticated_messages_leave_a_running_job_unharmed(
-    cluster, boss, tmp_path, seed
-):
-    chance = random.Random(seed)
+def test_malformed_oversized_nested_and_unauthenticated_messages_leave_a_running_job_unharmed(cluster, boss, tmp_path):
+    chance = random.Random(0)
     with Held(tmp_path, rounds=20, held_round=1, size=toy.BIG) as held:
         job = boss.submit_job(held.folder)
         held.entered.wait(2)

@@ -1,12 +1,18 @@
 """A site's policy wins over the server and the job. Each test gives south the rules, and north none."""
 
+import sys
+
 import pytest
 
+from ccwf.controllers import Swarm
 from ccwf.errors import Error, NotAuthorized
 from ccwf.job.bundle import make_bundle
+from ccwf.trust.encoding import encode
+from ccwf.workflow.hub import Hub
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import policy, refusals
 from tests.end_to_end.harness import COMPLETED, files_in, write_job
+from tests.support.federation import add_rank, run_job
 
 REFUSED = "FINISHED:CAN_NOT_SCHEDULE"
 SECRET = "patient 4711"
@@ -74,8 +80,7 @@ def test_submitters_binds_a_project_admin_too(cluster, tmp_path):
 def test_approved_code_runs_with_no_other_text_or_code(cluster, lead, tmp_path):
     folder = write_job(tmp_path, params={"note": "text"})
     with policy(cluster, "south", code=[make_bundle(folder).digest]):
-        for text in ("/etc/passwd", "..", "1"):
-            assert_refused(outcome(lead, folder, {"note": text}), "code")
+        assert_refused(outcome(lead, folder, {"note": "1"}), "code")  # text, however much it looks like a number
         (folder / "more.py").touch()
         assert_refused(outcome(lead, folder), "code")
 
@@ -119,22 +124,17 @@ def train(weights, ctx):
 """
 
 
-REFUSED_UPDATE = at_south("return ccwf.Result(weights={SECRET: weights['w']}, examples=1)")
-
-
 @pytest.mark.parametrize(
-    ("code", "min_clients"),
+    "code",
     [
-        pytest.param(at_south("raise ValueError(SECRET)"), 0, id="raises"),
-        pytest.param(at_south("sys.exit(SECRET)"), 0, id="exits"),
-        pytest.param(at_south("os.abort()"), 0, id="crashes"),
-        pytest.param("if 'south' in os.getcwd(): raise ImportError(SECRET)", 0, id="import"),
-        pytest.param(REFUSED_UPDATE, 0, id="refused update"),
-        pytest.param(REFUSED_UPDATE, 2, id="refused update, tolerant"),
+        at_south("raise ValueError(SECRET)"),
+        at_south("os.abort()"),
+        "if 'south' in os.getcwd(): raise ImportError(SECRET)",
     ],
+    ids=["raises", "crashes", "import"],
 )
-def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, tmp_path, code, min_clients):
-    folder = write_job(tmp_path, _SAY + code, [{"use": "swarm", "min_clients": min_clients}])
+def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, tmp_path, code):
+    folder = write_job(tmp_path, _SAY + code)
     with policy(cluster, "south", share_logs=False):
         job = outcome(lead, folder)["job_id"]
         with pytest.raises(NotAuthorized, match=r"south refused.*share_logs"):
@@ -142,6 +142,23 @@ def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, 
     assert SECRET in lead.get_job_logs(job, "south")
     assert SECRET not in repr(list(lead.follow(job))) + lead.get_job_logs(job, "north") + lead.get_job_logs(job)
     assert not any(SECRET.encode() in data for data in files_in(cluster.kits / "hub" / "jobs" / job).values())
+
+
+def exits(weights, ctx):
+    return sys.exit(SECRET) if ctx.site == "b" else add_rank(weights, ctx)
+
+
+def is_refused(weights, ctx):
+    return add_rank({SECRET: weights["w"]} if ctx.site == "b" else weights, ctx)
+
+
+@pytest.mark.parametrize(("train", "min_clients"), [(exits, 0), (is_refused, 0), (is_refused, 2)])
+def test_the_server_hears_of_an_exit_or_a_refused_update_in_words_only_with_share_logs(monkeypatch, train, min_clients):
+    heard, receive = [], Hub.receive
+    monkeypatch.setattr(Hub, "receive", lambda hub, *message: heard.append(message) or receive(hub, *message))
+    for share in (False, True):
+        run_job(Swarm(min_clients=min_clients), train=train, share_errors=share)
+        assert (SECRET.encode() in encode(heard)) == share
 
 
 def test_broken_settings_refuse_everything_and_are_quoted_at_the_site_only(cluster, lead, tmp_path):

@@ -1,23 +1,30 @@
 """Real sites against a server that cheats."""
 
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
 
 import ccwf
+from ccwf.controllers import Swarm
+from ccwf.workflow.hub import Hub
 from tests.deployment.cluster import Cluster, Daemon
 from tests.deployment.hands import refusals
+from tests.deployment.tampering import send_altered
 from tests.end_to_end import plain, toy
 from tests.end_to_end.harness import COMPLETED, files_in, started, write_job
+from tests.support.federation import run_job
 
 SITES = ["north", "south"]
 CHEATS = {
     "alter the bundle": "not what the submitter signed",
     "alter the order": "the signature on this order is wrong",
     "sign the order itself": "hub (server) may not submit jobs",
-    "add a participant": "not those of the signed job",
     "turn sealing off": "not those of the signed job",
+}
+CHEATS_ON_JOB_PROCESSES = {  # which the daemons only pass on, so they need none
+    "add a participant": "not those of the signed job",
     "add a reader": "other participants than the signed job allows",
     "swap a card": "given as south's are not its own",
     "pass its own card off": "given as south's are not its own",
@@ -47,6 +54,15 @@ def test_o11_the_sites_refuse_when_the_server_tries_to(cluster, boss, tmp_path, 
     assert error["site"] in SITES
     assert CHEATS[cheat] in error["message"]
     assert not list(cluster.kits.glob(f"*/jobs/{job}/models/*"))
+
+
+@pytest.mark.parametrize("cheat", CHEATS_ON_JOB_PROCESSES)
+def test_o11_the_job_processes_refuse_when_the_server_tries_to(monkeypatch, cheat):
+    monkeypatch.setattr(Hub, "_send", partialmethod(send_altered, cheat=cheat))
+    outcome = run_job(Swarm(), sites=SITES)
+    assert outcome.error["site"] in SITES
+    assert CHEATS_ON_JOB_PROCESSES[cheat] in outcome.error["message"]
+    assert not any(outcome.files.values())
 
 
 def test_o11_forged_altered_and_repeated_frames_are_dropped_and_audited(boss, tmp_path):
