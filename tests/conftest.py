@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.end_to_end.harness import still_alive
+from tests.support.processes import still_alive
 
 # These start first, so that no worker is left with a long file while the others are idle.
 LONGEST = [

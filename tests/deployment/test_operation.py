@@ -16,8 +16,9 @@ from ccwf.trust.certificates import Authority
 from ccwf.workflow.protocol import Order
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, job_processes, refusals
-from tests.end_to_end.harness import COMPLETED, PATIENCE, run, under_load, write_job
+from tests.end_to_end.harness import COMPLETED, PATIENCE, run, write_job
 from tests.support.links import Link, reserved_port
+from tests.support.processes import under_load
 
 ABORTED = "FINISHED:ABORTED"
 PAIR = ["north", "south"]

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import psutil
 import yaml
 
 from tests.end_to_end import toy
+from tests.support.processes import still_alive
 
 ROOT = Path(__file__).parents[2]
 CCWF = Path(sys.executable).with_name("ccwf")
@@ -45,12 +45,6 @@ def write_job(parent, code="", workflows=({"use": "swarm"},), params=None, **key
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(document | keys, sort_keys=False))
     return folder
-
-
-def under_load(seconds):
-    """A promise of `seconds` holds for a process that has a core, and stretches with the queue for one."""
-    running = sum(process.info["status"] == psutil.STATUS_RUNNING for process in psutil.process_iter(["status"]))
-    return seconds * max(1, max(os.getloadavg()[0], running) / psutil.cpu_count())
 
 
 def place_of(text, path):
@@ -95,19 +89,6 @@ class Command(subprocess.Popen):
                 if os.getsid(pid) == self.pid:
                     found.add(psutil.Process(pid))
         return still_alive(found, within)
-
-
-def still_alive(processes, within=0):
-    deadline = time.monotonic() + within
-    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
-        psutil.wait_procs(processes, timeout=0.05)  # it would wait in vain for an orphan that nobody reaps
-    return processes
-
-
-def _is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @contextmanager

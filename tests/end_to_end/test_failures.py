@@ -5,7 +5,8 @@ import pytest
 
 import ccwf
 from tests.end_to_end import toy
-from tests.end_to_end.harness import place_of, read_log, started, under_load, write_job
+from tests.end_to_end.harness import place_of, read_log, started, write_job
+from tests.support.processes import under_load
 
 FAILING = """
     def train(weights, ctx):

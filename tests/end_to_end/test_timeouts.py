@@ -3,7 +3,8 @@
 import pytest
 
 import ccwf
-from tests.end_to_end.harness import COMPLETED, started, under_load, write_job
+from tests.end_to_end.harness import COMPLETED, started, write_job
+from tests.support.processes import under_load
 
 SLOW = """
     def initial_model(ctx):
