@@ -27,7 +27,8 @@ class Models:
         except OSError as error:
             raise Error(f"{self._holder} cannot read the {request.which} model: {error.strerror}.") from None
         pair = self._pair(request.job, admin, request.card)
-        return SealedPiece(*pair.seal(Lane.RELAY, encode((request.which, request.offset, size)), piece))
+        header, body = pair.seal(Lane.RELAY, encode((request.which, request.offset, size)), piece)
+        return SealedPiece(header, bytes(body))
 
     def _make_pair(self, job: str, admin: str, card: Signed) -> Pair:
         own = make_credential(self._identity, download_scope(job), self._holder)

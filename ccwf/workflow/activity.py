@@ -8,7 +8,8 @@ from typing import Literal
 from .protocol import FINISHED, Activity
 
 DELAY = 0.05  # waits and transfers that are shorter are not worth a report
-SLOW_DELAY = 2.0  # for mere progress, and for sites that share a process by the thousand
+BYTES_DELAY = 0.5  # for mere progress
+CROWD_DELAY = 2.0  # for sites that share a process by the thousand
 Kind = Literal["code", "transfer", "wait"]
 
 
@@ -53,7 +54,7 @@ class Tracker:
 
     def touch(self, delay: float = DELAY) -> None:
         """Note progress, within `delay`."""
-        due = self._loop.time() + (SLOW_DELAY if self._crowded else delay)
+        due = self._loop.time() + (CROWD_DELAY if self._crowded else delay)
         if not self._stopped and (self._timer is None or due < self._timer.when()):
             if self._timer is not None:
                 self._timer.cancel()

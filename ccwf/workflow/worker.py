@@ -15,7 +15,7 @@ from ..tensors.average import Offload
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
-from .activity import SLOW_DELAY, Tracker
+from .activity import BYTES_DELAY, Tracker
 from .checkpoints import Checkpoints
 from .events import Notice
 from .plan import Plan
@@ -161,7 +161,7 @@ class Worker:
 
     def _on_moved(self) -> None:
         if self._session is not None:
-            self._session.tracker.touch(SLOW_DELAY)
+            self._session.tracker.touch(BYTES_DELAY)
 
     def _on_forgery(self, detail: str) -> None:
         self._forgeries += 1

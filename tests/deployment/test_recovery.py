@@ -8,12 +8,13 @@ from contextlib import ExitStack
 import pytest
 
 import ccwf
+from ccwf.tensors.packed import CHUNK
 from tests.deployment.cluster import SITES
 from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.support.faults import FaultyCluster, GatedJob
 from tests.support.undisturbed import undisturbed_hash
 
-LARGE = 1_000_000  # float32 values: eight chunks
+LARGE = CHUNK  # float32 values: four chunks
 
 
 def follow_until(admin, job, kind, **fields):

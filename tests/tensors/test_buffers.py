@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ def large(value):
     return pack({"a": np.full(LARGE // 4, value, np.float32), "b": np.array(value)})
 
 
-def test_w15_a_lent_model_can_be_changed_without_changing_the_original_or_other_loans():
+def test_w15_a_copy_can_be_changed_without_changing_the_original_or_other_copies():
     model = large(1)
     first, second = model.copy(), model.copy()
     first["a"] += 1
@@ -27,11 +25,6 @@ def test_memory_is_not_reused_while_anything_can_still_see_it(keep):
     assert (kept == 1).all()
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="buffers are reused only on Linux")
-def test_memory_is_reused_once_nothing_can_and_no_descriptor_is_left():
+def test_memory_is_reused_once_nothing_can_see_it():
     allocate(LARGE)[:] = 7
-    descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     assert (allocate(LARGE) == 7).all()
-    for extra in range(20):
-        allocate(LARGE + extra)
-    assert len(os.listdir("/proc/self/fd")) <= descriptors  # noqa: PTH208

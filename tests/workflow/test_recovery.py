@@ -12,6 +12,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
+from ccwf.tensors.packed import CHUNK
 from ccwf.trust.sealing import Lane
 from ccwf.workflow import protocol, values
 from ccwf.workflow.agent import Agent
@@ -264,6 +265,17 @@ def test_training_goes_on_beside_a_slow_disk_but_never_more_than_one_round_ahead
     assert (outcome.error, max(leads)) == (None, 1)
 
 
+@pytest.mark.parametrize(("kind", "holders"), [(Swarm, "ba"), (Cyclic, "ea")])
+def test_the_second_copy_goes_to_the_site_that_it_costs_least(kind, holders):
+    """In a swarm the next site has the next round to average. In a cycle it has fetched the model already."""
+
+    async def story(federation):
+        await federation.committed(1)
+        assert "".join(federation.ledger.checkpoint.holders) == holders
+
+    assert run_job(kind(num_rounds=3), sites=FIVE, story=story, task_seconds=STEP).error is None
+
+
 def test_a_job_whose_holders_are_both_lost_waits_fails_naming_them_and_resumes_with_one():
     async def story(federation):
         await federation.committed(1)
@@ -271,8 +283,8 @@ def test_a_job_whose_holders_are_both_lost_waits_fails_naming_them_and_resumes_w
         began, failure = now(), await failure_of(federation)
         assert now() - began > 2 * INTERVAL - 1
         assert failure.status == ABNORMAL
-        assert "round 1 is only at b and c" in failure.message
-        federation.start("c")
+        assert "round 1 is only at b and a" in failure.message
+        federation.start("a")
         federation.resume()
 
     outcome = run_job(Swarm(num_rounds=4, min_clients=2), sites=FIVE, story=story, task_seconds=STEP)
@@ -282,13 +294,13 @@ def test_a_job_whose_holders_are_both_lost_waits_fails_naming_them_and_resumes_w
 def test_a_holder_that_returns_in_time_saves_the_job_even_while_another_site_restarts_slowly():
     async def story(federation):
         await federation.committed(1)
-        federation.crash("b", "c")
+        federation.crash("b", "a")
         await asyncio.sleep(1.5 * INTERVAL)
         federation.load_seconds["d"] = INTERVAL
         federation.crash("d")
         federation.start("d")
         await asyncio.sleep(20)
-        federation.start("c")
+        federation.start("a")
 
     outcome = run_job(Swarm(num_rounds=3, min_clients=2), sites=FIVE, story=story, task_seconds=STEP)
     assert (outcome.error, contributors(outcome)[2]) == (None, "acde")
@@ -296,7 +308,7 @@ def test_a_holder_that_returns_in_time_saves_the_job_even_while_another_site_res
 
 def test_best_outlives_its_holders_when_they_are_lost_one_after_the_other():
     async def story(federation):
-        for round, holder in [(2, "a"), (5, "b")]:
+        for round, holder in [(2, "a"), (5, "e")]:
             await federation.committed(round)
             assert holder in federation.ledger.best.holders
             federation.crash(holder)
@@ -356,7 +368,7 @@ def test_f10_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_n
         def crawl(frame):
             if frame.lane == Lane.MESSAGES:
                 return [frame]
-            free_at[frame[:3]] = max(free_at[frame[:3]], now()) + 1e-6 + 3 * len(frame.body) / 2**19
+            free_at[frame[:3]] = max(free_at[frame[:3]], now()) + 1e-6 + 3 * len(frame.body) / CHUNK
             asyncio.get_running_loop().call_at(free_at[frame[:3]], network.deliver, frame)
             return []
 
@@ -368,11 +380,11 @@ def test_f10_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_n
             assert now() < 21
 
     workflow = Swarm(progress_timeout=5, max_status_report_interval=10)
-    outcome = run_job(workflow, model=functools.partial(large, size=2**20), story=story)
-    assert abort or (outcome.error is None and outcome.rounds[0]["seconds"] > 3 * 24)
+    outcome = run_job(workflow, model=functools.partial(large, size=CHUNK), story=story)
+    assert abort or (outcome.error is None and outcome.rounds[0]["seconds"] > 3 * 12)
 
 
-@pytest.mark.parametrize("file", ["checkpoint-v1-r1", "checkpoint-v1-r2", "state-v1-r2"])  # a copy, and an original
+@pytest.mark.parametrize("file", ["checkpoint-v1-r0", "checkpoint-v1-r2", "state-v1-r2"])  # a copy, and an original
 def test_f11_a_full_disk_is_a_clear_error_and_the_job_can_be_resumed(monkeypatch, file):
     def full(path, *arguments, open=Path.open, **options):
         if path.parts[-3] == "c" and path.name.startswith(f".{file}."):
@@ -402,7 +414,7 @@ DAMAGE = {"flipped": flip_a_bit, "short": lambda path: path.write_bytes(path.rea
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("damaged", ["a", "b", "ab"])
+@pytest.mark.parametrize("damaged", ["a", "c", "ac"])
 def test_f11_a_damaged_checkpoint_is_never_used(damage, damaged):
     async def story(federation):
         await federation.committed(0)
@@ -412,7 +424,7 @@ def test_f11_a_damaged_checkpoint_is_never_used(damage, damaged):
         federation.start(*SITES)
 
     outcome = run_job(Swarm(num_rounds=2), model=large, story=story, task_seconds=STEP)
-    if damaged == "ab":
+    if damaged == "ac":
         assert "no whole checkpoint of round 0 is left" in outcome.error["message"]
         assert not any(outcome.files.values())
     else:
