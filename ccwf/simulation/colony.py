@@ -126,8 +126,8 @@ class Colony:
                 if done.error:
                     site_log.write(logging.ERROR, done.error)
 
-    def _on_death(self, site: str, reason: str) -> None:
-        self._journal([Notice(time.time(), "worker_died", site, None, f"{reason}; its task is run again")], None)
+    def _on_death(self, site: str | None, detail: str) -> None:
+        self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
 
 
 async def _main(daemon: Upstream) -> None:

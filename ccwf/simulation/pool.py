@@ -1,7 +1,7 @@
 """Spreading many sites' calls over a few workers, wherever those are."""
 
 import asyncio
-import logging
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -21,7 +21,6 @@ MAX_TRIES = 3
 Slot: TypeAlias = Callable[[bytes], Awaitable[bytes]]
 """Has one worker's `Bench` run a batch, or raises `WorkerDied`."""
 OpenSlot: TypeAlias = Callable[[], AbstractAsyncContextManager[Slot]]
-log = logging.getLogger("ccwf.engine")
 
 
 class WorkerDied(Error):
@@ -33,13 +32,17 @@ class _Waiting:
     call: Call
     outcome: asyncio.Future[Outcome]
     deaths: int = 0
+    last_death: float = 0
 
 
 class Pool:
-    """A call depends on its arguments alone, so one whose worker has died is simply run again."""
+    """A call depends on its arguments alone, so one whose worker has died is simply run again.
+
+    `on_death` gets the site whose call the worker was running, if that is known, and what happened.
+    """
 
     def __init__(
-        self, spill: Spill, on_done: Callable[[str, Done], None], on_death: Callable[[str, str], None]
+        self, spill: Spill, on_done: Callable[[str, Done], None], on_death: Callable[[str | None, str], None]
     ) -> None:
         self._spill, self._on_done, self._on_death = spill, on_done, on_death
         self._queue: deque[_Waiting] = deque()
@@ -65,22 +68,38 @@ class Pool:
     async def _keep_busy(self, open_slot: OpenSlot, workers: int) -> None:
         while True:
             async with open_slot() as slot:
-                size = 1
+                size, opened = 1, time.monotonic()
                 while size:
                     while not self._queue:
                         self._work.clear()
                         await self._work.wait()
-                    size = await self._run_batch(slot, self._take(min(size, -(-len(self._queue) // workers))))
+                    batch = self._take(min(size, -(-len(self._queue) // workers)))
+                    # A node takes its idle workers with it, and that must not use up a call's tries.
+                    if batch[0].last_death > opened and not await self._answers(slot):
+                        self._requeue(batch)
+                        break
+                    size = await self._run_batch(slot, batch)
+
+    async def _answers(self, slot: Slot) -> bool:
+        try:
+            await slot(_encode([]))
+        except WorkerDied as death:
+            self._on_death(None, f"{death} while it was idle")
+            return False
+        return True
 
     def _take(self, count: int) -> list[_Waiting]:
         """One that has seen a worker die runs alone, so that it is known whose doing a second death is."""
-        batch, models = [self._queue.popleft()], set[Packed | None]()
-        while len(batch) < count and not batch[0].deaths and not self._queue[0].deaths:
-            models |= {batch[-1].call.model, *batch[-1].call.state.models}
-            new = self._queue[0].call.model not in models or self._queue[0].call.state.models
-            if new and sum(model.layout.nbytes for model in models if model) > TURN_BYTES:
+        batch, models, size = list[_Waiting](), set[Packed | None](), 0
+        while len(batch) < count:
+            call = self._queue[0].call
+            new = {call.model, *call.state.models} - models
+            more = sum(model.layout.nbytes for model in new if model)
+            if batch and (batch[0].deaths or self._queue[0].deaths or (more and size + more > TURN_BYTES)):
                 break
             batch.append(self._queue.popleft())
+            models |= new
+            size += more
         return batch
 
     async def _run_batch(self, slot: Slot, batch: list[_Waiting]) -> int:
@@ -107,12 +126,15 @@ class Pool:
         return Outcome(model, done.score, done.state.state() if done.state else NO_STATE, done.offered)
 
     def _retry(self, batch: list[_Waiting], reason: str) -> None:
-        self._on_death(batch[0].call.site, reason)
         for waiting in batch:
-            waiting.deaths += 1
+            waiting.deaths, waiting.last_death = waiting.deaths + 1, time.monotonic()
             if waiting.deaths >= MAX_TRIES and not waiting.outcome.done():
                 waiting.outcome.set_exception(Error(f"{reason} in each of {MAX_TRIES} tries at this task"))
-        self._requeue([waiting for waiting in batch if not waiting.outcome.done()])
+        self._requeue(again := [waiting for waiting in batch if not waiting.outcome.done()])
+        if len(batch) > 1:
+            self._on_death(None, f"{reason}; its {len(batch)} tasks are run again")
+        else:
+            self._on_death(batch[0].call.site, f"{reason}; its task is run again" if again else reason)
 
     def _requeue(self, calls: Sequence[_Waiting]) -> None:
         self._queue.extendleft(reversed(calls))
