@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -27,7 +28,7 @@ from ..workflow.records import Score
 TURN = 0.1  # seconds, and
 TURN_BYTES = 8 * 2**20  # bytes, after which the rest of a batch is left for whichever worker is free
 CACHES = 8  # sites whose ctx.cache a worker keeps
-MAX_OUTPUT = 2**20  # characters of one task's output
+MAX_OUTPUT = 2**20  # bytes of one task's output
 
 
 class Blob(Struct, frozen=True, array_like=True):
@@ -86,6 +87,34 @@ class Workshop(Struct, frozen=True):
     data: dict[str, str]
 
 
+class _Output(io.RawIOBase):
+    """One for all tasks, since a logging handler keeps the stream that it first saw."""
+
+    name = "<output>"
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._data.extend(data)
+        del self._data[:-MAX_OUTPUT]
+        return memoryview(data).nbytes
+
+    def fileno(self) -> int:
+        """For faulthandler and subprocesses, which then write to the worker's own stderr."""
+        return 2
+
+    def close(self) -> None:
+        """The next site needs it too."""
+
+    def take(self) -> str:
+        data, self._data = self._data, bytearray()
+        return data.decode(errors="replace")
+
+
 class Bench:
     """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
 
@@ -96,8 +125,9 @@ class Bench:
         job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
         self._code = Code(job, self._place, on_logged or self._logged.append, CACHES)
         self._places: dict[str, tuple[Path | None, Path]] = {}
-        self._errors = logging.StreamHandler()
-        logging.getLogger("ccwf.engine").addHandler(self._errors)
+        self._output = _Output()
+        self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
+        logging.getLogger("ccwf.engine").addHandler(logging.StreamHandler(self._stream))
         logging.getLogger("ccwf.engine").propagate = False
 
     def run(self, data: bytes) -> bytes:
@@ -112,17 +142,18 @@ class Bench:
         return encode(results)
 
     def _run(self, task: Task, model: Packed | None) -> Done:
-        self._errors.stream = output = io.StringIO()
         try:
-            with redirect_stdout(output), redirect_stderr(output):
+            with redirect_stdout(self._stream), redirect_stderr(self._stream):
                 outcome = self._code.run(
                     Call(task.task, task.site, task.workflow, task.round, model, task.state.state())
                 )
         except Error as error:
-            return Done(_text(output.getvalue()), self._take_logged(), _text(str(error)))
+            return Done(
+                self._output.take(), self._take_logged(), str(error)[-MAX_OUTPUT:].encode(errors="replace").decode()
+            )
         made = Blob.of(outcome.model) if isinstance(outcome.model, Packed) else None
         state = Snapshot.of(outcome.state)
-        return Done(_text(output.getvalue()), self._take_logged(), None, made, outcome.score, state, outcome.offered)
+        return Done(self._output.take(), self._take_logged(), None, made, outcome.score, state, outcome.offered)
 
     def _take_logged(self) -> list[Logged]:
         logged = self._logged.copy()
@@ -135,7 +166,3 @@ class Bench:
             (directory / "work").mkdir(parents=True, exist_ok=True)  # on another node it is not there yet
             self._places[site] = Path(data) if data else None, directory
         return self._places[site]
-
-
-def _text(text: str) -> str:
-    return text[-MAX_OUTPUT:].encode(errors="replace").decode()

@@ -9,6 +9,12 @@ from ccwf.simulation.resources import Backend, cores
 from tests.end_to_end.harness import COMPLETED, Fifo, read_log, run, started, write_job
 
 STATEFUL = """
+    import faulthandler, logging
+
+    faulthandler.enable()
+    sys.stdout.reconfigure(line_buffering=True)
+    logging.basicConfig(format="%(message)s")
+
     def initial_model(ctx):
         return {"w": np.zeros(ctx.params["size"], np.float32)}
 
@@ -16,6 +22,8 @@ STATEFUL = """
         ctx.state["seen"] = ctx.state.get("seen", 0) + weights["w"][:2] + 1
         ctx.log("seen", ctx.state["seen"][0])
         print("hello from", ctx.site)
+        logging.warning("logged at %s", ctx.site)
+        sys.stdout.buffer.write(b"bytes\\n")
         weights["w"] += np.random.default_rng(ctx.seed).random(weights["w"].shape, np.float32) + ctx.state["seen"][0]
         return ccwf.Result(weights=weights, examples=ctx.sites.index(ctx.site) + 1)
 
@@ -41,7 +49,8 @@ def test_the_pool_gives_the_bytes_that_a_process_for_each_site_does(tmp_path):
     assert results[0].workflows[-1] == results[1].workflows[-1]
     assert sorted(map(json.dumps, results[0].logged)) == sorted(map(json.dumps, results[1].logged))
     pool = tmp_path / "pool"
-    assert "hello from site-2" in [line["event"] for line in read_log(pool, "site-2")]
+    printed = {line["event"] for line in read_log(pool, "site-2")}
+    assert printed == {"hello from site-2", "logged at site-2", "bytes"}
     assert (pool / "sites/site-3/models/last.safetensors").stat().st_nlink >= 3
     assert not (pool / "server" / "spill").exists()
 
