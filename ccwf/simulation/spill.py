@@ -63,6 +63,8 @@ class Spill:
 
     def write_model(self, model: Packed, path: Path) -> str:
         with self._writing:
+            for earlier in [earlier for earlier, (source, _) in self._written.items() if source == path]:
+                del self._written[earlier]  # that file is about to be replaced
             if model in self._written:
                 with suppress(OSError):  # a file system has no links, or a file has as many as it can
                     path.parent.mkdir(parents=True, exist_ok=True)
