@@ -9,9 +9,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..errors import ConfigError
+from ..trust.encoding import encode
 from ..workflow.executor import Executor
 
 BACKENDS = ("processes", "pool", "ray")
+LEAST_SHARE = 0.001  # of a core or a GPU
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -30,8 +32,14 @@ class Backend(Struct, frozen=True):
         """Refuse at once what no amount of waiting would provide."""
         if self.name not in BACKENDS:
             raise ConfigError(f"there is no backend {self.name!r}. Choose from {', '.join(BACKENDS)}.")
-        if not 0 < self.cpus_per_site < math.inf or not 0 <= (self.gpus or 0) < math.inf:
-            raise ConfigError("--cpus-per-site must be more than 0, and --gpus-per-site 0 or more.")
+        if not _is_share(self.cpus_per_site):
+            raise ConfigError(f"--cpus-per-site must be a number of at least {LEAST_SHARE}, not {self.cpus!r}.")
+        if self.gpus and not _is_share(self.gpus):
+            raise ConfigError(f"--gpus-per-site must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}.")
+        try:
+            encode(self)  # as it is on its way to the job's process
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise ConfigError(f"--backend-config and the shares of a site take only plain values: {error}.") from None
         if self.gpus and self.gpus > 1 and self.gpus % 1:
             raise ConfigError(f"--gpus-per-site is a fraction of one GPU or a whole number, not {self.gpus:g}.")
         if self.config and self.name != "ray":
@@ -77,6 +85,10 @@ class Backend(Struct, frozen=True):
             if not any(name in os.environ for name in _THREAD_LIMITS):
                 share = dict.fromkeys(_THREAD_LIMITS, str(max(cores() // sites, 1)))
         return [{k: v for k, v in slots[site % len(slots)].items() if k not in unset} | share for site in range(sites)]
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and LEAST_SHARE <= value < math.inf
 
 
 def cores() -> int:

@@ -67,6 +67,8 @@ class Simulation:
         backend: Backend,
     ) -> "Simulation":
         backend.check()
+        if relay and backend.name != "processes":
+            raise ConfigError(f"the backend {backend.name} passes models in memory, so it has no use for --relay.")
         spec = load_job(Path(job).expanduser(), overrides, sites)
         backend.check_executor(spec.executor)
         names = choose_sites(spec, sites)

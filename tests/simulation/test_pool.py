@@ -1,10 +1,13 @@
 """The backend `pool`, with real worker processes."""
 
 import json
+import math
 
 import pytest
+from click.testing import CliRunner
 
 import ccwf
+from ccwf.cli import main
 from ccwf.simulation.resources import Backend, cores
 from tests.end_to_end.harness import COMPLETED, Fifo, read_log, run, started, write_job
 
@@ -109,7 +112,9 @@ def test_a_script_is_refused_with_the_reason(tmp_path):
         (Backend("pool", cpus=cores() + 1), "this machine has"),
         (Backend("pool", gpus=3), "shows 2 GPUs"),
         (Backend("pool", gpus=1.5), "a fraction of one GPU or a whole number"),
-        (Backend("pool", cpus=0), "more than 0"),
+        *[(Backend("pool", cpus=x), "--cpus-per-site must be") for x in (0, -1, 1e-320, math.inf, math.nan, "2")],
+        *[(Backend("pool", gpus=x), "--gpus-per-site must be") for x in (-1, 1e-320, math.inf, math.nan)],
+        *[(Backend("ray", config={"num_cpus": x}), "only plain values") for x in (10**30, object())],
         (Backend("pool", config={"address": "auto"}), "needs --backend ray"),
         (Backend("threads"), "no backend 'threads'"),
     ],
@@ -135,3 +140,16 @@ def test_resources_bound_the_workers_and_set_their_environment(cpus, gpus, devic
     slots = Backend("pool", cpus, gpus).local_slots(100)
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == devices
     assert {(slot["OMP_NUM_THREADS"], slot.get("TF_FORCE_GPU_ALLOW_GROWTH")) for slot in slots} == {(threads, growth)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        (["--relay"], "no use for --relay"),
+        (["--backend-config", "{address: auto}"], "takes a JSON object"),
+        (["--backend-config", "[]"], "takes a JSON object"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_refused(tmp_path, flags, fault):
+    outcome = CliRunner().invoke(main, ["simulate", str(tmp_path), "--backend", "pool", *flags])
+    assert (outcome.exit_code, fault in outcome.output) == (2, True)
