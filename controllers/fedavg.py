@@ -37,8 +37,11 @@ class FedAvg(Aggregating):
         model = grid.checkpoint.model if grid.checkpoint else None
         if model is None:
             [model] = (await _ask(grid, [grid.starting_site or grid.sites[0]], "model", None)).values()
-        # The same sites score every round, or the rounds' scores could not be compared.
-        scorers = _sample(grid.sites, _share(self.fraction_evaluate, grid.sites), grid.random("evaluate"))
+        # The same sites score every round, also after one is lost, or the rounds' scores could not be compared.
+        panel = saved.get("panel")
+        if panel is None and self.fraction_evaluate < 1:
+            panel = _sample(grid.sites, _share(self.fraction_evaluate, grid.sites), grid.random("evaluate"))
+        scorers = grid.sites if panel is None else list(filter(set(panel).__contains__, grid.sites))
         for round in grid.rounds:
             count = self.sites_per_round or _share(self.fraction_train, grid.sites)
             updates = await _ask(grid, _sample(grid.sites, count, grid.random("train", round)), "train", (model, round))
@@ -50,7 +53,7 @@ class FedAvg(Aggregating):
             scorers = scorers if scores else []  # the job has no `evaluate`
             record = ccwf.Round(contributors=contributors, scores=scores, aggregator="server")
             record = judge.rank(round, record, list(contributors))
-            saved = {"standing": judge.state, "strategy": state}
+            saved = {"standing": judge.state, "strategy": state, "panel": panel}
             await grid.commit(round, model, record, state=saved, final=judge.is_final(round))
 
 

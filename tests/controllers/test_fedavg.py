@@ -75,3 +75,18 @@ def test_a_tolerant_job_goes_on_without_a_lost_site_from_the_servers_checkpoint(
     outcome = run_job(FedAvg(num_rounds=3, min_clients=2), story=lose, task_seconds=dict.fromkeys("abc", 1))
     assert [list(entry["absent"]) for entry in outcome.rounds] == [[], ["a"], ["a"]]
     assert outcome.model()["w"][0] == pytest.approx(14 / 6 + 2 * 13 / 5)
+
+
+def test_the_scorers_stay_the_same_when_another_site_is_lost():
+    def rounds(story=None):
+        controller = FedAvg(num_rounds=3, min_clients=2, fraction_evaluate=0.3, key_metric="w")
+        seconds = dict.fromkeys(TEN, 1)
+        outcome = run_job(controller, sites=TEN, evaluate=evaluate, story=story, task_seconds=seconds)
+        return [list(entry["scores"]) for entry in outcome.rounds], outcome.workflows[0]["best"]["round"]
+
+    async def lose(federation):
+        await federation.committed(0)
+        federation.crash(next(site for site in TEN if site not in undisturbed[0][0]))
+
+    undisturbed = rounds()
+    assert rounds(lose) == undisturbed
