@@ -97,9 +97,20 @@ def make_strategy(setting: str | Mapping[str, Any]) -> ccwf.Strategy | None:
     arguments = {"use": setting} if isinstance(setting, str) else dict(setting)
     use = str(arguments.pop("use", ""))
     module, colon, name = use.partition(":")
-    found = getattr(import_module(module), name, None) if colon else BUILT_IN.get(use)
+    found = _class_in(module, name) if colon else BUILT_IN.get(use)
     if not (isinstance(found, type) and issubclass(found, ccwf.Strategy)):
         choices = f"{', '.join(BUILT_IN)}, or a subclass of ccwf.Strategy as module:Class"
         raise ccwf.ConfigError(f"there is no strategy {use!r}. Its `use` is one of {choices}.")
     strategy = found(**arguments)
     return None if found is ccwf.Strategy else strategy
+
+
+def _class_in(module: str, name: str) -> object:
+    if not all(module.split(".")):
+        return None
+    try:
+        return getattr(import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports fails
+        raise ccwf.ConfigError(f"the strategy's module {module!r} is not in the job's folder, nor installed.") from None

@@ -113,7 +113,14 @@ def test_a_strategy_of_ones_own_is_named_as_module_and_class():
 
 @pytest.mark.parametrize(
     ("strategy", "fault"),
-    [("medain", "no strategy 'medain'"), ({"use": "fedadam", "beta": 1}, "Did you mean 'beta2'"), ({"lr": 1}, "`use`")],
+    [
+        ("medain", "no strategy 'medain'"),
+        ({"use": "fedadam", "beta": 1}, "Did you mean 'beta2'"),
+        ({"lr": 1}, "`use`"),
+        ("absent.rules:Mine", "module 'absent.rules' is not in the job's folder"),
+        (":Mine", "no strategy ':Mine'"),
+        (".rules:Mine", "no strategy '.rules:Mine'"),
+    ],
 )
 def test_a_wrong_strategy_is_a_fault_of_the_job(strategy, fault):
     [(argument, text)] = Swarm(strategy=strategy).check()
