@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import SiteError
+from ..errors import Error, SiteError
 from ..trust.credentials import SERVER
 from .member import Member
 
@@ -50,11 +51,16 @@ class Grid(Member):
         self._listeners: list[Callable[[Reply], None]] = []
 
     async def push_messages(self, messages: Iterable[Message]) -> list[int]:
-        """Send, without waiting. Returns the ids by which to pull the replies."""
-        ids, loop = [], asyncio.get_running_loop()
+        """Send, without waiting. Returns the ids by which to pull the replies.
+
+        If any message has a wrong site or ttl, none is sent.
+        """
+        ids, loop, messages = [], asyncio.get_running_loop(), list(messages)
+        self._session.require_live(*(message.site for message in messages))
+        if any(math.isnan(message.ttl or 0) for message in messages):
+            raise Error("a message's ttl is a number of seconds or None, and not NaN")
         for message in messages:
             site, ttl = message.site, message.ttl
-            self._session.require_live(site)
             ids.append(id := next(self._ids))
             expired = None if ttl is None else Reply(id, site, error=f"no reply came within the ttl ({ttl:g} s)")
             self._open[id] = site, loop.call_later(ttl or 0, self._settle, expired) if expired else None

@@ -72,9 +72,13 @@ async def a_message_that_outlives_its_ttl_is_an_error_and_is_never_begun(grid):
     assert heard.content[-3:] == ["hold", "late", "heard"]
 
 
-async def a_stranger_cannot_be_addressed(grid):
-    raised = (await asyncio.gather(grid.push_messages([Message("nobody", "echo")]), return_exceptions=True))[0]
-    assert isinstance(raised, ccwf.Error)
+async def nothing_is_sent_if_one_message_is_for_a_stranger_or_has_an_impossible_ttl(grid):
+    site = grid.sites[0]
+    for wrong in (Message("nobody", "echo"), Message(site, "echo", ttl=np.nan)):
+        [raised] = await asyncio.gather(grid.push_messages([Message(site, "unsent"), wrong]), return_exceptions=True)
+        assert isinstance(raised, ccwf.Error)
+    [heard] = await grid.send_and_receive([Message(site, "heard")])
+    assert "unsent" not in heard.content
 
 
 CHECKS = [
@@ -83,7 +87,7 @@ CHECKS = [
     a_sites_error_is_its_reply_or_with_check_an_exception,
     pulling_gives_each_reply_once_and_only_when_it_has_come,
     a_message_that_outlives_its_ttl_is_an_error_and_is_never_begun,
-    a_stranger_cannot_be_addressed,
+    nothing_is_sent_if_one_message_is_for_a_stranger_or_has_an_impossible_ttl,
 ]
 
 
