@@ -13,6 +13,17 @@ from tests.end_to_end.harness import CCWF, read_log, started, write_job
 from tests.support.offline import offline
 
 MEETING = """
+    def lose_the_second_node(ray, mark):
+        import psutil
+
+        [node] = [node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id()]
+        if "node:__internal_head__" not in node["Resources"]:
+            mark.touch()
+            next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").kill()
+            os.kill(os.getpid(), signal.SIGKILL)
+        while not mark.exists():
+            time.sleep(0.02)
+
     def train(weights, ctx):
         ctx.state["visits"] = ctx.state.get("visits", 0) + 1
         if "ray" in sys.modules:
@@ -25,12 +36,14 @@ MEETING = """
             if (ctx.site, ctx.round) == ("site-3", 1) and not (mark := ctx.workdir / "died").exists():
                 mark.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
+            if ctx.round == 2:
+                lose_the_second_node(sys.modules["ray"], nodes.with_name("lost"))
         return toy.train({"w": weights["w"] + ctx.state["visits"]}, ctx)
 """
 
 
 @pytest.mark.timeout(300)
-def test_two_nodes_share_a_job_and_outlive_a_killed_worker_with_the_pools_bytes(tmp_path):
+def test_two_nodes_share_a_job_and_outlive_a_killed_worker_and_a_lost_node_with_the_pools_bytes(tmp_path):
     (nodes := tmp_path / "nodes").mkdir()
     job = write_job(tmp_path, MEETING, [{"use": "fedavg", "num_rounds": 3}], {"nodes": str(nodes)}, sites=6)
     runs = [
@@ -45,8 +58,8 @@ def test_two_nodes_share_a_job_and_outlive_a_killed_worker_with_the_pools_bytes(
         output = cluster.communicate(timeout=240)
     assert cluster.returncode == 0, output
     result = ccwf.JobResult.load(tmp_path / "ray")
-    assert (result.error, [event["kind"] for event in result.events]) == (None, ["worker_died"])
-    assert len(list(nodes.iterdir())) == 2
+    assert (result.error, [event["kind"] for event in result.events]) == (None, ["worker_died"] * 2)
+    assert len(list(nodes.iterdir())) == 2 and (tmp_path / "lost").exists()
     assert result.models == ccwf.simulate(job, workspace=tmp_path / "pool", backend="pool").models
     refused = ccwf.JobResult.load(tmp_path / "big")
     assert refused.status == "FINISHED:FAILED_TO_RUN"
