@@ -11,7 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +36,7 @@ from ..workflow.worker import Place
 from .bench import Done, Workshop
 from .local import local_workers
 from .pool import Pool
-from .pooled import Abort, Confirm, Entry, Founding
+from .pooled import SPILL, Abort, Confirm, Entry, Founding
 from .spill import Spill
 
 NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
@@ -46,7 +46,7 @@ class Colony:
     def __init__(self, founding: Founding, job: Job, daemon: Upstream) -> None:
         self._founding, self._job, self._daemon = founding, job, daemon
         self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
-        self._spill = Spill(Path(founding.directory, "spill"))
+        self._spill = Spill(Path(founding.directory, SPILL))
         self._pool = Pool(self._spill, self._on_done, self._on_death)
         self._place = Place(unsealed=True, weights_to_server=True, crowded=True, write_model=self._spill.write_model)
         self._boxes: dict[str, Mailbox] = {}
@@ -62,16 +62,15 @@ class Colony:
         else:
             workers = local_workers
         self._loop.add_reader(self._daemon.socket, lambda: self._daemon.has_message() and self._hear())
-        with closing(self._spill):
-            async with (
-                workers(founding.backend, folder, workshop, self._on_logged) as slots,
-                asyncio.TaskGroup() as group,
-            ):
-                serving = group.create_task(self._pool.serve(slots))
-                for site, agent in self._agents.items():
-                    group.create_task(agent.run(partial(self._launch, site)))
-                await self.coordinator.run()
-                serving.cancel()
+        async with (
+            workers(founding.backend, folder, workshop, self._on_logged) as slots,
+            asyncio.TaskGroup() as group,
+        ):
+            serving = group.create_task(self._pool.serve(slots))
+            for site, agent in self._agents.items():
+                group.create_task(agent.run(partial(self._launch, site)))
+            await self.coordinator.run()
+            serving.cancel()
 
     async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]) -> Died:
         directory = Path(self._founding.directory) if site == SERVER else self._sites / site

@@ -1,6 +1,7 @@
 """The server's side of a job on the backends `pool` and `ray`. The job itself runs in a `colony` process."""
 
 import asyncio
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ..workflow.ledger import Ledger
 from ..workflow.protocol import LogLine, Order
 from .resources import Backend
 
+SPILL = "spill"  # within the job's directory: the colony's files, which go when it has ended in any way
 ABORT_PATIENCE = 1.0  # then a workflow's own code is taken to be holding the colony's loop
 
 
@@ -81,6 +83,7 @@ class PooledRun:
             reason = child.how_it_ended()
         except (Error, OSError) as error:
             reason = f"cannot run the job: {error}"
+        await asyncio.to_thread(shutil.rmtree, directory / SPILL, ignore_errors=True)
         failure = (
             Failure(Status.ABORTED, self._aborted.result())
             if self._aborted.done()

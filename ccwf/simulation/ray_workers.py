@@ -19,6 +19,7 @@ from ..trust.encoding import decode, encode
 from ..workflow.events import Logged
 from .bench import Bench, Workshop
 from .pool import MAX_TRIES, OpenSlot, Slot, WorkerDied
+from .pooled import SPILL
 from .resources import Backend
 
 # Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
@@ -58,7 +59,7 @@ async def ray_workers(
     """
     config = backend.config | {"address": backend.config.get("address") or "local"}
     home = str(Path.home()) if config["address"] == "local" else None
-    with _connected(config, folder.parent) as ray:
+    with _connected(config, folder.parent / SPILL / "ray-home") as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count = min(room_for_workers(backend, nodes), len(workshop.order.sites))
         environment = backend.environment() | ({} if backend.gpus else {"CUDA_VISIBLE_DEVICES": ""})
@@ -121,15 +122,15 @@ async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[
 
 
 @contextmanager
-def _connected(config: Mapping[str, Any], directory: Path) -> Iterator[Any]:
+def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
     changes, local = {"RAY_USAGE_STATS_ENABLED": "0"}, config["address"] == "local"
     with ExitStack() as stack:
         if local:
             # Even with its statistics off, Ray asks the cloud providers' metadata services where it runs, unless
             # the home directory has this file. So its processes get a home of their own; see `Worker.prepare`.
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-home-", dir=directory))
-            Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-            changes |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+            home.mkdir()
+            (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+            changes |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
             changes["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means the loopback address
         defaults = {"logging_level": logging.ERROR} | ({"include_dashboard": False} if local else {})
         with _environment(changes):

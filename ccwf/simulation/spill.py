@@ -73,6 +73,3 @@ class Spill:
                     return self._written[model][1]
             self._written[model] = path, write_model(model, path)
             return self._written[model][1]
-
-    def close(self) -> None:
-        shutil.rmtree(self._directory, ignore_errors=True)

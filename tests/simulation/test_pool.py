@@ -77,6 +77,20 @@ def test_a_dead_workers_task_is_run_again_but_not_for_ever(tmp_path):
     assert (result.error["site"], "SIGKILL" in result.error["message"]) == ("site-7", True)
 
 
+ORPHANED = """
+    def evaluate(weights, ctx):
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pause()
+"""
+
+
+def test_spilled_updates_are_removed_even_if_the_workflows_process_is_killed(tmp_path):
+    job = write_job(tmp_path, ORPHANED, params={"size": 30_000})
+    result = ccwf.simulate(job, workspace=tmp_path / "run", backend="pool", cpus_per_site=cores())
+    assert (result.status, "SIGKILL" in result.error["message"]) == ("FINISHED:ABNORMAL", True)
+    assert not (tmp_path / "run" / "server" / "spill").exists()
+
+
 HANGING = """
     def train(weights, ctx):
         if ctx.round == 1 and not (mark := ctx.workdir.parents[2].with_name("again")).exists():
