@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 class CommandExecutor(HostedExecutor):
     command: str
 
-    line_argument: ClassVar[str] = "command"
+    _line_argument: ClassVar[str] = "command"
 
-    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+    def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         """The program itself is not looked for: only the sites need to have it."""
         if not (words := placeholders.split(self.command)):
             yield "command", "command is empty. Try 'python train.py'."
@@ -30,7 +30,7 @@ class CommandExecutor(HostedExecutor):
         if re.fullmatch(r"[\w./-]+", script) and is_inside(script):
             yield from (("command", fault) for fault in script_faults(home / script, script))
 
-    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         from ccwf.client.process_host import ProcessHost
 
         host = ProcessHost("the command", setting, ctx, placeholders.expand(self.command, ctx))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import ccwf
 
@@ -16,7 +16,7 @@ class FunctionExecutor(ccwf.Executor):
     module: str
     tensors: Literal["numpy", "torch"] = "numpy"
 
-    def check(self, folder: Path) -> Iterable[tuple[str, str]]:
+    def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         try:
             self.defined_names(folder, self.module)
         except ccwf.Error as error:

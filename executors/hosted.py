@@ -1,4 +1,7 @@
-"""What the script and command executors share: their arguments, and the surroundings that a script runs in."""
+"""What the script and command executors share: their arguments, and the surroundings that a script runs in.
+
+These executors are the other end of `ccwf.client`, and the only built-ins that use private modules: those of it.
+"""
 
 from __future__ import annotations
 
@@ -28,20 +31,20 @@ class HostedExecutor(ccwf.Executor):
     env: dict[str, str] = {}  # noqa: RUF012
 
     poolable: ClassVar[bool] = False
-    line_argument: ClassVar[str]
+    _line_argument: ClassVar[str]
     """The argument that may hold placeholders."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self._host: Host | None = None
 
-    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+    def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         raise NotImplementedError
 
-    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         raise NotImplementedError
 
-    def check(self, folder: Path) -> Iterable[tuple[str, str]]:
+    def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         if not self.tasks:
             yield "tasks", f"tasks must list at least one of {', '.join(TASK_NAMES)}."
         for task in sorted(self.task_names.keys() - TASK_NAMES.keys()):
@@ -49,22 +52,22 @@ class HostedExecutor(ccwf.Executor):
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 yield "env", f"env cannot set {name!r} to {value!r}."
+        for fault in placeholders.faults(getattr(self, self._line_argument), params):
+            yield self._line_argument, fault
         if not (is_inside(self.directory) and (folder / self.directory).is_dir()):
             yield "directory", f"the job folder has no directory {self.directory!r}."
             return
         try:
-            yield from self.check_code(folder / self.directory)
+            yield from self._check_code(folder / self.directory)
         except ccwf.Error as error:
-            yield self.line_argument, str(error)
-
-    def check_params(self, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
-        return [(self.line_argument, fault) for fault in placeholders.faults(getattr(self, self.line_argument), params)]
+            yield self._line_argument, str(error)
 
     def offers(self, folder: Path) -> set[str]:
         return {*self.tasks, *["score"] * bool({"train", "evaluate"} & set(self.tasks))}
 
     def load(self, ctx: ccwf.Context) -> set[str]:
         from ccwf.client import aliases
+        from ccwf.client.host import imports_torch
         from ccwf.client.link import Setting
 
         folder = Path.cwd()
@@ -77,9 +80,9 @@ class HostedExecutor(ccwf.Executor):
         sys.path[:0] = roots
         os.chdir(home)
         if ctx.site != "server":  # which may build the initial model, but runs no script
-            torch = self.tensors == "torch" or (self.tensors == "auto" and self.imports(folder, "torch"))
+            torch = self.tensors == "torch" or (self.tensors == "auto" and imports_torch(folder))
             setting = Setting(ctx.site, ctx.sites, ctx.job_id, ctx.job_seed, str(folder), torch)
-            self._host = self.host(home, setting, ctx)
+            self._host = self._make_host(home, setting, ctx)
         return self.offers(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:

@@ -23,16 +23,16 @@ class ScriptExecutor(HostedExecutor):
     script: str
     args: str = ""
 
-    line_argument: ClassVar[str] = "args"
+    _line_argument: ClassVar[str] = "args"
 
-    def check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+    def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         if is_inside(self.script):
             yield from (("script", fault) for fault in script_faults(self._path(home), self.script))
         else:
             yield "script", f"the script {self.script!r} must be inside the job folder."
         placeholders.split(self.args)
 
-    def host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         """The script starts with its first task, so that it cannot race the initial model for random numbers."""
         from ccwf.client.thread_host import ThreadHost
 

@@ -3,11 +3,17 @@
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 from ..errors import Error
 from ..tensors.packed import Weights
 from ..workflow.context import Context, Result
+from ..workflow.sources import imports_in
 from .link import Answer, Setting, Task
+
+
+def imports_torch(folder: Path) -> bool:
+    return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), "torch")
 
 
 class Host:

@@ -130,9 +130,7 @@ class _Job:
             return None
         with self.blaming(node):
             cls: type[Executor] = known[kinds[0]].load()
-            executor = self.configure(
-                cls, node, f"the {kinds[0]} executor", lambda e: [*e.check(self.folder), *e.check_params(params)]
-            )
+            executor = self.configure(cls, node, f"the {kinds[0]} executor", lambda e: e.check(self.folder, params))
             if executor is not None and (tasks := executor.offers(self.folder)) is not None:
                 code = f"{kinds[0]} {self.findings.values[entries[kinds[0]]]!r}"
                 self.lacks |= {task: f"{task!r}, which the {code} lacks" for task in {"train", "evaluate"} - tasks}

@@ -78,8 +78,8 @@ class Recorder:
             "provenance": {"bundle": job.bundle, "overrides": job.overrides, "seed": job.seed, "version": __version__},
         }
         plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
-        if job.layout:
-            plain["provenance"]["layout"] = job.layout
+        if job._layout:
+            plain["provenance"]["layout"] = job._layout
         return plain
 
 

@@ -84,7 +84,7 @@ class Code:
         if task == "model" and (self._job.model or task not in offered):
             return Outcome(self._initial_model(ctx))
         if executor is not None and task.startswith("export "):
-            executor.export(
+            executor._export(
                 task.split()[1], call.model.copy() if call.model else None, self._places(call.site)[1] / "models"
             )
             return Outcome()

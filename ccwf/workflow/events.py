@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .records import Evaluations, Round
 
@@ -48,7 +48,8 @@ class JobStarted(_Event, frozen=True):
     bundle: str
     overrides: dict[str, Any]
     seed: int
-    layout: str = ""
+    _layout: str = field(default="", name="layout")
+    """The job folder's, for the result's provenance."""
 
 
 class WorkflowStarted(_Event, frozen=True):

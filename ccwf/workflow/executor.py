@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .arguments import Configurable
 from .context import Context, Result
-from .sources import defined_names, imports
+from .sources import defined_names
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
@@ -31,12 +31,8 @@ class Executor(Configurable):
     poolable: ClassVar[bool] = True
     """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
 
-    def check(self, folder: Path) -> Iterable[tuple[str, str]]:
+    def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
-        return ()
-
-    def check_params(self, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
-        """Like `check`, for arguments that refer to the job's `params`."""
         return ()
 
     def offers(self, folder: Path) -> set[str] | None:
@@ -54,9 +50,6 @@ class Executor(Configurable):
     def release(self) -> None:
         """The result of the last `execute` has been copied, so its arrays may change again."""
 
-    def export(self, which: str, weights: Weights | None, directory: Path) -> None:
-        """Write the `last` or `best` model in further formats; with None, remove those files."""
-
     def close(self) -> None:
         """The job is over, and no task is running."""
 
@@ -65,7 +58,5 @@ class Executor(Configurable):
         """A module's top-level names, read from its source; None if only importing it would tell."""
         return defined_names(folder, module)
 
-    @staticmethod
-    def imports(folder: Path, package: str) -> bool:
-        """Whether any of the folder's Python files has an import of `package`."""
-        return imports(folder, package)
+    def _export(self, which: str, weights: Weights | None, directory: Path) -> None:
+        """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files."""

@@ -25,10 +25,6 @@ class Member:
 
     _session: Session
 
-    async def average(self, updates: Mapping[str, Update]) -> tuple[Model, dict[str, Score]]:
-        """The average of sites' updates, weighted by examples, and the `contributors` for the round's record."""
-        return (await self.aggregate(updates))[:2]
-
     async def aggregate(
         self,
         updates: Mapping[str, Update],
@@ -39,9 +35,9 @@ class Member:
         clip_norm: float | None = None,
         site_weights: Mapping[str, float] | None = None,
     ) -> tuple[Model, dict[str, Score], Model | None]:
-        """Like `average`, and also returns the strategy's new `state`, to pass on to the next round and to commit.
+        """The new model, the round's `contributors`, and the strategy's `state` to pass on and to commit.
 
-        A strategy and `clip_norm` need the `model` that the round started from.
+        By default that model is the average by examples. A strategy and `clip_norm` need the round's first `model`.
         """
         return await self._session.aggregate(updates, model, strategy, state, clip_norm, site_weights)
 

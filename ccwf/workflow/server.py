@@ -51,7 +51,7 @@ class ServerSideController(Configurable):
         return ()
 
     def needs(self) -> set[str]:
-        """Which of `model`, `train` and `evaluate` the job must offer; and `own_model`, if the sites ask for it."""
+        """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it."""
         return set()
 
     def prepare_config(self) -> Mapping[str, Any]:

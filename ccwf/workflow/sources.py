@@ -13,12 +13,8 @@ from ..errors import Error, suggest
 MODEL_FILES = (".safetensors", ".npz", ".pt", ".pth")
 
 
-def imports(folder: Path, package: str) -> bool:
-    """Whether any of the folder's Python files has an import of `package`."""
-    return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), package)
-
-
 def imports_in(sources: Iterable[bytes], package: str) -> bool:
+    """Whether any of the Python sources has an import of `package`."""
     pattern = re.compile(rb"^[ \t]*(from[ \t]+|import[ \t]+([\w., \t]+,[ \t]*)?)%b\b" % package.encode(), re.MULTILINE)
     return any(pattern.search(source.removeprefix(BOM_UTF8)) for source in sources)
 

@@ -53,7 +53,7 @@ class Tasks:
             self.offered = (await self._run(Call("load", self.site))).offered
 
     async def export(self, which: str, model: Packed | None) -> None:
-        if self.job.executor is not None and type(self.job.executor).export is not Executor.export:
+        if self.job.executor is not None and type(self.job.executor)._export is not Executor._export:
             await self._run(Call(f"export {which}", self.site, model=model))
 
     async def initial_model(self, moment: Moment) -> Source:

@@ -14,7 +14,7 @@ class GossipClient(ccwf.ClientSideController):
             await self.send(group, ("update", round), update)
             updates: dict[str, ccwf.Update] = await self.gather(("update", round), group)
             if any(each.score.examples for each in updates.values()):
-                model, _ = await self.average(updates)
+                model, _, _ = await self.aggregate(updates)
             await self._record(round, model, update.score)
 
     async def _first_model(self) -> ccwf.Model:

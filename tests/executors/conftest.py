@@ -32,7 +32,7 @@ class Site:
             self.executor = ScriptExecutor(script="train.py", args=args, **arguments)
         else:
             self.executor = CommandExecutor(command=f"{program} train.py {args}", **arguments)
-        assert not list(self.executor.check(self.folder))
+        assert not list(self.executor.check(self.folder, self.ctx.params))
         return self.executor.load(self.ctx)
 
     def run(self, weights, task="train", round=0):

@@ -22,18 +22,19 @@ from ccwf.executors import CommandExecutor, ScriptExecutor
 def test_a_fault_is_found_without_running(tmp_path, executor, argument, words):
     (tmp_path / "train.py").write_text("")
     (tmp_path / "broken.py").write_text("\ndef (")
-    ((found, fault),) = executor.check(tmp_path)
+    ((found, fault),) = executor.check(tmp_path, {})
     assert found == argument
     assert words in fault
 
 
 @pytest.mark.parametrize("command", ["python {data}/train.py", "python /opt/train.py", "sh -c 'cd a; python b.py'"])
 def test_a_script_that_only_a_site_can_find_is_no_fault(tmp_path, command):
-    assert not list(CommandExecutor(command=command).check(tmp_path))
+    assert not list(CommandExecutor(command=command).check(tmp_path, {}))
 
 
-def test_an_unknown_placeholder_is_named():
-    ((argument, fault),) = ScriptExecutor(script="x.py", args="{lr} {site} {rl} {{rl}}").check_params({"lr": 1})
+def test_an_unknown_placeholder_is_named(tmp_path):
+    (tmp_path / "x.py").write_text("")
+    ((argument, fault),) = ScriptExecutor(script="x.py", args="{lr} {site} {rl} {{rl}}").check(tmp_path, {"lr": 1})
     assert argument == "args"
     assert fault.startswith("{rl} is none of site, data, workdir, job_id, lr.")
 

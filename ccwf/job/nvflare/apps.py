@@ -52,7 +52,7 @@ class App:
             self.fault(executor.node, "a site runs one script in its own process. Merge them, or launch this one.")
         for executor, trainer in self._trainers.items():
             if trainer and trainer.tasks and not (trainer.kind == "script" and "{" in trainer.words[0]):
-                for _, fault in trainer.make(self.config.app).check(self.folder):
+                for _, fault in trainer.make(self.config.app).check(self.folder, {}):
                     self.fault(executor.node, fault)
 
     def exclude(self, aggregator: Component) -> None:

@@ -86,7 +86,7 @@ class AppExecutor(Executor):
             return replace(result, weights=_without(dict(result.weights), patterns))
         return result
 
-    def export(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+    def _export(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         if self._program.persistor:
             self._program.persistor.write(which, weights, directory)
 

@@ -22,7 +22,7 @@ class CommitteeClient(ccwf.ClientSideController):
             if self.site in committee:
                 await self.send(leader, ("update", round), await self.train(model, round))
             if self.site == leader:
-                model, contributors = await self.average(await self.gather(("update", round), committee))
+                model, contributors, _ = await self.aggregate(await self.gather(("update", round), committee))
                 await self.send(self.sites, ("model", round), model)
             model = await self.receive(("model", round), leader)
             await self.send(leader, ("score", round), await self.evaluate(model, round))
