@@ -64,8 +64,7 @@ class Coordinator:
                 self._journal([], ledger)
         finally:
             self._supervisor = None
-            if self._timer is not None:
-                self._timer.cancel()
+            self._stop_timer()
         for site in (*self._sites, SERVER):
             self._send(site, Close())
         try:
@@ -132,8 +131,7 @@ class Coordinator:
         late = Failure(Status.FAILED_TO_RUN, f"the job's workflows did not load within {patience:g} s", SERVER)
         self._timer = self._loop.call_later(patience, self._settle_plans, late)
         plans = await self._planned
-        self._timer.cancel()
-        self._timer = None
+        self._stop_timer()
         if isinstance(plans, Failure):
             return plans
         for plan in plans[ledger.workflow :]:
@@ -166,9 +164,8 @@ class Coordinator:
         stalled = self._timer is not None and now - self._timer.when() > STALL
         if stalled:  # the server itself stood still, as when it is suspended, which counts against no site
             self._stalled += now - self._last_event
-        if self._timer is not None and (stalled or isinstance(event, flow.Tick)):
-            self._timer.cancel()
-            self._timer = None
+        if stalled or isinstance(event, flow.Tick):
+            self._stop_timer()
         self._last_event = now
         commands = self._supervisor.handle(event, now - self._stalled)
         self._store(commands)
@@ -176,9 +173,13 @@ class Coordinator:
             self._carry_out(command)
         due = max(self._supervisor.deadline() + self._stalled + 1e-6, now)  # never early by a rounding error
         if due < (self._timer.when() if self._timer else math.inf):
-            if self._timer is not None:
-                self._timer.cancel()
+            self._stop_timer()
             self._timer = self._loop.call_at(due, self._handle, flow.Tick())
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
     def _store(self, commands: Sequence[flow.Command]) -> None:
         happened: list[Event] = []

@@ -36,11 +36,8 @@ class Hub:
         self._root, self._ledger, self._journal = Root(identity.root), ledger, journal
         self._sessions: dict[str, _Session] = {}
         self.coordinator = Coordinator(order.sites, ledger, journal, self._send, self._deploy)
-        self.abort, self.activity, self.heard = (
-            self.coordinator.abort,
-            self.coordinator.activity,
-            self.coordinator.heard,
-        )
+        self.abort = self.coordinator.abort
+        self.activity, self.heard = self.coordinator.activity, self.coordinator.heard
         self._identity = identity
         self._running = False
 

@@ -1,11 +1,18 @@
 """All that the server must remember of a job in order to go on with it. It is stored before it is acted on."""
 
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
 from msgspec import Struct, structs
 
 from .events import JobFinished, ModelFile
-from .protocol import Commit, Kept
+from .plan import Plan
+from .protocol import Commit, Kept, View
 
 WHOLE_VIEW = 2**62
+
+Holds: TypeAlias = Callable[[str], bool]
+"""Whether a site could hand over its checkpoints now."""
 
 
 class Ledger(Struct, kw_only=True):
@@ -29,10 +36,40 @@ class Ledger(Struct, kw_only=True):
     restarts: dict[str, int] = {}
     outcome: JobFinished | None = None
 
-    def begin_view(self) -> None:
+    def begin_view(self, workflow: int, live: Iterable[str], holds: Holds, *, closing: bool) -> View:
+        """The next view. It names only those holders of a checkpoint that can hand it over."""
+
+        def reachable(kept: Kept | None) -> Kept | None:
+            return kept and structs.replace(kept, holders=tuple(filter(holds, kept.holders)))
+
         self.view += 1
         self.begun = True
         self.pinned = self._current()
+        with_models = self.trained or not closing
+        return View(
+            number=self.view,
+            workflow=workflow,
+            live=tuple(live),
+            checkpoint=None if closing else reachable(self.checkpoint),
+            last=reachable(self.last) if with_models else None,
+            best=reachable(self.best) if with_models else None,
+            closing=closing,
+            line=dict(self.line),
+            needed=self.needed(),
+        )
+
+    def wanted(self, plan: Plan, *, closing: bool) -> list[Kept]:
+        """The checkpoints that the next view cannot do without."""
+        if closing:
+            return list(filter(None, (self.last, self.best))) if self.trained and plan.result_sites else []
+        return list(filter(None, (self.checkpoint, self.last)))
+
+    def unreachable(self, plan: Plan, holds: Holds, *, closing: bool) -> Kept | None:
+        return next((kept for kept in self.wanted(plan, closing=closing) if not any(map(holds, kept.holders))), None)
+
+    def round_under_way(self, plan: Plan) -> int:
+        last = plan.start_round + plan.num_rounds - 1
+        return min(self.checkpoint.round + 1, last) if self.checkpoint else plan.start_round
 
     def record(self, site: str, commit: Commit) -> None:
         kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,))

@@ -112,19 +112,21 @@ def faults(c: ServerSideController, sites: Sequence[str] | None) -> Iterator[tup
 
 
 def named_sites(c: ServerSideController) -> set[str]:
-    values = (
-        getattr(c, name) or []
-        for name in ("participating_clients", "starting_client", "result_clients", *c.site_arguments)
-    )
-    return {site for value in values for site in ([value] if isinstance(value, str) else value)} - {NOBODY}
+    arguments = ("participating_clients", "starting_client", "result_clients", *c.site_arguments)
+    return {site for argument in arguments for site in _names(c, argument)} - {NOBODY}
+
+
+def _names(c: ServerSideController, argument: str) -> list[str]:
+    """An argument may hold one name, a list of them, or a mapping from them."""
+    value = getattr(c, argument) or []
+    return [value] if isinstance(value, str) else list(value)
 
 
 def _name_faults(
     c: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
 ) -> Iterator[tuple[str, str]]:
-    value = getattr(c, argument) or []
     known = set(allowed or ())
-    for name, count in Counter([value] if isinstance(value, str) else list(value)).items():
+    for name, count in Counter(_names(c, argument)).items():
         if count > 1:
             yield argument, f"{argument} names {name!r} twice."
         if allowed is not None and name not in known:

@@ -1,23 +1,27 @@
 """Who is there, in one workflow."""
 
-from collections.abc import Sequence
+from .plan import Plan
 
 
 class Roll:
-    def __init__(self, participants: Sequence[str]) -> None:
-        self._order, self.participants = participants, frozenset(participants)
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self.live: dict[str, None] = {}  # in the current view, in the job's order
         self.ready: set[str] = set()  # those that the next view will have
         self.rejoining: set[str] = set()  # live, but restarted and not configured again yet
         self.silent: set[str] = set()  # lost, but welcome back
         self.gone: set[str] = set()
         self.dead: set[str] = set()  # sites of the job that take no part here, and whose process is gone
-        self.absent = dict.fromkeys(participants, "it was not configured in time")
+        self.absent = dict.fromkeys(plan.participants, "it was not configured in time")
         self._configured: set[str] = set()
 
     @property
     def left(self) -> int:
-        return len(self.participants) - len(self.silent) - len(self.gone)
+        return len(self._plan.participants) - len(self.silent) - len(self.gone)
+
+    @property
+    def quorate(self) -> bool:
+        return len(self.ready) >= self._plan.quorum
 
     def counts(self, site: str) -> bool:
         return site not in self.silent and site not in self.gone
@@ -50,5 +54,5 @@ class Roll:
         return True
 
     def begin_view(self) -> None:
-        self.live = {site: None for site in self._order if site in self.ready}
+        self.live = {site: None for site in self._plan.participants if site in self.ready}
         self.absent = {site: reason for site, reason in self.absent.items() if site not in self.live}

@@ -9,8 +9,6 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from msgspec import structs
-
 from ..errors import listing
 from ..trust.credentials import SERVER
 from . import flow
@@ -53,7 +51,7 @@ class Supervisor:
     def __init__(self, plan: Plan, sites: Sequence[str], ledger: Ledger, disconnected: Iterable[str] = ()) -> None:
         self.plan, self._sites, self._ledger = plan, sites, ledger
         self.phase = Phase.CONFIGURING
-        self._roll, self._requests, self._watch = Roll(plan.participants), Requests(disconnected), Watch()
+        self._roll, self._requests, self._watch = Roll(plan), Requests(disconnected), Watch()
         self._tasks = ledger.epoch << 40 | plan.index << 32
         self._extra: bytes | None = None  # what prepare_config returned
         self._view: View | None = None  # None while a new one is due
@@ -79,7 +77,7 @@ class Supervisor:
                 self._on_answer(site, answer)
             case flow.Received(site, Died() as died):
                 self._on_death(site, died)
-            case flow.Received(site, message) if site != SERVER and site not in self._roll.participants:
+            case flow.Received(site, message) if site != SERVER and site not in self.plan.members:
                 self._emit(Ignore(site, f"a {type(message).__name__.lower()} from a site that takes no part"))
             case flow.Received(site, Report() as report):
                 self._on_report(site, report)
@@ -96,7 +94,7 @@ class Supervisor:
                 self._requests.disconnect(site)
                 if self._failure is not None:  # a failed job waits for nobody who is away
                     self._requests.forget(site)
-                elif self._underway and site not in self._roll.participants:  # it sends no reports to be missed
+                elif self._underway and site not in self.plan.members:  # it sends no reports to be missed
                     self._await_holders()
             case flow.Tick():
                 self._on_tick()
@@ -108,14 +106,18 @@ class Supervisor:
 
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        enough = len(self._roll.ready) >= self.plan.quorum  # which a restart can undo
-        own = {Phase.CONFIGURING: self._grace_by if enough else self._configure_by, Phase.ENDING: math.inf}.get(
-            self.phase
-        )
-        if own is None:
-            own = min(self._holders_by, self._watch.progressed + self.plan.progress_timeout)
-        silence = self._watch.longest_silent()[1] + self.plan.report_interval
-        return math.inf if self.phase == Phase.OVER else min(own, silence, self._requests.due)
+        if self.phase == Phase.OVER:
+            return math.inf
+        deadlines = [self._watch.longest_silent()[1] + self.plan.report_interval, self._requests.due]
+        if self.phase == Phase.CONFIGURING:  # a restart can undo the quorum
+            deadlines.append(self._grace_by if self._roll.quorate else self._configure_by)
+        elif self._underway:
+            deadlines += [self._holders_by, self._watch.progressed + self.plan.progress_timeout]
+        return min(deadlines)
+
+    @property
+    def _closing(self) -> bool:
+        return self.phase == Phase.CLOSING
 
     @property
     def _underway(self) -> bool:
@@ -124,18 +126,18 @@ class Supervisor:
     def _advance(self) -> None:
         """Move on, if the phase has all that it waits for."""
         ledger, roll = self._ledger, self._roll
-        if len(roll.ready) >= self.plan.quorum:
+        if roll.quorate:
             self._grace_by = min(self._grace_by, self._configure_by, self._now + GRACE)
-        waited = len(roll.ready) >= self.plan.quorum and self._now >= self._grace_by
+        waited = roll.quorate and self._now >= self._grace_by
         if self.phase == Phase.CONFIGURING and (len(roll.ready) == roll.left or waited):
             self.phase, self._watch.progressed = Phase.RUNNING, self._now
         complete = ledger.final or self._enough or (self._view is not None and not self._unfinished)
         if self.phase == Phase.RUNNING and self._started and complete:
             ledger.conclude()
             self.phase, self._view = Phase.CLOSING, None
-        if self._underway and self._view is None and not roll.rejoining and len(roll.ready) >= self.plan.quorum:
+        if self._underway and self._view is None and not roll.rejoining and roll.quorate:
             self._new_view()
-        if self.phase == Phase.CLOSING and self._view is not None and not self._unfinished:
+        if self._closing and self._view is not None and not self._unfinished:
             self._record_files()
             self._end()
         if self.phase == Phase.ENDING and not self._requests:
@@ -181,8 +183,9 @@ class Supervisor:
             self._emit(Send([SERVER], Start(0, "sub_flow", self._view.number)))
 
     def _on_arrival(self, site: str, again: bool) -> None:
-        if site not in self._roll.participants:
-            if self._underway and any(site in kept.holders for kept in self._wanted()):
+        if site not in self.plan.members:
+            wanted = self._ledger.wanted(self.plan, closing=self._closing)
+            if self._underway and any(site in kept.holders for kept in wanted):
                 self._renew_view()
             return
         if not again or site in self._roll.gone:
@@ -208,7 +211,7 @@ class Supervisor:
             self._emit(Ignore(site, "a report for another workflow"))
             return
         if status.error is not None:
-            culprit = report.blame if report.blame in self._roll.participants else site
+            culprit = report.blame if report.blame in self.plan.members else site
             self._fail(Status.EXECUTION_EXCEPTION, status.error, culprit, status.last_round)
             return
         self._hear(site)
@@ -220,7 +223,7 @@ class Supervisor:
             self._enough |= site == SERVER and status.all_done
             if status.action == FINISHED:
                 self._unfinished.discard(site)
-        elif self.phase == Phase.CLOSING and status.all_done and site in self._unfinished:
+        elif self._closing and status.all_done and site in self._unfinished:
             self._unfinished.remove(site)
             self._files[site] = report.files
 
@@ -250,7 +253,7 @@ class Supervisor:
 
     def _on_death(self, site: str, died: Died) -> None:
         tolerant, restarts = self.plan.min_clients and site != SERVER, self._ledger.restarts.get(site, 0)
-        outsider = site != SERVER and site not in self._roll.participants
+        outsider = site != SERVER and site not in self.plan.members
         if self.phase == Phase.ENDING:
             self._requests.forget(site)
         elif died.refused and not (tolerant and self._ledger.view):
@@ -273,14 +276,13 @@ class Supervisor:
         for request in self._requests.overdue(now):
             self._requests.forget(request.to)
             if request.site in roll.live:
-                timeout = plan.start_timeout if request.kind == "start" else plan.end_timeout
                 argument = "start_task_timeout" if request.kind == "start" else "end_workflow_timeout"
-                why = f"it did not acknowledge the {request.kind} within {argument} ({timeout:g} s)"
+                why = f"it did not acknowledge the {request.kind} within {argument} ({request.timeout:g} s)"
                 self._fail(Status.ABNORMAL, why, request.site)
         while (silent := self._watch.longest_silent())[1] + plan.report_interval <= now:
             why = f"it sent no report within max_status_report_interval ({plan.report_interval:g} s)"
             self._lose(silent[0], why, Status.ABNORMAL, for_good=False)
-        if self.phase == Phase.CONFIGURING and now >= self._configure_by and len(roll.ready) < plan.quorum:
+        if self.phase == Phase.CONFIGURING and now >= self._configure_by and not roll.quorate:
             late = [site for site in plan.participants if site not in roll.ready and roll.counts(site)]
             late = [SERVER] if self._requests.awaits(SERVER) else late
             why = f"not configured within configure_task_timeout ({plan.configure_timeout:g} s): {listing(late)}"
@@ -319,29 +321,22 @@ class Supervisor:
         self._requests.forget_kinds("start", "started")
         self._watch.progressed = self._now
 
-    def _wanted(self) -> list[Kept]:
-        """The checkpoints that the next view cannot do without."""
-        ledger = self._ledger
-        if self.phase == Phase.CLOSING:
-            return list(filter(None, (ledger.last, ledger.best))) if ledger.trained and self.plan.result_sites else []
-        return list(filter(None, (ledger.checkpoint, ledger.last)))
-
     def _holds(self, site: str) -> bool:
-        if site in self._roll.participants:
+        if site in self.plan.members:
             return site in self._roll.ready
         return self._requests.is_connected(site) and site not in self._roll.dead
 
     def _unreachable(self) -> Kept | None:
-        return next((kept for kept in self._wanted() if not any(map(self._holds, kept.holders))), None)
+        return self._ledger.unreachable(self.plan, self._holds, closing=self._closing)
 
     def _await_holders(self) -> bool:
-        """Whether there is a need to."""
+        """Start the wait for a checkpoint that no site can hand over. False if there is none."""
         if missing := self._unreachable() is not None:
             self._holders_by = min(self._holders_by, self._now + self.plan.report_interval)
         return missing
 
     def _new_view(self) -> None:
-        plan, ledger, roll, closing = self.plan, self._ledger, self._roll, self.phase == Phase.CLOSING
+        plan, ledger, roll, closing = self.plan, self._ledger, self._roll, self._closing
         if self._await_holders():
             return
         if closing and ledger.trained:
@@ -349,24 +344,8 @@ class Supervisor:
             if plan.result_sites and not any(site in roll.ready for site in plan.result_sites):
                 self._fail(Status.ABNORMAL, f"none of the result_clients is left: {listing(plan.result_sites)}")
                 return
-
-        def reachable(kept: Kept | None) -> Kept | None:
-            return kept and structs.replace(kept, holders=tuple(filter(self._holds, kept.holders)))
-
         roll.begin_view()
-        ledger.begin_view()
-        with_models = ledger.trained or not closing
-        self._view = View(
-            number=ledger.view,
-            workflow=plan.index,
-            live=tuple(roll.live),
-            checkpoint=None if closing else reachable(ledger.checkpoint),
-            last=reachable(ledger.last) if with_models else None,
-            best=reachable(ledger.best) if with_models else None,
-            closing=closing,
-            line=dict(ledger.line),
-            needed=ledger.needed(),
-        )
+        self._view = ledger.begin_view(plan.index, roll.live, self._holds, closing=closing)
         self._unfinished, self._files = set(roll.live) if closing else {*roll.live, SERVER}, {}
         self._holders_by, self._round_began, self._watch.progressed = math.inf, self._now, self._now
         self._emit(Save())
@@ -413,15 +392,12 @@ class Supervisor:
                 self._requests.forget(site)  # told, but not waited for
 
     def _round(self) -> int:
-        """The round that is under way."""
-        committed = self._ledger.checkpoint
-        last = self.plan.start_round + self.plan.num_rounds - 1
-        return min(committed.round + 1, last) if committed else self.plan.start_round
+        return self._ledger.round_under_way(self.plan)
 
     def _ask(self, kind: Kind, about: str, message: Any, timeout: float = math.inf, /, **fields: Any) -> None:
         self._tasks += 1
         to = SERVER if message is Hook else about
-        self._requests.add(self._tasks, Request(kind, about, to), timeout, self._now)
+        self._requests.add(self._tasks, Request(kind, about, to, timeout), self._now)
         self._emit(Send([to], message(task=self._tasks, **fields)))
 
     def _emit(self, command: flow.Command) -> None:

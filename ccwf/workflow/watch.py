@@ -17,9 +17,9 @@ class Request:
     site: str
     """The site that it is about."""
     to: str
+    timeout: float
     due: float = math.inf
     """Never, while the site is not connected. The request is repeated when it returns, and has its full time again."""
-    timeout: float = math.inf
 
 
 class Requests:
@@ -30,8 +30,7 @@ class Requests:
         self._open: dict[str, dict[int, Request]] = {}
         self.due = math.inf  # never later than the first deadline, so that no event has to search for that
 
-    def add(self, task: int, request: Request, timeout: float, now: float) -> None:
-        request.timeout = timeout
+    def add(self, task: int, request: Request, now: float) -> None:
         self._open.setdefault(request.to, {})[task] = request
         if request.to not in self._disconnected:
             self._resume(request, now)
