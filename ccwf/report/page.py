@@ -34,7 +34,7 @@ style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'">
 def write_report(result: JobResult, directory: Path) -> Path:
     try:
         body = "\n".join(filter(None, sections(result)))
-    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
     path, nonce = directory / REPORT_NAME, os.urandom(16).hex()
     try:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from ..errors import ConfigError, Error
-from ..workflow.events import ModelFile, Status
+from ..workflow.events import Status
+from . import shape
 from .text import label
 
 if TYPE_CHECKING:
@@ -48,10 +49,10 @@ class JobResult:
         path = Path(os.path.expanduser(directory), FILE_NAME)  # noqa: PTH111 (that one raises for an unknown user)
         try:
             document = json.loads(path.read_bytes())
-            if (version := msgspec.convert(document, _Header).format) > FORMAT:
+            if (version := msgspec.convert(document, shape.Header).format) > FORMAT:
                 raise Error(f"{path} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
             result = result_from(document, path.parent.absolute())
-            msgspec.convert([result.models.get("last"), result.models.get("best")], list[ModelFile | None])
+            msgspec.convert(document, shape.Parts)
             return result
         except (FileNotFoundError, NotADirectoryError):
             raise Error(f"there is no {path}. Name the folder that holds a job's {FILE_NAME}.") from None
@@ -133,7 +134,3 @@ def _why_none(result: JobResult, which: str) -> str:
     if which == "best" and not trained[-1].get("best"):
         return "the job's last training workflow has no key_metric, or no round had a finite score for it."
     return "no site was told to keep it. Set the workflow's result_clients or result_clients_policy."
-
-
-class _Header(msgspec.Struct):
-    format: int

@@ -21,9 +21,10 @@ def holding(directory, digest):
     return result_of(directory, SWARM, scored(0, 0.5), JobFinished(None, {"last": ModelFile(digest, ("a", "b"))}))
 
 
-def test_attributes_mirror_the_file_and_unknown_keys_are_ignored(tmp_path):
+def test_attributes_mirror_the_file_and_unknown_keys_and_a_bom_are_ignored(tmp_path):
     document = document_of(STARTED, SWARM, scored(0, 0.5), COMPLETED)
-    (tmp_path / "result.json").write_text(json.dumps(document | {"novel": 1, "directory": "/elsewhere"}))
+    document["workflows"][0]["rounds"][0]["novel"] = document["models"]["novel"] = [1]
+    (tmp_path / "result.json").write_text(json.dumps(document | {"novel": 1, "directory": "/elsewhere"}), "utf-8-sig")
     result = ccwf.JobResult.load(str(tmp_path))
     del document["format"]
     assert {key: getattr(result, key) for key in document} == document
@@ -62,9 +63,13 @@ def test_metrics_are_flat_rows_with_the_same_keys(tmp_path):
         (b"[" * 100_000, "damaged"),
         (b'{"format": 1}', "damaged.*job_id"),
         (json.dumps(document_of(STARTED) | {"models": {"last": {"sha256": "0"}}}).encode(), "damaged.*sites"),
+        (
+            json.dumps(document_of(STARTED, SWARM, scored(0, 0.5))).replace("examples", "n").encode(),
+            r"examples.*rounds.0",
+        ),
         (b'{"format": 2}', "format 2.*Upgrade"),
     ],
-    ids=["missing", "cut", "binary", "list", "nested", "incomplete", "model", "newer"],
+    ids=["missing", "cut", "binary", "list", "nested", "incomplete", "model", "round", "newer"],
 )
 def test_an_unusable_file_is_named_with_its_fault(tmp_path, content, complaint):
     if content:
