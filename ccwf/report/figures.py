@@ -45,14 +45,17 @@ def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float]
     return Figure(data, {"xaxis": bins.axis}, note)
 
 
-def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None) -> Figure:
+def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Figure:
+    """With `whole`, the values are counts, and the scale shows no fractions."""
     bins = _Bins((x for series in stacked.values() for x, _ in series), _COLUMNS)
     parts = {name: bins.means(series) for name, series in stacked.items()}
     data = [{"type": "bar", "name": name, **_xy(points.items())} for name, points in parts.items()]
     top, note = _ceiling(
         [sum(ys) for ys in _grouped(pair for part in parts.values() for pair in part.items()).values()]
     )
-    yaxis = {"range": [0, top]} if note else {}
+    yaxis: dict[str, Any] = {"range": [0, top]} if note else {}
+    if whole and top < 8:
+        yaxis["dtick"] = 1
     if line:
         data.append(_line(line[0], bins.means(line[1]), width=1.5, color=_INK))
     return Figure(
@@ -60,12 +63,20 @@ def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None) 
     )
 
 
-def by_round(sites: Mapping[str, Series], rounds: Iterable[int], mark: str, marked: Mapping[str, list[int]]) -> Figure:
-    """A heat map with a row per site, and a sign at the rounds that `marked` lists for it."""
+def by_round(
+    sites: Mapping[str, Series], rounds: Iterable[int], mark: str, marked: Mapping[str, list[int]], *, spans: bool
+) -> Figure:
+    """A heat map with a row per site, and a sign at the rounds that `marked` lists for it.
+
+    With `spans`, a row's name is followed by the range of its counts, which a shade does not tell.
+    """
     bins = _Bins(rounds, _COLUMNS)
     columns, rows = sorted(set(bins.of.values())), [bins.means(series) for series in sites.values()]
     top, note = _ceiling([max((row.get(x) or 0 for row in rows), default=0) for x in columns])
     figure = _heat(list(sites), [[row.get(x) for x in columns] for row in rows], x=columns, zmin=0, zmax=top or 1)
+    if spans:
+        names = figure.layout["yaxis"]["ticktext"]
+        names[:] = [name + _span(series) for name, series in zip(names, sites.values(), strict=True)]
     if spots := sorted({(bins.of[x], y) for y, site in enumerate(sites) for x in marked.get(site, ())}):
         figure.data.append(_marks(mark, spots, *(("x", _RED, 8) if mark == "absent" else ("circle", "#f5b400", 6))))
     figure.layout["xaxis"], figure.note = bins.axis | {"showgrid": False}, bins.note + note
@@ -102,6 +113,11 @@ def _grouped(pairs: Iterable[tuple[float, float | None]]) -> dict[float, list[fl
     for x, y in pairs:
         groups.setdefault(x, []).extend(() if y is None or math.isnan(y) else (y,))
     return dict(sorted(groups.items()))
+
+
+def _span(series: Series) -> str:
+    counts = [y for _, y in series if y is not None]
+    return f": {' to '.join(f'{end:,}' for end in sorted({min(counts), max(counts)}))}" if counts else ""
 
 
 def _ceiling(heights: list[float]) -> tuple[float, str]:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeAlias, TypeVar
 
 from ..errors import listing
+from ..workflow.events import Status
 from . import figures
 from .figures import Series
 from .markup import ROWS, element, plot, side_by_side, table
@@ -21,12 +22,9 @@ _TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
 
 def sections(result: JobResult) -> Iterator[str]:
     yield element("h1", label(result.name, 100))
-    done = f"Job {outcome(result.status)} on {counted(len(result.sites), 'site')}."
-    if result.events:
-        done += f" Faults and recoveries, listed below: {len(result.events):,}."
-    yield element("p", *((failure_line(result), "outcome failed") if result.error else (done, "outcome")))
+    yield _outcome(result)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
-    yield table("", ["workflow", "rounds", "time", "last", "best"], trained, "prose")
+    yield table("", ["workflow", "rounds", "time", "last", "best"], trained, "prose totals")
     for workflow in result.workflows:
         rounds, logged = workflow.get("rounds", []), [e for e in result.logged if e["workflow"] == workflow["name"]]
         yield element("h2", label(workflow["name"]))
@@ -45,6 +43,15 @@ def sections(result: JobResult) -> Iterator[str]:
     yield element("h2", "Provenance")
     yield table("", [], list(_provenance(result)), "facts")
     yield table("Settings that differ from the job folder", [], list(result.provenance["overrides"].items()), "facts")
+
+
+def _outcome(result: JobResult) -> str:
+    if result.error:
+        return element("p", failure_line(result), "outcome failed")
+    text = f"Job {outcome(result.status)} on {counted(len(result.sites), 'site')}."
+    if result.events:
+        text += f" See the {counted(len(result.events), 'event')} under Faults and recoveries."
+    return element("p", text, "outcome completed" if result.status == Status.COMPLETED else "outcome")
 
 
 def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
@@ -99,7 +106,8 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
 
     def heat(title: str, values: Mapping[str, Series], mark: str, marked: Mapping[str, list[int]]) -> str:
         chosen = set(sorted(involved, key=lambda site: -len(marked.get(site, ())))[:ROWS])
-        figure = figures.by_round({site: values[site] for site in involved if site in chosen}, numbers, mark, marked)
+        rows = {site: values[site] for site in involved if site in chosen}
+        figure = figures.by_round(rows, numbers, mark, marked, spans=values is examples)
         cut = f"{ROWS} of {len(involved):,} sites, preferring those most often {mark}." * (len(involved) > ROWS)
         return plot(title, figure, cut)
 
@@ -107,11 +115,12 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
     times = {name: [pair for series in spent[kind].values() for pair in series] for kind, name in _TIMES.items()}
     whole: Series = [(entry["round"], entry["seconds"]) for entry in rounds if entry["contributors"]]
     note = "Means over the contributors. Transfer and waiting count from a site's previous training."
+    note += " The whole round also holds scoring and any queue for a worker."
     if examples:
         yield side_by_side(
             [
-                heat("Examples from each site", examples, "absent", absent),
-                plot("Sites in each round", figures.bars(counts)),
+                heat("Examples from each site in a round", examples, "absent", absent),
+                plot("Sites in each round", figures.bars(counts, whole=True)),
                 heat("For whom each round waited: seconds of training", spent["train"], "slowest", slowest),
                 plot("Where each round's seconds went", figures.bars(times, ("whole round", whole)), note),
             ]
@@ -124,7 +133,7 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
             *(f"{count:,}" for count in (len(examples[site]), _total(examples[site]), len(slowest[site]))),
             *(duration(_total(spent[kind][site])) for kind in _TIMES),
         ]
-        for site in sorted(involved, key=lambda site: -len(slowest[site]))
+        for site in sorted(involved, key=lambda site: (-len(slowest[site]), -_total(spent["train"][site])))
     ]
     head = ["site", "rounds", "examples", "slowest", *_TIMES.values()]
     yield table("Each site's totals", head, totals, note="Slowest counts the rounds in which the site trained longest.")

@@ -43,11 +43,23 @@ def test_a_recovery_shows_who_was_absent_and_for_whom_rounds_waited(tmp_path):
 
     assert "<td>site lost</td><td>b</td><td>1</td><td>silent</td>" in html
     assert "<td>b</td><td>1</td><td>it is lost</td>" in html
-    assert figures["Examples from each site"][None]["z"] == [[5, 5], [7, None]]
-    assert spots("Examples from each site", "absent") == [(1, 1)]
+    assert figures["Examples from each site in a round"][None]["z"] == [[5, 5], [7, None]]
+    assert spots("Examples from each site in a round", "absent") == [(1, 1)]
     assert spots("For whom each round waited: seconds of training", "slowest") == [(0, 1), (1, 0)]
     assert spots("Where each round's seconds went", "waiting") == [(0, 1), (1, 2)]
     assert spots("accuracy of each round's model", "best: round 1") == [(1, 0.75)]
+
+
+def test_counts_of_examples_and_sites_can_be_read_off(tmp_path):
+    rounds = (scored(n, 0.5, contributors={"a": Score(1200), "b": Score(7 + n)}) for n in range(3))
+    html, _ = report_of(tmp_path, SWARM, *rounds)
+    assert '"ticktext":["a: 1,200","b: 7 to 9"]' in html
+    assert '"yaxis":{"dtick":1}' in html
+
+
+def test_only_a_completed_job_is_shown_in_green(tmp_path):
+    assert 'class="outcome completed"' in report_of(tmp_path, SWARM, COMPLETED)[0]
+    assert 'class="outcome">Job has not finished' in report_of(tmp_path, SWARM)[0]
 
 
 def test_a_slow_first_round_does_not_flatten_the_others(tmp_path):

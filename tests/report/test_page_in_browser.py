@@ -39,7 +39,7 @@ def test_a_real_runs_report_draws_its_figures_and_asks_for_nothing(browser, tmp_
         assert figure(page, "seconds went").locator(".barlayer .point").count() == 3 * 3
         for title in ("Examples from each site", "For whom each round waited", "rising of each model"):
             assert figure(page, title).locator(".hm image").count() == 1
-            assert "007" in figure(page, title).locator(".ytick text").all_text_contents()
+            assert figure(page, title).locator(".ytick text", has_text="007").count() == 1
         assert result.models["best"]["sha256"] in page.inner_text("main")
         assert result.provenance["bundle"] in page.inner_text("main")
 
