@@ -22,10 +22,10 @@ class SwarmClient(TrainingClient):
         await self.begin()
         for round in self.rounds:
             aggregator = aggregators[round % len(aggregators)]
-            if self.settings.leaves_stragglers:
+            if self.settings._leaves_stragglers:
                 await self.send(aggregator, ("awake", round), None)
             # Only a strategy or clipping needs the old model, which is otherwise let go of after training.
-            base = self.peek_model() if self.site == aggregator and self.settings.needs_base else None
+            base = self.peek_model() if self.site == aggregator and self.settings._needs_base else None
             async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
                 if self.site == aggregator:
                     heir = aggregators[(round + 1) % len(aggregators)]
@@ -65,7 +65,7 @@ class SwarmClient(TrainingClient):
 
     async def _frozen(self, round: int, heir: str) -> list[str]:
         """A site that is merely slow to train still follows the rounds. These have not even begun this one."""
-        if not self.settings.leaves_stragglers:
+        if not self.settings._leaves_stragglers:
             return []
         awake = await self.gather(("awake", round), self.sites, timeout=FROZEN_AFTER)
         return [site for site in self.sites if site not in awake and site != heir]  # the next round waits for it anyway
@@ -89,11 +89,11 @@ class Swarm(Aggregating):
     learn_task_timeout: float | None = None
 
     @property
-    def needs_base(self) -> bool:
+    def _needs_base(self) -> bool:
         return self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     @property
-    def leaves_stragglers(self) -> bool:
+    def _leaves_stragglers(self) -> bool:
         return self.min_responses_required is not None or self.learn_task_timeout is not None
 
     def check(self) -> Iterable[tuple[str, str]]:
