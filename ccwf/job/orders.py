@@ -1,18 +1,36 @@
 """The order for a job: what its submitter signs."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from ..workflow.arguments import declared
 from ..workflow.job import Job
 from ..workflow.protocol import Order
 from .spec import JobSpec
+
+MAX_SETTING = 200  # characters
 
 
 def make_order(spec: JobSpec, bundle: str, overrides: Mapping[str, str], sites: tuple[str, ...]) -> Order:
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
-    job = str(uuid.uuid4())
-    return Order(job, spec.name, bundle, dict(overrides), sites, quorum, spec.seed, spec.overrides, layout=spec.layout)
+    signed = (str(uuid.uuid4()), spec.name, bundle, dict(overrides), sites, quorum, spec.seed, spec.overrides)
+    return Order(*signed, layout=spec.layout, settings={_short(key): _short(value) for key, value in _settings(spec)})
+
+
+def _settings(spec: JobSpec) -> Iterator[tuple[str, object]]:
+    """The params, and the arguments that are not at their defaults, under the keys that `--set` takes."""
+    yield from ((f"params.{key}", value) for key, value in spec.params.items())
+    for name, _, controller in spec.workflows:
+        kind: type = type(controller)
+        for key, argument in declared(kind).items():
+            if (value := getattr(controller, key)) != argument.default:
+                yield f"{name}.{key}", value
+
+
+def _short(value: object) -> str:
+    text = str(value).encode(errors="replace").decode()
+    return text if len(text) <= MAX_SETTING else f"{text[: MAX_SETTING - 3]}..."
 
 
 def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:

@@ -75,7 +75,7 @@ class Recorder:
             "models": {which: _pick(models.get(which), "sha256 sites") for which in ("last", "best")},
             "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
             "logged": [_pick(logged, "site workflow round name value") for logged in self._logged],
-            "provenance": {"bundle": job.bundle, "overrides": job.overrides, "seed": job.seed, "version": __version__},
+            "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},
         }
         plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
         if job._layout:
@@ -146,8 +146,12 @@ def _scores(scores: dict[str, Score]) -> dict[str, Any]:
 
 
 def _pick(record: object, keys: str) -> dict[str, Any] | None:
+    return None if record is None else _fields(record, keys)
+
+
+def _fields(record: object, keys: str) -> dict[str, Any]:
     """Keys are spelled out, so that a field added to an event does not slip into the published format."""
-    return None if record is None else {key: getattr(record, key) for key in keys.split()}
+    return {key: getattr(record, key) for key in keys.split()}
 
 
 def _plain(value: object) -> object:

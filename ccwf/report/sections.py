@@ -42,6 +42,7 @@ def sections(result: JobResult) -> Iterator[str]:
         yield table("", ["time (UTC)", "event", "site", "round", "detail"], rows, "prose")
     yield element("h2", "Provenance")
     yield table("", [], list(_provenance(result)), "facts")
+    yield table("Settings", [], list(result.provenance.get("settings", {}).items()), "facts")
     yield table("Settings that differ from the job folder", [], list(result.provenance["overrides"].items()), "facts")
 
 

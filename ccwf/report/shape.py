@@ -88,6 +88,7 @@ class _Provenance(Struct):
     overrides: dict[str, Any]
     seed: int
     version: str
+    settings: dict[str, str] = {}
 
 
 class Parts(Struct):

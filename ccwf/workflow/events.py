@@ -48,6 +48,7 @@ class JobStarted(_Event, frozen=True):
     bundle: str
     overrides: dict[str, Any]
     seed: int
+    settings: dict[str, str] = {}
     _layout: str = field(default="", name="layout")
     """The job folder's, for the result's provenance."""
 

@@ -42,6 +42,8 @@ class Order(Struct, frozen=True):
     """The job folder's, for the result's provenance."""
     simulated: bool = False
     """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
+    settings: dict[str, str] = {}
+    """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
 
     def check(self) -> None:
         """Refuse what no honest submitter signs."""

@@ -42,6 +42,7 @@ def test_a_real_runs_report_draws_its_figures_and_asks_for_nothing(browser, tmp_
             assert figure(page, title).locator(".ytick text", has_text="007").count() == 1
         assert result.models["best"]["sha256"] in page.inner_text("main")
         assert result.provenance["bundle"] in page.inner_text("main")
+        assert page.locator("tr", has_text="swarm.key_metric").inner_text().split() == ["swarm.key_metric", "rising"]
 
         page.set_viewport_size({"width": 360, "height": 700})
         page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
