@@ -51,6 +51,8 @@ class Tracker:
             if actions:
                 self._spent[kind] += self._since - since
                 return
+        if self._finished:  # so it only waits for the server's next message
+            self._spent["wait"] += self._since - since
 
     def touch(self, delay: float = DELAY) -> None:
         """Note progress, within `delay`."""
@@ -61,6 +63,7 @@ class Tracker:
             self._timer = self._loop.call_at(due, self._publish)
 
     def finish(self) -> None:
+        self._account()
         self._finished = True
         self._publish()
 

@@ -90,3 +90,8 @@ def test_the_scorers_stay_the_same_when_another_site_is_lost():
 
     undisturbed = rounds()
     assert rounds(lose) == undisturbed
+
+
+def test_the_time_that_a_site_waits_for_a_slower_one_is_recorded():
+    rounds = run_job(FedAvg(num_rounds=2, fraction_evaluate=0), task_seconds={"a": 1, "b": 1, "c": 30}).rounds
+    assert [round(entry["seconds"]["wait"]) for entry in rounds[1]["contributors"].values()] == [29, 29, 0]
