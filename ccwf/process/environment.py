@@ -1,13 +1,14 @@
-"""How a child process of ours is started."""
+"""How a child process of ours is started, and how it takes its memory."""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 # A round allocates and frees a model's worth of memory, in the job's code and in ZeroMQ's messages. So glibc's
 # allocator starts with the thresholds that it would otherwise only grow to, and asks for huge pages.
-_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**26}"
+_MMAP_FROM, _TRIM_FROM = 2**25, 2**26
+_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={_MMAP_FROM}:glibc.malloc.trim_threshold={_TRIM_FROM}"
 
 
 def python_command(module: str) -> list[str]:
@@ -22,9 +23,20 @@ def with_environment(changes: Mapping[str, str]) -> dict[str, str]:
     return {"GLIBC_TUNABLES": _MALLOC, **os.environ, **imports, **changes}
 
 
+def keep_free_memory() -> None:
+    """The same thresholds for a process that is running, as a relay would fault in fresh pages for every chunk."""
+    if mallopt := _glibc("mallopt"):
+        mallopt(-3, _MMAP_FROM)  # M_MMAP_THRESHOLD
+        mallopt(-1, _TRIM_FROM)  # M_TRIM_THRESHOLD
+
+
 def return_free_memory() -> None:
     """glibc keeps what is freed in the middle of its heap, such as a model that was built or exported once."""
+    if trim := _glibc("malloc_trim"):
+        trim(0)
+
+
+def _glibc(function: str) -> Callable[..., int] | None:
     import ctypes
 
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    return getattr(ctypes.CDLL(None), function, None)

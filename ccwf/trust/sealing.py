@@ -77,7 +77,7 @@ class Pair:
 
     def seal(
         self, lane: Lane, label: bytes, plain: Buffer, hidden: bool = True, into: memoryview | None = None
-    ) -> tuple[bytes, Buffer]:
+    ) -> tuple[bytes, memoryview]:
         """A header and a body, which is `TAG` bytes longer than `plain`.
 
         What is not `hidden` can be read on its way, but still not forged.
@@ -85,11 +85,11 @@ class Pair:
         self._sent[lane] += 1
         key, counter = self._outgoing[lane], self._sent[lane]
         header = encode(Header(self._own_id, self.peer_id, counter, hidden, label, bool(self._incoming), self._offer))
-        if not hidden:
-            return header, bytes(plain) + key.encrypt(counter.to_bytes(12), b"", header + plain)
-        if into is None:
-            return header, key.encrypt(counter.to_bytes(12), plain, header)
-        key.encrypt_into(counter.to_bytes(12), plain, header, into)
+        into = memoryview(bytearray(len(plain) + TAG)) if into is None else into
+        if hidden:
+            key.encrypt_into(counter.to_bytes(12), plain, header, into)
+        else:
+            into[:-TAG], into[-TAG:] = plain, key.encrypt(counter.to_bytes(12), b"", header + plain)
         return header, into
 
     def accept(self, offer: Offer) -> None:

@@ -24,6 +24,7 @@ VERSION = b"ccwf/1"
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
+CURVE_THREADS = min(os.cpu_count() or 1, 4)  # a relay's time goes into CURVE, which ZeroMQ does in its own threads
 
 # The first byte of every message.
 _HELLO, _WELCOME, _DATA, _PING, _BYE = b"H", b"W", b"D", b"P", b"B"
@@ -75,7 +76,7 @@ class _Socket:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._descriptor = socket.fileno()
-        self._poll = [(socket, int(zmq.POLLIN))]  # a third of the time that reading zmq.EVENTS takes
+        self._poll = [(socket, int(zmq.POLLIN))]  # half the time that reading zmq.EVENTS takes
         self._due = False
         self._loop.add_reader(self._descriptor, self._drain)
         self._drain_soon()
@@ -152,6 +153,7 @@ class Listener:
         self._users: dict[str, dict[str, _Connection]] = {}
         self._routes: dict[bytes, _Connection] = {}
         self._context = new_context()  # its own, as a context has one authenticator
+        self._context.set(zmq.IO_THREADS, CURVE_THREADS if keys else 1)
         self._zap = _Socket(self._context.socket(zmq.REP), self._authenticate)
         self._zap.raw.bind("inproc://zeromq.zap.01")
         socket = _open(self._context, zmq.ROUTER, address)

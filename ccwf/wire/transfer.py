@@ -7,8 +7,8 @@ import asyncio
 import itertools
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.encoding import decode, encode
 from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes
+from .outflow import Outflow, when_dropped
 from .stream import Prober
 
 _ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}
@@ -61,11 +62,13 @@ class Transfers:
         self._remotes: weakref.WeakValueDictionary[tuple[Pair, int, int], Remote] = weakref.WeakValueDictionary()
         self._peers: dict[Pair, _Peer] = {}
         self._credit = asyncio.Semaphore(WINDOW)
+        self._outflow = Outflow()
         self._numbers = itertools.count(1)
 
     def enter(self, view: int, private: bool) -> None:
         self._view, self._private = view, private
         self._offered.clear()
+        self._outflow.clear()
         self._numbered.clear()  # so that a late release from the view before frees nothing
 
     def offer(self, pair: Pair, model: Packed) -> int:
@@ -122,13 +125,13 @@ class Transfers:
         elif frame.lane not in _ANSWERS:
             raise ProtocolError(f"{pair.site} made a request on a lane that carries answers")
         elif label.kind == "probe":
-            self._send(pair, _ANSWERS[frame.lane], Label("echo", label.request))
+            self._answer(pair, _ANSWERS[frame.lane], Label("echo", label.request))
         elif label.view == self._view and (offers := self._offered.get((pair, label.transfer))):
             model = offers[0]
             if label.offset + label.length > model.layout.nbytes:
                 raise ProtocolError(f"{pair.site} asked for bytes beyond the end of a model")
             chunk = model.data[label.offset : label.offset + label.length]
-            self._send(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk.data)
+            self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk.data)
 
     def _fill(self, pull: _Pull | None, label: Label, frame: Incoming, body: Buffer) -> None:
         if pull is None or pull.done.done():
@@ -154,8 +157,10 @@ class Transfers:
         for lane in sorted({pull.lane for pull in pulls}):
             self._send(pair, lane, Label("probe", next(self._numbers)))
 
-    def _send(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
-        into = np.empty(len(chunk) + TAG, np.uint8).data if chunk else None  # which, unlike bytes, is not zeroed first
+    def _answer(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
+        self._outflow.put((pair, lane), len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
+
+    def _send(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"", into: memoryview | None = None) -> None:
         self._lanes.send(lane, pair.site, *pair.seal(lane, encode(label), chunk, self._private, into))
 
 
@@ -170,7 +175,7 @@ class Remote:
         self._loaded: Packed | None = None
         self._loading = asyncio.Lock()
         self._readers = 0
-        self._release = weakref.finalize(self, _call_on, asyncio.get_running_loop(), release)
+        self._release = when_dropped(self, release)
 
     async def read(self, offset: int, length: int) -> Bytes:
         if self._loaded is not None:
@@ -203,8 +208,3 @@ class Remote:
                 if not self._readers:
                     self._release()
         return self._loaded
-
-
-def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # garbage is collected in any thread, and after the loop has closed
-        loop.call_soon_threadsafe(callback)

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from ..errors import Error
+from ..tensors.average import Offload
 from ..tensors.model import model_of, source_of
 from ..tensors.stored import Stored
 from ..trust.encoding import decode, encode
@@ -31,7 +32,7 @@ class Checkpoints:
         post: Post,
         tracker: Tracker,
         shelf: Shelf,
-        offload: Callable[..., Awaitable[Any]],
+        offload: Offload,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         self._view, self._workflow, self._post, self._tracker = view.number, view.workflow, post, tracker
@@ -59,10 +60,13 @@ class Checkpoints:
         """Returns once the second site has been asked. The server is told when both files are on their disks."""
         await self._post.send([second] if second else [], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
 
-        async def write() -> None:
+        def check_and_write() -> bytes:
             if commit.has_model:
-                await self._offload(stored.models[0].check_finite)
-            digest = await self._offload(self._write, commit.round, stored)
+                stored.models[0].check_finite()
+            return self._write(commit.round, stored)
+
+        async def write() -> None:
+            digest = await self._offload(check_and_write)
             if second and (await self._post.take(f"{_COPY} {commit.round}", second))[1] != digest:
                 raise Error(f"the copy of round {commit.round}'s checkpoint at {second} differs from the original")
             emit(structs.replace(commit, digest=digest, second=second))

@@ -1,9 +1,11 @@
 """What no engine could beat: a round's bytes, sealed, through bare sockets; and its checkpoints onto the disk."""
 
+import mmap
 import multiprocessing
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -45,14 +47,20 @@ def _send(address, size, count):
 
 
 def two_checkpoints(size, directory):
-    """Seconds to write and sync two files of `size` bytes."""
-    data, began = os.urandom(size), time.perf_counter()
-    for name in "ab":
-        with (directory / name).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-    seconds = time.perf_counter() - began
+    """Seconds to write and sync two files of `size` bytes side by side, past the page cache where that is possible."""
+    data = mmap.mmap(-1, size + -size % mmap.PAGESIZE)
+    data.write(os.urandom(len(data)))
+
+    def write(name):
+        descriptor = os.open(directory / name, os.O_WRONLY | os.O_CREAT | getattr(os, "O_DIRECT", 0))
+        with open(descriptor, "wb", buffering=0) as file:  # noqa: PTH123
+            assert file.write(data) == len(data)
+            os.fsync(descriptor)
+
+    with ThreadPoolExecutor(2) as pool:
+        began = time.perf_counter()
+        list(pool.map(write, "ab"))
+        seconds = time.perf_counter() - began
     for name in "ab":
         (directory / name).unlink()
     return seconds

@@ -37,7 +37,7 @@ def sampling(read, every=0.05):
 
     def sample():
         while not done.wait(every):
-            with suppress(psutil.Error, OSError, ValueError):
+            with suppress(psutil.Error, OSError, ValueError, StopIteration):
                 samples.append(read())
 
     thread = threading.Thread(target=sample)

@@ -7,6 +7,7 @@ import pytest
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
 from ccwf.controllers.judge import Standing
+from ccwf.workflow.session import Session
 from tests.support.federation import add_rank, run_job
 
 both = pytest.mark.parametrize("workflow", [Swarm, Cyclic])
@@ -201,3 +202,14 @@ def test_a_key_metric_that_training_does_not_report_fails_the_first_round_unless
     assert run_job(Swarm(num_rounds=2, key_metric="f1"), train=scoring_its_input).error["round"] == 0
     outcome = run_job(Swarm(num_rounds=2, key_metric="f1", require_key_metric=False), train=scoring_its_input)
     assert (outcome.error, outcome.models["best"]) == (None, None)
+
+
+@both
+def test_once_no_site_evaluates_no_scores_are_awaited(workflow, monkeypatch):
+    topics, send = set(), Session.send
+    monkeypatch.setattr(
+        Session, "send", lambda self, to, topic, value: topics.add(topic) or send(self, to, topic, value)
+    )
+    outcome = run_job(workflow(num_rounds=4, key_metric="accuracy"), train=scoring_its_input)
+    assert (len(outcome.rounds), outcome.workflows[0]["best"]["round"]) == (4, 1)
+    assert {topic for topic in topics if topic[0] in ("score", "standing")} == {("score", 0), ("standing", 0)}

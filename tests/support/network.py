@@ -98,7 +98,7 @@ class MemoryLanes:
 
     def send(self, lane, peer, header, body):
         if self.network.lanes.get(self.site) is self:
-            self.network.carry(Frame(lane, self.site, peer, header, body))
+            self.network.carry(Frame(lane, self.site, peer, header, bytes(body)))
 
     def close(self):
         if self.network.lanes.get(self.site) is self:

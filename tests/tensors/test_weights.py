@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import tracemalloc
 
 import ml_dtypes
@@ -103,3 +104,23 @@ def test_the_aggregators_memory_does_not_grow_with_the_number_of_sites():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < Far.layout.nbytes + (16 + WINDOW + 8) * CHUNK < 100 * Far.layout.nbytes / 4
+
+
+def test_a_large_model_is_summed_off_the_loop_and_a_nan_far_inside_it_is_found():
+    threads = set()
+
+    class Watching:
+        side_by_side = False
+
+        def apply(self, part, reduced):
+            threads.add(threading.current_thread())
+            return reduced
+
+    values = np.arange(CHUNK + 3, dtype=np.float32)
+    terms = [Term(f"s{k}", pack({"t": values * k}), 1) for k in range(7)]
+    np.testing.assert_array_equal(asyncio.run(average(terms, rule=Watching())).views()["t"], values * 3)
+    assert threads
+    assert threading.current_thread() not in threads
+    values[-2] = np.nan
+    with pytest.raises(RefusedUpdate, match=r"last .* 't' holds NaN"):
+        asyncio.run(average([*terms, Term("last", pack({"t": values}), 1)]))

@@ -19,7 +19,8 @@ class Process:
         self.keyring = Keyring(self.credential, {"a", "b", "c", "server"})
 
     def seal(self, to, lane=Lane.RELAY, hidden=True):
-        return self.keyring.pair(to.site, to.card).seal(lane, b"label", SECRET, hidden)
+        header, body = self.keyring.pair(to.site, to.card).seal(lane, b"label", SECRET, hidden)
+        return header, bytes(body)
 
     def open(self, sender, header, body, lane=Lane.RELAY):
         return bytes(self.keyring.read(lane, sender, header).open(body))
