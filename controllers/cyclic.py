@@ -27,11 +27,12 @@ class CyclicClient(TrainingClient):
             model = await self.receive(("turn", round), order[turn - 1])
         update = await self.train(model, round)
         del model
-        await self.send(leader, ("trained", round), update.score)
         if self.site == leader:
-            await self.lead(round, update.model, ccwf.Round(contributors=await self.gather(("trained", round), order)))
+            contributors = await self.gather(("trained", round), order[:-1]) | {leader: update.score}
+            await self.lead(round, update.model, ccwf.Round(contributors=contributors))
         else:
             await self.send(order[turn + 1], ("turn", round), update.model)
+            await self.send(leader, ("trained", round), update.score)
 
     def scorers(self, record: ccwf.Round) -> list[str]:
         return list(record.contributors)[:1]

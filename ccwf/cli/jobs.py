@@ -64,6 +64,7 @@ def simulate(
 ) -> None:
     """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
     from ..job.overrides import parse_flags
+    from ..process.environment import keep_free_memory
     from ..report.progress import show_progress
     from ..report.summary import failure_line, summary
     from ..simulation.run import Simulation
@@ -75,6 +76,7 @@ def simulate(
     simulation = Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, backend)
     for note in simulation.spec.notes:
         say(f"note: {note}", sys.stderr)
+    keep_free_memory()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # and so not under nohup
             signal.signal(number, signal.default_int_handler)

@@ -14,6 +14,7 @@ from ..job.spec import MAX_SITES, MIN_SITES
 from ..kit.kit import expiry_warning, lock_kit, open_kit
 from ..kit.roster import Roster
 from ..kit.settings import ServerSettings, SiteSettings, load_settings
+from ..process.environment import keep_free_memory
 from ..process.lifetime import Lifetime
 from ..server.daemon import ServerConfig, open_server
 from ..server.simulated import SITES
@@ -52,6 +53,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             server.jobs.pick_up()
             await server.life.stopped()
 
+    keep_free_memory()
     with lock_kit(kit):
         asyncio.run(serve())
     log.info("the server has stopped")

@@ -20,12 +20,13 @@ def with_environment(changes: Mapping[str, str]) -> dict[str, str]:
     """This process's, with import paths that still hold in another working directory."""
     paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     imports = {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
-    return {"GLIBC_TUNABLES": _MALLOC, **os.environ, **imports, **changes}
+    tunables = ":".join(filter(None, (_MALLOC, os.environ.get("GLIBC_TUNABLES"))))
+    return {**os.environ, **imports, **({} if _malloc_is_tuned() else {"GLIBC_TUNABLES": tunables}), **changes}
 
 
 def keep_free_memory() -> None:
     """The same thresholds for a process that is running, as a relay would fault in fresh pages for every chunk."""
-    if mallopt := _glibc("mallopt"):
+    if not _malloc_is_tuned() and (mallopt := _glibc("mallopt")):
         mallopt(-3, _MMAP_FROM)  # M_MMAP_THRESHOLD
         mallopt(-1, _TRIM_FROM)  # M_TRIM_THRESHOLD
 
@@ -34,6 +35,11 @@ def return_free_memory() -> None:
     """glibc keeps what is freed in the middle of its heap, such as a model that was built or exported once."""
     if trim := _glibc("malloc_trim"):
         trim(0)
+
+
+def _malloc_is_tuned() -> bool:
+    named = any(f"MALLOC_{name}_THRESHOLD_" in os.environ for name in ("MMAP", "TRIM"))
+    return named or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
 
 
 def _glibc(function: str) -> Callable[..., int] | None:

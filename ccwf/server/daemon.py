@@ -12,7 +12,6 @@ from typing import Any
 from ..errors import NotAuthorized
 from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
-from ..process.environment import keep_free_memory
 from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
 from ..process.nursery import Nursery
@@ -95,7 +94,6 @@ class Server:
 @asynccontextmanager
 async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
     """Leaving the block stops the server, and leaves running jobs for the next one to go on with."""
-    keep_free_memory()
     life = Lifetime()
     with (
         closing(Store(config.directory / STORE, life.stop)) as store,

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle  # for its exception alone
+import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +20,19 @@ def write_model(model: Packed, path: Path) -> str:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    # The library renames a private file of its own into place, which a killed writer would leave among the models.
+    scratch = path.with_name(f".{path.name}.writing")
     try:
         with replacing(path) as partial:
-            save_file(model.views(), partial)  # packed views are contiguous, without which it saves wrong values
-            with partial.open("rb") as file:
+            scratch.mkdir(exist_ok=True)
+            save_file(model.views(), written := scratch / path.name)  # it needs contiguous arrays, as these views are
+            shutil.copymode(partial, written)
+            with written.replace(partial).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot write {path}: {error}") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     return digest
 
 

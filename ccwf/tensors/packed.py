@@ -21,6 +21,7 @@ Weights: TypeAlias = dict[str, NDArray[Any]]
 CHUNK = 2 * 2**20  # bytes that are sealed, sent and reduced at a time
 WINDOW = 6  # chunks that a site has on their way to it, from all peers together
 CHECK = 2**19  # bytes that are checked at a time, so that the verdicts stay in the processor's cache
+APART = 2**16  # a smaller tensor is copied on its own, so that code which keeps it does not keep a whole model
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # `dtype.name` takes microseconds, and a model may have 100,000 tensors
 
 
@@ -52,9 +53,13 @@ class Packed:
     def copy(self) -> Weights:
         if self.data.size < LARGE:
             return {name: view.copy() for name, view in self.views().items()}
-        data = allocate(self.data.size)
-        data[...] = self.data
-        return self.layout.views(data)
+        copies = self.layout.views(allocate(self.data.size))
+        for name, view in self.views().items():
+            if view.nbytes < APART:
+                copies[name] = view.copy()
+            else:
+                copies[name][...] = view
+        return copies
 
     def check_finite(self) -> None:
         for offset, length, dtype in () if self._finite else self.layout.ranges(CHECK):

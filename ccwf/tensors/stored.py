@@ -27,7 +27,8 @@ from .packed import Packed
 
 _MAGIC, _VERSION = b"ccwf-stored", 1
 _HEADER = struct.Struct(">11sBQ")
-_DIGEST, _PAGE, _PIECE = 16, 4096, 4 * 2**20
+_DIGEST, _PAGE = 16, 4096
+_PIECE = 4 * 2**20  # part of the format; and no less than buffers.LARGE, from which a model's memory starts on a page
 
 
 class Stored(NamedTuple):

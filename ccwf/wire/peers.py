@@ -144,6 +144,7 @@ class SealedPeers:
             self._stream(pair).send(invitation)
 
     def _on_admitted(self, site: str) -> None:
+        self._transfers.on_dialled(site)
         if site in self._pairs:  # for the next connection, should this one be cut
             self._invite(self._pairs[site])
 

@@ -6,6 +6,7 @@ It has no timeout. Moving bytes are progress, and only supervision decides that 
 import asyncio
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,6 +64,7 @@ class Transfers:
         self._peers: dict[Pair, _Peer] = {}
         self._credit = asyncio.Semaphore(WINDOW)
         self._outflow = Outflow()
+        self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
 
     def enter(self, view: int, private: bool) -> None:
@@ -70,6 +72,10 @@ class Transfers:
         self._offered.clear()
         self._outflow.clear()
         self._numbered.clear()  # so that a late release from the view before frees nothing
+
+    def on_dialled(self, site: str) -> None:
+        """Its new connection must not wait for the chunks that are stuck in a dead one."""
+        self._dialled[site] += 1
 
     def offer(self, pair: Pair, model: Packed) -> int:
         """Keep `model` for that peer alone, until it lets go or the view ends."""
@@ -158,7 +164,8 @@ class Transfers:
             self._send(pair, lane, Label("probe", next(self._numbers)))
 
     def _answer(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
-        self._outflow.put((pair, lane), len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
+        route = pair, lane, self._dialled[pair.site] if lane == Lane.LISTEN else 0
+        self._outflow.put(route, len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
 
     def _send(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"", into: memoryview | None = None) -> None:
         self._lanes.send(lane, pair.site, *pair.seal(lane, encode(label), chunk, self._private, into))

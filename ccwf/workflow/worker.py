@@ -111,7 +111,7 @@ class Worker:
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
-        paths = self._shelf.release(now, [Point(*point) for point in needed]) if self._shelf else []
+        paths = self._shelf.release(now, [Point(*point) for point in needed])
         if paths := [*paths, *self._tasks.release_files(now, line)]:
             await self._place.offload(delete, paths)
 

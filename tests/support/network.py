@@ -93,7 +93,7 @@ class MemoryLanes:
         self.network, self.site = network, site
 
     def attach(self, on_frame, on_admitted):
-        self.on_frame = on_frame
+        self.on_frame, self.on_admitted = on_frame, on_admitted
         self.network.lanes[self.site] = self
 
     def send(self, lane, peer, header, body):

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -28,3 +30,10 @@ def test_memory_is_not_reused_while_anything_can_still_see_it(keep):
 def test_memory_is_reused_once_nothing_can_see_it():
     allocate(LARGE)[:] = 7
     assert (allocate(LARGE) == 7).all()
+
+
+def test_a_small_tensor_that_is_kept_does_not_keep_its_model():
+    weights = large(1).copy()
+    memory, kept = weakref.ref(weights["a"].base), weights["b"]
+    del weights
+    assert (memory(), kept) == (None, 1)

@@ -124,3 +124,19 @@ def test_a_large_model_is_summed_off_the_loop_and_a_nan_far_inside_it_is_found()
     values[-2] = np.nan
     with pytest.raises(RefusedUpdate, match=r"last .* 't' holds NaN"):
         asyncio.run(average([*terms, Term("last", pack({"t": values}), 1)]))
+
+
+def test_a_model_file_follows_the_umask_and_a_killed_writer_leaves_nothing_for_long(tmp_path, monkeypatch):
+    def killed(weights, path):
+        path.with_name(".tmpABCDEF").write_text("half a model")
+        raise SystemExit
+
+    model, path = pack({"w": np.ones(3)}), tmp_path / "models" / "last.safetensors"
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.numpy.save_file", killed)
+        patch.setattr("shutil.rmtree", lambda *_, **__: None)
+        with pytest.raises(SystemExit):
+            write_model(model, path)
+    write_model(model, path)
+    (tmp_path / "plain").touch()
+    assert (list(path.parent.iterdir()), path.stat().st_mode) == ([path], (tmp_path / "plain").stat().st_mode)

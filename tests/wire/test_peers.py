@@ -162,3 +162,17 @@ async def test_a_message_of_a_private_view_stays_hidden_when_it_is_repeated_in_a
     await trio.b.mailbox.take("t", "a")
     seen = b"".join(frame.body for frame in trio.network.seen)
     assert (b"public words" in seen, b"private words" in seen) == (True, False)
+
+
+@on_fake_clock
+async def test_a_direct_lane_that_is_dialled_again_does_not_wait_for_chunks_stuck_in_the_dead_one():
+    trio, stuck = Trio(), []
+    sender, receiver = trio.network.lanes["a"], trio.network.lanes["b"]
+    receiver.is_direct, carry = lambda peer: True, sender.send
+    sender.send = lambda lane, *frame: stuck.append(frame) if lane == Lane.LISTEN else carry(lane, *frame)
+    loading = asyncio.create_task((await trio.offered(pack({"w": np.ones(WINDOW * CHUNK, np.uint8)}))).load())
+    await asyncio.sleep(5)
+    assert len(stuck) == WINDOW
+    sender.send = carry
+    sender.on_admitted("b")
+    assert (await asyncio.wait_for(loading, 60)).data.all()
