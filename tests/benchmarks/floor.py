@@ -1,11 +1,13 @@
 """What no engine could beat: a round's bytes, sealed, through bare sockets; and its checkpoints onto the disk."""
 
+import fcntl
 import mmap
 import multiprocessing
 import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -52,10 +54,11 @@ def two_checkpoints(size, directory):
     data.write(os.urandom(len(data)))
 
     def write(name):
-        descriptor = os.open(directory / name, os.O_WRONLY | os.O_CREAT | getattr(os, "O_DIRECT", 0))
-        with open(descriptor, "wb", buffering=0) as file:  # noqa: PTH123
+        with (directory / name).open("wb", buffering=0) as file:
+            with suppress(AttributeError, OSError):
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
             assert file.write(data) == len(data)
-            os.fsync(descriptor)
+            os.fsync(file.fileno())
 
     with ThreadPoolExecutor(2) as pool:
         began = time.perf_counter()

@@ -12,11 +12,12 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
+from safetensors.numpy import load_file
 
 import ccwf
 from tests.benchmarks.measure import duration, measure, round_seconds, table
 from tests.benchmarks.slow_link import RATE, SlowLink
-from tests.benchmarks.workload import growth, write_numpy_job
+from tests.benchmarks.workload import check_model, growth, write_numpy_job
 from tests.deployment.cluster import Cluster, free_port
 from tests.end_to_end.harness import CCWF, COMPLETED, started
 
@@ -27,7 +28,9 @@ def simulate(scratch, mib, sites=4, rounds=5, count=None, workflow="swarm", **op
     notes = scratch / "notes"
     job = write_numpy_job(scratch / "job", notes, workflow, mib, rounds, count)
     expected = {"notes": notes, "rounds": rounds, "growth": growth(workflow, sites)}
-    return measure(CCWF, "simulate", job, "-n", sites, "-w", scratch / "run", **expected, **options)
+    found = measure(CCWF, "simulate", job, "-n", sites, "-w", scratch / "run", **expected, **options)
+    check_model(ccwf.JobResult.load(scratch / "run").model(), rounds * expected["growth"])
+    return found
 
 
 @contextmanager
@@ -71,6 +74,7 @@ def slow_links(scratch):
                     port = free_port()
                     cluster.configure(site, listen=f"127.0.0.1:{port}", advertise=link.forward(port, outwards=False))
             admin = cluster.start().connect()
+            assert {link["route"] for link in admin.check_links()} == {"direct" if route == "direct" else "relay"}
             job = admin.submit_job(write_numpy_job(scratch / "job", scratch / "notes", "cyclic", mib, 9))
             first = next(event for event in admin.follow(job, 120) if isinstance(event, ccwf.RoundFinished))
             share = mib * 2**20 / first.record.contributors["south"].seconds["transfer"] / RATE
@@ -92,9 +96,7 @@ def huge_tensor(scratch):
             write_numpy_job(scratch / "job", notes, "cyclic", 2050, 1, count=1, result_clients=["north"])
         )
         assert admin.wait_for_job(job, 600).error is None
-        with (cluster.kits / "north" / "jobs" / job / "models" / "last.safetensors").open("rb") as model:
-            model.seek(-4, 2)
-            assert model.read() == b"\0\0\x40\x40"  # 3.0, in the last weight
+        check_model(load_file(cluster.kits / "north" / "jobs" / job / "models" / "last.safetensors"), 3)
         yield (
             "server's peak memory while it relays one tensor of 2,050 MiB",
             f"{peak_mib(cluster.daemons['hub'].command.pid):.0f} MiB",
@@ -137,6 +139,8 @@ def aggregator_memory(scratch):
             started("simulate", job, "-n", trainers + 1, "-w", run) as command,
         ):
             assert command.finish().returncode == 0, command.err
+        ranks = range(2, trainers + 2)
+        check_model(ccwf.JobResult.load(run).model(), 3 * sum(rank * rank for rank in ranks) / sum(ranks))
         peaks.append(max(samples))
     yield "aggregator's peak memory, 64 MiB, 4 and 16 trainers", f"{peaks[0]:.0f} and {peaks[1]:.0f} MiB", "the same"
 
@@ -155,6 +159,7 @@ def many_rounds(scratch):
                 marks.append(
                     (*usage([psutil.Process(command.pid), *sites]), len(list(run.glob("sites/*/recovery/c*"))))
                 )
+        assert (command.wait(), len(marks)) == (0, 2)
     round_seconds(notes, 520, growth("swarm", 4))
     yield (
         "MiB, descriptors and checkpoint files at rounds 100 and 500",

@@ -21,7 +21,7 @@ class Measured(NamedTuple):
     round_seconds: float
     """The median from one round's start to the next at site 1, without the first, which warms up."""
     peak_mib: float
-    """Of the summed proportional set sizes of all its processes, sampled twice a second."""
+    """Of the summed proportional set sizes of all its processes, sampled every 50 ms."""
 
 
 def pss_mib(processes):
@@ -33,24 +33,25 @@ def pss_mib(processes):
 
 
 def measure(program, *arguments, notes, rounds, growth, memory=False, **options):
-    """Fails unless it ends well and every round's weights are right. Sampling `memory` takes time of its own."""
+    """Fails unless it ends well and every round's weights are right. Sampling `memory` spoils the times."""
     notes.unlink(missing_ok=True)
-    output, peak = notes.with_suffix(".log"), 0
+    output, samples = notes.with_suffix(".log"), []
     began = time.perf_counter()
     with output.open("w") as log, started(*arguments, program=program, stdout=log, stderr=log, **options) as command:
         while True:
             with suppress(subprocess.TimeoutExpired):
-                command.wait(0.5)
+                command.wait(0.05 if memory else 0.5)
                 break
             assert time.perf_counter() - began < TIME_LIMIT, f"over the time limit:\n{output.read_text()[-3000:]}"
             assert psutil.virtual_memory().percent < 75, "the machine is running out of memory"
             if memory:
                 with suppress(psutil.Error):
                     root = psutil.Process(command.pid)
-                    peak = max(peak, pss_mib([root, *root.children(recursive=True)]))
+                    samples.append(pss_mib([root, *root.children(recursive=True)]))
         seconds = time.perf_counter() - began
     assert command.returncode == 0, output.read_text()[-3000:]
-    return Measured(seconds, round_seconds(notes, rounds, growth), peak)
+    assert not memory or len(samples) >= 2 * rounds, "too few samples of memory"
+    return Measured(seconds, round_seconds(notes, rounds, growth), max(samples, default=0))
 
 
 def round_seconds(notes, rounds, growth):

@@ -1,6 +1,6 @@
 """Simulation with many sites: python -m tests.benchmarks.scale [flower] [growth] [--sites A B]
 
-Every site adds 1 to 1,000 float32 weights in every round, and the server averages. Each engine notes the time and the
+Site k adds k to 1,000 float32 weights in every round, and the server averages. Each engine notes the time and the
 weights once a round, at a fixed point of it, and a run whose weights are wrong fails.
 """
 
@@ -27,7 +27,7 @@ TASK = """
         if ctx.site == "site-1":  # which is always asked first
             with open(ctx.params["notes"], "a") as notes:
                 print(json.dumps([time.time(), float(weights["w"].min()), float(weights["w"].max())]), file=notes)
-        return ccwf.Result(weights={"w": weights["w"] + 1})
+        return ccwf.Result(weights={"w": weights["w"] + int(ctx.site.removeprefix("site-"))})
 """
 FLOWER_APP = """
 import json, sys, time
@@ -41,9 +41,10 @@ site, hub = clientapp.ClientApp(), serverapp.ServerApp()
 
 
 @site.train()
-def add_one(request, context):
+def add_rank(request, context):
     (values,) = request.content["arrays"].to_numpy_ndarrays()
-    reply = {"arrays": app.ArrayRecord([values + 1]), "metrics": app.MetricRecord({"num-examples": 1})}
+    rank = int(context.node_config["partition-id"]) + 1
+    reply = {"arrays": app.ArrayRecord([values + rank]), "metrics": app.MetricRecord({"num-examples": 1})}
     return app.Message(app.RecordDict(reply), reply_to=request)
 
 
@@ -88,7 +89,9 @@ def run(engine, sites, memory=False):
             workflow = {"use": "fedavg", "num_rounds": rounds, "fraction_evaluate": 0}
             job = write_job(directory, TASK, [workflow], {"notes": str(notes)})
             command = [CCWF, "simulate", job, "-n", sites, "--backend", engine]
-        return measure(*words, *command, notes=notes, rounds=rounds, growth=1, memory=memory, cwd=directory)
+        return measure(
+            *words, *command, notes=notes, rounds=rounds, growth=(sites + 1) / 2, memory=memory, cwd=directory
+        )
 
 
 def verdict(target, met):
@@ -106,7 +109,9 @@ def beside_flower(few=100, many=1000):
 
 
 def growth(few=1000, many=10_000):
-    small, large = (run("pool", sites, memory=True) for sites in (few, many))
+    small, large = (
+        run("pool", sites)._replace(peak_mib=run("pool", sites, memory=True).peak_mib) for sites in (few, many)
+    )
     time, memory = large.round_seconds / small.round_seconds, large.peak_mib / small.peak_mib
     yield "pool", f"{few:,} sites", f"{many:,} sites", "growth", "target"
     times = duration(small.round_seconds), duration(large.round_seconds)

@@ -4,6 +4,7 @@ python -m tests.benchmarks.speed [--ours] [WORKFLOW:MIB ...]    # --ours leaves 
 """
 
 import functools
+import os
 import shutil
 import statistics
 import subprocess
@@ -12,14 +13,21 @@ import tempfile
 import time
 from pathlib import Path
 
+from ccwf.process.environment import with_environment
 from tests.benchmarks import floor, nvflare_env
-from tests.benchmarks.measure import duration, measure, table
-from tests.benchmarks.workload import growth, write_numpy_job, write_nvflare_job
+from tests.benchmarks.compare import last_model
+from tests.benchmarks.measure import Measured, duration, measure, table
+from tests.benchmarks.workload import check_model, growth, write_numpy_job, write_nvflare_job
 from tests.end_to_end.harness import CCWF
 
 SITES, ROUNDS, TINY = 4, 6, 0.001
 CASES = [("swarm", TINY), ("cyclic", TINY), ("swarm", 64), ("swarm", 256), ("cyclic", 256)]
 TARGETS = {("swarm", TINY): 50, ("cyclic", TINY): 100, ("swarm", 64): 10, ("swarm", 256): 5, ("cyclic", 256): 6}
+# What ccwf sets for each of 4 sites on this machine, and so NVFlare's tuned runs get too.
+AS_OURS = [
+    f"OMP_NUM_THREADS={max(os.cpu_count() // SITES, 1)}",
+    f"GLIBC_TUNABLES={with_environment({}).get('GLIBC_TUNABLES', '')}",
+]
 
 
 def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False):
@@ -28,7 +36,9 @@ def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False):
     command = [CCWF, "simulate"] if engine == "ccwf" else [nvflare_env.ensure() / "bin" / "nvflare", "simulator"]
     flags = flags if engine == "ccwf" else ("-t", SITES)
     expected = {"notes": notes, "rounds": ROUNDS, "growth": growth(workflow, SITES)}
-    found = measure(*command, job, "-w", workspace, "-n", SITES, *flags, memory=memory, cwd=scratch, **expected)
+    command = [*(["env", *AS_OURS] if tuned else []), *command, job, "-w", workspace, "-n", SITES, *flags]
+    found = measure(*command, memory=memory, cwd=scratch, **expected)
+    check_model(last_model(workspace), ROUNDS * expected["growth"])
     shutil.rmtree(workspace)
     print(f"{engine} {workflow} {mib:g} MiB{' tuned' * tuned} {' '.join(map(str, flags))}: {found}", file=sys.stderr)
     return found
@@ -38,12 +48,21 @@ def compare(scratch, workflow, mib, with_nvflare):
     """Yields rows. NVFlare's figure is the better of its default and its tuned settings."""
     once, largest = functools.partial(run, scratch), (workflow, mib) == ("swarm", 256)
     name = f"{workflow} round, {'tiny model' if mib == TINY else f'{mib:g} MiB'}"
-    theirs = [once("nvflare", workflow, mib, tuned=t, memory=largest) for t in (False, True) if with_nvflare]
-    ours = once("ccwf", workflow, mib, memory=largest)
+
+    def nvflare(**options):
+        return [once("nvflare", workflow, mib, tuned=tuned, **options) for tuned in (False, True) if with_nvflare]
+
+    def ccwf(*flags):
+        """Its runs are short, and so at the mercy of a moment's noise."""
+        return Measured(
+            *map(statistics.median, zip(*(once("ccwf", workflow, mib, *flags) for _ in range(3)), strict=True))
+        )
+
+    theirs, ours = nvflare(), ccwf()
     size, transfers = max(int(mib * 2**20), 1), 2 * (SITES - 1) if workflow == "swarm" else SITES
     floors = [duration(floor.sealed_transfer(size, transfers)), duration(floor.two_checkpoints(size, scratch))]
 
-    def row(label, field, own, target, extra=("", "")):
+    def row(label, field, own, target, extra=("", ""), theirs=theirs):
         best = min((getattr(found, field) for found in theirs), default=None)
         if field == "peak_mib":
             ratio = f"{own / best:.2f} of it" if best else ""
@@ -61,8 +80,11 @@ def compare(scratch, workflow, mib, with_nvflare):
     if (workflow, mib) == ("swarm", TINY):
         yield row(f"whole run, tiny PyTorch model, {ROUNDS} rounds", "seconds", ours.seconds, "4x")
     if largest:
-        yield row(f"{name}, `--relay`", "round_seconds", once("ccwf", workflow, mib, "--relay").round_seconds, "2x")
-        yield row("peak memory of all processes, swarm, 256 MiB", "peak_mib", ours.peak_mib, "0.4 of it")
+        yield row(f"{name}, `--relay`", "round_seconds", ccwf("--relay").round_seconds, "2x")
+        peak = once("ccwf", workflow, mib, memory=True).peak_mib
+        yield row(
+            "peak memory of all processes, swarm, 256 MiB", "peak_mib", peak, "0.4 of it", theirs=nvflare(memory=True)
+        )
 
 
 def start_up(scratch):

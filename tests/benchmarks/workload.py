@@ -1,23 +1,28 @@
 """The benchmark's jobs. Training is next to free, so a round's time is the engine's own.
 
 Site k adds k to every weight and counts k examples. When a model arrives, site 1 notes the time and the model's first
-and last weight, which is how both engines' rounds are timed and their arithmetic is checked.
+and last weight, which is how both engines' rounds are timed and their arithmetic is checked. Those two start at
+0, and the others in a pattern that shows a misplaced chunk in the final model.
 """
 
+import inspect
 import json
 import textwrap
 from pathlib import Path
 
+import numpy as np
+
 COMMON = "nvflare.app_common"
 NET = """
     import torch
+    from pattern import pattern
 
 
     class Blocks(torch.nn.Module):
         def __init__(self, count, size):
             super().__init__()
             for index in range(count):
-                self.register_parameter(f"block{index:03}", torch.nn.Parameter(torch.zeros(size)))
+                self.register_parameter(f"block{index:03}", torch.nn.Parameter(torch.from_numpy(pattern(index, size))))
 """
 SCRIPT = """
     import json
@@ -42,13 +47,13 @@ FUNCTIONS = """
     import json
     import time
 
-    import numpy as np
+    from pattern import pattern
 
     import ccwf
 
 
     def initial_model(ctx):
-        return {f"block{i:05}": np.zeros(ctx.params["size"], np.float32) for i in range(ctx.params["count"])}
+        return {f"block{i:05}": pattern(i, ctx.params["size"]) for i in range(ctx.params["count"])}
 
 
     def train(weights, ctx):
@@ -61,6 +66,22 @@ FUNCTIONS = """
             value += rank
         return ccwf.Result(weights=weights, examples=rank)
 """
+
+
+def pattern(index, size):
+    values = np.resize(np.roll(np.arange(251, dtype=np.float32), index), size)
+    values[[0, -1]] = 0
+    return values
+
+
+PATTERN = f"import numpy as np\n\n\n{inspect.getsource(pattern)}"
+
+
+def check_model(weights, added):
+    assert weights
+    for index, name in enumerate(sorted(weights)):
+        error = np.abs(weights[name] - pattern(index, weights[name].size) - added).max()
+        assert error < 0.01 + 1e-5 * added, f"{name} is off by {error}"
 
 
 def growth(workflow, sites):
@@ -82,7 +103,7 @@ def write_numpy_job(folder, notes, workflow, mib, rounds, count=None, **argument
         "params": shape(mib, count) | {"notes": str(notes)},
         "workflows": [{"use": workflow, "num_rounds": rounds} | arguments],
     }
-    return _write(folder, {"job.yaml": job, "task.py": FUNCTIONS})
+    return _write(folder, {"job.yaml": job, "task.py": FUNCTIONS, "pattern.py": PATTERN})
 
 
 def write_nvflare_job(folder, notes, workflow, mib, rounds, sites, tuned):
@@ -131,6 +152,7 @@ def write_nvflare_job(folder, notes, workflow, mib, rounds, sites, tuned):
                 "components": [{"id": name} | part for name, part in parts.items()],
             },
             "app/custom/net.py": NET,
+            "app/custom/pattern.py": PATTERN,
             "app/custom/train.py": SCRIPT,
         },
     )
