@@ -7,7 +7,7 @@ from pathlib import Path
 
 # A round allocates and frees a model's worth of memory, in the job's code and in ZeroMQ's messages. So glibc's
 # allocator starts with the thresholds that it would otherwise only grow to, and asks for huge pages.
-_MMAP_FROM, _TRIM_FROM = 2**25, 2**26
+_MMAP_FROM, _TRIM_FROM = 2**25, 2**27
 _MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={_MMAP_FROM}:glibc.malloc.trim_threshold={_TRIM_FROM}"
 
 

@@ -20,7 +20,7 @@ Offload: TypeAlias = Callable[..., Awaitable[Any]]
 BUDGET = 32 * 2**20  # bytes for one range of all updates, where a rule needs them side by side
 BATCH = 4 * CHUNK  # bytes of updates that are summed in one go
 AHEAD = 2  # batches that are on their way meanwhile
-BLOCK = 24_576  # elements that are widened and summed at a time, so that they stay in the processor's cache
+BLOCK = 2**17  # elements that are widened and summed at a time, so that they stay in the processor's cache
 
 
 class Term(NamedTuple):

@@ -18,8 +18,8 @@ from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dty
 
 Weights: TypeAlias = dict[str, NDArray[Any]]
 
-CHUNK = 2 * 2**20  # bytes that are sealed, sent and reduced at a time
-WINDOW = 6  # chunks that a site has on their way to it, from all peers together
+CHUNK = 4 * 2**20  # bytes that are sealed, sent and reduced at a time
+WINDOW = 4  # chunks that a site has on their way to it, from all peers together
 CHECK = 2**19  # bytes that are checked at a time, so that the verdicts stay in the processor's cache
 APART = 2**16  # a smaller tensor is copied on its own, so that code which keeps it does not keep a whole model
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # `dtype.name` takes microseconds, and a model may have 100,000 tensors

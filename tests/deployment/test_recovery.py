@@ -14,7 +14,7 @@ from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.support.faults import FaultyCluster, GatedJob
 from tests.support.undisturbed import undisturbed_hash
 
-LARGE = CHUNK  # float32 values: four chunks
+LARGE = CHUNK // 2 + 1  # float32 values: three chunks
 
 
 def follow_until(admin, job, kind, **fields):

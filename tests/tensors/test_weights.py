@@ -94,7 +94,7 @@ def test_the_aggregator_itself_refuses_a_bad_update_by_site_and_tensor():
 
 def test_the_aggregators_memory_does_not_grow_with_the_number_of_sites():
     class Far:
-        layout = pack({"t": np.zeros(CHUNK, np.float32)}).layout
+        layout = pack({"t": np.zeros(CHUNK // 2, np.float32)}).layout
 
         async def read(self, offset, length):
             return np.zeros(length, np.uint8)
@@ -116,7 +116,7 @@ def test_a_large_model_is_summed_off_the_loop_and_a_nan_far_inside_it_is_found()
             threads.add(threading.current_thread())
             return reduced
 
-    values = np.arange(CHUNK + 3, dtype=np.float32)
+    values = np.arange(CHUNK // 4 + 3, dtype=np.float32)
     terms = [Term(f"s{k}", pack({"t": values * k}), 1) for k in range(7)]
     np.testing.assert_array_equal(asyncio.run(average(terms, rule=Watching())).views()["t"], values * 3)
     assert threads

@@ -16,7 +16,7 @@ from ccwf.wire.transfer import Label
 from tests.support.clock import on_fake_clock
 from tests.support.network import JOB, MemoryLanes, Network, identity
 
-MODEL = pack({"w": np.random.default_rng(0).random(CHUNK // 2 + 5)})  # five chunks
+MODEL = pack({"w": np.random.default_rng(0).random(3 * CHUNK // 8 + 5)})  # four chunks
 
 
 class Trio:
@@ -113,7 +113,7 @@ async def test_a_transfer_resumes_after_a_long_cut():
     trio.network.tamper = lambda frame: [] if len(trio.chunks()) > 2 and loop.time() < 80 else [frame]
     await trio.transfer()
     assert loop.time() < 85
-    assert [label(frame).offset // CHUNK for frame in trio.chunks()] == [0, 1, 2, 3, 4, 2, 3, 4]
+    assert [label(frame).offset // CHUNK for frame in trio.chunks()] == [0, 1, 2, 3, 2, 3]
 
 
 @on_fake_clock

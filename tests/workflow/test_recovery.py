@@ -380,8 +380,8 @@ def test_f10_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_n
             assert now() < 21
 
     workflow = Swarm(progress_timeout=5, max_status_report_interval=10)
-    outcome = run_job(workflow, model=functools.partial(large, size=CHUNK), story=story)
-    assert abort or (outcome.error is None and outcome.rounds[0]["seconds"] > 3 * 12)
+    outcome = run_job(workflow, model=functools.partial(large, size=CHUNK // 2), story=story)
+    assert abort or (outcome.error is None and outcome.rounds[0]["seconds"] > 3 * 6)
 
 
 @pytest.mark.parametrize("file", ["checkpoint-v1-r0", "checkpoint-v1-r2", "state-v1-r2"])  # a copy, and an original
