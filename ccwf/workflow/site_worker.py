@@ -76,7 +76,7 @@ class SiteWorker(Worker):
             if keeps and kept and (model := (await session.checkpoints.fetch(kept)).model):
                 packed = await session.post.load(model)
                 with session.tracker.doing("transfer", f"writing the {name} model"):
-                    files[name] = await self._place.offload(self._place.write_model, packed, path)
+                    files[name] = await self._tasks.offload(self._place.write_model, packed, path)
                 await self._tasks.export(name, packed)
                 del model, packed
             else:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, describe
-from ..tensors.average import Offload
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
@@ -42,7 +41,6 @@ class Place:
     share_errors: bool = True
     crowded: bool = False
     """Whether thousands of sites may share this process, which then reports their actions less often."""
-    offload: Offload = asyncio.to_thread
     write_model: Callable[[Packed, Path], str] = write_model
 
 
@@ -106,14 +104,14 @@ class Worker:
         await self._prune(Point(view.number, -1), view.line, view.needed)
         tracker = Tracker(view.number, self._emit, self._place.crowded)
         post = Post(self._peers, tracker, self._place.weights_to_server)
-        checkpoints = Checkpoints(view, post, tracker, self._shelf, self._place.offload, self._spawn)
+        checkpoints = Checkpoints(view, post, tracker, self._shelf, self._tasks.offload, self._spawn)
         self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._put_in_words)
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
         paths = self._shelf.release(now, [Point(*point) for point in needed])
         if paths := [*paths, *self._tasks.release_files(now, line)]:
-            await self._place.offload(delete, paths)
+            await self._tasks.offload(delete, paths)
 
     async def _leave_view(self) -> None:
         if self._session is not None:

@@ -238,7 +238,7 @@ class Federation:
             tasks = Tasks(self.job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload)
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerWorker if site == "server" else SiteWorker
-            worker = self.workers[site] = kind(connect, tasks, Place(offload=offload, **self.place), emit)
+            worker = self.workers[site] = kind(connect, tasks, Place(**self.place), emit)
             try:
                 async with asyncio.TaskGroup() as group:
                     parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]

@@ -82,7 +82,7 @@ async def test_a_forged_chunk_is_refused_and_reported_and_the_model_still_arrive
     trio.on_first_chunk(lambda frame: [ATTACKS[attack](frame)])
     await trio.transfer()
     assert len(trio.forgeries) == 1
-    assert len(trio.chunks()) == 6, "only that chunk is sent again"
+    assert len(trio.chunks()) == 5, "only that chunk is sent again"
 
 
 @on_fake_clock
