@@ -9,13 +9,19 @@ from .protocol import FINISHED, Activity
 
 DELAY = 0.05  # waits and transfers that are shorter are not worth a report
 BYTES_DELAY = 0.5  # for mere progress
-CROWD_DELAY = 2.0  # for sites that share a process by the thousand
 Kind = Literal["code", "transfer", "wait"]
 
 
+def crowd_delay(sites: int, progress_timeout: float) -> float:
+    """For sites that share a process. A round lasts longer with each, so a fixed delay would make reports quadratic."""
+    return max(min(sites / 500, progress_timeout / 4), 2.0)
+
+
 class Tracker:
-    def __init__(self, view: int, emit: Callable[[Activity], None], crowded: bool = False) -> None:
-        self._view, self._emit, self._crowded = view, emit, crowded
+    """With a `delay`, nothing but the end is reported sooner."""
+
+    def __init__(self, view: int, emit: Callable[[Activity], None], delay: float = 0) -> None:
+        self._view, self._emit, self._delay = view, emit, delay
         self._loop = asyncio.get_running_loop()
         self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}  # the first that has any counts
         self._spent, self._since = dict.fromkeys(self._doing, 0.0), self._loop.time()
@@ -27,7 +33,7 @@ class Tracker:
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
         self._account()
         self._doing[kind].append(action)
-        if kind == "code" and not self._crowded:
+        if kind == "code" and not self._delay:
             self._publish()  # now, since that code may hold the GIL, or crash
         else:
             self.touch()
@@ -56,7 +62,7 @@ class Tracker:
 
     def touch(self, delay: float = DELAY) -> None:
         """Note progress, within `delay`."""
-        due = self._loop.time() + (CROWD_DELAY if self._crowded else delay)
+        due = self._loop.time() + max(delay, self._delay)
         if not self._stopped and (self._timer is None or due < self._timer.when()):
             if self._timer is not None:
                 self._timer.cancel()

@@ -14,7 +14,7 @@ from ..errors import Error, ProtocolError, SiteError, describe
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
-from .activity import BYTES_DELAY, Tracker
+from .activity import BYTES_DELAY, Tracker, crowd_delay
 from .checkpoints import Checkpoints
 from .events import Notice
 from .plan import Plan
@@ -102,7 +102,8 @@ class Worker:
         if view.closing:
             self._tasks.forget_updates(math.inf)
         await self._prune(Point(view.number, -1), view.line, view.needed)
-        tracker = Tracker(view.number, self._emit, self._place.crowded)
+        delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
+        tracker = Tracker(view.number, self._emit, delay)
         post = Post(self._peers, tracker, self._place.weights_to_server)
         checkpoints = Checkpoints(view, post, tracker, self._shelf, self._tasks.offload, self._spawn)
         self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._put_in_words)
