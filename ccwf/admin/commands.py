@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
-from ..report.result import FILE_NAME, model_files
+from ..report.result import FILE_NAME, REPORT_NAME, model_files
 from ..report.text import printable
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
@@ -124,7 +125,10 @@ def download_job(session: Session, job: str, folder: str | None) -> int:
     result, missing = download(session.link, job, None if folder is None else as_path("DIR", folder))
     models = {which: str(paths[0]) for which in MODELS if (paths := model_files(result, which))}
     path = f"{result.directory}/{FILE_NAME}"
-    lines = [f"Result: {path}", *(f"{which.title()} model: {file}" for which, file in models.items())]
+    lines = [f"Result: {path}"]
+    if (report := Path(path).with_name(REPORT_NAME)).exists():
+        lines.append(f"Report: {report}")
+    lines += (f"{which.title()} model: {file}" for which, file in models.items())
     if not any(result.models.values()):
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")

@@ -164,6 +164,7 @@ def test_download_says_what_policy_withheld(console, completed, withholding, tmp
     assert "the last model was not downloaded: north refused: boss is not listed in its policy" in result.stderr
     assert "south refused: by its policy (share_logs)" in result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html"}
+    assert f"Report: {tmp_path}/report.html" in result.stdout
 
 
 def test_download_fails_if_no_site_has_a_sound_model(cluster, console, completed, tmp_path):
