@@ -91,7 +91,8 @@ class Stream(Generic[T, U]):
     def receive(self, segment: Segment[U]) -> None:
         if self._closed or segment.received > self._sent:
             return
-        if segment.kind == "echo" or segment.received > self._acknowledged:  # only these show that the peer hears us
+        late = segment.number <= self._acknowledged < self._sent  # its probe left before all that is outstanding
+        if (segment.kind == "echo" and not late) or segment.received > self._acknowledged:  # so the peer hears us
             self._unanswered = 0
         self._expected = max(self._expected, segment.sent)
         if segment.received > self._acknowledged:

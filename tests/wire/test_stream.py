@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ccwf.wire.stream import Stream
+from ccwf.wire.stream import Segment, Stream
 from tests.support.clock import on_fake_clock
 
 
@@ -40,3 +40,14 @@ async def test_a_peer_that_is_only_busy_is_sent_nothing_twice():
         receiver.receive(segment)
     assert [segment.kind for segment in queued].count("data") == 1
     assert (arrived, reachable) == (["model"], [False, True])
+
+
+@on_fake_clock
+async def test_late_echoes_of_earlier_probes_do_not_pass_for_a_peer_that_hears_what_came_since():
+    reachable = []
+    sender = Stream(lambda segment: None, None, reachable.append)
+    sender.send("end")
+    for _ in range(9):
+        await asyncio.sleep(0.1)
+        sender.receive(Segment("echo", 0, 0, 0))
+    assert reachable == [False]

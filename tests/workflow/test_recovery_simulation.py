@@ -129,8 +129,14 @@ def test_the_checks_find_a_planted_bug(monkeypatch, plant, complaint):
 
 @pytest.mark.parametrize(
     "seed",
-    [2529, 3327, 7616, 8556],
-    ids=["an echo from before a restart", "a restart within the grace", "echoes out of order", "loss one way"],
+    [2529, 3327, 7616, 8556, 505],
+    ids=[
+        "an echo from before a restart",
+        "a restart within the grace",
+        "echoes out of order",
+        "loss one way",
+        "late echoes",
+    ],
 )
 def test_rare_orders_of_events(seed):
     assert chaos.simulate(seed)[0].status == chaos.COMPLETED
