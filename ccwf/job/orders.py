@@ -14,8 +14,18 @@ MAX_SETTING = 200  # characters
 def make_order(spec: JobSpec, bundle: str, overrides: Mapping[str, str], sites: tuple[str, ...]) -> Order:
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
-    signed = (str(uuid.uuid4()), spec.name, bundle, dict(overrides), sites, quorum, spec.seed, spec.overrides)
-    return Order(*signed, layout=spec.layout, settings={_short(key): _short(value) for key, value in _settings(spec)})
+    return Order(
+        job=str(uuid.uuid4()),
+        name=spec.name,
+        bundle=bundle,
+        overrides=dict(overrides),
+        sites=sites,
+        quorum=quorum,
+        seed=spec.seed,
+        values=spec.overrides,
+        layout=spec.layout,
+        settings={_short(key): _short(value) for key, value in _settings(spec)},
+    )
 
 
 def _settings(spec: JobSpec) -> Iterator[tuple[str, object]]:

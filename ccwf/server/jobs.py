@@ -185,8 +185,9 @@ class Jobs:
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
-        provenance = (order.bundle, order.values, order.seed, order.settings, order.layout)
-        started = JobStarted(order.job, order.name, order.sites, *provenance)
+        started = JobStarted(
+            order.job, order.name, order.sites, order.bundle, order.values, order.seed, order.settings, order.layout
+        )
         self._store.save(job, [started, *events], resumed=order.attempt > 0)
         self._open[order.job] = job
         self._publish(job, [started, *events])
