@@ -103,3 +103,7 @@ def _is_odd(error: BaseException) -> bool:
 
 def _type_and_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def too_new(what: object, found: int, known: int) -> str:
+    return f"{what} has format {found}, and this ccwf reads format {known}. Upgrade ccwf."

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import ConfigError, Error, escaped
+from ..errors import ConfigError, Error, escaped, too_new
 from .folder import MAX_BYTES, MAX_NAME_BYTES, MAX_PATHS, choose_files, path_faults
 
 _MAGIC, _VERSION = b"ccwf-bundle", 1
@@ -85,7 +85,7 @@ def _parse(data: bytes) -> list[tuple[str, bool, memoryview]]:
         if magic != _MAGIC:
             raise Error("this is not a job bundle")
         if version != _VERSION:
-            raise Error(f"the job bundle has format {version}, and this ccwf reads format {_VERSION}. Upgrade ccwf.")
+            raise Error(too_new("the job bundle", version, _VERSION))
         if count > MAX_PATHS or len(data) > MAX_BYTES + _MAX_OVERHEAD:
             raise Error(f"the job bundle holds more than {MAX_PATHS:,} files or {MAX_BYTES >> 20} MiB")
         for _ in range(count):

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from ..errors import ConfigError
+from ..errors import ConfigError, too_new
 from ..job.names import name_fault
 from ..job.text import read_text
 from ..trust.certificates import CurveKeys, load_key, new_key, private_pem, subject
@@ -79,7 +79,7 @@ def read_request(path: Path, name: str) -> PublicKeys:
         key, extension = request.public_key(), request.extensions.get_extension_for_oid(_CURVE_OID).value.public_bytes()
         prefix, curve = extension[:-32], extension[-32:]
         if extension[2:4] == _CURVE_PREFIX[2:4] and (version := int.from_bytes(extension[4:5])) > 1:
-            raise ConfigError(f"{path} has format {version}, and this ccwf reads format 1. Upgrade ccwf.")
+            raise ConfigError(too_new(path, version, 1))
         if prefix != _CURVE_PREFIX or not isinstance(key, ec.EllipticCurvePublicKey) or key.curve.name != "secp256r1":
             raise ValueError
         if not request.is_signature_valid:

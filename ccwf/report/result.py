@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from ..errors import ConfigError, Error
+from ..errors import ConfigError, Error, too_new
 from ..workflow.events import Status
 from . import shape
 from .text import label
@@ -50,7 +50,7 @@ class JobResult:
         try:
             document = json.loads(path.read_bytes())
             if (version := msgspec.convert(document, shape.Header).format) > FORMAT:
-                raise Error(f"{path} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
+                raise Error(too_new(path, version, FORMAT))
             result = result_from(document, path.parent.absolute())
             msgspec.convert(document, shape.Parts)
             return result

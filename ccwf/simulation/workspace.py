@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import ConfigError
+from ..errors import ConfigError, too_new
 from ..job.folder import WORKSPACE_MARKER
 
 FORMAT = 1
@@ -28,7 +28,7 @@ def open_workspace(directory: Path, inputs: Iterable[Path], keep: bool = False) 
             raise ConfigError(f"{directory} holds no run to resume. Leave out --resume, or name its workspace with -w.")
         found = re.search(rb"format (\d{1,9})", marker.read_bytes()) if marker.is_file() else None
         if found and (version := int(found[1])) > FORMAT:
-            raise ConfigError(f"{directory} has format {version}, and this ccwf reads format {FORMAT}. Upgrade ccwf.")
+            raise ConfigError(too_new(directory, version, FORMAT))
         for path in inputs:
             if any(path.resolve().is_relative_to(directory.resolve() / name) for name in _WRITTEN):
                 raise ConfigError(f"{path} would be deleted with the last run in {directory}. Copy it out first.")

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from ..disk import replacing
-from ..errors import Error
+from ..errors import Error, too_new
 from .layout import Layout, Tensor
 from .packed import Packed
 
@@ -88,7 +88,7 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         magic, version, length = _HEADER.unpack_from(data.data)
         found = data[-_DIGEST:].tobytes()
         if magic == _MAGIC and version > _VERSION:
-            raise Error(f"{path} has format {version}, and this ccwf reads format {_VERSION}. Upgrade ccwf.")
+            raise Error(too_new(path, version, _VERSION))
         if xxhash.xxh3_128_digest(data[:-_DIGEST].data) != found or digest not in (None, found):
             raise ValueError("wrong checksum")
         at = _HEADER.size + length
