@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Notice,
         RoundFinished,
         SiteActive,
+        Warned,
         WorkflowStarted,
     )
     from .workflow.executor import Executor
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from .workflow.server import ServerSideController
     from .workflow.strategy import Strategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Admin",
@@ -63,6 +64,7 @@ __all__ = [
     "Timeout",
     "Unreachable",
     "Update",
+    "Warned",
     "Weights",
     "WorkflowStarted",
     "connect",
@@ -82,6 +84,7 @@ _HOMES = {
         "Notice",
         "RoundFinished",
         "SiteActive",
+        "Warned",
         "WorkflowStarted",
     ),
     "report.result": ("JobResult",),

@@ -36,6 +36,7 @@ class Recorder:
         self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
         self._workflows: dict[str, _Workflow] = {}
         self._notices: list[events.Notice] = []
+        self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause
         self._logged: list[events.Logged] = []
         self._end: events.JobFinished | None = None
 
@@ -55,6 +56,8 @@ class Recorder:
                 self._workflows[event.workflow].evaluations = event.record
             case events.Notice():
                 self._notices.append(event)
+            case events.Warned():
+                self._warnings.setdefault(structs.replace(event, round=None), event)
             case events.Logged():
                 self._logged.append(event)
             case events.JobFinished():
@@ -74,6 +77,7 @@ class Recorder:
             "workflows": [_workflow(workflow) for workflow in self._workflows.values()],
             "models": {which: _pick(models.get(which), "sha256 sites") for which in ("last", "best")},
             "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
+            "warnings": [_pick(warning, "site workflow round message") for warning in self._warnings.values()],
             "logged": [_pick(logged, "site workflow round name value") for logged in self._logged],
             "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},
         }

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,6 +37,7 @@ class JobResult:
     workflows: list[dict[str, Any]]
     models: dict[str, Any]
     events: list[dict[str, Any]]
+    warnings: list[dict[str, Any]] = field(default_factory=list)
     logged: list[dict[str, Any]]
     provenance: dict[str, Any]
     directory: Path | None

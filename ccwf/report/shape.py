@@ -75,6 +75,13 @@ class _Notice(Struct):
     detail: str
 
 
+class _Warning(Struct):
+    site: str | None
+    workflow: str
+    round: int | None
+    message: str
+
+
 class _Logged(Struct):
     site: str
     workflow: str
@@ -98,3 +105,4 @@ class Parts(Struct):
     events: list[_Notice]
     logged: list[_Logged]
     provenance: _Provenance
+    warnings: list[_Warning] = []

@@ -21,7 +21,7 @@ from ..tensors.packed import Packed
 from ..tensors.stored import Stored
 from ..trust.encoding import decode, encode
 from ..workflow.code import Call, Code
-from ..workflow.events import Logged
+from ..workflow.events import Logged, Warned
 from ..workflow.protocol import Order
 from ..workflow.records import Score
 
@@ -71,7 +71,7 @@ class Batch(Struct, frozen=True):
 
 class Done(Struct, frozen=True, array_like=True):
     output: str
-    logged: list[Logged]
+    logged: list[Logged | Warned]
     error: str | None = None
     model: Blob | None = None
     score: Score = Score()
@@ -118,10 +118,12 @@ class _Output(io.RawIOBase):
 class Bench:
     """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
 
-    def __init__(self, folder: Path, workshop: Workshop, on_logged: Callable[[Logged], None] | None = None) -> None:
+    def __init__(
+        self, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None] | None = None
+    ) -> None:
         os.chdir(folder)
         sys.path.insert(0, str(folder))
-        order, self._workshop, self._logged = workshop.order, workshop, list[Logged]()
+        order, self._workshop, self._logged = workshop.order, workshop, list[Logged | Warned]()
         job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
         self._code = Code(job, self._place, on_logged or self._logged.append, CACHES)
         self._places: dict[str, tuple[Path | None, Path]] = {}
@@ -155,7 +157,7 @@ class Bench:
         state = Snapshot.of(outcome.state)
         return Done(self._output.take(), self._take_logged(), None, made, outcome.score, state, outcome.offered)
 
-    def _take_logged(self) -> list[Logged]:
+    def _take_logged(self) -> list[Logged | Warned]:
         logged = self._logged.copy()
         self._logged.clear()
         return logged

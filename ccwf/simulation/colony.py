@@ -25,7 +25,7 @@ from ..wire.mailbox import Mailbox
 from ..wire.memory import MemoryPeers
 from ..workflow.agent import Agent
 from ..workflow.coordinator import Coordinator
-from ..workflow.events import Event, Failure, JobFinished, Logged, Notice, SiteActive, Status
+from ..workflow.events import Event, Failure, JobFinished, Logged, Notice, SiteActive, Status, Warned
 from ..workflow.job import Job
 from ..workflow.ledger import Ledger
 from ..workflow.protocol import Died, Down, FromWorker, Up
@@ -112,8 +112,8 @@ class Colony:
         news, self._news = self._news, {}
         self._daemon.tell(Entry(list(news.values())))
 
-    def _on_logged(self, logged: Logged) -> None:
-        self._agents[logged.site].from_worker(logged)
+    def _on_logged(self, logged: Logged | Warned) -> None:
+        self._agents[logged.site or SERVER].from_worker(logged)
 
     def _on_done(self, site: str, done: Done) -> None:
         for logged in done.logged:

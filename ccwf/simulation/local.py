@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..process.child import Child, spawn
 from ..trust.encoding import decode, encode
-from ..workflow.events import Logged
+from ..workflow.events import Logged, Warned
 from .bench import Bench, Workshop
 from .pool import OpenSlot, Slot, WorkerDied
 from .resources import Backend
@@ -23,7 +23,7 @@ log = logging.getLogger("ccwf.engine")
 
 @asynccontextmanager
 async def local_workers(
-    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged], None]
+    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     environments = backend.local_slots(len(workshop.order.sites))
     yield [functools.partial(_open, folder, workshop, environment, on_logged) for environment in environments]
@@ -31,7 +31,7 @@ async def local_workers(
 
 @asynccontextmanager
 async def _open(
-    folder: Path, workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[Logged], None]
+    folder: Path, workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[Slot]:
     async def run(batch: bytes) -> bytes:
         child.writer.writelines([len(batch).to_bytes(8), batch])
@@ -41,7 +41,7 @@ async def _open(
                 data = await child.reader.readexactly(int.from_bytes(head[1:]))
                 if head[:1] == _RESULTS:
                     return data
-                on_logged(decode(data, Logged))
+                on_logged(decode(data, Logged | Warned))
         except (EOFError, ConnectionError):
             await child.stop()
             raise WorkerDied(child.how_it_ended().replace("job process", "worker")) from None

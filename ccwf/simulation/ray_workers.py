@@ -16,7 +16,7 @@ from msgspec import structs
 from ..errors import ConfigError, Error, describe
 from ..job.bundle import extract_bundle, make_bundle
 from ..trust.encoding import decode, encode
-from ..workflow.events import Logged
+from ..workflow.events import Logged, Warned
 from .bench import Bench, Workshop
 from .pool import MAX_TRIES, OpenSlot, Slot, WorkerDied
 from .pooled import SPILL
@@ -50,7 +50,7 @@ class Worker:
 
 @asynccontextmanager
 async def ray_workers(
-    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged], None]
+    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     """Logged values come back with their task's result, so `on_logged` is not called.
 

@@ -17,7 +17,7 @@ from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack, pack_update
 from ..tensors.stored import Stored
 from .context import Context, Result, derive_seed
-from .events import Logged
+from .events import Logged, Warned
 from .job import Job
 from .records import Score
 from .sources import MODEL_FILES
@@ -54,7 +54,7 @@ class Code:
         self,
         job: Job,
         places: Callable[[str], tuple[Path | None, Path]],
-        on_logged: Callable[[Logged], None],
+        on_logged: Callable[[Logged | Warned], None],
         caches: int = 1,
     ) -> None:
         self._job, self._places, self._on_logged = job, places, on_logged
@@ -117,6 +117,7 @@ class Code:
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
             _sink=lambda name, value: self._on_logged(Logged(site, workflow, round, _name(name), value)),
+            _warn=lambda message: self._on_logged(Warned(site, workflow, round, message)),
         )
 
     def _initial_model(self, ctx: Context) -> Packed:

@@ -29,6 +29,8 @@ class Context:
     cache: dict[Any, Any] = field(default_factory=dict)
     """Anything that is slow to make. It may be empty at any task."""
     _sink: Callable[[str, float], None] | None = field(default=None, repr=False)
+    _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)
+    """Adds to the job's `warnings`, for the engine and its executors. The text leaves the site: quote no data."""
 
     def log(self, name: str, value: float) -> None:
         """Record a number in the job's result. This also counts as progress."""

@@ -20,6 +20,8 @@ from .server import ServerSideController
 from .supervisor import Supervisor
 
 CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job processes are gone
+MAX_WARNINGS = 1000  # causes, for one job
+MAX_WARNING = 1000  # characters
 STALL = 0.5  # a timer that is this late shows that the server was not running
 log = logging.getLogger("ccwf.engine")
 
@@ -45,6 +47,7 @@ class Coordinator:
         self._cards: dict[str, Signed] = {}
         self._disconnected: set[str] = set()
         self._redeployed: set[str] = set()
+        self._warned: set[events.Warned] = set()  # each without its round
         self._deaths: dict[str, Died] = {}
         self._supervisor: Supervisor | None = None
         self._planned: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
@@ -90,6 +93,8 @@ class Coordinator:
                 self._journal([structs.replace(value, site=site) for value in values], None)
             case events.Notice():
                 self._journal([structs.replace(message, site=site)], None)  # the sender is who the transport says
+            case events.Warned():
+                self._warn(structs.replace(message, message=message.message[:MAX_WARNING]))
             case Closed():
                 self._open.discard(site)
                 self._closed.set()
@@ -147,6 +152,18 @@ class Coordinator:
                 return failure
             ledger.next_workflow()
         return None
+
+    def _warn(self, warning: events.Warned) -> None:
+        """Store a warning, unless its cause has been stored already."""
+        cause = structs.replace(warning, round=None)
+        if cause in self._warned or len(self._warned) > MAX_WARNINGS:
+            return
+        self._warned.add(cause)
+        if len(self._warned) > MAX_WARNINGS:
+            warning = structs.replace(
+                warning, site=None, message=f"warnings after the first {MAX_WARNINGS:,} are left out"
+            )
+        self._journal([warning], None)
 
     def _deploy_again(self, site: str) -> None:
         self._deaths.pop(site, None)

@@ -100,10 +100,21 @@ class Notice(_Event, frozen=True):
     detail: str
 
 
+class Warned(_Event, frozen=True):
+    """Something that is right, but may not be what the job's author meant. `round` is the first in which it showed."""
+
+    site: str | None
+    workflow: str
+    round: int | None
+    message: str
+
+
 class JobFinished(_Event, frozen=True):
     failure: Failure | None
     models: dict[str, ModelFile]
     """Those of `last` and `best` that are on the result sites' disks."""
 
 
-Event: TypeAlias = JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | JobFinished
+Event: TypeAlias = (
+    JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | Warned | JobFinished
+)

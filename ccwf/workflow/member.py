@@ -56,6 +56,10 @@ class Member:
         """
         await self._session.commit(round, model, record or Round(), state or {}, final)
 
+    def warn(self, message: str, site: str | None = None) -> None:
+        """Add to the job's `warnings`. The same message about the same site is listed once for a workflow."""
+        self._session.warn(message, site)
+
     def random(self, *labels: str | int) -> random.Random:
         """A generator that follows the job's seed, and is the same everywhere for the same labels."""
         return random.Random(derive_seed(self._session.seed, self._session.plan.name, *labels))

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 from ..errors import ProtocolError
 from ..trust.certificates import Signed
 from ..wire.stream import Segment
-from .events import Logged, Notice
+from .events import Logged, Notice, Warned
 from .plan import Plan
 from .records import Evaluations, Round, StatusReport
 
@@ -224,7 +224,7 @@ class Closed(_Message, frozen=True):
     pass
 
 
-Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Copied | Logs | Notice | Died | Closed
+Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Copied | Logs | Notice | Warned | Died | Closed
 
 
 # From a job process to its daemon, which turns these into reports.
@@ -253,7 +253,9 @@ class LogLine(_Message, frozen=True):
     text: str
 
 
-FromWorker: TypeAlias = Planned | Answer | Commit | Copied | Logged | Notice | Activity | Failed | Done | Died | LogLine
+FromWorker: TypeAlias = (
+    Planned | Answer | Commit | Copied | Logged | Notice | Warned | Activity | Failed | Done | Died | LogLine
+)
 
 
 class Envelope(Struct, Generic[T], frozen=True):

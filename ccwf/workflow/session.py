@@ -18,6 +18,7 @@ from .activity import Tracker
 from .aggregation import Stepper, aggregate, check_same_tensors, nothing_to_use
 from .checkpoints import Checkpoints
 from .client import Topic
+from .events import Warned
 from .plan import Plan
 from .post import Post
 from .protocol import Commit, View
@@ -36,7 +37,7 @@ class Session:
         tracker: Tracker,
         checkpoints: Checkpoints,
         tasks: Tasks,
-        emit: Callable[[Commit], None],
+        emit: Callable[[Commit | Warned], None],
         put_in_words: Callable[[BaseException], str],
     ) -> None:
         self.plan, self.view, self.site, self.seed = plan, view, post.site, tasks.job.seed
@@ -164,6 +165,11 @@ class Session:
         if final:
             with self.tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
                 await asyncio.Event().wait()
+
+    def warn(self, message: str, site: str | None) -> None:
+        if not isinstance(message, str) or not (site is None or site in self.plan.participants):
+            raise Error("warn takes a message, and the name of the participant that it is about, or None")
+        self._emit(Warned(site, self.plan.name, self.round(), message.encode(errors="replace").decode()))
 
     def require_live(self, *sites: str) -> None:
         if strangers := [repr(site) for site in sites if site not in self.view.members]:
