@@ -78,7 +78,7 @@ class Recorder:
             "models": {which: _pick(models.get(which), "sha256 sites") for which in ("last", "best")},
             "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
             "warnings": [_pick(warning, "site workflow round message") for warning in self._warnings.values()],
-            "logged": [_pick(logged, "site workflow round name value") for logged in self._logged],
+            "logged": [_pick(logged, "site workflow round name value step") for logged in self._logged],
             "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},
         }
         plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}

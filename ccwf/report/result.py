@@ -86,15 +86,12 @@ class JobResult:
     def metrics(self) -> list[dict[str, Any]]:
         """Every value that a site reported or logged, as rows that `pandas.DataFrame` takes."""
         rows = [
-            _row(workflow["name"], round, kind, site, model, metric, value, score["examples"])
+            _row(workflow["name"], round, kind, site, model, metric, value, examples=score["examples"])
             for workflow in self.workflows
             for round, kind, site, model, score in _scores(workflow)
             for metric, value in score["metrics"].items()
         ]
-        return rows + [
-            _row(entry["workflow"], entry["round"], "logged", entry["site"], None, entry["name"], entry["value"], None)
-            for entry in self.logged
-        ]
+        return rows + [_logged_row(entry) for entry in self.logged]
 
     def __repr__(self) -> str:
         return f"<JobResult {self.name!r} {self.status}{f' in {self.directory}' if self.directory else ''}>"
@@ -121,8 +118,16 @@ def _scores(workflow: dict[str, Any]) -> Iterator[tuple[int | None, str, str, st
         yield from ((None, "evaluation", site, model, score) for model, score in row.items())
 
 
-def _row(*values: object) -> dict[str, Any]:
-    return dict(zip(("workflow", "round", "kind", "site", "model", "metric", "value", "examples"), values, strict=True))
+def _row(*values: object, examples: int | None = None, step: int | None = None) -> dict[str, Any]:
+    keys = ("workflow", "round", "kind", "site", "model", "metric", "value")
+    return dict(zip(keys, values, strict=True), examples=examples, step=step)
+
+
+def _logged_row(entry: dict[str, Any]) -> dict[str, Any]:
+    step = entry.get("step")  # 0.1.0 stored none
+    return _row(
+        entry["workflow"], entry["round"], "logged", entry["site"], None, entry["name"], entry["value"], step=step
+    )
 
 
 def _why_none(result: JobResult, which: str) -> str:

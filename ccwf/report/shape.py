@@ -88,6 +88,7 @@ class _Logged(Struct):
     round: int
     name: str
     value: _Number
+    step: int | None = None
 
 
 class _Provenance(Struct):

@@ -88,6 +88,8 @@ class Logged(_Event, frozen=True):
     round: int
     name: str
     value: float
+    step: int | None = None
+    """The step that the job's code gave, in its own count."""
 
 
 class Notice(_Event, frozen=True):

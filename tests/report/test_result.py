@@ -38,18 +38,18 @@ def test_metrics_are_flat_rows_with_the_same_keys(tmp_path):
         tmp_path,
         SWARM,
         scored(3, 0.5, contributors={"b": Score(7, {"loss": float("nan")})}),
-        Logged("b", "swarm", 3, "lr", 0.1),
+        Logged("b", "swarm", 3, "lr", 0.1, step=120),
         CROSS,
         Evaluated("cross", Evaluations({"a": {"last": Score(4, {"f1": 0.25})}})),
     ).metrics()
     assert {tuple(row) for row in rows} == {
-        ("workflow", "round", "kind", "site", "model", "metric", "value", "examples")
+        ("workflow", "round", "kind", "site", "model", "metric", "value", "examples", "step")
     }
     assert [tuple(row.values()) for row in rows] == [
-        ("swarm", 3, "train", "b", None, "loss", None, 7),
-        ("swarm", 3, "score", "a", None, "accuracy", 0.5, 10),
-        ("cross", None, "evaluation", "a", "last", "f1", 0.25, 4),
-        ("swarm", 3, "logged", "b", None, "lr", 0.1, None),
+        ("swarm", 3, "train", "b", None, "loss", None, 7, None),
+        ("swarm", 3, "score", "a", None, "accuracy", 0.5, 10, None),
+        ("cross", None, "evaluation", "a", "last", "f1", 0.25, 4, None),
+        ("swarm", 3, "logged", "b", None, "lr", 0.1, None, 120),
     ]
 
 
