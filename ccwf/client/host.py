@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import Error
 from ..tensors.packed import Weights
-from ..workflow.context import Context, Result
+from ..workflow.context import NO_COUNT, Context, Result
 from ..workflow.sources import imports_in
 from .link import Answer, Setting, Task
 
@@ -79,7 +79,7 @@ class Host:
         with self._changed:
             self._result = Result(
                 weights=weights or None,
-                examples=answer.examples,
+                examples=NO_COUNT if answer.examples is None else answer.examples,
                 metrics=answer.metrics,
                 difference=answer.difference,
                 scores_input=bool(answer.metrics),

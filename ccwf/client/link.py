@@ -28,7 +28,8 @@ class Task(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    examples: int
+    examples: int | None
+    """None if the script gave no count."""
     metrics: dict[str, float]
     difference: bool
 

@@ -104,9 +104,11 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _examples(meta: Mapping[str, Any]) -> int:
+def _examples(meta: Mapping[str, Any]) -> int | None:
     key = MetaKey.NUM_STEPS_CURRENT_ROUND
-    steps = 1.0 if meta.get(key) is None else _number(meta[key])
+    if meta.get(key) is None:
+        return None
+    steps = _number(meta[key])
     if steps is None or not 0 <= steps <= 2**53:
         raise Error(f"{key} must be a number of 0 or more, not {meta[key]!r}")
     if not steps.is_integer():

@@ -16,7 +16,7 @@ from ..tensors.files import read_model
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack, pack_update
 from ..tensors.stored import Stored
-from .context import Context, Result, derive_seed
+from .context import NO_COUNT, Context, Result, derive_seed
 from .events import Logged, Warned
 from .job import Job
 from .records import Score
@@ -163,7 +163,7 @@ def _score(result: Result, seconds: dict[str, float]) -> Score:
     if not isinstance(result.metrics, Mapping) or len(result.metrics) > MAX_METRICS:
         raise Error(f"metrics must be a dict from at most {MAX_METRICS:,} names to numbers")
     metrics = {_name(name): _number(value, f"the metric {name!r}") for name, value in result.metrics.items()}
-    return Score(int(examples), metrics, seconds)
+    return Score(int(examples), metrics, seconds, counted=result.examples is not NO_COUNT)
 
 
 def _name(name: object) -> str:

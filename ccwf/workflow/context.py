@@ -41,12 +41,19 @@ class Context:
             self._sink(name, number)
 
 
+class _NoCount(int):
+    """The default of `Result.examples`: it is 1, but the engine can tell that nobody gave it."""
+
+
+NO_COUNT = _NoCount(1)
+
+
 @dataclass(kw_only=True)
 class Result:
     """What `train` returns, and without `weights`, what `evaluate` returns."""
 
     weights: Mapping[str, Any] | None = None
-    examples: int = 1
+    examples: int = NO_COUNT
     metrics: Mapping[str, float] = field(default_factory=dict)
     difference: bool = False
     """`weights` are to be added to those that the task was given."""

@@ -25,6 +25,8 @@ class Score:
     scores_input: bool = False
     omitted: tuple[str, ...] = ()
     """The tensors that the update left out, and which keep their values. All sites must leave out the same."""
+    counted: bool = True
+    """False if the task gave no number of examples, and so counts as 1."""
 
 
 @dataclass(frozen=True, slots=True)
