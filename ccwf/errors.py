@@ -1,19 +1,31 @@
 """The exception tree, and how a failure is put into words."""
 
+import os
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+E = TypeVar("E", bound=BaseException)
+_SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what may leave a site
 
 
 class Error(Exception):
     """Anything that ccwf raises on purpose. Its text is written for the user."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # What may leave a site is settled now, since the job's code can catch the error and add to its text.
+        if _is_made_by_engine(self):
+            shareable(self, _without_cause(str(self), sys.exception()))
 
 
 class ConfigError(Error):
     """The job, or the way it was started, is wrong. `faults` lists all that was found, a line each."""
 
     def __init__(self, *faults: str) -> None:
-        super().__init__(*faults)
         self.faults = faults
+        super().__init__(*faults)
 
     def __str__(self) -> str:
         return "\n".join(self.faults)
@@ -69,27 +81,89 @@ def escaped(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def first_of(error: BaseException) -> BaseException:
+    """The first exception within a group, or else `error` itself."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def describe(error: BaseException, folder: Path | None = None) -> str:
     """The type and text of an exception, and the innermost line of the job's `folder` that it passed."""
     import traceback
 
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    place = _place(error, folder)
+    error = first_of(error)
     if isinstance(error, Error):
         text = str(error)
     elif isinstance(error, SystemExit):
         text = f"SystemExit: the code called sys.exit({error.code!r})"
     else:
         text = traceback.format_exception_only(error)[-1].strip() if _is_odd(error) else _type_and_text(error)
-    places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError) and error.filename:
-        places.append((Path(error.filename), error.lineno))
-    if isinstance(error, SiteError):  # its text already says where, at that site
+    return text + place
+
+
+def outline(error: BaseException, folder: Path | None = None) -> str:
+    """As `describe`, without anything that may be a site's data: of a text that is not the engine's, only the type."""
+    place = _place(error, folder)
+    error = first_of(error)
+    text = _shareable_text(error)
+    if text is None:
+        text = "SystemExit: the code called sys.exit" if isinstance(error, SystemExit) else type(error).__name__
+    elif not isinstance(error, Error):
+        text = f"{type(error).__name__}: {text}"
+    return text + place
+
+
+def shareable(error: E, text: str | None = None) -> E:
+    """Say what of one of the engine's exceptions may leave a site: `text`, or else all that it says.
+
+    An `Error` needs this only if it quotes a value, a key or a data path. `text` is then the message without them.
+    """
+    vars(error)[_SHAREABLE] = str(error) if text is None else text
+    return error
+
+
+def _shareable_text(error: BaseException) -> str | None:
+    text: str | None = vars(error).get(_SHAREABLE)
+    return text
+
+
+def _is_made_by_engine(error: Error) -> bool:
+    """Whether the code that is constructing `error` is ccwf's own. A job may raise the same classes."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is error:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith("ccwf.")
+
+
+def _without_cause(text: str, cause: BaseException | None) -> str:
+    """`text` without what it quotes of the exception that is being handled, such as a library's."""
+    if cause is None or _is_odd(cause):
         return text
+    quoted = str(cause)
+    if not quoted or (" " not in quoted and f": {quoted}" not in text):  # one word may be there by chance
+        return text
+    if isinstance(cause, OSError) and isinstance(cause.errno, int):
+        return text.replace(quoted, os.strerror(cause.errno))
+    return text.replace(quoted, _shareable_text(cause) or type(cause).__name__)
+
+
+def _place(error: BaseException, folder: Path | None) -> str:
+    """Such as " (task.py:41)". Outside the job's `folder` it is the innermost line of a library, or nothing."""
+    import traceback
+
+    frames = traceback.extract_tb(first_of(error).__traceback__ or error.__traceback__)
+    error = first_of(error)
+    if isinstance(error, SiteError):  # its text already says where, at that site
+        return ""
+    places = [(Path(frame.filename), frame.lineno) for frame in frames]
+    if isinstance(error, SyntaxError) and str(error.filename).endswith(".py"):  # parsers of data raise it too
+        places.append((Path(str(error.filename)), error.lineno))
     own = [(path.relative_to(folder), line) for path, line in places if folder and path.is_relative_to(folder)]
     if not own and not isinstance(error, Error):
         own = [(Path(path.name), line) for path, line in places]
-    return f"{text} ({own[-1][0]}:{own[-1][1]})" if own else text
+    return f" ({own[-1][0]}:{own[-1][1]})" if own else ""
 
 
 def _is_odd(error: BaseException) -> bool:

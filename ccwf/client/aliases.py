@@ -7,6 +7,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 
+from ..errors import shareable
 from . import model
 
 _MODULES = ("client", "client.api", "client.tracking")
@@ -61,4 +62,5 @@ class _Refusal:
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         if name.startswith("nvflare."):
             offer = "nvflare.client, its api and tracking modules, FLModel and the constants that go with it"
-            raise ImportError(f"{name} is not available in a ccwf job. Of NVFlare, ccwf provides {offer}", name=name)
+            text = f"{name} is not available in a ccwf job. Of NVFlare, ccwf provides {offer}"
+            raise shareable(ImportError(text, name=name))

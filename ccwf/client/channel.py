@@ -4,6 +4,7 @@ A message is its length, a MessagePack header, and then the bytes of each tensor
 speaks first, and each message gets one in reply.
 """
 
+import json
 import os
 import socket
 import sys
@@ -15,7 +16,7 @@ from types import TracebackType
 import msgspec
 import numpy as np
 
-from ..errors import Error, describe
+from ..errors import Error, describe, outline, shareable
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
 from .link import Answer, Link, Setting, Task
@@ -43,7 +44,8 @@ class _Log(msgspec.Struct, tag=True):
 
 class _Reply(msgspec.Struct, tag=True):
     task: Task | None = None
-    error: str | None = None
+    error: tuple[str, str] | None = None
+    """Its text, and its outline."""
 
 
 _Message = _Wait | _Take | _Send | _Log | _Reply
@@ -65,7 +67,8 @@ def find_executor() -> tuple[Path, Setting] | None:
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         # The first one is kept: other ranks go on to fail because of it.
         with suppress(OSError), Path(directory, LAST_ERROR).open("xb") as file:
-            file.write(describe(error, Path(setting.folder)).encode(errors="replace"))
+            folder = Path(setting.folder)
+            file.write(json.dumps([describe(error, folder), outline(error, folder)]).encode())
         previous(kind, error, traceback)
 
     sys.excepthook = report
@@ -103,7 +106,7 @@ class SocketLink:
             raise Error("the job that started this command is gone") from None
         assert isinstance(reply, _Reply)
         if reply.error is not None:
-            raise Error(reply.error)
+            raise shareable(Error(reply.error[0]), reply.error[1])
         return reply.task, weights
 
 
@@ -126,7 +129,7 @@ def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, 
             case _Log(name, value):
                 link.log(name, value)
     except Error as error:
-        return _Reply(error=str(error)), {}
+        return _Reply(error=(str(error), outline(error))), {}
     return _Reply(), {}
 
 

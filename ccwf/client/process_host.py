@@ -1,6 +1,9 @@
 """A script that runs as a command. It stays in the job's process group, and so ends with the job at the latest."""
 
+import builtins
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import Error
+from ..errors import Error, shareable
 from ..workflow.context import Context
 from . import channel
 from .host import Host
@@ -68,12 +71,13 @@ class ProcessHost(Host):
         if (code := process.wait()) == 0:
             return
         copier.join(TERM_PATIENCE)  # a descendant may hold the pipe open
-        with suppress(FileNotFoundError):
-            if described := (self._directory / channel.LAST_ERROR).read_text("utf-8"):
-                raise Error(described)
+        with suppress(FileNotFoundError, ValueError):  # a rank may have been killed as it wrote
+            described, outlined = json.loads((self._directory / channel.LAST_ERROR).read_bytes())
+            raise shareable(Error(described), outlined)
         how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-        lines = tail.decode(errors="replace").strip().splitlines()[-TAIL_LINES:]
-        raise Error("\n".join([f"{self.title} {how}" + ". Its last lines:" * bool(lines), *lines]))
+        lines = tail.decode(errors="replace").strip("\n").splitlines()[-TAIL_LINES:]
+        error = Error("\n".join([f"{self.title} {how}" + ". Its last lines:" * bool(lines), *lines]))
+        raise shareable(error, f"{self.title} {how}{_traceback_outline(lines, Path(self.setting.folder))}")
 
     def _family(self) -> set[psutil.Process]:
         with suppress(psutil.Error):
@@ -81,6 +85,22 @@ class ProcessHost(Host):
                 root = psutil.Process(self._process.pid)
                 return {root, *root.children(recursive=True)}
         return set()
+
+
+def _traceback_outline(lines: list[str], folder: Path) -> str:
+    """The type and place of an exception that ended a Python command before `init`, such as an import's.
+
+    The lines may hold anything, so only the name of a built-in exception and that of a file of the job are taken.
+    """
+    name = lines[-1].partition(":")[0] if lines else ""
+    kind = getattr(builtins, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+        return ""
+    for line in reversed(lines):
+        frame = re.match(rf'  File "{re.escape(str(folder))}/(.{{1,200}}\.py)", line (\d+)', line)
+        if frame and (folder / frame[1]).is_file():
+            return f": {name} ({frame[1]}:{frame[2]})"
+    return f": {name}"
 
 
 def _short_temporary_path() -> str:

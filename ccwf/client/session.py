@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ..errors import Error
+from ..errors import Error, shareable
 from ..tensors.layout import ITEM_SIZES
 from ..tensors.packed import Weights, as_array, to_torch
 from .link import Answer, Link, Setting, Task
@@ -110,7 +110,8 @@ def _examples(meta: Mapping[str, Any]) -> int | None:
         return None
     steps = _number(meta[key])
     if steps is None or not 0 <= steps <= 2**53:
-        raise Error(f"{key} must be a number of 0 or more, not {meta[key]!r}")
+        rule = f"{key} must be a number of 0 or more"
+        raise shareable(Error(f"{rule}, not {meta[key]!r}"), rule)
     if not steps.is_integer():
         warnings.warn(f"{key} is {steps}, and counts as {math.ceil(steps)}", stacklevel=4)
     return math.ceil(steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import ConfigError, escaped
+from ..errors import ConfigError, escaped, shareable
 
 
 @dataclass(eq=False, slots=True)
@@ -31,9 +31,13 @@ class Findings:
     """What each node was read as."""
     placed: list[str] = field(default_factory=list)
     """Faults that already name their place, such as those of a file that gave no tree."""
+    outlines: dict[str, str] = field(default_factory=dict)
+    """What a site may say of a fault. The job's own code words some, so one that is not here stays at the site."""
 
-    def fault(self, node: Node, message: str) -> None:
+    def fault(self, node: Node, message: str, outline: str | None = None) -> None:
         self.faults.append((node, message))
+        if outline is not None:
+            self.outlines[message] = outline
 
     def note(self, node: Node, message: str) -> None:
         self.notes.append(node.says(message))
@@ -42,4 +46,6 @@ class Findings:
         if self.faults or self.placed:
             ordered = sorted((f for f in self.faults if f[0].line), key=lambda f: (f[0].source, f[0].line))
             ordered += (fault for fault in self.faults if not fault[0].line)
-            raise ConfigError(*dict.fromkeys([*self.placed, *(node.says(message) for node, message in ordered)]))
+            error = ConfigError(*dict.fromkeys([*self.placed, *(node.says(message) for node, message in ordered)]))
+            outlines = [node.says(self.outlines.get(message, "this fails its check")) for node, message in ordered]
+            raise shareable(error, "\n".join(dict.fromkeys(outlines)) or "the job cannot be read")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
 
-from ..errors import ConfigError, Error, describe, suggest
+from ..errors import ConfigError, Error, describe, outline, suggest
 from ..workflow import plan
 from ..workflow.arguments import REQUIRED, Configurable, declared
 from ..workflow.executor import Executor
@@ -190,7 +190,8 @@ class _Job:
         made = cls(**values)
         for argument, fault in check(made):
             if argument in values or argument not in node.value:
-                self.fault(node.value.get(argument, node), fault)
+                built_in = cls.__module__.startswith("ccwf.executors.")  # whose checks run none of the job's code
+                self.fault(node.value.get(argument, node), fault, fault if built_in else None)
         return made
 
     @contextmanager
@@ -200,7 +201,7 @@ class _Job:
             yield
         except (Exception, SystemExit) as error:
             for fault in error.faults if isinstance(error, ConfigError) else [describe(error, self.folder)]:
-                self.fault(node, fault)
+                self.fault(node, fault, outline(error, self.folder))
 
 
 def _check_model_function(model: str, folder: Path) -> None:

@@ -23,7 +23,7 @@ class Policy(Struct, frozen=True):
     unsealed: bool = False
     server_aggregation: bool = False
     download: Literal["any"] | tuple[str, ...] = ("submitter",)
-    share_logs: bool = True
+    share_logs: bool = False
 
 
 class SiteSettings(Struct, frozen=True):

@@ -33,6 +33,6 @@ policy:
   #unsealed: false            # true allows private_p2p: false
   #server_aggregation: false  # true allows weights to go to the server
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins
-  #share_logs: true           # logs and error texts may leave the site
+  #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
 """,
 }

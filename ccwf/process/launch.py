@@ -3,18 +3,18 @@
 import asyncio
 import codecs
 import logging
+import os
 import shutil
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import Error, ProtocolError
+from ..errors import Error, ProtocolError, outline
 from ..job.bundle import extract_bundle
 from ..trust.credentials import Credential
 from ..workflow.events import Notice
 from ..workflow.protocol import (
-    WITHHELD,
     Activity,
     Commit,
     Configure,
@@ -69,7 +69,7 @@ class Launcher:
                     log.write(logging.ERROR, child.how_it_ended())
         except (Error, OSError) as error:
             logging.getLogger("ccwf.engine").error("cannot run job %s: %s", self.order.job, error)
-            return Died(f"cannot run the job: {error}" if self.premises.share_errors else WITHHELD)
+            return Died(f"cannot run the job: {error if self.premises.share_logs else _without_paths(error)}")
         await asyncio.sleep(SHUTDOWN_RACE)
         return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
 
@@ -80,6 +80,10 @@ class Launcher:
         shutil.rmtree(self.directory / "code", ignore_errors=True)  # what an earlier process did to it is not signed
         extract_bundle(bundle, self.directory / "code")
         (self.directory / "work").mkdir(exist_ok=True)
+
+
+def _without_paths(error: Error | OSError) -> str:
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else outline(error)
 
 
 async def _to_the_end(work: Awaitable[None]) -> None:

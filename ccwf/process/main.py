@@ -6,7 +6,6 @@ in a second thread, and serves peers while that code works.
 
 import asyncio
 import faulthandler
-import logging
 import os
 import queue
 import sys
@@ -19,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, describe
+from ..errors import Error
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..trust.credentials import SERVER
@@ -27,7 +26,8 @@ from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
 from ..workflow.code import Call, Code, Outcome
-from ..workflow.protocol import WITHHELD, Died, Down, Redial
+from ..workflow.disclosure import Disclosure
+from ..workflow.protocol import Died, Down, Redial
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
 from ..workflow.tasks import Tasks
@@ -35,8 +35,6 @@ from ..workflow.worker import Place
 from .environment import return_free_memory
 from .pipe import Setup
 from .upstream import Upstream
-
-_log = logging.getLogger("ccwf.engine")
 
 
 class MainThread:
@@ -85,11 +83,13 @@ async def work(daemon: Upstream, main: MainThread) -> None:
     credential, premises, directory = setup.credential, setup.premises, Path(setup.directory)
     folder = directory / "code"
     sys.path.insert(0, str(folder))
+    disclosure = Disclosure(
+        share_logs=premises.share_logs, job=credential.job, data=premises.data, deployed=premises.deployed
+    )
     try:
         spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites))
     except (Error, OSError) as error:
-        _log.error("%s", describe(error))
-        daemon.tell(Died(describe(error) if premises.share_errors else WITHHELD))
+        daemon.tell(Died(disclosure.put_in_words(error)))
         return
     if premises.numbers_only and spec.name not in (setup.name, folder.name):  # the name chooses the site's data
         rule = f"the code that its policy (code) approves is the job {spec.name!r}, and this one is {setup.name!r}"
@@ -103,7 +103,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
     if spec.executor is not None:
         main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
-    code = Code(job, lambda site: (data, directory), daemon.tell)
+    code = Code(job, lambda site: (data, directory), daemon.tell, disclosure)
 
     def run(call: Call) -> Outcome:
         outcome = code.run(call)
@@ -112,7 +112,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         return outcome
 
     tasks = Tasks(job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread)
-    place = Place(premises.unsealed, premises.weights_to_server, premises.share_errors)
+    place = Place(premises.unsealed, premises.weights_to_server, disclosure)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:
         kind = ServerWorker if credential.site == SERVER else SiteWorker

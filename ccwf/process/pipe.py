@@ -21,7 +21,9 @@ class Premises(Struct, frozen=True, kw_only=True):
     advertise: str | None = None
     unsealed: bool = False
     weights_to_server: bool = False
-    share_errors: bool = True
+    share_logs: bool = False
+    deployed: bool = False
+    """False in a simulation."""
     numbers_only: bool = False
     """Whether overrides may change only numbers and booleans."""
 

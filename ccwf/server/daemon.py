@@ -51,7 +51,9 @@ class Server:
         self.bundles.sweep(store.uses)
         self.gate = gate = Gate(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        premises = Premises(server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True)
+        premises = Premises(
+            server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True, share_logs=True
+        )
 
         def launcher_of(order: Order) -> Launcher:
             bundle = partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1)

@@ -21,6 +21,7 @@ from ..tensors.packed import Packed
 from ..tensors.stored import Stored
 from ..trust.encoding import decode, encode
 from ..workflow.code import Call, Code
+from ..workflow.disclosure import Disclosure
 from ..workflow.events import Logged, Warned
 from ..workflow.protocol import Order
 from ..workflow.records import Score
@@ -125,7 +126,7 @@ class Bench:
         sys.path.insert(0, str(folder))
         order, self._workshop, self._logged = workshop.order, workshop, list[Logged | Warned]()
         job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
-        self._code = Code(job, self._place, on_logged or self._logged.append, CACHES)
+        self._code = Code(job, self._place, on_logged or self._logged.append, Disclosure(share_logs=True), CACHES)
         self._places: dict[str, tuple[Path | None, Path]] = {}
         self._output = _Output()
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)

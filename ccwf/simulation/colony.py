@@ -25,6 +25,7 @@ from ..wire.mailbox import Mailbox
 from ..wire.memory import MemoryPeers
 from ..workflow.agent import Agent
 from ..workflow.coordinator import Coordinator
+from ..workflow.disclosure import Disclosure
 from ..workflow.events import Event, Failure, JobFinished, Logged, Notice, SiteActive, Status, Warned
 from ..workflow.job import Job
 from ..workflow.ledger import Ledger
@@ -48,7 +49,13 @@ class Colony:
         self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
         self._spill = Spill(Path(founding.directory, SPILL))
         self._pool = Pool(self._spill, self._on_done, self._on_death)
-        self._place = Place(unsealed=True, weights_to_server=True, crowded=True, write_model=self._spill.write_model)
+        self._place = Place(
+            unsealed=True,
+            weights_to_server=True,
+            disclosure=Disclosure(share_logs=True),
+            crowded=True,
+            write_model=self._spill.write_model,
+        )
         self._boxes: dict[str, Mailbox] = {}
         self._news: dict[str, SiteActive] = {}
         self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)

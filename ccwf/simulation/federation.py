@@ -30,7 +30,7 @@ from .pooled import PooledRun
 from .resources import Backend
 
 LOOPBACK = "127.0.0.1:0"
-ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any")
+ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any", share_logs=True)
 _DESCRIPTORS_PER_SITE = 48
 
 
@@ -73,6 +73,7 @@ async def run_federation(
             directory_of=lambda job: directory,
             environment=environments[identity.name],
             nursery=nursery,
+            deployed=False,
         )
 
     with _daemon_log(workspace / SERVER, order.job), new_context() as context:

@@ -45,6 +45,8 @@ class SiteConfig:
     directory_of: Callable[[str], Path]
     environment: Mapping[str, str] = field(default_factory=dict)
     nursery: Nursery | None = None
+    deployed: bool = True
+    """False in a simulation."""
 
 
 class Site:
@@ -55,7 +57,7 @@ class Site:
         self._records = Records(config.directory_of)
         self._downloads = Downloads(config.identity, self._records)
         self._calls = Calls(lambda data: self._side.send([data]), r.ToSite, self._serve)
-        premises = Premises(server=config.server, server_key=config.server_key)
+        premises = Premises(server=config.server, server_key=config.server_key, deployed=config.deployed)
         self._hosting = Hosting(
             config.identity,
             config.settings,

@@ -63,7 +63,7 @@ class Hosting:
             advertise=settings.advertise,
             unsealed=policy.unsealed,
             weights_to_server=policy.server_aggregation,
-            share_errors=policy.share_logs,
+            share_logs=policy.share_logs,
             numbers_only=policy.code != "any",
         )
         launcher = Launcher(

@@ -9,6 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import shareable
+
 Bytes: TypeAlias = NDArray[np.uint8]
 LARGE = 4 * 2**20
 
@@ -36,7 +38,7 @@ def _map(size: int) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError:
-        raise MemoryError(f"no memory is left for a model of {size >> 20:,} MiB") from None
+        raise shareable(MemoryError(f"no memory is left for a model of {size >> 20:,} MiB")) from None
     with suppress(AttributeError, OSError):  # huge pages are Linux's, and may be turned off
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages

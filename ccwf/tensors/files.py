@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..disk import replacing
-from ..errors import Error
+from ..errors import Error, shareable
 from .layout import numpy_dtype
 from .packed import Packed, Weights, as_array, import_torch
 
@@ -63,10 +63,10 @@ def _read_torch(path: Path) -> Weights:
     try:
         found = import_torch().load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, IndexError, KeyError):
-        raise ValueError("it is damaged, or holds more than weights. Save model.state_dict()") from None
+        raise shareable(ValueError("it is damaged, or holds more than weights. Save model.state_dict()")) from None
     for key in ("model", "state_dict", "model_state_dict"):
         if isinstance(found, Mapping) and isinstance(found.get(key), Mapping):
             found = found[key]
     if not isinstance(found, Mapping):
-        raise ValueError("it holds no state dict")
+        raise shareable(ValueError("it holds no state dict"))
     return {name: as_array(name, value) for name, value in found.items()}

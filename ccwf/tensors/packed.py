@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import Error
+from ..errors import Error, shareable
 from .buffers import LARGE, Bytes, allocate
 from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, numpy_dtype
 
@@ -124,7 +124,7 @@ def _add(before: NDArray[Any], change: NDArray[Any]) -> NDArray[Any]:
 
 def as_array(name: object, value: object) -> NDArray[Any]:
     if not isinstance(name, str):
-        raise TensorError(f"a tensor's name is a string, not {name!r}")
+        raise shareable(TensorError(f"a tensor's name is a string, not {name!r}"), "a tensor's name is a string")
     if is_torch(value):
         torch: Any = sys.modules["torch"]
         tensor = torch.Tensor.detach(value).cpu()

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter, deque
 from typing import NamedTuple
 
-from ..errors import Error
+from ..errors import Error, shareable
 from ..tensors.packed import Source
 
 MAX_UNREAD = 10_000  # per sender
@@ -42,7 +42,8 @@ class Mailbox:
         if view < self.view or (view == self.view and topic in self._closed):
             return
         if self._unread[view, letter.sender] >= MAX_UNREAD:
-            raise Error(f"{letter.sender} has sent {MAX_UNREAD:,} messages that were never read, lately on {topic}")
+            text = f"{letter.sender} has sent {MAX_UNREAD:,} messages that were never read"
+            raise shareable(Error(f"{text}, lately on {topic}"), text)
         self._unread[view, letter.sender] += 1
         self._boxes.setdefault((view, topic), {}).setdefault(letter.sender, deque()).append(
             letter._replace(arrived=asyncio.get_running_loop().time())

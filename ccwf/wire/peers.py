@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from ..errors import Error, ProtocolError
+from ..errors import Error, ProtocolError, shareable
 from ..tensors.layout import Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
@@ -111,7 +111,8 @@ class SealedPeers:
         ]
         post = Post(view, topic, body, attachments)
         if len(encode(post)) > MAX_MESSAGE:
-            raise Error(f"the message on {topic} has over {MAX_MESSAGE >> 20} MiB besides its arrays; send arrays")
+            problem = f"has over {MAX_MESSAGE >> 20} MiB besides its arrays; send arrays"
+            raise shareable(Error(f"the message on {topic} {problem}"), f"a message {problem}")
         if not inline and pair not in self._invited:
             self._invite(pair)
         self._stream(pair).send(post)

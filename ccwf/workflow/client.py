@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..errors import shareable
 from .member import Member
 from .records import Score, Update
 from .server import ServerSideController
@@ -37,7 +38,7 @@ class ClientSideController(Member):
 
     async def answer(self, task: str, content: Any) -> Any:
         """Reply to a message from the server's `sub_flow`. An exception becomes the reply's `error`."""
-        raise NotImplementedError(f"{type(self).__name__} does not answer the task {task!r}")
+        raise shareable(NotImplementedError(f"{type(self).__name__} does not answer the task {task!r}"))
 
     async def send(self, to: str | Iterable[str], topic: Topic, value: Any) -> None:
         """Send plain values, arrays, models, updates and scores to any sites, this one too. It waits for nobody."""

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import operator
 import time
 from collections.abc import Callable, Mapping
@@ -11,12 +10,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Error, SiteError, describe
+from ..errors import Error, SiteError, shareable
 from ..tensors.files import read_model
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack, pack_update
 from ..tensors.stored import Stored
 from .context import NO_COUNT, Context, Result, derive_seed
+from .disclosure import Disclosure
 from .events import Logged, Warned
 from .job import Job
 from .records import Score
@@ -26,7 +26,6 @@ from .values import NO_STATE, freeze, thaw
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
 MAX_METRICS = 1000
 MAX_NAME = 200
-log = logging.getLogger("ccwf.engine")
 
 
 class Call(NamedTuple):
@@ -55,8 +54,10 @@ class Code:
         job: Job,
         places: Callable[[str], tuple[Path | None, Path]],
         on_logged: Callable[[Logged | Warned], None],
+        disclosure: Disclosure,
         caches: int = 1,
     ) -> None:
+        self._disclosure = disclosure
         self._job, self._places, self._on_logged = job, places, on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
         self._offered: frozenset[str] | None = None
@@ -73,9 +74,9 @@ class Code:
                 if executor is not None:
                     executor.release()
         except BaseException as error:  # sys.exit too
-            if not isinstance(error, Error):
-                log.error("the job's code raised an exception", exc_info=error)
-            raise SiteError(call.site, describe(error, self._job.folder)) from None
+            # Worded here, since a workflow may catch the error and pass its text on.
+            text = self._disclosure.put_in_words(error, self._job.folder)
+        raise SiteError(call.site, text)
 
     def _run(self, call: Call, ctx: Context, offered: frozenset[str]) -> Outcome:
         task, executor = call.task, self._job.executor
@@ -98,7 +99,10 @@ class Code:
             return Outcome(score=_score(result, {}))
         if call.model is None:
             return Outcome(pack(result.weights))
-        return _update(result, call.model, time.perf_counter() - began)
+        try:
+            return _update(result, call.model, time.perf_counter() - began)
+        except TensorError as error:
+            return Outcome(score=Score(refused=self._disclosure.put_in_words(error)))
 
     def _context(self, call: Call) -> Context:
         job, site, round = self._job, call.site, call.round
@@ -117,7 +121,9 @@ class Code:
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
             _sink=lambda name, value: self._on_logged(Logged(site, workflow, round, _name(name), value)),
-            _warn=lambda message: self._on_logged(Warned(site, workflow, round, message)),
+            _warn=lambda message: self._on_logged(
+                Warned(site, workflow, round, self._disclosure.without_data_paths(message))
+            ),
         )
 
     def _initial_model(self, ctx: Context) -> Packed:
@@ -145,21 +151,20 @@ def _frozen(state: object) -> Stored:
 
 
 def _update(result: Result, base: Packed, seconds: float) -> Outcome:
-    try:
-        score = _score(result, {"train": seconds})
-        if score.examples == 0:
-            return Outcome(score=score)
-        trained, omitted = pack_update(result.weights, base, result.difference)
-        trained.check_finite()
-    except TensorError as error:
-        return Outcome(score=Score(refused=str(error)))
+    """Raises a TensorError for an update that is to be refused."""
+    score = _score(result, {"train": seconds})
+    if score.examples == 0:
+        return Outcome(score=score)
+    trained, omitted = pack_update(result.weights, base, result.difference)
+    trained.check_finite()
     return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:
     examples = _number(result.examples, "examples")
     if not (0 <= examples <= MAX_EXAMPLES and examples.is_integer()):
-        raise TensorError(f"examples must be a whole number of 0 or more, not {result.examples}")
+        rule = "examples must be a whole number of 0 or more"
+        raise shareable(TensorError(f"{rule}, not {result.examples}"), rule)
     if not isinstance(result.metrics, Mapping) or len(result.metrics) > MAX_METRICS:
         raise Error(f"metrics must be a dict from at most {MAX_METRICS:,} names to numbers")
     metrics = {_name(name): _number(value, f"the metric {name!r}") for name, value in result.metrics.items()}
@@ -168,7 +173,8 @@ def _score(result: Result, seconds: dict[str, float]) -> Score:
 
 def _name(name: object) -> str:
     if not isinstance(name, str) or len(name) > MAX_NAME:
-        raise Error(f"a metric's name must be text of at most {MAX_NAME} characters, not {repr(name)[:MAX_NAME]}")
+        rule = f"a metric's name must be text of at most {MAX_NAME} characters"
+        raise shareable(Error(f"{rule}, not {repr(name)[:MAX_NAME]}"), rule)
     return name.encode(errors="replace").decode()
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..errors import shareable
+
 
 @dataclass(kw_only=True)
 class Context:
@@ -35,7 +37,8 @@ class Context:
     def log(self, name: str, value: float) -> None:
         """Record a number in the job's result. This also counts as progress."""
         if not isinstance(name, str) or not hasattr(value, "__float__"):
-            raise TypeError(f"ctx.log takes a name and a number, not {type(name).__name__} and {type(value).__name__}")
+            given = f"{type(name).__name__} and {type(value).__name__}"
+            raise shareable(TypeError(f"ctx.log takes a name and a number, not {given}"))
         number = float(value)
         if self._sink is not None:
             self._sink(name, number)

@@ -18,7 +18,6 @@ JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 CONTROL = "control"  # the channel of the daemons
-WITHHELD = "an error whose text stays in the site's log, by its policy (share_logs: false)"
 FINISHED = "finished"  # the action of a site whose `run` has returned
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import Error, listing
+from ..errors import Error, listing, shareable
 from ..tensors.average import RefusedUpdate
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.stored import Stored
@@ -18,6 +18,7 @@ from .activity import Tracker
 from .aggregation import Stepper, aggregate, check_same_tensors, nothing_to_use
 from .checkpoints import Checkpoints
 from .client import Topic
+from .disclosure import Disclosure
 from .events import Warned
 from .plan import Plan
 from .post import Post
@@ -38,11 +39,14 @@ class Session:
         checkpoints: Checkpoints,
         tasks: Tasks,
         emit: Callable[[Commit | Warned], None],
-        put_in_words: Callable[[BaseException], str],
+        disclosure: Disclosure,
     ) -> None:
         self.plan, self.view, self.site, self.seed = plan, view, post.site, tasks.job.seed
         self.post, self.tracker, self.checkpoints = post, tracker, checkpoints
-        self._tasks, self._emit, self._put_in_words = tasks, emit, put_in_words
+        self._tasks, self._emit = tasks, emit
+        # A job's own workflow may make its topics of anything, and status reports and errors leave the site.
+        built_in = type(tasks.job.workflows[plan.index].controller).__module__.startswith("ccwf.")
+        self._names_topics = built_in or disclosure.share_logs
         first = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self.rounds = range(first, plan.start_round + plan.num_rounds)
         self._round = first
@@ -56,11 +60,11 @@ class Session:
 
     async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None:
         self.require_live(*to)
-        await self.post.send(to, _key(topic), value, f"the message on {topic!r}")
+        await self.post.send(to, _key(topic), value, f"the message{self._on(topic)}")
 
     async def receive(self, topic: Topic, sender: str) -> Any:
         self.require_live(sender)
-        with self.tracker.doing("wait", f"waiting for {sender} on {topic!r}"):
+        with self.tracker.doing("wait", f"waiting for {sender}{self._on(topic)}"):
             return (await self.post.take(_key(topic), sender))[1]
 
     async def gather_some(
@@ -71,7 +75,7 @@ class Session:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout) as limit:
                 while missing:
-                    with self.tracker.doing("wait", f"waiting for {next(iter(missing))} on {topic!r}"):
+                    with self.tracker.doing("wait", f"waiting for {next(iter(missing))}{self._on(topic)}"):
                         sender, value = await self.post.take(_key(topic), None)
                     if missing.pop(sender, True) is None:
                         found[sender] = value
@@ -99,8 +103,6 @@ class Session:
             trained, score = await self._tasks.train(start, moment)
         if score.refused is not None and not self.plan.min_clients:
             raise RefusedUpdate(self.site, score.refused)
-        if score.refused is not None:
-            score = Score(refused=self._put_in_words(Error(score.refused)))
         return Update(model_of(trained), replace(score, seconds=score.seconds | self.tracker.take_seconds()))
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
@@ -188,6 +190,9 @@ class Session:
             others.reverse()
         return min(others, key=lambda site: (site in record.absent, site not in record.scores))
 
+    def _on(self, topic: Topic) -> str:
+        return f" on {topic!r}" if self._names_topics else ""
+
     def _moment(self, round: int) -> Moment:
         self._round = int(round)
         return Moment(self.plan.index, self.view.number, self.view.line, self._round)
@@ -196,7 +201,8 @@ class Session:
 def _key(topic: Topic) -> str:
     parts = topic if isinstance(topic, tuple) else (topic,)
     if not all(isinstance(part, str | Integral) for part in parts):
-        raise Error(f"a topic is text, a whole number, or a tuple of these, and not {topic!r}")
+        rule = "a topic is text, a whole number, or a tuple of these"
+        raise shareable(Error(f"{rule}, and not {topic!r}"), rule)
     return repr(tuple(str(part) if isinstance(part, str) else int(part) for part in parts))
 
 

@@ -13,7 +13,7 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from ..errors import Error, ProtocolError
+from ..errors import Error, ProtocolError, shareable
 from ..tensors.layout import ITEM_SIZES
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed, Source, Weights, as_array, as_torch, is_torch, pack
@@ -26,6 +26,8 @@ MAX_DEPTH = 32
 
 @dataclass
 class _Flattener:
+    name: str
+    """What the whole value is called."""
     exact: bool = False
     """Refuse what would come back as another type."""
     models: list[Source] = field(default_factory=list)
@@ -35,13 +37,13 @@ class _Flattener:
         if value is None or type(value) in (str, float, bool) or (type(value) is int and -(2**63) <= value < 2**63):
             return value
         if depth > MAX_DEPTH:
-            raise Error(f"{path[:80]} is nested more than {MAX_DEPTH} deep, or holds itself")
+            raise self._fault(path[:80], f"is nested more than {MAX_DEPTH} deep, or holds itself")
         if isinstance(value, np.str_):
             return str(value)
         if isinstance(value, np.ndarray | np.generic) or is_torch(value):
-            array = as_array(path, value)
+            array = as_array(self.name, value)
             if array.dtype.name not in ITEM_SIZES:
-                raise Error(f"{path} is an array of {array.dtype}; only numbers and booleans can be kept or sent")
+                raise self._fault(path, f"is an array of {array.dtype}; only numbers and booleans can be kept or sent")
             self.arrays[str(len(self.arrays))] = array
             tag = "scalar" if isinstance(value, np.generic) else "torch" if is_torch(value) else "array"
             return [tag, str(len(self.arrays) - 1)]
@@ -71,12 +73,17 @@ class _Flattener:
                 return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
             case Update(model, score):
                 return ["update", self.flatten(model_of(source_of(model)), path), self.flatten(score, path)]
-        raise Error(f"{path} is a {type(value).__name__}, but only plain values and arrays can be kept or sent")
+        raise self._fault(path, f"is a {type(value).__name__}, but only plain values and arrays can be kept or sent")
+
+    def _fault(self, path: str, problem: str) -> Error:
+        """The path stays at the site, since a key in it may be a patient's id."""
+        where = path if path == self.name else f"a value in {self.name}"
+        return shareable(Error(f"{path} {problem}"), f"{where} {problem}")
 
 
 def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
     """Arrays are copied into one last model, so that they travel as bulk, whatever their size."""
-    flattener = _Flattener(exact)
+    flattener = _Flattener(name, exact)
     tree = flattener.flatten(value, name)
     arrays: list[Source] = [pack(flattener.arrays)] if flattener.arrays else []
     try:

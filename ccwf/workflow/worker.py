@@ -1,25 +1,25 @@
 """A job process: it takes the server's messages in order, and runs a workflow's half anew in each view."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, ProtocolError, SiteError, describe
+from ..errors import Error, ProtocolError, SiteError, first_of
 from ..tensors.files import write_model
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from .activity import BYTES_DELAY, Tracker, crowd_delay
 from .checkpoints import Checkpoints
+from .disclosure import Disclosure
 from .events import Notice
 from .plan import Plan
 from .post import Post
-from .protocol import WITHHELD, Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
+from .protocol import Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
 from .session import Session
 from .shelf import RECOVERY, Point, Shelf, delete
 from .tasks import Tasks
@@ -27,8 +27,6 @@ from .values import to_bytes
 
 MAX_FORGERY_NOTICES = 20
 LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
-MAX_ERROR = 4000  # characters
-log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Place:
     unsealed: bool = False
     """Whether a workflow may turn `private_p2p` off."""
     weights_to_server: bool = False
-    share_errors: bool = True
+    disclosure: Disclosure = field(default_factory=Disclosure)
     crowded: bool = False
     """Whether thousands of sites may share this process, which then reports their actions less often."""
     write_model: Callable[[Packed, Path], str] = write_model
@@ -106,7 +104,7 @@ class Worker:
         tracker = Tracker(view.number, self._emit, delay)
         post = Post(self._peers, tracker, self._place.weights_to_server)
         checkpoints = Checkpoints(view, post, tracker, self._shelf, self._tasks.offload, self._spawn)
-        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._put_in_words)
+        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure)
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
@@ -141,8 +139,7 @@ class Worker:
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_of(error)
         text = self._put_in_words(error)
         if task is not None:
             self._emit(Answer(task, text))
@@ -151,12 +148,7 @@ class Worker:
             self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
 
     def _put_in_words(self, error: BaseException) -> str:
-        """Log the error here, and return what may be said of it elsewhere."""
-        text = describe(error, self._job.folder)
-        log.error("%s", text, exc_info=None if isinstance(error, Error) else error)
-        if len(text) > MAX_ERROR:
-            text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
-        return text.encode(errors="replace").decode() if self._place.share_errors else WITHHELD
+        return self._place.disclosure.put_in_words(error, self._job.folder)
 
     def _on_moved(self) -> None:
         if self._session is not None:

@@ -24,6 +24,8 @@ def train(weights, ctx):
 def cluster(tmp_path_factory):
     """The site west is provisioned, and never started."""
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        for site in ("north", "south"):
+            cluster.configure(site, policy={"share_logs": True})
         yield cluster.start("hub", "north", "south")
 
 
@@ -82,4 +84,4 @@ def withholding(cluster):
         cluster.configure(site, policy={"download": [], "share_logs": False})
     yield
     for site in ("north", "south"):
-        cluster.configure(site, policy={})
+        cluster.configure(site, policy={"share_logs": True})

@@ -1,18 +1,12 @@
 """A site's policy wins over the server and the job. Each test gives south the rules, and north none."""
 
-import sys
-
 import pytest
 
-from ccwf.controllers import Swarm
 from ccwf.errors import Error, NotAuthorized
 from ccwf.job.bundle import make_bundle
-from ccwf.trust.encoding import encode
-from ccwf.workflow.hub import Hub
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import policy, refusals
 from tests.end_to_end.harness import COMPLETED, files_in, write_job
-from tests.support.federation import add_rank, run_job
 
 REFUSED = "FINISHED:CAN_NOT_SCHEDULE"
 SECRET = "patient 4711"
@@ -135,30 +129,14 @@ def train(weights, ctx):
 )
 def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, tmp_path, code):
     folder = write_job(tmp_path, _SAY + code)
-    with policy(cluster, "south", share_logs=False):
-        job = outcome(lead, folder)["job_id"]
-        with pytest.raises(NotAuthorized, match=r"south refused.*share_logs"):
-            lead.get_job_logs(job, "south")
-    assert SECRET in lead.get_job_logs(job, "south")
-    assert SECRET not in repr(list(lead.follow(job))) + lead.get_job_logs(job, "north") + lead.get_job_logs(job)
+    job = outcome(lead, folder)["job_id"]
+    with pytest.raises(NotAuthorized, match=r"south refused.*share_logs"):
+        lead.get_job_logs(job, "south")
+    with policy(cluster, "south", share_logs=True):
+        assert SECRET in lead.get_job_logs(job, "south")
+    assert SECRET not in repr(list(lead.follow(job))) + lead.get_job_logs(job)
+    assert SECRET not in (cluster.kits / "north" / "jobs" / job / "log.jsonl").read_text()
     assert not any(SECRET.encode() in data for data in files_in(cluster.kits / "hub" / "jobs" / job).values())
-
-
-def exits(weights, ctx):
-    return sys.exit(SECRET) if ctx.site == "b" else add_rank(weights, ctx)
-
-
-def is_refused(weights, ctx):
-    return add_rank({SECRET: weights["w"]} if ctx.site == "b" else weights, ctx)
-
-
-@pytest.mark.parametrize(("train", "min_clients"), [(exits, 0), (is_refused, 0), (is_refused, 2)])
-def test_the_server_hears_of_an_exit_or_a_refused_update_in_words_only_with_share_logs(monkeypatch, train, min_clients):
-    heard, receive = [], Hub.receive
-    monkeypatch.setattr(Hub, "receive", lambda hub, *message: heard.append(message) or receive(hub, *message))
-    for share in (False, True):
-        run_job(Swarm(min_clients=min_clients), train=train, share_errors=share)
-        assert (SECRET.encode() in encode(heard)) == share
 
 
 def test_broken_settings_refuse_everything_and_are_quoted_at_the_site_only(cluster, lead, tmp_path):

@@ -38,7 +38,7 @@ def cluster(tmp_path_factory):
         cluster.participants.append({"name": "attic", "type": "site", "org": "one"})
         cluster.provision()
         for site in ("north", "south"):
-            cluster.configure(site, policy={"download": "any"})
+            cluster.configure(site, policy={"download": "any", "share_logs": True})
         yield cluster.start("hub", "north", "south")
 
 

@@ -4,6 +4,7 @@ import json
 import time
 
 import numpy as np
+import pytest
 
 import ccwf
 from ccwf.job.bundle import files_of, make_bundle
@@ -122,6 +123,9 @@ def test_a_stopped_federation_remembers_its_jobs_and_finishes_the_open_one(sampl
             assert_complete(admin.download_job_result(jobs[name], sample / name), sample)
         assert [job["job_id"] for job in admin.list_jobs()] == [jobs[n] for n in ("completed", "failed", "interrupted")]
         assert admin.wait_for_job(jobs["failed"], PATIENCE).error == FAILURE
+        with pytest.raises(ccwf.NotAuthorized, match="share_logs"):  # the settings that 0.1.0 wrote set nothing
+            admin.get_job_logs(jobs["failed"], "south")
+        (sample / "kits/south/settings.yaml").write_text("policy: {share_logs: true}")
         log = admin.get_job_logs(jobs["failed"], "south")
         assert FAILURE["message"] in [json.loads(line)["event"] for line in log.splitlines()]
         states = {site["name"]: site["state"] for site in admin.get_system_info()["sites"]}

@@ -20,6 +20,7 @@ from ccwf.trust.encoding import decode, encode
 from ccwf.wire.peers import SealedPeers
 from ccwf.workflow import protocol
 from ccwf.workflow.code import Code
+from ccwf.workflow.disclosure import Disclosure
 from ccwf.workflow.events import JobFinished, JobStarted
 from ccwf.workflow.hub import Hub
 from ccwf.workflow.job import Job
@@ -84,7 +85,7 @@ class Federation:
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
         self.disk_seconds, self.workers = disk_seconds or {}, {}
         self._broken = None
-        self.place = {"unsealed": True, "weights_to_server": True} | place
+        self.place = {"unsealed": True, "weights_to_server": True, "disclosure": Disclosure(share_logs=True)} | place
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
         self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(Ledger())
         self.attempt, self.changed, self.on_save = 0, asyncio.Event(), lambda ledger: None
@@ -234,7 +235,7 @@ class Federation:
                 if machine.up and not killer.is_set():
                     tell(decode(encode(message), protocol.FromWorker))
 
-            code = Code(self.job, lambda site: (None, self.directory / site), emit)
+            code = Code(self.job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
             tasks = Tasks(self.job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload)
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerWorker if site == "server" else SiteWorker

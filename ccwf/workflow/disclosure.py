@@ -1,0 +1,61 @@
+"""What a site says of an error to the server and to other sites."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Error, describe, first_of, outline
+
+MAX_ERROR = 4000  # characters
+_NOT_IN_BUNDLE = "If it is in the job's folder, it was left out of the bundle: 'ccwf check' says why."
+log = logging.getLogger("ccwf.engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disclosure:
+    """The one place where an error becomes text that leaves a job process. The whole of it goes to the log."""
+
+    share_logs: bool = False
+    """The site's rule. Without it only an error's `outline` leaves."""
+    job: str = ""
+    data: str | None = None
+    """The site's data path, under which a file may be named for a patient."""
+    deployed: bool = False
+    """A simulation knows what its bundle left out. A deployed site does not, and can only point to the chance."""
+
+    def put_in_words(self, error: BaseException, folder: Path | None = None) -> str:
+        """Log the error, and return what may be said of it elsewhere. `folder` holds the job's code."""
+        whole = describe(error, folder)
+        log.error("%s", whole, exc_info=None if isinstance(error, Error) else error)
+        text = whole if self.share_logs else self.without_data_paths(outline(error, folder))
+        sentences = []
+        if self.deployed and folder is not None and (missing := _missing_from_code(error, folder)):
+            sentences.append(f"{missing} {_NOT_IN_BUNDLE}")
+        if text != whole:
+            sentences.append(f"The full text stays at the site, in jobs/{self.job}/log.jsonl of its kit.")
+        if len(text) > MAX_ERROR:
+            text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
+        if sentences:
+            text = " ".join([f"{text.removesuffix('.')}.", *sentences])
+        return text.encode(errors="replace").decode()
+
+    def without_data_paths(self, text: str) -> str:
+        """One of the engine's messages, with `{data}` for the site's data path and `...` for whatever is below it."""
+        if self.share_logs or not self.data:
+            return text
+        below = r"/.*?\.\w+|/\S*"  # up to a file's extension, since its name may hold spaces
+        pattern = rf"(?<![\w/]){re.escape(self.data.rstrip('/'))}(?:({below})|\b)"
+        return re.sub(pattern, lambda found: "{data}/..." if found[1] else "{data}", text)
+
+
+def _missing_from_code(error: BaseException, folder: Path) -> str | None:
+    """A sentence, if the error is about a module or a file that the job's code may have expected beside it."""
+    error = first_of(error)
+    if isinstance(error, ImportError):
+        return "The site may lack a package, or the job a module."
+    if isinstance(error, FileNotFoundError):
+        name = error.filename  # some libraries give none
+        if not isinstance(name, str | Path) or (folder / name).is_relative_to(folder):
+            return "A file is missing."
+    return None
