@@ -35,7 +35,7 @@ class CyclicClient(TrainingClient):
             await self.send(leader, ("trained", round), update.score)
 
     def scorers(self, record: ccwf.Round) -> list[str]:
-        return list(record.contributors)[:1]
+        return [site for site, score in record.contributors.items() if score.examples][:1]
 
     def _order(self, round: int) -> list[str]:
         first = self.sites.index(self.starting_site or self.sites[0])

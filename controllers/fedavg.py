@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from random import Random
 from typing import Annotated, Any
 
@@ -31,9 +31,16 @@ class FedAvg(Aggregating):
     sites_per_round: Annotated[int, Meta(ge=1)] | None = None
     fraction_evaluate: Annotated[float, Meta(ge=0, le=1)] = 1
 
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        yield from super().foresee()
+        if self.key_metric and not self.fraction_evaluate:
+            yield "fraction_evaluate", "no site will evaluate, so only metrics with `scores_input` can choose `best`."
+
     async def sub_flow(self, grid: ccwf.Grid) -> None:
         saved = grid.checkpoint.state if grid.checkpoint else {}
-        judge, state, strategy = Judge(self, saved.get("standing")), saved.get("strategy"), make_strategy(self.strategy)
+        judge = Judge(self, saved.get("standing"), grid.warn)
+        strategy = make_strategy(self.strategy)
+        state = saved.get("strategy")
         model = grid.checkpoint.model if grid.checkpoint else None
         if model is None:
             [model] = (await _ask(grid, [grid.starting_site or grid.sites[0]], "model", None)).values()
@@ -45,14 +52,22 @@ class FedAvg(Aggregating):
         for round in grid.rounds:
             count = self.sites_per_round or _share(self.fraction_train, grid.sites)
             updates = await _ask(grid, _sample(grid.sites, count, grid.random("train", round)), "train", (model, round))
-            model, contributors, state = await grid.aggregate(
-                updates, model, strategy=strategy, state=state, clip_norm=self.clip_norm, site_weights=self.site_weights
-            )
+            sampled = len(updates) < len(grid.sites)
+            contributors = {site: update.score for site, update in updates.items()}
+            if not sampled or self.has_weight(contributors):  # a draw of empty sites leaves the model as it is
+                model, contributors, state = await grid.aggregate(
+                    updates,
+                    model,
+                    strategy=strategy,
+                    state=state,
+                    clip_norm=self.clip_norm,
+                    site_weights=self.site_weights,
+                )
             del updates
             scores = {site: s for site, s in (await _ask(grid, scorers, "evaluate", (model, round))).items() if s}
             scorers = scorers if scores else []  # the job has no `evaluate`
             record = ccwf.Round(contributors=contributors, scores=scores, aggregator="server")
-            record = judge.rank(round, record, list(contributors))
+            record = judge.rank(round, record, list(contributors), sampled=sampled and not scores)
             saved = {"standing": judge.state, "strategy": state, "panel": panel}
             await grid.commit(round, model, record, state=saved, final=judge.is_final(round))
 

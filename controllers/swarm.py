@@ -24,7 +24,7 @@ class SwarmClient(TrainingClient):
             aggregator = aggregators[round % len(aggregators)]
             if self.settings._leaves_stragglers:
                 await self.send(aggregator, ("awake", round), None)
-            # Only a strategy or clipping needs the old model, which is otherwise let go of after training.
+            # The old model is let go of after training, unless the averaging needs it.
             base = self.peek_model() if self.site == aggregator and self.settings._needs_base else None
             async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
                 if self.site == aggregator:
@@ -52,6 +52,10 @@ class SwarmClient(TrainingClient):
         if len(updates) < min(self.settings.min_responses_required or 1, len(trainers)):
             raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
         settings = self.settings
+        absent = dict.fromkeys(late, "its update had not come when the round closed")
+        contributors = {site: update.score for site, update in updates.items()}
+        if late and base is not None and not settings.has_weight(contributors):
+            return base, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
         model, contributors, self.carried["strategy"] = await self.aggregate(
             updates,
             base,
@@ -60,7 +64,6 @@ class SwarmClient(TrainingClient):
             clip_norm=settings.clip_norm,
             site_weights=settings.site_weights,
         )
-        absent = dict.fromkeys(late, "its update had not come when the round closed")
         return model, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
 
     async def _frozen(self, round: int, heir: str) -> list[str]:
@@ -79,7 +82,7 @@ class SwarmClient(TrainingClient):
 
 class Swarm(Aggregating):
     client = SwarmClient
-    site_arguments = ("aggr_clients", "train_clients", "site_weights")
+    site_arguments = ("aggr_clients", "train_clients", "score_weights", "site_weights")
 
     task_name_prefix: str = "swarm"
     aggr_clients: list[str] | None = None
@@ -90,7 +93,7 @@ class Swarm(Aggregating):
 
     @property
     def _needs_base(self) -> bool:
-        return self.clip_norm is not None or make_strategy(self.strategy) is not None
+        return self._leaves_stragglers or self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     @property
     def _leaves_stragglers(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,15 +12,25 @@ from msgspec import Meta
 
 import ccwf
 
+from .direction import lower_is_better
 from .judge import Judge
 from .strategies import make_strategy
 
 
 class Training(ccwf.ServerSideController):
     key_metric: str | None = None
-    key_metric_mode: Literal["max", "min"] = "max"
+    key_metric_mode: Literal["max", "min"] | None = None
     patience: int | None = None
     require_key_metric: bool = True
+    score_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
+    """What each site's weight is multiplied by when rounds are ranked."""
+    weigh_scores_by_examples: bool = True
+
+    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights",)
+
+    def direction(self) -> Literal["max", "min"]:
+        """`key_metric_mode`, or else what the key_metric's name says."""
+        return self.key_metric_mode or ("min" if lower_is_better(self.key_metric or "") else "max")
 
     def check(self) -> Iterable[tuple[str, str]]:
         if self.patience is not None and self.patience < 1:
@@ -29,6 +39,14 @@ class Training(ccwf.ServerSideController):
             yield "patience", "patience needs a key_metric to watch."
         if self.starting_client_policy == "EMPTY" and not self.starting_client:
             yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
+
+    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
+        """Whether any of a round's updates counts in its model."""
+        return any(score.examples for score in contributors.values())
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        if self.key_metric and self.key_metric_mode == "max" and lower_is_better(self.key_metric):
+            yield "key_metric_mode", f"{self.key_metric!r} sounds like a loss, and its highest value will be best."
 
     def needs(self) -> set[str]:
         return {"model", "train", "score"} if self.key_metric else {"model", "train"}
@@ -40,7 +58,7 @@ class Aggregating(Training):
     site_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
     """What each site's examples are multiplied by."""
 
-    site_arguments: ClassVar[tuple[str, ...]] = ("site_weights",)
+    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights", "site_weights")
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()
@@ -48,6 +66,16 @@ class Aggregating(Training):
             make_strategy(self.strategy)
         except ccwf.ConfigError as error:
             yield from (("strategy", fault) for fault in error.faults)
+
+    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
+        factors = self.site_weights or {}
+        return any(score.examples * factors.get(site, 1) for site, score in contributors.items())
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        yield from super().foresee()
+        for site, factor in (self.site_weights or {}).items():
+            if not factor:
+                yield "site_weights", f"site_weights gives the updates of {site} no weight."
 
 
 class TrainingClient(ccwf.ClientSideController):
@@ -107,7 +135,7 @@ class TrainingClient(ccwf.ClientSideController):
         return list(record.contributors)
 
     async def _close(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
-        judge = Judge(self.settings, self.carried.get("standing"))
+        judge = Judge(self.settings, self.carried.get("standing"), self.warn)
         record = judge.rank(round, record, self.scorers(record))
         self.carried["standing"] = judge.state
         await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))

@@ -175,6 +175,9 @@ class _Job:
             controller = self.configure(workflow_class(use, self.folder), node, name, lambda c: plan.faults(c, sites))
             for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
                 self.fault(node, f"{name} needs {lack}.")
+            for argument, warning in controller.foresee() if controller else ():
+                assert isinstance(node.value, dict)
+                self.findings.note(node.value.get(argument, node), warning)
             return controller
         return None
 

@@ -8,6 +8,7 @@ from statistics import median
 from threading import Lock
 from typing import TextIO
 
+from msgspec import structs
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -17,7 +18,7 @@ from rich.text import Text
 from ..errors import listing
 from ..workflow import events
 from .progress import round_metrics, round_name
-from .text import counted, duration, encodable, label, notice_line, number
+from .text import counted, duration, encodable, extreme, label, notice_line, number
 
 _ACTIONS_SHOWN = 4
 _NOTICES_SHOWN = 3
@@ -50,7 +51,7 @@ class Board:
         self._best: events.RoundFinished | None = None
         self._seconds: deque[float] = deque(maxlen=20)
         self._working: dict[str, str] = {}
-        self._notices: deque[events.Notice] = deque(maxlen=_NOTICES_SHOWN)
+        self._notices: deque[str] = deque(maxlen=_NOTICES_SHOWN)  # warnings too
 
     def add(self, event: events.Event) -> None:
         with self._lock:
@@ -63,13 +64,18 @@ class Board:
                 case events.RoundFinished():
                     self._seconds.append(event.seconds)
                     self._latest = _later(self._latest, event)
-                    self._best = _later(self._best, event) if event.record.best else self._best
+                    if (before := event.record.previous) and before.best:
+                        self._best = _later(self._best, structs.replace(event, round=event.round - 1, record=before))
+                    if event.record.best:
+                        self._best = _later(self._best, event)
                 case events.SiteActive(working=True):
                     self._working[event.site] = event.action
                 case events.SiteActive():
                     self._working.pop(event.site, None)
+                case events.Warned():
+                    self._notices.append(notice_line("warning", event.site, event.round, event.message))
                 case events.Notice():
-                    self._notices.append(event)
+                    self._notices.append(notice_line(event.kind, event.site, event.round, event.detail))
                     if event.kind == "site_lost" and event.site:
                         self._working.pop(event.site, None)
 
@@ -99,11 +105,12 @@ class Board:
         if latest and (metrics := round_metrics(latest.record, limit=4)):
             yield line(f"  after round {latest.round}: {metrics}")
         if best and (metric := best.record.best):
-            yield line(f"  best is round {best.round}: {label(metric)} {number(best.record.metrics.get(metric))}")
+            value = number(best.record.metrics.get(metric))
+            yield line(f"  best is round {best.round}: {extreme(metric, best.record.best_mode)} {value}")
         for text in _activity(working, options.max_width - 2):
             yield line(f"  {text}", "dim")
         for notice in notices:
-            yield line(f"  {label(notice_line(notice.kind, notice.site, notice.round, notice.detail), 400)}", "yellow")
+            yield line(f"  {label(notice, 400)}", "yellow")
 
 
 def _later(known: events.RoundFinished | None, event: events.RoundFinished) -> events.RoundFinished:

@@ -54,6 +54,8 @@ class _Lines:
                 self._write(f"{label(event.workflow)}: scored at {counted(len(event.record.scores), 'site')}")
             case events.Notice():
                 self._write(f"notice: {notice_line(event.kind, event.site, event.round, event.detail)}")
+            case events.Warned():
+                self._write(f"warning: {notice_line(event.workflow, event.site, event.round, event.message)}")
 
     def _round(self, event: events.RoundFinished) -> str:
         record, name = event.record, round_name(self._workflows[event.workflow], event.round)
@@ -61,6 +63,7 @@ class _Lines:
             f"{label(event.workflow)}: {name} in {duration(event.seconds)}",
             round_metrics(record, limit=6),
             f"best {label(record.best)} so far" if record.best else "",
+            f"round {event.round - 1} is best so far" if record.previous and record.previous.best else "",
             f"absent: {listing([label(site) for site in record.absent], 3)}" if record.absent else "",
         ]
         return "; ".join(filter(None, parts))

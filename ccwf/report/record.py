@@ -50,7 +50,7 @@ class Recorder:
                 rounds = self._workflows[event.workflow].rounds
                 rounds[event.round] = event
                 if (late := event.record.previous) and (before := rounds.get(event.round - 1)):
-                    record = replace(before.record, scores=late.scores, best=late.best)
+                    record = replace(before.record, scores=late.scores, best=late.best, best_mode=late.best_mode)
                     rounds[before.round] = structs.replace(before, record=record)
             case events.Evaluated():
                 self._workflows[event.workflow].evaluations = event.record
@@ -119,6 +119,8 @@ def _workflow(workflow: _Workflow) -> dict[str, Any]:
     rounds = [event for _, event in sorted(workflow.rounds.items())]
     if rounds or not workflow.evaluations:
         entry |= {"rounds": [_round(event) for event in rounds], "best": _best(rounds)}
+    if mode := next((event.record.best_mode for event in reversed(rounds) if event.record.best_mode), None):
+        entry["best_mode"] = mode
     if evaluations := workflow.evaluations:
         entry["evaluations"] = {site: _scores(row) for site, row in evaluations.scores.items()}
         entry["absent"] = evaluations.absent

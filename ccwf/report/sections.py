@@ -25,6 +25,9 @@ def sections(result: JobResult) -> Iterator[str]:
     yield _outcome(result)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
     yield table("", ["workflow", "rounds", "time", "last", "best"], trained, "prose totals")
+    warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
+    rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
+    yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
     for workflow in result.workflows:
         rounds, logged = workflow.get("rounds", []), [e for e in result.logged if e["workflow"] == workflow["name"]]
         yield element("h2", label(workflow["name"]))

@@ -1,6 +1,6 @@
 """What readers of result.json rely on. It is only checked against: a `JobResult` keeps the plain values."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -46,6 +46,7 @@ class _Workflow(Struct):
     use: str
     rounds: list[_Round] = []
     best: _Best | None = None
+    best_mode: Literal["max", "min"] | None = None
     evaluations: dict[str, dict[str, _Score]] = {}
     absent: dict[str, str] = {}
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..workflow.events import Status
 from ..workflow.records import Round, Score
 from .result import FILE_NAME, REPORT_NAME, JobResult, model_files
-from .text import counted, duration, label, metric_list, notice_line, number, printable
+from .text import counted, duration, extreme, label, metric_list, notice_line, number, printable
 
 _WIDTH = 100
 _MATRICES_SHOWN = 3
@@ -27,6 +27,8 @@ def summary(result: JobResult) -> str:
         blocks += _evaluation(workflow)
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
         blocks.append(["Notices:", *_first(notices)])
+    if warnings := warning_lines(result.warnings):
+        blocks.append(["Warnings:", *_first(warnings)])
     blocks.append(_table(list(_places(result))))
     return "\n\n".join("\n".join(block) for block in blocks)
 
@@ -41,6 +43,12 @@ def failure_line(result: JobResult) -> str:
     ]
     line = f"{line} {', '.join(filter(None, places))}".rstrip()
     return f"{line}: {printable(error['message'])}" if error.get("message") else f"{line}."
+
+
+def warning_lines(warnings: Iterable[dict[str, Any]]) -> list[str]:
+    """Those about the whole job come first, so that many sites' warnings cannot hide them."""
+    ordered = sorted(warnings, key=lambda warning: warning["site"] is not None)
+    return [notice_line(w["workflow"], w["site"], w["round"], w["message"]) for w in ordered]
 
 
 def outcome(status: str) -> str:
@@ -58,7 +66,9 @@ def training_row(workflow: dict[str, Any]) -> list[str]:
         f"{len(rounds):,}",
         duration(sum(entry["seconds"] or 0 for entry in rounds)),
         last or "-",
-        f"{label(best['metric'])} {number(best['value'])} (round {best['round']})" if best else "-",
+        f"{extreme(best['metric'], workflow.get('best_mode'))} {number(best['value'])} (round {best['round']})"
+        if best
+        else "-",
     ]
 
 

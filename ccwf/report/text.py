@@ -65,6 +65,13 @@ def metric_list(metrics: Mapping[str, float | None], limit: int, first: str | No
     return listing([f"{label(name)} {number(metrics[name])}" for name in names], limit)
 
 
-def notice_line(kind: str, site: str | None, round: int | None, detail: str) -> str:
-    parts = [label(kind), label(site or ""), "" if round is None else f"round {round}"]
+def extreme(metric: str, mode: str | None) -> str:
+    """Such as "lowest loss". The mode is unknown where a workflow does not record it."""
+    word = {"max": "highest", "min": "lowest"}.get(mode or "")
+    return f"{word} {label(metric)}" if word else label(metric)
+
+
+def notice_line(subject: str, site: str | None, round: int | None, detail: str) -> str:
+    """An event, whose `subject` is its kind, or a warning, whose subject is its workflow."""
+    parts = [label(subject), label(site or ""), "" if round is None else f"round {round}"]
     return ", ".join(filter(None, parts)) + (f": {printable(detail)}" if detail else "")

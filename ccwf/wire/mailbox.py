@@ -38,6 +38,9 @@ class Mailbox:
         for sender, letters in self._boxes.pop((self.view, topic), {}).items():
             self._unread[self.view, sender] -= len(letters)
 
+    def is_closed(self, topic: str) -> bool:
+        return topic in self._closed
+
     def put(self, view: int, topic: str, letter: Letter) -> None:
         if view < self.view or (view == self.view and topic in self._closed):
             return

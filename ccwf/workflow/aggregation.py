@@ -11,6 +11,7 @@ from ..tensors.buffers import allocate
 from ..tensors.layout import ITEM_SIZES, Layout, Range, Tensor, is_float, numpy_dtype
 from ..tensors.model import source_of
 from ..tensors.packed import CHUNK, Packed
+from .record_checks import check_all_or_none_counted, nothing_to_use
 from .records import Score, Update
 from .strategy import Strategy
 
@@ -75,6 +76,7 @@ async def aggregate(
             raise Error(nothing_to_use(scores))
         try:
             check_same_tensors(scores)
+            check_all_or_none_counted(scores, "updates")
             return await average(terms, base, rule, clip_norm, offload), scores
         except RefusedUpdate as refusal:
             if not tolerant:
@@ -91,9 +93,3 @@ def check_same_tensors(scores: Mapping[str, Score]) -> None:
         if missing := sorted(set(own) - set(usual)):
             raise RefusedUpdate(site, f"tensor {missing[0]!r} is missing")
         raise RefusedUpdate(site, f"tensor {min(set(usual) - set(own))!r} is one that the other sites leave out")
-
-
-def nothing_to_use(scores: Mapping[str, Score]) -> str:
-    if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
-        return f"no update of this round can be used ({'; '.join(refusals[:5])})"
-    return "no site had any examples to train on in this round"

@@ -113,7 +113,8 @@ class Checkpoints:
                     faults.append(f"at {holder} it is missing or damaged")
         finally:
             self._post.close(reply_to)
-        raise Error(f"no whole checkpoint of round {kept.round} is left: {', and '.join(faults)}")
+        reason = ", and ".join(faults) or "none of the sites that hold it can be reached"
+        raise Error(f"no whole checkpoint of round {kept.round} is left: {reason}")
 
     async def serve_copies(self, allowed: frozenset[str]) -> None:
         await self._serve(_COPY, allowed, self._copy)

@@ -18,10 +18,9 @@ from .plan import Plan
 from .protocol import Answer, Close, Closed, Commit, Copied, Died, Down, Joined, Logs, Planned, Report, Up, View
 from .server import ServerSideController
 from .supervisor import Supervisor
+from .warning_filter import WarningFilter
 
 CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job processes are gone
-MAX_WARNINGS = 1000  # causes, for one job
-MAX_WARNING = 1000  # characters
 STALL = 0.5  # a timer that is this late shows that the server was not running
 log = logging.getLogger("ccwf.engine")
 
@@ -47,7 +46,7 @@ class Coordinator:
         self._cards: dict[str, Signed] = {}
         self._disconnected: set[str] = set()
         self._redeployed: set[str] = set()
-        self._warned: set[events.Warned] = set()  # each without its round
+        self._warnings = WarningFilter()
         self._deaths: dict[str, Died] = {}
         self._supervisor: Supervisor | None = None
         self._planned: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
@@ -94,7 +93,7 @@ class Coordinator:
             case events.Notice():
                 self._journal([structs.replace(message, site=site)], None)  # the sender is who the transport says
             case events.Warned():
-                self._warn(structs.replace(message, message=message.message[:MAX_WARNING]))
+                self._journal(self._warnings.admit(message), None)
             case Closed():
                 self._open.discard(site)
                 self._closed.set()
@@ -152,18 +151,6 @@ class Coordinator:
                 return failure
             ledger.next_workflow()
         return None
-
-    def _warn(self, warning: events.Warned) -> None:
-        """Store a warning, unless its cause has been stored already."""
-        cause = structs.replace(warning, round=None)
-        if cause in self._warned or len(self._warned) > MAX_WARNINGS:
-            return
-        self._warned.add(cause)
-        if len(self._warned) > MAX_WARNINGS:
-            warning = structs.replace(
-                warning, site=None, message=f"warnings after the first {MAX_WARNINGS:,} are left out"
-            )
-        self._journal([warning], None)
 
     def _deploy_again(self, site: str) -> None:
         self._deaths.pop(site, None)

@@ -23,6 +23,7 @@ class Post:
     def __init__(self, peers: Peers, tracker: Tracker, weights_to_server: bool) -> None:
         self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
         self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close
+        self.is_closed = peers.mailbox.is_closed
         self.is_direct = peers.is_direct
         self.after: int | None = None
 

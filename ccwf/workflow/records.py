@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -47,12 +47,14 @@ class Round:
     absent: dict[str, str] = field(default_factory=dict)
     best: str | None = None
     """The metric by which this round's model is the best so far, if it is."""
+    best_mode: Literal["max", "min"] | None = None
+    """Whether that metric is better when it is higher or lower."""
     previous: Round | None = None
     """The `scores` and `best` of the round before, where only this round's training has told them."""
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each metric of `scores`, averaged by examples over the sites that reported it."""
+        """Each metric of `scores`, averaged by examples over the sites that reported a finite value. With none, NaN."""
         weighted: dict[str, list[tuple[int, float]]] = {}
         for score in self.scores.values():
             for name, value in score.metrics.items() if score.examples > 0 else ():
@@ -61,7 +63,8 @@ class Round:
 
 
 def _mean(pairs: list[tuple[int, float]]) -> float:
-    if not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
+    pairs = [(count, value) for count, value in pairs if math.isfinite(value)]
+    if not pairs or not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
         return math.nan
     return math.fsum(count * value for count, value in pairs) / sum(count for count, _ in pairs)
 

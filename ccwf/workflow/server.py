@@ -50,6 +50,10 @@ class ServerSideController(Configurable):
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
         return ()
 
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        """Yield (argument, warning) for arguments that are sound, but may not do what their author meant."""
+        return ()
+
     def needs(self) -> set[str]:
         """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it."""
         return set()

@@ -8,14 +8,12 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import msgspec
-
 from ..errors import Error, listing, shareable
 from ..tensors.average import RefusedUpdate
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.stored import Stored
 from .activity import Tracker
-from .aggregation import Stepper, aggregate, check_same_tensors, nothing_to_use
+from .aggregation import Stepper, aggregate, check_same_tensors
 from .checkpoints import Checkpoints
 from .client import Topic
 from .disclosure import Disclosure
@@ -23,6 +21,7 @@ from .events import Warned
 from .plan import Plan
 from .post import Post
 from .protocol import Commit, View
+from .record_checks import checked, record_warnings, weight_warnings
 from .records import Evaluations, Round, Score, Update
 from .strategy import Strategy
 from .tasks import Moment, Tasks
@@ -50,6 +49,7 @@ class Session:
         first = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self.rounds = range(first, plan.start_round + plan.num_rounds)
         self._round = first
+        self._warned: set[tuple[str, str | None]] = set()
         tracker.round = self.round
 
     def round(self) -> int | None:
@@ -64,6 +64,7 @@ class Session:
 
     async def receive(self, topic: Topic, sender: str) -> Any:
         self.require_live(sender)
+        self._require_open(topic)
         with self.tracker.doing("wait", f"waiting for {sender}{self._on(topic)}"):
             return (await self.post.take(_key(topic), sender))[1]
 
@@ -71,6 +72,7 @@ class Session:
         self, topic: Topic, senders: Sequence[str], enough: int, grace: float, timeout: float | None
     ) -> dict[str, Any]:
         self.require_live(*senders)
+        self._require_open(topic)
         missing, found, loop = dict.fromkeys(senders), {}, asyncio.get_running_loop()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout) as limit:
@@ -131,6 +133,9 @@ class Session:
             if strategy is not None:
                 stepper = Stepper(strategy, base, await self.post.load(state) if state else None)
         ordered = {site: updates[site] for site in self.view.live if site in updates}
+        given = {site: update.score for site, update in ordered.items()}
+        for message, site in weight_warnings(given, site_weights or {}):
+            self._warn_once(message, site)
         tolerant, offload = self.plan.min_clients > 0, self._tasks.offload
         with self.tracker.doing("transfer", "averaging"):
             mean, scores = await aggregate(ordered, tolerant, offload, base, stepper, clip_norm, site_weights)
@@ -151,11 +156,13 @@ class Session:
         self._round = round = int(round)
         if isinstance(record, Round) and not self.plan.min_clients:
             check_same_tensors(record.contributors)
-        record = _checked(record)
+        record = checked(record, self.view.live)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
             if record.best is not None and (model is None or record.best not in record.metrics):
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
+        for message, site in record_warnings(record):
+            self._warn_once(message, site)
         body, sources = to_bytes((None if model is None else model_of(source_of(model)), state), "the committed state")
         stored = Stored(body, [await self.post.load(model_of(source)) for source in sources])
         await self.checkpoints.settled(self.post.after)  # so writing never falls more than one round behind
@@ -169,13 +176,25 @@ class Session:
                 await asyncio.Event().wait()
 
     def warn(self, message: str, site: str | None) -> None:
-        if not isinstance(message, str) or not (site is None or site in self.plan.participants):
+        if not isinstance(message, str) or not (site is None or site in self.plan.members):
             raise Error("warn takes a message, and the name of the participant that it is about, or None")
-        self._emit(Warned(site, self.plan.name, self.round(), message.encode(errors="replace").decode()))
+        self._warn_once(message.encode(errors="replace").decode(), site)
+
+    def _warn_once(self, message: str, site: str | None) -> None:
+        if (message, site) not in self._warned:
+            self._warned.add((message, site))
+            self._emit(Warned(site, self.plan.name, self.round(), message))
 
     def require_live(self, *sites: str) -> None:
         if strangers := [repr(site) for site in sites if site not in self.view.members]:
             raise Error(f"{listing(strangers)} is not one of the workflow's live sites, which are in `self.sites`")
+
+    def _require_open(self, topic: Topic) -> None:
+        if self.post.is_closed(_key(topic)):
+            raise Error(
+                f"the topic {topic!r} was closed by a gather with `enough` or `timeout`, so nothing more can come on "
+                "it. Use a new topic each time, such as one with the round in it"
+            )
 
     def _second(self, record: Round | None) -> str:
         """The site for a checkpoint's other copy: a neighbour, unless it has just been a straggler.
@@ -204,20 +223,3 @@ def _key(topic: Topic) -> str:
         rule = "a topic is text, a whole number, or a tuple of these"
         raise shareable(Error(f"{rule}, and not {topic!r}"), rule)
     return repr(tuple(str(part) if isinstance(part, str) else int(part) for part in parts))
-
-
-def _checked(record: Round | Evaluations) -> Round | Evaluations:
-    """The record with plain types, and with the sites whose updates were refused listed as absent."""
-    if not isinstance(record, Round | Evaluations):
-        raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
-    try:
-        record = msgspec.convert(msgspec.to_builtins(record, enc_hook=lambda number: number.item()), type(record))
-    except (msgspec.ValidationError, AttributeError, TypeError, ValueError) as error:
-        raise Error(f"the record that was committed is malformed: {error}") from None
-    if isinstance(record, Evaluations):
-        return record
-    if record.contributors and not any(score.examples for score in record.contributors.values()):
-        raise Error(nothing_to_use(record.contributors))
-    refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
-    contributors = {site: replace(s, omitted=()) for site, s in record.contributors.items() if site not in refused}
-    return replace(record, contributors=contributors, absent=record.absent | refused)

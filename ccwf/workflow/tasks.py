@@ -70,10 +70,14 @@ class Tasks:
         return (await self._in_turn(self._task("evaluate", model, moment))).score
 
     async def own_model(self, moment: Moment) -> Source | None:
-        if "submit_model" in (self.offered or ()):
-            return (await self._in_turn(self._task("submit_model", None, moment))).model
+        """None if the job has trained a model, and this site had no part in that."""
         point = self._own.latest(moment.line)
-        return None if point is None else (await self.offload(self._own.read, point)).models[0]
+        if "submit_model" not in (self.offered or ()):
+            return None if point is None else (await self.offload(self._own.read, point)).models[0]
+        earlier = self.job.workflows[: moment.workflow]
+        if point is None and any("train" in workflow.controller.needs() for workflow in earlier):
+            return None
+        return (await self._in_turn(self._task("submit_model", None, moment))).model
 
     async def close(self) -> None:
         if (task := self._current) is not None:
@@ -114,8 +118,9 @@ class Tasks:
     async def _train(self, model: Packed, moment: Moment) -> Outcome:
         outcome = await (self._train_once(model, moment) if self._reuse else self._task("train", model, moment))
         wanted = any("own_model" in later.controller.needs() for later in self.job.workflows[moment.workflow + 1 :])
-        if outcome.model is not None and wanted and "submit_model" not in (self.offered or ()):
-            own = Stored(b"", [await outcome.model.load()])
+        if outcome.model is not None and wanted:
+            # Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one.
+            own = Stored(b"", [] if "submit_model" in (self.offered or ()) else [await outcome.model.load()])
             await self.offload(self._own.write, Point(moment.view, moment.round), own)
         return outcome
 

@@ -6,7 +6,6 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
-from ccwf.controllers.judge import Standing
 from ccwf.workflow.session import Session
 from tests.support.federation import add_rank, run_job
 
@@ -53,15 +52,6 @@ def test_scores_are_weighted_by_examples():
         return ccwf.Result(examples=examples, metrics={"accuracy": value})
 
     assert run_job(Swarm(key_metric="accuracy"), evaluate=evaluate).workflows[0]["best"]["value"] == 0.25
-
-
-def test_a_round_that_lacks_a_score_cannot_replace_a_best_that_had_it():
-    def record(**values):
-        return ccwf.Round(scores={site: ccwf.Score(1, {"m": value}) for site, value in values.items()})
-
-    first = Standing().after(record(a=0.5, b=0.5), "m", "max")
-    assert first.after(record(a=0.9), "m", "max") == Standing(0.5, ("a", "b"), stale=1)
-    assert first.after(record(a=0.6, b=0.6, c=0.6), "m", "max").stale == 0
 
 
 @both

@@ -56,7 +56,7 @@ def test_a_completed_job_is_told_in_full(tmp_path, monkeypatch):
     ]
 
 
-def test_a_mean_skips_sites_without_a_score_but_not_one_that_diverged(tmp_path):
+def test_a_mean_skips_sites_without_a_finite_score(tmp_path):
     good = Score(1, {"f1": 0.5})
     scores = {
         "a": {"x": good, "y": good, "z": good},
@@ -64,7 +64,7 @@ def test_a_mean_skips_sites_without_a_score_but_not_one_that_diverged(tmp_path):
     }
     rows = [line.split() for line in matrix(tmp_path, scores).splitlines()]
     assert ["x", "0.5000", "-", "0.5000", "0.5000"] in rows
-    assert ["y", "0.5000", "nan", "nan", "nan"] in rows
+    assert ["y", "0.5000", "nan", "0.5000", "0.5000"] in rows
     assert ["z", "0.5000", "-", "0.5000", "0.5000"] in rows
 
 
