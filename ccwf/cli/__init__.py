@@ -10,7 +10,7 @@ import click
 from .. import __version__
 from ..errors import ConfigError, Error
 from .admin import admin, submit
-from .daemons import server, site
+from .daemons import backup, server, site
 from .jobs import check, simulate
 from .kits import keygen, provision
 from .new import new
@@ -32,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[new, check, simulate, provision, keygen, server, site, submit, admin, report],
+    commands=[new, check, simulate, provision, keygen, server, site, backup, submit, admin, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")

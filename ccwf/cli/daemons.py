@@ -1,4 +1,4 @@
-"""`ccwf server` and `ccwf site`."""
+"""`ccwf server`, `ccwf site` and `ccwf backup`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import verbose
+from .output import say, verbose
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
 
@@ -41,3 +41,15 @@ def site(kit: Path) -> None:
 
     log_to_stderr()
     serve_site(kit)
+
+
+@click.command()
+@_kit
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@verbose
+def backup(kit: Path, folder: Path) -> None:
+    """Copy the kit of a server or site, with all its jobs, to the new folder DIR. The daemon may be running."""
+    from ..server.backup import back_up
+
+    back_up(kit, folder)
+    say(f"Wrote {folder}, which holds private keys. To restore it, stop the daemon and put it in the kit's place.")

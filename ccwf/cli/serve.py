@@ -16,6 +16,7 @@ from ..kit.roster import Roster
 from ..kit.settings import ServerSettings, SiteSettings, load_settings
 from ..process.environment import keep_free_memory
 from ..process.lifetime import Lifetime
+from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
 from ..server.simulated import SITES
 from ..server.store import StoreError
@@ -55,6 +56,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
     keep_free_memory()
     with lock_kit(kit):
+        discard_stale_log(kit.directory)
         asyncio.run(serve())
     log.info("the server has stopped")
 

@@ -1,0 +1,147 @@
+"""`ccwf backup`: a copy of a kit as it was at one moment, made while its daemon runs."""
+
+import os
+import shutil
+import sqlite3
+import stat
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ..disk import put_in_place
+from ..errors import ConfigError, Error
+from ..kit.kit import KIT
+from ..trust.credentials import SERVER
+from ..trust.encoding import decode
+from ..workflow.ledger import Ledger
+from .daemon import STORE
+
+ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them
+_STORE_FILES = (STORE, f"{STORE}-wal", f"{STORE}-shm")
+_JOURNAL_BYTE = 18  # in SQLite's header: 1 for a rollback journal, 2 for a write-ahead log
+
+
+def back_up(kit: Path, target: Path) -> None:
+    """Write the folder `target`, whole or not at all. It is a kit that a daemon can run from."""
+    try:
+        _check(kit, target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            copy = Path(scratch, "kit")
+            copy.mkdir(0o700)
+            if (kit / STORE).exists():
+                _copy_store(kit, copy)
+            _copy_folder(kit, copy, leave_out=_STORE_FILES)
+            put_in_place(copy, target)
+    except OSError as error:
+        raise Error(f"no backup was made: {error.filename or target}: {error.strerror}.") from None
+    except sqlite3.Error as error:
+        raise Error(f"no backup was made: {kit / STORE}: {error}.") from None
+
+
+def discard_stale_log(kit: Path) -> None:
+    """Remove the write-ahead log of the store that a backup has replaced, which SQLite would apply to the backup.
+
+    A backup's store is marked as having no such log until a server opens it, so any log beside it is another's.
+    """
+    with suppress(FileNotFoundError), (kit / STORE).open("rb") as store:
+        store.seek(_JOURNAL_BYTE)
+        if store.read(1) == b"\1":
+            for name in _STORE_FILES[1:]:
+                (kit / name).unlink(missing_ok=True)
+
+
+def _check(kit: Path, target: Path) -> None:
+    if not (kit / KIT).is_file():
+        raise ConfigError(f"{kit} is not a kit: it has no {KIT}.")
+    if target.resolve().is_relative_to(kit.resolve()):
+        raise ConfigError(f"{target} is within the kit, and would be lost with it. Name a folder elsewhere.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ConfigError(f"{target} exists. Name a new or empty folder, so that no earlier backup is lost.")
+
+
+def _copy_store(kit: Path, copy: Path) -> None:
+    """The job store, with the bundles and the server's own checkpoints that it names at that moment."""
+    with closing(sqlite3.connect(f"{(kit / STORE).resolve().as_uri()}?mode=ro", uri=True)) as live:
+        for attempt in range(ATTEMPTS):
+            live.execute("BEGIN")  # all that follows reads the store as it is now
+            with ExitStack() as stack:
+                names = _files_named_in(live)
+                files = _open_all(kit, names, stack)
+                if len(files) == len(names) or attempt == ATTEMPTS - 1:  # else it is missing from the kit as well
+                    with closing(sqlite3.connect(copy / STORE)) as backup:
+                        live.backup(backup)
+                        backup.execute("PRAGMA journal_mode = DELETE")  # see discard_stale_log
+                    shutil.copymode(kit / STORE, copy / STORE)
+                    for name, file in files.items():
+                        _copy_file(file, copy / name)
+                    return
+            live.execute("ROLLBACK")
+
+
+def _files_named_in(store: sqlite3.Connection) -> list[str]:
+    names = [f"bundles/{bundle}" for (bundle,) in store.execute("SELECT DISTINCT bundle FROM jobs")]
+    for job, stored in store.execute("SELECT id, ledger FROM jobs WHERE status NOT LIKE 'FINISHED:%'").fetchall():
+        ledger: Ledger = decode(stored, Ledger)
+        for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
+            if SERVER in kept.holders:
+                names.append(f"jobs/{job}/recovery/checkpoint-v{kept.view}-r{kept.round}")
+    return list(dict.fromkeys(names))
+
+
+def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = ()) -> None:
+    """Copy what `copy` does not have yet. Sockets, pipes and files that are still being written are left out."""
+    copy.mkdir(0o700, exist_ok=True)
+    if source.name == "recovery":
+        _copy_checkpoints(source, copy)
+    for path in source.iterdir():
+        if path.name in leave_out or _is_partial(path):
+            continue
+        with suppress(FileNotFoundError):  # the daemon has removed it since
+            mode = path.lstat().st_mode
+            if stat.S_ISLNK(mode):
+                (copy / path.name).symlink_to(path.readlink())
+            elif stat.S_ISDIR(mode):
+                _copy_folder(path, copy / path.name)
+            elif stat.S_ISREG(mode) and not (copy / path.name).exists():
+                with path.open("rb") as file:
+                    _copy_file(file, copy / path.name)
+    shutil.copystat(source, copy)
+
+
+def _copy_checkpoints(source: Path, copy: Path) -> None:
+    """All are opened before any is copied, so that they belong together however long the copying takes."""
+    for _ in range(ATTEMPTS):
+        with ExitStack() as stack:
+            names = [path.name for path in source.iterdir() if not path.is_dir() and not _is_partial(path)]
+            files = _open_all(source, names, stack)
+            if len(files) == len(names):
+                for name, file in files.items():
+                    _copy_file(file, copy / name)
+                return
+    raise Error(f"no backup was made: the files in {source} are replaced too quickly. Stop the daemon first.")
+
+
+def _is_partial(path: Path) -> bool:
+    return path.name.startswith(".") and path.suffix == ".partial"
+
+
+def _open_all(folder: Path, names: list[str], stack: ExitStack) -> dict[str, BinaryIO]:
+    """Those that exist. An open file stays readable when the daemon deletes it."""
+    files: dict[str, BinaryIO] = {}
+    for name in names:
+        with suppress(FileNotFoundError):
+            files[name] = stack.enter_context((folder / name).open("rb"))
+    return files
+
+
+def _copy_file(source: BinaryIO, path: Path) -> None:
+    status = os.fstat(source.fileno())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+        copy.flush()
+        os.fsync(copy.fileno())
+    path.chmod(stat.S_IMODE(status.st_mode))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
