@@ -1,19 +1,26 @@
 """NVFlare's configuration files, in any of its three formats, from within the job folder alone."""
 
 import json
+import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from ...errors import ConfigError, escaped
 from ..folder import META_FILES
 from ..text import read_text
 from ..tree import Findings, Node
+from ..values import NULLS
 from ..yaml_reader import parse_yaml
 from .hocon import JOINED, REFERENCE, Keys, parse_hocon
 
 SUFFIXES = [Path(name).suffix for name in META_FILES]
 MAX_INCLUDES = 50
+_TYPED = {f"tag:yaml.org,2002:{kind}" for kind in ("bool", "int", "float")}
+_FLOAT = r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+"  # which OmegaConf adds to YAML 1.1
 
 
 def find(directory: Path, stem: str) -> Path | None:
@@ -47,7 +54,7 @@ def read_file(path: Path, folder: Path, findings: Findings) -> Node:
         _check_json(path)
     if path.suffix in (".json", ".conf"):
         return hocon(path, ())
-    root = _with_references(parse_yaml(read_text(path), str(path), findings))
+    root = _as_omegaconf(parse_yaml(read_text(path), str(path), findings))
     if not isinstance(root.value, dict):
         raise ConfigError(root.says("expected a mapping."))
     return root
@@ -67,12 +74,31 @@ def _check_json(path: Path) -> None:
         raise ConfigError(escaped(f"{path}:1: values are nested too deep.")) from None
 
 
-def _with_references(node: Node) -> Node:
-    """NVFlare's YAML has `${path}` too."""
+def _as_omegaconf(node: Node) -> Node:
+    """NVFlare reads YAML with OmegaConf, which has `${path}`, and the scalars of YAML 1.1."""
     if not isinstance(node.value, str):
         for entry in node.value.values() if isinstance(node.value, dict) else node.value:
-            _with_references(entry)
+            _as_omegaconf(entry)
     elif len(pieces := re.split(r"\$\{([^{}]+)\}", node.value)) > 1:
         parts = [Node(text, node.source, node.line, REFERENCE if n % 2 else "str") for n, text in enumerate(pieces)]
-        node.value, node.tag = [part for part in parts if part.value], JOINED
+        node.value = [part for part in parts if part.value]
+        node.tag = JOINED
+    elif not node.tag and node.value not in NULLS:
+        if (value := _typed_scalar(node.value)) is None:
+            node.tag = "str"
+        elif math.isfinite(value):
+            node.value = str(value).lower()
     return node
+
+
+def _typed_scalar(text: str) -> float | None:
+    """The boolean or number that unquoted text is in YAML 1.1, where `no` is false and `010` is 8."""
+    if len(text) > 100:
+        return None
+    if re.fullmatch(_FLOAT, text):
+        return float(text.replace("_", ""))
+    with suppress(ValueError):  # such as `0x_`
+        if yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False)) in _TYPED:  # type: ignore[no-untyped-call]
+            value: float = yaml.safe_load(text)
+            return value
+    return None

@@ -14,12 +14,16 @@ from .hocon import JOINED, MERGED, REFERENCE, SPACE, Keys, merge
 AT_THE_SITE = ("SITE_NAME", "JOB_ID", "WORKSPACE", "JOB_CUSTOM_DIR", "JOB_CONFIG_DIR", "SECURE_MODE")
 MEANINGLESS = ("ROOT_URL", "CP_URL", "RELAY_URL", "PYTHONPATH")
 _LATER = (*AT_THE_SITE, *MEANINGLESS, "site", "data", "workdir", "job_id")
-_VARIABLE = re.compile(r"\{([@$]?[A-Za-z_][\w-]*)((?::\w+=[^:{}]*)*)\}")
+_WHOLE = re.compile(r"\{([@$]?[A-Za-z_][\w.\[\]-]*)((?::\w+=[^:{}]*)*)\}")
+# A field has no attribute, and no width above 999: a job must neither look into Python's objects nor fill the memory.
+_FIELD = re.compile(r"\{([@$]?[A-Za-z_][\w-]*)((?:\[[\w-]+\])*)(![rsa])?(:(?![^{}]*\d{4})[\w<>^+.,%#-]*)?\}")
 _NO_ENVIRONMENT = " ccwf reads no environment variable or secret here: define it in the file, and change it with --set."
 
 
 @dataclass
 class Substitutions:
+    """Replaces the variables of one file, whose tree is `root`."""
+
     root: Node
     findings: Findings
     used: set[str] = field(default_factory=set)
@@ -35,32 +39,51 @@ class Substitutions:
     def expand(self, node: Node, variables: Mapping[str, Node], depth: int = 0) -> Node:
         """A copy of a resolved node, with no `{name}` left but those that only a site can fill in."""
         self._count(node, depth)
-
-        def variable(match: re.Match[str]) -> Node | None:
-            name, whole = match[1], match[0] == str(node.value).strip()
-            if name in variables:
-                self.used.add(name)
-                pairs = (pair.partition("=") for pair in match[2].split(":")[1:])
-                own = {key: Node(text, node.source, node.line) for key, _, text in pairs}
-                return self.expand(variables[name], {**variables, **own}, depth + 1)
-            if name not in _LATER:
-                hint = _NO_ENVIRONMENT if name[0] == "$" else suggest(name, [*variables, *AT_THE_SITE])
-                report = self.findings.fault if whole or name[0] == "$" else self.findings.note
-                report(node, f"this file has no variable {name!r}.{hint}")
-            return None
-
         value = node.value
         if isinstance(value, dict):
             value = {key: self.expand(entry, variables, depth + 1) for key, entry in value.items()}
         elif isinstance(value, list):
             value = [self.expand(item, variables, depth + 1) for item in value]
-        elif match := _VARIABLE.fullmatch(value.strip()):
-            return variable(match) or node
+        elif match := _WHOLE.fullmatch(value.strip()):
+            pairs = (pair.partition("=") for pair in match[2].split(":")[1:])
+            own = {key: Node(text, node.source, node.line) for key, _, text in pairs}
+            return self._variable(match[1], node, {**variables, **own}, depth, needed=True) or node
         elif "${secret:" in value:
             self.findings.fault(node, f"this refers to a secret.{_NO_ENVIRONMENT}")
         else:
-            value = _VARIABLE.sub(lambda match: _text(found) if (found := variable(match)) else match[0], value)
+            value = self._formatted(node, variables, depth)
         return Node(value, node.source, node.line, node.tag)
+
+    def _variable(
+        self, name: str, place: Node, variables: Mapping[str, Node], depth: int, *, needed: bool
+    ) -> Node | None:
+        """None if a site fills it in, which wins over a key of the same name, or if there is no such variable."""
+        if name in variables and name not in AT_THE_SITE:
+            self.used.add(name)
+            return self.expand(variables[name], variables, depth + 1)
+        if name not in _LATER:
+            hint = _NO_ENVIRONMENT if name[0] == "$" else suggest(name, [*variables, *AT_THE_SITE])
+            report = self.findings.fault if needed or name[0] == "$" else self.findings.note
+            report(place, f"this file has no variable {name!r}.{hint}")
+        return None
+
+    def _formatted(self, node: Node, variables: Mapping[str, Node], depth: int) -> str:
+        """NVFlare gives a text to `str.format`, again and again. So `{lr:.3f}`, `{plan[rounds]}` and `{{` work."""
+
+        def field(match: re.Match[str]) -> str:
+            name, indices, conversion, spec = match.groups()
+            if (found := self._variable(name, node, variables, depth, needed=False)) is None:
+                return match[0]
+            try:
+                return f"{{0{indices}{conversion or ''}{spec or ''}}}".format(_plain(found))
+            except (LookupError, TypeError, ValueError, OverflowError):
+                self.findings.fault(node, f"{match[0]} does not fit the value of {name!r}.")
+                return match[0]
+
+        text = str(node.value)
+        if re.fullmatch(rf"(?:[^{{}}]|\{{\{{|\}}\}}|{_FIELD.pattern})*+", text):  # else its braces are plain, as JSON's
+            text = re.sub(rf"\{{\{{|\}}\}}|({_FIELD.pattern})", lambda match: match[1] or match[0][0], text)
+        return _FIELD.sub(field, text)
 
     def _resolve(self, node: Node, keys: Keys, earlier: Node | None, depth: int) -> Node | None:
         """None for a `${?path}` that does not exist. `earlier` is what the key held before, as in `a = ${a} [1]`."""
@@ -102,6 +125,8 @@ class Substitutions:
 
 
 def _join(node: Node, parts: list[Node]) -> Node | None:
+    if not node.source.endswith((".yml", ".yaml")):  # for pyhocon, a reference to null stands for nothing
+        parts = [part for part in parts if part.tag or part.value != "null"]
     solid = [part for part in parts if part.tag != SPACE]
     if len(solid) <= 1:
         return solid[0] if solid else None
@@ -111,12 +136,9 @@ def _join(node: Node, parts: list[Node]) -> Node | None:
         return Node([item for part in solid for item in part.value if isinstance(item, Node)], node.source, node.line)
     if not all(isinstance(part.value, str) for part in solid):
         raise ConfigError(node.says("text, lists and mappings cannot be joined. Is a comma or a quote missing?"))
-    return Node("".join(str(part.value) for part in parts), node.source, node.line, "str")
-
-
-def _text(node: Node) -> str:
-    """As Python prints the value, which is what a script's argument parser has always been given."""
-    return str(_plain(node))
+    # Values are joined as Python prints them, which is what a script's argument parser has always been given.
+    text = "".join(str(part.value if part.tag == SPACE else _plain(part)) for part in parts)
+    return Node(text, node.source, node.line, "str")
 
 
 def _plain(node: Node) -> object:
