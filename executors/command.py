@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -29,6 +30,11 @@ class CommandExecutor(HostedExecutor):
         script = next((word for word in words if word.endswith(".py")), "")
         if re.fullmatch(r"[\w./-]+", script) and is_inside(script):
             yield from (("command", fault) for fault in script_faults(home / script, script))
+
+    def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
+        with suppress(ccwf.Error):  # which `check` reports
+            return folder / self.directory, placeholders.split(self.command)
+        return None
 
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         from ccwf.client.process_host import ProcessHost

@@ -32,6 +32,10 @@ class ScriptExecutor(HostedExecutor):
             yield "script", f"the script {self.script!r} must be inside the job folder."
         placeholders.split(self.args)
 
+    def _starts(self, folder: Path) -> tuple[Path, list[str]]:
+        home = folder / self.directory
+        return home, [str(self._path(home))]
+
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         """The script starts with its first task, so that it cannot race the initial model for random numbers."""
         from ccwf.client.thread_host import ThreadHost

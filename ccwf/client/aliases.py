@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 from ..errors import shareable
 from . import model
@@ -42,6 +42,38 @@ def install() -> None:
         sys.meta_path.insert(0, _Refusal)
 
 
+def lacking(name: str, module: str) -> str | None:
+    """The start of the dotted `name` up to its first part that a script would not find. It installs nothing.
+
+    `module` is the start of `name` that is imported as a module, if any.
+    """
+    modules: dict[str, object] = {f"nvflare.{path}": import_module(f"ccwf.{path}") for path in _MODULES}
+    for path, names in _NAMES.items():
+        parts = f"nvflare.{path}".split(".")
+        modules |= {".".join(parts[:length]): SimpleNamespace() for length in range(1, len(parts))}
+        modules[".".join(parts)] = SimpleNamespace(**names)
+    modules["ccwf"] = SimpleNamespace()
+    modules["ccwf.client"] = package = modules["nvflare.client"]
+    for own in Path(__file__).parent.glob("*.py"):
+        modules[f"ccwf.client.{own.stem}"] = getattr(package, own.stem, None)
+
+    path, *rest = name.split(".")
+    found = modules[path]
+    for part in rest:
+        path = f"{path}.{part}"
+        if path in modules:
+            found = modules[path]
+        elif len(path) <= len(module):
+            return path
+        elif not isinstance(found, ModuleType | SimpleNamespace | type) or part in ("__file__", "__name__"):
+            return None
+        elif part in (*dir(found), *getattr(found, "__all__", ())):
+            found = getattr(found, "__dict__", {}).get(part)
+        else:
+            return path
+    return None
+
+
 def _package(name: str) -> ModuleType:
     if name not in sys.modules:
         _register(name, module_from_spec(ModuleSpec(name, None, is_package=True)))
@@ -63,4 +95,5 @@ class _Refusal:
         if name.startswith("nvflare."):
             offer = "nvflare.client, its api and tracking modules, FLModel and the constants that go with it"
             text = f"{name} is not available in a ccwf job. Of NVFlare, ccwf provides {offer}"
-            raise shareable(ImportError(text, name=name))
+            # With a `name`, Python would replace this text in `from package import name`.
+            raise shareable(ModuleNotFoundError(text))

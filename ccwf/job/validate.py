@@ -49,6 +49,7 @@ def validate(
     params = job.get("params", dict[str, Any] | None, None) or {}
     wanted, known = job.sites(sites)
     model, executor = (None, executor) if executor else (job.model(), job.executor(params))
+    job.check_imports(executor, model)
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
@@ -140,6 +141,15 @@ class _Job:
                     self.lacks.pop("model", None)
             return executor
         return None
+
+    def check_imports(self, executor: Executor | None, model: str | None) -> None:
+        """The model's module shares a process with a script, and so finds the same part of NVFlare."""
+        if executor is not None and (started := executor._starts(self.folder)):
+            from .imports import import_faults
+
+            modules = [model.partition(":")[0]] if model and not model.lower().endswith(MODEL_FILES) else []
+            for fault in import_faults(self.folder, *started, modules):
+                self.fault(self.entries["executor"], fault, fault)
 
     def workflows(self, sites: tuple[str, ...] | None) -> Iterator[plan.Workflow]:
         listed = self.entries.get("workflows", self.root)

@@ -58,5 +58,9 @@ class Executor(Configurable):
         """A module's top-level names, read from its source; None if only importing it would tell."""
         return defined_names(folder, module)
 
+    def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
+        """For an executor of scripts: the directory that they run in, and the words that name them."""
+        return None
+
     def _export(self, which: str, weights: Weights | None, directory: Path) -> None:
         """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files."""

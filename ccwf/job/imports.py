@@ -1,0 +1,200 @@
+"""The imports of a job's script that are sure to fail, found without running it.
+
+A script finds only a small part of NVFlare under the name `nvflare`, so this reads the script and the job's modules
+that it imports, and looks up each name of NVFlare's that they use. Libraries are not looked for: only sites need them.
+"""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+_CLIENT = ("nvflare.client", "ccwf.client")
+# Looking a name up takes NumPy's import, which would double the time of `ccwf check`. These need no look.
+_USUAL_IN_CLIENT = """init is_running receive send is_train is_evaluate is_submit_model get_site_name get_job_id
+    get_task_name system_info log shutdown FLModel ParamsType ParamsType.FULL ParamsType.DIFF"""
+USUAL_NAMES = frozenset([*_CLIENT, *(f"{module}.{name}" for module in _CLIENT for name in _USUAL_IN_CLIENT.split())])
+_ANY_ERROR = {"Exception", "BaseException"}
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", *_ANY_ERROR}
+_ATTRIBUTE_ERRORS = {"AttributeError", *_ANY_ERROR}
+_ADVICE = "Use receive() and send() of nvflare.client, or guard this with try and except if the job can do without it."
+
+
+def import_faults(folder: Path, home: Path, command: Sequence[str] = (), modules: Iterable[str] = ()) -> list[str]:
+    """The faults of what `command` starts and of `modules`, in the directory `home`. Each has its file and line."""
+    reader = _Reader(folder, [home / "custom", home])
+    for script in _scripts(command, home):
+        reader.roots.insert(0, script.parent)
+        reader.read(script, main=True)
+    for flag, module in pairwise(command):
+        if flag == "-m" and (path := reader.find(f"{module}.__main__") or reader.find(module)):
+            reader.read(path, main=True)
+    for path in filter(None, map(reader.find, modules)):
+        reader.read(path, main=False)
+    return reader.faults
+
+
+def _scripts(command: Iterable[str], home: Path) -> Iterator[Path]:
+    """The Python files of the job that a command names, itself or in a shell script."""
+    for word in command:
+        for name in dict.fromkeys([word, *re.split(r"[\s\"';=]+", word)]):  # as in `sh -c 'python train.py'`
+            path = home / name
+            with suppress(OSError, ValueError):
+                if name.endswith(".py") and path.is_file():
+                    yield path
+                elif name.endswith(".sh") and path.is_file():
+                    lines = re.sub(r"(?m)(^|\s)#.*", "", path.read_text(errors="replace"))
+                    for inner in re.findall(r"[\w./-]+\.py\b", lines):
+                        places = (directory / inner.lstrip("/") for directory in (home, path.parent))
+                        yield from filter(Path.is_file, places)
+
+
+class _Reader:
+    """Follows imports from file to file within the job folder. `roots` are the directories of the import path."""
+
+    def __init__(self, folder: Path, roots: list[Path]) -> None:
+        self.folder = folder.resolve()
+        self.roots = roots
+        self.faults: list[str] = []
+        self._seen: set[Path] = set()
+
+    def find(self, module: str, roots: Sequence[Path] = ()) -> Path | None:
+        stems = (root.joinpath(*module.split(".")) for root in roots or self.roots)
+        paths = (path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")))
+        with suppress(OSError):
+            return next(filter(Path.is_file, paths), None)
+        return None
+
+    def read(self, script: Path, *, main: bool) -> None:
+        waiting = [(script, main)]
+        while waiting:
+            path, main = waiting.pop()
+            path = path.resolve()
+            if path in self._seen or not path.is_relative_to(self.folder):
+                continue
+            self._seen.add(path)
+            try:
+                tree = ast.parse(path.read_bytes())
+            except SyntaxError as error:
+                if not main:  # the executor reports its own script's
+                    self._fault(path, error.lineno or 1, f"{error.msg}.")
+                continue
+            except (OSError, ValueError, RecursionError, MemoryError):
+                continue
+            imports = [node for node in _unguarded(tree, _IMPORT_ERRORS, main, ast.stmt) if _is_import(node)]
+            self._check_names(path, tree, imports, main)
+            waiting += ((module, False) for node in imports for module in self._own_modules(node, path))
+
+    def _own_modules(self, node: ast.AST, importer: Path) -> Iterator[Path]:
+        """The job's files that the import runs, the `__init__.py` of each package on the way included."""
+        level = node.level if isinstance(node, ast.ImportFrom) else 0
+        roots = importer.parents[level - 1 : level] if level else ()
+        for name, _ in _imported(node):
+            parts = name.split(".")
+            prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+            yield from filter(None, (self.find(prefix, roots) for prefix in prefixes))
+
+    def _check_names(self, path: Path, tree: ast.Module, imports: list[ast.AST], main: bool) -> None:
+        bound: dict[str, str] = {}  # what the file's own names stand for
+        for node in imports:
+            assert isinstance(node, ast.Import | ast.ImportFrom)
+            if isinstance(node, ast.ImportFrom) and node.level:
+                continue
+            for (name, module), alias in zip(_imported(node), node.names, strict=True):
+                if not name.startswith((*_CLIENT, "nvflare.")) and name != "nvflare":
+                    continue
+                if not self._is_lacking(path, node.lineno, name.removesuffix(".*"), module):
+                    top = name.partition(".")[0]
+                    whole = alias.asname or isinstance(node, ast.ImportFrom)
+                    bound |= {alias.asname or alias.name: name} if whole else {top: top}
+        if not bound:
+            return
+        for name in _assigned(tree):  # which then may stand for anything
+            bound.pop(name, None)
+        for use in _unguarded(tree, _ATTRIBUTE_ERRORS, main, ast.AST):
+            first, *rest = _dotted(use)
+            if rest and first in bound:
+                assert isinstance(use, ast.Attribute)
+                self._is_lacking(path, use.lineno, ".".join([bound[first], *rest]), "")
+
+    def _is_lacking(self, path: Path, line: int, name: str, module: str) -> bool:
+        """Records the fault too. `module` is the part of `name` that has to be a module."""
+        if name in USUAL_NAMES and module in ("", *_CLIENT):
+            return False
+        from ..client.aliases import lacking
+
+        if part := lacking(name, module):
+            self._fault(path, line, f"{part} is not available in a ccwf job. {_ADVICE}")
+        return bool(part)
+
+    def _fault(self, path: Path, line: int, message: str) -> None:
+        if (fault := f"{path.relative_to(self.folder)}:{line}: {message}") not in self.faults:
+            self.faults.append(fault)
+
+
+def _is_import(node: ast.AST) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _imported(node: ast.AST) -> list[tuple[str, str]]:
+    """The whole name of each thing that an import asks for, and the module that it names."""
+    if isinstance(node, ast.ImportFrom):
+        return [(f"{node.module or ''}.{alias.name}".lstrip("."), node.module or "") for alias in node.names]
+    assert isinstance(node, ast.Import)
+    return [(alias.name, alias.name) for alias in node.names]
+
+
+def _assigned(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                yield name
+
+
+def _dotted(node: ast.AST) -> list[str]:
+    """The names of `a.b.c` where it is read. For anything else, the first is empty."""
+    names: list[str] = []
+    while isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+        names.insert(0, node.attr)
+        node = node.value
+    return [node.id if isinstance(node, ast.Name) else "", *names]
+
+
+def _unguarded(tree: ast.Module, errors: set[str], main: bool, within: type[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes at which one of `errors` would end the script, in their order. It enters those of the type `within`."""
+    waiting: list[ast.AST] = [tree]
+    while waiting:
+        yield (node := waiting.pop())
+        inner: Iterable[ast.AST] = ast.iter_child_nodes(node)
+        match node:
+            case ast.Try() if any(_survives(handler, errors) for handler in node.handlers):
+                inner = node.finalbody
+            case ast.With() if any(_suppresses(item.context_expr, errors) for item in node.items):
+                inner = ()
+            case ast.If() | ast.IfExp() if _is_guard(node.test, main):
+                inner = node.orelse if isinstance(node.orelse, list) and "hasattr" not in _names(node.test) else ()
+        annotations = getattr(node, "annotation", None), getattr(node, "returns", None)  # they may never be evaluated
+        entered = (within, ast.ExceptHandler, ast.match_case)
+        waiting += reversed([child for child in inner if isinstance(child, entered) and child not in annotations])
+
+
+def _survives(handler: ast.ExceptHandler, errors: set[str]) -> bool:
+    catches = handler.type is None or not errors.isdisjoint(_names(handler.type))
+    return catches and not isinstance(handler.body[-1], ast.Raise)
+
+
+def _suppresses(manager: ast.expr, errors: set[str]) -> bool:
+    names = _names(manager)
+    return "suppress" in names and not errors.isdisjoint(names)
+
+
+def _is_guard(test: ast.expr, main: bool) -> bool:
+    """Whether the condition keeps its block from running here, or asks first whether a name exists."""
+    names = _names(test)
+    return "TYPE_CHECKING" in names or "hasattr" in names or ("__name__" in names and not main)
+
+
+def _names(expression: ast.expr) -> set[str]:
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(expression)}

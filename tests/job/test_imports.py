@@ -1,0 +1,99 @@
+"""`check` refuses a script whose use of NVFlare is sure to fail, and no other."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ccwf.client.aliases import lacking
+from ccwf.job.imports import USUAL_NAMES
+
+FLARE = "import nvflare.client as flare\n"
+LIGHTNING = "import nvflare.client.lightning"
+
+
+@pytest.fixture
+def scripted(job):
+    return job.write("executor: {script: train.py}")
+
+
+@pytest.mark.parametrize(
+    ("code", "line", "name"),
+    [
+        (f"\n{LIGHTNING} as flare", 2, "nvflare.client.lightning"),
+        ("from nvflare.client.lightning import patch", 1, "nvflare.client.lightning"),
+        ("from nvflare.client import lightning", 1, "nvflare.client.lightning"),
+        ("from nvflare.apis.dxo import MetaKey, DXO", 1, "nvflare.apis.dxo.DXO"),
+        ("from nvflare.app_opt.pt.fedproxloss import PTFedProxLoss", 1, "nvflare.app_opt"),
+        ("import ccwf.client.hf", 1, "ccwf.client.hf"),
+        (f"{FLARE}@flare.train\ndef train(): ...", 2, "nvflare.client.train"),
+        (f"{FLARE}def main():\n  print(flare.get_config().x)", 3, "nvflare.client.get_config"),
+        ("import nvflare.client\nnvflare.client.MetaKey.CONFIGS", 2, "nvflare.client.MetaKey.CONFIGS"),
+        ("from nvflare import client\nclient.evaluate", 2, "nvflare.client.evaluate"),
+        (f"try:\n  {LIGHTNING}\nexcept KeyError: pass", 2, "nvflare.client.lightning"),
+        (f"try:\n  {LIGHTNING}\nexcept Exception:\n  raise", 2, "nvflare.client.lightning"),
+        (f"if __name__ == '__main__':\n  {LIGHTNING}", 2, "nvflare.client.lightning"),
+    ],
+)
+def test_a_name_that_a_script_would_not_find_is_refused_with_its_line(scripted, code, line, name):
+    scripted.add("train.py", f"#\n{code}")
+    assert scripted.fault().startswith(f"job.yaml:1: train.py:{line + 1}: {name} is not available in a ccwf job. ")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"try:\n  {LIGHTNING}\nexcept (ImportError, KeyError): pass",
+        f"with contextlib.suppress(ModuleNotFoundError):\n  {LIGHTNING}",
+        f"if typing.TYPE_CHECKING:\n  {LIGHTNING}",
+        f"{FLARE}if hasattr(flare, 'get_config'): flare.get_config()",
+        f"{FLARE}try: flare.get_config()\nexcept AttributeError: pass",
+        f"{FLARE}def brightness(flare): return flare.peak",
+        f"{FLARE}flare.MetaKey.NUM_STEPS_CURRENT_ROUND.lower(), flare.ParamsType.DIFF.value, flare.api.init",
+        "from nvflare.client import *\nfrom nvflare.client.tracking import MLflowWriter",
+        "from nvflare.app_common.abstract.fl_model import FLModel, ParamsType\nParamsType.FULL",
+        "import nvflare.app_common.np.constants\nnvflare.app_common.np.constants.NPConstants.NUMPY_KEY",
+        "import monai, nvflare_tools, export_helper",
+    ],
+)
+def test_what_is_guarded_or_provided_is_no_fault(scripted, code):
+    scripted.add("train.py", code)
+    scripted.add("export_job.py", "from nvflare import FedJob")
+    scripted.add("export_helper.py", "if __name__ == '__main__':\n  from nvflare import FedJob")
+    assert scripted.load().executor.script == "train.py"
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [
+        "{script: train.py}",
+        "{command: torchrun --nproc_per_node 2 train.py}",
+        "{command: python -m train}",
+        "{command: bash run.sh}",
+        "{command: sh -c 'python train.py'}",
+    ],
+)
+def test_the_jobs_modules_are_followed_from_however_the_script_starts(job, executor):
+    job.write(f"executor: {executor}")
+    job.add("run.sh", "# python task.py\nexec python train.py")
+    job.add("train.py", "from lib.steps import step")
+    job.add("lib/steps.py", "import train\nfrom . import losses, broken")
+    job.add("lib/losses.py", LIGHTNING)
+    job.add("lib/broken.py", "x = = 1")
+    places = sorted(fault.split(": ")[1] for fault in job.faults())
+    assert places == ["lib/broken.py:1", "lib/losses.py:1"]
+
+
+def test_the_models_module_is_read_too(scripted):
+    scripted.add("train.py", FLARE)
+    scripted.add("task.py", f"{LIGHTNING}\ndef initial_model(ctx): ...")
+    assert "task.py:1: nvflare.client.lightning" in scripted.fault()
+
+
+def test_the_names_that_are_taken_on_trust_exist():
+    assert [name for name in USUAL_NAMES if lacking(name, "")] == []
+
+
+def test_a_guard_that_check_accepts_holds_when_the_script_runs():
+    code = f"import ccwf.client.aliases as a; a.install()\ntry: {LIGHTNING}\nexcept ModuleNotFoundError: print('held')"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "held\n"
