@@ -166,7 +166,8 @@ def test_random_rounds_have_a_sensible_best_or_a_warning(levels, fates, metric, 
 
     def scores(round):
         found = {}
-        for index, (site, fate) in enumerate(fates[round].items()):
+        for index, site in enumerate(SITES):
+            fate = fates[round][site]
             value = math.nan if fate == "nan" else sign * (levels[round] + spread * index)
             metrics = {"other": 0.0} if fate == "silent" else {metric: value}
             if fate != "absent":
