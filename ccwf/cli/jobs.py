@@ -1,6 +1,5 @@
 """The commands that take a job folder."""
 
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import say, show, verbose
+from .output import say, verbose
 
 _job = click.argument("job", type=click.Path(path_type=Path))
 _sites = click.option("--sites", metavar="A,B", help="The sites' names, separated by commas.")
@@ -64,29 +63,10 @@ def simulate(
 ) -> None:
     """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
     from ..job.overrides import parse_flags
-    from ..process.environment import keep_free_memory
-    from ..report.progress import show_progress
-    from ..report.summary import failure_line, summary
     from ..simulation.run import Simulation
-    from .logs import is_verbose
+    from .simulating import run_and_show
 
     if count is not None and sites is not None:
         raise click.UsageError("give either -n or --sites, not both.")
     wanted, backend = count if sites is None else sites, backend_of(**resources)
-    simulation = Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, backend)
-    for note in simulation.spec.notes:
-        say(f"note: {note}", sys.stderr)
-    keep_free_memory()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # and so not under nohup
-            signal.signal(number, signal.default_int_handler)
-    try:
-        with show_progress(sys.stdout, plain=is_verbose()) as watch:
-            result = simulation.run(watch, resume)
-    except KeyboardInterrupt:
-        say(f"Interrupted. The job in {simulation.workspace} was aborted; add --resume to go on with it.", sys.stderr)
-        raise
-    show(f"\n{summary(result)}")
-    if result.error is not None:
-        show(failure_line(result), sys.stderr)
-        sys.exit(1)
+    run_and_show(Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, resume, backend))

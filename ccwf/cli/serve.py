@@ -62,8 +62,8 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
 
 def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | None) -> ServerConfig:
+    from ..simulation.inputs import data_paths
     from ..simulation.pooled import PooledRun
-    from ..simulation.run import data_paths
 
     backend.check()
     if not MIN_SITES <= count <= MAX_SITES:

@@ -4,14 +4,13 @@ import asyncio
 import codecs
 import logging
 import os
-import shutil
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import Error, ProtocolError, outline
-from ..job.bundle import extract_bundle
+from ..errors import Error, ProtocolError, listing, outline
+from ..job.restore import SET_ASIDE, restore_bundle
 from ..trust.credentials import Credential
 from ..workflow.events import Notice
 from ..workflow.protocol import (
@@ -77,8 +76,11 @@ class Launcher:
         await _to_the_end(asyncio.to_thread(self._unpack, await self.bundle()))
 
     def _unpack(self, bundle: bytes) -> None:
-        shutil.rmtree(self.directory / "code", ignore_errors=True)  # what an earlier process did to it is not signed
-        extract_bundle(bundle, self.directory / "code")
+        if moved := restore_bundle(bundle, self.directory / "code"):
+            logging.getLogger("ccwf.engine").warning(
+                "job %s: these are not its signed code, and were moved to %s: %s",
+                *(self.order.job, self.directory / SET_ASIDE, listing(moved)),
+            )
         (self.directory / "work").mkdir(exist_ok=True)
 
 

@@ -15,12 +15,13 @@ import msgspec
 from ..errors import ConfigError, Error, too_new
 from ..workflow.events import Status
 from . import shape
+from .earlier_runs import FILE_NAME as FILE_NAME
+from .earlier_runs import find_run
 from .text import label
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
 
-FILE_NAME = "result.json"
 REPORT_NAME = "report.html"
 FORMAT = 1
 
@@ -40,7 +41,14 @@ class JobResult:
     warnings: list[dict[str, Any]] = field(default_factory=list)
     logged: list[dict[str, Any]]
     provenance: dict[str, Any]
-    directory: Path | None
+    _directory: Path | None = field(default=None, compare=False)
+
+    @property
+    def directory(self) -> Path | None:
+        """It follows the result's files when a later simulation in the same workspace moves them aside."""
+        if self._directory is not None:
+            object.__setattr__(self, "_directory", find_run(self._directory, self.job_id))
+        return self._directory
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> JobResult:
@@ -98,14 +106,14 @@ class JobResult:
 
 
 def result_from(document: dict[str, Any], directory: Path | None = None) -> JobResult:
-    return replace(msgspec.convert(document | {"directory": None}, JobResult), directory=directory)
+    return replace(msgspec.convert(document | {"_directory": None}, JobResult), _directory=directory)
 
 
 def model_files(result: JobResult, which: str) -> list[Path]:
     """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own."""
-    if not (model := result.models.get(which)) or result.directory is None:
+    if not (model := result.models.get(which)) or (directory := result.directory) is None:
         return []
-    homes = [result.directory, *(result.directory / "sites" / site for site in model["sites"])]
+    homes = [directory, *(directory / "sites" / site for site in model["sites"])]
     paths = (home / "models" / f"{which}.safetensors" for home in homes)
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file may raise before 3.14)
 

@@ -5,18 +5,13 @@ every job process is separate.
 """
 
 import asyncio
-import logging
-import resource
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from ..job.bundle import Bundle
 from ..kit.roster import Member, Roster
 from ..kit.settings import Policy, SiteSettings
-from ..process.logs import open_log
 from ..process.nursery import Nursery
 from ..server.daemon import ServerConfig, open_server
 from ..server.requests import Upload
@@ -27,6 +22,7 @@ from ..wire.sockets import new_context
 from ..workflow.events import Event, JobFinished
 from ..workflow.protocol import Order
 from .pooled import PooledRun
+from .process_state import host_daemons
 from .resources import Backend
 
 LOOPBACK = "127.0.0.1:0"
@@ -49,7 +45,7 @@ async def run_federation(
     hub, admin = authority.issue("server", SERVER), authority.issue("admin", "simulation", role="project_admin")
     identities = [authority.issue("site", name) for name in order.sites if real]
     environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True)) if real else {}
-    _allow_descriptors(_DESCRIPTORS_PER_SITE * len(identities) + 256)
+    descriptors = _DESCRIPTORS_PER_SITE * len(identities) + 256
     config = ServerConfig(
         identity=hub,
         roster=Roster(Member(site.name, "site", "", "", site.curve.public, site.expires) for site in identities),
@@ -76,7 +72,7 @@ async def run_federation(
             deployed=False,
         )
 
-    with _daemon_log(workspace / SERVER, order.job), new_context() as context:
+    with host_daemons(workspace / SERVER, order.job, descriptors), new_context() as context:
         async with open_server(config) as server:
             jobs = server.jobs
 
@@ -100,33 +96,3 @@ async def run_federation(
 
             server.life.create_task(abort())
             await server.life.stopped()
-
-
-def _allow_descriptors(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts with 256
-    if 0 <= soft < count:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
-
-
-@contextmanager
-def _daemon_log(directory: Path, job: str) -> Iterator[None]:
-    """Send what the daemons log in this thread to the server's log."""
-    logger, thread = logging.getLogger("ccwf.engine"), threading.get_ident()
-    with open_log(directory, SERVER, job) as log:
-
-        class Handler(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
-                if record.thread == thread:
-                    log.write(record.levelno, self.format(record))
-
-        logger.setLevel(logging.DEBUG)
-        logger.propagate = False
-        logger.addHandler(handler := Handler())
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
-            if not logger.handlers:
-                logger.setLevel(logging.NOTSET)
-                logger.propagate = True

@@ -1,5 +1,6 @@
 """What a workspace's job store says of the run before: for its result, and to resume it."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -14,17 +15,14 @@ from ..server.daemon import STORE
 from ..server.store import Store
 from ..trust.credentials import SERVER
 from ..trust.encoding import decode
-from ..workflow.events import Event, Status
+from ..workflow.events import Event, RoundFinished, Status
 from ..workflow.protocol import Order
 
 
 def write_history(workspace: Path, job: str) -> None:
-    recorder, after, whole = Recorder(), 0, False
-    with closing(Store(workspace / SERVER / STORE)) as store:
-        while not whole:
-            events, after, whole = store.events(job, after)
-            for event in events:
-                recorder.add(decode(event, Event))
+    recorder = Recorder()
+    for event in _events(workspace, job):
+        recorder.add(event)
     document = recorder.document()
     write_result(document, workspace)
     leave_report(document, workspace)
@@ -61,3 +59,18 @@ def resumed_order(workspace: Path, wanted: Order, bundle: Bundle) -> Order:
             f"cannot resume the job in {workspace}, since it is not the same job:", *(f"  {c}" for c in changes)
         )
     return structs.replace(before, attempt=before.attempt + 1)
+
+
+def examples_trained_on(workspace: Path, job: str) -> set[int]:
+    """Each count of examples that a site has reported in a committed round."""
+    rounds = (event.record for event in _events(workspace, job) if isinstance(event, RoundFinished))
+    return {score.examples for record in rounds for score in record.contributors.values()}
+
+
+def _events(workspace: Path, job: str) -> Iterator[Event]:
+    after = 0
+    whole = False
+    with closing(Store(workspace / SERVER / STORE)) as store:
+        while not whole:
+            events, after, whole = store.events(job, after)
+            yield from (decode(event, Event) for event in events)

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -15,13 +16,17 @@ from ..job.load import load_job
 from ..job.overrides import from_values
 from ..job.spec import JobSpec, choose_sites
 from ..process.nursery import LIBRARIES, Nursery, open_nursery
-from ..report.result import FILE_NAME, JobResult
+from ..report.result import JobResult
 from ..workflow.events import Event
+from ..workflow.protocol import Order
 from ..workflow.sources import imports_in
+from . import inputs
 from .resources import Backend
-from .workspace import open_workspace
+from .workspace import move_run_aside, open_workspace
 
 Where: TypeAlias = str | os.PathLike[str]
+SIGNAL_CHECK = 0.1
+"""Seconds after which a waiting main thread looks for signals. One that another thread takes does not wake it."""
 
 
 def simulate(
@@ -40,19 +45,23 @@ def simulate(
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
     chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
-    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay, chosen)
-    return simulation.run(lambda event: None, resume)
+    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen)
+    return simulation.run(lambda event: None, lambda earlier: None)
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """A checked job, and how it is to be run."""
+
     spec: JobSpec
     bundle: Bundle
     overrides: dict[str, str]
     sites: tuple[str, ...]
     workspace: Path
-    data: dict[str, Path]
+    data: dict[str, Path] | None
+    """None if none was given: a resume then keeps the paths that the run had."""
     relay: bool
+    resume: bool
     backend: Backend
 
     @classmethod
@@ -64,6 +73,7 @@ class Simulation:
         data: Where | None,
         overrides: dict[str, str],
         relay: bool,
+        resume: bool,
         backend: Backend,
     ) -> "Simulation":
         backend.check()
@@ -74,31 +84,49 @@ class Simulation:
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
             spec = load_job(Path(job).expanduser(), overrides, names)
-        paths = data_paths(data, names)
-        directory = _absolute(Path("runs", spec.name) if workspace is None else workspace).resolve()
-        return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay, backend)
+        if resume and data == inputs.NO_DATA:
+            paths: dict[str, Path] | None = {}
+        else:
+            paths = None if data is None else inputs.data_paths(data, names)
+        directory = Path(Path("runs", spec.name) if workspace is None else workspace).expanduser().resolve()
+        return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay, resume, backend)
 
-    def run(self, watch: Callable[[Event], None], resume: bool) -> JobResult:
-        """On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on."""
-        interrupted: Future[str] = Future()
-        inputs = [self.spec.folder, *self.data.values()]
-        # A thread of its own, since the caller's may have a running loop, as in a notebook.
-        with (
-            open_workspace(self.workspace, inputs, keep=resume),
-            self._nursery() as nursery,
-            ThreadPoolExecutor(1) as pool,
-        ):
-            running = pool.submit(asyncio.run, self._run(watch, resume, nursery, interrupted))
-            try:
-                running.exception()
-            except BaseException:
-                interrupted.set_result("it was interrupted")
-                while not running.done():
-                    with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
-                        running.exception()
-                raise
-            running.result()
-        return JobResult.load(self.workspace)
+    def run(self, watch: Callable[[Event], None], on_moved: Callable[[Path], None]) -> JobResult:
+        """`on_moved` is told where the workspace's earlier run went.
+
+        On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
+        """
+        with open_workspace(self.workspace, self.resume), self._nursery() as nursery:
+            from ..job.orders import make_order
+
+            order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites)
+            if self.resume:
+                order, data = self._go_on(order)
+            else:
+                data = self._start_afresh(on_moved)
+            inputs.record_data(self.workspace, data)
+            _run_in_thread(partial(self._run, order, data, watch, nursery))
+            return JobResult.load(self.workspace)
+
+    def _start_afresh(self, on_moved: Callable[[Path], None]) -> dict[str, Path]:
+        """Move the earlier run aside, and return the data paths. The job's own files are in the bundle by now."""
+        data = self.data or {}
+        inputs.check_inputs_can_move(self.spec, data, self.workspace)
+        if (earlier := move_run_aside(self.workspace)) is None:
+            return data
+        on_moved(earlier)
+        return inputs.follow_move(data, self.workspace, earlier)
+
+    def _go_on(self, wanted: Order) -> tuple[Order, dict[str, Path]]:
+        """The order and the data paths of the next attempt."""
+        from .history import examples_trained_on, resumed_order
+
+        order = resumed_order(self.workspace, wanted, self.bundle)
+        data = inputs.recorded_data(self.workspace) if self.data is None else self.data
+        if data is None:
+            examples = examples_trained_on(self.workspace, order.job)
+            inputs.check_needs_no_data(self.workspace, self.spec, self.bundle, examples)
+        return order, data or {}
 
     def _nursery(self) -> AbstractContextManager[Nursery | None]:
         """Started first of all, so that it imports while this process does."""
@@ -109,34 +137,42 @@ class Simulation:
         return open_nursery(environment, [name for name in LIBRARIES if imports_in(sources, name)])
 
     async def _run(
-        self, watch: Callable[[Event], None], resume: bool, nursery: Nursery | None, interrupted: Future[str]
+        self,
+        order: Order,
+        data: dict[str, Path],
+        watch: Callable[[Event], None],
+        nursery: Nursery | None,
+        interrupted: Future[str],
     ) -> None:
-        from ..job.orders import make_order
         from .federation import run_federation
-        from .history import resumed_order, write_history
+        from .history import write_history
 
-        order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites)
-        if resume:
-            order = resumed_order(self.workspace, order, self.bundle)
-            (self.workspace / FILE_NAME).unlink(missing_ok=True)
         stop = asyncio.wrap_future(interrupted)
         try:
             await run_federation(
-                order, self.bundle, self.workspace, self.data, self.relay, self.backend, nursery, watch, stop
+                order, self.bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop
             )
         finally:
             write_history(self.workspace, order.job)
 
 
-def data_paths(data: Where | None, sites: Sequence[str]) -> dict[str, Path]:
-    paths = {} if data is None else {site: _absolute(os.fspath(data).replace("{site}", site)) for site in sites}
-    if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.exists(path)]:  # noqa: PTH110
-        faults = [f"--data: {path} does not exist." for path in missing[:10]]
-        if len(missing) == len(sites) > 1 and sites[0] == "site-1":
-            faults.append("If the data is filed under other names, give the sites those, as in --sites north,south.")
-        raise ConfigError(*faults)
-    return paths
+def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
+    """The caller's thread may have a running loop, as in a notebook. An interrupt sets the future that `work` gets."""
+    interrupted: Future[str] = Future()
+    running: list[Future[None]] = []
 
+    def wait_for_the_end() -> None:
+        while wait(running, SIGNAL_CHECK).not_done:
+            pass
 
-def _absolute(path: Where) -> Path:
-    return Path(path).expanduser().absolute()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            running.append(pool.submit(asyncio.run, work(interrupted)))
+            wait_for_the_end()
+        except BaseException:
+            interrupted.set_result("it was interrupted")
+            while not all(future.done() for future in running):
+                with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
+                    wait_for_the_end()
+            raise
+    running[0].result()

@@ -1,37 +1,37 @@
-"""The directory of a simulation. Only one that carries the marker is ever cleared, and only of what a run wrote."""
+"""The directory of a simulation. Nothing in it is deleted: the run before moves aside, and the user's files stay."""
 
 import fcntl
+import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import ConfigError, too_new
 from ..job.folder import WORKSPACE_MARKER
+from ..report.earlier_runs import next_place
 
 FORMAT = 1
+RUN_ENTRIES = ("server", "sites", "cross_site_val", "report.html", "result.json")
+"""What a run writes into its workspace."""
 _MARKER_TEXT = f"ccwf workspace, format {FORMAT}\n"
-_WRITTEN = ("result.json", "report.html", "cross_site_val", "server", "sites")
+_MOVING = ".ccwf-moving"  # the directory in which a run is gathered, so that it reaches its new place in one step
 
 
 @contextmanager
-def open_workspace(directory: Path, inputs: Iterable[Path], keep: bool = False) -> Iterator[None]:
-    """Lock `directory` and clear it of the run before, unless that would take any of `inputs` with it."""
+def open_workspace(directory: Path, resume: bool) -> Iterator[None]:
+    """Make `directory` a workspace if it is new, and lock it."""
     marker = directory / WORKSPACE_MARKER
     try:
         if directory.exists() and not directory.is_dir():
             raise ConfigError(f"the workspace {directory} is a file. Name a new or empty directory with -w.")
         if directory.exists() and not marker.is_file() and any(p.name != ".DS_Store" for p in directory.iterdir()):
             raise ConfigError(f"{directory} is not empty and not a ccwf workspace. Name another directory with -w.")
-        if keep and not marker.is_file():
+        if resume and not marker.is_file():
             raise ConfigError(f"{directory} holds no run to resume. Leave out --resume, or name its workspace with -w.")
         found = re.search(rb"format (\d{1,9})", marker.read_bytes()) if marker.is_file() else None
         if found and (version := int(found[1])) > FORMAT:
             raise ConfigError(too_new(directory, version, FORMAT))
-        for path in inputs:
-            if any(path.resolve().is_relative_to(directory.resolve() / name) for name in _WRITTEN):
-                raise ConfigError(f"{path} would be deleted with the last run in {directory}. Copy it out first.")
         directory.mkdir(parents=True, exist_ok=True)
         lock = marker.open("a")
     except OSError as error:
@@ -40,13 +40,47 @@ def open_workspace(directory: Path, inputs: Iterable[Path], keep: bool = False) 
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             marker.write_text(_MARKER_TEXT)
-            for path in (directory / name for name in _WRITTEN if not keep):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+            _undo_move(directory)
         except BlockingIOError:
             raise ConfigError(f"another simulation is running in {directory}. Name another one with -w.") from None
         except OSError as error:
-            raise ConfigError(f"cannot clear the workspace {directory}: {error}.") from None
+            raise ConfigError(f"cannot use {directory} as the workspace: {error}.") from None
         yield
+
+
+def move_run_aside(workspace: Path) -> Path | None:
+    """Make the run in a locked workspace a workspace of its own, and return that. None if there is no run."""
+    entries = [name for name in RUN_ENTRIES if os.path.lexists(workspace / name)]
+    if not entries:
+        return None
+    gathered = workspace / _MOVING
+    try:
+        gathered.mkdir()
+        (gathered / WORKSPACE_MARKER).write_text(_MARKER_TEXT)  # which also keeps it out of bundles
+        for name in entries:
+            (workspace / name).rename(gathered / name)
+        with suppress(OSError):  # the workspace may be a mount point, or lie in a directory that is not ours
+            return gathered.rename(next_place(workspace, workspace.parent))
+        return gathered.rename(next_place(workspace, workspace))
+    except OSError as error:
+        with suppress(OSError):
+            _undo_move(workspace)
+        raise ConfigError(f"cannot move the earlier run in {workspace} aside: {error}.") from None
+
+
+def is_part_of_run(path: Path, workspace: Path) -> bool:
+    """Whether `path` leads to something that moves aside with the run."""
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(workspace / name) for name in RUN_ENTRIES)
+
+
+def _undo_move(workspace: Path) -> None:
+    """Put back what a move that was cut short had gathered."""
+    gathered = workspace / _MOVING
+    if not gathered.is_dir():
+        return
+    for name in RUN_ENTRIES:
+        if os.path.lexists(gathered / name):
+            (gathered / name).rename(workspace / name)
+    (gathered / WORKSPACE_MARKER).unlink(missing_ok=True)
+    gathered.rmdir()

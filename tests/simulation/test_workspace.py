@@ -61,13 +61,6 @@ def test_the_job_folder_is_no_workspace(tmp_path):
     assert_refused(tmp_path, "not a ccwf workspace", job, workspace=job)
 
 
-def test_a_job_or_data_that_clearing_the_workspace_would_delete_is_refused(tmp_path, contested):
-    workspace = shutil.copytree(contested[0], tmp_path / "run")
-    inside, outside = write_job(workspace / "sites"), write_job(tmp_path)
-    assert_refused(tmp_path, "would be deleted", inside, workspace=workspace)
-    assert_refused(tmp_path, "would be deleted", outside, workspace=workspace, data=workspace / "sites" / "{site}")
-
-
 def test_a_faulty_job_does_not_cost_the_last_result(tmp_path, contested):
     workspace = shutil.copytree(contested[0], tmp_path / "run")
     assert_refused(tmp_path, "sise", write_job(tmp_path), workspace=workspace, overrides={"sise": 3})

@@ -1,0 +1,64 @@
+"""What `ccwf simulate` shows while its job runs and after it, and how it takes signals."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..process.environment import keep_free_memory
+from ..report.progress import show_progress
+from ..report.summary import failure_line, outcome, summary
+from ..simulation.run import Simulation
+from ..workflow.events import Event, JobFinished, Status
+from .logs import is_verbose
+from .output import say, show
+from .queued_output import queued_output
+
+
+def run_and_show(simulation: Simulation) -> None:
+    status: Status | None = None
+
+    def watch(event: Event) -> None:
+        nonlocal status
+        if isinstance(event, JobFinished):
+            status = event.failure.status if event.failure else Status.COMPLETED
+        show_event(event)
+
+    keep_free_memory()
+    with _signals_as_interrupts(), queued_output() as stdout:
+        for note in simulation.spec.notes:
+            say(f"note: {note}", sys.stderr)
+        try:
+            with show_progress(sys.stdout, plain=is_verbose()) as show_event:
+                result = simulation.run(watch, _tell_of_move)
+            show(f"\n{summary(result)}")
+            stdout.drain()
+        except KeyboardInterrupt:
+            say(f"Interrupted. {_what_became_of_it(simulation.workspace, status)}", sys.stderr)
+            raise
+        if result.error is not None:
+            show(failure_line(result), sys.stderr)
+            sys.exit(1)
+
+
+def _tell_of_move(earlier: Path) -> None:
+    say(f"note: the workspace's earlier run is now in {shlex.quote(str(earlier))}", sys.stderr)
+
+
+def _what_became_of_it(workspace: Path, status: Status | None) -> str:
+    if status is None:
+        return "The job had not begun."
+    if status == Status.COMPLETED:
+        return f"The job in {workspace} had completed by then."
+    return f"The job in {workspace} {outcome(status)}; add --resume to go on with it."
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # and so not under nohup
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield

@@ -1,0 +1,94 @@
+"""Putting the signed files back into a folder that the job has run in, without losing what it wrote there."""
+
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from .bundle import extract_bundle, files_of
+from .folder import JOB_FILE, META_FILES
+
+SET_ASIDE = Path("work", "set-aside")
+"""Beside the job's folder: where that goes which cannot stay in it."""
+_MODULES = (".py", ".pyc", ".so")
+_PACKAGE_RECORDS = (".dist-info", ".egg-info")  # their entry points choose workflows and executors
+_CUSTOM = "custom"  # a directory of this name is on a script's import path
+
+
+def restore_bundle(data: bytes, folder: Path) -> list[str]:
+    """Make `folder` hold the bundle's files, and nothing else that could be taken for the job's code or settings.
+
+    What else it holds stays. What must go is moved to a new directory in `SET_ASIDE`, and its paths are returned.
+    """
+    if not os.path.lexists(folder):
+        extract_bundle(data, folder)
+        return []
+    files = files_of(data)
+    directories = {str(parent) for name in files for parent in PurePosixPath(name).parents}
+
+    def in_the_way(directory: Path, prefix: str) -> Iterator[str]:
+        for path in sorted(directory.iterdir()):
+            name = prefix + path.name
+            if name in files:
+                if not _has_contents(path, files[name][1]):
+                    yield name
+            elif name in directories:
+                yield from in_the_way(path, f"{name}/") if _is_directory(path) else [name]
+            elif path.name == "__pycache__" and _holds_only_bytecode(path):
+                shutil.rmtree(path)  # Python wrote it, and would run it in place of a signed source
+            elif _could_pass_for_code(path, name, directories):
+                yield name
+
+    moved = list(in_the_way(folder, "")) if _is_directory(folder) else [""]
+    if moved:
+        places = (folder.parent / SET_ASIDE / str(number) for number in itertools.count(1))
+        aside = next(place for place in places if not os.path.lexists(place))
+        for name in moved:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder / name, aside / name)
+    for name, (executable, contents) in files.items():
+        _put_back(folder / name, executable, contents)
+    return moved
+
+
+def _put_back(path: Path, executable: bool, contents: memoryview) -> None:
+    if path.exists():
+        status = path.stat()
+        if status.st_nlink == 1 and bool(status.st_mode & stat.S_IXUSR) == executable:
+            return
+        path.unlink()  # its contents are the signed ones
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o755 if executable else 0o644, exist_ok=False)
+    path.write_bytes(contents)
+
+
+def _could_pass_for_code(path: Path, name: str, signed_directories: set[str]) -> bool:
+    """For an entry that the bundle does not have. A plain directory comes last in an import, so it hides nothing."""
+    own_name = path.name.lower()
+    if own_name in (JOB_FILE, *META_FILES, "__pycache__") or own_name.startswith("config_fed_"):
+        return True
+    if own_name.endswith((*_MODULES, *_PACKAGE_RECORDS)):
+        return True
+    if not path.is_dir():
+        return False
+    if any(path.glob("__init__.*")) or any(path.glob("config/config_fed_*")):
+        return True
+    # Plain directories of one name, in different places on the import path, are one package.
+    merges = any(PurePosixPath(signed).name == path.name for signed in signed_directories)
+    searched = merges or _CUSTOM in name.split("/")
+    return searched and any(found.name.endswith(_MODULES) for found in path.rglob("*"))
+
+
+def _has_contents(path: Path, contents: memoryview) -> bool:
+    status = path.lstat()
+    return stat.S_ISREG(status.st_mode) and status.st_size == len(contents) and path.read_bytes() == bytes(contents)
+
+
+def _is_directory(path: Path) -> bool:
+    return stat.S_ISDIR(path.lstat().st_mode)
+
+
+def _holds_only_bytecode(path: Path) -> bool:
+    return _is_directory(path) and all(".pyc" in entry.name and not entry.is_dir() for entry in path.iterdir())

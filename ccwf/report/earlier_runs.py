@@ -1,0 +1,41 @@
+"""Where a workspace's earlier runs lie: `runs/a` is followed by `runs/a.1`, `runs/a.2` and so on, the oldest first."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+FILE_NAME = "result.json"
+_HEAD = 4096  # bytes at the start of a result, among which is the job's id
+
+
+def next_place(workspace: Path, parent: Path) -> Path:
+    """A new directory in `parent` for the run that `workspace` holds."""
+    return parent / f"{workspace.name}.{max(_numbered(workspace, parent), default=0) + 1}"
+
+
+def find_run(directory: Path, job_id: str) -> Path:
+    """The folder that holds the result which was read from `directory`. If none does, that is `directory` still."""
+    if _holds(directory, job_id):
+        return directory
+    return _search(directory.resolve(), job_id) or directory
+
+
+def _search(workspace: Path, job_id: str) -> Path | None:
+    for parent in (workspace.parent, workspace):  # a workspace that can have no siblings keeps them within
+        for _, path in sorted(_numbered(workspace, parent).items(), reverse=True):
+            if _holds(path, job_id):
+                return path
+    return None
+
+
+def _numbered(workspace: Path, parent: Path) -> dict[int, Path]:
+    pattern = re.compile(rf"{re.escape(workspace.name)}\.([1-9][0-9]*)")
+    with suppress(OSError):
+        return {int(found[1]): path for path in parent.iterdir() if (found := pattern.fullmatch(path.name))}
+    return {}
+
+
+def _holds(directory: Path, job_id: str) -> bool:
+    with suppress(OSError), (directory / FILE_NAME).open("rb") as file:
+        return f'"{job_id}"'.encode(errors="replace") in file.read(_HEAD)
+    return False

@@ -1,0 +1,129 @@
+"""The data paths of a simulation: as given, as they follow a run that moves aside, and as a resume finds them."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ..disk import replacing
+from ..errors import ConfigError, too_new
+from ..job.bundle import Bundle, files_of
+from ..job.spec import JobSpec
+from ..trust.credentials import SERVER
+from .workspace import RUN_ENTRIES, is_part_of_run
+
+FORMAT = 1
+NO_DATA = "none"  # for --data in a resume
+_RECORD = Path(SERVER, "data.json")
+_READS_DATA = re.compile(rb"\b(ctx|context)\.data\b|\{data\}")
+_INVENTED_ROWS = 200  # what the templates of release 0.1.0 train on at a site that has no data
+
+
+class _Record(msgspec.Struct):
+    """The file in which a workspace keeps each site's data path."""
+
+    format: int
+    data: dict[str, str] = {}
+
+
+def data_paths(data: str | os.PathLike[str] | None, sites: Sequence[str]) -> dict[str, Path]:
+    if data is None:
+        return {}
+    paths = {site: Path(os.fspath(data).replace("{site}", site)).expanduser().absolute() for site in sites}
+    if missing := _missing(paths):
+        faults = [f"--data: {path} does not exist." for path in missing[:10]]
+        if len(missing) == len(sites) > 1 and sites[0] == "site-1":
+            faults.append("If the data is filed under other names, give the sites those, as in --sites north,south.")
+        raise ConfigError(*faults)
+    return paths
+
+
+def check_inputs_can_move(spec: JobSpec, data: Mapping[str, Path], workspace: Path) -> None:
+    """Refuse a job that names a file of the earlier run in a way that `follow_move` cannot put right."""
+    named = [Path(text) for text in _texts(spec.params) if text.startswith("/")]
+    for site, path in data.items():
+        if spec.model and "{data}" in spec.model and not _follows(path, workspace):
+            named.append(Path(spec.model.replace("{site}", site).replace("{data}", str(path))))
+    for path in named:
+        if os.path.exists(path) and is_part_of_run(path, workspace):  # noqa: PTH110 (Path.exists may raise)
+            raise ConfigError(
+                f"the job reads {path}, which would move aside with the earlier run in {workspace}. "
+                "Copy it out first, or name another workspace."
+            )
+
+
+def follow_move(data: Mapping[str, Path], workspace: Path, earlier: Path) -> dict[str, Path]:
+    """The same data, now that the run in `workspace` has moved to `earlier`."""
+    moved = {
+        site: earlier / path.resolve().relative_to(workspace)
+        for site, path in data.items()
+        if _follows(path, workspace)
+    }
+    if earlier in moved.values():  # the data was the whole workspace, and so the user's files in it too
+        for path in workspace.iterdir():
+            if path != earlier and path.name not in RUN_ENTRIES and not (earlier / path.name).exists():
+                (earlier / path.name).symlink_to(path)
+    return {**data, **moved}
+
+
+def record_data(workspace: Path, data: Mapping[str, Path]) -> None:
+    record = {"format": FORMAT, "data": {site: str(path) for site, path in data.items()}}
+    try:
+        with replacing(workspace / _RECORD) as partial:
+            partial.write_text(json.dumps(record, indent=1), "ascii")
+    except OSError as error:
+        raise ConfigError(f"cannot use {workspace} as the workspace: {error.strerror}.") from None
+
+
+def recorded_data(workspace: Path) -> dict[str, Path] | None:
+    """The paths that the workspace's run last had, or None for a run of release 0.1.0, which recorded none."""
+    path = workspace / _RECORD
+    try:
+        record = msgspec.convert(json.loads(path.read_bytes()), _Record)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        raise ConfigError(f"{path} is damaged. {_ask_for_data()}") from None
+    if record.format > FORMAT:
+        raise ConfigError(too_new(path, record.format, FORMAT))
+    data = {site: Path(text) for site, text in record.data.items()}
+    if missing := _missing(data):
+        raise ConfigError(
+            f"the run in {workspace} had its data in {missing[0]}, which no longer exists. "
+            "Put it back, or give its new place with --data."
+        )
+    return data
+
+
+def check_needs_no_data(workspace: Path, spec: JobSpec, bundle: Bundle, examples: set[int]) -> None:
+    """Refuse to resume a run of release 0.1.0 without data, unless it shows that it had none.
+
+    `examples` are the counts that its sites have trained on.
+    """
+    reads_data = any(_READS_DATA.search(contents) for _, contents in files_of(bundle.data).values())
+    invented = spec.params.get("make_up_data") is True and examples == {_INVENTED_ROWS}
+    if reads_data and not invented:
+        raise ConfigError(f"ccwf 0.1.0 began the run in {workspace}, and did not record its data. {_ask_for_data()}")
+
+
+def _ask_for_data() -> str:
+    return f"Give --data as the run had it, or --data {NO_DATA} if it had none."
+
+
+def _follows(path: Path, workspace: Path) -> bool:
+    return is_part_of_run(path, workspace) or path.resolve() == workspace
+
+
+def _missing(data: Mapping[str, Path]) -> list[Path]:
+    return [path for path in dict.fromkeys(data.values()) if not os.path.exists(path)]  # noqa: PTH110
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
