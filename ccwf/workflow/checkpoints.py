@@ -3,17 +3,21 @@
 import asyncio
 import itertools
 import logging
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from msgspec import structs
 
-from ..errors import Error
+from ..errors import Error, ProtocolError
 from ..tensors.average import Offload
-from ..tensors.model import model_of, source_of
+from ..tensors.model import Model, model_of, source_of
 from ..tensors.stored import Stored
-from ..trust.encoding import decode, encode
+from ..trust.credentials import SERVER
 from .activity import Tracker
+from .checkpoint_file import Contents, contents_of, read_checkpoint
+from .digests import KEY_BYTES
+from .plan import Plan
 from .post import Post
 from .protocol import Commit, Copied, Kept, View
 from .records import Checkpoint
@@ -29,6 +33,7 @@ class Checkpoints:
     def __init__(
         self,
         view: View,
+        plans: Sequence[Plan],
         post: Post,
         tracker: Tracker,
         shelf: Shelf,
@@ -37,6 +42,7 @@ class Checkpoints:
     ) -> None:
         self._view, self._workflow, self._post, self._tracker = view.number, view.workflow, post, tracker
         self._shelf, self._offload, self._spawn = shelf, offload, spawn
+        self._plans = plans
         self._recorded = -1
         self._changed = asyncio.Event()
         self._requests = itertools.count()
@@ -58,12 +64,13 @@ class Checkpoints:
 
     async def begin(self, commit: Commit, stored: Stored, second: str, emit: Callable[[Commit], None]) -> None:
         """Returns once the second site has been asked. The server is told when both files are on their disks."""
+        stored = Stored(Contents(self._workflow, stored.body, os.urandom(KEY_BYTES)).encoded(), stored.models)
         await self._post.send([second] if second else [], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
 
         def check_and_write() -> bytes:
             if commit.has_model:
                 stored.models[0].check_finite()
-            return self._write(commit.round, stored)
+            return self._write(Point(self._view, commit.round), stored)
 
         async def write() -> None:
             digest = await self._offload(check_and_write)
@@ -74,8 +81,11 @@ class Checkpoints:
         self._spawn(write())
 
     async def fetch(self, kept: Kept) -> Checkpoint:
+        return await _checkpoint(kept, *await self._find(kept))
+
+    async def fetch_model(self, kept: Kept) -> tuple[Model | None, Contents]:
         body, models = await self._find(kept)
-        return Checkpoint(kept.round, *await from_bytes(_unwrap(body)[1], [source_of(model) for model in models]))
+        return (await _checkpoint(kept, body, models)).model, contents_of(body)
 
     async def replace_lost_copies(self, view: View, emit: Callable[[Copied], None]) -> None:
         """`best` may be many rounds old, so without this it would be lost with its holders, one at a time."""
@@ -84,7 +94,7 @@ class Checkpoints:
             if len(kept.holders) == 1 and heir == self._post.site:
                 try:
                     stored = await _loaded(*await self._find(kept))
-                    digest = await self._offload(self._shelf.write, Point(kept.view, kept.round), stored)
+                    digest = await self._offload(self._write, Point(kept.view, kept.round), stored)
                 except Error as error:  # the job may never need it
                     log.warning("%s", error)
                 else:
@@ -109,6 +119,7 @@ class Checkpoints:
                 while len(faults) < len(kept.holders):
                     holder, found = await self._post.take(reply_to, None)
                     if holder in others and found is not None:
+                        self._check_workflow(found[0], holder)
                         return found[0], found[1]
                     faults.append(f"at {holder} it is missing or damaged")
         finally:
@@ -130,7 +141,7 @@ class Checkpoints:
             del request  # so that no model stays in memory while this waits
 
     async def _copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
-        digest = await self._offload(self._write, round, await _loaded(body, models))
+        digest = await self._offload(self._write, Point(self._view, round), await _loaded(body, models))
         await self._post.send([sender], f"{_COPY} {round}", digest, "a digest")
 
     async def _send(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
@@ -143,14 +154,26 @@ class Checkpoints:
 
     async def _open(self, view: int, round: int, digest: bytes) -> Stored:
         if (point := Point(view, round)) not in self._read:
-            stored = await self._offload(self._shelf.read, point, digest)
-            if _unwrap(stored.body)[0] > self._workflow:  # which never agreed to this one's readers or lack of sealing
-                raise Error("the server asked in the name of a workflow for a checkpoint of a later one")
+            stored = await self._offload(read_checkpoint, self._shelf.path(point), digest)
+            self._check_workflow(stored.body, self._post.site)
             self._read[point] = stored
         return self._read[point]
 
-    def _write(self, round: int, stored: Stored) -> bytes:
-        return self._shelf.write(Point(self._view, round), Stored(encode((self._workflow, stored.body)), stored.models))
+    def _check_workflow(self, body: bytes, holder: str) -> None:
+        """Both the site that hands a checkpoint over and the one that takes it check which workflow committed it."""
+        workflow = contents_of(body).workflow
+        if not 0 <= workflow <= self._workflow:  # a later one never agreed to this one's readers or lack of sealing
+            raise ProtocolError("the server asked in the name of a workflow for a checkpoint of a later one")
+        if holder == SERVER and not self._plans[workflow].on_server:
+            raise ProtocolError("the server handed over a checkpoint of a workflow that commits at the sites")
+
+    def _write(self, point: Point, stored: Stored) -> bytes:
+        """Returns the digest that the server knows it by."""
+        return contents_of(stored.body).digest(self._shelf.write(point, stored))
+
+
+async def _checkpoint(kept: Kept, body: bytes, models: Sequence[Any]) -> Checkpoint:
+    return Checkpoint(kept.round, *await from_bytes(contents_of(body).body, [source_of(model) for model in models]))
 
 
 def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
@@ -159,9 +182,3 @@ def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
 
 async def _loaded(body: bytes, models: Sequence[Any]) -> Stored:
     return Stored(body, [await source_of(model).load() for model in models])
-
-
-def _unwrap(body: bytes) -> tuple[int, bytes]:
-    """The index of the workflow that committed, and what it committed."""
-    parts: tuple[int, bytes] = decode(body, tuple[int, bytes])
-    return parts

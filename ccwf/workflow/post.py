@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, ProtocolError
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed
 from ..trust.credentials import SERVER
@@ -18,9 +18,13 @@ class Post:
     """Every message also carries `after`, the latest round that its sender knew to be committed in this view.
 
     So whoever commits a round has heard of the one before, with no help from the workflow.
+
+    It carries the index of its workflow too. A view's number alone would not do: the server could tell one site that
+    the view belongs to a workflow which shows the server the model, and another that it belongs to one which does not.
     """
 
-    def __init__(self, peers: Peers, tracker: Tracker, weights_to_server: bool) -> None:
+    def __init__(self, peers: Peers, tracker: Tracker, workflow: int, weights_to_server: bool) -> None:
+        self._workflow = workflow
         self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
         self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close
         self.is_closed = peers.mailbox.is_closed
@@ -32,7 +36,7 @@ class Post:
         if sources and SERVER in to and not self._weights_to_server:
             raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
         models = [await self.load(model_of(source)) for source in sources] if to and self._peers.copies else sources
-        body = encode((self.after, body))
+        body = encode((self._workflow, self.after, body))
         for site in to:
             self._peers.send(site, topic, body, models)
 
@@ -43,7 +47,9 @@ class Post:
         return await self._peers.mailbox.take(topic, sender)
 
     async def open(self, letter: Letter) -> tuple[str, Any]:
-        after, body = decode(letter.body, tuple[int | None, bytes])
+        workflow, after, body = decode(letter.body, tuple[int, int | None, bytes])
+        if workflow != self._workflow:
+            raise ProtocolError(f"the server told {letter.sender} and {self.site} different workflows for one view")
         if after is not None:
             self.note_commit(after)
         return letter.sender, await from_bytes(body, letter.models)

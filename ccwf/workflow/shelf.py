@@ -16,6 +16,9 @@ class Point(NamedTuple):
     view: int
     round: int
 
+    def file_name(self, kind: str) -> str:
+        return f"{kind}-v{self.view}-r{self.round}"
+
 
 class Shelf:
     """It is used from the loop and from the threads that do its disk work."""
@@ -36,13 +39,13 @@ class Shelf:
         return bool(self._points)
 
     def write(self, point: Point, stored: Stored) -> bytes:
-        digest = stored.write(self._path(point))
+        digest = stored.write(self.path(point))
         with self._lock:
             self._points.add(point)
         return digest
 
-    def read(self, point: Point, digest: bytes | None = None) -> Stored:
-        return read_stored(self._path(point), digest)
+    def read(self, point: Point) -> Stored:
+        return read_stored(self.path(point))
 
     def latest(self, line: Mapping[int, int]) -> Point | None:
         """The newest that belongs to committed work. `line` maps each view to the last round committed in it."""
@@ -54,10 +57,10 @@ class Shelf:
         with self._lock:
             points = {point for point in self._points if point <= now and point not in keep}
             self._points -= points
-        return list(map(self._path, points))
+        return list(map(self.path, points))
 
-    def _path(self, point: Point) -> Path:
-        return self._directory / f"{self._kind}-v{point.view}-r{point.round}"
+    def path(self, point: Point) -> Path:
+        return self._directory / point.file_name(self._kind)
 
 
 def delete(paths: Iterable[Path]) -> None:

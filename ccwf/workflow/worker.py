@@ -102,8 +102,8 @@ class Worker:
         await self._prune(Point(view.number, -1), view.line, view.needed)
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
         tracker = Tracker(view.number, self._emit, delay)
-        post = Post(self._peers, tracker, self._place.weights_to_server)
-        checkpoints = Checkpoints(view, post, tracker, self._shelf, self._tasks.offload, self._spawn)
+        post = Post(self._peers, tracker, view.workflow, self._place.weights_to_server)
+        checkpoints = Checkpoints(view, self._plans, post, tracker, self._shelf, self._tasks.offload, self._spawn)
         self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure)
         self._begin(self._session)
 

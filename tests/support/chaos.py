@@ -16,7 +16,7 @@ import numpy as np
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
-from ccwf.tensors.stored import read_stored
+from ccwf.workflow.checkpoint_file import read_checkpoint
 from tests.support.federation import run_job
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
@@ -142,7 +142,7 @@ def check_commit(federation, recorded, ledger):
         for holder in kept.holders:
             path = federation.directory / holder / "recovery" / f"checkpoint-v{kept.view}-r{kept.round}"
             assert path.exists(), f"{holder} does not have the checkpoint of round {kept.round}"
-            read_stored(path, kept.digest)
+            read_checkpoint(path, kept.digest)
     recorded[:] = [event.round for event in federation.events if isinstance(event, ccwf.RoundFinished)]
     assert recorded == list(range(len(recorded))), f"a committed round was lost, or done again: {recorded}"
     if ledger.outcome is not None and ledger.outcome.failure is None:

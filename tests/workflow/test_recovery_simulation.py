@@ -77,8 +77,7 @@ def commit_before_the_second_copy(patch):
     begin = Checkpoints.begin
 
     async def hasty(self, commit, stored, second, emit):
-        emit(structs.replace(commit, digest=self._write(commit.round, stored), second=second))
-        await begin(self, commit, stored, second, lambda commit: None)
+        await begin(self, commit, stored, "", lambda commit: emit(structs.replace(commit, second=second)))
 
     patch(Checkpoints, "begin", hasty)
 
