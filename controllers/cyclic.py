@@ -40,7 +40,8 @@ class CyclicClient(TrainingClient):
     def _order(self, round: int) -> list[str]:
         first = self.sites.index(self.starting_site or self.sites[0])
         order = [*self.sites[first:], *self.sites[:first]]
-        if self.settings.cyclic_order == "random":
+        as_listed = self.settings.site_order == "listed" and round == self.settings.start_round
+        if self.settings.cyclic_order == "random" and not as_listed:
             self.random(round).shuffle(order)
         return order
 

@@ -49,6 +49,7 @@ class FedAvg(Aggregating):
         if panel is None and self.fraction_evaluate < 1:
             panel = _sample(grid.sites, _share(self.fraction_evaluate, grid.sites), grid.random("evaluate"))
         scorers = grid.sites if panel is None else list(filter(set(panel).__contains__, grid.sites))
+        scorers = scorers if self.evaluate_rounds else []
         for round in grid.rounds:
             count = self.sites_per_round or _share(self.fraction_train, grid.sites)
             updates = await _ask(grid, _sample(grid.sites, count, grid.random("train", round)), "train", (model, round))

@@ -84,7 +84,7 @@ class Judge:
             scores = {site: record.contributors[site] for site in from_global}
             record = self._rank_previous(round, record, scores, heard_all)
         if self.is_final(round):
-            self._conclude()
+            self._conclude(record)
         return record
 
     def is_final(self, round: int) -> bool:
@@ -164,8 +164,10 @@ class Judge:
             found = ", ".join(others) or "no metrics"
             raise ccwf.Error(f"no site reports the key_metric {self._metric!r}; evaluate returned {found}")
 
-    def _conclude(self) -> None:
+    def _conclude(self, last: ccwf.Round) -> None:
         standing = self._standing
+        if standing.untrained and not last.contributors:
+            raise ccwf.Error("no round had an update with any weight before it closed. Raise learn_task_timeout")
         if standing.untrained:
             raise ccwf.Error("no site had any examples to train on, or any weight, in any round")
         if not self._metric or standing.sites:

@@ -49,9 +49,12 @@ class SwarmClient(TrainingClient):
     ) -> tuple[ccwf.Model, ccwf.Round]:
         updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
         late = [site for site in trainers if site not in updates]
-        if len(updates) < min(self.settings.min_responses_required or 1, len(trainers)):
-            raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
         settings = self.settings
+        if len(updates) < min(settings.min_responses_required or 1, len(trainers)):
+            if settings.require_responses:
+                raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
+            for site in late:
+                self.warn("its update missed learn_task_timeout, and a round closed with too few", site)
         absent = dict.fromkeys(late, "its update had not come when the round closed")
         contributors = {site: update.score for site, update in updates.items()}
         if late and base is not None and not settings.has_weight(contributors):
@@ -90,6 +93,8 @@ class Swarm(Aggregating):
     min_responses_required: int | None = None
     wait_time_after_min_resps_received: float = 10
     learn_task_timeout: float | None = None
+    require_responses: bool = True
+    """Whether too few updates within `learn_task_timeout` fail the job, or close the round."""
 
     @property
     def _needs_base(self) -> bool:

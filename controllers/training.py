@@ -18,6 +18,8 @@ from .strategies import make_strategy
 
 
 class Training(ccwf.ServerSideController):
+    evaluate_rounds: bool = True
+    """Whether each round's model is given to `evaluate`, if the job has one."""
     key_metric: str | None = None
     key_metric_mode: Literal["max", "min"] | None = None
     patience: int | None = None
@@ -86,7 +88,7 @@ class TrainingClient(ccwf.ClientSideController):
     async def begin(self) -> None:
         """Get the model that the first round starts from, which the starting site alone has to have."""
         self.carried = dict(self.checkpoint.state) if self.checkpoint else {}
-        self._unscored = False  # whether it has shown that no site evaluates
+        self._unscored = not self.settings.evaluate_rounds  # or once it has shown that no site evaluates
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
         self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]

@@ -64,6 +64,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -> Plan:
     name, use, c = workflow
     participants = _in_site_order(c.participating_clients or sites, sites)
+    if c.site_order == "listed" and c.participating_clients:
+        participants = tuple(c.participating_clients)
     starter = c.starting_client or None
     if starter is None and c.starting_client_policy == "ANY":
         starter = participants[0]

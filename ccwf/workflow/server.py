@@ -32,6 +32,8 @@ class ServerSideController(Configurable):
     start_round: Annotated[int, Meta(ge=0, le=10**9)] = 0
     task_name_prefix: Annotated[str, Meta(min_length=1)] = "wf"
     participating_clients: list[str] | None = None
+    site_order: Literal["job", "listed"] = "job"
+    """Whether the participants are in the job's order of sites, or in that of `participating_clients`."""
     starting_client: str | None = None
     starting_client_policy: Literal["ANY", "RANDOM", "EMPTY", "DISALLOW"] = "ANY"
     result_clients: list[str] | None = None

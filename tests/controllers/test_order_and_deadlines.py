@@ -1,0 +1,50 @@
+"""The arguments by which a workflow orders its sites, scores its rounds and closes them as NVFlare's does."""
+
+from dataclasses import replace
+
+import pytest
+
+from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
+from tests.controllers.test_training import scoring, visits
+from tests.support.federation import add_rank, run_job
+
+
+def turns(**arguments):
+    return "".join(site for _, site in visits(Cyclic(participating_clients=["c", "b", "a"], **arguments)))
+
+
+def test_sites_take_turns_in_the_jobs_order_or_as_listed():
+    assert turns(num_rounds=2) == "abcabc"
+    assert turns(num_rounds=2, site_order="listed") == "cbacba"
+    assert turns(site_order="listed", starting_client="b") == "bac"
+
+
+def test_a_random_order_begins_as_listed():
+    order = turns(num_rounds=6, site_order="listed", cyclic_order="random")
+    assert order.startswith("cba")
+    assert order != "cba" * 6
+
+
+@pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
+def test_rounds_that_are_not_evaluated_are_ranked_by_the_next_rounds_training(workflow):
+    def train(weights, ctx):
+        return replace(add_rank(weights, ctx), metrics={"accuracy": [0, 9, 1][ctx.round]}, scores_input=True)
+
+    training = workflow(num_rounds=3, key_metric="accuracy", evaluate_rounds=False)
+    outcome = run_job(training, CrossSiteEval(), train=train, evaluate=scoring(1, 2, 3))
+    ranked, evaluated = outcome.workflows
+    assert (outcome.error, ranked["best"]["round"]) == (None, 0)
+    assert set(evaluated["evaluations"]["a"]) == {"a", "b", "c", "last", "best"}
+
+
+def test_a_deadline_may_close_a_round_with_too_few_updates():
+    swarm = Swarm(num_rounds=2, min_responses_required=3, learn_task_timeout=5, require_responses=False)
+    outcome = run_job(swarm, task_seconds={"c": 99})
+    assert (outcome.error, [list(entry["contributors"]) for entry in outcome.rounds]) == (None, [["a", "b"]] * 2)
+    assert [warning["site"] for warning in outcome.warnings if "too few" in warning["message"]] == ["c"]
+
+
+def test_a_job_whose_every_update_is_late_fails_and_names_the_deadline():
+    swarm = Swarm(num_rounds=2, learn_task_timeout=5, require_responses=False)
+    outcome = run_job(swarm, task_seconds=dict.fromkeys("abc", 20))
+    assert "Raise learn_task_timeout" in outcome.error["message"]
