@@ -35,7 +35,7 @@ def expand(line: str, ctx: ccwf.Context) -> list[str]:
         if match[1]:
             return match[1]
         if match[2] == "data" and ctx.data is None:
-            raise ccwf.Error("the executor uses {data}, but this site has no data path; give one with --data")
+            raise ctx._tables.no_data("the executor uses {data}")
         value = values[match[2]]
         return json.dumps(value) if isinstance(value, bool | list | dict | None) else str(value)
 

@@ -14,14 +14,21 @@ from .yaml_reader import parse_yaml
 
 
 def load_job(
-    folder: Path, overrides: Mapping[str, str] = MappingProxyType({}), sites: int | Sequence[str] | None = None
+    folder: Path,
+    overrides: Mapping[str, str] = MappingProxyType({}),
+    sites: int | Sequence[str] | None = None,
+    *,
+    started: bool = False,
 ) -> JobSpec:
-    """Raises one ConfigError that lists every fault. With `sites`, the job is also checked against those sites."""
+    """Raises one ConfigError that lists every fault. With `sites`, the job is also checked against those sites.
+
+    A job that has been `started` can no longer be edited, so a doubtful value keeps the reading that it began with.
+    """
     path = job_file(Path(folder))
     if path.name != JOB_FILE:
         from .nvflare.layout import load_nvflare
 
         return load_nvflare(path, overrides, sites)
-    findings = Findings()
+    findings = Findings(strict=not started)
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)

@@ -35,6 +35,8 @@ class JobSpec:
     """Empty for job.yaml. NVFlare's is `nvflare/pytorch` or `nvflare/numpy`, by the kind of its model files."""
     sites_given: bool = True
     """False where `sites` is only the default."""
+    table: str | None = None
+    """The file that `ctx.table()` reads by default."""
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

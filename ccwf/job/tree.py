@@ -33,6 +33,8 @@ class Findings:
     """Faults that already name their place, such as those of a file that gave no tree."""
     outlines: dict[str, str] = field(default_factory=dict)
     """What a site may say of a fault. The job's own code words some, so one that is not here stays at the site."""
+    strict: bool = False
+    """Whether a `doubt` is a fault."""
 
     def fault(self, node: Node, message: str, outline: str | None = None) -> None:
         self.faults.append((node, message))
@@ -41,6 +43,13 @@ class Findings:
 
     def note(self, node: Node, message: str) -> None:
         self.notes.append(node.says(message))
+
+    def doubt(self, node: Node, message: str) -> None:
+        """A value has a reading, but hardly the one that its author meant."""
+        if self.strict:
+            self.fault(node, message)
+        else:
+            self.note(node, message)
 
     def raise_faults(self) -> None:
         if self.faults or self.placed:

@@ -24,7 +24,7 @@ from .tree import Findings, Node
 from .values import INVALID, NULLS, read, read_arguments
 
 C = TypeVar("C", bound=Configurable)
-KEYS = ("name", "sites", "seed", "model", "executor", "params", "workflows")
+KEYS = ("name", "sites", "seed", "model", "executor", "table", "params", "workflows")
 MAX_WORKFLOWS = 100
 
 
@@ -50,11 +50,12 @@ def validate(
     wanted, known = job.sites(sites)
     model, executor = (None, executor) if executor else (job.model(), job.executor(params))
     job.check_imports(executor, model)
+    table = job.table()
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     notes, sites_given = tuple(findings.notes), not job.omits("sites")
-    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, notes, "", sites_given)
+    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, notes, "", sites_given, table)
 
 
 class _Job:
@@ -114,6 +115,13 @@ class _Job:
                     advice = "To keep it from the server, read it at a site: '{data}/...'."
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
         return model
+
+    def table(self) -> str | None:
+        table: str | None = self.get("table", str | None, None)
+        if table is not None and not table.startswith("{data}"):
+            advice = 'as in table: "{data}/patients.csv"'
+            self.fault(self.entries["table"], f"table must be a file under each site's data path, {advice}.")
+        return table
 
     def executor(self, params: Mapping[str, Any]) -> Executor | None:
         if self.omits("executor"):

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
-from msgspec import Meta, Struct, convert
+from msgspec import Meta, Struct, ValidationError, convert
 
 from ..errors import ConfigError
 from ..job.names import name_fault
 from ..job.tree import Findings, Node
+from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard
 from .section import Section, read_tree
 
@@ -30,6 +31,7 @@ class SiteSettings(Struct, frozen=True):
     server: str | None = None
     data: str | dict[str, str] | None = None
     """Absolute once read."""
+    table: TableSettings = TableSettings()
     max_jobs: Annotated[int, Meta(ge=1)] = 1
     listen: str | None = None
     advertise: str | None = None
@@ -51,6 +53,7 @@ class AdminSettings(Struct, frozen=True):
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
 _RULES = get_type_hints(Policy)
+_TABLE = get_type_hints(TableSettings, include_extras=True)
 _INDENT = "It is a rule: indent it under 'policy:'."
 
 
@@ -62,13 +65,20 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         return kind()
     hints, advice = get_type_hints(kind, include_extras=True), {}
     if kind is SiteSettings:
-        hints["policy"], advice = Node, dict.fromkeys(_RULES, _INDENT)
+        hints |= {"policy": Node, "table": Node}
+        advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
     if top.values.get("data") is not None:
         top.values["data"] = _data(top, folder)
     if "policy" in hints and "policy" in top.nodes:
         top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings))
+    if "table" in hints and "table" in top.nodes:
+        top.values["table"] = Section(top.nodes["table"], _TABLE, "table", findings).values
+        try:
+            convert(top.values["table"], TableSettings)
+        except ValidationError as error:
+            top.fault("table", f"{error}.")
     findings.raise_faults()
     return convert(top.values, kind)
 

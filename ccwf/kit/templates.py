@@ -17,7 +17,11 @@ TEMPLATES = {
 """,
     "site": f"""{_HEAD}{_SERVER}
 # What jobs get as ctx.data: a path, or a map from job name to path. Default: none.
+# With a map, a job that it does not name is refused.
 #data: /srv/data
+
+# What this site's CSV files leave open. Give only what an error asks for.
+#table: {{separator: ";", decimal: ",", encoding: cp1252, skip: 2, missing: ["?"]}}
 
 # How many jobs may run here at once.
 #max_jobs: 1

@@ -87,7 +87,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         share_logs=premises.share_logs, job=credential.job, data=premises.data, deployed=premises.deployed
     )
     try:
-        spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites))
+        spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites, started=True))
     except (Error, OSError) as error:
         daemon.tell(Died(disclosure.put_in_words(error)))
         return
@@ -103,7 +103,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
     if spec.executor is not None:
         main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
-    code = Code(job, lambda site: (data, directory), daemon.tell, disclosure)
+    code = Code(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
 
     def run(call: Call) -> Outcome:
         outcome = code.run(call)

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..errors import ProtocolError
+from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
 from ..trust.encoding import decode, encode
 from ..wire.sockets import MAX_FRAME
@@ -17,6 +18,7 @@ class Premises(Struct, frozen=True, kw_only=True):
     server: str
     server_key: bytes
     data: str | None = None
+    table: TableSettings | None = None
     listen: str | None = None
     advertise: str | None = None
     unsealed: bool = False

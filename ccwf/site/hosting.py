@@ -59,6 +59,7 @@ class Hosting:
         premises = structs.replace(
             self._premises,
             data=settings.data_for(order.name),
+            table=settings.table,
             listen=settings.listen,
             advertise=settings.advertise,
             unsealed=policy.unsealed,
@@ -113,6 +114,8 @@ class Hosting:
                 raise NotAuthorized("it has finished here, and no admin has signed a resume")
         submitter = known.submitter if known else signer
         check_order(settings.policy, order, signer, submitter)
+        if isinstance(settings.data, dict) and order.name not in settings.data and not is_probe(order):
+            raise NotAuthorized(f"`data` in its settings.yaml has no path for a job named {order.name!r}")
         self._records.put(job, Record(order=signed, submitter=submitter))
         return order
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import Error, SiteError, shareable
+from ..tables.settings import TableSettings
+from ..tables.site import SiteTables
 from ..tensors.files import read_model
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack, pack_update
@@ -56,7 +58,11 @@ class Code:
         on_logged: Callable[[Logged | Warned], None],
         disclosure: Disclosure,
         caches: int = 1,
+        table_settings: TableSettings | None = None,
     ) -> None:
+        self._tables = SiteTables(
+            default=job.table, settings=table_settings or TableSettings(), deployed=disclosure.deployed
+        )
         self._disclosure = disclosure
         self._job, self._places, self._on_logged = job, places, on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
@@ -120,6 +126,7 @@ class Code:
             job_seed=job.seed,
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
+            _tables=self._tables,
             _sink=lambda name, value: self._on_logged(Logged(site, workflow, round, _name(name), value)),
             _warn=lambda message: self._on_logged(
                 Warned(site, workflow, round, self._disclosure.without_data_paths(message))
@@ -132,7 +139,7 @@ class Code:
             raise Error("the workflow needs a model to start from, but job.yaml has no `model`")
         if source.lower().endswith(MODEL_FILES):
             if "{data}" in source and ctx.data is None:
-                raise Error(f"the model is {source}, but this site has no data path; give one with --data")
+                raise self._tables.no_data(f"the model is {source}")
             model = pack(
                 read_model(self._job.folder / source.replace("{site}", ctx.site).replace("{data}", str(ctx.data)))
             )

@@ -1,12 +1,17 @@
 """What a job's functions are given, and what they return."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import shareable
+from ..tables.site import INVENTED, Columns, SiteTables
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(kw_only=True)
@@ -33,6 +38,30 @@ class Context:
     _sink: Callable[[str, float], None] | None = field(default=None, repr=False)
     _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)
     """Adds to the job's `warnings`, for the engine and its executors. The text leaves the site: quote no data."""
+    _tables: SiteTables = field(default_factory=SiteTables, repr=False)
+
+    def table(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        columns: Columns | None = None,
+        complete: bool = False,
+        invent: "Callable[[], DataFrame] | None" = None,
+    ) -> "DataFrame":
+        """Read a CSV or Parquet file, by default the job's `table`. Text may hold `{data}` and `{site}`.
+
+        `columns` picks columns by name: a list, or a dict that gives each as `float`, `str` or a list of levels.
+        `complete` refuses a missing value. `invent` stands in for the file in a simulation that was given no data.
+        """
+        file = self._tables.locate(path, self.site, self.data)
+        if file is not None:
+            from ..tables.reader import read_table
+
+            return read_table(file, columns, complete, self._tables)
+        if invent is None or self._tables.deployed:
+            raise self._tables.no_data("the job reads a table under {data}")
+        self._warn(INVENTED)
+        return invent()
 
     def log(self, name: str, value: float) -> None:
         """Record a number in the job's result. This also counts as progress."""

@@ -24,6 +24,7 @@ class Job:
     executor: Executor | None
     params: dict[str, Any]
     workflows: tuple[Workflow, ...]
+    table: str | None = None
     _checked: list[View] = field(default_factory=list)
 
     @cached_property

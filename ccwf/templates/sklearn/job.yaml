@@ -3,11 +3,9 @@ seed: 0
 model: task:initial_model
 executor: {module: task}
 params:
-  features: 16
-  classes: 4
-  center: [0]  # each feature becomes (value - center) / scale; give one number for all, or one for each
-  scale: [1]
-  make_up_data: true  # at a site that has none; turn it off once you have real data
+  features: [age, pressure, cholesterol]  # columns of numbers, in any unit
+  label: ill  # the column to predict
+  classes: [0, 1]  # its values, as numbers or text
   lr: 0.005
   epochs: 1  # in each round
 workflows:

@@ -1,0 +1,143 @@
+"""A column of text becomes numbers, text or levels. The errors name the column and the row, and quote no cell."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from ..errors import Error, listing
+from .cells import USUAL_MISSING, Cells, Source, name_key
+from .site import Kind
+
+Mask: TypeAlias = "pd.Series[bool]"
+
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_NUMBER_WITH_MARKS = r"[-+]?[0-9]+(?:[.,' ][0-9]{3})*[.,][0-9]+(?:[eE][-+]?[0-9]+)?"
+_POINT_FOR_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}"
+_BOOLEANS = {"true": "1", "false": "0"}
+
+
+class Column:
+    """One column's cells, and the ways to read them."""
+
+    def __init__(self, name: str, cells: Cells, source: Source) -> None:
+        self._name = name
+        self._source = source
+        self._decimal = cells.decimal
+        self._stored = cells.typed.get(name)
+        self._text = cells.text[name]
+        self._folded = self._text.str.lower()
+        self._numerals = self._with_point(self._text)
+        self._is_number = self._numerals.str.fullmatch(_NUMBER).astype(bool)
+        self._is_missing = self._find_missing()
+        self._is_number &= ~self._is_missing
+
+    def read(self, kind: Kind) -> "pd.Series[Any]":
+        if kind is None:
+            return self._as_found()
+        if kind is float:
+            return self._as_numbers()
+        if kind is str:
+            return self._as_text()
+        assert not isinstance(kind, type)
+        return self._as_levels(kind)
+
+    def require_complete(self, values: "pd.Series[Any]") -> None:
+        if values.isna().any():
+            raise self._fault(values.isna(), "has no value, and this job needs one. Fill it in, or remove the row")
+
+    def _as_found(self) -> "pd.Series[Any]":
+        if self._stored is not None and not pd.api.types.is_string_dtype(self._stored.dropna()):
+            return self._stored.mask(self._is_missing) if self._is_missing.any() else self._stored
+        if self._is_number.any() and (self._is_number | self._is_missing).all():
+            # Parquet says what is text, and a float would change an id of 16 digits.
+            if self._stored is not None or self._text.str.fullmatch("[0-9]{16,}").any():
+                return self._as_text()
+            if not self._is_missing.any() and self._text.str.fullmatch("[-+]?[0-9]{1,15}").all():
+                return self._as_numbers().astype("int64")
+        if self._is_number.any() or self._is_missing.all() or self._text.str.fullmatch(_NUMBER_WITH_MARKS).any():
+            return self._as_numbers()
+        return self._as_text()
+
+    def _as_numbers(self) -> "pd.Series[float]":
+        if (self._folded.isin(_BOOLEANS) | self._is_missing).all():
+            return _floats(self._folded.replace(_BOOLEANS), ~self._is_missing)
+        if (is_other := ~self._is_number & ~self._is_missing).any():
+            raise self._no_number(is_other)
+        has_point = self._is_number & self._text.str.contains(".", regex=False)
+        if (
+            self._decimal is None
+            and has_point.any()
+            and self._text[has_point].str.fullmatch(_POINT_FOR_THOUSANDS).all()
+        ):
+            problem = "has a point that may mark decimals or thousands. If it is thousands, save the file without them"
+            raise self._fault(has_point, problem, 'If it is decimals, set `decimal: "."`')
+        numbers = _floats(self._numerals, self._is_number)
+        if (is_infinite := numbers.abs() == np.inf).any():
+            raise self._fault(is_infinite, "is too large a number")
+        return numbers
+
+    def _no_number(self, is_other: Mask) -> Error:
+        row = is_other.idxmax()
+        if re.fullmatch(_NUMBER_WITH_MARKS, self._text[is_other].iloc[0]):
+            problem = "has another decimal mark than expected, or a mark between thousands, which has to go"
+            mark = "." if self._decimal == "," else ","
+            return self._fault(is_other, problem, f'For the decimal mark, set `decimal: "{mark}"`')
+        remedy = "If it stands for a missing value, list it under `missing`"
+        if row == self._text.index[0] and self._stored is None:
+            remedy = (
+                f"If the row holds units, set `skip: {row}` and `header` to a list of the columns' names; "
+                "if the cell stands for a missing value, list it under `missing`. These go"
+            )
+        return self._fault(is_other, "is no number, in a column of numbers", remedy)
+
+    def _as_text(self) -> "pd.Series[str]":
+        is_word = self._is_missing & (self._text != "")
+        if self._source.settings.missing is None and is_word.any():
+            remedy = "List it under `missing`, or set `missing: []`,"
+            raise self._fault(is_word, "has a word that may be text, or may stand for a missing value", remedy)
+        return self._text.astype(object).mask(self._is_missing).infer_objects()
+
+    def _as_levels(self, levels: Sequence[object]) -> "pd.Series[Any]":
+        """A level that the job names is never taken for a missing value."""
+        codes = {_level_key(str(level)): code for code, level in enumerate(levels)}
+        if len(codes) < len(levels):
+            raise Error(f"two levels of the column {self._name!r} differ only in their spelling")
+        spelled = self._numerals.where(self._is_number, self._text)
+        found = spelled.map({text: codes.get(_level_key(text), -1) for text in spelled.unique()}).astype("int64")
+        if (is_other := (found < 0) & ~self._is_missing).any():
+            problem = f"is none of the job's levels, which are {listing([repr(level) for level in levels])}"
+            raise self._fault(is_other, problem, "If it stands for a missing value, list it under `missing`")
+        return pd.Series(pd.Categorical.from_codes(found, pd.Index(list(levels))), index=found.index)
+
+    def _find_missing(self) -> Mask:
+        given = self._source.settings.missing
+        words = USUAL_MISSING if given is None else [str(word).strip().lower() for word in given]
+        is_missing = self._folded.isin(["", *words])
+        if codes := [float(word) for word in words if re.fullmatch(_NUMBER, word)]:  # -99 also stands for -99.0
+            is_missing |= _floats(self._numerals, self._is_number).isin(codes)
+        return is_missing
+
+    def _with_point(self, text: "pd.Series[str]") -> "pd.Series[str]":
+        """Numbers as Python spells them. Under a decimal comma, a cell with a point is no number."""
+        text = text.str.replace("\N{MINUS SIGN}", "-", regex=False)
+        if self._decimal == ",":
+            return text.str.replace(".", "_", regex=False).str.replace(",", ".", regex=False)
+        return text
+
+    def _fault(self, is_wrong: Mask, problem: str, remedy: str = "") -> Error:
+        others = f" (and {count:,} more)" if (count := int(is_wrong.sum()) - 1) else ""
+        return self._source.fault(f"column {self._name!r}, row {is_wrong.idxmax()}{others}, {problem}", remedy)
+
+
+def _floats(numerals: "pd.Series[str]", is_number: Mask) -> "pd.Series[float]":
+    """By Python's own parser, which gives the nearest float; that of pandas may be off in the last digit."""
+    return numerals.where(is_number, "nan").astype(object).astype("float64")
+
+
+def _level_key(text: str) -> str | float:
+    key = name_key(text)
+    key = _BOOLEANS.get(key, key)
+    return float(key) if re.fullmatch(_NUMBER, key) else key

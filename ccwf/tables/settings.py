@@ -1,0 +1,63 @@
+"""What a table's file leaves open, and its site has to say."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from ..errors import Error
+
+BESIDE = "table.yaml"
+
+
+class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """`table` in a site's settings.yaml, or a file beside the table. None stands for a setting that is not given."""
+
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    skip: Annotated[int, Meta(ge=0)] | None = None
+    """The number of lines above the header."""
+    header: bool | tuple[str, ...] | None = None
+    """The columns' names, for a file that has none; or True, for a header that looks like a row of values."""
+    missing: tuple[str | int | float, ...] | None = None
+    """What stands for a missing value, besides an empty cell."""
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n\0'):
+            raise ValueError(r'separator must be one character in double quotes, such as ";", or "\t" for a tab')
+        if self.header is False or self.header == ():
+            raise ValueError("header must list the columns' names, if the file has none")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("encoding must be a name such as utf-8, utf-16 or cp1252") from None
+
+    def overlaid(self, other: "TableSettings") -> "TableSettings":
+        given = {key: value for key, value in structs.asdict(other).items() if value is not None}
+        return structs.replace(self, **given)
+
+
+def settings_for(table: Path, of_site: TableSettings) -> TableSettings:
+    """The site's settings, under those of the table's folder, under those of the table itself."""
+    settings = of_site
+    for path in (table.parent / BESIDE, table.parent / f"{table.name}.yaml"):
+        if os.path.lexists(path.with_suffix(".yml")):
+            raise Error(f"{path.stem}.yml, beside {table.name}, would be ignored. Rename it to {path.name}.")
+        if os.path.lexists(path):
+            settings = settings.overlaid(_read(path, f"{path.name}, beside {table.name}"))
+    return settings
+
+
+def _read(path: Path, shown: str) -> TableSettings:
+    keys = ", ".join(TableSettings.__struct_fields__)
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=TableSettings | None) or TableSettings()
+    except OSError as error:
+        raise Error(f"cannot read {shown}: {error.strerror}.") from None
+    except msgspec.ValidationError as error:
+        raise Error(f"{shown}: {error}. Its keys are {keys}. Put text in double quotes.") from None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise Error(f'{shown}: this is not valid YAML. Put text in double quotes, as in decimal: ",".') from None

@@ -1,0 +1,53 @@
+"""What `ctx.table` knows of its site and job: which file to read, with which settings, or whether to invent rows."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from ..errors import Error
+from .settings import BESIDE, TableSettings
+
+Kind: TypeAlias = type[float] | type[str] | Sequence[object] | None
+"""What a column must hold: numbers, text, one of these levels, or with None whichever the file has."""
+Columns: TypeAlias = Iterable[str] | Mapping[str, Kind]
+
+INVENTED = "this simulation was given no data, so its rows are invented and its model says nothing about real ones"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteTables:
+    """The defaults are those of a simulation, and so of a `Context` that a test builds."""
+
+    default: str | None = None
+    """The job's `table`."""
+    settings: TableSettings = field(default_factory=TableSettings)
+    deployed: bool = False
+
+    @property
+    def settings_place(self) -> str:
+        """Where this site's user gives settings, as the end of a sentence."""
+        beside = f"in a file {BESIDE} beside it"
+        return f"under `table` in the site's settings.yaml, or {beside}" if self.deployed else beside
+
+    def locate(self, path: str | os.PathLike[str] | None, site: str, data: Path | None) -> Path | None:
+        """The file, or None if it is under a data path that this site does not have."""
+        if isinstance(path, os.PathLike):
+            return Path(path)
+        if path is None:
+            path = self.default
+        if not isinstance(path, str):
+            raise Error('ctx.table needs a path, or a line in job.yaml such as table: "{data}/patients.csv"')
+        if "{data}" in path and data is None:
+            return None
+        return Path(path.replace("{site}", site).replace("{data}", str(data)))
+
+    def no_data(self, what: str) -> Error:
+        """For `what`, which needs the site's data path."""
+        remedy = "Give the simulation data: --data in a command, data= in Python"
+        if self.deployed:
+            remedy = "Its owner has to set `data` in its settings.yaml"
+        return Error(f"{what}, but this site has no data path. {remedy}.")

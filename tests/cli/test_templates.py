@@ -1,0 +1,100 @@
+"""The NumPy template on files of unscaled columns. The others share its rows.py, and test_install.py runs them."""
+
+import sys
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ccwf
+from ccwf.controllers import Cyclic, FedAvg, Swarm
+from ccwf.job.load import load_job
+from ccwf.tables.site import INVENTED, SiteTables
+from tests.cli.inline import ccwf as command
+from tests.support.federation import SITES, run_job
+
+FEATURES = ["age", "pressure", "cholesterol"]
+
+
+def patients(seed, count=120):
+    z = np.random.default_rng(seed).normal(size=(count, 3))
+    table = pd.DataFrame((z * [10, 15, 4000] + [55, 130, 24000]).round(1), columns=FEATURES)
+    return table.assign(ill=(z.sum(axis=1) > 0).astype(int))
+
+
+class Template:
+    """A job from `ccwf new`, and a folder of data for each site."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.task = import_module("task")
+        self.params = load_job(directory / "job").params
+        for seed, site in enumerate(SITES):
+            self.write(site, patients(seed, 60 * (seed + 1)))
+
+    def write(self, site, table, **form):
+        (self.directory / site).mkdir(exist_ok=True)
+        for part in ("train", "test"):
+            table.to_csv(self.directory / site / f"{part}.csv", **{"index": False} | form)
+
+    def run(self, workflow, with_data=True):
+        def at_site(function):
+            return lambda weights, ctx: function(weights, replace(ctx, data=self.directory / ctx.site))
+
+        train, evaluate = (at_site(f) if with_data else f for f in (self.task.train, self.task.evaluate))
+        return run_job(workflow, model=self.task.initial_model, train=train, evaluate=evaluate, params=self.params)
+
+
+@pytest.fixture
+def template(tmp_path, monkeypatch):
+    command("new", tmp_path / "job")
+    monkeypatch.syspath_prepend(tmp_path / "job")
+    for name in ("task", "rows"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield Template(tmp_path)
+    del sys.modules["task"], sys.modules["rows"]
+
+
+@pytest.mark.parametrize("kind", [Swarm, Cyclic, FedAvg])
+def test_unscaled_columns_train_well_and_the_model_scales_new_rows(template, kind):
+    outcome = template.run(kind(num_rounds=5))
+    model, new = outcome.model(), patients(99, 500)
+    x = sys.modules["rows"].scaled(new[FEATURES].to_numpy(), model)
+    assert np.mean((x @ model["weight"] + model["bias"]).argmax(axis=1) == new["ill"]) > 0.93
+    assert outcome.warnings == []
+
+
+def test_the_scaling_is_that_of_the_pooled_rows_though_one_site_never_measures_a_column(template):
+    template.write("a", patients(0, 60).assign(cholesterol=0))
+    pooled = pd.concat(pd.read_csv(template.directory / site / "train.csv") for site in SITES)[FEATURES].to_numpy()
+    x = sys.modules["rows"].scaled(pooled, template.run(Swarm(num_rounds=3)).model())
+    np.testing.assert_allclose([x.mean(axis=0), x.std(axis=0)], [[0] * 3, [1] * 3], atol=1e-9)
+
+
+def test_a_site_with_few_rows_keeps_their_means_to_itself(template):
+    template.write("a", patients(0, 4))
+    ctx = ccwf.Context(data=template.directory / "a", params=template.params)
+    assert not template.task.train(template.task.initial_model(ctx), ctx).weights["moments"].any()
+
+
+def test_a_site_that_saves_its_files_otherwise_gives_the_same_model(template):
+    clean = template.run(Swarm(num_rounds=2)).model()
+    template.write("b", patients(1).iloc[:, ::-1].rename(columns=str.upper), sep=";", decimal=",", index=True)
+    error = template.run(Swarm(num_rounds=2)).error
+    assert error["site"] == "b"
+    assert "train.csv: column 'AGE', row 2" in error["message"]
+    (template.directory / "b" / "table.yaml").write_text('decimal: ","')
+    np.testing.assert_equal(template.run(Swarm(num_rounds=2)).model(), clean)
+
+
+def test_invented_rows_are_named_in_the_result(template):
+    outcome = template.run(Swarm(num_rounds=2), with_data=False)
+    assert {warning["message"] for warning in outcome.warnings} == {INVENTED}
+
+
+def test_a_deployed_site_without_data_invents_nothing(template):
+    ctx = ccwf.Context(params=template.params, _tables=SiteTables(deployed=True))
+    with pytest.raises(ccwf.Error, match=r"has no data path. Its owner has to set `data` in its settings.yaml"):
+        template.task.train(template.task.initial_model(ctx), ctx)
