@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,15 @@ from ..disk import replacing
 from ..errors import Error
 from ..workflow import events
 from ..workflow.records import Evaluations, Score
+from .logged import LoggedValues
 from .result import FILE_NAME, FORMAT
 
 _NVFLARE_MODELS = {
     "nvflare/pytorch": {"last": "GLOBAL_FL_global_model.pt", "best": "GLOBAL_best_FL_global_model.pt"},
     "nvflare/numpy": {"last": "GLOBAL_last_global_model", "best": "GLOBAL_best_global_model"},
 }
+_LEVELS_SPREAD = 6  # down to one site's score in one round, which is a line
+_to_json = json.JSONEncoder(allow_nan=False).encode
 
 
 @dataclass(slots=True)
@@ -37,7 +40,7 @@ class Recorder:
         self._workflows: dict[str, _Workflow] = {}
         self._notices: list[events.Notice] = []
         self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause
-        self._logged: list[events.Logged] = []
+        self._logged = LoggedValues()
         self._end: events.JobFinished | None = None
 
     def add(self, event: events.Event) -> None:
@@ -59,7 +62,7 @@ class Recorder:
             case events.Warned():
                 self._warnings.setdefault(structs.replace(event, round=None), event)
             case events.Logged():
-                self._logged.append(event)
+                self._logged.add(event)
             case events.JobFinished():
                 self._end = event
 
@@ -78,10 +81,10 @@ class Recorder:
             "models": {which: _pick(models.get(which), "sha256 sites") for which in ("last", "best")},
             "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
             "warnings": [_pick(warning, "site workflow round message") for warning in self._warnings.values()],
-            "logged": [_pick(logged, "site workflow round name value step") for logged in self._logged],
             "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},
         }
         plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
+        plain["logged"] = list(self._logged.entries())
         if job._layout:
             plain["provenance"]["layout"] = job._layout
         return plain
@@ -108,10 +111,28 @@ def write_result(document: dict[str, Any], directory: Path) -> None:
 
 def _write_json(document: dict[str, Any], path: Path) -> None:
     try:
-        with replacing(path) as partial:
-            partial.write_text(json.dumps(document, allow_nan=False, indent=1) + "\n", "ascii")
+        with replacing(path) as partial, partial.open("w", encoding="ascii") as file:
+            file.writelines(_json_text(document, _LEVELS_SPREAD))
+            file.write("\n")
     except (OSError, ValueError, TypeError) as error:
         raise Error(f"cannot write {path}: {error}") from None
+
+
+def _json_text(value: object, levels: int, indent: str = "\n") -> Iterator[str]:
+    """`value` as JSON, a little at a time so that the text is never in memory whole. `levels` get a line an item."""
+    if not levels or not value or not isinstance(value, dict | list):
+        yield _to_json(value)
+        return
+    inner = f"{indent} "
+    if isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{inner}{_to_json(key)}: "
+            yield from _json_text(item, 1 if key == "logged" else levels - 1, inner)
+    else:
+        for index, item in enumerate(value):
+            yield f"{',' if index else '['}{inner}"
+            yield from _json_text(item, levels - 1, inner)
+    yield indent + ("}" if isinstance(value, dict) else "]")
 
 
 def _workflow(workflow: _Workflow) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,11 +58,11 @@ class JobResult:
             raise ConfigError(f"directory must be a folder's path, not {directory!r:.60}.")
         path = Path(os.path.expanduser(directory), FILE_NAME)  # noqa: PTH111 (that one raises for an unknown user)
         try:
-            document = json.loads(path.read_bytes())
+            document = json.loads(path.read_text("utf-8-sig"), object_hook=_share_names)
             if (version := msgspec.convert(document, shape.Header).format) > FORMAT:
                 raise Error(too_new(path, version, FORMAT))
             result = result_from(document, path.parent.absolute())
-            msgspec.convert(document, shape.Parts)
+            shape.check(document)
             return result
         except (FileNotFoundError, NotADirectoryError):
             raise Error(f"there is no {path}. Name the folder that holds a job's {FILE_NAME}.") from None
@@ -106,7 +107,16 @@ class JobResult:
 
 
 def result_from(document: dict[str, Any], directory: Path | None = None) -> JobResult:
-    return replace(msgspec.convert(document | {"_directory": None}, JobResult), _directory=directory)
+    result = msgspec.convert(document | {"_directory": None, "logged": []}, JobResult)  # which would copy each value
+    return replace(result, _directory=directory, logged=document.get("logged", []))
+
+
+def _share_names(entry: dict[str, Any]) -> dict[str, Any]:
+    """Let a million logged values hold one copy of each name."""
+    for key in ("site", "workflow", "name"):
+        if isinstance(name := entry.get(key), str):
+            entry[key] = sys.intern(name)
+    return entry
 
 
 def model_files(result: JobResult, which: str) -> list[Path]:

@@ -17,6 +17,7 @@ from .text import counted, duration, label, number
 Entry: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 _METRICS = 8
+_VALUES_IN_A_ROUND = 300
 _TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
 
 
@@ -83,10 +84,20 @@ def _logged(entries: list[Entry]) -> Iterator[str]:
         sites: dict[str, Series] = {site: [] for site, _ in log}
         spread = len(sites) <= figures.LINES  # quantiles need the sites' values at the same places
         for (site, round), values in log.items():
-            sites[site] += [(round + spread * step / len(values), value) for step, value in enumerate(values)]
+            sites[site] += [(round + spread * place, value) for place, value in _thinned(values)]
         note = "A site's values within a round are " + ("spread evenly over it." if spread else "averaged.")
         yield plot(f"{label(name)}, as logged", figures.curves(sites, []), note * (max(map(len, log.values())) > 1))
     yield from _left_out(list(logs))
+
+
+def _thinned(values: list[float | None]) -> Iterator[tuple[float, float | None]]:
+    """Each value with its place, from 0 to 1. Of more than a figure can show, successive finite ones are averaged."""
+    size = -(-len(values) // _VALUES_IN_A_ROUND)
+    for start in range(0, len(values), size):
+        group = values[start : start + size]
+        if finite := [value for value in group if value is not None]:
+            yield start / len(values), sum(value / len(finite) for value in finite)
+        yield from [(start / len(values), None)] * (len(group) - len(finite))
 
 
 def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:

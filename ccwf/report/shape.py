@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 _Number: TypeAlias = float | None  # None stands for a value that was not finite
 
@@ -100,11 +100,17 @@ class _Provenance(Struct):
     settings: dict[str, str] = {}
 
 
-class Parts(Struct):
+class _Parts(Struct):
     error: _Error | None
     workflows: list[_Workflow]
     models: _Models
     events: list[_Notice]
-    logged: list[_Logged]
+    logged: list[Any]
     provenance: _Provenance
     warnings: list[_Warning] = []
+
+
+def check(document: dict[str, Any]) -> None:
+    """Raises msgspec's ValidationError. The logged values are checked one by one, since there may be millions."""
+    for entry in convert(document, _Parts).logged:
+        convert(entry, _Logged)

@@ -90,6 +90,10 @@ class Logged(_Event, frozen=True):
     value: float
     step: int | None = None
     """The step that the job's code gave, in its own count."""
+    _task: str = field(default="", name="task")
+    """Which of the site's tasks in that round logged it."""
+    _run: int = field(default=0, name="run")
+    """Differs each time that this task is run, so that the result can keep the last run's values alone."""
 
 
 class Notice(_Event, frozen=True):
