@@ -4,7 +4,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := ccwf controllers executors jobs tests
 
-.PHONY: demo test lint bench
+PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
+
+.PHONY: demo test test-versions test-oldest test-newest lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
@@ -13,7 +15,28 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
+	$(BIN)/python $(PYTEST)
+
+# The tests on both ends of what setup.cfg allows. Python and PyTorch's CPU build come from conda-forge, by micromamba.
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv/%/.installed
+	.venv/$*/bin/python -m compileall -q ccwf controllers executors
+	.venv/$*/bin/python $(PYTEST)
+
+# Each lower bound of setup.cfg becomes an exact version.
+.venv/oldest/.installed: setup.cfg
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.11 pip pytorch-cpu=2.6 numpy=1.26.0
+	sed -n 's/^ *\([A-Za-z_-]*\)>=/\1==/p' setup.cfg > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt --editable ".[test]"
+	@touch $@
+
+.venv/newest/.installed: setup.cfg
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.14 pip pytorch-cpu
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
+	@touch $@
 
 # NVFlare and Flower are installed in environments of their own. docs/performance.md says what is measured.
 bench: .venv/.dev
