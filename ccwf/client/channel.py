@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 
 from ..errors import Error, describe, outline, shareable
+from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
 from .link import Answer, Link, Setting, Task
@@ -135,10 +136,13 @@ def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, 
 
 def _write(connection: socket.socket, message: _Message, weights: Weights) -> None:
     """Empties `weights`, so that each tensor's memory is free as soon as the other process has it."""
-    header = msgspec.msgpack.encode((message, [Tensor(name, a.dtype.name, a.shape) for name, a in weights.items()]))
-    connection.sendall(len(header).to_bytes(4) + header)
+    entries = Entries()
     for name in list(weights):
-        array = weights.pop(name)
+        entries.add(name, weights.pop(name))
+    header = msgspec.msgpack.encode((message, entries.tensors))
+    connection.sendall(len(header).to_bytes(4) + header)
+    for name in list(entries.arrays):
+        array = entries.arrays.pop(name)
         if array.size:
             connection.sendall(np.ascontiguousarray(array, numpy_dtype(array.dtype.name)).ravel().view(np.uint8).data)
 
@@ -146,10 +150,10 @@ def _write(connection: socket.socket, message: _Message, weights: Weights) -> No
 def _read(connection: socket.socket) -> tuple[_Message, Weights]:
     length = int.from_bytes(_fill(connection, memoryview(bytearray(4))))
     message, tensors = _DECODER.decode(_fill(connection, memoryview(bytearray(length))))
-    weights = {name: np.empty(shape, numpy_dtype(dtype)) for name, dtype, shape in tensors}
-    for array in weights.values():
+    arrays = {tensor.name: np.empty(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors}
+    for array in arrays.values():
         _fill(connection, array.ravel().view(np.uint8).data)
-    return message, weights
+    return message, Entries(tensors, arrays).values()
 
 
 def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:

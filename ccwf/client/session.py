@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from ..errors import Error, shareable
-from ..tensors.layout import ITEM_SIZES
-from ..tensors.packed import Weights, as_array, to_torch
+from ..tensors.arrays import as_array
+from ..tensors.entries import named_values
+from ..tensors.extra_state import is_extra_state
+from ..tensors.packed import Weights, to_torch
 from .link import Answer, Link, Setting, Task
 from .model import FLModel, MetaKey, ModelName, ParamsType
 
@@ -19,6 +21,7 @@ class Session:
         self.setting, self._link = setting, link
         self._task: Task | None = None
         self._received: FLModel | None = None
+        self._names: list[str] = []
         self._stopped = False
 
     def __enter__(self) -> Self:
@@ -57,6 +60,7 @@ class Session:
             meta |= {MetaKey.CURRENT_ROUND: task.round, MetaKey.TOTAL_ROUNDS: task.total_rounds}
             if task.kind == "submit_model":
                 meta[MetaKey.SUBMIT_MODEL_NAME] = ModelName.BEST_MODEL
+            self._names = list(weights) or self._names
             params = (to_torch(weights) if self.setting.torch else weights) or None
             self._received = FLModel(params=params, current_round=task.round, total_rounds=task.total_rounds, meta=meta)
         return self._received
@@ -69,7 +73,7 @@ class Session:
         if self._received is None:
             raise Error("send() has no task to answer. Call receive() before each send()")
         task = self.task()
-        weights = {} if task.kind == "evaluate" else _weights(model.params, task)
+        weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
         metrics = numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {})
         answer = Answer(_examples(model.meta), metrics, model.params_type == ParamsType.DIFF)
         if answer.difference and task.kind == "submit_model":
@@ -117,12 +121,10 @@ def _examples(meta: Mapping[str, Any]) -> int | None:
     return math.ceil(steps)
 
 
-def _weights(params: object, task: Task) -> Weights:
-    """Arrays on the script's own memory, wherever that is the CPU's."""
+def _weights(params: object, task: Task, names: list[str]) -> Weights:
+    """Arrays on the script's own memory, wherever that is the CPU's. A list takes the `names` that were received."""
+    if isinstance(params, list | tuple):
+        params = named_values(params, names or None)[0]
     if not isinstance(params, Mapping):
-        raise Error(f"the answer to {task.name} needs params, a dict of tensors, not {type(params).__name__}")
-    weights = {name: as_array(name, value) for name, value in params.items()}
-    for name, array in weights.items():
-        if array.dtype.name not in ITEM_SIZES:
-            raise Error(f"tensor {name!r} has dtype {array.dtype}; use one of {', '.join(ITEM_SIZES)}")
-    return weights
+        raise Error(f"the answer to {task.name} needs params, a dict or a list of tensors, not {type(params).__name__}")
+    return {name: value if is_extra_state(name, value) else as_array(name, value) for name, value in params.items()}

@@ -1,7 +1,7 @@
 """Combining updates range by range, in memory that does not grow with their number."""
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,10 +9,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import SiteError
 from .buffers import LARGE, Bytes, allocate
-from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, numpy_dtype
+from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, layout_of, numpy_dtype
+from .merge import RefusedUpdate, Term, common_layout, in_layout, widened
 from .packed import CHUNK, Packed, Source, check_finite
+from .spans import Mask, Spans
+
+__all__ = ["Floats", "Offload", "RefusedUpdate", "Rule", "Term", "average", "finite_floats"]
 
 Floats: TypeAlias = NDArray[np.float64]
 Offload: TypeAlias = Callable[..., Awaitable[Any]]
@@ -23,22 +26,13 @@ AHEAD = 2  # batches that are on their way meanwhile
 BLOCK = 2**17  # elements that are widened and summed at a time, so that they stay in the processor's cache
 
 
-class Term(NamedTuple):
-    site: str
-    source: Source
-    weight: float
-
-
-class RefusedUpdate(SiteError):
-    def __init__(self, site: str, reason: str) -> None:
-        super().__init__(site, f"the update of {site} was refused: {reason}")
-        self.reason = reason
-
-
 class Rule(Protocol):
     """What stands in for the plain mean. Ranges come in order, and each once unless the whole pass starts over."""
 
     side_by_side: bool
+
+    def begin(self, base: Packed) -> None:
+        """Gets the round's first model, in the layout that the ranges refer to."""
 
     def reduce(self, updates: Floats, weights: Floats) -> Floats: ...
 
@@ -57,14 +51,17 @@ async def average(
     With `clip_norm`, each update's change from `base` is scaled down to that length. The lengths are measured here
     and not taken on trust, so a round in which any is too long reads the updates twice.
     """
-    layout = base.layout if base else _usual_layout([term.source.layout for term in terms])
-    for term in terms:
-        if difference := layout.difference(term.source.layout):
-            raise RefusedUpdate(term.site, difference)
+    layout = common_layout(terms, base.layout if base else None)
+    terms = [term._replace(source=in_layout(term.source, layout)) for term in terms]
+    if base is not None:
+        base = widened(base, layout)
+        if rule is not None:
+            rule.begin(base)
     if base is None or clip_norm is None:
-        return await _Pass(terms, layout, rule).run(offload)
+        return await _Pass(terms, layout, rule, base).run(offload)
     first = _Pass(terms, layout, rule, base, np.ones(len(terms)), check=False)
-    result, norms = await first.run(offload), np.sqrt(first.squares)
+    result = await first.run(offload)
+    norms = np.sqrt(first.squares)
     if (norms > clip_norm).any():
         del result, first
         return await _Pass(terms, layout, rule, base, clip_norm / np.maximum(norms, clip_norm)).run(offload)
@@ -72,12 +69,22 @@ async def average(
     return result
 
 
-def _usual_layout(layouts: Sequence[Layout]) -> Layout:
-    """So that the odd one out is refused, even if it is the first."""
-    if not any(layouts[0].difference(other) for other in layouts):
-        return layouts[0]
-    counts = Counter(frozenset(layout.tensors) for layout in layouts)
-    return max(layouts, key=lambda layout: counts[frozenset(layout.tensors)])
+class _Block(NamedTuple):
+    """A part of a range, and which of its numbers need more than the usual. A mask is None if none does."""
+
+    place: Range
+    span: slice
+    """Where it lies within its range."""
+    out: NDArray[Any]
+    before: NDArray[Any] | None
+    plain: Mask | None
+    """They get the weighted mean, with no rule and no clipping: buffers, and what was not finite before."""
+    non_finite: Mask | None
+    """They may be infinite or NaN. A term in which one is so is left out of that number's mean."""
+    kept: Mask | None
+    """They keep their bytes if those are the same in all terms."""
+    repeated: Mask | None
+    """They belong to a second name of a tied tensor, and so do not count in a norm again."""
 
 
 class _Pass:
@@ -88,17 +95,29 @@ class _Pass:
         terms: Sequence[Term],
         layout: Layout,
         rule: Rule | None,
-        base: Packed | None = None,
+        base: Packed | None,
         scales: Floats | None = None,
         check: bool = True,
     ) -> None:
-        self._terms, self._layout, self._rule, self._base, self._scales = terms, layout, rule, base, scales
-        self._check, self._weights = check, np.array([term.weight for term in terms], np.float64)
+        self._terms = terms
+        self._layout = layout
+        self._rule = rule
+        self._base = base
+        self._scales = scales
+        self._check = check
+        self._weights = np.array([term.weight for term in terms], np.float64)
         self._stacked = rule is not None and rule.side_by_side
         self._size = min(CHUNK, max(BUDGET // (64 * len(terms)), 1) * 8) if self._stacked else CHUNK
         self._data = allocate(layout.nbytes)
+        self._buffers = Spans(layout, lambda tensor: tensor.buffer and (rule is not None or scales is not None))
+        self._non_finite = Spans(layout, lambda tensor: tensor.non_finite)
+        self._unchanged = Spans(layout, lambda tensor: tensor.unchanged)
+        self._repeated = Spans(layout, lambda tensor: tensor.tied_to and scales is not None)
         widest = max((part.length // ITEM_SIZES[part.dtype] for part in layout.ranges(self._size)), default=0)
-        self._sums, self._differs, self._scratch = np.empty(widest), np.empty(widest, np.bool_), np.empty(BLOCK)
+        self._sums = np.empty(widest)
+        self._finite_weights = np.empty(widest)
+        self._differs = np.empty(widest, np.bool_)
+        self._scratch = np.empty(BLOCK)
         self._rows = np.empty((len(terms) * self._stacked, widest))
         self.squares = np.zeros(len(terms))
 
@@ -107,72 +126,134 @@ class _Pass:
         async with aclosing(_read_ahead([term.source for term in self._terms], self._layout, self._size)) as batches:
             async for batch in batches:
                 await offload(self._take, *batch) if self._data.size >= LARGE else self._take(*batch)
-        return Packed(self._layout, self._data, self._check)
+        layout = self._layout
+        if any(tensor.unchanged for tensor in layout.tensors):  # which describes an update, and the result is none
+            layout = layout_of(tuple(tensor._replace(unchanged=False) for tensor in layout.tensors))
+        return Packed(layout, self._data, self._check)
 
     @np.errstate(all="ignore")  # what overflows is refused by name
     def _take(self, part: Range, first: int, pieces: Sequence[Bytes]) -> None:
         """`pieces` are that range of the terms from `first` on."""
-        out = self._data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
-        updates = {index: piece.view(out.dtype) for index, piece in enumerate(pieces, first)}
-        for start in range(0, out.size, BLOCK):
-            span = slice(start, min(start + BLOCK, out.size))
-            block = Range(part.offset + start * out.itemsize, (span.stop - start) * out.itemsize, part.dtype)
+        dtype = numpy_dtype(part.dtype)
+        updates = {index: piece.view(dtype) for index, piece in enumerate(pieces, first)}
+        count = part.length // dtype.itemsize
+        for start in range(0, count, BLOCK):
+            block = self._block(part, slice(start, min(start + BLOCK, count)))
             if first == 0:
-                self._sums[span] = 0
+                self._sums[block.span] = 0
             for index, values in updates.items():
-                self._add(index, values[span], block, span, out[span])
+                self._add(index, values[block.span], block)
             # NaN and infinity outlast a sum, so one look at it spares a look at every term.
-            if is_float(part.dtype) and (self._stacked or not np.isfinite(self._sums[span]).all()):
+            if is_float(part.dtype) and (self._stacked or not np.isfinite(self._sums[block.span]).all()):
                 for index, values in updates.items():
-                    self._check_term(index, values[span], block)
+                    self._check_term(index, values[block.span], block)
             if first + len(pieces) == len(self._terms):
-                self._finish(block, span, out[span])
+                self._finish(block)
 
-    def _add(self, index: int, values: NDArray[Any], block: Range, span: slice, out: NDArray[Any]) -> None:
-        if is_float(block.dtype):
+    def _block(self, part: Range, span: slice) -> _Block:
+        dtype = numpy_dtype(part.dtype)
+        place = Range(part.offset + span.start * dtype.itemsize, (span.stop - span.start) * dtype.itemsize, part.dtype)
+        where = slice(place.offset, place.offset + place.length)
+        out = self._data[where].view(dtype)
+        before = None if self._base is None else self._base.data[where].view(dtype)
+        plain = self._buffers.mask(place)
+        if not is_float(part.dtype):  # float64 cannot hold every 64-bit seed or hash, so all are kept
+            return _Block(place, span, out, before, plain, None, np.ones(out.size, np.bool_), None)
+        non_finite = self._non_finite.mask(place)
+        if non_finite is not None and before is not None:
+            non_finite &= ~np.isfinite(before)
+            plain = _either(plain, non_finite)
+        kept = _either(self._unchanged.mask(place), non_finite)
+        return _Block(place, span, out, before, plain, non_finite, kept, self._repeated.mask(place))
+
+    def _add(self, index: int, values: NDArray[Any], block: _Block) -> None:
+        span = block.span
+        weight = self._terms[index].weight
+        if block.kept is not None:
+            self._compare(index, values, block)
+        if block.non_finite is not None:
+            counted = np.isfinite(values) | ~block.non_finite
+            self._finite_weights[span] = weight * counted + (self._finite_weights[span] if index else 0)
+            values = np.where(counted, values, np.zeros((), values.dtype))
+        if is_float(block.place.dtype):
             values = self._clipped(index, values, block)
-        elif index == 0:
-            out[...], self._differs[span] = values, False
-        else:
-            self._differs[span] |= out != values
         if self._stacked:
             self._rows[index, span] = values
-        else:
-            scratch, sums = self._scratch[: values.size], self._sums[span]
+        if not self._stacked or block.plain is not None:
+            scratch = self._scratch[: values.size]
             scratch[...] = values
-            scratch *= self._terms[index].weight
-            sums += scratch
+            scratch *= weight
+            self._sums[span] += scratch
 
-    def _clipped(self, index: int, values: NDArray[Any], block: Range) -> NDArray[Any]:
-        if self._base is None or self._scales is None:
+    def _compare(self, index: int, values: NDArray[Any], block: _Block) -> None:
+        """Leave the first term's bytes in the result, and note where a later term's differ."""
+        bits = f"u{values.itemsize}"
+        if index == 0:
+            block.out.view(bits)[...] = values.view(bits)
+            self._differs[block.span] = False
+        else:
+            self._differs[block.span] |= block.out.view(bits) != values.view(bits)
+
+    def _clipped(self, index: int, values: NDArray[Any], block: _Block) -> NDArray[Any]:
+        if block.before is None or self._scales is None:
             return values
-        before = self._base.data[block.offset : block.offset + block.length].view(values.dtype).astype(np.float64)
+        before = block.before.astype(np.float64)
         change = values.astype(np.float64) - before
-        self.squares[index] += np.square(change).sum()
-        return values if self._scales[index] == 1 else before + self._scales[index] * change
+        squares = np.square(change)
+        if (uncounted := _either(block.plain, block.repeated)) is not None:
+            squares[uncounted] = 0
+        self.squares[index] += squares.sum()
+        if self._scales[index] == 1:
+            return values
+        clipped: Floats = before + self._scales[index] * change
+        return clipped if block.plain is None else np.where(block.plain, values.astype(np.float64), clipped)
 
-    def _check_term(self, index: int, values: NDArray[Any], block: Range) -> None:
+    def _check_term(self, index: int, values: NDArray[Any], block: _Block) -> None:
         try:
-            check_finite(values, self._layout, block.offset)
+            check_finite(values, self._layout, block.place.offset, block.non_finite)
         except TensorError as error:
             raise RefusedUpdate(self._terms[index].site, str(error)) from None
 
-    def _finish(self, block: Range, span: slice, out: NDArray[Any]) -> None:
-        sums = self._sums[span]
-        if self._rule is not None and self._stacked:
-            sums[...] = self._rule.reduce(self._rows[:, span], self._weights)
+    def _finish(self, block: _Block) -> None:
+        span = block.span
+        out = block.out
+        means = self._sums[span]
+        if not self._stacked or block.plain is not None:
+            means /= self._weights.sum() if block.non_finite is None else self._finite_weights[span]
+        result = means if self._rule is None else self._by_rule(self._rule, block, means)
+        if not is_float(block.place.dtype):
+            result = np.rint(result)
+            if out.itemsize == 8:
+                np.minimum(result, np.nextafter(float(np.iinfo(out.dtype).max), 0), out=result)
+        if block.kept is None:
+            out[...] = result
         else:
-            sums /= self._weights.sum()
-        if is_float(block.dtype):
-            out[...] = sums if self._rule is None else self._rule.apply(block, sums)
-            if self._check:
-                check_finite(out, self._layout, block.offset)
-            return
-        # Integers on which all sites agree are kept: float64 cannot hold every 64-bit seed or hash.
-        np.rint(sums, out=sums)
-        if out.itemsize == 8:
-            np.minimum(sums, np.nextafter(float(np.iinfo(out.dtype).max), 0), out=sums)
-        np.copyto(out, sums, casting="unsafe", where=self._differs[span])
+            replaced = self._differs[span] | ~block.kept
+            if block.non_finite is not None:
+                replaced &= self._finite_weights[span] > 0
+            np.copyto(out, result, casting="unsafe", where=replaced)
+        if self._check and is_float(block.place.dtype):
+            check_finite(out, self._layout, block.place.offset, block.non_finite)
+
+    def _by_rule(self, rule: Rule, block: _Block, means: Floats) -> Floats:
+        """The rule sees the `plain` numbers as unchanged, so that they leave no trace in its state."""
+        result = rule.reduce(self._rows[:, block.span], self._weights) if self._stacked else means
+        if is_float(block.place.dtype):
+            if block.plain is not None and block.before is not None:
+                result = np.where(block.plain, finite_floats(block.before), result)
+            result = rule.apply(block.place, np.asarray(result, np.float64))
+        return result if block.plain is None else np.where(block.plain, means, result)
+
+
+def finite_floats(values: NDArray[Any]) -> Floats:
+    """A copy in float64, with 0 for whatever is not finite."""
+    return np.nan_to_num(values.astype(np.float64), copy=False, posinf=0, neginf=0)
+
+
+def _either(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second
 
 
 async def _read_ahead(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..errors import Error
 
 MAX_TENSORS = 100_000
+MAX_EXTRA_STATE = 4 * 2**20  # bytes, of all of a model's together
 ITEM_SIZES = {
     **dict.fromkeys(("float64", "int64", "uint64"), 8),
     **dict.fromkeys(("float32", "int32", "uint32"), 4),
@@ -25,9 +26,23 @@ class TensorError(Error):
 
 
 class Tensor(NamedTuple):
+    """All that is known of one tensor of a model, besides its numbers."""
+
     name: str
     dtype: str
     shape: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=32)]
+    tied_to: str = ""
+    """The first tensor that was the same memory as this one. Each has bytes of its own, and they stay equal."""
+    loose_tie: bool = False
+    """That memory was a NumPy array, which may have been reused by chance. So training may part the two."""
+    buffer: bool = False
+    """It is averaged plainly, under every strategy."""
+    non_finite: bool = False
+    """The first model had an infinity or NaN in it, as a mask does."""
+    unchanged: bool = False
+    """The training that made this update left it as it was."""
+    extra_state: bytes | None = None
+    """What stands in the state dict in place of this tensor, which is empty. See `extra_state.py`."""
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +70,13 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype  # bfloat16 is no np.floating
 
 
+def wider(*dtypes: str) -> str:
+    """The narrowest dtype that holds all of `dtypes`, which are floats, or else all the same."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    return "float64" if "float64" in dtypes else "float32"
+
+
 class Layout:
     """Tensors of one dtype lie together, widest first, so that all are aligned with no padding between them."""
 
@@ -72,7 +94,7 @@ class Layout:
         self._runs: list[Range] = []
         for dtype, group in ((dtype, group) for dtype, group in by_dtype.items() if group):
             start = self.nbytes
-            for tensor in sorted(group):
+            for tensor in sorted(group, key=lambda tensor: tensor.name):
                 self.offsets[tensor.name] = self.nbytes
                 self.nbytes += tensor.nbytes
             self._runs.append(Range(start, self.nbytes - start, dtype))
@@ -80,6 +102,8 @@ class Layout:
             raise TensorError("two tensors have the same name")
         if "__metadata__" in self.offsets:
             raise TensorError("a tensor cannot be named '__metadata__', which safetensors files reserve")
+        _check_ties(self.tensors)
+        _check_extra_state(self.tensors)
 
     def ranges(self, size: int) -> Iterator[Range]:
         """All bytes, in order, in ranges of at most `size`, a multiple of 8."""
@@ -88,29 +112,50 @@ class Layout:
                 yield Range(offset, min(size, start + length - offset), dtype)
 
     def views(self, data: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-        dtypes, offsets = {run.dtype: numpy_dtype(run.dtype) for run in self._runs}, self.offsets
-        return {name: np.ndarray(shape, dtypes[dtype], data, offsets[name]) for name, dtype, shape in self.tensors}
+        dtypes = {run.dtype: numpy_dtype(run.dtype) for run in self._runs}
+        return {t.name: np.ndarray(t.shape, dtypes[t.dtype], data, self.offsets[t.name]) for t in self.tensors}
+
+    def same_bytes(self, other: "Layout") -> bool:
+        """Whether `other`, which has no `difference`, also has each tensor in the same place and dtype."""
+        return other is self or (other._runs, other.offsets) == (self._runs, self.offsets)
 
     def name_at(self, offset: int) -> str:
         return next(t.name for t in self.tensors if 0 <= offset - self.offsets[t.name] < t.nbytes)
 
     def difference(self, other: "Layout") -> str | None:
-        """The first way in which `other` departs from this layout. The order of names does not count."""
+        """The first way in which `other` departs from this layout. The order, and a float's width, do not count."""
         if other is self or other.tensors == self.tensors:
             return None
         theirs = {tensor.name: tensor for tensor in other.tensors}
-        for name, dtype, shape in self.tensors:
+        for name, dtype, shape, *_, extra_state in self.tensors:
             found = theirs.pop(name, None)
             if found is None:
                 return f"tensor {name!r} is missing"
             if found.shape != shape:
                 return f"tensor {name!r} has shape {found.shape}, not {shape}"
-            if found.dtype != dtype:
+            if bool(found.extra_state) != bool(extra_state):
+                return f"tensor {name!r} is an array in one model, and another kind of value in the other"
+            if found.dtype != dtype and not (is_float(found.dtype) and is_float(dtype)):
                 return f"tensor {name!r} has dtype {found.dtype}, not {dtype}"
         return f"tensor {next(iter(theirs))!r} is not in the model" if theirs else None
 
 
-@functools.lru_cache(4)
+def _check_ties(tensors: tuple[Tensor, ...]) -> None:
+    if tied := [tensor for tensor in tensors if tensor.tied_to]:
+        firsts = {tensor.name: (tensor.dtype, tensor.shape) for tensor in tensors if not tensor.tied_to}
+        for tensor in tied:
+            if firsts.get(tensor.tied_to) != (tensor.dtype, tensor.shape):
+                raise TensorError(f"tensor {tensor.name!r} cannot be tied to {tensor.tied_to!r}")
+
+
+def _check_extra_state(tensors: tuple[Tensor, ...]) -> None:
+    sizes = {tensor.name: len(tensor.extra_state) for tensor in tensors if tensor.extra_state}
+    if sum(sizes.values()) > MAX_EXTRA_STATE:
+        limit = f"a model's extra state holds at most {MAX_EXTRA_STATE >> 20} MiB"
+        raise TensorError(f"{limit}. Keep what is large in {max(sizes, key=sizes.__getitem__)!r} as a buffer")
+
+
+@functools.lru_cache(8)
 def layout_of(tensors: tuple[Tensor, ...]) -> Layout:
     """Round after round, messages describe the same model."""
     return Layout(tensors)

@@ -4,6 +4,9 @@
 the index in MessagePack: [body, the tensors of each model]
 each model's bytes, from a multiple of 64, or of 4,096 for a model of 4 MiB or more
 the XXH3-128 of all that came before, which finds damage and proves nothing else
+
+In format 1 a tensor is its name, dtype and shape. Format 2 adds the other fields of `Tensor`. A file that needs none of
+them is written in format 1, so a copy of an older checkpoint has the checksum that is on record for it.
 """
 
 import fcntl
@@ -25,7 +28,8 @@ from ..errors import Error, too_new
 from .layout import Layout, Tensor
 from .packed import Packed
 
-_MAGIC, _VERSION = b"ccwf-stored", 1
+_MAGIC = b"ccwf-stored"
+_VERSION = 2
 _HEADER = struct.Struct(">11sBQ")
 _DIGEST, _PAGE = 16, 4096
 _PIECE = 4 * 2**20  # part of the format; and no less than buffers.LARGE, from which a model's memory starts on a page
@@ -55,8 +59,11 @@ class Stored(NamedTuple):
         return digest.digest()
 
     def _parts(self) -> Iterator[bytes | memoryview]:
-        index = msgspec.msgpack.encode((self.body, [model.layout.tensors for model in self.models]))
-        yield _HEADER.pack(_MAGIC, _VERSION, len(index)) + index
+        layouts = [model.layout.tensors for model in self.models]
+        version = _VERSION if any(any(tensor[3:]) for tensors in layouts for tensor in tensors) else 1
+        described = [[tensor[:3] for tensor in tensors] for tensors in layouts] if version == 1 else layouts
+        index = msgspec.msgpack.encode((self.body, described))
+        yield _HEADER.pack(_MAGIC, version, len(index)) + index
         size = _HEADER.size + len(index)
         for model in self.models:
             yield bytes(padding := _padding(size, model.layout))

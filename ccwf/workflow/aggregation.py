@@ -3,59 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import numpy as np
-
 from ..errors import Error
-from ..tensors.average import Floats, Offload, RefusedUpdate, Term, average
-from ..tensors.buffers import allocate
-from ..tensors.layout import ITEM_SIZES, Layout, Range, Tensor, is_float, numpy_dtype
+from ..tensors.average import Offload, RefusedUpdate, Term, average
 from ..tensors.model import source_of
-from ..tensors.packed import CHUNK, Packed
+from ..tensors.packed import Packed
 from .record_checks import check_all_or_none_counted, nothing_to_use
 from .records import Score, Update
-from .strategy import Strategy
-
-_STEP = "step"
-
-
-class Stepper:
-    """A strategy as a `Rule`. It reads the old state and writes a new one, so that a pass can start over."""
-
-    def __init__(self, strategy: Strategy, base: Packed, state: Packed | None) -> None:
-        self._strategy, self._base, self.reduce = strategy, base, strategy.reduce
-        self.side_by_side = type(strategy).reduce is not Strategy.reduce
-        self._starts: dict[str, tuple[int, int]] = {}  # for each dtype, its first byte and its first number
-        count = 0
-        for part in base.layout.ranges(CHUNK):
-            if is_float(part.dtype):
-                self._starts.setdefault(part.dtype, (part.offset, count))
-                count += part.length // ITEM_SIZES[part.dtype]
-        dtype = "float64" if "float64" in self._starts else "float32"
-        layout = Layout([Tensor(_STEP, "int64", ()), *(Tensor(f"slot {s}", dtype, (count,)) for s in strategy.slots)])
-        if state is not None and (difference := layout.difference(state.layout)):
-            raise Error(f"the strategy's state does not fit the model: {difference}")
-        self._old = state.views() if state else None
-        self._step = int(self._old[_STEP]) if self._old else 0
-        self._layout, self._data = layout, allocate(layout.nbytes)
-        self._new = layout.views(self._data)
-        self._new[_STEP][...] = self._step + 1
-
-    def apply(self, part: Range, reduced: Floats) -> Floats:
-        offset, start = self._starts[part.dtype]
-        start += (part.offset - offset) // ITEM_SIZES[part.dtype]
-        span, names = slice(start, start + reduced.size), {slot: f"slot {slot}" for slot in self._strategy.slots}
-        state = {
-            slot: self._old[name][span].astype(np.float64) if self._old else np.zeros(reduced.size)
-            for slot, name in names.items()
-        }
-        current = self._base.data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
-        applied = self._strategy.apply(current.astype(np.float64), reduced, state, self._step)
-        for slot, name in names.items():
-            self._new[name][span] = state[slot]
-        return applied
-
-    def state(self) -> Packed:
-        return Packed(self._layout, self._data)
+from .stepper import Stepper
 
 
 async def aggregate(

@@ -2,27 +2,25 @@
 
 import copy
 import functools
-import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import Error, SiteError, shareable
 from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
-from ..tensors.files import read_model
 from ..tensors.layout import TensorError
-from ..tensors.packed import Packed, Source, pack, pack_update
+from ..tensors.packed import Packed, Source, pack
 from ..tensors.stored import Stored
+from ..tensors.update import pack_update
 from .context import NO_COUNT, Context, Result, derive_seed
 from .disclosure import Disclosure
 from .events import Logged, Warned
+from .first_model import load_first_model, pack_first_model
 from .job import Job
 from .records import Score
-from .sources import MODEL_FILES
 from .values import NO_STATE, freeze, thaw
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
@@ -89,7 +87,7 @@ class Code:
         if task == "load":
             return Outcome(offered=offered)
         if task == "model" and (self._job.model or task not in offered):
-            return Outcome(self._initial_model(ctx))
+            return Outcome(pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx))
         if executor is not None and task.startswith("export "):
             executor._export(
                 task.split()[1], call.model.copy() if call.model else None, self._places(call.site)[1] / "models"
@@ -103,10 +101,12 @@ class Code:
             raise Error(f"{task} must return a ccwf.Result, not {type(result).__name__}")
         if task == "evaluate":
             return Outcome(score=_score(result, {}))
+        if task == "model":
+            return Outcome(pack_first_model(result.weights, self._job, ctx))
         if call.model is None:
             return Outcome(pack(result.weights))
         try:
-            return _update(result, call.model, time.perf_counter() - began)
+            return _update(result, call.model, time.perf_counter() - began, self._job.buffers, ctx)
         except TensorError as error:
             return Outcome(score=Score(refused=self._disclosure.put_in_words(error)))
 
@@ -133,23 +133,6 @@ class Code:
             ),
         )
 
-    def _initial_model(self, ctx: Context) -> Packed:
-        source = self._job.model
-        if source is None:
-            raise Error("the workflow needs a model to start from, but job.yaml has no `model`")
-        if source.lower().endswith(MODEL_FILES):
-            if "{data}" in source and ctx.data is None:
-                raise self._tables.no_data(f"the model is {source}")
-            model = pack(
-                read_model(self._job.folder / source.replace("{site}", ctx.site).replace("{data}", str(ctx.data)))
-            )
-        else:
-            module, _, name = source.partition(":")
-            model = pack(operator.attrgetter(name)(import_module(module))(ctx))
-        if not model.layout.tensors:
-            raise Error(f"the model {source} has no tensors")
-        return model
-
 
 def _frozen(state: object) -> Stored:
     if not isinstance(state, dict):
@@ -157,13 +140,12 @@ def _frozen(state: object) -> Stored:
     return freeze(state, "ctx.state") if state else NO_STATE
 
 
-def _update(result: Result, base: Packed, seconds: float) -> Outcome:
+def _update(result: Result, base: Packed, seconds: float, buffers: Sequence[str], ctx: Context) -> Outcome:
     """Raises a TensorError for an update that is to be refused."""
     score = _score(result, {"train": seconds})
     if score.examples == 0:
         return Outcome(score=score)
-    trained, omitted = pack_update(result.weights, base, result.difference)
-    trained.check_finite()
+    trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn)
     return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ProtocolError
+from ..tensors.origin import Origin
 from ..trust.credentials import SERVER
 from .executor import Executor
 from .plan import Plan, Workflow, make_plan
@@ -25,11 +26,19 @@ class Job:
     params: dict[str, Any]
     workflows: tuple[Workflow, ...]
     table: str | None = None
+    buffers: tuple[str, ...] = ()
+    """Patterns for the names of tensors that are averaged plainly."""
+    bundle: str = ""
+    """The hash of the job's folder."""
     _checked: list[View] = field(default_factory=list)
 
     @cached_property
     def plans(self) -> tuple[Plan, ...]:
         return tuple(make_plan(index, workflow, self.sites, self.seed) for index, workflow in enumerate(self.workflows))
+
+    def origin(self, round: int) -> Origin:
+        """What the file of the model from that round says of itself."""
+        return Origin(self.id, round, self.bundle)
 
     def check_view(self, view: View) -> Plan:
         """The server may say who is absent, and nothing else that the signed job does not."""

@@ -10,10 +10,12 @@ from typing import Any
 
 from ..errors import Error, listing, shareable
 from ..tensors.average import RefusedUpdate
-from ..tensors.model import Model, model_of, source_of
+from ..tensors.layout import Layout
+from ..tensors.model import Model, model_of
+from ..tensors.packed import Packed, inherit
 from ..tensors.stored import Stored
 from .activity import Tracker
-from .aggregation import Stepper, aggregate, check_same_tensors
+from .aggregation import aggregate, check_same_tensors
 from .checkpoints import Checkpoints
 from .client import Topic
 from .disclosure import Disclosure
@@ -23,6 +25,7 @@ from .post import Post
 from .protocol import Commit, View
 from .record_checks import checked, record_warnings, weight_warnings
 from .records import Evaluations, Round, Score, Update
+from .stepper import Stepper
 from .strategy import Strategy
 from .tasks import Moment, Tasks
 from .values import to_bytes
@@ -49,6 +52,7 @@ class Session:
         first = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self.rounds = range(first, plan.start_round + plan.num_rounds)
         self._round = first
+        self._layout: Layout | None = None  # of the latest model that was built, trained on or committed here
         self._warned: set[tuple[str, str | None]] = set()
         tracker.round = self.round
 
@@ -90,7 +94,9 @@ class Session:
         if self.view.last is not None and (model := (await self.checkpoints.fetch(self.view.last)).model):
             return model
         with self.tracker.doing("code", "building the model"):
-            return model_of(await self._tasks.initial_model(self._moment(self.plan.start_round)))
+            first = await self._tasks.initial_model(self._moment(self.plan.start_round))
+        self._layout = first.layout
+        return model_of(first)
 
     async def best_model(self) -> Model | None:
         return (await self.checkpoints.fetch(self.view.best)).model if self.view.best else None
@@ -100,7 +106,7 @@ class Session:
         return None if found is None else model_of(found)
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
-        moment, start = self._moment(round), await self.post.load(model)
+        moment, start = self._moment(round), await self._load(model)
         with self.tracker.doing("code", "training"):
             trained, score = await self._tasks.train(start, moment)
         if score.refused is not None and not self.plan.min_clients:
@@ -129,7 +135,7 @@ class Session:
         if strategy is not None or clip_norm is not None:
             if model is None:
                 raise Error("a strategy and clip_norm need the model that the round started from")
-            base = await self.post.load(model)
+            base = await self._load(model)
             if strategy is not None:
                 stepper = Stepper(strategy, base, await self.post.load(state) if state else None)
         ordered = {site: updates[site] for site in self.view.live if site in updates}
@@ -139,6 +145,7 @@ class Session:
         tolerant, offload = self.plan.min_clients > 0, self._tasks.offload
         with self.tracker.doing("transfer", "averaging"):
             mean, scores = await aggregate(ordered, tolerant, offload, base, stepper, clip_norm, site_weights)
+        self._layout = mean.layout
         return model_of(mean), scores, model_of(stepper.state()) if stepper else None
 
     async def commit(
@@ -163,7 +170,8 @@ class Session:
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
         for message, site in record_warnings(record):
             self._warn_once(message, site)
-        body, sources = to_bytes((None if model is None else model_of(source_of(model)), state), "the committed state")
+        committed = None if model is None else model_of(await self._load(model))
+        body, sources = to_bytes((committed, state), "the committed state")
         stored = Stored(body, [await self.post.load(model_of(source)) for source in sources])
         await self.checkpoints.settled(self.post.after)  # so writing never falls more than one round behind
         entry = record if isinstance(record, Round) else None
@@ -211,6 +219,11 @@ class Session:
 
     def _on(self, topic: Topic) -> str:
         return f" on {topic!r}" if self._names_topics else ""
+
+    async def _load(self, model: Model | Mapping[str, Any]) -> Packed:
+        loaded = inherit(await self.post.load(model), self._layout)
+        self._layout = loaded.layout
+        return loaded
 
     def _moment(self, round: int) -> Moment:
         self._round = int(round)

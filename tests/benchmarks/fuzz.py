@@ -65,7 +65,8 @@ def peer_message(data):
 
 
 def value(data):
-    values._rebuild(decode(data, tuple[bool, object])[1], VALUE.models, VALUE.models[0].copy())
+    builder = values._Builder(VALUE.models[0].copy(), needs_torch=False, models=VALUE.models)
+    values._rebuild(decode(data, tuple[bool, object])[1], builder)
 
 
 def stored_file(data):

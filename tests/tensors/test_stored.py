@@ -40,9 +40,9 @@ def test_a_whole_file_that_is_another_is_refused(tmp_path):
 
 
 def test_a_later_format_is_named(tmp_path):
-    with patch("ccwf.tensors.stored._VERSION", 2):
-        SMALL.write(tmp_path / "file")
-    with pytest.raises(ccwf.Error, match="has format 2, and this ccwf reads format 1"):
+    with patch("ccwf.tensors.stored._VERSION", 3):
+        Stored(b"", [pack({"bn.running_var": np.ones(2)})]).write(tmp_path / "file")
+    with pytest.raises(ccwf.Error, match="has format 3, and this ccwf reads format 2"):
         read_stored(tmp_path / "file")
 
 

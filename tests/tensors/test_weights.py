@@ -9,7 +9,8 @@ import pytest
 import ccwf
 from ccwf.tensors.average import RefusedUpdate, Term, average
 from ccwf.tensors.files import read_model, write_model
-from ccwf.tensors.packed import CHUNK, WINDOW, pack, pack_update
+from ccwf.tensors.packed import CHUNK, WINDOW, pack
+from ccwf.tensors.update import pack_update
 
 
 def mean(*weighted):
@@ -36,12 +37,6 @@ def test_odd_tensors_survive_a_snapshot_and_a_file(tmp_path):
         assert np.array_equal(found[name], value)
 
 
-def test_the_file_does_not_depend_on_the_order_of_names(tmp_path):
-    weights = {"b": np.ones(2), "a": np.zeros(2)}
-    digests = {write_model(pack(order), tmp_path / "m") for order in (weights, dict(reversed(weights.items())))}
-    assert len(digests) == 1
-
-
 @pytest.mark.parametrize(
     ("weights", "reason"),
     [
@@ -49,7 +44,7 @@ def test_the_file_does_not_depend_on_the_order_of_names(tmp_path):
         ({"t": np.array(["text"])}, "'t' has dtype"),
         ({"t": [[1], [1, 2]]}, "'t' is not an array"),
         ({1: np.ones(1)}, "name is a string"),
-        ([np.ones(1)], "not list"),
+        (np.ones(1), "not ndarray"),
     ],
 )
 def test_what_is_no_model_is_refused(weights, reason):
@@ -59,8 +54,8 @@ def test_what_is_no_model_is_refused(weights, reason):
 
 def test_an_update_is_cast_to_the_models_dtypes_unless_it_does_not_fit():
     base = pack({"n": np.zeros(1, np.int8)})
-    assert pack_update({"n": np.array([2.6])}, base)[0].views()["n"].tolist() == [3]
-    for value in (300, np.nan):
+    assert pack_update({"n": np.array([3.0])}, base)[0].views()["n"].tolist() == [3]
+    for value in (300, np.nan, 2.6):
         with pytest.raises(ccwf.Error, match="'n' holds"):
             pack_update({"n": np.array([value])}, base)
 
@@ -127,7 +122,7 @@ def test_a_large_model_is_summed_off_the_loop_and_a_nan_far_inside_it_is_found()
 
 
 def test_a_model_file_follows_the_umask_and_a_killed_writer_leaves_nothing_for_long(tmp_path, monkeypatch):
-    def killed(weights, path):
+    def killed(weights, path, metadata):
         path.with_name(".tmpABCDEF").write_text("half a model")
         raise SystemExit
 

@@ -28,12 +28,12 @@ class Persistor:
     def initial_model(self, folder: Path, site_app: str, seed: int, fill: Callable[[str], str]) -> Any:
         import numpy as np
 
-        from ...tensors.files import read_model
-        from ...tensors.packed import import_torch
+        from ...tensors.arrays import import_torch
+        from ...tensors.files import read_entries
 
         custom = folder / self.app / "custom"
         if self.checkpoint and self.torch:
-            return read_model(custom / fill(self.checkpoint), ".pt")
+            return read_entries(custom / fill(self.checkpoint), ".pt")
         if self.checkpoint:
             return {NUMPY_KEY: np.load(custom / fill(self.checkpoint), allow_pickle=False)}
         if not self.torch:
@@ -43,15 +43,16 @@ class Persistor:
             torch.default_generator.manual_seed(seed)
             if self.app != site_app:  # the server's app, whose modules may be named like the site's
                 with importable(custom):
-                    return _build(self.model, fill).state_dict()
+                    return _build(self.model, fill)
             if str(custom) not in sys.path:
                 sys.path.insert(0, str(custom))
-            return _build(self.model, fill).state_dict()
+            return _build(self.model, fill)
 
     def write(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         import numpy as np
 
-        from ...tensors.packed import import_torch, to_torch
+        from ...tensors.arrays import import_torch
+        from ...tensors.packed import to_torch
 
         path = directory / (self.last_file if which == "last" else self.best_file)
         try:

@@ -1,0 +1,152 @@
+"""What a round's updates have to agree on before their numbers are averaged: one layout that all of them fit into."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import SiteError
+from .buffers import Bytes, allocate
+from .entries import is_known_buffer, mark_buffers
+from .extra_state import mean_extra_state
+from .layout import ITEM_SIZES, Layout, Tensor, is_float, layout_of, numpy_dtype, wider
+from .packed import Packed, Source
+
+
+class Term(NamedTuple):
+    site: str
+    source: Source
+    weight: float
+
+
+class RefusedUpdate(SiteError):
+    def __init__(self, site: str, reason: str) -> None:
+        super().__init__(site, f"the update of {site} was refused: {reason}")
+        self.reason = reason
+
+
+def common_layout(terms: Sequence[Term], base: Layout | None) -> Layout:
+    """The layout of the terms' average. Its tensors say `unchanged` if they do so in every term."""
+    layouts = list(dict.fromkeys(term.source.layout for term in terms))
+    model = base or _usual_layout([term.source.layout for term in terms])
+    for layout in layouts:
+        if difference := model.difference(layout):
+            raise RefusedUpdate(next(term.site for term in terms if term.source.layout is layout), difference)
+    tensors: Sequence[Tensor] = model.tensors
+    if any(layout.tensors != tensors for layout in layouts):
+        by_name = {layout: {tensor.name: tensor for tensor in layout.tensors} for layout in layouts}
+        tensors = [_merged(t, [own[t.name] for own in by_name.values()], base is not None) for t in tensors]
+        for index, tensor in enumerate(tensors):
+            if tensor.extra_state:
+                own = [by_name[term.source.layout][tensor.name] for term in terms]
+                tensors[index] = tensor._replace(extra_state=_mean_extra_state(own, terms))
+    if base is not None:  # a checkpoint of format 1 does not say which tensors are buffers
+        tensors = mark_buffers(tensors, is_known_buffer)
+    return model if tuple(tensors) == model.tensors else layout_of(tuple(tensors))
+
+
+def _usual_layout(layouts: Sequence[Layout]) -> Layout:
+    """So that the odd one out is refused, even if it is the first."""
+    if not any(layouts[0].difference(other) for other in layouts):
+        return layouts[0]
+    kinds = {
+        layout: frozenset((t.name, t.shape, is_float(t.dtype) or t.dtype) for t in layout.tensors) for layout in layouts
+    }
+    counts = Counter(kinds[layout] for layout in layouts)
+    return max(layouts, key=lambda layout: counts[kinds[layout]])
+
+
+def _merged(tensor: Tensor, updates: list[Tensor], is_base: bool) -> Tensor:
+    """One site cannot make a tensor a buffer, which would take it out of the strategy's hands."""
+    if all(update == tensor for update in updates):
+        return tensor
+    tied = all(update.tied_to == tensor.tied_to for update in updates)
+    return tensor._replace(
+        dtype=wider(tensor.dtype, *(update.dtype for update in updates)),
+        tied_to=tensor.tied_to if tied else "",
+        loose_tie=tensor.loose_tie and tied,
+        buffer=(is_base and tensor.buffer) or all(update.buffer for update in updates),
+        non_finite=any(update.non_finite for update in updates),
+        unchanged=all(update.unchanged for update in updates),
+    )
+
+
+def _mean_extra_state(tensors: list[Tensor], terms: Sequence[Term]) -> bytes:
+    if mean := mean_extra_state(tensors, [term.weight for term in terms]):
+        return mean
+    usual = max(tensors, key=Counter(tensors).__getitem__)
+    odd = (term for term, own in zip(terms, tensors, strict=True) if not mean_extra_state([usual, own], [1, 1]))
+    reason = f"the extra state {usual.name!r} differs from other sites' in more than numbers, so it has no average"
+    raise RefusedUpdate(next(odd, terms[-1]).site, f"{reason}. Make it the same, or leave it out of the updates")
+
+
+def in_layout(source: Source, layout: Layout) -> Source:
+    """`source`, to be read at the offsets and in the dtypes of `layout`."""
+    return source if layout.same_bytes(source.layout) else _Widened(source, layout)
+
+
+def widened(model: Packed, layout: Layout) -> Packed:
+    """`model` as `layout` describes it. It is copied only if its dtypes differ."""
+    if layout.same_bytes(model.layout):
+        return Packed(layout, model.data)
+    data = allocate(layout.nbytes)
+    narrow = model.views()
+    for name, view in layout.views(data).items():
+        view[...] = narrow[name]
+    return Packed(layout, data)
+
+
+class _Run(NamedTuple):
+    """Numbers that lie together both in a narrow source and in the wide layout."""
+
+    wide_offset: int
+    wide_dtype: str
+    offset: int
+    dtype: str
+    length: int
+    """In numbers."""
+
+
+class _Widened:
+    """An update of which other sites have sent some tensors wider. It is converted a range at a time."""
+
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self.layout = layout
+        self._source = source
+        self._runs: list[_Run] = []
+        narrow = {tensor.name: tensor.dtype for tensor in source.layout.tensors}
+        for tensor in sorted((t for t in layout.tensors if t.nbytes), key=lambda t: layout.offsets[t.name]):
+            name = tensor.name
+            length = tensor.nbytes // ITEM_SIZES[tensor.dtype]
+            run = _Run(layout.offsets[name], tensor.dtype, source.layout.offsets[name], narrow[name], length)
+            if self._runs and _continues(self._runs[-1], run):
+                self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + length)
+            else:
+                self._runs.append(run)
+
+    async def read(self, offset: int, length: int) -> Bytes:
+        data = np.empty(length, np.uint8)
+        index = bisect_right(self._runs, offset, key=lambda run: run.wide_offset) - 1
+        done = 0
+        while done < length:
+            run = self._runs[index]
+            wide_size = ITEM_SIZES[run.wide_dtype]
+            size = ITEM_SIZES[run.dtype]
+            skipped = (offset + done - run.wide_offset) // wide_size
+            count = min(run.length - skipped, (length - done) // wide_size)
+            piece = await self._source.read(run.offset + skipped * size, count * size)
+            target = data[done : done + count * wide_size].view(numpy_dtype(run.wide_dtype))
+            target[...] = piece.view(numpy_dtype(run.dtype))
+            done += count * wide_size
+            index += 1
+        return data
+
+    async def load(self) -> Packed:
+        return widened(await self._source.load(), self.layout)
+
+
+def _continues(first: _Run, second: _Run) -> bool:
+    same_dtypes = (first.wide_dtype, first.dtype) == (second.wide_dtype, second.dtype)
+    return same_dtypes and first.offset + first.length * ITEM_SIZES[first.dtype] == second.offset

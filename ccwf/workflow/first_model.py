@@ -1,0 +1,67 @@
+"""The model that a job starts from."""
+
+import operator
+from importlib import import_module
+from itertools import groupby
+
+import numpy as np
+
+from ..errors import Error, listing, suggest
+from ..tables.site import SiteTables
+from ..tensors.entries import mark_buffers, matcher
+from ..tensors.files import read_entries
+from ..tensors.packed import Packed, Weights, mark_constants, pack
+from .context import Context
+from .job import Job
+from .sources import MODEL_FILES
+
+
+def load_first_model(job: Job, ctx: Context, tables: SiteTables) -> object:
+    """What job.yaml's `model` names: the content of a file, or whatever a function returns."""
+    source = job.model
+    if source is None:
+        raise Error("the workflow needs a model to start from, but job.yaml has no `model`")
+    if not source.lower().endswith(MODEL_FILES):
+        module, _, name = source.partition(":")
+        return operator.attrgetter(name)(import_module(module))(ctx)
+    if "{data}" in source and ctx.data is None:
+        raise tables.no_data(f"the model is {source}")
+    path = job.folder / source.replace("{site}", ctx.site).replace("{data}", str(ctx.data))
+    return read_entries(path, warn=ctx._warn)
+
+
+def pack_first_model(weights: object, job: Job, ctx: Context) -> Packed:
+    """Its order, ties, buffers and constants are noted now, and travel with it from here on."""
+    model = mark_constants(pack(weights))
+    tensors = model.layout.tensors
+    if not tensors:
+        raise Error(f"the model {job.model or 'that the executor gave'} has no tensors")
+    names = [tensor.name for tensor in tensors]
+    for pattern in job.buffers:
+        if not any(map(matcher([pattern]), names)):
+            hint = suggest(pattern, names) or f" Its first is {names[0]!r}."
+            raise Error(f"weights.buffers has the pattern {pattern!r}, which matches no tensor of the model.{hint}")
+    views = model.views()
+    for name in [tensor.name for tensor in tensors if tensor.non_finite and np.isnan(views[tensor.name]).any()][:10]:
+        ctx._warn(f"tensor {name!r} of the first model holds NaN, which is kept as a constant")
+    patterns = job.buffers
+    is_bare_list = isinstance(weights, list | tuple) and not any(tensor.buffer for tensor in tensors)
+    if is_bare_list and not patterns and (patterns := _moving_statistics(views)):
+        ctx._warn(
+            f"the model is a list, whose tensors {listing(patterns)} look like BatchNorm's moving statistics and are"
+            " taken for buffers. Name the buffers in job.yaml's weights.buffers to settle it"
+        )
+    return model.described_as(mark_buffers(tensors, matcher(patterns)))
+
+
+def _moving_statistics(arrays: Weights) -> tuple[str, ...]:
+    """A list has no names to go by. In PyTorch and Keras alike, a BatchNorm layer ends a run of vectors of one length.
+
+    They are the bias of the layer before, if it has one, then the scale, the offset, the mean and the variance.
+    """
+    found: list[str] = []
+    for shape, group in groupby(arrays, key=lambda name: arrays[name].shape):
+        names = list(group)
+        if len(shape) == 1 and len(names) in (4, 5) and (arrays[names[-1]] > 0).all():
+            found += names[-2:]
+    return tuple(found)
