@@ -3,7 +3,6 @@
 import math
 import os
 import time
-import uuid
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -12,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from ..job.overrides import from_values
+from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
 from ..report.record import Recorder, document_of
 from ..report.result import JobResult, result_from
@@ -23,6 +23,7 @@ from . import jobs, probe
 from .arguments import as_count, as_name, as_path, as_seconds, wrong
 from .download import download
 from .link import Link
+from .signed import order_to_sign
 from .submit import Submission, send
 
 Where: TypeAlias = str | os.PathLike[str]
@@ -66,12 +67,12 @@ class Admin:
 
     def clone_job(self, job_id: str) -> str:
         """Submit the same code and settings, for the same sites, as a new job of this admin's."""
-        order = jobs.signed_order(self._link, job_id)
-        return send(self._link, structs.replace(order, job=str(uuid.uuid4()), attempt=0))
+        order = order_to_sign(self._link, job_id)
+        return send(self._link, as_new_job(order, self._link.identity.signer))
 
     def resume_job(self, job_id: str) -> str:
         """Go on with a failed or aborted job from its last committed round, under the same id."""
-        order = jobs.signed_order(self._link, job_id)
+        order = order_to_sign(self._link, job_id)
         return send(self._link, structs.replace(order, attempt=order.attempt + 1))
 
     def abort_job(self, job_id: str) -> None:

@@ -19,6 +19,7 @@ from ..trust.encoding import decode
 from ..trust.sealing import Keyring, Lane, Stale
 from . import jobs
 from .link import Link
+from .signed import look_up, require_source
 
 Which: TypeAlias = Literal["last", "best"]
 MODELS: tuple[Which, ...] = ("last", "best")
@@ -87,11 +88,13 @@ def _digest(path: Path) -> str:
 
 
 def _from_any(link: Link, job: str, which: Which, model: dict[str, Any], path: Path) -> Missing | None:
-    reasons, order = [], jobs.signed_order(link, job)
+    reasons, signed = [], look_up(link, job)
+    order = signed.order
     sites = set(order.sites)
     holders = [site for site in model["sites"] if site in sites]
     for site in holders[:1] if order.simulated else holders:  # simulated sites share one file
         try:
+            require_source(link, signed, site)
             link.run(download_model(link, job, site, which, model["sha256"], path, order.simulated))
             return None
         except Error as error:

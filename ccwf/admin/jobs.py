@@ -8,16 +8,14 @@ from typing import Any
 
 import msgspec
 
-from ..errors import JobNotFound, JobStateError, NotAuthorized, Timeout
-from ..job.links import is_probe
+from ..errors import JobNotFound, JobStateError, Timeout
+from ..job.signed import started_event
 from ..server import requests as r
-from ..trust.certificates import Root
-from ..trust.encoding import decode
-from ..trust.roles import require
-from ..workflow.events import Event, SiteActive, Status
-from ..workflow.protocol import Order
-from .arguments import as_name
+from ..trust.encoding import decode_message
+from ..workflow.events import Event, JobStarted, SiteActive, Status
 from .link import Link
+from .signed import look_up
+from .simulating import remember_real
 
 PAGE = 200
 ABORT_PATIENCE = 30.0
@@ -26,12 +24,13 @@ _AFTER_ALL = 2**62  # an event number, to ask for a job's tick and not for its h
 
 def overview(link: Link) -> r.Overview:
     found: r.Overview = link.ask(r.GetOverview())
+    if not found.simulated:
+        remember_real(link)
     return found
 
 
 def find(link: Link, prefix: str, *, patient: bool = False, until: float = math.inf) -> r.JobInfo:
-    info: r.JobInfo = link.ask(r.GetJob(as_name("job_id", prefix)), patient=patient, until=until)[0]
-    return info
+    return look_up(link, prefix, patient=patient, until=until).info
 
 
 def newest(link: Link, name_prefix: str, id_prefix: str, limit: float) -> list[r.JobInfo]:
@@ -49,17 +48,6 @@ def meta(job: r.JobInfo) -> dict[str, Any]:
     return plain | {"duration": job.start_time and max(0, (job.end_time or time.time()) - job.start_time)}
 
 
-def signed_order(link: Link, prefix: str) -> Order:
-    """Verified, or the server could have this admin sign any code."""
-    signed = link.ask(r.GetJob(as_name("job_id", prefix)))[1]
-    signer, order = Root(link.identity.root).verify(signed, Order, expired_ok=True)
-    if not order.job.startswith(prefix.lower()):
-        raise NotAuthorized("the server answered with another job than the one that was asked for.")
-    if not is_probe(order):
-        require(signer, "manage" if order.attempt else "submit", signer)
-    return order
-
-
 def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
     """What a queued job waits for, whenever that is seen to have changed. It ends when the job leaves the queue."""
     after, tick, said = _AFTER_ALL, None, dict[str, str]()
@@ -71,10 +59,18 @@ def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
 
 
 def events(link: Link, job: str, timeout: float = math.inf, *, download: bool = False) -> Iterator[Event]:
+    """Whatever the server says, the story begins with the facts of the signed order."""
     until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
     page = link.ask(r.GetEvents(job, 0, download=download))
+    started = started_event(look_up(link, job).order)
+    begun = False
     while True:
-        yield from (decode(memoryview(event), Event) for event in page.events)
+        for event in (decode_message(memoryview(data), Event) for data in page.events):
+            if not begun or isinstance(event, JobStarted):
+                yield started
+            if not isinstance(event, JobStarted):
+                yield event
+            begun = True
         if page.finished:
             return
         yield from (active for active in page.activity if shown.get(active.site) != active)

@@ -27,6 +27,7 @@ POLL_PATIENCE = 60.0  # beyond the longest that it holds back a page of events
 class Link:
     def __init__(self, kit: Kit, patience: float) -> None:
         self.identity = kit.identity
+        self.kit_directory = kit.directory
         self.cuts = 0
         """How often a connection was lost. A request that was open at a cut may have reached the server twice."""
         self._server_key, self._patience = kit.server_key, patience

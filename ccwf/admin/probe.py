@@ -1,12 +1,12 @@
 """`check_links`, which runs a small job of the engine's own and removes it again."""
 
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..errors import Error, Timeout, Unreachable, listing
 from ..job import links
+from ..job.signed import as_new_job
 from ..workflow.events import Evaluated, JobFinished
 from ..workflow.protocol import Order
 from ..workflow.records import Score
@@ -24,7 +24,8 @@ def check_links(link: Link, sites: Sequence[str]) -> list[dict[str, Any]]:
     if len(chosen := tuple(dict.fromkeys(sites or connected))) < 2:
         raise Unreachable(f"it takes two connected sites to check a link, not {len(chosen)}.")
     upload(link, links.BUNDLE)
-    job = send(link, Order(str(uuid.uuid4()), "check_links", links.BUNDLE.digest, {}, chosen, 2, 0, {}))
+    order = Order("", "check_links", links.BUNDLE.digest, {}, chosen, 2, 0, {})
+    job = send(link, as_new_job(order, link.identity.signer))
     try:
         story = list(jobs.events(link, job, timeout := 120 + 5 * len(chosen) ** 2))
     except BaseException as error:

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import structs
-
 from ..errors import ConfigError, ProtocolError, Unreachable, suggest
 from ..job.bundle import Bundle, make_bundle
 from ..job.load import load_job
 from ..job.orders import make_order
+from ..job.signed import sign_order
 from ..job.spec import JobSpec, choose_sites
 from ..server import requests as r
 from ..workflow.plan import named_sites
 from ..workflow.protocol import Order
 from .jobs import overview
 from .link import Link
+from .simulating import require_simulation_allowed
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,10 @@ class Submission:
         )
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
         upload(link, self.bundle)
-        order = make_order(spec, self.bundle.digest, self.overrides, sites)
-        return send(link, structs.replace(order, simulated=bool(server.simulated)))
+        order = make_order(
+            spec, self.bundle.digest, self.overrides, sites, link.identity.signer, bool(server.simulated)
+        )
+        return send(link, order)
 
 
 def upload(link: Link, bundle: Bundle) -> None:
@@ -53,8 +55,10 @@ def upload(link: Link, bundle: Bundle) -> None:
 
 def send(link: Link, order: Order) -> str:
     """The server takes an order that comes twice as one."""
+    if order.simulated:
+        require_simulation_allowed(link)
     try:
-        link.ask(r.Submit(link.identity.sign(order)))
+        link.ask(r.Submit(sign_order(link.identity, order)))
     except Unreachable as error:
         raise Unreachable(f"{error} It may have taken job {order.job}: see list_jobs before you try again.") from None
     return order.job

@@ -46,9 +46,13 @@ def why(job: Facts) -> str:
     return waiting(job["waiting_for"]) if job["waiting_for"] else ""
 
 
+def status(job: Facts) -> str:
+    return f"{job['status']} (simulated)" if job["simulated"] else str(job["status"])
+
+
 def job_list(jobs: Sequence[Facts]) -> str:
     rows = [
-        (job["job_id"][:SHORT_ID], job["job_name"], job["status"], _when(job["submit_time"], 16), _span(job))
+        (job["job_id"][:SHORT_ID], job["job_name"], status(job), _when(job["submit_time"], 16), _span(job))
         for job in jobs
     ]
     notes = [f"{job['job_id'][:SHORT_ID]} {label(note, 300)}" for job in jobs if (note := why(job) or _running(job))]
@@ -59,7 +63,7 @@ def job_details(job: Facts) -> str:
     facts = {
         "job": job["job_id"],
         "name": job["job_name"],
-        "status": job["status"],
+        "status": status(job),
         "reason": why(job),
         "progress": _progress(job),
         "sites": "simulated: " * job["simulated"] + ", ".join(job["sites"]),
@@ -89,6 +93,8 @@ def site_status(sites: Sequence[Facts]) -> str:
             for job in site["jobs"]
         ]
         rows += [(site["name"], site["org"] or None, site["state"], *job) for job in work or [(None,) * 4]]
+        if site["state"].startswith("needs"):
+            notes.append(f"{label(site['name'], 255)} runs ccwf {label(str(site['version']))}, and the server another.")
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
             notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, 10)}.")
     return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))

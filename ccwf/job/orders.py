@@ -1,21 +1,29 @@
 """The order for a job: what its submitter signs."""
 
-import uuid
 from collections.abc import Iterator, Mapping
 
+from ..trust.certificates import Signer
 from ..workflow.arguments import declared
 from ..workflow.job import Job
 from ..workflow.protocol import Order
+from .signed import as_new_job
 from .spec import JobSpec
 
 MAX_SETTING = 200  # characters
 
 
-def make_order(spec: JobSpec, bundle: str, overrides: Mapping[str, str], sites: tuple[str, ...]) -> Order:
+def make_order(
+    spec: JobSpec,
+    bundle: str,
+    overrides: Mapping[str, str],
+    sites: tuple[str, ...],
+    submitter: Signer,
+    simulated: bool = False,
+) -> Order:
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
-    return Order(
-        job=str(uuid.uuid4()),
+    order = Order(
+        job="",
         name=spec.name,
         bundle=bundle,
         overrides=dict(overrides),
@@ -25,7 +33,9 @@ def make_order(spec: JobSpec, bundle: str, overrides: Mapping[str, str], sites: 
         values=spec.overrides,
         layout=spec.layout,
         settings={_short(key): _short(value) for key, value in _settings(spec)},
+        simulated=simulated,
     )
+    return as_new_job(order, submitter)
 
 
 def _settings(spec: JobSpec) -> Iterator[tuple[str, object]]:

@@ -86,4 +86,4 @@ class Register:
 
     def _member(self, signer: Signer) -> Member:
         entry = self.entries[signer.name]
-        return Member(signer.name, signer.kind, signer.org, signer.role, entry.curve, expiry(entry.certificate))
+        return Member.of(entry.certificate, entry.curve)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from ..errors import ConfigError, ProtocolError
-from ..trust.certificates import Root, Signed
+from ..trust.certificates import Root, Signed, expiry, holder_of, signing_key
 from .files import Stored, load
 from .kit import Kit
 
@@ -22,6 +22,19 @@ class Member(Struct, frozen=True):
     role: str
     curve: bytes
     expires: float
+    signing: bytes = b""
+    """The public key of its certificate. The rosters of release 0.1.0 have none."""
+
+    @classmethod
+    def of(cls, certificate: bytes, curve: bytes) -> "Member":
+        kind, name, org, role = holder_of(certificate)
+        return cls(name, kind, org, role, curve, expiry(certificate), signing_key(certificate))
+
+    def holds(self, certificate: bytes) -> bool:
+        """Whether that certificate in this member's name is for the keys that it has now."""
+        if self.signing:
+            return signing_key(certificate) == self.signing
+        return expiry(certificate) == self.expires  # without the key, only the very same certificate is sure
 
 
 class Membership(Struct, frozen=True):

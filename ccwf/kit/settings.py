@@ -48,6 +48,7 @@ class ServerSettings(Struct, frozen=True):
 
 class AdminSettings(Struct, frozen=True):
     server: str | None = None
+    allow_simulation: bool = False
 
 
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)

@@ -13,13 +13,13 @@ from .. import __version__
 from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, escaped, listing, suggest
 from ..job import links
 from ..job.names import label_fault
+from ..job.signed import has_random_id, read_order
 from ..kit.roster import Member
 from ..process.logs import read_log
 from ..process.machine import machine_facts
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
-from ..workflow.protocol import Order
 from . import requests as r
 from .bundles import Bundles
 from .gate import Gate
@@ -145,20 +145,21 @@ class Desk:
     def _submit(self, admin: Signer, signed: Signed) -> None:
         if len(signed.statement) > MAX_ORDER:
             raise ConfigError(f"the job's overrides and list of sites take more than {MAX_ORDER >> 20} MiB.")
-        signer, order = self._root.verify(signed, Order)
-        order.check()
+        order, signer, _, _ = read_order(self._root, signed)
         if fault := label_fault(order.name):
             raise ConfigError(f"the job's name {fault}")
         if signer.name != admin.name or signer.kind != "admin":
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
         self._simulated.check(order)
         known = self._store.find(order.job)
-        if known and structs.replace(known[0].record.signed, signature=signed.signature) == signed:
+        if known and known[0].order.attempt == order.attempt and known[0].order.same_job(order):
             return  # sent again, since the reply was lost
         if known:
             self._jobs.resume(self._managed(admin, order.job), signed, order, admin.name)
         else:
             require(admin, "probe" if links.is_probe(order) else "submit")
+            if has_random_id(order):
+                raise NotAuthorized(f"the id {order.job} does not belong to the order that {signer.name} signed.")
             members = self._gate.roster.members()
             strangers = [site for site in order.sites if site not in members or members[site].kind != "site"]
             if strangers and not order.simulated:
@@ -192,8 +193,8 @@ class Desk:
                 name=name,
                 org=member.org,
                 state=self._gate.state(name),
-                version=present.version if (present := self._gate.present.get(name)) else None,
-                max_jobs=present.max_jobs if present else None,
+                version=self._gate.version(name),
+                max_jobs=present.max_jobs if (present := self._gate.present.get(name)) else None,
                 certificate_expires=member.expires,
                 jobs=working.get(name, []),
             )

@@ -8,8 +8,9 @@ from ..errors import NotAuthorized, ProtocolError, Unreachable
 from ..kit.roster import Member, Roster
 from ..trust.certificates import CurveKeys, day
 from ..trust.credentials import SERVER
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode_message, encode
 from ..wire.calls import Calls
+from ..wire.releases import RELEASE, Release
 from ..wire.sockets import Frames, Listener
 from ..workflow.protocol import CONTROL, Down, Envelope, Up
 from .refusals import Refusals
@@ -34,9 +35,13 @@ class Gate:
     def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, inside: Inside) -> None:
         self.roster, self._store, self._inside = roster, store, inside
         self.present: dict[str, Present] = {}
+        self.other_releases: dict[str, Release] = {}
+        """Of the sites that were turned away for their release, and have not connected since."""
         self._calls: dict[tuple[str, str], Calls] = {}
         self.refusals = Refusals(store)
-        self._listener = Listener(bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone)
+        self._listener = Listener(
+            bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
+        )
         self.address = self._listener.address
         self.relay = Relay(self._listener, self._is_welcome, store)
 
@@ -52,7 +57,17 @@ class Gate:
         if barred := self._barred(member):
             return barred
         here = site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE)
-        return "connected" if here else "not connected"
+        if here:
+            return "connected"
+        if release := self.other_releases.get(site):
+            return "needs an upgrade" if release < RELEASE else "needs a newer server"
+        return "not connected"
+
+    def version(self, site: str) -> str | None:
+        """Of ccwf, when the site last dialled."""
+        if release := self.other_releases.get(site):
+            return str(release)
+        return self.present[site].version if site in self.present else None
 
     def capacity(self, site: str) -> int | str:
         state = self.state(site)
@@ -112,6 +127,7 @@ class Gate:
             self.refusals.add(member.name, "open a channel", "", f"{channel!r} is not for its kind")
             raise NotAuthorized("that channel is not for this kit")
         if channel == CONTROL:
+            self.other_releases.pop(member.name, None)
             return lambda: self._inside.on_connected(member.name)
         if (user, channel) not in self._calls:
             self._calls[user, channel] = Calls(
@@ -121,6 +137,15 @@ class Gate:
                 lambda reason: self.refusals.add(member.name, "send a request", "", reason),
             )
         return self._calls[user, channel].repeat
+
+    def _on_other_release(self, user: str, release: Release) -> None:
+        if (member := self.roster.by_key(bytes.fromhex(user))) is None:
+            return  # a job process, whose daemon answers for it
+        if member.kind == "site":
+            self.other_releases[member.name] = release
+        behind = member.name if release < RELEASE else "the server"
+        reason = f"it runs ccwf {release} and the server runs {RELEASE}, so {behind} needs an upgrade"
+        self.refusals.add(member.name, "connect", "", reason)
 
     def _on_gone(self, user: str, channel: str) -> None:
         if calls := self._calls.pop((user, channel), None):
@@ -137,7 +162,7 @@ class Gate:
             return
         try:
             if channel == CONTROL:
-                self._inside.on_envelope(member.name, decode(frames[0], Envelope[Up]))
+                self._inside.on_envelope(member.name, decode_message(frames[0], Envelope[Up]))
             else:
                 self._calls[user, channel].receive(frames[0])
         except ProtocolError as error:

@@ -4,24 +4,25 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from msgspec import Raw, structs
 
-from ..errors import Error, JobNotFound, JobStateError
+from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
+from ..job.signed import started_event
+from ..kit.roster import Member
 from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
-from ..trust.certificates import Identity, Signed, Signer
+from ..trust.certificates import Identity, Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from ..workflow.coordinator import Journal
 from ..workflow.events import (
     Event,
     Failure,
     JobFinished,
-    JobStarted,
     Notice,
     RoundFinished,
     SiteActive,
@@ -37,6 +38,7 @@ from .requests import JobInfo, Page
 from .scheduler import one_at_a_time, schedule
 from .simulated import wrong_kind
 from .store import JobRecord, Store, StoredJob, StoreError
+from .withdrawn import require_standing
 
 LONG_POLL = 20.0
 MAX_QUEUED = 10_000
@@ -82,6 +84,7 @@ class Jobs:
         self._ticks: dict[str, int] = {}
         self._news: dict[str, asyncio.Event] = {}
         self._waited_for: dict[str, dict[str, str]] = {}  # as the queued jobs' followers last heard
+        self._members: Mapping[str, Member] | None = None  # the roster against which the queue was last checked
 
     def pick_up(self) -> None:
         """Go on with what the last server on this store left."""
@@ -94,6 +97,7 @@ class Jobs:
                 notice = Notice(time.time(), "server_restarted", None, None, "the job goes on from the last commit")
                 self._journal(job, [notice], durable=False)
                 self._start(job)
+        self._members = None  # a site that was quick to connect has had an empty queue checked
         self.schedule()
 
     def submit(self, signed: Signed, order: Order, submitter: Signer) -> None:
@@ -103,6 +107,7 @@ class Jobs:
             raise JobStateError(f"the id {order.job} has been used.")
         if not self._bundles.has(order.bundle):
             raise Error("the server does not have the job's bundle. Submit the job again.")
+        require_standing(self._gate.roster.members(), signed.certificate, order, submitter)
         now = time.time()
         self._queue(
             StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger())
@@ -114,6 +119,7 @@ class Jobs:
             raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
+        require_standing(self._gate.roster.members(), signed.certificate, order, record.submitter)
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
         job.order, record.signed, record.status, record.aborted = order, signed, Status.SUBMITTED, None
         record.queued, record.ended, job.ledger.outcome, job.ledger.restarts = time.time(), None, None, {}
@@ -170,12 +176,27 @@ class Jobs:
         )
 
     def schedule(self) -> None:
+        self._refuse_withdrawn()
         before, self._waited_for = self._waited_for, self._waits()
         for name, waits in self._waited_for.items():
             if not waits:
                 self._start(self._open[name])
             if waits != before.get(name):
                 self._publish(self._open[name], [])
+
+    def _refuse_withdrawn(self) -> None:
+        """End each queued job whose signer a new roster has shut out."""
+        if (members := self._gate.roster.members()) is self._members:
+            return
+        self._members = members
+        for job in [job for name, job in self._open.items() if name not in self.runs]:
+            certificate = job.record.signed.certificate
+            try:
+                require_standing(members, certificate, job.order, job.record.submitter)
+            except NotAuthorized as error:
+                self._store.audit(holder_of(certificate).name, "start", job.order.job, f"refused: {error}")
+                self._end(job, Failure(Status.CAN_NOT_SCHEDULE, str(error)))
+                del self._open[job.order.job]
 
     def _waits(self) -> dict[str, dict[str, str]]:
         queue = [job.order for name, job in self._open.items() if name not in self.runs]
@@ -185,9 +206,7 @@ class Jobs:
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
-        started = JobStarted(
-            order.job, order.name, order.sites, order.bundle, order.values, order.seed, order.settings, order.layout
-        )
+        started = started_event(order)
         self._store.save(job, [started, *events], resumed=order.attempt > 0)
         self._open[order.job] = job
         self._publish(job, [started, *events])

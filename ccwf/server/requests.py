@@ -44,7 +44,7 @@ class SiteInfo(Struct, frozen=True, kw_only=True):
     name: str
     org: str
     state: str
-    """`connected`, `not connected`, `disabled` or `expired`."""
+    """`connected`, `not connected`, `needs an upgrade`, `needs a newer server`, `disabled` or `expired`."""
     version: str | None
     max_jobs: int | None
     certificate_expires: float
@@ -183,6 +183,13 @@ class ReadModel(_Request, frozen=True):
     offset: Count
 
 
+class Confirm(_Request, frozen=True):
+    """The site's signed `Confirmation` of the order that it has accepted for the job."""
+
+    site: Name
+    job: JobId
+
+
 # From a site.
 
 
@@ -209,7 +216,7 @@ class Forget(_Request, frozen=True):
     job: JobId
 
 
-ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | ReadModel
+ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | ReadModel
 FromAdmin: TypeAlias = (
     GetOverview | Upload | Submit | ListJobs | GetJob | GetEvents | Abort | Delete | SetDisabled | GetAudit | ForMachine
 )
@@ -225,5 +232,6 @@ RETURNS: dict[type[_Request], Any] = {
     GetLog: str,
     GetMachine: dict[str, str | int | float],
     ReadModel: SealedPiece,
+    Confirm: Signed,
     ReadBundle: bytes,
 }

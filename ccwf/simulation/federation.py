@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from ..job.bundle import Bundle
+from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
 from ..kit.settings import Policy, SiteSettings
 from ..process.nursery import Nursery
 from ..server.daemon import ServerConfig, open_server
 from ..server.requests import Upload
 from ..site.daemon import Site, SiteConfig
-from ..trust.certificates import Authority, Identity
+from ..trust.certificates import Authority, Identity, Signer
 from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
 from ..workflow.events import Event, JobFinished
@@ -27,6 +28,7 @@ from .resources import Backend
 
 LOOPBACK = "127.0.0.1:0"
 ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any", share_logs=True)
+SUBMITTER = Signer("admin", "simulation", role="project_admin")
 _DESCRIPTORS_PER_SITE = 48
 
 
@@ -42,13 +44,14 @@ async def run_federation(
     interrupted: asyncio.Future[str],
 ) -> None:
     authority, real = Authority("simulation", days=365), backend.name == "processes"
-    hub, admin = authority.issue("server", SERVER), authority.issue("admin", "simulation", role="project_admin")
+    hub = authority.issue("server", SERVER)
+    admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
     identities = [authority.issue("site", name) for name in order.sites if real]
     environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True)) if real else {}
     descriptors = _DESCRIPTORS_PER_SITE * len(identities) + 256
     config = ServerConfig(
         identity=hub,
-        roster=Roster(Member(site.name, "site", "", "", site.curve.public, site.expires) for site in identities),
+        roster=Roster(Member.of(member.certificate, member.curve.public) for member in (*identities, admin)),
         bind=LOOPBACK,
         directory=workspace / SERVER,
         directory_of=lambda job: workspace / SERVER,
@@ -86,9 +89,9 @@ async def run_federation(
                 server.life.create_task(Site(site_config(identity, server.gate.address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
             if order.attempt:
-                jobs.resume(jobs.get(order.job), admin.sign(order), order, admin.name)
+                jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name)
             else:
-                jobs.submit(admin.sign(order), order, admin.signer)
+                jobs.submit(sign_order(admin, order), order, admin.signer)
 
             async def abort() -> None:
                 reason = await asyncio.shield(interrupted)

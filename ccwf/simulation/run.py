@@ -98,8 +98,9 @@ class Simulation:
         """
         with open_workspace(self.workspace, self.resume), self._nursery() as nursery:
             from ..job.orders import make_order
+            from .federation import SUBMITTER
 
-            order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites)
+            order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites, SUBMITTER)
             if self.resume:
                 order, data = self._go_on(order)
             else:

@@ -21,7 +21,7 @@ from ..process.nursery import Nursery
 from ..process.pipe import Premises
 from ..server import requests as r
 from ..trust.certificates import Identity
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode_message, encode
 from ..wire.calls import Calls
 from ..wire.sockets import Curve, Dialler
 from ..workflow.protocol import CONTROL, Down, Envelope
@@ -84,7 +84,7 @@ class Site:
             address,
             curve,
             CONTROL,
-            lambda frames: self._station.receive(decode(frames[0], Envelope[Down])),
+            lambda frames: self._station.receive(decode_message(frames[0], Envelope[Down])),
             self._on_control,
             PING,
         )
@@ -150,6 +150,8 @@ class Site:
                 if not self._config.settings().policy.share_logs:
                     raise NotAuthorized(f"{self._name} refused: by its policy (share_logs), logs stay at the site.")
                 return read_log(self._records.directory_of(job), r.PIECE)
+            case r.Confirm(_, job):
+                return self._hosting.confirm(job)
             case r.GetMachine():
                 return machine_facts(self._config.directory)
             case r.ReadModel():

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec import structs
 
+from .. import __version__
 from ..errors import Error, NotAuthorized
 from ..job.folder import MAX_BYTES
 from ..job.links import is_probe
 from ..job.names import label_fault, site_faults
+from ..job.signed import Confirmation, read_order
 from ..kit.settings import SiteSettings
 from ..process.launch import Launcher
 from ..process.nursery import Nursery
@@ -39,6 +41,7 @@ class Hosting:
         environment: Mapping[str, str],
         nursery: Nursery | None = None,
     ) -> None:
+        self._identity = identity
         self._site, self._root, self._settings = identity.name, Root(identity.root), settings
         self._premises, self._records, self._read_bundle = premises, records, read_bundle
         self._environment, self._nursery = environment, nursery
@@ -97,26 +100,34 @@ class Hosting:
         except Error as error:
             log.error("%s", error)
 
+    def confirm(self, job: str) -> Signed:
+        """This site's word, for an admin, on which order it has accepted under that id."""
+        if (record := self._records.get(job)) is None:
+            raise Error(f"{self._site} does not know job {job}.")
+        return self._identity.sign(Confirmation(decode(record.order.statement, Order), record.release))
+
     def _check(self, job: str, signed: Signed, settings: SiteSettings) -> Order:
         known = self._records.get(job)
         again = known is not None and known.order == signed  # a job outlives its submitter's certificate
-        signer, order = self._root.verify(signed, Order, expired_ok=again)
-        order.check()
+        order, signer, submitter, certificate = read_order(self._root, signed, expired_ok=again)
         if order.job != job or self._site not in order.sites:
             raise NotAuthorized("the signature is for another job, or for other sites")
         if label_fault(order.name) or any(site_faults(order.sites)):
             raise NotAuthorized("it holds a name that no job or site may have")
-        if known is not None:
+        if known is None:
+            self._root.identify(certificate)  # a resume does not make up for a submitter's expired certificate
+            record = Record(order=signed, submitter=submitter, release=__version__)
+        else:
             before: Order = decode(known.order.statement, Order)
             if not before.same_job(order):
                 raise NotAuthorized("this id was used for other code or settings")
             if order.attempt < before.attempt + known.finished:
                 raise NotAuthorized("it has finished here, and no admin has signed a resume")
-        submitter = known.submitter if known else signer
-        check_order(settings.policy, order, signer, submitter)
+            record = structs.replace(known, order=signed, finished=False)
+        check_order(settings.policy, order, signer, record.submitter)
         if isinstance(settings.data, dict) and order.name not in settings.data and not is_probe(order):
             raise NotAuthorized(f"`data` in its settings.yaml has no path for a job named {order.name!r}")
-        self._records.put(job, Record(order=signed, submitter=submitter))
+        self._records.put(job, record)
         return order
 
     async def _fetch(self, order: Order) -> bytes:

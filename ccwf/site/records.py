@@ -14,6 +14,8 @@ class Record(Stored, frozen=True, kw_only=True):
     order: Signed
     submitter: Signer
     finished: bool = False
+    release: str = "0.1.0"
+    """The release that first accepted the job here. That one did not write it down."""
 
 
 class Records:

@@ -10,12 +10,18 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+    load_pem_private_key,
+)
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 from msgspec import Struct
 
 from ..errors import ProtocolError
-from .encoding import decode, encode
+from .encoding import decode_message, encode
 
 S = TypeVar("S", bound=Struct)
 Kind = Literal["server", "site", "admin"]
@@ -61,7 +67,7 @@ class Identity:
 
     @property
     def signer(self) -> Signer:
-        return _signer(x509.load_der_x509_certificate(self.certificate))
+        return holder_of(self.certificate)
 
     @property
     def expires(self) -> float:
@@ -180,6 +186,17 @@ def expiry(certificate: bytes) -> float:
     return x509.load_der_x509_certificate(certificate).not_valid_after_utc.timestamp()
 
 
+def holder_of(certificate: bytes) -> Signer:
+    """Whom a certificate names. `Root.identify` also checks that it is genuine."""
+    return _signer(x509.load_der_x509_certificate(certificate))
+
+
+def signing_key(certificate: bytes) -> bytes:
+    """Its public key, which a renewal keeps."""
+    key = _key(x509.load_der_x509_certificate(certificate))
+    return key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
+
+
 def day(moment: float) -> str:
     return time.strftime("%Y-%m-%d", time.gmtime(moment))
 
@@ -211,7 +228,7 @@ def _statement(signed: Signed, kind: type[S], key: ec.EllipticCurvePublicKey) ->
         key.verify(signed.signature, _purpose(kind) + signed.statement, _ECDSA)
     except InvalidSignature:
         raise ProtocolError(f"the signature on this {kind.__name__.lower()} is wrong") from None
-    statement: S = decode(signed.statement, kind)
+    statement: S = decode_message(signed.statement, kind)
     return statement
 
 

@@ -19,7 +19,7 @@ from msgspec import Meta, Struct
 from ..errors import ProtocolError
 from .certificates import Root, Signed
 from .credentials import Card, Credential, process_id, read_card
-from .encoding import decode, encode
+from .encoding import decode_message, encode
 
 Buffer: TypeAlias = bytes | memoryview
 _SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
@@ -161,7 +161,7 @@ class Keyring:
         return self._pairs[key]
 
     def read(self, lane: Lane, site: str, raw: bytes) -> Incoming:
-        header: Header = decode(raw, Header)
+        header: Header = decode_message(raw, Header)
         if header.receiver != self._own_id:
             raise Stale(f"a frame from {site} is for another process")
         if header.offer is not None:

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from .. import errors
 from ..errors import Error, ProtocolError
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode_message, encode
 from .sockets import MAX_FRAME
 
 MAX_OPEN = 64  # requests that one connection has under way
@@ -65,14 +65,14 @@ class Calls:
             del self._asked[id]
         if answer.error is not None:
             raise _ERRORS.get(answer.error[0], Error)(answer.error[1])
-        return decode(memoryview(answer.body), returns)
+        return decode_message(memoryview(answer.body), returns)
 
     def repeat(self) -> None:
         for data, _ in self._asked.values():
             self._transmit(data)
 
     def receive(self, data: bytes | memoryview) -> None:
-        message: _Request | _Reply = decode(data, _Request | _Reply)
+        message: _Request | _Reply = decode_message(data, _Request | _Reply)
         if isinstance(message, _Reply):
             if message.id in self._asked and not (reply := self._asked[message.id][1]).done():
                 reply.set_result(message)
@@ -106,7 +106,7 @@ class Calls:
 
     def _read(self, request: _Request) -> Any:
         try:
-            return decode(memoryview(request.body), self._accepts)
+            return decode_message(memoryview(request.body), self._accepts)
         except ProtocolError as error:
             self._on_malformed(str(error))
             raise

@@ -11,7 +11,7 @@ from ..tensors.layout import Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode_message, encode
 from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
 from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, Letter, Mailbox
@@ -158,7 +158,7 @@ class SealedPeers:
         try:
             frame = self._keyring.read(lane, site, header)
             if lane == Lane.MESSAGES:
-                self._stream(frame.pair).receive(decode(frame.open(body), Segment[Item]))
+                self._stream(frame.pair).receive(decode_message(frame.open(body), Segment[Item]))
             else:
                 self._transfers.receive(frame, body)
         except Stale:

@@ -19,8 +19,8 @@ import zmq
 from ..errors import Error, ProtocolError
 from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
+from .releases import RELEASE, VERSION, Release, explained, mismatch, release_in
 
-VERSION = b"ccwf/1"
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
@@ -138,6 +138,7 @@ class Listener:
 
     With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
     secret is a token. `on_hello` refuses a channel by raising an Error, and may return what to do once it is open.
+    `on_other_release` hears of each user who is turned away for the release that it runs.
     """
 
     def __init__(
@@ -148,7 +149,9 @@ class Listener:
         on_message: Callable[[str, str, Frames], None],
         on_hello: Callable[[str, str], Callable[[], None] | None] = lambda user, channel: None,
         on_gone: Callable[[str, str], None] = lambda user, channel: None,
+        on_other_release: Callable[[str, Release], None] = lambda user, release: None,
     ) -> None:
+        self._on_other_release = on_other_release
         self._admit, self._on_message, self._on_hello, self._on_gone = admit, on_message, on_hello, on_gone
         self._users: dict[str, dict[str, _Connection]] = {}
         self._routes: dict[bytes, _Connection] = {}
@@ -231,8 +234,11 @@ class Listener:
         if route in self._routes:  # its id was an earlier connection's, whose user must not be reached through it
             self._drop(self._routes[route])
         try:
-            if version != VERSION.decode():
-                raise Error(f"it speaks {VERSION.decode()}, so one side needs an upgrade")
+            if (release := release_in(version)) is None:
+                raise Error(f"it expects a greeting that begins with {VERSION}")
+            if release != RELEASE:
+                self._on_other_release(user, release)
+                raise Error(mismatch(RELEASE, release))
             then = self._on_hello(user, channel)
         except Error as error:
             self._send(route, [_BYE + str(error).encode()])
@@ -317,7 +323,7 @@ class Dialler:
         except zmq.ZMQError:
             self.redial("that is not a host:port")
             return
-        self._send([_HELLO + VERSION + b" " + self._channel.encode()])
+        self._send([_HELLO + f"{VERSION} {self._channel}".encode()])
 
     def _tick(self) -> None:
         """Counts ticks and not seconds, so that a stall of this process is not taken for the peer's."""
@@ -343,7 +349,7 @@ class Dialler:
             self.up, self._delay = True, 0.0
             self._on_state(None)
         elif first[:1] == _BYE:
-            self.redial(bytes(first[1:200]).decode(errors="replace"))
+            self.redial(explained(bytes(first[1:200]).decode(errors="replace")))
 
     def redial(self, reason: str) -> None:
         self.close()

@@ -19,7 +19,7 @@ from ..errors import Error, ProtocolError
 from ..tensors.buffers import Bytes, allocate
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode_message, encode
 from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes
 from .outflow import Outflow, when_dropped
@@ -118,7 +118,7 @@ class Transfers:
 
     def receive(self, frame: Incoming, body: Buffer) -> None:
         pair = frame.pair
-        label: Label = decode(frame.header.label, Label)
+        label: Label = decode_message(frame.header.label, Label)
         pulls = self._peers[pair].pulls if pair in self._peers else {}
         if label.kind == "chunk":
             self._fill(pulls.get(label.request), label, frame, body)

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, structs
 
 from ..errors import ProtocolError
 from ..trust.certificates import Signed
+from ..trust.encoding import encode
 from ..wire.stream import Segment
 from .events import Logged, Notice, Warned
 from .plan import Plan
@@ -43,6 +44,10 @@ class Order(Struct, frozen=True):
     """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
     settings: dict[str, str] = {}
     """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
+    nonce: Annotated[bytes, Meta(max_length=32)] = b""
+    """Random, so that two jobs with the same code and settings have different ids."""
+    submission: Signed | None = None
+    """The submitter's signature of the job's id."""
 
     def check(self) -> None:
         """Refuse what no honest submitter signs."""
@@ -50,7 +55,8 @@ class Order(Struct, frozen=True):
             raise ProtocolError("the order for the job is malformed")
 
     def same_job(self, other: "Order") -> bool:
-        return structs.replace(other, attempt=self.attempt) == self
+        """Compared as bytes, since the order of the overrides counts, and 1 is not True."""
+        return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
 
 
 def _depth(value: object) -> int:

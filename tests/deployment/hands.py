@@ -12,6 +12,7 @@ from msgspec import Raw
 from ccwf.kit.kit import open_kit
 from ccwf.trust.encoding import decode, encode
 from ccwf.wire.calls import _Reply, _Request
+from ccwf.wire.releases import VERSION
 from tests.end_to_end.harness import PATIENCE, Fifo, write_job
 
 _HELD = """
@@ -76,7 +77,7 @@ class Caller(ExitStack):
         self.callback(self.socket.disable_monitor)
         self.socket.connect(f"tcp://127.0.0.1:{cluster.port}")
         if channel:
-            self.socket.send(b"Hccwf/1 " + channel.encode())
+            self.socket.send(f"H{VERSION} {channel}".encode())
             assert self.socket.recv() == b"W"
 
     def send(self, message):

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-import uuid
 from unittest.mock import patch
 
 import pytest
@@ -11,8 +10,9 @@ from msgspec import structs
 
 import ccwf
 from ccwf.errors import ConfigError, Error, Unreachable
+from ccwf.job.signed import as_new_job, sign_order
 from ccwf.server import requests
-from ccwf.trust.certificates import Authority
+from ccwf.trust.certificates import Authority, Signer
 from ccwf.workflow.protocol import Order
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, job_processes, refusals
@@ -169,8 +169,9 @@ def test_o5_an_abort_stops_every_site_within_two_seconds(cluster, boss, tmp_path
 
 def order_like(boss, job, /, **changes):
     meta = boss.get_job_meta(job)
-    order = Order(str(uuid.uuid4()), "again", meta["bundle"], {}, tuple(meta["sites"]), 2, 0, {})
-    return structs.replace(order, **changes)
+    order = Order("", "again", meta["bundle"], {}, tuple(meta["sites"]), 2, 0, {})
+    order = as_new_job(structs.replace(order, **changes), Signer("admin", "lead", "one", "lead"))
+    return structs.replace(order, job=changes.get("job", order.job))
 
 
 @pytest.fixture(scope="module")
@@ -182,10 +183,10 @@ def aborted(boss, tmp_path_factory):
 def test_o6_a_submission_that_is_sent_again_is_one_job(cluster, boss, aborted):
     order = order_like(boss, aborted, values={"lr": float("nan")})
     with Caller(cluster, "lead", "admin", "calls first") as first:
-        first.request(requests.Submit(first.identity.sign(order)))
+        first.request(requests.Submit(sign_order(first.identity, order)))
         assert first.socket.poll(PATIENCE * 1000)  # the reply, which is never read
     with Caller(cluster, "lead", "admin", "calls second") as second:
-        assert second.ask(requests.Submit(second.identity.sign(order))) is None
+        assert second.ask(requests.Submit(sign_order(second.identity, order))) is None
     assert [job["job_id"] for job in boss.list_jobs(name_prefix="again")] == [order.job]
     assert [entry["action"] for entry in boss.get_audit_trail() if entry["target"] == order.job] == ["submit"]
     boss.abort_job(order.job)
@@ -207,7 +208,7 @@ def test_o6_a_submission_that_is_sent_again_is_one_job(cluster, boss, aborted):
 def test_o8_the_server_refuses_an_order_that_no_honest_submitter_signs(cluster, boss, aborted, changes):
     before = boss.list_jobs()
     with Caller(cluster, "lead", "admin", "calls odd") as lead:
-        assert lead.ask(requests.Submit(lead.identity.sign(order_like(boss, aborted, **changes)))) is not None
+        assert lead.ask(requests.Submit(sign_order(lead.identity, order_like(boss, aborted, **changes)))) is not None
     assert len(boss.list_jobs()) == len(before)
 
 

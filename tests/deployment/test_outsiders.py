@@ -18,6 +18,7 @@ from ccwf.trust.certificates import CurveKeys
 from ccwf.trust.credentials import download_scope, make_credential
 from ccwf.trust.encoding import encode
 from ccwf.wire.calls import _Request
+from ccwf.wire.releases import VERSION
 from ccwf.wire.sockets import MAX_FRAME
 from ccwf.wire.stream import Segment
 from ccwf.workflow import protocol as p
@@ -113,7 +114,7 @@ def pester(cluster, job, chance):
             stranger.sendall(chance.choice([b"", greeting]) + chance.randbytes(5000))
     with Caller(cluster, "boss", "admin", keys=CurveKeys.generate()) as stranger:
         with suppress(zmq.Again):
-            stranger.socket.send(b"Hccwf/1 calls x", zmq.DONTWAIT)
+            stranger.socket.send(f"H{VERSION} calls x".encode(), zmq.DONTWAIT)
             stranger.socket.send(b"D" + call(r.Abort(job)), zmq.DONTWAIT)
         assert stranger.ended.poll(PATIENCE * 1000)
     reports = [p.Died("gone"), p.Report(0, 1, StatusReport(error="no")), p.Commit(1, 1, True, True), p.Closed()]
@@ -132,7 +133,7 @@ def pester(cluster, job, chance):
             member.socket.send(b"")
             member.flush()
             for other in ("messages", "bulk"):
-                member.socket.send(b"Hccwf/1 " + other.encode())
+                member.socket.send(f"H{VERSION} {other}".encode())
                 member.socket.send_multipart([b"Dnorth", chance.randbytes(40), chance.randbytes(40)])
             member.socket.send(bytes(MAX_FRAME + 1))
             assert member.ended.poll(PATIENCE * 1000)

@@ -38,6 +38,7 @@ def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch
         cluster.start("hub", options=["--simulate", 5])
         with pytest.raises(ccwf.ConfigError, match="the job is for real sites"):
             admin.clone_job(deployed)
+        cluster.configure("boss", allow_simulation=True)
         simulated = admin.submit_job(job)
         assert admin.wait_for_job(simulated, PATIENCE).error is None
         admin.download_job_result(simulated, tmp_path / "simulated")

@@ -5,7 +5,7 @@ import uuid
 from contextlib import asynccontextmanager
 
 from ccwf.job import links
-from ccwf.kit.roster import Roster
+from ccwf.kit.roster import Member, Roster
 from ccwf.server.daemon import ServerConfig, open_server
 from ccwf.server.requests import Upload
 from ccwf.trust.certificates import Authority
@@ -37,7 +37,7 @@ class SlowToStop:
 async def open_jobs(directory, simulate=SlowToStop):
     config = ServerConfig(
         identity=AUTHORITY.issue("server", "hub"),
-        roster=Roster([]),
+        roster=Roster([Member.of(ADMIN.certificate, ADMIN.curve.public)]),
         bind="127.0.0.1:0",
         directory=directory,
         directory_of=lambda job: directory / job,

@@ -11,6 +11,7 @@ import zmq
 import ccwf
 from ccwf.trust.certificates import CurveKeys
 from ccwf.wire import sockets
+from ccwf.wire.releases import VERSION
 from ccwf.wire.sockets import Curve, Dialler, Listener, new_context
 
 HUB, ADA, BOB = (CurveKeys.generate() for _ in range(3))
@@ -94,7 +95,7 @@ async def test_claiming_anothers_routing_id_gets_none_of_their_messages(rig):
         thief.curve_serverkey, thief.curve_publickey, thief.curve_secretkey = HUB.public, BOB.public, BOB.secret
         with thief.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
             thief.connect(f"tcp://{rig.listener.address}")
-            thief.send(b"H" + sockets.VERSION + b" c")
+            thief.send(f"H{VERSION} c".encode())
             await asyncio.to_thread(monitor.recv_multipart)
         ada.send([b"ping"])
         assert await rig.heard.get() == ("ada", b"ping")

@@ -1,0 +1,109 @@
+"""Signing an order, and reading a signed one. Admins, the server and sites all read orders with `read_order`.
+
+A job's id is a hash of its order and its submitter, so whoever knows the id can tell that order from any other.
+Release 0.1.0 drew its ids at random. The digit that gives a UUID's version tells the two kinds apart.
+"""
+
+import hashlib
+import secrets
+import uuid
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from ..errors import NotAuthorized
+from ..trust.certificates import Identity, Root, Signed, Signer
+from ..trust.encoding import encode
+from ..trust.roles import Right, require
+from ..workflow.events import JobStarted
+from ..workflow.protocol import JobId, Order
+from .links import is_probe
+
+_VERSION_DIGIT = 14  # its place in a UUID's text
+_RANDOM = "4"
+_DERIVED = "8"
+_NOT_HASHED = ("job", "attempt", "submission")
+
+
+class Submission(Struct, frozen=True):
+    """The submitter's word that the job is theirs. It stays in the order when another admin signs a resume."""
+
+    job: JobId
+
+
+class Confirmation(Struct, frozen=True):
+    """A site's word that it accepted this order, and which release of ccwf first accepted the job there."""
+
+    order: Order
+    release: str
+
+
+class ValidOrder(NamedTuple):
+    """An order whose signatures, roles and id have been checked."""
+
+    order: Order
+    signer: Signer
+    """Who signed this attempt."""
+    submitter: Signer
+    """For a job with a random id this is the signer, since its order does not say who came before."""
+    certificate: bytes
+    """The submitter's."""
+
+
+def as_new_job(order: Order, submitter: Signer) -> Order:
+    """The same code and settings under an id that has never been used."""
+    order = structs.replace(order, attempt=0, nonce=secrets.token_bytes(16), submission=None)
+    return structs.replace(order, job=_derive_id(order, submitter))
+
+
+def sign_order(identity: Identity, order: Order) -> Signed:
+    if order.job == _derive_id(order, identity.signer):
+        order = structs.replace(order, submission=identity.sign(Submission(order.job)))
+    return identity.sign(order)
+
+
+def read_order(root: Root, signed: Signed, expired_ok: bool = False) -> ValidOrder:
+    """Raises an Error unless an admin whose role allows it signed the order, and the job's id belongs to it.
+
+    `expired_ok` is about the signer of this attempt. The submitter of a resumed job may always have expired since.
+    """
+    signer, order = root.verify(signed, Order, expired_ok)
+    order.check()
+    to_submit: Right = "probe" if is_probe(order) else "submit"
+    to_sign: Right = "manage" if order.attempt and not is_probe(order) else to_submit
+    require(signer, to_sign, signer)
+    if has_random_id(order):
+        return ValidOrder(order, signer, signer, signed.certificate)
+    if order.submission is not None:
+        submitter, submission = root.verify(order.submission, Submission, expired_ok=True)
+        if submission.job == order.job == _derive_id(order, submitter) and (order.attempt or signer == submitter):
+            require(submitter, to_submit)
+            require(signer, to_sign, submitter)
+            return ValidOrder(order, signer, submitter, order.submission.certificate)
+    raise NotAuthorized(f"the id {order.job} does not belong to the order that {signer.name} signed.")
+
+
+def started_event(order: Order) -> JobStarted:
+    return JobStarted(
+        job_id=order.job,
+        name=order.name,
+        sites=order.sites,
+        bundle=order.bundle,
+        overrides=order.values,
+        seed=order.seed,
+        settings=order.settings,
+        _layout=order.layout,
+    )
+
+
+def has_random_id(order: Order) -> bool:
+    """Whether the job dates from release 0.1.0, and so nothing ties its id to this order."""
+    return order.job[_VERSION_DIGIT] == _RANDOM
+
+
+def _derive_id(order: Order, submitter: Signer) -> str:
+    """A UUID with 122 bits of the hash. Empty fields are left out, so that a later release can add some."""
+    terms = {name: value for name, value in structs.asdict(order).items() if value and name not in _NOT_HASHED}
+    digest = hashlib.sha256(encode(("ccwf job id", submitter, terms))).digest()
+    text = str(uuid.UUID(bytes=digest[:16], version=int(_RANDOM)))  # Python before 3.14 makes no version 8
+    return text[:_VERSION_DIGIT] + _DERIVED + text[_VERSION_DIGIT + 1 :]
