@@ -7,7 +7,10 @@ _SERVER = """\
 """
 
 TEMPLATES = {
-    "admin": _HEAD + _SERVER,
+    "admin": f"""{_HEAD}{_SERVER}
+# true lets a server that has had real sites run this admin's jobs on simulated ones.
+#allow_simulation: false
+""",
     "server": f"""{_HEAD}\
 # Where to listen. Default: every interface, at the provisioned port.
 #bind: 0.0.0.0:8002
