@@ -26,17 +26,21 @@ set_option = click.option(
 @set_option
 @verbose
 def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
-    """List every fault of a job folder that shows without running it."""
-    from ..job.bundle import make_bundle
+    """List every fault of a job folder that shows without running it, and which files travel."""
     from ..job.load import load_job
     from ..job.overrides import parse_flags
+    from ..job.shipping import Shipment
+    from .logs import is_verbose
 
-    spec = load_job(job, parse_flags(flags), sites)
-    digest = make_bundle(spec.folder).digest
-    for note in spec.notes:
+    overrides = parse_flags(flags)
+    spec = load_job(job, overrides, sites)
+    shipment = Shipment.of(spec.folder, overrides)
+    for note in (*spec.notes, *shipment.refusals()):
         say(f"note: {note}", sys.stderr)
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")
-    say(f"bundle {digest}")
+    for line in shipment.contents(whole=is_verbose()):
+        say(line)
+    say(f"bundle {shipment.bundle.digest}")
 
 
 @click.command()

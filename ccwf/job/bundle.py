@@ -11,12 +11,13 @@ import io
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import ConfigError, Error, escaped, too_new
-from .folder import MAX_BYTES, MAX_NAME_BYTES, MAX_PATHS, choose_files, path_faults
+from .folder import KEEP_OUT, MAX_BYTES, MAX_NAME_BYTES, MAX_PATHS, Selection, choose_files, path_faults, unreadable
+from .private_files import holds_key
 
 _MAGIC, _VERSION = b"ccwf-bundle", 1
 _HEADER, _ENTRY = struct.Struct(">11sBI"), struct.Struct(">?HQ")
@@ -30,19 +31,44 @@ class Bundle:
 
 
 def make_bundle(folder: Path) -> Bundle:
-    """Raises a ConfigError that lists what cannot go in. A link within the folder is stored as what it points to."""
+    return bundle_of(choose_files(folder))
 
-    def read(name: str, status: os.stat_result) -> tuple[str, bool, bytes]:
-        with (folder / name).open("rb") as file:
-            contents = file.read(status.st_size + 1)
+
+def bundle_of(selection: Selection) -> Bundle:
+    """Raises a ConfigError that lists what cannot go in. A link within the folder is stored as what it points to."""
+    if selection.faults:
+        raise ConfigError(*map(escaped, selection.faults))
+    keys = []
+
+    def searched() -> Iterator[tuple[str, bool, bytes]]:
+        for name, executable, contents in read_files(selection.folder, selection.files):
+            if holds_key(name, contents):
+                keys.append(f"{selection.folder / name}: it holds a private key, which never travels. {KEEP_OUT}")
+            yield name, executable, contents
+
+    bundle = pack(searched())
+    if keys:
+        raise ConfigError(*map(escaped, keys))
+    return bundle
+
+
+def repack(code: Path) -> Bundle:
+    """The bundle that was unpacked into `code`. What belongs in it was decided when it was first made."""
+    paths = (path for path in code.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
+    return pack(read_files(code, {path.relative_to(code).as_posix(): path.stat() for path in paths}))
+
+
+def read_files(folder: Path, files: Mapping[str, os.stat_result]) -> Iterator[tuple[str, bool, bytes]]:
+    """The files as `pack` takes them."""
+    for name, status in sorted(files.items()):
+        try:
+            with (folder / name).open("rb") as file:
+                contents = file.read(status.st_size + 1)
+        except OSError as error:
+            raise unreadable(error, folder) from None
         if len(contents) != status.st_size:
             raise ConfigError(escaped(f"{folder / name}: it changed while it was being read. Try again."))
-        return name, bool(status.st_mode & stat.S_IXUSR), contents
-
-    try:
-        return pack(read(name, status) for name, status in sorted(choose_files(folder).items()))
-    except OSError as error:
-        raise ConfigError(escaped(f"{error.filename or folder}: cannot read it: {error.strerror}.")) from None
+        yield name, bool(status.st_mode & stat.S_IXUSR), contents
 
 
 def pack(files: Iterable[tuple[str, bool, bytes]]) -> Bundle:

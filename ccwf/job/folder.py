@@ -4,12 +4,15 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..errors import ConfigError, escaped
-from .text import CONTROLS, read_text
+from .ignore_files import Inclusion, Patterns, inclusions, line_that_includes
+from .private_files import is_kit, is_result
+from .text import CONTROLS
 
 JOB_FILE = "job.yaml"
 META_FILES = ("meta.json", "meta.conf", "meta.yml", "meta.yaml")  # NVFlare's layout; the first that exists counts
@@ -19,36 +22,84 @@ MAX_BYTES = 512 * 2**20
 MAX_PATHS = 20_000  # files and directories together
 MAX_NAME_BYTES = 512
 MAX_DEPTH = 32
+ADVICE = f"List what the job does not need in {IGNORE_FILE}."
+KEEP_OUT = f"Move it out of the job folder, or list it in {IGNORE_FILE}."
+
+# Why something is left out, as words that can follow its name.
+HIDDEN = "hidden"
+NOTEBOOK = "a notebook"
+LITTER = "made by a tool"
+RESULT = "a job's result"
+GIT_IGNORED = "listed in .gitignore"
+IGNORED = f"listed in {IGNORE_FILE}"
+LINKED = "a link to what is left out"
 
 _LITTER = {".git", ".hg", ".svn", ".DS_Store", "__pycache__", ".ipynb_checkpoints", ".cache", ".hypothesis"}
 _LITTER |= {".mypy_cache", ".pytest_cache", ".ruff_cache"}
-_MARKERS = (WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that holds one is left out
-_ADVICE = f"List what the job does not need in {IGNORE_FILE}."
+_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that holds one is a tool's
+_DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/")  # beside a result.json
 
 
-def choose_files(folder: Path) -> dict[str, os.stat_result]:
-    """Raises a ConfigError that lists what cannot go in."""
-    ignored, faults = _ignore_rules(folder), list[str]()
-    found = dict(islice(_walk(folder, "", (folder.resolve(),), ignored, faults), MAX_PATHS + 1))
+@dataclass(frozen=True)
+class Selection:
+    """What travels of a job's folder, and what does not. Paths are relative, and a directory's ends in a slash."""
+
+    folder: Path
+    files: dict[str, os.stat_result]
+    left_out: dict[str, str]
+    """With the reason for each. What is within a directory that is listed here is not listed."""
+    included: list[Inclusion]
+    faults: list[str]
+
+    def why_left_out(self, name: str) -> str | None:
+        above = (f"{parent}/" for parent in PurePosixPath(name).parents)
+        return next((self.left_out[path] for path in (name, f"{name}/", *above) if path in self.left_out), None)
+
+    def note_on(self, name: str) -> str:
+        """Sentences for an error about a file that was left out."""
+        reason = self.why_left_out(name)
+        if reason == IGNORED:
+            return f"{name} was left out of the bundle, as it is {reason}."
+        line = line_that_includes(name)
+        return f"{name} was left out of the bundle ({reason}). To send it, add the line '{line}' to {IGNORE_FILE}."
+
+
+def choose_files(folder: Path) -> Selection:
+    """Raises a ConfigError if the folder cannot be read. What cannot go in is listed in the result's `faults`."""
+    try:
+        walk = _Walk(folder)
+        found = dict(islice(walk.entries(folder, _Above((walk.root,))), MAX_PATHS + 1))
+    except OSError as error:
+        raise unreadable(error, folder) from None
     if len(found) > MAX_PATHS:
         last = next(reversed(found)).partition("/")[0]
         problem = f"it holds more than {MAX_PATHS:,} files and directories; the count ran out in {last!r}."
-        raise ConfigError(escaped(f"{folder}: {problem} {_ADVICE}"))
+        raise ConfigError(escaped(f"{folder}: {problem} {ADVICE}"))
     files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
+    faults = walk.faults
+    selection = Selection(folder, files, walk.left_out, walk.included, faults)
+    for name, target in walk.links.items():
+        if selection.why_left_out(target) and not any(rule.matches(name) for rule in walk.included):
+            del files[name]
+            selection.left_out[name] = LINKED
     faults += [f"{folder}: {fault} Rename it, or list it in {IGNORE_FILE}." for fault in path_faults(files)]
-    for name in (name for name in _configuration(folder) if ignored(name)):
-        faults.append(f"{folder / IGNORE_FILE}: it leaves out {name}. Add the line '!{name}'.")
+    for name in configuration_files(folder):
+        if reason := selection.why_left_out(name):
+            culprit = folder / IGNORE_FILE if reason == IGNORED else folder
+            faults.append(f"{culprit}: it leaves out {name} ({reason}). Add the line '!{name}' to {IGNORE_FILE}.")
     if (total := sum(status.st_size for status in files.values())) > MAX_BYTES:
         largest = sorted(files, key=lambda name: -files[name].st_size)[:5]
         sizes = ", ".join(f"{name} ({files[name].st_size / 2**20:,.1f} MiB)" for name in largest)
         problem = f"it holds {total / 2**20:,.1f} MiB, and the limit is {MAX_BYTES >> 20} MiB."
-        faults.append(f"{folder}: {problem} The largest files are {sizes}. {_ADVICE}")
-    if faults:
-        raise ConfigError(*map(escaped, faults))
-    return files
+        faults.append(f"{folder}: {problem} The largest files are {sizes}. {ADVICE}")
+    return selection
 
 
-def _configuration(folder: Path) -> list[str]:
+def unreadable(error: OSError, folder: Path) -> ConfigError:
+    return ConfigError(escaped(f"{error.filename or folder}: cannot read it: {error.strerror}."))
+
+
+def configuration_files(folder: Path) -> list[str]:
     """The files without which a site would not read the job as its submitter did."""
     meta = [name for name in META_FILES if (folder / name).exists()]
     if not meta or (folder / JOB_FILE).exists():
@@ -57,43 +108,102 @@ def _configuration(folder: Path) -> list[str]:
     return [meta[0], *sorted(path.relative_to(folder).as_posix() for path in paths)]
 
 
-def _ignore_rules(folder: Path) -> Callable[[str], bool]:
-    path = folder / IGNORE_FILE
-    if not os.path.lexists(path):
-        return lambda name: False
-    from pathspec import GitIgnoreSpec
+@dataclass(frozen=True)
+class _Above:
+    """What the way from the job folder down to a directory means for the entries in it."""
 
-    # Asked about "data/", pathspec takes it for something within data. So directories get rules of their own.
-    lines = read_text(path).split("\n")
-    try:
-        files = GitIgnoreSpec.from_lines(lines)
-        directories = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in lines)
-    except (ValueError, re.error) as error:
-        raise ConfigError(escaped(f"{path}: {error}.")) from None
-    return lambda name: directories.match_file(name[:-1]) if name.endswith("/") else files.match_file(name)
+    real_paths: tuple[Path, ...]
+    prefix: str = ""
+    git_ignores: tuple[tuple[str, Patterns], ...] = ()
+    """Each .gitignore, after the prefix of its directory, with the innermost first."""
+    reason: str | None = None
+    """Why a directory on the way is left out. It is entered only for what the inclusions in `only` match."""
+    only: tuple[Inclusion, ...] = ()
 
 
-def _walk(
-    directory: Path, prefix: str, above: tuple[Path, ...], ignored: Callable[[str], bool], faults: list[str]
-) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield each file and directory to keep. `above` holds the real paths from the job folder to `directory`."""
-    for path in sorted(directory.iterdir()):
-        name, is_directory = prefix + path.name, path.is_dir()
-        if path.name in _LITTER or path.name.startswith(".#") or ignored(name + "/" * is_directory):
-            continue
-        if is_directory and any((path / marker).exists() for marker in _MARKERS):
-            continue
+class _Walk:
+    """Goes through a job's folder, and notes what it leaves out and what it must refuse."""
+
+    def __init__(self, folder: Path) -> None:
+        self.root = folder.resolve()
+        self._own = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
+        self._holds_result = is_result(folder / "result.json")
+        self.included = inclusions(self._own) if self._own else []
+        self.left_out: dict[str, str] = {}
+        self.links: dict[str, str] = {}  # the real path of each file that is reached by a link
+        self.faults: list[str] = []
+
+    def entries(self, directory: Path, above: _Above) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield each file and directory to keep."""
+        if is_kit(directory):
+            self.faults.append(f"{directory}: this is a kit or a project's ca/, which never travels. {KEEP_OUT}")
+            return
+        if (directory / ".gitignore").is_file():
+            git_ignore = (above.prefix, Patterns.read(directory / ".gitignore"))
+            above = replace(above, git_ignores=(git_ignore, *above.git_ignores))
+        for path in sorted(directory.iterdir()):
+            is_directory = path.is_dir()
+            name = above.prefix + path.name + "/" * is_directory
+            reason = self._reason(path, name, above)
+            below = replace(above, prefix=name) if is_directory else above
+            if reason == above.reason == GIT_IGNORED and is_directory:
+                reason = None
+            elif reason and reason != IGNORED and is_directory:
+                only = tuple(rule for rule in self.included if rule.leads_through(name))
+                if only:
+                    below = replace(below, reason=reason, only=only)
+                    reason = None
+            elif not reason and not is_directory and not any(rule.matches(name) for rule in above.only):
+                reason = above.reason
+            if reason:
+                self.left_out[name] = reason
+            elif real := self._real_path(path, above):
+                yield name.removesuffix("/"), path.stat()
+                if is_directory:
+                    yield from self.entries(path, replace(below, real_paths=(*above.real_paths, real)))
+                elif (target := real.relative_to(self.root).as_posix()) != name:
+                    self.links[name] = target
+
+    def _reason(self, path: Path, name: str, above: _Above) -> str | None:
+        """Why the entry is left out, whatever the directories above it are."""
+        if self._own and self._own.lists(name):
+            return IGNORED
+        if reason := self._reason_by_kind(path, name):
+            by_wildcard = reason in (HIDDEN, NOTEBOOK)
+            return None if any(rule.names(name, by_wildcard) for rule in self.included) else reason
+        verdicts = (patterns.lists(name.removeprefix(prefix)) for prefix, patterns in above.git_ignores)
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            return None if any(rule.matches(name) for rule in self.included) else GIT_IGNORED
+        return None
+
+    def _reason_by_kind(self, path: Path, name: str) -> str | None:
+        if path.name in _LITTER:
+            return LITTER
+        if name.endswith("/"):
+            if any(os.path.lexists(path / marker) for marker in _MARKERS):
+                return LITTER
+            if os.path.lexists(path / WORKSPACE_MARKER) or is_result(path / "result.json"):
+                return RESULT
+        if path.name.startswith("."):
+            return HIDDEN
+        if re.search(r"\.ipynb\b(?!\.py$)|\.nb\.html$", path.name.lower()):
+            return NOTEBOOK
+        if is_result(path) or (self._holds_result and _DOWNLOADED.fullmatch(name) and path.suffix != ".py"):
+            return RESULT
+        return None
+
+    def _real_path(self, path: Path, above: _Above) -> Path | None:
+        """None after a fault."""
         real = Path(os.path.realpath(path))
-        if not real.is_relative_to(above[0]):
-            faults.append(f"{path}: this link leads out of the job folder. Copy its target in. {_ADVICE}")
-        elif not path.exists() or real in above:
-            faults.append(f"{path}: this link leads nowhere, or in a circle. {_ADVICE}")
-        elif not is_directory and not path.is_file():
-            faults.append(f"{path}: a pipe, socket or device cannot be part of a job. {_ADVICE}")
+        if not real.is_relative_to(self.root):
+            self.faults.append(f"{path}: this link leads out of the job folder. Copy its target in. {ADVICE}")
+        elif not path.exists() or real in above.real_paths:
+            self.faults.append(f"{path}: this link leads nowhere, or in a circle. {ADVICE}")
+        elif not path.is_dir() and not path.is_file():
+            self.faults.append(f"{path}: a pipe, socket or device cannot be part of a job. {ADVICE}")
         else:
-            yield name, path.stat()
-            if is_directory:
-                yield from _walk(path, f"{name}/", (*above, real), ignored, faults)
+            return real
+        return None
 
 
 def path_faults(names: Iterable[str]) -> Iterator[str]:

@@ -74,7 +74,7 @@ def test_ccwfignore_works_as_gitignore_does(job, rules, kept):
     for name in ("a.csv", "lib/b.csv", "data/keep.csv", "data/big.csv"):
         job.add(name)
     job.add(".ccwfignore", rules)
-    assert extras(job) - {".ccwfignore"} == kept
+    assert extras(job) == kept
 
 
 @pytest.mark.parametrize(("rules", "words"), [("*.yaml", "leaves out job.yaml"), ("data\\", "ccwfignore")])
@@ -101,7 +101,7 @@ def test_all_that_cannot_go_in_is_listed_and_can_be_ignored(job):
     assert len(caught.value.faults) == 6
     assert all(fault.isprintable() for fault in caught.value.faults)
     job.add(".ccwfignore", "odd*")
-    assert extras(job) == {".ccwfignore"}
+    assert extras(job) == set()
 
 
 def test_an_oversized_folder_is_refused_with_its_largest_files(job):

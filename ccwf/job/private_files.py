@@ -1,0 +1,111 @@
+"""Telling what must not travel with a job by accident: keys, kits, results, and files that tend to hold data."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+HEAD_BYTES = 1024  # of a file, by which it is recognised
+MAX_UNPACKED = 32 * 2**20  # bytes of one archive that are searched for keys
+MAX_MEMBER = 4 * 2**20  # a zip archive's larger members are not searched
+MAX_NESTING = 3  # of archives within archives
+
+_SUFFIXES = {
+    "a table": "csv tsv tab psv dat data arff jsonl ndjson parquet pq feather arrow orc avro xls xlsx xlsm xlsb ods "
+    "numbers sav zsav por dta sas7bdat xpt rds rda rdata mat hl7 vcf bcf bam cram sam fastq fq h5ad",
+    "a database": "db db3 sqlite sqlite3 duckdb ddb mdb accdb dbf lmdb dump",
+    "a scan": "dcm dicom ima nii nrrd nhdr mha mhd mgh mgz mnc hdr img tif tiff svs ndpi mrxs scn czi lif nd2 vsi "
+    "edf bdf fif",
+    "a picture": "png jpg jpeg jp2 bmp gif webp heic mp4 avi mov",
+    "a file of weights or arrays": "safetensors pt pth ckpt npz npy onnx h5 hdf5 hdf keras pb tflite gguf bin pkl "
+    "pickle joblib msgpack ubj cbm nemo mlmodel nc zarr tfrecord tfrecords",
+    "an archive": "zip tar tgz tbz tbz2 txz gz bz2 xz zst lz4 lzma z 7z rar",
+}
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_CODE = (".py", ".pyi", ".sh", ".md", ".yaml", ".yml", ".toml", ".conf")  # so `read.csv.py` is no table
+PICTURE = "a picture"
+
+_KEY_STORES = (".p12", ".pfx", ".jks", ".keystore")
+# A header alone is no key, as code may look for one. What follows it may be quoted, as it is in JSON or Python.
+_KEY_TEXTS = (
+    re.compile(rb"""PRIVATE KEY(?: BLOCK)?-----(?:\\+[rn]|[\s"'+,#]|[\w-]+: [ -\[\]-~]*+){0,200}+[A-Za-z0-9+/]{40}"""),
+    re.compile(rb"PuTTY-User-Key-File-\d: "),
+    re.compile(rb"AGE-SECRET-KEY-1[0-9A-Z]{58}"),
+)
+# DER: a sequence that opens with the version and then an algorithm (PKCS #8), a modulus (RSA) or a secret (EC).
+_KEY_IN_DER = re.compile(
+    rb"\x30(?:\x82..|\x81.|[\x20-\x7f])\x02\x01(?:\x00\x30.\x06|\x00\x02[\x81\x82]|\x01\x04)", re.S
+)
+_RESULT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"job_id": ?"')
+_REPORT = re.compile(rb"<!doctype html>.*script-src 'nonce-.*<link rel=\"icon\" href=\"data:,\">", re.S)
+
+
+def data_kind(name: str, head: bytes) -> str | None:
+    """Such as "a table", if the path or the first bytes are those of a file that tends to hold data or a model."""
+    if head.startswith(b"SQLite format 3\0"):
+        return "a database"
+    if head[128:132] == b"DICM":
+        return "a scan"
+    if name.lower().endswith(_CODE):
+        return None
+    # Any suffix counts, as in rows.csv.gz, rows.csv.bak, jobs.db-wal and rows.parquet/part-0.
+    suffixes = re.findall(r"(?<=[^/])\.([a-z0-9]+)", name.lower())
+    return next((_KINDS[suffix] for suffix in suffixes if suffix in _KINDS), None)
+
+
+def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:
+    """Whether a private key is in the file, or in an archive that it is."""
+    if name.lower().endswith(_KEY_STORES) or _KEY_IN_DER.match(contents):
+        return True
+    if any(pattern.search(contents) for pattern in _KEY_TEXTS):
+        return True
+    members = _members(contents) if nesting < MAX_NESTING else ()
+    return any(holds_key(member, data, nesting + 1) for member, data in members)
+
+
+def is_kit(directory: Path) -> bool:
+    """Whether it is a participant's kit, or the ca/ of a project, even if its keys are to be left out."""
+    if b'"server_key"' in _head(directory / "kit.json"):
+        return True
+    return any(b"PRIVATE KEY" in _head(directory / name) for name in ("keys.json", "authority.json"))
+
+
+def is_result(path: Path) -> bool:
+    """Whether the file is a job's result or report, under any name that keeps its suffix."""
+    pattern = {".json": _RESULT, ".html": _REPORT}.get(path.suffix.lower())
+    return pattern is not None and pattern.match(_head(path)) is not None
+
+
+def _head(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():  # opening a pipe would block
+            with path.open("rb") as file:
+                return file.read(HEAD_BYTES)
+    return b""
+
+
+def _members(contents: bytes) -> Iterator[tuple[str, bytes]]:
+    """What a zip archive or a compressed file holds. A tar archive needs no unpacking to be searched."""
+    if not contents.startswith((b"PK\x03\x04", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")):
+        return
+    import bz2
+    import gzip
+    import lzma
+    import zipfile
+    import zlib
+
+    unreadable = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+    with suppress(*unreadable):
+        if not contents.startswith(b"PK"):
+            unpacker = {b"\x1f": gzip, b"B": bz2, b"\xfd": lzma}[contents[:1]]
+            yield "", unpacker.open(io.BytesIO(contents)).read(MAX_UNPACKED)
+            return
+        archive = zipfile.ZipFile(io.BytesIO(contents))
+        room = MAX_UNPACKED
+        for member in sorted(archive.infolist(), key=lambda member: member.file_size):
+            room -= member.file_size
+            if room < 0 or member.file_size > MAX_MEMBER:
+                return
+            with suppress(*unreadable), archive.open(member) as file:
+                yield member.filename, file.read(MAX_MEMBER)

@@ -1,0 +1,86 @@
+"""A job as it would be sent: its bundle, what `submit` refuses in it, and the list that `ccwf check` prints."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ..errors import escaped, listing
+from .bundle import Bundle, bundle_of, files_of
+from .folder import IGNORE_FILE, Selection, choose_files
+from .ignore_files import line_that_includes
+from .left_out import check_nothing_needed_is_left_out
+from .private_files import HEAD_BYTES, PICTURE, data_kind
+
+MAX_LISTED = 20  # paths under one heading, beyond which they are grouped
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A job folder's bundle, with the choices that made it."""
+
+    selection: Selection
+    bundle: Bundle
+
+    @classmethod
+    def of(cls, folder: Path, overrides: Mapping[str, str]) -> "Shipment":
+        """For a job that has passed `load_job`. Raises a ConfigError for a key, or if it needs what is left out."""
+        selection = choose_files(folder)
+        bundle = bundle_of(selection)
+        check_nothing_needed_is_left_out(selection, bundle, overrides)
+        return cls(selection, bundle)
+
+    def refusals(self) -> list[str]:
+        """Why `submit` does not send the job: a line for each kind of file that may hold data, and one of advice."""
+        files = {name: contents for name, (_, contents) in files_of(self.bundle.data).items()}
+        pages = b"".join(contents for name, contents in files.items() if name.lower().endswith((".md", ".rst")))
+        by_kind = defaultdict(list)
+        for name, contents in files.items():
+            target = (self.selection.folder / name).resolve().name  # which differs for a link
+            kind = data_kind(name, bytes(contents[:HEAD_BYTES])) or data_kind(target, b"")
+            is_figure = kind == PICTURE and name.encode() in pages
+            if kind and not is_figure and not any(rule.matches(name) for rule in self.selection.included):
+                by_kind[kind].append(name)
+        if not by_kind:
+            return []
+        lines = [
+            f"submit refuses {listing(_grouped(names), MAX_LISTED)}: the server and every site would read "
+            f"what looks like {kind}."
+            for kind, names in by_kind.items()
+        ]
+        example = line_that_includes(next(iter(by_kind.values()))[0])
+        lines.append(f"List such a file in {IGNORE_FILE} to keep it here, or send it with a line such as '{example}'.")
+        return [escaped(line) for line in lines]
+
+    def contents(self, whole: bool) -> Iterator[str]:
+        """Lines that say what travels and what is left out. Unless `whole`, long lists are grouped."""
+        files = self.selection.files
+        size = sum(status.st_size for status in files.values())
+        amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{-(-size // 2**10):,} KiB"
+        headings = {f"travels to the server and every site ({amount})": list(files)}
+        for name, reason in self.selection.left_out.items():
+            headings.setdefault(f"left out ({reason})", []).append(name)
+        for heading, names in headings.items():
+            yield f"{heading}:"
+            shown = sorted(names) if whole else _grouped(names)
+            yield from (f"  {escaped(name)}" for name in (shown if whole else shown[:MAX_LISTED]))
+            if not whole and len(shown) > MAX_LISTED:
+                yield f"  and {len(shown) - MAX_LISTED:,} more, which -v lists"
+
+
+def _grouped(names: Iterable[str]) -> list[str]:
+    """The paths, and while they are too many, the largest groups of them as one, such as `scans/*.png (900 files)`."""
+    groups = defaultdict(list)
+    for name in names:
+        top, _, below = name.removesuffix("/").partition("/")
+        ending = "/" if name.endswith("/") else PurePosixPath(name).suffix
+        groups[f"{top}/**/*{ending}" if "/" in below else f"{top}/*{ending}" if below else f"*{ending}"].append(name)
+    count = sum(map(len, groups.values()))
+    lines = []
+    for pattern, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        if count > MAX_LISTED and len(members) > 1:
+            lines.append(f"{pattern} ({len(members):,} {'directories' if pattern.endswith('/') else 'files'})")
+            count -= len(members) - 1
+        else:
+            lines += members
+    return sorted(lines)
