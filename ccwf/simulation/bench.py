@@ -2,46 +2,59 @@
 
 import io
 import logging
-import os
-import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..errors import Error
+from ..job.bundle import extract_bundle
 from ..job.load import load_job
 from ..job.orders import job_of
+from ..process.logs import open_log
 from ..tensors.layout import Tensor, layout_of
 from ..tensors.packed import Packed
 from ..tensors.stored import Stored
+from ..trust.credentials import SERVER
 from ..trust.encoding import decode, encode
 from ..workflow.code import Call, Code
 from ..workflow.disclosure import Disclosure
 from ..workflow.events import Logged, Warned
+from ..workflow.job import Job
 from ..workflow.protocol import Order
 from ..workflow.records import Score
+from .copies import Copies
+from .output import Output
 
 TURN = 0.1  # seconds, and
 TURN_BYTES = 8 * 2**20  # bytes, after which the rest of a batch is left for whichever worker is free
 CACHES = 8  # sites whose ctx.cache a worker keeps
-MAX_OUTPUT = 2**20  # bytes of one task's output
+PIECE = 2**30  # bytes of a model in one string, which MessagePack limits to 4 GiB
 
 
 class Blob(Struct, frozen=True, array_like=True):
+    """A model on its way to or from a worker."""
+
     tensors: tuple[Tensor, ...]
-    data: memoryview
+    pieces: list[memoryview]
 
     @classmethod
     def of(cls, model: Packed) -> "Blob":
-        return cls(model.layout.tensors, model.data.data)
+        data = model.data.data
+        return cls(model.layout.tensors, [data[at : at + PIECE] for at in range(0, len(data) or 1, PIECE)])
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
 
     def model(self) -> Packed:
-        return Packed(layout_of(self.tensors), np.frombuffer(self.data, np.uint8).copy())  # which aligns it
+        data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in self.pieces])  # a copy, which aligns it
+        return Packed(layout_of(self.tensors), data)
 
 
 class Snapshot(Struct, frozen=True, array_like=True):
@@ -72,66 +85,53 @@ class Batch(Struct, frozen=True):
 
 class Done(Struct, frozen=True, array_like=True):
     output: str
+    """What the task printed, if the worker cannot reach the site's log."""
     logged: list[Logged | Warned]
     error: str | None = None
     model: Blob | None = None
     score: Score = Score()
     state: Snapshot | None = None
     offered: frozenset[str] = frozenset()
+    kept: bool = False
+    """Whether the worker keeps a copy of the job for this site, whose tasks must then come back to it."""
 
 
 class Workshop(Struct, frozen=True):
-    """What a worker needs besides the job's folder."""
+    """What a worker needs."""
 
     order: Order
+    bundle: bytes
+    server_directory: str
     sites_directory: str
+    scratch: str
+    """A directory that is removed after the job, on the same file system as the sites'."""
     data: dict[str, str]
-
-
-class _Output(io.RawIOBase):
-    """One for all tasks, since a logging handler keeps the stream that it first saw."""
-
-    name = "<output>"
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._data.extend(data)
-        del self._data[:-MAX_OUTPUT]
-        return memoryview(data).nbytes
-
-    def fileno(self) -> int:
-        """For faulthandler and subprocesses, which then write to the worker's own stderr."""
-        return 2
-
-    def close(self) -> None:
-        """The next site needs it too."""
-
-    def take(self) -> str:
-        data, self._data = self._data, bytearray()
-        return data.decode(errors="replace")
+    reaches_logs: bool = True
+    """False on a node that does not share the workspace."""
 
 
 class Bench:
     """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
 
-    def __init__(
-        self, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None] | None = None
-    ) -> None:
-        os.chdir(folder)
-        sys.path.insert(0, str(folder))
-        order, self._workshop, self._logged = workshop.order, workshop, list[Logged | Warned]()
-        job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
-        self._code = Code(job, self._place, on_logged or self._logged.append, Disclosure(share_logs=True), CACHES)
+    def __init__(self, workshop: Workshop, on_logged: Callable[[Logged | Warned], None] | None = None) -> None:
+        order = workshop.order
+        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=workshop.scratch), "code").resolve()
+        extract_bundle(workshop.bundle, folder)
+        self._workshop = structs.replace(workshop, bundle=b"")
+        self._logged: list[Logged | Warned] = []
+        self._on_logged = on_logged or self._logged.append
         self._places: dict[str, tuple[Path | None, Path]] = {}
-        self._output = _Output()
+        self._site: str | None = None  # whose code is running
+        self._lines: list[str] = []  # of output that is in no log yet
+        self._output = Output(self._log_output)
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
         logging.getLogger("ccwf.engine").addHandler(logging.StreamHandler(self._stream))
         logging.getLogger("ccwf.engine").propagate = False
+        with self._capturing():
+            self._job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
+            self._copies = Copies(self._job, self._make_code, self._directory_of, self._serve, self._warn)
+            with suppress(Error):  # the first task meets the same fault, and can report it
+                self._copies.prepare(order.sites[0])
 
     def run(self, data: bytes) -> bytes:
         """A `Batch` in, and a `Done` for each of its first tasks out."""
@@ -139,33 +139,75 @@ class Bench:
         models, results, size, began = [blob.model() for blob in batch.models], list[Done](), 0, time.monotonic()
         for task in batch.tasks:
             results.append(done := self._run(task, None if task.model is None else models[task.model]))
-            size += len(done.model.data) if done.model else 0
+            size += done.model.size if done.model else 0
             if done.error is not None or size > TURN_BYTES or time.monotonic() > began + TURN:
                 break
         return encode(results)
 
+    def close(self) -> None:
+        """The job is over."""
+        with self._capturing():
+            self._copies.close()
+
     def _run(self, task: Task, model: Packed | None) -> Done:
+        call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state())
         try:
-            with redirect_stdout(self._stream), redirect_stderr(self._stream):
-                outcome = self._code.run(
-                    Call(task.task, task.site, task.workflow, task.round, model, task.state.state())
-                )
+            with self._capturing():
+                outcome = self._copies.run(call)
         except Error as error:
-            return Done(
-                self._output.take(), self._take_logged(), str(error)[-MAX_OUTPUT:].encode(errors="replace").decode()
-            )
+            return self._done(task.site, error=str(error).encode(errors="replace").decode())
+        except OSError as error:
+            return self._done(task.site, error=f"cannot copy the job's folder for this site: {error.strerror}")
         made = Blob.of(outcome.model) if isinstance(outcome.model, Packed) else None
         state = Snapshot.of(outcome.state)
-        return Done(self._output.take(), self._take_logged(), None, made, outcome.score, state, outcome.offered)
+        return self._done(task.site, model=made, score=outcome.score, state=state, offered=outcome.offered)
+
+    def _done(self, site: str, **fields: Any) -> Done:
+        self._log_output([])
+        output = "\n".join(self._lines)
+        self._lines.clear()
+        return Done(output, self._take_logged(), kept=self._copies.keeps(site), **fields)
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        try:
+            with redirect_stdout(self._stream), redirect_stderr(self._stream):
+                yield
+        finally:
+            self._output.end_line()
+
+    def _serve(self, site: str) -> None:
+        self._output.end_line()
+        self._site = site
+
+    def _log_output(self, lines: list[str]) -> None:
+        self._lines += lines
+        if self._lines and self._site is not None and self._workshop.reaches_logs:
+            with suppress(OSError), open_log(self._directory_of(self._site), self._site, self._job.id) as log:
+                for line in self._lines:
+                    log.write(logging.INFO, line, source="output")
+            self._lines.clear()
+
+    def _make_code(self, job: Job) -> Code:
+        return Code(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
+
+    def _warn(self, call: Call, message: str) -> None:
+        self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
 
     def _take_logged(self) -> list[Logged | Warned]:
         logged = self._logged.copy()
         self._logged.clear()
         return logged
 
+    def _directory_of(self, site: str) -> Path:
+        return self._place(site)[1]
+
     def _place(self, site: str) -> tuple[Path | None, Path]:
         if site not in self._places:
-            data, directory = self._workshop.data.get(site), Path(self._workshop.sites_directory, site)
+            workshop = self._workshop
+            data = workshop.data.get(site)
+            directory = Path(workshop.server_directory) if site == SERVER else Path(workshop.sites_directory, site)
+            directory = directory.resolve()  # as the working directory will be
             (directory / "work").mkdir(parents=True, exist_ok=True)  # on another node it is not there yet
             self._places[site] = Path(data) if data else None, directory
         return self._places[site]

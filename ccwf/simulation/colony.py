@@ -62,15 +62,22 @@ class Colony:
         self._agents = {site: Agent(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
     async def run(self) -> None:
-        founding, folder = self._founding, self._job.folder
-        workshop = Workshop(founding.order, founding.sites_directory, founding.data)
+        founding = self._founding
+        workshop = Workshop(
+            order=founding.order,
+            bundle=founding.bundle,
+            server_directory=founding.directory,
+            sites_directory=founding.sites_directory,
+            scratch=str(Path(founding.directory, SPILL)),
+            data=founding.data,
+        )
         if founding.backend.name == "ray":
             from .ray_workers import ray_workers as workers
         else:
             workers = local_workers
         self._loop.add_reader(self._daemon.socket, lambda: self._daemon.has_message() and self._hear())
         async with (
-            workers(founding.backend, folder, workshop, self._on_logged) as slots,
+            workers(founding.backend, workshop, self._on_logged) as slots,
             asyncio.TaskGroup() as group,
         ):
             serving = group.create_task(self._pool.serve(slots))
@@ -80,11 +87,13 @@ class Colony:
             serving.cancel()
 
     async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]) -> Died:
-        directory = Path(self._founding.directory) if site == SERVER else self._sites / site
-        tasks = Tasks(self._job, site, directory, self._pool.run, asyncio.to_thread, reuse=False)
+        tasks = Tasks(self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, reuse=False)
         kind = ServerWorker if site == SERVER else SiteWorker
         await kind(lambda hooks: MemoryPeers(site, self._boxes), tasks, self._place, tell).run(inbox.get)
         return Died("its worker has stopped")
+
+    def _directory_of(self, site: str) -> Path:
+        return Path(self._founding.directory) if site == SERVER else self._sites / site
 
     def _receive(self, site: str, message: Up) -> None:
         self._loop.call_soon(self.coordinator.receive, site, message)
@@ -126,7 +135,7 @@ class Colony:
         for logged in done.logged:
             self._on_logged(logged)
         if done.output or done.error:
-            with open_log(self._sites / site, site, self._job.id) as site_log:
+            with open_log(self._directory_of(site), site, self._job.id) as site_log:
                 for line in filter(None, done.output.splitlines()):
                     site_log.write(logging.INFO, line, source="output")
                 if done.error:

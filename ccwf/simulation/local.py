@@ -14,41 +14,44 @@ from ..process.child import Child, spawn
 from ..trust.encoding import decode, encode
 from ..workflow.events import Logged, Warned
 from .bench import Bench, Workshop
-from .pool import OpenSlot, Slot, WorkerDied
+from .pool import CLOSE_PATIENCE, OpenSlot, Slot, WorkerDied
 from .resources import Backend
 
 _LOGGED, _RESULTS = b"L", b"R"
+BUSY_PATIENCE = 0.2  # seconds for a worker that is stopped in a task, whose result nobody wants
 log = logging.getLogger("ccwf.engine")
 
 
 @asynccontextmanager
 async def local_workers(
-    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
+    backend: Backend, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     environments = backend.local_slots(len(workshop.order.sites))
-    yield [functools.partial(_open, folder, workshop, environment, on_logged) for environment in environments]
+    yield [functools.partial(_open, workshop, environment, on_logged) for environment in environments]
 
 
 @asynccontextmanager
 async def _open(
-    folder: Path, workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[Logged | Warned], None]
+    workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[Slot]:
     async def run(batch: bytes) -> bytes:
+        child.patience = BUSY_PATIENCE
         child.writer.writelines([len(batch).to_bytes(8), batch])
         try:
             while True:
                 head = await child.reader.readexactly(9)
                 data = await child.reader.readexactly(int.from_bytes(head[1:]))
                 if head[:1] == _RESULTS:
+                    child.patience = CLOSE_PATIENCE
                     return data
                 on_logged(decode(data, Logged | Warned))
         except (EOFError, ConnectionError):
             await child.stop()
             raise WorkerDied(child.how_it_ended().replace("job process", "worker")) from None
 
-    async with spawn("ccwf.simulation.local", folder, environment) as child:
+    async with spawn("ccwf.simulation.local", Path(workshop.scratch), environment) as child:
         child.writer.write(len(setup := encode(workshop)).to_bytes(8) + setup)
-        child.patience = 0.2
+        child.patience = BUSY_PATIENCE
         helpers = [asyncio.create_task(_pass_on_output(child)), asyncio.create_task(_notice_exit(child))]
         try:
             yield run
@@ -80,9 +83,10 @@ def _work(pipe: socket.socket) -> None:
             pipe.sendall(data)
 
     pipe.set_inheritable(False)
-    bench = Bench(Path.cwd(), decode(read(), Workshop), lambda logged: write(_LOGGED, encode(logged)))
+    bench = Bench(decode(read(), Workshop), lambda logged: write(_LOGGED, encode(logged)))
     while batch := read():
         write(_RESULTS, bench.run(batch))
+    bench.close()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Spreading many sites' calls over a few workers, wherever those are."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,7 @@ from .spill import Spill
 
 MAX_BATCH = 256
 MAX_TRIES = 3
+CLOSE_PATIENCE = 15.0  # seconds that a worker has after the job, to close its executors
 Slot: TypeAlias = Callable[[bytes], Awaitable[bytes]]
 """Has one worker's `Bench` run a batch, or raises `WorkerDied`."""
 OpenSlot: TypeAlias = Callable[[], AbstractAsyncContextManager[Slot]]
@@ -38,6 +40,8 @@ class _Waiting:
 class Pool:
     """A call depends on its arguments alone, so one whose worker has died is simply run again.
 
+    Any worker takes a call, unless one keeps a copy of the job for the call's site.
+
     `on_death` gets the site whose call the worker was running, if that is known, and what happened.
     """
 
@@ -46,6 +50,7 @@ class Pool:
     ) -> None:
         self._spill, self._on_done, self._on_death = spill, on_done, on_death
         self._queue: deque[_Waiting] = deque()
+        self._homes: dict[str, deque[_Waiting]] = {}  # for a site, the queue of the worker that keeps its copy
         self._work = asyncio.Event()
         self._loaded: asyncio.Future[Outcome] | None = None
 
@@ -61,24 +66,33 @@ class Pool:
                 group.create_task(self._keep_busy(slot, len(slots)))
 
     def _enqueue(self, call: Call) -> asyncio.Future[Outcome]:
-        self._queue.append(waiting := _Waiting(call, asyncio.get_running_loop().create_future()))
+        waiting = _Waiting(call, asyncio.get_running_loop().create_future())
+        self._homes.get(call.site, self._queue).append(waiting)
         self._work.set()
         return waiting.outcome
 
     async def _keep_busy(self, open_slot: OpenSlot, workers: int) -> None:
         while True:
+            own: deque[_Waiting] = deque()
             async with open_slot() as slot:
-                size, opened = 1, time.monotonic()
-                while size:
-                    while not self._queue:
-                        self._work.clear()
-                        await self._work.wait()
-                    batch = self._take(min(size, -(-len(self._queue) // workers)))
-                    # A node takes its idle workers with it, and that must not use up a call's tries.
-                    if batch[0].last_death > opened and not await self._answers(slot):
-                        self._requeue(batch)
-                        break
-                    size = await self._run_batch(slot, batch)
+                await self._use_until_dead(slot, own, workers)
+            self._homes = {site: queue for site, queue in self._homes.items() if queue is not own}
+            self._requeue(own)
+
+    async def _use_until_dead(self, slot: Slot, own: deque[_Waiting], workers: int) -> None:
+        size = 1
+        opened = time.monotonic()
+        while size:
+            while not own and not self._queue:
+                self._work.clear()
+                await self._work.wait()
+            share = len(own) or math.ceil(len(self._queue) / workers)
+            batch = self._take(own or self._queue, min(size, share))
+            # A node takes its idle workers with it, and that must not use up a call's tries.
+            if batch[0].last_death > opened and not await self._answers(slot):
+                self._requeue(batch)
+                return
+            size = await self._run_batch(slot, batch, own)
 
     async def _answers(self, slot: Slot) -> bool:
         try:
@@ -88,21 +102,21 @@ class Pool:
             return False
         return True
 
-    def _take(self, count: int) -> list[_Waiting]:
+    def _take(self, queue: deque[_Waiting], count: int) -> list[_Waiting]:
         """One that has seen a worker die runs alone, so that it is known whose doing a second death is."""
         batch, models, size = list[_Waiting](), set[Packed | None](), 0
         while len(batch) < count:
-            call = self._queue[0].call
+            call = queue[0].call
             new = {call.model, *call.state.models} - models
             more = sum(model.layout.nbytes for model in new if model)
-            if batch and (batch[0].deaths or self._queue[0].deaths or (more and size + more > TURN_BYTES)):
+            if batch and (batch[0].deaths or queue[0].deaths or (more and size + more > TURN_BYTES)):
                 break
-            batch.append(self._queue.popleft())
+            batch.append(queue.popleft())
             models |= new
             size += more
         return batch
 
-    async def _run_batch(self, slot: Slot, batch: list[_Waiting]) -> int:
+    async def _run_batch(self, slot: Slot, batch: list[_Waiting], own: deque[_Waiting]) -> int:
         """The size for the worker's next batch, or 0 if it has died."""
         try:
             results: list[Done] = decode(await slot(_encode([waiting.call for waiting in batch])), list[Done])
@@ -110,6 +124,8 @@ class Pool:
             self._retry(batch, str(death))
             return 0
         for waiting, done in zip(batch, results, strict=False):
+            if done.kept:
+                self._homes[waiting.call.site] = own
             self._on_done(waiting.call.site, done)
             with suppress(asyncio.InvalidStateError):  # nobody waits for it any more
                 try:
@@ -137,7 +153,8 @@ class Pool:
             self._on_death(batch[0].call.site, f"{reason}; its task is run again" if again else reason)
 
     def _requeue(self, calls: Sequence[_Waiting]) -> None:
-        self._queue.extendleft(reversed(calls))
+        for waiting in reversed(calls):
+            self._homes.get(waiting.call.site, self._queue).appendleft(waiting)
         if calls:
             self._work.set()
 

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..errors import Error
+from ..job.restore import restore_bundle
 from ..process.child import Child, spawn
 from ..process.launch import Launcher, read_output
 from ..process.logs import JobLog, open_log
@@ -28,6 +29,7 @@ ABORT_PATIENCE = 1.0  # then a workflow's own code is taken to be holding the co
 
 class Founding(Struct, frozen=True):
     order: Order
+    bundle: bytes
     ledger: Ledger
     backend: Backend
     directory: str
@@ -72,10 +74,11 @@ class PooledRun:
         ledger, directory = self.ledger, launcher.directory
         try:
             data = {site: str(path) for site, path in (await asyncio.to_thread(self.data, self.order)).items()}
-            founding = Founding(
-                self.order, ledger, self.backend, str(directory), str(self.sites_directory(self.order.job)), data
-            )
+            bundle = await launcher.bundle()
+            sites = self.sites_directory(self.order.job)
+            founding = Founding(self.order, bundle, ledger, self.backend, str(directory), str(sites), data)
             await launcher.unpack()
+            await asyncio.to_thread(_restore_sites_copies, bundle, sites)
             async with spawn("ccwf.simulation.colony", directory / "code", self.backend.environment()) as child:
                 child.writer.write(frame(founding))
                 with open_log(directory, SERVER, self.order.job) as log:
@@ -128,3 +131,9 @@ class PooledRun:
                     child.writer.write(frame(Confirm()))
                 if any(isinstance(event, JobFinished) for event in message.events):
                     return
+
+
+def _restore_sites_copies(bundle: bytes, sites: Path) -> None:
+    """An earlier attempt left a copy of the job's folder at each site that changed it."""
+    for folder in sites.glob("*/code"):
+        restore_bundle(bundle, folder)

@@ -1,5 +1,6 @@
 """The workers of the backend `ray`: actors on a Ray of this job's own, or on a cluster that exists."""
 
+import asyncio
 import functools
 import logging
 import os
@@ -7,19 +8,17 @@ import site
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from ..errors import ConfigError, Error, describe
-from ..job.bundle import extract_bundle, make_bundle
 from ..trust.encoding import decode, encode
 from ..workflow.events import Logged, Warned
 from .bench import Bench, Workshop
-from .pool import MAX_TRIES, OpenSlot, Slot, WorkerDied
-from .pooled import SPILL
+from .pool import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
 from .resources import Backend
 
 # Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
@@ -30,7 +29,7 @@ log = logging.getLogger("ccwf.engine")
 class Worker:
     """The actor. It is set up by a method, since Ray reports a constructor's exception as a death."""
 
-    def prepare(self, bundle: bytes, setup: bytes, home: str | None) -> None:
+    def prepare(self, setup: bytes, home: str | None) -> None:
         if home is not None:
             os.environ["HOME"] = home
         scratch = Path(tempfile.mkdtemp(prefix="ccwf-")).resolve()
@@ -38,19 +37,27 @@ class Worker:
             ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, start_new_session=True
         )
         self._sweeper.wait()
-        extract_bundle(bundle, scratch / "code")
         workshop: Workshop = decode(setup, Workshop)
-        if not os.access(Path(workshop.sites_directory).parent, os.W_OK):  # this node does not share the workspace
-            workshop = structs.replace(workshop, sites_directory=str(scratch / "sites"))
-        self._bench = Bench(scratch / "code", workshop)
+        if not os.access(workshop.scratch, os.W_OK):  # this node does not share the workspace
+            workshop = structs.replace(
+                workshop,
+                server_directory=str(scratch / "server"),
+                sites_directory=str(scratch / "sites"),
+                scratch=str(scratch),
+                reaches_logs=False,
+            )
+        self._bench = Bench(workshop)
 
     def run(self, batch: bytes) -> bytes:
         return self._bench.run(batch)
 
+    def close(self) -> None:
+        self._bench.close()
+
 
 @asynccontextmanager
 async def ray_workers(
-    backend: Backend, folder: Path, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
+    backend: Backend, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     """Logged values come back with their task's result, so `on_logged` is not called.
 
@@ -59,7 +66,7 @@ async def ray_workers(
     """
     config = backend.config | {"address": backend.config.get("address") or "local"}
     home = str(Path.home()) if config["address"] == "local" else None
-    with _connected(config, folder.parent / SPILL / "ray-home") as ray:
+    with _connected(config, Path(workshop.scratch, "ray-home")) as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count = min(room_for_workers(backend, nodes), len(workshop.order.sites))
         environment = backend.environment() | ({} if backend.gpus else {"CUDA_VISIBLE_DEVICES": ""})
@@ -69,7 +76,7 @@ async def ray_workers(
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": environment},  # so the process starts with them, before Ray imports NumPy
         )
-        setup = ray.put(make_bundle(folder).data), encode(workshop), home
+        setup = ray.put(encode(workshop)), home
         log.info("Ray has %d nodes, and the job takes %d workers on them", len(nodes), count)
         yield [functools.partial(_open, ray, actors, setup)] * count
 
@@ -96,12 +103,17 @@ def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
 async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[Slot]:
     """It yields only once the actor is ready, so one that Ray cannot place waits without holding any task."""
 
+    idle = False
+
     async def run(batch: bytes) -> bytes:
+        nonlocal idle
+        idle = False
         try:
             results: bytes = await actor.run.remote(batch)
         except ray.exceptions.RayError as error:
             log.warning("%s", error)
             raise WorkerDied(f"the worker or its node died (Ray says {type(error).__name__})") from None
+        idle = True
         return results
 
     for tries in range(1, MAX_TRIES + 1):
@@ -118,6 +130,10 @@ async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[
             yield run
             return
         finally:
+            if idle:
+                with suppress(ray.exceptions.RayError, TimeoutError):
+                    async with asyncio.timeout(CLOSE_PATIENCE):
+                        await actor.close.remote()
             ray.kill(actor)
 
 

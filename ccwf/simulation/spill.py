@@ -52,11 +52,11 @@ class Spill:
         self._writing = threading.Lock()
 
     async def keep(self, blob: Blob) -> Source:
-        if len(blob.data) <= IN_MEMORY:
+        if blob.size <= IN_MEMORY:
             return blob.model()
         path = self._directory / str(next(self._names))
         try:
-            await asyncio.to_thread(path.write_bytes, blob.data)
+            await asyncio.to_thread(_write, path, blob)
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror}") from None
         return Spilled(layout_of(blob.tensors), path)
@@ -73,3 +73,8 @@ class Spill:
                     return self._written[model][1]
             self._written[model] = path, write_model(model, path)
             return self._written[model][1]
+
+
+def _write(path: Path, blob: Blob) -> None:
+    with path.open("wb") as file:
+        file.writelines(blob.pieces)
