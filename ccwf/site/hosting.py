@@ -21,7 +21,8 @@ from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import Credential
 from ..trust.encoding import decode
 from ..workflow.agent import Launch
-from ..workflow.protocol import Died, Down, FromWorker, Order
+from ..workflow.conclusion import FINISHED_HERE, after_view
+from ..workflow.protocol import Died, Down, FromWorker, Order, View
 from .policy import check_order, faults_kept_at
 from .records import Record, Records
 
@@ -93,6 +94,17 @@ class Hosting:
 
         return launch
 
+    def enter(self, job: str, view: View) -> None:
+        try:
+            with faults_kept_at(self._site):
+                if (record := self._records.get(job)) is None:
+                    raise Error("the site's record of it was removed while it ran")
+                if (concluded := after_view(record.concluded, view)) != record.concluded:
+                    self._records.put(job, structs.replace(record, concluded=concluded))
+        except Error as error:
+            log.warning("%s refused job %s: %s", self._site, job, error)
+            raise
+
     def finish(self, job: str, order: Signed) -> None:
         try:
             if (record := self._records.get(job)) and record.order == order:
@@ -122,8 +134,9 @@ class Hosting:
             if not before.same_job(order):
                 raise NotAuthorized("this id was used for other code or settings")
             if order.attempt < before.attempt + known.finished:
-                raise NotAuthorized("it has finished here, and no admin has signed a resume")
-            record = structs.replace(known, order=signed, finished=False)
+                raise NotAuthorized(FINISHED_HERE)
+            concluded = known.concluded if order.attempt == before.attempt else None
+            record = structs.replace(known, order=signed, finished=False, concluded=concluded)
         check_order(settings.policy, order, signer, record.submitter)
         if isinstance(settings.data, dict) and order.name not in settings.data and not is_probe(order):
             raise NotAuthorized(f"`data` in its settings.yaml has no path for a job named {order.name!r}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..kit.files import Stored, load, store
 from ..trust.certificates import Signed, Signer
+from ..workflow.conclusion import Conclusion
 
 RECORD = "job.json"
 
@@ -14,6 +15,8 @@ class Record(Stored, frozen=True, kw_only=True):
     order: Signed
     submitter: Signer
     finished: bool = False
+    concluded: Conclusion | None = None
+    """In this attempt."""
     release: str = "0.1.0"
     """The release that first accepted the job here. That one did not write it down."""
 

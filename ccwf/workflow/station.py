@@ -12,7 +12,7 @@ from ..trust.certificates import Identity, Signed
 from ..trust.credentials import make_credential
 from ..wire.stream import Stream
 from .agent import Agent, Launch
-from .protocol import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up
+from .protocol import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up, View
 
 CONGESTED = 64  # messages that the server has not acknowledged
 MAX_JOBS = 1000
@@ -21,6 +21,9 @@ MAX_JOBS = 1000
 class Host(Protocol):
     def accept(self, job: str, order: Signed) -> Launch:
         """How to run the job. Raises an Error that names the rule, if it may not run here."""
+
+    def enter(self, job: str, view: View) -> None:
+        """Raises an Error if the view would have this site do again what it knows to be over."""
 
     def finish(self, job: str, order: Signed) -> None:
         """The job is over, and that order must never be accepted again."""
@@ -101,6 +104,12 @@ class Station:
         if isinstance(message, Deploy):
             self._deploy(name, job, message.order)
             return
+        if isinstance(message, View) and job.agent is not None and job.agent.alive:
+            try:
+                self._host.enter(name, message)
+            except Error as error:
+                job.agent.from_worker(Died(f"it refused the job: {error}", refused=True))
+                job.agent.from_server(Close())
         if isinstance(message, Close) and job.order is not None:
             self._host.finish(name, job.order)
         if job.agent is not None:

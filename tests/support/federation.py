@@ -20,6 +20,7 @@ from ccwf.trust.encoding import decode, encode
 from ccwf.wire.peers import SealedPeers
 from ccwf.workflow import protocol
 from ccwf.workflow.code import Code
+from ccwf.workflow.conclusion import after_view
 from ccwf.workflow.disclosure import Disclosure
 from ccwf.workflow.events import JobFinished, JobStarted
 from ccwf.workflow.hub import Hub
@@ -85,6 +86,7 @@ class Federation:
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
         self.disk_seconds, self.workers = disk_seconds or {}, {}
         self._broken = None
+        self._concluded = {}
         self.place = {"unsealed": True, "weights_to_server": True, "disclosure": Disclosure(share_logs=True)} | place
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
         self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(Ledger())
@@ -183,11 +185,17 @@ class Federation:
                 raise ccwf.Error("it has finished here")
             return self._launcher(site, machine)
 
+        def enter(job, view):
+            key = (site, self.attempt)
+            self._concluded[key] = after_view(self._concluded.get(key), view)
+
         def transmit(envelope):
             if machine.up:
                 self.network.control(site, "server", self._to_server, site, encode(envelope))
 
-        host = types.SimpleNamespace(accept=accept, finish=lambda job, order: self._finished[site].add(order))
+        host = types.SimpleNamespace(
+            accept=accept, enter=enter, finish=lambda job, order: self._finished[site].add(order)
+        )
         machine.end = Station(identity(site), host, transmit, machine.spawn)
         if (server := self.machines.get("server")) and server.end:
             server.end.greet(site)
