@@ -20,14 +20,20 @@ if TYPE_CHECKING:
 
 class CommandExecutor(HostedExecutor):
     command: str
+    launch_once: bool = True
+    """False starts the command anew for each task."""
 
     _line_argument: ClassVar[str] = "command"
 
+    @property
+    def _launch_once(self) -> bool:
+        return self.launch_once
+
     def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         """The program itself is not looked for: only the sites need to have it."""
-        if not (words := placeholders.split(self.command)):
+        if not placeholders.split(self.command):
             yield "command", "command is empty. Try 'python train.py'."
-        script = next((word for word in words if word.endswith(".py")), "")
+        script = self._script_name()
         if re.fullmatch(r"[\w./-]+", script) and is_inside(script):
             yield from (("command", fault) for fault in script_faults(home / script, script))
 
@@ -39,10 +45,18 @@ class CommandExecutor(HostedExecutor):
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         from ccwf.client.process_host import ProcessHost
 
-        host = ProcessHost("the command", setting, ctx, placeholders.expand(self.command, ctx))
+        script = self._script_name()
+        title = f"the command for {script}" if script else "the command"
+        host = ProcessHost(title, setting, ctx, placeholders.expand(self.command, ctx))
+        if not self.launch_once:
+            return host
         try:
             host.start()  # ahead of its first task, so that all sites start theirs side by side
         except ccwf.Error:
             host.close()
             raise
         return host
+
+    def _script_name(self) -> str:
+        """The first Python file that the command names, if any."""
+        return next((word for word in placeholders.split(self.command) if word.endswith(".py")), "")

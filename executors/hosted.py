@@ -8,15 +8,18 @@ from __future__ import annotations
 import ast
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
 
 import ccwf
 
 from . import placeholders
 
 if TYPE_CHECKING:
+    from ccwf.client.continuity import Continuity
     from ccwf.client.host import Host
     from ccwf.client.link import Setting
 
@@ -29,14 +32,21 @@ class HostedExecutor(ccwf.Executor):
     task_names: dict[str, str] = {}  # noqa: RUF012
     directory: str = ""
     env: dict[str, str] = {}  # noqa: RUF012
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=10**6)] = 120
+    """Seconds that a script may run on after its last task."""
 
     poolable: ClassVar[bool] = False
+    _runs_scripts: ClassVar[bool] = True
     _line_argument: ClassVar[str]
     """The argument that may hold placeholders."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
-        self._host: Host | None = None
+        self._script: Continuity | None = None
+
+    @property
+    def _launch_once(self) -> bool:
+        return True
 
     def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         raise NotImplementedError
@@ -67,6 +77,7 @@ class HostedExecutor(ccwf.Executor):
 
     def load(self, ctx: ccwf.Context) -> set[str]:
         from ccwf.client import aliases
+        from ccwf.client.continuity import Continuity
         from ccwf.client.host import imports_torch
         from ccwf.client.link import Setting
 
@@ -81,25 +92,50 @@ class HostedExecutor(ccwf.Executor):
         os.chdir(home)
         if ctx.site != "server":  # which may build the initial model, but runs no script
             torch = self.tensors == "torch" or (self.tensors == "auto" and imports_torch(folder))
-            setting = Setting(ctx.site, ctx.sites, ctx.job_id, ctx.job_seed, str(folder), torch)
-            self._host = self._make_host(home, setting, ctx)
+            setting = Setting(
+                ctx.site,
+                ctx.sites,
+                ctx.job_id,
+                ctx.job_seed,
+                str(folder),
+                torch,
+                self.shutdown_timeout,
+                self._launch_once,
+            )
+            self._script = Continuity(
+                self._make_host(home, setting, ctx),
+                key=f"script for {' '.join(self.tasks)}",  # an NVFlare app may have one for each task
+                submits_models="submit_model" in self.tasks,
+                keeps_left_out_tensors=self._in_nvflare_layout and not self._launch_once,
+            )
         return self.offers(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
         from ccwf.client.link import Task
 
-        assert self._host is not None
+        assert self._script is not None
         name = (TASK_NAMES | self.task_names)[task]
-        return self._host.execute(Task(task, name, ctx.round, ctx.total_rounds), weights, ctx)
+        return self._script.execute(Task(task, name, ctx.round, ctx.total_rounds), weights, ctx)
 
     def release(self) -> None:
-        if self._host is not None:
-            self._host.release()
+        if self._script is not None:
+            self._script.host.release()
 
     def close(self) -> None:
-        host, self._host = self._host, None
-        if host is not None:
-            host.close()
+        script = self._script
+        self._script = None
+        if script is not None:
+            script.host.close()
+
+    def _settle(self, task: str, ctx: ccwf.Context, left_out: Sequence[str] | None) -> None:
+        assert self._script is not None
+        self._script.settle(task, ctx, left_out)
+
+    def _finish(self, ctx: ccwf.Context) -> None:
+        script = self._script
+        self._script = None
+        if script is not None:
+            script.finish(ctx)
 
 
 def is_inside(path: str) -> bool:

@@ -13,6 +13,7 @@ from .api import (
     receive,
     send,
     shutdown,
+    state,
     system_info,
 )
 from .model import AnalyticsDataType, FLModel, MetaKey, ModelName, ParamsType
@@ -37,5 +38,6 @@ __all__ = [
     "receive",
     "send",
     "shutdown",
+    "state",
     "system_info",
 ]

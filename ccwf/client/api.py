@@ -1,16 +1,20 @@
 """The functions that a script calls. Each accepts NVFlare's `ctx`, and has no use for it: a process has one session."""
 
+import atexit
 import os
-from collections.abc import Mapping
+import sys
 from typing import Any
 
 from ..errors import Error
 from .channel import SocketLink, find_executor
 from .model import FLModel, MetaKey
+from .script_state import ScriptState
 from .session import Session
 
 _executor = find_executor()
 _session: Session | None = None
+
+state = ScriptState(lambda: init().state())
 
 
 def attach(session: Session | None) -> None:
@@ -23,13 +27,24 @@ def init(rank: str | int | None = None, config_file: str | None = None) -> Sessi
     if _session is None and _executor is not None:
         directory, setting = _executor
         leads = str(os.environ.get("RANK", 0) if rank is None else rank) == "0"
-        attach(Session(setting, SocketLink(directory) if leads else None))
+        session = Session(setting, SocketLink(directory) if leads else None)
+        attach(session)
+        atexit.register(_save_state_at_exit, session)
     if _session is None:
         raise Error(
             "this script gets its model from a job, and none is running it. Name it in job.yaml, "
             "as in 'executor: {script: train.py}', and run 'ccwf simulate' on that folder"
         )
     return _session
+
+
+def _save_state_at_exit(session: Session) -> None:
+    try:
+        session.save_state()
+    except Error as error:
+        sys.excepthook(type(error), error, error.__traceback__)  # which tells the executor
+        sys.stdout.flush()
+        os._exit(1)  # an exception here would leave the exit code at 0
 
 
 def is_running(ctx: object = None) -> bool:
@@ -44,6 +59,8 @@ def receive(timeout: float | None = None, ctx: object = None) -> FLModel | None:
 
 def send(model: FLModel, clear_cache: bool = True, ctx: object = None) -> None:
     """Answer the task. `clear_cache` sets `params` to None, in `model` and in the one that was received."""
+    if sys.modules["ccwf.client"].state is not state:
+        raise Error("ccwf.client.state was replaced, and would not be saved. Set its keys, or call its update()")
     init().send(model, clear_cache)
 
 
@@ -76,9 +93,11 @@ def system_info(ctx: object = None) -> dict[str, Any]:
     return {MetaKey.SITE_NAME: job.site, MetaKey.JOB_ID: job.job_id, "sites": list(job.sites), "job_seed": job.job_seed}
 
 
-def log(key: str, value: Any, data_type: object = None, ctx: object = None, **details: object) -> None:
-    """Record a number, or each number of a dict as `key/name`, in the job's result. Other values are skipped."""
-    init().log({f"{key}/{name}": each for name, each in value.items()} if isinstance(value, Mapping) else {key: value})
+def log(
+    key: str, value: Any, data_type: object = None, ctx: object = None, *, step: int | None = None, **details: object
+) -> None:
+    """Record a number in the job's result, or each number of a list, dict or array. `global_step` is `step` too."""
+    init().log({key: value}, details.get("global_step") if step is None else step)
 
 
 def shutdown(ctx: object = None) -> None:

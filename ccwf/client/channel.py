@@ -20,7 +20,9 @@ from ..errors import Error, describe, outline, shareable
 from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
+from ..tensors.stored import Stored
 from .link import Answer, Link, Setting, Task
+from .script_state import arrays_of, joined_state
 
 VARIABLE = "CCWF_CLIENT"
 SOCKET, LAST_ERROR = "socket", "error"
@@ -39,17 +41,30 @@ class _Send(msgspec.Struct, tag=True):
 
 
 class _Log(msgspec.Struct, tag=True):
-    name: str
-    value: float
+    values: dict[str, float]
+    step: int | None
+
+
+class _Warn(msgspec.Struct, tag=True):
+    message: str
+
+
+class _LoadState(msgspec.Struct, tag=True):
+    pass
+
+
+class _SaveState(msgspec.Struct, tag=True):
+    body: bytes
 
 
 class _Reply(msgspec.Struct, tag=True):
     task: Task | None = None
     error: tuple[str, str] | None = None
     """Its text, and its outline."""
+    state_body: bytes = b""
 
 
-_Message = _Wait | _Take | _Send | _Log | _Reply
+_Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _Reply
 _DECODER = msgspec.msgpack.Decoder(tuple[_Message, list[Tensor]])
 
 
@@ -84,7 +99,7 @@ class SocketLink:
         self._connections: dict[tuple[int, int], socket.socket] = {}
 
     def wait(self, timeout: float | None) -> Task | None:
-        return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0]
+        return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0].task
 
     def take(self) -> Weights:
         return self._ask(_Take(), {})[1]
@@ -92,10 +107,20 @@ class SocketLink:
     def answer(self, answer: Answer, weights: Weights) -> None:
         self._ask(_Send(answer), weights)
 
-    def log(self, name: str, value: float) -> None:
-        self._ask(_Log(name, value), {})
+    def log(self, values: dict[str, float], step: int | None) -> None:
+        self._ask(_Log(values, step), {})
 
-    def _ask(self, message: _Message, weights: Weights) -> tuple[Task | None, Weights]:
+    def warn(self, message: str) -> None:
+        self._ask(_Warn(message), {})
+
+    def load_state(self) -> Stored:
+        reply, arrays = self._ask(_LoadState(), {})
+        return joined_state(reply.state_body, arrays)
+
+    def save_state(self, state: Stored) -> None:
+        self._ask(_SaveState(state.body), arrays_of(state))
+
+    def _ask(self, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
         caller = os.getpid(), threading.get_ident()  # a thread or a fork may log while another waits for a task
         try:
             if caller not in self._connections:
@@ -108,12 +133,12 @@ class SocketLink:
         assert isinstance(reply, _Reply)
         if reply.error is not None:
             raise shareable(Error(reply.error[0]), reply.error[1])
-        return reply.task, weights
+        return reply, weights
 
 
 def serve(connection: socket.socket, link: Link) -> None:
     """The executor's end: pass one connection's calls on to `link`, until it closes."""
-    with connection, suppress(OSError, EOFError):
+    with connection, suppress(OSError, EOFError, SystemExit):  # the last, once the command is dismissed
         while True:
             _write(connection, *_dispatch(link, *_read(connection)))
 
@@ -127,8 +152,15 @@ def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, 
                 return _Reply(), link.take()
             case _Send(answer):
                 link.answer(answer, weights)
-            case _Log(name, value):
-                link.log(name, value)
+            case _Log(values, step):
+                link.log(values, step)
+            case _Warn(text):
+                link.warn(text)
+            case _LoadState():
+                state = link.load_state()
+                return _Reply(state_body=state.body), arrays_of(state)
+            case _SaveState(body):
+                link.save_state(joined_state(body, weights))
     except Error as error:
         return _Reply(error=(str(error), outline(error))), {}
     return _Reply(), {}

@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ..tensors.packed import Weights
+from ..tensors.stored import Stored
 
 
 class Setting(Struct, frozen=True):
@@ -16,6 +17,9 @@ class Setting(Struct, frozen=True):
     job_seed: int
     folder: str
     torch: bool
+    shutdown_timeout: float
+    launch_once: bool = True
+    """False if each run of the script takes one task."""
 
 
 class Task(Struct, frozen=True):
@@ -28,10 +32,12 @@ class Task(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    examples: int | None
+    steps: float | None
     """None if the script gave no count."""
     metrics: dict[str, float]
     difference: bool
+    uses_state: bool
+    """Whether the script will hand over its state, when it next asks for a task or ends."""
 
 
 class Link(Protocol):
@@ -44,4 +50,12 @@ class Link(Protocol):
     def answer(self, answer: Answer, weights: Weights) -> None:
         """Returns when the script is free to change `weights`."""
 
-    def log(self, name: str, value: float) -> None: ...
+    def log(self, values: dict[str, float], step: int | None) -> None: ...
+
+    def warn(self, message: str) -> None:
+        """Add to the job's warnings. The text leaves the site."""
+
+    def load_state(self) -> Stored:
+        """The state that this run of the script starts from. It is known once a task is due."""
+
+    def save_state(self, state: Stored) -> None: ...

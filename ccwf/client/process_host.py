@@ -21,7 +21,6 @@ from . import channel
 from .host import Host
 from .link import Setting
 
-LAST_WORDS = 25.0  # seconds for what follows the script's loop: a little less than the daemon gives the job process
 TERM_PATIENCE = 1.0
 TAIL_BYTES, TAIL_LINES = 2000, 8
 
@@ -51,13 +50,21 @@ class ProcessHost(Host):
         self._process = process
         return lambda: self._attend(process)
 
-    def close(self, patience: float | None = LAST_WORDS) -> None:
+    def close(self) -> None:
         family = self._family()  # now, since those that outlive their parent cannot be traced later
-        super().close(patience)
-        _stop(family | self._family())
+        super().close()
+        left = {process for process in psutil.wait_procs(family, TERM_PATIENCE)[1] if _is_alive(process)}
+        if left:
+            self.warn(f"{self.title} ended before some processes that it had started, and those were stopped")
+            _stop(left)
         with self._listener, suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._private.cleanup()
+
+    def _stop_run(self) -> None:
+        family = self._family()
+        super()._stop_run()
+        _stop(family)
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -115,6 +122,12 @@ def _copy_errors(process: subprocess.Popen[bytes], tail: bytearray) -> None:
             tail[:] = (tail + data)[-TAIL_BYTES:]
             log.write(data)
             log.flush()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _stop(processes: set[psutil.Process]) -> None:

@@ -1,17 +1,19 @@
 """One run of a script: it turns tasks into `FLModel`s, and `FLModel`s into answers."""
 
-import math
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from ..errors import Error, shareable
+from ..errors import Error, listing, shareable
 from ..tensors.arrays import as_array
 from ..tensors.entries import named_values
 from ..tensors.extra_state import is_extra_state
 from ..tensors.packed import Weights, to_torch
+from ..workflow.metrics import as_number, as_step, flatten
+from ..workflow.values import NO_STATE, freeze, thaw
 from .link import Answer, Link, Setting, Task
 from .model import FLModel, MetaKey, ModelName, ParamsType
+
+_KNOWN_META = {value for name, value in vars(MetaKey).items() if name.isupper()}
 
 
 class Session:
@@ -23,6 +25,9 @@ class Session:
         self._received: FLModel | None = None
         self._names: list[str] = []
         self._stopped = False
+        self._state: dict[str, Any] | None = None  # until the script first uses it
+        self._state_is_due = False  # from an answer until the script has handed over its state
+        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -38,6 +43,7 @@ class Session:
             return False
         if self._received is not None:
             return True
+        self.save_state()
         task = self._link.wait(timeout)
         self._task = task or self._task
         return task is not None
@@ -66,7 +72,7 @@ class Session:
         return self._received
 
     def send(self, model: FLModel, clear: bool) -> None:
-        if self._link is None or self._stopped:
+        if self._link is None:
             return
         if not isinstance(model, FLModel):
             raise Error(f"send() takes an FLModel, not {type(model).__name__}")
@@ -74,19 +80,54 @@ class Session:
             raise Error("send() has no task to answer. Call receive() before each send()")
         task = self.task()
         weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
-        metrics = numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {})
-        answer = Answer(_examples(model.meta), metrics, model.params_type == ParamsType.DIFF)
+        metrics = self._numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}, "metric")
+        answer = Answer(_steps(model.meta), metrics, model.params_type == ParamsType.DIFF, self._state is not None)
         if answer.difference and task.kind == "submit_model":
             raise Error(f"the answer to {task.name} must be a whole model, not ParamsType.DIFF")
+        for message in _unused_parts(model, self._received, task):
+            self.warn(message)
         if clear:  # a script's variables would otherwise keep two models alive until the next one has arrived
             model.params = self._received.params = None
         self._received = None
+        self._state_is_due = True
+        if not self.setting.launch_once:
+            self.stop()
         self._link.answer(answer, weights)
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, Any], step: object = None) -> None:
         link = self._rank_zero("log")
-        for name, value in numbers(values).items():
-            link.log(name, value)
+        whole_step = as_step(step)
+        if step is not None and whole_step is None:
+            self.warn("a step that is not a whole number is not recorded with its value")
+        if numbers := self._numbers(values, "logged value"):
+            link.log(numbers, whole_step)
+
+    def warn(self, message: str) -> None:
+        if self._link is not None and message not in self._warned:
+            self._warned.add(message)
+            self._link.warn(message.encode(errors="replace").decode())
+
+    def state(self) -> dict[str, Any]:
+        link = self._rank_zero("use ccwf.client.state")
+        if self._state is None:
+            if self._task is None:
+                self.wait()  # only its first task tells from which commit a run goes on
+            self._state = thaw(link.load_state())
+        return self._state
+
+    def save_state(self) -> None:
+        """Hand over the state once the script is through with a task, so that what it set after `send` counts."""
+        if self._link is not None and self._state is not None and self._state_is_due:
+            self._link.save_state(freeze(self._state, "ccwf.client.state") if self._state else NO_STATE)
+        self._state_is_due = False
+
+    def _numbers(self, values: Mapping[str, Any], what: str) -> dict[str, float]:
+        if not isinstance(values, Mapping):
+            raise Error(f"metrics must be a dict from names to numbers, not {type(values).__name__}")
+        numbers, faults = flatten({str(name): value for name, value in values.items()})
+        for name, fault in faults.items():
+            self.warn(f"the {what} {name[:80]!r} {fault}, and that is not recorded")
+        return numbers
 
     def _rank_zero(self, action: str) -> Link:
         if self._link is None:
@@ -94,31 +135,31 @@ class Session:
         return self._link
 
 
-def numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    if not isinstance(values, Mapping):
-        raise Error(f"metrics must be a dict from names to numbers, not {type(values).__name__}")
-    return {str(name): number for name, value in values.items() if (number := _number(value)) is not None}
-
-
-def _number(value: Any) -> float | None:
-    try:
-        value = value.item() if hasattr(value, "item") else value
-        return None if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
-
-
-def _examples(meta: Mapping[str, Any]) -> int | None:
+def _steps(meta: Mapping[str, Any]) -> float | None:
     key = MetaKey.NUM_STEPS_CURRENT_ROUND
     if meta.get(key) is None:
         return None
-    steps = _number(meta[key])
+    steps = as_number(meta[key])
     if steps is None or not 0 <= steps <= 2**53:
         rule = f"{key} must be a number of 0 or more"
         raise shareable(Error(f"{rule}, not {meta[key]!r}"), rule)
-    if not steps.is_integer():
-        warnings.warn(f"{key} is {steps}, and counts as {math.ceil(steps)}", stacklevel=4)
-    return math.ceil(steps)
+    return steps
+
+
+def _unused_parts(model: FLModel, received: FLModel, task: Task) -> Iterator[str]:
+    """A warning for each part of an answer that goes nowhere."""
+    if model.optimizer_params is not None:
+        yield "optimizer_params are not sent or averaged. To keep them at the site, use ccwf.client.state"
+    if keys := sorted(repr(key)[:80] if isinstance(key, str) else "a key" for key in model.meta.keys() - _KNOWN_META):
+        count = MetaKey.NUM_STEPS_CURRENT_ROUND
+        yield f"nothing reads {listing(keys, 5)} in meta. A site's weight is {count}, and other numbers go in metrics"
+    initial = model.meta.get(MetaKey.INITIAL_METRICS)
+    if model.metrics and initial is not None and initial is not model.metrics:
+        yield f"{MetaKey.INITIAL_METRICS} in meta is not recorded, since the FLModel has metrics too"
+    if task.kind == "evaluate" and model.params is not None and model is not received:
+        yield f"the params in the answer to {task.name} are not used. Does the script ask is_evaluate()?"
+    if task.kind == "submit_model" and model.metrics:
+        yield f"the metrics in the answer to {task.name} are not recorded"
 
 
 def _weights(params: object, task: Task, names: list[str]) -> Weights:

@@ -18,11 +18,16 @@ class ThreadHost(Host):
 
     def prepare(self) -> Callable[[], None]:
         sys.argv = list(self._argv)
-        api.attach(Session(self.setting, self))
-        return self._run
+        session = Session(self.setting, self)
+        api.attach(session)
+        return lambda: self._run_script(session)
 
-    def _run(self) -> None:
+    def _run_script(self, session: Session) -> None:
         try:
             runpy.run_path(self._argv[0], run_name="__main__")
+        except SystemExit as error:
+            if error.code not in (None, 0):
+                raise
         finally:
             api.attach(None)
+        session.save_state()

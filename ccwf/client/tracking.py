@@ -1,4 +1,4 @@
-"""Writers in the manner of experiment trackers. Their numbers go to the job's result, filed by round, not by step."""
+"""Writers in the manner of experiment trackers. Their numbers go to the job's result, with their round and step."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,25 +20,25 @@ class _Writer:
 
 class SummaryWriter(_Writer):
     def add_scalar(self, tag: str, scalar: Any, global_step: int | None = None, **details: object) -> None:
-        log(tag, scalar)
+        log(tag, scalar, step=global_step)
 
     def add_scalars(self, tag: str, scalars: Mapping[str, Any], global_step: int | None = None, **details: Any) -> None:
-        log(tag, scalars)
+        log(tag, scalars, step=global_step)
 
 
 class WandBWriter(_Writer):
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        init().log(metrics)
+        init().log(metrics, step)
 
 
 class MLflowWriter(_Writer):
     def log_metric(self, key: str, value: Any, step: int | None = None) -> None:
-        log(key, value)
+        log(key, value, step=step)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        init().log(metrics)
+        init().log(metrics, step)
 
     def log_text(self, *arguments: object, **keywords: object) -> None:
-        """A result keeps metrics alone."""
+        init().warn("MLflowWriter's texts, params and tags are not recorded, since a result keeps only metrics")
 
     log_param = log_params = set_tag = set_tags = log_text

@@ -33,7 +33,7 @@ from .nursery import Nursery
 from .pipe import Premises, Setup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
-LAST_WORDS = 30.0  # seconds that a script has, after a job that completed, for what follows its loop
+LAST_WORDS = 30.0  # seconds for `Executor.close` and exit handlers, after a job that completed
 SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
 
 
@@ -58,6 +58,7 @@ class Launcher:
             name=self.order.name,
             overrides=self.order.overrides,
             sites=self.order.sites,
+            attempt=self.order.attempt,
         )
         try:
             await self.unpack()
@@ -108,7 +109,10 @@ async def _attend(child: Child, inbox: asyncio.Queue[Down], tell: Callable[[From
 
     async def stop() -> None:
         feeder.cancel()
+        was_running = child.process.returncode is None
         await child.stop()
+        if was_running and (child.process.returncode or 0) < 0:
+            log.write(logging.WARNING, f"the job's code had not ended after {child.patience:g} s, and was stopped")
         await asyncio.wait(readers, timeout=0.5)  # a descendant that got away may hold the pipes open
         for reader in readers:
             reader.cancel()

@@ -6,6 +6,7 @@ in a second thread, and serves peers while that code works.
 
 import asyncio
 import faulthandler
+import logging
 import os
 import queue
 import sys
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,7 @@ class MainThread:
     def stop(self) -> None:
         self._calls.put(None)
         if self._busy:  # nobody wants its result any more, and a thread cannot be cancelled
+            logging.getLogger("ccwf.engine").warning("the job's code was still working, and was stopped")
             os._exit(0)
 
     def _serve_one(self) -> bool:
@@ -99,7 +102,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         rule = f"its policy (code) lets overrides change only numbers and booleans, and {texts[0]} is none"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
-    job = job_of(spec, credential.job, setup.sites)
+    job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt)
     if spec.executor is not None:
         main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)

@@ -39,6 +39,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     name: str
     overrides: dict[str, str]
     sites: tuple[str, ...]
+    attempt: int = 0
 
 
 def frame(message: Struct) -> bytes:

@@ -24,7 +24,7 @@ async def aggregate(
     """In a tolerant job, it starts over without an update that is refused."""
     scores, factors = {site: update.score for site, update in updates.items()}, site_weights or {}
     while True:
-        weights = {site: score.examples * factors.get(site, 1) for site, score in scores.items()}
+        weights = {site: (s.examples - s.rounded_up_by) * factors.get(site, 1) for site, s in scores.items()}
         terms = [Term(site, source_of(updates[site].model), weight) for site, weight in weights.items() if weight > 0]
         if not terms:
             raise Error(nothing_to_use(scores))

@@ -8,34 +8,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Error, SiteError, shareable
+from ..errors import Error, SiteError, listing, shareable
 from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack
 from ..tensors.stored import Stored
 from ..tensors.update import pack_update
-from .context import NO_COUNT, Context, Result, derive_seed
+from .context import NO_COUNT, Context, Recovery, Result, derive_seed
 from .disclosure import Disclosure
 from .events import Logged, Warned
+from .executor import Executor
 from .first_model import load_first_model, pack_first_model
 from .job import Job
+from .metrics import MAX_METRICS, as_number, checked_name, flatten
 from .records import Score
 from .values import NO_STATE, freeze, thaw
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
-MAX_METRICS = 1000
-MAX_NAME = 200
 
 
 class Call(NamedTuple):
     task: str
-    """One of the executor's, or `load`, or `export last` or `export best`."""
+    """One of the executor's, or `load`, `finish`, `export last` or `export best`."""
     site: str
     workflow: int = 0
     round: int = 0
     model: Packed | None = None
     state: Stored = NO_STATE
+    repeats_training: bool = False
+    """Whether it follows training in this process that the job has thrown away."""
 
 
 class Outcome(NamedTuple):
@@ -93,8 +95,24 @@ class Code:
                 task.split()[1], call.model.copy() if call.model else None, self._places(call.site)[1] / "models"
             )
             return Outcome()
+        if executor is not None and task == "finish":
+            executor._finish(ctx)
+            return Outcome()
         if executor is None or task not in offered:
             raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+        outcome = self._execute(executor, call, ctx)
+        left_out = outcome.score.omitted if task == "train" and outcome.model is not None else None
+        if left_out:
+            tensors = listing([repr(name) for name in left_out], limit=3)
+            message = f"updates leave out {tensors}, so the job's models keep the first values of those tensors"
+            if not executor._runs_scripts:
+                message += ", and every task is given them. To train them at a site, keep them in ctx.state"
+            self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
+        executor._settle(task, ctx, left_out)
+        return outcome
+
+    def _execute(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+        task = call.task
         began = time.perf_counter()
         result = executor.execute(task, call.model.copy() if call.model else {}, ctx)
         if not isinstance(result, Result):
@@ -127,7 +145,14 @@ class Code:
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
             _tables=self._tables,
-            _sink=lambda name, value: self._on_logged(Logged(site, workflow, round, _name(name), value)),
+            _recovery=Recovery(
+                attempt=job.attempt,
+                strict=not controller.min_clients,
+                stateless=job.stateless,
+                repeats_training=call.repeats_training,
+            ),
+            _compares_sites_models="own_model" in controller.needs(),
+            _sink=lambda name, value, step: self._on_logged(Logged(site, workflow, round, name, value, step)),
             _warn=lambda message: self._on_logged(
                 Warned(site, workflow, round, self._disclosure.without_data_paths(message))
             ),
@@ -150,27 +175,17 @@ def _update(result: Result, base: Packed, seconds: float, buffers: Sequence[str]
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:
-    examples = _number(result.examples, "examples")
+    examples = as_number(result.examples)
+    if examples is None:
+        raise Error(f"examples must be one number, not {type(result.examples).__name__}")
     if not (0 <= examples <= MAX_EXAMPLES and examples.is_integer()):
         rule = "examples must be a whole number of 0 or more"
         raise shareable(TensorError(f"{rule}, not {result.examples}"), rule)
     if not isinstance(result.metrics, Mapping) or len(result.metrics) > MAX_METRICS:
         raise Error(f"metrics must be a dict from at most {MAX_METRICS:,} names to numbers")
-    metrics = {_name(name): _number(value, f"the metric {name!r}") for name, value in result.metrics.items()}
-    return Score(int(examples), metrics, seconds, counted=result.examples is not NO_COUNT)
-
-
-def _name(name: object) -> str:
-    if not isinstance(name, str) or len(name) > MAX_NAME:
-        rule = f"a metric's name must be text of at most {MAX_NAME} characters"
-        raise shareable(Error(f"{rule}, not {repr(name)[:MAX_NAME]}"), rule)
-    return name.encode(errors="replace").decode()
-
-
-def _number(value: Any, what: str) -> float:
-    try:
-        if not isinstance(value, str | bytes):
-            return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        pass
-    raise Error(f"{what} must be one number, not {type(value).__name__}")
+    metrics, faults = flatten({checked_name(name): value for name, value in result.metrics.items()})
+    for name, fault in faults.items():
+        raise Error(f"the metric {name!r} {fault}")
+    return Score(
+        int(examples), metrics, seconds, counted=result.examples is not NO_COUNT, rounded_up_by=result._rounded_up_by
+    )

@@ -9,9 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import shareable
 from ..tables.site import INVENTED, Columns, SiteTables
+from .metrics import as_step, checked_name, flatten
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """What an executor whose code has variables of its own must know of the job's recoveries."""
+
+    attempt: int = 0
+    """How often the job has been resumed."""
+    strict: bool = True
+    stateless: bool = False
+    """The job's `stateless`."""
+    repeats_training: bool = False
+    """Whether this task follows training in this process that the job has thrown away."""
 
 
 @dataclass(kw_only=True)
@@ -35,9 +49,12 @@ class Context:
     """Plain values and arrays that last from task to task."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """Anything that is slow to make. It may be empty at any task."""
-    _sink: Callable[[str, float], None] | None = field(default=None, repr=False)
+    _sink: Callable[[str, float, int | None], None] | None = field(default=None, repr=False)
     _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)
     """Adds to the job's `warnings`, for the engine and its executors. The text leaves the site: quote no data."""
+    _recovery: Recovery = field(default=Recovery(), repr=False)
+    _compares_sites_models: bool = field(default=False, repr=False)
+    """Whether the workflow scores the sites' own models."""
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)
 
     def table(
@@ -63,14 +80,18 @@ class Context:
         self._warn(INVENTED)
         return invent()
 
-    def log(self, name: str, value: float) -> None:
-        """Record a number in the job's result. This also counts as progress."""
-        if not isinstance(name, str) or not hasattr(value, "__float__"):
-            given = f"{type(name).__name__} and {type(value).__name__}"
-            raise shareable(TypeError(f"ctx.log takes a name and a number, not {given}"))
-        number = float(value)
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        """Record a number in the job's result, or each number of a list, dict or array. This counts as progress."""
+        if not isinstance(name, str):
+            raise shareable(TypeError(f"ctx.log takes a name and a number, but the name is a {type(name).__name__}"))
+        numbers, faults = flatten({checked_name(name): value})
+        if faults:
+            raise shareable(TypeError(f"ctx.log takes a name and a number, but {name!r} {faults.popitem()[1]}"))
+        if step is not None and (step := as_step(step)) is None:
+            raise shareable(TypeError(f"ctx.log takes a whole number as the step of {name!r}"))
         if self._sink is not None:
-            self._sink(name, number)
+            for flat_name, number in numbers.items():
+                self._sink(flat_name, number, step)
 
 
 class _NoCount(int):
@@ -86,11 +107,13 @@ class Result:
 
     weights: Mapping[str, Any] | None = None
     examples: int = NO_COUNT
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, or lists, dicts and small arrays of them, which are recorded as `name/key`."""
     difference: bool = False
     """`weights` are to be added to those that the task was given."""
     scores_input: bool = False
     """`metrics` score the model that `train` was given. Without `evaluate`, they are the round before's scores."""
+    _rounded_up_by: float = field(default=0.0, repr=False)
 
 
 def derive_seed(seed: int, *parts: object) -> int:

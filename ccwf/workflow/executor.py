@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -30,6 +30,10 @@ class Executor(Configurable):
 
     poolable: ClassVar[bool] = True
     """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
+    _runs_scripts: ClassVar[bool] = False
+    """Whether the job's code has variables and an end of its own. Only then is `_finish` called."""
+    _in_nvflare_layout = False
+    """Set on the executors of an NVFlare app, which follow NVFlare where job.yaml's defaults differ."""
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
@@ -61,6 +65,15 @@ class Executor(Configurable):
     def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
         """For an executor of scripts: the directory that they run in, and the words that name them."""
         return None
+
+    def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        """The result of `execute` has been copied, and `ctx.state` is about to be.
+
+        `left_out` names the tensors that its update lacks, and is None if the task gave no update.
+        """
+
+    def _finish(self, ctx: Context) -> None:
+        """The site has had its last task. The job waits for this call, and records what it logs and warns of."""
 
     def _export(self, which: str, weights: Weights | None, directory: Path) -> None:
         """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files."""

@@ -30,6 +30,10 @@ class Job:
     """Patterns for the names of tensors that are averaged plainly."""
     bundle: str = ""
     """The hash of the job's folder."""
+    stateless: bool = False
+    """Whether its scripts carry nothing from round to round."""
+    attempt: int = 0
+    """How often it has been resumed."""
     _checked: list[View] = field(default_factory=list)
 
     @cached_property

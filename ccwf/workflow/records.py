@@ -27,6 +27,8 @@ class Score:
     """The tensors that the update left out, and which keep their values. All sites must leave out the same."""
     counted: bool = True
     """False if the task gave no number of examples, and so counts as 1."""
+    rounded_up_by: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """What was added to a script's fractional count to make it `examples`. Its weight is the count that it gave."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +57,14 @@ class Round:
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric of `scores`, averaged by examples over the sites that reported a finite value. With none, NaN."""
-        weighted: dict[str, list[tuple[int, float]]] = {}
+        weighted: dict[str, list[tuple[float, float]]] = {}
         for score in self.scores.values():
             for name, value in score.metrics.items() if score.examples > 0 else ():
-                weighted.setdefault(name, []).append((score.examples, value))
+                weighted.setdefault(name, []).append((score.examples - score.rounded_up_by, value))
         return {name: _mean(pairs) for name, pairs in weighted.items()}
 
 
-def _mean(pairs: list[tuple[int, float]]) -> float:
+def _mean(pairs: list[tuple[float, float]]) -> float:
     pairs = [(count, value) for count, value in pairs if math.isfinite(value)]
     if not pairs or not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
         return math.nan

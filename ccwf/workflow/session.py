@@ -121,6 +121,27 @@ class Session:
         with self.tracker.doing("code", "evaluating"):
             return await self._tasks.evaluate(scored, moment)
 
+    async def finish_scripts(self) -> None:
+        """At the end of this site's last workflow, wait for what follows its scripts' loops."""
+        later = self._tasks.job.plans[self.plan.index + 1 :]
+        if not self._tasks.runs_scripts or any(self.site in plan.members for plan in later):
+            return
+        last_round = self.plan.start_round + self.plan.num_rounds - 1
+        async with asyncio.TaskGroup() as group:
+            reporting = group.create_task(self._report_progress())
+            with self.tracker.doing("code", "finishing its script"):
+                finished = await self._tasks.finish(self._moment(last_round))
+            reporting.cancel()
+        if not finished:
+            message = "its script was stopped in a task that the job had left behind, before what follows its loop"
+            self._emit(Warned(self.site, self.plan.name, None, message))
+
+    async def _report_progress(self) -> None:
+        """Keep `progress_timeout` from ending a wait that has a limit of its own."""
+        while True:
+            await asyncio.sleep(self.plan.progress_timeout / 4)
+            self.tracker.touch()
+
     async def aggregate(
         self,
         updates: Mapping[str, Update],

@@ -83,6 +83,8 @@ class SiteWorker(Worker):
                 path.unlink(missing_ok=True)  # an earlier workflow's
                 if path.parent.exists():
                     await self._tasks.export(name, None)
+        if session.plan == self._configured:
+            await session.finish_scripts()
         session.tracker.stop()
         if self._site in view.members:
             self._emit(Done(view.number, files))

@@ -13,12 +13,14 @@ from .code import Call, Outcome
 from .executor import Executor
 from .job import Job
 from .records import Score
+from .repeats import Repeats
 from .shelf import RECOVERY, Point, Shelf
 from .state import State
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
 """Runs a call off the loop: in the job process's main thread, or at a pool's worker."""
 CHEAP = 1.0  # seconds of training that are not worth a second copy of a large model
+STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose result nobody wants
 
 
 class Moment(NamedTuple):
@@ -45,6 +47,8 @@ class Tasks:
         self._states, self._own = Shelf(directory / RECOVERY, "state"), Shelf(directory / RECOVERY, "own")
         self._state = State(self._states, offload)
         self._finished: dict[int, _Finished] = {}
+        self._repeats = Repeats()
+        self._finishing = False
         self._turn = asyncio.Lock()
         self._current: asyncio.Task[Outcome] | None = None
 
@@ -79,6 +83,20 @@ class Tasks:
             return None
         return (await self._in_turn(self._task("submit_model", None, moment))).model
 
+    @property
+    def runs_scripts(self) -> bool:
+        return self.job.executor is not None and self.job.executor._runs_scripts
+
+    async def finish(self, moment: Moment) -> bool:
+        """Let the site's scripts run to their ends. False if one is still busy with a task that was left behind."""
+        if self._current is not None and not self._finishing:
+            _, busy = await asyncio.wait([self._current], timeout=STRAGGLER_PATIENCE)
+            if busy:
+                return False
+        self._finishing = True
+        await self._in_turn(self._finish(moment))
+        return True
+
     async def close(self) -> None:
         if (task := self._current) is not None:
             task.cancel()
@@ -109,9 +127,13 @@ class Tasks:
         if not task.cancelled():
             task.exception()  # it is in the log, and its caller may be gone
 
-    async def _task(self, task: str, model: Packed | None, moment: Moment) -> Outcome:
+    async def _finish(self, moment: Moment) -> Outcome:
         state = await self._state.at(moment.view, moment.line, moment.round)
-        outcome = await self._run(Call(task, self.site, moment.workflow, moment.round, model, state))
+        return await self._run(Call("finish", self.site, moment.workflow, moment.round, state=state))
+
+    async def _task(self, task: str, model: Packed | None, moment: Moment, repeats_training: bool = False) -> Outcome:
+        state = await self._state.at(moment.view, moment.line, moment.round)
+        outcome = await self._run(Call(task, self.site, moment.workflow, moment.round, model, state, repeats_training))
         await self._state.save(outcome.state)
         return outcome
 
@@ -127,6 +149,7 @@ class Tasks:
     async def _train_once(self, model: Packed, moment: Moment) -> Outcome:
         large, given = model.layout.nbytes >= LARGE, Stored(b"", [model])
         await self._state.at(moment.view, moment.line, moment.round)
+        self._repeats.enter(moment.workflow, moment.view, moment.line)
         before = (moment.workflow, self._state.digest)
         hashing = asyncio.ensure_future(self.offload(given.digest)) if large else None  # beside the training
 
@@ -135,12 +158,14 @@ class Tasks:
 
         if (done := self._finished.pop(moment.round, None)) and done.inputs == await inputs():
             await self._state.save(done.outcome.state)
+            self._repeats.reuse(moment.round)
         else:
             done = self._finished.get(moment.round - 1)
             cheap = large and done is not None and done.outcome.score.seconds.get("train", 0) < CHEAP
+            cheap = cheap and (self.job.stateless or not self.runs_scripts)  # a script cannot train a round twice
             del done
             self.forget_updates(moment.round - (1 if cheap else 2))  # older ones are of workflows that commit seldom
-            outcome = await self._task("train", model, moment)
+            outcome = await self._task("train", model, moment, self._repeats.train(moment.round))
             done = _Finished(await inputs(), outcome)
         self._finished[moment.round] = done
         return done.outcome

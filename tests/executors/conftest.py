@@ -8,6 +8,8 @@ import ccwf
 from ccwf.executors import CommandExecutor, ScriptExecutor
 
 PRELUDE = "import os, sys, nvflare.client as flare; from pathlib import Path\n"
+only_script = pytest.mark.parametrize("site", ["script"], indirect=True)
+only_command = pytest.mark.parametrize("site", ["command"], indirect=True)
 
 
 class Site:
@@ -17,15 +19,20 @@ class Site:
         self.kind, self.folder, self.logged, self.executor = kind, root / "job", [], None
         self.ctx = ccwf.Context(site="bern", job_id="j1", total_rounds=3, workdir=root / "work", _sink=self._log)
         self.folder.mkdir()
+        self.warnings = []
+        self.ctx._warn = self.warnings.append
 
-    def _log(self, name, value):
-        self.logged.append((name, value))
+    def _log(self, name, value, step):
+        self.logged.append((name, value, step))
 
     def write(self, path, text):
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / path).write_text(text)
 
-    def load(self, code, args="", program="python", **arguments):
+    def load(self, code, args="", **arguments):
+        return self.make(code, args, **arguments).load(self.ctx)
+
+    def make(self, code, args="", program="python", **arguments):
         """The first line of `code` is line 2 of train.py."""
         self.write(f"./{arguments.get('directory', '')}/train.py", PRELUDE + textwrap.dedent(code).lstrip("\n"))
         if self.kind == "script":
@@ -33,7 +40,7 @@ class Site:
         else:
             self.executor = CommandExecutor(command=f"{program} train.py {args}", **arguments)
         assert not list(self.executor.check(self.folder, self.ctx.params))
-        return self.executor.load(self.ctx)
+        return self.executor
 
     def run(self, weights, task="train", round=0):
         self.ctx.round = round

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 import ccwf
+from tests.executors.conftest import only_command, only_script
 
-only_script = pytest.mark.parametrize("site", ["script"], indirect=True)
-only_command = pytest.mark.parametrize("site", ["command"], indirect=True)
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
 ONCE = "flare.send(flare.FLModel(params={'w': flare.receive().params['w'] + 1}))"
 
@@ -46,8 +45,14 @@ def test_tasks_and_answers_keep_their_meaning(site):
     tasks = ["train", "evaluate", "submit_model"]
     assert site.load(code, tasks=tasks, task_names={"train": "fit"}) == {*tasks, "score"}
     update = site.run(zeros(), round=2)
-    assert (update.examples, update.metrics, update.difference, update.scores_input) == (9, {"loss": 0.5}, True, True)
-    assert site.logged == [("round/now", 2), ("round/of", 3)]
+    metrics = {"loss": 0.5, "curve/0": 1, "curve/1": 1, "curve/2": 1}
+    assert (update.examples, update.metrics, update.difference, update.scores_input) == (9, metrics, True, True)
+    assert site.logged == [("round/now", 2, 7), ("round/of", 3, 7)]
+    assert site.warnings == [
+        "the logged value 'note' is a str, not a number, and that is not recorded",
+        "the metric 'name' is a str, not a number, and that is not recorded",
+        "the metric 'none' is a NoneType, not a number, and that is not recorded",
+    ]
     score = site.run({"w": np.ones(4)}, "evaluate")
     assert (score.weights, score.examples, score.metrics) == (None, 1, {"sum": 4})
     own = site.run({}, "submit_model")
@@ -115,6 +120,49 @@ def test_a_misuse_is_named_with_its_line(site, call, words):
     assert message.endswith("(train.py:3)")
 
 
+@only_script
+@pytest.mark.parametrize(
+    ("task", "call", "words"),
+    [
+        ("train", "answer.optimizer_params = {'m': 1}", "optimizer_params are not sent"),
+        ("train", "answer.meta['num_examples'] = 40", "nothing reads 'num_examples' in meta"),
+        ("train", "answer.metrics = {'a': 1}; answer.meta['initial_metrics'] = {'b': 1}", "initial_metrics in meta"),
+        ("train", "answer.metrics = {'each': list(range(300))}", "'each' holds more than 256 numbers"),
+        ("train", "flare.log('lr', 1, step=0.5)", "a step that is not a whole number"),
+        ("train", "MLflowWriter().log_param('lr', 1)", "params and tags are not recorded"),
+        ("evaluate", "", "the params in the answer to validate are not used"),
+        ("submit_model", "answer.metrics = {'a': 1}", "the metrics in the answer to submit_model"),
+    ],
+)
+def test_whatever_goes_nowhere_gets_a_warning(site, task, call, words):
+    code = f"""
+        from nvflare.client.tracking import MLflowWriter
+        answer = flare.FLModel(params={{"w": [1.0]}}, meta=flare.receive().meta)
+        {call}
+        flare.send(answer)
+    """
+    site.load(code, tasks=[task])
+    site.run(zeros(), task)
+    [warning] = site.warnings
+    assert words in warning
+
+
+@only_script
+def test_every_writer_keeps_the_step(site):
+    code = f"""
+        from nvflare.client.tracking import MLflowWriter, SummaryWriter, WandBWriter
+        flare.log("a", 0, flare.AnalyticsDataType.SCALAR, global_step=0)
+        SummaryWriter().add_scalar("a", 0, 1)
+        WandBWriter().log({{"a": 0}}, step=2)
+        MLflowWriter().log_metric("a", 0, 3)
+        MLflowWriter().log_metrics({{"a": 0}}, 4)
+        {ONCE}
+    """
+    site.load(code)
+    site.run(zeros())
+    assert site.logged == [("a", 0, step) for step in range(5)]
+
+
 def test_an_exception_between_tasks_fails_the_next(site):
     site.load(f"{ONCE}\nraise KeyError('late')")
     site.run(zeros())
@@ -154,9 +202,9 @@ def test_receive_gives_up_after_its_timeout(site):
     site.load(f"{ONCE}\nPath('seen').write_text(repr(flare.receive(timeout=0.01)))")
     site.run(zeros())
     site.executor.release()
-    host = site.executor._host
+    host = site.executor._script.host
     with host._changed:
-        assert host._changed.wait_for(lambda: not host._running, 60)
+        assert host._changed.wait_for(lambda: not host.run.running, 60)
     assert (site.folder / "seen").read_text() == "None"
 
 
@@ -196,7 +244,7 @@ def test_a_job_that_imports_torch_receives_tensors(site, tensors, kind):
 @only_command
 def test_a_command_that_exits_is_quoted_and_its_output_passed_on(site, capfd):
     site.load("print('hello')\nprint('no licence', file=sys.stderr)\nsys.exit(3)")
-    assert site.failure(zeros()) == "the command exited with code 3. Its last lines:\nno licence"
+    assert site.failure(zeros()) == "the command for train.py exited with code 3. Its last lines:\nno licence"
     assert capfd.readouterr() == ("hello\n", "no licence\n")
 
 
@@ -215,12 +263,12 @@ def test_nothing_of_a_command_is_left(site):
         {ONCE}
         child.wait()
     """
-    site.load(code)
+    site.load(code, shutdown_timeout=0)
     site.run(zeros())
     processes = [psutil.Process(int(pid)) for pid in (site.folder / "pids").read_text().split()]
-    host, site.executor = site.executor._host, None
+    host = site.executor._script.host
     assert host._directory.stat().st_mode & 0o777 == 0o700
-    host.close(patience=0)
+    site.executor.close()
     assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
     assert not host._directory.exists()
 

@@ -5,7 +5,7 @@ import random
 import re
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -36,8 +36,12 @@ class Trainer:
         arguments: dict[str, Any] = {"command": shlex.join(words)}
         if self.kind == "script":
             arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
-        cls: type[Executor] = installed("ccwf.executors")[self.kind].load()
-        return cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
+        cls = installed("ccwf.executors")[self.kind].load()
+        executor: Executor = cls(
+            directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options
+        )
+        executor._in_nvflare_layout = True
+        return executor
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Program:
 
 class AppExecutor(Executor):
     poolable: ClassVar[bool] = False
+    _runs_scripts: ClassVar[bool] = True
 
     def __init__(self, folder: Path, programs: dict[str, Program]) -> None:
         self.folder, self.programs = folder, programs
@@ -85,6 +90,14 @@ class AppExecutor(Executor):
         if task == "train" and result.weights and (patterns := program.not_shared + program.not_averaged):
             return replace(result, weights=_without(dict(result.weights), patterns))
         return result
+
+    def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        if task in self._executors:
+            self._executors[task]._settle(task, ctx, left_out)
+
+    def _finish(self, ctx: Context) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor._finish(ctx)
 
     def _export(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         if self._program.persistor:

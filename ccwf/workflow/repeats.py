@@ -1,0 +1,41 @@
+"""Whether a site is about to train a round again that its job process has trained already."""
+
+from collections.abc import Mapping
+
+
+class Repeats:
+    """Counts the updates that this process has trained and that a new view has thrown away.
+
+    `ctx.state` goes back with the job, but a script's variables do not: they still hold that training.
+    """
+
+    def __init__(self) -> None:
+        self._workflow = 0
+        self._view = 0
+        self._rounds: list[int] = []  # of the updates that were trained or reused in that view
+        self._discarded = 0
+
+    def enter(self, workflow: int, view: int, line: Mapping[int, int]) -> None:
+        """Call before each update. `line` maps each view to the last round committed in it."""
+        if view == self._view:
+            return
+        if workflow == self._workflow:
+            committed = line.get(self._view, -1)
+            self._discarded += sum(round > committed for round in self._rounds)
+        else:
+            self._discarded = 0
+        self._workflow = workflow
+        self._view = view
+        self._rounds = []
+
+    def reuse(self, round: int) -> None:
+        """A finished update is used again, so its training counts after all."""
+        self._rounds.append(round)
+        self._discarded = max(self._discarded - 1, 0)
+
+    def train(self, round: int) -> bool:
+        """A task is about to train. True if it comes on top of training that was thrown away."""
+        self._rounds.append(round)
+        repeats = self._discarded > 0
+        self._discarded = 0
+        return repeats

@@ -1,0 +1,88 @@
+"""Tensors that a script leaves out of its updates go on training at its site."""
+
+import pytest
+
+import ccwf
+from tests.executors.conftest import only_command, only_script
+from tests.executors.job_process import JobProcess
+
+PERSONAL = """
+    net = {"own": flare.state.get("own")} if sys.argv[1:] == ["keep"] else {}
+    while flare.is_running():
+        net |= flare.receive().params
+        if flare.is_train():
+            net = {name: value + 1 for name, value in net.items()}
+            if sys.argv[1:] == ["keep"]:
+                flare.state["own"] = net["own"]
+            flare.log("own", net["own"])
+            flare.send(flare.FLModel("DIFF" if sys.argv[1:] == ["diff"] else "FULL", {"shared": net["shared"]}))
+        else:
+            flare.send(flare.FLModel(metrics={"own": net["own"]}))
+"""
+FIRST = {"shared": 0, "own": 10}
+
+
+def own_values(process, rounds):
+    for round in rounds:
+        assert process.train(round, **FIRST) == {"shared": 1, "own": 10}
+    return [value for _, _, value in process.logged[-len(rounds) :]]
+
+
+def test_they_are_handed_over_once_and_scored_as_the_site_has_trained_them(site):
+    process = JobProcess(site, PERSONAL, tasks=["train", "evaluate"])
+    assert own_values(process, range(3)) == [11, 12, 13]
+    assert process.evaluate(2, **FIRST) == {"own": 13}
+    process.workflow = 1
+    assert process.evaluate(0, **FIRST) == {"own": 13}
+    assert process.warnings == ["updates leave out 'own', so the job's models keep the first values of those tensors"]
+
+
+@only_script
+def test_models_that_sites_submit_are_scored_whole(site):
+    process = JobProcess(site, PERSONAL, tasks=["train", "evaluate", "submit_model"])
+    own_values(process, range(2))
+    process.workflow = 1
+    assert process.evaluate(0, shared=0, own=77) == {"own": 77}
+
+
+@only_script
+def test_those_in_the_scripts_state_outlive_a_restart(site):
+    process = JobProcess(site, PERSONAL, args="keep")
+    own_values(process, range(3))
+    process.restart(committed=1)
+    assert own_values(process, (2, 3)) == [13, 14]
+
+
+@only_script
+def test_a_script_that_starts_with_nothing_is_given_their_first_values_with_a_warning(site):
+    process = JobProcess(site, PERSONAL, min_clients=2)
+    own_values(process, range(2))
+    process.restart(committed=1)
+    assert own_values(process, (2, 3)) == [11, 12]
+    assert "It is given their first values" in process.warnings[-1]
+
+
+@only_command
+def test_a_command_that_is_launched_for_each_task_always_gets_its_frozen_layers(site):
+    assert own_values(JobProcess(site, PERSONAL, launch_once=False), range(2)) == [11, 11]
+
+
+@only_script
+def test_a_stateless_script_always_gets_the_whole_model(site):
+    assert own_values(JobProcess(site, PERSONAL, stateless=True), range(2)) == [11, 11]
+
+
+@only_script
+def test_a_difference_leaves_them_in_the_model_as_in_nvflare_and_says_so(site):
+    process = JobProcess(site, PERSONAL, args="diff")
+    assert own_values(process, range(2)) == [11, 11]
+    assert "is given the first values again" in process.warnings[-1]
+
+
+@only_script
+def test_a_script_that_fails_without_them_is_told_why(site):
+    process = JobProcess(site, PERSONAL.replace("net |=", "net ="))
+    process.train(0, **FIRST)
+    with pytest.raises(ccwf.Error, match="KeyError"):
+        process.train(1, **FIRST)
+    assert "left 'own' out of its update, and so was not given that again" in process.warnings[-1]
