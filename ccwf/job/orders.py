@@ -64,4 +64,5 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
         executor=spec.executor,
         params=spec.params,
         workflows=spec.workflows,
+        buffers=spec.buffers,
     )

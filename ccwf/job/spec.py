@@ -37,6 +37,8 @@ class JobSpec:
     """False where `sites` is only the default."""
     table: str | None = None
     """The file that `ctx.table()` reads by default."""
+    buffers: tuple[str, ...] = ()
+    """Patterns for the names of tensors that are averaged plainly."""
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ from .tree import Findings, Node
 from .values import INVALID, NULLS, read, read_arguments
 
 C = TypeVar("C", bound=Configurable)
-KEYS = ("name", "sites", "seed", "model", "executor", "table", "params", "workflows")
+KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "params", "workflows")
 MAX_WORKFLOWS = 100
 
 
@@ -51,11 +51,27 @@ def validate(
     model, executor = (None, executor) if executor else (job.model(), job.executor(params))
     job.check_imports(executor, model)
     table = job.table()
+    buffers = job.buffers()
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     notes, sites_given = tuple(findings.notes), not job.omits("sites")
-    return JobSpec(folder, name, wanted, seed, model, executor, params, workflows, given, notes, "", sites_given, table)
+    return JobSpec(
+        folder,
+        name,
+        wanted,
+        seed,
+        model,
+        executor,
+        params,
+        workflows,
+        given,
+        notes,
+        "",
+        sites_given,
+        table,
+        buffers=buffers,
+    )
 
 
 class _Job:
@@ -115,6 +131,24 @@ class _Job:
                     advice = "To keep it from the server, read it at a site: '{data}/...'."
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
         return model
+
+    def buffers(self) -> tuple[str, ...]:
+        if self.omits("weights"):
+            return ()
+        node = self.entries["weights"]
+        if not isinstance(node.value, dict):
+            self.fault(node, 'weights must be a mapping, as in weights: {buffers: ["*.queue"]}.')
+            return ()
+        for key, entry in node.value.items():
+            if key == "local":
+                remedy = "To keep tensors at a site, leave them out of its updates and hold them in ctx.state."
+                self.fault(entry, f"weights.local is not supported. {remedy}")
+            elif key != "buffers":
+                self.fault(entry, f"weights has no key {key!r}. Its only key is buffers.")
+        if "buffers" not in node.value:
+            return ()
+        patterns = read(node.value["buffers"], list[str], "weights.buffers", self.findings)
+        return () if patterns is INVALID else tuple(patterns)
 
     def table(self) -> str | None:
         table: str | None = self.get("table", str | None, None)
