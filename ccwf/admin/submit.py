@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ConfigError, ProtocolError, Unreachable, suggest
-from ..job.bundle import Bundle, make_bundle
+from ..job.bundle import Bundle
 from ..job.load import load_job
 from ..job.orders import make_order
+from ..job.shipping import Shipment
 from ..job.signed import sign_order
 from ..job.spec import JobSpec, choose_sites
 from ..server import requests as r
@@ -30,7 +31,10 @@ class Submission:
     @classmethod
     def prepare(cls, folder: Path, overrides: dict[str, str]) -> "Submission":
         spec = load_job(folder, overrides)
-        return cls(folder, overrides, spec, make_bundle(spec.folder))
+        shipment = Shipment.of(spec.folder, overrides)
+        if refusals := shipment.refusals():
+            raise ConfigError(*refusals)
+        return cls(folder, overrides, spec, shipment.bundle)
 
     def submit(self, link: Link) -> str:
         server = overview(link)

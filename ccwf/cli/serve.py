@@ -12,8 +12,10 @@ from typing import Any
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
 from ..kit.kit import expiry_warning, lock_kit, open_kit
+from ..kit.privacy import kept_private
 from ..kit.roster import Roster
-from ..kit.settings import ServerSettings, SiteSettings, load_settings
+from ..kit.settings import SETTINGS, ServerSettings, SiteSettings
+from ..kit.settings_in_force import settings_in_force
 from ..process.environment import keep_free_memory
 from ..process.lifetime import Lifetime
 from ..server.backup import discard_stale_log
@@ -32,7 +34,7 @@ log = logging.getLogger("ccwf.engine")
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
     """With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
-    settings = load_settings(kit.directory, ServerSettings)
+    settings = settings_in_force(kit.directory, ServerSettings)
     everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
     config = ServerConfig(
         identity=kit.identity,
@@ -55,7 +57,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             await server.life.stopped()
 
     keep_free_memory()
-    with lock_kit(kit):
+    with lock_kit(kit), kept_private(kit.directory):
         discard_stale_log(kit.directory)
         asyncio.run(serve())
     log.info("the server has stopped")
@@ -80,9 +82,9 @@ def serve_site(path: Path) -> None:
     kit = open_kit(path, "site")
     config = SiteConfig(
         identity=kit.identity,
-        server=load_settings(kit.directory, SiteSettings).server or kit.server,
+        server=settings_in_force(kit.directory, SiteSettings).server or kit.server,
         server_key=kit.server_key,
-        settings=lambda: load_settings(kit.directory, SiteSettings),
+        settings=lambda: settings_in_force(kit.directory, SiteSettings),
         directory=kit.directory,
         directory_of=lambda job: kit.directory / "jobs" / job,
     )
@@ -93,7 +95,9 @@ def serve_site(path: Path) -> None:
         with new_context() as context:
             await site.run(context)
 
-    with lock_kit(kit):
+    if not (kit.directory / SETTINGS).exists():
+        log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
+    with lock_kit(kit), kept_private(kit.directory):
         asyncio.run(serve())
     log.info("%s has stopped", kit.identity.name)
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from ..errors import escaped, listing
 from .bundle import Bundle, bundle_of, files_of
@@ -15,8 +15,7 @@ from .private_files import HEAD_BYTES, PICTURE, data_kind
 MAX_LISTED = 20  # paths under one heading, beyond which they are grouped
 
 
-@dataclass(frozen=True)
-class Shipment:
+class Shipment(NamedTuple):
     """A job folder's bundle, with the choices that made it."""
 
     selection: Selection

@@ -16,7 +16,7 @@ from .project import Participant, Project, read_project
 from .register import CA, REGISTER, Register
 from .roster import ROSTER, RosterFile
 from .settings import SETTINGS
-from .templates import TEMPLATES
+from .templates import EXAMPLE, TEMPLATES, is_provisioned_settings
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,10 @@ def _check_ours(folder: Path, register: Register) -> None:
 
 
 def _write_own_files(change: _Change) -> None:
-    """Only with new keys: a settings file that was written back later could be copied over its owner's."""
+    """Never a settings.yaml: it would replace its owner's when the folder is copied over the kit that is in use."""
+    if _sets_nothing(settings := change.folder / SETTINGS):
+        with reading(settings, "Remove it."):
+            settings.replace(change.folder / EXAMPLE)
     if change.verb not in ("made", "replaced"):
         return
     if change.private:
@@ -98,8 +101,14 @@ def _write_own_files(change: _Change) -> None:
         with suppress(ConfigError):
             if PrivateKeys.load(change.folder).public() != change.keys:
                 (change.folder / KEYS).unlink()  # or the old keys would be copied over the owner's new ones
-    if not (change.folder / SETTINGS).exists():
-        write(change.folder / SETTINGS, TEMPLATES[change.signer.kind].encode())
+    write(change.folder / EXAMPLE, TEMPLATES[change.signer.kind].encode())
+
+
+def _sets_nothing(settings: Path) -> bool:
+    """Whether it is a settings file that an earlier release provisioned, with nothing but comments added since."""
+    if not is_provisioned_settings(settings):
+        return False
+    return all(line.partition(b"#")[0].strip() in (b"", b"policy:") for line in settings.read_bytes().splitlines())
 
 
 def _write_public_files(
@@ -122,12 +131,15 @@ def _write_public_files(
             verb = "updated" if written and verb == "kept" else verb
             detail += "; back on the roster, with its old keys" * (kind != "server" and name not in listed)
             detail += f"; copy {' and '.join(written)} to where the kit is used" * bool(written)
+        if verb not in ("made", "kept") and (change.folder / SETTINGS).exists():
+            detail += f"; do not copy its {SETTINGS} over the owner's"
         yield f"{verb:9}{change.folder}: {detail}"
 
 
 def _next_steps(changes: list[_Change], out: Path) -> Iterator[str]:
     yield ""
-    yield "Give each kit to its owner alone, by a channel that you trust. Then, each on its own machine:"
+    yield f"Give each kit to its owner alone, by a channel that you trust. Owners write their own {SETTINGS},"
+    yield f"for which {EXAMPLE} is a start. Then, each on its own machine:"
     for kind in ("server", "site", "admin"):
         if folders := [change.folder for change in changes if change.signer.kind == kind]:
             yield f"  ccwf {kind} {shlex.quote(str(folders[0]))}"

@@ -7,7 +7,9 @@ from pathlib import Path
 from msgspec import structs
 
 from ..errors import ConfigError, listing
-from ..job.bundle import Bundle, files_of
+from ..job.bundle import Bundle, files_of, read_files
+from ..job.folder import IGNORE_FILE, Selection
+from ..job.left_out import with_notes
 from ..report.page import leave_report
 from ..report.record import Recorder, write_result
 from ..server.bundles import Bundles
@@ -19,35 +21,57 @@ from ..workflow.events import Event, RoundFinished, Status
 from ..workflow.protocol import Order
 
 
-def write_history(workspace: Path, job: str) -> None:
+def write_history(workspace: Path, job: str, selection: Selection) -> None:
     recorder = Recorder()
     for event in _events(workspace, job):
         recorder.add(event)
     document = recorder.document()
+    if error := document["error"]:  # only here is it known what the bundle left out
+        error["message"] = with_notes(error["message"], selection)
     write_result(document, workspace)
     leave_report(document, workspace)
 
 
-def resumed_order(workspace: Path, wanted: Order, bundle: Bundle) -> Order:
-    """The next attempt at the workspace's job, if `wanted` is that very job."""
+def stored_bundle(workspace: Path) -> Bundle:
+    digest = _unfinished_order(workspace).bundle
+    return Bundle(Bundles(workspace / SERVER / "bundles", 0).read(digest, 0, -1), digest)
+
+
+def changed_files(stored: Bundle, now: Selection) -> list[str]:
+    """How the job's folder differs from the stored bundle. That may hold files which would be left out by now."""
+    old = files_of(stored.data)
+    changes = []
+    for name in sorted(old.keys() | now.files.keys()):
+        path = now.folder / name
+        if path.name in (IGNORE_FILE, ".gitignore"):
+            continue
+        if name not in old:
+            changes.append(f"{name} is new")
+        elif not path.is_file():
+            changes.append(f"{name} is gone")
+        else:
+            _, executable, contents = next(read_files(now.folder, {name: path.stat()}))
+            if (executable, memoryview(contents)) != old[name]:
+                changes.append(f"{name} has changed")
+    return changes
+
+
+def _unfinished_order(workspace: Path) -> Order:
     path, jobs = workspace / SERVER / STORE, []
     if path.is_file():
         with closing(Store(path)) as store:
             jobs = store.find()
     if not jobs:
         raise ConfigError(f"{workspace} holds no run to resume. Leave out --resume, or name its workspace with -w.")
-    before = jobs[0].order
     if jobs[0].record.status == Status.COMPLETED:
         raise ConfigError(f"the job in {workspace} has completed. Leave out --resume to run it again.")
-    changes = []
-    if before.bundle != wanted.bundle:
-        old = files_of(Bundles(workspace / SERVER / "bundles", 0).read(before.bundle, 0, -1))
-        new = files_of(bundle.data)
-        for name in sorted(old.keys() | new.keys()):
-            if old.get(name) != new.get(name):
-                changes.append(
-                    f"{name} {'is new' if name not in old else 'is gone' if name not in new else 'has changed'}"
-                )
+    return jobs[0].order
+
+
+def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Order:
+    """The next attempt at the workspace's job, if `wanted` is that very job."""
+    before = _unfinished_order(workspace)
+    changes = list(file_changes)
     if before.sites != wanted.sites:
         changes.append(f"the sites were {listing(before.sites)}, and are now {listing(wanted.sites)}")
     for key in sorted(before.values.keys() | wanted.values.keys()):

@@ -4,16 +4,18 @@ import asyncio
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from ..errors import ConfigError
-from ..job.bundle import Bundle, files_of, make_bundle
+from ..job.bundle import Bundle, files_of
+from ..job.folder import Selection, choose_files
 from ..job.load import load_job
 from ..job.overrides import from_values
+from ..job.shipping import Shipment
 from ..job.spec import JobSpec, choose_sites
 from ..process.nursery import LIBRARIES, Nursery, open_nursery
 from ..report.result import JobResult
@@ -54,7 +56,9 @@ class Simulation:
     """A checked job, and how it is to be run."""
 
     spec: JobSpec
-    bundle: Bundle
+    selection: Selection
+    bundle: Bundle | None
+    """None for a resume, which takes the one that the workspace has stored."""
     overrides: dict[str, str]
     sites: tuple[str, ...]
     workspace: Path
@@ -89,24 +93,30 @@ class Simulation:
         else:
             paths = None if data is None else inputs.data_paths(data, names)
         directory = Path(Path("runs", spec.name) if workspace is None else workspace).expanduser().resolve()
-        return cls(spec, make_bundle(spec.folder), overrides, names, directory, paths, relay, resume, backend)
+        if resume:
+            selection, bundle = choose_files(spec.folder), None
+        else:
+            selection, bundle = Shipment.of(spec.folder, overrides)
+        return cls(spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend)
 
     def run(self, watch: Callable[[Event], None], on_moved: Callable[[Path], None]) -> JobResult:
         """`on_moved` is told where the workspace's earlier run went.
 
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
         """
-        with open_workspace(self.workspace, self.resume), self._nursery() as nursery:
+        with open_workspace(self.workspace, self.resume), ExitStack() as stack:
+            bundle = self.bundle or self._stored_bundle()
+            nursery = stack.enter_context(self._nursery(bundle))
             from ..job.orders import make_order
             from .federation import SUBMITTER
 
-            order = make_order(self.spec, self.bundle.digest, self.overrides, self.sites, SUBMITTER)
+            order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER)
             if self.resume:
-                order, data = self._go_on(order)
+                order, data = self._go_on(order, bundle)
             else:
                 data = self._start_afresh(on_moved)
             inputs.record_data(self.workspace, data)
-            _run_in_thread(partial(self._run, order, data, watch, nursery))
+            _run_in_thread(partial(self._run, order, bundle, data, watch, nursery))
             return JobResult.load(self.workspace)
 
     def _start_afresh(self, on_moved: Callable[[Path], None]) -> dict[str, Path]:
@@ -118,28 +128,34 @@ class Simulation:
         on_moved(earlier)
         return inputs.follow_move(data, self.workspace, earlier)
 
-    def _go_on(self, wanted: Order) -> tuple[Order, dict[str, Path]]:
-        """The order and the data paths of the next attempt."""
-        from .history import examples_trained_on, resumed_order
+    def _stored_bundle(self) -> Bundle:
+        from .history import stored_bundle
 
-        order = resumed_order(self.workspace, wanted, self.bundle)
+        return stored_bundle(self.workspace)
+
+    def _go_on(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
+        """The order and the data paths of the next attempt."""
+        from .history import changed_files, examples_trained_on, resumed_order
+
+        order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
         data = inputs.recorded_data(self.workspace) if self.data is None else self.data
         if data is None:
             examples = examples_trained_on(self.workspace, order.job)
-            inputs.check_needs_no_data(self.workspace, self.spec, self.bundle, examples)
+            inputs.check_needs_no_data(self.workspace, self.spec, bundle, examples)
         return order, data or {}
 
-    def _nursery(self) -> AbstractContextManager[Nursery | None]:
+    def _nursery(self, bundle: Bundle) -> AbstractContextManager[Nursery | None]:
         """Started first of all, so that it imports while this process does."""
         if self.backend.name != "processes":
             return nullcontext()
         environment = self.backend.site_environments(len(self.sites))[0]
-        sources = [bytes(code) for name, (_, code) in files_of(self.bundle.data).items() if name.endswith(".py")]
+        sources = [bytes(code) for name, (_, code) in files_of(bundle.data).items() if name.endswith(".py")]
         return open_nursery(environment, [name for name in LIBRARIES if imports_in(sources, name)])
 
     async def _run(
         self,
         order: Order,
+        bundle: Bundle,
         data: dict[str, Path],
         watch: Callable[[Event], None],
         nursery: Nursery | None,
@@ -150,11 +166,9 @@ class Simulation:
 
         stop = asyncio.wrap_future(interrupted)
         try:
-            await run_federation(
-                order, self.bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop
-            )
+            await run_federation(order, bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop)
         finally:
-            write_history(self.workspace, order.job)
+            write_history(self.workspace, order.job, self.selection)
 
 
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:

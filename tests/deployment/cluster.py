@@ -80,6 +80,7 @@ class Cluster(ExitStack):
     def configure(self, name, **settings):
         """Set keys of a kit's settings.yaml. A site reads its policy and data anew for each job."""
         path = self.kits / name / "settings.yaml"
+        path.touch()
         path.write_text(yaml.safe_dump((yaml.safe_load(path.read_text()) or {}) | settings))
 
     def start(self, *names, wait=True, options=()):

@@ -31,7 +31,7 @@ def test_all_is_private_whatever_the_umask(hearts):
 
 def test_running_again_changes_nothing(hearts):
     (hearts.out / "a/settings.yaml").write_text("max_jobs: 3\n")
-    (hearts.out / "b/settings.yaml").unlink()
+    (hearts.out / "b/settings.example.yaml").unlink()
     (hearts.out / "hub/jobs.db").write_text("state")
     before = hearts.files()
     assert hearts.provision().count("kept ") == 5

@@ -22,6 +22,7 @@ def read(tmp_path):
 )
 def test_a_new_kits_file_sets_nothing_and_shows_every_key_in_working_form(hearts, name, kind, settings):
     kit, path = hearts.open(name, kind), hearts.out / name / "settings.yaml"
+    path.write_text(path.with_name("settings.example.yaml").read_text())
     assert load_settings(kit.directory, settings) == settings()
     path.write_text(re.sub(r"(?m)^( *)#(?=\w)", r"\1", path.read_text()))
     assert all(f"\n{key}:" in path.read_text() for key in settings.__struct_fields__)
