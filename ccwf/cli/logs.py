@@ -29,6 +29,6 @@ def is_verbose() -> bool:
 
 def log_to_stderr() -> None:
     """For a daemon: a line for each thing that happens, with the time."""
-    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S%z"))
     _log.setLevel(_log.level or logging.INFO)
     _log.addHandler(_console)

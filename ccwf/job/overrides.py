@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import ConfigError, escaped, suggest
+from ..options import override
 from ..workflow.arguments import declared
 from ..workflow.server import ServerSideController
 from .tree import Findings, Node
-from .values import BOOLEANS, NULLS, free_scalar
+from .values import BOOLEANS, NULLS, doubt_reading, free_scalar
 from .yaml_reader import MAX_DEPTH, parse_yaml
 
 Slot = tuple[dict[str, Node], str]
@@ -42,7 +43,7 @@ def from_values(values: Mapping[str, Any]) -> dict[str, str]:
             plain = _jsonable(value, 0)
             overrides[str(key)] = _TAGS.get(type(plain), "") + json.dumps(plain)
         except ValueError as error:
-            faults.append(escaped(f"--set {key}: {error}"))
+            faults.append(escaped(f"{override(str(key))}: {error}"))
     if faults:
         raise ConfigError(*faults)
     return overrides
@@ -70,7 +71,7 @@ def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings
     """Change the job's entries in place, and return each override's node. Its value is checked with the rest."""
     applied = {}
     for key, text in overrides.items():
-        source = f"--set {key}"
+        source = override(key)
         node = Node(text.strip(), source)
         try:
             # Anything else is taken as typed, because the shell has removed the quotes around "@none" or "#fff".
@@ -127,16 +128,23 @@ def _follow_type(old: Node, new: Node, findings: Findings) -> None:
         return
     replaced = free_scalar(old.value, old.tag) if isinstance(old.value, str) else old.value
     if isinstance(replaced, bool):
-        new.value, new.tag = {"1": "true", "0": "false"}.get(new.value, new.value), "bool"
-        if new.value.lower() not in BOOLEANS:
+        new.value = {"1": "true", "0": "false"}.get(new.value, new.value)
+        if new.value.lower() in BOOLEANS:
+            new.tag = "bool"
+        else:
+            new.tag = "str"
             findings.fault(new, f"it replaces a boolean, so it must be true or false, not {new.value!r}.")
     elif isinstance(replaced, str):
+        doubt_reading(old, findings)  # or `false` would become text for replacing an unquoted `on`
         new.tag = "str"
         if isinstance(other := free_scalar(new.value), int | float):
             advice = f"Write '!!{type(other).__name__} {new.value}' if it is not."
             findings.note(new, f"{new.value!r} is read as text, like the value that it replaces. {advice}")
     elif isinstance(replaced, int | float) and isinstance(free_scalar(new.value), str):
         new.tag = "str"
-        findings.note(new, f"{new.value!r} is read as text, but it replaces a number.")
+        advice = f"Write a number such as 1000 or 0.5, or '!!str {new.value}' for the text."
+        findings.doubt(new, f"{new.value!r} would be read as text, but it replaces a number. {advice}")
+    elif isinstance(replaced, int | float) and not new.value:  # as from a shell variable that is not set
+        findings.doubt(new, "the value is empty, but it replaces a number. Write null for no value.")
     elif isinstance(replaced, list):
         new.value = [Node(part.strip(), new.source) for part in new.value.split(",") if part.strip()]

@@ -13,6 +13,7 @@ from .tree import Findings, Node
 INVALID: Any = object()
 NULLS = ("", "~", "null", "Null", "NULL")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TAGGED = {"str": str, "int": int, "float": float, "bool": bool, "null": NoneType}
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
@@ -60,6 +61,16 @@ def free_scalar(text: str, tag: str = "") -> Any:
     return float(number) if tag == "float" else number
 
 
+def doubt_reading(node: Node, findings: Findings) -> None:
+    """Object to a scalar of no expected type if `free_scalar` would read it as something that was hardly meant."""
+    assert isinstance(node.value, str)
+    value = free_scalar(node.value, node.tag)
+    if node.tag and not isinstance(value, _TAGGED.get(node.tag, ())):
+        findings.doubt(node, f"{node.value!r:.60} is no !!{node.tag}. Correct the value, or remove the tag.")
+    elif not node.tag and isinstance(value, str) and (advice := _likely_meant(value)):
+        findings.doubt(node, f"{value!r} would be read as text. {advice}, or put it in quotes if it is text.")
+
+
 def _plain(node: Node, hint: Any, findings: Findings) -> Any:
     options = list(_options(hint))
     value: Any
@@ -69,8 +80,7 @@ def _plain(node: Node, hint: Any, findings: Findings) -> Any:
         value = [_plain(item, _item_hint(options) or Any, findings) for item in node.value]
     elif Any in options:
         value = free_scalar(node.value, node.tag)
-        if isinstance(value, str) and not node.tag and (advice := _likely_meant(value)):
-            findings.note(node, f"{value!r} is read as text. {advice}, or quote it if it is text.")
+        doubt_reading(node, findings)
     else:
         value = _scalar(node.value, node.tag, options)
         if isinstance(value, list):

@@ -7,6 +7,7 @@ header is known to be one.
 import csv
 import io
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,7 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_CSV_BYTES = 2**28
 USUAL_MISSING = ("na", "n/a", "#n/a", "nan", "null")
 SKIP_OR_SEPARATOR = "`skip` to the number of lines above the header, or `separator`,"
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 _NO_NAME = re.compile(r"[\W_]*\d[\W\d_]*(e[-+]?\d+)?", re.IGNORECASE)  # a number or a date
 
 
@@ -50,7 +52,7 @@ class Cells:
 
 def name_key(name: object) -> str:
     """What two spellings of one column or level have in common."""
-    return " ".join(str(name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def read_cells(source: Source) -> Cells:
@@ -99,6 +101,8 @@ def _csv(source: Source) -> Cells:
         table = rows.set_axis(list(settings.header), axis="columns")
     else:
         table = _under_header(rows, source)
+    if _ends_in_totals(table):
+        raise source.fault(f"row {table.index[-1]} looks like a row of totals. Remove it, or move it up if it is none")
     # Spreadsheets write semicolons where the comma is the decimal mark.
     return Cells(table, settings.decimal or (None if separator == ";" else "."))
 
@@ -126,7 +130,7 @@ def _text(source: Source) -> str:
         raise not_text from None
     if "\0" in text:
         raise not_text
-    return text.lstrip("\ufeff")
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff"))  # macOS may store an accent apart from its letter
 
 
 def _rows(text: str, separator: str, first_row: int, source: Source) -> pd.DataFrame:
@@ -198,6 +202,14 @@ def _is_value(name: str, column: "pd.Series[str]", settings: TableSettings) -> b
     """Whether a cell of the first row looks like data. Taking that for a header would lose a row, and show it."""
     words = ("#n/a", *map(name_key, settings.missing or ()))  # not "na", which is also sodium
     return bool(name) and bool(_NO_NAME.fullmatch(name) or name_key(name) in words or (column == name).any())
+
+
+def _ends_in_totals(table: pd.DataFrame) -> bool:
+    """Whether the last row begins with a word such as "Total", which no other row has in that column."""
+    for _, column in table.items() if len(table) > 1 else ():
+        if word := column.iloc[-1]:
+            return name_key(word).rstrip(":") in _TOTALS and (column == word).sum() == 1
+    return False
 
 
 def _check_distinct(names: list[str], source: Source) -> None:

@@ -55,7 +55,7 @@ class Column:
             # Parquet says what is text, and a float would change an id of 16 digits.
             if self._stored is not None or self._text.str.fullmatch("[0-9]{16,}").any():
                 return self._as_text()
-            if not self._is_missing.any() and self._text.str.fullmatch("[-+]?[0-9]{1,15}").all():
+            if not self._is_missing.any() and self._numerals.str.fullmatch("[-+]?[0-9]{1,15}").all():
                 return self._as_numbers().astype("int64")
         if self._is_number.any() or self._is_missing.all() or self._text.str.fullmatch(_NUMBER_WITH_MARKS).any():
             return self._as_numbers()

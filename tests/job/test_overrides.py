@@ -63,10 +63,13 @@ def test_a_param_follows_the_type_of_what_it_replaces(job, key, text, value):
     assert repr(job.load(f"{key}={text}").params[key]) == repr(value)
 
 
-@pytest.mark.parametrize("flag", ["lr=0,1", "tag=32"])
-def test_text_where_a_number_may_be_meant_gets_a_note(job, flag):
-    (note,) = job.load(flag).notes
+def test_a_number_that_replaces_text_gets_a_note(job):
+    (note,) = job.load("tag=32").notes
     assert "is read as text" in note
+
+
+def test_an_override_does_not_hide_an_unquoted_boolean_word(job):
+    assert "job.yaml:1: 'on' would be read as text" in job.write("params: {augment: on}").fault("augment=false")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,10 @@ def test_text_where_a_number_may_be_meant_gets_a_note(job, flag):
         ("job.model=other:model", "no such setting"),
         ("swarm.num_rounds=0", "at least 1"),
         ("augment=maybe", "true or false"),
+        ("lr=0,1", "it replaces a number"),
+        ("lr=off", "it replaces a number"),
+        ("lr=", "the value is empty"),
+        ("empty=no", "Write false for a boolean"),
         ("lr=.nan", "not a finite number"),
         ("layers=[1,", "not valid YAML"),
     ],

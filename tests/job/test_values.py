@@ -1,5 +1,7 @@
 import pytest
 
+from ccwf.job.load import load_job
+
 
 @pytest.mark.parametrize(
     ("text", "value"),
@@ -33,11 +35,16 @@ def test_params_follow_yaml_1_2(job, text, value):
 @pytest.mark.parametrize(
     ("text", "advice"), [("no", "false"), ("ON", "true"), ("None", "null"), ("1_000", "1000"), ("0,5", "0.5")]
 )
-def test_a_param_that_looks_meant_otherwise_stays_text_with_a_note(job, text, advice):
-    spec = job.write(f"params:\n  x: {text}").load()
-    assert spec.params == {"x": text}
-    assert "job.yaml:2: " in spec.notes[0]
-    assert advice in spec.notes[0]
+def test_a_param_that_looks_meant_otherwise_is_refused_unless_its_job_has_started(job, text, advice):
+    fault = job.write(f"params:\n  x: {text}").fault()
+    assert "job.yaml:2: " in fault
+    assert advice in fault
+    assert load_job(job.path, started=True).params == {"x": text}
+
+
+@pytest.mark.parametrize("text", ["[a, off]", "{deep: {er: Yes}}", "!!float fast", "!!int 1.5", "!!bool 2", "!!map x"])
+def test_a_doubtful_value_is_refused_at_any_depth_and_under_a_tag(job, text):
+    assert "job.yaml:2: " in job.write(f"params:\n  x: {text}").fault()
 
 
 @pytest.mark.parametrize("text", [".nan", "-.inf", "1e999", str(2**64), "9" * 5000, "[[.NaN]]"], ids=lambda t: t[:20])

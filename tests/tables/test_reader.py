@@ -104,6 +104,7 @@ REFUSED = {
     "a second header": (CLEAN + CLEAN, "a value that a later row repeats"),
     "thousands": ("age;cells\n45;1.234\n47;980\n", "column 'cells', row 2, has a point that may mark"),
     "text or missing": ("age,region\n45,EU\n47,NA\n", "column 'region', row 3, has a word that may be"),
+    "totals": ("id,age\nSECRET,45\nb,47\nTotal,92\n", "row 4 looks like a row of totals"),
     "nothing": (" \n\n", "it is empty"),
     "a workbook": (b"PK\x03\x04\x14\x00SECRET\xff", "A workbook or an archive"),
 }
@@ -145,6 +146,11 @@ def test_levels_are_matched_by_text_or_by_number(read):
     assert (table["ill"].cat.codes.tolist(), table["Stage"].tolist()) == ([1, 0], ["ii", "NA"])
     message = fault(read, CLEAN.replace(",male", ",SECRET"), columns=COLUMNS)
     assert "column 'sex', row 3, is none of the job's levels, which are 'female', 'male'" in message
+
+
+def test_an_accent_matches_however_it_is_stored(read):
+    table = read("Re\u0301gion\nZu\u0308rich\n", columns={"région": ["Zürich"]})
+    assert table["région"].tolist() == ["Zürich"]
 
 
 def test_a_job_can_say_what_a_column_holds(read):

@@ -1,0 +1,38 @@
+"""How a message names an option: as a command's flag, or as the argument that a Python caller would pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_ARGUMENTS = {
+    "-w": "workspace=",
+    "--resume": "resume=True",
+    "--relay": "relay=True",
+    "--set": "overrides=",
+}
+_in_python = ContextVar("in_python", default=False)
+
+
+@contextmanager
+def called_from_python() -> Iterator[None]:
+    """For the public functions. The commands do not go through them."""
+    token = _in_python.set(True)
+    try:
+        yield
+    finally:
+        _in_python.reset(token)
+
+
+def option(flag: str, value: str | None = None) -> str:
+    """Such as `--backend ray` for a command, and `backend='ray'` in Python."""
+    if not _in_python.get():
+        return flag if value is None else f"{flag} {value}"
+    argument = _ARGUMENTS.get(flag) or f"{flag.lstrip('-').replace('-', '_')}="
+    return argument if value is None else f"{argument}{value!r}"
+
+
+def override(key: str, value: object = None) -> str:
+    """Such as `--set lr` for a command, and `overrides['lr']` in Python."""
+    if not _in_python.get():
+        return f"--set {key}" if value is None else f"--set {key}={value}"
+    return f"overrides[{key!r}]" if value is None else f"overrides={ {key: value} }"
