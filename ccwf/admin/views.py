@@ -14,6 +14,7 @@ from ..report.text import counted, duration, label, printable
 
 Facts: TypeAlias = Mapping[str, Any]
 SHORT_ID = 8
+_MINUTE = "%Y-%m-%d %H:%M"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -52,7 +53,7 @@ def status(job: Facts) -> str:
 
 def job_list(jobs: Sequence[Facts]) -> str:
     rows = [
-        (job["job_id"][:SHORT_ID], job["job_name"], status(job), _when(job["submit_time"], 16), _span(job))
+        (job["job_id"][:SHORT_ID], job["job_name"], status(job), _when(job["submit_time"], _MINUTE), _span(job))
         for job in jobs
     ]
     notes = [f"{job['job_id'][:SHORT_ID]} {label(note, 300)}" for job in jobs if (note := why(job) or _running(job))]
@@ -96,7 +97,7 @@ def site_status(sites: Sequence[Facts]) -> str:
         if site["state"].startswith("needs"):
             notes.append(f"{label(site['name'], 255)} runs ccwf {label(str(site['version']))}, and the server another.")
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
-            notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, 10)}.")
+            notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, _MINUTE)}.")
     return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))
 
 
@@ -168,7 +169,8 @@ def _ago(seconds: float | None) -> str:
     return "none yet" if seconds is None else f"{duration(seconds)} ago"
 
 
-def _when(moment: float | None, length: int = 19) -> str:
+def _when(moment: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    """In UTC, as logs and reports are."""
     with suppress(OverflowError, ValueError, OSError):
-        return "-" if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))[:length]
+        return "-" if moment is None else time.strftime(f"{form} UTC", time.gmtime(moment))
     return "-"

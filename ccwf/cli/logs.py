@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from contextlib import suppress
 
 from ..report.text import printable, write_line
@@ -28,7 +29,9 @@ def is_verbose() -> bool:
 
 
 def log_to_stderr() -> None:
-    """For a daemon: a line for each thing that happens, with the time."""
-    _console.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S%z"))
+    """For a daemon: a line for each thing that happens, with the time in UTC."""
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%SZ")
+    formatter.converter = time.gmtime
+    _console.setFormatter(formatter)
     _log.setLevel(_log.level or logging.INFO)
     _log.addHandler(_console)

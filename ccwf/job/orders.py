@@ -64,5 +64,6 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
         executor=spec.executor,
         params=spec.params,
         workflows=spec.workflows,
+        table=spec.table,
         buffers=spec.buffers,
     )
