@@ -1,0 +1,233 @@
+"""Sites against a server that cheats: the rows of the tables about the server in docs/security.md."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+import ccwf
+from ccwf.controllers import CrossSiteEval, Swarm
+from ccwf.job.signed import as_new_job, sign_order
+from ccwf.server.requests import ReadBundle
+from ccwf.trust.credentials import SERVER, make_credential
+from ccwf.trust.encoding import encode
+from ccwf.trust.sealing import Keyring, Lane
+from ccwf.workflow.protocol import Close, Configure, Deploy, Kept, View
+from tests.deployment.cheating import CheatingServer, Lies, cheating_in_memory
+from tests.deployment.cluster import Cluster
+from tests.deployment.hands import refusals
+from tests.end_to_end import plain, toy
+from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in, write_job
+from tests.support.federation import run_job
+
+SITES = ["north", "south"]
+ROUNDS = 2
+DATA = b"a row of a patient at north"
+CODE = """
+def train(weights, ctx):
+    print(ctx.data.read_text())
+    ctx.state["kept"] = np.frombuffer(ctx.data.read_bytes()[::-1], np.uint8).copy()
+    ctx.log("a logged value", 1)
+    return toy.train(weights, ctx)
+"""
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    with Cluster(directory := tmp_path_factory.mktemp("cheated"), SITES) as cluster:
+        (directory / "rows").write_bytes(DATA)
+        for site in SITES:
+            cluster.configure(site, data=str(directory / "rows"))
+        server = cluster.enter_context(CheatingServer(cluster.kits, cluster.port, SITES))
+        yield server, cluster.connect()
+
+
+@pytest.fixture
+def server(deployment):
+    yield deployment[0]
+    deployment[0].lies = Lies()
+
+
+@pytest.fixture
+def boss(deployment):
+    return deployment[1]
+
+
+def with_forgeries(hub, sender, frames):
+    to, header, body = frames
+    own = Keyring(make_credential(hub._identity, hub.order.job, sender), [to.decode()])
+    forged = own.pair(to.decode(), hub.coordinator._cards[to.decode()]).seal(Lane.MESSAGES, b"", b"forged")
+    return [[to, *forged], [to, header, bytes([body[0] ^ 1]) + body[1:]], frames, frames]
+
+
+@pytest.fixture(scope="module")
+def finished(deployment, tmp_path_factory):
+    """A job that ran while the server forged frames, and whose end the server kept from the sites."""
+    server, boss = deployment
+    directory = tmp_path_factory.mktemp("finished")
+
+    def tell(hub, site, message):
+        if isinstance(message, Close) and site != SERVER:
+            return hub.coordinator.link(site, False)  # so that the server does not wait for the answer
+        return message
+
+    server.lies.relay, server.lies.tell, server.lies.ends_session = with_forgeries, tell, lambda site: False
+    folder = write_job(directory, CODE, [{"use": "swarm", "num_rounds": ROUNDS}], {"size": toy.BIG, "marked": 0})
+    job = boss.submit_job(folder, {"marked": 123456789})
+    assert boss.wait_for_job(job, PATIENCE).status == COMPLETED
+    result = boss.download_job_result(job, directory / "out")
+    server.lies = Lies()
+    return result
+
+
+def training():
+    """The models and updates of the job `finished`, computed plainly."""
+    updates = []
+
+    def train(weights, ctx):
+        updates.append((result := toy.train(weights, ctx)).weights)
+        return result
+
+    initial = toy.initial_model(ccwf.Context(params={"size": toy.BIG}))
+    return [initial, *plain.swarm(train, initial, SITES, ROUNDS).models], updates
+
+
+def test_forged_altered_and_repeated_frames_are_dropped_and_audited(boss, finished):
+    plain.assert_same(finished.model(), training()[0][-1])
+    assert {(f"a peer of {site}", "send a frame", finished.job_id) for site in SITES} <= set(refusals(boss))
+
+
+def test_the_server_learns_the_code_the_overrides_the_logged_values_and_the_machines(server, boss, finished):
+    boss.get_machine_info("north")
+    for text in (b"ctx.data.read_text()", b"123456789", b"a logged value", b"fingerprint", b"memory_available"):
+        assert text in server.seen
+
+
+def test_the_server_learns_no_data_log_state_update_checkpoint_or_downloaded_model(server, boss, finished):
+    with pytest.raises(ccwf.NotAuthorized, match="share_logs"):
+        boss.get_job_logs(finished.job_id, "north")
+    models, updates = training()
+    slices = [model["w"][start:][:8].tobytes() for model in models + updates for start in (0, 300_000, -8)]
+    at_north = b"".join(files_in(server.kits / "north" / "jobs" / finished.job_id).values())
+    assert all(secret in at_north for secret in (DATA, DATA[::-1], models[-1]["w"][:8].tobytes()))
+    known = bytes(server.seen) + b"".join(files_in(server.kits / "hub").values())
+    assert len(known) > 4 * toy.BIG * len(updates) / 2  # the models did pass through it
+    assert [secret for secret in (DATA, DATA[::-1], *slices) if secret in known] == []
+    assert hashlib.sha256(models[-1]["w"].tobytes()).digest() not in known
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["the same process", "after a restart"])
+def test_a_finished_job_is_not_run_again_though_its_end_was_withheld(server, boss, finished, restart):
+    job, folder = finished.job_id, server.kits / "north" / "jobs" / finished.job_id
+    server.lies.ends_session = lambda site: False
+    server.lies.tell = lambda hub, site, message: (
+        hub.coordinator.link(site, False) if isinstance(message, Close) and site != SERVER and not restart else message
+    )
+    if restart:
+        server.restart(*SITES)
+    before = [files_in(folder / part) for part in ("models", "recovery")]
+    server.run_again(job)
+    list(boss.follow(job, PATIENCE))
+    assert "no admin has signed a resume" in boss.get_job_meta(job)["error"]["message"]
+    assert [files_in(folder / part) for part in ("models", "recovery")] == before
+
+
+def altered(**changes):
+    return lambda hub, signed: structs.replace(signed, statement=encode(structs.replace(hub.order, **changes)))
+
+
+def made_up(hub, signed):
+    return sign_order(hub._identity, as_new_job(hub.order, hub._identity.signer))
+
+
+@pytest.mark.parametrize(
+    ("forge", "refusal"),
+    [
+        (altered(overrides={"size": "1"}), "the signature on this order is wrong"),
+        (altered(sites=(*SITES, "west")), "the signature on this order is wrong"),
+        (made_up, "hub (server) may not submit jobs"),
+    ],
+    ids=["overrides", "sites", "made up"],
+)
+def test_an_order_that_no_admin_signed_is_refused_by_the_one_site_that_gets_it(server, boss, tmp_path, forge, refusal):
+    def tell(hub, site, message):
+        return Deploy(forge(hub, message.order)) if isinstance(message, Deploy) and site == "south" else message
+
+    server.lies.tell = tell
+    error = boss.wait_for_job(job := boss.submit_job(write_job(tmp_path)), PATIENCE).error
+    assert (error["site"], refusal in error["message"]) == ("south", True)
+    assert not (server.kits / "south" / "jobs" / job).exists()
+
+
+def test_other_code_than_was_signed_is_refused(server, boss, tmp_path):
+    async def answer(name, request, honest):
+        reply = await honest(request)
+        return reply.replace(b"/ 2 + noise", b"/ 3 + noise") if isinstance(request, ReadBundle) else reply
+
+    server.lies.answer = answer
+    error = boss.wait_for_job(job := boss.submit_job(write_job(tmp_path)), PATIENCE).error
+    assert "not what the submitter signed" in error["message"]
+    assert not list(server.kits.glob(f"*th/jobs/{job}/code"))
+
+
+def with_plan(**changes):
+    return Configure, lambda hub, message: structs.replace(message, plan=structs.replace(message.plan, **changes))
+
+
+def with_card(card):
+    return View, lambda hub, view: structs.replace(view, cards=view.cards | {"south": card(hub, view)})
+
+
+LIES_TO_JOB_PROCESSES = {
+    "add a participant": (*with_plan(participants=(*SITES, "west")), "not those of the signed job"),
+    "change an argument": (*with_plan(num_rounds=7), "not those of the signed job"),
+    "turn sealing off": (*with_plan(private=False), "not those of the signed job"),
+    "add a reader": (
+        View,
+        lambda hub, view: structs.replace(view, live=(*view.live, SERVER)),
+        "other participants than the signed job allows",
+    ),
+    "swap a site's keys": (
+        *with_card(lambda hub, view: make_credential(hub._identity, hub.order.job, "south").card),
+        "given as south's are not its own",
+    ),
+    "pass its own keys off": (*with_card(lambda hub, view: view.cards[SERVER]), "given as south's are not its own"),
+    "hold a checkpoint": (
+        View,
+        lambda hub, view: structs.replace(view, last=Kept(1, 0, b"", (SERVER,))),
+        "a checkpoint at someone who took no part",
+    ),
+}
+
+
+@pytest.mark.parametrize("lie", LIES_TO_JOB_PROCESSES)
+def test_a_job_process_refuses_when_the_server_tries_to(lie):
+    kind, alter, refusal = LIES_TO_JOB_PROCESSES[lie]
+
+    def tell(hub, site, message):
+        return alter(hub, message) if site == "north" and isinstance(message, kind) else message
+
+    with cheating_in_memory(tell):
+        outcome = run_job(Swarm(), sites=SITES)
+    assert (outcome.error["site"], refusal in outcome.error["message"]) == ("north", True)
+    assert not outcome.files["north"]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"closing": False, "last": None}, {"last": None}], ids=["train again", "remove the model"]
+)
+def test_a_later_workflow_cannot_be_used_to_reopen_an_earlier_one(changes):
+    closing = {}
+
+    def tell(hub, site, message):
+        if isinstance(message, View) and message.workflow == 0:
+            closing[site] = message
+        elif isinstance(message, View) and site != SERVER:
+            return structs.replace(closing[site], number=message.number, **changes)
+        return message
+
+    with cheating_in_memory(tell):
+        outcome = run_job(Swarm(), CrossSiteEval(), sites=SITES, evaluate=toy.evaluate)
+    assert "no admin has signed a resume" in outcome.error["message"]
+    np.testing.assert_allclose(outcome.files["north"]["last"]["w"], 5 / 3, rtol=1e-6)
