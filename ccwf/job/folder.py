@@ -104,7 +104,8 @@ def configuration_files(folder: Path) -> list[str]:
     meta = [name for name in META_FILES if (folder / name).exists()]
     if not meta or (folder / JOB_FILE).exists():
         return [JOB_FILE]
-    paths = (path for name in META_FILES for path in folder.glob(f"*/config/config_fed_*{Path(name).suffix}"))
+    patterns = ["environment.json", *(f"config_fed_*{Path(name).suffix}" for name in META_FILES)]
+    paths = (path for pattern in patterns for path in folder.glob(f"*/config/{pattern}"))
     return [meta[0], *sorted(path.relative_to(folder).as_posix() for path in paths)]
 
 

@@ -19,10 +19,10 @@ def trainers(spec, site="@ALL"):
 def test_a_workflow_gathers_its_arguments_from_the_server_and_the_sites(launcher):
     spec = launcher.load()
     swarm, evaluation = (workflow.controller for workflow in spec.workflows)
-    assert (spec.name, spec.sites, spec.notes) == ("launcher", 2, ())
+    assert (spec.name, spec.sites) == ("launcher", 2)
     assert (swarm.num_rounds, swarm.min_responses_required, swarm.learn_task_timeout) == (3, 2, 600)
     assert (swarm.key_metric, swarm.key_metric_mode, swarm.require_key_metric) == ("mean", "min", False)
-    assert evaluation.eval_task_timeout == 300
+    assert evaluation.task_name_prefix == "cse"
 
 
 def test_empty_arguments_are_defaults_and_min_clients_of_the_meta_file_counts_sites(toy):
@@ -156,7 +156,7 @@ def test_aggregation_weights_reach_the_swarm(toy):
 
 @pytest.mark.parametrize(
     ("workflow", "rounds", "sites_per_round"),
-    [("{name: ScatterAndGather, args: {min_clients: 2}}", 5, None), ("{name: FedAvg, args: {num_rounds: 2}}", 2, 3)],
+    [("{name: ScatterAndGather, args: {persistor_id: persistor}}", 5, None), ("{name: FedAvg, args: {num_rounds: 2}}", 2, 3)],
 )
 def test_server_side_averaging_takes_its_model_from_the_servers_app(per_site, workflow, rounds, sites_per_round):
     (per_site.path / "hub" / "config" / "config_fed_server.yml").write_text(f"""
@@ -212,7 +212,7 @@ def test_two_scripts_in_one_process_are_refused(toy):
 def test_a_script_may_be_named_by_the_custom_directorys_variable(toy):
     add_scripts(toy, train="{JOB_CUSTOM_DIR}/train.py")
     (trainer,) = trainers(toy.load())
-    assert trainer.make("app", lambda word: word.replace("{JOB_CUSTOM_DIR}", "/job")).script == "/job/train.py"
+    assert trainer.make("app").script == "custom/train.py"
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,49 @@
 """What the sites of one app run: a trainer for each task that a workflow sends, and the initial model."""
 
 import shlex
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from ...errors import Error, suggest
-from ...workflow.sources import defined_names
+from ...errors import suggest
+from ..imports import import_faults
 from ..tree import Node
-from ..values import INVALID, read
-from .components import UNKNOWN, Component, Config, class_of, entries
+from .components import UNKNOWN, Component, Config
 from .executor import Program, Trainer
-from .persistors import Persistor
+from .initial_model import read_persistor, reloads_what_it_saved
 from .substitutions import MEANINGLESS
 
-_LAST_FILE = ("global_model_file_name", "last_global_model_file_name", "model_name")
+# For each of our tasks, the executor's argument that names it, and the function by which a script asks for it.
+_TASK_TESTS = {
+    "train": ("train_task_name", "is_train"),
+    "evaluate": ("evaluate_task_name", "is_evaluate"),
+    "submit_model": ("submit_model_task_name", "is_submit_model"),
+}
+_ARGUMENTS_OF_MODE = {
+    "in_process": ("task_script_path", "task_script_args"),
+    "external_process": ("command", "launch_once", "shutdown_timeout"),
+}
 
 
 class App:
-    def __init__(self, config: Config, folder: Path) -> None:
-        self.config, self.folder, self.fault = config, folder, config.fault
+    """Builds the `program` of one app, as the workflows ask for tasks and a model. `sites` are its targets."""
+
+    def __init__(self, config: Config, folder: Path, sites: Collection[str]) -> None:
+        self.config = config
+        self.folder = folder
+        self.sites = sites
+        self.fault = config.fault
         self.program = Program(config.app)
+        self.executors: dict[str, Component] = {}
+        """The executor of each of our tasks."""
+        self.persistor: Component | None = None
         self._trainers: dict[Component, Trainer | None] = {}
-        self._tensors_kept = False
-        self._persistor_from: Component | None = None
+        self._trained = False
         self._excluded: str | None = None
 
     def offer(self, task: str, name: str, place: Node) -> None:
         """A script gets only those tasks that NVFlare would send it: many take any task for `train`."""
         executor = self.config.route(name)
-        if task == "submit_model" and name not in self.config.routes and not self._mentions("submit_model"):
+        if task == "submit_model" and name not in self.config.routes and not self.says("submit_model"):
             return  # it matches a pattern such as "*", but NVFlare's persistor would answer it
         if executor is None or executor.kind.role == "controller":
             if task != "submit_model":  # the engine then keeps the model that the site last trained
@@ -41,8 +56,20 @@ class App:
                 self.fault(place, f"all workflows must use one name for the task {task!r}, and {name!r} is a second.")
             elif trainer := self._trainers[executor]:
                 trainer.tasks[task] = name
+                self.executors[task] = executor
+                self._check_task_name(executor, task, name)
 
-    def _mentions(self, word: str) -> bool:
+    def _check_task_name(self, executor: Component, task: str, name: str) -> None:
+        """In NVFlare, `is_train()` and its like compare the task's name with the executor's own argument."""
+        argument, question = _TASK_TESTS[task]
+        if (own := executor.values.get(argument, name)) != name and self.says(question):
+            problem = (
+                f"{argument} is {own!r} and the workflow sends {name!r}, so in NVFlare {question}() is never true."
+            )
+            self.fault(executor.at(argument), f"{problem} Give both the same name.")
+
+    def says(self, word: str) -> bool:
+        """Whether the word stands anywhere in the app's Python code."""
         sources = (self.folder / self.config.app / "custom").rglob("*.py")
         return any(word.encode() in path.read_bytes() for path in sources if path.is_file())
 
@@ -51,9 +78,17 @@ class App:
         for executor in scripts[1:]:
             self.fault(executor.node, "a site runs one script in its own process. Merge them, or launch this one.")
         for executor, trainer in self._trainers.items():
-            if trainer and trainer.tasks and not (trainer.kind == "script" and "{" in trainer.words[0]):
-                for _, fault in trainer.make(self.config.app).check(self.folder, {}):
+            if trainer and trainer.tasks:
+                for fault in self._faults_of(trainer):
                     self.fault(executor.node, fault)
+
+    def _faults_of(self, trainer: Trainer) -> list[str]:
+        if trainer.kind == "script" and "{" in trainer.words[0]:
+            return []  # only a site knows which script it is
+        made = trainer.make(self.config.app, lambda word: word.replace("{JOB_CUSTOM_DIR}", "custom"))
+        faults = [fault for _, fault in made.check(self.folder, {})]
+        started = made._starts(self.folder)
+        return faults + (import_faults(self.folder, *started) if started else [])
 
     def exclude(self, aggregator: Component) -> None:
         """Called for each training workflow. A site drops these tensors from its updates in all of them alike."""
@@ -68,59 +103,34 @@ class App:
 
     def keep_model(self, config: Config, owner: Component) -> None:
         """The first workflow's persistor gives the initial model; each later one goes on from the one before."""
-        own_model = owner.given.get("model")  # FedAvg's
-        if own_model and owner.values["persistor_id"] not in config.components:
-            names = "FL_global_model.pt", "best_FL_global_model.pt"
-            self.program.persistor = Persistor(config.app, True, *names, self._model(config, own_model))
-        elif (component := config.referred(owner, "persistor")) and not self.program.persistor:
-            self.program.persistor, self._persistor_from = self._persistor(config, component), component
-            self.program.not_shared += filter(None, [component.values.get("exclude_vars")])
-            self._tensors_kept = not component.values.get("allow_numpy_conversion", True)
-        elif component and self._persistor_from not in (None, component) and owner.kind.use != "cross_site_eval":
-            config.fault(component.node, "a workflow goes on from the one before, so all must share one persistor.")
-
-    def _persistor(self, config: Config, component: Component) -> Persistor:
-        values, torch = component.values, component.name.startswith("PT")
-        last = next(values[key] for key in _LAST_FILE if key in values)
-        best = values.get("best_global_model_file_name", f"best_{last}")
-        model, checkpoint = values.get("model"), values["source_ckpt_file_full_name"]
-        if torch and "model" in component.given:
-            model = self._model(config, component.given["model"])
-        elif torch and not checkpoint:
-            self.fault(component.node, f"{component.name} needs a model or a source_ckpt_file_full_name.")
-        if checkpoint and not checkpoint.startswith("/") and "{" not in checkpoint:
-            place = component.at("source_ckpt_file_full_name")
-            if self._find(config, checkpoint, place, deep=False):
-                advice = "To keep it from the server, give an absolute path at the starting site."
-                config.findings.note(place, f"the server can see the model file {checkpoint!r}. {advice}")
-        return Persistor(config.app, torch, Path(last).name, Path(best).name, model, checkpoint)
-
-    def _model(self, config: Config, node: Node) -> Any:
-        found = config.nodes.get(node.value) if isinstance(node.value, str) else node
-        module, _, name = class_of(found).rpartition(".") if found else ("", "", "")
-        if not found or not module or module.partition(".")[0] == "nvflare":
-            self.fault(node, 'model must be a class of the job, as in {"path": "net.Net"}, or the id of one.')
-            return None
-        for key in entries(found).keys() - {"id", "path", "class_path", "name", "args", "config_type"}:
-            self.fault(entries(found)[key], f"a model has no key {key!r}. Its arguments go under 'args'.")
-        custom, top = self.folder / config.app / "custom", module.partition(".")[0]
-        try:
-            if (names := defined_names(custom, module)) is not None and name not in names:
-                raise Error(f"the module {module!r} does not define {name!r}.{suggest(name, names)}")
-        except Error as error:
-            # Only the starting site needs a library's model, so its absence here is no fault.
-            own = any(path.stem == top for path in custom.glob("*"))
-            (self.fault if own else config.findings.note)(found, f"{config.app}/custom: {error}")
-        arguments = entries(found).get("args", Node({}, ""))
-        values = read(arguments, dict[str, Any] | None, "args", config.findings)
-        return {"path": f"{module}.{name}", "args": {} if values is INVALID else values or {}}
+        trains = owner.kind.use != "cross_site_eval"
+        own_model = "model" in owner.given  # FedAvg's, which then needs no persistor
+        named = owner.values["persistor_id"]
+        component = None if own_model and named not in config.components else config.referred(owner, "persistor")
+        if not own_model and not named:
+            config.fault(owner.node, f"{owner.name} needs a persistor_id, or NVFlare sends the sites no model.")
+        elif component is None and not own_model:
+            return
+        elif self.program.persistor is None:
+            self.program.persistor = read_persistor(self.folder, config, component, owner)
+            self.persistor = component
+            self.program.not_shared += filter(None, [component.values.get("exclude_vars") if component else ""])
+        elif component is not self.persistor and (trains or self.persistor in config.components.values()):
+            place = (component or owner).node
+            config.fault(place, "a workflow goes on from the one before, so all must share one persistor.")
+        elif trains and self._trained and (own_model or not component or not reloads_what_it_saved(component)):
+            problem = "NVFlare starts this workflow from the initial model again, and drops what the one before learnt."
+            config.fault(owner.node, f"{problem} Make a job of each, or list both in a job.yaml, where it goes on.")
+        self._trained |= trains
 
     def _trainer(self, executor: Component) -> Trainer | None:
         values = executor.values
         if executor.name == "NPTrainer":
             return Trainer("toy", options=values)
         format = values["params_exchange_format"]
-        options = {"tensors": "torch" if format == "pytorch" or (format == "raw" and self._tensors_kept) else "numpy"}
+        tensors_kept = self.persistor is not None and not self.persistor.values.get("allow_numpy_conversion", True)
+        options = {"tensors": "torch" if format == "pytorch" or (format == "raw" and tensors_kept) else "numpy"}
+        self._check_mode(executor)
         if "launcher_id" in values or values.get("execution_mode") == "external_process":
             owner = self.config.referred(executor, "launcher") if "launcher_id" in values else executor
             key = "script" if "launcher_id" in values else "command"
@@ -128,11 +138,17 @@ class App:
                 self.fault(owner.node, f"{owner.name} needs the argument {key!r}.")
             words = self._words(owner, key) if owner else []
             return Trainer("command", words, options) if words else None
-        if not (script := values["task_script_path"]):
+        if not (script := values["task_script_path"].removeprefix("{JOB_CUSTOM_DIR}/")):
             self.fault(executor.node, f"{executor.name} needs the argument 'task_script_path'.")
-        elif "{" in script or (script := self._find(self.config, script, executor.at("task_script_path"), deep=True)):
+        elif "{" in script or (script := self._find(script, executor.at("task_script_path"))):
             return Trainer("script", [script, *self._words(executor, "task_script_args")], options)
         return None
+
+    def _check_mode(self, executor: Component) -> None:
+        for mode, arguments in _ARGUMENTS_OF_MODE.items():
+            for key in arguments if executor.values.get("execution_mode", mode) != mode else ():
+                if executor.values[key] != executor.kind.reads[key][1]:
+                    self.fault(executor.at(key), f"{key} goes only with the execution_mode {mode}. Remove it.")
 
     def _words(self, owner: Component, key: str) -> list[str]:
         words: list[str] | str = owner.values[key]
@@ -146,11 +162,12 @@ class App:
             self.fault(owner.at(key), f"{key} cannot be split into words: {error}.")
             return []
 
-    def _find(self, config: Config, name: str, place: Node, *, deep: bool) -> str:
+    def _find(self, name: str, place: Node) -> str:
         """A file's path within custom/. NVFlare looks for a script in its sub-folders too."""
-        custom, wanted = self.folder / config.app / "custom", f"/{PurePosixPath(name)}"
+        custom = self.folder / self.config.app / "custom"
+        wanted = f"/{PurePosixPath(name)}"
         files = sorted(path.relative_to(custom).as_posix() for path in custom.rglob("*") if path.is_file())
-        found = [file for file in files if f"/{file}" == wanted or (deep and file.endswith(wanted))]
+        found = [file for file in files if f"/{file}".endswith(wanted)]
         if not found:
-            self.fault(place, f"{config.app}/custom has no file {name!r}.{suggest(name, files)}")
+            self.fault(place, f"{self.config.app}/custom has no file {name!r}.{suggest(name, files)}")
         return min(found, key=len, default="")

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta
 
 from ...workflow.arguments import REQUIRED
 
 
 class Kind(NamedTuple):
+    """One of NVFlare's classes: its role in a job, and what becomes of each argument."""
+
     role: str
     reads: Mapping[str, tuple[Any, Any]] = MappingProxyType({})
     """The type and default of each argument that is read here."""
     idle: str = ""
-    """Arguments that tune NVFlare alone."""
+    """Arguments that cannot change a result, or that are refused or read elsewhere."""
     passes: str = ""
     """Arguments that go to the workflow, which checks them: `theirs`, or `theirs:ours`."""
     use: str = ""
@@ -23,26 +27,31 @@ def _texts(**defaults: Any) -> dict[str, tuple[Any, Any]]:
     return {name: (str, default) for name, default in defaults.items()}
 
 
-def _server(use: str, prefix: str, passes: str, idle: str = "") -> Kind:
+def _server(use: str, prefix: str, passes: str, idle: str = "", **reads: tuple[Any, Any]) -> Kind:
     shared = """start_task_timeout configure_task_timeout task_check_period job_status_check_interval progress_timeout
         participating_clients max_status_report_interval private_p2p"""
-    return Kind("workflow", _texts(task_name_prefix=prefix), idle, f"{shared} {passes}", use)
+    return Kind("workflow", _texts(task_name_prefix=prefix) | reads, idle, f"{shared} {passes}", use)
 
 
 def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> Kind:
     formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw"], tensors)}
     formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL")}
-    shared = """train_task_name evaluate_task_name submit_model_task_name train_with_evaluation server_expected_format
-        memory_gc_rounds cuda_empty_cache task_wait_timeout from_nvflare_converter_id to_nvflare_converter_id"""
-    return Kind("trainer", reads | formats, f"{shared} {idle}")
+    tasks = _texts(train_task_name="train", evaluate_task_name="validate", submit_model_task_name="submit_model")
+    shared = """train_with_evaluation server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
+        from_nvflare_converter_id to_nvflare_converter_id"""
+    return Kind("trainer", reads | formats | tasks, f"{shared} {idle}")
 
 
 _Words = list[str] | str
+_Seconds = Annotated[float, Meta(ge=0)]
 _LEARNER = _texts(learn_task_name="train", persistor_id="persistor", shareable_generator_id="shareable_generator")
 _ACKS = """task_name_prefix learn_task_check_interval learn_task_abort_timeout learn_task_ack_timeout
     final_result_ack_timeout"""
-_CENTRAL = """ignore_result_error allow_empty_global_weights task_check_period persist_every_n_rounds memory_gc_rounds
-    enable_tensor_disk_offload"""
+_CENTRAL = (
+    "allow_empty_global_weights task_check_period persist_every_n_rounds memory_gc_rounds enable_tensor_disk_offload"
+)
+_STRICT = {"ignore_result_error": (bool, False)}
+_LAUNCHING: dict[str, tuple[Any, Any]] = {"launch_once": (bool, True), "shutdown_timeout": (_Seconds, 0)}
 _IN_PROCESS = _texts(task_script_path=REQUIRED) | {"task_script_args": (_Words, "")}
 _POLLS = "task_wait_time result_pull_interval log_pull_interval"
 _LAUNCHED = _texts(launcher_id=REQUIRED)
@@ -51,13 +60,14 @@ _PIPED = """pipe_id launch_timeout last_result_transfer_timeout external_executi
     submit_result_timeout download_complete_timeout max_resends"""
 _SELECTOR = Kind(
     "selector",
-    _texts(key_metric="val_accuracy") | {"negate_key_metric": (bool, False)},
-    "weigh_by_local_iter aggregation_weights validation_metric_name",
+    _texts(key_metric="val_accuracy", validation_metric_name="initial_metrics")
+    | {"negate_key_metric": (bool, None), "weigh_by_local_iter": (bool, False)},
+    passes="aggregation_weights:score_weights",
 )
 _FEDAVG = Kind(
     "workflow",
-    _texts(persistor_id="persistor", task_name="train", exclude_vars=""),
-    f"{_CENTRAL} save_filename patience model aggregator stop_cond fedprox_mu",
+    _texts(persistor_id="persistor", task_name="train", exclude_vars="", save_filename="FL_global_model.pt") | _STRICT,
+    f"{_CENTRAL} patience model aggregator stop_cond fedprox_mu",
     "num_rounds start_round num_clients:sites_per_round min_clients:sites_per_round aggregation_weights:site_weights",
     "fedavg",
 )
@@ -72,15 +82,18 @@ KINDS = {
     "CrossSiteEvalServerController": _server(
         "cross_site_eval",
         "cse",
-        "eval_task_timeout evaluators evaluatees global_model_client",
+        "evaluators evaluatees global_model_client",
         "eval_result_dir max_parallel_actions",
+        eval_task_timeout=(_Seconds, 0),
     ),
     "FedAvg": _FEDAVG,
     "ScatterAndGather": Kind(
         "workflow",
-        _texts(persistor_id="persistor", train_task_name="train", aggregator_id="aggregator")
-        | _texts(shareable_generator_id="shareable_generator"),
-        f"{_CENTRAL} min_clients wait_time_after_min_received train_timeout snapshot_every_n_rounds",
+        _texts(persistor_id="", train_task_name="train", aggregator_id="aggregator")
+        | _texts(shareable_generator_id="shareable_generator")
+        | {"min_clients": (int, 1000), "train_timeout": (_Seconds, 0)}
+        | _STRICT,
+        f"{_CENTRAL} wait_time_after_min_received snapshot_every_n_rounds",
         "num_rounds start_round",
         "fedavg",
     ),
@@ -101,19 +114,18 @@ KINDS = {
         use="cross_site_eval",
     ),
     "ClientAPIExecutor": _script(
-        {"execution_mode": (Literal["in_process", "external_process"], REQUIRED), "launch_once": (bool, True)}
+        {"execution_mode": (Literal["in_process", "external_process"], REQUIRED)}
+        | _LAUNCHING
         | {"command": (_Words, ""), "task_script_path": (str, ""), "task_script_args": (_Words, "")},
         "raw",
-        """launch_timeout shutdown_timeout stop_grace_period heartbeat_interval heartbeat_timeout result_wait_timeout
+        """launch_timeout stop_grace_period heartbeat_interval heartbeat_timeout result_wait_timeout
         attach_id attach_timeout allow_reconnect allow_insecure_attach""",
     ),
     "InProcessClientAPIExecutor": _script(_IN_PROCESS, "numpy", _POLLS),
     "PTInProcessClientAPIExecutor": _script(_IN_PROCESS, "pytorch", _POLLS),
     "ClientAPILauncherExecutor": _script(_LAUNCHED, "numpy", _PIPED),
     "PTClientAPILauncherExecutor": _script(_LAUNCHED, "pytorch", _PIPED),
-    "SubprocessLauncher": Kind(
-        "launcher", {"script": (_Words, REQUIRED), "launch_once": (bool, True)}, "shutdown_timeout clean_up_script"
-    ),
+    "SubprocessLauncher": Kind("launcher", {"script": (_Words, REQUIRED)} | _LAUNCHING, "clean_up_script"),
     "NPTrainer": Kind(
         "trainer",
         {"delta": (float, 1), "sleep_time": (float, 0)},
@@ -129,13 +141,13 @@ KINDS = {
     "NPFileModelPersistor": Kind(
         "persistor",
         _texts(last_global_model_file_name="last_global_model.npy", source_ckpt_file_full_name="")
-        | _texts(best_global_model_file_name="best_global_model.npy"),
-        "model_dir model_file_name",
+        | _texts(best_global_model_file_name="best_global_model.npy", model_dir="models")
+        | _texts(model_file_name="model.npy", initial_model_file_name=""),
     ),
     "NPModelPersistor": Kind(
         "persistor",
-        _texts(model_name="server.npy", source_ckpt_file_full_name="") | {"model": (list[Any], None)},
-        "model_dir",
+        _texts(model_name="server.npy", model_dir="models", source_ckpt_file_full_name="")
+        | {"model": (list[Any], None)},
     ),
     "InTimeAccumulateWeightedAggregator": Kind(
         "aggregator",
@@ -176,6 +188,18 @@ UNSUPPORTED = {
     "stop_cond": "To stop early, give a model selector and --set fedavg.patience.",
     "fedprox_mu": "Add the proximal term in the training script.",
 }
+
+# Arguments of which only the default is accepted, by the role of their class.
+ONLY_DEFAULT = {
+    ("aggregator", "weigh_by_local_iter"): (
+        "It is meant for encrypted updates; for a plain mean, send no NUM_STEPS_CURRENT_ROUND."
+    ),
+    ("selector", "validation_metric_name"): "Send the score in the FLModel's metrics, and name it in key_metric.",
+    ("workflow", "ignore_result_error"): "Remove it. An error at a site then fails the job, which can be resumed.",
+}
+
+# The arguments in which a site fills in `{SITE_NAME}` and its like, beside a model's own.
+FILLED_AT_THE_SITE = ("script", "command", "task_script_path", "task_script_args", "source_ckpt_file_full_name")
 
 # What to do about an unknown class, by the first pattern that its name matches.
 ALTERNATIVES = {

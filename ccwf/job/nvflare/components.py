@@ -10,7 +10,8 @@ from ...errors import suggest
 from ...workflow.arguments import REQUIRED
 from ..tree import Findings, Node
 from ..values import INVALID, NULLS, read
-from .catalog import ALTERNATIVES, KINDS, UNSUPPORTED, Kind
+from .catalog import ALTERNATIVES, FILLED_AT_THE_SITE, KINDS, ONLY_DEFAULT, UNSUPPORTED, Kind
+from .substitutions import AT_THE_SITE
 
 FILTERS = ("task_data_filters", "task_result_filters")
 SECTIONS = ("workflows", "executors", "components", *FILTERS)
@@ -21,6 +22,8 @@ UNKNOWN = Kind("unknown")  # its fault has been recorded, so whatever refers to 
 
 @dataclass(eq=False)
 class Component:
+    """One entry of a file that names one of NVFlare's classes."""
+
     name: str
     kind: Kind
     node: Node
@@ -145,18 +148,31 @@ class Config:
             value = read(component.given[key], hint, key, self.findings) if key in component.given else default
             if value is REQUIRED:
                 self.fault(component.node, f"{name} needs the argument {key!r}.")
-            elif key == "exclude_vars" and isinstance(value, str):
-                try:
-                    re.compile(value)
-                except re.error as error:
-                    self.fault(component.at(key), f"exclude_vars is not a regular expression: {error}.")
+            elif key in component.given and value is not INVALID and (fault := _value_fault(component, key, value)):
+                self.fault(component.given[key], fault)
             if (value is REQUIRED or value is INVALID) and default is REQUIRED:
                 component.kind = UNKNOWN
             component.values[key] = default if value is INVALID else value
-        if component.values.get("weigh_by_local_iter") is False:
-            advice = "It is meant for encrypted updates; for a plain mean, send no NUM_STEPS_CURRENT_ROUND."
-            self.fault(component.at("weigh_by_local_iter"), f"weigh_by_local_iter cannot be false. {advice}")
+        if kind.use == "fedavg" and "persistor_id" in entries(arguments).keys() - component.given.keys():
+            component.values["persistor_id"] = ""  # here, empty means none
         return component
+
+
+def _value_fault(component: Component, key: str, value: Any) -> str | None:
+    """What is wrong with a given argument, although it has the right type."""
+    hint, default = component.kind.reads[key]
+    if hint is bool and component.given[key].tag == "str":
+        return f"{key} is text here, and NVFlare takes any text for true. Write true or false, with no quotes."
+    if (advice := ONLY_DEFAULT.get((component.kind.role, key))) and value != default:
+        return f"{key} cannot be {str(value).lower() if hint is bool else repr(value)}. {advice}"
+    for name in AT_THE_SITE if key not in FILLED_AT_THE_SITE else ():
+        if f"{{{name}}}" in str(value):
+            return f"ccwf does not fill in {{{name}}} in {key}. Write the value out."
+    try:
+        re.compile(value if key == "exclude_vars" else "")
+    except re.error as error:
+        return f"exclude_vars is not a regular expression: {error}."
+    return None
 
 
 def _is_disabled(component: Node) -> bool:

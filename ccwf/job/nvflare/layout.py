@@ -19,6 +19,7 @@ from ..validate import validate
 from ..values import INVALID, read
 from .apps import App
 from .components import SECTIONS, UNKNOWN, Config, entries, is_empty
+from .differences import differences
 from .executor import EVERYONE, AppExecutor
 from .files import find, read_file
 from .substitutions import Substitutions
@@ -38,7 +39,10 @@ def load_nvflare(path: Path, overrides: Mapping[str, str], sites: int | Sequence
     wanted = [(server_app, "server"), *((app, "client") for app in dict.fromkeys(deployed.values()))]
     (server, *clients), variables = _read_configs(wanted, path.parent, overrides, findings)
 
-    apps = {config.app: App(config, folder) for config in clients}
+    if "scope" in meta:
+        advice = "ccwf never skips a filter. Do the same in the training script, and then remove the scope."
+        findings.fault(meta["scope"], f"a scope chooses privacy filters at NVFlare's sites. {advice}")
+    apps = {c.app: App(c, folder, [site for site, app in deployed.items() if app == c.app]) for c in clients}
     workflows, aliases = _workflows(server, list(apps.values()))
     job = {"workflows": workflows, "params": variables, "sites": _sites(meta, place, list(deployed), findings)}
     job |= {"name": meta["name"]} if "name" in meta else {}
@@ -51,18 +55,24 @@ def load_nvflare(path: Path, overrides: Mapping[str, str], sites: int | Sequence
     renamed = {keys[key]: text for key, text in overrides.items()}
     spec = validate(Node(job, root.source), folder, renamed, sites, findings, executor)
 
+    count = None
     if sites is not None or isinstance(spec.sites, tuple):
         names = match_sites(spec.sites, sites)
+        count = len(names)
         for site in (site for site in mandatory if site not in names):
             findings.fault(meta["mandatory_clients"], f"the site {site!r} is mandatory, and is not in this run.")
         for site in (site for site in names if site not in deployed and EVERYONE not in deployed):
             findings.fault(place, f"deploy_map gives the site {site!r} no app.")
         findings.raise_faults()
+    controllers = [workflow.controller for workflow in spec.workflows]
+    notes = [*spec.notes, *differences(server, list(apps.values()), controllers, count)]
+    if EVERYONE not in deployed and "min_clients" in meta and str(meta["min_clients"].value) != str(len(deployed)):
+        notes.append(meta["min_clients"].says("ccwf needs every site in deploy_map. NVFlare starts with min_clients."))
     torch = any(app.program.persistor and app.program.persistor.torch for app in apps.values())
     return replace(
         spec,
         overrides={key: spec.overrides[ours] for key, ours in keys.items() if ours in spec.overrides},
-        notes=tuple(dict.fromkeys(spec.notes)),
+        notes=tuple(dict.fromkeys(notes)),
         layout="nvflare/pytorch" if torch else "nvflare/numpy",
     )
 

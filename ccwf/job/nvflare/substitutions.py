@@ -81,8 +81,14 @@ class Substitutions:
                 return match[0]
 
         text = str(node.value)
-        if re.fullmatch(rf"(?:[^{{}}]|\{{\{{|\}}\}}|{_FIELD.pattern})*+", text):  # else its braces are plain, as JSON's
+        stray = not re.fullmatch(rf"(?:[^{{}}]|\{{\{{|\}}\}}|{_FIELD.pattern})*+", text)  # such as JSON's braces
+        names = {match[1] for match in _FIELD.finditer(re.sub(r"\{\{.*?\}\}", "", text))}
+        if not stray:
             text = re.sub(rf"\{{\{{|\}}\}}|({_FIELD.pattern})", lambda match: match[1] or match[0][0], text)
+        known = names & {*variables, *AT_THE_SITE}
+        if known and (stray or names - known - {*_LATER}):
+            difference = "NVFlare fills in none, as it has other braces too. Double those."
+            self.findings.note(node, f"ccwf fills in the variables of this text. {difference}")
         return _FIELD.sub(field, text)
 
     def _resolve(self, node: Node, keys: Keys, earlier: Node | None, depth: int) -> Node | None:

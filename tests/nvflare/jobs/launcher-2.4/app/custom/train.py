@@ -20,4 +20,5 @@ while flare.is_running():
         flare.send(flare.FLModel(metrics={"mean": float(model.params["numpy_key"].mean())}))
     else:
         own = {"numpy_key": model.params["numpy_key"] + k * arguments.step}
-        flare.send(flare.FLModel(params=own, meta={"NUM_STEPS_CURRENT_ROUND": k}))
+        metrics = {"mean": float(model.params["numpy_key"].mean())}
+        flare.send(flare.FLModel(params=own, metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": k}))
