@@ -89,6 +89,33 @@ while flare.is_running():
     assert result.workflows[1]["evaluations"]["site-1"]["last"]["metrics"] == {"tasks": 2}
 
 
+def test_a_launch_for_each_task_gets_excluded_tensors_again_only_after_a_difference(job, tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save({"shared": torch.zeros(1), "own": torch.zeros(1)}, tmp_path / "start.pt")
+    code = """import nvflare.client as flare
+tasks = 0
+while flare.is_running():
+    params = flare.receive().params
+    tasks += 1
+    flare.send(flare.FLModel(params=params, metrics={"received": len(params), "tasks": tasks}))
+"""
+    launched = of("ClientAPIExecutor", execution_mode="external_process", command="python custom/train.py")
+    for transfer in ("FULL", "DIFF"):
+        job.write(
+            app=transfer,
+            meta={"deploy_map": {"FULL": ["server", "a"], "DIFF": ["b"]}},
+            trainer=but(launched, params_transfer_type=transfer, launch_once=False, shutdown_timeout=300),
+            aggregator=of("InTimeAccumulateWeightedAggregator", exclude_vars="own"),
+            persistor=of("PTFileModelPersistor", source_ckpt_file_full_name=str(tmp_path / "start.pt")),
+        )
+        job.add(f"{transfer}/custom/train.py", code)
+    assert job.load().executor.programs["a"].trainers[0].make("FULL").shutdown_timeout == 300
+    result = ccwf.simulate(job.path, workspace=tmp_path / "run")
+    seen = {site: score["metrics"] for site, score in result.workflows[0]["rounds"][1]["contributors"].items()}
+    assert seen == {"a": {"received": 1, "tasks": 1}, "b": {"received": 2, "tasks": 1}}
+    assert [warning["site"] for warning in result.warnings if "params_transfer_type" in warning["message"]] == ["b"]
+
+
 def test_a_selector_weighs_all_sites_alike_unless_it_says_otherwise(job):
     plain = job.write(selector=of("IntimeModelSelector")).controller()
     assert (plain.weigh_scores_by_examples, plain.score_weights) == (False, None)

@@ -156,7 +156,10 @@ def test_aggregation_weights_reach_the_swarm(toy):
 
 @pytest.mark.parametrize(
     ("workflow", "rounds", "sites_per_round"),
-    [("{name: ScatterAndGather, args: {persistor_id: persistor}}", 5, None), ("{name: FedAvg, args: {num_rounds: 2}}", 2, 3)],
+    [
+        ("{name: ScatterAndGather, args: {persistor_id: persistor}}", 5, None),
+        ("{name: FedAvg, args: {num_rounds: 2}}", 2, 3),
+    ],
 )
 def test_server_side_averaging_takes_its_model_from_the_servers_app(per_site, workflow, rounds, sites_per_round):
     (per_site.path / "hub" / "config" / "config_fed_server.yml").write_text(f"""
@@ -167,7 +170,7 @@ def test_server_side_averaging_takes_its_model_from_the_servers_app(per_site, wo
           - {{id: shareable_generator, name: FullModelShareableGenerator}}
     """)
     (per_site.path / "hub" / "custom").mkdir()
-    (per_site.path / "hub" / "custom" / "net.py").write_text("class Net:\n    def state_dict(self): return 'hub'")
+    (per_site.path / "hub" / "custom" / "net.py").write_text("def Net(): return 'hub'")
     spec = per_site.load()
     ((_, use, fedavg),) = spec.workflows
     assert (use, fedavg.num_rounds, fedavg.sites_per_round) == ("fedavg", rounds, sites_per_round)

@@ -53,7 +53,7 @@ def test_a_checkpoint_is_read_as_weights_alone(tmp_path):
     torch = pytest.importorskip("torch")
     persistor = Persistor("app", True, "last.pt", "best.pt", checkpoint=str(tmp_path / "start.ckpt"))
     torch.save({"model": {"w": torch.ones(2)}, "train_conf": {}}, persistor.checkpoint)
-    assert persistor.initial_model(tmp_path, "app", 0, str)["w"].tolist() == [1, 1]
+    assert persistor.initial_model(tmp_path, "app", 0, str).values()["w"].tolist() == [1, 1]
     torch.save(torch.nn.Linear(1, 1), persistor.checkpoint)
     with pytest.raises(ccwf.Error, match="holds more than weights"):
         persistor.initial_model(tmp_path, "app", 0, str)

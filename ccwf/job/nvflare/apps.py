@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ...errors import suggest
 from ..imports import import_faults
@@ -129,19 +130,26 @@ class App:
             return Trainer("toy", options=values)
         format = values["params_exchange_format"]
         tensors_kept = self.persistor is not None and not self.persistor.values.get("allow_numpy_conversion", True)
-        options = {"tensors": "torch" if format == "pytorch" or (format == "raw" and tensors_kept) else "numpy"}
+        torch = format == "pytorch" or (format == "raw" and tensors_kept)
+        options: dict[str, Any] = {"tensors": "torch" if torch else "numpy"}
+        differences = values["params_transfer_type"] == "DIFF"
         self._check_mode(executor)
         if "launcher_id" in values or values.get("execution_mode") == "external_process":
             owner = self.config.referred(executor, "launcher") if "launcher_id" in values else executor
             key = "script" if "launcher_id" in values else "command"
             if owner and not owner.values[key]:
                 self.fault(owner.node, f"{owner.name} needs the argument {key!r}.")
-            words = self._words(owner, key) if owner else []
-            return Trainer("command", words, options) if words else None
+            if owner is None or not (words := self._words(owner, key)):
+                return None
+            options["launch_once"] = owner.values["launch_once"]
+            if seconds := owner.values["shutdown_timeout"]:  # NVFlare's default of 0 would cut off a script's last work
+                options["shutdown_timeout"] = seconds
+            return Trainer("command", words, options, sends_differences=differences)
         if not (script := values["task_script_path"].removeprefix("{JOB_CUSTOM_DIR}/")):
             self.fault(executor.node, f"{executor.name} needs the argument 'task_script_path'.")
         elif "{" in script or (script := self._find(script, executor.at("task_script_path"))):
-            return Trainer("script", [script, *self._words(executor, "task_script_args")], options)
+            words = [script, *self._words(executor, "task_script_args")]
+            return Trainer("script", words, options, sends_differences=differences)
         return None
 
     def _check_mode(self, executor: Component) -> None:

@@ -51,7 +51,10 @@ _CENTRAL = (
     "allow_empty_global_weights task_check_period persist_every_n_rounds memory_gc_rounds enable_tensor_disk_offload"
 )
 _STRICT = {"ignore_result_error": (bool, False)}
-_LAUNCHING: dict[str, tuple[Any, Any]] = {"launch_once": (bool, True), "shutdown_timeout": (_Seconds, 0)}
+_LAUNCHING: dict[str, tuple[Any, Any]] = {
+    "launch_once": (bool, True),
+    "shutdown_timeout": (Annotated[float, Meta(ge=0, le=10**6)], 0),
+}
 _IN_PROCESS = _texts(task_script_path=REQUIRED) | {"task_script_args": (_Words, "")}
 _POLLS = "task_wait_time result_pull_interval log_pull_interval"
 _LAUNCHED = _texts(launcher_id=REQUIRED)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...errors import Error
+from ...errors import Error, listing
 from ...workflow.context import Context, Result
 from ...workflow.executor import Executor
 from ..installed import installed
@@ -22,12 +22,16 @@ _NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-
 
 @dataclass(frozen=True)
 class Trainer:
+    """How to make the executor of some of an app's tasks."""
+
     kind: str
     """`script`, `command` or `toy`."""
     words: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     tasks: dict[str, str] = field(default_factory=dict)
     """NVFlare's name for each of our tasks that it takes."""
+    sends_differences: bool = False
+    """Whether NVFlare would turn its updates into differences, by `params_transfer_type`."""
 
     def make(self, app: str, fill: Callable[[str], str] = str) -> Executor:
         if self.kind == "toy":
@@ -46,6 +50,8 @@ class Trainer:
 
 @dataclass
 class Program:
+    """All that the sites of one app run."""
+
     app: str
     trainers: list[Trainer] = field(default_factory=list)
     persistor: Persistor | None = None
@@ -92,6 +98,14 @@ class AppExecutor(Executor):
         return result
 
     def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        if left_out and any(task in trainer.tasks and trainer.sends_differences for trainer in self._program.trainers):
+            # A difference is added to the whole model, so NVFlare goes on sending those tensors.
+            if sent_again := _without(dict.fromkeys(left_out), self._program.not_shared):
+                ctx._warn(
+                    f"updates leave out {listing([*map(repr, sent_again)], 3)}, and with params_transfer_type DIFF "
+                    "the script is given the first values again in each round. To keep them at the site, use FULL."
+                )
+            left_out = ()
         if task in self._executors:
             self._executors[task]._settle(task, ctx, left_out)
 
