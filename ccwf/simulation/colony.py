@@ -6,6 +6,7 @@ server's daemon the job's events and ledger, as a `Hub` would.
 
 import asyncio
 import gc
+import inspect
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from ..errors import Error, describe
 from ..job.load import load_job
@@ -26,7 +28,18 @@ from ..wire.memory import MemoryPeers
 from ..workflow.agent import Agent
 from ..workflow.coordinator import Coordinator
 from ..workflow.disclosure import Disclosure
-from ..workflow.events import Event, Failure, JobFinished, Logged, Notice, SiteActive, Status, Warned
+from ..workflow.events import (
+    Evaluated,
+    Event,
+    Failure,
+    JobFinished,
+    Logged,
+    Notice,
+    RoundFinished,
+    SiteActive,
+    Status,
+    Warned,
+)
 from ..workflow.job import Job
 from ..workflow.ledger import Ledger
 from ..workflow.protocol import Died, Down, FromWorker, Up
@@ -39,8 +52,13 @@ from .local import local_workers
 from .pool import Pool
 from .pooled import SPILL, Abort, Confirm, Entry, Founding
 from .spill import Spill
+from .variables import digest_of
 
 NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
+SHARED_VARIABLES = (
+    "The workflow changes its module's variables, which all sites share on this backend and on no other. "
+    "Keep a site's values in its controller, or simulate it with the backend processes."
+)
 
 
 class Colony:
@@ -58,6 +76,8 @@ class Colony:
         )
         self._boxes: dict[str, Mailbox] = {}
         self._news: dict[str, SiteActive] = {}
+        self._client_modules = _client_modules(job)
+        self._variables = digest_of(self._client_modules)
         self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
         self._agents = {site: Agent(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
@@ -108,8 +128,16 @@ class Colony:
             self._news[active.site] = active
             return
         self._daemon.tell(Entry(list(events), ledger))
+        for event in events:
+            if isinstance(event, RoundFinished | Evaluated):
+                self._check_variables(event.workflow)
         while ledger is not None and not self._hear():  # it must be stored before it is acted on
             pass
+
+    def _check_variables(self, workflow: str) -> None:
+        if self._client_modules and digest_of(self._client_modules) != self._variables:
+            self._client_modules = {}
+            self._daemon.tell(Entry([Warned(None, workflow, None, SHARED_VARIABLES)]))
 
     def _hear(self) -> bool:
         """Take one message from the daemon, and say whether it confirms a ledger."""
@@ -143,6 +171,13 @@ class Colony:
 
     def _on_death(self, site: str | None, detail: str) -> None:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
+
+
+def _client_modules(job: Job) -> dict[str, ModuleType]:
+    """The job's own modules that define a site's half of a workflow."""
+    names = {workflow.controller.client.__module__ for workflow in job.workflows if workflow.controller.client}
+    own = [name for name in names if Path(inspect.getfile(sys.modules[name])).is_relative_to(job.folder)]
+    return {name: sys.modules[name] for name in own}
 
 
 async def _main(daemon: Upstream) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from ..tensors.packed import Source
 from ..trust.certificates import Signed
 from .mailbox import Letter, Mailbox
+from .peers import check_size
 
 
 class MemoryPeers:
@@ -18,6 +19,8 @@ class MemoryPeers:
         self.mailbox.enter(view)
 
     def send(self, to: str, topic: str, body: bytes, models: Sequence[Source]) -> None:
+        if to != self.site:
+            check_size(topic, len(body))
         self._boxes[to].put(self.mailbox.view, topic, Letter(self.site, body, list(models)))
 
     def reaches(self, site: str) -> bool:

@@ -20,6 +20,7 @@ from .transfer import Transfers
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
 MAX_MESSAGE = 16 * 2**20
+_MAX_POST = 30 * 2**20  # a message with the names of its tensors, which must fit into a frame
 
 
 class Attachment(Struct, frozen=True, array_like=True):
@@ -101,6 +102,7 @@ class SealedPeers:
         if to == self.site:
             self.mailbox.put(view, topic, Letter(to, body, list(models)))
             return
+        check_size(topic, len(body))
         pair = self._pair(to)
         if self._stream(pair).backlog >= MAX_UNREAD:
             raise Error(f"{MAX_UNREAD:,} messages to {to} are still on their way; wait for an answer now and then")
@@ -110,9 +112,7 @@ class SealedPeers:
             for model in models
         ]
         post = Post(view, topic, body, attachments)
-        if len(encode(post)) > MAX_MESSAGE:
-            problem = f"has over {MAX_MESSAGE >> 20} MiB besides its arrays; send arrays"
-            raise shareable(Error(f"the message on {topic} {problem}"), f"a message {problem}")
+        check_size(topic, len(encode(post)), _MAX_POST)
         if not inline and pair not in self._invited:
             self._invite(pair)
         self._stream(pair).send(post)
@@ -186,3 +186,9 @@ class SealedPeers:
         if len(content) != layout.nbytes:
             raise TensorError(f"a model from {pair.site} does not have the size that its tensors need")
         return Packed(layout, np.frombuffer(content, np.uint8))
+
+
+def check_size(topic: str, size: int, limit: int = MAX_MESSAGE) -> None:
+    if size > limit:
+        problem = f"has over {MAX_MESSAGE >> 20} MiB besides its arrays; send arrays"
+        raise shareable(Error(f"the message on {topic} {problem}"), f"a message {problem}")
