@@ -1,4 +1,7 @@
-"""What a `Grid` promises, as a workflow. It is copied into a job folder, and an assertion in it fails that job."""
+"""What every backend promises, as a workflow. It is copied into a job folder, and an assertion in it fails that job.
+
+The job's functions are those of conformance_task.py.
+"""
 
 import asyncio
 
@@ -23,6 +26,10 @@ class Client(ccwf.ClientSideController):
                 await self.send(content, "go", None)
             case "heard":
                 return self.heard
+            case "train":
+                return [(await self.train({"w": np.zeros(1)}, content)).score.metrics for _ in range(2)]
+            case "send":
+                await self.send(self.sites[1], "large", bytes(content))
         return self.site, content
 
 
@@ -81,6 +88,21 @@ async def nothing_is_sent_if_one_message_is_for_a_stranger_or_has_an_impossible_
     assert "unsent" not in heard.content
 
 
+async def a_message_has_at_most_16_mib_besides_its_arrays(grid):
+    fits, over = await grid.send_and_receive([Message(grid.sites[0], "send", n * 2**20) for n in (15, 17)])
+    assert (fits.error, "over 16 MiB" in over.error) == (None, True)
+
+
+async def each_train_runs_and_finds_only_what_its_own_site_left(grid):
+    draws = np.random.RandomState(5).random(4)
+    for round in range(2):
+        replies = await grid.send_and_receive([Message(site, "train", round) for site in grid.sites], check=True)
+        for number, reply in enumerate(replies):
+            for call, found in enumerate(reply.content, 2 * round):
+                own = dict.fromkeys(["variable", "helper", "file", "file_beside_module", "environment"], number)
+                assert found == own | {"calls": call + 1, "draw": draws[call], "workdir": 1}, (reply.site, found)
+
+
 CHECKS = [
     replies_come_in_the_order_of_the_messages,
     arrays_and_models_of_any_size_travel_as_copies,
@@ -88,6 +110,8 @@ CHECKS = [
     pulling_gives_each_reply_once_and_only_when_it_has_come,
     a_message_that_outlives_its_ttl_is_an_error_and_is_never_begun,
     nothing_is_sent_if_one_message_is_for_a_stranger_or_has_an_impossible_ttl,
+    a_message_has_at_most_16_mib_besides_its_arrays,
+    each_train_runs_and_finds_only_what_its_own_site_left,
 ]
 
 

@@ -1,0 +1,140 @@
+"""A worker's copies of a job, with the worker in this process."""
+
+import gc
+import logging
+import os
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from ccwf.job.bundle import make_bundle
+from ccwf.simulation import bench, copies
+from ccwf.simulation.bench import Batch, Bench, Blob, Done, Snapshot, Task, Workshop
+from ccwf.tensors.packed import pack
+from ccwf.trust.encoding import decode, encode
+from ccwf.workflow.protocol import Order
+from ccwf.workflow.values import NO_STATE
+from tests.end_to_end.harness import write_job
+
+SITES = ("a", "b", "c")
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch):
+    """Gives a function that makes a worker, and has it evaluate `expression` for each of some sites in turn."""
+    benches = []
+
+    def evaluate(definitions, expression, sites="abab"):
+        code = f"{textwrap.dedent(definitions)}\ndef evaluate(weights, ctx):\n"
+        job = write_job(tmp_path, f"{code}    return ccwf.Result(metrics={{'value': {expression}}})")
+        bundle = make_bundle(job)
+        order = Order(job="a", name="toy", bundle=bundle.digest, overrides={}, sites=SITES, quorum=len(SITES))
+        places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
+        benches.append(Bench(Workshop(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
+        batches = (Batch([], [Task("evaluate", site, 0, 0, None, Snapshot.of(NO_STATE))]) for site in sites)
+        return [decode(benches[0].run(encode(batch)), list[Done])[0] for batch in batches]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(logging.getLogger("ccwf.engine"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("ccwf.engine"), "propagate", True)
+    for name in ("task", "toy"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield evaluate
+    benches[0].close()
+    gc.unfreeze()
+    for name in ("task", "toy"):
+        sys.modules.pop(name, None)
+
+
+def values(results):
+    assert [done.error for done in results] == [None] * len(results)
+    return [done.score.metrics["value"] for done in results]
+
+
+@pytest.mark.parametrize(
+    ("definitions", "count"),
+    [
+        ("SEEN = {'deep': [[]]}", "SEEN['deep'][0].append(1) or len(SEEN['deep'][0])"),
+        ("A = np.zeros((2, 2), order='F')", "np.add(A, 1, out=A)[0, 0]"),
+        ("import itertools; COUNT = itertools.count(1)", "next(COUNT)"),
+        ("COUNT = (n for n in (1, 2, 3, 4))", "next(COUNT)"),
+        ("class Seen:\n    all = []", "Seen.all.append(1) or len(Seen.all)"),
+        ("def see(seen=[]):\n    seen.append(1)\n    return len(seen)", "see()"),
+        ("see = (lambda seen: lambda: seen.append(1) or len(seen))([])", "see()"),
+        ("import functools; seen = functools.cache(lambda: [])", "seen().append(1) or len(seen())"),
+        ("toy.SEEN = []", "toy.SEEN.append(1) or len(toy.SEEN)"),
+        (
+            "import random; random.seed(1); R = [random.random() for _ in 'abcd']; random.seed(1)",
+            "R.index(random.random()) + 1",
+        ),
+        ("R = np.random.default_rng(1); ALL = list(np.random.default_rng(1).random(4))", "ALL.index(R.random()) + 1"),
+        ("", "Path(str(len(os.listdir()))).touch() or sum(map(str.isdigit, os.listdir()))"),
+        ("Path('log').touch()", "Path('log').write_text(Path('log').read_text() + '.')"),
+    ],
+)
+def test_whatever_a_site_changes_is_its_own(evaluate, definitions, count):
+    results = evaluate(definitions, count)
+    assert values(results) == [1, 1, 2, 2]
+    assert all(done.kept for done in results)
+
+
+READING = """
+    import dataclasses, enum, functools, logging, re, typing
+
+    print("imported")
+    TABLE = np.arange(9.0)
+    NAMES = {"pattern": re.compile("a"), "log": logging.getLogger("a"), "path": Path(__file__)}
+    Rows = typing.List[int]
+
+    class Kind(enum.Enum):
+        ONE = 1
+
+    @dataclasses.dataclass
+    class Point:
+        x: int = 1
+
+        @property
+        def twice(self):
+            return 2 * self.x
+
+        @functools.cached_property
+        def half(self):
+            return self.x / 2
+
+    ORIGIN = Point()
+"""
+
+
+def test_sites_that_change_nothing_share_one_import_and_have_no_folder(evaluate, tmp_path):
+    results = evaluate(
+        READING, "np.random.seed(ctx.seed) or TABLE.sum() + ORIGIN.twice + Point().half + Kind.ONE.value"
+    )
+    assert values(results) == [39.5] * 4
+    assert not any(done.kept for done in results)
+    assert "".join(path.read_text() for path in tmp_path.glob("sites/*/log.jsonl")).count("imported") == 1
+    assert not list(tmp_path.glob("sites/*/code"))
+
+
+def test_a_worker_that_is_out_of_room_forgets_a_site_and_says_so(evaluate, monkeypatch):
+    monkeypatch.setattr(copies, "FEWEST_KEPT", 2)
+    monkeypatch.setattr(copies, "MOST_KEPT", 2)
+    results = evaluate("SEEN = []", "SEEN.append(1) or len(SEEN)", "abacab")
+    assert values(results) == [1, 1, 2, 1, 3, 1]
+    assert [[warning.message for warning in done.logged] for done in results[2:4]] == [[], [copies.NO_ROOM]]
+
+
+def test_changing_a_file_that_is_too_large_to_copy_for_each_site_is_refused(evaluate, monkeypatch):
+    monkeypatch.setattr(copies, "LINKED_FROM", 1)
+    [done] = evaluate("", "Path('job.yaml').write_text('')", "a")
+    assert "changed its file job.yaml" in done.error
+
+
+def test_a_model_travels_in_pieces(monkeypatch):
+    monkeypatch.setattr(bench, "PIECE", 100)
+    blob = decode(encode(Blob.of(pack({"w": np.arange(100.0)}))), Blob)
+    assert max(map(len, blob.pieces)) == 100
+    assert blob.model().copy()["w"].tolist() == list(range(100))
