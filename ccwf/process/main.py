@@ -103,12 +103,12 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
     job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt)
-    if spec.executor is not None:
-        main.at_exit = spec.executor.close
     data = None if premises.data is None else Path(premises.data)
     code = Code(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
 
     def run(call: Call) -> Outcome:
+        if spec.executor is not None:  # the first call loads it
+            main.at_exit = spec.executor.close
         outcome = code.run(call)
         if call.task not in ("load", "train", "evaluate"):  # and so its memory is not needed in every round
             return_free_memory()

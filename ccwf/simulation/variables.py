@@ -11,7 +11,7 @@ import sys
 import threading
 from abc import ABC
 from collections.abc import Collection, Mapping
-from types import CellType, FunctionType, MappingProxyType, ModuleType
+from types import CellType, FunctionType, GetSetDescriptorType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ import xxhash
 # Python's own notes in a module or a class.
 _SKIPPED = {"__builtins__", "__loader__", "__spec__", "__warningregistry__", "__slotnames__"}
 # These have no state that a site could leave behind. A mapped file is shared among processes too.
-_BY_IDENTITY = (ModuleType, np.memmap, type(threading.Lock()), type(threading.RLock()), type(vars(ABC)["_abc_impl"]))
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_BY_IDENTITY = (ModuleType, GetSetDescriptorType, type(vars(ABC)["_abc_impl"]), *_LOCKS, np.memmap)
 # `pickle` refuses these, or only names them.
 _WRAPPERS = (CellType, MappingProxyType, property, staticmethod, classmethod, type(functools.cache(len)))
 

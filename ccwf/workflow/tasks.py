@@ -35,10 +35,12 @@ class Moment(NamedTuple):
 class _Finished(NamedTuple):
     inputs: tuple[int, bytes, bytes]
     outcome: Outcome
+    view: int
+    """The last in which it was asked for. A workflow that asks again in the same view means to train again."""
 
 
 class Tasks:
-    """With `reuse`, an update is kept until its round is committed, and not trained again from the same inputs."""
+    """With `reuse`, an update is kept until its round is committed, and a new view does not train it again."""
 
     def __init__(self, job: Job, site: str, directory: Path, run: Runner, offload: Offload, reuse: bool = True) -> None:
         self.job, self.site, self.directory = job, site, directory
@@ -156,7 +158,8 @@ class Tasks:
         async def inputs() -> tuple[int, bytes, bytes]:
             return *before, await hashing if hashing else given.digest()
 
-        if (done := self._finished.pop(moment.round, None)) and done.inputs == await inputs():
+        done = self._finished.pop(moment.round, None)
+        if done and done.view != moment.view and done.inputs == await inputs():
             await self._state.save(done.outcome.state)
             self._repeats.reuse(moment.round)
         else:
@@ -166,6 +169,6 @@ class Tasks:
             del done
             self.forget_updates(moment.round - (1 if cheap else 2))  # older ones are of workflows that commit seldom
             outcome = await self._task("train", model, moment, self._repeats.train(moment.round))
-            done = _Finished(await inputs(), outcome)
-        self._finished[moment.round] = done
+            done = _Finished(await inputs(), outcome, moment.view)
+        self._finished[moment.round] = done._replace(view=moment.view)
         return done.outcome

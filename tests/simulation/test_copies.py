@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from ccwf.job.bundle import make_bundle
+from ccwf.job.load import load_job
+from ccwf.job.orders import make_order
 from ccwf.simulation import bench, copies
 from ccwf.simulation.bench import Batch, Bench, Blob, Done, Snapshot, Task, Workshop
+from ccwf.simulation.federation import SUBMITTER
 from ccwf.tensors.packed import pack
 from ccwf.trust.encoding import decode, encode
-from ccwf.workflow.protocol import Order
 from ccwf.workflow.values import NO_STATE
 from tests.end_to_end.harness import write_job
 
@@ -30,7 +32,7 @@ def evaluate(tmp_path, monkeypatch):
         code = f"{textwrap.dedent(definitions)}\ndef evaluate(weights, ctx):\n"
         job = write_job(tmp_path, f"{code}    return ccwf.Result(metrics={{'value': {expression}}})")
         bundle = make_bundle(job)
-        order = Order(job="a", name="toy", bundle=bundle.digest, overrides={}, sites=SITES, quorum=len(SITES))
+        order = make_order(load_job(job), bundle.digest, {}, SITES, SUBMITTER)
         places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
         benches.append(Bench(Workshop(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
         batches = (Batch([], [Task("evaluate", site, 0, 0, None, Snapshot.of(NO_STATE))]) for site in sites)
