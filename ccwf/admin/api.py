@@ -138,12 +138,12 @@ class Admin:
         return result_from(recorder.document())
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
-        """Write result.json and `models/`. A model that no site hands over is left out, with a warning."""
+        """Write result.json and the latest `models/`. One that no site hands over is left out, with a warning."""
         directory = None if destination is None else as_path("destination", destination)
-        result, missing = download(self._link, job_id, directory)
-        for model in missing:
-            warnings.warn(printable(str(model)), stacklevel=2)
-        return result
+        downloaded = download(self._link, job_id, directory)
+        for note in downloaded.notes():
+            warnings.warn(printable(note), stacklevel=2)
+        return downloaded.result
 
     def get_job_logs(self, job_id: str, target: str = SERVER) -> str:
         """The last MiB of the job's log at the server or a site: a JSON object per line."""

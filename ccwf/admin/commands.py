@@ -13,10 +13,11 @@ from ..report.text import printable
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
 from ..trust.roles import require
+from ..workflow.digests import MODELS
 from ..workflow.events import Status
 from . import jobs, views
 from .arguments import as_path
-from .download import MODELS, download
+from .download import download
 from .session import Session
 from .submit import require_known
 
@@ -121,21 +122,27 @@ def delete_job(session: Session, job: str) -> None:
 @_job
 @click.argument("folder", metavar="[DIR]", required=False)
 def download_job(session: Session, job: str, folder: str | None) -> int:
-    """Fetch a finished job's result and models. DIR defaults to its id."""
-    result, missing = download(session.link, job, None if folder is None else as_path("DIR", folder))
-    models = {which: str(paths[0]) for which in MODELS if (paths := model_files(result, which))}
+    """Fetch a job's result and its latest models. DIR defaults to its id."""
+    downloaded = download(session.link, job, None if folder is None else as_path("DIR", folder))
+    result = downloaded.result
+    missing = downloaded.missing
+    fetched = [which for which in MODELS if all(gap.which != which for gap in missing)]
+    models = {which: str(paths[0]) for which in fetched if (paths := model_files(result, which))}
     path = f"{result.directory}/{FILE_NAME}"
     lines = [f"Result: {path}"]
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
+    if result.status != Status.COMPLETED and models:
+        rounds = " and ".join(f"the {which} model is of round {result.models[which]['round']}" for which in models)
+        lines.append(f"The job is {result.status}: {rounds}.")
     if not any(result.models.values()):
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")
     value = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
     session.answer(value | {"missing": {gap.which: str(gap) for gap in missing}}, "\n".join(map(printable, lines)))
-    for gap in missing:
-        session.note(str(gap))
+    for note in downloaded.notes():
+        session.note(note)
     return 0 if all(gap.by_policy for gap in missing) else 1
 
 

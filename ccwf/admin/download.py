@@ -1,34 +1,28 @@
 """Fetching a job's result from the server, and its models from sites, sealed to keys made for one download."""
 
-import asyncio
-import hashlib
-from collections import deque
-from contextlib import suppress
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from ..disk import replacing
-from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
+from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
 from ..report.page import leave_report
 from ..report.record import document_of, write_result
-from ..report.result import FILE_NAME, REPORT_NAME, JobResult
-from ..server.requests import PIECE, ReadModel, SealedPiece
-from ..trust.credentials import SERVER, download_scope, make_credential
-from ..trust.encoding import decode
-from ..trust.sealing import Keyring, Lane, Stale
+from ..report.result import JobResult
+from ..server.models import Reader
+from ..server.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
+from ..trust.credentials import SERVER
+from ..workflow.digests import MODELS, Receipt, Which, model_path, sha256_of
+from ..workflow.events import Status
 from . import jobs
+from .destination import Destination, open_destination
 from .link import Link
-from .signed import look_up, require_source
-
-Which: TypeAlias = Literal["last", "best"]
-MODELS: tuple[Which, ...] = ("last", "best")
-WINDOW = 8
+from .signed import SignedJob, look_up, require_source
 
 
 @dataclass(frozen=True)
 class Missing:
-    """A model that the job has and that no site handed over, with each site's reason."""
+    """A model that the job has and that was not downloaded, with each site's reason."""
 
     which: Which
     reasons: list[Error]
@@ -43,104 +37,116 @@ class Missing:
         return f"the {self.which} model was not downloaded: {'; '.join(reasons[:5] + rest) or 'no site has it'}."
 
 
-def download(link: Link, prefix: str, destination: Path | None) -> tuple[JobResult, list[Missing]]:
-    info = jobs.find(link, prefix)
-    job, directory = info.job_id, destination or Path(info.job_id)
-    story = jobs.events(link, job, download=True)
-    first = next(story, None)  # a role's refusal comes first, since waiting would not cure it
-    if first is None or not info.status.finished:
-        raise JobStateError(f"job {job} is {info.status}. Wait until it has finished.")
-    document = document_of([first, *story])
-    paths = {which: directory / "models" / f"{which}.safetensors" for which in MODELS}
-    models: dict[Which, Any] = {which: model for which in MODELS if (model := document["models"][which])}
+@dataclass(frozen=True)
+class Downloaded:
+    """What a download has brought, and what it has not."""
+
+    result: JobResult
+    missing: list[Missing]
+    changed: list[Path]
+    """The files other than models that were left as the user had them."""
+
+    def notes(self) -> list[str]:
+        return [*map(str, self.missing), *map(_left_alone, self.changed)]
+
+
+def download(link: Link, prefix: str, directory: Path | None) -> Downloaded:
+    job = look_up(link, prefix)
+    directory = directory or Path(job.order.job)
+    document, offers = _state_of(link, job)
+    missing = []
     try:
-        _claim(directory, job, list(paths.values()))
-        for which, path in paths.items():  # an earlier attempt's file must not pass for this one's
-            if path.exists() and (which not in models or _digest(path) != models[which]["sha256"]):
-                path.unlink()
-        write_result(document, directory)
-        leave_report(document, directory)
-        wanted = [which for which in models if not paths[which].exists()]
-        missing = [gap for which in wanted if (gap := _from_any(link, job, which, models[which], paths[which]))]
+        with open_destination(directory, job.order.job) as destination:
+            document["models"] = dict.fromkeys(MODELS)
+            for which in MODELS:
+                if (offer := offers.get(which)) is None:
+                    destination.set_model_aside(which)
+                    continue
+                outcome = _bring(link, job, which, offer, destination)
+                if isinstance(outcome, Missing):
+                    missing.append(outcome)
+                    destination.set_model_aside(which)
+                sha256 = outcome if isinstance(outcome, str) else offer.file.sha256
+                document["models"][which] = {"sha256": sha256, "sites": [*offer.file.sites], "round": offer.file.round}
+            write_result(document, destination.staging)
+            leave_report(document, destination.staging)
+            destination.put_the_rest()
     except Error:
         raise
     except OSError as error:
         raise Error(f"cannot write {error.filename or directory}: {error.strerror}.") from None
-    return JobResult.load(directory), missing
+    return Downloaded(JobResult.load(directory), missing, destination.changed)
 
 
-def _claim(directory: Path, job: str, models: list[Path]) -> None:
-    """Nothing of another job is overwritten, or left to be taken for this one's."""
-    if (directory / FILE_NAME).exists():
-        if JobResult.load(directory).job_id != job:
-            raise ConfigError(f"{directory} holds the result of another job. Name another folder.")
-    elif any(path.exists() for path in models):
-        raise ConfigError(f"{directory / 'models'} holds models already. Name another folder.")
-    elif (directory / REPORT_NAME).exists():
-        raise ConfigError(f"{directory} holds a {REPORT_NAME} already. Name another folder.")
-    elif directory.exists() and not directory.is_dir():
-        raise ConfigError(f"{directory} is a file. Name a folder.")
+def _state_of(link: Link, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
+    """The job's result so far, and its models. The result has each model's round in it, and maybe later ones."""
+    request = GetModels(job.order.job)
+    offers: dict[str, ModelOffer] = link.ask(request)  # a role's refusal comes first, since waiting would not cure it
+    if job.info.status == Status.SUBMITTED and not offers:
+        raise JobStateError(f"job {job.order.job} is {job.info.status}. Wait until it has started.")
+    document = document_of(jobs.events_so_far(link, job.order.job))
+    if not Status(document["status"]).finished:
+        document["status"] = document["status"] if job.info.status.finished else str(job.info.status)
+    elif not job.info.status.finished:  # it has ended meanwhile
+        offers = link.ask(request)
+    return document, offers if job.has_models else {}
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _from_any(link: Link, job: str, which: Which, model: dict[str, Any], path: Path) -> Missing | None:
-    reasons, signed = [], look_up(link, job)
-    order = signed.order
-    sites = set(order.sites)
-    holders = [site for site in model["sites"] if site in sites]
-    for site in holders[:1] if order.simulated else holders:  # simulated sites share one file
+def _bring(link: Link, job: SignedJob, which: Which, offer: ModelOffer, destination: Destination) -> str | Missing:
+    """See that the model is in the destination, and return its SHA-256."""
+    digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
+    if sha256 := destination.sha256_if_here(which, digest):
+        return sha256
+    path = model_path(destination.directory, which)
+    if not destination.may_replace(path):
+        return Missing(which, [Error(_left_alone(path))])
+    holders = offer.checkpoint.holders if offer.checkpoint else ()
+    if job.order.simulated:
+        sites = list(offer.file.sites[:1])  # they share one file
+    else:
+        sites = sorted(offer.file.sites, key=lambda site: site not in holders)  # any other must first fetch it
+    staged = model_path(destination.staging, which)
+    staged.parent.mkdir(exist_ok=True)
+    reasons = []
+    for site in sites:
         try:
-            require_source(link, signed, site)
-            link.run(download_model(link, job, site, which, model["sha256"], path, order.simulated))
-            return None
+            require_source(link, job, site)
+            sha256 = link.run(_fetch(link, job, site, which, offer, staged))
+            destination.put_model(which, digest, offer.file.round)
+            return sha256
         except Error as error:
+            staged.unlink(missing_ok=True)
             reasons.append(error)
-            jobs.find(link, job)  # raises if it is the server that has gone, which no other site would cure
-    with suppress(OSError):
-        path.parent.rmdir()
+            jobs.find(link, job.order.job)  # raises if it is the server that has gone, which no other site would cure
     return Missing(which, reasons)
 
 
-async def download_model(
-    link: Link, job: str, site: str, which: Which, sha256: str, path: Path, simulated: bool = False
-) -> None:
-    sealer = SERVER if simulated else site
-    own = make_credential(link.identity, download_scope(job), link.identity.name)
-    keyring, digest = Keyring(own, [sealer]), hashlib.sha256()
+async def _fetch(link: Link, job: SignedJob, site: str, which: Which, offer: ModelOffer, path: Path) -> str:
+    name = job.order.job
+    reader = Reader(link.identity, name, SERVER if job.order.simulated else site)
 
-    def ask(offset: int) -> asyncio.Task[SealedPiece]:
-        return asyncio.create_task(link.request(ReadModel(site, job, own.card, which, offset)))
+    def ask(offset: int) -> Awaitable[SealedPiece]:
+        return link.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))
 
-    def unseal(piece: SealedPiece, offset: int) -> tuple[memoryview, int]:
-        frame = keyring.read(Lane.RELAY, sealer, piece.header)
-        data, label = frame.open(piece.body), decode(frame.header.label, tuple[str, int, int])
-        if label[:2] != (which, offset) or not frame.header.hidden:
-            raise ProtocolError(f"a piece of the model from {site} is not the one that was asked for")
-        return data, label[2]
+    receipt = reader.receipt(await link.request(OpenModel(site, name, reader.card, which, offer.checkpoint)), which)
+    expected = _expected_sha256(site, which, offer, receipt)
+    with path.open("wb") as file:
+        await reader.copy(ask, which, file)
+    if sha256_of(path) != expected:
+        raise Error(f"the {which} model at {site} is not the one that the job wrote: it was changed or damaged.")
+    return expected
 
-    asked, size = deque([ask(0)]), 1
-    try:
-        with replacing(path) as partial, partial.open("wb") as file:
-            while (offset := file.tell()) < size:
-                try:
-                    data, size = unseal(await asked.popleft(), offset)
-                except Stale:  # replies have overtaken each other after a cut
-                    data, size = unseal(await ask(offset), offset)
-                if len(data) != min(PIECE, size - offset):
-                    raise ProtocolError(f"the model at {site} changed while it was being read")
-                digest.update(data)
-                file.write(data)
-                ahead = range(file.tell() + len(asked) * PIECE, size, PIECE)
-                asked.extend(map(ask, ahead[: WINDOW - len(asked)]))
-            if digest.hexdigest() != sha256:
-                raise Error(
-                    f"the {which} model at {site} is not the one that the job wrote: it was changed or damaged."
-                )
-    finally:
-        for task in asked:
-            task.cancel()
-        await asyncio.gather(*asked, return_exceptions=True)
+
+def _expected_sha256(site: str, which: Which, offer: ModelOffer, receipt: Receipt | None) -> str:
+    """The hash on the site's receipt, if that is for the model which the result is going to name."""
+    if receipt is None:
+        if offer.file.sha256 is None:
+            raise Error(f"{site} has no record of the {which} model.")
+        return offer.file.sha256  # release 0.1.0 wrote no receipts, and told the server the hash itself
+    if receipt.round != offer.file.round or (offer.checkpoint is None and receipt.digest != offer.file.digest):
+        raise ProtocolError(f"the {which} model at {site} is not the one that the server has on record.")
+    return receipt.sha256
+
+
+def _left_alone(path: Path) -> str:
+    return f"{path} is not as ccwf wrote it, and was left alone. Move it, and download again."

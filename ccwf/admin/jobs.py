@@ -58,10 +58,10 @@ def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
         after, tick, job = page.next, page.tick, find(link, job.job_id, patient=True)
 
 
-def events(link: Link, job: str, timeout: float = math.inf, *, download: bool = False) -> Iterator[Event]:
+def events(link: Link, job: str, timeout: float = math.inf) -> Iterator[Event]:
     """Whatever the server says, the story begins with the facts of the signed order."""
     until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
-    page = link.ask(r.GetEvents(job, 0, download=download))
+    page = link.ask(r.GetEvents(job, 0))
     started = started_event(look_up(link, job).order)
     begun = False
     while True:
@@ -76,9 +76,20 @@ def events(link: Link, job: str, timeout: float = math.inf, *, download: bool = 
         yield from (active for active in page.activity if shown.get(active.site) != active)
         shown = {active.site: active for active in page.activity}
         try:
-            page = link.ask(r.GetEvents(job, page.next, page.tick, download), patient=True, until=until)
+            page = link.ask(r.GetEvents(job, page.next, page.tick), patient=True, until=until)
         except TimeoutError:
             raise timed_out(job, timeout) from None
+
+
+def events_so_far(link: Link, job: str) -> Iterator[Event]:
+    """It waits for none that is yet to happen."""
+    after = 0
+    whole = False
+    while not whole:
+        page = link.ask(r.GetEvents(job, after))
+        yield from (decode_message(memoryview(event), Event) for event in page.events)
+        after = page.next
+        whole = page.whole
 
 
 def timed_out(job: str, timeout: float) -> Timeout:

@@ -88,7 +88,7 @@ class Session:
             self._show(f"\n{summary(result).rstrip()}", stream)
             if result.error is not None:
                 self._show(failure_line(result), sys.stderr)
-            elif any(result.models.values()):
+            if any(result.models.values()):
                 self._show(f"\nIn 'ccwf admin', download_job {job[: views.SHORT_ID]} fetches the models.", stream)
         return result.error is None
 

@@ -53,6 +53,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             log.info("the server of %s listens on %s", kit.project, server.gate.address)
             if backend is not None:
                 log.info("it simulates %d sites on the backend %s", simulate, backend.name)
+            server.jobs.on_ended = server.save_models
             server.jobs.pick_up()
             await server.life.stopped()
 

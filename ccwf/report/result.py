@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ..tensors.packed import Weights
 
 REPORT_NAME = "report.html"
+LATEST = "server/latest"  # within a workspace: the models that were last read while its simulation ran
 FORMAT = 1
 
 
@@ -53,10 +54,21 @@ class JobResult:
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> JobResult:
-        """Read `directory`/result.json."""
+        """Read `directory`/result.json. A simulation that is running, or was killed, gives its result so far."""
         if not isinstance(directory, str | os.PathLike):
             raise ConfigError(f"directory must be a folder's path, not {directory!r:.60}.")
         path = Path(os.path.expanduser(directory), FILE_NAME)  # noqa: PTH111 (that one raises for an unknown user)
+        if not os.path.isfile(path.with_name("server") / "jobs.db"):  # noqa: PTH113 (as in `model_files`)
+            return cls._read(path)
+        written = cls._read(path) if os.path.lexists(path) else None
+        if written is not None and written.status == Status.COMPLETED:
+            return written
+        from ..simulation.unfinished import current_result  # the one import from above, since it takes the job store
+
+        return current_result(path.parent.absolute(), written)
+
+    @classmethod
+    def _read(cls, path: Path) -> JobResult:
         try:
             document = json.loads(path.read_text("utf-8-sig"), object_hook=_share_names)
             if (version := msgspec.convert(document, shape.Header).format) > FORMAT:
@@ -82,7 +94,7 @@ class JobResult:
         if self.directory is None:
             raise Error(f"the {which} model is at the sites. Fetch it with download_job_result.")
         problem = f"the {which} model is not in {self.directory}: it was removed, or never fetched from the sites"
-        for path in model_files(self, which):
+        for path in model_files(self, which) if self.models[which]["sha256"] else ():
             try:
                 with path.open("rb") as file:
                     if hashlib.file_digest(file, "sha256").hexdigest() == self.models[which]["sha256"]:
@@ -123,7 +135,7 @@ def model_files(result: JobResult, which: str) -> list[Path]:
     """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own."""
     if not (model := result.models.get(which)) or (directory := result.directory) is None:
         return []
-    homes = [directory, *(directory / "sites" / site for site in model["sites"])]
+    homes = [directory, directory / LATEST, *(directory / "sites" / site for site in model["sites"])]
     paths = (home / "models" / f"{which}.safetensors" for home in homes)
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file may raise before 3.14)
 
@@ -149,7 +161,7 @@ def _logged_row(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _why_none(result: JobResult, which: str) -> str:
-    if result.status != Status.COMPLETED:
+    if result.status != Status.COMPLETED and not any(result.models.values()):
         cause = f" ({label(str(result.error.get('message')), 300)})" if result.error else ""
         return f"the job did not complete. Its status is {label(result.status)}{cause}."
     trained = [workflow for workflow in result.workflows if workflow.get("rounds")]

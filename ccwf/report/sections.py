@@ -192,7 +192,9 @@ def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
         yield name, result.provenance[key]
     for which in ("last", "best"):
         if model := result.models.get(which):
-            yield f"{which} model", f"SHA-256 {model['sha256']}, at {listing(model['sites'], 4)}"
+            facts = [] if model.get("round") is None else [f"round {model['round']}"]
+            facts += [f"SHA-256 {model['sha256']}"] if model["sha256"] else []
+            yield f"{which} model", ", ".join([*facts, f"at {listing(model['sites'], 4)}"])
 
 
 def _left_out(names: list[str]) -> Iterator[str]:

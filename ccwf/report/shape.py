@@ -52,8 +52,9 @@ class _Workflow(Struct):
 
 
 class _Model(Struct):
-    sha256: str
+    sha256: str | None
     sites: list[str]
+    round: int | None = None
 
 
 class _Models(Struct):

@@ -14,7 +14,9 @@ from ..errors import ConfigError, Error
 from ..kit.kit import KIT
 from ..trust.credentials import SERVER
 from ..trust.encoding import decode
+from ..workflow.copies import checkpoint_path
 from ..workflow.ledger import Ledger
+from ..workflow.shelf import RECOVERY
 from .daemon import STORE
 
 ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them
@@ -86,14 +88,14 @@ def _files_named_in(store: sqlite3.Connection) -> list[str]:
         ledger: Ledger = decode(stored, Ledger)
         for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
             if SERVER in kept.holders:
-                names.append(f"jobs/{job}/recovery/checkpoint-v{kept.view}-r{kept.round}")
+                names.append(str(checkpoint_path(Path("jobs", job), kept)))
     return list(dict.fromkeys(names))
 
 
 def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = ()) -> None:
     """Copy what `copy` does not have yet. Sockets, pipes and files that are still being written are left out."""
     copy.mkdir(0o700, exist_ok=True)
-    if source.name == "recovery":
+    if source.name == RECOVERY:
         _copy_checkpoints(source, copy)
     for path in source.iterdir():
         if path.name in leave_out or _is_partial(path):

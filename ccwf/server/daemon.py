@@ -16,15 +16,15 @@ from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
 from ..process.nursery import Nursery
 from ..process.pipe import Premises
-from ..trust.certificates import Identity
+from ..trust.certificates import Identity, Signer
 from ..workflow.protocol import Envelope, Order, Up
 from .bundles import Bundles
 from .desk import Desk
 from .gate import Gate
 from .jobs import Jobs, Simulate
-from .requests import Present, ReadBundle
+from .requests import Present, ReadBundle, ReadCheckpoint
 from .simulated import SimulatedSites
-from .store import Store
+from .store import Store, StoredJob
 
 STORE = "jobs.db"
 log = logging.getLogger("ccwf.engine")
@@ -63,6 +63,14 @@ class Server:
         simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)
         self._desk = Desk(identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop)
 
+    def save_models(self, job: StoredJob) -> None:
+        """Have the result sites write the latest models of a job that has failed, which nobody has to wait for."""
+
+        async def save() -> None:
+            await self._desk.models.save_at_sites(job)
+
+        self.life.create_task(save())
+
     def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:
         hub = self.jobs.hubs.get(envelope.job)
         if hub and site not in hub.order.sites:
@@ -90,6 +98,9 @@ class Server:
                         self.gate.refusals.add(member.name, "read a bundle", job, "it is not one of the job's sites")
                     raise NotAuthorized("that job does not run at this site")
                 return self.bundles.read(hub.order.bundle, offset)
+            case ReadCheckpoint(job=job):
+                site = Signer(member.kind, member.name, member.org)
+                return await self._desk.models.read_checkpoint(self.jobs.get(job), site, request)
         return await self._desk.serve(member, request)
 
 

@@ -22,8 +22,10 @@ from ..trust.credentials import SERVER
 from ..trust.roles import require
 from . import requests as r
 from .bundles import Bundles
+from .download_audit import DownloadAudit
 from .gate import Gate
 from .jobs import Jobs
+from .latest_models import LatestModels
 from .simulated import SimulatedSites
 from .store import Store, StoredJob
 
@@ -36,6 +38,7 @@ _ACTIONS = {
     r.Delete: "delete",
     r.SetDisabled: "disable",
     r.Shutdown: "shut down",
+    r.OpenModel: "download a model",
     r.ReadModel: "download a model",
 }
 
@@ -55,6 +58,8 @@ class Desk:
         self._name, self._root, self._started = identity.name, Root(identity.root), time.time()
         self._store, self._bundles, self._gate, self._jobs = store, bundles, gate, jobs
         self._simulated, self._directory_of, self._stop = simulated, directory_of, stop
+        self.models = LatestModels(identity, directory_of, self._ask)
+        self._downloads = DownloadAudit()
 
     async def serve(self, member: Member, request: r.FromAdmin) -> Any:
         admin = Signer(member.kind, member.name, member.org, member.role)
@@ -62,14 +67,21 @@ class Desk:
             "enable" if isinstance(request, r.SetDisabled) and not request.disabled else _ACTIONS.get(type(request))
         )
         target = " ".join(getattr(request, field) for field in ("job", "site", "which") if hasattr(request, field))
+        download = self._downloads.download_of(admin.name, request) if isinstance(request, r.ReadModel) else None
         try:
             require(admin, "view")
             reply = await self._dispatch(admin, request)
         except (NotAuthorized, ProtocolError) as error:
             self._gate.refusals.add(admin.name, action or "view", target, str(error))
             raise
-        if action and not isinstance(request, r.Upload | r.Submit) and not getattr(request, "offset", 0):
+        if (
+            action
+            and not isinstance(request, r.Upload | r.Submit | r.OpenModel)
+            and not (download and download.audited)
+        ):
             self._store.audit(admin.name, action, target, "done")
+        if download:
+            download.audited = True
         return reply
 
     async def _dispatch(self, admin: Signer, request: r.FromAdmin) -> Any:
@@ -86,13 +98,14 @@ class Desk:
                 return jobs.describe(self._store.find(prefix.lower(), name, limit, before))
             case r.GetJob(prefix):
                 return jobs.describe([job := jobs.get(prefix)])[0], job.record.signed
-            case r.GetEvents(prefix, after, tick, download):
-                return await jobs.page(self._managed(admin, prefix) if download else jobs.get(prefix), after, tick)
+            case r.GetEvents(prefix, after, tick):
+                return await jobs.page(jobs.get(prefix), after, tick)
+            case r.GetModels(prefix):
+                return await self.models.offer(self._managed(admin, prefix))
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):
-                jobs.delete(job := self._managed(admin, prefix))
-                await asyncio.gather(*map(self.tell_of_deletions, () if job.order.simulated else job.order.sites))
+                await self._delete(self._managed(admin, prefix))
             case r.SetDisabled(site, disabled):
                 require(admin, "operate", self._site(site))
                 self._store.set_disabled(site, disabled)
@@ -108,11 +121,14 @@ class Desk:
 
     async def _at_machine(self, admin: Signer, request: r.ForMachine) -> Any:
         here = request.site in (SERVER, self._name) or (self._simulated.count and isinstance(request, r.GetMachine))
-        if isinstance(request, r.GetLog | r.ReadModel):
-            job = self._managed(admin, request.job) if isinstance(request, r.ReadModel) else self._jobs.get(request.job)
+        if isinstance(request, r.GetLog | r.OpenModel | r.ReadModel):
+            job = self._jobs.get(request.job) if isinstance(request, r.GetLog) else self._managed(admin, request.job)
             request = structs.replace(request, job=job.order.job)
             if job.order.simulated and (not here or request.site in job.order.sites):
-                return self._simulated.read(job.order, request, admin.name)
+                reply = self._simulated.read(job.order, request, admin)
+                if isinstance(request, r.ReadModel) and isinstance(reply, r.SealedPiece):
+                    self.models.note_piece(job, request, reply)
+                return reply
         if not here:
             site = self._site(request.site)
             if isinstance(request, r.Shutdown):
@@ -129,10 +145,19 @@ class Desk:
                 return machine_facts(self._store.directory)
         raise Error("the server holds no models.")
 
+    async def _delete(self, job: StoredJob) -> None:
+        """The checkpoints go, so the models that are in them alone are written first."""
+        self._jobs.require_ended(job)
+        unsaved = await self.models.save_at_sites(job)
+        self._jobs.require_ended(job)
+        await self.models.keep_only_copies(job, unsaved)
+        self._jobs.delete(job, unsaved)
+        await asyncio.gather(*map(self.tell_of_deletions, () if job.order.simulated else job.order.sites))
+
     async def tell_of_deletions(self, site: str) -> None:
         with suppress(Error):  # it is told when it next connects
             for job in self._store.untold(site):
-                await self._ask(site, r.Forget(job), patience=5)
+                await self._ask(site, r.Forget(job, self._store.unsaved(job)), patience=5)
                 self._store.told(site, job)
 
     async def _ask(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:

@@ -19,6 +19,7 @@ from ..process.lifetime import Lifetime
 from ..trust.certificates import Identity, Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from ..workflow.coordinator import Journal
+from ..workflow.digests import Which
 from ..workflow.events import (
     Event,
     Failure,
@@ -31,7 +32,7 @@ from ..workflow.events import (
 )
 from ..workflow.hub import Hub
 from ..workflow.ledger import Ledger
-from ..workflow.protocol import Order
+from ..workflow.protocol import Kept, Order
 from .bundles import Bundles
 from .gate import Gate
 from .requests import JobInfo, Page
@@ -62,7 +63,7 @@ Simulate: TypeAlias = Callable[[Order, Ledger, Journal], Run]
 
 
 class Jobs:
-    """`watch` sees every event of every job."""
+    """`watch` sees every event of every job, and `on_ended` each job whose run is over."""
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class Jobs:
         self._identity, self._store, self._bundles, self._gate = identity, store, bundles, gate
         self._life, self._directory_of, self._launcher_of, self._simulate = life, directory_of, launcher_of, simulate
         self.watch: Callable[[Event], None] = lambda event: None
+        self.on_ended: Callable[[StoredJob], None] = lambda job: None
         self.runs: dict[str, Run] = {}
         self.hubs: dict[str, Hub] = {}  # the runs that real sites take part in
         self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
@@ -136,12 +138,20 @@ class Jobs:
         else:
             raise JobStateError(f"job {job.order.job} is over already: {job.record.status}.")
 
-    def delete(self, job: StoredJob) -> None:
+    def require_ended(self, job: StoredJob) -> None:
+        """Raises unless the job is over, and has not been resumed since it was looked up."""
+        now = self.get(job.order.job)
+        if job.order.job in self._open:
+            raise JobStateError(f"job {job.order.job} is {now.record.status}. Abort it before you delete it.")
+        if now.order != job.order:
+            raise JobStateError(f"job {job.order.job} was resumed meanwhile. Delete it again.")
+
+    def delete(self, job: StoredJob, unsaved: Mapping[Which, Kept] | None = None) -> None:
+        """All of its files here go but `models/`. `unsaved` are the models that no result site has written."""
         order = job.order
-        if order.job in self._open:
-            raise JobStateError(f"job {order.job} is {job.record.status}. Abort it before you delete it.")
-        self._store.delete(order.job, [SERVER] if order.simulated else order.sites)
-        shutil.rmtree(self._directory_of(order.job), ignore_errors=True)
+        self.require_ended(job)
+        self._store.delete(order.job, [SERVER] if order.simulated else order.sites, unsaved)
+        _clear(self._directory_of(order.job))
         if not self._store.uses(order.bundle):
             self._bundles.remove(order.bundle)
 
@@ -171,9 +181,8 @@ class Jobs:
                     await self._news.setdefault(name, asyncio.Event()).wait()
             events, next, whole = self._store.events(name, after)
         activity = list(self.runs[name].activity.values()) if name in self.runs else []
-        return Page(
-            list(map(Raw, events)), next, whole and job.record.status.finished, activity, self._ticks.get(name, 0)
-        )
+        finished = whole and job.record.status.finished
+        return Page(list(map(Raw, events)), next, finished, activity, self._ticks.get(name, 0), whole)
 
     def schedule(self) -> None:
         self._refuse_withdrawn()
@@ -253,10 +262,11 @@ class Jobs:
             self.hubs.pop(order.job, None)
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status)
         self._open.pop(order.job, None)
+        self.on_ended(job)
         self.schedule()
 
     def _end(self, job: StoredJob, failure: Failure) -> None:
-        job.ledger.outcome = JobFinished(failure, job.ledger.files)
+        job.ledger.outcome = JobFinished(failure, job.ledger.models())
         self._journal(job, [job.ledger.outcome], durable=True)
 
     def _journal(self, job: StoredJob, events: Sequence[Event], durable: bool) -> None:
@@ -287,6 +297,16 @@ class Jobs:
             news.set()
         for event in events:
             self.watch(event)
+
+
+def _clear(directory: Path) -> None:
+    with suppress(OSError):
+        for path in directory.iterdir():
+            if path.is_file() or path.is_symlink():
+                path.unlink()
+            elif path.name != "models":
+                shutil.rmtree(path, ignore_errors=True)
+        directory.rmdir()
 
 
 def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:

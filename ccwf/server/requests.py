@@ -1,12 +1,13 @@
 """What admins and sites ask of the server, and what the server asks of a site. Each names what it returns."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
 from ..trust.certificates import Signed
-from ..workflow.events import Failure, SiteActive, Status
-from ..workflow.protocol import Count, Digest, JobId
+from ..workflow.digests import Which
+from ..workflow.events import Failure, ModelFile, SiteActive, Status
+from ..workflow.protocol import Count, Digest, JobId, Kept
 
 CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
 PIECE = 2**20  # bytes of a bundle, log or model in one reply
@@ -69,6 +70,8 @@ class Page(Struct, frozen=True):
     """The job is over, and there are no events beyond these."""
     activity: list[SiteActive]
     tick: int
+    whole: bool = True
+    """There are no events beyond these for now."""
 
 
 class AuditEntry(Struct, frozen=True):
@@ -77,6 +80,14 @@ class AuditEntry(Struct, frozen=True):
     action: str
     target: str
     outcome: str
+
+
+class ModelOffer(Struct, frozen=True):
+    """A model that can be downloaded."""
+
+    file: ModelFile
+    checkpoint: Kept | None
+    """The commit that a site makes the file from, if the job has not written it."""
 
 
 class SealedPiece(Struct, frozen=True):
@@ -131,7 +142,12 @@ class GetEvents(_Request, frozen=True):
     job: Name
     after: Count
     tick: int | None = None
-    download: bool = False
+
+
+class GetModels(_Request, frozen=True):
+    """A ModelOffer for each of `last` and `best` that the job has by now."""
+
+    job: Name
 
 
 class Abort(_Request, frozen=True):
@@ -173,14 +189,25 @@ class GetMachine(_Request, frozen=True):
     site: Name
 
 
+class OpenModel(_Request, frozen=True):
+    """SealedPiece with the site's `Receipt` for the model, once the site has the file."""
+
+    site: Name
+    job: Name
+    card: Signed
+    which: Which
+    checkpoint: Kept | None
+
+
 class ReadModel(_Request, frozen=True):
     """SealedPiece, which only the holder of `card` opens."""
 
     site: Name
     job: Name
     card: Signed
-    which: Literal["last", "best"]
+    which: Which
     offset: Count
+    checkpoint: Kept | None = None
 
 
 class Confirm(_Request, frozen=True):
@@ -207,21 +234,52 @@ class ReadBundle(_Request, frozen=True):
     offset: Count
 
 
+class ReadCheckpoint(_Request, frozen=True):
+    """SealedPiece, for a result site that lacks the checkpoint. It is passed on to `site`, which holds it."""
+
+    site: Name
+    job: JobId
+    card: Signed
+    checkpoint: Kept
+    offset: Count
+
+
 # From the server alone.
+
+
+class SaveModel(_Request, frozen=True):
+    """Nothing. The job has ended without writing its models, so a result site is to write this one."""
+
+    job: JobId
+    which: Which
+    checkpoint: Kept
 
 
 class Forget(_Request, frozen=True):
     """Nothing. The job was deleted, so its checkpoints can go."""
 
     job: JobId
+    unsaved: dict[Which, Kept] = {}
+    """The models that no result site has written. Whoever holds their checkpoints writes them first."""
 
 
-ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | ReadModel
+ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | OpenModel | ReadModel
 FromAdmin: TypeAlias = (
-    GetOverview | Upload | Submit | ListJobs | GetJob | GetEvents | Abort | Delete | SetDisabled | GetAudit | ForMachine
+    GetOverview
+    | Upload
+    | Submit
+    | ListJobs
+    | GetJob
+    | GetEvents
+    | GetModels
+    | Abort
+    | Delete
+    | SetDisabled
+    | GetAudit
+    | ForMachine
 )
-FromSite: TypeAlias = Present | ReadBundle
-ToSite: TypeAlias = ForMachine | Forget
+FromSite: TypeAlias = Present | ReadBundle | ReadCheckpoint
+ToSite: TypeAlias = ForMachine | ReadCheckpoint | SaveModel | Forget
 RETURNS: dict[type[_Request], Any] = {
     GetOverview: Overview,
     Upload: int,
@@ -231,7 +289,10 @@ RETURNS: dict[type[_Request], Any] = {
     GetAudit: list[AuditEntry],
     GetLog: str,
     GetMachine: dict[str, str | int | float],
+    GetModels: dict[Which, ModelOffer],
+    OpenModel: SealedPiece,
     ReadModel: SealedPiece,
+    ReadCheckpoint: SealedPiece,
     Confirm: Signed,
     ReadBundle: bytes,
 }

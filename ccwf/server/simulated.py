@@ -9,11 +9,11 @@ from ..job.links import is_probe
 from ..job.names import site_faults
 from ..job.spec import match_sites
 from ..process.logs import read_log
-from ..trust.certificates import Identity
+from ..trust.certificates import Identity, Signer
 from ..trust.credentials import SERVER
 from ..workflow.protocol import Order
 from .models import Models
-from .requests import PIECE, GetLog, ReadModel, SealedPiece, SiteInfo, SiteJob
+from .requests import PIECE, GetLog, OpenModel, ReadModel, SealedPiece, SiteInfo, SiteJob
 
 SITES = "sites"  # within a job's directory
 
@@ -47,12 +47,14 @@ class SimulatedSites:
             for name in dict.fromkeys([*self._names, *working])
         ]
 
-    def read(self, order: Order, request: GetLog | ReadModel, admin: str) -> str | SealedPiece:
+    def read(self, order: Order, request: GetLog | OpenModel | ReadModel, admin: Signer) -> str | SealedPiece:
         if request.site not in order.sites:
             raise ConfigError(f"job {order.job} has no site {request.site!r}.{suggest(request.site, order.sites)}")
         directory = self._directory_of(order.job) / SITES / request.site
         if isinstance(request, GetLog):
             return read_log(directory, PIECE)
+        if isinstance(request, OpenModel):
+            return self._models.receipt(directory, request, admin)
         return self._models.read(directory, request, admin)
 
 

@@ -2,21 +2,23 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from ..errors import ConfigError, Error, escaped
+from ..errors import ConfigError, Error, ProtocolError, escaped
 from ..trust.certificates import Signed, Signer
 from ..trust.encoding import decode, encode
+from ..workflow.digests import Which
 from ..workflow.events import Event, Status
 from ..workflow.ledger import Ledger
-from ..workflow.protocol import Order
+from ..workflow.protocol import Kept, Order
+from .migration import migrate_to_2
 from .requests import AuditEntry
 
-VERSION = 1
+VERSION = 2
 PAGE_BYTES = 4 * 2**20
 _SCHEMA = f"""
 BEGIN;
@@ -29,7 +31,9 @@ CREATE TABLE events (seq INTEGER PRIMARY KEY AUTOINCREMENT, job TEXT NOT NULL, k
 CREATE INDEX events_by_job ON events (job, seq);
 CREATE TABLE audit (time REAL NOT NULL, who TEXT, action TEXT, target TEXT, outcome TEXT);
 CREATE TABLE disabled (site TEXT PRIMARY KEY);
-CREATE TABLE deleted (job TEXT NOT NULL, site TEXT NOT NULL, told INTEGER NOT NULL, PRIMARY KEY (job, site));
+CREATE TABLE deleted (
+    job TEXT NOT NULL, site TEXT NOT NULL, told INTEGER NOT NULL, unsaved BLOB, PRIMARY KEY (job, site)
+);
 CREATE TABLE process_keys (job TEXT NOT NULL, site TEXT NOT NULL, key BLOB NOT NULL UNIQUE, PRIMARY KEY (job, site));
 PRAGMA user_version = {VERSION};
 COMMIT;
@@ -76,8 +80,10 @@ class Store:
             self._db.execute("PRAGMA journal_mode = WAL")
             if version == 0:
                 self._db.executescript(_SCHEMA)
+            elif version == 1:
+                migrate_to_2(self._db)
             self.disabled = {site for (site,) in self._db.execute("SELECT site FROM disabled")}
-        except sqlite3.Error as error:
+        except (sqlite3.Error, ProtocolError) as error:
             self._db.close()
             raise ConfigError(f"cannot open the job store {path}: {error}") from None
 
@@ -130,15 +136,21 @@ class Store:
             size, after = size + len(body), seq
         return page, after, True
 
-    def delete(self, job: str, sites: Sequence[str]) -> None:
+    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[Which, Kept] | None = None) -> None:
+        """`unsaved` are the models that no result site has written, of which each site must hear."""
+        rows = [(job, site, encode(unsaved) if unsaved else None) for site in sites]
         with self._transaction(durable=True):
             self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
             self._db.execute("DELETE FROM events WHERE job = ?", (job,))
-            self._db.executemany("INSERT INTO deleted VALUES (?, ?, 0)", [(job, site) for site in sites])
+            self._db.executemany("INSERT INTO deleted VALUES (?, ?, 0, ?)", rows)
 
     def untold(self, site: str) -> list[str]:
         """The deleted jobs of which the site has not heard."""
         return [job for (job,) in self._db.execute("SELECT job FROM deleted WHERE site = ? AND NOT told", (site,))]
+
+    def unsaved(self, job: str) -> dict[Which, Kept]:
+        (stored,) = self._db.execute("SELECT unsaved FROM deleted WHERE job = ?", (job,)).fetchone()
+        return decode(stored, dict[Which, Kept]) if stored else {}
 
     def told(self, site: str, job: str) -> None:
         with self._transaction(durable=False):

@@ -191,7 +191,7 @@ async def _main(daemon: Upstream) -> None:
         await Colony(founding, job, daemon).run()
     except* Error as errors:
         status = Status.ABNORMAL if founding.ledger.begun else Status.FAILED_TO_RUN
-        founding.ledger.outcome = JobFinished(Failure(status, describe(errors)), founding.ledger.files)
+        founding.ledger.outcome = JobFinished(Failure(status, describe(errors)), founding.ledger.models())
         daemon.tell(Entry([founding.ledger.outcome], founding.ledger))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -11,21 +12,28 @@ from ..job.bundle import Bundle, files_of, read_files
 from ..job.folder import IGNORE_FILE, Selection
 from ..job.left_out import with_notes
 from ..report.page import leave_report
-from ..report.record import Recorder, write_result
+from ..report.record import document_of, write_result
 from ..server.bundles import Bundles
 from ..server.daemon import STORE
 from ..server.store import Store
 from ..trust.credentials import SERVER
 from ..trust.encoding import decode
 from ..workflow.events import Event, RoundFinished, Status
+from ..workflow.executor import Executor
 from ..workflow.protocol import Order
+from .latest_models import models_in
 
 
-def write_history(workspace: Path, job: str, selection: Selection) -> None:
-    recorder = Recorder()
-    for event in _events(workspace, job):
-        recorder.add(event)
-    document = recorder.document()
+def story_of(workspace: Path, job: str) -> dict[str, Any]:
+    """The job's result as the server knows it."""
+    return document_of(_events(workspace, job))
+
+
+def write_history(workspace: Path, job: str, selection: Selection, exporter: Executor | None) -> None:
+    document = story_of(workspace, job)
+    with closing(Store(workspace / SERVER / STORE)) as store:
+        for stored in store.find(job):  # there is none if the run failed before its job was submitted
+            document["models"] = models_in(workspace, stored, exporter=exporter)
     if error := document["error"]:  # only here is it known what the bundle left out
         error["message"] = with_notes(error["message"], selection)
     write_result(document, workspace)

@@ -92,7 +92,7 @@ class PooledRun:
             if self._aborted.done()
             else Failure(Status.ABNORMAL if ledger.view else Status.FAILED_TO_RUN, reason)
         )
-        ledger.outcome = ledger.outcome or JobFinished(failure, ledger.files)
+        ledger.outcome = ledger.outcome or JobFinished(failure, ledger.models())
         self.journal([ledger.outcome], ledger)  # only now, when its processes are gone
 
     async def _attend(self, child: Child, log: JobLog) -> None:

@@ -168,7 +168,7 @@ class Simulation:
         try:
             await run_federation(order, bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop)
         finally:
-            write_history(self.workspace, order.job, self.selection)
+            write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
 
 
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:

@@ -28,6 +28,7 @@ from ..workflow.protocol import CONTROL, Down, Envelope
 from ..workflow.station import Station
 from .downloads import Downloads
 from .hosting import Hosting
+from .latest_models import LatestModels
 from .policy import faults_kept_at
 from .records import Records
 
@@ -55,7 +56,6 @@ class Site:
     def __init__(self, config: SiteConfig) -> None:
         self._config, self._name, self.life = config, config.identity.name, Lifetime()
         self._records = Records(config.directory_of)
-        self._downloads = Downloads(config.identity, self._records)
         self._calls = Calls(lambda data: self._side.send([data]), r.ToSite, self._serve)
         premises = Premises(server=config.server, server_key=config.server_key, deployed=config.deployed)
         self._hosting = Hosting(
@@ -67,6 +67,13 @@ class Site:
             config.environment,
             config.nursery,
         )
+        self._latest = LatestModels(
+            config.identity,
+            self._records,
+            self._hosting.running,
+            lambda request: self._calls.ask(request, r.SealedPiece),
+        )
+        self._downloads = Downloads(config.identity, self._records, self._latest)
         self._station = Station(
             config.identity,
             self._hosting,
@@ -136,7 +143,7 @@ class Site:
         return piece
 
     async def _serve(self, request: r.ToSite) -> Any:
-        if isinstance(request, r.GetLog | r.ReadModel | r.Forget) and not re.fullmatch(r"[0-9a-f-]{36}", request.job):
+        if hasattr(request, "job") and not re.fullmatch(r"[0-9a-f-]{36}", request.job):
             raise Error("that is not a job's id.")  # and it is about to name a directory
         with faults_kept_at(self._name):
             return await self._answer(request)
@@ -154,10 +161,16 @@ class Site:
                 return self._hosting.confirm(job)
             case r.GetMachine():
                 return machine_facts(self._config.directory)
+            case r.OpenModel():
+                return await self._downloads.open(request, self._config.settings().policy)
+            case r.ReadCheckpoint():
+                return await self._downloads.read_checkpoint(request)
+            case r.SaveModel(job, which, checkpoint):
+                await self._latest.make(job, which, checkpoint)
             case r.ReadModel():
                 return self._downloads.read(request, self._config.settings().policy)
             case r.Forget(job) if job in self._hosting.running:
                 raise Error("the job has not stopped here yet.")  # so the server says it again later
-            case r.Forget(job):
-                await asyncio.to_thread(self._records.clear, job)
+            case r.Forget(job, unsaved):
+                await self._latest.forget(job, unsaved)
         return None

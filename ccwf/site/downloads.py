@@ -1,27 +1,59 @@
-"""Handing a model to an admin, sealed from this site to keys that the admin made for the occasion."""
+"""Handing a model to an admin, or a checkpoint to a result site, sealed to keys that were made for the occasion."""
 
-from ..errors import Error, NotAuthorized
+from collections import deque
+
+from ..errors import NotAuthorized
 from ..kit.settings import Policy
 from ..server.models import Models
-from ..server.requests import ReadModel, SealedPiece
-from ..trust.certificates import Identity, Root
+from ..server.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..trust.certificates import Identity, Root, Signer
 from ..trust.credentials import Card
+from ..workflow.copies import checkpoint_path
+from ..workflow.protocol import Kept
+from .latest_models import LatestModels
 from .policy import check_download
 from .records import Records
 
 
 class Downloads:
-    def __init__(self, identity: Identity, records: Records) -> None:
-        self._identity, self._records, self._root = identity, records, Root(identity.root)
+    """Every request is checked anew, whatever came before it."""
+
+    def __init__(self, identity: Identity, records: Records, latest: LatestModels) -> None:
+        self._site = identity.name
+        self._records = records
+        self._latest = latest
+        self._root = Root(identity.root)
         self._models = Models(identity, identity.name)
+        self._allowed: deque[tuple[str, Kept, Signer]] = deque(maxlen=256)  # so that a checkpoint is read only once
+
+    async def open(self, request: OpenModel, policy: Policy) -> SealedPiece:
+        admin = self._admit(request, policy)
+        if request.checkpoint is not None:
+            await self._latest.make(request.job, request.which, request.checkpoint)
+        return self._models.receipt(self._records.directory_of(request.job), request, admin)
 
     def read(self, request: ReadModel, policy: Policy) -> SealedPiece:
-        site, record = self._identity.name, self._records.get(request.job)
-        if record is None:
-            raise Error(f"{site} does not know job {request.job}.")
+        return self._models.read(self._records.directory_of(request.job), request, self._admit(request, policy))
+
+    async def read_checkpoint(self, request: ReadCheckpoint) -> SealedPiece:
+        """Only for a result site of the workflow that committed it."""
+        job = request.job
+        kept = request.checkpoint
+        directory = self._records.directory_of(job)
+        reader, _ = self._root.verify(request.card, Card)
+        if (job, kept, reader) not in self._allowed:
+            plan = await self._latest.plan_of(job, checkpoint_path(directory, kept), kept)
+            if reader.kind != "site" or reader.name not in plan.keepers:
+                raise NotAuthorized(f"{reader.name} is not one of the workflow's result_clients.")
+            self._allowed.append((job, kept, reader))
+        return self._models.read(directory, request, reader)
+
+    def _admit(self, request: OpenModel | ReadModel, policy: Policy) -> Signer:
+        """The admin who asks, if this site's policy lets them have the job's models."""
+        record = self._records.require(request.job)
         admin, _ = self._root.verify(request.card, Card)
         try:
             check_download(policy, admin, record.submitter)
         except NotAuthorized as error:
-            raise NotAuthorized(f"{site} refused: {error}") from None
-        return self._models.read(self._records.directory_of(request.job), request, admin.name)
+            raise NotAuthorized(f"{self._site} refused: {error}") from None
+        return admin

@@ -4,9 +4,13 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from ..errors import Error
 from ..kit.files import Stored, load, store
 from ..trust.certificates import Signed, Signer
+from ..trust.encoding import decode
 from ..workflow.conclusion import Conclusion
+from ..workflow.protocol import Order
+from ..workflow.shelf import RECOVERY
 
 RECORD = "job.json"
 
@@ -29,12 +33,19 @@ class Records:
         path = self.directory_of(job) / RECORD
         return load(path, Record, "Restore it from a backup, or submit the job anew.") if path.exists() else None
 
+    def require(self, job: str) -> Record:
+        if (record := self.get(job)) is None:
+            raise Error(f"the site does not know job {job}.")
+        return record
+
+    def order_of(self, job: str) -> Order:
+        order: Order = decode(self.require(job).order.statement, Order)
+        return order
+
     def put(self, job: str, record: Record) -> None:
         store(self.directory_of(job) / RECORD, record)
 
     def clear(self, job: str) -> None:
         """The models and the log are the site's own, and the record stays so that the id is never run again."""
-        from ..workflow.shelf import RECOVERY  # late, as it brings NumPy, which a daemon otherwise does without
-
         for name in (RECOVERY, "code", "work"):
             shutil.rmtree(self.directory_of(job) / name, ignore_errors=True)

@@ -62,7 +62,7 @@ class Coordinator:
         try:
             if ledger.outcome is None:
                 # Stored before the sites hear of it: a site never runs a job again that it was told is over.
-                ledger.outcome = events.JobFinished(await self._run_workflows(), ledger.files)
+                ledger.outcome = events.JobFinished(await self._run_workflows(), ledger.models())
                 self._journal([], ledger)
         finally:
             self._supervisor = None

@@ -35,7 +35,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     sha256: str
     key: bytes
-    workflow: str
+    workflow: int
     view: int
     round: int
 

@@ -33,8 +33,14 @@ class Failure(Struct, frozen=True):
 
 
 class ModelFile(Struct, frozen=True):
-    sha256: str
+    """What the server knows of a job's `last` or `best` model."""
+
+    sha256: str | None
+    """Only for a file that release 0.1.0 wrote. Since then the sites keep it to themselves."""
     sites: tuple[str, ...]
+    round: int | None = None
+    digest: str = ""
+    """The keyed digest on which the sites agreed. Empty for a model that the job itself did not write as a file."""
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -118,7 +124,7 @@ class Warned(_Event, frozen=True):
 class JobFinished(_Event, frozen=True):
     failure: Failure | None
     models: dict[str, ModelFile]
-    """Those of `last` and `best` that are on the result sites' disks."""
+    """`last` and `best`, where the job has them. After a failure they are the latest that were committed."""
 
 
 Event: TypeAlias = (

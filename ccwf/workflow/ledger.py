@@ -5,11 +5,13 @@ from typing import TypeAlias
 
 from msgspec import Struct, structs
 
+from .digests import MODELS, Which
 from .events import JobFinished, ModelFile
 from .plan import Plan
 from .protocol import Commit, Kept, View
 
 WHOLE_VIEW = 2**62
+MAX_LENT = 4  # `last` and `best` of two downloads
 
 Holds: TypeAlias = Callable[[str], bool]
 """Whether a site could hand over its checkpoints now."""
@@ -32,6 +34,10 @@ class Ledger(Struct, kw_only=True):
     pinned: list[Kept] = []
     """Those that the current view began with, which a slow site may still fetch."""
     finals: list[Kept] = []
+    lent: list[Kept] = []
+    """Those that the latest downloads began with."""
+    keepers: tuple[str, ...] = ()
+    """The result sites of the workflow that committed `last`."""
     files: dict[str, ModelFile] = {}
     restarts: dict[str, int] = {}
     outcome: JobFinished | None = None
@@ -71,7 +77,7 @@ class Ledger(Struct, kw_only=True):
         last = plan.start_round + plan.num_rounds - 1
         return min(self.checkpoint.round + 1, last) if self.checkpoint else plan.start_round
 
-    def record(self, site: str, commit: Commit) -> None:
+    def record(self, site: str, commit: Commit, plan: Plan) -> None:
         kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,))
         self.final |= commit.final
         if self.checkpoint is None or kept.round > self.checkpoint.round:
@@ -79,6 +85,7 @@ class Ledger(Struct, kw_only=True):
             self.line[kept.view] = kept.round
         if not commit.has_model:
             return
+        self.keepers = plan.result_sites
         if not self.trained:
             self.trained, self.last, self.best = True, None, None
         if commit.record and commit.record.previous and commit.record.previous.best:
@@ -106,9 +113,27 @@ class Ledger(Struct, kw_only=True):
         self.workflow += 1
         self.checkpoint, self.begun, self.final, self.trained = None, False, False, False
 
+    def unwritten(self) -> dict[Which, Kept]:
+        """The checkpoints of the models that the current workflow would write if it ended now."""
+        if not (self.trained and self.keepers):
+            return {}
+        return {which: kept for which, kept in zip(MODELS, (self.last, self.best), strict=True) if kept is not None}
+
+    def models(self) -> dict[str, ModelFile]:
+        """The job's latest models. An earlier workflow's file stands until the current one commits its successor."""
+        models = dict(self.files)
+        for which, kept in self.unwritten().items():
+            models[which] = ModelFile(None, self.keepers, kept.round)
+        return models
+
+    def lend(self, checkpoints: Iterable[Kept]) -> None:
+        """Have their holders keep these while a download fetches them, however many rounds that takes."""
+        self.lent = list(dict.fromkeys([*checkpoints, *self.lent]))[:MAX_LENT]
+
     def needed(self) -> tuple[tuple[int, int], ...]:
         """The view and round of each checkpoint that its holders must keep."""
-        return tuple({(kept.view, kept.round): None for kept in (*self._current(), *self.pinned, *self.finals)})
+        wanted = (*self._current(), *self.pinned, *self.lent, *self.finals)
+        return tuple({(kept.view, kept.round): None for kept in wanted})
 
     def _current(self) -> list[Kept]:
         return [kept for kept in (self.checkpoint, self.last, self.best) if kept is not None]

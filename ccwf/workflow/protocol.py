@@ -189,7 +189,7 @@ class Report(_Message, frozen=True):
     blame: str | None = None
     """The site that caused `status.error`, if it is another."""
     files: dict[str, str] = {}
-    """With `all_done`, the SHA-256 of each model file that was written."""
+    """With `all_done`, the keyed digest of each model file that was written."""
 
 
 class Commit(_Message, frozen=True):

@@ -1,13 +1,16 @@
 """A site's files for recovery: checkpoints, and snapshots of what is its own. Each is named for a view and a round."""
 
+from __future__ import annotations
+
 import re
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..tensors.stored import Stored, read_stored
+if TYPE_CHECKING:
+    from ..tensors.stored import Stored
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
 
@@ -45,6 +48,8 @@ class Shelf:
         return digest
 
     def read(self, point: Point) -> Stored:
+        from ..tensors.stored import read_stored  # late, so that a daemon can name files without NumPy
+
         return read_stored(self.path(point))
 
     def latest(self, line: Mapping[int, int]) -> Point | None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from ..errors import Error
 from .client import ClientSideController
+from .digests import model_path, receipt_path, write_receipt
 from .grid import answer_messages
 from .member import enter
+from .model_files import receipt_for
 from .plan import Plan
-from .protocol import Died, Done, Down, Start
+from .protocol import Died, Done, Down, Kept, Start
 from .session import Session
 from .values import from_bytes
 from .worker import Worker
@@ -72,15 +74,12 @@ class SiteWorker(Worker):
         view, files = session.view, {}
         keeps = self._site in session.plan.keepers and self._site in view.members
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
-            path = self._tasks.directory / "models" / f"{name}.safetensors"
-            if keeps and kept and (model := (await session.checkpoints.fetch(kept)).model):
-                packed = await session.post.load(model)
-                with session.tracker.doing("transfer", f"writing the {name} model"):
-                    files[name] = await self._tasks.offload(self._place.write_model, packed, path)
-                await self._tasks.export(name, packed)
-                del model, packed
+            if keeps and kept and (digest := await self._write_model(session, name, kept)):
+                files[name] = digest
             else:
+                path = model_path(self._tasks.directory, name)
                 path.unlink(missing_ok=True)  # an earlier workflow's
+                receipt_path(self._tasks.directory, name).unlink(missing_ok=True)
                 if path.parent.exists():
                     await self._tasks.export(name, None)
         if session.plan == self._configured:
@@ -88,3 +87,19 @@ class SiteWorker(Worker):
         session.tracker.stop()
         if self._site in view.members:
             self._emit(Done(view.number, files))
+
+    async def _write_model(self, session: Session, name: str, kept: Kept) -> str | None:
+        """Returns the file's keyed digest, or None if the commit has no model."""
+        model, contents = await session.checkpoints.fetch_model(kept)
+        if model is None:
+            return None
+        packed = await session.post.load(model)
+        directory = self._tasks.directory
+        first = next(site for site in session.plan.result_sites if site in session.view.members)
+        with session.tracker.doing("transfer", f"writing the {name} model"):
+            sha256 = await self._tasks.offload(self._place.write_model, packed, model_path(directory, name))
+            receipt = receipt_for(sha256, contents, kept)
+            if self._site == first or not self._place.crowded:  # a crowd shares one file, and so one receipt
+                await self._tasks.offload(write_receipt, directory, name, receipt)
+        await self._tasks.export(name, packed)
+        return receipt.digest

@@ -236,7 +236,7 @@ class Supervisor:
             self._fail(Status.EXECUTION_EXCEPTION, why, site, commit.round)
             return
         self._committers[commit.round] = site
-        ledger.record(site, commit)
+        ledger.record(site, commit, self.plan)
         self._emit(Save())
         if commit.record is not None:
             record = replace(commit.record, absent=self._roll.absent | commit.record.absent)
@@ -358,12 +358,13 @@ class Supervisor:
             self._on_started()
 
     def _record_files(self) -> None:
-        for name in ("last", "best"):
+        for name, kept in (("last", self._ledger.last), ("best", self._ledger.best)):
             digests = {site: self._files[site][name] for site in self._roll.live if name in self._files[site]}
             if len(set(digests.values())) > 1:
                 self._fail(Status.ABNORMAL, f"the sites wrote different {name} models: {listing(list(digests))}")
             elif digests:
-                self._ledger.files[name] = ModelFile(next(iter(digests.values())), tuple(digests))
+                round = kept.round if kept else None
+                self._ledger.files[name] = ModelFile(None, tuple(digests), round, next(iter(digests.values())))
 
     def _fail(self, status: Status, message: str, site: str | None = None, round: int | None = None) -> None:
         """The first failure is the job's. Whatever goes wrong after it is a consequence."""

@@ -87,27 +87,46 @@ def test_monitor_job_calls_back_until_it_is_told_to_stop(admin, queued, complete
     assert admin.monitor_job(queued, cb=lambda *_: False) is None
 
 
-def test_a_download_replaces_a_stale_model(admin, completed, tmp_path):
-    weights = admin.download_job_result(completed, tmp_path).model("best")
-    (tmp_path / "models" / "best.safetensors").write_bytes(b"stale")
-    assert (admin.download_job_result(completed, tmp_path).model("best")["w"] == weights["w"]).all()
-
-
-def test_a_stale_model_goes_even_if_the_new_one_is_withheld(cluster, admin, completed, tmp_path, request):
+@pytest.mark.parametrize("name", ["models/best.safetensors", "report.html"])
+def test_a_second_download_leaves_a_changed_file_alone_and_says_so(admin, completed, tmp_path, name):
     admin.download_job_result(completed, tmp_path)
-    (tmp_path / "models" / "best.safetensors").write_bytes(b"stale")
-    request.getfixturevalue("withholding")
-    with pytest.warns(UserWarning, match=r"the best model was not downloaded: north refused.*policy \(download\)"):
+    size = (tmp_path / name).stat().st_size
+    (tmp_path / name).write_bytes(b"changed")
+    with pytest.warns(UserWarning, match=f"{name} is not as ccwf wrote it"):
         admin.download_job_result(completed, tmp_path)
-    assert [path.name for path in (tmp_path / "models").iterdir()] == ["last.safetensors"]
+    assert (tmp_path / name).read_bytes() == b"changed"
+    (tmp_path / name).unlink()
+    admin.download_job_result(completed, tmp_path)
+    assert (tmp_path / name).stat().st_size == size
 
 
-def test_a_failed_job_downloads_its_result_and_leaves_no_model(admin, failed, tmp_path):
+def test_a_second_download_is_refused_if_the_result_was_changed(admin, completed, tmp_path):
+    admin.download_job_result(completed, tmp_path)
+    (tmp_path / "result.json").write_text("annotated")
+    with pytest.raises(ccwf.ConfigError, match="was changed"):
+        admin.download_job_result(completed, tmp_path)
+    assert (tmp_path / "result.json").read_text() == "annotated"
+
+
+def test_an_earlier_rounds_model_moves_aside_if_the_new_one_is_withheld(admin, job, gate, tmp_path, request):
+    name = admin.submit_job(job, {"gate": gate.name, "job.sites": ["north", "south"]})
+    admin.monitor_job(name, cb=lambda admin, name, meta: meta["round"] is None)
+    admin.download_job_result(name, tmp_path / "out")
+    gate.close()
+    admin.wait_for_job(name)
+    request.getfixturevalue("withholding")
+    with pytest.warns(UserWarning, match=r"model was not downloaded: north refused.*policy \(download\)"):
+        admin.download_job_result(name, tmp_path / "out")
+    names = {path.name for path in (tmp_path / "out/models").iterdir()}
+    assert names == {"last.round-0.safetensors", "best.round-0.safetensors"}
+
+
+def test_a_job_that_failed_in_its_first_round_downloads_its_result_and_no_model(admin, failed, tmp_path):
     admin.download_job_result(failed, tmp_path)
     (tmp_path / "models").mkdir()
     (tmp_path / "models" / "last.safetensors").write_bytes(b"stale")
     result = admin.download_job_result(failed, tmp_path)
-    assert list((tmp_path / "models").iterdir()) == []
+    assert (tmp_path / "models" / "last.safetensors").read_bytes() == b"stale"
     with pytest.raises(ccwf.Error, match="did not complete"):
         result.model()
 
@@ -122,8 +141,9 @@ def test_a_download_overwrites_nothing_of_anothers(admin, completed, failed, que
         admin.download_job_result(completed, tmp_path / "result.json" / "below")
     with pytest.raises(ccwf.JobStateError, match="Wait until"):
         admin.download_job_result(queued, tmp_path / "early")
-    assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html", ".ccwf-download.json"}
     (tmp_path / "result.json").unlink()
+    (tmp_path / ".ccwf-download.json").unlink()
     with pytest.raises(ccwf.ConfigError, match=r"holds a report\.html"):
         admin.download_job_result(completed, tmp_path)
 

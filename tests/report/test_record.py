@@ -63,7 +63,7 @@ def test_a_whole_job_is_recorded_in_the_published_format():
                 "absent": {"b": "none"},
             },
         ],
-        "models": {"last": {"sha256": "00", "sites": ["a", "b"]}, "best": None},
+        "models": {"last": {"sha256": "00", "sites": ["a", "b"], "round": None}, "best": None},
         "events": [{"time": 5.0, "kind": "site_lost", "site": "b", "round": 0, "detail": "silent"}],
         "warnings": [],
         "logged": [{"site": "a", "workflow": "swarm", "round": 0, "name": "lr", "value": 0.1, "step": None}],

@@ -17,6 +17,7 @@ import numpy as np
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
 from ccwf.workflow.checkpoint_file import read_checkpoint
+from ccwf.workflow.digests import read_receipt
 from tests.support.federation import run_job
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
@@ -149,7 +150,9 @@ def check_commit(federation, recorded, ledger):
         for which, model in ledger.files.items():
             for site in model.sites:
                 found = (federation.directory / site / "models" / f"{which}.safetensors").read_bytes()
-                assert hashlib.sha256(found).hexdigest() == model.sha256, f"{site} does not have the {which} model"
+                receipt = read_receipt(federation.directory / site, which)
+                agreed = (hashlib.sha256(found).hexdigest(), model.digest) == (receipt.sha256, receipt.digest)
+                assert agreed, f"{site} does not have the {which} model"
 
 
 def check_history(kind, sites, outcome, recorded):

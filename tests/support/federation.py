@@ -21,6 +21,7 @@ from ccwf.wire.peers import SealedPeers
 from ccwf.workflow import protocol
 from ccwf.workflow.code import Code
 from ccwf.workflow.conclusion import after_view
+from ccwf.workflow.digests import read_receipt
 from ccwf.workflow.disclosure import Disclosure
 from ccwf.workflow.events import JobFinished, JobStarted
 from ccwf.workflow.hub import Hub
@@ -155,7 +156,11 @@ class Federation:
         for event in self.events:
             recorder.add(event)
         files = {s: {p.stem: load_file(p) for p in (self.directory / s).glob("models/[!.]*")} for s in self.job.sites}
-        return Outcome(**recorder.document(), files=files, trace=self.network.trace)
+        document = recorder.document()
+        for which, model in document["models"].items():
+            if model and (receipt := read_receipt(self.directory / model["sites"][0], which)):
+                model["sha256"] = receipt.sha256  # as a download or a simulation learns it
+        return Outcome(**document, files=files, trace=self.network.trace)
 
     def _start_server(self, name, machine):
         def journal(events, ledger):

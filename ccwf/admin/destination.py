@@ -1,0 +1,156 @@
+"""The folder of a download. It lists what ccwf wrote there, and only such files are ever replaced."""
+
+import fcntl
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from ..disk import put_in_place, replacing
+from ..errors import ConfigError, too_new
+from ..report.result import FILE_NAME, REPORT_NAME, JobResult
+from ..workflow.digests import MODELS, model_path, sha256_of
+
+LIST_NAME = ".ccwf-download.json"
+FORMAT = 1
+
+
+class Written(msgspec.Struct):
+    """The contents of the list."""
+
+    job: str
+    format: int = FORMAT
+    hashes: dict[str, list[str]] = {}
+    """For each file, its SHA-256. While it is being replaced, that of the new file too."""
+    models: dict[str, tuple[str, int | None]] = {}
+    """For `last` and `best`, the digest that the server knows the file by, if any, and its round."""
+
+
+class Destination:
+    """Files are written to `staging`, under the names that they are to have, and then put in place."""
+
+    def __init__(self, directory: Path, job: str) -> None:
+        self.directory = directory
+        self.staging = directory / ".ccwf-download.partial"
+        self.changed: list[Path] = []
+        """The files that were left as they are, since ccwf did not write them so."""
+        self._unlisted = not (directory / LIST_NAME).exists()
+        self._written = self._take_over(job) if self._unlisted else self._read_list(job)
+        if not self._unlisted and not self.may_replace(directory / FILE_NAME):
+            raise ConfigError(f"{directory / FILE_NAME} was changed since its download. Name another folder.")
+
+    def may_replace(self, path: Path) -> bool:
+        if not path.exists():
+            return not path.is_symlink()
+        return path.is_file() and not path.is_symlink() and sha256_of(path) in self._hashes(path)
+
+    def sha256_if_here(self, which: str, digest: str) -> str | None:
+        """The SHA-256 of the model that the server knows by `digest`, if an earlier download has brought it."""
+        path = model_path(self.directory, which)
+        if digest and self._written.models.get(which, ("",))[0] == digest and path.exists() and self.may_replace(path):
+            return sha256_of(path)
+        return None
+
+    def put_model(self, which: str, digest: str, round: int | None) -> None:
+        self._written.models.pop(which, None)
+        if self._put(model_path(self.staging, which)):
+            self._written.models[which] = (digest, round)
+            self._save()
+
+    def set_model_aside(self, which: str) -> None:
+        """An earlier download's model must not pass for this one's, and may be the only copy of its round."""
+        path = model_path(self.directory, which)
+        if path.exists() and self.may_replace(path):
+            _, round = self._written.models.pop(which, ("", None))
+            _move_aside(path, "earlier" if round is None else f"round-{round}")
+            self._save()
+
+    def put_the_rest(self) -> None:
+        for file in sorted(path for path in self.staging.rglob("*") if path.is_file()):
+            path = self.directory / file.relative_to(self.staging)
+            if self._unlisted and path.is_file() and sha256_of(path) != sha256_of(file):
+                _move_aside(path, "earlier")  # release 0.1.0 kept no list, so nobody knows who wrote it last
+            self._put(file)
+
+    def _put(self, file: Path) -> bool:
+        name = str(file.relative_to(self.staging))
+        path = self.directory / name
+        sha256 = sha256_of(file)
+        if not self.may_replace(path) and not (path.is_file() and sha256_of(path) == sha256):
+            self.changed.append(path)
+            file.unlink()
+            return False
+        self._written.hashes[name] = [*self._hashes(path), sha256]
+        self._save()
+        path.parent.mkdir(exist_ok=True)
+        put_in_place(file, path)
+        self._written.hashes[name] = [sha256]
+        self._save()
+        return True
+
+    def _hashes(self, path: Path) -> list[str]:
+        return self._written.hashes.get(str(path.relative_to(self.directory)), [])
+
+    def _save(self) -> None:
+        with replacing(self.directory / LIST_NAME) as partial:
+            partial.write_bytes(msgspec.json.encode(self._written))
+
+    def _read_list(self, job: str) -> Written:
+        path = self.directory / LIST_NAME
+        try:
+            written = msgspec.json.decode(path.read_bytes(), type=Written)
+        except msgspec.DecodeError:
+            raise ConfigError(f"{path} is damaged. Name another folder.") from None
+        if written.format > FORMAT:
+            raise ConfigError(too_new(path, written.format, FORMAT))
+        if written.job != job:
+            raise ConfigError(f"{self.directory} holds the result of another job. Name another folder.")
+        return written
+
+    def _take_over(self, job: str) -> Written:
+        """A folder without a list may hold only this job's files, as release 0.1.0 downloaded them."""
+        directory = self.directory
+        written = Written(job)
+        if (directory / FILE_NAME).exists():
+            result = JobResult.load(directory)
+            if result.job_id != job:
+                raise ConfigError(f"{directory} holds the result of another job. Name another folder.")
+            for which in MODELS:
+                if (model := result.models.get(which)) and model["sha256"]:
+                    written.hashes[str(model_path(Path(), which))] = [model["sha256"]]
+                    written.models[which] = (model["sha256"], None)
+        elif any(model_path(directory, which).exists() for which in MODELS):
+            raise ConfigError(f"{directory / 'models'} holds models already. Name another folder.")
+        elif (directory / REPORT_NAME).exists():
+            raise ConfigError(f"{directory} holds a {REPORT_NAME} already. Name another folder.")
+        return written
+
+
+@contextmanager
+def open_destination(directory: Path, job: str) -> Iterator[Destination]:
+    """Downloads into one folder take turns."""
+    if directory.exists() and not directory.is_dir():
+        raise ConfigError(f"{directory} is a file. Name a folder.")
+    directory.mkdir(parents=True, exist_ok=True)
+    lock = os.open(directory, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # a network file system may not lock a directory
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        destination = Destination(directory, job)
+        shutil.rmtree(destination.staging, ignore_errors=True)  # of a download that was killed
+        destination.staging.mkdir()
+        try:
+            yield destination
+        finally:
+            shutil.rmtree(destination.staging, ignore_errors=True)
+    finally:
+        os.close(lock)
+
+
+def _move_aside(path: Path, tag: str) -> None:
+    names = (path.with_suffix(f".{tag}{f'-{number}' if number else ''}{path.suffix}") for number in itertools.count())
+    path.rename(next(name for name in names if not name.exists()))

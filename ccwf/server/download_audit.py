@@ -1,0 +1,32 @@
+"""Which requests for pieces of models belong to one download, and so to one row of the audit trail."""
+
+from dataclasses import dataclass
+
+from .requests import PIECE, ReadModel
+
+REMEMBERED = 1000  # downloads under way; one that is forgotten gets another row
+
+
+@dataclass
+class Download:
+    next_offset: int
+    audited: bool = False
+
+
+class DownloadAudit:
+    """A request goes on with a download only if it asks for the very next piece. Any other begins a new one."""
+
+    def __init__(self) -> None:
+        self._downloads: dict[tuple[object, ...], Download] = {}
+
+    def download_of(self, admin: str, request: ReadModel) -> Download:
+        """To be called as requests arrive, since their replies may overtake each other."""
+        key = (admin, request.job, request.site, request.which, request.checkpoint, request.card.signature)
+        download = self._downloads.pop(key, None)
+        if download is None or download.next_offset != request.offset:
+            download = Download(request.offset)
+        download.next_offset += PIECE
+        self._downloads[key] = download
+        if len(self._downloads) > REMEMBERED:
+            del self._downloads[next(iter(self._downloads))]
+        return download

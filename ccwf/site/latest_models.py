@@ -1,0 +1,144 @@
+"""A site's files of the latest models of a job that is running, or that ended before it wrote any."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Container
+from pathlib import Path
+
+from ..errors import Error, NotAuthorized
+from ..process.errands import Errand, run_errand
+from ..server.models import CHECKPOINT, Reader
+from ..server.requests import ReadCheckpoint, SealedPiece
+from ..trust.certificates import Identity
+from ..trust.credentials import SERVER
+from ..workflow import copies
+from ..workflow.digests import Which
+from ..workflow.plan import Plan
+from ..workflow.protocol import Kept, Order
+from .records import Records
+
+log = logging.getLogger("ccwf.engine")
+
+
+class LatestModels:
+    """Makes them from this site's checkpoints, or from a holder's.
+
+    The server names the commit and nothing else: which sites keep a workflow's models follows from the signed job.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        records: Records,
+        running: Container[str],
+        ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
+    ) -> None:
+        self._identity = identity
+        self._site = identity.name
+        self._records = records
+        self._running = running
+        self._ask_holder = ask_holder
+        self._plans: dict[str, tuple[Plan, ...]] = {}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def make(self, job: str, which: str, kept: Kept, *, only_copy: bool = False) -> None:
+        """Have that commit's model as a file: in `models/`, or as a copy apart from it while the job runs here.
+
+        Only a result site does so, unless this site's checkpoint is the `only_copy`, and is about to be deleted.
+        """
+        order = self._records.order_of(job)
+        directory = self._records.directory_of(job)
+        async with self._turns[job]:
+            if await asyncio.to_thread(copies.holds, directory, which, kept):
+                return
+            try:
+                folder = copies.make_copy_folder(directory, which, kept)
+                if not await asyncio.to_thread(copies.holds, folder, which, kept):
+                    await self._write(order, which, kept, folder, only_copy)
+                if job not in self._running and self._records.order_of(job) == order:  # and so was not resumed
+                    copies.install(folder, directory, which)
+            except OSError as error:
+                raise Error(f"{self._site} cannot write the {which} model: {error.strerror}.") from None
+
+    async def plan_of(self, job: str, checkpoint: Path, kept: Kept) -> Plan:
+        """The workflow that made the commit."""
+        from ..workflow.model_files import workflow_of  # late, as it brings NumPy, which a daemon otherwise lacks
+
+        plans = await self._plans_of(job)
+        try:
+            return plans[await asyncio.to_thread(workflow_of, checkpoint, kept)]
+        except (Error, IndexError) as error:
+            log.warning("%s", error)
+            raise Error(f"the checkpoint of round {kept.round} is missing or damaged.") from None
+
+    async def forget(self, job: str, unsaved: dict[Which, Kept]) -> None:
+        """Clear a deleted job's files. Its `unsaved` models are at no result site, so their holders keep them."""
+        directory = self._records.directory_of(job)
+        try:
+            for which, kept in unsaved.items():
+                if copies.checkpoint_path(directory, kept).exists():
+                    await self.make(job, which, kept, only_copy=True)
+        except Error as error:
+            log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error)
+            return
+        async with self._turns[job]:
+            await asyncio.to_thread(self._records.clear, job)
+        self._plans.pop(job, None)
+        self._turns.pop(job, None)
+
+    async def _write(self, order: Order, which: str, kept: Kept, folder: Path, only_copy: bool) -> None:
+        from ..workflow.model_files import write_from_checkpoint
+
+        directory = self._records.directory_of(order.job)
+        refusal = NotAuthorized(f"{self._site} is not one of the workflow's result_clients.")
+        if not only_copy and not any(self._site in plan.keepers for plan in await self._plans_of(order.job)):
+            raise refusal
+        try:
+            checkpoint, plan = await self._find(order, kept, folder / CHECKPOINT)
+            if not only_copy and self._site not in plan.keepers:
+                raise refusal
+            await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which)
+        finally:
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+        if order.layout:
+            try:
+                await run_errand(Errand(order, (which, str(folder.absolute()))), directory, self._site)
+            except Error as error:  # the model itself is safe
+                log.warning("the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error)
+
+    async def _find(self, order: Order, kept: Kept, scratch: Path) -> tuple[Path, Plan]:
+        """A whole checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""
+        faults = []
+        for holder in sorted(kept.holders, key=lambda holder: holder != self._site):
+            try:
+                if holder == self._site:
+                    path = copies.checkpoint_path(self._records.directory_of(order.job), kept)
+                else:
+                    path = scratch
+                    await self._fetch(order, kept, holder, path)
+                plan = await self.plan_of(order.job, path, kept)
+                if holder == SERVER and not plan.on_server:
+                    raise NotAuthorized(f"{plan.name} commits at the sites.")
+                return path, plan
+            except Error as error:
+                faults.append(f"at {holder}: {str(error).rstrip('.')}")
+        raise Error(f"{self._site} cannot get the checkpoint of round {kept.round} ({'; '.join(faults)}).")
+
+    async def _fetch(self, order: Order, kept: Kept, holder: str, path: Path) -> None:
+        if holder != SERVER and holder not in order.sites:
+            raise NotAuthorized("it is not one of the job's sites.")
+        reader = Reader(self._identity, order.job, holder)
+
+        def ask(offset: int) -> Awaitable[SealedPiece]:
+            return self._ask_holder(ReadCheckpoint(holder, order.job, reader.card, kept, offset))
+
+        path.unlink(missing_ok=True)  # an earlier holder's, which may still be mapped
+        with path.open("wb") as file:
+            await reader.copy(ask, CHECKPOINT, file)
+
+    async def _plans_of(self, job: str) -> tuple[Plan, ...]:
+        if job not in self._plans:
+            errand = Errand(self._records.order_of(job))
+            self._plans[job] = await run_errand(errand, self._records.directory_of(job), self._site)
+        return self._plans[job]
