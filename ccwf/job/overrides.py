@@ -82,6 +82,7 @@ def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings
             continue
         if slot := _find(job, key, node, findings):
             entries, name = slot
+            findings.replaced.append((key, entries.get(name)))
             entries[name] = applied[key] = node
     return applied
 

@@ -39,6 +39,8 @@ class JobSpec:
     """The file that `ctx.table()` reads by default."""
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""
+    replaced_more_than_numbers: tuple[str, ...] = ()
+    """The keys of the overrides that replaced anything but a number or a boolean."""
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

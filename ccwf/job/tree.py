@@ -29,6 +29,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     values: dict[Node, Any] = field(default_factory=dict)
     """What each node was read as."""
+    replaced: list[tuple[str, Node | None]] = field(default_factory=list)
+    """Each override's key and the node whose place it took, or None for a default."""
     placed: list[str] = field(default_factory=list)
     """Faults that already name their place, such as those of a file that gave no tree."""
     outlines: dict[str, str] = field(default_factory=dict)

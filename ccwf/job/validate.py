@@ -19,6 +19,7 @@ from .installed import installed
 from .names import label_fault, site_faults
 from .overrides import apply_overrides
 from .plugins import importable, workflow_class
+from .replaced import replacing_more_than_numbers
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 from .tree import Findings, Node
 from .values import INVALID, NULLS, read, read_arguments
@@ -71,6 +72,7 @@ def validate(
         sites_given,
         table,
         buffers=buffers,
+        replaced_more_than_numbers=replacing_more_than_numbers(findings.replaced, workflows),
     )
 
 

@@ -98,8 +98,10 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         rule = f"the code that its policy (code) approves is the job {spec.name!r}, and this one is {setup.name!r}"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
-    if premises.numbers_only and (texts := [k for k, v in spec.overrides.items() if not isinstance(v, int | float)]):
-        rule = f"its policy (code) lets overrides change only numbers and booleans, and {texts[0]} is none"
+    others = [key for key, value in spec.overrides.items() if not isinstance(value, int | float)]
+    others += spec.replaced_more_than_numbers
+    if premises.numbers_only and others:
+        rule = f"its policy (code) lets overrides change only numbers and booleans, and {others[0]} is none"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
     job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt)

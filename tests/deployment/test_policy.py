@@ -75,6 +75,7 @@ def test_approved_code_runs_with_no_other_text_or_code(cluster, lead, tmp_path):
     folder = write_job(tmp_path, params={"note": "text"})
     with policy(cluster, "south", code=[make_bundle(folder).digest]):
         assert_refused(outcome(lead, folder, {"note": "1"}), "code")  # text, however much it looks like a number
+        assert_refused(outcome(lead, folder, {"note": False}), "code")  # a boolean, but in the place of text
         (folder / "more.py").touch()
         assert_refused(outcome(lead, folder), "code")
 

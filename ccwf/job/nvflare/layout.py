@@ -108,6 +108,7 @@ def _read_configs(
 ) -> tuple[list[Config], Node]:
     """Each (app, side) with the overrides in effect, and all files' top-level variables without them."""
     files, variables, configs = [], dict[str, Node](), []
+    names: dict[str, Node] = {}
     for app, side in wanted:
         with _collected(findings):
             if not (path := find(folder / app / "config", f"config_fed_{side}")):
@@ -115,17 +116,15 @@ def _read_configs(
                 raise ConfigError(place.says(f"there is no config_fed_{side}.json, .conf, .yml or .yaml."))
             root = read_file(path, folder, findings)
             resolved = Substitutions(root, findings).resolved()
-            variables |= {key: node for key, node in resolved.items() if key not in (*SECTIONS, "format_version")}
+            own = {key: node for key, node in resolved.items() if key not in (*SECTIONS, "format_version")}
+            variables |= own
             files.append((app, Substitutions(root, findings)))
+            changed, applied = _overridden(own, overrides, findings)
+            entries(root).update({name: changed[name] for name in applied})
+            names |= applied
 
-    # `validate` applies the overrides again, with the variables as the job's params, and reports their faults.
-    changed = deepcopy(variables)
-    applied = apply_overrides({"params": Node(changed, "")}, overrides, Findings())
-    names = {key.removeprefix("params.").partition(".")[0]: node for key, node in applied.items()}
-    names = {name: node for name, node in names.items() if name in variables}
     for app, file in files:
         with _collected(findings):
-            entries(file.root).update({name: changed[name] for name in names if name in entries(file.root)})
             resolved = file.resolved()
             sections = {key: file.expand(resolved[key], resolved) for key in SECTIONS if key in resolved}
             for key in (key for key in resolved if key not in (*SECTIONS, *file.used)):
@@ -137,6 +136,21 @@ def _read_configs(
     for name in (name for name in names if not any(name in file.used for _, file in files)):
         findings.fault(names[name], f"no component refers to the variable {name!r}, so this would change nothing.")
     return configs, Node(variables, str(folder))
+
+
+def _overridden(
+    variables: dict[str, Node], overrides: Mapping[str, str], findings: Findings
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """One file's variables with the overrides in effect, and an override for each variable that has changed.
+
+    Each file is changed by itself, since two may give one name to different things. `validate` applies the
+    overrides again, with all variables as the job's params, and reports their faults.
+    """
+    changed = deepcopy(variables)
+    unreported = Findings(replaced=findings.replaced)
+    applied = apply_overrides({"params": Node(changed, "")}, overrides, unreported)
+    names = {key.removeprefix("params.").partition(".")[0]: node for key, node in applied.items()}
+    return changed, {name: node for name, node in names.items() if name in variables}
 
 
 def _is_section(node: Node) -> bool:
