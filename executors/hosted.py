@@ -79,6 +79,7 @@ class HostedExecutor(ccwf.Executor):
         from ccwf.client import aliases
         from ccwf.client.continuity import Continuity
         from ccwf.client.host import imports_torch
+        from ccwf.client.left_out import LeftOutTensors
         from ccwf.client.link import Setting
 
         folder = Path.cwd()
@@ -102,12 +103,11 @@ class HostedExecutor(ccwf.Executor):
                 self.shutdown_timeout,
                 self._launch_once,
             )
-            self._script = Continuity(
-                self._make_host(home, setting, ctx),
-                key=f"script for {' '.join(self.tasks)}",  # an NVFlare app may have one for each task
-                submits_models="submit_model" in self.tasks,
-                keeps_left_out_tensors=self._in_nvflare_layout and not self._launch_once,
-            )
+            host = self._make_host(home, setting, ctx)
+            submits_models = "submit_model" in self.tasks
+            left_out = LeftOutTensors(host, submits_models=submits_models, as_nvflare=self._in_nvflare_layout)
+            key = f"script for {' '.join(self.tasks)}"  # an NVFlare app may have one for each task
+            self._script = Continuity(host, key, left_out)
         return self.offers(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:

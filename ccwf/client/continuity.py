@@ -7,11 +7,12 @@ them is kept in `ctx.state`, so it goes back with the job. Where record and runn
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import Error, listing
+from ..errors import Error
 from ..tensors.packed import Weights
 from ..workflow.context import Context, Result
 from ..workflow.values import NO_STATE
 from .host import Host
+from .left_out import LeftOutTensors
 from .link import Task
 from .script_state import arrays_of, joined_state
 
@@ -30,7 +31,7 @@ class _Record:
     """The job's, in which that task ran."""
     ends_after_each_task: bool = False
     left_out: list[str] = field(default_factory=list)
-    """The tensors that its last update left out, unless that was a difference."""
+    """The tensors that its last update left out, and that it is not to be given again."""
     state_digest: bytes = b""
     """Empty if the script keeps no state. The state itself is kept as bytes and arrays, which need no framework."""
     state_body: bytes = NO_STATE.body
@@ -38,44 +39,23 @@ class _Record:
 
 
 class Continuity:
-    """Gives a script its tasks by way of its `Host`, and keeps its record under `key` in `ctx.state`.
+    """Gives a script its tasks by way of its `Host`, and keeps its record under `key` in `ctx.state`."""
 
-    With `keeps_left_out_tensors`, even a new run of the script is taken to have values of its own for those.
-    """
-
-    def __init__(self, host: Host, *, key: str, submits_models: bool, keeps_left_out_tensors: bool) -> None:
+    def __init__(self, host: Host, key: str, left_out: LeftOutTensors) -> None:
         self.host = host
-        self._keeps_left_out_tensors = keeps_left_out_tensors
         self._key = key
-        self._submits_models = submits_models
+        self._left_out = left_out
         self._state_digest = b""  # of the state that the host has
         self._has_variables = False  # whether this process has the training that the record tells of, or goes without
         self._has_worked = False
-        self._sent_difference = False
-        self._overwritten = False  # whether an evaluation has handed it other values for its left-out tensors
 
     def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
         record = self._record(ctx)
         self._restore_state(record)
         self._check_variables(record, ctx)
-        left_out = self._not_to_hand_over(task, record, ctx)
-        # A script that has just started has no values for them, unless it is one that keeps its own.
-        keeps_them = bool(record.state_digest) or self._keeps_left_out_tensors
-        for name in left_out if keeps_them else ():
-            weights.pop(name, None)
-        try:
-            result = self.host.execute(task, weights, ctx, first_only=left_out)
-        except BaseException:
-            if left_out and (keeps_them or self.host.run.tasks > 1):
-                ctx._warn(
-                    f"{self.host.title} left {_names(left_out)} out of its update, and so was not given that again. "
-                    "If it failed for that, load the model with strict=False."
-                )
-            raise
-        if left_out and self.host.run.tasks == 1:
-            self._warn_of_new_run(left_out, keeps_them, ctx)
+        keeps_state = bool(record.state_digest)
+        result = self._left_out.execute(task, weights, ctx, record.left_out, keeps_state)
         self._has_worked = True
-        self._sent_difference = result.difference
         return result
 
     def settle(self, kind: str, ctx: Context, left_out: Sequence[str] | None) -> None:
@@ -89,12 +69,7 @@ class Continuity:
         if host.ends_after_each_task is not None:
             record.ends_after_each_task = host.ends_after_each_task
         if left_out is not None:
-            record.left_out = [] if self._sent_difference else list(left_out)
-        if left_out and self._sent_difference:
-            ctx._warn(
-                f"{host.title} leaves {_names(left_out)} out of a difference, and so is given the first values again "
-                "in each round. To go on training such tensors at the site, send the others as ParamsType.FULL."
-            )
+            record.left_out = self._left_out.to_hold_back(left_out, ctx)
         state = host.saved_state
         record.state_digest = self._state_digest = b"" if state is NO_STATE else state.digest()
         record.state_body = state.body
@@ -150,30 +125,3 @@ class Continuity:
     def _start_afresh(self) -> None:
         self.host.dismiss()
         self._has_variables = False
-
-    def _not_to_hand_over(self, task: Task, record: _Record, ctx: Context) -> list[str]:
-        """The model has only the first values of the tensors that the script leaves out, and those would reset them."""
-        if ctx._recovery.stateless or not record.left_out:
-            return []
-        if ctx._compares_sites_models and self._submits_models:  # those are whole, and are scored as they are
-            self._overwritten |= task.kind == "evaluate"
-            return []
-        if self._overwritten and task.kind == "train":
-            ctx._warn(
-                f"{self.host.title} trains after it has scored whole models, which may have replaced its own "
-                f"{_names(record.left_out)}. Score with a copy of the network, or evaluate in the last workflow."
-            )
-        return record.left_out
-
-    def _warn_of_new_run(self, left_out: Sequence[str], keeps_them: bool, ctx: Context) -> None:
-        start = f"{self.host.title} leaves {_names(left_out)} out of its updates, and has started anew."
-        if keeps_them:
-            ctx._warn(f"{start} It is not given such tensors again, so it has to keep or load their values itself.")
-        else:
-            ctx._warn(
-                f"{start} It is given their first values. To go on training them, keep them in ccwf.client.state."
-            )
-
-
-def _names(tensors: Sequence[str]) -> str:
-    return listing([repr(name) for name in tensors], limit=3)

@@ -64,6 +64,7 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
         executor=spec.executor,
         params=spec.params,
         workflows=spec.workflows,
+        stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,
     )

@@ -89,7 +89,7 @@ def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings
 
 def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slot | None:
     params = dict(_slots("params", job["params"])) if "params" in job else {}
-    settings: dict[str, Slot] = {"job.seed": (job, "seed"), "job.sites": (job, "sites")}
+    settings: dict[str, Slot] = {f"job.{name}": (job, name) for name in ("seed", "sites", "stateless")}
     for name, workflow in _workflows(job):
         # Only the workflow's class knows all its arguments, and it refuses a wrong one later.
         typed = [key.removeprefix(f"{name}.")] if re.fullmatch(rf"{re.escape(name)}\.\w+", key) else []
@@ -104,7 +104,7 @@ def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slo
     known = [*params, *(name.removeprefix("params.") for name in params), *settings]
     longer = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
-    keys = " Keys are those under params, job.seed, job.sites and <workflow name>.<argument>."
+    keys = " Keys are those under params, job.seed, job.sites, job.stateless and <workflow name>.<argument>."
     findings.fault(node, f"the job has no such setting.{hint or keys}")
     return None
 

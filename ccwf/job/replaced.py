@@ -7,7 +7,7 @@ from ..workflow.plan import Workflow
 from .tree import Node
 from .values import free_scalar
 
-_NUMBERS_BY_DEFAULT = ("job.seed", "job.sites")
+_NUMBERS_BY_DEFAULT = ("job.seed", "job.sites", "job.stateless")
 
 
 def replacing_more_than_numbers(

@@ -37,6 +37,8 @@ class JobSpec:
     """False where `sites` is only the default."""
     table: str | None = None
     """The file that `ctx.table()` reads by default."""
+    stateless: bool = False
+    """Whether its scripts carry nothing from round to round."""
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""
     replaced_more_than_numbers: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ from .tree import Findings, Node
 from .values import INVALID, NULLS, read, read_arguments
 
 C = TypeVar("C", bound=Configurable)
-KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "params", "workflows")
+KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "stateless", "params", "workflows")
 MAX_WORKFLOWS = 100
 
 
@@ -53,6 +53,7 @@ def validate(
     job.check_imports(executor, model)
     table = job.table()
     buffers = job.buffers()
+    stateless = job.get("stateless", bool, False)
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
@@ -71,6 +72,7 @@ def validate(
         "",
         sites_given,
         table,
+        stateless=stateless,
         buffers=buffers,
         replaced_more_than_numbers=replacing_more_than_numbers(findings.replaced, workflows),
     )

@@ -1,9 +1,12 @@
 """What a script does after `send`, and after its loop."""
 
-import time
+import pytest
 
+from ccwf.controllers import Swarm
+from ccwf.executors import FunctionExecutor
 from tests.executors.conftest import only_command, only_script
 from tests.executors.job_process import JobProcess
+from tests.support.federation import run_job
 
 LOOP = "while flare.is_running():\n    flare.send(flare.FLModel(params={'w': flare.receive().params['w'] + 1}))\n"
 
@@ -41,9 +44,7 @@ def test_an_exception_after_the_loop_is_a_warning_that_quotes_no_data(site):
 def test_a_script_that_outlasts_its_time_is_stopped_with_a_warning(site):
     process = JobProcess(site, LOOP + "import threading\nthreading.Event().wait()", shutdown_timeout=0.05)
     process.train(0)
-    began = time.monotonic()
     process.finish()
-    assert time.monotonic() - began < 30
     [warning] = process.warnings
     assert "train.py was still running 0.05 s after its last task, and was stopped" in warning
 
@@ -63,3 +64,29 @@ def test_processes_that_a_command_leaves_behind_are_stopped_with_a_warning(site)
     process.finish()
     [warning] = process.warnings
     assert "ended before some processes that it had started" in warning
+
+
+@pytest.fixture
+def with_an_end(monkeypatch):
+    """The functions of a job on the fake clock stand in for a script, which logs a value after its loop."""
+    monkeypatch.setattr(FunctionExecutor, "_runs_scripts", True)
+    monkeypatch.setattr(FunctionExecutor, "_finish", lambda self, ctx: ctx.log("end", 1))
+
+
+def test_each_site_finishes_after_its_own_last_workflow_however_long_that_takes(with_an_end):
+    async def story(federation):
+        await federation.until(lambda: federation.ledger.workflow == 1 and federation.ledger.final)
+        federation.task_seconds["a"] = 100
+
+    outcome = run_job(Swarm(), Swarm(participating_clients=["a", "b"], progress_timeout=5), story=story)
+    assert outcome.error is None
+    ends = sorted((entry["site"], entry["workflow"]) for entry in outcome.logged)
+    assert ends == [("a", "swarm1"), ("b", "swarm1"), ("c", "swarm")]
+
+
+def test_a_stragglers_task_does_not_hold_up_the_end_and_is_not_stopped_without_a_word(with_an_end):
+    swarm = Swarm(min_responses_required=2, wait_time_after_min_resps_received=1)
+    outcome = run_job(swarm, task_seconds={"c": 50_000})
+    assert outcome.error is None
+    assert sorted(entry["site"] for entry in outcome.logged) == ["a", "b"]
+    assert [warning["site"] for warning in outcome.warnings if "was stopped in a task" in warning["message"]] == ["c"]

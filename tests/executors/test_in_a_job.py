@@ -49,6 +49,49 @@ def test_its_exception_reaches_the_submitter(tmp_path, executor):
     assert result.error["message"] == "ZeroDivisionError: division by zero (train.py:7)"
 
 
+CRASHING = """\
+import os, signal, sys
+from pathlib import Path
+import ccwf.client as flare
+
+crashed = Path(sys.argv[1], "crashed")
+step = 1
+while flare.is_running():
+    model = flare.receive()
+    if (flare.get_site_name(), model.current_round) == ("site-2", 3) and not crashed.exists():
+        crashed.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    weight = {"site-1": 0.25, "site-2": 0.75}[flare.get_site_name()]
+    flare.send(flare.FLModel(params={"w": model.params["w"] + weight}, meta={"NUM_STEPS_CURRENT_ROUND": weight}))
+flare.log("final", 1)
+"""
+
+
+def simulate_crashing(tmp_path, workflow, **options):
+    if not (job := tmp_path / "job").exists():
+        executor = {"script": "train.py", "args": "{workdir}"}
+        write_job(tmp_path, MODEL, [{"use": "swarm"} | workflow], executor=executor)
+        (job / "train.py").write_text(CRASHING)
+    return ccwf.simulate(job, workspace=tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize("stateless", [False, True])
+def test_a_resume_warns_of_a_script_that_starts_again_unless_the_job_is_stateless(tmp_path, stateless):
+    overrides = {"job.stateless": stateless}
+    assert "SIGKILL" in simulate_crashing(tmp_path, {"num_rounds": 4}, overrides=overrides).error["message"]
+    result = simulate_crashing(tmp_path, {}, overrides=overrides, resume=True)
+    assert result.status == COMPLETED
+    warned = {warning["site"] for warning in result.warnings if "train.py has to start again" in warning["message"]}
+    assert warned == (set() if stateless else {"site-1", "site-2"})
+
+
+def test_fractional_steps_weigh_exactly_and_a_value_logged_after_the_loop_is_kept(tmp_path):
+    result = simulate_crashing(tmp_path, {"num_rounds": 1})
+    assert result.model()["w"][0] == 0.25 * 0.25 + 0.75 * 0.75
+    assert sorted((entry["site"], entry["round"]) for entry in result.logged) == [("site-1", 0), ("site-2", 0)]
+    assert result.warnings == []
+
+
 @pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
 def test_the_cnn_example_reaches_96_percent(tmp_path):
     run(

@@ -1,10 +1,13 @@
 """Tensors that a script leaves out of its updates go on training at its site."""
 
+import numpy as np
 import pytest
 
 import ccwf
+from ccwf.controllers import Swarm
 from tests.executors.conftest import only_command, only_script
 from tests.executors.job_process import JobProcess
+from tests.support.federation import run_job
 
 PERSONAL = """
     net = {"own": flare.state.get("own")} if sys.argv[1:] == ["keep"] else {}
@@ -34,7 +37,9 @@ def test_they_are_handed_over_once_and_scored_as_the_site_has_trained_them(site)
     assert process.evaluate(2, **FIRST) == {"own": 13}
     process.workflow = 1
     assert process.evaluate(0, **FIRST) == {"own": 13}
-    assert process.warnings == ["updates leave out 'own', so the job's models keep the first values of those tensors"]
+    about_the_models, about_the_script = process.warnings
+    assert about_the_models == "updates leave out 'own', so the job's models keep the first values of those tensors"
+    assert "train.py leaves 'own' out of its updates. It is not given them again" in about_the_script
 
 
 @only_script
@@ -43,6 +48,9 @@ def test_models_that_sites_submit_are_scored_whole(site):
     own_values(process, range(2))
     process.workflow = 1
     assert process.evaluate(0, shared=0, own=77) == {"own": 77}
+    process.workflow = 0
+    process.train(2, **FIRST)
+    assert any("may have replaced its own values" in warning for warning in process.warnings)
 
 
 @only_script
@@ -59,7 +67,7 @@ def test_a_script_that_starts_with_nothing_is_given_their_first_values_with_a_wa
     own_values(process, range(2))
     process.restart(committed=1)
     assert own_values(process, (2, 3)) == [11, 12]
-    assert "It is given their first values" in process.warnings[-1]
+    assert "started anew, and is given their first values" in process.warnings[-1]
 
 
 @only_command
@@ -76,7 +84,7 @@ def test_a_stateless_script_always_gets_the_whole_model(site):
 def test_a_difference_leaves_them_in_the_model_as_in_nvflare_and_says_so(site):
     process = JobProcess(site, PERSONAL, args="diff")
     assert own_values(process, range(2)) == [11, 11]
-    assert "is given the first values again" in process.warnings[-1]
+    assert "sends a difference, and so is given their first values" in process.warnings[-1]
 
 
 @only_script
@@ -85,4 +93,25 @@ def test_a_script_that_fails_without_them_is_told_why(site):
     process.train(0, **FIRST)
     with pytest.raises(ccwf.Error, match="KeyError"):
         process.train(1, **FIRST)
-    assert "left 'own' out of its update, and so was not given that again" in process.warnings[-1]
+    assert "is not given them again" in process.warnings[-1]
+
+
+@only_script
+def test_a_script_that_loads_strictly_keeps_getting_its_frozen_layers(site):
+    site.write("net.py", "def load(net, model): net.load_state_dict(model.params)")
+    process = JobProcess(site, PERSONAL.replace("net |=", "net ="))
+    assert own_values(process, range(2)) == [11, 11]
+    assert "loads the model strictly" in process.warnings[-1]
+
+
+def test_a_function_is_given_them_in_every_task_and_the_job_says_so():
+    given = []
+
+    def train(weights, ctx):
+        given.append(weights["own"].item())
+        return ccwf.Result(weights={"shared": weights["shared"] + 1})
+
+    outcome = run_job(Swarm(num_rounds=2), model=lambda ctx: {"shared": np.zeros(1), "own": np.ones(1)}, train=train)
+    assert given == [1] * 6
+    [message] = [warning["message"] for warning in outcome.warnings if "'own'" in warning["message"]]
+    assert message.endswith("To train them at a site, keep them in ctx.state")

@@ -23,6 +23,14 @@ def test_a_whole_job_is_read(job):
     assert spec.workflows[0].controller.num_rounds == 20
 
 
+def test_a_job_is_stateless_only_if_it_or_an_override_says_so(job):
+    assert not job.write("params:").load().stateless
+    assert job.load("job.stateless=true").stateless
+    assert job.write("stateless: true").load().stateless
+    assert not job.load("job.stateless=false").stateless
+    assert "true or false" in job.faults("job.stateless=maybe")[0]
+
+
 def test_keys_left_out_have_defaults(job):
     spec = job.write("params:").load()
     assert (spec.name, spec.sites, spec.seed, spec.params, spec.overrides, spec.notes) == ("demo", 2, 0, {}, {}, ())

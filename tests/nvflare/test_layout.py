@@ -49,6 +49,11 @@ def test_set_reaches_variables_through_both_kinds_of_reference_and_workflows_by_
     assert per_site.load("plan.rounds=9").workflows[0].controller.num_rounds == 9
 
 
+def test_set_makes_a_job_stateless(launcher):
+    assert not launcher.load().stateless
+    assert launcher.load("job.stateless=true").stateless
+
+
 def test_an_override_is_never_ignored(launcher):
     assert launcher.faults("stepp=1") == ["--set stepp: the job has no such setting. Did you mean 'step'?"]
     assert "would change nothing" in launcher.faults("server.heart_beat_timeout=1")[0]
