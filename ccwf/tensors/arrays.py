@@ -40,8 +40,13 @@ def _refuse_lossy_conversion(name: str, value: object) -> None:
         raise TensorError(f"tensor {name!r} is a masked array. Give its values and its mask as two tensors")
     if hasattr(value, "toarray"):
         raise TensorError(f"tensor {name!r} is sparse. Make it dense with toarray()")
-    if "_packed_params" in name:  # a quantised layer keeps a dtype and a tuple under such names
+    if is_of_quantised_layer(name):
         raise TensorError(f"tensor {name!r} belongs to a quantised layer. {QUANTISED}")
+
+
+def is_of_quantised_layer(name: str) -> bool:
+    """PyTorch's quantised layers keep dtypes, tuples and objects of their own under such names."""
+    return "_packed_params" in name or "_all_weight_values" in name
 
 
 def _from_torch(name: str, tensor: Any) -> Array:

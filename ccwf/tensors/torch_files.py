@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import shareable
-from .arrays import import_torch, is_torch
+from .arrays import import_torch, is_of_quantised_layer, is_torch
 from .extra_state import is_extra_state
 
 KEYS = ("model", "state_dict", "model_state_dict")
@@ -16,13 +16,15 @@ _REMEDY = "Save model.state_dict()"
 
 
 class _Unread:
-    """Stands in for an object that PyTorch does not load safely, such as a NumPy number. It keeps and does nothing."""
+    """Stands in for an object that PyTorch does not load safely, such as a NumPy number. It does nothing."""
+
+    state: object = None
 
     def __init__(self, *arguments: object) -> None:
         pass
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.state = state
 
 
 class _UnreadDict:
@@ -71,7 +73,7 @@ def _stand_in(name: str) -> type:
 
 def _is_note(name: object, value: object) -> bool:
     """Whether an entry beside the weights cannot be one of them. Whatever may be stays, to be refused by name."""
-    return not (is_extra_state(name, value) or "_packed_params" in str(name) or _may_hold_weights(value))
+    return not (is_extra_state(name, value) or is_of_quantised_layer(str(name)) or _may_hold_weights(value))
 
 
 def _may_hold_weights(value: object) -> bool:
@@ -82,7 +84,11 @@ def _may_hold_weights(value: object) -> bool:
         kind = type(value).__name__
         if is_torch(value) or (isinstance(value, _Unread) and kind.endswith(("._reconstruct", "._frombuffer"))):
             return True
-        if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, _Unread):
+            waiting.append(value.state)
+        elif isinstance(value, Mapping | list | tuple):
             waiting.extend(value.values() if isinstance(value, Mapping) else value)
     return False

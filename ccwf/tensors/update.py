@@ -58,7 +58,8 @@ def _checked(named: dict[str, object], layout: Layout) -> Entries:
         if found.extra_state and not expected[name].extra_state:
             raise TensorError(f"tensor {name!r} is an array in the model, and a {type(value).__name__} in the update")
         if found.shape != expected[name].shape:
-            raise TensorError(f"tensor {name!r} has shape {found.shape}, not {expected[name].shape}")
+            remedy = ". If it takes its size on first use, run the first model on an example" * expected[name].buffer
+            raise TensorError(f"tensor {name!r} has shape {found.shape}, not {expected[name].shape}{remedy}")
     return given
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from safetensors.numpy import load_file
 
 import ccwf
 from ccwf.executors import FunctionExecutor
 from ccwf.report.record import Recorder
+from ccwf.tensors.files import read_model
 from ccwf.trust.certificates import Signed
 from ccwf.trust.encoding import decode, encode
 from ccwf.wire.peers import SealedPeers
@@ -155,7 +155,7 @@ class Federation:
         recorder = Recorder()
         for event in self.events:
             recorder.add(event)
-        files = {s: {p.stem: load_file(p) for p in (self.directory / s).glob("models/[!.]*")} for s in self.job.sites}
+        files = {s: {p.stem: read_model(p) for p in (self.directory / s).glob("models/[!.]*")} for s in self.job.sites}
         document = recorder.document()
         for which, model in document["models"].items():
             if model and (receipt := read_receipt(self.directory / model["sites"][0], which)):
