@@ -9,6 +9,7 @@ import click
 
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
 from ..report.result import FILE_NAME, REPORT_NAME, model_files
+from ..report.summary import is_simulated
 from ..report.text import printable
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
@@ -18,7 +19,7 @@ from ..workflow.events import Status
 from . import jobs, views
 from .arguments import as_path
 from .download import download
-from .session import Session
+from .session import SIMULATED, Session
 from .submit import require_known
 
 T = TypeVar("T")
@@ -90,8 +91,9 @@ def watch_job(session: Session, job: str) -> int:
 def abort_job(session: Session, job: str) -> None:
     """End a queued or running job. It can be resumed."""
     session.admin.abort_job(job := jobs.find(session.link, job).job_id)
-    status = session.admin.get_job_status(job)
-    session.answer({"job_id": job, "status": status}, f"Job {job} is {status}.")
+    meta = session.admin.get_job_meta(job)
+    value = {"job_id": job, "status": meta["status"]} | _if_simulated(meta["simulated"])
+    session.answer(value, f"Job {job} is {views.status(meta)}.")
 
 
 @command
@@ -129,7 +131,8 @@ def download_job(session: Session, job: str, folder: str | None) -> int:
     fetched = [which for which in MODELS if all(gap.which != which for gap in missing)]
     models = {which: str(paths[0]) for which in fetched if (paths := model_files(result, which))}
     path = f"{result.directory}/{FILE_NAME}"
-    lines = [f"Result: {path}"]
+    lines = [SIMULATED] if is_simulated(result) else []
+    lines.append(f"Result: {path}")
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
@@ -140,6 +143,7 @@ def download_job(session: Session, job: str, folder: str | None) -> int:
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")
     value = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
+    value |= _if_simulated(is_simulated(result))
     session.answer(value | {"missing": {gap.which: str(gap) for gap in missing}}, "\n".join(map(printable, lines)))
     for note in downloaded.notes():
         session.note(note)
@@ -276,11 +280,17 @@ def bye(session: Session) -> None:
 
 def _queued(session: Session, job: str, verb: str) -> None:
     try:
-        reasons = jobs.find(session.link, job).waiting_for
+        info = jobs.find(session.link, job)
     except Error:  # the id must reach the user all the same
-        reasons = {}
-    text = f"{verb} job {job}" + (f"; it {views.waiting(reasons)}." if reasons else "")
-    session.answer({"job_id": job, "waiting_for": reasons}, printable(text))
+        session.answer({"job_id": job, "waiting_for": {}}, f"{verb} job {job}")
+        return
+    text = f"{verb} job {job}{' on simulated sites' if info.simulated else ''}"
+    text += f"; it {views.waiting(info.waiting_for)}." if info.waiting_for else ""
+    session.answer({"job_id": job, "waiting_for": info.waiting_for} | _if_simulated(info.simulated), printable(text))
+
+
+def _if_simulated(simulated: bool) -> dict[str, Any]:
+    return {"simulated": True} if simulated else {}
 
 
 def _confirm(session: Session, question: str) -> None:

@@ -59,18 +59,31 @@ def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
 
 
 def events(link: Link, job: str, timeout: float = math.inf) -> Iterator[Event]:
-    """Whatever the server says, the story begins with the facts of the signed order."""
+    """To the job's end, with what each site is doing meanwhile."""
+    return _as_signed(link, job, _follow(link, job, timeout))
+
+
+def events_so_far(link: Link, job: str) -> Iterator[Event]:
+    """It waits for none that is yet to happen."""
+    return _as_signed(link, job, _stored(link, job))
+
+
+def _as_signed(link: Link, job: str, told: Iterator[Event]) -> Iterator[Event]:
+    """Whatever the server tells, the events begin with the facts of the signed order, and never with others."""
+    started = started_event(look_up(link, job).order)
+    yield started
+    for number, event in enumerate(told):
+        if not isinstance(event, JobStarted):
+            yield event
+        elif number:  # the job was resumed
+            yield started
+
+
+def _follow(link: Link, job: str, timeout: float) -> Iterator[Event]:
     until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
     page = link.ask(r.GetEvents(job, 0))
-    started = started_event(look_up(link, job).order)
-    begun = False
     while True:
-        for event in (decode_message(memoryview(data), Event) for data in page.events):
-            if not begun or isinstance(event, JobStarted):
-                yield started
-            if not isinstance(event, JobStarted):
-                yield event
-            begun = True
+        yield from (decode_message(memoryview(event), Event) for event in page.events)
         if page.finished:
             return
         yield from (active for active in page.activity if shown.get(active.site) != active)
@@ -81,8 +94,7 @@ def events(link: Link, job: str, timeout: float = math.inf) -> Iterator[Event]:
             raise timed_out(job, timeout) from None
 
 
-def events_so_far(link: Link, job: str) -> Iterator[Event]:
-    """It waits for none that is yet to happen."""
+def _stored(link: Link, job: str) -> Iterator[Event]:
     after = 0
     whole = False
     while not whole:

@@ -4,13 +4,14 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 
+from ..errors import Error
 from ..job.overrides import parse_flags
 from ..kit.kit import expiry_warning, open_kit
 from ..report.progress import show_progress
@@ -26,6 +27,7 @@ from .link import Link
 from .submit import Submission
 
 PATIENCE = 5.0
+SIMULATED = "The job's sites are simulated by the server. No real site takes part."
 
 
 class Session:
@@ -64,6 +66,11 @@ class Session:
         for note in submission.spec.notes:
             self.note(f"note: {note}")
         return submission.submit(self.link)
+
+    def note_if_simulated(self, job: str) -> None:
+        with suppress(Error):  # the job is submitted all the same
+            if jobs.find(self.link, job).simulated:
+                self.note(SIMULATED)
 
     def watch(self, prefix: str, stream: TextIO) -> bool:
         """Show a job to its end, and return whether it completed."""

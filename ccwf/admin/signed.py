@@ -11,6 +11,7 @@ from ..job.links import is_probe
 from ..job.signed import Confirmation, has_random_id, read_order
 from ..server import requests as r
 from ..trust.certificates import Root, expiry, signing_key
+from ..trust.credentials import SERVER
 from ..workflow.protocol import Order
 from .arguments import as_name
 from .link import Link
@@ -70,7 +71,7 @@ def require_source(link: Link, job: SignedJob, site: str) -> None:
     """Raises an Error unless a model that `site` hands over is one of this job."""
     if not job.has_models:
         raise Error("a check of links has no models.")
-    if site not in job.order.sites:
+    if site not in job.order.sites or site == SERVER:
         raise Error(f"{site} is not one of the job's sites.")
     if job.needs_sites:
         _confirm(link, job.order, site)

@@ -27,6 +27,7 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     _interrupt_on_termination()
     with closing(Session(kit, show, as_json=False, plain=is_verbose())) as session:
         say(job_id := session.submit(job, flags))
+        session.note_if_simulated(job_id)
         if follow and not session.watch(job_id, sys.stderr):
             sys.exit(1)
 

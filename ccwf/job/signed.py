@@ -92,6 +92,7 @@ def started_event(order: Order) -> JobStarted:
         overrides=order.values,
         seed=order.seed,
         settings=order.settings,
+        simulated=order.simulated,
         _layout=order.layout,
     )
 

@@ -18,6 +18,7 @@ from rich.text import Text
 from ..errors import listing
 from ..workflow import events
 from .progress import round_metrics, round_name
+from .summary import counted_sites
 from .text import counted, duration, encodable, extreme, label, notice_line, number
 
 _ACTIONS_SHOWN = 4
@@ -57,7 +58,7 @@ class Board:
         with self._lock:
             match event:
                 case events.JobStarted():
-                    self._title = f"{label(event.name)} on {counted(len(event.sites), 'site')}"
+                    self._title = f"{label(event.name)} on {counted_sites(event.sites, event.simulated)}"
                 case events.WorkflowStarted():
                     self._workflow, self._latest, self._best = event, None, None
                     self._seconds.clear()

@@ -8,6 +8,7 @@ from typing import TextIO
 from ..errors import listing
 from ..workflow import events
 from ..workflow.records import Round
+from .summary import counted_sites
 from .text import counted, duration, label, metric_list, notice_line, write_line
 
 
@@ -44,7 +45,7 @@ class _Lines:
     def add(self, event: events.Event) -> None:
         match event:
             case events.JobStarted():
-                self._write(f"Job {label(event.name)} started on {counted(len(event.sites), 'site')}")
+                self._write(f"Job {label(event.name)} started on {counted_sites(event.sites, event.simulated)}")
             case events.WorkflowStarted():
                 self._workflows[event.name] = event
                 self._write(f"{label(event.name)}: started")

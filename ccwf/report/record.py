@@ -85,6 +85,8 @@ class Recorder:
         }
         plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
         plain["logged"] = list(self._logged.entries())
+        if job.simulated:
+            plain["provenance"]["simulated"] = True
         if job._layout:
             plain["provenance"]["layout"] = job._layout
         return plain

@@ -11,7 +11,7 @@ from . import figures
 from .figures import Series
 from .markup import ROWS, element, plot, side_by_side, table
 from .result import FILE_NAME, JobResult
-from .summary import failure_line, outcome, training_row, weighted
+from .summary import failure_line, is_simulated, outcome, sites_of, training_row, weighted
 from .text import counted, duration, label, number
 
 Entry: TypeAlias = dict[str, Any]
@@ -53,7 +53,7 @@ def sections(result: JobResult) -> Iterator[str]:
 def _outcome(result: JobResult) -> str:
     if result.error:
         return element("p", failure_line(result), "outcome failed")
-    text = f"Job {outcome(result.status)} on {counted(len(result.sites), 'site')}."
+    text = f"Job {outcome(result.status)} on {sites_of(result)}."
     if result.events:
         text += f" See the {counted(len(result.events), 'event')} under Faults and recoveries."
     return element("p", text, "outcome completed" if result.status == Status.COMPLETED else "outcome")
@@ -183,7 +183,11 @@ def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
 
 
 def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
-    yield from (("job id", result.job_id), ("status", result.status), ("sites", listing(result.sites, ROWS)))
+    yield from (
+        ("job id", result.job_id),
+        ("status", result.status),
+        ("simulated sites" if is_simulated(result) else "sites", listing(result.sites, ROWS)),
+    )
     yield (
         "workflows",
         ", ".join(w["name"] + f" ({w['use']})" * (w["use"] != w["name"]) for w in result.workflows) or None,

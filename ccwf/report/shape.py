@@ -99,6 +99,7 @@ class _Provenance(Struct):
     seed: int
     version: str
     settings: dict[str, str] = {}
+    simulated: bool = False
 
 
 class _Parts(Struct):

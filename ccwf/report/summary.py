@@ -3,7 +3,7 @@
 import math
 import os
 import unicodedata
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sized
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ _ROWS_SHOWN = 10
 
 def summary(result: JobResult) -> str:
     """Everything but the cause of a failure, which is `failure_line`'s. It does not end in a newline."""
-    blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({counted(len(result.sites), 'site')})."]]
+    blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({sites_of(result)})."]]
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
         blocks.append(_table([["workflow", "rounds", "time", "last", "best"], *rows], numeric=(1, 2)))
     for workflow in result.workflows:
@@ -35,7 +35,8 @@ def summary(result: JobResult) -> str:
 
 def failure_line(result: JobResult) -> str:
     """Where and why the job ended early."""
-    line, error = f"Job {outcome(result.status)}", result.error or {}
+    line = f"{'Simulated job' if is_simulated(result) else 'Job'} {outcome(result.status)}"
+    error = result.error or {}
     places = [
         f"in {label(error['workflow'])}" if error.get("workflow") else "",
         "" if error.get("round") is None else f"{'' if error.get('workflow') else 'in '}round {error['round']}",
@@ -49,6 +50,19 @@ def warning_lines(warnings: Iterable[dict[str, Any]]) -> list[str]:
     """Those about the whole job come first, so that many sites' warnings cannot hide them."""
     ordered = sorted(warnings, key=lambda warning: warning["site"] is not None)
     return [notice_line(w["workflow"], w["site"], w["round"], w["message"]) for w in ordered]
+
+
+def is_simulated(result: JobResult) -> bool:
+    """Whether a server ran the job on sites that it only simulates."""
+    return bool(result.provenance.get("simulated"))
+
+
+def sites_of(result: JobResult) -> str:
+    return counted_sites(result.sites, is_simulated(result))
+
+
+def counted_sites(sites: Sized, simulated: bool) -> str:
+    return counted(len(sites), "simulated site" if simulated else "site")
 
 
 def outcome(status: str) -> str:

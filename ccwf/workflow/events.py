@@ -55,6 +55,8 @@ class JobStarted(_Event, frozen=True):
     overrides: dict[str, Any]
     seed: int
     settings: dict[str, str] = {}
+    simulated: bool = False
+    """Whether the server simulates the sites, as `ccwf server --simulate` does."""
     _layout: str = field(default="", name="layout")
     """The job folder's, for the result's provenance."""
 

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import ccwf
 from ccwf.cli import main
+from tests.cli import inline
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, write_job
 
@@ -21,6 +22,10 @@ TASK = """
         return toy.train({"w": weights["w"] + ctx.state["seen"]}, ctx)
 """
 WORKFLOWS = [{"use": "swarm", "num_rounds": 3, "strategy": "fedavgm"}, {"use": "fedavg", "key_metric": "rising"}]
+
+
+def says_simulated(output, folder):
+    return "simulated" in output.replace(str(folder / "simulated"), "")
 
 
 def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch):
@@ -38,10 +43,21 @@ def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch
         cluster.start("hub", options=["--simulate", 5])
         with pytest.raises(ccwf.ConfigError, match="the job is for real sites"):
             admin.clone_job(deployed)
+        with pytest.raises(ccwf.NotAuthorized, match=r"has known the server with real sites.*allow_simulation: true"):
+            admin.submit_job(job)
         cluster.configure("boss", allow_simulation=True)
-        simulated = admin.submit_job(job)
-        assert admin.wait_for_job(simulated, PATIENCE).error is None
-        admin.download_job_result(simulated, tmp_path / "simulated")
+        kit = cluster.kits / "boss"
+        followed = inline.ccwf("submit", job, "--kit", kit, "--follow")
+        for words in ("No real site takes part", "started on 2 simulated sites", "completed (2 simulated sites)"):
+            assert words in followed.stderr
+        simulated = followed.stdout.strip()
+        for command in (f"download_job {{}} {tmp_path / 'simulated'}", "list_jobs {}", "get_job_meta {}"):
+            assert says_simulated(inline.ccwf("admin", kit, "-c", command.format(simulated)).stdout, tmp_path)
+        assert not says_simulated(inline.ccwf("admin", kit, "-c", f"get_job_meta {deployed}").stdout, tmp_path)
+        assert says_simulated(inline.ccwf("admin", kit, "-c", f"clone_job {simulated}").stdout, tmp_path)
+    assert ccwf.JobResult.load(tmp_path / "simulated").provenance["simulated"] is True
+    assert "simulated" not in ccwf.JobResult.load(tmp_path / "deployed").provenance
+    assert "on 2 simulated sites" in (tmp_path / "simulated" / "report.html").read_text()
     for model in ("models/last.safetensors", "models/best.safetensors"):
         assert (tmp_path / "simulated" / model).read_bytes() == (tmp_path / "deployed" / model).read_bytes()
 
