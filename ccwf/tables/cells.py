@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..errors import Error
+from ..errors import Error, shareable
 from .settings import TableSettings
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -34,8 +34,9 @@ class Source:
     """Where this user gives settings, as the end of a sentence."""
 
     def fault(self, problem: str, remedy: str = "") -> Error:
-        """`remedy` names a setting."""
-        return Error(f"{self.path.name}: {problem}." + (f" {remedy} {self.settings_place}." if remedy else ""))
+        """`remedy` names a setting. The file's name stays at the site, since it may be a patient's."""
+        text = f"{problem}." + (f" {remedy} {self.settings_place}." if remedy else "")
+        return shareable(Error(f"{self.path.name}: {text}"), f"a table: {text}")
 
 
 @dataclass(frozen=True)

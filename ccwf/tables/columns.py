@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from ..errors import Error, listing
+from ..errors import Error, listing, outline, shareable
 from .cells import USUAL_MISSING, Cells, Source, name_key
 from .site import Kind
 
@@ -108,8 +108,11 @@ class Column:
         spelled = self._numerals.where(self._is_number, self._text)
         found = spelled.map({text: codes.get(_level_key(text), -1) for text in spelled.unique()}).astype("int64")
         if (is_other := (found < 0) & ~self._is_missing).any():
-            problem = f"is none of the job's levels, which are {listing([repr(level) for level in levels])}"
-            raise self._fault(is_other, problem, "If it stands for a missing value, list it under `missing`")
+            problem = "is none of the job's levels"
+            remedy = "If it stands for a missing value, list it under `missing`"
+            named = f"{problem}, which are {listing([repr(level) for level in levels])}"
+            # The job's code may have taken its levels from the data.
+            raise shareable(self._fault(is_other, named, remedy), outline(self._fault(is_other, problem, remedy)))
         return pd.Series(pd.Categorical.from_codes(found, pd.Index(list(levels))), index=found.index)
 
     def _find_missing(self) -> Mask:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from ..errors import Error
+from ..errors import Error, shareable
 
 BESIDE = "table.yaml"
 
@@ -45,9 +45,13 @@ def settings_for(table: Path, of_site: TableSettings) -> TableSettings:
     settings = of_site
     for path in (table.parent / BESIDE, table.parent / f"{table.name}.yaml"):
         if os.path.lexists(path.with_suffix(".yml")):
-            raise Error(f"{path.stem}.yml, beside {table.name}, would be ignored. Rename it to {path.name}.")
+            ignored = Error(f"{path.stem}.yml, beside {table.name}, would be ignored. Rename it to {path.name}.")
+            raise shareable(ignored, "a .yml file beside a table would be ignored. Rename it to .yaml.")
         if os.path.lexists(path):
-            settings = settings.overlaid(_read(path, f"{path.name}, beside {table.name}"))
+            try:
+                settings = settings.overlaid(_read(path, f"{path.name}, beside {table.name}"))
+            except Error as error:  # the table's name stays at the site, since it may be a patient's
+                raise shareable(error, "the file of settings beside a table has a fault") from None
     return settings
 
 

@@ -45,7 +45,7 @@ class Disclosure:
         if self.share_logs or not self.data:
             return text
         below = r"/.*?\.\w+|/\S*"  # up to a file's extension, since its name may hold spaces
-        pattern = rf"(?<![\w/]){re.escape(self.data.rstrip('/'))}(?:({below})|\b)"
+        pattern = rf"(?<![\w/]){re.escape(str(Path(self.data)))}(?:({below})|\b)"
         return re.sub(pattern, lambda found: "{data}/..." if found[1] else "{data}", text)
 
 

@@ -180,7 +180,8 @@ class Session:
         if self.plan.on_server == (self.site in self.view.members):
             raise Error("a workflow commits in `sub_flow` if it sets aggregates_on_server, and at the sites if not")
         if round not in self.rounds:
-            raise Error(f"cannot commit round {round!r}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
+            given = round if isinstance(round, Integral) else f"<{type(round).__name__}>"
+            raise Error(f"cannot commit round {given}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
         self._round = round = int(round)
         if isinstance(record, Round) and not self.plan.min_clients:
             check_same_tensors(record.contributors)
@@ -216,14 +217,16 @@ class Session:
 
     def require_live(self, *sites: str) -> None:
         if strangers := [repr(site) for site in sites if site not in self.view.members]:
-            raise Error(f"{listing(strangers)} is not one of the workflow's live sites, which are in `self.sites`")
+            problem = "is not one of the workflow's live sites, which are in `self.sites`"
+            raise shareable(Error(f"{listing(strangers)} {problem}"), f"a site that it names {problem}")
 
     def _require_open(self, topic: Topic) -> None:
         if self.post.is_closed(_key(topic)):
-            raise Error(
-                f"the topic {topic!r} was closed by a gather with `enough` or `timeout`, so nothing more can come on "
-                "it. Use a new topic each time, such as one with the round in it"
+            problem = (
+                "was closed by a gather with `enough` or `timeout`, so nothing more can come on it. "
+                "Use a new topic each time, such as one with the round in it"
             )
+            raise shareable(Error(f"the topic {topic!r} {problem}"), f"a topic {problem}")
 
     def _second(self, record: Round | None) -> str:
         """The site for a checkpoint's other copy: a neighbour, unless it has just been a straggler.

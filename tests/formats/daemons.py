@@ -18,6 +18,7 @@ def running(kits, **options):
     with ExitStack() as stack:
         for name in ("hub", *SITES, ADMIN):
             path = kits / name / "settings.yaml"
+            path.touch()
             stack.callback(path.write_text, settings := path.read_text())
             path.write_text(f"{settings}{'bind' if name == 'hub' else 'server'}: {address}\n")
         for name in ("hub", *SITES):

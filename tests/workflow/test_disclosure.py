@@ -1,7 +1,9 @@
 """What a site says of an error. Each case runs with `share_logs` too, where the secret must be heard."""
 
+import ast
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,9 +59,9 @@ def adds_to_an_error_of_the_engine(weights, ctx):
         raise
 
 
-class NoArray:
-    def __array__(self, *args, **kwargs):
-        raise ValueError(SECRET)
+class OddCount(float):
+    def __format__(self, spec):
+        return SECRET
 
 
 MISDEEDS = {
@@ -92,7 +94,7 @@ def test_the_whole_text_is_in_the_sites_log(caplog):
     ("misdeed", "said"),
     [
         (lambda weights, ctx: ctx.state.update({SECRET: object()}), "a value in ctx.state is a object, but only plain"),
-        (lambda weights, ctx: ctx.state.update({SECRET: np.array(["x"])}), "a value in ctx.state is an array of"),
+        (lambda weights, ctx: ctx.state.update({SECRET: np.array(["x"])}), "a value in ctx.state has dtype"),
         (lambda weights, ctx: ccwf.Result(weights=weights, metrics={(SECRET,): 1}), "a metric's name must be text"),
         (lambda weights, ctx: throw(SiteError("b", SECRET)), "SiteError"),
     ],
@@ -107,9 +109,9 @@ def test_an_error_that_quotes_nothing_leaves_whole():
 
 
 @pytest.mark.parametrize("controller", [Swarm(min_clients=2), FedAvg(min_clients=2)], ids=["swarm", "fedavg"])
-def test_a_refused_update_names_its_tensor_and_quotes_no_library(run, controller):
-    outcome = run(controller, train=at_b(lambda weights, ctx: ccwf.Result(weights={"w": NoArray()})))
-    assert "tensor 'w' is not an array: ValueError" in outcome.rounds[0]["absent"]["b"]
+def test_a_refused_update_gives_the_rule_and_not_the_value(run, controller):
+    outcome = run(controller, train=at_b(lambda weights, ctx: ccwf.Result(weights=weights, examples=OddCount(-1))))
+    assert "examples must be a whole number of 0 or more. The full text" in outcome.rounds[0]["absent"]["b"]
 
 
 class Configures(ccwf.ClientSideController):
@@ -169,6 +171,13 @@ def test_what_the_jobs_code_says_while_the_job_is_loaded_stays_at_the_site(tmp_p
     assert outline(caught.value).endswith(said)
 
 
+def test_an_error_of_the_engine_leaves_without_the_librarys_text_that_it_quotes(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.array([None]))
+    with pytest.raises(ccwf.Error, match="allow_pickle") as caught:
+        read_model(tmp_path / "a.npz")
+    assert outline(caught.value) == f"cannot read the model file {tmp_path}/a.npz: ValueError"
+
+
 def test_a_path_under_the_sites_data_does_not_leave(tmp_path):
     with pytest.raises(ccwf.Error, match=SECRET) as caught:
         read_model(tmp_path / f"{SECRET}.npz")
@@ -181,3 +190,48 @@ def test_a_deployed_site_says_that_a_missing_file_or_module_may_have_been_left_o
     for error in (FileNotFoundError(2, "", ".env"), ModuleNotFoundError("No module named 'local'")):
         assert "it was left out of the bundle" in site.put_in_words(error, tmp_path)
     assert "left out" not in site.put_in_words(FileNotFoundError(2, "", "/srv/data/rows.csv"), tmp_path)
+
+
+AT_SITES = [
+    "controllers",
+    "executors",
+    *(f"ccwf/{name}" for name in ("client", "tables", "tensors", "wire", "workflow")),
+]
+# What a message may quote: names of tensors, metrics, columns and tasks, and what the job's configuration says.
+QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|script)"
+QUOTABLE_IN = {
+    "aggregation.py": "missing|usual",
+    "first_model.py": "pattern",
+    "layout.py": "sizes|theirs|tied_to",
+    "placeholders.py": "line",
+    "sources.py": "module|parts",
+    "strategies.py": "module|use",
+    "update.py": "source|others",
+}
+
+
+def quotations(node):
+    """What is put into an error or a warning with `!r`, unless `shareable` gives a text without it."""
+    called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    if called == "shareable" and len(node.args) == 2:
+        yield from quotations(node.args[1])
+    elif re.search(r"(Error|warn|warn_once|fault|RefusedUpdate)$", called):
+        parts = (part for part in ast.walk(node) if isinstance(part, ast.FormattedValue))
+        yield from (part.value for part in parts if part.conversion == ord("r"))
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from quotations(child)
+
+
+def test_the_engines_messages_quote_names_and_settings_only():
+    """If this fails over a value, raise `shareable(error, text without it)`. If over a name, allow it above."""
+    root = Path(__file__).parents[2]
+    found = [
+        f"{path.relative_to(root)}:{quoted.lineno}: {ast.unparse(quoted)}"
+        for directory in AT_SITES
+        for path in (root / directory).rglob("*.py")
+        for quoted in quotations(ast.parse(path.read_text()))
+        if not re.search(f"{QUOTABLE}|{QUOTABLE_IN.get(path.name, QUOTABLE)}", ast.unparse(quoted))
+    ]
+    assert found == []
+    assert list(quotations(ast.parse("raise Error(f'not a number: {cell!r}')")))
