@@ -1,6 +1,7 @@
 """`ccwf backup`: a copy of a kit as it was at one moment, made while its daemon runs."""
 
 import os
+import re
 import shutil
 import sqlite3
 import stat
@@ -116,13 +117,18 @@ def _copy_checkpoints(source: Path, copy: Path) -> None:
     """All are opened before any is copied, so that they belong together however long the copying takes."""
     for _ in range(ATTEMPTS):
         with ExitStack() as stack:
-            names = [path.name for path in source.iterdir() if not path.is_dir() and not _is_partial(path)]
+            names = [path.name for path in source.iterdir() if _is_checkpoint(path)]
             files = _open_all(source, names, stack)
             if len(files) == len(names):
                 for name, file in files.items():
                     _copy_file(file, copy / name)
                 return
     raise Error(f"no backup was made: the files in {source} are replaced too quickly. Stop the daemon first.")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Or a snapshot of state, which is named in the same way."""
+    return re.fullmatch(r"[a-z]+-v\d+-r\d+", path.name) is not None
 
 
 def _is_partial(path: Path) -> bool:

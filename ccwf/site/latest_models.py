@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import Error, NotAuthorized
@@ -78,7 +79,8 @@ class LatestModels:
         try:
             for which, kept in unsaved.items():
                 if copies.checkpoint_path(directory, kept).exists():
-                    await self.make(job, which, kept, only_copy=True)
+                    with suppress(NotAuthorized):  # the workflow has no result sites
+                        await self.make(job, which, kept, only_copy=True)
         except Error as error:
             log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error)
             return
@@ -96,7 +98,7 @@ class LatestModels:
             raise refusal
         try:
             checkpoint, plan = await self._find(order, kept, folder / CHECKPOINT)
-            if not only_copy and self._site not in plan.keepers:
+            if not (plan.keepers if only_copy else self._site in plan.keepers):
                 raise refusal
             await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which)
         finally:

@@ -41,7 +41,7 @@ def folder_to_read(directory: Path, which: str, kept: Kept | None) -> Path:
     """The copy of that commit's model if there is one, and else the job's own folder."""
     if kept is not None:
         folder = copy_folder(directory, which, kept)
-        with suppress(FileNotFoundError):
+        if receipt_path(folder, which).exists():
             os.utime(folder)  # it is in use
             return folder
     return directory

@@ -19,6 +19,8 @@ THREE_PIECES = 700_000
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        for site in SITES[:2]:
+            cluster.configure(site, policy={"server_aggregation": True})
         yield cluster.start()
 
 
@@ -102,12 +104,6 @@ def test_a_failed_fedavg_has_its_models_at_the_sites_when_it_is_deleted(cluster,
     assert not list(cluster.kits.glob(f"*/jobs/{told.job_id}/recovery"))
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _server_may_aggregate(cluster):
-    for site in SITES[:2]:
-        cluster.configure(site, policy={"server_aggregation": True})
-
-
 def test_each_download_is_one_row_of_the_audit_trail_wherever_it_starts(cluster, admin, tmp_path):
     job = failed(admin, failing_job(tmp_path, {"use": "swarm", "num_rounds": 4}, size=THREE_PIECES)).job_id
 
@@ -134,3 +130,17 @@ def test_deleting_a_job_whose_result_site_is_away_leaves_the_model_with_the_hold
     cluster.start("west")
     assert keepers(cluster, job) == {"north", "south"}
     assert_is_model_of_round(read_model(cluster.kits / f"north/jobs/{job}/models/last.safetensors"), 1, SITES)
+
+
+def test_a_simulating_server_gives_a_failed_jobs_model_and_deletes_none_that_was_never_downloaded(tmp_path):
+    folder = failing_job(tmp_path, {"use": "swarm", "num_rounds": 4})
+    sites = ["site-1", "site-2"]
+    with Cluster(tmp_path / "cluster") as cluster:
+        admin = cluster.start("hub", options=("--simulate", 2)).connect()
+        fetched, left = (failed(admin, folder).job_id for _ in range(2))
+        assert_is_model_of_round(admin.download_job_result(fetched, tmp_path / "out").model(), 1, sites)
+        admin.delete_job(fetched)
+        admin.delete_job(left)
+    [kept] = cluster.kits.glob("hub/jobs/*/models/*")
+    assert kept == cluster.kits / f"hub/jobs/{left}/models/last.safetensors"
+    assert_is_model_of_round(read_model(kept), 1, sites)
