@@ -100,7 +100,7 @@ def markers_seen(cluster, jobs):
     events = [event for job in jobs for event in cluster.connect("member").follow(job)]
     north = files_in(cluster.kits / "north")
     for name in north:
-        if re.search("/(models|recovery)/", name):  # a site of the job has its models by right
+        if re.match("jobs/[^/]+/(models|recovery)/", name):  # a site of the job has its models by right
             north[name] = north[name].replace(b"MARKED-model", b"")
     views = {
         "the server's files": repr(files_in(cluster.kits / "hub")) + "".join(cluster.daemons["hub"].lines),
