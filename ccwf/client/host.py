@@ -1,6 +1,5 @@
 """The executor's side of a script: it hands over one task at a time, and starts the script whenever it needs one."""
 
-import math
 import threading
 import traceback
 from collections.abc import Callable, Collection
@@ -10,7 +9,7 @@ from pathlib import Path
 from ..errors import Error, outline
 from ..tensors.packed import Weights
 from ..tensors.stored import Stored
-from ..workflow.context import NO_COUNT, Context, Result
+from ..workflow.context import NO_COUNT, Context, Result, RoundedUp
 from ..workflow.sources import imports_in
 from ..workflow.values import NO_STATE
 from .link import Answer, Setting, Task
@@ -156,11 +155,10 @@ class Host:
         with self._changed:
             self._result = Result(
                 weights=weights or None,
-                examples=NO_COUNT if answer.steps is None else math.ceil(answer.steps),
+                examples=NO_COUNT if answer.steps is None else RoundedUp(answer.steps),
                 metrics=answer.metrics,
                 difference=answer.difference,
                 scores_input=bool(answer.metrics),
-                _rounded_up_by=0.0 if answer.steps is None else math.ceil(answer.steps) - answer.steps,
             )
             self._task = None
             self._holding = True

@@ -15,7 +15,7 @@ from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack
 from ..tensors.stored import Stored
 from ..tensors.update import pack_update
-from .context import NO_COUNT, Context, Recovery, Result, derive_seed
+from .context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
 from .disclosure import Disclosure
 from .events import Logged, Warned
 from .executor import Executor
@@ -186,6 +186,6 @@ def _score(result: Result, seconds: dict[str, float]) -> Score:
     metrics, faults = flatten({checked_name(name): value for name, value in result.metrics.items()})
     for name, fault in faults.items():
         raise Error(f"the metric {name!r} {fault}")
-    return Score(
-        int(examples), metrics, seconds, counted=result.examples is not NO_COUNT, rounded_up_by=result._rounded_up_by
-    )
+    counted = result.examples is not NO_COUNT
+    rounded_up_by = result.examples.by if isinstance(result.examples, RoundedUp) else 0.0
+    return Score(int(examples), metrics, seconds, counted=counted, rounded_up_by=rounded_up_by)

@@ -1,11 +1,12 @@
 """What a job's functions are given, and what they return."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import shareable
 from ..tables.site import INVENTED, Columns, SiteTables
@@ -101,6 +102,17 @@ class _NoCount(int):
 NO_COUNT = _NoCount(1)
 
 
+class RoundedUp(int):
+    """A script's count of steps as `Result.examples`: a whole number that remembers `by` how much it was rounded."""
+
+    by: float
+
+    def __new__(cls, count: float) -> Self:
+        rounded = super().__new__(cls, math.ceil(count))
+        rounded.by = rounded - count
+        return rounded
+
+
 @dataclass(kw_only=True)
 class Result:
     """What `train` returns, and without `weights`, what `evaluate` returns."""
@@ -113,7 +125,6 @@ class Result:
     """`weights` are to be added to those that the task was given."""
     scores_input: bool = False
     """`metrics` score the model that `train` was given. Without `evaluate`, they are the round before's scores."""
-    _rounded_up_by: float = field(default=0.0, repr=False)
 
 
 def derive_seed(seed: int, *parts: object) -> int:
