@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from .file_names import refusing_unspellable_names
+
 _ARGUMENTS = {
     "-w": "workspace=",
     "--resume": "resume=True",
     "--relay": "relay=True",
-    "--set": "overrides=",
 }
 _in_python = ContextVar("in_python", default=False)
 
@@ -18,7 +19,8 @@ def called_from_python() -> Iterator[None]:
     """For the public functions. The commands do not go through them."""
     token = _in_python.set(True)
     try:
-        yield
+        with refusing_unspellable_names():
+            yield
     finally:
         _in_python.reset(token)
 

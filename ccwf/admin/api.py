@@ -13,6 +13,7 @@ from msgspec import structs
 from ..job.overrides import from_values
 from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
+from ..options import called_from_python
 from ..report.record import Recorder, document_of
 from ..report.result import JobResult, result_from
 from ..report.text import printable
@@ -59,11 +60,13 @@ class Admin:
     def close(self) -> None:
         self._link.close()
 
+    @called_from_python()
     def submit_job(self, folder: Where, overrides: Mapping[str, Any] | None = None) -> str:
         """Check, sign and upload a job, and return its id without waiting for it to run."""
         if overrides is not None and not isinstance(overrides, Mapping):
             raise wrong("overrides", "a dict such as {'lr': 0.05}", overrides)
-        return Submission.prepare(as_path("folder", folder), from_values(overrides or {})).submit(self._link)
+        submission = Submission.prepare(as_path("folder", folder), from_values(overrides or {}))
+        return submission.submit(self._link, lambda message: warnings.warn(printable(message), stacklevel=5))
 
     def clone_job(self, job_id: str) -> str:
         """Submit the same code and settings, for the same sites, as a new job of this admin's."""

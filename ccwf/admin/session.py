@@ -65,7 +65,7 @@ class Session:
         submission = Submission.prepare(as_path("JOB", folder), parse_flags(flags))
         for note in submission.spec.notes:
             self.note(f"note: {note}")
-        return submission.submit(self.link)
+        return submission.submit(self.link, lambda message: self.note(f"warning: {message}"))
 
     def note_if_simulated(self, job: str) -> None:
         with suppress(Error):  # the job is submitted all the same

@@ -1,6 +1,6 @@
 """From a job folder to a signed order on the server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from ..job.bundle import Bundle
 from ..job.load import load_job
 from ..job.orders import make_order
 from ..job.shipping import Shipment
-from ..job.signed import sign_order
+from ..job.signed import left_out_warnings, sign_order
 from ..job.spec import JobSpec, choose_sites
+from ..options import override
 from ..server import requests as r
 from ..workflow.plan import named_sites
 from ..workflow.protocol import Order
@@ -36,17 +37,23 @@ class Submission:
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)
 
-    def submit(self, link: Link) -> str:
+    def submit(self, link: Link, warn: Callable[[str], None]) -> str:
+        """`warn` is told of each site that the job leaves out."""
         server = overview(link)
         sites = (
             simulated_sites(self.spec, server.simulated) if server.simulated else close_sites(self.spec, server.sites)
         )
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
         upload(link, self.bundle)
+        could_have = [] if server.simulated or isinstance(spec.sites, tuple) else server.sites
+        left_out = {site.name: site.state for site in could_have if site.name not in sites}
         order = make_order(
-            spec, self.bundle.digest, self.overrides, sites, link.identity.signer, bool(server.simulated)
+            spec, self.bundle.digest, self.overrides, sites, link.identity.signer, bool(server.simulated), left_out
         )
-        return send(link, order)
+        job = send(link, order)
+        for warning in left_out_warnings(order):
+            warn(warning.message)
+        return job
 
 
 def upload(link: Link, bundle: Bundle) -> None:
@@ -69,18 +76,20 @@ def send(link: Link, order: Order) -> str:
 
 
 def close_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
-    """Those that the job lists; or else those connected now; or if these are too few, all that are provisioned."""
+    """Those that the job lists. For a number, those connected now if they are enough. Else all that are enabled."""
     if isinstance(spec.sites, tuple):
         require_known(spec.sites, known)
         return spec.sites
-    usable = [site.name for site in known if site.state in ("connected", "not connected")]
+    usable = [site.name for site in known if site.state not in ("disabled", "expired")]
     connected = [site.name for site in known if site.state == "connected"]
     if len(usable) < spec.sites:
         barred = " that are neither disabled nor expired" if len(usable) < len(known) else ""
-        fewer = f", or submit with --set job.sites={len(usable)}" if len(usable) > 1 else ""
+        fewer = f", or submit with {override('job.sites', len(usable))}" if len(usable) > 1 else ""
         raise ConfigError(
             f"the job needs {spec.sites} sites, and the project has {len(usable)}{barred}. Provision more{fewer}."
         )
+    if not spec.sites_given:
+        return tuple(usable)
     named = {site for workflow in spec.workflows for site in named_sites(workflow.controller)}
     least = max(spec.sites, *(workflow.controller.min_clients for workflow in spec.workflows))
     return tuple(connected if len(connected) >= least and named <= set(connected) else usable)

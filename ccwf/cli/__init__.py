@@ -9,6 +9,7 @@ import click
 
 from .. import __version__
 from ..errors import ConfigError, Error
+from ..file_names import refusing_unspellable_names, restart_in_utf8
 from .admin import admin, submit
 from .daemons import backup, server, site
 from .jobs import check, simulate
@@ -19,9 +20,14 @@ from .report import report
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        restart_in_utf8()
+        return super().__call__(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with refusing_unspellable_names():
+                return super().invoke(ctx)
         except Error as error:
             for line in error.faults if isinstance(error, ConfigError) else [str(error)]:
                 say(line, sys.stderr)

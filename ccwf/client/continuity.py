@@ -18,7 +18,7 @@ from .script_state import arrays_of, joined_state
 
 _REMEDY = (
     "To recover exactly, keep such things in ccwf.client.state. "
-    "If it carries nothing from round to round, say so: 'stateless: true', or --set job.stateless=true"
+    "If it carries nothing from round to round, say so: 'stateless: true', or the override job.stateless=true"
 )
 
 

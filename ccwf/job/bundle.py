@@ -98,6 +98,8 @@ def extract_bundle(data: bytes, target: Path) -> None:
             path.write_bytes(contents)
     except OSError as error:
         raise Error(f"cannot unpack the job into {target}: {error}") from None
+    except UnicodeEncodeError:
+        raise Error("this locale cannot spell a file name of the job. Run Python with PYTHONUTF8=1") from None
 
 
 def files_of(data: bytes) -> dict[str, tuple[bool, memoryview]]:

@@ -19,6 +19,7 @@ def make_order(
     sites: tuple[str, ...],
     submitter: Signer,
     simulated: bool = False,
+    left_out: Mapping[str, str] | None = None,
 ) -> Order:
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
@@ -34,6 +35,7 @@ def make_order(
         layout=spec.layout,
         settings={_short(key): _short(value) for key, value in _settings(spec)},
         simulated=simulated,
+        left_out=dict(left_out or {}),
     )
     return as_new_job(order, submitter)
 

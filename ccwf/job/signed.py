@@ -15,7 +15,7 @@ from ..errors import NotAuthorized
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.encoding import encode
 from ..trust.roles import Right, require
-from ..workflow.events import JobStarted
+from ..workflow.events import JobStarted, Warned
 from ..workflow.protocol import JobId, Order
 from .links import is_probe
 
@@ -95,6 +95,13 @@ def started_event(order: Order) -> JobStarted:
         simulated=order.simulated,
         _layout=order.layout,
     )
+
+
+def left_out_warnings(order: Order) -> list[Warned]:
+    return [
+        Warned(site, "", None, f"the job leaves out {site}, whose state at submission was: {state}")
+        for site, state in order.left_out.items()
+    ]
 
 
 def has_random_id(order: Order) -> bool:

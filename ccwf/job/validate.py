@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar, cast
 from msgspec import Meta
 
 from ..errors import ConfigError, Error, describe, outline, suggest
+from ..file_names import as_text
 from ..workflow import plan
 from ..workflow.arguments import REQUIRED, Configurable, declared
 from ..workflow.executor import Executor
@@ -105,7 +106,7 @@ class _Job:
         name: str | None = self.get("name", str, None)
         if name is not None and (fault := label_fault(name)):
             self.fault(self.entries["name"], f"the job's name {fault}")
-        return name or self.folder.name
+        return name or as_text(self.folder.name)
 
     def sites(self, requested: int | Sequence[str] | None) -> tuple[int | tuple[str, ...], tuple[str, ...] | None]:
         """What the job asks for, and the names of this run's sites if they are known."""
@@ -221,7 +222,7 @@ class _Job:
             elif name_node is not use_node and (fault := label_fault(name)):
                 self.fault(name_node, f"a workflow's name {fault}")
             elif name in ("job", "params"):
-                self.fault(name_node, f"a workflow cannot be called {name!r}, which --set has another use for.")
+                self.fault(name_node, f"a workflow cannot be called {name!r}, which overrides have another use for.")
             names.add(name)
             if controller := self.controller(name, use, Node(entries, use_node.source, use_node.line), sites):
                 yield plan.Workflow(name, use, controller)

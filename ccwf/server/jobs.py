@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 from msgspec import Raw, structs
 
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
-from ..job.signed import started_event
+from ..job.signed import left_out_warnings, started_event
 from ..kit.roster import Member
 from ..process.launch import Launcher
 from ..process.lifetime import Lifetime
@@ -112,7 +112,8 @@ class Jobs:
         require_standing(self._gate.roster.members(), signed.certificate, order, submitter)
         now = time.time()
         self._queue(
-            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger())
+            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger()),
+            *left_out_warnings(order),
         )
 
     def resume(self, job: StoredJob, signed: Signed, order: Order, by: str) -> None:

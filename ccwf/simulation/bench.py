@@ -128,7 +128,7 @@ class Bench:
         logging.getLogger("ccwf.engine").addHandler(logging.StreamHandler(self._stream))
         logging.getLogger("ccwf.engine").propagate = False
         with self._capturing():
-            self._job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
+            self._job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
             self._copies = Copies(self._job, self._make_code, self._directory_of, self._serve, self._warn)
             with suppress(Error):  # the first task meets the same fault, and can report it
                 self._copies.prepare(order.sites[0])

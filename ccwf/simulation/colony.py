@@ -186,7 +186,7 @@ async def _main(daemon: Upstream) -> None:
     sys.path.insert(0, str(folder))
 
     try:
-        job = job_of(load_job(folder, order.overrides, order.sites), order.job, order.sites)
+        job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
         founding.backend.check_executor(job.executor)
         await Colony(founding, job, daemon).run()
     except* Error as errors:

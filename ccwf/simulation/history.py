@@ -11,6 +11,7 @@ from ..errors import ConfigError, listing
 from ..job.bundle import Bundle, files_of, read_files
 from ..job.folder import IGNORE_FILE, Selection
 from ..job.left_out import with_notes
+from ..options import option, override
 from ..report.page import leave_report
 from ..report.record import document_of, write_result
 from ..server.bundles import Bundles
@@ -70,9 +71,12 @@ def _unfinished_order(workspace: Path) -> Order:
         with closing(Store(path)) as store:
             jobs = store.find()
     if not jobs:
-        raise ConfigError(f"{workspace} holds no run to resume. Leave out --resume, or name its workspace with -w.")
+        raise ConfigError(
+            f"{workspace} holds no run to resume. "
+            f"Leave out {option('--resume')}, or name its workspace with {option('-w')}."
+        )
     if jobs[0].record.status == Status.COMPLETED:
-        raise ConfigError(f"the job in {workspace} has completed. Leave out --resume to run it again.")
+        raise ConfigError(f"the job in {workspace} has completed. Leave out {option('--resume')} to run it again.")
     return jobs[0].order
 
 
@@ -85,7 +89,7 @@ def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Or
     for key in sorted(before.values.keys() | wanted.values.keys()):
         was, now = (repr(values[key]) if key in values else "not given" for values in (before.values, wanted.values))
         if was != now:
-            changes.append(f"--set {key} was {was}, and is now {now}")
+            changes.append(f"{override(key)} was {was}, and is now {now}")
     if changes:
         raise ConfigError(
             f"cannot resume the job in {workspace}, since it is not the same job:", *(f"  {c}" for c in changes)

@@ -12,6 +12,7 @@ from ..disk import replacing
 from ..errors import ConfigError, too_new
 from ..job.bundle import Bundle, files_of
 from ..job.spec import JobSpec
+from ..options import option
 from ..trust.credentials import SERVER
 from .workspace import RUN_ENTRIES, is_part_of_run
 
@@ -34,9 +35,10 @@ def data_paths(data: str | os.PathLike[str] | None, sites: Sequence[str]) -> dic
         return {}
     paths = {site: Path(os.fspath(data).replace("{site}", site)).expanduser().absolute() for site in sites}
     if missing := _missing(paths):
-        faults = [f"--data: {path} does not exist." for path in missing[:10]]
+        faults = [f"{option('--data')}: {path} does not exist." for path in missing[:10]]
         if len(missing) == len(sites) > 1 and sites[0] == "site-1":
-            faults.append("If the data is filed under other names, give the sites those, as in --sites north,south.")
+            example = option("--sites", "north,south")
+            faults.append(f"If the data is filed under other names, give the sites those, as in {example}.")
         raise ConfigError(*faults)
     return paths
 
@@ -93,7 +95,7 @@ def recorded_data(workspace: Path) -> dict[str, Path] | None:
     if missing := _missing(data):
         raise ConfigError(
             f"the run in {workspace} had its data in {missing[0]}, which no longer exists. "
-            "Put it back, or give its new place with --data."
+            f"Put it back, or give its new place with {option('--data')}."
         )
     return data
 
@@ -110,7 +112,7 @@ def check_needs_no_data(workspace: Path, spec: JobSpec, bundle: Bundle, examples
 
 
 def _ask_for_data() -> str:
-    return f"Give --data as the run had it, or --data {NO_DATA} if it had none."
+    return f"Give {option('--data')} as the run had it, or {option('--data', NO_DATA)} if it had none."
 
 
 def _follows(path: Path, workspace: Path) -> bool:

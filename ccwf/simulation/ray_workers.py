@@ -95,7 +95,7 @@ def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
     sizes = dict.fromkeys(f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes)
     raise ConfigError(
         f"no node of the Ray cluster has the {cpus:g} CPUs and {gpus:g} GPUs that a site needs. Its nodes have "
-        f"{', or '.join(sizes)}. Lower --cpus-per-site or --gpus-per-site."
+        f"{', or '.join(sizes)}. Ask for fewer CPUs or GPUs per site."
     )
 
 
@@ -157,7 +157,7 @@ def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
                 ray.init(**{**defaults, **config})
             except Exception as error:
                 action = "start Ray" if local else f"reach the Ray cluster at {config['address']}"
-                raise ConfigError(f"cannot {action}: {describe(error)}. Check --backend-config.") from None
+                raise ConfigError(f"cannot {action}: {describe(error)}. Check the backend config.") from None
         yield ray
 
 

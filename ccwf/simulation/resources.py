@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..errors import ConfigError
+from ..options import option
 from ..trust.encoding import encode
 from ..workflow.executor import Executor
 
@@ -33,17 +34,27 @@ class Backend(Struct, frozen=True):
         if self.name not in BACKENDS:
             raise ConfigError(f"there is no backend {self.name!r}. Choose from {', '.join(BACKENDS)}.")
         if not _is_share(self.cpus_per_site):
-            raise ConfigError(f"--cpus-per-site must be a number of at least {LEAST_SHARE}, not {self.cpus!r}.")
+            raise ConfigError(
+                f"{option('--cpus-per-site')} must be a number of at least {LEAST_SHARE}, not {self.cpus!r}."
+            )
         if self.gpus and not _is_share(self.gpus):
-            raise ConfigError(f"--gpus-per-site must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}.")
+            raise ConfigError(
+                f"{option('--gpus-per-site')} must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}."
+            )
         try:
             encode(self)  # as it is on its way to the job's process
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise ConfigError(f"--backend-config and the shares of a site take only plain values: {error}.") from None
+            raise ConfigError(
+                f"{option('--backend-config')} and the shares of a site take only plain values: {error}."
+            ) from None
         if self.gpus and self.gpus > 1 and self.gpus % 1:
-            raise ConfigError(f"--gpus-per-site is a fraction of one GPU or a whole number, not {self.gpus:g}.")
+            raise ConfigError(
+                f"{option('--gpus-per-site')} is a fraction of one GPU or a whole number, not {self.gpus:g}."
+            )
         if self.config and self.name != "ray":
-            raise ConfigError("--backend-config holds the arguments of ray.init, so it needs --backend ray.")
+            raise ConfigError(
+                f"{option('--backend-config')} is for ray.init, so it needs {option('--backend', 'ray')}."
+            )
         if self.name == "ray" and find_spec("ray") is None:
             raise ConfigError("the backend ray needs Ray. Install it with: pip install 'ccwf[ray]'")
         if not self.config:  # else only Ray knows what its nodes have
@@ -65,14 +76,18 @@ class Backend(Struct, frozen=True):
         """The environment of each process that this machine has room for, up to `wanted`."""
         room, gpus = int(cores() / self.cpus_per_site + 1e-9), self.gpus or 0
         if room == 0:
-            raise ConfigError(f"--cpus-per-site is {self.cpus_per_site:g}, but this machine has {cores()} cores.")
+            raise ConfigError(
+                f"{option('--cpus-per-site')} is {self.cpus_per_site:g}, but this machine has {cores()} cores."
+            )
         visible = [""] * min(room, wanted)
         if gpus:
             devices, whole = _devices(), math.ceil(gpus)
             groups = [",".join(devices[at : at + whole]) for at in range(0, len(devices) - whole + 1, whole)]
             visible = (groups * min(max(int(1 / gpus + 1e-9), 1), wanted))[: len(visible)]
             if not visible:
-                raise ConfigError(f"--gpus-per-site is {gpus:g}, but this machine shows {len(devices)} GPUs.")
+                raise ConfigError(
+                    f"{option('--gpus-per-site')} is {gpus:g}, but this machine shows {len(devices)} GPUs."
+                )
         return [self.environment() | {"CUDA_VISIBLE_DEVICES": devices} for devices in visible]
 
     def site_environments(self, sites: int) -> list[dict[str, str]]:

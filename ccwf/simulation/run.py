@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from ..errors import ConfigError
+from ..file_names import as_file_name
 from ..job.bundle import Bundle, files_of
 from ..job.folder import Selection, choose_files
 from ..job.load import load_job
 from ..job.overrides import from_values
 from ..job.shipping import Shipment
 from ..job.spec import JobSpec, choose_sites
+from ..options import called_from_python, option
 from ..process.nursery import LIBRARIES, Nursery, open_nursery
 from ..report.result import JobResult
 from ..workflow.events import Event
@@ -31,6 +33,7 @@ SIGNAL_CHECK = 0.1
 """Seconds after which a waiting main thread looks for signals. One that another thread takes does not wake it."""
 
 
+@called_from_python()
 def simulate(
     job: Where,
     *,
@@ -82,17 +85,22 @@ class Simulation:
     ) -> "Simulation":
         backend.check()
         if relay and backend.name != "processes":
-            raise ConfigError(f"the backend {backend.name} passes models in memory, so it has no use for --relay.")
-        spec = load_job(Path(job).expanduser(), overrides, sites)
+            raise ConfigError(
+                f"the backend {backend.name} passes models in memory, so it has no use for {option('--relay')}."
+            )
+        spec = load_job(Path(job).expanduser(), overrides, sites, started=resume)
         backend.check_executor(spec.executor)
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
-            spec = load_job(Path(job).expanduser(), overrides, names)
+            spec = load_job(Path(job).expanduser(), overrides, names, started=resume)
         if resume and data == inputs.NO_DATA:
             paths: dict[str, Path] | None = {}
         else:
             paths = None if data is None else inputs.data_paths(data, names)
-        directory = Path(Path("runs", spec.name) if workspace is None else workspace).expanduser().resolve()
+        directory = Path("runs", as_file_name(spec.name)) if workspace is None else Path(workspace)
+        directory = directory.expanduser().resolve()
+        for path in (directory, *(paths or {}).values()):
+            str(path).encode()  # it travels in UTF-8, and here a name that cannot is refused in clear words
         if resume:
             selection, bundle = choose_files(spec.folder), None
         else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import ConfigError, too_new
 from ..job.folder import WORKSPACE_MARKER
+from ..options import option
 from ..report.earlier_runs import next_place
 
 FORMAT = 1
@@ -24,11 +25,18 @@ def open_workspace(directory: Path, resume: bool) -> Iterator[None]:
     marker = directory / WORKSPACE_MARKER
     try:
         if directory.exists() and not directory.is_dir():
-            raise ConfigError(f"the workspace {directory} is a file. Name a new or empty directory with -w.")
+            raise ConfigError(
+                f"the workspace {directory} is a file. Name a new or empty directory with {option('-w')}."
+            )
         if directory.exists() and not marker.is_file() and any(p.name != ".DS_Store" for p in directory.iterdir()):
-            raise ConfigError(f"{directory} is not empty and not a ccwf workspace. Name another directory with -w.")
+            raise ConfigError(
+                f"{directory} is not empty and not a ccwf workspace. Name another directory with {option('-w')}."
+            )
         if resume and not marker.is_file():
-            raise ConfigError(f"{directory} holds no run to resume. Leave out --resume, or name its workspace with -w.")
+            raise ConfigError(
+                f"{directory} holds no run to resume. "
+                f"Leave out {option('--resume')}, or name its workspace with {option('-w')}."
+            )
         found = re.search(rb"format (\d{1,9})", marker.read_bytes()) if marker.is_file() else None
         if found and (version := int(found[1])) > FORMAT:
             raise ConfigError(too_new(directory, version, FORMAT))
@@ -42,7 +50,9 @@ def open_workspace(directory: Path, resume: bool) -> Iterator[None]:
             marker.write_text(_MARKER_TEXT)
             _undo_move(directory)
         except BlockingIOError:
-            raise ConfigError(f"another simulation is running in {directory}. Name another one with -w.") from None
+            raise ConfigError(
+                f"another simulation is running in {directory}. Name another one with {option('-w')}."
+            ) from None
         except OSError as error:
             raise ConfigError(f"cannot use {directory} as the workspace: {error}.") from None
         yield

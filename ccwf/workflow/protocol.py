@@ -44,6 +44,8 @@ class Order(Struct, frozen=True):
     """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
     settings: dict[str, str] = {}
     """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
+    left_out: dict[str, str] = {}
+    """The project's sites that the job could have had, each with its state at submission. For the result's warnings."""
     nonce: Annotated[bytes, Meta(max_length=32)] = b""
     """Random, so that two jobs with the same code and settings have different ids."""
     submission: Signed | None = None

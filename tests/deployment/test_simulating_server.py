@@ -74,7 +74,7 @@ def test_simulated_jobs_are_operated_like_deployed_ones(tmp_path):
         with pytest.raises(ccwf.ConfigError, match="no links"):
             admin.check_links()
 
-        folder = write_job(tmp_path, TASK, WORKFLOWS[:1], {"fifo": fifo.path})
+        folder = write_job(tmp_path, TASK, WORKFLOWS[:1], {"fifo": fifo.path}, sites=None)
         job = admin.submit_job(folder)
         fifo.wait()
         queued = admin.get_job_meta(admin.submit_job(folder, {"job.sites": 5}))

@@ -42,8 +42,10 @@ def write_job(parent, code="", workflows=({"use": "swarm"},), params=None, **key
         "executor": {"module": "task"},
         "params": {"size": toy.SMALL} | (params or {}),
         "workflows": list(workflows),
+        "sites": 2,  # so that a deployment does not wait for the sites that a test never starts
     }
-    (folder / "job.yaml").write_text(yaml.safe_dump(document | keys, sort_keys=False))
+    given = {key: value for key, value in (document | keys).items() if value is not None}
+    (folder / "job.yaml").write_text(yaml.safe_dump(given, sort_keys=False))
     return folder
 
 

@@ -187,8 +187,8 @@ UNSUPPORTED = {
     "from_nvflare_converter_id": "Convert the weights in the training script.",
     "to_nvflare_converter_id": "Convert the weights in the training script.",
     "clean_up_script": "Clean up at the end of the training script.",
-    "aggregator": "Leave it out for a weighted average, or choose a strategy with --set fedavg.strategy.",
-    "stop_cond": "To stop early, give a model selector and --set fedavg.patience.",
+    "aggregator": "Leave it out for a weighted average, or choose a strategy with the override fedavg.strategy.",
+    "stop_cond": "To stop early, give a model selector and the override fedavg.patience.",
     "fedprox_mu": "Add the proximal term in the training script.",
 }
 

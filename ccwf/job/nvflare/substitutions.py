@@ -17,7 +17,7 @@ _LATER = (*AT_THE_SITE, *MEANINGLESS, "site", "data", "workdir", "job_id")
 _WHOLE = re.compile(r"\{([@$]?[A-Za-z_][\w.\[\]-]*)((?::\w+=[^:{}]*)*)\}")
 # A field has no attribute, and no width above 999: a job must neither look into Python's objects nor fill the memory.
 _FIELD = re.compile(r"\{([@$]?[A-Za-z_][\w-]*)((?:\[[\w-]+\])*)(![rsa])?(:(?![^{}]*\d{4})[\w<>^+.,%#-]*)?\}")
-_NO_ENVIRONMENT = " ccwf reads no environment variable or secret here: define it in the file, and change it with --set."
+_NO_ENVIRONMENT = " ccwf reads no environment variable or secret here: define it in the file, and override it."
 
 
 @dataclass

@@ -2,6 +2,7 @@ name: pytorch
 seed: 0
 model: task:initial_model
 executor: {module: task}
+weights: {buffers: [moments]}  # the features' scaling, which a strategy must only average
 params:
   features: [age, pressure, cholesterol]  # columns of numbers, in any unit
   label: ill  # the column to predict
