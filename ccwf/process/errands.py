@@ -27,15 +27,16 @@ class Errand(Struct, frozen=True):
     """Load the job, and tell the plans of its workflows."""
 
     order: Order
+    site: str
     export: tuple[str, str] | None = None
     """`last` or `best`, and a folder whose model of that name is also to be written in NVFlare's formats."""
 
 
-async def run_errand(errand: Errand, directory: Path, site: str) -> tuple[Plan, ...]:
+async def run_errand(errand: Errand, directory: Path) -> tuple[Plan, ...]:
     """`directory` is the site's folder of the job. Whatever goes wrong is told in the log there, and only there."""
     try:
         async with asyncio.timeout(PATIENCE), spawn("ccwf.process.errands", directory / "code", {}) as child:
-            with open_log(directory, site, errand.order.job) as log:
+            with open_log(directory, errand.site, errand.order.job) as log:
                 output = asyncio.create_task(read_output(child, log))
                 try:
                     child.writer.write(frame(errand))
@@ -45,7 +46,7 @@ async def run_errand(errand: Errand, directory: Path, site: str) -> tuple[Plan, 
                     output.cancel()
                     await child.stop()
     except (EOFError, OSError):
-        raise Error(f"{site} cannot load the job's code. Its log of the job says why.") from None
+        raise Error(f"{errand.site} cannot load the job's code. Its log of the job says why.") from None
     plans: tuple[Plan, ...] = message.plans
     return plans
 
@@ -64,7 +65,7 @@ def _main(daemon: Upstream) -> None:
 
             which, folder = errand.export
             path = model_path(Path(folder), which)
-            job.executor._export(which, read_model(path), path.parent)
+            job.executor._export(errand.site, which, read_model(path), path.parent)
     except (Error, OSError) as error:
         logging.getLogger("ccwf.engine").error("%s", describe(error))
     else:

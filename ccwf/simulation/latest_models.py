@@ -54,7 +54,8 @@ def _write(
     copy = write_copy(job.order, which, kept, workspace / SERVER, workspace / SITES, homes[0])
     if exporter is not None:
         try:
-            exporter._export(which, read_model(path := model_path(copy, which)), path.parent)
+            path = model_path(copy, which)
+            exporter._export(job.ledger.keepers[0], which, read_model(path), path.parent)
         except Error as error:  # the model itself is safe
             log.warning("The %s model was not written in NVFlare's formats: %s", which, error)
     install_at_all(copy, which, kept, homes)

@@ -105,7 +105,7 @@ class LatestModels:
             (folder / CHECKPOINT).unlink(missing_ok=True)
         if order.layout:
             try:
-                await run_errand(Errand(order, (which, str(folder.absolute()))), directory, self._site)
+                await run_errand(Errand(order, self._site, (which, str(folder.absolute()))), directory)
             except Error as error:  # the model itself is safe
                 log.warning("the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error)
 
@@ -141,6 +141,6 @@ class LatestModels:
 
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
         if job not in self._plans:
-            errand = Errand(self._records.order_of(job))
-            self._plans[job] = await run_errand(errand, self._records.directory_of(job), self._site)
+            errand = Errand(self._records.order_of(job), self._site)
+            self._plans[job] = await run_errand(errand, self._records.directory_of(job))
         return self._plans[job]

@@ -92,7 +92,10 @@ class Code:
             return Outcome(pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx))
         if executor is not None and task.startswith("export "):
             executor._export(
-                task.split()[1], call.model.copy() if call.model else None, self._places(call.site)[1] / "models"
+                call.site,
+                task.split()[1],
+                call.model.copy() if call.model else None,
+                self._places(call.site)[1] / "models",
             )
             return Outcome()
         if executor is not None and task == "finish":

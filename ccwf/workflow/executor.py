@@ -75,5 +75,8 @@ class Executor(Configurable):
     def _finish(self, ctx: Context) -> None:
         """The site has had its last task. The job waits for this call, and records what it logs and warns of."""
 
-    def _export(self, which: str, weights: Weights | None, directory: Path) -> None:
-        """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files."""
+    def _export(self, site: str, which: str, weights: Weights | None, directory: Path) -> None:
+        """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files.
+
+        It is called without `load` too, for a job that did not complete.
+        """

@@ -72,7 +72,7 @@ class AppExecutor(Executor):
         self._variables: dict[str, str] = {}
 
     def load(self, ctx: Context) -> set[str]:
-        self._program = program = self.programs.get(ctx.site) or self.programs[EVERYONE]
+        self._program = program = self._program_of(ctx.site)
         self._variables = {
             "SITE_NAME": ctx.site,
             "JOB_ID": ctx.job_id,
@@ -113,9 +113,9 @@ class AppExecutor(Executor):
         for executor in dict.fromkeys(self._executors.values()):
             executor._finish(ctx)
 
-    def _export(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
-        if self._program.persistor:
-            self._program.persistor.write(which, weights, directory)
+    def _export(self, site: str, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+        if persistor := self._program_of(site).persistor:
+            persistor.write(which, weights, directory)
 
     def release(self) -> None:
         for executor in dict.fromkeys(self._executors.values()):
@@ -124,6 +124,9 @@ class AppExecutor(Executor):
     def close(self) -> None:
         for executor in dict.fromkeys(self._executors.values()):
             executor.close()
+
+    def _program_of(self, site: str) -> Program:
+        return self.programs.get(site) or self.programs[EVERYONE]
 
     def _fill(self, text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), text)
