@@ -74,7 +74,10 @@ def require_source(link: Link, job: SignedJob, site: str) -> None:
     if site not in job.order.sites or site == SERVER:
         raise Error(f"{site} is not one of the job's sites.")
     if job.needs_sites:
-        _confirm(link, job.order, site)
+        try:
+            _confirm(link, job.order, site)
+        except NotAuthorized as error:
+            raise ProtocolError(str(error)) from None  # a download takes NotAuthorized for a site's policy
 
 
 def order_to_sign(link: Link, prefix: str) -> Order:

@@ -11,7 +11,7 @@ import zmq
 import ccwf
 from ccwf.trust.certificates import CurveKeys
 from ccwf.wire import sockets
-from ccwf.wire.releases import VERSION
+from ccwf.wire.releases import RELEASE, VERSION
 from ccwf.wire.sockets import Curve, Dialler, Listener, new_context
 
 HUB, ADA, BOB = (CurveKeys.generate() for _ in range(3))
@@ -140,3 +140,23 @@ async def test_a_token_admits_one_connection(rig):
 async def test_a_port_that_is_taken_is_a_clear_error(rig):
     with pytest.raises(ccwf.Error, match=r"cannot listen on 127\.0\.0\.1:\d+: Address already in use"):
         rig.listen(rig.listener.address)
+
+
+@pytest.mark.parametrize(
+    ("greeting", "reason"),
+    [
+        ("ccwf/0.0", f"this machine runs 0.0, so upgrade ccwf here to {RELEASE}"),
+        ("ccwf/99.0", "this machine runs 99.0, so it needs an upgrade to 99.0"),
+        ("hello", f"it expects a greeting that begins with {VERSION}"),
+    ],
+)
+def test_another_release_is_turned_away_and_told_which_side_is_behind(monkeypatch, greeting, reason):
+    @with_rig
+    async def dial(rig):
+        send = Dialler._send
+        monkeypatch.setattr(Dialler, "_send", lambda self, frames: send(self, [f"H{greeting} c".encode()]))
+        dialler, events = rig.dial(ADA)
+        assert reason in await events.get()
+        assert not dialler.up
+
+    dial()
