@@ -56,6 +56,6 @@ def _write(
         try:
             path = model_path(copy, which)
             exporter._export(job.ledger.keepers[0], which, read_model(path), path.parent)
-        except Error as error:  # the model itself is safe
+        except Exception as error:  # the model itself is safe, and the result is yet to be written
             log.warning("The %s model was not written in NVFlare's formats: %s", which, error)
     install_at_all(copy, which, kept, homes)
