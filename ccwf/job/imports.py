@@ -14,8 +14,14 @@ from pathlib import Path
 _CLIENT = ("nvflare.client", "ccwf.client")
 # Looking a name up takes NumPy's import, which would double the time of `ccwf check`. These need no look.
 _USUAL_IN_CLIENT = """init is_running receive send is_train is_evaluate is_submit_model get_site_name get_job_id
-    get_task_name system_info log shutdown FLModel ParamsType ParamsType.FULL ParamsType.DIFF"""
-USUAL_NAMES = frozenset([*_CLIENT, *(f"{module}.{name}" for module in _CLIENT for name in _USUAL_IN_CLIENT.split())])
+    get_task_name system_info log shutdown state state.get state.setdefault SummaryWriter FLModel ParamsType
+    ParamsType.FULL ParamsType.DIFF MetaKey MetaKey.NUM_STEPS_CURRENT_ROUND"""
+_USUAL = {
+    **dict.fromkeys(_CLIENT, _USUAL_IN_CLIENT),
+    **dict.fromkeys((f"{client}.tracking" for client in _CLIENT), "SummaryWriter MLflowWriter WandBWriter"),
+    "nvflare.app_common.abstract.fl_model": "FLModel ParamsType ParamsType.FULL ParamsType.DIFF",
+}
+USUAL_NAMES = frozenset([*_USUAL, *(f"{module}.{name}" for module, names in _USUAL.items() for name in names.split())])
 _ANY_ERROR = {"Exception", "BaseException"}
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", *_ANY_ERROR}
 _ATTRIBUTE_ERRORS = {"AttributeError", *_ANY_ERROR}
@@ -121,7 +127,7 @@ class _Reader:
 
     def _is_lacking(self, path: Path, line: int, name: str, module: str) -> bool:
         """Records the fault too. `module` is the part of `name` that has to be a module."""
-        if name in USUAL_NAMES and module in ("", *_CLIENT):
+        if name in USUAL_NAMES and module in ("", *_USUAL):
             return False
         from ..client.aliases import lacking
 

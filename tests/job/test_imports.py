@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +93,12 @@ def test_the_models_module_is_read_too(scripted):
 
 def test_the_names_that_are_taken_on_trust_exist():
     assert [name for name in USUAL_NAMES if lacking(name, "")] == []
+
+
+def test_checking_a_usual_script_imports_no_numpy():
+    example = Path(__file__).parents[2] / "jobs" / "pytorch-cnn"
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "ccwf", "check", example], capture_output=True)
+    assert (done.returncode, b" numpy\n" in done.stderr) == (0, False)
 
 
 def test_a_guard_that_check_accepts_holds_when_the_script_runs():

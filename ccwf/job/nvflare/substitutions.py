@@ -82,7 +82,7 @@ class Substitutions:
 
         text = str(node.value)
         stray = not re.fullmatch(rf"(?:[^{{}}]|\{{\{{|\}}\}}|{_FIELD.pattern})*+", text)  # such as JSON's braces
-        names = {match[1] for match in _FIELD.finditer(re.sub(r"\{\{.*?\}\}", "", text))}
+        names = {match[1] for match in _FIELD.finditer(re.sub(r"\{\{[^{}]*\}\}", "", text))}
         if not stray:
             text = re.sub(rf"\{{\{{|\}}\}}|({_FIELD.pattern})", lambda match: match[1] or match[0][0], text)
         known = names & {*variables, *AT_THE_SITE}

@@ -35,6 +35,8 @@ def export(name, executor, persistor, *, evaluate=False, **aggregation):
         client = ccwf_job.SwarmClientConfig(*parts, aggregator, min_responses_required=SITES)  # or late ones are lost
         job.add_swarm(ccwf_job.SwarmServerConfig(**server), client, evaluation)
     else:
+        if name.endswith("listed"):  # with no starting_client, the first that is listed starts
+            server |= {"participating_clients": ["site-2", "site-1"], "starting_client": ""}
         job.add_cyclic(ccwf_job.CyclicServerConfig(**server), ccwf_job.CyclicClientConfig(*parts), evaluation)
     if evaluate:
         job.to_server(ValidationJsonGenerator())
@@ -51,6 +53,7 @@ def recipe(name, **options):
 export("swarm-nptrainer-eval", NPTrainer(delta=0.1), NPFileModelPersistor(), evaluate=True)
 export("swarm-numpy-external-diff", *numpy_script(launch_external_process=True, params_transfer_type="DIFF"))
 export("cyclic-numpy", *numpy_script())
+export("cyclic-numpy-listed", *numpy_script())
 export("swarm-torch-eval", *torch_script(), evaluate=True, expected_data_kind="WEIGHTS")
 export("cyclic-torch-external-eval", *torch_script(launch_external_process=True), evaluate=True)
 recipe("swarm-recipe")
