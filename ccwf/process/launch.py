@@ -56,6 +56,7 @@ class Launcher:
             premises=self.premises,
             directory=str(self.directory),
             name=self.order.name,
+            bundle=self.order.bundle,
             overrides=self.order.overrides,
             sites=self.order.sites,
             attempt=self.order.attempt,

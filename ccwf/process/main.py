@@ -104,7 +104,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         rule = f"its policy (code) lets overrides change only numbers and booleans, and {others[0]} is none"
         daemon.tell(Died(f"it refused the job: {rule}", refused=True))
         return
-    job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt)
+    job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
     data = None if premises.data is None else Path(premises.data)
     code = Code(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
 

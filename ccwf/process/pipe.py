@@ -37,6 +37,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     premises: Premises
     directory: str
     name: str
+    bundle: str
     overrides: dict[str, str]
     sites: tuple[str, ...]
     attempt: int = 0

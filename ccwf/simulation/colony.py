@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -187,6 +188,7 @@ async def _main(daemon: Upstream) -> None:
 
     try:
         job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
+        job = replace(job, bundle=order.bundle)
         founding.backend.check_executor(job.executor)
         await Colony(founding, job, daemon).run()
     except* Error as errors:

@@ -16,6 +16,7 @@ from ..errors import Error
 from ..tensors.buffers import Bytes
 from ..tensors.files import write_model
 from ..tensors.layout import Layout, layout_of
+from ..tensors.origin import Origin
 from ..tensors.packed import Packed, Source
 from .bench import Blob
 
@@ -61,7 +62,8 @@ class Spill:
             raise Error(f"cannot write {path}: {error.strerror}") from None
         return Spilled(layout_of(blob.tensors), path)
 
-    def write_model(self, model: Packed, path: Path) -> str:
+    def write_model(self, model: Packed, path: Path, origin: Origin) -> str:
+        """A `Packed` is read from one commit, so it always comes with the same `origin`."""
         with self._writing:
             for earlier in [earlier for earlier, (source, _) in self._written.items() if source == path]:
                 del self._written[earlier]  # that file is about to be replaced
@@ -71,7 +73,7 @@ class Spill:
                     path.unlink(missing_ok=True)
                     os.link(self._written[model][0], path)
                     return self._written[model][1]
-            self._written[model] = path, write_model(model, path)
+            self._written[model] = path, write_model(model, path, origin)
             return self._written[model][1]
 
 

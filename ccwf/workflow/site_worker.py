@@ -97,7 +97,8 @@ class SiteWorker(Worker):
         directory = self._tasks.directory
         first = next(site for site in session.plan.result_sites if site in session.view.members)
         with session.tracker.doing("transfer", f"writing the {name} model"):
-            sha256 = await self._tasks.offload(self._place.write_model, packed, model_path(directory, name))
+            path = model_path(directory, name)
+            sha256 = await self._tasks.offload(self._place.write_model, packed, path, self._job.origin(kept.round))
             receipt = receipt_for(sha256, contents, kept)
             if self._site == first or not self._place.crowded:  # a crowd shares one file, and so one receipt
                 await self._tasks.offload(write_receipt, directory, name, receipt)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, first_of
 from ..tensors.files import write_model
+from ..tensors.origin import Origin
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from .activity import BYTES_DELAY, Tracker, crowd_delay
@@ -39,7 +40,7 @@ class Place:
     disclosure: Disclosure = field(default_factory=Disclosure)
     crowded: bool = False
     """Whether thousands of sites may share this process, which then reports their actions less often."""
-    write_model: Callable[[Packed, Path], str] = write_model
+    write_model: Callable[[Packed, Path, Origin], str] = write_model
 
 
 class Worker:

@@ -21,6 +21,7 @@ from pathlib import Path
 import ccwf
 from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.support.faults import FaultyCluster, GatedJob
+from tests.support.same_model import model_digests
 
 ROUNDS, FAULTS_PER_JOB, SIZE, STEP = 30, 13, 250_000, 0.05
 OUTAGE = 0.2, 1.0  # seconds
@@ -75,7 +76,8 @@ def run_one(cluster, admin, job, faults, rng, recoveries):
             inject(cluster, fault, rng)
             mended = time.monotonic()
     result = admin.wait_for_job(id, PATIENCE)
-    return result, [event for event in admin.follow(id) if isinstance(event, ccwf.JobFinished)][-1].models
+    with tempfile.TemporaryDirectory() as download:
+        return result, model_digests(admin.download_job_result(id, download))
 
 
 def measure(directory, wanted, due, rng):

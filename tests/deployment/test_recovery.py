@@ -12,6 +12,7 @@ from ccwf.tensors.packed import CHUNK
 from tests.deployment.cluster import SITES
 from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.support.faults import FaultyCluster, GatedJob
+from tests.support.same_model import tensor_digest
 from tests.support.undisturbed import undisturbed_hash
 
 LARGE = CHUNK // 2 + 1  # float32 values: three chunks
@@ -27,7 +28,9 @@ def follow_until(admin, job, kind, **fields):
 def finished(admin, job, directory):
     admin.wait_for_job(job, PATIENCE)
     admin.download_job_result(job, directory)
-    return result_in(directory)
+    result = result_in(directory)
+    result.last = result.models["last"] and tensor_digest(ccwf.JobResult.load(directory).model())
+    return result
 
 
 def result_in(directory):
@@ -68,7 +71,7 @@ def test_f1_a_link_that_is_cut_at_the_start_in_a_transfer_on_each_route_and_at_t
     mend_once_missed("south")
     result = finished(admin, id, tmp_path / "out")
     assert (result.status, result.kinds) == (COMPLETED, [])
-    assert result.models["last"] == {"sha256": undisturbed_hash(workflow, size=LARGE), "sites": list(SITES)}
+    assert (result.last, result.models["last"]["sites"]) == (undisturbed_hash(workflow, size=LARGE), list(SITES))
     assert set(job.trained().values()) == {1}
 
 
@@ -113,7 +116,7 @@ def test_f6_a_restarted_server_keeps_the_queue_and_goes_on_without_training_agai
 def test_f7_after_every_machine_was_killed_the_job_ends_with_the_same_bytes(restarts):
     assert restarts.result.kinds.count("server_restarted") == 2
     assert [entry["round"] for entry in restarts.result.rounds] == list(range(7))
-    assert restarts.result.models["last"] == {"sha256": restarts.expected, "sites": list(SITES)}
+    assert (restarts.result.last, restarts.result.models["last"]["sites"]) == (restarts.expected, list(SITES))
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +161,7 @@ def test_f3_resume_job_goes_on_from_the_last_committed_round(outage):
     assert (outage.strict.status, outage.strict.error, outage.strict.kinds) == (COMPLETED, None, ["resumed"])
     assert outage.strict.rounds[:3] == outage.failed.rounds
     assert {round for (_, round), times in outage.trained.items() if times > 1} == {3}
-    assert outage.strict.models["last"]["sha256"] == outage.expected
+    assert outage.strict.last == outage.expected
 
 
 @pytest.mark.parametrize("kind", ["swarm", "cyclic"])

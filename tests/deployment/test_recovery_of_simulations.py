@@ -3,9 +3,11 @@
 import json
 import signal
 
+import ccwf
 from tests.deployment.cluster import SITES
 from tests.end_to_end.harness import COMPLETED, files_in, run, started
 from tests.support.faults import GatedJob
+from tests.support.same_model import tensor_digest
 from tests.support.undisturbed import undisturbed_hash
 
 WORKFLOWS = {"use": "cyclic", "num_rounds": 2}, {"use": "swarm", "start_round": 2, "num_rounds": 8}
@@ -34,7 +36,7 @@ def test_a_simulation_is_resumed_after_a_failure_an_interrupt_and_a_kill(tmp_pat
         command.note_descendants()
         command.kill()
         assert not command.survivors(within=10)
-    assert not (workspace / "result.json").exists()
+    assert "killed" in ccwf.JobResult.load(workspace).error["message"]
 
     run(*simulate, "--resume")
     last = result()
@@ -42,7 +44,8 @@ def test_a_simulation_is_resumed_after_a_failure_an_interrupt_and_a_kill(tmp_pat
     assert last["workflows"][0] == first["workflows"][0]
     assert [entry["round"] for entry in last["workflows"][1]["rounds"]] == list(range(2, 10))
     assert [event["kind"] for event in last["events"]] == ["resumed"] * 3
-    assert last["models"]["last"] == {"sha256": undisturbed_hash(*WORKFLOWS), "sites": list(SITES)}
+    assert last["models"]["last"]["sites"] == list(SITES)
+    assert tensor_digest(ccwf.JobResult.load(workspace).model()) == undisturbed_hash(*WORKFLOWS)
     assert {times for (_, round), times in job.trained().items() if round < 3} == {1}
     assert "has completed" in run(*simulate, "--resume", code=2).err
 

@@ -10,6 +10,7 @@ from ccwf.cli import main
 from tests.cli import inline
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, write_job
+from tests.support.same_model import model_digests
 
 SITES = ("north", "south")
 TASK = """
@@ -58,8 +59,8 @@ def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch
     assert ccwf.JobResult.load(tmp_path / "simulated").provenance["simulated"] is True
     assert "simulated" not in ccwf.JobResult.load(tmp_path / "deployed").provenance
     assert "on 2 simulated sites" in (tmp_path / "simulated" / "report.html").read_text()
-    for model in ("models/last.safetensors", "models/best.safetensors"):
-        assert (tmp_path / "simulated" / model).read_bytes() == (tmp_path / "deployed" / model).read_bytes()
+    simulated, deployed = (model_digests(ccwf.JobResult.load(tmp_path / name)) for name in ("simulated", "deployed"))
+    assert (simulated, list(simulated)) == (deployed, ["last", "best"])
 
 
 def test_simulated_jobs_are_operated_like_deployed_ones(tmp_path):

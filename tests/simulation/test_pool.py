@@ -10,6 +10,7 @@ import ccwf
 from ccwf.cli import main
 from ccwf.simulation.resources import Backend, cores
 from tests.end_to_end.harness import COMPLETED, Fifo, read_log, run, started, write_job
+from tests.support.same_model import model_digests
 
 STATEFUL = """
     import faulthandler, logging
@@ -48,7 +49,7 @@ def test_the_pool_gives_the_bytes_that_a_process_for_each_site_does(tmp_path):
         for backend in ("processes", "pool")
     ]
     assert [result.error for result in results] == [None, None]
-    assert results[0].models == results[1].models
+    assert model_digests(results[0]) == model_digests(results[1])
     assert results[0].workflows[-1] == results[1].workflows[-1]
     assert sorted(map(json.dumps, results[0].logged)) == sorted(map(json.dumps, results[1].logged))
     pool = tmp_path / "pool"

@@ -11,6 +11,7 @@ from ccwf.simulation.ray_workers import room_for_workers
 from ccwf.simulation.resources import Backend
 from tests.end_to_end.harness import CCWF, read_log, started, write_job
 from tests.support.offline import offline
+from tests.support.same_model import model_digests
 
 MEETING = """
     def lose_the_second_node(ray, mark):
@@ -60,7 +61,7 @@ def test_two_nodes_share_a_job_and_outlive_a_killed_worker_and_a_lost_node_with_
     result = ccwf.JobResult.load(tmp_path / "ray")
     assert (result.error, [event["kind"] for event in result.events]) == (None, ["worker_died"] * 2)
     assert len(list(nodes.iterdir())) == 2 and (tmp_path / "lost").exists()
-    assert result.models == ccwf.simulate(job, workspace=tmp_path / "pool", backend="pool").models
+    assert model_digests(result) == model_digests(ccwf.simulate(job, workspace=tmp_path / "pool", backend="pool"))
     refused = ccwf.JobResult.load(tmp_path / "big")
     assert refused.status == "FINISHED:FAILED_TO_RUN"
     assert "no node of the Ray cluster has the 2 CPUs" in refused.error["message"]

@@ -6,6 +6,7 @@ from ccwf.controllers import Cyclic, Swarm
 from tests.deployment.cluster import SITES
 from tests.support import stateful
 from tests.support.federation import run_job
+from tests.support.same_model import tensor_digest
 
 
 def undisturbed_hash(*workflows, size=100_000):
@@ -14,4 +15,4 @@ def undisturbed_hash(*workflows, size=100_000):
     with tempfile.TemporaryDirectory() as gates:
         code = {"model": stateful.initial_model, "train": stateful.train, "evaluate": stateful.evaluate}
         outcome = run_job(*controllers, sites=SITES, params={"size": size, "seconds": 0, "gates": gates}, **code)
-    return outcome.models["last"]["sha256"]
+    return tensor_digest(outcome.model())
