@@ -44,7 +44,7 @@ log = logging.getLogger("ccwf.engine")
 class JobCopy:
     """One copy of the job. Only one at a time is entered, and only that one's modules are in `sys.modules`."""
 
-    def __init__(self, job: Job, make_code: Callable[[Job], Code], environment: dict[str, str]) -> None:
+    def __init__(self, job: Job, make_code: Callable[[Job], Code], environment: dict[bytes, bytes]) -> None:
         self.folder = job.folder
         self._executor = copy.deepcopy(job.executor)
         self._code = make_code(replace(job, executor=self._executor))
@@ -60,9 +60,10 @@ class JobCopy:
 
     def enter(self) -> None:
         os.chdir(self._directory)
-        for name in os.environ.keys() - self._environment.keys():
-            del os.environ[name]
-        os.environ.update(self._environment.items() - os.environ.items())
+        if _environment() != self._environment:
+            for name in os.environb.keys() - self._environment.keys():
+                del os.environb[name]
+            os.environb.update(self._environment)
         generators.restore(self._generators)
         sys.path[:0] = self._import_path
         sys.modules.update(self._modules)
@@ -70,11 +71,11 @@ class JobCopy:
 
     def leave(self) -> None:
         self._directory = os.getcwd()  # noqa: PTH109 (it is asked for after every task, and a Path takes longer)
-        self._environment = dict(os.environ)
+        self._environment = _environment()
         self._generators = generators.states(self._generators)
         for name in self._own_modules():
             sys.modules.pop(name, None)
-        self._import_path = [entry for entry in sys.path if self._is_own(entry) or _is_relative(entry)]
+        self._import_path = [entry for entry in sys.path if self._is_own(entry) or _is_relative(str(entry))]
         sys.path[:] = [entry for entry in sys.path if entry not in self._import_path]
         for entry in self._import_path:
             sys.path_importer_cache.pop(entry, None)
@@ -114,7 +115,7 @@ class JobCopy:
     def _digest(self) -> bytes | None:
         try:
             times = [os.lstat(path).st_mtime_ns for path in self._watched]
-            surroundings = (os.getcwd(), os.environ.copy(), generators.states(self._generators))  # noqa: PTH109
+            surroundings = (os.getcwd(), _environment(), generators.states(self._generators))  # noqa: PTH109
         except OSError:
             return None
         return digest_of(self._own_modules(), times, surroundings)
@@ -152,7 +153,7 @@ class Copies:
         self._warn = warn
         # Any other executor may do with the `ctx` of its `load` what it likes, so each site gets its own.
         self._shareable = job.executor is None or type(job.executor) is installed("ccwf.executors")["module"].load()
-        self._environment = dict(os.environ)
+        self._environment = _environment()
         self._numbers = itertools.count(1)
         self._shared: JobCopy | None = None
         self._kept: dict[str, JobCopy] = {}  # the site that was served last comes last
@@ -271,7 +272,7 @@ def _places_of(module: object) -> list[str]:
 
 def _is_relative(entry: str) -> bool:
     """Whether an entry of sys.path leads from the working directory. Editable installs add some that do not."""
-    return not Path(entry).is_absolute() and Path(entry).is_dir()
+    return not entry.startswith("/") and Path(entry).is_dir()
 
 
 def _backdate(path: str | Path) -> int:
@@ -280,6 +281,11 @@ def _backdate(path: str | Path) -> int:
     if os.lstat(path).st_mtime > earlier + 5:
         os.utime(path, (earlier, earlier), follow_symlinks=False)
     return os.lstat(path).st_mtime_ns
+
+
+def _environment() -> dict[bytes, bytes]:
+    """`os.environ.copy()` decodes each entry, which takes as long as a light task does."""
+    return dict(vars(os.environ)["_data"])
 
 
 def _memory() -> int:

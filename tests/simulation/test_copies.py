@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import sys
 import textwrap
 
@@ -40,7 +39,6 @@ def evaluate(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(logging.getLogger("ccwf.engine"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("ccwf.engine"), "propagate", True)
     for name in ("task", "toy"):
