@@ -38,6 +38,8 @@ def write_report(result: JobResult, directory: Path) -> Path:
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
     path, nonce = directory / REPORT_NAME, os.urandom(16).hex()
     try:
+        if path.exists() and not _is_ours(path):
+            raise Error(f"{path} is not a report of ccwf's. Move it away, and run `ccwf report`.")
         style = Path(__file__).with_suffix(".css").read_text("utf-8")
         with replacing(path) as partial, partial.open("wb") as file:
             file.write(_HEAD.format(nonce=nonce, title=element("title", result.name), style=style, body=body).encode())
@@ -55,7 +57,14 @@ def leave_report(document: dict[str, Any], directory: Path) -> None:
     except Exception as error:
         log.warning("No report was written: %s", error)
         with suppress(OSError):  # an earlier attempt's must not pass for this one's
-            (directory / REPORT_NAME).unlink()
+            if _is_ours(path := directory / REPORT_NAME):
+                path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    start = _HEAD.partition("{nonce}")[0].encode()
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 def _plotly() -> Path:

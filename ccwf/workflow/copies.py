@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..disk import put_in_place
 from ..errors import Error
-from .digests import model_path, read_receipt, receipt_path, sha256_of
+from .digests import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of
 from .protocol import Kept
 from .shelf import RECOVERY, Point
 
@@ -66,6 +66,7 @@ def install(copy: Path, directory: Path, which: str) -> None:
     assert new is not None
     if old is not None and (old.view, old.round) > (new.view, new.round):
         return
+    keep_changed_model(directory, which)
     path = model_path(directory, which)
     if path.exists() and (old is None or old.workflow != new.workflow):
         path.replace(path.with_suffix(f".before-workflow-{new.workflow + 1}.safetensors"))

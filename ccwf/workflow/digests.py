@@ -6,6 +6,8 @@ travels only sealed, and the server is told HMACs under that key.
 
 import hashlib
 import hmac
+import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -74,3 +76,15 @@ def read_receipt(directory: Path, which: str) -> Receipt | None:
     if receipt.format > FORMAT:
         raise Error(too_new(receipt_path(Path(), which), receipt.format, FORMAT))
     return receipt
+
+
+def keep_changed_model(directory: Path, which: str) -> None:
+    """Call before a model file is replaced or removed. If it was changed since ccwf wrote it, it gets another name."""
+    path = model_path(directory, which)
+    with suppress(FileNotFoundError, Error):  # without a receipt nothing shows a change
+        if path.stat().st_mtime_ns < receipt_path(directory, which).stat().st_mtime_ns:
+            return
+        receipt = read_receipt(directory, which)
+        if receipt is not None and sha256_of(path) != receipt.sha256:
+            names = (path.with_suffix(f".changed-{number}.safetensors") for number in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import Error
 from .client import ClientSideController
-from .digests import model_path, receipt_path, write_receipt
+from .digests import keep_changed_model, model_path, receipt_path, write_receipt
 from .grid import answer_messages
 from .member import enter
 from .model_files import receipt_for
@@ -74,6 +74,8 @@ class SiteWorker(Worker):
         view, files = session.view, {}
         keeps = self._site in session.plan.keepers and self._site in view.members
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
+            if receipt_path(self._tasks.directory, name).exists():
+                await self._tasks.offload(keep_changed_model, self._tasks.directory, name)
             if keeps and kept and (digest := await self._write_model(session, name, kept)):
                 files[name] = digest
             else:
@@ -102,5 +104,7 @@ class SiteWorker(Worker):
             receipt = receipt_for(sha256, contents, kept)
             if self._site == first or not self._place.crowded:  # a crowd shares one file, and so one receipt
                 await self._tasks.offload(write_receipt, directory, name, receipt)
+            else:
+                receipt_path(directory, name).unlink(missing_ok=True)  # that of an earlier file
         await self._tasks.export(name, packed)
         return receipt.digest

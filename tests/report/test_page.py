@@ -126,6 +126,13 @@ def test_a_report_that_cannot_be_written_is_a_warning_and_leaves_no_stale_one(tm
     assert not list(tmp_path.iterdir())
 
 
+def test_a_page_of_the_users_own_is_neither_replaced_nor_removed(tmp_path, caplog):
+    (tmp_path / "report.html").write_text("<!doctype html>mine")
+    page.leave_report(document_of(STARTED, SWARM, scored(0, 0.5)), tmp_path)
+    assert "is not a report of ccwf's" in caplog.text
+    assert (tmp_path / "report.html").read_text() == "<!doctype html>mine"
+
+
 def test_the_command_writes_the_report_or_names_the_fault(tmp_path):
     def report():
         outcome = CliRunner().invoke(main, ["report", str(tmp_path)])

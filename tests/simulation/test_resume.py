@@ -43,9 +43,13 @@ def examples(result):
 
 def test_a_run_that_moved_aside_goes_on_with_its_data_its_own_files_and_the_signed_code(failed, workspace):
     moved = move_run_aside(workspace)
+    models = moved / "sites/site-1/models"
+    (models / "last.safetensors").write_text("tuned")
     assert examples(ccwf.simulate(failed / "job", workspace=moved, resume=True)) == [40, 41]
     assert (moved / "sites/site-1/code/rounds.txt").read_text() in ("01", "001")
     assert (moved / "sites/site-1/work/set-aside/1/toy.py").read_text() == "raise SystemExit"
+    assert sorted(files_in(models)) == ["last.changed-1.safetensors", "last.safetensors"]
+    assert (models / "last.changed-1.safetensors").read_text() == "tuned"
 
 
 def test_new_data_replaces_the_old_and_is_missed_when_it_is_gone(failed, workspace, tmp_path):
