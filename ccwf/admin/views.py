@@ -95,7 +95,7 @@ def site_status(sites: Sequence[Facts]) -> str:
         ]
         rows += [(site["name"], site["org"] or None, site["state"], *job) for job in work or [(None,) * 4]]
         if site["state"].startswith("needs"):
-            notes.append(f"{label(site['name'], 255)} runs ccwf {label(str(site['version']))}, and the server another.")
+            notes.append(label(f"{site['name']} runs ccwf {site['version']}, and {site['state']}.", 400))
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
             notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, _MINUTE)}.")
     return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))

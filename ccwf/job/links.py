@@ -12,8 +12,8 @@ from ..workflow.server import ServerSideController
 from .bundle import pack
 from .folder import JOB_FILE
 
-# Every site knows this bundle by its hash, and runs it whatever code its policy approves. So that different releases
-# recognise each other's, neither this text nor the name of this module may change.
+# Every site knows this bundle by its hash, and runs it whatever code its policy approves. So that a check that an
+# earlier release stored is still known as one, neither this text nor the name of this module may change.
 _JOB = b"workflows:\n  - {use: 'ccwf.job.links:CheckLinks', name: links, progress_timeout: 60, min_clients: 2}\n"
 BUNDLE = pack([(JOB_FILE, False, _JOB)])
 SIZES = (2**17, 2**20, 2**23)  # a probe grows only while it is quick

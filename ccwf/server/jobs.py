@@ -109,7 +109,6 @@ class Jobs:
             raise JobStateError(f"the id {order.job} has been used.")
         if not self._bundles.has(order.bundle):
             raise Error("the server does not have the job's bundle. Submit the job again.")
-        require_standing(self._gate.roster.members(), signed.certificate, order, submitter)
         now = time.time()
         self._queue(
             StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger()),
@@ -122,7 +121,6 @@ class Jobs:
             raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
-        require_standing(self._gate.roster.members(), signed.certificate, order, record.submitter)
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
         job.order, record.signed, record.status, record.aborted = order, signed, Status.SUBMITTED, None
         record.queued, record.ended, job.ledger.outcome, job.ledger.restarts = time.time(), None, None, {}

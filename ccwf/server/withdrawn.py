@@ -16,6 +16,7 @@ def require_standing(members: Mapping[str, Member], certificate: bytes, order: O
     if (member := members.get(name)) is None:
         raise NotAuthorized(f"{name}, who signed the job, is no longer in the project.")
     if not member.holds(certificate):
-        raise NotAuthorized(f"the kit with which {name} signed the job has been replaced.")
+        change = "replaced" if member.signing else "replaced or renewed"
+        raise NotAuthorized(f"the kit with which {name} signed the job has been {change}.")
     admin = Signer(member.kind, member.name, member.org, member.role)
     require(admin, "probe" if is_probe(order) else "manage" if order.attempt else "submit", submitter)

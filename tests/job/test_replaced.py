@@ -19,6 +19,7 @@ def replaced(job, values):
 def test_numbers_and_booleans_are_replaced_whether_written_or_by_default(job):
     written = {"lr": 1, "steps": 0.5, "augment": False, "net.depth": 3, "swarm.num_rounds": 2}
     assert replaced(job, written | {"swarm.private_p2p": True, "swarm.progress_timeout": 5, "job.seed": 7}) == ()
+    assert replaced(job, {"job.stateless": True}) == ()
 
 
 @pytest.mark.parametrize("key", ["drop", "params.drop", "note", "zip", "empty", "net"])
