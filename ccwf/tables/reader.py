@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 
 from ..errors import Error
 from .cells import SKIP_OR_SEPARATOR, Source, name_key, read_cells
 from .columns import Column
-from .settings import settings_for
+from .settings import TableSettings, settings_for
 from .site import Columns, Kind, SiteTables
 
 
-def read_table(path: Path, columns: Columns | None, complete: bool, site: SiteTables) -> pd.DataFrame:
+def read_table(
+    path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
+) -> pd.DataFrame:
     kinds = None if columns is None else _kinds(columns)
-    source = Source(path, settings_for(path, site.settings), site.settings_place)
+    source = Source(path, settings_for(path, site.settings.overlaid(_settings(of_job))), site.settings_place)
     cells = read_cells(source)
     names = {name_key(name): name for name in cells.text.columns}
     table = {}
@@ -26,6 +29,13 @@ def read_table(path: Path, columns: Columns | None, complete: bool, site: SiteTa
         if complete:
             column.require_complete(table[wanted])
     return pd.DataFrame(table).reset_index(drop=True)
+
+
+def _settings(given: Mapping[str, object]) -> TableSettings:
+    try:
+        return msgspec.convert(given, TableSettings)
+    except msgspec.ValidationError as error:
+        raise Error(f"the settings of ctx.table are wrong: {error}.") from None
 
 
 def _kinds(columns: Columns) -> dict[str, Kind]:

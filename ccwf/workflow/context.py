@@ -64,18 +64,20 @@ class Context:
         *,
         columns: Columns | None = None,
         complete: bool = False,
+        settings: Mapping[str, object] | None = None,
         invent: "Callable[[], DataFrame] | None" = None,
     ) -> "DataFrame":
         """Read a CSV or Parquet file, by default the job's `table`. Text may hold `{data}` and `{site}`.
 
         `columns` picks columns by name: a list, or a dict that gives each as `float`, `str` or a list of levels.
-        `complete` refuses a missing value. `invent` stands in for the file in a simulation that was given no data.
+        `complete` refuses a missing value. `settings` describe a format that the job prescribes, such as `header`.
+        `invent` stands in for the file in a simulation that was given no data.
         """
         file = self._tables.locate(path, self.site, self.data)
         if file is not None:
             from ..tables.reader import read_table
 
-            return read_table(file, columns, complete, self._tables)
+            return read_table(file, columns, complete, settings or {}, self._tables)
         if invent is None or self._tables.deployed:
             raise self._tables.no_data("the job reads a table under {data}")
         self._warn(INVENTED)

@@ -1,8 +1,5 @@
 """Heart disease at four hospitals: logistic regression, on records prepared as in the FLamby benchmark."""
 
-import math
-from pathlib import Path
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,10 +7,14 @@ import ccwf
 
 Floats = NDArray[np.float64]
 
-COLUMNS, FEATURES = 14, 13
-NUMERIC = [0, 1, 3, 4, 5, 7, 8, 9]  # columns 10 to 12 go unused: three of the hospitals seldom recorded them
-LEVELS = {2: (1, 2, 3, 4), 6: (0, 1, 2)}  # chest pain type, resting ECG
-DIAGNOSIS = 13
+# The files have no header, and these are the data set's own names for the columns.
+HEADER = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
+FORMAT = {"header": HEADER.split(","), "missing": ["?"], "separator": ",", "decimal": ".", "skip": 0}
+# slope, ca and thal go unused: three of the hospitals seldom recorded them.
+NUMERIC = ["age", "sex", "trestbps", "chol", "fbs", "thalach", "exang", "oldpeak"]
+LEVELS = {"cp": (1, 2, 3, 4), "restecg": (0, 1, 2)}  # chest pain type, resting ECG
+DIAGNOSIS = "num"
+FEATURES = 13
 TRAIN_FRACTION = 0.66
 
 
@@ -56,17 +57,14 @@ def site_data(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
 
 
 def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
-    name = f"processed.{ctx.site}.data"
-    if ctx.data is None:
-        raise ValueError(f"no data directory: pass --data DIR (in a kit, set `data`), where DIR holds {name}")
-    path = ctx.data / name
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} not found: --data must be the directory that holds it (see the job's README)")
-    records = read_records(path)
+    columns = {**dict.fromkeys([*NUMERIC, DIAGNOSIS], float), **LEVELS}
+    records = ctx.table("{data}/processed.{site}.data", columns=columns, settings=FORMAT).dropna()
+    if len(records) < 2:
+        raise ValueError(f"need at least 2 complete rows to train and test, found {len(records)}")
 
-    one_hot = [records[:, column] == level for column, levels in LEVELS.items() for level in levels[1:]]
-    x = np.column_stack([records[:, NUMERIC], *one_hot])
-    y = (records[:, DIAGNOSIS] > 0).astype(np.float64)
+    one_hot = [records[column] == level for column, levels in LEVELS.items() for level in levels[1:]]
+    x = np.column_stack([records[NUMERIC], *one_hot])
+    y = (records[DIAGNOSIS] > 0).to_numpy(np.float64)
 
     # job_seed, unlike seed, is the same in every round and workflow, so a test record is never trained on.
     shuffled = np.random.default_rng(ctx.job_seed).permutation(len(y))
@@ -76,32 +74,3 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
     varies = np.ptp(x[is_train], axis=0) > 0  # switzerland's cholesterol, for one, is always 0
     x = (x - x[is_train].mean(axis=0)) / np.where(varies, x[is_train].std(axis=0), 1)
     return {"train": (x[is_train], y[is_train]), "test": (x[~is_train], y[~is_train])}
-
-
-def read_records(path: Path) -> Floats:
-    """The file's rows, less those that lack a value in a column that is used."""
-    rows = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), start=1):
-        if line.strip():
-            try:
-                rows.append(parse_row(line))
-            except ValueError as error:
-                raise ValueError(f"{path}:{number}: {error}") from None
-    complete = [row for row in rows if not any(math.isnan(row[column]) for column in [*NUMERIC, *LEVELS, DIAGNOSIS])]
-    if len(complete) < 2:
-        raise ValueError(f"{path}: need at least 2 complete rows to train and test, found {len(complete)}")
-    return np.array(complete)
-
-
-def parse_row(line: str) -> list[float]:
-    """One number per column, with NaN for `?`."""
-    fields = [field.strip() for field in line.split(",")]
-    if len(fields) != COLUMNS:
-        raise ValueError(f"expected {COLUMNS} comma-separated values, got {len(fields)}")
-    row = [math.nan if field == "?" else float(field) for field in fields]
-    for column, (field, value) in enumerate(zip(fields, row, strict=True)):
-        if field != "?" and not math.isfinite(value):
-            raise ValueError(f"expected a finite number or ?, got {field!r}")
-        if field != "?" and column in LEVELS and value not in LEVELS[column]:
-            raise ValueError(f"expected one of {LEVELS[column]} as value {column + 1} of {COLUMNS}, got {field!r}")
-    return row

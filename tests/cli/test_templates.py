@@ -98,3 +98,14 @@ def test_a_deployed_site_without_data_invents_nothing(template):
     ctx = ccwf.Context(params=template.params, _tables=SiteTables(deployed=True))
     with pytest.raises(ccwf.Error, match=r"has no data path. Its owner has to set `data` in its settings.yaml"):
         template.task.train(template.task.initial_model(ctx), ctx)
+
+
+def test_a_strategy_with_steps_of_its_own_leaves_the_scaling_right(template):
+    overrides = {"swarm.strategy": "fedadam", "swarm.clip_norm": 1, "swarm.num_rounds": 2}
+    data = template.directory / "{site}"
+    result = ccwf.simulate(
+        template.directory / "job", sites=SITES, data=data, overrides=overrides, workspace=template.directory / "w"
+    )
+    count, total, _ = result.model("last")["moments"]
+    pooled = pd.concat(pd.read_csv(template.directory / site / "train.csv") for site in SITES)
+    np.testing.assert_allclose(total / count, pooled[FEATURES].mean())

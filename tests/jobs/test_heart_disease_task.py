@@ -42,40 +42,32 @@ def real_data() -> Path:
     return Path(directory)
 
 
-def test_without_data_the_error_names_the_flag() -> None:
-    with pytest.raises(ValueError, match=r"--data DIR.*processed\.va\.data"):
+def test_without_data_the_error_says_how_to_give_it() -> None:
+    with pytest.raises(ccwf.Error, match="--data"):
         task.train(task.initial_model(context(None)), context(None))
 
 
 def test_a_missing_file_is_named(tmp_path: Path) -> None:
-    with pytest.raises(FileNotFoundError, match=r"processed\.va\.data not found"):
+    with pytest.raises(ccwf.Error, match=r"processed\.va\.data: this site has no such file"):
         task.load(context(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("1,2,3", "expected 14 comma-separated values, got 3"),
-        (ROWS[0] + ",", "got 15"),
-        (with_value(0, "old"), "'old'"),
-        (with_value(0, ""), "''"),
-        (with_value(3, "nan"), "finite"),
-        (with_value(3, "inf"), "finite"),
-        (with_value(2, "5"), "as value 3 of 14"),
+        ("1,2,3", "row 3 has fewer cells"),
+        (ROWS[0] + ",", "row 3 has more cells"),
+        (with_value(0, "old"), "column 'age', row 3, is no number"),
+        (with_value(3, "nan"), "column 'trestbps', row 3, is no number"),
+        (with_value(2, "5"), "column 'cp', row 3, is none of the job's levels"),
     ],
 )
 def test_a_malformed_row_is_reported_with_file_and_line(tmp_path: Path, row: str, message: str) -> None:
-    with pytest.raises(ValueError, match=rf"processed\.va\.data:3: .*{message}"):
+    with pytest.raises(ccwf.Error, match=rf"processed\.va\.data: {message}"):
         task.load(hospital(tmp_path, [ROWS[0], "", row, *ROWS]))
 
 
-def test_bytes_that_are_not_text_are_reported_with_file_and_line(tmp_path: Path) -> None:
-    (tmp_path / "processed.va.data").write_bytes(ROWS[0].encode() + b"\n\xff\xfe\n")
-    with pytest.raises(ValueError, match=r"processed\.va\.data:2: "):
-        task.load(context(tmp_path))
-
-
-@pytest.mark.parametrize("rows", [[], ROWS[:1], [with_value(0, "?")] * 5])
+@pytest.mark.parametrize("rows", [ROWS[:1], [with_value(0, "?")] * 5])
 def test_too_few_complete_rows_are_an_error(tmp_path: Path, rows: list[str]) -> None:
     with pytest.raises(ValueError, match="at least 2 complete rows"):
         task.load(hospital(tmp_path, rows))
@@ -88,8 +80,8 @@ def test_bom_crlf_and_blank_lines_read_like_a_clean_file(tmp_path: Path) -> None
 
 
 def test_only_a_missing_value_in_a_used_column_drops_a_row(tmp_path: Path) -> None:
-    hospital(tmp_path, [with_value(column, "?") for column in range(14)])
-    assert len(task.read_records(tmp_path / "processed.va.data")) == 3
+    data = task.load(hospital(tmp_path, [with_value(column, "?") for column in range(14)]))
+    assert sum(len(y) for _, y in data.values()) == 3
 
 
 def test_records_are_split_66_34_and_standardised_by_the_training_part(tmp_path: Path) -> None:

@@ -102,3 +102,26 @@ def test_a_policy_behind_a_broken_link_or_in_a_misnamed_file_is_not_skipped(tmp_
     (tmp_path / "settings.yml").write_text("policy: {code: []}")
     with pytest.raises(ConfigError, match="would be ignored"):
         load_settings(tmp_path, SiteSettings)
+
+
+def test_the_settings_for_tables_are_read_as_written(read):
+    table = read('table:\n  separator: "\\t"\n  skip: 2\n  missing: [no, NULL, -99]\n  header: [age, 1]').table
+    assert (table.separator, table.skip, table.missing, table.header) == ("\t", 2, ("no", "NULL", "-99"), ("age", "1"))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("table: {seperator: x}", "Did you mean 'separator'"),
+        ("table: {separator: tab}", "one character"),
+        ("table: {encoding: ansi1}", "encoding must be"),
+        ("table: {decimal: comma}", "decimal must be"),
+        ("table: {decimal: ,}", "decimal"),
+        ("table: {separator: ;, decimal: ,, skip: 1}", "settings.yaml:1"),
+        ("table: patients.csv", "must be a mapping"),
+        ("skip: 2", "Indent it under 'table:'"),
+    ],
+)
+def test_a_wrong_setting_for_tables_is_refused(read, text, words):
+    with pytest.raises(ConfigError, match=words):
+        read(text)
