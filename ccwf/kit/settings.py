@@ -80,11 +80,7 @@ def read_settings(path: Path, kind: type[S]) -> S:
     if "policy" in hints and "policy" in top.nodes:
         top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings))
     if "table" in hints and "table" in top.nodes:
-        top.values["table"] = Section(top.nodes["table"], _TABLE, "table", findings).values
-        try:
-            convert(top.values["table"], TableSettings)
-        except ValidationError as error:
-            top.fault("table", f"{error}.")
+        top.values["table"] = _table(Section(top.nodes["table"], _TABLE, "table", findings))
     findings.raise_faults()
     return convert(top.values, kind)
 
@@ -111,6 +107,17 @@ def _data(top: Section, folder: Path) -> str | dict[str, str]:
     for rule in sorted(data.keys() & _RULES):
         top.fault("data", f"{rule!r} under data would be taken for a job's name. {_INDENT}")
     return {job: place(path) for job, path in data.items()}
+
+
+def _table(section: Section) -> dict[str, Any]:
+    for key, value in section.values.items():
+        if value is None:  # as in {decimal: ,}
+            section.fault(key, f'{key} has no value. Put text in double quotes, as in decimal: ",".')
+        try:
+            convert({key: value}, TableSettings)
+        except ValidationError as error:
+            section.fault(key, f"{error}.")
+    return section.values
 
 
 def _policy(rules: Section) -> dict[str, Any]:

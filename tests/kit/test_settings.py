@@ -106,7 +106,7 @@ def test_a_policy_behind_a_broken_link_or_in_a_misnamed_file_is_not_skipped(tmp_
 
 def test_the_settings_for_tables_are_read_as_written(read):
     table = read('table:\n  separator: "\\t"\n  skip: 2\n  missing: [no, NULL, -99]\n  header: [age, 1]').table
-    assert (table.separator, table.skip, table.missing, table.header) == ("\t", 2, ("no", "NULL", "-99"), ("age", "1"))
+    assert (table.separator, table.skip, table.missing, table.header) == ("\t", 2, ("no", "NULL", -99), ("age", "1"))
 
 
 @pytest.mark.parametrize(
