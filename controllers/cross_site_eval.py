@@ -6,9 +6,13 @@ import asyncio
 from collections.abc import Iterable
 from typing import Literal
 
+import msgspec
+
 import ccwf
 
 NOBODY = "@none"
+SCORES_AT_ONCE = 16  # with the most and the longest metrics, so many fit a message
+MAX_MATRIX = 400 * 2**20  # bytes; with the names of its sites and models, it is within the limit of a commit
 Offer = dict[str, "ccwf.Model | str"]  # each model by name, or why it does not exist
 
 
@@ -37,10 +41,29 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
                 own = (owner, "last", "best") if owner == keeper else (owner,)
                 offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in own}
             names = [name for name in (*evaluatees, "last", "best") if name in offers]
-            # Each model is fetched when its turn comes and dropped after it, so only one is in memory.
-            await self.send(leader, "scores", {name: await self._score(name, offers.pop(name)) for name in names})
+            await self._score_all({name: offers.pop(name) for name in names}, leader, len(evaluators))
         if self.site == leader:
-            await self.commit(self.rounds[-1], None, _matrix(await self.gather("scores", evaluators)), final=True)
+            rows = {site: await self._receive_row(site) for site in evaluators}
+            await self.commit(self.rounds[-1], None, _matrix(rows), final=True)
+
+    async def _score_all(self, models: Offer, leader: str, evaluators: int) -> None:
+        """Send the leader this site's row of scores, in parts that each fit a message. An empty part ends it."""
+        names = list(models)
+        for start in range(0, len(names), SCORES_AT_ONCE):
+            part = {}
+            for name in names[start : start + SCORES_AT_ONCE]:
+                # Each model is fetched when its turn comes and dropped after it, so only one is in memory.
+                part[name] = await self._score(name, models.pop(name))
+                if not start:
+                    _check_size(part[name], len(names) * evaluators)
+            await self.send(leader, "scores", part)
+        await self.send(leader, "scores", {})
+
+    async def _receive_row(self, site: str) -> dict[str, ccwf.Score | str]:
+        row: dict[str, ccwf.Score | str] = {}
+        while part := await self.receive("scores", site):
+            row |= part
+        return row
 
     async def _score(self, name: str, model: ccwf.Model | str) -> ccwf.Score | str | None:
         if isinstance(model, str):
@@ -54,6 +77,15 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
 
     def _present(self, named: list[str] | str | None) -> list[str]:
         return [] if named == NOBODY else [site for site in self.sites if not named or site in named]
+
+
+def _check_size(score: object, count: int) -> None:
+    """Fail at the first score, and not after all the work, if `count` like it would not fit a commit."""
+    if (size := len(msgspec.msgpack.encode(score)) * count) > MAX_MATRIX:
+        raise ccwf.Error(
+            f"the {count:,} scores would take {size >> 20:,} MiB, and the limit is {MAX_MATRIX >> 20} MiB. "
+            "Name fewer evaluators or evaluatees, or report fewer metrics"
+        )
 
 
 def _matrix(rows: dict[str, dict[str, ccwf.Score | str]]) -> ccwf.Evaluations:

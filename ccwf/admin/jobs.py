@@ -11,8 +11,8 @@ import msgspec
 from ..errors import JobNotFound, JobStateError, Timeout
 from ..job.signed import started_event
 from ..server import requests as r
-from ..trust.encoding import decode_message
 from ..workflow.events import Event, JobStarted, SiteActive, Status
+from ..workflow.pieces import EventReader
 from .link import Link
 from .signed import look_up
 from .simulating import remember_real
@@ -81,9 +81,10 @@ def _as_signed(link: Link, job: str, told: Iterator[Event]) -> Iterator[Event]:
 
 def _follow(link: Link, job: str, timeout: float) -> Iterator[Event]:
     until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
+    reader = EventReader()
     page = link.ask(r.GetEvents(job, 0))
     while True:
-        yield from (decode_message(memoryview(event), Event) for event in page.events)
+        yield from reader.read(page.events)
         if page.finished:
             return
         yield from (active for active in page.activity if shown.get(active.site) != active)
@@ -95,11 +96,12 @@ def _follow(link: Link, job: str, timeout: float) -> Iterator[Event]:
 
 
 def _stored(link: Link, job: str) -> Iterator[Event]:
+    reader = EventReader()
     after = 0
     whole = False
     while not whole:
         page = link.ask(r.GetEvents(job, after))
-        yield from (decode_message(memoryview(event), Event) for event in page.events)
+        yield from reader.read(page.events)
         after = page.next
         whole = page.whole
 

@@ -9,7 +9,9 @@ from ..errors import ProtocolError
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
 from ..trust.encoding import decode, encode
-from ..wire.sockets import MAX_FRAME
+from ..workflow.pieces import MAX_RECORD
+
+MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
 
 
 class Premises(Struct, frozen=True, kw_only=True):
@@ -52,8 +54,8 @@ async def read_message(reader: asyncio.StreamReader, kind: Any) -> Any:
     """Raises EOFError when the other end is gone."""
     try:
         length = int.from_bytes(await reader.readexactly(4))
-        if length > MAX_FRAME - 1024:  # it must fit into a frame on the wire too
-            raise ProtocolError(f"a message of {length:,} bytes is over the limit of {MAX_FRAME >> 20} MiB")
+        if length > MAX_MESSAGE:
+            raise ProtocolError(f"a message of {length:,} bytes is over the limit of {MAX_MESSAGE >> 20} MiB")
         return decode(await reader.readexactly(length), kind)
     except ConnectionError:
         raise EOFError from None

@@ -14,6 +14,7 @@ from ..trust.encoding import decode, encode
 from ..workflow.digests import Which
 from ..workflow.events import Event, Status
 from ..workflow.ledger import Ledger
+from ..workflow.pieces import in_pieces
 from ..workflow.protocol import Kept, Order
 from .migration import migrate_to_2
 from .requests import AuditEntry
@@ -188,7 +189,7 @@ class Store:
         return jobs
 
     def _insert(self, job: str, events: Sequence[Event]) -> None:
-        rows = [(job, type(event).__name__, encode(event)) for event in events]
+        rows = [(job, type(event).__name__, encode(event)) for whole in events for event in in_pieces(whole)]
         self._db.executemany("INSERT INTO events (job, kind, body) VALUES (?,?,?)", rows)
 
     @contextmanager

@@ -76,6 +76,7 @@ class Task(Struct, frozen=True, array_like=True):
     round: int
     model: int | None
     state: Snapshot
+    turn: int = 0
 
 
 class Batch(Struct, frozen=True):
@@ -150,7 +151,7 @@ class Bench:
             self._copies.close()
 
     def _run(self, task: Task, model: Packed | None) -> Done:
-        call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state())
+        call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state(), turn=task.turn)
         try:
             with self._capturing():
                 outcome = self._copies.run(call)

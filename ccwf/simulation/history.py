@@ -18,9 +18,9 @@ from ..server.bundles import Bundles
 from ..server.daemon import STORE
 from ..server.store import Store
 from ..trust.credentials import SERVER
-from ..trust.encoding import decode
 from ..workflow.events import Event, RoundFinished, Status
 from ..workflow.executor import Executor
+from ..workflow.pieces import EventReader
 from ..workflow.protocol import Order
 from .latest_models import models_in
 
@@ -104,9 +104,10 @@ def examples_trained_on(workspace: Path, job: str) -> set[int]:
 
 
 def _events(workspace: Path, job: str) -> Iterator[Event]:
+    reader = EventReader()
     after = 0
     whole = False
     with closing(Store(workspace / SERVER / STORE)) as store:
         while not whole:
             events, after, whole = store.events(job, after)
-            yield from (decode(event, Event) for event in events)
+            yield from reader.read(events)

@@ -169,6 +169,7 @@ def _encode(calls: Sequence[Call]) -> bytes:
             call.round,
             models[call.model] if call.model else None,
             Snapshot.of(call.state),
+            call.turn,
         )
         for call in calls
     ]

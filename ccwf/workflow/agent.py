@@ -11,12 +11,14 @@ from msgspec import structs
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential
 from .events import Logged, Notice
+from .pieces import Piece, in_pieces
 from .protocol import (
     FINISHED,
     Activity,
     Answer,
     Close,
     Closed,
+    Commit,
     Configure,
     Died,
     Done,
@@ -147,6 +149,12 @@ class Agent:
                 self.alive = False
                 self._stop_reporting()
                 self._to_server(structs.replace(message, reason=f"{reason}{during}", round=status.last_round))
+            case Commit() if self._card is not None:  # and so it crosses the network
+                self._send_values()
+                for part in in_pieces(message):
+                    self._to_server(part)
+                    if isinstance(part, Piece):  # on a slow link, the pieces must not make this site seem silent
+                        self._send_report()
             case LogLine() | Died():
                 pass
             case _:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -38,6 +39,8 @@ class Call(NamedTuple):
     state: Stored = NO_STATE
     repeats_training: bool = False
     """Whether it follows training in this process that the job has thrown away."""
+    turn: int = 0
+    """How many calls of this task the site has made before in this round and view."""
 
 
 class Outcome(NamedTuple):
@@ -134,6 +137,8 @@ class Code:
     def _context(self, call: Call) -> Context:
         job, site, round = self._job, call.site, call.round
         (workflow, _, controller), (data, directory) = job.workflows[call.workflow], self._places(site)
+        task = f"{call.task} {call.turn}"
+        run = secrets.randbits(31)
         return Context(
             site=site,
             sites=job.sites,
@@ -155,7 +160,9 @@ class Code:
                 repeats_training=call.repeats_training,
             ),
             _compares_sites_models="own_model" in controller.needs(),
-            _sink=lambda name, value, step: self._on_logged(Logged(site, workflow, round, name, value, step)),
+            _sink=lambda name, value, step: self._on_logged(
+                Logged(site, workflow, round, name, value, step, task, run)
+            ),
             _warn=lambda message: self._on_logged(
                 Warned(site, workflow, round, self._disclosure.without_data_paths(message))
             ),

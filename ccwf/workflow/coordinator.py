@@ -10,10 +10,11 @@ from typing import TypeAlias
 from msgspec import structs
 
 from ..trust.certificates import Signed
-from ..trust.credentials import SERVER
+from ..trust.credentials import SERVER, process_id
 from . import events, flow
 from .events import Event, Failure, Status
 from .ledger import Ledger
+from .pieces import Joiner, Piece
 from .plan import Plan
 from .protocol import Answer, Close, Closed, Commit, Copied, Died, Down, Joined, Logs, Planned, Report, Up, View
 from .server import ServerSideController
@@ -47,6 +48,7 @@ class Coordinator:
         self._disconnected: set[str] = set()
         self._redeployed: set[str] = set()
         self._warnings = WarningFilter()
+        self._joiners: dict[str, Joiner] = {}
         self._deaths: dict[str, Died] = {}
         self._supervisor: Supervisor | None = None
         self._planned: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
@@ -63,6 +65,7 @@ class Coordinator:
             if ledger.outcome is None:
                 # Stored before the sites hear of it: a site never runs a job again that it was told is over.
                 ledger.outcome = events.JobFinished(await self._run_workflows(), ledger.models())
+                ledger.processes = {}  # a resume starts new ones, which is no restart
                 self._journal([], ledger)
         finally:
             self._supervisor = None
@@ -84,7 +87,9 @@ class Coordinator:
                 self._cards[site] = card
                 again = site in self._redeployed
                 self._redeployed.discard(site)
+                self._joiners.pop(site, None)  # the rest of those pieces went with the old stream
                 if site != SERVER:
+                    self._note_process(site, card, again)
                     self._handle(flow.Arrived(site, again))
             case Planned(plans) if site == SERVER:
                 self._settle_plans(plans)
@@ -109,6 +114,9 @@ class Coordinator:
                     self.activity[site] = active
                     self._journal([active], None)
                 self._handle(flow.Received(site, message))
+            case Piece():
+                if commit := self._joiners.setdefault(site, Joiner(Commit)).add(message):
+                    self._handle(flow.Received(site, commit))
             case Answer() | Commit() | Copied():
                 self._handle(flow.Received(site, message))
 
@@ -151,6 +159,15 @@ class Coordinator:
                 return failure
             ledger.next_workflow()
         return None
+
+    def _note_process(self, site: str, card: Signed, again: bool) -> None:
+        """Record a site's restart that fell into one of the server. The supervisor records those that it sees."""
+        process = process_id(card)
+        before = self._ledger.processes.get(site, process)
+        self._ledger.processes[site] = process
+        if before != process and not again and self._ledger.outcome is None:
+            detail = "it restarted while the server was away; the job goes on from the last commit"
+            self._journal([events.Notice(time.time(), "site_restarted", site, None, detail)], self._ledger)
 
     def _deploy_again(self, site: str) -> None:
         self._deaths.pop(site, None)

@@ -40,6 +40,8 @@ class Ledger(Struct, kw_only=True):
     """The result sites of the workflow that committed `last`."""
     files: dict[str, ModelFile] = {}
     restarts: dict[str, int] = {}
+    processes: dict[str, bytes] = {}
+    """The id of each site's job process, by which a restarted server sees that a site has restarted too."""
     outcome: JobFinished | None = None
 
     def begin_view(self, workflow: int, live: Iterable[str], holds: Holds, *, closing: bool) -> View:

@@ -11,6 +11,7 @@ from ..trust.certificates import Signed
 from ..trust.encoding import encode
 from ..wire.stream import Segment
 from .events import Logged, Notice, Warned
+from .pieces import Piece
 from .plan import Plan
 from .records import Evaluations, Round, StatusReport
 
@@ -231,7 +232,7 @@ class Closed(_Message, frozen=True):
     pass
 
 
-Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Copied | Logs | Notice | Warned | Died | Closed
+Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Piece | Copied | Logs | Notice | Warned | Died | Closed
 
 
 # From a job process to its daemon, which turns these into reports.

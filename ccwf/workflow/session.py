@@ -14,12 +14,14 @@ from ..tensors.layout import Layout
 from ..tensors.model import Model, model_of
 from ..tensors.packed import Packed, inherit
 from ..tensors.stored import Stored
+from ..trust.encoding import encode
 from .activity import Tracker
 from .aggregation import aggregate, check_same_tensors
 from .checkpoints import Checkpoints
 from .client import Topic
 from .disclosure import Disclosure
 from .events import Warned
+from .pieces import MAX_RECORD
 from .plan import Plan
 from .post import Post
 from .protocol import Commit, View
@@ -29,6 +31,7 @@ from .stepper import Stepper
 from .strategy import Strategy
 from .tasks import Moment, Tasks
 from .values import to_bytes
+from .warning_filter import MAX_CHARACTERS
 
 
 class Session:
@@ -190,6 +193,8 @@ class Session:
             self.require_live(*record.contributors, *record.scores)
             if record.best is not None and (model is None or record.best not in record.metrics):
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
+        if len(encode(record)) > MAX_RECORD:
+            raise Error(f"a commit's record takes at most {MAX_RECORD >> 20} MiB. Report fewer metrics")
         for message, site in record_warnings(record):
             self._warn_once(message, site)
         committed = None if model is None else model_of(await self._load(model))
@@ -208,7 +213,7 @@ class Session:
     def warn(self, message: str, site: str | None) -> None:
         if not isinstance(message, str) or not (site is None or site in self.plan.members):
             raise Error("warn takes a message, and the name of the participant that it is about, or None")
-        self._warn_once(message.encode(errors="replace").decode(), site)
+        self._warn_once(message[:MAX_CHARACTERS].encode(errors="replace").decode(), site)
 
     def _warn_once(self, message: str, site: str | None) -> None:
         if (message, site) not in self._warned:

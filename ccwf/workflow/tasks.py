@@ -1,6 +1,7 @@
 """A site's tasks, one at a time, with what recovery needs of them: state that rolls back, and updates done once."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -50,6 +51,8 @@ class Tasks:
         self._state = State(self._states, offload)
         self._finished: dict[int, _Finished] = {}
         self._repeats = Repeats()
+        self._counted_view = 0
+        self._calls: Counter[tuple[str, int]] = Counter()  # in that view, by task and round
         self._finishing = False
         self._turn = asyncio.Lock()
         self._current: asyncio.Task[Outcome] | None = None
@@ -135,9 +138,19 @@ class Tasks:
 
     async def _task(self, task: str, model: Packed | None, moment: Moment, repeats_training: bool = False) -> Outcome:
         state = await self._state.at(moment.view, moment.line, moment.round)
-        outcome = await self._run(Call(task, self.site, moment.workflow, moment.round, model, state, repeats_training))
+        turn = self._next_turn(task, moment)
+        call = Call(task, self.site, moment.workflow, moment.round, model, state, repeats_training, turn)
+        outcome = await self._run(call)
         await self._state.save(outcome.state)
         return outcome
+
+    def _next_turn(self, task: str, moment: Moment) -> int:
+        """The number of this call among its like, by which a call that is done again after a fault is recognised."""
+        if moment.view != self._counted_view:
+            self._counted_view = moment.view
+            self._calls.clear()
+        self._calls[task, moment.round] += 1
+        return self._calls[task, moment.round] - 1
 
     async def _train(self, model: Packed, moment: Moment) -> Outcome:
         outcome = await (self._train_once(model, moment) if self._reuse else self._task("train", model, moment))

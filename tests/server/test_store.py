@@ -11,8 +11,10 @@ from ccwf.server.relay import Relay
 from ccwf.server.store import VERSION, JobRecord, Store, StoredJob, StoreError
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import SERVER, Card
+from ccwf.wire.sockets import MAX_FRAME
 from ccwf.workflow.events import Notice, Status
 from ccwf.workflow.ledger import Ledger
+from ccwf.workflow.pieces import EventReader
 from ccwf.workflow.protocol import Order
 
 LEAD = Authority("tests").issue("admin", "lead", role="lead")
@@ -114,3 +116,14 @@ def test_a_flood_of_refusals_is_bounded_and_hides_nobody_elses(store):
     refusals.add("loud", "abort", "\x1b[2J", "no\nmore")
     [entry] = store.audit_trail(1)
     assert (entry.target, entry.outcome) == (r"\x1b[2J", r"refused: no\nmore")
+
+
+def test_an_event_larger_than_a_frame_is_handed_out_in_pages_and_read_whole(store):
+    events = [notice(1), notice(MAX_FRAME + 1), notice(2)]
+    store.save(job := new_job(), events)
+    reader, read, after, whole = EventReader(), [], 0, False
+    while not whole:
+        page, after, whole = store.events(job.order.job, after)
+        assert sum(map(len, page)) <= module.PAGE_BYTES
+        read += reader.read(page)
+    assert read == events
