@@ -23,6 +23,8 @@ class Error(Exception):
 class ConfigError(Error):
     """The job, or the way it was started, is wrong. `faults` lists all that was found, a line each."""
 
+    faults: tuple[str, ...]
+
     def __init__(self, *faults: str) -> None:
         self.faults = faults
         super().__init__(*faults)

@@ -1,47 +1,59 @@
-"""What is published has to keep working. A line of public_surface.txt may be added, or gain an optional argument.
+"""What a release's manual shows has to keep working, and nothing else is published.
 
-A class is listed with the public classes that it derives from, and without the members that it has from them unchanged.
-
-python -m tests.test_public_surface > tests/public_surface.txt
+formats/surfaces/<release>.txt lists the names that the release's manual shows, and is never changed. A function is
+listed with its signature, and a class with the public classes that it derives from.
 """
 
 import ast
 import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
+import ccwf
+
 ROOT = Path(__file__).parents[1]
-MODULES = ("ccwf", "ccwf.client", "ccwf.controllers", "ccwf.executors")
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in map(importlib.import_module, MODULES)
+    for module in map(importlib.import_module, ("ccwf", "ccwf.client"))
     for name in sorted(module.__all__)
 }
-
-
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+SECTIONS = [section for page in ROOT.glob("docs/*.md") for section in re.split(r"(?m)^## ", page.read_text())]
+# Where the manual lists a class's members without its name, a word that stands for the class.
+CALLED = {"Admin": "admin", "ClientSideController": "gather", "ServerSideController": "num_rounds"}
 
 
 def members(cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("ccwf")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
-    for name in sorted(name for name in names if not name.startswith("_")):
-        member = getattr(cls, name, None)
-        yield f"{name}{signature(member)}" if inspect.isfunction(member) or inspect.ismethod(member) else name
+    return {name for name in names if not name.startswith("_")}
 
 
-def surface():
-    for path, value in PUBLIC.items():
-        if inspect.isclass(value):
-            bases = {name: base for name, base in PUBLIC.items() if base in value.__mro__[1:]}
-            inherited = {member for base in bases.values() for member in members(base)}
-            yield f"{path}: {', '.join(bases)}" if bases else path
-            yield from (f"{path}.{member}" for member in members(value) if member not in inherited)
-        else:
-            yield f"{path}{signature(value)}" if inspect.isfunction(value) else path
+def breaks(line):
+    """Why a program that uses the name on this line of a surface would no longer work, or None."""
+    path, parameters, bases = re.fullmatch(r"([\w.]+)(\(.*\))?(?:: (.*))?", line).groups()
+    owner, _, name = path.rpartition(".")
+    holder = pkgutil.resolve_name(owner)
+    if name not in (members(holder) if inspect.isclass(holder) else holder.__all__):
+        return "it is gone"
+    if bases and not all(issubclass(getattr(holder, name), PUBLIC[base]) for base in bases.split(", ")):
+        return "it has lost a base class"
+    if parameters is None:
+        return None
+    released = inspect.signature(eval(f"lambda {parameters[1:-1]}: None")).parameters.values()
+    today = [p.replace(annotation=p.empty) for p in inspect.signature(getattr(holder, name)).parameters.values()]
+    for position, old in enumerate(released):
+        if old not in (today[position : position + 1] if old.kind == old.POSITIONAL_OR_KEYWORD else today):
+            return f"its parameter {old.name} has changed"
+    required = [new for new in today if new.default is new.empty and new not in released]
+    return f"it needs {required[0].name}" if required else None
+
+
+def code_words(section):
+    return set(re.findall(r"\w+", " ".join(match[2] for match in re.finditer(r"(?s)(```|`)(.*?)\1", section))))
 
 
 def used_by(source):
@@ -56,16 +68,34 @@ def used_by(source):
                 yield f"ccwf.{name}"
 
 
-def test_the_public_names_and_signatures_are_those_on_record():
-    assert list(surface()) == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+@pytest.mark.parametrize("surface", sorted(ROOT.glob("tests/formats/surfaces/*.txt")), ids=lambda path: path.stem)
+def test_every_name_that_a_release_showed_still_works(surface):
+    assert {line: why for line in surface.read_text().splitlines() if (why := breaks(line))} == {}
 
 
-def test_every_public_name_is_in_the_manual():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    code = " ".join(match[2] for match in re.finditer(r"(?s)(```|`)(.*?)\1", text))
-    words = set(re.findall(r"\w+", code))
-    paths = (re.match(r"[\w.]+", line)[0] for line in surface())
-    assert [path for path in paths if path.rpartition(".")[2] not in words] == []
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ccwf.vanished",
+        "ccwf.Result.vanished",
+        "ccwf.Result: ccwf.Error",
+        "ccwf.connect(kit, *, timeout=6)",
+        "ccwf.connect(folder)",
+        "ccwf.to_torch()",
+    ],
+)
+def test_a_name_that_no_longer_works_is_noticed(line):
+    assert breaks(line)
+
+
+def test_every_public_name_is_in_the_manual_and_every_member_beside_its_class():
+    sections, missing = [code_words(section) | set(section.split("\n")[0].split()) for section in SECTIONS], []
+    for path, value in PUBLIC.items():
+        name = path.rpartition(".")[2]
+        shown = set().union(*(words for words in sections if words & {name, CALLED.get(name)}))
+        own = members(value) if inspect.isclass(value) and not issubclass(value, ccwf.Error) else set()
+        missing += [f"{path}.{member}" for member in own - shown] + [path] * (not any(name in s for s in sections))
+    assert missing == []
 
 
 def test_the_built_ins_use_only_public_names_and_the_other_end_of_the_client():
@@ -73,7 +103,3 @@ def test_the_built_ins_use_only_public_names_and_the_other_end_of_the_client():
         used = {name for source in (ROOT / package).glob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used
         assert {name for name in used - PUBLIC.keys() if not name.startswith(also)} == set()
-
-
-if __name__ == "__main__":
-    print(*surface(), sep="\n")

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import click
 
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
+from ..report.record import document_of
 from ..report.result import FILE_NAME, REPORT_NAME, model_files
-from ..report.summary import is_simulated
+from ..report.summary import is_simulated, warning_lines
 from ..report.text import printable
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
 from ..trust.roles import require
 from ..workflow.digests import MODELS
-from ..workflow.events import Status
+from ..workflow.events import Status, Warned
 from . import jobs, views
 from .arguments import as_path
 from .download import download
@@ -163,15 +164,27 @@ def get_job_log(session: Session, job: str, machines: tuple[str, ...]) -> None:
 @click.argument("job", required=False)
 @_machines
 def show_errors(session: Session, job: str | None, machines: tuple[str, ...]) -> None:
-    """Show a job's failure and logged errors, or list failed jobs."""
+    """Show a job's failure, warnings and logged errors, or list failed jobs."""
     if job is None:
         failed = [meta for meta in session.admin.list_jobs(True, 100) if meta["error"]]
         session.answer(failed, views.job_list(failed) if failed else "None of the newest 100 jobs has failed.")
         return
     logs, gaps = _logs(session, meta := session.admin.get_job_meta(job), machines or ("all",))
     logs = {name: [e for e in log if e.get("level") in ("warning", "error", "critical")] for name, log in logs.items()}
-    lines = [printable(f"Job {meta['job_id']} {views.why(meta)}") if meta["error"] else "", views.logs(logs)]
-    value = {"job_id": meta["job_id"], "failure": meta["error"], "logs": logs, "unavailable": gaps}
+    events = jobs.events_so_far(session.link, meta["job_id"])
+    warnings = document_of(event for event in events if isinstance(event, Warned))["warnings"]
+    lines = [
+        printable(f"Job {meta['job_id']} {views.why(meta)}") if meta["error"] else "",
+        *(f"warning: {line}" for line in warning_lines(warnings)),
+        views.logs(logs),
+    ]
+    value = {
+        "job_id": meta["job_id"],
+        "failure": meta["error"],
+        "warnings": warnings,
+        "logs": logs,
+        "unavailable": gaps,
+    }
     session.answer(value, "\n".join(filter(None, lines)) or "No errors.")
 
 

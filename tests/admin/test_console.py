@@ -14,7 +14,7 @@ from ccwf.admin import prompt, session, views
 from ccwf.admin.commands import COMMANDS
 from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster
-from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, started
+from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, started, write_job
 
 
 @pytest.fixture
@@ -235,3 +235,11 @@ def test_the_prompt_outlasts_ctrl_c_asks_before_it_deletes_and_keeps_history(clu
 def test_the_manual_has_every_command():
     manual = (ROOT / "docs" / "console.md").read_text()
     assert [name for name in COMMANDS if f"`{name}" not in manual] == []
+
+
+def test_show_errors_lists_a_jobs_warnings(console, admin, tmp_path):
+    job = write_job(tmp_path, workflows=[{"use": "swarm", "site_weights": {"north": 0}}])
+    job_id = admin.submit_job(job, {"job.sites": ["north", "south"]})
+    admin.wait_for_job(job_id)
+    out = console(f"show_errors {job_id}").stdout
+    assert "warning: swarm, north, round 0: site_weights gives its updates no weight" in out
