@@ -103,6 +103,7 @@ class HostedExecutor(ccwf.Executor):
                 self.shutdown_timeout,
                 self._launch_once,
             )
+            self._warn_of_unused_params(folder, ctx)
             host = self._make_host(home, setting, ctx)
             submits_models = "submit_model" in self.tasks
             left_out = LeftOutTensors(host, submits_models=submits_models, as_nvflare=self._in_nvflare_layout)
@@ -126,6 +127,12 @@ class HostedExecutor(ccwf.Executor):
         self._script = None
         if script is not None:
             script.host.close()
+
+    def _warn_of_unused_params(self, folder: Path, ctx: ccwf.Context) -> None:
+        if self._in_nvflare_layout:  # whose params are variables of its config files
+            return
+        for name in placeholders.unused(getattr(self, self._line_argument), ctx.params, folder):
+            ctx._warn(f"the param {name!r} does not reach the script. Pass it as {{{name}}} in {self._line_argument}.")
 
     def _settle(self, task: str, ctx: ccwf.Context, left_out: Sequence[str] | None) -> None:
         assert self._script is not None

@@ -4,12 +4,14 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import ccwf
 
 BUILT_IN = ("site", "data", "workdir", "job_id")
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
+_ALL_PARAMS = re.compile(r"""\bctx\.params\b(?!\[['"]|\.get\(['"])""")  # other than by a name in quotes
 
 
 def split(line: str) -> list[str]:
@@ -24,6 +26,18 @@ def faults(line: str, params: Mapping[str, Any]) -> Iterator[str]:
     for name in dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(line)):
         if name and name not in known:
             yield f"{{{name}}} is none of {', '.join(known)}. Add it to params, or write {{{{{name}}}}} for the text."
+
+
+def unused(line: str, params: Mapping[str, Any], folder: Path) -> list[str]:
+    """The params that are in no placeholder of `line`, and that none of the job's Python files can be reading."""
+    placed = [f"{match[2]}." for match in _PLACEHOLDER.finditer(line) if match[2]]
+    names = [name for name in params if not any(path.startswith(f"{name}.") for path in placed)]
+    for path in folder.rglob("*.py") if names else ():
+        source = path.read_text(errors="replace") if path.is_file() else ""
+        if _ALL_PARAMS.search(source):
+            return []
+        names = [name for name in names if f'"{name}"' not in source and f"'{name}'" not in source]
+    return names
 
 
 def expand(line: str, ctx: ccwf.Context) -> list[str]:

@@ -52,7 +52,7 @@ class Continuity:
     def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
         record = self._record(ctx)
         self._restore_state(record)
-        self._check_variables(record, ctx)
+        self._check_variables(task, record, ctx)
         keeps_state = bool(record.state_digest)
         result = self._left_out.execute(task, weights, ctx, record.left_out, keeps_state)
         self._has_worked = True
@@ -99,19 +99,20 @@ class Continuity:
         self.host.saved_state = joined_state(record.state_body, record.state_arrays)
         self._state_digest = record.state_digest
 
-    def _check_variables(self, record: _Record, ctx: Context) -> None:
+    def _check_variables(self, task: Task, record: _Record, ctx: Context) -> None:
         """Stop the job or warn, if the script's variables are not those that it had at this point of the job."""
         recovery = ctx._recovery
         if recovery.stateless or record.state_digest or record.ends_after_each_task:
             return
+        trains_again = recovery.repeats_training and task.kind == "train"
         if not record.trained:
-            if recovery.repeats_training and self.host.run.tasks:
+            if trains_again and self.host.run.tasks:
                 self._start_afresh()  # none of its training counts, so nothing is lost
             return
         if not self._has_variables:
             what = "has to start again, without its variables, such as an optimizer or a schedule"
             resumed = recovery.attempt > record.attempt
-        elif recovery.repeats_training:
+        elif trains_again:
             what = "has to train a round again, and its variables, such as an optimizer or a schedule, cannot go back"
             resumed = False
         else:

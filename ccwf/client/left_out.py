@@ -15,6 +15,8 @@ from .link import Task
 from .strict_loading import loads_strictly
 
 _NOT_GIVEN = "It is not given them again, so it has to keep their values itself, and load the model with strict=False."
+_NOT_GIVEN_ANEW = "It has started anew, and is not given them, so it has only the values that it restores itself."
+_SCORED_AHEAD = "It has scored a round again after a recovery, with values that it had trained further since."
 _GIVEN_ANEW = (
     "It has started anew, and is given their first values. To go on training them, keep them in ccwf.client.state."
 )
@@ -60,10 +62,12 @@ class LeftOutTensors:
         try:
             result = host.execute(task, weights, ctx, first_only=held_back)
         finally:  # since the script may have failed for lack of them
-            if held_back and (keeps_its_own or host.run.tasks > 1):
+            if held_back and host.run.tasks > 1:
                 self._warn(ctx, held_back, _NOT_GIVEN)
             elif held_back:
-                self._warn(ctx, held_back, _GIVEN_ANEW)
+                self._warn(ctx, held_back, _NOT_GIVEN_ANEW if keeps_its_own else _GIVEN_ANEW)
+        if held_back and task.kind == "evaluate" and ctx._recovery.repeats_training and not keeps_state:
+            self._warn(ctx, held_back, _SCORED_AHEAD)
         self._sent_difference = result.difference
         return result
 

@@ -2,13 +2,19 @@
 
 import runpy
 import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 from ..workflow.context import Context
 from . import api
 from .host import Host
 from .link import Setting
 from .session import Session
+
+THREAD_PATIENCE = 5.0  # seconds for the threads that a script leaves running, which may never end
 
 
 class ThreadHost(Host):
@@ -21,6 +27,28 @@ class ThreadHost(Host):
         session = Session(self.setting, self)
         api.attach(session)
         return lambda: self._run_script(session)
+
+    def close(self) -> None:
+        """Threads that the script has started are daemons like its own, so Python does not wait for them."""
+        super().close()
+        if self.run.dismissed:
+            return
+        deadline = time.monotonic() + THREAD_PATIENCE
+        threads = self._threads_in_the_jobs_code()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in threads):
+            self.warn(f"{self.title} ended before some threads that it had started, and those were stopped")
+
+    def _threads_in_the_jobs_code(self) -> list[threading.Thread]:
+        frames = sys._current_frames()
+
+        def is_in_the_jobs_code(thread: threading.Thread) -> bool:
+            frame = frames.get(thread.ident or 0)
+            files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
+            return any(Path(file).is_relative_to(self.setting.folder) for file in files)
+
+        return [thread for thread in threading.enumerate() if thread.daemon and is_in_the_jobs_code(thread)]
 
     def _run_script(self, session: Session) -> None:
         try:

@@ -16,7 +16,7 @@ class Repeats:
         self._discarded = 0
 
     def enter(self, workflow: int, view: int, line: Mapping[int, int]) -> None:
-        """Call before each update. `line` maps each view to the last round committed in it."""
+        """Call before each task. `line` maps each view to the last round committed in it."""
         if view == self._view:
             return
         if workflow == self._workflow:
@@ -28,6 +28,11 @@ class Repeats:
         self._view = view
         self._rounds = []
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the process has done training that does not count, or not yet."""
+        return self._discarded > 0
+
     def reuse(self, round: int) -> None:
         """A finished update is used again, so its training counts after all."""
         self._rounds.append(round)
@@ -36,6 +41,6 @@ class Repeats:
     def train(self, round: int) -> bool:
         """A task is about to train. True if it comes on top of training that was thrown away."""
         self._rounds.append(round)
-        repeats = self._discarded > 0
+        repeats = self.is_ahead
         self._discarded = 0
         return repeats

@@ -76,7 +76,7 @@ class Tasks:
         return outcome.model or model, outcome.score
 
     async def evaluate(self, model: Packed, moment: Moment) -> Score:
-        return (await self._in_turn(self._task("evaluate", model, moment))).score
+        return (await self._in_turn(self._evaluate(model, moment))).score
 
     async def own_model(self, moment: Moment) -> Source | None:
         """None if the job has trained a model, and this site had no part in that."""
@@ -131,6 +131,10 @@ class Tasks:
         self._turn.release()
         if not task.cancelled():
             task.exception()  # it is in the log, and its caller may be gone
+
+    async def _evaluate(self, model: Packed, moment: Moment) -> Outcome:
+        self._repeats.enter(moment.workflow, moment.view, moment.line)
+        return await self._task("evaluate", model, moment, self._repeats.is_ahead)
 
     async def _finish(self, moment: Moment) -> Outcome:
         state = await self._state.at(moment.view, moment.line, moment.round)

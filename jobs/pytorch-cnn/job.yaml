@@ -6,6 +6,7 @@ executor:
   script: train.py
   args: --lr {lr} --epochs {epochs} --batch-size {batch_size}
   tasks: [train, evaluate]
+stateless: true  # train.py makes its optimizer anew in each round, so it may restart at any time
 params:
   lr: 0.05
   epochs: 2  # in each round

@@ -66,6 +66,17 @@ def test_processes_that_a_command_leaves_behind_are_stopped_with_a_warning(site)
     assert "ended before some processes that it had started" in warning
 
 
+@only_script
+def test_a_thread_that_a_script_leaves_running_is_stopped_with_a_warning(site, monkeypatch):
+    monkeypatch.setattr("ccwf.client.thread_host.THREAD_PATIENCE", 0.01)
+    code = "import threading\nthreading.Thread(target=lambda: threading.Event().wait()).start()\n"
+    process = JobProcess(site, code + LOOP)
+    process.train(0)
+    process.finish()
+    [warning] = process.warnings
+    assert "ended before some threads that it had started" in warning
+
+
 @pytest.fixture
 def with_an_end(monkeypatch):
     """The functions of a job on the fake clock stand in for a script, which logs a value after its loop."""

@@ -193,6 +193,15 @@ def test_a_script_runs_as_python_would_run_it(site):
     assert json.loads((site.folder / "app" / "seen").read_text()) == ["beside", "red", *words]
 
 
+@only_script
+@pytest.mark.parametrize(("model", "unused"), [("ctx.params['size']", ["'lr'"]), ("Net(**ctx.params)", [])])
+def test_a_param_that_nothing_reads_gets_a_warning(site, model, unused):
+    site.write("model.py", f"def initial(ctx): return {model}")
+    site.ctx.params = {"lr": 0.1, "size": 3, "adam": {"beta": 0.9}}
+    site.load(ONCE, "{adam.beta} {{lr}}")
+    assert [warning.split()[2] for warning in site.warnings] == unused
+
+
 def test_data_needs_a_data_path(site):
     with pytest.raises(ccwf.Error, match="no data path"):
         site.load(ONCE, "{data}/x")

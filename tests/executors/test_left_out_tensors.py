@@ -59,6 +59,17 @@ def test_those_in_the_scripts_state_outlive_a_restart(site):
     own_values(process, range(3))
     process.restart(committed=1)
     assert own_values(process, (2, 3)) == [13, 14]
+    assert "started anew, and is not given them" in process.warnings[-1]
+
+
+@only_script
+def test_a_round_that_is_scored_again_with_later_values_gets_a_warning(site):
+    process = JobProcess(site, PERSONAL, tasks=["train", "evaluate"])
+    own_values(process, range(3))
+    process.go_back_to(committed=0)
+    process.train(1, **FIRST)
+    assert process.evaluate(1, **FIRST) == {"own": 13}
+    assert "scored a round again" in process.warnings[-1]
 
 
 @only_script
