@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error, outline
+from ..errors import Error, describe, outline
 from ..tensors.packed import Weights
 from ..tensors.stored import Stored
 from ..workflow.context import NO_COUNT, Context, Result, RoundedUp
@@ -123,7 +123,7 @@ class Host:
             self._raise_failure()
         except BaseException as error:
             traceback.print_exception(error)
-            what = outline(error, Path(self.setting.folder))
+            what = (describe if self._ctx._shares_logs else outline)(error, Path(self.setting.folder))
             self.warn(f"{self.title} failed after its last task, so it may have left work undone: {what}")
 
     def wait(self, timeout: float | None) -> Task | None:

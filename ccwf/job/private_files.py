@@ -1,5 +1,6 @@
 """Telling what must not travel with a job by accident: keys, kits, results, and files that tend to hold data."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -58,7 +59,9 @@ def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:
     """Whether a private key is in the file, or in an archive that it is."""
     if name.lower().endswith(_KEY_STORES) or _KEY_IN_DER.match(contents):
         return True
-    if any(pattern.search(contents) for pattern in _KEY_TEXTS):
+    is_utf_16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
+    text = contents.replace(b"\0", b"") if is_utf_16 else contents
+    if any(pattern.search(text) for pattern in _KEY_TEXTS):
         return True
     members = _members(contents) if nesting < MAX_NESTING else ()
     return any(holds_key(member, data, nesting + 1) for member, data in members)

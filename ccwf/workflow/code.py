@@ -163,6 +163,7 @@ class Code:
             _sink=lambda name, value, step: self._on_logged(
                 Logged(site, workflow, round, name, value, step, task, run)
             ),
+            _shares_logs=self._disclosure.share_logs,
             _warn=lambda message: self._on_logged(
                 Warned(site, workflow, round, self._disclosure.without_data_paths(message))
             ),

@@ -53,6 +53,8 @@ class Context:
     _sink: Callable[[str, float, int | None], None] | None = field(default=None, repr=False)
     _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)
     """Adds to the job's `warnings`, for the engine and its executors. The text leaves the site: quote no data."""
+    _shares_logs: bool = field(default=False, repr=False)
+    """Whether a warning may have the whole text of an error, as in a simulation."""
     _recovery: Recovery = field(default=Recovery(), repr=False)
     _compares_sites_models: bool = field(default=False, repr=False)
     """Whether the workflow scores the sites' own models."""

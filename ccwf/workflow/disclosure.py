@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error, describe, first_of, outline
+from ..errors import Error, SiteError, describe, first_of, outline
 
 MAX_ERROR = 4000  # characters
-_NOT_IN_BUNDLE = "If it is in the job's folder, it was left out of the bundle: 'ccwf check' says why."
+_NOT_IN_BUNDLE = "If what is missing is in the job's folder, it was left out of the bundle: 'ccwf check' says why."
 log = logging.getLogger("ccwf.engine")
 
 
@@ -30,8 +30,8 @@ class Disclosure:
         log.error("%s", whole, exc_info=None if isinstance(error, Error) else error)
         text = whole if self.share_logs else self.without_data_paths(outline(error, folder))
         sentences = []
-        if self.deployed and folder is not None and (missing := _missing_from_code(error, folder)):
-            sentences.append(f"{missing} {_NOT_IN_BUNDLE}")
+        if self.deployed and _may_miss_code(error, folder):
+            sentences.append(_NOT_IN_BUNDLE)
         if text != whole:
             sentences.append(f"The full text stays at the site, in jobs/{self.job}/log.jsonl of its kit.")
         if len(text) > MAX_ERROR:
@@ -49,13 +49,12 @@ class Disclosure:
         return re.sub(pattern, lambda found: "{data}/..." if found[1] else "{data}", text)
 
 
-def _missing_from_code(error: BaseException, folder: Path) -> str | None:
-    """A sentence, if the error is about a module or a file that the job's code may have expected beside it."""
+def _may_miss_code(error: BaseException, folder: Path | None) -> bool:
+    """Whether the error is about a module or a file that the job's code may have expected beside it."""
     error = first_of(error)
-    if isinstance(error, ImportError):
-        return "The site may lack a package, or the job a module."
     if isinstance(error, FileNotFoundError):
         name = error.filename  # some libraries give none
-        if not isinstance(name, str | Path) or (folder / name).is_relative_to(folder):
-            return "A file is missing."
-    return None
+        return folder is None or not isinstance(name, str | Path) or (folder / name).is_relative_to(folder)
+    if isinstance(error, Error) and not isinstance(error, SiteError):  # about a command, or about loading the job
+        return bool(re.search(r"\b(Import|ModuleNotFound|FileNotFound)Error\b", outline(error)))
+    return isinstance(error, ImportError)

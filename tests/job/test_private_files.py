@@ -121,6 +121,7 @@ KEYS = {
     "ssh": lambda: key_file(s.Encoding.PEM, s.PrivateFormat.OpenSSH, key=ed25519.Ed25519PrivateKey.generate()),
     "encrypted": lambda: key_file(s.Encoding.PEM, s.PrivateFormat.TraditionalOpenSSL, b"word"),
     "from Windows": lambda: key_file(s.Encoding.PEM, s.PrivateFormat.PKCS8).replace(b"\n", b"\r\n"),
+    "from PowerShell": lambda: KEYS["from Windows"]().decode().encode("utf-16"),
     "in code": lambda: b"KEY = %r" % key_file(s.Encoding.PEM, s.PrivateFormat.PKCS8),
     "binary": lambda: key_file(s.Encoding.DER, s.PrivateFormat.PKCS8),
     "binary EC": lambda: key_file(s.Encoding.DER, s.PrivateFormat.TraditionalOpenSSL),

@@ -10,7 +10,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import FedAvg, Swarm
-from ccwf.errors import SiteError, outline
+from ccwf.errors import SiteError, outline, shareable
 from ccwf.job.load import load_job
 from ccwf.tensors.files import read_model
 from ccwf.workflow.disclosure import Disclosure
@@ -187,7 +187,8 @@ def test_a_path_under_the_sites_data_does_not_leave(tmp_path):
 
 def test_a_deployed_site_says_that_a_missing_file_or_module_may_have_been_left_out(tmp_path):
     site = Disclosure(deployed=True)
-    for error in (FileNotFoundError(2, "", ".env"), ModuleNotFoundError("No module named 'local'")):
+    of_a_command = shareable(ccwf.Error(), "the command exited with code 1: ModuleNotFoundError (train.py:1)")
+    for error in (FileNotFoundError(2, "", ".env"), ModuleNotFoundError("No module named 'local'"), of_a_command):
         assert "it was left out of the bundle" in site.put_in_words(error, tmp_path)
     assert "left out" not in site.put_in_words(FileNotFoundError(2, "", "/srv/data/rows.csv"), tmp_path)
 
