@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import Error
 from .client import ClientSideController
+from .copies import holds
 from .digests import keep_changed_model, model_path, receipt_path, write_receipt
 from .grid import answer_messages
 from .member import enter
@@ -78,7 +79,7 @@ class SiteWorker(Worker):
                 await self._tasks.offload(keep_changed_model, self._tasks.directory, name)
             if keeps and kept and (digest := await self._write_model(session, name, kept)):
                 files[name] = digest
-            else:
+            elif not await self._has_written(name, kept):  # as a site has that is left out of a second closing view
                 path = model_path(self._tasks.directory, name)
                 path.unlink(missing_ok=True)  # an earlier workflow's
                 receipt_path(self._tasks.directory, name).unlink(missing_ok=True)
@@ -89,6 +90,12 @@ class SiteWorker(Worker):
         session.tracker.stop()
         if self._site in view.members:
             self._emit(Done(view.number, files))
+
+    async def _has_written(self, name: str, kept: Kept | None) -> bool:
+        directory = self._tasks.directory
+        if kept is None or not receipt_path(directory, name).exists():
+            return False
+        return bool(await self._tasks.offload(holds, directory, name, kept))
 
     async def _write_model(self, session: Session, name: str, kept: Kept) -> str | None:
         """Returns the file's keyed digest, or None if the commit has no model."""

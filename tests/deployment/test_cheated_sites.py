@@ -13,7 +13,7 @@ from ccwf.server.requests import ReadBundle
 from ccwf.trust.credentials import SERVER, make_credential
 from ccwf.trust.encoding import encode
 from ccwf.trust.sealing import Keyring, Lane
-from ccwf.workflow.protocol import Close, Configure, Deploy, Kept, View
+from ccwf.workflow.protocol import Close, Configure, Deploy, End, Kept, View
 from tests.deployment.cheating import CheatingServer, Lies, cheating_in_memory
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import refusals
@@ -231,3 +231,18 @@ def test_a_later_workflow_cannot_be_used_to_reopen_an_earlier_one(changes):
         outcome = run_job(Swarm(), CrossSiteEval(), sites=SITES, evaluate=toy.evaluate)
     assert "no admin has signed a resume" in outcome.error["message"]
     np.testing.assert_allclose(outcome.files["north"]["last"]["w"], 5 / 3, rtol=1e-6)
+
+
+def test_a_closing_view_that_comes_again_without_a_site_leaves_that_sites_model():
+    told = []
+
+    def tell(hub, site, message):
+        if site == "west" and isinstance(message, View) and message.closing:
+            told.append(message)
+        elif site == "west" and isinstance(message, End):
+            return structs.replace(told[-1], number=told[-1].number + 1, live=tuple(SITES))
+        return message
+
+    with cheating_in_memory(tell):
+        outcome = run_job(Swarm(min_clients=2), sites=[*SITES, "west"])
+    np.testing.assert_allclose(outcome.files["west"]["last"]["w"], 14 / 6, rtol=1e-6)
