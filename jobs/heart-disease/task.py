@@ -64,7 +64,7 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
 
     one_hot = [records[column] == level for column, levels in LEVELS.items() for level in levels[1:]]
     x = np.column_stack([records[NUMERIC], *one_hot])
-    y = (records[DIAGNOSIS] > 0).to_numpy(np.float64)
+    y = np.asarray(records[DIAGNOSIS] > 0, np.float64)
 
     # job_seed, unlike seed, is the same in every round and workflow, so a test record is never trained on.
     shuffled = np.random.default_rng(ctx.job_seed).permutation(len(y))
