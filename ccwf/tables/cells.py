@@ -1,4 +1,4 @@
-"""A file becomes cells of text under a checked header.
+"""A file becomes cells under a checked header.
 
 The errors leave the site, so they quote no cell and no message of a library. They give a column's name only once the
 header is known to be one.
@@ -8,7 +8,7 @@ import csv
 import io
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -43,12 +43,21 @@ class Source:
 class Cells:
     """A table before its columns have types."""
 
-    text: pd.DataFrame
-    """Without outer spaces. The index is the row's number as a spreadsheet shows it."""
+    frame: pd.DataFrame
+    """Of a CSV file, text without outer spaces. The index is the row's number as a spreadsheet shows it."""
     decimal: str | None
     """None where the file makes either mark likely."""
-    typed: dict[str, "pd.Series"] = field(default_factory=dict)
-    """The columns of a Parquet file, as they are stored."""
+    is_typed: bool = False
+    """Whether the columns are as a Parquet file stores them."""
+
+    def text(self, name: str) -> "pd.Series[str]":
+        """One column as text, so that both kinds of file go through the same checks."""
+        column = self.frame[name]
+        if not self.is_typed:
+            return column
+        if column.dtype == object:  # it may hold bytes, which pandas would try to decode
+            column = column.map(str, na_action="ignore")
+        return column.astype("string").fillna("").str.strip()
 
 
 def name_key(name: object) -> str:
@@ -70,15 +79,11 @@ def _parquet(source: Source) -> Cells:
         try:
             frame = pd.read_parquet(file, engine="pyarrow")
             frame = frame.reset_index(drop=not any(frame.index.names))
-            text = frame.astype("string").fillna("")
         except (OSError, ValueError, TypeError, NotImplementedError):
             raise source.fault("this is not a Parquet file, or it is damaged or repeats a column's name") from None
     names = [str(name).strip() for name in frame.columns]
     _check_distinct(names, source)
-    rows = range(1, len(frame) + 1)
-    frame = frame.set_axis(names, axis="columns").set_axis(rows)
-    text = _stripped(text.set_axis(names, axis="columns").set_axis(rows))
-    return Cells(text, ".", {name: frame[name] for name in names})
+    return Cells(frame.set_axis(names, axis="columns").set_axis(range(1, len(frame) + 1)), ".", is_typed=True)
 
 
 def _csv(source: Source) -> Cells:

@@ -26,8 +26,8 @@ class Column:
         self._name = name
         self._source = source
         self._decimal = cells.decimal
-        self._stored = cells.typed.get(name)
-        self._text = cells.text[name]
+        self._stored = cells.frame[name] if cells.is_typed else None
+        self._text = cells.text(name)
         self._folded = self._text.str.lower()
         self._numerals = self._with_point(self._text)
         self._is_number = self._numerals.str.fullmatch(_NUMBER).astype(bool)
@@ -49,7 +49,8 @@ class Column:
             raise self._fault(values.isna(), "has no value, and this job needs one. Fill it in, or remove the row")
 
     def _as_found(self) -> "pd.Series[Any]":
-        if self._stored is not None and not pd.api.types.is_string_dtype(self._stored.dropna()):
+        # The type of its first value, since text may be stored in several ways.
+        if self._stored is not None and any(not isinstance(value, str) for value in self._stored.dropna().head(1)):
             return self._stored.mask(self._is_missing) if self._is_missing.any() else self._stored
         if self._is_number.any() and (self._is_number | self._is_missing).all():
             # Parquet says what is text, and a float would change an id of 16 digits.

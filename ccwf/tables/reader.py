@@ -19,7 +19,7 @@ def read_table(
     kinds = None if columns is None else _kinds(columns)
     source = Source(path, settings_for(path, site.settings.overlaid(_settings(of_job))), site.settings_place)
     cells = read_cells(source)
-    names = {name_key(name): name for name in cells.text.columns}
+    names = {name_key(name): name for name in cells.frame.columns}
     table = {}
     for wanted, kind in (kinds or dict.fromkeys(names.values())).items():
         if name_key(wanted) not in names:

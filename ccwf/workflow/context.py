@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..errors import shareable
+from ..errors import Error, shareable
 from ..tables.site import INVENTED, Columns, SiteTables
 from .metrics import as_step, checked_name, flatten
 
@@ -80,6 +80,8 @@ class Context:
             from ..tables.reader import read_table
 
             return read_table(file, columns, complete, settings or {}, self._tables)
+        if self.site == "server":  # a reserved name. It cannot tell whether the sites have data
+            raise Error("the job reads a table at the server, which has no data")
         if invent is None or self._tables.deployed:
             raise self._tables.no_data("the job reads a table under {data}")
         self._warn(INVENTED)

@@ -200,6 +200,16 @@ def test_parquet_reads_as_csv_does_and_keeps_its_other_types(read):
     assert "not a Parquet file" in fault(read, CLEAN, name="t.parquet")
 
 
+def test_a_column_of_bytes_does_not_keep_the_others_from_being_read(read):
+    content = pd.DataFrame({"scan": [b"\xff"], "age": [45]}).to_parquet()
+    assert read(content, name="t.parquet").iloc[0].tolist() == [b"\xff", 45]
+
+
+def test_the_server_invents_no_rows():
+    with pytest.raises(ccwf.Error, match="at the server"):
+        ccwf.Context(site="server").table("{data}/t.csv", invent=pd.DataFrame)
+
+
 def test_a_path_is_only_ever_a_file(tmp_path):
     with pytest.raises(ccwf.Error, match="no such file"):
         ccwf.Context().table("http://127.0.0.1:1/t.csv")
