@@ -86,6 +86,13 @@ def test_a_command_that_is_launched_for_each_task_always_gets_its_frozen_layers(
     assert own_values(JobProcess(site, PERSONAL, launch_once=False), range(2)) == [11, 11]
 
 
+@only_command
+def test_in_nvflares_layout_not_even_a_new_process_is_given_them_again(site, monkeypatch):
+    monkeypatch.setattr(ccwf.Executor, "_in_nvflare_layout", True)
+    process = JobProcess(site, PERSONAL.replace("else {}", "else {'own': 50}"), launch_once=False)
+    assert own_values(process, range(2)) == [11, 51]
+
+
 @only_script
 def test_a_stateless_script_always_gets_the_whole_model(site):
     assert own_values(JobProcess(site, PERSONAL, stateless=True), range(2)) == [11, 11]
