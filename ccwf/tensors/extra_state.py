@@ -24,8 +24,9 @@ class _Encoded(msgspec.Struct, array_like=True):
 
 
 def is_extra_state(name: object, value: object) -> bool:
-    named = isinstance(name, str) and name.rpartition(".")[2] == "_extra_state"
-    return named and not (isinstance(value, np.ndarray) or is_torch(value))
+    if isinstance(value, np.ndarray) or not isinstance(name, str):
+        return False
+    return name.rpartition(".")[2] == "_extra_state" and not is_torch(value)
 
 
 def describe_extra_state(name: str, value: object) -> Tensor:

@@ -35,7 +35,7 @@ def common_layout(terms: Sequence[Term], base: Layout | None) -> Layout:
         if difference := model.difference(layout):
             raise RefusedUpdate(next(term.site for term in terms if term.source.layout is layout), difference)
     tensors: Sequence[Tensor] = model.tensors
-    if any(layout.tensors != tensors for layout in layouts):
+    if any(layout is not model and layout.tensors != tensors for layout in layouts):
         by_name = {layout: {tensor.name: tensor for tensor in layout.tensors} for layout in layouts}
         tensors = [_merged(t, [own[t.name] for own in by_name.values()], base is not None) for t in tensors]
         for index, tensor in enumerate(tensors):
@@ -49,7 +49,7 @@ def common_layout(terms: Sequence[Term], base: Layout | None) -> Layout:
 
 def _usual_layout(layouts: Sequence[Layout]) -> Layout:
     """So that the odd one out is refused, even if it is the first."""
-    if not any(layouts[0].difference(other) for other in layouts):
+    if not any(layouts[0].difference(other) for other in dict.fromkeys(layouts)):
         return layouts[0]
     kinds = {
         layout: frozenset((t.name, t.shape, is_float(t.dtype) or t.dtype) for t in layout.tensors) for layout in layouts

@@ -1,6 +1,6 @@
 """From what training returns to an update: a whole model that fits the one which training was given."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -8,11 +8,12 @@ from .arrays import Array
 from .buffers import allocate
 from .entries import Entries, mark_buffers, matcher, named_values
 from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, layout_of, wider
-from .packed import CHECK, Packed, mark_constants, non_finite_error
+from .packed import Packed, mark_constants, non_finite_error
 
 MAX_LOSS = 0.25  # the share of a tensor's change that rounding to its dtype may lose, before the tensor is widened
 NOISE = 1e-13  # a change below this share of a tensor's values is float64's own rounding
-SAMPLE = 1024  # numbers by which most tensors are cleared of that suspicion
+SAMPLE = 256  # numbers by which most tensors are cleared of that suspicion
+PIECE = 2**14  # numbers that are compared at a time
 
 
 def pack_update(
@@ -28,19 +29,18 @@ def pack_update(
     """
     named, declared = named_values(weights, [tensor.name for tensor in base.layout.tensors])
     given = _checked(named, base.layout)
-    listed = matcher(buffers)
-
-    def is_buffer(name: str) -> bool:
-        return name in declared or listed(name)
-
+    if buffers:
+        declared = {*declared, *filter(matcher(buffers), base.layout.offsets)}
     try:
-        update = _Update(given, base, difference).pack(is_buffer, warn)
+        update = _Update(given, base, difference).pack(declared, warn)
     except TensorError:
         # A model that a workflow has built from a dict does not say which of its tensors hold an infinity.
         marked = mark_constants(base)
         if marked.layout.tensors == base.layout.tensors:
             raise
-        update = _Update(given, marked, difference).pack(is_buffer, warn)
+        update = _Update(given, marked, difference).pack(declared, warn)
+    if len(named) == len(base.layout.tensors):
+        return update, ()
     reached = {tensor.tied_to or tensor.name for tensor in base.layout.tensors if tensor.name in named}
     return update, tuple(t.name for t in base.layout.tensors if (t.tied_to or t.name) not in reached)
 
@@ -51,15 +51,14 @@ def _checked(named: dict[str, object], layout: Layout) -> Entries:
     expected = {tensor.name: tensor for tensor in layout.tensors}
     given = Entries()
     for name, value in named.items():
-        if isinstance(name, str) and name not in expected:
-            raise TensorError(f"tensor {name!r} is not in the model")
-        given.add(name, value, extra_state=name in expected and expected[name].extra_state is not None)
-        found = given.tensors[-1]
-        if found.extra_state and not expected[name].extra_state:
-            raise TensorError(f"tensor {name!r} is an array in the model, and a {type(value).__name__} in the update")
-        if found.shape != expected[name].shape:
-            remedy = ". If it takes its size on first use, run the first model on an example" * expected[name].buffer
-            raise TensorError(f"tensor {name!r} has shape {found.shape}, not {expected[name].shape}{remedy}")
+        tensor = expected.get(name)
+        if tensor is None:
+            what = f"tensor {name!r} is not in the model" if isinstance(name, str) else "a tensor's name is a string"
+            raise TensorError(what)
+        given.add(name, value, tensor.extra_state is not None)
+        if (shape := given.tensors[-1].shape) != tensor.shape:
+            remedy = ". If it takes its size on first use, run the first model on an example" if tensor.buffer else ""
+            raise TensorError(f"tensor {name!r} has shape {shape}, not {tensor.shape}{remedy}")
     return given
 
 
@@ -79,7 +78,7 @@ class _Update:
         self._warnings: list[str] = []
 
     @np.errstate(all="ignore")  # what overflows is refused by name
-    def pack(self, is_buffer: Callable[[str], bool], warn: Callable[[str], None]) -> Packed:
+    def pack(self, buffers: Collection[str], warn: Callable[[str], None]) -> Packed:
         self._choose_dtypes()
         layout = self._layout(tuple(self._tensors.values()))
         data = allocate(layout.nbytes)
@@ -90,7 +89,9 @@ class _Update:
             self._hold_tie(names, after)
         extra_states = {tensor.name: tensor.extra_state for tensor in self._given.tensors if tensor.extra_state}
         tensors = [self._described(t, after[t.name], extra_states.get(t.name)) for t in self._tensors.values()]
-        update = Packed(self._layout(tuple(mark_buffers(tensors, is_buffer))), data)
+        if buffers:
+            tensors = mark_buffers(tensors, buffers.__contains__)
+        update = Packed(self._layout(tuple(tensors)), data)
         update.check_finite()
         if all(tensor.unchanged for tensor in tensors):
             self._warnings.append("training returned the model unchanged")
@@ -103,7 +104,9 @@ class _Update:
 
     def _choose_dtypes(self) -> None:
         """Half precision follows an update that is wider. Otherwise a tensor widens only so as not to lose training."""
-        for name, given, *_ in self._given.tensors:
+        for tensor in self._given.tensors:
+            name = tensor.name
+            given = tensor.dtype
             dtype = self._tensors[name].dtype
             if given == dtype or dtype == "float64" or not is_float(dtype):
                 continue
@@ -124,7 +127,7 @@ class _Update:
         change, loss, _ = self._measure([(before.flat[::step], given.flat[::step])])
         if loss < MAX_LOSS * change / 2:
             return False
-        pieces = ((before.flat[at : at + CHECK], given.flat[at : at + CHECK]) for at in range(0, before.size, CHECK))
+        pieces = ((before.flat[at : at + PIECE], given.flat[at : at + PIECE]) for at in range(0, before.size, PIECE))
         change, loss, size = self._measure(pieces)
         return loss > MAX_LOSS * change and change > NOISE * size
 
@@ -208,17 +211,13 @@ class _Update:
 
 
 def _same_bytes(new: Array, old: Array) -> bool:
-    """`old` is widened if `new` is wider. It looks at a few numbers first, as most trained tensors differ there."""
+    """`old` is widened if `new` is wider."""
+    if new.size and abs(new.item(0) - old.item(0)) > 0:  # as it is for most tensors that were trained
+        return False
     new = new.reshape(-1)
     old = old.reshape(-1)
-    start = 0
-    end = 16
-    while start < new.size:
-        if new[start:end].tobytes() != old[start:end].astype(new.dtype, copy=False).tobytes():
-            return False
-        start = end
-        end += CHECK // new.itemsize
-    return True
+    pieces = (slice(at, at + PIECE) for at in range(0, new.size, PIECE))
+    return all(new[piece].tobytes() == old[piece].astype(new.dtype, copy=False).tobytes() for piece in pieces)
 
 
 def _store_whole_numbers(name: str, given: Array, before: Array | None, view: Array) -> None:

@@ -1,7 +1,10 @@
+import json
+import sys
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import ccwf
 from tests.end_to_end.harness import COMPLETED, write_job
@@ -40,3 +43,33 @@ def test_a_module_is_a_model_and_tensors_are_weights_counts_and_metrics(tmp_path
     assert (last["scale"].dtype.name, last["scale"].tolist()) == ("bfloat16", [5, 5])
     contribution = result.workflows[0]["rounds"][0]["contributors"]["site-2"]
     assert (contribution["examples"], contribution["metrics"]) == (1, {"loss": 5})
+
+
+SCRIPT = """
+import numpy as np
+import ccwf.client as flare
+
+def initial_model(ctx):
+    return {"z": np.zeros(1), "layer._extra_state": None, "a": np.zeros(1)}
+
+if __name__ == "__main__":
+    flare.init()
+    while flare.is_running():
+        z, state, a = flare.receive().params.values()
+        flare.send(flare.FLModel(params=[z + 1, {"calls": [*(state or {"calls": []})["calls"], "train"]}, a + 2]))
+"""
+
+
+def test_a_command_gets_extra_state_and_may_answer_with_a_list(tmp_path):
+    (job := tmp_path / "job").mkdir()
+    (job / "fit.py").write_text(SCRIPT)
+    executor = {"command": f"{sys.executable} fit.py"}
+    workflows = [{"use": "swarm", "num_rounds": 2}]
+    (job / "job.yaml").write_text(
+        json.dumps({"model": "fit:initial_model", "executor": executor, "workflows": workflows})
+    )
+    result = ccwf.simulate(job, workspace=tmp_path / "run")
+    assert list(result.model().items()) == [("z", 2), ("layer._extra_state", {"calls": ["train"] * 2}), ("a", 4)]
+    with safe_open(tmp_path / "run/sites/site-2/models/last.safetensors", "numpy") as file:
+        origin = json.loads(file.metadata()["ccwf"])
+    assert [origin[key] for key in ("job", "round", "bundle")] == [result.job_id, 1, result.provenance["bundle"]]
