@@ -31,7 +31,7 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.header is False or self.header == ():
             raise ValueError("header must list the columns' names, if the file has none")
         try:
-            "a".encode(self.encoding or "utf-8")
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
             raise ValueError("encoding must be a name such as utf-8, utf-16 or cp1252") from None
 
@@ -56,12 +56,21 @@ def settings_for(table: Path, of_site: TableSettings) -> TableSettings:
 
 
 def _read(path: Path, shown: str) -> TableSettings:
+    """Values are loaded as text and typed by their key, since YAML would take `no` for false and `010` for 8."""
+    import yaml
+
     keys = ", ".join(TableSettings.__struct_fields__)
     try:
-        return msgspec.yaml.decode(path.read_bytes(), type=TableSettings | None) or TableSettings()
+        data = path.read_bytes()
+        given = yaml.load(data, yaml.BaseLoader) or {}
+        settings = msgspec.convert(given, TableSettings, strict=False)
+        written = yaml.compose(data, yaml.BaseLoader)
+        if written is not None and len(written.value) > len(given):
+            raise Error(f"{shown}: a key is given twice.")
+        return settings
     except OSError as error:
         raise Error(f"cannot read {shown}: {error.strerror}.") from None
     except msgspec.ValidationError as error:
         raise Error(f"{shown}: {error}. Its keys are {keys}. Put text in double quotes.") from None
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise Error(f'{shown}: this is not valid YAML. Put text in double quotes, as in decimal: ",".') from None

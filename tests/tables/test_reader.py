@@ -141,6 +141,10 @@ def test_a_sites_words_for_missing_replace_the_usual_ones(read):
     assert table.fillna({"age": 0, "region": ""}).to_numpy().tolist() == [[0, "NA"], [0, ""], [45, "EU"]]
 
 
+def test_a_word_for_missing_is_taken_as_written(read):
+    assert read("a\nno\n010\n8\n", "missing: [no, 010]")["a"].isna().tolist() == [True, True, False]
+
+
 def test_levels_are_matched_by_text_or_by_number(read):
     table = read("ill,stage\n1.0, II\nFALSE,na\n", columns={"ill": [0, 1], "Stage": ["NA", "i", "ii"]})
     assert (table["ill"].cat.codes.tolist(), table["Stage"].tolist()) == ([1, 0], ["ii", "NA"])
@@ -182,7 +186,8 @@ def test_a_files_own_settings_win_over_its_folders(read, tmp_path):
         "encoding: hex",
         "skip: -1",
         "header: false",
-        "missing: [no]",
+        "skip:",
+        "skip: 1\nskip: 2",
         "decimal: ,",
         "- x",
     ],
