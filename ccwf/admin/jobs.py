@@ -40,6 +40,8 @@ def newest(link: Link, name_prefix: str, id_prefix: str, limit: float) -> list[r
         found += page
         if len(page) < size:
             break
+    if not all(job.simulated for job in found):
+        remember_real(link)
     return found
 
 

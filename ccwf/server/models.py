@@ -10,7 +10,7 @@ from typing import BinaryIO
 from ..errors import Error, ProtocolError
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
-from ..trust.encoding import decode, encode
+from ..trust.encoding import decode, decode_message, encode
 from ..trust.sealing import Keyring, Lane, Pair, Stale
 from ..workflow.copies import checkpoint_path, folder_to_read
 from ..workflow.digests import Receipt, model_path, read_receipt
@@ -72,7 +72,7 @@ class Reader:
         self._keyring = Keyring(own, [holder])
 
     def receipt(self, piece: SealedPiece, which: str) -> Receipt | None:
-        receipt: Receipt | None = decode(self._open(piece, f"{which} receipt", 0)[0], Receipt | None)
+        receipt: Receipt | None = decode_message(self._open(piece, f"{which} receipt", 0)[0], Receipt | None)
         return receipt
 
     async def copy(self, ask: Callable[[int], Awaitable[SealedPiece]], subject: str, file: BinaryIO) -> None:
