@@ -87,13 +87,13 @@ class QueuedStream(io.TextIOBase):
 
 
 @contextmanager
-def queued_output() -> Iterator[QueuedStream]:
-    """Queue stdout, which is yielded, and stderr. An interrupt ends the process even if they are never read."""
+def queued_output() -> Iterator[list[QueuedStream]]:
+    """Queue stdout and stderr, and yield the two. An interrupt ends the process even if they are never read."""
     streams = [QueuedStream(sys.stdout), QueuedStream(sys.stderr)]
     try:
         with redirect_stdout(cast(TextIO, streams[0])), redirect_stderr(cast(TextIO, streams[1])):
             try:
-                yield streams[0]
+                yield streams
             except (Exception, SystemExit):
                 _drain(streams, math.inf)
                 raise

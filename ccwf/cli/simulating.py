@@ -1,12 +1,12 @@
 """What `ccwf simulate` shows while its job runs and after it, and how it takes signals."""
 
-import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..errors import Error
 from ..process.environment import keep_free_memory
 from ..report.progress import show_progress
 from ..report.summary import failure_line, outcome, summary
@@ -16,9 +16,21 @@ from .logs import is_verbose
 from .output import say, show
 from .queued_output import queued_output
 
+NOTES_PATIENCE = 0.5  # seconds for the notes to be written, so that the live display does not draw over them
+
 
 def run_and_show(simulation: Simulation) -> None:
     status: Status | None = None
+    display = ExitStack()
+    show_event: Callable[[Event], None]
+
+    def on_start(earlier: Path | None) -> None:
+        nonlocal show_event
+        if earlier is not None:
+            say(f"note: the workspace's earlier run is now in {earlier}", sys.stderr)
+        with suppress(Error):
+            stderr.drain(NOTES_PATIENCE)
+        show_event = display.enter_context(show_progress(sys.stdout, plain=is_verbose()))
 
     def watch(event: Event) -> None:
         nonlocal status
@@ -27,12 +39,12 @@ def run_and_show(simulation: Simulation) -> None:
         show_event(event)
 
     keep_free_memory()
-    with _signals_as_interrupts(), queued_output() as stdout:
+    with _signals_as_interrupts(), queued_output() as (stdout, stderr):
         for note in simulation.spec.notes:
             say(f"note: {note}", sys.stderr)
         try:
-            with show_progress(sys.stdout, plain=is_verbose()) as show_event:
-                result = simulation.run(watch, _tell_of_move)
+            with display:
+                result = simulation.run(watch, on_start)
             show(f"\n{summary(result)}")
             stdout.drain()
         except KeyboardInterrupt:
@@ -41,10 +53,6 @@ def run_and_show(simulation: Simulation) -> None:
         if result.error is not None:
             show(failure_line(result), sys.stderr)
             sys.exit(1)
-
-
-def _tell_of_move(earlier: Path) -> None:
-    say(f"note: the workspace's earlier run is now in {shlex.quote(str(earlier))}", sys.stderr)
 
 
 def _what_became_of_it(workspace: Path, status: Status | None) -> str:

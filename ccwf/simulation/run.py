@@ -107,8 +107,8 @@ class Simulation:
             selection, bundle = Shipment.of(spec.folder, overrides)
         return cls(spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend)
 
-    def run(self, watch: Callable[[Event], None], on_moved: Callable[[Path], None]) -> JobResult:
-        """`on_moved` is told where the workspace's earlier run went.
+    def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
+        """`on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
 
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
         """
@@ -121,20 +121,20 @@ class Simulation:
             order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER)
             if self.resume:
                 order, data = self._go_on(order, bundle)
+                on_start(None)
             else:
-                data = self._start_afresh(on_moved)
+                data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data)
             _run_in_thread(partial(self._run, order, bundle, data, watch, nursery))
             return JobResult.load(self.workspace)
 
-    def _start_afresh(self, on_moved: Callable[[Path], None]) -> dict[str, Path]:
+    def _start_afresh(self, on_start: Callable[[Path | None], None]) -> dict[str, Path]:
         """Move the earlier run aside, and return the data paths. The job's own files are in the bundle by now."""
         data = self.data or {}
         inputs.check_inputs_can_move(self.spec, data, self.workspace)
-        if (earlier := move_run_aside(self.workspace)) is None:
-            return data
-        on_moved(earlier)
-        return inputs.follow_move(data, self.workspace, earlier)
+        earlier = move_run_aside(self.workspace)
+        on_start(earlier)
+        return data if earlier is None else inputs.follow_move(data, self.workspace, earlier)
 
     def _stored_bundle(self) -> Bundle:
         from .history import stored_bundle

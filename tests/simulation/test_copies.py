@@ -73,6 +73,10 @@ def values(results):
         ),
         ("R = np.random.default_rng(1); ALL = list(np.random.default_rng(1).random(4))", "ALL.index(R.random()) + 1"),
         ("", "Path(str(len(os.listdir()))).touch() or sum(map(str.isdigit, os.listdir()))"),
+        (
+            "import torch; torch.manual_seed(1); R = [torch.rand(1) for _ in 'abcd']; torch.manual_seed(1)",
+            "R.index(torch.rand(1)) + 1",
+        ),
         ("Path('log').touch()", "Path('log').write_text(Path('log').read_text() + '.')"),
     ],
 )
