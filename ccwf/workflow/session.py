@@ -16,7 +16,7 @@ from ..tensors.packed import Packed, inherit
 from ..tensors.stored import Stored
 from ..trust.encoding import encode
 from .activity import Tracker
-from .aggregation import aggregate, check_same_tensors
+from .aggregation import aggregate, check_same_tensors, lost_step_warning
 from .checkpoints import Checkpoints
 from .client import Topic
 from .disclosure import Disclosure
@@ -170,6 +170,8 @@ class Session:
         with self.tracker.doing("transfer", "averaging"):
             mean, scores = await aggregate(ordered, tolerant, offload, base, stepper, clip_norm, site_weights)
         self._layout = mean.layout
+        if base is not None and (warning := lost_step_warning(base, mean, ordered.values())):
+            self._warn_once(warning, None)
         return model_of(mean), scores, model_of(stepper.state()) if stepper else None
 
     async def commit(

@@ -141,6 +141,15 @@ def test_small_steps_from_a_bfloat16_checkpoint_add_up(workflow):
     assert (found.dtype, found[0]) == ("f4", 1 + (6 if workflow is Cyclic else 2) * 2**-12)
 
 
+def test_a_strategys_step_that_half_precision_cannot_hold_gets_a_warning():
+    def warnings_with(lr):
+        first = {"w": np.ones(2, np.float16)}
+        return messages(run_job(Swarm(strategy={"use": "fedadam", "lr": lr}), model=lambda ctx: first))
+
+    assert "tensor 'w' was too small for half precision" in warnings_with(1e-5).pop()
+    assert warnings_with(0.1) == set()
+
+
 def test_a_model_that_training_never_changes_gets_a_warning():
     outcome = run_job(Swarm(), train=lambda weights, ctx: ccwf.Result(weights=weights, examples=3))
     assert messages(outcome) == {"training returned the model unchanged"}
