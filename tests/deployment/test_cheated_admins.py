@@ -46,7 +46,7 @@ def project(tmp_path_factory):
             ccwf.connect(kits / ADMIN) as submitter,
             ccwf.connect(kits / OTHER) as other,
         ):
-            new = submitter.submit_job(write_job(home / "new"))
+            new = submitter.submit_job(write_job(home / "new", sites=SITES))
             assert submitter.wait_for_job(new, PATIENCE).status == COMPLETED
             yield SimpleNamespace(
                 server=server,
@@ -245,4 +245,5 @@ def test_the_server_and_the_sites_refuse_an_id_that_is_not_the_orders(project, s
         return Deploy(swapped) if isinstance(message, Deploy) else message
 
     server.lies.tell = tell
-    assert "does not belong" in admin.wait_for_job(admin.submit_job(write_job(tmp_path)), PATIENCE).error["message"]
+    job = admin.submit_job(write_job(tmp_path, sites=SITES))
+    assert "does not belong" in admin.wait_for_job(job, PATIENCE).error["message"]
