@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, are_equal
 from .buffers import allocate
 from .entries import Entries, mark_buffers, matcher, named_values
 from .layout import ITEM_SIZES, Layout, Tensor, TensorError, is_float, layout_of, wider
@@ -95,6 +95,7 @@ class _Update:
         update.check_finite()
         if all(tensor.unchanged for tensor in tensors):
             self._warnings.append("training returned the model unchanged")
+        self._look_for_lost_tie(tensors)
         for message in self._warnings:
             warn(message)
         return update
@@ -196,6 +197,22 @@ class _Update:
                 self._warnings.append(
                     f"tensor {name!r} follows {source!r}, since they were one array in the first model"
                 )
+
+    def _look_for_lost_tie(self, tensors: list[Tensor]) -> None:
+        """A file or a copy may have lost a tie. It looks just like a frozen copy of a layer, so this can only warn."""
+        left_out = [t for t in tensors if t.name not in self._given.arrays and t.unchanged and len(t.shape) > 1]
+        starts = {(t.shape, self._before[t.name].flat[:SAMPLE].tobytes()): t.name for t in left_out}
+        for tensor in tensors if starts else ():
+            if tensor.unchanged or len(tensor.shape) < 2:
+                continue
+            start = self._before[tensor.name].flat[:SAMPLE]
+            twin = starts.get((tensor.shape, start.tobytes()))
+            if twin and (start != start[0]).any() and are_equal(self._before[twin], self._before[tensor.name]):
+                self._warnings.append(
+                    f"tensor {twin!r} is left out of the update, and was equal to {tensor.name!r}, which is trained."
+                    " If the two are tied, give the module itself as the first model, or send both"
+                )
+                return
 
     def _described(self, tensor: Tensor, values: Array, extra_state: bytes | None) -> Tensor:
         if extra_state not in (None, tensor.extra_state):

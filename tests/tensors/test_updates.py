@@ -147,6 +147,15 @@ def test_one_numpy_array_under_two_names_is_a_tie_until_training_parts_them():
     assert ["'b' follows 'a'" in said[0], "trained apart" in said[1]] == [True, True]
 
 
+def test_a_tie_that_the_first_model_may_have_lost_gets_a_warning():
+    said = []
+    table = np.arange(4.0).reshape(2, 2)
+    update({"embed": table * 0, "head": table * 0}, {"embed": table}, warn=said.append)
+    assert said == []
+    update({"embed": table, "head": table.copy()}, {"embed": table + 1}, warn=said.append)
+    assert "'head' is left out of the update, and was equal to 'embed'" in said[0]
+
+
 def test_tensors_that_are_merely_equal_or_empty_are_not_tied():
     whole = torch.zeros(4)
     first = {"a": whole[:2], "b": whole[2:], "c": torch.zeros(2), "none": torch.zeros(0), "nothing": torch.zeros(0)}
