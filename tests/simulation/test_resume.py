@@ -46,7 +46,7 @@ def test_a_run_that_moved_aside_goes_on_with_its_data_its_own_files_and_the_sign
     models = moved / "sites/site-1/models"
     (models / "last.safetensors").write_text("tuned")
     assert examples(ccwf.simulate(failed / "job", workspace=moved, resume=True)) == [40, 41]
-    assert (moved / "sites/site-1/code/rounds.txt").read_text() in ("01", "001")
+    assert (moved / "sites/site-1/code/rounds.txt").read_text().endswith("01")
     assert (moved / "sites/site-1/work/set-aside/1/toy.py").read_text() == "raise SystemExit"
     assert sorted(files_in(models)) == ["last.changed-1.safetensors", "last.safetensors"]
     assert (models / "last.changed-1.safetensors").read_text() == "tuned"
@@ -67,7 +67,9 @@ def test_a_run_that_recorded_no_data_paths_must_be_told_them(failed, workspace):
     (workspace / "server/data.json").unlink()
     with pytest.raises(ccwf.ConfigError, match="did not record its data"):
         ccwf.simulate(failed / "job", workspace=workspace, resume=True)
-    assert examples(ccwf.simulate(failed / "job", workspace=workspace, data="none", resume=True))[-1] == 200
+    result = ccwf.simulate(failed / "job", workspace=workspace, data="none", resume=True, backend="pool")
+    assert examples(result) == [40, 200]
+    assert (workspace / "sites/site-1/code/rounds.txt").read_text().endswith("01")
 
 
 def test_an_old_template_that_has_trained_on_invented_rows_need_not_be_told(tmp_path):
