@@ -116,7 +116,9 @@ async def work(daemon: Upstream, main: MainThread) -> None:
             return_free_memory()
         return outcome
 
-    tasks = Tasks(job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread)
+    tasks = Tasks(
+        job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread, daemon.tell
+    )
     place = Place(premises.unsealed, premises.weights_to_server, disclosure)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:

@@ -108,7 +108,7 @@ class Colony:
             serving.cancel()
 
     async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]) -> Died:
-        tasks = Tasks(self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, reuse=False)
+        tasks = Tasks(self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, tell, reuse=False)
         kind = ServerWorker if site == SERVER else SiteWorker
         await kind(lambda hooks: MemoryPeers(site, self._boxes), tasks, self._place, tell).run(inbox.get)
         return Died("its worker has stopped")

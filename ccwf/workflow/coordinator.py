@@ -16,7 +16,22 @@ from .events import Event, Failure, Status
 from .ledger import Ledger
 from .pieces import Joiner, Piece
 from .plan import Plan
-from .protocol import Answer, Close, Closed, Commit, Copied, Died, Down, Joined, Logs, Planned, Report, Up, View
+from .protocol import (
+    Answer,
+    Close,
+    Closed,
+    Commit,
+    Copied,
+    Died,
+    Down,
+    Joined,
+    Logs,
+    Planned,
+    Report,
+    StateSaved,
+    Up,
+    View,
+)
 from .server import ServerSideController
 from .supervisor import Supervisor
 from .warning_filter import WarningFilter
@@ -99,6 +114,8 @@ class Coordinator:
                 self._journal([structs.replace(message, site=site)], None)  # the sender is who the transport says
             case events.Warned():
                 self._journal(self._warnings.admit(message), None)
+            case StateSaved():
+                self._ledger.add_state(site, message)  # it is stored with the commit that makes it count
             case Closed():
                 self._open.discard(site)
                 self._closed.set()

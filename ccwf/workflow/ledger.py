@@ -1,6 +1,6 @@
 """All that the server must remember of a job in order to go on with it. It is stored before it is acted on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from msgspec import Struct, structs
@@ -8,10 +8,11 @@ from msgspec import Struct, structs
 from .digests import MODELS, Which
 from .events import JobFinished, ModelFile
 from .plan import Plan
-from .protocol import Commit, Kept, View
+from .protocol import Commit, Kept, StateSaved, View
 
 WHOLE_VIEW = 2**62
 MAX_LENT = 4  # `last` and `best` of two downloads
+MAX_UNCOMMITTED_STATES = 4  # that are remembered for one site, which is at most two rounds ahead of the commits
 
 Holds: TypeAlias = Callable[[str], bool]
 """Whether a site could hand over its checkpoints now."""
@@ -42,9 +43,11 @@ class Ledger(Struct, kw_only=True):
     restarts: dict[str, int] = {}
     processes: dict[str, bytes] = {}
     """The id of each site's job process, by which a restarted server sees that a site has restarted too."""
+    states: dict[str, list[StateSaved]] = {}
+    """For each site, its last `ctx.state` in committed work, and those since."""
     outcome: JobFinished | None = None
 
-    def begin_view(self, workflow: int, live: Iterable[str], holds: Holds, *, closing: bool) -> View:
+    def begin_view(self, workflow: int, live: Collection[str], holds: Holds, *, closing: bool) -> View:
         """The next view. It names only those holders of a checkpoint that can hand it over."""
 
         def reachable(kept: Kept | None) -> Kept | None:
@@ -64,6 +67,7 @@ class Ledger(Struct, kw_only=True):
             closing=closing,
             line=dict(self.line),
             needed=self.needed(),
+            states={site: saved for site in live if (saved := self._committed_state(site))},
         )
 
     def wanted(self, plan: Plan, *, closing: bool) -> list[Kept]:
@@ -105,6 +109,12 @@ class Ledger(Struct, kw_only=True):
 
         self.checkpoint, self.last, self.best = map(with_site, (self.checkpoint, self.last, self.best))
 
+    def add_state(self, site: str, saved: StateSaved) -> None:
+        committed = self._committed_state(site)
+        since = [state for state in self.states.get(site, ()) if not self._on_line(state)]
+        since = list(dict.fromkeys([*since, saved]))[-MAX_UNCOMMITTED_STATES:]
+        self.states[site] = [committed, *since] if committed else since
+
     def conclude(self) -> None:
         """The workflow ends with no final commit, so all that the sites did in this view counts."""
         if not self.final:
@@ -136,6 +146,12 @@ class Ledger(Struct, kw_only=True):
         """The view and round of each checkpoint that its holders must keep."""
         wanted = (*self._current(), *self.pinned, *self.lent, *self.finals)
         return tuple({(kept.view, kept.round): None for kept in wanted})
+
+    def _committed_state(self, site: str) -> StateSaved | None:
+        return next(filter(self._on_line, reversed(self.states.get(site, ()))), None)
+
+    def _on_line(self, state: StateSaved) -> bool:
+        return state.round <= self.line.get(state.view, -1)
 
     def _current(self) -> list[Kept]:
         return [kept for kept in (self.checkpoint, self.last, self.best) if kept is not None]

@@ -86,6 +86,14 @@ class _Message(Struct, frozen=True, tag=True):
     pass
 
 
+class StateSaved(_Message, frozen=True):
+    """A site has written its `ctx.state`. It tells the server so, and a later view tells it back."""
+
+    view: Count
+    round: Count
+    attempt: Count
+
+
 # From the server.
 
 
@@ -114,6 +122,8 @@ class View(_Message, frozen=True, dict=True):
     line: dict[int, int]
     needed: tuple[tuple[int, int], ...]
     cards: dict[str, Signed] = {}
+    states: dict[str, StateSaved] = {}
+    """For each live site that keeps a `ctx.state`, the last that it wrote in committed work."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -232,7 +242,9 @@ class Closed(_Message, frozen=True):
     pass
 
 
-Up: TypeAlias = Joined | Planned | Answer | Report | Commit | Piece | Copied | Logs | Notice | Warned | Died | Closed
+Up: TypeAlias = (
+    Joined | Planned | Answer | Report | Commit | Piece | Copied | StateSaved | Logs | Notice | Warned | Died | Closed
+)
 
 
 # From a job process to its daemon, which turns these into reports.
@@ -262,7 +274,19 @@ class LogLine(_Message, frozen=True):
 
 
 FromWorker: TypeAlias = (
-    Planned | Answer | Commit | Copied | Logged | Notice | Warned | Activity | Failed | Done | Died | LogLine
+    Planned
+    | Answer
+    | Commit
+    | Copied
+    | StateSaved
+    | Logged
+    | Notice
+    | Warned
+    | Activity
+    | Failed
+    | Done
+    | Died
+    | LogLine
 )
 
 

@@ -27,9 +27,10 @@ from .post import Post
 from .protocol import Commit, View
 from .record_checks import checked, record_warnings, weight_warnings
 from .records import Evaluations, Round, Score, Update
+from .state import Moment
 from .stepper import Stepper
 from .strategy import Strategy
-from .tasks import Moment, Tasks
+from .tasks import Tasks
 from .values import to_bytes
 from .warning_filter import MAX_CHARACTERS
 
@@ -258,7 +259,7 @@ class Session:
 
     def _moment(self, round: int) -> Moment:
         self._round = int(round)
-        return Moment(self.plan.index, self.view.number, self.view.line, self._round)
+        return Moment(self.plan.index, self.view.number, self.view.line, self._round, self.view.states.get(self.site))
 
 
 def _key(topic: Topic) -> str:

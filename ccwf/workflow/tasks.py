@@ -16,21 +16,12 @@ from .job import Job
 from .records import Score
 from .repeats import Repeats
 from .shelf import RECOVERY, Point, Shelf
-from .state import State
+from .state import Emit, Moment, State
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
 """Runs a call off the loop: in the job process's main thread, or at a pool's worker."""
 CHEAP = 1.0  # seconds of training that are not worth a second copy of a large model
 STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose result nobody wants
-
-
-class Moment(NamedTuple):
-    """When a task runs."""
-
-    workflow: int
-    view: int
-    line: Mapping[int, int]
-    round: int
 
 
 class _Finished(NamedTuple):
@@ -43,12 +34,14 @@ class _Finished(NamedTuple):
 class Tasks:
     """With `reuse`, an update is kept until its round is committed, and a new view does not train it again."""
 
-    def __init__(self, job: Job, site: str, directory: Path, run: Runner, offload: Offload, reuse: bool = True) -> None:
+    def __init__(
+        self, job: Job, site: str, directory: Path, run: Runner, offload: Offload, emit: Emit, reuse: bool = True
+    ) -> None:
         self.job, self.site, self.directory = job, site, directory
         self._run, self.offload, self._reuse = run, offload, reuse
         self.offered: frozenset[str] | None = None
         self._states, self._own = Shelf(directory / RECOVERY, "state"), Shelf(directory / RECOVERY, "own")
-        self._state = State(self._states, offload)
+        self._state = State(job, site, self._states, offload, emit)
         self._finished: dict[int, _Finished] = {}
         self._repeats = Repeats()
         self._counted_view = 0
@@ -137,11 +130,11 @@ class Tasks:
         return await self._task("evaluate", model, moment, self._repeats.is_ahead)
 
     async def _finish(self, moment: Moment) -> Outcome:
-        state = await self._state.at(moment.view, moment.line, moment.round)
+        state = await self._state.at(moment)
         return await self._run(Call("finish", self.site, moment.workflow, moment.round, state=state))
 
     async def _task(self, task: str, model: Packed | None, moment: Moment, repeats_training: bool = False) -> Outcome:
-        state = await self._state.at(moment.view, moment.line, moment.round)
+        state = await self._state.at(moment)
         turn = self._next_turn(task, moment)
         call = Call(task, self.site, moment.workflow, moment.round, model, state, repeats_training, turn)
         outcome = await self._run(call)
@@ -167,7 +160,7 @@ class Tasks:
 
     async def _train_once(self, model: Packed, moment: Moment) -> Outcome:
         large, given = model.layout.nbytes >= LARGE, Stored(b"", [model])
-        await self._state.at(moment.view, moment.line, moment.round)
+        await self._state.at(moment)
         self._repeats.enter(moment.workflow, moment.view, moment.line)
         before = (moment.workflow, self._state.digest)
         hashing = asyncio.ensure_future(self.offload(given.digest)) if large else None  # beside the training

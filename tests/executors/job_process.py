@@ -12,7 +12,8 @@ from ccwf.workflow.code import Code
 from ccwf.workflow.disclosure import Disclosure
 from ccwf.workflow.job import Job
 from ccwf.workflow.plan import Workflow
-from ccwf.workflow.tasks import Moment, Tasks
+from ccwf.workflow.state import Moment
+from ccwf.workflow.tasks import Tasks
 
 
 class JobProcess:
@@ -83,7 +84,7 @@ class JobProcess:
         async def call(function, *arguments):
             return function(*arguments)
 
-        self._tasks = Tasks(job, "bern", directory, lambda task: call(code.run, task), call)
+        self._tasks = Tasks(job, "bern", directory, lambda task: call(code.run, task), call, lambda message: None)
         asyncio.run(self._tasks.load())
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import types
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -248,8 +249,9 @@ class Federation:
                 if machine.up and not killer.is_set():
                     tell(decode(encode(message), protocol.FromWorker))
 
-            code = Code(self.job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
-            tasks = Tasks(self.job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload)
+            job = replace(self.job, attempt=self.attempt)
+            code = Code(job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
+            tasks = Tasks(job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit)
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerWorker if site == "server" else SiteWorker
             worker = self.workers[site] = kind(connect, tasks, Place(**self.place), emit)
