@@ -53,7 +53,11 @@ def look_up(name: str) -> click.Command:
 @command
 @click.argument("folder")
 @click.option(
-    "--set", "flags", metavar="K=V", multiple=True, help="Change a param, job.seed, job.sites or WORKFLOW.ARG."
+    "--set",
+    "flags",
+    metavar="K=V",
+    multiple=True,
+    help="Change a param, job.seed, job.sites, job.stateless or WORKFLOW.ARG.",
 )
 def submit_job(session: Session, folder: str, flags: tuple[str, ...]) -> None:
     """Check, sign and upload a job folder."""

@@ -1,7 +1,8 @@
-"""The imports of a job's script that are sure to fail, found without running it.
+"""The imports of a job's script that would fail, found without running it.
 
 A script finds only a small part of NVFlare under the name `nvflare`, so this reads the script and the job's modules
 that it imports, and looks up each name of NVFlare's that they use. Libraries are not looked for: only sites need them.
+A line that is sure to run is refused. One that the job may never reach gets a note.
 """
 
 import ast
@@ -11,6 +12,9 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+from .tree import Findings, Node
+
+_Import = ast.Import | ast.ImportFrom
 _CLIENT = ("nvflare.client", "ccwf.client")
 # Looking a name up takes NumPy's import, which would double the time of `ccwf check`. These need no look.
 _USUAL_IN_CLIENT = """init is_running receive send is_train is_evaluate is_submit_model get_site_name get_job_id
@@ -28,8 +32,10 @@ _ATTRIBUTE_ERRORS = {"AttributeError", *_ANY_ERROR}
 _ADVICE = "Use receive() and send() of nvflare.client, or guard this with try and except if the job can do without it."
 
 
-def import_faults(folder: Path, home: Path, command: Sequence[str] = (), modules: Iterable[str] = ()) -> list[str]:
-    """The faults of what `command` starts and of `modules`, in the directory `home`. Each has its file and line."""
+def check_imports(
+    findings: Findings, place: Node, folder: Path, home: Path, command: Sequence[str] = (), modules: Iterable[str] = ()
+) -> None:
+    """Report at `place` the faults of what `command` starts and of `modules`, in the directory `home`."""
     reader = _Reader(folder, [home / "custom", home])
     for script in _scripts(command, home):
         reader.roots.insert(0, script.parent)
@@ -39,7 +45,11 @@ def import_faults(folder: Path, home: Path, command: Sequence[str] = (), modules
             reader.read(path, main=True)
     for path in filter(None, map(reader.find, modules)):
         reader.read(path, main=False)
-    return reader.faults
+    for fault, sure in reader.faults.items():
+        if sure:
+            findings.doubt(place, fault)
+        else:
+            findings.note(place, f"the script fails if it reaches {fault}")
 
 
 def _scripts(command: Iterable[str], home: Path) -> Iterator[Path]:
@@ -63,8 +73,9 @@ class _Reader:
     def __init__(self, folder: Path, roots: list[Path]) -> None:
         self.folder = folder.resolve()
         self.roots = roots
-        self.faults: list[str] = []
-        self._seen: set[Path] = set()
+        self.faults: dict[str, bool] = {}
+        """Each with its file and line, and whether that line is sure to run."""
+        self._seen: set[tuple[Path, bool]] = set()
 
     def find(self, module: str, roots: Sequence[Path] = ()) -> Path | None:
         stems = (root.joinpath(*module.split(".")) for root in roots or self.roots)
@@ -74,26 +85,30 @@ class _Reader:
         return None
 
     def read(self, script: Path, *, main: bool) -> None:
-        waiting = [(script, main)]
+        waiting = [(script, main, True)]
         while waiting:
-            path, main = waiting.pop()
+            path, main, sure = waiting.pop()
             path = path.resolve()
-            if path in self._seen or not path.is_relative_to(self.folder):
+            if (path, sure) in self._seen or not path.is_relative_to(self.folder):
                 continue
-            self._seen.add(path)
+            self._seen.add((path, sure))
             try:
                 tree = ast.parse(path.read_bytes())
             except SyntaxError as error:
                 if not main:  # the executor reports its own script's
-                    self._fault(path, error.lineno or 1, f"{error.msg}.")
+                    self._fault(path, error.lineno or 1, f"{error.msg}.", sure)
                 continue
             except (OSError, ValueError, RecursionError, MemoryError):
                 continue
-            imports = [node for node in _unguarded(tree, _IMPORT_ERRORS, main, ast.stmt) if _is_import(node)]
-            self._check_names(path, tree, imports, main)
-            waiting += ((module, False) for node in imports for module in self._own_modules(node, path))
+            statements = _unguarded(tree, _IMPORT_ERRORS, main, ast.stmt)
+            imports = [node for node in statements if isinstance(node, _Import)]
+            reached = _sure_to_run(tree) if sure else set()
+            for node, part in _lacking_names(tree, imports, main):
+                self._fault(path, node.lineno, f"{part} is not available in a ccwf job. {_ADVICE}", node in reached)
+            for node in imports:
+                waiting += ((module, False, node in reached) for module in self._own_modules(node, path))
 
-    def _own_modules(self, node: ast.AST, importer: Path) -> Iterator[Path]:
+    def _own_modules(self, node: _Import, importer: Path) -> Iterator[Path]:
         """The job's files that the import runs, the `__init__.py` of each package on the way included."""
         level = node.level if isinstance(node, ast.ImportFrom) else 0
         roots = importer.parents[level - 1 : level] if level else ()
@@ -102,53 +117,76 @@ class _Reader:
             prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
             yield from filter(None, (self.find(prefix, roots) for prefix in prefixes))
 
-    def _check_names(self, path: Path, tree: ast.Module, imports: list[ast.AST], main: bool) -> None:
-        bound: dict[str, str] = {}  # what the file's own names stand for
-        for node in imports:
-            assert isinstance(node, ast.Import | ast.ImportFrom)
-            if isinstance(node, ast.ImportFrom) and node.level:
+    def _fault(self, path: Path, line: int, message: str, sure: bool) -> None:
+        fault = f"{path.relative_to(self.folder)}:{line}: {message}"
+        self.faults[fault] = sure or self.faults.get(fault, False)
+
+
+def _lacking_names(tree: ast.Module, imports: list[_Import], main: bool) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
+    """Each import and each use of a name that a script would not find, with the part of it that is missing."""
+    bound: dict[str, str] = {}  # what the file's own names stand for
+    for node in imports:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            continue
+        for (name, module), alias in zip(_imported(node), node.names, strict=True):
+            if not name.startswith((*_CLIENT, "nvflare.")) and name != "nvflare":
                 continue
-            for (name, module), alias in zip(_imported(node), node.names, strict=True):
-                if not name.startswith((*_CLIENT, "nvflare.")) and name != "nvflare":
-                    continue
-                if not self._is_lacking(path, node.lineno, name.removesuffix(".*"), module):
-                    top = name.partition(".")[0]
-                    whole = alias.asname or isinstance(node, ast.ImportFrom)
-                    bound |= {alias.asname or alias.name: name} if whole else {top: top}
-        if not bound:
-            return
-        for name in _assigned(tree):  # which then may stand for anything
-            bound.pop(name, None)
-        for use in _unguarded(tree, _ATTRIBUTE_ERRORS, main, ast.AST):
-            first, *rest = _dotted(use)
-            if rest and first in bound:
-                assert isinstance(use, ast.Attribute)
-                self._is_lacking(path, use.lineno, ".".join([bound[first], *rest]), "")
-
-    def _is_lacking(self, path: Path, line: int, name: str, module: str) -> bool:
-        """Records the fault too. `module` is the part of `name` that has to be a module."""
-        if name in USUAL_NAMES and module in ("", *_USUAL):
-            return False
-        from ..client.aliases import lacking
-
-        if part := lacking(name, module):
-            self._fault(path, line, f"{part} is not available in a ccwf job. {_ADVICE}")
-        return bool(part)
-
-    def _fault(self, path: Path, line: int, message: str) -> None:
-        if (fault := f"{path.relative_to(self.folder)}:{line}: {message}") not in self.faults:
-            self.faults.append(fault)
+            if part := _lacking(name.removesuffix(".*"), module):
+                yield node, part
+            elif alias.asname or isinstance(node, ast.ImportFrom):
+                bound[alias.asname or alias.name] = name
+            else:
+                top = name.partition(".")[0]
+                bound[top] = top
+    if not bound:
+        return
+    for name in _assigned(tree):  # which then may stand for anything
+        bound.pop(name, None)
+    for use in _unguarded(tree, _ATTRIBUTE_ERRORS, main, ast.AST):
+        first, *rest = _dotted(use)
+        if rest and first in bound and (part := _lacking(".".join([bound[first], *rest]), "")):
+            assert isinstance(use, ast.Attribute)
+            yield use, part
 
 
-def _is_import(node: ast.AST) -> bool:
-    return isinstance(node, ast.Import | ast.ImportFrom)
+def _lacking(name: str, module: str) -> str | None:
+    """`module` is the part of `name` that has to be a module."""
+    if name in USUAL_NAMES and module in ("", *_USUAL):
+        return None
+    from ..client.aliases import lacking
+
+    return lacking(name, module)
 
 
-def _imported(node: ast.AST) -> list[tuple[str, str]]:
+def _sure_to_run(tree: ast.Module) -> set[ast.AST]:
+    """The nodes that stand under no condition, at the file's top level or in its functions that those call."""
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    reached: set[ast.AST] = set()
+    waiting: list[ast.AST] = [tree]
+    while waiting:
+        reached.add(node := waiting.pop())
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                waiting += node.decorator_list
+            case ast.If() if "__name__" in _names(node.test):
+                waiting += node.body
+            case ast.If() | ast.IfExp():
+                waiting.append(node.test)
+            case ast.BoolOp():
+                waiting.append(node.values[0])
+            case ast.Lambda() | ast.ExceptHandler() | ast.match_case():
+                pass
+            case ast.Call(ast.Name(name)) if name in functions:
+                waiting += [*ast.iter_child_nodes(node), *functions.pop(name).body]
+            case _:
+                waiting += ast.iter_child_nodes(node)
+    return reached
+
+
+def _imported(node: _Import) -> list[tuple[str, str]]:
     """The whole name of each thing that an import asks for, and the module that it names."""
     if isinstance(node, ast.ImportFrom):
         return [(f"{node.module or ''}.{alias.name}".lstrip("."), node.module or "") for alias in node.names]
-    assert isinstance(node, ast.Import)
     return [(alias.name, alias.name) for alias in node.names]
 
 

@@ -22,13 +22,13 @@ def load_job(
 ) -> JobSpec:
     """Raises one ConfigError that lists every fault. With `sites`, the job is also checked against those sites.
 
-    A job that has been `started` can no longer be edited, so a doubtful value keeps the reading that it began with.
+    A job that has been `started` can no longer be edited, so what is doubtful in it is only noted.
     """
     path = job_file(Path(folder))
+    findings = Findings(strict=not started)
     if path.name != JOB_FILE:
         from .nvflare.layout import load_nvflare
 
-        return load_nvflare(path, overrides, sites)
-    findings = Findings(strict=not started)
+        return load_nvflare(path, overrides, sites, findings)
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)

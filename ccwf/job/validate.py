@@ -192,11 +192,10 @@ class _Job:
     def check_imports(self, executor: Executor | None, model: str | None) -> None:
         """The model's module shares a process with a script, and so finds the same part of NVFlare."""
         if executor is not None and (started := executor._starts(self.folder)):
-            from .imports import import_faults
+            from .imports import check_imports
 
             modules = [model.partition(":")[0]] if model and not model.lower().endswith(MODEL_FILES) else []
-            for fault in import_faults(self.folder, *started, modules):
-                self.fault(self.entries["executor"], fault, fault)
+            check_imports(self.findings, self.entries["executor"], self.folder, *started, modules)
 
     def workflows(self, sites: tuple[str, ...] | None) -> Iterator[plan.Workflow]:
         listed = self.entries.get("workflows", self.root)

@@ -59,7 +59,7 @@ def _main(daemon: Upstream) -> None:
     order = errand.order
     sys.path.insert(0, str(Path.cwd()))
     try:
-        job = job_of(load_job(Path.cwd(), order.overrides, order.sites), order.job, order.sites)
+        job = job_of(load_job(Path.cwd(), order.overrides, order.sites, started=True), order.job, order.sites)
         if errand.export is not None and job.executor is not None:
             from ..tensors.files import read_model
 

@@ -8,6 +8,7 @@ import pytest
 
 from ccwf.client.aliases import lacking
 from ccwf.job.imports import USUAL_NAMES
+from ccwf.job.load import load_job
 
 FLARE = "import nvflare.client as flare\n"
 LIGHTNING = "import nvflare.client.lightning"
@@ -28,7 +29,7 @@ def scripted(job):
         ("from nvflare.app_opt.pt.fedproxloss import PTFedProxLoss", 1, "nvflare.app_opt"),
         ("import ccwf.client.hf", 1, "ccwf.client.hf"),
         (f"{FLARE}@flare.train\ndef train(): ...", 2, "nvflare.client.train"),
-        (f"{FLARE}def main():\n  print(flare.get_config().x)", 3, "nvflare.client.get_config"),
+        (f"{FLARE}def main():\n  print(flare.get_config().x)\nmain()", 3, "nvflare.client.get_config"),
         ("import nvflare.client\nnvflare.client.MetaKey.CONFIGS", 2, "nvflare.client.MetaKey.CONFIGS"),
         ("from nvflare import client\nclient.evaluate", 2, "nvflare.client.evaluate"),
         (f"try:\n  {LIGHTNING}\nexcept KeyError: pass", 2, "nvflare.client.lightning"),
@@ -62,6 +63,27 @@ def test_what_is_guarded_or_provided_is_no_fault(scripted, code):
     scripted.add("export_job.py", "from nvflare import FedJob")
     scripted.add("export_helper.py", "if __name__ == '__main__':\n  from nvflare import FedJob")
     assert scripted.load().executor.script == "train.py"
+
+
+@pytest.mark.parametrize(
+    ("code", "place"),
+    [
+        (f"def export():\n  {LIGHTNING}", "train.py:2"),
+        (f"def export():\n  {LIGHTNING}\nif '--export' in sys.argv: export()", "train.py:2"),
+        (f"{FLARE}config = options.verbose and flare.get_config()", "train.py:2"),
+        ("if options.lightning:\n  import other", "other.py:1"),
+    ],
+)
+def test_a_line_that_may_never_run_only_gets_a_note(scripted, code, place):
+    scripted.add("train.py", code)
+    scripted.add("other.py", LIGHTNING)
+    (note,) = scripted.load().notes
+    assert f"the script fails if it reaches {place}: nvflare.client." in note
+
+
+def test_a_job_that_has_started_is_not_refused(scripted):
+    scripted.add("train.py", LIGHTNING)
+    assert load_job(scripted.path, started=True).executor.script == "train.py"
 
 
 @pytest.mark.parametrize(

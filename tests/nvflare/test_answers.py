@@ -7,6 +7,7 @@ import pytest
 
 import ccwf
 from ccwf.job.bundle import make_bundle
+from ccwf.job.load import load_job
 from tests.job.folder import Folder
 
 SCRIPT = {"execution_mode": "in_process", "task_script_path": "train.py", "params_transfer_type": "DIFF"}
@@ -116,6 +117,19 @@ while flare.is_running():
     assert [warning["site"] for warning in result.warnings if "params_transfer_type" in warning["message"]] == ["b"]
 
 
+def test_a_started_job_keeps_text_that_nvflare_would_garble(job):
+    job.write().add("meta.conf", 'name = 10s\ndeploy_map {app = ["@ALL"]}')
+    (job.path / "meta.json").unlink()
+    assert "as a length of time" in job.fault()
+    assert load_job(job.path, started=True).name == "10s"
+
+
+def test_text_cannot_override_a_number(job):
+    path = job.write(but(SWARM, num_rounds="{rounds}")).path / "app/config/config_fed_server.json"
+    path.write_text(json.dumps({"rounds": 2} | json.loads(path.read_text())))
+    assert any("it replaces a number" in fault for fault in job.faults("rounds=0,5"))
+
+
 def test_a_selector_weighs_all_sites_alike_unless_it_says_otherwise(job):
     plain = job.write(selector=of("IntimeModelSelector")).controller()
     assert (plain.weigh_scores_by_examples, plain.score_weights) == (False, None)
@@ -173,6 +187,7 @@ def test_only_a_direct_argument_of_a_model_is_built_as_a_class(job):
 
 def test_a_second_training_workflow_goes_on_only_where_nvflares_does(job):
     assert "starts this workflow from the initial model again" in job.write(SWARM, CYCLIC).fault()
+    assert len(load_job(job.path, started=True).workflows) == 2
     assert len(job.write(SWARM, CYCLIC, persistor=of("NPModelPersistor")).load().workflows) == 2
 
 
@@ -208,6 +223,8 @@ def test_what_would_give_another_answer_or_cannot_start_is_refused(job, parts, w
     parts = dict(parts)
     faults = job.write(parts.pop("workflow", SWARM), **parts).faults()  # both files have the components
     assert [fault for fault in faults if words not in fault] == []
+    if "no file 'a.py'" not in words:  # release 0.1.0 could start all the others, and they can no longer be edited
+        assert any(words in note for note in load_job(job.path, started=True).notes)
 
 
 @pytest.mark.parametrize("file", ["train.py", "net.py"])

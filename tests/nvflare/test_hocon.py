@@ -19,7 +19,7 @@ def parse(tmp_path):
 
     def parse(text, name="a.conf"):
         (folder / name).write_text(text.replace("PARENT", str(tmp_path)))
-        findings = Findings()
+        findings = Findings(strict=True)
         file = Substitutions(read_file(folder / name, folder, findings), findings)
         entries = file.resolved()
         values = read(file.expand(Node(entries, ""), entries), object, "", findings)

@@ -57,7 +57,7 @@ def test_set_makes_a_job_stateless(launcher):
 def test_an_override_is_never_ignored(launcher):
     assert launcher.faults("stepp=1") == ["--set stepp: the job has no such setting. Did you mean 'step'?"]
     assert "would change nothing" in launcher.faults("server.heart_beat_timeout=1")[0]
-    assert "num_rounds must be a whole number" in launcher.faults("num_rounds=many")[0]
+    assert "it replaces a number" in launcher.faults("num_rounds=many")[0]
 
 
 def test_an_app_per_site_closes_the_list_of_sites(per_site):

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ...errors import suggest
-from ..imports import import_faults
+from ..imports import check_imports
 from ..tree import Node
 from .components import UNKNOWN, Component, Config
 from .executor import Program, Trainer
@@ -33,6 +33,7 @@ class App:
         self.folder = folder
         self.sites = sites
         self.fault = config.fault
+        self.doubt = config.doubt
         self.program = Program(config.app)
         self.executors: dict[str, Component] = {}
         """The executor of each of our tasks."""
@@ -67,7 +68,7 @@ class App:
             problem = (
                 f"{argument} is {own!r} and the workflow sends {name!r}, so in NVFlare {question}() is never true."
             )
-            self.fault(executor.at(argument), f"{problem} Give both the same name.")
+            self.doubt(executor.at(argument), f"{problem} Give both the same name.")
 
     def says(self, word: str) -> bool:
         """Whether the word stands anywhere in the app's Python code."""
@@ -80,16 +81,16 @@ class App:
             self.fault(executor.node, "a site runs one script in its own process. Merge them, or launch this one.")
         for executor, trainer in self._trainers.items():
             if trainer and trainer.tasks:
-                for fault in self._faults_of(trainer):
-                    self.fault(executor.node, fault)
+                self._check_trainer(trainer, executor.node)
 
-    def _faults_of(self, trainer: Trainer) -> list[str]:
+    def _check_trainer(self, trainer: Trainer, place: Node) -> None:
         if trainer.kind == "script" and "{" in trainer.words[0]:
-            return []  # only a site knows which script it is
+            return  # only a site knows which script it is
         made = trainer.make(self.config.app, lambda word: word.replace("{JOB_CUSTOM_DIR}", "custom"))
-        faults = [fault for _, fault in made.check(self.folder, {})]
-        started = made._starts(self.folder)
-        return faults + (import_faults(self.folder, *started) if started else [])
+        for _, fault in made.check(self.folder, {}):
+            self.doubt(place, fault)
+        if started := made._starts(self.folder):
+            check_imports(self.config.findings, place, self.folder, *started)
 
     def exclude(self, aggregator: Component) -> None:
         """Called for each training workflow. A site drops these tensors from its updates in all of them alike."""
@@ -106,22 +107,25 @@ class App:
         """The first workflow's persistor gives the initial model; each later one goes on from the one before."""
         trains = owner.kind.use != "cross_site_eval"
         own_model = "model" in owner.given  # FedAvg's, which then needs no persistor
+        if not own_model and not owner.values["persistor_id"]:
+            config.doubt(owner.node, f"{owner.name} needs a persistor_id, or NVFlare sends the sites no model.")
+            if config.findings.strict:
+                return
+            owner.values["persistor_id"] = "persistor"  # as release 0.1.0 took it, which started this job
         named = owner.values["persistor_id"]
         component = None if own_model and named not in config.components else config.referred(owner, "persistor")
-        if not own_model and not named:
-            config.fault(owner.node, f"{owner.name} needs a persistor_id, or NVFlare sends the sites no model.")
-        elif component is None and not own_model:
+        if component is None and not own_model:
             return
-        elif self.program.persistor is None:
+        if self.program.persistor is None:
             self.program.persistor = read_persistor(self.folder, config, component, owner)
             self.persistor = component
             self.program.not_shared += filter(None, [component.values.get("exclude_vars") if component else ""])
         elif component is not self.persistor and (trains or self.persistor in config.components.values()):
             place = (component or owner).node
-            config.fault(place, "a workflow goes on from the one before, so all must share one persistor.")
+            config.doubt(place, "a workflow goes on from the one before, so all must share one persistor.")
         elif trains and self._trained and (own_model or not component or not reloads_what_it_saved(component)):
             problem = "NVFlare starts this workflow from the initial model again, and drops what the one before learnt."
-            config.fault(owner.node, f"{problem} Make a job of each, or list both in a job.yaml, where it goes on.")
+            config.doubt(owner.node, f"{problem} Make a job of each, or list both in a job.yaml, where it goes on.")
         self._trained |= trains
 
     def _trainer(self, executor: Component) -> Trainer | None:
@@ -156,7 +160,7 @@ class App:
         for mode, arguments in _ARGUMENTS_OF_MODE.items():
             for key in arguments if executor.values.get("execution_mode", mode) != mode else ():
                 if executor.values[key] != executor.kind.reads[key][1]:
-                    self.fault(executor.at(key), f"{key} goes only with the execution_mode {mode}. Remove it.")
+                    self.doubt(executor.at(key), f"{key} goes only with the execution_mode {mode}. Remove it.")
 
     def _words(self, owner: Component, key: str) -> list[str]:
         words: list[str] | str = owner.values[key]

@@ -57,7 +57,11 @@ class Config:
     """The sections of config_fed_server or config_fed_client, whose variables have been replaced."""
 
     def __init__(self, app: str, root: Node, findings: Findings) -> None:
-        self.app, self.root, self.findings, self.fault = app, root, findings, findings.fault
+        self.app = app
+        self.root = root
+        self.findings = findings
+        self.fault = findings.fault
+        self.doubt = findings.doubt
         self._refuse_filters()
         self.nodes: dict[str, Node] = {}
         for number, node in enumerate(self._listed(root, "components")):
@@ -149,7 +153,7 @@ class Config:
             if value is REQUIRED:
                 self.fault(component.node, f"{name} needs the argument {key!r}.")
             elif key in component.given and value is not INVALID and (fault := _value_fault(component, key, value)):
-                self.fault(component.given[key], fault)
+                self.doubt(component.given[key], fault)
             if (value is REQUIRED or value is INVALID) and default is REQUIRED:
                 component.kind = UNKNOWN
             component.values[key] = default if value is INVALID else value

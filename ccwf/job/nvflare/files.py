@@ -46,7 +46,7 @@ def read_file(path: Path, folder: Path, findings: Findings) -> Node:
                 raise ConfigError(name.says(f"there are more than {MAX_INCLUDES} includes, or one includes itself."))
             return hocon(target, within)
 
-        return parse_hocon(read_text(path), str(path), include, within)
+        return parse_hocon(read_text(path), str(path), include, findings, within)
 
     if not _inside(path, folder):
         raise ConfigError(escaped(f"{path}: this link leads out of the job folder. Copy its target in."))

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ...errors import ConfigError
-from ..tree import Node
+from ..tree import Findings, Node
 from ..yaml_reader import MAX_DEPTH
 
 JOINED, MERGED, REFERENCE, SPACE = "joined", "merged", "reference", "space"
@@ -34,9 +34,9 @@ _DURATION = (
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{sign: sign for sign in '\\=#!"'}}  # any other keeps its backslash
 
 
-def parse_hocon(text: str, source: str, include: Include, within: Keys = ()) -> Node:
+def parse_hocon(text: str, source: str, include: Include, findings: Findings, within: Keys = ()) -> Node:
     """`include` is given a file's name and the keys that it is included under. Raises a ConfigError."""
-    parser = (_JsonParser if source.endswith(".json") else _Parser)(text, source, include)
+    parser = (_JsonParser if source.endswith(".json") else _Parser)(text, source, include, findings)
     parser.take(_BLANK)
     root = parser.mapping(within, r"\}" if parser.take(r"\{") else r"\Z")
     if not parser.take(rf"{_BLANK}\Z"):
@@ -59,8 +59,12 @@ def merge(old: Node | None, new: Node) -> Node:
 class _Parser:
     """Reads HOCON from left to right. `at` is its place in the text."""
 
-    def __init__(self, text: str, source: str, include: Include) -> None:
-        self.text, self.source, self.include, self.at = text, source, include, 0
+    def __init__(self, text: str, source: str, include: Include, findings: Findings) -> None:
+        self.text = text
+        self.source = source
+        self.include = include
+        self.findings = findings
+        self.at = 0
         self.starts = [0, *(match.end() for match in re.finditer("\n", text))]
 
     def take(self, pattern: str) -> re.Match[str] | None:
@@ -138,7 +142,7 @@ class _Parser:
         for part, following in zip(parts, [*parts[1:], None], strict=True):
             typed = isinstance(part.value, str) and not part.tag
             if typed and (part.value == "null" or (following and following.tag == SPACE)):
-                raise ConfigError(part.says(f"NVFlare garbles the text around {part.value!r}. Put the text in quotes."))
+                self.findings.doubt(part, f"NVFlare garbles the text around {part.value!r}. Put the text in quotes.")
 
     def part(self, keys: Keys) -> Node | None:
         self.take(r"(?:\\\r?\n\s*)*")  # the value goes on in the next line
@@ -168,7 +172,9 @@ class _Parser:
         """Numbers and keywords get one spelling, and all else is marked as text."""
         if match := self.take(_DURATION):
             advice = "Put it in quotes, or write a number of seconds."
-            raise ConfigError(self.node("").says(f"NVFlare reads {match[0]!r} as a length of time. {advice}"))
+            text = self.node(match[0], "str")
+            self.findings.doubt(text, f"NVFlare reads {match[0]!r} as a length of time. {advice}")
+            return text
         if match := self.take(_NUMBER):
             if not math.isfinite(number := float(match[0])) or len(match[0]) > 100:
                 return self.node(match[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import ConfigError, Error, suggest
 from ...workflow.sources import defined_names
-from ..imports import import_faults
+from ..imports import check_imports
 from ..tree import Node
 from ..values import INVALID, read
 from .components import Component, Config, class_of, entries, is_empty
@@ -62,7 +62,7 @@ def _refuse_stored_model(config: Config, component: Component) -> None:
     path = PurePosixPath(component.values["model_dir"], _stored_file(component))
     if path.is_absolute() or ".." in path.parts or str(path).startswith("app_"):
         advice = "To start from that file, name it in source_ckpt_file_full_name. Leave model_dir out."
-        config.fault(component.at("model_dir"), f"NVFlare would start from {str(path)!r} if it exists. {advice}")
+        config.doubt(component.at("model_dir"), f"NVFlare would start from {str(path)!r} if it exists. {advice}")
 
 
 def _checkpoint(folder: Path, config: Config, component: Component, torch: bool) -> str:
@@ -83,7 +83,7 @@ def _checkpoint(folder: Path, config: Config, component: Component, torch: bool)
     shown = os.path.normpath(f"{config.app}/custom/{name}")
     if shown.startswith("..") or not os.path.isfile(folder / shown):  # noqa: PTH113
         files = (path.relative_to(folder).as_posix() for path in (folder / config.app).rglob("*"))
-        config.fault(place, f"the job folder has no model file {shown!r}.{suggest(shown, files)}")
+        config.doubt(place, f"the job folder has no model file {shown!r}.{suggest(shown, files)}")
     else:
         advice = "To keep it from the server, give an absolute path at the starting site."
         config.findings.note(place, f"the server can see the model file {shown!r}. {advice}")
@@ -131,10 +131,9 @@ def _check_classes(folder: Path, config: Config, place: Node, model: dict[str, A
             config.findings.note(place, f"the starting site needs {top}, which is not installed here.")
         else:
             advice = "" if own else " If only the sites have that library, import the class in a module of custom/."
-            config.fault(place, f"{config.app}/custom: {error}{advice}")
+            config.doubt(place, f"{config.app}/custom: {error}{advice}")
     else:
-        for fault in import_faults(folder, home, modules=[module]):
-            config.fault(place, fault)
+        check_imports(config.findings, place, folder, home, modules=[module])
     for argument in (model.get("args") or {}).values():
         if is_class(argument):
             _check_classes(folder, config, place, argument)

@@ -28,9 +28,11 @@ from .workflows import translate
 SERVER = "server"
 
 
-def load_nvflare(path: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None) -> JobSpec:
+def load_nvflare(
+    path: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None, findings: Findings
+) -> JobSpec:
     """`path` is the folder's meta file. Raises one ConfigError that lists every fault."""
-    findings, folder = Findings(), path.parent.resolve()
+    folder = path.parent.resolve()
     root = read_file(path, path.parent, findings)
     meta = {key: node for key, node in Substitutions(root, findings).resolved().items() if not is_empty(node)}
     place = meta.get("deploy_map", root)
@@ -41,7 +43,7 @@ def load_nvflare(path: Path, overrides: Mapping[str, str], sites: int | Sequence
 
     if "scope" in meta:
         advice = "ccwf never skips a filter. Do the same in the training script, and then remove the scope."
-        findings.fault(meta["scope"], f"a scope chooses privacy filters at NVFlare's sites. {advice}")
+        findings.doubt(meta["scope"], f"a scope chooses privacy filters at NVFlare's sites. {advice}")
     apps = {c.app: App(c, folder, [site for site, app in deployed.items() if app == c.app]) for c in clients}
     workflows, aliases = _workflows(server, list(apps.values()))
     job = {"workflows": workflows, "params": variables, "sites": _sites(meta, place, list(deployed), findings)}

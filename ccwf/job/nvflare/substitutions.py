@@ -63,7 +63,7 @@ class Substitutions:
             return self.expand(variables[name], variables, depth + 1)
         if name not in _LATER:
             hint = _NO_ENVIRONMENT if name[0] == "$" else suggest(name, [*variables, *AT_THE_SITE])
-            report = self.findings.fault if needed or name[0] == "$" else self.findings.note
+            report = self.findings.doubt if needed or name[0] == "$" else self.findings.note
             report(place, f"this file has no variable {name!r}.{hint}")
         return None
 
@@ -77,7 +77,7 @@ class Substitutions:
             try:
                 return f"{{0{indices}{conversion or ''}{spec or ''}}}".format(_plain(found))
             except (LookupError, TypeError, ValueError, OverflowError):
-                self.findings.fault(node, f"{match[0]} does not fit the value of {name!r}.")
+                self.findings.doubt(node, f"{match[0]} does not fit the value of {name!r}.")
                 return match[0]
 
         text = str(node.value)

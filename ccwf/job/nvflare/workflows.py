@@ -57,11 +57,11 @@ def _agreed(settings: list[tuple[Node, dict[str, Node]]], server: Config) -> dic
     for _, own in settings:
         for name, node in own.items():
             if _compared(first := agreed.setdefault(name, node)) != _compared(node):
-                server.fault(node, f"{name} must be the same in all apps, and differs at {first.source}:{first.line}.")
+                server.doubt(node, f"{name} must be the same in all apps, and differs at {first.source}:{first.line}.")
     for place, own in settings:
         if name := next((name for name in agreed if name not in own), ""):
             first = agreed[name]
-            server.fault(
+            server.doubt(
                 place, f"{name} must be the same in all apps, and is given only at {first.source}:{first.line}."
             )
     return agreed
@@ -83,7 +83,7 @@ def _selection(config: Config, server: Config) -> dict[str, Node]:
         return {}
     selector, *others = selectors
     for other in others:
-        config.fault(other.node, "a job has one best model, so it can have only one model selector. Remove this one.")
+        config.doubt(other.node, "a job has one best model, so it can have only one model selector. Remove this one.")
     values = selector.values
     arguments = {
         "key_metric": _node(values["key_metric"], selector.at("key_metric")),
