@@ -13,7 +13,7 @@ from .load import load_job
 from .text import read_text
 
 MAX_NOTES = 3
-_MISSING = re.compile(r"NotFoundError|ImportError|No such file|No module|not exist|not found|has no |nor installed")
+_MISSING = re.compile(r"NotFoundError|ImportError|[Nn]o such file|No module|not exist|not found|has no |nor installed")
 
 
 def with_notes(message: str, selection: Selection) -> str:
@@ -63,9 +63,10 @@ def _paths_in(message: str) -> Iterator[str]:
 
 
 def _left_out_among(paths: Iterator[str], selection: Selection) -> Iterator[str]:
-    """A path may start from the job folder, from any directory with code, or from an NVFlare app's custom/."""
+    """A path may start from the job folder, from any directory with code, or from those of an NVFlare app."""
     starts = {"", *(posixpath.dirname(name) for name in selection.files if name.endswith(".py"))}
-    starts |= {f"{name.partition('/')[0]}/custom" for name in configuration_files(selection.folder) if "/" in name}
+    apps = {name.partition("/")[0] for name in configuration_files(selection.folder) if "/" in name}
+    starts |= {posixpath.join(app, below) for app in apps for below in ("", "custom", "config")}
     for path in dict.fromkeys(paths):
         for start in sorted(starts):
             name = posixpath.normpath(posixpath.join(start, path))
