@@ -131,7 +131,10 @@ class Judge:
         standing.values = tuple(vote.value for vote in votes.values())
         standing.weights = tuple(vote.weight for vote in votes.values())
         standing.stale = 0
-        return replace(record, best=self._metric, best_mode=self._settings.direction())
+        settings = self._settings
+        by_examples = settings.weigh_scores_by_examples and not settings.score_weights
+        value = None if by_examples else standing.value
+        return replace(record, best=self._metric, best_mode=settings.direction(), best_value=value)
 
     def _reported_values(self, scores: Mapping[str, ccwf.Score], heard_all: bool) -> dict[str, Vote]:
         """The key_metric at each site that has any weight, finite or not."""
@@ -149,7 +152,7 @@ class Judge:
         reported = {}
         for site, score in scored.items():
             weight = (settings.score_weights or {}).get(site, 1)
-            weight *= score.examples if settings.weigh_scores_by_examples else 1
+            weight *= score.examples - score.rounded_up_by if settings.weigh_scores_by_examples else 1
             if weight and self._metric in score.metrics:
                 reported[site] = Vote(score.metrics[self._metric], weight)
         return reported

@@ -18,6 +18,7 @@ from rich.text import Text
 from ..errors import listing
 from ..workflow import events
 from .progress import round_metrics, round_name
+from .record import chosen_by
 from .summary import counted_sites
 from .text import counted, duration, encodable, extreme, label, notice_line, number
 
@@ -106,7 +107,7 @@ class Board:
         if latest and (metrics := round_metrics(latest.record, limit=4)):
             yield line(f"  after round {latest.round}: {metrics}")
         if best and (metric := best.record.best):
-            value = number(best.record.metrics.get(metric))
+            value = number(chosen_by(best.record))
             yield line(f"  best is round {best.round}: {extreme(metric, best.record.best_mode)} {value}")
         for text in _activity(working, options.max_width - 2):
             yield line(f"  {text}", "dim")

@@ -13,7 +13,7 @@ from .. import __version__
 from ..disk import replacing
 from ..errors import Error
 from ..workflow import events
-from ..workflow.records import Evaluations, Score
+from ..workflow.records import Evaluations, Round, Score
 from .logged import LoggedValues
 from .result import FILE_NAME, FORMAT
 
@@ -53,7 +53,7 @@ class Recorder:
                 rounds = self._workflows[event.workflow].rounds
                 rounds[event.round] = event
                 if (late := event.record.previous) and (before := rounds.get(event.round - 1)):
-                    record = replace(before.record, scores=late.scores, best=late.best, best_mode=late.best_mode)
+                    record = replace(before.record, **_fields(late, "scores best best_mode best_value"))
                     rounds[before.round] = structs.replace(before, record=record)
             case events.Evaluated():
                 self._workflows[event.workflow].evaluations = event.record
@@ -163,10 +163,15 @@ def _round(event: events.RoundFinished) -> dict[str, Any]:
     }
 
 
+def chosen_by(best: Round) -> float | None:
+    """The value by which a round became the best."""
+    return best.metrics.get(best.best or "") if best.best_value is None else best.best_value
+
+
 def _best(rounds: list[events.RoundFinished]) -> dict[str, Any] | None:
     for event in reversed(rounds):
         if (metric := event.record.best) is not None:
-            return {"round": event.round, "metric": metric, "value": event.record.metrics.get(metric)}
+            return {"round": event.round, "metric": metric, "value": chosen_by(event.record)}
     return None
 
 

@@ -69,7 +69,10 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
             for site, score in entry[key].items():
                 for metric, value in score["metrics"].items() if score["examples"] else ():
                     sites[metric][site].append((entry["round"], value))
-        stars = {best["metric"]: (best["round"], best["value"])} if best and key == "scores" else {}
+        stars = {}
+        if best and key == "scores":  # on the overall curve, though the sites may have weighed otherwise in the choice
+            means: dict[int, Any] = dict(overall[best["metric"]])
+            stars[best["metric"]] = (best["round"], means.get(best["round"], best["value"]))
         names = sorted(sites, key=lambda name: name not in stars)
         for name in names[:_METRICS]:
             yield plot(title.format(label(name)), figures.curves(sites[name], overall[name], stars.get(name)))

@@ -51,6 +51,8 @@ class Round:
     """The metric by which this round's model is the best so far, if it is."""
     best_mode: Literal["max", "min"] | None = None
     """Whether that metric is better when it is higher or lower."""
+    best_value: float | None = None
+    """The value by which it was chosen, if that is not the mean in `metrics`."""
     previous: Round | None = None
     """The `scores` and `best` of the round before, where only this round's training has told them."""
 

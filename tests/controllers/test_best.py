@@ -221,3 +221,16 @@ def test_random_jobs_end_with_the_best_model_or_a_warning(seed):
         assert levels[int(outcome.model("best")["w"][0])] == min(finite)
     else:
         assert any(text.startswith("there is no best model") for _, text in warnings(outcome))
+
+
+@every
+@pytest.mark.parametrize(
+    ("arguments", "value"), [({"weigh_scores_by_examples": False}, 0.5), ({"score_weights": {"b": 0, "c": 0}}, 1)]
+)
+def test_the_result_gives_the_value_by_which_the_best_round_was_chosen(workflow, arguments, value):
+    def evaluate(weights, ctx):
+        return ccwf.Result(metrics={"m": {"a": 1, "b": 0.5, "c": 0}[ctx.site]}, examples=8 if ctx.site == "c" else 1)
+
+    [entry] = run_job(workflow(key_metric="m", **arguments), evaluate=evaluate).workflows
+    assert entry["best"]["value"] == pytest.approx(value)
+    assert entry["rounds"][0]["metrics"] == {"m": pytest.approx(0.15)}
