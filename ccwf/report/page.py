@@ -1,7 +1,7 @@
 """Writing report.html: one file, which carries Plotly and may load nothing."""
 
+import hashlib
 import logging
-import os
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,7 +36,9 @@ def write_report(result: JobResult, directory: Path) -> Path:
         body = "\n".join(filter(None, sections(result)))
     except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
-    path, nonce = directory / REPORT_NAME, os.urandom(16).hex()
+    path = directory / REPORT_NAME
+    # No text in the body can hold the body's hash. A random nonce would make a download take a new report for a change.
+    nonce = hashlib.sha256(body.encode()).hexdigest()
     try:
         if path.exists() and not _is_ours(path):
             raise Error(f"{path} is not a report of ccwf's. Move it away, and run `ccwf report`.")

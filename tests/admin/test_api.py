@@ -8,6 +8,7 @@ import pytest
 
 import ccwf
 from ccwf.admin import api, jobs, link
+from ccwf.report.page import write_report
 from ccwf.server import requests
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE
@@ -189,3 +190,12 @@ def test_follow_and_requests_whose_reply_was_lost_outlast_a_restart_of_the_serve
         assert [type(event) for event in rest.result(PATIENCE)] == [ccwf.JobFinished]
         with pytest.raises(ccwf.JobStateError, match="over already"):
             aborter.abort_job(aborted)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_report_that_is_written_again_in_a_download_does_not_count_as_changed(admin, completed, tmp_path):
+    admin.download_job_result(completed, tmp_path)
+    downloaded = (tmp_path / "report.html").read_bytes()
+    write_report(ccwf.JobResult.load(tmp_path), tmp_path)
+    assert (tmp_path / "report.html").read_bytes() == downloaded
+    admin.download_job_result(completed, tmp_path)
