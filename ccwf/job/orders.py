@@ -6,7 +6,7 @@ from ..trust.certificates import Signer
 from ..workflow.arguments import declared
 from ..workflow.job import Job
 from ..workflow.protocol import Order
-from .signed import as_new_job
+from .signed import as_new_job, is_random_id
 from .spec import JobSpec
 
 MAX_SETTING = 200  # characters
@@ -69,4 +69,5 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
         stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,
+        from_first_release=is_random_id(id),
     )

@@ -106,7 +106,11 @@ def left_out_warnings(order: Order) -> list[Warned]:
 
 def has_random_id(order: Order) -> bool:
     """Whether the job dates from release 0.1.0, and so nothing ties its id to this order."""
-    return order.job[_VERSION_DIGIT] == _RANDOM
+    return is_random_id(order.job)
+
+
+def is_random_id(job: str) -> bool:
+    return job[_VERSION_DIGIT] == _RANDOM
 
 
 def _derive_id(order: Order, submitter: Signer) -> str:

@@ -34,6 +34,8 @@ class Job:
     """Whether its scripts carry nothing from round to round."""
     attempt: int = 0
     """How often it has been resumed."""
+    from_first_release: bool = False
+    """Whether release 0.1.0 began it, which did not note that a site with its own `submit_model` had trained."""
     _checked: list[View] = field(default_factory=list)
 
     @cached_property

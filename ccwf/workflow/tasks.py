@@ -77,7 +77,8 @@ class Tasks:
         if "submit_model" not in (self.offered or ()):
             return None if point is None else (await self.offload(self._own.read, point)).models[0]
         earlier = self.job.workflows[: moment.workflow]
-        if point is None and any("train" in workflow.controller.needs() for workflow in earlier):
+        others_trained = any("train" in workflow.controller.needs() for workflow in earlier)
+        if point is None and others_trained and not self.job.from_first_release:
             return None
         return (await self._in_turn(self._task("submit_model", None, moment))).model
 

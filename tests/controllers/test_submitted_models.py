@@ -1,5 +1,7 @@
 """Cross-site evaluation of code that answers `submit_model` with a model of its own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,4 +37,17 @@ def test_a_site_that_only_aggregated_is_absent_and_is_not_asked_for_a_model():
 
 def test_in_a_job_that_trains_nothing_every_site_is_asked():
     entry = run_job(CrossSiteEval(), evaluate=first_weight).workflows[0]
+    assert list(entry["evaluations"]["a"]) == ["a", "b", "c", "last"]
+
+
+def test_a_site_that_trained_under_the_first_release_is_asked_though_nothing_marks_that():
+    async def upgrade(federation):
+        await federation.until(lambda: federation.ledger.workflow == 1)
+        federation.crash(*federation.job.sites, "server")
+        for mark in federation.directory.glob("*/recovery/own-*"):
+            mark.unlink()
+        federation.job = replace(federation.job, from_first_release=True)
+        federation.start(*federation.job.sites, "server")
+
+    entry = run_job(Swarm(), CrossSiteEval(), evaluate=first_weight, story=upgrade).workflows[1]
     assert list(entry["evaluations"]["a"]) == ["a", "b", "c", "last"]
