@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,3 +46,9 @@ def _sync(path: Path) -> None:
 def _sync_directory(directory: Path) -> None:
     with suppress(OSError):  # some file systems cannot, and a directory may be writable but not readable
         _sync(directory)
+
+
+def move_aside(path: Path, tag: str) -> Path:
+    """Rename `a.json` to `a.<tag>.json`, with a number if that exists, and return the new path."""
+    names = (path.with_suffix(f".{tag}{f'-{number}' if number else ''}{path.suffix}") for number in itertools.count())
+    return path.rename(next(name for name in names if not name.exists()))

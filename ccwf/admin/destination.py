@@ -1,7 +1,6 @@
 """The folder of a download. It lists what ccwf wrote there, and only such files are ever replaced."""
 
 import fcntl
-import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..disk import put_in_place, replacing
+from ..disk import move_aside, put_in_place, replacing
 from ..errors import ConfigError, too_new
 from ..report.result import FILE_NAME, REPORT_NAME, JobResult
 from ..workflow.digests import MODELS, model_path, sha256_of
@@ -66,14 +65,14 @@ class Destination:
         path = model_path(self.directory, which)
         if path.exists() and self.may_replace(path):
             _, round = self._written.models.pop(which, ("", None))
-            _move_aside(path, "earlier" if round is None else f"round-{round}")
+            move_aside(path, "earlier" if round is None else f"round-{round}")
             self._save()
 
     def put_the_rest(self) -> None:
         for file in sorted(path for path in self.staging.rglob("*") if path.is_file()):
             path = self.directory / file.relative_to(self.staging)
             if self._unlisted and path.is_file() and sha256_of(path) != sha256_of(file):
-                _move_aside(path, "earlier")  # release 0.1.0 kept no list, so nobody knows who wrote it last
+                move_aside(path, "earlier")  # release 0.1.0 kept no list, so nobody knows who wrote it last
             self._put(file)
 
     def _put(self, file: Path) -> bool:
@@ -149,8 +148,3 @@ def open_destination(directory: Path, job: str) -> Iterator[Destination]:
             shutil.rmtree(destination.staging, ignore_errors=True)
     finally:
         os.close(lock)
-
-
-def _move_aside(path: Path, tag: str) -> None:
-    names = (path.with_suffix(f".{tag}{f'-{number}' if number else ''}{path.suffix}") for number in itertools.count())
-    path.rename(next(name for name in names if not name.exists()))

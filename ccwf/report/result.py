@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 REPORT_NAME = "report.html"
 LATEST = "server/latest"  # within a workspace: the models that were last read while its simulation ran
 FORMAT = 1
+
+
+class _Unreadable(Error):
+    """A result.json that is missing or damaged."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -54,13 +59,15 @@ class JobResult:
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> JobResult:
-        """Read `directory`/result.json. A simulation that is running, or was killed, gives its result so far."""
+        """Read `directory`/result.json. In a simulation's workspace, one that is not up to date or whole is rebuilt."""
         if not isinstance(directory, str | os.PathLike):
             raise ConfigError(f"directory must be a folder's path, not {directory!r:.60}.")
         path = Path(os.path.expanduser(directory), FILE_NAME)  # noqa: PTH111 (that one raises for an unknown user)
         if not os.path.isfile(path.with_name("server") / "jobs.db"):  # noqa: PTH113 (as in `model_files`)
             return cls._read(path)
-        written = cls._read(path) if os.path.lexists(path) else None
+        written = None
+        with suppress(_Unreadable):
+            written = cls._read(path)
         if written is not None and written.status == Status.COMPLETED:
             return written
         from ..simulation.unfinished import current_result  # the one import from above, since it takes the job store
@@ -77,11 +84,11 @@ class JobResult:
             shape.check(document)
             return result
         except (FileNotFoundError, NotADirectoryError):
-            raise Error(f"there is no {path}. Name the folder that holds a job's {FILE_NAME}.") from None
+            raise _Unreadable(f"there is no {path}. Name the folder that holds a job's {FILE_NAME}.") from None
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            raise Error(f"{path} is damaged, or is not a ccwf result: {error}") from None
+            raise _Unreadable(f"{path} is damaged, or is not a ccwf result: {error}") from None
 
     def model(self, which: Literal["last", "best"] = "last") -> Weights:
         """The weights of the job's `last` or `best` model, checked against the digest in result.json."""

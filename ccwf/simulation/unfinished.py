@@ -1,12 +1,14 @@
-"""The result of a simulation whose result.json is missing or out of date: it is still running, or it was killed."""
+"""The result of a simulation whose result.json is missing, damaged or out of date, rebuilt from its job store."""
 
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..disk import move_aside
 from ..errors import Error
 from ..job.folder import WORKSPACE_MARKER
 from ..report.page import leave_report
@@ -21,6 +23,7 @@ from .latest_models import models_in
 
 ATTEMPTS = 100  # to read a checkpoint before the next round's has replaced it
 KILLED = "the simulation was killed"
+log = logging.getLogger("ccwf.engine")
 
 
 def current_result(workspace: Path, written: JobResult | None) -> JobResult:
@@ -34,7 +37,7 @@ def current_result(workspace: Path, written: JobResult | None) -> JobResult:
                 return _of_ended(workspace, written) if idle else _of_running(workspace)
     except (Error, OSError) as error:
         if written is None:
-            raise Error(f"there is no {workspace / FILE_NAME}, and it cannot be rebuilt: {error}") from None
+            raise Error(f"{workspace / FILE_NAME} is missing or damaged, and cannot be rebuilt: {error}") from None
         return written  # as in a workspace that is read-only
 
 
@@ -58,6 +61,8 @@ def _of_ended(workspace: Path, written: JobResult | None) -> JobResult:
     if killed:
         document["status"] = str(Status.ABNORMAL)
         document["error"] = {"site": None, "workflow": job.record.workflow, "round": None, "message": KILLED}
+    if written is None and (path := workspace / FILE_NAME).exists():
+        log.warning("%s was damaged, and is rebuilt. It is kept as %s.", path, move_aside(path, "damaged").name)
     write_result(document, workspace)
     leave_report(document, workspace)
     return result_from(document, workspace)

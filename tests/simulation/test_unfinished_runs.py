@@ -51,3 +51,19 @@ def test_a_run_gives_its_latest_model_while_it_runs_and_after_it_was_killed(tmp_
         held.release()
         resumed = ccwf.simulate(held.folder, workspace=workspace, backend=backend, resume=True)
     assert_is_model_of_round(resumed.model(), 3, SITES)
+
+
+def test_a_result_that_is_missing_or_damaged_is_rebuilt_from_the_store(tmp_path):
+    job = failing_job(tmp_path, {"use": "swarm", "num_rounds": 2, **FIRST_IS_BEST})
+    path = ccwf.simulate(job, sites=SITES, workspace=tmp_path / "run", backend="pool").directory / "result.json"
+    whole = path.read_bytes()
+    path.unlink()
+    assert_is_model_of_round(ccwf.JobResult.load(path.parent).model("best"), 0, SITES)
+    assert path.read_bytes() == whole
+    path.write_bytes(whole[:500])
+    assert_is_model_of_round(ccwf.JobResult.load(path.parent).model("last"), 1, SITES)
+    assert path.read_bytes() == whole
+    assert path.with_name("result.damaged.json").read_bytes() == whole[:500]
+    path.write_text(json.dumps(json.loads(whole) | {"format": 99}))
+    with pytest.raises(ccwf.Error, match="format 99"):
+        ccwf.JobResult.load(path.parent)
