@@ -70,9 +70,9 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
                 for metric, value in score["metrics"].items() if score["examples"] else ():
                     sites[metric][site].append((entry["round"], value))
         stars = {}
-        if best and key == "scores":  # on the overall curve, though the sites may have weighed otherwise in the choice
-            means: dict[int, Any] = dict(overall[best["metric"]])
-            stars[best["metric"]] = (best["round"], means.get(best["round"], best["value"]))
+        for entry in rounds:  # on the overall curve, though the sites may have weighed otherwise in the choice
+            if best and key == "scores" and entry["round"] == best["round"]:
+                stars[best["metric"]] = (entry["round"], entry["metrics"].get(best["metric"]))
         names = sorted(sites, key=lambda name: name not in stars)
         for name in names[:_METRICS]:
             yield plot(title.format(label(name)), figures.curves(sites[name], overall[name], stars.get(name)))
