@@ -102,11 +102,11 @@ class HostedExecutor(ccwf.Executor):
                 torch,
                 self.shutdown_timeout,
                 self._launch_once,
+                self._in_nvflare_layout,
             )
             self._warn_of_unused_params(folder, ctx)
             host = self._make_host(home, setting, ctx)
-            submits_models = "submit_model" in self.tasks
-            left_out = LeftOutTensors(host, submits_models=submits_models, as_nvflare=self._in_nvflare_layout)
+            left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
             key = f"script for {' '.join(self.tasks)}"  # an NVFlare app may have one for each task
             self._script = Continuity(host, key, left_out)
         return self.offers(folder)

@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,7 +54,6 @@ class Host:
         self._task: Task | None = None
         self._task_ctx = ctx
         self._weights: Weights | None = None  # None once the script has taken them
-        self._first_only: Collection[str] = ()
         self._result: Result | None = None
         self._holding = False
         self._over = False
@@ -68,13 +67,11 @@ class Host:
         self.run = Run(running=True)
         threading.Thread(target=self._watch, args=(work, self.run), name="script", daemon=True).start()
 
-    def execute(self, task: Task, weights: Weights, ctx: Context, first_only: Collection[str] = ()) -> Result:
-        """The tensors that `first_only` names are handed over only if this is a run's first task."""
+    def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
         self.release()
         with self._changed:
             self._task = task
             self._task_ctx = ctx
-            self._first_only = first_only
             self._weights = dict(weights)
             weights.clear()  # from here on, the script alone decides how long they live
             if not self.run.tasks:
@@ -146,8 +143,6 @@ class Host:
             self._weights = None
             if self.run.tasks:
                 self.ends_after_each_task = False
-                for name in self._first_only:
-                    weights.pop(name, None)
             self.run.tasks += 1
         return weights
 

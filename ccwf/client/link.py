@@ -20,6 +20,8 @@ class Setting(Struct, frozen=True):
     shutdown_timeout: float
     launch_once: bool = True
     """False if each run of the script takes one task."""
+    as_nvflare: bool = False
+    """Whether the job is in NVFlare's layout."""
 
 
 class Task(Struct, frozen=True):
@@ -29,6 +31,10 @@ class Task(Struct, frozen=True):
     """What the script knows it by."""
     round: int
     total_rounds: int
+    held_back: tuple[str, ...] = ()
+    """The tensors that the script leaves out of its updates. Only the first model of each run has them."""
+    restores_itself: bool = False
+    """Whether not even that model has them, since the script has kept its own values."""
 
 
 class Answer(Struct, frozen=True):

@@ -10,9 +10,14 @@ from ..tensors.extra_state import is_extra_state
 from ..tensors.packed import Weights, to_torch
 from ..workflow.metrics import as_number, as_step, flatten
 from ..workflow.values import NO_STATE, freeze, thaw
+from . import first_values
 from .link import Answer, Link, Setting, Task
 from .model import FLModel, MetaKey, ModelName, ParamsType
 
+_NEEDS_FIRST_VALUES = (
+    "the script reads tensors that it leaves out of its updates by name, or loads the model strictly, and so gets "
+    "their first values in each task. To go on training them, load only what params has, as with strict=False"
+)
 _KNOWN_META = {value for name, value in vars(MetaKey).items() if name.isupper()}
 
 
@@ -66,8 +71,7 @@ class Session:
             meta |= {MetaKey.CURRENT_ROUND: task.round, MetaKey.TOTAL_ROUNDS: task.total_rounds}
             if task.kind == "submit_model":
                 meta[MetaKey.SUBMIT_MODEL_NAME] = ModelName.BEST_MODEL
-            self._names = list(weights) or self._names
-            params = (to_torch(weights) if self.setting.torch else weights) or None
+            params = self._params(task, weights) if weights else None
             self._received = FLModel(params=params, current_round=task.round, total_rounds=task.total_rounds, meta=meta)
         return self._received
 
@@ -89,6 +93,7 @@ class Session:
         if clear:  # a script's variables would otherwise keep two models alive until the next one has arrived
             model.params = self._received.params = None
         self._received = None
+        first_values.forget()
         self._state_is_due = True
         if not self.setting.launch_once:
             self.stop()
@@ -120,6 +125,15 @@ class Session:
         if self._link is not None and self._state is not None and self._state_is_due:
             self._link.save_state(freeze(self._state, "ccwf.client.state") if self._state else NO_STATE)
         self._state_is_due = False
+
+    def _params(self, task: Task, weights: Weights) -> dict[str, Any]:
+        params: dict[str, Any] = to_torch(weights) if self.setting.torch else weights
+        has_its_own = bool(self._names) or task.restores_itself
+        held_back = {name: params.pop(name) for name in task.held_back if has_its_own and name in params}
+        self._names = list(params)
+        if not held_back or self.setting.as_nvflare:
+            return params
+        return first_values.params_with(params, held_back, lambda: self.warn(_NEEDS_FIRST_VALUES))
 
     def _numbers(self, values: Mapping[str, Any], what: str) -> dict[str, float]:
         if not isinstance(values, Mapping):

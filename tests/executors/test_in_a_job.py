@@ -11,7 +11,7 @@ MODEL = """
         return {"w": np.zeros(1)}
 """
 SCRIPT = """\
-import sys
+import os, sys
 import nvflare.client as flare
 
 while flare.is_running():
@@ -20,7 +20,8 @@ while flare.is_running():
     w += 4 / int(sys.argv[1])
     flare.send(flare.FLModel(params={"w": w}, metrics=metrics))
     w[:] = -1
-print("after the loop")
+print("after the loop", flush=True)
+os._exit(0)
 """
 both = pytest.mark.parametrize(
     "executor", [{"script": "train.py", "args": "{parts}"}, {"command": "python train.py {parts}"}], ids=min

@@ -39,7 +39,7 @@ def test_they_are_handed_over_once_and_scored_as_the_site_has_trained_them(site)
     assert process.evaluate(0, **FIRST) == {"own": 13}
     about_the_models, about_the_script = process.warnings
     assert about_the_models == "updates leave out 'own', so the job's models keep the first values of those tensors"
-    assert "train.py leaves 'own' out of its updates. It is not given them again" in about_the_script
+    assert "train.py leaves 'own' out of its updates. Its later params lack them" in about_the_script
 
 
 @only_script
@@ -111,15 +111,60 @@ def test_a_script_that_fails_without_them_is_told_why(site):
     process.train(0, **FIRST)
     with pytest.raises(ccwf.Error, match="KeyError"):
         process.train(1, **FIRST)
-    assert "is not given them again" in process.warnings[-1]
+    assert "set 'stateless: true'" in process.warnings[-1]
+
+
+BY_NAME = PERSONAL.replace(
+    "flare.receive().params", "{name: flare.receive().params[name] for name in ('shared', 'own')}"
+)
+TORCH = """
+    import copy, torch
+    net = torch.nn.ParameterDict({name: torch.zeros(1, dtype=torch.float64) for name in ("shared", "own")})
+    while flare.is_running():
+        model = flare.receive()
+        {load}
+        for value in net.state_dict().values():
+            value += 1
+        flare.log("own", net["own"])
+        flare.send(flare.FLModel(params={"shared": net["shared"]}))
+"""
+
+
+def test_a_script_that_reads_them_by_name_keeps_getting_its_frozen_layers(site):
+    process = JobProcess(site, BY_NAME)
+    assert own_values(process, range(2)) == [11, 11]
+    assert any("gets their first values in each task" in warning for warning in process.warnings)
 
 
 @only_script
-def test_a_script_that_loads_strictly_keeps_getting_its_frozen_layers(site):
-    site.write("net.py", "def load(net, model): net.load_state_dict(model.params)")
-    process = JobProcess(site, PERSONAL.replace("net |=", "net ="))
-    assert own_values(process, range(2)) == [11, 11]
-    assert "loads the model strictly" in process.warnings[-1]
+def test_in_nvflares_layout_it_fails_for_that_as_in_nvflare(site, monkeypatch):
+    monkeypatch.setattr(ccwf.Executor, "_in_nvflare_layout", True)
+    process = JobProcess(site, BY_NAME)
+    process.train(0, **FIRST)
+    with pytest.raises(ccwf.Error, match="KeyError"):
+        process.train(1, **FIRST)
+
+
+@only_script
+@pytest.mark.parametrize(
+    ("load", "tensors", "expected"),
+    [
+        ("net.load_state_dict(model.params)", "torch", [11, 11, 11]),
+        ("net.load_state_dict({k: torch.tensor(v) for k, v in model.params.items()})", "numpy", [11, 11, 11]),
+        ("net.load_state_dict(copy.deepcopy(model.params), strict=False)", "torch", [11, 12, 13]),
+        (
+            "net.load_state_dict(net.state_dict() | model.params) if model.current_round "
+            "else net.load_state_dict(model.params)",
+            "torch",
+            [11, 12, 13],
+        ),
+    ],
+)
+def test_only_a_strict_load_that_would_fail_gets_their_first_values(site, load, tensors, expected):
+    pytest.importorskip("torch")
+    process = JobProcess(site, TORCH.replace("{load}", load), tensors=tensors)
+    assert own_values(process, range(3)) == expected
+    assert any("loads the model strictly" in warning for warning in process.warnings) == (expected[-1] == 11)
 
 
 def test_a_function_is_given_them_in_every_task_and_the_job_says_so():
