@@ -27,7 +27,7 @@ def decode_message(data: bytes | memoryview, kind: Any) -> Any:
     """
     message = decode(data, kind)
     understood = encode(message)
-    if understood != bytes(data):
+    if len(understood) != len(data) or not understood.startswith(data):  # as `!=`, which is slow for a memoryview
         _refuse_skipped(decode(data, Any), decode(understood, Any))
     return message
 
