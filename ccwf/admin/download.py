@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
+from ..job.signed import has_random_id
 from ..report.page import leave_report
 from ..report.record import document_of, write_result
 from ..report.result import JobResult
@@ -53,6 +54,13 @@ class Downloaded:
 def download(link: Link, prefix: str, directory: Path | None) -> Downloaded:
     job = look_up(link, prefix)
     directory = directory or Path(job.order.job)
+    downloaded = _download(link, job, directory)
+    if any(isinstance(reason, JobStateError) for missing in downloaded.missing for reason in missing.reasons):
+        return _download(link, look_up(link, job.order.job), directory)  # a workflow has closed meanwhile
+    return downloaded
+
+
+def _download(link: Link, job: SignedJob, directory: Path) -> Downloaded:
     document, offers = _state_of(link, job)
     missing = []
     try:
@@ -129,7 +137,7 @@ async def _fetch(link: Link, job: SignedJob, site: str, which: Which, offer: Mod
         return link.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))
 
     receipt = reader.receipt(await link.request(OpenModel(site, name, reader.card, which, offer.checkpoint)), which)
-    expected = _expected_sha256(site, which, offer, receipt)
+    expected = _expected_sha256(job, site, which, offer, receipt)
     with path.open("wb") as file:
         await reader.copy(ask, which, file)
     if sha256_of(path) != expected:
@@ -137,10 +145,10 @@ async def _fetch(link: Link, job: SignedJob, site: str, which: Which, offer: Mod
     return expected
 
 
-def _expected_sha256(site: str, which: Which, offer: ModelOffer, receipt: Receipt | None) -> str:
+def _expected_sha256(job: SignedJob, site: str, which: Which, offer: ModelOffer, receipt: Receipt | None) -> str:
     """The hash on the site's receipt, if that is for the model which the result is going to name."""
     if receipt is None:
-        if offer.file.sha256 is None:
+        if offer.file.sha256 is None or not has_random_id(job.order):
             raise Error(f"{site} has no record of the {which} model.")
         return offer.file.sha256  # release 0.1.0 wrote no receipts, and told the server the hash itself
     if receipt.round != offer.file.round or (offer.checkpoint is None and receipt.digest != offer.file.digest):

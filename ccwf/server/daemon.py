@@ -100,7 +100,11 @@ class Server:
                 return self.bundles.read(hub.order.bundle, offset)
             case ReadCheckpoint(job=job):
                 site = Signer(member.kind, member.name, member.org)
-                return await self._desk.models.read_checkpoint(self.jobs.get(job), site, request)
+                try:
+                    return await self._desk.models.read_checkpoint(self.jobs.get(job), site, request)
+                except NotAuthorized as error:
+                    self.gate.refusals.add(member.name, "read a checkpoint", job, str(error))
+                    raise
         return await self._desk.serve(member, request)
 
 

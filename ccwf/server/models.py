@@ -14,10 +14,15 @@ from ..trust.encoding import decode, decode_message, encode
 from ..trust.sealing import Keyring, Lane, Pair, Stale
 from ..workflow.copies import checkpoint_path, folder_to_read
 from ..workflow.digests import Receipt, model_path, read_receipt
+from ..workflow.protocol import Kept
 from .requests import PIECE, OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 
 WINDOW = 8  # pieces that a reader has asked for at a time
-CHECKPOINT = "checkpoint"  # what a piece is of, if not of `last` or `best`
+
+
+def checkpoint_subject(kept: Kept) -> str:
+    """What a checkpoint's pieces are labelled with. The server passes the request on, and could name another commit."""
+    return f"checkpoint {kept.view} {kept.round}"
 
 
 class Models:
@@ -38,7 +43,7 @@ class Models:
             subject: str = request.which
             path = model_path(folder_to_read(directory, subject, request.checkpoint), subject)
         else:
-            subject = CHECKPOINT
+            subject = checkpoint_subject(request.checkpoint)
             path = checkpoint_path(directory, request.checkpoint)
         try:
             with path.open("rb") as file:
@@ -46,7 +51,7 @@ class Models:
                 file.seek(request.offset)
                 piece = file.read(PIECE)
         except OSError as error:
-            what = f"{subject} model" if isinstance(request, ReadModel) else subject
+            what = f"{subject} model" if isinstance(request, ReadModel) else "checkpoint"
             raise Error(f"{self._holder} cannot read the {what}: {error.strerror}.") from None
         return self._seal(request, reader, (subject, request.offset, size), piece)
 

@@ -70,6 +70,7 @@ class Site:
         self._latest = LatestModels(
             config.identity,
             self._records,
+            lambda: config.settings().policy,
             self._hosting.running,
             lambda request: self._calls.ask(request, r.SealedPiece),
         )

@@ -7,18 +7,21 @@ from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import Error, NotAuthorized
+from ..errors import Error, JobStateError, NotAuthorized
+from ..kit.settings import Policy
 from ..process.errands import Errand, run_errand
-from ..server.models import CHECKPOINT, Reader
+from ..server.models import Reader, checkpoint_subject
 from ..server.requests import ReadCheckpoint, SealedPiece
-from ..trust.certificates import Identity
+from ..trust.certificates import Identity, holder_of
 from ..trust.credentials import SERVER
 from ..workflow import copies
-from ..workflow.digests import Which
+from ..workflow.digests import Which, read_receipt
 from ..workflow.plan import Plan
 from ..workflow.protocol import Kept, Order
+from .policy import check_order, faults_kept_at
 from .records import Records
 
+FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
 log = logging.getLogger("ccwf.engine")
 
 
@@ -26,18 +29,21 @@ class LatestModels:
     """Makes them from this site's checkpoints, or from a holder's.
 
     The server names the commit and nothing else: which sites keep a workflow's models follows from the signed job.
+    Its requests are not signed, so each is held to the site's present policy, and to the workflows that have closed.
     """
 
     def __init__(
         self,
         identity: Identity,
         records: Records,
+        policy: Callable[[], Policy],
         running: Container[str],
         ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
     ) -> None:
         self._identity = identity
         self._site = identity.name
         self._records = records
+        self._policy = policy
         self._running = running
         self._ask_holder = ask_holder
         self._plans: dict[str, tuple[Plan, ...]] = {}
@@ -57,6 +63,7 @@ class LatestModels:
                 folder = copies.make_copy_folder(directory, which, kept)
                 if not await asyncio.to_thread(copies.holds, folder, which, kept):
                     await self._write(order, which, kept, folder, only_copy)
+                self._require_not_superseded(job, which, kept, folder)
                 if job not in self._running and self._records.order_of(job) == order:  # and so was not resumed
                     copies.install(folder, directory, which)
             except OSError as error:
@@ -89,6 +96,13 @@ class LatestModels:
         self._plans.pop(job, None)
         self._turns.pop(job, None)
 
+    def _require_not_superseded(self, job: str, which: str, kept: Kept, copy: Path) -> None:
+        concluded = self._records.require(job).concluded
+        receipt = read_receipt(copy, which)
+        assert receipt is not None
+        if concluded is not None and not concluded.allows(which, receipt.workflow, kept):
+            raise JobStateError(f"the workflow has closed at {self._site}, with another commit as its {which} model.")
+
     async def _write(self, order: Order, which: str, kept: Kept, folder: Path, only_copy: bool) -> None:
         from ..workflow.model_files import write_from_checkpoint
 
@@ -97,12 +111,12 @@ class LatestModels:
         if not only_copy and not any(self._site in plan.keepers for plan in await self._plans_of(order.job)):
             raise refusal
         try:
-            checkpoint, plan = await self._find(order, kept, folder / CHECKPOINT)
+            checkpoint, plan = await self._find(order, kept, folder / FETCHED)
             if not (plan.keepers if only_copy else self._site in plan.keepers):
                 raise refusal
             await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which)
         finally:
-            (folder / CHECKPOINT).unlink(missing_ok=True)
+            (folder / FETCHED).unlink(missing_ok=True)
         if order.layout:
             try:
                 await run_errand(Errand(order, self._site, (which, str(folder.absolute()))), directory)
@@ -130,6 +144,9 @@ class LatestModels:
     async def _fetch(self, order: Order, kept: Kept, holder: str, path: Path) -> None:
         if holder != SERVER and holder not in order.sites:
             raise NotAuthorized("it is not one of the job's sites.")
+        with faults_kept_at(self._site):
+            if holder == SERVER and not self._policy().server_aggregation:
+                raise NotAuthorized("the site's policy (server_aggregation: false) takes no model from it.")
         reader = Reader(self._identity, order.job, holder)
 
         def ask(offset: int) -> Awaitable[SealedPiece]:
@@ -137,10 +154,17 @@ class LatestModels:
 
         path.unlink(missing_ok=True)  # an earlier holder's, which may still be mapped
         with path.open("wb") as file:
-            await reader.copy(ask, CHECKPOINT, file)
+            await reader.copy(ask, checkpoint_subject(kept), file)
 
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
+        """This loads the job's code, so the site must still be willing to run it."""
+        with faults_kept_at(self._site):
+            record = self._records.require(job)
+            order = self._records.order_of(job)
+            try:
+                check_order(self._policy(), order, holder_of(record.order.certificate), record.submitter)
+            except NotAuthorized as error:
+                raise NotAuthorized(f"{self._site} refused to load the job: {error}.") from None
         if job not in self._plans:
-            errand = Errand(self._records.order_of(job), self._site)
-            self._plans[job] = await run_errand(errand, self._records.directory_of(job))
+            self._plans[job] = await run_errand(Errand(order, self._site), self._records.directory_of(job))
         return self._plans[job]

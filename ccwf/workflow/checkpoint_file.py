@@ -1,9 +1,9 @@
 """What a checkpoint's file holds: the commit, the workflow that made it, and the key of its digests."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..errors import Error
 from ..tensors.stored import Stored, read_stored
@@ -14,7 +14,7 @@ from .digests import keyed
 class Contents(Struct, frozen=True, array_like=True):
     """All of a checkpoint but its models."""
 
-    workflow: int
+    workflow: Annotated[int, Meta(ge=0)]
     body: bytes
     """The committed model and state, as `values.to_bytes` gives them."""
     key: bytes = b""

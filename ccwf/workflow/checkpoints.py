@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ..errors import Error, ProtocolError
 from ..tensors.average import Offload
-from ..tensors.model import Model, model_of, source_of
+from ..tensors.model import model_of, source_of
 from ..tensors.stored import Stored
 from ..trust.credentials import SERVER
 from .activity import Tracker
@@ -83,9 +83,13 @@ class Checkpoints:
     async def fetch(self, kept: Kept) -> Checkpoint:
         return await _checkpoint(kept, *await self._find(kept))
 
-    async def fetch_model(self, kept: Kept) -> tuple[Model | None, Contents]:
+    async def fetch_own(self, kept: Kept) -> tuple[Checkpoint, Contents]:
+        """One to go on from or to end with, which only this workflow can have committed."""
         body, models = await self._find(kept)
-        return (await _checkpoint(kept, body, models)).model, contents_of(body)
+        contents = contents_of(body)
+        if contents.workflow != self._workflow:
+            raise ProtocolError("the server passed off a checkpoint of an earlier workflow as this one's")
+        return await _checkpoint(kept, body, models), contents
 
     async def replace_lost_copies(self, view: View, emit: Callable[[Copied], None]) -> None:
         """`best` may be many rounds old, so without this it would be lost with its holders, one at a time."""
@@ -162,7 +166,7 @@ class Checkpoints:
     def _check_workflow(self, body: bytes, holder: str) -> None:
         """Both the site that hands a checkpoint over and the one that takes it check which workflow committed it."""
         workflow = contents_of(body).workflow
-        if not 0 <= workflow <= self._workflow:  # a later one never agreed to this one's readers or lack of sealing
+        if workflow > self._workflow:  # a later one never agreed to this one's readers or lack of sealing
             raise ProtocolError("the server asked in the name of a workflow for a checkpoint of a later one")
         if holder == SERVER and not self._plans[workflow].on_server:
             raise ProtocolError("the server handed over a checkpoint of a workflow that commits at the sites")

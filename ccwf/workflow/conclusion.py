@@ -1,6 +1,6 @@
 """How a site knows by itself that a workflow is over, so that no server can have it run again.
 
-The server's word that a job has ended can be withheld. A closing view cannot, since no model is written without one.
+The server's word that a job has ended can be withheld. A closing view cannot, since no workflow completes without one.
 """
 
 from msgspec import Struct
@@ -17,6 +17,11 @@ class Conclusion(Struct, frozen=True):
     workflow: int
     last: tuple[int, int] | None
     best: tuple[int, int] | None
+
+    def allows(self, which: str, workflow: int, kept: Kept) -> bool:
+        """Whether that workflow's commit can still become the job's `last` or `best`."""
+        named = self.last if which == "last" else self.best
+        return workflow > self.workflow or (workflow, _point(kept)) == (self.workflow, named)
 
 
 def after_view(known: Conclusion | None, view: View) -> Conclusion | None:

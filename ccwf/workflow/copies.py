@@ -56,20 +56,24 @@ def holds(folder: Path, which: str, kept: Kept) -> bool:
     return False
 
 
-def install(copy: Path, directory: Path, which: str) -> None:
-    """Move a copy's files to where a job that completes has them, unless a later model is there.
+def set_aside_earlier_model(directory: Path, which: str, workflow: int) -> None:
+    """Unless that workflow wrote it, the model gets another name: `last.before-workflow-2.safetensors` for index 1."""
+    path = model_path(directory, which)
+    if path.exists():
+        receipt = read_receipt(directory, which)
+        if receipt is None or receipt.workflow != workflow:
+            path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
 
-    A model of an earlier workflow stays, as `last.before-workflow-2.safetensors` if the copy is of the job's second.
-    """
+
+def install(copy: Path, directory: Path, which: str) -> None:
+    """Move a copy's files to where a job that completes has them, unless a later model is there."""
     new = read_receipt(copy, which)
     old = read_receipt(directory, which)
     assert new is not None
-    if old is not None and (old.view, old.round) > (new.view, new.round):
+    if old is not None and (old.workflow, old.view, old.round) > (new.workflow, new.view, new.round):
         return
     keep_changed_model(directory, which)
-    path = model_path(directory, which)
-    if path.exists() and (old is None or old.workflow != new.workflow):
-        path.replace(path.with_suffix(f".before-workflow-{new.workflow + 1}.safetensors"))
+    set_aside_earlier_model(directory, which, new.workflow)
     models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # NVFlare's formats among them
     for file in [*models, receipt_path(copy, which)]:
         target = directory / file.relative_to(copy)

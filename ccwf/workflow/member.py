@@ -72,4 +72,4 @@ async def enter(member: Member, session: Session) -> None:
     member.checkpoint = None
     # Sites leave the server's checkpoint where it is, and the server may read no other.
     if view.checkpoint and session.plan.on_server == (session.site not in view.members):
-        member.checkpoint = await session.checkpoints.fetch(view.checkpoint)
+        member.checkpoint, _ = await session.checkpoints.fetch_own(view.checkpoint)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import Error
 from .client import ClientSideController
-from .copies import holds
+from .copies import holds, set_aside_earlier_model
 from .digests import keep_changed_model, model_path, receipt_path, write_receipt
 from .grid import answer_messages
 from .member import enter
@@ -81,7 +81,8 @@ class SiteWorker(Worker):
                 files[name] = digest
             elif not await self._has_written(name, kept):  # as a site has that is left out of a second closing view
                 path = model_path(self._tasks.directory, name)
-                path.unlink(missing_ok=True)  # an earlier workflow's
+                set_aside_earlier_model(self._tasks.directory, name, view.workflow)  # only the server says to remove it
+                path.unlink(missing_ok=True)
                 receipt_path(self._tasks.directory, name).unlink(missing_ok=True)
                 if path.parent.exists():
                     await self._tasks.export(name, None)
@@ -99,10 +100,10 @@ class SiteWorker(Worker):
 
     async def _write_model(self, session: Session, name: str, kept: Kept) -> str | None:
         """Returns the file's keyed digest, or None if the commit has no model."""
-        model, contents = await session.checkpoints.fetch_model(kept)
-        if model is None:
+        checkpoint, contents = await session.checkpoints.fetch_own(kept)
+        if checkpoint.model is None:
             return None
-        packed = await session.post.load(model)
+        packed = await session.post.load(checkpoint.model)
         directory = self._tasks.directory
         first = next(site for site in session.plan.result_sites if site in session.view.members)
         with session.tracker.doing("transfer", f"writing the {name} model"):

@@ -98,6 +98,10 @@ class CheatingServer(ExitStack):
 
         return self._run(call())
 
+    def ask(self, site, request):
+        """Put a request to a site that no admin has made."""
+        return self._run(self.server.gate.ask(site, request))
+
     def stop(self, *sites):
         self._run(self._stop(sites))
 

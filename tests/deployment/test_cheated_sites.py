@@ -1,18 +1,19 @@
 """Sites against a server that cheats: the rows of the tables about the server in docs/security.md."""
 
-import hashlib
-
 import numpy as np
 import pytest
 from msgspec import structs
 
 import ccwf
-from ccwf.controllers import CrossSiteEval, Swarm
+from ccwf.controllers import CrossSiteEval, FedAvg, Swarm
 from ccwf.job.signed import as_new_job, sign_order
 from ccwf.server.requests import ReadBundle
+from ccwf.tensors.stored import read_stored
 from ccwf.trust.credentials import SERVER, make_credential
 from ccwf.trust.encoding import encode
 from ccwf.trust.sealing import Keyring, Lane
+from ccwf.workflow.checkpoint_file import contents_of
+from ccwf.workflow.digests import read_receipt
 from ccwf.workflow.protocol import Close, Configure, Deploy, End, Kept, View
 from tests.deployment.cheating import CheatingServer, Lies, cheating_in_memory
 from tests.deployment.cluster import Cluster
@@ -114,7 +115,19 @@ def test_the_server_learns_no_data_log_state_update_checkpoint_or_downloaded_mod
     known = bytes(server.seen) + b"".join(files_in(server.kits / "hub").values())
     assert len(known) > 4 * toy.BIG * len(updates) / 2  # the models did pass through it
     assert [secret for secret in (DATA, DATA[::-1], *slices) if secret in known] == []
-    assert hashlib.sha256(models[-1]["w"].tobytes()).digest() not in known
+
+
+def test_the_server_learns_no_plain_hash_of_a_model_or_checkpoint_and_no_key_of_a_digest(server, finished):
+    folder = server.kits / "north" / "jobs" / finished.job_id
+    receipt = read_receipt(folder, "last")
+    checkpoints = list(folder.glob("recovery/checkpoint-*"))
+    secrets = [bytes.fromhex(receipt.sha256), receipt.key]
+    secrets += [path.read_bytes()[-16:] for path in checkpoints]
+    secrets += [contents_of(read_stored(path).body).key for path in checkpoints]
+    known = bytes(server.seen) + b"".join(files_in(server.kits / "hub").values())
+    assert checkpoints
+    assert receipt.digest.encode() in known
+    assert [secret for secret in secrets if secret in known or secret.hex().encode() in known] == []
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["the same process", "after a restart"])
@@ -246,3 +259,60 @@ def test_a_closing_view_that_comes_again_without_a_site_leaves_that_sites_model(
     with cheating_in_memory(tell):
         outcome = run_job(Swarm(min_clients=2), sites=[*SITES, "west"])
     np.testing.assert_allclose(outcome.files["west"]["last"]["w"], 14 / 6, rtol=1e-6)
+
+
+def run_as_if_fedavg(workflows, misleads):
+    """Tell the sites that `misleads` picks that the swarm's closing view is one of `fedavg`.
+
+    The server begins with the swarm, since a site refuses by itself a workflow that it has seen close.
+    """
+
+    def tell(hub, site, message):
+        if isinstance(message, Deploy):
+            hub._ledger.workflow = workflows.index(Swarm)
+        if isinstance(message, View) and message.closing and site != SERVER and misleads(site, message):
+            return structs.replace(message, workflow=workflows.index(FedAvg))
+        return message
+
+    with cheating_in_memory(tell):
+        return run_job(*(workflow() for workflow in workflows), sites=[*SITES, "west"])
+
+
+@pytest.mark.parametrize("workflows", [(Swarm, FedAvg), (FedAvg, Swarm)], ids=["fedavg last", "fedavg first"])
+def test_a_site_that_is_told_fedavg_for_a_view_of_the_swarm_gets_no_checkpoint(workflows):
+    outcome = run_as_if_fedavg(workflows, lambda site, view: site not in view.last.holders)
+    assert "different workflows for one view" in outcome.error["message"]
+    assert outcome.files["south"] == {}
+
+
+def test_no_holder_opens_a_swarms_checkpoint_in_a_view_of_the_fedavg_before(caplog):
+    outcome = run_as_if_fedavg((FedAvg, Swarm), lambda site, view: True)
+    assert "no whole checkpoint" in outcome.error["message"]
+    assert "a checkpoint of a later one" in caplog.text
+
+
+@pytest.mark.parametrize("closing", [False, True], ids=["to go on from", "to end with"])
+def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(closing):
+    of_fedavg = []
+
+    def tell(hub, site, message):
+        if isinstance(message, View) and message.workflow == 0:
+            of_fedavg.append(message.last)
+        elif isinstance(message, View) and message.closing == closing and site != SERVER:
+            return structs.replace(message, **{"last" if closing else "checkpoint": of_fedavg[-1]})
+        return message
+
+    with cheating_in_memory(tell):
+        outcome = run_job(FedAvg(), Swarm(num_rounds=2), sites=SITES)
+    assert "a checkpoint of an earlier workflow" in outcome.error["message"]
+
+
+def test_a_later_workflows_closing_view_cannot_have_a_site_delete_its_model():
+    def tell(hub, site, message):
+        if site == "north" and isinstance(message, View) and message.closing and message.workflow == 1:
+            return structs.replace(message, last=Kept(99, 0, b"", ()), live=("south", "west"))
+        return message
+
+    with cheating_in_memory(tell):
+        outcome = run_job(Swarm(), CrossSiteEval(min_clients=2), sites=[*SITES, "west"], evaluate=toy.evaluate)
+    np.testing.assert_allclose(outcome.files["north"]["last.before-workflow-2"]["w"], 14 / 6, rtol=1e-6)
