@@ -6,6 +6,7 @@ from ..trust.certificates import Signer
 from ..workflow.arguments import declared
 from ..workflow.job import Job
 from ..workflow.protocol import Order
+from .nvflare.first_release import as_in_first_release
 from .signed import as_new_job, is_random_id
 from .spec import JobSpec
 
@@ -57,6 +58,9 @@ def _short(value: object) -> str:
 
 def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
     """What a job process makes of the order and its own copy of the folder."""
+    workflows = spec.workflows
+    if is_random_id(id) and spec.layout.startswith("nvflare"):
+        workflows = tuple(map(as_in_first_release, workflows))
     return Job(
         id=id,
         folder=spec.folder,
@@ -65,7 +69,7 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
         model=spec.model,
         executor=spec.executor,
         params=spec.params,
-        workflows=spec.workflows,
+        workflows=workflows,
         stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,

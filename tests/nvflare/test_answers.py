@@ -1,6 +1,7 @@
 """Each argument that can change a result is honoured or refused, and `check` notes where NVFlare is erratic."""
 
 import json
+import uuid
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import ccwf
 from ccwf.job.bundle import make_bundle
 from ccwf.job.load import load_job
+from ccwf.job.orders import job_of
 from tests.job.folder import Folder
 
 SCRIPT = {"execution_mode": "in_process", "task_script_path": "train.py", "params_transfer_type": "DIFF"}
@@ -122,6 +124,14 @@ def test_a_started_job_keeps_text_that_nvflare_would_garble(job):
     (job.path / "meta.json").unlink()
     assert "as a length of time" in job.fault()
     assert load_job(job.path, started=True).name == "10s"
+
+
+def test_a_job_of_the_first_release_goes_on_in_its_order_and_with_its_scoring(job):
+    spec = job.write(CYCLIC, EVALUATION, selector=of("IntimeModelSelector")).load()
+    resumed = job_of(spec, str(uuid.uuid4()), ("site-1", "site-2"))
+    cyclic = resumed.workflows[0].controller
+    assert resumed.plans[0].participants == ("site-1", "site-2")
+    assert (cyclic.evaluate_rounds, cyclic.weigh_scores_by_examples) == (True, True)
 
 
 def test_text_cannot_override_a_number(job):
