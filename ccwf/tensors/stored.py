@@ -5,8 +5,7 @@ the index in MessagePack: [body, the tensors of each model]
 each model's bytes, from a multiple of 64, or of 4,096 for a model of 4 MiB or more
 the XXH3-128 of all that came before, which finds damage and proves nothing else
 
-In format 1 a tensor is its name, dtype and shape. Format 2 adds the other fields of `Tensor`. A file that needs none of
-them is written in format 1, so a copy of an older checkpoint has the checksum that is on record for it.
+In format 1 a tensor is its name, dtype and shape. Format 2 adds the other fields of `Tensor`.
 """
 
 import fcntl
@@ -38,6 +37,8 @@ _PIECE = 4 * 2**20  # part of the format; and no less than buffers.LARGE, from w
 class Stored(NamedTuple):
     body: bytes
     models: Sequence[Packed]
+    version: int = _VERSION
+    """Lower only for a file of an earlier release, or its copy, which must have the checksum that is on record."""
 
     def digest(self) -> bytes:
         digest = xxhash.xxh3_128()
@@ -60,10 +61,9 @@ class Stored(NamedTuple):
 
     def _parts(self) -> Iterator[bytes | memoryview]:
         layouts = [model.layout.tensors for model in self.models]
-        version = _VERSION if any(any(tensor[3:]) for tensors in layouts for tensor in tensors) else 1
-        described = [[tensor[:3] for tensor in tensors] for tensors in layouts] if version == 1 else layouts
+        described = [[tensor[:3] for tensor in tensors] for tensors in layouts] if self.version == 1 else layouts
         index = msgspec.msgpack.encode((self.body, described))
-        yield _HEADER.pack(_MAGIC, version, len(index)) + index
+        yield _HEADER.pack(_MAGIC, self.version, len(index)) + index
         size = _HEADER.size + len(index)
         for model in self.models:
             yield bytes(padding := _padding(size, model.layout))
@@ -111,4 +111,4 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         at += layout.nbytes
     if at != data.size - _DIGEST:
         raise Error(f"{path} is damaged or cut short")
-    return Stored(body, models)
+    return Stored(body, models, version)

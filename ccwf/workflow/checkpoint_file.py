@@ -1,11 +1,13 @@
 """What a checkpoint's file holds: the commit, the workflow that made it, and the key of its digests."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from ..errors import Error
+from ..tensors.packed import Packed
 from ..tensors.stored import Stored, read_stored
 from ..trust.encoding import decode, encode
 from .digests import keyed
@@ -42,6 +44,11 @@ class Contents(Struct, frozen=True, array_like=True):
 def contents_of(body: bytes) -> Contents:
     contents: Contents = decode(body, Contents)
     return contents
+
+
+def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> Stored:
+    """One that came from another site. It is written in the format of the original, so that it has the same digest."""
+    return Stored(body, models) if contents_of(body).key else Stored(body, models, version=1)
 
 
 def read_checkpoint(path: Path, digest: bytes) -> Stored:

@@ -15,7 +15,7 @@ from ..tensors.model import model_of, source_of
 from ..tensors.stored import Stored
 from ..trust.credentials import SERVER
 from .activity import Tracker
-from .checkpoint_file import Contents, contents_of, read_checkpoint
+from .checkpoint_file import Contents, contents_of, copy_of_checkpoint, read_checkpoint
 from .digests import KEY_BYTES
 from .plan import Plan
 from .post import Post
@@ -185,4 +185,4 @@ def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
 
 
 async def _loaded(body: bytes, models: Sequence[Any]) -> Stored:
-    return Stored(body, [await source_of(model).load() for model in models])
+    return copy_of_checkpoint(body, [await source_of(model).load() for model in models])

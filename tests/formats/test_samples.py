@@ -17,6 +17,7 @@ from ccwf.report.page import write_report
 from ccwf.site.records import Records
 from ccwf.tensors.stored import read_stored
 from ccwf.trust.certificates import Root
+from ccwf.workflow.checkpoint_file import copy_of_checkpoint
 from ccwf.workflow.protocol import Order
 from ccwf.workflow.values import thaw
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in
@@ -131,3 +132,10 @@ def test_a_stopped_federation_remembers_its_jobs_and_finishes_the_open_one(sampl
         states = {site["name"]: site["state"] for site in admin.get_system_info()["sites"]}
         assert states == {"north": "connected", "south": "connected", "west": "disabled"}
         assert (ADMIN, jobs["deleted"]) in [(entry["who"], entry["target"]) for entry in admin.get_audit_trail()]
+
+
+def test_another_sites_copy_of_a_checkpoint_has_the_same_bytes(sample, tmp_path):
+    original = min(sample.glob("kits/north/jobs/*/recovery/checkpoint-*"))
+    stored = read_stored(original)
+    copy_of_checkpoint(stored.body, stored.models).write(tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == original.read_bytes()

@@ -27,7 +27,7 @@ def test_every_flipped_byte_and_every_cut_is_found(tmp_path):
     SMALL.write(path := tmp_path / "file")
     whole = path.read_bytes()
     for at in range(len(whole)):
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             with pytest.raises(ccwf.Error, match="damaged or cut short"):
                 read_stored(path)
@@ -39,9 +39,13 @@ def test_a_whole_file_that_is_another_is_refused(tmp_path):
         read_stored(tmp_path / "file", Stored(b"other", []).digest())
 
 
+def test_every_new_file_has_the_present_format(tmp_path):
+    SMALL.write(tmp_path / "file")
+    assert read_stored(tmp_path / "file").version == 2
+
+
 def test_a_later_format_is_named(tmp_path):
-    with patch("ccwf.tensors.stored._VERSION", 3):
-        Stored(b"", [pack({"bn.running_var": np.ones(2)})]).write(tmp_path / "file")
+    SMALL._replace(version=3).write(tmp_path / "file")
     with pytest.raises(ccwf.Error, match="has format 3, and this ccwf reads format 2"):
         read_stored(tmp_path / "file")
 
