@@ -12,6 +12,7 @@ from .layout import ITEM_SIZES, TensorError, numpy_dtype
 
 Array: TypeAlias = NDArray[Any]
 
+PIECE = 2**14  # numbers that are compared at a time, so that no copy of a large tensor is needed
 QUANTISED = "Train the model in floating point, with fake quantisation if need be, and convert it afterwards"
 _DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # `dtype.name` takes microseconds, and a model may have 100,000 tensors
 
@@ -20,10 +21,10 @@ def as_array(name: object, value: object) -> Array:
     """`value` as an array of a dtype that a model can hold, on the same memory where that is the CPU's."""
     if not isinstance(name, str):
         raise TensorError(f"a tensor's name is a string, not {type(name).__name__}")
-    if is_torch(value):
-        return _from_torch(name, value)
     if type(value) is np.ndarray:
         array = value
+    elif is_torch(value):
+        return _from_torch(name, value)
     else:
         _refuse_lossy_conversion(name, value)
         try:

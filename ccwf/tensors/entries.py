@@ -26,9 +26,8 @@ class Entries:
     arrays: dict[str, Array] = field(default_factory=dict)
     """For each tensor that holds no extra state."""
 
-    def add(self, name: str, value: object, extra_state: bool | None = None) -> None:
-        """`extra_state` says which kind of entry the model has under that name, if that is known."""
-        if is_extra_state(name, value) if extra_state is None else extra_state:
+    def add(self, name: str, value: object) -> None:
+        if is_extra_state(name, value):
             self.tensors.append(describe_extra_state(name, value))
         else:
             array = self.arrays[name] = as_array(name, value)

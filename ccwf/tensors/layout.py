@@ -19,6 +19,7 @@ ITEM_SIZES = {
     **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
     **dict.fromkeys(("int8", "uint8", "bool"), 1),
 }
+HALF_PRECISION = ("float16", "bfloat16")
 
 
 class TensorError(Error):
@@ -57,6 +58,7 @@ class Range(NamedTuple):
     dtype: str
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # slow to import, and few models need it
@@ -114,6 +116,30 @@ class Layout:
     def views(self, data: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         dtypes = {run.dtype: numpy_dtype(run.dtype) for run in self._runs}
         return {t.name: np.ndarray(t.shape, dtypes[t.dtype], data, self.offsets[t.name]) for t in self.tensors}
+
+    def view(self, data: NDArray[np.uint8], name: str) -> NDArray[Any]:
+        tensor = self.by_name[name]
+        return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), data, self.offsets[name])
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @functools.cached_property
+    def ties(self) -> list[list[str]]:
+        """The names of each tie."""
+        ties: dict[str, list[str]] = {}
+        for tensor in self.tensors:
+            if tensor.tied_to:
+                ties.setdefault(tensor.tied_to, [tensor.tied_to]).append(tensor.name)
+        return list(ties.values())
+
+    @functools.cached_property
+    def first_bytes(self) -> NDArray[np.intp]:
+        """For each tensor a row of 8 offsets: those of its first bytes. An empty tensor's lie outside it."""
+        starts = np.array([self.offsets[tensor.name] for tensor in self.tensors], np.intp)
+        ends = starts + np.array([tensor.nbytes for tensor in self.tensors], np.intp)
+        return np.asarray(np.minimum(starts[:, None] + np.arange(8), ends[:, None] - 1))
 
     def same_bytes(self, other: "Layout") -> bool:
         """Whether `other`, which has no `difference`, also has each tensor in the same place and dtype."""

@@ -4,7 +4,7 @@ import copy
 import functools
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,9 +130,19 @@ class Code:
         if call.model is None:
             return Outcome(pack(result.weights))
         try:
-            return _update(result, call.model, time.perf_counter() - began, self._job.buffers, ctx)
+            return self._update(call, call.model, result, time.perf_counter() - began, ctx)
         except TensorError as error:
             return Outcome(score=Score(refused=self._disclosure.put_in_words(error)))
+
+    def _update(self, call: Call, base: Packed, result: Result, seconds: float, ctx: Context) -> Outcome:
+        """Raises a TensorError for an update that is to be refused."""
+        score = _score(result, {"train": seconds})
+        if score.examples == 0:
+            return Outcome(score=score)
+        first_round = call.round == self._job.workflows[call.workflow].controller.start_round
+        buffers = self._job.buffers
+        trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn, first_round)
+        return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
 
     def _context(self, call: Call) -> Context:
         job, site, round = self._job, call.site, call.round
@@ -174,15 +184,6 @@ def _frozen(state: object) -> Stored:
     if not isinstance(state, dict):
         raise Error(f"ctx.state must stay a dict, not become a {type(state).__name__}")
     return freeze(state, "ctx.state") if state else NO_STATE
-
-
-def _update(result: Result, base: Packed, seconds: float, buffers: Sequence[str], ctx: Context) -> Outcome:
-    """Raises a TensorError for an update that is to be refused."""
-    score = _score(result, {"train": seconds})
-    if score.examples == 0:
-        return Outcome(score=score)
-    trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn)
-    return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:

@@ -16,7 +16,7 @@ BFLOAT16 = ml_dtypes.bfloat16
 
 
 def update(first, trained, difference=False, warn=lambda message: None):
-    return pack_update(trained, pack(first), difference, warn=warn)[0].copy()
+    return pack_update(trained, pack(first), difference, warn=warn, first_round=True)[0].copy()
 
 
 def quantised():
@@ -84,6 +84,24 @@ def test_float32_widens_where_it_would_round_the_training_away(difference):
     found = update(first, {name: step + (not difference) for name, step in steps.items()}, difference, said.append)
     assert (found["w"][0], found["b"].dtype) == (1 + 1e-9, "f4")
     assert said == ["tensor 'w' is now float64, since float32 would round its training away"]
+
+
+def test_half_precision_widens_where_it_would_round_its_own_difference_away():
+    found = update({"w": np.ones(2, BFLOAT16)}, {"w": np.full(2, 2**-12, BFLOAT16)}, difference=True)["w"]
+    assert (found.dtype, found[0]) == ("f4", 1 + 2**-12)
+
+
+@pytest.mark.parametrize(("difference", "expected"), [(False, 3), (True, 13)])
+def test_batch_norms_count_is_rounded_since_code_that_scales_a_state_dict_scales_it_too(difference, expected):
+    name = "bn.num_batches_tracked"
+    assert update({name: torch.tensor(10)}, {name: torch.tensor(9) * 0.3}, difference)[name] == expected
+
+
+def test_an_update_says_exactly_which_tensors_are_unchanged():
+    first = {"a": np.ones(0), "b": np.ones(1), "c": np.ones(40_000), "d": np.ones(1, "i1"), "e": np.ones(1, "i1")}
+    trained = first | {"b": np.zeros(1), "c": np.append(first["c"][1:], 2), "e": np.zeros(1, "i1")}
+    tensors = pack_update(trained, pack(first))[0].layout.tensors
+    assert [tensor.name for tensor in tensors if tensor.unchanged] == ["a", "d"]
 
 
 @pytest.mark.parametrize(
