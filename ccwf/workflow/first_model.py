@@ -1,8 +1,9 @@
 """The model that a job starts from."""
 
 import operator
+import re
 from importlib import import_module
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from ..tensors.packed import Packed, Weights, mark_constants, pack
 from .context import Context
 from .job import Job
 from .sources import MODEL_FILES
+
+_POSITION = re.compile(r"(arr_)?[0-9]+")  # the name of a list's tensor, here or in a file of numpy.savez
 
 
 def load_first_model(job: Job, ctx: Context, tables: SiteTables) -> object:
@@ -45,23 +48,27 @@ def pack_first_model(weights: object, job: Job, ctx: Context) -> Packed:
     for name in [tensor.name for tensor in tensors if tensor.non_finite and np.isnan(views[tensor.name]).any()][:10]:
         ctx._warn(f"tensor {name!r} of the first model holds NaN, which is kept as a constant")
     patterns = job.buffers
-    is_bare_list = isinstance(weights, list | tuple) and not any(tensor.buffer for tensor in tensors)
-    if is_bare_list and not patterns and (patterns := _moving_statistics(views)):
+    if not (patterns or any(tensor.buffer for tensor in tensors)) and (patterns := _moving_statistics(views)):
         ctx._warn(
-            f"the model is a list, whose tensors {listing(patterns)} look like BatchNorm's moving statistics and are"
-            " taken for buffers. Name the buffers in job.yaml's weights.buffers to settle it"
+            f"the model's tensors have numbers for names. {listing(patterns)} look like BatchNorm's moving statistics,"
+            " and are taken for buffers. Name the buffers in job.yaml's weights.buffers to settle it"
         )
     return model.described_as(mark_buffers(tensors, matcher(patterns)))
 
 
 def _moving_statistics(arrays: Weights) -> tuple[str, ...]:
-    """A list has no names to go by. In PyTorch and Keras alike, a BatchNorm layer ends a run of vectors of one length.
+    """The tensors that may be a BatchNorm layer's mean and variance, in a network that came as a list.
 
-    They are the bias of the layer before, if it has one, then the scale, the offset, the mean and the variance.
+    PyTorch and Keras list a layer's scale and offset (or one of them), its mean and its variance as vectors of one
+    length. So a variance is a vector without negative numbers that follows two others. When in doubt this takes too
+    many: a parameter that is taken for a buffer still gets the sites' mean, but momentum on a variance ruins a model.
     """
+    if not all(map(_POSITION.fullmatch, arrays)) or all(array.ndim < 2 for array in arrays.values()):
+        return ()
     found: list[str] = []
     for shape, group in groupby(arrays, key=lambda name: arrays[name].shape):
-        names = list(group)
-        if len(shape) == 1 and len(names) in (4, 5) and (arrays[names[-1]] > 0).all():
-            found += names[-2:]
-    return tuple(found)
+        if len(shape) == 1:
+            for mean, variance in pairwise(list(group)[1:]):
+                if arrays[variance].any() and (arrays[variance] >= 0).all():
+                    found += [mean, variance]
+    return tuple(dict.fromkeys(found))
