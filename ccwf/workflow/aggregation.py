@@ -1,10 +1,9 @@
 """From a round's updates to its model: who counts, with what weight, and by which strategy."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..errors import Error
-from ..tensors.arrays import are_equal
 from ..tensors.average import Offload, RefusedUpdate, Term, average
 from ..tensors.model import source_of
 from ..tensors.packed import Packed
@@ -37,19 +36,6 @@ async def aggregate(
             if not tolerant:
                 raise
             scores[refusal.site] = Score(refused=refusal.reason)
-
-
-def lost_step_warning(base: Packed, result: Packed, updates: Iterable[Update]) -> str | None:
-    """Names a tensor in half precision that all sites trained, if a strategy or clipping left nothing of that."""
-    halves = [t.name for t in result.layout.tensors if t.dtype in ("float16", "bfloat16") and not t.buffer]
-    layouts = {source_of(update.model).layout for update in updates if halves and update.score.examples}
-    unchanged = {tensor.name for layout in layouts for tensor in layout.tensors if tensor.unchanged}
-    if trained := [name for name in halves if name not in unchanged]:
-        before = base.views()
-        after = result.views()
-        if lost := next((name for name in trained if are_equal(before[name], after[name])), None):
-            return f"a round's step for tensor {lost!r} was too small for half precision. Return it as float32"
-    return None
 
 
 def check_same_tensors(scores: Mapping[str, Score]) -> None:

@@ -16,7 +16,7 @@ from ..tensors.packed import Packed, inherit
 from ..tensors.stored import Stored
 from ..trust.encoding import encode
 from .activity import Tracker
-from .aggregation import aggregate, check_same_tensors, lost_step_warning
+from .aggregation import aggregate, check_same_tensors
 from .checkpoints import Checkpoints
 from .client import Topic
 from .disclosure import Disclosure
@@ -28,7 +28,7 @@ from .protocol import Commit, View
 from .record_checks import checked, record_warnings, weight_warnings
 from .records import Evaluations, Round, Score, Update
 from .state import Moment
-from .stepper import Stepper
+from .stepper import make_stepper
 from .strategy import Strategy
 from .tasks import Tasks
 from .values import to_bytes
@@ -161,8 +161,8 @@ class Session:
             if model is None:
                 raise Error("a strategy and clip_norm need the model that the round started from")
             base = await self._load(model)
-            if strategy is not None:
-                stepper = Stepper(strategy, base, await self.post.load(state) if state else None)
+            old_state = await self.post.load(state) if state else None
+            stepper = make_stepper(strategy, base, old_state, clips=clip_norm is not None)
         ordered = {site: updates[site] for site in self.view.live if site in updates}
         given = {site: update.score for site, update in ordered.items()}
         for message, site in weight_warnings(given, site_weights or {}):
@@ -171,8 +171,6 @@ class Session:
         with self.tracker.doing("transfer", "averaging"):
             mean, scores = await aggregate(ordered, tolerant, offload, base, stepper, clip_norm, site_weights)
         self._layout = mean.layout
-        if base is not None and (warning := lost_step_warning(base, mean, ordered.values())):
-            self._warn_once(warning, None)
         return model_of(mean), scores, model_of(stepper.state()) if stepper else None
 
     async def commit(

@@ -95,15 +95,27 @@ def test_a_pattern_that_matches_nothing_fails_the_job(monkeypatch):
     assert "'*.queue', which matches no tensor" in run_job(Swarm()).error["message"]
 
 
-def test_batch_norm_is_recognised_in_a_list():
-    def train(weights, ctx):
-        kernel, bias, scale, offset, mean, variance = weights.values()
-        return ccwf.Result(weights=[kernel + 1, bias, scale, offset, mean, variance / 10], examples=3)
+@pytest.mark.parametrize("name", [None, "{}", "arr_{}"])
+@pytest.mark.parametrize(
+    "vectors",
+    ["bias scale offset mean variance", "offset mean variance", "scale offset mean variance " * 2 + "slope"],
+)
+def test_batch_norm_is_recognised_in_a_model_without_names(name, vectors):
+    kinds = vectors.split()
+    first = [np.ones((2, 3)), *(np.full(3, float(kind in ("scale", "variance"))) for kind in kinds)]
+    if name:
+        first = {name.format(index): array for index, array in enumerate(first)}
 
-    first = [np.ones((2, 3)), np.zeros(3), np.ones(3), np.zeros(3), np.zeros(3), np.ones(3)]
+    def train(weights, ctx):
+        kernel, *others = weights.values()
+        trained = [value / 10 if kind == "variance" else value for kind, value in zip(kinds, others, strict=True)]
+        return ccwf.Result(weights=[kernel + 1, *trained], examples=3)
+
     outcome = run_job(Swarm(num_rounds=2, strategy="fedavgm"), model=lambda ctx: first, train=train)
-    assert (outcome.model()["0"][0, 0], outcome.model()["5"][0]) == pytest.approx((3.9, 0.01))
-    assert "tensors 4, 5 look like BatchNorm's" in messages(outcome).pop()
+    kernel, *others = outcome.model().values()
+    variances = [value[0] for kind, value in zip(kinds, others, strict=True) if kind == "variance"]
+    assert (kernel[0, 0], variances) == (pytest.approx(3.9), pytest.approx([0.01] * kinds.count("variance")))
+    assert "look like BatchNorm's" in messages(outcome).pop()
 
 
 @every_setting
@@ -141,13 +153,36 @@ def test_small_steps_from_a_bfloat16_checkpoint_add_up(workflow):
     assert (found.dtype, found[0]) == ("f4", 1 + (6 if workflow is Cyclic else 2) * 2**-12)
 
 
-def test_a_strategys_step_that_half_precision_cannot_hold_gets_a_warning():
-    def warnings_with(lr):
-        first = {"w": np.ones(2, np.float16)}
-        return messages(run_job(Swarm(strategy={"use": "fedadam", "lr": lr}), model=lambda ctx: first))
+@pytest.mark.parametrize("workflow", [Swarm, FedAvg])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("share", [{"strategy": {"use": "fedavgm", "lr": 0.2, "momentum": 0}}, {"clip_norm": 0.2}])
+def test_steps_that_are_too_small_for_half_precision_add_up(workflow, dtype, share):
+    """Numbers are 1 apart from `start` on. The sites add 1, of which a round takes a fifth."""
+    start = 1 / float(ml_dtypes.finfo(dtype).eps)
+    first = {"w": np.full(1, start, dtype), "frozen": np.full(1, 0.1, dtype)}
 
-    assert "tensor 'w' was too small for half precision" in warnings_with(1e-5).pop()
-    assert warnings_with(0.1) == set()
+    def train(weights, ctx):
+        return ccwf.Result(weights=weights | {"w": weights["w"] + dtype(1)})
+
+    outcome = run_job(workflow(num_rounds=5, **share), model=lambda ctx: first, train=train, story=blackout)
+    found = outcome.model()
+    assert (found["w"].dtype, float(found["w"][0]), found["frozen"]) == (dtype, start + 1, first["frozen"])
+
+
+def test_a_float32_model_that_converges_stays_float32():
+    def train(weights, ctx):
+        return ccwf.Result(weights={"w": 0.1 + (weights["w"].astype(np.float64) - 0.1) / 1000})
+
+    outcome = run_job(Swarm(num_rounds=5), model=lambda ctx: {"w": np.ones(2, "f4")}, train=train)
+    assert (outcome.model()["w"].dtype, outcome.model()["w"][0]) == ("f4", np.float32(0.1))
+
+
+def test_a_float32_model_that_could_never_move_is_widened():
+    def train(weights, ctx):
+        return ccwf.Result(weights={"w": weights["w"].astype(np.float64) + 1})
+
+    outcome = run_job(Swarm(num_rounds=3), model=lambda ctx: {"w": np.full(2, 2**26, "f4")}, train=train)
+    assert outcome.model()["w"].tolist() == [2**26 + 3] * 2
 
 
 def test_a_model_that_training_never_changes_gets_a_warning():
