@@ -1,19 +1,18 @@
 """Output that never holds up its writer: a reader that has stopped reading must not stop a job, or its abort."""
 
 import io
-import math
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TextIO, cast
 
 from ..errors import Error
 from ..report.text import discard
-from ..simulation.run import SIGNAL_CHECK
+from ..simulation.waiting import wait_for
 
 MAX_WAITING = 10_000  # writes; beyond that the oldest are dropped
 LAST_WORDS = 2.0  # seconds that an interrupted command waits for its readers
@@ -26,9 +25,10 @@ class QueuedStream(io.TextIOBase):
         self._stream = stream
         self._waiting: deque[str] = deque(maxlen=MAX_WAITING)
         self._dropped = 0
-        self._writing = False
+        self._written: Future[None] = Future()  # done whenever no thread is writing
+        self._written.set_result(None)
         self._error: OSError | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -39,22 +39,18 @@ class QueuedStream(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if text:
-            with self._changed:
+            with self._lock:
                 self._dropped += len(self._waiting) == MAX_WAITING
                 self._waiting.append(text)
-                if not self._writing:
+                if self._written.done():
                     threading.Thread(target=self._pass_on, name="ccwf output", daemon=True).start()
-                    self._writing = True
+                    self._written = Future()
         return len(text)
 
-    def drain(self, seconds: float = math.inf) -> bool:
+    def drain(self, seconds: float | None = None) -> bool:
         """Wait until all is written, and say whether it is. Raises if the last write failed."""
-        deadline = time.monotonic() + seconds
-        with self._changed:
-            while self._writing:
-                if time.monotonic() > deadline:
-                    return False
-                self._changed.wait(SIGNAL_CHECK)
+        if not wait_for(self._written, seconds):
+            return False
         if (error := self._error) is not None:
             self._error = None
             discard(self._stream)
@@ -75,14 +71,13 @@ class QueuedStream(io.TextIOBase):
                 pass
 
     def _next(self) -> str:
-        with self._changed:
+        with self._lock:
             if dropped := self._dropped:
                 self._dropped = 0
                 return f"({dropped:,} lines are left out, since nothing read them)\n"
             if self._waiting:
                 return self._waiting.popleft()
-            self._writing = False
-            self._changed.notify_all()
+            self._written.set_result(None)
             return ""
 
 
@@ -95,9 +90,9 @@ def queued_output() -> Iterator[list[QueuedStream]]:
             try:
                 yield streams
             except (Exception, SystemExit):
-                _drain(streams, math.inf)
+                _drain(streams)
                 raise
-            _drain(streams, math.inf)
+            _drain(streams)
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
             if _drain(streams, LAST_WORDS):
@@ -105,7 +100,7 @@ def queued_output() -> Iterator[list[QueuedStream]]:
         os._exit(130)  # as Python exits it flushes the streams, and would wait for their readers again
 
 
-def _drain(streams: list[QueuedStream], seconds: float) -> bool:
+def _drain(streams: list[QueuedStream], seconds: float | None = None) -> bool:
     written = True
     for stream in streams:
         with suppress(Error):

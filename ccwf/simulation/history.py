@@ -18,7 +18,7 @@ from ..server.bundles import Bundles
 from ..server.daemon import STORE
 from ..server.store import Store
 from ..trust.credentials import SERVER
-from ..workflow.events import Event, RoundFinished, Status
+from ..workflow.events import Event, Status
 from ..workflow.executor import Executor
 from ..workflow.pieces import EventReader
 from ..workflow.protocol import Order
@@ -95,12 +95,6 @@ def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Or
             f"cannot resume the job in {workspace}, since it is not the same job:", *(f"  {c}" for c in changes)
         )
     return structs.replace(before, attempt=before.attempt + 1)
-
-
-def examples_trained_on(workspace: Path, job: str) -> set[int]:
-    """Each count of examples that a site has reported in a committed round."""
-    rounds = (event.record for event in _events(workspace, job) if isinstance(event, RoundFinished))
-    return {score.examples for record in rounds for score in record.contributors.values()}
 
 
 def _events(workspace: Path, job: str) -> Iterator[Event]:

@@ -17,10 +17,10 @@ from ..trust.credentials import SERVER
 from .workspace import RUN_ENTRIES, is_part_of_run
 
 FORMAT = 1
-NO_DATA = "none"  # for --data in a resume
 _RECORD = Path(SERVER, "data.json")
-_READS_DATA = re.compile(rb"\b(ctx|context)\.data\b|\{data\}")
-_INVENTED_ROWS = 200  # what the templates of release 0.1.0 train on at a site that has no data
+# Release 0.1.0 kept no record. Only these two reached a site's data then: an attribute `data`, and the placeholder.
+_MAY_READ_DATA = re.compile(rb"(?<!\butils)\.data\b|\{data\}")
+_NO_DATA = "none"  # for --data, in place of a record
 
 
 class _Record(msgspec.Struct):
@@ -30,8 +30,11 @@ class _Record(msgspec.Struct):
     data: dict[str, str] = {}
 
 
-def data_paths(data: str | os.PathLike[str] | None, sites: Sequence[str]) -> dict[str, Path]:
-    if data is None:
+def data_paths(
+    data: str | os.PathLike[str] | None, sites: Sequence[str], resumed: Path | None = None
+) -> dict[str, Path]:
+    """`resumed` is the workspace, if its run is to go on."""
+    if data is None or (data == _NO_DATA and resumed is not None and not (resumed / _RECORD).exists()):
         return {}
     paths = {site: Path(os.fspath(data).replace("{site}", site)).expanduser().absolute() for site in sites}
     if missing := _missing(paths):
@@ -80,15 +83,20 @@ def record_data(workspace: Path, data: Mapping[str, Path]) -> None:
         raise ConfigError(f"cannot use {workspace} as the workspace: {error.strerror}.") from None
 
 
-def recorded_data(workspace: Path) -> dict[str, Path] | None:
-    """The paths that the workspace's run last had, or None for a run of release 0.1.0, which recorded none."""
+def recorded_data(workspace: Path, bundle: Bundle) -> dict[str, Path]:
+    """The paths that the workspace's run last had. Without a record, a job that may have had some is refused."""
     path = workspace / _RECORD
     try:
         record = msgspec.convert(json.loads(path.read_bytes()), _Record)
     except FileNotFoundError:
-        return None
+        if any(_MAY_READ_DATA.search(contents) for _, contents in files_of(bundle.data).values()):
+            raise ConfigError(
+                f"the run in {workspace} has no record of its data, since ccwf 0.1.0 kept none. "
+                f"Give {option('--data')} as the run had it, or {option('--data', _NO_DATA)} if it had none."
+            ) from None
+        return {}
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
-        raise ConfigError(f"{path} is damaged. {_ask_for_data()}") from None
+        raise ConfigError(f"{path} is damaged. Remove it, and give {option('--data')} as the run had it.") from None
     if record.format > FORMAT:
         raise ConfigError(too_new(path, record.format, FORMAT))
     data = {site: Path(text) for site, text in record.data.items()}
@@ -98,21 +106,6 @@ def recorded_data(workspace: Path) -> dict[str, Path] | None:
             f"Put it back, or give its new place with {option('--data')}."
         )
     return data
-
-
-def check_needs_no_data(workspace: Path, spec: JobSpec, bundle: Bundle, examples: set[int]) -> None:
-    """Refuse to resume a run of release 0.1.0 without data, unless it shows that it had none.
-
-    `examples` are the counts that its sites have trained on.
-    """
-    reads_data = any(_READS_DATA.search(contents) for _, contents in files_of(bundle.data).values())
-    invented = spec.params.get("make_up_data") is True and examples == {_INVENTED_ROWS}
-    if reads_data and not invented:
-        raise ConfigError(f"ccwf 0.1.0 began the run in {workspace}, and did not record its data. {_ask_for_data()}")
-
-
-def _ask_for_data() -> str:
-    return f"Give {option('--data')} as the run had it, or {option('--data', NO_DATA)} if it had none."
 
 
 def _follows(path: Path, workspace: Path) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,11 +26,10 @@ from ..workflow.protocol import Order
 from ..workflow.sources import imports_in
 from . import inputs
 from .resources import Backend
+from .waiting import wait_for
 from .workspace import move_run_aside, open_workspace
 
 Where: TypeAlias = str | os.PathLike[str]
-SIGNAL_CHECK = 0.1
-"""Seconds after which a waiting main thread looks for signals. One that another thread takes does not wake it."""
 
 
 @called_from_python()
@@ -93,12 +92,9 @@ class Simulation:
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
             spec = load_job(Path(job).expanduser(), overrides, names, started=resume)
-        if resume and data == inputs.NO_DATA:
-            paths: dict[str, Path] | None = {}
-        else:
-            paths = None if data is None else inputs.data_paths(data, names)
         directory = Path("runs", as_file_name(spec.name)) if workspace is None else Path(workspace)
         directory = directory.expanduser().resolve()
+        paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
         for path in (directory, *(paths or {}).values()):
             str(path).encode()  # it travels in UTF-8, and here a name that cannot is refused in clear words
         if resume:
@@ -143,14 +139,10 @@ class Simulation:
 
     def _go_on(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
         """The order and the data paths of the next attempt."""
-        from .history import changed_files, examples_trained_on, resumed_order
+        from .history import changed_files, resumed_order
 
         order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
-        data = inputs.recorded_data(self.workspace) if self.data is None else self.data
-        if data is None:
-            examples = examples_trained_on(self.workspace, order.job)
-            inputs.check_needs_no_data(self.workspace, self.spec, bundle, examples)
-        return order, data or {}
+        return order, inputs.recorded_data(self.workspace, bundle) if self.data is None else self.data
 
     def _nursery(self, bundle: Bundle) -> AbstractContextManager[Nursery | None]:
         """Started first of all, so that it imports while this process does."""
@@ -182,20 +174,15 @@ class Simulation:
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
     """The caller's thread may have a running loop, as in a notebook. An interrupt sets the future that `work` gets."""
     interrupted: Future[str] = Future()
-    running: list[Future[None]] = []
-
-    def wait_for_the_end() -> None:
-        while wait(running, SIGNAL_CHECK).not_done:
-            pass
-
+    running = None
     with ThreadPoolExecutor(1) as pool:
         try:
-            running.append(pool.submit(asyncio.run, work(interrupted)))
-            wait_for_the_end()
+            running = pool.submit(asyncio.run, work(interrupted))
+            wait_for(running)
         except BaseException:
             interrupted.set_result("it was interrupted")
-            while not all(future.done() for future in running):
+            while running is not None and not running.done():
                 with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
-                    wait_for_the_end()
+                    wait_for(running)
             raise
-    running[0].result()
+    running.result()

@@ -6,8 +6,7 @@ import pytest
 
 import ccwf
 from ccwf.job.bundle import make_bundle
-from ccwf.job.load import load_job
-from ccwf.simulation.inputs import check_needs_no_data
+from ccwf.simulation.inputs import recorded_data
 from ccwf.simulation.workspace import move_run_aside
 from tests.end_to_end.harness import files_in, write_job
 
@@ -65,18 +64,22 @@ def test_new_data_replaces_the_old_and_is_missed_when_it_is_gone(failed, workspa
 
 def test_a_run_that_recorded_no_data_paths_must_be_told_them(failed, workspace):
     (workspace / "server/data.json").unlink()
-    with pytest.raises(ccwf.ConfigError, match="did not record its data"):
+    with pytest.raises(ccwf.ConfigError, match="no record of its data"):
         ccwf.simulate(failed / "job", workspace=workspace, resume=True)
     result = ccwf.simulate(failed / "job", workspace=workspace, data="none", resume=True, backend="pool")
     assert examples(result) == [40, 200]
     assert (workspace / "sites/site-1/code/rounds.txt").read_text().endswith("01")
 
 
-def test_an_old_template_that_has_trained_on_invented_rows_need_not_be_told(tmp_path):
-    job = write_job(tmp_path, COUNTING, params={"make_up_data": True})
-    check_needs_no_data(tmp_path, load_job(job), make_bundle(job), {200})
-    with pytest.raises(ccwf.ConfigError, match="did not record its data"):
-        check_needs_no_data(tmp_path, load_job(job), make_bundle(job), {200, 180})
+def test_a_run_that_had_data_cannot_go_on_without(failed, workspace):
+    with pytest.raises(ccwf.ConfigError, match="none does not exist"):
+        ccwf.simulate(failed / "job", workspace=workspace, data="none", resume=True)
+
+
+def test_without_a_record_only_a_job_that_cannot_have_read_data_need_not_be_told(tmp_path):
+    assert recorded_data(tmp_path, make_bundle(write_job(tmp_path / "a", "import torch.utils.data"))) == {}
+    with pytest.raises(ccwf.ConfigError, match="no record of its data"):
+        recorded_data(tmp_path, make_bundle(write_job(tmp_path / "b", "def train(w, c): return c.data")))
 
 
 def test_a_resume_that_cannot_start_leaves_the_result(failed, workspace, monkeypatch):

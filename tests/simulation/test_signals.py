@@ -1,5 +1,6 @@
 """Signals, output and the caller's process: none of them waits on another, or is left changed."""
 
+import asyncio
 import io
 import logging
 import os
@@ -7,6 +8,7 @@ import resource
 import signal
 import threading
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import pytest
 
@@ -53,6 +55,28 @@ def test_an_interrupt_that_another_thread_takes_reaches_the_work():
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert reasons == ["it was interrupted"]
+
+
+def test_a_signal_during_the_work_still_reaches_the_handler_of_the_callers_loop():
+    async def work(interrupted):
+        await asyncio.to_thread(waiting.wait)
+        signal.raise_signal(signal.SIGUSR1)
+
+    def note_waiting(number):
+        earlier = set_wakeup_fd(number)
+        waiting.set()
+        return earlier
+
+    async def caller():
+        heard = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, heard.set)
+        with mock.patch("signal.set_wakeup_fd", note_waiting):
+            _run_in_thread(work)
+        await asyncio.wait_for(heard.wait(), 10)
+
+    waiting = threading.Event()
+    set_wakeup_fd = signal.set_wakeup_fd
+    asyncio.run(caller())
 
 
 def test_a_suspended_simulation_whose_output_is_unread_is_aborted_by_its_kill(tmp_path):
