@@ -28,13 +28,17 @@ from ..workflow.events import Logged, Warned
 from ..workflow.job import Job
 from ..workflow.protocol import Order
 from ..workflow.records import Score
-from .copies import Copies
+from .copies import REMEDY, Copies
 from .output import Output
 
 TURN = 0.1  # seconds, and
 TURN_BYTES = 8 * 2**20  # bytes, after which the rest of a batch is left for whichever worker is free
 CACHES = 8  # sites whose ctx.cache a worker keeps
 PIECE = 2**30  # bytes of a model in one string, which MessagePack limits to 4 GiB
+LOST_VARIABLES = (
+    "a worker died, and with it what the job kept in its modules' variables, "
+    "so the model may differ from that of an undisturbed job"
+)
 
 
 class Blob(Struct, frozen=True, array_like=True):
@@ -77,6 +81,8 @@ class Task(Struct, frozen=True, array_like=True):
     model: int | None
     state: Snapshot
     turn: int = 0
+    lost_variables: bool = False
+    """Whether the worker that kept the site's variables has died."""
 
 
 class Batch(Struct, frozen=True):
@@ -95,6 +101,8 @@ class Done(Struct, frozen=True, array_like=True):
     offered: frozenset[str] = frozenset()
     kept: bool = False
     """Whether the worker keeps a copy of the job for this site, whose tasks must then come back to it."""
+    own_variables: bool = False
+    """Whether that copy has variables that the site's tasks have changed."""
 
 
 class Workshop(Struct, frozen=True):
@@ -130,7 +138,7 @@ class Bench:
         logging.getLogger("ccwf.engine").propagate = False
         with self._capturing():
             self._job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
-            self._copies = Copies(self._job, self._make_code, self._directory_of, self._serve, self._warn)
+            self._copies = Copies(self._job, self._make_code, self._directory_of, self._serve)
             with suppress(Error):  # the first task meets the same fault, and can report it
                 self._copies.prepare(order.sites[0])
 
@@ -153,6 +161,8 @@ class Bench:
     def _run(self, task: Task, model: Packed | None) -> Done:
         call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state(), turn=task.turn)
         try:
+            if task.lost_variables:
+                self._stop_or_warn(call)
             with self._capturing():
                 outcome = self._copies.run(call)
         except Error as error:
@@ -167,7 +177,8 @@ class Bench:
         self._log_output([])
         output = "\n".join(self._lines)
         self._lines.clear()
-        return Done(output, self._take_logged(), kept=self._copies.keeps(site), **fields)
+        kept = self._copies.keeps(site)
+        return Done(output, self._take_logged(), kept=kept, own_variables=self._copies.keeps_variables(site), **fields)
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
@@ -192,8 +203,14 @@ class Bench:
     def _make_code(self, job: Job) -> Code:
         return Code(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
 
-    def _warn(self, call: Call, message: str) -> None:
-        self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
+    def _stop_or_warn(self, call: Call) -> None:
+        """The site's variables are lost. As for a script's, only a strict job that is not stateless stops."""
+        name, _, controller = self._job.workflows[call.workflow]
+        if self._job.stateless or call.task.startswith(("finish", "export ")):  # those come after all training
+            return
+        if not controller.min_clients:
+            raise Error(f"{LOST_VARIABLES}. A resume goes on without them. {REMEDY}")
+        self._on_logged(Warned(None, name, call.round, LOST_VARIABLES))
 
     def _take_logged(self) -> list[Logged | Warned]:
         logged = self._logged.copy()

@@ -6,7 +6,6 @@ server's daemon the job's events and ledger, as a `Hub` would.
 
 import asyncio
 import gc
-import inspect
 import logging
 import os
 import sys
@@ -30,20 +29,19 @@ from ..workflow.agent import Agent
 from ..workflow.coordinator import Coordinator
 from ..workflow.disclosure import Disclosure
 from ..workflow.events import (
-    Evaluated,
     Event,
     Failure,
     JobFinished,
     Logged,
     Notice,
-    RoundFinished,
     SiteActive,
     Status,
     Warned,
 )
 from ..workflow.job import Job
 from ..workflow.ledger import Ledger
-from ..workflow.protocol import Died, Down, FromWorker, Up
+from ..workflow.pieces import Piece
+from ..workflow.protocol import Commit, Died, Down, FromWorker, Up
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
 from ..workflow.tasks import Tasks
@@ -53,13 +51,9 @@ from .local import local_workers
 from .pool import Pool
 from .pooled import SPILL, Abort, Confirm, Entry, Founding
 from .spill import Spill
-from .variables import digest_of
+from .variables import digests_by_name, places_of
 
 NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
-SHARED_VARIABLES = (
-    "The workflow changes its module's variables, which all sites share on this backend and on no other. "
-    "Keep a site's values in its controller, or simulate it with the backend processes."
-)
 
 
 class Colony:
@@ -77,8 +71,8 @@ class Colony:
         )
         self._boxes: dict[str, Mailbox] = {}
         self._news: dict[str, SiteActive] = {}
-        self._client_modules = _client_modules(job)
-        self._variables = digest_of(self._client_modules)
+        self._shared_modules = _shared_modules(job)
+        self._variables = digests_by_name(self._shared_modules)
         self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
         self._agents = {site: Agent(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
@@ -117,7 +111,10 @@ class Colony:
         return Path(self._founding.directory) if site == SERVER else self._sites / site
 
     def _receive(self, site: str, message: Up) -> None:
-        self._loop.call_soon(self.coordinator.receive, site, message)
+        if isinstance(message, Commit | Piece) and (fault := self._shared_variable_fault()):
+            self._loop.call_soon(self.coordinator.receive, SERVER, Died(fault))  # so that nothing of it is committed
+        else:
+            self._loop.call_soon(self.coordinator.receive, site, message)
 
     def _send(self, site: str, message: Down) -> None:
         self._agents[site].from_server(message)
@@ -129,16 +126,17 @@ class Colony:
             self._news[active.site] = active
             return
         self._daemon.tell(Entry(list(events), ledger))
-        for event in events:
-            if isinstance(event, RoundFinished | Evaluated):
-                self._check_variables(event.workflow)
         while ledger is not None and not self._hear():  # it must be stored before it is acted on
             pass
 
-    def _check_variables(self, workflow: str) -> None:
-        if self._client_modules and digest_of(self._client_modules) != self._variables:
-            self._client_modules = {}
-            self._daemon.tell(Entry([Warned(None, workflow, None, SHARED_VARIABLES)]))
+    def _shared_variable_fault(self) -> str | None:
+        for name, digest in digests_by_name(self._shared_modules).items():
+            if digest != self._variables.get(name):
+                return (
+                    f"the workflow changed {name}, which all sites share on the backend {self._founding.backend.name}. "
+                    "Keep such values in the controller or in ctx.state, or use the backend processes."
+                )
+        return None
 
     def _hear(self) -> bool:
         """Take one message from the daemon, and say whether it confirms a ledger."""
@@ -174,11 +172,15 @@ class Colony:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
 
 
-def _client_modules(job: Job) -> dict[str, ModuleType]:
-    """The job's own modules that define a site's half of a workflow."""
-    names = {workflow.controller.client.__module__ for workflow in job.workflows if workflow.controller.client}
-    own = [name for name in names if Path(inspect.getfile(sys.modules[name])).is_relative_to(job.folder)]
-    return {name: sys.modules[name] for name in own}
+def _shared_modules(job: Job) -> dict[str, ModuleType]:
+    """The job's own modules in this process, if any of them defines a site's half of a workflow."""
+    own = {name: module for name, module in list(sys.modules.items()) if _is_own(module, job)}
+    clients = (workflow.controller.client for workflow in job.workflows)
+    return own if any(client and client.__module__ in own for client in clients) else {}
+
+
+def _is_own(module: object, job: Job) -> bool:
+    return any(Path(place).is_relative_to(job.folder) for place in places_of(module))
 
 
 async def _main(daemon: Upstream) -> None:

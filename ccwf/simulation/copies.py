@@ -7,6 +7,7 @@ a new one.
 """
 
 import copy
+import functools
 import gc
 import itertools
 import logging
@@ -25,19 +26,21 @@ import psutil
 from ..errors import Error
 from ..job.installed import installed
 from ..workflow.code import Call, Code, Outcome
+from ..workflow.executor import Executor
 from ..workflow.job import Job
 from . import generators
-from .variables import digest_of
+from .variables import digest_of, places_of
 
-FEWEST_KEPT = 8  # sites' own copies that a worker always has room for,
-MOST_KEPT = 1000  # and those that it keeps
-KEPT_BYTES = 512 * 2**20  # while they take no more memory than this
+KEPT_BYTES = 512 * 2**20  # of sites' own copies, for which a worker always has room
+FEWEST_KEPT = 8  # copies that it keeps beyond that, of those that can be made again
+SPARE_BYTES = 2**30  # of the machine's memory, which the other copies must leave free
 LINKED_FROM = 2**28  # bytes that a job's file would take at all sites, from which its copies are hard links to one
 WATCHED_FILES = 200  # in a folder with more, only the directories are looked at after each task
-NO_ROOM = (
-    "The job changes its modules' variables, and the workers have no room to keep those of every site, so some tasks "
-    "begin with them as they are after the import. Keep what must last in ctx.state."
+REMEDY = (
+    "Keep loaded data in ctx.cache, and what must last in ctx.state. If the variables carry nothing from round to "
+    "round, say so: 'stateless: true', or the override job.stateless=true"
 )
+NO_ROOM = f"the job changes its modules' variables, and there is no memory to keep those of every site. {REMEDY}"
 log = logging.getLogger("ccwf.engine")
 
 
@@ -56,7 +59,10 @@ class JobCopy:
         self._environment = environment
         self._generators: dict[str, object] = {}
         self._watched: list[str] = []
-        self._unchanged: bytes | None = None
+        self._files: list[int] | None = None
+        self._variables: bytes | None = None
+        self.has_own_variables = False
+        """Whether a task has changed what only this process holds, so that a new copy would not do as well."""
 
     def enter(self) -> None:
         os.chdir(self._directory)
@@ -84,9 +90,14 @@ class JobCopy:
         fresh = generators.reseed()
         self._code.run(Call("load", site))
         self._generators = generators.states(generators.used_since(fresh))
+        self._variables = self._digest()
 
     def run(self, call: Call) -> Outcome:
-        return self._code.run(call)
+        try:
+            return self._code.run(call)
+        finally:
+            if not self.has_own_variables:
+                self.has_own_variables = self._variables is None or self._digest() != self._variables
 
     def close(self) -> None:
         try:
@@ -95,16 +106,16 @@ class JobCopy:
         except BaseException:  # sys.exit too
             log.exception("the executor failed to close")
 
-    def watch(self) -> None:
-        """Note what the copy is like, for `has_changed`."""
+    def watch_files(self) -> None:
+        """Note what the folder is like, for `has_own_files`."""
         paths = [self.folder, *(path for path in self.folder.rglob("*") if "__pycache__" not in path.parts)]
         self._watched = [str(path) for path in paths if len(paths) <= WATCHED_FILES or path.is_dir()]
         for path in self._watched:
             _backdate(path)
-        self._unchanged = self._digest()
+        self._files = self._times_of_change()
 
-    def has_changed(self) -> bool:
-        return self._unchanged is None or self._digest() != self._unchanged
+    def has_own_files(self) -> bool:
+        return self._files is None or self._times_of_change() != self._files
 
     def move_to(self, folder: Path) -> None:
         """A link stays behind, since the modules know their files by the old path."""
@@ -112,18 +123,23 @@ class JobCopy:
         self.folder.symlink_to(folder)
         self._roots = (*self._roots, f"{folder}/")
 
+    def _times_of_change(self) -> list[int] | None:
+        try:
+            return [os.lstat(path).st_mtime_ns for path in self._watched]
+        except OSError:
+            return None
+
     def _digest(self) -> bytes | None:
         try:
-            times = [os.lstat(path).st_mtime_ns for path in self._watched]
             surroundings = (os.getcwd(), _environment(), generators.states(self._generators))  # noqa: PTH109
         except OSError:
             return None
-        return digest_of(self._own_modules(), times, surroundings)
+        return digest_of(self._own_modules(), surroundings, None if _is_shareable(self._executor) else self._executor)
 
     def _own_modules(self) -> dict[str, ModuleType]:
         if len(sys.modules) != len(self._known_modules):
             for name in sorted(sys.modules.keys() - self._known_modules):
-                if any(map(self._is_own, _places_of(module := sys.modules[name]))):
+                if any(map(self._is_own, places_of(module := sys.modules[name]))):
                     self._modules[name] = module
             self._known_modules = set(sys.modules)
         return self._modules
@@ -144,21 +160,18 @@ class Copies:
         make_code: Callable[[Job], Code],
         directory_of: Callable[[str], Path],
         on_site: Callable[[str], None],
-        warn: Callable[[Call, str], None],
     ) -> None:
         self._job = job
         self._make_code = make_code
         self._directory_of = directory_of
         self._on_site = on_site
-        self._warn = warn
-        # Any other executor may do with the `ctx` of its `load` what it likes, so each site gets its own.
-        self._shareable = job.executor is None or type(job.executor) is installed("ccwf.executors")["module"].load()
+        self._shareable = _is_shareable(job.executor)
         self._environment = _environment()
         self._numbers = itertools.count(1)
         self._shared: JobCopy | None = None
         self._kept: dict[str, JobCopy] = {}  # the site that was served last comes last
         self._entered: JobCopy | None = None
-        self._memory_before = 0
+        self._memory_before: int | None = None
         files = (path for path in job.folder.rglob("*") if path.is_file())
         self._linked = {path: _backdate(path) for path in files if path.stat().st_size * len(job.sites) >= LINKED_FROM}
 
@@ -181,6 +194,9 @@ class Copies:
     def keeps(self, site: str) -> bool:
         return site in self._kept
 
+    def keeps_variables(self, site: str) -> bool:
+        return site in self._kept and self._kept[site].has_own_variables
+
     def close(self) -> None:
         for site in list(self._kept):
             self._close(site)
@@ -195,26 +211,25 @@ class Copies:
             self._kept[site] = self._kept.pop(site)
             return self._enter(self._kept[site]).run(call)
         if not self._shareable or folder.exists():
-            self._make_room(call)
             self._kept[site] = self._new_copy(folder, site)
             return self._kept[site].run(call)
         shared = self._shared_copy(site)
         try:
             return shared.run(call)
         finally:
-            if shared.has_changed():
+            if shared.has_own_variables or shared.has_own_files():
                 self._shared = None
                 shared.move_to(folder)
-                self._make_room(call)
                 self._kept[site] = shared
 
     def _shared_copy(self, site: str) -> JobCopy:
         if self._shared is None:
             self._shared = self._new_copy(self._job.folder.with_name(f"copy-{next(self._numbers)}"), site)
-            self._shared.watch()
+            self._shared.watch_files()
         return self._enter(self._shared)
 
     def _new_copy(self, folder: Path, site: str) -> JobCopy:
+        self._make_room(site)
         if not folder.exists():
             shutil.copytree(self._job.folder, folder, copy_function=self._copy_file)
         job_copy = self._enter(JobCopy(replace(self._job, folder=folder), self._make_code, self._environment))
@@ -240,19 +255,22 @@ class Copies:
             job_copy.enter()
         return job_copy
 
-    def _make_room(self, call: Call) -> None:
+    def _make_room(self, site: str) -> None:
+        """For one more copy. Only one that holds nothing of value is given up for it."""
         if not self._kept:
-            self._memory_before = _memory()
-            gc.freeze()  # so that collecting a copy does not go through all the libraries
-        if len(self._kept) < FEWEST_KEPT:
             return
-        large = _memory() - self._memory_before > KEPT_BYTES
-        if large or len(self._kept) >= MOST_KEPT:
-            self._close(next(iter(self._kept)))
-            self._on_site(call.site)
-            self._warn(call, NO_ROOM)
-        if large:
+        if self._memory_before is None:  # the libraries are loaded by now
+            self._memory_before = _memory()
+            gc.freeze()  # so that collecting a copy does not go through them all
+        if _memory() - self._memory_before <= KEPT_BYTES:
+            return
+        spare = [name for name, kept in self._kept.items() if self._job.stateless or not kept.has_own_variables]
+        if len(spare) >= FEWEST_KEPT:
+            self._close(spare[0])
+            self._on_site(site)
             gc.collect()
+        elif len(spare) < len(self._kept) and psutil.virtual_memory().available < SPARE_BYTES:
+            raise Error(NO_ROOM)
 
     def _close(self, site: str) -> None:
         self._on_site(site)
@@ -262,12 +280,14 @@ class Copies:
         self._entered = None
 
 
-def _places_of(module: object) -> list[str]:
-    """Its file, or the directories of a package that has none. A lazy module must not be asked for attributes."""
-    spec = object.__getattribute__(module, "__dict__").get("__spec__") if issubclass(type(module), ModuleType) else None
-    if spec is None:
-        return []
-    return [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+def _is_shareable(executor: Executor | None) -> bool:
+    """Any executor but `module` may do with the `ctx` of its `load` what it likes, so each site gets its own."""
+    return executor is None or type(executor) is _module_executor()
+
+
+@functools.cache
+def _module_executor() -> object:
+    return installed("ccwf.executors")["module"].load()
 
 
 def _is_relative(entry: str) -> bool:

@@ -51,6 +51,7 @@ class Pool:
         self._spill, self._on_done, self._on_death = spill, on_done, on_death
         self._queue: deque[_Waiting] = deque()
         self._homes: dict[str, deque[_Waiting]] = {}  # for a site, the queue of the worker that keeps its copy
+        self._with_variables: set[str] = set()  # the sites whose copies hold what a new one would not
         self._work = asyncio.Event()
         self._loaded: asyncio.Future[Outcome] | None = None
 
@@ -96,7 +97,7 @@ class Pool:
 
     async def _answers(self, slot: Slot) -> bool:
         try:
-            await slot(_encode([]))
+            await slot(_encode([], set()))
         except WorkerDied as death:
             self._on_death(None, f"{death} while it was idle")
             return False
@@ -118,14 +119,18 @@ class Pool:
 
     async def _run_batch(self, slot: Slot, batch: list[_Waiting], own: deque[_Waiting]) -> int:
         """The size for the worker's next batch, or 0 if it has died."""
+        calls = [waiting.call for waiting in batch]
+        lost = {call.site for call in calls if call.site in self._with_variables and call.site not in self._homes}
         try:
-            results: list[Done] = decode(await slot(_encode([waiting.call for waiting in batch])), list[Done])
+            results: list[Done] = decode(await slot(_encode(calls, lost)), list[Done])
         except WorkerDied as death:
             self._retry(batch, str(death))
             return 0
         for waiting, done in zip(batch, results, strict=False):
             if done.kept:
                 self._homes[waiting.call.site] = own
+            if done.own_variables:
+                self._with_variables.add(waiting.call.site)
             self._on_done(waiting.call.site, done)
             with suppress(asyncio.InvalidStateError):  # nobody waits for it any more
                 try:
@@ -159,7 +164,7 @@ class Pool:
             self._work.set()
 
 
-def _encode(calls: Sequence[Call]) -> bytes:
+def _encode(calls: Sequence[Call], lost: set[str]) -> bytes:
     models = {model: index for index, model in enumerate(dict.fromkeys(call.model for call in calls if call.model))}
     tasks = [
         Task(
@@ -170,6 +175,7 @@ def _encode(calls: Sequence[Call]) -> bytes:
             models[call.model] if call.model else None,
             Snapshot.of(call.state),
             call.turn,
+            call.site in lost,
         )
         for call in calls
     ]

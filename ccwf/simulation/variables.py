@@ -10,7 +10,7 @@ import pickle
 import sys
 import threading
 from abc import ABC
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import CellType, FunctionType, GetSetDescriptorType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -24,13 +24,36 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _BY_IDENTITY = (ModuleType, GetSetDescriptorType, type(vars(ABC)["_abc_impl"]), *_LOCKS, np.memmap)
 # `pickle` refuses these, or only names them.
 _WRAPPERS = (CellType, MappingProxyType, property, staticmethod, classmethod, type(functools.cache(len)))
+_PICKLING_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 def digest_of(modules: Mapping[str, ModuleType], *more: object) -> bytes | None:
     """None if they hold something that cannot be looked into, such as an open file."""
+    return _digest([*more, {name: _variables(module) for name, module in modules.items()}], modules)
+
+
+def digests_by_name(modules: Mapping[str, ModuleType]) -> dict[str, bytes | int]:
+    """One for each variable, as `module.name`. Of a value that cannot be looked into, only its replacement shows."""
+    return {
+        f"{module_name}.{name}": _digest(value, modules) or id(value)
+        for module_name, module in modules.items()
+        for name, value in _variables(module).items()
+        if not isinstance(value, ModuleType)  # a later import adds one to its package
+    }
+
+
+def places_of(module: object) -> list[str]:
+    """Its file, or the directories of a package that has none. A lazy module must not be asked for attributes."""
+    spec = object.__getattribute__(module, "__dict__").get("__spec__") if issubclass(type(module), ModuleType) else None
+    if spec is None:
+        return []
+    return [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+
+
+def _digest(value: object, own_modules: Collection[str]) -> bytes | None:
     digest = _Digest()
     try:
-        _Walker(digest, modules).dump([*more, {name: _variables(module) for name, module in modules.items()}])
+        _Walker(digest, own_modules).dump(value)
     except Exception:  # any class may refuse in its own way
         return None
     return digest.hash.digest()
@@ -56,20 +79,52 @@ class _Walker(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is list:  # what stands for the others below
             return NotImplemented
+        if (torch := sys.modules.get("torch")) and type(value) in (torch.Tensor, torch.nn.Parameter):
+            return list, (), None, iter(_tensor_parts(value))
+        parts = self._parts_of(value)
+        return NotImplemented if parts is None else (list, (), None, iter([id(value), *parts]))
+
+    def _parts_of(self, value: Any) -> Iterable[object] | None:
+        """What can change in a value, or None if `pickle` finds all that by itself."""
         if isinstance(value, FunctionType):
             own = value.__module__ in self._own_modules or "<locals>" in value.__qualname__
-            parts = [value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)] if own else []
-        elif isinstance(value, type):
-            parts = [_variables(value)] if value.__module__ in self._own_modules else []
-        elif isinstance(value, ModuleType) and value.__name__ not in sys.modules:  # one that was loaded from a path
-            parts = [_variables(value)]
-        elif isinstance(value, _WRAPPERS):
-            parts = gc.get_referents(value)
-        elif isinstance(value, _BY_IDENTITY):
-            parts = []
-        else:
-            return NotImplemented
-        return list, (), None, iter([id(value), *parts])
+            return [value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)] if own else []
+        if isinstance(value, type):
+            return [_variables(value)] if value.__module__ in self._own_modules else []
+        if isinstance(value, ModuleType) and value.__name__ not in sys.modules:  # one that was loaded from a path
+            return [_variables(value)]
+        if isinstance(value, _WRAPPERS):  # an entry of an lru_cache only repeats its key and its value
+            return [part for part in gc.get_referents(value) if not _holds_cache_entries(part)]
+        if isinstance(value, _BY_IDENTITY) or _is_read_only_array(value):
+            return []
+        if type(value).__module__ in self._own_modules and self._chooses_what_to_pickle(type(value)):
+            return gc.get_referents(value)
+        return None
+
+    def _chooses_what_to_pickle(self, kind: type) -> bool:
+        """Such a class tends to leave out just what it has loaded or opened."""
+        own = (base for base in kind.__mro__ if base.__module__ in self._own_modules)
+        return any(hook in vars(base) for base in own for hook in _PICKLING_HOOKS)
+
+
+def _holds_cache_entries(part: object) -> bool:
+    return type(part) is dict and type(next(iter(part.values()), None)).__name__ == "_lru_list_elem"
+
+
+def _is_read_only_array(value: object) -> bool:
+    """Whether it has only numbers, and neither it nor an array of which it is a view can be written."""
+    if type(value) is not np.ndarray or value.flags.writeable or value.dtype.hasobject:
+        return False
+    return value.base is None or _is_read_only_array(value.base)
+
+
+def _tensor_parts(tensor: Any) -> list[object]:
+    """PyTorch's own pickling leaves out the gradient, and copies the numbers."""
+    torch = sys.modules["torch"]
+    plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    numbers = tensor.detach().reshape(-1).cpu().view(torch.uint8).numpy() if plain else tensor.__reduce_ex__(5)
+    gradient = tensor.grad if tensor.is_leaf else None
+    return [numbers, tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, gradient, vars(tensor)]
 
 
 def _variables(owner: ModuleType | type) -> dict[str, object]:

@@ -70,11 +70,12 @@ def test_a_backend_keeps_the_promises_of_all(tmp_path, backend, plugin):
 
 
 SHARING = """
-    SEEN = []
+    toy.SEEN = []
+    toy.OPAQUE = (number for number in ())
 
     class Client(ccwf.ClientSideController):
         async def answer(self, task, content):
-            SEEN.append(self.site)
+            toy.SEEN.append(self.site)
 
     class Sharing(ccwf.ServerSideController):
         client = Client
@@ -86,7 +87,8 @@ SHARING = """
 """
 
 
-def test_a_workflow_whose_sites_share_a_variable_on_the_pool_is_told_so(tmp_path):
+def test_a_workflow_whose_sites_would_share_a_variable_on_the_pool_commits_nothing(tmp_path):
     job = write_job(tmp_path, SHARING, [{"use": "task:Sharing"}])
-    [warning] = ccwf.simulate(job, workspace=tmp_path / "run", backend="pool").warnings
-    assert "which all sites share on this backend" in warning["message"]
+    result = ccwf.simulate(job, workspace=tmp_path / "run", backend="pool")
+    assert "changed toy.SEEN, which all sites share" in result.error["message"]
+    assert not result.workflows[0].get("rounds")

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import sys
 import textwrap
 
@@ -27,9 +28,9 @@ def evaluate(tmp_path, monkeypatch):
     """Gives a function that makes a worker, and has it evaluate `expression` for each of some sites in turn."""
     benches = []
 
-    def evaluate(definitions, expression, sites="abab"):
+    def evaluate(definitions, expression, sites="abab", **keys):
         code = f"{textwrap.dedent(definitions)}\ndef evaluate(weights, ctx):\n"
-        job = write_job(tmp_path, f"{code}    return ccwf.Result(metrics={{'value': {expression}}})")
+        job = write_job(tmp_path, f"{code}    return ccwf.Result(metrics={{'value': {expression}}})", **keys)
         bundle = make_bundle(job)
         order = make_order(load_job(job), bundle.digest, {}, SITES, SUBMITTER)
         places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
@@ -66,6 +67,14 @@ def values(results):
         ("def see(seen=[]):\n    seen.append(1)\n    return len(seen)", "see()"),
         ("see = (lambda seen: lambda: seen.append(1) or len(seen))([])", "see()"),
         ("import functools; seen = functools.cache(lambda: [])", "seen().append(1) or len(seen())"),
+        ("import functools; seen = functools.lru_cache(lambda: []); seen()", "seen().append(1) or len(seen())"),
+        (
+            "class Rows:\n    def __getstate__(self):\n        return {}\nROWS = Rows(); ROWS.seen = []",
+            "ROWS.seen.append(1) or len(ROWS.seen)",
+        ),
+        ("A = np.zeros(1); B = A.view(); B.flags.writeable = False; del A", "np.add(B.base, 1, out=B.base)[0]"),
+        ("import torch; W = torch.nn.Parameter(torch.ones(()))", "W.backward() or W.grad"),
+        ("import torch; W = torch.zeros(2, 2, dtype=torch.bfloat16).T", "float(W.data.add_(1)[0, 0])"),
         ("toy.SEEN = []", "toy.SEEN.append(1) or len(toy.SEEN)"),
         (
             "import random; random.seed(1); R = [random.random() for _ in 'abcd']; random.seed(1)",
@@ -110,6 +119,8 @@ READING = """
             return self.x / 2
 
     ORIGIN = Point()
+    load = functools.lru_cache(lambda name: [name])
+    ROWS = load("rows")
 """
 
 
@@ -123,12 +134,43 @@ def test_sites_that_change_nothing_share_one_import_and_have_no_folder(evaluate,
     assert not list(tmp_path.glob("sites/*/code"))
 
 
-def test_a_worker_that_is_out_of_room_forgets_a_site_and_says_so(evaluate, monkeypatch):
+def test_tensors_that_are_only_read_are_shared(evaluate):
+    definitions = "import torch; NET = torch.nn.BatchNorm1d(2).eval(); X = torch.ones(3, 2)[::2]; S = X.to_sparse()"
+    results = evaluate(definitions, "float(NET(X).detach().round().sum())")
+    assert (values(results), any(done.kept for done in results)) == ([4] * 4, False)
+
+
+def test_a_read_only_array_is_not_read_after_each_task(evaluate):
+    definitions = "X = np.zeros(1); ALIAS = X.ctypes.data; X.flags.writeable = False"
+    [done] = evaluate(definitions, "ctypes.memset(ALIAS, 1, 1) and 1", "a")
+    assert (done.error, done.kept) == (None, False)
+
+
+@pytest.fixture
+def crowded(monkeypatch):
+    monkeypatch.setattr(copies, "KEPT_BYTES", -math.inf)
     monkeypatch.setattr(copies, "FEWEST_KEPT", 2)
-    monkeypatch.setattr(copies, "MOST_KEPT", 2)
-    results = evaluate("SEEN = []", "SEEN.append(1) or len(SEEN)", "abacab")
+    monkeypatch.setattr(copies, "SPARE_BYTES", 0)
+
+
+def test_a_crowded_worker_forgets_no_sites_variables(evaluate, crowded):
+    assert values(evaluate("SEEN = []", "SEEN.append(1) or len(SEEN)", "abcabc")) == [1, 1, 1, 2, 2, 2]
+
+
+def test_a_job_whose_variables_do_not_fit_in_memory_is_refused(evaluate, crowded, monkeypatch):
+    monkeypatch.setattr(copies, "SPARE_BYTES", math.inf)
+    assert [done.error for done in evaluate("SEEN = []", "SEEN.append(1) or 1", "ab")] == [None, copies.NO_ROOM]
+
+
+def test_a_crowded_worker_gives_up_the_copy_of_a_stateless_job_that_has_waited_longest(evaluate, crowded):
+    results = evaluate("SEEN = []", "SEEN.append(1) or len(SEEN)", "abacab", stateless=True)
     assert values(results) == [1, 1, 2, 1, 3, 1]
-    assert [[warning.message for warning in done.logged] for done in results[2:4]] == [[], [copies.NO_ROOM]]
+
+
+def test_a_site_that_only_writes_files_loses_nothing_with_its_copy(evaluate, crowded, monkeypatch):
+    monkeypatch.setattr(copies, "SPARE_BYTES", math.inf)
+    results = evaluate("", "Path('log').touch() or Path('log').write_text(Path('log').read_text() + '.')", "abcabc")
+    assert (values(results), any(done.own_variables for done in results)) == ([1, 1, 1, 2, 2, 2], False)
 
 
 def test_changing_a_file_that_is_too_large_to_copy_for_each_site_is_refused(evaluate, monkeypatch):

@@ -78,6 +78,31 @@ def test_a_dead_workers_task_is_run_again_but_not_for_ever(tmp_path):
     assert (result.error["site"], "SIGKILL" in result.error["message"]) == ("site-7", True)
 
 
+FORGETTING = """
+    ROUNDS = []
+
+    def train(weights, ctx):
+        ROUNDS.append(ctx.round)
+        if (ctx.site, ctx.round) == ("site-1", 1) and not (mark := ctx.workdir / "died").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return toy.train(weights, ctx)
+"""
+
+
+@pytest.mark.parametrize("kind", ["strict", "stateless", "tolerant"])
+def test_variables_that_die_with_a_worker_stop_only_a_strict_job_that_may_need_them(tmp_path, kind):
+    workflow = {"use": "fedavg", "num_rounds": 2} | ({"min_clients": 2} if kind == "tolerant" else {})
+    job = write_job(tmp_path, FORGETTING, [workflow], stateless=kind == "stateless")
+    options = {"workspace": tmp_path / "run", "backend": "pool", "cpus_per_site": cores()}
+    result = ccwf.simulate(job, **options)
+    if kind == "strict":
+        assert "its modules' variables" in result.error["message"]
+        result = ccwf.simulate(job, resume=True, **options)
+    warned = any("its modules' variables" in warning["message"] for warning in result.warnings)
+    assert (result.status, warned) == (COMPLETED, kind == "tolerant")
+
+
 ORPHANED = """
     def evaluate(weights, ctx):
         os.kill(os.getppid(), signal.SIGKILL)
