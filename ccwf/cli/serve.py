@@ -14,8 +14,8 @@ from ..job.spec import MAX_SITES, MIN_SITES
 from ..kit.kit import expiry_warning, lock_kit, open_kit
 from ..kit.privacy import kept_private
 from ..kit.roster import Roster
-from ..kit.settings import SETTINGS, ServerSettings, SiteSettings
-from ..kit.settings_in_force import settings_in_force
+from ..kit.settings import SETTINGS, ServerSettings, load_settings
+from ..kit.settings_in_force import settings_reader
 from ..process.environment import keep_free_memory
 from ..process.lifetime import Lifetime
 from ..server.backup import discard_stale_log
@@ -34,7 +34,7 @@ log = logging.getLogger("ccwf.engine")
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
     """With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
-    settings = settings_in_force(kit.directory, ServerSettings)
+    settings = load_settings(kit.directory, ServerSettings)
     everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
     config = ServerConfig(
         identity=kit.identity,
@@ -81,11 +81,12 @@ def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | 
 
 def serve_site(path: Path) -> None:
     kit = open_kit(path, "site")
+    settings = settings_reader(kit.directory)
     config = SiteConfig(
         identity=kit.identity,
-        server=settings_in_force(kit.directory, SiteSettings).server or kit.server,
+        server=settings().server or kit.server,
         server_key=kit.server_key,
-        settings=lambda: settings_in_force(kit.directory, SiteSettings),
+        settings=settings,
         directory=kit.directory,
         directory_of=lambda job: kit.directory / "jobs" / job,
     )

@@ -13,6 +13,7 @@ from ..disk import replacing
 from ..errors import ConfigError
 
 FORMAT = 1
+LOCK = "lock"
 
 
 class Stored(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,9 +59,9 @@ def write(path: Path, data: bytes) -> bool:
 
 @contextmanager
 def locked(folder: Path, complaint: str) -> Iterator[None]:
-    """The kernel holds the lock, so it ends with the process. The file stays, and means nothing."""
-    with _writing(folder / "lock"):
-        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    """The kernel holds the lock, so it ends with the process. The file stays, and shows only that it was once held."""
+    with _writing(folder / LOCK):
+        descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

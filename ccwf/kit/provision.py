@@ -16,7 +16,8 @@ from .project import Participant, Project, read_project
 from .register import CA, REGISTER, Register
 from .roster import ROSTER, RosterFile
 from .settings import SETTINGS
-from .templates import EXAMPLE, TEMPLATES, is_provisioned_settings
+from .settings_in_force import REISSUED
+from .templates import EXAMPLE, TEMPLATES
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ def _write_own_files(change: _Change) -> None:
     if _sets_nothing(settings := change.folder / SETTINGS):
         with reading(settings, "Remove it."):
             settings.replace(change.folder / EXAMPLE)
+    renewed_with_keys = change.verb == "renewed" and (change.folder / KEYS).exists()
+    if change.signer.kind == "site" and (renewed_with_keys or change.verb == "replaced"):
+        write(change.folder / REISSUED, b"")
     if change.verb not in ("made", "replaced"):
         return
     if change.private:
@@ -105,10 +109,13 @@ def _write_own_files(change: _Change) -> None:
 
 
 def _sets_nothing(settings: Path) -> bool:
-    """Whether it is a settings file that an earlier release provisioned, with nothing but comments added since."""
-    if not is_provisioned_settings(settings):
+    """Whether it is the settings file that release 0.1.0 provisioned, with nothing but comments added since."""
+    try:
+        text = settings.read_bytes()
+    except OSError:
         return False
-    return all(line.partition(b"#")[0].strip() in (b"", b"policy:") for line in settings.read_bytes().splitlines())
+    lines = {line.partition(b"#")[0].strip() for line in text.splitlines()}
+    return text.startswith(b"# This file is yours: provisioning again") and lines <= {b"", b"policy:"}
 
 
 def _write_public_files(

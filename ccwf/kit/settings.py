@@ -64,10 +64,6 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         raise ConfigError(f"{stray} would be ignored. Move what it says into {SETTINGS}, and remove it.")
     if not os.path.lexists(path):  # a broken link is a fault, not a request for the defaults
         return kind()
-    return read_settings(path, kind)
-
-
-def read_settings(path: Path, kind: type[S]) -> S:
     findings = Findings()
     hints, advice = get_type_hints(kind, include_extras=True), {}
     if kind is SiteSettings:
@@ -76,7 +72,7 @@ def read_settings(path: Path, kind: type[S]) -> S:
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
     if top.values.get("data") is not None:
-        top.values["data"] = _data(top, path.parent)
+        top.values["data"] = _data(top, folder)
     if "policy" in hints and "policy" in top.nodes:
         top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings))
     if "table" in hints and "table" in top.nodes:

@@ -1,42 +1,36 @@
-"""A daemon's settings, with a guard against their loss: the defaults may be more open than the owner's choices."""
+"""A site's settings, with a guard against their loss: the defaults may be more open than the owner's choices."""
 
-import os
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-from msgspec import structs
 
 from ..errors import ConfigError
-from .files import reading, write
-from .settings import SETTINGS, Policy, ServerSettings, SiteSettings, load_settings, read_settings
-from .templates import is_provisioned_settings
+from .files import LOCK
+from .settings import SETTINGS, SiteSettings, load_settings
 
-LAST_USED = "settings.last.yaml"
-S = TypeVar("S", SiteSettings, ServerSettings)
+REISSUED = "reissued"  # an empty file, which provisioning puts into a site's kit when it renews or replaces it
 
 
-def settings_in_force(folder: Path, kind: type[S]) -> S:
-    """As `load_settings`, and keeps a copy. Raises a ConfigError if a file that restricted anything is gone."""
+def settings_reader(folder: Path) -> Callable[[], SiteSettings]:
+    """For a site that is about to start. The function reads the settings afresh, and refuses to do without lost ones.
+
+    They count as lost if they go while the site runs, or if the folder is a reissued kit on which no daemon has run,
+    since that has probably taken the place of the owner's folder.
+    """
     path = folder / SETTINGS
-    last = folder / LAST_USED
-    settings = load_settings(folder, kind)
-    missing = not os.path.lexists(path)
-    stale = isinstance(settings, SiteSettings) and settings.policy == Policy() and is_provisioned_settings(path)
-    if (missing or stale) and last.exists() and _restricts(read_settings(last, kind)):
-        problem = "is missing" if missing else "is the file that came with the kit"
-        raise ConfigError(
-            f"{path} {problem}, and the settings that were last used here are stricter. "
-            f"Copy {LAST_USED} to {SETTINGS}, or delete {LAST_USED} if the defaults are what you want."
-        )
-    if not missing:
-        with suppress(ConfigError), reading(path, ""):  # a full disk must not turn every request away
-            write(last, path.read_bytes())
-    return settings
+    is_new_folder_of_old_site = (folder / REISSUED).exists() and not (folder / LOCK).exists()
+    is_required = is_new_folder_of_old_site
 
+    def read() -> SiteSettings:
+        nonlocal is_required
+        settings = load_settings(folder, SiteSettings)
+        if path.exists():
+            is_required = True
+        elif is_required:
+            problem = "is missing from this renewed or replaced kit" if is_new_folder_of_old_site else "has gone"
+            raise ConfigError(
+                f"{path} {problem}. Put back the one that the site had, or create an empty one to take the "
+                "defaults, under which it runs any admin's code."
+            )
+        return settings
 
-def _restricts(settings: SiteSettings | ServerSettings) -> bool:
-    if isinstance(settings, ServerSettings):
-        return settings != ServerSettings()
-    policy = structs.replace(settings.policy, unsealed=False, server_aggregation=False, share_logs=False)
-    return policy not in (Policy(), Policy(download="any"))
+    return read

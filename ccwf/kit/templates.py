@@ -1,15 +1,11 @@
 """The example of settings that comes with a kit. It sets nothing, and every commented line works as it stands."""
 
-from contextlib import suppress
-from pathlib import Path
-
 EXAMPLE = "settings.example.yaml"
 _HEAD = """\
 # Your settings go in settings.yaml, which provisioning never writes: start it as a copy of settings.example.yaml.
 # A key that is left out has its default.
 
 """
-_PROVISIONED_HEAD = b"# This file is yours: provisioning again never changes it."
 _SERVER = """\
 # Another host:port for the server, such as a tunnel's. Default: the provisioned one.
 #server: 127.0.0.1:8002
@@ -52,10 +48,3 @@ policy:
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
 """,
 }
-
-
-def is_provisioned_settings(path: Path) -> bool:
-    """Whether the file began as the settings.yaml that release 0.1.0 put into every new kit."""
-    with suppress(OSError):
-        return path.read_bytes().startswith(_PROVISIONED_HEAD)
-    return False

@@ -8,10 +8,11 @@ import pytest
 
 import ccwf
 from ccwf.kit.keys import keygen
+from ccwf.kit.kit import lock_kit, open_kit
 from ccwf.kit.privacy import kept_private
 from ccwf.kit.provision import provision
-from ccwf.kit.settings import ServerSettings, SiteSettings
-from ccwf.kit.settings_in_force import LAST_USED, settings_in_force
+from ccwf.kit.settings import SiteSettings
+from ccwf.kit.settings_in_force import settings_reader
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/0.1.0"
 STRICT = "policy: {submitters: [lead@example.org]}\n"
@@ -25,7 +26,7 @@ def owner(tmp_path):
 
 
 def submitters(folder):
-    return settings_in_force(folder, SiteSettings).policy.submitters
+    return settings_reader(folder)().policy.submitters
 
 
 @pytest.mark.parametrize("options", [{}, {"renew": True}, {"replace": ["a"]}])
@@ -57,31 +58,30 @@ def test_provisioning_sets_aside_the_settings_that_an_earlier_release_wrote_unle
     assert ["north" in line for line in lines if "do not copy its settings.yaml" in line] == [True]
 
 
-@pytest.mark.parametrize("loss", [Path.unlink, lambda path: shutil.copy(SAMPLE / "kits/south/settings.yaml", path)])
-def test_a_site_whose_strict_settings_are_lost_refuses_until_its_owner_chooses(owner, loss):
-    submitters(owner)
-    loss(owner / "settings.yaml")
-    with pytest.raises(ccwf.ConfigError, match=f"stricter. Copy {LAST_USED} to settings.yaml"):
+@pytest.mark.parametrize("options", [{"renew": True}, {"replace": ["a"]}])
+def test_a_site_whose_whole_folder_is_swapped_for_a_reissued_kit_waits_for_its_owners_choice(hearts, owner, options):
+    hearts.provision(**options)
+    shutil.rmtree(owner)
+    shutil.copytree(hearts.out / "a", owner)
+    with pytest.raises(ccwf.ConfigError, match="is missing from this renewed or replaced kit"):
         submitters(owner)
-    assert (owner / LAST_USED).read_text() == STRICT
-    (owner / LAST_USED).unlink()
+    (owner / "settings.yaml").touch()
     assert submitters(owner) == "any"
 
 
-def test_an_owner_may_loosen_a_policy_and_lose_settings_that_restricted_nothing(owner):
-    submitters(owner)
-    (owner / "settings.yaml").write_text("policy: {share_logs: true}")
-    assert submitters(owner) == "any"
-    (owner / "settings.yaml").unlink()
-    assert settings_in_force(owner, SiteSettings) == SiteSettings()
+def test_a_site_that_has_run_on_the_defaults_goes_on_with_them_after_a_renewal(hearts):
+    assert submitters(hearts.out / "a") == "any"
+    with lock_kit(open_kit(hearts.out / "a", "site")):
+        hearts.provision(renew=True)
+    assert settings_reader(hearts.out / "a")() == SiteSettings()
 
 
-def test_a_server_that_has_lost_its_settings_does_not_listen_everywhere(owner):
-    (owner / "settings.yaml").write_text("bind: 127.0.0.1:8002")
-    settings_in_force(owner, ServerSettings)
+def test_a_running_site_whose_settings_go_does_not_fall_back_to_the_defaults(owner):
+    read = settings_reader(owner)
+    read()
     (owner / "settings.yaml").unlink()
-    with pytest.raises(ccwf.ConfigError, match="is missing"):
-        settings_in_force(owner, ServerSettings)
+    with pytest.raises(ccwf.ConfigError, match="has gone"):
+        read()
 
 
 @pytest.mark.parametrize("name", ["hub", "north"])
