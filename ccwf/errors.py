@@ -111,7 +111,7 @@ def outline(error: BaseException, folder: Path | None = None) -> str:
     error = first_of(error)
     text = _shareable_text(error)
     if text is None:
-        text = "SystemExit: the code called sys.exit" if isinstance(error, SystemExit) else type(error).__name__
+        text = "SystemExit: the code called sys.exit" if isinstance(error, SystemExit) else _type_name(error)
     elif not isinstance(error, Error):
         text = f"{type(error).__name__}: {text}"
     return text + place
@@ -131,6 +131,15 @@ def _shareable_text(error: BaseException) -> str | None:
     return text
 
 
+def _type_name(error: BaseException) -> str:
+    """The name of its nearest class that source code defines, since one made at run time may be named for a value."""
+    for kind in type(error).__mro__:
+        is_nested = kind.__qualname__ != kind.__name__  # which takes a class statement
+        if is_nested or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind:
+            break
+    return kind.__name__
+
+
 def _is_made_by_engine(error: Error) -> bool:
     """Whether the code that is constructing `error` is ccwf's own. A job may raise the same classes."""
     frame = sys._getframe(1)
@@ -148,7 +157,7 @@ def _without_cause(text: str, cause: BaseException | None) -> str:
         return text
     if isinstance(cause, OSError) and isinstance(cause.errno, int):
         return text.replace(quoted, os.strerror(cause.errno))
-    return text.replace(quoted, _shareable_text(cause) or type(cause).__name__)
+    return text.replace(quoted, _shareable_text(cause) or _type_name(cause))
 
 
 def _place(error: BaseException, folder: Path | None) -> str:

@@ -29,6 +29,9 @@ KEEP_OUT = f"Move it out of the job folder, or list it in {IGNORE_FILE}."
 HIDDEN = "hidden"
 NOTEBOOK = "a notebook"
 LITTER = "made by a tool"
+BACKUP = "a backup"
+LOG = "a log"
+ENVIRONMENT = "environment variables"
 RESULT = "a job's result"
 GIT_IGNORED = "listed in .gitignore"
 IGNORED = f"listed in {IGNORE_FILE}"
@@ -37,6 +40,12 @@ LINKED = "a link to what is left out"
 _LITTER = {".git", ".hg", ".svn", ".DS_Store", "__pycache__", ".ipynb_checkpoints", ".cache", ".hypothesis"}
 _LITTER |= {".mypy_cache", ".pytest_cache", ".ruff_cache"}
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that holds one is a tool's
+_PRIVATE_FILES = {  # by what is found in a file's name, in lower case
+    NOTEBOOK: re.compile(r"\.ipynb\b(?!\.py$)|\.nb\.html$"),
+    BACKUP: re.compile(r"~$|^#.*#$|\.(bak|backup|old|orig|rej|save|swp|tmp)$"),
+    LOG: re.compile(r"\.(log|out|err)(\.\d+)?$|\.tfevents\."),
+    ENVIRONMENT: re.compile(r"\.env$"),
+}
 _DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/")  # beside a result.json
 
 
@@ -170,7 +179,7 @@ class _Walk:
         if self._own and self._own.lists(name):
             return IGNORED
         if reason := self._reason_by_kind(path, name):
-            by_wildcard = reason in (HIDDEN, NOTEBOOK)
+            by_wildcard = reason == HIDDEN or reason in _PRIVATE_FILES
             return None if any(rule.names(name, by_wildcard) for rule in self.included) else reason
         verdicts = (patterns.lists(name.removeprefix(prefix)) for prefix, patterns in above.git_ignores)
         if next((verdict for verdict in verdicts if verdict is not None), False):
@@ -187,8 +196,9 @@ class _Walk:
                 return RESULT
         if path.name.startswith("."):
             return HIDDEN
-        if re.search(r"\.ipynb\b(?!\.py$)|\.nb\.html$", path.name.lower()):
-            return NOTEBOOK
+        for reason, pattern in _PRIVATE_FILES.items():
+            if pattern.search(path.name.lower()) and not name.endswith("/"):
+                return reason
         if is_result(path) or (self._holds_result and _DOWNLOADED.fullmatch(name) and path.suffix != ".py"):
             return RESULT
         return None

@@ -5,13 +5,14 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-HEAD_BYTES = 1024  # of a file, by which it is recognised
+HEAD_BYTES = 4096  # of a file, by which it is recognised
 MAX_UNPACKED = 32 * 2**20  # bytes of one archive that are searched for keys
 MAX_MEMBER = 4 * 2**20  # a zip archive's larger members are not searched
 MAX_NESTING = 3  # of archives within archives
 
+WEIGHTS = "a file of weights or arrays"
 _SUFFIXES = {
     "a table": "csv tsv tab psv dat data arff jsonl ndjson parquet pq feather arrow orc avro xls xlsx xlsm xlsb ods "
     "numbers sav zsav por dta sas7bdat xpt rds rda rdata mat hl7 vcf bcf bam cram sam fastq fq h5ad",
@@ -19,13 +20,19 @@ _SUFFIXES = {
     "a scan": "dcm dicom ima nii nrrd nhdr mha mhd mgh mgz mnc hdr img tif tiff svs ndpi mrxs scn czi lif nd2 vsi "
     "edf bdf fif",
     "a picture": "png jpg jpeg jp2 bmp gif webp heic mp4 avi mov",
-    "a file of weights or arrays": "safetensors pt pth ckpt npz npy onnx h5 hdf5 hdf keras pb tflite gguf bin pkl "
+    WEIGHTS: "safetensors pt pth ckpt npz npy onnx h5 hdf5 hdf keras pb tflite gguf bin pkl "
     "pickle joblib msgpack ubj cbm nemo mlmodel nc zarr tfrecord tfrecords",
     "an archive": "zip tar tgz tbz tbz2 txz gz bz2 xz zst lz4 lzma z 7z rar",
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _CODE = (".py", ".pyi", ".sh", ".md", ".yaml", ".yml", ".toml", ".conf")  # so `read.csv.py` is no table
-PICTURE = "a picture"
+_CREDENTIALS = re.compile(  # whole file names, in lower case
+    r"(.*[._-])?(credentials?|secrets?|passwords?|passwd|token|api[_-]?keys?)(\.(json|ya?ml|toml|ini|cfg|conf|txt))?"
+    r"|client_secret.*\.json|kaggle\.json|_netrc|pgpass\.conf"
+)
+_CELL_SEPARATOR = re.compile(rb"[\t|]|[,;](?! )")  # in prose a space follows a comma
+# A list of records or of rows, a record on each line, or a data frame as pandas writes it by default.
+_ROWS_IN_JSON = re.compile(rb'\s*(\[\s*[\[{]|\{.*\}\r?\n\{|\{\s*"[^"]*":\s*\{\s*"0":)')
 
 _KEY_STORES = (".p12", ".pfx", ".jks", ".keystore")
 # A header alone is no key, as code may look for one. What follows it may be quoted, as it is in JSON or Python.
@@ -43,16 +50,34 @@ _REPORT = re.compile(rb"<!doctype html>.*script-src 'nonce-.*<link rel=\"icon\" 
 
 
 def data_kind(name: str, head: bytes) -> str | None:
-    """Such as "a table", if the path or the first bytes are those of a file that tends to hold data or a model."""
+    """Such as "a table", if the path or the first bytes are those of a file that tends to hold something private."""
     if head.startswith(b"SQLite format 3\0"):
         return "a database"
     if head[128:132] == b"DICM":
         return "a scan"
-    if name.lower().endswith(_CODE):
+    path = PurePosixPath(name.lower())
+    if _CREDENTIALS.fullmatch(path.name):
+        return "a file of passwords or tokens"
+    if path.name.endswith(_CODE):
         return None
+    if _holds_rows(path, head.removeprefix(codecs.BOM_UTF8)):
+        return "a table"
     # Any suffix counts, as in rows.csv.gz, rows.csv.bak, jobs.db-wal and rows.parquet/part-0.
     suffixes = re.findall(r"(?<=[^/])\.([a-z0-9]+)", name.lower())
     return next((_KINDS[suffix] for suffix in suffixes if suffix in _KINDS), None)
+
+
+def _holds_rows(path: PurePosixPath, head: bytes) -> bool:
+    """Whether a file of a kind that also holds settings or prose begins as a table does."""
+    if path.suffix == ".json":
+        return _ROWS_IN_JSON.match(head) is not None
+    if path.suffix not in (".txt", "") or re.search("requirements|constraints", str(path)):
+        return False
+    lines = [line for line in head.splitlines() if line]
+    if len(head) >= HEAD_BYTES - len(codecs.BOM_UTF8):
+        lines = lines[:-1]  # which is cut short
+    separators = {len(_CELL_SEPARATOR.findall(line)) for line in lines}
+    return len(lines) > 1 and len(separators) == 1 and separators != {0}
 
 
 def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:

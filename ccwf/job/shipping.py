@@ -10,7 +10,7 @@ from .bundle import Bundle, bundle_of, files_of
 from .folder import IGNORE_FILE, Selection, choose_files
 from .ignore_files import line_that_includes
 from .left_out import check_nothing_needed_is_left_out
-from .private_files import HEAD_BYTES, PICTURE, data_kind
+from .private_files import HEAD_BYTES, WEIGHTS, data_kind
 
 MAX_LISTED = 20  # paths under one heading, beyond which they are grouped
 
@@ -31,14 +31,11 @@ class Shipment(NamedTuple):
 
     def refusals(self) -> list[str]:
         """Why `submit` does not send the job: a line for each kind of file that may hold data, and one of advice."""
-        files = {name: contents for name, (_, contents) in files_of(self.bundle.data).items()}
-        pages = b"".join(contents for name, contents in files.items() if name.lower().endswith((".md", ".rst")))
         by_kind = defaultdict(list)
-        for name, contents in files.items():
+        for name, (_, contents) in files_of(self.bundle.data).items():
             target = (self.selection.folder / name).resolve().name  # which differs for a link
             kind = data_kind(name, bytes(contents[:HEAD_BYTES])) or data_kind(target, b"")
-            is_figure = kind == PICTURE and name.encode() in pages
-            if kind and not is_figure and not any(rule.matches(name) for rule in self.selection.included):
+            if kind and not any(rule.matches(name) for rule in self.selection.included):
                 by_kind[kind].append(name)
         if not by_kind:
             return []
@@ -47,7 +44,8 @@ class Shipment(NamedTuple):
             f"what looks like {kind}."
             for kind, names in by_kind.items()
         ]
-        example = line_that_includes(next(iter(by_kind.values()))[0])
+        wanted = by_kind.get(WEIGHTS) or next(iter(by_kind.values()))  # a first model is what a job most often needs
+        example = line_that_includes(wanted[0])
         lines.append(f"List such a file in {IGNORE_FILE} to keep it here, or send it with a line such as '{example}'.")
         return [escaped(line) for line in lines]
 

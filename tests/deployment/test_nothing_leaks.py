@@ -83,6 +83,8 @@ def folder(tmp_path):
     (folder / ".env").write_text("TOKEN=MARKED-dotenv")
     (folder / "explore.ipynb").write_text('{"cells": [{"outputs": ["MARKED-notebook"]}]}')
     (folder / ".gitignore").write_text("exports/\n# MARKED-gitignore")
+    (folder / "task.py~").write_text("MARKED-backup")
+    (folder / "nohup.out").write_text("MARKED-output")
     (folder / "exports").mkdir()
     (folder / "exports/MARKED-export.txt").write_text("MARKED-export")
     return folder

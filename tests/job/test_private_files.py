@@ -38,6 +38,13 @@ def test_hidden_files_and_notebooks_stay_behind(job):
     assert extras(job, *names) == {"lib/a.py"}
 
 
+def test_backups_logs_and_files_of_environment_variables_stay_behind_unless_they_are_named(job):
+    names = ("task.py~", "#task.py#", "rows.csv.bak", "lib/a.py.orig", "nohup.out", "run.log.1", "prod.env")
+    assert extras(job, *names, "events.out.tfevents.1.host", "net.old/a.py", "log.py") == {"net.old/a.py", "log.py"}
+    job.add(".ccwfignore", "!prod.env")
+    assert "prod.env" in extras(job)
+
+
 def test_results_and_reports_stay_behind_under_any_name(job):
     download = shutil.copytree(SAMPLE / "downloads/completed", job.path / "tuesday")
     write_report(ccwf.JobResult.load(download), download).rename(job.path / "page.html")
@@ -48,11 +55,11 @@ def test_results_and_reports_stay_behind_under_any_name(job):
 
 
 def test_each_gitignore_within_the_folder_counts_from_its_own_directory(job):
-    job.add(".gitignore", "data/\n*.log\n/top.txt")
-    job.add("lib/.gitignore", "/local.py\n!kept.log")
+    job.add(".gitignore", "data/\n*.tex\n/top.txt")
+    job.add("lib/.gitignore", "/local.py\n!kept.tex")
     (job.path.parent / ".gitignore").write_text("*")
-    names = ("data/a", "lib/data/a", "a.log", "lib/kept.log", "top.txt", "lib/top.txt", "local.py", "lib/local.py")
-    assert extras(job, *names) == {"lib/kept.log", "lib/top.txt", "local.py"}
+    names = ("data/a", "lib/data/a", "a.tex", "lib/kept.tex", "top.txt", "lib/top.txt", "local.py", "lib/local.py")
+    assert extras(job, *names) == {"lib/kept.tex", "lib/top.txt", "local.py"}
 
 
 @pytest.mark.parametrize(
@@ -142,10 +149,11 @@ def test_code_that_speaks_of_keys_and_a_damaged_archive_travel(job):
     assert extras(job) == {"check.py", "cut"}
 
 
-DATA = "a.csv B.CSV a.tsv.gz a.csv.bak a.xlsx a.parquet/part-0 a.db a.sqlite-wal a.nii.gz a.DCM a.png a.zip a.tar.xz"
+DATA = "a.csv B.CSV a.tsv.gz a.csv.1 a.xlsx a.parquet/part-0 a.db a.sqlite-wal a.nii.gz a.DCM a.png a.zip a.tar.xz"
+SECRETS = "credentials.json conf/Secrets.yaml hf_token.txt client_secret_12.json"
 
 
-@pytest.mark.parametrize("name", [*DATA.split(), "lib/a.safetensors", "a.pt", "a.pkl", "a.npz"])
+@pytest.mark.parametrize("name", [*DATA.split(), "lib/a.safetensors", "a.pt", "a.pkl", "a.npz", *SECRETS.split()])
 def test_submit_refuses_data_by_name_unless_it_is_let_in(job, name):
     job.add(name)
     refused, advice = Shipment.of(job.path, {}).refusals()
@@ -155,12 +163,38 @@ def test_submit_refuses_data_by_name_unless_it_is_let_in(job, name):
     assert (shipment.refusals(), name in files_of(shipment.bundle.data)) == ([], True)
 
 
-def test_submit_knows_a_scan_or_database_without_a_suffix_and_a_figure_of_the_readme(job):
+def test_submit_knows_a_scan_or_database_without_a_suffix_and_takes_no_picture_for_a_figure(job):
     job.add("IM0001").write_bytes(bytes(128) + b"DICM")
     job.add("store").write_bytes(b"SQLite format 3\0")
-    job.add("README.md", "![](docs/net.png)")
-    extras(job, "docs/net.png", "read.csv.py", "labels.json", "requirements.txt", "LICENSE")
-    assert [line.split()[2] for line in Shipment.of(job.path, {}).refusals()[:-1]] == ["IM0001:", "store:"]
+    job.add("README.md", "A hard case: ![](chest.png)")
+    extras(job, "chest.png", "read.csv.py", "secrets.py", "tokens.txt", "tokenizer.json", "LICENSE")
+    refused = [line.split()[2] for line in Shipment.of(job.path, {}).refusals()[:-1]]
+    assert refused == ["IM0001:", "chest.png:", "store:"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_table"),
+    [
+        ("a.txt", "name\tage\r\nAda\t61\r\n", True),
+        ("export", "Ada Example;61;1\n" * 1000, True),
+        ("a.json", '\ufeff[\n  {"name": "Ada"}]', True),
+        ("a.json", '{"name": "Ada"}\n{"name": "Bo"}', True),
+        ("a.json", '{"name":{"0":"Ada","1":"Bo"}}', True),
+        ("a.json", '{"layers": [{"width": 8}]}', False),
+        ("a.json", '["cat", "dog"]', False),
+        ("a.txt", "First, read this.\nThen, run it.", False),
+        ("a.txt", "cat\ndog\n", False),
+        ("requirements.txt", "numpy>=1,<3\ntorch>=2,<3", False),
+    ],
+)
+def test_submit_tells_rows_in_text_and_json_from_settings_and_prose(job, name, text, is_table):
+    job.add(name, text)
+    assert bool(Shipment.of(job.path, {}).refusals()) == is_table
+
+
+def test_the_line_that_submit_suggests_lets_in_the_model_rather_than_a_table(job):
+    extras(job, "a.csv", "init.safetensors")
+    assert "'!init.safetensors'" in Shipment.of(job.path, {}).refusals()[-1]
 
 
 @pytest.mark.parametrize(
@@ -219,11 +253,11 @@ def test_an_error_about_a_file_says_whether_it_was_left_out(job, message, name):
 
 
 def test_the_list_of_thousands_of_files_fits_a_screen(job):
-    job.add(".gitignore", "*.log")
-    extras(job, *(f"{where}{n}.{end}" for n in range(400) for where, end in [("a/b/", "txt"), ("", "py"), ("", "log")]))
+    job.add(".gitignore", "*.tex")
+    extras(job, *(f"{where}{n}.{end}" for n in range(400) for where, end in [("a/b/", "txt"), ("", "py"), ("", "tex")]))
     shipment = Shipment.of(job.path, {})
     assert list(shipment.contents(whole=False))[1:] == [
         *("  *.py (401 files)", "  a/**/*.txt (400 files)", "  job.yaml"),
-        *("left out (hidden):", "  .gitignore", "left out (listed in .gitignore):", "  *.log (400 files)"),
+        *("left out (hidden):", "  .gitignore", "left out (listed in .gitignore):", "  *.tex (400 files)"),
     ]
     assert len(list(shipment.contents(whole=True))) == 3 + 1203

@@ -67,6 +67,7 @@ class OddCount(float):
 MISDEEDS = {
     "ValueError": lambda weights, ctx: float(SECRET),
     "KeyError": lambda weights, ctx: {}[SECRET],
+    "LookupError": lambda weights, ctx: throw(type(SECRET, (LookupError,), {})()),
     "Error": lambda weights, ctx: throw(ccwf.Error(SECRET)),
     "ConfigError": lambda weights, ctx: throw(ccwf.ConfigError(SECRET)),
     "OwnError": lambda weights, ctx: throw(OwnError(SECRET)),
