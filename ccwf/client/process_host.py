@@ -1,6 +1,5 @@
 """A script that runs as a command. It stays in the job's process group, and so ends with the job at the latest."""
 
-import builtins
 import json
 import os
 import re
@@ -22,7 +21,9 @@ from .host import Host
 from .link import Setting
 
 TERM_PATIENCE = 1.0
-TAIL_BYTES, TAIL_LINES = 2000, 8
+TAIL_BYTES = 2**15  # of a command's error output, in which the job's line of a deep traceback is sought
+QUOTED_LINES = 8
+QUOTED_CHARACTERS = 2000
 
 
 class ProcessHost(Host):
@@ -82,9 +83,10 @@ class ProcessHost(Host):
             described, outlined = json.loads((self._directory / channel.LAST_ERROR).read_bytes())
             raise shareable(Error(described), outlined)
         how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-        lines = tail.decode(errors="replace").strip("\n").splitlines()[-TAIL_LINES:]
+        output = tail.decode(errors="replace").strip("\n")
+        lines = output[-QUOTED_CHARACTERS:].splitlines()[-QUOTED_LINES:]
         error = Error("\n".join([f"{self.title} {how}" + ". Its last lines:" * bool(lines), *lines]))
-        raise shareable(error, f"{self.title} {how}{_traceback_outline(lines, Path(self.setting.folder))}")
+        raise shareable(error, f"{self.title} {how}{_traceback_outline(output, Path(self.setting.folder))}")
 
     def _family(self) -> set[psutil.Process]:
         with suppress(psutil.Error):
@@ -94,20 +96,19 @@ class ProcessHost(Host):
         return set()
 
 
-def _traceback_outline(lines: list[str], folder: Path) -> str:
+def _traceback_outline(output: str, folder: Path) -> str:
     """The type and place of an exception that ended a Python command before `init`, such as an import's.
 
-    The lines may hold anything, so only the name of a built-in exception and that of a file of the job are taken.
+    The output may hold anything, so only a name like an exception's, right after a traceback's frames, and the name of
+    a file of the job are taken.
     """
-    name = lines[-1].partition(":")[0] if lines else ""
-    kind = getattr(builtins, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+    tracebacks = re.findall(r'^(  File ".*\n(?:  .*\n)*+)(?:[\w.]+\.)?([A-Za-z]*(?:Error|Exception)\b)?', output, re.M)
+    if not tracebacks or not tracebacks[-1][1]:
         return ""
-    for line in reversed(lines):
-        frame = re.match(rf'  File "{re.escape(str(folder))}/(.{{1,200}}\.py)", line (\d+)', line)
-        if frame and (folder / frame[1]).is_file():
-            return f": {name} ({frame[1]}:{frame[2]})"
-    return f": {name}"
+    frames, name = tracebacks[-1]
+    places = re.findall(rf'^  File "{re.escape(str(folder))}/(.{{1,200}}\.py)", line (\d+)', frames, re.M)
+    own = [f" ({file}:{line})" for file, line in places if (folder / file).is_file()]
+    return f": {name}{own[-1] if own else ''}"
 
 
 def _short_temporary_path() -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import ccwf
+from ccwf.client.process_host import _traceback_outline
 from ccwf.controllers import FedAvg, Swarm
 from ccwf.errors import SiteError, outline, shareable
 from ccwf.job.load import load_job
@@ -194,6 +196,21 @@ def test_a_deployed_site_says_that_a_missing_file_or_module_may_have_been_left_o
     assert "left out" not in site.put_in_words(FileNotFoundError(2, "", "/srv/data/rows.csv"), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (f"import json\njson.loads({SECRET!r})", ": JSONDecodeError (train.py:2)"),
+        (f"raise ValueError('rows:\\nAdaError: {SECRET}')", ": ValueError (train.py:1)"),
+        ("try: {}[1]\nexcept KeyError: import absent", ": ModuleNotFoundError (train.py:2)"),
+        ("raise SystemExit('AdaError')", ""),
+    ],
+)
+def test_a_command_that_fails_before_it_connects_leaves_as_its_exceptions_type_and_place(tmp_path, code, said):
+    (script := tmp_path / "train.py").write_text(code)
+    output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False).stderr
+    assert _traceback_outline(output, tmp_path) == said
+
+
 AT_SITES = [
     "controllers",
     "executors",
@@ -237,3 +254,23 @@ def test_the_engines_messages_quote_names_and_settings_only():
     ]
     assert found == []
     assert list(quotations(ast.parse("raise Error(f'not a number: {cell!r}')")))
+
+
+def reworded_causes(tree):
+    """Where a message quotes a caught exception other than whole, or by its `strerror`."""
+    for handler in (node for node in ast.walk(tree) if isinstance(node, ast.ExceptHandler) and node.name):
+        for part in (node for node in ast.walk(handler) if isinstance(node, ast.FormattedValue)):
+            quoted = ast.unparse(part.value)
+            is_plain = quoted in (handler.name, f"{handler.name}.strerror") and part.conversion == -1
+            if re.search(rf"\b{handler.name}\b", quoted) and (part.format_spec or not is_plain):
+                yield quoted
+
+
+def test_the_engines_messages_quote_a_caught_exception_only_whole():
+    """An `Error` finds its cause's text in its own, and leaves without it. It cannot find a part of that text."""
+    root = Path(__file__).parents[2]
+    about_the_jobs_own_files = {"sources.py", "hosted.py", "placeholders.py", "strategies.py"}
+    paths = [path for directory in AT_SITES for path in (root / directory).rglob("*.py")]
+    found = {path.name for path in paths if any(reworded_causes(ast.parse(path.read_text())))}
+    assert found <= about_the_jobs_own_files
+    assert any(reworded_causes(ast.parse("try: ...\nexcept OSError as error: raise Error(f'{str(error)[:9]}')")))
