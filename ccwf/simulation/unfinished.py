@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -35,7 +36,7 @@ def current_result(workspace: Path, written: JobResult | None) -> JobResult:
                 return written
             with _locked(workspace / WORKSPACE_MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB) as idle:
                 return _of_ended(workspace, written) if idle else _of_running(workspace)
-    except (Error, OSError) as error:
+    except (Error, OSError, sqlite3.Error) as error:
         if written is None:
             raise Error(f"{workspace / FILE_NAME} is missing or damaged, and cannot be rebuilt: {error}") from None
         return written  # as in a workspace that is read-only

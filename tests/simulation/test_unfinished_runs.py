@@ -67,3 +67,8 @@ def test_a_result_that_is_missing_or_damaged_is_rebuilt_from_the_store(tmp_path)
     path.write_text(json.dumps(json.loads(whole) | {"format": 99}))
     with pytest.raises(ccwf.Error, match="format 99"):
         ccwf.JobResult.load(path.parent)
+    path.unlink()
+    store = path.with_name("server") / "jobs.db"
+    store.write_bytes(store.read_bytes()[:4096].ljust(store.stat().st_size, b"\xff"))
+    with pytest.raises(ccwf.Error, match=r"cannot be rebuilt.*malformed"):
+        ccwf.JobResult.load(path.parent)
