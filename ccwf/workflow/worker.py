@@ -100,7 +100,8 @@ class Worker:
         self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
         if view.closing:
             self._tasks.forget_updates(math.inf)
-        await self._prune(Point(view.number, -1), view.line, view.needed)
+            # Any other view waits for its first commit: a server that runs from an old backup does not know the latest.
+            await self._prune(Point(view.number, -1), view.line, view.needed)
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
         tracker = Tracker(view.number, self._emit, delay)
         post = Post(self._peers, tracker, view.workflow, self._place.weights_to_server)

@@ -118,3 +118,23 @@ def test_a_site_that_keeps_no_state_may_be_reinstalled():
     outcome = run_job(Swarm(num_rounds=ROUNDS), story=reinstall_site)
     assert outcome.error is None
     assert not outcome.warnings
+
+
+@pytest.mark.parametrize("workflow", [Swarm, FedAvg])
+def test_a_server_that_is_started_from_an_old_store_makes_no_site_delete_its_latest_work(workflow):
+    async def story(federation):
+        await federation.committed(3)
+        old = federation.stored, list(federation.events)
+        await federation.committed(6)
+        federation.crash("server")
+        latest = federation.stored, federation.events
+        federation.stored, federation.events = old
+        federation.start("server")
+        await federation.until(lambda: federation.over)
+        latest[1].append(federation.events[-1])
+        federation.stored, federation.events = latest
+        federation.resume()
+
+    outcome = run_job(workflow(num_rounds=ROUNDS), train=add_count, story=story)
+    np.testing.assert_array_equal(outcome.model()["w"], UNDISTURBED)
+    assert not outcome.warnings

@@ -246,7 +246,8 @@ def test_s3_the_files_for_recovery_do_not_grow_with_the_rounds():
     outcome = run_job(*workflows, train=with_momentum, evaluate=first_is_best, story=story)
     assert (outcome.error, outcome.workflows[0]["best"]["round"]) == (None, 0)
     # Each site has up to four states and four models of its own; five checkpoints have two copies each.
-    assert max(counts) <= 3 * (4 + 4) + 5 * 2
+    # After a restart, the two rounds that were not committed keep their files until the next commit.
+    assert max(counts) <= 3 * (4 + 4) + 5 * 2 + 3 * (2 + 2)
 
 
 @pytest.mark.parametrize("kind", [Swarm, Cyclic])
