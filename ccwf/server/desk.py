@@ -38,6 +38,7 @@ _ACTIONS = {
     r.Delete: "delete",
     r.SetDisabled: "disable",
     r.Shutdown: "shut down",
+    r.GetModels: "download a model",
     r.OpenModel: "download a model",
     r.ReadModel: "download a model",
 }
@@ -76,7 +77,7 @@ class Desk:
             raise
         if (
             action
-            and not isinstance(request, r.Upload | r.Submit | r.OpenModel)
+            and not isinstance(request, r.Upload | r.Submit | r.GetModels | r.OpenModel)
             and not (download and download.audited)
         ):
             self._store.audit(admin.name, action, target, "done")

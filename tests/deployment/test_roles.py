@@ -129,9 +129,10 @@ def completed(admins, tmp_path_factory):
 
 
 @every_admin
-def test_downloading_a_model_where_the_sites_allow_any(expect, completed, name, tmp_path):
+def test_downloading_a_model_where_the_sites_allow_any(expect, admins, completed, name, tmp_path):
     expect(MANAGERS["lead"], "download_job_result", completed, tmp_path)
     assert (tmp_path / "models" / "last.safetensors").exists() == (name in MANAGERS["lead"])
+    assert ((name, "download a model", completed) in refusals(admins["boss"])) == (name not in MANAGERS["lead"])
 
 
 @every_admin
