@@ -123,7 +123,8 @@ class Jobs:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
         job.order, record.signed, record.status, record.aborted = order, signed, Status.SUBMITTED, None
-        record.queued, record.ended, job.ledger.outcome, job.ledger.restarts = time.time(), None, None, {}
+        record.queued, record.ended = time.time(), None
+        job.ledger.reopen()
         self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
 
     def abort(self, job: StoredJob, reason: str) -> None:

@@ -80,7 +80,6 @@ class Coordinator:
             if ledger.outcome is None:
                 # Stored before the sites hear of it: a site never runs a job again that it was told is over.
                 ledger.outcome = events.JobFinished(await self._run_workflows(), ledger.models())
-                ledger.processes = {}  # a resume starts new ones, which is no restart
                 self._journal([], ledger)
         finally:
             self._supervisor = None

@@ -120,6 +120,12 @@ class Ledger(Struct, kw_only=True):
         if not self.final:
             self.final, self.line[self.view] = True, WHOLE_VIEW
 
+    def reopen(self) -> None:
+        """The job is resumed. It starts new job processes, which count as no restart."""
+        self.outcome = None
+        self.restarts = {}
+        self.processes = {}
+
     def next_workflow(self) -> None:
         self.finals = list(dict.fromkeys([*self.finals, *self._current()]))
         self.workflow += 1

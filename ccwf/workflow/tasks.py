@@ -118,7 +118,8 @@ class Tasks:
             raise
         task = self._current = asyncio.create_task(work)
         task.add_done_callback(self._end_turn)
-        return await asyncio.shield(task)
+        await asyncio.wait([task])  # unlike asyncio.shield, it never logs the error of a task whose caller has left
+        return task.result()
 
     def _end_turn(self, task: asyncio.Task[Outcome]) -> None:
         self._current = None

@@ -248,6 +248,11 @@ def test_deleting_a_job_clears_its_checkpoints_and_keeps_the_sites_models(cluste
     bundle = boss.get_job_meta(job)["bundle"]
     boss.delete_job(job)
     assert not (cluster.kits / "hub" / "bundles" / bundle).exists()
-    assert {path.name for path in cluster.kits.glob(f"*/jobs/{job}/*")} == {"job.json", "log.jsonl", "models"}
+    assert {path.name for path in cluster.kits.glob(f"*/jobs/{job}/*")} == {
+        "job.json",
+        "log.jsonl",
+        "models",
+        "receipts",
+    }
     with pytest.raises(Error, match="no job has an id"):
         boss.get_job_status(job)

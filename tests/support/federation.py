@@ -140,7 +140,7 @@ class Federation:
 
     def resume(self):
         ledger = self.ledger
-        ledger.outcome, ledger.restarts = None, {}
+        ledger.reopen()
         self.events.pop()
         self.stored, self.attempt = encode(ledger), self.attempt + 1
         self.crash("server")

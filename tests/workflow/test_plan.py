@@ -32,6 +32,7 @@ def test_defaults():
         "task_check_period": 0.5,
         "job_status_check_interval": 2,
         "private_p2p": True,
+        "site_order": "job",
         "min_clients": 0,
     }
     assert (plan().participants, plan().starter, plan().result_sites, plan().quorum) == (SITES, "c", SITES, 3)
