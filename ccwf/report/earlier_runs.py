@@ -10,7 +10,8 @@ _HEAD = 4096  # bytes at the start of a result, among which is the job's id
 
 def next_place(workspace: Path, parent: Path) -> Path:
     """A new directory in `parent` for the run that `workspace` holds."""
-    return parent / f"{workspace.name}.{max(_numbered(workspace, parent), default=0) + 1}"
+    taken = (numbers[0] for numbers in _numbered(workspace, parent))
+    return parent / f"{workspace.name}.{max(taken, default=0) + 1}"
 
 
 def find_run(directory: Path, job_id: str) -> Path:
@@ -28,10 +29,12 @@ def _search(workspace: Path, job_id: str) -> Path | None:
     return None
 
 
-def _numbered(workspace: Path, parent: Path) -> dict[int, Path]:
-    pattern = re.compile(rf"{re.escape(workspace.name)}\.([1-9][0-9]*)")
+def _numbered(workspace: Path, parent: Path) -> dict[tuple[int, ...], Path]:
+    """A run has several numbers, as in `runs/a.1.1`, once the place that it moved to has been used as a workspace."""
+    pattern = re.compile(rf"{re.escape(workspace.name)}((?:\.[1-9][0-9]*)+)")
     with suppress(OSError):
-        return {int(found[1]): path for path in parent.iterdir() if (found := pattern.fullmatch(path.name))}
+        matches = ((pattern.fullmatch(path.name), path) for path in parent.iterdir())
+        return {tuple(map(int, found[1].split(".")[1:])): path for found, path in matches if found}
     return {}
 
 

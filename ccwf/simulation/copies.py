@@ -35,7 +35,6 @@ KEPT_BYTES = 512 * 2**20  # of sites' own copies, for which a worker always has 
 FEWEST_KEPT = 8  # copies that it keeps beyond that, of those that can be made again
 SPARE_BYTES = 2**30  # of the machine's memory, which the other copies must leave free
 LINKED_FROM = 2**28  # bytes that a job's file would take at all sites, from which its copies are hard links to one
-WATCHED_FILES = 200  # in a folder with more, only the directories are looked at after each task
 REMEDY = (
     "Keep loaded data in ctx.cache, and what must last in ctx.state. If the variables carry nothing from round to "
     "round, say so: 'stateless: true', or the override job.stateless=true"
@@ -109,7 +108,7 @@ class JobCopy:
     def watch_files(self) -> None:
         """Note what the folder is like, for `has_own_files`."""
         paths = [self.folder, *(path for path in self.folder.rglob("*") if "__pycache__" not in path.parts)]
-        self._watched = [str(path) for path in paths if len(paths) <= WATCHED_FILES or path.is_dir()]
+        self._watched = list(map(str, paths))
         for path in self._watched:
             _backdate(path)
         self._files = self._times_of_change()

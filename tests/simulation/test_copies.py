@@ -87,6 +87,7 @@ def values(results):
             "R.index(torch.rand(1)) + 1",
         ),
         ("Path('log').touch()", "Path('log').write_text(Path('log').read_text() + '.')"),
+        ("[Path(str(n)).touch() for n in range(300)]", "Path('7').write_text(Path('7').read_text() + '.')"),
     ],
 )
 def test_whatever_a_site_changes_is_its_own(evaluate, definitions, count):

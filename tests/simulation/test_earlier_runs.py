@@ -60,10 +60,18 @@ def test_the_job_the_data_and_the_first_model_may_come_from_the_run_before(home,
     assert (home / "run.1/sites/job/task.py").exists()
 
 
-def test_a_param_that_names_a_file_of_the_run_before_is_refused(home):
+def test_a_result_finds_a_run_that_has_moved_twice(home):
+    result = ccwf.JobResult.load(home / "run")
+    assert move_run_aside(move_run_aside(home / "run")) == home / "run.1.1"
+    assert result.model()["w"][0] == 1
+
+
+@pytest.mark.parametrize("start", ["{home}/run", "~/run"])
+def test_a_param_that_names_a_file_of_the_run_before_is_refused(home, monkeypatch, start):
+    monkeypatch.setenv("HOME", str(home))
     before = files_in(home)
     with pytest.raises(ccwf.ConfigError, match="would move aside"):
-        ccwf.simulate(home / "job", workspace=home / "run", overrides={"start": str(home / "run" / MODEL)})
+        ccwf.simulate(home / "job", workspace=home / "run", overrides={"start": f"{start.format(home=home)}/{MODEL}"})
     assert files_in(home) == before
 
 
