@@ -36,7 +36,7 @@ ARGUMENTS = {
     "OneCycleLR": lambda optimizer: (optimizer, 0.1, 10),
     "ReduceLROnPlateau": lambda optimizer: (optimizer, "max", 0.5, 1),
     "StepLR": lambda optimizer: (optimizer, 2),
-    "SWALR": lambda optimizer: (optimizer, 0.01),
+    "SWALR": lambda optimizer: (optimizer, 0.001),
 }
 
 
@@ -45,8 +45,8 @@ def kept(value, directory):
     return thaw(read_stored(directory / "state"))
 
 
-def trained(make, directory=None):
-    """Six steps. With a `directory`, all is made anew before each, and loads the state that the last one kept."""
+def trained(make, keep=None):
+    """Six steps. With `keep`, all is made anew before each, and loads what that gives for the last ones' states."""
     weight = torch.nn.Parameter(torch.linspace(1, 2, 4).reshape(2, 2))
     parts = make(weight)
 
@@ -57,10 +57,10 @@ def trained(make, directory=None):
         return loss.detach()
 
     for _ in range(6):
-        if directory:
-            states = kept({"parts": [part.state_dict() for part in parts]}, directory)["parts"]
+        if keep:
+            states = keep([part.state_dict() for part in parts])
             parts = make(weight)
-            for part, state in zip(parts, states, strict=True):
+            for part, state in zip(parts, states, strict=False):
                 part.load_state_dict(state)
         loss = parts[0].step(closure)
         for scheduler in parts[1:]:
@@ -68,12 +68,20 @@ def trained(make, directory=None):
     return weight.tolist()
 
 
+def check_that_it_goes_on(kind, make, directory):
+    """It also checks that the training would differ if the state of `kind` were lost."""
+    undisturbed = trained(make)
+    assert trained(make, lambda states: kept({"parts": states}, directory)["parts"]) == undisturbed
+    if kind not in (lr_scheduler.ExponentialLR, lr_scheduler.MultiplicativeLR):  # these go by the optimizer's rate
+        assert trained(make, lambda states: states[:-1]) != undisturbed
+
+
 @pytest.mark.parametrize("kind", subclasses(torch.optim, torch.optim.Optimizer))
 def test_an_optimizer_goes_on_identically(kind, tmp_path):
     def make(weight):
         return [kind([weight], lr=0.01, **{"momentum": 0.9} if kind is torch.optim.SGD else {})]
 
-    assert trained(make, tmp_path) == trained(make)
+    check_that_it_goes_on(kind, make, tmp_path)
 
 
 @pytest.mark.parametrize("kind", [*subclasses(lr_scheduler, lr_scheduler.LRScheduler), swa_utils.SWALR])
@@ -83,7 +91,7 @@ def test_a_scheduler_goes_on_identically(kind, tmp_path):
         return [optimizer, kind(*ARGUMENTS.get(kind.__name__, lambda optimizer: (optimizer,))(optimizer))]
 
     with warnings.catch_warnings(action="ignore"):  # a new scheduler cannot know that its optimizer has stepped
-        assert trained(make, tmp_path) == trained(make)
+        check_that_it_goes_on(kind, make, tmp_path)
 
 
 @pytest.mark.parametrize(
