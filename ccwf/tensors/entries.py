@@ -12,9 +12,15 @@ from .arrays import Array, as_array, dtype_name, is_torch
 from .extra_state import describe_extra_state, extra_state_of, is_extra_state
 from .layout import Tensor, TensorError
 
-# The moving statistics of BatchNorm and InstanceNorm, as PyTorch, Keras and Flax name them, and a module's extra state.
 _KNOWN_BUFFER = re.compile(
-    r"(?<![a-z])((running|moving)_(mean|var|variance|stddev)|num_batches_tracked|_extra_state)(:0)?$|\bbatch_stats\b"
+    r"""
+    (?<![a-z]) (running|moving)_(mean|var|variance|stddev) (:0)? $  # BatchNorm and InstanceNorm, in PyTorch and Keras
+    | (?<![a-z]) (num_batches_tracked|_extra_state) $
+    | \b batch_stats \b  # BatchNorm in Flax
+    | \b (activation_post_process|weight_fake_quant) (_[0-9]+)? \.  # PyTorch's ranges for quantisation
+    | \b (weight_u|_u|_v) $  # PyTorch's spectral norm
+    """,
+    re.VERBOSE,
 )
 
 

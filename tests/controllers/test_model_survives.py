@@ -12,6 +12,7 @@ from torch import nn
 import ccwf
 from ccwf.controllers import Cyclic, FedAvg, Swarm
 from ccwf.tensors import average
+from ccwf.tensors.packed import pack
 from tests.support import federation
 from tests.support.federation import SITES, run_job
 
@@ -88,6 +89,17 @@ def test_a_tensor_that_is_frozen_later_gets_no_more_momentum():
     first = {"early": np.zeros(1), "w": np.zeros(1)}
     found = run_job(FedAvg(num_rounds=2, strategy="fedavgm"), model=lambda ctx: first, train=train).model()
     assert (found["early"][0], found["w"][0]) == (1, pytest.approx(2.9))
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch deprecates this kind of quantisation
+def test_the_statistics_of_pytorchs_own_layers_are_known_in_a_state_dict():
+    net = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
+    net.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+    net = torch.ao.quantization.prepare_qat(net)
+    net.append(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)))
+    net.append(nn.utils.weight_norm(nn.Linear(2, 2)))
+    known = {tensor.name for tensor in pack(net.state_dict()).layout.tensors if tensor.buffer}
+    assert known == {name for name, _ in net.named_buffers()}
 
 
 def test_a_pattern_that_matches_nothing_fails_the_job(monkeypatch):
