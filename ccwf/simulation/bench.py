@@ -24,9 +24,9 @@ from ..trust.credentials import SERVER
 from ..trust.encoding import decode, encode
 from ..workflow.code import Call, Code
 from ..workflow.disclosure import Disclosure
-from ..workflow.events import Logged, Warned
+from ..workflow.events import Warned
 from ..workflow.job import Job
-from ..workflow.protocol import Order
+from ..workflow.protocol import FromCode, Order
 from ..workflow.records import Score
 from .copies import REMEDY, Copies
 from .output import Output
@@ -93,7 +93,7 @@ class Batch(Struct, frozen=True):
 class Done(Struct, frozen=True, array_like=True):
     output: str
     """What the task printed, if the worker cannot reach the site's log."""
-    logged: list[Logged | Warned]
+    logged: list[FromCode]
     error: str | None = None
     model: Blob | None = None
     score: Score = Score()
@@ -122,12 +122,12 @@ class Workshop(Struct, frozen=True):
 class Bench:
     """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
 
-    def __init__(self, workshop: Workshop, on_logged: Callable[[Logged | Warned], None] | None = None) -> None:
+    def __init__(self, workshop: Workshop, on_logged: Callable[[FromCode], None] | None = None) -> None:
         order = workshop.order
         folder = Path(tempfile.mkdtemp(prefix="worker-", dir=workshop.scratch), "code").resolve()
         extract_bundle(workshop.bundle, folder)
         self._workshop = structs.replace(workshop, bundle=b"")
-        self._logged: list[Logged | Warned] = []
+        self._logged: list[FromCode] = []
         self._on_logged = on_logged or self._logged.append
         self._places: dict[str, tuple[Path | None, Path]] = {}
         self._site: str | None = None  # whose code is running
@@ -212,7 +212,7 @@ class Bench:
             raise Error(f"{LOST_VARIABLES}. A resume goes on without them. {REMEDY}")
         self._on_logged(Warned(None, name, call.round, LOST_VARIABLES))
 
-    def _take_logged(self) -> list[Logged | Warned]:
+    def _take_logged(self) -> list[FromCode]:
         logged = self._logged.copy()
         self._logged.clear()
         return logged

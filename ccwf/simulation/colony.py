@@ -32,16 +32,14 @@ from ..workflow.events import (
     Event,
     Failure,
     JobFinished,
-    Logged,
     Notice,
     SiteActive,
     Status,
-    Warned,
 )
 from ..workflow.job import Job
 from ..workflow.ledger import Ledger
 from ..workflow.pieces import Piece
-from ..workflow.protocol import Commit, Died, Down, FromWorker, Up
+from ..workflow.protocol import Commit, Died, Down, FromCode, FromWorker, Up
 from ..workflow.server_worker import ServerWorker
 from ..workflow.site_worker import SiteWorker
 from ..workflow.tasks import Tasks
@@ -155,7 +153,7 @@ class Colony:
         news, self._news = self._news, {}
         self._daemon.tell(Entry(list(news.values())))
 
-    def _on_logged(self, logged: Logged | Warned) -> None:
+    def _on_logged(self, logged: FromCode) -> None:
         self._agents[logged.site or SERVER].from_worker(logged)
 
     def _on_done(self, site: str, done: Done) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..process.child import Child, spawn
 from ..trust.encoding import decode, encode
-from ..workflow.events import Logged, Warned
+from ..workflow.protocol import FromCode
 from .bench import Bench, Workshop
 from .pool import CLOSE_PATIENCE, OpenSlot, Slot, WorkerDied
 from .resources import Backend
@@ -24,7 +24,7 @@ log = logging.getLogger("ccwf.engine")
 
 @asynccontextmanager
 async def local_workers(
-    backend: Backend, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
+    backend: Backend, workshop: Workshop, on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     environments = backend.local_slots(len(workshop.order.sites))
     yield [functools.partial(_open, workshop, environment, on_logged) for environment in environments]
@@ -32,7 +32,7 @@ async def local_workers(
 
 @asynccontextmanager
 async def _open(
-    workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[Logged | Warned], None]
+    workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[Slot]:
     async def run(batch: bytes) -> bytes:
         child.patience = BUSY_PATIENCE
@@ -44,7 +44,7 @@ async def _open(
                 if head[:1] == _RESULTS:
                     child.patience = CLOSE_PATIENCE
                     return data
-                on_logged(decode(data, Logged | Warned))
+                on_logged(decode(data, FromCode))
         except (EOFError, ConnectionError):
             await child.stop()
             raise WorkerDied(child.how_it_ended().replace("job process", "worker")) from None

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from ..errors import ConfigError, Error, describe
 from ..trust.encoding import decode, encode
-from ..workflow.events import Logged, Warned
+from ..workflow.protocol import FromCode
 from .bench import Bench, Workshop
 from .pool import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
 from .resources import Backend
@@ -57,7 +57,7 @@ class Worker:
 
 @asynccontextmanager
 async def ray_workers(
-    backend: Backend, workshop: Workshop, on_logged: Callable[[Logged | Warned], None]
+    backend: Backend, workshop: Workshop, on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     """Logged values come back with their task's result, so `on_logged` is not called.
 

@@ -1,1 +1,1 @@
-"""A site's tables, in CSV or Parquet files. `settings` and `site` are quick to import; the rest imports pandas."""
+"""A site's tables, in CSV or Parquet files. `cells`, `columns` and `reader` import pandas, which is slow."""

@@ -5,10 +5,11 @@ header is known to be one.
 """
 
 import csv
-import io
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +21,10 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_CSV_BYTES = 2**28
 USUAL_MISSING = ("na", "n/a", "#n/a", "nan", "null")
 SKIP_OR_SEPARATOR = "`skip` to the number of lines above the header, or `separator`,"
-_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
+ROW_LABELS = "column 1"  # pandas and R give their first column, of row labels, no name
+_TEXT = pd.StringDtype("pyarrow")  # compact, and its methods do not loop in Python
+_BATCH_CELLS = 2**17  # how many cells are held as Python objects at a time
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "gesamt", "summe", "somme")
 _NO_NAME = re.compile(r"[\W_]*\d[\W\d_]*(e[-+]?\d+)?", re.IGNORECASE)  # a number or a date
 
 
@@ -30,13 +34,17 @@ class Source:
 
     path: Path
     settings: TableSettings
-    settings_place: str
-    """Where this user gives settings, as the end of a sentence."""
+    deployed: bool
 
     def fault(self, problem: str, remedy: str = "") -> Error:
         """`remedy` names a setting. The file's name stays at the site, since it may be a patient's."""
-        text = f"{problem}." + (f" {remedy} {self.settings_place}." if remedy else "")
-        return shareable(Error(f"{self.path.name}: {text}"), f"a table: {text}")
+
+        def text(beside: str) -> str:
+            place = "under `table` in the site's settings.yaml, or " if self.deployed else ""
+            return f"{problem}." + (f" {remedy} {place}in a file {beside} beside it." if remedy else "")
+
+        name = self.path.name
+        return shareable(Error(f"{name}: {text(f'{name}.yaml')}"), f"a table: {text('<its name>.yaml')}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Cells:
             return column
         if column.dtype == object:  # it may hold bytes, which pandas would try to decode
             column = column.map(str, na_action="ignore")
-        return column.astype("string").fillna("").str.strip()
+        return column.astype(_TEXT).fillna("").str.strip()
 
 
 def name_key(name: object) -> str:
@@ -66,12 +74,7 @@ def name_key(name: object) -> str:
 
 
 def read_cells(source: Source) -> Cells:
-    try:
-        if not source.path.is_file():  # opening a pipe would block
-            raise source.fault("this is not a file" if source.path.exists() else "this site has no such file")
-        return _parquet(source) if source.path.suffix.lower() in PARQUET_SUFFIXES else _csv(source)
-    except OSError as error:
-        raise source.fault(f"cannot read it: {error.strerror}") from None
+    return _parquet(source) if source.path.suffix.lower() in PARQUET_SUFFIXES else _csv(source)
 
 
 def _parquet(source: Source) -> Cells:
@@ -88,17 +91,15 @@ def _parquet(source: Source) -> Cells:
 
 def _csv(source: Source) -> Cells:
     settings = source.settings
-    *skipped, text = _text(source).split("\n", settings.skip or 0)
-    empty_lines = re.match(r"([ \t]*\n)*", text)
-    assert empty_lines is not None
-    first_row = len(skipped) + empty_lines[0].count("\n") + 1
-    text = text[empty_lines.end() :]
-    if len(skipped) < (settings.skip or 0) or not text.strip():
+    if source.path.stat().st_size > MAX_CSV_BYTES:
+        raise source.fault(f"it is larger than {MAX_CSV_BYTES >> 20} MiB. Save it as Parquet")
+    separator = settings.separator or _separator(source)
+    batches = list(_batches(source, separator))
+    if not batches:
         raise source.fault("it is empty" + " below the lines that `skip` leaves out" * bool(settings.skip))
-    separator = settings.separator or _separator(text.partition("\n")[0])
-    rows = _rows(text, separator, first_row, source)
+    rows = pd.concat(batches).apply(lambda column: column.str.strip())
     if settings.separator is None and len(rows.columns) == 1 and rows[0].str.contains("[;\t|]").any():
-        raise source.fault(f"row {first_row} has one cell, and later rows have more", f"Set {SKIP_OR_SEPARATOR}")
+        raise source.fault(f"row {rows.index[0]} has one cell, and later rows have more", f"Set {SKIP_OR_SEPARATOR}")
     if isinstance(settings.header, tuple):
         if len(settings.header) != len(rows.columns):
             problem = f"it has {len(rows.columns)} columns, and `header` names {len(settings.header)}"
@@ -113,68 +114,65 @@ def _csv(source: Source) -> Cells:
     return Cells(table, settings.decimal or (None if separator == ";" else "."))
 
 
-def _separator(first_line: str) -> str:
-    """pandas would ask the same sniffer, but lets it choose any character, such as a letter of the header."""
+def _separator(source: Source) -> str:
+    header = next((line for line in _lines(source) if line.strip()), "")
     try:
-        return csv.Sniffer().sniff(first_line[:4096], ",;\t|").delimiter
+        return csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
     except csv.Error:  # there is one column
         return ","
 
 
-def _text(source: Source) -> str:
-    """With \\n for every kind of line end."""
-    if source.path.stat().st_size > MAX_CSV_BYTES:
-        raise source.fault(f"it is larger than {MAX_CSV_BYTES >> 20} MiB. Save it as Parquet")
+def _lines(source: Source) -> Iterator[str]:
+    """The lines below those that `skip` leaves out."""
     encoding = source.settings.encoding or "utf-8"
-    not_text = source.fault(
-        f"this is not {encoding} text. A workbook or an archive has to be saved as CSV",
-        "For other text, set `encoding`, such as to cp1252 or utf-16,",
-    )
     try:
-        text = source.path.read_text(encoding)
+        with source.path.open(encoding=encoding) as file:
+            for line in islice(file, source.settings.skip, None):
+                if "\0" in line:
+                    raise UnicodeError
+                yield unicodedata.normalize("NFC", line.lstrip("\ufeff"))  # macOS may store accents apart from letters
     except UnicodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff"))  # macOS may store an accent apart from its letter
-
-
-def _rows(text: str, separator: str, first_row: int, source: Source) -> pd.DataFrame:
-    """All rows that are not empty. Each has as many cells as the first."""
-
-    def ragged(row: object, fewer_or_more: str) -> Error:
-        return source.fault(
-            f"row {row} has {fewer_or_more} cells than row {first_row}", f"Mend the row; or set {SKIP_OR_SEPARATOR}"
-        )
-
-    try:
-        # Only the Python engine tells a cell that a short row lacks from an empty one.
-        rows = pd.read_csv(
-            io.StringIO(text),
-            engine="python",
-            sep=separator,
-            header=None,
-            dtype="string",
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except (ValueError, csv.Error) as error:
-        if long_row := re.match(r"Expected \d+ fields in line (\d+)", str(error)):
-            raise ragged(first_row + int(long_row[1]) - 1, "more") from None
         raise source.fault(
-            "it cannot be split into cells, as when a quote is not closed or text follows a closing quote",
+            f"this is not {encoding} text. A workbook or an archive has to be saved as CSV",
+            "For other text, set `encoding`, such as to cp1252 or utf-16,",
+        ) from None
+
+
+def _batches(source: Source, separator: str) -> Iterator[pd.DataFrame]:
+    """The rows, some at a time, with their numbers as the index."""
+    rows = _rows(source, separator)
+    size = 1
+    while batch := dict(islice(rows, size)):
+        frame = pd.DataFrame(list(batch.values()), index=list(batch), dtype=_TEXT)
+        size = max(_BATCH_CELLS // len(frame.columns), 1000)
+        yield frame
+
+
+def _rows(source: Source, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its number. All have as many cells as the first.
+
+    The readers of pandas and pyarrow are faster, but fill up a short row, or let an open quote swallow later rows.
+    """
+    reader = csv.reader(_lines(source), delimiter=separator, skipinitialspace=True, strict=True)
+    number = source.settings.skip or 0
+    first = 0
+    width = 0
+    try:
+        for row in reader:
+            number += 1
+            if not any(map(str.strip, row)):
+                continue
+            first = first or number
+            width = width or len(row)
+            if len(row) != width:
+                problem = f"row {number} has {'more' if len(row) > width else 'fewer'} cells than row {first}"
+                raise source.fault(problem, f"Mend the row; or set {SKIP_OR_SEPARATOR}")
+            yield number, row
+    except csv.Error:
+        raise source.fault(
+            f"row {number + 1} cannot be split into cells, as when a quote is not closed or text follows a closing one",
             f"Mend it; or set {SKIP_OR_SEPARATOR}",
         ) from None
-    rows.index += first_row
-    is_short = rows.isna().any(axis="columns")
-    rows = _stripped(rows.fillna(""))
-    is_filled = (rows != "").any(axis="columns")
-    if (is_short & is_filled).any():
-        raise ragged((is_short & is_filled).idxmax(), "fewer")
-    if not is_filled.any():
-        raise source.fault("it is empty")
-    return rows[is_filled]
 
 
 def _under_header(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
@@ -193,7 +191,7 @@ def _under_header(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
     if source.settings.separator is None and any(re.search("[;\t]", name) for name in names):
         raise source.fault(f"row {row} holds more than one kind of separator", "Set `separator`")
     is_used = [bool(name) or bool((body.iloc[:, position] != "").any()) for position, name in enumerate(names)]
-    names[0] = names[0] or "column 1"  # pandas and R give their column of row labels no name
+    names[0] = names[0] or ROW_LABELS
     for position, name in enumerate(names):
         if is_used[position] and not name:
             raise source.fault(
@@ -223,7 +221,3 @@ def _check_distinct(names: list[str], source: Source) -> None:
     for position, name in enumerate(names, start=1):
         if name and (first := positions.setdefault(name_key(name), position)) != position:
             raise source.fault(f"columns {first} and {position} have the same name. Rename one")
-
-
-def _stripped(text: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame({name: text[name].str.strip() for name in text.columns}, index=text.index)

@@ -36,7 +36,9 @@ class Column:
 
     def read(self, kind: Kind) -> "pd.Series[Any]":
         if kind is None:
-            return self._as_found()
+            values = self._as_found()
+            self._require_one_spelling(values)
+            return values
         if kind is float:
             return self._as_numbers()
         if kind is str:
@@ -48,17 +50,46 @@ class Column:
         if values.isna().any():
             raise self._fault(values.isna(), "has no value, and this job needs one. Fill it in, or remove the row")
 
+    def holds(self, values: "pd.Series[Any]") -> tuple[str | None, str | None]:
+        """What `read(None)` found: numbers or text, and the letter case of labels. None where the rows do not tell."""
+        if values.isna().all():
+            return None, None
+        if pd.api.types.is_numeric_dtype(values):
+            return "numbers", None
+        labels = self._text[values.notna()]
+        if self._is_number.any() or labels.is_unique:  # ids, which need not look alike at two sites
+            return "text", None
+        labels = labels.drop_duplicates()
+        is_lower = (labels == labels.str.lower()).all()
+        is_upper = (labels == labels.str.upper()).all()
+        if is_lower and is_upper:  # no letters
+            return "text", None
+        return "text", "lower case" if is_lower else "upper case" if is_upper else "mixed case"
+
+    def _require_one_spelling(self, values: "pd.Series[Any]") -> None:
+        """The job's code would take `Male` and `male` for two labels."""
+        if pd.api.types.is_numeric_dtype(values):
+            return
+        is_respelled = self._folded.duplicated() & ~self._text.duplicated() & values.notna()
+        if is_respelled.any():
+            problem = "differs from an earlier row only in letter case"
+            remedy = "In `columns` of ctx.table, give its levels, or str to keep both"
+            raise self._fault(is_respelled, f"{problem}. {remedy}")
+
     def _as_found(self) -> "pd.Series[Any]":
         # The type of its first value, since text may be stored in several ways.
         if self._stored is not None and any(not isinstance(value, str) for value in self._stored.dropna().head(1)):
             return self._stored.mask(self._is_missing) if self._is_missing.any() else self._stored
         if self._is_number.any() and (self._is_number | self._is_missing).all():
             # Parquet says what is text, and a float would change an id of 16 digits.
-            if self._stored is not None or self._text.str.fullmatch("[0-9]{16,}").any():
+            is_whole = self._numerals.str.lstrip("+-").str.isdigit()
+            if self._stored is not None or (is_whole & (self._numerals.str.len() >= 16)).any():
                 return self._as_text()
-            if not self._is_missing.any() and self._numerals.str.fullmatch("[-+]?[0-9]{1,15}").all():
+            if not self._is_missing.any() and is_whole.all():
                 return self._as_numbers().astype("int64")
-        if self._is_number.any() or self._is_missing.all() or self._text.str.fullmatch(_NUMBER_WITH_MARKS).any():
+        if (self._folded.isin(_BOOLEANS) | self._is_missing).all():
+            return self._as_numbers()
+        if self._is_number.any() or self._text.str.fullmatch(_NUMBER_WITH_MARKS).any():
             return self._as_numbers()
         return self._as_text()
 
@@ -137,8 +168,8 @@ class Column:
 
 
 def _floats(numerals: "pd.Series[str]", is_number: Mask) -> "pd.Series[float]":
-    """By Python's own parser, which gives the nearest float; that of pandas may be off in the last digit."""
-    return numerals.where(is_number, "nan").astype(object).astype("float64")
+    """By pyarrow's parser, which gives the nearest float; that of pandas may be off in the last digit."""
+    return numerals.where(is_number, "nan").astype("float64[pyarrow]").astype("float64")
 
 
 def _level_key(text: str) -> str | float:

@@ -1,34 +1,64 @@
 """What `ctx.table` does once it knows the file."""
 
+import functools
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pandas as pd
 
 from ..errors import Error
-from .cells import SKIP_OR_SEPARATOR, Source, name_key, read_cells
+from .cells import ROW_LABELS, SKIP_OR_SEPARATOR, Source, name_key, read_cells
 from .columns import Column
-from .settings import TableSettings, settings_for
+from .settings import TableSettings, settings_beside
+from .shapes import ColumnShape
 from .site import Columns, Kind, SiteTables
+
+Kinds = tuple[tuple[str, Any], ...]
+"""Each name with its `Kind`, in a form that the cache can hash."""
+Table = tuple[pd.DataFrame, tuple[ColumnShape, ...]]
+"""The rows, and how the file has each column whose type the job left open."""
 
 
 def read_table(
     path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
-) -> pd.DataFrame:
+) -> Table:
+    settings = site.settings.overlaid(_settings(of_job)).overlaid(settings_beside(path))
+    source = Source(path, settings, site.deployed)
     kinds = None if columns is None else _kinds(columns)
-    source = Source(path, settings_for(path, site.settings.overlaid(_settings(of_job))), site.settings_place)
+    try:
+        if not path.is_file():  # opening a pipe would block
+            raise source.fault("this is not a file" if path.exists() else "this site has no such file")
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        frame, shapes = _read(source, kinds, complete, (digest, repr(kinds)))
+    except OSError as error:
+        raise source.fault(f"cannot read it: {error.strerror}") from None
+    return frame.copy(), shapes
+
+
+@functools.lru_cache(4)
+def _read(source: Source, kinds: Kinds | None, complete: bool, version: object) -> Table:
+    """A job may ask in every task. `version` only tells the cache of a changed file, and the level 1 from True."""
     cells = read_cells(source)
     names = {name_key(name): name for name in cells.frame.columns}
+    wanted = kinds or [(name, None) for name in names.values() if name != ROW_LABELS]
     table = {}
-    for wanted, kind in (kinds or dict.fromkeys(names.values())).items():
-        if name_key(wanted) not in names:
-            raise source.fault(f"it has no column {wanted!r}", f"Rename the column; or set {SKIP_OR_SEPARATOR}")
-        column = Column(names[name_key(wanted)], cells, source)
-        table[wanted] = column.read(kind)
+    shapes = []
+    for place, (name, kind) in enumerate(wanted, start=1):
+        if name_key(name) not in names:
+            raise source.fault(f"it has no column {name!r}", f"Rename the column; or set {SKIP_OR_SEPARATOR}")
+        column = Column(names[name_key(name)], cells, source)
+        table[name] = column.read(kind)
         if complete:
-            column.require_complete(table[wanted])
-    return pd.DataFrame(table).reset_index(drop=True)
+            column.require_complete(table[name])
+        if kind is None:
+            holds, case = column.holds(table[name])
+            as_in_file = kinds is None
+            shapes.append(ColumnShape(name_key(name), place, name if as_in_file else None, holds, case))
+    return pd.DataFrame(table).reset_index(drop=True), tuple(shapes)
 
 
 def _settings(given: Mapping[str, object]) -> TableSettings:
@@ -38,7 +68,7 @@ def _settings(given: Mapping[str, object]) -> TableSettings:
         raise Error(f"the settings of ctx.table are wrong: {error}.") from None
 
 
-def _kinds(columns: Columns) -> dict[str, Kind]:
+def _kinds(columns: Columns) -> Kinds:
     usage = "ctx.table takes as columns a list of names, or a dict from names to float, str or a list of levels"
     if isinstance(columns, str) or not isinstance(columns, Iterable):
         raise Error(usage)
@@ -49,4 +79,4 @@ def _kinds(columns: Columns) -> dict[str, Kind]:
             raise Error(usage)
     if not kinds:
         raise Error(usage)
-    return kinds
+    return tuple((name, tuple(kind) if isinstance(kind, Sequence) else kind) for name, kind in kinds.items())

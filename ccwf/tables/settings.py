@@ -9,8 +9,6 @@ from msgspec import Meta, Struct, structs
 
 from ..errors import Error, shareable
 
-BESIDE = "table.yaml"
-
 
 class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """`table` in a site's settings.yaml, or a file beside the table. None stands for a setting that is not given."""
@@ -40,19 +38,16 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
         return structs.replace(self, **given)
 
 
-def settings_for(table: Path, of_site: TableSettings) -> TableSettings:
-    """The site's settings, under those of the table's folder, under those of the table itself."""
-    settings = of_site
-    for path in (table.parent / BESIDE, table.parent / f"{table.name}.yaml"):
-        if os.path.lexists(path.with_suffix(".yml")):
-            ignored = Error(f"{path.stem}.yml, beside {table.name}, would be ignored. Rename it to {path.name}.")
-            raise shareable(ignored, "a .yml file beside a table would be ignored. Rename it to .yaml.")
-        if os.path.lexists(path):
-            try:
-                settings = settings.overlaid(_read(path, f"{path.name}, beside {table.name}"))
-            except Error as error:  # the table's name stays at the site, since it may be a patient's
-                raise shareable(error, "the file of settings beside a table has a fault") from None
-    return settings
+def settings_beside(table: Path) -> TableSettings:
+    """Those in the file that is named like the table, with .yaml added."""
+    path = table.parent / f"{table.name}.yaml"
+    if os.path.lexists(path.with_suffix(".yml")):
+        ignored = Error(f"{table.name}.yml would be ignored. Rename it to {path.name}.")
+        raise shareable(ignored, "a .yml file beside a table would be ignored. Rename it to .yaml.")
+    try:
+        return _read(path, path.name) if os.path.lexists(path) else TableSettings()
+    except Error as error:  # the table's name stays at the site, since it may be a patient's
+        raise shareable(error, "the file of settings beside a table has a fault") from None
 
 
 def _read(path: Path, shown: str) -> TableSettings:

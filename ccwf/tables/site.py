@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..errors import Error
-from .settings import BESIDE, TableSettings
+from .settings import TableSettings
 
 Kind: TypeAlias = type[float] | type[str] | Sequence[object] | None
 """What a column must hold: numbers, text, one of these levels, or with None whichever the file has."""
@@ -26,12 +26,6 @@ class SiteTables:
     """The job's `table`."""
     settings: TableSettings = field(default_factory=TableSettings)
     deployed: bool = False
-
-    @property
-    def settings_place(self) -> str:
-        """Where this site's user gives settings, as the end of a sentence."""
-        beside = f"in a file {BESIDE} beside it"
-        return f"under `table` in the site's settings.yaml, or {beside}" if self.deployed else beside
 
     def locate(self, path: str | os.PathLike[str] | None, site: str, data: Path | None) -> Path | None:
         """The file, or None if it is under a data path that this site does not have."""

@@ -23,10 +23,13 @@ from .executor import Executor
 from .first_model import load_first_model, pack_first_model
 from .job import Job
 from .metrics import MAX_METRICS, as_number, checked_name, flatten
+from .protocol import FromCode
 from .records import Score
 from .values import NO_STATE, freeze, thaw
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
+# The templates of release 0.1.0 invent rows by code of their own, also at a deployed site.
+_OLD_TEMPLATE = "the job has make_up_data: true and this site has no data path, so it trains on invented rows"
 
 
 class Call(NamedTuple):
@@ -58,7 +61,7 @@ class Code:
         self,
         job: Job,
         places: Callable[[str], tuple[Path | None, Path]],
-        on_logged: Callable[[Logged | Warned], None],
+        on_logged: Callable[[FromCode], None],
         disclosure: Disclosure,
         caches: int = 1,
         table_settings: TableSettings | None = None,
@@ -119,6 +122,8 @@ class Code:
 
     def _execute(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
         task = call.task
+        if task == "train" and ctx.data is None and ctx.params.get("make_up_data") is True:
+            ctx._warn(_OLD_TEMPLATE)
         began = time.perf_counter()
         result = executor.execute(task, call.model.copy() if call.model else {}, ctx)
         if not isinstance(result, Result):
@@ -163,6 +168,7 @@ class Code:
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
             _tables=self._tables,
+            _on_table=self._on_logged,
             _recovery=Recovery(
                 attempt=job.attempt,
                 strict=not controller.min_clients,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import Error, shareable
+from ..tables.shapes import TableShape
 from ..tables.site import INVENTED, Columns, SiteTables
 from .metrics import as_step, checked_name, flatten
 
@@ -59,6 +60,8 @@ class Context:
     _compares_sites_models: bool = field(default=False, repr=False)
     """Whether the workflow scores the sites' own models."""
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)
+    _on_table: Callable[[TableShape], None] = field(default=lambda shape: None, repr=False)
+    """Has the server compare a table with those of the other sites."""
 
     def table(
         self,
@@ -72,6 +75,7 @@ class Context:
         """Read a CSV or Parquet file, by default the job's `table`. Text may hold `{data}` and `{site}`.
 
         `columns` picks columns by name: a list, or a dict that gives each as `float`, `str` or a list of levels.
+        The job fails if what `columns` leaves open, such as the order, differs between sites.
         `complete` refuses a missing value. `settings` describe a format that the job prescribes, such as `header`.
         `invent` stands in for the file in a simulation that was given no data.
         """
@@ -79,7 +83,10 @@ class Context:
         if file is not None:
             from ..tables.reader import read_table
 
-            return read_table(file, columns, complete, settings or {}, self._tables)
+            frame, shapes = read_table(file, columns, complete, settings or {}, self._tables)
+            if shapes:
+                self._on_table(TableShape.of(self.site, shapes, with_names=self._shares_logs))
+            return frame
         if self.site == "server":  # a reserved name. It cannot tell whether the sites have data
             raise Error("the job reads a table at the server, which has no data")
         if invent is None or self._tables.deployed:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from msgspec import structs
 
+from ..tables.shapes import TableComparison, TableShape
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, process_id
 from . import events, flow
@@ -64,6 +65,7 @@ class Coordinator:
         self._redeployed: set[str] = set()
         self._warnings = WarningFilter()
         self._joiners: dict[str, Joiner] = {}
+        self._tables = TableComparison()
         self._deaths: dict[str, Died] = {}
         self._supervisor: Supervisor | None = None
         self._planned: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
@@ -115,6 +117,9 @@ class Coordinator:
                 self._journal(self._warnings.admit(message), None)
             case StateSaved():
                 self._ledger.add_state(site, message)  # it is stored with the commit that makes it count
+            case TableShape():
+                if difference := self._tables.difference(site, message):
+                    self._handle(flow.Fault(site, difference))
             case Closed():
                 self._open.discard(site)
                 self._closed.set()

@@ -44,6 +44,14 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class Fault:
+    """The server has found that the job cannot go on, for a cause at that site."""
+
+    site: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Send:
     sites: Sequence[str]
     message: Down
@@ -78,5 +86,5 @@ class Finish:
     failure: Failure | None
 
 
-Input: TypeAlias = Begin | Received | Link | Arrived | Tick | Abort
+Input: TypeAlias = Begin | Received | Link | Arrived | Tick | Abort | Fault
 Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | RoundFinished | Evaluated | Finish

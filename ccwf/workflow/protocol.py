@@ -7,6 +7,7 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 from msgspec import Meta, Struct, structs
 
 from ..errors import ProtocolError
+from ..tables.shapes import TableShape
 from ..trust.certificates import Signed
 from ..trust.encoding import encode
 from ..wire.stream import Segment
@@ -243,7 +244,20 @@ class Closed(_Message, frozen=True):
 
 
 Up: TypeAlias = (
-    Joined | Planned | Answer | Report | Commit | Piece | Copied | StateSaved | Logs | Notice | Warned | Died | Closed
+    Joined
+    | Planned
+    | Answer
+    | Report
+    | Commit
+    | Piece
+    | Copied
+    | StateSaved
+    | Logs
+    | Notice
+    | Warned
+    | TableShape
+    | Died
+    | Closed
 )
 
 
@@ -273,6 +287,8 @@ class LogLine(_Message, frozen=True):
     text: str
 
 
+FromCode: TypeAlias = Logged | Warned | TableShape
+"""What the job's code causes to be sent while a task runs."""
 FromWorker: TypeAlias = (
     Planned
     | Answer
@@ -282,6 +298,7 @@ FromWorker: TypeAlias = (
     | Logged
     | Notice
     | Warned
+    | TableShape
     | Activity
     | Failed
     | Done

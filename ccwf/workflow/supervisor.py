@@ -100,6 +100,8 @@ class Supervisor:
                 self._on_tick()
             case flow.Abort(reason):
                 self._fail(Status.ABORTED, reason)
+            case flow.Fault(site, reason):
+                self._fail(Status.EXECUTION_EXCEPTION, reason, site)
         self._advance()
         commands, self._commands = self._commands, []
         return commands

@@ -57,9 +57,9 @@ def template(tmp_path, monkeypatch):
     del sys.modules["task"], sys.modules["rows"]
 
 
-@pytest.mark.parametrize("kind", [Swarm, Cyclic, FedAvg])
-def test_unscaled_columns_train_well_and_the_model_scales_new_rows(template, kind):
-    outcome = template.run(kind(num_rounds=5))
+@pytest.mark.parametrize(("kind", "start_round"), [(Swarm, 0), (Cyclic, 0), (FedAvg, 0), (Swarm, 1), (Cyclic, 1)])
+def test_unscaled_columns_train_well_and_the_model_scales_new_rows(template, kind, start_round):
+    outcome = template.run(kind(num_rounds=5, start_round=start_round))
     model, new = outcome.model(), patients(99, 500)
     x = sys.modules["rows"].scaled(new[FEATURES].to_numpy(), model)
     assert np.mean((x @ model["weight"] + model["bias"]).argmax(axis=1) == new["ill"]) > 0.93
@@ -85,13 +85,19 @@ def test_a_site_that_saves_its_files_otherwise_gives_the_same_model(template):
     error = template.run(Swarm(num_rounds=2)).error
     assert error["site"] == "b"
     assert "train.csv: column 'AGE', row 2" in error["message"]
-    (template.directory / "b" / "table.yaml").write_text('decimal: ","')
+    for part in ("train", "test"):
+        (template.directory / "b" / f"{part}.csv.yaml").write_text('decimal: ","')
     np.testing.assert_equal(template.run(Swarm(num_rounds=2)).model(), clean)
 
 
 def test_invented_rows_are_named_in_the_result(template):
     outcome = template.run(Swarm(num_rounds=2), with_data=False)
     assert {warning["message"] for warning in outcome.warnings} == {INVENTED}
+
+
+def test_a_job_from_the_templates_of_the_first_release_is_warned_of_its_invented_rows():
+    warnings = run_job(Swarm(num_rounds=1), params={"make_up_data": True}).warnings
+    assert {warning["site"] for warning in warnings if "invented rows" in warning["message"]} == set(SITES)
 
 
 def test_a_deployed_site_without_data_invents_nothing(template):

@@ -22,7 +22,7 @@ def read(tmp_path):
     def read(content, settings=None, name="t.csv", **arguments):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         if settings is not None:
-            (tmp_path / "table.yaml").write_text(settings)
+            (tmp_path / f"{name}.yaml").write_text(settings)
         return ccwf.Context(data=tmp_path).table(f"{{data}}/{name}", **arguments)
 
     return read
@@ -87,7 +87,7 @@ def test_what_a_file_leaves_open_is_settled_by_the_setting_that_its_error_names(
     assert message.startswith("t.csv: ")
     assert place in message
     assert all(f"`{line.partition(':')[0]}" in message for line in settings.splitlines())
-    assert message.endswith("in a file table.yaml beside it.")
+    assert message.endswith("in a file t.csv.yaml beside it.")
     assert read(content, settings, columns=COLUMNS).to_numpy().tolist() == ROWS
 
 
@@ -98,12 +98,13 @@ REFUSED = {
     "a short row": (CLEAN.replace("2.25,male", "SECRET"), "row 3 has fewer cells than row 1"),
     "a long row": (CLEAN.replace("\n47,2.25", "\n\n47,2,SECRET"), "row 4 has more cells than row 1"),
     "all rows long": (CLEAN.replace(".", ","), "row 2 has more cells than row 1"),
-    "an open quote": (CLEAN.replace("2.25", '"SECRET'), "a quote is not closed"),
+    "an open quote": (CLEAN.replace("2.25", '"SECRET'), "row 3 cannot be split into cells"),
     "one name twice": ("SECRET,dose, secret\n1,2,3\n", "columns 1 and 3 have the same name"),
     "no header, and text": ("SECRET,male\nother,male\n", "row 1 should name the columns"),
     "a second header": (CLEAN + CLEAN, "a value that a later row repeats"),
     "thousands": ("age;cells\n45;1.234\n47;980\n", "column 'cells', row 2, has a point that may mark"),
     "text or missing": ("age,region\n45,EU\n47,NA\n", "column 'region', row 3, has a word that may be"),
+    "one label in two cases": ("a\nSECRET\nb\nsecret\n", "column 'a', row 4, differs from an earlier row only in"),
     "totals": ("id,age\nSECRET,45\nb,47\nTotal,92\n", "row 4 looks like a row of totals"),
     "nothing": (" \n\n", "it is empty"),
     "a workbook": (b"PK\x03\x04\x14\x00SECRET\xff", "A workbook or an archive"),
@@ -172,10 +173,27 @@ def test_every_float_is_read_exactly(read):
     assert read("x\n" + "\n".join(map(repr, values.tolist())))["x"].tolist() == values.tolist()
 
 
-def test_a_files_own_settings_win_over_its_folders(read, tmp_path):
+def test_a_files_own_settings_win_over_the_jobs(read, tmp_path):
+    (tmp_path / "t.csv").write_text("Title\n" + SEMICOLONS.replace(".", ","))
     (tmp_path / "t.csv.yaml").write_text("skip: 1")
-    table = read("Title\n" + SEMICOLONS.replace(".", ","), 'skip: 5\ndecimal: ","')
-    assert table.to_numpy().tolist() == ROWS
+    assert ccwf.Context().table(tmp_path / "t.csv", settings={"skip": 5, "decimal": ","}).to_numpy().tolist() == ROWS
+
+
+def test_row_labels_are_no_column_unless_they_are_asked_for(read):
+    assert read(SAME["row labels"]).to_numpy().tolist() == ROWS
+    assert read(SAME["row labels"], columns=["column 1"])["column 1"].tolist() == [0, 1, 2]
+
+
+def test_true_and_false_are_numbers_in_any_case(read):
+    assert read("a\nTRUE\nFalse\ntrue\n")["a"].tolist() == [1, 0, 1]
+
+
+def test_a_file_is_parsed_again_only_if_it_has_changed(read, monkeypatch):
+    first = read(CLEAN)
+    first.loc[0, "age"] = 0
+    assert read(CLEAN.replace("45", "46"))["age"][0] == 46
+    monkeypatch.setattr("ccwf.tables.reader.read_cells", None)
+    assert read(CLEAN).to_numpy().tolist() == ROWS
 
 
 @pytest.mark.parametrize(
@@ -193,7 +211,7 @@ def test_a_files_own_settings_win_over_its_folders(read, tmp_path):
     ],
 )
 def test_a_wrong_setting_is_refused(read, settings):
-    assert fault(read, CLEAN, settings).startswith("table.yaml, beside t.csv: ")
+    assert fault(read, CLEAN, settings).startswith("t.csv.yaml: ")
 
 
 def test_parquet_reads_as_csv_does_and_keeps_its_other_types(read):

@@ -37,7 +37,7 @@ def initial_moments(ctx: ccwf.Context) -> Array:
 
 
 def training_rows(weights: ccwf.Weights, ctx: ccwf.Context) -> tuple[Array, Array, Array]:
-    """The scaled features, the classes, and the `moments` for the update. Sites add theirs in the first round only.
+    """The scaled features, the classes, and the `moments` for the update. Sites add theirs in the first round.
 
     Only the ratios of the moments count, so it works whether the model is averaged or passed from site to site.
     """
@@ -45,7 +45,7 @@ def training_rows(weights: ccwf.Weights, ctx: ccwf.Context) -> tuple[Array, Arra
     moments = weights["moments"]
     if len(y) == 0:
         return x, y, moments
-    if ctx.round > 0:
+    if ctx.round > 0 and moments[0].all():
         return scaled(x, weights), y, moments
     with_own = moments + np.stack([np.ones(x.shape[1]), x.mean(axis=0), (x**2).mean(axis=0)])
     return scaled(x, {"moments": with_own}), y, with_own if len(y) >= MIN_ROWS else moments
