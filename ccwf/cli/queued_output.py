@@ -77,7 +77,8 @@ class QueuedStream(io.TextIOBase):
                 return f"({dropped:,} lines are left out, since nothing read them)\n"
             if self._waiting:
                 return self._waiting.popleft()
-            self._written.set_result(None)
+            if not self._written.done():  # it is, if an interrupt came while this thread was being started
+                self._written.set_result(None)
             return ""
 
 

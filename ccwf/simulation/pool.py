@@ -59,7 +59,8 @@ class Pool:
         if call.task != "load":
             return await self._enqueue(call)
         self._loaded = self._loaded or self._enqueue(call)  # the code is the same for every site
-        return await asyncio.shield(self._loaded)
+        await asyncio.wait([self._loaded])  # a site that is cancelled must not cancel it for the others
+        return self._loaded.result()
 
     async def serve(self, slots: Sequence[OpenSlot]) -> None:
         async with asyncio.TaskGroup() as group:

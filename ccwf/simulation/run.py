@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -174,15 +175,23 @@ class Simulation:
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
     """The caller's thread may have a running loop, as in a notebook. An interrupt sets the future that `work` gets."""
     interrupted: Future[str] = Future()
-    running = None
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            running = pool.submit(asyncio.run, work(interrupted))
-            wait_for(running)
-        except BaseException:
-            interrupted.set_result("it was interrupted")
-            while running is not None and not running.done():
-                with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
-                    wait_for(running)
-            raise
-    running.result()
+    ended: Future[None] = Future()  # made here, since the interrupt may come while the thread is being started
+
+    def run() -> None:
+        if ended.set_running_or_notify_cancel():
+            try:
+                ended.set_result(asyncio.run(work(interrupted)))
+            except BaseException as error:
+                ended.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="ccwf simulation").start()
+        wait_for(ended)
+    except BaseException:
+        interrupted.set_result("it was interrupted")
+        ended.cancel()  # only if the work has not begun
+        while not ended.done():
+            with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
+                wait_for(ended)
+        raise
+    ended.result()

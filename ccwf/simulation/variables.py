@@ -19,6 +19,7 @@ import xxhash
 
 # Python's own notes in a module or a class.
 _SKIPPED = {"__builtins__", "__loader__", "__spec__", "__warningregistry__", "__slotnames__"}
+_SKIPPED |= {"__annotations__", "__annotations_cache__", "__annotate_func__"}
 # These have no state that a site could leave behind. A mapped file is shared among processes too.
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _BY_IDENTITY = (ModuleType, GetSetDescriptorType, type(vars(ABC)["_abc_impl"]), *_LOCKS, np.memmap)
