@@ -36,11 +36,12 @@ _ROWS_IN_JSON = re.compile(rb'\s*(\[\s*[\[{]|\{.*\}\r?\n\{|\{\s*"[^"]*":\s*\{\s*
 
 _KEY_STORES = (".p12", ".pfx", ".jks", ".keystore")
 # A header alone is no key, as code may look for one. What follows it may be quoted, as it is in JSON or Python.
-_KEY_TEXTS = (
-    re.compile(rb"""PRIVATE KEY(?: BLOCK)?-----(?:\\+[rn]|[\s"'+,#]|[\w-]+: [ -\[\]-~]*+){0,200}+[A-Za-z0-9+/]{40}"""),
-    re.compile(rb"PuTTY-User-Key-File-\d: "),
-    re.compile(rb"AGE-SECRET-KEY-1[0-9A-Z]{58}"),
-)
+# The words are sought first, which in a large file is many times quicker than a pattern's search.
+_KEY_TEXTS = {
+    b"PRIVATE KEY": rb"""(?: BLOCK)?-----(?:\\+[rn]|[\s"'+,#]|[\w-]+: [ -\[\]-~]*+){0,200}+[A-Za-z0-9+/]{40}""",
+    b"PuTTY-User-Key-File-": rb"\d: ",
+    b"AGE-SECRET-KEY-1": rb"[0-9A-Z]{58}",
+}
 # DER: a sequence that opens with the version and then an algorithm (PKCS #8), a modulus (RSA) or a secret (EC).
 _KEY_IN_DER = re.compile(
     rb"\x30(?:\x82..|\x81.|[\x20-\x7f])\x02\x01(?:\x00\x30.\x06|\x00\x02[\x81\x82]|\x01\x04)", re.S
@@ -86,7 +87,7 @@ def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:
         return True
     is_utf_16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
     text = contents.replace(b"\0", b"") if is_utf_16 else contents
-    if any(pattern.search(text) for pattern in _KEY_TEXTS):
+    if any(words in text and re.search(words + rest, text) for words, rest in _KEY_TEXTS.items()):
         return True
     members = _members(contents) if nesting < MAX_NESTING else ()
     return any(holds_key(member, data, nesting + 1) for member, data in members)

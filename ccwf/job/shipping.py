@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -30,31 +31,41 @@ class Shipment(NamedTuple):
         return cls(selection, bundle)
 
     def refusals(self) -> list[str]:
-        """Why `submit` does not send the job: a line for each kind of file that may hold data, and one of advice."""
+        """Why `submit` does not send the job: a line for each kind of file that may be private, and one of advice."""
+        refused = self._refused()
+        if not refused:
+            return []
+        lines = [
+            f"submit refuses {listing(_grouped(names), MAX_LISTED)}: the server and every site would read "
+            f"what looks like {kind}."
+            for kind, names in refused.items()
+        ]
+        # Of several files, only a model is spelled out, since the line may be copied without a thought.
+        names = refused.get(WEIGHTS) or list(chain(*refused.values()))
+        example = line_that_includes(names[0]) if WEIGHTS in refused or len(names) == 1 else "!PATH"
+        lines.append(f"List such a file in {IGNORE_FILE} to keep it here, or send it with a line such as '{example}'.")
+        return [escaped(line) for line in lines]
+
+    def _refused(self) -> dict[str, list[str]]:
+        """The files that no `!pattern` lets in, by the kind of private file that they look like."""
         by_kind = defaultdict(list)
         for name, (_, contents) in files_of(self.bundle.data).items():
             target = (self.selection.folder / name).resolve().name  # which differs for a link
             kind = data_kind(name, bytes(contents[:HEAD_BYTES])) or data_kind(target, b"")
             if kind and not any(rule.matches(name) for rule in self.selection.included):
                 by_kind[kind].append(name)
-        if not by_kind:
-            return []
-        lines = [
-            f"submit refuses {listing(_grouped(names), MAX_LISTED)}: the server and every site would read "
-            f"what looks like {kind}."
-            for kind, names in by_kind.items()
-        ]
-        wanted = by_kind.get(WEIGHTS) or next(iter(by_kind.values()))  # a first model is what a job most often needs
-        example = line_that_includes(wanted[0])
-        lines.append(f"List such a file in {IGNORE_FILE} to keep it here, or send it with a line such as '{example}'.")
-        return [escaped(line) for line in lines]
+        return by_kind
 
     def contents(self, whole: bool) -> Iterator[str]:
-        """Lines that say what travels and what is left out. Unless `whole`, long lists are grouped."""
-        files = self.selection.files
+        """Lines that say what travels, what is refused and what is left out. Unless `whole`, long lists are grouped."""
+        refused = self._refused()
+        files = dict(self.selection.files)
+        for name in chain(*refused.values()):
+            del files[name]
         size = sum(status.st_size for status in files.values())
         amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{-(-size // 2**10):,} KiB"
         headings = {f"travels to the server and every site ({amount})": list(files)}
+        headings |= {f"refused by submit ({kind})": names for kind, names in refused.items()}
         for name, reason in self.selection.left_out.items():
             headings.setdefault(f"left out ({reason})", []).append(name)
         for heading, names in headings.items():

@@ -192,9 +192,17 @@ def test_submit_tells_rows_in_text_and_json_from_settings_and_prose(job, name, t
     assert bool(Shipment.of(job.path, {}).refusals()) == is_table
 
 
-def test_the_line_that_submit_suggests_lets_in_the_model_rather_than_a_table(job):
-    extras(job, "a.csv", "init.safetensors")
+def test_of_several_refused_files_submit_suggests_letting_in_a_model_only(job):
+    extras(job, "a.csv", "credentials.json")
+    assert "'!PATH'" in Shipment.of(job.path, {}).refusals()[-1]
+    extras(job, "init.safetensors")
     assert "'!init.safetensors'" in Shipment.of(job.path, {}).refusals()[-1]
+
+
+def test_the_list_does_not_say_that_a_refused_file_travels(job):
+    job.add("a.csv")
+    listed = list(Shipment.of(job.path, {}).contents(whole=True))
+    assert listed[1:] == ["  job.yaml", "  task.py", "refused by submit (a table):", "  a.csv"]
 
 
 @pytest.mark.parametrize(
