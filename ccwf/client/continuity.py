@@ -16,6 +16,8 @@ from .left_out import LeftOutTensors
 from .link import Task
 from .script_state import arrays_of, joined_state
 
+_STARTS_AGAIN = "has to start again, without its variables, such as an optimizer or a schedule"
+_MAY_DIFFER = "so the model may differ from that of an undisturbed job"
 _REMEDY = (
     "To recover exactly, keep such things in ccwf.client.state. "
     "If it carries nothing from round to round, say so: 'stateless: true', or the override job.stateless=true"
@@ -104,20 +106,22 @@ class Continuity:
         recovery = ctx._recovery
         if recovery.stateless or record.state_digest or record.ends_after_each_task:
             return
+        if recovery.unrecorded_past and self._key not in ctx.state and self.host.setting.launch_once:
+            ctx._warn(f"{self.host.title} {_STARTS_AGAIN}, {_MAY_DIFFER}.")
         trains_again = recovery.repeats_training and task.kind == "train"
         if not record.trained:
             if trains_again and self.host.run.tasks:
                 self._start_afresh()  # none of its training counts, so nothing is lost
             return
         if not self._has_variables:
-            what = "has to start again, without its variables, such as an optimizer or a schedule"
+            what = _STARTS_AGAIN
             resumed = recovery.attempt > record.attempt
         elif trains_again:
             what = "has to train a round again, and its variables, such as an optimizer or a schedule, cannot go back"
             resumed = False
         else:
             return
-        fact = f"{self.host.title} {what}, so the model may differ from that of an undisturbed job"
+        fact = f"{self.host.title} {what}, {_MAY_DIFFER}"
         if recovery.strict and not resumed:
             raise Error(f"{fact}. Resume the job to go on all the same. {_REMEDY}")
         ctx._warn(f"{fact}. {_REMEDY}.")

@@ -174,6 +174,7 @@ class Code:
                 strict=not controller.min_clients,
                 stateless=job.stateless,
                 repeats_training=call.repeats_training,
+                unrecorded_past=job.from_first_release and (call.workflow > 0 or round > controller.start_round),
             ),
             _compares_sites_models="own_model" in controller.needs(),
             _sink=lambda name, value, step: self._on_logged(

@@ -28,6 +28,8 @@ class Recovery:
     """The job's `stateless`."""
     repeats_training: bool = False
     """Whether this task follows training in this process that the job has thrown away."""
+    unrecorded_past: bool = False
+    """Whether earlier rounds may have run under release 0.1.0, which kept no record of scripts."""
 
 
 @dataclass(kw_only=True)

@@ -19,10 +19,11 @@ from ccwf.workflow.tasks import Tasks
 class JobProcess:
     """`site` is the fixture. Every round is committed, unless `go_back_to` or `restart` says otherwise."""
 
-    def __init__(self, site, code, *, stateless=False, min_clients=0, **arguments):
+    def __init__(self, site, code, *, stateless=False, min_clients=0, from_first_release=False, **arguments):
         self._site = site
         self._make_executor = lambda: site.make(code, **arguments)
         self._stateless = stateless
+        self._from_first_release = from_first_release
         self._swarm = Swarm(num_rounds=9, min_clients=min_clients)
         self.events = []
         self.workflow = 0
@@ -77,6 +78,7 @@ class JobProcess:
             workflows=(Workflow("swarm", "swarm", self._swarm), Workflow("cross", "cross", CrossSiteEval())),
             stateless=self._stateless,
             attempt=self._attempt,
+            from_first_release=self._from_first_release,
         )
         directory = self._site.folder.parent / "site"
         code = Code(job, lambda site: (None, directory), self.events.append, Disclosure())

@@ -48,6 +48,14 @@ def test_a_strict_job_stops_for_lost_variables_and_a_resume_goes_on_with_a_warni
 
 
 @only_script
+@pytest.mark.parametrize(("round", "warnings"), [(0, 0), (3, 1)])
+def test_a_job_that_has_trained_under_the_first_release_goes_on_with_a_warning(site, round, warnings):
+    process = JobProcess(site, IN_VARIABLES, from_first_release=True)
+    assert [process.train(round)["w"], process.train(round + 1)["w"]] == [8, 4]
+    assert ["train.py has to start again" in warning for warning in process.warnings] == [True] * warnings
+
+
+@only_script
 def test_one_resume_does_not_excuse_the_next_restart(site):
     process = after_three_rounds(site, IN_VARIABLES)
     process.restart(committed=2, resumed=True)
