@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,10 @@ _BOOLEANS = {"true": "1", "false": "0"}
 class Column:
     """One column's cells, and the ways to read them."""
 
-    def __init__(self, name: str, cells: Cells, source: Source) -> None:
+    def __init__(self, name: str, cells: Cells, source: Source, named_by_job: bool) -> None:
         self._name = name
+        # A name that only the file gives stays at the site, since a table may have a column for each patient.
+        self._shared_name = repr(name) if named_by_job else f"number {cast(int, cells.frame.columns.get_loc(name)) + 1}"
         self._source = source
         self._decimal = cells.decimal
         self._stored = cells.frame[name] if cells.is_typed else None
@@ -164,7 +166,9 @@ class Column:
 
     def _fault(self, is_wrong: Mask, problem: str, remedy: str = "") -> Error:
         others = f" (and {count:,} more)" if (count := int(is_wrong.sum()) - 1) else ""
-        return self._source.fault(f"column {self._name!r}, row {is_wrong.idxmax()}{others}, {problem}", remedy)
+        rest = f"row {is_wrong.idxmax()}{others}, {problem}"
+        shared = self._source.fault(f"column {self._shared_name}, {rest}", remedy)
+        return shareable(self._source.fault(f"column {self._name!r}, {rest}", remedy), outline(shared))
 
 
 def _floats(numerals: "pd.Series[str]", is_number: Mask) -> "pd.Series[float]":

@@ -50,7 +50,7 @@ def _read(source: Source, kinds: Kinds | None, complete: bool, version: object) 
     for place, (name, kind) in enumerate(wanted, start=1):
         if name_key(name) not in names:
             raise source.fault(f"it has no column {name!r}", f"Rename the column; or set {SKIP_OR_SEPARATOR}")
-        column = Column(names[name_key(name)], cells, source)
+        column = Column(names[name_key(name)], cells, source, named_by_job=kinds is not None)
         table[name] = column.read(kind)
         if complete:
             column.require_complete(table[name])

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import ccwf
+from ccwf.errors import outline
 
 CLEAN = "age,dose,sex\n45,1.5,female\n47,2.25,male\n49,0.1,female\n"
 COLUMNS = {"age": float, "dose": float, "sex": ["female", "male"]}
@@ -238,3 +239,10 @@ def test_a_path_is_only_ever_a_file(tmp_path):
         ccwf.Context().table("http://127.0.0.1:1/t.csv")
     with pytest.raises(ccwf.Error, match="this is not a file"):
         ccwf.Context().table(tmp_path)
+
+
+@pytest.mark.parametrize(("columns", "shared"), [(None, "column number 2, row 3"), (["Ada"], "column 'Ada', row 3")])
+def test_a_columns_name_leaves_the_site_only_if_the_job_gave_it(read, columns, shared):
+    with pytest.raises(ccwf.Error, match="column 'Ada', row 3") as caught:
+        read("gene,Ada\na,1\nb,x\nc,2\n", columns=columns)
+    assert outline(caught.value).startswith(f"a table: {shared}")
