@@ -14,6 +14,7 @@ class _Run:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.last = 0  # the highest number of a value
         self.names: list[str] = []
         self.values = array("d")
         self.steps: list[int | None] = []
@@ -31,6 +32,9 @@ class LoggedValues:
         if run is None or run.number != event._run:
             self._runs.pop(task, None)  # so that the new run stands where it happened
             run = self._runs[task] = _Run(event._run)
+        if 0 < event._number <= run.last:  # sent again to a restarted server, which had stored it
+            return
+        run.last = event._number
         run.names.append(sys.intern(event.name))
         run.values.append(event.value)
         run.steps.append(event.step)

@@ -71,6 +71,10 @@ class Stream(Generic[T, U]):
     def backlog(self) -> int:
         return len(self._outbox)
 
+    def unacknowledged(self) -> list[T]:
+        """The items that may not have arrived."""
+        return list(self._outbox)
+
     def send(self, item: T) -> None:
         if not self._closed:
             self._outbox.append(item)

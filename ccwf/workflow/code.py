@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -154,6 +155,7 @@ class Code:
         (workflow, _, controller), (data, directory) = job.workflows[call.workflow], self._places(site)
         task = f"{call.task} {call.turn}"
         run = secrets.randbits(31)
+        numbers = itertools.count(1)
         return Context(
             site=site,
             sites=job.sites,
@@ -178,7 +180,7 @@ class Code:
             ),
             _compares_sites_models="own_model" in controller.needs(),
             _sink=lambda name, value, step: self._on_logged(
-                Logged(site, workflow, round, name, value, step, task, run)
+                Logged(site, workflow, round, name, value, step, task, run, next(numbers))
             ),
             _shares_logs=self._disclosure.share_logs,
             _warn=lambda message: self._on_logged(

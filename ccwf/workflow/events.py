@@ -102,6 +102,8 @@ class Logged(_Event, frozen=True):
     """Which of the site's tasks in that round logged it."""
     _run: int = field(default=0, name="run")
     """Differs each time that this task is run, so that the result can keep the last run's values alone."""
+    _number: int = field(default=0, name="number")
+    """Its place among that run's values, from 1, by which one that was sent twice is known. 0.1.0 stored none."""
 
 
 class Notice(_Event, frozen=True):

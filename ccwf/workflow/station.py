@@ -12,7 +12,8 @@ from ..trust.certificates import Identity, Signed
 from ..trust.credentials import make_credential
 from ..wire.stream import Stream
 from .agent import Agent, Launch
-from .protocol import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up, View
+from .events import Warned
+from .protocol import Close, Closed, Deploy, Died, Down, Envelope, Logs, Redial, Up, View
 
 CONGESTED = 64  # messages that the server has not acknowledged
 MAX_JOBS = 1000
@@ -96,6 +97,10 @@ class Station:
         if job is None:
             job = self._jobs[name] = _Job(session, stream)
         else:
+            # A restarted server learns all else anew, but what the job has logged or warned of is said only once.
+            for message in job.stream.unacknowledged():
+                if isinstance(message, Logs | Warned):
+                    stream.send(message)
             job.stream.close()
             job.session, job.stream = session, stream
         return job

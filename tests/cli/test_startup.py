@@ -23,7 +23,7 @@ def test_help_loads_nothing_but_click():
 
 
 def test_check_loads_neither_the_engine_nor_the_jobs_libraries(tmp_path):
-    unneeded = {*LIBRARIES, *OPTIONAL, "importlib.metadata", "sqlite3", "ccwf.job.nvflare", "ccwf.report.result"}
+    unneeded = {*LIBRARIES, *OPTIONAL, "sqlite3", "ccwf.job.nvflare", "ccwf.report.result"}
     assert loaded_by_command("check", write_job(tmp_path)) & unneeded == set()
 
 

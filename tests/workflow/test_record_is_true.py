@@ -1,5 +1,6 @@
 """The record of a job holds what happened, once and whole, through faults and at any size within the limits."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -83,3 +84,20 @@ def test_a_matrix_beyond_the_limit_fails_at_its_first_score(monkeypatch):
     )
     assert "the 12 scores would take" in outcome.error["message"]
     assert max(scored.values()) == 2, "one in the swarm's round, and one of the matrix"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_a_site_logs_while_the_server_is_away_stands_once(seed):
+    def train(weights, ctx):
+        ctx.log("round", ctx.round)
+        return add_rank(weights, ctx)
+
+    async def story(federation):
+        await federation.committed(0)
+        federation.crash("server")
+        await asyncio.sleep(30)
+        federation.start("server")
+
+    outcome = run_job(Swarm(num_rounds=3), train=train, story=story, task_seconds={"b": 5, "c": 9}, seed=seed)
+    logged = sorted((entry["site"], entry["value"]) for entry in outcome.logged)
+    assert logged == [(site, round) for site in "abc" for round in range(3)]
