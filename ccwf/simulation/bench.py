@@ -54,7 +54,7 @@ class Blob(Struct, frozen=True, array_like=True):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.pieces))
+        return sum(piece.nbytes for piece in self.pieces)
 
     def model(self) -> Packed:
         data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in self.pieces])  # a copy, which aligns it

@@ -142,7 +142,8 @@ def test_each_workflow_starts_from_the_last_model_even_at_a_site_that_took_no_pa
     second = Cyclic(participating_clients=["b", "c"], starting_client="c", result_clients=["c"])
     outcome = run_job(first, second, evaluate=scoring(0.5))
     assert outcome.model()["w"][0] == 1 + 2 + 3 + 2
-    assert {site: list(files) for site, files in outcome.files.items()} == {"a": [], "b": [], "c": ["last"]}
+    earlier = ["best.before-workflow-2", "last.before-workflow-2"]
+    assert {site: sorted(files) for site, files in outcome.files.items()} == {"a": earlier, "b": earlier, "c": ["last"]}
     assert outcome.models["best"] is None
 
 

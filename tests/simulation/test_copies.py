@@ -183,5 +183,5 @@ def test_changing_a_file_that_is_too_large_to_copy_for_each_site_is_refused(eval
 def test_a_model_travels_in_pieces(monkeypatch):
     monkeypatch.setattr(bench, "PIECE", 100)
     blob = decode(encode(Blob.of(pack({"w": np.arange(100.0)}))), Blob)
-    assert max(map(len, blob.pieces)) == 100
+    assert max(piece.nbytes for piece in blob.pieces) == 100
     assert blob.model().copy()["w"].tolist() == list(range(100))

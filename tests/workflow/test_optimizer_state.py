@@ -86,6 +86,9 @@ def test_an_optimizer_goes_on_identically(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [*subclasses(lr_scheduler, lr_scheduler.LRScheduler), swa_utils.SWALR])
 def test_a_scheduler_goes_on_identically(kind, tmp_path):
+    if kind is swa_utils.SWALR and "state_dict" not in vars(kind):
+        pytest.skip("in this PyTorch its state holds a function, which is refused by name")
+
     def make(weight):
         optimizer = torch.optim.SGD([weight], lr=0.01, momentum=0.5)
         return [optimizer, kind(*ARGUMENTS.get(kind.__name__, lambda optimizer: (optimizer,))(optimizer))]
