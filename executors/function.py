@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import ccwf
 
+from .optimizers import watching_optimizers
+
 TASKS = {"train", "evaluate"}
 
 
@@ -35,7 +37,9 @@ class FunctionExecutor(ccwf.Executor):
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
         given = ccwf.to_torch(weights) if self.tensors == "torch" else weights
-        result: ccwf.Result = getattr(import_module(self.module), task)(given, ctx)
+        module = import_module(self.module)
+        with watching_optimizers(task, module, ctx):
+            result: ccwf.Result = getattr(module, task)(given, ctx)
         return result
 
 
