@@ -9,10 +9,10 @@ import secrets
 import uuid
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ..errors import NotAuthorized
-from ..trust.certificates import Identity, Root, Signed, Signer
+from ..trust.certificates import Identity, Root, Signed, Signer, Statement
 from ..trust.encoding import encode
 from ..trust.roles import Right, require
 from ..workflow.events import JobStarted, Warned
@@ -25,14 +25,18 @@ _DERIVED = "8"
 _NOT_HASHED = ("job", "attempt", "submission")
 
 
-class Submission(Struct, frozen=True):
+class Submission(Statement, frozen=True):
     """The submitter's word that the job is theirs. It stays in the order when another admin signs a resume."""
+
+    purpose = "Submission"
 
     job: JobId
 
 
-class Confirmation(Struct, frozen=True):
+class Confirmation(Statement, frozen=True):
     """A site's word that it accepted this order, and which release of ccwf first accepted the job there."""
+
+    purpose = "Confirmation"
 
     order: Order
     release: str

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from ..errors import ConfigError, ProtocolError
-from ..trust.certificates import Root, Signed, expiry, holder_of, signing_key
+from ..trust.certificates import Root, Signed, Statement, expiry, holder_of, signing_key
 from .files import Stored, load
 from .kit import Kit
 
@@ -37,7 +37,9 @@ class Member(Struct, frozen=True):
         return expiry(certificate) == self.expires  # without the key, only the very same certificate is sure
 
 
-class Membership(Struct, frozen=True):
+class Membership(Statement, frozen=True):
+    purpose = "Membership"
+
     serial: int
     members: tuple[Member, ...]
 

@@ -189,7 +189,7 @@ class Store:
         return jobs
 
     def _insert(self, job: str, events: Sequence[Event]) -> None:
-        rows = [(job, type(event).__name__, encode(event)) for whole in events for event in in_pieces(whole)]
+        rows = [(job, part.__struct_config__.tag, encode(part)) for event in events for part in in_pieces(event)]
         self._db.executemany("INSERT INTO events (job, kind, body) VALUES (?,?,?)", rows)
 
     @contextmanager

@@ -3,7 +3,7 @@
 import datetime
 import time
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from cryptography import x509
@@ -23,10 +23,20 @@ from msgspec import Struct
 from ..errors import ProtocolError
 from .encoding import decode_message, encode
 
-S = TypeVar("S", bound=Struct)
+S = TypeVar("S", bound="Statement")
 Kind = Literal["server", "site", "admin"]
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SINCE = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)  # so that a slow clock refuses no new certificate
+
+
+class Statement(Struct, frozen=True):
+    """Something that can be signed.
+
+    Its `purpose` is signed with it, so that one kind of statement can never pass for another. Kits and job stores hold
+    such signatures, so a purpose never changes.
+    """
+
+    purpose: ClassVar[str]
 
 
 class Signed(Struct, frozen=True):
@@ -73,9 +83,9 @@ class Identity:
     def expires(self) -> float:
         return expiry(self.certificate)
 
-    def sign(self, statement: Struct) -> Signed:
+    def sign(self, statement: Statement) -> Signed:
         data = encode(statement)
-        return Signed(data, self.certificate, self.key.sign(_purpose(type(statement)) + data, _ECDSA))
+        return Signed(data, self.certificate, self.key.sign(_prefix(type(statement)) + data, _ECDSA))
 
 
 class Root:
@@ -154,7 +164,7 @@ class Authority:
             .add_extension(issuer, critical=False)
         )
 
-    def sign(self, statement: Struct) -> Signed:
+    def sign(self, statement: Statement) -> Signed:
         """For `Root.verify_own`."""
         return Identity("", self.root, self.root, self._key).sign(statement)
 
@@ -225,13 +235,12 @@ def _key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
 
 def _statement(signed: Signed, kind: type[S], key: ec.EllipticCurvePublicKey) -> S:
     try:
-        key.verify(signed.signature, _purpose(kind) + signed.statement, _ECDSA)
+        key.verify(signed.signature, _prefix(kind) + signed.statement, _ECDSA)
     except InvalidSignature:
-        raise ProtocolError(f"the signature on this {kind.__name__.lower()} is wrong") from None
+        raise ProtocolError(f"the signature on this {kind.purpose.lower()} is wrong") from None
     statement: S = decode_message(signed.statement, kind)
     return statement
 
 
-def _purpose(kind: type[Struct]) -> bytes:
-    """Signed with each statement, so that one kind can never pass for another."""
-    return f"ccwf/1 {kind.__name__}\0".encode()
+def _prefix(kind: type[Statement]) -> bytes:
+    return f"ccwf/1 {kind.purpose}\0".encode()

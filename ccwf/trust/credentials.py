@@ -9,14 +9,16 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, mlkem, x25519
 from msgspec import Meta, Struct
 
 from ..errors import ProtocolError
-from .certificates import CurveKeys, Identity, Root, Signed
+from .certificates import CurveKeys, Identity, Root, Signed, Statement
 
 SERVER = "server"  # the server's name within a job, whatever its certificate calls it
 _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class Card(Struct, frozen=True):
+class Card(Statement, frozen=True):
     """The public keys of a job process."""
+
+    purpose = "Card"
 
     job: str
     site: str

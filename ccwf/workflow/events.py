@@ -43,11 +43,10 @@ class ModelFile(Struct, frozen=True):
     """The keyed digest on which the sites agreed. Empty for a model that the job itself did not write as a file."""
 
 
-class _Event(Struct, frozen=True, tag=True):
-    pass
+# Job stores hold the tags of these events, so a tag stays as it is when its class is renamed.
 
 
-class JobStarted(_Event, frozen=True):
+class JobStarted(Struct, frozen=True, tag="JobStarted"):
     job_id: str
     name: str
     sites: tuple[str, ...]
@@ -61,26 +60,26 @@ class JobStarted(_Event, frozen=True):
     """The job folder's, for the result's provenance."""
 
 
-class WorkflowStarted(_Event, frozen=True):
+class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
     name: str
     use: str
     start_round: int
     num_rounds: int
 
 
-class RoundFinished(_Event, frozen=True):
+class RoundFinished(Struct, frozen=True, tag="RoundFinished"):
     workflow: str
     round: int
     seconds: float
     record: Round
 
 
-class Evaluated(_Event, frozen=True):
+class Evaluated(Struct, frozen=True, tag="Evaluated"):
     workflow: str
     record: Evaluations
 
 
-class SiteActive(_Event, frozen=True):
+class SiteActive(Struct, frozen=True, tag="SiteActive"):
     """A site's action or round changed. Those that last under a tenth of a second may be left out."""
 
     site: str
@@ -90,7 +89,7 @@ class SiteActive(_Event, frozen=True):
     """False while it only waits for others, or has finished."""
 
 
-class Logged(_Event, frozen=True):
+class Logged(Struct, frozen=True, tag="Logged"):
     site: str
     workflow: str
     round: int
@@ -106,7 +105,7 @@ class Logged(_Event, frozen=True):
     """Its place among that run's values, from 1, by which one that was sent twice is known. 0.1.0 stored none."""
 
 
-class Notice(_Event, frozen=True):
+class Notice(Struct, frozen=True, tag="Notice"):
     """Something out of the ordinary that the job outlived, such as `site_lost`. `time` is Unix time."""
 
     time: float
@@ -116,7 +115,7 @@ class Notice(_Event, frozen=True):
     detail: str
 
 
-class Warned(_Event, frozen=True):
+class Warned(Struct, frozen=True, tag="Warned"):
     """Something that is right, but may not be what the job's author meant. `round` is the first in which it showed."""
 
     site: str | None
@@ -125,7 +124,7 @@ class Warned(_Event, frozen=True):
     message: str
 
 
-class JobFinished(_Event, frozen=True):
+class JobFinished(Struct, frozen=True, tag="JobFinished"):
     failure: Failure | None
     models: dict[str, ModelFile]
     """`last` and `best`, where the job has them. After a failure they are the latest that were committed."""

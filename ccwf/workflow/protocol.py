@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, structs
 
 from ..errors import ProtocolError
 from ..tables.shapes import TableShape
-from ..trust.certificates import Signed
+from ..trust.certificates import Signed, Statement
 from ..trust.encoding import encode
 from ..wire.stream import Segment
 from .events import Logged, Notice, Warned
@@ -24,8 +24,10 @@ CONTROL = "control"  # the channel of the daemons
 FINISHED = "finished"  # the action of a site whose `run` has returned
 
 
-class Order(Struct, frozen=True):
+class Order(Statement, frozen=True):
     """What the submitter signs. Sites take everything that matters from it, and not from the server."""
+
+    purpose = "Order"
 
     job: JobId
     name: Annotated[str, Meta(max_length=255)]
@@ -87,7 +89,7 @@ class _Message(Struct, frozen=True, tag=True):
     pass
 
 
-class StateSaved(_Message, frozen=True):
+class StateSaved(_Message, frozen=True, tag="StateSaved"):  # ledgers hold this tag
     """A site has written its `ctx.state`. It tells the server so, and a later view tells it back."""
 
     view: Count

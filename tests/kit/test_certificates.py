@@ -1,13 +1,14 @@
 import time
 
 import pytest
-from msgspec import Struct
 
 from ccwf.errors import ProtocolError
-from ccwf.trust.certificates import Authority, Identity, Root, Signer, day, new_key
+from ccwf.trust.certificates import Authority, Identity, Root, Signer, Statement, day, new_key
 
 
-class Note(Struct):
+class Note(Statement, frozen=True):
+    purpose = "Note"
+
     text: str
 
 
