@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .admin.api import Admin, connect
     from .errors import ConfigError, Error, JobNotFound, JobStateError, NotAuthorized, Timeout, Unreachable
-    from .report.result import JobResult
-    from .simulation.run import simulate
-    from .tensors.model import Model
-    from .tensors.packed import Weights, to_torch
-    from .workflow.client import ClientSideController
-    from .workflow.context import Context, Result
-    from .workflow.events import (
+    from .protocol.events import (
         Evaluated,
         JobFinished,
         JobStarted,
@@ -23,10 +17,16 @@ if TYPE_CHECKING:
         Warned,
         WorkflowStarted,
     )
+    from .report.result import JobResult
+    from .simulation.simulate import simulate
+    from .tensors.model import Model
+    from .tensors.packed import Weights, to_torch
+    from .workflow.client_controller import ClientSideController
+    from .workflow.context import Context, Result
     from .workflow.executor import Executor
     from .workflow.grid import Grid, Message, Reply
     from .workflow.records import Checkpoint, Evaluations, Round, Score, StatusReport, Update
-    from .workflow.server import ServerSideController
+    from .workflow.server_controller import ServerSideController
     from .workflow.strategy import Strategy
 
 __version__ = "0.2.0"
@@ -76,7 +76,7 @@ __all__ = [
 _HOMES = {
     "admin.api": ("Admin", "connect"),
     "errors": ("ConfigError", "Error", "JobNotFound", "JobStateError", "NotAuthorized", "Timeout", "Unreachable"),
-    "workflow.events": (
+    "protocol.events": (
         "Evaluated",
         "JobFinished",
         "JobStarted",
@@ -88,16 +88,16 @@ _HOMES = {
         "WorkflowStarted",
     ),
     "report.result": ("JobResult",),
-    "simulation.run": ("simulate",),
+    "simulation.simulate": ("simulate",),
     "tensors.model": ("Model",),
     "tensors.packed": ("Weights", "to_torch"),
-    "workflow.client": ("ClientSideController",),
+    "workflow.client_controller": ("ClientSideController",),
     "workflow.context": ("Context", "Result"),
     "workflow.executor": ("Executor",),
     "workflow.grid": ("Grid", "Message", "Reply"),
     "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Update"),
     "workflow.strategy": ("Strategy",),
-    "workflow.server": ("ServerSideController",),
+    "workflow.server_controller": ("ServerSideController",),
 }
 
 if not TYPE_CHECKING:

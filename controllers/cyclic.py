@@ -6,7 +6,7 @@ from typing import Literal
 
 import ccwf
 
-from .training import Training, TrainingClient
+from .training_base import Training, TrainingClient
 
 
 class CyclicClient(TrainingClient):

@@ -10,9 +10,9 @@ from msgspec import Meta
 
 import ccwf
 
-from .judge import Judge
+from .ranking import Judge
 from .strategies import make_strategy
-from .training import Aggregating
+from .training_base import Aggregating
 
 
 class FedAvgClient(ccwf.ClientSideController):

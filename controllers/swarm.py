@@ -8,7 +8,7 @@ from typing import Any
 import ccwf
 
 from .strategies import make_strategy
-from .training import Aggregating, TrainingClient, meanwhile
+from .training_base import Aggregating, TrainingClient, meanwhile
 
 FROZEN_AFTER = 1.0  # seconds that a round which leaves stragglers behind waits for a sign of life
 

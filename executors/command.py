@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, ClassVar
 import ccwf
 
 from . import placeholders
-from .hosted import HostedExecutor, is_inside, script_faults
+from .script_base import HostedExecutor, is_inside, script_faults
 
 if TYPE_CHECKING:
-    from ccwf.client.host import Host
-    from ccwf.client.link import Setting
+    from ccwf.client.messages import Setting
+    from ccwf.execution.scripts.host import Host
 
 
 class CommandExecutor(HostedExecutor):
@@ -43,7 +43,7 @@ class CommandExecutor(HostedExecutor):
         return None
 
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
-        from ccwf.client.process_host import ProcessHost
+        from ccwf.execution.scripts.process_host import ProcessHost
 
         script = self._script_name()
         title = f"the command for {script}" if script else "the command"

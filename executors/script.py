@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, ClassVar
 import ccwf
 
 from . import placeholders
-from .hosted import HostedExecutor, is_inside, script_faults
+from .script_base import HostedExecutor, is_inside, script_faults
 
 if TYPE_CHECKING:
-    from ccwf.client.host import Host
-    from ccwf.client.link import Setting
+    from ccwf.client.messages import Setting
+    from ccwf.execution.scripts.host import Host
 
 
 class ScriptExecutor(HostedExecutor):
@@ -38,7 +38,7 @@ class ScriptExecutor(HostedExecutor):
 
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
         """The script starts with its first task, so that it cannot race the initial model for random numbers."""
-        from ccwf.client.thread_host import ThreadHost
+        from ccwf.execution.scripts.thread_host import ThreadHost
 
         path = self._path(home)
         argv = [str(path), *placeholders.expand(self.args, ctx)]

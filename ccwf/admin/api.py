@@ -14,16 +14,17 @@ from ..job.overrides import from_values
 from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
 from ..options import called_from_python
-from ..report.record import Recorder, document_of
+from ..protocol import requests as r
+from ..protocol.events import Event, Logged, SiteActive
+from ..report.recorder import Recorder, document_of
 from ..report.result import JobResult, result_from
 from ..report.text import printable
-from ..server import requests as r
 from ..trust.credentials import SERVER
-from ..workflow.events import Event, Logged, SiteActive
-from . import jobs, probe
+from . import check_links as probe
+from . import jobs
 from .arguments import as_count, as_name, as_path, as_seconds, wrong
+from .connection import Link
 from .download import download
-from .link import Link
 from .signed import order_to_sign
 from .submit import Submission, send
 

@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 import click
 
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
-from ..report.record import document_of
+from ..protocol.events import Status, Warned
+from ..report.recorder import document_of
 from ..report.result import FILE_NAME, REPORT_NAME, model_files
-from ..report.summary import is_simulated, warning_lines
+from ..report.terminal.summary import is_simulated, warning_lines
 from ..report.text import printable
+from ..storage.receipts import MODELS
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
 from ..trust.roles import require
-from ..workflow.digests import MODELS
-from ..workflow.events import Status, Warned
-from . import jobs, views
+from . import jobs
+from . import render as views
 from .arguments import as_path
+from .console_session import SIMULATED, Session
 from .download import download
-from .session import SIMULATED, Session
 from .submit import require_known
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import click
 
 from ..errors import ConfigError, Error
 from .commands import COMMANDS, Bye, look_up
-from .session import Session
+from .console_session import Session
 
 INTERRUPTED = 130
 

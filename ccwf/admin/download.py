@@ -7,17 +7,17 @@ from typing import Any
 
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
 from ..job.signed import has_random_id
-from ..report.page import leave_report
-from ..report.record import document_of, write_result
+from ..protocol.events import Status
+from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
+from ..report.html.page import leave_report
+from ..report.recorder import document_of, write_result
 from ..report.result import JobResult
-from ..server.models import Reader
-from ..server.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
+from ..storage.model_download import Reader
+from ..storage.receipts import MODELS, Receipt, Which, model_path, sha256_of
 from ..trust.credentials import SERVER
-from ..workflow.digests import MODELS, Receipt, Which, model_path, sha256_of
-from ..workflow.events import Status
 from . import jobs
+from .connection import Link
 from .destination import Destination, open_destination
-from .link import Link
 from .signed import SignedJob, look_up, require_source
 
 

@@ -10,10 +10,10 @@ import msgspec
 
 from ..errors import JobNotFound, JobStateError, Timeout
 from ..job.signed import started_event
-from ..server import requests as r
-from ..workflow.events import Event, JobStarted, SiteActive, Status
-from ..workflow.pieces import EventReader
-from .link import Link
+from ..protocol import requests as r
+from ..protocol.events import Event, JobStarted, SiteActive, Status
+from ..protocol.pieces import EventReader
+from .connection import Link
 from .signed import look_up
 from .simulating import remember_real
 

@@ -17,12 +17,12 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.output import create_output
 
 from ..errors import Error
+from ..protocol import requests as r
 from ..report.text import label
-from ..server import requests as r
 from . import jobs
 from .commands import ALIASES, COMMANDS, Bye
 from .console import run_line
-from .session import Session
+from .console_session import Session
 
 HISTORY = "console_history"
 _LAST_WORD = re.compile(r"""(?:\\.|"[^"]*"?|'[^']*'?|[^\s"'\\])*\Z""")

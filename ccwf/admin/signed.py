@@ -9,12 +9,12 @@ from msgspec import structs
 from ..errors import Error, NotAuthorized, ProtocolError
 from ..job.links import is_probe
 from ..job.signed import Confirmation, has_random_id, read_order
-from ..server import requests as r
+from ..protocol import requests as r
+from ..protocol.messages import Order
 from ..trust.certificates import Root, expiry, signing_key
 from ..trust.credentials import SERVER
-from ..workflow.protocol import Order
 from .arguments import as_name
-from .link import Link
+from .connection import Link
 from .simulating import remember_real, require_simulation_allowed
 
 RANDOM_IDS = "0.1.0"  # the release whose jobs have them

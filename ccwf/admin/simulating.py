@@ -6,7 +6,7 @@ from contextlib import suppress
 from ..errors import ConfigError, NotAuthorized
 from ..kit.files import Stored, store
 from ..kit.settings import SETTINGS, AdminSettings, load_settings
-from .link import Link
+from .connection import Link
 
 KNOWN_AS_REAL = "real-server.json"  # in an admin's kit
 

@@ -12,11 +12,11 @@ from ..job.shipping import Shipment
 from ..job.signed import left_out_warnings, sign_order
 from ..job.spec import JobSpec, choose_sites
 from ..options import override
-from ..server import requests as r
-from ..workflow.plan import named_sites
-from ..workflow.protocol import Order
+from ..protocol import requests as r
+from ..protocol.messages import Order
+from ..protocol.plan import named_sites
+from .connection import Link
 from .jobs import overview
-from .link import Link
 from .simulating import require_simulation_allowed
 
 

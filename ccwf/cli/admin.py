@@ -21,7 +21,7 @@ from .output import say, show, verbose
 @verbose
 def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     """Check a job, send it to the server, and print its id."""
-    from ..admin.session import Session
+    from ..admin.console_session import Session
     from .logs import is_verbose
 
     _interrupt_on_termination()
@@ -42,7 +42,7 @@ def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
     import json
 
     from ..admin.console import failure, run_script
-    from ..admin.session import Session
+    from ..admin.console_session import Session
     from .logs import is_verbose
 
     try:

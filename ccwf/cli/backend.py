@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 if TYPE_CHECKING:
-    from ..simulation.resources import Backend
+    from ..simulation.backend import Backend
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = (
@@ -35,7 +35,7 @@ def backend_of(
 ) -> Backend:
     import json
 
-    from ..simulation.resources import Backend
+    from ..simulation.backend import Backend
 
     try:
         config = json.loads(backend_config or "{}")

@@ -67,7 +67,7 @@ def simulate(
 ) -> None:
     """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
     from ..job.overrides import parse_flags
-    from ..simulation.run import Simulation
+    from ..simulation.simulate import Simulation
     from .simulating import run_and_show
 
     if count is not None and sites is not None:

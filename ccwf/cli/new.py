@@ -33,7 +33,7 @@ def _write(folder: Path, template: str) -> None:
     import json
     from importlib.resources import files
 
-    from ..job.names import label_fault
+    from ..config.names import label_fault
 
     name = folder.absolute().name
     if fault := label_fault(name):

@@ -12,7 +12,7 @@ from .output import say, verbose
 @verbose
 def report(directory: Path) -> None:
     """Write DIR/report.html from DIR/result.json."""
-    from ..report.page import write_report
+    from ..report.html.page import write_report
     from ..report.result import JobResult
 
     say(str(write_report(JobResult.load(directory), directory)))

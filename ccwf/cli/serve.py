@@ -12,17 +12,17 @@ from typing import Any
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
 from ..kit.kit import expiry_warning, lock_kit, open_kit
-from ..kit.privacy import kept_private
+from ..kit.permissions import kept_private
 from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
 from ..process.environment import keep_free_memory
-from ..process.lifetime import Lifetime
+from ..process.task_owner import Lifetime
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
-from ..server.simulated import SITES
+from ..server.simulated_sites import SITES
 from ..server.store import StoreError
-from ..simulation.resources import Backend
+from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
 from ..trust.certificates import Identity
 from ..wire.sockets import new_context
@@ -66,7 +66,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
 def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | None) -> ServerConfig:
     from ..simulation.inputs import data_paths
-    from ..simulation.pooled import PooledRun
+    from ..simulation.pool.launcher import PooledRun
 
     backend.check()
     if not MIN_SITES <= count <= MAX_SITES:

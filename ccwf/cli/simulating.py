@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ..errors import Error
 from ..process.environment import keep_free_memory
-from ..report.progress import show_progress
-from ..report.summary import failure_line, outcome, summary
-from ..simulation.run import Simulation
-from ..workflow.events import Event, JobFinished, Status
+from ..protocol.events import Event, JobFinished, Status
+from ..report.terminal.progress import show_progress
+from ..report.terminal.summary import failure_line, outcome, summary
+from ..simulation.simulate import Simulation
 from .logs import is_verbose
 from .output import say, show
 from .queued_output import queued_output

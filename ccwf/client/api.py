@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from ..errors import Error
-from .channel import SocketLink, find_executor
 from .model import FLModel, MetaKey
 from .script_state import ScriptState
 from .session import Session
+from .socket_link import SocketLink, find_executor
 
 _executor = find_executor()
 _session: Session | None = None

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from ..tensors.packed import Weights, pack_arrays
-from ..tensors.stored import Stored
-from ..workflow.values import NO_STATE
+from ..tensors.snapshot_file import Stored
+from ..workflow.value_codec import NO_STATE
 
 
 class ScriptState(MutableMapping[str, Any]):

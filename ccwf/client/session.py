@@ -9,9 +9,9 @@ from ..tensors.entries import named_values
 from ..tensors.extra_state import is_extra_state
 from ..tensors.packed import Weights, to_torch
 from ..workflow.metrics import as_number, as_step, flatten
-from ..workflow.values import NO_STATE, freeze, thaw
+from ..workflow.value_codec import NO_STATE, freeze, thaw
 from . import first_values
-from .link import Answer, Link, Setting, Task
+from .messages import Answer, Link, Setting, Task
 from .model import FLModel, MetaKey, ModelName, ParamsType
 
 _NEEDS_FIRST_VALUES = (

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from ..config.text_file import CONTROLS
 from ..errors import ConfigError, escaped
 from .ignore_files import Inclusion, Patterns, inclusions, line_that_includes
 from .private_files import is_kit, is_result
-from .text import CONTROLS
 
 JOB_FILE = "job.yaml"
 META_FILES = ("meta.json", "meta.conf", "meta.yml", "meta.yaml")  # NVFlare's layout; the first that exists counts

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from ..config.text_file import read_text
 from ..errors import ConfigError, escaped
-from .text import read_text
 
 
 class Patterns:

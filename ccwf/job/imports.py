@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from .tree import Findings, Node
+from ..config.tree import Findings, Node
 
 _Import = ast.Import | ast.ImportFrom
 _CLIENT = ("nvflare.client", "ccwf.client")
@@ -153,7 +153,7 @@ def _lacking(name: str, module: str) -> str | None:
     """`module` is the part of `name` that has to be a module."""
     if name in USUAL_NAMES and module in ("", *_USUAL):
         return None
-    from ..client.aliases import lacking
+    from ..integrations.nvflare.aliases import lacking
 
     return lacking(name, module)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 
-from ..workflow.client import ClientSideController
-from ..workflow.protocol import Order
+from ..protocol.messages import Order
+from ..workflow.client_controller import ClientSideController
 from ..workflow.records import Evaluations, Score
-from ..workflow.server import ServerSideController
+from ..workflow.server_controller import ServerSideController
 from .bundle import pack
 from .folder import JOB_FILE
 

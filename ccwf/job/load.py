@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
+from ..config.text_file import read_text
+from ..config.tree import Findings
+from ..config.yaml_reader import parse_yaml
 from .folder import JOB_FILE
 from .locate import job_file
 from .spec import JobSpec
-from .text import read_text
-from .tree import Findings
 from .validate import validate
-from .yaml_reader import parse_yaml
 
 
 def load_job(
@@ -27,7 +27,7 @@ def load_job(
     path = job_file(Path(folder))
     findings = Findings(strict=not started)
     if path.name != JOB_FILE:
-        from .nvflare.layout import load_nvflare
+        from ..integrations.nvflare.layout import load_nvflare
 
         return load_nvflare(path, overrides, sites, findings)
     root = parse_yaml(read_text(path), str(path), findings)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from ..config.arguments import declared
+from ..execution.loaded_job import Job
+from ..integrations.nvflare.first_release import as_in_first_release
+from ..protocol.messages import Order
 from ..trust.certificates import Signer
-from ..workflow.arguments import declared
-from ..workflow.job import Job
-from ..workflow.protocol import Order
-from .nvflare.first_release import as_in_first_release
 from .signed import as_new_job, is_random_id
 from .spec import JobSpec
 

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..config.arguments import declared
+from ..config.tree import Findings, Node
+from ..config.typed_values import BOOLEANS, NULLS, doubt_reading, free_scalar
+from ..config.yaml_reader import MAX_DEPTH, parse_yaml
 from ..errors import ConfigError, escaped, suggest
 from ..options import override
-from ..workflow.arguments import declared
-from ..workflow.server import ServerSideController
-from .tree import Findings, Node
-from .values import BOOLEANS, NULLS, doubt_reading, free_scalar
-from .yaml_reader import MAX_DEPTH, parse_yaml
+from ..workflow.server_controller import ServerSideController
 
 Slot = tuple[dict[str, Node], str]
 _STRUCTURED = re.compile(r"""["'\[]|!!|\{(?!site\}|data\})""")

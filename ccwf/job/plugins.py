@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import Error, suggest
-from ..workflow.client import ClientSideController
-from ..workflow.server import ServerSideController
-from ..workflow.sources import defined_names
+from ..workflow.client_controller import ClientSideController
+from ..workflow.server_controller import ServerSideController
+from ..workflow.source_scan import defined_names
 from .installed import installed
 
 _HOOKS = ("run", "answer", "configure")

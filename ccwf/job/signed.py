@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ..codec import encode
 from ..errors import NotAuthorized
+from ..protocol.events import JobStarted, Warned
+from ..protocol.messages import JobId, Order
 from ..trust.certificates import Identity, Root, Signed, Signer, Statement
-from ..trust.encoding import encode
 from ..trust.roles import Right, require
-from ..workflow.events import JobStarted, Warned
-from ..workflow.protocol import JobId, Order
 from .links import is_probe
 
 _VERSION_DIGIT = 14  # its place in a UUID's text

@@ -6,10 +6,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ..config.names import site_faults
 from ..errors import ConfigError, listing, suggest
+from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
-from ..workflow.plan import Workflow
-from .names import site_faults
 
 MIN_SITES = 2
 MAX_SITES = 100_000

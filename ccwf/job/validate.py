@@ -9,21 +9,21 @@ from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
 
+from ..config.arguments import REQUIRED, Configurable, declared
+from ..config.names import label_fault, site_faults
+from ..config.tree import Findings, Node
+from ..config.typed_values import INVALID, NULLS, read, read_arguments
 from ..errors import ConfigError, Error, describe, outline, suggest
 from ..file_names import as_text
-from ..workflow import plan
-from ..workflow.arguments import REQUIRED, Configurable, declared
+from ..protocol import plan
 from ..workflow.executor import Executor
-from ..workflow.server import ServerSideController
-from ..workflow.sources import MODEL_FILES, defined_names
+from ..workflow.server_controller import ServerSideController
+from ..workflow.source_scan import MODEL_FILES, defined_names
 from .installed import installed
-from .names import label_fault, site_faults
+from .override_kinds import replacing_more_than_numbers
 from .overrides import apply_overrides
 from .plugins import importable, workflow_class
-from .replaced import replacing_more_than_numbers
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
-from .tree import Findings, Node
-from .values import INVALID, NULLS, read, read_arguments
 
 C = TypeVar("C", bound=Configurable)
 KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "stateless", "params", "workflows")

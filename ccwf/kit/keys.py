@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, x25519
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from ..config.names import name_fault
+from ..config.text_file import read_text
 from ..errors import ConfigError, too_new
-from ..job.names import name_fault
-from ..job.text import read_text
 from ..trust.certificates import CurveKeys, load_key, new_key, private_pem, subject
 from .files import Stored, load, reading, store, write
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from ..config.names import RESERVED, label_fault, name_fault
+from ..config.section import Section, read_tree
+from ..config.tree import Findings, Node
 from ..errors import ConfigError, suggest
-from ..job.names import RESERVED, label_fault, name_fault
-from ..job.tree import Findings, Node
 from ..trust.certificates import Signer
 from .addresses import is_host, is_wildcard, join
 from .keys import PublicKeys, read_request
-from .section import Section, read_tree
 
 MAX_VALID_DAYS = 3650
 _ROLES = ("project_admin", "org_admin", "lead", "member")

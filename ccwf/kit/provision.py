@@ -9,15 +9,15 @@ from pathlib import Path
 
 from ..errors import ConfigError, ProtocolError, suggest
 from ..trust.certificates import Signer, day, expiry
+from .authority_store import CA, REGISTER, Register
+from .default_settings import EXAMPLE, TEMPLATES
 from .files import load, locked, reading, store, write
 from .keys import KEYS, PrivateKeys, PublicKeys
 from .kit import KIT, RENEWAL_SECONDS, KitFile
 from .project import Participant, Project, read_project
-from .register import CA, REGISTER, Register
 from .roster import ROSTER, RosterFile
 from .settings import SETTINGS
 from .settings_in_force import REISSUED
-from .templates import EXAMPLE, TEMPLATES
 
 
 @dataclass(frozen=True)

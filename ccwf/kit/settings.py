@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct, ValidationError, convert
 
+from ..config.names import name_fault
+from ..config.section import Section, read_tree
+from ..config.tree import Findings, Node
 from ..errors import ConfigError
-from ..job.names import name_fault
-from ..job.tree import Findings, Node
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard
-from .section import Section, read_tree
 
 SETTINGS = "settings.yaml"
 

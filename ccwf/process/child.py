@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from .environment import python_command, with_environment
-from .nursery import Nursery
+from .fork_server import Nursery
 
 # A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
 # grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.

@@ -11,14 +11,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..errors import Error, describe
-from ..workflow.digests import model_path
-from ..workflow.plan import Plan
-from ..workflow.protocol import LogLine, Order, Planned
+from ..logs.job_log import open_log
+from ..protocol.messages import LogLine, Order, Planned
+from ..protocol.plan import Plan
+from ..storage.receipts import model_path
 from .child import spawn
+from .daemon_pipe import Upstream
 from .launch import read_output
-from .logs import open_log
 from .pipe import frame, read_message
-from .upstream import Upstream
 
 PATIENCE = 300  # seconds; loading a job may import PyTorch on a busy machine
 
@@ -61,7 +61,7 @@ def _main(daemon: Upstream) -> None:
     try:
         job = job_of(load_job(Path.cwd(), order.overrides, order.sites, started=True), order.job, order.sites)
         if errand.export is not None and job.executor is not None:
-            from ..tensors.files import read_model
+            from ..tensors.model_files import read_model
 
             which, folder = errand.export
             path = model_path(Path(folder), which)

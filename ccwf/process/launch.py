@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..errors import Error, ProtocolError, listing, outline
 from ..job.restore import SET_ASIDE, restore_bundle
-from ..trust.credentials import Credential
-from ..workflow.events import Notice
-from ..workflow.protocol import (
+from ..logs.job_log import JobLog, open_log
+from ..protocol.events import Notice
+from ..protocol.messages import (
     Activity,
     Commit,
     Configure,
@@ -27,9 +27,9 @@ from ..workflow.protocol import (
     Start,
     View,
 )
+from ..trust.credentials import Credential
 from .child import EXIT_PATIENCE, Child, spawn
-from .logs import JobLog, open_log
-from .nursery import Nursery
+from .fork_server import Nursery
 from .pipe import Premises, Setup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split

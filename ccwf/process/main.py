@@ -21,22 +21,22 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..execution.disclosure import Disclosure
+from ..execution.user_code import Call, Code, Outcome
 from ..job.load import load_job
 from ..job.orders import job_of
+from ..protocol.messages import Died, Down, Redial
+from ..runtime.role import Place
+from ..runtime.server_role import ServerWorker
+from ..runtime.site_role import SiteWorker
+from ..runtime.task_runner import Tasks
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
-from ..workflow.code import Call, Code, Outcome
-from ..workflow.disclosure import Disclosure
-from ..workflow.protocol import Died, Down, Redial
-from ..workflow.server_worker import ServerWorker
-from ..workflow.site_worker import SiteWorker
-from ..workflow.tasks import Tasks
-from ..workflow.worker import Place
+from .daemon_pipe import Upstream
 from .environment import return_free_memory
 from .pipe import Setup
-from .upstream import Upstream
 
 
 class MainThread:

@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..codec import decode, encode
 from ..errors import ProtocolError
+from ..protocol.pieces import MAX_RECORD
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
-from ..trust.encoding import decode, encode
-from ..workflow.pieces import MAX_RECORD
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
 

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
-from ..workflow.events import Logged
+from ..protocol.events import Logged
 
 
 class _Run:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from ..errors import ConfigError, Error, too_new
-from ..workflow.events import Status
-from . import shape
+from ..protocol.events import Status
+from . import schema as shape
 from .earlier_runs import FILE_NAME as FILE_NAME
 from .earlier_runs import find_run
 from .text import label
@@ -92,7 +92,7 @@ class JobResult:
 
     def model(self, which: Literal["last", "best"] = "last") -> Weights:
         """The weights of the job's `last` or `best` model, checked against the digest in result.json."""
-        from ..tensors.files import read_model
+        from ..tensors.model_files import read_model
 
         if which not in ("last", "best"):
             raise Error(f"a job has the models 'last' and 'best', not {which!r}")

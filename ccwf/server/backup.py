@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ..codec import decode
 from ..disk import put_in_place
 from ..errors import ConfigError, Error
 from ..kit.kit import KIT
+from ..storage.model_copies import checkpoint_path
+from ..storage.recovery_files import RECOVERY
+from ..supervision.commit_ledger import Ledger
 from ..trust.credentials import SERVER
-from ..trust.encoding import decode
-from ..workflow.copies import checkpoint_path
-from ..workflow.ledger import Ledger
-from ..workflow.shelf import RECOVERY
 from .daemon import STORE
 
 ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them

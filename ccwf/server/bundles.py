@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..disk import put_in_place
 from ..errors import ConfigError, Error
-from .requests import PIECE, Upload
+from ..protocol.requests import PIECE, Upload
 
 ABANDONED = 86400  # seconds after which an upload that led to no job is removed
 

@@ -12,18 +12,18 @@ from typing import Any
 from ..errors import NotAuthorized
 from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
+from ..process.fork_server import Nursery
 from ..process.launch import Launcher
-from ..process.lifetime import Lifetime
-from ..process.nursery import Nursery
 from ..process.pipe import Premises
+from ..process.task_owner import Lifetime
+from ..protocol.messages import Envelope, Order, Up
+from ..protocol.requests import Present, ReadBundle, ReadCheckpoint
 from ..trust.certificates import Identity, Signer
-from ..workflow.protocol import Envelope, Order, Up
+from .admin_handlers import Desk
 from .bundles import Bundles
-from .desk import Desk
-from .gate import Gate
+from .connections import Gate
 from .jobs import Jobs, Simulate
-from .requests import Present, ReadBundle, ReadCheckpoint
-from .simulated import SimulatedSites
+from .simulated_sites import SimulatedSites
 from .store import Store, StoredJob
 
 STORE = "jobs.db"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .requests import PIECE, ReadModel
+from ..protocol.requests import PIECE, ReadModel
 
 REMEMBERED = 1000  # downloads under way; one that is forgotten gets another row
 

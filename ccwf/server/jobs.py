@@ -15,31 +15,22 @@ from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
 from ..kit.roster import Member
 from ..process.launch import Launcher
-from ..process.lifetime import Lifetime
+from ..process.task_owner import Lifetime
+from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished, SiteActive, Status, WorkflowStarted
+from ..protocol.messages import Kept, Order
+from ..protocol.requests import JobInfo, Page
+from ..storage.receipts import Which
+from ..supervision.commit_ledger import Ledger
+from ..supervision.driver import Journal
 from ..trust.certificates import Identity, Signed, Signer, holder_of
 from ..trust.credentials import SERVER
-from ..workflow.coordinator import Journal
-from ..workflow.digests import Which
-from ..workflow.events import (
-    Event,
-    Failure,
-    JobFinished,
-    Notice,
-    RoundFinished,
-    SiteActive,
-    Status,
-    WorkflowStarted,
-)
-from ..workflow.hub import Hub
-from ..workflow.ledger import Ledger
-from ..workflow.protocol import Kept, Order
 from .bundles import Bundles
-from .gate import Gate
-from .requests import JobInfo, Page
+from .connections import Gate
+from .job_streams import Hub
 from .scheduler import one_at_a_time, schedule
-from .simulated import wrong_kind
+from .simulated_sites import wrong_kind
 from .store import JobRecord, Store, StoredJob, StoreError
-from .withdrawn import require_standing
+from .withdrawn_admins import require_standing
 
 LONG_POLL = 20.0
 MAX_QUEUED = 10_000

@@ -8,18 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..codec import encode
 from ..errors import Error, NotAuthorized
+from ..protocol import requests as r
+from ..protocol.messages import Kept
+from ..storage import model_copies as copies
+from ..storage.model_download import Models
+from ..storage.receipts import MODELS, Which, model_path
 from ..trust.certificates import Identity, Signer
 from ..trust.credentials import SERVER
-from ..trust.encoding import encode
 from ..trust.sealing import TAG
-from ..workflow import copies
-from ..workflow.digests import MODELS, Which, model_path
-from ..workflow.protocol import Kept
-from . import requests as r
-from .models import Models
-from .simulated import SITES
 from .simulated_models import write_copy
+from .simulated_sites import SITES
 from .store import StoredJob
 
 ATTEMPTS = 100  # to read a checkpoint of a running simulation before the next round's has replaced it

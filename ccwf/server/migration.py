@@ -4,10 +4,10 @@ import sqlite3
 
 from msgspec import Struct, structs
 
+from ..codec import decode, encode
+from ..protocol.messages import Order
+from ..supervision.commit_ledger import Ledger
 from ..trust.certificates import Signed
-from ..trust.encoding import decode, encode
-from ..workflow.ledger import Ledger
-from ..workflow.protocol import Order
 
 
 class _Record(Struct):

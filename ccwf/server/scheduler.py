@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ..job.links import is_probe
+from ..protocol.messages import Order
 from ..trust.credentials import SERVER
-from ..workflow.protocol import Order
 
 
 def schedule(

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from ..errors import Error
+from ..protocol.messages import Kept, Order
+from ..storage import model_copies as copies
+from ..storage.receipts import model_path, receipt_path
 from ..trust.credentials import SERVER
-from ..workflow import copies
-from ..workflow.digests import model_path, receipt_path
-from ..workflow.protocol import Kept, Order
 
 
 def write_copy(order: Order, which: str, kept: Kept, server: Path, sites: Path, home: Path) -> Path:
@@ -16,7 +16,7 @@ def write_copy(order: Order, which: str, kept: Kept, server: Path, sites: Path, 
 
     `server` is the server's folder of the job, and `sites` holds a folder for each site.
     """
-    from ..workflow.model_files import write_from_checkpoint  # late, as it brings NumPy, which a daemon otherwise lacks
+    from ..storage.model_writing import write_from_checkpoint
 
     folder = copies.make_copy_folder(home, which, kept)
     if copies.holds(folder, which, kept):

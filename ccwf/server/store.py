@@ -8,16 +8,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ..codec import decode, encode
 from ..errors import ConfigError, Error, ProtocolError, escaped
+from ..protocol.events import Event, Status
+from ..protocol.messages import Kept, Order
+from ..protocol.pieces import in_pieces
+from ..protocol.requests import AuditEntry
+from ..storage.receipts import Which
+from ..supervision.commit_ledger import Ledger
 from ..trust.certificates import Signed, Signer
-from ..trust.encoding import decode, encode
-from ..workflow.digests import Which
-from ..workflow.events import Event, Status
-from ..workflow.ledger import Ledger
-from ..workflow.pieces import in_pieces
-from ..workflow.protocol import Kept, Order
 from .migration import migrate_to_2
-from .requests import AuditEntry
 
 VERSION = 2
 PAGE_BYTES = 4 * 2**20

@@ -12,16 +12,16 @@ from ..job.bundle import Bundle, files_of, read_files
 from ..job.folder import IGNORE_FILE, Selection
 from ..job.left_out import with_notes
 from ..options import option, override
-from ..report.page import leave_report
-from ..report.record import document_of, write_result
+from ..protocol.events import Event, Status
+from ..protocol.messages import Order
+from ..protocol.pieces import EventReader
+from ..report.html.page import leave_report
+from ..report.recorder import document_of, write_result
 from ..server.bundles import Bundles
 from ..server.daemon import STORE
 from ..server.store import Store
 from ..trust.credentials import SERVER
-from ..workflow.events import Event, Status
 from ..workflow.executor import Executor
-from ..workflow.pieces import EventReader
-from ..workflow.protocol import Order
 from .latest_models import models_in
 
 

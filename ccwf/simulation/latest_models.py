@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..protocol.messages import Kept
 from ..report.result import LATEST
-from ..server.simulated import SITES
 from ..server.simulated_models import install_at_all, write_copy
+from ..server.simulated_sites import SITES
 from ..server.store import StoredJob
+from ..storage import model_copies as copies
+from ..storage.receipts import MODELS, model_path, read_receipt
 from ..trust.credentials import SERVER
-from ..workflow import copies
-from ..workflow.digests import MODELS, model_path, read_receipt
 from ..workflow.executor import Executor
-from ..workflow.protocol import Kept
 
 log = logging.getLogger("ccwf.engine")
 
@@ -47,7 +47,7 @@ def models_in(
 def _write(
     workspace: Path, job: StoredJob, which: str, kept: Kept, homes: list[Path], exporter: Executor | None
 ) -> None:
-    from ..tensors.files import read_model  # late, as it brings NumPy
+    from ..tensors.model_files import read_model
 
     if copies.holds(homes[0], which, kept) and copies.holds(homes[-1], which, kept):
         return

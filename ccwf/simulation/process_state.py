@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..process.logs import open_log
+from ..logs.job_log import open_log
 from ..trust.credentials import SERVER
 
 _logger = logging.getLogger("ccwf.engine")

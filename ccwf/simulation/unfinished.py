@@ -12,13 +12,13 @@ from typing import Any
 from ..disk import move_aside
 from ..errors import Error
 from ..job.folder import WORKSPACE_MARKER
-from ..report.page import leave_report
-from ..report.record import write_result
+from ..protocol.events import Status
+from ..report.html.page import leave_report
+from ..report.recorder import write_result
 from ..report.result import FILE_NAME, JobResult, result_from
 from ..server.daemon import STORE
 from ..server.store import Store, StoredJob
 from ..trust.credentials import SERVER
-from ..workflow.events import Status
 from .history import story_of
 from .latest_models import models_in
 

@@ -12,25 +12,25 @@ from typing import Any
 import zmq
 
 from .. import __version__
+from ..codec import decode_message, encode
 from ..errors import Error, NotAuthorized
 from ..kit.settings import SiteSettings
-from ..process.lifetime import Lifetime
-from ..process.logs import read_log
-from ..process.machine import machine_facts
-from ..process.nursery import Nursery
+from ..logs.job_log import read_log
+from ..process.fork_server import Nursery
+from ..process.machine_info import machine_facts
 from ..process.pipe import Premises
-from ..server import requests as r
+from ..process.task_owner import Lifetime
+from ..protocol import requests as r
+from ..protocol.messages import CONTROL, Down, Envelope
 from ..trust.certificates import Identity
-from ..trust.encoding import decode_message, encode
-from ..wire.calls import Calls
+from ..wire.rpc import Calls
 from ..wire.sockets import Curve, Dialler
-from ..workflow.protocol import CONTROL, Down, Envelope
-from ..workflow.station import Station
+from .admission import Hosting
 from .downloads import Downloads
-from .hosting import Hosting
+from .job_records import Records
+from .job_streams import Station
 from .latest_models import LatestModels
 from .policy import faults_kept_at
-from .records import Records
 
 PING = 2.0
 log = logging.getLogger("ccwf.engine")

@@ -4,15 +4,15 @@ from collections import deque
 
 from ..errors import NotAuthorized
 from ..kit.settings import Policy
-from ..server.models import Models
-from ..server.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..protocol.messages import Kept
+from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..storage.model_copies import checkpoint_path
+from ..storage.model_download import Models
 from ..trust.certificates import Identity, Root, Signer
 from ..trust.credentials import Card
-from ..workflow.copies import checkpoint_path
-from ..workflow.protocol import Kept
+from .job_records import Records
 from .latest_models import LatestModels
 from .policy import check_download
-from .records import Records
 
 
 class Downloads:

@@ -10,16 +10,16 @@ from pathlib import Path
 from ..errors import Error, JobStateError, NotAuthorized
 from ..kit.settings import Policy
 from ..process.errands import Errand, run_errand
-from ..server.models import Reader, checkpoint_subject
-from ..server.requests import ReadCheckpoint, SealedPiece
+from ..protocol.messages import Kept, Order
+from ..protocol.plan import Plan
+from ..protocol.requests import ReadCheckpoint, SealedPiece
+from ..storage import model_copies as copies
+from ..storage.model_download import Reader, checkpoint_subject
+from ..storage.receipts import Which, read_receipt
 from ..trust.certificates import Identity, holder_of
 from ..trust.credentials import SERVER
-from ..workflow import copies
-from ..workflow.digests import Which, read_receipt
-from ..workflow.plan import Plan
-from ..workflow.protocol import Kept, Order
+from .job_records import Records
 from .policy import check_order, faults_kept_at
-from .records import Records
 
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
 log = logging.getLogger("ccwf.engine")
@@ -71,7 +71,7 @@ class LatestModels:
 
     async def plan_of(self, job: str, checkpoint: Path, kept: Kept) -> Plan:
         """The workflow that made the commit."""
-        from ..workflow.model_files import workflow_of  # late, as it brings NumPy, which a daemon otherwise lacks
+        from ..storage.model_writing import workflow_of
 
         plans = await self._plans_of(job)
         try:
@@ -104,7 +104,7 @@ class LatestModels:
             raise JobStateError(f"the workflow has closed at {self._site}, with another commit as its {which} model.")
 
     async def _write(self, order: Order, which: str, kept: Kept, folder: Path, only_copy: bool) -> None:
-        from ..workflow.model_files import write_from_checkpoint
+        from ..storage.model_writing import write_from_checkpoint
 
         directory = self._records.directory_of(order.job)
         refusal = NotAuthorized(f"{self._site} is not one of the workflow's result_clients.")

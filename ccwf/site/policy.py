@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
 from ..kit.settings import Policy
+from ..protocol.messages import Order
 from ..trust.certificates import Signer
 from ..trust.roles import require
-from ..workflow.protocol import Order
 
 _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
 log = logging.getLogger("ccwf.engine")

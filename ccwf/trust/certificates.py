@@ -20,8 +20,8 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 from msgspec import Struct
 
+from ..codec import decode_message, encode
 from ..errors import ProtocolError
-from .encoding import decode_message, encode
 
 S = TypeVar("S", bound="Statement")
 Kind = Literal["server", "site", "admin"]

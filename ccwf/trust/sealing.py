@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from msgspec import Meta, Struct
 
+from ..codec import decode_message, encode
 from ..errors import ProtocolError
 from .certificates import Root, Signed
 from .credentials import Card, Credential, process_id, read_card
-from .encoding import decode_message, encode
 
 Buffer: TypeAlias = bytes | memoryview
 _SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)

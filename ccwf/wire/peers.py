@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from msgspec import Struct
 
+from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError, shareable
 from ..tensors.layout import Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
-from ..trust.encoding import decode_message, encode
 from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
 from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, Letter, Mailbox
-from .stream import Segment, Stream
+from .reliable_stream import Segment, Stream
 from .transfer import Transfers
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip

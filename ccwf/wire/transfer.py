@@ -15,15 +15,15 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct, structs
 
+from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError
 from ..tensors.buffers import Bytes, allocate
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
-from ..trust.encoding import decode_message, encode
 from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes
-from .outflow import Outflow, when_dropped
-from .stream import Prober
+from .reliable_stream import Prober
+from .send_budget import Outflow, when_dropped
 
 _ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}
 

@@ -1,1 +1,1 @@
-"""Running workflows: the controllers, their supervision, and the calls into a job's code."""
+"""What the authors of jobs and workflows subclass, call or are handed."""

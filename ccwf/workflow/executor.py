@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .arguments import Configurable
+from ..config.arguments import Configurable
 from .context import Context, Result
-from .sources import defined_names
+from .source_scan import defined_names
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights

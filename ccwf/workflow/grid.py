@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import Error, SiteError
 from ..trust.credentials import SERVER
-from .member import Member
+from .controller_base import Member
 
 if TYPE_CHECKING:
-    from .client import ClientSideController
-    from .session import Session
+    from ..runtime.view_session import Session
+    from .client_controller import ClientSideController
 
 _TOPIC = "grid"
 log = logging.getLogger("ccwf.engine")

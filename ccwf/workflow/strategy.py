@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .arguments import Configurable
+from ..config.arguments import Configurable
 
 if TYPE_CHECKING:
     from ..tensors.average import Floats

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ccwf
-from ccwf.admin import api, jobs, link
-from ccwf.report.page import write_report
-from ccwf.server import requests
+from ccwf.admin import api, jobs
+from ccwf.admin import connection as link
+from ccwf.protocol import requests
+from ccwf.report.html.page import write_report
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE
 

@@ -10,7 +10,9 @@ import pytest
 from prompt_toolkit.document import Document
 
 from ccwf import SiteActive
-from ccwf.admin import prompt, session, views
+from ccwf.admin import console_session as session
+from ccwf.admin import prompt
+from ccwf.admin import render as views
 from ccwf.admin.commands import COMMANDS
 from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster

@@ -20,18 +20,20 @@ import xxhash
 from msgspec import Raw
 
 with atheris.instrument_imports(include=["ccwf"]):
+    from ccwf.codec import decode, encode
     from ccwf.errors import Error
     from ccwf.job.bundle import extract_bundle, files_of, make_bundle
-    from ccwf.server import requests
+    from ccwf.protocol import messages as protocol
+    from ccwf.protocol import requests
     from ccwf.tensors.layout import Layout
-    from ccwf.tensors.stored import read_stored
+    from ccwf.tensors.snapshot_file import read_stored
     from ccwf.trust.certificates import Authority, Root
     from ccwf.trust.credentials import make_credential
-    from ccwf.trust.encoding import decode, encode
     from ccwf.trust.sealing import Keyring, Lane
-    from ccwf.wire import calls, peers
-    from ccwf.wire.stream import Segment
-    from ccwf.workflow import protocol, values
+    from ccwf.wire import peers
+    from ccwf.wire import rpc as calls
+    from ccwf.wire.reliable_stream import Segment
+    from ccwf.workflow import value_codec as values
     from ccwf.workflow.records import Round, Score, StatusReport
 
 JOB = str(uuid.UUID(int=1))

@@ -23,13 +23,13 @@ def test_help_loads_nothing_but_click():
 
 
 def test_check_loads_neither_the_engine_nor_the_jobs_libraries(tmp_path):
-    unneeded = {*LIBRARIES, *OPTIONAL, "sqlite3", "ccwf.job.nvflare", "ccwf.report.result"}
+    unneeded = {*LIBRARIES, *OPTIONAL, "sqlite3", "ccwf.integrations.nvflare.layout", "ccwf.report.result"}
     assert loaded_by_command("check", write_job(tmp_path)) & unneeded == set()
 
 
 def test_a_simulation_writes_its_report_without_loading_plotly(tmp_path):
     loaded = loaded_by_command("simulate", write_job(tmp_path), "-w", tmp_path / "run")
-    assert loaded & {*OPTIONAL, "ccwf.report.live", "ccwf.admin"} == set()
+    assert loaded & {*OPTIONAL, "ccwf.report.terminal.live", "ccwf.admin"} == set()
     assert "Plotly" in (tmp_path / "run" / "report.html").read_text()
 
 

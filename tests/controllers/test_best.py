@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ccwf
 from ccwf.controllers import Cyclic, FedAvg, Swarm
 from ccwf.controllers.direction import lower_is_better
-from ccwf.controllers.judge import Judge
+from ccwf.controllers.ranking import Judge
 from tests.support.federation import add_rank, run_job
 
 every = pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])

@@ -6,7 +6,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
-from ccwf.workflow.session import Session
+from ccwf.runtime.view_session import Session
 from tests.support.federation import add_rank, run_job
 
 both = pytest.mark.parametrize("workflow", [Swarm, Cyclic])

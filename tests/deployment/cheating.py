@@ -14,13 +14,13 @@ from unittest.mock import patch
 from ccwf.kit.kit import open_kit
 from ccwf.kit.roster import Roster
 from ccwf.kit.settings import SiteSettings, load_settings
+from ccwf.protocol.events import Status
+from ccwf.protocol.messages import Deploy
 from ccwf.server.daemon import ServerConfig, open_server
+from ccwf.server.job_streams import Hub
 from ccwf.site.daemon import Site, SiteConfig
+from ccwf.supervision.commit_ledger import Ledger
 from ccwf.wire.sockets import new_context
-from ccwf.workflow.events import Status
-from ccwf.workflow.hub import Hub
-from ccwf.workflow.ledger import Ledger
-from ccwf.workflow.protocol import Deploy
 from tests.end_to_end.harness import PATIENCE
 
 

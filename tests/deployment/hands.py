@@ -9,10 +9,10 @@ import psutil
 import zmq
 from msgspec import Raw
 
+from ccwf.codec import decode, encode
 from ccwf.kit.kit import open_kit
-from ccwf.trust.encoding import decode, encode
-from ccwf.wire.calls import _Reply, _Request
 from ccwf.wire.releases import VERSION
+from ccwf.wire.rpc import _Reply, _Request
 from tests.end_to_end.harness import PATIENCE, Fifo, write_job
 
 _HELD = """

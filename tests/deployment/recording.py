@@ -4,7 +4,7 @@ import sys
 from unittest.mock import patch
 
 from ccwf.cli import main
-from ccwf.server.gate import Gate
+from ccwf.server.connections import Gate
 
 on_message = Gate._on_message
 

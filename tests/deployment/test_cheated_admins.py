@@ -11,16 +11,16 @@ import pytest
 from msgspec import Raw, structs
 
 import ccwf
+from ccwf.codec import encode
 from ccwf.job import links
 from ccwf.job.signed import as_new_job, sign_order
+from ccwf.kit.authority_store import Register
 from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
-from ccwf.kit.register import Register
-from ccwf.server import requests as r
-from ccwf.site.records import Records
-from ccwf.trust.encoding import encode
-from ccwf.workflow.events import JobStarted
-from ccwf.workflow.protocol import Deploy
+from ccwf.protocol import requests as r
+from ccwf.protocol.events import JobStarted
+from ccwf.protocol.messages import Deploy
+from ccwf.site.job_records import Records
 from tests.deployment.cheating import CheatingServer, Lies
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, write_job
 from tests.formats.daemons import ADMIN, SITES

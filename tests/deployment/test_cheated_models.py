@@ -8,20 +8,20 @@ import pytest
 from msgspec import structs
 
 import ccwf
-from ccwf.server import requests as r
-from ccwf.server.models import Models, Reader
+from ccwf.protocol import requests as r
+from ccwf.protocol.events import ModelFile
+from ccwf.protocol.messages import Kept
+from ccwf.storage.checkpoint_file import Contents
+from ccwf.storage.model_copies import checkpoint_path
+from ccwf.storage.model_download import Models, Reader
+from ccwf.storage.model_writing import write_from_checkpoint
+from ccwf.storage.receipts import model_path
 from ccwf.tensors.model import model_of
 from ccwf.tensors.packed import pack_arrays
-from ccwf.tensors.stored import Stored
+from ccwf.tensors.snapshot_file import Stored
 from ccwf.trust.certificates import holder_of
 from ccwf.trust.credentials import SERVER
-from ccwf.workflow.checkpoint_file import Contents
-from ccwf.workflow.copies import checkpoint_path
-from ccwf.workflow.digests import model_path
-from ccwf.workflow.events import ModelFile
-from ccwf.workflow.model_files import write_from_checkpoint
-from ccwf.workflow.protocol import Kept
-from ccwf.workflow.values import to_bytes
+from ccwf.workflow.value_codec import to_bytes
 from tests.deployment.cheating import CheatingServer, Lies
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Held

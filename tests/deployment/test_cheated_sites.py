@@ -5,16 +5,16 @@ import pytest
 from msgspec import structs
 
 import ccwf
+from ccwf.codec import encode
 from ccwf.controllers import CrossSiteEval, FedAvg, Swarm
 from ccwf.job.signed import as_new_job, sign_order
-from ccwf.server.requests import ReadBundle
-from ccwf.tensors.stored import read_stored
+from ccwf.protocol.messages import Close, Configure, Deploy, End, Kept, View
+from ccwf.protocol.requests import ReadBundle
+from ccwf.storage.checkpoint_file import contents_of
+from ccwf.storage.receipts import read_receipt
+from ccwf.tensors.snapshot_file import read_stored
 from ccwf.trust.credentials import SERVER, make_credential
-from ccwf.trust.encoding import encode
 from ccwf.trust.sealing import Keyring, Lane
-from ccwf.workflow.checkpoint_file import contents_of
-from ccwf.workflow.digests import read_receipt
-from ccwf.workflow.protocol import Close, Configure, Deploy, End, Kept, View
 from tests.deployment.cheating import CheatingServer, Lies, cheating_in_memory
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import refusals

@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 import ccwf
-from ccwf.server import requests as r
-from ccwf.tensors.files import read_model
+from ccwf.protocol import requests as r
+from ccwf.tensors.model_files import read_model
 from ccwf.trust.credentials import download_scope, make_credential
 from tests.deployment.cluster import SITES, Cluster
 from tests.deployment.hands import Caller, Held, policy

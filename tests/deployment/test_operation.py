@@ -11,9 +11,9 @@ from msgspec import structs
 import ccwf
 from ccwf.errors import ConfigError, Error, Unreachable
 from ccwf.job.signed import as_new_job, sign_order
-from ccwf.server import requests
+from ccwf.protocol import requests
+from ccwf.protocol.messages import Order
 from ccwf.trust.certificates import Authority, Signer
-from ccwf.workflow.protocol import Order
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, job_processes, refusals
 from tests.end_to_end.harness import COMPLETED, PATIENCE, run, write_job

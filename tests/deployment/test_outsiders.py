@@ -12,16 +12,16 @@ import zmq
 from msgspec import Raw
 
 import ccwf
+from ccwf.codec import encode
 from ccwf.errors import NotAuthorized
-from ccwf.server import requests as r
+from ccwf.protocol import messages as p
+from ccwf.protocol import requests as r
 from ccwf.trust.certificates import CurveKeys
 from ccwf.trust.credentials import download_scope, make_credential
-from ccwf.trust.encoding import encode
-from ccwf.wire.calls import _Request
 from ccwf.wire.releases import VERSION
+from ccwf.wire.reliable_stream import Segment
+from ccwf.wire.rpc import _Request
 from ccwf.wire.sockets import MAX_FRAME
-from ccwf.wire.stream import Segment
-from ccwf.workflow import protocol as p
 from ccwf.workflow.records import StatusReport
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, refusals

@@ -11,9 +11,9 @@ import pytest
 import ccwf
 from ccwf.admin.commands import COMMANDS
 from ccwf.cli import main
+from ccwf.config.arguments import declared
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from ccwf.kit.settings import Policy, ServerSettings, SiteSettings
-from ccwf.workflow.arguments import declared
 from tests.docs.pages import JOB_READMES, MANUAL, blocks, ccwf_commands, prose
 from tests.docs.reader import load_yaml
 from tests.end_to_end.harness import ROOT

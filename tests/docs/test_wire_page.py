@@ -7,12 +7,12 @@ import pytest
 from cryptography import x509
 
 from ccwf.job.signed import Submission
+from ccwf.protocol import messages as protocol
+from ccwf.protocol.events import Logged
 from ccwf.tensors.layout import Tensor
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import Card
 from ccwf.wire.releases import VERSION
-from ccwf.workflow import protocol
-from ccwf.workflow.events import Logged
 from tests.end_to_end.harness import ROOT
 
 PAGE = (ROOT / "docs/wire.md").read_text()

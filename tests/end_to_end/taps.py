@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
-from ccwf.server.gate import Gate
+from ccwf.server.connections import Gate
 from ccwf.server.relay import Relay
-from ccwf.simulation import federation
+from ccwf.simulation import loopback as federation
 from tests.support.links import Link, reserved_port
 
 # For a job's task.py. On a loaded machine a transfer would give up on a lane that is slow to open, and take the relay.

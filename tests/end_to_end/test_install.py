@@ -12,7 +12,7 @@ import pytest
 
 import ccwf
 from ccwf.cli.new import TEMPLATES
-from ccwf.simulation.resources import cores
+from ccwf.simulation.backend import cores
 from tests.end_to_end.harness import COMPLETED, ROOT, files_in, run
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only a git checkout knows its tracked files")

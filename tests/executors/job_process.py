@@ -7,13 +7,13 @@ import numpy as np
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Swarm
+from ccwf.execution.disclosure import Disclosure
+from ccwf.execution.loaded_job import Job
+from ccwf.execution.user_code import Code
+from ccwf.protocol.plan import Workflow
+from ccwf.runtime.task_runner import Tasks
+from ccwf.runtime.task_state import Moment
 from ccwf.tensors.packed import pack
-from ccwf.workflow.code import Code
-from ccwf.workflow.disclosure import Disclosure
-from ccwf.workflow.job import Job
-from ccwf.workflow.plan import Workflow
-from ccwf.workflow.state import Moment
-from ccwf.workflow.tasks import Tasks
 
 
 class JobProcess:

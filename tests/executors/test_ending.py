@@ -68,7 +68,7 @@ def test_processes_that_a_command_leaves_behind_are_stopped_with_a_warning(site)
 
 @only_script
 def test_a_thread_that_a_script_leaves_running_is_stopped_with_a_warning(site, monkeypatch):
-    monkeypatch.setattr("ccwf.client.thread_host.THREAD_PATIENCE", 0.01)
+    monkeypatch.setattr("ccwf.execution.scripts.thread_host.THREAD_PATIENCE", 0.01)
     code = "import threading\nthreading.Thread(target=lambda: threading.Event().wait()).start()\n"
     process = JobProcess(site, code + LOOP)
     process.train(0)

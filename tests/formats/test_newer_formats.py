@@ -14,8 +14,8 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
 from ccwf.server.store import Store
-from ccwf.site.records import Records
-from ccwf.tensors.stored import read_stored
+from ccwf.site.job_records import Records
+from ccwf.tensors.snapshot_file import read_stored
 
 LATER = 99
 REFUSAL = rf"has format {LATER}, and this \w+ reads .*\. Upgrade ccwf\."

@@ -13,13 +13,13 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
 from ccwf.kit.settings import SiteSettings, load_settings
-from ccwf.report.page import write_report
-from ccwf.site.records import Records
-from ccwf.tensors.stored import read_stored
+from ccwf.protocol.messages import Order
+from ccwf.report.html.page import write_report
+from ccwf.site.job_records import Records
+from ccwf.storage.checkpoint_file import copy_of_checkpoint
+from ccwf.tensors.snapshot_file import read_stored
 from ccwf.trust.certificates import Root
-from ccwf.workflow.checkpoint_file import copy_of_checkpoint
-from ccwf.workflow.protocol import Order
-from ccwf.workflow.values import thaw
+from ccwf.workflow.value_codec import thaw
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in
 from tests.formats.daemons import ADMIN, SITES, running
 

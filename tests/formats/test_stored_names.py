@@ -4,9 +4,9 @@ from typing import get_args
 
 from ccwf.job.signed import Confirmation, Submission
 from ccwf.kit.roster import Membership
-from ccwf.workflow.events import Event
-from ccwf.workflow.pieces import Piece
-from ccwf.workflow.protocol import Order, StateSaved
+from ccwf.protocol.events import Event
+from ccwf.protocol.messages import Order, StateSaved
+from ccwf.protocol.pieces import Piece
 
 
 def test_the_tags_in_a_job_store_stay():

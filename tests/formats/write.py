@@ -37,7 +37,7 @@ def write_kits(home):
     (home / "project.yml").write_text(PROJECT)
     project = replace(read_project(home / "project.yml"), valid_days=CENTURY)  # more than a project.yml may ask for
     with (
-        patch("ccwf.kit.register._ROOT_DAYS", 2 * CENTURY),
+        patch("ccwf.kit.authority_store._ROOT_DAYS", 2 * CENTURY),
         patch("ccwf.kit.provision.read_project", lambda _: project),
     ):
         provision(home / "project.yml", home / "kits")

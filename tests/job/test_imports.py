@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ccwf.client.aliases import lacking
+from ccwf.integrations.nvflare.aliases import lacking
 from ccwf.job.imports import USUAL_NAMES
 from ccwf.job.load import load_job
 
@@ -124,5 +124,6 @@ def test_checking_a_usual_script_imports_no_numpy():
 
 
 def test_a_guard_that_check_accepts_holds_when_the_script_runs():
-    code = f"import ccwf.client.aliases as a; a.install()\ntry: {LIGHTNING}\nexcept ModuleNotFoundError: print('held')"
+    install = "import ccwf.integrations.nvflare.aliases as a; a.install()"
+    code = f"{install}\ntry: {LIGHTNING}\nexcept ModuleNotFoundError: print('held')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "held\n"

@@ -15,7 +15,7 @@ from ccwf.job.bundle import extract_bundle, files_of, make_bundle, repack
 from ccwf.job.folder import choose_files
 from ccwf.job.left_out import with_notes
 from ccwf.job.shipping import Shipment
-from ccwf.report.page import write_report
+from ccwf.report.html.page import write_report
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/0.1.0"
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ccwf import ConfigError
+from ccwf.kit.authority_store import Register
 from ccwf.kit.kit import expiry_warning, lock_kit, open_kit
-from ccwf.kit.register import Register
 from ccwf.trust.certificates import Authority, Identity, day
 
 

@@ -9,7 +9,7 @@ import pytest
 import ccwf
 from ccwf.kit.keys import keygen
 from ccwf.kit.kit import lock_kit, open_kit
-from ccwf.kit.privacy import kept_private
+from ccwf.kit.permissions import kept_private
 from ccwf.kit.provision import provision
 from ccwf.kit.settings import SiteSettings
 from ccwf.kit.settings_in_force import settings_reader

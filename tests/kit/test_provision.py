@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 from ccwf import ConfigError
 from ccwf.cli import kits
+from ccwf.kit.authority_store import Register
 from ccwf.kit.kit import open_kit
-from ccwf.kit.register import Register
 from ccwf.trust.certificates import Root, expiry
 
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import ccwf
-from ccwf.job.nvflare.files import read_file
-from ccwf.job.nvflare.substitutions import Substitutions
-from ccwf.job.tree import Findings, Node
-from ccwf.job.values import read
+from ccwf.config.tree import Findings, Node
+from ccwf.config.typed_values import read
+from ccwf.integrations.nvflare.files import read_file
+from ccwf.integrations.nvflare.substitutions import Substitutions
 
 
 @pytest.fixture

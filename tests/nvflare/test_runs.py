@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ccwf
-from ccwf.job.nvflare.persistors import Persistor
+from ccwf.integrations.nvflare.persistors import Persistor
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE
 

@@ -1,9 +1,9 @@
 """Made-up events, and the result that they lead to."""
 
-from ccwf.report import record
-from ccwf.report.record import write_result
+from ccwf.protocol.events import JobFinished, JobStarted, RoundFinished, WorkflowStarted
+from ccwf.report import recorder as record
+from ccwf.report.recorder import write_result
 from ccwf.report.result import JobResult
-from ccwf.workflow.events import JobFinished, JobStarted, RoundFinished, WorkflowStarted
 from ccwf.workflow.records import Round, Score
 
 STARTED = JobStarted("j1", "digits", ("a", "b"), "beef", {"lr": 0.5}, 7)

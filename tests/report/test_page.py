@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from ccwf.cli import main
-from ccwf.report import page
-from ccwf.workflow.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.protocol.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.report.html import page
 from ccwf.workflow.records import Evaluations, Round, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, document_of, result_of, scored
 

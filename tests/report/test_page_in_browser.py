@@ -1,8 +1,8 @@
 import pytest
 
 import ccwf
-from ccwf.report.page import write_report
-from ccwf.workflow.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.protocol.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.report.html.page import write_report
 from ccwf.workflow.records import Evaluations, Round, Score
 from tests.end_to_end.harness import run, write_job
 from tests.report.browser import chromium, opened

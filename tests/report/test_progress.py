@@ -4,9 +4,9 @@ import os
 import pytest
 from rich.console import Console
 
-from ccwf.report.live import Board
-from ccwf.report.progress import show_progress
-from ccwf.workflow.events import JobStarted, Logged, Notice, RoundFinished, SiteActive, WorkflowStarted
+from ccwf.protocol.events import JobStarted, Logged, Notice, RoundFinished, SiteActive, WorkflowStarted
+from ccwf.report.terminal.live import Board
+from ccwf.report.terminal.progress import show_progress
 from ccwf.workflow.records import Round, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, scored
 

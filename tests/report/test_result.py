@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ccwf
-from ccwf.tensors.files import write_model
+from ccwf.protocol.events import Evaluated, Failure, JobFinished, Logged, ModelFile, Status
+from ccwf.tensors.model_files import write_model
 from ccwf.tensors.packed import pack
-from ccwf.workflow.events import Evaluated, Failure, JobFinished, Logged, ModelFile, Status
 from ccwf.workflow.records import Evaluations, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, document_of, result_of, scored
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from ccwf.report.summary import failure_line, summary
-from ccwf.workflow.events import Evaluated, Failure, JobFinished, ModelFile, Notice, Status
+from ccwf.protocol.events import Evaluated, Failure, JobFinished, ModelFile, Notice, Status
+from ccwf.report.terminal.summary import failure_line, summary
 from ccwf.workflow.records import Evaluations, Score
 from tests.report.story import COMPLETED, CROSS, SWARM, result_of, scored
 

@@ -2,13 +2,13 @@
 
 import io
 
-from ccwf.report.page import write_report
-from ccwf.report.progress import show_progress
-from ccwf.report.record import document_of
+from ccwf.protocol.events import JobStarted, Warned
+from ccwf.report.html.page import write_report
+from ccwf.report.recorder import document_of
 from ccwf.report.result import result_from
-from ccwf.report.summary import summary
-from ccwf.workflow.events import JobStarted, Warned
-from ccwf.workflow.warning_filter import MAX_WARNINGS, WarningFilter
+from ccwf.report.terminal.progress import show_progress
+from ccwf.report.terminal.summary import summary
+from ccwf.supervision.warning_filter import MAX_WARNINGS, WarningFilter
 from tests.cli.inline import ccwf
 from tests.end_to_end.harness import place_of, write_job
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ccwf.errors import Error
+from ccwf.protocol.requests import Upload
 from ccwf.server.bundles import Bundles
-from ccwf.server.requests import Upload
 
 DATA = bytes(range(256)) * 400
 DIGEST = hashlib.sha256(DATA).hexdigest()

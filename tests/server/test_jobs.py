@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 
 from ccwf.job import links
 from ccwf.kit.roster import Member, Roster
+from ccwf.protocol.events import JobFinished
+from ccwf.protocol.messages import Order
+from ccwf.protocol.requests import Upload
 from ccwf.server.daemon import ServerConfig, open_server
-from ccwf.server.requests import Upload
 from ccwf.trust.certificates import Authority
-from ccwf.workflow.events import JobFinished
-from ccwf.workflow.protocol import Order
 
 AUTHORITY = Authority("tests", days=1)
 ADMIN = AUTHORITY.issue("admin", "boss", role="project_admin")

@@ -2,8 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccwf.job import links
+from ccwf.protocol.messages import Order
 from ccwf.server.scheduler import schedule
-from ccwf.workflow.protocol import Order
 
 
 def order(job, sites, quorum=None, bundle="code"):

@@ -5,17 +5,17 @@ from contextlib import closing
 import pytest
 
 from ccwf.errors import ConfigError
+from ccwf.protocol.events import Notice, Status
+from ccwf.protocol.messages import Order
+from ccwf.protocol.pieces import EventReader
 from ccwf.server import store as module
-from ccwf.server.refusals import MAX_EACH, WINDOW, Refusals
+from ccwf.server.refusal_audit import MAX_EACH, WINDOW, Refusals
 from ccwf.server.relay import Relay
 from ccwf.server.store import VERSION, JobRecord, Store, StoredJob, StoreError
+from ccwf.supervision.commit_ledger import Ledger
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import SERVER, Card
 from ccwf.wire.sockets import MAX_FRAME
-from ccwf.workflow.events import Notice, Status
-from ccwf.workflow.ledger import Ledger
-from ccwf.workflow.pieces import EventReader
-from ccwf.workflow.protocol import Order
 
 LEAD = Authority("tests").issue("admin", "lead", role="lead")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import ccwf
-from ccwf.simulation.ray_workers import room_for_workers
-from ccwf.simulation.resources import Backend
+from ccwf.simulation.backend import Backend
+from ccwf.simulation.pool.ray_workers import room_for_workers
 from tests.end_to_end.harness import CCWF, read_log, started, write_job
 from tests.support.offline import offline
 from tests.support.same_model import model_digests

@@ -86,7 +86,7 @@ def test_a_resume_that_cannot_start_leaves_the_result(failed, workspace, monkeyp
     def fail(*arguments):
         raise ccwf.Error("the disk is full")
 
-    monkeypatch.setattr("ccwf.simulation.federation.run_federation", fail)
+    monkeypatch.setattr("ccwf.simulation.loopback.run_federation", fail)
     monkeypatch.setattr("ccwf.simulation.history.write_history", fail)
     with pytest.raises(ccwf.Error, match="the disk is full"):
         ccwf.simulate(failed / "job", workspace=workspace, resume=True)

@@ -14,7 +14,7 @@ import pytest
 
 import ccwf
 from ccwf.cli import queued_output
-from ccwf.simulation.run import _run_in_thread
+from ccwf.simulation.simulate import _run_in_thread
 from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, started, write_job
 
 TELLING = """
@@ -127,7 +127,7 @@ def test_simulate_leaves_the_callers_process_as_it_found_it(tmp_path, monkeypatc
     logger = logging.getLogger("ccwf.engine")
     caplog.set_level(logging.ERROR, logger.name)
     monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
-    monkeypatch.setattr("ccwf.simulation.federation._DESCRIPTORS_PER_SITE", 1000)
+    monkeypatch.setattr("ccwf.simulation.loopback._DESCRIPTORS_PER_SITE", 1000)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limit[1]))
     try:

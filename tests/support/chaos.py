@@ -16,8 +16,8 @@ import numpy as np
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
-from ccwf.workflow.checkpoint_file import read_checkpoint
-from ccwf.workflow.digests import read_receipt
+from ccwf.storage.checkpoint_file import read_checkpoint
+from ccwf.storage.receipts import read_receipt
 from tests.support.federation import run_job
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4

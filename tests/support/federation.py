@@ -13,27 +13,27 @@ from unittest.mock import patch
 import numpy as np
 
 import ccwf
+from ccwf.codec import decode, encode
+from ccwf.execution.disclosure import Disclosure
+from ccwf.execution.loaded_job import Job
+from ccwf.execution.user_code import Code
 from ccwf.executors import FunctionExecutor
-from ccwf.report.record import Recorder
-from ccwf.tensors.files import read_model
+from ccwf.protocol import messages as protocol
+from ccwf.protocol.events import JobFinished, JobStarted
+from ccwf.protocol.plan import Workflow
+from ccwf.report.recorder import Recorder
+from ccwf.runtime.role import Place
+from ccwf.runtime.server_role import ServerWorker
+from ccwf.runtime.site_role import SiteWorker
+from ccwf.runtime.task_runner import Tasks
+from ccwf.server.job_streams import Hub
+from ccwf.site.conclusion import after_view
+from ccwf.site.job_streams import Station
+from ccwf.storage.receipts import read_receipt
+from ccwf.supervision.commit_ledger import Ledger
+from ccwf.tensors.model_files import read_model
 from ccwf.trust.certificates import Signed
-from ccwf.trust.encoding import decode, encode
 from ccwf.wire.peers import SealedPeers
-from ccwf.workflow import protocol
-from ccwf.workflow.code import Code
-from ccwf.workflow.conclusion import after_view
-from ccwf.workflow.digests import read_receipt
-from ccwf.workflow.disclosure import Disclosure
-from ccwf.workflow.events import JobFinished, JobStarted
-from ccwf.workflow.hub import Hub
-from ccwf.workflow.job import Job
-from ccwf.workflow.ledger import Ledger
-from ccwf.workflow.plan import Workflow
-from ccwf.workflow.server_worker import ServerWorker
-from ccwf.workflow.site_worker import SiteWorker
-from ccwf.workflow.station import Station
-from ccwf.workflow.tasks import Tasks
-from ccwf.workflow.worker import Place
 from tests.support import clock
 from tests.support.network import JOB, MemoryLanes, Network, identity, keys_cached
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ccwf
+from ccwf.codec import encode
 from ccwf.controllers import Cyclic, Swarm
 from ccwf.tables.shapes import MAX_COLUMNS, ColumnShape, TableShape
-from ccwf.trust.encoding import encode
 from tests.end_to_end.harness import write_job
 from tests.support.federation import SITES, run_job
 

@@ -8,7 +8,7 @@ import pytest
 
 import ccwf
 from ccwf.tensors.average import RefusedUpdate, Term, average
-from ccwf.tensors.files import read_model, write_model
+from ccwf.tensors.model_files import read_model, write_model
 from ccwf.tensors.packed import CHUNK, WINDOW, pack
 from ccwf.tensors.update import pack_update
 

@@ -1,12 +1,12 @@
 import pytest
 from msgspec import structs
 
+from ccwf.codec import decode, encode
 from ccwf.errors import ProtocolError
+from ccwf.protocol.messages import Order
 from ccwf.trust.certificates import Authority, Root
 from ccwf.trust.credentials import Card, make_credential, process_id
-from ccwf.trust.encoding import decode, encode
 from ccwf.trust.sealing import Header, Keyring, Lane, Stale
-from ccwf.workflow.protocol import Order
 from tests.support.network import AUTHORITY, JOB, identity
 
 SECRET = b"the weights of the model"

@@ -7,9 +7,9 @@ import pytest
 from msgspec import structs
 
 import ccwf
+from ccwf.codec import decode, encode
 from ccwf.tensors.packed import CHUNK, WINDOW, pack
 from ccwf.trust.credentials import make_credential
-from ccwf.trust.encoding import decode, encode
 from ccwf.trust.sealing import Header, Lane
 from ccwf.wire.peers import Hooks, SealedPeers
 from ccwf.wire.transfer import Label

@@ -1,0 +1,67 @@
+"""What passes between a script and its executor, whether they share a process or not."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..tensors.packed import Weights
+from ..tensors.snapshot_file import Stored
+
+
+class Setting(Struct, frozen=True):
+    """What holds for the whole job."""
+
+    site: str
+    sites: tuple[str, ...]
+    job_id: str
+    job_seed: int
+    folder: str
+    torch: bool
+    shutdown_timeout: float
+    launch_once: bool = True
+    """False if each run of the script takes one task."""
+    as_nvflare: bool = False
+    """Whether the job is in NVFlare's layout."""
+
+
+class Task(Struct, frozen=True):
+    kind: str
+    """train, evaluate or submit_model."""
+    name: str
+    """What the script knows it by."""
+    round: int
+    total_rounds: int
+    held_back: tuple[str, ...] = ()
+    """The tensors that the script leaves out of its updates. Only the first model of each run has them."""
+    restores_itself: bool = False
+    """Whether not even that model has them, since the script has kept its own values."""
+
+
+class Answer(Struct, frozen=True):
+    steps: float | None
+    """None if the script gave no count."""
+    metrics: dict[str, float]
+    difference: bool
+    uses_state: bool
+    """Whether the script will hand over its state, when it next asks for a task or ends."""
+
+
+class Link(Protocol):
+    def wait(self, timeout: float | None) -> Task | None:
+        """The task that is due, without taking it. None once the job is over or the time is up."""
+
+    def take(self) -> Weights:
+        """The weights of the task that is due, which the script now has to answer."""
+
+    def answer(self, answer: Answer, weights: Weights) -> None:
+        """Returns when the script is free to change `weights`."""
+
+    def log(self, values: dict[str, float], step: int | None) -> None: ...
+
+    def warn(self, message: str) -> None:
+        """Add to the job's warnings. The text leaves the site."""
+
+    def load_state(self) -> Stored:
+        """The state that this run of the script starts from. It is known once a task is due."""
+
+    def save_state(self, state: Stored) -> None: ...

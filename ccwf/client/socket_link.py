@@ -1,0 +1,197 @@
+"""A command's link to its executor: a Unix socket in a directory that only their user can enter.
+
+A message is its length, a MessagePack header, and then the bytes of each tensor that the header lists. The command
+speaks first, and each message gets one in reply.
+"""
+
+import json
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+import msgspec
+import numpy as np
+
+from ..errors import Error, describe, outline, shareable
+from ..tensors.entries import Entries
+from ..tensors.layout import Tensor, numpy_dtype
+from ..tensors.packed import Weights
+from ..tensors.snapshot_file import Stored
+from .messages import Answer, Link, Setting, Task
+from .script_state import arrays_of, joined_state
+
+VARIABLE = "CCWF_CLIENT"
+SOCKET, LAST_ERROR = "socket", "error"
+
+
+class _Wait(msgspec.Struct, tag=True):
+    timeout: float | None
+
+
+class _Take(msgspec.Struct, tag=True):
+    pass
+
+
+class _Send(msgspec.Struct, tag=True):
+    answer: Answer
+
+
+class _Log(msgspec.Struct, tag=True):
+    values: dict[str, float]
+    step: int | None
+
+
+class _Warn(msgspec.Struct, tag=True):
+    message: str
+
+
+class _LoadState(msgspec.Struct, tag=True):
+    pass
+
+
+class _SaveState(msgspec.Struct, tag=True):
+    body: bytes
+
+
+class _Reply(msgspec.Struct, tag=True):
+    task: Task | None = None
+    error: tuple[str, str] | None = None
+    """Its text, and its outline."""
+    state_body: bytes = b""
+
+
+_Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _Reply
+_DECODER = msgspec.msgpack.Decoder(tuple[_Message, list[Tensor]])
+
+
+def announce(directory: Path, setting: Setting) -> dict[str, str]:
+    """The environment in which `find_executor` succeeds."""
+    return {VARIABLE: msgspec.json.encode((str(directory), setting)).decode()}
+
+
+def find_executor() -> tuple[Path, Setting] | None:
+    """In a command, this also arranges for an uncaught exception to reach the executor, from any rank."""
+    if VARIABLE not in os.environ:
+        return None
+    directory, setting = msgspec.json.decode(os.environ[VARIABLE], type=tuple[str, Setting])
+    previous = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        # The first one is kept: other ranks go on to fail because of it.
+        with suppress(OSError), Path(directory, LAST_ERROR).open("xb") as file:
+            folder = Path(setting.folder)
+            file.write(json.dumps([describe(error, folder), outline(error, folder)]).encode())
+        previous(kind, error, traceback)
+
+    sys.excepthook = report
+    return Path(directory), setting
+
+
+class SocketLink:
+    """The command's end. It connects on first use, as helper processes may call `init` and nothing more."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = str(directory / SOCKET)
+        self._connections: dict[tuple[int, int], socket.socket] = {}
+
+    def wait(self, timeout: float | None) -> Task | None:
+        return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0].task
+
+    def take(self) -> Weights:
+        return self._ask(_Take(), {})[1]
+
+    def answer(self, answer: Answer, weights: Weights) -> None:
+        self._ask(_Send(answer), weights)
+
+    def log(self, values: dict[str, float], step: int | None) -> None:
+        self._ask(_Log(values, step), {})
+
+    def warn(self, message: str) -> None:
+        self._ask(_Warn(message), {})
+
+    def load_state(self) -> Stored:
+        reply, arrays = self._ask(_LoadState(), {})
+        return joined_state(reply.state_body, arrays)
+
+    def save_state(self, state: Stored) -> None:
+        self._ask(_SaveState(state.body), arrays_of(state))
+
+    def _ask(self, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
+        caller = os.getpid(), threading.get_ident()  # a thread or a fork may log while another waits for a task
+        try:
+            if caller not in self._connections:
+                self._connections[caller] = socket.socket(socket.AF_UNIX)
+                self._connections[caller].connect(self._path)
+            _write(self._connections[caller], message, weights)
+            reply, weights = _read(self._connections[caller])
+        except (OSError, EOFError):
+            raise Error("the job that started this command is gone") from None
+        assert isinstance(reply, _Reply)
+        if reply.error is not None:
+            raise shareable(Error(reply.error[0]), reply.error[1])
+        return reply, weights
+
+
+def serve(connection: socket.socket, link: Link) -> None:
+    """The executor's end: pass one connection's calls on to `link`, until it closes."""
+    with connection, suppress(OSError, EOFError, SystemExit):  # the last, once the command is dismissed
+        while True:
+            _write(connection, *_dispatch(link, *_read(connection)))
+
+
+def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
+    try:
+        match message:
+            case _Wait(timeout):
+                return _Reply(link.wait(timeout)), {}
+            case _Take():
+                return _Reply(), link.take()
+            case _Send(answer):
+                link.answer(answer, weights)
+            case _Log(values, step):
+                link.log(values, step)
+            case _Warn(text):
+                link.warn(text)
+            case _LoadState():
+                state = link.load_state()
+                return _Reply(state_body=state.body), arrays_of(state)
+            case _SaveState(body):
+                link.save_state(joined_state(body, weights))
+    except Error as error:
+        return _Reply(error=(str(error), outline(error))), {}
+    return _Reply(), {}
+
+
+def _write(connection: socket.socket, message: _Message, weights: Weights) -> None:
+    """Empties `weights`, so that each tensor's memory is free as soon as the other process has it."""
+    entries = Entries()
+    for name in list(weights):
+        entries.add(name, weights.pop(name))
+    header = msgspec.msgpack.encode((message, entries.tensors))
+    connection.sendall(len(header).to_bytes(4) + header)
+    for name in list(entries.arrays):
+        array = entries.arrays.pop(name)
+        if array.size:
+            connection.sendall(np.ascontiguousarray(array, numpy_dtype(array.dtype.name)).ravel().view(np.uint8).data)
+
+
+def _read(connection: socket.socket) -> tuple[_Message, Weights]:
+    length = int.from_bytes(_fill(connection, memoryview(bytearray(4))))
+    message, tensors = _DECODER.decode(_fill(connection, memoryview(bytearray(length))))
+    arrays = {tensor.name: np.empty(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors}
+    for array in arrays.values():
+        _fill(connection, array.ravel().view(np.uint8).data)
+    return message, Entries(tensors, arrays).values()
+
+
+def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:
+    done = 0
+    while done < len(buffer):
+        if not (count := connection.recv_into(buffer[done:], 0, socket.MSG_WAITALL)):
+            raise EOFError
+        done += count
+    return buffer

@@ -1,0 +1,1 @@
+"""Running a job's training code: a `Call` goes in, and an `Outcome` comes out."""

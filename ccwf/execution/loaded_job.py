@@ -1,0 +1,63 @@
+"""A job as every participant derives it from the signed order and bundle."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import ProtocolError
+from ..protocol.messages import View
+from ..protocol.plan import Plan, Workflow, make_plan
+from ..tensors.origin import Origin
+from ..trust.credentials import SERVER
+from ..workflow.executor import Executor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Simulated sites share one, so what takes time in the number of sites is done here, and once."""
+
+    id: str = ""
+    folder: Path
+    sites: tuple[str, ...]
+    seed: int
+    model: str | None
+    executor: Executor | None
+    params: dict[str, Any]
+    workflows: tuple[Workflow, ...]
+    table: str | None = None
+    buffers: tuple[str, ...] = ()
+    """Patterns for the names of tensors that are averaged plainly."""
+    bundle: str = ""
+    """The hash of the job's folder."""
+    stateless: bool = False
+    """Whether its scripts carry nothing from round to round."""
+    attempt: int = 0
+    """How often it has been resumed."""
+    from_first_release: bool = False
+    """Whether release 0.1.0 began it, which did not note that a site with its own `submit_model` had trained."""
+    _checked: list[View] = field(default_factory=list)
+
+    @cached_property
+    def plans(self) -> tuple[Plan, ...]:
+        return tuple(make_plan(index, workflow, self.sites, self.seed) for index, workflow in enumerate(self.workflows))
+
+    def origin(self, round: int) -> Origin:
+        """What the file of the model from that round says of itself."""
+        return Origin(self.id, round, self.bundle)
+
+    def check_view(self, view: View) -> Plan:
+        """The server may say who is absent, and nothing else that the signed job does not."""
+        if view.workflow >= len(self.plans):
+            raise ProtocolError("the server named a workflow that the signed job does not have")
+        plan = self.plans[view.workflow]
+        if self._checked and self._checked[0] is view:
+            return plan
+        if view.live != tuple(s for s in plan.participants if s in view.members) or len(view.live) < plan.quorum:
+            raise ProtocolError("the server named other participants than the signed job allows")
+        earlier = self.plans[: view.workflow + 1]
+        holders = {site for before in earlier for site in (*before.participants, *[SERVER] * before.on_server)}
+        if any(not holders.issuperset(kept.holders) for kept in (view.checkpoint, view.last, view.best) if kept):
+            raise ProtocolError("the server named a checkpoint at someone who took no part")
+        self._checked[:] = [view]
+        return plan

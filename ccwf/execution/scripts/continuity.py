@@ -1,0 +1,132 @@
+"""What a script carries from task to task, and what becomes of that when the job goes back to a commit.
+
+A script carries its variables, its `ccwf.client.state`, and the tensors that it leaves out of its updates. A record of
+them is kept in `ctx.state`, so it goes back with the job. Where record and running script differ, there was a recovery.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...client.messages import Task
+from ...client.script_state import arrays_of, joined_state
+from ...errors import Error
+from ...tensors.packed import Weights
+from ...workflow.context import Context, Result
+from ...workflow.value_codec import NO_STATE
+from .host import Host
+from .left_out_tensors import LeftOutTensors
+
+_STARTS_AGAIN = "has to start again, without its variables, such as an optimizer or a schedule"
+_MAY_DIFFER = "so the model may differ from that of an undisturbed job"
+_REMEDY = (
+    "To recover exactly, keep such things in ccwf.client.state. "
+    "If it carries nothing from round to round, say so: 'stateless: true', or the override job.stateless=true"
+)
+
+
+@dataclass
+class _Record:
+    """What is known of a script after a task. Its fields are stored, so they keep their names and meanings."""
+
+    trained: bool = False
+    attempt: int = 0
+    """The job's, in which that task ran."""
+    ends_after_each_task: bool = False
+    left_out: list[str] = field(default_factory=list)
+    """The tensors that its last update left out, and that it is not to be given again."""
+    state_digest: bytes = b""
+    """Empty if the script keeps no state. The state itself is kept as bytes and arrays, which need no framework."""
+    state_body: bytes = NO_STATE.body
+    state_arrays: Weights = field(default_factory=dict)
+
+
+class Continuity:
+    """Gives a script its tasks by way of its `Host`, and keeps its record under `key` in `ctx.state`."""
+
+    def __init__(self, host: Host, key: str, left_out: LeftOutTensors) -> None:
+        self.host = host
+        self._key = key
+        self._left_out = left_out
+        self._state_digest = b""  # of the state that the host has
+        self._has_variables = False  # whether this process has the training that the record tells of, or goes without
+        self._has_worked = False
+
+    def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
+        record = self._record(ctx)
+        self._restore_state(record)
+        self._check_variables(task, record, ctx)
+        keeps_state = bool(record.state_digest)
+        result = self._left_out.execute(task, weights, ctx, record.left_out, keeps_state)
+        self._has_worked = True
+        return result
+
+    def settle(self, kind: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        """Record the task that was just answered. `left_out` is None unless it gave an update."""
+        host = self.host
+        host.settle()
+        record = self._record(ctx)
+        record.attempt = ctx._recovery.attempt
+        if kind == "train":
+            record.trained = self._has_variables = True
+        if host.ends_after_each_task is not None:
+            record.ends_after_each_task = host.ends_after_each_task
+        if left_out is not None:
+            record.left_out = self._left_out.to_hold_back(left_out, ctx)
+        state = host.saved_state
+        record.state_digest = self._state_digest = b"" if state is NO_STATE else state.digest()
+        record.state_body = state.body
+        record.state_arrays = arrays_of(state)
+        ctx.state[self._key] = vars(record)
+
+    def finish(self, ctx: Context) -> None:
+        """The site has no more tasks in this job."""
+        record = self._record(ctx)
+        if record.trained and not record.ends_after_each_task and not self._has_worked:
+            self.host.dismiss()  # it would go on to save or score a model that it never trained
+            ctx._warn(
+                f"the site restarted after the last task of {self.host.title}, "
+                "so what follows the script's loop may not have run."
+            )
+        self.host.close()
+
+    def _record(self, ctx: Context) -> _Record:
+        return _Record(**ctx.state.get(self._key, {}))
+
+    def _restore_state(self, record: _Record) -> None:
+        """If the state has gone back, the script starts again, since it may have read it into variables."""
+        if record.state_digest == self._state_digest:
+            return
+        if self.host.run.tasks:
+            self._start_afresh()
+        self.host.saved_state = joined_state(record.state_body, record.state_arrays)
+        self._state_digest = record.state_digest
+
+    def _check_variables(self, task: Task, record: _Record, ctx: Context) -> None:
+        """Stop the job or warn, if the script's variables are not those that it had at this point of the job."""
+        recovery = ctx._recovery
+        if recovery.stateless or record.state_digest or record.ends_after_each_task:
+            return
+        if recovery.unrecorded_past and self._key not in ctx.state and self.host.setting.launch_once:
+            ctx._warn(f"{self.host.title} {_STARTS_AGAIN}, {_MAY_DIFFER}.")
+        trains_again = recovery.repeats_training and task.kind == "train"
+        if not record.trained:
+            if trains_again and self.host.run.tasks:
+                self._start_afresh()  # none of its training counts, so nothing is lost
+            return
+        if not self._has_variables:
+            what = _STARTS_AGAIN
+            resumed = recovery.attempt > record.attempt
+        elif trains_again:
+            what = "has to train a round again, and its variables, such as an optimizer or a schedule, cannot go back"
+            resumed = False
+        else:
+            return
+        fact = f"{self.host.title} {what}, {_MAY_DIFFER}"
+        if recovery.strict and not resumed:
+            raise Error(f"{fact}. Resume the job to go on all the same. {_REMEDY}")
+        ctx._warn(f"{fact}. {_REMEDY}.")
+        self._has_variables = True
+
+    def _start_afresh(self) -> None:
+        self.host.dismiss()
+        self._has_variables = False

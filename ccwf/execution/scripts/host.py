@@ -1,0 +1,230 @@
+"""The executor's side of a script: it hands over one task at a time, and starts the script whenever it needs one."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...client.messages import Answer, Setting, Task
+from ...errors import Error, describe, outline
+from ...tensors.packed import Weights
+from ...tensors.snapshot_file import Stored
+from ...workflow.context import NO_COUNT, Context, Result, RoundedUp
+from ...workflow.source_scan import imports_in
+from ...workflow.value_codec import NO_STATE
+
+
+def imports_torch(folder: Path) -> bool:
+    return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), "torch")
+
+
+@dataclass
+class Run:
+    """One run of a script, from its start to its end."""
+
+    running: bool = False
+    tasks: int = 0
+    """How many it has received."""
+    between_tasks: bool = True
+    """False from its answer to a task until it asks for the next."""
+    owes_state: bool = False
+    """Whether it uses `ccwf.client.state`, and has not handed that over since its last answer."""
+    dismissed: bool = False
+    """Whether it is being stopped, so that how it ends says nothing."""
+    failure: BaseException | None = None
+
+
+class Host:
+    """Runs a script and gives it tasks.
+
+    The methods of `Link` are for the script's threads, and the others for the main thread.
+    """
+
+    def __init__(self, title: str, setting: Setting, ctx: Context) -> None:
+        self.title = title
+        self.setting = setting
+        self.run = Run()
+        self.saved_state: Stored = NO_STATE
+        """`ccwf.client.state`, as the script last handed it over or as its next run will find it."""
+        self.ends_after_each_task: bool | None = None if setting.launch_once else True
+        """None until the script has shown it."""
+        self._changed = threading.Condition()
+        self._ctx = ctx  # of the task that the script works on or last answered, to which its logged values belong
+        self._task: Task | None = None
+        self._task_ctx = ctx
+        self._weights: Weights | None = None  # None once the script has taken them
+        self._result: Result | None = None
+        self._holding = False
+        self._over = False
+
+    def prepare(self) -> Callable[[], None]:
+        """Set up one run of the script. What it returns is called in a thread, and lasts as long as that run."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        work = self.prepare()
+        self.run = Run(running=True)
+        threading.Thread(target=self._watch, args=(work, self.run), name="script", daemon=True).start()
+
+    def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
+        self.release()
+        with self._changed:
+            self._task = task
+            self._task_ctx = ctx
+            self._weights = dict(weights)
+            weights.clear()  # from here on, the script alone decides how long they live
+            if not self.run.tasks:
+                self._ctx = ctx
+            self._changed.notify_all()
+            try:
+                return self._await_result(task)
+            finally:
+                self._task = self._weights = self._result = None
+
+    def release(self) -> None:
+        with self._changed:
+            self._holding = False
+            self._changed.notify_all()
+
+    def settle(self) -> None:
+        """After an answer, wait for what else belongs to its task: the script's state, or the end of its process."""
+        self.release()
+        run = self.run
+        if not self.setting.launch_once:
+            self._await_end("its task")
+        with self._changed:
+            if self.setting.launch_once and not run.owes_state and self.saved_state is NO_STATE:
+                return
+            self._changed.wait_for(lambda: run.between_tasks or not run.running or run.dismissed)
+            self._raise_failure()
+            if run.owes_state:
+                raise Error(f"{self.title} ended before its ccwf.client.state was saved, as it does by os._exit()")
+
+    def dismiss(self) -> None:
+        """End the current run where it is, without what follows its loop. The next task starts another."""
+        self.release()
+        self._stop_run()
+        with self._changed:
+            self._changed.wait_for(lambda: not self.run.running)
+            self.run = Run()
+
+    def close(self) -> None:
+        """Let the script run to its end. No task is left to fail, so what goes wrong there is a warning."""
+        self.release()
+        with self._changed:
+            self._over = True
+            self._changed.notify_all()
+        self._await_end("its last task")
+        try:
+            self._raise_failure()
+        except BaseException as error:
+            traceback.print_exception(error)
+            what = (describe if self._ctx._shares_logs else outline)(error, Path(self.setting.folder))
+            self.warn(f"{self.title} failed after its last task, so it may have left work undone: {what}")
+
+    def wait(self, timeout: float | None) -> Task | None:
+        with self._changed:
+            run = self.run
+            run.between_tasks = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._task or self._over or run.dismissed, timeout)
+            if run.dismissed:
+                raise SystemExit
+            if self._task is not None:
+                self._ctx = self._task_ctx
+            return self._task
+
+    def take(self) -> Weights:
+        with self._changed:
+            weights = self._weights
+            if weights is None:
+                raise Error("another process has received this task. Give each its own rank: init(rank=...)")
+            self._weights = None
+            if self.run.tasks:
+                self.ends_after_each_task = False
+            self.run.tasks += 1
+        return weights
+
+    def answer(self, answer: Answer, weights: Weights) -> None:
+        with self._changed:
+            self._result = Result(
+                weights=weights or None,
+                examples=NO_COUNT if answer.steps is None else RoundedUp(answer.steps),
+                metrics=answer.metrics,
+                difference=answer.difference,
+                scores_input=bool(answer.metrics),
+            )
+            self._task = None
+            self._holding = True
+            self.run.between_tasks = False
+            self.run.owes_state = answer.uses_state
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._holding)
+
+    def log(self, values: dict[str, float], step: int | None) -> None:
+        for name, value in values.items():
+            self._ctx.log(name, value, step)
+
+    def warn(self, message: str) -> None:
+        self._ctx._warn(message)
+
+    def load_state(self) -> Stored:
+        return self.saved_state
+
+    def save_state(self, state: Stored) -> None:
+        with self._changed:
+            if not self.run.dismissed:
+                self.saved_state = state
+                self.run.owes_state = False
+
+    def _await_result(self, task: Task) -> Result:
+        started = False
+        while True:
+            self._changed.wait_for(lambda: self._result or not self.run.running)
+            if self._result is not None:
+                return self._result
+            self._raise_failure()
+            if self._weights is None:
+                raise Error(f"{self.title} ended without answering {task.name}. Call send() after each receive()")
+            if started:
+                raise Error(f"{self.title} ended without taking a task. It must call receive(), and then send()")
+            if self.run.tasks == 1:
+                self.ends_after_each_task = True
+            self._ctx = self._task_ctx
+            self.start()
+            started = True
+
+    def _await_end(self, after: str) -> None:
+        seconds = self.setting.shutdown_timeout
+        with self._changed:
+            if self._changed.wait_for(lambda: not self.run.running or self.run.dismissed, seconds):
+                return
+        self.warn(
+            f"{self.title} was still running {seconds:g} s after {after}, and was stopped. "
+            "To let it finish, raise the executor's shutdown_timeout."
+        )
+        self._stop_run()
+
+    def _stop_run(self) -> None:
+        """A thread cannot be killed: it ends when it next asks for a task, or with the job process."""
+        with self._changed:
+            self.run.dismissed = True
+            self._changed.notify_all()
+
+    def _raise_failure(self) -> None:
+        failure = self.run.failure
+        self.run.failure = None
+        if failure is not None:
+            raise failure
+
+    def _watch(self, work: Callable[[], None], run: Run) -> None:
+        failure = None
+        try:
+            work()
+        except BaseException as error:
+            failure = error
+        with self._changed:
+            run.running = False
+            run.failure = None if run.dismissed else failure
+            self._changed.notify_all()

@@ -1,0 +1,84 @@
+"""A script that runs in a thread of the job process."""
+
+import os
+import runpy
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from ...client import api
+from ...client.messages import Setting
+from ...client.session import Session
+from ...workflow.context import Context
+from .host import Host
+
+THREAD_PATIENCE = 5.0  # seconds for the threads that a script leaves running, which may never end
+
+
+class ThreadHost(Host):
+    def __init__(self, title: str, setting: Setting, ctx: Context, argv: list[str]) -> None:
+        super().__init__(title, setting, ctx)
+        self._argv = argv
+        self._thread: threading.Thread | None = None
+
+    def prepare(self) -> Callable[[], None]:
+        sys.argv = list(self._argv)
+        session = Session(self.setting, self)
+        api.attach(session)
+        return lambda: self._run_script(session)
+
+    def close(self) -> None:
+        """Threads that the script has started are daemons like its own, so Python does not wait for them."""
+        with self._exit_ends_only_the_script():
+            super().close()
+        if self.run.dismissed:
+            return
+        deadline = time.monotonic() + THREAD_PATIENCE
+        threads = self._threads_in_the_jobs_code()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in threads):
+            self.warn(f"{self.title} ended before some threads that it had started, and those were stopped")
+
+    @contextmanager
+    def _exit_ends_only_the_script(self) -> Iterator[None]:
+        """`os._exit` after a script's loop would take the job process with it, before that has reported its end."""
+        exit_process = os._exit
+        process = os.getpid()
+
+        def exit_script(status: int) -> NoReturn:
+            if os.getpid() == process and threading.current_thread() is self._thread:
+                raise SystemExit(status)
+            exit_process(status)
+
+        os._exit = exit_script
+        try:
+            yield
+        finally:
+            os._exit = exit_process
+
+    def _threads_in_the_jobs_code(self) -> list[threading.Thread]:
+        frames = sys._current_frames()
+
+        def is_in_the_jobs_code(thread: threading.Thread) -> bool:
+            frame = frames.get(thread.ident or 0)
+            files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)] if frame else []
+            return any(Path(file).is_relative_to(self.setting.folder) for file in files)
+
+        return [thread for thread in threading.enumerate() if thread.daemon and is_in_the_jobs_code(thread)]
+
+    def _run_script(self, session: Session) -> None:
+        self._thread = threading.current_thread()
+        try:
+            runpy.run_path(self._argv[0], run_name="__main__")
+        except SystemExit as error:
+            if error.code not in (None, 0):
+                raise
+        finally:
+            api.attach(None)
+        session.save_state()

@@ -1,0 +1,1 @@
+"""Other frameworks' formats. The rest of ccwf names none of them."""

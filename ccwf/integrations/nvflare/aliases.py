@@ -1,0 +1,99 @@
+"""NVFlare's import paths, which lead to this package in a job's processes and nowhere else."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+from ...client import model
+from ...errors import shareable
+
+_MODULES = ("client", "client.api", "client.tracking")
+_NAMES: dict[str, dict[str, object]] = {
+    "apis.analytix": {"AnalyticsDataType": model.AnalyticsDataType},
+    "apis.dxo": {"MetaKey": model.MetaKey},
+    "apis.fl_constant": {"FLMetaKey": model.MetaKey},
+    "app_common.abstract.fl_model": {
+        "FLModel": model.FLModel,
+        "MetaKey": model.MetaKey,
+        "ParamsType": model.ParamsType,
+    },
+    "app_common.app_constant": {"AppConstants": model.AppConstants, "ModelName": model.ModelName},
+    "app_common.np.constants": {"NPConstants": model.NPConstants},
+}
+
+
+def write_shim(directory: Path) -> None:
+    """With `directory` early on the import path, any process finds these aliases before an installed NVFlare."""
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "nvflare.py").write_text(f"import {__name__}\n\n{__name__}.install()\n")
+
+
+def install() -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "nvflare"]:
+        del sys.modules[name]
+    for path, names in _NAMES.items():
+        vars(_package(f"nvflare.{path}")).update(names)
+    for path in _MODULES:
+        _register(f"nvflare.{path}", import_module(f"ccwf.{path}"))
+    if _Refusal not in sys.meta_path:
+        sys.meta_path.insert(0, _Refusal)
+
+
+def lacking(name: str, module: str) -> str | None:
+    """The start of the dotted `name` up to its first part that a script would not find. It installs nothing.
+
+    `module` is the start of `name` that is imported as a module, if any.
+    """
+    modules: dict[str, object] = {f"nvflare.{path}": import_module(f"ccwf.{path}") for path in _MODULES}
+    for path, names in _NAMES.items():
+        parts = f"nvflare.{path}".split(".")
+        modules |= {".".join(parts[:length]): SimpleNamespace() for length in range(1, len(parts))}
+        modules[".".join(parts)] = SimpleNamespace(**names)
+    modules["ccwf"] = SimpleNamespace()
+    modules["ccwf.client"] = package = modules["nvflare.client"]
+    for own in Path(model.__file__).parent.glob("*.py"):
+        modules[f"ccwf.client.{own.stem}"] = getattr(package, own.stem, None)
+
+    path, *rest = name.split(".")
+    found = modules[path]
+    for part in rest:
+        path = f"{path}.{part}"
+        if path in modules:
+            found = modules[path]
+        elif len(path) <= len(module):
+            return path
+        elif not isinstance(found, ModuleType | SimpleNamespace | type) or part in ("__file__", "__name__"):
+            return None
+        elif part in (*dir(found), *getattr(found, "__all__", ())):
+            found = getattr(found, "__dict__", {}).get(part)
+        else:
+            return path
+    return None
+
+
+def _package(name: str) -> ModuleType:
+    if name not in sys.modules:
+        _register(name, module_from_spec(ModuleSpec(name, None, is_package=True)))
+    return sys.modules[name]
+
+
+def _register(name: str, module: ModuleType) -> None:
+    sys.modules[name] = module
+    parent, _, last = name.rpartition(".")
+    if parent:
+        setattr(_package(parent), last, module)
+
+
+class _Refusal:
+    """Python asks it only for what `install` has not put in place."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("nvflare."):
+            offer = "nvflare.client, its api and tracking modules, FLModel and the constants that go with it"
+            text = f"{name} is not available in a ccwf job. Of NVFlare, ccwf provides {offer}"
+            # With a `name`, Python would replace this text in `from package import name`.
+            raise shareable(ModuleNotFoundError(text))

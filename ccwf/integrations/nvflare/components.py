@@ -1,0 +1,185 @@
+"""One configuration file becomes components, each checked against the catalog."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ...config.arguments import REQUIRED
+from ...config.tree import Findings, Node
+from ...config.typed_values import INVALID, NULLS, read
+from ...errors import suggest
+from .catalog import ALTERNATIVES, FILLED_AT_THE_SITE, KINDS, ONLY_DEFAULT, UNSUPPORTED, Kind
+from .substitutions import AT_THE_SITE
+
+FILTERS = ("task_data_filters", "task_result_filters")
+SECTIONS = ("workflows", "executors", "components", *FILTERS)
+CLASS_KEYS = ("path", "class_path", "name")
+_KEYS = ("id", *CLASS_KEYS, "args", "config_type", "disabled")
+UNKNOWN = Kind("unknown")  # its fault has been recorded, so whatever refers to it stays silent
+
+
+@dataclass(eq=False)
+class Component:
+    """One entry of a file that names one of NVFlare's classes."""
+
+    name: str
+    kind: Kind
+    node: Node
+    given: dict[str, Node] = field(default_factory=dict)
+    """The arguments that are not left empty."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Those that the kind reads, with their defaults."""
+
+    def at(self, argument: str) -> Node:
+        return self.given.get(argument, self.node)
+
+    def passed(self) -> dict[str, Node]:
+        names = (word.split(":") for word in self.kind.passes.split())
+        return {name[-1]: self.given[name[0]] for name in names if name[0] in self.given}
+
+
+def entries(node: Node | None) -> dict[str, Node]:
+    return node.value if node and isinstance(node.value, dict) else {}
+
+
+def is_empty(node: Node) -> bool:
+    """Exported jobs write "", [] and {} for a default."""
+    return not node.value or (node.tag != "str" and node.value in NULLS)
+
+
+def class_of(node: Node) -> str:
+    return next((str(entries(node)[key].value).partition("#")[0] for key in CLASS_KEYS if key in entries(node)), "")
+
+
+class Config:
+    """The sections of config_fed_server or config_fed_client, whose variables have been replaced."""
+
+    def __init__(self, app: str, root: Node, findings: Findings) -> None:
+        self.app = app
+        self.root = root
+        self.findings = findings
+        self.fault = findings.fault
+        self.doubt = findings.doubt
+        self._refuse_filters()
+        self.nodes: dict[str, Node] = {}
+        for number, node in enumerate(self._listed(root, "components")):
+            id = str(entries(node).get("id", Node(f"#{number}", "")).value)
+            if self.nodes.setdefault(id, node) is not node:
+                self.fault(node, f"two components have the id {id!r}.")
+        # A persistor may name its model by id, and that component is a class of the job's own.
+        models = [entries(entries(node).get("args")).get("model") for node in self.nodes.values()]
+        own = [model.value for model in models if model]
+        self.components = {id: self._read(node) for id, node in self.nodes.items() if id not in own}
+        self.workflows = [self._read(node, "workflow") for node in self._listed(root, "workflows")]
+        self.routes: dict[str, Component] = {}
+        for node in self._listed(root, "executors"):
+            self._add_executor(node)
+
+    def route(self, task: str) -> Component | None:
+        matching = (executor for pattern, executor in self.routes.items() if fnmatchcase(task, pattern))
+        return self.routes.get(task) or next(matching, None)
+
+    def referred(self, owner: Component, role: str) -> Component | None:
+        """The component that the owner's `<role>_id` names, if it has such an argument and the component is sound."""
+        argument = f"{role.replace(' ', '_')}_id"
+        if not (id := owner.values.get(argument)):
+            return None
+        if (found := self.components.get(id)) is None:
+            hint = suggest(id, self.components)
+            self.fault(owner.at(argument), f"{owner.name}'s {argument} is {id!r}, and no component has that id.{hint}")
+        elif found.kind.role not in (role, UNKNOWN.role):
+            self.fault(owner.at(argument), f"{owner.name}'s {argument} names a {found.name}, which is no {role}.")
+        return found if found and found.kind.role == role else None
+
+    def _listed(self, parent: Node, key: str, *, disabled_too: bool = False) -> Iterator[Node]:
+        node = entries(parent).get(key)
+        if node and isinstance(node.value, list):
+            yield from (item for item in node.value if disabled_too or not _is_disabled(item))
+        elif node and not is_empty(node):
+            self.fault(node, f"{key} must be a list.")
+
+    def _refuse_filters(self) -> None:
+        """NVFlare runs the filters of a chain that says `disabled`."""
+        for chain in (chain for section in FILTERS for chain in self._listed(self.root, section, disabled_too=True)):
+            for node in self._listed(chain, "filters") if "filters" in entries(chain) else [chain]:
+                name = class_of(node) or "with no path"
+                advice = "Do the same in the training script, before flare.send, and then remove the filter."
+                self.fault(node, f"ccwf cannot run the filter {name}, and never skips one. {advice}")
+
+    def _add_executor(self, node: Node) -> None:
+        if not {"tasks", "executor"} <= entries(node).keys():
+            self.fault(node, "each entry of executors needs 'tasks' and 'executor'.")
+            return
+        executor = self._read(entries(node)["executor"], "trainer", "controller")
+        for task in self._listed(node, "tasks"):
+            if self.routes.setdefault(str(task.value), executor) is not executor:
+                self.fault(task, f"two executors take the task {task.value!r}.")
+
+    def _read(self, node: Node, *roles: str) -> Component:
+        path = class_of(node)
+        module, _, name = path.rpartition(".")
+        theirs = not module or module.startswith(("nvflare.app_common", "nvflare.app_opt", "nvflare.fuel"))
+        for key in entries(node).keys() - _KEYS:
+            self.fault(entries(node)[key], f"a component has no key {key!r}.{suggest(key, _KEYS)}")
+        if not path:
+            self.fault(node, "a component needs 'path' or 'name', to say which class it is.")
+        elif not theirs or name not in KINDS:
+            near = {known: 0 for known in KINDS if theirs and abs(len(known) - len(name)) <= 2}
+            advice = next(advice for pattern, advice in ALTERNATIVES.items() if re.search(pattern, name))
+            where = next(entries(node)[key] for key in CLASS_KEYS if key in entries(node))
+            self.fault(where, f"ccwf cannot run the component {path}.{suggest(name, near)} {advice}")
+        elif roles and KINDS[name].role not in roles:
+            self.fault(node, f"{name} cannot stand here, as it is no {' or '.join(roles)}.")
+        else:
+            return self._with_arguments(Component(name, KINDS[name], node))
+        return Component(name, UNKNOWN, node)
+
+    def _with_arguments(self, component: Component) -> Component:
+        name, kind, arguments = component.name, component.kind, entries(component.node).get("args")
+        known = [*kind.reads, *kind.idle.split(), *(word.partition(":")[0] for word in kind.passes.split())]
+        if arguments and not isinstance(arguments.value, dict) and not is_empty(arguments):
+            self.fault(arguments, f"the args of {name} must be a mapping.")
+        for key, node in entries(arguments).items():
+            if key not in known:
+                self.fault(node, f"{name} has no argument {key!r}.{suggest(key, known)}")
+            elif key in UNSUPPORTED and not is_empty(node):
+                self.fault(node, f"ccwf cannot honour {name}'s {key}. {UNSUPPORTED[key]}")
+            elif not is_empty(node):
+                component.given[key] = node
+        for key, (hint, default) in kind.reads.items():
+            value = read(component.given[key], hint, key, self.findings) if key in component.given else default
+            if value is REQUIRED:
+                self.fault(component.node, f"{name} needs the argument {key!r}.")
+            elif key in component.given and value is not INVALID and (fault := _value_fault(component, key, value)):
+                self.doubt(component.given[key], fault)
+            if (value is REQUIRED or value is INVALID) and default is REQUIRED:
+                component.kind = UNKNOWN
+            component.values[key] = default if value is INVALID else value
+        if kind.use == "fedavg" and "persistor_id" in entries(arguments).keys() - component.given.keys():
+            component.values["persistor_id"] = ""  # here, empty means none
+        return component
+
+
+def _value_fault(component: Component, key: str, value: Any) -> str | None:
+    """What is wrong with a given argument, although it has the right type."""
+    hint, default = component.kind.reads[key]
+    if hint is bool and component.given[key].tag == "str":
+        return f"{key} is text here, and NVFlare takes any text for true. Write true or false, with no quotes."
+    if (advice := ONLY_DEFAULT.get((component.kind.role, key))) and value != default:
+        return f"{key} cannot be {str(value).lower() if hint is bool else repr(value)}. {advice}"
+    for name in AT_THE_SITE if key not in FILLED_AT_THE_SITE else ():
+        if f"{{{name}}}" in str(value):
+            return f"ccwf does not fill in {{{name}}} in {key}. Write the value out."
+    try:
+        re.compile(value if key == "exclude_vars" else "")
+    except re.error as error:
+        return f"exclude_vars is not a regular expression: {error}."
+    return None
+
+
+def _is_disabled(component: Node) -> bool:
+    """Only by the boolean, as in NVFlare: the text "true" disables nothing."""
+    flag = entries(component).get("disabled")
+    return flag is not None and flag.value == "true" and flag.tag != "str"

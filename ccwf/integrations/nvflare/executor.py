@@ -1,0 +1,157 @@
+"""The executor of a job in NVFlare's layout. It picks its site's app, and hands each task to that app's trainer."""
+
+import os
+import random
+import re
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...errors import Error, listing
+from ...job.installed import installed
+from ...workflow.context import Context, Result
+from ...workflow.executor import Executor
+from .persistors import NUMPY_KEY, Persistor
+
+EVERYONE = "@ALL"
+_NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-Za-z_][\w.-]*\}")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """How to make the executor of some of an app's tasks."""
+
+    kind: str
+    """`script`, `command` or `toy`."""
+    words: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    tasks: dict[str, str] = field(default_factory=dict)
+    """NVFlare's name for each of our tasks that it takes."""
+    sends_differences: bool = False
+    """Whether NVFlare would turn its updates into differences, by `params_transfer_type`."""
+
+    def make(self, app: str, fill: Callable[[str], str] = str) -> Executor:
+        if self.kind == "toy":
+            return _ToyTrainer(**self.options)
+        words = [_NOT_A_PLACEHOLDER.sub(r"{\g<0>}", fill(word)) for word in self.words]
+        arguments: dict[str, Any] = {"command": shlex.join(words)}
+        if self.kind == "script":
+            arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
+        cls = installed("ccwf.executors")[self.kind].load()
+        executor: Executor = cls(
+            directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options
+        )
+        executor._in_nvflare_layout = True
+        return executor
+
+
+@dataclass
+class Program:
+    """All that the sites of one app run."""
+
+    app: str
+    trainers: list[Trainer] = field(default_factory=list)
+    persistor: Persistor | None = None
+    not_averaged: list[str] = field(default_factory=list)
+    """Patterns of tensors that are left out of updates."""
+    not_shared: list[str] = field(default_factory=list)
+    """Patterns of tensors that a trainer is not given either."""
+
+
+class AppExecutor(Executor):
+    poolable: ClassVar[bool] = False
+    _runs_scripts: ClassVar[bool] = True
+
+    def __init__(self, folder: Path, programs: dict[str, Program]) -> None:
+        self.folder, self.programs = folder, programs
+        self._program = Program("")
+        self._executors: dict[str, Executor] = {}
+        self._variables: dict[str, str] = {}
+
+    def load(self, ctx: Context) -> set[str]:
+        self._program = program = self._program_of(ctx.site)
+        self._variables = {
+            "SITE_NAME": ctx.site,
+            "JOB_ID": ctx.job_id,
+            "WORKSPACE": str(ctx.workdir),
+            "JOB_CUSTOM_DIR": str(self.folder / program.app / "custom"),
+            "JOB_CONFIG_DIR": str(self.folder / program.app / "config"),
+            "SECURE_MODE": "True",
+        }
+        for trainer in program.trainers:
+            executor = trainer.make(program.app, self._fill)
+            os.chdir(self.folder)  # the one before has moved to the app's
+            executor.load(ctx)
+            self._executors |= dict.fromkeys(trainer.tasks, executor)
+        return {*self._executors, "score", *(["model"] if program.persistor else [])}
+
+    def execute(self, task: str, weights: dict[str, Any], ctx: Context) -> Result:
+        program = self._program
+        if task == "model" and program.persistor:
+            return Result(weights=program.persistor.initial_model(self.folder, program.app, ctx.job_seed, self._fill))
+        result = self._executors[task].execute(task, _without(weights, program.not_shared), ctx)
+        if task == "train" and result.weights and (patterns := program.not_shared + program.not_averaged):
+            return replace(result, weights=_without(dict(result.weights), patterns))
+        return result
+
+    def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        if left_out and any(task in trainer.tasks and trainer.sends_differences for trainer in self._program.trainers):
+            # A difference is added to the whole model, so NVFlare goes on sending those tensors.
+            if sent_again := _without(dict.fromkeys(left_out), self._program.not_shared):
+                ctx._warn(
+                    f"updates leave out {listing([*map(repr, sent_again)], 3)}, and with params_transfer_type DIFF "
+                    "the script is given the first values again in each round. To keep them at the site, use FULL."
+                )
+            left_out = ()
+        if task in self._executors:
+            self._executors[task]._settle(task, ctx, left_out)
+
+    def _finish(self, ctx: Context) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor._finish(ctx)
+
+    def _export(self, site: str, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+        if persistor := self._program_of(site).persistor:
+            persistor.write(which, weights, directory)
+
+    def release(self) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor.release()
+
+    def close(self) -> None:
+        for executor in dict.fromkeys(self._executors.values()):
+            executor.close()
+
+    def _program_of(self, site: str) -> Program:
+        return self.programs.get(site) or self.programs[EVERYONE]
+
+    def _fill(self, text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), text)
+
+
+class _ToyTrainer(Executor):
+    """NVFlare's NPTrainer adds `delta` to every weight, and makes up its scores."""
+
+    delta: float
+    sleep_time: float
+
+    def load(self, ctx: Context) -> set[str]:
+        return {"train", "evaluate"}
+
+    def execute(self, task: str, weights: dict[str, Any], ctx: Context) -> Result:
+        if NUMPY_KEY not in weights:
+            raise Error("NPTrainer needs the model of a NumPy persistor")
+        time.sleep(max(self.sleep_time, 0))
+        metrics = {"val_accuracy": random.Random(ctx.seed).uniform(0.1, 1)}
+        if task == "evaluate":
+            return Result(metrics=metrics)
+        return Result(weights={NUMPY_KEY: weights[NUMPY_KEY] + self.delta}, metrics=metrics, scores_input=True)
+
+
+def _without(weights: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
+    for name in [name for name in weights if any(re.search(pattern, name) for pattern in patterns)]:
+        del weights[name]
+    return weights

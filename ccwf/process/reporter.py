@@ -1,0 +1,203 @@
+"""A daemon's side of one job. It speaks for the job process, so that a busy one is not taken for a dead one."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from msgspec import structs
+
+from ..protocol.events import Logged, Notice
+from ..protocol.messages import (
+    FINISHED,
+    Activity,
+    Answer,
+    Close,
+    Closed,
+    Commit,
+    Configure,
+    Died,
+    Done,
+    Down,
+    End,
+    Failed,
+    FromWorker,
+    Joined,
+    LogLine,
+    Logs,
+    Report,
+    Start,
+    Up,
+    View,
+)
+from ..protocol.pieces import Piece, in_pieces
+from ..trust.certificates import Signed
+from ..trust.credentials import Credential
+from ..workflow.records import StatusReport
+
+REPORT_SPACING = 0.1  # changes that come faster are merged into one report
+HEARTBEATS = 5  # per max_status_report_interval, so that a few may be late
+BATCH = 2000
+MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
+
+
+Launch: TypeAlias = Callable[[Credential, asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]]
+"""Runs a job process on the queue's messages. It returns if the process dies, and stops it when cancelled."""
+
+
+class Agent:
+    """`congested` says that the server is not taking what it is sent, when more reports would only pile up."""
+
+    def __init__(
+        self,
+        site: str,
+        card: Signed | None,
+        to_server: Callable[[Up], object],
+        congested: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._site, self._card = site, card
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Down] = asyncio.Queue()  # a few messages per round, and the process takes them
+        self._closing = asyncio.Event()
+        self._report: Report | None = None  # while a workflow that this site takes part in goes on
+        self._workflow: int | None = None
+        self._view = self._logged = 0
+        self._values: list[Logged] = []
+        self._heartbeat = 0.0
+        self._last_sent = -REPORT_SPACING
+        self._timer: asyncio.TimerHandle | None = None
+        self.alive = True
+        self.rejoin(to_server, congested)
+
+    def rejoin(self, to_server: Callable[[Up], object], congested: Callable[[], bool]) -> None:
+        self._to_server, self._congested = to_server, congested
+        self._stop_reporting()
+        if self._card is not None:  # sites that share a process have no keys
+            to_server(Joined(self._card))
+
+    async def run(
+        self,
+        launch: Callable[[asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]],
+        after: asyncio.Task[None] | None = None,
+    ) -> None:
+        """Returns once the job is closed and its process is gone. `after` is the run of the process before it."""
+
+        async def attend() -> None:
+            if after is not None:
+                await asyncio.wait([after])
+            self.from_worker(await launch(self._inbox, self.from_worker))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                process = group.create_task(attend())
+                await self._closing.wait()
+                process.cancel()
+            if after is not None:
+                await asyncio.wait([after])
+        finally:
+            self._stop_reporting()
+        self._to_server(Closed())
+
+    def from_server(self, message: Down) -> None:
+        match message:
+            case Close():
+                self.alive = False
+                self._stop_reporting()
+                self._closing.set()
+            case End(task) if not self.alive:
+                self._to_server(Answer(task))
+            case _ if not self.alive:
+                pass
+            case Configure(plan=plan):
+                self._workflow, self._heartbeat = plan.index, max(plan.report_interval / HEARTBEATS, 1)
+                self._report = Report(plan.index, 0, StatusReport(time.time(), "loading the job"), working=True)
+                self._send_report()
+            case View(number):
+                self._view = number
+            case Start(task, _, view) if task:
+                self._to_server(Answer(task, None if view == self._view else f"view {view} is not the current one"))
+            case End(task, workflow):
+                known = workflow == self._workflow
+                self._send_values()
+                self._to_server(Answer(task, None if known else "it was never configured for this workflow"))
+                self._stop_reporting()
+        if self.alive:
+            self._inbox.put_nowait(message)
+
+    def from_worker(self, message: FromWorker) -> None:
+        match message:
+            case Activity(view, action, round, working):
+                done = self._report is not None and self._report.view == view and self._report.status.all_done
+                fields = {"action": action, "last_round": round, "all_done": done}
+                self._change(fields, action == FINISHED, view=view, working=working)
+            case Done(view, files):
+                self._change({"action": FINISHED, "all_done": True}, True, view=view, working=False, files=files)
+            case Failed(text, round, blame):
+                self._change({"error": text, "last_round": round}, True, blame=blame)
+            case Logged():
+                self._logged += 1
+                if self._logged <= MAX_LOGGED:
+                    self._values.append(message)
+                elif self._logged == MAX_LOGGED + 1:
+                    detail = f"values after the first {MAX_LOGGED:,} are left out of the result"
+                    self._to_server(Notice(time.time(), "log_limit", self._site, message.round, detail))
+                self._change({}, len(self._values) >= BATCH)
+            case Died(reason) if self.alive:
+                status = self._report.status if self._report else StatusReport()
+                during = f" while {status.action}" if message.killed and status.action not in ("", FINISHED) else ""
+                self.alive = False
+                self._stop_reporting()
+                self._to_server(structs.replace(message, reason=f"{reason}{during}", round=status.last_round))
+            case Commit() if self._card is not None:  # and so it crosses the network
+                self._send_values()
+                for part in in_pieces(message):
+                    self._to_server(part)
+                    if isinstance(part, Piece):  # on a slow link, the pieces must not make this site seem silent
+                        self._send_report()
+            case LogLine() | Died():
+                pass
+            case _:
+                self._send_values()
+                self._to_server(message)
+
+    def _send_values(self) -> None:
+        if self._values:
+            values, self._values = self._values, []
+            self._to_server(Logs(values))
+
+    def _stop_reporting(self) -> None:
+        self._send_values()
+        self._report = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _change(self, fields: dict[str, Any], urgent: bool, **rest: Any) -> None:
+        if self._report is None or self._report.status.error is not None:
+            return
+        status = self._report.status
+        status = replace(status, timestamp=time.time(), progress=status.progress + 1, **fields)
+        self._report = structs.replace(self._report, status=status, **rest)
+        due = self._last_sent + REPORT_SPACING
+        if urgent or (due <= self._loop.time() and not self._congested()):
+            self._send_report()
+        elif self._timer is not None and self._timer.when() > max(due, self._loop.time() + REPORT_SPACING):
+            self._schedule(REPORT_SPACING)
+
+    def _send_report(self) -> None:
+        if self._report is not None:
+            self._last_sent = self._loop.time()
+            self._schedule(self._heartbeat)
+            self._send_values()
+            self._to_server(self._report)
+
+    def _schedule(self, delay: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay, self._on_timer)
+
+    def _on_timer(self) -> None:
+        if self._congested():
+            self._schedule(1)
+        else:
+            self._send_report()

@@ -1,0 +1,135 @@
+"""The story of a job, as the server tells it. Results and progress displays are made from these alone."""
+
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from msgspec import Struct, field
+
+from ..workflow.records import Evaluations, Round
+
+
+class Status(StrEnum):
+    SUBMITTED = "SUBMITTED"
+    DISPATCHED = "DISPATCHED"
+    RUNNING = "RUNNING"
+    COMPLETED = "FINISHED:COMPLETED"
+    ABORTED = "FINISHED:ABORTED"
+    CAN_NOT_SCHEDULE = "FINISHED:CAN_NOT_SCHEDULE"
+    FAILED_TO_RUN = "FINISHED:FAILED_TO_RUN"
+    EXECUTION_EXCEPTION = "FINISHED:EXECUTION_EXCEPTION"
+    ABNORMAL = "FINISHED:ABNORMAL"
+
+    @property
+    def finished(self) -> bool:
+        return self.startswith("FINISHED:")
+
+
+class Failure(Struct, frozen=True):
+    status: Status
+    message: str
+    site: str | None = None
+    workflow: str | None = None
+    round: int | None = None
+
+
+class ModelFile(Struct, frozen=True):
+    """What the server knows of a job's `last` or `best` model."""
+
+    sha256: str | None
+    """Only for a file that release 0.1.0 wrote. Since then the sites keep it to themselves."""
+    sites: tuple[str, ...]
+    round: int | None = None
+    digest: str = ""
+    """The keyed digest on which the sites agreed. Empty for a model that the job itself did not write as a file."""
+
+
+# Job stores hold the tags of these events, so a tag stays as it is when its class is renamed.
+
+
+class JobStarted(Struct, frozen=True, tag="JobStarted"):
+    job_id: str
+    name: str
+    sites: tuple[str, ...]
+    bundle: str
+    overrides: dict[str, Any]
+    seed: int
+    settings: dict[str, str] = {}
+    simulated: bool = False
+    """Whether the server simulates the sites, as `ccwf server --simulate` does."""
+    _layout: str = field(default="", name="layout")
+    """The job folder's, for the result's provenance."""
+
+
+class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
+    name: str
+    use: str
+    start_round: int
+    num_rounds: int
+
+
+class RoundFinished(Struct, frozen=True, tag="RoundFinished"):
+    workflow: str
+    round: int
+    seconds: float
+    record: Round
+
+
+class Evaluated(Struct, frozen=True, tag="Evaluated"):
+    workflow: str
+    record: Evaluations
+
+
+class SiteActive(Struct, frozen=True, tag="SiteActive"):
+    """A site's action or round changed. Those that last under a tenth of a second may be left out."""
+
+    site: str
+    round: int | None
+    action: str
+    working: bool
+    """False while it only waits for others, or has finished."""
+
+
+class Logged(Struct, frozen=True, tag="Logged"):
+    site: str
+    workflow: str
+    round: int
+    name: str
+    value: float
+    step: int | None = None
+    """The step that the job's code gave, in its own count."""
+    _task: str = field(default="", name="task")
+    """Which of the site's tasks in that round logged it."""
+    _run: int = field(default=0, name="run")
+    """Differs each time that this task is run, so that the result can keep the last run's values alone."""
+    _number: int = field(default=0, name="number")
+    """Its place among that run's values, from 1, by which one that was sent twice is known. 0.1.0 stored none."""
+
+
+class Notice(Struct, frozen=True, tag="Notice"):
+    """Something out of the ordinary that the job outlived, such as `site_lost`. `time` is Unix time."""
+
+    time: float
+    kind: str
+    site: str | None
+    round: int | None
+    detail: str
+
+
+class Warned(Struct, frozen=True, tag="Warned"):
+    """Something that is right, but may not be what the job's author meant. `round` is the first in which it showed."""
+
+    site: str | None
+    workflow: str
+    round: int | None
+    message: str
+
+
+class JobFinished(Struct, frozen=True, tag="JobFinished"):
+    failure: Failure | None
+    models: dict[str, ModelFile]
+    """`last` and `best`, where the job has them. After a failure they are the latest that were committed."""
+
+
+Event: TypeAlias = (
+    JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | Warned | JobFinished
+)

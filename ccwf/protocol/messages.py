@@ -1,0 +1,319 @@
+"""The control messages of a job: between the server and a site's daemon, and between a daemon and its job process."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+from msgspec import Meta, Struct, field, structs
+
+from ..codec import encode
+from ..errors import ProtocolError
+from ..tables.shapes import TableShape
+from ..trust.certificates import Signed, Statement
+from ..wire.reliable_stream import Segment
+from ..workflow.records import Evaluations, Round, StatusReport
+from .events import Logged, Notice, Warned
+from .pieces import Piece
+from .plan import Plan
+
+T = TypeVar("T")
+JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+CONTROL = "control"  # the channel of the daemons
+FINISHED = "finished"  # the action of a site whose `run` has returned
+
+
+class Order(Statement, frozen=True):
+    """What the submitter signs. Sites take everything that matters from it, and not from the server."""
+
+    purpose = "Order"
+
+    job: JobId
+    name: Annotated[str, Meta(max_length=255)]
+    bundle: Digest
+    overrides: dict[str, str]
+    """As they were typed, in order."""
+    sites: tuple[str, ...]
+    quorum: Annotated[int, Meta(ge=2)]
+    """How many of the sites it takes to start."""
+    seed: int
+    values: dict[str, Any]
+    """The overrides as they were understood, for the result's provenance."""
+    attempt: Annotated[int, Meta(ge=0)] = 0
+    """Each resume is a new order for the same job."""
+    layout: Annotated[str, Meta(max_length=64)] = ""
+    """The job folder's, for the result's provenance."""
+    simulated: bool = False
+    """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The project's sites that the job could have had, each with its state at submission. For the result's warnings."""
+    nonce: Annotated[bytes, Meta(max_length=32)] = b""
+    """Random, so that two jobs with the same code and settings have different ids."""
+    submission: Signed | None = None
+    """The submitter's signature of the job's id."""
+
+    def check(self) -> None:
+        """Refuse what no honest submitter signs."""
+        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > 64:
+            raise ProtocolError("the order for the job is malformed")
+
+    def same_job(self, other: "Order") -> bool:
+        """Compared as bytes, since the order of the overrides counts, and 1 is not True."""
+        return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while level := [item for part in level if isinstance(part, dict | list) for item in _items(part)]:
+        depth += 1
+    return depth
+
+
+def _items(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+class Kept(Struct, frozen=True):
+    """Where a checkpoint is. The server knows this much, and never its content."""
+
+    view: int
+    round: int
+    digest: bytes
+    holders: tuple[str, ...]
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class StateSaved(_Message, frozen=True, tag="StateSaved"):  # ledgers hold this tag
+    """A site has written its `ctx.state`. It tells the server so, and a later view tells it back."""
+
+    view: Count
+    round: Count
+    attempt: Count
+
+
+# From the server.
+
+
+class Deploy(_Message, frozen=True):
+    order: Signed
+
+
+class Configure(_Message, frozen=True):
+    task: int
+    name: str
+    plan: Plan
+    extra: bytes = b""
+
+
+class View(_Message, frozen=True, dict=True):
+    """The live participants of a workflow, and the commits to go on from. Numbers rise through the whole job."""
+
+    number: int
+    workflow: Annotated[int, Meta(ge=0)]
+    live: tuple[str, ...]
+    checkpoint: Kept | None
+    last: Kept | None
+    best: Kept | None
+    closing: bool
+    """In a workflow's last view nothing runs: the result sites fetch and write its models."""
+    line: dict[int, int]
+    needed: tuple[tuple[int, int], ...]
+    cards: dict[str, Signed] = {}
+    states: dict[str, StateSaved] = {}
+    """For each live site that keeps a `ctx.state`, the last that it wrote in committed work."""
+
+    @cached_property
+    def members(self) -> frozenset[str]:
+        return frozenset(self.live)
+
+
+class Start(_Message, frozen=True):
+    task: int
+    name: str
+    view: int
+
+
+class Recorded(_Message, frozen=True):
+    """The server has stored the commits up to `round`. Of the checkpoints so far, only those `needed` must stay."""
+
+    view: int
+    round: int
+    needed: tuple[tuple[int, int], ...]
+
+
+class End(_Message, frozen=True):
+    task: int
+    workflow: int
+
+
+class Close(_Message, frozen=True):
+    pass
+
+
+class Redial(_Message, frozen=True):
+    """From a daemon to its job process: the link to the server has died in silence."""
+
+
+class Hook(_Message, frozen=True):
+    """To the server's own job process: call the controller's hook of that name."""
+
+    task: int
+    name: str
+    site: str
+    data: bytes = b""
+
+
+class Observe(_Message, frozen=True):
+    """To the server's own job process: a report has changed."""
+
+    site: str
+    status: StatusReport
+
+
+Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Hook | Observe
+
+
+# To the server.
+
+
+class Joined(_Message, frozen=True):
+    card: Signed
+
+
+class Planned(_Message, frozen=True):
+    plans: tuple[Plan, ...]
+
+
+class Answer(_Message, frozen=True):
+    task: int
+    error: str | None = None
+    data: bytes = b""
+    accepted: bool = True
+
+
+class Report(_Message, frozen=True):
+    workflow: int
+    view: int
+    status: StatusReport
+    working: bool = False
+    blame: str | None = None
+    """The site that caused `status.error`, if it is another."""
+    files: dict[str, str] = {}
+    """With `all_done`, the keyed digest of each model file that was written."""
+
+
+class Commit(_Message, frozen=True):
+    """Sent once the checkpoint is on the disks of the sender and of `second`."""
+
+    view: int
+    round: Count
+    has_model: bool
+    final: bool
+    record: Round | None = None
+    evaluations: Evaluations | None = None
+    digest: Annotated[bytes, Meta(max_length=64)] = b""
+    second: str = ""
+
+
+class Copied(_Message, frozen=True):
+    """The sender now holds that checkpoint too."""
+
+    view: int
+    round: int
+
+
+class Died(_Message, frozen=True):
+    """The job process is gone or never started. One that was `killed` by a signal may be started again."""
+
+    reason: str
+    round: int | None = None
+    killed: bool = False
+    refused: bool = False
+
+
+class Logs(_Message, frozen=True):
+    values: list[Logged]
+
+
+class Closed(_Message, frozen=True):
+    pass
+
+
+Up: TypeAlias = (
+    Joined
+    | Planned
+    | Answer
+    | Report
+    | Commit
+    | Piece
+    | Copied
+    | StateSaved
+    | Logs
+    | Notice
+    | Warned
+    | TableShape
+    | Died
+    | Closed
+)
+
+
+# From a job process to its daemon, which turns these into reports.
+
+
+class Activity(_Message, frozen=True):
+    view: int
+    action: str
+    round: int | None
+    working: bool
+
+
+class Failed(_Message, frozen=True):
+    message: str
+    round: int | None = None
+    blame: str | None = None
+
+
+class Done(_Message, frozen=True):
+    view: int
+    files: dict[str, str]
+
+
+class LogLine(_Message, frozen=True):
+    level: int
+    text: str
+
+
+FromCode: TypeAlias = Logged | Warned | TableShape
+"""What the job's code causes to be sent while a task runs."""
+FromWorker: TypeAlias = (
+    Planned
+    | Answer
+    | Commit
+    | Copied
+    | StateSaved
+    | Logged
+    | Notice
+    | Warned
+    | TableShape
+    | Activity
+    | Failed
+    | Done
+    | Died
+    | LogLine
+)
+
+
+class Envelope(Struct, Generic[T], frozen=True):
+    """One segment of a job's stream on a daemon's control connection. With none, it says the session is unknown."""
+
+    job: JobId
+    session: Count
+    boot: Count
+    """Tells one run of the site's daemon from the next. The server sends 0 until it has heard it."""
+    segment: Segment[T] | None

@@ -1,0 +1,174 @@
+"""Plotly figures as plain values, each of a size that does not grow with the job. The browser draws them."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, TypeAlias
+
+from ..text import label
+
+Series: TypeAlias = list[tuple[float, float | None]]
+"""Pairs of round and value. None is a value that was not finite."""
+
+LINES = 8
+_POINTS = 300
+_COLUMNS = 60
+_INK, _BLUE, _RED = "#1c2430", "#0072b2", "#c62828"
+_SHADES = [[0, "#eaf2fa"], [1, "#4a96d2"]]
+
+
+@dataclass(slots=True)
+class Figure:
+    data: list[dict[str, Any]]
+    layout: dict[str, Any] = field(default_factory=dict)
+    note: str = ""
+    """What the figure leaves out or merges."""
+
+
+def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None) -> Figure:
+    """A line per site or, where those would be a tangle, bands of quantiles."""
+    bins = _Bins((x for series in (overall, *sites.values()) for x, _ in series), _POINTS)
+    lines, note = {site: bins.means(series) for site, series in sites.items()}, bins.note
+    if len(lines) <= LINES:
+        gaps = dict.fromkeys(bins.means(overall))  # a line breaks where its site was absent
+        data = [_line(_text(site), gaps | points, width=1.3) for site, points in sorted(lines.items())]
+    else:
+        columns = _grouped(pair for points in lines.values() for pair in points.items())
+        data, note = _bands(columns), f"The bands span {len(lines):,} sites. {note}"
+    if overall:
+        data.append(_line("overall", bins.means(overall), width=2.5, color=_INK))
+    if best:
+        data.append(_marks(f"best: round {best[0]}", [best], "star", "#f5b400", 15))
+    if lost := sum(y is None for series in sites.values() for _, y in series):
+        note += f" Values that were not finite are left out: {lost:,}."
+    return Figure(data, {"xaxis": bins.axis}, note)
+
+
+def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Figure:
+    """With `whole`, the values are counts, and the scale shows no fractions."""
+    bins = _Bins((x for series in stacked.values() for x, _ in series), _COLUMNS)
+    parts = {name: bins.means(series) for name, series in stacked.items()}
+    data = [{"type": "bar", "name": name, **_xy(points.items())} for name, points in parts.items()]
+    top, note = _ceiling(
+        [sum(ys) for ys in _grouped(pair for part in parts.values() for pair in part.items()).values()]
+    )
+    yaxis: dict[str, Any] = {"range": [0, top]} if note else {}
+    if whole and top < 8:
+        yaxis["dtick"] = 1
+    if line:
+        data.append(_line(line[0], bins.means(line[1]), width=1.5, color=_INK))
+    return Figure(
+        data, {"xaxis": bins.axis, "yaxis": yaxis, "barmode": "stack", "hovermode": "x unified"}, bins.note + note
+    )
+
+
+def by_round(
+    sites: Mapping[str, Series], rounds: Iterable[int], mark: str, marked: Mapping[str, list[int]], *, spans: bool
+) -> Figure:
+    """A heat map with a row per site, and a sign at the rounds that `marked` lists for it.
+
+    With `spans`, a row's name is followed by the range of its counts, which a shade does not tell.
+    """
+    bins = _Bins(rounds, _COLUMNS)
+    columns, rows = sorted(set(bins.of.values())), [bins.means(series) for series in sites.values()]
+    top, note = _ceiling([max((row.get(x) or 0 for row in rows), default=0) for x in columns])
+    figure = _heat(list(sites), [[row.get(x) for x in columns] for row in rows], x=columns, zmin=0, zmax=top or 1)
+    if spans:
+        names = figure.layout["yaxis"]["ticktext"]
+        names[:] = [name + _span(series) for name, series in zip(names, sites.values(), strict=True)]
+    if spots := sorted({(bins.of[x], y) for y, site in enumerate(sites) for x in marked.get(site, ())}):
+        figure.data.append(_marks(mark, spots, *(("x", _RED, 8) if mark == "absent" else ("circle", "#f5b400", 6))))
+    figure.layout["xaxis"], figure.note = bins.axis | {"showgrid": False}, bins.note + note
+    return figure
+
+
+def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float | None]]) -> Figure:
+    figure = _heat(rows, values, **({"texttemplate": "%{z:.3g}"} if len(columns) <= LINES else {}))
+    figure.data[0]["textfont"] = {"color": _INK}
+    figure.data[0]["text"] = [[f"{_text(row)} at {_text(column)}" for column in columns] for row in rows]
+    figure.layout["xaxis"] = _names(columns)
+    figure.layout["height"] += 40
+    return figure
+
+
+class _Bins:
+    """Merges neighbouring rounds, until at most `limit` places are left."""
+
+    def __init__(self, places: Iterable[float], limit: int) -> None:
+        ordered = sorted(set(places))
+        size = math.ceil(len(ordered) / limit)
+        self.of = {x: ordered[index - index % size] for index, x in enumerate(ordered)}
+        self.note = f"Each {size:,} successive values are shown as their mean." if size > 1 else ""
+        few = not ordered or ordered[-1] - ordered[0] < 8
+        self.axis = {"title": {"text": "round"}, "tickformat": ",~f", "zeroline": False} | ({"dtick": 1} if few else {})
+
+    def means(self, series: Series) -> dict[float, float | None]:
+        groups = _grouped((self.of[x], y) for x, y in series)
+        return {x: sum(y / len(ys) for y in ys) if ys else None for x, ys in groups.items()}
+
+
+def _grouped(pairs: Iterable[tuple[float, float | None]]) -> dict[float, list[float]]:
+    groups: dict[float, list[float]] = {}
+    for x, y in pairs:
+        groups.setdefault(x, []).extend(() if y is None or math.isnan(y) else (y,))
+    return dict(sorted(groups.items()))
+
+
+def _span(series: Series) -> str:
+    counts = [y for _, y in series if y is not None]
+    return f": {' to '.join(f'{end:,}' for end in sorted({min(counts), max(counts)}))}" if counts else ""
+
+
+def _ceiling(heights: list[float]) -> tuple[float, str]:
+    """Where a scale ends. A first round that loads the data would otherwise flatten all the others."""
+    usual, top = sorted(heights)[int(0.9 * (len(heights) - 1))], max(heights)
+    if top > 4 * usual > 0:
+        return 2 * usual, f" A few rounds go beyond the scale, up to {top:.3g}."
+    return top, ""
+
+
+def _bands(columns: dict[float, list[float]]) -> list[dict[str, Any]]:
+    ranked = {x: sorted(ys) for x, ys in columns.items() if ys}
+
+    def quantile(name: str, share: float, width: float = 0) -> dict[str, Any]:
+        line = _line(name, {x: ys[round(share * (len(ys) - 1))] for x, ys in ranked.items()}, width=width, color=_BLUE)
+        return line if width or len(ranked) == 1 else line | {"mode": "lines"}  # a band of one round is only its dots
+
+    data = []
+    for name, tail, color in (("all sites", 0, "#e1edf7"), ("middle 80%", 0.1, "#aacdea")):
+        data.append(quantile(name, tail) | {"showlegend": False})
+        data.append(quantile(name, 1 - tail) | {"fill": "tonexty", "fillcolor": color})
+    return [*data, quantile("median", 0.5, width=1.5)]
+
+
+def _line(name: str, points: Mapping[float, float | None], **line: object) -> dict[str, Any]:
+    mode = "lines+markers" if len(points) <= 12 or None in points.values() else "lines"
+    return {"name": name, "mode": mode, "line": line, "marker": {"size": 4}, **_xy(points.items())}
+
+
+def _marks(name: str, spots: Collection[tuple[float, float]], symbol: str, color: str, size: int) -> dict[str, Any]:
+    marker = {"symbol": symbol, "color": color, "size": size, "line": {"width": 0.6, "color": _INK}}
+    return {"name": name, "mode": "markers", "marker": marker, "hoverinfo": "name", **_xy(spots)}
+
+
+def _heat(rows: Sequence[str], values: list[list[float | None]], **more: object) -> Figure:
+    trace = {"type": "heatmap", "z": values, "colorscale": _SHADES, "xgap": 1, "ygap": 1, "hoverongaps": False}
+    trace |= {"colorbar": {"thickness": 8, "outlinewidth": 0, "xpad": 2}, "hoverinfo": "z+text"}
+    yaxis = _names(rows) | {"range": [len(rows) - 0.5, -0.5]}
+    return Figure([trace | more], {"yaxis": yaxis, "height": max(290, 110 + 17 * len(rows))})
+
+
+def _names(names: Sequence[str]) -> dict[str, Any]:
+    """Places are numbers, since Plotly would read some names as numbers or dates, and merge shortened ones."""
+    ticks = [_text(name, 16) for name in names]
+    return {"tickvals": list(range(len(names))), "ticktext": ticks, "showgrid": False, "zeroline": False}
+
+
+def _xy(pairs: Collection[tuple[float, float | None]]) -> dict[str, Any]:
+    return {"x": [x for x, _ in pairs], "y": [y for _, y in pairs]}
+
+
+def _text(name: str, limit: int = 18) -> str:
+    """Plotly reads tags, links among them, in every label."""
+    return escape(label(name, limit), quote=False)

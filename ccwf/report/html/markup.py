@@ -1,0 +1,38 @@
+"""Pieces of the HTML report. Each takes plain text, and nothing else in the report escapes any."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+import msgspec
+
+from ..result import FILE_NAME
+from ..text import printable
+from .figures import Figure
+
+ROWS = 20
+
+
+def element(tag: str, text: object, style: str = "") -> str:
+    start = f'{tag} class="{style}"' if style else tag
+    return f"<{start}>{escape(printable(str(text)))}</{tag}>"
+
+
+def table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], style: str = "", note: str = "") -> str:
+    if not rows:
+        return ""
+    if len(rows) > ROWS:
+        note += f" The first {ROWS} of {len(rows):,} rows; {FILE_NAME} has the rest."
+    lines = ["".join(element("td", "-" if cell is None else cell) for cell in row) for row in rows[:ROWS]]
+    header = "".join(element("th", name) for name in head)
+    body = f"<thead><tr>{header}</thead><tr>{'<tr>'.join(lines)}"
+    return f'<div class="table {style}">{element("h3", title)}<table>{body}</table>{element("p", note, "note")}</div>'
+
+
+def plot(title: str, figure: Figure, note: str = "") -> str:
+    values = msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode().replace("<", r"\u003c")
+    drawing = f'<div class="plot"></div><script type="application/json">{values}</script>'
+    return f"<figure>{element('h3', title)}{drawing}{element('p', f'{note} {figure.note}', 'note')}</figure>"
+
+
+def side_by_side(plots: Iterable[str]) -> str:
+    return f'<div class="plots">{"".join(plots)}</div>'

@@ -1,0 +1,76 @@
+"""Writing report.html: one file, which carries Plotly and may load nothing."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ...disk import replacing
+from ...errors import Error
+from ..result import FILE_NAME, REPORT_NAME, JobResult, result_from
+from .markup import element
+from .sections import sections
+
+log = logging.getLogger("ccwf.engine")
+
+# Plotly styles its elements inline, and paints a heat map into a data: image.
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'nonce-{nonce}'; \
+style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+{title}
+<style>{style}</style>
+<main>
+{body}
+<noscript><p class="note">The figures need JavaScript.</p></noscript>
+</main>
+"""
+
+
+def write_report(result: JobResult, directory: Path) -> Path:
+    try:
+        body = "\n".join(filter(None, sections(result)))
+    except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
+        raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
+    path = directory / REPORT_NAME
+    # No text in the body can hold the body's hash. A random nonce would make a download take a new report for a change.
+    nonce = hashlib.sha256(body.encode()).hexdigest()
+    try:
+        if path.exists() and not _is_ours(path):
+            raise Error(f"{path} is not a report of ccwf's. Move it away, and run `ccwf report`.")
+        style = Path(__file__).with_suffix(".css").read_text("utf-8")
+        with replacing(path) as partial, partial.open("wb") as file:
+            file.write(_HEAD.format(nonce=nonce, title=element("title", result.name), style=style, body=body).encode())
+            for script in (_plotly(), Path(__file__).with_suffix(".js")) if "<figure>" in body else ():
+                file.writelines([f'<script nonce="{nonce}">'.encode(), script.read_bytes(), b"</script>\n"])
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error}") from None
+    return path
+
+
+def leave_report(document: dict[str, Any], directory: Path) -> None:
+    """Write the report if that can be done. It can be made again from result.json, so it never fails a job."""
+    try:
+        write_report(result_from(document, directory), directory)
+    except Exception as error:
+        log.warning("No report was written: %s", error)
+        with suppress(OSError):  # an earlier attempt's must not pass for this one's
+            if _is_ours(path := directory / REPORT_NAME):
+                path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    start = _HEAD.partition("{nonce}")[0].encode()
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def _plotly() -> Path:
+    """The package is found but not imported, which would take longer than all the rest."""
+    if not (spec := find_spec("plotly")) or not spec.origin:
+        raise Error("the report's figures need the package plotly. Install it, and run `ccwf report`.")
+    return Path(spec.origin).with_name("package_data") / "plotly.min.js"

@@ -1,0 +1,221 @@
+"""What the HTML report says of a job, from top to bottom."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, TypeAlias, TypeVar
+
+from ...errors import listing
+from ...protocol.events import Status
+from ..result import FILE_NAME, JobResult
+from ..terminal.summary import failure_line, is_simulated, outcome, sites_of, training_row, weighted
+from ..text import counted, duration, label, number
+from . import figures
+from .figures import Series
+from .markup import ROWS, element, plot, side_by_side, table
+
+Entry: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
+_METRICS = 8
+_VALUES_IN_A_ROUND = 300
+_TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
+
+
+def sections(result: JobResult) -> Iterator[str]:
+    yield element("h1", label(result.name, 100))
+    yield _outcome(result)
+    trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
+    yield table("", ["workflow", "rounds", "time", "last", "best"], trained, "prose totals")
+    warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
+    rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
+    yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
+    for workflow in result.workflows:
+        rounds, logged = workflow.get("rounds", []), [e for e in result.logged if e["workflow"] == workflow["name"]]
+        yield element("h2", label(workflow["name"]))
+        if not (rounds or workflow.get("evaluations")):
+            yield element("p", "This workflow finished no round.")
+        yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged)])
+        yield from _work(rounds, result.sites) if rounds else ()
+        yield from _evaluation(workflow.get("evaluations", {}))
+        yield table("Models that were not scored", ["model", "why"], list(workflow.get("absent", {}).items()), "prose")
+    if result.events:
+        yield element("h2", "Faults and recoveries")
+        rows = [
+            [_time(e["time"]), e["kind"].replace("_", " "), e["site"], e["round"], e["detail"]] for e in result.events
+        ]
+        yield table("", ["time (UTC)", "event", "site", "round", "detail"], rows, "prose")
+    yield element("h2", "Provenance")
+    yield table("", [], list(_provenance(result)), "facts")
+    yield table("Settings", [], list(result.provenance.get("settings", {}).items()), "facts")
+    yield table("Settings that differ from the job folder", [], list(result.provenance["overrides"].items()), "facts")
+
+
+def _outcome(result: JobResult) -> str:
+    if result.error:
+        return element("p", failure_line(result), "outcome failed")
+    text = f"Job {outcome(result.status)} on {sites_of(result)}."
+    if result.events:
+        text += f" See the {counted(len(result.events), 'event')} under Faults and recoveries."
+    return element("p", text, "outcome completed" if result.status == Status.COMPLETED else "outcome")
+
+
+def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
+    for key, title in (("scores", "{} of each round's model"), ("contributors", "{} in training")):
+        sites: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
+        overall: dict[str, Series] = defaultdict(list)
+        for entry in rounds:
+            for metric, value in weighted(entry[key].values()).items():
+                overall[metric].append((entry["round"], value))
+            for site, score in entry[key].items():
+                for metric, value in score["metrics"].items() if score["examples"] else ():
+                    sites[metric][site].append((entry["round"], value))
+        stars = {}
+        for entry in rounds:  # on the overall curve, though the sites may have weighed otherwise in the choice
+            if best and key == "scores" and entry["round"] == best["round"]:
+                stars[best["metric"]] = (entry["round"], entry["metrics"].get(best["metric"]))
+        names = sorted(sites, key=lambda name: name not in stars)
+        for name in names[:_METRICS]:
+            yield plot(title.format(label(name)), figures.curves(sites[name], overall[name], stars.get(name)))
+        yield from _left_out(names)
+
+
+def _logged(entries: list[Entry]) -> Iterator[str]:
+    logs: dict[str, dict[tuple[str, int], list[float | None]]] = defaultdict(lambda: defaultdict(list))
+    for entry in entries:
+        logs[entry["name"]][entry["site"], entry["round"]].append(entry["value"])
+    for name, log in list(logs.items())[:_METRICS]:
+        sites: dict[str, Series] = {site: [] for site, _ in log}
+        spread = len(sites) <= figures.LINES  # quantiles need the sites' values at the same places
+        for (site, round), values in log.items():
+            sites[site] += [(round + spread * place, value) for place, value in _thinned(values)]
+        note = "A site's values within a round are " + ("spread evenly over it." if spread else "averaged.")
+        yield plot(f"{label(name)}, as logged", figures.curves(sites, []), note * (max(map(len, log.values())) > 1))
+    yield from _left_out(list(logs))
+
+
+def _thinned(values: list[float | None]) -> Iterator[tuple[float, float | None]]:
+    """Each value with its place, from 0 to 1. Of more than a figure can show, successive finite ones are averaged."""
+    size = -(-len(values) // _VALUES_IN_A_ROUND)
+    for start in range(0, len(values), size):
+        group = values[start : start + size]
+        if finite := [value for value in group if value is not None]:
+            yield start / len(values), sum(value / len(finite) for value in finite)
+        yield from [(start / len(values), None)] * (len(group) - len(finite))
+
+
+def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
+    """Who contributed what, and where the time went."""
+    examples: dict[str, Series] = defaultdict(list)
+    spent: dict[str, dict[str, Series]] = {kind: defaultdict(list) for kind in _TIMES}
+    slowest: dict[str, list[int]] = defaultdict(list)
+    absent: dict[str, list[int]] = defaultdict(list)
+    reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for entry in rounds:
+        for site, score in entry["contributors"].items():
+            examples[site].append((entry["round"], score["examples"]))
+            for kind in _TIMES:
+                spent[kind][site].append((entry["round"], score["seconds"].get(kind) or 0))
+        if site := _slowest(entry):
+            slowest[site].append(entry["round"])
+        for site, why in entry["absent"].items():
+            absent[site].append(entry["round"])
+            reasons[site, why].append(str(entry["round"]))
+    involved, numbers = [site for site in sites if site in examples or site in absent], [e["round"] for e in rounds]
+
+    def heat(title: str, values: Mapping[str, Series], mark: str, marked: Mapping[str, list[int]]) -> str:
+        chosen = set(sorted(involved, key=lambda site: -len(marked.get(site, ())))[:ROWS])
+        rows = {site: values[site] for site in involved if site in chosen}
+        figure = figures.by_round(rows, numbers, mark, marked, spans=values is examples)
+        cut = f"{ROWS} of {len(involved):,} sites, preferring those most often {mark}." * (len(involved) > ROWS)
+        return plot(title, figure, cut)
+
+    counts: dict[str, Series] = {key: [(e["round"], len(e[key])) for e in rounds] for key in ("contributors", "absent")}
+    times = {name: [pair for series in spent[kind].values() for pair in series] for kind, name in _TIMES.items()}
+    whole: Series = [(entry["round"], entry["seconds"]) for entry in rounds if entry["contributors"]]
+    note = "Means over the contributors. Transfer and waiting count from a site's previous training."
+    note += " The whole round also holds scoring and any queue for a worker."
+    if examples:
+        yield side_by_side(
+            [
+                heat("Examples from each site in a round", examples, "absent", absent),
+                plot("Sites in each round", figures.bars(counts, whole=True)),
+                heat("For whom each round waited: seconds of training", spent["train"], "slowest", slowest),
+                plot("Where each round's seconds went", figures.bars(times, ("whole round", whole)), note),
+            ]
+        )
+    absences = [[site, listing(when, 5), why] for (site, why), when in reasons.items()]
+    yield table("Absences", ["site", "rounds", "why"], absences, "prose")
+    totals = [
+        [
+            label(site),
+            *(f"{count:,}" for count in (len(examples[site]), _total(examples[site]), len(slowest[site]))),
+            *(duration(_total(spent[kind][site])) for kind in _TIMES),
+        ]
+        for site in sorted(involved, key=lambda site: (-len(slowest[site]), -_total(spent["train"][site])))
+    ]
+    head = ["site", "rounds", "examples", "slowest", *_TIMES.values()]
+    yield table("Each site's totals", head, totals, note="Slowest counts the rounds in which the site trained longest.")
+
+
+def _slowest(entry: Entry) -> str | None:
+    seconds = {site: score["seconds"].get("train") or 0 for site, score in entry["contributors"].items()}
+    return max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None
+
+
+def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
+    everyone = dict.fromkeys(model for row in evaluations.values() for model in row)
+    common = [model for model in ("last", "best") if model in everyone]
+    own = [model for model in everyone if model not in common]
+    models, sites = _sample(own, ROWS - 2) + common, _sample(list(evaluations), ROWS - 2)
+    means = {model: weighted(row[model] for row in evaluations.values() if model in row) for model in models}
+    cells = {m: [weighted(filter(None, [evaluations[site].get(m)])) for site in sites] for m in models}
+    names = list(dict.fromkeys(name for mean in means.values() for name in mean))
+    note = "Overall weights all sites by their examples."
+    if len(models) < len(everyone) or len(sites) < len(evaluations):
+        note += f" A sample: {len(models)} of {len(everyone):,} models at {len(sites)} of {len(evaluations):,} sites."
+
+    def heat(name: str) -> str:
+        values = [[*(cell.get(name) for cell in cells[model]), means[model].get(name)] for model in models]
+        title = f"{label(name)} of each model (rows) at each site (columns)"
+        return plot(title, figures.matrix(models, [*sites, "overall"], values), note)
+
+    if shown := names[:_METRICS]:
+        rows = [[label(m), *(number(means[m][name]) if name in means[m] else None for name in shown)] for m in models]
+        overall = table("Each model, overall", ["model", *map(label, shown)], rows, note=note)
+        yield side_by_side([*map(heat, shown), overall, *_left_out(names)])
+
+
+def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
+    yield from (
+        ("job id", result.job_id),
+        ("status", result.status),
+        ("simulated sites" if is_simulated(result) else "sites", listing(result.sites, ROWS)),
+    )
+    yield (
+        "workflows",
+        ", ".join(w["name"] + f" ({w['use']})" * (w["use"] != w["name"]) for w in result.workflows) or None,
+    )
+    for key, name in (("bundle", "bundle hash"), ("seed", "seed"), ("version", "ccwf version")):
+        yield name, result.provenance[key]
+    for which in ("last", "best"):
+        if model := result.models.get(which):
+            facts = [] if model.get("round") is None else [f"round {model['round']}"]
+            facts += [f"SHA-256 {model['sha256']}"] if model["sha256"] else []
+            yield f"{which} model", ", ".join([*facts, f"at {listing(model['sites'], 4)}"])
+
+
+def _left_out(names: list[str]) -> Iterator[str]:
+    if rest := [label(name) for name in names[_METRICS:]]:
+        yield element("p", f"Not drawn, but in {FILE_NAME}: {listing(rest, 10)}.", "note")
+
+
+def _sample(items: Sequence[_T], limit: int) -> list[_T]:
+    return [items[index * len(items) // limit] for index in range(limit)] if len(items) > limit else list(items)
+
+
+def _total(series: Series) -> float:
+    return sum(value or 0 for _, value in series)
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"

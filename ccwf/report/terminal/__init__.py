@@ -1,0 +1,1 @@
+"""A job's progress and summary on a terminal."""

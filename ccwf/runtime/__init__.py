@@ -1,0 +1,1 @@
+"""The engine inside a job process: it runs a workflow's controller, and does what that asks for."""

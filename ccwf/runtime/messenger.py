@@ -1,0 +1,65 @@
+"""Values between the job processes of one view."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..codec import decode, encode
+from ..errors import Error, ProtocolError
+from ..tensors.model import Model, model_of, source_of
+from ..tensors.packed import Packed
+from ..trust.credentials import SERVER
+from ..wire.mailbox import Letter
+from ..wire.peers import Peers
+from ..workflow.value_codec import from_bytes, to_bytes
+from .activity import Tracker
+
+
+class Post:
+    """Every message also carries `after`, the latest round that its sender knew to be committed in this view.
+
+    So whoever commits a round has heard of the one before, with no help from the workflow.
+
+    It carries the index of its workflow too. A view's number alone would not do: the server could tell one site that
+    the view belongs to a workflow which shows the server the model, and another that it belongs to one which does not.
+    """
+
+    def __init__(self, peers: Peers, tracker: Tracker, workflow: int, weights_to_server: bool) -> None:
+        self._workflow = workflow
+        self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
+        self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close
+        self.is_closed = peers.mailbox.is_closed
+        self.is_direct = peers.is_direct
+        self.after: int | None = None
+
+    async def send(self, to: Sequence[str], topic: str, value: Any, name: str) -> None:
+        body, sources = to_bytes(value, name)
+        if sources and SERVER in to and not self._weights_to_server:
+            raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+        models = [await self.load(model_of(source)) for source in sources] if to and self._peers.copies else sources
+        body = encode((self._workflow, self.after, body))
+        for site in to:
+            self._peers.send(site, topic, body, models)
+
+    async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
+        return await self.open(await self._peers.mailbox.take(topic, sender))
+
+    async def next_letter(self, topic: str, sender: str) -> Letter:
+        return await self._peers.mailbox.take(topic, sender)
+
+    async def open(self, letter: Letter) -> tuple[str, Any]:
+        workflow, after, body = decode(letter.body, tuple[int, int | None, bytes])
+        if workflow != self._workflow:
+            raise ProtocolError(f"the server told {letter.sender} and {self.site} different workflows for one view")
+        if after is not None:
+            self.note_commit(after)
+        return letter.sender, await from_bytes(body, letter.models)
+
+    async def load(self, model: Model | Mapping[str, Any]) -> Packed:
+        source = source_of(model)
+        if isinstance(source, Packed):
+            return source
+        with self._tracker.doing("transfer", "fetching a model"):
+            return await source.load()
+
+    def note_commit(self, round: int) -> None:
+        self.after = max(round, self.after or 0)

@@ -1,0 +1,85 @@
+"""Checks of the record that a workflow commits: what is malformed or unfair in it, and what deserves a warning."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+import msgspec
+
+from ..errors import Error, SiteError, listing
+from ..workflow.records import Evaluations, Round, Score
+
+
+def checked(record: Round | Evaluations, live: Collection[str]) -> Round | Evaluations:
+    """The record with plain types, and with the sites whose updates were refused listed as absent."""
+    if not isinstance(record, Round | Evaluations):
+        raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
+    try:
+        record = msgspec.convert(msgspec.to_builtins(record, enc_hook=lambda number: number.item()), type(record))
+    except (msgspec.ValidationError, AttributeError, TypeError, ValueError) as error:
+        raise Error(f"the record that was committed is malformed: {error}") from None
+    for scores in _averaged(record):
+        check_all_or_none_counted(scores, "scores")
+    if isinstance(record, Evaluations):
+        return record
+    if len(record.contributors) == len(live) and not any(score.examples for score in record.contributors.values()):
+        raise Error(nothing_to_use(record.contributors))
+    refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
+    contributors = {site: replace(s, omitted=()) for site, s in record.contributors.items() if site not in refused}
+    return replace(record, contributors=contributors, absent=record.absent | refused)
+
+
+def check_all_or_none_counted(scores: Mapping[str, Score], averaged: str) -> None:
+    """Refuse to weigh a site that gave no number of examples, as 1, against those that gave theirs."""
+    uncounted = [site for site, score in scores.items() if not score.counted]
+    counted = [site for site, score in scores.items() if score.counted and score.examples]
+    if uncounted and counted:
+        raise SiteError(
+            uncounted[0],
+            f"the {averaged} cannot be weighed, since {listing(counted, 3)} gave a number of examples and "
+            f"{listing(uncounted, 3)} gave none. Give `examples` in every Result, or NUM_STEPS_CURRENT_ROUND in the "
+            "`meta` of every FLModel",
+        )
+
+
+def nothing_to_use(scores: Mapping[str, Score]) -> str:
+    if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
+        return f"no update of this round can be used ({'; '.join(refusals[:5])})"
+    if any(score.examples for score in scores.values()):
+        return "site_weights gives no weight to any site that had examples in this round"
+    return "no site had any examples to train on in this round"
+
+
+def weight_warnings(scores: Mapping[str, Score], factors: Mapping[str, float]) -> Iterator[tuple[str, str | None]]:
+    """Yield (message, site) for what is surprising in the weights of an average of updates."""
+    if sum(not score.counted for score in scores.values()) > 1:
+        but = ", but for site_weights" if factors else ""
+        yield f"no site gave a number of examples with its update, so all weigh the same{but}", None
+    for site in scores:
+        if factors.get(site) == 0:
+            yield "site_weights gives its updates no weight", site
+
+
+def record_warnings(record: Round | Evaluations) -> Iterator[tuple[str, str]]:
+    """Yield (message, site) for each site that is left out of the model or of a mean."""
+    for site, score in record.contributors.items() if isinstance(record, Round) else ():
+        if not score.examples:
+            yield "it had no examples to train on, and so no weight", site
+    for scores in _averaged(record):
+        for site, score in scores.items():
+            names = [repr(name) for name, value in score.metrics.items() if not math.isfinite(value)]
+            if not score.examples:
+                yield "it had no examples to score with, and is left out of the means", site
+            elif names:
+                yield f"its {listing(names, 3)} was not finite, and is left out of the mean", site
+
+
+def _averaged(record: Round | Evaluations) -> list[Mapping[str, Score]]:
+    """Each set of scores, by site, over which a mean is taken."""
+    if isinstance(record, Round):
+        return [record.scores, record.previous.scores] if record.previous else [record.scores]
+    by_model: dict[str, dict[str, Score]] = {}
+    for site, row in record.scores.items():
+        for model, score in row.items():
+            by_model.setdefault(model, {})[site] = score
+    return list(by_model.values())

@@ -1,0 +1,172 @@
+"""A job process: it takes the server's messages in order, and runs a workflow's half anew in each view."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error, ProtocolError, SiteError, first_of
+from ..execution.disclosure import Disclosure
+from ..protocol.events import Notice
+from ..protocol.messages import Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
+from ..protocol.plan import Plan
+from ..storage.recovery_files import RECOVERY, Point, Shelf, delete
+from ..tensors.model_files import write_model
+from ..tensors.origin import Origin
+from ..tensors.packed import Packed
+from ..wire.peers import MAX_MESSAGE, Hooks, Peers
+from ..workflow.value_codec import to_bytes
+from .activity import BYTES_DELAY, Tracker, crowd_delay
+from .checkpoints import Checkpoints
+from .messenger import Post
+from .task_runner import Tasks
+from .view_session import Session
+
+MAX_FORGERY_NOTICES = 20
+LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a job process is told of its site."""
+
+    unsealed: bool = False
+    """Whether a workflow may turn `private_p2p` off."""
+    weights_to_server: bool = False
+    disclosure: Disclosure = field(default_factory=Disclosure)
+    crowded: bool = False
+    """Whether thousands of sites may share this process, which then reports their actions less often."""
+    write_model: Callable[[Packed, Path, Origin], str] = write_model
+
+
+class Worker:
+    """What a site's and the server's job process have in common."""
+
+    def __init__(
+        self, connect: Callable[[Hooks], Peers], tasks: Tasks, place: Place, emit: Callable[[FromWorker], None]
+    ) -> None:
+        self._tasks, self._job, self._place, self._emit = tasks, tasks.job, place, emit
+        self._site, self._plans = tasks.site, tasks.job.plans
+        self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
+        self._shelf = Shelf(tasks.directory / RECOVERY, "checkpoint")
+        self._session: Session | None = None
+        self._running: set[asyncio.Task[None]] = set()
+        self._configured: Plan | None = None
+        self._view = self._forgeries = 0
+
+    async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
+        try:
+            while True:
+                message = await messages()
+                await self._guard(self._handle(message), getattr(message, "task", None))
+        finally:
+            await self._leave_view()
+            await self._tasks.close()
+            self._peers.close()
+
+    async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def _begin(self, session: Session) -> None:
+        raise NotImplementedError
+
+    async def _handle(self, message: Down) -> None:
+        match message:
+            case Configure(task, _, plan, extra):
+                if plan not in self._plans[self._configured.index if self._configured else 0 :]:
+                    raise ProtocolError("the server's settings for the workflow are not those of the signed job")
+                await self._leave_view()
+                self._emit(Answer(task, data=_plain(await self._configure(plan, extra))))
+                self._configured = plan
+            case View():
+                await self._enter(message)
+            case Recorded(view, round, needed) if self._session is not None and view == self._view:
+                self._session.checkpoints.on_recorded(round)
+                self._tasks.forget_updates(round)
+                await self._prune(Point(view, round), self._session.view.line | {view: round}, needed)
+            case End():
+                await self._leave_view()
+
+    async def _enter(self, view: View) -> None:
+        if view.number <= self._view:
+            raise ProtocolError(f"the server sent view {view.number} out of turn")
+        plan = self._job.check_view(view)
+        await self._leave_view()
+        self._view = view.number
+        self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
+        if view.closing:
+            self._tasks.forget_updates(math.inf)
+            # Any other view waits for its first commit: a server that runs from an old backup does not know the latest.
+            await self._prune(Point(view.number, -1), view.line, view.needed)
+        delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
+        tracker = Tracker(view.number, self._emit, delay)
+        post = Post(self._peers, tracker, view.workflow, self._place.weights_to_server)
+        checkpoints = Checkpoints(view, self._plans, post, tracker, self._shelf, self._tasks.offload, self._spawn)
+        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure)
+        self._begin(self._session)
+
+    async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
+        paths = self._shelf.release(now, [Point(*point) for point in needed])
+        if paths := [*paths, *self._tasks.release_files(now, line)]:
+            await self._tasks.offload(delete, paths)
+
+    async def _leave_view(self) -> None:
+        if self._session is not None:
+            self._session.tracker.stop()
+        running, self._running, self._session = self._running, set(), None
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._running.add(task := asyncio.create_task(self._guard(work)))
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: work.close())  # for a task that is cancelled before it has begun
+
+    async def _guard(self, work: Awaitable[None], task: int | None = None) -> None:
+        try:
+            await work
+        except BaseException as error:  # sys.exit in a workflow too
+            current = asyncio.current_task()
+            if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
+                raise asyncio.CancelledError from None
+            if self._session is not None and task is None:  # so that the round before the failure is not done again
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._session.checkpoints.recorded(self._session.post.after), LAST_COMMIT)
+            self._fail(error, task)
+
+    def _fail(self, error: BaseException, task: int | None = None) -> None:
+        error = first_of(error)
+        text = self._put_in_words(error)
+        if task is not None:
+            self._emit(Answer(task, text))
+        else:
+            round = self._session.round() if self._session else None
+            self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
+
+    def _put_in_words(self, error: BaseException) -> str:
+        return self._place.disclosure.put_in_words(error, self._job.folder)
+
+    def _on_moved(self) -> None:
+        if self._session is not None:
+            self._session.tracker.touch(BYTES_DELAY)
+
+    def _on_forgery(self, detail: str) -> None:
+        self._forgeries += 1
+        if self._forgeries <= MAX_FORGERY_NOTICES:
+            self._emit(Notice(time.time(), "frame_refused", self._site, None, detail))
+
+
+def _plain(values: Mapping[str, Any]) -> bytes:
+    """What passes through the server unsealed, which weights must never do."""
+    if not isinstance(values, Mapping):
+        raise Error(f"prepare_config and configure return a dict, not {type(values).__name__}")
+    body, models = to_bytes(values, "the config")
+    if models or len(body) > MAX_MESSAGE:
+        raise Error(f"a config and its reply hold plain values of up to {MAX_MESSAGE >> 20} MiB, and no arrays")
+    return body

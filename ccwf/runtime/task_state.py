@@ -1,0 +1,92 @@
+"""`ctx.state`: written after every task that changed it, and rolled back to the last commit in every new view.
+
+It has no copy at another site. So the server is told of each write, and each view says which one the site must have.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from ..errors import Error
+from ..execution.loaded_job import Job
+from ..protocol.events import Warned
+from ..protocol.messages import StateSaved
+from ..storage.recovery_files import Point, Shelf
+from ..tensors.average import Offload
+from ..tensors.snapshot_file import Stored
+from ..workflow.value_codec import NO_STATE
+
+SMALL = 16 * 1024  # bytes of state that stay in memory between tasks
+_NO_DIGEST = NO_STATE.digest()
+
+Emit: TypeAlias = Callable[[StateSaved | Warned], None]
+
+
+class Moment(NamedTuple):
+    """When a task runs."""
+
+    workflow: int
+    view: int
+    line: Mapping[int, int]
+    round: int
+    saved: StateSaved | None = None
+    """The last state that this site wrote in committed work, as far as the server knows."""
+
+
+class State:
+    """Used by one task at a time, and a task of an old view ends before one of a new view begins."""
+
+    def __init__(self, job: Job, site: str, shelf: Shelf, offload: Offload, emit: Emit) -> None:
+        self._job = job
+        self._site = site
+        self._shelf = shelf
+        self._offload = offload
+        self._emit = emit
+        self.digest = _NO_DIGEST
+        self._current: Stored | Point = NO_STATE
+        self._now = Point(0, 0)
+
+    async def at(self, moment: Moment) -> Stored:
+        now = Point(moment.view, moment.round)
+        fresh = now.view != self._now.view
+        current = self._committed(moment) if fresh else self._current
+        try:
+            snapshot: Stored = await self._offload(self._shelf.read, current) if isinstance(current, Point) else current
+        except Error as error:
+            raise Error(f"this site's ctx.state cannot be restored: {error}") from None
+        if fresh:
+            self._current = current
+            self.digest = _NO_DIGEST if snapshot is NO_STATE else snapshot.digest()
+        self._now = now if fresh else max(self._now, now)
+        return snapshot
+
+    async def save(self, snapshot: Stored) -> None:
+        small = len(snapshot.body) + sum(model.layout.nbytes for model in snapshot.models) <= SMALL
+        if snapshot == NO_STATE:
+            digest = _NO_DIGEST
+        else:
+            digest = snapshot.digest() if small else await self._offload(snapshot.digest)
+        if digest != self.digest:
+            await self._offload(self._shelf.write, self._now, snapshot)
+            self._current = snapshot if small else self._now
+            self.digest = digest
+            self._emit(StateSaved(self._now.view, self._now.round, self._job.attempt))
+
+    def _committed(self, moment: Moment) -> Stored | Point:
+        """The state to go on from. If the last commit's is missing, that fails a strict job until it is resumed."""
+        found = self._shelf.latest(moment.line)
+        saved = moment.saved
+        if saved is not None and (found is None or found < (saved.view, saved.round)):
+            workflow = self._job.workflows[moment.workflow]
+            instead = "an empty one" if found is None else "an older one"
+            if not workflow.controller.min_clients and self._job.attempt == saved.attempt:
+                raise Error(
+                    f"this site's ctx.state of round {saved.round} is missing, as it is when the site was reinstalled, "
+                    f"or it or the server was restored from a backup. Resume the job to go on with {instead}, or first "
+                    f"put {Point(saved.view, saved.round).file_name('state')} back in the site's recovery folder"
+                )
+            message = (
+                f"its ctx.state was missing and it went on with {instead}, "
+                "so the model may differ from that of an undisturbed job"
+            )
+            self._emit(Warned(self._site, workflow.name, moment.round, message))
+        return found or NO_STATE

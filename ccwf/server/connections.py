@@ -1,0 +1,169 @@
+"""The server's one port: who is admitted, who is connected, and where each message goes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from ..codec import decode_message, encode
+from ..errors import NotAuthorized, ProtocolError, Unreachable
+from ..kit.roster import Member, Roster
+from ..protocol.messages import CONTROL, Down, Envelope, Up
+from ..protocol.requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
+from ..trust.certificates import CurveKeys, day
+from ..trust.credentials import SERVER
+from ..wire.releases import RELEASE, Release
+from ..wire.rpc import Calls
+from ..wire.sockets import Frames, Listener
+from .refusal_audit import Refusals
+from .relay import Relay
+from .store import Store
+
+SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
+
+
+class Inside(Protocol):
+    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None: ...
+
+    def on_connected(self, site: str) -> None: ...
+
+    def on_request(self, member: Member, request: Any) -> Awaitable[Any]: ...
+
+
+class Gate:
+    """The sender of a message is the owner of the key that CURVE has proven, and never anything in the message."""
+
+    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, inside: Inside) -> None:
+        self.roster, self._store, self._inside = roster, store, inside
+        self.present: dict[str, Present] = {}
+        self.other_releases: dict[str, Release] = {}
+        """Of the sites that were turned away for their release, and have not connected since."""
+        self._calls: dict[tuple[str, str], Calls] = {}
+        self.refusals = Refusals(store)
+        self._listener = Listener(
+            bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
+        )
+        self.address = self._listener.address
+        self.relay = Relay(self._listener, self._is_welcome, store)
+
+    def close(self) -> None:
+        for calls in self._calls.values():
+            calls.close()
+        self._listener.close()
+
+    def state(self, site: str) -> str:
+        member = self.roster.members().get(site)
+        if member is None:
+            return "not in the project"
+        if barred := self._barred(member):
+            return barred
+        here = site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE)
+        if here:
+            return "connected"
+        if release := self.other_releases.get(site):
+            return "needs an upgrade" if release < RELEASE else "needs a newer server"
+        return "not connected"
+
+    def version(self, site: str) -> str | None:
+        """Of ccwf, when the site last dialled."""
+        if release := self.other_releases.get(site):
+            return str(release)
+        return self.present[site].version if site in self.present else None
+
+    def capacity(self, site: str) -> int | str:
+        state = self.state(site)
+        return self.present[site].max_jobs if state == "connected" else state
+
+    def transmit(self, site: str, envelope: Envelope[Down]) -> None:
+        if (member := self.roster.members().get(site)) and not self._barred(member):
+            self._listener.send(member.curve.hex(), CONTROL, [encode(envelope)])
+
+    async def ask(self, site: str, request: ToSite) -> Any:
+        state = self.state(site)
+        calls = self._calls.get((self.roster.members()[site].curve.hex(), CALLS)) if state == "connected" else None
+        if calls is None:
+            raise Unreachable(f"the site {site} is {'not connected' if state == 'connected' else state}.")
+        return await calls.ask(request, RETURNS.get(type(request)))
+
+    def expel(self, site: str) -> None:
+        self._listener.forget(self.roster.members()[site].curve.hex())
+
+    def _barred(self, member: Member) -> str | None:
+        if member.name in self._store.disabled:
+            return "disabled"
+        return "expired" if member.expires < time.time() else None
+
+    def _is_welcome(self, site: str) -> bool:
+        member = self.roster.members().get(site)
+        return site == SERVER or (member is not None and not self._barred(member))
+
+    def _admit(self, key: bytes) -> str | None:
+        member = self.roster.by_key(key)
+        if member is None and not self.relay.knows(key.hex()):
+            reason = "it is neither on the roster nor of a running job"
+            self.refusals.add(f"the unknown key {key.hex()[:16]}", "connect", "", reason, stranger=True)
+            return None
+        return key.hex()
+
+    def _member(self, user: str) -> Member:
+        """Checked for every message, since the roster can change under an open connection."""
+        member = self.roster.by_key(bytes.fromhex(user))
+        if member is None:
+            raise NotAuthorized("this kit is not on the server's roster")
+        if barred := self._barred(member):
+            why = {
+                "disabled": "an admin has disabled this site",
+                "expired": f"its certificate expired on {day(member.expires)}",
+            }
+            self.refusals.add(member.name, "connect", "", why[barred])
+            raise NotAuthorized(why[barred])
+        return member
+
+    def _on_hello(self, user: str, channel: str) -> Callable[[], None] | None:
+        if channel in Relay.CHANNELS and self.relay.knows(user):
+            return None
+        member = self._member(user)
+        allowed = channel in (CONTROL, CALLS) if member.kind == "site" else channel.startswith(f"{CALLS} ")
+        if not allowed:
+            self.refusals.add(member.name, "open a channel", "", f"{channel!r} is not for its kind")
+            raise NotAuthorized("that channel is not for this kit")
+        if channel == CONTROL:
+            self.other_releases.pop(member.name, None)
+            return lambda: self._inside.on_connected(member.name)
+        if (user, channel) not in self._calls:
+            self._calls[user, channel] = Calls(
+                lambda data: self._listener.send(user, channel, [data]),
+                FromSite if member.kind == "site" else FromAdmin,
+                lambda request: self._inside.on_request(self._member(user), request),
+                lambda reason: self.refusals.add(member.name, "send a request", "", reason),
+            )
+        return self._calls[user, channel].repeat
+
+    def _on_other_release(self, user: str, release: Release) -> None:
+        if (member := self.roster.by_key(bytes.fromhex(user))) is None:
+            return  # a job process, whose daemon answers for it
+        if member.kind == "site":
+            self.other_releases[member.name] = release
+        behind = member.name if release < RELEASE else "the server"
+        reason = f"it runs ccwf {release} and the server runs {RELEASE}, so {behind} needs an upgrade"
+        self.refusals.add(member.name, "connect", "", reason)
+
+    def _on_gone(self, user: str, channel: str) -> None:
+        if calls := self._calls.pop((user, channel), None):
+            calls.close()
+
+    def _on_message(self, user: str, channel: str, frames: Frames) -> None:
+        if channel in Relay.CHANNELS:
+            self.relay.forward(user, channel, frames)
+            return
+        try:
+            member = self._member(user)
+        except NotAuthorized:
+            self._listener.forget(user)
+            return
+        try:
+            if channel == CONTROL:
+                self._inside.on_envelope(member.name, decode_message(frames[0], Envelope[Up]))
+            else:
+                self._calls[user, channel].receive(frames[0])
+        except ProtocolError as error:
+            self.refusals.add(member.name, "send a message", "", str(error))

@@ -1,0 +1,120 @@
+"""What each simulated site may use of this machine."""
+
+import math
+import os
+import subprocess
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ..codec import encode
+from ..errors import ConfigError
+from ..options import option
+from ..workflow.executor import Executor
+
+BACKENDS = ("processes", "pool", "ray")
+LEAST_SHARE = 0.001  # of a core or a GPU
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+class Backend(Struct, frozen=True):
+    name: Literal["processes", "pool", "ray"] = "processes"
+    cpus: float | None = None
+    gpus: float | None = None
+    config: dict[str, Any] = {}
+    """The arguments of `ray.init`."""
+
+    @property
+    def cpus_per_site(self) -> float:
+        return 1 if self.cpus is None else self.cpus
+
+    def check(self) -> None:
+        """Refuse at once what no amount of waiting would provide."""
+        if self.name not in BACKENDS:
+            raise ConfigError(f"there is no backend {self.name!r}. Choose from {', '.join(BACKENDS)}.")
+        if not _is_share(self.cpus_per_site):
+            raise ConfigError(
+                f"{option('--cpus-per-site')} must be a number of at least {LEAST_SHARE}, not {self.cpus!r}."
+            )
+        if self.gpus and not _is_share(self.gpus):
+            raise ConfigError(
+                f"{option('--gpus-per-site')} must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}."
+            )
+        try:
+            encode(self)  # as it is on its way to the job's process
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise ConfigError(
+                f"{option('--backend-config')} and the shares of a site take only plain values: {error}."
+            ) from None
+        if self.gpus and self.gpus > 1 and self.gpus % 1:
+            raise ConfigError(
+                f"{option('--gpus-per-site')} is a fraction of one GPU or a whole number, not {self.gpus:g}."
+            )
+        if self.config and self.name != "ray":
+            raise ConfigError(
+                f"{option('--backend-config')} is for ray.init, so it needs {option('--backend', 'ray')}."
+            )
+        if self.name == "ray" and find_spec("ray") is None:
+            raise ConfigError("the backend ray needs Ray. Install it with: pip install 'ccwf[ray]'")
+        if not self.config:  # else only Ray knows what its nodes have
+            self.local_slots(1)
+
+    def check_executor(self, executor: Executor | None) -> None:
+        if self.name != "processes" and executor is not None and not executor.poolable:
+            raise ConfigError(
+                f"a script or command needs a process for each site, and the backend {self.name} shares its workers "
+                "among the sites. Simulate it with the backend processes, or write train and evaluate as functions."
+            )
+
+    def environment(self) -> dict[str, str]:
+        """For a process that runs one site's task at a time."""
+        shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if self.gpus and self.gpus < 1 else {}
+        return dict.fromkeys(_THREAD_LIMITS, str(max(int(self.cpus_per_site), 1))) | shared
+
+    def local_slots(self, wanted: int) -> list[dict[str, str]]:
+        """The environment of each process that this machine has room for, up to `wanted`."""
+        room, gpus = int(cores() / self.cpus_per_site + 1e-9), self.gpus or 0
+        if room == 0:
+            raise ConfigError(
+                f"{option('--cpus-per-site')} is {self.cpus_per_site:g}, but this machine has {cores()} cores."
+            )
+        visible = [""] * min(room, wanted)
+        if gpus:
+            devices, whole = _devices(), math.ceil(gpus)
+            groups = [",".join(devices[at : at + whole]) for at in range(0, len(devices) - whole + 1, whole)]
+            visible = (groups * min(max(int(1 / gpus + 1e-9), 1), wanted))[: len(visible)]
+            if not visible:
+                raise ConfigError(
+                    f"{option('--gpus-per-site')} is {gpus:g}, but this machine shows {len(devices)} GPUs."
+                )
+        return [self.environment() | {"CUDA_VISIBLE_DEVICES": devices} for devices in visible]
+
+    def site_environments(self, sites: int) -> list[dict[str, str]]:
+        """For `processes`, where all sites run at once. By default they see all GPUs and share the cores."""
+        slots = self.local_slots(sites)
+        unset = set() if self.gpus is not None else {"CUDA_VISIBLE_DEVICES"}
+        share: dict[str, str] = {}
+        if self.cpus is None:
+            unset |= set(_THREAD_LIMITS)
+            if not any(name in os.environ for name in _THREAD_LIMITS):
+                share = dict.fromkeys(_THREAD_LIMITS, str(max(cores() // sites, 1)))
+        return [{k: v for k, v in slots[site % len(slots)].items() if k not in unset} | share for site in range(sites)]
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and LEAST_SHARE <= value < math.inf
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _devices() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listed.splitlines()))]

@@ -1,0 +1,101 @@
+"""A simulation's federation: a real server on loopback, with keys that last for one run.
+
+On the default backend the sites are real too. Their daemons share this process and its loop with the server's, and
+every job process is separate.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from ..job.bundle import Bundle
+from ..job.signed import sign_order
+from ..kit.roster import Member, Roster
+from ..kit.settings import Policy, SiteSettings
+from ..process.fork_server import Nursery
+from ..protocol.events import Event, JobFinished
+from ..protocol.messages import Order
+from ..protocol.requests import Upload
+from ..server.daemon import ServerConfig, open_server
+from ..site.daemon import Site, SiteConfig
+from ..trust.certificates import Authority, Identity, Signer
+from ..trust.credentials import SERVER
+from ..wire.sockets import new_context
+from .backend import Backend
+from .pool.launcher import PooledRun
+from .process_state import host_daemons
+
+LOOPBACK = "127.0.0.1:0"
+ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any", share_logs=True)
+SUBMITTER = Signer("admin", "simulation", role="project_admin")
+_DESCRIPTORS_PER_SITE = 48
+
+
+async def run_federation(
+    order: Order,
+    bundle: Bundle,
+    workspace: Path,
+    data: Mapping[str, Path],
+    relay: bool,
+    backend: Backend,
+    nursery: Nursery | None,
+    watch: Callable[[Event], None],
+    interrupted: asyncio.Future[str],
+) -> None:
+    authority, real = Authority("simulation", days=365), backend.name == "processes"
+    hub = authority.issue("server", SERVER)
+    admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
+    identities = [authority.issue("site", name) for name in order.sites if real]
+    environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True)) if real else {}
+    descriptors = _DESCRIPTORS_PER_SITE * len(identities) + 256
+    config = ServerConfig(
+        identity=hub,
+        roster=Roster(Member.of(member.certificate, member.curve.public) for member in (*identities, admin)),
+        bind=LOOPBACK,
+        directory=workspace / SERVER,
+        directory_of=lambda job: workspace / SERVER,
+        max_bundle=len(bundle.data),
+        nursery=nursery,
+        simulate=None if real else partial(PooledRun, backend, lambda job: workspace / "sites", lambda order: data),
+    )
+
+    def site_config(identity: Identity, address: str) -> SiteConfig:
+        path, directory = data.get(identity.name), workspace / "sites" / identity.name
+        settings = SiteSettings(data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
+        return SiteConfig(
+            identity=identity,
+            server=address,
+            server_key=hub.curve.public,
+            settings=lambda: settings,
+            directory=directory,
+            directory_of=lambda job: directory,
+            environment=environments[identity.name],
+            nursery=nursery,
+            deployed=False,
+        )
+
+    with host_daemons(workspace / SERVER, order.job, descriptors), new_context() as context:
+        async with open_server(config) as server:
+            jobs = server.jobs
+
+            def on_event(event: Event) -> None:
+                watch(event)
+                if isinstance(event, JobFinished):
+                    server.life.stop()
+
+            jobs.watch = on_event
+            for identity in identities:
+                server.life.create_task(Site(site_config(identity, server.gate.address)).run(context))
+            server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
+            if order.attempt:
+                jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name)
+            else:
+                jobs.submit(sign_order(admin, order), order, admin.signer)
+
+            async def abort() -> None:
+                reason = await asyncio.shield(interrupted)
+                jobs.abort(jobs.get(order.job), reason)
+
+            server.life.create_task(abort())
+            await server.life.stopped()

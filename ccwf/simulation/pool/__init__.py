@@ -1,0 +1,1 @@
+"""The backends `pool` and `ray`, on which a few workers run the training code of many sites."""

@@ -1,0 +1,311 @@
+"""What a site has to itself in a process of its own, given to it in a worker that serves many.
+
+That is the job's folder as its working directory, the job's modules, the executor, the environment, and the random
+generators that an import has seeded. Together they are a *copy* of the job. Sites share one copy for as long as their
+tasks leave it unchanged, which costs nothing for each site. A site whose task changes it keeps it, and the others get
+a new one.
+"""
+
+import copy
+import functools
+import gc
+import itertools
+import logging
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+
+from ...errors import Error
+from ...execution.loaded_job import Job
+from ...execution.user_code import Call, Code, Outcome
+from ...job.installed import installed
+from ...workflow.executor import Executor
+from . import random_generators as generators
+from .module_variables import digest_of, places_of
+
+KEPT_BYTES = 512 * 2**20  # of sites' own copies, for which a worker always has room
+FEWEST_KEPT = 8  # copies that it keeps beyond that, of those that can be made again
+SPARE_BYTES = 2**30  # of the machine's memory, which the other copies must leave free
+LINKED_FROM = 2**28  # bytes that a job's file would take at all sites, from which its copies are hard links to one
+REMEDY = (
+    "Keep loaded data in ctx.cache, and what must last in ctx.state. If the variables carry nothing from round to "
+    "round, say so: 'stateless: true', or the override job.stateless=true"
+)
+NO_ROOM = f"the job changes its modules' variables, and there is no memory to keep those of every site. {REMEDY}"
+log = logging.getLogger("ccwf.engine")
+
+
+class JobCopy:
+    """One copy of the job. Only one at a time is entered, and only that one's modules are in `sys.modules`."""
+
+    def __init__(self, job: Job, make_code: Callable[[Job], Code], environment: dict[bytes, bytes]) -> None:
+        self.folder = job.folder
+        self._executor = copy.deepcopy(job.executor)
+        self._code = make_code(replace(job, executor=self._executor))
+        self._roots: tuple[str, ...] = (f"{job.folder}/",)
+        self._modules: dict[str, ModuleType] = {}
+        self._known_modules: set[str] = set()
+        self._import_path = [str(job.folder)]
+        self._directory = str(job.folder)
+        self._environment = environment
+        self._generators: dict[str, object] = {}
+        self._watched: list[str] = []
+        self._files: list[int] | None = None
+        self._variables: bytes | None = None
+        self.has_own_variables = False
+        """Whether a task has changed what only this process holds, so that a new copy would not do as well."""
+
+    def enter(self) -> None:
+        os.chdir(self._directory)
+        if _environment() != self._environment:
+            for name in os.environb.keys() - self._environment.keys():
+                del os.environb[name]
+            os.environb.update(self._environment)
+        generators.restore(self._generators)
+        sys.path[:0] = self._import_path
+        sys.modules.update(self._modules)
+        self._known_modules = set(sys.modules)
+
+    def leave(self) -> None:
+        self._directory = os.getcwd()  # noqa: PTH109 (it is asked for after every task, and a Path takes longer)
+        self._environment = _environment()
+        self._generators = generators.states(self._generators)
+        for name in self._own_modules():
+            sys.modules.pop(name, None)
+        self._import_path = [entry for entry in sys.path if self._is_own(entry) or _is_relative(str(entry))]
+        sys.path[:] = [entry for entry in sys.path if entry not in self._import_path]
+        for entry in self._import_path:
+            sys.path_importer_cache.pop(entry, None)
+
+    def load(self, site: str) -> None:
+        fresh = generators.reseed()
+        self._code.run(Call("load", site))
+        self._generators = generators.states(generators.used_since(fresh))
+        self._variables = self._digest()
+
+    def run(self, call: Call) -> Outcome:
+        try:
+            return self._code.run(call)
+        finally:
+            if not self.has_own_variables:
+                self.has_own_variables = self._variables is None or self._digest() != self._variables
+
+    def close(self) -> None:
+        try:
+            if self._executor is not None:
+                self._executor.close()
+        except BaseException:  # sys.exit too
+            log.exception("the executor failed to close")
+
+    def watch_files(self) -> None:
+        """Note what the folder is like, for `has_own_files`."""
+        paths = [self.folder, *(path for path in self.folder.rglob("*") if "__pycache__" not in path.parts)]
+        self._watched = list(map(str, paths))
+        for path in self._watched:
+            _backdate(path)
+        self._files = self._times_of_change()
+
+    def has_own_files(self) -> bool:
+        return self._files is None or self._times_of_change() != self._files
+
+    def move_to(self, folder: Path) -> None:
+        """A link stays behind, since the modules know their files by the old path."""
+        self.folder.rename(folder)
+        self.folder.symlink_to(folder)
+        self._roots = (*self._roots, f"{folder}/")
+
+    def _times_of_change(self) -> list[int] | None:
+        try:
+            return [os.lstat(path).st_mtime_ns for path in self._watched]
+        except OSError:
+            return None
+
+    def _digest(self) -> bytes | None:
+        try:
+            surroundings = (os.getcwd(), _environment(), generators.states(self._generators))  # noqa: PTH109
+        except OSError:
+            return None
+        return digest_of(self._own_modules(), surroundings, None if _is_shareable(self._executor) else self._executor)
+
+    def _own_modules(self) -> dict[str, ModuleType]:
+        if len(sys.modules) != len(self._known_modules):
+            for name in sorted(sys.modules.keys() - self._known_modules):
+                if any(map(self._is_own, places_of(module := sys.modules[name]))):
+                    self._modules[name] = module
+            self._known_modules = set(sys.modules)
+        return self._modules
+
+    def _is_own(self, path: str) -> bool:
+        return f"{path}/".startswith(self._roots)
+
+
+class Copies:
+    """A worker's copies of the job, whose folder is the original of theirs.
+
+    `directory_of` gives a site's directory, and `on_site` is told before code runs whose output belongs to a site.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        make_code: Callable[[Job], Code],
+        directory_of: Callable[[str], Path],
+        on_site: Callable[[str], None],
+    ) -> None:
+        self._job = job
+        self._make_code = make_code
+        self._directory_of = directory_of
+        self._on_site = on_site
+        self._shareable = _is_shareable(job.executor)
+        self._environment = _environment()
+        self._numbers = itertools.count(1)
+        self._shared: JobCopy | None = None
+        self._kept: dict[str, JobCopy] = {}  # the site that was served last comes last
+        self._entered: JobCopy | None = None
+        self._memory_before: int | None = None
+        files = (path for path in job.folder.rglob("*") if path.is_file())
+        self._linked = {path: _backdate(path) for path in files if path.stat().st_size * len(job.sites) >= LINKED_FROM}
+
+    def prepare(self, site: str) -> None:
+        """Import the job's code ahead of the first task, where no site needs to be known for that."""
+        if self._shareable:
+            self._shared_copy(site)
+
+    def run(self, call: Call) -> Outcome:
+        outcome = self._run(call)
+        for path, changed in self._linked.items():
+            if path.stat().st_mtime_ns != changed:
+                name = path.relative_to(self._job.folder)
+                raise Error(
+                    f"the job changed its file {name}, which is too large for each site to have its own. "
+                    "Copy it to ctx.workdir first."
+                )
+        return outcome
+
+    def keeps(self, site: str) -> bool:
+        return site in self._kept
+
+    def keeps_variables(self, site: str) -> bool:
+        return site in self._kept and self._kept[site].has_own_variables
+
+    def close(self) -> None:
+        for site in list(self._kept):
+            self._close(site)
+        if self._shared is not None:
+            self._enter(self._shared).close()
+
+    def _run(self, call: Call) -> Outcome:
+        site = call.site
+        self._on_site(site)
+        folder = self._directory_of(site) / "code"
+        if site in self._kept:
+            self._kept[site] = self._kept.pop(site)
+            return self._enter(self._kept[site]).run(call)
+        if not self._shareable or folder.exists():
+            self._kept[site] = self._new_copy(folder, site)
+            return self._kept[site].run(call)
+        shared = self._shared_copy(site)
+        try:
+            return shared.run(call)
+        finally:
+            if shared.has_own_variables or shared.has_own_files():
+                self._shared = None
+                shared.move_to(folder)
+                self._kept[site] = shared
+
+    def _shared_copy(self, site: str) -> JobCopy:
+        if self._shared is None:
+            self._shared = self._new_copy(self._job.folder.with_name(f"copy-{next(self._numbers)}"), site)
+            self._shared.watch_files()
+        return self._enter(self._shared)
+
+    def _new_copy(self, folder: Path, site: str) -> JobCopy:
+        self._make_room(site)
+        if not folder.exists():
+            shutil.copytree(self._job.folder, folder, copy_function=self._copy_file)
+        job_copy = self._enter(JobCopy(replace(self._job, folder=folder), self._make_code, self._environment))
+        try:
+            job_copy.load(site)
+        except BaseException:
+            job_copy.close()
+            raise
+        return job_copy
+
+    def _copy_file(self, source: str, target: str) -> None:
+        if Path(source) in self._linked:
+            with suppress(OSError):  # a file system has no links, or a file has as many as it can
+                os.link(source, target)
+                return
+        shutil.copy2(source, target)
+
+    def _enter(self, job_copy: JobCopy) -> JobCopy:
+        if job_copy is not self._entered:
+            if self._entered is not None:
+                self._entered.leave()
+            self._entered = job_copy
+            job_copy.enter()
+        return job_copy
+
+    def _make_room(self, site: str) -> None:
+        """For one more copy. Only one that holds nothing of value is given up for it."""
+        if not self._kept:
+            return
+        if self._memory_before is None:  # the libraries are loaded by now
+            self._memory_before = _memory()
+            gc.freeze()  # so that collecting a copy does not go through them all
+        if _memory() - self._memory_before <= KEPT_BYTES:
+            return
+        spare = [name for name, kept in self._kept.items() if self._job.stateless or not kept.has_own_variables]
+        if len(spare) >= FEWEST_KEPT:
+            self._close(spare[0])
+            self._on_site(site)
+            gc.collect()
+        elif len(spare) < len(self._kept) and psutil.virtual_memory().available < SPARE_BYTES:
+            raise Error(NO_ROOM)
+
+    def _close(self, site: str) -> None:
+        self._on_site(site)
+        job_copy = self._enter(self._kept.pop(site))
+        job_copy.close()
+        job_copy.leave()
+        self._entered = None
+
+
+def _is_shareable(executor: Executor | None) -> bool:
+    """Any executor but `module` may do with the `ctx` of its `load` what it likes, so each site gets its own."""
+    return executor is None or type(executor) is _module_executor()
+
+
+@functools.cache
+def _module_executor() -> object:
+    return installed("ccwf.executors")["module"].load()
+
+
+def _is_relative(entry: str) -> bool:
+    """Whether an entry of sys.path leads from the working directory. Editable installs add some that do not."""
+    return not entry.startswith("/") and Path(entry).is_dir()
+
+
+def _backdate(path: str | Path) -> int:
+    """The time of its last change, set back so that another within the same tick of the clock will show."""
+    earlier = time.time() - 10
+    if os.lstat(path).st_mtime > earlier + 5:
+        os.utime(path, (earlier, earlier), follow_symlinks=False)
+    return os.lstat(path).st_mtime_ns
+
+
+def _environment() -> dict[bytes, bytes]:
+    """`os.environ.copy()` decodes each entry, which takes as long as a light task does."""
+    return dict(vars(os.environ)["_data"])
+
+
+def _memory() -> int:
+    return int(psutil.Process().memory_info().rss)

@@ -1,0 +1,49 @@
+"""What a job's code prints in a worker, line by line for the log of the site whose task it is."""
+
+import codecs
+import io
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ...process.launch import MAX_LINE
+
+
+class Output(io.RawIOBase):
+    """One for all tasks, since a logging handler keeps the stream that it first saw."""
+
+    name = "<output>"
+
+    def __init__(self, on_lines: Callable[[list[str]], None]) -> None:
+        self._on_lines = on_lines
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+        self._lock = threading.RLock()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with self._lock:
+            text = self._unfinished + self._decoder.decode(bytes(data))
+            *lines, self._unfinished = text.replace("\r", "\n").split("\n")
+            self._pass_on(lines)
+            if len(self._unfinished) >= MAX_LINE:
+                self.end_line()
+        return memoryview(data).nbytes
+
+    def end_line(self) -> None:
+        with self._lock:
+            self._pass_on([self._unfinished])
+            self._unfinished = ""
+
+    def fileno(self) -> int:
+        """For faulthandler and subprocesses, which then write to the worker's own stderr."""
+        return 2
+
+    def close(self) -> None:
+        """The next site needs it too."""
+
+    def _pass_on(self, lines: list[str]) -> None:
+        if pieces := [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line), MAX_LINE)]:
+            self._on_lines(pieces)

@@ -1,0 +1,175 @@
+"""The workers of the backend `ray`: actors on a Ray of this job's own, or on a cluster that exists."""
+
+import asyncio
+import functools
+import logging
+import os
+import site
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from ...codec import decode, encode
+from ...errors import ConfigError, Error, describe
+from ...protocol.messages import FromCode
+from ..backend import Backend
+from .dispatcher import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
+from .worker import Bench, Workshop
+
+# Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
+_SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
+log = logging.getLogger("ccwf.engine")
+
+
+class Worker:
+    """The actor. It is set up by a method, since Ray reports a constructor's exception as a death."""
+
+    def prepare(self, setup: bytes, home: str | None) -> None:
+        if home is not None:
+            os.environ["HOME"] = home
+        scratch = Path(tempfile.mkdtemp(prefix="ccwf-")).resolve()
+        self._sweeper = subprocess.Popen(
+            ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, start_new_session=True
+        )
+        self._sweeper.wait()
+        workshop: Workshop = decode(setup, Workshop)
+        if not os.access(workshop.scratch, os.W_OK):  # this node does not share the workspace
+            workshop = structs.replace(
+                workshop,
+                server_directory=str(scratch / "server"),
+                sites_directory=str(scratch / "sites"),
+                scratch=str(scratch),
+                reaches_logs=False,
+            )
+        self._bench = Bench(workshop)
+
+    def run(self, batch: bytes) -> bytes:
+        return self._bench.run(batch)
+
+    def close(self) -> None:
+        self._bench.close()
+
+
+@asynccontextmanager
+async def ray_workers(
+    backend: Backend, workshop: Workshop, on_logged: Callable[[FromCode], None]
+) -> AsyncIterator[list[OpenSlot]]:
+    """Logged values come back with their task's result, so `on_logged` is not called.
+
+    Connecting blocks the loop, which is harmless before the job's first timer is set. It stays in the main thread,
+    since the processes of a local Ray die with the thread that started them.
+    """
+    config = backend.config | {"address": backend.config.get("address") or "local"}
+    home = str(Path.home()) if config["address"] == "local" else None
+    with _connected(config, Path(workshop.scratch, "ray-home")) as ray:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        count = min(room_for_workers(backend, nodes), len(workshop.order.sites))
+        environment = backend.environment() | ({} if backend.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        actors = ray.remote(Worker).options(
+            num_cpus=backend.cpus_per_site,
+            num_gpus=backend.gpus or 0,
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": environment},  # so the process starts with them, before Ray imports NumPy
+        )
+        setup = ray.put(encode(workshop)), home
+        log.info("Ray has %d nodes, and the job takes %d workers on them", len(nodes), count)
+        yield [functools.partial(_open, ray, actors, setup)] * count
+
+
+def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
+    cpus, gpus = backend.cpus_per_site, backend.gpus or 0
+
+    def room(node: Mapping[str, float]) -> int:
+        by_cpus, devices = int(node.get("CPU", 0) / cpus + 1e-9), int(node.get("GPU", 0))
+        if not gpus:
+            return by_cpus
+        return min(by_cpus, devices * int(1 / gpus + 1e-9) if gpus < 1 else int(devices // gpus))
+
+    if total := sum(map(room, nodes)):
+        return total
+    sizes = dict.fromkeys(f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes)
+    raise ConfigError(
+        f"no node of the Ray cluster has the {cpus:g} CPUs and {gpus:g} GPUs that a site needs. Its nodes have "
+        f"{', or '.join(sizes)}. Ask for fewer CPUs or GPUs per site."
+    )
+
+
+@asynccontextmanager
+async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[Slot]:
+    """It yields only once the actor is ready, so one that Ray cannot place waits without holding any task."""
+
+    idle = False
+
+    async def run(batch: bytes) -> bytes:
+        nonlocal idle
+        idle = False
+        try:
+            results: bytes = await actor.run.remote(batch)
+        except ray.exceptions.RayError as error:
+            log.warning("%s", error)
+            raise WorkerDied(f"the worker or its node died (Ray says {type(error).__name__})") from None
+        idle = True
+        return results
+
+    for tries in range(1, MAX_TRIES + 1):
+        actor = actors.remote()
+        try:
+            try:
+                await actor.prepare.remote(*setup)
+            except ray.exceptions.RayError as error:
+                if tries < MAX_TRIES and not isinstance(error, ray.exceptions.RayTaskError):
+                    continue
+                log.error("%s", error)
+                advice = "Each node needs this version of ccwf, and the libraries that the job imports."
+                raise Error(f"a Ray worker cannot start: {str(error).strip().splitlines()[-1]} {advice}") from None
+            yield run
+            return
+        finally:
+            if idle:
+                with suppress(ray.exceptions.RayError, TimeoutError):
+                    async with asyncio.timeout(CLOSE_PATIENCE):
+                        await actor.close.remote()
+            ray.kill(actor)
+
+
+@contextmanager
+def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
+    changes, local = {"RAY_USAGE_STATS_ENABLED": "0"}, config["address"] == "local"
+    with ExitStack() as stack:
+        if local:
+            # Even with its statistics off, Ray asks the cloud providers' metadata services where it runs, unless
+            # the home directory has this file. So its processes get a home of their own; see `Worker.prepare`.
+            home.mkdir()
+            (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+            changes |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+            changes["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means the loopback address
+        defaults = {"logging_level": logging.ERROR} | ({"include_dashboard": False} if local else {})
+        with _environment(changes):
+            try:
+                import ray
+
+                stack.callback(ray.shutdown)
+                ray.init(**{**defaults, **config})
+            except Exception as error:
+                action = "start Ray" if local else f"reach the Ray cluster at {config['address']}"
+                raise ConfigError(f"cannot {action}: {describe(error)}. Check the backend config.") from None
+        yield ray
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,197 @@
+"""`ccwf.simulate`: check a job, run it on this machine, and leave its result in a workspace."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from ..errors import ConfigError
+from ..file_names import as_file_name
+from ..job.bundle import Bundle, files_of
+from ..job.folder import Selection, choose_files
+from ..job.load import load_job
+from ..job.overrides import from_values
+from ..job.shipping import Shipment
+from ..job.spec import JobSpec, choose_sites
+from ..options import called_from_python, option
+from ..process.fork_server import LIBRARIES, Nursery, open_nursery
+from ..protocol.events import Event
+from ..protocol.messages import Order
+from ..report.result import JobResult
+from ..workflow.source_scan import imports_in
+from . import inputs
+from .backend import Backend
+from .waiting import wait_for
+from .workspace import move_run_aside, open_workspace
+
+Where: TypeAlias = str | os.PathLike[str]
+
+
+@called_from_python()
+def simulate(
+    job: Where,
+    *,
+    sites: int | Sequence[str] | None = None,
+    workspace: Where | None = None,
+    data: Where | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    relay: bool = False,
+    resume: bool = False,
+    backend: Literal["processes", "pool", "ray"] = "processes",
+    cpus_per_site: float | None = None,
+    gpus_per_site: float | None = None,
+    backend_config: Mapping[str, Any] | None = None,
+) -> JobResult:
+    """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
+    chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
+    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen)
+    return simulation.run(lambda event: None, lambda earlier: None)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A checked job, and how it is to be run."""
+
+    spec: JobSpec
+    selection: Selection
+    bundle: Bundle | None
+    """None for a resume, which takes the one that the workspace has stored."""
+    overrides: dict[str, str]
+    sites: tuple[str, ...]
+    workspace: Path
+    data: dict[str, Path] | None
+    """None if none was given: a resume then keeps the paths that the run had."""
+    relay: bool
+    resume: bool
+    backend: Backend
+
+    @classmethod
+    def prepare(
+        cls,
+        job: Where,
+        sites: int | Sequence[str] | None,
+        workspace: Where | None,
+        data: Where | None,
+        overrides: dict[str, str],
+        relay: bool,
+        resume: bool,
+        backend: Backend,
+    ) -> "Simulation":
+        backend.check()
+        if relay and backend.name != "processes":
+            raise ConfigError(
+                f"the backend {backend.name} passes models in memory, so it has no use for {option('--relay')}."
+            )
+        spec = load_job(Path(job).expanduser(), overrides, sites, started=resume)
+        backend.check_executor(spec.executor)
+        names = choose_sites(spec, sites)
+        if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
+            spec = load_job(Path(job).expanduser(), overrides, names, started=resume)
+        directory = Path("runs", as_file_name(spec.name)) if workspace is None else Path(workspace)
+        directory = directory.expanduser().resolve()
+        paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
+        for path in (directory, *(paths or {}).values()):
+            str(path).encode()  # it travels in UTF-8, and here a name that cannot is refused in clear words
+        if resume:
+            selection, bundle = choose_files(spec.folder), None
+        else:
+            selection, bundle = Shipment.of(spec.folder, overrides)
+        return cls(spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend)
+
+    def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
+        """`on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
+
+        On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
+        """
+        with open_workspace(self.workspace, self.resume), ExitStack() as stack:
+            bundle = self.bundle or self._stored_bundle()
+            nursery = stack.enter_context(self._nursery(bundle))
+            from ..job.orders import make_order
+            from .loopback import SUBMITTER
+
+            order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER)
+            if self.resume:
+                order, data = self._go_on(order, bundle)
+                on_start(None)
+            else:
+                data = self._start_afresh(on_start)
+            inputs.record_data(self.workspace, data)
+            _run_in_thread(partial(self._run, order, bundle, data, watch, nursery))
+            return JobResult.load(self.workspace)
+
+    def _start_afresh(self, on_start: Callable[[Path | None], None]) -> dict[str, Path]:
+        """Move the earlier run aside, and return the data paths. The job's own files are in the bundle by now."""
+        data = self.data or {}
+        inputs.check_inputs_can_move(self.spec, data, self.workspace)
+        earlier = move_run_aside(self.workspace)
+        on_start(earlier)
+        return data if earlier is None else inputs.follow_move(data, self.workspace, earlier)
+
+    def _stored_bundle(self) -> Bundle:
+        from .history import stored_bundle
+
+        return stored_bundle(self.workspace)
+
+    def _go_on(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
+        """The order and the data paths of the next attempt."""
+        from .history import changed_files, resumed_order
+
+        order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
+        return order, inputs.recorded_data(self.workspace, bundle) if self.data is None else self.data
+
+    def _nursery(self, bundle: Bundle) -> AbstractContextManager[Nursery | None]:
+        """Started first of all, so that it imports while this process does."""
+        if self.backend.name != "processes":
+            return nullcontext()
+        environment = self.backend.site_environments(len(self.sites))[0]
+        sources = [bytes(code) for name, (_, code) in files_of(bundle.data).items() if name.endswith(".py")]
+        return open_nursery(environment, [name for name in LIBRARIES if imports_in(sources, name)])
+
+    async def _run(
+        self,
+        order: Order,
+        bundle: Bundle,
+        data: dict[str, Path],
+        watch: Callable[[Event], None],
+        nursery: Nursery | None,
+        interrupted: Future[str],
+    ) -> None:
+        from .history import write_history
+        from .loopback import run_federation
+
+        stop = asyncio.wrap_future(interrupted)
+        try:
+            await run_federation(order, bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop)
+        finally:
+            write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
+
+
+def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
+    """The caller's thread may have a running loop, as in a notebook. An interrupt sets the future that `work` gets."""
+    interrupted: Future[str] = Future()
+    ended: Future[None] = Future()  # made here, since the interrupt may come while the thread is being started
+
+    def run() -> None:
+        if ended.set_running_or_notify_cancel():
+            try:
+                ended.set_result(asyncio.run(work(interrupted)))
+            except BaseException as error:
+                ended.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="ccwf simulation").start()
+        wait_for(ended)
+    except BaseException:
+        interrupted.set_result("it was interrupted")
+        ended.cancel()  # only if the work has not begun
+        while not ended.done():
+            with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short
+                wait_for(ended)
+        raise
+    ended.result()

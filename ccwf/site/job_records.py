@@ -1,0 +1,51 @@
+"""What a site remembers of each job: who ordered what, and which attempts are over."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ..codec import decode
+from ..errors import Error
+from ..kit.files import Stored, load, store
+from ..protocol.messages import Order
+from ..storage.recovery_files import RECOVERY
+from ..trust.certificates import Signed, Signer
+from .conclusion import Conclusion
+
+RECORD = "job.json"
+
+
+class Record(Stored, frozen=True, kw_only=True):
+    order: Signed
+    submitter: Signer
+    finished: bool = False
+    concluded: Conclusion | None = None
+    """In this attempt."""
+    release: str = "0.1.0"
+    """The release that first accepted the job here. That one did not write it down."""
+
+
+class Records:
+    def __init__(self, directory_of: Callable[[str], Path]) -> None:
+        self.directory_of = directory_of
+
+    def get(self, job: str) -> Record | None:
+        path = self.directory_of(job) / RECORD
+        return load(path, Record, "Restore it from a backup, or submit the job anew.") if path.exists() else None
+
+    def require(self, job: str) -> Record:
+        if (record := self.get(job)) is None:
+            raise Error(f"the site does not know job {job}.")
+        return record
+
+    def order_of(self, job: str) -> Order:
+        order: Order = decode(self.require(job).order.statement, Order)
+        return order
+
+    def put(self, job: str, record: Record) -> None:
+        store(self.directory_of(job) / RECORD, record)
+
+    def clear(self, job: str) -> None:
+        """The models and the log are the site's own, and the record stays so that the id is never run again."""
+        for name in (RECOVERY, "code", "work"):
+            shutil.rmtree(self.directory_of(job) / name, ignore_errors=True)

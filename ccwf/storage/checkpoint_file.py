@@ -1,0 +1,59 @@
+"""What a checkpoint's file holds: the commit, the workflow that made it, and the key of its digests."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ..codec import decode, encode
+from ..errors import Error
+from ..tensors.packed import Packed
+from ..tensors.snapshot_file import Stored, read_stored
+from .receipts import keyed
+
+
+class Contents(Struct, frozen=True, array_like=True):
+    """All of a checkpoint but its models."""
+
+    workflow: Annotated[int, Meta(ge=0)]
+    body: bytes
+    """The committed model and state, as `values.to_bytes` gives them."""
+    key: bytes = b""
+    """Empty in a checkpoint of release 0.1.0, whose plain checksum is on record at the server."""
+
+    def encoded(self) -> bytes:
+        return encode(self)
+
+    def digest(self, checksum: bytes) -> bytes:
+        """What the server knows the checkpoint by, given the checksum of its file."""
+        return keyed(self.key, b"checkpoint " + checksum) if self.key else checksum
+
+    @property
+    def has_model(self) -> bool:
+        """If so, it is the first of the file's models."""
+        _, (_, model, _) = decode(self.body, tuple[bool, tuple[str, Any, Any]])
+        return model is not None
+
+    @property
+    def model_key(self) -> bytes:
+        """The key for the digest of a model file. An admin who downloads the model learns this one only."""
+        return keyed(self.key or self.body, b"model file")
+
+
+def contents_of(body: bytes) -> Contents:
+    contents: Contents = decode(body, Contents)
+    return contents
+
+
+def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> Stored:
+    """One that came from another site. It is written in the format of the original, so that it has the same digest."""
+    return Stored(body, models) if contents_of(body).key else Stored(body, models, version=1)
+
+
+def read_checkpoint(path: Path, digest: bytes) -> Stored:
+    """The checkpoint in that file, if it is whole and is the one that was committed with `digest`."""
+    stored = read_stored(path)
+    if contents_of(stored.body).digest(stored.digest()) != digest:
+        raise Error(f"{path} is not the checkpoint that was committed")
+    return stored

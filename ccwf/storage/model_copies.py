@@ -1,0 +1,82 @@
+"""Model files that are made from a checkpoint, for a job that has not written its own.
+
+Each is made in a folder of its own that is laid out like the job's, so that a running job's files are never touched
+and a download reads one round's model to its end.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ..disk import put_in_place
+from ..errors import Error
+from ..protocol.messages import Kept
+from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of
+from .recovery_files import RECOVERY, Point
+
+MAX_COPIES = 4  # for one job: `last` and `best` of two downloads at a time
+
+
+def checkpoint_path(directory: Path, kept: Kept) -> Path:
+    return directory / RECOVERY / Point(kept.view, kept.round).file_name("checkpoint")
+
+
+def copy_folder(directory: Path, which: str, kept: Kept) -> Path:
+    return directory / RECOVERY / "copies" / Point(kept.view, kept.round).file_name(which)
+
+
+def make_copy_folder(directory: Path, which: str, kept: Kept) -> Path:
+    """Makes room for it too, by removing the copies that have not been used for longest."""
+    folder = copy_folder(directory, which, kept)
+    folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)
+    by_last_use = sorted(folder.parent.iterdir(), key=lambda other: other.stat().st_mtime_ns)
+    for other in by_last_use[:-MAX_COPIES]:
+        shutil.rmtree(other, ignore_errors=True)
+    return folder
+
+
+def folder_to_read(directory: Path, which: str, kept: Kept | None) -> Path:
+    """The copy of that commit's model if there is one, and else the job's own folder."""
+    if kept is not None:
+        folder = copy_folder(directory, which, kept)
+        if receipt_path(folder, which).exists():
+            os.utime(folder)  # it is in use
+            return folder
+    return directory
+
+
+def holds(folder: Path, which: str, kept: Kept) -> bool:
+    """Whether the folder's model is that of the commit, and whole."""
+    with suppress(Error, OSError):
+        receipt = read_receipt(folder, which)
+        if receipt is not None and (receipt.view, receipt.round) == (kept.view, kept.round):
+            return sha256_of(model_path(folder, which)) == receipt.sha256
+    return False
+
+
+def set_aside_earlier_model(directory: Path, which: str, workflow: int) -> None:
+    """Unless that workflow wrote it, the model gets another name: `last.before-workflow-2.safetensors` for index 1."""
+    path = model_path(directory, which)
+    if path.exists():
+        receipt = read_receipt(directory, which)
+        if receipt is None or receipt.workflow != workflow:
+            path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
+
+
+def install(copy: Path, directory: Path, which: str) -> None:
+    """Move a copy's files to where a job that completes has them, unless a later model is there."""
+    new = read_receipt(copy, which)
+    old = read_receipt(directory, which)
+    assert new is not None
+    if old is not None and (old.workflow, old.view, old.round) > (new.workflow, new.view, new.round):
+        return
+    keep_changed_model(directory, which)
+    set_aside_earlier_model(directory, which, new.workflow)
+    models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # NVFlare's formats among them
+    for file in [*models, receipt_path(copy, which)]:
+        target = directory / file.relative_to(copy)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        put_in_place(file, target)
+    shutil.rmtree(copy, ignore_errors=True)

@@ -1,0 +1,110 @@
+"""Handing over a model or a checkpoint in pieces, sealed to keys that the reader made for the occasion."""
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from ..codec import decode, decode_message, encode
+from ..errors import Error, ProtocolError
+from ..protocol.messages import Kept
+from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..trust.certificates import Identity, Signed, Signer
+from ..trust.credentials import download_scope, make_credential
+from ..trust.sealing import Keyring, Lane, Pair, Stale
+from .model_copies import checkpoint_path, folder_to_read
+from .receipts import Receipt, model_path, read_receipt
+
+WINDOW = 8  # pieces that a reader has asked for at a time
+
+
+def checkpoint_subject(kept: Kept) -> str:
+    """What a checkpoint's pieces are labelled with. The server passes the request on, and could name another commit."""
+    return f"checkpoint {kept.view} {kept.round}"
+
+
+class Models:
+    """The sending end. `holder` is a site, or the server. `directory` is always the holder's folder of the job."""
+
+    def __init__(self, identity: Identity, holder: str) -> None:
+        self._identity = identity
+        self._holder = holder
+        self._pair = functools.lru_cache(64)(self._make_pair)
+
+    def receipt(self, directory: Path, request: OpenModel, admin: Signer) -> SealedPiece:
+        receipt = read_receipt(folder_to_read(directory, request.which, request.checkpoint), request.which)
+        data = encode(receipt)
+        return self._seal(request, admin, (f"{request.which} receipt", 0, len(data)), data)
+
+    def read(self, directory: Path, request: ReadModel | ReadCheckpoint, reader: Signer) -> SealedPiece:
+        if isinstance(request, ReadModel):
+            subject: str = request.which
+            path = model_path(folder_to_read(directory, subject, request.checkpoint), subject)
+        else:
+            subject = checkpoint_subject(request.checkpoint)
+            path = checkpoint_path(directory, request.checkpoint)
+        try:
+            with path.open("rb") as file:
+                size = file.seek(0, 2)
+                file.seek(request.offset)
+                piece = file.read(PIECE)
+        except OSError as error:
+            what = f"{subject} model" if isinstance(request, ReadModel) else "checkpoint"
+            raise Error(f"{self._holder} cannot read the {what}: {error.strerror}.") from None
+        return self._seal(request, reader, (subject, request.offset, size), piece)
+
+    def _seal(
+        self, request: OpenModel | ReadModel | ReadCheckpoint, reader: Signer, label: tuple[str, int, int], data: bytes
+    ) -> SealedPiece:
+        pair = self._pair(request.job, reader.name, reader.kind, request.card)
+        header, body = pair.seal(Lane.RELAY, encode(label), data)
+        return SealedPiece(header, bytes(body))
+
+    def _make_pair(self, job: str, reader: str, kind: str, card: Signed) -> Pair:
+        own = make_credential(self._identity, download_scope(job), self._holder)
+        return Keyring(own, [reader], kind=kind).pair(reader, card)
+
+
+class Reader:
+    """The receiving end, for one file from one holder. Its requests carry `card`."""
+
+    def __init__(self, identity: Identity, job: str, holder: str) -> None:
+        own = make_credential(identity, download_scope(job), identity.name)
+        self.card = own.card
+        self._holder = holder
+        self._keyring = Keyring(own, [holder])
+
+    def receipt(self, piece: SealedPiece, which: str) -> Receipt | None:
+        receipt: Receipt | None = decode_message(self._open(piece, f"{which} receipt", 0)[0], Receipt | None)
+        return receipt
+
+    async def copy(self, ask: Callable[[int], Awaitable[SealedPiece]], subject: str, file: BinaryIO) -> None:
+        """Write all pieces to `file`. `ask` requests the one at an offset, and is called a window ahead."""
+        asked = deque([asyncio.ensure_future(ask(0))])
+        size = 1
+        try:
+            while (offset := file.tell()) < size:
+                try:
+                    data, size = self._open(await asked.popleft(), subject, offset)
+                except Stale:  # replies have overtaken each other after a cut
+                    data, size = self._open(await ask(offset), subject, offset)
+                if len(data) != min(PIECE, size - offset):
+                    raise ProtocolError(f"the model at {self._holder} changed while it was being read")
+                file.write(data)
+                ahead = range(file.tell() + len(asked) * PIECE, size, PIECE)
+                asked.extend(asyncio.ensure_future(ask(later)) for later in ahead[: WINDOW - len(asked)])
+        finally:
+            for task in asked:
+                task.cancel()
+            await asyncio.gather(*asked, return_exceptions=True)
+
+    def _open(self, piece: SealedPiece, subject: str, offset: int) -> tuple[memoryview, int]:
+        """The piece's bytes, and the size of the whole."""
+        frame = self._keyring.read(Lane.RELAY, self._holder, piece.header)
+        data = frame.open(piece.body)
+        label = decode(frame.header.label, tuple[str, int, int])
+        if label[:2] != (subject, offset) or not frame.header.hidden:
+            raise ProtocolError(f"a piece of the model from {self._holder} is not the one that was asked for")
+        return data, label[2]

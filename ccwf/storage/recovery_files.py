@@ -1,0 +1,74 @@
+"""A site's files for recovery: checkpoints, and snapshots of what is its own. Each is named for a view and a round."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ..tensors.snapshot_file import Stored
+
+RECOVERY = "recovery"  # the directory, within a site's folder of the job
+
+
+class Point(NamedTuple):
+    view: int
+    round: int
+
+    def file_name(self, kind: str) -> str:
+        return f"{kind}-v{self.view}-r{self.round}"
+
+
+class Shelf:
+    """It is used from the loop and from the threads that do its disk work."""
+
+    def __init__(self, directory: Path, kind: str) -> None:
+        self._directory, self._kind = directory, kind
+        self._lock = threading.Lock()
+        self._points: set[Point] = set()
+        if not directory.exists():
+            return
+        for path in directory.glob(f".{kind}-*.partial"):  # of a process that was killed as it wrote
+            path.unlink(missing_ok=True)
+        for path in directory.glob(f"{kind}-*"):
+            if found := re.fullmatch(rf"{kind}-v(\d+)-r(\d+)", path.name):
+                self._points.add(Point(int(found[1]), int(found[2])))
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def write(self, point: Point, stored: Stored) -> bytes:
+        digest = stored.write(self.path(point))
+        with self._lock:
+            self._points.add(point)
+        return digest
+
+    def read(self, point: Point) -> Stored:
+        from ..tensors.snapshot_file import read_stored
+
+        return read_stored(self.path(point))
+
+    def latest(self, line: Mapping[int, int]) -> Point | None:
+        """The newest that belongs to committed work. `line` maps each view to the last round committed in it."""
+        with self._lock:
+            return max((point for point in self._points if point.round <= line.get(point.view, -1)), default=None)
+
+    def release(self, now: Point, keep: Collection[Point | None]) -> list[Path]:
+        """The files to `delete`: those up to `now` that are not in `keep`. Later ones may yet be committed."""
+        with self._lock:
+            points = {point for point in self._points if point <= now and point not in keep}
+            self._points -= points
+        return list(map(self.path, points))
+
+    def path(self, point: Point) -> Path:
+        return self._directory / point.file_name(self._kind)
+
+
+def delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()

@@ -1,0 +1,36 @@
+"""Keeping a job's warnings few enough to read and to store."""
+
+from collections import Counter
+
+from msgspec import structs
+
+from ..protocol.events import Warned
+
+MAX_CHARACTERS = 1000
+MAX_SITES = 20  # that are named for one message
+MAX_WARNINGS = 500  # about sites, and as many about none: so thousands of sites cannot crowd out the latter
+
+
+class WarningFilter:
+    """Lets each cause through once. Where it begins to leave warnings out, it says so."""
+
+    def __init__(self) -> None:
+        self._sites: dict[tuple[str, str], set[str | None]] = {}  # by workflow and message
+        self._admitted: Counter[bool] = Counter()  # by whether they are about a site
+
+    def admit(self, warning: Warned) -> list[Warned]:
+        """What to store for `warning`, if anything."""
+        message = warning.message[:MAX_CHARACTERS]
+        about_site = warning.site is not None
+        if self._admitted[about_site] > MAX_WARNINGS:
+            return []
+        sites = self._sites.setdefault((warning.workflow, message), set())
+        if warning.site in sites or len(sites) > MAX_SITES:
+            return []
+        sites.add(warning.site)
+        self._admitted[about_site] += 1
+        if self._admitted[about_site] > MAX_WARNINGS:
+            return [structs.replace(warning, site=None, message="there were more warnings than are listed")]
+        if len(sites) > MAX_SITES:
+            return [structs.replace(warning, site=None, message=f"this holds for more sites than are named: {message}")]
+        return [structs.replace(warning, message=message)]

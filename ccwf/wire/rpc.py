@@ -1,0 +1,124 @@
+"""Requests and their replies, in both directions over one connection."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from .. import errors
+from ..codec import decode_message, encode
+from ..errors import Error, ProtocolError
+from .sockets import MAX_FRAME
+
+MAX_OPEN = 64  # requests that one connection has under way
+_REMEMBERED = 16  # small replies, for requests that come again because the reply was lost
+_ERRORS: dict[str, type[Error]] = {
+    "config": errors.ConfigError,
+    "denied": errors.NotAuthorized,
+    "unknown_job": errors.JobNotFound,
+    "job_state": errors.JobStateError,
+    "unreachable": errors.Unreachable,
+}
+log = logging.getLogger("ccwf.engine")
+
+
+class _Request(Struct, frozen=True, tag="request"):
+    id: int
+    body: Raw
+
+
+class _Reply(Struct, frozen=True, tag="reply"):
+    id: int
+    body: Raw
+    error: tuple[str, str] | None = None
+
+
+class Calls:
+    """A request is lost only with its connection, so `repeat` sends the open ones again when there is a new one."""
+
+    def __init__(
+        self,
+        transmit: Callable[[bytes], None],
+        accepts: Any = None,
+        handle: Callable[[Any], Awaitable[Any]] | None = None,
+        on_malformed: Callable[[str], None] = lambda reason: None,
+    ) -> None:
+        self._on_malformed = on_malformed
+        self._transmit, self._accepts, self._handle = transmit, accepts, handle
+        self._asked: dict[int, tuple[bytes, asyncio.Future[_Reply]]] = {}
+        self._handling: dict[int, asyncio.Task[None]] = {}
+        self._answered: dict[int, bytes] = {}
+
+    async def ask(self, request: Struct, returns: Any = None) -> Any:
+        id = secrets.randbits(63)
+        data, reply = self._asked[id] = (
+            encode(_Request(id, Raw(encode(request)))),
+            asyncio.get_running_loop().create_future(),
+        )
+        try:
+            self._transmit(data)
+            answer = await reply
+        finally:
+            del self._asked[id]
+        if answer.error is not None:
+            raise _ERRORS.get(answer.error[0], Error)(answer.error[1])
+        return decode_message(memoryview(answer.body), returns)
+
+    def repeat(self) -> None:
+        for data, _ in self._asked.values():
+            self._transmit(data)
+
+    def receive(self, data: bytes | memoryview) -> None:
+        message: _Request | _Reply = decode_message(data, _Request | _Reply)
+        if isinstance(message, _Reply):
+            if message.id in self._asked and not (reply := self._asked[message.id][1]).done():
+                reply.set_result(message)
+        elif message.id in self._answered:
+            self._transmit(self._answered[message.id])
+        elif message.id not in self._handling:
+            if len(self._handling) >= MAX_OPEN:
+                self._reply(message.id, None, Error(f"more than {MAX_OPEN} requests are under way; wait for one"))
+            else:
+                self._handling[message.id] = asyncio.create_task(self._serve(message))
+
+    def close(self) -> None:
+        for task in self._handling.values():
+            task.cancel()
+        for _, reply in self._asked.values():
+            if not reply.done():
+                reply.set_result(_Reply(0, Raw(), ("unreachable", "the connection was closed")))
+
+    async def _serve(self, request: _Request) -> None:
+        try:
+            if self._handle is None:
+                raise ProtocolError("this end takes no requests")
+            self._reply(request.id, await self._handle(self._read(request)), None)
+        except Error as error:
+            self._reply(request.id, None, error)
+        except Exception:
+            log.exception("a request could not be served")
+            self._reply(request.id, None, Error("the request met an internal error, which the daemon has logged"))
+        finally:
+            del self._handling[request.id]
+
+    def _read(self, request: _Request) -> Any:
+        try:
+            return decode_message(memoryview(request.body), self._accepts)
+        except ProtocolError as error:
+            self._on_malformed(str(error))
+            raise
+
+    def _reply(self, id: int, value: object, error: Error | None) -> None:
+        kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), "error")
+        data = encode(_Reply(id, Raw(encode(value)), None if error is None else (kind, str(error))))
+        if len(data) >= MAX_FRAME:  # the asker would drop the connection, and then ask again
+            self._reply(id, None, Error(f"the reply has more than {MAX_FRAME >> 20} MiB; ask for less"))
+            return
+        if len(data) < 4096:
+            self._answered[id] = data
+            if len(self._answered) > _REMEMBERED:
+                del self._answered[next(iter(self._answered))]
+        self._transmit(data)

@@ -1,0 +1,80 @@
+"""The half of a workflow that holds its arguments and runs beside the server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+from ..config.arguments import Configurable
+from .records import StatusReport
+
+if TYPE_CHECKING:
+    from .grid import Grid
+
+
+class ServerSideController(Configurable):
+    """Subclass it, name the other half in `client`, and declare further arguments as annotated attributes.
+
+    Every site builds the same object from the signed job, so arguments never come from the server. The hooks run
+    in the server's job process, and an exception in one fails the job.
+    """
+
+    client: ClassVar[Any] = None
+    """The subclass of `ClientSideController` that the sites run."""
+    aggregates_on_server: ClassVar[bool] = False
+    """Whether `sub_flow` gets models and commits them. Every site's policy must then allow `server_aggregation`."""
+    site_arguments: ClassVar[Any] = ()
+    """The arguments that name participants, which the engine then checks."""
+
+    num_rounds: Annotated[int, Meta(ge=1, le=10**9)] = 1
+    start_round: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    task_name_prefix: Annotated[str, Meta(min_length=1)] = "wf"
+    participating_clients: list[str] | None = None
+    site_order: Literal["job", "listed"] = "job"
+    """Whether the participants are in the job's order of sites, or in that of `participating_clients`."""
+    starting_client: str | None = None
+    starting_client_policy: Literal["ANY", "RANDOM", "EMPTY", "DISALLOW"] = "ANY"
+    result_clients: list[str] | None = None
+    result_clients_policy: Literal["ALL", "ANY", "EMPTY", "DISALLOW"] = "ALL"
+    configure_task_timeout: Annotated[float, Meta(ge=1)] = 300
+    start_task_timeout: Annotated[float, Meta(gt=0)] = 10
+    end_workflow_timeout: Annotated[float, Meta(ge=1)] = 2
+    max_status_report_interval: Annotated[float, Meta(ge=10)] = 90
+    progress_timeout: Annotated[float, Meta(ge=5)] = 3600
+    task_check_period: Annotated[float, Meta(gt=0)] = 0.5  # accepted for NVFlare's sake: nothing polls
+    job_status_check_interval: Annotated[float, Meta(gt=0)] = 2  # likewise
+    private_p2p: bool = True
+    min_clients: Annotated[int, Meta(ge=0)] = 0
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
+        return ()
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        """Yield (argument, warning) for arguments that are sound, but may not do what their author meant."""
+        return ()
+
+    def needs(self) -> set[str]:
+        """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it."""
+        return set()
+
+    def prepare_config(self) -> Mapping[str, Any]:
+        """Values for every site's `config`."""
+        return {}
+
+    def process_config_reply(self, site: str, reply: Mapping[str, Any]) -> bool:
+        """See what a site's `configure` returned. False rejects the site."""
+        return True
+
+    def client_started(self, site: str) -> bool:
+        """The starting site has acknowledged the start task. False fails the job."""
+        return True
+
+    async def sub_flow(self, grid: Grid) -> None:
+        """Run beside the sites, once they have started. It is called again after a recovery."""
+
+    def is_sub_flow_done(self, reports: Mapping[str, StatusReport]) -> bool:
+        """Asked when a site's report changes and when `sub_flow` returns. True ends the workflow."""
+        return False

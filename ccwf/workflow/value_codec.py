@@ -1,0 +1,93 @@
+"""The values that workflows send, commit and keep in `ctx.state`, as bytes and attached models.
+
+They are plain values (see `tensors/plain.py`), and the engine's own models, scores and updates.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import msgspec
+
+from ..codec import decode, encode
+from ..errors import Error, ProtocolError
+from ..tensors.model import Model, model_of, source_of
+from ..tensors.packed import Packed, Source, pack_arrays
+from ..tensors.plain import Builder, Flattener
+from ..tensors.snapshot_file import Stored
+from .records import Score, Update
+
+
+@dataclass
+class _Flattener(Flattener):
+    """Also collects the models within a value."""
+
+    models: list[Source] = field(default_factory=list)
+
+    def flatten_other(self, value: Any, path: str) -> Any:
+        match value:
+            case _ if self.exact:
+                pass
+            case Model():
+                self.models.append(source_of(value))
+                return ["model", len(self.models) - 1]
+            case Score():
+                return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
+            case Update(model, score):
+                return ["update", self.flatten(model_of(source_of(model)), path), self.flatten(score, path)]
+        return super().flatten_other(value, path)
+
+
+@dataclass
+class _Builder(Builder):
+    """Also puts the attached models back in their places."""
+
+    models: Sequence[Source] = ()
+
+    def build_other(self, node: Any) -> Any:
+        match node:
+            case ["model", int(index)]:
+                return model_of(self.models[index])
+            case ["score", fields]:
+                return msgspec.convert(fields, Score)
+            case ["update", ["model", int(index)], ["score", fields]]:
+                return Update(model_of(self.models[index]), msgspec.convert(fields, Score))
+        return super().build_other(node)
+
+
+def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
+    """Arrays are copied into one last model, so that they travel as bulk, whatever their size."""
+    flattener = _Flattener(name, exact)
+    tree = flattener.flatten(value, name)
+    arrays: list[Source] = [pack_arrays(flattener.arrays)] if flattener.arrays else []
+    try:
+        return encode((bool(arrays), tree)), flattener.models + arrays
+    except UnicodeEncodeError:
+        raise Error(f"{name} holds text that is not valid Unicode") from None
+
+
+async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:
+    has_arrays, tree = decode(body, tuple[bool, Any])
+    arrays = (await models[-1].load()).copy() if has_arrays and models else {}
+    return _rebuild(tree, _Builder(arrays, needs_torch=False, models=models))
+
+
+def freeze(value: object, name: str) -> Stored:
+    body, models = to_bytes(value, name, exact=True)
+    return Stored(body, cast(list[Packed], models))
+
+
+def thaw(stored: Stored) -> Any:
+    tree = decode(stored.body, tuple[bool, Any])[1]
+    # A job that imports PyTorch inside `train` has not done so yet in a new process.
+    return _rebuild(tree, Builder(stored.models[0].copy() if stored.models else {}, needs_torch=True))
+
+
+def _rebuild(tree: Any, builder: Builder) -> Any:
+    try:
+        return builder.build(tree)
+    except (ValueError, TypeError, LookupError, OverflowError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"a peer sent a malformed value: {error}") from None
+
+
+NO_STATE = freeze({}, "ctx.state")

@@ -1,0 +1,200 @@
+"""Ranking a training workflow's rounds: which is `best`, and when `patience` is spent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import ccwf
+
+if TYPE_CHECKING:
+    from .training_base import Training
+
+SEARCH_ROUNDS = 10  # rounds that may lack the key_metric before any has had it, while only some sites are heard
+
+
+class Warn(Protocol):
+    def __call__(self, message: str, site: str | None = None) -> None: ...
+
+
+class Vote(NamedTuple):
+    """One site's finite value of the key_metric, and its weight in the mean."""
+
+    value: float
+    weight: float
+
+
+@dataclass
+class Standing:
+    """What the ranking carries from round to round. It is committed, so its fields are a stored format."""
+
+    value: float | None = None
+    """The best round's mean, or None while no round is best."""
+    sites: tuple[str, ...] = ()
+    """The sites that scored the best round. `values` and `weights` are in their order."""
+    values: tuple[float, ...] = ()
+    weights: tuple[float, ...] = ()
+    stale: int = 0
+    """The rounds since the best one that count towards `patience`."""
+    ranked: int = -1
+    """The last round that has been compared with the best."""
+    reported: bool = False
+    """Whether any site has reported the key_metric, finite or not."""
+    searched: int = 0
+    """The rounds that were scored without the key_metric, before it was reported."""
+    untrained: bool = False
+    """True until a round has had an update with any weight."""
+
+    def votes(self) -> dict[str, Vote]:
+        if self.value is not None and not self.values:  # a checkpoint of release 0.1.0 holds only the mean
+            return dict.fromkeys(self.sites, Vote(self.value, 1))
+        return dict(zip(self.sites, map(Vote, self.values, self.weights), strict=True))
+
+
+class Judge:
+    """Ranks rounds by the key_metric. `state` is plain, so that it can be committed and sent to the next leader."""
+
+    def __init__(self, settings: Training, state: Mapping[str, Any] | None, warn: Warn) -> None:
+        self._settings = settings
+        self._warn = warn
+        self._metric = settings.key_metric or ""
+        self._sign = -1 if settings.direction() == "min" else 1
+        self._standing = Standing(**state) if state else Standing(untrained=True)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self._standing))
+
+    def rank(self, round: int, record: ccwf.Round, from_global: Iterable[str], sampled: bool = False) -> ccwf.Round:
+        """`record`, marked as best if it is.
+
+        With no scores, the metrics of the sites that trained `from_global` may score the round before. In a
+        `sampled` round, only some sites were asked for such metrics.
+        """
+        trained = self._settings.has_weight(record.contributors)
+        if not trained:
+            self._warn("a round had no update with any weight, so its model stayed as it was")
+        self._standing.untrained &= not trained
+        heard_all = not sampled and not record.absent
+        if record.scores and trained:
+            record = self._rank(round, record, heard_all)
+        elif not record.scores:
+            scores = {site: record.contributors[site] for site in from_global}
+            record = self._rank_previous(round, record, scores, heard_all)
+        if self.is_final(round):
+            self._conclude(record)
+        return record
+
+    def is_final(self, round: int) -> bool:
+        settings = self._settings
+        return round + 1 == settings.start_round + settings.num_rounds or self._standing.stale == settings.patience
+
+    def _rank_previous(
+        self, round: int, record: ccwf.Round, trainers: dict[str, ccwf.Score], heard_all: bool
+    ) -> ccwf.Round:
+        """Rank the model that this round's `trainers` were given, by what they said of it."""
+        scores = {site: score for site, score in trainers.items() if score.scores_input}
+        if not scores and any(score.examples for score in trainers.values()):
+            self._note_unreported([], heard_all)
+        if round == self._settings.start_round:  # the initial model is no round's, but a wrong key_metric shows now
+            self._reported_values(scores, heard_all)
+            return record
+        if not scores or round - 1 <= self._standing.ranked:
+            return record
+        return replace(record, previous=self._rank(round - 1, ccwf.Round(scores=scores), heard_all))
+
+    def _rank(self, round: int, record: ccwf.Round, heard_all: bool) -> ccwf.Round:
+        standing = self._standing
+        standing.ranked = round
+        reported = self._reported_values(record.scores, heard_all)
+        votes = {site: vote for site, vote in reported.items() if math.isfinite(vote.value)}
+        best = standing.votes()
+        lost = [vote.value for site, vote in reported.items() if site in best and site not in votes]
+        if lost and (not votes or -self._sign * math.inf in lost):  # the model has broken where the best one worked
+            standing.stale += 1
+            return record
+        if not votes:
+            return record
+        shared = not votes.keys().isdisjoint(best)
+        if best and not shared:
+            self._warn(
+                f"some rounds have no scoring site in common with the best one. They are compared by their mean "
+                f"{self._metric!r} over other sites, and do not count towards patience"
+            )
+        if best and self._sign * _gain(votes, best) <= 0:
+            standing.stale += shared
+            return record
+        standing.value = _mean(votes.values())
+        standing.sites = tuple(votes)
+        standing.values = tuple(vote.value for vote in votes.values())
+        standing.weights = tuple(vote.weight for vote in votes.values())
+        standing.stale = 0
+        settings = self._settings
+        by_examples = settings.weigh_scores_by_examples and not settings.score_weights
+        value = None if by_examples else standing.value
+        return replace(record, best=self._metric, best_mode=settings.direction(), best_value=value)
+
+    def _reported_values(self, scores: Mapping[str, ccwf.Score], heard_all: bool) -> dict[str, Vote]:
+        """The key_metric at each site that has any weight, finite or not."""
+        if not self._metric:
+            return {}
+        settings = self._settings
+        scored = {site: score for site, score in scores.items() if score.examples}
+        lacking = [site for site, score in scored.items() if self._metric not in score.metrics]
+        if len(lacking) < len(scored):
+            self._standing.reported = True
+        elif scored:
+            self._note_unreported(sorted({name for score in scored.values() for name in score.metrics}), heard_all)
+        for site in lacking if self._standing.reported else ():
+            self._warn(f"it did not report the key_metric {self._metric!r}, so the other sites' scores decide", site)
+        reported = {}
+        for site, score in scored.items():
+            weight = (settings.score_weights or {}).get(site, 1)
+            weight *= score.examples - score.rounded_up_by if settings.weigh_scores_by_examples else 1
+            if weight and self._metric in score.metrics:
+                reported[site] = Vote(score.metrics[self._metric], weight)
+        return reported
+
+    def _note_unreported(self, others: list[str], heard_all: bool) -> None:
+        """A round was scored without the key_metric. That is taken for a misspelling if no site has ever had it."""
+        standing = self._standing
+        if not self._metric or not self._settings.require_key_metric or standing.reported or standing.sites:
+            return
+        standing.searched += 1
+        if heard_all or standing.searched >= SEARCH_ROUNDS:
+            found = ", ".join(others) or "no metrics"
+            raise ccwf.Error(f"no site reports the key_metric {self._metric!r}; evaluate returned {found}")
+
+    def _conclude(self, last: ccwf.Round) -> None:
+        standing = self._standing
+        if standing.untrained and not last.contributors:
+            raise ccwf.Error("no round had an update with any weight before it closed. Raise learn_task_timeout")
+        if standing.untrained:
+            raise ccwf.Error("no site had any examples to train on, or any weight, in any round")
+        if not self._metric or standing.sites:
+            return
+        if not standing.reported:
+            reason = f"no site with examples reported the key_metric {self._metric!r}"
+        elif standing.ranked < 0:
+            reason = "without `evaluate`, a model is scored by the next round's training, and there was none"
+        else:
+            reason = f"no trained model had a finite {self._metric!r} at a site with any weight"
+        self._warn(f"there is no best model: {reason}")
+
+
+def _gain(new: Mapping[str, Vote], old: Mapping[str, Vote]) -> float:
+    """How much higher the `new` round scored than the `old` one.
+
+    Some sites are harder than others. So if other sites scored the two, only those that scored both are compared.
+    """
+    if new.keys() == old.keys() or new.keys().isdisjoint(old):
+        return _mean(new.values()) - _mean(old.values())
+    return _mean([Vote(vote.value - old[site].value, vote.weight) for site, vote in new.items() if site in old])
+
+
+def _mean(votes: Collection[Vote]) -> float:
+    total = math.fsum(vote.weight for vote in votes)
+    mean = math.fsum(vote.value * (vote.weight / total) for vote in votes)
+    return min(max(mean, min(votes).value), max(votes).value)  # so that rounding cannot break a tie of equal values

@@ -1,0 +1,161 @@
+"""What the script and command executors share: their arguments, and the surroundings that a script runs in.
+
+These executors are the other end of `ccwf.client`, and the only built-ins that use private modules: those of it.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+import ccwf
+
+from . import placeholders
+
+if TYPE_CHECKING:
+    from ccwf.client.messages import Setting
+    from ccwf.execution.scripts.continuity import Continuity
+    from ccwf.execution.scripts.host import Host
+
+TASK_NAMES = {"train": "train", "evaluate": "validate", "submit_model": "submit_model"}
+
+
+class HostedExecutor(ccwf.Executor):
+    tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # noqa: RUF012
+    tensors: Literal["auto", "numpy", "torch"] = "auto"
+    task_names: dict[str, str] = {}  # noqa: RUF012
+    directory: str = ""
+    env: dict[str, str] = {}  # noqa: RUF012
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=10**6)] = 120
+    """Seconds that a script may run on after its last task."""
+
+    poolable: ClassVar[bool] = False
+    _runs_scripts: ClassVar[bool] = True
+    _line_argument: ClassVar[str]
+    """The argument that may hold placeholders."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self._script: Continuity | None = None
+
+    @property
+    def _launch_once(self) -> bool:
+        return True
+
+    def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
+        raise NotImplementedError
+
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+        raise NotImplementedError
+
+    def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        if not self.tasks:
+            yield "tasks", f"tasks must list at least one of {', '.join(TASK_NAMES)}."
+        for task in sorted(self.task_names.keys() - TASK_NAMES.keys()):
+            yield "task_names", f"task_names has the key {task!r}, which is none of {', '.join(TASK_NAMES)}."
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                yield "env", f"env cannot set {name!r} to {value!r}."
+        for fault in placeholders.faults(getattr(self, self._line_argument), params):
+            yield self._line_argument, fault
+        if not (is_inside(self.directory) and (folder / self.directory).is_dir()):
+            yield "directory", f"the job folder has no directory {self.directory!r}."
+            return
+        try:
+            yield from self._check_code(folder / self.directory)
+        except ccwf.Error as error:
+            yield self._line_argument, str(error)
+
+    def offers(self, folder: Path) -> set[str]:
+        return {*self.tasks, *["score"] * bool({"train", "evaluate"} & set(self.tasks))}
+
+    def load(self, ctx: ccwf.Context) -> set[str]:
+        from ccwf.client.messages import Setting
+        from ccwf.execution.scripts.continuity import Continuity
+        from ccwf.execution.scripts.host import imports_torch
+        from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
+        from ccwf.integrations.nvflare import aliases
+
+        folder = Path.cwd()
+        home, shim = folder / self.directory, ctx.workdir.absolute() / ".imports"
+        aliases.write_shim(shim)
+        aliases.install()
+        roots = [str(root) for root in (shim, home / "custom", home) if root.is_dir()]
+        os.environ.update(self.env)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
+        sys.path[:0] = roots
+        os.chdir(home)
+        if ctx.site != "server":  # which may build the initial model, but runs no script
+            torch = self.tensors == "torch" or (self.tensors == "auto" and imports_torch(folder))
+            setting = Setting(
+                ctx.site,
+                ctx.sites,
+                ctx.job_id,
+                ctx.job_seed,
+                str(folder),
+                torch,
+                self.shutdown_timeout,
+                self._launch_once,
+                self._in_nvflare_layout,
+            )
+            self._warn_of_unused_params(folder, ctx)
+            host = self._make_host(home, setting, ctx)
+            left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
+            key = f"script for {' '.join(self.tasks)}"  # an NVFlare app may have one for each task
+            self._script = Continuity(host, key, left_out)
+        return self.offers(folder)
+
+    def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
+        from ccwf.client.messages import Task
+
+        assert self._script is not None
+        name = (TASK_NAMES | self.task_names)[task]
+        return self._script.execute(Task(task, name, ctx.round, ctx.total_rounds), weights, ctx)
+
+    def release(self) -> None:
+        if self._script is not None:
+            self._script.host.release()
+
+    def close(self) -> None:
+        script = self._script
+        self._script = None
+        if script is not None:
+            script.host.close()
+
+    def _warn_of_unused_params(self, folder: Path, ctx: ccwf.Context) -> None:
+        if self._in_nvflare_layout:  # whose params are variables of its config files
+            return
+        for name in placeholders.unused(getattr(self, self._line_argument), ctx.params, folder):
+            ctx._warn(f"the param {name!r} does not reach the script. Pass it as {{{name}}} in {self._line_argument}.")
+
+    def _settle(self, task: str, ctx: ccwf.Context, left_out: Sequence[str] | None) -> None:
+        assert self._script is not None
+        self._script.settle(task, ctx, left_out)
+
+    def _finish(self, ctx: ccwf.Context) -> None:
+        script = self._script
+        self._script = None
+        if script is not None:
+            script.finish(ctx)
+
+
+def is_inside(path: str) -> bool:
+    return not Path(path).is_absolute() and ".." not in Path(path).parts
+
+
+def script_faults(path: Path, shown: str) -> Iterator[str]:
+    try:
+        ast.parse(path.read_bytes(), shown)
+    except SyntaxError as error:
+        yield f"{shown}:{error.lineno or 1}: {error.msg}."
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        nearby = sorted(other.name for other in path.parent.glob("*.py"))[:10]
+        yield f"the job folder has no script {shown!r}." + f" It has {', '.join(nearby)}." * bool(nearby)
+    except (OSError, ValueError, RecursionError, MemoryError) as error:
+        yield f"cannot read {shown}: {error}."

@@ -1,0 +1,80 @@
+"""How the pool hands out calls, with workers that exist only here."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+
+import ccwf
+from ccwf.codec import decode, encode
+from ccwf.execution.user_code import Call
+from ccwf.simulation.pool.dispatcher import MAX_TRIES, Pool, WorkerDied
+from ccwf.simulation.pool.worker import TURN_BYTES, Batch, Done
+from ccwf.tensors.packed import pack
+from tests.support.clock import on_fake_clock
+
+
+class Node:
+    """`on_task` sees each task, and may kill. A worker is dead if the node has been lost since it started."""
+
+    def __init__(self, on_task):
+        self.on_task, self.losses, self.batches, self.deaths = on_task, 0, [], []
+        self.pool = Pool(None, lambda site, done: None, lambda *death: self.deaths.append(death))
+
+    @asynccontextmanager
+    async def open(self):
+        async def run(data):
+            batch = decode(data, Batch)
+            self.batches.append(batch)
+            await asyncio.sleep(1)
+            for task in batch.tasks if self.losses == losses else ():
+                self.on_task(task)
+            if self.losses != losses:
+                raise WorkerDied("it died")
+            return encode([Done("", []) for _ in batch.tasks])
+
+        await asyncio.sleep(10)
+        losses = self.losses
+        yield run
+
+    async def run(self, calls, workers):
+        serving = asyncio.create_task(self.pool.serve([self.open] * workers))
+        try:
+            return await asyncio.gather(*map(self.pool.run, calls))
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+@on_fake_clock
+async def test_the_idle_workers_of_a_lost_node_do_not_use_up_a_tasks_tries():
+    node = Node(lambda task: setattr(node, "losses", 1))
+    await node.run([Call("train", "a")], workers=MAX_TRIES + 2)
+    assert node.deaths == [("a", "it died; its task is run again"), *[(None, "it died while it was idle")] * 4]
+
+
+@on_fake_clock
+async def test_a_task_that_kills_its_workers_is_tried_three_times_and_no_other_site_is_blamed():
+    def on_task(task):
+        if task.site == "5":
+            raise WorkerDied("it died")
+
+    node = Node(on_task)
+    with pytest.raises(ccwf.Error, match="in each of 3 tries"):
+        await node.run([Call("train", str(site)) for site in range(7)], workers=1)
+    assert node.deaths == [
+        (None, "it died; its 4 tasks are run again"),
+        ("5", "it died; its task is run again"),
+        ("5", "it died"),
+    ]
+
+
+@on_fake_clock
+async def test_a_batch_holds_one_model_of_any_size_or_several_within_the_limit():
+    def model(share):
+        return pack({"w": np.zeros(int(TURN_BYTES * share), np.uint8)})
+
+    node, models = Node(lambda task: None), [model(1.1)] * 3 + [model(0.4) for _ in range(4)]
+    await node.run([Call("evaluate", "a", model=model) for model in models], workers=1)
+    assert [(len(batch.tasks), len(batch.models)) for batch in node.batches] == [(1, 1), (2, 1), (2, 2), (2, 2)]

@@ -1,0 +1,28 @@
+import asyncio
+
+import numpy as np
+
+from ccwf.simulation.pool.spill import IN_MEMORY, Spill
+from ccwf.simulation.pool.worker import Blob
+from ccwf.tensors.model_files import read_model
+from ccwf.tensors.origin import Origin
+from ccwf.tensors.packed import pack
+
+
+def test_a_large_update_waits_on_the_disk_for_as_long_as_it_is_needed(tmp_path):
+    async def keep_and_load(model):
+        kept = await Spill(tmp_path / "spill").keep(Blob.of(model))
+        assert [path.stat().st_size for path in (tmp_path / "spill").iterdir()] == [model.layout.nbytes]
+        assert (await kept.read(8, 16)).tobytes() == model.data[8:24].tobytes()
+        assert (await kept.load()).data.tobytes() == model.data.tobytes()
+
+    asyncio.run(keep_and_load(pack({"w": np.arange(IN_MEMORY)})))
+    assert not list((tmp_path / "spill").iterdir())
+
+
+def test_a_model_is_not_linked_to_a_file_that_holds_another_by_now(tmp_path):
+    spill, old, new = Spill(tmp_path / "spill"), pack({"w": np.zeros(1)}), pack({"w": np.ones(1)})
+    writes = [(old, "a"), (old, "b"), (new, "a"), (old, "c")]
+    for model, name in writes:
+        spill.write_model(model, tmp_path / f"{name}.safetensors", Origin())
+    assert [read_model(tmp_path / f"{name}.safetensors")["w"][0] for name in "abc"] == [1, 0, 0]

@@ -1,0 +1,116 @@
+"""What a site checks for itself, in case the server has not."""
+
+import uuid
+from dataclasses import replace
+
+import pytest
+from msgspec import structs
+
+from ccwf.codec import decode
+from ccwf.errors import Error
+from ccwf.job.signed import as_new_job, sign_order
+from ccwf.kit.settings import SiteSettings
+from ccwf.process.pipe import Premises
+from ccwf.protocol.messages import Order, View
+from ccwf.site.admission import Hosting
+from ccwf.site.job_records import Records
+from ccwf.trust.certificates import Authority
+
+PROJECT = Authority("tests")
+LEAD = PROJECT.issue("admin", "lead", "one", "lead")
+ORDER = Order(str(uuid.uuid4()), "toy", "0" * 64, {}, ("a", "b"), 2, 0, {})  # with an id as 0.1.0 drew them
+STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
+
+
+@pytest.fixture
+def hosting(tmp_path):
+    premises = Premises(server="", server_key=b"")
+    return Hosting(PROJECT.issue("site", "a"), SiteSettings, premises, Records(tmp_path.joinpath), None, {})
+
+
+@pytest.mark.parametrize(
+    "signer",
+    [
+        PROJECT.issue("admin", "member", role="member"),
+        PROJECT.issue("admin", "steward", "one", "org_admin"),
+        PROJECT.issue("site", "b", role="project_admin"),
+        Authority("tests").issue("admin", "lead", "one", "lead"),
+    ],
+    ids=["member", "org_admin", "site", "another root"],
+)
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_an_order_from_one_who_may_not_submit_is_refused(hosting, tmp_path, signer, attempt):
+    with pytest.raises(Error):
+        hosting.accept(ORDER.job, signer.sign(structs.replace(ORDER, attempt=attempt)))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"job": str(uuid.uuid4())},
+        {"sites": ("b", "c")},
+        {"sites": ("a", "server")},
+        {"sites": ("a", "../b")},
+        {"name": "\n"},
+    ],
+)
+def test_o8_an_order_for_others_or_with_a_forbidden_name_is_refused(hosting, tmp_path, changes):
+    with pytest.raises(Error):
+        hosting.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, **changes)))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_finished_job_takes_a_resume_of_the_same_job_by_one_who_may_manage_it(hosting):
+    hosting.accept(ORDER.job, first := LEAD.sign(ORDER))
+    hosting.finish(ORDER.job, first)
+    resume = structs.replace(ORDER, attempt=1)
+    for signed, words in [
+        (first, "has finished here"),
+        (LEAD.sign(structs.replace(resume, seed=1)), "other code or settings"),
+        (PROJECT.issue("admin", "other", "one", "lead").sign(resume), "only if they submitted"),
+    ]:
+        with pytest.raises(Error, match=words):
+            hosting.accept(ORDER.job, signed)
+    hosting.accept(ORDER.job, PROJECT.issue("admin", "steward", "one", "org_admin").sign(resume))
+    with pytest.raises(Error, match="has finished here"):
+        hosting.accept(ORDER.job, first)
+
+
+def resumed(submitter):
+    """The order for the second attempt at a new job."""
+    first = sign_order(submitter, as_new_job(ORDER, submitter.signer))
+    return structs.replace(decode(first.statement, Order), attempt=1)
+
+
+def test_a_site_that_first_hears_of_a_job_through_a_resume_knows_its_submitter(hosting, tmp_path):
+    hosting.accept((order := resumed(LEAD)).job, sign_order(STEWARD, order))
+    assert Records(tmp_path.joinpath).get(order.job).submitter == LEAD.signer
+
+
+def test_a_resume_is_no_way_to_submit(hosting, tmp_path):
+    expired = replace(LEAD, certificate=PROJECT.certify(LEAD.signer, LEAD.key.public_key(), -1))
+    in_the_leads_name = structs.replace(as_new_job(ORDER, LEAD.signer), attempt=1)
+    for order, words in [
+        (resumed(STEWARD), "may not submit"),
+        (resumed(expired), "expired"),
+        (in_the_leads_name, "does not belong"),
+        (structs.replace(in_the_leads_name, submission=resumed(LEAD).submission), "does not belong"),
+        (structs.replace(resumed(LEAD), attempt=0), "may not submit"),
+    ]:
+        with pytest.raises(Error, match=words):
+            hosting.accept(order.job, sign_order(STEWARD, order))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_closed_workflow_takes_its_closing_view_again_and_nothing_else_until_a_resume(hosting):
+    closing = View(2, 0, ("a", "b"), None, None, None, True, {}, ())
+    running = structs.replace(closing, number=4, closing=False)
+    hosting.accept(ORDER.job, LEAD.sign(ORDER))
+    hosting.enter(ORDER.job, closing)
+    hosting.accept(ORDER.job, LEAD.sign(ORDER))
+    hosting.enter(ORDER.job, structs.replace(closing, number=3))
+    with pytest.raises(Error, match="has finished here"):
+        hosting.enter(ORDER.job, running)
+    hosting.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, attempt=1)))
+    hosting.enter(ORDER.job, running)
