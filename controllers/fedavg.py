@@ -10,7 +10,7 @@ from msgspec import Meta
 
 import ccwf
 
-from .ranking import Judge
+from .ranking import Ranking
 from .strategies import make_strategy
 from .training_base import Aggregating
 
@@ -38,7 +38,7 @@ class FedAvg(Aggregating):
 
     async def sub_flow(self, grid: ccwf.Grid) -> None:
         saved = grid.checkpoint.state if grid.checkpoint else {}
-        judge = Judge(self, saved.get("standing"), grid.warn)
+        judge = Ranking(self, saved.get("standing"), grid.warn)
         strategy = make_strategy(self.strategy)
         state = saved.get("strategy")
         model = grid.checkpoint.model if grid.checkpoint else None

@@ -53,7 +53,7 @@ class Standing:
         return dict(zip(self.sites, map(Vote, self.values, self.weights), strict=True))
 
 
-class Judge:
+class Ranking:
     """Ranks rounds by the key_metric. `state` is plain, so that it can be committed and sent to the next leader."""
 
     def __init__(self, settings: Training, state: Mapping[str, Any] | None, warn: Warn) -> None:

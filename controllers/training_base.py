@@ -13,7 +13,7 @@ from msgspec import Meta
 import ccwf
 
 from .direction import lower_is_better
-from .ranking import Judge
+from .ranking import Ranking
 from .strategies import make_strategy
 
 
@@ -137,7 +137,7 @@ class TrainingClient(ccwf.ClientSideController):
         return list(record.contributors)
 
     async def _close(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
-        judge = Judge(self.settings, self.carried.get("standing"), self.warn)
+        judge = Ranking(self.settings, self.carried.get("standing"), self.warn)
         record = judge.rank(round, record, self.scorers(record))
         self.carried["standing"] = judge.state
         await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, ClassVar
 import ccwf
 
 from . import placeholders
-from .script_base import HostedExecutor, is_inside, script_faults
+from .script_base import ScriptBase, is_inside, script_faults
 
 if TYPE_CHECKING:
     from ccwf.client.messages import Setting
-    from ccwf.execution.scripts.host import Host
+    from ccwf.execution.scripts.host import ScriptHost
 
 
-class CommandExecutor(HostedExecutor):
+class CommandExecutor(ScriptBase):
     command: str
     launch_once: bool = True
     """False starts the command anew for each task."""
@@ -42,7 +42,7 @@ class CommandExecutor(HostedExecutor):
             return folder / self.directory, placeholders.split(self.command)
         return None
 
-    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> ScriptHost:
         from ccwf.execution.scripts.process_host import ProcessHost
 
         script = self._script_name()

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, ClassVar
 import ccwf
 
 from . import placeholders
-from .script_base import HostedExecutor, is_inside, script_faults
+from .script_base import ScriptBase, is_inside, script_faults
 
 if TYPE_CHECKING:
     from ccwf.client.messages import Setting
-    from ccwf.execution.scripts.host import Host
+    from ccwf.execution.scripts.host import ScriptHost
 
 
-class ScriptExecutor(HostedExecutor):
+class ScriptExecutor(ScriptBase):
     script: str
     args: str = ""
 
@@ -36,7 +36,7 @@ class ScriptExecutor(HostedExecutor):
         home = folder / self.directory
         return home, [str(self._path(home))]
 
-    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> ScriptHost:
         """The script starts with its first task, so that it cannot race the initial model for random numbers."""
         from ccwf.execution.scripts.thread_host import ThreadHost
 

@@ -21,12 +21,12 @@ from . import placeholders
 if TYPE_CHECKING:
     from ccwf.client.messages import Setting
     from ccwf.execution.scripts.continuity import Continuity
-    from ccwf.execution.scripts.host import Host
+    from ccwf.execution.scripts.host import ScriptHost
 
 TASK_NAMES = {"train": "train", "evaluate": "validate", "submit_model": "submit_model"}
 
 
-class HostedExecutor(ccwf.Executor):
+class ScriptBase(ccwf.Executor):
     tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # noqa: RUF012
     tensors: Literal["auto", "numpy", "torch"] = "auto"
     task_names: dict[str, str] = {}  # noqa: RUF012
@@ -51,7 +51,7 @@ class HostedExecutor(ccwf.Executor):
     def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         raise NotImplementedError
 
-    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> Host:
+    def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> ScriptHost:
         raise NotImplementedError
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
@@ -112,11 +112,11 @@ class HostedExecutor(ccwf.Executor):
         return self.offers(folder)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-        from ccwf.client.messages import Task
+        from ccwf.client.messages import ScriptTask
 
         assert self._script is not None
         name = (TASK_NAMES | self.task_names)[task]
-        return self._script.execute(Task(task, name, ctx.round, ctx.total_rounds), weights, ctx)
+        return self._script.execute(ScriptTask(task, name, ctx.round, ctx.total_rounds), weights, ctx)
 
     def release(self) -> None:
         if self._script is not None:

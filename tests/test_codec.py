@@ -5,7 +5,8 @@ import pytest
 
 from ccwf.codec import decode, decode_message, encode
 from ccwf.errors import ProtocolError
-from ccwf.protocol.messages import Commit, Envelope, Order, Up
+from ccwf.protocol.messages import Commit, Envelope, Up
+from ccwf.protocol.order import Order
 from ccwf.trust.certificates import Authority, Root
 from ccwf.wire.reliable_stream import Segment
 from ccwf.workflow.records import Round, Score

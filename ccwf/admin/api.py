@@ -23,10 +23,10 @@ from ..trust.credentials import SERVER
 from . import check_links as probe
 from . import jobs
 from .arguments import as_count, as_name, as_path, as_seconds, wrong
-from .connection import Link
+from .connection import Connection
 from .download import download
 from .signed import order_to_sign
-from .submit import Submission, send
+from .submit import PreparedJob, send
 
 Where: TypeAlias = str | os.PathLike[str]
 _BRIEF = ("job_id", "job_name", "status", "submit_time", "duration")
@@ -37,7 +37,7 @@ def connect(kit: Where, *, timeout: float | None = 5) -> "Admin":
     opened = open_kit(as_path("kit", kit), "admin")
     if warning := expiry_warning(opened.identity, time.time()):
         warnings.warn(warning, stacklevel=2)
-    link = Link(opened, as_seconds("timeout", timeout))
+    link = Connection(opened, as_seconds("timeout", timeout))
     try:
         jobs.overview(link)
     except BaseException:
@@ -49,7 +49,7 @@ def connect(kit: Where, *, timeout: float | None = 5) -> "Admin":
 class Admin:
     """What `connect` returns. Wherever a job's id is taken, its beginning will do."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link = link
 
     def __enter__(self) -> Self:
@@ -66,7 +66,7 @@ class Admin:
         """Check, sign and upload a job, and return its id without waiting for it to run."""
         if overrides is not None and not isinstance(overrides, Mapping):
             raise wrong("overrides", "a dict such as {'lr': 0.05}", overrides)
-        submission = Submission.prepare(as_path("folder", folder), from_values(overrides or {}))
+        submission = PreparedJob.prepare(as_path("folder", folder), from_values(overrides or {}))
         return submission.submit(self._link, lambda message: warnings.warn(printable(message), stacklevel=5))
 
     def clone_job(self, job_id: str) -> str:

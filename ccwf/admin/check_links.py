@@ -8,14 +8,14 @@ from ..errors import Error, Timeout, Unreachable, listing
 from ..job import links
 from ..job.signed import as_new_job
 from ..protocol.events import Evaluated, JobFinished
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..workflow.records import Score
 from . import jobs
-from .connection import Link
+from .connection import Connection
 from .submit import require_known, send, upload
 
 
-def check_links(link: Link, sites: Sequence[str]) -> list[dict[str, Any]]:
+def check_links(link: Connection, sites: Sequence[str]) -> list[dict[str, Any]]:
     known = jobs.overview(link).sites
     require_known(sites, known)
     connected = [site.name for site in known if site.state == "connected"]

@@ -9,18 +9,18 @@ import click
 
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
 from ..protocol.events import Status, Warned
+from ..protocol.results import MODELS
 from ..report.recorder import document_of
 from ..report.result import FILE_NAME, REPORT_NAME, model_files
 from ..report.terminal.summary import is_simulated, warning_lines
 from ..report.text import printable
-from ..storage.receipts import MODELS
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
 from ..trust.roles import require
 from . import jobs
 from . import render as views
 from .arguments import as_path
-from .console_session import SIMULATED, Session
+from .console_session import SIMULATED, ConsoleSession
 from .download import download
 from .submit import require_known
 
@@ -60,7 +60,7 @@ def look_up(name: str) -> click.Command:
     multiple=True,
     help="Change a param, job.seed, job.sites, job.stateless or WORKFLOW.ARG.",
 )
-def submit_job(session: Session, folder: str, flags: tuple[str, ...]) -> None:
+def submit_job(session: ConsoleSession, folder: str, flags: tuple[str, ...]) -> None:
     """Check, sign and upload a job folder."""
     _queued(session, session.submit(folder, flags), "Submitted")
 
@@ -71,7 +71,9 @@ def submit_job(session: Session, folder: str, flags: tuple[str, ...]) -> None:
 @click.option("-d", "detailed", is_flag=True, help="Show all that is known of each.")
 @click.option("-r", "reverse", is_flag=True, help="Newest first.")
 @click.option("-m", "limit", metavar="MAX", type=click.IntRange(0), help="Only the newest MAX.")
-def list_jobs(session: Session, job: str | None, name: str | None, detailed: bool, reverse: bool, limit: int) -> None:
+def list_jobs(
+    session: ConsoleSession, job: str | None, name: str | None, detailed: bool, reverse: bool, limit: int
+) -> None:
     """List jobs, with what they wait for or why they failed."""
     found = session.admin.list_jobs(True, limit, job, name, reverse)
     text = "\n\n".join(map(views.job_details, found)) if detailed else views.job_list(found)
@@ -80,21 +82,21 @@ def list_jobs(session: Session, job: str | None, name: str | None, detailed: boo
 
 @command
 @_job
-def get_job_meta(session: Session, job: str) -> None:
+def get_job_meta(session: ConsoleSession, job: str) -> None:
     """Show all that is known of a job."""
     session.answer(meta := session.admin.get_job_meta(job), views.job_details(meta))
 
 
 @command
 @_job
-def watch_job(session: Session, job: str) -> int:
+def watch_job(session: ConsoleSession, job: str) -> int:
     """Show a job's progress to its end. Ctrl-C leaves it running."""
     return 0 if session.watch(job, sys.stdout) else 1
 
 
 @command
 @_job
-def abort_job(session: Session, job: str) -> None:
+def abort_job(session: ConsoleSession, job: str) -> None:
     """End a queued or running job. It can be resumed."""
     session.admin.abort_job(job := jobs.find(session.link, job).job_id)
     meta = session.admin.get_job_meta(job)
@@ -104,21 +106,21 @@ def abort_job(session: Session, job: str) -> None:
 
 @command
 @_job
-def resume_job(session: Session, job: str) -> None:
+def resume_job(session: ConsoleSession, job: str) -> None:
     """Go on with a failed or aborted job from its last commit."""
     _queued(session, session.admin.resume_job(job), "Resumed")
 
 
 @command
 @_job
-def clone_job(session: Session, job: str) -> None:
+def clone_job(session: ConsoleSession, job: str) -> None:
     """Submit a job's code and settings again, as a new job."""
     _queued(session, session.admin.clone_job(job), "Submitted")
 
 
 @command
 @_job
-def delete_job(session: Session, job: str) -> None:
+def delete_job(session: ConsoleSession, job: str) -> None:
     """Remove a finished job and its checkpoints. Sites keep its models."""
     info = jobs.find(session.link, job)
     _confirm(session, f"Delete job {info.job_id} ({info.job_name})?")
@@ -129,7 +131,7 @@ def delete_job(session: Session, job: str) -> None:
 @command
 @_job
 @click.argument("folder", metavar="[DIR]", required=False)
-def download_job(session: Session, job: str, folder: str | None) -> int:
+def download_job(session: ConsoleSession, job: str, folder: str | None) -> int:
     """Fetch a job's result and its latest models. DIR defaults to its id."""
     downloaded = download(session.link, job, None if folder is None else as_path("DIR", folder))
     result = downloaded.result
@@ -159,7 +161,7 @@ def download_job(session: Session, job: str, folder: str | None) -> int:
 @command
 @_job
 @_machines
-def get_job_log(session: Session, job: str, machines: tuple[str, ...]) -> None:
+def get_job_log(session: ConsoleSession, job: str, machines: tuple[str, ...]) -> None:
     """Show the end of a job's log, by default the server's."""
     logs, gaps = _logs(session, session.admin.get_job_meta(job), machines or (SERVER,))
     session.answer({"logs": logs, "unavailable": gaps}, views.logs(logs) or "Nothing is logged.")
@@ -168,7 +170,7 @@ def get_job_log(session: Session, job: str, machines: tuple[str, ...]) -> None:
 @command
 @click.argument("job", required=False)
 @_machines
-def show_errors(session: Session, job: str | None, machines: tuple[str, ...]) -> None:
+def show_errors(session: ConsoleSession, job: str | None, machines: tuple[str, ...]) -> None:
     """Show a job's failure, warnings and logged errors, or list failed jobs."""
     if job is None:
         failed = [meta for meta in session.admin.list_jobs(True, 100) if meta["error"]]
@@ -196,7 +198,7 @@ def show_errors(session: Session, job: str | None, machines: tuple[str, ...]) ->
 @command
 @click.argument("kind", type=click.Choice(["server", "client"]), required=False)
 @_sites
-def check_status(session: Session, kind: str | None, sites: tuple[str, ...]) -> None:
+def check_status(session: ConsoleSession, kind: str | None, sites: tuple[str, ...]) -> None:
     """Show open jobs, and each site's round, action and last report."""
     if sites:
         require_known(sites, jobs.overview(session.link).sites)
@@ -210,7 +212,7 @@ def check_status(session: Session, kind: str | None, sites: tuple[str, ...]) -> 
 
 @command
 @_sites
-def check_links(session: Session, sites: tuple[str, ...]) -> int:
+def check_links(session: ConsoleSession, sites: tuple[str, ...]) -> int:
     """Measure route, latency and throughput between sites."""
     session.answer(found := session.admin.check_links(sites), views.links(found))
     return int(any(link["route"] == "none" for link in found))
@@ -218,7 +220,7 @@ def check_links(session: Session, sites: tuple[str, ...]) -> int:
 
 @command
 @_machines
-def sys_info(session: Session, machines: tuple[str, ...]) -> None:
+def sys_info(session: ConsoleSession, machines: tuple[str, ...]) -> None:
     """Show versions, load, memory and disk, by default of all machines."""
     server = jobs.overview(session.link)
     sites = [] if server.simulated else [site.name for site in server.sites]
@@ -228,14 +230,14 @@ def sys_info(session: Session, machines: tuple[str, ...]) -> None:
 
 @command
 @click.option("-m", "limit", metavar="MAX", type=click.IntRange(0, 10_000), default=100, help="[default: 100]")
-def show_audit(session: Session, limit: int) -> None:
+def show_audit(session: ConsoleSession, limit: int) -> None:
     """Show the newest entries of the server's audit trail."""
     session.answer(entries := session.admin.get_audit_trail(limit), views.audit(entries))
 
 
 @command
 @click.argument("sites", metavar="SITE")
-def disable_client(session: Session, sites: str) -> None:
+def disable_client(session: ConsoleSession, sites: str) -> None:
     """Cut a site off until it is enabled again."""
     session.admin.disable_client(sites)
     session.answer({"site": sites, "disabled": True}, printable(f"Disabled {sites}."))
@@ -243,7 +245,7 @@ def disable_client(session: Session, sites: str) -> None:
 
 @command
 @click.argument("sites", metavar="SITE")
-def enable_client(session: Session, sites: str) -> None:
+def enable_client(session: ConsoleSession, sites: str) -> None:
     """Let a disabled site connect again."""
     session.admin.enable_client(sites)
     session.answer({"site": sites, "disabled": False}, printable(f"Enabled {sites}."))
@@ -252,7 +254,7 @@ def enable_client(session: Session, sites: str) -> None:
 @command
 @click.argument("kind", type=click.Choice(["server", "client", "all"]))
 @_sites
-def shutdown(session: Session, kind: str, sites: tuple[str, ...]) -> None:
+def shutdown(session: ConsoleSession, kind: str, sites: tuple[str, ...]) -> None:
     """Stop daemons. Only their owners can start them again."""
     if bool(sites) != (kind == "client"):
         raise click.UsageError("write 'shutdown server', 'shutdown client SITE...' or 'shutdown all'.")
@@ -277,7 +279,7 @@ def shutdown(session: Session, kind: str, sites: tuple[str, ...]) -> None:
 
 @command
 @click.argument("command", required=False)
-def help_(session: Session, command: str | None) -> None:
+def help_(session: ConsoleSession, command: str | None) -> None:
     """List the commands, or explain one."""
     if command is None:
         found = {name: entry.help for name, entry in COMMANDS.items()}
@@ -290,13 +292,13 @@ def help_(session: Session, command: str | None) -> None:
 
 
 @command
-def bye(session: Session) -> None:
+def bye(session: ConsoleSession) -> None:
     """Leave the console."""
     session.answer({}, "")
     raise Bye
 
 
-def _queued(session: Session, job: str, verb: str) -> None:
+def _queued(session: ConsoleSession, job: str, verb: str) -> None:
     try:
         info = jobs.find(session.link, job)
     except Error:  # the id must reach the user all the same
@@ -311,19 +313,19 @@ def _if_simulated(simulated: bool) -> dict[str, Any]:
     return {"simulated": True} if simulated else {}
 
 
-def _confirm(session: Session, question: str) -> None:
+def _confirm(session: ConsoleSession, question: str) -> None:
     if session.interactive and not click.confirm(printable(question), err=True):
         raise Error("nothing was done.")
 
 
-def _logs(session: Session, job: views.Facts, machines: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
+def _logs(session: ConsoleSession, job: views.Facts, machines: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     return _ask_each(
         session, machines, job["sites"], lambda name: views.log_entries(session.admin.get_job_logs(job["job_id"], name))
     )
 
 
 def _ask_each(
-    session: Session, words: Sequence[str], sites: Sequence[str], ask: Callable[[str], T]
+    session: ConsoleSession, words: Sequence[str], sites: Sequence[str], ask: Callable[[str], T]
 ) -> tuple[dict[str, T], dict[str, str]]:
     """The answers, and why there is none from some. Only a machine that was named fails the command."""
     if words[0] == "client" and words[1:]:  # NVFlare's way to name sites

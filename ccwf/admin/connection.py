@@ -16,7 +16,7 @@ from ..errors import Error, NotAuthorized, Unreachable
 from ..kit.kit import Kit
 from ..kit.settings import AdminSettings, load_settings
 from ..protocol.requests import CALLS, RETURNS, FromAdmin
-from ..wire.rpc import Calls
+from ..wire.rpc import Rpc
 from ..wire.sockets import Curve, Dialler, new_context
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ REPLY_PATIENCE = 180.0  # beyond the longest that the server itself waits for a 
 POLL_PATIENCE = 60.0  # beyond the longest that it holds back a page of events
 
 
-class Link:
+class Connection:
     def __init__(self, kit: Kit, patience: float) -> None:
         self.identity = kit.identity
         self.kit_directory = kit.directory
@@ -34,7 +34,7 @@ class Link:
         self._address = load_settings(kit.directory, AdminSettings).server or kit.server
         self._failure: str | None = Dialler.SILENT
         self._since = time.monotonic()  # when the connection last came up or went down
-        self._calls = Calls(lambda data: self._dialler.send([data]))
+        self._calls = Rpc(lambda data: self._dialler.send([data]))
         self._lock, self._closed = threading.Lock(), False
         self._started: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, name="ccwf admin", daemon=True)

@@ -8,12 +8,12 @@ import click
 
 from ..errors import ConfigError, Error
 from .commands import COMMANDS, Bye, look_up
-from .console_session import Session
+from .console_session import ConsoleSession
 
 INTERRUPTED = 130
 
 
-def run_script(session: Session, lines: Iterable[str]) -> int:
+def run_script(session: ConsoleSession, lines: Iterable[str]) -> int:
     """Stops at the first command that fails, and returns its exit code."""
     with suppress(Bye):
         for line in lines:
@@ -22,7 +22,7 @@ def run_script(session: Session, lines: Iterable[str]) -> int:
     return 0
 
 
-def run_line(session: Session, line: str) -> int:
+def run_line(session: ConsoleSession, line: str) -> int:
     if not line.strip() or line.lstrip().startswith("#"):
         return 0
     try:
@@ -33,7 +33,7 @@ def run_line(session: Session, line: str) -> int:
         return _failed(session, "Interrupted", ["Interrupted."], INTERRUPTED)
 
 
-def _report(session: Session, error: Error) -> int:
+def _report(session: ConsoleSession, error: Error) -> int:
     if isinstance(error, ConfigError):
         return _failed(session, "ConfigError", list(error.faults), 2)
     return _failed(session, type(error).__name__, [str(error)], 1)
@@ -43,7 +43,7 @@ def failure(kind: str, message: str, code: int) -> dict[str, object]:
     return {"error": {"type": kind, "message": message}, "exit_code": code}
 
 
-def _invoke(session: Session, line: str) -> int:
+def _invoke(session: ConsoleSession, line: str) -> int:
     try:
         name, *words = shlex.split(line)
     except ValueError as error:
@@ -59,7 +59,7 @@ def _invoke(session: Session, line: str) -> int:
         raise ConfigError(" ".join(error.format_message().split()), usage) from None
 
 
-def _failed(session: Session, kind: str, lines: list[str], code: int) -> int:
+def _failed(session: ConsoleSession, kind: str, lines: list[str], code: int) -> int:
     session.answer(failure(kind, "\n".join(lines), code), "")
     for line in () if session.as_json else lines:
         session.note(line)

@@ -24,14 +24,14 @@ from . import jobs
 from . import render as views
 from .api import Admin
 from .arguments import as_path
-from .connection import Link
-from .submit import Submission
+from .connection import Connection
+from .submit import PreparedJob
 
 PATIENCE = 5.0
 SIMULATED = "The job's sites are simulated by the server. No real site takes part."
 
 
-class Session:
+class ConsoleSession:
     """It dials when a command first needs the server, so help and a job's faults do without one."""
 
     def __init__(self, kit: Path, show: Callable[[str, TextIO], None], as_json: bool, plain: bool) -> None:
@@ -41,8 +41,8 @@ class Session:
             self.note(f"warning: {warning}")
 
     @cached_property
-    def link(self) -> Link:
-        return Link(self.kit, PATIENCE)
+    def link(self) -> Connection:
+        return Connection(self.kit, PATIENCE)
 
     @property
     def admin(self) -> Admin:
@@ -63,7 +63,7 @@ class Session:
         self._show(printable(text), sys.stderr)
 
     def submit(self, folder: str | Path, flags: Sequence[str]) -> str:
-        submission = Submission.prepare(as_path("JOB", folder), parse_flags(flags))
+        submission = PreparedJob.prepare(as_path("JOB", folder), parse_flags(flags))
         for note in submission.spec.notes:
             self.note(f"note: {note}")
         return submission.submit(self.link, lambda message: self.note(f"warning: {message}"))

@@ -11,8 +11,9 @@ import msgspec
 
 from ..disk import move_aside, put_in_place, replacing
 from ..errors import ConfigError, too_new
+from ..protocol.results import MODELS
 from ..report.result import FILE_NAME, REPORT_NAME, JobResult
-from ..storage.receipts import MODELS, model_path, sha256_of
+from ..storage.receipts import model_path, sha256_of
 
 LIST_NAME = ".ccwf-download.json"
 FORMAT = 1

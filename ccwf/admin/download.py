@@ -9,14 +9,15 @@ from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
 from ..job.signed import has_random_id
 from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
+from ..protocol.results import MODELS, Which
 from ..report.html.page import leave_report
 from ..report.recorder import document_of, write_result
 from ..report.result import JobResult
-from ..storage.model_download import Reader
-from ..storage.receipts import MODELS, Receipt, Which, model_path, sha256_of
+from ..storage.model_download import ModelReader
+from ..storage.receipts import Receipt, model_path, sha256_of
 from ..trust.credentials import SERVER
 from . import jobs
-from .connection import Link
+from .connection import Connection
 from .destination import Destination, open_destination
 from .signed import SignedJob, look_up, require_source
 
@@ -51,7 +52,7 @@ class Downloaded:
         return [*map(str, self.missing), *map(_left_alone, self.changed)]
 
 
-def download(link: Link, prefix: str, directory: Path | None) -> Downloaded:
+def download(link: Connection, prefix: str, directory: Path | None) -> Downloaded:
     job = look_up(link, prefix)
     directory = directory or Path(job.order.job)
     downloaded = _download(link, job, directory)
@@ -60,7 +61,7 @@ def download(link: Link, prefix: str, directory: Path | None) -> Downloaded:
     return downloaded
 
 
-def _download(link: Link, job: SignedJob, directory: Path) -> Downloaded:
+def _download(link: Connection, job: SignedJob, directory: Path) -> Downloaded:
     document, offers = _state_of(link, job)
     missing = []
     try:
@@ -86,7 +87,7 @@ def _download(link: Link, job: SignedJob, directory: Path) -> Downloaded:
     return Downloaded(JobResult.load(directory), missing, destination.changed)
 
 
-def _state_of(link: Link, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
+def _state_of(link: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
     """The job's result so far, and its models. The result has each model's round in it, and maybe later ones."""
     request = GetModels(job.order.job)
     offers: dict[str, ModelOffer] = link.ask(request)  # a role's refusal comes first, since waiting would not cure it
@@ -100,7 +101,9 @@ def _state_of(link: Link, job: SignedJob) -> tuple[dict[str, Any], dict[str, Mod
     return document, offers if job.has_models else {}
 
 
-def _bring(link: Link, job: SignedJob, which: Which, offer: ModelOffer, destination: Destination) -> str | Missing:
+def _bring(
+    link: Connection, job: SignedJob, which: Which, offer: ModelOffer, destination: Destination
+) -> str | Missing:
     """See that the model is in the destination, and return its SHA-256."""
     digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
     if sha256 := destination.sha256_if_here(which, digest):
@@ -129,9 +132,9 @@ def _bring(link: Link, job: SignedJob, which: Which, offer: ModelOffer, destinat
     return Missing(which, reasons)
 
 
-async def _fetch(link: Link, job: SignedJob, site: str, which: Which, offer: ModelOffer, path: Path) -> str:
+async def _fetch(link: Connection, job: SignedJob, site: str, which: Which, offer: ModelOffer, path: Path) -> str:
     name = job.order.job
-    reader = Reader(link.identity, name, SERVER if job.order.simulated else site)
+    reader = ModelReader(link.identity, name, SERVER if job.order.simulated else site)
 
     def ask(offset: int) -> Awaitable[SealedPiece]:
         return link.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))

@@ -13,7 +13,7 @@ from ..job.signed import started_event
 from ..protocol import requests as r
 from ..protocol.events import Event, JobStarted, SiteActive, Status
 from ..protocol.pieces import EventReader
-from .connection import Link
+from .connection import Connection
 from .signed import look_up
 from .simulating import remember_real
 
@@ -22,18 +22,18 @@ ABORT_PATIENCE = 30.0
 _AFTER_ALL = 2**62  # an event number, to ask for a job's tick and not for its history
 
 
-def overview(link: Link) -> r.Overview:
+def overview(link: Connection) -> r.Overview:
     found: r.Overview = link.ask(r.GetOverview())
     if not found.simulated:
         remember_real(link)
     return found
 
 
-def find(link: Link, prefix: str, *, patient: bool = False, until: float = math.inf) -> r.JobInfo:
+def find(link: Connection, prefix: str, *, patient: bool = False, until: float = math.inf) -> r.JobInfo:
     return look_up(link, prefix, patient=patient, until=until).info
 
 
-def newest(link: Link, name_prefix: str, id_prefix: str, limit: float) -> list[r.JobInfo]:
+def newest(link: Connection, name_prefix: str, id_prefix: str, limit: float) -> list[r.JobInfo]:
     found: list[r.JobInfo] = []
     while size := int(min(PAGE, limit - len(found))):
         page = link.ask(r.ListJobs(name_prefix, id_prefix, size, found[-1].submit_time if found else None))
@@ -50,7 +50,7 @@ def meta(job: r.JobInfo) -> dict[str, Any]:
     return plain | {"duration": job.start_time and max(0, (job.end_time or time.time()) - job.start_time)}
 
 
-def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
+def waits(link: Connection, job: r.JobInfo) -> Iterator[dict[str, str]]:
     """What a queued job waits for, whenever that is seen to have changed. It ends when the job leaves the queue."""
     after, tick, said = _AFTER_ALL, None, dict[str, str]()
     while job.status == Status.SUBMITTED:
@@ -60,17 +60,17 @@ def waits(link: Link, job: r.JobInfo) -> Iterator[dict[str, str]]:
         after, tick, job = page.next, page.tick, find(link, job.job_id, patient=True)
 
 
-def events(link: Link, job: str, timeout: float = math.inf) -> Iterator[Event]:
+def events(link: Connection, job: str, timeout: float = math.inf) -> Iterator[Event]:
     """To the job's end, with what each site is doing meanwhile."""
     return _as_signed(link, job, _follow(link, job, timeout))
 
 
-def events_so_far(link: Link, job: str) -> Iterator[Event]:
+def events_so_far(link: Connection, job: str) -> Iterator[Event]:
     """It waits for none that is yet to happen."""
     return _as_signed(link, job, _stored(link, job))
 
 
-def _as_signed(link: Link, job: str, told: Iterator[Event]) -> Iterator[Event]:
+def _as_signed(link: Connection, job: str, told: Iterator[Event]) -> Iterator[Event]:
     """Whatever the server tells, the events begin with the facts of the signed order, and never with others."""
     started = started_event(look_up(link, job).order)
     yield started
@@ -81,7 +81,7 @@ def _as_signed(link: Link, job: str, told: Iterator[Event]) -> Iterator[Event]:
             yield started
 
 
-def _follow(link: Link, job: str, timeout: float) -> Iterator[Event]:
+def _follow(link: Connection, job: str, timeout: float) -> Iterator[Event]:
     until, shown = time.monotonic() + timeout, dict[str, SiteActive]()
     reader = EventReader()
     page = link.ask(r.GetEvents(job, 0))
@@ -97,7 +97,7 @@ def _follow(link: Link, job: str, timeout: float) -> Iterator[Event]:
             raise timed_out(job, timeout) from None
 
 
-def _stored(link: Link, job: str) -> Iterator[Event]:
+def _stored(link: Connection, job: str) -> Iterator[Event]:
     reader = EventReader()
     after = 0
     whole = False
@@ -112,7 +112,7 @@ def timed_out(job: str, timeout: float) -> Timeout:
     return Timeout(f"job {job} has not finished within {timeout:g} s. It goes on.")
 
 
-def abort(link: Link, prefix: str) -> None:
+def abort(link: Connection, prefix: str) -> None:
     """Waits for the job to end, so that it can be resumed or deleted next."""
     job, cuts = find(link, prefix).job_id, link.cuts
     try:
@@ -127,7 +127,7 @@ def abort(link: Link, prefix: str) -> None:
             page = link.ask(request, patient=True, until=until)
 
 
-def delete(link: Link, prefix: str) -> None:
+def delete(link: Connection, prefix: str) -> None:
     job, cuts = find(link, prefix).job_id, link.cuts
     try:
         link.ask(r.Delete(job))

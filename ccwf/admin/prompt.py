@@ -22,13 +22,13 @@ from ..report.text import label
 from . import jobs
 from .commands import ALIASES, COMMANDS, Bye
 from .console import run_line
-from .console_session import Session
+from .console_session import ConsoleSession
 
 HISTORY = "console_history"
 _LAST_WORD = re.compile(r"""(?:\\.|"[^"]*"?|'[^']*'?|[^\s"'\\])*\Z""")
 
 
-def run_prompt(session: Session) -> None:
+def run_prompt(session: ConsoleSession) -> None:
     session.interactive = True
     overview, name = jobs.overview(session.link), session.kit.identity.name
     connected = sum(site.state == "connected" for site in overview.sites)
@@ -55,7 +55,7 @@ def _history(path: Path) -> History:
 
 
 class Words(Completer):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ConsoleSession) -> None:
         self._session = session
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:

@@ -10,11 +10,11 @@ from ..errors import Error, NotAuthorized, ProtocolError
 from ..job.links import is_probe
 from ..job.signed import Confirmation, has_random_id, read_order
 from ..protocol import requests as r
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..trust.certificates import Root, expiry, signing_key
 from ..trust.credentials import SERVER
 from .arguments import as_name
-from .connection import Link
+from .connection import Connection
 from .simulating import remember_real, require_simulation_allowed
 
 RANDOM_IDS = "0.1.0"  # the release whose jobs have them
@@ -41,7 +41,7 @@ class SignedJob:
         return not is_probe(self.order)
 
 
-def look_up(link: Link, prefix: str, *, patient: bool = False, until: float = math.inf) -> SignedJob:
+def look_up(link: Connection, prefix: str, *, patient: bool = False, until: float = math.inf) -> SignedJob:
     """The job whose id begins with `prefix`. Raises NotAuthorized if the server cannot show its signed order."""
     info, signed = link.ask(r.GetJob(as_name("job_id", prefix)), patient=patient, until=until)
     try:
@@ -67,7 +67,7 @@ def look_up(link: Link, prefix: str, *, patient: bool = False, until: float = ma
     return SignedJob(info, order, own, needs_sites)
 
 
-def require_source(link: Link, job: SignedJob, site: str) -> None:
+def require_source(link: Connection, job: SignedJob, site: str) -> None:
     """Raises an Error unless a model that `site` hands over is one of this job."""
     if not job.has_models:
         raise Error("a check of links has no models.")
@@ -80,7 +80,7 @@ def require_source(link: Link, job: SignedJob, site: str) -> None:
             raise ProtocolError(str(error)) from None  # a download takes NotAuthorized for a site's policy
 
 
-def order_to_sign(link: Link, prefix: str) -> Order:
+def order_to_sign(link: Connection, prefix: str) -> Order:
     """The order of a job that is to be cloned or resumed. This admin's signature will make sites run its code."""
     job = look_up(link, prefix)
     order, submitter = job.order, job.info.submitter
@@ -100,7 +100,7 @@ def order_to_sign(link: Link, prefix: str) -> Order:
     return order
 
 
-def _confirm(link: Link, order: Order, site: str) -> None:
+def _confirm(link: Connection, order: Order, site: str) -> None:
     """Raises an Error unless the site signs that it has accepted this order.
 
     A site accepts no expired certificate, and one order for each id. So for a random id it must have done so

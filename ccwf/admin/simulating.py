@@ -4,19 +4,19 @@ import os
 from contextlib import suppress
 
 from ..errors import ConfigError, NotAuthorized
-from ..kit.files import Stored, store
+from ..kit.files import KitDocument, store
 from ..kit.settings import SETTINGS, AdminSettings, load_settings
-from .connection import Link
+from .connection import Connection
 
 KNOWN_AS_REAL = "real-server.json"  # in an admin's kit
 
 
-def remember_real(link: Link) -> None:
+def remember_real(link: Connection) -> None:
     with suppress(ConfigError):  # a kit that cannot be written believes no simulation
-        store(link.kit_directory / KNOWN_AS_REAL, Stored())
+        store(link.kit_directory / KNOWN_AS_REAL, KitDocument())
 
 
-def require_simulation_allowed(link: Link) -> None:
+def require_simulation_allowed(link: Connection) -> None:
     kit = link.kit_directory
     if load_settings(kit, AdminSettings).allow_simulation:
         return

@@ -10,18 +10,18 @@ from ..job.load import load_job
 from ..job.orders import make_order
 from ..job.shipping import Shipment
 from ..job.signed import left_out_warnings, sign_order
+from ..job.site_arguments import named_sites
 from ..job.spec import JobSpec, choose_sites
 from ..options import override
 from ..protocol import requests as r
-from ..protocol.messages import Order
-from ..protocol.plan import named_sites
-from .connection import Link
+from ..protocol.order import Order
+from .connection import Connection
 from .jobs import overview
 from .simulating import require_simulation_allowed
 
 
 @dataclass(frozen=True)
-class Submission:
+class PreparedJob:
     """A job that has passed every check that needs no server."""
 
     folder: Path
@@ -30,14 +30,14 @@ class Submission:
     bundle: Bundle
 
     @classmethod
-    def prepare(cls, folder: Path, overrides: dict[str, str]) -> "Submission":
+    def prepare(cls, folder: Path, overrides: dict[str, str]) -> "PreparedJob":
         spec = load_job(folder, overrides)
         shipment = Shipment.of(spec.folder, overrides)
         if refusals := shipment.refusals():
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)
 
-    def submit(self, link: Link, warn: Callable[[str], None]) -> str:
+    def submit(self, link: Connection, warn: Callable[[str], None]) -> str:
         """`warn` is told of each site that the job leaves out."""
         server = overview(link)
         sites = (
@@ -56,7 +56,7 @@ class Submission:
         return job
 
 
-def upload(link: Link, bundle: Bundle) -> None:
+def upload(link: Connection, bundle: Bundle) -> None:
     data, offset = bundle.data, 0
     while offset < len(data):
         offset = link.ask(r.Upload(bundle.digest, len(data), offset, data[offset : offset + r.PIECE]))
@@ -64,7 +64,7 @@ def upload(link: Link, bundle: Bundle) -> None:
             raise ProtocolError("the server's answer to the upload is malformed.")
 
 
-def send(link: Link, order: Order) -> str:
+def send(link: Connection, order: Order) -> str:
     """The server takes an order that comes twice as one."""
     if order.simulated:
         require_simulation_allowed(link)

@@ -21,11 +21,11 @@ from .output import say, show, verbose
 @verbose
 def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     """Check a job, send it to the server, and print its id."""
-    from ..admin.console_session import Session
+    from ..admin.console_session import ConsoleSession
     from .logs import is_verbose
 
     _interrupt_on_termination()
-    with closing(Session(kit, show, as_json=False, plain=is_verbose())) as session:
+    with closing(ConsoleSession(kit, show, as_json=False, plain=is_verbose())) as session:
         say(job_id := session.submit(job, flags))
         session.note_if_simulated(job_id)
         if follow and not session.watch(job_id, sys.stderr):
@@ -42,11 +42,11 @@ def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
     import json
 
     from ..admin.console import failure, run_script
-    from ..admin.console_session import Session
+    from ..admin.console_session import ConsoleSession
     from .logs import is_verbose
 
     try:
-        session = Session(kit, show, as_json, plain=is_verbose())
+        session = ConsoleSession(kit, show, as_json, plain=is_verbose())
     except ConfigError as error:
         if not as_json:
             raise

@@ -17,7 +17,7 @@ from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
 from ..process.environment import keep_free_memory
-from ..process.task_owner import Lifetime
+from ..process.task_owner import TaskOwner
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
 from ..server.simulated_sites import SITES
@@ -104,7 +104,7 @@ def serve_site(path: Path) -> None:
     log.info("%s has stopped", kit.identity.name)
 
 
-def _attend(life: Lifetime, identity: Identity) -> None:
+def _attend(life: TaskOwner, identity: Identity) -> None:
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, life.stop)
@@ -117,7 +117,7 @@ def _attend(life: Lifetime, identity: Identity) -> None:
     life.create_task(_watch_expiry(life, identity))
 
 
-async def _watch_expiry(life: Lifetime, identity: Identity) -> None:
+async def _watch_expiry(life: TaskOwner, identity: Identity) -> None:
     while (left := identity.expires - time.time()) > 0:
         if warning := expiry_warning(identity, time.time()):
             log.warning("%s", warning)

@@ -8,26 +8,26 @@ from typing import Any
 from ..errors import Error
 from .model import FLModel, MetaKey
 from .script_state import ScriptState
-from .session import Session
+from .session import ScriptSession
 from .socket_link import SocketLink, find_executor
 
 _executor = find_executor()
-_session: Session | None = None
+_session: ScriptSession | None = None
 
 state = ScriptState(lambda: init().state())
 
 
-def attach(session: Session | None) -> None:
+def attach(session: ScriptSession | None) -> None:
     global _session
     _session = session
 
 
-def init(rank: str | int | None = None, config_file: str | None = None) -> Session:
+def init(rank: str | int | None = None, config_file: str | None = None) -> ScriptSession:
     """Join the job. In a command, `rank` defaults to $RANK, and only rank 0 is given tasks."""
     if _session is None and _executor is not None:
         directory, setting = _executor
         leads = str(os.environ.get("RANK", 0) if rank is None else rank) == "0"
-        session = Session(setting, SocketLink(directory) if leads else None)
+        session = ScriptSession(setting, SocketLink(directory) if leads else None)
         attach(session)
         atexit.register(_save_state_at_exit, session)
     if _session is None:
@@ -38,7 +38,7 @@ def init(rank: str | int | None = None, config_file: str | None = None) -> Sessi
     return _session
 
 
-def _save_state_at_exit(session: Session) -> None:
+def _save_state_at_exit(session: ScriptSession) -> None:
     try:
         session.save_state()
     except Error as error:

@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ..tensors.packed import Weights
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 
 
 class Setting(Struct, frozen=True):
@@ -24,7 +24,7 @@ class Setting(Struct, frozen=True):
     """Whether the job is in NVFlare's layout."""
 
 
-class Task(Struct, frozen=True):
+class ScriptTask(Struct, frozen=True):
     kind: str
     """train, evaluate or submit_model."""
     name: str
@@ -37,7 +37,7 @@ class Task(Struct, frozen=True):
     """Whether not even that model has them, since the script has kept its own values."""
 
 
-class Answer(Struct, frozen=True):
+class ScriptAnswer(Struct, frozen=True):
     steps: float | None
     """None if the script gave no count."""
     metrics: dict[str, float]
@@ -46,14 +46,14 @@ class Answer(Struct, frozen=True):
     """Whether the script will hand over its state, when it next asks for a task or ends."""
 
 
-class Link(Protocol):
-    def wait(self, timeout: float | None) -> Task | None:
+class ExecutorLink(Protocol):
+    def wait(self, timeout: float | None) -> ScriptTask | None:
         """The task that is due, without taking it. None once the job is over or the time is up."""
 
     def take(self) -> Weights:
         """The weights of the task that is due, which the script now has to answer."""
 
-    def answer(self, answer: Answer, weights: Weights) -> None:
+    def answer(self, answer: ScriptAnswer, weights: Weights) -> None:
         """Returns when the script is free to change `weights`."""
 
     def log(self, values: dict[str, float], step: int | None) -> None: ...
@@ -61,7 +61,7 @@ class Link(Protocol):
     def warn(self, message: str) -> None:
         """Add to the job's warnings. The text leaves the site."""
 
-    def load_state(self) -> Stored:
+    def load_state(self) -> SnapshotFile:
         """The state that this run of the script starts from. It is known once a task is due."""
 
-    def save_state(self, state: Stored) -> None: ...
+    def save_state(self, state: SnapshotFile) -> None: ...

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from ..tensors.packed import Weights, pack_arrays
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.value_codec import NO_STATE
 
 
@@ -36,10 +36,10 @@ class ScriptState(MutableMapping[str, Any]):
         return "ccwf.client.state"
 
 
-def arrays_of(state: Stored) -> Weights:
+def arrays_of(state: SnapshotFile) -> Weights:
     """A frozen state is its body and these. In that form it is passed on and kept with no need of a framework."""
     return state.models[0].views() if state.models else {}
 
 
-def joined_state(body: bytes, arrays: Weights) -> Stored:
-    return NO_STATE if body == NO_STATE.body else Stored(body, [pack_arrays(arrays)] if arrays else [])
+def joined_state(body: bytes, arrays: Weights) -> SnapshotFile:
+    return NO_STATE if body == NO_STATE.body else SnapshotFile(body, [pack_arrays(arrays)] if arrays else [])

@@ -11,7 +11,7 @@ from ..tensors.packed import Weights, to_torch
 from ..workflow.metrics import as_number, as_step, flatten
 from ..workflow.value_codec import NO_STATE, freeze, thaw
 from . import first_values
-from .messages import Answer, Link, Setting, Task
+from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
 from .model import FLModel, MetaKey, ModelName, ParamsType
 
 _NEEDS_FIRST_VALUES = (
@@ -21,12 +21,12 @@ _NEEDS_FIRST_VALUES = (
 _KNOWN_META = {value for name, value in vars(MetaKey).items() if name.isupper()}
 
 
-class Session:
+class ScriptSession:
     """Without a link it is a rank other than 0, which gets its work from rank 0 and none from the job."""
 
-    def __init__(self, setting: Setting, link: Link | None) -> None:
+    def __init__(self, setting: Setting, link: ExecutorLink | None) -> None:
         self.setting, self._link = setting, link
-        self._task: Task | None = None
+        self._task: ScriptTask | None = None
         self._received: FLModel | None = None
         self._names: list[str] = []
         self._stopped = False
@@ -53,7 +53,7 @@ class Session:
         self._task = task or self._task
         return task is not None
 
-    def task(self) -> Task:
+    def task(self) -> ScriptTask:
         """The latest task, answered or not."""
         self._rank_zero("ask about the task")
         if self._task is None:
@@ -85,7 +85,9 @@ class Session:
         task = self.task()
         weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
         metrics = self._numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}, "metric")
-        answer = Answer(_steps(model.meta), metrics, model.params_type == ParamsType.DIFF, self._state is not None)
+        answer = ScriptAnswer(
+            _steps(model.meta), metrics, model.params_type == ParamsType.DIFF, self._state is not None
+        )
         if answer.difference and task.kind == "submit_model":
             raise Error(f"the answer to {task.name} must be a whole model, not ParamsType.DIFF")
         for message in _unused_parts(model, self._received, task):
@@ -126,7 +128,7 @@ class Session:
             self._link.save_state(freeze(self._state, "ccwf.client.state") if self._state else NO_STATE)
         self._state_is_due = False
 
-    def _params(self, task: Task, weights: Weights) -> dict[str, Any]:
+    def _params(self, task: ScriptTask, weights: Weights) -> dict[str, Any]:
         params: dict[str, Any] = to_torch(weights) if self.setting.torch else weights
         has_its_own = bool(self._names) or task.restores_itself
         held_back = {name: params.pop(name) for name in task.held_back if has_its_own and name in params}
@@ -143,7 +145,7 @@ class Session:
             self.warn(f"the {what} {name[:80]!r} {fault}, and that is not recorded")
         return numbers
 
-    def _rank_zero(self, action: str) -> Link:
+    def _rank_zero(self, action: str) -> ExecutorLink:
         if self._link is None:
             raise Error(f"only rank 0 can {action}")
         return self._link
@@ -160,7 +162,7 @@ def _steps(meta: Mapping[str, Any]) -> float | None:
     return steps
 
 
-def _unused_parts(model: FLModel, received: FLModel, task: Task) -> Iterator[str]:
+def _unused_parts(model: FLModel, received: FLModel, task: ScriptTask) -> Iterator[str]:
     """A warning for each part of an answer that goes nowhere."""
     if model.optimizer_params is not None:
         yield "optimizer_params are not sent or averaged. To keep them at the site, use ccwf.client.state"
@@ -176,7 +178,7 @@ def _unused_parts(model: FLModel, received: FLModel, task: Task) -> Iterator[str
         yield f"the metrics in the answer to {task.name} are not recorded"
 
 
-def _weights(params: object, task: Task, names: list[str]) -> Weights:
+def _weights(params: object, task: ScriptTask, names: list[str]) -> Weights:
     """Arrays on the script's own memory, wherever that is the CPU's. A list takes the `names` that were received."""
     if isinstance(params, list | tuple):
         params = named_values(params, names or None)[0]

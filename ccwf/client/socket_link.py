@@ -20,8 +20,8 @@ from ..errors import Error, describe, outline, shareable
 from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
-from ..tensors.snapshot_file import Stored
-from .messages import Answer, Link, Setting, Task
+from ..tensors.snapshot_file import SnapshotFile
+from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
 from .script_state import arrays_of, joined_state
 
 VARIABLE = "CCWF_CLIENT"
@@ -37,7 +37,7 @@ class _Take(msgspec.Struct, tag=True):
 
 
 class _Send(msgspec.Struct, tag=True):
-    answer: Answer
+    answer: ScriptAnswer
 
 
 class _Log(msgspec.Struct, tag=True):
@@ -57,14 +57,14 @@ class _SaveState(msgspec.Struct, tag=True):
     body: bytes
 
 
-class _Reply(msgspec.Struct, tag=True):
-    task: Task | None = None
+class _ExecutorReply(msgspec.Struct, tag=True):
+    task: ScriptTask | None = None
     error: tuple[str, str] | None = None
     """Its text, and its outline."""
     state_body: bytes = b""
 
 
-_Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _Reply
+_Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _ExecutorReply
 _DECODER = msgspec.msgpack.Decoder(tuple[_Message, list[Tensor]])
 
 
@@ -98,13 +98,13 @@ class SocketLink:
         self._path = str(directory / SOCKET)
         self._connections: dict[tuple[int, int], socket.socket] = {}
 
-    def wait(self, timeout: float | None) -> Task | None:
+    def wait(self, timeout: float | None) -> ScriptTask | None:
         return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0].task
 
     def take(self) -> Weights:
         return self._ask(_Take(), {})[1]
 
-    def answer(self, answer: Answer, weights: Weights) -> None:
+    def answer(self, answer: ScriptAnswer, weights: Weights) -> None:
         self._ask(_Send(answer), weights)
 
     def log(self, values: dict[str, float], step: int | None) -> None:
@@ -113,14 +113,14 @@ class SocketLink:
     def warn(self, message: str) -> None:
         self._ask(_Warn(message), {})
 
-    def load_state(self) -> Stored:
+    def load_state(self) -> SnapshotFile:
         reply, arrays = self._ask(_LoadState(), {})
         return joined_state(reply.state_body, arrays)
 
-    def save_state(self, state: Stored) -> None:
+    def save_state(self, state: SnapshotFile) -> None:
         self._ask(_SaveState(state.body), arrays_of(state))
 
-    def _ask(self, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
+    def _ask(self, message: _Message, weights: Weights) -> tuple[_ExecutorReply, Weights]:
         caller = os.getpid(), threading.get_ident()  # a thread or a fork may log while another waits for a task
         try:
             if caller not in self._connections:
@@ -130,26 +130,26 @@ class SocketLink:
             reply, weights = _read(self._connections[caller])
         except (OSError, EOFError):
             raise Error("the job that started this command is gone") from None
-        assert isinstance(reply, _Reply)
+        assert isinstance(reply, _ExecutorReply)
         if reply.error is not None:
             raise shareable(Error(reply.error[0]), reply.error[1])
         return reply, weights
 
 
-def serve(connection: socket.socket, link: Link) -> None:
+def serve(connection: socket.socket, link: ExecutorLink) -> None:
     """The executor's end: pass one connection's calls on to `link`, until it closes."""
     with connection, suppress(OSError, EOFError, SystemExit):  # the last, once the command is dismissed
         while True:
             _write(connection, *_dispatch(link, *_read(connection)))
 
 
-def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, Weights]:
+def _dispatch(link: ExecutorLink, message: _Message, weights: Weights) -> tuple[_ExecutorReply, Weights]:
     try:
         match message:
             case _Wait(timeout):
-                return _Reply(link.wait(timeout)), {}
+                return _ExecutorReply(link.wait(timeout)), {}
             case _Take():
-                return _Reply(), link.take()
+                return _ExecutorReply(), link.take()
             case _Send(answer):
                 link.answer(answer, weights)
             case _Log(values, step):
@@ -158,12 +158,12 @@ def _dispatch(link: Link, message: _Message, weights: Weights) -> tuple[_Reply, 
                 link.warn(text)
             case _LoadState():
                 state = link.load_state()
-                return _Reply(state_body=state.body), arrays_of(state)
+                return _ExecutorReply(state_body=state.body), arrays_of(state)
             case _SaveState(body):
                 link.save_state(joined_state(body, weights))
     except Error as error:
-        return _Reply(error=(str(error), outline(error))), {}
-    return _Reply(), {}
+        return _ExecutorReply(error=(str(error), outline(error))), {}
+    return _ExecutorReply(), {}
 
 
 def _write(connection: socket.socket, message: _Message, weights: Weights) -> None:

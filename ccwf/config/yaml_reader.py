@@ -16,7 +16,7 @@ _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep, or an alias contains
 
 def parse_yaml(text: str, source: str, findings: Findings, *, numbered: bool = True) -> Node:
     """Raises a ConfigError if there is no tree to be had. Lesser faults, such as a repeated key, go to `findings`."""
-    builder = _Builder(source, findings, numbered)
+    builder = _TreeBuilder(source, findings, numbered)
     try:
         documents = [root for root in yaml.compose_all(text, _Loader) if root.end_mark.index > root.start_mark.index]
     except yaml.reader.ReaderError as error:
@@ -39,7 +39,7 @@ class _Loader(yaml.BaseLoader):
 
 
 @dataclass
-class _Builder:
+class _TreeBuilder:
     source: str
     findings: Findings
     numbered: bool

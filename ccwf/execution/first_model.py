@@ -14,12 +14,12 @@ from ..tensors.model_files import read_entries
 from ..tensors.packed import Packed, Weights, mark_constants, pack
 from ..workflow.context import Context
 from ..workflow.source_scan import MODEL_FILES
-from .loaded_job import Job
+from .loaded_job import LoadedJob
 
 _POSITION = re.compile(r"(arr_)?[0-9]+")  # the name of a list's tensor, here or in a file of numpy.savez
 
 
-def load_first_model(job: Job, ctx: Context, tables: SiteTables) -> object:
+def load_first_model(job: LoadedJob, ctx: Context, tables: SiteTables) -> object:
     """What job.yaml's `model` names: the content of a file, or whatever a function returns."""
     source = job.model
     if source is None:
@@ -33,7 +33,7 @@ def load_first_model(job: Job, ctx: Context, tables: SiteTables) -> object:
     return read_entries(path, warn=ctx._warn)
 
 
-def pack_first_model(weights: object, job: Job, ctx: Context) -> Packed:
+def pack_first_model(weights: object, job: LoadedJob, ctx: Context) -> Packed:
     """Its order, ties, buffers and constants are noted now, and travel with it from here on."""
     model = mark_constants(pack(weights))
     tensors = model.layout.tensors

@@ -14,7 +14,7 @@ from ..workflow.executor import Executor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class LoadedJob:
     """Simulated sites share one, so what takes time in the number of sites is done here, and once."""
 
     id: str = ""

@@ -17,7 +17,7 @@ from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source, pack
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import pack_update
 from ..workflow.context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
 from ..workflow.executor import Executor
@@ -26,7 +26,7 @@ from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
-from .loaded_job import Job
+from .loaded_job import LoadedJob
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
 # The templates of release 0.1.0 invent rows by code of their own, also at a deployed site.
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     workflow: int = 0
     round: int = 0
     model: Packed | None = None
-    state: Stored = NO_STATE
+    state: SnapshotFile = NO_STATE
     repeats_training: bool = False
     """Whether it follows training in this process that the job has thrown away."""
     turn: int = 0
@@ -51,16 +51,16 @@ class Outcome(NamedTuple):
     model: Source | None = None
     """None for an update that is refused or has no examples."""
     score: Score = Score()
-    state: Stored = NO_STATE
+    state: SnapshotFile = NO_STATE
     offered: frozenset[str] = frozenset()
 
 
-class Code:
+class UserCode:
     """The job's code in this process. `places` gives a site's data path and its directory."""
 
     def __init__(
         self,
-        job: Job,
+        job: LoadedJob,
         places: Callable[[str], tuple[Path | None, Path]],
         on_logged: Callable[[FromCode], None],
         disclosure: Disclosure,
@@ -189,7 +189,7 @@ class Code:
         )
 
 
-def _frozen(state: object) -> Stored:
+def _frozen(state: object) -> SnapshotFile:
     if not isinstance(state, dict):
         raise Error(f"ctx.state must stay a dict, not become a {type(state).__name__}")
     return freeze(state, "ctx.state") if state else NO_STATE

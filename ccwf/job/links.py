@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..workflow.client_controller import ClientSideController
 from ..workflow.records import Evaluations, Score
 from ..workflow.server_controller import ServerSideController

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from ..config.arguments import declared
-from ..execution.loaded_job import Job
+from ..execution.loaded_job import LoadedJob
 from ..integrations.nvflare.first_release import as_in_first_release
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..trust.certificates import Signer
 from .signed import as_new_job, is_random_id
 from .spec import JobSpec
@@ -56,12 +56,12 @@ def _short(value: object) -> str:
     return text if len(text) <= MAX_SETTING else f"{text[: MAX_SETTING - 3]}..."
 
 
-def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> Job:
+def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
     """What a job process makes of the order and its own copy of the folder."""
     workflows = spec.workflows
     if is_random_id(id) and spec.layout.startswith("nvflare"):
         workflows = tuple(map(as_in_first_release, workflows))
-    return Job(
+    return LoadedJob(
         id=id,
         folder=spec.folder,
         sites=sites,

@@ -14,7 +14,7 @@ from msgspec import structs
 from ..codec import encode
 from ..errors import NotAuthorized
 from ..protocol.events import JobStarted, Warned
-from ..protocol.messages import JobId, Order
+from ..protocol.order import JobId, Order
 from ..trust.certificates import Identity, Root, Signed, Signer, Statement
 from ..trust.roles import Right, require
 from .links import is_probe

@@ -15,10 +15,11 @@ from ..config.tree import Findings, Node
 from ..config.typed_values import INVALID, NULLS, read, read_arguments
 from ..errors import ConfigError, Error, describe, outline, suggest
 from ..file_names import as_text
-from ..protocol import plan
+from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
+from . import site_arguments
 from .installed import installed
 from .override_kinds import replacing_more_than_numbers
 from .overrides import apply_overrides
@@ -45,7 +46,7 @@ def validate(
     if not isinstance(root.value, dict):
         raise ConfigError(root.says(f"expected a mapping with keys such as {', '.join(KEYS)}."))
     applied = apply_overrides(root.value, overrides, findings)
-    job = _Job(root, root.value, folder, findings)
+    job = _JobReader(root, root.value, folder, findings)
     job.check_keys()
     name, seed = job.name(), job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
     params = job.get("params", dict[str, Any] | None, None) or {}
@@ -79,7 +80,7 @@ def validate(
     )
 
 
-class _Job:
+class _JobReader:
     """Each method reads one part. After a fault it returns a stand-in, so that the other parts are checked too."""
 
     def __init__(self, root: Node, entries: dict[str, Node], folder: Path, findings: Findings) -> None:
@@ -197,7 +198,7 @@ class _Job:
             modules = [model.partition(":")[0]] if model and not model.lower().endswith(MODEL_FILES) else []
             check_imports(self.findings, self.entries["executor"], self.folder, *started, modules)
 
-    def workflows(self, sites: tuple[str, ...] | None) -> Iterator[plan.Workflow]:
+    def workflows(self, sites: tuple[str, ...] | None) -> Iterator[Workflow]:
         listed = self.entries.get("workflows", self.root)
         if not isinstance(listed.value, list) or not listed.value:
             self.fault(listed, "a job needs 'workflows:', a list with at least one entry such as '- use: swarm'.")
@@ -224,11 +225,13 @@ class _Job:
                 self.fault(name_node, f"a workflow cannot be called {name!r}, which overrides have another use for.")
             names.add(name)
             if controller := self.controller(name, use, Node(entries, use_node.source, use_node.line), sites):
-                yield plan.Workflow(name, use, controller)
+                yield Workflow(name, use, controller)
 
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
         with importable(self.folder), self.blaming(node):
-            controller = self.configure(workflow_class(use, self.folder), node, name, lambda c: plan.faults(c, sites))
+            controller = self.configure(
+                workflow_class(use, self.folder), node, name, lambda c: site_arguments.faults(c, sites)
+            )
             for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
                 self.fault(node, f"{name} needs {lack}.")
             for argument, warning in controller.foresee() if controller else ():

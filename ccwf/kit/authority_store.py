@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ..errors import ConfigError, ProtocolError
 from ..trust.certificates import Authority, Root, Signed, Signer, expiry
-from .files import Stored, load, reading, store
+from .files import KitDocument, load, reading, store
 from .keys import PublicKeys
 from .project import MAX_VALID_DAYS
 from .roster import Member, Membership
@@ -23,14 +23,14 @@ class Entry(Struct, frozen=True):
     curve: bytes
 
 
-class _RegisterFile(Stored, frozen=True):
+class _RegisterFile(KitDocument, frozen=True):
     project: str
     authority: str
     entries: dict[str, Entry]
     roster: Signed
 
 
-class Register:
+class AuthorityStore:
     """It outlives the kits' folders, which leave for their owners. Nothing reaches the disk before `save`."""
 
     def __init__(self, out: Path, project: str) -> None:

@@ -16,17 +16,17 @@ FORMAT = 1
 LOCK = "lock"
 
 
-class Stored(msgspec.Struct, frozen=True, kw_only=True):
+class KitDocument(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=KitDocument)
 
 
 def load(path: Path, kind: type[S], remedy: str) -> S:
     with reading(path, remedy):
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=Stored).format) > FORMAT:
+        if (version := msgspec.json.decode(data, type=KitDocument).format) > FORMAT:
             raise ConfigError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade ccwf.")
         return msgspec.json.decode(data, type=kind)
 
@@ -43,7 +43,7 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
         raise ConfigError(f"{path} is damaged. {remedy}") from None
 
 
-def store(path: Path, content: Stored) -> bool:
+def store(path: Path, content: KitDocument) -> bool:
     return write(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 

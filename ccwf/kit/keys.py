@@ -13,14 +13,14 @@ from ..config.names import name_fault
 from ..config.text_file import read_text
 from ..errors import ConfigError, too_new
 from ..trust.certificates import CurveKeys, load_key, new_key, private_pem, subject
-from .files import Stored, load, reading, store, write
+from .files import KitDocument, load, reading, store, write
 
 KEYS = "keys.json"
 _CURVE_OID = x509.ObjectIdentifier("2.25.108243519476102835619204771853390264717")  # the arc that needs no registry
 _CURVE_PREFIX = bytes.fromhex("30250201010420")  # DER for SEQUENCE {format 1, an OCTET STRING of 32 bytes}
 
 
-class _KeysFile(Stored, frozen=True):
+class _KeysFile(KitDocument, frozen=True):
     signing: str
     curve: bytes
 

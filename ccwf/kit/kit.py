@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from ..errors import ConfigError, ProtocolError
 from ..trust.certificates import Identity, Kind, Root, day, expiry
-from .files import Stored, load, locked, reading
+from .files import KitDocument, load, locked, reading
 from .keys import KEYS, PrivateKeys
 
 KIT = "kit.json"
@@ -25,7 +25,7 @@ _USES = {
 _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class KitFile(Stored, frozen=True):
+class KitFile(KitDocument, frozen=True):
     """All that is public in a kit. It is one file, so that a renewal cannot be half copied."""
 
     project: str

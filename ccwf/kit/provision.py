@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import ConfigError, ProtocolError, suggest
 from ..trust.certificates import Signer, day, expiry
-from .authority_store import CA, REGISTER, Register
+from .authority_store import CA, REGISTER, AuthorityStore
 from .default_settings import EXAMPLE, TEMPLATES
 from .files import load, locked, reading, store, write
 from .keys import KEYS, PrivateKeys, PublicKeys
@@ -40,7 +40,7 @@ def provision(project_file: Path, out: Path, renew: bool = False, replace: Colle
         if not (out / CA / REGISTER).exists() and any(out.glob(f"*/{KIT}")):
             raise ConfigError(f"{out} holds kits but not the {CA}/ that made them. Put it back, or use another folder.")
     with locked(out / CA, f"another 'ccwf provision' is at work in {out}. Wait for it to end."):
-        register = Register(out, project.name)
+        register = AuthorityStore(out, project.name)
         lines = [f"note: {note}" for note in project.notes]
         root = "made" if register.is_new else "renewed" if register.outlast(project.valid_days) else "kept"
         lines.append(f"{root:9}{out / CA}: the root of {project.name}")
@@ -58,7 +58,7 @@ def provision(project_file: Path, out: Path, renew: bool = False, replace: Colle
     return [*lines, *_next_steps(changes, out)]
 
 
-def _decide(participant: Participant, out: Path, register: Register, renew: bool, replace: bool) -> _Change:
+def _decide(participant: Participant, out: Path, register: AuthorityStore, renew: bool, replace: bool) -> _Change:
     signer, request = participant.signer, participant.request
     name, folder = signer.name, out / signer.name
     _check_ours(folder, register)
@@ -78,7 +78,7 @@ def _decide(participant: Participant, out: Path, register: Register, renew: bool
     return _Change(signer, folder, "renewed" if renew or due or signer != known[0] else "kept", known[1])
 
 
-def _check_ours(folder: Path, register: Register) -> None:
+def _check_ours(folder: Path, register: AuthorityStore) -> None:
     for name in register.entries:
         if name != folder.name and name.lower() == folder.name.lower():  # one folder, on some file systems
             raise ConfigError(f"{folder.name!r} was provisioned as {name!r}. Keep that spelling, or use a new name.")
@@ -119,7 +119,7 @@ def _sets_nothing(settings: Path) -> bool:
 
 
 def _write_public_files(
-    project: Project, register: Register, changes: list[_Change], listed: set[str]
+    project: Project, register: AuthorityStore, changes: list[_Change], listed: set[str]
 ) -> Iterator[str]:
     server_key = next(change.keys.curve for change in changes if change.signer.kind == "server")
     for change in changes:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ..errors import ConfigError, ProtocolError
 from ..trust.certificates import Root, Signed, Statement, expiry, holder_of, signing_key
-from .files import Stored, load
+from .files import KitDocument, load
 from .kit import Kit
 
 ROSTER = "roster.json"
@@ -44,7 +44,7 @@ class Membership(Statement, frozen=True):
     members: tuple[Member, ...]
 
 
-class RosterFile(Stored, frozen=True):
+class RosterFile(KitDocument, frozen=True):
     signed: Signed
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from .environment import python_command, with_environment
-from .fork_server import Nursery
+from .fork_server import ForkServer
 
 # A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
 # grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.
@@ -80,7 +80,7 @@ class Child:
 
 @asynccontextmanager
 async def spawn(
-    module: str, cwd: Path, environment: Mapping[str, str], nursery: Nursery | None = None
+    module: str, cwd: Path, environment: Mapping[str, str], nursery: ForkServer | None = None
 ) -> AsyncIterator[Child]:
     """Run `python -m module DESCRIPTOR`. In a group of its own, it does not hear the terminal's Ctrl-C."""
     loop = asyncio.get_running_loop()

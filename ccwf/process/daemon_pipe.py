@@ -15,7 +15,7 @@ from ..protocol.messages import LogLine
 from .pipe import frame
 
 
-class Upstream(logging.Handler):
+class DaemonPipe(logging.Handler):
     """Writes block and work from any thread, so what `ctx.log` says is out before the caller takes the GIL again."""
 
     def __init__(self, descriptor: int) -> None:

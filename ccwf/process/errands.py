@@ -12,11 +12,12 @@ from msgspec import Struct
 
 from ..errors import Error, describe
 from ..logs.job_log import open_log
-from ..protocol.messages import LogLine, Order, Planned
+from ..protocol.messages import LogLine, Planned
+from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..storage.receipts import model_path
 from .child import spawn
-from .daemon_pipe import Upstream
+from .daemon_pipe import DaemonPipe
 from .launch import read_output
 from .pipe import frame, read_message
 
@@ -51,7 +52,7 @@ async def run_errand(errand: Errand, directory: Path) -> tuple[Plan, ...]:
     return plans
 
 
-def _main(daemon: Upstream) -> None:
+def _main(daemon: DaemonPipe) -> None:
     from ..job.load import load_job
     from ..job.orders import job_of
 
@@ -73,4 +74,4 @@ def _main(daemon: Upstream) -> None:
 
 
 if __name__ == "__main__":
-    _main(Upstream(int(sys.argv.pop())))
+    _main(DaemonPipe(int(sys.argv.pop())))

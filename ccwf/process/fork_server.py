@@ -23,7 +23,7 @@ LIBRARIES = ("torch", "sklearn", "pandas", "scipy")  # slow to import, and safe 
 _ENGINE = ("ccwf.process.main", "ccwf.controllers", "ccwf.executors", "safetensors.numpy")
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
 
@@ -37,7 +37,7 @@ class Nursery:
 
 
 @contextmanager
-def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[Nursery | None]:
+def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[ForkServer | None]:
     if sys.platform != "linux":
         yield None
         return
@@ -54,7 +54,7 @@ def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> It
         )
         theirs.close()
         try:
-            yield Nursery(ours)
+            yield ForkServer(ours)
         finally:
             process.kill()
             process.wait()

@@ -21,15 +21,15 @@ from ..protocol.messages import (
     Down,
     End,
     Failed,
-    FromWorker,
+    FromJobProcess,
     LogLine,
-    Order,
     Start,
     View,
 )
+from ..protocol.order import Order
 from ..trust.credentials import Credential
 from .child import EXIT_PATIENCE, Child, spawn
-from .fork_server import Nursery
+from .fork_server import ForkServer
 from .pipe import Premises, Setup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
@@ -46,10 +46,10 @@ class Launcher:
     directory: Path
     premises: Premises
     environment: Mapping[str, str] = field(default_factory=dict)
-    nursery: Nursery | None = None
+    nursery: ForkServer | None = None
 
     async def __call__(
-        self, credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
+        self, credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]
     ) -> Died:
         setup = Setup(
             credential=credential,
@@ -103,7 +103,9 @@ async def _to_the_end(work: Awaitable[None]) -> None:
         raise asyncio.CancelledError
 
 
-async def _attend(child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None], log: JobLog) -> None:
+async def _attend(
+    child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None], log: JobLog
+) -> None:
     log.write(logging.INFO, "job process started", pid=child.process.pid)
     feeder = asyncio.create_task(_feed(child, inbox, log))
     readers = [asyncio.create_task(_read_messages(child, tell, log)), asyncio.create_task(read_output(child, log))]
@@ -136,12 +138,12 @@ async def _feed(child: Child, inbox: asyncio.Queue[Down], log: JobLog) -> None:
         child.writer.write(frame(message))
 
 
-async def _read_messages(child: Child, tell: Callable[[FromWorker], None], log: JobLog) -> None:
+async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], log: JobLog) -> None:
     last = None
     with suppress(EOFError):
         while True:
             try:
-                message: FromWorker = await read_message(child.reader, FromWorker)
+                message: FromJobProcess = await read_message(child.reader, FromJobProcess)
             except ProtocolError as error:
                 tell(Failed(f"the job process sent its daemon {error}"))
                 return

@@ -22,19 +22,19 @@ from typing import Any
 
 from ..errors import Error
 from ..execution.disclosure import Disclosure
-from ..execution.user_code import Call, Code, Outcome
+from ..execution.user_code import Call, Outcome, UserCode
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..protocol.messages import Died, Down, Redial
 from ..runtime.role import Place
-from ..runtime.server_role import ServerWorker
-from ..runtime.site_role import SiteWorker
-from ..runtime.task_runner import Tasks
+from ..runtime.server_role import ServerRole
+from ..runtime.site_role import SiteRole
+from ..runtime.task_runner import TaskRunner
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
-from .daemon_pipe import Upstream
+from .daemon_pipe import DaemonPipe
 from .environment import return_free_memory
 from .pipe import Setup
 
@@ -81,7 +81,7 @@ class MainThread:
         return True
 
 
-async def work(daemon: Upstream, main: MainThread) -> None:
+async def work(daemon: DaemonPipe, main: MainThread) -> None:
     setup: Setup = daemon.read(Setup)
     credential, premises, directory = setup.credential, setup.premises, Path(setup.directory)
     folder = directory / "code"
@@ -106,7 +106,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
         return
     job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
     data = None if premises.data is None else Path(premises.data)
-    code = Code(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
+    code = UserCode(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
 
     def run(call: Call) -> Outcome:
         if spec.executor is not None:  # the first call loads it
@@ -116,13 +116,13 @@ async def work(daemon: Upstream, main: MainThread) -> None:
             return_free_memory()
         return outcome
 
-    tasks = Tasks(
+    tasks = TaskRunner(
         job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread, daemon.tell
     )
     place = Place(premises.unsealed, premises.weights_to_server, disclosure)
     curve = Curve(credential.curve, premises.server_key)
     with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:
-        kind = ServerWorker if credential.site == SERVER else SiteWorker
+        kind = ServerRole if credential.site == SERVER else SiteRole
         worker = kind(partial(SealedPeers, credential, (*job.sites, SERVER), lanes), tasks, place, daemon.tell)
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
@@ -145,7 +145,7 @@ async def work(daemon: Upstream, main: MainThread) -> None:
             await working
 
 
-def _run_loop(daemon: Upstream, main: MainThread) -> None:
+def _run_loop(daemon: DaemonPipe, main: MainThread) -> None:
     try:
         with suppress(EOFError):
             asyncio.run(work(daemon, main))
@@ -158,7 +158,7 @@ def _run_loop(daemon: Upstream, main: MainThread) -> None:
 def main(descriptor: int) -> None:
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     thread = MainThread()
-    threading.Thread(target=_run_loop, args=(Upstream(descriptor), thread), name="ccwf", daemon=True).start()
+    threading.Thread(target=_run_loop, args=(DaemonPipe(descriptor), thread), name="ccwf", daemon=True).start()
     thread.serve()
 
 

@@ -22,7 +22,7 @@ from ..protocol.messages import (
     Down,
     End,
     Failed,
-    FromWorker,
+    FromJobProcess,
     Joined,
     LogLine,
     Logs,
@@ -42,11 +42,11 @@ BATCH = 2000
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 
 
-Launch: TypeAlias = Callable[[Credential, asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]]
+Launch: TypeAlias = Callable[[Credential, asyncio.Queue[Down], Callable[[FromJobProcess], None]], Awaitable[Died]]
 """Runs a job process on the queue's messages. It returns if the process dies, and stops it when cancelled."""
 
 
-class Agent:
+class JobReporter:
     """`congested` says that the server is not taking what it is sent, when more reports would only pile up."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Agent:
 
     async def run(
         self,
-        launch: Callable[[asyncio.Queue[Down], Callable[[FromWorker], None]], Awaitable[Died]],
+        launch: Callable[[asyncio.Queue[Down], Callable[[FromJobProcess], None]], Awaitable[Died]],
         after: asyncio.Task[None] | None = None,
     ) -> None:
         """Returns once the job is closed and its process is gone. `after` is the run of the process before it."""
@@ -125,7 +125,7 @@ class Agent:
         if self.alive:
             self._inbox.put_nowait(message)
 
-    def from_worker(self, message: FromWorker) -> None:
+    def from_worker(self, message: FromJobProcess) -> None:
         match message:
             case Activity(view, action, round, working):
                 done = self._report is not None and self._report.view == view and self._report.status.all_done

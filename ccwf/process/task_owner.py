@@ -10,7 +10,7 @@ from ..errors import Error
 log = logging.getLogger("ccwf.engine")
 
 
-class Lifetime:
+class TaskOwner:
     """Unlike in a TaskGroup, one task's failure is logged and leaves the others running: they are other jobs'."""
 
     def __init__(self) -> None:

@@ -133,3 +133,6 @@ class JobFinished(Struct, frozen=True, tag="JobFinished"):
 Event: TypeAlias = (
     JobStarted | WorkflowStarted | RoundFinished | Evaluated | SiteActive | Logged | Notice | Warned | JobFinished
 )
+
+
+MAX_WARNING = 1000  # characters

@@ -1,82 +1,26 @@
 """The control messages of a job: between the server and a site's daemon, and between a daemon and its job process."""
 
-from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+from typing import Annotated, Generic, TypeAlias, TypeVar
 
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, Struct
 
-from ..codec import encode
-from ..errors import ProtocolError
 from ..tables.shapes import TableShape
-from ..trust.certificates import Signed, Statement
+from ..trust.certificates import Signed
 from ..wire.reliable_stream import Segment
 from ..workflow.records import Evaluations, Round, StatusReport
 from .events import Logged, Notice, Warned
+from .order import JobId
 from .pieces import Piece
 from .plan import Plan
 
 T = TypeVar("T")
-JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
-Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 CONTROL = "control"  # the channel of the daemons
 FINISHED = "finished"  # the action of a site whose `run` has returned
 
 
-class Order(Statement, frozen=True):
-    """What the submitter signs. Sites take everything that matters from it, and not from the server."""
-
-    purpose = "Order"
-
-    job: JobId
-    name: Annotated[str, Meta(max_length=255)]
-    bundle: Digest
-    overrides: dict[str, str]
-    """As they were typed, in order."""
-    sites: tuple[str, ...]
-    quorum: Annotated[int, Meta(ge=2)]
-    """How many of the sites it takes to start."""
-    seed: int
-    values: dict[str, Any]
-    """The overrides as they were understood, for the result's provenance."""
-    attempt: Annotated[int, Meta(ge=0)] = 0
-    """Each resume is a new order for the same job."""
-    layout: Annotated[str, Meta(max_length=64)] = ""
-    """The job folder's, for the result's provenance."""
-    simulated: bool = False
-    """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
-    settings: dict[str, str] = field(default_factory=dict)
-    """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """The project's sites that the job could have had, each with its state at submission. For the result's warnings."""
-    nonce: Annotated[bytes, Meta(max_length=32)] = b""
-    """Random, so that two jobs with the same code and settings have different ids."""
-    submission: Signed | None = None
-    """The submitter's signature of the job's id."""
-
-    def check(self) -> None:
-        """Refuse what no honest submitter signs."""
-        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > 64:
-            raise ProtocolError("the order for the job is malformed")
-
-    def same_job(self, other: "Order") -> bool:
-        """Compared as bytes, since the order of the overrides counts, and 1 is not True."""
-        return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
-
-
-def _depth(value: object) -> int:
-    level, depth = [value], 0
-    while level := [item for part in level if isinstance(part, dict | list) for item in _items(part)]:
-        depth += 1
-    return depth
-
-
-def _items(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
-
-
-class Kept(Struct, frozen=True):
+class CheckpointRef(Struct, frozen=True):
     """Where a checkpoint is. The server knows this much, and never its content."""
 
     view: int
@@ -117,9 +61,9 @@ class View(_Message, frozen=True, dict=True):
     number: int
     workflow: Annotated[int, Meta(ge=0)]
     live: tuple[str, ...]
-    checkpoint: Kept | None
-    last: Kept | None
-    best: Kept | None
+    checkpoint: CheckpointRef | None
+    last: CheckpointRef | None
+    best: CheckpointRef | None
     closing: bool
     """In a workflow's last view nothing runs: the result sites fetch and write its models."""
     line: dict[int, int]
@@ -291,7 +235,7 @@ class LogLine(_Message, frozen=True):
 
 FromCode: TypeAlias = Logged | Warned | TableShape
 """What the job's code causes to be sent while a task runs."""
-FromWorker: TypeAlias = (
+FromJobProcess: TypeAlias = (
     Planned
     | Answer
     | Commit

@@ -4,10 +4,11 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
-from ..storage.receipts import Which
 from ..trust.certificates import Signed
 from .events import Failure, ModelFile, SiteActive, Status
-from .messages import Count, Digest, JobId, Kept
+from .messages import CheckpointRef, Count
+from .order import Digest, JobId
+from .results import Which
 
 CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
 PIECE = 2**20  # bytes of a bundle, log or model in one reply
@@ -86,7 +87,7 @@ class ModelOffer(Struct, frozen=True):
     """A model that can be downloaded."""
 
     file: ModelFile
-    checkpoint: Kept | None
+    checkpoint: CheckpointRef | None
     """The commit that a site makes the file from, if the job has not written it."""
 
 
@@ -196,7 +197,7 @@ class OpenModel(_Request, frozen=True):
     job: Name
     card: Signed
     which: Which
-    checkpoint: Kept | None
+    checkpoint: CheckpointRef | None
 
 
 class ReadModel(_Request, frozen=True):
@@ -207,7 +208,7 @@ class ReadModel(_Request, frozen=True):
     card: Signed
     which: Which
     offset: Count
-    checkpoint: Kept | None = None
+    checkpoint: CheckpointRef | None = None
 
 
 class Confirm(_Request, frozen=True):
@@ -240,7 +241,7 @@ class ReadCheckpoint(_Request, frozen=True):
     site: Name
     job: JobId
     card: Signed
-    checkpoint: Kept
+    checkpoint: CheckpointRef
     offset: Count
 
 
@@ -252,14 +253,14 @@ class SaveModel(_Request, frozen=True):
 
     job: JobId
     which: Which
-    checkpoint: Kept
+    checkpoint: CheckpointRef
 
 
 class Forget(_Request, frozen=True):
     """Nothing. The job was deleted, so its checkpoints can go."""
 
     job: JobId
-    unsaved: dict[Which, Kept] = {}
+    unsaved: dict[Which, CheckpointRef] = {}
     """The models that no result site has written. Whoever holds their checkpoints writes them first."""
 
 

@@ -26,7 +26,7 @@ _to_json = json.JSONEncoder(allow_nan=False).encode
 
 
 @dataclass(slots=True)
-class _Workflow:
+class _WorkflowRecord:
     started: events.WorkflowStarted
     rounds: dict[int, events.RoundFinished] = field(default_factory=dict)
     evaluations: Evaluations | None = None
@@ -37,7 +37,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
-        self._workflows: dict[str, _Workflow] = {}
+        self._workflows: dict[str, _WorkflowRecord] = {}
         self._notices: list[events.Notice] = []
         self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause
         self._logged = LoggedValues()
@@ -48,7 +48,7 @@ class Recorder:
             case events.JobStarted():
                 self._job = event
             case events.WorkflowStarted():
-                self._workflows.setdefault(event.name, _Workflow(event))
+                self._workflows.setdefault(event.name, _WorkflowRecord(event))
             case events.RoundFinished():
                 rounds = self._workflows[event.workflow].rounds
                 rounds[event.round] = event
@@ -137,7 +137,7 @@ def _json_text(value: object, levels: int, indent: str = "\n") -> Iterator[str]:
     yield indent + ("}" if isinstance(value, dict) else "]")
 
 
-def _workflow(workflow: _Workflow) -> dict[str, Any]:
+def _workflow(workflow: _WorkflowRecord) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": workflow.started.name, "use": workflow.started.use}
     rounds = [event for _, event in sorted(workflow.rounds.items())]
     if rounds or not workflow.evaluations:

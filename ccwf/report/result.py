@@ -78,7 +78,7 @@ class JobResult:
     def _read(cls, path: Path) -> JobResult:
         try:
             document = json.loads(path.read_text("utf-8-sig"), object_hook=_share_names)
-            if (version := msgspec.convert(document, shape.Header).format) > FORMAT:
+            if (version := msgspec.convert(document, shape.ResultHeader).format) > FORMAT:
                 raise Error(too_new(path, version, FORMAT))
             result = result_from(document, path.parent.absolute())
             shape.check(document)

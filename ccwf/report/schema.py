@@ -7,7 +7,7 @@ from msgspec import Struct, convert
 _Number: TypeAlias = float | None  # None stands for a value that was not finite
 
 
-class Header(Struct):
+class ResultHeader(Struct):
     format: int
 
 

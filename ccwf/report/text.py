@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import IO
 
@@ -75,3 +75,7 @@ def notice_line(subject: str, site: str | None, round: int | None, detail: str) 
     """An event, whose `subject` is its kind, or a warning, whose subject is its workflow."""
     parts = [label(subject), label(site or ""), "" if round is None else f"round {round}"]
     return ", ".join(filter(None, parts)) + (f": {printable(detail)}" if detail else "")
+
+
+def counted_sites(sites: Sized, simulated: bool) -> str:
+    return counted(len(sites), "simulated site" if simulated else "site")

@@ -17,7 +17,7 @@ def crowd_delay(sites: int, progress_timeout: float) -> float:
     return max(min(sites / 500, progress_timeout / 4), 2.0)
 
 
-class Tracker:
+class ActivityTracker:
     """With a `delay`, nothing but the end is reported sooner."""
 
     def __init__(self, view: int, emit: Callable[[Activity], None], delay: float = 0) -> None:

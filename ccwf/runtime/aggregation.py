@@ -9,7 +9,7 @@ from ..tensors.model import source_of
 from ..tensors.packed import Packed
 from ..workflow.records import Score, Update
 from .record_checks import check_all_or_none_counted, nothing_to_use
-from .strategy_rule import Stepper
+from .strategy_rule import StrategyRule
 
 
 async def aggregate(
@@ -17,7 +17,7 @@ async def aggregate(
     tolerant: bool,
     offload: Offload,
     base: Packed | None = None,
-    rule: Stepper | None = None,
+    rule: StrategyRule | None = None,
     clip_norm: float | None = None,
     site_weights: Mapping[str, float] | None = None,
 ) -> tuple[Packed, dict[str, Score]]:

@@ -10,19 +10,19 @@ from typing import Any
 from msgspec import structs
 
 from ..errors import Error, ProtocolError
-from ..protocol.messages import Commit, Copied, Kept, View
+from ..protocol.messages import CheckpointRef, Commit, Copied, View
 from ..protocol.plan import Plan
-from ..storage.checkpoint_file import Contents, contents_of, copy_of_checkpoint, read_checkpoint
+from ..storage.checkpoint_file import CheckpointContents, contents_of, copy_of_checkpoint, read_checkpoint
 from ..storage.receipts import KEY_BYTES
-from ..storage.recovery_files import Point, Shelf
+from ..storage.recovery_files import Point, RecoveryFiles
 from ..tensors.average import Offload
 from ..tensors.model import model_of, source_of
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..trust.credentials import SERVER
 from ..workflow.records import Checkpoint
 from ..workflow.value_codec import from_bytes
-from .activity import Tracker
-from .messenger import Post
+from .activity import ActivityTracker
+from .messenger import Messenger
 
 # A workflow's own topics are reprs of tuples, so these never clash with them.
 _COPY, _FETCH = "copy", "fetch"
@@ -34,9 +34,9 @@ class Checkpoints:
         self,
         view: View,
         plans: Sequence[Plan],
-        post: Post,
-        tracker: Tracker,
-        shelf: Shelf,
+        post: Messenger,
+        tracker: ActivityTracker,
+        shelf: RecoveryFiles,
         offload: Offload,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
@@ -46,7 +46,7 @@ class Checkpoints:
         self._recorded = -1
         self._changed = asyncio.Event()
         self._requests = itertools.count()
-        self._read: dict[Point, Stored] = {}
+        self._read: dict[Point, SnapshotFile] = {}
 
     def on_recorded(self, round: int) -> None:
         self._recorded = round
@@ -62,9 +62,11 @@ class Checkpoints:
         with self._tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
             await self.recorded(round)
 
-    async def begin(self, commit: Commit, stored: Stored, second: str, emit: Callable[[Commit], None]) -> None:
+    async def begin(self, commit: Commit, stored: SnapshotFile, second: str, emit: Callable[[Commit], None]) -> None:
         """Returns once the second site has been asked. The server is told when both files are on their disks."""
-        stored = Stored(Contents(self._workflow, stored.body, os.urandom(KEY_BYTES)).encoded(), stored.models)
+        stored = SnapshotFile(
+            CheckpointContents(self._workflow, stored.body, os.urandom(KEY_BYTES)).encoded(), stored.models
+        )
         await self._post.send([second] if second else [], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
 
         def check_and_write() -> bytes:
@@ -80,10 +82,10 @@ class Checkpoints:
 
         self._spawn(write())
 
-    async def fetch(self, kept: Kept) -> Checkpoint:
+    async def fetch(self, kept: CheckpointRef) -> Checkpoint:
         return await _checkpoint(kept, *await self._find(kept))
 
-    async def fetch_own(self, kept: Kept) -> tuple[Checkpoint, Contents]:
+    async def fetch_own(self, kept: CheckpointRef) -> tuple[Checkpoint, CheckpointContents]:
         """One to go on from or to end with, which only this workflow can have committed."""
         body, models = await self._find(kept)
         contents = contents_of(body)
@@ -106,7 +108,7 @@ class Checkpoints:
                     if digest == kept.digest:
                         emit(Copied(kept.view, kept.round))
 
-    async def _find(self, kept: Kept) -> tuple[bytes, Sequence[Any]]:
+    async def _find(self, kept: CheckpointRef) -> tuple[bytes, Sequence[Any]]:
         """From this site's disk if it is there and whole, or else from the first holder that has it so."""
         site, faults = self._post.site, []
         if site in kept.holders:
@@ -156,7 +158,7 @@ class Checkpoints:
             found = None
         await self._post.send([sender], reply_to, found, "a checkpoint")
 
-    async def _open(self, view: int, round: int, digest: bytes) -> Stored:
+    async def _open(self, view: int, round: int, digest: bytes) -> SnapshotFile:
         if (point := Point(view, round)) not in self._read:
             stored = await self._offload(read_checkpoint, self._shelf.path(point), digest)
             self._check_workflow(stored.body, self._post.site)
@@ -171,18 +173,18 @@ class Checkpoints:
         if holder == SERVER and not self._plans[workflow].on_server:
             raise ProtocolError("the server handed over a checkpoint of a workflow that commits at the sites")
 
-    def _write(self, point: Point, stored: Stored) -> bytes:
+    def _write(self, point: Point, stored: SnapshotFile) -> bytes:
         """Returns the digest that the server knows it by."""
         return contents_of(stored.body).digest(self._shelf.write(point, stored))
 
 
-async def _checkpoint(kept: Kept, body: bytes, models: Sequence[Any]) -> Checkpoint:
+async def _checkpoint(kept: CheckpointRef, body: bytes, models: Sequence[Any]) -> Checkpoint:
     return Checkpoint(kept.round, *await from_bytes(contents_of(body).body, [source_of(model) for model in models]))
 
 
-def _as_value(stored: Stored) -> tuple[bytes, list[Any]]:
+def _as_value(stored: SnapshotFile) -> tuple[bytes, list[Any]]:
     return stored.body, [model_of(model) for model in stored.models]
 
 
-async def _loaded(body: bytes, models: Sequence[Any]) -> Stored:
+async def _loaded(body: bytes, models: Sequence[Any]) -> SnapshotFile:
     return copy_of_checkpoint(body, [await source_of(model).load() for model in models])

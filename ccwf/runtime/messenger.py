@@ -11,10 +11,10 @@ from ..trust.credentials import SERVER
 from ..wire.mailbox import Letter
 from ..wire.peers import Peers
 from ..workflow.value_codec import from_bytes, to_bytes
-from .activity import Tracker
+from .activity import ActivityTracker
 
 
-class Post:
+class Messenger:
     """Every message also carries `after`, the latest round that its sender knew to be committed in this view.
 
     So whoever commits a round has heard of the one before, with no help from the workflow.
@@ -23,7 +23,7 @@ class Post:
     the view belongs to a workflow which shows the server the model, and another that it belongs to one which does not.
     """
 
-    def __init__(self, peers: Peers, tracker: Tracker, workflow: int, weights_to_server: bool) -> None:
+    def __init__(self, peers: Peers, tracker: ActivityTracker, workflow: int, weights_to_server: bool) -> None:
         self._workflow = workflow
         self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
         self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close

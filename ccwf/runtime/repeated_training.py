@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 
-class Repeats:
+class RepeatedTraining:
     """Counts the updates that this process has trained and that a new view has thrown away.
 
     `ctx.state` goes back with the job, but a script's variables do not: they still hold that training.

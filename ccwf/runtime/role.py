@@ -12,19 +12,19 @@ from typing import Any
 from ..errors import Error, ProtocolError, SiteError, first_of
 from ..execution.disclosure import Disclosure
 from ..protocol.events import Notice
-from ..protocol.messages import Answer, Configure, Down, End, Failed, FromWorker, Recorded, View
+from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, View
 from ..protocol.plan import Plan
-from ..storage.recovery_files import RECOVERY, Point, Shelf, delete
+from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, delete
 from ..tensors.model_files import write_model
 from ..tensors.origin import Origin
 from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from ..workflow.value_codec import to_bytes
-from .activity import BYTES_DELAY, Tracker, crowd_delay
+from .activity import BYTES_DELAY, ActivityTracker, crowd_delay
 from .checkpoints import Checkpoints
-from .messenger import Post
-from .task_runner import Tasks
-from .view_session import Session
+from .messenger import Messenger
+from .task_runner import TaskRunner
+from .view_session import ViewSession
 
 MAX_FORGERY_NOTICES = 20
 LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
@@ -43,17 +43,17 @@ class Place:
     write_model: Callable[[Packed, Path, Origin], str] = write_model
 
 
-class Worker:
+class JobRole:
     """What a site's and the server's job process have in common."""
 
     def __init__(
-        self, connect: Callable[[Hooks], Peers], tasks: Tasks, place: Place, emit: Callable[[FromWorker], None]
+        self, connect: Callable[[Hooks], Peers], tasks: TaskRunner, place: Place, emit: Callable[[FromJobProcess], None]
     ) -> None:
         self._tasks, self._job, self._place, self._emit = tasks, tasks.job, place, emit
         self._site, self._plans = tasks.site, tasks.job.plans
         self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
-        self._shelf = Shelf(tasks.directory / RECOVERY, "checkpoint")
-        self._session: Session | None = None
+        self._shelf = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
+        self._session: ViewSession | None = None
         self._running: set[asyncio.Task[None]] = set()
         self._configured: Plan | None = None
         self._view = self._forgeries = 0
@@ -71,7 +71,7 @@ class Worker:
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         raise NotImplementedError
 
-    def _begin(self, session: Session) -> None:
+    def _begin(self, session: ViewSession) -> None:
         raise NotImplementedError
 
     async def _handle(self, message: Down) -> None:
@@ -103,10 +103,12 @@ class Worker:
             # Any other view waits for its first commit: a server that runs from an old backup does not know the latest.
             await self._prune(Point(view.number, -1), view.line, view.needed)
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
-        tracker = Tracker(view.number, self._emit, delay)
-        post = Post(self._peers, tracker, view.workflow, self._place.weights_to_server)
+        tracker = ActivityTracker(view.number, self._emit, delay)
+        post = Messenger(self._peers, tracker, view.workflow, self._place.weights_to_server)
         checkpoints = Checkpoints(view, self._plans, post, tracker, self._shelf, self._tasks.offload, self._spawn)
-        self._session = Session(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure)
+        self._session = ViewSession(
+            plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure
+        )
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:

@@ -9,11 +9,11 @@ from ..workflow.controller_base import enter
 from ..workflow.grid import Grid, collect_replies
 from ..workflow.records import StatusReport
 from ..workflow.value_codec import from_bytes
-from .role import Worker
-from .view_session import Session
+from .role import JobRole
+from .view_session import ViewSession
 
 
-class ServerWorker(Worker):
+class ServerRole(JobRole):
     """Calls the hooks of the server controllers. To the sites it is one more peer."""
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
@@ -40,10 +40,10 @@ class ServerWorker(Worker):
             case _:
                 await super()._handle(message)
 
-    def _begin(self, session: Session) -> None:
+    def _begin(self, session: ViewSession) -> None:
         self._spawn(session.checkpoints.serve_fetches(session.view.members))
 
-    async def _run_sub_flow(self, session: Session) -> None:
+    async def _run_sub_flow(self, session: ViewSession) -> None:
         await enter(grid := Grid(), session)
         self._spawn(collect_replies(grid, session))
         session.tracker.touch()

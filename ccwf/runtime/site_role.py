@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error
-from ..protocol.messages import Died, Done, Down, Kept, Start
+from ..protocol.messages import CheckpointRef, Died, Done, Down, Start
 from ..protocol.plan import Plan
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for
@@ -14,11 +14,11 @@ from ..workflow.client_controller import ClientSideController
 from ..workflow.controller_base import enter
 from ..workflow.grid import answer_messages
 from ..workflow.value_codec import from_bytes
-from .role import Worker
-from .view_session import Session
+from .role import JobRole
+from .view_session import ViewSession
 
 
-class SiteWorker(Worker):
+class SiteRole(JobRole):
     _client: ClientSideController
     _go: asyncio.Event
 
@@ -50,7 +50,7 @@ class SiteWorker(Worker):
             self._go.set()
         await super()._handle(message)
 
-    def _begin(self, session: Session) -> None:
+    def _begin(self, session: ViewSession) -> None:
         self._go = asyncio.Event()
         self._spawn(session.checkpoints.serve_copies(session.view.members))
         self._spawn(session.checkpoints.serve_fetches(session.view.members))
@@ -60,7 +60,7 @@ class SiteWorker(Worker):
             self._spawn(self._run_client(session))
             self._spawn(session.checkpoints.replace_lost_copies(session.view, self._emit))
 
-    async def _run_client(self, session: Session) -> None:
+    async def _run_client(self, session: ViewSession) -> None:
         await enter(client := self._client, session)
         self._spawn(answer_messages(session, client, self._put_in_words))
         if client.starting_site == self._site:
@@ -71,7 +71,7 @@ class SiteWorker(Worker):
             await session.checkpoints.settled(session.post.after)
         session.tracker.finish()
 
-    async def _write_results(self, session: Session) -> None:
+    async def _write_results(self, session: ViewSession) -> None:
         view, files = session.view, {}
         keeps = self._site in session.plan.keepers and self._site in view.members
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
@@ -92,13 +92,13 @@ class SiteWorker(Worker):
         if self._site in view.members:
             self._emit(Done(view.number, files))
 
-    async def _has_written(self, name: str, kept: Kept | None) -> bool:
+    async def _has_written(self, name: str, kept: CheckpointRef | None) -> bool:
         directory = self._tasks.directory
         if kept is None or not receipt_path(directory, name).exists():
             return False
         return bool(await self._tasks.offload(holds, directory, name, kept))
 
-    async def _write_model(self, session: Session, name: str, kept: Kept) -> str | None:
+    async def _write_model(self, session: ViewSession, name: str, kept: CheckpointRef) -> str | None:
         """Returns the file's keyed digest, or None if the commit has no model."""
         checkpoint, contents = await session.checkpoints.fetch_own(kept)
         if checkpoint.model is None:

@@ -15,14 +15,14 @@ _STEP = "step"
 _REMAINDER = "remainder"
 
 
-def make_stepper(strategy: Strategy | None, base: Packed, state: Packed | None, clips: bool) -> "Stepper | None":
+def make_stepper(strategy: Strategy | None, base: Packed, state: Packed | None, clips: bool) -> "StrategyRule | None":
     """None where a clipped mean is all that is needed."""
     if strategy is None and not _has_half_precision(base.layout):
         return None
-    return Stepper(strategy or Strategy(), base, state, clips)
+    return StrategyRule(strategy or Strategy(), base, state, clips)
 
 
-class Stepper:
+class StrategyRule:
     """It reads the old state and writes a new one, so that a pass can start over.
 
     Each slot of the state is one flat tensor, with a number for each float of the model, in the order of their bytes.

@@ -6,17 +6,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from ..execution.loaded_job import Job
+from ..execution.loaded_job import LoadedJob
 from ..execution.user_code import Call, Outcome
-from ..storage.recovery_files import RECOVERY, Point, Shelf
+from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
 from ..tensors.packed import Packed, Source
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
 from ..workflow.records import Score
-from .repeated_training import Repeats
-from .task_state import Emit, Moment, State
+from .repeated_training import RepeatedTraining
+from .task_state import Emit, TaskPosition, TaskState
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
 """Runs a call off the loop: in the job process's main thread, or at a pool's worker."""
@@ -31,19 +31,22 @@ class _Finished(NamedTuple):
     """The last in which it was asked for. A workflow that asks again in the same view means to train again."""
 
 
-class Tasks:
+class TaskRunner:
     """With `reuse`, an update is kept until its round is committed, and a new view does not train it again."""
 
     def __init__(
-        self, job: Job, site: str, directory: Path, run: Runner, offload: Offload, emit: Emit, reuse: bool = True
+        self, job: LoadedJob, site: str, directory: Path, run: Runner, offload: Offload, emit: Emit, reuse: bool = True
     ) -> None:
         self.job, self.site, self.directory = job, site, directory
         self._run, self.offload, self._reuse = run, offload, reuse
         self.offered: frozenset[str] | None = None
-        self._states, self._own = Shelf(directory / RECOVERY, "state"), Shelf(directory / RECOVERY, "own")
-        self._state = State(job, site, self._states, offload, emit)
+        self._states, self._own = (
+            RecoveryFiles(directory / RECOVERY, "state"),
+            RecoveryFiles(directory / RECOVERY, "own"),
+        )
+        self._state = TaskState(job, site, self._states, offload, emit)
         self._finished: dict[int, _Finished] = {}
-        self._repeats = Repeats()
+        self._repeats = RepeatedTraining()
         self._counted_view = 0
         self._calls: Counter[tuple[str, int]] = Counter()  # in that view, by task and round
         self._finishing = False
@@ -58,20 +61,20 @@ class Tasks:
         if self.job.executor is not None and type(self.job.executor)._export is not Executor._export:
             await self._run(Call(f"export {which}", self.site, model=model))
 
-    async def initial_model(self, moment: Moment) -> Source:
+    async def initial_model(self, moment: TaskPosition) -> Source:
         model = (await self._in_turn(self._task("model", None, moment))).model
         assert model is not None
         return model
 
-    async def train(self, model: Packed, moment: Moment) -> tuple[Source, Score]:
+    async def train(self, model: Packed, moment: TaskPosition) -> tuple[Source, Score]:
         """With no examples, or a score that says `refused`, the model that comes back is `model` itself."""
         outcome = await self._in_turn(self._train(model, moment))
         return outcome.model or model, outcome.score
 
-    async def evaluate(self, model: Packed, moment: Moment) -> Score:
+    async def evaluate(self, model: Packed, moment: TaskPosition) -> Score:
         return (await self._in_turn(self._evaluate(model, moment))).score
 
-    async def own_model(self, moment: Moment) -> Source | None:
+    async def own_model(self, moment: TaskPosition) -> Source | None:
         """None if the job has trained a model, and this site had no part in that."""
         point = self._own.latest(moment.line)
         if "submit_model" not in (self.offered or ()):
@@ -86,7 +89,7 @@ class Tasks:
     def runs_scripts(self) -> bool:
         return self.job.executor is not None and self.job.executor._runs_scripts
 
-    async def finish(self, moment: Moment) -> bool:
+    async def finish(self, moment: TaskPosition) -> bool:
         """Let the site's scripts run to their ends. False if one is still busy with a task that was left behind."""
         if self._current is not None and not self._finishing:
             _, busy = await asyncio.wait([self._current], timeout=STRAGGLER_PATIENCE)
@@ -127,15 +130,17 @@ class Tasks:
         if not task.cancelled():
             task.exception()  # it is in the log, and its caller may be gone
 
-    async def _evaluate(self, model: Packed, moment: Moment) -> Outcome:
+    async def _evaluate(self, model: Packed, moment: TaskPosition) -> Outcome:
         self._repeats.enter(moment.workflow, moment.view, moment.line)
         return await self._task("evaluate", model, moment, self._repeats.is_ahead)
 
-    async def _finish(self, moment: Moment) -> Outcome:
+    async def _finish(self, moment: TaskPosition) -> Outcome:
         state = await self._state.at(moment)
         return await self._run(Call("finish", self.site, moment.workflow, moment.round, state=state))
 
-    async def _task(self, task: str, model: Packed | None, moment: Moment, repeats_training: bool = False) -> Outcome:
+    async def _task(
+        self, task: str, model: Packed | None, moment: TaskPosition, repeats_training: bool = False
+    ) -> Outcome:
         state = await self._state.at(moment)
         turn = self._next_turn(task, moment)
         call = Call(task, self.site, moment.workflow, moment.round, model, state, repeats_training, turn)
@@ -143,7 +148,7 @@ class Tasks:
         await self._state.save(outcome.state)
         return outcome
 
-    def _next_turn(self, task: str, moment: Moment) -> int:
+    def _next_turn(self, task: str, moment: TaskPosition) -> int:
         """The number of this call among its like, by which a call that is done again after a fault is recognised."""
         if moment.view != self._counted_view:
             self._counted_view = moment.view
@@ -151,17 +156,17 @@ class Tasks:
         self._calls[task, moment.round] += 1
         return self._calls[task, moment.round] - 1
 
-    async def _train(self, model: Packed, moment: Moment) -> Outcome:
+    async def _train(self, model: Packed, moment: TaskPosition) -> Outcome:
         outcome = await (self._train_once(model, moment) if self._reuse else self._task("train", model, moment))
         wanted = any("own_model" in later.controller.needs() for later in self.job.workflows[moment.workflow + 1 :])
         if outcome.model is not None and wanted:
             # Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one.
-            own = Stored(b"", [] if "submit_model" in (self.offered or ()) else [await outcome.model.load()])
+            own = SnapshotFile(b"", [] if "submit_model" in (self.offered or ()) else [await outcome.model.load()])
             await self.offload(self._own.write, Point(moment.view, moment.round), own)
         return outcome
 
-    async def _train_once(self, model: Packed, moment: Moment) -> Outcome:
-        large, given = model.layout.nbytes >= LARGE, Stored(b"", [model])
+    async def _train_once(self, model: Packed, moment: TaskPosition) -> Outcome:
+        large, given = model.layout.nbytes >= LARGE, SnapshotFile(b"", [model])
         await self._state.at(moment)
         self._repeats.enter(moment.workflow, moment.view, moment.line)
         before = (moment.workflow, self._state.digest)

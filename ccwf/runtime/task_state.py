@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ..errors import Error
-from ..execution.loaded_job import Job
+from ..execution.loaded_job import LoadedJob
 from ..protocol.events import Warned
 from ..protocol.messages import StateSaved
-from ..storage.recovery_files import Point, Shelf
+from ..storage.recovery_files import Point, RecoveryFiles
 from ..tensors.average import Offload
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.value_codec import NO_STATE
 
 SMALL = 16 * 1024  # bytes of state that stay in memory between tasks
@@ -21,7 +21,7 @@ _NO_DIGEST = NO_STATE.digest()
 Emit: TypeAlias = Callable[[StateSaved | Warned], None]
 
 
-class Moment(NamedTuple):
+class TaskPosition(NamedTuple):
     """When a task runs."""
 
     workflow: int
@@ -32,25 +32,27 @@ class Moment(NamedTuple):
     """The last state that this site wrote in committed work, as far as the server knows."""
 
 
-class State:
+class TaskState:
     """Used by one task at a time, and a task of an old view ends before one of a new view begins."""
 
-    def __init__(self, job: Job, site: str, shelf: Shelf, offload: Offload, emit: Emit) -> None:
+    def __init__(self, job: LoadedJob, site: str, shelf: RecoveryFiles, offload: Offload, emit: Emit) -> None:
         self._job = job
         self._site = site
         self._shelf = shelf
         self._offload = offload
         self._emit = emit
         self.digest = _NO_DIGEST
-        self._current: Stored | Point = NO_STATE
+        self._current: SnapshotFile | Point = NO_STATE
         self._now = Point(0, 0)
 
-    async def at(self, moment: Moment) -> Stored:
+    async def at(self, moment: TaskPosition) -> SnapshotFile:
         now = Point(moment.view, moment.round)
         fresh = now.view != self._now.view
         current = self._committed(moment) if fresh else self._current
         try:
-            snapshot: Stored = await self._offload(self._shelf.read, current) if isinstance(current, Point) else current
+            snapshot: SnapshotFile = (
+                await self._offload(self._shelf.read, current) if isinstance(current, Point) else current
+            )
         except Error as error:
             raise Error(f"this site's ctx.state cannot be restored: {error}") from None
         if fresh:
@@ -59,7 +61,7 @@ class State:
         self._now = now if fresh else max(self._now, now)
         return snapshot
 
-    async def save(self, snapshot: Stored) -> None:
+    async def save(self, snapshot: SnapshotFile) -> None:
         small = len(snapshot.body) + sum(model.layout.nbytes for model in snapshot.models) <= SMALL
         if snapshot == NO_STATE:
             digest = _NO_DIGEST
@@ -71,7 +73,7 @@ class State:
             self.digest = digest
             self._emit(StateSaved(self._now.view, self._now.round, self._job.attempt))
 
-    def _committed(self, moment: Moment) -> Stored | Point:
+    def _committed(self, moment: TaskPosition) -> SnapshotFile | Point:
         """The state to go on from. If the last commit's is missing, that fails a strict job until it is resumed."""
         found = self._shelf.latest(moment.line)
         saved = moment.saved

@@ -11,39 +11,38 @@ from typing import Any
 from ..codec import encode
 from ..errors import Error, listing, shareable
 from ..execution.disclosure import Disclosure
-from ..protocol.events import Warned
+from ..protocol.events import MAX_WARNING, Warned
 from ..protocol.messages import Commit, View
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.plan import Plan
-from ..supervision.warning_filter import MAX_CHARACTERS
 from ..tensors.average import RefusedUpdate
 from ..tensors.layout import Layout
 from ..tensors.model import Model, model_of
 from ..tensors.packed import Packed, inherit
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.client_controller import Topic
 from ..workflow.records import Evaluations, Round, Score, Update
 from ..workflow.strategy import Strategy
 from ..workflow.value_codec import to_bytes
-from .activity import Tracker
+from .activity import ActivityTracker
 from .aggregation import aggregate, check_same_tensors
 from .checkpoints import Checkpoints
-from .messenger import Post
+from .messenger import Messenger
 from .record_checks import checked, record_warnings, weight_warnings
 from .strategy_rule import make_stepper
-from .task_runner import Tasks
-from .task_state import Moment
+from .task_runner import TaskRunner
+from .task_state import TaskPosition
 
 
-class Session:
+class ViewSession:
     def __init__(
         self,
         plan: Plan,
         view: View,
-        post: Post,
-        tracker: Tracker,
+        post: Messenger,
+        tracker: ActivityTracker,
         checkpoints: Checkpoints,
-        tasks: Tasks,
+        tasks: TaskRunner,
         emit: Callable[[Commit | Warned], None],
         disclosure: Disclosure,
     ) -> None:
@@ -200,7 +199,7 @@ class Session:
             self._warn_once(message, site)
         committed = None if model is None else model_of(await self._load(model))
         body, sources = to_bytes((committed, state), "the committed state")
-        stored = Stored(body, [await self.post.load(model_of(source)) for source in sources])
+        stored = SnapshotFile(body, [await self.post.load(model_of(source)) for source in sources])
         await self.checkpoints.settled(self.post.after)  # so writing never falls more than one round behind
         entry = record if isinstance(record, Round) else None
         evaluations = record if isinstance(record, Evaluations) else None
@@ -214,7 +213,7 @@ class Session:
     def warn(self, message: str, site: str | None) -> None:
         if not isinstance(message, str) or not (site is None or site in self.plan.members):
             raise Error("warn takes a message, and the name of the participant that it is about, or None")
-        self._warn_once(message[:MAX_CHARACTERS].encode(errors="replace").decode(), site)
+        self._warn_once(message[:MAX_WARNING].encode(errors="replace").decode(), site)
 
     def _warn_once(self, message: str, site: str | None) -> None:
         if (message, site) not in self._warned:
@@ -255,9 +254,11 @@ class Session:
         self._layout = loaded.layout
         return loaded
 
-    def _moment(self, round: int) -> Moment:
+    def _moment(self, round: int) -> TaskPosition:
         self._round = int(round)
-        return Moment(self.plan.index, self.view.number, self.view.line, self._round, self.view.states.get(self.site))
+        return TaskPosition(
+            self.plan.index, self.view.number, self.view.line, self._round, self.view.states.get(self.site)
+        )
 
 
 def _key(topic: Topic) -> str:

@@ -22,10 +22,10 @@ from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
 from .bundles import Bundles
-from .connections import Gate
+from .connections import Connections
 from .download_audit import DownloadAudit
 from .jobs import Jobs
-from .latest_models import LatestModels
+from .latest_models import LatestModelRequests
 from .simulated_sites import SimulatedSites
 from .store import Store, StoredJob
 
@@ -44,13 +44,13 @@ _ACTIONS = {
 }
 
 
-class Desk:
+class AdminHandlers:
     def __init__(
         self,
         identity: Identity,
         store: Store,
         bundles: Bundles,
-        gate: Gate,
+        gate: Connections,
         jobs: Jobs,
         simulated: SimulatedSites,
         directory_of: Callable[[str], Path],
@@ -59,7 +59,7 @@ class Desk:
         self._name, self._root, self._started = identity.name, Root(identity.root), time.time()
         self._store, self._bundles, self._gate, self._jobs = store, bundles, gate, jobs
         self._simulated, self._directory_of, self._stop = simulated, directory_of, stop
-        self.models = LatestModels(identity, directory_of, self._ask)
+        self.models = LatestModelRequests(identity, directory_of, self._ask)
         self._downloads = DownloadAudit()
 
     async def serve(self, member: Member, request: r.FromAdmin) -> Any:

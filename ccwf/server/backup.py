@@ -16,7 +16,7 @@ from ..errors import ConfigError, Error
 from ..kit.kit import KIT
 from ..storage.model_copies import checkpoint_path
 from ..storage.recovery_files import RECOVERY
-from ..supervision.commit_ledger import Ledger
+from ..supervision.commit_ledger import CommitLedger
 from ..trust.credentials import SERVER
 from .daemon import STORE
 
@@ -86,7 +86,7 @@ def _copy_store(kit: Path, copy: Path) -> None:
 def _files_named_in(store: sqlite3.Connection) -> list[str]:
     names = [f"bundles/{bundle}" for (bundle,) in store.execute("SELECT DISTINCT bundle FROM jobs")]
     for job, stored in store.execute("SELECT id, ledger FROM jobs WHERE status NOT LIKE 'FINISHED:%'").fetchall():
-        ledger: Ledger = decode(stored, Ledger)
+        ledger: CommitLedger = decode(stored, CommitLedger)
         for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
             if SERVER in kept.holders:
                 names.append(str(checkpoint_path(Path("jobs", job), kept)))

@@ -11,10 +11,10 @@ from ..protocol.messages import CONTROL, Down, Envelope, Up
 from ..protocol.requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
 from ..trust.certificates import CurveKeys, day
 from ..trust.credentials import SERVER
-from ..wire.releases import RELEASE, Release
-from ..wire.rpc import Calls
+from ..wire.releases import RELEASE, PeerRelease
+from ..wire.rpc import Rpc
 from ..wire.sockets import Frames, Listener
-from .refusal_audit import Refusals
+from .refusal_audit import RefusalAudit
 from .relay import Relay
 from .store import Store
 
@@ -29,16 +29,16 @@ class Inside(Protocol):
     def on_request(self, member: Member, request: Any) -> Awaitable[Any]: ...
 
 
-class Gate:
+class Connections:
     """The sender of a message is the owner of the key that CURVE has proven, and never anything in the message."""
 
     def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, inside: Inside) -> None:
         self.roster, self._store, self._inside = roster, store, inside
         self.present: dict[str, Present] = {}
-        self.other_releases: dict[str, Release] = {}
+        self.other_releases: dict[str, PeerRelease] = {}
         """Of the sites that were turned away for their release, and have not connected since."""
-        self._calls: dict[tuple[str, str], Calls] = {}
-        self.refusals = Refusals(store)
+        self._calls: dict[tuple[str, str], Rpc] = {}
+        self.refusals = RefusalAudit(store)
         self._listener = Listener(
             bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
         )
@@ -130,7 +130,7 @@ class Gate:
             self.other_releases.pop(member.name, None)
             return lambda: self._inside.on_connected(member.name)
         if (user, channel) not in self._calls:
-            self._calls[user, channel] = Calls(
+            self._calls[user, channel] = Rpc(
                 lambda data: self._listener.send(user, channel, [data]),
                 FromSite if member.kind == "site" else FromAdmin,
                 lambda request: self._inside.on_request(self._member(user), request),
@@ -138,7 +138,7 @@ class Gate:
             )
         return self._calls[user, channel].repeat
 
-    def _on_other_release(self, user: str, release: Release) -> None:
+    def _on_other_release(self, user: str, release: PeerRelease) -> None:
         if (member := self.roster.by_key(bytes.fromhex(user))) is None:
             return  # a job process, whose daemon answers for it
         if member.kind == "site":

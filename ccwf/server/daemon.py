@@ -12,16 +12,17 @@ from typing import Any
 from ..errors import NotAuthorized
 from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
-from ..process.fork_server import Nursery
+from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
 from ..process.pipe import Premises
-from ..process.task_owner import Lifetime
-from ..protocol.messages import Envelope, Order, Up
+from ..process.task_owner import TaskOwner
+from ..protocol.messages import Envelope, Up
+from ..protocol.order import Order
 from ..protocol.requests import Present, ReadBundle, ReadCheckpoint
 from ..trust.certificates import Identity, Signer
-from .admin_handlers import Desk
+from .admin_handlers import AdminHandlers
 from .bundles import Bundles
-from .connections import Gate
+from .connections import Connections
 from .jobs import Jobs, Simulate
 from .simulated_sites import SimulatedSites
 from .store import Store, StoredJob
@@ -38,18 +39,18 @@ class ServerConfig:
     directory: Path
     directory_of: Callable[[str], Path]
     max_bundle: int = MAX_BYTES
-    nursery: Nursery | None = None
+    nursery: ForkServer | None = None
     simulate: Simulate | None = None
     simulated_sites: int = 0
     """With `simulate`, how many sites admins' jobs get unless they say."""
 
 
 class Server:
-    def __init__(self, config: ServerConfig, store: Store, life: Lifetime) -> None:
+    def __init__(self, config: ServerConfig, store: Store, life: TaskOwner) -> None:
         identity, self.life, self.store = config.identity, life, store
         self.bundles = Bundles(config.directory / "bundles", config.max_bundle)
         self.bundles.sweep(store.uses)
-        self.gate = gate = Gate(config.bind, identity.curve, config.roster, store, self)
+        self.gate = gate = Connections(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         premises = Premises(
             server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True, share_logs=True
@@ -61,7 +62,9 @@ class Server:
 
         self.jobs = Jobs(identity, store, self.bundles, gate, life, config.directory_of, launcher_of, config.simulate)
         simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)
-        self._desk = Desk(identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop)
+        self._desk = AdminHandlers(
+            identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop
+        )
 
     def save_models(self, job: StoredJob) -> None:
         """Have the result sites write the latest models of a job that has failed, which nobody has to wait for."""
@@ -111,7 +114,7 @@ class Server:
 @asynccontextmanager
 async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
     """Leaving the block stops the server, and leaves running jobs for the next one to go on with."""
-    life = Lifetime()
+    life = TaskOwner()
     with (
         closing(Store(config.directory / STORE, life.stop)) as store,
         closing((server := Server(config, store, life)).gate),

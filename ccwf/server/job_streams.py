@@ -4,22 +4,23 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from ..process.reporter import Agent, Launch
-from ..protocol.messages import Deploy, Down, Envelope, Joined, Order, Up
-from ..supervision.commit_ledger import Ledger
-from ..supervision.driver import Coordinator, Journal
+from ..process.reporter import JobReporter, Launch
+from ..protocol.messages import Deploy, Down, Envelope, Joined, Up
+from ..protocol.order import Order
+from ..supervision.commit_ledger import CommitLedger
+from ..supervision.driver import Journal, SupervisorDriver
 from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import SERVER, Card, make_credential, read_card
-from ..wire.reliable_stream import Stream
+from ..wire.reliable_stream import ReliableStream
 
 
-class _Session:
-    def __init__(self, number: int, stream: Stream[Down, Up]) -> None:
+class _SiteStream:
+    def __init__(self, number: int, stream: ReliableStream[Down, Up]) -> None:
         self.number, self.stream = number, stream
         self.boot = 0  # of the site's daemon, once it has answered
 
 
-class Hub:
+class ServerJobStreams:
     """A stream lasts while both of its daemons do. When either has restarted, the job is deployed in a new session."""
 
     def __init__(
@@ -27,15 +28,15 @@ class Hub:
         identity: Identity,
         signed: Signed,
         order: Order,
-        ledger: Ledger,
+        ledger: CommitLedger,
         journal: Journal,
         transmit: Callable[[str, Envelope[Down]], None],
         admit: Callable[[Card], None],
     ) -> None:
         self._signed, self.order, self._transmit, self._admit = signed, order, transmit, admit
         self._root, self._ledger, self._journal = Root(identity.root), ledger, journal
-        self._sessions: dict[str, _Session] = {}
-        self.coordinator = Coordinator(order.sites, ledger, journal, self._send, self._deploy)
+        self._sessions: dict[str, _SiteStream] = {}
+        self.coordinator = SupervisorDriver(order.sites, ledger, journal, self._send, self._deploy)
         self.abort = self.coordinator.abort
         self.activity, self.heard = self.coordinator.activity, self.coordinator.heard
         self._identity = identity
@@ -46,7 +47,7 @@ class Hub:
         self._journal([], self._ledger)
         self._running, loop = True, asyncio.get_running_loop()
         credential = make_credential(self._identity, self.order.job, SERVER)
-        self._agent = Agent(SERVER, credential.card, lambda up: loop.call_soon(self._receive, SERVER, up))
+        self._agent = JobReporter(SERVER, credential.card, lambda up: loop.call_soon(self._receive, SERVER, up))
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._agent.run(partial(launch, credential)))
@@ -82,9 +83,9 @@ class Hub:
     def _deploy(self, site: str) -> None:
         if old := self._sessions.get(site):
             old.stream.close()
-        session = self._sessions[site] = _Session(
+        session = self._sessions[site] = _SiteStream(
             old.number + 1 if old else self._ledger.epoch << 32,
-            Stream(
+            ReliableStream(
                 lambda segment: self._transmit(site, Envelope(self.order.job, session.number, session.boot, segment)),
                 lambda message: self._receive(site, message),
                 lambda reachable: self.coordinator.link(site, reachable),

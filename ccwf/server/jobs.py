@@ -15,18 +15,19 @@ from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
 from ..kit.roster import Member
 from ..process.launch import Launcher
-from ..process.task_owner import Lifetime
+from ..process.task_owner import TaskOwner
 from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished, SiteActive, Status, WorkflowStarted
-from ..protocol.messages import Kept, Order
+from ..protocol.messages import CheckpointRef
+from ..protocol.order import Order
 from ..protocol.requests import JobInfo, Page
-from ..storage.receipts import Which
-from ..supervision.commit_ledger import Ledger
+from ..protocol.results import Which
+from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal
 from ..trust.certificates import Identity, Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from .bundles import Bundles
-from .connections import Gate
-from .job_streams import Hub
+from .connections import Connections
+from .job_streams import ServerJobStreams
 from .scheduler import one_at_a_time, schedule
 from .simulated_sites import wrong_kind
 from .store import JobRecord, Store, StoredJob, StoreError
@@ -49,7 +50,7 @@ class Run(Protocol):
     async def run(self, launcher: Launcher, /) -> None: ...
 
 
-Simulate: TypeAlias = Callable[[Order, Ledger, Journal], Run]
+Simulate: TypeAlias = Callable[[Order, CommitLedger, Journal], Run]
 """Runs a job on simulated sites."""
 
 
@@ -61,8 +62,8 @@ class Jobs:
         identity: Identity,
         store: Store,
         bundles: Bundles,
-        gate: Gate,
-        life: Lifetime,
+        gate: Connections,
+        life: TaskOwner,
         directory_of: Callable[[str], Path],
         launcher_of: Callable[[Order], Launcher],
         simulate: Simulate | None,
@@ -72,7 +73,7 @@ class Jobs:
         self.watch: Callable[[Event], None] = lambda event: None
         self.on_ended: Callable[[StoredJob], None] = lambda job: None
         self.runs: dict[str, Run] = {}
-        self.hubs: dict[str, Hub] = {}  # the runs that real sites take part in
+        self.hubs: dict[str, ServerJobStreams] = {}  # the runs that real sites take part in
         self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
         self._ticks: dict[str, int] = {}
         self._news: dict[str, asyncio.Event] = {}
@@ -102,7 +103,7 @@ class Jobs:
             raise Error("the server does not have the job's bundle. Submit the job again.")
         now = time.time()
         self._queue(
-            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), Ledger()),
+            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), CommitLedger()),
             *left_out_warnings(order),
         )
 
@@ -137,7 +138,7 @@ class Jobs:
         if now.order != job.order:
             raise JobStateError(f"job {job.order.job} was resumed meanwhile. Delete it again.")
 
-    def delete(self, job: StoredJob, unsaved: Mapping[Which, Kept] | None = None) -> None:
+    def delete(self, job: StoredJob, unsaved: Mapping[Which, CheckpointRef] | None = None) -> None:
         """All of its files here go but `models/`. `unsaved` are the models that no result site has written."""
         order = job.order
         self.require_ended(job)
@@ -218,7 +219,7 @@ class Jobs:
         record.started = record.started or time.time()
         first_view = job.ledger.view
 
-        def journal(events: Sequence[Event], ledger: Ledger | None) -> None:
+        def journal(events: Sequence[Event], ledger: CommitLedger | None) -> None:
             if record.status == Status.DISPATCHED and job.ledger.view > first_view:
                 record.status = Status.RUNNING
             # The end is told by `_run`, once the job can be deleted or resumed.
@@ -227,7 +228,7 @@ class Jobs:
         if self._simulate is not None:
             self.runs[order.job] = self._simulate(order, job.ledger, journal)
         else:
-            hub = Hub(
+            hub = ServerJobStreams(
                 self._identity, record.signed, order, job.ledger, journal, self._gate.transmit, self._gate.relay.admit
             )
             self.runs[order.job] = self.hubs[order.job] = hub

@@ -11,10 +11,11 @@ from typing import Any
 from ..codec import encode
 from ..errors import Error, NotAuthorized
 from ..protocol import requests as r
-from ..protocol.messages import Kept
+from ..protocol.messages import CheckpointRef
+from ..protocol.results import MODELS, Which
 from ..storage import model_copies as copies
-from ..storage.model_download import Models
-from ..storage.receipts import MODELS, Which, model_path
+from ..storage.model_download import ModelSender
+from ..storage.receipts import model_path
 from ..trust.certificates import Identity, Signer
 from ..trust.credentials import SERVER
 from ..trust.sealing import TAG
@@ -26,7 +27,7 @@ ATTEMPTS = 100  # to read a checkpoint of a running simulation before the next r
 log = logging.getLogger("ccwf.engine")
 
 
-class LatestModels:
+class LatestModelRequests:
     """`ask` puts a request to a site."""
 
     def __init__(
@@ -34,7 +35,7 @@ class LatestModels:
     ) -> None:
         self._directory_of = directory_of
         self._ask = ask
-        self._models = Models(identity, SERVER)
+        self._models = ModelSender(identity, SERVER)
         self._writing = asyncio.Lock()
 
     async def offer(self, job: StoredJob) -> dict[Which, r.ModelOffer]:
@@ -53,7 +54,7 @@ class LatestModels:
                     raise
         return offers
 
-    async def save_at_sites(self, job: StoredJob) -> dict[Which, Kept]:
+    async def save_at_sites(self, job: StoredJob) -> dict[Which, CheckpointRef]:
         """Have the result sites write the models of a job that has ended. Returns those that none of them has."""
         name = job.order.job
         unwritten = job.ledger.unwritten()
@@ -76,7 +77,7 @@ class LatestModels:
             with suppress(OSError):
                 self._download_mark(job, request.which, request.checkpoint).touch()
 
-    async def keep_only_copies(self, job: StoredJob, unsaved: dict[Which, Kept]) -> None:
+    async def keep_only_copies(self, job: StoredJob, unsaved: dict[Which, CheckpointRef]) -> None:
         """Before a job is deleted: put each model that only the server has into `models/` of the job's folder."""
         directory = self._directory_of(job.order.job)
         simulated = job.order.simulated
@@ -104,7 +105,7 @@ class LatestModels:
         piece: r.SealedPiece = await self._ask(request.site, request)
         return piece
 
-    def _download_mark(self, job: StoredJob, which: str, kept: Kept | None) -> Path:
+    def _download_mark(self, job: StoredJob, which: str, kept: CheckpointRef | None) -> Path:
         file = job.ledger.files.get(which)
         digest = kept.digest if kept else encode(file)
         return self._directory_of(job.order.job) / f"downloaded-{which}-{hashlib.sha256(digest).hexdigest()[:16]}"
@@ -113,7 +114,7 @@ class LatestModels:
         """Simulated sites have the same files, so an admin asks only the first."""
         return self._directory_of(job.order.job) / SITES / sites[0]
 
-    async def _write_here(self, job: StoredJob, which: str, kept: Kept, home: Path) -> Path:
+    async def _write_here(self, job: StoredJob, which: str, kept: CheckpointRef, home: Path) -> Path:
         directory = self._directory_of(job.order.job)
         async with self._writing:
             try:

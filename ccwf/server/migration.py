@@ -5,12 +5,12 @@ import sqlite3
 from msgspec import Struct, structs
 
 from ..codec import decode, encode
-from ..protocol.messages import Order
-from ..supervision.commit_ledger import Ledger
+from ..protocol.order import Order
+from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed
 
 
-class _Record(Struct):
+class _Format1Record(Struct):
     """As much of a job's record as this needs."""
 
     signed: Signed
@@ -25,8 +25,8 @@ def migrate_to_2(db: sqlite3.Connection) -> None:
         db.execute("ALTER TABLE deleted ADD COLUMN unsaved BLOB")
         for (job,) in db.execute("SELECT id FROM jobs").fetchall():
             record, stored = db.execute("SELECT record, ledger FROM jobs WHERE id = ?", (job,)).fetchone()
-            ledger: Ledger = decode(stored, Ledger)
-            _complete(ledger, decode(decode(record, _Record).signed.statement, Order))
+            ledger: CommitLedger = decode(stored, CommitLedger)
+            _complete(ledger, decode(decode(record, _Format1Record).signed.statement, Order))
             db.execute("UPDATE jobs SET ledger = ? WHERE id = ?", (encode(ledger), job))
             if ledger.outcome is not None:
                 query = "UPDATE events SET body = ? WHERE job = ? AND kind = 'JobFinished'"
@@ -34,7 +34,7 @@ def migrate_to_2(db: sqlite3.Connection) -> None:
         db.execute("PRAGMA user_version = 2")
 
 
-def _complete(ledger: Ledger, order: Order) -> None:
+def _complete(ledger: CommitLedger, order: Order) -> None:
     if ledger.trained:
         ledger.keepers = order.sites  # it was not stored, and each site knows whether it is one
     else:

@@ -12,7 +12,7 @@ MAX_EACH = 100  # entries of one member, or of all strangers together, in a wind
 log = logging.getLogger("ccwf.engine")
 
 
-class Refusals:
+class RefusalAudit:
     def __init__(self, store: Store, clock: Callable[[], float] = time.monotonic) -> None:
         self._store, self._clock, self._since = store, clock, clock()
         self._written: dict[str | None, set[tuple[str, ...]]] = {}

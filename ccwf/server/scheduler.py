@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ..job.links import is_probe
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..trust.credentials import SERVER
 
 

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 from ..errors import Error
-from ..protocol.messages import Kept, Order
+from ..protocol.messages import CheckpointRef
+from ..protocol.order import Order
 from ..storage import model_copies as copies
 from ..storage.receipts import model_path, receipt_path
 from ..trust.credentials import SERVER
 
 
-def write_copy(order: Order, which: str, kept: Kept, server: Path, sites: Path, home: Path) -> Path:
+def write_copy(order: Order, which: str, kept: CheckpointRef, server: Path, sites: Path, home: Path) -> Path:
     """Write that commit's model as a copy within `home`, and return the copy's folder.
 
     `server` is the server's folder of the job, and `sites` holds a folder for each site.
@@ -32,7 +33,7 @@ def write_copy(order: Order, which: str, kept: Kept, server: Path, sites: Path, 
     raise Error(f"cannot make the {which} model from the checkpoint of round {kept.round}: {'; '.join(faults)}")
 
 
-def install_at_all(copy: Path, which: str, kept: Kept, homes: list[Path]) -> None:
+def install_at_all(copy: Path, which: str, kept: CheckpointRef, homes: list[Path]) -> None:
     """Give each of the sites' folders the copy's files. They are links, as there may be thousands of sites."""
     files = [file for file in model_path(copy, which).parent.rglob("*") if file.is_file()]
     for home in homes:

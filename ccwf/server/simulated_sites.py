@@ -9,9 +9,9 @@ from ..errors import ConfigError, suggest
 from ..job.links import is_probe
 from ..job.spec import match_sites
 from ..logs.job_log import read_log
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..protocol.requests import PIECE, GetLog, OpenModel, ReadModel, SealedPiece, SiteInfo, SiteJob
-from ..storage.model_download import Models
+from ..storage.model_download import ModelSender
 from ..trust.certificates import Identity, Signer
 from ..trust.credentials import SERVER
 
@@ -23,7 +23,7 @@ class SimulatedSites:
 
     def __init__(self, identity: Identity, count: int, directory_of: Callable[[str], Path]) -> None:
         self.count, self._names = count, match_sites(count, None) if count else ()
-        self._expires, self._directory_of, self._models = identity.expires, directory_of, Models(identity, SERVER)
+        self._expires, self._directory_of, self._models = identity.expires, directory_of, ModelSender(identity, SERVER)
 
     def check(self, order: Order) -> None:
         if self.count and is_probe(order):

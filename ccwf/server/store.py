@@ -11,11 +11,12 @@ from msgspec import Struct
 from ..codec import decode, encode
 from ..errors import ConfigError, Error, ProtocolError, escaped
 from ..protocol.events import Event, Status
-from ..protocol.messages import Kept, Order
+from ..protocol.messages import CheckpointRef
+from ..protocol.order import Order
 from ..protocol.pieces import in_pieces
 from ..protocol.requests import AuditEntry
-from ..storage.receipts import Which
-from ..supervision.commit_ledger import Ledger
+from ..protocol.results import Which
+from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed, Signer
 from .migration import migrate_to_2
 
@@ -62,7 +63,7 @@ class JobRecord(Struct, kw_only=True):
 class StoredJob(Struct):
     order: Order
     record: JobRecord
-    ledger: Ledger
+    ledger: CommitLedger
 
 
 class Store:
@@ -137,7 +138,7 @@ class Store:
             size, after = size + len(body), seq
         return page, after, True
 
-    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[Which, Kept] | None = None) -> None:
+    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[Which, CheckpointRef] | None = None) -> None:
         """`unsaved` are the models that no result site has written, of which each site must hear."""
         rows = [(job, site, encode(unsaved) if unsaved else None) for site in sites]
         with self._transaction(durable=True):
@@ -149,9 +150,9 @@ class Store:
         """The deleted jobs of which the site has not heard."""
         return [job for (job,) in self._db.execute("SELECT job FROM deleted WHERE site = ? AND NOT told", (site,))]
 
-    def unsaved(self, job: str) -> dict[Which, Kept]:
+    def unsaved(self, job: str) -> dict[Which, CheckpointRef]:
         (stored,) = self._db.execute("SELECT unsaved FROM deleted WHERE job = ?", (job,)).fetchone()
-        return decode(stored, dict[Which, Kept]) if stored else {}
+        return decode(stored, dict[Which, CheckpointRef]) if stored else {}
 
     def told(self, site: str, job: str) -> None:
         with self._transaction(durable=False):
@@ -185,7 +186,7 @@ class Store:
         jobs = []
         for stored, ledger in self._db.execute(f"SELECT record, ledger FROM jobs WHERE {where}", values):
             record: JobRecord = decode(stored, JobRecord)
-            jobs.append(StoredJob(decode(record.signed.statement, Order), record, decode(ledger, Ledger)))
+            jobs.append(StoredJob(decode(record.signed.statement, Order), record, decode(ledger, CommitLedger)))
         return jobs
 
     def _insert(self, job: str, events: Sequence[Event]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..errors import NotAuthorized
 from ..job.links import is_probe
 from ..kit.roster import Member
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..trust.certificates import Signer, holder_of
 from ..trust.roles import require
 

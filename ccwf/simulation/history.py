@@ -13,7 +13,7 @@ from ..job.folder import IGNORE_FILE, Selection
 from ..job.left_out import with_notes
 from ..options import option, override
 from ..protocol.events import Event, Status
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..protocol.pieces import EventReader
 from ..report.html.page import leave_report
 from ..report.recorder import document_of, write_result

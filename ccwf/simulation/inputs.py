@@ -23,7 +23,7 @@ _MAY_READ_DATA = re.compile(rb"(?<!\butils)\.data\b|\{data\}")
 _NO_DATA = "none"  # for --data, in place of a record
 
 
-class _Record(msgspec.Struct):
+class _DataPaths(msgspec.Struct):
     """The file in which a workspace keeps each site's data path."""
 
     format: int
@@ -87,7 +87,7 @@ def recorded_data(workspace: Path, bundle: Bundle) -> dict[str, Path]:
     """The paths that the workspace's run last had. Without a record, a job that may have had some is refused."""
     path = workspace / _RECORD
     try:
-        record = msgspec.convert(json.loads(path.read_bytes()), _Record)
+        record = msgspec.convert(json.loads(path.read_bytes()), _DataPaths)
     except FileNotFoundError:
         if any(_MAY_READ_DATA.search(contents) for _, contents in files_of(bundle.data).values()):
             raise ConfigError(

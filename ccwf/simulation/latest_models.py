@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..protocol.messages import Kept
+from ..protocol.messages import CheckpointRef
+from ..protocol.results import MODELS
 from ..report.result import LATEST
 from ..server.simulated_models import install_at_all, write_copy
 from ..server.simulated_sites import SITES
 from ..server.store import StoredJob
 from ..storage import model_copies as copies
-from ..storage.receipts import MODELS, model_path, read_receipt
+from ..storage.receipts import model_path, read_receipt
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
 
@@ -45,7 +46,7 @@ def models_in(
 
 
 def _write(
-    workspace: Path, job: StoredJob, which: str, kept: Kept, homes: list[Path], exporter: Executor | None
+    workspace: Path, job: StoredJob, which: str, kept: CheckpointRef, homes: list[Path], exporter: Executor | None
 ) -> None:
     from ..tensors.model_files import read_model
 

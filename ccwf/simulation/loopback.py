@@ -13,9 +13,9 @@ from ..job.bundle import Bundle
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
 from ..kit.settings import Policy, SiteSettings
-from ..process.fork_server import Nursery
+from ..process.fork_server import ForkServer
 from ..protocol.events import Event, JobFinished
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..protocol.requests import Upload
 from ..server.daemon import ServerConfig, open_server
 from ..site.daemon import Site, SiteConfig
@@ -39,7 +39,7 @@ async def run_federation(
     data: Mapping[str, Path],
     relay: bool,
     backend: Backend,
-    nursery: Nursery | None,
+    nursery: ForkServer | None,
     watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:

@@ -20,9 +20,9 @@ from ..job.overrides import from_values
 from ..job.shipping import Shipment
 from ..job.spec import JobSpec, choose_sites
 from ..options import called_from_python, option
-from ..process.fork_server import LIBRARIES, Nursery, open_nursery
+from ..process.fork_server import LIBRARIES, ForkServer, open_nursery
 from ..protocol.events import Event
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..report.result import JobResult
 from ..workflow.source_scan import imports_in
 from . import inputs
@@ -145,7 +145,7 @@ class Simulation:
         order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
         return order, inputs.recorded_data(self.workspace, bundle) if self.data is None else self.data
 
-    def _nursery(self, bundle: Bundle) -> AbstractContextManager[Nursery | None]:
+    def _nursery(self, bundle: Bundle) -> AbstractContextManager[ForkServer | None]:
         """Started first of all, so that it imports while this process does."""
         if self.backend.name != "processes":
             return nullcontext()
@@ -159,7 +159,7 @@ class Simulation:
         bundle: Bundle,
         data: dict[str, Path],
         watch: Callable[[Event], None],
-        nursery: Nursery | None,
+        nursery: ForkServer | None,
         interrupted: Future[str],
     ) -> None:
         from .history import write_history

@@ -15,21 +15,22 @@ from ..job.folder import MAX_BYTES
 from ..job.links import is_probe
 from ..job.signed import Confirmation, read_order
 from ..kit.settings import SiteSettings
-from ..process.fork_server import Nursery
+from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
 from ..process.pipe import Premises
 from ..process.reporter import Launch
-from ..protocol.messages import Died, Down, FromWorker, Order, View
+from ..protocol.messages import Died, Down, FromJobProcess, View
+from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import Credential
 from .conclusion import FINISHED_HERE, after_view
-from .job_records import Record, Records
+from .job_records import SiteJobRecord, SiteJobRecords
 from .policy import check_order, faults_kept_at
 
 log = logging.getLogger("ccwf.engine")
 
 
-class Hosting:
+class Admission:
     """`settings` is called for every job, so that a change of policy needs no restart."""
 
     def __init__(
@@ -37,10 +38,10 @@ class Hosting:
         identity: Identity,
         settings: Callable[[], SiteSettings],
         premises: Premises,
-        records: Records,
+        records: SiteJobRecords,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
-        nursery: Nursery | None = None,
+        nursery: ForkServer | None = None,
     ) -> None:
         self._identity = identity
         self._site, self._root, self._settings = identity.name, Root(identity.root), settings
@@ -81,7 +82,7 @@ class Hosting:
         )
 
         async def launch(
-            credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]
+            credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]
         ) -> Died:
             async with self._probe_slot if is_probe(order) else self._slots:
                 log.info("%s runs job %s (%s)", self._site, job, order.name)
@@ -128,7 +129,7 @@ class Hosting:
             raise NotAuthorized("it holds a name that no job or site may have")
         if known is None:
             self._root.identify(certificate)  # a resume does not make up for a submitter's expired certificate
-            record = Record(order=signed, submitter=submitter, release=__version__)
+            record = SiteJobRecord(order=signed, submitter=submitter, release=__version__)
         else:
             before: Order = decode(known.order.statement, Order)
             if not before.same_job(order):

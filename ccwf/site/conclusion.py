@@ -6,7 +6,7 @@ The server's word that a job has ended can be withheld. A closing view cannot, s
 from msgspec import Struct
 
 from ..errors import NotAuthorized
-from ..protocol.messages import Kept, View
+from ..protocol.messages import CheckpointRef, View
 
 FINISHED_HERE = "it has finished here, and no admin has signed a resume"
 
@@ -18,7 +18,7 @@ class Conclusion(Struct, frozen=True):
     last: tuple[int, int] | None
     best: tuple[int, int] | None
 
-    def allows(self, which: str, workflow: int, kept: Kept) -> bool:
+    def allows(self, which: str, workflow: int, kept: CheckpointRef) -> bool:
         """Whether that workflow's commit can still become the job's `last` or `best`."""
         named = self.last if which == "last" else self.best
         return workflow > self.workflow or (workflow, _point(kept)) == (self.workflow, named)
@@ -35,5 +35,5 @@ def after_view(known: Conclusion | None, view: View) -> Conclusion | None:
     return told or known
 
 
-def _point(kept: Kept | None) -> tuple[int, int] | None:
+def _point(kept: CheckpointRef | None) -> tuple[int, int] | None:
     return None if kept is None else (kept.view, kept.round)

@@ -16,19 +16,19 @@ from ..codec import decode_message, encode
 from ..errors import Error, NotAuthorized
 from ..kit.settings import SiteSettings
 from ..logs.job_log import read_log
-from ..process.fork_server import Nursery
+from ..process.fork_server import ForkServer
 from ..process.machine_info import machine_facts
 from ..process.pipe import Premises
-from ..process.task_owner import Lifetime
+from ..process.task_owner import TaskOwner
 from ..protocol import requests as r
 from ..protocol.messages import CONTROL, Down, Envelope
 from ..trust.certificates import Identity
-from ..wire.rpc import Calls
+from ..wire.rpc import Rpc
 from ..wire.sockets import Curve, Dialler
-from .admission import Hosting
+from .admission import Admission
 from .downloads import Downloads
-from .job_records import Records
-from .job_streams import Station
+from .job_records import SiteJobRecords
+from .job_streams import SiteJobStreams
 from .latest_models import LatestModels
 from .policy import faults_kept_at
 
@@ -45,7 +45,7 @@ class SiteConfig:
     directory: Path
     directory_of: Callable[[str], Path]
     environment: Mapping[str, str] = field(default_factory=dict)
-    nursery: Nursery | None = None
+    nursery: ForkServer | None = None
     deployed: bool = True
     """False in a simulation."""
 
@@ -54,11 +54,11 @@ class Site:
     """Reports and commands have one connection; bundles, logs and models another, so that they delay neither."""
 
     def __init__(self, config: SiteConfig) -> None:
-        self._config, self._name, self.life = config, config.identity.name, Lifetime()
-        self._records = Records(config.directory_of)
-        self._calls = Calls(lambda data: self._side.send([data]), r.ToSite, self._serve)
+        self._config, self._name, self.life = config, config.identity.name, TaskOwner()
+        self._records = SiteJobRecords(config.directory_of)
+        self._calls = Rpc(lambda data: self._side.send([data]), r.ToSite, self._serve)
         premises = Premises(server=config.server, server_key=config.server_key, deployed=config.deployed)
-        self._hosting = Hosting(
+        self._hosting = Admission(
             config.identity,
             config.settings,
             premises,
@@ -75,7 +75,7 @@ class Site:
             lambda request: self._calls.ask(request, r.SealedPiece),
         )
         self._downloads = Downloads(config.identity, self._records, self._latest)
-        self._station = Station(
+        self._station = SiteJobStreams(
             config.identity,
             self._hosting,
             lambda envelope: self._control.send([encode(envelope)]),

@@ -4,13 +4,13 @@ from collections import deque
 
 from ..errors import NotAuthorized
 from ..kit.settings import Policy
-from ..protocol.messages import Kept
+from ..protocol.messages import CheckpointRef
 from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..storage.model_copies import checkpoint_path
-from ..storage.model_download import Models
+from ..storage.model_download import ModelSender
 from ..trust.certificates import Identity, Root, Signer
 from ..trust.credentials import Card
-from .job_records import Records
+from .job_records import SiteJobRecords
 from .latest_models import LatestModels
 from .policy import check_download
 
@@ -18,13 +18,15 @@ from .policy import check_download
 class Downloads:
     """Every request is checked anew, whatever came before it."""
 
-    def __init__(self, identity: Identity, records: Records, latest: LatestModels) -> None:
+    def __init__(self, identity: Identity, records: SiteJobRecords, latest: LatestModels) -> None:
         self._site = identity.name
         self._records = records
         self._latest = latest
         self._root = Root(identity.root)
-        self._models = Models(identity, identity.name)
-        self._allowed: deque[tuple[str, Kept, Signer]] = deque(maxlen=256)  # so that a checkpoint is read only once
+        self._models = ModelSender(identity, identity.name)
+        self._allowed: deque[tuple[str, CheckpointRef, Signer]] = deque(
+            maxlen=256
+        )  # so that a checkpoint is read only once
 
     async def open(self, request: OpenModel, policy: Policy) -> SealedPiece:
         admin = self._admit(request, policy)

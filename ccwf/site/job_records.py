@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..codec import decode
 from ..errors import Error
-from ..kit.files import Stored, load, store
-from ..protocol.messages import Order
+from ..kit.files import KitDocument, load, store
+from ..protocol.order import Order
 from ..storage.recovery_files import RECOVERY
 from ..trust.certificates import Signed, Signer
 from .conclusion import Conclusion
@@ -15,7 +15,7 @@ from .conclusion import Conclusion
 RECORD = "job.json"
 
 
-class Record(Stored, frozen=True, kw_only=True):
+class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
     order: Signed
     submitter: Signer
     finished: bool = False
@@ -25,15 +25,15 @@ class Record(Stored, frozen=True, kw_only=True):
     """The release that first accepted the job here. That one did not write it down."""
 
 
-class Records:
+class SiteJobRecords:
     def __init__(self, directory_of: Callable[[str], Path]) -> None:
         self.directory_of = directory_of
 
-    def get(self, job: str) -> Record | None:
+    def get(self, job: str) -> SiteJobRecord | None:
         path = self.directory_of(job) / RECORD
-        return load(path, Record, "Restore it from a backup, or submit the job anew.") if path.exists() else None
+        return load(path, SiteJobRecord, "Restore it from a backup, or submit the job anew.") if path.exists() else None
 
-    def require(self, job: str) -> Record:
+    def require(self, job: str) -> SiteJobRecord:
         if (record := self.get(job)) is None:
             raise Error(f"the site does not know job {job}.")
         return record
@@ -42,7 +42,7 @@ class Records:
         order: Order = decode(self.require(job).order.statement, Order)
         return order
 
-    def put(self, job: str, record: Record) -> None:
+    def put(self, job: str, record: SiteJobRecord) -> None:
         store(self.directory_of(job) / RECORD, record)
 
     def clear(self, job: str) -> None:

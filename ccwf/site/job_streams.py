@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..errors import Error
-from ..process.reporter import Agent, Launch
+from ..process.reporter import JobReporter, Launch
 from ..protocol.events import Warned
 from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Logs, Redial, Up, View
 from ..trust.certificates import Identity, Signed
 from ..trust.credentials import make_credential
-from ..wire.reliable_stream import Stream
+from ..wire.reliable_stream import ReliableStream
 
 CONGESTED = 64  # messages that the server has not acknowledged
 MAX_JOBS = 1000
@@ -31,15 +31,15 @@ class Host(Protocol):
 
 
 @dataclass
-class _Job:
+class _JobStream:
     session: int
-    stream: Stream[Up, Down]
+    stream: ReliableStream[Up, Down]
     order: Signed | None = None
-    agent: Agent | None = None
+    agent: JobReporter | None = None
     task: asyncio.Task[None] | None = None
 
 
-class Station:
+class SiteJobStreams:
     def __init__(
         self,
         identity: Identity,
@@ -49,7 +49,7 @@ class Station:
     ) -> None:
         self._identity, self._host, self._transmit, self._spawn = identity, host, transmit, spawn
         self._boot = secrets.randbits(62) + 1
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _JobStream] = {}
 
     def receive(self, envelope: Envelope[Down]) -> None:
         name, session, job = envelope.job, envelope.session, self._jobs.get(envelope.job)
@@ -89,13 +89,13 @@ class Station:
         if name in self._jobs and self._jobs[name].session == session:
             del self._jobs[name]
 
-    def _begin_session(self, name: str, session: int, job: _Job | None) -> _Job:
-        stream: Stream[Up, Down] = Stream(
+    def _begin_session(self, name: str, session: int, job: _JobStream | None) -> _JobStream:
+        stream: ReliableStream[Up, Down] = ReliableStream(
             lambda segment: self._transmit(Envelope(name, session, self._boot, segment)),
             lambda message: self._take(name, self._jobs[name], message),
         )
         if job is None:
-            job = self._jobs[name] = _Job(session, stream)
+            job = self._jobs[name] = _JobStream(session, stream)
         else:
             # A restarted server learns all else anew, but what the job has logged or warned of is said only once.
             for message in job.stream.unacknowledged():
@@ -105,7 +105,7 @@ class Station:
             job.session, job.stream = session, stream
         return job
 
-    def _take(self, name: str, job: _Job, message: Down) -> None:
+    def _take(self, name: str, job: _JobStream, message: Down) -> None:
         if isinstance(message, Deploy):
             self._deploy(name, job, message.order)
             return
@@ -122,7 +122,7 @@ class Station:
         elif isinstance(message, Close):
             job.stream.send(Closed())
 
-    def _deploy(self, name: str, job: _Job, order: Signed) -> None:
+    def _deploy(self, name: str, job: _JobStream, order: Signed) -> None:
         stream = job.stream
 
         def congested() -> bool:
@@ -140,5 +140,5 @@ class Station:
             stream.send(Died(f"it refused the job: {error}", refused=True))
             return
         credential = make_credential(self._identity, name, self._identity.name)
-        job.order, job.agent = order, Agent(credential.site, credential.card, stream.send, congested)
+        job.order, job.agent = order, JobReporter(credential.site, credential.card, stream.send, congested)
         job.task = self._spawn(job.agent.run(partial(launch, credential), after=job.task))

@@ -10,15 +10,17 @@ from pathlib import Path
 from ..errors import Error, JobStateError, NotAuthorized
 from ..kit.settings import Policy
 from ..process.errands import Errand, run_errand
-from ..protocol.messages import Kept, Order
+from ..protocol.messages import CheckpointRef
+from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..protocol.requests import ReadCheckpoint, SealedPiece
+from ..protocol.results import Which
 from ..storage import model_copies as copies
-from ..storage.model_download import Reader, checkpoint_subject
-from ..storage.receipts import Which, read_receipt
+from ..storage.model_download import ModelReader, checkpoint_subject
+from ..storage.receipts import read_receipt
 from ..trust.certificates import Identity, holder_of
 from ..trust.credentials import SERVER
-from .job_records import Records
+from .job_records import SiteJobRecords
 from .policy import check_order, faults_kept_at
 
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
@@ -35,7 +37,7 @@ class LatestModels:
     def __init__(
         self,
         identity: Identity,
-        records: Records,
+        records: SiteJobRecords,
         policy: Callable[[], Policy],
         running: Container[str],
         ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
@@ -49,7 +51,7 @@ class LatestModels:
         self._plans: dict[str, tuple[Plan, ...]] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def make(self, job: str, which: str, kept: Kept, *, only_copy: bool = False) -> None:
+    async def make(self, job: str, which: str, kept: CheckpointRef, *, only_copy: bool = False) -> None:
         """Have that commit's model as a file: in `models/`, or as a copy apart from it while the job runs here.
 
         Only a result site does so, unless this site's checkpoint is the `only_copy`, and is about to be deleted.
@@ -69,7 +71,7 @@ class LatestModels:
             except OSError as error:
                 raise Error(f"{self._site} cannot write the {which} model: {error.strerror}.") from None
 
-    async def plan_of(self, job: str, checkpoint: Path, kept: Kept) -> Plan:
+    async def plan_of(self, job: str, checkpoint: Path, kept: CheckpointRef) -> Plan:
         """The workflow that made the commit."""
         from ..storage.model_writing import workflow_of
 
@@ -80,7 +82,7 @@ class LatestModels:
             log.warning("%s", error)
             raise Error(f"the checkpoint of round {kept.round} is missing or damaged.") from None
 
-    async def forget(self, job: str, unsaved: dict[Which, Kept]) -> None:
+    async def forget(self, job: str, unsaved: dict[Which, CheckpointRef]) -> None:
         """Clear a deleted job's files. Its `unsaved` models are at no result site, so their holders keep them."""
         directory = self._records.directory_of(job)
         try:
@@ -96,14 +98,14 @@ class LatestModels:
         self._plans.pop(job, None)
         self._turns.pop(job, None)
 
-    def _require_not_superseded(self, job: str, which: str, kept: Kept, copy: Path) -> None:
+    def _require_not_superseded(self, job: str, which: str, kept: CheckpointRef, copy: Path) -> None:
         concluded = self._records.require(job).concluded
         receipt = read_receipt(copy, which)
         assert receipt is not None
         if concluded is not None and not concluded.allows(which, receipt.workflow, kept):
             raise JobStateError(f"the workflow has closed at {self._site}, with another commit as its {which} model.")
 
-    async def _write(self, order: Order, which: str, kept: Kept, folder: Path, only_copy: bool) -> None:
+    async def _write(self, order: Order, which: str, kept: CheckpointRef, folder: Path, only_copy: bool) -> None:
         from ..storage.model_writing import write_from_checkpoint
 
         directory = self._records.directory_of(order.job)
@@ -123,7 +125,7 @@ class LatestModels:
             except Error as error:  # the model itself is safe
                 log.warning("the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error)
 
-    async def _find(self, order: Order, kept: Kept, scratch: Path) -> tuple[Path, Plan]:
+    async def _find(self, order: Order, kept: CheckpointRef, scratch: Path) -> tuple[Path, Plan]:
         """A whole checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""
         faults = []
         for holder in sorted(kept.holders, key=lambda holder: holder != self._site):
@@ -141,13 +143,13 @@ class LatestModels:
                 faults.append(f"at {holder}: {str(error).rstrip('.')}")
         raise Error(f"{self._site} cannot get the checkpoint of round {kept.round} ({'; '.join(faults)}).")
 
-    async def _fetch(self, order: Order, kept: Kept, holder: str, path: Path) -> None:
+    async def _fetch(self, order: Order, kept: CheckpointRef, holder: str, path: Path) -> None:
         if holder != SERVER and holder not in order.sites:
             raise NotAuthorized("it is not one of the job's sites.")
         with faults_kept_at(self._site):
             if holder == SERVER and not self._policy().server_aggregation:
                 raise NotAuthorized("the site's policy (server_aggregation: false) takes no model from it.")
-        reader = Reader(self._identity, order.job, holder)
+        reader = ModelReader(self._identity, order.job, holder)
 
         def ask(offset: int) -> Awaitable[SealedPiece]:
             return self._ask_holder(ReadCheckpoint(holder, order.job, reader.card, kept, offset))

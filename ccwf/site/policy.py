@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
 from ..kit.settings import Policy
-from ..protocol.messages import Order
+from ..protocol.order import Order
 from ..trust.certificates import Signer
 from ..trust.roles import require
 

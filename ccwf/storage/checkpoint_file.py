@@ -9,11 +9,11 @@ from msgspec import Meta, Struct
 from ..codec import decode, encode
 from ..errors import Error
 from ..tensors.packed import Packed
-from ..tensors.snapshot_file import Stored, read_stored
+from ..tensors.snapshot_file import SnapshotFile, read_stored
 from .receipts import keyed
 
 
-class Contents(Struct, frozen=True, array_like=True):
+class CheckpointContents(Struct, frozen=True, array_like=True):
     """All of a checkpoint but its models."""
 
     workflow: Annotated[int, Meta(ge=0)]
@@ -41,17 +41,17 @@ class Contents(Struct, frozen=True, array_like=True):
         return keyed(self.key or self.body, b"model file")
 
 
-def contents_of(body: bytes) -> Contents:
-    contents: Contents = decode(body, Contents)
+def contents_of(body: bytes) -> CheckpointContents:
+    contents: CheckpointContents = decode(body, CheckpointContents)
     return contents
 
 
-def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> Stored:
+def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> SnapshotFile:
     """One that came from another site. It is written in the format of the original, so that it has the same digest."""
-    return Stored(body, models) if contents_of(body).key else Stored(body, models, version=1)
+    return SnapshotFile(body, models) if contents_of(body).key else SnapshotFile(body, models, version=1)
 
 
-def read_checkpoint(path: Path, digest: bytes) -> Stored:
+def read_checkpoint(path: Path, digest: bytes) -> SnapshotFile:
     """The checkpoint in that file, if it is whole and is the one that was committed with `digest`."""
     stored = read_stored(path)
     if contents_of(stored.body).digest(stored.digest()) != digest:

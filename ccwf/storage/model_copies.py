@@ -11,22 +11,22 @@ from pathlib import Path
 
 from ..disk import put_in_place
 from ..errors import Error
-from ..protocol.messages import Kept
+from ..protocol.messages import CheckpointRef
 from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of
 from .recovery_files import RECOVERY, Point
 
 MAX_COPIES = 4  # for one job: `last` and `best` of two downloads at a time
 
 
-def checkpoint_path(directory: Path, kept: Kept) -> Path:
+def checkpoint_path(directory: Path, kept: CheckpointRef) -> Path:
     return directory / RECOVERY / Point(kept.view, kept.round).file_name("checkpoint")
 
 
-def copy_folder(directory: Path, which: str, kept: Kept) -> Path:
+def copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
     return directory / RECOVERY / "copies" / Point(kept.view, kept.round).file_name(which)
 
 
-def make_copy_folder(directory: Path, which: str, kept: Kept) -> Path:
+def make_copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
     """Makes room for it too, by removing the copies that have not been used for longest."""
     folder = copy_folder(directory, which, kept)
     folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def make_copy_folder(directory: Path, which: str, kept: Kept) -> Path:
     return folder
 
 
-def folder_to_read(directory: Path, which: str, kept: Kept | None) -> Path:
+def folder_to_read(directory: Path, which: str, kept: CheckpointRef | None) -> Path:
     """The copy of that commit's model if there is one, and else the job's own folder."""
     if kept is not None:
         folder = copy_folder(directory, which, kept)
@@ -47,7 +47,7 @@ def folder_to_read(directory: Path, which: str, kept: Kept | None) -> Path:
     return directory
 
 
-def holds(folder: Path, which: str, kept: Kept) -> bool:
+def holds(folder: Path, which: str, kept: CheckpointRef) -> bool:
     """Whether the folder's model is that of the commit, and whole."""
     with suppress(Error, OSError):
         receipt = read_receipt(folder, which)

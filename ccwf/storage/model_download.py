@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from ..codec import decode, decode_message, encode
 from ..errors import Error, ProtocolError
-from ..protocol.messages import Kept
+from ..protocol.messages import CheckpointRef
 from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
@@ -20,12 +20,12 @@ from .receipts import Receipt, model_path, read_receipt
 WINDOW = 8  # pieces that a reader has asked for at a time
 
 
-def checkpoint_subject(kept: Kept) -> str:
+def checkpoint_subject(kept: CheckpointRef) -> str:
     """What a checkpoint's pieces are labelled with. The server passes the request on, and could name another commit."""
     return f"checkpoint {kept.view} {kept.round}"
 
 
-class Models:
+class ModelSender:
     """The sending end. `holder` is a site, or the server. `directory` is always the holder's folder of the job."""
 
     def __init__(self, identity: Identity, holder: str) -> None:
@@ -67,7 +67,7 @@ class Models:
         return Keyring(own, [reader], kind=kind).pair(reader, card)
 
 
-class Reader:
+class ModelReader:
     """The receiving end, for one file from one holder. Its requests carry `card`."""
 
     def __init__(self, identity: Identity, job: str, holder: str) -> None:

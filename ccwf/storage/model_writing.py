@@ -3,19 +3,20 @@
 from pathlib import Path
 
 from ..errors import Error
-from ..protocol.messages import Kept, Order
+from ..protocol.messages import CheckpointRef
+from ..protocol.order import Order
 from ..tensors.model_files import write_model
 from ..tensors.origin import Origin
-from .checkpoint_file import Contents, contents_of, read_checkpoint
+from .checkpoint_file import CheckpointContents, contents_of, read_checkpoint
 from .receipts import Receipt, model_path, write_receipt
 
 
-def workflow_of(checkpoint: Path, kept: Kept) -> int:
+def workflow_of(checkpoint: Path, kept: CheckpointRef) -> int:
     """The index of the workflow that committed. Raises an Error unless the file is that commit's, and whole."""
     return contents_of(read_checkpoint(checkpoint, kept.digest).body).workflow
 
 
-def write_from_checkpoint(checkpoint: Path, kept: Kept, order: Order, folder: Path, which: str) -> None:
+def write_from_checkpoint(checkpoint: Path, kept: CheckpointRef, order: Order, folder: Path, which: str) -> None:
     """The file has the bytes that the job would have written, had it ended with that commit."""
     stored = read_checkpoint(checkpoint, kept.digest)
     contents = contents_of(stored.body)
@@ -26,5 +27,5 @@ def write_from_checkpoint(checkpoint: Path, kept: Kept, order: Order, folder: Pa
     write_receipt(folder, which, receipt_for(sha256, contents, kept))
 
 
-def receipt_for(sha256: str, contents: Contents, kept: Kept) -> Receipt:
+def receipt_for(sha256: str, contents: CheckpointContents, kept: CheckpointRef) -> Receipt:
     return Receipt(sha256=sha256, key=contents.model_key, workflow=contents.workflow, view=kept.view, round=kept.round)

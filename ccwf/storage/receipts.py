@@ -9,15 +9,12 @@ import hmac
 import itertools
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 import msgspec
 
 from ..disk import replacing
 from ..errors import Error, too_new
 
-Which: TypeAlias = Literal["last", "best"]
-MODELS: tuple[Which, ...] = ("last", "best")
 KEY_BYTES = 32
 FORMAT = 1
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from ..tensors.snapshot_file import Stored
+    from ..tensors.snapshot_file import SnapshotFile
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
 
@@ -23,7 +23,7 @@ class Point(NamedTuple):
         return f"{kind}-v{self.view}-r{self.round}"
 
 
-class Shelf:
+class RecoveryFiles:
     """It is used from the loop and from the threads that do its disk work."""
 
     def __init__(self, directory: Path, kind: str) -> None:
@@ -41,13 +41,13 @@ class Shelf:
     def __bool__(self) -> bool:
         return bool(self._points)
 
-    def write(self, point: Point, stored: Stored) -> bytes:
+    def write(self, point: Point, stored: SnapshotFile) -> bytes:
         digest = stored.write(self.path(point))
         with self._lock:
             self._points.add(point)
         return digest
 
-    def read(self, point: Point) -> Stored:
+    def read(self, point: Point) -> SnapshotFile:
         from ..tensors.snapshot_file import read_stored
 
         return read_stored(self.path(point))

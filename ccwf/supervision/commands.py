@@ -20,7 +20,7 @@ class Received:
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class Connectivity:
     site: str
     connected: bool
 
@@ -39,7 +39,7 @@ class Tick:
 
 
 @dataclass(frozen=True, slots=True)
-class Abort:
+class AbortRequested:
     reason: str
 
 
@@ -86,5 +86,5 @@ class Finish:
     failure: Failure | None
 
 
-Input: TypeAlias = Begin | Received | Link | Arrived | Tick | Abort | Fault
+Input: TypeAlias = Begin | Received | Connectivity | Arrived | Tick | AbortRequested | Fault
 Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | RoundFinished | Evaluated | Finish

@@ -6,9 +6,9 @@ from typing import TypeAlias
 from msgspec import Struct, structs
 
 from ..protocol.events import JobFinished, ModelFile
-from ..protocol.messages import Commit, Kept, StateSaved, View
+from ..protocol.messages import CheckpointRef, Commit, StateSaved, View
 from ..protocol.plan import Plan
-from ..storage.receipts import MODELS, Which
+from ..protocol.results import MODELS, Which
 
 WHOLE_VIEW = 2**62
 MAX_LENT = 4  # `last` and `best` of two downloads
@@ -18,24 +18,24 @@ Holds: TypeAlias = Callable[[str], bool]
 """Whether a site could hand over its checkpoints now."""
 
 
-class Ledger(Struct, kw_only=True):
+class CommitLedger(Struct, kw_only=True):
     epoch: int = 0
     """Rises whenever a server takes the job up, so that no number of a task or session comes twice."""
     workflow: int = 0
     view: int = 0
     line: dict[int, int] = {}
     """The last round that was committed in each view. Work beyond it never counts."""
-    checkpoint: Kept | None = None
+    checkpoint: CheckpointRef | None = None
     begun: bool = False
     final: bool = False
     trained: bool = False
     """Whether `last` and `best` are the current workflow's."""
-    last: Kept | None = None
-    best: Kept | None = None
-    pinned: list[Kept] = []
+    last: CheckpointRef | None = None
+    best: CheckpointRef | None = None
+    pinned: list[CheckpointRef] = []
     """Those that the current view began with, which a slow site may still fetch."""
-    finals: list[Kept] = []
-    lent: list[Kept] = []
+    finals: list[CheckpointRef] = []
+    lent: list[CheckpointRef] = []
     """Those that the latest downloads began with."""
     keepers: tuple[str, ...] = ()
     """The result sites of the workflow that committed `last`."""
@@ -50,7 +50,7 @@ class Ledger(Struct, kw_only=True):
     def begin_view(self, workflow: int, live: Collection[str], holds: Holds, *, closing: bool) -> View:
         """The next view. It names only those holders of a checkpoint that can hand it over."""
 
-        def reachable(kept: Kept | None) -> Kept | None:
+        def reachable(kept: CheckpointRef | None) -> CheckpointRef | None:
             return kept and structs.replace(kept, holders=tuple(filter(holds, kept.holders)))
 
         self.view += 1
@@ -70,13 +70,13 @@ class Ledger(Struct, kw_only=True):
             states={site: saved for site in live if (saved := self._committed_state(site))},
         )
 
-    def wanted(self, plan: Plan, *, closing: bool) -> list[Kept]:
+    def wanted(self, plan: Plan, *, closing: bool) -> list[CheckpointRef]:
         """The checkpoints that the next view cannot do without."""
         if closing:
             return list(filter(None, (self.last, self.best))) if self.trained and plan.result_sites else []
         return list(filter(None, (self.checkpoint, self.last)))
 
-    def unreachable(self, plan: Plan, holds: Holds, *, closing: bool) -> Kept | None:
+    def unreachable(self, plan: Plan, holds: Holds, *, closing: bool) -> CheckpointRef | None:
         return next((kept for kept in self.wanted(plan, closing=closing) if not any(map(holds, kept.holders))), None)
 
     def round_under_way(self, plan: Plan) -> int:
@@ -84,7 +84,9 @@ class Ledger(Struct, kw_only=True):
         return min(self.checkpoint.round + 1, last) if self.checkpoint else plan.start_round
 
     def record(self, site: str, commit: Commit, plan: Plan) -> None:
-        kept = Kept(commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,))
+        kept = CheckpointRef(
+            commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,)
+        )
         self.final |= commit.final
         if self.checkpoint is None or kept.round > self.checkpoint.round:
             self.checkpoint = kept
@@ -102,7 +104,7 @@ class Ledger(Struct, kw_only=True):
             self.best = kept
 
     def add_holder(self, site: str, view: int, round: int) -> None:
-        def with_site(kept: Kept | None) -> Kept | None:
+        def with_site(kept: CheckpointRef | None) -> CheckpointRef | None:
             if kept is None or (kept.view, kept.round) != (view, round) or site in kept.holders:
                 return kept
             return structs.replace(kept, holders=(*kept.holders, site))
@@ -131,7 +133,7 @@ class Ledger(Struct, kw_only=True):
         self.workflow += 1
         self.checkpoint, self.begun, self.final, self.trained = None, False, False, False
 
-    def unwritten(self) -> dict[Which, Kept]:
+    def unwritten(self) -> dict[Which, CheckpointRef]:
         """The checkpoints of the models that the current workflow would write if it ended now."""
         if not (self.trained and self.keepers):
             return {}
@@ -144,7 +146,7 @@ class Ledger(Struct, kw_only=True):
             models[which] = ModelFile(None, self.keepers, kept.round)
         return models
 
-    def lend(self, checkpoints: Iterable[Kept]) -> None:
+    def lend(self, checkpoints: Iterable[CheckpointRef]) -> None:
         """Have their holders keep these while a download fetches them, however many rounds that takes."""
         self.lent = list(dict.fromkeys([*checkpoints, *self.lent]))[:MAX_LENT]
 
@@ -159,5 +161,5 @@ class Ledger(Struct, kw_only=True):
     def _on_line(self, state: StateSaved) -> bool:
         return state.round <= self.line.get(state.view, -1)
 
-    def _current(self) -> list[Kept]:
+    def _current(self) -> list[CheckpointRef]:
         return [kept for kept in (self.checkpoint, self.last, self.best) if kept is not None]

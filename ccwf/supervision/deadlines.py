@@ -12,7 +12,7 @@ Kind = Literal["prepare", "config", "vet", "start", "started", "end"]
 
 
 @dataclass(slots=True)
-class Request:
+class PendingRequest:
     kind: Kind
     site: str
     """The site that it is about."""
@@ -22,20 +22,20 @@ class Request:
     """Never, while the site is not connected. The request is repeated when it returns, and has its full time again."""
 
 
-class Requests:
+class PendingRequests:
     """The requests that await an answer. Their time runs only while their site is connected."""
 
     def __init__(self, disconnected: Iterable[str]) -> None:
         self._disconnected = set(disconnected)
-        self._open: dict[str, dict[int, Request]] = {}
+        self._open: dict[str, dict[int, PendingRequest]] = {}
         self.due = math.inf  # never later than the first deadline, so that no event has to search for that
 
-    def add(self, task: int, request: Request, now: float) -> None:
+    def add(self, task: int, request: PendingRequest, now: float) -> None:
         self._open.setdefault(request.to, {})[task] = request
         if request.to not in self._disconnected:
             self._resume(request, now)
 
-    def pop(self, site: str, task: int) -> Request | None:
+    def pop(self, site: str, task: int) -> PendingRequest | None:
         request = self._open.get(site, {}).pop(task, None)
         if not self._open.get(site):
             self._open.pop(site, None)
@@ -73,17 +73,17 @@ class Requests:
             for request in self._open.get(site, {}).values():
                 request.due = math.inf
 
-    def overdue(self, now: float) -> list[Request]:
+    def overdue(self, now: float) -> list[PendingRequest]:
         requests = [request for of_site in self._open.values() for request in of_site.values()]
         self.due = min((request.due for request in requests if request.due > now), default=math.inf)
         return [request for request in requests if request.due <= now]
 
-    def _resume(self, request: Request, now: float) -> None:
+    def _resume(self, request: PendingRequest, now: float) -> None:
         request.due = now + request.timeout
         self.due = min(self.due, request.due)
 
 
-class Watch:
+class Liveness:
     """The latest report of each site, and when those that are watched were last heard."""
 
     def __init__(self) -> None:

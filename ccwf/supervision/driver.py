@@ -34,7 +34,7 @@ from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, process_id
 from ..workflow.server_controller import ServerSideController
 from . import commands as flow
-from .commit_ledger import Ledger
+from .commit_ledger import CommitLedger
 from .state_machine import Supervisor
 from .warning_filter import WarningFilter
 
@@ -42,17 +42,17 @@ CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job proce
 STALL = 0.5  # a timer that is this late shows that the server was not running
 log = logging.getLogger("ccwf.engine")
 
-Journal: TypeAlias = Callable[[Sequence[Event], Ledger | None], None]
+Journal: TypeAlias = Callable[[Sequence[Event], CommitLedger | None], None]
 """Stores events and, if one is given, the ledger with them: all or nothing."""
 
 
-class Coordinator:
+class SupervisorDriver:
     """`send` must deliver exactly once and in order, and never call back before it has returned."""
 
     def __init__(
         self,
         sites: Sequence[str],
-        ledger: Ledger,
+        ledger: CommitLedger,
         journal: Journal,
         send: Callable[[str, Down], None],
         redeploy: Callable[[str], None],
@@ -145,7 +145,7 @@ class Coordinator:
     def link(self, site: str, connected: bool) -> None:
         (self._disconnected.discard if connected else self._disconnected.add)(site)
         self._closed.set()
-        self._handle(flow.Link(site, connected))
+        self._handle(flow.Connectivity(site, connected))
 
     def forgotten(self, site: str) -> None:
         """The site's daemon does not know the job, as after a restart."""
@@ -158,7 +158,7 @@ class Coordinator:
     def abort(self, reason: str) -> None:
         self._abort = reason
         self._settle_plans(Failure(Status.ABORTED, reason))
-        self._handle(flow.Abort(reason))
+        self._handle(flow.AbortRequested(reason))
 
     async def _run_workflows(self) -> Failure | None:
         patience, ledger = ServerSideController.configure_task_timeout, self._ledger

@@ -3,7 +3,7 @@
 from ..protocol.plan import Plan
 
 
-class Roll:
+class SiteStates:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.live: dict[str, None] = {}  # in the current view, in the job's order

@@ -14,13 +14,13 @@ from ..protocol.events import Evaluated, Failure, ModelFile, RoundFinished, Stat
 from ..protocol.messages import (
     FINISHED,
     Answer,
+    CheckpointRef,
     Commit,
     Configure,
     Copied,
     Died,
     End,
     Hook,
-    Kept,
     Observe,
     Recorded,
     Report,
@@ -31,9 +31,9 @@ from ..protocol.plan import Plan
 from ..trust.credentials import SERVER
 from . import commands as flow
 from .commands import Ignore, Note, Save, Send
-from .commit_ledger import Ledger
-from .deadlines import Kind, Request, Requests, Watch
-from .site_states import Roll
+from .commit_ledger import CommitLedger
+from .deadlines import Kind, Liveness, PendingRequest, PendingRequests
+from .site_states import SiteStates
 
 GRACE = 5.0  # seconds that a tolerant job waits for the other sites, once enough are configured
 MAX_RESTARTS = 3
@@ -48,10 +48,12 @@ class Phase(Enum):
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, sites: Sequence[str], ledger: Ledger, disconnected: Iterable[str] = ()) -> None:
+    def __init__(
+        self, plan: Plan, sites: Sequence[str], ledger: CommitLedger, disconnected: Iterable[str] = ()
+    ) -> None:
         self.plan, self._sites, self._ledger = plan, sites, ledger
         self.phase = Phase.CONFIGURING
-        self._roll, self._requests, self._watch = Roll(plan), Requests(disconnected), Watch()
+        self._roll, self._requests, self._watch = SiteStates(plan), PendingRequests(disconnected), Liveness()
         self._tasks = ledger.epoch << 40 | plan.index << 32
         self._extra: bytes | None = None  # what prepare_config returned
         self._view: View | None = None  # None while a new one is due
@@ -88,9 +90,9 @@ class Supervisor:
                 self._emit(Save())
             case flow.Arrived(site, again):
                 self._on_arrival(site, again)
-            case flow.Link(site, True):
+            case flow.Connectivity(site, True):
                 self._requests.connect(site, now)
-            case flow.Link(site, False):
+            case flow.Connectivity(site, False):
                 self._requests.disconnect(site)
                 if self._failure is not None:  # a failed job waits for nobody who is away
                     self._requests.forget(site)
@@ -98,7 +100,7 @@ class Supervisor:
                     self._await_holders()
             case flow.Tick():
                 self._on_tick()
-            case flow.Abort(reason):
+            case flow.AbortRequested(reason):
                 self._fail(Status.ABORTED, reason)
             case flow.Fault(site, reason):
                 self._fail(Status.EXECUTION_EXCEPTION, reason, site)
@@ -328,7 +330,7 @@ class Supervisor:
             return site in self._roll.ready
         return self._requests.is_connected(site) and site not in self._roll.dead
 
-    def _unreachable(self) -> Kept | None:
+    def _unreachable(self) -> CheckpointRef | None:
         return self._ledger.unreachable(self.plan, self._holds, closing=self._closing)
 
     def _await_holders(self) -> bool:
@@ -400,7 +402,7 @@ class Supervisor:
     def _ask(self, kind: Kind, about: str, message: Any, timeout: float = math.inf, /, **fields: Any) -> None:
         self._tasks += 1
         to = SERVER if message is Hook else about
-        self._requests.add(self._tasks, Request(kind, about, to, timeout), self._now)
+        self._requests.add(self._tasks, PendingRequest(kind, about, to, timeout), self._now)
         self._emit(Send([to], message(task=self._tasks, **fields)))
 
     def _emit(self, command: flow.Command) -> None:

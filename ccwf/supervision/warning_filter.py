@@ -4,9 +4,8 @@ from collections import Counter
 
 from msgspec import structs
 
-from ..protocol.events import Warned
+from ..protocol.events import MAX_WARNING, Warned
 
-MAX_CHARACTERS = 1000
 MAX_SITES = 20  # that are named for one message
 MAX_WARNINGS = 500  # about sites, and as many about none: so thousands of sites cannot crowd out the latter
 
@@ -20,7 +19,7 @@ class WarningFilter:
 
     def admit(self, warning: Warned) -> list[Warned]:
         """What to store for `warning`, if anything."""
-        message = warning.message[:MAX_CHARACTERS]
+        message = warning.message[:MAX_WARNING]
         about_site = warning.site is not None
         if self._admitted[about_site] > MAX_WARNINGS:
             return []

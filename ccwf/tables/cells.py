@@ -29,7 +29,7 @@ _NO_NAME = re.compile(r"[\W_]*\d[\W\d_]*(e[-+]?\d+)?", re.IGNORECASE)  # a numbe
 
 
 @dataclass(frozen=True)
-class Source:
+class TableFile:
     """A table's file, its settings, and the wording of what is wrong with it."""
 
     path: Path
@@ -73,11 +73,11 @@ def name_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
-def read_cells(source: Source) -> Cells:
+def read_cells(source: TableFile) -> Cells:
     return _parquet(source) if source.path.suffix.lower() in PARQUET_SUFFIXES else _csv(source)
 
 
-def _parquet(source: Source) -> Cells:
+def _parquet(source: TableFile) -> Cells:
     with source.path.open("rb") as file:  # given a name, pandas would follow a URL
         try:
             frame = pd.read_parquet(file, engine="pyarrow")
@@ -89,7 +89,7 @@ def _parquet(source: Source) -> Cells:
     return Cells(frame.set_axis(names, axis="columns").set_axis(range(1, len(frame) + 1)), ".", is_typed=True)
 
 
-def _csv(source: Source) -> Cells:
+def _csv(source: TableFile) -> Cells:
     settings = source.settings
     if source.path.stat().st_size > MAX_CSV_BYTES:
         raise source.fault(f"it is larger than {MAX_CSV_BYTES >> 20} MiB. Save it as Parquet")
@@ -114,7 +114,7 @@ def _csv(source: Source) -> Cells:
     return Cells(table, settings.decimal or (None if separator == ";" else "."))
 
 
-def _separator(source: Source) -> str:
+def _separator(source: TableFile) -> str:
     header = next((line for line in _lines(source) if line.strip()), "")
     try:
         return csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
@@ -122,7 +122,7 @@ def _separator(source: Source) -> str:
         return ","
 
 
-def _lines(source: Source) -> Iterator[str]:
+def _lines(source: TableFile) -> Iterator[str]:
     """The lines below those that `skip` leaves out."""
     encoding = source.settings.encoding or "utf-8"
     try:
@@ -138,7 +138,7 @@ def _lines(source: Source) -> Iterator[str]:
         ) from None
 
 
-def _batches(source: Source, separator: str) -> Iterator[pd.DataFrame]:
+def _batches(source: TableFile, separator: str) -> Iterator[pd.DataFrame]:
     """The rows, some at a time, with their numbers as the index."""
     rows = _rows(source, separator)
     size = 1
@@ -148,7 +148,7 @@ def _batches(source: Source, separator: str) -> Iterator[pd.DataFrame]:
         yield frame
 
 
-def _rows(source: Source, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(source: TableFile, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its number. All have as many cells as the first.
 
     The readers of pandas and pyarrow are faster, but fill up a short row, or let an open quote swallow later rows.
@@ -175,7 +175,7 @@ def _rows(source: Source, separator: str) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _under_header(rows: pd.DataFrame, source: Source) -> pd.DataFrame:
+def _under_header(rows: pd.DataFrame, source: TableFile) -> pd.DataFrame:
     """The rows below the first, which names the columns. A column with no name and no values is left out."""
     row = rows.index[0]
     names = [str(name) for name in rows.iloc[0]]
@@ -216,7 +216,7 @@ def _ends_in_totals(table: pd.DataFrame) -> bool:
     return False
 
 
-def _check_distinct(names: list[str], source: Source) -> None:
+def _check_distinct(names: list[str], source: TableFile) -> None:
     positions: dict[str, int] = {}
     for position, name in enumerate(names, start=1):
         if name and (first := positions.setdefault(name_key(name), position)) != position:

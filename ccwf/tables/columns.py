@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import Error, listing, outline, shareable
-from .cells import USUAL_MISSING, Cells, Source, name_key
+from .cells import USUAL_MISSING, Cells, TableFile, name_key
 from .site import Kind
 
 Mask: TypeAlias = "pd.Series[bool]"
@@ -22,7 +22,7 @@ _BOOLEANS = {"true": "1", "false": "0"}
 class Column:
     """One column's cells, and the ways to read them."""
 
-    def __init__(self, name: str, cells: Cells, source: Source, named_by_job: bool) -> None:
+    def __init__(self, name: str, cells: Cells, source: TableFile, named_by_job: bool) -> None:
         self._name = name
         # A name that only the file gives stays at the site, since a table may have a column for each patient.
         self._shared_name = repr(name) if named_by_job else f"number {cast(int, cells.frame.columns.get_loc(name)) + 1}"

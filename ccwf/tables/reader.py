@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 
 from ..errors import Error
-from .cells import ROW_LABELS, SKIP_OR_SEPARATOR, Source, name_key, read_cells
+from .cells import ROW_LABELS, SKIP_OR_SEPARATOR, TableFile, name_key, read_cells
 from .columns import Column
 from .settings import TableSettings, settings_beside
 from .shapes import ColumnShape
@@ -26,7 +26,7 @@ def read_table(
     path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
 ) -> Table:
     settings = site.settings.overlaid(_settings(of_job)).overlaid(settings_beside(path))
-    source = Source(path, settings, site.deployed)
+    source = TableFile(path, settings, site.deployed)
     kinds = None if columns is None else _kinds(columns)
     try:
         if not path.is_file():  # opening a pipe would block
@@ -40,7 +40,7 @@ def read_table(
 
 
 @functools.lru_cache(4)
-def _read(source: Source, kinds: Kinds | None, complete: bool, version: object) -> Table:
+def _read(source: TableFile, kinds: Kinds | None, complete: bool, version: object) -> Table:
     """A job may ask in every task. `version` only tells the cache of a changed file, and the level 1 from True."""
     cells = read_cells(source)
     names = {name_key(name): name for name in cells.frame.columns}

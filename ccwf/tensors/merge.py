@@ -98,7 +98,7 @@ def widened(model: Packed, layout: Layout) -> Packed:
     return Packed(layout, data)
 
 
-class _Run(NamedTuple):
+class _Segment(NamedTuple):
     """Numbers that lie together both in a narrow source and in the wide layout."""
 
     wide_offset: int
@@ -115,12 +115,12 @@ class _Widened:
     def __init__(self, source: Source, layout: Layout) -> None:
         self.layout = layout
         self._source = source
-        self._runs: list[_Run] = []
+        self._runs: list[_Segment] = []
         narrow = {tensor.name: tensor.dtype for tensor in source.layout.tensors}
         for tensor in sorted((t for t in layout.tensors if t.nbytes), key=lambda t: layout.offsets[t.name]):
             name = tensor.name
             length = tensor.nbytes // ITEM_SIZES[tensor.dtype]
-            run = _Run(layout.offsets[name], tensor.dtype, source.layout.offsets[name], narrow[name], length)
+            run = _Segment(layout.offsets[name], tensor.dtype, source.layout.offsets[name], narrow[name], length)
             if self._runs and _continues(self._runs[-1], run):
                 self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + length)
             else:
@@ -147,6 +147,6 @@ class _Widened:
         return widened(await self._source.load(), self.layout)
 
 
-def _continues(first: _Run, second: _Run) -> bool:
+def _continues(first: _Segment, second: _Segment) -> bool:
     same_dtypes = (first.wide_dtype, first.dtype) == (second.wide_dtype, second.dtype)
     return same_dtypes and first.offset + first.length * ITEM_SIZES[first.dtype] == second.offset

@@ -34,7 +34,7 @@ _DIGEST, _PAGE = 16, 4096
 _PIECE = 4 * 2**20  # part of the format; and no less than buffers.LARGE, from which a model's memory starts on a page
 
 
-class Stored(NamedTuple):
+class SnapshotFile(NamedTuple):
     body: bytes
     models: Sequence[Packed]
     version: int = _VERSION
@@ -87,7 +87,7 @@ def _write(file: FileIO, part: bytes | memoryview) -> None:
         rest = rest[file.write(rest) :]
 
 
-def read_stored(path: Path, digest: bytes | None = None) -> Stored:
+def read_stored(path: Path, digest: bytes | None = None) -> SnapshotFile:
     """The models are mapped, not read, so they cost no memory of their own."""
     try:
         with path.open("rb") as file:
@@ -111,4 +111,4 @@ def read_stored(path: Path, digest: bytes | None = None) -> Stored:
         at += layout.nbytes
     if at != data.size - _DIGEST:
         raise Error(f"{path} is damaged or cut short")
-    return Stored(body, models, version)
+    return SnapshotFile(body, models, version)

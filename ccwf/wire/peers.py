@@ -15,7 +15,7 @@ from ..trust.credentials import Credential, process_id
 from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
 from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, Letter, Mailbox
-from .reliable_stream import Segment, Stream
+from .reliable_stream import ReliableStream, Segment
 from .transfer import Transfers
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
@@ -79,7 +79,7 @@ class SealedPeers:
         self._lanes, self._on_forgery, self._on_error = lanes, hooks.on_forgery, hooks.on_error
         self.mailbox = Mailbox()
         self._transfers = Transfers(lanes, hooks.on_moved)
-        self._streams: dict[Pair, Stream[Item, Item]] = {}
+        self._streams: dict[Pair, ReliableStream[Item, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
         self._pairs: dict[str, Pair] = {}
         self._invited: set[Pair] = set()
@@ -134,9 +134,11 @@ class SealedPeers:
             self._pairs[site] = self._keyring.pair(site, self._cards[site])
         return self._pairs[site]
 
-    def _stream(self, pair: Pair) -> Stream[Item, Item]:
+    def _stream(self, pair: Pair) -> ReliableStream[Item, Item]:
         if pair not in self._streams:
-            self._streams[pair] = Stream(lambda part: self._transmit(pair, part), lambda item: self._take(pair, item))
+            self._streams[pair] = ReliableStream(
+                lambda part: self._transmit(pair, part), lambda item: self._take(pair, item)
+            )
         return self._streams[pair]
 
     def _invite(self, pair: Pair) -> None:

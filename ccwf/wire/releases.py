@@ -9,7 +9,7 @@ _GREETING_OF_0_1 = "ccwf/1"  # it named a protocol, and no release
 _REFUSAL_OF_0_1 = "it speaks ccwf/1, so one side needs an upgrade"
 
 
-class Release(NamedTuple):
+class PeerRelease(NamedTuple):
     """A version without its patch number, since patches do not change the wire."""
 
     major: int
@@ -19,19 +19,19 @@ class Release(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
-RELEASE = Release(*map(int, __version__.split(".")[:2]))
+RELEASE = PeerRelease(*map(int, __version__.split(".")[:2]))
 VERSION = f"ccwf/{RELEASE}"  # the first word of a greeting
 
 
-def release_in(version: str) -> Release | None:
+def release_in(version: str) -> PeerRelease | None:
     """The release of a dialler whose greeting begins with that word, if it is ccwf at all."""
     if version == _GREETING_OF_0_1:
-        return Release(0, 1)
+        return PeerRelease(0, 1)
     match = re.fullmatch(r"ccwf/(0|[1-9][0-9]{0,3})\.(0|[1-9][0-9]{0,3})", version)
-    return Release(int(match[1]), int(match[2])) if match else None
+    return PeerRelease(int(match[1]), int(match[2])) if match else None
 
 
-def mismatch(listener: Release, dialler: Release) -> str:
+def mismatch(listener: PeerRelease, dialler: PeerRelease) -> str:
     """Why the dialler is turned away. Every release prints this after the listener's address, as it is."""
     remedy = f"upgrade ccwf here to {listener}" if dialler < listener else f"it needs an upgrade to {dialler}"
     return f"it runs ccwf {listener} and this machine runs {dialler}, so {remedy}"
@@ -39,4 +39,4 @@ def mismatch(listener: Release, dialler: Release) -> str:
 
 def explained(reason: str) -> str:
     """A listener's reason for its goodbye. That of release 0.1 does not say which side is behind."""
-    return mismatch(Release(0, 1), RELEASE) if reason == _REFUSAL_OF_0_1 else reason
+    return mismatch(PeerRelease(0, 1), RELEASE) if reason == _REFUSAL_OF_0_1 else reason

@@ -51,7 +51,7 @@ class Prober:
         self._probe()
 
 
-class Stream(Generic[T, U]):
+class ReliableStream(Generic[T, U]):
     """Sends T and receives U. The peer counts as not reachable while it is silent, or lost items are not repeated."""
 
     def __init__(

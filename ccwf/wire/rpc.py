@@ -25,18 +25,18 @@ _ERRORS: dict[str, type[Error]] = {
 log = logging.getLogger("ccwf.engine")
 
 
-class _Request(Struct, frozen=True, tag="request"):
+class _RpcRequest(Struct, frozen=True, tag="request"):
     id: int
     body: Raw
 
 
-class _Reply(Struct, frozen=True, tag="reply"):
+class _RpcReply(Struct, frozen=True, tag="reply"):
     id: int
     body: Raw
     error: tuple[str, str] | None = None
 
 
-class Calls:
+class Rpc:
     """A request is lost only with its connection, so `repeat` sends the open ones again when there is a new one."""
 
     def __init__(
@@ -48,14 +48,14 @@ class Calls:
     ) -> None:
         self._on_malformed = on_malformed
         self._transmit, self._accepts, self._handle = transmit, accepts, handle
-        self._asked: dict[int, tuple[bytes, asyncio.Future[_Reply]]] = {}
+        self._asked: dict[int, tuple[bytes, asyncio.Future[_RpcReply]]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
         self._answered: dict[int, bytes] = {}
 
     async def ask(self, request: Struct, returns: Any = None) -> Any:
         id = secrets.randbits(63)
         data, reply = self._asked[id] = (
-            encode(_Request(id, Raw(encode(request)))),
+            encode(_RpcRequest(id, Raw(encode(request)))),
             asyncio.get_running_loop().create_future(),
         )
         try:
@@ -72,8 +72,8 @@ class Calls:
             self._transmit(data)
 
     def receive(self, data: bytes | memoryview) -> None:
-        message: _Request | _Reply = decode_message(data, _Request | _Reply)
-        if isinstance(message, _Reply):
+        message: _RpcRequest | _RpcReply = decode_message(data, _RpcRequest | _RpcReply)
+        if isinstance(message, _RpcReply):
             if message.id in self._asked and not (reply := self._asked[message.id][1]).done():
                 reply.set_result(message)
         elif message.id in self._answered:
@@ -89,9 +89,9 @@ class Calls:
             task.cancel()
         for _, reply in self._asked.values():
             if not reply.done():
-                reply.set_result(_Reply(0, Raw(), ("unreachable", "the connection was closed")))
+                reply.set_result(_RpcReply(0, Raw(), ("unreachable", "the connection was closed")))
 
-    async def _serve(self, request: _Request) -> None:
+    async def _serve(self, request: _RpcRequest) -> None:
         try:
             if self._handle is None:
                 raise ProtocolError("this end takes no requests")
@@ -104,7 +104,7 @@ class Calls:
         finally:
             del self._handling[request.id]
 
-    def _read(self, request: _Request) -> Any:
+    def _read(self, request: _RpcRequest) -> Any:
         try:
             return decode_message(memoryview(request.body), self._accepts)
         except ProtocolError as error:
@@ -113,7 +113,7 @@ class Calls:
 
     def _reply(self, id: int, value: object, error: Error | None) -> None:
         kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), "error")
-        data = encode(_Reply(id, Raw(encode(value)), None if error is None else (kind, str(error))))
+        data = encode(_RpcReply(id, Raw(encode(value)), None if error is None else (kind, str(error))))
         if len(data) >= MAX_FRAME:  # the asker would drop the connection, and then ask again
             self._reply(id, None, Error(f"the reply has more than {MAX_FRAME >> 20} MiB; ask for less"))
             return

@@ -14,7 +14,7 @@ BUDGET = WINDOW * CHUNK
 BACKLOG = 10 * WINDOW  # answers that wait for one route; a peer asks again for those that are dropped
 
 
-class Outflow:
+class SendBudget:
     """All routes share one budget, beyond which each has a single chunk, so a slow peer holds up no other.
 
     A route's answers keep their order.

@@ -19,7 +19,7 @@ import zmq
 from ..errors import Error, ProtocolError
 from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
-from .releases import RELEASE, VERSION, Release, explained, mismatch, release_in
+from .releases import RELEASE, VERSION, PeerRelease, explained, mismatch, release_in
 
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
@@ -149,7 +149,7 @@ class Listener:
         on_message: Callable[[str, str, Frames], None],
         on_hello: Callable[[str, str], Callable[[], None] | None] = lambda user, channel: None,
         on_gone: Callable[[str, str], None] = lambda user, channel: None,
-        on_other_release: Callable[[str, Release], None] = lambda user, release: None,
+        on_other_release: Callable[[str, PeerRelease], None] = lambda user, release: None,
     ) -> None:
         self._on_other_release = on_other_release
         self._admit, self._on_message, self._on_hello, self._on_gone = admit, on_message, on_hello, on_gone

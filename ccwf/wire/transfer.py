@@ -23,7 +23,7 @@ from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
 from .lanes import Lanes
 from .reliable_stream import Prober
-from .send_budget import Outflow, when_dropped
+from .send_budget import SendBudget, when_dropped
 
 _ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}
 
@@ -63,7 +63,7 @@ class Transfers:
         self._remotes: weakref.WeakValueDictionary[tuple[Pair, int, int], Remote] = weakref.WeakValueDictionary()
         self._peers: dict[Pair, _Peer] = {}
         self._credit = asyncio.Semaphore(WINDOW)
-        self._outflow = Outflow()
+        self._outflow = SendBudget()
         self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
 

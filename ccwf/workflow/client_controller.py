@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import shareable
-from .controller_base import Member
+from .controller_base import ControllerBase
 from .records import Score, Update
 from .server_controller import ServerSideController
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Topic: TypeAlias = str | int | tuple[str | int, ...]
 
 
-class ClientSideController(Member):
+class ClientSideController(ControllerBase):
     """Write the algorithm in `run`, from top to bottom.
 
     When the set of live sites changes, the engine cancels `run` and calls it again with `checkpoint` set. Only what

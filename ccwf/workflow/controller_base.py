@@ -10,12 +10,12 @@ from .context import derive_seed
 from .records import Checkpoint, Evaluations, Round, Score, Update
 
 if TYPE_CHECKING:
-    from ..runtime.view_session import Session
+    from ..runtime.view_session import ViewSession
     from ..tensors.model import Model
     from .strategy import Strategy
 
 
-class Member:
+class ControllerBase:
     sites: tuple[str, ...]
     """The participants that are live, in the job's order. When that changes, `run` and `sub_flow` are called anew."""
     starting_site: str | None
@@ -23,7 +23,7 @@ class Member:
     """The rounds that are not committed yet."""
     checkpoint: Checkpoint | None
 
-    _session: Session
+    _session: ViewSession
 
     async def aggregate(
         self,
@@ -65,7 +65,7 @@ class Member:
         return random.Random(derive_seed(self._session.seed, self._session.plan.name, *labels))
 
 
-async def enter(member: Member, session: Session) -> None:
+async def enter(member: ControllerBase, session: ViewSession) -> None:
     view = session.view
     member._session, member.sites, member.rounds = session, view.live, session.rounds
     member.starting_site = session.plan.starter_among(view.live)

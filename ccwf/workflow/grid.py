@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import Error, SiteError
 from ..trust.credentials import SERVER
-from .controller_base import Member
+from .controller_base import ControllerBase
 
 if TYPE_CHECKING:
-    from ..runtime.view_session import Session
+    from ..runtime.view_session import ViewSession
     from .client_controller import ClientSideController
 
 _TOPIC = "grid"
@@ -41,7 +41,7 @@ class Reply:
     error: str | None = None
 
 
-class Grid(Member):
+class Grid(ControllerBase):
     """A workflow that sets `aggregates_on_server` can also aggregate and commit here."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class Grid(Member):
             listener(reply)
 
 
-async def collect_replies(grid: Grid, session: Session) -> None:
+async def collect_replies(grid: Grid, session: ViewSession) -> None:
     while True:
         site, (id, *outcome) = await session.post.take(_TOPIC, None)
         grid._settle(Reply(id, site, *outcome))
@@ -130,7 +130,7 @@ async def collect_replies(grid: Grid, session: Session) -> None:
 
 
 async def answer_messages(
-    session: Session, client: ClientSideController, put_in_words: Callable[[Exception], str]
+    session: ViewSession, client: ClientSideController, put_in_words: Callable[[Exception], str]
 ) -> None:
     """Messages are answered one at a time, in order."""
     while True:

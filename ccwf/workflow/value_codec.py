@@ -14,7 +14,7 @@ from ..errors import Error, ProtocolError
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed, Source, pack_arrays
 from ..tensors.plain import Builder, Flattener
-from ..tensors.snapshot_file import Stored
+from ..tensors.snapshot_file import SnapshotFile
 from .records import Score, Update
 
 
@@ -72,12 +72,12 @@ async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:
     return _rebuild(tree, _Builder(arrays, needs_torch=False, models=models))
 
 
-def freeze(value: object, name: str) -> Stored:
+def freeze(value: object, name: str) -> SnapshotFile:
     body, models = to_bytes(value, name, exact=True)
-    return Stored(body, cast(list[Packed], models))
+    return SnapshotFile(body, cast(list[Packed], models))
 
 
-def thaw(stored: Stored) -> Any:
+def thaw(stored: SnapshotFile) -> Any:
     tree = decode(stored.body, tuple[bool, Any])[1]
     # A job that imports PyTorch inside `train` has not done so yet in a new process.
     return _rebuild(tree, Builder(stored.models[0].copy() if stored.models else {}, needs_torch=True))

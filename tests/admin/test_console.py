@@ -190,7 +190,7 @@ def test_check_links_measures_each_direction_and_leaves_no_job(console, admin):
 def test_completion(cluster, completed, tmp_path, monkeypatch):
     (tmp_path / "my jobs" / "digits").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
-    with closing(session.Session(cluster.kits / "boss", print, False, True)) as opened:
+    with closing(session.ConsoleSession(cluster.kits / "boss", print, False, True)) as opened:
 
         def offered(line):
             return [each.text for each in prompt.Words(opened).get_completions(Document(line), None)]

@@ -25,6 +25,7 @@ with atheris.instrument_imports(include=["ccwf"]):
     from ccwf.job.bundle import extract_bundle, files_of, make_bundle
     from ccwf.protocol import messages as protocol
     from ccwf.protocol import requests
+    from ccwf.protocol.order import Order
     from ccwf.tensors.layout import Layout
     from ccwf.tensors.snapshot_file import read_stored
     from ccwf.trust.certificates import Authority, Root
@@ -48,11 +49,11 @@ def envelope(data):
         decode(data, protocol.Envelope[protocol.Up])
     segment = decode(data, protocol.Envelope[protocol.Down]).segment
     if segment and isinstance(segment.item, protocol.Deploy):
-        root.verify(segment.item.order, protocol.Order)[1].check()
+        root.verify(segment.item.order, Order)[1].check()
 
 
 def request(data):
-    body = decode(data, calls._Request | calls._Reply).body
+    body = decode(data, calls._RpcRequest | calls._RpcReply).body
     decode(memoryview(body), requests.FromAdmin | requests.FromSite | requests.Forget)
 
 
@@ -85,12 +86,12 @@ def bundle(data):
 
 
 def seeds():
-    order = admin.sign(protocol.Order(JOB, "job", "0" * 64, {"lr": "1"}, ("a", "b"), 2, 0, {"lr": [1]}))
+    order = admin.sign(Order(JOB, "job", "0" * 64, {"lr": "1"}, ("a", "b"), 2, 0, {"lr": [1]}))
     commit = protocol.Commit(1, 0, True, False, Round(contributors={"a": Score(1, {"loss": 1.0})}))
     for message in protocol.Deploy(order), protocol.Report(0, 1, StatusReport()), commit:
         yield envelope, encode(protocol.Envelope(JOB, 1, 1, Segment("data", 0, 1, 0, message)))
     for body in requests.Upload("0" * 64, 1, 0, b"."), requests.GetEvents(JOB, 0), requests.Present("1", 1):
-        yield request, encode(calls._Request(1, Raw(encode(body))))
+        yield request, encode(calls._RpcRequest(1, Raw(encode(body))))
     yield sealed_header, Keyring(sender, ["b"]).pair("b", receiver.card).seal(Lane.MESSAGES, b"", b"")[0]
     post = peers.Post(1, "topic", b"", [peers.Attachment(VALUE.models[0].layout.tensors, 1)])
     yield peer_message, encode(Segment("data", 0, 1, 0, post))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ccwf
 from ccwf.controllers import Cyclic, FedAvg, Swarm
 from ccwf.controllers.direction import lower_is_better
-from ccwf.controllers.ranking import Judge
+from ccwf.controllers.ranking import Ranking
 from tests.support.federation import add_rank, run_job
 
 every = pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
@@ -26,7 +26,7 @@ def ranked(rounds, state=None, **arguments):
     """Which of `rounds`, each a value by site, become best in turn; and the judge's last state."""
     controller, chosen = Swarm(num_rounds=99, key_metric="m", **arguments), []
     for round, values in enumerate(rounds):
-        judge = Judge(controller, state, lambda message, site=None: None)
+        judge = Ranking(controller, state, lambda message, site=None: None)
         scores = {site: ccwf.Score(1, {"m": value}) for site, value in values.items()}
         chosen += [round] * bool(judge.rank(round, ccwf.Round(contributors=scores, scores=scores), []).best)
         state = judge.state
@@ -175,7 +175,7 @@ def test_random_rounds_have_a_sensible_best_or_a_warning(levels, fates, metric, 
         return found
 
     for round in range(len(levels)):
-        judge = Judge(controller, state, lambda message, site=None: said.append(message))
+        judge = Ranking(controller, state, lambda message, site=None: said.append(message))
         scored = round - by_input
         trainers = (scores(scored) if by_input and round else {}) | {"z": ccwf.Score(1)}
         record = ccwf.Round(contributors=trainers, scores={} if by_input else scores(round))

@@ -17,7 +17,7 @@ def matrix(outcome):
 
 
 @pytest.mark.parametrize("size", [3, 300_000])
-def test_w13_every_evaluator_gets_each_model_at_once_and_the_right_one(size):
+def test_every_evaluator_gets_each_model_at_once_and_the_right_one(size):
     swarm = Swarm(num_rounds=2, key_metric="w", key_metric_mode="min")
     outcome = run_job(swarm, CrossSiteEval(), evaluate=evaluate, model=lambda ctx: {"w": np.zeros(size)})
     step = 14 / 6
@@ -27,7 +27,7 @@ def test_w13_every_evaluator_gets_each_model_at_once_and_the_right_one(size):
     assert outcome.model("best")["w"][0] == pytest.approx(step), "evaluating leaves the models in place"
 
 
-def test_w13_a_model_that_does_not_exist_is_listed_as_absent_and_not_scored():
+def test_a_model_that_does_not_exist_is_listed_as_absent_and_not_scored():
     outcome = run_job(Swarm(train_clients=["a", "b"]), CrossSiteEval(evaluators=["c"]), evaluate=evaluate)
     assert list(matrix(outcome)["c"]) == ["a", "b", "last"]
     assert outcome.workflows[1]["absent"] == {"c": "c has trained no model in this job"}

@@ -6,7 +6,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
-from ccwf.runtime.view_session import Session
+from ccwf.runtime.view_session import ViewSession
 from tests.support.federation import add_rank, run_job
 
 both = pytest.mark.parametrize("workflow", [Swarm, Cyclic])
@@ -69,7 +69,7 @@ def test_patience_stops_the_workflow_and_nothing_trains_beyond_it(workflow):
 
 
 @both
-def test_w7_a_misspelt_key_metric_fails_the_first_round_and_lists_the_metrics(workflow):
+def test_a_misspelt_key_metric_fails_the_first_round_and_lists_the_metrics(workflow):
     outcome = run_job(workflow(num_rounds=3, start_round=1, key_metric="acuracy"), evaluate=scoring(0, 0))
     assert (outcome.status, outcome.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", 1)
     assert "'acuracy'; evaluate returned accuracy, w" in outcome.error["message"]
@@ -88,7 +88,7 @@ BAD_UPDATES = {
 
 @both
 @pytest.mark.parametrize("reason", BAD_UPDATES)
-def test_w11_a_bad_update_fails_a_strict_job_by_site_and_tensor(workflow, reason):
+def test_a_bad_update_fails_a_strict_job_by_site_and_tensor(workflow, reason):
     outcome = run_job(workflow(num_rounds=2), train=at("b", BAD_UPDATES[reason]))
     assert (outcome.status, outcome.error["site"], outcome.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", "b", 0)
     assert reason in outcome.error["message"]
@@ -97,7 +97,7 @@ def test_w11_a_bad_update_fails_a_strict_job_by_site_and_tensor(workflow, reason
 
 @pytest.mark.parametrize(("workflow", "expected"), [(Swarm, 2.5), (Cyclic, 4)])
 @pytest.mark.parametrize("reason", BAD_UPDATES)
-def test_w11_a_bad_update_is_absent_from_the_round_of_a_tolerant_job(workflow, expected, reason):
+def test_a_bad_update_is_absent_from_the_round_of_a_tolerant_job(workflow, expected, reason):
     outcome = run_job(workflow(min_clients=2), train=at("b", BAD_UPDATES[reason]))
     assert outcome.model()["w"].tolist() == [expected] * 3
     assert list(outcome.rounds[0]["contributors"]) == ["a", "c"]
@@ -105,13 +105,13 @@ def test_w11_a_bad_update_is_absent_from_the_round_of_a_tolerant_job(workflow, e
 
 
 @pytest.mark.parametrize(("workflow", "expected"), [(Swarm, 2.5), (Cyclic, 4)])
-def test_w12_a_site_with_no_examples_weighs_nothing(workflow, expected):
+def test_a_site_with_no_examples_weighs_nothing(workflow, expected):
     outcome = run_job(workflow(), train=at("b", lambda w: ccwf.Result(weights={"w": w["w"] * np.nan}, examples=0)))
     assert outcome.model()["w"].tolist() == [expected] * 3
 
 
 @both
-def test_w12_a_round_with_no_examples_at_all_is_an_error(workflow):
+def test_a_round_with_no_examples_at_all_is_an_error(workflow):
     outcome = run_job(workflow(), train=lambda weights, ctx: ccwf.Result(weights=weights, examples=0))
     assert (outcome.status, outcome.error["round"]) == ("FINISHED:EXECUTION_EXCEPTION", 0)
     assert outcome.error["message"].startswith("no site had any examples")
@@ -170,7 +170,7 @@ def test_updates_may_be_differences_and_leave_out_the_same_tensors(workflow, exp
 
 @both
 @pytest.mark.parametrize("sites", ["ab", "abc"])
-def test_w11_a_tensor_that_only_one_site_leaves_out_is_refused(workflow, sites):
+def test_a_tensor_that_only_one_site_leaves_out_is_refused(workflow, sites):
     train = at("a", lambda w: ccwf.Result(weights={"w": w["w"]}))
     error = run_job(workflow(), sites=sites, model=two_tensors, train=train).error
     assert (error["site"], "'frozen' is missing" in error["message"]) == ("a", True)
@@ -197,9 +197,9 @@ def test_a_key_metric_that_training_does_not_report_fails_the_first_round_unless
 
 @both
 def test_once_no_site_evaluates_no_scores_are_awaited(workflow, monkeypatch):
-    topics, send = set(), Session.send
+    topics, send = set(), ViewSession.send
     monkeypatch.setattr(
-        Session, "send", lambda self, to, topic, value: topics.add(topic) or send(self, to, topic, value)
+        ViewSession, "send", lambda self, to, topic, value: topics.add(topic) or send(self, to, topic, value)
     )
     outcome = run_job(workflow(num_rounds=4, key_metric="accuracy"), train=scoring_its_input)
     assert (len(outcome.rounds), outcome.workflows[0]["best"]["round"]) == (4, 1)

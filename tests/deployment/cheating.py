@@ -17,9 +17,9 @@ from ccwf.kit.settings import SiteSettings, load_settings
 from ccwf.protocol.events import Status
 from ccwf.protocol.messages import Deploy
 from ccwf.server.daemon import ServerConfig, open_server
-from ccwf.server.job_streams import Hub
+from ccwf.server.job_streams import ServerJobStreams
 from ccwf.site.daemon import Site, SiteConfig
-from ccwf.supervision.commit_ledger import Ledger
+from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.wire.sockets import new_context
 from tests.end_to_end.harness import PATIENCE
 
@@ -47,7 +47,7 @@ class Lies:
 def _hub_with(lies):
     """`lies` is called for each message, so that they can change while a job runs."""
 
-    class CheatingHub(Hub):
+    class CheatingHub(ServerJobStreams):
         def _deploy(self, site):
             honest = self._signed
             self._signed = lies().tell(self, site, Deploy(honest)).order
@@ -80,7 +80,7 @@ class CheatingServer(ExitStack):
         self._daemons = {}
 
     def __enter__(self):
-        self.enter_context(patch("ccwf.server.jobs.Hub", _hub_with(lambda: self.lies)))
+        self.enter_context(patch("ccwf.server.jobs.ServerJobStreams", _hub_with(lambda: self.lies)))
         ready = Future()
         thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
         thread.start()
@@ -118,7 +118,7 @@ class CheatingServer(ExitStack):
 
         def queue():
             stored = self.server.jobs.get(job)
-            stored.ledger, stored.record.status = Ledger(epoch=stored.ledger.epoch), Status.SUBMITTED
+            stored.ledger, stored.record.status = CommitLedger(epoch=stored.ledger.epoch), Status.SUBMITTED
             self.server.jobs._queue(stored)
 
         self.do(queue)

@@ -12,7 +12,7 @@ from msgspec import Raw
 from ccwf.codec import decode, encode
 from ccwf.kit.kit import open_kit
 from ccwf.wire.releases import VERSION
-from ccwf.wire.rpc import _Reply, _Request
+from ccwf.wire.rpc import _RpcReply, _RpcRequest
 from tests.end_to_end.harness import PATIENCE, Fifo, write_job
 
 _HELD = """
@@ -89,12 +89,12 @@ class Caller(ExitStack):
         return decode(data[1:], kind)
 
     def request(self, request):
-        self.send(_Request(secrets.randbits(63), Raw(encode(request))))
+        self.send(_RpcRequest(secrets.randbits(63), Raw(encode(request))))
 
     def ask(self, request):
         """The reply's error, as its kind and text, or None."""
         self.request(request)
-        return self.receive(_Reply).error
+        return self.receive(_RpcReply).error
 
     def flush(self):
         """Return once the server has read all that was sent."""

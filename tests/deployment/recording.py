@@ -4,9 +4,9 @@ import sys
 from unittest.mock import patch
 
 from ccwf.cli import main
-from ccwf.server.connections import Gate
+from ccwf.server.connections import Connections
 
-on_message = Gate._on_message
+on_message = Connections._on_message
 
 if __name__ == "__main__":
     with open(sys.argv[1], "ab", buffering=0) as traffic:  # noqa: PTH123
@@ -16,5 +16,5 @@ if __name__ == "__main__":
             on_message(gate, user, channel, frames)
 
         sys.argv[1] = "server"
-        with patch.object(Gate, "_on_message", record):
+        with patch.object(Connections, "_on_message", record):
             main()

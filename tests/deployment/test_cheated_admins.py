@@ -14,13 +14,13 @@ import ccwf
 from ccwf.codec import encode
 from ccwf.job import links
 from ccwf.job.signed import as_new_job, sign_order
-from ccwf.kit.authority_store import Register
+from ccwf.kit.authority_store import AuthorityStore
 from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.protocol import requests as r
 from ccwf.protocol.events import JobStarted
 from ccwf.protocol.messages import Deploy
-from ccwf.site.job_records import Records
+from ccwf.site.job_records import SiteJobRecords
 from tests.deployment.cheating import CheatingServer, Lies
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, write_job
 from tests.formats.daemons import ADMIN, SITES
@@ -50,7 +50,7 @@ def project(tmp_path_factory):
             assert submitter.wait_for_job(new, PATIENCE).status == COMPLETED
             yield SimpleNamespace(
                 server=server,
-                authority=Register(kits, "throw-away-keys-for-tests").authority,
+                authority=AuthorityStore(kits, "throw-away-keys-for-tests").authority,
                 admins={"submitter": submitter, "other": other},
                 jobs={"new": new, "old": json.loads((home / "jobs.json").read_text())["completed"]},
             )
@@ -142,7 +142,7 @@ def test_an_old_id_that_sites_were_taught_after_their_upgrade_is_not_confirmed(p
     """The server hides the sites that know the id, and gives others an order under it."""
     job, lead = project.jobs["old"], kit(project)
     forged = lead.sign(structs.replace(server.order_of(job), bundle="0" * 64))
-    records = [Records((server.kits / site / "jobs").joinpath) for site in SITES]
+    records = [SiteJobRecords((server.kits / site / "jobs").joinpath) for site in SITES]
     originals = [site.get(job) for site in records]
     try:
         for site, record in zip(records, originals, strict=True):

@@ -10,15 +10,15 @@ from msgspec import structs
 import ccwf
 from ccwf.protocol import requests as r
 from ccwf.protocol.events import ModelFile
-from ccwf.protocol.messages import Kept
-from ccwf.storage.checkpoint_file import Contents
+from ccwf.protocol.messages import CheckpointRef
+from ccwf.storage.checkpoint_file import CheckpointContents
 from ccwf.storage.model_copies import checkpoint_path
-from ccwf.storage.model_download import Models, Reader
+from ccwf.storage.model_download import ModelReader, ModelSender
 from ccwf.storage.model_writing import write_from_checkpoint
 from ccwf.storage.receipts import model_path
 from ccwf.tensors.model import model_of
 from ccwf.tensors.packed import pack_arrays
-from ccwf.tensors.snapshot_file import Stored
+from ccwf.tensors.snapshot_file import SnapshotFile
 from ccwf.trust.certificates import holder_of
 from ccwf.trust.credentials import SERVER
 from ccwf.workflow.value_codec import to_bytes
@@ -85,9 +85,9 @@ def models_at(server, site, job):
 def made_up_checkpoint(server, job, workflow=0):
     """One of the server's own, which claims to be later than any other."""
     body, models = to_bytes((model_of(pack_arrays({"w": np.full(toy.SMALL, 666, np.float32)})), {}), "a commit")
-    contents = Contents(workflow, body, bytes(32))
-    kept = Kept(99, 99, b"", (SERVER,))
-    checksum = Stored(contents.encoded(), models).write(checkpoint_path(server.kits / "hub/jobs" / job, kept))
+    contents = CheckpointContents(workflow, body, bytes(32))
+    kept = CheckpointRef(99, 99, b"", (SERVER,))
+    checksum = SnapshotFile(contents.encoded(), models).write(checkpoint_path(server.kits / "hub/jobs" / job, kept))
     return structs.replace(kept, digest=contents.digest(checksum))
 
 
@@ -118,7 +118,7 @@ def test_a_site_that_is_no_result_site_writes_no_model(server, completed):
 
 
 def test_the_server_is_not_given_a_swarms_checkpoint(server, completed):
-    card = Reader(server.identity, completed, "north").card
+    card = ModelReader(server.identity, completed, "north").card
     request = r.ReadCheckpoint("north", completed, card, ledger_of(server, completed).last, 0)
     with pytest.raises(ccwf.NotAuthorized, match="result_clients"):
         server.ask("north", request)
@@ -159,7 +159,7 @@ def offer_made_up(server, job, tmp_path, which):
 
 def test_a_model_that_the_server_made_up_and_sealed_itself_is_not_downloaded(server, boss, completed, tmp_path):
     offers = offer_made_up(server, completed, tmp_path, "last")
-    models = Models(server.identity, "north")
+    models = ModelSender(server.identity, "north")
 
     async def answer(name, request, honest):
         if isinstance(request, r.OpenModel | r.ReadModel):

@@ -8,7 +8,7 @@ import ccwf
 from ccwf.codec import encode
 from ccwf.controllers import CrossSiteEval, FedAvg, Swarm
 from ccwf.job.signed import as_new_job, sign_order
-from ccwf.protocol.messages import Close, Configure, Deploy, End, Kept, View
+from ccwf.protocol.messages import CheckpointRef, Close, Configure, Deploy, End, View
 from ccwf.protocol.requests import ReadBundle
 from ccwf.storage.checkpoint_file import contents_of
 from ccwf.storage.receipts import read_receipt
@@ -208,7 +208,7 @@ LIES_TO_JOB_PROCESSES = {
     "pass its own keys off": (*with_card(lambda hub, view: view.cards[SERVER]), "given as south's are not its own"),
     "hold a checkpoint": (
         View,
-        lambda hub, view: structs.replace(view, last=Kept(1, 0, b"", (SERVER,))),
+        lambda hub, view: structs.replace(view, last=CheckpointRef(1, 0, b"", (SERVER,))),
         "a checkpoint at someone who took no part",
     ),
 }
@@ -310,7 +310,7 @@ def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(clos
 def test_a_later_workflows_closing_view_cannot_have_a_site_delete_its_model():
     def tell(hub, site, message):
         if site == "north" and isinstance(message, View) and message.closing and message.workflow == 1:
-            return structs.replace(message, last=Kept(99, 0, b"", ()), live=("south", "west"))
+            return structs.replace(message, last=CheckpointRef(99, 0, b"", ()), live=("south", "west"))
         return message
 
     with cheating_in_memory(tell):

@@ -12,7 +12,7 @@ import ccwf
 from ccwf.errors import ConfigError, Error, Unreachable
 from ccwf.job.signed import as_new_job, sign_order
 from ccwf.protocol import requests
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.trust.certificates import Authority, Signer
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Caller, Held, job_processes, refusals
@@ -46,20 +46,20 @@ def complaint(cluster, site):
     return line
 
 
-def test_o1_a_kit_from_another_project_says_so(cluster, boss, tmp_path):
+def test_a_kit_from_another_project_says_so(cluster, boss, tmp_path):
     with Cluster(tmp_path) as other:
         other.configure("west", server=f"127.0.0.1:{cluster.port}")
         assert "another project's server" in complaint(other, "west")
     assert boss.get_connected_client_list() == PAIR
 
 
-def test_o1_a_wrong_port_is_named(tmp_path):
+def test_a_wrong_port_is_named(tmp_path):
     with Cluster(tmp_path) as other:  # whose server never starts
         address = f"127.0.0.1:{other.port}"
         assert f"at {address}: nothing answers there" in complaint(other, "west")
 
 
-def test_o1_an_expired_certificate_stops_the_daemon_and_is_refused_by_the_server(cluster, boss):
+def test_an_expired_certificate_stops_the_daemon_and_is_refused_by_the_server(cluster, boss):
     certify = Authority.certify
     cluster.participants.append({"name": "stale", "type": "site"})
     with patch.object(Authority, "certify", lambda self, signer, key, days: certify(self, signer, key, -1)):
@@ -70,7 +70,7 @@ def test_o1_an_expired_certificate_stops_the_daemon_and_is_refused_by_the_server
     cluster.provision()
 
 
-def test_o2_a_site_is_added_and_removed_with_no_restart(cluster, boss, tmp_path):
+def test_a_site_is_added_and_removed_with_no_restart(cluster, boss, tmp_path):
     before = (cluster.kits / "north" / "kit.json").read_bytes()
     cluster.participants.append({"name": "east", "type": "site"})
     cluster.provision()
@@ -84,7 +84,7 @@ def test_o2_a_site_is_added_and_removed_with_no_restart(cluster, boss, tmp_path)
     assert "not on its roster" in complaint(cluster, "east")
 
 
-def test_o3_the_server_binds_one_port_and_is_reached_on_another_until_an_admin_shuts_it_down(tmp_path):
+def test_the_server_binds_one_port_and_is_reached_on_another_until_an_admin_shuts_it_down(tmp_path):
     with reserved_port() as inner, Link(inner) as link, Cluster(tmp_path, PAIR) as cluster:
         cluster.configure("hub", bind=f"127.0.0.1:{inner}")
         for name in (*PAIR, "boss", "steward"):
@@ -100,12 +100,12 @@ def test_o3_the_server_binds_one_port_and_is_reached_on_another_until_an_admin_s
 
 
 @pytest.mark.parametrize(("kind", "name"), [("server", "hub"), ("site", "north")])
-def test_o4_a_second_daemon_on_a_kit_is_refused(cluster, boss, kind, name):
+def test_a_second_daemon_on_a_kit_is_refused(cluster, boss, kind, name):
     assert "another daemon is already running" in run(kind, cluster.kits / name, code=2).err
     assert boss.get_connected_client_list() == PAIR
 
 
-def test_o4_killed_daemons_start_again_and_a_disabled_site_stays_disabled(cluster, boss, tmp_path):
+def test_killed_daemons_start_again_and_a_disabled_site_stays_disabled(cluster, boss, tmp_path):
     boss.disable_client("west")
     cluster.stop("hub", *PAIR, signal=signal.SIGKILL)
     cluster.start("hub", *PAIR)
@@ -140,7 +140,7 @@ def test_job_processes_that_outlive_the_server_are_not_taken_for_strangers(clust
     assert strangers() == before
 
 
-def test_o5_o7_a_queued_job_names_the_site_it_waits_for_and_never_runs_once_aborted(cluster, boss, tmp_path):
+def test_a_queued_job_names_the_site_it_waits_for_and_never_runs_once_aborted(cluster, boss, tmp_path):
     job = boss.submit_job(write_job(tmp_path, sites=["north", "west"]))
     meta = boss.get_job_meta(job)
     assert (meta["status"], meta["waiting_for"]) == ("SUBMITTED", {"west": "not connected"})
@@ -152,7 +152,7 @@ def test_o5_o7_a_queued_job_names_the_site_it_waits_for_and_never_runs_once_abor
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["dispatching", "training"])
-def test_o5_an_abort_stops_every_site_within_two_seconds(cluster, boss, tmp_path, training):
+def test_an_abort_stops_every_site_within_two_seconds(cluster, boss, tmp_path, training):
     with Held(tmp_path) as held:
         if not training:  # a site that never gets through importing the code keeps the job in dispatch
             with (held.folder / "task.py").open("a") as code:
@@ -180,7 +180,7 @@ def aborted(boss, tmp_path_factory):
     return job
 
 
-def test_o6_a_submission_that_is_sent_again_is_one_job(cluster, boss, aborted):
+def test_a_submission_that_is_sent_again_is_one_job(cluster, boss, aborted):
     order = order_like(boss, aborted, values={"lr": float("nan")})
     with Caller(cluster, "lead", "admin", "calls first") as first:
         first.request(requests.Submit(sign_order(first.identity, order)))
@@ -205,14 +205,14 @@ def test_o6_a_submission_that_is_sent_again_is_one_job(cluster, boss, aborted):
     ],
     ids=lambda changes: ascii(changes)[:40],
 )
-def test_o8_the_server_refuses_an_order_that_no_honest_submitter_signs(cluster, boss, aborted, changes):
+def test_the_server_refuses_an_order_that_no_honest_submitter_signs(cluster, boss, aborted, changes):
     before = boss.list_jobs()
     with Caller(cluster, "lead", "admin", "calls odd") as lead:
         assert lead.ask(requests.Submit(sign_order(lead.identity, order_like(boss, aborted, **changes)))) is not None
     assert len(boss.list_jobs()) == len(before)
 
 
-def test_o8_a_link_that_leaves_the_folder_is_refused_before_the_upload(cluster, boss, tmp_path):
+def test_a_link_that_leaves_the_folder_is_refused_before_the_upload(cluster, boss, tmp_path):
     before, folder = set(cluster.kits.glob("hub/bundles/*")), write_job(tmp_path)
     (folder / "keys").symlink_to(cluster.kits / "boss" / "keys.json")
     with pytest.raises(ConfigError, match="leads out of the job folder"):
@@ -220,7 +220,7 @@ def test_o8_a_link_that_leaves_the_folder_is_refused_before_the_upload(cluster, 
     assert set(cluster.kits.glob("hub/bundles/*")) == before
 
 
-def test_o9_an_oversized_folder_is_refused_and_what_is_ignored_never_reaches_a_site(cluster, boss, tmp_path):
+def test_an_oversized_folder_is_refused_and_what_is_ignored_never_reaches_a_site(cluster, boss, tmp_path):
     folder = write_job(tmp_path)
     for name in (".git/config", "env/pyvenv.cfg", "data/scans.bin"):
         (folder / name).parent.mkdir()

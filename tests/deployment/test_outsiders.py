@@ -20,7 +20,7 @@ from ccwf.trust.certificates import CurveKeys
 from ccwf.trust.credentials import download_scope, make_credential
 from ccwf.wire.releases import VERSION
 from ccwf.wire.reliable_stream import Segment
-from ccwf.wire.rpc import _Request
+from ccwf.wire.rpc import _RpcRequest
 from ccwf.wire.sockets import MAX_FRAME
 from ccwf.workflow.records import StatusReport
 from tests.deployment.cluster import Cluster
@@ -48,7 +48,7 @@ def expected(rounds):
     return plain.swarm(toy.train, toy.initial_model(ccwf.Context(params={"size": toy.BIG})), SITES, rounds)
 
 
-def test_o10_a_site_that_shows_keys_in_anothers_name_is_refused_and_audited(cluster, boss, tmp_path):
+def test_a_site_that_shows_keys_in_anothers_name_is_refused_and_audited(cluster, boss, tmp_path):
     with Caller(cluster, "west", "site", "control") as control, Caller(cluster, "west", "site", "calls") as calls:
         assert calls.ask(r.Present("1", 1)) is None
         job = boss.submit_job(write_job(tmp_path, sites=["north", "west"]))
@@ -62,7 +62,7 @@ def test_o10_a_site_that_shows_keys_in_anothers_name_is_refused_and_audited(clus
     assert any("given as west's are not its own" in outcome for outcome in outcomes)
 
 
-def test_o10_a_member_cannot_abort_and_an_outsider_gets_no_code_or_model(cluster, boss, tmp_path):
+def test_a_member_cannot_abort_and_an_outsider_gets_no_code_or_model(cluster, boss, tmp_path):
     with Held(tmp_path) as held, Caller(cluster, "west", "site", "calls") as west:
         job = boss.submit_job(held.folder)
         held.entered.wait(2)
@@ -104,7 +104,7 @@ def spoil(chance, message):
 
 def pester(cluster, job, chance):
     def call(request):
-        return encode(_Request(chance.getrandbits(60), Raw(encode(request))))
+        return encode(_RpcRequest(chance.getrandbits(60), Raw(encode(request))))
 
     for _ in range(5):
         with socket.create_connection(("127.0.0.1", cluster.port)) as stranger, suppress(ConnectionError):

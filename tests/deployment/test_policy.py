@@ -92,7 +92,7 @@ def test_weights_go_to_the_server_only_with_server_aggregation(cluster, lead, tm
         assert "it has the weights" in outcome(lead, folder)["error"]["message"]
 
 
-def test_o10_download_binds_a_project_admin_too_and_a_refusal_is_audited(cluster, lead, allowed, tmp_path):
+def test_download_binds_a_project_admin_too_and_a_refusal_is_audited(cluster, lead, allowed, tmp_path):
     job, boss = allowed["job_id"], cluster.connect("boss")
 
     def gets(admin, name):

@@ -45,7 +45,7 @@ def cluster(tmp_path_factory):
         yield cluster.start()
 
 
-def test_f1_a_link_that_is_cut_at_the_start_in_a_transfer_on_each_route_and_at_the_end_costs_no_work(cluster, tmp_path):
+def test_a_link_that_is_cut_at_the_start_in_a_transfer_on_each_route_and_at_the_end_costs_no_work(cluster, tmp_path):
     def mend_once_missed(site):
         cluster.daemons[site].says("cannot reach the server")
         cluster.mend(site)
@@ -102,18 +102,18 @@ def restarts(cluster, tmp_path_factory):
     )
 
 
-def test_f2_a_site_that_restarts_while_its_old_connection_lingers_rejoins(restarts):
+def test_a_site_that_restarts_while_its_old_connection_lingers_rejoins(restarts):
     assert (restarts.result.kinds[0], restarts.result.events[0]["site"]) == ("site_restarted", "west")
     assert "site_lost" not in restarts.result.kinds
     assert [restarts.trained[site, 1] for site in SITES] == [1, 1, 2]
 
 
-def test_f6_a_restarted_server_keeps_the_queue_and_goes_on_without_training_again(restarts):
+def test_a_restarted_server_keeps_the_queue_and_goes_on_without_training_again(restarts):
     assert restarts.queued == ("SUBMITTED", COMPLETED)
     assert [restarts.trained[site, 3] for site in SITES] == [1, 1, 1]
 
 
-def test_f7_after_every_machine_was_killed_the_job_ends_with_the_same_bytes(restarts):
+def test_after_every_machine_was_killed_the_job_ends_with_the_same_bytes(restarts):
     assert restarts.result.kinds.count("server_restarted") == 2
     assert [entry["round"] for entry in restarts.result.rounds] == list(range(7))
     assert (restarts.result.last, restarts.result.models["last"]["sites"]) == (restarts.expected, list(SITES))
@@ -151,13 +151,13 @@ def outage(tmp_path_factory):
     return types.SimpleNamespace(**results, trained=jobs["strict"].trained(), expected=undisturbed_hash(strict))
 
 
-def test_f3_a_strict_job_fails_naming_a_dead_site_and_closes_no_round_without_it(outage):
+def test_a_strict_job_fails_naming_a_dead_site_and_closes_no_round_without_it(outage):
     assert outage.failed.status == "FINISHED:ABNORMAL"
     assert (outage.failed.error["site"], outage.failed.error["round"]) == ("north", 3)
     assert [list(entry["contributors"]) for entry in outage.failed.rounds] == [list(SITES)] * 3
 
 
-def test_f3_resume_job_goes_on_from_the_last_committed_round(outage):
+def test_resume_job_goes_on_from_the_last_committed_round(outage):
     assert (outage.strict.status, outage.strict.error, outage.strict.kinds) == (COMPLETED, None, ["resumed"])
     assert outage.strict.rounds[:3] == outage.failed.rounds
     assert {round for (_, round), times in outage.trained.items() if times > 1} == {3}
@@ -165,14 +165,14 @@ def test_f3_resume_job_goes_on_from_the_last_committed_round(outage):
 
 
 @pytest.mark.parametrize("kind", ["swarm", "cyclic"])
-def test_f4_a_tolerant_job_waits_once_lists_the_absent_site_and_takes_it_back(outage, kind):
+def test_a_tolerant_job_waits_once_lists_the_absent_site_and_takes_it_back(outage, kind):
     result = getattr(outage, kind)
     assert result.kinds == ["site_lost", "site_returned"]
     assert all("max_status_report_interval" in entry["absent"]["north"] for entry in result.rounds[3:5])
     assert list(result.rounds[-1]["contributors"]) == result.models["last"]["sites"] == list(SITES)
 
 
-def test_f5_others_take_over_from_the_aggregator_the_starting_site_and_the_holder_of_a_cycles_model(outage):
+def test_others_take_over_from_the_aggregator_the_starting_site_and_the_holder_of_a_cycles_model(outage):
     assert (outage.swarm.rounds[0]["aggregator"], outage.swarm.rounds[3]["aggregator"]) == ("north", "west")
     for result in (outage.swarm, outage.cyclic):
         assert result.status == COMPLETED

@@ -9,6 +9,7 @@ from cryptography import x509
 from ccwf.job.signed import Submission
 from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import Logged
+from ccwf.protocol.order import Order
 from ccwf.tensors.layout import Tensor
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import Card
@@ -30,7 +31,7 @@ def test_the_tables_of_control_messages_have_each_message_with_its_fields():
     assert listed == {message.__name__: fields(message) for message in messages}
 
 
-@pytest.mark.parametrize("struct", [protocol.Order, protocol.Kept, protocol.Envelope, Logged, Card, Submission])
+@pytest.mark.parametrize("struct", [Order, protocol.CheckpointRef, protocol.Envelope, Logged, Card, Submission])
 def test_a_structure_is_given_with_all_its_fields(struct):
     assert f"{{{fields(struct)}}}`" in PAGE
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
-from ccwf.server.connections import Gate
+from ccwf.server.connections import Connections
 from ccwf.server.relay import Relay
 from ccwf.simulation import loopback as federation
 from tests.support.links import Link, reserved_port
@@ -27,7 +27,7 @@ class ServerView:
 
 @contextmanager
 def tap_server():
-    view, on_message, forward = ServerView(), Gate._on_message, Relay.forward
+    view, on_message, forward = ServerView(), Connections._on_message, Relay.forward
 
     def record(server, user, channel, frames):
         view.seen += b"".join(frames)
@@ -37,7 +37,7 @@ def tap_server():
         view.relayed += sum(map(len, frames))
         forward(relay, user, channel, frames)
 
-    with patch.object(Gate, "_on_message", record), patch.object(Relay, "forward", count):
+    with patch.object(Connections, "_on_message", record), patch.object(Relay, "forward", count):
         yield view
 
 

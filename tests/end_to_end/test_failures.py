@@ -39,7 +39,7 @@ def assert_no_models(result):
     ],
     ids=["raises", "exits", "killed"],
 )
-def test_w3_a_fault_in_user_code_fails_the_job_at_once_and_leaves_no_process(tmp_path, fault, cause):
+def test_a_fault_in_user_code_fails_the_job_at_once_and_leaves_no_process(tmp_path, fault, cause):
     stamp, workspace = tmp_path / "stamp", tmp_path / "run"
     workflow = {"use": "swarm", "num_rounds": 3, "end_workflow_timeout": 60}  # long, so that waiting it out shows
     job = write_job(tmp_path, FAILING.format(fault=fault), [workflow], {"stamp": str(stamp)})
@@ -63,7 +63,7 @@ def test_w3_a_fault_in_user_code_fails_the_job_at_once_and_leaves_no_process(tmp
     assert exited - told < 45
 
 
-def test_w5_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_told(tmp_path):
+def test_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_told(tmp_path):
     code = """
         if "site-2" in Path(__file__).parts:
             raise RuntimeError("no GPU driver")
@@ -76,7 +76,7 @@ def test_w5_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_to
         assert not any(entry["event"] == "training" for entry in read_log(result.directory, site))
 
 
-def test_w11_an_update_with_nan_is_refused_by_site_and_tensor(tmp_path):
+def test_an_update_with_nan_is_refused_by_site_and_tensor(tmp_path):
     code = """
         def train(weights, ctx):
             result = toy.train(weights, ctx)

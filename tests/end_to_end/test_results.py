@@ -16,14 +16,14 @@ def first(tmp_path_factory):
     return ccwf.simulate(job, sites=SITES, workspace=home / "run")
 
 
-def test_w8_the_final_model_can_be_the_best(first):
+def test_the_final_model_can_be_the_best(first):
     assert first.workflows[0]["best"] == {"round": 2, "metric": "rising", "value": 2}
     assert first.models["best"] == first.models["last"]
     initial = toy.initial_model(ccwf.Context(params={"size": toy.BIG}))
     plain.assert_same(first.model("best"), plain.swarm(toy.train, initial, SITES, 3).models[-1])
 
 
-def test_w9_nothing_of_the_first_run_shows_in_the_second(first, tmp_path):
+def test_nothing_of_the_first_run_shows_in_the_second(first, tmp_path):
     workspace = shutil.copytree(first.directory, tmp_path / "run")
     (workspace / "notes.txt").write_text("mine")
     assert len(list(workspace.rglob("*.safetensors"))) == 6

@@ -50,15 +50,15 @@ def completed_after(run, what):
     return next(entry["value"] for entry in result.logged if entry["name"] == what)
 
 
-def test_w1_a_step_that_holds_the_gil_beyond_the_report_interval_is_no_death(runs):
+def test_a_step_that_holds_the_gil_beyond_the_report_interval_is_no_death(runs):
     assert completed_after(runs["slow"], "training") > 10
 
 
-def test_w2_building_the_model_may_outlast_start_task_timeout(runs):
+def test_building_the_model_may_outlast_start_task_timeout(runs):
     assert completed_after(runs["slow"], "building") > 3.9
 
 
-def test_w4_code_that_hangs_fails_the_job_and_its_sites_are_named(runs):
+def test_code_that_hangs_fails_the_job_and_its_sites_are_named(runs):
     command, workspace = runs["hanging"]
     result = ccwf.JobResult.load(workspace)
     assert (result.status, result.error["round"], command.returncode) == ("FINISHED:ABNORMAL", 0, 1)

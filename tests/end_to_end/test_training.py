@@ -61,14 +61,14 @@ def test_swarm_equals_a_plain_loop(result, expected):
         plain.assert_same(last, expected.swarm.models[-1])
 
 
-def test_w6_an_aggregator_trains_and_a_site_scores_its_own_model(result):
+def test_an_aggregator_trains_and_a_site_scores_its_own_model(result):
     rounds = result.workflows[1]["rounds"]
     assert [round["aggregator"] for round in rounds] == SITES
     assert all(round["aggregator"] in round["contributors"] for round in rounds)
     assert all(site in result.workflows[2]["evaluations"][site] for site in TRAINERS)
 
 
-def test_w10_odd_tensors_keep_their_dtype_and_shape(result, expected):
+def test_odd_tensors_keep_their_dtype_and_shape(result, expected):
     last, initial = result.model(), awkward.initial_model()
     assert {name: (v.dtype, v.shape) for name, v in last.items()} == {n: (v.dtype, v.shape) for n, v in initial.items()}
     assert np.all((last["half"] > 58_000) & (last["half"] < 60_000))
@@ -78,13 +78,13 @@ def test_w10_odd_tensors_keep_their_dtype_and_shape(result, expected):
     np.testing.assert_array_equal(last["strided"], expected.swarm.models[-1]["strided"])
 
 
-def test_w12_a_site_with_no_examples_weighs_nothing(result, expected):
+def test_a_site_with_no_examples_weighs_nothing(result, expected):
     for round in result.workflows[1]["rounds"]:
         assert [site for site, entry in round["contributors"].items() if entry["examples"]] == TRAINERS
     plain.assert_same(result.model(), expected.swarm.models[-1])
 
 
-def test_w13_each_evaluator_gets_the_right_models_and_none_for_one_that_does_not_exist(result, expected):
+def test_each_evaluator_gets_the_right_models_and_none_for_one_that_does_not_exist(result, expected):
     swarm, workflow = expected.swarm, result.workflows[2]
     models = swarm.updates[-1] | {"last": swarm.models[-1], "best": swarm.models[awkward.PEAK]}
     row = {name: fingerprint(model) for name, model in models.items()}
@@ -93,13 +93,13 @@ def test_w13_each_evaluator_gets_the_right_models_and_none_for_one_that_does_not
     assert "no model" in workflow["absent"][awkward.IDLE]
 
 
-def test_w14_the_initial_model_is_read_at_the_starting_site_only(result, expected):
+def test_the_initial_model_is_read_at_the_starting_site_only(result, expected):
     assert [path.parent.name for path in result.directory.parent.rglob("init.safetensors")] == [SITES[0]]
     first = result.workflows[0]["rounds"][0]
     assert first["metrics"]["fingerprint"] == fingerprint(expected.cyclic.models[0])
 
 
-def test_w15_changes_in_place_reach_neither_best_nor_a_kept_model(result, expected):
+def test_changes_in_place_reach_neither_best_nor_a_kept_model(result, expected):
     assert result.workflows[1]["best"]["round"] == awkward.PEAK
     plain.assert_same(result.model("best"), expected.swarm.models[awkward.PEAK])
     scored = fingerprints(result.workflows[2]["evaluations"]["north"])

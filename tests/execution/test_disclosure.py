@@ -15,7 +15,7 @@ from ccwf.errors import SiteError, outline, shareable
 from ccwf.execution.disclosure import Disclosure
 from ccwf.execution.scripts.process_host import _traceback_outline
 from ccwf.job.load import load_job
-from ccwf.server.job_streams import Hub
+from ccwf.server.job_streams import ServerJobStreams
 from ccwf.tensors.model_files import read_model
 from tests.support.federation import add_rank, run_job
 
@@ -27,8 +27,10 @@ POINTER = r"\. The full text stays at the site, in jobs/J/log\.jsonl of its kit\
 @pytest.fixture
 def run(monkeypatch):
     """Runs a job both ways, checks who hears the secret, and returns the outcome under the default."""
-    heard, receive = [], Hub.receive
-    monkeypatch.setattr(Hub, "receive", lambda hub, *message: heard.append(message) or receive(hub, *message))
+    heard, receive = [], ServerJobStreams.receive
+    monkeypatch.setattr(
+        ServerJobStreams, "receive", lambda hub, *message: heard.append(message) or receive(hub, *message)
+    )
 
     def run(controller, **job):
         outcome = run_job(controller, disclosure=Disclosure(job="J"), **job)
@@ -214,7 +216,8 @@ def test_a_command_that_fails_before_it_connects_leaves_as_its_exceptions_type_a
 AT_SITES = [
     "controllers",
     "executors",
-    *(f"ccwf/{name}" for name in ("client", "tables", "tensors", "wire", "workflow")),
+    *(f"ccwf/{name}" for name in ("client", "tables", "tensors", "wire", "workflow", "protocol", "storage")),
+    *(f"ccwf/{name}" for name in ("execution", "runtime", "supervision")),
 ]
 # What a message may quote: names of tensors, metrics, columns and tasks, and what the job's configuration says.
 QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|script)"
@@ -223,7 +226,7 @@ QUOTABLE_IN = {
     "first_model.py": "pattern",
     "layout.py": "sizes|theirs|tied_to",
     "placeholders.py": "line",
-    "sources.py": "module|parts",
+    "source_scan.py": "module|parts",
     "strategies.py": "module|use",
     "update.py": "source|others",
 }
@@ -269,7 +272,7 @@ def reworded_causes(tree):
 def test_the_engines_messages_quote_a_caught_exception_only_whole():
     """An `Error` finds its cause's text in its own, and leaves without it. It cannot find a part of that text."""
     root = Path(__file__).parents[2]
-    about_the_jobs_own_files = {"sources.py", "hosted.py", "placeholders.py", "strategies.py"}
+    about_the_jobs_own_files = {"source_scan.py", "script_base.py", "placeholders.py", "strategies.py"}
     paths = [path for directory in AT_SITES for path in (root / directory).rglob("*.py")]
     found = {path.name for path in paths if any(reworded_causes(ast.parse(path.read_text())))}
     assert found <= about_the_jobs_own_files

@@ -8,11 +8,11 @@ import numpy as np
 import ccwf
 from ccwf.controllers import CrossSiteEval, Swarm
 from ccwf.execution.disclosure import Disclosure
-from ccwf.execution.loaded_job import Job
-from ccwf.execution.user_code import Code
+from ccwf.execution.loaded_job import LoadedJob
+from ccwf.execution.user_code import UserCode
 from ccwf.protocol.plan import Workflow
-from ccwf.runtime.task_runner import Tasks
-from ccwf.runtime.task_state import Moment
+from ccwf.runtime.task_runner import TaskRunner
+from ccwf.runtime.task_state import TaskPosition
 from ccwf.tensors.packed import pack
 
 
@@ -64,11 +64,11 @@ class JobProcess:
         self._start()
 
     def _moment(self, round):
-        return Moment(self.workflow, self._view, self._line, round)
+        return TaskPosition(self.workflow, self._view, self._line, round)
 
     def _start(self):
         os.chdir(self._site.folder)
-        job = Job(
+        job = LoadedJob(
             folder=self._site.folder,
             sites=("bern", "basel"),
             seed=0,
@@ -81,12 +81,12 @@ class JobProcess:
             from_first_release=self._from_first_release,
         )
         directory = self._site.folder.parent / "site"
-        code = Code(job, lambda site: (None, directory), self.events.append, Disclosure())
+        code = UserCode(job, lambda site: (None, directory), self.events.append, Disclosure())
 
         async def call(function, *arguments):
             return function(*arguments)
 
-        self._tasks = Tasks(job, "bern", directory, lambda task: call(code.run, task), call, lambda message: None)
+        self._tasks = TaskRunner(job, "bern", directory, lambda task: call(code.run, task), call, lambda message: None)
         asyncio.run(self._tasks.load())
 
 

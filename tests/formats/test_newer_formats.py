@@ -14,7 +14,7 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
 from ccwf.server.store import Store
-from ccwf.site.job_records import Records
+from ccwf.site.job_records import SiteJobRecords
 from ccwf.tensors.snapshot_file import read_stored
 
 LATER = 99
@@ -51,7 +51,7 @@ def simulate(marker, resume):
         ("kits/ca/authority.json", in_text, lambda path: provision(path.parents[2] / "project.yml", path.parents[1])),
         ("kits/hub/jobs.db", in_sqlite, Store),
         ("kits/hub/bundles/*", in_header, lambda path: files_of(path.read_bytes())),
-        ("kits/north/jobs/*/job.json", in_text, lambda path: Records(lambda job: path.parent).get("")),
+        ("kits/north/jobs/*/job.json", in_text, lambda path: SiteJobRecords(lambda job: path.parent).get("")),
         ("kits/north/jobs/*/recovery/checkpoint-*", in_header, read_stored),
         ("kits/north/jobs/*/recovery/state-*", in_header, read_stored),
         ("downloads/completed/result.json", in_text, lambda path: ccwf.JobResult.load(path.parent)),

@@ -13,9 +13,9 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
 from ccwf.kit.settings import SiteSettings, load_settings
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.report.html.page import write_report
-from ccwf.site.job_records import Records
+from ccwf.site.job_records import SiteJobRecords
 from ccwf.storage.checkpoint_file import copy_of_checkpoint
 from ccwf.tensors.snapshot_file import read_stored
 from ccwf.trust.certificates import Root
@@ -92,7 +92,7 @@ def test_the_bundle_holds_the_job_which_still_has_its_hash(sample):
 def test_a_sites_records_hold_the_signed_orders(sample, jobs):
     kit = open_kit(sample / "kits/north", "site")
     for name, job in jobs.items():
-        record = Records(lambda job: kit.directory / "jobs" / job).get(job)
+        record = SiteJobRecords(lambda job: kit.directory / "jobs" / job).get(job)
         signer, order = Root(kit.identity.root).verify(record.order, Order)
         assert (signer.name, record.submitter.name, order.job, order.sites) == (ADMIN, ADMIN, job, tuple(SITES))
         assert record.finished == (name != "interrupted")

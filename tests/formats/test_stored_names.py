@@ -5,7 +5,8 @@ from typing import get_args
 from ccwf.job.signed import Confirmation, Submission
 from ccwf.kit.roster import Membership
 from ccwf.protocol.events import Event
-from ccwf.protocol.messages import Order, StateSaved
+from ccwf.protocol.messages import StateSaved
+from ccwf.protocol.order import Order
 from ccwf.protocol.pieces import Piece
 
 

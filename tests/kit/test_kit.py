@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ccwf import ConfigError
-from ccwf.kit.authority_store import Register
+from ccwf.kit.authority_store import AuthorityStore
 from ccwf.kit.kit import expiry_warning, lock_kit, open_kit
 from ccwf.trust.certificates import Authority, Identity, day
 
@@ -50,9 +50,9 @@ def test_files_of_two_kits_do_not_make_one(hearts, other):
 
 
 def test_an_expired_kit_says_so_and_provisioning_renews_it(hearts, monkeypatch):
-    certify = Register.certify
+    certify = AuthorityStore.certify
     with monkeypatch.context() as patch:
-        patch.setattr(Register, "certify", lambda self, signer, keys, days: certify(self, signer, keys, -2))
+        patch.setattr(AuthorityStore, "certify", lambda self, signer, keys, days: certify(self, signer, keys, -2))
         hearts.provision(renew=True)
     with pytest.raises(ConfigError, match=r"certificate of a expired on \d{4}-.*ccwf provision"):
         hearts.open("a")

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from ccwf import ConfigError
 from ccwf.cli import kits
-from ccwf.kit.authority_store import Register
+from ccwf.kit.authority_store import AuthorityStore
 from ccwf.kit.kit import open_kit
 from ccwf.trust.certificates import Root, expiry
 
@@ -74,7 +74,7 @@ def test_a_renewal_gives_a_new_certificate_for_the_same_keys(hearts, cause):
 
 def test_a_root_near_its_end_is_renewed_and_old_kits_still_pass(hearts):
     old = hearts.open("a").identity
-    register = Register(hearts.out, "hearts")
+    register = AuthorityStore(hearts.out, "hearts")
     register.authority.renew(100)
     register.save()
     assert "renewed" in hearts.provision()
@@ -111,7 +111,7 @@ def test_replacing_shuts_the_old_keys_out_and_keeps_the_settings(hearts):
 def test_a_run_that_was_interrupted_is_completed_by_the_next(hearts, monkeypatch):
     hearts.add("{name: c, type: site}")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Register, "save", lambda self: 1 / 0)
+        patch.setattr(AuthorityStore, "save", lambda self: 1 / 0)
         hearts.provision()
     hearts.provision()
     assert hearts.roster().by_key(hearts.open("c").identity.curve.public).name == "c"

@@ -5,7 +5,8 @@ import pytest
 import ccwf
 from ccwf.config.arguments import declared
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
-from ccwf.protocol.plan import Workflow, faults, make_plan
+from ccwf.job.site_arguments import faults
+from ccwf.protocol.plan import Workflow, make_plan
 
 SITES = ("c", "a", "b")
 

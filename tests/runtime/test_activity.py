@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ccwf.runtime.activity import Tracker, crowd_delay
+from ccwf.runtime.activity import ActivityTracker, crowd_delay
 from tests.support.clock import on_fake_clock
 
 
@@ -14,7 +14,7 @@ async def test_the_more_sites_share_a_process_the_rarer_their_reports_but_always
     sites, progress_timeout, count
 ):
     reports = []
-    tracker = Tracker(1, reports.append, crowd_delay(sites, progress_timeout))
+    tracker = ActivityTracker(1, reports.append, crowd_delay(sites, progress_timeout))
     for _ in range(6100):
         with tracker.doing("code", "training"):
             await asyncio.sleep(0.01)

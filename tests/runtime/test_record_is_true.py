@@ -7,7 +7,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Swarm, cross_site_eval
-from ccwf.process.reporter import Agent
+from ccwf.process.reporter import JobReporter
 from ccwf.protocol import messages as protocol
 from ccwf.protocol import pieces
 from tests.support.federation import add_rank, run_job
@@ -66,10 +66,12 @@ def many_metrics(weights, ctx):
 
 
 def test_a_record_that_outgrows_a_frame_travels_in_pieces_and_arrives_whole(monkeypatch):
-    sent, start = [], Agent.rejoin
+    sent, start = [], JobReporter.rejoin
     monkeypatch.setattr(pieces, "PIECE", 1000)
     monkeypatch.setattr(cross_site_eval, "SCORES_AT_ONCE", 3)
-    monkeypatch.setattr(Agent, "rejoin", lambda self, up, busy: start(self, lambda m: sent.append(m) or up(m), busy))
+    monkeypatch.setattr(
+        JobReporter, "rejoin", lambda self, up, busy: start(self, lambda m: sent.append(m) or up(m), busy)
+    )
     outcome = run_job(Swarm(), CrossSiteEval(), evaluate=many_metrics)
     rows = outcome.workflows[1]["evaluations"].values()
     assert [[len(score["metrics"]) for score in row.values()] for row in rows] == [[50] * 4] * 3

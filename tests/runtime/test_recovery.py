@@ -12,7 +12,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
-from ccwf.process.reporter import Agent
+from ccwf.process.reporter import JobReporter
 from ccwf.protocol import messages as protocol
 from ccwf.tensors.packed import CHUNK
 from ccwf.trust.sealing import Lane
@@ -148,7 +148,7 @@ def test_a_refused_update_fails_a_strict_job_and_is_absent_from_one_round_of_a_t
 
 
 @pytest.mark.parametrize("message", [protocol.Start, protocol.End])
-def test_f1_a_link_that_is_cut_just_as_the_start_or_the_end_is_acknowledged_is_awaited(monkeypatch, message):
+def test_a_link_that_is_cut_just_as_the_start_or_the_end_is_acknowledged_is_awaited(monkeypatch, message):
     async def story(federation):
         def cut_once(agent, received):
             if isinstance(received, message) and agent._site == "a":
@@ -157,15 +157,15 @@ def test_f1_a_link_that_is_cut_just_as_the_start_or_the_end_is_acknowledged_is_a
                 asyncio.get_running_loop().call_later(60, federation.network.cut.clear)
             from_server(agent, received)
 
-        from_server = Agent.from_server
-        monkeypatch.setattr(Agent, "from_server", cut_once)
+        from_server = JobReporter.from_server
+        monkeypatch.setattr(JobReporter, "from_server", cut_once)
 
     outcome = run_job(Swarm(num_rounds=2), train=(train := counted()), story=story)
     assert (outcome.status, outcome.events, set(train.calls.values())) == (COMPLETED, [], {1})
     assert outcome.trace[-1][0] > 60
 
 
-def test_f6_time_during_which_the_server_is_down_counts_against_no_site():
+def test_time_during_which_the_server_is_down_counts_against_no_site():
     async def story(federation):
         await federation.committed(1)
         federation.crash("server")
@@ -232,7 +232,7 @@ def test_a_saved_torch_tensor_comes_back_as_one_in_a_process_that_has_not_import
     assert run("-c", code, program=sys.executable, cwd=tmp_path).out == "{'steps': [tensor([1.])]}\n"
 
 
-def test_s3_the_files_for_recovery_do_not_grow_with_the_rounds():
+def test_the_files_for_recovery_do_not_grow_with_the_rounds():
     counts = []
 
     async def story(federation):
@@ -332,7 +332,7 @@ def test_lost_holders_that_take_no_part_in_the_workflow_are_awaited_no_longer_th
     run_job(*workflows, sites=FIVE, story=story)
 
 
-def test_f8_a_site_that_configures_late_joins_and_the_start_goes_to_one_that_is_ready():
+def test_a_site_that_configures_late_joins_and_the_start_goes_to_one_that_is_ready():
     built = []
 
     def model(ctx):
@@ -345,7 +345,7 @@ def test_f8_a_site_that_configures_late_joins_and_the_start_goes_to_one_that_is_
     assert outcome.models["last"]["sites"] == list(SITES)
 
 
-def test_f9_a_site_that_wakes_with_an_update_of_a_closed_round_enters_at_the_next():
+def test_a_site_that_wakes_with_an_update_of_a_closed_round_enters_at_the_next():
     def train(weights, ctx):
         weights["w"][ctx.round * 3 + SITES.index(ctx.site)] += 1
         return ccwf.Result(weights=weights, examples=1)
@@ -364,7 +364,7 @@ def test_f9_a_site_that_wakes_with_an_update_of_a_closed_round_enters_at_the_nex
 
 
 @pytest.mark.parametrize("abort", [False, True])
-def test_f10_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_no_abort(abort):
+def test_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_no_abort(abort):
     async def story(federation):
         network, free_at = federation.network, Counter()
 
@@ -388,7 +388,7 @@ def test_f10_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_n
 
 
 @pytest.mark.parametrize("file", ["checkpoint-v1-r0", "checkpoint-v1-r2", "state-v1-r2"])  # a copy, and an original
-def test_f11_a_full_disk_is_a_clear_error_and_the_job_can_be_resumed(monkeypatch, file):
+def test_a_full_disk_is_a_clear_error_and_the_job_can_be_resumed(monkeypatch, file):
     def full(path, *arguments, open=Path.open, **options):
         if path.parts[-3] == "c" and path.name.startswith(f".{file}."):
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -418,7 +418,7 @@ DAMAGE = {"flipped": flip_a_bit, "short": lambda path: path.write_bytes(path.rea
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("damaged", ["a", "c", "ac"])
-def test_f11_a_damaged_checkpoint_is_never_used(damage, damaged):
+def test_a_damaged_checkpoint_is_never_used(damage, damaged):
     async def story(federation):
         await federation.committed(0)
         federation.crash(*SITES)
@@ -434,7 +434,7 @@ def test_f11_a_damaged_checkpoint_is_never_used(damage, damaged):
         np.testing.assert_allclose(outcome.model()["w"], 2 * 14 / 6, rtol=1e-6)
 
 
-def test_f11_a_damaged_state_is_a_clear_error():
+def test_a_damaged_state_is_a_clear_error():
     async def story(federation):
         await federation.committed(0)
         federation.crash("b")
@@ -450,7 +450,7 @@ def test_f11_a_damaged_state_is_a_clear_error():
 @pytest.mark.parametrize(
     "limit", [{"min_responses_required": 2, "wait_time_after_min_resps_received": 5}, {"learn_task_timeout": 6}]
 )
-def test_f12_rounds_close_without_a_straggler_and_say_so(straggler, limit):
+def test_rounds_close_without_a_straggler_and_say_so(straggler, limit):
     workflow, others = Swarm(num_rounds=3, key_metric="m", **limit), "abc".replace(straggler, "")
 
     async def story(federation):
@@ -467,19 +467,19 @@ def test_f12_rounds_close_without_a_straggler_and_say_so(straggler, limit):
     np.testing.assert_allclose(outcome.files[straggler]["last"]["w"], 3 * ranks @ ranks / ranks.sum(), rtol=1e-6)
 
 
-def test_f12_an_update_within_the_grace_counts():
+def test_an_update_within_the_grace_counts():
     workflow = Swarm(num_rounds=2, min_responses_required=2, wait_time_after_min_resps_received=30)
     outcome = run_job(workflow, task_seconds={"c": 20})
     assert contributors(outcome) == ["abc"] * 2
     assert outcome.rounds[1]["seconds"] < 21
 
 
-def test_f12_too_few_updates_within_learn_task_timeout_fail_the_job_naming_the_late():
+def test_too_few_updates_within_learn_task_timeout_fail_the_job_naming_the_late():
     outcome = run_job(Swarm(min_responses_required=2, learn_task_timeout=5), task_seconds={"b": 99, "c": 99})
     assert "learn_task_timeout; none from b, c" in outcome.error["message"]
 
 
-def test_f9_a_stragglers_late_update_is_ignored_and_it_contributes_again_once_it_is_quick():
+def test_a_stragglers_late_update_is_ignored_and_it_contributes_again_once_it_is_quick():
     async def story(federation):
         await federation.committed(0)
         federation.task_seconds["c"] = 1

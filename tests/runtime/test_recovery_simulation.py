@@ -12,8 +12,8 @@ from msgspec import structs
 from ccwf.runtime import aggregation
 from ccwf.runtime import view_session as session
 from ccwf.runtime.checkpoints import Checkpoints
-from ccwf.runtime.task_state import State
-from ccwf.supervision.commit_ledger import Ledger
+from ccwf.runtime.task_state import TaskState
+from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.state_machine import Supervisor
 from tests.end_to_end.harness import ROOT, started
 from tests.support import chaos
@@ -49,17 +49,17 @@ def test_a_seed_gives_the_same_trace_every_time():
 
 
 def keep_state_across_views(patch):
-    at = State.at
+    at = TaskState.at
 
     def without_rollback(self, moment):
         self._now = self._now._replace(view=moment.view if self._now.view else 0)
         return at(self, moment)
 
-    patch(State, "at", without_rollback)
+    patch(TaskState, "at", without_rollback)
 
 
 def prune_the_best_checkpoint(patch):
-    patch(Ledger, "needed", lambda self: tuple((kept.view, kept.round) for kept in (self.last,) if kept))
+    patch(CommitLedger, "needed", lambda self: tuple((kept.view, kept.round) for kept in (self.last,) if kept))
 
 
 def count_commits_of_old_views(patch):
@@ -89,13 +89,13 @@ def count_an_update_twice(patch):
 
 
 def train_on_a_finished_update_again(patch):
-    train = session.Session.train
+    train = session.ViewSession.train
 
     async def on_top(self, model, round):
         done = self._tasks._finished.get(round)
         return await train(self, session.model_of(done.outcome.model) if done else model, round)
 
-    patch(session.Session, "train", on_top)
+    patch(session.ViewSession, "train", on_top)
 
 
 @pytest.mark.parametrize(

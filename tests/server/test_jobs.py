@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from ccwf.job import links
 from ccwf.kit.roster import Member, Roster
 from ccwf.protocol.events import JobFinished
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.protocol.requests import Upload
 from ccwf.server.daemon import ServerConfig, open_server
 from ccwf.trust.certificates import Authority

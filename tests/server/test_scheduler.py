@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccwf.job import links
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.server.scheduler import schedule
 
 

@@ -6,13 +6,13 @@ import pytest
 
 from ccwf.errors import ConfigError
 from ccwf.protocol.events import Notice, Status
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.protocol.pieces import EventReader
 from ccwf.server import store as module
-from ccwf.server.refusal_audit import MAX_EACH, WINDOW, Refusals
+from ccwf.server.refusal_audit import MAX_EACH, WINDOW, RefusalAudit
 from ccwf.server.relay import Relay
 from ccwf.server.store import VERSION, JobRecord, Store, StoredJob, StoreError
-from ccwf.supervision.commit_ledger import Ledger
+from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import SERVER, Card
 from ccwf.wire.sockets import MAX_FRAME
@@ -22,7 +22,9 @@ LEAD = Authority("tests").issue("admin", "lead", role="lead")
 
 def new_job():
     order = Order(str(uuid.uuid4()), "toy", "0" * 64, {}, ("a", "b"), 2, 0, {})
-    return StoredJob(order, JobRecord(signed=LEAD.sign(order), submitter=LEAD.signer, submitted=1, queued=1), Ledger())
+    return StoredJob(
+        order, JobRecord(signed=LEAD.sign(order), submitter=LEAD.signer, submitted=1, queued=1), CommitLedger()
+    )
 
 
 def notice(size):
@@ -106,7 +108,7 @@ def test_the_next_relay_knows_the_sites_job_processes_until_their_job_is_over(st
 
 def test_a_flood_of_refusals_is_bounded_and_hides_nobody_elses(store):
     now = 0
-    refusals = Refusals(store, lambda: now)
+    refusals = RefusalAudit(store, lambda: now)
     for number in range(2 * MAX_EACH):
         refusals.add(f"key {number}", "connect", "", "unknown", stranger=True)
         refusals.add("loud", "abort", str(number), "no")

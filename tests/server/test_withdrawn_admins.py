@@ -11,7 +11,7 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Member, Roster
 from ccwf.protocol.events import Status
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.protocol.requests import Upload
 from ccwf.server.daemon import ServerConfig, open_server
 

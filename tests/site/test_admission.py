@@ -11,9 +11,10 @@ from ccwf.errors import Error
 from ccwf.job.signed import as_new_job, sign_order
 from ccwf.kit.settings import SiteSettings
 from ccwf.process.pipe import Premises
-from ccwf.protocol.messages import Order, View
-from ccwf.site.admission import Hosting
-from ccwf.site.job_records import Records
+from ccwf.protocol.messages import View
+from ccwf.protocol.order import Order
+from ccwf.site.admission import Admission
+from ccwf.site.job_records import SiteJobRecords
 from ccwf.trust.certificates import Authority
 
 PROJECT = Authority("tests")
@@ -25,7 +26,7 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 @pytest.fixture
 def hosting(tmp_path):
     premises = Premises(server="", server_key=b"")
-    return Hosting(PROJECT.issue("site", "a"), SiteSettings, premises, Records(tmp_path.joinpath), None, {})
+    return Admission(PROJECT.issue("site", "a"), SiteSettings, premises, SiteJobRecords(tmp_path.joinpath), None, {})
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_an_order_from_one_who_may_not_submit_is_refused(hosting, tmp_path, sign
         {"name": "\n"},
     ],
 )
-def test_o8_an_order_for_others_or_with_a_forbidden_name_is_refused(hosting, tmp_path, changes):
+def test_an_order_for_others_or_with_a_forbidden_name_is_refused(hosting, tmp_path, changes):
     with pytest.raises(Error):
         hosting.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, **changes)))
     assert not list(tmp_path.iterdir())
@@ -85,7 +86,7 @@ def resumed(submitter):
 
 def test_a_site_that_first_hears_of_a_job_through_a_resume_knows_its_submitter(hosting, tmp_path):
     hosting.accept((order := resumed(LEAD)).job, sign_order(STEWARD, order))
-    assert Records(tmp_path.joinpath).get(order.job).submitter == LEAD.signer
+    assert SiteJobRecords(tmp_path.joinpath).get(order.job).submitter == LEAD.signer
 
 
 def test_a_resume_is_no_way_to_submit(hosting, tmp_path):

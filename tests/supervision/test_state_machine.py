@@ -9,7 +9,7 @@ from ccwf.protocol import messages as p
 from ccwf.protocol.events import RoundFinished, Status
 from ccwf.protocol.plan import Workflow, make_plan
 from ccwf.supervision import commands as s
-from ccwf.supervision.commit_ledger import Ledger
+from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.state_machine import GRACE, Supervisor
 
 SITES = ("a", "b", "c")
@@ -25,7 +25,7 @@ class Flow:
     """Plays the sites. `wait` lets time pass, with unchanged reports from those who are `alive`."""
 
     def __init__(self, kind=ccwf.ServerSideController, **arguments):
-        self.ledger, self.now, self.commands, self.reports = Ledger(), 0.0, [], {}
+        self.ledger, self.now, self.commands, self.reports = CommitLedger(), 0.0, [], {}
         plan = make_plan(0, Workflow("wf", "wf", kind(**{"num_rounds": 5} | arguments)), SITES, 0)
         self.supervisor = Supervisor(plan, SITES, self.ledger)
         self.handle(s.Begin())
@@ -120,7 +120,7 @@ def test_the_config_timeout_names_those_who_did_not_reply():
 
 
 @pytest.mark.parametrize("min_clients", [0, 2])
-def test_w5_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_ended(min_clients):
+def test_a_site_that_cannot_be_configured_fails_the_job_and_the_others_are_ended(min_clients):
     flow = Flow(min_clients=min_clients).answer(p.Configure, "server", "a").answer(p.Configure, "b", error="no GPU")
     failure = flow.failure()
     assert (failure.status, failure.site, failure.message) == (Status.FAILED_TO_RUN, "b", "no GPU")
@@ -176,8 +176,8 @@ def test_the_start_timeout_covers_the_acknowledgement_only():
 
 def test_the_start_timeout_runs_only_while_the_site_is_connected():
     flow = Flow().configured().wait(4)
-    flow.handle(s.Link("a", False))
-    flow.wait(60).handle(s.Link("a", True))
+    flow.handle(s.Connectivity("a", False))
+    flow.wait(60).handle(s.Connectivity("a", True))
     assert not flow.wait(9.9).sent(p.End)
     assert flow.wait(0.2).failure().site == "a"
 
@@ -189,7 +189,7 @@ def test_a_silent_site_is_lost_after_the_report_interval():
     assert (failure.status, failure.site, failure.round) == (Status.ABNORMAL, "b", 0)
 
 
-def test_w4_repeated_reports_are_no_progress_and_the_failure_names_who_was_waited_for():
+def test_repeated_reports_are_no_progress_and_the_failure_names_who_was_waited_for():
     flow = Flow().running().report("a", action="waiting for b", working=False).wait(3599)
     assert not flow.sent(p.End)
     assert flow.wait(2).failure().message.endswith("progress_timeout (3600 s); waited for b (training), c (training)")
@@ -243,7 +243,7 @@ def test_with_no_final_commit_it_closes_when_the_sites_and_the_sub_flow_have_fin
 @pytest.mark.parametrize("stage", ["configured", "running", "ending", None])
 def test_an_abort_ends_every_participant_at_any_stage(stage):
     flow = getattr(Flow(), stage)() if stage else Flow()
-    flow.handle(s.Abort("by ada"))
+    flow.handle(s.AbortRequested("by ada"))
     assert flow.failure().status == Status.ABORTED
 
 
@@ -260,17 +260,17 @@ def test_a_connected_site_that_does_not_answer_the_end_fails_the_job():
 def test_the_end_waits_for_a_site_that_is_away_and_does_not_fail_if_it_stays_away():
     for returns in (True, False):
         flow = Flow().ending().answer(p.End, "server", "a", "c")
-        flow.handle(s.Link("b", False))
+        flow.handle(s.Connectivity("b", False))
         assert not flow.wait(60, alive="ac").outcome
         if returns:
-            flow.handle(s.Link("b", True))
+            flow.handle(s.Connectivity("b", True))
             flow.wait(1).answer(p.End, "b")
         assert flow.wait(31, alive="ac").outcome == [None]
 
 
 def test_a_failed_job_does_not_wait_for_a_site_that_is_away():
     flow = Flow().running()
-    flow.handle(s.Link("b", False))
+    flow.handle(s.Connectivity("b", False))
     assert flow.report("a", error="boom").answer(p.End, "server", "a", "c").outcome
 
 

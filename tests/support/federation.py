@@ -15,22 +15,23 @@ import numpy as np
 import ccwf
 from ccwf.codec import decode, encode
 from ccwf.execution.disclosure import Disclosure
-from ccwf.execution.loaded_job import Job
-from ccwf.execution.user_code import Code
+from ccwf.execution.loaded_job import LoadedJob
+from ccwf.execution.user_code import UserCode
 from ccwf.executors import FunctionExecutor
 from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import JobFinished, JobStarted
+from ccwf.protocol.order import Order
 from ccwf.protocol.plan import Workflow
 from ccwf.report.recorder import Recorder
 from ccwf.runtime.role import Place
-from ccwf.runtime.server_role import ServerWorker
-from ccwf.runtime.site_role import SiteWorker
-from ccwf.runtime.task_runner import Tasks
-from ccwf.server.job_streams import Hub
+from ccwf.runtime.server_role import ServerRole
+from ccwf.runtime.site_role import SiteRole
+from ccwf.runtime.task_runner import TaskRunner
+from ccwf.server.job_streams import ServerJobStreams
 from ccwf.site.conclusion import after_view
-from ccwf.site.job_streams import Station
+from ccwf.site.job_streams import SiteJobStreams
 from ccwf.storage.receipts import read_receipt
-from ccwf.supervision.commit_ledger import Ledger
+from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.tensors.model_files import read_model
 from ccwf.trust.certificates import Signed
 from ccwf.wire.peers import SealedPeers
@@ -76,7 +77,7 @@ class Machine:
 
     def crash(self):
         self.up = False
-        if isinstance(self.end, Station):
+        if isinstance(self.end, SiteJobStreams):
             self.end.close()
         for task in self.tasks:
             task.cancel()
@@ -91,12 +92,12 @@ class Federation:
         self._concluded = {}
         self.place = {"unsealed": True, "weights_to_server": True, "disclosure": Disclosure(share_logs=True)} | place
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
-        self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(Ledger())
+        self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(CommitLedger())
         self.attempt, self.changed, self.on_save = 0, asyncio.Event(), lambda ledger: None
 
     @property
     def ledger(self):
-        return decode(self.stored, Ledger)
+        return decode(self.stored, CommitLedger)
 
     @property
     def over(self):
@@ -179,10 +180,12 @@ class Federation:
             if machine.up:
                 self.network.control("server", site, self._to_site, site, encode(envelope))
 
-        order = protocol.Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
+        order = Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
         signed = Signed(encode(order), b"", b"")
         if not self.over:
-            machine.end = Hub(identity(name), signed, order, self.ledger, journal, transmit, lambda card: None)
+            machine.end = ServerJobStreams(
+                identity(name), signed, order, self.ledger, journal, transmit, lambda card: None
+            )
             machine.spawn(machine.end.run(self._launcher(name, machine)))
 
     def _start_site(self, site, machine):
@@ -202,7 +205,7 @@ class Federation:
         host = types.SimpleNamespace(
             accept=accept, enter=enter, finish=lambda job, order: self._finished[site].add(order)
         )
-        machine.end = Station(identity(site), host, transmit, machine.spawn)
+        machine.end = SiteJobStreams(identity(site), host, transmit, machine.spawn)
         if (server := self.machines.get("server")) and server.end:
             server.end.greet(site)
 
@@ -247,13 +250,13 @@ class Federation:
 
             def emit(message):
                 if machine.up and not killer.is_set():
-                    tell(decode(encode(message), protocol.FromWorker))
+                    tell(decode(encode(message), protocol.FromJobProcess))
 
             job = replace(self.job, attempt=self.attempt)
-            code = Code(job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
-            tasks = Tasks(job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit)
+            code = UserCode(job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
+            tasks = TaskRunner(job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit)
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
-            kind = ServerWorker if site == "server" else SiteWorker
+            kind = ServerRole if site == "server" else SiteRole
             worker = self.workers[site] = kind(connect, tasks, Place(**self.place), emit)
             try:
                 async with asyncio.TaskGroup() as group:
@@ -275,7 +278,7 @@ def run_job(
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
     module.model, module.train, module.evaluate = model, train, evaluate
     uses = [controller.task_name_prefix for controller in controllers]
-    job = Job(
+    job = LoadedJob(
         folder=Path(__file__).parents[1],
         sites=tuple(sites),
         seed=job_seed,

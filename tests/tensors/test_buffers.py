@@ -11,7 +11,7 @@ def large(value):
     return pack({"a": np.full(LARGE // 4, value, np.float32), "b": np.array(value)})
 
 
-def test_w15_a_copy_can_be_changed_without_changing_the_original_or_other_copies():
+def test_a_copy_can_be_changed_without_changing_the_original_or_other_copies():
     model = large(1)
     first, second = model.copy(), model.copy()
     first["a"] += 1

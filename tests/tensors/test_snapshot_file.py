@@ -6,14 +6,14 @@ import pytest
 
 import ccwf
 from ccwf.tensors.packed import CHUNK, pack
-from ccwf.tensors.snapshot_file import Stored, read_stored
+from ccwf.tensors.snapshot_file import SnapshotFile, read_stored
 
-SMALL = Stored(b"body", [pack({"w": np.arange(3, dtype=np.int8)})])
+SMALL = SnapshotFile(b"body", [pack({"w": np.arange(3, dtype=np.int8)})])
 
 
 def test_body_and_models_come_back_as_they_were(tmp_path):
     weights = [{"flag": np.array(True)}, {"none": np.zeros((0, 2))}, {"w": np.arange(CHUNK + 1, dtype=np.float32)}]
-    stored, path = Stored(b"body", list(map(pack, weights))), tmp_path / "new" / "file"
+    stored, path = SnapshotFile(b"body", list(map(pack, weights))), tmp_path / "new" / "file"
     assert stored.write(path) == stored.digest()
     found = read_stored(path, stored.digest())
     assert found.body == b"body"
@@ -36,7 +36,7 @@ def test_every_flipped_byte_and_every_cut_is_found(tmp_path):
 def test_a_whole_file_that_is_another_is_refused(tmp_path):
     SMALL.write(tmp_path / "file")
     with pytest.raises(ccwf.Error, match="damaged"):
-        read_stored(tmp_path / "file", Stored(b"other", []).digest())
+        read_stored(tmp_path / "file", SnapshotFile(b"other", []).digest())
 
 
 def test_every_new_file_has_the_present_format(tmp_path):
@@ -54,5 +54,5 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     SMALL.write(path := tmp_path / "file")
     full = OSError(errno.ENOSPC, "No space left on device")
     with patch("os.fsync", side_effect=full), pytest.raises(ccwf.Error, match="No space left on device"):
-        Stored(b"new", []).write(path)
+        SnapshotFile(b"new", []).write(path)
     assert (read_stored(path).body, list(tmp_path.iterdir())) == (b"body", [path])

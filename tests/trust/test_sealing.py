@@ -3,7 +3,7 @@ from msgspec import structs
 
 from ccwf.codec import decode, encode
 from ccwf.errors import ProtocolError
-from ccwf.protocol.messages import Order
+from ccwf.protocol.order import Order
 from ccwf.trust.certificates import Authority, Root
 from ccwf.trust.credentials import Card, make_credential, process_id
 from ccwf.trust.sealing import Header, Keyring, Lane, Stale

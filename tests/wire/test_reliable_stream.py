@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ccwf.wire.reliable_stream import Segment, Stream
+from ccwf.wire.reliable_stream import ReliableStream, Segment
 from tests.support.clock import on_fake_clock
 
 
@@ -19,7 +19,7 @@ async def test_items_arrive_once_and_in_order_despite_loss_repeats_and_overtakin
 
         return transmit
 
-    ends = [Stream(link(1), arrived[0].append), Stream(link(0), arrived[1].append)]
+    ends = [ReliableStream(link(1), arrived[0].append), ReliableStream(link(0), arrived[1].append)]
     for number in range(300):
         ends[number % 3 == 0].send(number)
     await asyncio.sleep(3600)
@@ -30,8 +30,8 @@ async def test_items_arrive_once_and_in_order_despite_loss_repeats_and_overtakin
 @on_fake_clock
 async def test_a_peer_that_is_only_busy_is_sent_nothing_twice():
     queued, arrived, reachable = [], [], []
-    sender = Stream(queued.append, None, reachable.append)
-    receiver = Stream(sender.receive, arrived.append)
+    sender = ReliableStream(queued.append, None, reachable.append)
+    receiver = ReliableStream(sender.receive, arrived.append)
     sender.send("model")
     await asyncio.sleep(0.9)
     assert reachable == [False], "sooner than the shortest end_workflow_timeout"
@@ -45,7 +45,7 @@ async def test_a_peer_that_is_only_busy_is_sent_nothing_twice():
 @on_fake_clock
 async def test_late_echoes_of_earlier_probes_do_not_pass_for_a_peer_that_hears_what_came_since():
     reachable = []
-    sender = Stream(lambda segment: None, None, reachable.append)
+    sender = ReliableStream(lambda segment: None, None, reachable.append)
     sender.send("end")
     for _ in range(9):
         await asyncio.sleep(0.1)

@@ -1,7 +1,7 @@
 import asyncio
 
 from ccwf.tensors.packed import CHUNK, WINDOW
-from ccwf.wire.send_budget import Outflow
+from ccwf.wire.send_budget import SendBudget
 from tests.support.clock import on_fake_clock
 
 
@@ -11,8 +11,8 @@ def ask(outflow, route, held, count=WINDOW):
 
 
 @on_fake_clock
-async def test_s2_sixteen_peers_share_one_window_and_have_a_chunk_each_beyond_it():
-    outflow, held = Outflow(), []
+async def test_sixteen_peers_share_one_window_and_have_a_chunk_each_beyond_it():
+    outflow, held = SendBudget(), []
     for route in range(16):
         ask(outflow, route, held)
     assert [route for route, *_ in held] == [0] * WINDOW + list(range(1, 16))
@@ -20,7 +20,7 @@ async def test_s2_sixteen_peers_share_one_window_and_have_a_chunk_each_beyond_it
 
 @on_fake_clock
 async def test_a_stalled_peer_holds_up_no_other_and_each_gets_its_chunks_in_order():
-    outflow, stalled, moving, numbers = Outflow(), [], [], []
+    outflow, stalled, moving, numbers = SendBudget(), [], [], []
     ask(outflow, "stalled", stalled)
     ask(outflow, "moving", moving)
     while moving:

@@ -7,13 +7,13 @@ them is kept in `ctx.state`, so it goes back with the job. Where record and runn
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...client.messages import Task
+from ...client.messages import ScriptTask
 from ...client.script_state import arrays_of, joined_state
 from ...errors import Error
 from ...tensors.packed import Weights
 from ...workflow.context import Context, Result
 from ...workflow.value_codec import NO_STATE
-from .host import Host
+from .host import ScriptHost
 from .left_out_tensors import LeftOutTensors
 
 _STARTS_AGAIN = "has to start again, without its variables, such as an optimizer or a schedule"
@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 @dataclass
-class _Record:
+class _ScriptRecord:
     """What is known of a script after a task. Its fields are stored, so they keep their names and meanings."""
 
     trained: bool = False
@@ -41,9 +41,9 @@ class _Record:
 
 
 class Continuity:
-    """Gives a script its tasks by way of its `Host`, and keeps its record under `key` in `ctx.state`."""
+    """Gives a script its tasks by way of its `ScriptHost`, and keeps its record under `key` in `ctx.state`."""
 
-    def __init__(self, host: Host, key: str, left_out: LeftOutTensors) -> None:
+    def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors) -> None:
         self.host = host
         self._key = key
         self._left_out = left_out
@@ -51,7 +51,7 @@ class Continuity:
         self._has_variables = False  # whether this process has the training that the record tells of, or goes without
         self._has_worked = False
 
-    def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
+    def execute(self, task: ScriptTask, weights: Weights, ctx: Context) -> Result:
         record = self._record(ctx)
         self._restore_state(record)
         self._check_variables(task, record, ctx)
@@ -89,10 +89,10 @@ class Continuity:
             )
         self.host.close()
 
-    def _record(self, ctx: Context) -> _Record:
-        return _Record(**ctx.state.get(self._key, {}))
+    def _record(self, ctx: Context) -> _ScriptRecord:
+        return _ScriptRecord(**ctx.state.get(self._key, {}))
 
-    def _restore_state(self, record: _Record) -> None:
+    def _restore_state(self, record: _ScriptRecord) -> None:
         """If the state has gone back, the script starts again, since it may have read it into variables."""
         if record.state_digest == self._state_digest:
             return
@@ -101,7 +101,7 @@ class Continuity:
         self.host.saved_state = joined_state(record.state_body, record.state_arrays)
         self._state_digest = record.state_digest
 
-    def _check_variables(self, task: Task, record: _Record, ctx: Context) -> None:
+    def _check_variables(self, task: ScriptTask, record: _ScriptRecord, ctx: Context) -> None:
         """Stop the job or warn, if the script's variables are not those that it had at this point of the job."""
         recovery = ctx._recovery
         if recovery.stateless or record.state_digest or record.ends_after_each_task:

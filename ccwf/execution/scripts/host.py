@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...client.messages import Answer, Setting, Task
+from ...client.messages import ScriptAnswer, ScriptTask, Setting
 from ...errors import Error, describe, outline
 from ...tensors.packed import Weights
-from ...tensors.snapshot_file import Stored
+from ...tensors.snapshot_file import SnapshotFile
 from ...workflow.context import NO_COUNT, Context, Result, RoundedUp
 from ...workflow.source_scan import imports_in
 from ...workflow.value_codec import NO_STATE
@@ -20,7 +20,7 @@ def imports_torch(folder: Path) -> bool:
 
 
 @dataclass
-class Run:
+class ScriptRun:
     """One run of a script, from its start to its end."""
 
     running: bool = False
@@ -35,7 +35,7 @@ class Run:
     failure: BaseException | None = None
 
 
-class Host:
+class ScriptHost:
     """Runs a script and gives it tasks.
 
     The methods of `Link` are for the script's threads, and the others for the main thread.
@@ -44,14 +44,14 @@ class Host:
     def __init__(self, title: str, setting: Setting, ctx: Context) -> None:
         self.title = title
         self.setting = setting
-        self.run = Run()
-        self.saved_state: Stored = NO_STATE
+        self.run = ScriptRun()
+        self.saved_state: SnapshotFile = NO_STATE
         """`ccwf.client.state`, as the script last handed it over or as its next run will find it."""
         self.ends_after_each_task: bool | None = None if setting.launch_once else True
         """None until the script has shown it."""
         self._changed = threading.Condition()
         self._ctx = ctx  # of the task that the script works on or last answered, to which its logged values belong
-        self._task: Task | None = None
+        self._task: ScriptTask | None = None
         self._task_ctx = ctx
         self._weights: Weights | None = None  # None once the script has taken them
         self._result: Result | None = None
@@ -64,10 +64,10 @@ class Host:
 
     def start(self) -> None:
         work = self.prepare()
-        self.run = Run(running=True)
+        self.run = ScriptRun(running=True)
         threading.Thread(target=self._watch, args=(work, self.run), name="script", daemon=True).start()
 
-    def execute(self, task: Task, weights: Weights, ctx: Context) -> Result:
+    def execute(self, task: ScriptTask, weights: Weights, ctx: Context) -> Result:
         self.release()
         with self._changed:
             self._task = task
@@ -107,7 +107,7 @@ class Host:
         self._stop_run()
         with self._changed:
             self._changed.wait_for(lambda: not self.run.running)
-            self.run = Run()
+            self.run = ScriptRun()
 
     def close(self) -> None:
         """Let the script run to its end. No task is left to fail, so what goes wrong there is a warning."""
@@ -123,7 +123,7 @@ class Host:
             what = (describe if self._ctx._shares_logs else outline)(error, Path(self.setting.folder))
             self.warn(f"{self.title} failed after its last task, so it may have left work undone: {what}")
 
-    def wait(self, timeout: float | None) -> Task | None:
+    def wait(self, timeout: float | None) -> ScriptTask | None:
         with self._changed:
             run = self.run
             run.between_tasks = True
@@ -146,7 +146,7 @@ class Host:
             self.run.tasks += 1
         return weights
 
-    def answer(self, answer: Answer, weights: Weights) -> None:
+    def answer(self, answer: ScriptAnswer, weights: Weights) -> None:
         with self._changed:
             self._result = Result(
                 weights=weights or None,
@@ -169,16 +169,16 @@ class Host:
     def warn(self, message: str) -> None:
         self._ctx._warn(message)
 
-    def load_state(self) -> Stored:
+    def load_state(self) -> SnapshotFile:
         return self.saved_state
 
-    def save_state(self, state: Stored) -> None:
+    def save_state(self, state: SnapshotFile) -> None:
         with self._changed:
             if not self.run.dismissed:
                 self.saved_state = state
                 self.run.owes_state = False
 
-    def _await_result(self, task: Task) -> Result:
+    def _await_result(self, task: ScriptTask) -> Result:
         started = False
         while True:
             self._changed.wait_for(lambda: self._result or not self.run.running)
@@ -218,7 +218,7 @@ class Host:
         if failure is not None:
             raise failure
 
-    def _watch(self, work: Callable[[], None], run: Run) -> None:
+    def _watch(self, work: Callable[[], None], run: ScriptRun) -> None:
         failure = None
         try:
             work()

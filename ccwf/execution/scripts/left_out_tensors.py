@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from ...client.messages import Task
+from ...client.messages import ScriptTask
 from ...errors import listing
 from ...tensors.packed import Weights
 from ...workflow.context import Context, Result
-from .host import Host
+from .host import ScriptHost
 
 _NOT_GIVEN = (
     "Its later params lack them, so it has to keep their values itself. "
@@ -33,7 +33,7 @@ _OVERWRITTEN = "It has scored whole models since, which may have replaced its ow
 class LeftOutTensors:
     """Decides in which tasks one script is given them, and warns wherever that could change a model."""
 
-    def __init__(self, host: Host, *, submits_models: bool) -> None:
+    def __init__(self, host: ScriptHost, *, submits_models: bool) -> None:
         self._host = host
         self._submits_models = submits_models
         self._sent_difference = False
@@ -48,7 +48,9 @@ class LeftOutTensors:
             return []
         return list(left_out)
 
-    def execute(self, task: Task, weights: Weights, ctx: Context, held_back: list[str], keeps_state: bool) -> Result:
+    def execute(
+        self, task: ScriptTask, weights: Weights, ctx: Context, held_back: list[str], keeps_state: bool
+    ) -> Result:
         host = self._host
         if held_back and ctx._compares_sites_models and self._submits_models:  # whole models, to be scored as they are
             self._overwritten |= task.kind == "evaluate"

@@ -18,7 +18,7 @@ from ...client import socket_link as channel
 from ...client.messages import Setting
 from ...errors import Error, shareable
 from ...workflow.context import Context
-from .host import Host
+from .host import ScriptHost
 
 TERM_PATIENCE = 1.0
 TAIL_BYTES = 2**15  # of a command's error output, in which the job's line of a deep traceback is sought
@@ -26,7 +26,7 @@ QUOTED_LINES = 8
 QUOTED_CHARACTERS = 2000
 
 
-class ProcessHost(Host):
+class ProcessHost(ScriptHost):
     def __init__(self, title: str, setting: Setting, ctx: Context, argv: list[str]) -> None:
         super().__init__(title, setting, ctx)
         self._argv, self._cwd = argv, Path.cwd()

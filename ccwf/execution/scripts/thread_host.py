@@ -13,14 +13,14 @@ from typing import NoReturn
 
 from ...client import api
 from ...client.messages import Setting
-from ...client.session import Session
+from ...client.session import ScriptSession
 from ...workflow.context import Context
-from .host import Host
+from .host import ScriptHost
 
 THREAD_PATIENCE = 5.0  # seconds for the threads that a script leaves running, which may never end
 
 
-class ThreadHost(Host):
+class ThreadHost(ScriptHost):
     def __init__(self, title: str, setting: Setting, ctx: Context, argv: list[str]) -> None:
         super().__init__(title, setting, ctx)
         self._argv = argv
@@ -28,7 +28,7 @@ class ThreadHost(Host):
 
     def prepare(self) -> Callable[[], None]:
         sys.argv = list(self._argv)
-        session = Session(self.setting, self)
+        session = ScriptSession(self.setting, self)
         api.attach(session)
         return lambda: self._run_script(session)
 
@@ -72,7 +72,7 @@ class ThreadHost(Host):
 
         return [thread for thread in threading.enumerate() if thread.daemon and is_in_the_jobs_code(thread)]
 
-    def _run_script(self, session: Session) -> None:
+    def _run_script(self, session: ScriptSession) -> None:
         self._thread = threading.current_thread()
         try:
             runpy.run_path(self._argv[0], run_name="__main__")

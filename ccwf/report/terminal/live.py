@@ -18,9 +18,8 @@ from rich.text import Text
 from ...errors import listing
 from ...protocol import events
 from ..recorder import chosen_by
-from ..text import counted, duration, encodable, extreme, label, notice_line, number
-from .progress import round_metrics, round_name
-from .summary import counted_sites
+from ..text import counted, counted_sites, duration, encodable, extreme, label, notice_line, number
+from .rounds import round_metrics, round_name
 
 _ACTIONS_SHOWN = 4
 _NOTICES_SHOWN = 3

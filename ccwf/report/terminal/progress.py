@@ -7,9 +7,8 @@ from typing import TextIO
 
 from ...errors import listing
 from ...protocol import events
-from ...workflow.records import Round
-from ..text import counted, duration, label, metric_list, notice_line, write_line
-from .summary import counted_sites
+from ..text import counted, counted_sites, duration, label, notice_line, write_line
+from .rounds import round_metrics, round_name
 
 
 @contextmanager
@@ -22,19 +21,6 @@ def show_progress(stream: TextIO, plain: bool = False) -> Iterator[Callable[[eve
             yield add
     else:
         yield _Lines(stream).add
-
-
-def round_name(workflow: events.WorkflowStarted, round: int) -> str:
-    """The round's number as results and errors give it, then its place in the workflow."""
-    return f"round {round} ({round - workflow.start_round + 1}/{workflow.num_rounds})"
-
-
-def round_metrics(record: Round, limit: int) -> str:
-    """The scores of the round's model or, in a job without `evaluate`, what training reported."""
-    if metrics := record.metrics:
-        return metric_list(metrics, limit)
-    metrics = Round(scores=record.contributors).metrics
-    return f"training {metric_list(metrics, limit)}" if metrics else ""
 
 
 class _Lines:

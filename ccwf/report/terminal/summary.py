@@ -3,7 +3,7 @@
 import math
 import os
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Sized
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from ...protocol.events import Status
 from ...workflow.records import Round, Score
 from ..result import FILE_NAME, REPORT_NAME, JobResult, model_files
-from ..text import counted, duration, extreme, label, metric_list, notice_line, number, printable
+from ..text import counted, counted_sites, duration, extreme, label, metric_list, notice_line, number, printable
 
 _WIDTH = 100
 _MATRICES_SHOWN = 3
@@ -59,10 +59,6 @@ def is_simulated(result: JobResult) -> bool:
 
 def sites_of(result: JobResult) -> str:
     return counted_sites(result.sites, is_simulated(result))
-
-
-def counted_sites(sites: Sized, simulated: bool) -> str:
-    return counted(len(sites), "simulated site" if simulated else "site")
 
 
 def outcome(status: str) -> str:

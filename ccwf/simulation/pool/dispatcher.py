@@ -15,7 +15,7 @@ from ...execution.user_code import Call, Outcome
 from ...tensors.packed import Packed
 from ...workflow.value_codec import NO_STATE
 from .spill import Spill
-from .worker import TURN_BYTES, Batch, Blob, Done, Snapshot, Task
+from .worker import TURN_BYTES, Batch, Blob, Snapshot, Task, TaskResult
 
 MAX_BATCH = 256
 MAX_TRIES = 3
@@ -37,7 +37,7 @@ class _Waiting:
     last_death: float = 0
 
 
-class Pool:
+class Dispatcher:
     """A call depends on its arguments alone, so one whose worker has died is simply run again.
 
     Any worker takes a call, unless one keeps a copy of the job for the call's site.
@@ -46,7 +46,7 @@ class Pool:
     """
 
     def __init__(
-        self, spill: Spill, on_done: Callable[[str, Done], None], on_death: Callable[[str | None, str], None]
+        self, spill: Spill, on_done: Callable[[str, TaskResult], None], on_death: Callable[[str | None, str], None]
     ) -> None:
         self._spill, self._on_done, self._on_death = spill, on_done, on_death
         self._queue: deque[_Waiting] = deque()
@@ -123,7 +123,7 @@ class Pool:
         calls = [waiting.call for waiting in batch]
         lost = {call.site for call in calls if call.site in self._with_variables and call.site not in self._homes}
         try:
-            results: list[Done] = decode(await slot(_encode(calls, lost)), list[Done])
+            results: list[TaskResult] = decode(await slot(_encode(calls, lost)), list[TaskResult])
         except WorkerDied as death:
             self._retry(batch, str(death))
             return 0
@@ -141,7 +141,7 @@ class Pool:
         self._requeue(batch[len(results) :])
         return min(2 * len(results), MAX_BATCH)
 
-    async def _outcome(self, site: str, done: Done) -> Outcome:
+    async def _outcome(self, site: str, done: TaskResult) -> Outcome:
         if done.error is not None:
             raise SiteError(site, done.error)
         model = await self._spill.keep(done.model) if done.model else None

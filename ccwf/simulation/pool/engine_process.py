@@ -19,40 +19,40 @@ from types import ModuleType
 
 from ...errors import Error, describe
 from ...execution.disclosure import Disclosure
-from ...execution.loaded_job import Job
+from ...execution.loaded_job import LoadedJob
 from ...job.load import load_job
 from ...job.orders import job_of
 from ...logs.job_log import open_log
-from ...process.daemon_pipe import Upstream
-from ...process.reporter import Agent
+from ...process.daemon_pipe import DaemonPipe
+from ...process.reporter import JobReporter
 from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, Status
-from ...protocol.messages import Commit, Died, Down, FromCode, FromWorker, Up
+from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, Up
 from ...protocol.pieces import Piece
 from ...runtime.role import Place
-from ...runtime.server_role import ServerWorker
-from ...runtime.site_role import SiteWorker
-from ...runtime.task_runner import Tasks
-from ...supervision.commit_ledger import Ledger
-from ...supervision.driver import Coordinator
+from ...runtime.server_role import ServerRole
+from ...runtime.site_role import SiteRole
+from ...runtime.task_runner import TaskRunner
+from ...supervision.commit_ledger import CommitLedger
+from ...supervision.driver import SupervisorDriver
 from ...trust.credentials import SERVER
 from ...wire.mailbox import Mailbox
 from ...wire.memory_peers import MemoryPeers
-from .dispatcher import Pool
-from .launcher import SPILL, Abort, Confirm, Entry, Founding
+from .dispatcher import Dispatcher
+from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup
 from .local_workers import local_workers
 from .module_variables import digests_by_name, places_of
 from .spill import Spill
-from .worker import Done, Workshop
+from .worker import TaskResult, WorkerSetup
 
 NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
 
 
-class Colony:
-    def __init__(self, founding: Founding, job: Job, daemon: Upstream) -> None:
+class PooledEngine:
+    def __init__(self, founding: PoolSetup, job: LoadedJob, daemon: DaemonPipe) -> None:
         self._founding, self._job, self._daemon = founding, job, daemon
         self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
         self._spill = Spill(Path(founding.directory, SPILL))
-        self._pool = Pool(self._spill, self._on_done, self._on_death)
+        self._pool = Dispatcher(self._spill, self._on_done, self._on_death)
         self._place = Place(
             unsealed=True,
             weights_to_server=True,
@@ -64,12 +64,12 @@ class Colony:
         self._news: dict[str, SiteActive] = {}
         self._shared_modules = _shared_modules(job)
         self._variables = digests_by_name(self._shared_modules)
-        self.coordinator = Coordinator(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
-        self._agents = {site: Agent(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
+        self.coordinator = SupervisorDriver(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
+        self._agents = {site: JobReporter(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
     async def run(self) -> None:
         founding = self._founding
-        workshop = Workshop(
+        workshop = WorkerSetup(
             order=founding.order,
             bundle=founding.bundle,
             server_directory=founding.directory,
@@ -92,9 +92,11 @@ class Colony:
             await self.coordinator.run()
             serving.cancel()
 
-    async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromWorker], None]) -> Died:
-        tasks = Tasks(self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, tell, reuse=False)
-        kind = ServerWorker if site == SERVER else SiteWorker
+    async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        tasks = TaskRunner(
+            self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, tell, reuse=False
+        )
+        kind = ServerRole if site == SERVER else SiteRole
         await kind(lambda hooks: MemoryPeers(site, self._boxes), tasks, self._place, tell).run(inbox.get)
         return Died("its worker has stopped")
 
@@ -110,13 +112,13 @@ class Colony:
     def _send(self, site: str, message: Down) -> None:
         self._agents[site].from_server(message)
 
-    def _journal(self, events: Sequence[Event], ledger: Ledger | None) -> None:
+    def _journal(self, events: Sequence[Event], ledger: CommitLedger | None) -> None:
         if len(events) == 1 and isinstance(active := events[0], SiteActive):
             if not self._news:
                 self._loop.call_later(NEWS_SPACING, self._send_news)
             self._news[active.site] = active
             return
-        self._daemon.tell(Entry(list(events), ledger))
+        self._daemon.tell(JournalEntry(list(events), ledger))
         while ledger is not None and not self._hear():  # it must be stored before it is acted on
             pass
 
@@ -132,24 +134,24 @@ class Colony:
     def _hear(self) -> bool:
         """Take one message from the daemon, and say whether it confirms a ledger."""
         try:
-            message: Abort | Confirm = self._daemon.read(Abort | Confirm)
+            message: AbortPool | LedgerStored = self._daemon.read(AbortPool | LedgerStored)
         except EOFError:
             self._loop.remove_reader(self._daemon.socket)
             if self._founding.ledger.outcome is None:
                 os._exit(0)  # the workers' watchdogs end them
             return True
-        if isinstance(message, Abort):
+        if isinstance(message, AbortPool):
             self._loop.call_soon(self.coordinator.abort, message.reason)
-        return isinstance(message, Confirm)
+        return isinstance(message, LedgerStored)
 
     def _send_news(self) -> None:
         news, self._news = self._news, {}
-        self._daemon.tell(Entry(list(news.values())))
+        self._daemon.tell(JournalEntry(list(news.values())))
 
     def _on_logged(self, logged: FromCode) -> None:
         self._agents[logged.site or SERVER].from_worker(logged)
 
-    def _on_done(self, site: str, done: Done) -> None:
+    def _on_done(self, site: str, done: TaskResult) -> None:
         for logged in done.logged:
             self._on_logged(logged)
         if done.output or done.error:
@@ -163,19 +165,19 @@ class Colony:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
 
 
-def _shared_modules(job: Job) -> dict[str, ModuleType]:
+def _shared_modules(job: LoadedJob) -> dict[str, ModuleType]:
     """The job's own modules in this process, if any of them defines a site's half of a workflow."""
     own = {name: module for name, module in list(sys.modules.items()) if _is_own(module, job)}
     clients = (workflow.controller.client for workflow in job.workflows)
     return own if any(client and client.__module__ in own for client in clients) else {}
 
 
-def _is_own(module: object, job: Job) -> bool:
+def _is_own(module: object, job: LoadedJob) -> bool:
     return any(Path(place).is_relative_to(job.folder) for place in places_of(module))
 
 
-async def _main(daemon: Upstream) -> None:
-    founding: Founding = daemon.read(Founding)
+async def _main(daemon: DaemonPipe) -> None:
+    founding: PoolSetup = daemon.read(PoolSetup)
     order, folder = founding.order, Path(founding.directory, "code")
     sys.path.insert(0, str(folder))
 
@@ -183,14 +185,14 @@ async def _main(daemon: Upstream) -> None:
         job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
         job = replace(job, bundle=order.bundle)
         founding.backend.check_executor(job.executor)
-        await Colony(founding, job, daemon).run()
+        await PooledEngine(founding, job, daemon).run()
     except* Error as errors:
         status = Status.ABNORMAL if founding.ledger.begun else Status.FAILED_TO_RUN
         founding.ledger.outcome = JobFinished(Failure(status, describe(errors)), founding.ledger.models())
-        daemon.tell(Entry([founding.ledger.outcome], founding.ledger))
+        daemon.tell(JournalEntry([founding.ledger.outcome], founding.ledger))
 
 
 if __name__ == "__main__":
     gc.set_threshold(50_000, 20, 100)  # or the collector's passes over all sites' objects would make rounds quadratic
     with suppress(EOFError):
-        asyncio.run(_main(Upstream(int(sys.argv.pop()))))
+        asyncio.run(_main(DaemonPipe(int(sys.argv.pop()))))

@@ -24,8 +24,8 @@ from types import ModuleType
 import psutil
 
 from ...errors import Error
-from ...execution.loaded_job import Job
-from ...execution.user_code import Call, Code, Outcome
+from ...execution.loaded_job import LoadedJob
+from ...execution.user_code import Call, Outcome, UserCode
 from ...job.installed import installed
 from ...workflow.executor import Executor
 from . import random_generators as generators
@@ -46,7 +46,9 @@ log = logging.getLogger("ccwf.engine")
 class JobCopy:
     """One copy of the job. Only one at a time is entered, and only that one's modules are in `sys.modules`."""
 
-    def __init__(self, job: Job, make_code: Callable[[Job], Code], environment: dict[bytes, bytes]) -> None:
+    def __init__(
+        self, job: LoadedJob, make_code: Callable[[LoadedJob], UserCode], environment: dict[bytes, bytes]
+    ) -> None:
         self.folder = job.folder
         self._executor = copy.deepcopy(job.executor)
         self._code = make_code(replace(job, executor=self._executor))
@@ -147,7 +149,7 @@ class JobCopy:
         return f"{path}/".startswith(self._roots)
 
 
-class Copies:
+class JobCopies:
     """A worker's copies of the job, whose folder is the original of theirs.
 
     `directory_of` gives a site's directory, and `on_site` is told before code runs whose output belongs to a site.
@@ -155,8 +157,8 @@ class Copies:
 
     def __init__(
         self,
-        job: Job,
-        make_code: Callable[[Job], Code],
+        job: LoadedJob,
+        make_code: Callable[[LoadedJob], UserCode],
         directory_of: Callable[[str], Path],
         on_site: Callable[[str], None],
     ) -> None:

@@ -17,8 +17,9 @@ from ...process.child import Child, spawn
 from ...process.launch import Launcher, read_output
 from ...process.pipe import frame, read_message
 from ...protocol.events import Event, Failure, JobFinished, SiteActive, Status
-from ...protocol.messages import LogLine, Order
-from ...supervision.commit_ledger import Ledger
+from ...protocol.messages import LogLine
+from ...protocol.order import Order
+from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
 from ...trust.credentials import SERVER
 from ..backend import Backend
@@ -27,27 +28,27 @@ SPILL = "spill"  # within the job's directory: the colony's files, which go when
 ABORT_PATIENCE = 1.0  # then a workflow's own code is taken to be holding the colony's loop
 
 
-class Founding(Struct, frozen=True):
+class PoolSetup(Struct, frozen=True):
     order: Order
     bundle: bytes
-    ledger: Ledger
+    ledger: CommitLedger
     backend: Backend
     directory: str
     sites_directory: str
     data: dict[str, str]
 
 
-class Abort(Struct, frozen=True, tag=True):
+class AbortPool(Struct, frozen=True, tag=True):
     reason: str
 
 
-class Confirm(Struct, frozen=True, tag=True):
+class LedgerStored(Struct, frozen=True, tag=True):
     """The ledger is stored."""
 
 
-class Entry(Struct, frozen=True, tag=True):
+class JournalEntry(Struct, frozen=True, tag=True):
     events: list[Event]
-    ledger: Ledger | None = None
+    ledger: CommitLedger | None = None
 
 
 @dataclass
@@ -58,7 +59,7 @@ class PooledRun:
     sites_directory: Callable[[str], Path]
     data: Callable[[Order], Mapping[str, Path]]
     order: Order
-    ledger: Ledger
+    ledger: CommitLedger
     journal: Journal
 
     def __post_init__(self) -> None:
@@ -76,7 +77,7 @@ class PooledRun:
             data = {site: str(path) for site, path in (await asyncio.to_thread(self.data, self.order)).items()}
             bundle = await launcher.bundle()
             sites = self.sites_directory(self.order.job)
-            founding = Founding(self.order, bundle, ledger, self.backend, str(directory), str(sites), data)
+            founding = PoolSetup(self.order, bundle, ledger, self.backend, str(directory), str(sites), data)
             await launcher.unpack()
             await asyncio.to_thread(_restore_sites_copies, bundle, sites)
             async with spawn(
@@ -103,7 +104,7 @@ class PooledRun:
             ends: list[asyncio.Future[Any]] = [reading, self._aborted]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if not reading.done():
-                child.writer.write(frame(Abort(self._aborted.result())))
+                child.writer.write(frame(AbortPool(self._aborted.result())))
                 await asyncio.wait([reading], timeout=ABORT_PATIENCE)
             if reading.done():
                 reading.result()
@@ -117,11 +118,11 @@ class PooledRun:
     async def _read(self, child: Child, log: JobLog) -> None:
         with suppress(EOFError):
             while True:
-                message: Entry | LogLine = await read_message(child.reader, Entry | LogLine)
+                message: JournalEntry | LogLine = await read_message(child.reader, JournalEntry | LogLine)
                 if isinstance(message, LogLine):
                     log.write(message.level, message.text)
                     continue
-                for field in Ledger.__struct_fields__ if message.ledger else ():
+                for field in CommitLedger.__struct_fields__ if message.ledger else ():
                     setattr(self.ledger, field, getattr(message.ledger, field))
                 for event in message.events:
                     if isinstance(event, SiteActive):
@@ -130,7 +131,7 @@ class PooledRun:
                     [e for e in message.events if not isinstance(e, JobFinished)], message.ledger and self.ledger
                 )
                 if message.ledger is not None:
-                    child.writer.write(frame(Confirm()))
+                    child.writer.write(frame(LedgerStored()))
                 if any(isinstance(event, JobFinished) for event in message.events):
                     return
 

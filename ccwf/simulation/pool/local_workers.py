@@ -15,7 +15,7 @@ from ...process.child import Child, spawn
 from ...protocol.messages import FromCode
 from ..backend import Backend
 from .dispatcher import CLOSE_PATIENCE, OpenSlot, Slot, WorkerDied
-from .worker import Bench, Workshop
+from .worker import PoolWorker, WorkerSetup
 
 _LOGGED, _RESULTS = b"L", b"R"
 BUSY_PATIENCE = 0.2  # seconds for a worker that is stopped in a task, whose result nobody wants
@@ -24,7 +24,7 @@ log = logging.getLogger("ccwf.engine")
 
 @asynccontextmanager
 async def local_workers(
-    backend: Backend, workshop: Workshop, on_logged: Callable[[FromCode], None]
+    backend: Backend, workshop: WorkerSetup, on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     environments = backend.local_slots(len(workshop.order.sites))
     yield [functools.partial(_open, workshop, environment, on_logged) for environment in environments]
@@ -32,7 +32,7 @@ async def local_workers(
 
 @asynccontextmanager
 async def _open(
-    workshop: Workshop, environment: Mapping[str, str], on_logged: Callable[[FromCode], None]
+    workshop: WorkerSetup, environment: Mapping[str, str], on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[Slot]:
     async def run(batch: bytes) -> bytes:
         child.patience = BUSY_PATIENCE
@@ -83,7 +83,7 @@ def _work(pipe: socket.socket) -> None:
             pipe.sendall(data)
 
     pipe.set_inheritable(False)
-    bench = Bench(decode(read(), Workshop), lambda logged: write(_LOGGED, encode(logged)))
+    bench = PoolWorker(decode(read(), WorkerSetup), lambda logged: write(_LOGGED, encode(logged)))
     while batch := read():
         write(_RESULTS, bench.run(batch))
     bench.close()

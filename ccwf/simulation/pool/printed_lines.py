@@ -9,7 +9,7 @@ from typing import Any
 from ...process.launch import MAX_LINE
 
 
-class Output(io.RawIOBase):
+class PrintedLines(io.RawIOBase):
     """One for all tasks, since a logging handler keeps the stream that it first saw."""
 
     name = "<output>"

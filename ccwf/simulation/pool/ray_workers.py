@@ -19,14 +19,14 @@ from ...errors import ConfigError, Error, describe
 from ...protocol.messages import FromCode
 from ..backend import Backend
 from .dispatcher import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
-from .worker import Bench, Workshop
+from .worker import PoolWorker, WorkerSetup
 
 # Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
 _SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
 log = logging.getLogger("ccwf.engine")
 
 
-class Worker:
+class RayWorker:
     """The actor. It is set up by a method, since Ray reports a constructor's exception as a death."""
 
     def prepare(self, setup: bytes, home: str | None) -> None:
@@ -37,7 +37,7 @@ class Worker:
             ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, start_new_session=True
         )
         self._sweeper.wait()
-        workshop: Workshop = decode(setup, Workshop)
+        workshop: WorkerSetup = decode(setup, WorkerSetup)
         if not os.access(workshop.scratch, os.W_OK):  # this node does not share the workspace
             workshop = structs.replace(
                 workshop,
@@ -46,7 +46,7 @@ class Worker:
                 scratch=str(scratch),
                 reaches_logs=False,
             )
-        self._bench = Bench(workshop)
+        self._bench = PoolWorker(workshop)
 
     def run(self, batch: bytes) -> bytes:
         return self._bench.run(batch)
@@ -57,7 +57,7 @@ class Worker:
 
 @asynccontextmanager
 async def ray_workers(
-    backend: Backend, workshop: Workshop, on_logged: Callable[[FromCode], None]
+    backend: Backend, workshop: WorkerSetup, on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[list[OpenSlot]]:
     """Logged values come back with their task's result, so `on_logged` is not called.
 
@@ -70,7 +70,7 @@ async def ray_workers(
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count = min(room_for_workers(backend, nodes), len(workshop.order.sites))
         environment = backend.environment() | ({} if backend.gpus else {"CUDA_VISIBLE_DEVICES": ""})
-        actors = ray.remote(Worker).options(
+        actors = ray.remote(RayWorker).options(
             num_cpus=backend.cpus_per_site,
             num_gpus=backend.gpus or 0,
             scheduling_strategy="SPREAD",
@@ -143,7 +143,7 @@ def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
     with ExitStack() as stack:
         if local:
             # Even with its statistics off, Ray asks the cloud providers' metadata services where it runs, unless
-            # the home directory has this file. So its processes get a home of their own; see `Worker.prepare`.
+            # the home directory has this file. So its processes get a home of their own; see `RayWorker.prepare`.
             home.mkdir()
             (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
             changes |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}

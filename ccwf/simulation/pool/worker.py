@@ -15,21 +15,22 @@ from msgspec import Struct, structs
 from ...codec import decode, encode
 from ...errors import Error
 from ...execution.disclosure import Disclosure
-from ...execution.loaded_job import Job
-from ...execution.user_code import Call, Code
+from ...execution.loaded_job import LoadedJob
+from ...execution.user_code import Call, UserCode
 from ...job.bundle import extract_bundle
 from ...job.load import load_job
 from ...job.orders import job_of
 from ...logs.job_log import open_log
 from ...protocol.events import Warned
-from ...protocol.messages import FromCode, Order
+from ...protocol.messages import FromCode
+from ...protocol.order import Order
 from ...tensors.layout import Tensor, layout_of
 from ...tensors.packed import Packed
-from ...tensors.snapshot_file import Stored
+from ...tensors.snapshot_file import SnapshotFile
 from ...trust.credentials import SERVER
 from ...workflow.records import Score
-from .job_copies import REMEDY, Copies
-from .printed_lines import Output
+from .job_copies import REMEDY, JobCopies
+from .printed_lines import PrintedLines
 
 TURN = 0.1  # seconds, and
 TURN_BYTES = 8 * 2**20  # bytes, after which the rest of a batch is left for whichever worker is free
@@ -66,11 +67,11 @@ class Snapshot(Struct, frozen=True, array_like=True):
     arrays: list[Blob]
 
     @classmethod
-    def of(cls, state: Stored) -> "Snapshot":
+    def of(cls, state: SnapshotFile) -> "Snapshot":
         return cls(state.body, list(map(Blob.of, state.models)))
 
-    def state(self) -> Stored:
-        return Stored(self.body, [blob.model() for blob in self.arrays])
+    def state(self) -> SnapshotFile:
+        return SnapshotFile(self.body, [blob.model() for blob in self.arrays])
 
 
 class Task(Struct, frozen=True, array_like=True):
@@ -90,7 +91,7 @@ class Batch(Struct, frozen=True):
     tasks: list[Task]
 
 
-class Done(Struct, frozen=True, array_like=True):
+class TaskResult(Struct, frozen=True, array_like=True):
     output: str
     """What the task printed, if the worker cannot reach the site's log."""
     logged: list[FromCode]
@@ -105,7 +106,7 @@ class Done(Struct, frozen=True, array_like=True):
     """Whether that copy has variables that the site's tasks have changed."""
 
 
-class Workshop(Struct, frozen=True):
+class WorkerSetup(Struct, frozen=True):
     """What a worker needs."""
 
     order: Order
@@ -119,10 +120,10 @@ class Workshop(Struct, frozen=True):
     """False on a node that does not share the workspace."""
 
 
-class Bench:
+class PoolWorker:
     """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
 
-    def __init__(self, workshop: Workshop, on_logged: Callable[[FromCode], None] | None = None) -> None:
+    def __init__(self, workshop: WorkerSetup, on_logged: Callable[[FromCode], None] | None = None) -> None:
         order = workshop.order
         folder = Path(tempfile.mkdtemp(prefix="worker-", dir=workshop.scratch), "code").resolve()
         extract_bundle(workshop.bundle, folder)
@@ -132,20 +133,20 @@ class Bench:
         self._places: dict[str, tuple[Path | None, Path]] = {}
         self._site: str | None = None  # whose code is running
         self._lines: list[str] = []  # of output that is in no log yet
-        self._output = Output(self._log_output)
+        self._output = PrintedLines(self._log_output)
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
         logging.getLogger("ccwf.engine").addHandler(logging.StreamHandler(self._stream))
         logging.getLogger("ccwf.engine").propagate = False
         with self._capturing():
             self._job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
-            self._copies = Copies(self._job, self._make_code, self._directory_of, self._serve)
+            self._copies = JobCopies(self._job, self._make_code, self._directory_of, self._serve)
             with suppress(Error):  # the first task meets the same fault, and can report it
                 self._copies.prepare(order.sites[0])
 
     def run(self, data: bytes) -> bytes:
-        """A `Batch` in, and a `Done` for each of its first tasks out."""
+        """A `Batch` in, and a `TaskResult` for each of its first tasks out."""
         batch: Batch = decode(data, Batch)
-        models, results, size, began = [blob.model() for blob in batch.models], list[Done](), 0, time.monotonic()
+        models, results, size, began = [blob.model() for blob in batch.models], list[TaskResult](), 0, time.monotonic()
         for task in batch.tasks:
             results.append(done := self._run(task, None if task.model is None else models[task.model]))
             size += done.model.size if done.model else 0
@@ -158,7 +159,7 @@ class Bench:
         with self._capturing():
             self._copies.close()
 
-    def _run(self, task: Task, model: Packed | None) -> Done:
+    def _run(self, task: Task, model: Packed | None) -> TaskResult:
         call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state(), turn=task.turn)
         try:
             if task.lost_variables:
@@ -173,12 +174,14 @@ class Bench:
         state = Snapshot.of(outcome.state)
         return self._done(task.site, model=made, score=outcome.score, state=state, offered=outcome.offered)
 
-    def _done(self, site: str, **fields: Any) -> Done:
+    def _done(self, site: str, **fields: Any) -> TaskResult:
         self._log_output([])
         output = "\n".join(self._lines)
         self._lines.clear()
         kept = self._copies.keeps(site)
-        return Done(output, self._take_logged(), kept=kept, own_variables=self._copies.keeps_variables(site), **fields)
+        return TaskResult(
+            output, self._take_logged(), kept=kept, own_variables=self._copies.keeps_variables(site), **fields
+        )
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
@@ -200,8 +203,8 @@ class Bench:
                     log.write(logging.INFO, line, source="output")
             self._lines.clear()
 
-    def _make_code(self, job: Job) -> Code:
-        return Code(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
+    def _make_code(self, job: LoadedJob) -> UserCode:
+        return UserCode(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
 
     def _stop_or_warn(self, call: Call) -> None:
         """The site's variables are lost. As for a script's, only a strict job that is not stateless stops."""

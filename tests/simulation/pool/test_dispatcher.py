@@ -9,8 +9,8 @@ import pytest
 import ccwf
 from ccwf.codec import decode, encode
 from ccwf.execution.user_code import Call
-from ccwf.simulation.pool.dispatcher import MAX_TRIES, Pool, WorkerDied
-from ccwf.simulation.pool.worker import TURN_BYTES, Batch, Done
+from ccwf.simulation.pool.dispatcher import MAX_TRIES, Dispatcher, WorkerDied
+from ccwf.simulation.pool.worker import TURN_BYTES, Batch, TaskResult
 from ccwf.tensors.packed import pack
 from tests.support.clock import on_fake_clock
 
@@ -20,7 +20,7 @@ class Node:
 
     def __init__(self, on_task):
         self.on_task, self.losses, self.batches, self.deaths = on_task, 0, [], []
-        self.pool = Pool(None, lambda site, done: None, lambda *death: self.deaths.append(death))
+        self.pool = Dispatcher(None, lambda site, done: None, lambda *death: self.deaths.append(death))
 
     @asynccontextmanager
     async def open(self):
@@ -32,7 +32,7 @@ class Node:
                 self.on_task(task)
             if self.losses != losses:
                 raise WorkerDied("it died")
-            return encode([Done("", []) for _ in batch.tasks])
+            return encode([TaskResult("", []) for _ in batch.tasks])
 
         await asyncio.sleep(10)
         losses = self.losses

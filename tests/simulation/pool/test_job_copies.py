@@ -14,9 +14,9 @@ from ccwf.job.bundle import make_bundle
 from ccwf.job.load import load_job
 from ccwf.job.orders import make_order
 from ccwf.simulation.loopback import SUBMITTER
-from ccwf.simulation.pool.dispatcher import job_copies as copies
+from ccwf.simulation.pool import job_copies as copies
 from ccwf.simulation.pool.dispatcher import worker as bench
-from ccwf.simulation.pool.worker import Batch, Bench, Blob, Done, Snapshot, Task, Workshop
+from ccwf.simulation.pool.worker import Batch, Blob, PoolWorker, Snapshot, Task, TaskResult, WorkerSetup
 from ccwf.tensors.packed import pack
 from ccwf.workflow.value_codec import NO_STATE
 from tests.end_to_end.harness import write_job
@@ -35,9 +35,9 @@ def evaluate(tmp_path, monkeypatch):
         bundle = make_bundle(job)
         order = make_order(load_job(job), bundle.digest, {}, SITES, SUBMITTER)
         places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
-        benches.append(Bench(Workshop(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
+        benches.append(PoolWorker(WorkerSetup(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
         batches = (Batch([], [Task("evaluate", site, 0, 0, None, Snapshot.of(NO_STATE))]) for site in sites)
-        return [decode(benches[0].run(encode(batch)), list[Done])[0] for batch in batches]
+        return [decode(benches[0].run(encode(batch)), list[TaskResult])[0] for batch in batches]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

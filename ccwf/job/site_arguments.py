@@ -1,0 +1,51 @@
+"""Checks of the arguments by which a workflow names sites, such as `result_clients`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..errors import suggest
+from ..workflow.server_controller import ServerSideController
+
+NOBODY = "@none"
+
+
+def faults(c: ServerSideController, sites: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+    """Yield (argument, fault) for each rule that spans arguments. `sites` is None while the job's are unknown."""
+    participants = c.participating_clients or sites
+    yield from _name_faults(c, "participating_clients", sites, "one of the job's sites")
+    for argument in ("starting_client", "result_clients", *c.site_arguments):
+        if argument not in c.site_arguments or getattr(c, argument) != NOBODY:
+            yield from _name_faults(c, argument, participants, "a participant")
+    if c.participating_clients and len(set(c.participating_clients)) < 2:
+        yield "participating_clients", "participating_clients must name at least 2 sites."
+    for argument in ("starting_client", "result_clients"):
+        if not getattr(c, argument) and getattr(c, f"{argument}_policy") == "DISALLOW":
+            yield f"{argument}_policy", f"{argument}_policy is DISALLOW, so {argument} must be given."
+    if c.min_clients == 1:
+        yield "min_clients", "min_clients must be 0 (every site, always) or at least 2, not 1."
+    elif participants and c.min_clients > len(participants):
+        yield "min_clients", f"min_clients is {c.min_clients}, but only {len(participants)} sites take part."
+    yield from c.check()
+
+
+def named_sites(c: ServerSideController) -> set[str]:
+    arguments = ("participating_clients", "starting_client", "result_clients", *c.site_arguments)
+    return {site for argument in arguments for site in _names(c, argument)} - {NOBODY}
+
+
+def _names(c: ServerSideController, argument: str) -> list[str]:
+    """An argument may hold one name, a list of them, or a mapping from them."""
+    value = getattr(c, argument) or []
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _name_faults(
+    c: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
+) -> Iterator[tuple[str, str]]:
+    known = set(allowed or ())
+    for name, count in Counter(_names(c, argument)).items():
+        if count > 1:
+            yield argument, f"{argument} names {name!r} twice."
+        if allowed is not None and name not in known:
+            hint = suggest(name, known) or f" They are {', '.join(allowed[:10])}{', ...' * (len(allowed) > 10)}."
+            yield argument, f"{argument} names {name!r}, which is not {role}.{hint}"

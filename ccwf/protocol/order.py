@@ -1,0 +1,65 @@
+"""The order for a job: what its submitter signs."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta, field, structs
+
+from ..codec import encode
+from ..errors import ProtocolError
+from ..trust.certificates import Signed, Statement
+
+JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
+class Order(Statement, frozen=True):
+    """What the submitter signs. Sites take everything that matters from it, and not from the server."""
+
+    purpose = "Order"
+
+    job: JobId
+    name: Annotated[str, Meta(max_length=255)]
+    bundle: Digest
+    overrides: dict[str, str]
+    """As they were typed, in order."""
+    sites: tuple[str, ...]
+    quorum: Annotated[int, Meta(ge=2)]
+    """How many of the sites it takes to start."""
+    seed: int
+    values: dict[str, Any]
+    """The overrides as they were understood, for the result's provenance."""
+    attempt: Annotated[int, Meta(ge=0)] = 0
+    """Each resume is a new order for the same job."""
+    layout: Annotated[str, Meta(max_length=64)] = ""
+    """The job folder's, for the result's provenance."""
+    simulated: bool = False
+    """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The project's sites that the job could have had, each with its state at submission. For the result's warnings."""
+    nonce: Annotated[bytes, Meta(max_length=32)] = b""
+    """Random, so that two jobs with the same code and settings have different ids."""
+    submission: Signed | None = None
+    """The submitter's signature of the job's id."""
+
+    def check(self) -> None:
+        """Refuse what no honest submitter signs."""
+        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > 64:
+            raise ProtocolError("the order for the job is malformed")
+
+    def same_job(self, other: "Order") -> bool:
+        """Compared as bytes, since the order of the overrides counts, and 1 is not True."""
+        return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while level := [item for part in level if isinstance(part, dict | list) for item in _items(part)]:
+        depth += 1
+    return depth
+
+
+def _items(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
