@@ -15,7 +15,7 @@ from ccwf.job.load import load_job
 from ccwf.job.orders import make_order
 from ccwf.simulation.loopback import SUBMITTER
 from ccwf.simulation.pool import job_copies as copies
-from ccwf.simulation.pool.dispatcher import worker as bench
+from ccwf.simulation.pool import worker as bench
 from ccwf.simulation.pool.worker import Batch, Blob, PoolWorker, Snapshot, Task, TaskResult, WorkerSetup
 from ccwf.tensors.packed import pack
 from ccwf.workflow.value_codec import NO_STATE
