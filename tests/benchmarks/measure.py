@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -21,7 +22,7 @@ class Measured(NamedTuple):
     round_seconds: float
     """The median from one round's start to the next at site 1, without the first, which warms up."""
     peak_mib: float
-    """Of the summed proportional set sizes of all its processes, sampled every 50 ms."""
+    """Of its processes' summed proportional set sizes and the shared memory that it added, sampled every 50 ms."""
 
 
 def pss_mib(processes):
@@ -32,10 +33,26 @@ def pss_mib(processes):
     return total / 2**20
 
 
+def pss_without_shared_mib(processes):
+    """Shared memory is counted apart, because its pages belong to no process while none has them mapped."""
+    total = 0
+    for process in processes:
+        with suppress(OSError, KeyError):
+            rows = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+            kib = {name: int(size) for name, size, _ in map(str.split, rows)}
+            total += kib["Pss:"] - kib["Pss_Shmem:"]
+    return total / 2**10
+
+
+def shared_mib():
+    return psutil.virtual_memory().shared / 2**20
+
+
 def measure(program, *arguments, notes, rounds, growth, memory=False, **options):
     """Fails unless it ends well and every round's weights are right. Sampling `memory` spoils the times."""
     notes.unlink(missing_ok=True)
     output, samples = notes.with_suffix(".log"), []
+    shared_before = shared_mib()
     began = time.perf_counter()
     with output.open("w") as log, started(*arguments, program=program, stdout=log, stderr=log, **options) as command:
         while True:
@@ -47,7 +64,8 @@ def measure(program, *arguments, notes, rounds, growth, memory=False, **options)
             if memory:
                 with suppress(psutil.Error):
                     root = psutil.Process(command.pid)
-                    samples.append(pss_mib([root, *root.children(recursive=True)]))
+                    own = pss_without_shared_mib([root, *root.children(recursive=True)])
+                    samples.append(own + shared_mib() - shared_before)
         seconds = time.perf_counter() - began
     assert command.returncode == 0, output.read_text()[-3000:]
     assert not memory or len(samples) >= 2 * rounds, "too few samples of memory"

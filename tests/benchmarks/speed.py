@@ -30,10 +30,10 @@ AS_OURS = [
 ]
 
 
-def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False):
+def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False, ccwf=CCWF):
     notes, workspace = scratch / "notes", scratch / "workspace"
     job = write_nvflare_job(scratch / "job", notes, workflow, mib, ROUNDS, SITES, tuned)
-    command = [CCWF, "simulate"] if engine == "ccwf" else [nvflare_env.ensure() / "bin" / "nvflare", "simulator"]
+    command = [ccwf, "simulate"] if engine == "ccwf" else [nvflare_env.ensure() / "bin" / "nvflare", "simulator"]
     flags = flags if engine == "ccwf" else ("-t", SITES)
     expected = {"notes": notes, "rounds": ROUNDS, "growth": growth(workflow, SITES)}
     command = [*(["env", *AS_OURS] if tuned else []), *command, job, "-w", workspace, "-n", SITES, *flags]
