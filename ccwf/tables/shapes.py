@@ -31,7 +31,7 @@ class ColumnShape(Struct, frozen=True, array_like=True):
 
 
 class TableShape(Struct, frozen=True, tag=True):
-    """A site's message to the server. Tables with the same `key` have the same columns."""
+    """A site's description of one table, for the server. Tables with the same `key` have the same columns."""
 
     site: str
     key: str
@@ -41,7 +41,7 @@ class TableShape(Struct, frozen=True, tag=True):
 
     @classmethod
     def of(cls, site: str, columns: Sequence[ColumnShape], with_names: bool) -> Self:
-        """Names become digests, since a table may have a column for each patient."""
+        """Describe a table with digests in place of its columns' names, which may be those of patients."""
         header = repr(sorted(column.key for column in columns))
         key = _digest(header)
         secret = _digest(f"secret {header}")  # so that one name cannot be guessed without all the others
@@ -56,7 +56,7 @@ class TableShape(Struct, frozen=True, tag=True):
 
 
 class TableComparison:
-    """What the server has heard of a job's tables."""
+    """The server's record of how the sites have described a job's tables, in which it looks for differences."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str, str], tuple[str, object]] = {}  # the site that told first, and what

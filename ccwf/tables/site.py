@@ -20,7 +20,10 @@ INVENTED = "this simulation was given no data, so its rows are invented and its 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteTables:
-    """The defaults are those of a simulation, and so of a `Context` that a test builds."""
+    """Where a site's tables are, and how to read them.
+
+    The defaults are those of a simulation, and so of a `Context` that a test builds.
+    """
 
     default: str | None = None
     """The job's `table`."""
@@ -40,7 +43,7 @@ class SiteTables:
         return Path(path.replace("{site}", site).replace("{data}", str(data)))
 
     def no_data(self, what: str) -> Error:
-        """For `what`, which needs the site's data path."""
+        """Make the error for a site that has no data path. `what` says what needed one."""
         remedy = "Give the simulation data: --data in a command, data= in Python"
         if self.deployed:
             remedy = "Its owner has to set `data` in its settings.yaml"

@@ -27,16 +27,22 @@ BLOCK = 2**17  # elements that are widened and summed at a time, so that they st
 
 
 class Rule(Protocol):
-    """What stands in for the plain mean. Ranges come in order, and each once unless the whole pass starts over."""
+    """A way to combine updates other than by their weighted mean. The engine makes one from a job's `Strategy`.
+
+    It gets the ranges in order, and each once, unless the whole pass starts over.
+    """
 
     side_by_side: bool
+    """Whether `reduce` takes the place of the mean. It then needs one range of all updates at the same time."""
 
     def begin(self, base: Packed) -> None:
-        """Gets the round's first model, in the layout that the ranges refer to."""
+        """Take the model that the round started from, in the layout that the ranges refer to."""
 
-    def reduce(self, updates: Floats, weights: Floats) -> Floats: ...
+    def reduce(self, updates: Floats, weights: Floats) -> Floats:
+        """Combine one row of numbers for each update into a single row."""
 
-    def apply(self, part: Range, reduced: Floats) -> Floats: ...
+    def apply(self, part: Range, reduced: Floats) -> Floats:
+        """Turn the combined numbers of `part` into those of the new model."""
 
 
 async def average(
@@ -46,7 +52,9 @@ async def average(
     clip_norm: float | None = None,
     offload: Offload = asyncio.to_thread,
 ) -> Packed:
-    """Sums in float64 in the order of `terms`, so the order in which bytes arrive cannot change the result.
+    """Return the weighted mean of the updates, or what `rule` makes of them.
+
+    The sum is taken in float64 in the order of `terms`, so the order in which bytes arrive cannot change the result.
 
     With `clip_norm`, each update's change from `base` is scaled down to that length. The lengths are measured here
     and not taken on trust, so a round in which any is too long reads the updates twice.
@@ -70,25 +78,34 @@ async def average(
 
 
 class _Block(NamedTuple):
-    """A part of a range, and which of its numbers need more than the usual. A mask is None if none does."""
+    """A part of a range that fits the processor's cache, with masks for the numbers that get special treatment.
+
+    A mask is None if it would select no number.
+    """
 
     place: Range
     span: slice
-    """Where it lies within its range."""
+    """Where the block lies within its range."""
     out: NDArray[Any]
+    """Its numbers in the new model."""
     before: NDArray[Any] | None
+    """Its numbers in the model that the round started from."""
     plain: Mask | None
-    """They get the weighted mean, with no rule and no clipping: buffers, and what was not finite before."""
+    """Numbers that get the weighted mean, with no rule and no clipping: buffers, and what was not finite before."""
     non_finite: Mask | None
-    """They may be infinite or NaN. A term in which one is so is left out of that number's mean."""
+    """Numbers that may be infinite or NaN. An update does not count in the mean of a number for which it is so."""
     kept: Mask | None
-    """They keep their bytes if those are the same in all terms."""
+    """Numbers that keep their exact bytes if all updates have the same ones."""
     repeated: Mask | None
-    """They belong to a second name of a tied tensor, and so do not count in a norm again."""
+    """Numbers of a tied tensor's second name, which must not count twice in an update's norm."""
 
 
 class _Pass:
-    """It takes the first range of every term, then the second of every term, and so on."""
+    """One reading of all updates, which makes a new model of them.
+
+    It takes the first range of every update, then the second of every update, and so on. So it never holds a whole
+    update in memory.
+    """
 
     def __init__(
         self,
@@ -125,15 +142,18 @@ class _Pass:
         """A large model is summed in a thread, while the loop fetches and opens the next ranges."""
         async with aclosing(_read_ahead([term.source for term in self._terms], self._layout, self._size)) as batches:
             async for batch in batches:
-                await offload(self._take, *batch) if self._data.size >= LARGE else self._take(*batch)
+                if self._data.size >= LARGE:
+                    await offload(self._take, *batch)
+                else:
+                    self._take(*batch)
         layout = self._layout
-        if any(tensor.unchanged for tensor in layout.tensors):  # which describes an update, and the result is none
+        if any(tensor.unchanged for tensor in layout.tensors):  # that mark belongs to updates, not to models
             layout = layout_of(tuple(tensor._replace(unchanged=False) for tensor in layout.tensors))
         return Packed(layout, self._data, self._check)
 
     @np.errstate(all="ignore")  # what overflows is refused by name
     def _take(self, part: Range, first: int, pieces: Sequence[Bytes]) -> None:
-        """`pieces` are that range of the terms from `first` on."""
+        """Add the range `part` of some updates to the sums. `pieces` holds it for the terms from index `first` on."""
         dtype = numpy_dtype(part.dtype)
         updates = {index: piece.view(dtype) for index, piece in enumerate(pieces, first)}
         count = part.length // dtype.itemsize
@@ -143,7 +163,7 @@ class _Pass:
                 self._sums[block.span] = 0
             for index, values in updates.items():
                 self._add(index, values[block.span], block)
-            # NaN and infinity outlast a sum, so one look at it spares a look at every term.
+            # A sum is NaN or infinite if any of its terms is, so the terms need checking only in that case.
             if is_float(part.dtype) and (self._stacked or not np.isfinite(self._sums[block.span]).all()):
                 for index, values in updates.items():
                     self._check_term(index, values[block.span], block)
@@ -236,7 +256,7 @@ class _Pass:
             check_finite(out, self._layout, block.place.offset, block.non_finite)
 
     def _by_rule(self, rule: Rule, block: _Block, means: Floats) -> Floats:
-        """The rule sees the `plain` numbers as unchanged, so that they leave no trace in its state."""
+        """Apply the rule to a block. It sees the `plain` numbers as unchanged, so they leave no trace in its state."""
         result = rule.reduce(self._rows[:, block.span], self._weights) if self._stacked else means
         if is_float(block.place.dtype):
             if block.plain is not None and block.before is not None:

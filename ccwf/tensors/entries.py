@@ -26,7 +26,7 @@ _KNOWN_BUFFER = re.compile(
 
 @dataclass
 class Entries:
-    """A model that is still on the memory that it was given in. `tensors` is in the model's order."""
+    """A model's named tensors, in its own order, before they are copied into one buffer."""
 
     tensors: list[Tensor] = field(default_factory=list)
     arrays: dict[str, Array] = field(default_factory=dict)
@@ -85,7 +85,7 @@ def named_values(weights: Any, names: Sequence[str] | None = None) -> tuple[dict
 
 
 def _of_module(module: Any) -> tuple[dict[str, Any], Collection[str]]:
-    """Buffers are found by their memory, since a module's hooks may rename them in its state dict."""
+    """Return a module's state dict and its buffers' names. Those are found by memory, since hooks may rename them."""
     state = dict(module.state_dict())
     if not callable(getattr(module, "buffers", None)):
         return state, ()
@@ -94,7 +94,7 @@ def _of_module(module: Any) -> tuple[dict[str, Any], Collection[str]]:
 
 
 def _memory(value: Any) -> Hashable:
-    """Equal for two views of the very same numbers. None for a tensor with no plain memory, which is refused anyway."""
+    """Return a key that is equal for two views of the very same numbers, or None for a tensor with no plain memory."""
     if isinstance(value, np.ndarray):
         return value.__array_interface__["data"][0], value.dtype, value.shape, value.strides
     try:
@@ -114,7 +114,7 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 def mark_buffers(tensors: Iterable[Tensor], is_buffer: Callable[[str], bool]) -> list[Tensor]:
-    """Also marks whatever is tied to a buffer, so that a strategy cannot pull the two apart."""
+    """Mark the buffers, and every tensor that is tied to one, so that a strategy cannot pull the two apart."""
     tensors = list(tensors)
     marked = {tensor.tied_to or tensor.name for tensor in tensors if tensor.buffer or is_buffer(tensor.name)}
     return [t._replace(buffer=True) if not t.buffer and (t.tied_to or t.name) in marked else t for t in tensors]

@@ -18,6 +18,8 @@ from .plain import MAX_DEPTH, Builder, Flattener
 
 
 class _Encoded(msgspec.Struct, array_like=True):
+    """A module's extra state as it lies in `Tensor.extra_state`: its tree of plain values, and its arrays."""
+
     tree: Any
     arrays: list[tuple[str, list[int], bytes]]
     """The dtype, shape and bytes of each."""
@@ -49,7 +51,7 @@ def extra_state_of(tensor: Tensor) -> Any:
 
 
 def mean_extra_state(tensors: Sequence[Tensor], weights: Sequence[float]) -> bytes | None:
-    """The sites' numbers and arrays are averaged, as buffers are. None if the values differ in anything else."""
+    """Average the numbers and arrays in the sites' extra states. Returns None if they differ in anything else."""
     if all(tensor.extra_state == tensors[0].extra_state for tensor in tensors):
         return tensors[0].extra_state
     try:

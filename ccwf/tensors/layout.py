@@ -35,13 +35,13 @@ class Tensor(NamedTuple):
     tied_to: str = ""
     """The first tensor that was the same memory as this one. Each has bytes of its own, and they stay equal."""
     loose_tie: bool = False
-    """That memory was a NumPy array, which may have been reused by chance. So training may part the two."""
+    """Whether the tie is between NumPy arrays. Those may share memory by chance, so training may part the two."""
     buffer: bool = False
-    """It is averaged plainly, under every strategy."""
+    """Whether the tensor gets the plain weighted mean under every strategy, as BatchNorm's statistics must."""
     non_finite: bool = False
-    """The first model had an infinity or NaN in it, as a mask does."""
+    """Whether the first model had an infinity or NaN in it, as a mask does."""
     unchanged: bool = False
-    """The training that made this update left it as it was."""
+    """In an update: whether training left the tensor as it was."""
     extra_state: bytes | None = None
     """What stands in the state dict in place of this tensor, which is empty. See `extra_state.py`."""
 
@@ -51,7 +51,7 @@ class Tensor(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Bytes of one dtype. They may span many small tensors, or be a part of a large one."""
+    """Consecutive bytes of one dtype. They may span many small tensors, or be a part of a large one."""
 
     offset: int
     length: int
@@ -80,7 +80,10 @@ def wider(*dtypes: str) -> str:
 
 
 class Layout:
-    """Tensors of one dtype lie together, widest first, so that all are aligned with no padding between them."""
+    """The place of each of a model's tensors in its buffer.
+
+    Tensors of one dtype lie together, widest dtype first, so that all are aligned with no padding between them.
+    """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = tuple(tensors)
@@ -127,7 +130,7 @@ class Layout:
 
     @functools.cached_property
     def ties(self) -> list[list[str]]:
-        """The names of each tie."""
+        """The groups of names that stand for the same tensor."""
         ties: dict[str, list[str]] = {}
         for tensor in self.tensors:
             if tensor.tied_to:
@@ -183,5 +186,5 @@ def _check_extra_state(tensors: tuple[Tensor, ...]) -> None:
 
 @functools.lru_cache(8)
 def layout_of(tensors: tuple[Tensor, ...]) -> Layout:
-    """Round after round, messages describe the same model."""
+    """Return the layout of these tensors. It is cached, since messages describe the same model round after round."""
     return Layout(tensors)

@@ -16,12 +16,16 @@ from .packed import Packed, Source
 
 
 class Term(NamedTuple):
+    """One site's update in an average, and how much it counts."""
+
     site: str
     source: Source
     weight: float
 
 
 class RefusedUpdate(SiteError):
+    """An update that cannot be averaged with the others, as when it holds NaN or has another shape."""
+
     def __init__(self, site: str, reason: str) -> None:
         super().__init__(site, f"the update of {site} was refused: {reason}")
         self.reason = reason
@@ -48,7 +52,7 @@ def common_layout(terms: Sequence[Term], base: Layout | None) -> Layout:
 
 
 def _usual_layout(layouts: Sequence[Layout]) -> Layout:
-    """So that the odd one out is refused, even if it is the first."""
+    """Return the layout that most updates have. The odd one out is then refused, even if it comes first."""
     if not any(layouts[0].difference(other) for other in dict.fromkeys(layouts)):
         return layouts[0]
     kinds = {
@@ -59,7 +63,10 @@ def _usual_layout(layouts: Sequence[Layout]) -> Layout:
 
 
 def _merged(tensor: Tensor, updates: list[Tensor], is_base: bool) -> Tensor:
-    """One site cannot make a tensor a buffer, which would take it out of the strategy's hands."""
+    """Combine the updates' descriptions of one tensor.
+
+    A tensor becomes a buffer only if all updates say so. Otherwise a single site could exempt it from the strategy.
+    """
     if all(update == tensor for update in updates):
         return tensor
     tied = all(update.tied_to == tensor.tied_to for update in updates)
@@ -110,35 +117,35 @@ class _Segment(NamedTuple):
 
 
 class _Widened:
-    """An update of which other sites have sent some tensors wider. It is converted a range at a time."""
+    """An update that is read in wider dtypes than it has, because other sites sent those. Each range is converted."""
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.layout = layout
         self._source = source
-        self._runs: list[_Segment] = []
+        self._segments: list[_Segment] = []
         narrow = {tensor.name: tensor.dtype for tensor in source.layout.tensors}
         for tensor in sorted((t for t in layout.tensors if t.nbytes), key=lambda t: layout.offsets[t.name]):
             name = tensor.name
             length = tensor.nbytes // ITEM_SIZES[tensor.dtype]
-            run = _Segment(layout.offsets[name], tensor.dtype, source.layout.offsets[name], narrow[name], length)
-            if self._runs and _continues(self._runs[-1], run):
-                self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + length)
+            segment = _Segment(layout.offsets[name], tensor.dtype, source.layout.offsets[name], narrow[name], length)
+            if self._segments and _continues(self._segments[-1], segment):
+                self._segments[-1] = self._segments[-1]._replace(length=self._segments[-1].length + length)
             else:
-                self._runs.append(run)
+                self._segments.append(segment)
 
     async def read(self, offset: int, length: int) -> Bytes:
         data = np.empty(length, np.uint8)
-        index = bisect_right(self._runs, offset, key=lambda run: run.wide_offset) - 1
+        index = bisect_right(self._segments, offset, key=lambda segment: segment.wide_offset) - 1
         done = 0
         while done < length:
-            run = self._runs[index]
-            wide_size = ITEM_SIZES[run.wide_dtype]
-            size = ITEM_SIZES[run.dtype]
-            skipped = (offset + done - run.wide_offset) // wide_size
-            count = min(run.length - skipped, (length - done) // wide_size)
-            piece = await self._source.read(run.offset + skipped * size, count * size)
-            target = data[done : done + count * wide_size].view(numpy_dtype(run.wide_dtype))
-            target[...] = piece.view(numpy_dtype(run.dtype))
+            segment = self._segments[index]
+            wide_size = ITEM_SIZES[segment.wide_dtype]
+            size = ITEM_SIZES[segment.dtype]
+            skipped = (offset + done - segment.wide_offset) // wide_size
+            count = min(segment.length - skipped, (length - done) // wide_size)
+            piece = await self._source.read(segment.offset + skipped * size, count * size)
+            target = data[done : done + count * wide_size].view(numpy_dtype(segment.wide_dtype))
+            target[...] = piece.view(numpy_dtype(segment.dtype))
             done += count * wide_size
             index += 1
         return data

@@ -7,7 +7,7 @@ from .packed import Source, Weights, pack
 
 
 class Model:
-    """Weights that never change. One that came from a peer stays there until its values are needed."""
+    """A model's weights, which never change. A model from a peer stays at that peer until its values are needed."""
 
     __slots__ = ("_source",)
 

@@ -25,6 +25,8 @@ _SAFETENSORS_DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that the metadata of every format has. It is read first, so that a newer format can be named."""
+
     format: int
 
 
@@ -136,7 +138,10 @@ def _by_numbers(name: str) -> list[tuple[int, str]]:
 
 
 def _restored(entries: Entries, metadata: _Metadata) -> Entries:
-    """Another program may have changed the tensors and kept the metadata, so only what is still true of it counts."""
+    """Give the tensors the order, ties, buffers and extra state that the file's metadata records.
+
+    Another program may have changed the tensors and kept the metadata, so only what is still true of them is applied.
+    """
     tensors = {tensor.name: tensor for tensor in entries.tensors}
     for name, value in metadata.extra_state.items():
         tensors.setdefault(name, Tensor(name, "uint8", (0,), extra_state=value))

@@ -21,12 +21,12 @@ Weights: TypeAlias = dict[str, NDArray[Any]]
 
 CHUNK = 4 * 2**20  # bytes that are sealed, sent and reduced at a time
 WINDOW = 4  # chunks that a site has on their way to it, from all peers together
-CHECK = 2**19  # bytes that are checked at a time, so that the verdicts stay in the processor's cache
+CHECK = 2**19  # bytes that are checked at a time, so that the results stay in the processor's cache
 APART = 2**16  # a smaller tensor is copied on its own, so that code which keeps it does not keep a whole model
 
 
 class Source(Protocol):
-    """Where the bytes of a model are: in this process, or at the site that offered it."""
+    """A model whose bytes can be read, whether they are in this process or still at the site that offered it."""
 
     layout: Layout
 
@@ -36,9 +36,13 @@ class Source(Protocol):
 
 
 class Packed:
+    """A model in this process: all its tensors in one read-only buffer, at the places that `layout` gives."""
+
     def __init__(self, layout: Layout, data: Bytes, finite: bool = False) -> None:
         """`finite` says that the values have been checked already."""
-        self.layout, self.data, self._finite = layout, data, finite
+        self.layout = layout
+        self.data = data
+        self._finite = finite
         data.flags.writeable = False
 
     async def read(self, offset: int, length: int) -> Bytes:
@@ -51,7 +55,7 @@ class Packed:
         return self.layout.views(self.data)
 
     def copy(self) -> Weights:
-        """The model as the job's code knows it, so with any extra state as the value that it was."""
+        """Return writable arrays for the job's code. Extra state comes back as the value that the module gave."""
         copies = self.layout.views(allocate(self.data.size)) if self.data.size >= LARGE else {}
         for name, view in self.views().items():
             if view.nbytes < APART or self.data.size < LARGE:
@@ -93,7 +97,7 @@ def non_finite_error(name: str, value: Any) -> TensorError:
 
 
 def mark_constants(model: Packed) -> Packed:
-    """`model`, with any infinity or NaN that it holds taken as meant."""
+    """Mark the tensors that hold infinity or NaN, such as masks, as allowed to hold them."""
     views = model.views()
     return model.described_as(
         tensor._replace(non_finite=True) if is_float(tensor.dtype) and not _all_finite(views[tensor.name]) else tensor

@@ -25,7 +25,7 @@ _DEFAULT_NAMES = {kind: name for name, kind in _DEFAULTS.items()}
 
 @dataclass
 class Flattener:
-    """Makes the tree of a value, and collects its arrays."""
+    """The encoder of plain values. It makes the tree of a value, and collects its arrays."""
 
     name: str
     """What the whole value is called."""
@@ -34,7 +34,7 @@ class Flattener:
     arrays: dict[str, Array] = field(default_factory=dict)
 
     def flatten(self, value: Any, path: str, depth: int = 0) -> Any:
-        """`path` names the value in errors."""
+        """Return the tree of `value`. `path` names the value in errors."""
         kind = type(value)
         if value is None or kind in (str, float, bool) or (kind is int and -(2**63) <= value < 2**63):
             return value
@@ -80,13 +80,13 @@ class Flattener:
         return self.flatten_other(value, path)
 
     def flatten_other(self, value: Any, path: str) -> Any:
-        """What is no plain value. A subclass may know more kinds."""
+        """Refuse a value that is not plain. A subclass may know more kinds."""
         if type(value) is defaultdict:
             raise self._fault(path, "is a defaultdict with a factory of its own, which cannot be kept. Make it a dict")
         raise self._fault(path, f"is a {type(value).__name__}, but only plain values and arrays can be kept or sent")
 
     def _fault(self, path: str, problem: str) -> Error:
-        """The path stays at the site, since a key in it may be a patient's id."""
+        """Make an error whose `path` stays at the site, since a key in the path may be a patient's id."""
         where = path if path == self.name else f"a value in {self.name}"
         return shareable(Error(f"{path} {problem}"), f"{where} {problem}")
 
@@ -103,7 +103,7 @@ class Flattener:
 
 @dataclass
 class Builder:
-    """Makes a tree into its value again. A malformed one raises ValueError, TypeError or LookupError."""
+    """The decoder of plain values. A malformed tree raises ValueError, TypeError or LookupError."""
 
     arrays: Mapping[str, Array]
     needs_torch: bool

@@ -30,11 +30,14 @@ from .packed import Packed
 _MAGIC = b"ccwf-stored"
 _VERSION = 2
 _HEADER = struct.Struct(">11sBQ")
-_DIGEST, _PAGE = 16, 4096
+_DIGEST = 16  # bytes
+_PAGE = 4096
 _PIECE = 4 * 2**20  # part of the format; and no less than buffers.LARGE, from which a model's memory starts on a page
 
 
 class SnapshotFile(NamedTuple):
+    """The content of a checkpoint or of a site's saved state: encoded values, and the models that they refer to."""
+
     body: bytes
     models: Sequence[Packed]
     version: int = _VERSION
@@ -76,8 +79,13 @@ def _padding(offset: int, layout: Layout) -> int:
 
 
 def _write(file: FileIO, part: bytes | memoryview) -> None:
-    """Whole pieces bypass the page cache where they can: filling it costs more time than all else in a round."""
-    rest, direct = memoryview(part), getattr(os, "O_DIRECT", 0)
+    """Write all of `part`.
+
+    Whole pieces bypass the page cache where they can, because filling it is slow. `tests.benchmarks.tuning` has
+    both times.
+    """
+    rest = memoryview(part)
+    direct = getattr(os, "O_DIRECT", 0)
     if len(rest) == _PIECE and direct:
         with suppress(OSError):  # unaligned memory, or a file system without it; a full disk shows again below
             fcntl.fcntl(file, fcntl.F_SETFL, direct)
@@ -88,7 +96,7 @@ def _write(file: FileIO, part: bytes | memoryview) -> None:
 
 
 def read_stored(path: Path, digest: bytes | None = None) -> SnapshotFile:
-    """The models are mapped, not read, so they cost no memory of their own."""
+    """Open a file, and check it against its checksum and `digest`. Its models are mapped, and so take no memory."""
     try:
         with path.open("rb") as file:
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

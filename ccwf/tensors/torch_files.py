@@ -16,7 +16,7 @@ _REMEDY = "Save model.state_dict()"
 
 
 class _Unread:
-    """Stands in for an object that PyTorch does not load safely, such as a NumPy number. It does nothing."""
+    """A stand-in for an object that PyTorch does not load safely, such as a NumPy number. It does nothing."""
 
     state: object = None
 
@@ -28,7 +28,7 @@ class _Unread:
 
 
 class _UnreadDict:
-    """Stands in for a subclass of dict. PyTorch puts items only into the kinds of dict that it knows."""
+    """A stand-in for a subclass of dict. PyTorch puts items only into the kinds of dict that it knows."""
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()

@@ -113,7 +113,10 @@ class _Update:
             self._widen_if_training_is_lost(tensor, given, "float32")
 
     def _widen_if_training_is_lost(self, tensor: Tensor, given: Array, dtype: str) -> None:
-        """For the first round only: later, a change that is too small to hold means that training has converged."""
+        """Give the tensor the wider `dtype` if its own would round most of the training away.
+
+        Call it in the first round only. Later, a change that is too small to hold means that training has converged.
+        """
         if rounding_loses_training(self._before(tensor.name), given, self._difference):
             self._change(tensor.name, dtype=dtype)
             reason = f"{tensor.dtype} would round its training away"
@@ -137,7 +140,10 @@ class _Update:
             self._keep_constants(name, view, given)
 
     def _keep_constants(self, name: str, view: Array, given: Array) -> None:
-        """An infinity or NaN is accepted only where the model had it. Its difference from itself is NaN."""
+        """Accept an infinity or NaN only where the model already had it.
+
+        An update that is a difference has NaN there, since that is what infinity less infinity gives.
+        """
         before = self._before(name)
         same = (view == before) | (np.isnan(view) & np.isnan(before))
         if self._difference:
@@ -175,7 +181,10 @@ class _Update:
                 )
 
     def _mark_unchanged(self, update: Packed, after: dict[str, Array]) -> None:
-        """Most trained tensors differ within their first bytes, which are compared for all tensors at once."""
+        """Mark the tensors that training left as they were.
+
+        Most trained tensors differ within their first bytes, so those are compared first, for all tensors at once.
+        """
         layout = update.layout
         differs = [False] * len(layout.tensors)
         if layout.nbytes and layout.same_bytes(self._base.layout):
@@ -191,7 +200,11 @@ class _Update:
                 self._change(new.name, unchanged=unchanged)
 
     def _look_for_lost_tie(self, tensors: list[Tensor]) -> None:
-        """A file or a copy may have lost a tie. It looks just like a frozen copy of a layer, so this can only warn."""
+        """Warn if the update leaves out a tensor that was equal to a trained one.
+
+        The two may have been tied before the model was saved or copied. But a frozen copy of a layer looks the same,
+        so this is no error.
+        """
         left_out = [t for t in tensors if t.name not in self._given and t.unchanged and len(t.shape) > 1]
         starts = {(t.shape, self._before(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out}
         for tensor in tensors if starts else ():

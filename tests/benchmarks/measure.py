@@ -25,14 +25,6 @@ class Measured(NamedTuple):
     """Of its processes' summed proportional set sizes and the shared memory that it added, sampled every 50 ms."""
 
 
-def pss_mib(processes):
-    total = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 2**20
-
-
 def pss_without_shared_mib(processes):
     """Shared memory is counted apart, because its pages belong to no process while none has them mapped."""
     total = 0
