@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 import msgspec
 from msgspec import structs
 
+from ..console.text import printable
 from ..job.overrides import from_values
 from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
@@ -18,7 +19,6 @@ from ..protocol import requests as r
 from ..protocol.events import Event, Logged, SiteActive
 from ..report.recorder import Recorder, document_of
 from ..report.result import JobResult, result_from
-from ..report.text import printable
 from ..trust.credentials import SERVER
 from . import check_links as probe
 from . import jobs

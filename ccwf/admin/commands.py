@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import click
 
+from ..console.text import printable
 from ..errors import ConfigError, Error, NotAuthorized, Unreachable, listing, suggest
 from ..protocol.events import Status, Warned
 from ..protocol.results import MODELS
 from ..report.recorder import document_of
 from ..report.result import FILE_NAME, REPORT_NAME, model_files
 from ..report.terminal.summary import is_simulated, warning_lines
-from ..report.text import printable
 from ..trust.certificates import Root
 from ..trust.credentials import SERVER
 from ..trust.roles import require

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import msgspec
 
+from ..console.text import printable
 from ..errors import Error
 from ..job.overrides import parse_flags
 from ..kit.kit import expiry_warning, open_kit
@@ -19,7 +20,6 @@ from ..report.recorder import Recorder
 from ..report.result import result_from
 from ..report.terminal.progress import show_progress
 from ..report.terminal.summary import failure_line, summary
-from ..report.text import printable
 from . import jobs
 from . import render as views
 from .api import Admin

@@ -16,9 +16,9 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.output import create_output
 
+from ..console.text import label
 from ..errors import Error
 from ..protocol import requests as r
-from ..report.text import label
 from . import jobs
 from .commands import ALIASES, COMMANDS, Bye
 from .console import run_line

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from ..console.text import label, printable
 from ..errors import listing
-from ..report.text import counted, duration, label, printable
+from ..report.text import counted, duration
 
 Facts: TypeAlias = Mapping[str, Any]
 SHORT_ID = 8

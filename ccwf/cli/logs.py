@@ -5,7 +5,8 @@ import sys
 import time
 from contextlib import suppress
 
-from ..report.text import printable, write_line
+from ..console.text import printable
+from ..report.text import write_line
 
 _log = logging.getLogger("ccwf")
 

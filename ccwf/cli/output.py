@@ -5,8 +5,9 @@ from typing import TextIO
 
 import click
 
+from ..console.text import printable
 from ..errors import Error
-from ..report.text import discard, printable, write_line
+from ..report.text import discard, write_line
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from ..console.text import label
 from ..errors import ConfigError, Error, too_new
 from ..protocol.events import Status
 from . import schema as shape
 from .earlier_runs import FILE_NAME as FILE_NAME
 from .earlier_runs import find_run
-from .text import label
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights

@@ -1,4 +1,4 @@
-"""Names and numbers as people read them. Text from other sites must not reach a terminal raw."""
+"""Names and numbers as people read them."""
 
 import math
 import os
@@ -6,19 +6,8 @@ from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import IO
 
-from ..errors import escaped, listing
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, and later lines indented so that none can pass for one of ours."""
-    return "\n    ".join(map(escaped, text.expandtabs(4).replace("\r\n", "\n").rstrip("\n").split("\n")))
-
-
-def label(text: str, limit: int = 40) -> str:
-    """`text` on one line. A long one loses its middle, since similar names tend to differ at either end."""
-    text = escaped(text)
-    head = (limit - 3) // 2
-    return text if len(text) <= limit else f"{text[:head]}...{text[head + 3 - limit :]}"
+from ..console.text import label, printable
+from ..errors import listing
 
 
 def encodable(text: str, stream: IO[str]) -> str:

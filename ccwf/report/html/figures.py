@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any, TypeAlias
 
-from ..text import label
+from ...console.text import label
 
 Series: TypeAlias = list[tuple[float, float | None]]
 """Pairs of round and value. None is a value that was not finite."""

@@ -5,8 +5,8 @@ from html import escape
 
 import msgspec
 
+from ...console.text import printable
 from ..result import FILE_NAME
-from ..text import printable
 from .figures import Figure
 
 ROWS = 20

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeAlias, TypeVar
 
+from ...console.text import label
 from ...errors import listing
 from ...protocol.events import Status
 from ..result import FILE_NAME, JobResult
 from ..terminal.summary import failure_line, is_simulated, outcome, sites_of, training_row, weighted
-from ..text import counted, duration, label, number
+from ..text import counted, duration, number
 from . import figures
 from .figures import Series
 from .markup import ROWS, element, plot, side_by_side, table

@@ -15,10 +15,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ...console.text import label
 from ...errors import listing
 from ...protocol import events
 from ..recorder import chosen_by
-from ..text import counted, counted_sites, duration, encodable, extreme, label, notice_line, number
+from ..text import counted, counted_sites, duration, encodable, extreme, notice_line, number
 from .rounds import round_metrics, round_name
 
 _ACTIONS_SHOWN = 4

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from ...console.text import label
 from ...errors import listing
 from ...protocol import events
-from ..text import counted, counted_sites, duration, label, notice_line, write_line
+from ..text import counted, counted_sites, duration, notice_line, write_line
 from .rounds import round_metrics, round_name
 
 

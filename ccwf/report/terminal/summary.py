@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...console.text import label, printable
 from ...protocol.events import Status
 from ...workflow.records import Round, Score
 from ..result import FILE_NAME, REPORT_NAME, JobResult, model_files
-from ..text import counted, counted_sites, duration, extreme, label, metric_list, notice_line, number, printable
+from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
 
 _WIDTH = 100
 _MATRICES_SHOWN = 3
