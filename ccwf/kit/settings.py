@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct, ValidationError, convert
 
@@ -11,20 +11,11 @@ from ..config.names import name_fault
 from ..config.section import Section, read_tree
 from ..config.tree import Findings, Node
 from ..errors import ConfigError
+from ..protocol.policy import SiteRules
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard
 
 SETTINGS = "settings.yaml"
-
-
-class Policy(Struct, frozen=True):
-    submitters: Literal["any"] | tuple[str, ...] = "any"
-    code: Literal["any"] | tuple[str, ...] = "any"
-    """Bundle hashes, in lower case once read."""
-    unsealed: bool = False
-    server_aggregation: bool = False
-    download: Literal["any"] | tuple[str, ...] = ("submitter",)
-    share_logs: bool = False
 
 
 class SiteSettings(Struct, frozen=True):
@@ -35,7 +26,7 @@ class SiteSettings(Struct, frozen=True):
     max_jobs: Annotated[int, Meta(ge=1)] = 1
     listen: str | None = None
     advertise: str | None = None
-    policy: Policy = Policy()
+    policy: SiteRules = SiteRules()
 
     def data_for(self, job_name: str) -> str | None:
         return self.data.get(job_name) if isinstance(self.data, dict) else self.data
@@ -53,7 +44,7 @@ class AdminSettings(Struct, frozen=True):
 
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
-_RULES = get_type_hints(Policy)
+_RULES = get_type_hints(SiteRules)
 _TABLE = get_type_hints(TableSettings, include_extras=True)
 _INDENT = "It is a rule: indent it under 'policy:'."
 

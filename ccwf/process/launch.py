@@ -5,7 +5,7 @@ import codecs
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,33 +27,47 @@ from ..protocol.messages import (
     View,
 )
 from ..protocol.order import Order
+from ..trust.certificates import Signed
 from ..trust.credentials import Credential
 from .child import EXIT_PATIENCE, Child, spawn
 from .fork_server import ForkServer
-from .pipe import Premises, Setup, frame, read_message
+from .job_slots import JobSlots
+from .pipe import Setup, SiteSetup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
 LAST_WORDS = 30.0  # seconds for `Executor.close` and exit handlers, after a job that completed
 SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launcher:
-    """The `Launch` of real processes."""
+    """A job that a daemon has accepted, with all that it takes to unpack its code and run its job process."""
 
     order: Order
+    credential: Credential
+    """The keys of the job process."""
     bundle: Callable[[], Awaitable[bytes]]
+    """Fetches the job's code."""
     directory: Path
-    premises: Premises
+    site: SiteSetup
     environment: Mapping[str, str] = field(default_factory=dict)
-    nursery: ForkServer | None = None
+    fork_server: ForkServer | None = None
+    slots: JobSlots | None = None
+    """Where the job waits for room at a site. The server has none: it schedules a job before it makes a launcher."""
 
-    async def __call__(
-        self, credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]
-    ) -> Died:
+    @property
+    def card(self) -> Signed:
+        return self.credential.card
+
+    async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        """Wait for a slot, then run the job process until it dies or this is cancelled."""
+        async with self.slots.hold(self.order) if self.slots else nullcontext():
+            return await self._start_and_attend(inbox, tell)
+
+    async def _start_and_attend(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
         setup = Setup(
-            credential=credential,
-            premises=self.premises,
+            credential=self.credential,
+            site=self.site,
             directory=str(self.directory),
             name=self.order.name,
             bundle=self.order.bundle,
@@ -63,14 +77,14 @@ class Launcher:
         )
         try:
             await self.unpack()
-            async with spawn("ccwf.process.main", self.directory / "code", self.environment, self.nursery) as child:
+            async with spawn("ccwf.process.main", self.directory / "code", self.environment, self.fork_server) as child:
                 child.writer.write(frame(setup))
-                with open_log(self.directory, credential.site, self.order.job) as log:
+                with open_log(self.directory, self.credential.site, self.order.job) as log:
                     await _attend(child, inbox, tell, log)
                     log.write(logging.ERROR, child.how_it_ended())
         except (Error, OSError) as error:
             logging.getLogger("ccwf.engine").error("cannot run job %s: %s", self.order.job, error)
-            return Died(f"cannot run the job: {error if self.premises.share_logs else _without_paths(error)}")
+            return Died(f"cannot run the job: {error if self.site.rules.share_logs else _without_paths(error)}")
         await asyncio.sleep(SHUTDOWN_RACE)
         return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
 

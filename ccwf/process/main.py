@@ -20,13 +20,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, NotAuthorized
 from ..execution.disclosure import Disclosure
 from ..execution.user_code import Call, Outcome, UserCode
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..protocol.messages import Died, Down, Redial
-from ..runtime.role import Place
+from ..protocol.policy import check_approved_code
 from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import TaskRunner
@@ -83,30 +83,33 @@ class MainThread:
 
 async def work(daemon: DaemonPipe, main: MainThread) -> None:
     setup: Setup = daemon.read(Setup)
-    credential, premises, directory = setup.credential, setup.premises, Path(setup.directory)
+    credential = setup.credential
+    site = setup.site
+    directory = Path(setup.directory)
     folder = directory / "code"
     sys.path.insert(0, str(folder))
     disclosure = Disclosure(
-        share_logs=premises.share_logs, job=credential.job, data=premises.data, deployed=premises.deployed
+        share_logs=site.rules.share_logs, job=credential.job, data=site.data, deployed=site.deployed
     )
     try:
         spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites, started=True))
     except (Error, OSError) as error:
         daemon.tell(Died(disclosure.put_in_words(error)))
         return
-    if premises.numbers_only and spec.name not in (setup.name, folder.name):  # the name chooses the site's data
-        rule = f"the code that its policy (code) approves is the job {spec.name!r}, and this one is {setup.name!r}"
-        daemon.tell(Died(f"it refused the job: {rule}", refused=True))
-        return
-    others = [key for key, value in spec.overrides.items() if not isinstance(value, int | float)]
-    others += spec.replaced_more_than_numbers
-    if premises.numbers_only and others:
-        rule = f"its policy (code) lets overrides change only numbers and booleans, and {others[0]} is none"
-        daemon.tell(Died(f"it refused the job: {rule}", refused=True))
+    try:
+        check_approved_code(
+            site.rules,
+            ordered_name=setup.name,
+            name=setup.name if spec.name == folder.name else spec.name,  # a job with no name gets its folder's
+            overrides=spec.overrides,
+            replaced=spec.replaced_more_than_numbers,
+        )
+    except NotAuthorized as error:
+        daemon.tell(Died(f"it refused the job: {error}", refused=True))
         return
     job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
-    data = None if premises.data is None else Path(premises.data)
-    code = UserCode(job, lambda site: (data, directory), daemon.tell, disclosure, table_settings=premises.table)
+    data = None if site.data is None else Path(site.data)
+    code = UserCode(job, lambda _: (data, directory), daemon.tell, disclosure, table_settings=site.table)
 
     def run(call: Call) -> Outcome:
         if spec.executor is not None:  # the first call loads it
@@ -119,11 +122,11 @@ async def work(daemon: DaemonPipe, main: MainThread) -> None:
     tasks = TaskRunner(
         job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread, daemon.tell
     )
-    place = Place(premises.unsealed, premises.weights_to_server, disclosure)
-    curve = Curve(credential.curve, premises.server_key)
-    with closing(SocketLanes(premises.server, curve, premises.listen, premises.advertise)) as lanes:
+    curve = Curve(credential.curve, site.server_key)
+    with closing(SocketLanes(site.server, curve, site.listen, site.advertise)) as lanes:
         kind = ServerRole if credential.site == SERVER else SiteRole
-        worker = kind(partial(SealedPeers, credential, (*job.sites, SERVER), lanes), tasks, place, daemon.tell)
+        connect = partial(SealedPeers, credential, (*job.sites, SERVER), lanes)
+        role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure)
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
         async def next_message() -> Down:
@@ -139,7 +142,7 @@ async def work(daemon: DaemonPipe, main: MainThread) -> None:
             else:
                 lanes.redial() if isinstance(message, Redial) else inbox.put_nowait(message)
 
-        loop, working = asyncio.get_running_loop(), asyncio.create_task(worker.run(next_message))
+        loop, working = asyncio.get_running_loop(), asyncio.create_task(role.run(next_message))
         loop.add_reader(daemon.socket, on_readable)
         with suppress(asyncio.CancelledError):
             await working

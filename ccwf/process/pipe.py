@@ -8,35 +8,32 @@ from msgspec import Struct
 from ..codec import decode, encode
 from ..errors import ProtocolError
 from ..protocol.pieces import MAX_RECORD
+from ..protocol.policy import SiteRules
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
 
 
-class Premises(Struct, frozen=True, kw_only=True):
-    """What a participant lends to its jobs."""
+class SiteSetup(Struct, frozen=True, kw_only=True):
+    """What a job process is told of the site, or the server, that it runs at: addresses, data and rules."""
 
     server: str
     server_key: bytes
+    rules: SiteRules = SiteRules()
     data: str | None = None
     table: TableSettings | None = None
     listen: str | None = None
     advertise: str | None = None
-    unsealed: bool = False
-    weights_to_server: bool = False
-    share_logs: bool = False
     deployed: bool = False
     """False in a simulation."""
-    numbers_only: bool = False
-    """Whether overrides may change only numbers and booleans."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):
     """The first message to a job process. The pipe keeps its secrets out of the environment and off the disk."""
 
     credential: Credential
-    premises: Premises
+    site: SiteSetup
     directory: str
     name: str
     bundle: str

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -33,7 +33,6 @@ from ..protocol.messages import (
 )
 from ..protocol.pieces import Piece, in_pieces
 from ..trust.certificates import Signed
-from ..trust.credentials import Credential
 from ..workflow.records import StatusReport
 
 REPORT_SPACING = 0.1  # changes that come faster are merged into one report
@@ -42,8 +41,18 @@ BATCH = 2000
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 
 
-Launch: TypeAlias = Callable[[Credential, asyncio.Queue[Down], Callable[[FromJobProcess], None]], Awaitable[Died]]
-"""Runs a job process on the queue's messages. It returns if the process dies, and stops it when cancelled."""
+class ProcessRunner(Protocol):
+    """What runs the job process that a `JobReporter` speaks for.
+
+    It is a `Launcher` (process/launch.py), except on the backends `pool` and `ray`, whose sites share one process.
+    """
+
+    @property
+    def card(self) -> Signed | None:
+        """The process's public keys, signed by its daemon. Sites that share a process have no keys."""
+
+    async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        """Run the job process on the queue's messages. Returns if the process dies, and stops it when cancelled."""
 
 
 class JobReporter:
@@ -76,21 +85,14 @@ class JobReporter:
         if self._card is not None:  # sites that share a process have no keys
             to_server(Joined(self._card))
 
-    async def run(
-        self,
-        launch: Callable[[asyncio.Queue[Down], Callable[[FromJobProcess], None]], Awaitable[Died]],
-        after: asyncio.Task[None] | None = None,
-    ) -> None:
-        """Returns once the job is closed and its process is gone. `after` is the run of the process before it."""
+    async def run(self, runner: ProcessRunner, after: asyncio.Task[None] | None = None) -> None:
+        """Run the job process until the job is closed and the process is gone.
 
-        async def attend() -> None:
-            if after is not None:
-                await asyncio.wait([after])
-            self.from_worker(await launch(self._inbox, self.from_worker))
-
+        `after` is the run of the job's previous process here, which must have ended before this one starts.
+        """
         try:
             async with asyncio.TaskGroup() as group:
-                process = group.create_task(attend())
+                process = group.create_task(self._run_process(runner, after))
                 await self._closing.wait()
                 process.cancel()
             if after is not None:
@@ -98,6 +100,11 @@ class JobReporter:
         finally:
             self._stop_reporting()
         self._to_server(Closed())
+
+    async def _run_process(self, runner: ProcessRunner, after: asyncio.Task[None] | None) -> None:
+        if after is not None:
+            await asyncio.wait([after])
+        self.from_worker(await runner.run_process(self._inbox, self.from_worker))
 
     def from_server(self, message: Down) -> None:
         match message:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..codec import decode, encode
-from ..errors import Error, ProtocolError
+from ..errors import ProtocolError
+from ..protocol.policy import SiteRules, check_sent_to_server
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed
 from ..trust.credentials import SERVER
@@ -23,9 +24,11 @@ class Messenger:
     the view belongs to a workflow which shows the server the model, and another that it belongs to one which does not.
     """
 
-    def __init__(self, peers: Peers, tracker: ActivityTracker, workflow: int, weights_to_server: bool) -> None:
+    def __init__(self, peers: Peers, tracker: ActivityTracker, workflow: int, rules: SiteRules) -> None:
         self._workflow = workflow
-        self._peers, self._tracker, self._weights_to_server = peers, tracker, weights_to_server
+        self._peers = peers
+        self._tracker = tracker
+        self._rules = rules
         self.site, self.reaches, self.close = peers.site, peers.reaches, peers.mailbox.close
         self.is_closed = peers.mailbox.is_closed
         self.is_direct = peers.is_direct
@@ -33,8 +36,8 @@ class Messenger:
 
     async def send(self, to: Sequence[str], topic: str, value: Any, name: str) -> None:
         body, sources = to_bytes(value, name)
-        if sources and SERVER in to and not self._weights_to_server:
-            raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+        if sources and SERVER in to:
+            check_sent_to_server(self._rules)
         models = [await self.load(model_of(source)) for source in sources] if to and self._peers.copies else sources
         body = encode((self._workflow, self.after, body))
         for site in to:

@@ -5,8 +5,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, first_of
@@ -14,15 +12,14 @@ from ..execution.disclosure import Disclosure
 from ..protocol.events import Notice
 from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, View
 from ..protocol.plan import Plan
+from ..protocol.policy import SiteRules, must_seal
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, delete
-from ..tensors.model_files import write_model
-from ..tensors.origin import Origin
-from ..tensors.packed import Packed
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from ..workflow.value_codec import to_bytes
 from .activity import BYTES_DELAY, ActivityTracker, crowd_delay
 from .checkpoints import Checkpoints
 from .messenger import Messenger
+from .shared_process import SharedProcess
 from .task_runner import TaskRunner
 from .view_session import ViewSession
 
@@ -30,26 +27,25 @@ MAX_FORGERY_NOTICES = 20
 LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
 
 
-@dataclass(frozen=True)
-class Place:
-    """What a job process is told of its site."""
-
-    unsealed: bool = False
-    """Whether a workflow may turn `private_p2p` off."""
-    weights_to_server: bool = False
-    disclosure: Disclosure = field(default_factory=Disclosure)
-    crowded: bool = False
-    """Whether thousands of sites may share this process, which then reports their actions less often."""
-    write_model: Callable[[Packed, Path, Origin], str] = write_model
-
-
 class JobRole:
     """What a site's and the server's job process have in common."""
 
     def __init__(
-        self, connect: Callable[[Hooks], Peers], tasks: TaskRunner, place: Place, emit: Callable[[FromJobProcess], None]
+        self,
+        connect: Callable[[Hooks], Peers],
+        tasks: TaskRunner,
+        emit: Callable[[FromJobProcess], None],
+        *,
+        rules: SiteRules,
+        disclosure: Disclosure,
+        shared: SharedProcess | None = None,
     ) -> None:
-        self._tasks, self._job, self._place, self._emit = tasks, tasks.job, place, emit
+        self._tasks = tasks
+        self._job = tasks.job
+        self._emit = emit
+        self._rules = rules
+        self._disclosure = disclosure
+        self._shared = shared
         self._site, self._plans = tasks.site, tasks.job.plans
         self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
         self._shelf = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
@@ -97,18 +93,16 @@ class JobRole:
         plan = self._job.check_view(view)
         await self._leave_view()
         self._view = view.number
-        self._peers.enter(view.number, view.cards, plan.private or not self._place.unsealed)
+        self._peers.enter(view.number, view.cards, must_seal(self._rules, plan))
         if view.closing:
             self._tasks.forget_updates(math.inf)
             # Any other view waits for its first commit: a server that runs from an old backup does not know the latest.
             await self._prune(Point(view.number, -1), view.line, view.needed)
-        delay = crowd_delay(len(view.live), plan.progress_timeout) if self._place.crowded else 0
+        delay = crowd_delay(len(view.live), plan.progress_timeout) if self._shared else 0
         tracker = ActivityTracker(view.number, self._emit, delay)
-        post = Messenger(self._peers, tracker, view.workflow, self._place.weights_to_server)
+        post = Messenger(self._peers, tracker, view.workflow, self._rules)
         checkpoints = Checkpoints(view, self._plans, post, tracker, self._shelf, self._tasks.offload, self._spawn)
-        self._session = ViewSession(
-            plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._place.disclosure
-        )
+        self._session = ViewSession(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._disclosure)
         self._begin(self._session)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
@@ -152,7 +146,7 @@ class JobRole:
             self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
 
     def _put_in_words(self, error: BaseException) -> str:
-        return self._place.disclosure.put_in_words(error, self._job.folder)
+        return self._disclosure.put_in_words(error, self._job.folder)
 
     def _on_moved(self) -> None:
         if self._session is not None:

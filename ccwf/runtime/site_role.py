@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, NotAuthorized
 from ..protocol.messages import CheckpointRef, Died, Done, Down, Start
 from ..protocol.plan import Plan
+from ..protocol.policy import check_plans
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for
 from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
+from ..tensors.model_files import write_model
 from ..workflow.client_controller import ClientSideController
 from ..workflow.controller_base import enter
 from ..workflow.grid import answer_messages
@@ -23,18 +25,12 @@ class SiteRole(JobRole):
     _go: asyncio.Event
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
-        for plan in self._plans:
-            if self._site in plan.members and (rule := self._broken_rule(plan)):
-                self._emit(Died(f"it refused the job: {plan.name} {rule}", refused=True))
-                return
+        try:
+            check_plans(self._rules, self._site, self._plans)
+        except NotAuthorized as error:
+            self._emit(Died(f"it refused the job: {error}", refused=True))
+            return
         await super().run(messages)
-
-    def _broken_rule(self, plan: Plan) -> str | None:
-        if not plan.private and not self._place.unsealed:
-            return "has private_p2p: false, which its policy (unsealed: false) does not allow"
-        if plan.on_server and not self._place.weights_to_server:
-            return "shows the model to the server, which its policy (server_aggregation: false) does not allow"
-        return None
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         await self._tasks.load()
@@ -108,9 +104,10 @@ class SiteRole(JobRole):
         first = next(site for site in session.plan.result_sites if site in session.view.members)
         with session.tracker.doing("transfer", f"writing the {name} model"):
             path = model_path(directory, name)
-            sha256 = await self._tasks.offload(self._place.write_model, packed, path, self._job.origin(kept.round))
+            write = self._shared.write_model if self._shared else write_model
+            sha256 = await self._tasks.offload(write, packed, path, self._job.origin(kept.round))
             receipt = receipt_for(sha256, contents, kept)
-            if self._site == first or not self._place.crowded:  # a crowd shares one file, and so one receipt
+            if self._site == first or not self._shared:  # sites in one process share one file, and so one receipt
                 await self._tasks.offload(write_receipt, directory, name, receipt)
             else:
                 receipt_path(directory, name).unlink(missing_ok=True)  # that of an earlier file

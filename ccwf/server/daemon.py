@@ -14,12 +14,14 @@ from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
 from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
-from ..process.pipe import Premises
+from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
 from ..protocol.messages import Envelope, Up
 from ..protocol.order import Order
+from ..protocol.policy import ALLOW_ALL
 from ..protocol.requests import Present, ReadBundle, ReadCheckpoint
 from ..trust.certificates import Identity, Signer
+from ..trust.credentials import SERVER, make_credential
 from .admin_handlers import AdminHandlers
 from .bundles import Bundles
 from .connections import Connections
@@ -52,13 +54,18 @@ class Server:
         self.bundles.sweep(store.uses)
         self.gate = gate = Connections(config.bind, identity.curve, config.roster, store, self)
         local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        premises = Premises(
-            server=local, server_key=identity.curve.public, unsealed=True, weights_to_server=True, share_logs=True
-        )
+        setup = SiteSetup(server=local, server_key=identity.curve.public, rules=ALLOW_ALL)
 
         def launcher_of(order: Order) -> Launcher:
             bundle = partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1)
-            return Launcher(order, bundle, config.directory_of(order.job), premises, nursery=config.nursery)
+            return Launcher(
+                order=order,
+                credential=make_credential(identity, order.job, SERVER),
+                bundle=bundle,
+                directory=config.directory_of(order.job),
+                site=setup,
+                fork_server=config.nursery,
+            )
 
         self.jobs = Jobs(identity, store, self.bundles, gate, life, config.directory_of, launcher_of, config.simulate)
         simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)

@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
-from ..process.reporter import JobReporter, Launch
+from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.messages import Deploy, Down, Envelope, Joined, Up
 from ..protocol.order import Order
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal, SupervisorDriver
 from ..trust.certificates import Identity, Root, Signed
-from ..trust.credentials import SERVER, Card, make_credential, read_card
+from ..trust.credentials import SERVER, Card, read_card
 from ..wire.reliable_stream import ReliableStream
 
 
@@ -39,18 +38,16 @@ class ServerJobStreams:
         self.coordinator = SupervisorDriver(order.sites, ledger, journal, self._send, self._deploy)
         self.abort = self.coordinator.abort
         self.activity, self.heard = self.coordinator.activity, self.coordinator.heard
-        self._identity = identity
         self._running = False
 
-    async def run(self, launch: Launch) -> None:
+    async def run(self, launcher: ProcessRunner) -> None:
         self._ledger.epoch += 1
         self._journal([], self._ledger)
         self._running, loop = True, asyncio.get_running_loop()
-        credential = make_credential(self._identity, self.order.job, SERVER)
-        self._agent = JobReporter(SERVER, credential.card, lambda up: loop.call_soon(self._receive, SERVER, up))
+        self._agent = JobReporter(SERVER, launcher.card, lambda up: loop.call_soon(self._receive, SERVER, up))
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._agent.run(partial(launch, credential)))
+                group.create_task(self._agent.run(launcher))
                 for site in self.order.sites if self._ledger.outcome is None else ():
                     self._deploy(site)
                 await self.coordinator.run()

@@ -12,10 +12,11 @@ from pathlib import Path
 from ..job.bundle import Bundle
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
-from ..kit.settings import Policy, SiteSettings
+from ..kit.settings import SiteSettings
 from ..process.fork_server import ForkServer
 from ..protocol.events import Event, JobFinished
 from ..protocol.order import Order
+from ..protocol.policy import ALLOW_ALL
 from ..protocol.requests import Upload
 from ..server.daemon import ServerConfig, open_server
 from ..site.daemon import Site, SiteConfig
@@ -27,7 +28,6 @@ from .pool.launcher import PooledRun
 from .process_state import host_daemons
 
 LOOPBACK = "127.0.0.1:0"
-ALLOW_ALL = Policy(unsealed=True, server_aggregation=True, download="any", share_logs=True)
 SUBMITTER = Signer("admin", "simulation", role="project_admin")
 _DESCRIPTORS_PER_SITE = 48
 

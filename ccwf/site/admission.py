@@ -1,6 +1,5 @@
 """Deciding whether a job may run at this site, and running it when there is room."""
 
-import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,16 +15,16 @@ from ..job.links import is_probe
 from ..job.signed import Confirmation, read_order
 from ..kit.settings import SiteSettings
 from ..process.fork_server import ForkServer
+from ..process.job_slots import JobSlots
 from ..process.launch import Launcher
-from ..process.pipe import Premises
-from ..process.reporter import Launch
-from ..protocol.messages import Died, Down, FromJobProcess, View
+from ..process.pipe import SiteSetup
+from ..protocol.messages import View
 from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed
-from ..trust.credentials import Credential
+from ..trust.credentials import make_credential
+from .authorization import authorize_order, faults_kept_at
 from .conclusion import FINISHED_HERE, after_view
 from .job_records import SiteJobRecord, SiteJobRecords
-from .policy import check_order, faults_kept_at
 
 log = logging.getLogger("ccwf.engine")
 
@@ -37,7 +36,7 @@ class Admission:
         self,
         identity: Identity,
         settings: Callable[[], SiteSettings],
-        premises: Premises,
+        setup: SiteSetup,
         records: SiteJobRecords,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
@@ -45,14 +44,11 @@ class Admission:
     ) -> None:
         self._identity = identity
         self._site, self._root, self._settings = identity.name, Root(identity.root), settings
-        self._premises, self._records, self._read_bundle = premises, records, read_bundle
+        self._setup, self._records, self._read_bundle = setup, records, read_bundle
         self._environment, self._nursery = environment, nursery
-        self.max_jobs = settings().max_jobs
-        self._slots = asyncio.Semaphore(self.max_jobs)
-        self._probe_slot = asyncio.Semaphore()
-        self.running: set[str] = set()
+        self.slots = JobSlots(identity.name, settings().max_jobs)
 
-    def accept(self, job: str, signed: Signed) -> Launch:
+    def accept(self, job: str, signed: Signed) -> Launcher:
         try:
             with faults_kept_at(self._site):
                 settings = self._settings()
@@ -60,40 +56,24 @@ class Admission:
         except Error as error:
             log.warning("%s refused job %s: %s", self._site, job, error)
             raise
-        policy = settings.policy
-        premises = structs.replace(
-            self._premises,
+        setup = structs.replace(
+            self._setup,
+            rules=settings.policy,
             data=settings.data_for(order.name),
             table=settings.table,
             listen=settings.listen,
             advertise=settings.advertise,
-            unsealed=policy.unsealed,
-            weights_to_server=policy.server_aggregation,
-            share_logs=policy.share_logs,
-            numbers_only=policy.code != "any",
         )
-        launcher = Launcher(
-            order,
-            lambda: self._fetch(order),
-            self._records.directory_of(job),
-            premises,
-            self._environment,
-            self._nursery,
+        return Launcher(
+            order=order,
+            credential=make_credential(self._identity, job, self._site),
+            bundle=lambda: self._fetch(order),
+            directory=self._records.directory_of(job),
+            site=setup,
+            environment=self._environment,
+            fork_server=self._nursery,
+            slots=self.slots,
         )
-
-        async def launch(
-            credential: Credential, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]
-        ) -> Died:
-            async with self._probe_slot if is_probe(order) else self._slots:
-                log.info("%s runs job %s (%s)", self._site, job, order.name)
-                self.running.add(job)
-                try:
-                    return await launcher(credential, inbox, tell)
-                finally:
-                    self.running.remove(job)
-                    log.info("%s has stopped job %s", self._site, job)
-
-        return launch
 
     def enter(self, job: str, view: View) -> None:
         try:
@@ -138,7 +118,7 @@ class Admission:
                 raise NotAuthorized(FINISHED_HERE)
             concluded = known.concluded if order.attempt == before.attempt else None
             record = structs.replace(known, order=signed, finished=False, concluded=concluded)
-        check_order(settings.policy, order, signer, record.submitter)
+        authorize_order(settings.policy, order, signer, record.submitter)
         if isinstance(settings.data, dict) and order.name not in settings.data and not is_probe(order):
             raise NotAuthorized(f"`data` in its settings.yaml has no path for a job named {order.name!r}")
         self._records.put(job, record)

@@ -13,24 +13,25 @@ import zmq
 
 from .. import __version__
 from ..codec import decode_message, encode
-from ..errors import Error, NotAuthorized
+from ..errors import Error
 from ..kit.settings import SiteSettings
 from ..logs.job_log import read_log
 from ..process.fork_server import ForkServer
 from ..process.machine_info import machine_facts
-from ..process.pipe import Premises
+from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
 from ..protocol import requests as r
 from ..protocol.messages import CONTROL, Down, Envelope
+from ..protocol.policy import check_log_request
 from ..trust.certificates import Identity
 from ..wire.rpc import Rpc
 from ..wire.sockets import Curve, Dialler
 from .admission import Admission
+from .authorization import faults_kept_at
 from .downloads import Downloads
 from .job_records import SiteJobRecords
 from .job_streams import SiteJobStreams
 from .latest_models import LatestModels
-from .policy import faults_kept_at
 
 PING = 2.0
 log = logging.getLogger("ccwf.engine")
@@ -57,11 +58,11 @@ class Site:
         self._config, self._name, self.life = config, config.identity.name, TaskOwner()
         self._records = SiteJobRecords(config.directory_of)
         self._calls = Rpc(lambda data: self._side.send([data]), r.ToSite, self._serve)
-        premises = Premises(server=config.server, server_key=config.server_key, deployed=config.deployed)
+        setup = SiteSetup(server=config.server, server_key=config.server_key, deployed=config.deployed)
         self._hosting = Admission(
             config.identity,
             config.settings,
-            premises,
+            setup,
             self._records,
             self._read_bundle,
             config.environment,
@@ -71,7 +72,7 @@ class Site:
             config.identity,
             self._records,
             lambda: config.settings().policy,
-            self._hosting.running,
+            self._hosting.slots.running,
             lambda request: self._calls.ask(request, r.SealedPiece),
         )
         self._downloads = Downloads(config.identity, self._records, self._latest)
@@ -127,7 +128,7 @@ class Site:
     def _announce(self) -> None:
         async def announce() -> None:
             try:
-                await self._calls.ask(r.Present(__version__, self._hosting.max_jobs))
+                await self._calls.ask(r.Present(__version__, self._hosting.slots.max_jobs))
             except Error as error:
                 log.warning("the server at %s does not take %s: %s", self._config.server, self._name, error)
                 return
@@ -155,8 +156,7 @@ class Site:
                 log.info("%s stops, as an admin has asked", self._name)
                 asyncio.get_running_loop().call_later(0.1, self.life.stop)  # once the reply is out
             case r.GetLog(_, job):
-                if not self._config.settings().policy.share_logs:
-                    raise NotAuthorized(f"{self._name} refused: by its policy (share_logs), logs stay at the site.")
+                check_log_request(self._config.settings().policy, self._name)
                 return read_log(self._records.directory_of(job), r.PIECE)
             case r.Confirm(_, job):
                 return self._hosting.confirm(job)
@@ -170,7 +170,7 @@ class Site:
                 await self._latest.make(job, which, checkpoint)
             case r.ReadModel():
                 return self._downloads.read(request, self._config.settings().policy)
-            case r.Forget(job) if job in self._hosting.running:
+            case r.Forget(job) if job in self._hosting.slots.running:
                 raise Error("the job has not stopped here yet.")  # so the server says it again later
             case r.Forget(job, unsaved):
                 await self._latest.forget(job, unsaved)

@@ -3,16 +3,16 @@
 from collections import deque
 
 from ..errors import NotAuthorized
-from ..kit.settings import Policy
 from ..protocol.messages import CheckpointRef
+from ..protocol.policy import SiteRules
 from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..storage.model_copies import checkpoint_path
 from ..storage.model_download import ModelSender
 from ..trust.certificates import Identity, Root, Signer
 from ..trust.credentials import Card
+from .authorization import authorize_download
 from .job_records import SiteJobRecords
 from .latest_models import LatestModels
-from .policy import check_download
 
 
 class Downloads:
@@ -28,14 +28,14 @@ class Downloads:
             maxlen=256
         )  # so that a checkpoint is read only once
 
-    async def open(self, request: OpenModel, policy: Policy) -> SealedPiece:
-        admin = self._admit(request, policy)
+    async def open(self, request: OpenModel, rules: SiteRules) -> SealedPiece:
+        admin = self._admit(request, rules)
         if request.checkpoint is not None:
             await self._latest.make(request.job, request.which, request.checkpoint)
         return self._models.receipt(self._records.directory_of(request.job), request, admin)
 
-    def read(self, request: ReadModel, policy: Policy) -> SealedPiece:
-        return self._models.read(self._records.directory_of(request.job), request, self._admit(request, policy))
+    def read(self, request: ReadModel, rules: SiteRules) -> SealedPiece:
+        return self._models.read(self._records.directory_of(request.job), request, self._admit(request, rules))
 
     async def read_checkpoint(self, request: ReadCheckpoint) -> SealedPiece:
         """Only for a result site of the workflow that committed it."""
@@ -50,12 +50,12 @@ class Downloads:
             self._allowed.append((job, kept, reader))
         return self._models.read(directory, request, reader)
 
-    def _admit(self, request: OpenModel | ReadModel, policy: Policy) -> Signer:
+    def _admit(self, request: OpenModel | ReadModel, rules: SiteRules) -> Signer:
         """The admin who asks, if this site's policy lets them have the job's models."""
         record = self._records.require(request.job)
         admin, _ = self._root.verify(request.card, Card)
         try:
-            check_download(policy, admin, record.submitter)
+            authorize_download(rules, admin, record.submitter)
         except NotAuthorized as error:
             raise NotAuthorized(f"{self._site} refused: {error}") from None
         return admin

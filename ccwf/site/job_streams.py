@@ -4,15 +4,13 @@ import asyncio
 import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 from ..errors import Error
-from ..process.reporter import JobReporter, Launch
+from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.events import Warned
 from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Logs, Redial, Up, View
 from ..trust.certificates import Identity, Signed
-from ..trust.credentials import make_credential
 from ..wire.reliable_stream import ReliableStream
 
 CONGESTED = 64  # messages that the server has not acknowledged
@@ -20,7 +18,7 @@ MAX_JOBS = 1000
 
 
 class Host(Protocol):
-    def accept(self, job: str, order: Signed) -> Launch:
+    def accept(self, job: str, order: Signed) -> ProcessRunner:
         """How to run the job. Raises an Error that names the rule, if it may not run here."""
 
     def enter(self, job: str, view: View) -> None:
@@ -135,10 +133,9 @@ class SiteJobStreams:
             job.agent.from_server(Close())
         job.order = job.agent = None
         try:
-            launch = self._host.accept(name, order)
+            launcher = self._host.accept(name, order)
         except Error as error:
             stream.send(Died(f"it refused the job: {error}", refused=True))
             return
-        credential = make_credential(self._identity, name, self._identity.name)
-        job.order, job.agent = order, JobReporter(credential.site, credential.card, stream.send, congested)
-        job.task = self._spawn(job.agent.run(partial(launch, credential), after=job.task))
+        job.order, job.agent = order, JobReporter(self._identity.name, launcher.card, stream.send, congested)
+        job.task = self._spawn(job.agent.run(launcher, after=job.task))

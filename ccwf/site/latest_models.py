@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import Error, JobStateError, NotAuthorized
-from ..kit.settings import Policy
 from ..process.errands import Errand, run_errand
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.plan import Plan
+from ..protocol.policy import SiteRules, check_from_server
 from ..protocol.requests import ReadCheckpoint, SealedPiece
 from ..protocol.results import Which
 from ..storage import model_copies as copies
@@ -20,8 +20,8 @@ from ..storage.model_download import ModelReader, checkpoint_subject
 from ..storage.receipts import read_receipt
 from ..trust.certificates import Identity, holder_of
 from ..trust.credentials import SERVER
+from .authorization import authorize_order, faults_kept_at
 from .job_records import SiteJobRecords
-from .policy import check_order, faults_kept_at
 
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
 log = logging.getLogger("ccwf.engine")
@@ -38,7 +38,7 @@ class LatestModels:
         self,
         identity: Identity,
         records: SiteJobRecords,
-        policy: Callable[[], Policy],
+        policy: Callable[[], SiteRules],
         running: Container[str],
         ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
     ) -> None:
@@ -147,8 +147,8 @@ class LatestModels:
         if holder != SERVER and holder not in order.sites:
             raise NotAuthorized("it is not one of the job's sites.")
         with faults_kept_at(self._site):
-            if holder == SERVER and not self._policy().server_aggregation:
-                raise NotAuthorized("the site's policy (server_aggregation: false) takes no model from it.")
+            if holder == SERVER:
+                check_from_server(self._policy())
         reader = ModelReader(self._identity, order.job, holder)
 
         def ask(offset: int) -> Awaitable[SealedPiece]:
@@ -164,7 +164,7 @@ class LatestModels:
             record = self._records.require(job)
             order = self._records.order_of(job)
             try:
-                check_order(self._policy(), order, holder_of(record.order.certificate), record.submitter)
+                authorize_order(self._policy(), order, holder_of(record.order.certificate), record.submitter)
             except NotAuthorized as error:
                 raise NotAuthorized(f"{self._site} refused to load the job: {error}.") from None
         if job not in self._plans:

@@ -47,7 +47,7 @@ def test_it_takes_the_model_from_a_peer_workflow_and_hands_it_to_the_next():
 
 
 def test_a_site_whose_policy_forbids_it_refuses_the_job():
-    outcome = run_job(Swarm(), FedAvg(), weights_to_server=False)
+    outcome = run_job(Swarm(), FedAvg(), server_aggregation=False)
     assert (outcome.status, outcome.rounds) == ("FINISHED:CAN_NOT_SCHEDULE", [])
     assert "server_aggregation" in outcome.error["message"]
 

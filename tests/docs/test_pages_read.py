@@ -13,7 +13,8 @@ from ccwf.admin.commands import COMMANDS
 from ccwf.cli import main
 from ccwf.config.arguments import declared
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
-from ccwf.kit.settings import Policy, ServerSettings, SiteSettings
+from ccwf.kit.settings import ServerSettings, SiteSettings
+from ccwf.protocol.policy import SiteRules
 from tests.docs.pages import JOB_READMES, MANUAL, blocks, ccwf_commands, prose
 from tests.docs.reader import load_yaml
 from tests.end_to_end.harness import ROOT
@@ -98,5 +99,5 @@ def test_the_python_api_and_the_settings_are_documented():
     assert undocumented((name for name in vars(ccwf.Admin) if name[0] != "_"), "python.md") == []
     assert undocumented(inspect.signature(ccwf.simulate).parameters, "python.md") == []
     assert undocumented(inspect.signature(ccwf.Result).parameters, "jobs.md") == []
-    for settings in (SiteSettings, ServerSettings, Policy):
+    for settings in (SiteSettings, ServerSettings, SiteRules):
         assert undocumented(settings.__struct_fields__, "kits.md") == []

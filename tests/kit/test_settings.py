@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from ccwf import ConfigError
-from ccwf.kit.settings import AdminSettings, Policy, ServerSettings, SiteSettings, load_settings
+from ccwf.kit.settings import AdminSettings, ServerSettings, SiteSettings, load_settings
+from ccwf.protocol.policy import SiteRules
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_a_new_kits_file_sets_nothing_and_shows_every_key_in_working_form(hearts
     assert load_settings(kit.directory, settings) == settings()
     path.write_text(re.sub(r"(?m)^( *)#(?=\w)", r"\1", path.read_text()))
     assert all(f"\n{key}:" in path.read_text() for key in settings.__struct_fields__)
-    assert getattr(load_settings(kit.directory, settings), "policy", Policy()) == Policy()
+    assert getattr(load_settings(kit.directory, settings), "policy", SiteRules()) == SiteRules()
 
 
 def test_a_missing_or_empty_file_means_the_defaults(tmp_path, read):
@@ -35,10 +36,10 @@ def test_a_missing_or_empty_file_means_the_defaults(tmp_path, read):
 
 def test_a_policy_is_read_as_written(read):
     text = f"policy:\n  submitters: [no, 007]\n  code: {'AB' * 32}\n  download: []\n  share_logs: no\n  unsealed: true"
-    assert read(text).policy == Policy(("no", "007"), ("ab" * 32,), True, False, (), False)
+    assert read(text).policy == SiteRules(("no", "007"), ("ab" * 32,), True, False, (), False)
 
 
-@pytest.mark.parametrize("rule", Policy.__struct_fields__)
+@pytest.mark.parametrize("rule", SiteRules.__struct_fields__)
 @pytest.mark.parametrize("value", ["", "null", "~"])
 def test_a_rule_with_no_value_is_refused(read, rule, value):
     with pytest.raises(ConfigError, match=f":2: {rule} has no value"):

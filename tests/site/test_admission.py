@@ -10,7 +10,7 @@ from ccwf.codec import decode
 from ccwf.errors import Error
 from ccwf.job.signed import as_new_job, sign_order
 from ccwf.kit.settings import SiteSettings
-from ccwf.process.pipe import Premises
+from ccwf.process.pipe import SiteSetup
 from ccwf.protocol.messages import View
 from ccwf.protocol.order import Order
 from ccwf.site.admission import Admission
@@ -25,8 +25,8 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 
 @pytest.fixture
 def hosting(tmp_path):
-    premises = Premises(server="", server_key=b"")
-    return Admission(PROJECT.issue("site", "a"), SiteSettings, premises, SiteJobRecords(tmp_path.joinpath), None, {})
+    setup = SiteSetup(server="", server_key=b"")
+    return Admission(PROJECT.issue("site", "a"), SiteSettings, setup, SiteJobRecords(tmp_path.joinpath), None, {})
 
 
 @pytest.mark.parametrize(

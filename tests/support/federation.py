@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from msgspec import structs
 
 import ccwf
 from ccwf.codec import decode, encode
@@ -22,8 +23,8 @@ from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import JobFinished, JobStarted
 from ccwf.protocol.order import Order
 from ccwf.protocol.plan import Workflow
+from ccwf.protocol.policy import ALLOW_ALL
 from ccwf.report.recorder import Recorder
-from ccwf.runtime.role import Place
 from ccwf.runtime.server_role import ServerRole
 from ccwf.runtime.site_role import SiteRole
 from ccwf.runtime.task_runner import TaskRunner
@@ -34,6 +35,7 @@ from ccwf.storage.receipts import read_receipt
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.tensors.model_files import read_model
 from ccwf.trust.certificates import Signed
+from ccwf.trust.credentials import make_credential
 from ccwf.wire.peers import SealedPeers
 from tests.support import clock
 from tests.support.network import JOB, MemoryLanes, Network, identity, keys_cached
@@ -84,13 +86,16 @@ class Machine:
 
 
 class Federation:
-    def __init__(self, job, directory, seed=0, load_seconds=None, task_seconds=None, disk_seconds=None, **place):
+    def __init__(
+        self, job, directory, seed=0, load_seconds=None, task_seconds=None, disk_seconds=None, disclosure=None, **rules
+    ):
         self.job, self.directory, self.network = job, directory, Network(seed)
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
         self.disk_seconds, self.workers = disk_seconds or {}, {}
         self._broken = None
         self._concluded = {}
-        self.place = {"unsealed": True, "weights_to_server": True, "disclosure": Disclosure(share_logs=True)} | place
+        self.rules = structs.replace(ALLOW_ALL, **rules)
+        self.disclosure = disclosure or Disclosure(share_logs=True)
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
         self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(CommitLedger())
         self.attempt, self.changed, self.on_save = 0, asyncio.Event(), lambda ledger: None
@@ -221,6 +226,7 @@ class Federation:
 
     def _launcher(self, site, machine):
         random, calls = self.network.random, None
+        credential = make_credential(identity(site), JOB, site)
 
         async def main_thread(tasks):
             """As in a real thread, a call that has begun runs to its end even when its caller is cancelled."""
@@ -243,7 +249,7 @@ class Federation:
             await asyncio.sleep(self.disk_seconds.get(site) or random.uniform(0, 0.02))
             return function(*args)
 
-        async def launch(credential, inbox, tell):
+        async def run_process(inbox, tell):
             nonlocal calls
             calls, killer, lanes = asyncio.Queue(), asyncio.Event(), MemoryLanes(self.network, site)
             machine.killer = killer
@@ -253,11 +259,11 @@ class Federation:
                     tell(decode(encode(message), protocol.FromJobProcess))
 
             job = replace(self.job, attempt=self.attempt)
-            code = UserCode(job, lambda site: (None, self.directory / site), emit, self.place["disclosure"])
+            code = UserCode(job, lambda site: (None, self.directory / site), emit, self.disclosure)
             tasks = TaskRunner(job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit)
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerRole if site == "server" else SiteRole
-            worker = self.workers[site] = kind(connect, tasks, Place(**self.place), emit)
+            worker = self.workers[site] = kind(connect, tasks, emit, rules=self.rules, disclosure=self.disclosure)
             try:
                 async with asyncio.TaskGroup() as group:
                     parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]
@@ -268,7 +274,7 @@ class Federation:
                 lanes.close()
             return protocol.Died("the job process was killed by SIGKILL", killed=True)
 
-        return launch
+        return types.SimpleNamespace(card=credential.card, run_process=run_process)
 
 
 def run_job(

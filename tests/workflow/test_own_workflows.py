@@ -99,7 +99,7 @@ def test_weights_reach_the_server_only_where_the_site_allows_it():
 
     flow = workflow(client={"answer": answer}, sub_flow=sub_flow)
     run_job(flow())
-    run_job(flow(), weights_to_server=False)
+    run_job(flow(), server_aggregation=False)
     assert replies[0].content["nested"][0].tolist() == [1, 1]
     assert "policy" in replies[1].error
 

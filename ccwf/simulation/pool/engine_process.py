@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -28,8 +28,9 @@ from ...process.reporter import JobReporter
 from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, Status
 from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, Up
 from ...protocol.pieces import Piece
-from ...runtime.role import Place
+from ...protocol.policy import ALLOW_ALL
 from ...runtime.server_role import ServerRole
+from ...runtime.shared_process import SharedProcess
 from ...runtime.site_role import SiteRole
 from ...runtime.task_runner import TaskRunner
 from ...supervision.commit_ledger import CommitLedger
@@ -53,13 +54,6 @@ class PooledEngine:
         self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
         self._spill = Spill(Path(founding.directory, SPILL))
         self._pool = Dispatcher(self._spill, self._on_done, self._on_death)
-        self._place = Place(
-            unsealed=True,
-            weights_to_server=True,
-            disclosure=Disclosure(share_logs=True),
-            crowded=True,
-            write_model=self._spill.write_model,
-        )
         self._boxes: dict[str, Mailbox] = {}
         self._news: dict[str, SiteActive] = {}
         self._shared_modules = _shared_modules(job)
@@ -88,17 +82,24 @@ class PooledEngine:
         ):
             serving = group.create_task(self._pool.serve(slots))
             for site, agent in self._agents.items():
-                group.create_task(agent.run(partial(self._launch, site)))
+                group.create_task(agent.run(_PooledSite(self, site)))
             await self.coordinator.run()
             serving.cancel()
 
-    async def _launch(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+    async def run_role(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> None:
         tasks = TaskRunner(
             self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, tell, reuse=False
         )
         kind = ServerRole if site == SERVER else SiteRole
-        await kind(lambda hooks: MemoryPeers(site, self._boxes), tasks, self._place, tell).run(inbox.get)
-        return Died("its worker has stopped")
+        role = kind(
+            lambda hooks: MemoryPeers(site, self._boxes),
+            tasks,
+            tell,
+            rules=ALLOW_ALL,
+            disclosure=Disclosure(share_logs=True),
+            shared=SharedProcess(self._spill.write_model),
+        )
+        await role.run(inbox.get)
 
     def _directory_of(self, site: str) -> Path:
         return Path(self._founding.directory) if site == SERVER else self._sites / site
@@ -163,6 +164,19 @@ class PooledEngine:
 
     def _on_death(self, site: str | None, detail: str) -> None:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
+
+
+@dataclass(frozen=True)
+class _PooledSite:
+    """The `ProcessRunner` of a site, or of the server, whose role runs in the engine's own process."""
+
+    engine: PooledEngine
+    site: str
+    card = None
+
+    async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        await self.engine.run_role(self.site, inbox, tell)
+        return Died("its worker has stopped")
 
 
 def _shared_modules(job: LoadedJob) -> dict[str, ModuleType]:

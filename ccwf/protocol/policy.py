@@ -1,0 +1,139 @@
+"""A site's policy: its rules, and every check of a job or a request against them.
+
+The rules win over the server and the job. Each check is a pure function that raises an error naming the rule.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from ..errors import Error, NotAuthorized
+from ..trust.certificates import Signer
+from .order import Order
+from .plan import Plan
+
+_NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
+
+
+class SiteRules(Struct, frozen=True):
+    """The `policy:` section of a site's settings.yaml. The defaults are those of a site that has none.
+
+    The daemon checks what it can without the job's code, which it never loads. The job process checks the rest,
+    against the rules as they were when the daemon accepted the job.
+
+    | rule               | enforced by            | when, and where                                                |
+    |--------------------|------------------------|----------------------------------------------------------------|
+    | submitters         | `check_order`          | the daemon accepts a job (site/admission.py)                   |
+    | code               | `check_order`          | the same                                                       |
+    |                    | `check_approved_code`  | the job process has loaded the job (process/main.py)           |
+    | unsealed           | `check_plans`          | the job process starts its work (runtime/site_role.py)         |
+    |                    | `must_seal`            | it enters a view (runtime/role.py)                             |
+    | server_aggregation | `check_plans`          | as above                                                       |
+    |                    | `check_sent_to_server` | it sends arrays to the server (runtime/messenger.py)           |
+    |                    | `check_from_server`    | the daemon is to fetch a model from the server (site/)         |
+    | download           | `check_download`       | an admin asks the daemon for a model (site/downloads.py)       |
+    | share_logs         | `check_log_request`    | an admin asks the daemon for a log (site/daemon.py)            |
+    |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
+    """
+
+    submitters: Literal["any"] | tuple[str, ...] = "any"
+    """The admins whose jobs may run here."""
+    code: Literal["any"] | tuple[str, ...] = "any"
+    """The hashes of the bundles that may run here, in lower case."""
+    unsealed: bool = False
+    """Whether a workflow may turn `private_p2p` off."""
+    server_aggregation: bool = False
+    """Whether arrays and models may go to the server."""
+    download: Literal["any"] | tuple[str, ...] = ("submitter",)
+    """The admins who may fetch models from here. "submitter" stands for the job's own."""
+    share_logs: bool = False
+    """Whether logs and the full texts of errors, which may quote data, may leave the site."""
+
+
+ALLOW_ALL = SiteRules(unsealed=True, server_aggregation=True, download="any", share_logs=True)
+"""The rules of simulated sites and of the server's own job process."""
+
+
+def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> None:
+    """Enforce `submitters` and `code`. `admins` are the job's submitter and whoever signed this attempt."""
+    for admin in admins:
+        if rules.submitters != "any" and admin.name not in rules.submitters:
+            raise NotAuthorized(f"{admin.name} is not listed in its policy (submitters)")
+    if rules.code == "any":
+        return
+    if order.bundle not in rules.code:
+        raise NotAuthorized(f"the bundle {order.bundle} is not listed in its policy (code)")
+    for key, text in order.overrides.items():
+        if not _NUMBER_OR_BOOLEAN.fullmatch(text.strip()):
+            raise _forbidden_override(key)
+
+
+def check_approved_code(
+    rules: SiteRules, *, ordered_name: str, name: str, overrides: Mapping[str, object], replaced: Iterable[str]
+) -> None:
+    """Enforce the part of `code` that needs the job's files: the order must not make another job of approved code.
+
+    `name` is the one that the job's files give, and `ordered_name` the one by which the site has chosen its data.
+    `overrides` holds the values as parsed, and `replaced` the keys whose value in the files was more than a number.
+    """
+    if rules.code == "any":
+        return
+    if name != ordered_name:
+        raise NotAuthorized(
+            f"the code that its policy (code) approves is the job {name!r}, and this one is {ordered_name!r}"
+        )
+    not_numbers = [key for key, value in overrides.items() if not isinstance(value, int | float)]
+    if forbidden := [*not_numbers, *replaced]:
+        raise _forbidden_override(forbidden[0])
+
+
+def check_plans(rules: SiteRules, site: str, plans: Iterable[Plan]) -> None:
+    """Enforce `unsealed` and `server_aggregation` on the workflows that `site` takes part in, before any has begun."""
+    for plan in plans:
+        if site not in plan.members:
+            continue
+        if not plan.private and not rules.unsealed:
+            raise NotAuthorized(
+                f"{plan.name} has private_p2p: false, which its policy (unsealed: false) does not allow"
+            )
+        if plan.on_server and not rules.server_aggregation:
+            raise NotAuthorized(
+                f"{plan.name} shows the model to the server, "
+                "which its policy (server_aggregation: false) does not allow"
+            )
+
+
+def must_seal(rules: SiteRules, plan: Plan) -> bool:
+    """Enforce `unsealed` in every view, for a site also serves checkpoints in workflows that it takes no part in."""
+    return plan.private or not rules.unsealed
+
+
+def check_sent_to_server(rules: SiteRules) -> None:
+    """Enforce `server_aggregation` on a message for the server that holds arrays, whatever its workflow declares."""
+    if not rules.server_aggregation:
+        raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+
+
+def check_from_server(rules: SiteRules) -> None:
+    """Enforce `server_aggregation` on a checkpoint that the server itself holds and asks this site to save."""
+    if not rules.server_aggregation:
+        raise NotAuthorized("the site's policy (server_aggregation: false) takes no model from it.")
+
+
+def check_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
+    """Enforce `download` on an admin's request for a model of `submitter`'s job."""
+    listed = rules.download == "any" or admin.name in rules.download
+    if not listed and not ("submitter" in rules.download and admin.name == submitter.name):
+        raise NotAuthorized(f"{admin.name} is not listed in its policy (download)")
+
+
+def check_log_request(rules: SiteRules, site: str) -> None:
+    """Enforce `share_logs` on an admin's request for a job's log."""
+    if not rules.share_logs:
+        raise NotAuthorized(f"{site} refused: by its policy (share_logs), logs stay at the site.")
+
+
+def _forbidden_override(key: str) -> NotAuthorized:
+    return NotAuthorized(f"its policy (code) lets overrides change only numbers and booleans, and {key} is none")

@@ -1,0 +1,46 @@
+"""Whether an admin may have this site run a job or hand out a model: by their role, then by the site's policy."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import ConfigError, Error, NotAuthorized
+from ..job.links import is_probe
+from ..protocol.order import Order
+from ..protocol.policy import SiteRules, check_download, check_order
+from ..trust.certificates import Signer
+from ..trust.roles import require
+
+log = logging.getLogger("ccwf.engine")
+
+
+@contextmanager
+def faults_kept_at(site: str) -> Iterator[None]:
+    """Log a fault of the site's own files, and raise an error without its details in its place.
+
+    Such a fault quotes paths and settings, and while the settings cannot be read, `share_logs` is unknown.
+    """
+    try:
+        yield
+    except ConfigError as error:
+        log.error("%s", error)
+        raise Error(f"{site} cannot use its settings or its records. The output of its daemon says why.") from None
+
+
+def authorize_order(rules: SiteRules, order: Order, signer: Signer, submitter: Signer) -> None:
+    """Raise NotAuthorized unless the job may run here. `signer` is the `submitter`, or an admin who resumes it."""
+    if order.simulated:
+        raise NotAuthorized("it was signed for simulated sites")
+    if is_probe(order):
+        require(signer, "probe")
+        return
+    require(submitter, "submit")
+    if order.attempt:
+        require(signer, "manage", submitter)
+    check_order(rules, order, (signer, submitter))
+
+
+def authorize_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
+    """Raise NotAuthorized unless `admin` may have the models of `submitter`'s job."""
+    require(admin, "manage", submitter)
+    check_download(rules, admin, submitter)
