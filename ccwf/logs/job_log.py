@@ -1,32 +1,36 @@
-"""A participant's log of one job: a JSON object per line."""
+"""A participant's log of one job: the file log.jsonl, with a JSON object per line."""
 
-import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+from .rendering import renderer
+
 LOG_FILE = "log.jsonl"
-_LEVELS = ("info", "warning", "error", "critical")
-_console = logging.getLogger("ccwf.jobs")  # shown by `-v`
+_echo = logging.getLogger("ccwf.jobs")  # `-v` shows the entries of all jobs' logs as they come
+_json_renderer = cache(renderer)
 
 
 class JobLog:
-    def __init__(self, file: BinaryIO, site: str, job: str) -> None:
-        self._file, self._site, self._job = file, site, job
+    """An open log.jsonl. Every line starts with the `site` and the `job` whose log it is."""
 
-    def write(self, level: int, event: str, **fields: object) -> None:
-        if _console.isEnabledFor(logging.DEBUG):
-            _console.debug("%s: %s%s", self._site, event, "".join(f" {key}={value}" for key, value in fields.items()))
-        if level < logging.INFO:
-            return
-        name = _LEVELS[min(level, logging.CRITICAL) // 10 - 2]
-        now = f"{datetime.now(UTC).replace(tzinfo=None).isoformat(timespec='microseconds')}Z"
-        line = {"site": self._site, "job": self._job, **fields, "event": event, "level": name, "timestamp": now}
-        with suppress(OSError, ValueError):  # a full disk must not stop the daemon
-            self._file.write(f"{json.dumps(line)}\n".encode())
+    def __init__(self, file: BinaryIO, site: str, job: str) -> None:
+        self._file = file
+        self._owner = {"site": site, "job": job}
+
+    def write(self, level: int, event: str, fields: Mapping[str, object] | None = None, /, **more: object) -> None:
+        """Add an entry, whose fields come as a mapping or as keywords. Debug entries are only echoed."""
+        fields = {key: value for key, value in {**(fields or {}), **more}.items() if key not in self._owner}
+        entry = {**self._owner, **fields}
+        if _echo.isEnabledFor(logging.DEBUG):
+            pairs = "".join(f" {key}={value}" for key, value in fields.items())
+            _echo.debug("%s: %s%s", entry["site"], event, pairs, extra={"event": event, "fields": entry})
+        if level >= logging.INFO:
+            with suppress(OSError, ValueError):  # a full disk must not stop the daemon
+                self._file.write(f"{_json_renderer()(level, event, entry)}\n".encode())
 
 
 @contextmanager

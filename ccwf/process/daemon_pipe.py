@@ -1,6 +1,5 @@
 """A child's end of the pipe to its daemon."""
 
-import logging
 import os
 import select
 import socket
@@ -11,32 +10,26 @@ from typing import Any
 from msgspec import Struct
 
 from ..codec import decode
+from ..logs.routing import route_logs
 from ..protocol.messages import LogLine
 from .pipe import frame
 
 
-class DaemonPipe(logging.Handler):
+class DaemonPipe:
     """Writes block and work from any thread, so what `ctx.log` says is out before the caller takes the GIL again."""
 
     def __init__(self, descriptor: int) -> None:
-        super().__init__()
         self.socket = socket.socket(fileno=descriptor)
         self.socket.set_inheritable(False)
         self.socket.setblocking(True)
         self._writing = threading.Lock()
         self._pid = os.getpid()
-        log = logging.getLogger("ccwf.engine")
-        log.addHandler(self)
-        log.setLevel(logging.DEBUG)
-        log.propagate = False
+        route_logs(lambda level, event, fields: self.tell(LogLine(level, event, fields)))
 
     def tell(self, message: Struct) -> None:
         if os.getpid() == self._pid:  # and not a fork of the job's code
             with self._writing, suppress(OSError):
                 self.socket.sendall(frame(message))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.tell(LogLine(record.levelno, self.format(record)[-100_000:].encode(errors="replace").decode()))
 
     def has_message(self) -> bool:
         poll = select.poll()

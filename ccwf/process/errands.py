@@ -4,13 +4,13 @@ A daemon loads no job code, so each errand is a short process of its own.
 """
 
 import asyncio
-import logging
 import sys
 from pathlib import Path
 
 from msgspec import Struct
 
 from ..errors import Error, describe
+from ..logs import log
 from ..logs.job_log import open_log
 from ..protocol.messages import LogLine, Planned
 from ..protocol.order import Order
@@ -37,12 +37,12 @@ async def run_errand(errand: Errand, directory: Path) -> tuple[Plan, ...]:
     """`directory` is the site's folder of the job. Whatever goes wrong is told in the log there, and only there."""
     try:
         async with asyncio.timeout(PATIENCE), spawn("ccwf.process.errands", directory / "code", {}) as child:
-            with open_log(directory, errand.site, errand.order.job) as log:
-                output = asyncio.create_task(read_output(child, log))
+            with open_log(directory, errand.site, errand.order.job) as job_log:
+                output = asyncio.create_task(read_output(child, job_log))
                 try:
                     child.writer.write(frame(errand))
                     while isinstance(message := await read_message(child.reader, Planned | LogLine), LogLine):
-                        log.write(message.level, message.text)
+                        job_log.write(message.level, message.event, message.fields)
                 finally:
                     output.cancel()
                     await child.stop()
@@ -68,7 +68,7 @@ def _main(daemon: DaemonPipe) -> None:
             path = model_path(Path(folder), which)
             job.executor._export(errand.site, which, read_model(path), path.parent)
     except (Error, OSError) as error:
-        logging.getLogger("ccwf.engine").error("%s", describe(error))
+        log.error("%s", describe(error))
     else:
         daemon.tell(Planned(job.plans))
 

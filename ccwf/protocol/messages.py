@@ -229,8 +229,11 @@ class Done(_Message, frozen=True):
 
 
 class LogLine(_Message, frozen=True):
+    """A log entry of a child process, on its way to the daemon that writes the job's log."""
+
     level: int
-    text: str
+    event: str
+    fields: dict[str, str | int | float | bool | None] = {}
 
 
 FromCode: TypeAlias = Logged | Warned | TableShape

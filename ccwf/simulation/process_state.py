@@ -3,7 +3,6 @@
 Simulations may overlap in several threads. So the first to begin notes each setting, and the last to end restores it.
 """
 
-import logging
 import resource
 import threading
 from collections.abc import Iterator
@@ -11,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..logs.job_log import open_log
+from ..logs.routing import Field, route_logs
 from ..trust.credentials import SERVER
 
-_logger = logging.getLogger("ccwf.engine")
 _lock = threading.Lock()
 _simulations: set[int] = set()  # the threads that run one
 _restore = ExitStack()
@@ -23,31 +22,23 @@ _restore = ExitStack()
 def host_daemons(directory: Path, job: str, descriptors: int) -> Iterator[None]:
     """Allow the daemons of this thread that many open files, and send what they log to the log in `directory`."""
     thread = threading.get_ident()
-    with open_log(directory, SERVER, job) as log, _changed_settings(descriptors):
+    with open_log(directory, SERVER, job) as job_log, _more_descriptors(descriptors):
 
-        class Handler(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
-                if record.thread == thread:
-                    log.write(record.levelno, self.format(record))
+        def write_own(level: int, event: str, fields: dict[str, Field]) -> None:
+            if threading.get_ident() == thread:  # and not that of another simulation
+                job_log.write(level, event, fields)
 
-        _logger.addHandler(handler := Handler())
-        try:
+        with route_logs(write_own):
             yield
-        finally:
-            _logger.removeHandler(handler)
 
 
 @contextmanager
-def _changed_settings(descriptors: int) -> Iterator[None]:
+def _more_descriptors(descriptors: int) -> Iterator[None]:
     with _lock:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts with 256
         if not _simulations:
-            _restore.callback(_logger.setLevel, _logger.level)
-            _restore.callback(setattr, _logger, "propagate", _logger.propagate)
             _restore.callback(_limit_descriptors, soft, hard)
         _simulations.add(threading.get_ident())
-        _logger.setLevel(logging.DEBUG)
-        _logger.propagate = False
         if 0 <= soft < descriptors:
             _limit_descriptors(descriptors if hard < 0 else min(descriptors, hard), hard)
     try:

@@ -120,7 +120,7 @@ class PooledRun:
             while True:
                 message: JournalEntry | LogLine = await read_message(child.reader, JournalEntry | LogLine)
                 if isinstance(message, LogLine):
-                    log.write(message.level, message.text)
+                    log.write(message.level, message.event, message.fields)
                     continue
                 for field in CommitLedger.__struct_fields__ if message.ledger else ():
                     setattr(self.ledger, field, getattr(message.ledger, field))

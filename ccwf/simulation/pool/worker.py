@@ -21,6 +21,7 @@ from ...job.bundle import extract_bundle
 from ...job.load import load_job
 from ...job.orders import job_of
 from ...logs.job_log import open_log
+from ...logs.routing import Field, route_logs
 from ...protocol.events import Warned
 from ...protocol.messages import FromCode
 from ...protocol.order import Order
@@ -135,8 +136,7 @@ class PoolWorker:
         self._lines: list[str] = []  # of output that is in no log yet
         self._output = PrintedLines(self._log_output)
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
-        logging.getLogger("ccwf.engine").addHandler(logging.StreamHandler(self._stream))
-        logging.getLogger("ccwf.engine").propagate = False
+        route_logs(self._print_entry, logging.WARNING)
         with self._capturing():
             self._job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
             self._copies = JobCopies(self._job, self._make_code, self._directory_of, self._serve)
@@ -194,6 +194,9 @@ class PoolWorker:
     def _serve(self, site: str) -> None:
         self._output.end_line()
         self._site = site
+
+    def _print_entry(self, level: int, event: str, fields: dict[str, Field]) -> None:
+        print(*filter(None, [event, fields.get("exception")]), sep="\n", file=self._stream)
 
     def _log_output(self, lines: list[str]) -> None:
         self._lines += lines
