@@ -162,8 +162,8 @@ async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], l
                 tell(Failed(f"the job process sent its daemon {error}"))
                 return
             match message:
-                case LogLine(level, text):
-                    log.write(level, text)
+                case LogLine(level, event, fields):
+                    log.write(level, event, fields)
                 case Activity(action=action, round=round) if message != last:
                     last = message
                     level = logging.INFO if action in ("training", "evaluating") else logging.DEBUG
