@@ -1,7 +1,6 @@
 """From a kit on the disk to a running daemon."""
 
 import asyncio
-import logging
 import signal
 import time
 from dataclasses import replace
@@ -16,6 +15,7 @@ from ..kit.permissions import kept_private
 from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
+from ..logs import log
 from ..process.environment import keep_free_memory
 from ..process.task_owner import TaskOwner
 from ..server.backup import discard_stale_log
@@ -28,7 +28,6 @@ from ..trust.certificates import Identity
 from ..wire.sockets import new_context
 
 DAY = 86400
-log = logging.getLogger("ccwf.engine")
 
 
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:

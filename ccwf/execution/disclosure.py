@@ -1,15 +1,14 @@
 """What a site says of an error to the server and to other sites."""
 
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error, SiteError, describe, first_of, outline
+from ..logs import log
 
 MAX_ERROR = 4000  # characters
 _NOT_IN_BUNDLE = "If what is missing is in the job's folder, it was left out of the bundle: 'ccwf check' says why."
-log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True, kw_only=True)

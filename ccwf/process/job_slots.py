@@ -1,14 +1,12 @@
 """The limit on how many job processes a site runs at once."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ..job.links import is_probe
+from ..logs import log
 from ..protocol.order import Order
-
-log = logging.getLogger("ccwf.engine")
 
 
 class JobSlots:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import Error, ProtocolError, listing, outline
 from ..job.restore import SET_ASIDE, restore_bundle
+from ..logs import log
 from ..logs.job_log import JobLog, open_log
 from ..protocol.events import Notice
 from ..protocol.messages import (
@@ -79,11 +80,11 @@ class Launcher:
             await self.unpack()
             async with spawn("ccwf.process.main", self.directory / "code", self.environment, self.fork_server) as child:
                 child.writer.write(frame(setup))
-                with open_log(self.directory, self.credential.site, self.order.job) as log:
-                    await _attend(child, inbox, tell, log)
-                    log.write(logging.ERROR, child.how_it_ended())
+                with open_log(self.directory, self.credential.site, self.order.job) as job_log:
+                    await _attend(child, inbox, tell, job_log)
+                    job_log.write(logging.ERROR, child.how_it_ended())
         except (Error, OSError) as error:
-            logging.getLogger("ccwf.engine").error("cannot run job %s: %s", self.order.job, error)
+            log.error("cannot run job %s: %s", self.order.job, error)
             return Died(f"cannot run the job: {error if self.site.rules.share_logs else _without_paths(error)}")
         await asyncio.sleep(SHUTDOWN_RACE)
         return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
@@ -93,7 +94,7 @@ class Launcher:
 
     def _unpack(self, bundle: bytes) -> None:
         if moved := restore_bundle(bundle, self.directory / "code"):
-            logging.getLogger("ccwf.engine").warning(
+            log.warning(
                 "job %s: these are not its signed code, and were moved to %s: %s",
                 *(self.order.job, self.directory / SET_ASIDE, listing(moved)),
             )
@@ -118,23 +119,26 @@ async def _to_the_end(work: Awaitable[None]) -> None:
 
 
 async def _attend(
-    child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None], log: JobLog
+    child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None], job_log: JobLog
 ) -> None:
-    log.write(logging.INFO, "job process started", pid=child.process.pid)
-    feeder = asyncio.create_task(_feed(child, inbox, log))
-    readers = [asyncio.create_task(_read_messages(child, tell, log)), asyncio.create_task(read_output(child, log))]
+    job_log.write(logging.INFO, "job process started", pid=child.process.pid)
+    feeder = asyncio.create_task(_feed(child, inbox, job_log))
+    readers = [
+        asyncio.create_task(_read_messages(child, tell, job_log)),
+        asyncio.create_task(read_output(child, job_log)),
+    ]
 
     async def stop() -> None:
         feeder.cancel()
         was_running = child.process.returncode is None
         await child.stop()
         if was_running and (child.process.returncode or 0) < 0:
-            log.write(logging.WARNING, f"the job's code had not ended after {child.patience:g} s, and was stopped")
+            job_log.write(logging.WARNING, f"the job's code had not ended after {child.patience:g} s, and was stopped")
         await asyncio.wait(readers, timeout=0.5)  # a descendant that got away may hold the pipes open
         for reader in readers:
             reader.cancel()
         await asyncio.wait([feeder, *readers])
-        log.write(logging.INFO, "job process stopped")
+        job_log.write(logging.INFO, "job process stopped")
 
     try:
         await child.process.wait()
@@ -142,17 +146,17 @@ async def _attend(
         await _to_the_end(stop())
 
 
-async def _feed(child: Child, inbox: asyncio.Queue[Down], log: JobLog) -> None:
+async def _feed(child: Child, inbox: asyncio.Queue[Down], job_log: JobLog) -> None:
     while not child.writer.is_closing():
         message = await inbox.get()
         if isinstance(message, Configure | Start | End):
-            log.write(logging.INFO, "task received", task=getattr(message, "name", "end_workflow"))
+            job_log.write(logging.INFO, "task received", task=getattr(message, "name", "end_workflow"))
         if isinstance(message, View | Configure):
             child.patience = LAST_WORDS if isinstance(message, View) and message.closing else EXIT_PATIENCE
         child.writer.write(frame(message))
 
 
-async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], log: JobLog) -> None:
+async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], job_log: JobLog) -> None:
     last = None
     with suppress(EOFError):
         while True:
@@ -163,19 +167,19 @@ async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], l
                 return
             match message:
                 case LogLine(level, event, fields):
-                    log.write(level, event, fields)
+                    job_log.write(level, event, fields)
                 case Activity(action=action, round=round) if message != last:
                     last = message
                     level = logging.INFO if action in ("training", "evaluating") else logging.DEBUG
-                    log.write(level, action, round=round)
+                    job_log.write(level, action, round=round)
                 case Commit(round=round, second=second):
-                    log.write(logging.INFO, "committed", round=round, copy_at=second)
+                    job_log.write(logging.INFO, "committed", round=round, copy_at=second)
                 case Notice(kind=kind, detail=detail):
-                    log.write(logging.WARNING, kind, detail=detail)
+                    job_log.write(logging.WARNING, kind, detail=detail)
             tell(message)
 
 
-async def read_output(child: Child, log: JobLog) -> None:
+async def read_output(child: Child, job_log: JobLog) -> None:
     decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
     while True:
         data = await child.output.read(MAX_LINE)
@@ -183,7 +187,7 @@ async def read_output(child: Child, log: JobLog) -> None:
         if len(rest) >= MAX_LINE or not data:
             lines, rest = [*lines, rest], ""
         for line in filter(None, lines):
-            log.write(logging.INFO, line, source="output")
+            job_log.write(logging.INFO, line, source="output")
         if not data:
             return
         await asyncio.sleep(0)  # a job that prints without end must not starve the loop

@@ -6,7 +6,6 @@ in a second thread, and serves peers while that code works.
 
 import asyncio
 import faulthandler
-import logging
 import os
 import queue
 import sys
@@ -25,6 +24,7 @@ from ..execution.disclosure import Disclosure
 from ..execution.user_code import Call, Outcome, UserCode
 from ..job.load import load_job
 from ..job.orders import job_of
+from ..logs import log
 from ..protocol.messages import Died, Down, Redial
 from ..protocol.policy import check_approved_code
 from ..runtime.server_role import ServerRole
@@ -60,7 +60,7 @@ class MainThread:
     def stop(self) -> None:
         self._calls.put(None)
         if self._busy:  # nobody wants its result any more, and a thread cannot be cancelled
-            logging.getLogger("ccwf.engine").warning("the job's code was still working, and was stopped")
+            log.warning("the job's code was still working, and was stopped")
             os._exit(0)
 
     def _serve_one(self) -> bool:

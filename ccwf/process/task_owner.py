@@ -1,13 +1,11 @@
 """The owner of a daemon's tasks."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from typing import Any
 
 from ..errors import Error
-
-log = logging.getLogger("ccwf.engine")
+from ..logs import log
 
 
 class TaskOwner:

@@ -1,7 +1,6 @@
 """The server daemon. It wires the port, the store and the jobs together, and imports no job code."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 from ..errors import NotAuthorized
 from ..job.folder import MAX_BYTES
 from ..kit.roster import Member, Roster
+from ..logs import log
 from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
 from ..process.pipe import SiteSetup
@@ -30,7 +30,6 @@ from .simulated_sites import SimulatedSites
 from .store import Store, StoredJob
 
 STORE = "jobs.db"
-log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True, kw_only=True)

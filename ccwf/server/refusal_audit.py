@@ -1,15 +1,14 @@
 """Refusals in the audit trail, at a rate with which nobody can fill the disk or crowd out another's."""
 
-import logging
 import time
 from collections.abc import Callable
 
 from ..errors import escaped
+from ..logs import log
 from .store import Store
 
 WINDOW = 60.0  # seconds in which the same refusal is written once
 MAX_EACH = 100  # entries of one member, or of all strangers together, in a window
-log = logging.getLogger("ccwf.engine")
 
 
 class RefusalAudit:

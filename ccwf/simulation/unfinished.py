@@ -1,7 +1,6 @@
 """The result of a simulation whose result.json is missing, damaged or out of date, rebuilt from its job store."""
 
 import fcntl
-import logging
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from ..disk import move_aside
 from ..errors import Error
 from ..job.folder import WORKSPACE_MARKER
+from ..logs import log
 from ..protocol.events import Status
 from ..report.html.page import leave_report
 from ..report.recorder import write_result
@@ -24,7 +24,6 @@ from .latest_models import models_in
 
 ATTEMPTS = 100  # to read a checkpoint before the next round's has replaced it
 KILLED = "the simulation was killed"
-log = logging.getLogger("ccwf.engine")
 
 
 def current_result(workspace: Path, written: JobResult | None) -> JobResult:

@@ -1,7 +1,6 @@
 """Deciding whether a job may run at this site, and running it when there is room."""
 
 import hashlib
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec import structs
@@ -14,6 +13,7 @@ from ..job.folder import MAX_BYTES
 from ..job.links import is_probe
 from ..job.signed import Confirmation, read_order
 from ..kit.settings import SiteSettings
+from ..logs import log
 from ..process.fork_server import ForkServer
 from ..process.job_slots import JobSlots
 from ..process.launch import Launcher
@@ -25,8 +25,6 @@ from ..trust.credentials import make_credential
 from .authorization import authorize_order, faults_kept_at
 from .conclusion import FINISHED_HERE, after_view
 from .job_records import SiteJobRecord, SiteJobRecords
-
-log = logging.getLogger("ccwf.engine")
 
 
 class Admission:

@@ -1,17 +1,15 @@
 """Whether an admin may have this site run a job or hand out a model: by their role, then by the site's policy."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
+from ..logs import log
 from ..protocol.order import Order
 from ..protocol.policy import SiteRules, check_download, check_order
 from ..trust.certificates import Signer
 from ..trust.roles import require
-
-log = logging.getLogger("ccwf.engine")
 
 
 @contextmanager

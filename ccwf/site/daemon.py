@@ -1,7 +1,6 @@
 """A site's daemon. It dials out, needs no open port, and imports no job code."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -15,6 +14,7 @@ from .. import __version__
 from ..codec import decode_message, encode
 from ..errors import Error
 from ..kit.settings import SiteSettings
+from ..logs import log
 from ..logs.job_log import read_log
 from ..process.fork_server import ForkServer
 from ..process.machine_info import machine_facts
@@ -34,7 +34,6 @@ from .job_streams import SiteJobStreams
 from .latest_models import LatestModels
 
 PING = 2.0
-log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,13 @@
 """A site's files of the latest models of a job that is running, or that ended before it wrote any."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
 from ..errors import Error, JobStateError, NotAuthorized
+from ..logs import log
 from ..process.errands import Errand, run_errand
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
@@ -24,7 +24,6 @@ from .authorization import authorize_order, faults_kept_at
 from .job_records import SiteJobRecords
 
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
-log = logging.getLogger("ccwf.engine")
 
 
 class LatestModels:

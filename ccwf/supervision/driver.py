@@ -1,7 +1,6 @@
 """The server's side of one job: it runs a `Supervisor` for each workflow against the real clock and the store."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import TypeAlias
 
 from msgspec import structs
 
+from ..logs import log
 from ..protocol import events
 from ..protocol.events import Event, Failure, Status
 from ..protocol.messages import (
@@ -40,7 +40,6 @@ from .warning_filter import WarningFilter
 
 CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job processes are gone
 STALL = 0.5  # a timer that is this late shows that the server was not running
-log = logging.getLogger("ccwf.engine")
 
 Journal: TypeAlias = Callable[[Sequence[Event], CommitLedger | None], None]
 """Stores events and, if one is given, the ledger with them: all or nothing."""

@@ -1,7 +1,6 @@
 """How sealed frames leave a job process: through the server's relay, or straight to a peer."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Callable
 from typing import Protocol
@@ -9,12 +8,12 @@ from typing import Protocol
 from msgspec import Struct
 
 from ..errors import Error
+from ..logs import log
 from ..trust.sealing import Buffer, Lane
 from .sockets import Curve, Dialler, Frames, Listener, new_context
 
 RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: "bulk"}
 DIAL_PATIENCE = 1.0  # seconds that a transfer waits for a direct lane before it starts over the relay
-log = logging.getLogger("ccwf.engine")
 
 
 class Invitation(Struct, frozen=True, tag=True):

@@ -1,7 +1,6 @@
 """Requests and their replies, in both directions over one connection."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -11,6 +10,7 @@ from msgspec import Raw, Struct
 from .. import errors
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError
+from ..logs import log
 from .sockets import MAX_FRAME
 
 MAX_OPEN = 64  # requests that one connection has under way
@@ -22,7 +22,6 @@ _ERRORS: dict[str, type[Error]] = {
     "job_state": errors.JobStateError,
     "unreachable": errors.Unreachable,
 }
-log = logging.getLogger("ccwf.engine")
 
 
 class _RpcRequest(Struct, frozen=True, tag="request"):

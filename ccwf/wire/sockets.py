@@ -4,7 +4,6 @@ Both may drop a message, when a connection is cut or its queue is full. The laye
 """
 
 import asyncio
-import logging
 import os
 import socket as tcp
 import struct
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import zmq
 
 from ..errors import Error, ProtocolError
+from ..logs import log
 from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
 from .releases import RELEASE, VERSION, PeerRelease, explained, mismatch, release_in
@@ -52,7 +52,6 @@ _FAILURES = {
 }
 
 Frames: TypeAlias = Sequence[Buffer]
-log = logging.getLogger("ccwf.engine")
 
 
 class Curve(NamedTuple):

@@ -1,7 +1,6 @@
 """Writing report.html: one file, which carries Plotly and may load nothing."""
 
 import hashlib
-import logging
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 
 from ...disk import replacing
 from ...errors import Error
+from ...logs import log
 from ..result import FILE_NAME, REPORT_NAME, JobResult, result_from
 from .markup import element
 from .sections import sections
-
-log = logging.getLogger("ccwf.engine")
 
 # Plotly styles its elements inline, and paints a heat map into a data: image.
 _HEAD = """<!doctype html>

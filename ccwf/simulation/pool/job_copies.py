@@ -10,7 +10,6 @@ import copy
 import functools
 import gc
 import itertools
-import logging
 import os
 import shutil
 import sys
@@ -27,6 +26,7 @@ from ...errors import Error
 from ...execution.loaded_job import LoadedJob
 from ...execution.user_code import Call, Outcome, UserCode
 from ...job.installed import installed
+from ...logs import log
 from ...workflow.executor import Executor
 from . import random_generators as generators
 from .module_variables import digest_of, places_of
@@ -40,7 +40,6 @@ REMEDY = (
     "round, say so: 'stateless: true', or the override job.stateless=true"
 )
 NO_ROOM = f"the job changes its modules' variables, and there is no memory to keep those of every site. {REMEDY}"
-log = logging.getLogger("ccwf.engine")
 
 
 class JobCopy:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import socket
 import sys
 import threading
@@ -11,6 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from ...codec import decode, encode
+from ...logs import log
 from ...process.child import Child, spawn
 from ...protocol.messages import FromCode
 from ..backend import Backend
@@ -19,7 +19,6 @@ from .worker import PoolWorker, WorkerSetup
 
 _LOGGED, _RESULTS = b"L", b"R"
 BUSY_PATIENCE = 0.2  # seconds for a worker that is stopped in a task, whose result nobody wants
-log = logging.getLogger("ccwf.engine")
 
 
 @asynccontextmanager

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from ...codec import decode, encode
 from ...errors import ConfigError, Error, describe
+from ...logs import log
 from ...protocol.messages import FromCode
 from ..backend import Backend
 from .dispatcher import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
@@ -23,7 +24,6 @@ from .worker import PoolWorker, WorkerSetup
 
 # Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
 _SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
-log = logging.getLogger("ccwf.engine")
 
 
 class RayWorker:
