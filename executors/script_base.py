@@ -39,6 +39,10 @@ class ScriptBase(ccwf.Executor):
     _runs_scripts: ClassVar[bool] = True
     _line_argument: ClassVar[str]
     """The argument that may hold placeholders."""
+    _params_are_for_script = True
+    """False where the job's params have another use, so that one that does not reach the script is no mistake."""
+    _withholds_left_out_tensors = False
+    """See `Setting.withholds_left_out_tensors`. An integration sets this and the above on its executors."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
@@ -80,12 +84,13 @@ class ScriptBase(ccwf.Executor):
         from ccwf.execution.scripts.continuity import Continuity
         from ccwf.execution.scripts.host import imports_torch
         from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
-        from ccwf.integrations.nvflare import aliases
+        from ccwf.job.integration import integrations
 
         folder = Path.cwd()
-        home, shim = folder / self.directory, ctx.workdir.absolute() / ".imports"
-        aliases.write_shim(shim)
-        aliases.install()
+        home = folder / self.directory
+        shim = ctx.workdir.absolute() / ".imports"
+        for integration in integrations():
+            integration.prepare_scripts(shim)
         roots = [str(root) for root in (shim, home / "custom", home) if root.is_dir()]
         os.environ.update(self.env)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
@@ -102,12 +107,12 @@ class ScriptBase(ccwf.Executor):
                 torch,
                 self.shutdown_timeout,
                 self._launch_once,
-                self._in_nvflare_layout,
+                self._withholds_left_out_tensors,
             )
             self._warn_of_unused_params(folder, ctx)
             host = self._make_host(home, setting, ctx)
             left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
-            key = f"script for {' '.join(self.tasks)}"  # an NVFlare app may have one for each task
+            key = f"script for {' '.join(self.tasks)}"  # an integration may run a script for each task
             self._script = Continuity(host, key, left_out)
         return self.offers(folder)
 
@@ -129,7 +134,7 @@ class ScriptBase(ccwf.Executor):
             script.host.close()
 
     def _warn_of_unused_params(self, folder: Path, ctx: ccwf.Context) -> None:
-        if self._in_nvflare_layout:  # whose params are variables of its config files
+        if not self._params_are_for_script:
             return
         for name in placeholders.unused(getattr(self, self._line_argument), ctx.params, folder):
             ctx._warn(f"the param {name!r} does not reach the script. Pass it as {{{name}}} in {self._line_argument}.")

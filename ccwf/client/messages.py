@@ -20,8 +20,11 @@ class Setting(Struct, frozen=True):
     shutdown_timeout: float
     launch_once: bool = True
     """False if each run of the script takes one task."""
-    as_nvflare: bool = False
-    """Whether the job is in NVFlare's layout."""
+    withholds_left_out_tensors: bool = False
+    """Whether the script has to do without the tensors that it leaves out of its updates.
+
+    By default it gets their first values where it asks for one by name, and in each run if it has one for each task.
+    """
 
 
 class ScriptTask(Struct, frozen=True):

@@ -133,7 +133,7 @@ class ScriptSession:
         has_its_own = bool(self._names) or task.restores_itself
         held_back = {name: params.pop(name) for name in task.held_back if has_its_own and name in params}
         self._names = list(params)
-        if not held_back or self.setting.as_nvflare:
+        if not held_back or self.setting.withholds_left_out_tensors:
             return params
         return first_values.params_with(params, held_back, lambda: self.warn(_NEEDS_FIRST_VALUES))
 

@@ -12,10 +12,10 @@ from pathlib import Path, PurePosixPath
 from ..config.text_file import CONTROLS
 from ..errors import ConfigError, escaped
 from .ignore_files import Inclusion, Patterns, inclusions, line_that_includes
+from .integration import foreign_job_files
 from .private_files import is_kit, is_result
 
 JOB_FILE = "job.yaml"
-META_FILES = ("meta.json", "meta.conf", "meta.yml", "meta.yaml")  # NVFlare's layout; the first that exists counts
 IGNORE_FILE = ".ccwfignore"
 WORKSPACE_MARKER = ".ccwf-workspace"
 MAX_BYTES = 512 * 2**20
@@ -109,13 +109,13 @@ def unreadable(error: OSError, folder: Path) -> ConfigError:
 
 
 def configuration_files(folder: Path) -> list[str]:
-    """The files without which a site would not read the job as its submitter did."""
-    meta = [name for name in META_FILES if (folder / name).exists()]
-    if not meta or (folder / JOB_FILE).exists():
-        return [JOB_FILE]
-    patterns = ["environment.json", *(f"config_fed_*{Path(name).suffix}" for name in META_FILES)]
-    paths = (path for pattern in patterns for path in folder.glob(f"*/config/{pattern}"))
-    return [meta[0], *sorted(path.relative_to(folder).as_posix() for path in paths)]
+    """The files without which a site would not read the job as its submitter did. The job's file comes first."""
+    if not (folder / JOB_FILE).exists():
+        for name, integration in foreign_job_files().items():
+            if (folder / name).exists():
+                paths = integration.configuration_files(folder)
+                return [name, *sorted(path.relative_to(folder).as_posix() for path in paths)]
+    return [JOB_FILE]
 
 
 @dataclass(frozen=True)

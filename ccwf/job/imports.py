@@ -1,7 +1,8 @@
 """The imports of a job's script that would fail, found without running it.
 
-A script finds only a small part of NVFlare under the name `nvflare`, so this reads the script and the job's modules
-that it imports, and looks up each name of NVFlare's that they use. Libraries are not looked for: only sites need them.
+ccwf provides some packages to scripts: `ccwf.client`, and the small part of another framework that an integration
+offers under that framework's name. This module reads the script and the job's modules that it imports, and looks up
+each name that they use of those packages. Libraries are not looked for, since only the sites need them.
 A line that is sure to run is refused. One that the job may never reach gets a note.
 """
 
@@ -11,25 +12,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from pkgutil import iter_modules
+from types import ModuleType, SimpleNamespace
 
 from ..config.tree import Findings, Node
+from .integration import ProvidedPackage, integrations
 
 _Import = ast.Import | ast.ImportFrom
-_CLIENT = ("nvflare.client", "ccwf.client")
-# Looking a name up takes NumPy's import, which would double the time of `ccwf check`. These need no look.
+# Looking a name up takes NumPy's import, which would double the time of `ccwf check`. These are taken on trust.
 _USUAL_IN_CLIENT = """init is_running receive send is_train is_evaluate is_submit_model get_site_name get_job_id
     get_task_name system_info log shutdown state state.get state.setdefault SummaryWriter FLModel ParamsType
     ParamsType.FULL ParamsType.DIFF MetaKey MetaKey.NUM_STEPS_CURRENT_ROUND"""
-_USUAL = {
-    **dict.fromkeys(_CLIENT, _USUAL_IN_CLIENT),
-    **dict.fromkeys((f"{client}.tracking" for client in _CLIENT), "SummaryWriter MLflowWriter WandBWriter"),
-    "nvflare.app_common.abstract.fl_model": "FLModel ParamsType ParamsType.FULL ParamsType.DIFF",
-}
-USUAL_NAMES = frozenset([*_USUAL, *(f"{module}.{name}" for module, names in _USUAL.items() for name in names.split())])
+_USUAL_IN_TRACKING = ("SummaryWriter", "MLflowWriter", "WandBWriter")
 _ANY_ERROR = {"Exception", "BaseException"}
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", *_ANY_ERROR}
 _ATTRIBUTE_ERRORS = {"AttributeError", *_ANY_ERROR}
-_ADVICE = "Use receive() and send() of nvflare.client, or guard this with try and except if the job can do without it."
 
 
 def check_imports(
@@ -103,8 +100,8 @@ class _Reader:
             statements = _unguarded(tree, _IMPORT_ERRORS, main, ast.stmt)
             imports = [node for node in statements if isinstance(node, _Import)]
             reached = _sure_to_run(tree) if sure else set()
-            for node, part in _lacking_names(tree, imports, main):
-                self._fault(path, node.lineno, f"{part} is not available in a ccwf job. {_ADVICE}", node in reached)
+            for node, fault in _missing_names(tree, imports, main):
+                self._fault(path, node.lineno, fault, node in reached)
             for node in imports:
                 waiting += ((module, False, node in reached) for module in self._own_modules(node, path))
 
@@ -122,17 +119,17 @@ class _Reader:
         self.faults[fault] = sure or self.faults.get(fault, False)
 
 
-def _lacking_names(tree: ast.Module, imports: list[_Import], main: bool) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
-    """Each import and each use of a name that a script would not find, with the part of it that is missing."""
-    bound: dict[str, str] = {}  # what the file's own names stand for
+def _missing_names(tree: ast.Module, imports: list[_Import], main: bool) -> Iterator[tuple[ast.stmt | ast.expr, str]]:
+    """Each import and each use of a name that a script would not find, with the fault to report."""
+    bound: dict[str, str] = {}  # the file's own names for provided modules and their contents
     for node in imports:
         if isinstance(node, ast.ImportFrom) and node.level:
             continue
         for (name, module), alias in zip(_imported(node), node.names, strict=True):
-            if not name.startswith((*_CLIENT, "nvflare.")) and name != "nvflare":
+            if _package_of(name) is None:
                 continue
-            if part := _lacking(name.removesuffix(".*"), module):
-                yield node, part
+            if fault := _fault_of(name.removesuffix(".*"), module):
+                yield node, fault
             elif alias.asname or isinstance(node, ast.ImportFrom):
                 bound[alias.asname or alias.name] = name
             else:
@@ -144,18 +141,72 @@ def _lacking_names(tree: ast.Module, imports: list[_Import], main: bool) -> Iter
         bound.pop(name, None)
     for use in _unguarded(tree, _ATTRIBUTE_ERRORS, main, ast.AST):
         first, *rest = _dotted(use)
-        if rest and first in bound and (part := _lacking(".".join([bound[first], *rest]), "")):
+        if rest and first in bound and (fault := _fault_of(".".join([bound[first], *rest]), module="")):
             assert isinstance(use, ast.Attribute)
-            yield use, part
+            yield use, fault
 
 
-def _lacking(name: str, module: str) -> str | None:
-    """`module` is the part of `name` that has to be a module."""
-    if name in USUAL_NAMES and module in ("", *_USUAL):
+def _fault_of(name: str, module: str) -> str | None:
+    """What to report if a provided package lacks the dotted `name`. `module` is the part that has to be a module."""
+    package = _package_of(name)
+    if package is None:
         return None
-    from ..integrations.nvflare.aliases import lacking
+    usual = usual_names(package)
+    if (name in usual or any(name in names for names in usual.values())) and module in ("", *usual):
+        return None
+    part = missing_part(package, name, module)
+    if part is None:
+        return None
+    return (
+        f"{part} is not available in a ccwf job. Use receive() and send() of {package.client}, "
+        "or guard this with try and except if the job can do without it."
+    )
 
-    return lacking(name, module)
+
+def provided_packages() -> list[ProvidedPackage]:
+    own = ProvidedPackage(name="ccwf.client", client="ccwf.client", modules=_client_modules, usual_names={})
+    return [own, *filter(None, (integration.provided_package for integration in integrations()))]
+
+
+def _package_of(name: str) -> ProvidedPackage | None:
+    return next((package for package in provided_packages() if f"{name}.".startswith(f"{package.name}.")), None)
+
+
+def usual_names(package: ProvidedPackage) -> dict[str, list[str]]:
+    """The package's modules that are taken on trust, each with the dotted names within it that are too."""
+    by_module = {
+        package.client: _USUAL_IN_CLIENT.split(),
+        f"{package.client}.tracking": _USUAL_IN_TRACKING,
+        **package.usual_names,
+    }
+    return {module: [f"{module}.{name}" for name in names] for module, names in by_module.items()}
+
+
+def missing_part(package: ProvidedPackage, name: str, module: str) -> str | None:
+    """The dotted `name` up to its first part that a script would not find, or None if it would find them all."""
+    modules = package.modules()
+    path, *rest = name.split(".")
+    found = modules[path]
+    for part in rest:
+        path = f"{path}.{part}"
+        if path in modules:
+            found = modules[path]
+        elif len(path) <= len(module):
+            return path
+        elif not isinstance(found, ModuleType | SimpleNamespace | type) or part in ("__file__", "__name__"):
+            return None  # only the attributes of modules and classes are known beforehand
+        elif part in (*dir(found), *getattr(found, "__all__", ())):
+            found = getattr(found, "__dict__", {}).get(part)
+        else:
+            return path
+    return None
+
+
+def _client_modules() -> dict[str, object]:
+    from .. import client
+
+    inner = {f"ccwf.client.{found.name}": getattr(client, found.name, None) for found in iter_modules(client.__path__)}
+    return {"ccwf": SimpleNamespace(), "ccwf.client": client, **inner}
 
 
 def _sure_to_run(tree: ast.Module) -> set[ast.AST]:

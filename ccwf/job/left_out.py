@@ -10,6 +10,7 @@ from ..config.text_file import read_text
 from ..errors import ConfigError, escaped
 from .bundle import Bundle, extract_bundle
 from .folder import LITTER, Selection, configuration_files
+from .integration import foreign_job_files
 from .load import load_job
 
 MAX_NOTES = 3
@@ -31,7 +32,7 @@ def check_nothing_needed_is_left_out(selection: Selection, bundle: Bundle, overr
     texts = [*(read_text(folder / name) for name in configuration_files(folder)), *overrides.values()]
     words = set(re.findall(r"\w+", " ".join(texts)))
     names = (PurePosixPath(name).name for name, reason in selection.left_out.items() if reason != LITTER)
-    # In NVFlare's layout, scripts are in custom/ without a word of it.
+    # Scripts and their modules are found in custom/ even if the configuration never mentions that directory.
     if not any(words.intersection(re.findall(r"\w+", name)) or name == "custom" for name in names):
         return
     import tempfile
@@ -63,14 +64,15 @@ def _paths_in(message: str) -> Iterator[str]:
 
 
 def _left_out_among(paths: Iterator[str], selection: Selection) -> Iterator[str]:
-    """A path may start from the job folder, from any directory with code, or from those of an NVFlare app."""
+    """A path may start from the job folder, from any directory with code, or from one that its integration names."""
     starts = {"", *(posixpath.dirname(name) for name in selection.files if name.endswith(".py"))}
-    apps = {name.partition("/")[0] for name in configuration_files(selection.folder) if "/" in name}
-    starts |= {posixpath.join(app, below) for app in apps for below in ("", "custom", "config")}
+    folder = selection.folder
+    if integration := foreign_job_files().get(configuration_files(folder)[0]):
+        starts |= {directory.relative_to(folder).as_posix() for directory in integration.base_directories(folder)}
     for path in dict.fromkeys(paths):
         for start in sorted(starts):
             name = posixpath.normpath(posixpath.join(start, path))
             if not name.startswith(("/", "../")) and name.isprintable():
                 pattern = glob.escape(name).replace("{site}", "?*")
-                found = glob.glob(pattern, root_dir=selection.folder)  # noqa: PTH207 (Path.glob raises for odd names)
+                found = glob.glob(pattern, root_dir=folder)  # noqa: PTH207 (Path.glob raises for odd names)
                 yield from (match for match in sorted(found) if selection.why_left_out(match))

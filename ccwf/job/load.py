@@ -8,6 +8,7 @@ from ..config.text_file import read_text
 from ..config.tree import Findings
 from ..config.yaml_reader import parse_yaml
 from .folder import JOB_FILE
+from .integration import foreign_job_files
 from .locate import job_file
 from .spec import JobSpec
 from .validate import validate
@@ -27,8 +28,6 @@ def load_job(
     path = job_file(Path(folder))
     findings = Findings(strict=not started)
     if path.name != JOB_FILE:
-        from ..integrations.nvflare.layout import load_nvflare
-
-        return load_nvflare(path, overrides, sites, findings)
+        return foreign_job_files()[path.name].load(path, overrides, sites, findings)
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)

@@ -8,25 +8,29 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import ConfigError, escaped, listing, suggest
-from .folder import JOB_FILE, META_FILES, WORKSPACE_MARKER
+from .folder import JOB_FILE, WORKSPACE_MARKER
+from .integration import foreign_job_files, integrations
 
-_FILES = (JOB_FILE, *META_FILES)
-_CONFIGS = "config/config_fed_*"
 _NO_JOBS_WITHIN = {WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta"}
 MAX_LEVELS = 6
 MAX_ENTRIES = 50_000  # of all the directories that one search reads
 
 
 def job_file(given: Path) -> Path:
-    """The job.yaml or meta file of the folder `given`. Raises a ConfigError if there is none."""
+    """The job.yaml of the folder `given`, or an integration's job file. Raises a ConfigError if there is none."""
+    job_files = (JOB_FILE, *foreign_job_files())
     try:
-        folder = given.parent if given.name in _FILES and given.is_file() else given
+        folder = given.parent if given.name in job_files and given.is_file() else given
         if folder.is_dir():
             # Asking the file system would find Job.yaml on macOS, and the job would then fail at a Linux site.
             names = sorted(path.name for path in folder.iterdir())
-            if found := next((name for name in _FILES if name in names), None):
+            if found := next((name for name in job_files if name in names), None):
                 return folder / found
-            problem = f"this folder has no {JOB_FILE}, nor NVFlare's meta.json.{_advice(folder, names)}"
+            titles = [
+                JOB_FILE,
+                *(integration.job_file_title for integration in integrations() if integration.job_files),
+            ]
+            problem = f"this folder has no {', nor '.join(titles)}.{_advice(folder, names)}"
         elif folder.exists():
             problem = f"this is a file. Give a job's folder, which holds a file called {JOB_FILE}.{_job_above(folder)}"
         else:
@@ -44,11 +48,9 @@ def _advice(folder: Path, names: list[str]) -> str:
         return f" Did you mean {below[0]}?" if len(below) == 1 else f" Did you mean one of {listing(below, 5)}?"
     if above := _job_above(folder):
         return above
-    if any(folder.glob(f"*/{_CONFIGS}")):
-        return " An NVFlare job needs a meta.json beside its apps."
-    if any(folder.glob(_CONFIGS)):
-        meta = f'{{"deploy_map": {{"{folder.resolve().name}": ["@ALL"]}}}}'
-        return f" It is an NVFlare app. Put a meta.json with {meta} beside it, and give the folder that holds both."
+    for integration in integrations():
+        if advice := integration.advice(folder):
+            return f" {advice}"
     return ""
 
 
@@ -78,5 +80,6 @@ def _jobs_below(folder: Path) -> Iterator[Path]:
 
 
 def _is_job(directory: Path, names: Collection[str]) -> bool:
-    """Other tools write meta files too, so one counts only beside an app."""
-    return JOB_FILE in names or (any(name in names for name in META_FILES) and any(directory.glob(f"*/{_CONFIGS}")))
+    if JOB_FILE in names:
+        return True
+    return any(name in names and integration.is_job(directory) for name, integration in foreign_job_files().items())

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from ..config.arguments import declared
 from ..execution.loaded_job import LoadedJob
-from ..integrations.nvflare.first_release import as_in_first_release
 from ..protocol.order import Order
 from ..trust.certificates import Signer
+from .integration import integration_of
 from .signed import as_new_job, is_random_id
 from .spec import JobSpec
 
@@ -59,8 +59,9 @@ def _short(value: object) -> str:
 def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
     """What a job process makes of the order and its own copy of the folder."""
     workflows = spec.workflows
-    if is_random_id(id) and spec.layout.startswith("nvflare"):
-        workflows = tuple(map(as_in_first_release, workflows))
+    from_first_release = is_random_id(id)
+    if from_first_release:
+        workflows = tuple(map(integration_of(spec.layout).as_in_first_release, workflows))
     return LoadedJob(
         id=id,
         folder=spec.folder,
@@ -73,5 +74,5 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
         stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,
-        from_first_release=is_random_id(id),
+        from_first_release=from_first_release,
     )

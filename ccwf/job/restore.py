@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from .bundle import extract_bundle, files_of
-from .folder import JOB_FILE, META_FILES
+from .folder import JOB_FILE
+from .integration import foreign_job_files, integrations
 
 SET_ASIDE = Path("work", "set-aside")
 """Beside the job's folder: where that goes which cannot stay in it."""
@@ -67,13 +68,15 @@ def _put_back(path: Path, executable: bool, contents: memoryview) -> None:
 def _could_pass_for_code(path: Path, name: str, signed_directories: set[str]) -> bool:
     """For an entry that the bundle does not have. A plain directory comes last in an import, so it hides nothing."""
     own_name = path.name.lower()
-    if own_name in (JOB_FILE, *META_FILES, "__pycache__") or own_name.startswith("config_fed_"):
+    if own_name in (JOB_FILE, *foreign_job_files(), "__pycache__"):
+        return True
+    if any(integration.could_configure(path) for integration in integrations()):
         return True
     if own_name.endswith((*_MODULES, *_PACKAGE_RECORDS)):
         return True
     if not path.is_dir():
         return False
-    if any(path.glob("__init__.*")) or any(path.glob("config/config_fed_*")):
+    if any(path.glob("__init__.*")):
         return True
     # Plain directories of one name, in different places on the import path, are one package.
     merges = any(PurePosixPath(signed).name == path.name for signed in signed_directories)

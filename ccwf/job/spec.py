@@ -32,7 +32,7 @@ class JobSpec:
     notes: tuple[str, ...]
     """Warnings for the job's author."""
     layout: str = ""
-    """Empty for job.yaml. NVFlare's is `nvflare/pytorch` or `nvflare/numpy`, by the kind of its model files."""
+    """Empty for job.yaml. Otherwise the name of the integration that read the job, and after a slash its variant."""
     sites_given: bool = True
     """False where `sites` is only the default."""
     table: str | None = None

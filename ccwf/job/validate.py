@@ -191,7 +191,7 @@ class _JobReader:
         return None
 
     def check_imports(self, executor: Executor | None, model: str | None) -> None:
-        """The model's module shares a process with a script, and so finds the same part of NVFlare."""
+        """Check a script's imports, and those of the model's module, which runs in the script's surroundings."""
         if executor is not None and (started := executor._starts(self.folder)):
             from .imports import check_imports
 

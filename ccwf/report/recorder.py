@@ -12,15 +12,12 @@ from msgspec import structs
 from .. import __version__
 from ..disk import replacing
 from ..errors import Error
+from ..job.integration import integration_of
 from ..protocol import events
 from ..workflow.records import Evaluations, Round, Score
 from .logged import LoggedValues
 from .result import FILE_NAME, FORMAT
 
-_NVFLARE_MODELS = {
-    "nvflare/pytorch": {"last": "GLOBAL_FL_global_model.pt", "best": "GLOBAL_best_FL_global_model.pt"},
-    "nvflare/numpy": {"last": "GLOBAL_last_global_model", "best": "GLOBAL_best_global_model"},
-}
 _LEVELS_SPREAD = 6  # down to one site's score in one round, which is a line
 _to_json = json.JSONEncoder(allow_nan=False).encode
 
@@ -100,15 +97,11 @@ def document_of(story: Iterable[events.Event]) -> dict[str, Any]:
 
 
 def write_result(document: dict[str, Any], directory: Path) -> None:
-    """Write result.json and, for a job in NVFlare's layout, its cross-site scores as NVFlare does."""
+    """Write result.json and, for a job in another framework's layout, the result files of that framework."""
     _write_json(document, directory / FILE_NAME)
-    names = _NVFLARE_MODELS.get(document.get("provenance", {}).get("layout"))
-    if names and (tables := [entry["evaluations"] for entry in document["workflows"] if "evaluations" in entry]):
-        scores = {
-            site: {names.get(model, model): score["metrics"] for model, score in row.items()}
-            for site, row in tables[-1].items()
-        }
-        _write_json(scores, directory / "cross_site_val" / "cross_val_results.json")
+    if layout := document.get("provenance", {}).get("layout"):
+        for name, content in integration_of(layout).result_files(document).items():
+            _write_json(content, directory / name)
 
 
 def _write_json(document: dict[str, Any], path: Path) -> None:

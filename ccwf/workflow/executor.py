@@ -32,8 +32,6 @@ class Executor(Configurable):
     """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
     _runs_scripts: ClassVar[bool] = False
     """Whether the job's code has variables and an end of its own. Only then is `_finish` called."""
-    _in_nvflare_layout = False
-    """Set on the executors of an NVFlare app, which follow NVFlare where job.yaml's defaults differ."""
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
@@ -76,7 +74,7 @@ class Executor(Configurable):
         """The site has had its last task. The job waits for this call, and records what it logs and warns of."""
 
     def _export(self, site: str, which: str, weights: Weights | None, directory: Path) -> None:
-        """For NVFlare's persistors: write the `last` or `best` model in their formats; with None, remove the files.
+        """Write the `last` or `best` model to `directory` in further formats. Without `weights`, remove those files.
 
         It is called without `load` too, for a job that did not complete.
         """

@@ -5,6 +5,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Swarm
+from ccwf.executors.script_base import ScriptBase
 from tests.executors.conftest import only_command, only_script
 from tests.executors.job_process import JobProcess
 from tests.support.federation import run_job
@@ -88,7 +89,7 @@ def test_a_command_that_is_launched_for_each_task_always_gets_its_frozen_layers(
 
 @only_command
 def test_in_nvflares_layout_not_even_a_new_process_is_given_them_again(site, monkeypatch):
-    monkeypatch.setattr(ccwf.Executor, "_in_nvflare_layout", True)
+    monkeypatch.setattr(ScriptBase, "_withholds_left_out_tensors", True)
     process = JobProcess(site, PERSONAL.replace("else {}", "else {'own': 50}"), launch_once=False)
     assert own_values(process, range(2)) == [11, 51]
 
@@ -138,7 +139,7 @@ def test_a_script_that_reads_them_by_name_keeps_getting_its_frozen_layers(site):
 
 @only_script
 def test_in_nvflares_layout_it_fails_for_that_as_in_nvflare(site, monkeypatch):
-    monkeypatch.setattr(ccwf.Executor, "_in_nvflare_layout", True)
+    monkeypatch.setattr(ScriptBase, "_withholds_left_out_tensors", True)
     process = JobProcess(site, BY_NAME)
     process.train(0, **FIRST)
     with pytest.raises(ccwf.Error, match="KeyError"):

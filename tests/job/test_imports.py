@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ccwf.integrations.nvflare.aliases import lacking
-from ccwf.job.imports import USUAL_NAMES
+from ccwf.job.imports import missing_part, provided_packages, usual_names
 from ccwf.job.load import load_job
 
 FLARE = "import nvflare.client as flare\n"
@@ -113,8 +112,10 @@ def test_the_models_module_is_read_too(scripted):
     assert "task.py:1: nvflare.client.lightning" in scripted.fault()
 
 
-def test_the_names_that_are_taken_on_trust_exist():
-    assert [name for name in USUAL_NAMES if lacking(name, "")] == []
+@pytest.mark.parametrize("package", provided_packages(), ids=lambda package: package.name)
+def test_the_names_that_are_taken_on_trust_exist(package):
+    trusted = [(name, module) for module, names in usual_names(package).items() for name in (module, *names)]
+    assert [name for name, module in trusted if missing_part(package, name, module)] == []
 
 
 def test_checking_a_usual_script_imports_no_numpy():

@@ -43,7 +43,7 @@ class LeftOutTensors:
         """Of the tensors that the last update has left out, those that later tasks go without."""
         if not left_out or ctx._recovery.stateless:
             return []
-        if self._sent_difference:  # NVFlare adds it to the whole model, and sends that
+        if self._sent_difference:  # it is added to the whole model, which so keeps all of its tensors
             self._warn(ctx, left_out, _GIVEN_FOR_DIFFERENCE)
             return []
         return list(left_out)
@@ -57,7 +57,7 @@ class LeftOutTensors:
             held_back = []
         if held_back and self._overwritten and task.kind == "train":
             self._warn(ctx, held_back, _OVERWRITTEN)
-        restores_itself = keeps_state or (host.setting.as_nvflare and not host.setting.launch_once)
+        restores_itself = keeps_state or (host.setting.withholds_left_out_tensors and not host.setting.launch_once)
         task = structs.replace(task, held_back=tuple(held_back), restores_itself=restores_itself)
         try:
             result = host.execute(task, weights, ctx)

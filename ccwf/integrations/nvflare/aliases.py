@@ -42,36 +42,14 @@ def install() -> None:
         sys.meta_path.insert(0, _Refusal)
 
 
-def lacking(name: str, module: str) -> str | None:
-    """The start of the dotted `name` up to its first part that a script would not find. It installs nothing.
-
-    `module` is the start of `name` that is imported as a module, if any.
-    """
+def aliased_modules() -> dict[str, object]:
+    """Each module that `install` would put in place, or a stand-in with the same names. Nothing is installed."""
     modules: dict[str, object] = {f"nvflare.{path}": import_module(f"ccwf.{path}") for path in _MODULES}
     for path, names in _NAMES.items():
         parts = f"nvflare.{path}".split(".")
         modules |= {".".join(parts[:length]): SimpleNamespace() for length in range(1, len(parts))}
         modules[".".join(parts)] = SimpleNamespace(**names)
-    modules["ccwf"] = SimpleNamespace()
-    modules["ccwf.client"] = package = modules["nvflare.client"]
-    for own in Path(model.__file__).parent.glob("*.py"):
-        modules[f"ccwf.client.{own.stem}"] = getattr(package, own.stem, None)
-
-    path, *rest = name.split(".")
-    found = modules[path]
-    for part in rest:
-        path = f"{path}.{part}"
-        if path in modules:
-            found = modules[path]
-        elif len(path) <= len(module):
-            return path
-        elif not isinstance(found, ModuleType | SimpleNamespace | type) or part in ("__file__", "__name__"):
-            return None
-        elif part in (*dir(found), *getattr(found, "__all__", ())):
-            found = getattr(found, "__dict__", {}).get(part)
-        else:
-            return path
-    return None
+    return modules
 
 
 def _package(name: str) -> ModuleType:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from ...errors import Error, listing
 from ...job.installed import installed
@@ -41,11 +41,10 @@ class Trainer:
         if self.kind == "script":
             arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
         cls = installed("ccwf.executors")[self.kind].load()
-        executor: Executor = cls(
-            directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options
-        )
-        executor._in_nvflare_layout = True
-        return executor
+        executor = cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
+        executor._params_are_for_script = False  # they are the variables of the app's config files
+        executor._withholds_left_out_tensors = True  # NVFlare drops them from the model that it sends on
+        return cast(Executor, executor)
 
 
 @dataclass

@@ -14,10 +14,9 @@ from ...config.tree import Findings, Node
 from ...config.typed_values import NULLS
 from ...config.yaml_reader import parse_yaml
 from ...errors import ConfigError, escaped
-from ...job.folder import META_FILES
+from .file_names import SUFFIXES
 from .hocon import JOINED, REFERENCE, Keys, parse_hocon
 
-SUFFIXES = [Path(name).suffix for name in META_FILES]
 MAX_INCLUDES = 50
 _TYPED = {f"tag:yaml.org,2002:{kind}" for kind in ("bool", "int", "float")}
 _FLOAT = r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+"  # which OmegaConf adds to YAML 1.1
