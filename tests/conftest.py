@@ -13,7 +13,7 @@ from tests.support.processes import still_alive
 
 # These start first, so that no worker is left with a long file while the others are idle.
 LONGEST = [
-    "tests/workflow/test_recovery_simulation.py",
+    "tests/runtime/test_recovery_simulation.py",
     "tests/simulation/test_ray.py",
     "tests/deployment/",
     "tests/end_to_end/",

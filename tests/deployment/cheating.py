@@ -65,7 +65,7 @@ def _hub_with(lies):
 def cheating_in_memory(tell):
     lies = Lies()
     lies.tell = tell
-    with patch("tests.support.federation.Hub", _hub_with(lambda: lies)):
+    with patch("tests.support.federation.ServerJobStreams", _hub_with(lambda: lies)):
         yield
 
 
