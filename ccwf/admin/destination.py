@@ -11,7 +11,7 @@ import msgspec
 
 from ..disk import move_aside, put_in_place, replacing
 from ..errors import ConfigError, too_new
-from ..protocol.results import MODELS
+from ..protocol.results import MODELS, ResultName
 from ..report.result import FILE_NAME, REPORT_NAME, JobResult
 from ..storage.receipts import model_path, sha256_of
 
@@ -26,8 +26,8 @@ class Written(msgspec.Struct):
     format: int = FORMAT
     hashes: dict[str, list[str]] = {}
     """For each file, its SHA-256. While it is being replaced, that of the new file too."""
-    models: dict[str, tuple[str, int | None]] = {}
-    """For `last` and `best`, the digest that the server knows the file by, if any, and its round."""
+    models: dict[ResultName, tuple[str, int | None]] = {}
+    """For each result, the digest that the server knows the file by, if any, and its round."""
 
 
 class Destination:
@@ -47,6 +47,10 @@ class Destination:
         if not path.exists():
             return not path.is_symlink()
         return path.is_file() and not path.is_symlink() and sha256_of(path) in self._hashes(path)
+
+    def result_names(self) -> list[str]:
+        """The results that earlier downloads have brought."""
+        return list(self._written.models)
 
     def sha256_if_here(self, which: str, digest: str) -> str | None:
         """The SHA-256 of the model that the server knows by `digest`, if an earlier download has brought it."""

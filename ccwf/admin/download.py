@@ -9,7 +9,7 @@ from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
 from ..job.signed import has_random_id
 from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
-from ..protocol.results import MODELS, Which
+from ..protocol.results import with_models
 from ..report.html.page import leave_report
 from ..report.recorder import document_of, write_result
 from ..report.result import JobResult
@@ -26,7 +26,7 @@ from .signed import SignedJob, look_up, require_source
 class Missing:
     """A model that the job has and that was not downloaded, with each site's reason."""
 
-    which: Which
+    which: str
     reasons: list[Error]
 
     @property
@@ -66,8 +66,8 @@ def _download(link: Connection, job: SignedJob, directory: Path) -> Downloaded:
     missing = []
     try:
         with open_destination(directory, job.order.job) as destination:
-            document["models"] = dict.fromkeys(MODELS)
-            for which in MODELS:
+            document["models"] = dict.fromkeys(with_models(offers))
+            for which in with_models([*offers, *destination.result_names()]):
                 if (offer := offers.get(which)) is None:
                     destination.set_model_aside(which)
                     continue
@@ -101,9 +101,7 @@ def _state_of(link: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[st
     return document, offers if job.has_models else {}
 
 
-def _bring(
-    link: Connection, job: SignedJob, which: Which, offer: ModelOffer, destination: Destination
-) -> str | Missing:
+def _bring(link: Connection, job: SignedJob, which: str, offer: ModelOffer, destination: Destination) -> str | Missing:
     """See that the model is in the destination, and return its SHA-256."""
     digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
     if sha256 := destination.sha256_if_here(which, digest):
@@ -132,7 +130,7 @@ def _bring(
     return Missing(which, reasons)
 
 
-async def _fetch(link: Connection, job: SignedJob, site: str, which: Which, offer: ModelOffer, path: Path) -> str:
+async def _fetch(link: Connection, job: SignedJob, site: str, which: str, offer: ModelOffer, path: Path) -> str:
     name = job.order.job
     reader = ModelReader(link.identity, name, SERVER if job.order.simulated else site)
 
@@ -148,7 +146,7 @@ async def _fetch(link: Connection, job: SignedJob, site: str, which: Which, offe
     return expected
 
 
-def _expected_sha256(job: SignedJob, site: str, which: Which, offer: ModelOffer, receipt: Receipt | None) -> str:
+def _expected_sha256(job: SignedJob, site: str, which: str, offer: ModelOffer, receipt: Receipt | None) -> str:
     """The hash on the site's receipt, if that is for the model which the result is going to name."""
     if receipt is None:
         if offer.file.sha256 is None or not has_random_id(job.order):

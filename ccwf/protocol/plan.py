@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..workflow.context import derive_seed
 from ..workflow.server_controller import ServerSideController
+from .results import MODELS
 
 HOOKS = ("prepare_config", "process_config_reply", "client_started", "sub_flow", "is_sub_flow_done")
 
@@ -49,6 +50,11 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def keepers(self) -> frozenset[str]:
         return frozenset(self.result_sites)
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        """The names that its results may have. A site writes no others, so a server cannot fill its disk with files."""
+        return MODELS
 
     @property
     def quorum(self) -> int:

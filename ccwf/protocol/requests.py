@@ -8,7 +8,7 @@ from ..trust.certificates import Signed
 from .events import Failure, ModelFile, SiteActive, Status
 from .messages import CheckpointRef, Count
 from .order import Digest, JobId
-from .results import Which
+from .results import ResultName
 
 CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
 PIECE = 2**20  # bytes of a bundle, log or model in one reply
@@ -146,7 +146,7 @@ class GetEvents(_Request, frozen=True):
 
 
 class GetModels(_Request, frozen=True):
-    """A ModelOffer for each of `last` and `best` that the job has by now."""
+    """A ModelOffer for each result that the job has by now."""
 
     job: Name
 
@@ -196,7 +196,7 @@ class OpenModel(_Request, frozen=True):
     site: Name
     job: Name
     card: Signed
-    which: Which
+    which: ResultName
     checkpoint: CheckpointRef | None
 
 
@@ -206,7 +206,7 @@ class ReadModel(_Request, frozen=True):
     site: Name
     job: Name
     card: Signed
-    which: Which
+    which: ResultName
     offset: Count
     checkpoint: CheckpointRef | None = None
 
@@ -252,7 +252,7 @@ class SaveModel(_Request, frozen=True):
     """Nothing. The job has ended without writing its models, so a result site is to write this one."""
 
     job: JobId
-    which: Which
+    which: ResultName
     checkpoint: CheckpointRef
 
 
@@ -260,7 +260,7 @@ class Forget(_Request, frozen=True):
     """Nothing. The job was deleted, so its checkpoints can go."""
 
     job: JobId
-    unsaved: dict[Which, CheckpointRef] = {}
+    unsaved: dict[ResultName, CheckpointRef] = {}
     """The models that no result site has written. Whoever holds their checkpoints writes them first."""
 
 
@@ -290,7 +290,7 @@ RETURNS: dict[type[_Request], Any] = {
     GetAudit: list[AuditEntry],
     GetLog: str,
     GetMachine: dict[str, str | int | float],
-    GetModels: dict[Which, ModelOffer],
+    GetModels: dict[ResultName, ModelOffer],
     OpenModel: SealedPiece,
     ReadModel: SealedPiece,
     ReadCheckpoint: SealedPiece,

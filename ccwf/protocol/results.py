@@ -1,6 +1,36 @@
-"""The names of a job's results."""
+"""The names of a job's results.
 
-from typing import Literal, TypeAlias
+A result is a commit that the job hands over when it ends, under a name: the models `last` and `best` are two.
+`supervision/result_rules.py` decides which commit a name stands for. All other code takes a map from name to
+checkpoint, and treats every name alike.
+"""
 
-Which: TypeAlias = Literal["last", "best"]
-MODELS: tuple[Which, ...] = ("last", "best")
+from collections.abc import Collection
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta
+
+ResultName: TypeAlias = Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9_-]{0,63}\Z")]
+"""A name becomes part of a path, so it is checked whenever a message is decoded.
+
+It has no separator and no dot, and no capital letter, which some file systems would not tell from the small one.
+"""
+
+Which: TypeAlias = ResultName
+LAST = "last"
+BEST = "best"
+MODELS = (LAST, BEST)
+"""The results that any workflow may produce. result.json lists them even if the job has neither."""
+
+
+def replaced_names(produced: Collection[str]) -> list[str]:
+    """The names under which earlier workflows' results no longer count, once a workflow has `produced` these.
+
+    A new `last` ends the earlier `best` too, even if it brings none, since the two must come from one training.
+    """
+    return with_models(produced) if LAST in produced else list(produced)
+
+
+def with_models(names: Collection[str]) -> list[str]:
+    """`last` and `best`, and then the other `names`. Results are listed in this order."""
+    return list(dict.fromkeys([*MODELS, *names]))

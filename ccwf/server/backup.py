@@ -10,15 +10,14 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ..codec import decode
 from ..disk import put_in_place
 from ..errors import ConfigError, Error
 from ..kit.kit import KIT
 from ..storage.model_copies import checkpoint_path
 from ..storage.recovery_files import RECOVERY
-from ..supervision.commit_ledger import CommitLedger
 from ..trust.credentials import SERVER
 from .daemon import STORE
+from .migration import read_ledger
 
 ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them
 _STORE_FILES = (STORE, f"{STORE}-wal", f"{STORE}-shm")
@@ -86,10 +85,9 @@ def _copy_store(kit: Path, copy: Path) -> None:
 def _files_named_in(store: sqlite3.Connection) -> list[str]:
     names = [f"bundles/{bundle}" for (bundle,) in store.execute("SELECT DISTINCT bundle FROM jobs")]
     for job, stored in store.execute("SELECT id, ledger FROM jobs WHERE status NOT LIKE 'FINISHED:%'").fetchall():
-        ledger: CommitLedger = decode(stored, CommitLedger)
-        for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
-            if SERVER in kept.holders:
-                names.append(str(checkpoint_path(Path("jobs", job), kept)))
+        for checkpoint in read_ledger(stored).current():
+            if SERVER in checkpoint.holders:
+                names.append(str(checkpoint_path(Path("jobs", job), checkpoint)))
     return list(dict.fromkeys(names))
 
 

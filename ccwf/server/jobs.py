@@ -20,7 +20,6 @@ from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.requests import JobInfo, Page
-from ..protocol.results import Which
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal
 from ..trust.certificates import Identity, Signed, Signer, holder_of
@@ -138,7 +137,7 @@ class Jobs:
         if now.order != job.order:
             raise JobStateError(f"job {job.order.job} was resumed meanwhile. Delete it again.")
 
-    def delete(self, job: StoredJob, unsaved: Mapping[Which, CheckpointRef] | None = None) -> None:
+    def delete(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
         """All of its files here go but `models/`. `unsaved` are the models that no result site has written."""
         order = job.order
         self.require_ended(job)

@@ -12,7 +12,6 @@ from ..codec import encode
 from ..errors import Error, NotAuthorized
 from ..protocol import requests as r
 from ..protocol.messages import CheckpointRef
-from ..protocol.results import MODELS, Which
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelSender
 from ..storage.receipts import model_path
@@ -38,13 +37,13 @@ class LatestModelRequests:
         self._models = ModelSender(identity, SERVER)
         self._writing = asyncio.Lock()
 
-    async def offer(self, job: StoredJob) -> dict[Which, r.ModelOffer]:
+    async def offer(self, job: StoredJob) -> dict[str, r.ModelOffer]:
         """The job's models now. They can still be fetched when the job has gone on to later rounds."""
         for attempt in range(ATTEMPTS):
             unwritten = job.ledger.unwritten()
             files = job.ledger.models()
-            offers = {which: r.ModelOffer(files[which], unwritten.get(which)) for which in MODELS if which in files}
-            job.ledger.lend(unwritten.values())
+            offers = {which: r.ModelOffer(file, unwritten.get(which)) for which, file in files.items()}
+            job.ledger.keep_for_download(unwritten.values())
             try:
                 for which, kept in unwritten.items() if job.order.simulated else ():
                     await self._write_here(job, which, kept, self._first_home(job, offers[which].file.sites))
@@ -54,7 +53,7 @@ class LatestModelRequests:
                     raise
         return offers
 
-    async def save_at_sites(self, job: StoredJob) -> dict[Which, CheckpointRef]:
+    async def save_at_sites(self, job: StoredJob) -> dict[str, CheckpointRef]:
         """Have the result sites write the models of a job that has ended. Returns those that none of them has."""
         name = job.order.job
         unwritten = job.ledger.unwritten()
@@ -68,7 +67,7 @@ class LatestModelRequests:
                 except Error as error:
                     log.info("%s has not written the %s model of job %s: %s", site, which, name, error)
 
-        await asyncio.gather(*map(save, () if job.order.simulated else job.ledger.keepers))
+        await asyncio.gather(*map(save, () if job.order.simulated else job.ledger.result_sites))
         return {which: kept for which, kept in unwritten.items() if which not in saved}
 
     def note_piece(self, job: StoredJob, request: r.ReadModel, piece: r.SealedPiece) -> None:
@@ -77,12 +76,12 @@ class LatestModelRequests:
             with suppress(OSError):
                 self._download_mark(job, request.which, request.checkpoint).touch()
 
-    async def keep_only_copies(self, job: StoredJob, unsaved: dict[Which, CheckpointRef]) -> None:
+    async def keep_only_copies(self, job: StoredJob, unsaved: dict[str, CheckpointRef]) -> None:
         """Before a job is deleted: put each model that only the server has into `models/` of the job's folder."""
         directory = self._directory_of(job.order.job)
         simulated = job.order.simulated
         files = job.ledger.models()
-        for which in filter(files.__contains__, MODELS):
+        for which in files:
             kept = unsaved.get(which)
             if self._download_mark(job, which, kept).exists():
                 continue
@@ -96,7 +95,7 @@ class LatestModelRequests:
 
     async def read_checkpoint(self, job: StoredJob, site: Signer, request: r.ReadCheckpoint) -> r.SealedPiece:
         """For a result site that does not hold the checkpoint itself."""
-        if site.name not in job.ledger.keepers or request.site not in request.checkpoint.holders:
+        if site.name not in job.ledger.result_sites or request.site not in request.checkpoint.holders:
             raise NotAuthorized(f"{site.name} is not one of the workflow's result_clients.")
         if request.site == SERVER:
             return self._models.read(self._directory_of(job.order.job), request, site)

@@ -15,12 +15,11 @@ from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.pieces import in_pieces
 from ..protocol.requests import AuditEntry
-from ..protocol.results import Which
 from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed, Signer
-from .migration import migrate_to_2
+from .migration import VERSION as VERSION
+from .migration import migrate, read_ledger
 
-VERSION = 2
 PAGE_BYTES = 4 * 2**20
 _SCHEMA = f"""
 BEGIN;
@@ -82,8 +81,8 @@ class Store:
             self._db.execute("PRAGMA journal_mode = WAL")
             if version == 0:
                 self._db.executescript(_SCHEMA)
-            elif version == 1:
-                migrate_to_2(self._db)
+            elif version < VERSION:
+                migrate(self._db)
             self.disabled = {site for (site,) in self._db.execute("SELECT site FROM disabled")}
         except (sqlite3.Error, ProtocolError) as error:
             self._db.close()
@@ -138,7 +137,7 @@ class Store:
             size, after = size + len(body), seq
         return page, after, True
 
-    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[Which, CheckpointRef] | None = None) -> None:
+    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
         """`unsaved` are the models that no result site has written, of which each site must hear."""
         rows = [(job, site, encode(unsaved) if unsaved else None) for site in sites]
         with self._transaction(durable=True):
@@ -150,9 +149,9 @@ class Store:
         """The deleted jobs of which the site has not heard."""
         return [job for (job,) in self._db.execute("SELECT job FROM deleted WHERE site = ? AND NOT told", (site,))]
 
-    def unsaved(self, job: str) -> dict[Which, CheckpointRef]:
+    def unsaved(self, job: str) -> dict[str, CheckpointRef]:
         (stored,) = self._db.execute("SELECT unsaved FROM deleted WHERE job = ?", (job,)).fetchone()
-        return decode(stored, dict[Which, CheckpointRef]) if stored else {}
+        return decode(stored, dict[str, CheckpointRef]) if stored else {}
 
     def told(self, site: str, job: str) -> None:
         with self._transaction(durable=False):
@@ -186,7 +185,7 @@ class Store:
         jobs = []
         for stored, ledger in self._db.execute(f"SELECT record, ledger FROM jobs WHERE {where}", values):
             record: JobRecord = decode(stored, JobRecord)
-            jobs.append(StoredJob(decode(record.signed.statement, Order), record, decode(ledger, CommitLedger)))
+            jobs.append(StoredJob(decode(record.signed.statement, Order), record, read_ledger(ledger)))
         return jobs
 
     def _insert(self, job: str, events: Sequence[Event]) -> None:

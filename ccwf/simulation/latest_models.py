@@ -28,9 +28,7 @@ def models_in(
     """
     models: dict[str, Any] = dict.fromkeys(MODELS)
     unwritten = job.ledger.unwritten()
-    files = job.ledger.models()
-    for which in filter(files.__contains__, MODELS):
-        file = files[which]
+    for which, file in job.ledger.models().items():
         homes = [workspace / SITES / site for site in file.sites]
         sha256 = file.sha256
         try:
@@ -56,7 +54,7 @@ def _write(
     if exporter is not None:
         try:
             path = model_path(copy, which)
-            exporter._export(job.ledger.keepers[0], which, read_model(path), path.parent)
+            exporter._export(job.ledger.result_sites[0], which, read_model(path), path.parent)
         except Exception as error:  # the model itself is safe, and the result is yet to be written
             log.warning("The %s model was not written in NVFlare's formats: %s", which, error)
     install_at_all(copy, which, kept, homes)

@@ -15,7 +15,7 @@ from ..protocol.messages import CheckpointRef
 from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of
 from .recovery_files import RECOVERY, Point
 
-MAX_COPIES = 4  # for one job: `last` and `best` of two downloads at a time
+MIN_COPIES_KEPT = 4  # for one job; more if the results of two downloads at a time need more
 
 
 def checkpoint_path(directory: Path, kept: CheckpointRef) -> Path:
@@ -32,7 +32,8 @@ def make_copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)
     by_last_use = sorted(folder.parent.iterdir(), key=lambda other: other.stat().st_mtime_ns)
-    for other in by_last_use[:-MAX_COPIES]:
+    names = {other.name.rpartition("-v")[0] for other in by_last_use}
+    for other in by_last_use[: -max(MIN_COPIES_KEPT, 2 * len(names))]:
         shutil.rmtree(other, ignore_errors=True)
     return folder
 

@@ -8,62 +8,81 @@ from msgspec import Struct, structs
 from ..protocol.events import JobFinished, ModelFile
 from ..protocol.messages import CheckpointRef, Commit, StateSaved, View
 from ..protocol.plan import Plan
-from ..protocol.results import MODELS, Which
+from ..protocol.results import replaced_names
+from .result_rules import needed_to_run, results_after
 
-WHOLE_VIEW = 2**62
-MAX_LENT = 4  # `last` and `best` of two downloads
+WHOLE_VIEW = 2**62  # in `CommitLedger.line`: a round beyond any other, so that all work of that view counts
+MIN_KEPT_FOR_DOWNLOADS = 4  # checkpoints; more if the results of two downloads need more
 MAX_UNCOMMITTED_STATES = 4  # that are remembered for one site, which is at most two rounds ahead of the commits
 
 Holds: TypeAlias = Callable[[str], bool]
 """Whether a site could hand over its checkpoints now."""
 
 
-class CommitLedger(Struct, kw_only=True):
+class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The server's record of one job's progress: what is committed, who holds it, and which commits are its results.
+
+    It only names checkpoints, whose contents stay at the sites. The job store holds it under these field names, so a
+    change of them needs a step in `server/migration.py`.
+    """
+
     epoch: int = 0
     """Rises whenever a server takes the job up, so that no number of a task or session comes twice."""
     workflow: int = 0
+    """The index of the current workflow."""
     view: int = 0
+    """The number of the current view."""
     line: dict[int, int] = {}
-    """The last round that was committed in each view. Work beyond it never counts."""
+    """The line of committed work: for each view, the last round that was committed in it.
+
+    What a site did in a later round of that view is "off the line": it never counts, and its files are deleted.
+    """
     checkpoint: CheckpointRef | None = None
+    """The current workflow's latest commit, from which a new view goes on."""
     begun: bool = False
+    """Whether the current workflow has had a view."""
     final: bool = False
-    trained: bool = False
-    """Whether `last` and `best` are the current workflow's."""
-    last: CheckpointRef | None = None
-    best: CheckpointRef | None = None
-    pinned: list[CheckpointRef] = []
-    """Those that the current view began with, which a slow site may still fetch."""
-    finals: list[CheckpointRef] = []
-    lent: list[CheckpointRef] = []
-    """Those that the latest downloads began with."""
-    keepers: tuple[str, ...] = ()
-    """The result sites of the workflow that committed `last`."""
+    """Whether the current workflow's work is over, so that only its closing view is left."""
+    results: dict[str, CheckpointRef] = {}
+    """The job's results so far, by name. Some may come from earlier workflows."""
+    produced: tuple[str, ...] = ()
+    """The names of the `results` that the current workflow has committed, and that its closing view will write."""
+    result_sites: tuple[str, ...] = ()
+    """The result sites of the latest workflow that produced a result."""
     files: dict[str, ModelFile] = {}
+    """The results that closing views have written as files, by name."""
+    kept_for_view: list[CheckpointRef] = []
+    """The checkpoints that the current view began with. A slow site may fetch them after later commits."""
+    kept_for_downloads: list[CheckpointRef] = []
+    """The checkpoints that the latest downloads began with, newest first."""
+    kept_from_earlier: list[CheckpointRef] = []
+    """The checkpoints that earlier workflows ended with. They stay until the job is deleted."""
     restarts: dict[str, int] = {}
+    """How often each site's job process has been started again."""
     processes: dict[str, bytes] = {}
     """The id of each site's job process, by which a restarted server sees that a site has restarted too."""
     states: dict[str, list[StateSaved]] = {}
     """For each site, its last `ctx.state` in committed work, and those since."""
     outcome: JobFinished | None = None
+    """How the job ended, or None while it has not."""
 
     def begin_view(self, workflow: int, live: Collection[str], holds: Holds, *, closing: bool) -> View:
         """The next view. It names only those holders of a checkpoint that can hand it over."""
 
-        def reachable(kept: CheckpointRef | None) -> CheckpointRef | None:
-            return kept and structs.replace(kept, holders=tuple(filter(holds, kept.holders)))
+        def reachable(checkpoint: CheckpointRef) -> CheckpointRef:
+            return structs.replace(checkpoint, holders=tuple(filter(holds, checkpoint.holders)))
 
         self.view += 1
         self.begun = True
-        self.pinned = self._current()
-        with_models = self.trained or not closing
+        self.kept_for_view = self.current()
+        results = self.produced_results() if closing else self.results
         return View(
             number=self.view,
             workflow=workflow,
             live=tuple(live),
-            checkpoint=None if closing else reachable(self.checkpoint),
-            last=reachable(self.last) if with_models else None,
-            best=reachable(self.best) if with_models else None,
+            checkpoint=None if closing or self.checkpoint is None else reachable(self.checkpoint),
+            last=reachable(results["last"]) if "last" in results else None,
+            best=reachable(results["best"]) if "best" in results else None,
             closing=closing,
             line=dict(self.line),
             needed=self.needed(),
@@ -73,93 +92,112 @@ class CommitLedger(Struct, kw_only=True):
     def wanted(self, plan: Plan, *, closing: bool) -> list[CheckpointRef]:
         """The checkpoints that the next view cannot do without."""
         if closing:
-            return list(filter(None, (self.last, self.best))) if self.trained and plan.result_sites else []
-        return list(filter(None, (self.checkpoint, self.last)))
+            return list(self.produced_results().values()) if plan.result_sites else []
+        latest = [self.checkpoint] if self.checkpoint else []
+        return latest + needed_to_run(self.results)
 
     def unreachable(self, plan: Plan, holds: Holds, *, closing: bool) -> CheckpointRef | None:
-        return next((kept for kept in self.wanted(plan, closing=closing) if not any(map(holds, kept.holders))), None)
+        """A checkpoint that the next view needs and that no holder can hand over, if there is one."""
+        for checkpoint in self.wanted(plan, closing=closing):
+            if not any(map(holds, checkpoint.holders)):
+                return checkpoint
+        return None
 
     def round_under_way(self, plan: Plan) -> int:
-        last = plan.start_round + plan.num_rounds - 1
-        return min(self.checkpoint.round + 1, last) if self.checkpoint else plan.start_round
+        last_round = plan.start_round + plan.num_rounds - 1
+        return min(self.checkpoint.round + 1, last_round) if self.checkpoint else plan.start_round
 
     def record(self, site: str, commit: Commit, plan: Plan) -> None:
-        kept = CheckpointRef(
-            commit.view, commit.round, commit.digest, (site, commit.second) if commit.second else (site,)
-        )
+        """Enter a commit that `site` has made in the current view."""
+        holders = (site, commit.second) if commit.second else (site,)
+        checkpoint = CheckpointRef(commit.view, commit.round, commit.digest, holders)
         self.final |= commit.final
-        if self.checkpoint is None or kept.round > self.checkpoint.round:
-            self.checkpoint = kept
-            self.line[kept.view] = kept.round
-        if not commit.has_model:
-            return
-        self.keepers = plan.result_sites
-        if not self.trained:
-            self.trained, self.last, self.best = True, None, None
-        if commit.record and commit.record.previous and commit.record.previous.best:
-            self.best = self.last
-        if self.last is None or kept.round > self.last.round:
-            self.last = kept
-        if commit.record and commit.record.best and (self.best is None or kept.round > self.best.round):
-            self.best = kept
+        if self.checkpoint is None or checkpoint.round > self.checkpoint.round:
+            self.checkpoint = checkpoint
+            self.line[checkpoint.view] = checkpoint.round
+        if produced := results_after(commit, checkpoint, self.produced_results()):
+            for name in replaced_names(produced):
+                self.results.pop(name, None)
+            self.results |= produced
+            self.produced = tuple(produced)
+            self.result_sites = plan.result_sites
 
     def add_holder(self, site: str, view: int, round: int) -> None:
-        def with_site(kept: CheckpointRef | None) -> CheckpointRef | None:
-            if kept is None or (kept.view, kept.round) != (view, round) or site in kept.holders:
-                return kept
-            return structs.replace(kept, holders=(*kept.holders, site))
+        """Note that `site` has taken a copy of the checkpoint of that view and round."""
 
-        self.checkpoint, self.last, self.best = map(with_site, (self.checkpoint, self.last, self.best))
+        def with_site(checkpoint: CheckpointRef) -> CheckpointRef:
+            if (checkpoint.view, checkpoint.round) != (view, round) or site in checkpoint.holders:
+                return checkpoint
+            return structs.replace(checkpoint, holders=(*checkpoint.holders, site))
+
+        if self.checkpoint is not None:
+            self.checkpoint = with_site(self.checkpoint)
+        self.results = {name: with_site(checkpoint) for name, checkpoint in self.results.items()}
 
     def add_state(self, site: str, saved: StateSaved) -> None:
+        """Note that `site` has written its `ctx.state`. That counts only once its round is committed."""
         committed = self._committed_state(site)
         since = [state for state in self.states.get(site, ()) if not self._on_line(state)]
         since = list(dict.fromkeys([*since, saved]))[-MAX_UNCOMMITTED_STATES:]
         self.states[site] = [committed, *since] if committed else since
 
     def conclude(self) -> None:
-        """The workflow ends with no final commit, so all that the sites did in this view counts."""
+        """End a workflow that made no final commit. All that the sites did in the current view then counts."""
         if not self.final:
-            self.final, self.line[self.view] = True, WHOLE_VIEW
+            self.final = True
+            self.line[self.view] = WHOLE_VIEW
 
     def reopen(self) -> None:
-        """The job is resumed. It starts new job processes, which count as no restart."""
+        """Prepare a resumed job. It starts new job processes, which count as no restart."""
         self.outcome = None
         self.restarts = {}
         self.processes = {}
 
     def next_workflow(self) -> None:
-        self.finals = list(dict.fromkeys([*self.finals, *self._current()]))
+        self.kept_from_earlier = list(dict.fromkeys([*self.kept_from_earlier, *self.current()]))
         self.workflow += 1
-        self.checkpoint, self.begun, self.final, self.trained = None, False, False, False
+        self.checkpoint = None
+        self.begun = False
+        self.final = False
+        self.produced = ()
 
-    def unwritten(self) -> dict[Which, CheckpointRef]:
-        """The checkpoints of the models that the current workflow would write if it ended now."""
-        if not (self.trained and self.keepers):
-            return {}
-        return {which: kept for which, kept in zip(MODELS, (self.last, self.best), strict=True) if kept is not None}
+    def produced_results(self) -> dict[str, CheckpointRef]:
+        """The results that the current workflow has committed."""
+        return {name: self.results[name] for name in self.produced}
+
+    def forget_replaced_files(self) -> None:
+        """Drop the record of the files that the current workflow's closing view is about to replace or remove."""
+        for name in replaced_names(self.produced):
+            self.files.pop(name, None)
+
+    def unwritten(self) -> dict[str, CheckpointRef]:
+        """The results that the current workflow would write as files if it ended now."""
+        return self.produced_results() if self.result_sites else {}
 
     def models(self) -> dict[str, ModelFile]:
-        """The job's latest models. An earlier workflow's file stands until the current one commits its successor."""
+        """The job's latest results. An earlier workflow's file stands until the current one commits its successor."""
         models = dict(self.files)
-        for which, kept in self.unwritten().items():
-            models[which] = ModelFile(None, self.keepers, kept.round)
+        for name, checkpoint in self.unwritten().items():
+            models[name] = ModelFile(None, self.result_sites, checkpoint.round)
         return models
 
-    def lend(self, checkpoints: Iterable[CheckpointRef]) -> None:
+    def keep_for_download(self, checkpoints: Iterable[CheckpointRef]) -> None:
         """Have their holders keep these while a download fetches them, however many rounds that takes."""
-        self.lent = list(dict.fromkeys([*checkpoints, *self.lent]))[:MAX_LENT]
+        limit = max(MIN_KEPT_FOR_DOWNLOADS, 2 * len(self.results))
+        self.kept_for_downloads = list(dict.fromkeys([*checkpoints, *self.kept_for_downloads]))[:limit]
+
+    def current(self) -> list[CheckpointRef]:
+        """The checkpoints that the job depends on now: its latest commit, and its results."""
+        latest = [self.checkpoint] if self.checkpoint else []
+        return [*latest, *self.results.values()]
 
     def needed(self) -> tuple[tuple[int, int], ...]:
         """The view and round of each checkpoint that its holders must keep."""
-        wanted = (*self._current(), *self.pinned, *self.lent, *self.finals)
-        return tuple({(kept.view, kept.round): None for kept in wanted})
+        checkpoints = (*self.current(), *self.kept_for_view, *self.kept_for_downloads, *self.kept_from_earlier)
+        return tuple(dict.fromkeys((checkpoint.view, checkpoint.round) for checkpoint in checkpoints))
 
     def _committed_state(self, site: str) -> StateSaved | None:
         return next(filter(self._on_line, reversed(self.states.get(site, ()))), None)
 
     def _on_line(self, state: StateSaved) -> bool:
         return state.round <= self.line.get(state.view, -1)
-
-    def _current(self) -> list[CheckpointRef]:
-        return [kept for kept in (self.checkpoint, self.last, self.best) if kept is not None]

@@ -343,8 +343,8 @@ class Supervisor:
         plan, ledger, roll, closing = self.plan, self._ledger, self._roll, self._closing
         if self._await_holders():
             return
-        if closing and ledger.trained:
-            ledger.files = {}
+        if closing and ledger.produced:
+            ledger.forget_replaced_files()
             if plan.result_sites and not any(site in roll.ready for site in plan.result_sites):
                 self._fail(Status.ABNORMAL, f"none of the result_clients is left: {listing(plan.result_sites)}")
                 return
@@ -362,13 +362,13 @@ class Supervisor:
             self._on_started()
 
     def _record_files(self) -> None:
-        for name, kept in (("last", self._ledger.last), ("best", self._ledger.best)):
+        for name, checkpoint in self._ledger.produced_results().items():
             digests = {site: self._files[site][name] for site in self._roll.live if name in self._files[site]}
             if len(set(digests.values())) > 1:
                 self._fail(Status.ABNORMAL, f"the sites wrote different {name} models: {listing(list(digests))}")
             elif digests:
-                round = kept.round if kept else None
-                self._ledger.files[name] = ModelFile(None, tuple(digests), round, next(iter(digests.values())))
+                (digest,) = set(digests.values())
+                self._ledger.files[name] = ModelFile(None, tuple(digests), checkpoint.round, digest)
 
     def _fail(self, status: Status, message: str, site: str | None = None, round: int | None = None) -> None:
         """The first failure is the job's. Whatever goes wrong after it is a consequence."""

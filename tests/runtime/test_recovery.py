@@ -313,7 +313,7 @@ def test_best_outlives_its_holders_when_they_are_lost_one_after_the_other():
     async def story(federation):
         for round, holder in [(2, "a"), (5, "e")]:
             await federation.committed(round)
-            assert holder in federation.ledger.best.holders
+            assert holder in federation.ledger.results["best"].holders
             federation.crash(holder)
 
     workflow = Swarm(num_rounds=8, min_clients=2, key_metric="m")

@@ -138,7 +138,7 @@ def simulate(seed):
 
 def check_commit(federation, recorded, ledger):
     """Whenever the server stores anything: each checkpoint that it relies on is whole, on two disks."""
-    for kept in filter(None, (ledger.checkpoint, ledger.last, ledger.best)):
+    for kept in ledger.current():
         assert len(set(kept.holders)) >= 2, "a checkpoint has one holder"
         for holder in kept.holders:
             path = federation.directory / holder / "recovery" / f"checkpoint-v{kept.view}-r{kept.round}"
