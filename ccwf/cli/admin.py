@@ -3,12 +3,12 @@
 import io
 import signal
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import click
 
-from ..errors import ConfigError
+from ..errors import ConfigError, Error
 from .jobs import set_option
 from .output import say, show, verbose
 
@@ -21,14 +21,21 @@ from .output import say, show, verbose
 @verbose
 def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     """Check a job, send it to the server, and print its id."""
-    from ..admin.console_session import ConsoleSession
+    from ..admin import jobs
+    from ..admin.commands import job_commands
+    from ..admin.commands.session import AdminSession
+    from ..admin.commands.watching import watch
+    from ..console.output import Output
     from .logs import is_verbose
 
     _interrupt_on_termination()
-    with closing(ConsoleSession(kit, show, as_json=False, plain=is_verbose())) as session:
-        say(job_id := session.submit(job, flags))
-        session.note_if_simulated(job_id)
-        if follow and not session.watch(job_id, sys.stderr):
+    with closing(AdminSession(kit, Output(show), plain_progress=is_verbose())) as session:
+        job_id = job_commands.submit(session, job, flags)
+        say(job_id)
+        with suppress(Error):  # the job is submitted all the same
+            if jobs.find(session.connection, job_id).simulated:
+                session.output.note(job_commands.SIMULATED)
+        if follow and not watch(session, job_id, sys.stderr):
             sys.exit(1)
 
 
@@ -39,29 +46,31 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
 @verbose
 def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
     """Operate a federation: at a prompt, from piped lines, or with -c. Try -c help."""
-    import json
-
-    from ..admin.console import failure, run_script
-    from ..admin.console_session import ConsoleSession
+    from ..admin.commands import COMMANDS
+    from ..admin.commands.session import AdminSession
+    from ..admin.commands.site_commands import greet
+    from ..console.loop import run_script
+    from ..console.output import Output
     from .logs import is_verbose
 
+    output = Output(show, as_json)
     try:
-        session = ConsoleSession(kit, show, as_json, plain=is_verbose())
+        session = AdminSession(kit, output, plain_progress=is_verbose())
     except ConfigError as error:
         if not as_json:
             raise
-        show(json.dumps(failure("ConfigError", str(error), 2)))
-        sys.exit(2)
+        sys.exit(output.failed(error))
     with closing(session):
         if not commands and sys.stdin and sys.stdin.isatty():
-            from ..admin.prompt import run_prompt
+            from ..console.prompt import run_prompt
 
-            run_prompt(session)
+            greet(session)
+            run_prompt(COMMANDS, session, session.kit.project, session.kit.directory)
             return
         _interrupt_on_termination()
         if isinstance(sys.stdin, io.TextIOWrapper) and not commands:
             sys.stdin.reconfigure(errors="surrogateescape")  # as for arguments: a path may be in any encoding
-        sys.exit(run_script(session, commands or sys.stdin or ()))
+        sys.exit(run_script(COMMANDS, session, commands or sys.stdin or ()))
 
 
 def _interrupt_on_termination() -> None:

@@ -10,10 +10,9 @@ import pytest
 from prompt_toolkit.document import Document
 
 from ccwf import SiteActive
-from ccwf.admin import console_session as session
-from ccwf.admin import prompt
-from ccwf.admin import render as views
-from ccwf.admin.commands import COMMANDS
+from ccwf.admin.commands import COMMANDS, render, session
+from ccwf.console import prompt
+from ccwf.console.output import Output
 from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, started, write_job
@@ -142,7 +141,7 @@ def test_a_jobs_text_stays_text(console, failed):
 
 
 def test_a_log_line_that_is_not_json_is_kept():
-    assert views.log_entries('{"event": "a"}\n[1]\n{"ev') == [{"event": "a"}, {"event": "[1]"}, {"event": '{"ev'}]
+    assert render.log_entries('{"event": "a"}\n[1]\n{"ev') == [{"event": "a"}, {"event": "[1]"}, {"event": '{"ev'}]
 
 
 def test_a_running_job_shows_in_the_status_and_can_be_resumed_as_soon_as_abort_returns(console, admin, job, gate):
@@ -190,10 +189,12 @@ def test_check_links_measures_each_direction_and_leaves_no_job(console, admin):
 def test_completion(cluster, completed, tmp_path, monkeypatch):
     (tmp_path / "my jobs" / "digits").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
-    with closing(session.ConsoleSession(cluster.kits / "boss", print, False, True)) as opened:
+    with closing(session.AdminSession(cluster.kits / "boss", Output(print))) as opened:
 
         def offered(line):
-            return [each.text for each in prompt.Words(opened).get_completions(Document(line), None)]
+            return [
+                each.text for each in prompt.CommandCompleter(COMMANDS, opened).get_completions(Document(line), None)
+            ]
 
         assert offered("check_") == ["check_status", "check_links"]
         assert offered(f"abort_job {completed[:6]}") == [completed]

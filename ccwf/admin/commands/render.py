@@ -1,37 +1,19 @@
 """The console's answers as text. All that comes from jobs, sites and the server is escaped here."""
 
-import io
 import json
-import shutil
-import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from ..console.text import label, printable
-from ..errors import listing
-from ..report.text import counted, duration
+from ...console.tables import table
+from ...console.text import label, printable
+from ...errors import listing
+from ...report.text import counted, duration
 
 Facts: TypeAlias = Mapping[str, Any]
 SHORT_ID = 8
 _MINUTE = "%Y-%m-%d %H:%M"
-
-
-def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells wrap on a terminal. Anywhere else a row is one line."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    grid = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), show_header=any(head))
-    for title in head:
-        grid.add_column(Text(title.upper()), overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text("-" if cell is None else label(str(cell), 2000)) for cell in row))
-    text, width = io.StringIO(), shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
-    Console(file=text, width=width, height=25, color_system=None, force_jupyter=False).print(grid)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def waiting(reasons: Mapping[str, str]) -> str:

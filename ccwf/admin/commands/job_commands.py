@@ -1,0 +1,165 @@
+"""The commands that submit, list, end and download jobs."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...console.commands import command, folders
+from ...console.text import printable
+from ...errors import Error
+from ...job.overrides import parse_flags
+from ...protocol.events import Status
+from ...protocol.results import MODELS
+from ...report.result import FILE_NAME, REPORT_NAME, model_files
+from ...report.terminal.summary import is_simulated
+from .. import jobs
+from ..arguments import as_path
+from ..download import download
+from ..submit import PreparedJob
+from . import render
+from .parameters import job_argument, optional_job_argument
+from .session import AdminSession
+from .watching import watch
+
+SIMULATED = "The job's sites are simulated by the server. No real site takes part."
+
+
+def submit(session: AdminSession, folder: str | Path, flags: Sequence[str]) -> str:
+    """Submit a job folder with the overrides in `flags`, show its notes and warnings, and return the job's id."""
+    job = PreparedJob.prepare(as_path("JOB", folder), parse_flags(flags))
+    for note in job.spec.notes:
+        session.output.note(f"note: {note}")
+    return job.submit(session.connection, lambda message: session.output.note(f"warning: {message}"))
+
+
+@command
+@click.argument("folder", shell_complete=folders)
+@click.option(
+    "--set",
+    "flags",
+    metavar="K=V",
+    multiple=True,
+    help="Change a param, job.seed, job.sites, job.stateless or WORKFLOW.ARG.",
+)
+def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...]) -> None:
+    """Check, sign and upload a job folder."""
+    _tell_of_queued(session, submit(session, folder, flags), "Submitted")
+
+
+@command
+@optional_job_argument
+@click.option("-n", "name", metavar="NAME", help="Only jobs whose name begins with NAME.")
+@click.option("-d", "detailed", is_flag=True, help="Show all that is known of each.")
+@click.option("-r", "reverse", is_flag=True, help="Newest first.")
+@click.option("-m", "limit", metavar="MAX", type=click.IntRange(0), help="Only the newest MAX.")
+def list_jobs(
+    session: AdminSession, job: str | None, name: str | None, detailed: bool, reverse: bool, limit: int
+) -> None:
+    """List jobs, with what they wait for or why they failed."""
+    found = session.admin.list_jobs(detailed=True, limit=limit, id_prefix=job, name_prefix=name, reverse=reverse)
+    text = "\n\n".join(map(render.job_details, found)) if detailed else render.job_list(found)
+    session.output.answer(found, text if found else "No jobs.")
+
+
+@command
+@job_argument
+def get_job_meta(session: AdminSession, job: str) -> None:
+    """Show all that is known of a job."""
+    meta = session.admin.get_job_meta(job)
+    session.output.answer(meta, render.job_details(meta))
+
+
+@command
+@job_argument
+def watch_job(session: AdminSession, job: str) -> int:
+    """Show a job's progress to its end. Ctrl-C leaves it running."""
+    return 0 if watch(session, job, sys.stdout) else 1
+
+
+@command
+@job_argument
+def abort_job(session: AdminSession, job: str) -> None:
+    """End a queued or running job. It can be resumed."""
+    job = jobs.find(session.connection, job).job_id
+    session.admin.abort_job(job)
+    meta = session.admin.get_job_meta(job)
+    value = {"job_id": job, "status": meta["status"]} | _if_simulated(meta["simulated"])
+    session.output.answer(value, f"Job {job} is {render.status(meta)}.")
+
+
+@command
+@job_argument
+def resume_job(session: AdminSession, job: str) -> None:
+    """Go on with a failed or aborted job from its last commit."""
+    _tell_of_queued(session, session.admin.resume_job(job), "Resumed")
+
+
+@command
+@job_argument
+def clone_job(session: AdminSession, job: str) -> None:
+    """Submit a job's code and settings again, as a new job."""
+    _tell_of_queued(session, session.admin.clone_job(job), "Submitted")
+
+
+@command
+@job_argument
+def delete_job(session: AdminSession, job: str) -> None:
+    """Remove a finished job and its checkpoints. Sites keep its models."""
+    info = jobs.find(session.connection, job)
+    session.output.confirm(f"Delete job {info.job_id} ({info.job_name})?")
+    session.admin.delete_job(info.job_id)
+    session.output.answer({"job_id": info.job_id}, f"Deleted job {info.job_id}.")
+
+
+@command
+@job_argument
+@click.argument("folder", metavar="[DIR]", required=False, shell_complete=folders)
+def download_job(session: AdminSession, job: str, folder: str | None) -> int:
+    """Fetch a job's result and its latest models. DIR defaults to its id."""
+    downloaded = download(session.connection, job, None if folder is None else as_path("DIR", folder))
+    result = downloaded.result
+    missing = downloaded.missing
+    fetched = [which for which in MODELS if all(gap.which != which for gap in missing)]
+    models = {which: str(paths[0]) for which in fetched if (paths := model_files(result, which))}
+    path = f"{result.directory}/{FILE_NAME}"
+    lines = [SIMULATED] if is_simulated(result) else []
+    lines.append(f"Result: {path}")
+    if (report := Path(path).with_name(REPORT_NAME)).exists():
+        lines.append(f"Report: {report}")
+    lines += (f"{which.title()} model: {file}" for which, file in models.items())
+    if result.status != Status.COMPLETED and models:
+        rounds = " and ".join(f"the {which} model is of round {result.models[which]['round']}" for which in models)
+        lines.append(f"The job is {result.status}: {rounds}.")
+    if not any(result.models.values()):
+        why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
+        lines.append(f"The job has no model: {why}.")
+    value = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
+    value |= _if_simulated(is_simulated(result))
+    session.output.answer(
+        value | {"missing": {gap.which: str(gap) for gap in missing}}, "\n".join(map(printable, lines))
+    )
+    for note in downloaded.notes():
+        session.output.note(note)
+    return 0 if all(gap.by_policy for gap in missing) else 1
+
+
+def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:
+    """Answer with the id of a job that has just been queued, and with what the job waits for."""
+    try:
+        info = jobs.find(session.connection, job)
+    except Error:  # the id must reach the user all the same
+        session.output.answer({"job_id": job, "waiting_for": {}}, f"{verb} job {job}")
+        return
+    text = f"{verb} job {job}{' on simulated sites' if info.simulated else ''}"
+    text += f"; it {render.waiting(info.waiting_for)}." if info.waiting_for else ""
+    session.output.answer(
+        {"job_id": job, "waiting_for": info.waiting_for} | _if_simulated(info.simulated), printable(text)
+    )
+
+
+def _if_simulated(simulated: bool) -> dict[str, Any]:
+    """What an answer in JSON has in addition if its job is simulated."""
+    return {"simulated": True} if simulated else {}

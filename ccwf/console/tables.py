@@ -1,0 +1,31 @@
+"""Tables as plain text."""
+
+import io
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+
+from .text import label
+
+_MAX_CELL = 2000  # characters
+_UNLIMITED_WIDTH = 10_000
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The rows in aligned columns, safe for a terminal. A head of empty titles is left out, and None is shown as "-".
+
+    Cells wrap on a terminal. Anywhere else a row is one line, so that other programs can read it.
+    """
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), show_header=any(head))
+    for title in head:
+        grid.add_column(Text(title.upper()), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text("-" if cell is None else label(str(cell), _MAX_CELL)) for cell in row))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    text = io.StringIO()
+    Console(file=text, width=width, height=25, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
