@@ -17,6 +17,8 @@ LOCK = "lock"
 
 
 class KitDocument(msgspec.Struct, frozen=True, kw_only=True):
+    """The base of every JSON file that `load` and `store` handle. `format` lets a release refuse a newer file."""
+
     format: int = FORMAT
 
 
@@ -24,6 +26,7 @@ S = TypeVar("S", bound=KitDocument)
 
 
 def load(path: Path, kind: type[S], remedy: str) -> S:
+    """Read a document. A fault is raised as a ConfigError that ends in `remedy`."""
     with reading(path, remedy):
         data = path.read_bytes()
         if (version := msgspec.json.decode(data, type=KitDocument).format) > FORMAT:
@@ -33,7 +36,7 @@ def load(path: Path, kind: type[S], remedy: str) -> S:
 
 @contextmanager
 def reading(path: Path, remedy: str) -> Iterator[None]:
-    """Puts a failure to read or to make sense of `path` into words."""
+    """Turn a failure to read or to parse `path` into a ConfigError that ends in `remedy`."""
     try:
         yield
     except OSError as error:
@@ -44,11 +47,12 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
 
 
 def store(path: Path, content: KitDocument) -> bool:
+    """Write a document as indented JSON, and return whether the file changed."""
     return write(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 
 def write(path: Path, data: bytes) -> bool:
-    """Returns whether anything changed. A file that already holds `data` is left alone."""
+    """Replace the file atomically, unless it already holds `data`. Returns whether it changed."""
     with suppress(OSError):
         if path.read_bytes() == data:
             return False
@@ -59,7 +63,11 @@ def write(path: Path, data: bytes) -> bool:
 
 @contextmanager
 def locked(folder: Path, complaint: str) -> Iterator[None]:
-    """The kernel holds the lock, so it ends with the process. The file stays, and shows only that it was once held."""
+    """Hold the folder's lock, or raise `complaint` as a ConfigError if another process has it.
+
+    The kernel holds the lock, so it ends with the process. The lock file stays, and shows only that the lock was once
+    held.
+    """
     with _writing(folder / LOCK):
         descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -74,8 +82,10 @@ def locked(folder: Path, complaint: str) -> Iterator[None]:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Create the missing parents of `path`, for their owner only, and turn an OSError into a ConfigError."""
     try:
-        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+        missing = [folder for folder in path.parents if not folder.exists()]
+        for folder in reversed(missing):
             folder.mkdir(0o700, exist_ok=True)
         yield
     except OSError as error:

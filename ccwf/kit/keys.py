@@ -16,21 +16,28 @@ from ..trust.certificates import CurveKeys, load_key, new_key, private_pem, subj
 from .files import KitDocument, load, reading, store, write
 
 KEYS = "keys.json"
-_CURVE_OID = x509.ObjectIdentifier("2.25.108243519476102835619204771853390264717")  # the arc that needs no registry
+# The extension of a signing request that carries the public CURVE key. Identifiers under 2.25 need no registration.
+_CURVE_OID = x509.ObjectIdentifier("2.25.108243519476102835619204771853390264717")
 _CURVE_PREFIX = bytes.fromhex("30250201010420")  # DER for SEQUENCE {format 1, an OCTET STRING of 32 bytes}
 
 
 class _KeysFile(KitDocument, frozen=True):
+    """The contents of keys.json: the signing key as PEM, and the secret CURVE key."""
+
     signing: str
     curve: bytes
 
 
 class PublicKeys(NamedTuple):
+    """A participant's public keys: one checks its signatures, and the other identifies its connections."""
+
     signing: ec.EllipticCurvePublicKey
     curve: bytes
 
 
 class PrivateKeys(NamedTuple):
+    """A participant's secret keys: one signs, and the other opens its connections to the server."""
+
     signing: ec.EllipticCurvePrivateKey
     curve: CurveKeys
 
@@ -54,13 +61,14 @@ class PrivateKeys(NamedTuple):
 
 
 def keygen(name: str, out: Path) -> list[str]:
-    """Writes private keys and a signing request into `out`, and returns the lines to print."""
+    """Write private keys and a signing request into `out`, and return the lines to print."""
     if fault := name_fault(name):
         raise ConfigError(f"the name {name!r:.80} {fault}")
     with reading(out, "Choose another folder."):
         if (out / KEYS).exists():
             raise ConfigError(f"{out} already holds keys, which are never overwritten. Choose another folder.")
-    keys, path = PrivateKeys.generate(), out / f"{name}.csr"
+    keys = PrivateKeys.generate()
+    path = out / f"{name}.csr"
     curve = x509.UnrecognizedExtension(_CURVE_OID, _CURVE_PREFIX + keys.curve.public)
     request = x509.CertificateSigningRequestBuilder(subject(name)).add_extension(curve, critical=False)
     write(path, request.sign(keys.signing, hashes.SHA256()).public_bytes(Encoding.PEM))
@@ -73,12 +81,16 @@ def keygen(name: str, out: Path) -> list[str]:
 
 
 def read_request(path: Path, name: str) -> PublicKeys:
+    """Return the public keys in a signing request, after checking that it is intact and made for `name`."""
     remedy = f"Ask for the file that 'ccwf keygen {name}' wrote."
     try:
         request = x509.load_pem_x509_csr(read_text(path).encode())
-        key, extension = request.public_key(), request.extensions.get_extension_for_oid(_CURVE_OID).value.public_bytes()
-        prefix, curve = extension[:-32], extension[-32:]
-        if extension[2:4] == _CURVE_PREFIX[2:4] and (version := int.from_bytes(extension[4:5])) > 1:
+        key = request.public_key()
+        extension = request.extensions.get_extension_for_oid(_CURVE_OID).value.public_bytes()
+        prefix = extension[:-32]
+        curve = extension[-32:]
+        has_version = extension[2:4] == _CURVE_PREFIX[2:4]  # DER for an INTEGER of one byte
+        if has_version and (version := int.from_bytes(extension[4:5])) > 1:
             raise ConfigError(too_new(path, version, 1))
         if prefix != _CURVE_PREFIX or not isinstance(key, ec.EllipticCurvePublicKey) or key.curve.name != "secp256r1":
             raise ValueError

@@ -26,7 +26,7 @@ _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
 class KitFile(KitDocument, frozen=True):
-    """All that is public in a kit. It is one file, so that a renewal cannot be half copied."""
+    """The contents of kit.json: all that is public in a kit. It is one file, so that no renewal is half copied."""
 
     project: str
     server: str
@@ -38,6 +38,8 @@ class KitFile(KitDocument, frozen=True):
 
 @dataclass(frozen=True)
 class Kit:
+    """A participant's folder, opened and checked: who its owner is, and how to reach the server."""
+
     directory: Path
     project: str
     identity: Identity
@@ -47,6 +49,7 @@ class Kit:
 
 
 def open_kit(path: str | os.PathLike[str], kind: Kind) -> Kit:
+    """Open the kit of a server, a site or an admin. Raises a ConfigError if it is unfit, or of another `kind`."""
     folder = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     with reading(folder, _FETCH):
         _check_folder(folder)
@@ -79,6 +82,7 @@ def open_kit(path: str | os.PathLike[str], kind: Kind) -> Kit:
 
 
 def _check_folder(folder: Path) -> None:
+    """Raise a ConfigError, with advice, unless the folder holds a kit.json."""
     if not folder.is_dir():
         raise ConfigError(f"{folder}: no such folder. A kit is one of the folders that 'ccwf provision' writes.")
     if (folder / KIT).exists():
@@ -91,6 +95,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def expiry_warning(identity: Identity, now: float) -> str | None:
+    """Return a warning if the participant's certificate, or the root's, is due for renewal."""
     for whose, until in ((identity.name, identity.expires), ("the project's root", expiry(identity.root))):
         if until - now <= RENEWAL_SECONDS:
             return f"the certificate of {whose} {'expires' if now < until else 'expired'} on {day(until)}. {_RENEW}"
@@ -98,4 +103,5 @@ def expiry_warning(identity: Identity, now: float) -> str | None:
 
 
 def lock_kit(kit: Kit) -> AbstractContextManager[None]:
+    """Keep a second daemon from running on the kit."""
     return locked(kit.directory, f"another daemon is already running on {kit.directory}. Stop it first.")

@@ -1,4 +1,8 @@
-"""project.yml, in our shape or NVFlare's, becomes a checked list of participants."""
+"""Reading project.yml into a checked list of participants.
+
+The keys by which other provisioning tools describe a project are accepted too, as other names for ours or with a note
+that they are ignored.
+"""
 
 import unicodedata
 from dataclasses import dataclass
@@ -36,27 +40,33 @@ _IGNORED = {
     "admin_port": "admins use the same port as sites",
     "host_names": "the server is known by its key, under any host name",
 }
-# A policy gives `submitter` and `any` a meaning of their own.
+# The names that each type of participant may not have. A policy gives `submitter` and `any` a meaning of their own.
 _RESERVED = {"server": ("ca",), "site": RESERVED, "admin": ("server", "ca", "submitter", "any")}
 
 
 @dataclass(frozen=True)
 class Participant:
+    """One entry of project.yml. `request` holds its public keys if it made them itself, with `ccwf keygen`."""
+
     signer: Signer
     request: PublicKeys | None
 
 
 @dataclass(frozen=True)
 class Project:
+    """The contents of project.yml, checked."""
+
     name: str
     server: str
-    """host:port."""
+    """The server's host:port."""
     participants: tuple[Participant, ...]
     valid_days: int
     notes: tuple[str, ...]
+    """Remarks for the user, such as which keys were ignored."""
 
 
 def read_project(path: Path) -> Project:
+    """Read project.yml. Raises one ConfigError that lists all of its faults."""
     findings = Findings()
     top = _section(read_tree(path, findings), _PROJECT, "a project", findings)
     if "name" not in top.nodes:
@@ -65,7 +75,8 @@ def read_project(path: Path) -> Project:
         top.fault("name", f"the project's name {fault}")
     listed = top.nodes["participants"].value if "participants" in top.nodes else None
     participants: list[Participant] = []
-    servers, names = [], set()
+    server_addresses = []
+    names = set()
     for node in listed if isinstance(listed, list) else ():
         if (kind := _kind(node, findings)) is None:
             continue
@@ -76,14 +87,19 @@ def read_project(path: Path) -> Project:
         names.add(signer.name.lower())
         participants.append(Participant(signer, _request(entry, path.parent, signer.name)))
         if kind == "server":
-            servers.append(_address(entry, signer.name))
+            server_addresses.append(_address(entry, signer.name))
     if not isinstance(listed, list):
         top.fault("participants", "a project needs 'participants:', a list of entries like '- {name: a, type: site}'.")
-    elif len(servers) != 1:
-        top.fault("participants", f"a project needs exactly one participant of type server, not {len(servers)}.")
+    elif (count := len(server_addresses)) != 1:
+        top.fault("participants", f"a project needs exactly one participant of type server, not {count}.")
     findings.raise_faults()
-    days = top.values.get("valid_days", 730)
-    return Project(top.values["name"], servers[0], tuple(participants), days, tuple(findings.notes))
+    return Project(
+        name=top.values["name"],
+        server=server_addresses[0],
+        participants=tuple(participants),
+        valid_days=top.values.get("valid_days", 730),
+        notes=tuple(findings.notes),
+    )
 
 
 def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings) -> Section:
@@ -97,6 +113,7 @@ def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings) 
 
 
 def _kind(node: Node, findings: Findings) -> str | None:
+    """Return a participant's type, or record a fault and return None."""
     if not isinstance(node.value, dict) or "type" not in node.value or not isinstance(node.value["type"].value, str):
         findings.fault(node, "each participant needs 'type:', as in '- {name: a, type: site}'.")
         return None
@@ -134,10 +151,12 @@ def _request(entry: Section, folder: Path, name: str) -> PublicKeys | None:
 
 
 def _address(entry: Section, name: str) -> str:
-    def either(ours: str, theirs: str, default: Any) -> Any:
-        if ours in entry.nodes and theirs in entry.nodes:
-            entry.fault(theirs, f"{theirs} is another name for {ours}. Give only one of them.")
-        return entry.values.get(ours, entry.values.get(theirs, default))
+    """Return the server's host:port. The host defaults to the server's name."""
+
+    def either(key: str, alias: str, default: Any) -> Any:
+        if key in entry.nodes and alias in entry.nodes:
+            entry.fault(alias, f"{alias} is another name for {key}. Give only one of them.")
+        return entry.values.get(key, entry.values.get(alias, default))
 
     host = either("host", "default_host", name or "localhost")
     if not is_host(host) or is_wildcard(host):

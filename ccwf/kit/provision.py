@@ -1,4 +1,7 @@
-"""Brings a folder of kits in line with project.yml. Whatever can be refused is refused before a kit is touched."""
+"""`ccwf provision`, which brings a folder of kits in line with project.yml.
+
+Whatever can be refused is refused before a kit is touched.
+"""
 
 import shlex
 import time
@@ -6,10 +9,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ..errors import ConfigError, ProtocolError, suggest
 from ..trust.certificates import Signer, day, expiry
-from .authority_store import CA, REGISTER, AuthorityStore
+from .authority_store import AUTHORITY, CA, AuthorityStore
 from .default_settings import EXAMPLE, TEMPLATES
 from .files import load, locked, reading, store, write
 from .keys import KEYS, PrivateKeys, PublicKeys
@@ -19,78 +23,100 @@ from .roster import ROSTER, RosterFile
 from .settings import SETTINGS
 from .settings_in_force import REISSUED
 
+_Verb = Literal["made", "replaced", "renewed", "kept"]
+
 
 @dataclass(frozen=True)
 class _Change:
+    """What this run of provisioning does to one participant's kit."""
+
     signer: Signer
     folder: Path
-    verb: str
-    """made, replaced, renewed or kept."""
+    verb: _Verb
     keys: PublicKeys
     private: PrivateKeys | None = None
+    """New private keys to write into the kit. None if they stay as they are, or if their owner made them."""
 
 
 def provision(project_file: Path, out: Path, renew: bool = False, replace: Collection[str] = ()) -> list[str]:
-    """Returns the lines to print. `renew` is for every certificate; those named in `replace` get new keys."""
+    """Write or update the kits in `out`, and return the lines to print.
+
+    `renew` renews every certificate, and the participants named in `replace` get new keys.
+    """
     project = read_project(project_file)
     names = [participant.signer.name for participant in project.participants]
     if unknown := [name for name in replace if name not in names]:
         raise ConfigError(*(f"{project_file} has no {name!r} to replace.{suggest(name, names)}" for name in unknown))
     with reading(out, "Choose another folder."):
-        if not (out / CA / REGISTER).exists() and any(out.glob(f"*/{KIT}")):
+        if not (out / CA / AUTHORITY).exists() and any(out.glob(f"*/{KIT}")):
             raise ConfigError(f"{out} holds kits but not the {CA}/ that made them. Put it back, or use another folder.")
     with locked(out / CA, f"another 'ccwf provision' is at work in {out}. Wait for it to end."):
-        register = AuthorityStore(out, project.name)
+        ca = AuthorityStore(out, project.name)
         lines = [f"note: {note}" for note in project.notes]
-        root = "made" if register.is_new else "renewed" if register.outlast(project.valid_days) else "kept"
+        root = "made" if ca.is_new else "kept"
+        if ca.renew_root_if_due(project.valid_days):
+            root = "renewed"
         lines.append(f"{root:9}{out / CA}: the root of {project.name}")
-        listed = {member.name for member in register.membership.members}
-        changes = [_decide(one, out, register, renew, one.signer.name in replace) for one in project.participants]
+        on_last_roster = {member.name for member in ca.membership.members}
+        changes = [
+            _decide(participant, out, ca, renew=renew, replace=participant.signer.name in replace)
+            for participant in project.participants
+        ]
         for change in changes:
             if change.verb != "kept":
-                register.certify(change.signer, change.keys, project.valid_days)
-        register.enrol([change.signer for change in changes])
+                ca.certify(change.signer, change.keys, project.valid_days)
+        ca.enrol([change.signer for change in changes])
         for change in changes:
             _write_own_files(change)
-        register.save()  # after the keys, so that it never lists some that exist nowhere
-        lines += _write_public_files(project, register, changes, listed)
-        lines += [f"removed  {name} from the roster; its folder is untouched" for name in sorted(listed - set(names))]
+        ca.save()  # after the private keys are written, so that ca/ never lists keys that exist nowhere
+        lines += _write_public_files(project, ca, changes, on_last_roster)
+        lines += [
+            f"removed  {name} from the roster; its folder is untouched" for name in sorted(on_last_roster - set(names))
+        ]
     return [*lines, *_next_steps(changes, out)]
 
 
-def _decide(participant: Participant, out: Path, register: AuthorityStore, renew: bool, replace: bool) -> _Change:
-    signer, request = participant.signer, participant.request
-    name, folder = signer.name, out / signer.name
-    _check_ours(folder, register)
-    known = register.holder(name)
-    if known is None or replace:
-        verb = "replaced" if known else "made"
-        if request and known and (request.signing == known[1].signing or request.curve == known[1].curve):
+def _decide(participant: Participant, out: Path, ca: AuthorityStore, *, renew: bool, replace: bool) -> _Change:
+    """Decide what becomes of a participant's kit. Writes nothing."""
+    signer = participant.signer
+    request = participant.request
+    name = signer.name
+    folder = out / name
+    _check_ours(folder, ca)
+    known_signer, known_keys = ca.holder(name) or (None, None)
+    if known_keys is None or replace:
+        verb: _Verb = "replaced" if known_keys else "made"
+        if request and known_keys and (request.signing == known_keys.signing or request.curve == known_keys.curve):
             raise ConfigError(f"the request of {name} holds the keys that are to be replaced. Ask for a new one.")
         if request:
             return _Change(signer, folder, verb, request)
-        left = not replace and (folder / KEYS).exists()  # by a run that was interrupted
-        private = PrivateKeys.load(folder) if left else PrivateKeys.generate()
+        left_by_interrupted_run = not replace and (folder / KEYS).exists()
+        private = PrivateKeys.load(folder) if left_by_interrupted_run else PrivateKeys.generate()
         return _Change(signer, folder, verb, private.public(), private)
-    if request and request != known[1]:
+    if request and request != known_keys:
         raise ConfigError(f"the request of {name} holds new keys. If they are to count, add '--replace {name}'.")
-    due = expiry(register.entries[name].certificate) - time.time() <= RENEWAL_SECONDS
-    return _Change(signer, folder, "renewed" if renew or due or signer != known[0] else "kept", known[1])
+    due = expiry(ca.entries[name].certificate) - time.time() <= RENEWAL_SECONDS
+    return _Change(signer, folder, "renewed" if renew or due or signer != known_signer else "kept", known_keys)
 
 
-def _check_ours(folder: Path, register: AuthorityStore) -> None:
-    for name in register.entries:
-        if name != folder.name and name.lower() == folder.name.lower():  # one folder, on some file systems
+def _check_ours(folder: Path, ca: AuthorityStore) -> None:
+    """Refuse a folder that may be another participant's, or that holds a kit of another project."""
+    for name in ca.entries:
+        if name != folder.name and name.lower() == folder.name.lower():  # some file systems ignore case
             raise ConfigError(f"{folder.name!r} was provisioned as {name!r}. Keep that spelling, or use a new name.")
     try:
         with suppress(ConfigError):  # a missing or damaged file is simply written again
-            register.root.identify(load(folder / KIT, KitFile, "").certificate, expired_ok=True)
+            ca.root.identify(load(folder / KIT, KitFile, "").certificate, expired_ok=True)
     except ProtocolError:
         raise ConfigError(f"{folder} is a kit from another root than that in {CA}/. Move it away.") from None
 
 
 def _write_own_files(change: _Change) -> None:
-    """Never a settings.yaml: it would replace its owner's when the folder is copied over the kit that is in use."""
+    """Write a kit's private keys, its example of settings, and the mark of a reissued site's kit.
+
+    No settings.yaml is ever written: it would replace the owner's when this folder is copied over the kit that is in
+    use.
+    """
     if _sets_nothing(settings := change.folder / SETTINGS):
         with reading(settings, "Remove it."):
             settings.replace(change.folder / EXAMPLE)
@@ -109,7 +135,7 @@ def _write_own_files(change: _Change) -> None:
 
 
 def _sets_nothing(settings: Path) -> bool:
-    """Whether it is the settings file that release 0.1.0 provisioned, with nothing but comments added since."""
+    """Whether this is the settings.yaml that release 0.1.0 provisioned, with nothing but comments added since."""
     try:
         text = settings.read_bytes()
     except OSError:
@@ -119,28 +145,43 @@ def _sets_nothing(settings: Path) -> bool:
 
 
 def _write_public_files(
-    project: Project, register: AuthorityStore, changes: list[_Change], listed: set[str]
+    project: Project, ca: AuthorityStore, changes: list[_Change], on_last_roster: set[str]
 ) -> Iterator[str]:
+    """Write each kit.json and the server's roster, and yield a line to print for each kit."""
     server_key = next(change.keys.curve for change in changes if change.signer.kind == "server")
     for change in changes:
-        (kind, name, _, role), verb = change.signer, change.verb
-        entry = register.entries[name]
+        entry = ca.entries[change.signer.name]
         public = KitFile(
-            project.name, project.server, server_key, entry.curve, entry.certificate, register.authority.root
+            project=project.name,
+            server=project.server,
+            server_key=server_key,
+            curve=entry.curve,
+            certificate=entry.certificate,
+            root=ca.authority.root,
         )
-        written = [KIT] * store(change.folder / KIT, public)
-        if kind == "server":
-            written += [ROSTER] * store(change.folder / ROSTER, RosterFile(register.roster))
-        detail = f"{role or kind}{f' at {project.server}' * (kind == 'server')}, until {day(expiry(entry.certificate))}"
-        if verb in ("made", "replaced"):
-            detail += "" if change.private else "; its owner copies these files into the folder from 'ccwf keygen'"
-        else:
-            verb = "updated" if written and verb == "kept" else verb
-            detail += "; back on the roster, with its old keys" * (kind != "server" and name not in listed)
-            detail += f"; copy {' and '.join(written)} to where the kit is used" * bool(written)
-        if verb not in ("made", "kept") and (change.folder / SETTINGS).exists():
-            detail += f"; do not copy its {SETTINGS} over the owner's"
-        yield f"{verb:9}{change.folder}: {detail}"
+        written = [KIT] if store(change.folder / KIT, public) else []
+        if change.signer.kind == "server" and store(change.folder / ROSTER, RosterFile(ca.roster)):
+            written.append(ROSTER)
+        yield _describe(change, project, expiry(entry.certificate), written, on_last_roster)
+
+
+def _describe(change: _Change, project: Project, until: float, written: list[str], on_last_roster: set[str]) -> str:
+    """Return the line that says what became of a kit, and what its owner has to do. `written` names changed files."""
+    kind, name, _, role = change.signer
+    verb = "updated" if written and change.verb == "kept" else change.verb
+    address = f" at {project.server}" if kind == "server" else ""
+    details = [f"{role or kind}{address}, until {day(until)}"]
+    if verb in ("made", "replaced"):
+        if not change.private:
+            details.append("its owner copies these files into the folder from 'ccwf keygen'")
+    else:
+        if kind != "server" and name not in on_last_roster:
+            details.append("back on the roster, with its old keys")
+        if written:
+            details.append(f"copy {' and '.join(written)} to where the kit is used")
+    if verb not in ("made", "kept") and (change.folder / SETTINGS).exists():
+        details.append(f"do not copy its {SETTINGS} over the owner's")
+    return f"{verb:9}{change.folder}: {'; '.join(details)}"
 
 
 def _next_steps(changes: list[_Change], out: Path) -> Iterator[str]:

@@ -16,6 +16,8 @@ log = logging.getLogger("ccwf.engine")
 
 
 class Member(Struct, frozen=True):
+    """A site or an admin on the roster."""
+
     name: str
     kind: str
     org: str
@@ -31,13 +33,15 @@ class Member(Struct, frozen=True):
         return cls(name, kind, org, role, curve, expiry(certificate), signing_key(certificate))
 
     def holds(self, certificate: bytes) -> bool:
-        """Whether that certificate in this member's name is for the keys that it has now."""
+        """Whether a certificate in this member's name is for the member's present keys, and not replaced ones."""
         if self.signing:
             return signing_key(certificate) == self.signing
-        return expiry(certificate) == self.expires  # without the key, only the very same certificate is sure
+        return expiry(certificate) == self.expires  # with no key on record, only that certificate counts
 
 
 class Membership(Statement, frozen=True):
+    """The list of members that the root signs. `serial` rises with each change, so that no old list comes back."""
+
     purpose = "Membership"
 
     serial: int
@@ -45,22 +49,27 @@ class Membership(Statement, frozen=True):
 
 
 class RosterFile(KitDocument, frozen=True):
+    """The contents of roster.json in the server's kit: a signed `Membership`."""
+
     signed: Signed
 
 
 class Roster:
-    """An expired member is still listed, so that the server can tell it why it is refused."""
+    """The members whom the server admits, by name and by CURVE key. This base class holds a fixed list.
+
+    An expired member is still listed, so that the server can tell it why it is refused.
+    """
 
     def __init__(self, members: Iterable[Member]) -> None:
         self._adopt(members)
 
     @staticmethod
     def watch(kit: Kit) -> "Roster":
-        """Follows the file in the server's kit. Raises a ConfigError if there is no good one to begin with."""
-        return _Watched(kit)
+        """Return a roster that follows the file in the server's kit. Raises a ConfigError if that is bad now."""
+        return _RosterFromFile(kit)
 
     def members(self) -> Mapping[str, Member]:
-        """The same object until the roster changes."""
+        """Return the members by name. The mapping is the same object until the roster changes."""
         self._refresh()
         return self._by_name
 
@@ -73,24 +82,28 @@ class Roster:
         self._by_key = {member.curve: member for member in self._by_name.values()}
 
     def _refresh(self) -> None:
-        """A fixed list never changes."""
+        """Take up any change of the members. A fixed list has none."""
 
 
-class _Watched(Roster):
+class _RosterFromFile(Roster):
+    """A roster that reads roster.json again whenever it changes, so that a new member needs no restart."""
+
     def __init__(self, kit: Kit) -> None:
-        self._path, self._root, self._serial = kit.directory / ROSTER, Root(kit.identity.root), 0
-        self._seen = self._stamp()
+        self._path = kit.directory / ROSTER
+        self._root = Root(kit.identity.root)
+        self._serial = 0
+        self._stamp_read = self._file_stamp()
         super().__init__(self._read())
 
     def _refresh(self) -> None:
-        if (stamp := self._stamp()) != self._seen:
-            self._seen = stamp
+        if (stamp := self._file_stamp()) != self._stamp_read:
+            self._stamp_read = stamp
             try:
                 self._adopt(self._read())
             except ConfigError as error:
                 log.warning("%s The last good roster stays in force.", error)
 
-    def _stamp(self) -> tuple[int, ...]:
+    def _file_stamp(self) -> tuple[int, ...]:
         try:
             status = self._path.stat()
         except OSError:

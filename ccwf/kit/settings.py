@@ -1,4 +1,7 @@
-"""settings.yaml, which belongs to a kit's owner. Nothing in it is skipped: an ignored rule would be a hole."""
+"""Reading settings.yaml, which belongs to a kit's owner.
+
+An unknown or misplaced key is a fault and is never skipped, since the owner would rely on a rule that is not in force.
+"""
 
 import os
 import re
@@ -19,9 +22,11 @@ SETTINGS = "settings.yaml"
 
 
 class SiteSettings(Struct, frozen=True):
+    """A site's settings.yaml. `default_settings` explains each key, and `SiteRules` what enforces the policy."""
+
     server: str | None = None
     data: str | dict[str, str] | None = None
-    """Absolute once read."""
+    """A path, or one for each job's name. `load_settings` makes them absolute."""
     table: TableSettings = TableSettings()
     max_jobs: Annotated[int, Meta(ge=1)] = 1
     listen: str | None = None
@@ -29,15 +34,20 @@ class SiteSettings(Struct, frozen=True):
     policy: SiteRules = SiteRules()
 
     def data_for(self, job_name: str) -> str | None:
+        """Return the path that a job of that name gets as `ctx.data`, if there is one."""
         return self.data.get(job_name) if isinstance(self.data, dict) else self.data
 
 
 class ServerSettings(Struct, frozen=True):
+    """The server's settings.yaml."""
+
     bind: str | None = None
     max_bundle_mib: Annotated[int, Meta(ge=1, le=512)] = 512
 
 
 class AdminSettings(Struct, frozen=True):
+    """An admin's settings.yaml."""
+
     server: str | None = None
     allow_simulation: bool = False
 
@@ -50,13 +60,15 @@ _INDENT = "It is a rule: indent it under 'policy:'."
 
 
 def load_settings(folder: Path, kind: type[S]) -> S:
+    """Read a kit's settings, or return the defaults if it has none. Raises one ConfigError for all faults."""
     path = folder / SETTINGS
     if (stray := path.with_suffix(".yml")).exists():
         raise ConfigError(f"{stray} would be ignored. Move what it says into {SETTINGS}, and remove it.")
     if not os.path.lexists(path):  # a broken link is a fault, not a request for the defaults
         return kind()
     findings = Findings()
-    hints, advice = get_type_hints(kind, include_extras=True), {}
+    hints = get_type_hints(kind, include_extras=True)
+    advice = {}
     if kind is SiteSettings:
         hints |= {"policy": Node, "table": Node}
         advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
@@ -84,19 +96,22 @@ def _check_addresses(top: Section) -> None:
 
 
 def _data(top: Section, folder: Path) -> str | dict[str, str]:
-    def place(path: str) -> str:
+    """Return the value of `data:` with its paths made absolute. A URL stays as it is."""
+
+    def absolute(path: str) -> str:
         if not path.strip() or "\0" in path:
             top.fault("data", f"data must be a path, not {path!r}.")
-        return path if "://" in path else str(folder / os.path.expanduser(path))  # noqa: PTH111 (that one can raise)
+        return path if "://" in path else str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
 
     if isinstance(data := top.values["data"], str):
-        return place(data)
+        return absolute(data)
     for rule in sorted(data.keys() & _RULES):
         top.fault("data", f"{rule!r} under data would be taken for a job's name. {_INDENT}")
-    return {job: place(path) for job, path in data.items()}
+    return {job: absolute(path) for job, path in data.items()}
 
 
 def _table(section: Section) -> dict[str, Any]:
+    """Check the section `table:`, and return its values."""
     for key, value in section.values.items():
         if value is None:  # as in {decimal: ,}
             section.fault(key, f'{key} has no value. Put text in double quotes, as in decimal: ",".')
@@ -108,6 +123,7 @@ def _table(section: Section) -> dict[str, Any]:
 
 
 def _policy(rules: Section) -> dict[str, Any]:
+    """Check the section `policy:`, and return its values with the bundle hashes in lower case."""
     for key, items in rules.values.items():
         for item in items if isinstance(items, list) else ():
             word = item.lower().rstrip(".")

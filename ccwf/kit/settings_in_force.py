@@ -11,10 +11,10 @@ REISSUED = "reissued"  # an empty file, which provisioning puts into a site's ki
 
 
 def settings_reader(folder: Path) -> Callable[[], SiteSettings]:
-    """For a site that is about to start. The function reads the settings afresh, and refuses to do without lost ones.
+    """Return a function that reads a starting site's settings afresh, and raises a ConfigError if they are lost.
 
-    They count as lost if they go while the site runs, or if the folder is a reissued kit on which no daemon has run,
-    since that has probably taken the place of the owner's folder.
+    The settings count as lost if their file goes while the site runs. They also do if the file is missing from a
+    reissued kit on which no daemon has run, since that folder has probably taken the place of the owner's.
     """
     path = folder / SETTINGS
     is_new_folder_of_old_site = (folder / REISSUED).exists() and not (folder / LOCK).exists()

@@ -19,7 +19,8 @@ class Federation:
 
     def __init__(self, folder):
         folder.mkdir(exist_ok=True)
-        self.file, self.out = folder / "project.yml", folder / "kits"
+        self.file = folder / "project.yml"
+        self.out = folder / "kits"
         self.file.write_text(PROJECT)
 
     def edit(self, old, new):

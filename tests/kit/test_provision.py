@@ -12,7 +12,8 @@ from ccwf.trust.certificates import Root, expiry
 
 
 def test_every_kit_knows_itself_and_the_server(hearts):
-    hub, lead = hearts.open("hub", "server"), hearts.open("lead@example.org", "admin")
+    hub = hearts.open("hub", "server")
+    lead = hearts.open("lead@example.org", "admin")
     assert (lead.project, lead.server, lead.server_key) == ("hearts", "hub.example.org:8002", hub.identity.curve.public)
     assert lead.identity.signer == ("admin", "lead@example.org", "north", "lead")
     assert set(hearts.roster().members()) == {"a", "b", "lead@example.org"}
@@ -39,7 +40,8 @@ def test_running_again_changes_nothing(hearts):
 
 
 def test_adding_a_site_changes_only_the_roster_and_a_running_server_sees_it(hearts):
-    roster, before = hearts.roster(), hearts.files()
+    roster = hearts.roster()
+    before = hearts.files()
     hearts.add("{name: c, type: site}")
     assert "copy roster.json" in hearts.provision()
     assert {path.name for path in before if path.read_bytes() != before[path]} == {"roster.json", "authority.json"}
@@ -47,7 +49,8 @@ def test_adding_a_site_changes_only_the_roster_and_a_running_server_sees_it(hear
 
 
 def test_a_removed_participant_leaves_the_roster_keeps_its_folder_and_can_return(hearts):
-    roster, before = hearts.roster(), hearts.open("b").identity
+    roster = hearts.roster()
+    before = hearts.open("b").identity
     hearts.edit("  - {name: b", "  #- {name: b")
     assert "removed  b" in hearts.provision()
     assert roster.by_key(before.curve.public) is None
@@ -66,7 +69,8 @@ def test_a_renewal_gives_a_new_certificate_for_the_same_keys(hearts, cause):
     before = hearts.open("lead@example.org", "admin").identity
     hearts.edit(*{"org": ("north", "east"), "role": ("role: lead", "role: member")}.get(cause, ("", "")))
     assert "renewed" in hearts.provision(renew=cause == "flag")
-    after, member = hearts.open("lead@example.org", "admin").identity, hearts.roster().members()["lead@example.org"]
+    after = hearts.open("lead@example.org", "admin").identity
+    member = hearts.roster().members()["lead@example.org"]
     assert after.certificate != before.certificate
     assert (after.curve, after.key.public_key(), after.root) == (before.curve, before.key.public_key(), before.root)
     assert (member.org, member.role, member.expires) == (after.signer.org, after.signer.role, after.expires)
@@ -74,9 +78,9 @@ def test_a_renewal_gives_a_new_certificate_for_the_same_keys(hearts, cause):
 
 def test_a_root_near_its_end_is_renewed_and_old_kits_still_pass(hearts):
     old = hearts.open("a").identity
-    register = AuthorityStore(hearts.out, "hearts")
-    register.authority.renew(100)
-    register.save()
+    ca = AuthorityStore(hearts.out, "hearts")
+    ca.authority.renew(100)
+    ca.save()
     assert "renewed" in hearts.provision()
     root = hearts.open("a").identity.root
     assert expiry(root) > old.expires
@@ -99,7 +103,8 @@ def test_a_kit_that_left_for_its_owner_keeps_its_keys_and_gets_only_public_files
 
 
 def test_replacing_shuts_the_old_keys_out_and_keeps_the_settings(hearts):
-    roster, old = hearts.roster(), hearts.open("a").identity.curve.public
+    roster = hearts.roster()
+    old = hearts.open("a").identity.curve.public
     (hearts.out / "a/settings.yaml").write_text("max_jobs: 3\n")
     hearts.provision(replace=["a", "hub"])
     assert roster.by_key(old) is None

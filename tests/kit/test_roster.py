@@ -13,7 +13,8 @@ def test_a_fixed_roster_finds_members_by_name_and_key():
 
 @pytest.mark.parametrize("fault", ["damaged", "missing", "foreign", "signed by the server", "older"])
 def test_a_bad_file_is_logged_once_and_the_last_good_one_stays(hearts, other, caplog, fault):
-    path, roster = hearts.out / "hub/roster.json", hearts.roster()
+    path = hearts.out / "hub/roster.json"
+    roster = hearts.roster()
     contents = {"damaged": b"{", "older": path.read_bytes(), "foreign": (other.out / "hub/roster.json").read_bytes()}
     hearts.add("{name: c, type: site}")
     hearts.provision()

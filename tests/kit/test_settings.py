@@ -22,7 +22,8 @@ def read(tmp_path):
     [("a", "site", SiteSettings), ("hub", "server", ServerSettings), ("lead@example.org", "admin", AdminSettings)],
 )
 def test_a_new_kits_file_sets_nothing_and_shows_every_key_in_working_form(hearts, name, kind, settings):
-    kit, path = hearts.open(name, kind), hearts.out / name / "settings.yaml"
+    kit = hearts.open(name, kind)
+    path = hearts.out / name / "settings.yaml"
     path.write_text(path.with_name("settings.example.yaml").read_text())
     assert load_settings(kit.directory, settings) == settings()
     path.write_text(re.sub(r"(?m)^( *)#(?=\w)", r"\1", path.read_text()))
