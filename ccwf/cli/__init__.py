@@ -15,11 +15,13 @@ from .daemons import backup, server, site
 from .jobs import check, simulate
 from .kits import keygen, provision
 from .new import new
-from .output import say, verbose
+from .output import exit_code, say, verbose
 from .report import report
 
 
 class _Commands(click.Group):
+    """The group of all commands. It ends one that raises an `Error` with its text and exit code, and no traceback."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         restart_in_utf8()
         return super().__call__(*args, **kwargs)
@@ -31,7 +33,7 @@ class _Commands(click.Group):
         except Error as error:
             for line in error.faults if isinstance(error, ConfigError) else [str(error)]:
                 say(line, sys.stderr)
-            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+            ctx.exit(exit_code(error))
         except KeyboardInterrupt:
             ctx.exit(130)
 

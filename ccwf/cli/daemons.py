@@ -9,6 +9,13 @@ from .backend import backend_of, backend_options
 from .output import say, verbose
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
+_log_format = click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="How to write the log on stderr. json is one object a line.",
+)
 
 
 @click.command()
@@ -16,31 +23,31 @@ _kit = click.argument("kit", type=click.Path(path_type=Path))
 @click.option("--simulate", type=int, metavar="N", help="Run jobs on simulated sites: N, unless a job says otherwise.")
 @click.option("--data", metavar="PATH", help="Each simulated site's ctx.data; {site} is replaced by its name.")
 @backend_options("pool", "ray")
+@_log_format
 @verbose
-def server(kit: Path, simulate: int | None, data: str | None, **resources: Any) -> None:
+def server(kit: Path, simulate: int | None, data: str | None, log_format: str, **resources: Any) -> None:
     """Run the server, in the foreground. After SIGTERM or a crash, running jobs go on when it is started again."""
-    from .logs import log_to_stderr
+    from .logs import daemon_log
     from .serve import serve_server
 
     if simulate is None and (given := [key for key, value in {"data": data, **resources}.items() if value is not None]):
         raise click.UsageError(f"--{given[0].replace('_', '-')} needs --simulate.")
-    log_to_stderr()
-    if simulate is None:
-        serve_server(kit)
-    else:
-        serve_server(kit, simulate, backend_of(resources.pop("backend") or "pool", **resources), data)
+    backend = None if simulate is None else backend_of(resources.pop("backend") or "pool", **resources)
+    with daemon_log(log_format):
+        serve_server(kit, simulate or 0, backend, data)
 
 
 @click.command()
 @_kit
+@_log_format
 @verbose
-def site(kit: Path) -> None:
+def site(kit: Path, log_format: str) -> None:
     """Run a site, in the foreground. It dials the server, and keeps trying."""
-    from .logs import log_to_stderr
+    from .logs import daemon_log
     from .serve import serve_site
 
-    log_to_stderr()
-    serve_site(kit)
+    with daemon_log(log_format):
+        serve_site(kit)
 
 
 @click.command()

@@ -72,5 +72,6 @@ def simulate(
 
     if count is not None and sites is not None:
         raise click.UsageError("give either -n or --sites, not both.")
-    wanted, backend = count if sites is None else sites, backend_of(**resources)
+    wanted = count if sites is None else sites
+    backend = backend_of(**resources)
     run_and_show(Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, resume, backend))

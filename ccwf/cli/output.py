@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""What the commands print, their exit codes, and the option `-v` that they share."""
 
 import sys
 from typing import TextIO
@@ -6,11 +6,12 @@ from typing import TextIO
 import click
 
 from ..console.text import printable
-from ..errors import Error
+from ..errors import ConfigError, Error
 from ..report.text import discard, write_line
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
+    """Print any text, with whatever could drive a terminal escaped."""
     show(printable(text), stream)
 
 
@@ -22,6 +23,10 @@ def show(text: str, stream: TextIO | None = None) -> None:
     except OSError as error:
         discard(stream)
         raise Error(f"cannot write the output: {error.strerror}.") from None
+
+
+def exit_code(error: Error) -> int:
+    return 2 if isinstance(error, ConfigError) else 1
 
 
 def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) -> None:

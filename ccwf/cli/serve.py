@@ -15,7 +15,7 @@ from ..kit.permissions import kept_private
 from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
-from ..logs import log
+from ..logs import log, log_fields
 from ..process.environment import keep_free_memory
 from ..process.task_owner import TaskOwner
 from ..server.backup import discard_stale_log
@@ -96,11 +96,12 @@ def serve_site(path: Path) -> None:
         with new_context() as context:
             await site.run(context)
 
-    if not (kit.directory / SETTINGS).exists():
-        log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
-    with lock_kit(kit), kept_private(kit.directory):
-        asyncio.run(serve())
-    log.info("%s has stopped", kit.identity.name)
+    with log_fields(site=kit.identity.name):
+        if not (kit.directory / SETTINGS).exists():
+            log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
+        with lock_kit(kit), kept_private(kit.directory):
+            asyncio.run(serve())
+        log.info("%s has stopped", kit.identity.name)
 
 
 def _attend(life: TaskOwner, identity: Identity) -> None:

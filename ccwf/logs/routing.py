@@ -28,10 +28,10 @@ class _SinkHandler(logging.Handler):
         """The logger's level and `propagate` from before its first route."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields: Mapping[str, object] = getattr(record, "fields", {})
+        fields: Mapping[str, object] = getattr(record, "fields", {"logger": record.name})  # or else a library's record
         if record.exc_info and record.exc_info[1] is not None:
             fields = {**fields, "exception": "".join(traceback.format_exception(record.exc_info[1])).rstrip("\n")}
-        event = _text(getattr(record, "event", None) or record.getMessage())
+        event = _text(getattr(record, "event", None) or record.getMessage())  # only `JobLog`'s echoes have `event`
         self._sink(record.levelno, event, {key: _field(value) for key, value in fields.items()})
 
 

@@ -24,10 +24,10 @@ class JobSlots:
     async def hold(self, order: Order) -> AsyncIterator[None]:
         """Wait until a slot is free, and hold it for the job."""
         async with self._probe_slot if is_probe(order) else self._job_slots:
-            log.info("%s runs job %s (%s)", self._site, order.job, order.name)
+            log.info("%s runs job %s (%s)", self._site, order.job, order.name, site=self._site, job=order.job)
             self.running.add(order.job)
             try:
                 yield
             finally:
                 self.running.remove(order.job)
-                log.info("%s has stopped job %s", self._site, order.job)
+                log.info("%s has stopped job %s", self._site, order.job, site=self._site, job=order.job)

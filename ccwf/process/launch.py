@@ -13,26 +13,14 @@ from ..errors import Error, ProtocolError, listing, outline
 from ..job.restore import SET_ASIDE, restore_bundle
 from ..logs import log
 from ..logs.job_log import JobLog, open_log
-from ..protocol.events import Notice
-from ..protocol.messages import (
-    Activity,
-    Commit,
-    Configure,
-    Died,
-    Down,
-    End,
-    Failed,
-    FromJobProcess,
-    LogLine,
-    Start,
-    View,
-)
+from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, View
 from ..protocol.order import Order
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential
 from .child import EXIT_PATIENCE, Child, spawn
 from .fork_server import ForkServer
 from .job_slots import JobSlots
+from .message_log import MessageLog
 from .pipe import Setup, SiteSetup, frame, read_message
 
 MAX_LINE = 16_384  # characters; longer output is split
@@ -84,7 +72,7 @@ class Launcher:
                     await _attend(child, inbox, tell, job_log)
                     job_log.write(logging.ERROR, child.how_it_ended())
         except (Error, OSError) as error:
-            log.error("cannot run job %s: %s", self.order.job, error)
+            log.error("cannot run job %s: %s", self.order.job, error, job=self.order.job)
             return Died(f"cannot run the job: {error if self.site.rules.share_logs else _without_paths(error)}")
         await asyncio.sleep(SHUTDOWN_RACE)
         return Died(child.how_it_ended(), killed=(child.process.returncode or 0) < 0)
@@ -97,6 +85,7 @@ class Launcher:
             log.warning(
                 "job %s: these are not its signed code, and were moved to %s: %s",
                 *(self.order.job, self.directory / SET_ASIDE, listing(moved)),
+                job=self.order.job,
             )
         (self.directory / "work").mkdir(exist_ok=True)
 
@@ -122,9 +111,10 @@ async def _attend(
     child: Child, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None], job_log: JobLog
 ) -> None:
     job_log.write(logging.INFO, "job process started", pid=child.process.pid)
-    feeder = asyncio.create_task(_feed(child, inbox, job_log))
+    message_log = MessageLog(job_log)
+    feeder = asyncio.create_task(_feed(child, inbox, message_log))
     readers = [
-        asyncio.create_task(_read_messages(child, tell, job_log)),
+        asyncio.create_task(_read_messages(child, tell, message_log)),
         asyncio.create_task(read_output(child, job_log)),
     ]
 
@@ -146,18 +136,16 @@ async def _attend(
         await _to_the_end(stop())
 
 
-async def _feed(child: Child, inbox: asyncio.Queue[Down], job_log: JobLog) -> None:
+async def _feed(child: Child, inbox: asyncio.Queue[Down], message_log: MessageLog) -> None:
     while not child.writer.is_closing():
         message = await inbox.get()
-        if isinstance(message, Configure | Start | End):
-            job_log.write(logging.INFO, "task received", task=getattr(message, "name", "end_workflow"))
+        message_log.sent(message)
         if isinstance(message, View | Configure):
             child.patience = LAST_WORDS if isinstance(message, View) and message.closing else EXIT_PATIENCE
         child.writer.write(frame(message))
 
 
-async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], job_log: JobLog) -> None:
-    last = None
+async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], message_log: MessageLog) -> None:
     with suppress(EOFError):
         while True:
             try:
@@ -165,17 +153,7 @@ async def _read_messages(child: Child, tell: Callable[[FromJobProcess], None], j
             except ProtocolError as error:
                 tell(Failed(f"the job process sent its daemon {error}"))
                 return
-            match message:
-                case LogLine(level, event, fields):
-                    job_log.write(level, event, fields)
-                case Activity(action=action, round=round) if message != last:
-                    last = message
-                    level = logging.INFO if action in ("training", "evaluating") else logging.DEBUG
-                    job_log.write(level, action, round=round)
-                case Commit(round=round, second=second):
-                    job_log.write(logging.INFO, "committed", round=round, copy_at=second)
-                case Notice(kind=kind, detail=detail):
-                    job_log.write(logging.WARNING, kind, detail=detail)
+            message_log.received(message)
             tell(message)
 
 

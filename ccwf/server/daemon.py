@@ -95,7 +95,7 @@ class Server:
     async def on_request(self, member: Member, request: Any) -> Any:
         match request:
             case Present():
-                log.info("%s is connected", member.name)
+                log.info("%s is connected", member.name, site=member.name)
                 self.gate.present[member.name] = request
                 self.jobs.schedule()
                 self.life.create_task(self._desk.tell_of_deletions(member.name))

@@ -52,7 +52,7 @@ class Admission:
                 settings = self._settings()
                 order = self._check(job, signed, settings)
         except Error as error:
-            log.warning("%s refused job %s: %s", self._site, job, error)
+            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
             raise
         setup = structs.replace(
             self._setup,
@@ -81,7 +81,7 @@ class Admission:
                 if (concluded := after_view(record.concluded, view)) != record.concluded:
                     self._records.put(job, structs.replace(record, concluded=concluded))
         except Error as error:
-            log.warning("%s refused job %s: %s", self._site, job, error)
+            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
             raise
 
     def finish(self, job: str, order: Signed) -> None:
@@ -89,7 +89,7 @@ class Admission:
             if (record := self._records.get(job)) and record.order == order:
                 self._records.put(job, structs.replace(record, finished=True))
         except Error as error:
-            log.error("%s", error)
+            log.error("%s", error, job=job)
 
     def confirm(self, job: str) -> Signed:
         """This site's word, for an admin, on which order it has accepted under that id."""

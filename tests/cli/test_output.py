@@ -30,6 +30,7 @@ def test_a_reader_that_has_left_is_no_error(tmp_path):
         assert run("check", write_job(tmp_path), stdout=pipe, env=BUFFERED).err == ""
 
 
-def test_a_daemon_goes_on_when_its_log_cannot_be_written(full):
-    code = "from ccwf.cli import logs; logs.log_to_stderr(); logs.logging.getLogger('ccwf').info('lost'); print('on')"
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_daemon_goes_on_when_its_log_cannot_be_written(full, log_format):
+    code = f"from ccwf.cli.logs import *\nwith daemon_log({log_format!r}): log.info('lost'); print('on')"
     assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=full).stdout == b"on\n"

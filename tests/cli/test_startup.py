@@ -3,7 +3,7 @@ import sys
 import ccwf
 from tests.end_to_end.harness import run, write_job
 
-LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "safetensors", "ml_dtypes", "psutil", "torch"}
+LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "safetensors", "ml_dtypes", "psutil", "torch", "structlog"}
 OPTIONAL = {"plotly", "prompt_toolkit", "pathspec", "ray"}
 
 
@@ -25,6 +25,10 @@ def test_help_loads_nothing_but_click():
 def test_check_loads_neither_the_engine_nor_the_jobs_libraries(tmp_path):
     unneeded = {*LIBRARIES, *OPTIONAL, "sqlite3", "ccwf.integrations.nvflare.layout", "ccwf.report.result"}
     assert loaded_by_command("check", write_job(tmp_path)) & unneeded == set()
+
+
+def test_check_does_without_structlog_even_when_verbose(tmp_path):
+    assert "structlog" not in loaded_by_command("check", "-v", write_job(tmp_path))
 
 
 def test_a_simulation_writes_its_report_without_loading_plotly(tmp_path):
