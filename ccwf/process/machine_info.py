@@ -1,4 +1,4 @@
-"""What `sys_info` says of a machine."""
+"""The facts about a daemon's machine that the admin's command `sys_info` shows."""
 
 import os
 import platform
@@ -11,6 +11,7 @@ from .. import __version__
 
 
 def machine_facts(directory: Path) -> dict[str, str | int | float]:
+    """Describe this machine. Sizes are in bytes, and the free space is that of the disk that holds `directory`."""
     memory = psutil.virtual_memory()
     return {
         "ccwf": __version__,

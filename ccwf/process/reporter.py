@@ -1,4 +1,4 @@
-"""A daemon's side of one job. It speaks for the job process, so that a busy one is not taken for a dead one."""
+"""A daemon's side of one job: it runs the job process, and reports on it to the server."""
 
 import asyncio
 import time
@@ -35,9 +35,9 @@ from ..protocol.pieces import Piece, in_pieces
 from ..trust.certificates import Signed
 from ..workflow.records import StatusReport
 
-REPORT_SPACING = 0.1  # changes that come faster are merged into one report
+REPORT_SPACING = 0.1  # seconds; changes that come faster are merged into one report
 HEARTBEATS = 5  # per max_status_report_interval, so that a few may be late
-BATCH = 2000
+BATCH = 2000  # values from `ctx.log` that are sent at once, without waiting for the next report
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 
 
@@ -56,7 +56,14 @@ class ProcessRunner(Protocol):
 
 
 class JobReporter:
-    """`congested` says that the server is not taking what it is sent, when more reports would only pile up."""
+    """The daemon's link between one job process and the server's supervisor.
+
+    It passes messages both ways, and turns the process's activity into status reports and heartbeats. These come from
+    the daemon so that a busy process is not taken for a dead one.
+
+    `to_server` sends a message. `congested` says that the server is not taking what it is sent: routine reports are
+    then held back, since they would only pile up.
+    """
 
     def __init__(
         self,
@@ -65,22 +72,29 @@ class JobReporter:
         to_server: Callable[[Up], object],
         congested: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._site, self._card = site, card
+        self._site = site
+        self._card = card
         self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[Down] = asyncio.Queue()  # a few messages per round, and the process takes them
+        self._inbox: asyncio.Queue[Down] = asyncio.Queue()  # needs no bound: the server sends a few a round
         self._closing = asyncio.Event()
-        self._report: Report | None = None  # while a workflow that this site takes part in goes on
+        self._report: Report | None = None  # None unless a workflow with this site in it is running
         self._workflow: int | None = None
-        self._view = self._logged = 0
-        self._values: list[Logged] = []
-        self._heartbeat = 0.0
+        self._view = 0
+        self._values_logged = 0
+        self._unsent_values: list[Logged] = []
+        self._heartbeat_interval = 0.0
         self._last_sent = -REPORT_SPACING
         self._timer: asyncio.TimerHandle | None = None
+        self._to_server = to_server
+        self._congested = congested
         self.alive = True
+        """False once the process has died or the job is closed."""
         self.rejoin(to_server, congested)
 
     def rejoin(self, to_server: Callable[[Up], object], congested: Callable[[], bool]) -> None:
-        self._to_server, self._congested = to_server, congested
+        """Introduce the process to the server over a new stream, at the start or after the server has restarted."""
+        self._to_server = to_server
+        self._congested = congested
         self._stop_reporting()
         if self._card is not None:  # sites that share a process have no keys
             to_server(Joined(self._card))
@@ -107,6 +121,7 @@ class JobReporter:
         self.from_worker(await runner.run_process(self._inbox, self.from_worker))
 
     def from_server(self, message: Down) -> None:
+        """Pass a message on to the job process. `Start` and `End` are answered here, since it may be busy."""
         match message:
             case Close():
                 self.alive = False
@@ -117,7 +132,8 @@ class JobReporter:
             case _ if not self.alive:
                 pass
             case Configure(plan=plan):
-                self._workflow, self._heartbeat = plan.index, max(plan.report_interval / HEARTBEATS, 1)
+                self._workflow = plan.index
+                self._heartbeat_interval = max(plan.report_interval / HEARTBEATS, 1)
                 self._report = Report(plan.index, 0, StatusReport(time.time(), "loading the job"), working=True)
                 self._send_report()
             case View(number):
@@ -133,30 +149,23 @@ class JobReporter:
             self._inbox.put_nowait(message)
 
     def from_worker(self, message: FromJobProcess) -> None:
+        """Take a message of the job process into the status report, or pass it on to the server."""
         match message:
             case Activity(view, action, round, working):
                 done = self._report is not None and self._report.view == view and self._report.status.all_done
-                fields = {"action": action, "last_round": round, "all_done": done}
-                self._change(fields, action == FINISHED, view=view, working=working)
+                changes = {"action": action, "last_round": round, "all_done": done}
+                self._update_report(changes, urgent=action == FINISHED, view=view, working=working)
             case Done(view, files):
-                self._change({"action": FINISHED, "all_done": True}, True, view=view, working=False, files=files)
+                self._update_report(
+                    {"action": FINISHED, "all_done": True}, urgent=True, view=view, working=False, files=files
+                )
             case Failed(text, round, blame):
-                self._change({"error": text, "last_round": round}, True, blame=blame)
+                self._update_report({"error": text, "last_round": round}, urgent=True, blame=blame)
             case Logged():
-                self._logged += 1
-                if self._logged <= MAX_LOGGED:
-                    self._values.append(message)
-                elif self._logged == MAX_LOGGED + 1:
-                    detail = f"values after the first {MAX_LOGGED:,} are left out of the result"
-                    self._to_server(Notice(time.time(), "log_limit", self._site, message.round, detail))
-                self._change({}, len(self._values) >= BATCH)
-            case Died(reason) if self.alive:
-                status = self._report.status if self._report else StatusReport()
-                during = f" while {status.action}" if message.killed and status.action not in ("", FINISHED) else ""
-                self.alive = False
-                self._stop_reporting()
-                self._to_server(structs.replace(message, reason=f"{reason}{during}", round=status.last_round))
-            case Commit() if self._card is not None:  # and so it crosses the network
+                self._collect_value(message)
+            case Died() if self.alive:
+                self._report_death(message)
+            case Commit() if self._card is not None:  # a site with keys reaches the server over the network
                 self._send_values()
                 for part in in_pieces(message):
                     self._to_server(part)
@@ -168,9 +177,28 @@ class JobReporter:
                 self._send_values()
                 self._to_server(message)
 
+    def _collect_value(self, message: Logged) -> None:
+        """Keep a value from `ctx.log` to go with the next message, up to the limit for a job."""
+        self._values_logged += 1
+        if self._values_logged <= MAX_LOGGED:
+            self._unsent_values.append(message)
+        elif self._values_logged == MAX_LOGGED + 1:
+            detail = f"values after the first {MAX_LOGGED:,} are left out of the result"
+            self._to_server(Notice(time.time(), "log_limit", self._site, message.round, detail))
+        self._update_report({}, urgent=len(self._unsent_values) >= BATCH)
+
+    def _report_death(self, message: Died) -> None:
+        """Tell the server that the process is gone, in which round, and what it was doing if it was killed."""
+        status = self._report.status if self._report else StatusReport()
+        during = f" while {status.action}" if message.killed and status.action not in ("", FINISHED) else ""
+        self.alive = False
+        self._stop_reporting()
+        self._to_server(structs.replace(message, reason=f"{message.reason}{during}", round=status.last_round))
+
     def _send_values(self) -> None:
-        if self._values:
-            values, self._values = self._values, []
+        if self._unsent_values:
+            values = self._unsent_values
+            self._unsent_values = []
             self._to_server(Logs(values))
 
     def _stop_reporting(self) -> None:
@@ -179,22 +207,23 @@ class JobReporter:
         if self._timer is not None:
             self._timer.cancel()
 
-    def _change(self, fields: dict[str, Any], urgent: bool, **rest: Any) -> None:
+    def _update_report(self, status_changes: dict[str, Any], *, urgent: bool, **changes: Any) -> None:
+        """Count progress, change the report, and send it now or soon. A report with an error stays as it is."""
         if self._report is None or self._report.status.error is not None:
             return
         status = self._report.status
-        status = replace(status, timestamp=time.time(), progress=status.progress + 1, **fields)
-        self._report = structs.replace(self._report, status=status, **rest)
+        status = replace(status, timestamp=time.time(), progress=status.progress + 1, **status_changes)
+        self._report = structs.replace(self._report, status=status, **changes)
         due = self._last_sent + REPORT_SPACING
         if urgent or (due <= self._loop.time() and not self._congested()):
             self._send_report()
         elif self._timer is not None and self._timer.when() > max(due, self._loop.time() + REPORT_SPACING):
-            self._schedule(REPORT_SPACING)
+            self._schedule(REPORT_SPACING)  # in place of a heartbeat that would come later
 
     def _send_report(self) -> None:
         if self._report is not None:
             self._last_sent = self._loop.time()
-            self._schedule(self._heartbeat)
+            self._schedule(self._heartbeat_interval)
             self._send_values()
             self._to_server(self._report)
 

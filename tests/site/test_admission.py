@@ -24,7 +24,7 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 
 
 @pytest.fixture
-def hosting(tmp_path):
+def admission(tmp_path):
     setup = SiteSetup(server="", server_key=b"")
     return Admission(PROJECT.issue("site", "a"), SiteSettings, setup, SiteJobRecords(tmp_path.joinpath), None, {})
 
@@ -40,9 +40,9 @@ def hosting(tmp_path):
     ids=["member", "org_admin", "site", "another root"],
 )
 @pytest.mark.parametrize("attempt", [0, 1])
-def test_an_order_from_one_who_may_not_submit_is_refused(hosting, tmp_path, signer, attempt):
+def test_an_order_from_one_who_may_not_submit_is_refused(admission, tmp_path, signer, attempt):
     with pytest.raises(Error):
-        hosting.accept(ORDER.job, signer.sign(structs.replace(ORDER, attempt=attempt)))
+        admission.accept(ORDER.job, signer.sign(structs.replace(ORDER, attempt=attempt)))
     assert not list(tmp_path.iterdir())
 
 
@@ -56,15 +56,15 @@ def test_an_order_from_one_who_may_not_submit_is_refused(hosting, tmp_path, sign
         {"name": "\n"},
     ],
 )
-def test_an_order_for_others_or_with_a_forbidden_name_is_refused(hosting, tmp_path, changes):
+def test_an_order_for_others_or_with_a_forbidden_name_is_refused(admission, tmp_path, changes):
     with pytest.raises(Error):
-        hosting.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, **changes)))
+        admission.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, **changes)))
     assert not list(tmp_path.iterdir())
 
 
-def test_a_finished_job_takes_a_resume_of_the_same_job_by_one_who_may_manage_it(hosting):
-    hosting.accept(ORDER.job, first := LEAD.sign(ORDER))
-    hosting.finish(ORDER.job, first)
+def test_a_finished_job_takes_a_resume_of_the_same_job_by_one_who_may_manage_it(admission):
+    admission.accept(ORDER.job, first := LEAD.sign(ORDER))
+    admission.finish(ORDER.job, first)
     resume = structs.replace(ORDER, attempt=1)
     for signed, words in [
         (first, "has finished here"),
@@ -72,10 +72,10 @@ def test_a_finished_job_takes_a_resume_of_the_same_job_by_one_who_may_manage_it(
         (PROJECT.issue("admin", "other", "one", "lead").sign(resume), "only if they submitted"),
     ]:
         with pytest.raises(Error, match=words):
-            hosting.accept(ORDER.job, signed)
-    hosting.accept(ORDER.job, PROJECT.issue("admin", "steward", "one", "org_admin").sign(resume))
+            admission.accept(ORDER.job, signed)
+    admission.accept(ORDER.job, PROJECT.issue("admin", "steward", "one", "org_admin").sign(resume))
     with pytest.raises(Error, match="has finished here"):
-        hosting.accept(ORDER.job, first)
+        admission.accept(ORDER.job, first)
 
 
 def resumed(submitter):
@@ -84,12 +84,12 @@ def resumed(submitter):
     return structs.replace(decode(first.statement, Order), attempt=1)
 
 
-def test_a_site_that_first_hears_of_a_job_through_a_resume_knows_its_submitter(hosting, tmp_path):
-    hosting.accept((order := resumed(LEAD)).job, sign_order(STEWARD, order))
+def test_a_site_that_first_hears_of_a_job_through_a_resume_knows_its_submitter(admission, tmp_path):
+    admission.accept((order := resumed(LEAD)).job, sign_order(STEWARD, order))
     assert SiteJobRecords(tmp_path.joinpath).get(order.job).submitter == LEAD.signer
 
 
-def test_a_resume_is_no_way_to_submit(hosting, tmp_path):
+def test_a_resume_is_no_way_to_submit(admission, tmp_path):
     expired = replace(LEAD, certificate=PROJECT.certify(LEAD.signer, LEAD.key.public_key(), -1))
     in_the_leads_name = structs.replace(as_new_job(ORDER, LEAD.signer), attempt=1)
     for order, words in [
@@ -100,18 +100,18 @@ def test_a_resume_is_no_way_to_submit(hosting, tmp_path):
         (structs.replace(resumed(LEAD), attempt=0), "may not submit"),
     ]:
         with pytest.raises(Error, match=words):
-            hosting.accept(order.job, sign_order(STEWARD, order))
+            admission.accept(order.job, sign_order(STEWARD, order))
     assert not list(tmp_path.iterdir())
 
 
-def test_a_closed_workflow_takes_its_closing_view_again_and_nothing_else_until_a_resume(hosting):
+def test_a_closed_workflow_takes_its_closing_view_again_and_nothing_else_until_a_resume(admission):
     closing = View(2, 0, ("a", "b"), None, None, None, True, {}, ())
     running = structs.replace(closing, number=4, closing=False)
-    hosting.accept(ORDER.job, LEAD.sign(ORDER))
-    hosting.enter(ORDER.job, closing)
-    hosting.accept(ORDER.job, LEAD.sign(ORDER))
-    hosting.enter(ORDER.job, structs.replace(closing, number=3))
+    admission.accept(ORDER.job, LEAD.sign(ORDER))
+    admission.enter(ORDER.job, closing)
+    admission.accept(ORDER.job, LEAD.sign(ORDER))
+    admission.enter(ORDER.job, structs.replace(closing, number=3))
     with pytest.raises(Error, match="has finished here"):
-        hosting.enter(ORDER.job, running)
-    hosting.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, attempt=1)))
-    hosting.enter(ORDER.job, running)
+        admission.enter(ORDER.job, running)
+    admission.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, attempt=1)))
+    admission.enter(ORDER.job, running)

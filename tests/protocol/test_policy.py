@@ -1,0 +1,56 @@
+"""The checks of a job against a site's rules. tests/deployment/test_policy.py has real daemons apply them."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from ccwf.errors import NotAuthorized
+from ccwf.protocol import policy
+from ccwf.protocol.policy import ALLOW_ALL, SiteRules, check_approved_code, check_plans, must_seal
+
+APPROVED = SiteRules(code=("0" * 64,))
+AS_APPROVED = {"ordered_name": "toy", "name": "toy", "overrides": {"rounds": 3, "fast": True}, "replaced": ()}
+
+
+def plan(private=True, on_server=False):
+    return SimpleNamespace(name="swarm", members={"a", "b"}, private=private, on_server=on_server)
+
+
+def test_the_rules_docstring_names_every_rule_and_every_check():
+    rows = re.findall(r"^ *\| (\w*) *\| `(\w+)`", SiteRules.__doc__, re.MULTILINE)
+    assert {rule for rule, _ in rows if rule} == set(SiteRules.__struct_fields__)
+    checks = {name for name in vars(policy) if name.startswith(("check_", "must_"))}
+    assert {name for _, name in rows} == checks | {"Disclosure"}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"ordered_name": "hearts"}, "is the job 'toy', and this one is 'hearts'"),
+        ({"overrides": {"rounds": 3, "path": "1e3"}}, "and path is none"),
+        ({"replaced": ("model",)}, "and model is none"),
+    ],
+)
+def test_approved_code_cannot_be_made_into_another_job(change, words):
+    check_approved_code(APPROVED, **AS_APPROVED)
+    check_approved_code(SiteRules(), **AS_APPROVED | change)
+    with pytest.raises(NotAuthorized, match=words):
+        check_approved_code(APPROVED, **AS_APPROVED | change)
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "rule"), [(plan(private=False), "unsealed"), (plan(on_server=True), "server_aggregation")]
+)
+def test_a_site_refuses_a_forbidden_workflow_only_if_it_takes_part(forbidden, rule):
+    plans = [plan(), forbidden]
+    check_plans(SiteRules(**{rule: True}), "a", plans)
+    check_plans(SiteRules(), "c", plans)
+    with pytest.raises(NotAuthorized, match=rf"\({rule}: false\)"):
+        check_plans(SiteRules(), "a", plans)
+
+
+def test_sealing_is_off_only_if_both_the_workflow_and_the_site_say_so():
+    assert not must_seal(ALLOW_ALL, plan(private=False))
+    assert must_seal(ALLOW_ALL, plan())
+    assert must_seal(SiteRules(), plan(private=False))
