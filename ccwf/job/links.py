@@ -54,7 +54,7 @@ class CheckLinksClient(ClientSideController):
             if (seconds := await self._time(sender, size)) > QUICK:
                 break
         await self.send(sender, "ask", None)
-        direct = self._session.post.is_direct(sender)
+        direct = self._engine.is_direct(sender)
         return Score(1, {"direct": float(direct), "latency": latency, "throughput": size / seconds})
 
     async def _time(self, sender: str, size: int) -> float:

@@ -1,49 +1,68 @@
 """From a round's updates to its model: who counts, with what weight, and by which strategy."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from ..errors import Error
 from ..tensors.average import Offload, RefusedUpdate, Term, average
-from ..tensors.model import source_of
+from ..tensors.model import Model, source_of
 from ..tensors.packed import Packed
-from ..workflow.records import Score, Update
-from .record_checks import check_all_or_none_counted, nothing_to_use
-from .strategy_rule import StrategyRule
+from ..workflow.controller_base import AggregationRequest
+from ..workflow.records import Score
+from .record_checks import check_all_or_none_counted, check_same_tensors, nothing_to_use, weight_warnings
+from .strategy_rule import make_rule
+
+
+class Aggregated(NamedTuple):
+    """The outcome of a round's aggregation."""
+
+    model: Packed
+    contributors: dict[str, Score]
+    strategy_state: Packed | None
 
 
 async def aggregate(
-    updates: Mapping[str, Update],
+    request: AggregationRequest,
+    *,
+    site_order: Sequence[str],
     tolerant: bool,
+    load: Callable[[Model], Awaitable[Packed]],
     offload: Offload,
-    base: Packed | None = None,
-    rule: StrategyRule | None = None,
-    clip_norm: float | None = None,
-    site_weights: Mapping[str, float] | None = None,
-) -> tuple[Packed, dict[str, Score]]:
-    """In a tolerant job, it starts over without an update that is refused."""
-    scores, factors = {site: update.score for site, update in updates.items()}, site_weights or {}
+    warn: Callable[[str, str | None], None],
+) -> Aggregated:
+    """Average the updates, always summing in `site_order` so that the result is the same to the bit.
+
+    A `tolerant` job starts over without an update that is refused. Any other job fails.
+    """
+    updates = request.updates
+    base = None
+    rule = None
+    if request.strategy is not None or request.clip_norm is not None:
+        if request.model is None:
+            raise Error("a strategy and clip_norm need the model that the round started from")
+        base = await load(request.model)
+        old_state = await source_of(request.state).load() if request.state else None
+        rule = make_rule(request.strategy, base, old_state, clips=request.clip_norm is not None)
+
+    scores = {site: updates[site].score for site in site_order if site in updates}
+    for message, site in weight_warnings(scores, request.site_weights):
+        warn(message, site)
+
     while True:
-        weights = {site: (s.examples - s.rounded_up_by) * factors.get(site, 1) for site, s in scores.items()}
+        weights = _weights(scores, request.site_weights)
         terms = [Term(site, source_of(updates[site].model), weight) for site, weight in weights.items() if weight > 0]
         if not terms:
             raise Error(nothing_to_use(scores))
         try:
             check_same_tensors(scores)
             check_all_or_none_counted(scores, "updates")
-            return await average(terms, base, rule, clip_norm, offload), scores
+            mean = await average(terms, base, rule, request.clip_norm, offload)
+            return Aggregated(mean, scores, rule.state() if rule else None)
         except RefusedUpdate as refusal:
             if not tolerant:
                 raise
             scores[refusal.site] = Score(refused=refusal.reason)
 
 
-def check_same_tensors(scores: Mapping[str, Score]) -> None:
-    """Updates may leave tensors out, if all leave out the same. Most sites are right, or else the fuller update."""
-    kinds = Counter(score.omitted for score in scores.values() if isinstance(score, Score) and score.examples)
-    if len(kinds) > 1:
-        usual = max(kinds, key=lambda omitted: (kinds[omitted], -len(omitted)))
-        site, own = next((site, s.omitted) for site, s in scores.items() if s.examples and s.omitted != usual)
-        if missing := sorted(set(own) - set(usual)):
-            raise RefusedUpdate(site, f"tensor {missing[0]!r} is missing")
-        raise RefusedUpdate(site, f"tensor {min(set(usual) - set(own))!r} is one that the other sites leave out")
+def _weights(scores: Mapping[str, Score], factors: Mapping[str, float]) -> dict[str, float]:
+    return {site: (score.examples - score.rounded_up_by) * factors.get(site, 1) for site, score in scores.items()}

@@ -1,4 +1,4 @@
-"""A view's commits: each is written here and at a second site, beside the next round, and fetched from either."""
+"""A view's checkpoints: committing them to two disks, and fetching them from whichever site still has them."""
 
 import asyncio
 import itertools
@@ -19,172 +19,264 @@ from ..tensors.average import Offload
 from ..tensors.model import model_of, source_of
 from ..tensors.snapshot_file import SnapshotFile
 from ..trust.credentials import SERVER
-from ..workflow.records import Checkpoint
-from ..workflow.value_codec import from_bytes
+from ..workflow.controller_base import CommitRequest
+from ..workflow.records import Checkpoint, Evaluations, Round
+from ..workflow.value_codec import from_bytes, to_bytes
 from .activity import ActivityTracker
 from .messenger import Messenger
 
 # A workflow's own topics are reprs of tuples, so these never clash with them.
-_COPY, _FETCH = "copy", "fetch"
+_COPY = "copy"
+_FETCH = "fetch"
 log = logging.getLogger("ccwf.engine")
 
 
 class Checkpoints:
+    """This job process's part in one view's checkpoints: it commits, keeps copies for others, fetches and serves.
+
+    A checkpoint is written at the site that commits it and at a second site, while the next round already runs. Only
+    then is the server told, so every checkpoint in its ledger survives the loss of one site. A workflow that commits
+    at the server has no second copy.
+    """
+
     def __init__(
         self,
         view: View,
         plans: Sequence[Plan],
-        post: Messenger,
+        *,
+        messenger: Messenger,
         tracker: ActivityTracker,
-        shelf: RecoveryFiles,
+        files: RecoveryFiles,
         offload: Offload,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
+        emit: Callable[[Commit | Copied], None],
     ) -> None:
-        self._view, self._workflow, self._post, self._tracker = view.number, view.workflow, post, tracker
-        self._shelf, self._offload, self._spawn = shelf, offload, spawn
+        self._view = view
         self._plans = plans
-        self._recorded = -1
-        self._changed = asyncio.Event()
-        self._requests = itertools.count()
-        self._read: dict[Point, SnapshotFile] = {}
+        self._site = messenger.site
+        self._messenger = messenger
+        self._tracker = tracker
+        self._files = files
+        self._offload = offload
+        self._spawn = spawn
+        self._emit = emit
+        self._recorded_round = -1
+        self._recorded_changed = asyncio.Event()
+        self._request_numbers = itertools.count()
+        self._opened: dict[Point, SnapshotFile] = {}
 
-    def on_recorded(self, round: int) -> None:
-        self._recorded = round
-        self._changed.set()
+    @property
+    def may_commit(self) -> bool:
+        """Whether this side commits: the server if the workflow sets `aggregates_on_server`, and else the sites."""
+        if self._plans[self._view.workflow].on_server:
+            return self._site == SERVER
+        return self._site != SERVER
 
-    async def recorded(self, round: int | None) -> None:
-        while round is not None and self._recorded < round:
-            self._changed.clear()
-            await self._changed.wait()
+    # Committing.
 
-    async def settled(self, round: int | None) -> None:
-        """Wait until the server has recorded `round`, and say so in the site's reports."""
-        with self._tracker.doing("wait", f"waiting for the checkpoint of round {round}"):
-            await self.recorded(round)
+    async def commit(self, request: CommitRequest, *, averaged_here: bool) -> None:
+        """Start to write the checkpoint of a request that has been checked, and return without waiting for the disks.
 
-    async def begin(self, commit: Commit, stored: SnapshotFile, second: str, emit: Callable[[Commit], None]) -> None:
-        """Returns once the second site has been asked. The server is told when both files are on their disks."""
-        stored = SnapshotFile(
-            CheckpointContents(self._workflow, stored.body, os.urandom(KEY_BYTES)).encoded(), stored.models
+        A final commit never returns: the caller is cancelled when the server, having recorded it, ends the view.
+        """
+        body, sources = to_bytes((request.model, request.state), "the committed state")
+        models = [await self._messenger.load(model_of(source)) for source in sources]
+        await self.wait_for_commits()  # so that writing never falls more than one round behind
+        commit = Commit(
+            view=self._view.number,
+            round=request.round,
+            has_model=request.model is not None,
+            final=bool(request.final),
+            record=request.record if isinstance(request.record, Round) else None,
+            evaluations=request.record if isinstance(request.record, Evaluations) else None,
+            second=self._second_holder(request.record, averaged_here),
         )
-        await self._post.send([second] if second else [], _COPY, (commit.round, *_as_value(stored)), "a checkpoint")
+        contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES))
+        snapshot = SnapshotFile(contents.encoded(), models)
+        receivers = [commit.second] if commit.second else []
+        await self._messenger.send(receivers, _COPY, (commit.round, *_as_value(snapshot)), "a checkpoint")
+        self._spawn(self._write_and_report(commit, snapshot))
+        self._messenger.note_commit(commit.round)
+        if commit.final:
+            with self._tracker.doing("wait", f"waiting for the checkpoint of round {commit.round}"):
+                await asyncio.Event().wait()
+
+    def _second_holder(self, record: Round | Evaluations, averaged_here: bool) -> str:
+        """Choose the site for the checkpoint's second copy: a neighbour in the order of sites. The server has none.
+
+        Work tends to pass on in that order. If this site has just averaged, the next site is likely to average the
+        next round and be the busiest, so take the previous site. Otherwise take the next site, which is likely to
+        download the model anyway. Pass over sites that were absent or gave no score in this round: they may be slow.
+        """
+        if self._site == SERVER:
+            return ""
+        live = self._view.live
+        own = live.index(self._site)
+        others = [*live[own + 1 :], *live[:own]]
+        if averaged_here:
+            others.reverse()
+        if isinstance(record, Evaluations):
+            return others[0]
+        return min(others, key=lambda site: (site in record.absent, site not in record.scores))
+
+    async def _write_and_report(self, commit: Commit, snapshot: SnapshotFile) -> None:
+        """Write this site's copy, and tell the server of the commit once both copies are on their disks."""
 
         def check_and_write() -> bytes:
             if commit.has_model:
-                stored.models[0].check_finite()
-            return self._write(Point(self._view, commit.round), stored)
+                snapshot.models[0].check_finite()
+            return self._write(Point(commit.view, commit.round), snapshot)
 
-        async def write() -> None:
-            digest = await self._offload(check_and_write)
-            if second and (await self._post.take(f"{_COPY} {commit.round}", second))[1] != digest:
-                raise Error(f"the copy of round {commit.round}'s checkpoint at {second} differs from the original")
-            emit(structs.replace(commit, digest=digest, second=second))
+        digest = await self._offload(check_and_write)
+        if commit.second:
+            await self._confirm_copy(commit, digest)
+        self._emit(structs.replace(commit, digest=digest))
 
-        self._spawn(write())
+    async def _confirm_copy(self, commit: Commit, digest: bytes) -> None:
+        _, digest_of_copy = await self._messenger.take(f"{_COPY} {commit.round}", commit.second)
+        if digest_of_copy != digest:
+            raise Error(f"the copy of round {commit.round}'s checkpoint at {commit.second} differs from the original")
 
-    async def fetch(self, kept: CheckpointRef) -> Checkpoint:
-        return await _checkpoint(kept, *await self._find(kept))
+    def on_recorded(self, round: int) -> None:
+        """Take the server's word that it has recorded this view's commits up to `round`."""
+        self._recorded_round = round
+        self._recorded_changed.set()
 
-    async def fetch_own(self, kept: CheckpointRef) -> tuple[Checkpoint, CheckpointContents]:
-        """One to go on from or to end with, which only this workflow can have committed."""
-        body, models = await self._find(kept)
+    async def all_recorded(self) -> None:
+        """Wait until the server has recorded the latest commit that this site has heard of by now."""
+        round = self._messenger.after
+        while round is not None and self._recorded_round < round:
+            self._recorded_changed.clear()
+            await self._recorded_changed.wait()
+
+    async def wait_for_commits(self) -> None:
+        """Wait as `all_recorded` does, and show the wait in the site's status reports."""
+        with self._tracker.doing("wait", f"waiting for the checkpoint of round {self._messenger.after}"):
+            await self.all_recorded()
+
+    # Fetching.
+
+    async def fetch(self, ref: CheckpointRef) -> Checkpoint:
+        """Fetch a checkpoint of this workflow or of an earlier one."""
+        return await _checkpoint(ref, *await self._find(ref))
+
+    async def fetch_own(self, ref: CheckpointRef) -> tuple[Checkpoint, CheckpointContents]:
+        """Fetch a checkpoint to resume from or to write as a result, which this workflow itself must have committed."""
+        body, models = await self._find(ref)
         contents = contents_of(body)
-        if contents.workflow != self._workflow:
+        if contents.workflow != self._view.workflow:
             raise ProtocolError("the server passed off a checkpoint of an earlier workflow as this one's")
-        return await _checkpoint(kept, body, models), contents
+        return await _checkpoint(ref, body, models), contents
 
-    async def replace_lost_copies(self, view: View, emit: Callable[[Copied], None]) -> None:
-        """`best` may be many rounds old, so without this it would be lost with its holders, one at a time."""
-        for kept in dict.fromkeys(filter(None, (view.checkpoint, view.last, view.best))):
-            heir = next((site for site in view.live if site not in kept.holders), None)
-            if len(kept.holders) == 1 and heir == self._post.site:
+    async def replace_lost_copies(self) -> None:
+        """Copy here each checkpoint that has one holder left, if this is the first live site that does not hold it.
+
+        The best model may be many rounds old. Without new copies it would be lost with its holders, one at a time.
+        """
+        view = self._view
+        for ref in dict.fromkeys(filter(None, (view.checkpoint, view.last, view.best))):
+            new_holder = next((site for site in view.live if site not in ref.holders), None)
+            if len(ref.holders) == 1 and new_holder == self._site:
                 try:
-                    stored = await _loaded(*await self._find(kept))
-                    digest = await self._offload(self._write, Point(kept.view, kept.round), stored)
-                except Error as error:  # the job may never need it
+                    digest = await self._write_copy(Point(ref.view, ref.round), *await self._find(ref))
+                except Error as error:  # no reason to fail, since the job may never need this checkpoint
                     log.warning("%s", error)
                 else:
-                    del stored
-                    if digest == kept.digest:
-                        emit(Copied(kept.view, kept.round))
+                    if digest == ref.digest:
+                        self._emit(Copied(ref.view, ref.round))
 
-    async def _find(self, kept: CheckpointRef) -> tuple[bytes, Sequence[Any]]:
-        """From this site's disk if it is there and whole, or else from the first holder that has it so."""
-        site, faults = self._post.site, []
-        if site in kept.holders:
+    async def _find(self, ref: CheckpointRef) -> tuple[bytes, Sequence[Any]]:
+        """Return a checkpoint's body and models: from this site's disk, or else from the first holder to send them."""
+        faults = []
+        if self._site in ref.holders:
             try:
-                return _as_value(await self._open(kept.view, kept.round, kept.digest))
+                return _as_value(await self._open(ref.view, ref.round, ref.digest))
             except Error as error:
                 log.warning("%s", error)
-                faults.append(f"at {site} it is missing or damaged")
-        others, reply_to = [holder for holder in kept.holders if holder != site], f"{_FETCH} {next(self._requests)}"
-        request = (kept.view, kept.round, kept.digest, reply_to)
-        await self._post.send(list(filter(self._post.reaches, others)), _FETCH, request, "a request")
+                faults.append(f"at {self._site} it is missing or damaged")
+        others = [holder for holder in ref.holders if holder != self._site]
+        reply_to = f"{_FETCH} {next(self._request_numbers)}"
+        request = (ref.view, ref.round, ref.digest, reply_to)
+        await self._messenger.send(list(filter(self._messenger.reaches, others)), _FETCH, request, "a request")
         try:
-            with self._tracker.doing("wait", f"waiting for {' or '.join(others)} to send round {kept.round}"):
-                while len(faults) < len(kept.holders):
-                    holder, found = await self._post.take(reply_to, None)
+            with self._tracker.doing("wait", f"waiting for {' or '.join(others)} to send round {ref.round}"):
+                while len(faults) < len(ref.holders):
+                    holder, found = await self._messenger.take(reply_to, None)
                     if holder in others and found is not None:
                         self._check_workflow(found[0], holder)
                         return found[0], found[1]
                     faults.append(f"at {holder} it is missing or damaged")
         finally:
-            self._post.close(reply_to)
+            self._messenger.close(reply_to)
         reason = ", and ".join(faults) or "none of the sites that hold it can be reached"
-        raise Error(f"no whole checkpoint of round {kept.round} is left: {reason}")
+        raise Error(f"no whole checkpoint of round {ref.round} is left: {reason}")
 
-    async def serve_copies(self, allowed: frozenset[str]) -> None:
-        await self._serve(_COPY, allowed, self._copy)
+    # Serving the view's sites.
 
-    async def serve_fetches(self, allowed: frozenset[str]) -> None:
-        await self._serve(_FETCH, allowed, self._send)
+    async def serve_copies(self) -> None:
+        """Write the second copies that other sites send, until cancelled."""
+        await self._serve(_COPY, self._on_copy)
 
-    async def _serve(self, topic: str, allowed: frozenset[str], handle: Callable[..., Awaitable[None]]) -> None:
+    async def serve_fetches(self) -> None:
+        """Send checkpoints to the sites that ask for them, until cancelled."""
+        await self._serve(_FETCH, self._on_fetch)
+
+    async def _serve(self, topic: str, handle: Callable[..., Awaitable[None]]) -> None:
         while True:
-            sender, request = await self._post.take(topic, None)
-            if sender in allowed:
+            sender, request = await self._messenger.take(topic, None)
+            if sender in self._view.members:
                 await handle(sender, *request)
-            del request  # so that no model stays in memory while this waits
+            del request  # so that no model stays in memory while this loop waits
 
-    async def _copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
-        digest = await self._offload(self._write, Point(self._view, round), await _loaded(body, models))
-        await self._post.send([sender], f"{_COPY} {round}", digest, "a digest")
+    async def _on_copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
+        digest = await self._write_copy(Point(self._view.number, round), body, models)
+        await self._messenger.send([sender], f"{_COPY} {round}", digest, "a digest")
 
-    async def _send(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
+    async def _on_fetch(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
         try:
             found = _as_value(await self._open(view, round, digest))
         except Error as error:
             log.warning("%s", error)
             found = None
-        await self._post.send([sender], reply_to, found, "a checkpoint")
+        await self._messenger.send([sender], reply_to, found, "a checkpoint")
+
+    # The files.
 
     async def _open(self, view: int, round: int, digest: bytes) -> SnapshotFile:
-        if (point := Point(view, round)) not in self._read:
-            stored = await self._offload(read_checkpoint, self._shelf.path(point), digest)
-            self._check_workflow(stored.body, self._post.site)
-            self._read[point] = stored
-        return self._read[point]
+        point = Point(view, round)
+        if point not in self._opened:
+            snapshot = await self._offload(read_checkpoint, self._files.path(point), digest)
+            self._check_workflow(snapshot.body, self._site)
+            self._opened[point] = snapshot
+        return self._opened[point]
 
     def _check_workflow(self, body: bytes, holder: str) -> None:
-        """Both the site that hands a checkpoint over and the one that takes it check which workflow committed it."""
+        """Refuse a checkpoint that this view may not have from `holder`. Its sender and its receiver both check.
+
+        A checkpoint of a later workflow is refused because a hostile server could replay an earlier workflow, which
+        may have other participants or `private_p2p: false`, to get that model sent to the wrong sites or in the clear.
+        """
         workflow = contents_of(body).workflow
-        if workflow > self._workflow:  # a later one never agreed to this one's readers or lack of sealing
+        if workflow > self._view.workflow:
             raise ProtocolError("the server asked in the name of a workflow for a checkpoint of a later one")
         if holder == SERVER and not self._plans[workflow].on_server:
             raise ProtocolError("the server handed over a checkpoint of a workflow that commits at the sites")
 
-    def _write(self, point: Point, stored: SnapshotFile) -> bytes:
-        """Returns the digest that the server knows it by."""
-        return contents_of(stored.body).digest(self._shelf.write(point, stored))
+    async def _write_copy(self, point: Point, body: bytes, models: Sequence[Any]) -> bytes:
+        """Download another holder's checkpoint and write it here. Returns its digest."""
+        snapshot = copy_of_checkpoint(body, [await source_of(model).load() for model in models])
+        digest: bytes = await self._offload(self._write, point, snapshot)
+        return digest
+
+    def _write(self, point: Point, snapshot: SnapshotFile) -> bytes:
+        """Write a checkpoint's file, and return the keyed digest by which the server knows it."""
+        return contents_of(snapshot.body).digest(self._files.write(point, snapshot))
 
 
-async def _checkpoint(kept: CheckpointRef, body: bytes, models: Sequence[Any]) -> Checkpoint:
-    return Checkpoint(kept.round, *await from_bytes(contents_of(body).body, [source_of(model) for model in models]))
+async def _checkpoint(ref: CheckpointRef, body: bytes, models: Sequence[Any]) -> Checkpoint:
+    return Checkpoint(ref.round, *await from_bytes(contents_of(body).body, [source_of(model) for model in models]))
 
 
-def _as_value(stored: SnapshotFile) -> tuple[bytes, list[Any]]:
-    return stored.body, [model_of(model) for model in stored.models]
-
-
-async def _loaded(body: bytes, models: Sequence[Any]) -> SnapshotFile:
-    return copy_of_checkpoint(body, [await source_of(model).load() for model in models])
+def _as_value(snapshot: SnapshotFile) -> tuple[bytes, list[Any]]:
+    """A checkpoint's file as a value that `Messenger` can send."""
+    return snapshot.body, [model_of(model) for model in snapshot.models]

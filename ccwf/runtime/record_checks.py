@@ -1,23 +1,29 @@
 """Checks of the record that a workflow commits: what is malformed or unfair in it, and what deserves a warning."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from ..errors import Error, SiteError, listing
+from ..protocol.pieces import MAX_RECORD
+from ..tensors.average import RefusedUpdate
 from ..workflow.records import Evaluations, Round, Score
 
 
-def checked(record: Round | Evaluations, live: Collection[str]) -> Round | Evaluations:
-    """The record with plain types, and with the sites whose updates were refused listed as absent."""
+def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: bool) -> Round | Evaluations:
+    """Return the record as the server gets it: with plain types, and with refused updates listed under `absent`."""
     if not isinstance(record, Round | Evaluations):
         raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
-    try:
-        record = msgspec.convert(msgspec.to_builtins(record, enc_hook=lambda number: number.item()), type(record))
-    except (msgspec.ValidationError, AttributeError, TypeError, ValueError) as error:
-        raise Error(f"the record that was committed is malformed: {error}") from None
+    if isinstance(record, Round):
+        if not tolerant:
+            check_same_tensors(record.contributors)
+        contributors = {site: _without_tensor_names(score) for site, score in record.contributors.items()}
+        record = replace(record, contributors=contributors)
+    record = _with_plain_types(record)
     for scores in _averaged(record):
         check_all_or_none_counted(scores, "scores")
     if isinstance(record, Evaluations):
@@ -25,8 +31,38 @@ def checked(record: Round | Evaluations, live: Collection[str]) -> Round | Evalu
     if len(record.contributors) == len(live) and not any(score.examples for score in record.contributors.values()):
         raise Error(nothing_to_use(record.contributors))
     refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
-    contributors = {site: replace(s, omitted=()) for site, s in record.contributors.items() if site not in refused}
-    return replace(record, contributors=contributors, absent=record.absent | refused)
+    accepted = {site: score for site, score in record.contributors.items() if site not in refused}
+    return replace(record, contributors=accepted, absent=record.absent | refused)
+
+
+def _without_tensor_names(score: Any) -> Any:
+    """The server is not told which tensors an update left out. Anything but a `Score` is left for the type check."""
+    return replace(score, omitted=()) if isinstance(score, Score) and score.omitted else score
+
+
+def _with_plain_types(record: Round | Evaluations) -> Round | Evaluations:
+    """Encode the record and decode it again, which checks its types and its size, and converts NumPy's numbers."""
+    try:
+        encoded = msgspec.msgpack.encode(record, enc_hook=lambda number: number.item())
+        if len(encoded) <= MAX_RECORD:
+            return msgspec.msgpack.decode(encoded, type=type(record))
+    except (msgspec.ValidationError, AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise Error(f"the record that was committed is malformed: {error}") from None
+    raise Error(f"a commit's record takes at most {MAX_RECORD >> 20} MiB. Report fewer metrics")
+
+
+def check_same_tensors(scores: Mapping[str, Score]) -> None:
+    """Refuse an update that leaves out other tensors than the rest do.
+
+    The majority of the sites decides which tensors are left out. In a tie, the fuller update does.
+    """
+    kinds = Counter(score.omitted for score in scores.values() if isinstance(score, Score) and score.examples)
+    if len(kinds) > 1:
+        usual = max(kinds, key=lambda omitted: (kinds[omitted], -len(omitted)))
+        site, own = next((site, s.omitted) for site, s in scores.items() if s.examples and s.omitted != usual)
+        if missing := sorted(set(own) - set(usual)):
+            raise RefusedUpdate(site, f"tensor {missing[0]!r} is missing")
+        raise RefusedUpdate(site, f"tensor {min(set(usual) - set(own))!r} is one that the other sites leave out")
 
 
 def check_all_or_none_counted(scores: Mapping[str, Score], averaged: str) -> None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, first_of
@@ -15,6 +16,7 @@ from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, delete
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
+from ..workflow.controller_base import ControllerBase
 from ..workflow.value_codec import to_bytes
 from .activity import BYTES_DELAY, ActivityTracker, crowd_delay
 from .checkpoints import Checkpoints
@@ -25,6 +27,18 @@ from .view_session import ViewSession
 
 MAX_FORGERY_NOTICES = 20
 LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewParts:
+    """The objects that a role makes for each view, and drops when it ends. A workflow gets only the `session`."""
+
+    view: View
+    plan: Plan
+    messenger: Messenger
+    tracker: ActivityTracker
+    checkpoints: Checkpoints
+    session: ViewSession
 
 
 class JobRole:
@@ -49,7 +63,7 @@ class JobRole:
         self._site, self._plans = tasks.site, tasks.job.plans
         self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
         self._shelf = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
-        self._session: ViewSession | None = None
+        self._parts: ViewParts | None = None
         self._running: set[asyncio.Task[None]] = set()
         self._configured: Plan | None = None
         self._view = self._forgeries = 0
@@ -67,8 +81,19 @@ class JobRole:
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         raise NotImplementedError
 
-    def _begin(self, session: ViewSession) -> None:
+    def _begin(self, parts: ViewParts) -> None:
         raise NotImplementedError
+
+    async def _attach(self, controller: ControllerBase, parts: ViewParts) -> None:
+        """Connect a workflow's half to the engine, and set the attributes from which it starts in this view."""
+        controller._engine = parts.session
+        controller.sites = parts.view.live
+        controller.rounds = parts.session.rounds
+        controller.starting_site = parts.plan.starter_among(parts.view.live)
+        controller.checkpoint = None
+        # Only the side that commits resumes from the checkpoint. Above all, the server may not read that of the sites.
+        if parts.view.checkpoint and parts.checkpoints.may_commit:
+            controller.checkpoint, _ = await parts.checkpoints.fetch_own(parts.view.checkpoint)
 
     async def _handle(self, message: Down) -> None:
         match message:
@@ -80,10 +105,10 @@ class JobRole:
                 self._configured = plan
             case View():
                 await self._enter(message)
-            case Recorded(view, round, needed) if self._session is not None and view == self._view:
-                self._session.checkpoints.on_recorded(round)
+            case Recorded(view, round, needed) if self._parts is not None and view == self._view:
+                self._parts.checkpoints.on_recorded(round)
                 self._tasks.forget_updates(round)
-                await self._prune(Point(view, round), self._session.view.line | {view: round}, needed)
+                await self._prune(Point(view, round), self._parts.view.line | {view: round}, needed)
             case End():
                 await self._leave_view()
 
@@ -100,10 +125,31 @@ class JobRole:
             await self._prune(Point(view.number, -1), view.line, view.needed)
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._shared else 0
         tracker = ActivityTracker(view.number, self._emit, delay)
-        post = Messenger(self._peers, tracker, view.workflow, self._rules)
-        checkpoints = Checkpoints(view, self._plans, post, tracker, self._shelf, self._tasks.offload, self._spawn)
-        self._session = ViewSession(plan, view, post, tracker, checkpoints, self._tasks, self._emit, self._disclosure)
-        self._begin(self._session)
+        messenger = Messenger(self._peers, tracker, view.workflow, self._rules)
+        checkpoints = Checkpoints(
+            view,
+            self._plans,
+            messenger=messenger,
+            tracker=tracker,
+            files=self._shelf,
+            offload=self._tasks.offload,
+            spawn=self._spawn,
+            emit=self._emit,
+        )
+        session = ViewSession(
+            view,
+            messenger=messenger,
+            tracker=tracker,
+            checkpoints=checkpoints,
+            tasks=self._tasks,
+            emit=self._emit,
+            share_logs=self._disclosure.share_logs,
+        )
+        tracker.round = session.current_round
+        self._parts = ViewParts(
+            view=view, plan=plan, messenger=messenger, tracker=tracker, checkpoints=checkpoints, session=session
+        )
+        self._begin(self._parts)
 
     async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
         paths = self._shelf.release(now, [Point(*point) for point in needed])
@@ -111,9 +157,9 @@ class JobRole:
             await self._tasks.offload(delete, paths)
 
     async def _leave_view(self) -> None:
-        if self._session is not None:
-            self._session.tracker.stop()
-        running, self._running, self._session = self._running, set(), None
+        if self._parts is not None:
+            self._parts.tracker.stop()
+        running, self._running, self._parts = self._running, set(), None
         for task in running:
             task.cancel()
         if running:
@@ -131,9 +177,9 @@ class JobRole:
             current = asyncio.current_task()
             if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
                 raise asyncio.CancelledError from None
-            if self._session is not None and task is None:  # so that the round before the failure is not done again
+            if self._parts is not None and task is None:  # so that the round before the failure is not done again
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._session.checkpoints.recorded(self._session.post.after), LAST_COMMIT)
+                    await asyncio.wait_for(self._parts.checkpoints.all_recorded(), LAST_COMMIT)
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:
@@ -142,15 +188,15 @@ class JobRole:
         if task is not None:
             self._emit(Answer(task, text))
         else:
-            round = self._session.round() if self._session else None
+            round = self._parts.session.current_round() if self._parts else None
             self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
 
     def _put_in_words(self, error: BaseException) -> str:
         return self._disclosure.put_in_words(error, self._job.folder)
 
     def _on_moved(self) -> None:
-        if self._session is not None:
-            self._session.tracker.touch(BYTES_DELAY)
+        if self._parts is not None:
+            self._parts.tracker.touch(BYTES_DELAY)
 
     def _on_forgery(self, detail: str) -> None:
         self._forgeries += 1

@@ -5,12 +5,12 @@ from typing import Any
 
 from ..protocol.messages import Answer, Done, Down, Hook, Observe, Planned, Start
 from ..protocol.plan import Plan
-from ..workflow.controller_base import enter
-from ..workflow.grid import Grid, collect_replies
+from ..workflow.grid import Grid, Reply
 from ..workflow.records import StatusReport
 from ..workflow.value_codec import from_bytes
-from .role import JobRole
-from .view_session import ViewSession
+from .messenger import Messenger
+from .role import JobRole, ViewParts
+from .view_session import GRID_TOPIC
 
 
 class ServerRole(JobRole):
@@ -32,28 +32,37 @@ class ServerRole(JobRole):
                 self._emit(Answer(task, accepted=_accepts(verdict)))
             case Hook(task, "client_started", site):
                 self._emit(Answer(task, accepted=_accepts(self._controller.client_started(site))))
-            case Start(view=view) if self._session is not None and view == self._view:
-                self._spawn(self._run_sub_flow(self._session))
+            case Start(view=view) if self._parts is not None and view == self._view:
+                self._spawn(self._run_sub_flow(self._parts))
             case Observe(site, status):
                 self._reports[site] = status
                 self._ask_if_done()
             case _:
                 await super()._handle(message)
 
-    def _begin(self, session: ViewSession) -> None:
-        self._spawn(session.checkpoints.serve_fetches(session.view.members))
+    def _begin(self, parts: ViewParts) -> None:
+        self._spawn(parts.checkpoints.serve_fetches())
 
-    async def _run_sub_flow(self, session: ViewSession) -> None:
-        await enter(grid := Grid(), session)
-        self._spawn(collect_replies(grid, session))
-        session.tracker.touch()
+    async def _run_sub_flow(self, parts: ViewParts) -> None:
+        grid = Grid()
+        await self._attach(grid, parts)
+        self._spawn(_collect_replies(grid, parts.messenger))
+        parts.tracker.touch()
         await self._controller.sub_flow(grid)
         self._ask_if_done()
-        session.tracker.finish()
+        parts.tracker.finish()
 
     def _ask_if_done(self) -> None:
-        if self._session and not self._session.view.closing and self._controller.is_sub_flow_done(self._reports):
+        if self._parts and not self._parts.view.closing and self._controller.is_sub_flow_done(self._reports):
             self._emit(Done(self._view, {}))
+
+
+async def _collect_replies(grid: Grid, messenger: Messenger) -> None:
+    """Hand the sites' replies to `grid`, until cancelled."""
+    while True:
+        site, (id, content, error) = await messenger.take(GRID_TOPIC, None)
+        grid._accept(Reply(id, site, content, error))
+        del content  # it may hold a model
 
 
 def _accepts(verdict: object) -> bool:

@@ -12,12 +12,13 @@ from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for
 from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
 from ..tensors.model_files import write_model
+from ..trust.credentials import SERVER
 from ..workflow.client_controller import ClientSideController
-from ..workflow.controller_base import enter
-from ..workflow.grid import answer_messages
 from ..workflow.value_codec import from_bytes
-from .role import JobRole
-from .view_session import ViewSession
+from .messenger import Messenger
+from .role import JobRole, ViewParts
+from .script_endings import finish_scripts
+from .view_session import GRID_TOPIC
 
 
 class SiteRole(JobRole):
@@ -46,34 +47,51 @@ class SiteRole(JobRole):
             self._go.set()
         await super()._handle(message)
 
-    def _begin(self, session: ViewSession) -> None:
+    def _begin(self, parts: ViewParts) -> None:
         self._go = asyncio.Event()
-        self._spawn(session.checkpoints.serve_copies(session.view.members))
-        self._spawn(session.checkpoints.serve_fetches(session.view.members))
-        if session.view.closing:
-            self._spawn(self._write_results(session))
-        elif self._site in session.view.members and session.plan == self._configured:
-            self._spawn(self._run_client(session))
-            self._spawn(session.checkpoints.replace_lost_copies(session.view, self._emit))
+        self._spawn(parts.checkpoints.serve_copies())
+        self._spawn(parts.checkpoints.serve_fetches())
+        if parts.view.closing:
+            self._spawn(self._write_results(parts))
+        elif self._site in parts.view.members and parts.plan == self._configured:
+            self._spawn(self._run_client(parts))
+            self._spawn(parts.checkpoints.replace_lost_copies())
 
-    async def _run_client(self, session: ViewSession) -> None:
-        await enter(client := self._client, session)
-        self._spawn(answer_messages(session, client, self._put_in_words))
+    async def _run_client(self, parts: ViewParts) -> None:
+        client = self._client
+        await self._attach(client, parts)
+        self._spawn(self._answer_messages(client, parts.messenger))
         if client.starting_site == self._site:
             await self._go.wait()
-        if session.rounds:
-            session.tracker.touch()
+        if client.rounds:
+            parts.tracker.touch()
             await client.run()
-            await session.checkpoints.settled(session.post.after)
-        session.tracker.finish()
+            await parts.checkpoints.wait_for_commits()
+        parts.tracker.finish()
 
-    async def _write_results(self, session: ViewSession) -> None:
-        view, files = session.view, {}
-        keeps = self._site in session.plan.keepers and self._site in view.members
+    async def _answer_messages(self, client: ClientSideController, messenger: Messenger) -> None:
+        """Answer the messages of the server's `Grid`, one at a time and in order, until cancelled."""
+        while True:
+            letter = await messenger.next_letter(GRID_TOPIC, SERVER)
+            arrived = letter.arrived
+            _, (id, task, content, ttl) = await messenger.open(letter)
+            del letter  # it and the content may hold a model
+            if ttl is None or asyncio.get_running_loop().time() <= arrived + ttl:
+                try:
+                    await messenger.send(
+                        [SERVER], GRID_TOPIC, (id, await client.answer(task, content), None), "the answer"
+                    )
+                except Exception as error:
+                    await messenger.send([SERVER], GRID_TOPIC, (id, None, self._put_in_words(error)), "the answer")
+            del content
+
+    async def _write_results(self, parts: ViewParts) -> None:
+        view, files = parts.view, {}
+        keeps = self._site in parts.plan.keepers and self._site in view.members
         for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
             if receipt_path(self._tasks.directory, name).exists():
                 await self._tasks.offload(keep_changed_model, self._tasks.directory, name)
-            if keeps and kept and (digest := await self._write_model(session, name, kept)):
+            if keeps and kept and (digest := await self._write_model(parts, name, kept)):
                 files[name] = digest
             elif not await self._has_written(name, kept):  # as a site has that is left out of a second closing view
                 path = model_path(self._tasks.directory, name)
@@ -82,9 +100,9 @@ class SiteRole(JobRole):
                 receipt_path(self._tasks.directory, name).unlink(missing_ok=True)
                 if path.parent.exists():
                     await self._tasks.export(name, None)
-        if session.plan == self._configured:
-            await session.finish_scripts()
-        session.tracker.stop()
+        if parts.plan == self._configured:
+            await finish_scripts(self._tasks, view, parts.tracker, self._emit)
+        parts.tracker.stop()
         if self._site in view.members:
             self._emit(Done(view.number, files))
 
@@ -94,15 +112,15 @@ class SiteRole(JobRole):
             return False
         return bool(await self._tasks.offload(holds, directory, name, kept))
 
-    async def _write_model(self, session: ViewSession, name: str, kept: CheckpointRef) -> str | None:
+    async def _write_model(self, parts: ViewParts, name: str, kept: CheckpointRef) -> str | None:
         """Returns the file's keyed digest, or None if the commit has no model."""
-        checkpoint, contents = await session.checkpoints.fetch_own(kept)
+        checkpoint, contents = await parts.checkpoints.fetch_own(kept)
         if checkpoint.model is None:
             return None
-        packed = await session.post.load(checkpoint.model)
+        packed = await parts.messenger.load(checkpoint.model)
         directory = self._tasks.directory
-        first = next(site for site in session.plan.result_sites if site in session.view.members)
-        with session.tracker.doing("transfer", f"writing the {name} model"):
+        first = next(site for site in parts.plan.result_sites if site in parts.view.members)
+        with parts.tracker.doing("transfer", f"writing the {name} model"):
             path = model_path(directory, name)
             write = self._shared.write_model if self._shared else write_model
             sha256 = await self._tasks.offload(write, packed, path, self._job.origin(kept.round))

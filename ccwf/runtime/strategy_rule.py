@@ -15,19 +15,21 @@ _STEP = "step"
 _REMAINDER = "remainder"
 
 
-def make_stepper(strategy: Strategy | None, base: Packed, state: Packed | None, clips: bool) -> "StrategyRule | None":
-    """None where a clipped mean is all that is needed."""
+def make_rule(strategy: Strategy | None, base: Packed, state: Packed | None, clips: bool) -> "StrategyRule | None":
+    """Return the rule that applies `strategy`, or None if a clipped mean is all that is needed."""
     if strategy is None and not _has_half_precision(base.layout):
         return None
     return StrategyRule(strategy or Strategy(), base, state, clips)
 
 
 class StrategyRule:
-    """It reads the old state and writes a new one, so that a pass can start over.
+    """The adapter through which `average` applies a `Strategy` to each range of the model.
+
+    It reads the strategy's old state and writes a new copy, so that the averaging can start over without an update.
 
     Each slot of the state is one flat tensor, with a number for each float of the model, in the order of their bytes.
-    Half precision cannot hold a small step, so for such a model one more slot has what rounding left of the last
-    step. That is added to the next, and so small steps add up although the model keeps its dtypes.
+    Half precision cannot hold a small step, so for such a model one more slot holds the part of the last step that
+    was lost to rounding. It is added to the next step, so small steps add up although the model keeps its dtypes.
     """
 
     def __init__(self, strategy: Strategy, base: Packed, state: Packed | None, clips: bool) -> None:
@@ -45,6 +47,7 @@ class StrategyRule:
         self._step = int(state.views()[_STEP]) if state else 0
 
     def begin(self, base: Packed) -> None:
+        """Start a pass over the model. `base` may have wider dtypes than the model that the round started from."""
         self._base = base
         self._has_constants = any(tensor.non_finite for tensor in base.layout.tensors)
         self._starts = _starts(base.layout)
@@ -108,7 +111,7 @@ def _position(starts: dict[str, tuple[int, int]], offset: int, dtype: str) -> in
 
 
 def _reordered(slot: Floats, old: Layout, new: Layout) -> Floats:
-    """A tensor that has been widened lies elsewhere in the model, and its state moves with it."""
+    """Rearrange a slot of the state for the `new` layout, in which a tensor with a wider dtype lies elsewhere."""
     old_starts = _starts(old)
     new_starts = _starts(new)
     old_dtypes = {tensor.name: tensor.dtype for tensor in old.tensors}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ..errors import shareable
-from .controller_base import ControllerBase
+from .controller_base import ControllerBase, Engine
 from .records import Score, Update
 from .server_controller import ServerSideController
 
@@ -16,8 +16,24 @@ if TYPE_CHECKING:
 Topic: TypeAlias = str | int | tuple[str | int, ...]
 
 
+class SiteEngine(Engine, Protocol):
+    """The services that the engine gives to a `ClientSideController`."""
+
+    async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None: ...
+    async def receive(self, topic: Topic, sender: str) -> Any: ...
+    async def gather_some(
+        self, topic: Topic, senders: Sequence[str], *, enough: int | None, grace: float, timeout: float | None
+    ) -> dict[str, Any]: ...
+    def is_direct(self, site: str) -> bool: ...
+    async def starting_model(self) -> Model: ...
+    async def best_model(self) -> Model | None: ...
+    async def own_model(self) -> Model | None: ...
+    async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
+    async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None: ...
+
+
 class ClientSideController(ControllerBase):
-    """Write the algorithm in `run`, from top to bottom.
+    """The half of a workflow that runs at each site. Subclass it, and write the algorithm in `run`, from top to bottom.
 
     When the set of live sites changes, the engine cancels `run` and calls it again with `checkpoint` set. Only what
     was passed to `commit` survives that; messages do not. Wherever a `Model` is expected, a dict of arrays will do.
@@ -28,6 +44,8 @@ class ClientSideController(ControllerBase):
     """The workflow's arguments."""
     config: Mapping[str, Any]
     """What the server's `prepare_config` returned."""
+
+    _engine: SiteEngine
 
     def configure(self) -> Mapping[str, Any]:
         """Called once, before `run`. The server's `process_config_reply` gets what it returns."""
@@ -41,12 +59,12 @@ class ClientSideController(ControllerBase):
         raise shareable(NotImplementedError(f"{type(self).__name__} does not answer the task {task!r}"))
 
     async def send(self, to: str | Iterable[str], topic: Topic, value: Any) -> None:
-        """Send plain values, arrays, models, updates and scores to any sites, this one too. It waits for nobody."""
-        await self._session.send([to] if isinstance(to, str) else list(to), topic, value)
+        """Send plain values, arrays, models, updates and scores to any sites, this one too. Does not wait for them."""
+        await self._engine.send([to] if isinstance(to, str) else list(to), topic, value)
 
     async def receive(self, topic: Topic, sender: str) -> Any:
         """The next value on `topic` from `sender`."""
-        return await self._session.receive(topic, sender)
+        return await self._engine.receive(topic, sender)
 
     async def gather(
         self,
@@ -59,28 +77,29 @@ class ClientSideController(ControllerBase):
     ) -> dict[str, Any]:
         """One value on `topic` from each of `senders`, in their order.
 
-        It gives up on the rest `grace` seconds after `enough` have come, or after `timeout`. With either of the two
-        set, whatever comes on the topic afterwards is dropped.
+        The wait for the rest ends `grace` seconds after `enough` values have come, or after `timeout`. If `enough` or
+        `timeout` is given, whatever comes on the topic afterwards is dropped.
         """
         if enough is None and timeout is None:
             return {sender: await self.receive(topic, sender) for sender in senders}
-        return await self._session.gather_some(topic, list(senders), enough or 0, grace, timeout)
+        return await self._engine.gather_some(topic, list(senders), enough=enough, grace=grace, timeout=timeout)
 
     async def starting_model(self) -> Model:
         """What this call of `run` starts from: the checkpoint's model, the last workflow's, or the job's `model`."""
-        return await self._session.starting_model()
+        return await self._engine.starting_model()
 
     async def best_model(self) -> Model | None:
         """The best model of the job's latest training workflow, if it has one."""
-        return await self._session.best_model()
+        return await self._engine.best_model()
 
     async def own_model(self) -> Model | None:
         """The model that this site last trained in an earlier workflow. `needs` must list `own_model`."""
-        return await self._session.own_model()
+        return await self._engine.own_model()
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
-        return await self._session.train(model, round)
+        """Run the job's `train` at this site, starting from `model`."""
+        return await self._engine.train(model, round)
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
-        """None if the job has no `evaluate`."""
-        return await self._session.evaluate(model, round)
+        """Score `model` with the job's `evaluate` at this site. Returns None if the job has no `evaluate`."""
+        return await self._engine.evaluate(model, round)

@@ -4,26 +4,60 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .context import derive_seed
 from .records import Checkpoint, Evaluations, Round, Score, Update
 
 if TYPE_CHECKING:
-    from ..runtime.view_session import ViewSession
     from ..tensors.model import Model
     from .strategy import Strategy
 
 
+class AggregationRequest(NamedTuple):
+    """The arguments of `ControllerBase.aggregate`, on their way to the engine."""
+
+    updates: Mapping[str, Update]
+    model: Model | None
+    strategy: Strategy | None
+    state: Model | None
+    clip_norm: float | None
+    site_weights: Mapping[str, float]
+
+
+class CommitRequest(NamedTuple):
+    """The arguments of `ControllerBase.commit`, on their way to the engine."""
+
+    round: int
+    model: Model | Mapping[str, Any] | None
+    record: Round | Evaluations
+    state: Mapping[str, Any]
+    final: bool
+
+
+class Engine(Protocol):
+    """The services that the engine gives to either half of a workflow. `ViewSession` in `runtime/` provides them."""
+
+    async def aggregate(self, request: AggregationRequest) -> tuple[Model, dict[str, Score], Model | None]: ...
+    async def commit(self, request: CommitRequest) -> None: ...
+    def warn(self, message: str, site: str | None) -> None: ...
+    def seed_for(self, *labels: str | int) -> int: ...
+
+
 class ControllerBase:
+    """The attributes and methods that a `ClientSideController` at a site and a `Grid` at the server both have.
+
+    The engine sets the attributes before each call of `run` or `sub_flow`.
+    """
+
     sites: tuple[str, ...]
     """The participants that are live, in the job's order. When that changes, `run` and `sub_flow` are called anew."""
     starting_site: str | None
     rounds: range
     """The rounds that are not committed yet."""
     checkpoint: Checkpoint | None
+    """The last commit, if this call of `run` or `sub_flow` follows a recovery."""
 
-    _session: ViewSession
+    _engine: Engine
 
     async def aggregate(
         self,
@@ -35,11 +69,20 @@ class ControllerBase:
         clip_norm: float | None = None,
         site_weights: Mapping[str, float] | None = None,
     ) -> tuple[Model, dict[str, Score], Model | None]:
-        """The new model, the round's `contributors`, and the strategy's `state` to pass on and to commit.
+        """Combine a round's updates. Returns the new model, the round's `contributors`, and the strategy's `state`.
 
-        By default that model is the average by examples. A strategy and `clip_norm` need the round's first `model`.
+        By default the new model is the average by examples. A strategy and `clip_norm` need `model`, which the round
+        started from. Commit the returned state, and pass it to the next round's call.
         """
-        return await self._session.aggregate(updates, model, strategy, state, clip_norm, site_weights)
+        request = AggregationRequest(
+            updates=updates,
+            model=model,
+            strategy=strategy,
+            state=state,
+            clip_norm=clip_norm,
+            site_weights=site_weights or {},
+        )
+        return await self._engine.aggregate(request)
 
     async def commit(
         self,
@@ -52,24 +95,15 @@ class ControllerBase:
     ) -> None:
         """Make `round` the point to recover from and its model the job's `last`. Each round is committed once.
 
-        A `final` commit ends the workflow: it is cancelled everywhere, and here it goes no further.
+        A `final` commit ends the workflow: `run` is cancelled at every site, and this call does not return.
         """
-        await self._session.commit(round, model, record or Round(), state or {}, final)
+        request = CommitRequest(round=round, model=model, record=record or Round(), state=state or {}, final=final)
+        await self._engine.commit(request)
 
     def warn(self, message: str, site: str | None = None) -> None:
         """Add to the job's `warnings`. The same message about the same site is listed once for a workflow."""
-        self._session.warn(message, site)
+        self._engine.warn(message, site)
 
     def random(self, *labels: str | int) -> random.Random:
         """A generator that follows the job's seed, and is the same everywhere for the same labels."""
-        return random.Random(derive_seed(self._session.seed, self._session.plan.name, *labels))
-
-
-async def enter(member: ControllerBase, session: ViewSession) -> None:
-    view = session.view
-    member._session, member.sites, member.rounds = session, view.live, session.rounds
-    member.starting_site = session.plan.starter_among(view.live)
-    member.checkpoint = None
-    # Sites leave the server's checkpoint where it is, and the server may read no other.
-    if view.checkpoint and session.plan.on_server == (session.site not in view.members):
-        member.checkpoint, _ = await session.checkpoints.fetch_own(view.checkpoint)
+        return random.Random(self._engine.seed_for(*labels))

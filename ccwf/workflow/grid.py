@@ -7,46 +7,64 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import Error, SiteError
-from ..trust.credentials import SERVER
-from .controller_base import ControllerBase
+from .controller_base import ControllerBase, Engine
 
-if TYPE_CHECKING:
-    from ..runtime.view_session import ViewSession
-    from .client_controller import ClientSideController
-
-_TOPIC = "grid"
 log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """`task` and `content` are given to the site's `answer`."""
+    """A request from the server's `sub_flow` to one site, whose `answer` is called with `task` and `content`."""
 
     site: str
     task: str
     content: Any = None
     ttl: float | None = None
-    """Seconds after which its reply is an error, and a site that has not begun on it no longer does."""
+    """Seconds after which the reply is an error. A site that has not begun on the message by then skips it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A site's response to the message with this `id`: what its `answer` returned, or else an `error`."""
+
     id: int
     site: str
     content: Any = None
     error: str | None = None
 
 
+class GridEngine(Engine, Protocol):
+    """The services that the engine gives to a `Grid`."""
+
+    def require_live(self, *sites: str) -> None: ...
+    async def push_message(self, id: int, message: Message) -> None: ...
+    def waiting(self, action: str) -> AbstractContextManager[None]: ...
+
+
+class _Unanswered(NamedTuple):
+    """A message whose reply has not come yet."""
+
+    site: str
+    expiry: asyncio.TimerHandle | None
+    """The timer of the message's `ttl`, if it has one."""
+
+
 class Grid(ControllerBase):
-    """A workflow that sets `aggregates_on_server` can also aggregate and commit here."""
+    """The handle through which a server controller's `sub_flow` sends messages to sites and collects their replies.
+
+    A workflow that sets `aggregates_on_server` can also aggregate and commit here.
+    """
+
+    _engine: GridEngine
 
     def __init__(self) -> None:
         self._ids = itertools.count(1)
-        self._open: dict[int, tuple[str, asyncio.TimerHandle | None]] = {}
+        self._unanswered: dict[int, _Unanswered] = {}
         self._replies: dict[int, Reply] = {}
         self._listeners: list[Callable[[Reply], None]] = []
 
@@ -55,16 +73,20 @@ class Grid(ControllerBase):
 
         If any message has a wrong site or ttl, none is sent.
         """
-        ids, loop, messages = [], asyncio.get_running_loop(), list(messages)
-        self._session.require_live(*(message.site for message in messages))
+        messages = list(messages)
+        self._engine.require_live(*(message.site for message in messages))
         if any(math.isnan(message.ttl or 0) for message in messages):
             raise Error("a message's ttl is a number of seconds or None, and not NaN")
+        ids = []
         for message in messages:
-            site, ttl = message.site, message.ttl
-            ids.append(id := next(self._ids))
-            expired = None if ttl is None else Reply(id, site, error=f"no reply came within the ttl ({ttl:g} s)")
-            self._open[id] = site, loop.call_later(ttl or 0, self._settle, expired) if expired else None
-            await self._session.post.send([site], _TOPIC, (id, message.task, message.content, ttl), "the content")
+            id = next(self._ids)
+            ids.append(id)
+            expiry = None
+            if message.ttl is not None:
+                expired = Reply(id, message.site, error=f"no reply came within the ttl ({message.ttl:g} s)")
+                expiry = asyncio.get_running_loop().call_later(message.ttl, self._accept, expired)
+            self._unanswered[id] = _Unanswered(message.site, expiry)
+            await self._engine.push_message(id, message)
         return ids
 
     async def pull_messages(self, ids: Iterable[int], timeout: float | None = 0) -> list[Reply]:
@@ -84,63 +106,44 @@ class Grid(ControllerBase):
         finally:
             for id in ids:
                 self._replies.pop(id, None)
-                if timer := self._open.pop(id, ("", None))[1]:
-                    timer.cancel()
+                self._stop_expecting(id)
 
     async def _pull(self, ids: list[int], timeout: float | None, check: bool) -> list[Reply]:
-        missing, done = {id for id in ids if id in self._open}, asyncio.get_running_loop().create_future()
+        missing = {id for id in ids if id in self._unanswered}
+        done = asyncio.get_running_loop().create_future()
 
-        def hear(reply: Reply) -> None:
+        def on_reply(reply: Reply) -> None:
             failed = check and reply.error is not None and reply.id in missing
             missing.discard(reply.id)
             if (failed or not missing) and not done.done():
                 done.set_result(None)
 
-        if missing and not (check and any(self._replies[id].error for id in ids if id in self._replies)):
-            self._listeners.append(hear)
+        already_failed = check and any(self._replies[id].error for id in ids if id in self._replies)
+        if missing and not already_failed:
+            self._listeners.append(on_reply)
             try:
-                with self._session.tracker.doing("wait", "waiting for replies"):
+                with self._engine.waiting("waiting for replies"):
                     await asyncio.wait([done], timeout=timeout)
             finally:
-                self._listeners.remove(hear)
+                self._listeners.remove(on_reply)
         replies = [self._replies.pop(id) for id in ids if id in self._replies]
-        for reply in replies if check else ():
-            if reply.error is not None:
+        for reply in replies:
+            if check and reply.error is not None:
                 raise SiteError(reply.site, reply.error)
         return replies
 
-    def _settle(self, reply: Reply) -> None:
-        site, timer = self._open.get(reply.id, ("", None))
-        if site != reply.site:
+    def _accept(self, reply: Reply) -> None:
+        """Keep a reply until it is pulled. The engine calls this for each reply, and so does a ttl that runs out."""
+        message = self._unanswered.get(reply.id)
+        if message is None or message.site != reply.site:
             log.info("ignored a reply to the unknown or expired message %r (from %s)", reply.id, reply.site)
             return
-        del self._open[reply.id]
-        if timer is not None:
-            timer.cancel()
+        self._stop_expecting(reply.id)
         self._replies[reply.id] = reply
         for listener in self._listeners:
             listener(reply)
 
-
-async def collect_replies(grid: Grid, session: ViewSession) -> None:
-    while True:
-        site, (id, *outcome) = await session.post.take(_TOPIC, None)
-        grid._settle(Reply(id, site, *outcome))
-        del outcome  # it may hold a model
-
-
-async def answer_messages(
-    session: ViewSession, client: ClientSideController, put_in_words: Callable[[Exception], str]
-) -> None:
-    """Messages are answered one at a time, in order."""
-    while True:
-        letter = await session.post.next_letter(_TOPIC, SERVER)
-        arrived, (_, (id, task, content, ttl)) = letter.arrived, await session.post.open(letter)
-        del letter
-        if ttl is not None and asyncio.get_running_loop().time() > arrived + ttl:
-            continue
-        try:
-            await session.post.send([SERVER], _TOPIC, (id, await client.answer(task, content), None), "the answer")
-        except Exception as error:
-            await session.post.send([SERVER], _TOPIC, (id, None, put_in_words(error)), "the answer")
-        del content
+    def _stop_expecting(self, id: int) -> None:
+        message = self._unanswered.pop(id, None)
+        if message is not None and message.expiry is not None:
+            message.expiry.cancel()

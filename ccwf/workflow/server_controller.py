@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 
 
 class ServerSideController(Configurable):
-    """Subclass it, name the other half in `client`, and declare further arguments as annotated attributes.
+    """The half of a workflow that holds its arguments and its hooks at the server.
 
+    Subclass it, name the other half in `client`, and declare further arguments as annotated attributes.
     Every site builds the same object from the signed job, so arguments never come from the server. The hooks run
-    in the server's job process, and an exception in one fails the job.
+    in the server's job process, and an exception in a hook fails the job.
     """
 
     client: ClassVar[Any] = None
@@ -43,8 +44,9 @@ class ServerSideController(Configurable):
     end_workflow_timeout: Annotated[float, Meta(ge=1)] = 2
     max_status_report_interval: Annotated[float, Meta(ge=10)] = 90
     progress_timeout: Annotated[float, Meta(ge=5)] = 3600
-    task_check_period: Annotated[float, Meta(gt=0)] = 0.5  # accepted for NVFlare's sake: nothing polls
-    job_status_check_interval: Annotated[float, Meta(gt=0)] = 2  # likewise
+    # The next two are accepted, since existing jobs set them, and have no effect, since the engine never polls.
+    task_check_period: Annotated[float, Meta(gt=0)] = 0.5
+    job_status_check_interval: Annotated[float, Meta(gt=0)] = 2
     private_p2p: bool = True
     min_clients: Annotated[int, Meta(ge=0)] = 0
 
@@ -69,7 +71,7 @@ class ServerSideController(Configurable):
         return True
 
     def client_started(self, site: str) -> bool:
-        """The starting site has acknowledged the start task. False fails the job."""
+        """Called when the starting site has acknowledged the start task. False fails the job."""
         return True
 
     async def sub_flow(self, grid: Grid) -> None:

@@ -222,10 +222,10 @@ AT_SITES = [
 # What a message may quote: names of tensors, metrics, columns and tasks, and what the job's configuration says.
 QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|script)"
 QUOTABLE_IN = {
-    "aggregation.py": "missing|usual",
     "first_model.py": "pattern",
     "layout.py": "sizes|theirs|tied_to",
     "placeholders.py": "line",
+    "record_checks.py": "missing|usual",
     "source_scan.py": "module|parts",
     "strategies.py": "module|use",
     "update.py": "source|others",
@@ -237,7 +237,7 @@ def quotations(node):
     called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
     if called == "shareable" and len(node.args) == 2:
         yield from quotations(node.args[1])
-    elif re.search(r"(Error|warn|warn_once|fault|RefusedUpdate)$", called):
+    elif re.search(r"(Error|warn|_emit_warning|fault|RefusedUpdate)$", called):
         parts = (part for part in ast.walk(node) if isinstance(part, ast.FormattedValue))
         yield from (part.value for part in parts if part.conversion == ord("r"))
     else:

@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import ExitStack
 
 import pytest
-from msgspec import structs
 
 from ccwf.runtime import aggregation
 from ccwf.runtime import view_session as session
@@ -75,12 +74,10 @@ def count_commits_of_old_views(patch):
 
 
 def commit_before_the_second_copy(patch):
-    begin = Checkpoints.begin
+    async def without_waiting(self, commit, digest):
+        pass
 
-    async def hasty(self, commit, stored, second, emit):
-        await begin(self, commit, stored, "", lambda commit: emit(structs.replace(commit, second=second)))
-
-    patch(Checkpoints, "begin", hasty)
+    patch(Checkpoints, "_confirm_copy", without_waiting)
 
 
 def count_an_update_twice(patch):
