@@ -1,18 +1,17 @@
 """The sites and admins whom the server admits, as the root has signed them."""
 
-import logging
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
 from ..errors import ConfigError, ProtocolError
+from ..logs import log
 from ..trust.certificates import Root, Signed, Statement, expiry, holder_of, signing_key
 from .files import KitDocument, load
 from .kit import Kit
 
 ROSTER = "roster.json"
 _FETCH = "Copy it again from the server's kit as 'ccwf provision' last wrote it."
-log = logging.getLogger("ccwf.engine")
 
 
 class Member(Struct, frozen=True):

@@ -1,7 +1,6 @@
 """The life of jobs on the server: queued, run, finished, resumed and deleted."""
 
 import asyncio
-import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from msgspec import Raw, structs
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
 from ..kit.roster import Member
+from ..logs import log
 from ..process.launch import Launcher
 from ..process.task_owner import TaskOwner
 from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished, SiteActive, Status, WorkflowStarted
@@ -35,7 +35,6 @@ from .withdrawn_admins import require_standing
 LONG_POLL = 20.0
 MAX_QUEUED = 10_000
 MAX_MESSAGE = 8000  # characters of an error in a list of jobs, which one site's words must not make too long to send
-log = logging.getLogger("ccwf.engine")
 
 
 class Run(Protocol):
@@ -237,7 +236,7 @@ class Jobs:
 
     async def _run(self, job: StoredJob, run: Run) -> None:
         order = job.order
-        log.info("job %s (%s) starts", order.job, order.name)
+        log.info("job %s (%s) starts", order.job, order.name, job=order.job)
         try:
             await run.run(self._launcher_of(order))
             assert job.ledger.outcome is not None
@@ -245,13 +244,13 @@ class Jobs:
         except Exception as error:  # no job may take the server, and so the other jobs, with it
             if isinstance(error, StoreError) or (isinstance(error, ExceptionGroup) and error.subgroup(StoreError)):
                 return
-            log.exception("job %s met an internal error", order.job)
+            log.exception("job %s met an internal error", order.job, job=order.job)
             self._end(job, Failure(Status.ABNORMAL, "the server met an internal error, which it has logged"))
         finally:
             self._gate.relay.revoke(order.job)
             del self.runs[order.job]
             self.hubs.pop(order.job, None)
-        log.info("job %s (%s) is %s", order.job, order.name, job.record.status)
+        log.info("job %s (%s) is %s", order.job, order.name, job.record.status, job=order.job)
         self._open.pop(order.job, None)
         self.on_ended(job)
         self.schedule()

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..codec import encode
 from ..errors import Error, NotAuthorized
+from ..logs import log
 from ..protocol import requests as r
 from ..protocol.messages import CheckpointRef
 from ..storage import model_copies as copies
@@ -23,7 +23,6 @@ from .simulated_sites import SITES
 from .store import StoredJob
 
 ATTEMPTS = 100  # to read a checkpoint of a running simulation before the next round's has replaced it
-log = logging.getLogger("ccwf.engine")
 
 
 class LatestModelRequests:
@@ -65,7 +64,9 @@ class LatestModelRequests:
                     await self._ask(site, r.SaveModel(name, which, kept))
                     saved.add(which)
                 except Error as error:
-                    log.info("%s has not written the %s model of job %s: %s", site, which, name, error)
+                    log.info(
+                        "%s has not written the %s model of job %s: %s", site, which, name, error, site=site, job=name
+                    )
 
         await asyncio.gather(*map(save, () if job.order.simulated else job.ledger.result_sites))
         return {which: kept for which, kept in unwritten.items() if which not in saved}

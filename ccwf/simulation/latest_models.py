@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..logs import log
 from ..protocol.messages import CheckpointRef
 from ..protocol.results import MODELS
 from ..report.result import LATEST
@@ -15,8 +16,6 @@ from ..storage import model_copies as copies
 from ..storage.receipts import model_path, read_receipt
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
-
-log = logging.getLogger("ccwf.engine")
 
 
 def models_in(
