@@ -1,7 +1,9 @@
-"""Deciding whether a job may run at this site, and running it when there is room."""
+"""Deciding whether a job may run at this site."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 from msgspec import structs
 
@@ -28,32 +30,39 @@ from .job_records import SiteJobRecord, SiteJobRecords
 
 
 class Admission:
-    """`settings` is called for every job, so that a change of policy needs no restart."""
+    """The site's own check of each order and view that it is sent, since it does not trust the server.
+
+    It covers an order's signature, the admin's role, the site's policy and its own records of earlier attempts.
+    `settings` is called anew for every job, so that a change of policy needs no restart.
+    """
 
     def __init__(
         self,
         identity: Identity,
+        *,
         settings: Callable[[], SiteSettings],
         setup: SiteSetup,
         records: SiteJobRecords,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
-        nursery: ForkServer | None = None,
+        fork_server: ForkServer | None = None,
     ) -> None:
         self._identity = identity
-        self._site, self._root, self._settings = identity.name, Root(identity.root), settings
-        self._setup, self._records, self._read_bundle = setup, records, read_bundle
-        self._environment, self._nursery = environment, nursery
+        self._site = identity.name
+        self._root = Root(identity.root)
+        self._settings = settings
+        self._setup = setup
+        self._records = records
+        self._read_bundle = read_bundle
+        self._environment = environment
+        self._fork_server = fork_server
         self.slots = JobSlots(identity.name, settings().max_jobs)
 
     def accept(self, job: str, signed: Signed) -> Launcher:
-        try:
-            with faults_kept_at(self._site):
-                settings = self._settings()
-                order = self._check(job, signed, settings)
-        except Error as error:
-            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
-            raise
+        """Record the job and return its launcher. Raises an Error that names the rule if it may not run here."""
+        with self._logging_refusal(job):
+            settings = self._settings()
+            order = self._check_and_record(job, signed, settings)
         setup = structs.replace(
             self._setup,
             rules=settings.policy,
@@ -65,26 +74,24 @@ class Admission:
         return Launcher(
             order=order,
             credential=make_credential(self._identity, job, self._site),
-            bundle=lambda: self._fetch(order),
+            bundle=partial(self._fetch_bundle, order),
             directory=self._records.directory_of(job),
             site=setup,
             environment=self._environment,
-            fork_server=self._nursery,
+            fork_server=self._fork_server,
             slots=self.slots,
         )
 
     def enter(self, job: str, view: View) -> None:
-        try:
-            with faults_kept_at(self._site):
-                if (record := self._records.get(job)) is None:
-                    raise Error("the site's record of it was removed while it ran")
-                if (concluded := after_view(record.concluded, view)) != record.concluded:
-                    self._records.put(job, structs.replace(record, concluded=concluded))
-        except Error as error:
-            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
-            raise
+        """Record that the job enters a view. Raises an Error if that would run a finished workflow again."""
+        with self._logging_refusal(job):
+            if (record := self._records.get(job)) is None:
+                raise Error("the site's record of it was removed while it ran")
+            if (concluded := after_view(record.concluded, view)) != record.concluded:
+                self._records.put(job, structs.replace(record, concluded=concluded))
 
     def finish(self, job: str, order: Signed) -> None:
+        """Record that this attempt at the job is over, so that its order is never accepted again."""
         try:
             if (record := self._records.get(job)) and record.order == order:
                 self._records.put(job, structs.replace(record, finished=True))
@@ -92,27 +99,38 @@ class Admission:
             log.error("%s", error, job=job)
 
     def confirm(self, job: str) -> Signed:
-        """This site's word, for an admin, on which order it has accepted under that id."""
+        """Sign a statement, for an admin, of which order this site has accepted under that id."""
         if (record := self._records.get(job)) is None:
             raise Error(f"{self._site} does not know job {job}.")
         return self._identity.sign(Confirmation(decode(record.order.statement, Order), record.release))
 
-    def _check(self, job: str, signed: Signed, settings: SiteSettings) -> Order:
+    @contextmanager
+    def _logging_refusal(self, job: str) -> Iterator[None]:
+        try:
+            with faults_kept_at(self._site):
+                yield
+        except Error as error:
+            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
+            raise
+
+    def _check_and_record(self, job: str, signed: Signed, settings: SiteSettings) -> Order:
         known = self._records.get(job)
-        again = known is not None and known.order == signed  # a job outlives its submitter's certificate
-        order, signer, submitter, certificate = read_order(self._root, signed, expired_ok=again)
+        # An order that was accepted before stays good, so that a running job outlives its signer's certificate.
+        accepted_before = known is not None and known.order == signed
+        order, signer, submitter, certificate = read_order(self._root, signed, expired_ok=accepted_before)
         if order.job != job or self._site not in order.sites:
             raise NotAuthorized("the signature is for another job, or for other sites")
         if label_fault(order.name) or any(site_faults(order.sites)):
             raise NotAuthorized("it holds a name that no job or site may have")
         if known is None:
-            self._root.identify(certificate)  # a resume does not make up for a submitter's expired certificate
+            self._root.identify(certificate)  # the submitter's must be valid too, if another admin signed a resume
             record = SiteJobRecord(order=signed, submitter=submitter, release=__version__)
         else:
             before: Order = decode(known.order.statement, Order)
             if not before.same_job(order):
                 raise NotAuthorized("this id was used for other code or settings")
-            if order.attempt < before.attempt + known.finished:
+            first_open_attempt = before.attempt + 1 if known.finished else before.attempt
+            if order.attempt < first_open_attempt:
                 raise NotAuthorized(FINISHED_HERE)
             concluded = known.concluded if order.attempt == before.attempt else None
             record = structs.replace(known, order=signed, finished=False, concluded=concluded)
@@ -122,7 +140,8 @@ class Admission:
         self._records.put(job, record)
         return order
 
-    async def _fetch(self, order: Order) -> bytes:
+    async def _fetch_bundle(self, order: Order) -> bytes:
+        """Fetch the job's code from the server, and check it against the hash in the signed order."""
         data = bytearray()
         while len(data) < 2 * MAX_BYTES and (piece := await self._read_bundle(order.job, len(data))):
             data += piece

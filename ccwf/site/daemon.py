@@ -20,7 +20,7 @@ from ..process.fork_server import ForkServer
 from ..process.machine_info import machine_facts
 from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
-from ..protocol import requests as r
+from ..protocol import requests
 from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import check_log_request
 from ..trust.certificates import Identity
@@ -33,144 +33,162 @@ from .job_records import SiteJobRecords
 from .job_streams import SiteJobStreams
 from .latest_models import LatestModels
 
-PING = 2.0
+PING = 2.0  # seconds between pings on the control connection
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteConfig:
+    """What a site's daemon is started with, from a kit or by a simulation."""
+
     identity: Identity
     server: str
     server_key: bytes
     settings: Callable[[], SiteSettings]
+    """Reads the owner's settings as they are now."""
     directory: Path
     directory_of: Callable[[str], Path]
+    """Gives a job's folder at this site, by the job's id."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables to add to the environment of job processes."""
     nursery: ForkServer | None = None
     deployed: bool = True
     """False in a simulation."""
 
 
 class Site:
-    """Reports and commands have one connection; bundles, logs and models another, so that they delay neither."""
+    """A site's daemon: its two connections to the server, and the parts that serve them.
+
+    The control connection carries the jobs' commands and reports. The bulk connection carries requests and their
+    replies, with bundles, logs and models, which would otherwise delay those.
+    """
+
+    _control: Dialler  # `run` makes both connections, since a Dialler dials as soon as it exists
+    _bulk: Dialler
 
     def __init__(self, config: SiteConfig) -> None:
-        self._config, self._name, self.life = config, config.identity.name, TaskOwner()
+        self._config = config
+        self._name = config.identity.name
+        self.life = TaskOwner()
         self._records = SiteJobRecords(config.directory_of)
-        self._calls = Rpc(lambda data: self._side.send([data]), r.ToSite, self._serve)
+        self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
         setup = SiteSetup(server=config.server, server_key=config.server_key, deployed=config.deployed)
-        self._hosting = Admission(
+        self._admission = Admission(
             config.identity,
-            config.settings,
-            setup,
-            self._records,
-            self._read_bundle,
-            config.environment,
-            config.nursery,
+            settings=config.settings,
+            setup=setup,
+            records=self._records,
+            read_bundle=self._read_bundle,
+            environment=config.environment,
+            fork_server=config.nursery,
         )
         self._latest = LatestModels(
             config.identity,
             self._records,
             lambda: config.settings().policy,
-            self._hosting.slots.running,
-            lambda request: self._calls.ask(request, r.SealedPiece),
+            self._admission.slots.running,
+            lambda request: self._rpc.ask(request, requests.SealedPiece),
         )
         self._downloads = Downloads(config.identity, self._records, self._latest)
-        self._station = SiteJobStreams(
+        self._job_streams = SiteJobStreams(
             config.identity,
-            self._hosting,
+            self._admission,
             lambda envelope: self._control.send([encode(envelope)]),
             self.life.create_task,
         )
-        self._trouble: str | None = None
+        self._logged_failure: str | None = None
         self._announcing: asyncio.Task[None] | None = None
 
     async def run(self, context: zmq.Context[Any]) -> None:
         """Serve until stopped or cancelled. Running jobs are left for the next daemon on this kit to go on with."""
-        address, curve = self._config.server, Curve(self._config.identity.curve, self._config.server_key)
+        address = self._config.server
+        curve = Curve(self._config.identity.curve, self._config.server_key)
         self._control = Dialler(
             context,
             address,
             curve,
             CONTROL,
-            lambda frames: self._station.receive(decode_message(frames[0], Envelope[Down])),
-            self._on_control,
+            lambda frames: self._job_streams.receive(decode_message(frames[0], Envelope[Down])),
+            self._on_control_state,
             PING,
         )
-        self._side = Dialler(
-            context, address, curve, r.CALLS, lambda frames: self._calls.receive(frames[0]), self._on_side
+        self._bulk = Dialler(
+            context, address, curve, requests.CALLS, lambda frames: self._rpc.receive(frames[0]), self._on_bulk_state
         )
         try:
-            with closing(self._control), closing(self._side), closing(self._station), closing(self._calls):
+            with closing(self._control), closing(self._bulk), closing(self._job_streams), closing(self._rpc):
                 await self.life.stopped()
         finally:
             await self.life.cancel_all()
 
-    def _on_control(self, failure: str | None) -> None:
+    def _on_control_state(self, failure: str | None) -> None:
         if failure is None:
-            self._station.greet()
-            self._announce()
+            self._job_streams.greet()
+            self._announce_if_connected()
             return
-        if self._side.up and failure == Dialler.SILENT:  # the others have no pings, but share this one's fate
-            self._side.redial(failure)
-            self._station.redial()
-        if failure != self._trouble:
-            self._trouble = failure
+        # Only this connection has pings. If it has gone silent, so have the bulk connection and the job processes'.
+        if self._bulk.up and failure == Dialler.SILENT:
+            self._bulk.redial(failure)
+            self._job_streams.redial()
+        if failure != self._logged_failure:
+            self._logged_failure = failure
             log.warning(
                 "%s cannot reach the server at %s: %s. It keeps trying.", self._name, self._config.server, failure
             )
 
-    def _on_side(self, failure: str | None) -> None:
+    def _on_bulk_state(self, failure: str | None) -> None:
         if failure is None:
-            self._calls.repeat()
-            self._announce()
+            self._rpc.repeat()
+            self._announce_if_connected()
 
-    def _announce(self) -> None:
-        async def announce() -> None:
-            try:
-                await self._calls.ask(r.Present(__version__, self._hosting.slots.max_jobs))
-            except Error as error:
-                log.warning("the server at %s does not take %s: %s", self._config.server, self._name, error)
-                return
-            self._trouble = None
-            log.info("%s is connected to the server at %s", self._name, self._config.server)
-
-        if self._control.up and self._side.up:
+    def _announce_if_connected(self) -> None:
+        if self._control.up and self._bulk.up:
             if self._announcing is not None:
                 self._announcing.cancel()
-            self._announcing = self.life.create_task(announce())
+            self._announcing = self.life.create_task(self._announce())
+
+    async def _announce(self) -> None:
+        """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
+        try:
+            await self._rpc.ask(requests.Present(__version__, self._admission.slots.max_jobs))
+        except Error as error:
+            log.warning("the server at %s does not take %s: %s", self._config.server, self._name, error)
+            return
+        self._logged_failure = None
+        log.info("%s is connected to the server at %s", self._name, self._config.server)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
-        piece: bytes = await self._calls.ask(r.ReadBundle(job, offset), bytes)
+        piece: bytes = await self._rpc.ask(requests.ReadBundle(job, offset), bytes)
         return piece
 
-    async def _serve(self, request: r.ToSite) -> Any:
+    async def _serve(self, request: requests.ToSite) -> Any:
+        """Answer a request from the server, most of which it passes on for an admin."""
         if hasattr(request, "job") and not re.fullmatch(r"[0-9a-f-]{36}", request.job):
-            raise Error("that is not a job's id.")  # and it is about to name a directory
+            raise Error("that is not a job's id.")  # checked here because the id becomes a folder's name
         with faults_kept_at(self._name):
             return await self._answer(request)
 
-    async def _answer(self, request: r.ToSite) -> Any:
+    async def _answer(self, request: requests.ToSite) -> Any:
         match request:
-            case r.Shutdown():
+            case requests.Shutdown():
                 log.info("%s stops, as an admin has asked", self._name)
                 asyncio.get_running_loop().call_later(0.1, self.life.stop)  # once the reply is out
-            case r.GetLog(_, job):
+            case requests.GetLog(_, job):
                 check_log_request(self._config.settings().policy, self._name)
-                return read_log(self._records.directory_of(job), r.PIECE)
-            case r.Confirm(_, job):
-                return self._hosting.confirm(job)
-            case r.GetMachine():
+                return read_log(self._records.directory_of(job), requests.PIECE)
+            case requests.Confirm(_, job):
+                return self._admission.confirm(job)
+            case requests.GetMachine():
                 return machine_facts(self._config.directory)
-            case r.OpenModel():
+            case requests.OpenModel():
                 return await self._downloads.open(request, self._config.settings().policy)
-            case r.ReadCheckpoint():
+            case requests.ReadCheckpoint():
                 return await self._downloads.read_checkpoint(request)
-            case r.SaveModel(job, which, checkpoint):
+            case requests.SaveModel(job, which, checkpoint):
                 await self._latest.make(job, which, checkpoint)
-            case r.ReadModel():
+            case requests.ReadModel():
                 return self._downloads.read(request, self._config.settings().policy)
-            case r.Forget(job) if job in self._hosting.slots.running:
-                raise Error("the job has not stopped here yet.")  # so the server says it again later
-            case r.Forget(job, unsaved):
+            case requests.Forget(job) if job in self._admission.slots.running:
+                raise Error("the job has not stopped here yet.")  # the server will ask again later
+            case requests.Forget(job, unsaved):
                 await self._latest.forget(job, unsaved)
         return None

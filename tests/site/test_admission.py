@@ -26,7 +26,14 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 @pytest.fixture
 def admission(tmp_path):
     setup = SiteSetup(server="", server_key=b"")
-    return Admission(PROJECT.issue("site", "a"), SiteSettings, setup, SiteJobRecords(tmp_path.joinpath), None, {})
+    return Admission(
+        PROJECT.issue("site", "a"),
+        settings=SiteSettings,
+        setup=setup,
+        records=SiteJobRecords(tmp_path.joinpath),
+        read_bundle=None,
+        environment={},
+    )
 
 
 @pytest.mark.parametrize(
