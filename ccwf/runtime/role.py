@@ -1,4 +1,4 @@
-"""A job process: it takes the server's messages in order, and runs a workflow's half anew in each view."""
+"""The engine's main loop in a job process, which the roles of a site and of the server share."""
 
 import asyncio
 import math
@@ -25,7 +25,7 @@ from .shared_process import SharedProcess
 from .task_runner import TaskRunner
 from .view_session import ViewSession
 
-MAX_FORGERY_NOTICES = 20
+MAX_FORGERY_NOTICES = 20  # for each job process, so that a flood of bad frames does not fill the job's events
 LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is being written
 
 
@@ -42,7 +42,14 @@ class ViewParts:
 
 
 class JobRole:
-    """What a site's and the server's job process have in common."""
+    """The part that a job process plays in a job: the base of `SiteRole` and `ServerRole`.
+
+    A role takes the supervisor's messages in order. Each `View` cancels all work of the view before, and runs the
+    role's half of the workflow anew from the last commit. That is the only way in which a job recovers.
+
+    `connect` opens the transport to the other job processes, and `emit` sends a message to the daemon. `shared` is
+    given if other sites' roles run in the same process.
+    """
 
     def __init__(
         self,
@@ -60,28 +67,33 @@ class JobRole:
         self._rules = rules
         self._disclosure = disclosure
         self._shared = shared
-        self._site, self._plans = tasks.site, tasks.job.plans
-        self._peers = connect(Hooks(self._on_moved, self._on_forgery, self._fail))
-        self._shelf = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
-        self._parts: ViewParts | None = None
-        self._running: set[asyncio.Task[None]] = set()
-        self._configured: Plan | None = None
-        self._view = self._forgeries = 0
+        self._site = tasks.site
+        self._plans = tasks.job.plans
+        self._peers = connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
+        self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
+        self._parts: ViewParts | None = None  # None between views
+        self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
+        self._configured: Plan | None = None  # of the workflow that was last configured
+        self._view = 0
+        self._forgeries = 0
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
+        """Handle what `messages` returns, one message at a time, until cancelled."""
         try:
             while True:
                 message = await messages()
-                await self._guard(self._handle(message), getattr(message, "task", None))
+                await self._reporting_failure(self._handle(message), getattr(message, "task", None))
         finally:
             await self._leave_view()
             await self._tasks.close()
             self._peers.close()
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
+        """Prepare this role's half of a workflow, and return the config or the reply to it."""
         raise NotImplementedError
 
     def _begin(self, parts: ViewParts) -> None:
+        """Start this role's work in a new view, with `_spawn`."""
         raise NotImplementedError
 
     async def _attach(self, controller: ControllerBase, parts: ViewParts) -> None:
@@ -98,21 +110,24 @@ class JobRole:
     async def _handle(self, message: Down) -> None:
         match message:
             case Configure(task, _, plan, extra):
-                if plan not in self._plans[self._configured.index if self._configured else 0 :]:
+                earliest = self._configured.index if self._configured else 0  # the server may not go back
+                if plan not in self._plans[earliest:]:
                     raise ProtocolError("the server's settings for the workflow are not those of the signed job")
                 await self._leave_view()
-                self._emit(Answer(task, data=_plain(await self._configure(plan, extra))))
+                reply = await self._configure(plan, extra)
+                self._emit(Answer(task, data=_encode_config(reply)))
                 self._configured = plan
             case View():
                 await self._enter(message)
             case Recorded(view, round, needed) if self._parts is not None and view == self._view:
                 self._parts.checkpoints.on_recorded(round)
                 self._tasks.forget_updates(round)
-                await self._prune(Point(view, round), self._parts.view.line | {view: round}, needed)
+                await self._delete_unneeded_files(Point(view, round), self._parts.view.line | {view: round}, needed)
             case End():
                 await self._leave_view()
 
     async def _enter(self, view: View) -> None:
+        """Check a new view against the signed job, end the present one, and begin the new one."""
         if view.number <= self._view:
             raise ProtocolError(f"the server sent view {view.number} out of turn")
         plan = self._job.check_view(view)
@@ -121,8 +136,13 @@ class JobRole:
         self._peers.enter(view.number, view.cards, must_seal(self._rules, plan))
         if view.closing:
             self._tasks.forget_updates(math.inf)
-            # Any other view waits for its first commit: a server that runs from an old backup does not know the latest.
-            await self._prune(Point(view.number, -1), view.line, view.needed)
+            # Only a closing view deletes files as it begins. Any other waits until its first commit is recorded, since
+            # a server that runs from an old backup does not know of the latest checkpoint and would have it deleted.
+            await self._delete_unneeded_files(Point(view.number, -1), view.line, view.needed)
+        self._parts = self._make_parts(view, plan)
+        self._begin(self._parts)
+
+    def _make_parts(self, view: View, plan: Plan) -> ViewParts:
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._shared else 0
         tracker = ActivityTracker(view.number, self._emit, delay)
         messenger = Messenger(self._peers, tracker, view.workflow, self._rules)
@@ -131,7 +151,7 @@ class JobRole:
             self._plans,
             messenger=messenger,
             tracker=tracker,
-            files=self._shelf,
+            files=self._checkpoint_files,
             offload=self._tasks.offload,
             spawn=self._spawn,
             emit=self._emit,
@@ -146,43 +166,53 @@ class JobRole:
             share_logs=self._disclosure.share_logs,
         )
         tracker.round = session.current_round
-        self._parts = ViewParts(
+        return ViewParts(
             view=view, plan=plan, messenger=messenger, tracker=tracker, checkpoints=checkpoints, session=session
         )
-        self._begin(self._parts)
 
-    async def _prune(self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]) -> None:
-        paths = self._shelf.release(now, [Point(*point) for point in needed])
+    async def _delete_unneeded_files(
+        self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]
+    ) -> None:
+        """Delete the checkpoints and saved states from before `now` that no later view can go back to."""
+        paths = self._checkpoint_files.release(now, [Point(*point) for point in needed])
         if paths := [*paths, *self._tasks.release_files(now, line)]:
             await self._tasks.offload(delete, paths)
 
     async def _leave_view(self) -> None:
+        """Cancel the present view's tasks, and wait until they have ended."""
         if self._parts is not None:
             self._parts.tracker.stop()
-        running, self._running, self._parts = self._running, set(), None
+        self._parts = None
+        running = self._running
+        self._running = set()
         for task in running:
             task.cancel()
         if running:
             await asyncio.wait(running)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._running.add(task := asyncio.create_task(self._guard(work)))
+        """Run `work` in a task that ends with the present view, and whose failure is reported."""
+        task = asyncio.create_task(self._reporting_failure(work))
+        self._running.add(task)
         task.add_done_callback(self._running.discard)
-        task.add_done_callback(lambda _: work.close())  # for a task that is cancelled before it has begun
+        task.add_done_callback(lambda _: work.close())  # or one that is cancelled before it starts warns of `work`
 
-    async def _guard(self, work: Awaitable[None], task: int | None = None) -> None:
+    async def _reporting_failure(self, work: Awaitable[None], task: int | None = None) -> None:
+        """Await `work`, and report whatever it raises. `task` is the number of the request that it answers."""
         try:
             await work
-        except BaseException as error:  # sys.exit in a workflow too
+        except BaseException as error:  # which includes the SystemExit of a workflow that calls sys.exit
             current = asyncio.current_task()
             if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
                 raise asyncio.CancelledError from None
-            if self._parts is not None and task is None:  # so that the round before the failure is not done again
+            if self._parts is not None and task is None:
+                # Let the last commit reach the server first, so that a resume does not repeat that round.
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._parts.checkpoints.all_recorded(), LAST_COMMIT)
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:
+        """Report an error: as the answer to the request `task`, or else as the workflow's failure."""
         error = first_of(error)
         text = self._put_in_words(error)
         if task is not None:
@@ -194,7 +224,8 @@ class JobRole:
     def _put_in_words(self, error: BaseException) -> str:
         return self._disclosure.put_in_words(error, self._job.folder)
 
-    def _on_moved(self) -> None:
+    def _on_bytes_moved(self) -> None:
+        """Count a transfer's bytes as progress, so that a slow link is not taken for a stuck workflow."""
         if self._parts is not None:
             self._parts.tracker.touch(BYTES_DELAY)
 
@@ -204,8 +235,8 @@ class JobRole:
             self._emit(Notice(time.time(), "frame_refused", self._site, None, detail))
 
 
-def _plain(values: Mapping[str, Any]) -> bytes:
-    """What passes through the server unsealed, which weights must never do."""
+def _encode_config(values: Mapping[str, Any]) -> bytes:
+    """Encode a config or its reply. These pass through the server unsealed, so they may hold no weights."""
     if not isinstance(values, Mapping):
         raise Error(f"prepare_config and configure return a dict, not {type(values).__name__}")
     body, models = to_bytes(values, "the config")

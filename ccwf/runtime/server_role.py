@@ -1,20 +1,43 @@
-"""The server's job process."""
+"""The role of the server's job process."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..protocol.messages import Answer, Done, Down, Hook, Observe, Planned, Start
+from ..execution.disclosure import Disclosure
+from ..protocol.messages import Answer, Done, Down, FromJobProcess, Hook, Observe, Planned, Start
 from ..protocol.plan import Plan
+from ..protocol.policy import SiteRules
+from ..wire.peers import Hooks, Peers
 from ..workflow.grid import Grid, Reply
 from ..workflow.records import StatusReport
 from ..workflow.value_codec import from_bytes
 from .messenger import Messenger
 from .role import JobRole, ViewParts
+from .shared_process import SharedProcess
+from .task_runner import TaskRunner
 from .view_session import GRID_TOPIC
 
 
 class ServerRole(JobRole):
-    """Calls the hooks of the server controllers. To the sites it is one more peer."""
+    """The server's part in a job: it calls the hooks of each workflow's server controller, and runs its `sub_flow`.
+
+    These are job code, which the server's daemon never loads. For the same reason this role tells the daemon the job's
+    plans. To the sites it is one more peer.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[Hooks], Peers],
+        tasks: TaskRunner,
+        emit: Callable[[FromJobProcess], None],
+        *,
+        rules: SiteRules,
+        disclosure: Disclosure,
+        shared: SharedProcess | None = None,
+    ) -> None:
+        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared)
+        self._controller = self._job.workflows[0].controller  # `_configure` moves on to each later workflow's
+        self._reports: dict[str, StatusReport] = {}
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
         self._emit(Planned(tuple(self._plans)))
@@ -22,7 +45,7 @@ class ServerRole(JobRole):
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         self._controller = self._job.workflows[plan.index].controller
-        self._reports: dict[str, StatusReport] = {}
+        self._reports = {}
         return self._controller.prepare_config() or {}
 
     async def _handle(self, message: Down) -> None:
@@ -36,7 +59,7 @@ class ServerRole(JobRole):
                 self._spawn(self._run_sub_flow(self._parts))
             case Observe(site, status):
                 self._reports[site] = status
-                self._ask_if_done()
+                self._report_if_done()
             case _:
                 await super()._handle(message)
 
@@ -49,10 +72,11 @@ class ServerRole(JobRole):
         self._spawn(_collect_replies(grid, parts.messenger))
         parts.tracker.touch()
         await self._controller.sub_flow(grid)
-        self._ask_if_done()
+        self._report_if_done()
         parts.tracker.finish()
 
-    def _ask_if_done(self) -> None:
+    def _report_if_done(self) -> None:
+        """Tell the supervisor that the workflow is done, if the controller's `is_sub_flow_done` says so."""
         if self._parts and not self._parts.view.closing and self._controller.is_sub_flow_done(self._reports):
             self._emit(Done(self._view, {}))
 
@@ -66,5 +90,5 @@ async def _collect_replies(grid: Grid, messenger: Messenger) -> None:
 
 
 def _accepts(verdict: object) -> bool:
-    """A hook that only looks, and returns nothing, rejects nothing."""
+    """Whether a hook's return value accepts the site. None does, so a hook that only looks need return nothing."""
     return verdict is None or bool(verdict)
