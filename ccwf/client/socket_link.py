@@ -16,6 +16,7 @@ from types import TracebackType
 import msgspec
 import numpy as np
 
+from ..codec import decoder, encode
 from ..errors import Error, describe, outline, shareable
 from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
@@ -65,7 +66,7 @@ class _ExecutorReply(msgspec.Struct, tag=True):
 
 
 _Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _ExecutorReply
-_DECODER = msgspec.msgpack.Decoder(tuple[_Message, list[Tensor]])
+_DECODER = decoder(tuple[_Message, list[Tensor]])
 
 
 def announce(directory: Path, setting: Setting) -> dict[str, str]:
@@ -171,7 +172,7 @@ def _write(connection: socket.socket, message: _Message, weights: Weights) -> No
     entries = Entries()
     for name in list(weights):
         entries.add(name, weights.pop(name))
-    header = msgspec.msgpack.encode((message, entries.tensors))
+    header = encode((message, entries.tensors))
     connection.sendall(len(header).to_bytes(4) + header)
     for name in list(entries.arrays):
         array = entries.arrays.pop(name)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ..codec import decoder, encode
 from ..errors import Error, SiteError, listing
 from ..protocol.pieces import MAX_RECORD
 from ..tensors.average import RefusedUpdate
@@ -43,9 +44,10 @@ def _without_tensor_names(score: Any) -> Any:
 def _with_plain_types(record: Round | Evaluations) -> Round | Evaluations:
     """Encode the record and decode it again, which checks its types and its size, and converts NumPy's numbers."""
     try:
-        encoded = msgspec.msgpack.encode(record, enc_hook=lambda number: number.item())
+        encoded = encode(record, enc_hook=lambda number: number.item())
         if len(encoded) <= MAX_RECORD:
-            return msgspec.msgpack.decode(encoded, type=type(record))
+            plain: Round | Evaluations = decoder(type(record)).decode(encoded)
+            return plain
     except (msgspec.ValidationError, AttributeError, OverflowError, TypeError, ValueError) as error:
         raise Error(f"the record that was committed is malformed: {error}") from None
     raise Error(f"a commit's record takes at most {MAX_RECORD >> 20} MiB. Report fewer metrics")

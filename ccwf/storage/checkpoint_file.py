@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from ..codec import decode, encode
-from ..errors import Error
+from ..errors import Error, ProtocolError
 from ..tensors.packed import Packed
 from ..tensors.snapshot_file import SnapshotFile, read_stored
+from ..workflow.value_codec import unpack_body
 from .receipts import keyed
 
 
@@ -32,8 +33,10 @@ class CheckpointContents(Struct, frozen=True, array_like=True):
     @property
     def has_model(self) -> bool:
         """If so, it is the first of the file's models."""
-        _, (_, model, _) = decode(self.body, tuple[bool, tuple[str, Any, Any]])
-        return model is not None
+        match unpack_body(self.body):
+            case _, [str(), model, _]:
+                return model is not None
+        raise ProtocolError("malformed checkpoint: it is not a model and a state")
 
     @property
     def model_key(self) -> bytes:

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..errors import Error
+from ..codec import pack_value, unpack_value
+from ..errors import Error, ProtocolError
 from .arrays import Array, is_torch
 from .layout import ITEM_SIZES, Tensor, TensorError, is_float, numpy_dtype
 from .plain import MAX_DEPTH, Builder, Flattener
@@ -88,13 +89,13 @@ def _mean_array(arrays: Sequence[Array], weights: Sequence[float]) -> Array:
 
 def _encode(tree: Any, arrays: dict[str, Array]) -> bytes:
     native = [array.astype(numpy_dtype(array.dtype.name)) for array in arrays.values()]
-    return msgspec.msgpack.encode(_Encoded(tree, [(a.dtype.name, list(a.shape), a.tobytes()) for a in native]))
+    return pack_value([tree, [(a.dtype.name, list(a.shape), a.tobytes()) for a in native]])
 
 
 def _decode(tensor: Tensor) -> tuple[Any, dict[str, Array]]:
     try:
-        encoded = msgspec.msgpack.decode(tensor.extra_state or b"", type=_Encoded)
-    except (msgspec.DecodeError, RecursionError):
+        encoded = msgspec.convert(unpack_value(tensor.extra_state or b""), _Encoded, builtin_types=[bytes])
+    except (ProtocolError, msgspec.ValidationError):
         raise ValueError("not an encoded value") from None
     arrays = {}
     for index, (dtype, shape, data) in enumerate(encoded.arrays):

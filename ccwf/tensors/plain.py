@@ -53,7 +53,7 @@ class Flattener:
         match value:
             case int() if not -(2**63) <= value < 2**63:  # such as in the state of a random generator
                 return ["int", hex(value)]
-            case bytes():
+            case bytes() if kind is bytes or not self.exact:
                 return value
             case complex():
                 return ["complex", value.real, value.imag]

@@ -18,12 +18,12 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import xxhash
 
+from ..codec import decode, encode
 from ..disk import replacing
-from ..errors import Error, too_new
+from ..errors import Error, ProtocolError, too_new
 from .layout import Layout, Tensor
 from .packed import Packed
 
@@ -65,7 +65,7 @@ class SnapshotFile(NamedTuple):
     def _parts(self) -> Iterator[bytes | memoryview]:
         layouts = [model.layout.tensors for model in self.models]
         described = [[tensor[:3] for tensor in tensors] for tensors in layouts] if self.version == 1 else layouts
-        index = msgspec.msgpack.encode((self.body, described))
+        index = encode((self.body, described))
         yield _HEADER.pack(_MAGIC, self.version, len(index)) + index
         size = _HEADER.size + len(index)
         for model in self.models:
@@ -107,10 +107,10 @@ def read_stored(path: Path, digest: bytes | None = None) -> SnapshotFile:
         if xxhash.xxh3_128_digest(data[:-_DIGEST].data) != found or digest not in (None, found):
             raise ValueError("wrong checksum")
         at = _HEADER.size + length
-        body, layouts = msgspec.msgpack.decode(data[_HEADER.size : at].data, type=tuple[bytes, list[list[Tensor]]])
+        body, layouts = decode(data[_HEADER.size : at].data, tuple[bytes, list[list[Tensor]]])
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, struct.error, msgspec.DecodeError):
+    except (ValueError, struct.error, ProtocolError):
         raise Error(f"{path} is damaged or cut short") from None
     models = []
     for layout in map(Layout, layouts):

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import msgspec
 
-from ..codec import decode, encode
+from ..codec import pack_value, unpack_value
 from ..errors import Error, ProtocolError
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed, Source, pack_arrays
@@ -20,7 +20,7 @@ from .records import Score, Update
 
 @dataclass
 class _Flattener(Flattener):
-    """Also collects the models within a value."""
+    """The encoder of plain values, extended by models, scores and updates. It collects the models that it meets."""
 
     models: list[Source] = field(default_factory=list)
 
@@ -40,7 +40,7 @@ class _Flattener(Flattener):
 
 @dataclass
 class _Builder(Builder):
-    """Also puts the attached models back in their places."""
+    """The decoder of plain values, extended likewise. It puts the attached models back in their places."""
 
     models: Sequence[Source] = ()
 
@@ -56,31 +56,46 @@ class _Builder(Builder):
 
 
 def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
-    """Arrays are copied into one last model, so that they travel as bulk, whatever their size."""
+    """Encode `value`, which errors call `name`, as a body and the models that go with it.
+
+    Its arrays are copied into one last model, so that they travel as bulk, whatever their size. With `exact`, whatever
+    would come back as another type is refused.
+    """
     flattener = _Flattener(name, exact)
     tree = flattener.flatten(value, name)
     arrays: list[Source] = [pack_arrays(flattener.arrays)] if flattener.arrays else []
     try:
-        return encode((bool(arrays), tree)), flattener.models + arrays
+        return pack_value((bool(arrays), tree)), flattener.models + arrays
     except UnicodeEncodeError:
         raise Error(f"{name} holds text that is not valid Unicode") from None
 
 
 async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:
-    has_arrays, tree = decode(body, tuple[bool, Any])
+    """Rebuild what `to_bytes` encoded. Its arrays are fetched now, and its models only when they are read."""
+    has_arrays, tree = unpack_body(body)
     arrays = (await models[-1].load()).copy() if has_arrays and models else {}
     return _rebuild(tree, _Builder(arrays, needs_torch=False, models=models))
 
 
 def freeze(value: object, name: str) -> SnapshotFile:
+    """Encode a value that must come back with the very same types, as `ctx.state` must."""
     body, models = to_bytes(value, name, exact=True)
     return SnapshotFile(body, cast(list[Packed], models))
 
 
 def thaw(stored: SnapshotFile) -> Any:
-    tree = decode(stored.body, tuple[bool, Any])[1]
+    """Rebuild what `freeze` encoded."""
+    _, tree = unpack_body(stored.body)
     # A job that imports PyTorch inside `train` has not done so yet in a new process.
     return _rebuild(tree, Builder(stored.models[0].copy() if stored.models else {}, needs_torch=True))
+
+
+def unpack_body(body: bytes) -> tuple[bool, Any]:
+    """Return whether the last attached model holds the value's loose arrays, and the value's tree."""
+    match unpack_value(body):
+        case [bool(has_arrays), tree]:
+            return has_arrays, tree
+    raise ProtocolError("a peer sent a malformed value: it has no tree")
 
 
 def _rebuild(tree: Any, builder: Builder) -> Any:
