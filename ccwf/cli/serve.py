@@ -20,7 +20,7 @@ from ..process.environment import keep_free_memory
 from ..process.task_owner import TaskOwner
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
-from ..server.simulated_sites import SITES
+from ..server.sites.local_models import SITES
 from ..server.store import StoreError
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
@@ -48,13 +48,13 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
     async def serve() -> None:
         async with open_server(config) as server:
-            _attend(server.life, kit.identity)
-            log.info("the server of %s listens on %s", kit.project, server.gate.address)
+            _attend(server.tasks, kit.identity)
+            log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
                 log.info("it simulates %d sites on the backend %s", simulate, backend.name)
             server.jobs.on_ended = server.save_models
             server.jobs.pick_up()
-            await server.life.stopped()
+            await server.tasks.stopped()
 
     keep_free_memory()
     with lock_kit(kit), kept_private(kit.directory):

@@ -1,9 +1,8 @@
-"""Admins' requests: each is checked against the admin's role, and what changes something or is refused is audited."""
+"""The server's answers to admins' requests."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,14 @@ from msgspec import structs
 
 from .. import __version__
 from ..config.names import label_fault
-from ..errors import ConfigError, Error, NotAuthorized, ProtocolError, Unreachable, escaped, listing, suggest
+from ..errors import ConfigError, Error, NotAuthorized, ProtocolError
 from ..job import links
 from ..job.signed import has_random_id, read_order
 from ..kit.roster import Member
 from ..logs.job_log import read_log
 from ..process.machine_info import machine_facts
 from ..protocol import requests as r
+from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
@@ -25,13 +25,11 @@ from .bundles import Bundles
 from .connections import Connections
 from .download_audit import DownloadAudit
 from .jobs import Jobs
-from .latest_models import LatestModelRequests
-from .simulated_sites import SimulatedSites
+from .sites.interface import AboutJob, AboutSite, Sites
 from .store import Store, StoredJob
 
-SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
 MAX_ORDER = 2**20  # bytes; it goes to each site in one frame, on the connection that all its jobs share
-_ACTIONS = {
+_ACTIONS = {  # as the audit trail names them; any other request is a "view"
     r.Upload: "submit",
     r.Submit: "submit",
     r.Abort: "abort",
@@ -42,44 +40,55 @@ _ACTIONS = {
     r.OpenModel: "download a model",
     r.ReadModel: "download a model",
 }
+_NO_MODELS = "the server holds no models."
 
 
 class AdminHandlers:
+    """The server's side of the admin API.
+
+    Each request is checked against the admin's role. One that is refused, changes something or downloads a model is
+    written to the audit trail.
+    """
+
     def __init__(
         self,
+        *,
         identity: Identity,
         store: Store,
         bundles: Bundles,
-        gate: Connections,
+        connections: Connections,
         jobs: Jobs,
-        simulated: SimulatedSites,
+        sites: Sites,
+        sites_of: Callable[[Order], Sites],
         directory_of: Callable[[str], Path],
         stop: Callable[[], None],
     ) -> None:
-        self._name, self._root, self._started = identity.name, Root(identity.root), time.time()
-        self._store, self._bundles, self._gate, self._jobs = store, bundles, gate, jobs
-        self._simulated, self._directory_of, self._stop = simulated, directory_of, stop
-        self.models = LatestModelRequests(identity, directory_of, self._ask)
+        self._name = identity.name
+        self._root = Root(identity.root)
+        self._started = time.time()
+        self._store = store
+        self._bundles = bundles
+        self._connections = connections
+        self._jobs = jobs
+        self._sites = sites
+        self._sites_of = sites_of
+        self._directory_of = directory_of
+        self._stop = stop
         self._downloads = DownloadAudit()
 
     async def serve(self, member: Member, request: r.FromAdmin) -> Any:
         admin = Signer(member.kind, member.name, member.org, member.role)
-        action = (
-            "enable" if isinstance(request, r.SetDisabled) and not request.disabled else _ACTIONS.get(type(request))
-        )
+        action = _action(request)
         target = " ".join(getattr(request, field) for field in ("job", "site", "which") if hasattr(request, field))
         download = self._downloads.download_of(admin.name, request) if isinstance(request, r.ReadModel) else None
         try:
             require(admin, "view")
             reply = await self._dispatch(admin, request)
         except (NotAuthorized, ProtocolError) as error:
-            self._gate.refusals.add(admin.name, action or "view", target, str(error))
+            self._connections.refusals.add(admin.name, action, target, str(error))
             raise
-        if (
-            action
-            and not isinstance(request, r.Upload | r.Submit | r.GetModels | r.OpenModel)
-            and not (download and download.audited)
-        ):
+        # `_submit` writes its own entry, and a download has one entry for all its pieces.
+        if isinstance(request, r.Abort | r.Delete | r.SetDisabled | r.Shutdown) or (download and not download.audited):
             self._store.audit(admin.name, action, target, "done")
         if download:
             download.audited = True
@@ -98,77 +107,72 @@ class AdminHandlers:
             case r.ListJobs(name, prefix, limit, before):
                 return jobs.describe(self._store.find(prefix.lower(), name, limit, before))
             case r.GetJob(prefix):
-                return jobs.describe([job := jobs.get(prefix)])[0], job.record.signed
+                job = jobs.get(prefix)
+                return jobs.describe([job])[0], job.record.signed
             case r.GetEvents(prefix, after, tick):
                 return await jobs.page(jobs.get(prefix), after, tick)
             case r.GetModels(prefix):
-                return await self.models.offer(self._managed(admin, prefix))
+                job = self._managed(admin, prefix)
+                return await self._sites_of(job.order).offer_models(job)
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):
                 await self._delete(self._managed(admin, prefix))
             case r.SetDisabled(site, disabled):
-                require(admin, "operate", self._site(site))
+                require(admin, "operate", self._sites.identify(site))
                 self._store.set_disabled(site, disabled)
                 if disabled:
-                    self._gate.expel(site)
+                    self._connections.expel(site)
                 jobs.schedule()
             case r.GetAudit(limit):
                 require(admin, "govern")
                 return self._store.audit_trail(limit)
+            case r.GetLog() | r.OpenModel() | r.ReadModel():
+                return await self._read(admin, request)
             case _:
-                return await self._at_machine(admin, request)
+                return await self._ask_machine(admin, request)
         return None
 
-    async def _at_machine(self, admin: Signer, request: r.ForMachine) -> Any:
-        here = request.site in (SERVER, self._name) or (self._simulated.count and isinstance(request, r.GetMachine))
-        if isinstance(request, r.GetLog | r.OpenModel | r.ReadModel):
-            job = self._jobs.get(request.job) if isinstance(request, r.GetLog) else self._managed(admin, request.job)
-            request = structs.replace(request, job=job.order.job)
-            if job.order.simulated and (not here or request.site in job.order.sites):
-                reply = self._simulated.read(job.order, request, admin)
-                if isinstance(request, r.ReadModel) and isinstance(reply, r.SealedPiece):
-                    self.models.note_piece(job, request, reply)
-                return reply
-        if not here:
-            site = self._site(request.site)
+    async def _read(self, admin: Signer, request: AboutJob) -> Any:
+        """A job's log or model, from the server or site that the request names."""
+        job = self._jobs.get(request.job) if isinstance(request, r.GetLog) else self._managed(admin, request.job)
+        order = job.order
+        # A simulated site may have the same name as the server.
+        if request.site in order.sites or not self._is_server(request.site):
+            return await self._sites_of(order).read(job, structs.replace(request, job=order.job), admin)
+        if isinstance(request, r.GetLog):
+            return read_log(self._directory_of(order.job), r.PIECE)
+        raise Error(_NO_MODELS)
+
+    async def _ask_machine(self, admin: Signer, request: AboutSite) -> Any:
+        if not self._is_server(request.site):
             if isinstance(request, r.Shutdown):
-                require(admin, "operate", site)
-            return await self._ask(site.name, request)
+                require(admin, "operate", self._sites.identify(request.site))
+            return await self._sites.ask(request)
         match request:
             case r.Shutdown():
                 require(admin, "govern")
                 asyncio.get_running_loop().call_later(0.1, self._stop)  # once the reply is out
                 return None
-            case r.GetLog(_, name):
-                return read_log(self._directory_of(name), r.PIECE)
             case r.GetMachine():
                 return machine_facts(self._store.directory)
-        raise Error("the server holds no models.")
+        raise Error(_NO_MODELS)
+
+    def _is_server(self, name: str) -> bool:
+        return name in (SERVER, self._name)
 
     async def _delete(self, job: StoredJob) -> None:
-        """The checkpoints go, so the models that are in them alone are written first."""
+        """Delete an ended job. Its checkpoints go with it, so the models that are only in them are written first."""
+        sites = self._sites_of(job.order)
         self._jobs.require_ended(job)
-        unsaved = await self.models.save_at_sites(job)
-        self._jobs.require_ended(job)
-        await self.models.keep_only_copies(job, unsaved)
+        unsaved = await sites.save_models(job)
+        self._jobs.require_ended(job)  # it may have been resumed meanwhile
+        await sites.keep_only_copies(job, unsaved)
         self._jobs.delete(job, unsaved)
-        await asyncio.gather(*map(self.tell_of_deletions, () if job.order.simulated else job.order.sites))
-
-    async def tell_of_deletions(self, site: str) -> None:
-        with suppress(Error):  # it is told when it next connects
-            for job in self._store.untold(site):
-                await self._ask(site, r.Forget(job, self._store.unsaved(job)), patience=5)
-                self._store.told(site, job)
-
-    async def _ask(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:
-        try:
-            async with asyncio.timeout(patience):
-                return await self._gate.ask(site, request)
-        except TimeoutError:
-            raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
+        await sites.forget(job.order)
 
     def _submit(self, admin: Signer, signed: Signed) -> None:
+        """Queue a new job, or the next attempt at one that has ended."""
         if len(signed.statement) > MAX_ORDER:
             raise ConfigError(f"the job's overrides and list of sites take more than {MAX_ORDER >> 20} MiB.")
         order, signer, _, _ = read_order(self._root, signed)
@@ -176,62 +180,53 @@ class AdminHandlers:
             raise ConfigError(f"the job's name {fault}")
         if signer.name != admin.name or signer.kind != "admin":
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
-        self._simulated.check(order)
         known = self._store.find(order.job)
         if known and known[0].order.attempt == order.attempt and known[0].order.same_job(order):
             return  # sent again, since the reply was lost
         if known:
-            self._jobs.resume(self._managed(admin, order.job), signed, order, admin.name)
+            job = self._managed(admin, order.job)
+            self._sites.check(order)
+            self._jobs.resume(job, signed, order, admin.name)
         else:
             require(admin, "probe" if links.is_probe(order) else "submit")
             if has_random_id(order):
                 raise NotAuthorized(f"the id {order.job} does not belong to the order that {signer.name} signed.")
-            members = self._gate.roster.members()
-            strangers = [site for site in order.sites if site not in members or members[site].kind != "site"]
-            if strangers and not order.simulated:
-                raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
+            self._sites.check(order)
             self._jobs.submit(signed, order, admin)
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
 
     def _managed(self, admin: Signer, prefix: str) -> StoredJob:
+        """The job whose id begins so, if the admin may manage it. Any admin may manage their own check of links."""
         job = self._jobs.get(prefix)
         if not (links.is_probe(job.order) and job.record.submitter.name == admin.name):
             require(admin, "manage", job.record.submitter)
         return job
 
-    def _site(self, name: str) -> Signer:
-        if self._simulated.count:
-            raise ConfigError(f"the server simulates its sites, so {name!r} has no daemon to do that to.")
-        sites = {member.name: member for member in self._gate.roster.members().values() if member.kind == "site"}
-        if name not in sites:
-            raise ConfigError(f"the project has no site {name!r}.{suggest(name, sites)}")
-        return Signer("site", name, sites[name].org)
-
     def _overview(self) -> r.Overview:
-        now, working = asyncio.get_running_loop().time(), dict[str, list[r.SiteJob]]()
-        for name, hub in self._jobs.runs.items():
-            for site in hub.order.sites:
-                active, heard = hub.activity.get(site), hub.heard.get(site)
-                round, action = (active.round, active.action) if active else (None, "starting")
-                working.setdefault(site, []).append(r.SiteJob(name, round, action, heard and now - heard))
-        sites = [
-            r.SiteInfo(
-                name=name,
-                org=member.org,
-                state=self._gate.state(name),
-                version=self._gate.version(name),
-                max_jobs=present.max_jobs if (present := self._gate.present.get(name)) else None,
-                certificate_expires=member.expires,
-                jobs=working.get(name, []),
-            )
-            for name, member in self._gate.roster.members().items()
-            if member.kind == "site"
-        ]
+        now = asyncio.get_running_loop().time()
+        working: dict[str, list[r.SiteJob]] = {}
+        for job_id, run in self._jobs.runs.items():
+            for site in run.order.sites:
+                active = run.activity.get(site)
+                heard = run.heard.get(site)
+                work = r.SiteJob(
+                    job_id=job_id,
+                    round=active.round if active else None,
+                    action=active.action if active else "starting",
+                    seconds_since_report=None if heard is None else now - heard,
+                )
+                working.setdefault(site, []).append(work)
         return r.Overview(
             server=self._name,
             version=__version__,
             start_time=self._started,
             jobs=self._jobs.describe(),
-            sites=self._simulated.describe(working) if self._simulated.count else sites,
-            simulated=self._simulated.count,
+            sites=self._sites.describe(working),
+            simulated=self._sites.simulated,
         )
+
+
+def _action(request: r.FromAdmin) -> str:
+    if isinstance(request, r.SetDisabled) and not request.disabled:
+        return "enable"
+    return _ACTIONS.get(type(request), "view")

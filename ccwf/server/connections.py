@@ -21,23 +21,38 @@ from .store import Store
 SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
 
 
-class Inside(Protocol):
-    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None: ...
+class Handlers(Protocol):
+    """The server's answers to one kind of member, sites or admins."""
+
+    def serve(self, member: Member, request: Any) -> Awaitable[Any]: ...
+
+
+class ControlHandlers(Handlers, Protocol):
+    """The answers to sites, which have a control channel besides their requests."""
 
     def on_connected(self, site: str) -> None: ...
 
-    def on_request(self, member: Member, request: Any) -> Awaitable[Any]: ...
+    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None: ...
 
 
 class Connections:
-    """The sender of a message is the owner of the key that CURVE has proven, and never anything in the message."""
+    """The connections of all sites, admins and job processes to the server.
 
-    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, inside: Inside) -> None:
-        self.roster, self._store, self._inside = roster, store, inside
+    The sender of a message is the owner of the key that CURVE has proven, and never anything in the message. `user`
+    is that key in hex, as ZeroMQ names it.
+    """
+
+    _site_handlers: ControlHandlers
+    _admin_handlers: Handlers
+
+    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store) -> None:
+        self.roster = roster
+        self._store = store
         self.present: dict[str, Present] = {}
+        """What each site's daemon said of itself when it last connected."""
         self.other_releases: dict[str, PeerRelease] = {}
-        """Of the sites that were turned away for their release, and have not connected since."""
-        self._calls: dict[tuple[str, str], Rpc] = {}
+        """The release of each site that was turned away for it, and has not connected since."""
+        self._calls: dict[tuple[str, str], Rpc] = {}  # by user and channel
         self.refusals = RefusalAudit(store)
         self._listener = Listener(
             bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
@@ -45,31 +60,37 @@ class Connections:
         self.address = self._listener.address
         self.relay = Relay(self._listener, self._is_welcome, store)
 
+    def deliver_to(self, sites: ControlHandlers, admins: Handlers) -> None:
+        """Name the handlers, before the event loop runs again. They need this object, so they are made after it."""
+        self._site_handlers = sites
+        self._admin_handlers = admins
+
     def close(self) -> None:
         for calls in self._calls.values():
             calls.close()
         self._listener.close()
 
     def state(self, site: str) -> str:
+        """The site's state in the words that an admin sees."""
         member = self.roster.members().get(site)
         if member is None:
             return "not in the project"
         if barred := self._barred(member):
             return barred
-        here = site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE)
-        if here:
+        if site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE):
             return "connected"
         if release := self.other_releases.get(site):
             return "needs an upgrade" if release < RELEASE else "needs a newer server"
         return "not connected"
 
     def version(self, site: str) -> str | None:
-        """Of ccwf, when the site last dialled."""
+        """The version of ccwf that the site had when it last dialled."""
         if release := self.other_releases.get(site):
             return str(release)
         return self.present[site].version if site in self.present else None
 
     def capacity(self, site: str) -> int | str:
+        """The `max_jobs` of a connected site, or else its state."""
         state = self.state(site)
         return self.present[site].max_jobs if state == "connected" else state
 
@@ -85,9 +106,11 @@ class Connections:
         return await calls.ask(request, RETURNS.get(type(request)))
 
     def expel(self, site: str) -> None:
+        """Drop the channels of a site's daemon."""
         self._listener.forget(self.roster.members()[site].curve.hex())
 
     def _barred(self, member: Member) -> str | None:
+        """Why a member that is on the roster is shut out all the same, if it is."""
         if member.name in self._store.disabled:
             return "disabled"
         return "expired" if member.expires < time.time() else None
@@ -97,6 +120,7 @@ class Connections:
         return site == SERVER or (member is not None and not self._barred(member))
 
     def _admit(self, key: bytes) -> str | None:
+        """The user that a connecting key belongs to, or None to refuse the connection."""
         member = self.roster.by_key(key)
         if member is None and not self.relay.knows(key.hex()):
             reason = "it is neither on the roster nor of a running job"
@@ -105,7 +129,7 @@ class Connections:
         return key.hex()
 
     def _member(self, user: str) -> Member:
-        """Checked for every message, since the roster can change under an open connection."""
+        """The user's entry on the roster. It is looked up for every message, since the roster can change meanwhile."""
         member = self.roster.by_key(bytes.fromhex(user))
         if member is None:
             raise NotAuthorized("this kit is not on the server's roster")
@@ -119,6 +143,7 @@ class Connections:
         return member
 
     def _on_hello(self, user: str, channel: str) -> Callable[[], None] | None:
+        """Let the user open a channel, or raise NotAuthorized. Return what is to be done once the channel is open."""
         if channel in Relay.CHANNELS and self.relay.knows(user):
             return None
         member = self._member(user)
@@ -128,12 +153,13 @@ class Connections:
             raise NotAuthorized("that channel is not for this kit")
         if channel == CONTROL:
             self.other_releases.pop(member.name, None)
-            return lambda: self._inside.on_connected(member.name)
+            return lambda: self._site_handlers.on_connected(member.name)
         if (user, channel) not in self._calls:
+            handlers = self._site_handlers if member.kind == "site" else self._admin_handlers
             self._calls[user, channel] = Rpc(
                 lambda data: self._listener.send(user, channel, [data]),
                 FromSite if member.kind == "site" else FromAdmin,
-                lambda request: self._inside.on_request(self._member(user), request),
+                lambda request: handlers.serve(self._member(user), request),
                 lambda reason: self.refusals.add(member.name, "send a request", "", reason),
             )
         return self._calls[user, channel].repeat
@@ -162,7 +188,7 @@ class Connections:
             return
         try:
             if channel == CONTROL:
-                self._inside.on_envelope(member.name, decode_message(frames[0], Envelope[Up]))
+                self._site_handlers.on_envelope(member.name, decode_message(frames[0], Envelope[Up]))
             else:
                 self._calls[user, channel].receive(frames[0])
         except ProtocolError as error:

@@ -1,4 +1,4 @@
-"""The server daemon. It wires the port, the store and the jobs together, and imports no job code."""
+"""The server daemon. It wires the port, the store, the sites and the jobs together, and imports no job code."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -6,27 +6,26 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ..errors import NotAuthorized
 from ..job.folder import MAX_BYTES
-from ..kit.roster import Member, Roster
-from ..logs import log
+from ..kit.roster import Roster
 from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
 from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
-from ..protocol.messages import Envelope, Up
 from ..protocol.order import Order
 from ..protocol.policy import ALLOW_ALL
-from ..protocol.requests import Present, ReadBundle, ReadCheckpoint
-from ..trust.certificates import Identity, Signer
+from ..trust.certificates import Identity
 from ..trust.credentials import SERVER, make_credential
 from .admin_handlers import AdminHandlers
 from .bundles import Bundles
 from .connections import Connections
-from .jobs import Jobs, Simulate
-from .simulated_sites import SimulatedSites
+from .jobs import Jobs
+from .site_handlers import SiteHandlers
+from .sites.interface import Sites
+from .sites.local_models import LocalModels
+from .sites.real import RealSites
+from .sites.simulated import Simulate, SimulatedSites
 from .store import Store, StoredJob
 
 STORE = "jobs.db"
@@ -34,98 +33,110 @@ STORE = "jobs.db"
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
+    """All that a server is built from. `ccwf server` takes it from a kit, and a simulation makes it up."""
+
     identity: Identity
     roster: Roster
     bind: str
     directory: Path
+    """Holds the job store and the bundles."""
     directory_of: Callable[[str], Path]
+    """The folder of the job with that id."""
     max_bundle: int = MAX_BYTES
-    nursery: ForkServer | None = None
+    fork_server: ForkServer | None = None
     simulate: Simulate | None = None
+    """If given, jobs run on simulated sites."""
     simulated_sites: int = 0
     """With `simulate`, how many sites admins' jobs get unless they say."""
 
 
 class Server:
-    def __init__(self, config: ServerConfig, store: Store, life: TaskOwner) -> None:
-        identity, self.life, self.store = config.identity, life, store
+    """The parts of a running server. This is the one place that chooses between real and simulated sites."""
+
+    def __init__(self, config: ServerConfig, store: Store, tasks: TaskOwner) -> None:
+        identity = config.identity
+        self._config = config
+        self.store = store
+        self.tasks = tasks
         self.bundles = Bundles(config.directory / "bundles", config.max_bundle)
         self.bundles.sweep(store.uses)
-        self.gate = gate = Connections(config.bind, identity.curve, config.roster, store, self)
-        local = gate.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        setup = SiteSetup(server=local, server_key=identity.curve.public, rules=ALLOW_ALL)
+        self.connections = Connections(config.bind, identity.curve, config.roster, store)
 
-        def launcher_of(order: Order) -> Launcher:
-            bundle = partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1)
-            return Launcher(
-                order=order,
-                credential=make_credential(identity, order.job, SERVER),
-                bundle=bundle,
-                directory=config.directory_of(order.job),
-                site=setup,
-                fork_server=config.nursery,
-            )
-
-        self.jobs = Jobs(identity, store, self.bundles, gate, life, config.directory_of, launcher_of, config.simulate)
-        simulated = SimulatedSites(identity, config.simulated_sites, config.directory_of)
-        self._desk = AdminHandlers(
-            identity, store, self.bundles, gate, self.jobs, simulated, config.directory_of, life.stop
+        models = LocalModels(config.directory_of)
+        self.real_sites = RealSites(identity, self.connections, store, models)
+        self._simulated_sites = SimulatedSites(
+            identity, config.directory, config.directory_of, models, config.simulate, config.simulated_sites
         )
+        self.sites: Sites = self.real_sites if config.simulate is None else self._simulated_sites
+        """Those on which this server runs jobs."""
+
+        self.jobs = Jobs(
+            store=store,
+            bundles=self.bundles,
+            roster=config.roster,
+            refusals=self.connections.refusals,
+            sites=self.sites,
+            sites_of=self.sites_of,
+            tasks=tasks,
+            directory_of=config.directory_of,
+            launcher_of=self._launcher_of,
+        )
+        self.site_handlers = SiteHandlers(
+            identity=identity,
+            connections=self.connections,
+            sites=self.real_sites,
+            jobs=self.jobs,
+            bundles=self.bundles,
+            directory_of=config.directory_of,
+            tasks=tasks,
+        )
+        self.admin_handlers = AdminHandlers(
+            identity=identity,
+            store=store,
+            bundles=self.bundles,
+            connections=self.connections,
+            jobs=self.jobs,
+            sites=self.sites,
+            sites_of=self.sites_of,
+            directory_of=config.directory_of,
+            stop=tasks.stop,
+        )
+        self.connections.deliver_to(self.site_handlers, self.admin_handlers)
+
+    def sites_of(self, order: Order) -> Sites:
+        """The sites that a job is for. Those of an ended job need not be the ones that this server runs jobs on."""
+        return self._simulated_sites if order.simulated else self.real_sites
 
     def save_models(self, job: StoredJob) -> None:
-        """Have the result sites write the latest models of a job that has failed, which nobody has to wait for."""
+        """Have the sites write, in the background, the latest models of a job that has ended without doing so."""
 
         async def save() -> None:
-            await self._desk.models.save_at_sites(job)
+            await self.sites.save_models(job)
 
-        self.life.create_task(save())
+        self.tasks.create_task(save())
 
-    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:
-        hub = self.jobs.hubs.get(envelope.job)
-        if hub and site not in hub.order.sites:
-            self.gate.refusals.add(site, "speak in a job", envelope.job, "it is not one of the job's sites")
-        if not (hub and hub.receive(site, envelope)) and envelope.segment is not None:
-            self.gate.transmit(site, Envelope(envelope.job, envelope.session, envelope.boot, None))
-
-    def on_connected(self, site: str) -> None:
-        for hub in self.jobs.hubs.values():
-            hub.greet(site)
-        self.jobs.schedule()
-
-    async def on_request(self, member: Member, request: Any) -> Any:
-        match request:
-            case Present():
-                log.info("%s is connected", member.name, site=member.name)
-                self.gate.present[member.name] = request
-                self.jobs.schedule()
-                self.life.create_task(self._desk.tell_of_deletions(member.name))
-                return None
-            case ReadBundle(job, offset):
-                hub = self.jobs.hubs.get(job)
-                if hub is None or member.name not in hub.order.sites:
-                    if hub is not None:
-                        self.gate.refusals.add(member.name, "read a bundle", job, "it is not one of the job's sites")
-                    raise NotAuthorized("that job does not run at this site")
-                return self.bundles.read(hub.order.bundle, offset)
-            case ReadCheckpoint(job=job):
-                site = Signer(member.kind, member.name, member.org)
-                try:
-                    return await self._desk.models.read_checkpoint(self.jobs.get(job), site, request)
-                except NotAuthorized as error:
-                    self.gate.refusals.add(member.name, "read a checkpoint", job, str(error))
-                    raise
-        return await self._desk.serve(member, request)
+    def _launcher_of(self, order: Order) -> Launcher:
+        """The launcher of the server's own process of a job, which dials this server on loopback."""
+        config = self._config
+        address = self.connections.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        return Launcher(
+            order=order,
+            credential=make_credential(config.identity, order.job, SERVER),
+            bundle=partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1),
+            directory=config.directory_of(order.job),
+            site=SiteSetup(server=address, server_key=config.identity.curve.public, rules=ALLOW_ALL),
+            fork_server=config.fork_server,
+        )
 
 
 @asynccontextmanager
 async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
-    """Leaving the block stops the server, and leaves running jobs for the next one to go on with."""
-    life = TaskOwner()
-    with (
-        closing(Store(config.directory / STORE, life.stop)) as store,
-        closing((server := Server(config, store, life)).gate),
-    ):
-        try:
-            yield server
-        finally:
-            await life.cancel_all()
+    """A running server. Leaving the block stops it, and leaves its running jobs for the next server to go on with."""
+    tasks = TaskOwner()
+    with closing(Store(config.directory / STORE, tasks.stop)) as store:
+        server = Server(config, store, tasks)
+        with closing(server.connections):
+            try:
+                yield server
+            finally:
+                await tasks.cancel_all()

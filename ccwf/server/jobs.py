@@ -1,18 +1,16 @@
 """The life of jobs on the server: queued, run, finished, resumed and deleted."""
 
-import asyncio
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol, TypeAlias
 
-from msgspec import Raw, structs
+from msgspec import Raw
 
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
-from ..kit.roster import Member
+from ..kit.roster import Member, Roster
 from ..logs import log
 from ..process.launch import Launcher
 from ..process.task_owner import TaskOwner
@@ -21,67 +19,59 @@ from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.requests import JobInfo, Page
 from ..supervision.commit_ledger import CommitLedger
-from ..supervision.driver import Journal
-from ..trust.certificates import Identity, Signed, Signer, holder_of
+from ..trust.certificates import Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from .bundles import Bundles
-from .connections import Connections
-from .job_streams import ServerJobStreams
-from .scheduler import one_at_a_time, schedule
-from .simulated_sites import wrong_kind
+from .job_status import JobChanges, job_info
+from .refusal_audit import RefusalAudit
+from .sites.interface import Run, Sites, Waits, wrong_kind
 from .store import JobRecord, Store, StoredJob, StoreError
 from .withdrawn_admins import require_standing
 
-LONG_POLL = 20.0
+LONG_POLL = 20.0  # seconds for which a request for events waits if there is nothing new
 MAX_QUEUED = 10_000
-MAX_MESSAGE = 8000  # characters of an error in a list of jobs, which one site's words must not make too long to send
-
-
-class Run(Protocol):
-    order: Order
-    activity: dict[str, SiteActive]
-    heard: dict[str, float]
-
-    @property
-    def abort(self) -> Callable[[str], None]: ...
-
-    async def run(self, launcher: Launcher, /) -> None: ...
-
-
-Simulate: TypeAlias = Callable[[Order, CommitLedger, Journal], Run]
-"""Runs a job on simulated sites."""
 
 
 class Jobs:
-    """`watch` sees every event of every job, and `on_ended` each job whose run is over."""
+    """The server's jobs. It keeps the queue, starts a run for each job in its turn, and stores what the runs report."""
 
     def __init__(
         self,
-        identity: Identity,
+        *,
         store: Store,
         bundles: Bundles,
-        gate: Connections,
-        life: TaskOwner,
+        roster: Roster,
+        refusals: RefusalAudit,
+        sites: Sites,
+        sites_of: Callable[[Order], Sites],
+        tasks: TaskOwner,
         directory_of: Callable[[str], Path],
         launcher_of: Callable[[Order], Launcher],
-        simulate: Simulate | None,
     ) -> None:
-        self._identity, self._store, self._bundles, self._gate = identity, store, bundles, gate
-        self._life, self._directory_of, self._launcher_of, self._simulate = life, directory_of, launcher_of, simulate
-        self.watch: Callable[[Event], None] = lambda event: None
+        self._store = store
+        self._bundles = bundles
+        self._roster = roster
+        self._refusals = refusals
+        self._sites = sites
+        self._sites_of = sites_of
+        self._tasks = tasks
+        self._directory_of = directory_of
+        self._launcher_of = launcher_of
+        self.on_event: Callable[[Event], None] = lambda event: None
+        """Called with every event of every job."""
         self.on_ended: Callable[[StoredJob], None] = lambda job: None
+        """Called with each job whose run is over."""
         self.runs: dict[str, Run] = {}
-        self.hubs: dict[str, ServerJobStreams] = {}  # the runs that real sites take part in
+        """The running jobs, by id."""
         self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
-        self._ticks: dict[str, int] = {}
-        self._news: dict[str, asyncio.Event] = {}
-        self._waited_for: dict[str, dict[str, str]] = {}  # as the queued jobs' followers last heard
+        self._changes = JobChanges()
+        self._waited_for: Waits = {}  # as the queued jobs' followers last heard
         self._members: Mapping[str, Member] | None = None  # the roster against which the queue was last checked
 
     def pick_up(self) -> None:
-        """Go on with what the last server on this store left."""
+        """Go on with the jobs that were queued or running when the last server on this store stopped."""
         for job in sorted(self._store.unfinished(), key=lambda job: job.record.queued):
-            if job.order.simulated != (self._simulate is not None):
+            if self._sites_of(job.order) is not self._sites:
                 self._end(job, Failure(Status.ABNORMAL, wrong_kind(job.order)))
                 continue
             self._open[job.order.job] = job
@@ -89,7 +79,8 @@ class Jobs:
                 notice = Notice(time.time(), "server_restarted", None, None, "the job goes on from the last commit")
                 self._journal(job, [notice], durable=False)
                 self._start(job)
-        self._members = None  # a site that was quick to connect has had an empty queue checked
+        # A site that connected early has had the queue checked against the roster while it was still empty.
+        self._members = None
         self.schedule()
 
     def submit(self, signed: Signed, order: Order, submitter: Signer) -> None:
@@ -100,20 +91,24 @@ class Jobs:
         if not self._bundles.has(order.bundle):
             raise Error("the server does not have the job's bundle. Submit the job again.")
         now = time.time()
-        self._queue(
-            StoredJob(order, JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now), CommitLedger()),
-            *left_out_warnings(order),
-        )
+        record = JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now)
+        self._queue(StoredJob(order, record, CommitLedger()), *left_out_warnings(order))
 
     def resume(self, job: StoredJob, signed: Signed, order: Order, by: str) -> None:
-        record, outcome = job.record, job.ledger.outcome
+        """Queue the next attempt at a job that has failed or was aborted. `by` names the admin."""
+        record = job.record
+        outcome = job.ledger.outcome
         if record.status == Status.COMPLETED or order.job in self._open:
             raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
-        job.order, record.signed, record.status, record.aborted = order, signed, Status.SUBMITTED, None
-        record.queued, record.ended = time.time(), None
+        job.order = order
+        record.signed = signed
+        record.status = Status.SUBMITTED
+        record.queued = time.time()
+        record.aborted = None
+        record.ended = None
         job.ledger.reopen()
         self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
 
@@ -137,15 +132,17 @@ class Jobs:
             raise JobStateError(f"job {job.order.job} was resumed meanwhile. Delete it again.")
 
     def delete(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
-        """All of its files here go but `models/`. `unsaved` are the models that no result site has written."""
+        """Remove an ended job, and its files but for `models/`. `unsaved` are the models that no site has written."""
         order = job.order
         self.require_ended(job)
-        self._store.delete(order.job, [SERVER] if order.simulated else order.sites, unsaved)
+        # The store remembers a deleted id by its sites, so a job without daemons is listed under the server's name.
+        self._store.delete(order.job, self._sites_of(order).daemons(order) or [SERVER], unsaved)
         _clear(self._directory_of(order.job))
         if not self._store.uses(order.bundle):
             self._bundles.remove(order.bundle)
 
     def get(self, prefix: str) -> StoredJob:
+        """The one job whose id begins with `prefix`."""
         if prefix in self._open:
             return self._open[prefix]
         found = self._store.find(prefix.lower(), limit=6) if prefix else []
@@ -157,38 +154,45 @@ class Jobs:
         return self._open.get(found[0].order.job, found[0])
 
     def describe(self, jobs: Sequence[StoredJob] | None = None) -> list[JobInfo]:
-        """By default, of those that are queued or running."""
+        """What an admin is told of these jobs, by default of those that are queued or running."""
         waits = self._waits()
         chosen = self._open.values() if jobs is None else (self._open.get(job.order.job, job) for job in jobs)
-        return [_info(job, waits.get(job.order.job, {})) for job in chosen]
+        return [job_info(job, waits.get(job.order.job, {})) for job in chosen]
 
     async def page(self, job: StoredJob, after: int, tick: int | None) -> Page:
-        name = job.order.job
-        events, next, whole = self._store.events(name, after)
-        if not events and name in self._open and tick == self._ticks.get(name, 0):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LONG_POLL):
-                    await self._news.setdefault(name, asyncio.Event()).wait()
-            events, next, whole = self._store.events(name, after)
-        activity = list(self.runs[name].activity.values()) if name in self.runs else []
-        finished = whole and job.record.status.finished
-        return Page(list(map(Raw, events)), next, finished, activity, self._ticks.get(name, 0), whole)
+        """The job's events after the one numbered `after`. If nothing is new since `tick`, it waits a while first."""
+        job_id = job.order.job
+        events, last, whole = self._store.events(job_id, after)
+        if not events and job_id in self._open and tick == self._changes.tick(job_id):
+            await self._changes.wait(job_id, LONG_POLL)
+            events, last, whole = self._store.events(job_id, after)
+        return Page(
+            events=list(map(Raw, events)),
+            next=last,
+            finished=whole and job.record.status.finished,
+            activity=list(self.runs[job_id].activity.values()) if job_id in self.runs else [],
+            tick=self._changes.tick(job_id),
+            whole=whole,
+        )
 
     def schedule(self) -> None:
+        """Start each queued job that can start, and tell the others' followers if they wait for something else."""
         self._refuse_withdrawn()
-        before, self._waited_for = self._waited_for, self._waits()
-        for name, waits in self._waited_for.items():
+        before = self._waited_for
+        self._waited_for = self._waits()
+        for job_id, waits in self._waited_for.items():
             if not waits:
-                self._start(self._open[name])
-            if waits != before.get(name):
-                self._publish(self._open[name], [])
+                self._start(self._open[job_id])
+            if waits != before.get(job_id):
+                self._publish(self._open[job_id], [])
 
     def _refuse_withdrawn(self) -> None:
         """End each queued job whose signer a new roster has shut out."""
-        if (members := self._gate.roster.members()) is self._members:
+        members = self._roster.members()
+        if members is self._members:
             return
         self._members = members
-        for job in [job for name, job in self._open.items() if name not in self.runs]:
+        for job in [job for job_id, job in self._open.items() if job_id not in self.runs]:
             certificate = job.record.signed.certificate
             try:
                 require_standing(members, certificate, job.order, job.record.submitter)
@@ -197,11 +201,9 @@ class Jobs:
                 self._end(job, Failure(Status.CAN_NOT_SCHEDULE, str(error)))
                 del self._open[job.order.job]
 
-    def _waits(self) -> dict[str, dict[str, str]]:
-        queue = [job.order for name, job in self._open.items() if name not in self.runs]
-        if self._simulate is not None:
-            return one_at_a_time(queue, bool(self.runs))
-        return schedule(queue, [run.order for run in self.runs.values()], self._gate.capacity)
+    def _waits(self) -> Waits:
+        queue = [job.order for job_id, job in self._open.items() if job_id not in self.runs]
+        return self._sites.waits(queue, [run.order for run in self.runs.values()])
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
@@ -212,27 +214,25 @@ class Jobs:
         self.schedule()
 
     def _start(self, job: StoredJob) -> None:
-        order, record = job.order, job.record
-        record.status = Status.DISPATCHED if record.status == Status.SUBMITTED else record.status
+        record = job.record
+        if record.status == Status.SUBMITTED:
+            record.status = Status.DISPATCHED
         record.started = record.started or time.time()
         first_view = job.ledger.view
 
         def journal(events: Sequence[Event], ledger: CommitLedger | None) -> None:
             if record.status == Status.DISPATCHED and job.ledger.view > first_view:
                 record.status = Status.RUNNING
-            # The end is told by `_run`, once the job can be deleted or resumed.
-            self._journal(job, [e for e in events if not isinstance(e, JobFinished)], durable=ledger is not None)
+            # JobFinished is held back until `_run` has seen the run end, so that whoever hears of it can at once
+            # delete or resume the job.
+            others = [event for event in events if not isinstance(event, JobFinished)]
+            self._journal(job, others, durable=ledger is not None)
 
-        if self._simulate is not None:
-            self.runs[order.job] = self._simulate(order, job.ledger, journal)
-        else:
-            hub = ServerJobStreams(
-                self._identity, record.signed, order, job.ledger, journal, self._gate.transmit, self._gate.relay.admit
-            )
-            self.runs[order.job] = self.hubs[order.job] = hub
-        if record.aborted is not None:  # and the server stopped before the job had
-            self.runs[order.job].abort(record.aborted)
-        self._life.create_task(self._run(job, self.runs[order.job]))
+        run = self._sites.open_run(job, journal)
+        self.runs[job.order.job] = run
+        if record.aborted is not None:  # the last server stopped before the abort had taken effect
+            run.abort(record.aborted)
+        self._tasks.create_task(self._run(job, run))
 
     async def _run(self, job: StoredJob, run: Run) -> None:
         order = job.order
@@ -243,13 +243,12 @@ class Jobs:
             self._journal(job, [job.ledger.outcome], durable=True)
         except Exception as error:  # no job may take the server, and so the other jobs, with it
             if isinstance(error, StoreError) or (isinstance(error, ExceptionGroup) and error.subgroup(StoreError)):
-                return
+                return  # the server is stopping, and the next one goes on with the job
             log.exception("job %s met an internal error", order.job, job=order.job)
             self._end(job, Failure(Status.ABNORMAL, "the server met an internal error, which it has logged"))
         finally:
-            self._gate.relay.revoke(order.job)
+            self._sites.close_run(order)
             del self.runs[order.job]
-            self.hubs.pop(order.job, None)
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status, job=order.job)
         self._open.pop(order.job, None)
         self.on_ended(job)
@@ -260,17 +259,19 @@ class Jobs:
         self._journal(job, [job.ledger.outcome], durable=True)
 
     def _journal(self, job: StoredJob, events: Sequence[Event], durable: bool) -> None:
+        """Enter the events in the job's record, store them and publish them. If `durable`, the ledger is stored too."""
         for event in events:
             if isinstance(event, WorkflowStarted):
                 if job.record.workflow != event.name:
-                    job.record.workflow, job.record.round = event.name, None
+                    job.record.workflow = event.name
+                    job.record.round = None
             elif isinstance(event, RoundFinished):
                 job.record.round = event.round
             elif isinstance(event, JobFinished):
                 job.record.status = event.failure.status if event.failure else Status.COMPLETED
                 job.record.ended = time.time()
             elif isinstance(event, Notice) and event.kind == "frame_refused":
-                self._gate.refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
+                self._refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
         lasting = [event for event in events if not isinstance(event, SiteActive)]
         if durable:
             self._store.save(job, lasting)
@@ -279,17 +280,13 @@ class Jobs:
         self._publish(job, events)
 
     def _publish(self, job: StoredJob, events: Sequence[Event]) -> None:
-        name = job.order.job
-        self._ticks[name] = self._ticks.get(name, 0) + 1
-        if job.record.status.finished:
-            del self._ticks[name]
-        if news := self._news.pop(name, None):
-            news.set()
+        self._changes.note(job.order.job, finished=job.record.status.finished)
         for event in events:
-            self.watch(event)
+            self.on_event(event)
 
 
 def _clear(directory: Path) -> None:
+    """Remove all but `models/` from a job's folder, and the folder itself if that leaves it empty."""
     with suppress(OSError):
         for path in directory.iterdir():
             if path.is_file() or path.is_symlink():
@@ -297,26 +294,3 @@ def _clear(directory: Path) -> None:
             elif path.name != "models":
                 shutil.rmtree(path, ignore_errors=True)
         directory.rmdir()
-
-
-def _info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
-    order, record, outcome = job.order, job.record, job.ledger.outcome
-    error = outcome.failure if outcome and record.status.finished else None
-    return JobInfo(
-        job_id=order.job,
-        job_name=order.name,
-        status=record.status,
-        submitter=record.submitter.name,
-        submitter_org=record.submitter.org,
-        submit_time=record.submitted,
-        start_time=record.started,
-        end_time=record.ended,
-        sites=order.sites,
-        bundle=order.bundle,
-        attempt=order.attempt,
-        workflow=record.workflow,
-        round=record.round,
-        waiting_for=waiting_for,
-        error=error and structs.replace(error, message=error.message[:MAX_MESSAGE]),
-        simulated=order.simulated,
-    )

@@ -9,8 +9,7 @@ from ..logs import log
 from ..protocol.messages import CheckpointRef
 from ..protocol.results import MODELS
 from ..report.result import LATEST
-from ..server.simulated_models import install_at_all, write_copy
-from ..server.simulated_sites import SITES
+from ..server.sites.local_models import SITES, install_at_all, write_copy
 from ..server.store import StoredJob
 from ..storage import model_copies as copies
 from ..storage.receipts import model_path, read_receipt

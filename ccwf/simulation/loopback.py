@@ -56,7 +56,7 @@ async def run_federation(
         directory=workspace / SERVER,
         directory_of=lambda job: workspace / SERVER,
         max_bundle=len(bundle.data),
-        nursery=nursery,
+        fork_server=nursery,
         simulate=None if real else partial(PooledRun, backend, lambda job: workspace / "sites", lambda order: data),
     )
 
@@ -82,11 +82,11 @@ async def run_federation(
             def on_event(event: Event) -> None:
                 watch(event)
                 if isinstance(event, JobFinished):
-                    server.life.stop()
+                    server.tasks.stop()
 
-            jobs.watch = on_event
+            jobs.on_event = on_event
             for identity in identities:
-                server.life.create_task(Site(site_config(identity, server.gate.address)).run(context))
+                server.tasks.create_task(Site(site_config(identity, server.connections.address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
             if order.attempt:
                 jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name)
@@ -97,5 +97,5 @@ async def run_federation(
                 reason = await asyncio.shield(interrupted)
                 jobs.abort(jobs.get(order.job), reason)
 
-            server.life.create_task(abort())
-            await server.life.stopped()
+            server.tasks.create_task(abort())
+            await server.tasks.stopped()

@@ -80,13 +80,13 @@ class CheatingServer(ExitStack):
         self._daemons = {}
 
     def __enter__(self):
-        self.enter_context(patch("ccwf.server.jobs.ServerJobStreams", _hub_with(lambda: self.lies)))
+        self.enter_context(patch("ccwf.server.sites.real.ServerJobStreams", _hub_with(lambda: self.lies)))
         ready = Future()
         thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
         thread.start()
         self.server, self._loop = ready.result(PATIENCE)
         self.callback(thread.join, PATIENCE)
-        self.callback(self._loop.call_soon_threadsafe, self.server.life.stop)
+        self.callback(self._loop.call_soon_threadsafe, self.server.tasks.stop)
         self.restart(*self.sites)
         return self
 
@@ -100,7 +100,7 @@ class CheatingServer(ExitStack):
 
     def ask(self, site, request):
         """Put a request to a site that no admin has made."""
-        return self._run(self.server.gate.ask(site, request))
+        return self._run(self.server.connections.ask(site, request))
 
     def stop(self, *sites):
         self._run(self._stop(sites))
@@ -140,15 +140,18 @@ class CheatingServer(ExitStack):
                 self._corrupt(server)
                 self._arrival = asyncio.Event()
                 ready.set_result((server, asyncio.get_running_loop()))
-                await server.life.stopped()
+                await server.tasks.stopped()
 
     def _corrupt(self, server):
-        gate, relay = server.gate, server.gate.relay
-        on_request, transmit, forward, on_message = server.on_request, gate.transmit, relay.forward, gate._on_message
+        connections = server.connections
+        relay = connections.relay
+        transmit = connections.transmit
+        forward = relay.forward
+        on_message = connections._on_message
 
-        async def answer(member, request):
+        async def answer(serve, member, request):
             try:
-                return await self.lies.answer(member.name, request, partial(on_request, member))
+                return await self.lies.answer(member.name, request, partial(serve, member))
             finally:
                 self._arrival.set()
 
@@ -158,22 +161,25 @@ class CheatingServer(ExitStack):
 
         def forward_others(user, channel, frames):
             job, sender = relay._owners.get(user, (None, None))
-            for message in self.lies.relay(server.jobs.hubs.get(job), sender, list(map(bytes, frames))):
+            for message in self.lies.relay(server.real_sites.runs.get(job), sender, list(map(bytes, frames))):
                 forward(user, channel, message)
 
         def record(user, channel, frames):
             self.seen += b"".join(frames)
             on_message(user, channel, frames)
 
-        server.on_request, gate.transmit, relay.forward = answer, transmit_some, forward_others
-        gate._listener._on_message = record
+        for handlers in (server.site_handlers, server.admin_handlers):
+            handlers.serve = partial(answer, handlers.serve)
+        connections.transmit = transmit_some
+        relay.forward = forward_others
+        connections._listener._on_message = record
 
     async def _stop(self, sites):
         for site in sites:
             if task := self._daemons.pop(site, None):
                 task.cancel()
                 await asyncio.wait([task])
-                self.server.gate.present.pop(site, None)
+                self.server.connections.present.pop(site, None)
 
     async def _start(self, sites):
         for name in sites:
@@ -186,7 +192,7 @@ class CheatingServer(ExitStack):
                 directory=kit.directory,
                 directory_of=(kit.directory / "jobs").joinpath,
             )
-            self._daemons[name] = self.server.life.create_task(Site(config).run(self._context))
-        while not self.server.gate.present.keys() >= set(sites):
+            self._daemons[name] = self.server.tasks.create_task(Site(config).run(self._context))
+        while not self.server.connections.present.keys() >= set(sites):
             self._arrival.clear()
             await self._arrival.wait()

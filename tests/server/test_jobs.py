@@ -76,7 +76,7 @@ def test_followers_of_a_queued_job_hear_when_it_waits_for_something_else(tmp_pat
             server.jobs.schedule()
             await asyncio.sleep(0)
             assert not following.done()
-            server.gate.capacity = lambda site: "disabled"
+            server.connections.capacity = lambda site: "disabled"
             server.jobs.schedule()
             await following
 

@@ -56,7 +56,7 @@ def test_a_queued_job_is_refused_and_audited_once_its_kit_is(tmp_path, admins, o
             server.jobs.submit(sign_order(lead, order), order, lead.signer)
             provided(tmp_path, admins, **options)
             if not restart:
-                server.on_connected("a")
+                server.site_handlers.on_connected("a")
                 return outcome(server)
         async with open_server(config) as server:
             server.jobs.pick_up()

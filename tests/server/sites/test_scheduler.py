@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from ccwf.job import links
 from ccwf.protocol.order import Order
-from ccwf.server.scheduler import schedule
+from ccwf.server.sites.scheduler import schedule
 
 
 def order(job, sites, quorum=None, bundle="code"):

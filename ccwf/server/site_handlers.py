@@ -1,0 +1,94 @@
+"""What real sites send to the server: their jobs' control messages, and their few requests."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import NotAuthorized
+from ..kit.roster import Member
+from ..logs import log
+from ..process.task_owner import TaskOwner
+from ..protocol import requests as r
+from ..protocol.messages import Envelope, Up
+from ..storage.model_download import ModelSender
+from ..trust.certificates import Identity, Signer
+from ..trust.credentials import SERVER
+from .bundles import Bundles
+from .connections import Connections
+from .jobs import Jobs
+from .sites.real import RealSites
+
+_OUTSIDER = "it is not one of the job's sites"
+
+
+class SiteHandlers:
+    """The server's answers to the daemons of real sites. A site is heard only about the jobs that it takes part in."""
+
+    def __init__(
+        self,
+        *,
+        identity: Identity,
+        connections: Connections,
+        sites: RealSites,
+        jobs: Jobs,
+        bundles: Bundles,
+        directory_of: Callable[[str], Path],
+        tasks: TaskOwner,
+    ) -> None:
+        self._connections = connections
+        self._refusals = connections.refusals
+        self._sites = sites
+        self._jobs = jobs
+        self._bundles = bundles
+        self._directory_of = directory_of
+        self._tasks = tasks
+        self._sender = ModelSender(identity, SERVER)
+
+    def on_connected(self, site: str) -> None:
+        for run in self._sites.runs.values():
+            run.greet(site)
+        self._jobs.schedule()
+
+    def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:
+        run = self._sites.runs.get(envelope.job)
+        if run and site not in run.order.sites:
+            self._refusals.add(site, "speak in a job", envelope.job, _OUTSIDER)
+        taken = run is not None and run.receive(site, envelope)
+        if not taken and envelope.segment is not None:  # an envelope without a segment says that the job is over
+            self._connections.transmit(site, Envelope(envelope.job, envelope.session, envelope.boot, None))
+
+    async def serve(self, member: Member, request: r.FromSite) -> bytes | r.SealedPiece | None:
+        match request:
+            case r.Present():
+                log.info("%s is connected", member.name, site=member.name)
+                self._connections.present[member.name] = request
+                self._jobs.schedule()
+                self._tasks.create_task(self._sites.tell_of_deletions(member.name))
+                return None
+            case r.ReadBundle():
+                return self._read_bundle(member.name, request)
+            case r.ReadCheckpoint():
+                try:
+                    return await self._read_checkpoint(Signer(member.kind, member.name, member.org), request)
+                except NotAuthorized as error:
+                    self._refusals.add(member.name, "read a checkpoint", request.job, str(error))
+                    raise
+
+    def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
+        run = self._sites.runs.get(request.job)
+        if run is not None:
+            if site in run.order.sites:
+                return self._bundles.read(run.order.bundle, request.offset)
+            self._refusals.add(site, "read a bundle", request.job, _OUTSIDER)
+        raise NotAuthorized("that job does not run at this site")
+
+    async def _read_checkpoint(self, site: Signer, request: r.ReadCheckpoint) -> r.SealedPiece:
+        """A sealed piece of a checkpoint from its holder, for a result site that does not hold it."""
+        job = self._jobs.get(request.job)
+        if site.name not in job.ledger.result_sites or request.site not in request.checkpoint.holders:
+            raise NotAuthorized(f"{site.name} is not one of the workflow's result_clients.")
+        if request.site == SERVER:
+            return self._sender.read(self._directory_of(job.order.job), request, site)
+        if request.site not in job.order.sites:
+            raise NotAuthorized("the holder is not one of the job's sites.")
+        piece: r.SealedPiece = await self._sites.pass_on(request.site, request)
+        return piece

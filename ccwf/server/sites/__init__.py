@@ -1,0 +1,1 @@
+"""A server's sites, real or simulated, behind the one interface in `interface.py`."""

@@ -1,0 +1,154 @@
+"""Sites that are daemons on other machines, and dial the server."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...errors import ConfigError, Error, Unreachable, escaped, listing, suggest
+from ...kit.roster import Member
+from ...logs import log
+from ...protocol import requests as r
+from ...protocol.messages import CheckpointRef
+from ...protocol.order import Order
+from ...supervision.driver import Journal
+from ...trust.certificates import Identity, Signer
+from ...trust.credentials import SERVER
+from ..connections import Connections
+from ..job_streams import ServerJobStreams
+from ..store import Store, StoredJob
+from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
+from .local_models import LocalModels
+from .scheduler import schedule
+
+SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
+FORGET_PATIENCE = 5.0  # seconds for a site to confirm a deletion, which the admin waits for
+
+
+class RealSites:
+    """The `Sites` of a deployment: those on the roster, reached over their connections.
+
+    The server passes requests on to them. It cannot open the models that they send back.
+    """
+
+    simulated = 0
+
+    def __init__(self, identity: Identity, connections: Connections, store: Store, models: LocalModels) -> None:
+        self._identity = identity
+        self._connections = connections
+        self._store = store
+        self._models = models
+        self.runs: dict[str, ServerJobStreams] = {}
+        """The running jobs by id, to which the sites' control messages go."""
+
+    def describe(self, working: Mapping[str, list[r.SiteJob]]) -> list[r.SiteInfo]:
+        connections = self._connections
+        return [
+            r.SiteInfo(
+                name=name,
+                org=member.org,
+                state=connections.state(name),
+                version=connections.version(name),
+                max_jobs=connections.present[name].max_jobs if name in connections.present else None,
+                certificate_expires=member.expires,
+                jobs=working.get(name, []),
+            )
+            for name, member in self._on_roster().items()
+        ]
+
+    def identify(self, site: str) -> Signer:
+        sites = self._on_roster()
+        if site not in sites:
+            raise ConfigError(f"the project has no site {site!r}.{suggest(site, sites)}")
+        return Signer("site", site, sites[site].org)
+
+    async def ask(self, request: r.ForMachine) -> Any:
+        return await self.pass_on(self.identify(request.site).name, request)
+
+    def check(self, order: Order) -> None:
+        if order.simulated:
+            raise ConfigError(f"{wrong_kind(order)}.")
+        known = self._on_roster()
+        strangers = [site for site in order.sites if site not in known]
+        if strangers and not order.attempt:  # a resumed job may go on without a site that has left the project
+            raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
+
+    def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
+        return schedule(queue, running, self._connections.capacity)
+
+    def open_run(self, job: StoredJob, journal: Journal) -> Run:
+        connections = self._connections
+        run = ServerJobStreams(
+            self._identity,
+            job.record.signed,
+            job.order,
+            job.ledger,
+            journal,
+            connections.transmit,
+            connections.relay.admit,
+        )
+        self.runs[job.order.job] = run
+        return run
+
+    def close_run(self, order: Order) -> None:
+        self._connections.relay.revoke(order.job)
+        del self.runs[order.job]
+
+    async def read(self, job: StoredJob, request: AboutJob, admin: Signer) -> Any:
+        return await self.ask(request)  # the site itself decides by its policy, and by the card in the request
+
+    async def offer_models(self, job: StoredJob) -> dict[str, r.ModelOffer]:
+        return offers_in(job.ledger)
+
+    async def save_models(self, job: StoredJob) -> dict[str, CheckpointRef]:
+        job_id = job.order.job
+        unwritten = job.ledger.unwritten()
+        saved = set()
+
+        async def save_at(site: str) -> None:
+            for name, checkpoint in unwritten.items():
+                try:
+                    await self.pass_on(site, r.SaveModel(job_id, name, checkpoint))
+                    saved.add(name)
+                except Error as error:
+                    log.info(
+                        "%s has not written the %s model of job %s: %s",
+                        site,
+                        name,
+                        job_id,
+                        error,
+                        site=site,
+                        job=job_id,
+                    )
+
+        await asyncio.gather(*map(save_at, job.ledger.result_sites))
+        return {name: checkpoint for name, checkpoint in unwritten.items() if name not in saved}
+
+    async def keep_only_copies(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef]) -> None:
+        for name, checkpoint in unsaved.items():
+            if SERVER in checkpoint.holders:  # as after a workflow in which the server aggregates
+                await self._models.rescue(job.order, name, checkpoint)
+
+    def daemons(self, order: Order) -> Sequence[str]:
+        return order.sites
+
+    async def forget(self, order: Order) -> None:
+        await asyncio.gather(*map(self.tell_of_deletions, order.sites))
+
+    async def tell_of_deletions(self, site: str) -> None:
+        """Tell the site of each deleted job that it has not heard of. One that is away is told when it connects."""
+        with suppress(Error):
+            for job in self._store.untold(site):
+                await self.pass_on(site, r.Forget(job, self._store.unsaved(job)), FORGET_PATIENCE)
+                self._store.told(site, job)
+
+    async def pass_on(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:
+        """The answer of a site to any request. Raises Unreachable if none comes within `patience` seconds."""
+        try:
+            async with asyncio.timeout(patience):
+                return await self._connections.ask(site, request)
+        except TimeoutError:
+            raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
+
+    def _on_roster(self) -> dict[str, Member]:
+        return {name: member for name, member in self._connections.roster.members().items() if member.kind == "site"}
