@@ -17,7 +17,7 @@ from ..kit.kit import Kit
 from ..kit.settings import AdminSettings, load_settings
 from ..protocol.requests import CALLS, RETURNS, FromAdmin
 from ..wire.rpc import Rpc
-from ..wire.sockets import Curve, Dialler, new_context
+from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler, new_context
 
 T = TypeVar("T")
 REPLY_PATIENCE = 180.0  # beyond the longest that the server itself waits for a site
@@ -32,7 +32,7 @@ class Connection:
         """How often a connection was lost. A request that was open at a cut may have reached the server twice."""
         self._server_key, self._patience = kit.server_key, patience
         self._address = load_settings(kit.directory, AdminSettings).server or kit.server
-        self._failure: str | None = Dialler.SILENT
+        self._failure: ConnectionFailure | None = SILENCE
         self._since = time.monotonic()  # when the connection last came up or went down
         self._calls = Rpc(lambda data: self._dialler.send([data]))
         self._lock, self._closed = threading.Lock(), False
@@ -65,7 +65,7 @@ class Connection:
         try:
             while not reply.done():
                 now, failure = time.monotonic(), self._failure
-                if failure is not None and failure not in Dialler.PASSING:
+                if failure is not None and failure.refused:
                     raise NotAuthorized(f"the server at {self._address} refused this kit: {failure}.")
                 if now >= until:
                     raise TimeoutError
@@ -78,9 +78,9 @@ class Connection:
                     await asyncio.wait([reply, self._changed], timeout=left, return_when="FIRST_COMPLETED")
                     continue
                 if failure is None:  # a firewall may have dropped the connection without a word
-                    self._dialler.redial(Dialler.SILENT)
+                    self._dialler.redial(SILENCE)
                 if not patient:
-                    raise self._unreachable(failure or Dialler.SILENT)
+                    raise self._unreachable(failure or SILENCE)
             return reply.result()
         finally:
             reply.cancel()
@@ -92,8 +92,8 @@ class Connection:
                 self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 
-    def _unreachable(self, reason: str) -> Unreachable:
-        advice = " Check that it runs, and that this machine can reach its port." if reason == Dialler.SILENT else ""
+    def _unreachable(self, reason: ConnectionFailure) -> Unreachable:
+        advice = " Check that it runs, and that this machine can reach its port." if reason == SILENCE else ""
         return Unreachable(f"cannot reach the server at {self._address}: {reason}.{advice}")
 
     def _main(self) -> None:
@@ -117,7 +117,7 @@ class Connection:
                 self._started.set_result(None)
                 await self._closing.wait()
 
-    def _on_state(self, failure: str | None) -> None:
+    def _on_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None or self._failure is None:
             self._since = time.monotonic()
             self.cuts += failure is not None

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..codec import decode, encode
 from ..errors import ProtocolError
 from ..protocol.policy import SiteRules, check_sent_to_server
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed
 from ..trust.credentials import SERVER
-from ..wire.mailbox import Letter
+from ..wire.mailbox import Position, ReceivedMessage
 from ..wire.peers import Peers
 from ..workflow.value_codec import from_bytes, to_bytes
 from .activity import ActivityTracker
@@ -39,23 +38,22 @@ class Messenger:
         if sources and SERVER in to:
             check_sent_to_server(self._rules)
         models = [await self.load(model_of(source)) for source in sources] if to and self._peers.copies else sources
-        body = encode((self._workflow, self.after, body))
+        position = Position(self._workflow, self.after)
         for site in to:
-            self._peers.send(site, topic, body, models)
+            self._peers.send(site, topic, body, models, position)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
         return await self.open(await self._peers.mailbox.take(topic, sender))
 
-    async def next_letter(self, topic: str, sender: str) -> Letter:
+    async def next_letter(self, topic: str, sender: str) -> ReceivedMessage:
         return await self._peers.mailbox.take(topic, sender)
 
-    async def open(self, letter: Letter) -> tuple[str, Any]:
-        workflow, after, body = decode(letter.body, tuple[int, int | None, bytes])
-        if workflow != self._workflow:
-            raise ProtocolError(f"the server told {letter.sender} and {self.site} different workflows for one view")
-        if after is not None:
-            self.note_commit(after)
-        return letter.sender, await from_bytes(body, letter.models)
+    async def open(self, message: ReceivedMessage) -> tuple[str, Any]:
+        if message.position.workflow != self._workflow:
+            raise ProtocolError(f"the server told {message.sender} and {self.site} different workflows for one view")
+        if message.position.after is not None:
+            self.note_commit(message.position.after)
+        return message.sender, await from_bytes(message.body, message.models)
 
     async def load(self, model: Model | Mapping[str, Any]) -> Packed:
         source = source_of(model)

@@ -25,7 +25,7 @@ from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import check_log_request
 from ..trust.certificates import Identity
 from ..wire.rpc import Rpc
-from ..wire.sockets import Curve, Dialler
+from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
 from .admission import Admission
 from .authorization import faults_kept_at
 from .downloads import Downloads
@@ -95,7 +95,7 @@ class Site:
             lambda envelope: self._control.send([encode(envelope)]),
             self.life.create_task,
         )
-        self._logged_failure: str | None = None
+        self._logged_failure: ConnectionFailure | None = None
         self._announcing: asyncio.Task[None] | None = None
 
     async def run(self, context: zmq.Context[Any]) -> None:
@@ -120,13 +120,13 @@ class Site:
         finally:
             await self.life.cancel_all()
 
-    def _on_control_state(self, failure: str | None) -> None:
+    def _on_control_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
             self._job_streams.greet()
             self._announce_if_connected()
             return
         # Only this connection has pings. If it has gone silent, so have the bulk connection and the job processes'.
-        if self._bulk.up and failure == Dialler.SILENT:
+        if self._bulk.up and failure == SILENCE:
             self._bulk.redial(failure)
             self._job_streams.redial()
         if failure != self._logged_failure:
@@ -135,7 +135,7 @@ class Site:
                 "%s cannot reach the server at %s: %s. It keeps trying.", self._name, self._config.server, failure
             )
 
-    def _on_bulk_state(self, failure: str | None) -> None:
+    def _on_bulk_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
             self._rpc.repeat()
             self._announce_if_connected()

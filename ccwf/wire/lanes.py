@@ -1,4 +1,7 @@
-"""How sealed frames leave a job process: through the server's relay, or straight to a peer."""
+"""How sealed frames leave a job process: through the server's relay, or straight to a peer.
+
+A lane is one such route in one direction, which keeps its frames in order. `Lane` lists the four that there are.
+"""
 
 import asyncio
 import secrets
@@ -10,30 +13,32 @@ from msgspec import Struct
 from ..errors import Error
 from ..logs import log
 from ..trust.sealing import Buffer, Lane
-from .sockets import Curve, Dialler, Frames, Listener, new_context
+from .sockets import SILENCE, ConnectionFailure, Curve, Dialler, Frames, Listener, new_context
 
 RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: "bulk"}
 DIAL_PATIENCE = 1.0  # seconds that a transfer waits for a direct lane before it starts over the relay
 
 
 class Invitation(Struct, frozen=True, tag=True):
-    """Admits one connection to the direct lane. It travels sealed."""
+    """The address and the token with which a peer may connect directly, once. It travels sealed."""
 
     address: str
     token: bytes
 
 
 class Lanes(Protocol):
-    """The transport under `Peers`. It may lose frames."""
+    """The transport under `SealedPeers`, which carries frames that are already sealed. It may lose some."""
 
     def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
-        """`on_admitted` says that a peer has used up its invitation."""
+        """Set the callbacks for a frame that has arrived, and for a peer that has used up its invitation."""
 
     def send(self, lane: Lane, peer: str, header: bytes, body: Buffer) -> None: ...
 
-    def invite(self, peer: str) -> Invitation | None: ...
+    def invite(self, peer: str) -> Invitation | None:
+        """Make an invitation for `peer`, which replaces its earlier one. Returns None if this end does not listen."""
 
-    def accept(self, peer: str, invitation: Invitation) -> None: ...
+    def accept(self, peer: str, invitation: Invitation) -> None:
+        """Keep an invitation from `peer` for `dial`."""
 
     async def dial(self, peer: str) -> None:
         """Open the direct lane to `peer`, if there can be one."""
@@ -42,7 +47,10 @@ class Lanes(Protocol):
 
 
 class SocketLanes:
-    """Messages and bulk have a connection each, so that a model never delays a message."""
+    """The `Lanes` of a real job process: two connections to the relay, and direct ones to and from peers.
+
+    Messages and bulk have a connection each, so that a model never delays a message.
+    """
 
     def __init__(self, server: str, curve: Curve, listen: str | None, advertise: str | None) -> None:
         self._context = new_context()
@@ -50,7 +58,10 @@ class SocketLanes:
         self._invitations: dict[str, Invitation] = {}
         self._direct: dict[str, Dialler] = {}
         self._dialling: dict[str, asyncio.Event] = {}
+        self._on_frame: Callable[[Lane, str, bytes, Buffer], None] = lambda lane, peer, header, body: None
+        self._on_admitted: Callable[[str], None] = lambda peer: None
         self.connected = asyncio.Event()
+        """Set once both connections to the relay have been up."""
         self._relay = {lane: self._dial_relay(lane, server, curve) for lane in RELAY_CHANNELS}
         self._listener = None
         if listen is not None:
@@ -61,7 +72,8 @@ class SocketLanes:
                 log.warning("%s; peers will fetch this site's models through the relay", error)
 
     def attach(self, on_frame: Callable[[Lane, str, bytes, Buffer], None], on_admitted: Callable[[str], None]) -> None:
-        self._on_frame, self._on_admitted = on_frame, on_admitted
+        self._on_frame = on_frame
+        self._on_admitted = on_admitted
 
     def send(self, lane: Lane, peer: str, header: bytes, body: Buffer) -> None:
         if lane in self._relay:
@@ -83,20 +95,23 @@ class SocketLanes:
 
     async def dial(self, peer: str) -> None:
         if peer not in self._direct and peer in self._invitations:
-            address, token = (invitation := self._invitations.pop(peer)).address, invitation.token
-            settled = self._dialling[peer] = asyncio.Event()
+            invitation = self._invitations.pop(peer)
+            settled = asyncio.Event()
+            self._dialling[peer] = settled
             asyncio.get_running_loop().call_later(DIAL_PATIENCE, settled.set)
 
-            def on_state(failure: str | None) -> None:
+            def on_state(failure: ConnectionFailure | None) -> None:
                 settled.set()
                 if failure is not None:
                     del self._direct[peer]
-                    log.debug("no direct lane to %s at %s: %s", peer, address, failure)
+                    log.debug("no direct lane to %s at %s: %s", peer, invitation.address, failure)
 
             def on_message(frames: Frames) -> None:
                 self._deliver(Lane.LISTEN, peer, frames)
 
-            self._direct[peer] = Dialler(self._context, address, token, "direct", on_message, on_state)
+            self._direct[peer] = Dialler(
+                self._context, invitation.address, invitation.token, "direct", on_message, on_state
+            )
         if peer in self._dialling:
             await self._dialling[peer].wait()
 
@@ -104,8 +119,9 @@ class SocketLanes:
         return peer in self._direct and self._direct[peer].up
 
     def redial(self) -> None:
+        """Connect to the relay anew. Only the daemon has pings, so only it notices a link that died silently."""
         for dialler in self._relay.values():
-            dialler.redial(Dialler.SILENT)
+            dialler.redial(SILENCE)
 
     def close(self) -> None:
         for dialler in (*self._relay.values(), *self._direct.values()):
@@ -118,7 +134,7 @@ class SocketLanes:
         def on_message(frames: Frames) -> None:
             self._deliver(lane, bytes(frames[0][:256]).decode(errors="replace"), frames[1:])
 
-        def on_state(failure: str | None) -> None:
+        def on_state(failure: ConnectionFailure | None) -> None:
             if all(dialler.up for dialler in self._relay.values()):
                 self.connected.set()
             elif failure is not None:

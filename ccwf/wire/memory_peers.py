@@ -4,27 +4,33 @@ from collections.abc import Mapping, Sequence
 
 from ..tensors.packed import Source
 from ..trust.certificates import Signed
-from .mailbox import Letter, Mailbox
+from .mailbox import NO_POSITION, Mailbox, Position, ReceivedMessage
 from .peers import check_size
 
 
 class MemoryPeers:
+    """The `Peers` of one simulated site, which puts messages straight into the other sites' mailboxes."""
+
     copies = False
 
-    def __init__(self, site: str, boxes: dict[str, Mailbox]) -> None:
-        self.site, self._boxes = site, boxes
-        self.mailbox = boxes[site] = Mailbox()
+    def __init__(self, site: str, mailboxes: dict[str, Mailbox]) -> None:
+        self.site = site
+        self.mailbox = Mailbox()
+        self._mailboxes = mailboxes
+        mailboxes[site] = self.mailbox
 
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         self.mailbox.enter(view)
 
-    def send(self, to: str, topic: str, body: bytes, models: Sequence[Source]) -> None:
+    def send(
+        self, to: str, topic: str, body: bytes, models: Sequence[Source], position: Position = NO_POSITION
+    ) -> None:
         if to != self.site:
             check_size(topic, len(body))
-        self._boxes[to].put(self.mailbox.view, topic, Letter(self.site, body, list(models)))
+        self._mailboxes[to].put(self.mailbox.view, topic, ReceivedMessage(self.site, body, list(models), position))
 
     def reaches(self, site: str) -> bool:
-        return site in self._boxes
+        return site in self._mailboxes
 
     def is_direct(self, site: str) -> bool:
         return True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Raw, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError, shareable
@@ -14,72 +14,102 @@ from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
 from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
 from .lanes import Invitation, Lanes
-from .mailbox import MAX_UNREAD, Letter, Mailbox
+from .mailbox import MAX_UNREAD, NO_POSITION, Mailbox, Position, ReceivedMessage
 from .reliable_stream import ReliableStream, Segment
 from .transfer import Transfers
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
-MAX_MESSAGE = 16 * 2**20
-_MAX_POST = 30 * 2**20  # a message with the names of its tensors, which must fit into a frame
+MAX_MESSAGE = 16 * 2**20  # of a body
+_MAX_ENCODED = 30 * 2**20  # a message with the names of its tensors, which must fit into a frame
 
 
 class Attachment(Struct, frozen=True, array_like=True):
+    """A model within a message."""
+
     tensors: tuple[Tensor, ...]
     content: bytes | int
     """The bytes themselves, or the number of the transfer from which to pull them."""
 
 
-class Post(Struct, frozen=True, tag=True):
+class PeerMessage(Struct, frozen=True, tag=True):
+    """A workflow's message, as it travels. The `body` is a value that workflow/value_codec.py has encoded."""
+
     view: int
     topic: str
     body: bytes
     attachments: list[Attachment]
+    position: Position = NO_POSITION
 
 
 class Release(Struct, frozen=True, tag=True):
+    """The receiver's word that it no longer needs an attached model, so that the sender may free it."""
+
     transfer: int
 
 
-Item: TypeAlias = Post | Release | Invitation
+Item: TypeAlias = PeerMessage | Release | Invitation
+"""What the reliable stream between two job processes carries."""
+
+
+class _EncodedMessage(NamedTuple):
+    """A `PeerMessage` that waits in its stream. It is encoded once, to check its size and for every transmission."""
+
+    view: int
+    data: Raw
+
+
+_OutgoingItem: TypeAlias = _EncodedMessage | Release | Invitation
 
 
 class Peers(Protocol):
-    """How the job processes of one job reach each other."""
+    """One job process's means to reach the others of its job: `SealedPeers`, or `MemoryPeers` in a pool."""
 
     site: str
     mailbox: Mailbox
     copies: bool
     """Whether it needs the models that it sends in this process's memory."""
 
-    def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None: ...
+    def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
+        """Go on to `view`, whose members have these public keys. Unless it is `private`, the relay can read along."""
 
-    def send(self, to: str, topic: str, body: bytes, models: Sequence[Any]) -> None: ...
+    def send(self, to: str, topic: str, body: bytes, models: Sequence[Any], position: Position = ...) -> None:
+        """Queue a message without waiting. It arrives once and in order, unless the view ends first."""
 
     def reaches(self, site: str) -> bool: ...
 
-    def is_direct(self, site: str) -> bool: ...
+    def is_direct(self, site: str) -> bool:
+        """Whether models from `site` bypass the server's relay."""
 
     def close(self) -> None: ...
 
 
 class Hooks(NamedTuple):
+    """The callbacks by which `SealedPeers` reports to the job process."""
+
     on_moved: Callable[[], None]
+    """A chunk of a model has arrived, which counts as progress."""
     on_forgery: Callable[[str], None]
-    """A frame was dropped."""
+    """A frame was dropped as forged or malformed, for this reason."""
     on_error: Callable[[Error], None]
     """A peer has sent what the job cannot outlive."""
 
 
 class SealedPeers:
+    """The `Peers` of a real job process: all that it sends is sealed for the one process that is to read it.
+
+    Messages go through a reliable stream for each peer, over the relay. Large models stay here until they are pulled.
+    """
+
     copies = True
 
     def __init__(self, credential: Credential, sites: Sequence[str], lanes: Lanes, hooks: Hooks) -> None:
         self.site = credential.site
         self._keyring = Keyring(credential, frozenset(sites))
-        self._lanes, self._on_forgery, self._on_error = lanes, hooks.on_forgery, hooks.on_error
+        self._lanes = lanes
+        self._hooks = hooks
         self.mailbox = Mailbox()
         self._transfers = Transfers(lanes, hooks.on_moved)
-        self._streams: dict[Pair, ReliableStream[Item, Item]] = {}
+        self._streams: dict[Pair, ReliableStream[_OutgoingItem, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
         self._pairs: dict[str, Pair] = {}
         self._invited: set[Pair] = set()
@@ -88,8 +118,10 @@ class SealedPeers:
 
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         """Drop the messages and offers of earlier views."""
-        self._cards, self._private = cards, private
-        self._pairs, self._invited = {}, set()
+        self._cards = cards
+        self._private = private
+        self._pairs = {}
+        self._invited = set()
         for pair, stream in self._streams.items():
             card = cards.get(pair.site)
             if card is not None and process_id(card) != pair.peer_id:
@@ -97,10 +129,12 @@ class SealedPeers:
         self.mailbox.enter(view)
         self._transfers.enter(view, private)
 
-    def send(self, to: str, topic: str, body: bytes, models: Sequence[Packed]) -> None:
+    def send(
+        self, to: str, topic: str, body: bytes, models: Sequence[Packed], position: Position = NO_POSITION
+    ) -> None:
         view = self.mailbox.view
         if to == self.site:
-            self.mailbox.put(view, topic, Letter(to, body, list(models)))
+            self.mailbox.put(view, topic, ReceivedMessage(to, body, list(models), position))
             return
         check_size(topic, len(body))
         pair = self._pair(to)
@@ -111,11 +145,11 @@ class SealedPeers:
             Attachment(model.layout.tensors, model.data.tobytes() if inline else self._transfers.offer(pair, model))
             for model in models
         ]
-        post = Post(view, topic, body, attachments)
-        check_size(topic, len(encode(post)), _MAX_POST)
+        data = encode(PeerMessage(view, topic, body, attachments, position))
+        check_size(topic, len(data), _MAX_ENCODED)
         if not inline and pair not in self._invited:
             self._invite(pair)
-        self._stream(pair).send(post)
+        self._stream(pair).send(_EncodedMessage(view, Raw(data)))
 
     def reaches(self, site: str) -> bool:
         return site in self._cards
@@ -134,14 +168,15 @@ class SealedPeers:
             self._pairs[site] = self._keyring.pair(site, self._cards[site])
         return self._pairs[site]
 
-    def _stream(self, pair: Pair) -> ReliableStream[Item, Item]:
+    def _stream(self, pair: Pair) -> ReliableStream[_OutgoingItem, Item]:
         if pair not in self._streams:
             self._streams[pair] = ReliableStream(
-                lambda part: self._transmit(pair, part), lambda item: self._take(pair, item)
+                lambda segment: self._transmit(pair, segment), lambda item: self._take(pair, item)
             )
         return self._streams[pair]
 
     def _invite(self, pair: Pair) -> None:
+        """Let the peer pull models over a direct connection, if this process listens for those."""
         self._invited.add(pair)
         if self._private and (invitation := self._lanes.invite(pair.site)):
             self._stream(pair).send(invitation)
@@ -151,10 +186,15 @@ class SealedPeers:
         if site in self._pairs:  # for the next connection, should this one be cut
             self._invite(self._pairs[site])
 
-    def _transmit(self, pair: Pair, segment: Segment[Item]) -> None:
-        # A message that is repeated from an earlier, private view stays hidden in a view that is not.
-        readable = not self._private and isinstance(segment.item, Post) and segment.item.view == self.mailbox.view
-        self._lanes.send(Lane.MESSAGES, pair.site, *pair.seal(Lane.MESSAGES, b"", encode(segment), not readable))
+    def _transmit(self, pair: Pair, segment: Segment[Any]) -> None:
+        """Seal a segment of the stream, and hand it to the relay."""
+        hidden = True
+        if isinstance(message := segment.item, _EncodedMessage):
+            # A message that is repeated from an earlier, private view stays hidden in a view that is not private.
+            hidden = self._private or message.view != self.mailbox.view
+            segment = structs.replace(segment, item=message.data)
+        header, body = pair.seal(Lane.MESSAGES, label=b"", plain=encode(segment), hidden=hidden)
+        self._lanes.send(Lane.MESSAGES, pair.site, header, body)
 
     def _on_frame(self, lane: Lane, site: str, header: bytes, body: Buffer) -> None:
         try:
@@ -166,22 +206,23 @@ class SealedPeers:
         except Stale:
             pass
         except ProtocolError as error:
-            self._on_forgery(str(error))
+            self._hooks.on_forgery(str(error))
         except Error as error:
-            self._on_error(error)
+            self._hooks.on_error(error)
 
     def _take(self, pair: Pair, item: Item) -> None:
         match item:
-            case Post(view, topic, body, attachments):
+            case PeerMessage(view, topic, body, attachments, position):
                 models = [self._source(pair, view, attachment) for attachment in attachments]
-                self.mailbox.put(view, topic, Letter(pair.site, body, models))
+                self.mailbox.put(view, topic, ReceivedMessage(pair.site, body, models, position))
             case Release(transfer):
                 self._transfers.release(pair, transfer)
             case Invitation():
                 self._lanes.accept(pair.site, item)
 
     def _source(self, pair: Pair, view: int, attachment: Attachment) -> Source:
-        layout, content = layout_of(attachment.tensors), attachment.content
+        layout = layout_of(attachment.tensors)
+        content = attachment.content
         if isinstance(content, int):
             stream = self._stream(pair)
             return self._transfers.remote(layout, pair, view, content, lambda: stream.send(Release(content)))

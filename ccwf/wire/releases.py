@@ -10,7 +10,7 @@ _REFUSAL_OF_0_1 = "it speaks ccwf/1, so one side needs an upgrade"
 
 
 class PeerRelease(NamedTuple):
-    """A version without its patch number, since patches do not change the wire."""
+    """A release: a version without its patch number, since patches do not change the wire."""
 
     major: int
     minor: int
@@ -32,11 +32,11 @@ def release_in(version: str) -> PeerRelease | None:
 
 
 def mismatch(listener: PeerRelease, dialler: PeerRelease) -> str:
-    """Why the dialler is turned away. Every release prints this after the listener's address, as it is."""
+    """Say why the dialler is turned away. Diallers of every release print these words after the listener's address."""
     remedy = f"upgrade ccwf here to {listener}" if dialler < listener else f"it needs an upgrade to {dialler}"
     return f"it runs ccwf {listener} and this machine runs {dialler}, so {remedy}"
 
 
 def explained(reason: str) -> str:
-    """A listener's reason for its goodbye. That of release 0.1 does not say which side is behind."""
+    """Return a listener's reason for a refusal, reworded if it is release 0.1's, which does not say who is behind."""
     return mismatch(PeerRelease(0, 1), RELEASE) if reason == _REFUSAL_OF_0_1 else reason

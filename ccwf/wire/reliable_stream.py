@@ -14,14 +14,20 @@ from msgspec import Meta, Struct
 
 T = TypeVar("T")
 U = TypeVar("U")
-IN_FLIGHT = 128
-FIRST_PROBE, SLOWEST_PROBE = 0.25, 2.0
+IN_FLIGHT = 128  # items that are sent and not yet acknowledged
+FIRST_PROBE = 0.25  # seconds
+SLOWEST_PROBE = 2.0
 
 
 class Segment(Struct, Generic[T], frozen=True, array_like=True):
+    """What a stream puts on the link: an item, a probe, or the echo of a probe.
+
+    `sent` and `received` count the items that the segment's sender has sent and taken.
+    """
+
     kind: Literal["data", "probe", "echo"]
     number: Annotated[int, Meta(ge=0)]
-    """Of the item; in a probe and its echo, how many items had been sent before the probe."""
+    """The item's index. In a probe and its echo, how many items had been sent before the probe."""
     sent: Annotated[int, Meta(ge=0)]
     received: Annotated[int, Meta(ge=0)]
     item: T | None = None
@@ -30,7 +36,7 @@ class Segment(Struct, Generic[T], frozen=True, array_like=True):
 
 
 class Prober:
-    """Calls `probe` with back-off for as long as it is armed."""
+    """A timer that calls `probe` at growing intervals for as long as it is armed."""
 
     def __init__(self, probe: Callable[[], None]) -> None:
         self._probe = probe
@@ -52,7 +58,10 @@ class Prober:
 
 
 class ReliableStream(Generic[T, U]):
-    """Sends T and receives U. The peer counts as not reachable while it is silent, or lost items are not repeated."""
+    """One end of a stream, which sends items of type T and receives items of type U.
+
+    The peer counts as not reachable while it is silent, or while lost items have yet to be repeated.
+    """
 
     def __init__(
         self,
@@ -60,12 +69,22 @@ class ReliableStream(Generic[T, U]):
         deliver: Callable[[U], None],
         on_reachable: Callable[[bool], None] = lambda reachable: None,
     ) -> None:
-        self._transmit, self._deliver, self._on_reachable = transmit, deliver, on_reachable
-        self._outbox: deque[T] = deque()
-        self._acknowledged = self._sent = self._received = self._unanswered = self._connection = 0
+        self._transmit = transmit
+        self._deliver = deliver
+        self._on_reachable = on_reachable
+        self._outbox: deque[T] = deque()  # the items that are not acknowledged, whether sent or not
+        # These count items since the stream began.
+        self._acknowledged = 0
+        self._sent = 0
+        self._received = 0
+        self._expected = 0  # what the peer says that it has sent; `_received` is behind while it is lower
+        self._lost = 0  # what an echo shows that the peer should have; `_acknowledged` is behind while it is lower
+        self._unanswered = 0  # probes since the peer last showed that it hears us
+        self._connection = 0
         self._prober = Prober(self._overdue)
-        self._expected = self._lost = 0  # how far each direction is known to be behind
-        self._probing, self._reachable, self._closed = False, True, False
+        self._probing = False
+        self._reachable = True
+        self._closed = False
 
     @property
     def backlog(self) -> int:
@@ -81,12 +100,12 @@ class ReliableStream(Generic[T, U]):
             self._flush()
 
     def reconnected(self) -> None:
-        """Ask what has arrived. An echo from before, perhaps of a daemon that is gone since, will not do."""
+        """Ask anew what has arrived. An earlier probe's echo will not do: it may be from a daemon that is gone."""
         self._connection += 1
         self._probe()
 
     def _probe(self) -> None:
-        """It is repeated until it is answered."""
+        """Ask the peer what has arrived. The prober repeats the question until an echo comes."""
         if not self._closed:
             self._probing = True
             self._prober.arm()
@@ -115,12 +134,13 @@ class ReliableStream(Generic[T, U]):
             if self._acknowledged < segment.number:
                 self._transmit_from(self._acknowledged, self._sent)
         self._flush()
-        due = segment.kind == "data" and segment.number == self._received and segment.item is not None
-        self._received += due
+        item = segment.item if segment.kind == "data" and segment.number == self._received else None
+        if item is not None:
+            self._received += 1
         caught_up = self._received >= self._expected and self._acknowledged >= self._lost
         self._set_reachable(caught_up and self._unanswered <= 1)
-        if due and segment.item is not None:
-            self._deliver(segment.item)
+        if item is not None:
+            self._deliver(item)
 
     def pause(self) -> None:
         """Stop probing until there is new traffic."""
@@ -132,7 +152,9 @@ class ReliableStream(Generic[T, U]):
         self._prober.disarm()
 
     def _flush(self) -> None:
-        first, self._sent = self._sent, self._acknowledged + min(len(self._outbox), IN_FLIGHT)
+        """Send the waiting items for which the window has room."""
+        first = self._sent
+        self._sent = self._acknowledged + min(len(self._outbox), IN_FLIGHT)
         self._transmit_from(first, self._sent)
         if self._outbox or self._probing:
             self._prober.arm()

@@ -25,18 +25,25 @@ _ERRORS: dict[str, type[Error]] = {
 
 
 class _RpcRequest(Struct, frozen=True, tag="request"):
+    """A request with a random id. Its `body` is decoded apart, so that a malformed one can still get a reply."""
+
     id: int
     body: Raw
 
 
 class _RpcReply(Struct, frozen=True, tag="reply"):
+    """The reply to the request `id`. An `error` is its kind, as in `_ERRORS`, and its text."""
+
     id: int
     body: Raw
     error: tuple[str, str] | None = None
 
 
 class Rpc:
-    """A request is lost only with its connection, so `repeat` sends the open ones again when there is a new one."""
+    """One end of a connection for requests. It asks, and with `handle` it also serves requests of the type `accepts`.
+
+    A request is lost only with its connection, so `repeat` sends the open ones again when there is a new connection.
+    """
 
     def __init__(
         self,
@@ -45,18 +52,20 @@ class Rpc:
         handle: Callable[[Any], Awaitable[Any]] | None = None,
         on_malformed: Callable[[str], None] = lambda reason: None,
     ) -> None:
+        self._transmit = transmit
+        self._accepts = accepts
+        self._handle = handle
         self._on_malformed = on_malformed
-        self._transmit, self._accepts, self._handle = transmit, accepts, handle
         self._asked: dict[int, tuple[bytes, asyncio.Future[_RpcReply]]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
         self._answered: dict[int, bytes] = {}
 
     async def ask(self, request: Struct, returns: Any = None) -> Any:
+        """Send a request, and wait for its reply of the type `returns`. The other end's `Error` is raised here."""
         id = secrets.randbits(63)
-        data, reply = self._asked[id] = (
-            encode(_RpcRequest(id, Raw(encode(request)))),
-            asyncio.get_running_loop().create_future(),
-        )
+        data = encode(_RpcRequest(id, Raw(encode(request))))
+        reply: asyncio.Future[_RpcReply] = asyncio.get_running_loop().create_future()
+        self._asked[id] = (data, reply)
         try:
             self._transmit(data)
             answer = await reply

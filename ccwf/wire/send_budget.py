@@ -15,9 +15,10 @@ BACKLOG = 10 * WINDOW  # answers that wait for one route; a peer asks again for 
 
 
 class SendBudget:
-    """All routes share one budget, beyond which each has a single chunk, so a slow peer holds up no other.
+    """A limit on the bytes that are sealed and not yet sent. Answers beyond it wait, in order, and take no memory.
 
-    A route's answers keep their order.
+    All routes share the budget. Once it is spent, each may still have one chunk unsent, so
+    that a slow peer holds up no other.
     """
 
     def __init__(self) -> None:
@@ -26,7 +27,7 @@ class SendBudget:
         self._total = 0
 
     def put(self, route: Hashable, size: int, send: Callable[[memoryview], None]) -> None:
-        """`send` will get `size` bytes to fill. They count until nothing refers to them."""
+        """Call `send` with a buffer of `size` bytes when there is room. It counts until the transport drops it."""
         self._waiting.setdefault(route, deque(maxlen=BACKLOG)).append((size, send))
         self._serve(route)
 

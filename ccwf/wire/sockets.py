@@ -27,8 +27,13 @@ QUEUE = 1000  # messages per connection and direction
 CURVE_THREADS = min(os.cpu_count() or 1, 4)  # a relay's time goes into CURVE, which ZeroMQ does in its own threads
 
 # The first byte of every message.
-_HELLO, _WELCOME, _DATA, _PING, _BYE = b"H", b"W", b"D", b"P", b"B"
-_REPLACED = b"the connection was dropped, or replaced by a newer one"
+_HELLO = b"H"
+_WELCOME = b"W"
+_DATA = b"D"
+_PING = b"P"
+_BYE = b"B"  # a refusal, with its reason
+_REPLACED = b"R"
+
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.MAXMSGSIZE: MAX_FRAME,
@@ -43,19 +48,38 @@ _OPTIONS = {
     zmq.TCP_MAXRT: 25_000,  # the same for a link that dies with data on its way
 }
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
-_FAILURES = {
-    zmq.EVENT_CLOSED: "nothing answers there, so check the host and port, and that it runs",
-    zmq.EVENT_DISCONNECTED: "the connection was closed",
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "it does not admit this kit, which is not on its roster",
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "what answers there is another project's server, or none at all",
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "what answers there is not ccwf",
-}
 
 Frames: TypeAlias = Sequence[Buffer]
 
 
+@dataclass(frozen=True)
+class ConnectionFailure:
+    """Why a `Dialler` is not connected. Its text follows the listener's address in a message to the user."""
+
+    reason: str
+    refused: bool = False
+    """Whether the listener has turned this end away, or its address is none. Dialling again cures neither."""
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+SILENCE = ConnectionFailure("it does not answer")
+_FAILURES = {  # by the event that a socket's monitor reports
+    zmq.EVENT_CLOSED: ConnectionFailure("nothing answers there, so check the host and port, and that it runs"),
+    zmq.EVENT_DISCONNECTED: ConnectionFailure("the connection was closed"),
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: ConnectionFailure(
+        "it does not admit this kit, which is not on its roster", refused=True
+    ),
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: ConnectionFailure(
+        "what answers there is another project's server, or none at all"
+    ),
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: ConnectionFailure("what answers there is not ccwf"),
+}
+
+
 class Curve(NamedTuple):
-    """Encrypted, and both ends proven by their keys."""
+    """The keys for a CURVE connection, which is encrypted and proves both ends: our pair and the listener's key."""
 
     own: CurveKeys
     listener: bytes
@@ -126,6 +150,8 @@ def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[Any]
 
 @dataclass(slots=True)
 class _Connection:
+    """A welcomed connection. `route` is its ZeroMQ routing id, and `heard` the time of its last sign of life."""
+
     route: bytes
     user: str
     channel: str
@@ -133,7 +159,9 @@ class _Connection:
 
 
 class Listener:
-    """Accepts connections whose key or token `admit` maps to a user. A user's newest one on a channel counts.
+    """A port that accepts the connections whose secret `admit` maps to a user.
+
+    A channel is the name that a dialler gives its connection. A user's newest connection on one replaces the older.
 
     With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
     secret is a token. `on_hello` refuses a channel by raising an Error, and may return what to do once it is open.
@@ -150,8 +178,11 @@ class Listener:
         on_gone: Callable[[str, str], None] = lambda user, channel: None,
         on_other_release: Callable[[str, PeerRelease], None] = lambda user, release: None,
     ) -> None:
+        self._admit = admit
+        self._on_message = on_message
+        self._on_hello = on_hello
+        self._on_gone = on_gone
         self._on_other_release = on_other_release
-        self._admit, self._on_message, self._on_hello, self._on_gone = admit, on_message, on_hello, on_gone
         self._users: dict[str, dict[str, _Connection]] = {}
         self._routes: dict[bytes, _Connection] = {}
         self._context = new_context()  # its own, as a context has one authenticator
@@ -180,12 +211,14 @@ class Listener:
             self._send(connection.route, [_DATA + frames[0], *frames[1:]])
 
     def reaches(self, user: str, channel: str, heard_within: float) -> bool:
+        """Whether that connection is open, and has sent something within so many seconds."""
         connection = self._users.get(user, {}).get(channel)
         if connection is None or connection.heard + heard_within < time.monotonic():
             return False
         return self._send(connection.route, [_PING])  # which fails at once if the connection was closed
 
     def forget(self, user: str, channels: Sequence[str] | None = None) -> None:
+        """Drop the user's connections on these channels, or on all."""
         for channel, connection in list(self._users.get(user, {}).items()):
             if channels is None or channel in channels:
                 self._drop(connection)
@@ -206,21 +239,25 @@ class Listener:
         del self._routes[connection.route], self._users[connection.user][connection.channel]
         if not self._users[connection.user]:
             del self._users[connection.user]
-        self._send(connection.route, [_BYE + _REPLACED])
+        self._send(connection.route, [_REPLACED])
         self._on_gone(connection.user, connection.channel)
 
     def _authenticate(self, request: list[zmq.Frame]) -> None:
+        """Answer ZeroMQ's question (ZAP) whether to admit a key or token, and as which user."""
         user = self._admit(request[-1].bytes)
         verdict = [b"400", b"not admitted", b""] if user is None else [b"200", b"OK", user.encode()]
         self._zap.send([b"1.0", request[1].bytes, *verdict, b""])
 
     def _receive(self, message: list[zmq.Frame]) -> None:
-        route, first, user = message[0].bytes, message[1].buffer, str(message[1].get("User-Id"))
-        kind, connection = first[:1], self._routes.get(route)
+        route = message[0].bytes
+        first = message[1].buffer
+        kind = first[:1]
+        user = str(message[1].get("User-Id"))  # as `_authenticate` named it, so the sender cannot choose it
+        connection = self._routes.get(route)
         if kind == _HELLO:
             self._greet(route, user, bytes(first[1:100]))
         elif connection is None or connection.user != user:
-            self._send(route, [_BYE + _REPLACED])
+            self._send(route, [_REPLACED])
         else:
             connection.heard = time.monotonic()
             if kind == _PING:
@@ -238,7 +275,7 @@ class Listener:
             if release != RELEASE:
                 self._on_other_release(user, release)
                 raise Error(mismatch(RELEASE, release))
-            then = self._on_hello(user, channel)
+            on_open = self._on_hello(user, channel)
         except Error as error:
             self._send(route, [_BYE + str(error).encode()])
             return
@@ -249,22 +286,16 @@ class Listener:
         if len(connections) > MAX_CHANNELS:
             self._drop(min(connections.values(), key=lambda connection: connection.heard))
         self._send(route, [_WELCOME])
-        if then is not None:
-            then()
+        if on_open is not None:
+            on_open()
 
 
 class Dialler:
-    """One connection to a `Listener`. `on_state` gets None when it is up, and the reason when it is down.
+    """One connection to a `Listener`. `on_state` gets None when it is up, and the failure when it is down.
 
     After a failure it dials again with back-off, unless it was admitted by a token, which works once. Each attempt
     has a new socket: ZeroMQ's own reconnect would deliver old messages before the greeting.
     """
-
-    SILENT = "it does not answer"
-    PASSING = frozenset(
-        {SILENT, _REPLACED.decode(), *_FAILURES.values()} - {_FAILURES[zmq.EVENT_HANDSHAKE_FAILED_AUTH]}
-    )
-    """The reasons that another attempt may cure."""
 
     def __init__(
         self,
@@ -273,13 +304,18 @@ class Dialler:
         secret: Curve | bytes,
         channel: str,
         on_message: Callable[[Frames], None],
-        on_state: Callable[[str | None], None],
+        on_state: Callable[[ConnectionFailure | None], None],
         ping: float | None = None,
     ) -> None:
-        self._context, self._address, self._secret, self._channel = context, address, secret, channel
-        self._on_message, self._on_state, self._ping = on_message, on_state, ping
+        self._context = context
+        self._address = address
+        self._secret = secret
+        self._channel = channel
+        self._on_message = on_message
+        self._on_state = on_state
+        self._ping = ping
         self._loop = asyncio.get_running_loop()
-        self._sockets: list[_Socket] = []
+        self._sockets: list[_Socket] = []  # the connection and its monitor, while there is one
         self._delay = 0.0
         self._silent_for = 0
         self.up = False
@@ -320,24 +356,28 @@ class Dialler:
         try:
             socket.connect(f"tcp://{self._address}")
         except zmq.ZMQError:
-            self.redial("that is not a host:port")
+            self.redial(ConnectionFailure("that is not a host:port", refused=True))
             return
         self._send([_HELLO + f"{VERSION} {self._channel}".encode()])
 
     def _tick(self) -> None:
-        """Counts ticks and not seconds, so that a stall of this process is not taken for the peer's."""
+        """Ping, and dial again after four ticks without an answer, be it to a ping or to the greeting.
+
+        It counts ticks and not seconds, so that a stall of this process is not taken for the peer's.
+        """
         if self.up and self._ping is None:
             return
         self._silent_for += 1
         if self._silent_for > 4:
-            self.redial(self.SILENT)
+            self.redial(SILENCE)
             return
         self._timer = self._loop.call_later(self._ping or 5, self._tick)
         if self.up:
             self._send([_PING])
 
     def _watch(self, event: list[zmq.Frame]) -> None:
-        self.redial(_FAILURES.get(struct.unpack_from("=H", event[0].bytes)[0], "the connection failed"))
+        (code,) = struct.unpack_from("=H", event[0].bytes)
+        self.redial(_FAILURES[code])  # the monitor reports no other events
 
     def _receive(self, message: list[zmq.Frame]) -> None:
         self._silent_for = 0
@@ -345,14 +385,18 @@ class Dialler:
         if first[:1] == _DATA:
             self._on_message([first[1:], *(frame.buffer for frame in message[1:])])
         elif first[:1] == _WELCOME and not self.up:
-            self.up, self._delay = True, 0.0
+            self.up = True
+            self._delay = 0.0
             self._on_state(None)
         elif first[:1] == _BYE:
-            self.redial(explained(bytes(first[1:200]).decode(errors="replace")))
+            self.redial(ConnectionFailure(explained(bytes(first[1:200]).decode(errors="replace")), refused=True))
+        elif first[:1] == _REPLACED:
+            self.redial(ConnectionFailure("the connection was dropped, or replaced by a newer one"))
 
-    def redial(self, reason: str) -> None:
+    def redial(self, failure: ConnectionFailure) -> None:
+        """Give up the connection and report `failure`. A CURVE connection is then dialled again."""
         self.close()
         if isinstance(self._secret, Curve):
             self._delay = min(2 * self._delay or 0.05, 2.0)
             self._timer = self._loop.call_later(self._delay, self._dial)
-        self._on_state(reason)
+        self._on_state(failure)

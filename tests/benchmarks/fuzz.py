@@ -69,7 +69,7 @@ def peer_message(data):
 
 def value(data):
     builder = values._Builder(VALUE.models[0].copy(), needs_torch=False, models=VALUE.models)
-    values._rebuild(decode(data, tuple[bool, object])[1], builder)
+    values._rebuild(values.unpack_body(data)[1], builder)
 
 
 def stored_file(data):
@@ -93,8 +93,8 @@ def seeds():
     for body in requests.Upload("0" * 64, 1, 0, b"."), requests.GetEvents(JOB, 0), requests.Present("1", 1):
         yield request, encode(calls._RpcRequest(1, Raw(encode(body))))
     yield sealed_header, Keyring(sender, ["b"]).pair("b", receiver.card).seal(Lane.MESSAGES, b"", b"")[0]
-    post = peers.Post(1, "topic", b"", [peers.Attachment(VALUE.models[0].layout.tensors, 1)])
-    yield peer_message, encode(Segment("data", 0, 1, 0, post))
+    message = peers.PeerMessage(1, "topic", b"", [peers.Attachment(VALUE.models[0].layout.tensors, 1)])
+    yield peer_message, encode(Segment("data", 0, 1, 0, message))
     yield value, VALUE.body
     yield value, values.to_bytes([Score(1, {"loss": 1.0})], "a score")[0]
     yield value, encode((False, ["update", ["model", 0], ["score", {}]]))

@@ -11,6 +11,7 @@ from ccwf.codec import decode, encode
 from ccwf.tensors.packed import CHUNK, WINDOW, pack
 from ccwf.trust.credentials import make_credential
 from ccwf.trust.sealing import Header, Lane
+from ccwf.wire.mailbox import Position
 from ccwf.wire.peers import Hooks, SealedPeers
 from ccwf.wire.transfer import Label
 from tests.support.clock import on_fake_clock
@@ -176,3 +177,10 @@ async def test_a_direct_lane_that_is_dialled_again_does_not_wait_for_chunks_stuc
     sender.send = carry
     sender.on_admitted("b")
     assert (await asyncio.wait_for(loading, 60)).data.all()
+
+
+@on_fake_clock
+async def test_a_message_carries_its_senders_position():
+    trio = Trio()
+    trio.a.send("b", "t", b"", [], Position(workflow=2, after=7))
+    assert (await trio.b.mailbox.take("t", "a")).position == Position(2, 7)

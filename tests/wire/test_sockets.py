@@ -18,6 +18,8 @@ HUB, ADA, BOB = (CurveKeys.generate() for _ in range(3))
 
 
 class Rig(ExitStack):
+    last_failure = None
+
     def listen(self, address="127.0.0.1:*", keys=HUB, admit={ADA.public: "ada", BOB.public: "bob"}.get):
         self.heard = asyncio.Queue()
 
@@ -31,9 +33,12 @@ class Rig(ExitStack):
         events = asyncio.Queue()
         secret = Curve(secret, HUB.public) if isinstance(secret, CurveKeys) else secret
         address = address or self.listener.address
-        dialler = Dialler(
-            self.context, address, secret, "c", lambda f: events.put_nowait(bytes(f[0])), events.put_nowait
-        )
+
+        def on_state(failure):
+            self.last_failure = failure or self.last_failure
+            events.put_nowait(failure and str(failure))
+
+        dialler = Dialler(self.context, address, secret, "c", lambda f: events.put_nowait(bytes(f[0])), on_state)
         return self.enter_context(closing(dialler)), events
 
     async def connect(self, secret):
@@ -73,6 +78,7 @@ async def test_each_way_of_failing_to_connect_has_its_own_reason(rig):
         unused.bind(("127.0.0.1", 0))
         nobody = rig.dial(ADA, f"127.0.0.1:{unused.getsockname()[1]}")[1]
         assert "nothing answers there" in await nobody.get()
+        assert not rig.last_failure.refused
     assert "does not admit" in await rig.dial(CurveKeys.generate())[1].get()
     assert "another project's server" in await rig.dial(Curve(ADA, BOB.public))[1].get()
 
@@ -84,6 +90,7 @@ async def test_a_users_newest_connection_replaces_the_older_one(rig):
     assert await new_events.get() == b"hello"
     old.send([b"stale"])
     assert "replaced" in await old_events.get()
+    assert not rig.last_failure.refused
     assert rig.heard.empty()
 
 
@@ -134,6 +141,7 @@ async def test_a_token_admits_one_connection(rig):
     rig.listen(keys=None, admit=lambda token: tokens.pop(token, None))
     await rig.connect(b"token")
     assert "does not admit" in await rig.dial(b"token")[1].get()
+    assert rig.last_failure.refused
 
 
 @with_rig
@@ -157,6 +165,7 @@ def test_another_release_is_turned_away_and_told_which_side_is_behind(monkeypatc
         monkeypatch.setattr(Dialler, "_send", lambda self, frames: send(self, [f"H{greeting} c".encode()]))
         dialler, events = rig.dial(ADA)
         assert reason in await events.get()
+        assert rig.last_failure.refused
         assert not dialler.up
 
     dial()
