@@ -57,7 +57,9 @@ class LoadedJob:
             raise ProtocolError("the server named other participants than the signed job allows")
         earlier = self.plans[: view.workflow + 1]
         holders = {site for before in earlier for site in (*before.participants, *[SERVER] * before.on_server)}
-        if any(not holders.issuperset(kept.holders) for kept in (view.checkpoint, view.last, view.best) if kept):
+        if any(not holders.issuperset(checkpoint.holders) for checkpoint in view.checkpoints()):
             raise ProtocolError("the server named a checkpoint at someone who took no part")
+        if view.results.keys() - {name for before in earlier for name in before.result_names}:
+            raise ProtocolError("the server named a result that the signed job does not have")
         self._checked[:] = [view]
         return plan

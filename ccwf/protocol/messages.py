@@ -13,6 +13,7 @@ from .events import Logged, Notice, Warned
 from .order import JobId
 from .pieces import Piece
 from .plan import Plan
+from .results import ResultName
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -62,8 +63,8 @@ class View(_Message, frozen=True, dict=True):
     workflow: Annotated[int, Meta(ge=0)]
     live: tuple[str, ...]
     checkpoint: CheckpointRef | None
-    last: CheckpointRef | None
-    best: CheckpointRef | None
+    results: dict[ResultName, CheckpointRef]
+    """The job's results so far. A closing view has only those that this workflow has produced."""
     closing: bool
     """In a workflow's last view nothing runs: the result sites fetch and write its models."""
     line: dict[int, int]
@@ -75,6 +76,10 @@ class View(_Message, frozen=True, dict=True):
     @cached_property
     def members(self) -> frozenset[str]:
         return frozenset(self.live)
+
+    def checkpoints(self) -> list[CheckpointRef]:
+        """Each checkpoint that the view names, once."""
+        return list(dict.fromkeys(filter(None, (self.checkpoint, *self.results.values()))))
 
 
 class Start(_Message, frozen=True):
@@ -148,7 +153,7 @@ class Report(_Message, frozen=True):
     working: bool = False
     blame: str | None = None
     """The site that caused `status.error`, if it is another."""
-    files: dict[str, str] = {}
+    files: dict[ResultName, str] = {}
     """With `all_done`, the keyed digest of each model file that was written."""
 
 
@@ -225,7 +230,7 @@ class Failed(_Message, frozen=True):
 
 class Done(_Message, frozen=True):
     view: int
-    files: dict[str, str]
+    files: dict[ResultName, str]
 
 
 class LogLine(_Message, frozen=True):

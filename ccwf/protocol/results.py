@@ -16,7 +16,6 @@ ResultName: TypeAlias = Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9_-]{0,63}
 It has no separator and no dot, and no capital letter, which some file systems would not tell from the small one.
 """
 
-Which: TypeAlias = ResultName
 LAST = "last"
 BEST = "best"
 MODELS = (LAST, BEST)

@@ -14,6 +14,7 @@ from ..disk import replacing
 from ..errors import Error
 from ..job.integration import integration_of
 from ..protocol import events
+from ..protocol.results import with_models
 from ..workflow.records import Evaluations, Round, Score
 from .logged import LoggedValues
 from .result import FILE_NAME, FORMAT
@@ -75,7 +76,7 @@ class Recorder:
             "sites": job.sites,
             "error": _pick(failure, "site workflow round message"),
             "workflows": [_workflow(workflow) for workflow in self._workflows.values()],
-            "models": {which: _pick(models.get(which), "sha256 sites round") for which in ("last", "best")},
+            "models": {which: _pick(models.get(which), "sha256 sites round") for which in with_models(models)},
             "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
             "warnings": [_pick(warning, "site workflow round message") for warning in self._warnings.values()],
             "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},

@@ -174,7 +174,7 @@ class Checkpoints:
         The best model may be many rounds old. Without new copies it would be lost with its holders, one at a time.
         """
         view = self._view
-        for ref in dict.fromkeys(filter(None, (view.checkpoint, view.last, view.best))):
+        for ref in view.checkpoints():
             new_holder = next((site for site in view.live if site not in ref.holders), None)
             if len(ref.holders) == 1 and new_holder == self._site:
                 try:

@@ -8,6 +8,7 @@ from ..errors import Error, NotAuthorized
 from ..protocol.messages import CheckpointRef, Died, Done, Down, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import check_plans
+from ..protocol.results import replaced_names
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for
 from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
@@ -88,7 +89,8 @@ class SiteRole(JobRole):
     async def _write_results(self, parts: ViewParts) -> None:
         view, files = parts.view, {}
         keeps = self._site in parts.plan.keepers and self._site in view.members
-        for name, kept in {"last": view.last, "best": view.best}.items() if view.last else ():
+        for name in replaced_names(view.results):
+            kept = view.results.get(name)
             if receipt_path(self._tasks.directory, name).exists():
                 await self._tasks.offload(keep_changed_model, self._tasks.directory, name)
             if keeps and kept and (digest := await self._write_model(parts, name, kept)):

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import Error, listing, shareable
 from ..protocol.events import MAX_WARNING, Warned
 from ..protocol.messages import View
+from ..protocol.results import BEST, LAST
 from ..tensors.average import RefusedUpdate
 from ..tensors.layout import Layout
 from ..tensors.model import Model, model_of
@@ -121,7 +122,7 @@ class ViewSession:
     # Models and tasks.
 
     async def starting_model(self) -> Model:
-        if self._view.last is not None and (model := (await self._checkpoints.fetch(self._view.last)).model):
+        if (model := await self._result_model(LAST)) is not None:
             return model
         with self._tracker.doing("code", "building the model"):
             first = await self._tasks.initial_model(self._enter_round(self._plan.start_round))
@@ -129,7 +130,11 @@ class ViewSession:
         return model_of(first)
 
     async def best_model(self) -> Model | None:
-        return (await self._checkpoints.fetch(self._view.best)).model if self._view.best else None
+        return await self._result_model(BEST)
+
+    async def _result_model(self, name: str) -> Model | None:
+        checkpoint = self._view.results.get(name)
+        return None if checkpoint is None else (await self._checkpoints.fetch(checkpoint)).model
 
     async def own_model(self) -> Model | None:
         found = await self._tasks.own_model(self._enter_round(self._round))

@@ -14,7 +14,6 @@ from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, check_from_server
 from ..protocol.requests import ReadCheckpoint, SealedPiece
-from ..protocol.results import Which
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelReader, checkpoint_subject
 from ..storage.receipts import read_receipt
@@ -60,6 +59,8 @@ class LatestModels:
         async with self._turns[job]:
             if await asyncio.to_thread(copies.holds, directory, which, kept):
                 return
+            if not any(which in plan.result_names for plan in await self._plans_of(job)):
+                raise NotAuthorized(f"the signed job has no result named {which}.")
             try:
                 folder = copies.make_copy_folder(directory, which, kept)
                 if not await asyncio.to_thread(copies.holds, folder, which, kept):
@@ -81,7 +82,7 @@ class LatestModels:
             log.warning("%s", error)
             raise Error(f"the checkpoint of round {kept.round} is missing or damaged.") from None
 
-    async def forget(self, job: str, unsaved: dict[Which, CheckpointRef]) -> None:
+    async def forget(self, job: str, unsaved: dict[str, CheckpointRef]) -> None:
         """Clear a deleted job's files. Its `unsaved` models are at no result site, so their holders keep them."""
         directory = self._records.directory_of(job)
         try:

@@ -94,7 +94,7 @@ def made_up_checkpoint(server, job, workflow=0):
 def test_a_closed_workflows_model_is_not_replaced_by_another_of_its_commits(server, completed):
     before = models_at(server, "north", completed)
     with pytest.raises(ccwf.Error, match="has closed"):
-        server.ask("north", r.SaveModel(completed, "best", ledger_of(server, completed).last))
+        server.ask("north", r.SaveModel(completed, "best", ledger_of(server, completed).results["last"]))
     assert models_at(server, "north", completed) == before
 
 
@@ -113,13 +113,20 @@ def test_a_site_takes_no_checkpoint_of_a_swarm_from_the_server(server, completed
 def test_a_site_that_is_no_result_site_writes_no_model(server, completed):
     before = models_at(server, "south", completed)
     with pytest.raises(ccwf.NotAuthorized, match="result_clients"):
-        server.ask("south", r.SaveModel(completed, "last", ledger_of(server, completed).last))
+        server.ask("south", r.SaveModel(completed, "last", ledger_of(server, completed).results["last"]))
     assert models_at(server, "south", completed) == before
+
+
+def test_a_site_writes_no_result_that_the_signed_job_does_not_have(server, failed):
+    before = files_in(server.kits / "north/jobs" / failed)
+    with pytest.raises(ccwf.NotAuthorized, match="no result named filler"):
+        server.ask("north", r.SaveModel(failed, "filler", made_up_checkpoint(server, failed)))
+    assert files_in(server.kits / "north/jobs" / failed).keys() == before.keys()
 
 
 def test_the_server_is_not_given_a_swarms_checkpoint(server, completed):
     card = ModelReader(server.identity, completed, "north").card
-    request = r.ReadCheckpoint("north", completed, card, ledger_of(server, completed).last, 0)
+    request = r.ReadCheckpoint("north", completed, card, ledger_of(server, completed).results["last"], 0)
     with pytest.raises(ccwf.NotAuthorized, match="result_clients"):
         server.ask("north", request)
 
@@ -128,7 +135,7 @@ def test_a_checkpoint_cannot_be_passed_off_under_another_round(server, boss, tmp
     job = boss.submit_job(failing_job(tmp_path, SWARM | {"num_rounds": 3} | FIRST_IS_BEST))
     assert boss.wait_for_job(job, PATIENCE).error
     boss.download_job_result(job, tmp_path / "out")
-    best = ledger_of(server, job).best
+    best = ledger_of(server, job).results["best"]
 
     async def answer(name, request, honest):
         return await honest(structs.replace(request, checkpoint=best))

@@ -206,9 +206,14 @@ LIES_TO_JOB_PROCESSES = {
         "given as south's are not its own",
     ),
     "pass its own keys off": (*with_card(lambda hub, view: view.cards[SERVER]), "given as south's are not its own"),
+    "name a result of its own": (
+        View,
+        lambda hub, view: structs.replace(view, results={"filler": CheckpointRef(1, 0, b"", ("north",))}),
+        "a result that the signed job does not have",
+    ),
     "hold a checkpoint": (
         View,
-        lambda hub, view: structs.replace(view, last=CheckpointRef(1, 0, b"", (SERVER,))),
+        lambda hub, view: structs.replace(view, results={"last": CheckpointRef(1, 0, b"", (SERVER,))}),
         "a checkpoint at someone who took no part",
     ),
 }
@@ -228,7 +233,7 @@ def test_a_job_process_refuses_when_the_server_tries_to(lie):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"closing": False, "last": None}, {"last": None}], ids=["train again", "remove the model"]
+    "changes", [{"closing": False, "results": {}}, {"results": {}}], ids=["train again", "remove the model"]
 )
 def test_a_later_workflow_cannot_be_used_to_reopen_an_earlier_one(changes):
     closing = {}
@@ -280,7 +285,7 @@ def run_as_if_fedavg(workflows, misleads):
 
 @pytest.mark.parametrize("workflows", [(Swarm, FedAvg), (FedAvg, Swarm)], ids=["fedavg last", "fedavg first"])
 def test_a_site_that_is_told_fedavg_for_a_view_of_the_swarm_gets_no_checkpoint(workflows):
-    outcome = run_as_if_fedavg(workflows, lambda site, view: site not in view.last.holders)
+    outcome = run_as_if_fedavg(workflows, lambda site, view: site not in view.results["last"].holders)
     assert "different workflows for one view" in outcome.error["message"]
     assert outcome.files["south"] == {}
 
@@ -297,9 +302,10 @@ def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(clos
 
     def tell(hub, site, message):
         if isinstance(message, View) and message.workflow == 0:
-            of_fedavg.append(message.last)
+            of_fedavg.append(message.results.get("last"))
         elif isinstance(message, View) and message.closing == closing and site != SERVER:
-            return structs.replace(message, **{"last" if closing else "checkpoint": of_fedavg[-1]})
+            changes = {"results": {"last": of_fedavg[-1]}} if closing else {"checkpoint": of_fedavg[-1]}
+            return structs.replace(message, **changes)
         return message
 
     with cheating_in_memory(tell):
@@ -310,7 +316,7 @@ def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(clos
 def test_a_later_workflows_closing_view_cannot_have_a_site_delete_its_model():
     def tell(hub, site, message):
         if site == "north" and isinstance(message, View) and message.closing and message.workflow == 1:
-            return structs.replace(message, last=CheckpointRef(99, 0, b"", ()), live=("south", "west"))
+            return structs.replace(message, results={"last": CheckpointRef(99, 0, b"", ())}, live=("south", "west"))
         return message
 
     with cheating_in_memory(tell):

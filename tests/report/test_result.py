@@ -125,7 +125,9 @@ def test_results_reports_and_piped_progress_need_no_heavy_import(tmp_path):
     result_of(tmp_path, SWARM, scored(0, 0.5), COMPLETED)
     code = """
 import pathlib, sys, ccwf
-from ccwf.report import page, progress, record, summary
+from ccwf.report import recorder
+from ccwf.report.html import page
+from ccwf.report.terminal import progress, summary
 with progress.show_progress(sys.stdout):
     summary.summary(ccwf.JobResult.load(sys.argv[1]))
 page.write_report(ccwf.JobResult.load(sys.argv[1]), pathlib.Path(sys.argv[1]))

@@ -16,4 +16,4 @@ def test_the_same_checkpoint_never_has_the_same_digest():
 
     first, second = (run_job(Swarm(), story=story) for _ in range(2))
     np.testing.assert_array_equal(first.model()["w"], second.model()["w"])
-    assert ledgers[0].last.digest != ledgers[1].last.digest
+    assert ledgers[0].results["last"].digest != ledgers[1].results["last"].digest

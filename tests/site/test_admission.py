@@ -112,7 +112,7 @@ def test_a_resume_is_no_way_to_submit(admission, tmp_path):
 
 
 def test_a_closed_workflow_takes_its_closing_view_again_and_nothing_else_until_a_resume(admission):
-    closing = View(2, 0, ("a", "b"), None, None, None, True, {}, ())
+    closing = View(2, 0, ("a", "b"), None, {}, True, {}, ())
     running = structs.replace(closing, number=4, closing=False)
     admission.accept(ORDER.job, LEAD.sign(ORDER))
     admission.enter(ORDER.job, closing)

@@ -12,7 +12,6 @@ from ...console.text import printable
 from ...errors import Error
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
-from ...protocol.results import MODELS
 from ...report.result import FILE_NAME, REPORT_NAME, model_files
 from ...report.terminal.summary import is_simulated
 from .. import jobs
@@ -122,7 +121,7 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     downloaded = download(session.connection, job, None if folder is None else as_path("DIR", folder))
     result = downloaded.result
     missing = downloaded.missing
-    fetched = [which for which in MODELS if all(gap.which != which for gap in missing)]
+    fetched = [which for which in result.models if all(gap.which != which for gap in missing)]
     models = {which: str(paths[0]) for which in fetched if (paths := model_files(result, which))}
     path = f"{result.directory}/{FILE_NAME}"
     lines = [SIMULATED] if is_simulated(result) else []
