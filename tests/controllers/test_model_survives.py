@@ -35,8 +35,8 @@ def messages(outcome):
 
 
 def with_buffers(monkeypatch, *patterns):
-    make = federation.Job
-    monkeypatch.setattr(federation, "Job", lambda **fields: replace(make(**fields), buffers=patterns))
+    make = federation.LoadedJob
+    monkeypatch.setattr(federation, "LoadedJob", lambda **fields: replace(make(**fields), buffers=patterns))
 
 
 async def blackout(federation):

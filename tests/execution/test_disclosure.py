@@ -20,7 +20,7 @@ from ccwf.tensors.model_files import read_model
 from tests.support.federation import add_rank, run_job
 
 SECRET = "Ada Example 4711"
-PLACE = r"\(workflow/test_disclosure\.py:\d+\)"
+PLACE = r"\(execution/test_disclosure\.py:\d+\)"
 POINTER = r"\. The full text stays at the site, in jobs/J/log\.jsonl of its kit\.$"
 
 

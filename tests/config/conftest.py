@@ -1,0 +1,3 @@
+from tests.job.conftest import job
+
+__all__ = ["job"]
