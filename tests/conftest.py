@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.invariants import checked_supervisors, raise_first
 from tests.support.processes import still_alive
 
 # These start first, so that no worker is left with a long file while the others are idle.
@@ -39,6 +40,19 @@ def pytest_configure(config):
         HYPOTHESIS_STORAGE_DIRECTORY=str(scratch / "hypothesis"),
         OMP_NUM_THREADS="1",  # the idle threads of BLAS and PyTorch spin, at the cost of the tests beside them
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _supervisor_errors_of_the_run():
+    with checked_supervisors() as errors:
+        yield errors
+
+
+@pytest.fixture(autouse=True)
+def supervisor_errors(_supervisor_errors_of_the_run):
+    """Fails the test if a supervisor in this process breaks an invariant. A test that means it to clears the list."""
+    yield _supervisor_errors_of_the_run
+    raise_first(_supervisor_errors_of_the_run)
 
 
 def pytest_collection_modifyitems(items):

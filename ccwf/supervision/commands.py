@@ -1,74 +1,37 @@
-"""The vocabulary of `Supervisor`: what happens to it, and what it wants done."""
+"""The commands of `Supervisor`: what it wants its driver to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..protocol.events import Evaluated, Failure, RoundFinished
-from ..protocol.messages import Answer, Commit, Copied, Died, Down, Report
-
-
-@dataclass(frozen=True, slots=True)
-class Begin:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Received:
-    site: str
-    message: Answer | Report | Commit | Copied | Died
-
-
-@dataclass(frozen=True, slots=True)
-class Connectivity:
-    site: str
-    connected: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Arrived:
-    """A site's job process has shown its keys. If it comes `again`, what was sent to it before is lost."""
-
-    site: str
-    again: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Tick:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class AbortRequested:
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """The server has found that the job cannot go on, for a cause at that site."""
-
-    site: str
-    reason: str
+from ..protocol.messages import Down
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
+    """Send one message to each of these sites. `SERVER` among them is the server's own job process."""
+
     sites: Sequence[str]
     message: Down
 
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    """The ledger has changed. It must be on the disk before any of the other commands is carried out."""
+    """Store the ledger, which has changed. It must be on the disk before any of the other commands is carried out."""
 
 
 @dataclass(frozen=True, slots=True)
 class Redeploy:
+    """Have the site start a new job process."""
+
     site: str
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
+    """Add a `Notice` to the job's events. The driver gives it the time of day."""
+
     kind: str
     site: str
     round: int | None
@@ -77,14 +40,25 @@ class Note:
 
 @dataclass(frozen=True, slots=True)
 class Ignore:
+    """Log that a site's message was dropped."""
+
     site: str
     what: str
 
 
 @dataclass(frozen=True, slots=True)
+class LogTimeout:
+    """Log how the workflow stood when a timeout failed it."""
+
+    state: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
+    """Go on to the next workflow or, after a failure, end the job. This is always the last command."""
+
     failure: Failure | None
 
 
-Input: TypeAlias = Begin | Received | Connectivity | Arrived | Tick | AbortRequested | Fault
-Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | RoundFinished | Evaluated | Finish
+Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | LogTimeout | Finish | RoundFinished | Evaluated
+"""An event among the commands is to be added to the job's events."""

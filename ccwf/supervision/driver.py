@@ -1,4 +1,4 @@
-"""The server's side of one job: it runs a `Supervisor` for each workflow against the real clock and the store."""
+"""The shell around the state machine: the real clock, the store, and the messages that concern no one workflow."""
 
 import asyncio
 import math
@@ -9,8 +9,18 @@ from typing import TypeAlias
 from msgspec import structs
 
 from ..logs import log
-from ..protocol import events
-from ..protocol.events import Event, Failure, Status
+from ..protocol.events import (
+    Evaluated,
+    Event,
+    Failure,
+    JobFinished,
+    Notice,
+    RoundFinished,
+    SiteActive,
+    Status,
+    Warned,
+    WorkflowStarted,
+)
 from ..protocol.messages import (
     Answer,
     Close,
@@ -33,20 +43,27 @@ from ..tables.shapes import TableComparison, TableShape
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, process_id
 from ..workflow.server_controller import ServerSideController
-from . import commands as flow
+from .commands import Command, Finish, Ignore, LogTimeout, Note, Redeploy, Save, Send
 from .commit_ledger import CommitLedger
+from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
 from .state_machine import Supervisor
 from .warning_filter import WarningFilter
 
 CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job processes are gone
-STALL = 0.5  # a timer that is this late shows that the server was not running
+STALL = 0.5  # seconds; a timer that is this late shows that the server itself was not running
+INTERNAL_ERROR = "the server met an internal error, which it has logged"
 
 Journal: TypeAlias = Callable[[Sequence[Event], CommitLedger | None], None]
 """Stores events and, if one is given, the ledger with them: all or nothing."""
 
 
 class SupervisorDriver:
-    """`send` must deliver exactly once and in order, and never call back before it has returned."""
+    """The server's side of one job. It runs a `Supervisor` for each workflow in turn, and carries out its commands.
+
+    It knows no transport. Its owner passes in what the sites say, and gives it two functions, of which neither may
+    call the driver before it returns. `send` delivers a message exactly once and in order. `deploy` has a site start
+    the job, and drops whatever is still on its way to or from that site.
+    """
 
     def __init__(
         self,
@@ -54,195 +71,249 @@ class SupervisorDriver:
         ledger: CommitLedger,
         journal: Journal,
         send: Callable[[str, Down], None],
-        redeploy: Callable[[str], None],
+        deploy: Callable[[str], None],
     ) -> None:
-        self._sites, self._ledger, self._journal, self._send, self._redeploy = sites, ledger, journal, send, redeploy
+        self._sites = sites
+        self._ledger = ledger
+        self._journal = journal
+        self._send = send
+        self._deploy = deploy
         self._loop = asyncio.get_running_loop()
-        self.activity: dict[str, events.SiteActive] = {}
+
+        self.activity: dict[str, SiteActive] = {}
+        """What each site is doing."""
         self.heard: dict[str, float] = {}
+        """The event loop's time of each site's latest report."""
         self._cards: dict[str, Signed] = {}
         self._disconnected: set[str] = set()
-        self._redeployed: set[str] = set()
-        self._warnings = WarningFilter()
+        self._redeployed: set[str] = set()  # and not joined again yet
+        self._deaths: dict[str, Died] = {}  # each later workflow is told of them too
         self._joiners: dict[str, Joiner] = {}
+        self._warnings = WarningFilter()
         self._tables = TableComparison()
-        self._deaths: dict[str, Died] = {}
+
+        self._plans: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
         self._supervisor: Supervisor | None = None
-        self._planned: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
-        self._ended: asyncio.Future[Failure | None] = self._loop.create_future()
-        self._abort: str | None = None
-        self._open = {*sites, SERVER}
-        self._closed = asyncio.Event()
+        self._workflow_ended: asyncio.Future[Failure | None] = self._loop.create_future()
+        self._abort_reason: str | None = None
+        self._not_closed = {*sites, SERVER}  # those whose job process may still be running
+        self._closing_changed = asyncio.Event()
+
         self._timer: asyncio.TimerHandle | None = None
-        self._stalled = self._last_event = 0.0
+        self._stalled_seconds = 0.0  # how far the supervisors' clock is behind the event loop's
+        self._last_input_at = 0.0
 
     async def run(self) -> None:
+        """Deploy the job, run those of its workflows that are not done, and stop its processes."""
         ledger = self._ledger
         try:
             if ledger.outcome is None:
+                failure = await self._run_workflows()
                 # Stored before the sites hear of it: a site never runs a job again that it was told is over.
-                ledger.outcome = events.JobFinished(await self._run_workflows(), ledger.models())
+                ledger.outcome = JobFinished(failure, ledger.models())
                 self._journal([], ledger)
         finally:
             self._supervisor = None
             self._stop_timer()
-        for site in (*self._sites, SERVER):
-            self._send(site, Close())
-        try:
-            async with asyncio.timeout(CLOSE_PATIENCE):
-                while not self._open <= self._disconnected:
-                    self._closed.clear()
-                    await self._closed.wait()
-        except TimeoutError:
-            log.warning("no word that the job has stopped at %s", ", ".join(sorted(self._open)))
+        await self._close_processes()
         self._journal([ledger.outcome], ledger)
 
     def receive(self, site: str, message: Up) -> None:
+        """Take a message. `site` is its sender as the transport knows it, and overrides what the message claims."""
         match message:
             case Joined(card):
-                self._cards[site] = card
-                again = site in self._redeployed
-                self._redeployed.discard(site)
-                self._joiners.pop(site, None)  # the rest of those pieces went with the old stream
-                if site != SERVER:
-                    self._note_process(site, card, again)
-                    self._handle(flow.Arrived(site, again))
+                self._on_joined(site, card)
             case Planned(plans) if site == SERVER:
                 self._settle_plans(plans)
             case Logs(values):
                 self._journal([structs.replace(value, site=site) for value in values], None)
-            case events.Notice():
-                self._journal([structs.replace(message, site=site)], None)  # the sender is who the transport says
-            case events.Warned():
+            case Notice():
+                self._journal([structs.replace(message, site=site)], None)
+            case Warned():
                 self._journal(self._warnings.admit(message), None)
             case StateSaved():
                 self._ledger.add_state(site, message)  # it is stored with the commit that makes it count
             case TableShape():
                 if difference := self._tables.difference(site, message):
-                    self._handle(flow.Fault(site, difference))
+                    self._handle(Fault(site, difference))
             case Closed():
-                self._open.discard(site)
-                self._closed.set()
+                self._on_closed(site)
             case Died(reason) if site not in self._deaths:
                 self._deaths[site] = message
                 if site == SERVER:
                     self._settle_plans(Failure(Status.FAILED_TO_RUN, reason, SERVER))
-                self._handle(flow.Received(site, message))
-            case Report(status=status):
-                self.heard[site] = self._loop.time()
-                active = events.SiteActive(site, status.last_round, status.action, message.working)
-                if site != SERVER and self.activity.get(site) != active:
-                    self.activity[site] = active
-                    self._journal([active], None)
-                self._handle(flow.Received(site, message))
+                self._handle(Received(site, message))
+            case Report():
+                self._note_activity(site, message)
+                self._handle(Received(site, message))
             case Piece():
                 if commit := self._joiners.setdefault(site, Joiner(Commit)).add(message):
-                    self._handle(flow.Received(site, commit))
+                    self._handle(Received(site, commit))
             case Answer() | Commit() | Copied():
-                self._handle(flow.Received(site, message))
+                self._handle(Received(site, message))
 
     def link(self, site: str, connected: bool) -> None:
-        (self._disconnected.discard if connected else self._disconnected.add)(site)
-        self._closed.set()
-        self._handle(flow.Connectivity(site, connected))
+        if connected:
+            self._disconnected.discard(site)
+        else:
+            self._disconnected.add(site)
+        self._closing_changed.set()
+        self._handle(Connectivity(site, connected))
 
     def forgotten(self, site: str) -> None:
-        """The site's daemon does not know the job, as after a restart."""
+        """Take note that the site's daemon no longer knows the job, as after its restart."""
         if self._ledger.outcome is not None:
-            self.receive(site, Closed())
+            self._on_closed(site)
         else:
             self._deploy_again(site)
             self.link(site, True)
 
     def abort(self, reason: str) -> None:
-        self._abort = reason
+        self._abort_reason = reason
         self._settle_plans(Failure(Status.ABORTED, reason))
-        self._handle(flow.AbortRequested(reason))
+        self._handle(AbortRequested(reason))
+
+    # The course of the job
 
     async def _run_workflows(self) -> Failure | None:
-        patience, ledger = ServerSideController.configure_task_timeout, self._ledger
-        late = Failure(Status.FAILED_TO_RUN, f"the job's workflows did not load within {patience:g} s", SERVER)
-        self._timer = self._loop.call_later(patience, self._settle_plans, late)
-        plans = await self._planned
-        self._stop_timer()
+        plans = await self._wait_for_plans()
         if isinstance(plans, Failure):
             return plans
-        for plan in plans[ledger.workflow :]:
-            if self._abort is not None:
-                return Failure(Status.ABORTED, self._abort)
-            self._journal([events.WorkflowStarted(plan.name, plan.use, plan.start_round, plan.num_rounds)], ledger)
-            self._supervisor = Supervisor(plan, self._sites, ledger, self._disconnected)
-            self._ended = self._loop.create_future()
-            self._handle(flow.Begin())
+        for plan in plans[self._ledger.workflow :]:
+            if self._abort_reason is not None:
+                return Failure(Status.ABORTED, self._abort_reason)
+            self._journal([WorkflowStarted(plan.name, plan.use, plan.start_round, plan.num_rounds)], self._ledger)
+            self._supervisor = Supervisor(plan, self._sites, self._ledger, self._disconnected)
+            self._workflow_ended = self._loop.create_future()
+            self._handle(Begin())
             for site, died in list(self._deaths.items()):
-                self._handle(flow.Received(site, died))
-            if failure := await self._ended:
+                self._handle(Received(site, died))
+            if failure := await self._workflow_ended:
                 return failure
-            ledger.next_workflow()
+            self._ledger.next_workflow()
         return None
 
+    async def _wait_for_plans(self) -> tuple[Plan, ...] | Failure:
+        """The plans come from the server's own job process, since the daemon loads no job code."""
+        patience = ServerSideController.configure_task_timeout
+        late = Failure(Status.FAILED_TO_RUN, f"the job's workflows did not load within {patience:g} s", SERVER)
+        self._timer = self._loop.call_later(patience, self._settle_plans, late)
+        plans = await self._plans
+        self._stop_timer()
+        return plans
+
+    def _settle_plans(self, outcome: tuple[Plan, ...] | Failure) -> None:
+        if not self._plans.done():
+            self._plans.set_result(outcome)
+
+    def _end_workflow(self, failure: Failure | None) -> None:
+        if not self._workflow_ended.done():
+            self._workflow_ended.set_result(failure)
+
+    async def _close_processes(self) -> None:
+        """Tell all to stop their job process, and wait a little for those that are connected."""
+        for site in (*self._sites, SERVER):
+            self._send(site, Close())
+        try:
+            async with asyncio.timeout(CLOSE_PATIENCE):
+                while not self._not_closed <= self._disconnected:
+                    self._closing_changed.clear()
+                    await self._closing_changed.wait()
+        except TimeoutError:
+            log.warning("no word that the job has stopped at %s", ", ".join(sorted(self._not_closed)))
+
+    # The sites' processes
+
+    def _on_joined(self, site: str, card: Signed) -> None:
+        self._cards[site] = card
+        again = site in self._redeployed
+        self._redeployed.discard(site)
+        self._joiners.pop(site, None)  # the rest of a commit's pieces was lost with the old session
+        if site != SERVER:
+            self._note_process(site, card, again)
+            self._handle(Arrived(site, again))
+
     def _note_process(self, site: str, card: Signed, again: bool) -> None:
-        """Record a site's restart that fell into one of the server. The supervisor records those that it sees."""
+        """Record that a site restarted while the server was down. The supervisor records all other restarts."""
         process = process_id(card)
         before = self._ledger.processes.get(site, process)
         self._ledger.processes[site] = process
         if before != process and not again and self._ledger.outcome is None:
             detail = "it restarted while the server was away; the job goes on from the last commit"
-            self._journal([events.Notice(time.time(), "site_restarted", site, None, detail)], self._ledger)
+            self._journal([Notice(time.time(), "site_restarted", site, None, detail)], self._ledger)
+
+    def _note_activity(self, site: str, report: Report) -> None:
+        self.heard[site] = self._loop.time()
+        active = SiteActive(site, report.status.last_round, report.status.action, report.working)
+        if site != SERVER and self.activity.get(site) != active:
+            self.activity[site] = active
+            self._journal([active], None)
+
+    def _on_closed(self, site: str) -> None:
+        self._not_closed.discard(site)
+        self._closing_changed.set()
 
     def _deploy_again(self, site: str) -> None:
         self._deaths.pop(site, None)
         self._redeployed.add(site)
-        self._redeploy(site)
+        self._deploy(site)
 
-    def _settle_plans(self, outcome: tuple[Plan, ...] | Failure) -> None:
-        if not self._planned.done():
-            self._planned.set_result(outcome)
+    # One step of the state machine
 
-    def _handle(self, event: flow.Input) -> None:
-        if self._supervisor is None:
+    def _handle(self, event: Input) -> None:
+        supervisor = self._supervisor
+        if supervisor is None:
             return
         now = self._loop.time()
         stalled = self._timer is not None and now - self._timer.when() > STALL
-        if stalled:  # the server itself stood still, as when it is suspended, which counts against no site
-            self._stalled += now - self._last_event
-        if stalled or isinstance(event, flow.Tick):
+        if stalled:  # the server itself stood still, as when it is suspended. That time counts against no site.
+            self._stalled_seconds += now - self._last_input_at
+        if stalled or isinstance(event, Tick):
             self._stop_timer()
-        self._last_event = now
-        commands = self._supervisor.handle(event, now - self._stalled)
+        self._last_input_at = now
+        try:
+            commands = supervisor.handle(event, now - self._stalled_seconds)
+        except Exception:  # its state is in doubt, and a job that nobody supervises would never end
+            log.exception("the supervisor met an internal error: %s", supervisor.describe())
+            self._supervisor = None
+            self._end_workflow(Failure(Status.ABNORMAL, INTERNAL_ERROR, workflow=supervisor.plan.name))
+            return
         self._store(commands)
         for command in commands:
             self._carry_out(command)
-        due = max(self._supervisor.deadline() + self._stalled + 1e-6, now)  # never early by a rounding error
+        due = max(supervisor.deadline() + self._stalled_seconds + 1e-6, now)  # never early by a rounding error
         if due < (self._timer.when() if self._timer else math.inf):
             self._stop_timer()
-            self._timer = self._loop.call_at(due, self._handle, flow.Tick())
+            self._timer = self._loop.call_at(due, self._handle, Tick())
 
     def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
 
-    def _store(self, commands: Sequence[flow.Command]) -> None:
-        happened: list[Event] = []
+    def _store(self, commands: Sequence[Command]) -> None:
+        """Store the events among the commands with the ledger, before anything is sent that relies on them."""
+        events: list[Event] = []
         for command in commands:
-            if isinstance(command, flow.Note):
-                happened.append(events.Notice(time.time(), command.kind, command.site, command.round, command.detail))
-            elif isinstance(command, events.RoundFinished | events.Evaluated):
-                happened.append(command)
-        if happened or flow.Save() in commands:
-            self._journal(happened, self._ledger)
+            if isinstance(command, Note):
+                events.append(Notice(time.time(), command.kind, command.site, command.round, command.detail))
+            elif isinstance(command, RoundFinished | Evaluated):
+                events.append(command)
+        if events or Save() in commands:
+            self._journal(events, self._ledger)
 
-    def _carry_out(self, command: flow.Command) -> None:
+    def _carry_out(self, command: Command) -> None:
         match command:
-            case flow.Send(sites, message):
+            case Send(sites, message):
                 if isinstance(message, View):
                     message = structs.replace(message, cards=dict(self._cards))
                 for site in sites:
                     self._send(site, message)
-            case flow.Redeploy(site):
+            case Redeploy(site):
                 self._deploy_again(site)
-            case flow.Ignore(site, what):
-                log.info("ignored %s (from %s)", what, site)
-            case flow.Finish(failure) if not self._ended.done():
-                self._ended.set_result(failure)
+            case Ignore(site, what):
+                log.info("ignored %s (from %s)", what, site, site=site)
+            case LogTimeout(state):
+                log.info("a timeout fails the job: %s", state)
+            case Finish(failure):
+                self._end_workflow(failure)

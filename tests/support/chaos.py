@@ -19,6 +19,7 @@ from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
 from ccwf.storage.checkpoint_file import read_checkpoint
 from ccwf.storage.receipts import read_receipt
 from tests.support.federation import run_job
+from tests.support.invariants import checked_supervisors, raise_first
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
 COMPLETED = "FINISHED:COMPLETED"
@@ -136,6 +137,15 @@ def simulate(seed):
     return outcome, story.faults
 
 
+def simulate_with_invariants(seed):
+    """For a process of its own. Under pytest, a fixture checks the supervisor's invariants."""
+    with checked_supervisors() as errors:
+        try:
+            return simulate(seed)
+        finally:
+            raise_first(errors)
+
+
 def check_commit(federation, recorded, ledger):
     """Whenever the server stores anything: each checkpoint that it relies on is whole, on two disks."""
     for kept in ledger.current():
@@ -172,7 +182,7 @@ def main(first, last):
     failed, stages, traces = 0, Counter(), hashlib.sha256()
     for seed in range(first, last):
         try:
-            outcome, faults = simulate(seed)
+            outcome, faults = simulate_with_invariants(seed)
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {error!r:.400}", flush=True)

@@ -1,0 +1,37 @@
+"""Noticing that a workflow is stuck although all of its sites still report."""
+
+from collections.abc import Iterable
+
+from ..protocol.messages import FINISHED, Report
+
+
+class ProgressWatch:
+    """The latest report of each site, and the time by which something must change: `progress_timeout` ahead."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._reports: dict[str, Report] = {}
+        self.deadline = timeout
+
+    def progressed(self, now: float) -> None:
+        self.deadline = now + self._timeout
+
+    def is_news(self, site: str, report: Report) -> bool:
+        """Whether the report's status differs from the site's last one. If not, it is a mere heartbeat."""
+        return site not in self._reports or self._reports[site].status != report.status
+
+    def add(self, site: str, report: Report, now: float) -> bool:
+        """Take a report, and say whether it is progress."""
+        is_news = self.is_news(site, report)
+        self._reports[site] = report
+        if is_news:
+            self.progressed(now)
+        return is_news
+
+    def waited_for(self, sites: Iterable[str]) -> dict[str, str]:
+        """The sites that the others wait for, with their actions. In a deadlock, those are all the waiting sites."""
+        reports = {site: self._reports.get(site) for site in sites}
+        actions = {site: report.status.action if report else "no report" for site, report in reports.items()}
+        busy = {site: actions[site] for site, report in reports.items() if report is None or report.working}
+        unfinished = {site: action for site, action in actions.items() if action != FINISHED}
+        return busy or unfinished or actions
