@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterable
 from typing import Literal
 
@@ -66,6 +65,8 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         return row
 
     async def _score(self, name: str, model: ccwf.Model | str) -> ccwf.Score | str | None:
+        import asyncio  # late, since `ccwf check` loads this module and would take a tenth longer
+
         if isinstance(model, str):
             return model
         limit = self.settings.eval_task_timeout

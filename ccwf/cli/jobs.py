@@ -1,5 +1,6 @@
 """The commands that take a job folder."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import say, verbose
+from .output import say, verbose, verbose_given
 
 _job = click.argument("job", type=click.Path(path_type=Path))
 _sites = click.option("--sites", metavar="A,B", help="The sites' names, separated by commas.")
@@ -27,10 +28,11 @@ set_option = click.option(
 @verbose
 def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     """List every fault of a job folder that shows without running it, and which files travel."""
+    gc.disable()  # the command is brief and mostly imports, in which collecting garbage takes time and frees nothing
+    click.get_current_context().call_on_close(gc.enable)
     from ..job.load import load_job
     from ..job.overrides import parse_flags
     from ..job.shipping import Shipment
-    from .logs import is_verbose
 
     overrides = parse_flags(flags)
     spec = load_job(job, overrides, sites)
@@ -38,7 +40,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     for note in (*spec.notes, *shipment.refusals()):
         say(f"note: {note}", sys.stderr)
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")
-    for line in shipment.contents(whole=is_verbose()):
+    for line in shipment.contents(whole=verbose_given()):
         say(line)
     say(f"bundle {shipment.bundle.digest}")
 

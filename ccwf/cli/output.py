@@ -9,6 +9,8 @@ from ..console.text import printable
 from ..errors import ConfigError, Error
 from ..report.text import discard, write_line
 
+_VERBOSE = "ccwf.verbose"  # a key in click's `meta`, which a command shares with its group
+
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Print any text, with whatever could drive a terminal escaped."""
@@ -33,7 +35,13 @@ def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) 
     if wanted:
         from .logs import show_debug_logs
 
+        ctx.meta[_VERBOSE] = True
         show_debug_logs()
+
+
+def verbose_given() -> bool:
+    """Whether `-v` stands before or after the command's name. Asking this imports nothing of the logs."""
+    return _VERBOSE in click.get_current_context().meta
 
 
 verbose = click.option(

@@ -4,23 +4,44 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from importlib.metadata import EntryPoint, distributions
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from ..errors import Error, suggest
 from ..workflow.client_controller import ClientSideController
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import defined_names
-from .installed import installed
 
 _HOOKS = ("run", "answer", "configure")
 _IMPORTING = threading.RLock()
 
 
-def workflow_class(use: str, folder: Path) -> type[ServerSideController]:
-    """For `module:Class`, call it within `importable`. The import may raise anything."""
+class Plugins(NamedTuple):
+    """The workflows and executors that installed packages offer, the built-in ones among them, by name."""
+
+    workflows: dict[str, EntryPoint]
+    executors: dict[str, EntryPoint]
+
+
+def installed_plugins(folder: Path) -> Plugins:
+    """The plugins as a job process sees them, whose import path begins with the job's `folder`.
+
+    Of two with one name, the first on that path counts. This reads every installed package's metadata, so call it once.
+    """
+    groups: dict[str, dict[str, EntryPoint]] = {"ccwf.workflows": {}, "ccwf.executors": {}}
+    for distribution in distributions(path=[str(folder), *sys.path]):
+        for point in distribution.entry_points:
+            if point.group in groups:
+                groups[point.group].setdefault(point.name, point)
+    return Plugins(workflows=groups["ccwf.workflows"], executors=groups["ccwf.executors"])
+
+
+def workflow_class(use: str, folder: Path, installed: Mapping[str, EntryPoint]) -> type[ServerSideController]:
+    """The class that `use:` names. Call this within `importable(folder)`. The import may raise anything."""
     module, colon, name = use.partition(":")
     if colon:
         defined_names(folder, module)  # for its words on a missing or broken module
@@ -28,10 +49,10 @@ def workflow_class(use: str, folder: Path) -> type[ServerSideController]:
         if not hasattr(loaded, name):
             raise Error(f"the module {module!r} has no class {name!r}.{suggest(name, vars(loaded))}")
         found = getattr(loaded, name)
-    elif use in (known := installed("ccwf.workflows")):
-        found = known[use].load()
+    elif use in installed:
+        found = installed[use].load()
     else:
-        hint = suggest(use, known) or f" Name one of {', '.join(sorted(known))}, or your own as module:Class."
+        hint = suggest(use, installed) or f" Name one of {', '.join(sorted(installed))}, or your own as module:Class."
         raise Error(f"there is no workflow {use!r}.{hint}")
     if not (isinstance(found, type) and issubclass(found, ServerSideController)):
         raise Error(f"{use} is not a subclass of ccwf.ServerSideController.")

@@ -20,10 +20,9 @@ from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
 from . import site_arguments
-from .installed import installed
 from .override_kinds import replacing_more_than_numbers
 from .overrides import apply_overrides
-from .plugins import importable, workflow_class
+from .plugins import importable, installed_plugins, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 
 C = TypeVar("C", bound=Configurable)
@@ -86,6 +85,7 @@ class _JobReader:
     def __init__(self, root: Node, entries: dict[str, Node], folder: Path, findings: Findings) -> None:
         self.root, self.entries, self.folder, self.findings = root, entries, folder, findings
         self.fault = findings.fault
+        self.plugins = installed_plugins(folder)
         self.lacks: dict[str, str] = {}  # what a workflow may need and the job certainly lacks, with the remedy
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
@@ -169,7 +169,8 @@ class _JobReader:
             self.lacks |= {task: remedy.format(task) for task in ("train", "evaluate")}
             self.lacks["score"] = self.lacks["evaluate"]
             return None
-        node, known = self.entries["executor"], installed("ccwf.executors")
+        node = self.entries["executor"]
+        known = self.plugins.executors
         entries = node.value if isinstance(node.value, dict) else {}
         kinds = [key for key in entries if key in known]
         if len(kinds) != 1:
@@ -229,9 +230,8 @@ class _JobReader:
 
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
         with importable(self.folder), self.blaming(node):
-            controller = self.configure(
-                workflow_class(use, self.folder), node, name, lambda c: site_arguments.faults(c, sites)
-            )
+            cls = workflow_class(use, self.folder, self.plugins.workflows)
+            controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
             for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
                 self.fault(node, f"{name} needs {lack}.")
             for argument, warning in controller.foresee() if controller else ():

@@ -3,7 +3,7 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from ccwf.job.installed import installed
+from ccwf.job.plugins import installed_plugins
 
 
 @pytest.fixture
@@ -16,22 +16,25 @@ def install(tmp_path, monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("group", ["ccwf.workflows", "ccwf.executors"])
-def test_it_finds_what_the_standard_library_finds(group):
-    expected = {point.name: point.load() for point in entry_points(group=group)}
+@pytest.mark.parametrize("kind", ["workflows", "executors"])
+def test_it_finds_what_the_standard_library_finds(tmp_path, kind):
+    expected = {point.name: point.load() for point in entry_points(group=f"ccwf.{kind}")}
     assert expected
-    assert {name: point.load() for name, point in installed(group).items()} == expected
+    assert {name: point.load() for name, point in getattr(installed_plugins(tmp_path), kind).items()} == expected
 
 
-def test_spaces_extras_comments_and_other_groups_are_read_as_the_format_says(install):
-    install("one", "[other]\nx = a:b\n\n[demo]\n# no = a:b\nmy flow=json : JSONDecoder.decode [extra]\n[last]\ny = a:b")
-    assert {name: point.load() for name, point in installed("demo").items()} == {"my flow": json.JSONDecoder.decode}
+def test_spaces_extras_comments_and_other_groups_are_read_as_the_format_says(install, tmp_path):
+    before = installed_plugins(tmp_path).workflows
+    group = "[ccwf.workflows]\n# no = a:b\nmy flow=json : JSONDecoder.decode [extra]"
+    install("one", f"[other]\nx = a:b\n\n{group}\n[last]\ny = a:b")
+    added = {name: point.load() for name, point in installed_plugins(tmp_path).workflows.items() if name not in before}
+    assert added == {"my flow": json.JSONDecoder.decode}
 
 
-def test_the_package_that_comes_first_on_the_path_wins(install):
-    install("later", "[demo]\nflow = json:dumps")
-    install("earlier", "[demo]\nflow = json:loads")
-    assert installed("demo")["flow"].load() is json.loads
+def test_the_package_that_comes_first_on_the_path_wins(install, tmp_path):
+    install("later", "[ccwf.workflows]\nflow = json:dumps")
+    install("earlier", "[ccwf.workflows]\nflow = json:loads")
+    assert installed_plugins(tmp_path).workflows["flow"].load() is json.loads
 
 
 def test_another_packages_workflow_is_used_by_its_name(install, job):

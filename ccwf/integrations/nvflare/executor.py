@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar, cast
 
 from ...errors import Error, listing
-from ...job.installed import installed
 from ...workflow.context import Context, Result
 from ...workflow.executor import Executor
 from .persistors import NUMPY_KEY, Persistor
 
 EVERYONE = "@ALL"
+_EXECUTORS = {"script": "ccwf.executors:ScriptExecutor", "command": "ccwf.executors:CommandExecutor"}
 _NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-Za-z_][\w.-]*\}")
 
 
@@ -40,7 +41,7 @@ class Trainer:
         arguments: dict[str, Any] = {"command": shlex.join(words)}
         if self.kind == "script":
             arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
-        cls = installed("ccwf.executors")[self.kind].load()
+        cls = resolve_name(_EXECUTORS[self.kind])
         executor = cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
         executor._params_are_for_script = False  # they are the variables of the app's config files
         executor._withholds_left_out_tensors = True  # NVFlare drops them from the model that it sends on
