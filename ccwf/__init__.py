@@ -3,76 +3,49 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .admin.api import Admin, connect
-    from .errors import ConfigError, Error, JobNotFound, JobStateError, NotAuthorized, Timeout, Unreachable
-    from .protocol.events import (
-        Evaluated,
-        JobFinished,
-        JobStarted,
-        Logged,
-        Notice,
-        RoundFinished,
-        SiteActive,
-        Warned,
-        WorkflowStarted,
-    )
-    from .report.result import JobResult
-    from .simulation.simulate import simulate
-    from .tensors.model import Model
-    from .tensors.packed import Weights, to_torch
-    from .workflow.client_controller import ClientSideController
-    from .workflow.context import Context, Result
-    from .workflow.executor import Executor
-    from .workflow.grid import Grid, Message, Reply
-    from .workflow.records import Checkpoint, Evaluations, Round, Score, StatusReport, Update
-    from .workflow.server_controller import ServerSideController
-    from .workflow.strategy import Strategy
+if TYPE_CHECKING:  # the public names for type checkers and editors, which read `as` as an export
+    from .admin.api import Admin as Admin
+    from .admin.api import connect as connect
+    from .errors import ConfigError as ConfigError
+    from .errors import Error as Error
+    from .errors import JobNotFound as JobNotFound
+    from .errors import JobStateError as JobStateError
+    from .errors import NotAuthorized as NotAuthorized
+    from .errors import Timeout as Timeout
+    from .errors import Unreachable as Unreachable
+    from .protocol.events import Evaluated as Evaluated
+    from .protocol.events import JobFinished as JobFinished
+    from .protocol.events import JobStarted as JobStarted
+    from .protocol.events import Logged as Logged
+    from .protocol.events import Notice as Notice
+    from .protocol.events import RoundFinished as RoundFinished
+    from .protocol.events import SiteActive as SiteActive
+    from .protocol.events import Warned as Warned
+    from .protocol.events import WorkflowStarted as WorkflowStarted
+    from .report.result import JobResult as JobResult
+    from .simulation.simulate import simulate as simulate
+    from .tensors.model import Model as Model
+    from .tensors.packed import Weights as Weights
+    from .tensors.packed import to_torch as to_torch
+    from .workflow.client_controller import ClientSideController as ClientSideController
+    from .workflow.context import Context as Context
+    from .workflow.context import Result as Result
+    from .workflow.executor import Executor as Executor
+    from .workflow.grid import Grid as Grid
+    from .workflow.grid import Message as Message
+    from .workflow.grid import Reply as Reply
+    from .workflow.records import Checkpoint as Checkpoint
+    from .workflow.records import Evaluations as Evaluations
+    from .workflow.records import Round as Round
+    from .workflow.records import Score as Score
+    from .workflow.records import StatusReport as StatusReport
+    from .workflow.records import Update as Update
+    from .workflow.server_controller import ServerSideController as ServerSideController
+    from .workflow.strategy import Strategy as Strategy
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "Admin",
-    "Checkpoint",
-    "ClientSideController",
-    "ConfigError",
-    "Context",
-    "Error",
-    "Evaluated",
-    "Evaluations",
-    "Executor",
-    "Grid",
-    "JobFinished",
-    "JobNotFound",
-    "JobResult",
-    "JobStarted",
-    "JobStateError",
-    "Logged",
-    "Message",
-    "Model",
-    "NotAuthorized",
-    "Notice",
-    "Reply",
-    "Result",
-    "Round",
-    "RoundFinished",
-    "Score",
-    "ServerSideController",
-    "SiteActive",
-    "StatusReport",
-    "Strategy",
-    "Timeout",
-    "Unreachable",
-    "Update",
-    "Warned",
-    "Weights",
-    "WorkflowStarted",
-    "connect",
-    "simulate",
-    "to_torch",
-]
-
-# Each name is imported on first use, so that a command pays only for what it needs.
+# The same names at run time. Each is imported on first use, so that a command pays only for what it needs.
 _HOMES = {
     "admin.api": ("Admin", "connect"),
     "errors": ("ConfigError", "Error", "JobNotFound", "JobStateError", "NotAuthorized", "Timeout", "Unreachable"),
@@ -101,6 +74,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():

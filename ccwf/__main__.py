@@ -1,3 +1,5 @@
+"""`python -m ccwf`, which is the command `ccwf`."""
+
 from .cli import main
 
 main(prog_name="ccwf")

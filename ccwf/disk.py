@@ -1,6 +1,5 @@
 """Writing a file whole or not at all."""
 
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +8,10 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path, *, mode: int = 0o666, tag: str = "") -> Iterator[Path]:
-    """Yields an empty file, which takes the place of `path` if the block succeeds, and is on the disk by then.
+    """Yield an empty file, which takes the place of `path` if the block succeeds, and is on the disk by then.
 
-    What a killed writer leaves is removed by the next one. So writers that may overlap must each give a `tag`.
+    The file has a fixed name, so that the next writer removes what a killed one has left. Writers that may overlap must
+    therefore each give a different `tag`, which becomes part of that name.
     """
     partial = path.with_name(f".{path.name}{tag}.partial")
     if not path.parent.is_dir():
@@ -50,5 +50,9 @@ def _sync_directory(directory: Path) -> None:
 
 def move_aside(path: Path, tag: str) -> Path:
     """Rename `a.json` to `a.<tag>.json`, with a number if that exists, and return the new path."""
-    names = (path.with_suffix(f".{tag}{f'-{number}' if number else ''}{path.suffix}") for number in itertools.count())
-    return path.rename(next(name for name in names if not name.exists()))
+    target = path.with_suffix(f".{tag}{path.suffix}")
+    number = 0
+    while target.exists():
+        number += 1
+        target = path.with_suffix(f".{tag}-{number}{path.suffix}")
+    return path.rename(target)

@@ -1,4 +1,8 @@
-"""The exception tree, and how a failure is put into words."""
+"""The exception tree, and how a failure is put into words.
+
+An error's text may quote a site's data. So there are two wordings: `describe` for the site's own log, and `outline` for
+everyone else. The outline keeps only text that the engine itself wrote, which is called shareable.
+"""
 
 import os
 import sys
@@ -11,7 +15,7 @@ _SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what 
 
 
 class Error(Exception):
-    """Anything that ccwf raises on purpose. Its text is written for the user."""
+    """The base of all that ccwf raises on purpose. Its text is written for the user."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
@@ -66,7 +70,7 @@ class ProtocolError(Error):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a complaint about `word`, or nothing if no known name is near."""
+    """Return a sentence to append to a complaint about `word`, or nothing if no known name is near."""
     import difflib
 
     folded = {name.casefold(): name for name in known}
@@ -75,23 +79,24 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Sequence[str], limit: int = 10) -> str:
+    """Join `names` with commas, and only count those beyond `limit`."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def escaped(text: str) -> str:
-    """`text` on one line, with nothing in it that could drive a terminal."""
+    """Return `text` on one line, with nothing in it that could drive a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def first_of(error: BaseException) -> BaseException:
-    """The first exception within a group, or else `error` itself."""
+    """Return the first exception within a group, or else `error` itself."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 def describe(error: BaseException, folder: Path | None = None) -> str:
-    """The type and text of an exception, and the innermost line of the job's `folder` that it passed."""
+    """Return the type and text of an exception, and the innermost line of the job's `folder` that it passed."""
     import traceback
 
     place = _place(error, folder)
@@ -106,7 +111,7 @@ def describe(error: BaseException, folder: Path | None = None) -> str:
 
 
 def outline(error: BaseException, folder: Path | None = None) -> str:
-    """As `describe`, without anything that may be a site's data: of a text that is not the engine's, only the type."""
+    """Describe an exception without what may be a site's data. Unless its text is shareable, give its type."""
     place = _place(error, folder)
     error = first_of(error)
     text = _shareable_text(error)
@@ -132,7 +137,7 @@ def _shareable_text(error: BaseException) -> str | None:
 
 
 def _type_name(error: BaseException) -> str:
-    """The name of its nearest class that source code defines, since one made at run time may be named for a value."""
+    """Name the error's nearest class that source code defines. A class made at run time may be named for a value."""
     for kind in type(error).__mro__:
         is_nested = kind.__qualname__ != kind.__name__  # which takes a class statement
         if is_nested or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind:
@@ -149,7 +154,7 @@ def _is_made_by_engine(error: Error) -> bool:
 
 
 def _without_cause(text: str, cause: BaseException | None) -> str:
-    """`text` without what it quotes of the exception that is being handled, such as a library's."""
+    """Return `text` without its quotation of `cause`, the exception being handled, which may hold a site's data."""
     if cause is None or _is_odd(cause):
         return text
     quoted = str(cause)
@@ -161,7 +166,10 @@ def _without_cause(text: str, cause: BaseException | None) -> str:
 
 
 def _place(error: BaseException, folder: Path | None) -> str:
-    """Such as " (task.py:41)". Outside the job's `folder` it is the innermost line of a library, or nothing."""
+    """Say where the error was raised, such as " (task.py:41)": the innermost line in the job's `folder` that it passed.
+
+    If it passed none, that is the innermost line of all, or nothing for one of the engine's own errors.
+    """
     import traceback
 
     frames = traceback.extract_tb(first_of(error).__traceback__ or error.__traceback__)
@@ -191,4 +199,5 @@ def _type_and_text(error: BaseException) -> str:
 
 
 def too_new(what: object, found: int, known: int) -> str:
+    """Word the refusal of something that a later release has stored."""
     return f"{what} has format {found}, and this ccwf reads format {known}. Upgrade ccwf."

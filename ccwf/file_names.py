@@ -9,13 +9,13 @@ from .errors import ConfigError
 
 
 def restart_in_utf8() -> None:
-    """For a command: where Python takes file names for ASCII, start again in its UTF-8 mode, which children inherit."""
+    """Restart the command in Python's UTF-8 mode if it takes file names for ASCII. Its children inherit the mode."""
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "PYTHONUTF8": "1"})
 
 
 def as_file_name(name: str) -> str:
-    """`name`, with percent escapes if this locale cannot spell it."""
+    """Return `name`, with percent escapes if this locale cannot spell it."""
     try:
         os.fsencode(name)
     except UnicodeEncodeError:
@@ -26,13 +26,16 @@ def as_file_name(name: str) -> str:
 
 
 def as_text(file_name: str) -> str:
-    """A file's name, with the bytes that this locale could not read taken as UTF-8."""
+    """Return a file's name, with the bytes that this locale could not read taken as UTF-8."""
     return file_name.encode(errors="surrogateescape").decode(errors="replace")
 
 
 @contextmanager
 def refusing_unspellable_names() -> Iterator[None]:
-    """Such a name fails in whichever call first meets it, so the commands and the public functions catch it once."""
+    """Turn the failure to encode a file name into a ConfigError that says what to do.
+
+    Such a name fails in whichever call first meets it, so the commands and the public functions catch that once.
+    """
     try:
         yield
     except UnicodeEncodeError as error:

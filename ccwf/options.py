@@ -16,7 +16,7 @@ _in_python = ContextVar("in_python", default=False)
 
 @contextmanager
 def called_from_python() -> Iterator[None]:
-    """For the public functions. The commands do not go through them."""
+    """Make the messages within the block name Python arguments. The public functions use it; the commands do not."""
     token = _in_python.set(True)
     try:
         with refusing_unspellable_names():
@@ -26,7 +26,7 @@ def called_from_python() -> Iterator[None]:
 
 
 def option(flag: str, value: str | None = None) -> str:
-    """Such as `--backend ray` for a command, and `backend='ray'` in Python."""
+    """Name an option, such as `--backend ray` for a command, and `backend='ray'` in Python."""
     if not _in_python.get():
         return flag if value is None else f"{flag} {value}"
     argument = _ARGUMENTS.get(flag) or f"{flag.lstrip('-').replace('-', '_')}="
@@ -34,7 +34,7 @@ def option(flag: str, value: str | None = None) -> str:
 
 
 def override(key: str, value: object = None) -> str:
-    """Such as `--set lr` for a command, and `overrides['lr']` in Python."""
+    """Name an override, such as `--set lr` for a command, and `overrides['lr']` in Python."""
     if not _in_python.get():
         return f"--set {key}" if value is None else f"--set {key}={value}"
     return f"overrides[{key!r}]" if value is None else f"overrides={ {key: value} }"

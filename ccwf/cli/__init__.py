@@ -47,4 +47,4 @@ class _Commands(click.Group):
 @verbose
 def main() -> None:
     """Train and evaluate one model across sites that share neither data nor trust in a coordinator."""
-    atexit.register(gc.freeze)  # or the interpreter would search every module for garbage, several times, as it exits
+    atexit.register(gc.freeze)  # spares the exit several searches of every module for garbage

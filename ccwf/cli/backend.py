@@ -19,7 +19,7 @@ _OPTIONS = (
 
 
 def backend_options(*backends: str) -> Callable[[F], F]:
-    """The first of `backends` is the default."""
+    """Add `--backend` and the options for its resources to a command. The first of `backends` is the default."""
     where = f"Where the sites' code runs.  [default: {backends[0]}]"
 
     def add(command: F) -> F:
@@ -33,6 +33,7 @@ def backend_options(*backends: str) -> Callable[[F], F]:
 def backend_of(
     backend: Any, cpus_per_site: float | None, gpus_per_site: float | None, backend_config: str | None
 ) -> Backend:
+    """Make the backend that those options describe."""
     import json
 
     from ..simulation.backend import Backend

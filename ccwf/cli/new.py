@@ -1,4 +1,4 @@
-"""`ccwf new`."""
+"""`ccwf new`, which writes a job folder from a template."""
 
 import shlex
 from pathlib import Path
@@ -32,6 +32,7 @@ def new(folder: Path, template: str) -> None:
 def _write(folder: Path, template: str) -> None:
     import json
     from importlib.resources import files
+    from importlib.resources.abc import Traversable
 
     from ..config.names import label_fault
 
@@ -42,9 +43,10 @@ def _write(folder: Path, template: str) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigError(f"{folder} exists already. Choose another name.")
         folder.mkdir(parents=True, exist_ok=True)
-        # A template takes from the first any file that it lacks.
-        layers = (files("ccwf").joinpath(f"templates/{layer}") for layer in (TEMPLATES[0], template))
-        for source in {source.name: source for layer in layers for source in layer.iterdir()}.values():
+        sources: dict[str, Traversable] = {}
+        for layer in (TEMPLATES[0], template):  # the first template supplies any file that the chosen one lacks
+            sources |= {source.name: source for source in files("ccwf").joinpath(f"templates/{layer}").iterdir()}
+        for source in sources.values():
             if source.name.endswith((".py", ".yaml", ".md")):
                 text = source.read_text("utf-8")
                 if source.name == "job.yaml":

@@ -15,7 +15,7 @@ from ..report.text import discard
 from ..simulation.waiting import wait_for
 
 MAX_WAITING = 10_000  # writes; beyond that the oldest are dropped
-LAST_WORDS = 2.0  # seconds that an interrupted command waits for its readers
+EXIT_PATIENCE = 2.0  # seconds that an interrupted command waits for its readers
 
 
 class QueuedStream(io.TextIOBase):
@@ -71,13 +71,14 @@ class QueuedStream(io.TextIOBase):
                 pass
 
     def _next(self) -> str:
+        """Return the next text to write. If there is none, mark the stream as written and return an empty one."""
         with self._lock:
             if dropped := self._dropped:
                 self._dropped = 0
                 return f"({dropped:,} lines are left out, since nothing read them)\n"
             if self._waiting:
                 return self._waiting.popleft()
-            if not self._written.done():  # it is, if an interrupt came while this thread was being started
+            if not self._written.done():  # an interrupt in `write` can leave the previous, done future here
                 self._written.set_result(None)
             return ""
 
@@ -96,7 +97,7 @@ def queued_output() -> Iterator[list[QueuedStream]]:
             _drain(streams)
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
-            if _drain(streams, LAST_WORDS):
+            if _drain(streams, EXIT_PATIENCE):
                 raise SystemExit(130) from None
         os._exit(130)  # as Python exits it flushes the streams, and would wait for their readers again
 

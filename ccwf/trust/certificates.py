@@ -30,7 +30,7 @@ _SINCE = datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)  # so that a slow cl
 
 
 class Statement(Struct, frozen=True):
-    """Something that can be signed.
+    """The base of all that can be signed.
 
     Its `purpose` is signed with it, so that one kind of statement can never pass for another. Kits and job stores hold
     such signatures, so a purpose never changes.
@@ -40,12 +40,16 @@ class Statement(Struct, frozen=True):
 
 
 class Signed(Struct, frozen=True):
+    """An encoded `Statement` with its signature and the signer's certificate. `Root.verify` checks and decodes it."""
+
     statement: bytes
     certificate: bytes
     signature: bytes
 
 
 class Signer(NamedTuple):
+    """The participant whom a certificate names. Its `kind` is server, site or admin, and only an admin has a `role`."""
+
     kind: str
     name: str
     org: str = ""
@@ -69,6 +73,8 @@ class CurveKeys(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Identity:
+    """A participant's own certificate and private keys, with the root's certificate, as its kit holds them."""
+
     name: str
     certificate: bytes
     root: bytes
@@ -89,27 +95,31 @@ class Identity:
 
 
 class Root:
+    """A project's root certificate, against which certificates and signatures are checked. It has no private key."""
+
     def __init__(self, certificate: bytes) -> None:
         self._root = x509.load_der_x509_certificate(certificate)
         self._store = Store([self._root])
 
     def verify(self, signed: Signed, kind: type[S], expired_ok: bool = False) -> tuple[Signer, S]:
-        """Who signed the statement, and what it says."""
+        """Return who signed the statement, and what it says. Raises ProtocolError unless it is genuine."""
         signer, key = self.identify(signed.certificate, expired_ok)
         return signer, _statement(signed, kind, key)
 
     def verify_own(self, signed: Signed, kind: type[S]) -> S:
-        """A statement that the root itself signed. No participant's signature will do."""
+        """Return a statement that the root itself signed. No participant's signature will do."""
         return _statement(signed, kind, _key(self._root))
 
     def identify(self, certificate: bytes, expired_ok: bool = False) -> tuple[Signer, ec.EllipticCurvePublicKey]:
+        """Check that the root issued `certificate`, and return whom it names and their key."""
         now = datetime.datetime.now(datetime.UTC)
         try:
             leaf = x509.load_der_x509_certificate(certificate)
             until = min(leaf.not_valid_after_utc, self._root.not_valid_after_utc)
             # Checked as of its last valid moment, so that only a genuine certificate is called expired.
             PolicyBuilder().store(self._store).time(min(now, until)).build_client_verifier().verify(leaf, [])
-            signer, key = _signer(leaf), _key(leaf)
+            signer = _signer(leaf)
+            key = _key(leaf)
         except (ValueError, VerificationError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise ProtocolError(f"the certificate is not a valid one of this project: {error}") from None
         if until < now and not expired_ok:
@@ -119,7 +129,10 @@ class Root:
 
 
 class Authority:
-    """A root and its key. P-256, since the X.509 verifier refuses an Ed25519 root."""
+    """A project's root with its private key, which issues the participants' certificates.
+
+    The key is P-256, since the X.509 verifier refuses an Ed25519 root.
+    """
 
     def __init__(self, project: str, days: int = 3650) -> None:
         self._key = new_key()
@@ -128,22 +141,35 @@ class Authority:
         self.renew(days)
 
     def save(self) -> bytes:
-        """The private key and the certificate, as PEM."""
+        """Return the private key and the certificate, as PEM."""
         return private_pem(self._key) + x509.load_der_x509_certificate(self.root).public_bytes(Encoding.PEM)
 
     @classmethod
     def load(cls, saved: bytes, days: int = 3650) -> "Authority":
-        """Raises a ValueError if `saved` is not what `save` returned."""
-        authority, root = cls.__new__(cls), x509.load_pem_x509_certificate(saved)
-        authority._key, authority._name, authority._days = load_key(saved), root.subject, days
+        """Rebuild an authority. Raises a ValueError if `saved` is not what `save` returned."""
+        root = x509.load_pem_x509_certificate(saved)
+        authority = cls.__new__(cls)  # `__init__` would make a new root
+        authority._key = load_key(saved)
+        authority._name = root.subject
+        authority._days = days
         authority.root = root.public_bytes(Encoding.DER)
         if authority._key.public_key() != root.public_key():
             raise ValueError("the key is not the root's")
         return authority
 
     def renew(self, days: int) -> None:
-        """The root keeps its name and key, so its old and new certificates accept the same participants."""
-        usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # certificates and CRLs
+        """Sign the root anew. It keeps its name and key, so its old and new certificates accept the same members."""
+        usage = x509.KeyUsage(
+            key_cert_sign=True,
+            crl_sign=True,
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
         self.root = self._sign(
             self._builder(self._name, self._key.public_key(), days)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
@@ -151,11 +177,12 @@ class Authority:
         )
 
     def issue(self, kind: Kind, name: str, org: str = "", role: str = "") -> Identity:
+        """Make a participant's keys and certificate."""
         key = new_key()
         return Identity(name, self.certify(Signer(kind, name, org, role), key.public_key()), self.root, key)
 
     def certify(self, signer: Signer, key: ec.EllipticCurvePublicKey, days: int | None = None) -> bytes:
-        """A certificate for a key whose private half may be elsewhere."""
+        """Make a certificate for a key whose private half may be elsewhere."""
         uri = x509.UniformResourceIdentifier(":".join(["ccwf", *(quote(part, safe="@") for part in signer)]))
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return self._sign(
@@ -165,7 +192,7 @@ class Authority:
         )
 
     def sign(self, statement: Statement) -> Signed:
-        """For `Root.verify_own`."""
+        """Sign as the root itself, for `Root.verify_own` to check."""
         return Identity("", self.root, self.root, self._key).sign(statement)
 
     def _builder(self, name: x509.Name, key: ec.EllipticCurvePublicKey, days: int) -> x509.CertificateBuilder:
@@ -192,27 +219,27 @@ def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
 
 
 def expiry(certificate: bytes) -> float:
-    """In Unix time."""
+    """Return when a certificate expires, in Unix time."""
     return x509.load_der_x509_certificate(certificate).not_valid_after_utc.timestamp()
 
 
 def holder_of(certificate: bytes) -> Signer:
-    """Whom a certificate names. `Root.identify` also checks that it is genuine."""
+    """Return whom a certificate names. `Root.identify` also checks that it is genuine."""
     return _signer(x509.load_der_x509_certificate(certificate))
 
 
 def signing_key(certificate: bytes) -> bytes:
-    """Its public key, which a renewal keeps."""
+    """Return a certificate's public key, which a renewal keeps."""
     key = _key(x509.load_der_x509_certificate(certificate))
     return key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
 
 
-def day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(moment))
+def day(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(unix_time))
 
 
 def subject(name: str) -> x509.Name:
-    """Only a label: a common name holds 64 bytes, and the name that counts is the alternative one."""
+    """Make a certificate's subject. It is a label, cut to 64 bytes: the subject alternative name is what counts."""
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name.encode()[:64].decode(errors="ignore"))])
 
 

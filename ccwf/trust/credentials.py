@@ -16,7 +16,7 @@ _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
 class Card(Statement, frozen=True):
-    """The public keys of a job process."""
+    """The public keys of a job process, which its site signs and the server hands to its peers."""
 
     purpose = "Card"
 
@@ -34,7 +34,7 @@ class Card(Statement, frozen=True):
 
 
 class Credential(Struct, frozen=True):
-    """All that a job process holds. It never has its site's own key."""
+    """The private keys of a job process, with its signed `Card`. The process never has its site's own key."""
 
     job: str
     site: str
@@ -42,6 +42,7 @@ class Credential(Struct, frozen=True):
     card: Signed
     curve: CurveKeys
     seed: bytes
+    """The secret from which its sealing and signing keys are made."""
 
     def __repr__(self) -> str:
         return f"Credential({self.job!r}, {self.site!r})"
@@ -62,14 +63,15 @@ def _keys(seed: bytes) -> tuple[mlkem.MLKEM768PrivateKey, x25519.X25519PrivateKe
 
 
 def make_credential(identity: Identity, job: str, site: str) -> Credential:
-    seed, curve = os.urandom(128), CurveKeys.generate()
+    seed = os.urandom(128)
+    curve = CurveKeys.generate()
     lattice, elliptic, signing = (key.public_key().public_bytes_raw() for key in _keys(seed))
-    card = identity.sign(Card(job, site, lattice, elliptic, signing, curve.public))
+    card = identity.sign(Card(job, site, mlkem=lattice, x25519=elliptic, signing=signing, curve=curve.public))
     return Credential(job, site, identity.root, card, curve, seed)
 
 
 def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site") -> Card:
-    """The card, if `site` itself signed it for this job."""
+    """Return the card, provided that `site` itself signed it for this job. `kind` is that of its certificate."""
     signer, card = root.verify(signed, Card)
     own = signer.kind == "server" if site == SERVER else (signer.kind, signer.name) == (kind, site)
     if not own or (card.job, card.site) != (job, site):
@@ -78,9 +80,10 @@ def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site
 
 
 def download_scope(job: str) -> str:
-    """What stands for the job on the cards of a download, so that they are of no use within the job itself."""
+    """Return what the cards of a download name in place of the job, so that they are of no use within the job."""
     return f"download {job}"
 
 
 def process_id(card: Signed) -> bytes:
+    """Identify a job process by its card. A site whose process restarts gets a new id."""
     return hashlib.sha256(card.statement).digest()[:16]

@@ -25,7 +25,7 @@ _WORDS: dict[Right, str] = {
 
 
 def require(admin: Signer, right: Right, owner: Signer | None = None) -> None:
-    """`owner` is the job's submitter, or the site."""
+    """Raise NotAuthorized unless the admin has that right over `owner`: the job's submitter, or the site."""
     reach = _REACH.get(admin.role, {}).get(right) if admin.kind == "admin" else None
     who = f"{admin.name} ({admin.role or admin.kind})"
     if reach is None:
