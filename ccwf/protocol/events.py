@@ -1,4 +1,4 @@
-"""The story of a job, as the server tells it. Results and progress displays are made from these alone."""
+"""The events of a job, which the server stores and sends to admins. Results and progress displays use these alone."""
 
 from enum import StrEnum
 from typing import Any, TypeAlias
@@ -9,6 +9,8 @@ from ..workflow.records import Evaluations, Round
 
 
 class Status(StrEnum):
+    """Where a job stands. Those that begin with `FINISHED:` say how it ended."""
+
     SUBMITTED = "SUBMITTED"
     DISPATCHED = "DISPATCHED"
     RUNNING = "RUNNING"
@@ -25,6 +27,8 @@ class Status(StrEnum):
 
 
 class Failure(Struct, frozen=True):
+    """Why a job failed and, as far as the server knows, at which site, in which workflow and in which round."""
+
     status: Status
     message: str
     site: str | None = None
@@ -33,7 +37,7 @@ class Failure(Struct, frozen=True):
 
 
 class ModelFile(Struct, frozen=True):
-    """What the server knows of a job's `last` or `best` model."""
+    """What the server knows of a model that a job hands over, such as `last` or `best`."""
 
     sha256: str | None
     """Only for a file that release 0.1.0 wrote. Since then the sites keep it to themselves."""
@@ -47,6 +51,8 @@ class ModelFile(Struct, frozen=True):
 
 
 class JobStarted(Struct, frozen=True, tag="JobStarted"):
+    """The server has queued the job. This is its first event, and comes again with each resume."""
+
     job_id: str
     name: str
     sites: tuple[str, ...]
@@ -57,10 +63,12 @@ class JobStarted(Struct, frozen=True, tag="JobStarted"):
     simulated: bool = False
     """Whether the server simulates the sites, as `ccwf server --simulate` does."""
     _layout: str = field(default="", name="layout")
-    """The job folder's, for the result's provenance."""
+    """The layout of the job's folder, for the result's provenance."""
 
 
 class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
+    """The server has begun a workflow, or has taken it up again after a restart or a resume."""
+
     name: str
     use: str
     start_round: int
@@ -68,6 +76,8 @@ class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
 
 
 class RoundFinished(Struct, frozen=True, tag="RoundFinished"):
+    """The server has stored a round's commit. `record` is what the workflow reported of the round."""
+
     workflow: str
     round: int
     seconds: float
@@ -75,12 +85,14 @@ class RoundFinished(Struct, frozen=True, tag="RoundFinished"):
 
 
 class Evaluated(Struct, frozen=True, tag="Evaluated"):
+    """The server has stored a commit that has scores of models, as those of `cross_site_eval` do."""
+
     workflow: str
     record: Evaluations
 
 
 class SiteActive(Struct, frozen=True, tag="SiteActive"):
-    """A site's action or round changed. Those that last under a tenth of a second may be left out."""
+    """A site's action or round has changed. Actions that last under a tenth of a second may be left out."""
 
     site: str
     round: int | None
@@ -90,6 +102,8 @@ class SiteActive(Struct, frozen=True, tag="SiteActive"):
 
 
 class Logged(Struct, frozen=True, tag="Logged"):
+    """A value that the job's code has given to `ctx.log`. The site sends it to the server within `Logs`."""
+
     site: str
     workflow: str
     round: int
@@ -102,11 +116,14 @@ class Logged(Struct, frozen=True, tag="Logged"):
     _run: int = field(default=0, name="run")
     """Differs each time that this task is run, so that the result can keep the last run's values alone."""
     _number: int = field(default=0, name="number")
-    """Its place among that run's values, from 1, by which one that was sent twice is known. 0.1.0 stored none."""
+    """Its place among that run's values, from 1, which exposes a value that was sent twice. It is 0 from 0.1.0."""
 
 
 class Notice(Struct, frozen=True, tag="Notice"):
-    """Something out of the ordinary that the job outlived, such as `site_lost`. `time` is Unix time."""
+    """Something out of the ordinary that the job outlived, such as `site_lost`.
+
+    The server makes it, or a site sends it to the server. `time` is Unix time.
+    """
 
     time: float
     kind: str
@@ -116,7 +133,10 @@ class Notice(Struct, frozen=True, tag="Notice"):
 
 
 class Warned(Struct, frozen=True, tag="Warned"):
-    """Something that is right, but may not be what the job's author meant. `round` is the first in which it showed."""
+    """A warning about something that works, but may not be what the job's author meant.
+
+    A job process sends it to the server, for the result. `round` is the first in which it showed.
+    """
 
     site: str | None
     workflow: str
@@ -125,9 +145,11 @@ class Warned(Struct, frozen=True, tag="Warned"):
 
 
 class JobFinished(Struct, frozen=True, tag="JobFinished"):
+    """The job has ended, with a `failure` or without. This is its last event, unless it is resumed."""
+
     failure: Failure | None
     models: dict[str, ModelFile]
-    """`last` and `best`, where the job has them. After a failure they are the latest that were committed."""
+    """The job's results by name, such as `last`. After a failure they are the latest that were committed."""
 
 
 Event: TypeAlias = (
@@ -135,4 +157,4 @@ Event: TypeAlias = (
 )
 
 
-MAX_WARNING = 1000  # characters
+MAX_WARNING = 1000  # characters of a warning's message

@@ -1,4 +1,9 @@
-"""The control messages of a job: between the server and a site's daemon, and between a daemon and its job process."""
+"""The control messages of a job, between the server and the sites' daemons.
+
+A daemon passes the server's messages on to its job process, and most of that process's messages on to the server. The
+server runs a job process of its own for the job's hooks, and talks to it with these messages too. A *task* is a message
+whose `task` number an `Answer` repeats. docs/wire.md lists those that cross the network.
+"""
 
 from functools import cached_property
 from typing import Annotated, Generic, TypeAlias, TypeVar
@@ -17,12 +22,12 @@ from .results import ResultName
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-CONTROL = "control"  # the channel of the daemons
+CONTROL = "control"  # the channel on which the daemons exchange these messages
 FINISHED = "finished"  # the action of a site whose `run` has returned
 
 
 class CheckpointRef(Struct, frozen=True):
-    """Where a checkpoint is. The server knows this much, and never its content."""
+    """The name of a checkpoint, and the sites that hold it. The server knows this much, and never the content."""
 
     view: int
     round: int
@@ -31,25 +36,32 @@ class CheckpointRef(Struct, frozen=True):
 
 
 class _Message(Struct, frozen=True, tag=True):
-    pass
+    """The base of the control messages. Each is tagged with the name of its class."""
 
 
 class StateSaved(_Message, frozen=True, tag="StateSaved"):  # ledgers hold this tag
-    """A site has written its `ctx.state`. It tells the server so, and a later view tells it back."""
+    """A site tells the server that it has written its `ctx.state`. A later `View` names it as the one to load."""
 
     view: Count
     round: Count
     attempt: Count
 
 
-# From the server.
+# Down: from the server.
 
 
 class Deploy(_Message, frozen=True):
+    """The server asks a site's daemon to run the job of this signed `Order`. It is the first message of a session."""
+
     order: Signed
 
 
 class Configure(_Message, frozen=True):
+    """The server gives a job process the config task of a workflow. The `Answer` says that the process is ready.
+
+    The server's own process gets it first, and answers with what `prepare_config` returns. That is the sites' `extra`.
+    """
+
     task: int
     name: str
     plan: Plan
@@ -57,19 +69,26 @@ class Configure(_Message, frozen=True):
 
 
 class View(_Message, frozen=True, dict=True):
-    """The live participants of a workflow, and the commits to go on from. Numbers rise through the whole job."""
+    """The server tells all job processes which sites are live in a workflow, and which commits to go on from.
+
+    Each process drops the work of the view before. The numbers of views rise through the whole job.
+    """
 
     number: int
     workflow: Annotated[int, Meta(ge=0)]
     live: tuple[str, ...]
     checkpoint: CheckpointRef | None
+    """The workflow's latest commit, if it has one and the view is not `closing`."""
     results: dict[ResultName, CheckpointRef]
     """The job's results so far. A closing view has only those that this workflow has produced."""
     closing: bool
-    """In a workflow's last view nothing runs: the result sites fetch and write its models."""
+    """Whether this view ends the workflow. Nothing runs in it: the result sites fetch and write the results."""
     line: dict[int, int]
+    """The last round that was committed in each earlier view. Work beyond it does not count."""
     needed: tuple[tuple[int, int], ...]
+    """The view and round of each checkpoint that its holders must keep."""
     cards: dict[str, Signed] = {}
+    """The signed public keys of each job process."""
     states: dict[str, StateSaved] = {}
     """For each live site that keeps a `ctx.state`, the last that it wrote in committed work."""
 
@@ -83,13 +102,18 @@ class View(_Message, frozen=True, dict=True):
 
 
 class Start(_Message, frozen=True):
+    """The server gives the starting site the start task of a view. With `task` 0, it starts its own `sub_flow`."""
+
     task: int
     name: str
     view: int
 
 
 class Recorded(_Message, frozen=True):
-    """The server has stored the commits up to `round`. Of the checkpoints so far, only those `needed` must stay."""
+    """The server tells the live sites and its own job process that it has stored the view's commits up to `round`.
+
+    Of the checkpoints so far, they may now delete all but those that are `needed`.
+    """
 
     view: int
     round: int
@@ -97,20 +121,22 @@ class Recorded(_Message, frozen=True):
 
 
 class End(_Message, frozen=True):
+    """The server tells the participants and its own job process that a workflow is over. Their daemons answer."""
+
     task: int
     workflow: int
 
 
 class Close(_Message, frozen=True):
-    pass
+    """The server tells a daemon that the job is over, so that it stops the job process. It replies with `Closed`."""
 
 
 class Redial(_Message, frozen=True):
-    """From a daemon to its job process: the link to the server has died in silence."""
+    """A site's daemon tells its job process to connect to the server again, as its own connection has gone silent."""
 
 
 class Hook(_Message, frozen=True):
-    """To the server's own job process: call the controller's hook of that name."""
+    """The server has its own job process call the hook `name` about `site`. The `Answer` has the verdict."""
 
     task: int
     name: str
@@ -119,7 +145,7 @@ class Hook(_Message, frozen=True):
 
 
 class Observe(_Message, frozen=True):
-    """To the server's own job process: a report has changed."""
+    """The server tells its own job process that a site's status has changed, for `is_sub_flow_done` to see."""
 
     site: str
     status: StatusReport
@@ -128,18 +154,24 @@ class Observe(_Message, frozen=True):
 Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Hook | Observe
 
 
-# To the server.
+# Up: to the server.
 
 
 class Joined(_Message, frozen=True):
+    """A daemon gives the server the public keys of its job process, which each `View` passes on to the others."""
+
     card: Signed
 
 
 class Planned(_Message, frozen=True):
+    """The server's job process tells the server the plans of the job's workflows, once it has loaded the job."""
+
     plans: tuple[Plan, ...]
 
 
 class Answer(_Message, frozen=True):
+    """A job process or its daemon replies to the server's task of that number. A hook's verdict is `accepted`."""
+
     task: int
     error: str | None = None
     data: bytes = b""
@@ -147,10 +179,13 @@ class Answer(_Message, frozen=True):
 
 
 class Report(_Message, frozen=True):
+    """A daemon tells the server what its job process is doing: on each change, and unchanged as a heartbeat."""
+
     workflow: int
     view: int
     status: StatusReport
     working: bool = False
+    """False while the process only waits for others, or has finished."""
     blame: str | None = None
     """The site that caused `status.error`, if it is another."""
     files: dict[ResultName, str] = {}
@@ -158,7 +193,7 @@ class Report(_Message, frozen=True):
 
 
 class Commit(_Message, frozen=True):
-    """Sent once the checkpoint is on the disks of the sender and of `second`."""
+    """A job process asks the server to record a round, once its checkpoint is on the disks of itself and `second`."""
 
     view: int
     round: Count
@@ -171,14 +206,17 @@ class Commit(_Message, frozen=True):
 
 
 class Copied(_Message, frozen=True):
-    """The sender now holds that checkpoint too."""
+    """A job process tells the server that it now holds that checkpoint too, in place of a holder that was lost."""
 
     view: int
     round: int
 
 
 class Died(_Message, frozen=True):
-    """The job process is gone or never started. One that was `killed` by a signal may be started again."""
+    """A daemon tells the server that its job process is gone, or never started.
+
+    A process that was `killed` by a signal may be started again. `refused` means that the site will not run the job.
+    """
 
     reason: str
     round: int | None = None
@@ -187,11 +225,13 @@ class Died(_Message, frozen=True):
 
 
 class Logs(_Message, frozen=True):
+    """A daemon sends the server a batch of values from `ctx.log`, for the job's result."""
+
     values: list[Logged]
 
 
 class Closed(_Message, frozen=True):
-    pass
+    """A daemon tells the server that its job process has stopped. It is the reply to `Close`."""
 
 
 Up: TypeAlias = (
@@ -216,6 +256,8 @@ Up: TypeAlias = (
 
 
 class Activity(_Message, frozen=True):
+    """A job process tells its daemon what it is doing now, for the next `Report`."""
+
     view: int
     action: str
     round: int | None
@@ -223,18 +265,26 @@ class Activity(_Message, frozen=True):
 
 
 class Failed(_Message, frozen=True):
+    """A job process tells its daemon of an error that fails the job. `blame` names another site that caused it."""
+
     message: str
     round: int | None = None
     blame: str | None = None
 
 
 class Done(_Message, frozen=True):
+    """A job process tells its daemon that it has finished the workflow.
+
+    A site says so in a closing view, with the keyed digest of each file that it wrote. The server's process says so
+    when `is_sub_flow_done` has returned True.
+    """
+
     view: int
     files: dict[ResultName, str]
 
 
 class LogLine(_Message, frozen=True):
-    """A log entry of a child process, on its way to the daemon that writes the job's log."""
+    """A child process sends its daemon an entry for the job's log, which only the daemon writes."""
 
     level: int
     event: str
@@ -262,7 +312,10 @@ FromJobProcess: TypeAlias = (
 
 
 class Envelope(Struct, Generic[T], frozen=True):
-    """One segment of a job's stream on a daemon's control connection. With none, it says the session is unknown."""
+    """The frame that the server and a site's daemon exchange on a control connection: one segment of a job's stream.
+
+    Without a segment, a site says that it does not know the session, and the server that the job is over.
+    """
 
     job: JobId
     session: Count

@@ -11,10 +11,14 @@ from ..trust.certificates import Signed, Statement
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+MAX_DEPTH = 64  # levels of nesting in an override's value
 
 
 class Order(Statement, frozen=True):
-    """What the submitter signs. Sites take everything that matters from it, and not from the server."""
+    """The description of one run of a job, which an admin signs and the server passes on to each site.
+
+    Sites take everything that matters from it, and so need not trust the server.
+    """
 
     purpose = "Order"
 
@@ -22,7 +26,7 @@ class Order(Statement, frozen=True):
     name: Annotated[str, Meta(max_length=255)]
     bundle: Digest
     overrides: dict[str, str]
-    """As they were typed, in order."""
+    """The overrides as they were typed, in their order."""
     sites: tuple[str, ...]
     quorum: Annotated[int, Meta(ge=2)]
     """How many of the sites it takes to start."""
@@ -32,11 +36,11 @@ class Order(Statement, frozen=True):
     attempt: Annotated[int, Meta(ge=0)] = 0
     """Each resume is a new order for the same job."""
     layout: Annotated[str, Meta(max_length=64)] = ""
-    """The job folder's, for the result's provenance."""
+    """The layout of the job's folder, for the result's provenance."""
     simulated: bool = False
-    """For `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
+    """Whether it is for `ccwf server --simulate`. Only then does an admin take a model that the server has sealed."""
     settings: dict[str, str] = field(default_factory=dict)
-    """For the result's provenance alone: sites take theirs from the bundle and the overrides."""
+    """The job's settings, for the result's provenance alone. Sites take them from the bundle and the overrides."""
     left_out: dict[str, str] = field(default_factory=dict)
     """The project's sites that the job could have had, each with its state at submission. For the result's warnings."""
     nonce: Annotated[bytes, Meta(max_length=32)] = b""
@@ -45,17 +49,22 @@ class Order(Statement, frozen=True):
     """The submitter's signature of the job's id."""
 
     def check(self) -> None:
-        """Refuse what no honest submitter signs."""
-        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > 64:
+        """Refuse an order that no honest submitter would sign."""
+        if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > MAX_DEPTH:
             raise ProtocolError("the order for the job is malformed")
 
     def same_job(self, other: "Order") -> bool:
-        """Compared as bytes, since the order of the overrides counts, and 1 is not True."""
+        """Whether the two differ only as a resume may.
+
+        They are compared as bytes, since the order of the overrides counts, and 1 must not equal True.
+        """
         return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
 
 
 def _depth(value: object) -> int:
-    level, depth = [value], 0
+    """How deeply lists and dicts are nested. It does not recurse, so that no value can exhaust the stack."""
+    level = [value]
+    depth = 0
     while level := [item for part in level if isinstance(part, dict | list) for item in _items(part)]:
         depth += 1
     return depth

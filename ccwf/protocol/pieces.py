@@ -18,7 +18,10 @@ MAX_RECORD = 512 * 2**20  # bytes of one commit, as MessagePack
 
 
 class Piece(Struct, frozen=True, tag="Piece"):
-    """A part of an encoded message. The next piece goes on with it, unless this is the `last`."""
+    """A part of an encoded message or event. The next piece continues it, unless this is the `last`.
+
+    A site's daemon sends the server a large `Commit` in pieces, and the server sends admins a large event in pieces.
+    """
 
     data: bytes
     last: bool
@@ -35,7 +38,7 @@ def in_pieces(message: Struct) -> Iterator[Any]:
 
 
 class Joiner:
-    """Joins one sender's pieces into messages of the type `kind`."""
+    """A buffer that joins one sender's pieces into messages of the type `kind`."""
 
     def __init__(self, kind: Any) -> None:
         self._kind = kind
@@ -55,7 +58,7 @@ class Joiner:
 
 
 class EventReader:
-    """Decodes a job's stored rows, a page at a time. An event's pieces may lie on several pages."""
+    """A decoder of a job's stored events, a page at a time. An event's pieces may lie on several pages."""
 
     def __init__(self) -> None:
         self._joiner = Joiner(Event)
@@ -63,5 +66,6 @@ class EventReader:
     def read(self, rows: Iterable[Any]) -> Iterator[Event]:
         for row in rows:
             found = decode_message(memoryview(row), Event | Piece)
-            if event := self._joiner.add(found) if isinstance(found, Piece) else found:
+            event = self._joiner.add(found) if isinstance(found, Piece) else found
+            if event is not None:
                 yield event

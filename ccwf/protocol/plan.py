@@ -15,13 +15,19 @@ HOOKS = ("prepare_config", "process_config_reply", "client_started", "sub_flow",
 
 
 class Workflow(NamedTuple):
+    """One entry of a job's `workflows`: its name, its `use`, and the server controller made from its arguments."""
+
     name: str
     use: str
     controller: ServerSideController
 
 
 class Plan(Struct, frozen=True, kw_only=True, dict=True):
-    """All that the server's daemon knows of a workflow, since it loads no job code."""
+    """A workflow's arguments as plain values, with every choice of sites made.
+
+    It is all that the server's daemon knows of the workflow, since that loads no job code. The server sends it in
+    `Configure`, and a site refuses it unless it equals the one that the site derives from the signed job.
+    """
 
     index: int
     name: str
@@ -33,15 +39,18 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     start_round: int
     num_rounds: int
     private: bool
+    """Whether messages between sites are sealed: the argument `private_p2p`."""
     on_server: bool
+    """Whether the server's job process aggregates, and so sees the models."""
     min_clients: int
+    """0 in a strict workflow, which needs all of its participants."""
     configure_timeout: float
     start_timeout: float
     end_timeout: float
     report_interval: float
     progress_timeout: float
     hooks: tuple[str, ...]
-    """Those that the controller overrides. The others need no call."""
+    """The hooks that the controller overrides. The server need not call the others."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -53,7 +62,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def result_names(self) -> tuple[str, ...]:
-        """The names that its results may have. A site writes no others, so a server cannot fill its disk with files."""
+        """The names that results may have. A site writes no others, so a server cannot fill its disk with files."""
         return MODELS
 
     @property
@@ -61,40 +70,55 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         return self.min_clients or len(self.participants)
 
     def starter_among(self, live: Sequence[str]) -> str | None:
+        """The site that gets the start task in a view. The first live site stands in for a starter that is not live."""
         return self.starter if self.starter is None or self.starter in live else live[0]
 
 
 def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -> Plan:
-    name, use, c = workflow
-    participants = _in_site_order(c.participating_clients or sites, sites)
-    if c.site_order == "listed" and c.participating_clients:
-        participants = tuple(c.participating_clients)
-    starter = c.starting_client or None
-    if starter is None and c.starting_client_policy == "ANY":
-        starter = participants[0]
-    elif starter is None and c.starting_client_policy == "RANDOM":
-        starter = random.Random(derive_seed(seed, name, "starting_client")).choice(participants)
-    by_policy = {"ALL": participants, "ANY": participants[:1]}.get(c.result_clients_policy, ())
+    controller = workflow.controller
+    participants = _participants(controller, sites)
+    result_sites_by_policy = {"ALL": participants, "ANY": participants[:1]}.get(controller.result_clients_policy, ())
     return Plan(
         index=index,
-        name=name,
-        use=use,
-        prefix=c.task_name_prefix,
+        name=workflow.name,
+        use=workflow.use,
+        prefix=controller.task_name_prefix,
         participants=participants,
-        starter=starter,
-        result_sites=_in_site_order(c.result_clients or by_policy, sites),
-        start_round=c.start_round,
-        num_rounds=c.num_rounds,
-        private=c.private_p2p,
-        on_server=c.aggregates_on_server,
-        min_clients=c.min_clients,
-        configure_timeout=c.configure_task_timeout,
-        start_timeout=c.start_task_timeout,
-        end_timeout=c.end_workflow_timeout,
-        report_interval=c.max_status_report_interval,
-        progress_timeout=c.progress_timeout,
-        hooks=tuple(hook for hook in HOOKS if getattr(type(c), hook) is not getattr(ServerSideController, hook)),
+        starter=_starter(workflow, participants, seed),
+        result_sites=_in_site_order(controller.result_clients or result_sites_by_policy, sites),
+        start_round=controller.start_round,
+        num_rounds=controller.num_rounds,
+        private=controller.private_p2p,
+        on_server=controller.aggregates_on_server,
+        min_clients=controller.min_clients,
+        configure_timeout=controller.configure_task_timeout,
+        start_timeout=controller.start_task_timeout,
+        end_timeout=controller.end_workflow_timeout,
+        report_interval=controller.max_status_report_interval,
+        progress_timeout=controller.progress_timeout,
+        hooks=tuple(hook for hook in HOOKS if _overrides(controller, hook)),
     )
+
+
+def _participants(controller: ServerSideController, sites: Sequence[str]) -> tuple[str, ...]:
+    if controller.site_order == "listed" and controller.participating_clients:
+        return tuple(controller.participating_clients)
+    return _in_site_order(controller.participating_clients or sites, sites)
+
+
+def _starter(workflow: Workflow, participants: Sequence[str], seed: int) -> str | None:
+    controller = workflow.controller
+    if controller.starting_client:
+        return controller.starting_client
+    if controller.starting_client_policy == "ANY":
+        return participants[0]
+    if controller.starting_client_policy == "RANDOM":
+        return random.Random(derive_seed(seed, workflow.name, "starting_client")).choice(participants)
+    return None
+
+
+def _overrides(controller: ServerSideController, hook: str) -> bool:
+    return getattr(type(controller), hook) is not getattr(ServerSideController, hook)
 
 
 def _in_site_order(names: Sequence[str], sites: Sequence[str]) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
-"""What admins and sites ask of the server, and what the server asks of a site. Each names what it returns."""
+"""What admins and sites ask of the server, what the server asks of a site, and the replies.
+
+`RETURNS` has the type of each request's reply. A request that is not listed there gets an empty one.
+"""
 
 from typing import Annotated, Any, TypeAlias
 
@@ -16,6 +19,8 @@ Name = Annotated[str, Meta(max_length=255)]
 
 
 class JobInfo(Struct, frozen=True, kw_only=True):
+    """What the server tells an admin about one job."""
+
     job_id: JobId
     job_name: str
     status: Status
@@ -29,13 +34,15 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     attempt: int
     workflow: str | None
     round: int | None
-    """The last one that was committed."""
+    """The last round that was committed."""
     waiting_for: dict[str, str]
     error: Failure | None
     simulated: bool = False
 
 
 class SiteJob(Struct, frozen=True):
+    """What a site is doing in one job, as of its latest report."""
+
     job_id: str
     round: int | None
     action: str
@@ -43,6 +50,8 @@ class SiteJob(Struct, frozen=True):
 
 
 class SiteInfo(Struct, frozen=True, kw_only=True):
+    """What the server tells an admin about one site."""
+
     name: str
     org: str
     state: str
@@ -54,28 +63,36 @@ class SiteInfo(Struct, frozen=True, kw_only=True):
 
 
 class Overview(Struct, frozen=True, kw_only=True):
+    """What the server tells an admin about itself, its open jobs and its sites."""
+
     server: str
     version: str
     start_time: float
     jobs: list[JobInfo]
-    """Those that are queued or running."""
+    """The jobs that are queued or running."""
     sites: list[SiteInfo]
     simulated: int = 0
     """The N of `--simulate`, or 0 if the sites are real."""
 
 
 class Page(Struct, frozen=True):
+    """A stretch of a job's events, which the server sends an admin, with what the sites are doing now."""
+
     events: list[Raw]
     next: int
+    """The `after` with which to ask for the following page."""
     finished: bool
-    """The job is over, and there are no events beyond these."""
+    """Whether the job is over, and there are no events beyond these."""
     activity: list[SiteActive]
     tick: int
+    """A count of the changes to the job's events and activity."""
     whole: bool = True
-    """There are no events beyond these for now."""
+    """Whether there are no events beyond these for now."""
 
 
 class AuditEntry(Struct, frozen=True):
+    """One line of the server's audit trail: who did or tried what, and how that ended."""
+
     time: float
     who: str
     action: str
@@ -84,7 +101,7 @@ class AuditEntry(Struct, frozen=True):
 
 
 class ModelOffer(Struct, frozen=True):
-    """A model that can be downloaded."""
+    """The server's word to an admin that a model can be downloaded, and from which sites."""
 
     file: ModelFile
     checkpoint: CheckpointRef | None
@@ -92,23 +109,25 @@ class ModelOffer(Struct, frozen=True):
 
 
 class SealedPiece(Struct, frozen=True):
+    """Part of a download, which its holder has sealed for the one who asked. The server cannot open a site's."""
+
     header: bytes
     body: bytes
 
 
 class _Request(Struct, frozen=True, tag=True):
-    pass
+    """The base of the requests. Each is tagged with the name of its class."""
 
 
-# From an admin.
+# From an admin to the server. A `job` that is a `Name` may be just the beginning of an id.
 
 
 class GetOverview(_Request, frozen=True):
-    """Overview."""
+    """An admin asks the server for an `Overview`."""
 
 
 class Upload(_Request, frozen=True):
-    """How many bytes of the bundle the server has now."""
+    """An admin sends the server part of a job's bundle. The reply is how many bytes of it the server has now."""
 
     digest: Digest
     size: Count
@@ -117,13 +136,13 @@ class Upload(_Request, frozen=True):
 
 
 class Submit(_Request, frozen=True):
-    """Nothing. An order for a job that exists, with the next attempt, resumes it."""
+    """An admin asks the server to queue a job. An order with the next `attempt` of an existing job resumes it."""
 
     order: Signed
 
 
 class ListJobs(_Request, frozen=True):
-    """A list of JobInfo, newest first."""
+    """An admin asks the server for the `JobInfo` of the matching jobs, newest first."""
 
     name_prefix: Name
     id_prefix: Name
@@ -132,13 +151,16 @@ class ListJobs(_Request, frozen=True):
 
 
 class GetJob(_Request, frozen=True):
-    """JobInfo and the signed order. Here and below, `job` may be the beginning of an id."""
+    """An admin asks the server for a job's `JobInfo` and its signed order."""
 
     job: Name
 
 
 class GetEvents(_Request, frozen=True):
-    """Page. With a `tick`, the reply waits a while for something newer than the page that had it."""
+    """An admin asks the server for the `Page` of a job's events that follows `after`.
+
+    With the `tick` of the latest page, the server waits a while for something new before it replies.
+    """
 
     job: Name
     after: Count
@@ -146,20 +168,26 @@ class GetEvents(_Request, frozen=True):
 
 
 class GetModels(_Request, frozen=True):
-    """A ModelOffer for each result that the job has by now."""
+    """An admin asks the server for a `ModelOffer` for each result that the job has by now."""
 
     job: Name
 
 
 class Abort(_Request, frozen=True):
+    """An admin asks the server to stop a job that is queued or running."""
+
     job: Name
 
 
 class Delete(_Request, frozen=True):
+    """An admin asks the server to delete a job that has ended."""
+
     job: Name
 
 
 class SetDisabled(_Request, frozen=True):
+    """An admin asks the server to shut a site out, or to let it in again."""
+
     site: Name
     disabled: bool
 
@@ -174,24 +202,26 @@ class GetAudit(_Request, frozen=True):
 
 
 class Shutdown(_Request, frozen=True):
+    """An admin asks a site's daemon, or the server, to stop."""
+
     site: Name
 
 
 class GetLog(_Request, frozen=True):
-    """The end of the log, as text."""
+    """An admin asks a site, or the server, for the end of its log of a job, as text."""
 
     site: Name
     job: Name
 
 
 class GetMachine(_Request, frozen=True):
-    """A dict of facts about the machine."""
+    """An admin asks a site, or the server, for facts about its machine."""
 
     site: Name
 
 
 class OpenModel(_Request, frozen=True):
-    """SealedPiece with the site's `Receipt` for the model, once the site has the file."""
+    """An admin begins a download from a site. The reply is the model's sealed `Receipt`, once the site has the file."""
 
     site: Name
     job: Name
@@ -201,7 +231,7 @@ class OpenModel(_Request, frozen=True):
 
 
 class ReadModel(_Request, frozen=True):
-    """SealedPiece, which only the holder of `card` opens."""
+    """An admin asks a site for a piece of a model's file, sealed so that only the holder of `card` can open it."""
 
     site: Name
     job: Name
@@ -212,7 +242,7 @@ class ReadModel(_Request, frozen=True):
 
 
 class Confirm(_Request, frozen=True):
-    """The site's signed `Confirmation` of the order that it has accepted for the job."""
+    """An admin asks a site for its signed `Confirmation` of the order that it has accepted for the job."""
 
     site: Name
     job: JobId
@@ -222,21 +252,21 @@ class Confirm(_Request, frozen=True):
 
 
 class Present(_Request, frozen=True):
-    """Nothing."""
+    """A site that has connected tells the server its release, and how many jobs it runs at once."""
 
     version: Annotated[str, Meta(pattern=r"\A[!-~]{1,64}\Z")]
     max_jobs: Annotated[int, Meta(ge=1)]
 
 
 class ReadBundle(_Request, frozen=True):
-    """A piece of the bundle, which is empty at its end."""
+    """A site asks the server for a piece of a job's bundle. The piece is empty at the bundle's end."""
 
     job: JobId
     offset: Count
 
 
 class ReadCheckpoint(_Request, frozen=True):
-    """SealedPiece, for a result site that lacks the checkpoint. It is passed on to `site`, which holds it."""
+    """A result site asks for a sealed piece of a checkpoint that it lacks. The server passes it on to the holder."""
 
     site: Name
     job: JobId
@@ -249,7 +279,7 @@ class ReadCheckpoint(_Request, frozen=True):
 
 
 class SaveModel(_Request, frozen=True):
-    """Nothing. The job has ended without writing its models, so a result site is to write this one."""
+    """The server asks a result site to write this model, since the job has ended without writing it."""
 
     job: JobId
     which: ResultName
@@ -257,7 +287,7 @@ class SaveModel(_Request, frozen=True):
 
 
 class Forget(_Request, frozen=True):
-    """Nothing. The job was deleted, so its checkpoints can go."""
+    """The server tells a site that a job was deleted, so that it can remove the job's checkpoints."""
 
     job: JobId
     unsaved: dict[ResultName, CheckpointRef] = {}

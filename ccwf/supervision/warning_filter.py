@@ -6,12 +6,12 @@ from msgspec import structs
 
 from ..protocol.events import MAX_WARNING, Warned
 
-MAX_SITES = 20  # that are named for one message
-MAX_WARNINGS = 500  # about sites, and as many about none: so thousands of sites cannot crowd out the latter
+MAX_SITES = 20  # sites that are named for one message
+MAX_WARNINGS = 500  # about sites, and as many about no site, so that many sites cannot push those out
 
 
 class WarningFilter:
-    """Lets each cause through once. Where it begins to leave warnings out, it says so."""
+    """A filter that lets each warning through once per site, up to limits. It says when it reaches one."""
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, str], set[str | None]] = {}  # by workflow and message
