@@ -1,4 +1,4 @@
-"""`ccwf.connect`. Where NVFlare's API has a method for a purpose, the method here has its name."""
+"""`ccwf.connect`, and the `Admin` that it returns."""
 
 import math
 import os
@@ -20,16 +20,16 @@ from ..protocol.events import Event, Logged, SiteActive
 from ..report.recorder import Recorder, document_of
 from ..report.result import JobResult, result_from
 from ..trust.credentials import SERVER
-from . import check_links as probe
 from . import jobs
 from .arguments import as_count, as_name, as_path, as_seconds, wrong
+from .check_links import check_links
 from .connection import Connection
 from .download import download
 from .signed import order_to_sign
 from .submit import PreparedJob, send
 
 Where: TypeAlias = str | os.PathLike[str]
-_BRIEF = ("job_id", "job_name", "status", "submit_time", "duration")
+_BRIEF = ("job_id", "job_name", "status", "submit_time", "duration")  # the keys of a job unless `detailed`
 
 
 def connect(kit: Where, *, timeout: float | None = 5) -> "Admin":
@@ -37,20 +37,20 @@ def connect(kit: Where, *, timeout: float | None = 5) -> "Admin":
     opened = open_kit(as_path("kit", kit), "admin")
     if warning := expiry_warning(opened.identity, time.time()):
         warnings.warn(warning, stacklevel=2)
-    link = Connection(opened, as_seconds("timeout", timeout))
+    connection = Connection(opened, as_seconds("timeout", timeout))
     try:
-        jobs.overview(link)
+        jobs.overview(connection)
     except BaseException:
-        link.close()
+        connection.close()
         raise
-    return Admin(link)
+    return Admin(connection)
 
 
 class Admin:
-    """What `connect` returns. Wherever a job's id is taken, its beginning will do."""
+    """An admin's access to a server, made by `connect`. Wherever a job's id is taken, its beginning will do."""
 
-    def __init__(self, link: Connection) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def __enter__(self) -> Self:
         return self
@@ -59,33 +59,33 @@ class Admin:
         self.close()
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     @called_from_python()
     def submit_job(self, folder: Where, overrides: Mapping[str, Any] | None = None) -> str:
         """Check, sign and upload a job, and return its id without waiting for it to run."""
         if overrides is not None and not isinstance(overrides, Mapping):
             raise wrong("overrides", "a dict such as {'lr': 0.05}", overrides)
-        submission = PreparedJob.prepare(as_path("folder", folder), from_values(overrides or {}))
-        return submission.submit(self._link, lambda message: warnings.warn(printable(message), stacklevel=5))
+        job = PreparedJob.prepare(as_path("folder", folder), from_values(overrides or {}))
+        return job.submit(self._connection, lambda message: warnings.warn(printable(message), stacklevel=5))
 
     def clone_job(self, job_id: str) -> str:
         """Submit the same code and settings, for the same sites, as a new job of this admin's."""
-        order = order_to_sign(self._link, job_id)
-        return send(self._link, as_new_job(order, self._link.identity.signer))
+        order = order_to_sign(self._connection, job_id)
+        return send(self._connection, as_new_job(order, self._connection.identity.signer))
 
     def resume_job(self, job_id: str) -> str:
         """Go on with a failed or aborted job from its last committed round, under the same id."""
-        order = order_to_sign(self._link, job_id)
-        return send(self._link, structs.replace(order, attempt=order.attempt + 1))
+        order = order_to_sign(self._connection, job_id)
+        return send(self._connection, structs.replace(order, attempt=order.attempt + 1))
 
     def abort_job(self, job_id: str) -> None:
         """End a queued or running job, and wait up to 30 s until it has ended."""
-        jobs.abort(self._link, job_id)
+        jobs.abort(self._connection, job_id)
 
     def delete_job(self, job_id: str) -> None:
         """Remove a finished job from the server, and its checkpoints from the sites. Their models and logs stay."""
-        jobs.delete(self._link, job_id)
+        jobs.delete(self._connection, job_id)
 
     def list_jobs(
         self,
@@ -97,27 +97,27 @@ class Admin:
     ) -> list[dict[str, Any]]:
         """The newest `limit` jobs, oldest first unless `reverse`."""
         found = jobs.newest(
-            self._link,
+            self._connection,
             "" if name_prefix is None else as_name("name_prefix", name_prefix),
             "" if id_prefix is None else as_name("id_prefix", id_prefix),
             math.inf if limit is None else min(as_count("limit", limit), 2**53),
         )
-        metas = map(jobs.meta, found if reverse else found[::-1])
+        metas = map(jobs.meta, found if reverse else reversed(found))
         return [meta if detailed else {key: meta[key] for key in _BRIEF} for meta in metas]
 
     def get_job_meta(self, job_id: str) -> dict[str, Any]:
-        return jobs.meta(jobs.find(self._link, job_id))
+        return jobs.meta(jobs.find(self._connection, job_id))
 
     def get_job_status(self, job_id: str) -> str:
-        return str(jobs.find(self._link, job_id).status)
+        return str(jobs.find(self._connection, job_id).status)
 
     def follow(self, job_id: str, timeout: float | None = None) -> Iterator[Event]:
         """The job's events, from its first to `JobFinished`. It outlasts a restart of the server."""
         seconds = as_seconds("timeout", timeout)
-        return jobs.events(self._link, jobs.find(self._link, job_id).job_id, seconds)
+        return jobs.events(self._connection, jobs.find(self._connection, job_id).job_id, seconds)
 
     def wait_for_job(self, job_id: str, timeout: float | None = None) -> JobResult:
-        """The result of a job that failed, too. Its models come with `download_job_result`."""
+        """Wait for the job's result, even if the job fails. `download_job_result` fetches its models."""
         return result_from(document_of(self.follow(job_id, timeout)))
 
     def monitor_job(
@@ -126,62 +126,66 @@ class Admin:
         """Like `wait_for_job`, but calls `cb(admin, job_id, meta)` as the job moves. If that returns False, None."""
         if cb is not None and not callable(cb):
             raise wrong("cb", "a function", cb)
-        seconds, job = as_seconds("timeout", timeout), jobs.find(self._link, job_id).job_id
-        until, recorder, last = time.monotonic() + seconds, Recorder(), None
-        for event in jobs.events(self._link, job, seconds):
+        seconds = as_seconds("timeout", timeout)
+        job = jobs.find(self._connection, job_id).job_id
+        until = time.monotonic() + seconds
+        recorder = Recorder()
+        told: r.JobInfo | None = None  # the job as `cb` last saw it
+        for event in jobs.events(self._connection, job, seconds):
             recorder.add(event)
-            if cb is None or isinstance(event, Logged | SiteActive) or (last and last[0].finished):
+            if cb is None or isinstance(event, Logged | SiteActive) or (told and told.status.finished):
                 continue
             try:
-                info = jobs.find(self._link, job, patient=True, until=until)
+                info = jobs.find(self._connection, job, patient=True, until=until)
             except TimeoutError:
                 raise jobs.timed_out(job, seconds) from None
-            if (state := (info.status, info.workflow, info.round)) != last and cb(self, job, jobs.meta(info)) is False:
-                return None
-            last = state
+            if told is None or (info.status, info.workflow, info.round) != (told.status, told.workflow, told.round):
+                if cb(self, job, jobs.meta(info)) is False:
+                    return None
+                told = info
         return result_from(recorder.document())
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
-        """Write result.json and the latest `models/`. One that no site hands over is left out, with a warning."""
+        """Write result.json and the latest `models/`. A model that no site hands over is left out, with a warning."""
         directory = None if destination is None else as_path("destination", destination)
-        downloaded = download(self._link, job_id, directory)
+        downloaded = download(self._connection, job_id, directory)
         for note in downloaded.notes():
             warnings.warn(printable(note), stacklevel=2)
         return downloaded.result
 
     def get_job_logs(self, job_id: str, target: str = SERVER) -> str:
         """The last MiB of the job's log at the server or a site: a JSON object per line."""
-        text: str = self._link.ask(r.GetLog(as_name("target", target), as_name("job_id", job_id)))
+        text: str = self._connection.ask(r.GetLog(as_name("target", target), as_name("job_id", job_id)))
         return text
 
     def get_system_info(self) -> dict[str, Any]:
         """The server, its open jobs, and each site with its round, action and last report."""
-        overview = jobs.overview(self._link)
+        overview = jobs.overview(self._connection)
         info: dict[str, Any] = msgspec.to_builtins(overview)
         return info | {"jobs": [jobs.meta(job) for job in overview.jobs]}
 
     def get_connected_client_list(self) -> list[str]:
-        return [site.name for site in jobs.overview(self._link).sites if site.state == "connected"]
+        return [site.name for site in jobs.overview(self._connection).sites if site.state == "connected"]
 
     def get_machine_info(self, target: str = SERVER) -> dict[str, Any]:
-        facts: dict[str, Any] = self._link.ask(r.GetMachine(as_name("target", target)))
+        facts: dict[str, Any] = self._connection.ask(r.GetMachine(as_name("target", target)))
         return facts
 
     def get_audit_trail(self, limit: int = 100) -> list[dict[str, Any]]:
-        return [structs.asdict(entry) for entry in self._link.ask(r.GetAudit(as_count("limit", limit, 10_000)))]
+        return [structs.asdict(entry) for entry in self._connection.ask(r.GetAudit(as_count("limit", limit, 10_000)))]
 
     def disable_client(self, site: str) -> None:
-        self._link.ask(r.SetDisabled(as_name("site", site), True))
+        self._connection.ask(r.SetDisabled(as_name("site", site), disabled=True))
 
     def enable_client(self, site: str) -> None:
-        self._link.ask(r.SetDisabled(as_name("site", site), False))
+        self._connection.ask(r.SetDisabled(as_name("site", site), disabled=False))
 
     def shutdown(self, target: str) -> None:
         """Stop the daemon of a site, or of the `server`. Running jobs go on if it is started again in time."""
-        self._link.ask(r.Shutdown(as_name("target", target)))
+        self._connection.ask(r.Shutdown(as_name("target", target)))
 
     def check_links(self, sites: Sequence[str] | None = None) -> list[dict[str, Any]]:
         """Have each pair of connected sites exchange a sealed probe. Units are seconds and bytes."""
         if sites is not None and (isinstance(sites, str) or not isinstance(sites, Collection)):
             raise wrong("sites", "a list of names", sites)
-        return probe.check_links(self._link, [] if sites is None else [as_name("a site", site) for site in sites])
+        return check_links(self._connection, [] if sites is None else [as_name("a site", site) for site in sites])

@@ -21,13 +21,13 @@ def as_name(argument: str, value: object) -> str:
 
 
 def as_count(argument: str, value: object, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= (most or math.inf):
-        raise wrong(argument, f"a whole number from 0 {f'to {most:,}' if most else 'up'}", value)
-    return int(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= int(value) <= (most or math.inf):
+        return int(value)
+    raise wrong(argument, f"a whole number from 0 to {most:,}" if most else "a whole number from 0 up", value)
 
 
 def as_seconds(argument: str, value: object) -> float:
-    """None and 0 mean no limit, which is infinity here."""
+    """A timeout in seconds. None and 0 mean that there is no limit, and give infinity."""
     if value is None:
         return math.inf
     with suppress(OverflowError):

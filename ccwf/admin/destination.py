@@ -19,8 +19,8 @@ LIST_NAME = ".ccwf-download.json"
 FORMAT = 1
 
 
-class Written(msgspec.Struct):
-    """The contents of the list."""
+class DownloadList(msgspec.Struct):
+    """The record, kept in a download's folder, of the files that ccwf wrote there."""
 
     job: str
     format: int = FORMAT
@@ -31,7 +31,10 @@ class Written(msgspec.Struct):
 
 
 class Destination:
-    """Files are written to `staging`, under the names that they are to have, and then put in place."""
+    """The folder into which a job is downloaded.
+
+    Files are written to `staging`, under the names that they are to have, and then put in place.
+    """
 
     def __init__(self, directory: Path, job: str) -> None:
         self.directory = directory
@@ -44,6 +47,7 @@ class Destination:
             raise ConfigError(f"{directory / FILE_NAME} was changed since its download. Name another folder.")
 
     def may_replace(self, path: Path) -> bool:
+        """Whether nothing is at `path`, or a file that is still as ccwf wrote it."""
         if not path.exists():
             return not path.is_symlink()
         return path.is_file() and not path.is_symlink() and sha256_of(path) in self._hashes(path)
@@ -66,7 +70,7 @@ class Destination:
             self._save()
 
     def set_model_aside(self, which: str) -> None:
-        """An earlier download's model must not pass for this one's, and may be the only copy of its round."""
+        """Rename an earlier download's model. It must not pass for this one's, but may be its round's only copy."""
         path = model_path(self.directory, which)
         if path.exists() and self.may_replace(path):
             _, round = self._written.models.pop(which, ("", None))
@@ -74,6 +78,7 @@ class Destination:
             self._save()
 
     def put_the_rest(self) -> None:
+        """Put in place all that is still staged: the result and its report."""
         for file in sorted(path for path in self.staging.rglob("*") if path.is_file()):
             path = self.directory / file.relative_to(self.staging)
             if self._unlisted and path.is_file() and sha256_of(path) != sha256_of(file):
@@ -81,6 +86,7 @@ class Destination:
             self._put(file)
 
     def _put(self, file: Path) -> bool:
+        """Put a staged file in place and return True, unless that would replace a file of the user's."""
         name = str(file.relative_to(self.staging))
         path = self.directory / name
         sha256 = sha256_of(file)
@@ -103,10 +109,10 @@ class Destination:
         with replacing(self.directory / LIST_NAME) as partial:
             partial.write_bytes(msgspec.json.encode(self._written))
 
-    def _read_list(self, job: str) -> Written:
+    def _read_list(self, job: str) -> DownloadList:
         path = self.directory / LIST_NAME
         try:
-            written = msgspec.json.decode(path.read_bytes(), type=Written)
+            written = msgspec.json.decode(path.read_bytes(), type=DownloadList)
         except msgspec.DecodeError:
             raise ConfigError(f"{path} is damaged. Name another folder.") from None
         if written.format > FORMAT:
@@ -115,10 +121,10 @@ class Destination:
             raise ConfigError(f"{self.directory} holds the result of another job. Name another folder.")
         return written
 
-    def _take_over(self, job: str) -> Written:
-        """A folder without a list may hold only this job's files, as release 0.1.0 downloaded them."""
+    def _take_over(self, job: str) -> DownloadList:
+        """Make a list for a folder that has none. It may hold this job's files, as release 0.1.0 downloaded them."""
         directory = self.directory
-        written = Written(job)
+        written = DownloadList(job)
         if (directory / FILE_NAME).exists():
             result = JobResult.load(directory)
             if result.job_id != job:
@@ -136,7 +142,7 @@ class Destination:
 
 @contextmanager
 def open_destination(directory: Path, job: str) -> Iterator[Destination]:
-    """Downloads into one folder take turns."""
+    """The folder as a Destination. It is locked, so that downloads into one folder take turns."""
     if directory.exists() and not directory.is_dir():
         raise ConfigError(f"{directory} is a file. Name a folder.")
     directory.mkdir(parents=True, exist_ok=True)

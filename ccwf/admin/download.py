@@ -15,8 +15,7 @@ from ..report.recorder import document_of, write_result
 from ..report.result import JobResult
 from ..storage.model_download import ModelReader
 from ..storage.receipts import Receipt, model_path, sha256_of
-from ..trust.credentials import SERVER
-from . import jobs
+from . import jobs, simulation_guard
 from .connection import Connection
 from .destination import Destination, open_destination
 from .signed import SignedJob, look_up, require_source
@@ -31,6 +30,7 @@ class Missing:
 
     @property
     def by_policy(self) -> bool:
+        """Whether every site refused by its policy, which is not a failure of the download."""
         return bool(self.reasons) and all(isinstance(reason, NotAuthorized) for reason in self.reasons)
 
     def __str__(self) -> str:
@@ -52,17 +52,19 @@ class Downloaded:
         return [*map(str, self.missing), *map(_left_alone, self.changed)]
 
 
-def download(link: Connection, prefix: str, directory: Path | None) -> Downloaded:
-    job = look_up(link, prefix)
+def download(connection: Connection, prefix: str, directory: Path | None) -> Downloaded:
+    """Write the job's result and its latest models to `directory`, or to a folder named after its id."""
+    job = look_up(connection, prefix)
     directory = directory or Path(job.order.job)
-    downloaded = _download(link, job, directory)
+    downloaded = _download(connection, job, directory)
+    # A workflow that ends during the download replaces the models that were offered, so the new ones are asked for.
     if any(isinstance(reason, JobStateError) for missing in downloaded.missing for reason in missing.reasons):
-        return _download(link, look_up(link, job.order.job), directory)  # a workflow has closed meanwhile
+        return _download(connection, look_up(connection, job.order.job), directory)
     return downloaded
 
 
-def _download(link: Connection, job: SignedJob, directory: Path) -> Downloaded:
-    document, offers = _state_of(link, job)
+def _download(connection: Connection, job: SignedJob, directory: Path) -> Downloaded:
+    document, offers = _state_of(connection, job)
     missing = []
     try:
         with open_destination(directory, job.order.job) as destination:
@@ -71,7 +73,7 @@ def _download(link: Connection, job: SignedJob, directory: Path) -> Downloaded:
                 if (offer := offers.get(which)) is None:
                     destination.set_model_aside(which)
                     continue
-                outcome = _bring(link, job, which, offer, destination)
+                outcome = _bring(connection, job, which, offer, destination)
                 if isinstance(outcome, Missing):
                     missing.append(outcome)
                     destination.set_model_aside(which)
@@ -87,21 +89,25 @@ def _download(link: Connection, job: SignedJob, directory: Path) -> Downloaded:
     return Downloaded(JobResult.load(directory), missing, destination.changed)
 
 
-def _state_of(link: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
-    """The job's result so far, and its models. The result has each model's round in it, and maybe later ones."""
+def _state_of(connection: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
+    """The job's result so far, and its models. The result is read last, so that it includes each model's round."""
     request = GetModels(job.order.job)
-    offers: dict[str, ModelOffer] = link.ask(request)  # a role's refusal comes first, since waiting would not cure it
+    # This is asked even of a queued job, so that an admin who lacks the role is not told to wait.
+    offers: dict[str, ModelOffer] = connection.ask(request)
     if job.info.status == Status.SUBMITTED and not offers:
         raise JobStateError(f"job {job.order.job} is {job.info.status}. Wait until it has started.")
-    document = document_of(jobs.events_so_far(link, job.order.job))
+    document = document_of(jobs.events_so_far(connection, job.order.job))
     if not Status(document["status"]).finished:
-        document["status"] = document["status"] if job.info.status.finished else str(job.info.status)
+        if not job.info.status.finished:
+            document["status"] = str(job.info.status)
     elif not job.info.status.finished:  # it has ended meanwhile
-        offers = link.ask(request)
+        offers = connection.ask(request)
     return document, offers if job.has_models else {}
 
 
-def _bring(link: Connection, job: SignedJob, which: str, offer: ModelOffer, destination: Destination) -> str | Missing:
+def _bring(
+    connection: Connection, job: SignedJob, which: str, offer: ModelOffer, destination: Destination
+) -> str | Missing:
     """See that the model is in the destination, and return its SHA-256."""
     digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
     if sha256 := destination.sha256_if_here(which, digest):
@@ -109,35 +115,40 @@ def _bring(link: Connection, job: SignedJob, which: str, offer: ModelOffer, dest
     path = model_path(destination.directory, which)
     if not destination.may_replace(path):
         return Missing(which, [Error(_left_alone(path))])
-    holders = offer.checkpoint.holders if offer.checkpoint else ()
-    if job.order.simulated:
-        sites = list(offer.file.sites[:1])  # they share one file
-    else:
-        sites = sorted(offer.file.sites, key=lambda site: site not in holders)  # any other must first fetch it
     staged = model_path(destination.staging, which)
     staged.parent.mkdir(exist_ok=True)
     reasons = []
-    for site in sites:
+    for site in _sites_to_ask(job, offer):
         try:
-            require_source(link, job, site)
-            sha256 = link.run(_fetch(link, job, site, which, offer, staged))
+            require_source(connection, job, site)
+            sha256 = connection.run(_fetch(connection, job, site, which, offer, staged))
             destination.put_model(which, digest, offer.file.round)
             return sha256
         except Error as error:
             staged.unlink(missing_ok=True)
             reasons.append(error)
-            jobs.find(link, job.order.job)  # raises if it is the server that has gone, which no other site would cure
+            jobs.find(connection, job.order.job)  # raises if the server has gone, when no other site can help
     return Missing(which, reasons)
 
 
-async def _fetch(link: Connection, job: SignedJob, site: str, which: str, offer: ModelOffer, path: Path) -> str:
+def _sites_to_ask(job: SignedJob, offer: ModelOffer) -> list[str]:
+    """The model's result sites, in the order in which to try them."""
+    if job.order.simulated:
+        return list(offer.file.sites[:1])  # they all share one file
+    holders = offer.checkpoint.holders if offer.checkpoint else ()
+    return sorted(offer.file.sites, key=lambda site: site not in holders)  # others must first fetch the checkpoint
+
+
+async def _fetch(connection: Connection, job: SignedJob, site: str, which: str, offer: ModelOffer, path: Path) -> str:
+    """Copy the model from the site to `path`, check it against the site's receipt, and return its SHA-256."""
     name = job.order.job
-    reader = ModelReader(link.identity, name, SERVER if job.order.simulated else site)
+    reader = ModelReader(connection.identity, name, simulation_guard.speaker_for(job.order, site))
 
     def ask(offset: int) -> Awaitable[SealedPiece]:
-        return link.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))
+        return connection.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))
 
-    receipt = reader.receipt(await link.request(OpenModel(site, name, reader.card, which, offer.checkpoint)), which)
+    sealed_receipt = await connection.request(OpenModel(site, name, reader.card, which, offer.checkpoint))
+    receipt = reader.receipt(sealed_receipt, which)
     expected = _expected_sha256(job, site, which, offer, receipt)
     with path.open("wb") as file:
         await reader.copy(ask, which, file)

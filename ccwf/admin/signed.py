@@ -13,11 +13,11 @@ from ..protocol import requests as r
 from ..protocol.order import Order
 from ..trust.certificates import Root, expiry, signing_key
 from ..trust.credentials import SERVER
+from . import simulation_guard
 from .arguments import as_name
 from .connection import Connection
-from .simulating import remember_real, require_simulation_allowed
 
-RANDOM_IDS = "0.1.0"  # the release whose jobs have them
+RANDOM_IDS = "0.1.0"  # the release whose jobs have random ids; later ones derive the id from the order
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class SignedJob:
         return not is_probe(self.order)
 
 
-def look_up(link: Connection, prefix: str, *, patient: bool = False, until: float = math.inf) -> SignedJob:
+def look_up(connection: Connection, prefix: str, *, patient: bool = False, until: float = math.inf) -> SignedJob:
     """The job whose id begins with `prefix`. Raises NotAuthorized if the server cannot show its signed order."""
-    info, signed = link.ask(r.GetJob(as_name("job_id", prefix)), patient=patient, until=until)
+    info, signed = connection.ask(r.GetJob(as_name("job_id", prefix)), patient=patient, until=until)
     try:
-        order, _, submitter, certificate = read_order(Root(link.identity.root), signed, expired_ok=True)
+        order, _, submitter, certificate = read_order(Root(connection.identity.root), signed, expired_ok=True)
     except (NotAuthorized, ProtocolError) as error:
         raise NotAuthorized(f"the server has no valid order for job {prefix}: {error}") from None
     if not order.job.startswith(prefix.lower()) or info.job_id != order.job:
@@ -60,14 +60,13 @@ def look_up(link: Connection, prefix: str, *, patient: bool = False, until: floa
     )
     if not (has_random_id(order) and order.attempt):  # such an order names only the admin who resumed the job
         info = structs.replace(info, submitter=submitter.name, submitter_org=submitter.org)
-    if not order.simulated:
-        remember_real(link)
-    own = signing_key(certificate) == signing_key(link.identity.certificate)
+    simulation_guard.observe(connection, order)
+    own = signing_key(certificate) == signing_key(connection.identity.certificate)
     needs_sites = not own and (has_random_id(order) or expiry(certificate) < time.time())
     return SignedJob(info, order, own, needs_sites)
 
 
-def require_source(link: Connection, job: SignedJob, site: str) -> None:
+def require_source(connection: Connection, job: SignedJob, site: str) -> None:
     """Raises an Error unless a model that `site` hands over is one of this job."""
     if not job.has_models:
         raise Error("a check of links has no models.")
@@ -75,23 +74,24 @@ def require_source(link: Connection, job: SignedJob, site: str) -> None:
         raise Error(f"{site} is not one of the job's sites.")
     if job.needs_sites:
         try:
-            _confirm(link, job.order, site)
+            _confirm(connection, job.order, site)
         except NotAuthorized as error:
-            raise ProtocolError(str(error)) from None  # a download takes NotAuthorized for a site's policy
+            raise ProtocolError(str(error)) from None  # a download would take NotAuthorized for a site's policy
 
 
-def order_to_sign(link: Connection, prefix: str) -> Order:
+def order_to_sign(connection: Connection, prefix: str) -> Order:
     """The order of a job that is to be cloned or resumed. This admin's signature will make sites run its code."""
-    job = look_up(link, prefix)
-    order, submitter = job.order, job.info.submitter
-    if not job.own and prefix.lower() != order.job:  # a kit can find an id with any short beginning
+    job = look_up(connection, prefix)
+    order = job.order
+    submitter = job.info.submitter
+    if not job.own and prefix.lower() != order.job:  # anyone with a kit can make a job whose id has a given beginning
         raise NotAuthorized(
             f"{prefix} is the job {order.name!r} of {submitter}, with the bundle {order.bundle}. "
             f"To sign a job that another kit submitted, give its whole id: {order.job}."
         )
     for site in order.sites if job.needs_sites else ():
         try:
-            _confirm(link, order, site)
+            _confirm(connection, order, site)
         except Error as error:
             raise type(error)(
                 f"job {order.job} can be signed again only by {submitter}, or once each of its sites has "
@@ -100,16 +100,18 @@ def order_to_sign(link: Connection, prefix: str) -> Order:
     return order
 
 
-def _confirm(link: Connection, order: Order, site: str) -> None:
+def _confirm(connection: Connection, order: Order, site: str) -> None:
     """Raises an Error unless the site signs that it has accepted this order.
 
-    A site accepts no expired certificate, and one order for each id. So for a random id it must have done so
-    before its upgrade: since then, anyone with a kit could have given it an order under an id that it did not know.
+    That is proof because a site accepts no expired certificate, and only one order for each id. For a random id,
+    the site must have accepted the order before it was upgraded: since then, anyone with a kit could have given it
+    an order under an id that it did not know.
     """
+    simulation_guard.require_allowed(connection, order)
     if order.simulated:
-        require_simulation_allowed(link)  # there is no site to ask, and no real one would run the job
-        return
-    signer, confirmation = Root(link.identity.root).verify(link.ask(r.Confirm(site, order.job)), Confirmation)
+        return  # there is no site to ask, and no real one would run the job
+    signed = connection.ask(r.Confirm(site, order.job))
+    signer, confirmation = Root(connection.identity.root).verify(signed, Confirmation)
     if (signer.kind, signer.name) != ("site", site) or not confirmation.order.same_job(order):
         raise NotAuthorized(f"the order that the server shows for job {order.job} is not the one that {site} accepted.")
     if has_random_id(order) and confirmation.release != RANDOM_IDS:

@@ -15,9 +15,9 @@ from ..job.spec import JobSpec, choose_sites
 from ..options import override
 from ..protocol import requests as r
 from ..protocol.order import Order
+from . import simulation_guard
 from .connection import Connection
 from .jobs import overview
-from .simulating import require_simulation_allowed
 
 
 @dataclass(frozen=True)
@@ -37,46 +37,50 @@ class PreparedJob:
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)
 
-    def submit(self, link: Connection, warn: Callable[[str], None]) -> str:
-        """`warn` is told of each site that the job leaves out."""
-        server = overview(link)
-        sites = (
-            simulated_sites(self.spec, server.simulated) if server.simulated else close_sites(self.spec, server.sites)
-        )
+    def submit(self, connection: Connection, warn: Callable[[str], None]) -> str:
+        """Choose the job's sites, upload it, sign it, and return its id. `warn` hears of each site left out."""
+        server = overview(connection)
+        if server.simulated:
+            sites = _simulated_sites(self.spec, server.simulated)
+            left_out = {}
+        else:
+            sites = _real_sites(self.spec, server.sites)
+            left_out = _left_out(self.spec, server.sites, sites)
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
-        upload(link, self.bundle)
-        could_have = [] if server.simulated or isinstance(spec.sites, tuple) else server.sites
-        left_out = {site.name: site.state for site in could_have if site.name not in sites}
-        order = make_order(
-            spec, self.bundle.digest, self.overrides, sites, link.identity.signer, bool(server.simulated), left_out
-        )
-        job = send(link, order)
+        upload(connection, self.bundle)
+        signer = connection.identity.signer
+        order = make_order(spec, self.bundle.digest, self.overrides, sites, signer, bool(server.simulated), left_out)
+        job = send(connection, order)
         for warning in left_out_warnings(order):
             warn(warning.message)
         return job
 
 
-def upload(link: Connection, bundle: Bundle) -> None:
-    data, offset = bundle.data, 0
+def upload(connection: Connection, bundle: Bundle) -> None:
+    data = bundle.data
+    offset = 0
     while offset < len(data):
-        offset = link.ask(r.Upload(bundle.digest, len(data), offset, data[offset : offset + r.PIECE]))
+        offset = connection.ask(r.Upload(bundle.digest, len(data), offset, data[offset : offset + r.PIECE]))
         if offset < 0:
             raise ProtocolError("the server's answer to the upload is malformed.")
 
 
-def send(link: Connection, order: Order) -> str:
-    """The server takes an order that comes twice as one."""
-    if order.simulated:
-        require_simulation_allowed(link)
+def send(connection: Connection, order: Order) -> str:
+    """Sign the order and submit it. If it is sent again after a cut, the server takes the two as one."""
+    simulation_guard.require_allowed(connection, order)
     try:
-        link.ask(r.Submit(sign_order(link.identity, order)))
+        connection.ask(r.Submit(sign_order(connection.identity, order)))
     except Unreachable as error:
         raise Unreachable(f"{error} It may have taken job {order.job}: see list_jobs before you try again.") from None
     return order.job
 
 
-def close_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
-    """Those that the job lists. For a number, those connected now if they are enough. Else all that are enabled."""
+def _real_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
+    """The sites that a job runs on.
+
+    They are those that the job lists. If it gives a number, they are those connected now, provided that these are
+    enough and include each site that a workflow names. Otherwise they are all that are neither disabled nor expired.
+    """
     if isinstance(spec.sites, tuple):
         require_known(spec.sites, known)
         return spec.sites
@@ -95,7 +99,14 @@ def close_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
     return tuple(connected if len(connected) >= least and named <= set(connected) else usable)
 
 
-def simulated_sites(spec: JobSpec, default: int) -> tuple[str, ...]:
+def _left_out(spec: JobSpec, known: Sequence[r.SiteInfo], chosen: Sequence[str]) -> dict[str, str]:
+    """The state of each site that the job could have run on, and does not."""
+    if isinstance(spec.sites, tuple):
+        return {}
+    return {site.name: site.state for site in known if site.name not in chosen}
+
+
+def _simulated_sites(spec: JobSpec, default: int) -> tuple[str, ...]:
     if spec.executor is not None and not spec.executor.poolable:
         raise ConfigError(
             "a script or command needs a process for each site, and this server simulates its sites on workers that "

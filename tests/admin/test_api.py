@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ccwf
-from ccwf.admin import api, jobs
-from ccwf.admin import connection as link
+from ccwf.admin import api, connection, jobs
 from ccwf.protocol import requests
 from ccwf.report.html.page import write_report
 from tests.deployment.cluster import Cluster
@@ -62,7 +61,7 @@ def test_it_works_in_a_running_loop_and_a_closed_connection_says_so(cluster, com
 
 
 def test_connect_warns_of_a_certificate_that_expires_soon(cluster, admin, monkeypatch):
-    warning, soon = api.expiry_warning, admin._link.identity.expires - 86400
+    warning, soon = api.expiry_warning, admin._connection.identity.expires - 86400
     monkeypatch.setattr(api, "expiry_warning", lambda identity, now: warning(identity, soon))
     with pytest.warns(UserWarning, match="the certificate of boss expires on"):
         ccwf.connect(cluster.kits / "boss").close()
@@ -151,16 +150,18 @@ def test_a_download_overwrites_nothing_of_anothers(admin, completed, failed, que
 
 
 def test_a_connection_that_has_gone_silent_is_dialled_again(cluster, completed, monkeypatch):
-    monkeypatch.setattr(link, "POLL_PATIENCE", 0.2)
+    monkeypatch.setattr(connection, "POLL_PATIENCE", 0.2)
     with ccwf.connect(cluster.kits / "boss") as admin:
-        receive = admin._link._calls.receive
-        admin._link._calls.receive = lambda data: admin._link.cuts and receive(data)
-        assert jobs.find(admin._link, completed, patient=True, until=time.monotonic() + PATIENCE).job_id == completed
+        receive = admin._connection._calls.receive
+        admin._connection._calls.receive = lambda data: admin._connection.cuts and receive(data)
+        assert (
+            jobs.find(admin._connection, completed, patient=True, until=time.monotonic() + PATIENCE).job_id == completed
+        )
 
 
 def lose_reply(admin, kind):
     """Drop the next reply to a request of this `kind`. The event is set once the server has carried it out."""
-    calls, lost, armed = admin._link._calls, threading.Event(), []
+    calls, lost, armed = admin._connection._calls, threading.Event(), []
     ask, receive = calls.ask, calls.receive
     calls.ask = lambda request, returns: armed.append(isinstance(request, kind)) or ask(request, returns)
     calls.receive = lambda data: lost.set() if any(armed) and not lost.is_set() else receive(data)

@@ -238,7 +238,7 @@ def test_the_server_and_the_sites_refuse_an_id_that_is_not_the_orders(project, s
     order = as_new_job(server.order_of(project.jobs["new"]), identity.signer)
     for job in (str(uuid.uuid4()), as_new_job(order, identity.signer).job):
         with pytest.raises(ccwf.NotAuthorized, match="does not belong"):
-            admin._link.ask(r.Submit(sign_order(identity, structs.replace(order, job=job))))
+            admin._connection.ask(r.Submit(sign_order(identity, structs.replace(order, job=job))))
 
     def tell(hub, site, message):
         swapped = sign_order(kit(project), structs.replace(hub.order, seed=1))

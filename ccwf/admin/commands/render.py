@@ -12,7 +12,8 @@ from ...errors import listing
 from ...report.text import counted, duration
 
 Facts: TypeAlias = Mapping[str, Any]
-SHORT_ID = 8
+"""A job, site, machine or link as the plain values that `Admin` returns."""
+SHORT_ID = 8  # characters of a job's id in a table
 _MINUTE = "%Y-%m-%d %H:%M"
 
 
@@ -50,7 +51,7 @@ def job_details(job: Facts) -> str:
         "status": status(job),
         "reason": why(job),
         "progress": _progress(job),
-        "sites": "simulated: " * job["simulated"] + ", ".join(job["sites"]),
+        "sites": ("simulated: " if job["simulated"] else "") + ", ".join(job["sites"]),
         "submitter": f"{job['submitter']} ({job['submitter_org'] or 'no org'})",
         "submitted": _when(job["submit_time"]),
         "took": _span(job),
@@ -70,7 +71,9 @@ def server_status(info: Facts) -> str:
 
 
 def site_status(sites: Sequence[Facts]) -> str:
-    rows, notes = list[Sequence[object]](), []
+    """A row for each site, or for each of its running jobs, and notes on the sites that need attention."""
+    rows: list[Sequence[object]] = []
+    notes = []
     for site in sites:
         work: list[Sequence[object]] = [
             (job["job_id"][:SHORT_ID], job["round"], job["action"], _ago(job["seconds_since_report"]))
@@ -88,16 +91,17 @@ def machines(found: Mapping[str, Facts]) -> str:
     def size(value: object) -> str | None:
         return f"{value / 2**30:,.1f} GiB" if isinstance(value, int | float) else None
 
-    keys, sizes = ("ccwf", "python", "system", "cpus", "load"), ("memory_available", "disk_free")
+    keys = ("ccwf", "python", "system", "cpus", "load")
+    sizes = ("memory_available", "disk_free")
     rows = [(name, *map(facts.get, keys), *(size(facts.get(key)) for key in sizes)) for name, facts in found.items()]
     return table(["machine", *keys, "free memory", "free disk"], rows) if rows else ""
 
 
 def links(found: Sequence[Facts]) -> str:
     def row(link: Facts) -> Sequence[object]:
-        latency, speed = link["latency"], link["throughput"]
-        figures = latency and f"{latency * 1000:,.1f} ms", speed and f"{speed / 1e6:,.1f} MB/s"
-        return link["from"], link["to"], link["route"], *figures
+        latency = link["latency"] and f"{link['latency'] * 1000:,.1f} ms"
+        speed = link["throughput"] and f"{link['throughput'] / 1e6:,.1f} MB/s"
+        return link["from"], link["to"], link["route"], latency, speed
 
     return table(["from", "to", "route", "latency", "throughput"], map(row, found))
 
@@ -108,7 +112,7 @@ def audit(entries: Sequence[Facts]) -> str:
 
 
 def log_entries(text: str) -> list[dict[str, Any]]:
-    """A line that is not a JSON object, such as one that a crash has cut short, is kept as an entry's `event`."""
+    """The entries of a log. A line that is no JSON object, as when a crash cut it short, becomes an entry's `event`."""
 
     def entry(line: str) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
@@ -120,10 +124,11 @@ def log_entries(text: str) -> list[dict[str, Any]]:
 
 
 def logs(found: Mapping[str, Sequence[Facts]]) -> str:
-    """In order of time. Each line bears the name of the machine that was asked, whatever its entry claims."""
+    """Machines' logs, merged in order of time. A line names the machine that was asked, whatever its entry claims."""
 
     def line(name: str, entry: Facts) -> tuple[str, str]:
-        known, stamp = ("timestamp", "level", "event", "site", "job"), str(entry.get("timestamp", ""))
+        known = ("timestamp", "level", "event", "site", "job")
+        stamp = str(entry.get("timestamp", ""))
         fields = "".join(f" {key}={value}" for key, value in entry.items() if key not in known)
         start = f"{label(stamp[:19], 19)}{'Z' if stamp else ''} {label(name, 255)} {label(str(entry.get('level', '')))}"
         return stamp, f"{start.strip()}: " + printable(f"{entry.get('event', '')}{fields}")
@@ -152,8 +157,8 @@ def _ago(seconds: float | None) -> str:
     return "none yet" if seconds is None else f"{duration(seconds)} ago"
 
 
-def _when(moment: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    """In UTC, as logs and reports are."""
+def _when(timestamp: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    """A time in UTC, as logs and reports give it."""
     with suppress(OverflowError, ValueError, OSError):
-        return "-" if moment is None else time.strftime(f"{form} UTC", time.gmtime(moment))
+        return "-" if timestamp is None else time.strftime(f"{form} UTC", time.gmtime(timestamp))
     return "-"
