@@ -6,38 +6,50 @@ from typing import Literal
 
 import ccwf
 
-from .training_base import Training, TrainingClient
+from .training_base import TrainingClient, TrainingState
+from .training_settings import Training
 
 
 class CyclicClient(TrainingClient):
+    """The half of cyclic learning that runs at each site. The algorithm is in `_run_round`."""
+
     settings: Cyclic
 
     async def run(self) -> None:
-        await self.begin()
+        state = await self.begin()
         for round in self.rounds:
-            order = self._order(round)
-            await self._take_turn(round, order)
-            if self.site != order[-1]:
-                await self.follow(round, order[-1])
+            await self._run_round(round, state)
 
-    async def _take_turn(self, round: int, order: list[str]) -> None:
-        turn, leader = order.index(self.site), order[-1]
-        model = self.take_model()
-        if turn > 0:
+    async def _run_round(self, round: int, state: TrainingState) -> None:
+        """Pass `state.model` from site to site, each training it, and replace it with the last site's result."""
+        order = self._order(round)
+        turn = order.index(self.site)
+        leader = order[-1]
+
+        # The first site trains the global model, and each later site the result of the site before it.
+        model = state.model if turn == 0 else None
+        state.model = None  # here and below, a model is dropped as soon as it is not needed, to free its memory
+        if model is None:
             model = await self.receive(("turn", round), order[turn - 1])
         update = await self.train(model, round)
         del model
-        if self.site == leader:
-            contributors = await self.gather(("trained", round), order[:-1]) | {leader: update.score}
-            await self.lead(round, update.model, ccwf.Round(contributors=contributors))
-        else:
+
+        # Every site but the last passes its result on, waits for the round's model, and scores it.
+        if self.site != leader:
             await self.send(order[turn + 1], ("turn", round), update.model)
             await self.send(leader, ("trained", round), update.score)
+            del update
+            await self.follow(round, state, leader=leader)
+            return
 
-    def scorers(self, record: ccwf.Round) -> list[str]:
-        return [site for site, score in record.contributors.items() if score.examples][:1]
+        # The last site's result is the round's model. It sends that to all, ranks it by their scores, and commits it.
+        state.model = update.model
+        contributors = await self.gather(("trained", round), order[:-1]) | {leader: update.score}
+        first_with_examples = [site for site, score in contributors.items() if score.examples][:1]
+        await self.lead(round, state, ccwf.Round(contributors=contributors), given_global_model=first_with_examples)
 
     def _order(self, round: int) -> list[str]:
+        """The order in which the sites train in `round`. Every site arrives at the same."""
         first = self.sites.index(self.starting_site or self.sites[0])
         order = [*self.sites[first:], *self.sites[:first]]
         as_listed = self.settings.site_order == "listed" and round == self.settings.start_round
@@ -47,6 +59,8 @@ class CyclicClient(TrainingClient):
 
 
 class Cyclic(Training):
+    """The workflow `cyclic`, and its arguments."""
+
     client = CyclicClient
 
     task_name_prefix: str = "cyclic"

@@ -21,6 +21,6 @@ def lower_is_better(metric: str) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    """The runs of letters in `name`, in lower case. A capital after a small letter begins a new one."""
+    """The runs of letters in `name`, in lower case. A capital after a small letter begins a new word."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name).lower()
     return re.findall(r"[a-z]+", re.sub(r"cross[\W_]*entropy", "crossentropy", spaced))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import ccwf
 
-if TYPE_CHECKING:
-    from .training_base import Training
+from .training_settings import Training
 
-SEARCH_ROUNDS = 10  # rounds that may lack the key_metric before any has had it, while only some sites are heard
+SEARCH_ROUNDS = 10  # rounds after which a key_metric that nobody has reported is an error, even if sites were absent
 
 
 class Warn(Protocol):
+    """A controller's `warn` method."""
+
     def __call__(self, message: str, site: str | None = None) -> None: ...
 
 
@@ -48,13 +49,17 @@ class Standing:
     """True until a round has had an update with any weight."""
 
     def votes(self) -> dict[str, Vote]:
+        """The best round's votes, by site."""
         if self.value is not None and not self.values:  # a checkpoint of release 0.1.0 holds only the mean
             return dict.fromkeys(self.sites, Vote(self.value, 1))
         return dict(zip(self.sites, map(Vote, self.values, self.weights), strict=True))
 
 
 class Ranking:
-    """Ranks rounds by the key_metric. `state` is plain, so that it can be committed and sent to the next leader."""
+    """The comparison of each round with the best so far, by the key_metric.
+
+    Its `state` holds plain values, so that it can be committed and sent to the next round's leader.
+    """
 
     def __init__(self, settings: Training, state: Mapping[str, Any] | None, warn: Warn) -> None:
         self._settings = settings
@@ -67,38 +72,44 @@ class Ranking:
     def state(self) -> dict[str, Any]:
         return dict(vars(self._standing))
 
-    def rank(self, round: int, record: ccwf.Round, from_global: Iterable[str], sampled: bool = False) -> ccwf.Round:
-        """`record`, marked as best if it is.
+    def rank(
+        self, round: int, record: ccwf.Round, given_global_model: Iterable[str] | None = None, *, sampled: bool = False
+    ) -> ccwf.Round:
+        """Return `record`, marked as best if it is.
 
-        With no scores, the metrics of the sites that trained `from_global` may score the round before. In a
-        `sampled` round, only some sites were asked for such metrics.
+        If it has no scores, the metrics of training may score the round before. Only the contributors in
+        `given_global_model`, by default all, trained on that round's model. In a `sampled` round, only some of the
+        sites were asked to train.
         """
         trained = self._settings.has_weight(record.contributors)
         if not trained:
             self._warn("a round had no update with any weight, so its model stayed as it was")
-        self._standing.untrained &= not trained
+        else:
+            self._standing.untrained = False
         heard_all = not sampled and not record.absent
         if record.scores and trained:
             record = self._rank(round, record, heard_all)
         elif not record.scores:
-            scores = {site: record.contributors[site] for site in from_global}
+            trainers = record.contributors if given_global_model is None else given_global_model
+            scores = {site: record.contributors[site] for site in trainers}
             record = self._rank_previous(round, record, scores, heard_all)
         if self.is_final(round):
             self._conclude(record)
         return record
 
     def is_final(self, round: int) -> bool:
+        """Whether the workflow ends with `round`, because it is the last or because `patience` is spent."""
         settings = self._settings
         return round + 1 == settings.start_round + settings.num_rounds or self._standing.stale == settings.patience
 
     def _rank_previous(
         self, round: int, record: ccwf.Round, trainers: dict[str, ccwf.Score], heard_all: bool
     ) -> ccwf.Round:
-        """Rank the model that this round's `trainers` were given, by what they said of it."""
+        """Rank the last round's model by the metrics that this round's `trainers` reported for it."""
         scores = {site: score for site, score in trainers.items() if score.scores_input}
         if not scores and any(score.examples for score in trainers.values()):
             self._note_unreported([], heard_all)
-        if round == self._settings.start_round:  # the initial model is no round's, but a wrong key_metric shows now
+        if round == self._settings.start_round:  # the initial model is not ranked, but a wrong key_metric can fail now
             self._reported_values(scores, heard_all)
             return record
         if not scores or round - 1 <= self._standing.ranked:
@@ -106,13 +117,15 @@ class Ranking:
         return replace(record, previous=self._rank(round - 1, ccwf.Round(scores=scores), heard_all))
 
     def _rank(self, round: int, record: ccwf.Round, heard_all: bool) -> ccwf.Round:
+        """Compare the scores in `record` with those of the best round, and update the standing."""
         standing = self._standing
         standing.ranked = round
         reported = self._reported_values(record.scores, heard_all)
         votes = {site: vote for site, vote in reported.items() if math.isfinite(vote.value)}
         best = standing.votes()
         lost = [vote.value for site, vote in reported.items() if site in best and site not in votes]
-        if lost and (not votes or -self._sign * math.inf in lost):  # the model has broken where the best one worked
+        worst_value = -self._sign * math.inf
+        if lost and (not votes or worst_value in lost):  # the model has broken at a site where the best model worked
             standing.stale += 1
             return record
         if not votes:
@@ -124,7 +137,8 @@ class Ranking:
                 f"{self._metric!r} over other sites, and do not count towards patience"
             )
         if best and self._sign * _gain(votes, best) <= 0:
-            standing.stale += shared
+            if shared:
+                standing.stale += 1
             return record
         standing.value = _mean(votes.values())
         standing.sites = tuple(votes)
@@ -147,18 +161,22 @@ class Ranking:
             self._standing.reported = True
         elif scored:
             self._note_unreported(sorted({name for score in scored.values() for name in score.metrics}), heard_all)
-        for site in lacking if self._standing.reported else ():
-            self._warn(f"it did not report the key_metric {self._metric!r}, so the other sites' scores decide", site)
+        if self._standing.reported:
+            for site in lacking:
+                self._warn(
+                    f"it did not report the key_metric {self._metric!r}, so the other sites' scores decide", site
+                )
         reported = {}
         for site, score in scored.items():
             weight = (settings.score_weights or {}).get(site, 1)
-            weight *= score.examples - score.rounded_up_by if settings.weigh_scores_by_examples else 1
+            if settings.weigh_scores_by_examples:
+                weight *= score.examples - score.rounded_up_by
             if weight and self._metric in score.metrics:
                 reported[site] = Vote(score.metrics[self._metric], weight)
         return reported
 
     def _note_unreported(self, others: list[str], heard_all: bool) -> None:
-        """A round was scored without the key_metric. That is taken for a misspelling if no site has ever had it."""
+        """Count a round that was scored without the key_metric. If no site has ever reported it, assume a typo."""
         standing = self._standing
         if not self._metric or not self._settings.require_key_metric or standing.reported or standing.sites:
             return
@@ -168,6 +186,7 @@ class Ranking:
             raise ccwf.Error(f"no site reports the key_metric {self._metric!r}; evaluate returned {found}")
 
     def _conclude(self, last: ccwf.Round) -> None:
+        """After the final round, fail if nothing was ever trained, and say why if there is no best model."""
         standing = self._standing
         if standing.untrained and not last.contributors:
             raise ccwf.Error("no round had an update with any weight before it closed. Raise learn_task_timeout")
@@ -187,7 +206,8 @@ class Ranking:
 def _gain(new: Mapping[str, Vote], old: Mapping[str, Vote]) -> float:
     """How much higher the `new` round scored than the `old` one.
 
-    Some sites are harder than others. So if other sites scored the two, only those that scored both are compared.
+    Some sites' data is harder than others'. So if the two rounds were scored by different sets of sites, only the
+    sites that scored both are compared.
     """
     if new.keys() == old.keys() or new.keys().isdisjoint(old):
         return _mean(new.values()) - _mean(old.values())

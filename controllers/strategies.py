@@ -21,7 +21,7 @@ Decay = Annotated[float, Meta(ge=0, lt=1)]
 
 
 class FedAvgM(ccwf.Strategy):
-    """Hsu, Qi and Brown, 2019: momentum at the aggregator."""
+    """The average with momentum at the aggregator (Hsu, Qi and Brown, 2019)."""
 
     slots = ("velocity",)
     lr: Positive = 1.0
@@ -33,7 +33,10 @@ class FedAvgM(ccwf.Strategy):
 
 
 class FedAdam(ccwf.Strategy):
-    """Reddi et al., 2021, Algorithm 2. As there, `v` starts at tau squared, and there is no bias correction."""
+    """Adam at the aggregator (Reddi et al., 2021, Algorithm 2).
+
+    As in the paper, `v` starts at tau squared, and there is no bias correction.
+    """
 
     slots = ("m", "v")
     lr: Positive = 0.01
@@ -52,14 +55,18 @@ class FedAdam(ccwf.Strategy):
 
 
 class FedYogi(FedAdam):
-    """The same algorithm's other rule for `v`."""
+    """Yogi at the aggregator: FedAdam with the same paper's other rule for the second moment `v`."""
 
     def second_moment(self, v: Floats, square: Floats) -> Floats:
-        return v - (1 - self.beta2) * square * (1.0 * (v > square) - (v < square))
+        sign = 1.0 * (v > square) - (v < square)
+        return v - (1 - self.beta2) * square * sign
 
 
 class TrimmedMean(ccwf.Strategy):
-    """Yin et al., 2018. Every site counts the same, since a bad one could claim any number of examples."""
+    """The mean of each number without its highest and lowest values (Yin et al., 2018).
+
+    Every site counts the same, since a dishonest site could claim any number of examples.
+    """
 
     beta: Annotated[float, Meta(ge=0, lt=0.5)] = 0.2
     """The share of the sites that is cut from each end, rounded down."""
@@ -69,17 +76,18 @@ class TrimmedMean(ccwf.Strategy):
 
 
 class Median(ccwf.Strategy):
-    """Yin et al., 2018: of each number on its own."""
+    """The median over the sites of each number on its own (Yin et al., 2018)."""
 
     def reduce(self, updates: Floats, weights: Floats) -> Floats:
         return _middle(updates, (len(updates) - 1) // 2)
 
 
 def _middle(updates: Floats, cut: int) -> Floats:
+    """The mean of each column, without its `cut` highest and `cut` lowest values."""
     updates.sort(axis=0)
-    kept = updates[cut : len(updates) - cut]
-    total: Floats = sum(kept[1:], kept[0])  # row by row, so that the width of a range cannot change it
-    return total / len(kept)
+    middle = updates[cut : len(updates) - cut]
+    total: Floats = sum(middle[1:], middle[0])  # row by row: NumPy's own order of sums depends on the array's width
+    return total / len(middle)
 
 
 BUILT_IN: dict[str, type[ccwf.Strategy]] = {
@@ -93,7 +101,10 @@ BUILT_IN: dict[str, type[ccwf.Strategy]] = {
 
 
 def make_strategy(setting: str | Mapping[str, Any]) -> ccwf.Strategy | None:
-    """None for the plain average, which needs neither the old model nor any state."""
+    """Build the strategy that a workflow's `strategy` argument names.
+
+    Returns None for the plain average, which needs neither the old model nor any state.
+    """
     arguments = {"use": setting} if isinstance(setting, str) else dict(setting)
     use = str(arguments.pop("use", ""))
     module, colon, name = use.partition(":")

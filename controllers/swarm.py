@@ -2,88 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import ccwf
 
 from .strategies import make_strategy
-from .training_base import Aggregating, TrainingClient, meanwhile
+from .training_base import TrainingClient, TrainingState, meanwhile
+from .training_settings import Aggregating
 
-FROZEN_AFTER = 1.0  # seconds that a round which leaves stragglers behind waits for a sign of life
+FROZEN_AFTER = 1.0  # seconds that the aggregator waits for a site to announce the round, if it may leave sites behind
 
 
 class SwarmClient(TrainingClient):
+    """The half of swarm learning that runs at each site. The algorithm is in `_run_round`."""
+
     settings: Swarm
 
     async def run(self) -> None:
-        trainers = self._present(self.settings.train_clients, "train_clients")
-        aggregators = self._present(self.settings.aggr_clients, "aggr_clients")
-        await self.begin()
+        trainers = self._live_among(self.settings.train_clients, "train_clients")
+        aggregators = self._live_among(self.settings.aggr_clients, "aggr_clients")
+        state = await self.begin()
         for round in self.rounds:
-            aggregator = aggregators[round % len(aggregators)]
-            if self.settings._leaves_stragglers:
-                await self.send(aggregator, ("awake", round), None)
-            # The old model is let go of after training, unless the averaging needs it.
-            base = self.peek_model() if self.site == aggregator and self.settings._needs_base else None
-            async with meanwhile(self._contribute(self.take_model(), round, aggregator, trainers)):
-                if self.site == aggregator:
-                    heir = aggregators[(round + 1) % len(aggregators)]
-                    await self.lead(
-                        round, *await self._aggregate(round, trainers, base), await self._frozen(round, heir)
-                    )
-                else:
-                    await self.follow(round, aggregator)
+            await self._run_round(round, state, trainers, aggregators)
+
+    async def _run_round(self, round: int, state: TrainingState, trainers: list[str], aggregators: list[str]) -> None:
+        """Train on `state.model`, and replace it with the average of all trainers' updates."""
+        settings = self.settings
+        aggregator = aggregators[round % len(aggregators)]
+        if settings._leaves_stragglers:
+            await self.send(aggregator, ("awake", round), None)
+
+        async def train_and_send(model: ccwf.Model | None) -> None:
+            if self.site in trainers and model is not None:
+                update = await self.train(model, round)
+                await self.send(aggregator, ("update", round), update)
+
+        # Training runs beside the rest of the round, so that a site that is too slow can go on to the next round.
+        async with meanwhile(train_and_send(state.model)):
+            # Every site but the aggregator now waits for the new model, and scores it.
+            if self.site != aggregator:
+                await self.follow(round, state, leader=aggregator)
+                return
+
+            # The aggregator collects the updates...
+            if not settings._needs_old_model:
+                state.model = None  # so that its memory is freed as soon as training ends
+            updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
+            late = [site for site in trainers if site not in updates]
+            self._check_enough_updates(len(updates), late)
+
+            # ...averages them, unless stragglers have left it none with any weight...
+            contributors = {site: update.score for site, update in updates.items()}
+            if not late or settings.has_weight(contributors):
+                state.model, contributors, state.carried["strategy"] = await self.aggregate(
+                    updates,
+                    state.model,
+                    strategy=make_strategy(settings.strategy),
+                    state=state.carried.get("strategy"),
+                    clip_norm=settings.clip_norm,
+                    site_weights=settings.site_weights,
+                )
+            del updates  # so that the trainers can free them
+
+            # ...and sends the new model to all sites, ranks it by their scores, and commits it.
+            absent = dict.fromkeys(late, "its update had not come when the round closed")
+            record = ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
+            frozen = await self._frozen_sites(round, next_aggregator=aggregators[(round + 1) % len(aggregators)])
+            await self.lead(round, state, record, frozen=frozen)
+
+    def _live_among(self, named: list[str] | None, argument: str) -> list[str]:
+        """The live sites that `argument` names, or all live sites if it names none."""
+        live = [site for site in self.sites if not named or site in named]
+        if not live:
+            raise ccwf.Error(f"none of the {argument} is left")
+        return live
+
+    # The rest matters only with `min_responses_required` or `learn_task_timeout`, which leave stragglers behind.
 
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
-        settings = self.settings
-        enough, grace = settings.min_responses_required, settings.wait_time_after_min_resps_received
-        return await self.gather(topic, senders, enough=enough, grace=grace, timeout=settings.learn_task_timeout)
-
-    async def _contribute(self, model: ccwf.Model | None, round: int, aggregator: str, trainers: list[str]) -> None:
-        if self.site in trainers and model is not None:
-            await self.send(aggregator, ("update", round), await self.train(model, round))
-
-    async def _aggregate(
-        self, round: int, trainers: list[str], base: ccwf.Model | None
-    ) -> tuple[ccwf.Model, ccwf.Round]:
-        updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
-        late = [site for site in trainers if site not in updates]
-        settings = self.settings
-        if len(updates) < min(settings.min_responses_required or 1, len(trainers)):
-            if settings.require_responses:
-                raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
-            for site in late:
-                self.warn("its update missed learn_task_timeout, and a round closed with too few", site)
-        absent = dict.fromkeys(late, "its update had not come when the round closed")
-        contributors = {site: update.score for site, update in updates.items()}
-        if late and base is not None and not settings.has_weight(contributors):
-            return base, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
-        model, contributors, self.carried["strategy"] = await self.aggregate(
-            updates,
-            base,
-            strategy=make_strategy(settings.strategy),
-            state=self.carried.get("strategy"),
-            clip_norm=settings.clip_norm,
-            site_weights=settings.site_weights,
+        return await self.gather(
+            topic,
+            senders,
+            enough=self.settings.min_responses_required,
+            grace=self.settings.wait_time_after_min_resps_received,
+            timeout=self.settings.learn_task_timeout,
         )
-        return model, ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
 
-    async def _frozen(self, round: int, heir: str) -> list[str]:
-        """A site that is merely slow to train still follows the rounds. These have not even begun this one."""
+    def _check_enough_updates(self, received: int, late: list[str]) -> None:
+        """Fail, or warn if `require_responses` is off, when the round has timed out with too few updates."""
+        if not late or received >= (self.settings.min_responses_required or 1):
+            return
+        if self.settings.require_responses:
+            raise ccwf.Error(f"too few updates came within learn_task_timeout; none from {', '.join(late)}")
+        for site in late:
+            self.warn("its update missed learn_task_timeout, and a round closed with too few", site)
+
+    async def _frozen_sites(self, round: int, next_aggregator: str) -> Collection[str]:
+        """Return the sites that did not announce this round within FROZEN_AFTER: their process is stuck, not just slow.
+
+        They are sent no model, since this site would hold it in memory until they fetched it. The next aggregator is
+        never among them, because the next round has to wait for it anyway.
+        """
         if not self.settings._leaves_stragglers:
-            return []
+            return ()
         awake = await self.gather(("awake", round), self.sites, timeout=FROZEN_AFTER)
-        return [site for site in self.sites if site not in awake and site != heir]  # the next round waits for it anyway
-
-    def _present(self, named: list[str] | None, argument: str) -> list[str]:
-        present = [site for site in self.sites if not named or site in named]
-        if not present:
-            raise ccwf.Error(f"none of the {argument} is left")
-        return present
+        return [site for site in self.sites if site not in awake and site != next_aggregator]
 
 
 class Swarm(Aggregating):
+    """The workflow `swarm`, and its arguments."""
+
     client = SwarmClient
     site_arguments = ("aggr_clients", "train_clients", "score_weights", "site_weights")
 
@@ -97,12 +126,14 @@ class Swarm(Aggregating):
     """Whether too few updates within `learn_task_timeout` fail the job, or close the round."""
 
     @property
-    def _needs_base(self) -> bool:
-        return self._leaves_stragglers or self.clip_norm is not None or make_strategy(self.strategy) is not None
+    def _leaves_stragglers(self) -> bool:
+        """Whether a round may close before every trainer's update has come."""
+        return self.min_responses_required is not None or self.learn_task_timeout is not None
 
     @property
-    def _leaves_stragglers(self) -> bool:
-        return self.min_responses_required is not None or self.learn_task_timeout is not None
+    def _needs_old_model(self) -> bool:
+        """Whether the aggregator uses the model that the round started from: to fall back on, clip or step from."""
+        return self._leaves_stragglers or self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

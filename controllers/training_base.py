@@ -1,163 +1,123 @@
-"""What the training workflows share: each round's model is sent to all, scored, ranked and committed."""
+"""What swarm and cyclic share at the sites: each round's model is sent to all, scored, ranked and committed."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
-
-from msgspec import Meta
+from dataclasses import dataclass, replace
+from typing import Any
 
 import ccwf
 
-from .direction import lower_is_better
 from .ranking import Ranking
-from .strategies import make_strategy
+from .training_settings import Training
 
 
-class Training(ccwf.ServerSideController):
-    evaluate_rounds: bool = True
-    """Whether each round's model is given to `evaluate`, if the job has one."""
-    key_metric: str | None = None
-    key_metric_mode: Literal["max", "min"] | None = None
-    patience: int | None = None
-    require_key_metric: bool = True
-    score_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
-    """What each site's weight is multiplied by when rounds are ranked."""
-    weigh_scores_by_examples: bool = True
+@dataclass(kw_only=True)
+class TrainingState:
+    """What a site takes from one round into the next. `TrainingClient.lead` and `follow` bring it up to date."""
 
-    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights",)
+    model: ccwf.Model | None
+    """The latest global model.
 
-    def direction(self) -> Literal["max", "min"]:
-        """`key_metric_mode`, or else what the key_metric's name says."""
-        return self.key_metric_mode or ("min" if lower_is_better(self.key_metric or "") else "max")
-
-    def check(self) -> Iterable[tuple[str, str]]:
-        if self.patience is not None and self.patience < 1:
-            yield "patience", f"patience must be at least 1, not {self.patience}."
-        if self.patience is not None and not self.key_metric:
-            yield "patience", "patience needs a key_metric to watch."
-        if self.starting_client_policy == "EMPTY" and not self.starting_client:
-            yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
-
-    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
-        """Whether any of a round's updates counts in its model."""
-        return any(score.examples for score in contributors.values())
-
-    def foresee(self) -> Iterable[tuple[str, str]]:
-        if self.key_metric and self.key_metric_mode == "max" and lower_is_better(self.key_metric):
-            yield "key_metric_mode", f"{self.key_metric!r} sounds like a loss, and its highest value will be best."
-
-    def needs(self) -> set[str]:
-        return {"model", "train", "score"} if self.key_metric else {"model", "train"}
-
-
-class Aggregating(Training):
-    strategy: str | dict[str, Any] = "fedavg"
-    clip_norm: Annotated[float, Meta(gt=0)] | None = None
-    site_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
-    """What each site's examples are multiplied by."""
-
-    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights", "site_weights")
-
-    def check(self) -> Iterable[tuple[str, str]]:
-        yield from super().check()
-        try:
-            make_strategy(self.strategy)
-        except ccwf.ConfigError as error:
-            yield from (("strategy", fault) for fault in error.faults)
-
-    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
-        factors = self.site_weights or {}
-        return any(score.examples * factors.get(site, 1) for site, score in contributors.items())
-
-    def foresee(self) -> Iterable[tuple[str, str]]:
-        yield from super().foresee()
-        for site, factor in (self.site_weights or {}).items():
-            if not factor:
-                yield "site_weights", f"site_weights gives the updates of {site} no weight."
+    It may be large, so a workflow sets this to None once it no longer needs the model. It is also None after a round
+    whose leader found this site frozen, and sent it no model.
+    """
+    carried: dict[str, Any]
+    """What each round's leader commits and passes on to the next: the ranking's standing, and a strategy's state."""
+    evaluates: bool
+    """Whether the sites are asked to score each round's model. False once a round has shown that none of them can."""
 
 
 class TrainingClient(ccwf.ClientSideController):
-    settings: Training
-    carried: dict[str, Any]
-    """What goes from one round's leader to the next, and into its commit."""
+    """The base of a training workflow's half at the sites, which closes rounds once the workflow has their models.
 
-    async def begin(self) -> None:
-        """Get the model that the first round starts from, which the starting site alone has to have."""
-        self.carried = dict(self.checkpoint.state) if self.checkpoint else {}
-        self._unscored = not self.settings.evaluate_rounds  # or once it has shown that no site evaluates
+    `run` calls `begin` once. Then in each round one site, the leader, puts the new model in the state and calls
+    `lead`, and every other site calls `follow`. That gives the workflow `key_metric`, `patience`, a `best` model
+    and recovery.
+    """
+
+    settings: Training
+
+    async def begin(self) -> TrainingState:
+        """Return the state that the first round starts from. The starting site gets the model, and sends it to all."""
         if self.site == self.starting_site:
             await self.send(self.sites, "start", await self.starting_model())
-        self._latest: list[ccwf.Model] = [await self.receive("start", self.starting_site or self.sites[0])]
+        return TrainingState(
+            model=await self.receive("start", self.starting_site or self.sites[0]),
+            carried=dict(self.checkpoint.state) if self.checkpoint else {},
+            evaluates=self.settings.evaluate_rounds,
+        )
 
-    def peek_model(self) -> ccwf.Model:
-        return self._latest[0]
+    async def lead(
+        self,
+        round: int,
+        state: TrainingState,
+        record: ccwf.Round,
+        *,
+        frozen: Collection[str] = (),
+        given_global_model: Iterable[str] | None = None,
+    ) -> None:
+        """Close the round whose result is `state.model`: send it to all sites, rank it by their scores, and commit it.
 
-    def take_model(self) -> ccwf.Model:
-        """The latest global model, once: it may be large, so nothing holds it beyond its use. See `lead` for None."""
-        return self._latest.pop()
-
-    async def lead(self, round: int, model: ccwf.Model, record: ccwf.Round, frozen: Collection[str] = ()) -> None:
-        """Close the round whose result is `model`. All other sites `follow`.
-
-        The `frozen` get None for the model, since it would stay in memory here until they had fetched it.
+        The `frozen` sites get None in its place, since it would stay in memory here until they had fetched it.
+        `given_global_model` names the contributors that trained on the last round's model itself, by default all.
+        Where no site evaluates, the metrics of their training can score that model.
         """
-        awake = [site for site in self.sites if site not in frozen]
-        if self._unscored:  # so the verdict is known at once, and travels with the model
-            await self._close(round, model, record)
-        verdict = self.carried if self._unscored else None
-        await self.send(awake, ("model", round), (model, verdict))
-        await self.send(frozen, ("model", round), (None, verdict))
-        if await self._receive_model(round, self.site):
-            return
-        async with meanwhile(self._score(round, self.site)):
-            scores = await self.collect(("score", round), [site for site in awake if site not in record.absent])
-        given = {site: score for site, score in scores.items() if score is not None}
-        await self._close(round, model, replace(record, scores=given))
-        self._unscored = not given and len(scores) == len(self.sites)
         others = [site for site in self.sites if site != self.site]
-        await self.send(others, ("standing", round), (self.carried, self._unscored))
 
-    async def follow(self, round: int, leader: str) -> None:
-        if await self._receive_model(round, leader):
+        async def rank_and_commit(record: ccwf.Round) -> None:
+            ranking = Ranking(self.settings, state.carried.get("standing"), self.warn)
+            record = ranking.rank(round, record, given_global_model)
+            state.carried["standing"] = ranking.state
+            await self.commit(round, state.model, record, state=state.carried, final=ranking.is_final(round))
+
+        async def send_model(carried: dict[str, Any] | None) -> None:
+            await self.send([site for site in others if site not in frozen], ("model", round), (state.model, carried))
+            await self.send(frozen, ("model", round), (None, carried))
+
+        # With no scores to wait for, commit first. One message then closes the round, which saves a round trip.
+        if not state.evaluates:
+            await rank_and_commit(record)
+            await send_model(state.carried)
             return
-        async with meanwhile(self._score(round, leader)):
-            # Waiting for the verdict means that no site trains a round which `patience` then throws away.
-            self.carried, self._unscored = await self.receive(("standing", round), leader)
+
+        await send_model(None)
+        async with meanwhile(self._score(round, state.model, leader=self.site)):
+            scorers = [site for site in self.sites if site not in frozen and site not in record.absent]
+            replies = await self.collect(("score", round), scorers)
+        scores = {site: score for site, score in replies.items() if score is not None}
+        await rank_and_commit(replace(record, scores=scores))
+        state.evaluates = bool(scores) or len(replies) < len(self.sites)
+        await self.send(others, ("standing", round), (state.carried, state.evaluates))
+
+    async def follow(self, round: int, state: TrainingState, *, leader: str) -> None:
+        """Receive the round's model from `leader` into `state`, score it, and wait until the round is closed."""
+        state.model = None  # so that the old model is freed while this site waits
+        state.model, carried = await self.receive(("model", round), leader)
+        if carried is not None:  # the leader has committed the round already, and wants no scores
+            state.carried = carried
+            return
+        async with meanwhile(self._score(round, state.model, leader=leader)):
+            # Waiting for the commit means that no site trains a round which `patience` then throws away.
+            state.carried, state.evaluates = await self.receive(("standing", round), leader)
 
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
-        """The round's updates or scores. A workflow that does not wait for stragglers overrides this."""
+        """Gather the round's updates or scores. A workflow that does not wait for stragglers overrides this."""
         return await self.gather(topic, senders)
 
-    def scorers(self, record: ccwf.Round) -> list[str]:
-        """The contributors that trained on the global model itself."""
-        return list(record.contributors)
-
-    async def _close(self, round: int, model: ccwf.Model, record: ccwf.Round) -> None:
-        judge = Ranking(self.settings, self.carried.get("standing"), self.warn)
-        record = judge.rank(round, record, self.scorers(record))
-        self.carried["standing"] = judge.state
-        await self.commit(round, model, record, state=self.carried, final=judge.is_final(round))
-
-    async def _receive_model(self, round: int, leader: str) -> bool:
-        """Whether the round is closed with it."""
-        self._latest.clear()
-        model, carried = await self.receive(("model", round), leader)
-        self._latest.append(model)
-        self.carried = self.carried if carried is None else carried
-        return carried is not None
-
-    async def _score(self, round: int, leader: str) -> None:
-        if (model := self.peek_model()) is not None:
+    async def _score(self, round: int, model: ccwf.Model | None, *, leader: str) -> None:
+        if model is not None:
             await self.send(leader, ("score", round), await self.evaluate(model, round))
 
 
 @asynccontextmanager
 async def meanwhile(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Do `work` beside the block, and drop it if the block ends first: a straggler keeps up with the rounds."""
+    """Run `work` beside the `async with` block, and cancel it if the block ends first.
+
+    This is how a straggler gives up a task whose round has closed, and keeps up with the other sites.
+    """
     async with asyncio.TaskGroup() as group:
         task = group.create_task(work)
         yield

@@ -23,13 +23,13 @@ def warnings(outcome):
 
 
 def ranked(rounds, state=None, **arguments):
-    """Which of `rounds`, each a value by site, become best in turn; and the judge's last state."""
+    """Which of `rounds`, each a value by site, become best in turn; and the ranking's last state."""
     controller, chosen = Swarm(num_rounds=99, key_metric="m", **arguments), []
     for round, values in enumerate(rounds):
-        judge = Ranking(controller, state, lambda message, site=None: None)
+        ranking = Ranking(controller, state, lambda message, site=None: None)
         scores = {site: ccwf.Score(1, {"m": value}) for site, value in values.items()}
-        chosen += [round] * bool(judge.rank(round, ccwf.Round(contributors=scores, scores=scores), []).best)
-        state = judge.state
+        chosen += [round] * bool(ranking.rank(round, ccwf.Round(contributors=scores, scores=scores), []).best)
+        state = ranking.state
     return chosen, state
 
 
@@ -175,12 +175,12 @@ def test_random_rounds_have_a_sensible_best_or_a_warning(levels, fates, metric, 
         return found
 
     for round in range(len(levels)):
-        judge = Ranking(controller, state, lambda message, site=None: said.append(message))
+        ranking = Ranking(controller, state, lambda message, site=None: said.append(message))
         scored = round - by_input
         trainers = (scores(scored) if by_input and round else {}) | {"z": ccwf.Score(1)}
         record = ccwf.Round(contributors=trainers, scores={} if by_input else scores(round))
-        record = judge.rank(round, record, trainers, sampled=True)
-        state = judge.state
+        record = ranking.rank(round, record, trainers, sampled=True)
+        state = ranking.state
         finite = {site for site, fate in fates[scored].items() if fate == "fine"} if scored >= 0 else set()
         seen |= {scored: finite} if finite else {}
         is_best = bool((record.previous or record).best)
@@ -189,7 +189,7 @@ def test_random_rounds_have_a_sensible_best_or_a_warning(levels, fates, metric, 
         elif not spread or finite & seen[best]:
             assert is_best == (levels[scored] > levels[best])
         best = scored if is_best else best
-        if judge.is_final(round):
+        if ranking.is_final(round):
             break
     assert (best is None) == (not seen) == any(message.startswith("there is no best model: ") for message in said)
     if seen and not spread:

@@ -231,15 +231,17 @@ class Federation:
         async def main_thread(tasks):
             """As in a real thread, a call that has begun runs to its end even when its caller is cancelled."""
             while True:
-                function, future = await calls.get()
-                if not future.cancelled():
-                    seconds = (self.load_seconds if tasks.offered is None else self.task_seconds).get(site)
-                    await asyncio.sleep(seconds or random.uniform(0, 0.05))
-                    try:
-                        result = function()
-                        future.done() or future.set_result(result)
-                    except ccwf.Error as error:
-                        future.done() or future.set_exception(error)
+                await run_call(tasks, *await calls.get())
+
+        async def run_call(tasks, function, future):
+            if not future.cancelled():
+                seconds = (self.load_seconds if tasks.offered is None else self.task_seconds).get(site)
+                await asyncio.sleep(seconds or random.uniform(0, 0.05))
+                try:
+                    result = function()
+                    future.done() or future.set_result(result)
+                except ccwf.Error as error:
+                    future.done() or future.set_exception(error)
 
         async def call(function):
             calls.put_nowait((function, future := asyncio.get_running_loop().create_future()))

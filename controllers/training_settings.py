@@ -1,0 +1,80 @@
+"""The arguments that the training workflows share, and their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+import ccwf
+
+from .direction import lower_is_better
+from .strategies import make_strategy
+
+
+class Training(ccwf.ServerSideController):
+    """The arguments of every training workflow: how its rounds are scored and ranked, and when it stops early."""
+
+    evaluate_rounds: bool = True
+    """Whether each round's model is given to `evaluate`, if the job has one."""
+    key_metric: str | None = None
+    key_metric_mode: Literal["max", "min"] | None = None
+    patience: int | None = None
+    require_key_metric: bool = True
+    score_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
+    """What each site's weight is multiplied by when rounds are ranked."""
+    weigh_scores_by_examples: bool = True
+
+    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights",)
+
+    def direction(self) -> Literal["max", "min"]:
+        """Whether a higher or a lower key_metric is better: `key_metric_mode`, or else a guess from its name."""
+        return self.key_metric_mode or ("min" if lower_is_better(self.key_metric or "") else "max")
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        if self.patience is not None and self.patience < 1:
+            yield "patience", f"patience must be at least 1, not {self.patience}."
+        if self.patience is not None and not self.key_metric:
+            yield "patience", "patience needs a key_metric to watch."
+        if self.starting_client_policy == "EMPTY" and not self.starting_client:
+            yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
+
+    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
+        """Whether any of a round's updates counts in its model."""
+        return any(score.examples for score in contributors.values())
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        if self.key_metric and self.key_metric_mode == "max" and lower_is_better(self.key_metric):
+            yield "key_metric_mode", f"{self.key_metric!r} sounds like a loss, and its highest value will be best."
+
+    def needs(self) -> set[str]:
+        return {"model", "train", "score"} if self.key_metric else {"model", "train"}
+
+
+class Aggregating(Training):
+    """The further arguments of a training workflow that averages its sites' updates."""
+
+    strategy: str | dict[str, Any] = "fedavg"
+    clip_norm: Annotated[float, Meta(gt=0)] | None = None
+    site_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
+    """What each site's examples are multiplied by."""
+
+    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights", "site_weights")
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        yield from super().check()
+        try:
+            make_strategy(self.strategy)
+        except ccwf.ConfigError as error:
+            yield from (("strategy", fault) for fault in error.faults)
+
+    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
+        factors = self.site_weights or {}
+        return any(score.examples * factors.get(site, 1) for site, score in contributors.items())
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        yield from super().foresee()
+        for site, factor in (self.site_weights or {}).items():
+            if not factor:
+                yield "site_weights", f"site_weights gives the updates of {site} no weight."
