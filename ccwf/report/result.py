@@ -70,7 +70,7 @@ class JobResult:
             written = cls._read(path)
         if written is not None and written.status == Status.COMPLETED:
             return written
-        from ..simulation.unfinished import current_result  # the one import from above, since it takes the job store
+        from .workspace_result import current_result
 
         return current_result(path.parent.absolute(), written)
 

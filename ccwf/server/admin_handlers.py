@@ -13,6 +13,7 @@ from ..config.names import label_fault
 from ..errors import ConfigError, Error, NotAuthorized, ProtocolError
 from ..job import links
 from ..job.signed import has_random_id, read_order
+from ..job_store.store import Store, StoredJob
 from ..kit.roster import Member
 from ..logs.job_log import read_log
 from ..process.machine_info import machine_facts
@@ -26,7 +27,6 @@ from .connections import Connections
 from .download_audit import DownloadAudit
 from .jobs import Jobs
 from .sites.interface import AboutJob, AboutSite, Sites
-from .store import Store, StoredJob
 
 MAX_ORDER = 2**20  # bytes; it goes to each site in one frame, on the connection that all its jobs share
 _ACTIONS = {  # as the audit trail names them; any other request is a "view"

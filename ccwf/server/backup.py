@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 from ..disk import put_in_place
 from ..errors import ConfigError, Error
+from ..job_store.migration import read_ledger
+from ..job_store.store import STORE
 from ..kit.kit import KIT
 from ..storage.model_copies import checkpoint_path
 from ..storage.recovery_files import RECOVERY
 from ..trust.credentials import SERVER
-from .daemon import STORE
-from .migration import read_ledger
 
 ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them
 _STORE_FILES = (STORE, f"{STORE}-wal", f"{STORE}-shm")

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ..codec import decode_message, encode
 from ..errors import NotAuthorized, ProtocolError, Unreachable
+from ..job_store.store import Store
 from ..kit.roster import Member, Roster
 from ..protocol.messages import CONTROL, Down, Envelope, Up
 from ..protocol.requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
@@ -16,7 +17,6 @@ from ..wire.rpc import Rpc
 from ..wire.sockets import Frames, Listener
 from .refusal_audit import RefusalAudit
 from .relay import Relay
-from .store import Store
 
 SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
 

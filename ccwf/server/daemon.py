@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..job.folder import MAX_BYTES
+from ..job_store.store import STORE, Store, StoredJob
 from ..kit.roster import Roster
 from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
@@ -26,9 +27,6 @@ from .sites.interface import Sites
 from .sites.local_models import LocalModels
 from .sites.real import RealSites
 from .sites.simulated import Simulate, SimulatedSites
-from .store import Store, StoredJob
-
-STORE = "jobs.db"
 
 
 @dataclass(frozen=True, kw_only=True)

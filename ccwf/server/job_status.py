@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from ..job_store.store import StoredJob
 from ..protocol.requests import JobInfo
-from .store import StoredJob
 
 MAX_MESSAGE = 8000  # characters of a job's error, so that one site's words cannot make a list of jobs too long to send
 

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
+from ..job_store.store import JobRecord, Store, StoredJob, StoreError
 from ..kit.roster import Member, Roster
 from ..logs import log
 from ..process.launch import Launcher
@@ -25,7 +26,6 @@ from .bundles import Bundles
 from .job_status import JobChanges, job_info
 from .refusal_audit import RefusalAudit
 from .sites.interface import Run, Sites, Waits, wrong_kind
-from .store import JobRecord, Store, StoredJob, StoreError
 from .withdrawn_admins import require_standing
 
 LONG_POLL = 20.0  # seconds for which a request for events waits if there is nothing new

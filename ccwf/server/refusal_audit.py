@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from ..errors import escaped
+from ..job_store.store import Store
 from ..logs import log
-from .store import Store
 
 WINDOW = 60.0  # seconds in which the same refusal is written once
 MAX_EACH = 100  # entries of one member, or of all strangers together, in a window

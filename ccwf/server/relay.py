@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from ..errors import ProtocolError
+from ..job_store.store import Store
 from ..trust.credentials import SERVER, Card
 from ..wire.lanes import RELAY_CHANNELS
 from ..wire.sockets import Frames, Listener
-from .store import Store
 
 
 class Relay:

@@ -1,9 +1,7 @@
 """What a workspace's job store says of the run before: for its result, and to resume it."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -11,23 +9,17 @@ from ..errors import ConfigError, listing
 from ..job.bundle import Bundle, files_of, read_files
 from ..job.folder import IGNORE_FILE, Selection
 from ..job.left_out import with_notes
+from ..job_store.store import STORE, Store
 from ..options import option, override
-from ..protocol.events import Event, Status
+from ..protocol.events import Status
 from ..protocol.order import Order
-from ..protocol.pieces import EventReader
 from ..report.html.page import leave_report
-from ..report.recorder import document_of, write_result
+from ..report.recorder import write_result
+from ..report.workspace_models import models_in
+from ..report.workspace_result import story_of
 from ..server.bundles import Bundles
-from ..server.daemon import STORE
-from ..server.store import Store
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
-from .latest_models import models_in
-
-
-def story_of(workspace: Path, job: str) -> dict[str, Any]:
-    """The job's result as the server knows it."""
-    return document_of(_events(workspace, job))
 
 
 def write_history(workspace: Path, job: str, selection: Selection, exporter: Executor | None) -> None:
@@ -95,13 +87,3 @@ def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Or
             f"cannot resume the job in {workspace}, since it is not the same job:", *(f"  {c}" for c in changes)
         )
     return structs.replace(before, attempt=before.attempt + 1)
-
-
-def _events(workspace: Path, job: str) -> Iterator[Event]:
-    reader = EventReader()
-    after = 0
-    whole = False
-    with closing(Store(workspace / SERVER / STORE)) as store:
-        while not whole:
-            events, after, whole = store.events(job, after)
-            yield from reader.read(events)

@@ -31,7 +31,7 @@ from .authorization import faults_kept_at
 from .downloads import Downloads
 from .job_records import SiteJobRecords
 from .job_streams import SiteJobStreams
-from .latest_models import LatestModels
+from .unwritten_models import UnwrittenModels
 
 PING = 2.0  # seconds between pings on the control connection
 
@@ -81,7 +81,7 @@ class Site:
             environment=config.environment,
             fork_server=config.nursery,
         )
-        self._latest = LatestModels(
+        self._latest = UnwrittenModels(
             config.identity,
             self._records,
             lambda: config.settings().policy,

@@ -12,13 +12,13 @@ from ..trust.certificates import Identity, Root, Signer
 from ..trust.credentials import Card
 from .authorization import authorize_download
 from .job_records import SiteJobRecords
-from .latest_models import LatestModels
+from .unwritten_models import UnwrittenModels
 
 
 class Downloads:
     """Every request is checked anew, whatever came before it."""
 
-    def __init__(self, identity: Identity, records: SiteJobRecords, latest: LatestModels) -> None:
+    def __init__(self, identity: Identity, records: SiteJobRecords, latest: UnwrittenModels) -> None:
         self._site = identity.name
         self._records = records
         self._latest = latest

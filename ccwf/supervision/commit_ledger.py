@@ -23,7 +23,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     """The server's record of one job's progress: what is committed, who holds it, and which commits are its results.
 
     It only names checkpoints, whose contents stay at the sites. The job store holds it under these field names, so a
-    change of them needs a step in `server/migration.py`.
+    change of them needs a step in `job_store/migration.py`.
     """
 
     epoch: int = 0

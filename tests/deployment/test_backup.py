@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from ccwf.errors import ConfigError
+from ccwf.job_store.store import Store
 from ccwf.server.backup import back_up, discard_stale_log
-from ccwf.server.store import Store
 from tests.cli.inline import ccwf
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import Held

@@ -9,11 +9,11 @@ import pytest
 
 import ccwf
 from ccwf.job.bundle import files_of
+from ccwf.job_store.store import Store
 from ccwf.kit import keys
 from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
-from ccwf.server.store import Store
 from ccwf.site.job_records import SiteJobRecords
 from ccwf.tensors.snapshot_file import read_stored
 

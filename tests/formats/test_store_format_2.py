@@ -10,8 +10,8 @@ import pytest
 
 import ccwf
 from ccwf.codec import encode
+from ccwf.job_store.store import VERSION, Store
 from ccwf.server.backup import back_up
-from ccwf.server.store import VERSION, Store
 from tests.formats.test_samples import SUMS, assert_complete
 
 HERE = Path(__file__).parent

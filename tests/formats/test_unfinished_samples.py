@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import ccwf
-from ccwf.server.store import VERSION, Store
+from ccwf.job_store.store import VERSION, Store
 from tests.formats.daemons import running
 
 SUMS = [33, 53.25]  # of the models of the first two rounds

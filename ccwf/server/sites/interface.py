@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from ...job_store.store import StoredJob
 from ...process.launch import Launcher
 from ...protocol import requests as r
 from ...protocol.events import SiteActive
@@ -11,7 +12,6 @@ from ...protocol.order import Order
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
 from ...trust.certificates import Signer
-from ..store import StoredJob
 
 AboutJob: TypeAlias = r.GetLog | r.OpenModel | r.ReadModel
 """An admin's request for one of a job's files at one site."""

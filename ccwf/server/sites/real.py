@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ConfigError, Error, Unreachable, escaped, listing, suggest
+from ...job_store.store import Store, StoredJob
 from ...kit.roster import Member
 from ...logs import log
 from ...protocol import requests as r
@@ -16,7 +17,6 @@ from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ..connections import Connections
 from ..job_streams import ServerJobStreams
-from ..store import Store, StoredJob
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 from .scheduler import schedule

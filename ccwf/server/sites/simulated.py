@@ -12,11 +12,13 @@ from ...config.names import site_faults
 from ...errors import ConfigError, Error, suggest
 from ...job.links import is_probe
 from ...job.spec import match_sites
+from ...job_store.store import StoredJob
 from ...logs.job_log import read_log
 from ...process.machine_info import machine_facts
 from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
+from ...storage.local_copies import SITES
 from ...storage.model_download import ModelSender
 from ...storage.receipts import model_path
 from ...supervision.commit_ledger import CommitLedger
@@ -24,9 +26,8 @@ from ...supervision.driver import Journal
 from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ...trust.sealing import TAG
-from ..store import StoredJob
 from .interface import AboutJob, AboutSite, Run, Waits, offers_in, wrong_kind
-from .local_models import SITES, LocalModels
+from .local_models import LocalModels
 
 ATTEMPTS = 100  # to read a running job's checkpoint before the next round's has replaced it
 

@@ -5,13 +5,13 @@ from contextlib import closing
 import pytest
 
 from ccwf.errors import ConfigError
+from ccwf.job_store import store as module
+from ccwf.job_store.store import VERSION, JobRecord, Store, StoredJob, StoreError
 from ccwf.protocol.events import Notice, Status
 from ccwf.protocol.order import Order
 from ccwf.protocol.pieces import EventReader
-from ccwf.server import store as module
 from ccwf.server.refusal_audit import MAX_EACH, WINDOW, RefusalAudit
 from ccwf.server.relay import Relay
-from ccwf.server.store import VERSION, JobRecord, Store, StoredJob, StoreError
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import SERVER, Card

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..job_store.store import StoredJob
 from ..logs import log
 from ..protocol.messages import CheckpointRef
 from ..protocol.results import MODELS
-from ..report.result import LATEST
-from ..server.sites.local_models import SITES, install_at_all, write_copy
-from ..server.store import StoredJob
 from ..storage import model_copies as copies
+from ..storage.local_copies import SITES, install_at_all, write_copy
 from ..storage.receipts import model_path, read_receipt
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
+from .result import LATEST
 
 
 def models_in(

@@ -11,16 +11,15 @@ from typing import Any
 from ..disk import move_aside
 from ..errors import Error
 from ..job.folder import WORKSPACE_MARKER
+from ..job_store.store import STORE, Store, StoredJob
 from ..logs import log
-from ..protocol.events import Status
-from ..report.html.page import leave_report
-from ..report.recorder import write_result
-from ..report.result import FILE_NAME, JobResult, result_from
-from ..server.daemon import STORE
-from ..server.store import Store, StoredJob
+from ..protocol.events import Event, Status
+from ..protocol.pieces import EventReader
 from ..trust.credentials import SERVER
-from .history import story_of
-from .latest_models import models_in
+from .html.page import leave_report
+from .recorder import document_of, write_result
+from .result import FILE_NAME, JobResult, result_from
+from .workspace_models import models_in
 
 ATTEMPTS = 100  # to read a checkpoint before the next round's has replaced it
 KILLED = "the simulation was killed"
@@ -96,3 +95,18 @@ def _locked(path: Path, operation: int) -> Iterator[bool]:
         yield taken
     finally:
         os.close(descriptor)
+
+
+def story_of(workspace: Path, job: str) -> dict[str, Any]:
+    """The job's result as the server knows it."""
+    return document_of(_events(workspace, job))
+
+
+def _events(workspace: Path, job: str) -> Iterator[Event]:
+    reader = EventReader()
+    after = 0
+    whole = False
+    with closing(Store(workspace / SERVER / STORE)) as store:
+        while not whole:
+            events, after, whole = store.events(job, after)
+            yield from reader.read(events)

@@ -25,7 +25,7 @@ from .job_records import SiteJobRecords
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
 
 
-class LatestModels:
+class UnwrittenModels:
     """Makes them from this site's checkpoints, or from a holder's.
 
     The server names the commit and nothing else: which sites keep a workflow's models follows from the signed job.
