@@ -1,4 +1,7 @@
-"""The random generators that a whole process shares: Python's, NumPy's and PyTorch's."""
+"""Saving and restoring the random generators that a whole process shares: Python's, NumPy's and PyTorch's.
+
+A job that seeds them on import expects each site to have its own, although one worker serves many sites.
+"""
 
 import random
 import sys
@@ -7,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-_GIVEN_SEEDS = 2**32  # PyTorch draws its own from a far wider range
+_GIVEN_SEEDS = 2**32  # a seed below this was given by a person, since PyTorch draws its own from a far wider range
 
 
 def reseed() -> dict[str, Any]:
-    """Seed them as a new process would, and return what `used_since` needs."""
+    """Seed the generators as a new process would, and return the states that `used_since` needs."""
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):
@@ -20,11 +23,13 @@ def reseed() -> dict[str, Any]:
 
 
 def used_since(before: Mapping[str, Any]) -> list[str]:
-    """The names of those that have been seeded since `reseed`, or that may have been."""
+    """The names of the generators that have been seeded since `reseed` returned `before`, or that may have been."""
     now = states(before)
     used = [name for name in before if now[name] != before[name]]
-    torch = sys.modules.get("torch")  # it may have been imported since, so there is no state to compare with
-    return [*used, "torch"] if torch and torch.initial_seed() < _GIVEN_SEEDS else used
+    torch = sys.modules.get("torch")  # it may have been imported only since, so `before` has no state for it
+    if torch and torch.initial_seed() < _GIVEN_SEEDS:
+        used.append("torch")
+    return used
 
 
 def states(names: Iterable[str]) -> dict[str, Any]:
