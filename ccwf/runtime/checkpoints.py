@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from ..errors import Error, ProtocolError
+from ..logs import log
 from ..protocol.messages import CheckpointRef, Commit, Copied, View
 from ..protocol.plan import Plan
 from ..storage.checkpoint_file import CheckpointContents, contents_of, copy_of_checkpoint, read_checkpoint
@@ -28,7 +28,6 @@ from .messenger import Messenger
 # A workflow's own topics are reprs of tuples, so these never clash with them.
 _COPY = "copy"
 _FETCH = "fetch"
-log = logging.getLogger("ccwf.engine")
 
 
 class Checkpoints:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -12,9 +11,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import Error, SiteError
+from ..logs import log
 from .controller_base import ControllerBase, Engine
-
-log = logging.getLogger("ccwf.engine")
 
 
 @dataclass(frozen=True, slots=True)
