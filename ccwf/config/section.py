@@ -16,16 +16,23 @@ def read_tree(path: Path, findings: Findings) -> Node:
 
 
 def is_empty(node: Node) -> bool:
+    """Whether the node was left blank, or is an unquoted null."""
     return node.value in NULLS and not node.tag
 
 
 class Section:
-    """`values` has the entries that are known and of the right type. One whose type is `Node` is left in `nodes`."""
+    """A mapping, checked against `hints`, which gives the type of each key that it may have.
+
+    `values` has the entries that are known and of the right type, and each other entry is a fault in `findings`. An
+    entry whose type is `Node` is not read: the caller takes it from `nodes`. `owner` names the mapping in messages, and
+    `advice` has what to say of particular unknown keys.
+    """
 
     def __init__(
         self, node: Node, hints: Mapping[str, Any], owner: str, findings: Findings, advice: Mapping[str, str] = {}
     ) -> None:
-        self._node, self._findings = node, findings
+        self._node = node
+        self._findings = findings
         self.nodes = node.value if isinstance(node.value, dict) else {}
         self.values: dict[str, Any] = {}
         keys = ", ".join(hints)
@@ -39,6 +46,7 @@ class Section:
                 self._read(key, entry, hints[key])
 
     def fault(self, key: str, message: str) -> None:
+        """Record a fault at the key's line, or at the mapping's if the key is missing."""
         self._findings.fault(self.nodes.get(key, self._node), message)
 
     def _read(self, key: str, entry: Node, hint: Any) -> None:

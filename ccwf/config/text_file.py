@@ -1,6 +1,6 @@
-"""Text files as editors save them, and text that is safe to show."""
+"""Reading a small text file as editors save it, and the characters that no name may hold."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -12,7 +12,7 @@ CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte order mark, or UTF-16 with one."""
+    """The file's text, with LF for each line end. It is UTF-8, unless a byte order mark says otherwise."""
     shown = escaped(str(path))
     try:
         if not path.is_file():  # opening a pipe would block
@@ -23,9 +23,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{shown}: cannot read it: {error.strerror}.") from None
     if len(data) > MAX_TEXT_BYTES:
         raise ConfigError(f"{shown}: the file is larger than {MAX_TEXT_BYTES >> 20} MiB.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data[:3]))  # given more than the mark, it would go on to guess
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{shown}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None

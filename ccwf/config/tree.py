@@ -10,14 +10,17 @@ from ..errors import ConfigError, escaped, shareable
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A scalar, list or mapping of a configuration, with its file and line. A scalar is still text."""
+
     value: str | list[Node] | dict[str, Node]
     source: str
     line: int = 0
-    """For an entry of a mapping, its key's. 0 where the source has no lines."""
+    """For an entry of a mapping, the line of its key. 0 where the source has no lines."""
     tag: str = ""
     """The type that the author gave a scalar: "str" for quotes, "float" for `!!float`, and so on."""
 
     def says(self, message: str) -> str:
+        """The message after this node's place, as in `job.yaml:9: message`."""
         return escaped(f"{self.source}:{self.line}: {message}" if self.line else f"{self.source}: {message}")
 
 
@@ -34,7 +37,10 @@ class Findings:
     placed: list[str] = field(default_factory=list)
     """Faults that already name their place, such as those of a file that gave no tree."""
     outlines: dict[str, str] = field(default_factory=dict)
-    """What a site may say of a fault. The job's own code words some, so one that is not here stays at the site."""
+    """The text that may leave a site in place of a fault's message, by message.
+
+    The job's own code words some messages, and they may quote data. So a message with no outline stays at the site.
+    """
     strict: bool = False
     """Whether a `doubt` is a fault."""
 
@@ -44,19 +50,23 @@ class Findings:
             self.outlines[message] = outline
 
     def note(self, node: Node, message: str) -> None:
+        """Record a warning, which does not stop the job."""
         self.notes.append(node.says(message))
 
     def doubt(self, node: Node, message: str) -> None:
-        """A value has a reading, but hardly the one that its author meant."""
+        """Record that a value can be read, but hardly as its author meant: a fault if `strict`, and else a note."""
         if self.strict:
             self.fault(node, message)
         else:
             self.note(node, message)
 
     def raise_faults(self) -> None:
-        if self.faults or self.placed:
-            ordered = sorted((f for f in self.faults if f[0].line), key=lambda f: (f[0].source, f[0].line))
-            ordered += (fault for fault in self.faults if not fault[0].line)
-            error = ConfigError(*dict.fromkeys([*self.placed, *(node.says(message) for node, message in ordered)]))
-            outlines = [node.says(self.outlines.get(message, "this fails its check")) for node, message in ordered]
-            raise shareable(error, "\n".join(dict.fromkeys(outlines)) or "the job cannot be read")
+        """Raise one ConfigError with all faults so far, in the order of their files and lines, if there are any."""
+        if not self.faults and not self.placed:
+            return
+        with_line = [(node, message) for node, message in self.faults if node.line]
+        without_line = [(node, message) for node, message in self.faults if not node.line]
+        ordered = sorted(with_line, key=lambda fault: (fault[0].source, fault[0].line)) + without_line
+        error = ConfigError(*dict.fromkeys([*self.placed, *(node.says(message) for node, message in ordered)]))
+        outlines = [node.says(self.outlines.get(message, "this fails its check")) for node, message in ordered]
+        raise shareable(error, "\n".join(dict.fromkeys(outlines)) or "the job cannot be read")

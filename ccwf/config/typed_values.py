@@ -1,4 +1,4 @@
-"""A tree becomes values. The type that is expected decides how a text is read."""
+"""Turning a tree of text into Python values. The type that is expected decides how each text is read."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from ..errors import suggest
 from .arguments import REQUIRED, Argument, convert
 from .tree import Findings, Node
 
-INVALID: Any = object()
+INVALID: Any = object()  # what `read` returns for a node with a fault
 NULLS = ("", "~", "null", "Null", "NULL")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TAGGED = {"str": str, "int": int, "float": float, "bool": bool, "null": NoneType}
@@ -72,6 +72,7 @@ def doubt_reading(node: Node, findings: Findings) -> None:
 
 
 def _plain(node: Node, hint: Any, findings: Findings) -> Any:
+    """The node as dicts, lists and scalars. `hint` guides the reading here, and is enforced by the caller."""
     options = list(_options(hint))
     value: Any
     if isinstance(node.value, dict):
@@ -92,6 +93,7 @@ def _plain(node: Node, hint: Any, findings: Findings) -> Any:
 
 
 def _scalar(text: str, tag: str, options: list[Any]) -> Any:
+    """The text as the first of the expected types that it can be, or unchanged. Commas separate a list's items."""
     choices = [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
     kinds = {*map(type, choices), *(option for option in options if isinstance(option, type))}
     if text in choices or (tag == "str" and str in options):
@@ -101,14 +103,15 @@ def _scalar(text: str, tag: str, options: list[Any]) -> Any:
     if bool in kinds and text.lower() in BOOLEANS:
         return BOOLEANS[text.lower()]
     if kinds & {int, float} and (number := _number(text)) is not None:
-        return int(number) if float not in kinds and abs(number) <= 2**53 and number == int(number) else number
+        is_whole = abs(number) <= 2**53 and number == int(number)  # as `1e3` and `2.0` are
+        return int(number) if is_whole and float not in kinds else number
     if str not in options and _item_hint(options):
         return [part.strip() for part in text.split(",") if part.strip()]
     return text
 
 
 def _number(text: str) -> int | float | None:
-    """A whole number beyond 64 bits, which no message can carry, counts as infinite."""
+    """The number that the text spells, if any. No message can carry more than 64 bits, so more counts as infinite."""
     if _NOT_FINITE.fullmatch(text):
         return float(text.replace(".", ""))
     if re.fullmatch(r"0x[0-9a-fA-F]+|0o[0-7]+", text):
@@ -123,6 +126,7 @@ def _number(text: str) -> int | float | None:
 
 
 def _likely_meant(text: str) -> str | None:
+    """Advice for a text that looks like a mistyped boolean, null or number."""
     if text.lower() in BOOLEANS:
         return f"Write {str(BOOLEANS[text.lower()]).lower()} for a boolean"
     if text != text.strip():
@@ -135,6 +139,7 @@ def _likely_meant(text: str) -> str | None:
 
 
 def _options(hint: Any) -> Iterator[Any]:
+    """The members of a union, or the one type that is no union, without their annotations."""
     if get_origin(hint) is Annotated:
         yield from _options(get_args(hint)[0])
     elif get_origin(hint) in (Union, UnionType):
@@ -155,6 +160,7 @@ def _item_hint(options: list[Any]) -> Any:
 
 
 def _entry_hint(options: list[Any], key: str) -> Any:
+    """The type of a mapping's entry: a dict's value type, or that of a class's field."""
     for option in options:
         if get_origin(option) in (dict, Mapping):
             return get_args(option)[1]

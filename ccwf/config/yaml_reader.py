@@ -1,7 +1,6 @@
-"""YAML text becomes a tree. No scalar gets a type here, since `no` and `007` may well be names."""
+"""Parsing YAML into a tree. No scalar gets a type here, since `no` and `007` may well be names."""
 
 import re
-from dataclasses import dataclass
 
 import yaml
 
@@ -15,7 +14,10 @@ _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep, or an alias contains
 
 
 def parse_yaml(text: str, source: str, findings: Findings, *, numbered: bool = True) -> Node:
-    """Raises a ConfigError if there is no tree to be had. Lesser faults, such as a repeated key, go to `findings`."""
+    """The tree of the text's one document. `source` names it in messages, with line numbers if `numbered`.
+
+    Raises a ConfigError if there is no tree to be had. Lesser faults, such as a repeated key, go to `findings`.
+    """
     builder = _TreeBuilder(source, findings, numbered)
     try:
         documents = [root for root in yaml.compose_all(text, _Loader) if root.end_mark.index > root.start_mark.index]
@@ -34,16 +36,20 @@ def parse_yaml(text: str, source: str, findings: Findings, *, numbered: bool = T
 
 
 class _Loader(yaml.BaseLoader):
+    """A loader that guesses no types, so that a node has a tag only where the author wrote one."""
+
     def resolve(self, kind: object, value: object, implicit: object) -> str:
-        return ""  # leaves a tag only where the author wrote one
+        return ""
 
 
-@dataclass
 class _TreeBuilder:
-    source: str
-    findings: Findings
-    numbered: bool
-    count: int = 0
+    """A converter of PyYAML's nodes into ours, within limits of depth and size. The lines that it takes begin at 0."""
+
+    def __init__(self, source: str, findings: Findings, numbered: bool) -> None:
+        self.source = source
+        self.findings = findings
+        self.numbered = numbered
+        self.count = 0  # of the values built so far
 
     def node(self, value: str | list[Node] | dict[str, Node], line: int, tag: str = "") -> Node:
         return Node(value, self.source, line + 1 if self.numbered else 0, tag)
@@ -85,7 +91,7 @@ class _TreeBuilder:
                     else:
                         self.findings.fault(node, "'<<' merges mappings only, as in '<<: *defaults'.")
             elif key.value in own:
-                first = f", first on line {own[key.value].line}" * self.numbered
+                first = f", first on line {own[key.value].line}" if self.numbered else ""
                 self.findings.fault(node, f"{key.value!r} is given twice{first}.")
             elif raw.flow_style and value.value == "" and key.end_mark.index == value.end_mark.index:
                 # YAML reads `{site}`, `{lr:0.1}` and the 1 of `{lr: 0,1}` as keys whose value is null.
