@@ -1,106 +1,94 @@
-"""The server's end of a job's control streams. `Station` is the other."""
+"""The server's end of the control streams. `site/job_streams.py` is the other end, and has the same shape.
 
-import asyncio
+There is one stream for each job and site. It belongs to a numbered session, which lasts while both daemons do. When
+either has restarted, the server begins a session with a higher number. docs/wire.md specifies this, under "Control".
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from ..process.reporter import JobReporter, ProcessRunner
-from ..protocol.messages import Deploy, Down, Envelope, Joined, Up
-from ..protocol.order import Order
-from ..supervision.commit_ledger import CommitLedger
-from ..supervision.driver import Journal, SupervisorDriver
-from ..trust.certificates import Identity, Root, Signed
-from ..trust.credentials import SERVER, Card, read_card
-from ..wire.reliable_stream import ReliableStream
+from ..protocol.messages import Down, Envelope, Up
+from ..wire.reliable_stream import ReliableStream, Segment
 
 
-class _SiteStream:
-    def __init__(self, number: int, stream: ReliableStream[Down, Up]) -> None:
-        self.number, self.stream = number, stream
-        self.boot = 0  # of the site's daemon, once it has answered
+@dataclass
+class _SessionWithSite:
+    """The current session of a job with one site."""
+
+    number: int
+    stream: ReliableStream[Down, Up]
+    boot: int = 0
+    """Which run of the site's daemon has answered in this session, or 0 until one has."""
 
 
 class ServerJobStreams:
-    """A stream lasts while both of its daemons do. When either has restarted, the job is deployed in a new session."""
+    """The streams of one job to its sites. They carry messages, and know nothing of what those mean.
+
+    `on_session_ended` is called when a site's daemon turns out not to know the session, as after its restart.
+    """
 
     def __init__(
         self,
-        identity: Identity,
-        signed: Signed,
-        order: Order,
-        ledger: CommitLedger,
-        journal: Journal,
+        job: str,
         transmit: Callable[[str, Envelope[Down]], None],
-        admit: Callable[[Card], None],
+        *,
+        on_message: Callable[[str, Up], None],
+        on_session_ended: Callable[[str], None],
+        on_reachable: Callable[[str, bool], None],
     ) -> None:
-        self._signed, self.order, self._transmit, self._admit = signed, order, transmit, admit
-        self._root, self._ledger, self._journal = Root(identity.root), ledger, journal
-        self._sessions: dict[str, _SiteStream] = {}
-        self.coordinator = SupervisorDriver(order.sites, ledger, journal, self._send, self._deploy)
-        self.abort = self.coordinator.abort
-        self.activity, self.heard = self.coordinator.activity, self.coordinator.heard
-        self._running = False
+        self._job = job
+        self._transmit = transmit
+        self._on_message = on_message
+        self._on_session_ended = on_session_ended
+        self._on_reachable = on_reachable
+        self._sessions: dict[str, _SessionWithSite] = {}
 
-    async def run(self, launcher: ProcessRunner) -> None:
-        self._ledger.epoch += 1
-        self._journal([], self._ledger)
-        self._running, loop = True, asyncio.get_running_loop()
-        self._agent = JobReporter(SERVER, launcher.card, lambda up: loop.call_soon(self._receive, SERVER, up))
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self._agent.run(launcher))
-                for site in self.order.sites if self._ledger.outcome is None else ():
-                    self._deploy(site)
-                await self.coordinator.run()
-                for site, session in self._sessions.items():
-                    self._transmit(site, Envelope(self.order.job, session.number, session.boot, None))
-        finally:
-            self._running = False
-            for session in self._sessions.values():
-                session.stream.close()
+    def send(self, site: str, message: Down) -> None:
+        """Send a message in the site's current session. Without one, it is dropped."""
+        if session := self._sessions.get(site):
+            session.stream.send(message)
 
     def receive(self, site: str, envelope: Envelope[Up]) -> bool:
-        """False if the job is over for that site."""
+        """Take what has come from a site. Returns whether that site has a session."""
         session = self._sessions.get(site)
         if session is None:
-            return self._ledger.outcome is None and site in self.order.sites
+            return False
         if envelope.session != session.number:
             return True
         if envelope.segment is None or session.boot not in (0, envelope.boot):
-            self.coordinator.forgotten(site)
+            self._on_session_ended(site)
         else:
             session.boot = envelope.boot
             session.stream.receive(envelope.segment)
         return True
 
-    def greet(self, site: str) -> None:
-        """The site has a new connection, so what went out on the old one may be lost."""
-        if site in self._sessions:
-            self._sessions[site].stream.reconnected()
+    def reconnected(self, site: str) -> None:
+        """Find out what must be sent again, since what went out on the site's old connection may be lost."""
+        if session := self._sessions.get(site):
+            session.stream.reconnected()
 
-    def _deploy(self, site: str) -> None:
-        if old := self._sessions.get(site):
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.stream.close()
+
+    def begin_session(self, site: str, epoch: int) -> None:
+        """Replace the site's session. The ledger's `epoch` puts its number above those of all earlier servers."""
+
+        def transmit(segment: Segment[Down]) -> None:
+            self._transmit(site, Envelope(self._job, session.number, session.boot, segment))
+
+        old = self._sessions.get(site)
+        if old is not None:
             old.stream.close()
-        session = self._sessions[site] = _SiteStream(
-            old.number + 1 if old else self._ledger.epoch << 32,
-            ReliableStream(
-                lambda segment: self._transmit(site, Envelope(self.order.job, session.number, session.boot, segment)),
-                lambda message: self._receive(site, message),
-                lambda reachable: self.coordinator.link(site, reachable),
-            ),
+        stream: ReliableStream[Down, Up] = ReliableStream(
+            transmit,
+            lambda message: self._on_message(site, message),
+            lambda reachable: self._on_reachable(site, reachable),
         )
-        session.stream.send(Deploy(self._signed))
+        session = _SessionWithSite(old.number + 1 if old else epoch << 32, stream)
+        self._sessions[site] = session
 
-    def _send(self, site: str, message: Down) -> None:
-        if site == SERVER:
-            self._agent.from_server(message)
-        elif site in self._sessions:
-            self._sessions[site].stream.send(message)
-        else:
-            self.coordinator.forgotten(site)
-
-    def _receive(self, site: str, message: Up) -> None:
-        if not self._running:
-            return
-        if isinstance(message, Joined):
-            self._admit(read_card(self._root, message.card, self.order.job, site))
-        self.coordinator.receive(site, message)
+    def end_sessions(self) -> None:
+        """Tell each site that the job is over, so that it can forget its session."""
+        for site, session in self._sessions.items():
+            self._transmit(site, Envelope(self._job, session.number, session.boot, None))

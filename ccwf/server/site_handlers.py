@@ -45,7 +45,7 @@ class SiteHandlers:
 
     def on_connected(self, site: str) -> None:
         for run in self._sites.runs.values():
-            run.greet(site)
+            run.reconnected(site)
         self._jobs.schedule()
 
     def on_envelope(self, site: str, envelope: Envelope[Up]) -> None:

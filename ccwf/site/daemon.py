@@ -30,7 +30,7 @@ from .admission import Admission
 from .authorization import faults_kept_at
 from .downloads import Downloads
 from .job_records import SiteJobRecords
-from .job_streams import SiteJobStreams
+from .running_jobs import RunningJobs
 from .unwritten_models import UnwrittenModels
 
 PING = 2.0  # seconds between pings on the control connection
@@ -89,8 +89,8 @@ class Site:
             lambda request: self._rpc.ask(request, requests.SealedPiece),
         )
         self._downloads = Downloads(config.identity, self._records, self._latest)
-        self._job_streams = SiteJobStreams(
-            config.identity,
+        self._jobs = RunningJobs(
+            config.identity.name,
             self._admission,
             lambda envelope: self._control.send([encode(envelope)]),
             self.life.create_task,
@@ -107,7 +107,7 @@ class Site:
             address,
             curve,
             CONTROL,
-            lambda frames: self._job_streams.receive(decode_message(frames[0], Envelope[Down])),
+            lambda frames: self._jobs.receive(decode_message(frames[0], Envelope[Down])),
             self._on_control_state,
             PING,
         )
@@ -115,20 +115,20 @@ class Site:
             context, address, curve, requests.CALLS, lambda frames: self._rpc.receive(frames[0]), self._on_bulk_state
         )
         try:
-            with closing(self._control), closing(self._bulk), closing(self._job_streams), closing(self._rpc):
+            with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):
                 await self.life.stopped()
         finally:
             await self.life.cancel_all()
 
     def _on_control_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
-            self._job_streams.greet()
+            self._jobs.reconnected()
             self._announce_if_connected()
             return
         # Only this connection has pings. If it has gone silent, so have the bulk connection and the job processes'.
         if self._bulk.up and failure == SILENCE:
             self._bulk.redial(failure)
-            self._job_streams.redial()
+            self._jobs.redial()
         if failure != self._logged_failure:
             self._logged_failure = failure
             log.warning(

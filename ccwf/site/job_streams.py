@@ -1,141 +1,100 @@
-"""A site's end of its jobs' control streams. `Hub` is the other."""
+"""A site's end of the control streams. `server/job_streams.py` is the other end, and has the same shape.
 
-import asyncio
+There is one stream for each job. It belongs to a numbered session, which only the server begins and ends.
+"""
+
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from ..errors import Error
-from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.events import Warned
-from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Logs, Redial, Up, View
-from ..trust.certificates import Identity, Signed
-from ..wire.reliable_stream import ReliableStream
+from ..protocol.messages import Down, Envelope, Logs, Up
+from ..wire.reliable_stream import ReliableStream, Segment
 
-CONGESTED = 64  # messages that the server has not acknowledged
-MAX_JOBS = 1000
-
-
-class Host(Protocol):
-    def accept(self, job: str, order: Signed) -> ProcessRunner:
-        """How to run the job. Raises an Error that names the rule, if it may not run here."""
-
-    def enter(self, job: str, view: View) -> None:
-        """Raises an Error if the view would have this site do again what it knows to be over."""
-
-    def finish(self, job: str, order: Signed) -> None:
-        """The job is over, and that order must never be accepted again."""
+MAX_JOBS = 1000  # that have a session at once
 
 
 @dataclass
-class _JobStream:
-    session: int
+class _SessionWithServer:
+    """The current session of one job with the server."""
+
+    number: int
     stream: ReliableStream[Up, Down]
-    order: Signed | None = None
-    agent: JobReporter | None = None
-    task: asyncio.Task[None] | None = None
 
 
 class SiteJobStreams:
+    """The streams of a site's jobs to the server. They carry messages, and leave it to their owner to act on them.
+
+    `on_session_ended` is called when the server says that a job is over.
+    """
+
     def __init__(
         self,
-        identity: Identity,
-        host: Host,
         transmit: Callable[[Envelope[Up]], None],
-        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        *,
+        on_message: Callable[[str, Down], None],
+        on_session_ended: Callable[[str], None],
     ) -> None:
-        self._identity, self._host, self._transmit, self._spawn = identity, host, transmit, spawn
-        self._boot = secrets.randbits(62) + 1
-        self._jobs: dict[str, _JobStream] = {}
+        self._transmit = transmit
+        self._on_message = on_message
+        self._on_session_ended = on_session_ended
+        self._boot = secrets.randbits(62) + 1  # by which the server tells this run of the daemon from the next
+        self._sessions: dict[str, _SessionWithServer] = {}
+
+    def send(self, job: str, message: Up) -> None:
+        """Send a message in the job's current session. Without one, it is dropped."""
+        if session := self._sessions.get(job):
+            session.stream.send(message)
 
     def receive(self, envelope: Envelope[Down]) -> None:
-        name, session, job = envelope.job, envelope.session, self._jobs.get(envelope.job)
-        if envelope.segment is None:  # the server has ended the job
-            if job is not None and job.session == session:
-                job.stream.close()
-                self._take(name, job, Close())
-                if job.task is None or job.task.done():
-                    del self._jobs[name]
-                else:  # a resume must still find it, to wait until its process is gone
-                    job.task.add_done_callback(lambda _: self._forget(name, session))
+        """Take what has come from the server."""
+        job = envelope.job
+        if envelope.segment is not None and self._begins_session(envelope):
+            self._begin_session(job, envelope.session)
+        session = self._sessions.get(job)
+        if session is not None and envelope.session < session.number:
             return
-        if job is not None and session < job.session:
-            return
-        if envelope.boot == 0 and (session > job.session if job else len(self._jobs) < MAX_JOBS):
-            job = self._begin_session(name, session, job)
-        if job is not None and job.session == session and envelope.boot in (0, self._boot):
-            job.stream.receive(envelope.segment)
-        else:
-            self._transmit(Envelope(name, session, self._boot, None))
+        if envelope.segment is None:
+            if session is not None and envelope.session == session.number:
+                self._end_session(job)
+        elif session is not None and envelope.session == session.number and envelope.boot in (0, self._boot):
+            session.stream.receive(envelope.segment)
+        else:  # it is meant for an earlier run of this daemon, so say that the session is unknown
+            self._transmit(Envelope(job, envelope.session, self._boot, None))
 
-    def greet(self) -> None:
-        """There is a new connection, so what went out on the old one may be lost."""
-        for job in self._jobs.values():
-            job.stream.reconnected()
-
-    def redial(self) -> None:
-        for job in self._jobs.values():
-            if job.agent is not None:
-                job.agent.from_server(Redial())
+    def reconnected(self) -> None:
+        """Find out what must be sent again, since what went out on the old connection may be lost."""
+        for session in self._sessions.values():
+            session.stream.reconnected()
 
     def close(self) -> None:
-        for job in self._jobs.values():
-            job.stream.close()
+        for session in self._sessions.values():
+            session.stream.close()
 
-    def _forget(self, name: str, session: int) -> None:
-        if name in self._jobs and self._jobs[name].session == session:
-            del self._jobs[name]
+    def stream_of(self, job: str) -> ReliableStream[Up, Down]:
+        """The stream of the job's current session, for a sender whose messages must never get into a later one."""
+        return self._sessions[job].stream
 
-    def _begin_session(self, name: str, session: int, job: _JobStream | None) -> _JobStream:
-        stream: ReliableStream[Up, Down] = ReliableStream(
-            lambda segment: self._transmit(Envelope(name, session, self._boot, segment)),
-            lambda message: self._take(name, self._jobs[name], message),
-        )
-        if job is None:
-            job = self._jobs[name] = _JobStream(session, stream)
-        else:
+    def _begins_session(self, envelope: Envelope[Down]) -> bool:
+        if envelope.boot != 0:  # a daemon of this site has answered in that session already
+            return False
+        if session := self._sessions.get(envelope.job):
+            return envelope.session > session.number
+        return len(self._sessions) < MAX_JOBS
+
+    def _begin_session(self, job: str, number: int) -> None:
+        def transmit(segment: Segment[Up]) -> None:
+            self._transmit(Envelope(job, number, self._boot, segment))
+
+        stream: ReliableStream[Up, Down] = ReliableStream(transmit, lambda message: self._on_message(job, message))
+        if old := self._sessions.get(job):
             # A restarted server learns all else anew, but what the job has logged or warned of is said only once.
-            for message in job.stream.unacknowledged():
+            for message in old.stream.unacknowledged():
                 if isinstance(message, Logs | Warned):
                     stream.send(message)
-            job.stream.close()
-            job.session, job.stream = session, stream
-        return job
+            old.stream.close()
+        self._sessions[job] = _SessionWithServer(number, stream)
 
-    def _take(self, name: str, job: _JobStream, message: Down) -> None:
-        if isinstance(message, Deploy):
-            self._deploy(name, job, message.order)
-            return
-        if isinstance(message, View) and job.agent is not None and job.agent.alive:
-            try:
-                self._host.enter(name, message)
-            except Error as error:
-                job.agent.from_worker(Died(f"it refused the job: {error}", refused=True))
-                job.agent.from_server(Close())
-        if isinstance(message, Close) and job.order is not None:
-            self._host.finish(name, job.order)
-        if job.agent is not None:
-            job.agent.from_server(message)
-        elif isinstance(message, Close):
-            job.stream.send(Closed())
-
-    def _deploy(self, name: str, job: _JobStream, order: Signed) -> None:
-        stream = job.stream
-
-        def congested() -> bool:
-            return stream.backlog > CONGESTED
-
-        if job.agent is not None and job.agent.alive and job.order == order:
-            job.agent.rejoin(stream.send, congested)  # the server has restarted, and training here goes on
-            return
-        if job.agent is not None:
-            job.agent.from_server(Close())
-        job.order = job.agent = None
-        try:
-            launcher = self._host.accept(name, order)
-        except Error as error:
-            stream.send(Died(f"it refused the job: {error}", refused=True))
-            return
-        job.order, job.agent = order, JobReporter(self._identity.name, launcher.card, stream.send, congested)
-        job.task = self._spawn(job.agent.run(launcher, after=job.task))
+    def _end_session(self, job: str) -> None:
+        self._sessions.pop(job).stream.close()
+        self._on_session_ended(job)

@@ -96,7 +96,7 @@ class SupervisorDriver:
         self._supervisor: Supervisor | None = None
         self._workflow_ended: asyncio.Future[Failure | None] = self._loop.create_future()
         self._abort_reason: str | None = None
-        self._not_closed = {*sites, SERVER}  # those whose job process may still be running
+        self._not_closed = {SERVER}  # those whose job process may still be running
         self._closing_changed = asyncio.Event()
 
         self._timer: asyncio.TimerHandle | None = None
@@ -108,6 +108,9 @@ class SupervisorDriver:
         ledger = self._ledger
         try:
             if ledger.outcome is None:
+                self._not_closed.update(self._sites)
+                for site in self._sites:
+                    self._deploy(site)
                 failure = await self._run_workflows()
                 # Stored before the sites hear of it: a site never runs a job again that it was told is over.
                 ledger.outcome = JobFinished(failure, ledger.models())
@@ -152,7 +155,7 @@ class SupervisorDriver:
             case Answer() | Commit() | Copied():
                 self._handle(Received(site, message))
 
-    def link(self, site: str, connected: bool) -> None:
+    def set_connected(self, site: str, connected: bool) -> None:
         if connected:
             self._disconnected.discard(site)
         else:
@@ -160,13 +163,13 @@ class SupervisorDriver:
         self._closing_changed.set()
         self._handle(Connectivity(site, connected))
 
-    def forgotten(self, site: str) -> None:
+    def session_lost(self, site: str) -> None:
         """Take note that the site's daemon no longer knows the job, as after its restart."""
         if self._ledger.outcome is not None:
             self._on_closed(site)
         else:
             self._deploy_again(site)
-            self.link(site, True)
+            self.set_connected(site, True)
 
     def abort(self, reason: str) -> None:
         self._abort_reason = reason

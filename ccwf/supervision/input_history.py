@@ -4,7 +4,7 @@ from collections import deque
 
 from ..errors import escaped
 from ..protocol.messages import Answer, Commit, Copied, Died, Report
-from .inputs import Arrived, Connectivity, Fault, Input, Received, Tick
+from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
 from .phases import Phase
 
 MAX_INPUTS = 100
@@ -38,7 +38,8 @@ def _summary(event: Input) -> str:
     match event:
         case Received(site, Report(view=view, status=status)):
             what = "an error" if status.error is not None else status.action[:MAX_ACTION]
-            return f"{site} reported in view {view}, round {status.last_round}: {what}"
+            in_round = "" if status.last_round is None else f", round {status.last_round}"
+            return f"{site} reported in view {view}{in_round}: {what}"
         case Received(site, Answer() as answer):
             return f"{site} answered task {answer.task}{'' if answer.error is None else ' with an error'}"
         case Received(site, Commit() as commit):
@@ -53,4 +54,8 @@ def _summary(event: Input) -> str:
             return f"{site} joined{' again' if again else ''}"
         case Fault(site):
             return f"a fault was found at {site}"
-    return type(event).__name__
+        case Begin():
+            return "the workflow began"
+        case AbortRequested():
+            return "an abort was asked for"
+    return "the timeouts were checked"

@@ -15,9 +15,8 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.roster import Roster
 from ccwf.kit.settings import SiteSettings, load_settings
 from ccwf.protocol.events import Status
-from ccwf.protocol.messages import Deploy
 from ccwf.server.daemon import ServerConfig, open_server
-from ccwf.server.job_streams import ServerJobStreams
+from ccwf.server.federated_run import FederatedRun
 from ccwf.site.daemon import Site, SiteConfig
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.wire.sockets import new_context
@@ -27,7 +26,7 @@ from tests.end_to_end.harness import PATIENCE
 class Lies:
     """Each method is the honest behaviour. A test replaces some by assigning functions to an instance."""
 
-    def tell(self, hub, site, message):
+    def tell(self, run, site, message):
         """What the site gets in place of a control message, `Deploy` included. None withholds it."""
         return message
 
@@ -39,33 +38,31 @@ class Lies:
         """The reply to an admin's or a site's request. `await honest(request)` serves this or another request."""
         return await honest(request)
 
-    def relay(self, hub, sender, frames):
+    def relay(self, run, sender, frames):
         """The messages that are relayed in place of one, which is [addressee, header, body]."""
         return [frames]
 
 
-def _hub_with(lies):
+def _run_with(lies):
     """`lies` is called for each message, so that they can change while a job runs."""
 
-    class CheatingHub(ServerJobStreams):
-        def _deploy(self, site):
-            honest = self._signed
-            self._signed = lies().tell(self, site, Deploy(honest)).order
-            super()._deploy(site)
-            self._signed = honest
+    class CheatingRun(FederatedRun):
+        def __init__(self, identity, *arguments, **keywords):
+            super().__init__(identity, *arguments, **keywords)
+            self.identity = identity
 
         def _send(self, site, message):
             if (told := lies().tell(self, site, message)) is not None:
                 super()._send(site, told)
 
-    return CheatingHub
+    return CheatingRun
 
 
 @contextmanager
 def cheating_in_memory(tell):
     lies = Lies()
     lies.tell = tell
-    with patch("tests.support.federation.ServerJobStreams", _hub_with(lambda: lies)):
+    with patch("tests.support.federation.FederatedRun", _run_with(lambda: lies)):
         yield
 
 
@@ -80,7 +77,7 @@ class CheatingServer(ExitStack):
         self._daemons = {}
 
     def __enter__(self):
-        self.enter_context(patch("ccwf.server.sites.real.ServerJobStreams", _hub_with(lambda: self.lies)))
+        self.enter_context(patch("ccwf.server.sites.real.FederatedRun", _run_with(lambda: self.lies)))
         ready = Future()
         thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
         thread.start()

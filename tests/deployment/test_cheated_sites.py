@@ -55,10 +55,10 @@ def boss(deployment):
     return deployment[1]
 
 
-def with_forgeries(hub, sender, frames):
+def with_forgeries(run, sender, frames):
     to, header, body = frames
-    own = Keyring(make_credential(hub._identity, hub.order.job, sender), [to.decode()])
-    forged = own.pair(to.decode(), hub.coordinator._cards[to.decode()]).seal(Lane.MESSAGES, b"", b"forged")
+    own = Keyring(make_credential(run.identity, run.order.job, sender), [to.decode()])
+    forged = own.pair(to.decode(), run._driver._cards[to.decode()]).seal(Lane.MESSAGES, b"", b"forged")
     return [[to, *forged], [to, header, bytes([body[0] ^ 1]) + body[1:]], frames, frames]
 
 
@@ -68,9 +68,9 @@ def finished(deployment, tmp_path_factory):
     server, boss = deployment
     directory = tmp_path_factory.mktemp("finished")
 
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if isinstance(message, Close) and site != SERVER:
-            return hub.coordinator.link(site, False)  # so that the server does not wait for the answer
+            return run._driver.set_connected(site, False)  # so that the server does not wait for the answer
         return message
 
     server.lies.relay, server.lies.tell, server.lies.ends_session = with_forgeries, tell, lambda site: False
@@ -134,9 +134,13 @@ def test_the_server_learns_no_plain_hash_of_a_model_or_checkpoint_and_no_key_of_
 def test_a_finished_job_is_not_run_again_though_its_end_was_withheld(server, boss, finished, restart):
     job, folder = finished.job_id, server.kits / "north" / "jobs" / finished.job_id
     server.lies.ends_session = lambda site: False
-    server.lies.tell = lambda hub, site, message: (
-        hub.coordinator.link(site, False) if isinstance(message, Close) and site != SERVER and not restart else message
-    )
+
+    def tell(run, site, message):
+        if isinstance(message, Close) and site != SERVER and not restart:
+            return run._driver.set_connected(site, False)
+        return message
+
+    server.lies.tell = tell
     if restart:
         server.restart(*SITES)
     before = [files_in(folder / part) for part in ("models", "recovery")]
@@ -147,11 +151,11 @@ def test_a_finished_job_is_not_run_again_though_its_end_was_withheld(server, bos
 
 
 def altered(**changes):
-    return lambda hub, signed: structs.replace(signed, statement=encode(structs.replace(hub.order, **changes)))
+    return lambda run, signed: structs.replace(signed, statement=encode(structs.replace(run.order, **changes)))
 
 
-def made_up(hub, signed):
-    return sign_order(hub._identity, as_new_job(hub.order, hub._identity.signer))
+def made_up(run, signed):
+    return sign_order(run.identity, as_new_job(run.order, run.identity.signer))
 
 
 @pytest.mark.parametrize(
@@ -164,8 +168,8 @@ def made_up(hub, signed):
     ids=["overrides", "sites", "made up"],
 )
 def test_an_order_that_no_admin_signed_is_refused_by_the_one_site_that_gets_it(server, boss, tmp_path, forge, refusal):
-    def tell(hub, site, message):
-        return Deploy(forge(hub, message.order)) if isinstance(message, Deploy) and site == "south" else message
+    def tell(run, site, message):
+        return Deploy(forge(run, message.order)) if isinstance(message, Deploy) and site == "south" else message
 
     server.lies.tell = tell
     error = boss.wait_for_job(job := boss.submit_job(write_job(tmp_path)), PATIENCE).error
@@ -185,11 +189,11 @@ def test_other_code_than_was_signed_is_refused(server, boss, tmp_path):
 
 
 def with_plan(**changes):
-    return Configure, lambda hub, message: structs.replace(message, plan=structs.replace(message.plan, **changes))
+    return Configure, lambda run, message: structs.replace(message, plan=structs.replace(message.plan, **changes))
 
 
 def with_card(card):
-    return View, lambda hub, view: structs.replace(view, cards=view.cards | {"south": card(hub, view)})
+    return View, lambda run, view: structs.replace(view, cards=view.cards | {"south": card(run, view)})
 
 
 LIES_TO_JOB_PROCESSES = {
@@ -198,22 +202,22 @@ LIES_TO_JOB_PROCESSES = {
     "turn sealing off": (*with_plan(private=False), "not those of the signed job"),
     "add a reader": (
         View,
-        lambda hub, view: structs.replace(view, live=(*view.live, SERVER)),
+        lambda run, view: structs.replace(view, live=(*view.live, SERVER)),
         "other participants than the signed job allows",
     ),
     "swap a site's keys": (
-        *with_card(lambda hub, view: make_credential(hub._identity, hub.order.job, "south").card),
+        *with_card(lambda run, view: make_credential(run.identity, run.order.job, "south").card),
         "given as south's are not its own",
     ),
-    "pass its own keys off": (*with_card(lambda hub, view: view.cards[SERVER]), "given as south's are not its own"),
+    "pass its own keys off": (*with_card(lambda run, view: view.cards[SERVER]), "given as south's are not its own"),
     "name a result of its own": (
         View,
-        lambda hub, view: structs.replace(view, results={"filler": CheckpointRef(1, 0, b"", ("north",))}),
+        lambda run, view: structs.replace(view, results={"filler": CheckpointRef(1, 0, b"", ("north",))}),
         "a result that the signed job does not have",
     ),
     "hold a checkpoint": (
         View,
-        lambda hub, view: structs.replace(view, results={"last": CheckpointRef(1, 0, b"", (SERVER,))}),
+        lambda run, view: structs.replace(view, results={"last": CheckpointRef(1, 0, b"", (SERVER,))}),
         "a checkpoint at someone who took no part",
     ),
 }
@@ -223,8 +227,8 @@ LIES_TO_JOB_PROCESSES = {
 def test_a_job_process_refuses_when_the_server_tries_to(lie):
     kind, alter, refusal = LIES_TO_JOB_PROCESSES[lie]
 
-    def tell(hub, site, message):
-        return alter(hub, message) if site == "north" and isinstance(message, kind) else message
+    def tell(run, site, message):
+        return alter(run, message) if site == "north" and isinstance(message, kind) else message
 
     with cheating_in_memory(tell):
         outcome = run_job(Swarm(), sites=SITES)
@@ -238,7 +242,7 @@ def test_a_job_process_refuses_when_the_server_tries_to(lie):
 def test_a_later_workflow_cannot_be_used_to_reopen_an_earlier_one(changes):
     closing = {}
 
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if isinstance(message, View) and message.workflow == 0:
             closing[site] = message
         elif isinstance(message, View) and site != SERVER:
@@ -254,7 +258,7 @@ def test_a_later_workflow_cannot_be_used_to_reopen_an_earlier_one(changes):
 def test_a_closing_view_that_comes_again_without_a_site_leaves_that_sites_model():
     told = []
 
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if site == "west" and isinstance(message, View) and message.closing:
             told.append(message)
         elif site == "west" and isinstance(message, End):
@@ -272,9 +276,9 @@ def run_as_if_fedavg(workflows, misleads):
     The server begins with the swarm, since a site refuses by itself a workflow that it has seen close.
     """
 
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if isinstance(message, Deploy):
-            hub._ledger.workflow = workflows.index(Swarm)
+            run._ledger.workflow = workflows.index(Swarm)
         if isinstance(message, View) and message.closing and site != SERVER and misleads(site, message):
             return structs.replace(message, workflow=workflows.index(FedAvg))
         return message
@@ -300,7 +304,7 @@ def test_no_holder_opens_a_swarms_checkpoint_in_a_view_of_the_fedavg_before(capl
 def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(closing):
     of_fedavg = []
 
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if isinstance(message, View) and message.workflow == 0:
             of_fedavg.append(message.results.get("last"))
         elif isinstance(message, View) and message.closing == closing and site != SERVER:
@@ -314,7 +318,7 @@ def test_a_swarm_does_not_take_the_servers_checkpoint_of_fedavg_for_its_own(clos
 
 
 def test_a_later_workflows_closing_view_cannot_have_a_site_delete_its_model():
-    def tell(hub, site, message):
+    def tell(run, site, message):
         if site == "north" and isinstance(message, View) and message.closing and message.workflow == 1:
             return structs.replace(message, results={"last": CheckpointRef(99, 0, b"", ())}, live=("south", "west"))
         return message

@@ -378,7 +378,7 @@ def test_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_no_ab
         network.tamper = crawl
         if abort:
             await asyncio.sleep(20)
-            federation.machines["server"].end.coordinator.abort("enough")
+            federation.machines["server"].end.abort("enough")
             assert (await failure_of(federation)).status == "FINISHED:ABORTED"
             assert now() < 21
 

@@ -29,7 +29,7 @@ def test_only_the_latest_inputs_are_kept():
 def test_a_run_of_ticks_takes_one_line():
     assert lines_of(Arrived("a", again=True), *[Tick()] * 500) == [
         "501.0 s ago, running: a joined again",
-        "1.0 s ago, running: Tick",
+        "1.0 s ago, running: the timeouts were checked",
     ]
 
 

@@ -28,9 +28,9 @@ from ccwf.report.recorder import Recorder
 from ccwf.runtime.server_role import ServerRole
 from ccwf.runtime.site_role import SiteRole
 from ccwf.runtime.task_runner import TaskRunner
-from ccwf.server.job_streams import ServerJobStreams
+from ccwf.server.federated_run import FederatedRun
 from ccwf.site.conclusion import after_view
-from ccwf.site.job_streams import SiteJobStreams
+from ccwf.site.running_jobs import RunningJobs
 from ccwf.storage.receipts import read_receipt
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.tensors.model_files import read_model
@@ -79,7 +79,7 @@ class Machine:
 
     def crash(self):
         self.up = False
-        if isinstance(self.end, SiteJobStreams):
+        if isinstance(self.end, RunningJobs):
             self.end.close()
         for task in self.tasks:
             task.cancel()
@@ -188,9 +188,7 @@ class Federation:
         order = Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
         signed = Signed(encode(order), b"", b"")
         if not self.over:
-            machine.end = ServerJobStreams(
-                identity(name), signed, order, self.ledger, journal, transmit, lambda card: None
-            )
+            machine.end = FederatedRun(identity(name), signed, order, self.ledger, journal, transmit, lambda card: None)
             machine.spawn(machine.end.run(self._launcher(name, machine)))
 
     def _start_site(self, site, machine):
@@ -210,9 +208,9 @@ class Federation:
         host = types.SimpleNamespace(
             accept=accept, enter=enter, finish=lambda job, order: self._finished[site].add(order)
         )
-        machine.end = SiteJobStreams(identity(site), host, transmit, machine.spawn)
+        machine.end = RunningJobs(site, host, transmit, machine.spawn)
         if (server := self.machines.get("server")) and server.end:
-            server.end.greet(site)
+            server.end.reconnected(site)
 
     def _to_site(self, site, data):
         if site in self.machines:

@@ -16,7 +16,7 @@ from ...supervision.driver import Journal
 from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ..connections import Connections
-from ..job_streams import ServerJobStreams
+from ..federated_run import FederatedRun
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 from .scheduler import schedule
@@ -38,7 +38,7 @@ class RealSites:
         self._connections = connections
         self._store = store
         self._models = models
-        self.runs: dict[str, ServerJobStreams] = {}
+        self.runs: dict[str, FederatedRun] = {}
         """The running jobs by id, to which the sites' control messages go."""
 
     def describe(self, working: Mapping[str, list[r.SiteJob]]) -> list[r.SiteInfo]:
@@ -78,7 +78,7 @@ class RealSites:
 
     def open_run(self, job: StoredJob, journal: Journal) -> Run:
         connections = self._connections
-        run = ServerJobStreams(
+        run = FederatedRun(
             self._identity,
             job.record.signed,
             job.order,

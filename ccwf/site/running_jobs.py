@@ -1,0 +1,126 @@
+"""The jobs that the server has deployed at this site, and their job processes."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..errors import Error
+from ..process.reporter import JobReporter, ProcessRunner
+from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up, View
+from ..trust.certificates import Signed
+from .job_streams import SiteJobStreams
+
+CONGESTED = 64  # messages that the server has not acknowledged
+
+
+class JobAdmission(Protocol):
+    """The site's decisions about what may run. `Admission` makes them, and tests make them without a kit."""
+
+    def accept(self, job: str, order: Signed) -> ProcessRunner:
+        """Return what runs the job. Raises an Error that names the rule, if the job may not run here."""
+
+    def enter(self, job: str, view: View) -> None:
+        """Raises an Error if the view would have this site do again what it knows to be over."""
+
+    def finish(self, job: str, order: Signed) -> None:
+        """Record that the job is over, so that this order is never accepted again."""
+
+
+@dataclass
+class _AcceptedJob:
+    """A job that this site has accepted, with the reporter that speaks for its process."""
+
+    order: Signed
+    reporter: JobReporter
+
+
+class RunningJobs:
+    """A site's side of its jobs: it starts a process for each that is admitted, and passes the server's messages on.
+
+    The processes outlive a session, so that training goes on while the server restarts.
+    """
+
+    def __init__(
+        self,
+        site: str,
+        admission: JobAdmission,
+        transmit: Callable[[Envelope[Up]], None],
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+    ) -> None:
+        self._site = site
+        self._admission = admission
+        self._spawn = spawn
+        self._jobs: dict[str, _AcceptedJob] = {}
+        self._processes: dict[str, asyncio.Task[None]] = {}  # each job's latest, until it is gone
+        self._streams = SiteJobStreams(transmit, on_message=self._on_message, on_session_ended=self._on_session_ended)
+
+    def receive(self, envelope: Envelope[Down]) -> None:
+        """Take what has come on the control connection."""
+        self._streams.receive(envelope)
+
+    def reconnected(self) -> None:
+        self._streams.reconnected()
+
+    def redial(self) -> None:
+        """Have the job processes connect to the server again, since the daemon's own connection has gone silent."""
+        for accepted in self._jobs.values():
+            accepted.reporter.from_server(Redial())
+
+    def close(self) -> None:
+        self._streams.close()
+
+    def _on_message(self, job: str, message: Down) -> None:
+        accepted = self._jobs.get(job)
+        if isinstance(message, Deploy):
+            self._deploy(job, message.order)
+        elif accepted is not None:
+            if isinstance(message, View) and accepted.reporter.alive:
+                self._admit_view(job, message, accepted.reporter)
+            elif isinstance(message, Close):
+                self._admission.finish(job, accepted.order)
+            accepted.reporter.from_server(message)
+        elif isinstance(message, Close):
+            self._streams.send(job, Closed())
+
+    def _on_session_ended(self, job: str) -> None:
+        self._on_message(job, Close())  # in case that the server's own was lost
+        self._jobs.pop(job, None)
+
+    def _admit_view(self, job: str, view: View, reporter: JobReporter) -> None:
+        try:
+            self._admission.enter(job, view)
+        except Error as error:
+            reporter.from_worker(_refusal(error))
+            reporter.from_server(Close())
+
+    def _deploy(self, job: str, order: Signed) -> None:
+        stream = self._streams.stream_of(job)
+
+        def congested() -> bool:
+            return stream.backlog > CONGESTED
+
+        if earlier := self._jobs.get(job):
+            if earlier.reporter.alive and earlier.order == order:
+                earlier.reporter.rejoin(stream.send, congested)  # the server has restarted, and training here goes on
+                return
+            earlier.reporter.from_server(Close())
+            del self._jobs[job]
+        try:
+            launcher = self._admission.accept(job, order)
+        except Error as error:
+            stream.send(_refusal(error))
+            return
+        reporter = JobReporter(self._site, launcher.card, stream.send, congested)
+        self._jobs[job] = _AcceptedJob(order, reporter)
+        process = self._spawn(reporter.run(launcher, after=self._processes.get(job)))
+        self._processes[job] = process
+        process.add_done_callback(lambda _: self._forget_process(job, process))
+
+    def _forget_process(self, job: str, process: asyncio.Task[None]) -> None:
+        if self._processes.get(job) is process:
+            del self._processes[job]
+
+
+def _refusal(error: Error) -> Died:
+    return Died(f"it refused the job: {error}", refused=True)
