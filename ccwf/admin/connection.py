@@ -1,4 +1,4 @@
-"""An admin's connection to the server. It has a loop in a thread of its own, so callers may have one too, or none."""
+"""An admin's connection to the server."""
 
 import asyncio
 import math
@@ -20,32 +20,52 @@ from ..wire.rpc import Rpc
 from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler, new_context
 
 T = TypeVar("T")
-REPLY_PATIENCE = 180.0  # beyond the longest that the server itself waits for a site
-POLL_PATIENCE = 60.0  # beyond the longest that it holds back a page of events
+REPLY_PATIENCE = 180.0  # seconds for a reply; longer than the server itself waits for a site
+POLL_PATIENCE = 60.0  # seconds for a patient request; longer than the server holds back a page of events
 
 
 class Connection:
+    """A connection over which any thread can put requests to the server. It dials again whenever it is cut.
+
+    It runs an event loop in a thread of its own, so a caller may have a running loop too, as in a notebook, or none.
+    A request fails once the server has been out of reach for `patience` seconds.
+    """
+
+    # These belong to the connection's event loop, so its thread sets them, before `__init__` returns.
+    _loop: asyncio.AbstractEventLoop
+    _dialler: Dialler
+    _closing: asyncio.Event
+    _changed: asyncio.Future[Any]
+    """Done when the connection next comes up or goes down."""
+
     def __init__(self, kit: Kit, patience: float) -> None:
         self.identity = kit.identity
         self.kit_directory = kit.directory
         self.cuts = 0
         """How often a connection was lost. A request that was open at a cut may have reached the server twice."""
-        self._server_key, self._patience = kit.server_key, patience
+        self._server_key = kit.server_key
+        self._patience = patience
         self._address = load_settings(kit.directory, AdminSettings).server or kit.server
-        self._failure: ConnectionFailure | None = SILENCE
+        self._failure: ConnectionFailure | None = SILENCE  # None while the connection is up
         self._since = time.monotonic()  # when the connection last came up or went down
         self._calls = Rpc(lambda data: self._dialler.send([data]))
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         self._started: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, name="ccwf admin", daemon=True)
         self._thread.start()
         self._started.result()
 
     def ask(self, request: FromAdmin, *, patient: bool = False, until: float = math.inf) -> Any:
-        """A request is repeated after a cut. A `patient` one waits for the server however long it is away."""
+        """The server's reply. The request is sent again after each cut.
+
+        A `patient` request waits for the server however long it is away. TimeoutError is raised at the monotonic
+        time `until`.
+        """
         return self.run(self.request(request, patient, until))
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the connection's loop, where it may await `request`, and return its result."""
         with self._lock:
             if self._closed:
                 work.close()
@@ -59,12 +79,13 @@ class Connection:
             future.cancel()
 
     async def request(self, request: FromAdmin, patient: bool = False, until: float = math.inf) -> Any:
-        """Raises TimeoutError at the monotonic time `until`."""
+        """`ask`, for a coroutine on the connection's loop."""
         asked = time.monotonic()
         reply = asyncio.ensure_future(self._calls.ask(request, RETURNS.get(type(request))))
         try:
             while not reply.done():
-                now, failure = time.monotonic(), self._failure
+                now = time.monotonic()
+                failure = self._failure
                 if failure is not None and failure.refused:
                     raise NotAuthorized(f"the server at {self._address} refused this kit: {failure}.")
                 if now >= until:
@@ -106,21 +127,25 @@ class Connection:
             self._started.set_exception(Error(f"cannot open a connection: {error}."))
 
     async def _serve(self) -> None:
-        self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
-        self._changed: asyncio.Future[Any] = self._loop.create_future()
-        curve, channel = Curve(self.identity.curve, self._server_key), f"{CALLS} {secrets.token_hex(8)}"
+        self._loop = asyncio.get_running_loop()
+        self._closing = asyncio.Event()
+        self._changed = self._loop.create_future()
+        curve = Curve(self.identity.curve, self._server_key)
+        channel = f"{CALLS} {secrets.token_hex(8)}"  # of its own, since one kit may have many connections
         with new_context() as context:
             self._dialler = Dialler(
-                context, self._address, curve, channel, lambda f: self._calls.receive(f[0]), self._on_state
+                context, self._address, curve, channel, lambda frames: self._calls.receive(frames[0]), self._on_state
             )
             with closing(self._dialler):
                 self._started.set_result(None)
                 await self._closing.wait()
 
     def _on_state(self, failure: ConnectionFailure | None) -> None:
-        if failure is None or self._failure is None:
+        was_up = self._failure is None
+        if was_up or failure is None:
             self._since = time.monotonic()
-            self.cuts += failure is not None
+        if was_up and failure is not None:
+            self.cuts += 1
         self._failure = failure
         if failure is None:
             self._calls.repeat()

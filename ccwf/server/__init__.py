@@ -1,1 +1,1 @@
-"""The server daemon: one port, a blind relay, and a coordinator per job."""
+"""The server daemon: one port, a blind relay, and a supervisor for each job."""

@@ -14,15 +14,21 @@ ABANDONED = 86400  # seconds after which an upload that led to no job is removed
 
 
 class Bundles:
+    """The server's folder of job bundles. A bundle arrives in pieces, and has its place only once its hash is right."""
+
     def __init__(self, directory: Path, limit: int) -> None:
-        self._directory, self.limit = directory, limit
+        self._directory = directory
+        self.limit = limit
         self._writing = threading.Lock()  # one kit may upload the same bundle over two connections
 
     def has(self, digest: str) -> bool:
         return (self._directory / digest).is_file()
 
     def receive(self, uploader: str, upload: Upload) -> int:
-        """A piece that does not follow on is ignored: the count that is returned says where to go on."""
+        """Take a piece of a bundle, and return how many of its bytes are here.
+
+        A piece that does not follow on from those is ignored, and the uploader goes on from the count.
+        """
         if upload.size > self.limit:
             raise ConfigError(f"the job is {upload.size / 2**20:.1f} MiB, and the server takes {self.limit >> 20} MiB.")
         with self._writing:
@@ -61,6 +67,7 @@ class Bundles:
         (self._directory / digest).unlink(missing_ok=True)
 
     def sweep(self, used: Callable[[str], bool]) -> None:
+        """Remove the old uploads, whole or partial, that no job uses."""
         for path in self._directory.glob("*"):
             if not used(path.name) and path.stat().st_mtime < time.time() - ABANDONED:
                 path.unlink()

@@ -9,18 +9,24 @@ REMEMBERED = 1000  # downloads under way; one that is forgotten gets another row
 
 @dataclass
 class Download:
+    """One admin's download of one model, as far as it has come."""
+
     next_offset: int
     audited: bool = False
+    """Whether the audit trail has a row for it."""
 
 
 class DownloadAudit:
-    """A request goes on with a download only if it asks for the very next piece. Any other begins a new one."""
+    """The downloads that are under way, so that each gets one row in the audit trail, and not one for each piece.
+
+    A request goes on with a download only if it asks for the very next piece. Any other request begins a new one.
+    """
 
     def __init__(self) -> None:
         self._downloads: dict[tuple[object, ...], Download] = {}
 
     def download_of(self, admin: str, request: ReadModel) -> Download:
-        """To be called as requests arrive, since their replies may overtake each other."""
+        """The request's download. Call this as requests arrive, since their replies may overtake each other."""
         key = (admin, request.job, request.site, request.which, request.checkpoint, request.card.signature)
         download = self._downloads.pop(key, None)
         if download is None or download.next_offset != request.offset:

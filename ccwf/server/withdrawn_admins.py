@@ -1,4 +1,4 @@
-"""Whether the admin who signed an order still may. Sites do not see the roster, so only the server can tell."""
+"""Whether the admin who signed a queued job still has the right to. Only the server can tell: it has the roster."""
 
 from collections.abc import Mapping
 
@@ -19,4 +19,9 @@ def require_standing(members: Mapping[str, Member], certificate: bytes, order: O
         change = "replaced" if member.signing else "replaced or renewed"
         raise NotAuthorized(f"the kit with which {name} signed the job has been {change}.")
     admin = Signer(member.kind, member.name, member.org, member.role)
-    require(admin, "probe" if is_probe(order) else "manage" if order.attempt else "submit", submitter)
+    if is_probe(order):
+        require(admin, "probe", submitter)
+    elif order.attempt:
+        require(admin, "manage", submitter)
+    else:
+        require(admin, "submit", submitter)

@@ -1,4 +1,4 @@
-"""What each simulated site may use of this machine."""
+"""How a simulation runs its sites, and what each may use of the hardware."""
 
 import math
 import os
@@ -15,12 +15,16 @@ from ..workflow.executor import Executor
 
 BACKENDS = ("processes", "pool", "ray")
 LEAST_SHARE = 0.001  # of a core or a GPU
+_ROUNDING = 1e-9  # added before a quotient is rounded down, since 0.3 / 0.1 is a little less than 3
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class Backend(Struct, frozen=True):
+    """A simulation's backend, with the share of cores and GPUs that one site gets."""
+
     name: Literal["processes", "pool", "ray"] = "processes"
     cpus: float | None = None
+    """For each site, or None if the user did not say. So is `gpus`."""
     gpus: float | None = None
     config: dict[str, Any] = {}
     """The arguments of `ray.init`."""
@@ -30,7 +34,7 @@ class Backend(Struct, frozen=True):
         return 1 if self.cpus is None else self.cpus
 
     def check(self) -> None:
-        """Refuse at once what no amount of waiting would provide."""
+        """Raise ConfigError if a setting is wrong, or asks for more than this machine has."""
         if self.name not in BACKENDS:
             raise ConfigError(f"there is no backend {self.name!r}. Choose from {', '.join(BACKENDS)}.")
         if not _is_share(self.cpus_per_site):
@@ -42,7 +46,7 @@ class Backend(Struct, frozen=True):
                 f"{option('--gpus-per-site')} must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}."
             )
         try:
-            encode(self)  # as it is on its way to the job's process
+            encode(self)  # it will be sent to the job's process
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ConfigError(
                 f"{option('--backend-config')} and the shares of a site take only plain values: {error}."
@@ -68,30 +72,26 @@ class Backend(Struct, frozen=True):
             )
 
     def environment(self) -> dict[str, str]:
-        """For a process that runs one site's task at a time."""
+        """The environment variables that keep a process, which runs one site's task at a time, within its share."""
         shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if self.gpus and self.gpus < 1 else {}
         return dict.fromkeys(_THREAD_LIMITS, str(max(int(self.cpus_per_site), 1))) | shared
 
     def local_slots(self, wanted: int) -> list[dict[str, str]]:
         """The environment of each process that this machine has room for, up to `wanted`."""
-        room, gpus = int(cores() / self.cpus_per_site + 1e-9), self.gpus or 0
+        room = int(cores() / self.cpus_per_site + _ROUNDING)
         if room == 0:
             raise ConfigError(
                 f"{option('--cpus-per-site')} is {self.cpus_per_site:g}, but this machine has {cores()} cores."
             )
-        visible = [""] * min(room, wanted)
-        if gpus:
-            devices, whole = _devices(), math.ceil(gpus)
-            groups = [",".join(devices[at : at + whole]) for at in range(0, len(devices) - whole + 1, whole)]
-            visible = (groups * min(max(int(1 / gpus + 1e-9), 1), wanted))[: len(visible)]
-            if not visible:
-                raise ConfigError(
-                    f"{option('--gpus-per-site')} is {gpus:g}, but this machine shows {len(devices)} GPUs."
-                )
+        count = min(room, wanted)
+        visible = _gpu_slots(self.gpus, count) if self.gpus else [""] * count
         return [self.environment() | {"CUDA_VISIBLE_DEVICES": devices} for devices in visible]
 
     def site_environments(self, sites: int) -> list[dict[str, str]]:
-        """For `processes`, where all sites run at once. By default they see all GPUs and share the cores."""
+        """Each site's environment on the backend `processes`, where all sites run at once.
+
+        Unless the user gave shares, the sites see all GPUs, and divide the cores among them.
+        """
         slots = self.local_slots(sites)
         unset = set() if self.gpus is not None else {"CUDA_VISIBLE_DEVICES"}
         share: dict[str, str] = {}
@@ -99,7 +99,8 @@ class Backend(Struct, frozen=True):
             unset |= set(_THREAD_LIMITS)
             if not any(name in os.environ for name in _THREAD_LIMITS):
                 share = dict.fromkeys(_THREAD_LIMITS, str(max(cores() // sites, 1)))
-        return [{k: v for k, v in slots[site % len(slots)].items() if k not in unset} | share for site in range(sites)]
+        slots = [{name: value for name, value in slot.items() if name not in unset} for slot in slots]
+        return [slots[site % len(slots)] | share for site in range(sites)]
 
 
 def _is_share(value: object) -> bool:
@@ -110,7 +111,20 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _gpu_slots(share: float, wanted: int) -> list[str]:
+    """CUDA_VISIBLE_DEVICES for each process that can have `share` GPUs, up to `wanted`. They are spread evenly."""
+    devices = _devices()
+    group_size = math.ceil(share)
+    starts = range(0, len(devices) - group_size + 1, group_size)
+    groups = [",".join(devices[start : start + group_size]) for start in starts]
+    if not groups:
+        raise ConfigError(f"{option('--gpus-per-site')} is {share:g}, but this machine shows {len(devices)} GPUs.")
+    processes_per_group = max(int(1 / share + _ROUNDING), 1)
+    return (groups * processes_per_group)[:wanted]
+
+
 def _devices() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
     try:

@@ -1,4 +1,8 @@
-"""The data paths of a simulation: as given, as they follow a run that moves aside, and as a resume finds them."""
+"""The paths of simulated sites' data.
+
+They are checked when given, and recorded for a resume. A path into the workspace's earlier run follows that run when
+it is moved aside.
+"""
 
 import json
 import os
@@ -18,9 +22,10 @@ from .workspace import RUN_ENTRIES, is_part_of_run
 
 FORMAT = 1
 _RECORD = Path(SERVER, "data.json")
-# Release 0.1.0 kept no record. Only these two reached a site's data then: an attribute `data`, and the placeholder.
+# Release 0.1.0 kept no record of the paths. A job could reach its data only by an attribute `data` or by the
+# placeholder {data}, so one whose files have neither can be resumed without them.
 _MAY_READ_DATA = re.compile(rb"(?<!\butils)\.data\b|\{data\}")
-_NO_DATA = "none"  # for --data, in place of a record
+_NO_DATA = "none"  # the value of --data by which the user says that a run without a record had no data
 
 
 class _DataPaths(msgspec.Struct):
@@ -33,7 +38,7 @@ class _DataPaths(msgspec.Struct):
 def data_paths(
     data: str | os.PathLike[str] | None, sites: Sequence[str], resumed: Path | None = None
 ) -> dict[str, Path]:
-    """`resumed` is the workspace, if its run is to go on."""
+    """Each site's path, made from the pattern `data`. `resumed` is the workspace, if its run is to go on."""
     if data is None or (data == _NO_DATA and resumed is not None and not (resumed / _RECORD).exists()):
         return {}
     paths = {site: Path(os.fspath(data).replace("{site}", site)).expanduser().absolute() for site in sites}
@@ -109,6 +114,7 @@ def recorded_data(workspace: Path, bundle: Bundle) -> dict[str, Path]:
 
 
 def _follows(path: Path, workspace: Path) -> bool:
+    """Whether a data path has to follow the workspace's run when that is moved aside."""
     return is_part_of_run(path, workspace) or path.resolve() == workspace
 
 
@@ -117,6 +123,7 @@ def _missing(data: Mapping[str, Path]) -> list[Path]:
 
 
 def _texts(value: object) -> Iterator[str]:
+    """All the strings in a nest of dicts and lists."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

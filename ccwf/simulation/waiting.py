@@ -12,7 +12,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-_DONE = b"\0"  # Python writes a signal's number, and none has this one
+_DONE = b"\0"  # Python writes each signal's number as a byte, and no signal has the number 0
 _MOST_SIGNALS = 4096  # in one read
 
 
@@ -24,7 +24,7 @@ def wait_for(future: Future[None], seconds: float | None = None) -> bool:
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     with reader, writer:
-        own_end = writer.dup()  # since the future may outlast this call
+        own_end = writer.dup()  # the future may outlast this call, which closes `writer`
         future.add_done_callback(lambda _: _wake(own_end))
         earlier = signal.set_wakeup_fd(writer.fileno())
         numbers = b""
@@ -35,7 +35,7 @@ def wait_for(future: Future[None], seconds: float | None = None) -> bool:
                     numbers += reader.recv(_MOST_SIGNALS)
         finally:
             signal.set_wakeup_fd(earlier)
-            if earlier >= 0:  # the caller's event loop, whose own handlers run once it has these
+            if earlier >= 0:  # the caller's event loop had a socket there, and needs these signals for its handlers
                 reader.setblocking(False)
                 with suppress(BlockingIOError):
                     numbers += reader.recv(_MOST_SIGNALS)
@@ -45,5 +45,5 @@ def wait_for(future: Future[None], seconds: float | None = None) -> bool:
 
 
 def _wake(writer: socket.socket) -> None:
-    with writer, suppress(OSError):  # nobody waits any more
+    with writer, suppress(OSError):  # the wait may be over, and the other end closed
         writer.send(_DONE)

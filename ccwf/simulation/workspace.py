@@ -59,7 +59,7 @@ def open_workspace(directory: Path, resume: bool) -> Iterator[None]:
 
 
 def move_run_aside(workspace: Path) -> Path | None:
-    """Make the run in a locked workspace a workspace of its own, and return that. None if there is no run."""
+    """Move the run in a locked workspace to a new workspace, and return its path, or None if there is no run."""
     entries = [name for name in RUN_ENTRIES if os.path.lexists(workspace / name)]
     if not entries:
         return None
