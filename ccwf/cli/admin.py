@@ -10,7 +10,7 @@ import click
 
 from ..errors import ConfigError, Error
 from .jobs import set_option
-from .output import say, show, verbose
+from .output import say, show, verbose, verbose_given
 
 
 @click.command()
@@ -26,10 +26,9 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
     from ..admin.commands.session import AdminSession
     from ..admin.commands.watching import watch
     from ..console.output import Output
-    from .logs import is_verbose
 
     _interrupt_on_termination()
-    with closing(AdminSession(kit, Output(show), plain_progress=is_verbose())) as session:
+    with closing(AdminSession(kit, Output(show), plain_progress=verbose_given())) as session:
         job_id = job_commands.submit(session, job, flags)
         say(job_id)
         with suppress(Error):  # the job is submitted all the same
@@ -51,11 +50,10 @@ def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
     from ..admin.commands.site_commands import greet
     from ..console.loop import run_script
     from ..console.output import Output
-    from .logs import is_verbose
 
     output = Output(show, as_json)
     try:
-        session = AdminSession(kit, output, plain_progress=is_verbose())
+        session = AdminSession(kit, output, plain_progress=verbose_given())
     except ConfigError as error:
         if not as_json:
             raise
@@ -74,6 +72,6 @@ def admin(kit: Path, commands: tuple[str, ...], as_json: bool) -> None:
 
 
 def _interrupt_on_termination() -> None:
-    """So that the live display gives the cursor back."""
+    """Treat SIGTERM as Ctrl-C, so that the live display gives the cursor back before the command ends."""
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
-from .output import say, verbose
+from .output import say, verbose, verbose_given
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
 _log_format = click.option(
@@ -33,7 +33,7 @@ def server(kit: Path, simulate: int | None, data: str | None, log_format: str, *
     if simulate is None and (given := [key for key, value in {"data": data, **resources}.items() if value is not None]):
         raise click.UsageError(f"--{given[0].replace('_', '-')} needs --simulate.")
     backend = None if simulate is None else backend_of(resources.pop("backend") or "pool", **resources)
-    with daemon_log(log_format):
+    with daemon_log(log_format, verbose_given()):
         serve_server(kit, simulate or 0, backend, data)
 
 
@@ -46,7 +46,7 @@ def site(kit: Path, log_format: str) -> None:
     from .logs import daemon_log
     from .serve import serve_site
 
-    with daemon_log(log_format):
+    with daemon_log(log_format, verbose_given()):
         serve_site(kit)
 
 

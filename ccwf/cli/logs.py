@@ -32,14 +32,14 @@ def is_verbose() -> bool:
 
 
 @contextmanager
-def daemon_log(log_format: str) -> Iterator[None]:
+def daemon_log(log_format: str, verbose: bool = False) -> Iterator[None]:
     """Write a line for each thing that happens in a daemon, as `text` or `json`.
 
     A reader of JSON can parse nothing else. So in that format, whatever Python or the command would print as plain
     text becomes an entry too: warnings, other libraries' logs, uncaught exceptions, and the error that ends the daemon.
     """
     sink = _on_stderr(renderer(_daemon_line if log_format == "text" else None))
-    _route_to(sink, logging.DEBUG if is_verbose() else logging.INFO)
+    _route_to(sink, logging.DEBUG if verbose else logging.INFO)
     if log_format == "text":
         yield
         return
@@ -73,7 +73,7 @@ def _on_stderr(render: Render) -> Sink:
 
 
 def _daemon_line(entry: dict[str, Any]) -> str:
-    """Such as `2030-01-31 12:00:00Z INFO north has stopped site=north`."""
+    """Such as `2030-01-31 12:00:00Z WARNING dropped a message site=north`."""
     time = entry.pop("timestamp")[:19].replace("T", " ")
     return f"{time}Z {entry.pop('level').upper()} {_event_and_fields(entry)}"
 
@@ -82,12 +82,15 @@ def _brief_line(entry: dict[str, Any]) -> str:
     """Such as `north: training workflow=swarm round=3`. These commands deal with one job, so its id is left out."""
     site = entry.pop("site", None)
     rest = _event_and_fields({key: entry[key] for key in entry if key not in ("timestamp", "level", "job")})
-    return printable(f"{site}: ") + rest if site else rest
+    return f"{printable(site)}: {rest}" if site else rest
 
 
 def _event_and_fields(entry: dict[str, Any]) -> str:
     """The event, the fields and then any traceback, as text that cannot drive a terminal or pass for another line."""
     event = entry.pop("event")
+    for key in ("site", "job"):
+        if entry.get(key) in event.split() and "source" not in entry:  # the engine's sentence has just named it
+            del entry[key]
     traceback = f"\n{entry.pop('exception')}" if "exception" in entry else ""
     fields = "".join(f" {key}={value}" for key, value in entry.items() if value is not None)
     return printable(f"{event}{fields}{traceback}")

@@ -79,7 +79,7 @@ class UnwrittenModels:
         try:
             return plans[await asyncio.to_thread(workflow_of, checkpoint, kept)]
         except (Error, IndexError) as error:
-            log.warning("%s", error)
+            log.warning("%s", error, job=job)
             raise Error(f"the checkpoint of round {kept.round} is missing or damaged.") from None
 
     async def forget(self, job: str, unsaved: dict[str, CheckpointRef]) -> None:
@@ -91,7 +91,7 @@ class UnwrittenModels:
                     with suppress(NotAuthorized):  # the workflow has no result sites
                         await self.make(job, which, kept, only_copy=True)
         except Error as error:
-            log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error)
+            log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error, job=job)
             return
         async with self._turns[job]:
             await asyncio.to_thread(self._records.clear, job)
@@ -123,7 +123,9 @@ class UnwrittenModels:
             try:
                 await run_errand(Errand(order, self._site, (which, str(folder.absolute()))), directory)
             except Error as error:  # the model itself is safe
-                log.warning("the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error)
+                log.warning(
+                    "the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error, job=order.job
+                )
 
     async def _find(self, order: Order, kept: CheckpointRef, scratch: Path) -> tuple[Path, Plan]:
         """A whole checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""

@@ -31,6 +31,11 @@ def test_text_from_elsewhere_is_inert_in_an_event_a_field_and_a_traceback():
     assert json.loads(line)["site"] == HOSTILE
 
 
+def test_text_shows_the_fields_that_the_sentence_does_not_name():
+    [line] = logged_by("log.info('north is late', site='north', job='j', round=0, copy_at=None)", "text")[1]
+    assert line.endswith("Z INFO north is late job=j round=0")
+
+
 def test_all_that_python_would_print_is_json_too():
     code = """
         import logging, threading, warnings
@@ -66,7 +71,7 @@ def test_the_daemons_name_the_job_site_workflow_and_round(tmp_path):
     hub, north = ([json.loads(line) for line in daemons[name].output().splitlines()] for name in ("hub", "north"))
     assert {entry["site"] for entry in hub if entry["event"].endswith("is connected")} == {"north", "south"}
     assert {entry["site"] for entry in north} == {"north"}
-    assert {entry.get("job") for entry in north if job in entry["event"]} == {job}
+    assert {entry.get("job") for entry in hub + north if job in entry["event"]} == {job}
     training = next(entry for entry in north if entry["event"] == "training")
     assert (training["job"], training["workflow"], training["round"]) == (job, "swarm", 0)
 

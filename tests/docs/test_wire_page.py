@@ -13,6 +13,7 @@ from ccwf.protocol.order import Order
 from ccwf.tensors.layout import Tensor
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import Card
+from ccwf.wire.peers import Item
 from ccwf.wire.releases import VERSION
 from tests.end_to_end.harness import ROOT
 
@@ -34,6 +35,11 @@ def test_the_tables_of_control_messages_have_each_message_with_its_fields():
 @pytest.mark.parametrize("struct", [Order, protocol.CheckpointRef, protocol.Envelope, Logged, Card, Submission])
 def test_a_structure_is_given_with_all_its_fields(struct):
     assert f"{{{fields(struct)}}}`" in PAGE
+
+
+@pytest.mark.parametrize("item", get_args(Item))
+def test_the_table_of_peer_messages_has_each_with_its_fields(item):
+    assert f"| `{item.__name__}` | `{fields(item)}` |" in PAGE
 
 
 def test_a_tensor_is_given_with_all_its_fields():
