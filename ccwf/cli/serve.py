@@ -16,7 +16,7 @@ from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
 from ..logs import log, log_fields
-from ..process.environment import keep_free_memory
+from ..process.malloc import keep_free_memory
 from ..process.task_owner import TaskOwner
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server

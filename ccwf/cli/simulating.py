@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import Error
-from ..process.environment import keep_free_memory
+from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
 from ..report.terminal.progress import show_progress
 from ..report.terminal.summary import failure_line, outcome, summary

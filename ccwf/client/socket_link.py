@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 
@@ -22,6 +23,7 @@ from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
 from ..tensors.snapshot_file import SnapshotFile
+from ..wire.framing import fill_from, frame, read_frame
 from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
 from .script_state import arrays_of, joined_state
 
@@ -173,7 +175,7 @@ def _write(connection: socket.socket, message: _Message, weights: Weights) -> No
     for name in list(weights):
         entries.add(name, weights.pop(name))
     header = encode((message, entries.tensors))
-    connection.sendall(len(header).to_bytes(4) + header)
+    connection.sendall(frame(header))
     for name in list(entries.arrays):
         array = entries.arrays.pop(name)
         if array.size:
@@ -181,18 +183,8 @@ def _write(connection: socket.socket, message: _Message, weights: Weights) -> No
 
 
 def _read(connection: socket.socket) -> tuple[_Message, Weights]:
-    length = int.from_bytes(_fill(connection, memoryview(bytearray(4))))
-    message, tensors = _DECODER.decode(_fill(connection, memoryview(bytearray(length))))
+    message, tensors = _DECODER.decode(read_frame(partial(fill_from, connection)))
     arrays = {tensor.name: np.empty(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors}
     for array in arrays.values():
-        _fill(connection, array.ravel().view(np.uint8).data)
+        fill_from(connection, array.ravel().view(np.uint8).data)
     return message, Entries(tensors, arrays).values()
-
-
-def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:
-    done = 0
-    while done < len(buffer):
-        if not (count := connection.recv_into(buffer[done:], 0, socket.MSG_WAITALL)):
-            raise EOFError
-        done += count
-    return buffer

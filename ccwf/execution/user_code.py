@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import Error, SiteError, listing, shareable
 from ..protocol.events import Logged, Warned
@@ -16,7 +16,7 @@ from ..protocol.messages import FromCode
 from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
 from ..tensors.layout import TensorError
-from ..tensors.packed import Packed, Source, pack
+from ..tensors.packed import Packed, pack
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import pack_update
 from ..workflow.context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
@@ -24,39 +24,20 @@ from ..workflow.executor import Executor
 from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE, freeze, thaw
+from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
 from .loaded_job import LoadedJob
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
-# The templates of release 0.1.0 invent rows by code of their own, also at a deployed site.
-_OLD_TEMPLATE = "the job has make_up_data: true and this site has no data path, so it trains on invented rows"
-
-
-class Call(NamedTuple):
-    task: str
-    """One of the executor's, or `load`, `finish`, `export last` or `export best`."""
-    site: str
-    workflow: int = 0
-    round: int = 0
-    model: Packed | None = None
-    state: SnapshotFile = NO_STATE
-    repeats_training: bool = False
-    """Whether it follows training in this process that the job has thrown away."""
-    turn: int = 0
-    """How many calls of this task the site has made before in this round and view."""
-
-
-class Outcome(NamedTuple):
-    model: Source | None = None
-    """None for an update that is refused or has no examples."""
-    score: Score = Score()
-    state: SnapshotFile = NO_STATE
-    offered: frozenset[str] = frozenset()
+_INVENTED_ROWS = "the job has make_up_data: true and this site has no data path, so it trains on invented rows"
 
 
 class UserCode:
-    """The job's code in this process. `places` gives a site's data path and its directory."""
+    """A job's code in this process: it makes each call's `Context`, runs the executor, and checks the result.
+
+    `places` gives a site's data path and its directory. `caches` is the number of sites whose `ctx.cache` is kept.
+    """
 
     def __init__(
         self,
@@ -71,13 +52,17 @@ class UserCode:
             default=job.table, settings=table_settings or TableSettings(), deployed=disclosure.deployed
         )
         self._disclosure = disclosure
-        self._job, self._places, self._on_logged = job, places, on_logged
+        self._job = job
+        self._places = places
+        self._on_logged = on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
         self._offered: frozenset[str] | None = None
 
     def run(self, call: Call) -> Outcome:
+        """Raises a SiteError, whose text may leave the site."""
+        executor = self._job.executor
         try:
-            ctx, executor = self._context(call), self._job.executor
+            ctx = self._context(call)
             if self._offered is None:
                 self._offered = frozenset(executor.load(ctx) if executor else ())
             try:
@@ -87,51 +72,67 @@ class UserCode:
                 if executor is not None:
                     executor.release()
         except BaseException as error:  # sys.exit too
-            # Worded here, since a workflow may catch the error and pass its text on.
+            # The error is put in words here, since a workflow may catch it and pass its text on.
             text = self._disclosure.put_in_words(error, self._job.folder)
         raise SiteError(call.site, text)
 
+    def close(self) -> None:
+        """The job is over, and no call is running."""
+        if self._job.executor is not None:
+            self._job.executor.close()
+
     def _run(self, call: Call, ctx: Context, offered: frozenset[str]) -> Outcome:
-        task, executor = call.task, self._job.executor
-        if task == "load":
-            return Outcome(offered=offered)
-        if task == "model" and (self._job.model or task not in offered):
-            return Outcome(pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx))
-        if executor is not None and task.startswith("export "):
-            executor._export(
-                call.site,
-                task.split()[1],
-                call.model.copy() if call.model else None,
-                self._places(call.site)[1] / "models",
-            )
-            return Outcome()
-        if executor is not None and task == "finish":
-            executor._finish(ctx)
-            return Outcome()
-        if executor is None or task not in offered:
-            raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+        executor = self._job.executor
+        match call.task:
+            case Task.LOAD:
+                return Outcome(offered=offered)
+            case Task.MODEL if self._job.model or Task.MODEL not in offered:
+                return Outcome(pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx))
+            case Task.EXPORT if executor is not None:
+                _, directory = self._places(call.site)
+                weights = call.model.copy() if call.model else None
+                executor._export(call.site, call.result, weights, directory / "models")
+                return Outcome()
+            case Task.FINISH if executor is not None:
+                executor._finish(ctx)
+                return Outcome()
+            case task if executor is not None and task in offered:
+                return self._run_offered(executor, call, ctx)
+            case task:
+                raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+
+    def _run_offered(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+        if call.model is not None:
+            self._check_invented_rows(call, ctx)
         outcome = self._execute(executor, call, ctx)
-        left_out = outcome.score.omitted if task == "train" and outcome.model is not None else None
+        left_out = outcome.score.omitted if call.task is Task.TRAIN and outcome.model is not None else None
         if left_out:
             tensors = listing([repr(name) for name in left_out], limit=3)
             message = f"updates leave out {tensors}, so the job's models keep the first values of those tensors"
             if not executor._runs_scripts:
                 message += ", and every task is given them. To train them at a site, keep them in ctx.state"
             self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
-        executor._settle(task, ctx, left_out)
+        executor._settle(call.task.value, ctx, left_out)
         return outcome
+
+    def _check_invented_rows(self, call: Call, ctx: Context) -> None:
+        """A job from the templates of release 0.1.0 invents rows by code of its own, wherever a site has no data."""
+        if ctx.data is not None or ctx.params.get("make_up_data") is not True:
+            return
+        if self._tables.deployed:
+            raise self._tables.no_data("the job has make_up_data: true, and would invent rows in place of real ones")
+        if call.task is Task.TRAIN:
+            ctx._warn(_INVENTED_ROWS)
 
     def _execute(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
         task = call.task
-        if task == "train" and ctx.data is None and ctx.params.get("make_up_data") is True:
-            ctx._warn(_OLD_TEMPLATE)
         began = time.perf_counter()
-        result = executor.execute(task, call.model.copy() if call.model else {}, ctx)
+        result = executor.execute(task.value, call.model.copy() if call.model else {}, ctx)
         if not isinstance(result, Result):
             raise Error(f"{task} must return a ccwf.Result, not {type(result).__name__}")
-        if task == "evaluate":
+        if task is Task.EVALUATE:
             return Outcome(score=_score(result, {}))
-        if task == "model":
+        if task is Task.MODEL:
             return Outcome(pack_first_model(result.weights, self._job, ctx))
         if call.model is None:
             return Outcome(pack(result.weights))
@@ -151,8 +152,12 @@ class UserCode:
         return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
 
     def _context(self, call: Call) -> Context:
-        job, site, round = self._job, call.site, call.round
-        (workflow, _, controller), (data, directory) = job.workflows[call.workflow], self._places(site)
+        job = self._job
+        site = call.site
+        round = call.round
+        workflow, _, controller = job.workflows[call.workflow]
+        data, directory = self._places(site)
+        # These tell the values that a call logs from those of another run of the same call, which replace them.
         task = f"{call.task} {call.turn}"
         run = secrets.randbits(31)
         numbers = itertools.count(1)

@@ -16,8 +16,8 @@ import psutil
 from .environment import python_command, with_environment
 from .fork_server import ForkServer
 
-# A thread in the child could not do this while the job's code holds the GIL, and PR_SET_PDEATHSIG spares
-# grandchildren. This shell sits in the child's process group, and its input closes when the daemon dies.
+# The watchdog is a shell in the child's process group. Its input closes when the daemon dies, and it then kills the
+# group. A thread in the child could not while the job's code holds the GIL, and PR_SET_PDEATHSIG spares grandchildren.
 # SIGTERM comes first, since a launcher such as torchrun passes it on to workers that have left the group.
 _WATCHDOG = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 1; kill -KILL 0"
 EXIT_PATIENCE = 1.0  # seconds for a child that is idle to run its exit handlers
@@ -25,10 +25,11 @@ TERM_PATIENCE = 0.3
 
 
 class _Forked:
-    """A child of the nursery, which passes on its exit code."""
+    """A process that the fork server has started, and whose exit code that server passes on through `status`."""
 
     def __init__(self, pid: int, status: socket.socket) -> None:
-        self.pid, self._exit = pid, asyncio.ensure_future(_number(status))
+        self.pid = pid
+        self._exit = asyncio.ensure_future(_number(status))
 
     @property
     def returncode(self) -> int | None:
@@ -42,35 +43,38 @@ async def _number(status: socket.socket) -> int:
     with suppress(ConnectionError):
         if data := await asyncio.get_running_loop().sock_recv(status, 4):
             return int.from_bytes(data, signed=True)
-    return -signal.SIGKILL  # the nursery is gone, and the watchdog sees to the child
+    return -signal.SIGKILL  # the fork server is gone, and the watchdog sees to the child
 
 
 @dataclass
 class Child:
+    """A running child process, with the parent's ends of its socket and of its output."""
+
     process: asyncio.subprocess.Process | _Forked
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+    socket: socket.socket
     output: asyncio.StreamReader
     """Its stdout and stderr."""
     patience: float = EXIT_PATIENCE
+    """Seconds that `stop` waits for it to exit by itself."""
+    stopping: bool = False
+    overstayed: bool = False
+    """Whether it was still running when that time was up."""
 
     async def stop(self) -> None:
-        """Closing the pipe asks it to exit. Whatever is left then gets SIGTERM, and then SIGKILL."""
+        """Ask it to exit, by closing the socket for writing. Whatever is left then gets SIGTERM, and then SIGKILL."""
+        self.stopping = True
         strays = _strays(self.process.pid)
         with suppress(OSError):
-            self.writer.write_eof()
+            self.socket.shutdown(socket.SHUT_WR)
         await self._wait(self.patience)
+        self.overstayed = self.process.returncode is None
         _signal(self.process.pid, strays, signal.SIGTERM)
         await self._wait(TERM_PATIENCE)
         _signal(self.process.pid, strays, signal.SIGKILL)
         await self.process.wait()
 
-    def how_it_ended(self) -> str:
-        code = self.process.returncode or 0
-        if code >= 0:
-            return f"the job process exited with code {code}"
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        return f"the job process was killed by {name}" + " (out of memory?)" * (name == "SIGKILL")
+    def how_it_ended(self, who: str = "the job process") -> str:
+        return how_it_ended(who, self.process.returncode or 0)
 
     async def _wait(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -78,20 +82,28 @@ class Child:
                 await self.process.wait()
 
 
+def how_it_ended(who: str, code: int) -> str:
+    """A sentence about an exit code, which is negative for a signal."""
+    if code >= 0:
+        return f"{who} exited with code {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"{who} was killed by {name}" + " (out of memory?)" * (name == "SIGKILL")
+
+
 @asynccontextmanager
 async def spawn(
-    module: str, cwd: Path, environment: Mapping[str, str], nursery: ForkServer | None = None
+    module: str, cwd: Path, environment: Mapping[str, str], fork_server: ForkServer | None = None
 ) -> AsyncIterator[Child]:
-    """Run `python -m module DESCRIPTOR`. In a group of its own, it does not hear the terminal's Ctrl-C."""
+    """Run `python -m module DESCRIPTOR`. The child has a process group of its own, so it hears no Ctrl-C."""
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         ours, theirs = map(stack.enter_context, socket.socketpair())
         output, their_output = _pipe(stack)
         their_lifeline, lifeline = _pipe(stack)
         process: asyncio.subprocess.Process | _Forked | None = None
-        if nursery is not None:
+        if fork_server is not None:
             with suppress(OSError):  # should it have died, a process is started in the usual way
-                status = stack.enter_context(nursery.fork(cwd, environment, theirs.fileno(), their_output.fileno()))
+                status = stack.enter_context(fork_server.fork(cwd, environment, theirs.fileno(), their_output.fileno()))
                 status.setblocking(False)
                 if (pid := await _number(status)) > 0:
                     process = _Forked(pid, status)
@@ -119,16 +131,14 @@ async def spawn(
         stack.callback(lifeline.close)
         for end in (theirs, their_output, their_lifeline):
             end.close()
-        reader, writer = await asyncio.open_connection(sock=ours)
-        stack.callback(writer.transport.abort)
         lines = asyncio.StreamReader()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), output)
         stack.callback(transport.close)
-        yield Child(process, reader, writer, lines)
+        yield Child(process, ours, lines)
 
 
 async def _kill_and_reap(process: asyncio.subprocess.Process | _Forked) -> None:
-    """For a start that was cancelled half-way, when no watchdog is there yet."""
+    """End a child whose start was cancelled half-way, when it has no watchdog yet."""
     if process.returncode is None:
         _signal(process.pid, [], signal.SIGKILL)
     await process.wait()

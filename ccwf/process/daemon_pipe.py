@@ -5,18 +5,22 @@ import select
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
-from ..codec import decode
+from ..codec import decode, encode
 from ..logs.routing import route_logs
 from ..protocol.messages import LogLine
-from .pipe import frame
+from ..wire.framing import fill_from, frame, read_frame
 
 
 class DaemonPipe:
-    """Writes block and work from any thread, so what `ctx.log` says is out before the caller takes the GIL again."""
+    """The pipe through which a child hears its daemon, and sends it messages and log entries.
+
+    Writes block, and work from any thread. So a message is out even if the process crashes in the next moment.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=descriptor)
@@ -27,9 +31,9 @@ class DaemonPipe:
         route_logs(lambda level, event, fields: self.tell(LogLine(level, event, fields)))
 
     def tell(self, message: Struct) -> None:
-        if os.getpid() == self._pid:  # and not a fork of the job's code
+        if os.getpid() == self._pid:  # and not a fork that a workflow has made
             with self._writing, suppress(OSError):
-                self.socket.sendall(frame(message))
+                self.socket.sendall(frame(encode(message)))
 
     def has_message(self) -> bool:
         poll = select.poll()
@@ -38,13 +42,4 @@ class DaemonPipe:
 
     def read(self, kind: Any) -> Any:
         """Waits for a whole message, which the daemon writes in one go. Raises EOFError if the daemon is gone."""
-        return decode(self._exactly(int.from_bytes(self._exactly(4))), kind)
-
-    def _exactly(self, size: int) -> bytes:
-        data = b""
-        with suppress(ConnectionError):
-            while len(data) < size and (more := self.socket.recv(size - len(data), socket.MSG_WAITALL)):
-                data += more
-        if len(data) < size:
-            raise EOFError
-        return data
+        return decode(read_frame(partial(fill_from, self.socket)), kind)

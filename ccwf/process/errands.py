@@ -1,10 +1,11 @@
-"""What a site's daemon needs of a job's code when no job process may be there to ask. As a module, this does it.
+"""What a site's daemon needs of a job's code when no job process may be running. As a module, this answers it.
 
-A daemon loads no job code, so each errand is a short process of its own.
+A daemon loads no job code. So each query gets a short-lived process which, like an executor's, is given no keys.
 """
 
 import asyncio
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,57 +17,62 @@ from ..protocol.messages import LogLine, Planned
 from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..storage.receipts import model_path
+from .attend import attend, output_to
 from .child import spawn
 from .daemon_pipe import DaemonPipe
-from .launch import read_output
-from .pipe import frame, read_message
+from .pipe import open_pipe
 
 PATIENCE = 300  # seconds; loading a job may import PyTorch on a busy machine
 
 
 class Errand(Struct, frozen=True):
-    """Load the job, and tell the plans of its workflows."""
+    """A request to load a job, and to tell the plans of its workflows."""
 
     order: Order
     site: str
     export: tuple[str, str] | None = None
-    """`last` or `best`, and a folder whose model of that name is also to be written in NVFlare's formats."""
+    """A result's name, and a folder in which that result is also to be written in the executor's own formats."""
 
 
-async def run_errand(errand: Errand, directory: Path) -> tuple[Plan, ...]:
+async def run_errand(query: Errand, directory: Path) -> tuple[Plan, ...]:
     """`directory` is the site's folder of the job. Whatever goes wrong is told in the log there, and only there."""
-    try:
-        async with asyncio.timeout(PATIENCE), spawn("ccwf.process.errands", directory / "code", {}) as child:
-            with open_log(directory, errand.site, errand.order.job) as job_log:
-                output = asyncio.create_task(read_output(child, job_log))
-                try:
-                    child.writer.write(frame(errand))
-                    while isinstance(message := await read_message(child.reader, Planned | LogLine), LogLine):
-                        job_log.write(message.level, message.event, message.fields)
-                finally:
-                    output.cancel()
-                    await child.stop()
-    except (EOFError, OSError):
-        raise Error(f"{errand.site} cannot load the job's code. Its log of the job says why.") from None
-    plans: tuple[Plan, ...] = message.plans
-    return plans
+    answers: list[Planned] = []
+
+    def on_message(message: Planned | LogLine) -> bool:
+        if isinstance(message, LogLine):
+            job_log.write(message.level, message.event, message.fields)
+        else:
+            answers.append(message)
+        return bool(answers)
+
+    with suppress(OSError), open_log(directory, query.site, query.order.job) as job_log:
+        async with (
+            asyncio.timeout(PATIENCE),
+            spawn("ccwf.process.errands", directory / "code", {}) as child,
+            open_pipe(child) as pipe,
+        ):
+            pipe.send(query)
+            await attend(child, pipe.listen(Planned | LogLine, on_message), output_to(job_log))
+    if not answers:
+        raise Error(f"{query.site} cannot load the job's code. Its log of the job says why.")
+    return answers[0].plans
 
 
 def _main(daemon: DaemonPipe) -> None:
     from ..job.load import load_job
     from ..job.orders import job_of
 
-    errand: Errand = daemon.read(Errand)
-    order = errand.order
+    query: Errand = daemon.read(Errand)
+    order = query.order
     sys.path.insert(0, str(Path.cwd()))
     try:
         job = job_of(load_job(Path.cwd(), order.overrides, order.sites, started=True), order.job, order.sites)
-        if errand.export is not None and job.executor is not None:
+        if query.export is not None and job.executor is not None:
             from ..tensors.model_files import read_model
 
-            which, folder = errand.export
-            path = model_path(Path(folder), which)
-            job.executor._export(errand.site, which, read_model(path), path.parent)
+            result, folder = query.export
+            path = model_path(Path(folder), result)
+            job.executor._export(query.site, result, read_model(path), path.parent)
     except (Error, OSError) as error:
         log.error("%s", describe(error))
     else:

@@ -1,7 +1,7 @@
 """Starting many job processes at the price of one: a process imports the engine once, and forks them.
 
-It opens no socket of ZeroMQ's and starts no thread, as neither survives a fork, and it never sees a job's code or
-keys. Only on Linux, since macOS's system libraries are not safe to use after a fork.
+That process opens no socket of ZeroMQ's and starts no thread, as neither survives a fork, and it never sees a job's
+code or keys. It is used only on Linux, since macOS's system libraries are not safe to use after a fork.
 """
 
 import gc
@@ -24,11 +24,13 @@ _ENGINE = ("ccwf.process.main", "ccwf.controllers", "ccwf.executors", "safetenso
 
 
 class ForkServer:
+    """A handle on the process that forks a simulation's job processes."""
+
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
 
     def fork(self, cwd: Path, environment: Mapping[str, str], pipe: int, output: int) -> socket.socket:
-        """Returns a socket that gives the child's id, and then its exit code, as 4 bytes each."""
+        """Start a job process. Returns a socket that gives the child's id, and then its exit code, as 4 bytes each."""
         ours, theirs = socket.socketpair()
         with theirs:
             request = json.dumps([str(cwd), dict(environment)]).encode()
@@ -37,7 +39,8 @@ class ForkServer:
 
 
 @contextmanager
-def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[ForkServer | None]:
+def open_fork_server(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[ForkServer | None]:
+    """Start a fork server that imports `libraries` too. Gives None on a system where forking is not safe."""
     if sys.platform != "linux":
         yield None
         return
@@ -61,7 +64,7 @@ def open_nursery(environment: Mapping[str, str], libraries: Sequence[str]) -> It
 
 
 def _serve(requests: socket.socket) -> int:
-    """Returns only in a child, with the descriptor of its pipe."""
+    """Fork a child for each request. This returns only in such a child, with the descriptor of its pipe."""
     children: dict[int, socket.socket] = {}
     woken, wake = socket.socketpair()
     wake.setblocking(False)
@@ -80,7 +83,8 @@ def _serve(requests: socket.socket) -> int:
         request, descriptors, _, _ = socket.recv_fds(requests, 2**16, 3)
         if not request:
             os._exit(0)
-        (pipe, output), status = descriptors[:2], socket.socket(fileno=descriptors[2])
+        pipe, output, status_descriptor = descriptors
+        status = socket.socket(fileno=status_descriptor)
         if pid := os.fork():
             os.setpgid(pid, pid)
             os.close(pipe)
@@ -94,21 +98,36 @@ def _serve(requests: socket.socket) -> int:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for end in (requests, woken, wake, status, *children.values()):
             end.close()
-        _settle(output, *json.loads(request))
+        _take_surroundings(output, *json.loads(request))
         return pipe
 
 
-def _settle(output: int, cwd: str, environment: dict[str, str]) -> None:
+def _take_surroundings(output: int, cwd: str, environment: dict[str, str]) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
     os.chdir(cwd)
     os.environ.update(environment)
-    # Or every site would draw the same numbers, where separate processes would not.
+    # Seed the generators anew, or every site would draw the same numbers, where separate processes would not.
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+
+
+def _run_job_process(pipe: int) -> None:
+    """Fork the executor's process too, before the job process has read its keys, opened a socket or begun a thread."""
+    from . import executor_main, main
+    from .executor_process import StartedExecutor
+
+    ours, theirs = socket.socketpair()
+    if pid := os.fork():
+        theirs.close()
+        main.main(pipe, StartedExecutor(pid, ours, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+    else:
+        ours.close()
+        os.close(pipe)
+        executor_main.main(theirs.detach())
 
 
 if __name__ == "__main__":
@@ -120,5 +139,4 @@ if __name__ == "__main__":
             import_module(module)
     gc.freeze()  # or a child's collector would write to, and so copy, every page
     gc.enable()
-    pipe = _serve(socket.socket(fileno=int(descriptor)))
-    import_module("ccwf.process.main").main(pipe)
+    _run_job_process(_serve(socket.socket(fileno=int(descriptor))))

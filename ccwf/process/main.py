@@ -1,30 +1,22 @@
 """The entry point of a job process.
 
-The job's code gets the main thread, which signal handlers and some GPU libraries insist on. The engine's loop runs
-in a second thread, and serves peers while that code works.
+It runs a site's or the server's half of each workflow, and holds the job's keys and its sockets to peers. The job's
+functions and scripts run in a child, the executor's process, so this one serves its peers whatever they do.
 """
 
 import asyncio
 import faulthandler
-import os
-import queue
 import sys
-import threading
-import traceback
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import Error, NotAuthorized
 from ..execution.disclosure import Disclosure
-from ..execution.user_code import Call, Outcome, UserCode
+from ..execution.loaded_job import LoadedJob
 from ..job.load import load_job
 from ..job.orders import job_of
-from ..logs import log
 from ..protocol.messages import Died, Down, Redial
 from ..protocol.policy import check_approved_code
 from ..runtime.server_role import ServerRole
@@ -35,97 +27,82 @@ from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
 from .daemon_pipe import DaemonPipe
-from .environment import return_free_memory
+from .executor_main import ExecutorSetup
+from .executor_process import ExecutorProcess, StartedExecutor, start_executor
 from .pipe import Setup
 
 
-class MainThread:
-    """Runs calls from the loop, one at a time."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._busy = False
-        self.at_exit: Callable[[], None] = lambda: None
-
-    async def call(self, function: Callable[[], Any]) -> Any:
-        future: Future[Any] = Future()
-        self._calls.put((function, future))
-        return await asyncio.wrap_future(future)
-
-    def serve(self) -> None:
-        while self._serve_one():
-            pass
-        self.at_exit()
-
-    def stop(self) -> None:
-        self._calls.put(None)
-        if self._busy:  # nobody wants its result any more, and a thread cannot be cancelled
-            log.warning("the job's code was still working, and was stopped")
-            os._exit(0)
-
-    def _serve_one(self) -> bool:
-        if (call := self._calls.get()) is None:
-            return False
-        function, future = call
-        if future.set_running_or_notify_cancel():
-            self._busy, pid = True, os.getpid()
-            try:
-                outcome = function()
-                self._busy = False
-                future.set_result(outcome)
-            except BaseException as error:
-                self._busy = False
-                future.set_exception(error)
-            if os.getpid() != pid:  # a fork of the job's code has returned here, where it has no loop
-                os._exit(0)
-        return True
-
-
-async def work(daemon: DaemonPipe, main: MainThread) -> None:
-    setup: Setup = daemon.read(Setup)
-    credential = setup.credential
-    site = setup.site
-    directory = Path(setup.directory)
-    folder = directory / "code"
-    sys.path.insert(0, str(folder))
-    disclosure = Disclosure(
-        share_logs=site.rules.share_logs, job=credential.job, data=site.data, deployed=site.deployed
-    )
+def main(descriptor: int, executor: StartedExecutor) -> None:
+    faulthandler.enable()  # a crash in native code leaves its Python stack in the log
+    daemon = DaemonPipe(descriptor)
     try:
-        spec = await main.call(lambda: load_job(folder, setup.overrides, setup.sites, started=True))
-    except (Error, OSError) as error:
-        daemon.tell(Died(disclosure.put_in_words(error)))
+        setup: Setup = daemon.read(Setup)
+    except EOFError:
         return
+    site = setup.site
+    disclosure = Disclosure(
+        share_logs=site.rules.share_logs, job=setup.credential.job, data=site.data, deployed=site.deployed
+    )
+    job = _load(setup, disclosure)
+    if isinstance(job, Died):
+        daemon.tell(job)
+    else:
+        asyncio.run(_run(daemon, setup, job, disclosure, executor))
+
+
+async def _run(
+    daemon: DaemonPipe, setup: Setup, job: LoadedJob, disclosure: Disclosure, started: StartedExecutor
+) -> None:
+    directory = Path(setup.directory)
+    executor_setup = ExecutorSetup(
+        job=job.id,
+        directory=setup.directory,
+        overrides=setup.overrides,
+        sites=setup.sites,
+        attempt=setup.attempt,
+        data=setup.site.data,
+        table=setup.site.table,
+        disclosure=disclosure,
+    )
+    executor = ExecutorProcess(started, directory, daemon.tell)
+    try:
+        await executor.set_up(executor_setup)
+        tasks = TaskRunner(job, setup.credential.site, directory, executor.run, asyncio.to_thread, daemon.tell)
+        await _play_role(daemon, setup, tasks, disclosure)
+    finally:
+        await executor.close()
+
+
+def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
+    """The job, or else why this site cannot or will not run it."""
+    folder = Path(setup.directory, "code")
+    sys.path.insert(0, str(folder))
+    try:
+        spec = load_job(folder, setup.overrides, setup.sites, started=True)
+    except (Error, OSError) as error:
+        return Died(disclosure.put_in_words(error))
     try:
         check_approved_code(
-            site.rules,
+            setup.site.rules,
             ordered_name=setup.name,
             name=setup.name if spec.name == folder.name else spec.name,  # a job with no name gets its folder's
             overrides=spec.overrides,
             replaced=spec.replaced_more_than_numbers,
         )
     except NotAuthorized as error:
-        daemon.tell(Died(f"it refused the job: {error}", refused=True))
-        return
-    job = replace(job_of(spec, credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
-    data = None if site.data is None else Path(site.data)
-    code = UserCode(job, lambda _: (data, directory), daemon.tell, disclosure, table_settings=site.table)
+        return Died(f"it refused the job: {error}", refused=True)
+    return replace(job_of(spec, setup.credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
 
-    def run(call: Call) -> Outcome:
-        if spec.executor is not None:  # the first call loads it
-            main.at_exit = spec.executor.close
-        outcome = code.run(call)
-        if call.task not in ("load", "train", "evaluate"):  # and so its memory is not needed in every round
-            return_free_memory()
-        return outcome
 
-    tasks = TaskRunner(
-        job, credential.site, directory, lambda call: main.call(partial(run, call)), asyncio.to_thread, daemon.tell
-    )
+async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclosure: Disclosure) -> None:
+    """Act on the server's messages, which the daemon passes on, until the daemon closes the pipe."""
+    credential = setup.credential
+    site = setup.site
+    loop = asyncio.get_running_loop()
     curve = Curve(credential.curve, site.server_key)
     with closing(SocketLanes(site.server, curve, site.listen, site.advertise)) as lanes:
         kind = ServerRole if credential.site == SERVER else SiteRole
-        connect = partial(SealedPeers, credential, (*job.sites, SERVER), lanes)
+        connect = partial(SealedPeers, credential, (*setup.sites, SERVER), lanes)
         role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure)
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
@@ -139,31 +116,17 @@ async def work(daemon: DaemonPipe, main: MainThread) -> None:
             except EOFError:
                 loop.remove_reader(daemon.socket)
                 working.cancel()
+                return
+            if isinstance(message, Redial):
+                lanes.redial()
             else:
-                lanes.redial() if isinstance(message, Redial) else inbox.put_nowait(message)
+                inbox.put_nowait(message)
 
-        loop, working = asyncio.get_running_loop(), asyncio.create_task(role.run(next_message))
+        working = asyncio.create_task(role.run(next_message))
         loop.add_reader(daemon.socket, on_readable)
         with suppress(asyncio.CancelledError):
             await working
 
 
-def _run_loop(daemon: DaemonPipe, main: MainThread) -> None:
-    try:
-        with suppress(EOFError):
-            asyncio.run(work(daemon, main))
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    main.stop()
-
-
-def main(descriptor: int) -> None:
-    faulthandler.enable()  # a crash in native code leaves its Python stack in the log
-    thread = MainThread()
-    threading.Thread(target=_run_loop, args=(DaemonPipe(descriptor), thread), name="ccwf", daemon=True).start()
-    thread.serve()
-
-
 if __name__ == "__main__":
-    main(int(sys.argv.pop()))
+    main(int(sys.argv.pop()), start_executor())

@@ -1,16 +1,19 @@
-"""The connection between a daemon and its job process: messages with their length in front."""
+"""The pipe between a daemon and its child process: the daemon's end, and a job process's first message."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from msgspec import Struct
 
 from ..codec import decode, encode
-from ..errors import ProtocolError
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.policy import SiteRules
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
+from ..wire.framing import frame, receive_frame
+from .child import Child
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
 
@@ -42,17 +45,34 @@ class Setup(Struct, frozen=True, kw_only=True):
     attempt: int = 0
 
 
-def frame(message: Struct) -> bytes:
-    data = encode(message)
-    return len(data).to_bytes(4) + data
+class ChildPipe:
+    """A daemon's end of the pipe to its child, whose own end is a `DaemonPipe`."""
+
+    def __init__(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._child = child
+        self._reader = reader
+        self._writer = writer
+
+    def send(self, message: Struct) -> None:
+        """This never waits. A child that is gone, or is being stopped, gets nothing."""
+        if not (self._child.stopping or self._writer.is_closing()):
+            self._writer.write(frame(encode(message)))
+
+    async def listen(self, kind: Any, on_message: Callable[[Any], bool | None]) -> None:
+        """Give `on_message` each message of type `kind`, until it returns True or the child closes the pipe."""
+        while True:
+            try:
+                data = await receive_frame(self._reader, MAX_MESSAGE)
+            except EOFError:
+                return
+            if on_message(decode(data, kind)):
+                return
 
 
-async def read_message(reader: asyncio.StreamReader, kind: Any) -> Any:
-    """Raises EOFError when the other end is gone."""
+@asynccontextmanager
+async def open_pipe(child: Child) -> AsyncIterator[ChildPipe]:
+    reader, writer = await asyncio.open_connection(sock=child.socket)
     try:
-        length = int.from_bytes(await reader.readexactly(4))
-        if length > MAX_MESSAGE:
-            raise ProtocolError(f"a message of {length:,} bytes is over the limit of {MAX_MESSAGE >> 20} MiB")
-        return decode(await reader.readexactly(length), kind)
-    except ConnectionError:
-        raise EOFError from None
+        yield ChildPipe(child, reader, writer)
+    finally:
+        writer.transport.abort()

@@ -1,10 +1,10 @@
-"""Whether a site is about to train a round again that its job process has trained already."""
+"""Whether a site is about to train a round again that its executor's process has trained already."""
 
 from collections.abc import Mapping
 
 
 class RepeatedTraining:
-    """Counts the updates that this process has trained and that a new view has thrown away.
+    """A count of the updates that the site's code has trained and that a new view has thrown away.
 
     `ctx.state` goes back with the job, but a script's variables do not: they still hold that training.
     """
@@ -38,9 +38,7 @@ class RepeatedTraining:
         self._rounds.append(round)
         self._discarded = max(self._discarded - 1, 0)
 
-    def train(self, round: int) -> bool:
-        """A task is about to train. True if it comes on top of training that was thrown away."""
+    def train(self, round: int) -> None:
+        """A task is about to train. From here on, whatever was thrown away has been dealt with."""
         self._rounds.append(round)
-        repeats = self.is_ahead
         self._discarded = 0
-        return repeats

@@ -20,7 +20,7 @@ from ..job.overrides import from_values
 from ..job.shipping import Shipment
 from ..job.spec import JobSpec, choose_sites
 from ..options import called_from_python, option
-from ..process.fork_server import LIBRARIES, ForkServer, open_nursery
+from ..process.fork_server import LIBRARIES, ForkServer, open_fork_server
 from ..protocol.events import Event
 from ..protocol.order import Order
 from ..report.result import JobResult
@@ -151,7 +151,7 @@ class Simulation:
             return nullcontext()
         environment = self.backend.site_environments(len(self.sites))[0]
         sources = [bytes(code) for name, (_, code) in files_of(bundle.data).items() if name.endswith(".py")]
-        return open_nursery(environment, [name for name in LIBRARIES if imports_in(sources, name)])
+        return open_fork_server(environment, [name for name in LIBRARIES if imports_in(sources, name)])
 
     async def _run(
         self,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .buffers import LARGE, Bytes, allocate
+from .buffers import LARGE, Bytes, allocate_shared
 from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, layout_of, numpy_dtype
 from .merge import RefusedUpdate, Term, common_layout, in_layout, widened
 from .packed import CHUNK, Packed, Source, check_finite
@@ -125,7 +125,7 @@ class _Pass:
         self._weights = np.array([term.weight for term in terms], np.float64)
         self._stacked = rule is not None and rule.side_by_side
         self._size = min(CHUNK, max(BUDGET // (64 * len(terms)), 1) * 8) if self._stacked else CHUNK
-        self._data = allocate(layout.nbytes)
+        self._data = allocate_shared(layout.nbytes)
         self._buffers = Spans(layout, lambda tensor: tensor.buffer and (rule is not None or scales is not None))
         self._non_finite = Spans(layout, lambda tensor: tensor.non_finite)
         self._unchanged = Spans(layout, lambda tensor: tensor.unchanged)

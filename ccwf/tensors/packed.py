@@ -5,7 +5,7 @@ and once on their way out. Between the two they are only ever sliced.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ CHECK = 2**19  # bytes that are checked at a time, so that the results stay in t
 APART = 2**16  # a smaller tensor is copied on its own, so that code which keeps it does not keep a whole model
 
 
+@runtime_checkable
 class Source(Protocol):
     """A model whose bytes can be read, whether they are in this process or still at the site that offered it."""
 
@@ -42,7 +43,7 @@ class Packed:
         """`finite` says that the values have been checked already."""
         self.layout = layout
         self.data = data
-        self._finite = finite
+        self.finite = finite
         data.flags.writeable = False
 
     async def read(self, offset: int, length: int) -> Bytes:
@@ -71,14 +72,14 @@ class Packed:
 
     def check_finite(self) -> None:
         """Refuse NaN and infinity, except in the tensors that are known to hold some."""
-        if self._finite:
+        if self.finite:
             return
         allowed = Spans(self.layout, lambda tensor: tensor.non_finite)
         for part in self.layout.ranges(CHECK):
             if is_float(part.dtype):
                 values = self.data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
                 check_finite(values, self.layout, part.offset, allowed.mask(part))
-        self._finite = True
+        self.finite = True
 
 
 def check_finite(values: NDArray[Any], layout: Layout, offset: int, allowed: Mask | None = None) -> None:

@@ -17,7 +17,7 @@ from msgspec import Meta, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError
-from ..tensors.buffers import Bytes, allocate
+from ..tensors.buffers import Bytes, allocate_shared
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
@@ -198,7 +198,7 @@ class Remote:
     async def load(self) -> Packed:
         async with self._loading:
             if self._loaded is None:
-                data = allocate(self.layout.nbytes)
+                data = allocate_shared(self.layout.nbytes)
                 offsets = iter(range(0, data.size, CHUNK))
 
                 async def pull_some() -> None:

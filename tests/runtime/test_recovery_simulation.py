@@ -89,7 +89,7 @@ def train_on_a_finished_update_again(patch):
     train = session.ViewSession.train
 
     async def on_top(self, model, round):
-        done = self._tasks._finished.get(round)
+        done = self._tasks._updates._by_round.get(round)
         return await train(self, session.model_of(done.outcome.model) if done else model, round)
 
     patch(session.ViewSession, "train", on_top)

@@ -9,28 +9,29 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...codec import decode, encode
 from ...errors import Error, SiteError
-from ...execution.user_code import Call, Outcome
+from ...execution.calls import Call, Outcome, Task
 from ...tensors.packed import Packed
-from ...workflow.value_codec import NO_STATE
 from .spill import Spill
-from .worker import TURN_BYTES, Batch, Blob, Snapshot, Task, TaskResult
+from .worker import TURN_BYTES, Batch, TaskResult
 
 MAX_BATCH = 256
 MAX_TRIES = 3
 CLOSE_PATIENCE = 15.0  # seconds that a worker has after the job, to close its executors
-Slot: TypeAlias = Callable[[bytes], Awaitable[bytes]]
-"""Has one worker's `Bench` run a batch, or raises `WorkerDied`."""
+Slot: TypeAlias = Callable[[Batch], Awaitable[list[TaskResult]]]
+"""Has one `PoolWorker` run a batch, or raises `WorkerDied`."""
 OpenSlot: TypeAlias = Callable[[], AbstractAsyncContextManager[Slot]]
+"""Starts a worker, and stops it at the end of the block."""
 
 
 class WorkerDied(Error):
-    pass
+    """A worker's process or node has gone, before it had answered."""
 
 
 @dataclass(slots=True)
 class _Waiting:
+    """A call that has no outcome yet, and the deaths of the workers that have tried it."""
+
     call: Call
     outcome: asyncio.Future[Outcome]
     deaths: int = 0
@@ -38,9 +39,10 @@ class _Waiting:
 
 
 class Dispatcher:
-    """A call depends on its arguments alone, so one whose worker has died is simply run again.
+    """The queue of all sites' calls, which it hands to the workers in batches.
 
-    Any worker takes a call, unless one keeps a copy of the job for the call's site.
+    Any worker takes a call, unless one keeps a copy of the job for the call's site. A call depends on its arguments
+    alone, so one whose worker has died is simply run again.
 
     `on_death` gets the site whose call the worker was running, if that is known, and what happened.
     """
@@ -48,7 +50,9 @@ class Dispatcher:
     def __init__(
         self, spill: Spill, on_done: Callable[[str, TaskResult], None], on_death: Callable[[str | None, str], None]
     ) -> None:
-        self._spill, self._on_done, self._on_death = spill, on_done, on_death
+        self._spill = spill
+        self._on_done = on_done
+        self._on_death = on_death
         self._queue: deque[_Waiting] = deque()
         self._homes: dict[str, deque[_Waiting]] = {}  # for a site, the queue of the worker that keeps its copy
         self._with_variables: set[str] = set()  # the sites whose copies hold what a new one would not
@@ -56,7 +60,7 @@ class Dispatcher:
         self._loaded: asyncio.Future[Outcome] | None = None
 
     async def run(self, call: Call) -> Outcome:
-        if call.task != "load":
+        if call.task is not Task.LOAD:
             return await self._enqueue(call)
         self._loaded = self._loaded or self._enqueue(call)  # the code is the same for every site
         await asyncio.wait([self._loaded])  # a site that is cancelled must not cancel it for the others
@@ -98,15 +102,17 @@ class Dispatcher:
 
     async def _answers(self, slot: Slot) -> bool:
         try:
-            await slot(_encode([], set()))
+            await slot(Batch([]))
         except WorkerDied as death:
             self._on_death(None, f"{death} while it was idle")
             return False
         return True
 
     def _take(self, queue: deque[_Waiting], count: int) -> list[_Waiting]:
-        """One that has seen a worker die runs alone, so that it is known whose doing a second death is."""
-        batch, models, size = list[_Waiting](), set[Packed | None](), 0
+        """Take up to `count` calls. A call whose worker has died goes alone, so a second death shows who caused it."""
+        batch: list[_Waiting] = []
+        models: set[Packed | None] = set()
+        size = 0
         while len(batch) < count:
             call = queue[0].call
             new = {call.model, *call.state.models} - models
@@ -119,11 +125,11 @@ class Dispatcher:
         return batch
 
     async def _run_batch(self, slot: Slot, batch: list[_Waiting], own: deque[_Waiting]) -> int:
-        """The size for the worker's next batch, or 0 if it has died."""
+        """Returns the size for the worker's next batch, or 0 if the worker has died."""
         calls = [waiting.call for waiting in batch]
         lost = {call.site for call in calls if call.site in self._with_variables and call.site not in self._homes}
         try:
-            results: list[TaskResult] = decode(await slot(_encode(calls, lost)), list[TaskResult])
+            results = await slot(Batch(calls, frozenset(lost)))
         except WorkerDied as death:
             self._retry(batch, str(death))
             return 0
@@ -135,24 +141,27 @@ class Dispatcher:
             self._on_done(waiting.call.site, done)
             with suppress(asyncio.InvalidStateError):  # nobody waits for it any more
                 try:
-                    waiting.outcome.set_result(await self._outcome(waiting.call.site, done))
+                    waiting.outcome.set_result(await self._spilled(waiting.call.site, done.outcome))
                 except Error as error:
                     waiting.outcome.set_exception(error)
         self._requeue(batch[len(results) :])
         return min(2 * len(results), MAX_BATCH)
 
-    async def _outcome(self, site: str, done: TaskResult) -> Outcome:
-        if done.error is not None:
-            raise SiteError(site, done.error)
-        model = await self._spill.keep(done.model) if done.model else None
-        return Outcome(model, done.score, done.state.state() if done.state else NO_STATE, done.offered)
+    async def _spilled(self, site: str, outcome: Outcome) -> Outcome:
+        if outcome.error is not None:
+            raise SiteError(site, outcome.error)
+        if outcome.model is None:
+            return outcome
+        return outcome._replace(model=await self._spill.keep(await outcome.model.load()))
 
     def _retry(self, batch: list[_Waiting], reason: str) -> None:
         for waiting in batch:
-            waiting.deaths, waiting.last_death = waiting.deaths + 1, time.monotonic()
+            waiting.deaths += 1
+            waiting.last_death = time.monotonic()
             if waiting.deaths >= MAX_TRIES and not waiting.outcome.done():
                 waiting.outcome.set_exception(Error(f"{reason} in each of {MAX_TRIES} tries at this task"))
-        self._requeue(again := [waiting for waiting in batch if not waiting.outcome.done()])
+        again = [waiting for waiting in batch if not waiting.outcome.done()]
+        self._requeue(again)
         if len(batch) > 1:
             self._on_death(None, f"{reason}; its {len(batch)} tasks are run again")
         else:
@@ -163,21 +172,3 @@ class Dispatcher:
             self._homes.get(waiting.call.site, self._queue).appendleft(waiting)
         if calls:
             self._work.set()
-
-
-def _encode(calls: Sequence[Call], lost: set[str]) -> bytes:
-    models = {model: index for index, model in enumerate(dict.fromkeys(call.model for call in calls if call.model))}
-    tasks = [
-        Task(
-            call.task,
-            call.site,
-            call.workflow,
-            call.round,
-            models[call.model] if call.model else None,
-            Snapshot.of(call.state),
-            call.turn,
-            call.site in lost,
-        )
-        for call in calls
-    ]
-    return encode(Batch(list(map(Blob.of, models)), tasks))

@@ -155,12 +155,12 @@ class PooledEngine:
     def _on_done(self, site: str, done: TaskResult) -> None:
         for logged in done.logged:
             self._on_logged(logged)
-        if done.output or done.error:
+        if done.output or done.outcome.error:
             with open_log(self._directory_of(site), site, self._job.id) as site_log:
                 for line in filter(None, done.output.splitlines()):
                     site_log.write(logging.INFO, line, source="output")
-                if done.error:
-                    site_log.write(logging.ERROR, done.error)
+                if done.outcome.error:
+                    site_log.write(logging.ERROR, done.outcome.error)
 
     def _on_death(self, site: str | None, detail: str) -> None:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)

@@ -23,8 +23,9 @@ from types import ModuleType
 import psutil
 
 from ...errors import Error
+from ...execution.calls import Call, Outcome, Task
 from ...execution.loaded_job import LoadedJob
-from ...execution.user_code import Call, Outcome, UserCode
+from ...execution.user_code import UserCode
 from ...job.installed import installed
 from ...logs import log
 from ...workflow.executor import Executor
@@ -88,7 +89,7 @@ class JobCopy:
 
     def load(self, site: str) -> None:
         fresh = generators.reseed()
-        self._code.run(Call("load", site))
+        self._code.run(Call(Task.LOAD, site))
         self._generators = generators.states(generators.used_since(fresh))
         self._variables = self._digest()
 

@@ -3,8 +3,8 @@
 import asyncio
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from msgspec import Struct
 from ...errors import Error
 from ...job.restore import restore_bundle
 from ...logs.job_log import JobLog, open_log
+from ...process.attend import attend, output_to
 from ...process.child import Child, spawn
-from ...process.launch import Launcher, read_output
-from ...process.pipe import frame, read_message
+from ...process.launch import Launcher
+from ...process.pipe import ChildPipe, open_pipe
 from ...protocol.events import Event, Failure, JobFinished, SiteActive, Status
 from ...protocol.messages import LogLine
 from ...protocol.order import Order
@@ -80,12 +81,13 @@ class PooledRun:
             founding = PoolSetup(self.order, bundle, ledger, self.backend, str(directory), str(sites), data)
             await launcher.unpack()
             await asyncio.to_thread(_restore_sites_copies, bundle, sites)
-            async with spawn(
-                "ccwf.simulation.pool.engine_process", directory / "code", self.backend.environment()
-            ) as child:
-                child.writer.write(frame(founding))
-                with open_log(directory, SERVER, self.order.job) as log:
-                    await self._attend(child, log)
+            async with (
+                spawn("ccwf.simulation.pool.engine_process", directory / "code", self.backend.environment()) as child,
+                open_pipe(child) as pipe,
+            ):
+                pipe.send(founding)
+                with open_log(directory, SERVER, self.order.job) as job_log:
+                    await self._attend(child, pipe, job_log)
             reason = child.how_it_ended()
         except (Error, OSError) as error:
             reason = f"cannot run the job: {error}"
@@ -98,42 +100,38 @@ class PooledRun:
         ledger.outcome = ledger.outcome or JobFinished(failure, ledger.models())
         self.journal([ledger.outcome], ledger)  # only now, when its processes are gone
 
-    async def _attend(self, child: Child, log: JobLog) -> None:
-        reading, output = asyncio.create_task(self._read(child, log)), asyncio.create_task(read_output(child, log))
+    async def _attend(self, child: Child, pipe: ChildPipe, job_log: JobLog) -> None:
+        child.patience = 20  # to stop its workers, or a Ray that it started
+        listen = pipe.listen(JournalEntry | LogLine, partial(self._on_message, pipe, job_log))
+        attending = asyncio.create_task(attend(child, listen, output_to(job_log)))
         try:
-            ends: list[asyncio.Future[Any]] = [reading, self._aborted]
+            ends: list[asyncio.Future[Any]] = [attending, self._aborted]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            if not reading.done():
-                child.writer.write(frame(AbortPool(self._aborted.result())))
-                await asyncio.wait([reading], timeout=ABORT_PATIENCE)
-            if reading.done():
-                reading.result()
+            if not attending.done():
+                child.patience = 0.3
+                pipe.send(AbortPool(self._aborted.result()))
+                await asyncio.wait([attending], timeout=ABORT_PATIENCE)
         finally:
-            reading.cancel()
-            child.patience = 0.3 if self._aborted.done() else 20  # to stop its workers, or a Ray that it started
-            await child.stop()
-            await asyncio.wait([output], timeout=0.5)
-            output.cancel()
+            attending.cancel()
+            await asyncio.wait([attending])
+        if not attending.cancelled():
+            attending.result()
 
-    async def _read(self, child: Child, log: JobLog) -> None:
-        with suppress(EOFError):
-            while True:
-                message: JournalEntry | LogLine = await read_message(child.reader, JournalEntry | LogLine)
-                if isinstance(message, LogLine):
-                    log.write(message.level, message.event, message.fields)
-                    continue
-                for field in CommitLedger.__struct_fields__ if message.ledger else ():
-                    setattr(self.ledger, field, getattr(message.ledger, field))
-                for event in message.events:
-                    if isinstance(event, SiteActive):
-                        self.activity[event.site], self.heard[event.site] = event, asyncio.get_running_loop().time()
-                self.journal(
-                    [e for e in message.events if not isinstance(e, JobFinished)], message.ledger and self.ledger
-                )
-                if message.ledger is not None:
-                    child.writer.write(frame(LedgerStored()))
-                if any(isinstance(event, JobFinished) for event in message.events):
-                    return
+    def _on_message(self, pipe: ChildPipe, job_log: JobLog, message: JournalEntry | LogLine) -> bool:
+        """Returns whether the job has finished."""
+        if isinstance(message, LogLine):
+            job_log.write(message.level, message.event, message.fields)
+            return False
+        for field in CommitLedger.__struct_fields__ if message.ledger else ():
+            setattr(self.ledger, field, getattr(message.ledger, field))
+        for event in message.events:
+            if isinstance(event, SiteActive):
+                self.activity[event.site] = event
+                self.heard[event.site] = asyncio.get_running_loop().time()
+        self.journal([e for e in message.events if not isinstance(e, JobFinished)], message.ledger and self.ledger)
+        if message.ledger is not None:
+            pipe.send(LedgerStored())
+        return any(isinstance(event, JobFinished) for event in message.events)
 
 
 def _restore_sites_copies(bundle: bytes, sites: Path) -> None:

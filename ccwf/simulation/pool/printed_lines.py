@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...process.launch import MAX_LINE
+from ...process.attend import MAX_LINE
 
 
 class PrintedLines(io.RawIOBase):

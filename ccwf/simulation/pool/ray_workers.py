@@ -16,20 +16,27 @@ from msgspec import structs
 
 from ...codec import decode, encode
 from ...errors import ConfigError, Error, describe
+from ...execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ...logs import log
 from ...protocol.messages import FromCode
 from ..backend import Backend
 from .dispatcher import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
-from .worker import PoolWorker, WorkerSetup
+from .worker import Batch, PoolWorker, TaskResult, WorkerSetup
 
 # Ray ends an actor by killing it and its children. So an orphaned shell removes its files, once its input closes.
 _SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
 
 
 class RayWorker:
-    """The actor. It is set up by a method, since Ray reports a constructor's exception as a death."""
+    """The Ray actor around a `PoolWorker`. Batches and results cross as bytes, so Ray pickles nothing of ours.
 
-    def prepare(self, setup: bytes, home: str | None) -> None:
+    It is set up by `prepare`, since Ray reports a constructor's exception as a death.
+    """
+
+    _sweeper: subprocess.Popen[bytes]
+    _worker: PoolWorker
+
+    def prepare(self, encoded_setup: bytes, home: str | None) -> None:
         if home is not None:
             os.environ["HOME"] = home
         scratch = Path(tempfile.mkdtemp(prefix="ccwf-")).resolve()
@@ -37,38 +44,40 @@ class RayWorker:
             ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, start_new_session=True
         )
         self._sweeper.wait()
-        workshop: WorkerSetup = decode(setup, WorkerSetup)
-        if not os.access(workshop.scratch, os.W_OK):  # this node does not share the workspace
-            workshop = structs.replace(
-                workshop,
+        setup: WorkerSetup = decode(encoded_setup, WorkerSetup)
+        if not os.access(setup.scratch, os.W_OK):  # this node does not share the workspace
+            setup = structs.replace(
+                setup,
                 server_directory=str(scratch / "server"),
                 sites_directory=str(scratch / "sites"),
                 scratch=str(scratch),
                 reaches_logs=False,
             )
-        self._bench = PoolWorker(workshop)
+        self._worker = PoolWorker(setup)
 
     def run(self, batch: bytes) -> bytes:
-        return self._bench.run(batch)
+        return to_bytes_with_models(self._worker.run(from_bytes_with_models(batch, Batch)))
 
     def close(self) -> None:
-        self._bench.close()
+        self._worker.close()
 
 
 @asynccontextmanager
 async def ray_workers(
-    backend: Backend, workshop: WorkerSetup, on_logged: Callable[[FromCode], None]
+    backend: Backend, setup: WorkerSetup, on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[list[OpenSlot]]:
-    """Logged values come back with their task's result, so `on_logged` is not called.
+    """Connect to Ray, and give a slot for each actor that its nodes have room for.
+
+    Logged values come back with their task's result, so `on_logged` is not called.
 
     Connecting blocks the loop, which is harmless before the job's first timer is set. It stays in the main thread,
     since the processes of a local Ray die with the thread that started them.
     """
     config = backend.config | {"address": backend.config.get("address") or "local"}
     home = str(Path.home()) if config["address"] == "local" else None
-    with _connected(config, Path(workshop.scratch, "ray-home")) as ray:
+    with _connected(config, Path(setup.scratch, "ray-home")) as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count = min(room_for_workers(backend, nodes), len(workshop.order.sites))
+        count = min(room_for_workers(backend, nodes), len(setup.order.sites))
         environment = backend.environment() | ({} if backend.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         actors = ray.remote(RayWorker).options(
             num_cpus=backend.cpus_per_site,
@@ -76,16 +85,18 @@ async def ray_workers(
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": environment},  # so the process starts with them, before Ray imports NumPy
         )
-        setup = ray.put(encode(workshop)), home
+        preparation = (ray.put(encode(setup)), home)
         log.info("Ray has %d nodes, and the job takes %d workers on them", len(nodes), count)
-        yield [functools.partial(_open, ray, actors, setup)] * count
+        yield [functools.partial(_open, ray, actors, preparation)] * count
 
 
 def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
-    cpus, gpus = backend.cpus_per_site, backend.gpus or 0
+    cpus = backend.cpus_per_site
+    gpus = backend.gpus or 0
 
     def room(node: Mapping[str, float]) -> int:
-        by_cpus, devices = int(node.get("CPU", 0) / cpus + 1e-9), int(node.get("GPU", 0))
+        by_cpus = int(node.get("CPU", 0) / cpus + 1e-9)
+        devices = int(node.get("GPU", 0))
         if not gpus:
             return by_cpus
         return min(by_cpus, devices * int(1 / gpus + 1e-9) if gpus < 1 else int(devices // gpus))
@@ -100,27 +111,27 @@ def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
 
 
 @asynccontextmanager
-async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[Slot]:
-    """It yields only once the actor is ready, so one that Ray cannot place waits without holding any task."""
-
+async def _open(ray: Any, actors: Any, preparation: tuple[Any, ...]) -> AsyncIterator[Slot]:
+    """Start an actor. This yields only once it is ready, so an actor that Ray cannot place holds no task."""
     idle = False
 
-    async def run(batch: bytes) -> bytes:
+    async def run(batch: Batch) -> list[TaskResult]:
         nonlocal idle
         idle = False
         try:
-            results: bytes = await actor.run.remote(batch)
+            reply = await actor.run.remote(to_bytes_with_models(batch))
         except ray.exceptions.RayError as error:
             log.warning("%s", error)
             raise WorkerDied(f"the worker or its node died (Ray says {type(error).__name__})") from None
         idle = True
+        results: list[TaskResult] = from_bytes_with_models(reply, list[TaskResult])
         return results
 
     for tries in range(1, MAX_TRIES + 1):
         actor = actors.remote()
         try:
             try:
-                await actor.prepare.remote(*setup)
+                await actor.prepare.remote(*preparation)
             except ray.exceptions.RayError as error:
                 if tries < MAX_TRIES and not isinstance(error, ray.exceptions.RayTaskError):
                     continue
@@ -139,7 +150,8 @@ async def _open(ray: Any, actors: Any, setup: tuple[Any, ...]) -> AsyncIterator[
 
 @contextmanager
 def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
-    changes, local = {"RAY_USAGE_STATS_ENABLED": "0"}, config["address"] == "local"
+    changes = {"RAY_USAGE_STATS_ENABLED": "0"}
+    local = config["address"] == "local"
     with ExitStack() as stack:
         if local:
             # Even with its statistics off, Ray asks the cloud providers' metadata services where it runs, unless

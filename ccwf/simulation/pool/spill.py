@@ -14,11 +14,10 @@ import numpy as np
 
 from ...errors import Error
 from ...tensors.buffers import Bytes
-from ...tensors.layout import Layout, layout_of
+from ...tensors.layout import Layout
 from ...tensors.model_files import write_model
 from ...tensors.origin import Origin
 from ...tensors.packed import Packed, Source
-from .worker import Blob
 
 IN_MEMORY = 16 * 1024  # bytes; a smaller update costs less than the rest of its site
 
@@ -52,15 +51,15 @@ class Spill:
         self._written: weakref.WeakKeyDictionary[Packed, tuple[Path, str]] = weakref.WeakKeyDictionary()
         self._writing = threading.Lock()
 
-    async def keep(self, blob: Blob) -> Source:
-        if blob.size <= IN_MEMORY:
-            return blob.model()
+    async def keep(self, model: Packed) -> Source:
+        if model.layout.nbytes <= IN_MEMORY:
+            return model
         path = self._directory / str(next(self._names))
         try:
-            await asyncio.to_thread(_write, path, blob)
+            await asyncio.to_thread(path.write_bytes, model.data.data)
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror}") from None
-        return Spilled(layout_of(blob.tensors), path)
+        return Spilled(model.layout, path)
 
     def write_model(self, model: Packed, path: Path, origin: Origin) -> str:
         """A `Packed` is read from one commit, so it always comes with the same `origin`."""
@@ -75,8 +74,3 @@ class Spill:
                     return self._written[model][1]
             self._written[model] = path, write_model(model, path, origin)
             return self._written[model][1]
-
-
-def _write(path: Path, blob: Blob) -> None:
-    with path.open("wb") as file:
-        file.writelines(blob.pieces)

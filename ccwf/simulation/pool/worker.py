@@ -1,4 +1,4 @@
-"""A pool's worker: it runs batches of any sites' calls. Batches and results are plain bytes, for a pipe or for Ray."""
+"""A pool's worker: an executor's process that runs batches of calls, for any of the job's sites."""
 
 import io
 import logging
@@ -7,16 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from msgspec import Struct, structs
 
-from ...codec import decode, encode
 from ...errors import Error
+from ...execution.calls import Call, Outcome, Task
 from ...execution.disclosure import Disclosure
 from ...execution.loaded_job import LoadedJob
-from ...execution.user_code import Call, UserCode
+from ...execution.user_code import UserCode
 from ...job.bundle import extract_bundle
 from ...job.load import load_job
 from ...job.orders import job_of
@@ -25,82 +23,36 @@ from ...logs.routing import Field, route_logs
 from ...protocol.events import Warned
 from ...protocol.messages import FromCode
 from ...protocol.order import Order
-from ...tensors.layout import Tensor, layout_of
-from ...tensors.packed import Packed
-from ...tensors.snapshot_file import SnapshotFile
 from ...trust.credentials import SERVER
-from ...workflow.records import Score
 from .job_copies import REMEDY, JobCopies
 from .printed_lines import PrintedLines
 
-TURN = 0.1  # seconds, and
-TURN_BYTES = 8 * 2**20  # bytes, after which the rest of a batch is left for whichever worker is free
+# After this many seconds, or bytes of results, a worker leaves the rest of its batch for whichever worker is free.
+TURN = 0.1
+TURN_BYTES = 8 * 2**20
 CACHES = 8  # sites whose ctx.cache a worker keeps
-PIECE = 2**30  # bytes of a model in one string, which MessagePack limits to 4 GiB
 LOST_VARIABLES = (
     "a worker died, and with it what the job kept in its modules' variables, "
     "so the model may differ from that of an undisturbed job"
 )
 
 
-class Blob(Struct, frozen=True, array_like=True):
-    """A model on its way to or from a worker."""
-
-    tensors: tuple[Tensor, ...]
-    pieces: list[memoryview]
-
-    @classmethod
-    def of(cls, model: Packed) -> "Blob":
-        data = model.data.data
-        return cls(model.layout.tensors, [data[at : at + PIECE] for at in range(0, len(data) or 1, PIECE)])
-
-    @property
-    def size(self) -> int:
-        return sum(piece.nbytes for piece in self.pieces)
-
-    def model(self) -> Packed:
-        data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in self.pieces])  # a copy, which aligns it
-        return Packed(layout_of(self.tensors), data)
-
-
-class Snapshot(Struct, frozen=True, array_like=True):
-    body: bytes
-    arrays: list[Blob]
-
-    @classmethod
-    def of(cls, state: SnapshotFile) -> "Snapshot":
-        return cls(state.body, list(map(Blob.of, state.models)))
-
-    def state(self) -> SnapshotFile:
-        return SnapshotFile(self.body, [blob.model() for blob in self.arrays])
-
-
-class Task(Struct, frozen=True, array_like=True):
-    task: str
-    site: str
-    workflow: int
-    round: int
-    model: int | None
-    state: Snapshot
-    turn: int = 0
-    lost_variables: bool = False
-    """Whether the worker that kept the site's variables has died."""
-
-
 class Batch(Struct, frozen=True):
-    models: list[Blob]
-    tasks: list[Task]
+    """A request to a worker. The worker answers with a `TaskResult` for each of the first calls."""
+
+    calls: list[Call]
+    lost_variables: frozenset[str] = frozenset()
+    """The sites whose modules' variables were kept by a worker that has died."""
 
 
 class TaskResult(Struct, frozen=True, array_like=True):
-    output: str
+    """The outcome of one call of a batch, and what the dispatcher has to know besides."""
+
+    outcome: Outcome
+    output: str = ""
     """What the task printed, if the worker cannot reach the site's log."""
-    logged: list[FromCode]
-    error: str | None = None
-    model: Blob | None = None
-    score: Score = Score()
-    state: Snapshot | None = None
-    offered: frozenset[str] = frozenset()
+    logged: list[FromCode] = []
+    """What it logged, if the worker cannot send that at once."""
     kept: bool = False
     """Whether the worker keeps a copy of the job for this site, whose tasks must then come back to it."""
     own_variables: bool = False
@@ -108,7 +60,7 @@ class TaskResult(Struct, frozen=True, array_like=True):
 
 
 class WorkerSetup(Struct, frozen=True):
-    """What a worker needs."""
+    """The first message to a worker: the job, and where its sites have their folders and data."""
 
     order: Order
     bundle: bytes
@@ -122,13 +74,16 @@ class WorkerSetup(Struct, frozen=True):
 
 
 class PoolWorker:
-    """With `on_logged`, values go out as they are logged, and so count as progress during a long task."""
+    """The work of a process that serves many sites: it runs each call in a copy of the job, and logs its output.
 
-    def __init__(self, workshop: WorkerSetup, on_logged: Callable[[FromCode], None] | None = None) -> None:
-        order = workshop.order
-        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=workshop.scratch), "code").resolve()
-        extract_bundle(workshop.bundle, folder)
-        self._workshop = structs.replace(workshop, bundle=b"")
+    With `on_logged`, values go out as they are logged, and so count as progress during a long task.
+    """
+
+    def __init__(self, setup: WorkerSetup, on_logged: Callable[[FromCode], None] | None = None) -> None:
+        order = setup.order
+        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=setup.scratch), "code").resolve()
+        extract_bundle(setup.bundle, folder)
+        self._setup = structs.replace(setup, bundle=b"")
         self._logged: list[FromCode] = []
         self._on_logged = on_logged or self._logged.append
         self._places: dict[str, tuple[Path | None, Path]] = {}
@@ -143,44 +98,44 @@ class PoolWorker:
             with suppress(Error):  # the first task meets the same fault, and can report it
                 self._copies.prepare(order.sites[0])
 
-    def run(self, data: bytes) -> bytes:
-        """A `Batch` in, and a `TaskResult` for each of its first tasks out."""
-        batch: Batch = decode(data, Batch)
-        models, results, size, began = [blob.model() for blob in batch.models], list[TaskResult](), 0, time.monotonic()
-        for task in batch.tasks:
-            results.append(done := self._run(task, None if task.model is None else models[task.model]))
-            size += done.model.size if done.model else 0
-            if done.error is not None or size > TURN_BYTES or time.monotonic() > began + TURN:
+    def run(self, batch: Batch) -> list[TaskResult]:
+        results = []
+        size = 0
+        deadline = time.monotonic() + TURN
+        for call in batch.calls:
+            outcome = self._run(call, call.site in batch.lost_variables)
+            results.append(self._result(call.site, outcome))
+            size += outcome.model.layout.nbytes if outcome.model else 0
+            if outcome.error is not None or size > TURN_BYTES or time.monotonic() > deadline:
                 break
-        return encode(results)
+        return results
 
     def close(self) -> None:
         """The job is over."""
         with self._capturing():
             self._copies.close()
 
-    def _run(self, task: Task, model: Packed | None) -> TaskResult:
-        call = Call(task.task, task.site, task.workflow, task.round, model, task.state.state(), turn=task.turn)
+    def _run(self, call: Call, lost_variables: bool) -> Outcome:
         try:
-            if task.lost_variables:
+            if lost_variables:
                 self._stop_or_warn(call)
             with self._capturing():
-                outcome = self._copies.run(call)
+                return self._copies.run(call)
         except Error as error:
-            return self._done(task.site, error=str(error).encode(errors="replace").decode())
+            return Outcome(error=str(error).encode(errors="replace").decode())
         except OSError as error:
-            return self._done(task.site, error=f"cannot copy the job's folder for this site: {error.strerror}")
-        made = Blob.of(outcome.model) if isinstance(outcome.model, Packed) else None
-        state = Snapshot.of(outcome.state)
-        return self._done(task.site, model=made, score=outcome.score, state=state, offered=outcome.offered)
+            return Outcome(error=f"cannot copy the job's folder for this site: {error.strerror}")
 
-    def _done(self, site: str, **fields: Any) -> TaskResult:
+    def _result(self, site: str, outcome: Outcome) -> TaskResult:
         self._log_output([])
         output = "\n".join(self._lines)
         self._lines.clear()
-        kept = self._copies.keeps(site)
         return TaskResult(
-            output, self._take_logged(), kept=kept, own_variables=self._copies.keeps_variables(site), **fields
+            outcome,
+            output=output,
+            logged=self._take_logged(),
+            kept=self._copies.keeps(site),
+            own_variables=self._copies.keeps_variables(site),
         )
 
     @contextmanager
@@ -200,7 +155,7 @@ class PoolWorker:
 
     def _log_output(self, lines: list[str]) -> None:
         self._lines += lines
-        if self._lines and self._site is not None and self._workshop.reaches_logs:
+        if self._lines and self._site is not None and self._setup.reaches_logs:
             with suppress(OSError), open_log(self._directory_of(self._site), self._site, self._job.id) as log:
                 for line in self._lines:
                     log.write(logging.INFO, line, source="output")
@@ -210,9 +165,9 @@ class PoolWorker:
         return UserCode(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
 
     def _stop_or_warn(self, call: Call) -> None:
-        """The site's variables are lost. As for a script's, only a strict job that is not stateless stops."""
+        """Deal with the loss of a site's variables. As with a script's, only a strict job that has state stops."""
         name, _, controller = self._job.workflows[call.workflow]
-        if self._job.stateless or call.task.startswith(("finish", "export ")):  # those come after all training
+        if self._job.stateless or call.task in (Task.FINISH, Task.EXPORT):  # which follow all training
             return
         if not controller.min_clients:
             raise Error(f"{LOST_VARIABLES}. A resume goes on without them. {REMEDY}")
@@ -228,9 +183,9 @@ class PoolWorker:
 
     def _place(self, site: str) -> tuple[Path | None, Path]:
         if site not in self._places:
-            workshop = self._workshop
-            data = workshop.data.get(site)
-            directory = Path(workshop.server_directory) if site == SERVER else Path(workshop.sites_directory, site)
+            setup = self._setup
+            data = setup.data.get(site)
+            directory = Path(setup.server_directory) if site == SERVER else Path(setup.sites_directory, site)
             directory = directory.resolve()  # as the working directory will be
             (directory / "work").mkdir(parents=True, exist_ok=True)  # on another node it is not there yet
             self._places[site] = Path(data) if data else None, directory

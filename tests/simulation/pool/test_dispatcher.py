@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import ccwf
-from ccwf.codec import decode, encode
-from ccwf.execution.user_code import Call
+from ccwf.execution.calls import Call, Outcome, Task
 from ccwf.simulation.pool.dispatcher import MAX_TRIES, Dispatcher, WorkerDied
-from ccwf.simulation.pool.worker import TURN_BYTES, Batch, TaskResult
+from ccwf.simulation.pool.worker import TURN_BYTES, TaskResult
 from ccwf.tensors.packed import pack
 from tests.support.clock import on_fake_clock
 
@@ -24,15 +23,14 @@ class Node:
 
     @asynccontextmanager
     async def open(self):
-        async def run(data):
-            batch = decode(data, Batch)
+        async def run(batch):
             self.batches.append(batch)
             await asyncio.sleep(1)
-            for task in batch.tasks if self.losses == losses else ():
+            for task in batch.calls if self.losses == losses else ():
                 self.on_task(task)
             if self.losses != losses:
                 raise WorkerDied("it died")
-            return encode([TaskResult("", []) for _ in batch.tasks])
+            return [TaskResult(Outcome()) for _ in batch.calls]
 
         await asyncio.sleep(10)
         losses = self.losses
@@ -50,7 +48,7 @@ class Node:
 @on_fake_clock
 async def test_the_idle_workers_of_a_lost_node_do_not_use_up_a_tasks_tries():
     node = Node(lambda task: setattr(node, "losses", 1))
-    await node.run([Call("train", "a")], workers=MAX_TRIES + 2)
+    await node.run([Call(Task.TRAIN, "a")], workers=MAX_TRIES + 2)
     assert node.deaths == [("a", "it died; its task is run again"), *[(None, "it died while it was idle")] * 4]
 
 
@@ -62,7 +60,7 @@ async def test_a_task_that_kills_its_workers_is_tried_three_times_and_no_other_s
 
     node = Node(on_task)
     with pytest.raises(ccwf.Error, match="in each of 3 tries"):
-        await node.run([Call("train", str(site)) for site in range(7)], workers=1)
+        await node.run([Call(Task.TRAIN, str(site)) for site in range(7)], workers=1)
     assert node.deaths == [
         (None, "it died; its 4 tasks are run again"),
         ("5", "it died; its task is run again"),
@@ -76,5 +74,6 @@ async def test_a_batch_holds_one_model_of_any_size_or_several_within_the_limit()
         return pack({"w": np.zeros(int(TURN_BYTES * share), np.uint8)})
 
     node, models = Node(lambda task: None), [model(1.1)] * 3 + [model(0.4) for _ in range(4)]
-    await node.run([Call("evaluate", "a", model=model) for model in models], workers=1)
-    assert [(len(batch.tasks), len(batch.models)) for batch in node.batches] == [(1, 1), (2, 1), (2, 2), (2, 2)]
+    await node.run([Call(Task.EVALUATE, "a", model=model) for model in models], workers=1)
+    sizes = [(len(batch.calls), len({call.model for call in batch.calls})) for batch in node.batches]
+    assert sizes == [(1, 1), (2, 1), (2, 2), (2, 2)]

@@ -3,7 +3,6 @@ import asyncio
 import numpy as np
 
 from ccwf.simulation.pool.spill import IN_MEMORY, Spill
-from ccwf.simulation.pool.worker import Blob
 from ccwf.tensors.model_files import read_model
 from ccwf.tensors.origin import Origin
 from ccwf.tensors.packed import pack
@@ -11,7 +10,7 @@ from ccwf.tensors.packed import pack
 
 def test_a_large_update_waits_on_the_disk_for_as_long_as_it_is_needed(tmp_path):
     async def keep_and_load(model):
-        kept = await Spill(tmp_path / "spill").keep(Blob.of(model))
+        kept = await Spill(tmp_path / "spill").keep(model)
         assert [path.stat().st_size for path in (tmp_path / "spill").iterdir()] == [model.layout.nbytes]
         assert (await kept.read(8, 16)).tobytes() == model.data[8:24].tobytes()
         assert (await kept.load()).data.tobytes() == model.data.tobytes()

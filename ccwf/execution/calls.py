@@ -1,0 +1,66 @@
+"""What passes between the engine and the process that runs a job's code: a `Call` in, and an `Outcome` out."""
+
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from ..protocol.messages import FromCode, LogLine
+from ..tensors.packed import Packed, Source
+from ..tensors.snapshot_file import SnapshotFile
+from ..workflow.records import Score
+from ..workflow.value_codec import NO_STATE
+
+T = TypeVar("T")
+
+
+class Task(StrEnum):
+    """What a call asks for. The first four are the tasks that an `Executor` may offer, under these names."""
+
+    TRAIN = "train"
+    EVALUATE = "evaluate"
+    MODEL = "model"
+    SUBMIT_MODEL = "submit_model"
+    LOAD = "load"
+    """Import the job's code, and say which tasks it offers."""
+    FINISH = "finish"
+    """Let the site's scripts run to their ends."""
+    EXPORT = "export"
+    """Write a result in the executor's own formats. Without a model, remove those files."""
+
+
+class Call(NamedTuple):
+    """One piece of work for a job's code. It holds all that the work depends on, so any process can do it."""
+
+    task: Task
+    site: str
+    workflow: int = 0
+    round: int = 0
+    model: Packed | None = None
+    state: SnapshotFile = NO_STATE
+    repeats_training: bool = False
+    """Whether the call follows training in the same process that the job has thrown away."""
+    turn: int = 0
+    """How many calls of this task the site has made before in this round and view."""
+    result: str = ""
+    """For `EXPORT`, the name of the result."""
+
+
+class Outcome(NamedTuple):
+    """What a call has produced."""
+
+    model: Source | None = None
+    """None for an update that is refused or has no examples."""
+    score: Score = Score()
+    state: SnapshotFile = NO_STATE
+    offered: frozenset[str] = frozenset()
+    """For `LOAD`, the tasks that the job's code offers."""
+    error: str | None = None
+    """Why the call failed, in words that may leave the site. The engine raises it as a `SiteError`."""
+
+
+class FromExecutor(Struct, Generic[T], frozen=True, array_like=True):
+    """A message from an executor's process: a note, which may come at any time, or else the reply to a request."""
+
+    note: FromCode | LogLine | None = None
+    reply: T | None = None

@@ -1,0 +1,83 @@
+"""The executor's end of its socket to the engine."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..logs.routing import route_logs
+from ..protocol.messages import FromCode, LogLine
+from ..tensors.buffers import MAX_SHARED
+from ..wire.framing import fill_from
+from .calls import FromExecutor
+from .model_stream import encode_with_models, read_with_models, widen_buffer
+
+
+class CallServer:
+    """The loop of a process that runs a job's code: it reads a request, does the work, and replies.
+
+    The work gets the main thread, which signal handlers and some GPU libraries insist on. The socket is all that the
+    process is given, so it holds no keys and no connection to another machine.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(True)
+        widen_buffer(self._socket)
+        self._writing = threading.Lock()
+        self._pid = os.getpid()
+
+    def forward_logs(self) -> None:
+        """Send this process's log entries to the engine."""
+        route_logs(lambda level, event, fields: self.tell(LogLine(level, event, fields)))
+
+    def tell(self, note: FromCode | LogLine) -> None:
+        """Any thread may call this. It blocks, so the note is out before the caller can take the GIL for long."""
+        if os.getpid() == self._pid:  # and not a fork of the job's code
+            self._send(FromExecutor(note=note))
+
+    def read(self, kind: Any) -> Any:
+        """Wait for the engine's next message. Raises EOFError once the engine has no more."""
+        try:
+            first, descriptors, _, _ = socket.recv_fds(self._socket, 1, MAX_SHARED)  # they come with the first byte
+        except ConnectionError:
+            raise EOFError from None
+
+        def fill(buffer: memoryview) -> None:
+            nonlocal first
+            buffer[: len(first)] = first
+            fill_from(self._socket, buffer[len(first) :])
+            first = b""
+
+        try:
+            return read_with_models(fill, kind, next_descriptor=iter(descriptors).__next__)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def serve(self, kind: Any, work: Callable[[Any], object]) -> None:
+        """Reply to each request of type `kind` with what `work` returns, until the engine has no more."""
+        while self._serve_one(kind, work):
+            pass
+
+    def _serve_one(self, kind: Any, work: Callable[[Any], object]) -> bool:
+        """A method of its own, so that no variable keeps a model while the process waits for the next request."""
+        try:
+            request = self.read(kind)
+        except EOFError:
+            return False
+        reply = work(request)
+        if os.getpid() != self._pid:  # a fork of the job's code has returned here, and must not reply too
+            os._exit(0)
+        del request
+        self._send(FromExecutor(reply=reply))
+        return True
+
+    def _send(self, message: FromExecutor[Any]) -> None:
+        parts = encode_with_models(message).parts
+        with self._writing, suppress(OSError):  # if the engine is gone, the next `read` says so
+            for part in parts:
+                self._socket.sendall(part)

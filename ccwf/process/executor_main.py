@@ -1,0 +1,88 @@
+"""The entry point of a site's executor process: `python -m ccwf.process.executor_main DESCRIPTOR`.
+
+It runs the job's functions and scripts. All that it is told comes through that one socket, and none of it is secret.
+"""
+
+import faulthandler
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import Struct
+
+from ..errors import Error, SiteError
+from ..execution.calls import Call, Outcome, Task
+from ..execution.disclosure import Disclosure
+from ..execution.server import CallServer
+from ..execution.user_code import UserCode
+from ..job.load import load_job
+from ..job.orders import job_of
+from ..tables.settings import TableSettings
+from .malloc import return_free_memory
+
+
+class ExecutorSetup(Struct, frozen=True, kw_only=True):
+    """The first message to an executor's process: which job to load, and what its code may know of the site."""
+
+    job: str
+    directory: str
+    """The site's folder of the job, which holds `code` and `work`."""
+    overrides: dict[str, str]
+    sites: tuple[str, ...]
+    attempt: int
+    data: str | None
+    table: TableSettings | None
+    disclosure: Disclosure
+
+
+class SiteExecutor:
+    """The job's code at one site. It is loaded for the first call, and most jobs make none at the server."""
+
+    def __init__(self, setup: ExecutorSetup, server: CallServer) -> None:
+        self._setup = setup
+        self._server = server
+        self._code: UserCode | None = None
+
+    def run(self, call: Call) -> Outcome:
+        try:
+            self._code = self._code or self._load()
+            outcome = self._code.run(call)
+        except SiteError as error:  # which `UserCode` has put in words already
+            return Outcome(error=str(error))
+        except (Error, OSError) as error:
+            return Outcome(error=self._setup.disclosure.put_in_words(error))
+        if call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE):  # what a rare task has used is not needed again
+            return_free_memory()
+        return outcome
+
+    def close(self) -> None:
+        if self._code is not None:
+            self._code.close()
+
+    def _load(self) -> UserCode:
+        setup = self._setup
+        directory = Path(setup.directory)
+        spec = load_job(directory / "code", setup.overrides, setup.sites, started=True)
+        job = replace(job_of(spec, setup.job, setup.sites), attempt=setup.attempt)
+        data = None if setup.data is None else Path(setup.data)
+        return UserCode(
+            job, lambda site: (data, directory), self._server.tell, setup.disclosure, table_settings=setup.table
+        )
+
+
+def main(descriptor: int) -> None:
+    faulthandler.enable()  # a crash in native code leaves its Python stack in the log
+    server = CallServer(descriptor)
+    server.forward_logs()
+    try:
+        setup: ExecutorSetup = server.read(ExecutorSetup)
+    except EOFError:  # the job process has refused the job, or could not load it
+        return
+    sys.path.insert(0, str(Path(setup.directory, "code")))
+    executor = SiteExecutor(setup, server)
+    server.serve(Call, executor.run)
+    executor.close()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv.pop()))

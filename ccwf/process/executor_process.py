@@ -1,0 +1,97 @@
+"""A job process's child that runs the job's functions and scripts.
+
+It stays in the job process's group and writes to the same output. So the daemon logs what it prints, and stops it and
+its descendants along with the job process.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import SiteError
+from ..execution.calls import Call, Outcome
+from ..execution.connection import CallConnection
+from ..logs import log
+from ..protocol.messages import Died, FromCode, LogLine
+from .child import how_it_ended
+from .environment import python_command
+
+
+class StartedExecutor(NamedTuple):
+    """An executor's process that has been told nothing yet."""
+
+    pid: int
+    socket: socket.socket
+    wait: Callable[[], int]
+    """Blocks until the process has exited, and returns its exit code, or minus the signal that killed it."""
+
+
+def start_executor() -> StartedExecutor:
+    """Start a new interpreter, which inherits this process's environment and working directory."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [*python_command("ccwf.process.executor_main"), str(theirs.fileno())]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    return StartedExecutor(process.pid, ours, process.wait)
+
+
+class ExecutorProcess:
+    """The job process's side of its executor: it passes calls on, and tells the daemon if that process dies.
+
+    `tell` sends a message to the daemon, from any thread. Large results wait in `directory`.
+    """
+
+    def __init__(
+        self, started: StartedExecutor, directory: Path, tell: Callable[[FromCode | LogLine | Died], None]
+    ) -> None:
+        self._started = started
+        self._tell = tell
+        self._loop = asyncio.get_running_loop()
+        self._connection = CallConnection(started.socket, Outcome, tell, directory)
+        self._exit_code: asyncio.Future[int] = self._loop.create_future()
+        self._closing = False
+        self._watching = asyncio.create_task(self._watch())
+        threading.Thread(target=self._wait_for_exit, name="ccwf-executor", daemon=True).start()
+
+    async def set_up(self, setup: object) -> None:
+        await self._connection.send(setup)
+
+    async def run(self, call: Call) -> Outcome:
+        """If the process dies, this never returns: that is no failure of the task, and the daemon stops us."""
+        try:
+            outcome = await self._connection.request(call)
+        except EOFError:
+            outcome = await self._loop.create_future()
+        if outcome.error is not None:
+            raise SiteError(call.site, outcome.error)
+        return outcome
+
+    async def close(self) -> None:
+        """Let the process close its executor and run its exit handlers. The daemon limits how long that may take."""
+        self._closing = True
+        if self._connection.busy and not self._exit_code.done():  # nobody wants its result any more
+            log.warning("the job's code was still working, and was stopped")
+            with suppress(ProcessLookupError):
+                os.kill(self._started.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self._started.socket.shutdown(socket.SHUT_WR)
+        await self._watching
+        self._started.socket.close()
+
+    def _wait_for_exit(self) -> None:
+        code = self._started.wait()
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self._exit_code.set_result, code)
+
+    async def _watch(self) -> None:
+        code = await self._exit_code
+        await self._connection.drain()
+        if not self._closing:
+            self._tell(Died(how_it_ended("the executor's process", code), killed=code < 0))
