@@ -10,37 +10,42 @@ import msgspec
 import ccwf
 
 NOBODY = "@none"
-SCORES_AT_ONCE = 16  # with the most and the longest metrics, so many fit a message
-MAX_MATRIX = 400 * 2**20  # bytes; with the names of its sites and models, it is within the limit of a commit
+SCORES_AT_ONCE = 16  # so many scores fit into a message, even with the most and the longest metrics
+MAX_MATRIX = 400 * 2**20  # bytes of scores. It leaves room in a commit for the names of the sites and models
 Offer = dict[str, "ccwf.Model | str"]  # each model by name, or why it does not exist
 
 
 class CrossSiteEvalClient(ccwf.ClientSideController):
+    """The half of cross-site evaluation that runs at each site."""
+
     settings: CrossSiteEval
 
     async def run(self) -> None:
-        evaluators = self._present(self.settings.evaluators)
-        evaluatees = self._present(self.settings.evaluatees)
+        evaluators = self._live_among(self.settings.evaluators)
+        evaluatees = self._live_among(self.settings.evaluatees)
         leader = self.starting_site or self.sites[0]
-        named = self.settings.global_model_client
-        keeper = None if named == NOBODY else named if named in self.sites else leader
+        global_model_site = self._global_model_site(leader)
 
+        # Every site offers its models to the evaluators. A model stays here until an evaluator fetches it.
         offer: Offer = {}
         if self.site in evaluatees:
             offer[self.site] = await self.own_model() or f"{self.site} has trained no model in this job"
-        if self.site == keeper:
+        if self.site == global_model_site:
             offer["last"] = await self.starting_model()
             if best := await self.best_model():
                 offer["best"] = best
         await self.send(evaluators, "models", offer)
 
+        # Every evaluator scores each model, and accepts a name only from the site that may offer it.
         if self.site in evaluators:
             offers: Offer = {}
             for owner in self.sites:
-                own = (owner, "last", "best") if owner == keeper else (owner,)
+                own = (owner, "last", "best") if owner == global_model_site else (owner,)
                 offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in own}
             names = [name for name in (*evaluatees, "last", "best") if name in offers]
             await self._score_all({name: offers.pop(name) for name in names}, leader, len(evaluators))
+
+        # The leader puts the evaluators' rows together, and commits the matrix.
         if self.site == leader:
             rows = {site: await self._receive_row(site) for site in evaluators}
             await self.commit(self.rounds[-1], None, _matrix(rows), final=True)
@@ -76,12 +81,20 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         except TimeoutError:
             raise ccwf.Error(f"scoring the model {name!r} took longer than eval_task_timeout ({limit:g} s)") from None
 
-    def _present(self, named: list[str] | str | None) -> list[str]:
+    def _global_model_site(self, leader: str) -> str | None:
+        """The site that offers the `last` and `best` models: `global_model_client` if it is live, or else `leader`."""
+        named = self.settings.global_model_client
+        if named == NOBODY:
+            return None
+        return named if named in self.sites else leader
+
+    def _live_among(self, named: list[str] | str | None) -> list[str]:
+        """The live sites that an argument names. If it is not set, that is all of them."""
         return [] if named == NOBODY else [site for site in self.sites if not named or site in named]
 
 
 def _check_size(score: object, count: int) -> None:
-    """Fail at the first score, and not after all the work, if `count` like it would not fit a commit."""
+    """Fail at the first score, and not after all the work, if `count` scores of its size would not fit a commit."""
     if (size := len(msgspec.msgpack.encode(score)) * count) > MAX_MATRIX:
         raise ccwf.Error(
             f"the {count:,} scores would take {size >> 20:,} MiB, and the limit is {MAX_MATRIX >> 20} MiB. "
@@ -90,6 +103,7 @@ def _check_size(score: object, count: int) -> None:
 
 
 def _matrix(rows: dict[str, dict[str, ccwf.Score | str]]) -> ccwf.Evaluations:
+    """Split the evaluators' rows into their scores and the reasons why models are missing."""
     scores = {site: {name: v for name, v in row.items() if isinstance(v, ccwf.Score)} for site, row in rows.items()}
     absent = {name: reason for row in rows.values() for name, reason in row.items() if isinstance(reason, str)}
     if absent and not any(scores.values()):
@@ -98,6 +112,8 @@ def _matrix(rows: dict[str, dict[str, ccwf.Score | str]]) -> ccwf.Evaluations:
 
 
 class CrossSiteEval(ccwf.ServerSideController):
+    """The workflow `cross_site_eval`, and its arguments."""
+
     client = CrossSiteEvalClient
     site_arguments = ("evaluators", "evaluatees", "global_model_client")
 
@@ -116,5 +132,9 @@ class CrossSiteEval(ccwf.ServerSideController):
             yield "num_rounds", f"cross_site_eval has one round, not {self.num_rounds}."
 
     def needs(self) -> set[str]:
-        wanted = {"evaluate": None, "model": self.global_model_client, "own_model": self.evaluatees}
-        return {need for need, role in wanted.items() if role != NOBODY}
+        needs = {"evaluate"}
+        if self.global_model_client != NOBODY:
+            needs.add("model")
+        if self.evaluatees != NOBODY:
+            needs.add("own_model")
+        return needs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -118,6 +117,8 @@ async def meanwhile(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
     This is how a straggler gives up a task whose round has closed, and keeps up with the other sites.
     """
+    import asyncio  # late, since `ccwf check` loads this module and would take a tenth longer
+
     async with asyncio.TaskGroup() as group:
         task = group.create_task(work)
         yield

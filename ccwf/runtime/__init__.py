@@ -1,1 +1,1 @@
-"""The engine inside a job process: it runs a workflow's controller, and does what that asks for."""
+"""The engine inside a job process: it runs a workflow's controller, and does what the controller asks for."""

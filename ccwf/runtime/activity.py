@@ -7,34 +7,49 @@ from typing import Literal
 
 from ..protocol.messages import FINISHED, Activity
 
-DELAY = 0.05  # waits and transfers that are shorter are not worth a report
-BYTES_DELAY = 0.5  # for mere progress
+DELAY = 0.05  # seconds before a wait or a transfer is reported: a shorter one is not worth a report
+BYTES_DELAY = 0.5  # seconds before a report that says only that bytes have moved
 Kind = Literal["code", "transfer", "wait"]
 
 
 def crowd_delay(sites: int, progress_timeout: float) -> float:
-    """For sites that share a process. A round lasts longer with each, so a fixed delay would make reports quadratic."""
+    """The least delay of a report, for sites that share one process.
+
+    It grows with their number, as the length of a round does. With a fixed delay, the reports of a round would grow
+    with the square of that number.
+    """
     return max(min(sites / 500, progress_timeout / 4), 2.0)
 
 
 class ActivityTracker:
-    """With a `delay`, nothing but the end is reported sooner."""
+    """The record of what a job process is doing in one view: running code, transferring or waiting.
+
+    It reports changes to the daemon as `Activity`, which is the server's evidence of progress, and adds up the time
+    spent on each kind. With a `delay`, every report but that of `finish` is held back for so many seconds.
+    """
 
     def __init__(self, view: int, emit: Callable[[Activity], None], delay: float = 0) -> None:
-        self._view, self._emit, self._delay = view, emit, delay
+        self._view = view
+        self._emit = emit
+        self._delay = delay
         self._loop = asyncio.get_running_loop()
-        self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}  # the first that has any counts
-        self._spent, self._since = dict.fromkeys(self._doing, 0.0), self._loop.time()
+        # The actions under way. A site may train, fetch and wait all at once: then the first of these kinds counts.
+        self._doing: dict[Kind, list[str]] = {"code": [], "transfer": [], "wait": []}
+        self._spent = dict.fromkeys(self._doing, 0.0)
+        self._accounted_until = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
-        self._finished = self._stopped = False
+        self._finished = False
+        self._stopped = False
         self.round: Callable[[], int | None] = lambda: None
+        """Gives the round to name in a report. The role sets it once the view's session exists."""
 
     @contextmanager
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
+        """Count the `with` block as `kind`, and show it in reports as `action`."""
         self._account()
         self._doing[kind].append(action)
         if kind == "code" and not self._delay:
-            self._publish()  # now, since that code may hold the GIL, or crash
+            self._publish()  # at once, since the code may crash or block this process before a timer could fire
         else:
             self.touch()
         try:
@@ -47,21 +62,24 @@ class ActivityTracker:
     def take_seconds(self) -> dict[str, float]:
         """The time spent on transfers and waits since this was last called."""
         self._account()
-        spent, self._spent = self._spent, dict.fromkeys(self._doing, 0.0)
+        spent = self._spent
+        self._spent = dict.fromkeys(self._doing, 0.0)
         return {"transfer": spent["transfer"], "wait": spent["wait"]}
 
     def _account(self) -> None:
-        """A site may wait, fetch and train all at once. Each moment counts for the first of its kinds alone."""
-        since, self._since = self._since, self._loop.time()
+        """Add the time since the last call to the kind of action that counts now."""
+        now = self._loop.time()
+        elapsed = now - self._accounted_until
+        self._accounted_until = now
         for kind, actions in self._doing.items():
             if actions:
-                self._spent[kind] += self._since - since
+                self._spent[kind] += elapsed
                 return
-        if self._finished:  # so it only waits for the server's next message
-            self._spent["wait"] += self._since - since
+        if self._finished:  # the site then only waits for the server's next message
+            self._spent["wait"] += elapsed
 
     def touch(self, delay: float = DELAY) -> None:
-        """Note progress, within `delay`."""
+        """Report progress within `delay` seconds."""
         due = self._loop.time() + max(delay, self._delay)
         if not self._stopped and (self._timer is None or due < self._timer.when()):
             if self._timer is not None:
@@ -69,11 +87,13 @@ class ActivityTracker:
             self._timer = self._loop.call_at(due, self._publish)
 
     def finish(self) -> None:
+        """Report at once that the workflow's half has returned."""
         self._account()
         self._finished = True
         self._publish()
 
     def stop(self) -> None:
+        """Send no more reports."""
         self._stopped = True
         if self._timer is not None:
             self._timer.cancel()
@@ -86,6 +106,5 @@ class ActivityTracker:
         kind, action = next(current, ("code", "running the workflow"))
         if not self._stopped:
             finished = self._finished and not self._doing["code"]
-            self._emit(
-                Activity(self._view, FINISHED if finished else action, self.round(), kind != "wait" and not finished)
-            )
+            working = kind != "wait" and not finished
+            self._emit(Activity(self._view, FINISHED if finished else action, self.round(), working))

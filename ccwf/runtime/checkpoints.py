@@ -143,14 +143,14 @@ class Checkpoints:
 
     async def all_recorded(self) -> None:
         """Wait until the server has recorded the latest commit that this site has heard of by now."""
-        round = self._messenger.after
+        round = self._messenger.latest_commit
         while round is not None and self._recorded_round < round:
             self._recorded_changed.clear()
             await self._recorded_changed.wait()
 
     async def wait_for_commits(self) -> None:
         """Wait as `all_recorded` does, and show the wait in the site's status reports."""
-        with self._tracker.doing("wait", f"waiting for the checkpoint of round {self._messenger.after}"):
+        with self._tracker.doing("wait", f"waiting for the checkpoint of round {self._messenger.latest_commit}"):
             await self.all_recorded()
 
     # Fetching.

@@ -68,7 +68,7 @@ def check_same_tensors(scores: Mapping[str, Score]) -> None:
 
 
 def check_all_or_none_counted(scores: Mapping[str, Score], averaged: str) -> None:
-    """Refuse to weigh a site that gave no number of examples, as 1, against those that gave theirs."""
+    """Refuse an average in which only some sites gave a number of examples, since the others would count as 1."""
     uncounted = [site for site, score in scores.items() if not score.counted]
     counted = [site for site, score in scores.items() if score.counted and score.examples]
     if uncounted and counted:
@@ -81,6 +81,7 @@ def check_all_or_none_counted(scores: Mapping[str, Score], averaged: str) -> Non
 
 
 def nothing_to_use(scores: Mapping[str, Score]) -> str:
+    """The error message that says why none of a round's updates has any weight."""
     if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
         return f"no update of this round can be used ({'; '.join(refusals[:5])})"
     if any(score.examples for score in scores.values()):
@@ -100,9 +101,10 @@ def weight_warnings(scores: Mapping[str, Score], factors: Mapping[str, float]) -
 
 def record_warnings(record: Round | Evaluations) -> Iterator[tuple[str, str]]:
     """Yield (message, site) for each site that is left out of the model or of a mean."""
-    for site, score in record.contributors.items() if isinstance(record, Round) else ():
-        if not score.examples:
-            yield "it had no examples to train on, and so no weight", site
+    if isinstance(record, Round):
+        for site, score in record.contributors.items():
+            if not score.examples:
+                yield "it had no examples to train on, and so no weight", site
     for scores in _averaged(record):
         for site, score in scores.items():
             names = [repr(name) for name, value in score.metrics.items() if not math.isfinite(value)]

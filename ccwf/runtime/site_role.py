@@ -73,10 +73,10 @@ class SiteRole(JobRole):
     async def _answer_messages(self, client: ClientSideController, messenger: Messenger) -> None:
         """Answer the messages of the server's `Grid`, one at a time and in order, until cancelled."""
         while True:
-            letter = await messenger.next_letter(GRID_TOPIC, SERVER)
-            arrived = letter.arrived
-            _, (id, task, content, ttl) = await messenger.open(letter)
-            del letter  # it and the content may hold a model
+            message = await messenger.take_unopened(GRID_TOPIC, SERVER)
+            arrived = message.arrived
+            _, (id, task, content, ttl) = await messenger.open(message)
+            del message  # it may hold a model, as may `content`
             if ttl is None or asyncio.get_running_loop().time() <= arrived + ttl:
                 try:
                     await messenger.send(

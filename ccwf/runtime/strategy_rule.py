@@ -61,6 +61,7 @@ class StrategyRule:
         self._new[_STEP][...] = self._step + 1
 
     def apply(self, part: Range, reduced: Floats) -> Floats:
+        """Return the new values of one range of the model, and write that range of the new state."""
         start = _position(self._starts, part.offset, part.dtype)
         span = slice(start, start + reduced.size)
         state = {
@@ -79,6 +80,7 @@ class StrategyRule:
         return applied
 
     def state(self) -> Packed:
+        """The new state, once a pass is complete."""
         return Packed(self._layout, self._data)
 
     def _state_layout(self, model: Layout, with_remainder: bool) -> Layout:

@@ -73,7 +73,7 @@ class ViewSession:
         """The round that this site works on: that of its last task, or the one after the last commit."""
         if self._view.closing or not self.rounds:
             return None
-        last_commit = self._messenger.after
+        last_commit = self._messenger.latest_commit
         first_open = 0 if last_commit is None else last_commit + 1
         return min(max(self._round, first_open), self.rounds[-1])
 

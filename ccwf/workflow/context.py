@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """What an executor whose code has variables of its own must know of the job's recoveries."""
+    """The facts about recoveries that an executor of scripts needs, since a script's variables do not roll back."""
 
     attempt: int = 0
     """How often the job has been resumed."""
     strict: bool = True
+    """Whether the workflow needs all of its sites, as it does without `min_clients`."""
     stateless: bool = False
     """The job's `stateless`."""
     repeats_training: bool = False
@@ -34,7 +35,10 @@ class Recovery:
 
 @dataclass(kw_only=True)
 class Context:
-    """One task's view of its site. Every field has a default, so that a test can build one with no engine."""
+    """The `ctx` that a job's functions are given: where and when a task runs, and the site's data and state.
+
+    Every field has a default, so that a test can build a context with no engine.
+    """
 
     site: str = "site-1"
     sites: tuple[str, ...] = ("site-1",)
@@ -54,6 +58,7 @@ class Context:
     cache: dict[Any, Any] = field(default_factory=dict)
     """Anything that is slow to make. It may be empty at any task."""
     _sink: Callable[[str, float, int | None], None] | None = field(default=None, repr=False)
+    """Takes each number that `log` is given, with its name and step."""
     _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)
     """Adds to the job's `warnings`, for the engine and its executors. The text leaves the site: quote no data."""
     _shares_logs: bool = field(default=False, repr=False)
@@ -89,7 +94,7 @@ class Context:
             if shapes:
                 self._on_table(TableShape.of(self.site, shapes, with_names=self._shares_logs))
             return frame
-        if self.site == "server":  # a reserved name. It cannot tell whether the sites have data
+        if self.site == "server":  # no site has this name, and the server cannot tell whether the sites have data
             raise Error("the job reads a table at the server, which has no data")
         if invent is None or self._tables.deployed:
             raise self._tables.no_data("the job reads a table under {data}")
@@ -111,14 +116,14 @@ class Context:
 
 
 class _NoCount(int):
-    """The default of `Result.examples`: it is 1, but the engine can tell that nobody gave it."""
+    """The type of `Result.examples` by default. Its value is 1, but the engine can tell that no count was given."""
 
 
 NO_COUNT = _NoCount(1)
 
 
 class RoundedUp(int):
-    """A script's count of steps as `Result.examples`: a whole number that remembers `by` how much it was rounded."""
+    """A script's fractional count of steps, rounded up to serve as `Result.examples`. `by` is the amount added."""
 
     by: float
 
@@ -143,5 +148,5 @@ class Result:
 
 
 def derive_seed(seed: int, *parts: object) -> int:
-    """31 bits, which every library accepts as a seed."""
+    """Derive a seed from `seed` and `parts`. It has 31 bits, which every library accepts."""
     return int.from_bytes(hashlib.sha256(repr((seed, *parts)).encode()).digest()[:4]) >> 1

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Executor(Configurable):
-    """Runs a site's tasks, one at a time, in the main thread of its job process.
+    """The runner of a job's code at a site. It gets one task at a time, in the main thread of the executor's process.
 
     The entry point group `ccwf.executors` maps a key of `executor:` in job.yaml to a subclass, whose annotated
     attributes are the keys of that mapping. It may offer:
@@ -25,13 +25,16 @@ class Executor(Configurable):
     - `model`, the initial model, for a job that has no `model:`;
     - `submit_model`, the site's own model, in place of the one that it last trained.
 
-    The last two are given no weights.
+    The tasks `model` and `submit_model` are given no weights.
     """
 
     poolable: ClassVar[bool] = True
     """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
     _runs_scripts: ClassVar[bool] = False
-    """Whether the job's code has variables and an end of its own. Only then is `_finish` called."""
+    """Whether the job's code is a script, which keeps variables between tasks and has code after its last task.
+
+    Only then is `_finish` called.
+    """
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""
@@ -46,14 +49,14 @@ class Executor(Configurable):
         raise NotImplementedError
 
     def execute(self, task: str, weights: Weights, ctx: Context) -> Result:
-        """`weights` are the task's own, to keep or change."""
+        """Run one task. `weights` are a copy, which the task may keep or change."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """The result of the last `execute` has been copied, so its arrays may change again."""
+        """Called once the result of the last `execute` has been copied, so that its arrays may change again."""
 
     def close(self) -> None:
-        """The job is over, and no task is running."""
+        """Called when the job is over and no task is running."""
 
     @staticmethod
     def defined_names(folder: Path, module: str) -> set[str] | None:
@@ -61,17 +64,17 @@ class Executor(Configurable):
         return defined_names(folder, module)
 
     def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
-        """For an executor of scripts: the directory that they run in, and the words that name them."""
+        """For an executor of scripts: the directory that they run in, and the words of the commands that start them."""
         return None
 
     def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
-        """The result of `execute` has been copied, and `ctx.state` is about to be.
+        """Called after the result of `execute` has been copied, and before `ctx.state` is.
 
-        `left_out` names the tensors that its update lacks, and is None if the task gave no update.
+        `left_out` names the tensors that the task's update lacks, and is None if the task gave no update.
         """
 
     def _finish(self, ctx: Context) -> None:
-        """The site has had its last task. The job waits for this call, and records what it logs and warns of."""
+        """Called after the site's last task. The job waits for this call, and records what it logs and warns of."""
 
     def _export(self, site: str, which: str, weights: Weights | None, directory: Path) -> None:
         """Write the `last` or `best` model to `directory` in further formats. Without `weights`, remove those files.

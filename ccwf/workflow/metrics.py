@@ -8,17 +8,17 @@ from typing import Any
 from ..errors import Error, shareable
 
 MAX_METRICS = 1000  # numbers in one task's metrics, or in one call of `log`
-MAX_ITEMS = 256  # numbers in one list or array: more are likelier to be one for each patient than for each class
+MAX_ITEMS = 256  # numbers in one list or array. A longer list is likelier to be per patient than per class
 MAX_DEPTH = 8
 MAX_NAME = 200
 
 
 class _Unfit(Exception):
-    """A value that cannot be recorded. The text completes a sentence about it, and quotes nothing of it."""
+    """The reason why a value cannot be recorded, as the end of a sentence about it. It never quotes the value."""
 
 
 def flatten(values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, str]]:
-    """The numbers in `values` by their flat names, and for each key that is left out in whole or in part, why."""
+    """Return the numbers in `values` by their flat names, and the reason for each key that is not wholly in them."""
     numbers: dict[str, float] = {}
     faults: dict[str, str] = {}
     # Single numbers come first, so that no list takes the room or the name of a job's key metric.
@@ -54,6 +54,7 @@ def as_step(value: Any) -> int | None:
 
 
 def checked_name(name: object) -> str:
+    """Return `name` as text that can be encoded, or raise if it cannot be a metric's name."""
     if not isinstance(name, str) or len(name) > MAX_NAME:
         rule = f"a metric's name must be text of at most {MAX_NAME} characters"
         raise shareable(Error(f"{rule}, not {repr(name)[:MAX_NAME]}"), rule)
@@ -61,7 +62,10 @@ def checked_name(name: object) -> str:
 
 
 def _numbers_in(name: str, value: Any, faults: dict[str, str], key: str, depth: int) -> list[tuple[str, float]]:
-    """A part that is no number goes to `faults`, under `key`, and the rest is kept. A limit raises `_Unfit`."""
+    """Return the numbers in `value`, each with a flat name that begins with `name`.
+
+    A part that is no number is noted in `faults` under `key`, and the rest is kept. Going over a limit raises `_Unfit`.
+    """
     if len(name) > MAX_NAME:
         raise _Unfit(f"gives a name of more than {MAX_NAME} characters")
     if not hasattr(value, "to_dict") and (number := as_number(value)) is not None:

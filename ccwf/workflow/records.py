@@ -23,6 +23,7 @@ class Score:
     refused: str | None = None
     """Why a tolerant job left this site's update out."""
     scores_input: bool = False
+    """Whether `metrics` describe the model that training started from, and not the trained one."""
     omitted: tuple[str, ...] = ()
     """The tensors that the update left out, and which keep their values. All sites must leave out the same."""
     counted: bool = True
@@ -33,7 +34,10 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """A trained model. With no examples, or when it was refused, `model` is the one that training started from."""
+    """The outcome of training at one site: the trained model and its score.
+
+    If the site had no examples, or the update was refused, `model` is the model that training started from.
+    """
 
     model: Model
     score: Score
@@ -47,6 +51,7 @@ class Round:
     scores: dict[str, Score] = field(default_factory=dict)
     aggregator: str | None = None
     absent: dict[str, str] = field(default_factory=dict)
+    """The sites that had no part in the round's model, each with the reason."""
     best: str | None = None
     """The metric by which this round's model is the best so far, if it is."""
     best_mode: Literal["max", "min"] | None = None
@@ -54,19 +59,21 @@ class Round:
     best_value: float | None = None
     """The value by which it was chosen, if that is not the mean in `metrics`."""
     previous: Round | None = None
-    """The `scores` and `best` of the round before, where only this round's training has told them."""
+    """The `scores` and `best` of the round before, if they come from the metrics of this round's training."""
 
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric of `scores`, averaged by examples over the sites that reported a finite value. With none, NaN."""
         weighted: dict[str, list[tuple[float, float]]] = {}
         for score in self.scores.values():
-            for name, value in score.metrics.items() if score.examples > 0 else ():
-                weighted.setdefault(name, []).append((score.examples - score.rounded_up_by, value))
+            if score.examples > 0:
+                for name, value in score.metrics.items():
+                    weighted.setdefault(name, []).append((score.examples - score.rounded_up_by, value))
         return {name: _mean(pairs) for name, pairs in weighted.items()}
 
 
 def _mean(pairs: list[tuple[float, float]]) -> float:
+    """The weighted mean of the finite values in (weight, value) pairs. NaN if there are none, or it could overflow."""
     pairs = [(count, value) for count, value in pairs if math.isfinite(value)]
     if not pairs or not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
         return math.nan
@@ -75,15 +82,17 @@ def _mean(pairs: list[tuple[float, float]]) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Evaluations:
-    """An evaluation's entry in result.json: evaluator, then model, then score; and why a model is missing."""
+    """An evaluation's entry in result.json."""
 
     scores: dict[str, dict[str, Score]]
+    """By evaluator, and then by the name of the model."""
     absent: dict[str, str] = field(default_factory=dict)
+    """The models that could not be scored, each with the reason."""
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """What was passed to the last `commit`."""
+    """The values that were passed to the last `commit`, from which a workflow goes on after a recovery."""
 
     round: int
     model: Model | None

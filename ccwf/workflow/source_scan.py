@@ -50,9 +50,10 @@ def _is_installed(package: str, folder: Path) -> bool:
 
 
 def _names(tree: ast.Module) -> set[str] | None:
+    """The names that a module binds outside functions and classes. None if `import *` or `__getattr__` adds more."""
     names: set[str] = set()
     nodes: list[ast.AST] = list(tree.body)
-    for node in nodes:
+    for node in nodes:  # the list grows as the loop descends into statements such as `if` and `try`
         match node:
             case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
                 names.add(name)

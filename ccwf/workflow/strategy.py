@@ -11,19 +11,24 @@ if TYPE_CHECKING:
 
 
 class Strategy(Configurable):
-    """Both steps see the model a range of numbers at a time, as float64, and must treat each number on its own.
+    """The rule by which a round's updates become the next model, in two steps: `reduce`, and then `apply`.
 
-    Annotated attributes are its arguments. Integer and boolean tensors are reduced and rounded, and never applied.
+    Both steps see the model a range of numbers at a time, as float64, and must treat each number on its own.
+    Integer and boolean tensors are reduced and rounded, and never passed to `apply`. A subclass's annotated
+    attributes are its arguments.
     """
 
     slots: ClassVar[Any] = ()
-    """The names of its state: each is one number for each of the model's, and starts at zero."""
+    """The names of the arrays in `apply`'s `state`. Each has a number for each of the model's, and starts at zero."""
 
     def reduce(self, updates: Floats, weights: Floats) -> Floats:
-        """One row from `updates`, which has a row for each site. By default, their weighted mean."""
+        """Combine `updates`, which has a row for each site, into one row. By default, their weighted mean."""
         mean: Floats = (updates * weights[:, None]).sum(axis=0) / weights.sum()
         return mean
 
     def apply(self, current: Floats, reduced: Floats, state: dict[str, Floats], step: int) -> Floats:
-        """The new values. `state` may be changed, and `step` counts the rounds that it has seen."""
+        """Return the new values, from the `current` and the `reduced` ones.
+
+        `state` may be changed, and `step` is the number of rounds that have gone into it.
+        """
         return reduced

@@ -8,7 +8,8 @@ import ccwf
 Floats = NDArray[np.float32]
 Labels = NDArray[np.int64]
 
-PIXELS, DIGITS = 64, 10
+PIXELS = 64
+DIGITS = 10
 TEST_FRACTION = 0.25
 
 
@@ -26,10 +27,11 @@ def initial_model(ctx: ccwf.Context) -> ccwf.Weights:
 def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
     x, y = site_data(ctx)["train"]
     rng = np.random.default_rng(ctx.seed)
-    lr, batch_size = ctx.params["lr"], ctx.params["batch_size"]
+    lr = ctx.params["lr"]
+    batch_size = ctx.params["batch_size"]
     for _ in range(ctx.params["epochs"]):
         noisy = x + ctx.params["noise"] * rng.standard_normal(x.shape, np.float32)  # against overfitting
-        # Batches of equal size: a last one with a single image would take a full step on that image alone.
+        # Batches of equal size: a last batch with a single image would take a full step on that image alone.
         for batch in np.array_split(rng.permutation(len(y)), max(len(y) // batch_size, 1)):
             gradient = gradients(weights, noisy[batch], y[batch])
             weights = {name: weights[name] - lr * gradient[name] for name in weights}

@@ -6,6 +6,8 @@ import ccwf
 
 
 class GossipClient(ccwf.ClientSideController):
+    """The half of the workflow that runs at each site."""
+
     async def run(self) -> None:
         model = await self._first_model()
         for round in self.rounds:
@@ -27,20 +29,20 @@ class GossipClient(ccwf.ClientSideController):
         return model
 
     def _group(self, round: int) -> list[str]:
-        """This site and its partner. All sites draw the same pairs; an odd site out makes one of them a trio."""
+        """This site and its partner. All sites draw the same pairs; an odd site out joins one of the pairs."""
         order = list(self.sites)
         self.random(round).shuffle(order)
         pairs = len(order) // 2
         return order[order.index(self.site) % pairs :: pairs]
 
     async def _record(self, round: int, model: ccwf.Model, trained: ccwf.Score) -> None:
-        """The sites take turns to have their model scored by all and to commit it. Nobody else trains on from it."""
-        keeper = self.sites[round % len(self.sites)]
-        if self.site == keeper:
+        """Have all sites score one site's model, which it commits. Sites take turns, and each keeps its own model."""
+        committer = self.sites[round % len(self.sites)]
+        if self.site == committer:
             await self.send(self.sites, ("sample", round), model)
-        score = await self.evaluate(await self.receive(("sample", round), keeper), round)
-        await self.send(keeper, ("report", round), (trained, score))
-        if self.site == keeper:
+        score = await self.evaluate(await self.receive(("sample", round), committer), round)
+        await self.send(committer, ("report", round), (trained, score))
+        if self.site == committer:
             reports = await self.gather(("report", round), self.sites)
             record = ccwf.Round(
                 contributors={site: report[0] for site, report in reports.items()},
@@ -50,6 +52,8 @@ class GossipClient(ccwf.ClientSideController):
 
 
 class Gossip(ccwf.ServerSideController):
+    """The workflow that job.yaml names. It has no arguments of its own."""
+
     client = GossipClient
 
     task_name_prefix: str = "gossip"

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 import ccwf
 
-CLASSES, FEATURES, POINTS = 8, 16, 200
+CLASSES = 8
+FEATURES = 16
+POINTS = 200
 Array = NDArray[Any]
 
 
@@ -29,7 +31,7 @@ def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def _points(ctx: ccwf.Context, test: bool) -> tuple[Array, Array]:
-    """The classes are dealt out to the sites in turn. With more sites than classes, some sites share one."""
+    """This site's points and their classes. The classes are dealt out to the sites in turn, and shared if too few."""
     centres = np.random.default_rng(ctx.job_seed).normal(size=(CLASSES, FEATURES))
     index = ctx.sites.index(ctx.site)
     rng = np.random.default_rng([ctx.job_seed, index + 1, test])

@@ -25,9 +25,11 @@ def initial_model(ctx: ccwf.Context) -> ccwf.Weights:
 def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
     x, y = site_data(ctx)["train"]
     rng = np.random.default_rng(ctx.seed)
-    lr, batch_size = ctx.params["lr"], ctx.params["batch_size"]
+    lr = ctx.params["lr"]
+    batch_size = ctx.params["batch_size"]
     importance = np.where(y == 1, ctx.params["positive_weight"], 1)
-    weight, bias = weights["weight"], weights["bias"]
+    weight = weights["weight"]
+    bias = weights["bias"]
     for _ in range(ctx.params["epochs"]):
         for batch in np.split(rng.permutation(len(y)), range(batch_size, len(y), batch_size)):
             error = importance[batch] * (sigmoid(x[batch] @ weight + bias) - y[batch])
@@ -68,7 +70,8 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
 
     # job_seed, unlike seed, is the same in every round and workflow, so a test record is never trained on.
     shuffled = np.random.default_rng(ctx.job_seed).permutation(len(y))
-    by_label, count = shuffled[np.argsort(y[shuffled], kind="stable")], int(TRAIN_FRACTION * len(y))
+    by_label = shuffled[np.argsort(y[shuffled], kind="stable")]
+    count = int(TRAIN_FRACTION * len(y))
     # Evenly spaced rows of that order give both parts the hospital's share of patients with the disease.
     is_train = np.isin(np.arange(len(y)), by_label[np.arange(count) * len(y) // max(count, 1)])
     varies = np.ptp(x[is_train], axis=0) > 0  # switzerland's cholesterol, for one, is always 0

@@ -15,7 +15,8 @@ TEST_FRACTION = 0.25
 def site_data(index: int, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
     """The training and test parts of one site among `count`. A real job would read them from {data}."""
     digits = load_digits()
-    x, y = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 8 - 1, torch.tensor(digits.target)
+    x = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 8 - 1
+    y = torch.tensor(digits.target)
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))  # the same at all sites
     tests = round(TEST_FRACTION * len(y))
     return [(x[rows], y[rows]) for rows in (order[tests:][index::count], order[:tests][index::count])]
@@ -53,7 +54,8 @@ def main() -> None:
     job = flare.system_info()
     index = sorted(job["sites"]).index(job["site_name"])
     training, test = site_data(index, len(job["sites"]), job["job_seed"])
-    net, writer = network(), flare.SummaryWriter()
+    net = network()
+    writer = flare.SummaryWriter()
 
     while (received := flare.receive()) is not None:
         net.load_state_dict(received.params)

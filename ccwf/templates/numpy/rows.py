@@ -37,9 +37,9 @@ def initial_moments(ctx: ccwf.Context) -> Array:
 
 
 def training_rows(weights: ccwf.Weights, ctx: ccwf.Context) -> tuple[Array, Array, Array]:
-    """The scaled features, the classes, and the `moments` for the update. Sites add theirs in the first round.
+    """The scaled features, the classes, and the `moments` for the update. A site adds its own in the first round.
 
-    Only the ratios of the moments count, so it works whether the model is averaged or passed from site to site.
+    Only the ratios of the moments count, so scaling works whether the model is averaged or passed from site to site.
     """
     x, y = site_rows(ctx, "train")
     moments = weights["moments"]
@@ -58,7 +58,7 @@ def scaled(x: Array, model: Mapping[str, Array]) -> Array:
         raise ValueError(f"the features cannot be scaled: no site had {MIN_ROWS} training rows in the first round")
     mean = total / count
     variance = squares / count - mean**2
-    varies = variance > 1e-13 * mean**2  # less is a rounding error
+    varies = variance > 1e-13 * mean**2  # a smaller variance is a rounding error
     return np.asarray((x - mean) / np.sqrt(np.where(varies, variance, 1)))
 
 

@@ -6,19 +6,19 @@ import ccwf
 
 
 class CommitteeClient(ccwf.ClientSideController):
-    """Every site runs this. After a fault the engine calls `run` again, with the rounds that are left."""
+    """The half of the workflow that runs at each site. After a fault, `run` is called again for the rounds left."""
 
     settings: "Committee"
 
     async def run(self) -> None:
         leader = self.starting_site or self.sites[0]
         if self.site == leader:
-            await self.send(self.sites, "start", await self.starting_model())  # after a fault, the last commit's
+            await self.send(self.sites, "start", await self.starting_model())  # or the last one committed
         model = await self.receive("start", leader)
 
         for round in self.rounds:
             committee = self.random(round).sample(self.sites, min(self.settings.size, len(self.sites)))
-            leader = committee[0]  # all sites have drawn the same
+            leader = committee[0]  # all sites have drawn the same committee
             if self.site in committee:
                 await self.send(leader, ("update", round), await self.train(model, round))
             if self.site == leader:
@@ -32,7 +32,7 @@ class CommitteeClient(ccwf.ClientSideController):
 
 
 class Committee(ccwf.ServerSideController):
-    """Its annotated attributes are the workflow's arguments in job.yaml."""
+    """The workflow that job.yaml names. Its annotated attributes are the arguments that job.yaml can set."""
 
     client = CommitteeClient
 
