@@ -1,1 +1,1 @@
-"""The child process that runs a job's code, on a site and on the server alike."""
+"""The child processes that run a job at a site or at the server: the job process, and its executor's process."""

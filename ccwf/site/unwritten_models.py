@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import Error, JobStateError, NotAuthorized
 from ..logs import log
-from ..process.errands import Errand, run_errand
+from ..process.job_query import JobQuery, query_job
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.plan import Plan
@@ -121,7 +121,7 @@ class UnwrittenModels:
             (folder / FETCHED).unlink(missing_ok=True)
         if order.layout:
             try:
-                await run_errand(Errand(order, self._site, (which, str(folder.absolute()))), directory)
+                await query_job(JobQuery(order, self._site, (which, str(folder.absolute()))), directory)
             except Error as error:  # the model itself is safe
                 log.warning(
                     "the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error, job=order.job
@@ -170,5 +170,5 @@ class UnwrittenModels:
             except NotAuthorized as error:
                 raise NotAuthorized(f"{self._site} refused to load the job: {error}.") from None
         if job not in self._plans:
-            self._plans[job] = await run_errand(Errand(order, self._site), self._records.directory_of(job))
+            self._plans[job] = await query_job(JobQuery(order, self._site), self._records.directory_of(job))
         return self._plans[job]

@@ -1,6 +1,6 @@
-"""What a site's daemon needs of a job's code when no job process may be running. As a module, this answers it.
+"""A site daemon's query about a job that may not be running, and the entry point of the process that answers it.
 
-A daemon loads no job code. So each query gets a short-lived process which, like an executor's, is given no keys.
+A daemon never loads a job's code. So each query gets a short-lived process which, like an executor's, has no keys.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from .pipe import open_pipe
 PATIENCE = 300  # seconds; loading a job may import PyTorch on a busy machine
 
 
-class Errand(Struct, frozen=True):
+class JobQuery(Struct, frozen=True):
     """A request to load a job, and to tell the plans of its workflows."""
 
     order: Order
@@ -34,8 +34,12 @@ class Errand(Struct, frozen=True):
     """A result's name, and a folder in which that result is also to be written in the executor's own formats."""
 
 
-async def run_errand(query: Errand, directory: Path) -> tuple[Plan, ...]:
-    """`directory` is the site's folder of the job. Whatever goes wrong is told in the log there, and only there."""
+async def query_job(query: JobQuery, directory: Path) -> tuple[Plan, ...]:
+    """Answer `query` in a new process, and return the plans of the job's workflows.
+
+    `directory` is the site's folder of the job. The cause of a failure goes only to the log there, since the text of
+    the error that this raises may leave the site.
+    """
     answers: list[Planned] = []
 
     def on_message(message: Planned | LogLine) -> bool:
@@ -48,7 +52,7 @@ async def run_errand(query: Errand, directory: Path) -> tuple[Plan, ...]:
     with suppress(OSError), open_log(directory, query.site, query.order.job) as job_log:
         async with (
             asyncio.timeout(PATIENCE),
-            spawn("ccwf.process.errands", directory / "code", {}) as child,
+            spawn("ccwf.process.job_query", directory / "code", {}) as child,
             open_pipe(child) as pipe,
         ):
             pipe.send(query)
@@ -62,7 +66,7 @@ def _main(daemon: DaemonPipe) -> None:
     from ..job.load import load_job
     from ..job.orders import job_of
 
-    query: Errand = daemon.read(Errand)
+    query: JobQuery = daemon.read(JobQuery)
     order = query.order
     sys.path.insert(0, str(Path.cwd()))
     try:
