@@ -101,7 +101,7 @@ def test_every_public_name_is_in_the_manual_and_every_member_beside_its_class():
 def test_the_built_ins_use_only_public_names_and_the_hosts_of_scripts():
     for package, also in (
         ("controllers", ()),
-        ("executors", ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.integrations.")),
+        ("executors", ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.")),
     ):
         used = {name for source in (ROOT / package).glob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used

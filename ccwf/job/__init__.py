@@ -1,1 +1,1 @@
-"""A job folder becomes a validated spec and a bundle."""
+"""A job's folder: reading and checking it, packing it into a bundle, and the order that its submitter signs."""

@@ -19,13 +19,17 @@ from ..errors import ConfigError, Error, escaped, too_new
 from .folder import KEEP_OUT, MAX_BYTES, MAX_NAME_BYTES, MAX_PATHS, Selection, choose_files, path_faults, unreadable
 from .private_files import holds_key
 
-_MAGIC, _VERSION = b"ccwf-bundle", 1
-_HEADER, _ENTRY = struct.Struct(">11sBI"), struct.Struct(">?HQ")
+_MAGIC = b"ccwf-bundle"
+_VERSION = 1
+_HEADER = struct.Struct(">11sBI")
+_ENTRY = struct.Struct(">?HQ")
 _MAX_OVERHEAD = _HEADER.size + MAX_PATHS * (_ENTRY.size + MAX_NAME_BYTES)
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A packed job folder, and the SHA-256 by which its order names it."""
+
     data: bytes = field(repr=False)
     digest: str
 
@@ -35,7 +39,10 @@ def make_bundle(folder: Path) -> Bundle:
 
 
 def bundle_of(selection: Selection) -> Bundle:
-    """Raises a ConfigError that lists what cannot go in. A link within the folder is stored as what it points to."""
+    """Pack the selected files. A link within the folder is stored as the file that it points to.
+
+    Raises a ConfigError that lists what cannot go in, such as a private key.
+    """
     if selection.faults:
         raise ConfigError(*map(escaped, selection.faults))
     keys = []
@@ -72,8 +79,9 @@ def read_files(folder: Path, files: Mapping[str, os.stat_result]) -> Iterator[tu
 
 
 def pack(files: Iterable[tuple[str, bool, bytes]]) -> Bundle:
-    """Each file is its name, whether it is executable, and its contents. They must come in the order of their names."""
-    out, count = io.BytesIO(), 0
+    """Pack files that come sorted by name. Each is its name, whether it is executable, and its contents."""
+    out = io.BytesIO()
+    count = 0
     out.seek(_HEADER.size)
     for name, executable, contents in files:
         out.writelines((_ENTRY.pack(executable, len(name.encode()), len(contents)), name.encode(), contents))
@@ -85,7 +93,7 @@ def pack(files: Iterable[tuple[str, bool, bytes]]) -> Bundle:
 
 
 def extract_bundle(data: bytes, target: Path) -> None:
-    """`target` must be new or empty. The whole bundle is checked before anything is written."""
+    """Unpack into `target`, which must be new or empty. The whole bundle is checked before anything is written."""
     files = _parse(data)
     try:
         target.mkdir(parents=True, exist_ok=True)
@@ -103,11 +111,14 @@ def extract_bundle(data: bytes, target: Path) -> None:
 
 
 def files_of(data: bytes) -> dict[str, tuple[bool, memoryview]]:
+    """Whether each file of a bundle is executable, and its contents, by name."""
     return {name: (executable, contents) for name, executable, contents in _parse(data)}
 
 
 def _parse(data: bytes) -> list[tuple[str, bool, memoryview]]:
-    view, files, offset = memoryview(data), [], _HEADER.size
+    view = memoryview(data)
+    files = []
+    offset = _HEADER.size
     try:
         magic, version, count = _HEADER.unpack_from(view)
         if magic != _MAGIC:

@@ -5,9 +5,9 @@ import re
 import stat
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from ..config.text_file import CONTROLS
 from ..errors import ConfigError, escaped
@@ -49,16 +49,17 @@ _PRIVATE_FILES = {  # by what is found in a file's name, in lower case
 _DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/")  # beside a result.json
 
 
-@dataclass(frozen=True)
-class Selection:
-    """What travels of a job's folder, and what does not. Paths are relative, and a directory's ends in a slash."""
+class Selection(NamedTuple):
+    """The choice of which files of a job's folder travel. Paths are relative, and a directory's ends in a slash."""
 
     folder: Path
     files: dict[str, os.stat_result]
     left_out: dict[str, str]
-    """With the reason for each. What is within a directory that is listed here is not listed."""
+    """The reason for each path that stays. A directory that is listed here stands for all that is within it."""
     included: list[Inclusion]
+    """The `!patterns` of .ccwfignore."""
     faults: list[str]
+    """Why no bundle can be made of the folder, if so."""
 
     def why_left_out(self, name: str) -> str | None:
         above = (f"{parent}/" for parent in PurePosixPath(name).parents)
@@ -74,7 +75,7 @@ class Selection:
 
 
 def choose_files(folder: Path) -> Selection:
-    """Raises a ConfigError if the folder cannot be read. What cannot go in is listed in the result's `faults`."""
+    """Decide which files travel. Raises a ConfigError if the folder cannot be read; other faults are returned."""
     try:
         walk = _Walk(folder)
         found = dict(islice(walk.entries(folder, _Above((walk.root,))), MAX_PATHS + 1))
@@ -118,12 +119,13 @@ def configuration_files(folder: Path) -> list[str]:
     return [JOB_FILE]
 
 
-@dataclass(frozen=True)
-class _Above:
-    """What the way from the job folder down to a directory means for the entries in it."""
+class _Above(NamedTuple):
+    """The rules that a directory's entries inherit from the directories above them, up to the job folder."""
 
     real_paths: tuple[Path, ...]
+    """Those directories with links resolved, by which a link that leads in a circle is noticed."""
     prefix: str = ""
+    """The directory's path within the job folder, which ends in a slash."""
     git_ignores: tuple[tuple[str, Patterns], ...] = ()
     """Each .gitignore, after the prefix of its directory, with the innermost first."""
     reason: str | None = None
@@ -132,13 +134,13 @@ class _Above:
 
 
 class _Walk:
-    """Goes through a job's folder, and notes what it leaves out and what it must refuse."""
+    """One walk through a job's folder, which notes what it leaves out and what it must refuse."""
 
     def __init__(self, folder: Path) -> None:
         self.root = folder.resolve()
-        self._own = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
+        self._ccwfignore = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
         self._holds_result = is_result(folder / "result.json")
-        self.included = inclusions(self._own) if self._own else []
+        self.included = inclusions(self._ccwfignore) if self._ccwfignore else []
         self.left_out: dict[str, str] = {}
         self.links: dict[str, str] = {}  # the real path of each file that is reached by a link
         self.faults: list[str] = []
@@ -150,18 +152,19 @@ class _Walk:
             return
         if (directory / ".gitignore").is_file():
             git_ignore = (above.prefix, Patterns.read(directory / ".gitignore"))
-            above = replace(above, git_ignores=(git_ignore, *above.git_ignores))
+            above = above._replace(git_ignores=(git_ignore, *above.git_ignores))
         for path in sorted(directory.iterdir()):
             is_directory = path.is_dir()
-            name = above.prefix + path.name + "/" * is_directory
+            name = above.prefix + path.name + ("/" if is_directory else "")
             reason = self._reason(path, name, above)
-            below = replace(above, prefix=name) if is_directory else above
+            below = above._replace(prefix=name) if is_directory else above
             if reason == above.reason == GIT_IGNORED and is_directory:
-                reason = None
+                reason = None  # an inclusion has led into an ignored directory, and reaches into all below it
             elif reason and reason != IGNORED and is_directory:
+                # A directory that is left out is entered all the same if an inclusion names something within it.
                 only = tuple(rule for rule in self.included if rule.leads_through(name))
                 if only:
-                    below = replace(below, reason=reason, only=only)
+                    below = below._replace(reason=reason, only=only)
                     reason = None
             elif not reason and not is_directory and not any(rule.matches(name) for rule in above.only):
                 reason = above.reason
@@ -170,13 +173,13 @@ class _Walk:
             elif real := self._real_path(path, above):
                 yield name.removesuffix("/"), path.stat()
                 if is_directory:
-                    yield from self.entries(path, replace(below, real_paths=(*above.real_paths, real)))
+                    yield from self.entries(path, below._replace(real_paths=(*above.real_paths, real)))
                 elif (target := real.relative_to(self.root).as_posix()) != name:
                     self.links[name] = target
 
     def _reason(self, path: Path, name: str, above: _Above) -> str | None:
         """Why the entry is left out, whatever the directories above it are."""
-        if self._own and self._own.lists(name):
+        if self._ccwfignore and self._ccwfignore.lists(name):
             return IGNORED
         if reason := self._reason_by_kind(path, name):
             by_wildcard = reason == HIDDEN or reason in _PRIVATE_FILES
@@ -204,7 +207,7 @@ class _Walk:
         return None
 
     def _real_path(self, path: Path, above: _Above) -> Path | None:
-        """None after a fault."""
+        """The path with links resolved, or None after a fault."""
         real = Path(os.path.realpath(path))
         if not real.is_relative_to(self.root):
             self.faults.append(f"{path}: this link leads out of the job folder. Copy its target in. {ADVICE}")
@@ -218,7 +221,7 @@ class _Walk:
 
 
 def path_faults(names: Iterable[str]) -> Iterator[str]:
-    """Paths must stay below the target, and stay apart on a file system that ignores case and Unicode form."""
+    """Yield a fault for each path that could leave its folder, or clash where case and Unicode form are ignored."""
     seen: dict[str, str] = {}
     for name in names:
         parts = name.split("/")
@@ -228,7 +231,7 @@ def path_faults(names: Iterable[str]) -> Iterator[str]:
             yield f"the path {name!r:.200} has more than {MAX_NAME_BYTES} bytes or {MAX_DEPTH} parts."
         else:
             for depth in range(1, len(parts) + 1):
-                path = "/".join(parts[:depth]) + "/" * (depth < len(parts))
+                path = "/".join(parts[:depth]) + ("/" if depth < len(parts) else "")
                 key = unicodedata.normalize("NFC", path.rstrip("/")).casefold()
                 if key in seen and (seen[key] != path or path == name):
                     yield f"the path {path!r} would be the same as {seen[key]!r} on some systems."

@@ -27,7 +27,7 @@ class Patterns:
             raise ConfigError(escaped(f"{path}: {error}.")) from None
 
     def lists(self, name: str) -> bool | None:
-        """False if the last pattern that matches starts with `!`, and None if none matches."""
+        """Whether the path is ignored: False if the last matching pattern starts with `!`, and None if none matches."""
         spec = self._directories if name.endswith("/") else self._files
         return spec.check_file(unicodedata.normalize("NFC", name.removesuffix("/"))).include
 
@@ -41,17 +41,17 @@ class Inclusion:
         self._last_part = _one_pattern(self._parts[-1])
 
     def matches(self, name: str) -> bool:
-        """Whether it matches the path, or a directory above it."""
+        """Whether the pattern matches the path, or a directory above it."""
         return bool(self._whole.lists(name))
 
     def names(self, name: str, by_wildcard: bool) -> bool:
-        """Whether it matches the path itself. A mere `*` at its end counts only with `by_wildcard`."""
+        """Whether the pattern matches the path itself. A mere `*` at its end counts only with `by_wildcard`."""
         if not by_wildcard and _is_wildcard(self._parts[-1]):
             return False
         return self.matches(name) and bool(self._last_part.lists(Path(name).name))
 
     def leads_through(self, directory: str) -> bool:
-        """Whether it spells out the way to something within the directory, as `data/codes.csv` does for `data/`."""
+        """Whether the pattern names something within the directory, as `data/codes.csv` does for `data/`."""
         depth = directory.count("/")
         way = self._parts[:depth]
         if len(self._parts) <= depth or "**" in way or _is_wildcard(way[-1]):
@@ -60,7 +60,7 @@ class Inclusion:
 
 
 def inclusions(patterns: Patterns) -> list[Inclusion]:
-    """`!*/` is no inclusion: it only keeps a `*` before it from hiding the directories."""
+    """The `!patterns` among the lines, but for `!*/`, which only keeps an earlier `*` from hiding directories."""
     negated = [line[1:] for line in patterns.lines if line.startswith("!")]
     return [Inclusion(pattern) for pattern in negated if not re.fullmatch(r"[*/]*/\s*|\s*", pattern)]
 

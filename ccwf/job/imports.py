@@ -65,16 +65,17 @@ def _scripts(command: Iterable[str], home: Path) -> Iterator[Path]:
 
 
 class _Reader:
-    """Follows imports from file to file within the job folder. `roots` are the directories of the import path."""
+    """A reader that follows imports from file to file within the job folder. `roots` is the import path."""
 
     def __init__(self, folder: Path, roots: list[Path]) -> None:
         self.folder = folder.resolve()
         self.roots = roots
         self.faults: dict[str, bool] = {}
-        """Each with its file and line, and whether that line is sure to run."""
+        """Each fault with its file and line, and whether that line is sure to run."""
         self._seen: set[tuple[Path, bool]] = set()
 
     def find(self, module: str, roots: Sequence[Path] = ()) -> Path | None:
+        """The file of a module of the job, if it has one."""
         stems = (root.joinpath(*module.split(".")) for root in roots or self.roots)
         paths = (path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")))
         with suppress(OSError):
@@ -82,6 +83,7 @@ class _Reader:
         return None
 
     def read(self, script: Path, *, main: bool) -> None:
+        """Note the faults of a file and of all that it imports. `main` says whether it runs as `__main__`."""
         waiting = [(script, main, True)]
         while waiting:
             path, main, sure = waiting.pop()
@@ -92,7 +94,7 @@ class _Reader:
             try:
                 tree = ast.parse(path.read_bytes())
             except SyntaxError as error:
-                if not main:  # the executor reports its own script's
+                if not main:  # the executor's own check reports the script's syntax errors
                     self._fault(path, error.lineno or 1, f"{error.msg}.", sure)
                 continue
             except (OSError, ValueError, RecursionError, MemoryError):
@@ -137,7 +139,7 @@ def _missing_names(tree: ast.Module, imports: list[_Import], main: bool) -> Iter
                 bound[top] = top
     if not bound:
         return
-    for name in _assigned(tree):  # which then may stand for anything
+    for name in _assigned(tree):  # a name that is also assigned may stand for anything
         bound.pop(name, None)
     for use in _unguarded(tree, _ATTRIBUTE_ERRORS, main, ast.AST):
         first, *rest = _dotted(use)
@@ -242,6 +244,7 @@ def _imported(node: _Import) -> list[tuple[str, str]]:
 
 
 def _assigned(tree: ast.Module) -> Iterator[str]:
+    """The names that are assigned anywhere in the file, or are parameters."""
     for node in ast.walk(tree):
         match node:
             case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
@@ -258,7 +261,7 @@ def _dotted(node: ast.AST) -> list[str]:
 
 
 def _unguarded(tree: ast.Module, errors: set[str], main: bool, within: type[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes at which one of `errors` would end the script, in their order. It enters those of the type `within`."""
+    """The nodes of the type `within` at which one of `errors` would end the script, in their order."""
     waiting: list[ast.AST] = [tree]
     while waiting:
         yield (node := waiting.pop())
@@ -276,6 +279,7 @@ def _unguarded(tree: ast.Module, errors: set[str], main: bool, within: type[ast.
 
 
 def _survives(handler: ast.ExceptHandler, errors: set[str]) -> bool:
+    """Whether the script goes on after the handler has been given one of `errors`."""
     catches = handler.type is None or not errors.isdisjoint(_names(handler.type))
     return catches and not isinstance(handler.body[-1], ast.Raise)
 

@@ -1,4 +1,4 @@
-"""Saying so, when an error is about a file that was left out of the bundle."""
+"""Errors about files that were left out of the bundle: foreseeing them, and adding to each why the file stayed."""
 
 import glob
 import posixpath

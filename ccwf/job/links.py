@@ -16,19 +16,22 @@ from .folder import JOB_FILE
 # earlier release stored is still known as one, neither this text nor the name of this module may change.
 _JOB = b"workflows:\n  - {use: 'ccwf.job.links:CheckLinks', name: links, progress_timeout: 60, min_clients: 2}\n"
 BUNDLE = pack([(JOB_FILE, False, _JOB)])
-SIZES = (2**17, 2**20, 2**23)  # a probe grows only while it is quick
-QUICK = 0.15
+SIZES = (2**17, 2**20, 2**23)  # bytes of the probes
+QUICK = 0.15  # seconds; a larger probe is sent only if the one before took less
 
 
 def is_probe(order: Order) -> bool:
+    """Whether the order is for this job, unchanged."""
     return order.bundle == BUNDLE.digest and not order.overrides
 
 
 class CheckLinksClient(ClientSideController):
+    """A site's part of the check: it measures the link from each other site, and answers their measurements."""
+
     async def run(self) -> None:
         found: dict[str, Score] = {}
         pairs = [(sender, receiver) for receiver in self.sites for sender in self.sites if sender != receiver]
-        for turn, (sender, receiver) in enumerate(pairs):  # one at a time, so that they do not share a link
+        for turn, (sender, receiver) in enumerate(pairs):  # one pair at a time, so that no two share a link
             if self.site == receiver:
                 if turn > 0:
                     await self.receive(("turn", turn), pairs[turn - 1][1])
@@ -42,6 +45,7 @@ class CheckLinksClient(ClientSideController):
             await self.commit(0, None, Evaluations(await self.gather("found", self.sites)), final=True)
 
     async def _serve(self, receiver: str) -> None:
+        """Send probes of the sizes that the receiver asks for, until it asks for None."""
         import numpy as np
 
         while (size := await self.receive("ask", receiver)) is not None:
@@ -49,7 +53,7 @@ class CheckLinksClient(ClientSideController):
 
     async def _measure(self, sender: str) -> Score:
         latency = min([await self._time(sender, 0) for _ in range(3)])
-        await self._time(sender, SIZES[0])  # which opens the direct lane
+        await self._time(sender, SIZES[0])  # the first large message opens the direct lane
         for size in SIZES:
             if (seconds := await self._time(sender, size)) > QUICK:
                 break
@@ -65,4 +69,6 @@ class CheckLinksClient(ClientSideController):
 
 
 class CheckLinks(ServerSideController):
+    """The workflow that measures the latency and throughput between each pair of sites, as a table of scores."""
+
     client = CheckLinksClient

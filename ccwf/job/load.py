@@ -21,9 +21,10 @@ def load_job(
     *,
     started: bool = False,
 ) -> JobSpec:
-    """Raises one ConfigError that lists every fault. With `sites`, the job is also checked against those sites.
+    """Read and check the job in `folder`, in any layout. Raises one ConfigError that lists every fault.
 
-    A job that has been `started` can no longer be edited, so what is doubtful in it is only noted.
+    With `sites`, the job is also checked against those sites. A job that has been `started` can no longer be edited,
+    so a doubtful value in it gives a note and not a fault.
     """
     path = job_file(Path(folder))
     findings = Findings(strict=not started)

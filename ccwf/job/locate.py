@@ -11,8 +11,8 @@ from ..errors import ConfigError, escaped, listing, suggest
 from .folder import JOB_FILE, WORKSPACE_MARKER
 from .integration import foreign_job_files, integrations
 
-_NO_JOBS_WITHIN = {WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta"}
-MAX_LEVELS = 6
+_NO_JOBS_WITHIN = {WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta"}  # a search skips a directory that holds one
+MAX_LEVELS = 6  # of directories that a search goes up or down
 MAX_ENTRIES = 50_000  # of all the directories that one search reads
 
 
@@ -41,6 +41,7 @@ def job_file(given: Path) -> Path:
 
 
 def _advice(folder: Path, names: list[str]) -> str:
+    """A sentence to append for a folder that holds the entries `names` and no job file, or nothing."""
     for name in names:
         if name.lower().startswith((JOB_FILE, "job.yml")):
             return f" Rename {name!r}."
@@ -55,6 +56,7 @@ def _advice(folder: Path, names: list[str]) -> str:
 
 
 def _job_above(path: Path) -> str:
+    """A sentence to append if the path lies within a job's folder, or nothing."""
     for parent in path.resolve().parents[:MAX_LEVELS]:
         with suppress(OSError):
             if _is_job(parent, {entry.name for entry in parent.iterdir()}):
@@ -64,7 +66,7 @@ def _job_above(path: Path) -> str:
 
 
 def _jobs_below(folder: Path) -> Iterator[Path]:
-    """The nearest come first. The search is bounded, since `folder` may be a home directory or a data set."""
+    """The jobs within `folder`, nearest first. The search is bounded, since that may be a home or a data set."""
     waiting = deque([(folder, 0)])
     budget = MAX_ENTRIES
     while waiting and budget > 0:

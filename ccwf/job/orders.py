@@ -1,4 +1,4 @@
-"""The order for a job: what its submitter signs."""
+"""From a checked job to the order that its submitter signs, and to the job that each participant then runs."""
 
 from collections.abc import Iterator, Mapping
 
@@ -22,6 +22,7 @@ def make_order(
     simulated: bool = False,
     left_out: Mapping[str, str] | None = None,
 ) -> Order:
+    """The unsigned order for a new job. `bundle` is the digest of its folder."""
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
     order = Order(
@@ -57,7 +58,11 @@ def _short(value: object) -> str:
 
 
 def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
-    """What a job process makes of the order and its own copy of the folder."""
+    """The job as a participant runs it, from the order's id and sites and its own copy of the folder.
+
+    This is the one place that decides whether a running job dates from release 0.1.0. Such a job resumes to the same
+    bytes only if its workflows keep the arguments that they had, and its checkpoints lack some of today's records.
+    """
     workflows = spec.workflows
     from_first_release = is_random_id(id)
     if from_first_release:

@@ -1,10 +1,10 @@
-"""`--set KEY=VALUE`. An override travels as the text that was typed, and is grafted onto the job's tree."""
+"""Overrides, as by `--set KEY=VALUE`. Each travels as the text that was typed, and is grafted onto the job's tree."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..config.arguments import declared
@@ -13,15 +13,18 @@ from ..config.typed_values import BOOLEANS, NULLS, doubt_reading, free_scalar
 from ..config.yaml_reader import MAX_DEPTH, parse_yaml
 from ..errors import ConfigError, escaped, suggest
 from ..options import override
+from ..protocol.plan import Workflow
 from ..workflow.server_controller import ServerSideController
 
-Slot = tuple[dict[str, Node], str]
+Slot = tuple[dict[str, Node], str]  # a place in the tree: a mapping's entries, and a key of it
+_JOB_KEYS = ("seed", "sites", "stateless")  # those that an override reaches as job.KEY
+# The start of a value that is parsed as YAML: a quote, a list, a tag, or a mapping that is no placeholder.
 _STRUCTURED = re.compile(r"""["'\[]|!!|\{(?!site\}|data\})""")
 _TAGS = {bool: "!!bool ", int: "!!int ", float: "!!float ", type(None): "!!null "}
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, str]:
-    """The order is kept, as `lr` and `params.lr` name one value, and the later one wins."""
+    """The overrides of `--set` flags, in their order: `lr` and `params.lr` name one value, and the later wins."""
     overrides: dict[str, str] = {}
     faults = []
     for flag in flags:
@@ -37,7 +40,8 @@ def parse_flags(flags: Sequence[str]) -> dict[str, str]:
 
 def from_values(values: Mapping[str, Any]) -> dict[str, str]:
     """Python values as override texts. A scalar is tagged, so that it keeps its type whatever it replaces."""
-    overrides, faults = {}, []
+    overrides = {}
+    faults = []
     for key, value in values.items():
         try:
             plain = _jsonable(value, 0)
@@ -87,13 +91,37 @@ def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings
     return applied
 
 
+def replacing_more_than_numbers(
+    replaced: Iterable[tuple[str, Node | None]], workflows: Sequence[Workflow]
+) -> tuple[str, ...]:
+    """The keys of the overrides that took the place of text, a list, a mapping or null, written or by default.
+
+    A site that approves code lets only numbers and booleans change.
+    """
+    defaults: dict[str, object] = {f"job.{name}": 0 for name in _JOB_KEYS}  # each is a number or a boolean by default
+    for name, _, controller in workflows:
+        kind: type = type(controller)
+        defaults |= {f"{name}.{key}": argument.default for key, argument in declared(kind).items()}
+
+    def old_value(key: str, old: Node | None) -> object:
+        if old is None:
+            return defaults.get(key)
+        if not isinstance(old.value, str):
+            return old.value
+        # An argument has a type, by which `yes` is a boolean and `1_000` a number. In params they are text.
+        return free_scalar(old.value, old.tag or ("bool" if key in defaults else ""))
+
+    return tuple(key for key, old in replaced if not isinstance(old_value(key, old), int | float))
+
+
 def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slot | None:
+    """The place that an override's key names, or None after a fault."""
     params = dict(_slots("params", job["params"])) if "params" in job else {}
-    settings: dict[str, Slot] = {f"job.{name}": (job, name) for name in ("seed", "sites", "stateless")}
+    settings: dict[str, Slot] = {f"job.{name}": (job, name) for name in _JOB_KEYS}
     for name, workflow in _workflows(job):
-        # Only the workflow's class knows all its arguments, and it refuses a wrong one later.
-        typed = [key.removeprefix(f"{name}.")] if re.fullmatch(rf"{re.escape(name)}\.\w+", key) else []
-        for argument in (*declared(ServerSideController), *workflow, *typed):
+        # Any argument is accepted here. Only the workflow's class knows them all, and it refuses a wrong one later.
+        asked = [key.removeprefix(f"{name}.")] if re.fullmatch(rf"{re.escape(name)}\.\w+", key) else []
+        for argument in (*declared(ServerSideController), *workflow, *asked):
             if argument not in ("use", "name"):
                 settings[f"{name}.{argument}"] = workflow, argument
     if key in settings:
@@ -110,6 +138,7 @@ def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slo
 
 
 def _slots(prefix: str, node: Node) -> Iterator[tuple[str, Slot]]:
+    """Every entry within a mapping, at any depth, under its dotted key."""
     if isinstance(node.value, dict):
         for name, entry in node.value.items():
             yield f"{prefix}.{name}", (node.value, name)

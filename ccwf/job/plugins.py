@@ -44,7 +44,7 @@ def workflow_class(use: str, folder: Path, installed: Mapping[str, EntryPoint]) 
     """The class that `use:` names. Call this within `importable(folder)`. The import may raise anything."""
     module, colon, name = use.partition(":")
     if colon:
-        defined_names(folder, module)  # for its words on a missing or broken module
+        defined_names(folder, module)  # which raises a better error for a missing or broken module
         loaded = importlib.import_module(module)
         if not hasattr(loaded, name):
             raise Error(f"the module {module!r} has no class {name!r}.{suggest(name, vars(loaded))}")
@@ -76,7 +76,9 @@ def importable(folder: Path) -> Iterator[None]:
         yield  # a job process, which goes on to use these modules
         return
     with _IMPORTING, redirect_stdout(sys.stderr):  # a stray print must not spoil a command's output
-        path, no_bytecode, hidden = list(sys.path), sys.dont_write_bytecode, _unload(folder)
+        path = list(sys.path)
+        no_bytecode = sys.dont_write_bytecode
+        hidden = _unload(folder)
         sys.path.insert(0, str(folder))
         sys.dont_write_bytecode = True
         importlib.invalidate_caches()
@@ -85,7 +87,8 @@ def importable(folder: Path) -> Iterator[None]:
         finally:
             _unload(folder)
             sys.modules.update(hidden)
-            sys.path[:], sys.dont_write_bytecode = path, no_bytecode
+            sys.path[:] = path
+            sys.dont_write_bytecode = no_bytecode
 
 
 def _unload(folder: Path) -> dict[str, ModuleType]:

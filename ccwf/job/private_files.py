@@ -1,4 +1,4 @@
-"""Telling what must not travel with a job by accident: keys, kits, results, and files that tend to hold data."""
+"""Recognising what must not travel with a job by accident: keys, kits, results, and files that tend to hold data."""
 
 import codecs
 import io
@@ -51,7 +51,7 @@ _REPORT = re.compile(rb"<!doctype html>.*script-src 'nonce-.*<link rel=\"icon\" 
 
 
 def data_kind(name: str, head: bytes) -> str | None:
-    """Such as "a table", if the path or the first bytes are those of a file that tends to hold something private."""
+    """The kind of private data that a file seems to hold, such as "a table", judged by its path and first bytes."""
     if head.startswith(b"SQLite format 3\0"):
         return "a database"
     if head[128:132] == b"DICM":
@@ -76,13 +76,13 @@ def _holds_rows(path: PurePosixPath, head: bytes) -> bool:
         return False
     lines = [line for line in head.splitlines() if line]
     if len(head) >= HEAD_BYTES - len(codecs.BOM_UTF8):
-        lines = lines[:-1]  # which is cut short
+        lines = lines[:-1]  # the last line is cut short
     separators = {len(_CELL_SEPARATOR.findall(line)) for line in lines}
     return len(lines) > 1 and len(separators) == 1 and separators != {0}
 
 
 def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:
-    """Whether a private key is in the file, or in an archive that it is."""
+    """Whether the file holds a private key. An archive's members are searched too."""
     if name.lower().endswith(_KEY_STORES) or _KEY_IN_DER.match(contents):
         return True
     is_utf_16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
@@ -94,7 +94,7 @@ def holds_key(name: str, contents: bytes, nesting: int = 0) -> bool:
 
 
 def is_kit(directory: Path) -> bool:
-    """Whether it is a participant's kit, or the ca/ of a project, even if its keys are to be left out."""
+    """Whether the directory is a participant's kit or a project's ca/, even if its keys are to be left out."""
     if b'"server_key"' in _head(directory / "kit.json"):
         return True
     return any(b"PRIVATE KEY" in _head(directory / name) for name in ("keys.json", "authority.json"))

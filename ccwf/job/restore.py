@@ -12,7 +12,7 @@ from .folder import JOB_FILE
 from .integration import foreign_job_files, integrations
 
 SET_ASIDE = Path("work", "set-aside")
-"""Beside the job's folder: where that goes which cannot stay in it."""
+"""The directory, beside the job's folder, that takes the files which cannot stay in that folder."""
 _MODULES = (".py", ".pyc", ".so")
 _PACKAGE_RECORDS = (".dist-info", ".egg-info")  # their entry points choose workflows and executors
 _CUSTOM = "custom"  # a directory of this name is on a script's import path
@@ -36,7 +36,10 @@ def restore_bundle(data: bytes, folder: Path) -> list[str]:
                 if not _has_contents(path, files[name][1]):
                     yield name
             elif name in directories:
-                yield from in_the_way(path, f"{name}/") if _is_directory(path) else [name]
+                if _is_directory(path):
+                    yield from in_the_way(path, f"{name}/")
+                else:
+                    yield name
             elif path.name == "__pycache__" and _holds_only_bytecode(path):
                 shutil.rmtree(path)  # Python wrote it, and would run it in place of a signed source
             elif _could_pass_for_code(path, name, directories):
@@ -66,7 +69,10 @@ def _put_back(path: Path, executable: bool, contents: memoryview) -> None:
 
 
 def _could_pass_for_code(path: Path, name: str, signed_directories: set[str]) -> bool:
-    """For an entry that the bundle does not have. A plain directory comes last in an import, so it hides nothing."""
+    """Whether an entry that the bundle does not have could be imported, or read as the job's configuration.
+
+    A directory with no `__init__` comes last in an import, so it hides no signed module.
+    """
     own_name = path.name.lower()
     if own_name in (JOB_FILE, *foreign_job_files(), "__pycache__"):
         return True

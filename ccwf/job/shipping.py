@@ -1,5 +1,6 @@
 """A job as it would be sent: its bundle, what `submit` refuses in it, and the list that `ccwf check` prints."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -24,7 +25,7 @@ class Shipment(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path, overrides: Mapping[str, str]) -> "Shipment":
-        """For a job that has passed `load_job`. Raises a ConfigError for a key, or if it needs what is left out."""
+        """Pack a job that has passed `load_job`. Raises a ConfigError if it holds a key or needs what is left out."""
         selection = choose_files(folder)
         bundle = bundle_of(selection)
         check_nothing_needed_is_left_out(selection, bundle, overrides)
@@ -40,7 +41,7 @@ class Shipment(NamedTuple):
             f"what looks like {kind}."
             for kind, names in refused.items()
         ]
-        # Of several files, only a model is spelled out, since the line may be copied without a thought.
+        # Users copy the example without a thought. So of several files, it names only a model, and never data.
         names = refused.get(WEIGHTS) or list(chain(*refused.values()))
         example = line_that_includes(names[0]) if WEIGHTS in refused or len(names) == 1 else "!PATH"
         lines.append(f"List such a file in {IGNORE_FILE} to keep it here, or send it with a line such as '{example}'.")
@@ -63,7 +64,7 @@ class Shipment(NamedTuple):
         for name in chain(*refused.values()):
             del files[name]
         size = sum(status.st_size for status in files.values())
-        amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{-(-size // 2**10):,} KiB"
+        amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10):,} KiB"
         headings = {f"travels to the server and every site ({amount})": list(files)}
         headings |= {f"refused by submit ({kind})": names for kind, names in refused.items()}
         for name, reason in self.selection.left_out.items():
@@ -77,12 +78,18 @@ class Shipment(NamedTuple):
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
-    """The paths, and while they are too many, the largest groups of them as one, such as `scans/*.png (900 files)`."""
+    """A line for each path. While those are too many, the largest group becomes one, as `scans/*.png (900 files)`."""
     groups = defaultdict(list)
     for name in names:
         top, _, below = name.removesuffix("/").partition("/")
         ending = "/" if name.endswith("/") else PurePosixPath(name).suffix
-        groups[f"{top}/**/*{ending}" if "/" in below else f"{top}/*{ending}" if below else f"*{ending}"].append(name)
+        if not below:
+            pattern = f"*{ending}"
+        elif "/" in below:
+            pattern = f"{top}/**/*{ending}"
+        else:
+            pattern = f"{top}/*{ending}"
+        groups[pattern].append(name)
     count = sum(map(len, groups.values()))
     lines = []
     for pattern, members in sorted(groups.items(), key=lambda group: -len(group[1])):

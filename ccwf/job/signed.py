@@ -55,19 +55,20 @@ class ValidOrder(NamedTuple):
 
 
 def as_new_job(order: Order, submitter: Signer) -> Order:
-    """The same code and settings under an id that has never been used."""
+    """The order as that of a new job: the same code and settings, under an id that has never been used."""
     order = structs.replace(order, attempt=0, nonce=secrets.token_bytes(16), submission=None)
     return structs.replace(order, job=_derive_id(order, submitter))
 
 
 def sign_order(identity: Identity, order: Order) -> Signed:
+    """Sign the order. If the signer is the job's submitter, their `Submission` is added to it first."""
     if order.job == _derive_id(order, identity.signer):
         order = structs.replace(order, submission=identity.sign(Submission(order.job)))
     return identity.sign(order)
 
 
 def read_order(root: Root, signed: Signed, expired_ok: bool = False) -> ValidOrder:
-    """Raises an Error unless an admin whose role allows it signed the order, and the job's id belongs to it.
+    """Check a signed order. Raises an Error unless its signer's role allows it, and the job's id belongs to it.
 
     `expired_ok` is about the signer of this attempt. The submitter of a resumed job may always have expired since.
     """
@@ -114,6 +115,7 @@ def has_random_id(order: Order) -> bool:
 
 
 def is_random_id(job: str) -> bool:
+    """The same, for a caller that has only the job's id."""
     return job[_VERSION_DIGIT] == _RANDOM
 
 

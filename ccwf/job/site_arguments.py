@@ -9,41 +9,42 @@ from ..workflow.server_controller import ServerSideController
 NOBODY = "@none"
 
 
-def faults(c: ServerSideController, sites: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+def faults(workflow: ServerSideController, sites: Sequence[str] | None) -> Iterator[tuple[str, str]]:
     """Yield (argument, fault) for each rule that spans arguments. `sites` is None while the job's are unknown."""
-    participants = c.participating_clients or sites
-    yield from _name_faults(c, "participating_clients", sites, "one of the job's sites")
-    for argument in ("starting_client", "result_clients", *c.site_arguments):
-        if argument not in c.site_arguments or getattr(c, argument) != NOBODY:
-            yield from _name_faults(c, argument, participants, "a participant")
-    if c.participating_clients and len(set(c.participating_clients)) < 2:
+    participants = workflow.participating_clients or sites
+    yield from _name_faults(workflow, "participating_clients", sites, "one of the job's sites")
+    for argument in ("starting_client", "result_clients", *workflow.site_arguments):
+        if argument not in workflow.site_arguments or getattr(workflow, argument) != NOBODY:
+            yield from _name_faults(workflow, argument, participants, "a participant")
+    if workflow.participating_clients and len(set(workflow.participating_clients)) < 2:
         yield "participating_clients", "participating_clients must name at least 2 sites."
     for argument in ("starting_client", "result_clients"):
-        if not getattr(c, argument) and getattr(c, f"{argument}_policy") == "DISALLOW":
+        if not getattr(workflow, argument) and getattr(workflow, f"{argument}_policy") == "DISALLOW":
             yield f"{argument}_policy", f"{argument}_policy is DISALLOW, so {argument} must be given."
-    if c.min_clients == 1:
+    if workflow.min_clients == 1:
         yield "min_clients", "min_clients must be 0 (every site, always) or at least 2, not 1."
-    elif participants and c.min_clients > len(participants):
-        yield "min_clients", f"min_clients is {c.min_clients}, but only {len(participants)} sites take part."
-    yield from c.check()
+    elif participants and workflow.min_clients > len(participants):
+        yield "min_clients", f"min_clients is {workflow.min_clients}, but only {len(participants)} sites take part."
+    yield from workflow.check()
 
 
-def named_sites(c: ServerSideController) -> set[str]:
-    arguments = ("participating_clients", "starting_client", "result_clients", *c.site_arguments)
-    return {site for argument in arguments for site in _names(c, argument)} - {NOBODY}
+def named_sites(workflow: ServerSideController) -> set[str]:
+    """Every site that an argument of the workflow names."""
+    arguments = ("participating_clients", "starting_client", "result_clients", *workflow.site_arguments)
+    return {site for argument in arguments for site in _names(workflow, argument)} - {NOBODY}
 
 
-def _names(c: ServerSideController, argument: str) -> list[str]:
-    """An argument may hold one name, a list of them, or a mapping from them."""
-    value = getattr(c, argument) or []
+def _names(workflow: ServerSideController, argument: str) -> list[str]:
+    """The sites in an argument, which may hold one name, a list of them, or a mapping from them."""
+    value = getattr(workflow, argument) or []
     return [value] if isinstance(value, str) else list(value)
 
 
 def _name_faults(
-    c: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
+    workflow: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
 ) -> Iterator[tuple[str, str]]:
     known = set(allowed or ())
-    for name, count in Counter(_names(c, argument)).items():
+    for name, count in Counter(_names(workflow, argument)).items():
         if count > 1:
             yield argument, f"{argument} names {name!r} twice."
         if allowed is not None and name not in known:

@@ -17,6 +17,8 @@ MAX_SITES = 100_000
 
 @dataclass(frozen=True)
 class JobSpec:
+    """A job as its folder and its overrides describe it, whichever layout the folder has."""
+
     folder: Path
     """Absolute, with links resolved."""
     name: str
@@ -28,7 +30,7 @@ class JobSpec:
     params: dict[str, Any]
     workflows: tuple[Workflow, ...]
     overrides: dict[str, Any]
-    """Those that took effect, under the keys that they were given with. The other fields already reflect them."""
+    """The overrides that took effect, under the keys that they were given with. The other fields reflect them."""
     notes: tuple[str, ...]
     """Warnings for the job's author."""
     layout: str = ""
@@ -46,19 +48,21 @@ class JobSpec:
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:
-    """The sites of one run. A number stands for site-1 to site-N, and a closed list keeps its own order."""
+    """The sites of one run. A number stands for site-1 to site-N, and a job's own list keeps its order."""
     return match_sites(spec.sites, requested)
 
 
 def match_sites(wanted: int | tuple[str, ...], requested: int | Sequence[str] | None) -> tuple[str, ...]:
+    """The names of the `requested` sites, or of the `wanted` ones. Raises a ConfigError if the two do not agree."""
     names = _names(wanted if requested is None else requested)
     faults = [fault for _, fault in site_faults(names)]
     if isinstance(wanted, int):
         if len(names) < wanted:
-            advice = " Name more sites, or lower job.sites." * (wanted > MIN_SITES)
+            advice = " Name more sites, or lower job.sites." if wanted > MIN_SITES else ""
             faults.append(f"the job needs at least {wanted} sites, not {len(names)}.{advice}")
     elif set(names) != set(wanted):
-        missing, extra = sorted(set(wanted) - set(names)), sorted(set(names) - set(wanted))
+        missing = sorted(set(wanted) - set(names))
+        extra = sorted(set(names) - set(wanted))
         strangers = f" Not among them: {listing([*map(repr, extra)])}.{suggest(extra[0], missing)}" if extra else ""
         absent = f" Missing: {listing([*map(repr, missing)])}." if missing else ""
         faults.append(f"the job runs on exactly the sites that it lists.{absent}{strangers}")

@@ -1,4 +1,4 @@
-"""A job's tree becomes a spec. Every rule that can be checked without running the job is here."""
+"""Turning a job's tree into a spec. Every rule that can be checked without running the job is here."""
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,8 +20,7 @@ from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
 from . import site_arguments
-from .override_kinds import replacing_more_than_numbers
-from .overrides import apply_overrides
+from .overrides import apply_overrides, replacing_more_than_numbers
 from .plugins import importable, installed_plugins, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 
@@ -47,10 +46,14 @@ def validate(
     applied = apply_overrides(root.value, overrides, findings)
     job = _JobReader(root, root.value, folder, findings)
     job.check_keys()
-    name, seed = job.name(), job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
+    name = job.name()
+    seed = job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
     params = job.get("params", dict[str, Any] | None, None) or {}
     wanted, known = job.sites(sites)
-    model, executor = (None, executor) if executor else (job.model(), job.executor(params))
+    model = None
+    if executor is None:
+        model = job.model()
+        executor = job.executor(params)
     job.check_imports(executor, model)
     table = job.table()
     buffers = job.buffers()
@@ -58,21 +61,19 @@ def validate(
     workflows = tuple(job.workflows(known))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
-    notes, sites_given = tuple(findings.notes), not job.omits("sites")
     return JobSpec(
-        folder,
-        name,
-        wanted,
-        seed,
-        model,
-        executor,
-        params,
-        workflows,
-        given,
-        notes,
-        "",
-        sites_given,
-        table,
+        folder=folder,
+        name=name,
+        sites=wanted,
+        seed=seed,
+        model=model,
+        executor=executor,
+        params=params,
+        workflows=workflows,
+        overrides=given,
+        notes=tuple(findings.notes),
+        sites_given=not job.omits("sites"),
+        table=table,
         stateless=stateless,
         buffers=buffers,
         replaced_more_than_numbers=replacing_more_than_numbers(findings.replaced, workflows),
@@ -80,15 +81,22 @@ def validate(
 
 
 class _JobReader:
-    """Each method reads one part. After a fault it returns a stand-in, so that the other parts are checked too."""
+    """A reader of one job's tree, with a method for each part of job.yaml.
+
+    After a fault a method returns a stand-in, so that the other parts are checked too.
+    """
 
     def __init__(self, root: Node, entries: dict[str, Node], folder: Path, findings: Findings) -> None:
-        self.root, self.entries, self.folder, self.findings = root, entries, folder, findings
+        self.root = root
+        self.entries = entries
+        self.folder = folder
+        self.findings = findings
         self.fault = findings.fault
         self.plugins = installed_plugins(folder)
-        self.lacks: dict[str, str] = {}  # what a workflow may need and the job certainly lacks, with the remedy
+        self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
+        """The value of a top-level key, or `default` if it is missing or has a fault."""
         value = read(self.entries[key], hint, key, self.findings) if key in self.entries else INVALID
         return default if value is INVALID else value
 
@@ -111,7 +119,8 @@ class _JobReader:
 
     def sites(self, requested: int | Sequence[str] | None) -> tuple[int | tuple[str, ...], tuple[str, ...] | None]:
         """What the job asks for, and the names of this run's sites if they are known."""
-        node, before = self.entries.get("sites", self.root), len(self.findings.faults)
+        node = self.entries.get("sites", self.root)
+        faults_before = len(self.findings.faults)
         wanted = self.get("sites", Annotated[int, Meta(ge=MIN_SITES, le=MAX_SITES)] | list[str], MIN_SITES)
         if isinstance(wanted, list):
             wanted = tuple(wanted)
@@ -119,7 +128,7 @@ class _JobReader:
                 self.fault(node, f"sites must be a number, or a list of at least {MIN_SITES} names.")
             for position, fault in site_faults(wanted):
                 self.fault(node.value[position] if isinstance(node.value, list) else node, fault)
-        if len(self.findings.faults) == before and (requested is not None or isinstance(wanted, tuple)):
+        if len(self.findings.faults) == faults_before and (requested is not None or isinstance(wanted, tuple)):
             with self.blaming(node):
                 return wanted, match_sites(wanted, requested)
         return wanted, None
@@ -232,9 +241,11 @@ class _JobReader:
         with importable(self.folder), self.blaming(node):
             cls = workflow_class(use, self.folder, self.plugins.workflows)
             controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
-            for lack in sorted({self.lacks[n] for n in self.lacks.keys() & controller.needs()}) if controller else ():
+            if controller is None:
+                return None
+            for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):
                 self.fault(node, f"{name} needs {lack}.")
-            for argument, warning in controller.foresee() if controller else ():
+            for argument, warning in controller.foresee():
                 assert isinstance(node.value, dict)
                 self.findings.note(node.value.get(argument, node), warning)
             return controller
@@ -243,7 +254,7 @@ class _JobReader:
     def configure(
         self, cls: type[C], node: Node, owner: str, check: Callable[[C], Iterable[tuple[str, str]]]
     ) -> C | None:
-        """An instance with those arguments that are sound, or None if it cannot do without one of the others."""
+        """An instance with those arguments that are sound, or None if a required one is missing or has a fault."""
         assert isinstance(node.value, dict)
         arguments = declared(cast(type, cls))
         values = read_arguments(node, arguments, owner, self.findings)
@@ -252,13 +263,14 @@ class _JobReader:
         made = cls(**values)
         for argument, fault in check(made):
             if argument in values or argument not in node.value:
-                built_in = cls.__module__.startswith("ccwf.executors.")  # whose checks run none of the job's code
+                # A built-in executor's checks run none of the job's code and quote no data, so a site may share them.
+                built_in = cls.__module__.startswith("ccwf.executors.")
                 self.fault(node.value.get(argument, node), fault, fault if built_in else None)
         return made
 
     @contextmanager
     def blaming(self, node: Node) -> Iterator[None]:
-        """Whatever is raised within becomes a fault at `node`: the job's own code may run there."""
+        """Turn whatever the block raises into a fault at `node`. It may run the job's own code."""
         try:
             yield
         except (Exception, SystemExit) as error:
