@@ -1,4 +1,4 @@
-"""Handing a model to an admin, or a checkpoint to a result site, sealed to keys that were made for the occasion."""
+"""Handing a model to an admin, or a checkpoint to a result site."""
 
 from collections import deque
 
@@ -16,42 +16,48 @@ from .unwritten_models import UnwrittenModels
 
 
 class Downloads:
-    """Every request is checked anew, whatever came before it."""
+    """A site's answers to requests for its models and checkpoints, piece by piece.
 
-    def __init__(self, identity: Identity, records: SiteJobRecords, latest: UnwrittenModels) -> None:
+    The requests come through the server, so each piece is sealed to a key that its reader made for this download. The
+    reader is checked again for every piece, since the server could send a read with no opening before it.
+    """
+
+    def __init__(self, identity: Identity, records: SiteJobRecords, unwritten: UnwrittenModels) -> None:
         self._site = identity.name
         self._records = records
-        self._latest = latest
+        self._unwritten = unwritten
         self._root = Root(identity.root)
         self._models = ModelSender(identity, identity.name)
-        self._allowed: deque[tuple[str, CheckpointRef, Signer]] = deque(
-            maxlen=256
-        )  # so that a checkpoint is read only once
+        # Who has been allowed which job's commit. Finding that out reads the checkpoint, too slow for every piece.
+        self._allowed: deque[tuple[str, CheckpointRef, Signer]] = deque(maxlen=256)
 
     async def open(self, request: OpenModel, rules: SiteRules) -> SealedPiece:
-        admin = self._admit(request, rules)
+        """Return a model's receipt to an admin. The model is first made from a checkpoint, if one is named."""
+        admin = self._authorized_admin(request, rules)
         if request.checkpoint is not None:
-            await self._latest.make(request.job, request.which, request.checkpoint)
+            await self._unwritten.make(request.job, request.which, request.checkpoint)
         return self._models.receipt(self._records.directory_of(request.job), request, admin)
 
     def read(self, request: ReadModel, rules: SiteRules) -> SealedPiece:
-        return self._models.read(self._records.directory_of(request.job), request, self._admit(request, rules))
+        """Return a piece of a model to an admin."""
+        admin = self._authorized_admin(request, rules)
+        return self._models.read(self._records.directory_of(request.job), request, admin)
 
     async def read_checkpoint(self, request: ReadCheckpoint) -> SealedPiece:
-        """Only for a result site of the workflow that committed it."""
+        """Return a piece of a checkpoint, but only to a result site of the workflow that committed it."""
         job = request.job
-        kept = request.checkpoint
+        commit = request.checkpoint
         directory = self._records.directory_of(job)
         reader, _ = self._root.verify(request.card, Card)
-        if (job, kept, reader) not in self._allowed:
-            plan = await self._latest.plan_of(job, checkpoint_path(directory, kept), kept)
+        if (job, commit, reader) not in self._allowed:
+            plan = await self._unwritten.plan_of(job, checkpoint_path(directory, commit), commit)
             if reader.kind != "site" or reader.name not in plan.keepers:
                 raise NotAuthorized(f"{reader.name} is not one of the workflow's result_clients.")
-            self._allowed.append((job, kept, reader))
+            self._allowed.append((job, commit, reader))
         return self._models.read(directory, request, reader)
 
-    def _admit(self, request: OpenModel | ReadModel, rules: SiteRules) -> Signer:
-        """The admin who asks, if this site's policy lets them have the job's models."""
+    def _authorized_admin(self, request: OpenModel | ReadModel, rules: SiteRules) -> Signer:
+        """Return the admin who asks, if their role and this site's policy let them have the job's models."""
         record = self._records.require(request.job)
         admin, _ = self._root.verify(request.card, Card)
         try:

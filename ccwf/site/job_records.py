@@ -16,16 +16,22 @@ RECORD = "job.json"
 
 
 class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
+    """The contents of a job's job.json at a site. With it the site refuses an order that is played again."""
+
     order: Signed
+    """The order for the latest attempt."""
     submitter: Signer
     finished: bool = False
+    """Whether the server has said that this attempt is over."""
     concluded: Conclusion | None = None
-    """In this attempt."""
+    """The latest workflow that has closed in this attempt."""
     release: str = "0.1.0"
-    """The release that first accepted the job here. That one did not write it down."""
+    """The release that first accepted the job here. The records of 0.1.0 lack this field."""
 
 
 class SiteJobRecords:
+    """The records of all jobs at a site, each in its job's folder. They are read from the disk each time."""
+
     def __init__(self, directory_of: Callable[[str], Path]) -> None:
         self.directory_of = directory_of
 
@@ -46,6 +52,10 @@ class SiteJobRecords:
         store(self.directory_of(job) / RECORD, record)
 
     def clear(self, job: str) -> None:
-        """The models and the log are the site's own, and the record stays so that the id is never run again."""
+        """Delete a job's code, work folder and checkpoints.
+
+        The models and the log stay, since they are the site's own. So does the record, so that the id is never run
+        again.
+        """
         for name in (RECOVERY, "code", "work"):
             shutil.rmtree(self.directory_of(job) / name, ignore_errors=True)
