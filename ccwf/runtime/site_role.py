@@ -1,32 +1,49 @@
-"""A site's job process: it runs the client controllers, and writes the results."""
+"""The role of a site's job process."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error, NotAuthorized
-from ..protocol.messages import CheckpointRef, Died, Done, Down, Start
+from ..execution.disclosure import Disclosure
+from ..protocol.messages import Died, Done, Down, FromJobProcess, Start
 from ..protocol.plan import Plan
-from ..protocol.policy import check_plans
-from ..protocol.results import replaced_names
-from ..storage.model_copies import holds, set_aside_earlier_model
-from ..storage.model_writing import receipt_for
-from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
-from ..tensors.model_files import write_model
+from ..protocol.policy import SiteRules, check_plans
 from ..trust.credentials import SERVER
+from ..wire.peers import Hooks, Peers
 from ..workflow.client_controller import ClientSideController
 from ..workflow.value_codec import from_bytes
 from .messenger import Messenger
+from .result_writer import ResultWriter
 from .role import JobRole, ViewParts
 from .script_endings import finish_scripts
+from .shared_process import SharedProcess
+from .task_runner import TaskRunner
 from .view_session import GRID_TOPIC
 
 
 class SiteRole(JobRole):
-    _client: ClientSideController
-    _go: asyncio.Event
+    """A site's part in a job: it runs each workflow's client controller, and writes the results when that closes.
+
+    In every view it also stores and serves checkpoints for its peers, whether or not it takes part in the workflow.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[Hooks], Peers],
+        tasks: TaskRunner,
+        emit: Callable[[FromJobProcess], None],
+        *,
+        rules: SiteRules,
+        disclosure: Disclosure,
+        shared: SharedProcess | None = None,
+    ) -> None:
+        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared)
+        self._client: ClientSideController | None = None  # of the workflow that was last configured
+        self._started = asyncio.Event()  # set when the server sends the present view's `Start`
 
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
+        """Refuse the job if one of its workflows breaks the site's policy, and else serve it until cancelled."""
         try:
             check_plans(self._rules, self._site, self._plans)
         except NotAuthorized as error:
@@ -37,33 +54,37 @@ class SiteRole(JobRole):
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:
         await self._tasks.load()
         controller = self._job.workflows[plan.index].controller
-        if missing := sorted((controller.needs() & {"train", "evaluate"}) - (self._tasks.offered or frozenset())):
+        needed = controller.needs() & {"train", "evaluate"}
+        if missing := sorted(needed - (self._tasks.offered or frozenset())):
             raise Error(f"{plan.name} needs `{missing[0]}`, which the job's executor does not offer")
-        client = self._client = (controller.client or ClientSideController)()
-        client.site, client.settings, client.config = self._site, controller, await from_bytes(extra, [])
+        client = (controller.client or ClientSideController)()
+        self._client = client
+        client.site = self._site
+        client.settings = controller
+        client.config = await from_bytes(extra, [])
         return client.configure() or {}
 
     async def _handle(self, message: Down) -> None:
         if isinstance(message, Start) and message.view == self._view:
-            self._go.set()
+            self._started.set()
         await super()._handle(message)
 
     def _begin(self, parts: ViewParts) -> None:
-        self._go = asyncio.Event()
+        self._started = asyncio.Event()
         self._spawn(parts.checkpoints.serve_copies())
         self._spawn(parts.checkpoints.serve_fetches())
         if parts.view.closing:
-            self._spawn(self._write_results(parts))
-        elif self._site in parts.view.members and parts.plan == self._configured:
-            self._spawn(self._run_client(parts))
+            self._spawn(self._close_workflow(parts))
+        elif self._client is not None and parts.plan == self._configured and self._site in parts.view.members:
+            self._spawn(self._run_client(self._client, parts))
             self._spawn(parts.checkpoints.replace_lost_copies())
 
-    async def _run_client(self, parts: ViewParts) -> None:
-        client = self._client
+    async def _run_client(self, client: ClientSideController, parts: ViewParts) -> None:
+        """Run the client controller for one view. The starting site first waits for the server's `Start`."""
         await self._attach(client, parts)
         self._spawn(self._answer_messages(client, parts.messenger))
         if client.starting_site == self._site:
-            await self._go.wait()
+            await self._started.wait()
         if client.rounds:
             parts.tracker.touch()
             await client.run()
@@ -86,50 +107,12 @@ class SiteRole(JobRole):
                     await messenger.send([SERVER], GRID_TOPIC, (id, None, self._put_in_words(error)), "the answer")
             del content
 
-    async def _write_results(self, parts: ViewParts) -> None:
-        view, files = parts.view, {}
-        keeps = self._site in parts.plan.keepers and self._site in view.members
-        for name in replaced_names(view.results):
-            kept = view.results.get(name)
-            if receipt_path(self._tasks.directory, name).exists():
-                await self._tasks.offload(keep_changed_model, self._tasks.directory, name)
-            if keeps and kept and (digest := await self._write_model(parts, name, kept)):
-                files[name] = digest
-            elif not await self._has_written(name, kept):  # as a site has that is left out of a second closing view
-                path = model_path(self._tasks.directory, name)
-                set_aside_earlier_model(self._tasks.directory, name, view.workflow)  # only the server says to remove it
-                path.unlink(missing_ok=True)
-                receipt_path(self._tasks.directory, name).unlink(missing_ok=True)
-                if path.parent.exists():
-                    await self._tasks.export(name, None)
+    async def _close_workflow(self, parts: ViewParts) -> None:
+        """Write the results, let the job's scripts end, and tell the server that this site is done."""
+        view = parts.view
+        digests = await ResultWriter(parts, self._tasks, self._shared).write_all()
         if parts.plan == self._configured:
             await finish_scripts(self._tasks, view, parts.tracker, self._emit)
         parts.tracker.stop()
         if self._site in view.members:
-            self._emit(Done(view.number, files))
-
-    async def _has_written(self, name: str, kept: CheckpointRef | None) -> bool:
-        directory = self._tasks.directory
-        if kept is None or not receipt_path(directory, name).exists():
-            return False
-        return bool(await self._tasks.offload(holds, directory, name, kept))
-
-    async def _write_model(self, parts: ViewParts, name: str, kept: CheckpointRef) -> str | None:
-        """Returns the file's keyed digest, or None if the commit has no model."""
-        checkpoint, contents = await parts.checkpoints.fetch_own(kept)
-        if checkpoint.model is None:
-            return None
-        packed = await parts.messenger.load(checkpoint.model)
-        directory = self._tasks.directory
-        first = next(site for site in parts.plan.result_sites if site in parts.view.members)
-        with parts.tracker.doing("transfer", f"writing the {name} model"):
-            path = model_path(directory, name)
-            write = self._shared.write_model if self._shared else write_model
-            sha256 = await self._tasks.offload(write, packed, path, self._job.origin(kept.round))
-            receipt = receipt_for(sha256, contents, kept)
-            if self._site == first or not self._shared:  # sites in one process share one file, and so one receipt
-                await self._tasks.offload(write_receipt, directory, name, receipt)
-            else:
-                receipt_path(directory, name).unlink(missing_ok=True)  # that of an earlier file
-        await self._tasks.export(name, packed)
-        return receipt.digest
+            self._emit(Done(view.number, digests))

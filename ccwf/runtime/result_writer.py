@@ -1,0 +1,76 @@
+"""Writing a workflow's results into a site's `models/` folder, in the workflow's closing view."""
+
+from ..protocol.messages import CheckpointRef
+from ..protocol.results import replaced_names
+from ..storage.model_copies import holds, set_aside_earlier_model
+from ..storage.model_writing import receipt_for
+from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
+from ..tensors.model_files import write_model
+from .role import ViewParts
+from .shared_process import SharedProcess
+from .task_runner import TaskRunner
+
+
+class ResultWriter:
+    """One site's work on its result files in a closing view.
+
+    A result site writes each result that the view names. Any other site clears away what an earlier workflow left
+    under that name, so that no outdated model is taken for the job's.
+    """
+
+    def __init__(self, parts: ViewParts, tasks: TaskRunner, shared: SharedProcess | None) -> None:
+        self._parts = parts
+        self._tasks = tasks
+        self._shared = shared
+        self._directory = tasks.directory
+
+    async def write_all(self) -> dict[str, str]:
+        """Bring the files in line with the view. Returns the keyed digest of each that was written, by its name."""
+        view = self._parts.view
+        site = self._tasks.site
+        is_result_site = site in self._parts.plan.keepers and site in view.members
+        digests = {}
+        for name in replaced_names(view.results):
+            commit = view.results.get(name)
+            if receipt_path(self._directory, name).exists():
+                await self._tasks.offload(keep_changed_model, self._directory, name)
+            if is_result_site and commit and (digest := await self._write(name, commit)):
+                digests[name] = digest
+            elif not await self._already_holds(name, commit):
+                await self._clear_outdated(name)
+        return digests
+
+    async def _write(self, name: str, commit: CheckpointRef) -> str | None:
+        """Write the commit's model and its receipt. Returns the file's keyed digest, or None if it has no model."""
+        parts = self._parts
+        checkpoint, contents = await parts.checkpoints.fetch_own(commit)
+        if checkpoint.model is None:
+            return None
+        packed = await parts.messenger.load(checkpoint.model)
+        first_result_site = next(site for site in parts.plan.result_sites if site in parts.view.members)
+        write = self._shared.write_model if self._shared else write_model
+        with parts.tracker.doing("transfer", f"writing the {name} model"):
+            path = model_path(self._directory, name)
+            sha256 = await self._tasks.offload(write, packed, path, self._tasks.job.origin(commit.round))
+            receipt = receipt_for(sha256, contents, commit)
+            if self._shared and self._tasks.site != first_result_site:  # they share one file, and so one receipt
+                receipt_path(self._directory, name).unlink(missing_ok=True)  # it would be that of an earlier file
+            else:
+                await self._tasks.offload(write_receipt, self._directory, name, receipt)
+        await self._tasks.export(name, packed)
+        return receipt.digest
+
+    async def _already_holds(self, name: str, commit: CheckpointRef | None) -> bool:
+        """Whether the file is that commit's, as when this site wrote it and is left out of a second closing view."""
+        if commit is None or not receipt_path(self._directory, name).exists():
+            return False
+        return bool(await self._tasks.offload(holds, self._directory, name, commit))
+
+    async def _clear_outdated(self, name: str) -> None:
+        """Free the name. An earlier workflow's model is renamed, not deleted: only the server says it is outdated."""
+        path = model_path(self._directory, name)
+        set_aside_earlier_model(self._directory, name, self._parts.view.workflow)
+        path.unlink(missing_ok=True)
+        receipt_path(self._directory, name).unlink(missing_ok=True)
+        if path.parent.exists():
+            await self._tasks.export(name, None)
