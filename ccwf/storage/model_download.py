@@ -13,7 +13,7 @@ from ..protocol.messages import CheckpointRef
 from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
-from ..trust.sealing import Keyring, Lane, Pair, Stale
+from ..trust.sealing import Keyring, Lane, ProcessPair, StaleFrame
 from .model_copies import checkpoint_path, folder_to_read
 from .receipts import Receipt, model_path, read_receipt
 
@@ -62,7 +62,7 @@ class ModelSender:
         header, body = pair.seal(Lane.RELAY, encode(label), data)
         return SealedPiece(header, bytes(body))
 
-    def _make_pair(self, job: str, reader: str, kind: str, card: Signed) -> Pair:
+    def _make_pair(self, job: str, reader: str, kind: str, card: Signed) -> ProcessPair:
         own = make_credential(self._identity, download_scope(job), self._holder)
         return Keyring(own, [reader], kind=kind).pair(reader, card)
 
@@ -88,7 +88,7 @@ class ModelReader:
             while (offset := file.tell()) < size:
                 try:
                     data, size = self._open(await asked.popleft(), subject, offset)
-                except Stale:  # replies have overtaken each other after a cut
+                except StaleFrame:  # replies have overtaken each other after a cut
                     data, size = self._open(await ask(offset), subject, offset)
                 if len(data) != min(PIECE, size - offset):
                     raise ProtocolError(f"the model at {self._holder} changed while it was being read")

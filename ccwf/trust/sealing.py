@@ -1,4 +1,4 @@
-"""End-to-end sealing between two job processes.
+"""End-to-end sealing between two job processes. Every update and message is encrypted here, by `ProcessPair.seal`.
 
 Each side draws a random key for what it sends, seals it to the other's card with HPKE, and signs that offer, since
 HPKE alone says nothing of the sender. Every lane derives its own AES-256-GCM key from it, and counts its own
@@ -23,53 +23,62 @@ from .credentials import Card, Credential, process_id, read_card
 
 Buffer: TypeAlias = bytes | memoryview
 _SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
-TAG = 16
+TAG = 16  # bytes that AES-GCM adds to a body
 
 
-class Stale(ProtocolError):
+class StaleFrame(ProtocolError):
     """A duplicate, or a frame for a process that is gone. An honest network produces these too."""
 
 
 class Lane(IntEnum):
+    """A route between two job processes, which keeps its frames in order. Each has its own key and counter."""
+
     MESSAGES = 0  # through the relay
     RELAY = 1  # bulk, through the relay
     DIAL = 2  # direct, from the side that dialled
     LISTEN = 3  # direct, from the side that listens
 
 
-class Offer(Struct, frozen=True):
+class KeyOffer(Struct, frozen=True):
+    """The key for all that one process sends to another: sealed for the receiver, and signed by the sender."""
+
     card: Signed
     key: bytes
     signature: bytes
 
 
 class Header(Struct, frozen=True, array_like=True):
-    """Travels in the clear, and is the associated data of the body that follows it."""
+    """The first part of a frame. Anyone can read it but not alter it, since it is the body's associated data."""
 
     sender: bytes
+    """A process id, as is `receiver`."""
     receiver: bytes
     counter: Annotated[int, Meta(ge=1)]
     hidden: bool
+    """Whether the body is encrypted."""
     label: bytes
+    """What the body is, in the terms of the layer above, such as which chunk of which model."""
     has_offer: bool
     """Whether the sender holds the receiver's offer. Until it says so, every frame to it carries one."""
-    offer: Offer | None
+    offer: KeyOffer | None
 
 
-class Pair:
-    """The keys and counters between this process and one other."""
+class ProcessPair:
+    """This process and one other, with the keys and counters that seal what goes there and open what comes back."""
 
     def __init__(self, own: Credential, card: Card, peer_id: bytes) -> None:
         self.site = card.site
-        self._own, self._card = own, card
-        self._own_id, self.peer_id = process_id(own.card), peer_id
+        self.peer_id = peer_id
+        self._own = own
+        self._own_id = process_id(own.card)
+        self._card = card
         key = AESGCM.generate_key(256)
         context = _context(own.job, own.site, card.site, self._own_id, peer_id)
         try:
             sealed = _SUITE.encrypt(key, card.sealing_key(), info=context)
         except ValueError:
             raise ProtocolError(f"{card.site}'s sealing key is not a valid one") from None
-        self._offer: Offer | None = Offer(own.card, sealed, own.signing_key().sign(context + sealed))
+        self._offer: KeyOffer | None = KeyOffer(own.card, sealed, own.signing_key().sign(context + sealed))
         self._outgoing = _lane_keys(key)
         self._incoming: list[AESGCM] = []
         self._sent = [0] * len(Lane)
@@ -78,22 +87,34 @@ class Pair:
     def seal(
         self, lane: Lane, label: bytes, plain: Buffer, hidden: bool = True, into: memoryview | None = None
     ) -> tuple[bytes, memoryview]:
-        """A header and a body, which is `TAG` bytes longer than `plain`.
+        """Encrypt `plain`, and return a header and a body. The body is `TAG` bytes longer, and is `into` if given.
 
         What is not `hidden` can be read on its way, but still not forged.
         """
         self._sent[lane] += 1
-        key, counter = self._outgoing[lane], self._sent[lane]
-        header = encode(Header(self._own_id, self.peer_id, counter, hidden, label, bool(self._incoming), self._offer))
+        key = self._outgoing[lane]
+        counter = self._sent[lane]
+        header = encode(
+            Header(
+                sender=self._own_id,
+                receiver=self.peer_id,
+                counter=counter,
+                hidden=hidden,
+                label=label,
+                has_offer=bool(self._incoming),
+                offer=self._offer,
+            )
+        )
         into = memoryview(bytearray(len(plain) + TAG)) if into is None else into
         if hidden:
             key.encrypt_into(counter.to_bytes(12), plain, header, into)
         else:
-            into[:-TAG], into[-TAG:] = plain, key.encrypt(counter.to_bytes(12), b"", header + plain)
+            into[:-TAG] = plain
+            into[-TAG:] = key.encrypt(counter.to_bytes(12), b"", header + plain)
         return header, into
 
-    def accept(self, offer: Offer) -> None:
-        """Only the first offer counts: taking one again must not reset the counters."""
+    def accept(self, offer: KeyOffer) -> None:
+        """Check the peer's offer, and take its key. Only the first counts, so that a replayed one changes nothing."""
         if self._incoming:
             return
         context = _context(self._own.job, self.site, self._own.site, self.peer_id, self._own_id)
@@ -103,12 +124,14 @@ class Pair:
         except (InvalidSignature, InvalidTag, ValueError):
             raise ProtocolError(f"a key that was offered in {self.site}'s name is forged") from None
 
-    def open(self, frame: "Incoming", body: Buffer, into: memoryview) -> None:
-        lane, header = frame.lane, frame.header
+    def open(self, frame: "IncomingFrame", body: Buffer, into: memoryview) -> None:
+        """Check a frame from the peer, and decrypt its body into `into`."""
+        lane = frame.lane
+        header = frame.header
         if not self._incoming:
             raise ProtocolError(f"a frame in {self.site}'s name came before its key")
         if header.counter <= self._seen[lane]:
-            raise Stale(f"a frame from {self.site} came twice")
+            raise StaleFrame(f"a frame from {self.site} came twice")
         try:
             if len(body) != len(into) + TAG:
                 raise InvalidTag
@@ -125,16 +148,16 @@ class Pair:
             self._offer = None
 
 
-class Incoming(NamedTuple):
+class IncomingFrame(NamedTuple):
     """A frame whose header is read, but proven only once `open` or `open_into` has returned."""
 
-    pair: Pair
+    pair: ProcessPair
     lane: Lane
     header: Header
     raw: bytes
 
     def open_into(self, body: Buffer, into: memoryview) -> None:
-        """If this raises, `into` holds rubbish."""
+        """Check the frame, and decrypt its body into `into`, which holds rubbish if this raises."""
         self.pair.open(self, body, into)
 
     def open(self, body: Buffer) -> memoryview:
@@ -144,34 +167,41 @@ class Incoming(NamedTuple):
 
 
 class Keyring:
-    """The pairs of one job process. It talks only to `peers`, which come from the signed job."""
+    """All the `ProcessPair`s of one job process. It makes them only with `peers`, which come from the signed job."""
 
     def __init__(self, own: Credential, peers: Collection[str], kind: str = "site") -> None:
-        self._own, self._peers, self._kind = own, peers, kind
+        self._own = own
+        self._peers = peers
+        self._kind = kind  # of the peers' certificates
         self._own_id = process_id(own.card)
         self._root = Root(own.root)
-        self._pairs: dict[tuple[str, bytes], Pair] = {}
+        self._pairs: dict[tuple[str, bytes], ProcessPair] = {}
 
-    def pair(self, site: str, card: Signed) -> Pair:
-        key = (site, process_id(card))
+    def pair(self, site: str, card: Signed) -> ProcessPair:
+        """Return the pair with the process of that card. The card is checked when it is first met."""
+        peer_id = process_id(card)
+        key = (site, peer_id)
         if key not in self._pairs:
             if site not in self._peers or site == self._own.site:
                 raise ProtocolError(f"{site!r} is not a peer in this job")
-            self._pairs[key] = Pair(self._own, read_card(self._root, card, self._own.job, site, self._kind), key[1])
+            checked = read_card(self._root, card, self._own.job, site, self._kind)
+            self._pairs[key] = ProcessPair(self._own, checked, peer_id)
         return self._pairs[key]
 
-    def read(self, lane: Lane, site: str, raw: bytes) -> Incoming:
+    def read(self, lane: Lane, site: str, raw: bytes) -> IncomingFrame:
+        """Read the header of a frame that claims to be from `site`, and take the key that it may offer."""
         header: Header = decode_message(raw, Header)
         if header.receiver != self._own_id:
-            raise Stale(f"a frame from {site} is for another process")
+            raise StaleFrame(f"a frame from {site} is for another process")
         if header.offer is not None:
             self.pair(site, header.offer.card).accept(header.offer)
         if (site, header.sender) not in self._pairs:
             raise ProtocolError(f"a frame in {site}'s name is from no process of that site")
-        return Incoming(self._pairs[site, header.sender], lane, header, raw)
+        return IncomingFrame(self._pairs[site, header.sender], lane, header, raw)
 
 
 def _context(job: str, sender: str, receiver: str, sender_id: bytes, receiver_id: bytes) -> bytes:
+    """Return what an offer is bound to, so that it is of no use in another job or between other processes."""
     return encode(("ccwf/1 offer", job, sender, receiver, sender_id, receiver_id))
 
 

@@ -12,7 +12,7 @@ from ..tensors.layout import Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
-from ..trust.sealing import Buffer, Keyring, Lane, Pair, Stale
+from ..trust.sealing import Buffer, Keyring, Lane, ProcessPair, StaleFrame
 from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, NO_POSITION, Mailbox, Position, ReceivedMessage
 from .reliable_stream import ReliableStream, Segment
@@ -109,10 +109,10 @@ class SealedPeers:
         self._hooks = hooks
         self.mailbox = Mailbox()
         self._transfers = Transfers(lanes, hooks.on_moved)
-        self._streams: dict[Pair, ReliableStream[_OutgoingItem, Item]] = {}
+        self._streams: dict[ProcessPair, ReliableStream[_OutgoingItem, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
-        self._pairs: dict[str, Pair] = {}
-        self._invited: set[Pair] = set()
+        self._pairs: dict[str, ProcessPair] = {}
+        self._invited: set[ProcessPair] = set()
         self._private = True
         lanes.attach(self._on_frame, self._on_admitted)
 
@@ -161,21 +161,21 @@ class SealedPeers:
         for stream in self._streams.values():
             stream.close()
 
-    def _pair(self, site: str) -> Pair:
+    def _pair(self, site: str) -> ProcessPair:
         if site not in self._pairs:
             if site not in self._cards:
                 raise Error(f"the server gave no keys for {site}")
             self._pairs[site] = self._keyring.pair(site, self._cards[site])
         return self._pairs[site]
 
-    def _stream(self, pair: Pair) -> ReliableStream[_OutgoingItem, Item]:
+    def _stream(self, pair: ProcessPair) -> ReliableStream[_OutgoingItem, Item]:
         if pair not in self._streams:
             self._streams[pair] = ReliableStream(
                 lambda segment: self._transmit(pair, segment), lambda item: self._take(pair, item)
             )
         return self._streams[pair]
 
-    def _invite(self, pair: Pair) -> None:
+    def _invite(self, pair: ProcessPair) -> None:
         """Let the peer pull models over a direct connection, if this process listens for those."""
         self._invited.add(pair)
         if self._private and (invitation := self._lanes.invite(pair.site)):
@@ -186,7 +186,7 @@ class SealedPeers:
         if site in self._pairs:  # for the next connection, should this one be cut
             self._invite(self._pairs[site])
 
-    def _transmit(self, pair: Pair, segment: Segment[Any]) -> None:
+    def _transmit(self, pair: ProcessPair, segment: Segment[Any]) -> None:
         """Seal a segment of the stream, and hand it to the relay."""
         hidden = True
         if isinstance(message := segment.item, _EncodedMessage):
@@ -203,14 +203,14 @@ class SealedPeers:
                 self._stream(frame.pair).receive(decode_message(frame.open(body), Segment[Item]))
             else:
                 self._transfers.receive(frame, body)
-        except Stale:
+        except StaleFrame:
             pass
         except ProtocolError as error:
             self._hooks.on_forgery(str(error))
         except Error as error:
             self._hooks.on_error(error)
 
-    def _take(self, pair: Pair, item: Item) -> None:
+    def _take(self, pair: ProcessPair, item: Item) -> None:
         match item:
             case PeerMessage(view, topic, body, attachments, position):
                 models = [self._source(pair, view, attachment) for attachment in attachments]
@@ -220,7 +220,7 @@ class SealedPeers:
             case Invitation():
                 self._lanes.accept(pair.site, item)
 
-    def _source(self, pair: Pair, view: int, attachment: Attachment) -> Source:
+    def _source(self, pair: ProcessPair, view: int, attachment: Attachment) -> Source:
         layout = layout_of(attachment.tensors)
         content = attachment.content
         if isinstance(content, int):

@@ -20,16 +20,16 @@ from ..errors import Error, ProtocolError
 from ..tensors.buffers import Bytes, allocate_shared
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
-from ..trust.sealing import TAG, Buffer, Incoming, Lane, Pair, Stale
+from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair, StaleFrame
 from .lanes import Lanes
 from .reliable_stream import Prober
 from .send_budget import SendBudget, when_dropped
 
-_ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}
+_ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}  # the lane on which a request's answer comes back
 
 
 class Label(Struct, frozen=True, array_like=True):
-    """What a bulk frame is. As associated data, it ties a chunk to its place."""
+    """The description of a bulk frame. It is sealed as associated data, which ties a chunk to its place."""
 
     kind: Literal["pull", "chunk", "probe", "echo"]
     request: int
@@ -41,6 +41,8 @@ class Label(Struct, frozen=True, array_like=True):
 
 @dataclass(slots=True)
 class _Pull:
+    """A request for one chunk, which waits for its answer."""
+
     label: Label
     into: memoryview
     done: asyncio.Future[None]
@@ -49,63 +51,79 @@ class _Pull:
 
 
 @dataclass
-class _Peer:
+class _PullsFromPeer:
+    """The open requests to one peer, by number, and the timer that asks whether any of them were lost."""
+
     prober: Prober
     pulls: dict[int, _Pull] = field(default_factory=dict)
 
 
 class Transfers:
+    """Both sides of a process's bulk transfer: it serves the models that it has offered, and pulls its peers'."""
+
     def __init__(self, lanes: Lanes, on_moved: Callable[[], None]) -> None:
-        self._lanes, self._on_moved = lanes, on_moved
-        self._view, self._private = 0, True
-        self._offered: dict[tuple[Pair, int], list[Packed]] = {}  # once for each time that it was offered
+        self._lanes = lanes
+        self._on_moved = on_moved
+        self._view = 0
+        self._private = True
+        self._offered: dict[tuple[ProcessPair, int], list[Packed]] = {}  # once for each time that it was offered
         self._numbered: weakref.WeakKeyDictionary[Packed, int] = weakref.WeakKeyDictionary()
-        self._remotes: weakref.WeakValueDictionary[tuple[Pair, int, int], Remote] = weakref.WeakValueDictionary()
-        self._peers: dict[Pair, _Peer] = {}
-        self._credit = asyncio.Semaphore(WINDOW)
-        self._outflow = SendBudget()
+        self._remotes: weakref.WeakValueDictionary[tuple[ProcessPair, int, int], RemoteModel] = (
+            weakref.WeakValueDictionary()
+        )
+        self._peers: dict[ProcessPair, _PullsFromPeer] = {}
+        self._window = asyncio.Semaphore(WINDOW)
+        self._send_budget = SendBudget()
         self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
 
     def enter(self, view: int, private: bool) -> None:
-        self._view, self._private = view, private
+        """Go on to `view`, and withdraw all earlier offers."""
+        self._view = view
+        self._private = private
         self._offered.clear()
-        self._outflow.clear()
+        self._send_budget.clear()
         self._numbered.clear()  # so that a late release from the view before frees nothing
 
     def on_dialled(self, site: str) -> None:
-        """Its new connection must not wait for the chunks that are stuck in a dead one."""
+        """Treat the site's new connection as a new route, so that it does not wait for chunks stuck in a dead one."""
         self._dialled[site] += 1
 
-    def offer(self, pair: Pair, model: Packed) -> int:
-        """Keep `model` for that peer alone, until it lets go or the view ends."""
+    def offer(self, pair: ProcessPair, model: Packed) -> int:
+        """Keep `model` for that peer alone, until it releases it or the view ends. Returns the transfer's number."""
         transfer = self._numbered.setdefault(model, next(self._numbers))
         self._offered.setdefault((pair, transfer), []).append(model)
         return transfer
 
-    def release(self, pair: Pair, transfer: int) -> None:
+    def release(self, pair: ProcessPair, transfer: int) -> None:
+        """Withdraw one offer of that transfer. The model is dropped with the last."""
         if offers := self._offered.pop((pair, transfer), [])[1:]:
             self._offered[pair, transfer] = offers
 
-    def remote(self, layout: Layout, pair: Pair, view: int, transfer: int, release: Callable[[], None]) -> "Remote":
-        """A model that is offered again, as for a checkpoint's copy, is not fetched again."""
+    def remote(
+        self, layout: Layout, pair: ProcessPair, view: int, transfer: int, release: Callable[[], None]
+    ) -> "RemoteModel":
+        """Return the model that a peer offers. If it is offered again, as for a checkpoint, it is fetched only once."""
         if (known := self._remotes.get((pair, view, transfer))) is not None:
             release()
             return known
-        made = self._remotes[pair, view, transfer] = Remote(layout, self, pair, view, transfer, release)
-        return made
+        model = RemoteModel(layout, self, pair, view, transfer, release)
+        self._remotes[pair, view, transfer] = model
+        return model
 
-    async def pull(self, pair: Pair, view: int, transfer: int, offset: int, into: Bytes) -> None:
+    async def pull(self, pair: ProcessPair, view: int, transfer: int, offset: int, into: Bytes) -> None:
+        """Fetch one chunk, the bytes from `offset` on that fill `into`."""
         if view != self._view:
             raise Error(f"this model came from {pair.site} before `run` was last called; only commits survive that")
         if self._private:
             await self._lanes.dial(pair.site)
-        async with self._credit:
+        async with self._window:
             if pair not in self._peers:
-                self._peers[pair] = _Peer(Prober(lambda: self._probe(pair)))
+                self._peers[pair] = _PullsFromPeer(Prober(lambda: self._probe(pair)))
             peer = self._peers[pair]
             label = Label("pull", next(self._numbers), view, transfer, offset, into.size)
-            pull = peer.pulls[label.request] = _Pull(label, into.data, asyncio.get_running_loop().create_future())
+            pull = _Pull(label, into.data, asyncio.get_running_loop().create_future())
+            peer.pulls[label.request] = pull
             try:
                 self._ask(pair, pull)
                 peer.prober.arm()
@@ -116,7 +134,8 @@ class Transfers:
                 if peer.pulls:
                     peer.prober.arm()
 
-    def receive(self, frame: Incoming, body: Buffer) -> None:
+    def receive(self, frame: IncomingFrame, body: Buffer) -> None:
+        """Take a bulk frame: a chunk or an echo for our requests, or a peer's request."""
         pair = frame.pair
         label: Label = decode_message(frame.header.label, Label)
         pulls = self._peers[pair].pulls if pair in self._peers else {}
@@ -139,23 +158,24 @@ class Transfers:
             chunk = model.data[label.offset : label.offset + label.length]
             self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk.data)
 
-    def _fill(self, pull: _Pull | None, label: Label, frame: Incoming, body: Buffer) -> None:
+    def _fill(self, pull: _Pull | None, label: Label, frame: IncomingFrame, body: Buffer) -> None:
         if pull is None or pull.done.done():
-            raise Stale(f"a chunk from {frame.pair.site} is no longer wanted")
+            raise StaleFrame(f"a chunk from {frame.pair.site} is no longer wanted")
         if structs.replace(label, kind="pull") != pull.label:
             raise ProtocolError(f"a chunk in {frame.pair.site}'s name is not the one that was asked for")
         frame.open_into(body, pull.into)
         pull.done.set_result(None)
         self._on_moved()
 
-    def _lane(self, pair: Pair) -> Lane:
+    def _lane(self, pair: ProcessPair) -> Lane:
         return Lane.DIAL if self._private and self._lanes.is_direct(pair.site) else Lane.RELAY
 
-    def _ask(self, pair: Pair, pull: _Pull) -> None:
-        pull.lane, pull.asked = self._lane(pair), next(self._numbers)
+    def _ask(self, pair: ProcessPair, pull: _Pull) -> None:
+        pull.lane = self._lane(pair)
+        pull.asked = next(self._numbers)
         self._send(pair, pull.lane, pull.label)
 
-    def _probe(self, pair: Pair) -> None:
+    def _probe(self, pair: ProcessPair) -> None:
         pulls = self._peers[pair].pulls.values()
         for pull in pulls:
             if pull.lane == Lane.DIAL and self._lane(pair) != Lane.DIAL:  # the direct lane is gone
@@ -163,22 +183,34 @@ class Transfers:
         for lane in sorted({pull.lane for pull in pulls}):
             self._send(pair, lane, Label("probe", next(self._numbers)))
 
-    def _answer(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
-        route = pair, lane, self._dialled[pair.site] if lane == Lane.LISTEN else 0
-        self._outflow.put(route, len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
+    def _answer(self, pair: ProcessPair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
+        connection = self._dialled[pair.site] if lane == Lane.LISTEN else 0
+        route = (pair, lane, connection)
+        self._send_budget.put(route, len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
 
-    def _send(self, pair: Pair, lane: Lane, label: Label, chunk: Buffer = b"", into: memoryview | None = None) -> None:
-        self._lanes.send(lane, pair.site, *pair.seal(lane, encode(label), chunk, self._private, into))
+    def _send(
+        self, pair: ProcessPair, lane: Lane, label: Label, chunk: Buffer = b"", into: memoryview | None = None
+    ) -> None:
+        """Seal a frame and send it. Every chunk of a model leaves the process here."""
+        header, body = pair.seal(lane, encode(label), chunk, hidden=self._private, into=into)
+        self._lanes.send(lane, pair.site, header, body)
 
 
-class Remote:
+class RemoteModel:
     """A model that a peer has offered. The peer keeps it until it is loaded here, or this object is dropped."""
 
     def __init__(
-        self, layout: Layout, transfers: Transfers, pair: Pair, view: int, transfer: int, release: Callable[[], None]
+        self,
+        layout: Layout,
+        transfers: Transfers,
+        pair: ProcessPair,
+        view: int,
+        transfer: int,
+        release: Callable[[], None],
     ) -> None:
         self.layout = layout
-        self._transfers, self._place = transfers, (pair, view, transfer)
+        self._transfers = transfers
+        self._place = (pair, view, transfer)
         self._loaded: Packed | None = None
         self._loading = asyncio.Lock()
         self._readers = 0

@@ -6,7 +6,7 @@ from ccwf.errors import ProtocolError
 from ccwf.protocol.order import Order
 from ccwf.trust.certificates import Authority, Root
 from ccwf.trust.credentials import Card, make_credential, process_id
-from ccwf.trust.sealing import Header, Keyring, Lane, Stale
+from ccwf.trust.sealing import Header, Keyring, Lane, StaleFrame
 from tests.support.network import AUTHORITY, JOB, identity
 
 SECRET = b"the weights of the model"
@@ -73,7 +73,7 @@ def test_a_replay_is_dropped_even_with_its_key_offer(abc):
     frame = a.seal(b)
     assert decode(frame[0], Header).offer is not None
     b.open("a", *frame)
-    with pytest.raises(Stale):
+    with pytest.raises(StaleFrame):
         b.open("a", *frame)
 
 
