@@ -11,9 +11,9 @@ on_message = Connections._on_message
 if __name__ == "__main__":
     with open(sys.argv[1], "ab", buffering=0) as traffic:  # noqa: PTH123
 
-        def record(gate, user, channel, frames):
+        def record(connections, user, channel, frames):
             traffic.write(b"".join(frames))
-            on_message(gate, user, channel, frames)
+            on_message(connections, user, channel, frames)
 
         sys.argv[1] = "server"
         with patch.object(Connections, "_on_message", record):

@@ -54,8 +54,15 @@ def test_a_job_gives_the_same_bytes_deployed_and_simulated(tmp_path, monkeypatch
         simulated = followed.stdout.strip()
         for command in (f"download_job {{}} {tmp_path / 'simulated'}", "list_jobs {}", "get_job_meta {}"):
             assert says_simulated(inline.ccwf("admin", kit, "-c", command.format(simulated)).stdout, tmp_path)
+        with pytest.raises(ccwf.Unreachable, match="north is not connected"):
+            admin.get_job_logs(deployed, "north")
         assert not says_simulated(inline.ccwf("admin", kit, "-c", f"get_job_meta {deployed}").stdout, tmp_path)
         assert says_simulated(inline.ccwf("admin", kit, "-c", f"clone_job {simulated}").stdout, tmp_path)
+
+        cluster.stop("hub")
+        cluster.start("hub")  # an ended job is still read from the sites that it was for
+        assert "hello from north" in admin.get_job_logs(simulated, "north")
+        assert admin.download_job_result(simulated, tmp_path / "again").model()["w"].shape == (300_000,)
     assert ccwf.JobResult.load(tmp_path / "simulated").provenance["simulated"] is True
     assert "simulated" not in ccwf.JobResult.load(tmp_path / "deployed").provenance
     assert "on 2 simulated sites" in (tmp_path / "simulated" / "report.html").read_text()

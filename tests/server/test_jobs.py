@@ -17,11 +17,17 @@ ADMIN = AUTHORITY.issue("admin", "boss", role="project_admin")
 
 
 class SlowToStop:
-    """It says at once that the job is over, and returns when it is let go."""
+    """A run that says at once that its job is over, and returns only when it is let go."""
 
     def __init__(self, order, ledger, journal):
-        self.order, self.activity, self.heard, self.aborted = order, {}, {}, None
-        self._ledger, self._journal, self.told, self.let_go = ledger, journal, asyncio.Event(), asyncio.Event()
+        self.order = order
+        self.activity = {}
+        self.heard = {}
+        self.aborted = None
+        self.told = asyncio.Event()
+        self.let_go = asyncio.Event()
+        self._ledger = ledger
+        self._journal = journal
 
     def abort(self, reason):
         self.aborted = reason

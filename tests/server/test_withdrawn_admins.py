@@ -37,7 +37,8 @@ def provided(home, admins, **options):
 )
 def test_a_queued_job_is_refused_and_audited_once_its_kit_is(tmp_path, admins, options, refusal, restart):
     provided(tmp_path, [LEAD])
-    hub, lead = open_kit(tmp_path / "kits/hub", "server"), open_kit(tmp_path / "kits/lead", "admin").identity
+    hub = open_kit(tmp_path / "kits/hub", "server")
+    lead = open_kit(tmp_path / "kits/lead", "admin").identity
     order = as_new_job(Order("", "job", links.BUNDLE.digest, {"lr": "1"}, ("a", "b"), 2, 0, {}), lead.signer)
     config = ServerConfig(
         identity=hub.identity,
