@@ -10,14 +10,20 @@ from ..wire.sockets import Frames, Listener
 
 
 class Relay:
-    """The keys of sites' job processes are stored, since those outlive the server and dial again when it is back."""
+    """The forwarder of sealed frames between the job processes of each job, which it knows by their keys.
+
+    The keys of sites' job processes are stored, since those processes outlive the server and dial again when it is
+    back. `user` is such a key in hex.
+    """
 
     CHANNELS = tuple(RELAY_CHANNELS.values())
 
     def __init__(self, listener: Listener, is_welcome: Callable[[str], bool], store: Store) -> None:
-        self._listener, self._is_welcome, self._store = listener, is_welcome, store
-        self._owners: dict[str, tuple[str, str]] = {}  # the job and site of each key
-        self._users: dict[str, dict[str, str]] = {}  # by job and site
+        self._listener = listener
+        self._is_welcome = is_welcome
+        self._store = store
+        self._owners: dict[str, tuple[str, str]] = {}  # the job and site of each user
+        self._users: dict[str, dict[str, str]] = {}  # the reverse: the user by job and site
         for job, site, key in store.process_keys():
             self._register(job, site, key.hex())
 
@@ -25,6 +31,7 @@ class Relay:
         return user in self._owners
 
     def admit(self, card: Card) -> None:
+        """Let the job process with that card use the relay, in place of its site's earlier process of the job."""
         user = card.curve.hex()
         if self._owners.get(user) == (card.job, card.site):
             return
@@ -35,14 +42,16 @@ class Relay:
         self._register(card.job, card.site, user)
 
     def revoke(self, job: str) -> None:
+        """Shut out all the processes of a job that has ended."""
         for user in self._users.pop(job, {}).values():
             self._forget(user)
 
     def forward(self, user: str, channel: str, frames: Frames) -> None:
-        """The addressee's name is replaced by the sender's, as CURVE has proven it."""
+        """Pass on [addressee, header, body] as [sender, header, body]. The sender is whom CURVE has proven."""
         if user not in self._owners or len(frames) != 3:
             return
-        (job, sender), addressee = self._owners[user], bytes(frames[0][:256]).decode(errors="replace")
+        job, sender = self._owners[user]
+        addressee = bytes(frames[0][:256]).decode(errors="replace")
         if (to := self._users[job].get(addressee)) and self._is_welcome(sender) and self._is_welcome(addressee):
             self._listener.send(to, channel, [sender.encode(), frames[1], frames[2]])
 
@@ -50,8 +59,10 @@ class Relay:
         users = self._users.setdefault(job, {})
         if old := users.get(site):
             self._forget(old)
-        self._owners[user], users[site] = (job, site), user
+        self._owners[user] = (job, site)
+        users[site] = user
 
     def _forget(self, user: str) -> None:
         del self._owners[user]
-        self._listener.forget(user, self.CHANNELS)  # and no others: a card may claim any key
+        # Only the relay's channels are dropped: a card may name any key, even that of another site's daemon.
+        self._listener.forget(user, self.CHANNELS)

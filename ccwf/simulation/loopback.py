@@ -20,6 +20,7 @@ from ..protocol.policy import ALLOW_ALL
 from ..protocol.requests import Upload
 from ..server.daemon import ServerConfig, open_server
 from ..site.daemon import Site, SiteConfig
+from ..storage.local_copies import SITES
 from ..trust.certificates import Authority, Identity, Signer
 from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
@@ -35,43 +36,52 @@ _DESCRIPTORS_PER_SITE = 48
 async def run_federation(
     order: Order,
     bundle: Bundle,
+    *,
     workspace: Path,
     data: Mapping[str, Path],
     relay: bool,
     backend: Backend,
-    nursery: ForkServer | None,
+    fork_server: ForkServer | None,
     watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:
-    authority, real = Authority("simulation", days=365), backend.name == "processes"
-    hub = authority.issue("server", SERVER)
+    """Run the job to its end, and show each of its events to `watch`. It is aborted if `interrupted` gets a reason."""
+    authority = Authority("simulation", days=365)
+    server_identity = authority.issue("server", SERVER)
     admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
-    identities = [authority.issue("site", name) for name in order.sites if real]
-    environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True)) if real else {}
-    descriptors = _DESCRIPTORS_PER_SITE * len(identities) + 256
+    if backend.name == "processes":
+        simulate = None
+        site_identities = [authority.issue("site", name) for name in order.sites]
+        environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True))
+    else:
+        simulate = partial(PooledRun, backend, lambda job: workspace / SITES, lambda order: data)
+        site_identities = []
+        environments = {}
+    descriptors = _DESCRIPTORS_PER_SITE * len(site_identities) + 256
     config = ServerConfig(
-        identity=hub,
-        roster=Roster(Member.of(member.certificate, member.curve.public) for member in (*identities, admin)),
+        identity=server_identity,
+        roster=Roster(Member.of(member.certificate, member.curve.public) for member in (*site_identities, admin)),
         bind=LOOPBACK,
         directory=workspace / SERVER,
         directory_of=lambda job: workspace / SERVER,
         max_bundle=len(bundle.data),
-        fork_server=nursery,
-        simulate=None if real else partial(PooledRun, backend, lambda job: workspace / "sites", lambda order: data),
+        fork_server=fork_server,
+        simulate=simulate,
     )
 
     def site_config(identity: Identity, address: str) -> SiteConfig:
-        path, directory = data.get(identity.name), workspace / "sites" / identity.name
+        path = data.get(identity.name)
+        directory = workspace / SITES / identity.name
         settings = SiteSettings(data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
         return SiteConfig(
             identity=identity,
             server=address,
-            server_key=hub.curve.public,
+            server_key=server_identity.curve.public,
             settings=lambda: settings,
             directory=directory,
             directory_of=lambda job: directory,
             environment=environments[identity.name],
-            nursery=nursery,
+            fork_server=fork_server,
             deployed=False,
         )
 
@@ -85,7 +95,7 @@ async def run_federation(
                     server.tasks.stop()
 
             jobs.on_event = on_event
-            for identity in identities:
+            for identity in site_identities:
                 server.tasks.create_task(Site(site_config(identity, server.connections.address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
             if order.attempt:

@@ -1,6 +1,7 @@
 """What a simulation changes in its caller's process, and puts back.
 
-Simulations may overlap in several threads. So the first to begin notes each setting, and the last to end restores it.
+Simulations may overlap in several threads. So the first to begin notes the limit on open files, and the last to end
+restores it.
 """
 
 import resource
@@ -20,7 +21,7 @@ _restore = ExitStack()
 
 @contextmanager
 def host_daemons(directory: Path, job: str, descriptors: int) -> Iterator[None]:
-    """Allow the daemons of this thread that many open files, and send what they log to the log in `directory`."""
+    """Allow `descriptors` open files, and send what this thread's daemons log to the log in `directory`."""
     thread = threading.get_ident()
     with open_log(directory, SERVER, job) as job_log, _more_descriptors(descriptors):
 
@@ -39,7 +40,7 @@ def _more_descriptors(descriptors: int) -> Iterator[None]:
         if not _simulations:
             _restore.callback(_limit_descriptors, soft, hard)
         _simulations.add(threading.get_ident())
-        if 0 <= soft < descriptors:
+        if 0 <= soft < descriptors:  # a negative limit is none
             _limit_descriptors(descriptors if hard < 0 else min(descriptors, hard), hard)
     try:
         yield

@@ -83,6 +83,7 @@ class Simulation:
         resume: bool,
         backend: Backend,
     ) -> "Simulation":
+        """Check the job and the options, and bundle the job's files. The workspace is not changed yet."""
         backend.check()
         if relay and backend.name != "processes":
             raise ConfigError(
@@ -97,32 +98,34 @@ class Simulation:
         directory = directory.expanduser().resolve()
         paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
         for path in (directory, *(paths or {}).values()):
-            str(path).encode()  # it travels in UTF-8, and here a name that cannot is refused in clear words
+            str(path).encode()  # refuses a name that is not UTF-8 now, in clear words, since it could not be sent
         if resume:
-            selection, bundle = choose_files(spec.folder), None
+            selection = choose_files(spec.folder)
+            bundle = None
         else:
             selection, bundle = Shipment.of(spec.folder, overrides)
         return cls(spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend)
 
     def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
-        """`on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
+        """Run the job to its end, and show each of its events to `watch`.
 
+        `on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
         """
         with open_workspace(self.workspace, self.resume), ExitStack() as stack:
             bundle = self.bundle or self._stored_bundle()
-            nursery = stack.enter_context(self._nursery(bundle))
+            fork_server = stack.enter_context(self._open_fork_server(bundle))
             from ..job.orders import make_order
             from .loopback import SUBMITTER
 
             order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER)
             if self.resume:
-                order, data = self._go_on(order, bundle)
+                order, data = self._prepare_resume(order, bundle)
                 on_start(None)
             else:
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data)
-            _run_in_thread(partial(self._run, order, bundle, data, watch, nursery))
+            _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
             return JobResult.load(self.workspace)
 
     def _start_afresh(self, on_start: Callable[[Path | None], None]) -> dict[str, Path]:
@@ -138,15 +141,15 @@ class Simulation:
 
         return stored_bundle(self.workspace)
 
-    def _go_on(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
-        """The order and the data paths of the next attempt."""
+    def _prepare_resume(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
+        """Return the order and the data paths of the next attempt."""
         from .history import changed_files, resumed_order
 
         order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
         return order, inputs.recorded_data(self.workspace, bundle) if self.data is None else self.data
 
-    def _nursery(self, bundle: Bundle) -> AbstractContextManager[ForkServer | None]:
-        """Started first of all, so that it imports while this process does."""
+    def _open_fork_server(self, bundle: Bundle) -> AbstractContextManager[ForkServer | None]:
+        """Start the fork server, if the backend has one. It is started early, to import while this process does."""
         if self.backend.name != "processes":
             return nullcontext()
         environment = self.backend.site_environments(len(self.sites))[0]
@@ -159,7 +162,7 @@ class Simulation:
         bundle: Bundle,
         data: dict[str, Path],
         watch: Callable[[Event], None],
-        nursery: ForkServer | None,
+        fork_server: ForkServer | None,
         interrupted: Future[str],
     ) -> None:
         from .history import write_history
@@ -167,13 +170,26 @@ class Simulation:
 
         stop = asyncio.wrap_future(interrupted)
         try:
-            await run_federation(order, bundle, self.workspace, data, self.relay, self.backend, nursery, watch, stop)
+            await run_federation(
+                order,
+                bundle,
+                workspace=self.workspace,
+                data=data,
+                relay=self.relay,
+                backend=self.backend,
+                fork_server=fork_server,
+                watch=watch,
+                interrupted=stop,
+            )
         finally:
             write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
 
 
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
-    """The caller's thread may have a running loop, as in a notebook. An interrupt sets the future that `work` gets."""
+    """Run `work` on a loop in a new thread, since the caller's may have a running loop already, as in a notebook.
+
+    An interrupt sets the future that `work` gets, and is raised once `work` has ended.
+    """
     interrupted: Future[str] = Future()
     ended: Future[None] = Future()  # made here, since the interrupt may come while the thread is being started
 

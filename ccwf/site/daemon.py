@@ -50,7 +50,7 @@ class SiteConfig:
     """Gives a job's folder at this site, by the job's id."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables to add to the environment of job processes."""
-    nursery: ForkServer | None = None
+    fork_server: ForkServer | None = None
     deployed: bool = True
     """False in a simulation."""
 
@@ -79,7 +79,7 @@ class Site:
             records=self._records,
             read_bundle=self._read_bundle,
             environment=config.environment,
-            fork_server=config.nursery,
+            fork_server=config.fork_server,
         )
         self._latest = UnwrittenModels(
             config.identity,
