@@ -16,6 +16,7 @@ from .jobs import check, simulate
 from .kits import keygen, provision
 from .new import new
 from .output import exit_code, say, verbose
+from .owner import owner
 from .report import report
 
 
@@ -40,7 +41,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[new, check, simulate, provision, keygen, server, site, backup, submit, admin, report],
+    commands=[new, check, simulate, provision, keygen, server, site, owner, backup, submit, admin, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")
