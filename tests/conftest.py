@@ -23,7 +23,7 @@ LONGEST = [
     "tests/report/test_page_in_browser.py",
     "tests/admin/",
     "tests/simulation/",
-    "tests/nvflare/test_runs.py",
+    "tests/integrations/nvflare/test_runs.py",
 ]
 SCRATCH = pytest.StashKey[Path]()
 

@@ -18,7 +18,7 @@ import torch
 
 from tests.benchmarks import nvflare_env
 
-SOURCES = Path(__file__).parents[1] / "nvflare" / "exported"
+SOURCES = Path(__file__).parents[1] / "integrations" / "nvflare" / "exported"
 SITES = "site-1,site-2"
 TOLERANCE = 8 * float(np.finfo(np.float32).eps)  # of a tensor's largest magnitude
 LAST_MODELS = ("FL_global_model.pt", "last_global_model.npy")

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.timeout(300)  # the first test to need the tutorial wai
 
 TUTORIAL = ("first-run.md", "deploying.md")
 AFTER_TUTORIAL = ("console.md", "python.md", "recovery.md", "results.md")
-OWN_FILES = {"nvflare.md": {"my-job": ROOT / "tests/nvflare/jobs/toy-2.9"}}  # which a page assumes its reader to have
+# The files that a page assumes its reader to have.
+OWN_FILES = {"nvflare.md": {"my-job": ROOT / "tests/integrations/nvflare/jobs/toy-2.9"}}
 
 
 @pytest.fixture(scope="module")

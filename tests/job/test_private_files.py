@@ -229,7 +229,7 @@ def test_a_job_that_needs_what_is_left_out_is_told_so_and_how_to_let_it_in(job, 
 
 @pytest.mark.parametrize("name", ["app/custom/train.py", "app/config/pipes.conf"])
 def test_an_nvflare_job_is_told_which_of_its_files_was_left_out(tmp_path, name):
-    folder = shutil.copytree(Path(__file__).parents[1] / "nvflare/jobs/launcher-2.4", tmp_path / "job")
+    folder = shutil.copytree(Path(__file__).parents[1] / "integrations/nvflare/jobs/launcher-2.4", tmp_path / "job")
     (folder / ".gitignore").write_text(name)
     with pytest.raises(ccwf.ConfigError, match=f"{name} was left out of the bundle"):
         Shipment.of(folder, {})
