@@ -21,6 +21,11 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{shown}: cannot read it: {error.strerror}.") from None
+    return decode_text(data, shown)
+
+
+def decode_text(data: bytes, shown: str) -> str:
+    """As `read_text`, for the contents of the file that messages call `shown`."""
     if len(data) > MAX_TEXT_BYTES:
         raise ConfigError(f"{shown}: the file is larger than {MAX_TEXT_BYTES >> 20} MiB.")
     try:

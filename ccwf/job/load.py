@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
-from ..config.text_file import read_text
-from ..config.tree import Findings
+from ..config.text_file import decode_text, read_text
+from ..config.tree import Findings, Node
 from ..config.yaml_reader import parse_yaml
 from .folder import JOB_FILE
 from .integration import foreign_job_files
 from .locate import job_file
+from .overrides import apply_overrides
+from .plugins import classes_named_by, entry_point_files, plugins_among
 from .spec import JobSpec
 from .validate import validate
 
@@ -32,3 +34,33 @@ def load_job(
         return foreign_job_files()[path.name].load(path, overrides, sites, findings)
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)
+
+
+def own_classes(files: Mapping[str, bytes | memoryview], overrides: Mapping[str, str]) -> tuple[str, ...]:
+    """Describe the workflows, strategies and plugins that a job brings, as in "the workflow 'ring:Ring'".
+
+    They run in the job process, beside its keys and outside any sandbox. If there are none, `load_job` imports nothing
+    from the job's folder. Nor does this function, which is given the bundle's files by name. It raises a ConfigError
+    if job.yaml cannot be parsed.
+    """
+    findings = Findings()  # `load_job` reports the faults
+    if JOB_FILE in files:
+        root = parse_yaml(decode_text(bytes(files[JOB_FILE]), JOB_FILE), JOB_FILE, findings)
+        job = root.value if isinstance(root.value, dict) else {}
+    else:
+        # An integration's files give only built-in workflows, but an override can give one of those a strategy.
+        names = sorted({key.rpartition(".")[0] for key in overrides})
+        job = {"workflows": Node([Node({"name": Node(name, "")}, "") for name in names], "")}
+    apply_overrides(job, overrides, findings)
+    found = list(plugins_among(files))
+    workflows = job["workflows"].value if "workflows" in job else []
+    for workflow in workflows if isinstance(workflows, list) else ():
+        if isinstance(workflow.value, dict):
+            found += classes_named_by(workflow.value)
+    return tuple(dict.fromkeys(found))
+
+
+def own_classes_in(folder: Path, overrides: Mapping[str, str]) -> tuple[str, ...]:
+    """As `own_classes`, for a job that is unpacked in `folder`."""
+    path = job_file(folder)
+    return own_classes({path.name: path.read_bytes(), **entry_point_files(folder)}, overrides)

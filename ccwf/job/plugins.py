@@ -6,17 +6,21 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from importlib.metadata import EntryPoint, distributions
+from importlib.metadata import EntryPoint, distribution, distributions
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from ..config.tree import Node
 from ..errors import Error, suggest
 from ..workflow.client_controller import ClientSideController
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import defined_names
 
 _HOOKS = ("run", "answer", "configure")
+_PACKAGE_RECORDS = (".dist-info", ".egg-info")
+_ENTRY_POINTS = "entry_points.txt"
+_LINK_CHECK = "ccwf.job.links:CheckLinks"  # a built-in workflow that has no short name
 _IMPORTING = threading.RLock()
 
 
@@ -33,11 +37,40 @@ def installed_plugins(folder: Path) -> Plugins:
     Of two with one name, the first on that path counts. This reads every installed package's metadata, so call it once.
     """
     groups: dict[str, dict[str, EntryPoint]] = {"ccwf.workflows": {}, "ccwf.executors": {}}
-    for distribution in distributions(path=[str(folder), *sys.path]):
-        for point in distribution.entry_points:
+    for package in distributions(path=[str(folder), *sys.path]):
+        for point in package.entry_points:
             if point.group in groups:
                 groups[point.group].setdefault(point.name, point)
     return Plugins(workflows=groups["ccwf.workflows"], executors=groups["ccwf.executors"])
+
+
+def entry_point_files(folder: Path) -> dict[str, bytes]:
+    """The files of a job's folder that `plugins_among` looks at."""
+    paths = [entry / _ENTRY_POINTS for entry in folder.iterdir() if entry.name.lower().endswith(_PACKAGE_RECORDS)]
+    return {f"{path.parent.name}/{path.name}": path.read_bytes() for path in sorted(paths) if path.is_file()}
+
+
+def plugins_among(files: Mapping[str, bytes | memoryview]) -> Iterator[str]:
+    """Describe each package's record among a job's files that may offer a workflow or an executor, under any name."""
+    for name, contents in files.items():
+        record, _, file = name.partition("/")
+        if record.lower().endswith(_PACKAGE_RECORDS) and file.lower() == _ENTRY_POINTS and b"ccwf" in bytes(contents):
+            yield f"the plugins of {record!r:.100}"
+
+
+def classes_named_by(workflow: Mapping[str, Node]) -> Iterator[str]:
+    """Describe the workflow and the strategy of one entry of `workflows`, unless ccwf itself has them.
+
+    An installed one counts too. The submitter may name any module, and some run what they find around them.
+    """
+    built_in = distribution("ccwf").entry_points.select(group="ccwf.workflows").names
+    if "use" in workflow and workflow["use"].value not in (*built_in, _LINK_CHECK):
+        yield f"the workflow {workflow['use'].value!r:.100}"
+    strategy = workflow.get("strategy")
+    if strategy is not None and isinstance(strategy.value, dict):
+        strategy = strategy.value.get("use")
+    if strategy is not None and (not isinstance(strategy.value, str) or ":" in strategy.value):
+        yield f"the strategy {strategy.value!r:.100}"
 
 
 def workflow_class(use: str, folder: Path, installed: Mapping[str, EntryPoint]) -> type[ServerSideController]:

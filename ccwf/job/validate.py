@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
@@ -21,7 +21,7 @@ from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
 from . import site_arguments
 from .overrides import apply_overrides, replacing_more_than_numbers
-from .plugins import importable, installed_plugins, workflow_class
+from .plugins import classes_named_by, entry_point_files, importable, installed_plugins, plugins_among, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 
 C = TypeVar("C", bound=Configurable)
@@ -93,6 +93,7 @@ class _JobReader:
         self.findings = findings
         self.fault = findings.fault
         self.plugins = installed_plugins(folder)
+        self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
@@ -238,7 +239,10 @@ class _JobReader:
                 yield Workflow(name, use, controller)
 
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
-        with importable(self.folder), self.blaming(node):
+        assert isinstance(node.value, dict)
+        # Without classes of its own, the job must not be able to replace a module that a built-in workflow imports.
+        has_own_classes = self.brings_plugins or any(classes_named_by({**node.value, "use": Node(use, "")}))
+        with importable(self.folder) if has_own_classes else nullcontext(), self.blaming(node):
             cls = workflow_class(use, self.folder, self.plugins.workflows)
             controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
             if controller is None:
@@ -246,7 +250,6 @@ class _JobReader:
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):
                 self.fault(node, f"{name} needs {lack}.")
             for argument, warning in controller.foresee():
-                assert isinstance(node.value, dict)
                 self.findings.note(node.value.get(argument, node), warning)
             return controller
         return None
