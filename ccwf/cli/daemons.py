@@ -58,5 +58,6 @@ def backup(kit: Path, folder: Path) -> None:
     """Copy the kit of a server or site, with all its jobs, to the new folder DIR. The daemon may be running."""
     from ..server.backup import back_up
 
-    back_up(kit, folder)
-    say(f"Wrote {folder}, which holds private keys. To restore it, stop the daemon and put it in the kit's place.")
+    is_kit = back_up(kit, folder)
+    where = "it in the kit's place" if is_kit else "its folders kit and state in their places"
+    say(f"Wrote {folder}, which holds private keys. To restore it, stop the daemon and put {where}.")

@@ -10,11 +10,12 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
-from ..kit.kit import expiry_warning, lock_kit, open_kit
+from ..kit.kit import expiry_warning, open_kit
 from ..kit.permissions import kept_private
 from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
+from ..kit.state import lock_state, state_folder
 from ..logs import log, log_fields
 from ..process.malloc import keep_free_memory
 from ..process.task_owner import TaskOwner
@@ -34,13 +35,14 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
     """With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
     settings = load_settings(kit.directory, ServerSettings)
+    state = state_folder(kit, settings.state)
     everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
     config = ServerConfig(
         identity=kit.identity,
         roster=Roster.watch(kit),
         bind=settings.bind or f"{everywhere}:{kit.server.rpartition(':')[2]}",
-        directory=kit.directory,
-        directory_of=lambda job: kit.directory / "jobs" / job,
+        directory=state,
+        directory_of=lambda job: state / "jobs" / job,
         max_bundle=settings.max_bundle_mib * 2**20,
     )
     if backend is not None:
@@ -57,8 +59,8 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             await server.tasks.stopped()
 
     keep_free_memory()
-    with lock_kit(kit), kept_private(kit.directory):
-        discard_stale_log(kit.directory)
+    with lock_state(kit, state), kept_private(kit.directory, state):
+        discard_stale_log(state)
         asyncio.run(serve())
     log.info("the server has stopped")
 
@@ -81,13 +83,14 @@ def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | 
 def serve_site(path: Path) -> None:
     kit = open_kit(path, "site")
     settings = settings_reader(kit.directory)
+    state = state_folder(kit, settings().state)
     config = SiteConfig(
         identity=kit.identity,
         server=settings().server or kit.server,
         server_key=kit.server_key,
         settings=settings,
-        directory=kit.directory,
-        directory_of=lambda job: kit.directory / "jobs" / job,
+        directory=state,
+        directory_of=lambda job: state / "jobs" / job,
     )
 
     async def serve() -> None:
@@ -99,7 +102,7 @@ def serve_site(path: Path) -> None:
     with log_fields(site=kit.identity.name):
         if not (kit.directory / SETTINGS).exists():
             log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
-        with lock_kit(kit), kept_private(kit.directory):
+        with lock_state(kit, state), kept_private(kit.directory, state):
             asyncio.run(serve())
         log.info("%s has stopped", kit.identity.name)
 

@@ -10,6 +10,10 @@ _SERVER = """\
 # Another host:port for the server, such as a tunnel's. Default: the provisioned one.
 #server: 127.0.0.1:8002
 """
+_STATE = """\
+# An existing folder for all that the daemon writes, so that the kit may be read-only. Default: the kit.
+#state: /var/lib/ccwf/state
+"""
 
 TEMPLATES = {
     "admin": f"""{_HEAD}{_SERVER}
@@ -20,10 +24,12 @@ TEMPLATES = {
 # Where to listen. Default: every interface, at the provisioned port.
 #bind: 0.0.0.0:8002
 
+{_STATE}
 # The largest job that is accepted, from 1 to 512.
 #max_bundle_mib: 512
 """,
     "site": f"""{_HEAD}{_SERVER}
+{_STATE}
 # What jobs get as ctx.data: a path, or a map from job name to path. Default: none.
 # With a map, a job that it does not name is refused.
 #data: /srv/data

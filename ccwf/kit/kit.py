@@ -1,7 +1,6 @@
 """Opening a kit, with a plain reason for each way in which it can be the wrong one."""
 
 import os
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,7 @@ from msgspec import Meta
 
 from ..errors import ConfigError, ProtocolError
 from ..trust.certificates import Identity, Kind, Root, day, expiry
-from .files import KitDocument, load, locked, reading
+from .files import KitDocument, load, reading
 from .keys import KEYS, PrivateKeys
 
 KIT = "kit.json"
@@ -100,8 +99,3 @@ def expiry_warning(identity: Identity, now: float) -> str | None:
         if until - now <= RENEWAL_SECONDS:
             return f"the certificate of {whose} {'expires' if now < until else 'expired'} on {day(until)}. {_RENEW}"
     return None
-
-
-def lock_kit(kit: Kit) -> AbstractContextManager[None]:
-    """Keep a second daemon from running on the kit."""
-    return locked(kit.directory, f"another daemon is already running on {kit.directory}. Stop it first.")

@@ -25,6 +25,7 @@ class SiteSettings(Struct, frozen=True):
     """A site's settings.yaml. `default_settings` explains each key, and `SiteRules` what enforces the policy."""
 
     server: str | None = None
+    state: str | None = None
     data: str | dict[str, str] | None = None
     """A path, or one for each job's name. `load_settings` makes them absolute."""
     table: TableSettings = TableSettings()
@@ -43,6 +44,7 @@ class ServerSettings(Struct, frozen=True):
 
     bind: str | None = None
     max_bundle_mib: Annotated[int, Meta(ge=1, le=512)] = 512
+    state: str | None = None
 
 
 class AdminSettings(Struct, frozen=True):
@@ -74,6 +76,8 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
+    if top.values.get("state") is not None:
+        top.values["state"] = absolute_path(top, "state", top.values["state"], folder)
     if top.values.get("data") is not None:
         top.values["data"] = _data(top, folder)
     if "policy" in hints and "policy" in top.nodes:
@@ -82,6 +86,17 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         top.values["table"] = _table(Section(top.nodes["table"], _TABLE, "table", findings))
     findings.raise_faults()
     return convert(top.values, kind)
+
+
+def state_setting(folder: Path) -> str | None:
+    """Read `state:` alone from any kind of kit, so that a fault in another key stands in the way of no backup."""
+    if not (folder / SETTINGS).exists():
+        return None
+    findings = Findings()
+    tree = read_tree(folder / SETTINGS, findings)
+    findings.raise_faults()
+    top = Section(tree, {"state": str | None}, SETTINGS, Findings())
+    return None if top.values.get("state") is None else absolute_path(top, "state", top.values["state"], folder)
 
 
 def _check_addresses(top: Section) -> None:
@@ -95,13 +110,19 @@ def _check_addresses(top: Section) -> None:
         top.fault("advertise", "advertise has no effect without 'listen:'. Add that, or remove this line.")
 
 
+def absolute_path(top: Section, key: str, path: str, folder: Path) -> str:
+    """Check a path that is given under `key`, and return it as seen from the kit's `folder`."""
+    if not path.strip() or "\0" in path:
+        top.fault(key, f"{key} must be a path, not {path!r}.")
+    return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
+
+
 def _data(top: Section, folder: Path) -> str | dict[str, str]:
     """Return the value of `data:` with its paths made absolute. A URL stays as it is."""
 
     def absolute(path: str) -> str:
-        if not path.strip() or "\0" in path:
-            top.fault("data", f"data must be a path, not {path!r}.")
-        return path if "://" in path else str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
+        resolved = absolute_path(top, "data", path, folder)
+        return path if "://" in path else resolved
 
     if isinstance(data := top.values["data"], str):
         return absolute(data)

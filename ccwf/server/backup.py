@@ -15,6 +15,7 @@ from ..errors import ConfigError, Error
 from ..job_store.migration import read_ledger
 from ..job_store.store import STORE
 from ..kit.kit import KIT
+from ..kit.settings import state_setting
 from ..storage.model_copies import checkpoint_path
 from ..storage.recovery_files import RECOVERY
 from ..trust.credentials import SERVER
@@ -24,34 +25,44 @@ _STORE_FILES = (STORE, f"{STORE}-wal", f"{STORE}-shm")
 _JOURNAL_BYTE = 18  # in SQLite's header: 1 for a rollback journal, 2 for a write-ahead log
 
 
-def back_up(kit: Path, target: Path) -> None:
-    """Write the folder `target`, whole or not at all. It is a kit that a daemon can run from."""
+def back_up(kit: Path, target: Path) -> bool:
+    """Write the folder `target`, whole or not at all, and return whether it is itself a kit that a daemon can run from.
+
+    If the daemon keeps its state outside the kit, `target` holds the two folders `kit` and `state` instead.
+    """
+    state = kit
     try:
         _check(kit, target)
+        state = _state_of(kit)
+        if target.resolve().is_relative_to(state.resolve()):
+            raise ConfigError(f"{target} is within the state, and would be lost with it. Name a folder elsewhere.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            copy = Path(scratch, "kit")
+            copy = Path(scratch, "backup")
             copy.mkdir(0o700)
-            if (kit / STORE).exists():
-                _copy_store(kit, copy)
-            _copy_folder(kit, copy, leave_out=_STORE_FILES)
+            if state == kit:
+                _copy_state(kit, copy)
+            else:
+                _copy_folder(kit, copy / "kit")
+                _copy_state(state, copy / "state")
             put_in_place(copy, target)
     except OSError as error:
         raise Error(f"no backup was made: {error.filename or target}: {error.strerror}.") from None
     except sqlite3.Error as error:
-        raise Error(f"no backup was made: {kit / STORE}: {error}.") from None
+        raise Error(f"no backup was made: {state / STORE}: {error}.") from None
+    return state == kit
 
 
-def discard_stale_log(kit: Path) -> None:
+def discard_stale_log(state: Path) -> None:
     """Remove the write-ahead log of the store that a backup has replaced, which SQLite would apply to the backup.
 
     A backup's store is marked as having no such log until a server opens it, so any log beside it is another's.
     """
-    with suppress(FileNotFoundError), (kit / STORE).open("rb") as store:
+    with suppress(FileNotFoundError), (state / STORE).open("rb") as store:
         store.seek(_JOURNAL_BYTE)
         if store.read(1) == b"\1":
             for name in _STORE_FILES[1:]:
-                (kit / name).unlink(missing_ok=True)
+                (state / name).unlink(missing_ok=True)
 
 
 def _check(kit: Path, target: Path) -> None:
@@ -63,19 +74,32 @@ def _check(kit: Path, target: Path) -> None:
         raise ConfigError(f"{target} exists. Name a new or empty folder, so that no earlier backup is lost.")
 
 
-def _copy_store(kit: Path, copy: Path) -> None:
-    """The job store, with the bundles and the server's own checkpoints that it names at that moment."""
-    with closing(sqlite3.connect(f"{(kit / STORE).resolve().as_uri()}?mode=ro", uri=True)) as live:
+def _state_of(kit: Path) -> Path:
+    """Return the daemon's state folder. The kit is not opened, so that an expired one can be backed up too."""
+    setting = state_setting(kit)
+    return kit if setting is None or Path(setting).samefile(kit) else Path(setting)
+
+
+def _copy_state(state: Path, copy: Path) -> None:
+    copy.mkdir(0o700, exist_ok=True)
+    if (state / STORE).exists():
+        _copy_store(state, copy)
+    _copy_folder(state, copy, leave_out=(*_STORE_FILES, "lost+found"))
+
+
+def _copy_store(state: Path, copy: Path) -> None:
+    """Copy the job store, with the bundles and the server's own checkpoints that it names at that moment."""
+    with closing(sqlite3.connect(f"{(state / STORE).resolve().as_uri()}?mode=ro", uri=True)) as live:
         for attempt in range(ATTEMPTS):
             live.execute("BEGIN")  # all that follows reads the store as it is now
             with ExitStack() as stack:
                 names = _files_named_in(live)
-                files = _open_all(kit, names, stack)
-                if len(files) == len(names) or attempt == ATTEMPTS - 1:  # else it is missing from the kit as well
+                files = _open_all(state, names, stack)
+                if len(files) == len(names) or attempt == ATTEMPTS - 1:  # else it is missing from the state as well
                     with closing(sqlite3.connect(copy / STORE)) as backup:
                         live.backup(backup)
                         backup.execute("PRAGMA journal_mode = DELETE")  # see discard_stale_log
-                    shutil.copymode(kit / STORE, copy / STORE)
+                    shutil.copymode(state / STORE, copy / STORE)
                     for name, file in files.items():
                         _copy_file(file, copy / name)
                     return

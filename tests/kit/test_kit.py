@@ -7,7 +7,8 @@ import pytest
 
 from ccwf import ConfigError
 from ccwf.kit.authority_store import AuthorityStore
-from ccwf.kit.kit import expiry_warning, lock_kit, open_kit
+from ccwf.kit.kit import expiry_warning, open_kit
+from ccwf.kit.state import lock_state
 from ccwf.trust.certificates import Authority, Identity, day
 
 
@@ -69,14 +70,17 @@ def test_the_warning_starts_30_days_before_the_certificate_or_its_root_ends(hear
 
 
 def test_a_second_daemon_is_refused_until_the_first_is_killed(hearts):
-    code = "from ccwf.kit.kit import *\nwith lock_kit(open_kit('a', 'site')): print(flush=True); input()"
+    code = (
+        "from ccwf.kit.kit import open_kit; from ccwf.kit.state import lock_state; kit = open_kit('a', 'site')\n"
+        "with lock_state(kit, kit.directory): print(flush=True); input()"
+    )
     kit = open_kit(hearts.out / "a", "site")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], cwd=hearts.out, **pipes) as first:
         assert first.stdout.readline()
-        with pytest.raises(ConfigError, match="already running"), lock_kit(kit):
+        with pytest.raises(ConfigError, match="already running"), lock_state(kit, kit.directory):
             pass
         first.kill()
     for _ in range(2):
-        with lock_kit(kit):
+        with lock_state(kit, kit.directory):
             pass

@@ -8,11 +8,12 @@ import pytest
 
 import ccwf
 from ccwf.kit.keys import keygen
-from ccwf.kit.kit import lock_kit, open_kit
+from ccwf.kit.kit import open_kit
 from ccwf.kit.permissions import kept_private
 from ccwf.kit.provision import provision
 from ccwf.kit.settings import SiteSettings
 from ccwf.kit.settings_in_force import settings_reader
+from ccwf.kit.state import lock_state
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/0.1.0"
 STRICT = "policy: {submitters: [lead@example.org]}\n"
@@ -71,7 +72,7 @@ def test_a_site_whose_whole_folder_is_swapped_for_a_reissued_kit_waits_for_its_o
 
 def test_a_site_that_has_run_on_the_defaults_goes_on_with_them_after_a_renewal(hearts):
     assert submitters(hearts.out / "a") == "any"
-    with lock_kit(open_kit(hearts.out / "a", "site")):
+    with lock_state(open_kit(hearts.out / "a", "site"), (hearts.out / "a").resolve()):
         hearts.provision(renew=True)
     assert settings_reader(hearts.out / "a")() == SiteSettings()
 
@@ -95,7 +96,7 @@ def test_a_daemon_closes_what_an_earlier_release_left_open_but_not_the_owners_da
     (work := kit / "jobs/other/work").mkdir(parents=True)
     os.link(rows, work / "hard")
     (work / "soft").symlink_to(rows)
-    with kept_private(kit):
+    with kept_private(kit, kit):
         pass
     assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in state} == {(True, 0o700), (False, 0o600)}
     assert rows.stat().st_mode & 0o777 == 0o644
