@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:  # the public names for type checkers and editors, which read `as` as an export
     from .admin.api import Admin as Admin
     from .admin.api import connect as connect
@@ -42,8 +44,6 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .workflow.records import Update as Update
     from .workflow.server_controller import ServerSideController as ServerSideController
     from .workflow.strategy import Strategy as Strategy
-
-__version__ = "0.2.0"
 
 # The same names at run time. Each is imported on first use, so that a command pays only for what it needs.
 _HOMES = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from .. import __version__
 from ..errors import ConfigError, Error
 from ..file_names import refusing_unspellable_names, restart_in_utf8
+from ..version import __version__
 from .admin import admin, submit
 from .daemons import backup, server, site
 from .jobs import check, simulate

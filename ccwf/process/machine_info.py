@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from .. import __version__
+from ..version import __version__
 
 
 def machine_facts(directory: Path) -> dict[str, str | int | float]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec import structs
 
-from .. import __version__
 from ..config.names import label_fault
 from ..errors import ConfigError, Error, NotAuthorized, ProtocolError
 from ..job import links
@@ -22,6 +21,7 @@ from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
+from ..version import __version__
 from .bundles import Bundles
 from .connections import Connections
 from .download_audit import DownloadAudit

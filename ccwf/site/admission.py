@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec import structs
 
-from .. import __version__
 from ..codec import decode
 from ..config.names import label_fault, site_faults
 from ..errors import Error, NotAuthorized
@@ -24,6 +23,7 @@ from ..protocol.messages import View
 from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import make_credential
+from ..version import __version__
 from .authorization import authorize_order, faults_kept_at
 from .conclusion import FINISHED_HERE, after_view
 from .job_records import SiteJobRecord, SiteJobRecords

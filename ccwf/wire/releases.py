@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .. import __version__
+from ..version import __version__
 
 _GREETING_OF_0_1 = "ccwf/1"  # it named a protocol, and no release
 _REFUSAL_OF_0_1 = "it speaks ccwf/1, so one side needs an upgrade"

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ... import __version__
 from ...codec import encode
 from ...config.names import site_faults
 from ...errors import ConfigError, Error, suggest
@@ -26,6 +25,7 @@ from ...supervision.driver import Journal
 from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ...trust.sealing import TAG
+from ...version import __version__
 from .interface import AboutJob, AboutSite, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 
