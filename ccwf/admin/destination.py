@@ -12,7 +12,8 @@ import msgspec
 from ..disk import move_aside, put_in_place, replacing
 from ..errors import ConfigError, too_new
 from ..protocol.results import MODELS, ResultName
-from ..report.result import FILE_NAME, REPORT_NAME, JobResult
+from ..report.paths import FILE_NAME, REPORT_NAME
+from ..report.result import JobResult
 from ..storage.receipts import model_path, sha256_of
 
 LIST_NAME = ".ccwf-download.json"

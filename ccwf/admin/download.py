@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
 from ..job.signed import has_random_id
 from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
 from ..protocol.results import with_models
 from ..report.html.page import leave_report
-from ..report.recorder import document_of, write_result
+from ..report.recorder import document_of, model_entries
 from ..report.result import JobResult
+from ..report.result_file import write_result
 from ..storage.model_download import ModelReader
 from ..storage.receipts import Receipt, model_path, sha256_of
 from . import jobs, simulation_guard
@@ -68,7 +71,7 @@ def _download(connection: Connection, job: SignedJob, directory: Path) -> Downlo
     missing = []
     try:
         with open_destination(directory, job.order.job) as destination:
-            document["models"] = dict.fromkeys(with_models(offers))
+            files = {}
             for which in with_models([*offers, *destination.result_names()]):
                 if (offer := offers.get(which)) is None:
                     destination.set_model_aside(which)
@@ -78,7 +81,8 @@ def _download(connection: Connection, job: SignedJob, directory: Path) -> Downlo
                     missing.append(outcome)
                     destination.set_model_aside(which)
                 sha256 = outcome if isinstance(outcome, str) else offer.file.sha256
-                document["models"][which] = {"sha256": sha256, "sites": [*offer.file.sites], "round": offer.file.round}
+                files[which] = structs.replace(offer.file, sha256=sha256)
+            document["models"] = model_entries(files)
             write_result(document, destination.staging)
             leave_report(document, destination.staging)
             destination.put_the_rest()

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-FILE_NAME = "result.json"
+from .paths import FILE_NAME
+
 _HEAD = 4096  # bytes at the start of a result, among which is the job's id
 
 
@@ -22,6 +23,7 @@ def find_run(directory: Path, job_id: str) -> Path:
 
 
 def _search(workspace: Path, job_id: str) -> Path | None:
+    """The latest of the workspace's earlier runs that holds the job's result."""
     for parent in (workspace.parent, workspace):  # a workspace that can have no siblings keeps them within
         for _, path in sorted(_numbered(workspace, parent).items(), reverse=True):
             if _holds(path, job_id):
@@ -30,7 +32,10 @@ def _search(workspace: Path, job_id: str) -> Path | None:
 
 
 def _numbered(workspace: Path, parent: Path) -> dict[tuple[int, ...], Path]:
-    """A run has several numbers, as in `runs/a.1.1`, once the place that it moved to has been used as a workspace."""
+    """The workspace's earlier runs in `parent`, by their numbers.
+
+    A run has several numbers, as in `runs/a.1.1`, once the place that it moved to has been used as a workspace.
+    """
     pattern = re.compile(rf"{re.escape(workspace.name)}((?:\.[1-9][0-9]*)+)")
     with suppress(OSError):
         matches = ((pattern.fullmatch(path.name), path) for path in parent.iterdir())
@@ -39,6 +44,7 @@ def _numbered(workspace: Path, parent: Path) -> dict[tuple[int, ...], Path]:
 
 
 def _holds(directory: Path, job_id: str) -> bool:
+    """Whether the folder's result.json is that job's. Only its beginning is read, since it may be large."""
     with suppress(OSError), (directory / FILE_NAME).open("rb") as file:
         return f'"{job_id}"'.encode(errors="replace") in file.read(_HEAD)
     return False

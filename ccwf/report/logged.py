@@ -1,12 +1,11 @@
 """The values that a job's code has logged. There may be millions, so they are held compactly until they are needed."""
 
-import math
 import sys
 from array import array
 from collections.abc import Iterator
-from typing import Any
 
 from ..protocol.events import Logged
+from .schema import LoggedEntry, as_number
 
 
 class _Run:
@@ -14,14 +13,14 @@ class _Run:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.last = 0  # the highest number of a value
+        self.count = 0  # the number of the latest value within the run
         self.names: list[str] = []
         self.values = array("d")
         self.steps: list[int | None] = []
 
 
 class LoggedValues:
-    """Holds each task's values. A task that is run again after a fault replaces those of its earlier run."""
+    """The logged values of each task. A task that is run again after a fault replaces those of its earlier run."""
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, str, int, str], _Run] = {}
@@ -30,18 +29,18 @@ class LoggedValues:
         task = (event.site, event.workflow, event.round, event._task)
         run = self._runs.get(task)
         if run is None or run.number != event._run:
-            self._runs.pop(task, None)  # so that the new run stands where it happened
-            run = self._runs[task] = _Run(event._run)
-        if 0 < event._number <= run.last:  # sent again to a restarted server, which had stored it
+            self._runs.pop(task, None)  # so that the new run is listed last, and not in the old one's place
+            run = _Run(event._run)
+            self._runs[task] = run
+        if 0 < event._number <= run.count:  # sent again to a restarted server, which had stored it
             return
-        run.last = event._number
+        run.count = event._number
         run.names.append(sys.intern(event.name))
         run.values.append(event.value)
         run.steps.append(event.step)
 
-    def entries(self) -> Iterator[dict[str, Any]]:
-        """As result.json lists them."""
+    def entries(self) -> Iterator[LoggedEntry]:
+        """The values, task by task in the order in which the tasks ran."""
         for (site, workflow, round, _), run in self._runs.items():
             for name, value, step in zip(run.names, run.values, run.steps, strict=True):
-                number = value if math.isfinite(value) else None
-                yield {"site": site, "workflow": workflow, "round": round, "name": name, "value": number, "step": step}
+                yield LoggedEntry(site, workflow, round, name, as_number(value), step)

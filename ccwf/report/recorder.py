@@ -1,43 +1,61 @@
-"""From a job's events to result.json."""
+"""Turning a job's events into its result, as the plain values of result.json."""
 
-import json
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from msgspec import structs
+from msgspec import UNSET, structs, to_builtins
 
 from .. import __version__
-from ..disk import replacing
-from ..errors import Error
-from ..job.integration import integration_of
 from ..protocol import events
 from ..protocol.results import with_models
 from ..workflow.records import Evaluations, Round, Score
+from . import schema
 from .logged import LoggedValues
-from .result import FILE_NAME, FORMAT
-
-_LEVELS_SPREAD = 6  # down to one site's score in one round, which is a line
-_to_json = json.JSONEncoder(allow_nan=False).encode
+from .schema import as_number
 
 
 @dataclass(slots=True)
 class _WorkflowRecord:
+    """The events of one workflow so far. A round that is reported again replaces its earlier event."""
+
     started: events.WorkflowStarted
     rounds: dict[int, events.RoundFinished] = field(default_factory=dict)
     evaluations: Evaluations | None = None
 
+    def add_round(self, event: events.RoundFinished) -> None:
+        self.rounds[event.round] = event
+        late = event.record.previous  # scores of the round before, which only this round's training has told
+        if late and (before := self.rounds.get(event.round - 1)):
+            record = replace(
+                before.record, scores=late.scores, best=late.best, best_mode=late.best_mode, best_value=late.best_value
+            )
+            self.rounds[before.round] = structs.replace(before, record=record)
+
+    def entry(self) -> schema.WorkflowEntry:
+        entry = schema.WorkflowEntry(self.started.name, self.started.use)
+        rounds = [event for _, event in sorted(self.rounds.items())]
+        if rounds or not self.evaluations:
+            entry.rounds = [_round_entry(event) for event in rounds]
+            entry.best = _best_entry(rounds)
+        entry.best_mode = next((event.record.best_mode for event in reversed(rounds) if event.record.best_mode), UNSET)
+        if self.evaluations:
+            entry.evaluations = {site: _score_entries(row) for site, row in self.evaluations.scores.items()}
+            entry.absent = self.evaluations.absent
+        return entry
+
 
 class Recorder:
-    """`add` only files the event, so that it keeps up with a running job; `document` does the work."""
+    """A collector of one job's events, which can give the job's result at any time.
+
+    `add` only files the event, so that it keeps up with a running job. `document` does the work.
+    """
 
     def __init__(self) -> None:
         self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
         self._workflows: dict[str, _WorkflowRecord] = {}
         self._notices: list[events.Notice] = []
-        self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause
+        self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause, whatever its round
         self._logged = LoggedValues()
         self._end: events.JobFinished | None = None
 
@@ -48,11 +66,7 @@ class Recorder:
             case events.WorkflowStarted():
                 self._workflows.setdefault(event.name, _WorkflowRecord(event))
             case events.RoundFinished():
-                rounds = self._workflows[event.workflow].rounds
-                rounds[event.round] = event
-                if (late := event.record.previous) and (before := rounds.get(event.round - 1)):
-                    record = replace(before.record, **_fields(late, "scores best best_mode best_value"))
-                    rounds[before.round] = structs.replace(before, record=record)
+                self._workflows[event.workflow].add_round(event)
             case events.Evaluated():
                 self._workflows[event.workflow].evaluations = event.record
             case events.Notice():
@@ -66,95 +80,64 @@ class Recorder:
 
     def document(self) -> dict[str, Any]:
         """The result so far, in plain values that share nothing with the events."""
-        job, end = self._job, self._end
-        failure, models = (end.failure, end.models) if end else (None, {})
-        document = {
-            "format": FORMAT,
-            "job_id": job.job_id,
-            "name": job.name,
-            "status": failure.status if failure else events.Status.COMPLETED if end else events.Status.RUNNING,
-            "sites": job.sites,
-            "error": _pick(failure, "site workflow round message"),
-            "workflows": [_workflow(workflow) for workflow in self._workflows.values()],
-            "models": {which: _pick(models.get(which), "sha256 sites round") for which in with_models(models)},
-            "events": [_pick(notice, "time kind site round detail") for notice in self._notices],
-            "warnings": [_pick(warning, "site workflow round message") for warning in self._warnings.values()],
-            "provenance": _fields(job, "bundle overrides seed settings") | {"version": __version__},
-        }
-        plain: dict[str, Any] = {key: _plain(value) for key, value in document.items()}
-        plain["logged"] = list(self._logged.entries())
-        if job.simulated:
-            plain["provenance"]["simulated"] = True
-        if job._layout:
-            plain["provenance"]["layout"] = job._layout
-        return plain
+        job = self._job
+        failure = self._end.failure if self._end else None
+        result = schema.ResultDocument(
+            format=schema.FORMAT,
+            job_id=job.job_id,
+            name=job.name,
+            status=str(self._status()),
+            sites=list(job.sites),
+            error=_error_entry(failure) if failure else None,
+            workflows=[workflow.entry() for workflow in self._workflows.values()],
+            models=model_entries(self._end.models if self._end else {}),
+            events=[
+                schema.NoticeEntry(as_number(notice.time), notice.kind, notice.site, notice.round, notice.detail)
+                for notice in self._notices
+            ],
+            warnings=[
+                schema.WarningEntry(warning.site, warning.workflow, warning.round, warning.message)
+                for warning in self._warnings.values()
+            ],
+            provenance=schema.Provenance(
+                bundle=job.bundle,
+                overrides=_plain(job.overrides),
+                seed=job.seed,
+                settings=job.settings,
+                version=__version__,
+                simulated=job.simulated or UNSET,
+                layout=job._layout or UNSET,
+            ),
+            logged=[],
+        )
+        document: dict[str, Any] = to_builtins(result)
+        document["logged"] = list(map(to_builtins, self._logged.entries()))
+        return document
+
+    def _status(self) -> events.Status:
+        if self._end is None:
+            return events.Status.RUNNING
+        return self._end.failure.status if self._end.failure else events.Status.COMPLETED
 
 
-def document_of(story: Iterable[events.Event]) -> dict[str, Any]:
+def document_of(job_events: Iterable[events.Event]) -> dict[str, Any]:
+    """The result of a job that has had these events."""
     recorder = Recorder()
-    for event in story:
+    for event in job_events:
         recorder.add(event)
     return recorder.document()
 
 
-def write_result(document: dict[str, Any], directory: Path) -> None:
-    """Write result.json and, for a job in another framework's layout, the result files of that framework."""
-    _write_json(document, directory / FILE_NAME)
-    if layout := document.get("provenance", {}).get("layout"):
-        for name, content in integration_of(layout).result_files(document).items():
-            _write_json(content, directory / name)
+def model_entries(files: Mapping[str, events.ModelFile]) -> dict[str, Any]:
+    """A result's `models`, in plain values. `last` and `best` are None where the job has no such file."""
+    entries = dict.fromkeys(with_models(files))
+    for name, file in files.items():
+        entries[name] = to_builtins(schema.ModelEntry(file.sha256, list(file.sites), file.round))
+    return entries
 
 
-def _write_json(document: dict[str, Any], path: Path) -> None:
-    try:
-        with replacing(path) as partial, partial.open("w", encoding="ascii") as file:
-            file.writelines(_json_text(document, _LEVELS_SPREAD))
-            file.write("\n")
-    except (OSError, ValueError, TypeError) as error:
-        raise Error(f"cannot write {path}: {error}") from None
-
-
-def _json_text(value: object, levels: int, indent: str = "\n") -> Iterator[str]:
-    """`value` as JSON, a little at a time so that the text is never in memory whole. `levels` get a line an item."""
-    if not levels or not value or not isinstance(value, dict | list):
-        yield _to_json(value)
-        return
-    inner = f"{indent} "
-    if isinstance(value, dict):
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{inner}{_to_json(key)}: "
-            yield from _json_text(item, 1 if key == "logged" else levels - 1, inner)
-    else:
-        for index, item in enumerate(value):
-            yield f"{',' if index else '['}{inner}"
-            yield from _json_text(item, levels - 1, inner)
-    yield indent + ("}" if isinstance(value, dict) else "]")
-
-
-def _workflow(workflow: _WorkflowRecord) -> dict[str, Any]:
-    entry: dict[str, Any] = {"name": workflow.started.name, "use": workflow.started.use}
-    rounds = [event for _, event in sorted(workflow.rounds.items())]
-    if rounds or not workflow.evaluations:
-        entry |= {"rounds": [_round(event) for event in rounds], "best": _best(rounds)}
-    if mode := next((event.record.best_mode for event in reversed(rounds) if event.record.best_mode), None):
-        entry["best_mode"] = mode
-    if evaluations := workflow.evaluations:
-        entry["evaluations"] = {site: _scores(row) for site, row in evaluations.scores.items()}
-        entry["absent"] = evaluations.absent
-    return entry
-
-
-def _round(event: events.RoundFinished) -> dict[str, Any]:
-    record = event.record
-    return {
-        "round": event.round,
-        "seconds": event.seconds,
-        "aggregator": record.aggregator,
-        "contributors": {site: _pick(score, "examples metrics seconds") for site, score in record.contributors.items()},
-        "absent": record.absent,
-        "scores": _scores(record.scores),
-        "metrics": record.metrics,
-    }
+def _error_entry(failure: events.Failure) -> schema.ErrorEntry:
+    return schema.ErrorEntry(site=failure.site, workflow=failure.workflow, round=failure.round, message=failure.message)
 
 
 def chosen_by(best: Round) -> float | None:
@@ -162,30 +145,42 @@ def chosen_by(best: Round) -> float | None:
     return best.metrics.get(best.best or "") if best.best_value is None else best.best_value
 
 
-def _best(rounds: list[events.RoundFinished]) -> dict[str, Any] | None:
+def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
+    record = event.record
+    return schema.RoundEntry(
+        round=event.round,
+        seconds=as_number(event.seconds),
+        aggregator=record.aggregator,
+        contributors={
+            site: schema.ContributionEntry(score.examples, _numbers(score.metrics), _numbers(score.seconds))
+            for site, score in record.contributors.items()
+        },
+        absent=record.absent,
+        scores=_score_entries(record.scores),
+        metrics=_numbers(record.metrics),
+    )
+
+
+def _best_entry(rounds: list[events.RoundFinished]) -> schema.BestEntry | None:
     for event in reversed(rounds):
         if (metric := event.record.best) is not None:
-            return {"round": event.round, "metric": metric, "value": chosen_by(event.record)}
+            return schema.BestEntry(event.round, metric, as_number(chosen_by(event.record)))
     return None
 
 
-def _scores(scores: dict[str, Score]) -> dict[str, Any]:
-    return {name: _pick(score, "examples metrics") for name, score in scores.items()}
+def _score_entries(scores: Mapping[str, Score]) -> dict[str, schema.ScoreEntry]:
+    return {name: schema.ScoreEntry(score.examples, _numbers(score.metrics)) for name, score in scores.items()}
 
 
-def _pick(record: object, keys: str) -> dict[str, Any] | None:
-    return None if record is None else _fields(record, keys)
+def _numbers(values: Mapping[str, float]) -> dict[str, schema.Number]:
+    return {name: as_number(value) for name, value in values.items()}
 
 
-def _fields(record: object, keys: str) -> dict[str, Any]:
-    """Keys are spelled out, so that a field added to an event does not slip into the published format."""
-    return {key: getattr(record, key) for key in keys.split()}
-
-
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
+    """An override as JSON can hold it. A value that JSON has no type for, such as a date, becomes its text."""
     match value:
         case float():
-            return float(value) if math.isfinite(value) else None
+            return as_number(value)
         case int() | None:
             return value
         case dict():
@@ -193,4 +188,4 @@ def _plain(value: object) -> object:
         case list() | tuple():
             return [_plain(item) for item in value]
         case _:
-            return str(value)  # also for an override that JSON has no type for, such as a date
+            return str(value)

@@ -1,118 +1,157 @@
-"""What readers of result.json rely on. It is only checked against: a `JobResult` keeps the plain values."""
+"""The format of result.json. The recorder builds a result from these structs, and a loaded one is checked against them.
 
+Fields are written in their order here, but for those that are UNSET. A default lets a reader accept a file that lacks
+the field, as those of release 0.1.0 may. Readers skip keys that they do not know.
+"""
+
+import math
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct, convert
+from msgspec import UNSET, Struct, UnsetType, convert
 
-_Number: TypeAlias = float | None  # None stands for a value that was not finite
+from ..protocol.results import MODELS
+
+FORMAT = 1
+Number: TypeAlias = float | None
+"""None stands for a value that was not finite, which JSON cannot hold."""
+
+
+def as_number(value: float | None) -> Number:
+    return float(value) if value is not None and math.isfinite(value) else None
 
 
 class ResultHeader(Struct):
+    """The part of a result that every format has. It is read first, so that a later format is refused as such."""
+
     format: int
 
 
-class _Score(Struct):
+class ScoreEntry(Struct):
+    """One site's score of one model."""
+
     examples: int
-    metrics: dict[str, _Number]
+    metrics: dict[str, Number]
 
 
-class _Seconds(Struct):
-    train: _Number = None
-    transfer: _Number = None
-    wait: _Number = None
+class ContributionEntry(ScoreEntry):
+    """One site's training in a round. `seconds` says how long it spent on `train`, `transfer` and `wait`."""
+
+    seconds: dict[str, Number]
 
 
-class _Contribution(_Score):
-    seconds: _Seconds
+class RoundEntry(Struct, kw_only=True):
+    """One committed round. `scores` and their means, `metrics`, describe the model that the round produced."""
 
-
-class _Round(Struct):
     round: int
-    seconds: _Number
-    contributors: dict[str, _Contribution]
+    seconds: Number
+    aggregator: str | None = None
+    contributors: dict[str, ContributionEntry]
     absent: dict[str, str]
-    scores: dict[str, _Score]
-    metrics: dict[str, _Number]
+    scores: dict[str, ScoreEntry]
+    metrics: dict[str, Number]
 
 
-class _Best(Struct):
+class BestEntry(Struct):
+    """A workflow's best round, and the value by which it was chosen."""
+
     round: int
     metric: str
-    value: _Number
+    value: Number
 
 
-class _Workflow(Struct):
+class WorkflowEntry(Struct):
+    """One workflow: its rounds if it trained, and each site's score of each model if it evaluated."""
+
     name: str
     use: str
-    rounds: list[_Round] = []
-    best: _Best | None = None
-    best_mode: Literal["max", "min"] | None = None
-    evaluations: dict[str, dict[str, _Score]] = {}
-    absent: dict[str, str] = {}
+    rounds: list[RoundEntry] | UnsetType = UNSET
+    best: BestEntry | UnsetType | None = UNSET
+    best_mode: Literal["max", "min"] | UnsetType | None = UNSET
+    evaluations: dict[str, dict[str, ScoreEntry]] | UnsetType = UNSET
+    absent: dict[str, str] | UnsetType = UNSET
 
 
-class _Model(Struct):
+class ModelEntry(Struct):
+    """One model file: its hash if that is known here, the sites that have it, and the round that produced it."""
+
     sha256: str | None
     sites: list[str]
     round: int | None = None
 
 
-class _Models(Struct):
-    last: _Model | None = None
-    best: _Model | None = None
+class ErrorEntry(Struct, kw_only=True):
+    """Where and why a job ended early."""
 
-
-class _Error(Struct):
-    message: str
     site: str | None = None
     workflow: str | None = None
     round: int | None = None
+    message: str
 
 
-class _Notice(Struct):
-    time: _Number
+class NoticeEntry(Struct):
+    """Something out of the ordinary that the job outlived, such as a lost site."""
+
+    time: Number
     kind: str
     site: str | None
     round: int | None
     detail: str
 
 
-class _Warning(Struct):
+class WarningEntry(Struct):
+    """Something that is right, but may not be what the job's author meant."""
+
     site: str | None
     workflow: str
     round: int | None
     message: str
 
 
-class _Logged(Struct):
+class LoggedEntry(Struct):
+    """One value that the job's code gave to `ctx.log`."""
+
     site: str
     workflow: str
     round: int
     name: str
-    value: _Number
+    value: Number
     step: int | None = None
 
 
-class _Provenance(Struct):
+class Provenance(Struct, kw_only=True):
+    """What it takes to run the job again: its code, settings and seed, and the release of ccwf."""
+
     bundle: str
     overrides: dict[str, Any]
     seed: int
-    version: str
     settings: dict[str, str] = {}
-    simulated: bool = False
+    version: str
+    simulated: bool | UnsetType = UNSET
+    layout: str | UnsetType = UNSET
 
 
-class _Parts(Struct):
-    error: _Error | None
-    workflows: list[_Workflow]
-    models: _Models
-    events: list[_Notice]
+class ResultDocument(ResultHeader, kw_only=True):
+    """The whole of result.json."""
+
+    job_id: str
+    name: str
+    status: str
+    sites: list[str]
+    error: ErrorEntry | None
+    workflows: list[WorkflowEntry]
+    models: dict[str, Any]
+    """A ModelEntry or None for each name. A later release may add names with other values, which are not checked."""
+    events: list[NoticeEntry]
+    warnings: list[WarningEntry] = []
+    provenance: Provenance
     logged: list[Any]
-    provenance: _Provenance
-    warnings: list[_Warning] = []
+    """LoggedEntries. There may be millions, so they are converted one at a time and never held twice."""
 
 
 def check(document: dict[str, Any]) -> None:
-    """Raises msgspec's ValidationError. The logged values are checked one by one, since there may be millions."""
-    for entry in convert(document, _Parts).logged:
-        convert(entry, _Logged)
+    """Raise msgspec's ValidationError unless `document`, in plain values, is a whole result."""
+    checked = convert(document, ResultDocument)
+    for name in MODELS:
+        convert({name: checked.models.get(name)}, dict[str, ModelEntry | None])
+    for entry in checked.logged:
+        convert(entry, LoggedEntry)

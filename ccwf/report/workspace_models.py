@@ -1,58 +1,63 @@
-"""The `models` of a simulation's result: the files' real hashes, and the latest models of a run that is unfinished."""
+"""The `models` of a simulation's result.
 
-import logging
+The job store lacks two things that the workspace has: the files' real hashes, which sites keep from the server, and
+the latest models of an unfinished run, which are still only in checkpoints.
+"""
+
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from ..errors import Error
 from ..job_store.store import StoredJob
 from ..logs import log
 from ..protocol.messages import CheckpointRef
-from ..protocol.results import MODELS
-from ..storage import model_copies as copies
+from ..storage import model_copies
 from ..storage.local_copies import SITES, install_at_all, write_copy
 from ..storage.receipts import model_path, read_receipt
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
-from .result import LATEST
+from .paths import LATEST
+from .recorder import model_entries
 
 
 def models_in(
-    workspace: Path, job: StoredJob, running: bool = False, exporter: Executor | None = None
+    workspace: Path, job: StoredJob, *, running: bool = False, exporter: Executor | None = None
 ) -> dict[str, Any]:
-    """A model that is only in a checkpoint is first written: at its result sites, or apart if the job is `running`.
+    """The result's `models`. One that is only in a checkpoint is first written, and has no `sha256` if that fails.
 
-    One that cannot be written has no `sha256`. `exporter` is the executor of a job in NVFlare's layout.
+    It is written at its result sites, or to LATEST while the job is `running` and their folders are in use.
+    `exporter` is the executor of a job in another framework's layout, which adds that framework's model files.
     """
-    models: dict[str, Any] = dict.fromkeys(MODELS)
+    files = job.ledger.models()
     unwritten = job.ledger.unwritten()
-    for which, file in job.ledger.models().items():
+    for name, file in files.items():
         homes = [workspace / SITES / site for site in file.sites]
-        sha256 = file.sha256
         try:
-            if which in unwritten:
+            if name in unwritten:
                 homes = [workspace / LATEST] if running else homes
-                _write(workspace, job, which, unwritten[which], homes, exporter)
-            if sha256 is None and (receipt := read_receipt(homes[0], which)):
-                sha256 = receipt.sha256
+                _write(workspace, job, name, unwritten[name], homes, exporter)
+            if file.sha256 is None and (receipt := read_receipt(homes[0], name)):
+                files[name] = structs.replace(file, sha256=receipt.sha256)
         except (Error, OSError) as error:
-            log.log(logging.DEBUG if running else logging.WARNING, "The %s model was not written: %s", which, error)
-        models[which] = {"sha256": sha256, "sites": list(file.sites), "round": file.round}
-    return models
+            report = log.debug if running else log.warning  # a running job replaces its checkpoints all the time
+            report("The %s model was not written: %s", name, error)
+    return model_entries(files)
 
 
 def _write(
-    workspace: Path, job: StoredJob, which: str, kept: CheckpointRef, homes: list[Path], exporter: Executor | None
+    workspace: Path, job: StoredJob, name: str, checkpoint: CheckpointRef, homes: list[Path], exporter: Executor | None
 ) -> None:
     from ..tensors.model_files import read_model
 
-    if copies.holds(homes[0], which, kept) and copies.holds(homes[-1], which, kept):
-        return
-    copy = write_copy(job.order, which, kept, workspace / SERVER, workspace / SITES, homes[0])
+    if model_copies.holds(homes[0], name, checkpoint) and model_copies.holds(homes[-1], name, checkpoint):
+        return  # the homes are written in order, so those between have it too
+    copy = write_copy(job.order, name, checkpoint, workspace / SERVER, workspace / SITES, homes[0])
     if exporter is not None:
         try:
-            path = model_path(copy, which)
-            exporter._export(job.ledger.result_sites[0], which, read_model(path), path.parent)
+            path = model_path(copy, name)
+            exporter._export(job.ledger.result_sites[0], name, read_model(path), path.parent)
         except Exception as error:  # the model itself is safe, and the result is yet to be written
-            log.warning("The %s model was not written in NVFlare's formats: %s", which, error)
-    install_at_all(copy, which, kept, homes)
+            log.warning("The %s model was not written in the formats of the job's layout: %s", name, error)
+    install_at_all(copy, name, checkpoint, homes)

@@ -14,7 +14,7 @@ from ..options import option, override
 from ..protocol.events import Status
 from ..protocol.order import Order
 from ..report.html.page import leave_report
-from ..report.recorder import write_result
+from ..report.result_file import write_result
 from ..report.workspace_models import models_in
 from ..report.workspace_result import story_of
 from ..server.bundles import Bundles

@@ -2,8 +2,8 @@
 
 from ccwf.protocol.events import JobFinished, JobStarted, RoundFinished, WorkflowStarted
 from ccwf.report import recorder as record
-from ccwf.report.recorder import write_result
 from ccwf.report.result import JobResult
+from ccwf.report.result_file import write_result
 from ccwf.workflow.records import Round, Score
 
 STARTED = JobStarted("j1", "digits", ("a", "b"), "beef", {"lr": 0.5}, 7)

@@ -7,7 +7,7 @@ import pytest
 
 import ccwf
 from ccwf.protocol.events import Evaluated, Failure, JobFinished, Logged, ModelFile, Notice, RoundFinished, Status
-from ccwf.report.recorder import write_result
+from ccwf.report.result_file import write_result
 from ccwf.workflow.records import Evaluations, Round, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, document_of, scored
 

@@ -12,7 +12,8 @@ from ...console.text import printable
 from ...errors import Error
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
-from ...report.result import FILE_NAME, REPORT_NAME, model_files
+from ...report.paths import FILE_NAME, REPORT_NAME
+from ...report.recorded_result import model_files
 from ...report.terminal.summary import is_simulated
 from .. import jobs
 from ..arguments import as_path

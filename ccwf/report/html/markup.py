@@ -6,7 +6,7 @@ from html import escape
 import msgspec
 
 from ...console.text import printable
-from ..result import FILE_NAME
+from ..paths import FILE_NAME
 from .figures import Figure
 
 ROWS = 20

@@ -9,7 +9,8 @@ from typing import Any
 from ...disk import replacing
 from ...errors import Error
 from ...logs import log
-from ..result import FILE_NAME, REPORT_NAME, JobResult, result_from
+from ..paths import FILE_NAME, REPORT_NAME
+from ..recorded_result import RecordedResult
 from .markup import element
 from .sections import sections
 
@@ -29,7 +30,7 @@ style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'">
 """
 
 
-def write_report(result: JobResult, directory: Path) -> Path:
+def write_report(result: RecordedResult, directory: Path) -> Path:
     try:
         body = "\n".join(filter(None, sections(result)))
     except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
@@ -53,7 +54,7 @@ def write_report(result: JobResult, directory: Path) -> Path:
 def leave_report(document: dict[str, Any], directory: Path) -> None:
     """Write the report if that can be done. It can be made again from result.json, so it never fails a job."""
     try:
-        write_report(result_from(document, directory), directory)
+        write_report(RecordedResult._from_document(document, directory), directory)
     except Exception as error:
         log.warning("No report was written: %s", error)
         with suppress(OSError):  # an earlier attempt's must not pass for this one's

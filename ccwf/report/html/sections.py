@@ -8,7 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 from ...console.text import label
 from ...errors import listing
 from ...protocol.events import Status
-from ..result import FILE_NAME, JobResult
+from ..paths import FILE_NAME
+from ..recorded_result import RecordedResult
 from ..terminal.summary import failure_line, is_simulated, outcome, sites_of, training_row, weighted
 from ..text import counted, duration, number
 from . import figures
@@ -22,7 +23,7 @@ _VALUES_IN_A_ROUND = 300
 _TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
 
 
-def sections(result: JobResult) -> Iterator[str]:
+def sections(result: RecordedResult) -> Iterator[str]:
     yield element("h1", label(result.name, 100))
     yield _outcome(result)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
@@ -51,7 +52,7 @@ def sections(result: JobResult) -> Iterator[str]:
     yield table("Settings that differ from the job folder", [], list(result.provenance["overrides"].items()), "facts")
 
 
-def _outcome(result: JobResult) -> str:
+def _outcome(result: RecordedResult) -> str:
     if result.error:
         return element("p", failure_line(result), "outcome failed")
     text = f"Job {outcome(result.status)} on {sites_of(result)}."
@@ -186,7 +187,7 @@ def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
         yield side_by_side([*map(heat, shown), overall, *_left_out(names)])
 
 
-def _provenance(result: JobResult) -> Iterator[tuple[str, object]]:
+def _provenance(result: RecordedResult) -> Iterator[tuple[str, object]]:
     yield from (
         ("job id", result.job_id),
         ("status", result.status),

@@ -11,7 +11,8 @@ from typing import Any
 from ...console.text import label, printable
 from ...protocol.events import Status
 from ...workflow.records import Round, Score
-from ..result import FILE_NAME, REPORT_NAME, JobResult, model_files
+from ..paths import FILE_NAME, REPORT_NAME
+from ..recorded_result import RecordedResult, model_files
 from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
 
 _WIDTH = 100
@@ -19,7 +20,7 @@ _MATRICES_SHOWN = 3
 _ROWS_SHOWN = 10
 
 
-def summary(result: JobResult) -> str:
+def summary(result: RecordedResult) -> str:
     """Everything but the cause of a failure, which is `failure_line`'s. It does not end in a newline."""
     blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({sites_of(result)})."]]
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
@@ -34,7 +35,7 @@ def summary(result: JobResult) -> str:
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
-def failure_line(result: JobResult) -> str:
+def failure_line(result: RecordedResult) -> str:
     """Where and why the job ended early."""
     line = f"{'Simulated job' if is_simulated(result) else 'Job'} {outcome(result.status)}"
     error = result.error or {}
@@ -53,12 +54,12 @@ def warning_lines(warnings: Iterable[dict[str, Any]]) -> list[str]:
     return [notice_line(w["workflow"], w["site"], w["round"], w["message"]) for w in ordered]
 
 
-def is_simulated(result: JobResult) -> bool:
+def is_simulated(result: RecordedResult) -> bool:
     """Whether a server ran the job on sites that it only simulates."""
     return bool(result.provenance.get("simulated"))
 
 
-def sites_of(result: JobResult) -> str:
+def sites_of(result: RecordedResult) -> str:
     return counted_sites(result.sites, is_simulated(result))
 
 
@@ -131,7 +132,7 @@ def weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
     return Round(scores={str(index): record for index, record in enumerate(records)}).metrics
 
 
-def _places(result: JobResult) -> Iterator[list[str]]:
+def _places(result: RecordedResult) -> Iterator[list[str]]:
     if result.directory is None:
         return
     yield ["Result:", _short(result.directory / FILE_NAME)]
