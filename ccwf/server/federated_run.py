@@ -37,7 +37,7 @@ class FederatedRun:
         self._journal = journal
         self._admit = admit
         self._reporter: JobReporter | None = None  # of the server's job process, while `run` lasts
-        self._driver = SupervisorDriver(order.sites, ledger, journal, self._send, self._deploy)
+        self._driver = SupervisorDriver(order.job, order.sites, ledger, journal, send=self._send, deploy=self._deploy)
         self._streams = ServerJobStreams(
             order.job,
             transmit,

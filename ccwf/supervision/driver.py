@@ -67,12 +67,14 @@ class SupervisorDriver:
 
     def __init__(
         self,
+        job: str,
         sites: Sequence[str],
         ledger: CommitLedger,
         journal: Journal,
         send: Callable[[str, Down], None],
         deploy: Callable[[str], None],
     ) -> None:
+        self._job = job
         self._sites = sites
         self._ledger = ledger
         self._journal = journal
@@ -223,7 +225,7 @@ class SupervisorDriver:
                     self._closing_changed.clear()
                     await self._closing_changed.wait()
         except TimeoutError:
-            log.warning("no word that the job has stopped at %s", ", ".join(sorted(self._not_closed)))
+            log.warning("no word that the job has stopped at %s", ", ".join(sorted(self._not_closed)), job=self._job)
 
     # The sites' processes
 
@@ -277,7 +279,7 @@ class SupervisorDriver:
         try:
             commands = supervisor.handle(event, now - self._stalled_seconds)
         except Exception:  # its state is in doubt, and a job that nobody supervises would never end
-            log.exception("the supervisor met an internal error: %s", supervisor.describe())
+            log.exception("the supervisor met an internal error: %s", supervisor.describe(), job=self._job)
             self._supervisor = None
             self._end_workflow(Failure(Status.ABNORMAL, INTERNAL_ERROR, workflow=supervisor.plan.name))
             return
@@ -315,8 +317,8 @@ class SupervisorDriver:
             case Redeploy(site):
                 self._deploy_again(site)
             case Ignore(site, what):
-                log.info("ignored %s (from %s)", what, site, site=site)
+                log.info("ignored %s (from %s)", what, site, job=self._job, site=site)
             case LogTimeout(state):
-                log.info("a timeout fails the job: %s", state)
+                log.info("a timeout fails the job: %s", state, job=self._job)
             case Finish(failure):
                 self._end_workflow(failure)

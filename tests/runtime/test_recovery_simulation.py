@@ -58,7 +58,10 @@ def keep_state_across_views(patch):
 
 
 def prune_the_best_checkpoint(patch):
-    patch(CommitLedger, "needed", lambda self: tuple((kept.view, kept.round) for kept in (self.last,) if kept))
+    def only_the_last(self):
+        return tuple((ref.view, ref.round) for name, ref in self.results.items() if name == "last")
+
+    patch(CommitLedger, "needed", only_the_last)
 
 
 def count_commits_of_old_views(patch):

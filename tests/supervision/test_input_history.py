@@ -11,6 +11,7 @@ from ccwf.supervision.inputs import Arrived, Fault, Received, Tick
 from ccwf.supervision.phases import Phase
 from ccwf.supervision.state_machine import Supervisor
 from tests.support.federation import run_job
+from tests.support.network import JOB
 
 
 def lines_of(*events):
@@ -92,6 +93,6 @@ def test_an_internal_error_fails_the_job_and_logs_the_input_that_met_it(monkeypa
     )
     [record] = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert "committed round 0 in view 1" in record.getMessage().splitlines()[-1]
-    assert record.exc_info[0] is ZeroDivisionError
+    assert (record.exc_info[0], record.fields["job"]) == (ZeroDivisionError, JOB)
     assert len(supervisor_errors) == 1
     supervisor_errors.clear()

@@ -1,7 +1,6 @@
-"""The process in which the backends `pool` and `ray` run a whole job but for its training code.
+"""The engine's process, in which the backends `pool` and `ray` run all of a job except its functions and scripts.
 
-It holds the real coordinator, and every site's real agent and controllers, over the in-memory transport. It tells the
-server's daemon the job's events and ledger, as a `Hub` would.
+The server's daemon starts it (`launcher.py`), and stores the events and the ledger that it sends.
 """
 
 import asyncio
@@ -15,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 
 from ...errors import Error, describe
 from ...execution.disclosure import Disclosure
@@ -41,58 +39,73 @@ from ...wire.memory_peers import MemoryPeers
 from .dispatcher import Dispatcher
 from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup
 from .local_workers import local_workers
-from .module_variables import digests_by_name, places_of
+from .shared_variables import SharedVariables
 from .spill import Spill
 from .worker import TaskResult, WorkerSetup
 
-NEWS_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered
+ACTIVITY_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered into one message
 
 
 class PooledEngine:
-    def __init__(self, founding: PoolSetup, job: LoadedJob, daemon: DaemonPipe) -> None:
-        self._founding, self._job, self._daemon = founding, job, daemon
-        self._loop, self._sites = asyncio.get_running_loop(), Path(founding.sites_directory)
-        self._spill = Spill(Path(founding.directory, SPILL))
-        self._pool = Dispatcher(self._spill, self._on_done, self._on_death)
-        self._boxes: dict[str, Mailbox] = {}
-        self._news: dict[str, SiteActive] = {}
-        self._shared_modules = _shared_modules(job)
-        self._variables = digests_by_name(self._shared_modules)
-        self.coordinator = SupervisorDriver(job.sites, founding.ledger, self._journal, self._send, lambda site: None)
-        self._agents = {site: JobReporter(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
+    """A whole federation in one event loop: the real supervisor, and every site's real reporter and controllers.
+
+    They talk in memory, without keys or sockets. Each call of the job's code goes through the `Dispatcher` to a worker.
+    """
+
+    def __init__(self, setup: PoolSetup, job: LoadedJob, daemon: DaemonPipe) -> None:
+        self._setup = setup
+        self._job = job
+        self._daemon = daemon
+        self._loop = asyncio.get_running_loop()
+        self._sites_directory = Path(setup.sites_directory)
+        self._spill = Spill(Path(setup.directory, SPILL))
+        self._dispatcher = Dispatcher(self._spill, self._on_task_done, self._on_worker_died)
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._unsent_activity: dict[str, SiteActive] = {}
+        self._shared_variables = SharedVariables(job)
+        self._driver = SupervisorDriver(
+            job.id,
+            job.sites,
+            setup.ledger,
+            self._journal,
+            send=self._send,
+            deploy=lambda site: None,  # `run` starts every site's role, and none of them can be killed or restart
+        )
+        self._reporters = {site: JobReporter(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
 
     async def run(self) -> None:
-        founding = self._founding
-        workshop = WorkerSetup(
-            order=founding.order,
-            bundle=founding.bundle,
-            server_directory=founding.directory,
-            sites_directory=founding.sites_directory,
-            scratch=str(Path(founding.directory, SPILL)),
-            data=founding.data,
+        setup = self._setup
+        worker_setup = WorkerSetup(
+            order=setup.order,
+            bundle=setup.bundle,
+            server_directory=setup.directory,
+            sites_directory=setup.sites_directory,
+            scratch=str(Path(setup.directory, SPILL)),
+            data=setup.data,
         )
-        if founding.backend.name == "ray":
+        if setup.backend.name == "ray":
             from .ray_workers import ray_workers as workers
         else:
             workers = local_workers
-        self._loop.add_reader(self._daemon.socket, lambda: self._daemon.has_message() and self._hear())
+        self._loop.add_reader(self._daemon.socket, self._on_readable)
         async with (
-            workers(founding.backend, workshop, self._on_logged) as slots,
+            workers(setup.backend, worker_setup, self._on_logged) as slots,
             asyncio.TaskGroup() as group,
         ):
-            serving = group.create_task(self._pool.serve(slots))
-            for site, agent in self._agents.items():
-                group.create_task(agent.run(_PooledSite(self, site)))
-            await self.coordinator.run()
+            serving = group.create_task(self._dispatcher.serve(slots))
+            for site, reporter in self._reporters.items():
+                group.create_task(reporter.run(_PooledSite(self, site)))
+            await self._driver.run()
             serving.cancel()
 
     async def run_role(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> None:
+        """Do what the job process of that site, or of the server, would do, until cancelled."""
         tasks = TaskRunner(
-            self._job, site, self._directory_of(site), self._pool.run, asyncio.to_thread, tell, reuse=False
+            self._job, site, self._directory_of(site), self._dispatcher.run, asyncio.to_thread, tell, reuse=False
         )
-        kind = ServerRole if site == SERVER else SiteRole
-        role = kind(
-            lambda hooks: MemoryPeers(site, self._boxes),
+        role_class = ServerRole if site == SERVER else SiteRole
+        role = role_class(
+            lambda hooks: MemoryPeers(site, self._mailboxes),
             tasks,
             tell,
             rules=ALLOW_ALL,
@@ -102,57 +115,58 @@ class PooledEngine:
         await role.run(inbox.get)
 
     def _directory_of(self, site: str) -> Path:
-        return Path(self._founding.directory) if site == SERVER else self._sites / site
+        return Path(self._setup.directory) if site == SERVER else self._sites_directory / site
 
     def _receive(self, site: str, message: Up) -> None:
-        if isinstance(message, Commit | Piece) and (fault := self._shared_variable_fault()):
-            self._loop.call_soon(self.coordinator.receive, SERVER, Died(fault))  # so that nothing of it is committed
+        """Pass a reporter's message to the driver. That is deferred, since the driver may be sending right now."""
+        if isinstance(message, Commit | Piece) and (variable := self._shared_variables.first_changed()):
+            fault = (
+                f"the workflow changed {variable}, which all sites share on the backend {self._setup.backend.name}. "
+                "Keep such values in the controller or in ctx.state, or use the backend processes."
+            )
+            self._loop.call_soon(self._driver.receive, SERVER, Died(fault))  # in place of the commit, which is tainted
         else:
-            self._loop.call_soon(self.coordinator.receive, site, message)
+            self._loop.call_soon(self._driver.receive, site, message)
 
     def _send(self, site: str, message: Down) -> None:
-        self._agents[site].from_server(message)
+        self._reporters[site].from_server(message)
 
     def _journal(self, events: Sequence[Event], ledger: CommitLedger | None) -> None:
+        """Send events to the daemon. With a ledger, block the whole loop until the daemon has stored it."""
         if len(events) == 1 and isinstance(active := events[0], SiteActive):
-            if not self._news:
-                self._loop.call_later(NEWS_SPACING, self._send_news)
-            self._news[active.site] = active
+            if not self._unsent_activity:
+                self._loop.call_later(ACTIVITY_SPACING, self._send_activity)
+            self._unsent_activity[active.site] = active
             return
         self._daemon.tell(JournalEntry(list(events), ledger))
-        while ledger is not None and not self._hear():  # it must be stored before it is acted on
+        while ledger is not None and not self._read_from_daemon():  # a ledger must be stored before it is acted on
             pass
 
-    def _shared_variable_fault(self) -> str | None:
-        for name, digest in digests_by_name(self._shared_modules).items():
-            if digest != self._variables.get(name):
-                return (
-                    f"the workflow changed {name}, which all sites share on the backend {self._founding.backend.name}. "
-                    "Keep such values in the controller or in ctx.state, or use the backend processes."
-                )
-        return None
+    def _on_readable(self) -> None:
+        if self._daemon.has_message():  # `_journal` may have taken it meanwhile
+            self._read_from_daemon()
 
-    def _hear(self) -> bool:
-        """Take one message from the daemon, and say whether it confirms a ledger."""
+    def _read_from_daemon(self) -> bool:
+        """Take one message from the daemon, and return whether the wait for a ledger to be stored is over."""
         try:
             message: AbortPool | LedgerStored = self._daemon.read(AbortPool | LedgerStored)
         except EOFError:
             self._loop.remove_reader(self._daemon.socket)
-            if self._founding.ledger.outcome is None:
-                os._exit(0)  # the workers' watchdogs end them
+            if self._setup.ledger.outcome is None:
+                os._exit(0)  # the daemon is gone. Each worker's watchdog (process/child.py) then ends that worker.
             return True
         if isinstance(message, AbortPool):
-            self._loop.call_soon(self.coordinator.abort, message.reason)
+            self._loop.call_soon(self._driver.abort, message.reason)
         return isinstance(message, LedgerStored)
 
-    def _send_news(self) -> None:
-        news, self._news = self._news, {}
-        self._daemon.tell(JournalEntry(list(news.values())))
+    def _send_activity(self) -> None:
+        self._daemon.tell(JournalEntry(list(self._unsent_activity.values())))
+        self._unsent_activity.clear()
 
     def _on_logged(self, logged: FromCode) -> None:
-        self._agents[logged.site or SERVER].from_worker(logged)
+        self._reporters[logged.site or SERVER].from_worker(logged)
 
-    def _on_done(self, site: str, done: TaskResult) -> None:
+    def _on_task_done(self, site: str, done: TaskResult) -> None:
         for logged in done.logged:
             self._on_logged(logged)
         if done.output or done.outcome.error:
@@ -162,7 +176,7 @@ class PooledEngine:
                 if done.outcome.error:
                     site_log.write(logging.ERROR, done.outcome.error)
 
-    def _on_death(self, site: str | None, detail: str) -> None:
+    def _on_worker_died(self, site: str | None, detail: str) -> None:
         self._journal([Notice(time.time(), "worker_died", site, None, detail)], None)
 
 
@@ -176,37 +190,28 @@ class _PooledSite:
 
     async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
         await self.engine.run_role(self.site, inbox, tell)
-        return Died("its worker has stopped")
-
-
-def _shared_modules(job: LoadedJob) -> dict[str, ModuleType]:
-    """The job's own modules in this process, if any of them defines a site's half of a workflow."""
-    own = {name: module for name, module in list(sys.modules.items()) if _is_own(module, job)}
-    clients = (workflow.controller.client for workflow in job.workflows)
-    return own if any(client and client.__module__ in own for client in clients) else {}
-
-
-def _is_own(module: object, job: LoadedJob) -> bool:
-    return any(Path(place).is_relative_to(job.folder) for place in places_of(module))
+        return Died("its role has stopped")
 
 
 async def _main(daemon: DaemonPipe) -> None:
-    founding: PoolSetup = daemon.read(PoolSetup)
-    order, folder = founding.order, Path(founding.directory, "code")
+    setup: PoolSetup = daemon.read(PoolSetup)
+    order = setup.order
+    folder = Path(setup.directory, "code")
     sys.path.insert(0, str(folder))
 
     try:
         job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
         job = replace(job, bundle=order.bundle)
-        founding.backend.check_executor(job.executor)
-        await PooledEngine(founding, job, daemon).run()
+        setup.backend.check_executor(job.executor)
+        await PooledEngine(setup, job, daemon).run()
     except* Error as errors:
-        status = Status.ABNORMAL if founding.ledger.begun else Status.FAILED_TO_RUN
-        founding.ledger.outcome = JobFinished(Failure(status, describe(errors)), founding.ledger.models())
-        daemon.tell(JournalEntry([founding.ledger.outcome], founding.ledger))
+        status = Status.ABNORMAL if setup.ledger.begun else Status.FAILED_TO_RUN
+        setup.ledger.outcome = JobFinished(Failure(status, describe(errors)), setup.ledger.models())
+        daemon.tell(JournalEntry([setup.ledger.outcome], setup.ledger))
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000, 20, 100)  # or the collector's passes over all sites' objects would make rounds quadratic
+    # Collect garbage seldom. Each pass goes over all sites' objects, so frequent ones make a round quadratic.
+    gc.set_threshold(50_000, 20, 100)
     with suppress(EOFError):
         asyncio.run(_main(DaemonPipe(int(sys.argv.pop()))))

@@ -1,9 +1,9 @@
-"""What a site has to itself in a process of its own, given to it in a worker that serves many.
+"""Giving each site, within a worker that serves many, what it would have to itself in a process of its own.
 
 That is the job's folder as its working directory, the job's modules, the executor, the environment, and the random
 generators that an import has seeded. Together they are a *copy* of the job. Sites share one copy for as long as their
-tasks leave it unchanged, which costs nothing for each site. A site whose task changes it keeps it, and the others get
-a new one.
+tasks leave it unchanged, so that a site costs nothing. A site whose task changes the shared copy keeps that copy, and
+the others get a new one.
 """
 
 import copy
@@ -11,6 +11,7 @@ import functools
 import gc
 import itertools
 import os
+import pkgutil
 import shutil
 import sys
 import time
@@ -26,16 +27,15 @@ from ...errors import Error
 from ...execution.calls import Call, Outcome, Task
 from ...execution.loaded_job import LoadedJob
 from ...execution.user_code import UserCode
-from ...job.installed import installed
 from ...logs import log
 from ...workflow.executor import Executor
 from . import random_generators as generators
 from .module_variables import digest_of, places_of
 
-KEPT_BYTES = 512 * 2**20  # of sites' own copies, for which a worker always has room
-FEWEST_KEPT = 8  # copies that it keeps beyond that, of those that can be made again
-SPARE_BYTES = 2**30  # of the machine's memory, which the other copies must leave free
-LINKED_FROM = 2**28  # bytes that a job's file would take at all sites, from which its copies are hard links to one
+KEPT_BYTES = 512 * 2**20  # of memory that the sites' own copies may always take in a worker
+FEWEST_KEPT = 8  # beyond KEPT_BYTES, a worker keeps only this many of the copies that can be made again
+SPARE_BYTES = 2**30  # of the machine's memory, which the copies that cannot be made again must leave free
+LINKED_FROM = 2**28  # a job's file that would take this many bytes at all sites together is hard-linked, not copied
 REMEDY = (
     "Keep loaded data in ctx.cache, and what must last in ctx.state. If the variables carry nothing from round to "
     "round, say so: 'stateless: true', or the override job.stateless=true"
@@ -44,7 +44,10 @@ NO_ROOM = f"the job changes its modules' variables, and there is no memory to ke
 
 
 class JobCopy:
-    """One copy of the job. Only one at a time is entered, and only that one's modules are in `sys.modules`."""
+    """One copy of the job: a folder, the modules imported from it, and the process-wide state that goes with them.
+
+    Only one copy at a time is entered, and only that copy's modules are in `sys.modules`.
+    """
 
     def __init__(
         self, job: LoadedJob, make_code: Callable[[LoadedJob], UserCode], environment: dict[bytes, bytes]
@@ -60,12 +63,13 @@ class JobCopy:
         self._environment = environment
         self._generators: dict[str, object] = {}
         self._watched: list[str] = []
-        self._files: list[int] | None = None
-        self._variables: bytes | None = None
+        self._files: list[int] | None = None  # when each watched path was last changed
+        self._variables: bytes | None = None  # their digest after loading
         self.has_own_variables = False
         """Whether a task has changed what only this process holds, so that a new copy would not do as well."""
 
     def enter(self) -> None:
+        """Put this copy's directory, environment, generators and modules in place for the whole process."""
         os.chdir(self._directory)
         if _environment() != self._environment:
             for name in os.environb.keys() - self._environment.keys():
@@ -77,6 +81,7 @@ class JobCopy:
         self._known_modules = set(sys.modules)
 
     def leave(self) -> None:
+        """Save what `enter` puts in place, and take this copy's modules out of reach of imports."""
         self._directory = os.getcwd()  # noqa: PTH109 (it is asked for after every task, and a Path takes longer)
         self._environment = _environment()
         self._generators = generators.states(self._generators)
@@ -88,6 +93,7 @@ class JobCopy:
             sys.path_importer_cache.pop(entry, None)
 
     def load(self, site: str) -> None:
+        """Import the job's code, and note which generators that has seeded and what the variables hold then."""
         fresh = generators.reseed()
         self._code.run(Call(Task.LOAD, site))
         self._generators = generators.states(generators.used_since(fresh))
@@ -104,11 +110,11 @@ class JobCopy:
         try:
             if self._executor is not None:
                 self._executor.close()
-        except BaseException:  # sys.exit too
+        except BaseException:  # also the SystemExit of a job that calls sys.exit
             log.exception("the executor failed to close")
 
     def watch_files(self) -> None:
-        """Note what the folder is like, for `has_own_files`."""
+        """Note when each file in the folder was last changed, for `has_own_files` to compare with."""
         paths = [self.folder, *(path for path in self.folder.rglob("*") if "__pycache__" not in path.parts)]
         self._watched = list(map(str, paths))
         for path in self._watched:
@@ -116,10 +122,11 @@ class JobCopy:
         self._files = self._times_of_change()
 
     def has_own_files(self) -> bool:
+        """Whether a task has changed the folder since `watch_files`, or may have."""
         return self._files is None or self._times_of_change() != self._files
 
     def move_to(self, folder: Path) -> None:
-        """A link stays behind, since the modules know their files by the old path."""
+        """Move the copy's folder. A symbolic link stays behind, since the modules know their files by the old path."""
         self.folder.rename(folder)
         self.folder.symlink_to(folder)
         self._roots = (*self._roots, f"{folder}/")
@@ -140,7 +147,8 @@ class JobCopy:
     def _own_modules(self) -> dict[str, ModuleType]:
         if len(sys.modules) != len(self._known_modules):
             for name in sorted(sys.modules.keys() - self._known_modules):
-                if any(map(self._is_own, places_of(module := sys.modules[name]))):
+                module = sys.modules[name]
+                if any(map(self._is_own, places_of(module))):
                     self._modules[name] = module
             self._known_modules = set(sys.modules)
         return self._modules
@@ -150,9 +158,11 @@ class JobCopy:
 
 
 class JobCopies:
-    """A worker's copies of the job, whose folder is the original of theirs.
+    """All copies of the job in one worker: the shared one, and those that sites keep. It runs each call in the right
+    one.
 
-    `directory_of` gives a site's directory, and `on_site` is told before code runs whose output belongs to a site.
+    Their folders are copied from `job.folder`. `directory_of` gives a site's directory, and `on_site` is called before
+    any code runs whose output belongs to that site.
     """
 
     def __init__(
@@ -170,14 +180,14 @@ class JobCopies:
         self._environment = _environment()
         self._numbers = itertools.count(1)
         self._shared: JobCopy | None = None
-        self._kept: dict[str, JobCopy] = {}  # the site that was served last comes last
+        self._kept: dict[str, JobCopy] = {}  # by site, the least recently used first
         self._entered: JobCopy | None = None
         self._memory_before: int | None = None
         files = (path for path in job.folder.rglob("*") if path.is_file())
         self._linked = {path: _backdate(path) for path in files if path.stat().st_size * len(job.sites) >= LINKED_FROM}
 
     def prepare(self, site: str) -> None:
-        """Import the job's code ahead of the first task, where no site needs to be known for that."""
+        """Import the job's code ahead of the first task, if sites can share it. What that prints goes to `site`."""
         if self._shareable:
             self._shared_copy(site)
 
@@ -243,7 +253,7 @@ class JobCopies:
 
     def _copy_file(self, source: str, target: str) -> None:
         if Path(source) in self._linked:
-            with suppress(OSError):  # a file system has no links, or a file has as many as it can
+            with suppress(OSError):  # the file system may have no hard links, or this file as many as it can
                 os.link(source, target)
                 return
         shutil.copy2(source, target)
@@ -257,12 +267,12 @@ class JobCopies:
         return job_copy
 
     def _make_room(self, site: str) -> None:
-        """For one more copy. Only one that holds nothing of value is given up for it."""
+        """Make room for one more copy. Only a copy that can be made again from its folder is given up for it."""
         if not self._kept:
             return
         if self._memory_before is None:  # the libraries are loaded by now
             self._memory_before = _memory()
-            gc.freeze()  # so that collecting a copy does not go through them all
+            gc.freeze()  # so that collecting a closed copy need not go through the libraries' objects
         if _memory() - self._memory_before <= KEPT_BYTES:
             return
         spare = [name for name, kept in self._kept.items() if self._job.stateless or not kept.has_own_variables]
@@ -282,13 +292,13 @@ class JobCopies:
 
 
 def _is_shareable(executor: Executor | None) -> bool:
-    """Any executor but `module` may do with the `ctx` of its `load` what it likes, so each site gets its own."""
+    """Whether sites can share this executor. Any but `module` may keep the `ctx` of its `load`, which is one site's."""
     return executor is None or type(executor) is _module_executor()
 
 
 @functools.cache
 def _module_executor() -> object:
-    return installed("ccwf.executors")["module"].load()
+    return pkgutil.resolve_name("ccwf.executors:FunctionExecutor")
 
 
 def _is_relative(entry: str) -> bool:
@@ -297,7 +307,7 @@ def _is_relative(entry: str) -> bool:
 
 
 def _backdate(path: str | Path) -> int:
-    """The time of its last change, set back so that another within the same tick of the clock will show."""
+    """Set a recent time of change back, so that a change within the same clock tick will show. Returns that time."""
     earlier = time.time() - 10
     if os.lstat(path).st_mtime > earlier + 5:
         os.utime(path, (earlier, earlier), follow_symlinks=False)
@@ -305,7 +315,7 @@ def _backdate(path: str | Path) -> int:
 
 
 def _environment() -> dict[bytes, bytes]:
-    """`os.environ.copy()` decodes each entry, which takes as long as a light task does."""
+    """A copy of the environment, as bytes. `os.environ.copy()` decodes it, which takes as long as a light task."""
     return dict(vars(os.environ)["_data"])
 
 

@@ -1,9 +1,9 @@
-"""The server's side of a job on the backends `pool` and `ray`. The job itself runs in a `colony` process."""
+"""The server daemon's side of a job on the backends `pool` and `ray`. The job itself runs in `engine_process.py`."""
 
 import asyncio
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,36 +25,48 @@ from ...supervision.driver import Journal
 from ...trust.credentials import SERVER
 from ..backend import Backend
 
-SPILL = "spill"  # within the job's directory: the colony's files, which go when it has ended in any way
-ABORT_PATIENCE = 1.0  # then a workflow's own code is taken to be holding the colony's loop
+SPILL = "spill"  # the engine's temporary files within the job's directory, removed however its process ends
+ABORT_PATIENCE = 1.0  # seconds; after them, a workflow's own code is taken to be blocking the engine's event loop
 
 
 class PoolSetup(Struct, frozen=True):
+    """The daemon's first message to the engine's process: all that it needs to run the job."""
+
     order: Order
     bundle: bytes
     ledger: CommitLedger
     backend: Backend
     directory: str
+    """The server's directory for the job."""
     sites_directory: str
     data: dict[str, str]
+    """The path of each site's data."""
 
 
 class AbortPool(Struct, frozen=True, tag=True):
+    """The daemon tells the engine's process to abort the job."""
+
     reason: str
 
 
 class LedgerStored(Struct, frozen=True, tag=True):
-    """The ledger is stored."""
+    """The daemon tells the engine's process that the ledger of its last `JournalEntry` is on the disk."""
 
 
 class JournalEntry(Struct, frozen=True, tag=True):
+    """The engine's process gives the daemon events to store and, if it has changed, the ledger with them."""
+
     events: list[Event]
     ledger: CommitLedger | None = None
 
 
 @dataclass
 class PooledRun:
-    """What the server's `Jobs` runs in place of a `Hub`."""
+    """One run of a job on pooled sites, at the server. It is to those what `FederatedRun` is to real sites.
+
+    It starts the engine's process, stores what that sends, and gives the job an outcome if the process ends without
+    one.
+    """
 
     backend: Backend
     sites_directory: Callable[[str], Path]
@@ -62,46 +74,58 @@ class PooledRun:
     order: Order
     ledger: CommitLedger
     journal: Journal
-
-    def __post_init__(self) -> None:
-        self.activity: dict[str, SiteActive] = {}
-        self.heard: dict[str, float] = {}
-        self._aborted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    activity: dict[str, SiteActive] = field(init=False, default_factory=dict)
+    heard: dict[str, float] = field(init=False, default_factory=dict)
+    _aborted: asyncio.Future[str] = field(init=False, default_factory=asyncio.Future)  # its result is the reason
 
     def abort(self, reason: str) -> None:
         if not self._aborted.done():
             self._aborted.set_result(reason)
 
     async def run(self, launcher: Launcher) -> None:
-        ledger, directory = self.ledger, launcher.directory
         try:
-            data = {site: str(path) for site, path in (await asyncio.to_thread(self.data, self.order)).items()}
-            bundle = await launcher.bundle()
-            sites = self.sites_directory(self.order.job)
-            founding = PoolSetup(self.order, bundle, ledger, self.backend, str(directory), str(sites), data)
-            await launcher.unpack()
-            await asyncio.to_thread(_restore_sites_copies, bundle, sites)
-            async with (
-                spawn("ccwf.simulation.pool.engine_process", directory / "code", self.backend.environment()) as child,
-                open_pipe(child) as pipe,
-            ):
-                pipe.send(founding)
-                with open_log(directory, SERVER, self.order.job) as job_log:
-                    await self._attend(child, pipe, job_log)
-            reason = child.how_it_ended()
+            reason = await self._run_engine(launcher)
         except (Error, OSError) as error:
             reason = f"cannot run the job: {error}"
-        await asyncio.to_thread(shutil.rmtree, directory / SPILL, ignore_errors=True)
-        failure = (
-            Failure(Status.ABORTED, self._aborted.result())
-            if self._aborted.done()
-            else Failure(Status.ABNORMAL if ledger.view else Status.FAILED_TO_RUN, reason)
+        await asyncio.to_thread(shutil.rmtree, launcher.directory / SPILL, ignore_errors=True)
+        ledger = self.ledger
+        if ledger.outcome is None:
+            ledger.outcome = JobFinished(self._failure(reason), ledger.models())
+        self.journal([ledger.outcome], ledger)  # the end is told only now, when the job's processes are gone
+
+    async def _run_engine(self, launcher: Launcher) -> str:
+        """Run the engine's process, and return how it ended."""
+        directory = launcher.directory
+        data = await asyncio.to_thread(self.data, self.order)
+        sites_directory = self.sites_directory(self.order.job)
+        setup = PoolSetup(
+            order=self.order,
+            bundle=await launcher.bundle(),
+            ledger=self.ledger,
+            backend=self.backend,
+            directory=str(directory),
+            sites_directory=str(sites_directory),
+            data={site: str(path) for site, path in data.items()},
         )
-        ledger.outcome = ledger.outcome or JobFinished(failure, ledger.models())
-        self.journal([ledger.outcome], ledger)  # only now, when its processes are gone
+        await launcher.unpack()
+        await asyncio.to_thread(_restore_sites_copies, setup.bundle, sites_directory)
+        async with (
+            spawn("ccwf.simulation.pool.engine_process", directory / "code", self.backend.environment()) as child,
+            open_pipe(child) as pipe,
+        ):
+            pipe.send(setup)
+            with open_log(directory, SERVER, self.order.job) as job_log:
+                await self._attend(child, pipe, job_log)
+        return child.how_it_ended()
+
+    def _failure(self, reason: str) -> Failure:
+        if self._aborted.done():
+            return Failure(Status.ABORTED, self._aborted.result())
+        return Failure(Status.ABNORMAL if self.ledger.view else Status.FAILED_TO_RUN, reason)
 
     async def _attend(self, child: Child, pipe: ChildPipe, job_log: JobLog) -> None:
-        child.patience = 20  # to stop its workers, or a Ray that it started
+        """Take the engine's messages until the job has finished or the process has ended, or shortly after an abort."""
+        child.patience = 20  # seconds for it to stop its workers, or a Ray that it has started
         listen = pipe.listen(JournalEntry | LogLine, partial(self._on_message, pipe, job_log))
         attending = asyncio.create_task(attend(child, listen, output_to(job_log)))
         try:
@@ -118,23 +142,25 @@ class PooledRun:
             attending.result()
 
     def _on_message(self, pipe: ChildPipe, job_log: JobLog, message: JournalEntry | LogLine) -> bool:
-        """Returns whether the job has finished."""
+        """Store or log one message of the engine. Returns whether the job has finished."""
         if isinstance(message, LogLine):
             job_log.write(message.level, message.event, message.fields)
             return False
-        for field in CommitLedger.__struct_fields__ if message.ledger else ():
-            setattr(self.ledger, field, getattr(message.ledger, field))
+        if message.ledger is not None:  # it is copied in place, since the server's stored job holds the same object
+            for name in CommitLedger.__struct_fields__:
+                setattr(self.ledger, name, getattr(message.ledger, name))
         for event in message.events:
             if isinstance(event, SiteActive):
                 self.activity[event.site] = event
                 self.heard[event.site] = asyncio.get_running_loop().time()
-        self.journal([e for e in message.events if not isinstance(e, JobFinished)], message.ledger and self.ledger)
+        events = [event for event in message.events if not isinstance(event, JobFinished)]
+        self.journal(events, None if message.ledger is None else self.ledger)
         if message.ledger is not None:
             pipe.send(LedgerStored())
         return any(isinstance(event, JobFinished) for event in message.events)
 
 
 def _restore_sites_copies(bundle: bytes, sites: Path) -> None:
-    """An earlier attempt left a copy of the job's folder at each site that changed it."""
+    """Put the bundle's files back in each copy of the job's folder that an earlier attempt left at a site."""
     for folder in sites.glob("*/code"):
         restore_bundle(bundle, folder)

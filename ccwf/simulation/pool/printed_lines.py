@@ -10,7 +10,10 @@ from ...process.attend import MAX_LINE
 
 
 class PrintedLines(io.RawIOBase):
-    """One for all tasks, since a logging handler keeps the stream that it first saw."""
+    """A stream that stands in for a worker's stdout and stderr, and hands what is written to `on_lines`.
+
+    One stream serves all tasks of all sites, since a logging handler keeps the stream that it first saw.
+    """
 
     name = "<output>"
 
@@ -38,12 +41,13 @@ class PrintedLines(io.RawIOBase):
             self._unfinished = ""
 
     def fileno(self) -> int:
-        """For faulthandler and subprocesses, which then write to the worker's own stderr."""
+        """The worker's own stderr, for faulthandler and subprocesses, which need a real file."""
         return 2
 
     def close(self) -> None:
-        """The next site needs it too."""
+        """Do nothing. A job's code may close its stdout, and the next site's task needs it too."""
 
     def _pass_on(self, lines: list[str]) -> None:
-        if pieces := [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line), MAX_LINE)]:
+        pieces = [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line), MAX_LINE)]
+        if pieces:
             self._on_lines(pieces)

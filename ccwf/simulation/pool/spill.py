@@ -19,14 +19,15 @@ from ...tensors.model_files import write_model
 from ...tensors.origin import Origin
 from ...tensors.packed import Packed, Source
 
-IN_MEMORY = 16 * 1024  # bytes; a smaller update costs less than the rest of its site
+IN_MEMORY = 16 * 1024  # bytes; an update up to this size stays in memory, where it takes less than its site does
 
 
 class Spilled:
-    """Its file goes when it does."""
+    """A model that waits in a file, and is read in ranges or mapped whole. The file is deleted with this object."""
 
     def __init__(self, layout: Layout, path: Path) -> None:
-        self.layout, self._path = layout, path
+        self.layout = layout
+        self._path = path
         self._mapped: weakref.ref[Packed] | None = None
         weakref.finalize(self, path.unlink, missing_ok=True)
 
@@ -34,24 +35,28 @@ class Spilled:
         return np.fromfile(self._path, np.uint8, length, offset=offset)
 
     async def load(self) -> Packed:
-        if (model := self._mapped() if self._mapped else None) is None:
+        model = self._mapped() if self._mapped else None
+        if model is None:
             with self._path.open("rb") as file:
-                model = Packed(
-                    self.layout, np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-                )
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            model = Packed(self.layout, np.frombuffer(mapping, np.uint8))
             self._mapped = weakref.ref(model)
         return model
 
 
 class Spill:
+    """The files of one run that stand in for memory: the sites' updates, and the one copy of each result."""
+
     def __init__(self, directory: Path) -> None:
-        shutil.rmtree(directory, ignore_errors=True)  # of a run that was killed
+        shutil.rmtree(directory, ignore_errors=True)  # a run that was killed may have left it
         directory.mkdir(parents=True)
-        self._directory, self._names = directory, itertools.count()
+        self._directory = directory
+        self._names = itertools.count()
         self._written: weakref.WeakKeyDictionary[Packed, tuple[Path, str]] = weakref.WeakKeyDictionary()
         self._writing = threading.Lock()
 
     async def keep(self, model: Packed) -> Source:
+        """Return the model as a `Spilled` file, or as it is if it is small."""
         if model.layout.nbytes <= IN_MEMORY:
             return model
         path = self._directory / str(next(self._names))
@@ -62,15 +67,21 @@ class Spill:
         return Spilled(model.layout, path)
 
     def write_model(self, model: Packed, path: Path, origin: Origin) -> str:
-        """A `Packed` is read from one commit, so it always comes with the same `origin`."""
+        """Write a site's result, and return its SHA-256. A model that was written before gets a hard link to that file.
+
+        The earlier file has the right `origin`, since a `Packed` is read from one commit.
+        """
         with self._writing:
-            for earlier in [earlier for earlier, (source, _) in self._written.items() if source == path]:
-                del self._written[earlier]  # that file is about to be replaced
+            for earlier, (earlier_path, _) in list(self._written.items()):
+                if earlier_path == path:  # that file is about to be replaced
+                    del self._written[earlier]
             if model in self._written:
-                with suppress(OSError):  # a file system has no links, or a file has as many as it can
+                earlier_path, sha256 = self._written[model]
+                with suppress(OSError):  # the file system may have no hard links, or this file as many as it can
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.unlink(missing_ok=True)
-                    os.link(self._written[model][0], path)
-                    return self._written[model][1]
-            self._written[model] = path, write_model(model, path, origin)
-            return self._written[model][1]
+                    os.link(earlier_path, path)
+                    return sha256
+            sha256 = write_model(model, path, origin)
+            self._written[model] = (path, sha256)
+            return sha256
