@@ -158,8 +158,7 @@ class JobCopy:
 
 
 class JobCopies:
-    """All copies of the job in one worker: the shared one, and those that sites keep. It runs each call in the right
-    one.
+    """All copies of the job in one worker: the shared one, and those that sites keep. A call runs in its site's.
 
     Their folders are copied from `job.folder`. `directory_of` gives a site's directory, and `on_site` is called before
     any code runs whose output belongs to that site.
@@ -298,6 +297,7 @@ def _is_shareable(executor: Executor | None) -> bool:
 
 @functools.cache
 def _module_executor() -> object:
+    """The class of the executor `module`. It is looked up by name, since the executors are plugins of the core."""
     return pkgutil.resolve_name("ccwf.executors:FunctionExecutor")
 
 

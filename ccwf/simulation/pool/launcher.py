@@ -64,8 +64,7 @@ class JournalEntry(Struct, frozen=True, tag=True):
 class PooledRun:
     """One run of a job on pooled sites, at the server. It is to those what `FederatedRun` is to real sites.
 
-    It starts the engine's process, stores what that sends, and gives the job an outcome if the process ends without
-    one.
+    It starts the engine's process, stores what that sends, and fails the job if the process ends before it.
     """
 
     backend: Backend

@@ -6,28 +6,24 @@ import math
 import sys
 import textwrap
 
-import numpy as np
 import pytest
 
-from ccwf.codec import decode, encode
+from ccwf.execution.calls import Call, Task
 from ccwf.job.bundle import make_bundle
 from ccwf.job.load import load_job
 from ccwf.job.orders import make_order
 from ccwf.simulation.loopback import SUBMITTER
 from ccwf.simulation.pool import job_copies as copies
-from ccwf.simulation.pool import worker as bench
-from ccwf.simulation.pool.worker import Batch, Blob, PoolWorker, Snapshot, Task, TaskResult, WorkerSetup
-from ccwf.tensors.packed import pack
-from ccwf.workflow.value_codec import NO_STATE
+from ccwf.simulation.pool.worker import Batch, PoolWorker, WorkerSetup
 from tests.end_to_end.harness import write_job
 
 SITES = ("a", "b", "c")
 
 
 @pytest.fixture
-def evaluate(tmp_path, monkeypatch):
+def evaluate(tmp_path, monkeypatch, caplog):
     """Gives a function that makes a worker, and has it evaluate `expression` for each of some sites in turn."""
-    benches = []
+    workers = []
 
     def evaluate(definitions, expression, sites="abab", **keys):
         code = f"{textwrap.dedent(definitions)}\ndef evaluate(weights, ctx):\n"
@@ -35,26 +31,26 @@ def evaluate(tmp_path, monkeypatch):
         bundle = make_bundle(job)
         order = make_order(load_job(job), bundle.digest, {}, SITES, SUBMITTER)
         places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
-        benches.append(PoolWorker(WorkerSetup(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
-        batches = (Batch([], [Task("evaluate", site, 0, 0, None, Snapshot.of(NO_STATE))]) for site in sites)
-        return [decode(benches[0].run(encode(batch)), list[TaskResult])[0] for batch in batches]
+        workers.append(PoolWorker(WorkerSetup(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
+        return [workers[0].run(Batch([Call(Task.EVALUATE, site)]))[0] for site in sites]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(logging.getLogger("ccwf.engine"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("ccwf.engine"), "propagate", True)
+    caplog.set_level(logging.NOTSET, "ccwf.engine")  # so that the level that the worker sets is undone
     for name in ("task", "toy"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     yield evaluate
-    benches[0].close()
+    workers[0].close()
     gc.unfreeze()
     for name in ("task", "toy"):
         sys.modules.pop(name, None)
 
 
 def values(results):
-    assert [done.error for done in results] == [None] * len(results)
-    return [done.score.metrics["value"] for done in results]
+    assert [done.outcome.error for done in results] == [None] * len(results)
+    return [done.outcome.score.metrics["value"] for done in results]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +141,7 @@ def test_tensors_that_are_only_read_are_shared(evaluate):
 def test_a_read_only_array_is_not_read_after_each_task(evaluate):
     definitions = "X = np.zeros(1); ALIAS = X.ctypes.data; X.flags.writeable = False"
     [done] = evaluate(definitions, "ctypes.memset(ALIAS, 1, 1) and 1", "a")
-    assert (done.error, done.kept) == (None, False)
+    assert (done.outcome.error, done.kept) == (None, False)
 
 
 @pytest.fixture
@@ -161,7 +157,7 @@ def test_a_crowded_worker_forgets_no_sites_variables(evaluate, crowded):
 
 def test_a_job_whose_variables_do_not_fit_in_memory_is_refused(evaluate, crowded, monkeypatch):
     monkeypatch.setattr(copies, "SPARE_BYTES", math.inf)
-    assert [done.error for done in evaluate("SEEN = []", "SEEN.append(1) or 1", "ab")] == [None, copies.NO_ROOM]
+    assert [done.outcome.error for done in evaluate("SEEN = []", "SEEN.append(1) or 1", "ab")] == [None, copies.NO_ROOM]
 
 
 def test_a_crowded_worker_gives_up_the_copy_of_a_stateless_job_that_has_waited_longest(evaluate, crowded):
@@ -178,11 +174,4 @@ def test_a_site_that_only_writes_files_loses_nothing_with_its_copy(evaluate, cro
 def test_changing_a_file_that_is_too_large_to_copy_for_each_site_is_refused(evaluate, monkeypatch):
     monkeypatch.setattr(copies, "LINKED_FROM", 1)
     [done] = evaluate("", "Path('job.yaml').write_text('')", "a")
-    assert "changed its file job.yaml" in done.error
-
-
-def test_a_model_travels_in_pieces(monkeypatch):
-    monkeypatch.setattr(bench, "PIECE", 100)
-    blob = decode(encode(Blob.of(pack({"w": np.arange(100.0)}))), Blob)
-    assert max(piece.nbytes for piece in blob.pieces) == 100
-    assert blob.model().copy()["w"].tolist() == list(range(100))
+    assert "changed its file job.yaml" in done.outcome.error
