@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import UNSET, structs, to_builtins
 
-from .. import __version__
 from ..protocol import events
 from ..protocol.results import with_models
+from ..version import __version__
 from ..workflow.records import Evaluations, Round, Score
 from . import schema
 from .logged import LoggedValues
