@@ -229,8 +229,11 @@ def test_an_oversized_folder_is_refused_and_what_is_ignored_never_reaches_a_site
     with pytest.raises(ConfigError, match=r"largest files are data/scans\.bin \(600"):
         boss.submit_job(folder)
     (folder / ".ccwfignore").write_text("data/\n")
-    assert boss.wait_for_job(job := boss.submit_job(folder)).status == COMPLETED
-    assert not {".git", "env", "data"} & {path.name for path in cluster.kits.glob(f"north/jobs/{job}/code/*")}
+    job = boss.submit_job(folder)
+    assert boss.wait_for_job(job).status == COMPLETED
+    arrived = {path.name for path in (cluster.kits / "north/jobs" / job / "code").iterdir()}
+    assert "job.yaml" in arrived
+    assert not {".git", "env", "data"} & arrived
 
 
 def test_jobs_run_side_by_side_up_to_max_jobs(boss, tmp_path):
@@ -246,6 +249,7 @@ def test_jobs_run_side_by_side_up_to_max_jobs(boss, tmp_path):
 def test_deleting_a_job_clears_its_checkpoints_and_keeps_the_sites_models(cluster, boss, tmp_path):
     boss.wait_for_job(job := boss.submit_job(write_job(tmp_path, params={"unique": 1})))
     bundle = boss.get_job_meta(job)["bundle"]
+    assert (cluster.kits / "hub" / "bundles" / bundle).exists()
     boss.delete_job(job)
     assert not (cluster.kits / "hub" / "bundles" / bundle).exists()
     assert {path.name for path in cluster.kits.glob(f"*/jobs/{job}/*")} == {
