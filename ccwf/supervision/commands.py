@@ -47,9 +47,10 @@ class Ignore:
 
 
 @dataclass(frozen=True, slots=True)
-class LogTimeout:
-    """Log how the workflow stood when a timeout failed it."""
+class LogState:
+    """Log how the workflow stands and what led to that, for an operator who wants to know why it is stuck."""
 
+    occasion: str
     state: str
 
 
@@ -60,5 +61,5 @@ class Finish:
     failure: Failure | None
 
 
-Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | LogTimeout | Finish | RoundFinished | Evaluated
+Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | LogState | Finish | RoundFinished | Evaluated
 """An event among the commands is to be added to the job's events."""

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import structs
 
@@ -43,7 +43,7 @@ from ..tables.shapes import TableComparison, TableShape
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, process_id
 from ..workflow.server_controller import ServerSideController
-from .commands import Command, Finish, Ignore, LogTimeout, Note, Redeploy, Save, Send
+from .commands import Command, Finish, Ignore, LogState, Note, Redeploy, Save, Send
 from .commit_ledger import CommitLedger
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
 from .state_machine import Supervisor
@@ -279,13 +279,14 @@ class SupervisorDriver:
         try:
             commands = supervisor.handle(event, now - self._stalled_seconds)
         except Exception:  # its state is in doubt, and a job that nobody supervises would never end
-            log.exception("the supervisor met an internal error: %s", supervisor.describe(), job=self._job)
+            fields = self._log_fields(supervisor.plan)
+            log.exception("the supervisor met an internal error: %s", supervisor.describe(), **fields)
             self._supervisor = None
             self._end_workflow(Failure(Status.ABNORMAL, INTERNAL_ERROR, workflow=supervisor.plan.name))
             return
         self._store(commands)
         for command in commands:
-            self._carry_out(command)
+            self._carry_out(command, supervisor.plan)
         due = max(supervisor.deadline() + self._stalled_seconds + 1e-6, now)  # never early by a rounding error
         if due < (self._timer.when() if self._timer else math.inf):
             self._stop_timer()
@@ -307,7 +308,7 @@ class SupervisorDriver:
         if events or Save() in commands:
             self._journal(events, self._ledger)
 
-    def _carry_out(self, command: Command) -> None:
+    def _carry_out(self, command: Command, plan: Plan) -> None:
         match command:
             case Send(sites, message):
                 if isinstance(message, View):
@@ -317,8 +318,13 @@ class SupervisorDriver:
             case Redeploy(site):
                 self._deploy_again(site)
             case Ignore(site, what):
-                log.info("ignored %s (from %s)", what, site, job=self._job, site=site)
-            case LogTimeout(state):
-                log.info("a timeout fails the job: %s", state, job=self._job)
+                log.info("ignored %s (from %s)", what, site, site=site, **self._log_fields(plan))
+            case LogState(occasion, state):
+                log.info("%s: %s", occasion, state, **self._log_fields(plan))
             case Finish(failure):
                 self._end_workflow(failure)
+
+    def _log_fields(self, plan: Plan) -> dict[str, Any]:
+        under_way = self._ledger.begun and not self._ledger.final
+        round = self._ledger.round_under_way(plan) if under_way else None
+        return {"job": self._job, "workflow": plan.name, "round": round}

@@ -1,5 +1,6 @@
 """Noticing that a workflow is stuck although all of its sites still report."""
 
+import math
 from collections.abc import Iterable
 
 from ..protocol.messages import FINISHED, Report
@@ -12,9 +13,19 @@ class ProgressWatch:
         self._timeout = timeout
         self._reports: dict[str, Report] = {}
         self.deadline = timeout
+        self.halfway = timeout / 2
+        """When the lack of progress is worth a line in the log. It is infinite once that is written."""
 
     def progressed(self, now: float) -> None:
         self.deadline = now + self._timeout
+        self.halfway = now + self._timeout / 2
+
+    def passes_halfway(self, now: float) -> bool:
+        """Whether half of the timeout has gone by without progress. It is True only once for each such wait."""
+        if now < self.halfway:
+            return False
+        self.halfway = math.inf
+        return True
 
     def is_news(self, site: str, report: Report) -> bool:
         """Whether the report's status differs from the site's last one. If not, it is a mere heartbeat."""

@@ -29,7 +29,7 @@ from ..protocol.messages import (
 )
 from ..protocol.plan import Plan
 from ..trust.credentials import SERVER
-from .commands import Command, Finish, Ignore, LogTimeout, Note, Redeploy, Save, Send
+from .commands import Command, Finish, Ignore, LogState, Note, Redeploy, Save, Send
 from .commit_ledger import CommitLedger
 from .input_history import InputHistory
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
@@ -104,7 +104,7 @@ class Supervisor:
         if self.phase is Phase.CONFIGURING:  # a restart can undo the quorum after the grace has begun
             deadlines.append(self._grace_by if self._sites.has_quorum else self._configure_by)
         elif self._has_views:
-            deadlines += [self._holders_by, self._progress.deadline]
+            deadlines += [self._holders_by, self._progress.halfway, self._progress.deadline]
         return min(deadlines)
 
     def describe(self) -> str:
@@ -225,7 +225,9 @@ class Supervisor:
         if self._failure is not None:
             return
         if timed_out:
-            self._emit(LogTimeout(self.describe()))
+            self._emit(LogState("a timeout fails the job", self.describe()))
+        elif status is Status.ABORTED:  # an admin may have given up on a job that is stuck
+            self._emit(LogState("the job is aborted", self.describe()))
         if not self._ledger.begun:
             status = status if status in (Status.ABORTED, Status.CAN_NOT_SCHEDULE) else Status.FAILED_TO_RUN
             round = None
@@ -367,13 +369,17 @@ class Supervisor:
             self._emit(Send([*self._sites.live, SERVER], recorded))
 
     def _check_progress(self) -> None:
-        if self._has_views and self._now >= self._progress.deadline:
+        if not self._has_views:
+            return
+        if self._now >= self._progress.deadline:
             live = self._sites.live
             actions = self._progress.waited_for([*live, SERVER] if "sub_flow" in self.plan.hooks else live)
             waited = listing([f"{site} ({action})" for site, action in actions.items()])
             why = f"no progress within progress_timeout ({self.plan.progress_timeout:g} s); waited for {waited}"
             culprit = next(iter(actions)) if len(actions) == 1 else None
             self._fail(Status.ABNORMAL, why, culprit, timed_out=True)
+        elif self._progress.passes_halfway(self._now):
+            self._emit(LogState(f"no progress for {self.plan.progress_timeout / 2:g} s", self.describe()))
 
     # Sites that are lost, and sites that come back
 

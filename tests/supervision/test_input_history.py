@@ -1,4 +1,4 @@
-"""What the server's log says of a job that a timeout or an internal error has failed."""
+"""What the server's log says of a job that is stuck, or that a timeout or an internal error has failed."""
 
 import asyncio
 import logging
@@ -64,6 +64,30 @@ def test_a_job_that_is_stuck_for_an_hour_logs_what_led_to_that_and_no_heartbeats
     [logged] = [message for message in caplog.messages if "a timeout fails the job" in message]
     assert "workflow swarm is running, with view 1\nready: a, b, c\n" in logged
     assert "committed round 0 in view 1" in logged
+
+
+def test_a_stuck_job_is_described_once_while_it_still_runs_and_again_when_it_is_aborted(caplog):
+    def described():
+        return [record for record in caplog.records if " s ago, " in record.getMessage()]
+
+    async def freeze_b_and_give_up(federation):
+        await federation.committed(0)
+        federation.task_seconds["b"] = 10_000
+        await asyncio.sleep(1700)
+        assert described() == []
+        await asyncio.sleep(1700)
+        assert (len(described()), federation.over) == (1, False)
+        federation.machines["server"].end.abort("by boss")
+
+    with caplog.at_level(logging.INFO, "ccwf"):
+        outcome = run_job(Swarm(num_rounds=5), story=freeze_b_and_give_up)
+    assert outcome.status == "FINISHED:ABORTED"
+    stuck, aborted = described()
+    assert stuck.getMessage().startswith("no progress for 1800 s: workflow swarm is running")
+    assert aborted.getMessage().startswith("the job is aborted: workflow swarm is running")
+    for record in (stuck, aborted):
+        assert f"b reported in view 1, round {record.fields['round']}: training" in record.getMessage()
+        assert (record.fields["job"], record.fields["workflow"]) == (JOB, "swarm")
 
 
 def test_a_silent_site_that_fails_the_job_is_shown_in_its_state(caplog):
