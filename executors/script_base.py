@@ -1,6 +1,7 @@
 """What the script and command executors share: their arguments, and the surroundings that a script runs in.
 
-These executors are the other end of `ccwf.client`, and the only built-ins that use private modules: those of it.
+These executors are the other end of `ccwf.client`. So, unlike the other built-ins, they use private modules: those of
+that package, and the hosts of scripts. They import them late, since `ccwf check` must not load NumPy.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 import ccwf
+from ccwf.workflow.source_scan import imports_in
 
 from . import placeholders
 
@@ -27,6 +29,12 @@ TASK_NAMES = {"train": "train", "evaluate": "validate", "submit_model": "submit_
 
 
 class ScriptBase(ccwf.Executor):
+    """The base of the executors whose training code uses `ccwf.client`.
+
+    It sets the working directory, the environment and the import path. A subclass checks its own kind of code, and
+    makes the host that runs it.
+    """
+
     tasks: list[Literal["train", "evaluate", "submit_model"]] = ["train"]  # noqa: RUF012
     tensors: Literal["auto", "numpy", "torch"] = "auto"
     task_names: dict[str, str] = {}  # noqa: RUF012
@@ -77,12 +85,12 @@ class ScriptBase(ccwf.Executor):
             yield self._line_argument, str(error)
 
     def offers(self, folder: Path) -> set[str]:
-        return {*self.tasks, *["score"] * bool({"train", "evaluate"} & set(self.tasks))}
+        tasks: set[str] = set(self.tasks)
+        return tasks | {"score"} if tasks & {"train", "evaluate"} else tasks
 
     def load(self, ctx: ccwf.Context) -> set[str]:
         from ccwf.client.messages import Setting
         from ccwf.execution.scripts.continuity import Continuity
-        from ccwf.execution.scripts.host import imports_torch
         from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
         from ccwf.job.integration import integrations
 
@@ -96,18 +104,17 @@ class ScriptBase(ccwf.Executor):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
         sys.path[:0] = roots
         os.chdir(home)
-        if ctx.site != "server":  # which may build the initial model, but runs no script
-            torch = self.tensors == "torch" or (self.tensors == "auto" and imports_torch(folder))
+        if ctx.site != "server":  # the server may build the initial model, but runs no script
             setting = Setting(
-                ctx.site,
-                ctx.sites,
-                ctx.job_id,
-                ctx.job_seed,
-                str(folder),
-                torch,
-                self.shutdown_timeout,
-                self._launch_once,
-                self._withholds_left_out_tensors,
+                site=ctx.site,
+                sites=ctx.sites,
+                job_id=ctx.job_id,
+                job_seed=ctx.job_seed,
+                folder=str(folder),
+                torch=self._gives_torch(folder),
+                shutdown_timeout=self.shutdown_timeout,
+                launch_once=self._launch_once,
+                withholds_left_out_tensors=self._withholds_left_out_tensors,
             )
             self._warn_of_unused_params(folder, ctx)
             host = self._make_host(home, setting, ctx)
@@ -133,6 +140,15 @@ class ScriptBase(ccwf.Executor):
         if script is not None:
             script.host.close()
 
+    def _gives_torch(self, folder: Path) -> bool:
+        """Whether the script gets PyTorch tensors. With `auto` it does if any Python file of the job imports torch.
+
+        All files count, since a command may reach its code in ways that cannot be followed from here.
+        """
+        if self.tensors != "auto":
+            return self.tensors == "torch"
+        return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), "torch")
+
     def _warn_of_unused_params(self, folder: Path, ctx: ccwf.Context) -> None:
         if not self._params_are_for_script:
             return
@@ -151,16 +167,18 @@ class ScriptBase(ccwf.Executor):
 
 
 def is_inside(path: str) -> bool:
+    """Whether a path, by its spelling, stays within the folder from which it starts."""
     return not Path(path).is_absolute() and ".." not in Path(path).parts
 
 
 def script_faults(path: Path, shown: str) -> Iterator[str]:
+    """Yield a fault if the script is missing or does not parse. `shown` is its name in the message."""
     try:
         ast.parse(path.read_bytes(), shown)
     except SyntaxError as error:
         yield f"{shown}:{error.lineno or 1}: {error.msg}."
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         nearby = sorted(other.name for other in path.parent.glob("*.py"))[:10]
-        yield f"the job folder has no script {shown!r}." + f" It has {', '.join(nearby)}." * bool(nearby)
+        yield f"the job folder has no script {shown!r}." + (f" It has {', '.join(nearby)}." if nearby else "")
     except (OSError, ValueError, RecursionError, MemoryError) as error:
         yield f"cannot read {shown}: {error}."

@@ -1,9 +1,8 @@
 """What a job's module defines, read without importing it, since an import may take seconds or need a GPU."""
 
 import ast
-import re
 import sys
-from codecs import BOM_UTF8
+import warnings
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,9 +13,26 @@ MODEL_FILES = (".safetensors", ".npz", ".pt", ".pth")
 
 
 def imports_in(sources: Iterable[bytes], package: str) -> bool:
-    """Whether any of the Python sources has an import of `package`."""
-    pattern = re.compile(rb"^[ \t]*(from[ \t]+|import[ \t]+([\w., \t]+,[ \t]*)?)%b\b" % package.encode(), re.MULTILINE)
-    return any(pattern.search(source.removeprefix(BOM_UTF8)) for source in sources)
+    """Whether any of the Python sources has an import statement for `package` or for a module of it."""
+    mentioning = (source for source in sources if package.encode() in source)  # parsing is far slower than this
+    return any(package in _imported_packages(source) for source in mentioning)
+
+
+def _imported_packages(source: bytes) -> set[str]:
+    """The top-level packages that a source imports anywhere. One that does not parse cannot run, and imports none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python repeats them, with the file's name, if the file is run
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return set()
+    modules: list[str] = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                modules += (alias.name for alias in aliases)
+            case ast.ImportFrom(module=str(module), level=0):
+                modules.append(module)
+    return {module.partition(".")[0] for module in modules}
 
 
 def defined_names(folder: Path, module: str) -> set[str] | None:

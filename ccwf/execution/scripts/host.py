@@ -11,12 +11,7 @@ from ...errors import Error, describe, outline
 from ...tensors.packed import Weights
 from ...tensors.snapshot_file import SnapshotFile
 from ...workflow.context import NO_COUNT, Context, Result, RoundedUp
-from ...workflow.source_scan import imports_in
 from ...workflow.value_codec import NO_STATE
-
-
-def imports_torch(folder: Path) -> bool:
-    return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), "torch")
 
 
 @dataclass
@@ -25,20 +20,21 @@ class ScriptRun:
 
     running: bool = False
     tasks: int = 0
-    """How many it has received."""
+    """How many tasks it has received."""
     between_tasks: bool = True
     """False from its answer to a task until it asks for the next."""
     owes_state: bool = False
     """Whether it uses `ccwf.client.state`, and has not handed that over since its last answer."""
     dismissed: bool = False
-    """Whether it is being stopped, so that how it ends says nothing."""
+    """Whether it is being stopped on purpose, in which case its failure is ignored."""
     failure: BaseException | None = None
 
 
 class ScriptHost:
-    """Runs a script and gives it tasks.
+    """The meeting point of an executor and its script. A subclass says how the script is run.
 
-    The methods of `Link` are for the script's threads, and the others for the main thread.
+    The executor's thread offers a task with `execute`, and waits. The script's threads take and answer it through the
+    methods of `ExecutorLink`. One condition guards all that the two sides share.
     """
 
     def __init__(self, title: str, setting: Setting, ctx: Context) -> None:
@@ -48,15 +44,15 @@ class ScriptHost:
         self.saved_state: SnapshotFile = NO_STATE
         """`ccwf.client.state`, as the script last handed it over or as its next run will find it."""
         self.ends_after_each_task: bool | None = None if setting.launch_once else True
-        """None until the script has shown it."""
+        """Whether each run of the script takes one task only. None until the script has shown it."""
         self._changed = threading.Condition()
         self._ctx = ctx  # of the task that the script works on or last answered, to which its logged values belong
         self._task: ScriptTask | None = None
         self._task_ctx = ctx
         self._weights: Weights | None = None  # None once the script has taken them
         self._result: Result | None = None
-        self._holding = False
-        self._over = False
+        self._holding = False  # whether the script must wait in `answer`, since its weights are still being read
+        self._over = False  # whether the site has had its last task
 
     def prepare(self) -> Callable[[], None]:
         """Set up one run of the script. What it returns is called in a thread, and lasts as long as that run."""
@@ -68,6 +64,7 @@ class ScriptHost:
         threading.Thread(target=self._watch, args=(work, self.run), name="script", daemon=True).start()
 
     def execute(self, task: ScriptTask, weights: Weights, ctx: Context) -> Result:
+        """Offer the task to the script, start that if it is not running, and return its answer."""
         self.release()
         with self._changed:
             self._task = task
@@ -83,6 +80,7 @@ class ScriptHost:
                 self._task = self._weights = self._result = None
 
     def release(self) -> None:
+        """Let the script go on from its `send`. The weights of its last answer are no longer read."""
         with self._changed:
             self._holding = False
             self._changed.notify_all()
@@ -196,6 +194,7 @@ class ScriptHost:
             started = True
 
     def _await_end(self, after: str) -> None:
+        """Wait for the run to end, and stop it with a warning if `shutdown_timeout` passes first."""
         seconds = self.setting.shutdown_timeout
         with self._changed:
             if self._changed.wait_for(lambda: not self.run.running or self.run.dismissed, seconds):
@@ -207,7 +206,7 @@ class ScriptHost:
         self._stop_run()
 
     def _stop_run(self) -> None:
-        """A thread cannot be killed: it ends when it next asks for a task, or with the job process."""
+        """Mark the run as dismissed. A thread cannot be killed: it ends when it next asks for a task, or at exit."""
         with self._changed:
             self.run.dismissed = True
             self._changed.notify_all()
@@ -219,6 +218,7 @@ class ScriptHost:
             raise failure
 
     def _watch(self, work: Callable[[], None], run: ScriptRun) -> None:
+        """The body of a run's thread: do its work, and record how that ended."""
         failure = None
         try:
             work()
