@@ -21,7 +21,11 @@ PUBLIC = {
     for module in map(importlib.import_module, ("ccwf", "ccwf.client"))
     for name in sorted(module.__all__)
 }
-SECTIONS = [section for page in ROOT.glob("docs/*.md") for section in re.split(r"(?m)^## ", page.read_text())]
+FOR_MAINTAINERS = {"architecture.md", "wire.md"}
+PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name not in FOR_MAINTAINERS]
+MANUAL = [page.read_text() for page in PAGES]
+# What the manual spells like a name in the package: two modules, a group of entry points and a logger.
+NOT_IN_ALL = {"ccwf.client", "ccwf.executors", "ccwf.workflows", "ccwf.engine"}
 # Where the manual lists a class's members without its name, a word that stands for the class.
 CALLED = {"Admin": "admin", "ClientSideController": "gather", "ServerSideController": "num_rounds"}
 
@@ -52,8 +56,36 @@ def breaks(line):
     return f"it needs {required[0].name}" if required else None
 
 
-def code_words(section):
-    return set(re.findall(r"\w+", " ".join(match[2] for match in re.finditer(r"(?s)(```|`)(.*?)\1", section))))
+def code_of(section):
+    return " ".join(match[2] for match in re.finditer(r"(?s)(```|`)(.*?)\1", section))
+
+
+def undocumented(public, pages):
+    """The names that no page shows as code, and the members that no section shows together with their class."""
+    sections = [section for page in pages for section in re.split(r"(?m)^## ", page)]
+    shown = [section.partition("\n")[0] + " " + code_of(section) for section in sections]  # each heading counts too
+    words_by_section = [set(re.findall(r"\w+", text)) for text in shown]
+    # Such as `state` and `ccwf.client.state`, but not `ctx.state`.
+    top_level = set(re.findall(r"(?<![\w.])(?:(?:ccwf|client|flare)\.)*(\w+)", " ".join(shown)))
+    missing = []
+    for path, value in public.items():
+        name = path.rpartition(".")[2]
+        if name not in top_level:
+            missing.append(path)
+        if inspect.isclass(value) and not issubclass(value, ccwf.Error):
+            beside = set().union(*(words for words in words_by_section if words & {name, CALLED.get(name)}))
+            missing += [f"{path}.{member}" for member in sorted(members(value) - beside)]
+    return missing
+
+
+def unpublished(pages):
+    """The dotted names in ccwf that the pages show, and that are neither public nor a member of a public class."""
+    known = {*PUBLIC, *NOT_IN_ALL}
+    for path, value in PUBLIC.items():
+        names = members(value) if inspect.isclass(value) else dir(value)
+        known |= {f"{path}.{name}" for name in names if not name.startswith("_")}
+    shown = {name for page in pages for name in re.findall(r"(?<![\w./-])ccwf(?:\.[A-Za-z_]\w*)+", page)}
+    return shown - known
 
 
 def used_by(source):
@@ -89,20 +121,38 @@ def test_a_name_that_no_longer_works_is_noticed(line):
 
 
 def test_every_public_name_is_in_the_manual_and_every_member_beside_its_class():
-    sections, missing = [code_words(section) | set(section.split("\n")[0].split()) for section in SECTIONS], []
-    for path, value in PUBLIC.items():
-        name = path.rpartition(".")[2]
-        shown = set().union(*(words for words in sections if words & {name, CALLED.get(name)}))
-        own = members(value) if inspect.isclass(value) and not issubclass(value, ccwf.Error) else set()
-        missing += [f"{path}.{member}" for member in own - shown] + [path] * (not any(name in s for s in sections))
-    assert missing == []
+    assert undocumented(PUBLIC, MANUAL) == []
+
+
+@pytest.mark.parametrize(
+    ("page", "missing"),
+    [
+        ("## Training\n`Update` has `model` and `score`.", []),
+        ("## Training\n`Update` has `model`, and a score.", ["ccwf.Update.score"]),
+        ("## Training\n`Update` has `model`.\n## Ranking\nEach `score` counts.", ["ccwf.Update.score"]),
+        ("## Training\nAn Update has `model` and `score`.", ["ccwf.Update", "ccwf.Update.model", "ccwf.Update.score"]),
+    ],
+)
+def test_a_word_in_prose_or_in_another_section_documents_nothing(page, missing):
+    assert undocumented({"ccwf.Update": ccwf.Update}, [page]) == missing
+
+
+def test_another_objects_attribute_of_the_same_name_documents_nothing():
+    assert undocumented({"ccwf.client.state": None}, ["\nKeep it in `ctx.state`."]) == ["ccwf.client.state"]
+
+
+def test_every_name_that_the_manual_shows_is_public():
+    assert unpublished(MANUAL) == set()
+
+
+def test_a_private_or_misspelt_name_in_the_manual_is_noticed():
+    page = "Call `ccwf.simulate`, `ccwf.JobResult.load`, `ccwf.JobResult.lod` or `ccwf.job.load.load_job`."
+    assert unpublished([page]) == {"ccwf.JobResult.lod", "ccwf.job.load.load_job"}
 
 
 def test_the_built_ins_use_only_public_names_and_the_hosts_of_scripts():
-    for package, also in (
-        ("controllers", ()),
-        ("executors", ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.")),
-    ):
+    for_scripts = ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.", "ccwf.workflow.source_scan.")
+    for package, also in (("controllers", ()), ("executors", for_scripts)):
         used = {name for source in (ROOT / package).glob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used
         assert {name for name in used - PUBLIC.keys() if not name.startswith(also)} == set()
