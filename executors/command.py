@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class CommandExecutor(ScriptBase):
+    """The executor of `executor: {command: ...}`. It starts a program, and gives it tasks over a socket."""
+
     command: str
     launch_once: bool = True
     """False starts the command anew for each task."""
@@ -30,7 +32,7 @@ class CommandExecutor(ScriptBase):
         return self.launch_once
 
     def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
-        """The program itself is not looked for: only the sites need to have it."""
+        """Check the command line and its script. The program is not looked for, since only the sites need it."""
         if not placeholders.split(self.command):
             yield "command", "command is empty. Try 'python train.py'."
         script = self._script_name()
@@ -38,7 +40,7 @@ class CommandExecutor(ScriptBase):
             yield from (("command", fault) for fault in script_faults(home / script, script))
 
     def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
-        with suppress(ccwf.Error):  # which `check` reports
+        with suppress(ccwf.Error):  # `check` reports a line that cannot be split
             return folder / self.directory, placeholders.split(self.command)
         return None
 
@@ -51,7 +53,7 @@ class CommandExecutor(ScriptBase):
         if not self.launch_once:
             return host
         try:
-            host.start()  # ahead of its first task, so that all sites start theirs side by side
+            host.start()  # before its first task, so that all sites start theirs side by side
         except ccwf.Error:
             host.close()
             raise

@@ -15,6 +15,8 @@ TASKS = {"train", "evaluate"}
 
 
 class FunctionExecutor(ccwf.Executor):
+    """The executor of `executor: {module: ...}`. For each task it calls the module's function of that name."""
+
     module: str
     tensors: Literal["numpy", "torch"] = "numpy"
 
@@ -44,4 +46,5 @@ class FunctionExecutor(ccwf.Executor):
 
 
 def _offered(functions: set[str]) -> set[str]:
+    """The tasks that a module with these functions can do. With `evaluate` it can also score rounds."""
     return functions | {"score"} if "evaluate" in functions else functions

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import ccwf
 
 _KEY = "ccwf: optimizer"  # in ctx.state, where the job's code never sees it
-_PARTS = 100  # of one variable that are looked at, so that a large data set costs no time
+_PARTS = 100  # how many items of one variable are looked at, so that a large data set costs no time
 _FACT = (
     "an optimizer in a variable or in ctx.cache is not as the last round left it, as after a restart, "
     "so the model may differ from that of an undisturbed job"
@@ -31,7 +31,10 @@ _marks: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
 
 @contextmanager
 def watching_optimizers(task: str, module: ModuleType, ctx: ccwf.Context) -> Iterator[None]:
-    """Around one task. Stops a strict job whose optimizer was lost, unless it has been resumed since."""
+    """Check the optimizers' mark before a task, and renew it after.
+
+    A lost optimizer stops a strict job, unless that has been resumed since. Any other job gets a warning.
+    """
     record = ctx.state.pop(_KEY, None)
     if task != "train" or ctx._recovery.stateless:
         yield
@@ -42,7 +45,8 @@ def watching_optimizers(task: str, module: ModuleType, ctx: ccwf.Context) -> Ite
                 raise ccwf.Error(f"{_FACT}. Resume the job to go on all the same. {_REMEDY}")
             ctx._warn(f"{_FACT}. {_REMEDY}.")
         yield
-        # One that has replaced another is made anew in each task. A job with a state is taken to restore its own.
+        # Mark only optimizers that last: one that has replaced another is made anew in each task.
+        # A job that keeps anything in ctx.state is taken to restore its optimizer from there.
         carried = [
             found for found in _optimizers(module, ctx) if _has_memory(found) and (found in before or not before)
         ]
@@ -74,5 +78,5 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def _has_memory(optimizer: Any) -> bool:
-    """Whether it has moments or a schedule. Plain SGD at a fixed rate has neither."""
+    """Whether the optimizer has moments or a schedule. Plain SGD at a fixed rate has neither."""
     return bool(optimizer.state) or any("initial_lr" in group for group in optimizer.param_groups)

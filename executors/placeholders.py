@@ -11,7 +11,7 @@ import ccwf
 
 BUILT_IN = ("site", "data", "workdir", "job_id")
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
-_ALL_PARAMS = re.compile(r"""\bctx\.params\b(?!\[['"]|\.get\(['"])""")  # other than by a name in quotes
+_ALL_PARAMS = re.compile(r"""\bctx\.params\b(?!\[['"]|\.get\(['"])""")  # a use of them other than by a quoted name
 
 
 def split(line: str) -> list[str]:
@@ -22,6 +22,7 @@ def split(line: str) -> list[str]:
 
 
 def faults(line: str, params: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a fault for each placeholder that names neither a param nor a built-in value."""
     known = [*BUILT_IN, *dict(_flat(params))]
     for name in dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(line)):
         if name and name not in known:
@@ -41,6 +42,7 @@ def unused(line: str, params: Mapping[str, Any], folder: Path) -> list[str]:
 
 
 def expand(line: str, ctx: ccwf.Context) -> list[str]:
+    """The words of `line`, with each placeholder replaced by its value at this site."""
     values = dict(_flat(ctx.params)) | {name: getattr(ctx, name) for name in BUILT_IN}
     for fault in faults(line, ctx.params):
         raise ccwf.Error(fault)
@@ -57,6 +59,7 @@ def expand(line: str, ctx: ccwf.Context) -> list[str]:
 
 
 def _flat(params: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every param at any depth, under its dotted name."""
     for name, value in params.items():
         yield prefix + name, value
         if isinstance(value, Mapping):

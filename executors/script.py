@@ -1,4 +1,4 @@
-"""Training code as a script that uses `ccwf.client`, run in a thread of the job process."""
+"""Training code as a script that uses `ccwf.client`, run in a thread of the executor's process."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class ScriptExecutor(ScriptBase):
+    """The executor of `executor: {script: ...}`. It runs a Python file as `__main__`, in a thread of this process."""
+
     script: str
     args: str = ""
 
@@ -37,7 +39,10 @@ class ScriptExecutor(ScriptBase):
         return home, [str(self._path(home))]
 
     def _make_host(self, home: Path, setting: Setting, ctx: ccwf.Context) -> ScriptHost:
-        """The script starts with its first task, so that it cannot race the initial model for random numbers."""
+        """Make the host, and leave the start of the script to its first task.
+
+        Started now, the script would draw random numbers while the initial model is being built from the same ones.
+        """
         from ccwf.execution.scripts.thread_host import ThreadHost
 
         path = self._path(home)
@@ -45,7 +50,7 @@ class ScriptExecutor(ScriptBase):
         sys.path.insert(0, str(path.parent))
         if setting.torch:
             with suppress(ImportError):  # the script will say so, with its line
-                import_module("torch")  # takes seconds, which all sites can spend side by side
+                import_module("torch")  # this takes seconds, which all sites can now spend side by side
         return ThreadHost(self.script, setting, ctx, argv)
 
     def _path(self, home: Path) -> Path:

@@ -1,4 +1,4 @@
-"""What a training script calls. Inside a job, `nvflare.client` is this very module."""
+"""What a training script calls. An integration may also offer this module under another framework's name."""
 
 from .api import (
     get_job_id,

@@ -1,4 +1,7 @@
-"""The functions that a script calls. Each accepts NVFlare's `ctx`, and has no use for it: a process has one session."""
+"""The functions that a script calls.
+
+Each accepts a `ctx` and ignores it, since a process has one session. Scripts written for other frameworks pass one.
+"""
 
 import atexit
 import os
@@ -18,6 +21,7 @@ state = ScriptState(lambda: init().state())
 
 
 def attach(session: ScriptSession | None) -> None:
+    """Make `session` the one that this module's functions use."""
     global _session
     _session = session
 
@@ -42,7 +46,7 @@ def _save_state_at_exit(session: ScriptSession) -> None:
     try:
         session.save_state()
     except Error as error:
-        sys.excepthook(type(error), error, error.__traceback__)  # which tells the executor
+        sys.excepthook(type(error), error, error.__traceback__)  # the hook of `find_executor` tells the executor
         sys.stdout.flush()
         os._exit(1)  # an exception here would leave the exit code at 0
 

@@ -27,7 +27,7 @@ class _Params(dict[str, Any]):
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a saved file is an ordinary state dict."""
+        """Make a copy or a saved file an ordinary state dict, with nothing held back."""
         return OrderedDict, (), None, None, iter(self.items())
 
 
@@ -35,7 +35,7 @@ _current: _Params | None = None  # of the task that the script works on
 
 
 def params_with(given: dict[str, Any], held_back: dict[str, Any], on_use: Callable[[], None]) -> dict[str, Any]:
-    """`given`, with `held_back` to fall back on. `on_use` is called whenever that happens."""
+    """A dict of `given` that falls back on `held_back` for a missing name, and calls `on_use` whenever it does."""
     global _current
     _current = _Params(given, held_back, on_use)
     if "torch" in sys.modules:
@@ -44,14 +44,17 @@ def params_with(given: dict[str, Any], held_back: dict[str, Any], on_use: Callab
 
 
 def forget() -> None:
-    """The task is answered, so the memory of its tensors can go."""
+    """Drop the tensors of the task that was just answered, so that their memory is freed."""
     global _current
     _current = None
 
 
 @functools.cache
 def _complete_strict_loads() -> None:
-    """Wrap PyTorch's `load_state_dict`, which copies the keys of what it is given and so never asks for another."""
+    """Wrap PyTorch's `load_state_dict`, so that a strict load gets the held-back tensors that it would miss.
+
+    `_Params.__missing__` cannot serve it: PyTorch copies the dict that it is given, and looks for names in the copy.
+    """
     torch = sys.modules["torch"]
     load = torch.nn.Module.load_state_dict
 

@@ -9,7 +9,7 @@ from ..tensors.snapshot_file import SnapshotFile
 
 
 class Setting(Struct, frozen=True):
-    """What holds for the whole job."""
+    """What a script is told once, since it holds for the whole job."""
 
     site: str
     sites: tuple[str, ...]
@@ -17,6 +17,7 @@ class Setting(Struct, frozen=True):
     job_seed: int
     folder: str
     torch: bool
+    """Whether `params` holds PyTorch tensors, and not NumPy arrays."""
     shutdown_timeout: float
     launch_once: bool = True
     """False if each run of the script takes one task."""
@@ -28,19 +29,23 @@ class Setting(Struct, frozen=True):
 
 
 class ScriptTask(Struct, frozen=True):
+    """One task for a script. Its weights are passed beside it."""
+
     kind: str
     """train, evaluate or submit_model."""
     name: str
-    """What the script knows it by."""
+    """The name that `get_task_name` returns."""
     round: int
     total_rounds: int
     held_back: tuple[str, ...] = ()
     """The tensors that the script leaves out of its updates. Only the first model of each run has them."""
     restores_itself: bool = False
-    """Whether not even that model has them, since the script has kept its own values."""
+    """Whether the first model lacks them too, since the script has kept its own values."""
 
 
 class ScriptAnswer(Struct, frozen=True):
+    """A script's answer to a task. Its weights are passed beside it."""
+
     steps: float | None
     """None if the script gave no count."""
     metrics: dict[str, float]
@@ -50,6 +55,11 @@ class ScriptAnswer(Struct, frozen=True):
 
 
 class ExecutorLink(Protocol):
+    """The calls that a script's session makes to its executor.
+
+    `ScriptHost` answers them. A script in a thread calls it directly, and a command calls it through a `SocketLink`.
+    """
+
     def wait(self, timeout: float | None) -> ScriptTask | None:
         """The task that is due, without taking it. None once the job is over or the time is up."""
 
@@ -57,9 +67,10 @@ class ExecutorLink(Protocol):
         """The weights of the task that is due, which the script now has to answer."""
 
     def answer(self, answer: ScriptAnswer, weights: Weights) -> None:
-        """Returns when the script is free to change `weights`."""
+        """Answer the task that was taken. This returns once the script is free to change `weights`."""
 
-    def log(self, values: dict[str, float], step: int | None) -> None: ...
+    def log(self, values: dict[str, float], step: int | None) -> None:
+        """Record numbers in the job's result."""
 
     def warn(self, message: str) -> None:
         """Add to the job's warnings. The text leaves the site."""
@@ -67,4 +78,5 @@ class ExecutorLink(Protocol):
     def load_state(self) -> SnapshotFile:
         """The state that this run of the script starts from. It is known once a task is due."""
 
-    def save_state(self, state: SnapshotFile) -> None: ...
+    def save_state(self, state: SnapshotFile) -> None:
+        """Hand over the state as the last task left it."""

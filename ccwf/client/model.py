@@ -1,4 +1,4 @@
-"""What a script receives and sends, and the constants that scripts use with it. The names are NVFlare's."""
+"""What a script receives and sends, and the constants that scripts use with it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
@@ -6,18 +6,22 @@ from typing import Any
 
 
 class ParamsType(StrEnum):
+    """Whether `params` holds whole weights, or their difference from those that were received."""
+
     FULL = "FULL"
     DIFF = "DIFF"
 
 
 @dataclass(eq=False)
 class FLModel:
+    """A model with its metrics and round: what `receive` returns and `send` takes."""
+
     params_type: ParamsType | str | None = None
     params: Any = field(default=None, repr=False)
     optimizer_params: Any = field(default=None, repr=False)
     """Accepted, and never sent."""
     metrics: dict[str, Any] | None = None
-    """They score the model that was received."""
+    """The scores of the model that was received, not of the one that is sent."""
     start_round: int | None = 0
     current_round: int | None = None
     total_rounds: int | None = None
@@ -30,6 +34,8 @@ class FLModel:
 
 
 class MetaKey:
+    """The keys of `FLModel.meta` that ccwf sets or accepts."""
+
     NUM_STEPS_CURRENT_ROUND = "NUM_STEPS_CURRENT_ROUND"
     INITIAL_METRICS = "initial_metrics"
     CURRENT_ROUND = "current_round"
@@ -41,25 +47,15 @@ class MetaKey:
 
 
 class ModelName:
+    """The values of `MetaKey.SUBMIT_MODEL_NAME`, which says which model a script is asked for."""
+
     BEST_MODEL = "best_model"
     FINAL_MODEL = "final_model"
 
 
-class AppConstants:
-    TASK_TRAIN = "train"
-    TASK_VALIDATION = "validate"
-    TASK_SUBMIT_MODEL = "submit_model"
-    CURRENT_ROUND = "current_round"
-    NUM_ROUNDS = "num_rounds"
-    MODEL_OWNER = "_model_owner_"
-    SUBMIT_MODEL_NAME = "submit_model_name"
-
-
-class NPConstants:
-    NUMPY_KEY = "numpy_key"
-
-
 class AnalyticsDataType(Enum):
+    """The kinds that `log` accepts as `data_type`. It records numbers alike, whatever their kind."""
+
     SCALAR = "SCALAR"
     SCALARS = "SCALARS"
     METRIC = "METRIC"

@@ -9,9 +9,9 @@ from ..workflow.value_codec import NO_STATE
 
 
 class ScriptState(MutableMapping[str, Any]):
-    """Plain values and arrays that last from task to task, and go back with the job to its last commit.
+    """A mapping of plain values and arrays that last from task to task, and go back with the job to its last commit.
 
-    It stands for the dict of whichever run of the script is the current one, so it can be imported at any time.
+    It forwards to the dict of the script's current run, so it can be imported before any run has begun.
     """
 
     def __init__(self, current: Callable[[], dict[str, Any]]) -> None:
@@ -37,9 +37,10 @@ class ScriptState(MutableMapping[str, Any]):
 
 
 def arrays_of(state: SnapshotFile) -> Weights:
-    """A frozen state is its body and these. In that form it is passed on and kept with no need of a framework."""
+    """The arrays of a frozen state. As its body and these, a state is passed on and kept without importing PyTorch."""
     return state.models[0].views() if state.models else {}
 
 
 def joined_state(body: bytes, arrays: Weights) -> SnapshotFile:
+    """The frozen state that has this body and these arrays."""
     return NO_STATE if body == NO_STATE.body else SnapshotFile(body, [pack_arrays(arrays)] if arrays else [])

@@ -22,16 +22,20 @@ _KNOWN_META = {value for name, value in vars(MetaKey).items() if name.isupper()}
 
 
 class ScriptSession:
-    """Without a link it is a rank other than 0, which gets its work from rank 0 and none from the job."""
+    """One run of a script as the script sees it: its current task, the model that it received, and its state.
+
+    `link` is None at a rank other than 0. Such a process gets its work from rank 0, and none from the job.
+    """
 
     def __init__(self, setting: Setting, link: ExecutorLink | None) -> None:
-        self.setting, self._link = setting, link
+        self.setting = setting
+        self._link = link
         self._task: ScriptTask | None = None
         self._received: FLModel | None = None
-        self._names: list[str] = []
+        self._names: list[str] = []  # of the tensors that it last received
         self._stopped = False
-        self._state: dict[str, Any] | None = None  # until the script first uses it
-        self._state_is_due = False  # from an answer until the script has handed over its state
+        self._state: dict[str, Any] | None = None  # None until the script first uses it
+        self._state_is_due = False  # True from an answer until the script has handed over its state
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -44,6 +48,7 @@ class ScriptSession:
         self._stopped = True
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Wait until a task is due. False if the job ends or `timeout` passes first."""
         if self._link is None or self._stopped:
             return False
         if self._received is not None:
@@ -66,7 +71,8 @@ class ScriptSession:
         if self._link is None or not self.wait(timeout):
             return None
         if self._received is None:
-            task, weights = self.task(), self._link.take()
+            task = self.task()
+            weights = self._link.take()
             meta: dict[str, Any] = {MetaKey.SITE_NAME: self.setting.site, MetaKey.JOB_ID: self.setting.job_id}
             meta |= {MetaKey.CURRENT_ROUND: task.round, MetaKey.TOTAL_ROUNDS: task.total_rounds}
             if task.kind == "submit_model":
@@ -86,7 +92,10 @@ class ScriptSession:
         weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
         metrics = self._numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}, "metric")
         answer = ScriptAnswer(
-            _steps(model.meta), metrics, model.params_type == ParamsType.DIFF, self._state is not None
+            steps=_steps(model.meta),
+            metrics=metrics,
+            difference=model.params_type == ParamsType.DIFF,
+            uses_state=self._state is not None,
         )
         if answer.difference and task.kind == "submit_model":
             raise Error(f"the answer to {task.name} must be a whole model, not ParamsType.DIFF")
@@ -118,7 +127,7 @@ class ScriptSession:
         link = self._rank_zero("use ccwf.client.state")
         if self._state is None:
             if self._task is None:
-                self.wait()  # only its first task tells from which commit a run goes on
+                self.wait()  # the executor knows which state to give only once a task is due
             self._state = thaw(link.load_state())
         return self._state
 
@@ -129,6 +138,7 @@ class ScriptSession:
         self._state_is_due = False
 
     def _params(self, task: ScriptTask, weights: Weights) -> dict[str, Any]:
+        """The weights as the script gets them. Tensors of which it has its own values are held back."""
         params: dict[str, Any] = to_torch(weights) if self.setting.torch else weights
         has_its_own = bool(self._names) or task.restores_itself
         held_back = {name: params.pop(name) for name in task.held_back if has_its_own and name in params}
@@ -152,6 +162,7 @@ class ScriptSession:
 
 
 def _steps(meta: Mapping[str, Any]) -> float | None:
+    """The number of steps that an answer gives as its site's weight, or None if it gives none."""
     key = MetaKey.NUM_STEPS_CURRENT_ROUND
     if meta.get(key) is None:
         return None
@@ -179,7 +190,7 @@ def _unused_parts(model: FLModel, received: FLModel, task: ScriptTask) -> Iterat
 
 
 def _weights(params: object, task: ScriptTask, names: list[str]) -> Weights:
-    """Arrays on the script's own memory, wherever that is the CPU's. A list takes the `names` that were received."""
+    """`params` as arrays, without copying what is in the CPU's memory. A list takes the `names` that were received."""
     if isinstance(params, list | tuple):
         params = named_values(params, names or None)[0]
     if not isinstance(params, Mapping):

@@ -28,39 +28,52 @@ from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
 from .script_state import arrays_of, joined_state
 
 VARIABLE = "CCWF_CLIENT"
-SOCKET, LAST_ERROR = "socket", "error"
+SOCKET = "socket"
+LAST_ERROR = "error"  # the file, beside the socket, that describes the exception which ended the command
 
 
 class _Wait(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.wait`."""
+
     timeout: float | None
 
 
 class _Take(msgspec.Struct, tag=True):
-    pass
+    """A call of `ExecutorLink.take`."""
 
 
 class _Send(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.answer`."""
+
     answer: ScriptAnswer
 
 
 class _Log(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.log`."""
+
     values: dict[str, float]
     step: int | None
 
 
 class _Warn(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.warn`."""
+
     message: str
 
 
 class _LoadState(msgspec.Struct, tag=True):
-    pass
+    """A call of `ExecutorLink.load_state`."""
 
 
 class _SaveState(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.save_state`."""
+
     body: bytes
 
 
 class _ExecutorReply(msgspec.Struct, tag=True):
+    """The reply to any call: what the call returned, or the error that it raised."""
+
     task: ScriptTask | None = None
     error: tuple[str, str] | None = None
     """Its text, and its outline."""
@@ -77,14 +90,17 @@ def announce(directory: Path, setting: Setting) -> dict[str, str]:
 
 
 def find_executor() -> tuple[Path, Setting] | None:
-    """In a command, this also arranges for an uncaught exception to reach the executor, from any rank."""
+    """The executor's directory and the job's setting, or None if no job has started this process.
+
+    In a command, this also sets `sys.excepthook`, so that an uncaught exception of any rank reaches the executor.
+    """
     if VARIABLE not in os.environ:
         return None
     directory, setting = msgspec.json.decode(os.environ[VARIABLE], type=tuple[str, Setting])
     previous = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        # The first one is kept: other ranks go on to fail because of it.
+        # Keep only the first exception, since other ranks go on to fail because of it.
         with suppress(OSError), Path(directory, LAST_ERROR).open("xb") as file:
             folder = Path(setting.folder)
             file.write(json.dumps([describe(error, folder), outline(error, folder)]).encode())
@@ -95,7 +111,7 @@ def find_executor() -> tuple[Path, Setting] | None:
 
 
 class SocketLink:
-    """The command's end. It connects on first use, as helper processes may call `init` and nothing more."""
+    """The `ExecutorLink` of a command. It connects on first use, as helper processes may call `init` and no more."""
 
     def __init__(self, directory: Path) -> None:
         self._path = str(directory / SOCKET)
@@ -124,7 +140,8 @@ class SocketLink:
         self._ask(_SaveState(state.body), arrays_of(state))
 
     def _ask(self, message: _Message, weights: Weights) -> tuple[_ExecutorReply, Weights]:
-        caller = os.getpid(), threading.get_ident()  # a thread or a fork may log while another waits for a task
+        # Each thread and each fork has its own connection, since one may log while another waits for a task.
+        caller = os.getpid(), threading.get_ident()
         try:
             if caller not in self._connections:
                 self._connections[caller] = socket.socket(socket.AF_UNIX)
@@ -141,7 +158,7 @@ class SocketLink:
 
 def serve(connection: socket.socket, link: ExecutorLink) -> None:
     """The executor's end: pass one connection's calls on to `link`, until it closes."""
-    with connection, suppress(OSError, EOFError, SystemExit):  # the last, once the command is dismissed
+    with connection, suppress(OSError, EOFError, SystemExit):  # `link` raises SystemExit at a dismissed command
         while True:
             _write(connection, *_dispatch(link, *_read(connection)))
 
@@ -170,7 +187,7 @@ def _dispatch(link: ExecutorLink, message: _Message, weights: Weights) -> tuple[
 
 
 def _write(connection: socket.socket, message: _Message, weights: Weights) -> None:
-    """Empties `weights`, so that each tensor's memory is free as soon as the other process has it."""
+    """Send one message. This empties `weights`, so that each tensor is freed as soon as the other process has it."""
     entries = Entries()
     for name in list(weights):
         entries.add(name, weights.pop(name))

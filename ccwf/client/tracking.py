@@ -9,16 +9,20 @@ __all__ = ["MLflowWriter", "SummaryWriter", "WandBWriter", "log"]
 
 
 class _Writer:
+    """What all writers share: they need no set-up, and buffer nothing."""
+
     def __init__(self, ctx: object = None) -> None:
         pass
 
     def flush(self) -> None:
-        """Nothing is held back."""
+        """Do nothing, since each value is passed on at once."""
 
     close = flush
 
 
 class SummaryWriter(_Writer):
+    """A writer with the methods for numbers of TensorBoard's writer."""
+
     def add_scalar(self, tag: str, scalar: Any, global_step: int | None = None, **details: object) -> None:
         log(tag, scalar, step=global_step)
 
@@ -27,11 +31,15 @@ class SummaryWriter(_Writer):
 
 
 class WandBWriter(_Writer):
+    """A writer with the `log` of Weights & Biases."""
+
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         init().log(metrics, step)
 
 
 class MLflowWriter(_Writer):
+    """A writer with MLflow's methods. Only metrics are recorded, and the other methods give a warning."""
+
     def log_metric(self, key: str, value: Any, step: int | None = None) -> None:
         log(key, value, step=step)
 

@@ -58,7 +58,7 @@ class _TreeBuilder:
         return ConfigError(self.node("", line).says(message))
 
     def build(self, raw: yaml.Node, line: int, depth: int) -> Node:
-        """Each use of an alias gets its own copy, so an override changes one place only."""
+        """Our node for PyYAML's. Each use of an alias gets its own copy, so an override changes one place only."""
         self.count += 1 + _weight(raw)
         if depth > MAX_DEPTH:
             raise self.refusal(line, _TOO_DEEP)
@@ -103,7 +103,7 @@ class _TreeBuilder:
 
 
 def _weight(raw: yaml.Node) -> int:
-    """A long text counts as many values, since aliases multiply it too."""
+    """How many more values a long text counts as, since aliases multiply it too."""
     return len(raw.value) // 100
 
 

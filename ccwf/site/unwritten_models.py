@@ -124,7 +124,7 @@ class UnwrittenModels:
                 await query_job(JobQuery(order, self._site, (which, str(folder.absolute()))), directory)
             except Error as error:  # the model itself is safe
                 log.warning(
-                    "the %s model of job %s is not in NVFlare's formats: %s", which, order.job, error, job=order.job
+                    "the %s model of job %s lacks its framework's files: %s", which, order.job, error, job=order.job
                 )
 
     async def _find(self, order: Order, kept: CheckpointRef, scratch: Path) -> tuple[Path, Plan]:

@@ -75,7 +75,7 @@ def install(copy: Path, directory: Path, which: str) -> None:
         return
     keep_changed_model(directory, which)
     set_aside_earlier_model(directory, which, new.workflow)
-    models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # NVFlare's formats among them
+    models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # an integration's files among them
     for file in [*models, receipt_path(copy, which)]:
         target = directory / file.relative_to(copy)
         target.parent.mkdir(parents=True, exist_ok=True)

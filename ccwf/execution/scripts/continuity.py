@@ -30,7 +30,7 @@ class _ScriptRecord:
 
     trained: bool = False
     attempt: int = 0
-    """The job's, in which that task ran."""
+    """The attempt of the job in which that task ran."""
     ends_after_each_task: bool = False
     left_out: list[str] = field(default_factory=list)
     """The tensors that its last update left out, and that it is not to be given again."""
@@ -41,15 +41,20 @@ class _ScriptRecord:
 
 
 class Continuity:
-    """Gives a script its tasks by way of its `ScriptHost`, and keeps its record under `key` in `ctx.state`."""
+    """The layer over a `ScriptHost` that keeps a script in step with its job across recoveries.
+
+    Before each task it compares the script with its record, which is under `key` in `ctx.state`. It then restores
+    the script's state, or warns, or fails the job. After each task it updates the record.
+    """
 
     def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors) -> None:
         self.host = host
         self._key = key
         self._left_out = left_out
         self._state_digest = b""  # of the state that the host has
-        self._has_variables = False  # whether this process has the training that the record tells of, or goes without
-        self._has_worked = False
+        # Whether the script's variables hold the training that is on record, or their loss has been warned of.
+        self._has_variables = False
+        self._has_worked = False  # whether the script has answered a task since this process began
 
     def execute(self, task: ScriptTask, weights: Weights, ctx: Context) -> Result:
         record = self._record(ctx)
@@ -79,7 +84,7 @@ class Continuity:
         ctx.state[self._key] = vars(record)
 
     def finish(self, ctx: Context) -> None:
-        """The site has no more tasks in this job."""
+        """Let the script end, since the site has no more tasks in this job."""
         record = self._record(ctx)
         if record.trained and not record.ends_after_each_task and not self._has_worked:
             self.host.dismiss()  # it would go on to save or score a model that it never trained
@@ -93,7 +98,7 @@ class Continuity:
         return _ScriptRecord(**ctx.state.get(self._key, {}))
 
     def _restore_state(self, record: _ScriptRecord) -> None:
-        """If the state has gone back, the script starts again, since it may have read it into variables."""
+        """Give the host the recorded state. If that differs, restart the script, which may have copied the other."""
         if record.state_digest == self._state_digest:
             return
         if self.host.run.tasks:

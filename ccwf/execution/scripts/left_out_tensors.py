@@ -31,7 +31,7 @@ _OVERWRITTEN = "It has scored whole models since, which may have replaced its ow
 
 
 class LeftOutTensors:
-    """Decides in which tasks one script is given them, and warns wherever that could change a model."""
+    """The rule for which tasks give one script its left-out tensors. It warns wherever that could change a model."""
 
     def __init__(self, host: ScriptHost, *, submits_models: bool) -> None:
         self._host = host
@@ -43,7 +43,7 @@ class LeftOutTensors:
         """Of the tensors that the last update has left out, those that later tasks go without."""
         if not left_out or ctx._recovery.stateless:
             return []
-        if self._sent_difference:  # it is added to the whole model, which so keeps all of its tensors
+        if self._sent_difference:  # a difference is added to the whole model, so no tensor is missing from that
             self._warn(ctx, left_out, _GIVEN_FOR_DIFFERENCE)
             return []
         return list(left_out)
@@ -51,8 +51,10 @@ class LeftOutTensors:
     def execute(
         self, task: ScriptTask, weights: Weights, ctx: Context, held_back: list[str], keeps_state: bool
     ) -> Result:
+        """Give the script its task, without the tensors in `held_back` where it has its own values for them."""
         host = self._host
-        if held_back and ctx._compares_sites_models and self._submits_models:  # whole models, to be scored as they are
+        # Where sites score each other's models, each model is given whole, since it must be scored as it is.
+        if held_back and ctx._compares_sites_models and self._submits_models:
             self._overwritten |= task.kind == "evaluate"
             held_back = []
         if held_back and self._overwritten and task.kind == "train":
@@ -61,7 +63,7 @@ class LeftOutTensors:
         task = structs.replace(task, held_back=tuple(held_back), restores_itself=restores_itself)
         try:
             result = host.execute(task, weights, ctx)
-        finally:  # since the script may have failed for lack of them
+        finally:  # warn after a failure too, since the lack of these tensors may be its cause
             if held_back and host.run.tasks > 1:
                 self._warn(ctx, held_back, _NOT_GIVEN)
             elif held_back:

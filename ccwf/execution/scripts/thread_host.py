@@ -1,4 +1,4 @@
-"""A script that runs in a thread of the job process."""
+"""A script that runs in a thread of the executor's process."""
 
 import os
 import runpy
@@ -21,6 +21,8 @@ THREAD_PATIENCE = 5.0  # seconds for the threads that a script leaves running, w
 
 
 class ThreadHost(ScriptHost):
+    """The host of a script that runs in a thread of this process, and so gets its weights without a copy."""
+
     def __init__(self, title: str, setting: Setting, ctx: Context, argv: list[str]) -> None:
         super().__init__(title, setting, ctx)
         self._argv = argv
@@ -33,7 +35,10 @@ class ThreadHost(ScriptHost):
         return lambda: self._run_script(session)
 
     def close(self) -> None:
-        """Threads that the script has started are daemons like its own, so Python does not wait for them."""
+        """Let the script end, and then wait a little for the threads that it has started.
+
+        Those are daemon threads like the script's own, so Python would not wait for them.
+        """
         with self._exit_ends_only_the_script():
             super().close()
         if self.run.dismissed:
@@ -47,7 +52,7 @@ class ThreadHost(ScriptHost):
 
     @contextmanager
     def _exit_ends_only_the_script(self) -> Iterator[None]:
-        """`os._exit` after a script's loop would take the job process with it, before that has reported its end."""
+        """Turn an `os._exit` of the script into SystemExit. It would end this process before that has told its end."""
         exit_process = os._exit
         process = os.getpid()
 

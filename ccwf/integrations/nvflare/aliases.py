@@ -1,4 +1,4 @@
-"""NVFlare's import paths, which lead to this package in a job's processes and nowhere else."""
+"""NVFlare's import paths, which lead to `ccwf.client` in a job's processes and nowhere else."""
 
 import sys
 from importlib import import_module
@@ -10,6 +10,25 @@ from types import ModuleType, SimpleNamespace
 from ...client import model
 from ...errors import shareable
 
+
+class AppConstants:
+    """NVFlare's names of tasks, and its keys for rounds and models."""
+
+    TASK_TRAIN = "train"
+    TASK_VALIDATION = "validate"
+    TASK_SUBMIT_MODEL = "submit_model"
+    CURRENT_ROUND = "current_round"
+    NUM_ROUNDS = "num_rounds"
+    MODEL_OWNER = "_model_owner_"
+    SUBMIT_MODEL_NAME = "submit_model_name"
+
+
+class NPConstants:
+    """NVFlare's name for the one array of a NumPy model."""
+
+    NUMPY_KEY = "numpy_key"
+
+
 _MODULES = ("client", "client.api", "client.tracking")
 _NAMES: dict[str, dict[str, object]] = {
     "apis.analytix": {"AnalyticsDataType": model.AnalyticsDataType},
@@ -20,18 +39,19 @@ _NAMES: dict[str, dict[str, object]] = {
         "MetaKey": model.MetaKey,
         "ParamsType": model.ParamsType,
     },
-    "app_common.app_constant": {"AppConstants": model.AppConstants, "ModelName": model.ModelName},
-    "app_common.np.constants": {"NPConstants": model.NPConstants},
+    "app_common.app_constant": {"AppConstants": AppConstants, "ModelName": model.ModelName},
+    "app_common.np.constants": {"NPConstants": NPConstants},
 }
 
 
 def write_shim(directory: Path) -> None:
-    """With `directory` early on the import path, any process finds these aliases before an installed NVFlare."""
+    """Write a module `nvflare` that installs the aliases. Early on an import path, it hides an installed NVFlare."""
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "nvflare.py").write_text(f"import {__name__}\n\n{__name__}.install()\n")
 
 
 def install() -> None:
+    """Make NVFlare's import paths lead to ccwf in this process."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "nvflare"]:
         del sys.modules[name]
     for path, names in _NAMES.items():
@@ -66,7 +86,7 @@ def _register(name: str, module: ModuleType) -> None:
 
 
 class _Refusal:
-    """Python asks it only for what `install` has not put in place."""
+    """An import finder that explains why the rest of NVFlare is missing. Python does not ask it for the aliases."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:

@@ -26,7 +26,7 @@ _ARGUMENTS_OF_MODE = {
 
 
 class App:
-    """Builds the `program` of one app, as the workflows ask for tasks and a model. `sites` are its targets."""
+    """One app of the job, whose `program` grows as the workflows ask for tasks and a model. `sites` run the app."""
 
     def __init__(self, config: Config, folder: Path, sites: Collection[str]) -> None:
         self.config = config
@@ -43,7 +43,10 @@ class App:
         self._excluded: str | None = None
 
     def offer(self, task: str, name: str, place: Node) -> None:
-        """A script gets only those tasks that NVFlare would send it: many take any task for `train`."""
+        """Give our `task`, which NVFlare calls `name`, to the executor that takes it.
+
+        A script gets only those tasks that NVFlare would send it, since many scripts take any task for `train`.
+        """
         executor = self.config.route(name)
         if task == "submit_model" and name not in self.config.routes and not self.says("submit_model"):
             return  # it matches a pattern such as "*", but NVFlare's persistor would answer it
@@ -62,7 +65,7 @@ class App:
                 self._check_task_name(executor, task, name)
 
     def _check_task_name(self, executor: Component, task: str, name: str) -> None:
-        """In NVFlare, `is_train()` and its like compare the task's name with the executor's own argument."""
+        """Object if workflow and executor name a task differently. NVFlare's `is_train()` compares the two names."""
         argument, question = _TASK_TESTS[task]
         if (own := executor.values.get(argument, name)) != name and self.says(question):
             problem = (
@@ -93,7 +96,7 @@ class App:
             check_imports(self.config.findings, place, self.folder, *started)
 
     def exclude(self, aggregator: Component) -> None:
-        """Called for each training workflow. A site drops these tensors from its updates in all of them alike."""
+        """Take over one training workflow's `exclude_vars`. All must agree, since a site has one list for the job."""
         pattern = aggregator.values.get("exclude_vars") or ""
         if self._excluded is None:
             self._excluded = pattern
@@ -104,14 +107,15 @@ class App:
             )
 
     def keep_model(self, config: Config, owner: Component) -> None:
-        """The first workflow's persistor gives the initial model; each later one goes on from the one before."""
+        """Take the initial model from the first workflow's persistor, and check that later ones go on from it."""
         trains = owner.kind.use != "cross_site_eval"
         own_model = "model" in owner.given  # FedAvg's, which then needs no persistor
         if not own_model and not owner.values["persistor_id"]:
             config.doubt(owner.node, f"{owner.name} needs a persistor_id, or NVFlare sends the sites no model.")
             if config.findings.strict:
                 return
-            owner.values["persistor_id"] = "persistor"  # as release 0.1.0 took it, which started this job
+            # Only a job that release 0.1.0 started gets here, and that release took this default.
+            owner.values["persistor_id"] = "persistor"
         named = owner.values["persistor_id"]
         component = None if own_model and named not in config.components else config.referred(owner, "persistor")
         if component is None and not own_model:

@@ -17,7 +17,8 @@ FILTERS = ("task_data_filters", "task_result_filters")
 SECTIONS = ("workflows", "executors", "components", *FILTERS)
 CLASS_KEYS = ("path", "class_path", "name")
 _KEYS = ("id", *CLASS_KEYS, "args", "config_type", "disabled")
-UNKNOWN = Kind("unknown")  # its fault has been recorded, so whatever refers to it stays silent
+# The kind of a component whose fault has been recorded. Whatever refers to such a component adds no second fault.
+UNKNOWN = Kind("unknown")
 
 
 @dataclass(eq=False)
@@ -30,26 +31,30 @@ class Component:
     given: dict[str, Node] = field(default_factory=dict)
     """The arguments that are not left empty."""
     values: dict[str, Any] = field(default_factory=dict)
-    """Those that the kind reads, with their defaults."""
+    """The values of the arguments that the kind reads, with defaults for those that are not given."""
 
     def at(self, argument: str) -> Node:
+        """The place at which to report a fault of the argument."""
         return self.given.get(argument, self.node)
 
     def passed(self) -> dict[str, Node]:
+        """The given arguments that go on to the workflow, under ccwf's names for them."""
         names = (word.split(":") for word in self.kind.passes.split())
         return {name[-1]: self.given[name[0]] for name in names if name[0] in self.given}
 
 
 def entries(node: Node | None) -> dict[str, Node]:
+    """The entries of a mapping. Any other node has none."""
     return node.value if node and isinstance(node.value, dict) else {}
 
 
 def is_empty(node: Node) -> bool:
-    """Exported jobs write "", [] and {} for a default."""
+    """Whether the value stands for the default: it is null, or "", [] or {}, which exported jobs write for that."""
     return not node.value or (node.tag != "str" and node.value in NULLS)
 
 
 def class_of(node: Node) -> str:
+    """The dotted name of a component's class, or an empty text."""
     return next((str(entries(node)[key].value).partition("#")[0] for key in CLASS_KEYS if key in entries(node)), "")
 
 
@@ -78,6 +83,7 @@ class Config:
             self._add_executor(node)
 
     def route(self, task: str) -> Component | None:
+        """The executor that takes the task: by its exact name, or else by the first pattern that matches."""
         matching = (executor for pattern, executor in self.routes.items() if fnmatchcase(task, pattern))
         return self.routes.get(task) or next(matching, None)
 
@@ -101,7 +107,7 @@ class Config:
             self.fault(node, f"{key} must be a list.")
 
     def _refuse_filters(self) -> None:
-        """NVFlare runs the filters of a chain that says `disabled`."""
+        """Record a fault for each filter. A chain that says `disabled` counts, since NVFlare runs its filters."""
         for chain in (chain for section in FILTERS for chain in self._listed(self.root, section, disabled_too=True)):
             for node in self._listed(chain, "filters") if "filters" in entries(chain) else [chain]:
                 name = class_of(node) or "with no path"
@@ -137,7 +143,10 @@ class Config:
         return Component(name, UNKNOWN, node)
 
     def _with_arguments(self, component: Component) -> Component:
-        name, kind, arguments = component.name, component.kind, entries(component.node).get("args")
+        """Fill in the component's `given` and `values` from its `args`, and record a fault for each wrong one."""
+        name = component.name
+        kind = component.kind
+        arguments = entries(component.node).get("args")
         known = [*kind.reads, *kind.idle.split(), *(word.partition(":")[0] for word in kind.passes.split())]
         if arguments and not isinstance(arguments.value, dict) and not is_empty(arguments):
             self.fault(arguments, f"the args of {name} must be a mapping.")
@@ -158,7 +167,7 @@ class Config:
                 component.kind = UNKNOWN
             component.values[key] = default if value is INVALID else value
         if kind.use == "fedavg" and "persistor_id" in entries(arguments).keys() - component.given.keys():
-            component.values["persistor_id"] = ""  # here, empty means none
+            component.values["persistor_id"] = ""  # for this argument, empty means no persistor and not the default
         return component
 
 
@@ -180,6 +189,6 @@ def _value_fault(component: Component, key: str, value: Any) -> str | None:
 
 
 def _is_disabled(component: Node) -> bool:
-    """Only by the boolean, as in NVFlare: the text "true" disables nothing."""
+    """Whether the component has `disabled: true`. As in NVFlare, the quoted text "true" disables nothing."""
     flag = entries(component).get("disabled")
     return flag is not None and flag.value == "true" and flag.tag != "str"

@@ -11,7 +11,7 @@ Note = tuple[Node, str]
 
 
 def differences(server: Config, apps: Sequence[App], controllers: Sequence[Any], sites: int | None) -> Iterator[str]:
-    """`controllers` are the job's workflows with all overrides. `sites` is how many take part, if that is known."""
+    """Yield each note. `controllers` are the workflows with all overrides, and `sites` how many take part, if known."""
     trained_at_sites = False
     for workflow, controller in zip(server.workflows, controllers, strict=True):
         use = workflow.kind.use
@@ -51,7 +51,7 @@ def _of_selection(workflow: Component, controller: Any) -> Iterator[Note]:
 
 
 def _of_updates(workflow: Component, server: Config, app: App) -> Iterator[Note]:
-    """NVFlare's aggregator rejects each update of the other kind, and the job then ends with no training."""
+    """Note if a script sends weights where differences are expected, or the reverse. NVFlare then rejects them all."""
     config = server if workflow.kind.use == "fedavg" else app.config
     owner = workflow if config is server else config.route(f"{workflow.values['task_name_prefix']}_config")
     aggregator = config.referred(owner, "aggregator") if owner else None

@@ -23,7 +23,7 @@ _NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-
 
 @dataclass(frozen=True)
 class Trainer:
-    """How to make the executor of some of an app's tasks."""
+    """The description of one of an app's executors, from which `make` builds the same in ccwf's terms."""
 
     kind: str
     """`script`, `command` or `toy`."""
@@ -62,11 +62,18 @@ class Program:
 
 
 class AppExecutor(Executor):
+    """The executor of a whole job in NVFlare's layout. `programs` has what each site runs, by site or as `EVERYONE`.
+
+    An app may give its tasks to several executors, and sites may have different apps. A ccwf job has one executor, so
+    this one passes each task on.
+    """
+
     poolable: ClassVar[bool] = False
     _runs_scripts: ClassVar[bool] = True
 
     def __init__(self, folder: Path, programs: dict[str, Program]) -> None:
-        self.folder, self.programs = folder, programs
+        self.folder = folder
+        self.programs = programs
         self._program = Program("")
         self._executors: dict[str, Executor] = {}
         self._variables: dict[str, str] = {}
@@ -83,7 +90,7 @@ class AppExecutor(Executor):
         }
         for trainer in program.trainers:
             executor = trainer.make(program.app, self._fill)
-            os.chdir(self.folder)  # the one before has moved to the app's
+            os.chdir(self.folder)  # the previous executor has changed to the app's directory
             executor.load(ctx)
             self._executors |= dict.fromkeys(trainer.tasks, executor)
         return {*self._executors, "score", *(["model"] if program.persistor else [])}
@@ -129,11 +136,12 @@ class AppExecutor(Executor):
         return self.programs.get(site) or self.programs[EVERYONE]
 
     def _fill(self, text: str) -> str:
+        """Replace the variables that only a site knows, such as `{SITE_NAME}`."""
         return re.sub(r"\{(\w+)\}", lambda match: self._variables.get(match[1], match[0]), text)
 
 
 class _ToyTrainer(Executor):
-    """NVFlare's NPTrainer adds `delta` to every weight, and makes up its scores."""
+    """The stand-in for NVFlare's NPTrainer, which adds `delta` to every weight and makes up its scores."""
 
     delta: float
     sleep_time: float
@@ -152,6 +160,7 @@ class _ToyTrainer(Executor):
 
 
 def _without(weights: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
+    """Delete from `weights` the tensors whose names match a pattern, and return it."""
     for name in [name for name in weights if any(re.search(pattern, name) for pattern in patterns)]:
         del weights[name]
     return weights

@@ -23,19 +23,20 @@ _FLOAT = r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+"  # which OmegaConf adds
 
 
 def find(directory: Path, stem: str) -> Path | None:
-    names = {path.name for path in directory.glob("*")}  # and so in the right case, on any file system
+    """The file of this stem that NVFlare would read, among its formats."""
+    names = {path.name for path in directory.glob("*")}  # listed, so that case counts on any file system
     return next((directory / f"{stem}{suffix}" for suffix in SUFFIXES if f"{stem}{suffix}" in names), None)
 
 
 def read_file(path: Path, folder: Path, findings: Findings) -> Node:
-    """A mapping whose substitutions are still to be made. Raises a ConfigError if there is none to be had."""
+    """The file as a mapping whose substitutions are still to be made. Raises a ConfigError if it is no such thing."""
     budget = iter(range(MAX_INCLUDES))
 
     def hocon(path: Path, within: Keys) -> Node:
         def include(name: Node, within: Keys) -> Node:
             text = str(name.value)
             target = Path(os.path.normpath(path.parent / text))
-            # By its name too, since "../../my-job/x.conf" is inside only until the folder is unpacked at a site.
+            # Check the path's spelling too: "../../my-job/x.conf" is inside only until a site unpacks the folder.
             climbs = os.path.normpath(os.path.join(os.path.relpath(path.parent, folder), text))  # noqa: PTH118
             if re.match(r"[/~]|\w+:|.*\0", text) or climbs.startswith("..") or not _inside(target, folder):
                 raise ConfigError(name.says(f"cannot include {text!r}, which is outside the job folder. Copy it in."))
@@ -74,7 +75,7 @@ def _check_json(path: Path) -> None:
 
 
 def _as_omegaconf(node: Node) -> Node:
-    """NVFlare reads YAML with OmegaConf, which has `${path}`, and the scalars of YAML 1.1."""
+    """Rewrite a YAML tree as OmegaConf reads it for NVFlare: with `${path}`, and with the scalars of YAML 1.1."""
     if not isinstance(node.value, str):
         for entry in node.value.values() if isinstance(node.value, dict) else node.value:
             _as_omegaconf(entry)

@@ -17,7 +17,11 @@ from ...config.tree import Findings, Node
 from ...config.yaml_reader import MAX_DEPTH
 from ...errors import ConfigError
 
-JOINED, MERGED, REFERENCE, SPACE = "joined", "merged", "reference", "space"
+# The tags of nodes that `substitutions` has yet to resolve.
+JOINED = "joined"  # a list of parts that stand side by side, as in `${a} text`
+MERGED = "merged"  # the earlier and the later value of a key that is given twice
+REFERENCE = "reference"  # the path in `${path}`
+SPACE = "space"  # the blank between two parts
 Keys = tuple[str, ...]
 Include = Callable[[Node, Keys], Node]
 
@@ -35,7 +39,10 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{sign: sign for sign in '\\=#!"'}
 
 
 def parse_hocon(text: str, source: str, include: Include, findings: Findings, within: Keys = ()) -> Node:
-    """`include` is given a file's name and the keys that it is included under. Raises a ConfigError."""
+    """The tree of a HOCON or JSON text. Raises a ConfigError if the text is not valid.
+
+    `include` reads an included file. It is given the file's name and the keys that it is included under.
+    """
     parser = (_JsonParser if source.endswith(".json") else _Parser)(text, source, include, findings)
     parser.take(_BLANK)
     root = parser.mapping(within, r"\}" if parser.take(r"\{") else r"\Z")
@@ -57,7 +64,7 @@ def merge(old: Node | None, new: Node) -> Node:
 
 
 class _Parser:
-    """Reads HOCON from left to right. `at` is its place in the text."""
+    """A parser that reads HOCON from left to right. `at` is its place in the text."""
 
     def __init__(self, text: str, source: str, include: Include, findings: Findings) -> None:
         self.text = text
@@ -68,6 +75,7 @@ class _Parser:
         self.starts = [0, *(match.end() for match in re.finditer("\n", text))]
 
     def take(self, pattern: str) -> re.Match[str] | None:
+        """Match the pattern at the current place, and move past it if it matches."""
         if match := re.compile(pattern).match(self.text, self.at):
             self.at = match.end()
         return match
@@ -82,6 +90,7 @@ class _Parser:
         raise ConfigError(self.node("").says(f"this is not valid HOCON: expected {expected}, not {found}."))
 
     def ends(self, closer: str) -> bool:
+        """Skip blanks and commas, and then `closer` if it follows. Returns whether it did."""
         self.take(rf"(?:{_BLANK},)*{_BLANK}")
         return self.take(closer) is not None
 
@@ -101,7 +110,9 @@ class _Parser:
         return self.node(self.unquote(name[1]))
 
     def field(self, keys: Keys) -> Node:
-        place, names = self.node(""), list[str]()
+        """One `key = value`, as a mapping. A dotted key gives nested mappings."""
+        place = self.node("")
+        names: list[str] = []
         while not names or self.take(r"\."):
             names.append(self.unquote((self.take(_KEY_PART) or self.refuse("a key or a closing brace"))[0]))
         sign = self.take(rf"{_BLANK}(\+=|[:=]|(?=\{{))") or self.refuse(f"'=' after {names[-1]!r}")
@@ -114,7 +125,7 @@ class _Parser:
         return value
 
     def appended(self, names: list[str], value: Node) -> Node:
-        """For pyhocon, `+=` joins lists, and texts with a space. With any other value it is the same as `=`."""
+        """The value of `key += value`. As in pyhocon, lists and texts are joined, and any other value replaces."""
         earlier = self.node(f"?{'.'.join(names)}", REFERENCE)
         if value.tag == "str":
             return self.node([earlier, self.node(f" {value.value}", "str")], JOINED)
@@ -138,7 +149,7 @@ class _Parser:
         return parts[0] if plain else Node(parts, self.source, parts[0].line, JOINED)
 
     def check_joined(self, parts: list[Node]) -> None:
-        """pyhocon drops the space after a number or a boolean, and writes an address in memory for null."""
+        """Object to parts that pyhocon garbles: it drops the space after a number or boolean, and misprints null."""
         for part, following in zip(parts, [*parts[1:], None], strict=True):
             typed = isinstance(part.value, str) and not part.tag
             if typed and (part.value == "null" or (following and following.tag == SPACE)):
@@ -165,11 +176,11 @@ class _Parser:
         return None if self.text.startswith("//", self.at) else self.word()
 
     def is_item(self, item: Node) -> bool:
-        """pyhocon leaves an empty text out of a list."""
+        """Whether a list keeps the item. pyhocon leaves an empty text out."""
         return item.value != ""
 
     def word(self) -> Node | None:
-        """Numbers and keywords get one spelling, and all else is marked as text."""
+        """The next unquoted word. Numbers and keywords get one spelling, and all else is marked as text."""
         if match := self.take(_DURATION):
             advice = "Put it in quotes, or write a number of seconds."
             text = self.node(match[0], "str")
@@ -188,7 +199,7 @@ class _Parser:
 
 
 class _JsonParser(_Parser):
-    """Reads text that is known to be valid JSON as Python's `json` does, and keeps the lines."""
+    """A parser for text that is known to be valid JSON. It reads as Python's `json` does, but keeps the lines."""
 
     def extended(self, mapping: Node, entries: Node) -> Node:
         """Of a key that is given twice, the later value counts, even if both are mappings."""

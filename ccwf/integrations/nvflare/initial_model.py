@@ -22,7 +22,7 @@ _ENVIRONMENT_FILE = "environment.json"
 
 
 def read_persistor(folder: Path, config: Config, component: Component | None, owner: Component) -> Persistor:
-    """`owner` is the workflow's half that names `component`. Its own `model` wins, as FedAvg's does in NVFlare."""
+    """The persistor of `owner`, a workflow's half that names `component`. A `model` of its own wins, as in NVFlare."""
     values = (component or owner).values
     last = Path(_last_file(component or owner)).name
     names = last, Path(values.get("best_global_model_file_name", f"best_{last}")).name
@@ -42,7 +42,7 @@ def read_persistor(folder: Path, config: Config, component: Component | None, ow
 
 
 def reloads_what_it_saved(component: Component) -> bool:
-    """Each of NVFlare's workflows asks the persistor for a model. Most give the initial one again."""
+    """Whether NVFlare's persistor gives a later workflow the model that it saved. Most give the initial one again."""
     values = component.values
     if component.name.startswith("PT") or values["source_ckpt_file_full_name"]:
         return False
@@ -58,7 +58,7 @@ def _stored_file(component: Component) -> str:
 
 
 def _refuse_stored_model(config: Config, component: Component) -> None:
-    """A NumPy persistor starts from a file in NVFlare's workspace if there is one. Only these paths can reach one."""
+    """Object to a `model_dir` outside NVFlare's new run directory: a NumPy persistor would start from a file there."""
     path = PurePosixPath(component.values["model_dir"], _stored_file(component))
     if path.is_absolute() or ".." in path.parts or str(path).startswith("app_"):
         advice = "To start from that file, name it in source_ckpt_file_full_name. Leave model_dir out."
@@ -102,6 +102,7 @@ def _preloaded(folder: Path, config: Config) -> Node | None:
 
 
 def _model(folder: Path, config: Config, node: Node) -> Any:
+    """The model's class and arguments as {path, args}, or None after a fault. `node` holds them, or their id."""
     found = config.nodes.get(node.value) if isinstance(node.value, str) else node
     path = class_of(found) if found else ""
     if not found or "." not in path or path.startswith("nvflare."):
@@ -117,7 +118,7 @@ def _model(folder: Path, config: Config, node: Node) -> Any:
 
 
 def _check_classes(folder: Path, config: Config, place: Node, model: dict[str, Any]) -> None:
-    """The model's class, and those among its arguments."""
+    """Check that the job defines the model's class, and each class among its arguments."""
     module, _, name = str(model.get("path") or model["class_path"]).rpartition(".")
     top = module.partition(".")[0]
     home = folder / config.app

@@ -31,7 +31,7 @@ SERVER = "server"
 def load_nvflare(
     path: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None, findings: Findings
 ) -> JobSpec:
-    """`path` is the folder's meta file. Raises one ConfigError that lists every fault."""
+    """Read the job whose meta file is `path`. Raises one ConfigError that lists every fault."""
     folder = path.parent.resolve()
     root = read_file(path, path.parent, findings)
     meta = {key: node for key, node in Substitutions(root, findings).resolved().items() if not is_empty(node)}
@@ -98,6 +98,7 @@ def _deployment(node: Node, folder: Path, findings: Findings) -> dict[str, str]:
 
 
 def _sites(meta: dict[str, Node], place: Node, targets: list[str], findings: Findings) -> Node:
+    """The job's `sites`: those that deploy_map names, or the least number if it names everyone."""
     if EVERYONE not in targets:
         return Node([Node(site, place.source, place.line, "str") for site in targets], place.source, place.line)
     node = meta.get("min_clients", Node("0", place.source))
@@ -108,9 +109,14 @@ def _sites(meta: dict[str, Node], place: Node, targets: list[str], findings: Fin
 def _read_configs(
     wanted: list[tuple[str, str]], folder: Path, overrides: Mapping[str, str], findings: Findings
 ) -> tuple[list[Config], Node]:
-    """Each (app, side) with the overrides in effect, and all files' top-level variables without them."""
-    files, variables, configs = [], dict[str, Node](), []
-    names: dict[str, Node] = {}
+    """Read the config file of each (app, side) with the overrides in effect.
+
+    Also returns the top-level variables of all files without the overrides. They become the job's params.
+    """
+    files = []
+    configs = []
+    variables: dict[str, Node] = {}
+    names: dict[str, Node] = {}  # the override of each variable that has one
     for app, side in wanted:
         with _collected(findings):
             if not (path := find(folder / app / "config", f"config_fed_{side}")):
@@ -156,14 +162,19 @@ def _overridden(
 
 
 def _is_section(node: Node) -> bool:
-    """Under a misspelt key, a list of filters would pass for an unused variable."""
+    """Whether the node lists filters or executors. Under a misspelt key, those would pass for an unused variable."""
     return isinstance(node.value, list) and any({"filters", "executor"} & entries(item).keys() for item in node.value)
 
 
 def _workflows(server: Config, apps: list[App]) -> tuple[Node, dict[str, str]]:
-    """Workflows are named by kind, or by id if two share a kind. `--set` takes the id in either case."""
+    """The workflows as job.yaml would list them, and the name of each whose id is another.
+
+    A workflow is named by its kind, or by its id if two share a kind. `--set` takes the id in either case.
+    """
     known = [workflow for workflow in server.workflows if workflow.kind is not UNKNOWN]
-    counts, nodes, aliases = Counter(workflow.kind.use for workflow in known), [], {}
+    counts = Counter(workflow.kind.use for workflow in known)
+    nodes = []
+    aliases = {}
     if not server.workflows:
         server.fault(server.root, "the server needs at least one entry in 'workflows'.")
     for workflow in known:
@@ -179,7 +190,7 @@ def _workflows(server: Config, apps: list[App]) -> tuple[Node, dict[str, str]]:
 
 @contextmanager
 def _collected(findings: Findings) -> Iterator[None]:
-    """A file that cannot be read must not hide the faults of the others."""
+    """Record the faults of a ConfigError and go on, so that one unreadable file does not hide those of the others."""
     try:
         yield
     except ConfigError as error:

@@ -38,7 +38,7 @@ class Persistor:
         custom = folder / self.app / "custom"
 
         def fill(text: str) -> str:
-            """The directories are those of the persistor's app, which may be the server's."""
+            """Fill in the variables. The directories are those of the persistor's app, which may be the server's."""
             text = text.replace("{JOB_CUSTOM_DIR}", str(custom))
             return fill_at_site(text.replace("{JOB_CONFIG_DIR}", str(custom.with_name("config"))))
 
@@ -60,6 +60,7 @@ class Persistor:
             return _build(self.model, fill)
 
     def write(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+        """Write the model `last` or `best` as NVFlare would. With no weights, remove its file."""
         import numpy as np
 
         from ...tensors.arrays import import_torch

@@ -22,7 +22,7 @@ _NO_ENVIRONMENT = " ccwf reads no environment variable or secret here: define it
 
 @dataclass
 class Substitutions:
-    """Replaces the variables of one file, whose tree is `root`."""
+    """The replacement of the variables in one file, whose tree is `root`, within a limit on how much they expand."""
 
     root: Node
     findings: Findings
@@ -57,7 +57,7 @@ class Substitutions:
     def _variable(
         self, name: str, place: Node, variables: Mapping[str, Node], depth: int, *, needed: bool
     ) -> Node | None:
-        """None if a site fills it in, which wins over a key of the same name, or if there is no such variable."""
+        """The variable's value. None if it has none, or if a site fills it in, which wins over a key of that name."""
         if name in variables and name not in AT_THE_SITE:
             self.used.add(name)
             return self.expand(variables[name], variables, depth + 1)
@@ -68,7 +68,7 @@ class Substitutions:
         return None
 
     def _formatted(self, node: Node, variables: Mapping[str, Node], depth: int) -> str:
-        """NVFlare gives a text to `str.format`, again and again. So `{lr:.3f}`, `{plan[rounds]}` and `{{` work."""
+        """The text with its fields filled in. NVFlare uses `str.format`, so `{lr:.3f}`, `{a[b]}` and `{{` work."""
 
         def field(match: re.Match[str]) -> str:
             name, indices, conversion, spec = match.groups()
@@ -92,9 +92,13 @@ class Substitutions:
         return _FIELD.sub(field, text)
 
     def _resolve(self, node: Node, keys: Keys, earlier: Node | None, depth: int) -> Node | None:
-        """None for a `${?path}` that does not exist. `earlier` is what the key held before, as in `a = ${a} [1]`."""
+        """A copy of the node with each `${path}` replaced, or None for a `${?path}` that does not exist.
+
+        `earlier` is what the node's key held before, to which `a = ${a} [1]` refers.
+        """
         self._count(node, depth)
-        value, depth = node.value, depth + 1
+        value = node.value
+        depth += 1
         if node.tag == REFERENCE:
             return self._follow(node, keys, earlier, depth)
         if isinstance(value, dict):
@@ -111,9 +115,11 @@ class Substitutions:
         return Node(value, node.source, node.line, node.tag)
 
     def _follow(self, node: Node, keys: Keys, earlier: Node | None, depth: int) -> Node | None:
+        """The resolved value that a reference names."""
         name = str(node.value).removeprefix("?")
         path = tuple(name.split("."))
-        found, known = (earlier if path == keys else self.root), {}
+        found = earlier if path == keys else self.root
+        known: dict[str, Node] = {}  # the entries among which the last key was sought
         for number, key in enumerate(path if path != keys else ()):
             if found and found.tag in (JOINED, MERGED):
                 found = self._resolve(found, path[:number], None, depth)
@@ -125,12 +131,14 @@ class Substitutions:
         return found and self._resolve(found, path, None, depth)
 
     def _count(self, node: Node, depth: int) -> None:
+        """Count the work on one node, and refuse a file that takes too much or nests too deep."""
         self._work += 1 + len(node.value) // 100
         if depth > 2 * MAX_DEPTH or self._work > MAX_VALUES:
             raise ConfigError(node.says("the variables refer to each other in a circle, or expand to too much."))
 
 
 def _join(node: Node, parts: list[Node]) -> Node | None:
+    """The one value of parts that stand side by side: merged mappings, a joined list, or a text."""
     if not node.source.endswith((".yml", ".yaml")):  # for pyhocon, a reference to null stands for nothing
         parts = [part for part in parts if part.tag or part.value != "null"]
     solid = [part for part in parts if part.tag != SPACE]

@@ -45,7 +45,7 @@ def translate(workflow: Component, server: Config, apps: Sequence[App]) -> Node:
 
 
 def _may_close_rounds(app: App, aggregators: Node | None) -> bool:
-    """In NVFlare, a round follows the settings of the site that aggregates it."""
+    """Whether a site of this app may aggregate. In NVFlare, only such a site's settings apply to a round."""
     if aggregators is None or not isinstance(aggregators.value, list) or EVERYONE in app.sites:
         return True
     return any(site.value in app.sites for site in aggregators.value)
@@ -68,6 +68,7 @@ def _agreed(settings: list[tuple[Node, dict[str, Node]]], server: Config) -> dic
 
 
 def _other_half(workflow: Component, client: Config) -> Component | None:
+    """The client controller in a site's file that belongs to the server's workflow, if there is a sound one."""
     prefix = workflow.values["task_name_prefix"]
     found = client.route(f"{prefix}_config")
     if found is None or (found.kind is not UNKNOWN and found.kind.use != workflow.kind.use):
@@ -101,6 +102,7 @@ def _selectors(config: Config) -> list[Component]:
 
 
 def _in_our_terms(use: str, arguments: dict[str, Node], workflow: Component, server: Config) -> dict[str, Node]:
+    """The arguments with NVFlare's special values and defaults spelled as ccwf's workflows take them."""
     for name, node in list(arguments.items()):
         text = node.value.lower() if isinstance(node.value, str) else ""
         if text == "@all" or (name == "learn_task_timeout" and free_scalar(text) == 0):
@@ -132,6 +134,7 @@ def _node(text: str, place: Node) -> Node:
 
 
 def _compared(node: Node) -> object:
+    """The node as plain values, so that two nodes can be compared whatever their places."""
     if isinstance(node.value, dict):
         return {key: _compared(entry) for key, entry in node.value.items()}
     return free_scalar(node.value) if isinstance(node.value, str) else list(map(_compared, node.value))
