@@ -72,16 +72,16 @@ def _download(connection: Connection, job: SignedJob, directory: Path) -> Downlo
     try:
         with open_destination(directory, job.order.job) as destination:
             files = {}
-            for which in with_models([*offers, *destination.result_names()]):
-                if (offer := offers.get(which)) is None:
-                    destination.set_model_aside(which)
+            for name in with_models([*offers, *destination.result_names()]):
+                if (offer := offers.get(name)) is None:
+                    destination.set_model_aside(name)
                     continue
-                outcome = _bring(connection, job, which, offer, destination)
+                outcome = _bring(connection, job, name, offer, destination)
                 if isinstance(outcome, Missing):
                     missing.append(outcome)
-                    destination.set_model_aside(which)
+                    destination.set_model_aside(name)
                 sha256 = outcome if isinstance(outcome, str) else offer.file.sha256
-                files[which] = structs.replace(offer.file, sha256=sha256)
+                files[name] = structs.replace(offer.file, sha256=sha256)
             document["models"] = model_entries(files)
             write_result(document, destination.staging)
             leave_report(document, destination.staging)
@@ -110,29 +110,29 @@ def _state_of(connection: Connection, job: SignedJob) -> tuple[dict[str, Any], d
 
 
 def _bring(
-    connection: Connection, job: SignedJob, which: str, offer: ModelOffer, destination: Destination
+    connection: Connection, job: SignedJob, name: str, offer: ModelOffer, destination: Destination
 ) -> str | Missing:
-    """See that the model is in the destination, and return its SHA-256."""
+    """Fetch the model into the destination, unless it is there already, and return its SHA-256."""
     digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
-    if sha256 := destination.sha256_if_here(which, digest):
+    if sha256 := destination.sha256_if_here(name, digest):
         return sha256
-    path = model_path(destination.directory, which)
+    path = model_path(destination.directory, name)
     if not destination.may_replace(path):
-        return Missing(which, [Error(_left_alone(path))])
-    staged = model_path(destination.staging, which)
+        return Missing(name, [Error(_left_alone(path))])
+    staged = model_path(destination.staging, name)
     staged.parent.mkdir(exist_ok=True)
     reasons = []
     for site in _sites_to_ask(job, offer):
         try:
             require_source(connection, job, site)
-            sha256 = connection.run(_fetch(connection, job, site, which, offer, staged))
-            destination.put_model(which, digest, offer.file.round)
+            sha256 = connection.run(_fetch(connection, job, site, name, offer, staged))
+            destination.put_model(name, digest, offer.file.round)
             return sha256
         except Error as error:
             staged.unlink(missing_ok=True)
             reasons.append(error)
             jobs.find(connection, job.order.job)  # raises if the server has gone, when no other site can help
-    return Missing(which, reasons)
+    return Missing(name, reasons)
 
 
 def _sites_to_ask(job: SignedJob, offer: ModelOffer) -> list[str]:
@@ -143,32 +143,32 @@ def _sites_to_ask(job: SignedJob, offer: ModelOffer) -> list[str]:
     return sorted(offer.file.sites, key=lambda site: site not in holders)  # others must first fetch the checkpoint
 
 
-async def _fetch(connection: Connection, job: SignedJob, site: str, which: str, offer: ModelOffer, path: Path) -> str:
+async def _fetch(connection: Connection, job: SignedJob, site: str, name: str, offer: ModelOffer, path: Path) -> str:
     """Copy the model from the site to `path`, check it against the site's receipt, and return its SHA-256."""
-    name = job.order.job
-    reader = ModelReader(connection.identity, name, simulation_guard.speaker_for(job.order, site))
+    job_id = job.order.job
+    reader = ModelReader(connection.identity, job_id, simulation_guard.speaker_for(job.order, site))
 
     def ask(offset: int) -> Awaitable[SealedPiece]:
-        return connection.request(ReadModel(site, name, reader.card, which, offset, offer.checkpoint))
+        return connection.request(ReadModel(site, job_id, reader.card, name, offset, offer.checkpoint))
 
-    sealed_receipt = await connection.request(OpenModel(site, name, reader.card, which, offer.checkpoint))
-    receipt = reader.receipt(sealed_receipt, which)
-    expected = _expected_sha256(job, site, which, offer, receipt)
+    sealed_receipt = await connection.request(OpenModel(site, job_id, reader.card, name, offer.checkpoint))
+    receipt = reader.receipt(sealed_receipt, name)
+    expected = _expected_sha256(job, site, name, offer, receipt)
     with path.open("wb") as file:
-        await reader.copy(ask, which, file)
+        await reader.copy(ask, name, file)
     if sha256_of(path) != expected:
-        raise Error(f"the {which} model at {site} is not the one that the job wrote: it was changed or damaged.")
+        raise Error(f"the {name} model at {site} is not the one that the job wrote: it was changed or damaged.")
     return expected
 
 
-def _expected_sha256(job: SignedJob, site: str, which: str, offer: ModelOffer, receipt: Receipt | None) -> str:
+def _expected_sha256(job: SignedJob, site: str, name: str, offer: ModelOffer, receipt: Receipt | None) -> str:
     """The hash on the site's receipt, if that is for the model which the result is going to name."""
     if receipt is None:
         if offer.file.sha256 is None or not has_random_id(job.order):
-            raise Error(f"{site} has no record of the {which} model.")
+            raise Error(f"{site} has no record of the {name} model.")
         return offer.file.sha256  # release 0.1.0 wrote no receipts, and told the server the hash itself
     if receipt.round != offer.file.round or (offer.checkpoint is None and receipt.digest != offer.file.digest):
-        raise ProtocolError(f"the {which} model at {site} is not the one that the server has on record.")
+        raise ProtocolError(f"the {name} model at {site} is not the one that the server has on record.")
     return receipt.sha256
 
 

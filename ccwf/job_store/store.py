@@ -1,4 +1,4 @@
-"""The server's memory, in SQLite: jobs, their events (rounds among them), and the audit trail. It holds no weights."""
+"""The server's SQLite database: jobs, their events (rounds among them), and the audit trail. It holds no weights."""
 
 import sqlite3
 import time
@@ -43,32 +43,44 @@ COMMIT;
 
 
 class StoreError(Error):
-    """The server must stop: it cannot act on what it cannot remember."""
+    """A write to the job store that failed. The server then stops, since it may act only on what it has stored."""
 
 
 class JobRecord(Struct, kw_only=True):
+    """A job's signed order, and where the job stands. The field names are stored, and times are Unix times."""
+
     signed: Signed
     submitter: Signer
     status: Status = Status.SUBMITTED
     submitted: float
     queued: float
+    """When it last joined the queue: at its submission, or when it was resumed."""
     started: float | None = None
     ended: float | None = None
     workflow: str | None = None
     round: int | None = None
     aborted: str | None = None
-    """Why, from the moment that it was asked for."""
+    """The reason for an abort. It is set as soon as the abort is asked for, so that a restart does not undo that."""
 
 
 class StoredJob(Struct):
+    """A job as the store holds it: its record and its ledger of commits. `order` is decoded from the record."""
+
     order: Order
     record: JobRecord
     ledger: CommitLedger
 
 
 class Store:
+    """A connection to the job store, which it makes or migrates as it opens.
+
+    Every change is one transaction. One that cannot be written raises a StoreError, and gives it to `on_failure` too.
+    """
+
     def __init__(self, path: Path, on_failure: Callable[[StoreError], None] = lambda error: None) -> None:
-        self._path, self.directory, self._on_failure = path, path.parent, on_failure
+        self._path = path
+        self.directory = path.parent
+        self._on_failure = on_failure
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)
@@ -93,25 +105,27 @@ class Store:
         self._db.close()
 
     def save(self, job: StoredJob, events: Sequence[Event] = (), *, resumed: bool = False) -> None:
-        """The job and these events reach the disk together, before this returns."""
-        order, record = job.order, job.record
+        """Store the job and add these events. They reach the disk together, before this returns."""
+        order = job.order
+        record = job.record
         with self._transaction(durable=True):
             row = (order.job, order.name, order.bundle, record.status, record.submitted)
             self._db.execute("REPLACE INTO jobs VALUES (?,?,?,?,?,?,?)", (*row, encode(record), encode(job.ledger)))
-            if resumed:  # so that a job's events end once
+            if resumed:  # the earlier attempt's end goes, since readers stop at the first JobFinished
                 self._db.execute("DELETE FROM events WHERE job = ? AND kind = 'JobFinished'", (order.job,))
             if record.status.finished:
                 self._db.execute("DELETE FROM process_keys WHERE job = ?", (order.job,))
             self._insert(order.job, events)
 
     def append(self, job: str, events: Sequence[Event]) -> None:
-        """For events that a power cut may take."""
+        """Add events without waiting for the disk. A power cut may lose them, so nothing may depend on them."""
         with self._transaction(durable=False):
             self._insert(job, events)
 
     def find(
         self, id_prefix: str = "", name_prefix: str = "", limit: int = -1, before: float | None = None
     ) -> list[StoredJob]:
+        """The jobs whose id and name begin so, newest first. `before` is a time of submission, for paging."""
         where = "id >= ?1 AND id < ?1 || '~' AND substr(name, 1, length(?2)) = ?2 AND (?3 IS NULL OR submitted < ?3)"
         return self._jobs(f"{where} ORDER BY submitted DESC LIMIT ?4", id_prefix, name_prefix, before, limit)
 
@@ -119,27 +133,33 @@ class Store:
         return self._jobs("status NOT LIKE 'FINISHED:%'")
 
     def knows(self, job: str) -> bool:
-        """Also if it was deleted, since an id is never used again."""
+        """Whether a job has this id, or had it and was deleted: an id is never used again."""
         query = "SELECT 1 FROM jobs WHERE id = ?1 UNION SELECT 1 FROM deleted WHERE job = ?1"
         return self._db.execute(query, (job,)).fetchone() is not None
 
     def uses(self, bundle: str) -> bool:
+        """Whether any job has the bundle with this hash."""
         return self._db.execute("SELECT 1 FROM jobs WHERE bundle = ?", (bundle,)).fetchone() is not None
 
     def events(self, job: str, after: int) -> tuple[list[bytes], int, bool]:
-        """A page of encoded events, the number to go on from, and whether that was all."""
-        page, size = list[bytes](), 0
+        """A page of the job's encoded events, the `after` of the next page, and whether this page is the last."""
+        page: list[bytes] = []
+        size = 0
         for seq, body in self._db.execute(
             "SELECT seq, body FROM events WHERE job=? AND seq>? ORDER BY seq", (job, after)
         ):
             if page and size + len(body) > PAGE_BYTES:
                 return page, after, False
             page.append(body)
-            size, after = size + len(body), seq
+            size += len(body)
+            after = seq
         return page, after, True
 
     def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
-        """`unsaved` are the models that no result site has written, of which each site must hear."""
+        """Delete a job and its events, and note that each of its `sites` is yet to be told.
+
+        `unsaved` are the results that no result site has written. A site that holds one of them then keeps it.
+        """
         rows = [(job, site, encode(unsaved) if unsaved else None) for site in sites]
         with self._transaction(durable=True):
             self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
@@ -151,10 +171,12 @@ class Store:
         return [job for (job,) in self._db.execute("SELECT job FROM deleted WHERE site = ? AND NOT told", (site,))]
 
     def unsaved(self, job: str) -> dict[str, CheckpointRef]:
+        """The results of a deleted job that were only in checkpoints, by name."""
         (stored,) = self._db.execute("SELECT unsaved FROM deleted WHERE job = ?", (job,)).fetchone()
         return decode(stored, dict[str, CheckpointRef]) if stored else {}
 
     def told(self, site: str, job: str) -> None:
+        """Note that the site has heard of the job's deletion."""
         with self._transaction(durable=False):
             self._db.execute("UPDATE deleted SET told = 1 WHERE job = ? AND site = ?", (job, site))
 
@@ -171,7 +193,10 @@ class Store:
             self._db.execute(
                 "REPLACE INTO disabled VALUES (?)" if disabled else "DELETE FROM disabled WHERE site = ?", (site,)
             )
-        (self.disabled.add if disabled else self.disabled.discard)(site)
+        if disabled:
+            self.disabled.add(site)
+        else:
+            self.disabled.discard(site)
 
     def audit(self, who: str, action: str, target: str, outcome: str) -> None:
         row = (time.time(), who, action, escaped(target), escaped(outcome[:500]))
@@ -179,6 +204,7 @@ class Store:
             self._db.execute("INSERT INTO audit VALUES (?,?,?,?,?)", row)
 
     def audit_trail(self, limit: int) -> list[AuditEntry]:
+        """The latest `limit` entries, oldest first."""
         rows = self._db.execute("SELECT * FROM audit ORDER BY rowid DESC LIMIT ?", (limit,)).fetchall()
         return [AuditEntry(*row) for row in reversed(rows)]
 
@@ -195,6 +221,7 @@ class Store:
 
     @contextmanager
     def _transaction(self, durable: bool) -> Iterator[None]:
+        """Run the block as one transaction. A `durable` one is synced to the disk before the block ends."""
         try:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._db.execute("BEGIN")

@@ -16,7 +16,7 @@ class TrainingInputs(NamedTuple):
 
 
 class _KeptUpdate(NamedTuple):
-    """One round's update."""
+    """One round's update, with what it was trained from."""
 
     inputs: TrainingInputs
     outcome: Outcome

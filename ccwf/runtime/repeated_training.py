@@ -16,7 +16,10 @@ class RepeatedTraining:
         self._discarded = 0
 
     def enter(self, workflow: int, view: int, line: Mapping[int, int]) -> None:
-        """Call before each task. `line` maps each view to the last round committed in it."""
+        """Note the view of the next task. A new view throws away the updates that the one before did not commit.
+
+        `line` maps each view to the last round committed in it.
+        """
         if view == self._view:
             return
         if workflow == self._workflow:
@@ -30,15 +33,15 @@ class RepeatedTraining:
 
     @property
     def is_ahead(self) -> bool:
-        """Whether the process has done training that does not count, or not yet."""
+        """Whether the process has trained an update that was thrown away, and has not been used again since."""
         return self._discarded > 0
 
     def reuse(self, round: int) -> None:
-        """A finished update is used again, so its training counts after all."""
+        """Note that a finished update is used again, so that its training counts after all."""
         self._rounds.append(round)
         self._discarded = max(self._discarded - 1, 0)
 
     def train(self, round: int) -> None:
-        """A task is about to train. From here on, whatever was thrown away has been dealt with."""
+        """Note that a task is about to train. The count starts anew, since that task is told of the lost training."""
         self._rounds.append(round)
         self._discarded = 0

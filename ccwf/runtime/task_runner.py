@@ -20,7 +20,7 @@ from .repeated_training import RepeatedTraining
 from .task_state import Emit, TaskPosition, TaskState
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
-"""Has a call done in another process: the site's executor process, or a pool's worker. It may raise a SiteError."""
+"""Runs a call in another process: the site's executor process, or a pool's worker. It may raise a SiteError."""
 STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose result nobody wants
 
 
@@ -71,7 +71,7 @@ class TaskRunner:
         return model
 
     async def train(self, model: Packed, position: TaskPosition) -> tuple[Source, Score]:
-        """With no examples, or a score that says `refused`, the model that comes back is `model` itself."""
+        """Return the trained model and its score. With no examples, or a refused update, that is `model` itself."""
         outcome = await self._in_turn(self._train(model, position))
         return outcome.model or model, outcome.score
 
@@ -127,7 +127,8 @@ class TaskRunner:
         except BaseException:
             work.close()
             raise
-        task = self._current = asyncio.create_task(work)
+        task = asyncio.create_task(work)
+        self._current = task
         task.add_done_callback(self._end_turn)
         await asyncio.wait([task])  # unlike asyncio.shield, it never logs the error of a task whose caller has left
         return task.result()

@@ -1,6 +1,7 @@
 """`ctx.state`: written after every task that changed it, and rolled back to the last commit in every new view.
 
-It has no copy at another site. So the server is told of each write, and each view says which one the site must have.
+The state has no copy at another site. So the server is told of each write, and each view names the write that the
+site must have.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,63 +23,69 @@ Emit: TypeAlias = Callable[[StateSaved | Warned], None]
 
 
 class TaskPosition(NamedTuple):
-    """When a task runs."""
+    """The place of a task in its job: its workflow, view and round, and what has been committed before it."""
 
     workflow: int
     view: int
     line: Mapping[int, int]
+    """The last round that was committed in each view."""
     round: int
     saved: StateSaved | None = None
     """The last state that this site wrote in committed work, as far as the server knows."""
 
 
 class TaskState:
-    """Used by one task at a time, and a task of an old view ends before one of a new view begins."""
+    """One site's `ctx.state`, between its tasks: in memory if it is small, and always in the site's recovery files.
 
-    def __init__(self, job: LoadedJob, site: str, shelf: RecoveryFiles, offload: Offload, emit: Emit) -> None:
+    It needs no lock, since tasks run one at a time and a task of an old view ends before one of a new view begins.
+    """
+
+    def __init__(self, job: LoadedJob, site: str, files: RecoveryFiles, offload: Offload, emit: Emit) -> None:
         self._job = job
         self._site = site
-        self._shelf = shelf
+        self._files = files
         self._offload = offload
         self._emit = emit
         self.digest = _NO_DIGEST
-        self._current: SnapshotFile | Point = NO_STATE
+        self._current: SnapshotFile | Point = NO_STATE  # the state itself, or the point of its file
         self._now = Point(0, 0)
 
-    async def at(self, moment: TaskPosition) -> SnapshotFile:
-        now = Point(moment.view, moment.round)
-        fresh = now.view != self._now.view
-        current = self._committed(moment) if fresh else self._current
+    async def at(self, position: TaskPosition) -> SnapshotFile:
+        """Return the state that a task begins with. The first task of a view gets that of the last commit."""
+        now = Point(position.view, position.round)
+        new_view = now.view != self._now.view
+        current = self._committed(position) if new_view else self._current
         try:
             snapshot: SnapshotFile = (
-                await self._offload(self._shelf.read, current) if isinstance(current, Point) else current
+                await self._offload(self._files.read, current) if isinstance(current, Point) else current
             )
         except Error as error:
             raise Error(f"this site's ctx.state cannot be restored: {error}") from None
-        if fresh:
+        if new_view:
             self._current = current
             self.digest = _NO_DIGEST if snapshot is NO_STATE else snapshot.digest()
-        self._now = now if fresh else max(self._now, now)
+        self._now = now if new_view else max(self._now, now)
         return snapshot
 
     async def save(self, snapshot: SnapshotFile) -> None:
+        """Write the state that a task has left, and tell the server, unless the task did not change it."""
         small = len(snapshot.body) + sum(model.layout.nbytes for model in snapshot.models) <= SMALL
         if snapshot == NO_STATE:
             digest = _NO_DIGEST
         else:
             digest = snapshot.digest() if small else await self._offload(snapshot.digest)
         if digest != self.digest:
-            await self._offload(self._shelf.write, self._now, snapshot)
+            await self._offload(self._files.write, self._now, snapshot)
             self._current = snapshot if small else self._now
             self.digest = digest
             self._emit(StateSaved(self._now.view, self._now.round, self._job.attempt))
 
-    def _committed(self, moment: TaskPosition) -> SnapshotFile | Point:
+    def _committed(self, position: TaskPosition) -> SnapshotFile | Point:
         """The state to go on from. If the last commit's is missing, that fails a strict job until it is resumed."""
-        found = self._shelf.latest(moment.line)
-        saved = moment.saved
+        found = self._files.latest(position.line)
+        saved = position.saved
         if saved is not None and (found is None or found < (saved.view, saved.round)):
-            workflow = self._job.workflows[moment.workflow]
+            workflow = self._job.workflows[position.workflow]
             instead = "an empty one" if found is None else "an older one"
             if not workflow.controller.min_clients and self._job.attempt == saved.attempt:
                 raise Error(
@@ -90,5 +97,5 @@ class TaskState:
                 f"its ctx.state was missing and it went on with {instead}, "
                 "so the model may differ from that of an undisturbed job"
             )
-            self._emit(Warned(self._site, workflow.name, moment.round, message))
+            self._emit(Warned(self._site, workflow.name, position.round, message))
         return found or NO_STATE

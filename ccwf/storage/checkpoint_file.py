@@ -15,13 +15,13 @@ from .receipts import keyed
 
 
 class CheckpointContents(Struct, frozen=True, array_like=True):
-    """All of a checkpoint but its models."""
+    """The body of a checkpoint's file: all of the checkpoint but the bytes of its models."""
 
     workflow: Annotated[int, Meta(ge=0)]
     body: bytes
-    """The committed model and state, as `values.to_bytes` gives them."""
+    """The committed model and state, as `value_codec.to_bytes` gives them."""
     key: bytes = b""
-    """Empty in a checkpoint of release 0.1.0, whose plain checksum is on record at the server."""
+    """The random key of its digests. It is empty in a checkpoint of 0.1.0, whose plain checksum the server has."""
 
     def encoded(self) -> bytes:
         return encode(self)
@@ -32,7 +32,7 @@ class CheckpointContents(Struct, frozen=True, array_like=True):
 
     @property
     def has_model(self) -> bool:
-        """If so, it is the first of the file's models."""
+        """Whether a model was committed. If so, it is the first of the file's models, before those of the state."""
         match unpack_body(self.body):
             case _, [str(), model, _]:
                 return model is not None
@@ -50,7 +50,7 @@ def contents_of(body: bytes) -> CheckpointContents:
 
 
 def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> SnapshotFile:
-    """One that came from another site. It is written in the format of the original, so that it has the same digest."""
+    """The file for a checkpoint from another site. It has the original's format, so that it has the same digest."""
     return SnapshotFile(body, models) if contents_of(body).key else SnapshotFile(body, models, version=1)
 
 

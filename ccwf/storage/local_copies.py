@@ -8,46 +8,46 @@ from ..errors import Error
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..trust.credentials import SERVER
-from . import model_copies as copies
+from . import model_copies
 from .receipts import model_path, receipt_path
 
 SITES = "sites"  # within a job's folder: the folders of its simulated sites
 
 
-def write_copy(order: Order, which: str, checkpoint: CheckpointRef, server: Path, sites: Path, home: Path) -> Path:
+def write_copy(order: Order, name: str, checkpoint: CheckpointRef, server: Path, sites: Path, home: Path) -> Path:
     """Write that commit's model as a copy within `home`, and return the copy's folder.
 
     `server` is the server's folder of the job, and `sites` holds a folder for each site.
     """
     from .model_writing import write_from_checkpoint
 
-    folder = copies.make_copy_folder(home, which, checkpoint)
-    if copies.holds(folder, which, checkpoint):
+    folder = model_copies.make_copy_folder(home, name, checkpoint)
+    if model_copies.holds(folder, name, checkpoint):
         return folder
     faults = []
     for holder in checkpoint.holders:
-        path = copies.checkpoint_path(server if holder == SERVER else sites / holder, checkpoint)
+        path = model_copies.checkpoint_path(server if holder == SERVER else sites / holder, checkpoint)
         try:
-            write_from_checkpoint(path, checkpoint, order, folder, which)
+            write_from_checkpoint(path, checkpoint, order, folder, name)
             return folder
         except Error as error:
             faults.append(str(error))
-    raise Error(f"cannot make the {which} model from the checkpoint of round {checkpoint.round}: {'; '.join(faults)}")
+    raise Error(f"cannot make the {name} model from the checkpoint of round {checkpoint.round}: {'; '.join(faults)}")
 
 
-def install_at_all(copy: Path, which: str, checkpoint: CheckpointRef, homes: list[Path]) -> None:
-    """Give each of the sites' folders the copy's files. They are links, as there may be thousands of sites."""
-    files = [file for file in model_path(copy, which).parent.rglob("*") if file.is_file()]
+def install_at_all(copy: Path, name: str, checkpoint: CheckpointRef, homes: list[Path]) -> None:
+    """Give each of the sites' folders the copy's files, as hard links, since there may be thousands of sites."""
+    files = [file for file in model_path(copy, name).parent.rglob("*") if file.is_file()]
     for home in homes:
-        folder = copies.copy_folder(home, which, checkpoint)
+        folder = model_copies.copy_folder(home, name, checkpoint)
         if folder != copy:
-            for file in [*files, receipt_path(copy, which)]:
+            for file in [*files, receipt_path(copy, name)]:
                 link = folder / file.relative_to(copy)
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.unlink(missing_ok=True)
                 try:
                     os.link(file, link)
-                except OSError:  # a file system has no links, or a file has as many as it can
+                except OSError:  # the file system has no hard links, or the file has as many as it may
                     shutil.copy(file, link)
     for home in homes:
-        copies.install(copies.copy_folder(home, which, checkpoint), home, which)
+        model_copies.install(model_copies.copy_folder(home, name, checkpoint), home, name)

@@ -1,4 +1,4 @@
-"""Handing over a model or a checkpoint in pieces, sealed to keys that the reader made for the occasion."""
+"""Handing over a model or a checkpoint in pieces, sealed to keys that the reader made for this one download."""
 
 import asyncio
 import functools
@@ -20,9 +20,9 @@ from .receipts import Receipt, model_path, read_receipt
 WINDOW = 8  # pieces that a reader has asked for at a time
 
 
-def checkpoint_subject(kept: CheckpointRef) -> str:
+def checkpoint_subject(commit: CheckpointRef) -> str:
     """What a checkpoint's pieces are labelled with. The server passes the request on, and could name another commit."""
-    return f"checkpoint {kept.view} {kept.round}"
+    return f"checkpoint {commit.view} {commit.round}"
 
 
 class ModelSender:

@@ -20,6 +20,7 @@ FORMAT = 1
 
 
 def keyed(key: bytes, data: bytes) -> bytes:
+    """The HMAC-SHA256 of `data`."""
     return hmac.digest(key, data, "sha256")
 
 
@@ -44,17 +45,17 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
         return keyed(self.key, self.sha256.encode()).hex()
 
 
-def model_path(directory: Path, which: str) -> Path:
-    """`directory` is a site's folder of a job, or one that is laid out like it."""
-    return directory / "models" / f"{which}.safetensors"
+def model_path(directory: Path, name: str) -> Path:
+    """The file of the result `name`, in a site's folder of a job or in a folder that is laid out like one."""
+    return directory / "models" / f"{name}.safetensors"
 
 
-def receipt_path(directory: Path, which: str) -> Path:
-    return directory / "receipts" / f"{which}.json"
+def receipt_path(directory: Path, name: str) -> Path:
+    return directory / "receipts" / f"{name}.json"
 
 
-def write_receipt(directory: Path, which: str, receipt: Receipt) -> None:
-    path = receipt_path(directory, which)
+def write_receipt(directory: Path, name: str, receipt: Receipt) -> None:
+    path = receipt_path(directory, name)
     try:
         with replacing(path, mode=0o600) as partial:
             partial.write_bytes(msgspec.json.encode(receipt))
@@ -62,26 +63,26 @@ def write_receipt(directory: Path, which: str, receipt: Receipt) -> None:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
-def read_receipt(directory: Path, which: str) -> Receipt | None:
-    """None if there is none, as for the models of release 0.1.0."""
+def read_receipt(directory: Path, name: str) -> Receipt | None:
+    """The result's receipt, or None if it has none, as the models of release 0.1.0 do not."""
     try:
-        receipt = msgspec.json.decode(receipt_path(directory, which).read_bytes(), type=Receipt)
+        receipt = msgspec.json.decode(receipt_path(directory, name).read_bytes(), type=Receipt)
     except FileNotFoundError:
         return None
     except (OSError, msgspec.DecodeError):
-        raise Error(f"receipts/{which}.json of the job is damaged, or cannot be read") from None
+        raise Error(f"receipts/{name}.json of the job is damaged, or cannot be read") from None
     if receipt.format > FORMAT:
-        raise Error(too_new(receipt_path(Path(), which), receipt.format, FORMAT))
+        raise Error(too_new(receipt_path(Path(), name), receipt.format, FORMAT))
     return receipt
 
 
-def keep_changed_model(directory: Path, which: str) -> None:
-    """Call before a model file is replaced or removed. If it was changed since ccwf wrote it, it gets another name."""
-    path = model_path(directory, which)
+def keep_changed_model(directory: Path, name: str) -> None:
+    """Rename a model file that a user has changed since ccwf wrote it. Call this before replacing or removing one."""
+    path = model_path(directory, name)
     with suppress(FileNotFoundError, Error):  # without a receipt nothing shows a change
-        if path.stat().st_mtime_ns < receipt_path(directory, which).stat().st_mtime_ns:
+        if path.stat().st_mtime_ns < receipt_path(directory, name).stat().st_mtime_ns:
             return
-        receipt = read_receipt(directory, which)
+        receipt = read_receipt(directory, name)
         if receipt is not None and sha256_of(path) != receipt.sha256:
-            names = (path.with_suffix(f".changed-{number}.safetensors") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
+            others = (path.with_suffix(f".changed-{number}.safetensors") for number in itertools.count(1))
+            path.rename(next(other for other in others if not other.exists()))

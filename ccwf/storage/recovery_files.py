@@ -1,4 +1,4 @@
-"""A site's files for recovery: checkpoints, and snapshots of what is its own. Each is named for a view and a round."""
+"""A site's files for recovery: checkpoints, `ctx.state` and its own models. Each is named for a view and a round."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ RECOVERY = "recovery"  # the directory, within a site's folder of the job
 
 
 class Point(NamedTuple):
+    """A round within a view. A round may be run in several views, so it takes both to name a file."""
+
     view: int
     round: int
 
@@ -24,10 +26,14 @@ class Point(NamedTuple):
 
 
 class RecoveryFiles:
-    """It is used from the loop and from the threads that do its disk work."""
+    """The files of one `kind` in a recovery folder, with an index of the points that they are for.
+
+    The index has a lock, since the event loop reads it while other threads write the files.
+    """
 
     def __init__(self, directory: Path, kind: str) -> None:
-        self._directory, self._kind = directory, kind
+        self._directory = directory
+        self._kind = kind
         self._lock = threading.Lock()
         self._points: set[Point] = set()
         if not directory.exists():
@@ -42,6 +48,7 @@ class RecoveryFiles:
         return bool(self._points)
 
     def write(self, point: Point, stored: SnapshotFile) -> bytes:
+        """Write the point's file, and return its checksum."""
         digest = stored.write(self.path(point))
         with self._lock:
             self._points.add(point)
@@ -53,12 +60,15 @@ class RecoveryFiles:
         return read_stored(self.path(point))
 
     def latest(self, line: Mapping[int, int]) -> Point | None:
-        """The newest that belongs to committed work. `line` maps each view to the last round committed in it."""
+        """The latest point that belongs to committed work. `line` maps each view to its last committed round."""
         with self._lock:
             return max((point for point in self._points if point.round <= line.get(point.view, -1)), default=None)
 
     def release(self, now: Point, keep: Collection[Point | None]) -> list[Path]:
-        """The files to `delete`: those up to `now` that are not in `keep`. Later ones may yet be committed."""
+        """Drop the points up to `now` that are not in `keep`, and return their files for the caller to `delete`.
+
+        Later points stay, since they may yet be committed.
+        """
         with self._lock:
             points = {point for point in self._points if point <= now and point not in keep}
             self._points -= points
