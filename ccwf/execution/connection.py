@@ -42,7 +42,7 @@ class CallConnection(Generic[Reply]):
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
         self._request: object = None
-        """Held until its reply has come, or the shared memory of its models could be reused while it is read."""
+        """Held until its reply has come, so that the descriptors of its models stay open until they are sent."""
         self._reply: asyncio.Future[Reply | None] | None = None
         self._ended = asyncio.Event()
         threading.Thread(target=self._read, name="ccwf-calls", daemon=True).start()

@@ -1,7 +1,7 @@
-"""Memory for models. That of a large model is reused, since fresh pages take several times longer to touch."""
+"""Memory for models. A large one gets huge pages, since small fresh pages take several times longer to touch."""
 
+import ctypes
 import fcntl
-import io
 import mmap
 import os
 import sys
@@ -17,9 +17,10 @@ from ..errors import shareable
 
 Bytes: TypeAlias = NDArray[np.uint8]
 LARGE = 4 * 2**20
-MAX_SHARED = 16  # shared buffers at a time, since each takes two of the process's file descriptors
+MAX_SHARED = 16  # shared buffers at a time, since each takes one of the process's file descriptors
 _HUGE_PAGE = 2 * 2**20
-_F_SEAL_FUTURE_WRITE = 0x10  # these two are Linux's, and Python has no names for them
+_F_SEAL_FUTURE_WRITE = 0x10  # these three are Linux's, and Python has no names for them
+_MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
 
 
@@ -27,15 +28,15 @@ class _SharedPages(mmap.mmap):
     """Memory that another process can read through `descriptor`. Only this mapping can ever write to it."""
 
     descriptor: int
+    model_size: int
 
 
 class _FilePages(mmap.mmap):
     """A file's content, which the kernel can take out of memory and bring back."""
 
 
-# One spare of each kind is enough: a round lets go of a model for each that it takes.
-_private_spare: deque[mmap.mmap] = deque(maxlen=1)
-_shared_spare: deque[mmap.mmap] = deque(maxlen=1)
+# The private buffer that was freed last. One is enough, since a round lets go of a model for each that it takes.
+_spare: deque[mmap.mmap] = deque(maxlen=1)
 _shared: weakref.WeakSet[_SharedPages] = weakref.WeakSet()
 
 
@@ -43,7 +44,10 @@ def allocate(size: int) -> Bytes:
     """Its content is undefined. A large one starts on a page, as writes that bypass the page cache need."""
     if size < LARGE:
         return np.empty(size, np.uint8)
-    return _array_on(_take_spare(_private_spare, size) or _map_private(size), _private_spare)
+    pages = _take_spare(size) or _map_private(size)
+    data = np.ndarray(size, np.uint8, pages)
+    weakref.finalize(data, _spare.append, pages).atexit = False  # every view of `data` keeps it alive
+    return data
 
 
 def allocate_shared(size: int) -> Bytes:
@@ -51,17 +55,20 @@ def allocate_shared(size: int) -> Bytes:
 
     The memory is private if the model is small, or if the system cannot seal shared memory against other writers.
     It is not for arrays that a job's code gets: a fork of that code would write to its parent's.
+
+    Shared memory is never reused. A process that was given one model could otherwise read the next, and a spare
+    buffer here would lie idle just when the executor's process needs the most.
     """
-    if size < LARGE:
-        return allocate(size)
-    pages = _take_spare(_shared_spare, size) or _map_shared(size)
-    return allocate(size) if pages is None else _array_on(pages, _shared_spare)
+    if size >= LARGE and sys.platform == "linux" and len(_shared) < MAX_SHARED:
+        with suppress(AttributeError, OSError):  # a Python that was built without memfd, or a kernel before 5.1
+            return _allocate_in_memfd(size)
+    return allocate(size)
 
 
 def descriptor_of(data: Bytes) -> int | None:
     """The descriptor through which another process can map `data`, or None if its memory is not shared."""
     pages = _pages_of(data)
-    return pages.descriptor if isinstance(pages, _SharedPages) and len(pages) == data.size else None
+    return pages.descriptor if isinstance(pages, _SharedPages) and pages.model_size == data.size else None
 
 
 def map_read_only(descriptor: int, size: int) -> Bytes:
@@ -81,15 +88,9 @@ def _pages_of(data: object) -> object:
     return data
 
 
-def _array_on(pages: mmap.mmap, spare: deque[mmap.mmap]) -> Bytes:
-    data = np.ndarray(len(pages), np.uint8, pages)
-    weakref.finalize(data, spare.append, pages).atexit = False  # every view of `data` keeps it alive
-    return data
-
-
-def _take_spare(spare: deque[mmap.mmap], size: int) -> mmap.mmap | None:
+def _take_spare(size: int) -> mmap.mmap | None:
     with suppress(IndexError):
-        if len(pages := spare.pop()) == size:
+        if len(pages := _spare.pop()) == size:
             return pages
     return None
 
@@ -104,21 +105,37 @@ def _map_private(size: int) -> mmap.mmap:
     return pages
 
 
-def _map_shared(size: int) -> _SharedPages | None:
-    """A memfd, which unlike a file in /dev/shm has no limit but the machine's memory."""
-    if sys.platform != "linux" or len(_shared) >= MAX_SHARED:
-        return None
-    try:
-        with io.FileIO(os.memfd_create("ccwf-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+") as file:
-            file.truncate(size)
-            pages = _SharedPages(file.fileno(), size)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            pages.descriptor = os.dup(file.fileno())
-    except (AttributeError, OSError):  # a Python that was built without memfd, or a kernel before 5.1
-        return None
+def _allocate_in_memfd(size: int) -> Bytes:
+    """A memfd, unlike a file in /dev/shm, has no limit but the machine's memory."""
+    assert sys.platform == "linux"
+    pages = _SharedPages(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    pages.model_size = size
+    pages.descriptor = os.memfd_create("ccwf-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     weakref.finalize(pages, os.close, pages.descriptor).atexit = False
+    os.ftruncate(pages.descriptor, size)
+    start = _map_on_huge_page(pages)
+    data: Bytes = np.ndarray(size, np.uint8, pages, start)
+    # Shared memory gets huge pages only on request, and only where it has a page already.
+    data[::_HUGE_PAGE] = 0
+    with suppress(OSError):  # a kernel before 6.1, or one that has no huge pages to give
+        pages.madvise(_MADV_COLLAPSE, start, size)
+    fcntl.fcntl(pages.descriptor, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     _shared.add(pages)
-    with suppress(OSError):  # shared memory gets huge pages only on request, and only where it has a page already
-        np.ndarray(size, np.uint8, pages)[::_HUGE_PAGE] = 0
-        pages.madvise(_MADV_COLLAPSE)
-    return pages
+    return data
+
+
+def _map_on_huge_page(pages: _SharedPages) -> int:
+    """Map the memfd over the range that `pages` has reserved, from its first huge page on. Returns that offset.
+
+    Linux gives huge pages only to a mapping that starts on one, and Python cannot choose a mapping's address.
+    """
+    reserved = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    start = -reserved % _HUGE_PAGE
+    c_mmap = ctypes.CDLL(None, use_errno=True).mmap
+    c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    c_mmap.restype = ctypes.c_void_p
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = c_mmap(reserved + start, pages.model_size, access, mmap.MAP_SHARED | _MAP_FIXED, pages.descriptor, 0)
+    if address != reserved + start:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    return start
