@@ -108,7 +108,10 @@ def _take_surroundings(output: int, cwd: str, environment: dict[str, str]) -> No
     os.close(output)
     os.chdir(cwd)
     os.environ.update(environment)
-    # Seed the generators anew, or every site would draw the same numbers, where separate processes would not.
+
+
+def _seed_anew() -> None:
+    """Forks would otherwise all draw the same numbers, where separately started processes do not."""
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()
     if torch := sys.modules.get("torch"):
@@ -121,7 +124,9 @@ def _run_job_process(pipe: int) -> None:
     from .executor_process import StartedExecutor
 
     ours, theirs = socket.socketpair()
-    if pid := os.fork():
+    pid = os.fork()
+    _seed_anew()
+    if pid:
         theirs.close()
         main.main(pipe, StartedExecutor(pid, ours, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
     else:

@@ -65,6 +65,12 @@ def allocate_shared(size: int) -> Bytes:
     return allocate(size)
 
 
+def keep_no_spare() -> None:
+    """From now on, give a large model's memory back to the system at once, in this process."""
+    global _spare
+    _spare = deque(maxlen=0)
+
+
 def descriptor_of(data: Bytes) -> int | None:
     """The descriptor through which another process can map `data`, or None if its memory is not shared."""
     pages = _pages_of(data)
