@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from typing import Any
 
@@ -28,6 +29,8 @@ class _Commands(click.Group):
         return super().__call__(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a character that the encoding lacks is escaped
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with refusing_unspellable_names():
                 return super().invoke(ctx)

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from ..console.streams import write_line
 from ..console.text import printable
 from ..errors import ConfigError, Error
 from ..file_names import refusing_unspellable_names
 from ..logs import log
 from ..logs.rendering import Render, renderer
 from ..logs.routing import Field, Sink, route_logs
-from ..report.text import write_line
 from .output import exit_code
 
 _ALL_OF_CCWF = "ccwf"  # the logger above the engine's own entries, and those that are echoed from the jobs' logs

@@ -5,9 +5,9 @@ from typing import TextIO
 
 import click
 
+from ..console.streams import discard, write_line
 from ..console.text import printable
 from ..errors import ConfigError, Error
-from ..report.text import discard, write_line
 
 _VERBOSE = "ccwf.verbose"  # a key in click's `meta`, which a command shares with its group
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TextIO, cast
 
+from ..console.streams import discard
 from ..errors import Error
-from ..report.text import discard
 from ..simulation.waiting import wait_for
 
 MAX_WAITING = 10_000  # writes; beyond that the oldest are dropped

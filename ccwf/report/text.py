@@ -1,32 +1,10 @@
 """Names and numbers as people read them."""
 
 import math
-import os
 from collections.abc import Mapping, Sized
-from contextlib import suppress
-from typing import IO
 
 from ..console.text import label, printable
 from ..errors import listing
-
-
-def encodable(text: str, stream: IO[str]) -> str:
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def write_line(text: str, stream: IO[str]) -> None:
-    """A reader that has left, such as `head`, is no error."""
-    try:
-        print(encodable(f"{text}\n", stream), end="", file=stream, flush=True)
-    except BrokenPipeError:
-        discard(stream)
-
-
-def discard(stream: IO[str]) -> None:
-    """What could not be written stays in the buffer, where it would fail again at exit and change the exit code."""
-    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def counted(count: int, noun: str) -> str:
@@ -34,7 +12,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def number(value: float | None) -> str:
-    """None is how result.json holds a value that is not finite."""
+    """A metric to four places, or with an exponent. None is how result.json holds a value that is not finite."""
     if value is None or not math.isfinite(value):
         return "nan"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.2e}"
@@ -50,18 +28,19 @@ def duration(seconds: float) -> str:
 
 
 def metric_list(metrics: Mapping[str, float | None], limit: int, first: str | None = None) -> str:
+    """Up to `limit` metrics with their values, beginning with the one named `first`."""
     names = sorted(metrics, key=lambda name: name != first)
     return listing([f"{label(name)} {number(metrics[name])}" for name in names], limit)
 
 
 def extreme(metric: str, mode: str | None) -> str:
-    """Such as "lowest loss". The mode is unknown where a workflow does not record it."""
+    """What makes a round the best, such as "lowest loss". It is the metric alone if the workflow recorded no mode."""
     word = {"max": "highest", "min": "lowest"}.get(mode or "")
     return f"{word} {label(metric)}" if word else label(metric)
 
 
 def notice_line(subject: str, site: str | None, round: int | None, detail: str) -> str:
-    """An event, whose `subject` is its kind, or a warning, whose subject is its workflow."""
+    """The line for an event, whose `subject` is its kind, or for a warning, whose subject is its workflow."""
     parts = [label(subject), label(site or ""), "" if round is None else f"round {round}"]
     return ", ".join(filter(None, parts)) + (f": {printable(detail)}" if detail else "")
 

@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -35,6 +36,13 @@ def test_piped_output_is_a_plain_line_per_round_and_a_summary(piped):
         assert re.search(rf"^{row} +\d", command.out, re.MULTILINE)
     assert "Job toy completed" in command.out
     assert str(result.directory.relative_to(result.directory.parents[1]) / "result.json") in command.out
+
+
+def test_what_the_outputs_encoding_lacks_is_escaped(tmp_path):
+    write_job(tmp_path)
+    flags = ["-w", "zürich", "--set", "swarm.num_rounds=1"]
+    command = run("simulate", "job", *flags, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"z\xfcrich/result.json" in command.out
 
 
 def test_sites_data_and_overrides_reach_the_job(piped):

@@ -55,7 +55,9 @@ def test_a_pipe_gets_a_line_per_round_and_notice():
 
 
 def test_lines_are_flushed_in_whatever_encoding_the_stream_has():
-    stream = shown(io.TextIOWrapper(io.BytesIO(), "ascii"), WorkflowStarted("zürich", "swarm", 0, 1))
+    stream = shown(
+        io.TextIOWrapper(io.BytesIO(), "ascii", "backslashreplace"), WorkflowStarted("zürich", "swarm", 0, 1)
+    )
     assert stream.buffer.getvalue() == b"z\\xfcrich: started\n"
 
 
@@ -119,6 +121,16 @@ def test_a_thousand_sites_fit_in_a_small_window():
     assert len(lines) <= 12
     assert max(map(len, lines)) <= 60
     assert "  training: site-0, site-1, site-2, site-3 and 896 more" in lines
+
+
+def test_escapes_for_an_ascii_terminal_do_not_make_a_line_wrap():
+    board = Board()
+    board.add(Notice(0, "slow", "a", 1, "東京" * 50))
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    Console(file=stream, width=40).print(board)
+    notice = stream.buffer.getvalue().splitlines()[-1]
+    assert notice.startswith(rb"  slow, a, round 1: \u6771")
+    assert len(notice) == 40
 
 
 def test_markup_and_escapes_in_names_stay_text():

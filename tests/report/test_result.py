@@ -129,9 +129,11 @@ from ccwf.report import recorder
 from ccwf.report.html import page
 from ccwf.report.terminal import progress, summary
 with progress.show_progress(sys.stdout):
-    summary.summary(ccwf.JobResult.load(sys.argv[1]))
-page.write_report(ccwf.JobResult.load(sys.argv[1]), pathlib.Path(sys.argv[1]))
+    result = ccwf.JobResult.load(sys.argv[1])
+page.write_report(result, pathlib.Path(sys.argv[1]))
 assert not {"numpy", "plotly", "safetensors", "rich"} & set(sys.modules)
+summary.summary(result)  # whose tables rich lays out
+assert not {"numpy", "plotly", "safetensors"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 

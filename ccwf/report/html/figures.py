@@ -11,15 +11,19 @@ from ...console.text import label
 Series: TypeAlias = list[tuple[float, float | None]]
 """Pairs of round and value. None is a value that was not finite."""
 
-LINES = 8
-_POINTS = 300
-_COLUMNS = 60
-_INK, _BLUE, _RED = "#1c2430", "#0072b2", "#c62828"
+LINES = 8  # at most, in one figure
+_POINTS = 300  # at most, on one line
+_COLUMNS = 60  # at most, in a bar chart or a heat map
+_INK = "#1c2430"
+_BLUE = "#0072b2"
+_RED = "#c62828"
 _SHADES = [[0, "#eaf2fa"], [1, "#4a96d2"]]
 
 
 @dataclass(slots=True)
 class Figure:
+    """One figure: the traces and the layout that Plotly takes, and a note to print under it."""
+
     data: list[dict[str, Any]]
     layout: dict[str, Any] = field(default_factory=dict)
     note: str = ""
@@ -27,15 +31,17 @@ class Figure:
 
 
 def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None) -> Figure:
-    """A line per site or, where those would be a tangle, bands of quantiles."""
+    """Values over the rounds: a line for each site or, for more than LINES sites, bands of quantiles."""
     bins = _Bins((x for series in (overall, *sites.values()) for x, _ in series), _POINTS)
-    lines, note = {site: bins.means(series) for site, series in sites.items()}, bins.note
+    lines = {site: bins.means(series) for site, series in sites.items()}
+    note = bins.note
     if len(lines) <= LINES:
         gaps = dict.fromkeys(bins.means(overall))  # a line breaks where its site was absent
         data = [_line(_text(site), gaps | points, width=1.3) for site, points in sorted(lines.items())]
     else:
         columns = _grouped(pair for points in lines.values() for pair in points.items())
-        data, note = _bands(columns), f"The bands span {len(lines):,} sites. {note}"
+        data = _bands(columns)
+        note = f"The bands span {len(lines):,} sites. {note}"
     if overall:
         data.append(_line("overall", bins.means(overall), width=2.5, color=_INK))
     if best:
@@ -46,7 +52,7 @@ def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float]
 
 
 def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Figure:
-    """With `whole`, the values are counts, and the scale shows no fractions."""
+    """Stacked bars over the rounds, with an optional line. With `whole`, the scale shows whole numbers only."""
     bins = _Bins((x for series in stacked.values() for x, _ in series), _COLUMNS)
     parts = {name: bins.means(series) for name, series in stacked.items()}
     data = [{"type": "bar", "name": name, **_xy(points.items())} for name, points in parts.items()]
@@ -71,19 +77,23 @@ def by_round(
     With `spans`, a row's name is followed by the range of its counts, which a shade does not tell.
     """
     bins = _Bins(rounds, _COLUMNS)
-    columns, rows = sorted(set(bins.of.values())), [bins.means(series) for series in sites.values()]
+    columns = sorted(set(bins.of.values()))
+    rows = [bins.means(series) for series in sites.values()]
     top, note = _ceiling([max((row.get(x) or 0 for row in rows), default=0) for x in columns])
     figure = _heat(list(sites), [[row.get(x) for x in columns] for row in rows], x=columns, zmin=0, zmax=top or 1)
     if spans:
         names = figure.layout["yaxis"]["ticktext"]
         names[:] = [name + _span(series) for name, series in zip(names, sites.values(), strict=True)]
     if spots := sorted({(bins.of[x], y) for y, site in enumerate(sites) for x in marked.get(site, ())}):
-        figure.data.append(_marks(mark, spots, *(("x", _RED, 8) if mark == "absent" else ("circle", "#f5b400", 6))))
-    figure.layout["xaxis"], figure.note = bins.axis | {"showgrid": False}, bins.note + note
+        look = ("x", _RED, 8) if mark == "absent" else ("circle", "#f5b400", 6)
+        figure.data.append(_marks(mark, spots, *look))
+    figure.layout["xaxis"] = bins.axis | {"showgrid": False}
+    figure.note = bins.note + note
     return figure
 
 
 def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float | None]]) -> Figure:
+    """A heat map with named rows and columns. The cells show their values if there are few columns."""
     figure = _heat(rows, values, **({"texttemplate": "%{z:.3g}"} if len(columns) <= LINES else {}))
     figure.data[0]["textfont"] = {"color": _INK}
     figure.data[0]["text"] = [[f"{_text(row)} at {_text(column)}" for column in columns] for row in rows]
@@ -93,7 +103,7 @@ def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float 
 
 
 class _Bins:
-    """Merges neighbouring rounds, until at most `limit` places are left."""
+    """Groups of neighbouring rounds, so that a figure has at most `limit` places. `of` gives each round's group."""
 
     def __init__(self, places: Iterable[float], limit: int) -> None:
         ordered = sorted(set(places))
@@ -109,6 +119,7 @@ class _Bins:
 
 
 def _grouped(pairs: Iterable[tuple[float, float | None]]) -> dict[float, list[float]]:
+    """The finite values at each place, in the order of the places."""
     groups: dict[float, list[float]] = {}
     for x, y in pairs:
         groups.setdefault(x, []).extend(() if y is None or math.isnan(y) else (y,))
@@ -116,19 +127,25 @@ def _grouped(pairs: Iterable[tuple[float, float | None]]) -> dict[float, list[fl
 
 
 def _span(series: Series) -> str:
+    """The lowest and the highest count, as they follow a row's name."""
     counts = [y for _, y in series if y is not None]
     return f": {' to '.join(f'{end:,}' for end in sorted({min(counts), max(counts)}))}" if counts else ""
 
 
 def _ceiling(heights: list[float]) -> tuple[float, str]:
-    """Where a scale ends. A first round that loads the data would otherwise flatten all the others."""
-    usual, top = sorted(heights)[int(0.9 * (len(heights) - 1))], max(heights)
+    """The top of a scale, and a note if some values lie beyond it.
+
+    Outliers are cut off, since a first round that loads the data would flatten all the others.
+    """
+    usual = sorted(heights)[int(0.9 * (len(heights) - 1))]
+    top = max(heights)
     if top > 4 * usual > 0:
         return 2 * usual, f" A few rounds go beyond the scale, up to {top:.3g}."
     return top, ""
 
 
 def _bands(columns: dict[float, list[float]]) -> list[dict[str, Any]]:
+    """The traces for the range of all sites, the range of the middle 80%, and the median."""
     ranked = {x: sorted(ys) for x, ys in columns.items() if ys}
 
     def quantile(name: str, share: float, width: float = 0) -> dict[str, Any]:
@@ -160,7 +177,10 @@ def _heat(rows: Sequence[str], values: list[list[float | None]], **more: object)
 
 
 def _names(names: Sequence[str]) -> dict[str, Any]:
-    """Places are numbers, since Plotly would read some names as numbers or dates, and merge shortened ones."""
+    """An axis whose places are numbers, labelled with `names`.
+
+    Given the names themselves, Plotly would read some as numbers or dates, and merge those that are shortened alike.
+    """
     ticks = [_text(name, 16) for name in names]
     return {"tickvals": list(range(len(names))), "ticktext": ticks, "showgrid": False, "zeroline": False}
 
@@ -170,5 +190,5 @@ def _xy(pairs: Collection[tuple[float, float | None]]) -> dict[str, Any]:
 
 
 def _text(name: str, limit: int = 18) -> str:
-    """Plotly reads tags, links among them, in every label."""
+    """A name as a label: shortened, and escaped because Plotly reads tags and links in every label."""
     return escape(label(name, limit), quote=False)

@@ -1,4 +1,4 @@
-"""Pieces of the HTML report. Each takes plain text, and nothing else in the report escapes any."""
+"""The pieces of the HTML report. They take plain text and escape it, so no other part of the report has to."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -9,7 +9,7 @@ from ...console.text import printable
 from ..paths import FILE_NAME
 from .figures import Figure
 
-ROWS = 20
+ROWS = 20  # that a table or a heat map shows at most
 
 
 def element(tag: str, text: object, style: str = "") -> str:
@@ -18,6 +18,7 @@ def element(tag: str, text: object, style: str = "") -> str:
 
 
 def table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], style: str = "", note: str = "") -> str:
+    """A table of the first ROWS rows, or nothing if there are none. `style` names classes of page.css."""
     if not rows:
         return ""
     if len(rows) > ROWS:
@@ -29,6 +30,7 @@ def table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], sty
 
 
 def plot(title: str, figure: Figure, note: str = "") -> str:
+    """A figure, with its values as JSON for page.js to draw."""
     values = msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode().replace("<", r"\u003c")
     drawing = f'<div class="plot"></div><script type="application/json">{values}</script>'
     return f"<figure>{element('h3', title)}{drawing}{element('p', f'{note} {figure.note}', 'note')}</figure>"

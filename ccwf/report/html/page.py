@@ -14,7 +14,7 @@ from ..recorded_result import RecordedResult
 from .markup import element
 from .sections import sections
 
-# Plotly styles its elements inline, and paints a heat map into a data: image.
+# The policy allows inline styles and data: images only because Plotly styles its elements and paints heat maps so.
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'nonce-{nonce}'; \
@@ -31,12 +31,14 @@ style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'">
 
 
 def write_report(result: RecordedResult, directory: Path) -> Path:
+    """Write report.html in `directory`, and return its path. A file of that name that ccwf did not write is kept."""
     try:
         body = "\n".join(filter(None, sections(result)))
     except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
     path = directory / REPORT_NAME
-    # No text in the body can hold the body's hash. A random nonce would make a download take a new report for a change.
+    # The nonce is the body's hash, which no text within the body can contain. A random one would give the same result
+    # other bytes each time, and a download would take a report that was made again for one that the user had changed.
     nonce = hashlib.sha256(body.encode()).hexdigest()
     try:
         if path.exists() and not _is_ours(path):
@@ -57,19 +59,20 @@ def leave_report(document: dict[str, Any], directory: Path) -> None:
         write_report(RecordedResult._from_document(document, directory), directory)
     except Exception as error:
         log.warning("No report was written: %s", error)
-        with suppress(OSError):  # an earlier attempt's must not pass for this one's
+        with suppress(OSError):  # remove an earlier attempt's report, which would pass for this one's
             if _is_ours(path := directory / REPORT_NAME):
                 path.unlink()
 
 
 def _is_ours(path: Path) -> bool:
+    """Whether the file begins as every report does."""
     start = _HEAD.partition("{nonce}")[0].encode()
     with path.open("rb") as file:
         return file.read(len(start)) == start
 
 
 def _plotly() -> Path:
-    """The package is found but not imported, which would take longer than all the rest."""
+    """The path of Plotly's script. The package is not imported, which would take longer than the whole report."""
     if not (spec := find_spec("plotly")) or not spec.origin:
         raise Error("the report's figures need the package plotly. Install it, and run `ccwf report`.")
     return Path(spec.origin).with_name("package_data") / "plotly.min.js"

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 from ...console.text import label
 from ...errors import listing
 from ...protocol.events import Status
+from ...protocol.results import MODELS
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
-from ..terminal.summary import failure_line, is_simulated, outcome, sites_of, training_row, weighted
+from ..terminal.summary import TRAINING_HEAD, failure_line, is_simulated, outcome, sites_of, training_row, weighted
 from ..text import counted, duration, number
 from . import figures
 from .figures import Series
@@ -18,21 +19,23 @@ from .markup import ROWS, element, plot, side_by_side, table
 
 Entry: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
-_METRICS = 8
-_VALUES_IN_A_ROUND = 300
+_METRICS = 8  # of one kind that get a figure
+_VALUES_IN_A_ROUND = 300  # of one site's logged values that are drawn
 _TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
 
 
 def sections(result: RecordedResult) -> Iterator[str]:
+    """The page's body, as pieces of HTML. Some may be empty."""
     yield element("h1", label(result.name, 100))
     yield _outcome(result)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
-    yield table("", ["workflow", "rounds", "time", "last", "best"], trained, "prose totals")
+    yield table("", TRAINING_HEAD, trained, "prose totals")
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
     rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
     yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
     for workflow in result.workflows:
-        rounds, logged = workflow.get("rounds", []), [e for e in result.logged if e["workflow"] == workflow["name"]]
+        rounds = workflow.get("rounds", [])
+        logged = [entry for entry in result.logged if entry["workflow"] == workflow["name"]]
         yield element("h2", label(workflow["name"]))
         if not (rounds or workflow.get("evaluations")):
             yield element("p", "This workflow finished no round.")
@@ -62,6 +65,7 @@ def _outcome(result: RecordedResult) -> str:
 
 
 def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
+    """A figure for each metric of the scores and of training, with a star at the best round."""
     for key, title in (("scores", "{} of each round's model"), ("contributors", "{} in training")):
         sites: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
         overall: dict[str, Series] = defaultdict(list)
@@ -71,8 +75,8 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
             for site, score in entry[key].items():
                 for metric, value in score["metrics"].items() if score["examples"] else ():
                     sites[metric][site].append((entry["round"], value))
-        stars = {}
-        for entry in rounds:  # on the overall curve, though the sites may have weighed otherwise in the choice
+        stars = {}  # a star lies on the overall curve, even if the best round was chosen with other weights
+        for entry in rounds:
             if best and key == "scores" and entry["round"] == best["round"]:
                 stars[best["metric"]] = (entry["round"], entry["metrics"].get(best["metric"]))
         names = sorted(sites, key=lambda name: name not in stars)
@@ -82,6 +86,7 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
 
 
 def _logged(entries: list[Entry]) -> Iterator[str]:
+    """A figure for each name that the job's code gave to `ctx.log`."""
     logs: dict[str, dict[tuple[str, int], list[float | None]]] = defaultdict(lambda: defaultdict(list))
     for entry in entries:
         logs[entry["name"]][entry["site"], entry["round"]].append(entry["value"])
@@ -96,7 +101,7 @@ def _logged(entries: list[Entry]) -> Iterator[str]:
 
 
 def _thinned(values: list[float | None]) -> Iterator[tuple[float, float | None]]:
-    """Each value with its place, from 0 to 1. Of more than a figure can show, successive finite ones are averaged."""
+    """Each value with its place in the round, from 0 to 1. If there are too many, neighbours are averaged."""
     size = -(-len(values) // _VALUES_IN_A_ROUND)
     for start in range(0, len(values), size):
         group = values[start : start + size]
@@ -106,7 +111,7 @@ def _thinned(values: list[float | None]) -> Iterator[tuple[float, float | None]]
 
 
 def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
-    """Who contributed what, and where the time went."""
+    """The figures and tables of who contributed what, and where the time went."""
     examples: dict[str, Series] = defaultdict(list)
     spent: dict[str, dict[str, Series]] = {kind: defaultdict(list) for kind in _TIMES}
     slowest: dict[str, list[int]] = defaultdict(list)
@@ -122,7 +127,8 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
         for site, why in entry["absent"].items():
             absent[site].append(entry["round"])
             reasons[site, why].append(str(entry["round"]))
-    involved, numbers = [site for site in sites if site in examples or site in absent], [e["round"] for e in rounds]
+    involved = [site for site in sites if site in examples or site in absent]
+    numbers = [entry["round"] for entry in rounds]
 
     def heat(title: str, values: Mapping[str, Series], mark: str, marked: Mapping[str, list[int]]) -> str:
         chosen = set(sorted(involved, key=lambda site: -len(marked.get(site, ())))[:ROWS])
@@ -160,15 +166,18 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
 
 
 def _slowest(entry: Entry) -> str | None:
+    """The site that trained longest in a round."""
     seconds = {site: score["seconds"].get("train") or 0 for site, score in entry["contributors"].items()}
     return max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None
 
 
 def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
+    """A heat map of each model's score at each site, for each metric, and a table of the models' means."""
     everyone = dict.fromkeys(model for row in evaluations.values() for model in row)
-    common = [model for model in ("last", "best") if model in everyone]
+    common = [model for model in MODELS if model in everyone]
     own = [model for model in everyone if model not in common]
-    models, sites = _sample(own, ROWS - 2) + common, _sample(list(evaluations), ROWS - 2)
+    models = _sample(own, ROWS - len(MODELS)) + common
+    sites = _sample(list(evaluations), ROWS - 2)
     means = {model: weighted(row[model] for row in evaluations.values() if model in row) for model in models}
     cells = {m: [weighted(filter(None, [evaluations[site].get(m)])) for site in sites] for m in models}
     names = list(dict.fromkeys(name for mean in means.values() for name in mean))
@@ -199,19 +208,21 @@ def _provenance(result: RecordedResult) -> Iterator[tuple[str, object]]:
     )
     for key, name in (("bundle", "bundle hash"), ("seed", "seed"), ("version", "ccwf version")):
         yield name, result.provenance[key]
-    for which in ("last", "best"):
-        if model := result.models.get(which):
+    for name in MODELS:
+        if model := result.models.get(name):
             facts = [] if model.get("round") is None else [f"round {model['round']}"]
             facts += [f"SHA-256 {model['sha256']}"] if model["sha256"] else []
-            yield f"{which} model", ", ".join([*facts, f"at {listing(model['sites'], 4)}"])
+            yield f"{name} model", ", ".join([*facts, f"at {listing(model['sites'], 4)}"])
 
 
 def _left_out(names: list[str]) -> Iterator[str]:
+    """A note that names the metrics which got no figure, if there are any."""
     if rest := [label(name) for name in names[_METRICS:]]:
         yield element("p", f"Not drawn, but in {FILE_NAME}: {listing(rest, 10)}.", "note")
 
 
 def _sample(items: Sequence[_T], limit: int) -> list[_T]:
+    """At most `limit` items, evenly spaced."""
     return [items[index * len(items) // limit] for index in range(limit)] if len(items) > limit else list(items)
 
 

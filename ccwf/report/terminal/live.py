@@ -19,17 +19,21 @@ from ...console.text import label
 from ...errors import listing
 from ...protocol import events
 from ..recorder import chosen_by
-from ..text import counted, counted_sites, duration, encodable, extreme, notice_line, number
+from ..text import counted, counted_sites, duration, extreme, notice_line, number
 from .rounds import round_metrics, round_name
 
 _ACTIONS_SHOWN = 4
 _NOTICES_SHOWN = 3
 
 
+def console_for(terminal: TextIO) -> Console:
+    return Console(file=terminal, force_terminal=True, force_interactive=True, force_jupyter=False)
+
+
 @contextmanager
-def show_live(stream: TextIO) -> Iterator[Callable[[events.Event], None]]:
+def show_live(console: Console) -> Iterator[Callable[[events.Event], None]]:
+    """Draw the display until the block ends, and then erase it. Yields the function to call with each event."""
     board = Board()
-    console = Console(file=stream, force_terminal=True, force_interactive=True, force_jupyter=False)
     live = Live(
         board, console=console, refresh_per_second=5, transient=True, redirect_stdout=False, redirect_stderr=False
     )
@@ -51,8 +55,8 @@ class Board:
         self._workflow: events.WorkflowStarted | None = None
         self._latest: events.RoundFinished | None = None
         self._best: events.RoundFinished | None = None
-        self._seconds: deque[float] = deque(maxlen=20)
-        self._working: dict[str, str] = {}
+        self._seconds: deque[float] = deque(maxlen=20)  # of the latest rounds
+        self._working: dict[str, str] = {}  # each working site's action
         self._notices: deque[str] = deque(maxlen=_NOTICES_SHOWN)  # warnings too
 
     def add(self, event: events.Event) -> None:
@@ -61,7 +65,9 @@ class Board:
                 case events.JobStarted():
                     self._title = f"{label(event.name)} on {counted_sites(event.sites, event.simulated)}"
                 case events.WorkflowStarted():
-                    self._workflow, self._latest, self._best = event, None, None
+                    self._workflow = event
+                    self._latest = None
+                    self._best = None
                     self._seconds.clear()
                 case events.RoundFinished():
                     self._seconds.append(event.seconds)
@@ -83,11 +89,16 @@ class Board:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         with self._lock:
-            workflow, latest, best = self._workflow, self._latest, self._best
-            seconds, working, notices = list(self._seconds), dict(self._working), list(self._notices)
+            workflow = self._workflow
+            latest = self._latest
+            best = self._best
+            seconds = list(self._seconds)
+            working = dict(self._working)
+            notices = list(self._notices)
 
         def line(text: str, style: str = "") -> Text:
-            text = encodable(text, console.file)
+            # Escape here what the stream would escape, or rich would take the line for shorter and let it wrap.
+            text = text.encode(console.encoding, "backslashreplace").decode(console.encoding)
             return Text(text, style, no_wrap=True, overflow="crop" if options.ascii_only else "ellipsis")
 
         minutes, rest = divmod(int(time.monotonic() - self._began), 60)
@@ -97,7 +108,7 @@ class Board:
         elif workflow:
             done = latest.round - workflow.start_round + 1 if latest else 0
             current = workflow.start_round + min(done, workflow.num_rounds - 1)
-            # The median, because the first round also loads the data.
+            # The time left is judged by the median round, because the first round also loads the data.
             left = f"{duration(max(1, round(median(seconds) * (workflow.num_rounds - done))))} left" if seconds else ""
             name = line(f"{label(workflow.name, 20)} {round_name(workflow, current)}", "cyan")
             width = min(30, max(4, options.max_width - name.cell_len - 18))
@@ -116,6 +127,7 @@ class Board:
 
 
 def _later(known: events.RoundFinished | None, event: events.RoundFinished) -> events.RoundFinished:
+    """Whichever is of the later round. Events may come out of order, since different sites commit the rounds."""
     return known if known and known.round > event.round else event
 
 

@@ -1,30 +1,34 @@
 """Showing a job as it runs: a live display on a terminal, plain lines anywhere else."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from ...console.streams import write_line
 from ...console.text import label
 from ...errors import listing
 from ...protocol import events
-from ..text import counted, counted_sites, duration, notice_line, write_line
+from ..text import counted, counted_sites, duration, notice_line
 from .rounds import round_metrics, round_name
 
 
 @contextmanager
 def show_progress(stream: TextIO, plain: bool = False) -> Iterator[Callable[[events.Event], None]]:
-    """Yields the function to call with each of a job's events."""
-    if not plain and stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
-        from .live import show_live
+    """Show a job's progress on `stream`, and yield the function to call with each of its events."""
+    if not plain and stream.isatty():
+        from .live import console_for, show_live  # late, since plain lines do without rich
 
-        with show_live(stream) as add:
-            yield add
-    else:
-        yield _Lines(stream).add
+        console = console_for(stream)
+        if not console.is_dumb_terminal:
+            with show_live(console) as add:
+                yield add
+            return
+    yield _Lines(stream).add
 
 
 class _Lines:
+    """Progress as one line for each event that matters, for a pipe, a file or a terminal that cannot redraw."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._workflows: dict[str, events.WorkflowStarted] = {}
@@ -46,7 +50,8 @@ class _Lines:
                 self._write(f"warning: {notice_line(event.workflow, event.site, event.round, event.message)}")
 
     def _round(self, event: events.RoundFinished) -> str:
-        record, name = event.record, round_name(self._workflows[event.workflow], event.round)
+        record = event.record
+        name = round_name(self._workflows[event.workflow], event.round)
         parts = [
             f"{label(event.workflow)}: {name} in {duration(event.seconds)}",
             round_metrics(record, limit=6),

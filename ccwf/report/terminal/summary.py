@@ -1,37 +1,39 @@
-"""What is said when a job has ended, as plain text."""
+"""The summary of a job that has ended, as plain text. The HTML report takes some of its wording from here."""
 
 import math
 import os
-import unicodedata
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...console.tables import aligned
 from ...console.text import label, printable
 from ...protocol.events import Status
+from ...protocol.results import MODELS
 from ...workflow.records import Round, Score
 from ..paths import FILE_NAME, REPORT_NAME
 from ..recorded_result import RecordedResult, model_files
 from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
 
-_WIDTH = 100
+_WIDTH = 100  # columns of a terminal that a matrix of scores may take
 _MATRICES_SHOWN = 3
 _ROWS_SHOWN = 10
+TRAINING_HEAD = ("workflow", "rounds", "time", "last", "best")
 
 
 def summary(result: RecordedResult) -> str:
-    """Everything but the cause of a failure, which is `failure_line`'s. It does not end in a newline."""
+    """The job's outcome, scores, notices and files, with no final newline. `failure_line` gives a failure's cause."""
     blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({sites_of(result)})."]]
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
-        blocks.append(_table([["workflow", "rounds", "time", "last", "best"], *rows], numeric=(1, 2)))
+        blocks.append(aligned([TRAINING_HEAD, *rows], right=(1, 2)))
     for workflow in result.workflows:
         blocks += _evaluation(workflow)
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
         blocks.append(["Notices:", *_first(notices)])
     if warnings := warning_lines(result.warnings):
         blocks.append(["Warnings:", *_first(warnings)])
-    blocks.append(_table(list(_places(result))))
+    blocks.append(aligned(list(_places(result))))
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
@@ -49,7 +51,7 @@ def failure_line(result: RecordedResult) -> str:
 
 
 def warning_lines(warnings: Iterable[dict[str, Any]]) -> list[str]:
-    """Those about the whole job come first, so that many sites' warnings cannot hide them."""
+    """A line for each warning. Those about the whole job come first, so that many sites' warnings cannot hide them."""
     ordered = sorted(warnings, key=lambda warning: warning["site"] is not None)
     return [notice_line(w["workflow"], w["site"], w["round"], w["message"]) for w in ordered]
 
@@ -64,12 +66,15 @@ def sites_of(result: RecordedResult) -> str:
 
 
 def outcome(status: str) -> str:
+    """A status as the words that follow "Job"."""
     known: dict[str, str] = {Status.COMPLETED: "completed", Status.ABORTED: "was aborted"}
     return known.get(status, "failed" if status.startswith("FINISHED:") else "has not finished")
 
 
 def training_row(workflow: dict[str, Any]) -> list[str]:
-    rounds, best = workflow["rounds"], workflow.get("best")
+    """The cells under TRAINING_HEAD for a workflow that has rounds."""
+    rounds = workflow["rounds"]
+    best = workflow.get("best")
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
     if not last and (trained := weighted(rounds[-1]["contributors"].values())):
         last = f"training {metric_list(trained, 2)}"
@@ -85,7 +90,9 @@ def training_row(workflow: dict[str, Any]) -> list[str]:
 
 
 def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
-    name, evaluations = label(workflow["name"]), workflow.get("evaluations", {})
+    """The blocks of lines about a workflow's evaluations: a matrix for each of the first metrics."""
+    name = label(workflow["name"])
+    evaluations = workflow.get("evaluations", {})
     scores = (score for row in evaluations.values() for score in row.values())
     metrics = list(dict.fromkeys(metric for score in scores for metric in score["metrics"]))
     for metric in metrics[:_MATRICES_SHOWN]:
@@ -99,20 +106,27 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
 
 
 def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
-    """The means are over all sites, also where only some of them fit."""
+    """The lines of a table of each model's score at each site. Its means cover all sites, even if only some fit."""
+    from rich.cells import cell_len
+
     models = list(dict.fromkeys(model for row in evaluations.values() for model in row))
-    own = [model for model in models if model not in ("last", "best")]
-    shown = [*own[:_ROWS_SHOWN], *(model for model in ("last", "best") if model in models)]
+    own = [model for model in models if model not in MODELS]
+    shown = [*own[:_ROWS_SHOWN], *(model for model in MODELS if model in models)]
     sites = list(evaluations)[: _WIDTH // 8]
     rows = [["model", *(label(site, 16) for site in sites), "overall", "site mean"]]
     for model in shown:
         scores = {site: row[model] for site, row in evaluations.items() if _has(row.get(model), metric)}
-        means = weighted(scores.values()), weighted(score | {"examples": 1} for score in scores.values())
+        overall = weighted(scores.values())
+        site_mean = weighted(score | {"examples": 1} for score in scores.values())
         cells = [number(scores[site]["metrics"][metric]) if site in scores else "-" for site in sites]
-        rows.append([label(model, 24), *cells, *(number(mean[metric]) if scores else "-" for mean in means)])
-    while _width((lines := _table(rows, numeric=range(1, len(rows[0]))))[0]) > _WIDTH and sites:
+        means = [number(mean[metric]) if scores else "-" for mean in (overall, site_mean)]
+        rows.append([label(model, 24), *cells, *means])
+    while True:
+        lines = aligned(rows, right=range(1, len(rows[0])))
+        if not sites or cell_len(lines[0]) <= _WIDTH:
+            break
         sites.pop()
-        rows = [row[:-3] + row[-2:] for row in rows]
+        rows = [row[:-3] + row[-2:] for row in rows]  # without the last site's column
     if len(sites) < len(evaluations) or len(shown) < len(models):
         part = f"{len(shown)} of {len(models):,} models at {len(sites)} of {len(evaluations):,} sites"
         lines.append(f"Shown: {part}. The means cover all sites; {FILE_NAME} has the rest.")
@@ -124,7 +138,7 @@ def _has(score: dict[str, Any] | None, metric: str) -> bool:
 
 
 def weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Averaged as a round's metrics are, so that the figures for one model agree."""
+    """The scores' means, weighted by examples. `Round` computes them, so that they agree with a round's metrics."""
     records = (
         Score(score["examples"], {name: math.nan if v is None else v for name, v in score["metrics"].items()})
         for score in scores
@@ -133,14 +147,15 @@ def weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 
 def _places(result: RecordedResult) -> Iterator[list[str]]:
+    """A title and a path for each of the result's files that exists."""
     if result.directory is None:
         return
     yield ["Result:", _short(result.directory / FILE_NAME)]
     if (report := result.directory / REPORT_NAME).is_file():
         yield ["Report:", _short(report)]
-    for which in ("last", "best"):
-        if paths := model_files(result, which):
-            yield [f"{which.title()} model:", _short(paths[0])]
+    for name in MODELS:
+        if paths := model_files(result, name):
+            yield [f"{name.title()} model:", _short(paths[0])]
     if (sites := result.directory / "sites").is_dir():
         yield ["Site logs:", _short(sites / ((result.error or {}).get("site") or "*") / "log.jsonl")]
     if (server := result.directory / "server" / "log.jsonl").is_file():
@@ -148,26 +163,13 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
 
 
 def _short(path: Path) -> str:
+    """The path as it is, or from the current directory if that is shorter."""
     with suppress(OSError):  # the current directory may be gone
         return printable(min(str(path), os.path.relpath(path.resolve()), key=len))
     return printable(str(path))
 
 
 def _first(lines: list[str]) -> list[str]:
+    """The first few lines, indented, and a count of the rest."""
     rest = [f"and {len(lines) - _ROWS_SHOWN:,} more in {FILE_NAME}"] if len(lines) > _ROWS_SHOWN else []
     return [f"  {line}" for line in lines[:_ROWS_SHOWN] + rest]
-
-
-def _table(rows: list[list[str]], numeric: Container[int] = ()) -> list[str]:
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-
-    def padded(column: int, cell: str) -> str:
-        space = " " * (widths[column] - _width(cell))
-        return space + cell if column in numeric else cell + space
-
-    return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
-
-
-def _width(text: str) -> int:
-    """In terminal columns."""
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
