@@ -136,7 +136,7 @@ def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = ()) -> N
 
 
 def _copy_checkpoints(source: Path, copy: Path) -> None:
-    """All are opened before any is copied, so that they belong together however long the copying takes."""
+    """Copy a set of checkpoints. All are opened first, so that they belong together however long the copying takes."""
     for _ in range(ATTEMPTS):
         with ExitStack() as stack:
             names = [path.name for path in source.iterdir() if _is_checkpoint(path)]
@@ -149,7 +149,7 @@ def _copy_checkpoints(source: Path, copy: Path) -> None:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Or a snapshot of state, which is named in the same way."""
+    """Whether the file is a checkpoint, or a snapshot of state, which is named in the same way."""
     return re.fullmatch(r"[a-z]+-v\d+-r\d+", path.name) is not None
 
 
@@ -158,7 +158,7 @@ def _is_partial(path: Path) -> bool:
 
 
 def _open_all(folder: Path, names: list[str], stack: ExitStack) -> dict[str, BinaryIO]:
-    """Those that exist. An open file stays readable when the daemon deletes it."""
+    """Open those of the files that exist. An open file stays readable when the daemon deletes it."""
     files: dict[str, BinaryIO] = {}
     for name in names:
         with suppress(FileNotFoundError):

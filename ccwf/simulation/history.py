@@ -1,4 +1,4 @@
-"""What a workspace's job store says of the run before: for its result, and to resume it."""
+"""Reading a workspace's job store, in order to write its run's result or to resume that run."""
 
 from contextlib import closing
 from pathlib import Path
@@ -23,11 +23,12 @@ from ..workflow.executor import Executor
 
 
 def write_history(workspace: Path, job: str, selection: Selection, exporter: Executor | None) -> None:
+    """Write result.json and the report from the job's stored events."""
     document = story_of(workspace, job)
     with closing(Store(workspace / SERVER / STORE)) as store:
         for stored in store.find(job):  # there is none if the run failed before its job was submitted
             document["models"] = models_in(workspace, stored, exporter=exporter)
-    if error := document["error"]:  # only here is it known what the bundle left out
+    if error := document["error"]:  # add hints about files that the bundle left out, which the job cannot know of
         error["message"] = with_notes(error["message"], selection)
     write_result(document, workspace)
     leave_report(document, workspace)
@@ -39,7 +40,7 @@ def stored_bundle(workspace: Path) -> Bundle:
 
 
 def changed_files(stored: Bundle, now: Selection) -> list[str]:
-    """How the job's folder differs from the stored bundle. That may hold files which would be left out by now."""
+    """List how the job's folder differs from the stored bundle, also in files that a new bundle would leave out."""
     old = files_of(stored.data)
     changes = []
     for name in sorted(old.keys() | now.files.keys()):
@@ -58,7 +59,8 @@ def changed_files(stored: Bundle, now: Selection) -> list[str]:
 
 
 def _unfinished_order(workspace: Path) -> Order:
-    path, jobs = workspace / SERVER / STORE, []
+    path = workspace / SERVER / STORE
+    jobs = []
     if path.is_file():
         with closing(Store(path)) as store:
             jobs = store.find()
@@ -73,7 +75,7 @@ def _unfinished_order(workspace: Path) -> Order:
 
 
 def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Order:
-    """The next attempt at the workspace's job, if `wanted` is that very job."""
+    """Return the order of the next attempt. Raises ConfigError, with each difference, if `wanted` is another job."""
     before = _unfinished_order(workspace)
     changes = list(file_changes)
     if before.sites != wanted.sites:

@@ -17,8 +17,8 @@ BACKLOG = 10 * WINDOW  # answers that wait for one route; a peer asks again for 
 class SendBudget:
     """A limit on the bytes that are sealed and not yet sent. Answers beyond it wait, in order, and take no memory.
 
-    All routes share the budget. Once it is spent, each may still have one chunk unsent, so
-    that a slow peer holds up no other.
+    All routes share the budget. Once it is spent, each may still have one chunk unsent, so that a slow peer holds up
+    no other.
     """
 
     def __init__(self) -> None:

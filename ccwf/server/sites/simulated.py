@@ -120,9 +120,9 @@ class SimulatedSites:
         return piece
 
     async def offer_models(self, job: StoredJob) -> dict[str, r.ModelOffer]:
-        """The models are written here and now, since a running simulation does not hear which checkpoints to keep.
+        """Write the latest models to the first result site, which is the one that an admin asks, and offer them.
 
-        Only the first result site gets them, which is the one that an admin asks.
+        They are written at once because a running simulation does not hear which checkpoints to keep.
         """
         attempts_left = ATTEMPTS
         while True:
@@ -139,11 +139,11 @@ class SimulatedSites:
                     raise
 
     async def save_models(self, job: StoredJob) -> dict[str, CheckpointRef]:
-        """None is written, since the checkpoints stay at hand until the job is deleted."""
+        """Write nothing, since the checkpoints stay on this machine until the job is deleted."""
         return job.ledger.unwritten()
 
     async def keep_only_copies(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef]) -> None:
-        """The sites' folders go with the job, so this is each model that no admin has downloaded."""
+        """Keep each model that no admin has downloaded, since the sites' folders are deleted with the job."""
         for name, file in job.ledger.models().items():
             checkpoint = unsaved.get(name)
             if self._download_mark(job, name, checkpoint).exists():
@@ -159,7 +159,7 @@ class SimulatedSites:
         return ()
 
     async def forget(self, order: Order) -> None:
-        """The sites' folders have gone with the job's."""
+        """Do nothing, since the sites' folders were deleted with the job's."""
 
     def _folder(self, order: Order, site: str) -> Path:
         return self._directory_of(order.job) / SITES / site
