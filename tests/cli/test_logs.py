@@ -83,3 +83,23 @@ def test_a_jobs_error_has_its_traceback_apart_and_its_code_never_meets_structlog
     error = next(entry for entry in entries if "exception" in entry)
     assert re.fullmatch(r"ValueError: False \(task.py:\d+\)", error["event"])
     assert (error["workflow"], error["round"], error["exception"][:9]) == ("swarm", 0, "Traceback")
+
+
+def test_a_job_process_logs_without_importing_structlog(tmp_path):
+    code = """
+        import sys
+        from ccwf.logs import log
+
+        class Client(ccwf.ClientSideController):
+            async def run(self):
+                log.warning("a workflow logs")
+                raise ValueError("structlog" in sys.modules)
+
+        class Logging(ccwf.ServerSideController):
+            client = Client
+    """
+    job = write_job(tmp_path, textwrap.dedent(code), [{"use": "task:Logging"}])
+    run("simulate", job, "-w", tmp_path / "run", code=1)
+    entries = [entry for site in (tmp_path / "run/sites").iterdir() for entry in read_log(tmp_path / "run", site.name)]
+    assert any(entry["event"] == "a workflow logs" for entry in entries)
+    assert any(entry["event"].startswith("ValueError: False") for entry in entries)
