@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from .text import label
 
 _MAX_CELL = 2000  # characters
+_GAP = 2  # spaces between columns
 _UNLIMITED_WIDTH = 10_000
 
 
@@ -28,7 +29,7 @@ def aligned(rows: Sequence[Sequence[str]], right: Container[int] = (), width: in
     from rich.table import Table
     from rich.text import Text
 
-    grid = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), show_header=False)
+    grid = Table(box=None, pad_edge=False, padding=(0, _GAP, 0, 0), show_header=False)
     for column in range(max(map(len, rows), default=0)):
         grid.add_column(justify="right" if column in right else "left", overflow="fold")
     for row in rows:
@@ -36,3 +37,10 @@ def aligned(rows: Sequence[Sequence[str]], right: Container[int] = (), width: in
     text = io.StringIO()
     Console(file=text, width=width, height=25, color_system=None, force_jupyter=False).print(grid)
     return [line.rstrip() for line in text.getvalue().splitlines()] if rows else []
+
+
+def width_of(rows: Sequence[Sequence[str]]) -> int:
+    """The columns of a terminal that `aligned` needs for these rows. This is much quicker than laying them out."""
+    from rich.cells import cell_len
+
+    return sum(max(map(cell_len, column)) + _GAP for column in zip(*rows, strict=True)) - _GAP

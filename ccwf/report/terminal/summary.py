@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...console.tables import aligned
+from ...console.tables import aligned, width_of
 from ...console.text import label, printable
 from ...protocol.events import Status
 from ...protocol.results import MODELS
@@ -107,8 +107,6 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
 
 def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
     """The lines of a table of each model's score at each site. Its means cover all sites, even if only some fit."""
-    from rich.cells import cell_len
-
     models = list(dict.fromkeys(model for row in evaluations.values() for model in row))
     own = [model for model in models if model not in MODELS]
     shown = [*own[:_ROWS_SHOWN], *(model for model in MODELS if model in models)]
@@ -121,12 +119,10 @@ def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
         cells = [number(scores[site]["metrics"][metric]) if site in scores else "-" for site in sites]
         means = [number(mean[metric]) if scores else "-" for mean in (overall, site_mean)]
         rows.append([label(model, 24), *cells, *means])
-    while True:
-        lines = aligned(rows, right=range(1, len(rows[0])))
-        if not sites or cell_len(lines[0]) <= _WIDTH:
-            break
+    while sites and width_of(rows) > _WIDTH:
         sites.pop()
         rows = [row[:-3] + row[-2:] for row in rows]  # without the last site's column
+    lines = aligned(rows, right=range(1, len(rows[0])))
     if len(sites) < len(evaluations) or len(shown) < len(models):
         part = f"{len(shown)} of {len(models):,} models at {len(sites)} of {len(evaluations):,} sites"
         lines.append(f"Shown: {part}. The means cover all sites; {FILE_NAME} has the rest.")
