@@ -18,17 +18,17 @@ from .recovery_files import RECOVERY, Point
 MIN_COPIES_KEPT = 4  # for one job; more if the results of two downloads at a time need more
 
 
-def checkpoint_path(directory: Path, kept: CheckpointRef) -> Path:
-    return directory / RECOVERY / Point(kept.view, kept.round).file_name("checkpoint")
+def checkpoint_path(directory: Path, commit: CheckpointRef) -> Path:
+    return directory / RECOVERY / Point(commit.view, commit.round).file_name("checkpoint")
 
 
-def copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
-    return directory / RECOVERY / "copies" / Point(kept.view, kept.round).file_name(which)
+def copy_folder(directory: Path, name: str, commit: CheckpointRef) -> Path:
+    return directory / RECOVERY / "copies" / Point(commit.view, commit.round).file_name(name)
 
 
-def make_copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
-    """Makes room for it too, by removing the copies that have not been used for longest."""
-    folder = copy_folder(directory, which, kept)
+def make_copy_folder(directory: Path, name: str, commit: CheckpointRef) -> Path:
+    """Make the folder for a copy, and make room for it by removing the copies that have been unused for longest."""
+    folder = copy_folder(directory, name, commit)
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)
     by_last_use = sorted(folder.parent.iterdir(), key=lambda other: other.stat().st_mtime_ns)
@@ -38,45 +38,45 @@ def make_copy_folder(directory: Path, which: str, kept: CheckpointRef) -> Path:
     return folder
 
 
-def folder_to_read(directory: Path, which: str, kept: CheckpointRef | None) -> Path:
+def folder_to_read(directory: Path, name: str, commit: CheckpointRef | None) -> Path:
     """The copy of that commit's model if there is one, and else the job's own folder."""
-    if kept is not None:
-        folder = copy_folder(directory, which, kept)
-        if receipt_path(folder, which).exists():
-            os.utime(folder)  # it is in use
+    if commit is not None:
+        folder = copy_folder(directory, name, commit)
+        if receipt_path(folder, name).exists():
+            os.utime(folder)  # marks it as in use, so that it is not removed to make room
             return folder
     return directory
 
 
-def holds(folder: Path, which: str, kept: CheckpointRef) -> bool:
+def holds(folder: Path, name: str, commit: CheckpointRef) -> bool:
     """Whether the folder's model is that of the commit, and whole."""
     with suppress(Error, OSError):
-        receipt = read_receipt(folder, which)
-        if receipt is not None and (receipt.view, receipt.round) == (kept.view, kept.round):
-            return sha256_of(model_path(folder, which)) == receipt.sha256
+        receipt = read_receipt(folder, name)
+        if receipt is not None and (receipt.view, receipt.round) == (commit.view, commit.round):
+            return sha256_of(model_path(folder, name)) == receipt.sha256
     return False
 
 
-def set_aside_earlier_model(directory: Path, which: str, workflow: int) -> None:
-    """Unless that workflow wrote it, the model gets another name: `last.before-workflow-2.safetensors` for index 1."""
-    path = model_path(directory, which)
+def set_aside_earlier_model(directory: Path, name: str, workflow: int) -> None:
+    """Rename the result's file, unless that workflow wrote it: to `last.before-workflow-2.safetensors` for index 1."""
+    path = model_path(directory, name)
     if path.exists():
-        receipt = read_receipt(directory, which)
+        receipt = read_receipt(directory, name)
         if receipt is None or receipt.workflow != workflow:
             path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
 
 
-def install(copy: Path, directory: Path, which: str) -> None:
+def install(copy: Path, directory: Path, name: str) -> None:
     """Move a copy's files to where a job that completes has them, unless a later model is there."""
-    new = read_receipt(copy, which)
-    old = read_receipt(directory, which)
+    new = read_receipt(copy, name)
+    old = read_receipt(directory, name)
     assert new is not None
     if old is not None and (old.workflow, old.view, old.round) > (new.workflow, new.view, new.round):
         return
-    keep_changed_model(directory, which)
-    set_aside_earlier_model(directory, which, new.workflow)
+    keep_changed_model(directory, name)
+    set_aside_earlier_model(directory, name, new.workflow)
     models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # an integration's files among them
-    for file in [*models, receipt_path(copy, which)]:
+    for file in [*models, receipt_path(copy, name)]:
         target = directory / file.relative_to(copy)
         target.parent.mkdir(parents=True, exist_ok=True)
         put_in_place(file, target)
