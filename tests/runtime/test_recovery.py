@@ -71,7 +71,7 @@ async def failure_of(federation):
 
 
 def freeze(federation, site):
-    """Its job process hears and says nothing, as when a library holds the GIL, while its daemon goes on reporting."""
+    """Its job process hears and says nothing, as when it is swapped out, while its daemon goes on reporting."""
     federation.network.tamper = lambda frame: [] if site in (frame.sender, frame.receiver) else [frame]
 
 
