@@ -18,6 +18,7 @@ LONGEST = [
     "tests/simulation/test_ray.py",
     "tests/deployment/",
     "tests/end_to_end/",
+    "tests/websocket/test_through_proxies.py",
     "tests/docs/test_pages_run.py",
     "tests/executors/",
     "tests/report/test_page_in_browser.py",

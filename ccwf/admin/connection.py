@@ -14,6 +14,7 @@ import zmq
 
 from ..errors import Error, NotAuthorized, Unreachable
 from ..kit.kit import Kit
+from ..kit.server_route import route_to
 from ..kit.settings import AdminSettings, load_settings
 from ..protocol.requests import CALLS, RETURNS, FromAdmin
 from ..wire.rpc import Rpc
@@ -45,7 +46,7 @@ class Connection:
         """How often a connection was lost. A request that was open at a cut may have reached the server twice."""
         self._server_key = kit.server_key
         self._patience = patience
-        self._address = load_settings(kit.directory, AdminSettings).server or kit.server
+        self._route = route_to(load_settings(kit.directory, AdminSettings).server or kit.server)
         self._failure: ConnectionFailure | None = SILENCE  # None while the connection is up
         self._since = time.monotonic()  # when the connection last came up or went down
         self._calls = Rpc(lambda data: self._dialler.send([data]))
@@ -87,7 +88,9 @@ class Connection:
                 now = time.monotonic()
                 failure = self._failure
                 if failure is not None and failure.refused:
-                    raise NotAuthorized(f"the server at {self._address} refused this kit: {failure}.")
+                    raise NotAuthorized(f"the server at {self._route} refused this kit: {failure}.")
+                if failure is not None and failure.on_the_way and not self.cuts:
+                    raise self._unreachable(failure)  # a route that has never worked will hardly mend by waiting
                 if now >= until:
                     raise TimeoutError
                 if failure is None:
@@ -115,16 +118,16 @@ class Connection:
 
     def _unreachable(self, reason: ConnectionFailure) -> Unreachable:
         advice = " Check that it runs, and that this machine can reach its port." if reason == SILENCE else ""
-        return Unreachable(f"cannot reach the server at {self._address}: {reason}.{advice}")
+        return Unreachable(f"cannot reach the server at {self._route}: {reason}.{advice}")
 
     def _main(self) -> None:
         try:
             asyncio.run(self._serve())
-        except (OSError, zmq.ZMQError) as error:
+        except (Error, OSError, zmq.ZMQError) as error:
             self._closed = True
             if self._started.done():
                 raise
-            self._started.set_exception(Error(f"cannot open a connection: {error}."))
+            self._started.set_exception(Error(f"cannot open a connection: {str(error).rstrip('.')}."))
 
     async def _serve(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -133,12 +136,13 @@ class Connection:
         curve = Curve(self.identity.curve, self._server_key)
         channel = f"{CALLS} {secrets.token_hex(8)}"  # of its own, since one kit may have many connections
         with new_context() as context:
-            self._dialler = Dialler(
-                context, self._address, curve, channel, lambda frames: self._calls.receive(frames[0]), self._on_state
-            )
-            with closing(self._dialler):
-                self._started.set_result(None)
-                await self._closing.wait()
+            async with self._route.open():
+                self._dialler = self._route.dial(
+                    context, curve, channel, lambda frames: self._calls.receive(frames[0]), self._on_state
+                )
+                with closing(self._dialler):
+                    self._started.set_result(None)
+                    await self._closing.wait()
 
     def _on_state(self, failure: ConnectionFailure | None) -> None:
         was_up = self._failure is None

@@ -3,6 +3,8 @@
 import asyncio
 import signal
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -49,7 +51,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         config = _simulating(config, simulate, backend, data)
 
     async def serve() -> None:
-        async with open_server(config) as server:
+        async with open_server(config) as server, _websocket_port(settings, server.connections.local_address):
             _attend(server.tasks, kit.identity)
             log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
@@ -63,6 +65,20 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         discard_stale_log(state)
         asyncio.run(serve())
     log.info("the server has stopped")
+
+
+@asynccontextmanager
+async def _websocket_port(settings: ServerSettings, server: str) -> AsyncIterator[None]:
+    """Accept WebSockets within the block, if the settings ask for that, and pass them on to the host:port `server`."""
+    if settings.websocket is None:
+        yield
+        return
+    from ..websocket.gateway import open_gateway
+
+    tls = (Path(settings.certificate), Path(settings.key)) if settings.certificate and settings.key else None
+    async with open_gateway(settings.websocket, server, tls) as address:
+        log.info("the server takes WebSockets on %s, %s", address, "with TLS" if tls else "plain, for a reverse proxy")
+        yield
 
 
 def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | None) -> ServerConfig:

@@ -1,4 +1,4 @@
-"""Checks of host:port addresses, as project.yml and settings.yaml write them."""
+"""Checks of host:port and wss:// addresses, as project.yml and settings.yaml write them."""
 
 import ipaddress
 import re
@@ -36,6 +36,29 @@ def address_fault(address: str, *, local: bool) -> str | None:
     if is_wildcard(parts[1]) and not local:
         return f"must be an address that others can dial, which {parts[1]} is not."
     return None
+
+
+def is_websocket(address: str) -> bool:
+    return address.startswith("wss://")
+
+
+def server_fault(address: str) -> str | None:
+    """As `address_fault`, for the address by which a site or an admin dials the server, which may be of either kind."""
+    if "://" in address and not is_websocket(address):
+        return "must be host:port, or a wss:// address such as wss://hub.example.org/ccwf."
+    return websocket_fault(address) if is_websocket(address) else address_fault(address, local=False)
+
+
+def websocket_fault(address: str) -> str | None:
+    """As `address_fault`, for wss://host[:port][/path]."""
+    if "@" in address:  # what comes before it is not quoted
+        return "must not hold a user or password. Those of a proxy go into HTTPS_PROXY."
+    parts = re.fullmatch(r"wss://(\[[^/]*:[^/]*\]|[^/:]+)(?::([0-9]+))?(/[\w.~%/-]*)?", address, re.ASCII)
+    if not parts or not is_host(parts[1]) or len(address) > 1000:
+        return f"must look like wss://hub.example.org/ccwf or wss://hub.example.org:8443, not {address!r:.80}."
+    if parts[2] is not None and not 1 <= int(parts[2]) <= 65535:
+        return f"must have a port from 1 to 65535, not {parts[2]:.20}."
+    return address_fault(f"{parts[1]}:443", local=False)
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

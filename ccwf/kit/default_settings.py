@@ -7,7 +7,8 @@ _HEAD = """\
 
 """
 _SERVER = """\
-# Another host:port for the server, such as a tunnel's. Default: the provisioned one.
+# Another address for the server: host:port, or wss://host/path, which follows HTTPS_PROXY.
+# Default: the provisioned one.
 #server: 127.0.0.1:8002
 """
 _STATE = """\
@@ -23,6 +24,12 @@ TEMPLATES = {
     "server": f"""{_HEAD}\
 # Where to listen. Default: every interface, at the provisioned port.
 #bind: 0.0.0.0:8002
+
+# Where to listen for those who dial a wss:// address. Default: nowhere.
+# Behind a reverse proxy that ends TLS, leave out the certificate and its key.
+#websocket: 0.0.0.0:8443
+#certificate: fullchain.pem
+#key: privkey.pem
 
 {_STATE}
 # The largest job that is accepted, from 1 to 512.

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 
@@ -20,6 +20,8 @@ class KitDocument(msgspec.Struct, frozen=True, kw_only=True):
     """The base of every JSON file that `load` and `store` handle. `format` lets a release refuse a newer file."""
 
     format: int = FORMAT
+    newest_format: ClassVar[int] = FORMAT
+    """The highest that this release reads."""
 
 
 S = TypeVar("S", bound=KitDocument)
@@ -29,8 +31,10 @@ def load(path: Path, kind: type[S], remedy: str) -> S:
     """Read a document. A fault is raised as a ConfigError that ends in `remedy`."""
     with reading(path, remedy):
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=KitDocument).format) > FORMAT:
-            raise ConfigError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade ccwf.")
+        if (version := msgspec.json.decode(data, type=KitDocument).format) > kind.newest_format:
+            raise ConfigError(
+                f"{path} has format {version}, and this release reads up to {kind.newest_format}. Upgrade ccwf."
+            )
         return msgspec.json.decode(data, type=kind)
 
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
@@ -13,6 +13,7 @@ from .files import KitDocument, load, reading
 from .keys import KEYS, PrivateKeys
 
 KIT = "kit.json"
+FORMAT_WITH_URL = 2  # of a kit.json whose `server` is a wss:// address, which a reader of format 1 could not dial
 RENEWAL_SECONDS = 30 * 86400
 _RENEW = f"Ask whoever provisions the project to run 'ccwf provision' again and to send the new {KIT}."
 _FETCH = "Get a new copy from whoever provisions the project."
@@ -26,6 +27,8 @@ _Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 class KitFile(KitDocument, frozen=True):
     """The contents of kit.json: all that is public in a kit. It is one file, so that no renewal is half copied."""
+
+    newest_format: ClassVar[int] = FORMAT_WITH_URL
 
     project: str
     server: str
@@ -43,7 +46,7 @@ class Kit:
     project: str
     identity: Identity
     server: str
-    """host:port as provisioned. The owner's settings may give another."""
+    """host:port or a wss:// address, as provisioned. The owner's settings may give another."""
     server_key: bytes
 
 

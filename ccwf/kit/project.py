@@ -16,7 +16,7 @@ from ..config.section import Section, read_tree
 from ..config.tree import Findings, Node
 from ..errors import ConfigError, suggest
 from ..trust.certificates import Signer
-from .addresses import is_host, is_wildcard, join
+from .addresses import is_host, is_wildcard, join, websocket_fault
 from .keys import PublicKeys, read_request
 
 MAX_VALID_DAYS = 3650
@@ -31,7 +31,7 @@ _PROJECT = {
 _COMMON = {"name": str, "type": str, "org": str, "request": str}
 _ADDRESS = {"host": str, "port": _Port, "default_host": str, "fed_learn_port": _Port}
 _TYPES: dict[str, dict[str, Any]] = {
-    "server": {**_COMMON, **_ADDRESS, "admin_port": Node, "host_names": Node},
+    "server": {**_COMMON, **_ADDRESS, "url": str, "admin_port": Node, "host_names": Node},
     "site": _COMMON,
     "admin": {**_COMMON, "role": Literal[_ROLES]},
 }
@@ -59,6 +59,8 @@ class Project:
     name: str
     server: str
     """The server's host:port."""
+    url: str | None
+    """The wss:// address that sites and admins dial in its place, if there is one."""
     participants: tuple[Participant, ...]
     valid_days: int
     notes: tuple[str, ...]
@@ -76,6 +78,7 @@ def read_project(path: Path) -> Project:
     listed = top.nodes["participants"].value if "participants" in top.nodes else None
     participants: list[Participant] = []
     server_addresses = []
+    url = None
     names = set()
     for node in listed if isinstance(listed, list) else ():
         if (kind := _kind(node, findings)) is None:
@@ -88,6 +91,7 @@ def read_project(path: Path) -> Project:
         participants.append(Participant(signer, _request(entry, path.parent, signer.name)))
         if kind == "server":
             server_addresses.append(_address(entry, signer.name))
+            url = _url(entry)
     if not isinstance(listed, list):
         top.fault("participants", "a project needs 'participants:', a list of entries like '- {name: a, type: site}'.")
     elif (count := len(server_addresses)) != 1:
@@ -96,6 +100,7 @@ def read_project(path: Path) -> Project:
     return Project(
         name=top.values["name"],
         server=server_addresses[0],
+        url=url,
         participants=tuple(participants),
         valid_days=top.values.get("valid_days", 730),
         notes=tuple(findings.notes),
@@ -150,6 +155,13 @@ def _request(entry: Section, folder: Path, name: str) -> PublicKeys | None:
         return None
 
 
+def _url(entry: Section) -> str | None:
+    url: str | None = entry.values.get("url")
+    if url is not None and (fault := websocket_fault(url)):
+        entry.fault("url", f"the server's 'url:' {fault}")
+    return url
+
+
 def _address(entry: Section, name: str) -> str:
     """Return the server's host:port. The host defaults to the server's name."""
 
@@ -161,5 +173,7 @@ def _address(entry: Section, name: str) -> str:
     host = either("host", "default_host", name or "localhost")
     if not is_host(host) or is_wildcard(host):
         advice = "a name or an IP address that the sites can dial, with the port under 'port:'"
+        if "://" in host:
+            advice += " and a wss:// address under 'url:'"
         entry.fault("host", f"the server's 'host:' must be {advice}, not {host!r:.80}.")
     return join(host, either("port", "fed_learn_port", 8002))

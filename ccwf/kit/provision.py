@@ -15,9 +15,9 @@ from ..errors import ConfigError, ProtocolError, suggest
 from ..trust.certificates import Signer, day, expiry
 from .authority_store import AUTHORITY, CA, AuthorityStore
 from .default_settings import EXAMPLE, TEMPLATES
-from .files import load, locked, reading, store, write
+from .files import FORMAT, load, locked, reading, store, write
 from .keys import KEYS, PrivateKeys, PublicKeys
-from .kit import KIT, RENEWAL_SECONDS, KitFile
+from .kit import FORMAT_WITH_URL, KIT, RENEWAL_SECONDS, KitFile
 from .project import Participant, Project, read_project
 from .roster import ROSTER, RosterFile
 from .settings import SETTINGS
@@ -151,9 +151,11 @@ def _write_public_files(
     server_key = next(change.keys.curve for change in changes if change.signer.kind == "server")
     for change in changes:
         entry = ca.entries[change.signer.name]
+        url = None if change.signer.kind == "server" else project.url
         public = KitFile(
+            format=FORMAT if url is None else FORMAT_WITH_URL,
             project=project.name,
-            server=project.server,
+            server=url or project.server,
             server_key=server_key,
             curve=entry.curve,
             certificate=entry.certificate,
@@ -171,6 +173,8 @@ def _describe(change: _Change, project: Project, until: float, written: list[str
     verb = "updated" if written and change.verb == "kept" else change.verb
     address = f" at {project.server}" if kind == "server" else ""
     details = [f"{role or kind}{address}, until {day(until)}"]
+    if kind == "server" and project.url:
+        details.append(f"the others dial {project.url}, so its {SETTINGS} needs 'websocket:'")
     if verb in ("made", "replaced"):
         if not change.private:
             details.append("its owner copies these files into the folder from 'ccwf keygen'")

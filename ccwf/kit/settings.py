@@ -16,7 +16,7 @@ from ..config.tree import Findings, Node
 from ..errors import ConfigError
 from ..protocol.policy import SiteRules
 from ..tables.settings import TableSettings
-from .addresses import address_fault, is_wildcard
+from .addresses import address_fault, is_wildcard, server_fault
 
 SETTINGS = "settings.yaml"
 
@@ -44,6 +44,9 @@ class ServerSettings(Struct, frozen=True):
 
     bind: str | None = None
     max_bundle_mib: Annotated[int, Meta(ge=1, le=512)] = 512
+    websocket: str | None = None
+    certificate: str | None = None
+    key: str | None = None
     state: str | None = None
 
 
@@ -76,8 +79,10 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
-    if top.values.get("state") is not None:
-        top.values["state"] = absolute_path(top, "state", top.values["state"], folder)
+    _check_certificate(top)
+    for key in ("state", "certificate", "key"):
+        if top.values.get(key) is not None:
+            top.values[key] = absolute_path(top, key, top.values[key], folder)
     if top.values.get("data") is not None:
         top.values["data"] = _data(top, folder)
     if "policy" in hints and "policy" in top.nodes:
@@ -100,14 +105,26 @@ def state_setting(folder: Path) -> str | None:
 
 
 def _check_addresses(top: Section) -> None:
-    given = {key: top.values.get(key) for key in ("server", "advertise", "bind", "listen")}
+    if (server := top.values.get("server")) is not None and (fault := server_fault(server)):
+        top.fault("server", f"server {fault}")
+    given = {key: top.values.get(key) for key in ("advertise", "bind", "listen", "websocket")}
     for key, address in given.items():
-        if address is not None and (fault := address_fault(address, local=key in ("bind", "listen"))):
+        if address is not None and (fault := address_fault(address, local=key != "advertise")):
             top.fault(key, f"{key} {fault}")
     if given["listen"] and not given["advertise"] and is_wildcard(given["listen"].rpartition(":")[0]):
         top.fault("listen", f"peers cannot dial {given['listen']}. Add 'advertise:' with the host:port that they can.")
     if given["advertise"] and not given["listen"]:
         top.fault("advertise", "advertise has no effect without 'listen:'. Add that, or remove this line.")
+
+
+def _check_certificate(top: Section) -> None:
+    for key, other in (("certificate", "key"), ("key", "certificate")):
+        if top.values.get(key) is None:
+            continue
+        if top.values.get("websocket") is None:
+            top.fault(key, f"{key} has no effect without 'websocket:'. Add that, or remove this line.")
+        elif top.values.get(other) is None:
+            top.fault(key, f"{key} needs '{other}:' too. Behind a reverse proxy that ends TLS, give neither.")
 
 
 def absolute_path(top: Section, key: str, path: str, folder: Path) -> str:

@@ -100,7 +100,7 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
     site = setup.site
     loop = asyncio.get_running_loop()
     curve = Curve(credential.curve, site.server_key)
-    with closing(SocketLanes(site.server, curve, site.listen, site.advertise)) as lanes:
+    with closing(SocketLanes(site.server, curve, site.listen, site.advertise, dials_peers=site.dials_peers)) as lanes:
         kind = ServerRole if credential.site == SERVER else SiteRole
         connect = partial(SealedPeers, credential, (*setup.sites, SERVER), lanes)
         role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure)

@@ -28,6 +28,8 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
     table: TableSettings | None = None
     listen: str | None = None
     advertise: str | None = None
+    dials_peers: bool = True
+    """False behind a proxy, where an attempt at a peer's direct lane would only delay the first transfer."""
     deployed: bool = False
     """False in a simulation."""
 

@@ -14,6 +14,7 @@ from .order import Digest, JobId
 from .results import ResultName
 
 CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
+TRIAL = "trial"  # the channel on which a site's owner tries the route, beside the daemon's connections
 PIECE = 2**20  # bytes of a bundle, log or model in one reply
 Name = Annotated[str, Meta(max_length=255)]
 

@@ -9,7 +9,7 @@ from ..errors import NotAuthorized, ProtocolError, Unreachable
 from ..job_store.store import Store
 from ..kit.roster import Member, Roster
 from ..protocol.messages import CONTROL, Down, Envelope, Up
-from ..protocol.requests import CALLS, RETURNS, FromAdmin, FromSite, Present, ToSite
+from ..protocol.requests import CALLS, RETURNS, TRIAL, FromAdmin, FromSite, Present, ToSite
 from ..trust.certificates import CurveKeys, day
 from ..trust.credentials import SERVER
 from ..wire.releases import RELEASE, PeerRelease
@@ -58,6 +58,8 @@ class Connections:
             bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
         )
         self.address = self._listener.address
+        self.local_address = self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        """The host:port by which this machine reaches the port."""
         self.relay = Relay(self._listener, self._is_welcome, store)
 
     def deliver_to(self, sites: ControlHandlers, admins: Handlers) -> None:
@@ -147,7 +149,7 @@ class Connections:
         if channel in Relay.CHANNELS and self.relay.knows(user):
             return None
         member = self._member(user)
-        allowed = channel in (CONTROL, CALLS) if member.kind == "site" else channel.startswith(f"{CALLS} ")
+        allowed = channel in (CONTROL, CALLS, TRIAL) if member.kind == "site" else channel.startswith(f"{CALLS} ")
         if not allowed:
             self.refusals.add(member.name, "open a channel", "", f"{channel!r} is not for its kind")
             raise NotAuthorized("that channel is not for this kit")

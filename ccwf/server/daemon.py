@@ -116,7 +116,7 @@ class Server:
     def _launcher_of(self, order: Order) -> Launcher:
         """The launcher of the server's own process of a job, which dials this server on loopback."""
         config = self._config
-        address = self.connections.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        address = self.connections.local_address
         return Launcher(
             order=order,
             credential=make_credential(config.identity, order.job, SERVER),

@@ -13,6 +13,7 @@ import zmq
 from .. import __version__
 from ..codec import decode_message, encode
 from ..errors import Error
+from ..kit.server_route import route_to
 from ..kit.settings import SiteSettings
 from ..logs import log
 from ..logs.job_log import read_log
@@ -71,7 +72,14 @@ class Site:
         self.life = TaskOwner()
         self._records = SiteJobRecords(config.directory_of)
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
-        setup = SiteSetup(server=config.server, server_key=config.server_key, deployed=config.deployed)
+        self._route = route_to(config.server)
+        self._route.hide_password()
+        setup = SiteSetup(
+            server=self._route.endpoint,
+            server_key=config.server_key,
+            dials_peers=not self._route.has_proxy,
+            deployed=config.deployed,
+        )
         self._admission = Admission(
             config.identity,
             settings=config.settings,
@@ -100,19 +108,21 @@ class Site:
 
     async def run(self, context: zmq.Context[Any]) -> None:
         """Serve until stopped or cancelled. Running jobs are left for the next daemon on this kit to go on with."""
-        address = self._config.server
+        async with self._route.open():
+            await self._connect_and_serve(context)
+
+    async def _connect_and_serve(self, context: zmq.Context[Any]) -> None:
         curve = Curve(self._config.identity.curve, self._config.server_key)
-        self._control = Dialler(
+        self._control = self._route.dial(
             context,
-            address,
             curve,
             CONTROL,
             lambda frames: self._jobs.receive(decode_message(frames[0], Envelope[Down])),
             self._on_control_state,
             PING,
         )
-        self._bulk = Dialler(
-            context, address, curve, requests.CALLS, lambda frames: self._rpc.receive(frames[0]), self._on_bulk_state
+        self._bulk = self._route.dial(
+            context, curve, requests.CALLS, lambda frames: self._rpc.receive(frames[0]), self._on_bulk_state
         )
         try:
             with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):
@@ -131,9 +141,7 @@ class Site:
             self._jobs.redial()
         if failure != self._logged_failure:
             self._logged_failure = failure
-            log.warning(
-                "%s cannot reach the server at %s: %s. It keeps trying.", self._name, self._config.server, failure
-            )
+            log.warning("%s cannot reach the server at %s: %s. It keeps trying.", self._name, self._route, failure)
 
     def _on_bulk_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
@@ -151,10 +159,10 @@ class Site:
         try:
             await self._rpc.ask(requests.Present(__version__, self._admission.slots.max_jobs))
         except Error as error:
-            log.warning("the server at %s does not take %s: %s", self._config.server, self._name, error)
+            log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return
         self._logged_failure = None
-        log.info("%s is connected to the server at %s", self._name, self._config.server)
+        log.info("%s is connected to the server at %s", self._name, self._route)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
         piece: bytes = await self._rpc.ask(requests.ReadBundle(job, offset), bytes)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ..errors import Error
 from ..logs import log
 from ..trust.sealing import Buffer, Lane
-from .sockets import SILENCE, ConnectionFailure, Curve, Dialler, Frames, Listener, new_context
+from .sockets import LOCAL, SILENCE, ConnectionFailure, Curve, Dialler, Frames, Listener, new_context
 
 RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: "bulk"}
 DIAL_PATIENCE = 1.0  # seconds that a transfer waits for a direct lane before it starts over the relay
@@ -49,11 +49,15 @@ class Lanes(Protocol):
 class SocketLanes:
     """The `Lanes` of a real job process: two connections to the relay, and direct ones to and from peers.
 
-    Messages and bulk have a connection each, so that a model never delays a message.
+    Messages and bulk have a connection each, so that a model never delays a message. Without `dials_peers` it
+    ignores invitations, and fetches all models through the relay.
     """
 
-    def __init__(self, server: str, curve: Curve, listen: str | None, advertise: str | None) -> None:
+    def __init__(
+        self, server: str, curve: Curve, listen: str | None, advertise: str | None, *, dials_peers: bool = True
+    ) -> None:
         self._context = new_context()
+        self._dials_peers = dials_peers
         self._tokens: dict[bytes, str] = {}
         self._invitations: dict[str, Invitation] = {}
         self._direct: dict[str, Dialler] = {}
@@ -91,7 +95,9 @@ class SocketLanes:
         return Invitation(self._address, token)
 
     def accept(self, peer: str, invitation: Invitation) -> None:
-        self._invitations[peer] = invitation
+        # The address is the peer's choice, so it must not lead to one of this machine's Unix sockets.
+        if self._dials_peers and not invitation.address.startswith(LOCAL):
+            self._invitations[peer] = invitation
 
     async def dial(self, peer: str) -> None:
         if peer not in self._direct and peer in self._invitations:

@@ -25,6 +25,7 @@ MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
 CURVE_THREADS = min(os.cpu_count() or 1, 4)  # a relay's time goes into CURVE, which ZeroMQ does in its own threads
+LOCAL = "ipc://"  # the start of an address that is a Unix socket's path, and not a host:port
 
 # The first byte of every message.
 _HELLO = b"H"
@@ -59,14 +60,17 @@ class ConnectionFailure:
     reason: str
     refused: bool = False
     """Whether the listener has turned this end away, or its address is none. Dialling again cures neither."""
+    on_the_way: bool = False
+    """Whether a proxy, a certificate or a web server has stopped the connection before it reached the listener."""
 
     def __str__(self) -> str:
         return self.reason
 
 
 SILENCE = ConnectionFailure("it does not answer")
+NOTHING_ANSWERS = ConnectionFailure("nothing answers there, so check the host and port, and that it runs")
 _FAILURES = {  # by the event that a socket's monitor reports
-    zmq.EVENT_CLOSED: ConnectionFailure("nothing answers there, so check the host and port, and that it runs"),
+    zmq.EVENT_CLOSED: NOTHING_ANSWERS,
     zmq.EVENT_DISCONNECTED: ConnectionFailure("the connection was closed"),
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: ConnectionFailure(
         "it does not admit this kit, which is not on its roster", refused=True
@@ -354,7 +358,7 @@ class Dialler:
         self._silent_for = 0
         self._tick()
         try:
-            socket.connect(f"tcp://{self._address}")
+            socket.connect(self._address if self._address.startswith(LOCAL) else f"tcp://{self._address}")
         except zmq.ZMQError:
             self.redial(ConnectionFailure("that is not a host:port", refused=True))
             return

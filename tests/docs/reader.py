@@ -31,7 +31,9 @@ from tests.end_to_end.harness import CCWF, run, started
 _READERS = {
     "job.yaml": load_job,
     "project.yml": read_project,
-    "settings.yaml": lambda path: load_settings(path.parent, SiteSettings),
+    "settings.yaml": lambda path: load_settings(
+        path.parent, ServerSettings if path.parent.name == "hub" else SiteSettings
+    ),
 }
 
 
@@ -73,7 +75,7 @@ class Reader:
                 raise AssertionError(f"this block cannot be run. The rules:\n{__doc__}")
 
     def _write(self, path, text):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         if path.suffix == ".py":
             compile(text, path, "exec")

@@ -81,7 +81,8 @@ def test_the_files_that_are_only_shown_are_valid(tmp_path):
             assert isinstance(json.loads(block.text), dict)
         elif block.language == "yaml":
             assert block.file, f"{block.place} does not name its file"
-            (path := tmp_path / block.file[0].name).write_text(block.text)
+            (path := tmp_path / block.file[0]).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(block.text)
             assert load_yaml(path)
 
 

@@ -24,7 +24,7 @@ def test_the_wrong_folder_is_explained(hearts, name, complaint):
 @pytest.mark.parametrize(
     ("file", "change", "complaint"),
     [
-        ("kit.json", {"format": 2, "root": 1}, "Upgrade ccwf"),
+        ("kit.json", {"format": 3, "root": 1}, "Upgrade ccwf"),
         ("keys.json", {"format": 2}, "Upgrade ccwf"),
         ("kit.json", {"root": "AAAA"}, "damaged"),
         ("kit.json", {"certificate": "AAAA"}, "damaged"),
