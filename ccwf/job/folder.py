@@ -139,6 +139,8 @@ class _Walk:
     def __init__(self, folder: Path) -> None:
         self.root = folder.resolve()
         self._ccwfignore = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
+        if self._ccwfignore:
+            self._ccwfignore.check()
         self._holds_result = is_result(folder / "result.json")
         self.included = inclusions(self._ccwfignore) if self._ccwfignore else []
         self.left_out: dict[str, str] = {}

@@ -1,35 +1,46 @@
 """The patterns of a .gitignore or a .ccwfignore."""
 
+import functools
 import re
 import unicodedata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config.text_file import read_text
 from ..errors import ConfigError, escaped
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 
 class Patterns:
-    """Lines in the syntax of .gitignore. Paths are relative to their directory, and a directory's ends in a slash."""
+    """Lines in the syntax of .gitignore. Paths are relative to their directory, and a directory's ends in a slash.
 
-    def __init__(self, lines: list[str]) -> None:
-        from pathspec import GitIgnoreSpec  # late, as most jobs have no such file
+    pathspec does the matching. A usual .gitignore has a hundred lines about files that the job does not have, and
+    compiling them would slow `ccwf check` by a tenth. So pathspec is given only the lines that could match a path.
+    """
 
+    def __init__(self, lines: list[str], source: str = "") -> None:
         self.lines = [unicodedata.normalize("NFC", line) for line in lines]
-        self._files = GitIgnoreSpec.from_lines(self.lines)
-        # Asked about "data/", pathspec takes it for something within data. So directories get rules of their own.
-        self._directories = GitIgnoreSpec.from_lines(re.sub(r"/\s*$", "", line) for line in self.lines)
+        self._source = source
+        self._words = [(line, _needed_word(line)) for line in self.lines if line and not line.startswith("#")]
 
     @classmethod
     def read(cls, path: Path) -> "Patterns":
-        try:
-            return cls(read_text(path).split("\n"))
-        except (ValueError, re.error) as error:
-            raise ConfigError(escaped(f"{path}: {error}.")) from None
+        return cls(read_text(path).split("\n"), str(path))
+
+    def check(self) -> None:
+        """Raise a ConfigError if any line is not valid. `lists` does so only for a line that could match."""
+        _compiled(tuple(self.lines), self._source, for_directories=False)
+        _compiled(tuple(self.lines), self._source, for_directories=True)
 
     def lists(self, name: str) -> bool | None:
         """Whether the path is ignored: False if the last matching pattern starts with `!`, and None if none matches."""
-        spec = self._directories if name.endswith("/") else self._files
-        return spec.check_file(unicodedata.normalize("NFC", name.removesuffix("/"))).include
+        path = unicodedata.normalize("NFC", name.removesuffix("/"))
+        lines = tuple(line for line, word in self._words if word in path)
+        if not lines:
+            return None
+        return _compiled(lines, self._source, for_directories=name.endswith("/")).check_file(path).include
 
 
 class Inclusion:
@@ -76,3 +87,21 @@ def _one_pattern(pattern: str) -> Patterns:
 
 def _is_wildcard(part: str) -> bool:
     return not part.strip("*")
+
+
+def _needed_word(line: str) -> str:
+    """The longest word that a path must contain to match the line. Words after a `[` are skipped, as choices."""
+    return max(re.findall(r"\w+", line.partition("[")[0]), key=len, default="")
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(lines: tuple[str, ...], source: str, *, for_directories: bool) -> "GitIgnoreSpec":
+    """pathspec's matcher for the lines. `source` is their file, for the error if one is not valid."""
+    from pathspec import GitIgnoreSpec  # late, as most jobs need no line matched
+
+    if for_directories:  # asked about "data/", pathspec takes it for something within data, so it is asked about "data"
+        lines = tuple(re.sub(r"/\s*$", "", line) for line in lines)
+    try:
+        return GitIgnoreSpec.from_lines(lines)
+    except (ValueError, re.error) as error:
+        raise ConfigError(escaped(f"{source}: {error}.")) from None
