@@ -10,6 +10,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, FedAvg, Swarm
+from ccwf.execution.disclosure import Disclosure
 from ccwf.job.load import load_job
 from ccwf.tables.site import INVENTED, SiteTables
 from tests.cli.inline import ccwf as command
@@ -98,6 +99,11 @@ def test_invented_rows_are_named_in_the_result(template):
 def test_a_job_from_the_templates_of_the_first_release_is_warned_of_its_invented_rows():
     warnings = run_job(Swarm(num_rounds=1), params={"make_up_data": True}).warnings
     assert {warning["site"] for warning in warnings if "invented rows" in warning["message"]} == set(SITES)
+
+
+def test_such_a_job_fails_at_a_deployed_site_without_data():
+    outcome = run_job(Swarm(num_rounds=1), params={"make_up_data": True}, disclosure=Disclosure(deployed=True))
+    assert "would invent rows in place of real ones, but this site has no data path" in outcome.error["message"]
 
 
 def test_a_deployed_site_without_data_invents_nothing(template):

@@ -148,3 +148,36 @@ def test_its_death_fails_the_job_even_if_a_fork_still_holds_its_socket(tmp_path,
     assert (result.error["site"], result.error["round"]) == ("site-2", 0)
     assert f"the executor's process {cause}" in result.error["message"]
     assert any(printed in entry["event"] for entry in read_log(result.directory, "site-2"))
+
+
+def test_a_workflows_module_has_variables_of_its_own_and_ends_as_in_any_program(tmp_path):
+    workflow = """
+import ccwf
+
+seen = []
+
+class Client(ccwf.ClientSideController):
+    async def run(self):
+        global notes
+        seen.append("workflow")
+        score = await self.evaluate(await self.starting_model(), 0)
+        notes = open("../work/notes", "w")  # which is never closed
+        print(seen, score.metrics, file=notes)
+
+class Flow(ccwf.ServerSideController):
+    client = Client
+
+    def needs(self):
+        return {"model", "evaluate"}
+"""
+    code = """
+        import flow
+
+        def evaluate(weights, ctx):
+            flow.seen.append("function")
+            return ccwf.Result(examples=1, metrics={"seen": len(flow.seen)})
+    """
+    job = write_job(tmp_path, code, [{"use": "flow:Flow"}])
+    (job / "flow.py").write_text(workflow)
+    result = ccwf.simulate(job, workspace=tmp_path / "run")
+    assert (result.directory / "sites/site-1/work/notes").read_text() == "['workflow'] {'seen': 1.0}\n"

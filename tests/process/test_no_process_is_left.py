@@ -65,11 +65,12 @@ def test_kill_9_of_the_command(tmp_path):
         assert command.survivors(within=10) == []
 
 
-def test_kill_9_of_a_job_process_whose_launcher_has_workers(tmp_path):
+@pytest.mark.parametrize("generation", [0, 1], ids=["the executor's process", "the job process"])
+def test_kill_9_of_a_process_whose_launcher_has_workers(tmp_path, generation):
     with stubborn_job(tmp_path, detach=True) as command:
         (launcher,) = [process for process in command.survivors() if "launcher.py" in process.cmdline()]
         launcher.suspend()  # so that it cannot be the one to end its worker
-        launcher.parent().kill()
+        launcher.parents()[generation].kill()
         command.finish()
         assert command.survivors(within=5) == []
     assert command.returncode == 1
