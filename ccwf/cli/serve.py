@@ -19,8 +19,10 @@ from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
 from ..kit.state import lock_state, state_folder
 from ..logs import log, log_fields
+from ..process.environment import with_environment
 from ..process.malloc import keep_free_memory
 from ..process.task_owner import TaskOwner
+from ..sandbox.trial import try_site
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
 from ..server.sites.local_models import SITES
@@ -107,6 +109,7 @@ def serve_site(path: Path) -> None:
         settings=settings,
         directory=state,
         directory_of=lambda job: state / "jobs" / job,
+        private=(kit.directory,),
     )
 
     async def serve() -> None:
@@ -119,6 +122,9 @@ def serve_site(path: Path) -> None:
         if not (kit.directory / SETTINGS).exists():
             log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
         with lock_state(kit, state), kept_private(kit.directory, state):
+            exposed = try_site(config.executor_settings(), state, settings().data_paths, with_environment({}))
+            if exposed and settings().launcher:
+                log.warning("through its launcher, a job can read %s and whatever lies beside that", exposed[0])
             asyncio.run(serve())
         log.info("%s has stopped", kit.identity.name)
 

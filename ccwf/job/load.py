@@ -1,5 +1,7 @@
 """Find a job folder's configuration, read it and validate it."""
 
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -7,6 +9,7 @@ from types import MappingProxyType
 from ..config.text_file import decode_text, read_text
 from ..config.tree import Findings, Node
 from ..config.yaml_reader import parse_yaml
+from ..errors import NotAuthorized, listing
 from .folder import JOB_FILE
 from .integration import foreign_job_files
 from .locate import job_file
@@ -34,6 +37,22 @@ def load_job(
         return foreign_job_files()[path.name].load(path, overrides, sites, findings)
     root = parse_yaml(read_text(path), str(path), findings)
     return validate(root, path.parent.resolve(), overrides, sites, findings)
+
+
+def load_for_engine(
+    folder: Path, overrides: Mapping[str, str], sites: Sequence[str], *, allow_own_classes: bool
+) -> JobSpec:
+    """Load a started job in a process that is no executor's, and that will load no other job.
+
+    Only a job with classes of its own gets its folder on the import path and as the working directory. Any other job
+    could use both to run code here: with a file named like a module or a library that the engine loads late.
+    """
+    if classes := own_classes_in(folder, overrides):
+        if not allow_own_classes:
+            raise NotAuthorized(f"{listing(classes, 3)} would run outside its sandbox, and its owner has not approved")
+        sys.path.insert(0, str(folder))
+        os.chdir(folder)
+    return load_job(folder, overrides, sites, started=True)
 
 
 def own_classes(files: Mapping[str, bytes | memoryview], overrides: Mapping[str, str]) -> tuple[str, ...]:

@@ -51,7 +51,19 @@ TEMPLATES = {
 #listen: 0.0.0.0:8100
 #advertise: site.example.org:8100
 
-# The policy wins over the server and the job. Job code runs as the daemon's user, with no sandbox.
+# true runs jobs under bubblewrap: no network, no kit, the data read-only. Default: as the daemon's user, unconfined.
+#sandbox: true
+# The variables that the sandbox gets, and the paths that it shows besides Python, the job and its data.
+#environment: [CUDA_VISIBLE_DEVICES, OMP_NUM_THREADS=4]
+#read_only: [/opt]
+
+# In place of the sandbox, words to put before the command that runs a job's code: [apptainer, exec, --nv, site.sif]
+#launcher: []
+
+# The interpreter that runs jobs' functions and scripts. It needs the same release of ccwf. Default: the daemon's.
+#python: /opt/envs/imaging/bin/python
+
+# The policy wins over the server and the job.
 policy:
   #submitters: any            # or a list of admins
   #code: any                  # or a list of bundle hashes, as 'ccwf check' prints them

@@ -5,6 +5,7 @@ An unknown or misplaced key is a fault and is never skipped, since the owner wou
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -15,6 +16,7 @@ from ..config.section import Section, read_tree
 from ..config.tree import Findings, Node
 from ..errors import ConfigError
 from ..protocol.policy import SiteRules
+from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard, server_fault
 
@@ -32,7 +34,32 @@ class SiteSettings(Struct, frozen=True):
     max_jobs: Annotated[int, Meta(ge=1)] = 1
     listen: str | None = None
     advertise: str | None = None
+    sandbox: bool = False
+    launcher: list[str] = []
+    python: str | None = None
+    environment: list[str] = []
+    read_only: list[str] = []
     policy: SiteRules = SiteRules()
+
+    @property
+    def confines(self) -> bool:
+        """Whether a job's code is kept from the site's keys, by the sandbox or a launcher."""
+        return self.for_executor(()).confines
+
+    @property
+    def data_paths(self) -> list[str]:
+        return list(self.data.values()) if isinstance(self.data, dict) else [self.data] if self.data else []
+
+    def for_executor(self, private: Iterable[Path]) -> ExecutorSettings:
+        """How a job's code is started, at a site whose kit and state folder are `private`."""
+        return ExecutorSettings(
+            sandbox=self.sandbox,
+            launcher=tuple(self.launcher),
+            python=self.python,
+            environment=tuple(self.environment),
+            read_only=tuple(self.read_only),
+            private=tuple(map(str, private)),
+        )
 
     def data_for(self, job_name: str) -> str | None:
         """Return the path that a job of that name gets as `ctx.data`, if there is one."""
@@ -79,6 +106,8 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
+    _check_executor_keys(top)
+    _place_executor_paths(top, folder)
     _check_certificate(top)
     for key in ("state", "certificate", "key"):
         if top.values.get(key) is not None:
@@ -125,6 +154,35 @@ def _check_certificate(top: Section) -> None:
             top.fault(key, f"{key} has no effect without 'websocket:'. Add that, or remove this line.")
         elif top.values.get(other) is None:
             top.fault(key, f"{key} needs '{other}:' too. Behind a reverse proxy that ends TLS, give neither.")
+
+
+def _check_executor_keys(top: Section) -> None:
+    if top.values.get("sandbox") and top.values.get("launcher"):
+        top.fault("launcher", "launcher takes the place of the sandbox. Give only one of the two.")
+    for key in ("environment", "read_only"):
+        if top.values.get(key) and not top.values.get("sandbox"):
+            top.fault(key, f"{key} has no effect without 'sandbox: true'. Add that, or remove this line.")
+    for entry in top.values.get("environment", ()):
+        if not re.fullmatch(r"[A-Za-z_]\w*(=[^\0]*)?", entry):
+            top.fault("environment", f"each entry of environment is NAME or NAME=value, and {entry!r:.60} is neither.")
+    for word in top.values.get("launcher", ()):
+        if "\0" in word or set(re.findall(r"(?<!\$)\{(\w+)\}", word)).difference(JobFolders._fields):
+            top.fault(
+                "launcher", f"launcher cannot hold {word!r:.60}. Its placeholders are {{code}}, {{work}}, {{data}}."
+            )
+
+
+def _place_executor_paths(top: Section, folder: Path) -> None:
+    """Make paths absolute, as seen from the kit. A program's bare name stays, for PATH to find."""
+    if (python := top.values.get("python")) is not None and not re.fullmatch(r"[\w.-]+", python):
+        top.values["python"] = absolute_path(top, "python", python, folder)
+    if "read_only" in top.values:
+        top.values["read_only"] = [absolute_path(top, "read_only", path, folder) for path in top.values["read_only"]]
+    if "launcher" in top.values:  # in which a word such as site.sif may name a file
+        top.values["launcher"] = [
+            str(folder / word) if os.path.isfile(folder / word) else word  # noqa: PTH113 (Path's can raise)
+            for word in top.values["launcher"]
+        ]
 
 
 def absolute_path(top: Section, key: str, path: str, folder: Path) -> str:

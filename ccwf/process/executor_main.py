@@ -4,6 +4,7 @@ It runs the job's functions and scripts. All that it is told comes through that 
 """
 
 import faulthandler
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..execution.user_code import UserCode
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..tables.settings import TableSettings
+from ..tensors.buffers import keep_no_spare
 from .malloc import return_free_memory
 
 
@@ -44,6 +46,10 @@ class SiteExecutor:
         self._code: UserCode | None = None
 
     def run(self, call: Call) -> Outcome:
+        # The allocator keeps what training has freed, for the next round. Around a rare task that only adds up.
+        rare = call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE)
+        if rare:
+            return_free_memory()
         try:
             self._code = self._code or self._load()
             outcome = self._code.run(call)
@@ -51,7 +57,7 @@ class SiteExecutor:
             return Outcome(error=str(error))
         except (Error, OSError) as error:
             return Outcome(error=self._setup.disclosure.put_in_words(error))
-        if call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE):  # what a rare task has used is not needed again
+        if rare:
             return_free_memory()
         return outcome
 
@@ -72,13 +78,16 @@ class SiteExecutor:
 
 def main(descriptor: int) -> None:
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
+    keep_no_spare()  # it would lie idle between tasks, while the job process holds the most
     server = CallServer(descriptor)
     server.forward_logs()
     try:
         setup: ExecutorSetup = server.read(ExecutorSetup)
     except EOFError:  # the job process has refused the job, or could not load it
         return
-    sys.path.insert(0, str(Path(setup.directory, "code")))
+    code = Path(setup.directory, "code")
+    os.chdir(code)
+    sys.path.insert(0, str(code))
     executor = SiteExecutor(setup, server)
     server.serve(Call, executor.run)
     executor.close()

@@ -1,14 +1,14 @@
 """A job process's child that runs the job's functions and scripts.
 
-It stays in the job process's group and writes to the same output. So the daemon logs what it prints, and stops it and
-its descendants along with the job process.
+It, or the sandbox around it, stays in the job process's group and writes to the same output. So the daemon logs what it
+prints, and stops it and its descendants along with the job process.
 """
 
 import asyncio
 import os
 import signal
 import socket
-import subprocess
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,12 +16,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import SiteError
+from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome
 from ..execution.connection import CallConnection
 from ..logs import log
 from ..protocol.messages import Died, FromCode, LogLine
+from ..sandbox.commands import PythonCommand
+from ..sandbox.settings import ExecutorSettings, JobFolders
+from ..sandbox.trial import try_command
 from .child import how_it_ended
-from .environment import python_command
+
+EXIT_AFTER_CLOSING = 10.0  # seconds that the process may live on without its socket, as it does while it dumps core
 
 
 class StartedExecutor(NamedTuple):
@@ -33,28 +38,36 @@ class StartedExecutor(NamedTuple):
     """Blocks until the process has exited, and returns its exit code, or minus the signal that killed it."""
 
 
-def start_executor() -> StartedExecutor:
-    """Start a new interpreter, which inherits this process's environment and working directory."""
+def start_executor(settings: ExecutorSettings, folders: JobFolders) -> StartedExecutor:
+    """Start a new interpreter as the site's settings say, from the main thread. Raises a ConfigError if that fails."""
+    command = PythonCommand(python=sys.executable, environment=os.environ)
+    if not settings.is_plain:
+        command = try_command(settings, folders, os.environ).command
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [*python_command("ccwf.process.executor_main"), str(theirs.fileno())]
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    return StartedExecutor(process.pid, ours, process.wait)
+        process = command.start(["-m", "ccwf.process.executor_main"], theirs)
+    return StartedExecutor(process.pid, ours, lambda: command.exit_code(process.wait()))
 
 
 class ExecutorProcess:
     """The job process's side of its executor: it passes calls on, and tells the daemon if that process dies.
 
-    `tell` sends a message to the daemon, from any thread. Large results wait in `directory`.
+    All that comes back passes `checks`. `tell` sends a message to the daemon, from any thread. Large results wait in
+    `directory`.
     """
 
     def __init__(
-        self, started: StartedExecutor, directory: Path, tell: Callable[[FromCode | LogLine | Died], None]
+        self,
+        started: StartedExecutor,
+        directory: Path,
+        tell: Callable[[FromCode | LogLine | Died], None],
+        checks: AnswerChecks,
     ) -> None:
         self._started = started
         self._tell = tell
+        self._checks = checks
         self._loop = asyncio.get_running_loop()
-        self._connection = CallConnection(started.socket, Outcome, tell, directory)
+        self._connection = CallConnection(started.socket, Outcome, self._pass_on, directory)
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
         self._closing = False
         self._watching = asyncio.create_task(self._watch())
@@ -66,7 +79,7 @@ class ExecutorProcess:
     async def run(self, call: Call) -> Outcome:
         """If the process dies, this never returns: that is no failure of the task, and the daemon stops us."""
         try:
-            outcome = await self._connection.request(call)
+            outcome = self._checks.outcome(call, await self._connection.request(call))
         except EOFError:
             outcome = await self._loop.create_future()
         if outcome.error is not None:
@@ -78,12 +91,19 @@ class ExecutorProcess:
         self._closing = True
         if self._connection.busy and not self._exit_code.done():  # nobody wants its result any more
             log.warning("the job's code was still working, and was stopped")
-            with suppress(ProcessLookupError):
-                os.kill(self._started.pid, signal.SIGKILL)
+            self._kill()
         with suppress(OSError):
             self._started.socket.shutdown(socket.SHUT_WR)
         await self._watching
         self._started.socket.close()
+
+    def _pass_on(self, note: FromCode | LogLine) -> None:
+        if (checked := self._checks.note(note)) is not None:
+            self._tell(checked)
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._started.pid, signal.SIGKILL)
 
     def _wait_for_exit(self) -> None:
         code = self._started.wait()
@@ -91,6 +111,14 @@ class ExecutorProcess:
             self._loop.call_soon_threadsafe(self._exit_code.set_result, code)
 
     async def _watch(self) -> None:
+        ended = asyncio.ensure_future(self._connection.ended())
+        await asyncio.wait([self._exit_code, ended], return_when=asyncio.FIRST_COMPLETED)
+        ended.cancel()
+        await asyncio.wait([self._exit_code], timeout=EXIT_AFTER_CLOSING)
+        if not (self._exit_code.done() or self._closing):
+            self._closing = True
+            self._tell(Died("the executor's process closed its socket, or sent what it may not. The log says which"))
+            self._kill()
         code = await self._exit_code
         await self._connection.drain()
         if not self._closing:

@@ -1,6 +1,7 @@
 """A site daemon's query about a job that may not be running, and the entry point of the process that answers it.
 
-A daemon never loads a job's code. So each query gets a short-lived process which, like an executor's, has no keys.
+A daemon never loads a job's code. So each query gets a short-lived process which is given no keys. Like a
+job process, it imports nothing from the job's folder but the workflows and strategies that the job brings.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from ..logs.job_log import open_log
 from ..protocol.messages import LogLine, Planned
 from ..protocol.order import Order
 from ..protocol.plan import Plan
-from ..storage.receipts import model_path
+from ..sandbox.settings import ExecutorSettings
 from .attend import attend, output_to
 from .child import spawn
 from .daemon_pipe import DaemonPipe
@@ -30,6 +31,9 @@ class JobQuery(Struct, frozen=True):
 
     order: Order
     site: str
+    executor: ExecutorSettings
+    approved: bool
+    """As in `SiteSetup`."""
     export: tuple[str, str] | None = None
     """A result's name, and a folder in which that result is also to be written in the executor's own formats."""
 
@@ -52,7 +56,7 @@ async def query_job(query: JobQuery, directory: Path) -> tuple[Plan, ...]:
     with suppress(OSError), open_log(directory, query.site, query.order.job) as job_log:
         async with (
             asyncio.timeout(PATIENCE),
-            spawn("ccwf.process.job_query", directory / "code", {}) as child,
+            spawn("ccwf.process.job_query", directory, {}) as child,
             open_pipe(child) as pipe,
         ):
             pipe.send(query)
@@ -63,20 +67,28 @@ async def query_job(query: JobQuery, directory: Path) -> tuple[Plan, ...]:
 
 
 def _main(daemon: DaemonPipe) -> None:
-    from ..job.load import load_job
+    from ..job.load import load_for_engine
     from ..job.orders import job_of
+    from .export import Export, export_apart
 
     query: JobQuery = daemon.read(JobQuery)
     order = query.order
-    sys.path.insert(0, str(Path.cwd()))
+    code = Path.cwd() / "code"
     try:
-        job = job_of(load_job(Path.cwd(), order.overrides, order.sites, started=True), order.job, order.sites)
-        if query.export is not None and job.executor is not None:
-            from ..tensors.model_files import read_model
-
+        allowed = query.approved or not query.executor.confines
+        spec = load_for_engine(code, order.overrides, order.sites, allow_own_classes=allowed)
+        job = job_of(spec, order.job, order.sites)
+        if query.export is not None:
             result, folder = query.export
-            path = model_path(Path(folder), result)
-            job.executor._export(query.site, result, read_model(path), path.parent)
+            export = Export(
+                code=str(code),
+                overrides=order.overrides,
+                sites=order.sites,
+                site=query.site,
+                folder=folder,
+                result=result,
+            )
+            export_apart(export, query.executor)
     except (Error, OSError) as error:
         log.error("%s", describe(error))
     else:

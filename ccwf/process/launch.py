@@ -14,10 +14,12 @@ from ..logs import log
 from ..logs.job_log import JobLog, open_log
 from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, View
 from ..protocol.order import Order
+from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential
 from .attend import attend, output_to, to_the_end
 from .child import EXIT_PATIENCE, Child, spawn
+from .environment import with_own_variables
 from .fork_server import ForkServer
 from .job_slots import JobSlots
 from .message_log import MessageLog
@@ -39,6 +41,8 @@ class Launcher:
     directory: Path
     site: SiteSetup
     environment: Mapping[str, str] = field(default_factory=dict)
+    executor_settings: Callable[[], ExecutorSettings] = ExecutorSettings
+    """Reads how the site starts a job's code. That may have changed while the job waited."""
     fork_server: ForkServer | None = None
     slots: JobSlots | None = None
     """Where the job waits for room at a site. The server has none: it schedules a job before it makes a launcher."""
@@ -53,20 +57,12 @@ class Launcher:
             return await self._start_and_attend(inbox, tell)
 
     async def _start_and_attend(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
-        setup = Setup(
-            credential=self.credential,
-            site=self.site,
-            directory=str(self.directory),
-            name=self.order.name,
-            bundle=self.order.bundle,
-            overrides=self.order.overrides,
-            sites=self.order.sites,
-            attempt=self.order.attempt,
-        )
         try:
             await self.unpack()
+            setup = self._setup()
+            fork_server = self.fork_server if setup.executor.is_plain else None  # it forks the executor's process too
             async with (
-                spawn("ccwf.process.main", self.directory / "code", self.environment, self.fork_server) as child,
+                spawn("ccwf.process.main", self.directory, self.environment, fork_server) as child,
                 open_pipe(child) as pipe,
             ):
                 pipe.send(setup)
@@ -77,6 +73,19 @@ class Launcher:
             return Died(f"cannot run the job: {error if self.site.rules.share_logs else _without_paths(error)}")
         await asyncio.sleep(SHUTDOWN_RACE)
         return death
+
+    def _setup(self) -> Setup:
+        return Setup(
+            credential=self.credential,
+            site=self.site,
+            executor=with_own_variables(self.executor_settings(), self.environment),
+            directory=str(self.directory),
+            name=self.order.name,
+            bundle=self.order.bundle,
+            overrides=self.order.overrides,
+            sites=self.order.sites,
+            attempt=self.order.attempt,
+        )
 
     async def unpack(self) -> None:
         await to_the_end(asyncio.to_thread(self._unpack, await self.bundle()))

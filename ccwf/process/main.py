@@ -13,15 +13,19 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import Error, NotAuthorized
+from ..execution.answer_checks import AnswerChecks
+from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.loaded_job import LoadedJob
-from ..job.load import load_job
+from ..job.load import load_for_engine
 from ..job.orders import job_of
+from ..logs import log
 from ..protocol.messages import Died, Down, Redial
 from ..protocol.policy import check_approved_code
 from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import TaskRunner
+from ..sandbox.settings import JobFolders
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
@@ -29,10 +33,12 @@ from ..wire.sockets import Curve
 from .daemon_pipe import DaemonPipe
 from .executor_main import ExecutorSetup
 from .executor_process import ExecutorProcess, StartedExecutor, start_executor
+from .export import Export, export_apart
 from .pipe import Setup
 
 
-def main(descriptor: int, executor: StartedExecutor) -> None:
+def main(descriptor: int, forked: StartedExecutor | None = None) -> None:
+    """`forked` is the executor's process, if the fork server has started that too."""
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     daemon = DaemonPipe(descriptor)
     try:
@@ -43,6 +49,13 @@ def main(descriptor: int, executor: StartedExecutor) -> None:
     disclosure = Disclosure(
         share_logs=site.rules.share_logs, job=setup.credential.job, data=site.data, deployed=site.deployed
     )
+    folders = JobFolders(Path(setup.directory, "code"), Path(setup.directory, "work"), JobFolders.data_path(site.data))
+    try:
+        executor = forked or start_executor(setup.executor, folders)
+    except (Error, OSError) as error:
+        log.error("%s", error)  # it names the site's paths
+        daemon.tell(Died("it cannot start a job's code as its settings say. Its log of the job says why", refused=True))
+        return
     job = _load(setup, disclosure)
     if isinstance(job, Died):
         daemon.tell(job)
@@ -64,24 +77,43 @@ async def _run(
         table=setup.site.table,
         disclosure=disclosure,
     )
-    executor = ExecutorProcess(started, directory, daemon.tell)
+    checks = AnswerChecks(
+        job, setup.credential.site, share_logs=disclosure.share_logs, confined=setup.executor.confines
+    )
+    executor = ExecutorProcess(started, directory, daemon.tell, checks)
     try:
         await executor.set_up(executor_setup)
-        tasks = TaskRunner(job, setup.credential.site, directory, executor.run, asyncio.to_thread, daemon.tell)
+        tasks = TaskRunner(
+            job, setup.credential.site, directory, partial(_run_call, setup, executor), asyncio.to_thread, daemon.tell
+        )
         await _play_role(daemon, setup, tasks, disclosure)
     finally:
         await executor.close()
 
 
+async def _run_call(setup: Setup, executor: ExecutorProcess, call: Call) -> Outcome:
+    """Have the executor's process do a call. A confined one cannot export, since it may not write to the models."""
+    if call.task is not Task.EXPORT or not setup.executor.confines:
+        return await executor.run(call)
+    export = Export(
+        code=str(Path(setup.directory, "code")),
+        overrides=setup.overrides,
+        sites=setup.sites,
+        site=call.site,
+        folder=setup.directory,
+        result=call.result,
+        remove=call.model is None,
+    )
+    await asyncio.to_thread(export_apart, export, setup.executor)
+    return Outcome()
+
+
 def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
     """The job, or else why this site cannot or will not run it."""
     folder = Path(setup.directory, "code")
-    sys.path.insert(0, str(folder))
+    allowed = setup.site.approved or not setup.executor.confines
     try:
-        spec = load_job(folder, setup.overrides, setup.sites, started=True)
-    except (Error, OSError) as error:
-        return Died(disclosure.put_in_words(error))
-    try:
+        spec = load_for_engine(folder, setup.overrides, setup.sites, allow_own_classes=allowed)
         check_approved_code(
             setup.site.rules,
             ordered_name=setup.name,
@@ -91,6 +123,8 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         )
     except NotAuthorized as error:
         return Died(f"it refused the job: {error}", refused=True)
+    except (Error, OSError) as error:
+        return Died(disclosure.put_in_words(error))
     return replace(job_of(spec, setup.credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
 
 
@@ -129,4 +163,4 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
 
 
 if __name__ == "__main__":
-    main(int(sys.argv.pop()), start_executor())
+    main(int(sys.argv.pop()))

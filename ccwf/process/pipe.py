@@ -10,6 +10,7 @@ from msgspec import Struct
 from ..codec import decode, encode
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.policy import SiteRules
+from ..sandbox.settings import ExecutorSettings
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
 from ..wire.framing import frame, receive_frame
@@ -30,6 +31,8 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
     advertise: str | None = None
     dials_peers: bool = True
     """False behind a proxy, where an attempt at a peer's direct lane would only delay the first transfer."""
+    approved: bool = False
+    """Whether the owner has approved this very job. A site that confines jobs runs their own classes only then."""
     deployed: bool = False
     """False in a simulation."""
 
@@ -39,6 +42,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     credential: Credential
     site: SiteSetup
+    executor: ExecutorSettings
     directory: str
     name: str
     bundle: str

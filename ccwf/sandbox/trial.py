@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from .. import __version__
 from ..errors import ConfigError, escaped
+from ..version import __version__
 from .commands import LAUNCHER_DESCRIPTOR, LauncherCommand, PythonCommand, named_variables, sandbox_command
 from .settings import ExecutorSettings, JobFolders
 

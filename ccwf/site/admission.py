@@ -21,6 +21,7 @@ from ..process.launch import Launcher
 from ..process.pipe import SiteSetup
 from ..protocol.messages import View
 from ..protocol.order import Order
+from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Identity, Root, Signed
 from ..trust.credentials import make_credential
 from ..version import __version__
@@ -45,6 +46,7 @@ class Admission:
         records: SiteJobRecords,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
+        executor_settings: Callable[[], ExecutorSettings] = ExecutorSettings,
         fork_server: ForkServer | None = None,
     ) -> None:
         self._identity = identity
@@ -55,6 +57,7 @@ class Admission:
         self._records = records
         self._read_bundle = read_bundle
         self._environment = environment
+        self._executor_settings = executor_settings
         self._fork_server = fork_server
         self.slots = JobSlots(identity.name, settings().max_jobs)
 
@@ -68,6 +71,7 @@ class Admission:
             rules=settings.policy,
             data=settings.data_for(order.name),
             table=settings.table,
+            approved=order.bundle in settings.policy.code,
             listen=settings.listen,
             advertise=settings.advertise,
         )
@@ -78,6 +82,7 @@ class Admission:
             directory=self._records.directory_of(job),
             site=setup,
             environment=self._environment,
+            executor_settings=self._executor_settings,
             fork_server=self._fork_server,
             slots=self.slots,
         )

@@ -24,6 +24,7 @@ from ..process.task_owner import TaskOwner
 from ..protocol import requests
 from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import check_log_request
+from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Identity
 from ..wire.rpc import Rpc
 from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
@@ -49,11 +50,17 @@ class SiteConfig:
     directory: Path
     directory_of: Callable[[str], Path]
     """Gives a job's folder at this site, by the job's id."""
+    private: tuple[Path, ...] = ()
+    """The folders besides `directory` that a sandbox must hide, such as the kit."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables to add to the environment of job processes."""
     fork_server: ForkServer | None = None
     deployed: bool = True
     """False in a simulation."""
+
+    def executor_settings(self) -> ExecutorSettings:
+        """How a job's code is to be started, by the owner's settings as they are now."""
+        return self.settings().for_executor([self.directory, *self.private])
 
 
 class Site:
@@ -84,6 +91,7 @@ class Site:
             config.identity,
             settings=config.settings,
             setup=setup,
+            executor_settings=config.executor_settings,
             records=self._records,
             read_bundle=self._read_bundle,
             environment=config.environment,
@@ -93,6 +101,7 @@ class Site:
             config.identity,
             self._records,
             lambda: config.settings().policy,
+            config.executor_settings,
             self._admission.slots.running,
             lambda request: self._rpc.ask(request, requests.SealedPiece),
         )

@@ -14,6 +14,7 @@ from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, check_from_server
 from ..protocol.requests import ReadCheckpoint, SealedPiece
+from ..sandbox.settings import ExecutorSettings
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelReader, checkpoint_subject
 from ..storage.receipts import read_receipt
@@ -37,6 +38,7 @@ class UnwrittenModels:
         identity: Identity,
         records: SiteJobRecords,
         policy: Callable[[], SiteRules],
+        executor_settings: Callable[[], ExecutorSettings],
         running: Container[str],
         ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
     ) -> None:
@@ -44,6 +46,7 @@ class UnwrittenModels:
         self._site = identity.name
         self._records = records
         self._policy = policy
+        self._executor_settings = executor_settings
         self._running = running
         self._ask_holder = ask_holder
         self._plans: dict[str, tuple[Plan, ...]] = {}
@@ -121,7 +124,7 @@ class UnwrittenModels:
             (folder / FETCHED).unlink(missing_ok=True)
         if order.layout:
             try:
-                await query_job(JobQuery(order, self._site, (which, str(folder.absolute()))), directory)
+                await query_job(self._query(order, (which, str(folder.absolute()))), directory)
             except Error as error:  # the model itself is safe
                 log.warning(
                     "the %s model of job %s lacks its framework's files: %s", which, order.job, error, job=order.job
@@ -160,6 +163,11 @@ class UnwrittenModels:
         with path.open("wb") as file:
             await reader.copy(ask, checkpoint_subject(kept), file)
 
+    def _query(self, order: Order, export: tuple[str, str] | None = None) -> JobQuery:
+        with faults_kept_at(self._site):
+            approved = order.bundle in self._policy().code
+            return JobQuery(order, self._site, self._executor_settings(), approved, export)
+
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
         """This loads the job's code, so the site must still be willing to run it."""
         with faults_kept_at(self._site):
@@ -170,5 +178,5 @@ class UnwrittenModels:
             except NotAuthorized as error:
                 raise NotAuthorized(f"{self._site} refused to load the job: {error}.") from None
         if job not in self._plans:
-            self._plans[job] = await query_job(JobQuery(order, self._site), self._records.directory_of(job))
+            self._plans[job] = await query_job(self._query(order), self._records.directory_of(job))
         return self._plans[job]

@@ -1,0 +1,90 @@
+"""The engine's checks of what an executor's process sends.
+
+`UserCode` makes the same checks with better words, but it runs beside the job's code, which can go around it.
+"""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from ..codec import encode
+from ..errors import ProtocolError
+from ..protocol.events import Logged, Warned
+from ..protocol.messages import FromCode, LogLine
+from ..tables.shapes import TableShape
+from ..tensors.packed import Packed
+from ..workflow.metrics import MAX_METRICS, MAX_NAME
+from ..workflow.records import Score
+from ..workflow.value_codec import NO_STATE
+from .calls import Call, Outcome, Task
+from .disclosure import MAX_ERROR
+from .loaded_job import LoadedJob
+
+MAX_TEXT = MAX_ERROR + 500  # characters of an error or a warning, with the sentences that `Disclosure` adds
+MAX_NOTE = 2**20  # bytes of a log entry, or of a table's description
+MAX_NOTES_OF_A_CALL = 1000  # warnings and descriptions of tables; the daemon would queue more without end
+
+
+class AnswerChecks:
+    """What one executor's process may send. Texts are cut short, and all else that is unfit is a ProtocolError.
+
+    The numbers and texts themselves cannot be checked: they are whatever the job's code says.
+    """
+
+    def __init__(self, job: LoadedJob, site: str, *, share_logs: bool, confined: bool) -> None:
+        self._site = site
+        self._workflows = {workflow.name for workflow in job.workflows}
+        self._share_logs = share_logs
+        self._confined = confined
+        self._notes_of_this_call = 0
+
+    def note(self, note: FromCode | LogLine) -> FromCode | LogLine | None:
+        """The note as it may be passed on, or None if it is one too many."""
+        if isinstance(note, LogLine):
+            entry = note if len(encode(note)) <= MAX_NOTE else LogLine(note.level, note.event[: MAX_NOTE // 4])
+            # The job's code can word an entry as the engine does, so the log says where this one came from.
+            return structs.replace(entry, fields={**entry.fields, "source": "executor"})
+        _require(note.site in (self._site, None), "a note in another site's name")
+        if isinstance(note, TableShape):
+            _require(len(encode(note)) <= MAX_NOTE, "too large a description of a table")
+            note = note if self._share_logs else structs.replace(note, names=())
+        else:
+            _require(note.workflow in self._workflows, "a note on a workflow that the job does not have")
+        if isinstance(note, Logged):
+            _require(max(len(note.name), len(note._task)) <= MAX_NAME, "a logged value with too long a name")
+            return note
+        if isinstance(note, Warned):
+            note = structs.replace(note, message=note.message[:MAX_TEXT])
+        self._notes_of_this_call += 1
+        return note if self._notes_of_this_call <= MAX_NOTES_OF_A_CALL else None
+
+    def outcome(self, call: Call, outcome: Outcome) -> Outcome:
+        """The outcome as the engine may use it."""
+        self._notes_of_this_call = 0
+        if outcome.error is not None:
+            return Outcome(error=outcome.error[:MAX_TEXT])
+        _require(outcome.state.version == NO_STATE.version and len(outcome.state.models) <= 1, "a malformed ctx.state")
+        model = outcome.model
+        if call.task in (Task.MODEL, Task.SUBMIT_MODEL):
+            _require(model is not None, "no model")
+        elif model is not None:
+            fits = call.task is Task.TRAIN and call.model and not call.model.layout.difference(model.layout)
+            _require(bool(fits), "a model that does not fit its task")
+        if self._confined and isinstance(model, Packed):
+            model.finite = False  # so that the values are checked here before they are committed
+        return outcome._replace(score=_checked_score(call, outcome.score))
+
+
+def _checked_score(call: Call, score: Score) -> Score:
+    _require(len(score.metrics) <= MAX_METRICS, "too many metrics")
+    _require(all(len(name) <= MAX_NAME for name in score.metrics), "a metric with too long a name")
+    _require(score.seconds.keys() <= {Task.TRAIN.value}, "a time that is not that of training")
+    tensors = call.model.layout.offsets if call.model else {}
+    are_tensors = len(score.omitted) <= len(tensors) and all(name in tensors for name in score.omitted)
+    _require(are_tensors, "names of tensors that the model does not have")
+    return score if score.refused is None else replace(score, refused=score.refused[:MAX_TEXT])
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ProtocolError(f"the executor's process sent {otherwise}")

@@ -1,0 +1,234 @@
+"""Jobs at a real site that has a sandbox, beside one that has none."""
+
+import json
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+import ccwf
+from ccwf.controllers import Swarm
+from tests.end_to_end import toy
+from tests.end_to_end.harness import COMPLETED, PATIENCE, write_job
+from tests.sandbox import needs
+from tests.support.federation import run_job
+from tests.support.processes import still_alive
+from tests.support.same_model import tensor_digest
+
+pytestmark = needs.bubblewrap
+SITES = ["north", "south"]
+ROUNDS = [{"use": "swarm", "num_rounds": 2}]
+
+
+def finish(cluster, id, out):
+    admin = cluster.connect()
+    admin.wait_for_job(id, PATIENCE)
+    admin.download_job_result(id, out)
+    return json.loads((out / "result.json").read_text())
+
+
+def run(cluster, folder):
+    return finish(cluster, cluster.connect().submit_job(folder), folder.with_name("out"))
+
+
+def model_in(out):
+    return tensor_digest(ccwf.JobResult.load(out).model())
+
+
+def plain_model(size=toy.SMALL):
+    """What `ROUNDS` of the toy's training come to in this process."""
+    code = {"model": toy.initial_model, "train": toy.train, "evaluate": toy.evaluate}
+    return tensor_digest(run_job(Swarm(num_rounds=2), sites=SITES, params={"size": size}, **code).model())
+
+
+def working_in(folder):
+    """The processes whose working directory is within a folder of the test's. Only its jobs start any there."""
+    everything = psutil.process_iter(["cwd"])
+    return [process for process in everything if Path(process.info["cwd"] or "/").is_relative_to(folder)]
+
+
+def test_a_job_that_misbehaves_fails_at_each_attempt_in_the_sandbox_and_succeeds_outside(cluster, tmp_path):
+    for site in SITES:
+        (cluster.kits / site / "jobs" / "earlier").mkdir(parents=True)
+        (cluster.kits / site / "jobs" / "earlier" / "log.jsonl").write_text("{}")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        tempfile.TemporaryDirectory() as short,
+        socket.create_server(f"{short}/socket", family=socket.AF_UNIX) as named,
+    ):
+        params = {
+            "kits": str(cluster.kits),
+            "keys": [path.name for path in (cluster.kits / "north").iterdir() if path.is_file()],
+            "daemons": {site: cluster.daemons[site].command.pid for site in SITES},
+            "port": listener.getsockname()[1],
+            "named": named.getsockname(),
+        }
+        folder = write_job(tmp_path, "from misbehaving import train", [{"use": "swarm", "num_rounds": 1}], params)
+        shutil.copy(Path(__file__).with_name("misbehaving.py"), folder)
+        result = run(cluster, folder)
+    left_outside = [process for process in working_in(cluster.kits / "south") if process.name() == "sleep"]
+    try:
+        assert still_alive(working_in(cluster.kits / "north"), within=10) == []
+        assert len(still_alive(left_outside)) == 1
+    finally:
+        for process in left_outside:
+            process.kill()
+    inside, outside = (result["workflows"][0]["rounds"][0]["contributors"][site]["metrics"] for site in SITES)
+    assert len(outside) == 13
+    assert set(outside.values()) == {1}
+    assert {name for name, worked in inside.items() if worked} == {
+        "read the data",
+        "write to its work folder",
+        "start a process to leave behind",
+    }
+    assert [(cluster.kits / site / "data" / "planted.txt").exists() for site in SITES] == [False, True]
+
+
+SCRIPT = """
+import types
+import ccwf.client as client
+import toy
+
+def serve(prepare=lambda weights: weights):
+    client.init()
+    while client.is_running():
+        task = client.receive()
+        ctx = types.SimpleNamespace(site=client.get_site_name(), sites=["north", "south"], round=task.current_round)
+        result = toy.train(prepare(task.params), ctx)
+        client.send(client.FLModel(params=result.weights, meta={"NUM_STEPS_CURRENT_ROUND": result.examples}))
+
+if __name__ == "__main__":
+    serve()
+"""
+RANKS = """
+import torch
+import script
+
+def through_workers(weights):
+    loader = torch.utils.data.DataLoader(torch.from_numpy(weights["w"]), batch_size=300, num_workers=2)
+    return {"w": torch.cat(list(loader)).numpy()}
+
+torch.distributed.init_process_group("gloo")
+ranks = torch.ones(1)
+torch.distributed.all_reduce(ranks)
+assert ranks == 2
+script.serve(through_workers)
+torch.distributed.destroy_process_group()
+"""
+TORCHRUN_AT_NORTH = """
+if [ $1 = north ]; then exec torchrun --standalone --nproc-per-node 2 ranks.py; else exec python script.py; fi
+"""
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [{"script": "script.py", "tensors": "numpy"}, {"command": "sh start.sh {site}", "tensors": "numpy"}],
+    ids=["a script", "torchrun and a data loader with workers"],
+)
+def test_scripts_give_the_same_bytes_inside(cluster, tmp_path, executor):
+    if "command" in executor and not shutil.which("torchrun", path=Path(sys.executable).parent):
+        pytest.skip("needs PyTorch")
+    folder = write_job(tmp_path, workflows=ROUNDS, executor=executor, sites=SITES)
+    for name, text in {"script.py": SCRIPT, "ranks.py": RANKS, "start.sh": TORCHRUN_AT_NORTH}.items():
+        (folder / name).write_text(text)
+    result = run(cluster, folder)
+    assert result["status"] == COMPLETED, result["error"]
+    assert model_in(tmp_path / "out") == plain_model()
+
+
+def test_functions_give_the_same_bytes_after_a_kill_and_a_resume(cluster, tmp_path):
+    code = """
+        def train(weights, ctx):
+            mark = ctx.workdir / "killed"
+            if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return toy.train(weights, ctx)
+    """
+    size = 2**21  # so that the models are given in shared memory
+    result = run(cluster, write_job(tmp_path, code, ROUNDS, {"size": size}, sites=SITES))
+    assert "the executor's process was killed by SIGKILL" in result["error"]["message"]
+    cluster.connect().resume_job(result["job"]["id"])
+    assert finish(cluster, result["job"]["id"], tmp_path / "resumed")["status"] == COMPLETED
+    assert model_in(tmp_path / "resumed") == plain_model(size)
+
+
+def test_a_crash_is_reported_with_its_signal(cluster, tmp_path):
+    code = """
+        def train(weights, ctx):
+            return ctypes.string_at(0) if ctx.site == "north" else toy.train(weights, ctx)
+    """
+    result = run(cluster, write_job(tmp_path, code, ROUNDS, sites=SITES))
+    assert "the executor's process was killed by SIGSEGV" in str(result["error"])
+
+
+def test_nothing_outlives_a_daemon_that_is_killed_and_the_job_goes_on_with_the_next(cluster, tmp_path):
+    code = """
+        def train(weights, ctx):
+            mark = ctx.workdir / "held"
+            if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
+                mark.touch()
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                subprocess.run(["sh", "-c", "sleep 300 &"], start_new_session=True)
+                ctx.log("held", 1)
+                signal.pause()
+            return toy.train(weights, ctx)
+    """
+    admin = cluster.connect()
+    id = admin.submit_job(write_job(tmp_path, code, ROUNDS, sites=SITES))
+    next(event for event in admin.follow(id, PATIENCE) if getattr(event, "name", "") == "held")
+    running = working_in(cluster.kits / "north")
+    assert "sleep" in [process.name() for process in running]
+    cluster.stop("north", signal=signal.SIGKILL)
+    assert still_alive(running, within=10) == []
+    cluster.start("north")
+    assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
+    assert model_in(tmp_path / "out") == plain_model()
+
+
+def test_the_engine_runs_no_file_of_a_job_that_has_only_built_in_workflows(cluster, tmp_path):
+    """The job has a file for each library that the engine imports late, which marks that it ran and steps aside."""
+    decoy = f"""
+import importlib, os, sys
+if os.path.exists({str(cluster.kits / "north" / "settings.yaml")!r}) and "/north/" in __file__:
+    open({str(tmp_path / "ran")!r}, "a").write(__name__)
+sys.path, before = [path for path in sys.path if path != os.path.dirname(__file__)], sys.path
+del sys.modules[__name__]
+importlib.import_module(__name__)
+sys.path = before
+"""
+    code = "def train(weights, ctx):\n    ctx.state['a'] = np.ones(2)\n    return toy.train(weights, ctx)"
+    folder = write_job(tmp_path, code, [*ROUNDS, {"use": "cross_site_eval"}], sites=SITES)
+    for name in ("msgpack", "safetensors", "ml_dtypes", "structlog", "xxhash", "torch", "sitecustomize", "difflib"):
+        (folder / f"{name}.py").write_text(decoy)
+    assert run(cluster, folder)["status"] == COMPLETED
+    assert not (tmp_path / "ran").exists(), (tmp_path / "ran").read_text()
+
+
+def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(cluster, tmp_path):
+    folder = write_job(tmp_path, f"Path({str(tmp_path)!r}, os.getcwd().split('/')[-4]).touch()", ROUNDS, sites=SITES)
+    cluster.configure("north", read_only=["gone"])
+    try:
+        result = run(cluster, folder)
+    finally:
+        cluster.configure("north", read_only=[])
+    assert "cannot start a job's code as its settings say" in str(result["error"])
+    assert not (tmp_path / "north").exists()
+
+
+def test_results_are_written_in_an_integrations_formats_by_a_process_apart(cluster, tmp_path):
+    (meta,) = Path(__file__).parents[1].rglob("toy-2.9/meta.json")
+    admin = cluster.connect()
+    id = admin.submit_job(meta.parent)
+    assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
+    inside, outside = (
+        {path.name: path.read_bytes() for path in (cluster.kits / site / "jobs" / id / "models").iterdir()}
+        for site in SITES
+    )
+    assert any(name.endswith(".npy") for name in inside)
+    assert inside == outside
