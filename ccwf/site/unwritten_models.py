@@ -27,7 +27,7 @@ FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the fo
 
 
 class UnwrittenModels:
-    """Makes them from this site's checkpoints, or from a holder's.
+    """A site's writer of such files. It makes each from its own checkpoint, or from one that it fetches from a holder.
 
     The server names the commit and nothing else: which sites keep a workflow's models follows from the signed job.
     Its requests are not signed, so each is held to the site's present policy, and to the workflows that have closed.
@@ -50,16 +50,16 @@ class UnwrittenModels:
         self._running = running
         self._ask_holder = ask_holder
         self._plans: dict[str, tuple[Plan, ...]] = {}
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def make(self, job: str, which: str, kept: CheckpointRef, *, only_copy: bool = False) -> None:
-        """Have that commit's model as a file: in `models/`, or as a copy apart from it while the job runs here.
+        """Write that commit's model: to `models/`, or to a folder of its own while the job still runs here.
 
         Only a result site does so, unless this site's checkpoint is the `only_copy`, and is about to be deleted.
         """
         order = self._records.order_of(job)
         directory = self._records.directory_of(job)
-        async with self._turns[job]:
+        async with self._locks[job]:
             if await asyncio.to_thread(copies.holds, directory, which, kept):
                 return
             if not any(which in plan.result_names for plan in await self._plans_of(job)):
@@ -69,13 +69,13 @@ class UnwrittenModels:
                 if not await asyncio.to_thread(copies.holds, folder, which, kept):
                     await self._write(order, which, kept, folder, only_copy)
                 self._require_not_superseded(job, which, kept, folder)
-                if job not in self._running and self._records.order_of(job) == order:  # and so was not resumed
+                if job not in self._running and self._records.order_of(job) == order:  # not resumed since
                     copies.install(folder, directory, which)
             except OSError as error:
                 raise Error(f"{self._site} cannot write the {which} model: {error.strerror}.") from None
 
     async def plan_of(self, job: str, checkpoint: Path, kept: CheckpointRef) -> Plan:
-        """The workflow that made the commit."""
+        """Return the plan of the workflow that made the commit."""
         from ..storage.model_writing import workflow_of
 
         plans = await self._plans_of(job)
@@ -96,10 +96,10 @@ class UnwrittenModels:
         except Error as error:
             log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error, job=job)
             return
-        async with self._turns[job]:
+        async with self._locks[job]:
             await asyncio.to_thread(self._records.clear, job)
         self._plans.pop(job, None)
-        self._turns.pop(job, None)
+        self._locks.pop(job, None)
 
     def _require_not_superseded(self, job: str, which: str, kept: CheckpointRef, copy: Path) -> None:
         concluded = self._records.require(job).concluded
@@ -131,7 +131,7 @@ class UnwrittenModels:
                 )
 
     async def _find(self, order: Order, kept: CheckpointRef, scratch: Path) -> tuple[Path, Plan]:
-        """A whole checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""
+        """Find an intact checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""
         faults = []
         for holder in sorted(kept.holders, key=lambda holder: holder != self._site):
             try:
@@ -169,7 +169,7 @@ class UnwrittenModels:
             return JobQuery(order, self._site, self._executor_settings(), approved, export)
 
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
-        """This loads the job's code, so the site must still be willing to run it."""
+        """Return the plans of the job's workflows. That loads its code, so the site's policy is checked again first."""
         with faults_kept_at(self._site):
             record = self._records.require(job)
             order = self._records.order_of(job)
