@@ -52,8 +52,10 @@ def test_the_fields_of_a_block_reach_its_tasks_and_no_others(entries):
     assert [fields for _, _, fields in entries] == [{"job": "a", "round": 1}, {"job": "b", "round": 1}, {}]
 
 
-def test_any_entry_fits_through_a_pipe(entries):
-    log.error("%s", "x" * MAX_TEXT + "\udc80", path=Path("a\udc80"), round=None)
+def test_any_entry_fits_through_a_pipe():
+    entries = []
+    with route_logs(lambda *entry: entries.append(entry)):  # not the fixture: pytest cannot report what it captures
+        log.error("%s", "x" * MAX_TEXT + "\udc80", path=Path("a\udc80"), round=None)
     line = decode(encode(LogLine(*entries[0])), LogLine)
     assert (len(line.event), line.fields) == (MAX_TEXT, {"path": "a?", "round": None})
 
