@@ -13,10 +13,11 @@ from ..file_names import refusing_unspellable_names, restart_in_utf8
 from ..version import __version__
 from .admin import admin, submit
 from .daemons import backup, server, site
+from .exit_codes import exit_code
 from .jobs import check, simulate
 from .kits import keygen, provision
 from .new import new
-from .output import exit_code, say, verbose
+from .output import say, verbose
 from .owner import owner
 from .report import report
 

@@ -15,7 +15,7 @@ from ..file_names import refusing_unspellable_names
 from ..logs import log
 from ..logs.rendering import Render, renderer
 from ..logs.routing import Field, Sink, route_logs
-from .output import exit_code
+from .exit_codes import exit_code
 
 _ALL_OF_CCWF = "ccwf"  # the logger above the engine's own entries, and those that are echoed from the jobs' logs
 _route = ExitStack()  # the one route to stderr, which a later one replaces

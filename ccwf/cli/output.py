@@ -1,4 +1,4 @@
-"""What the commands print, their exit codes, and the option `-v` that they share."""
+"""What the commands print, and the option `-v` that they share."""
 
 import sys
 from typing import TextIO
@@ -7,7 +7,7 @@ import click
 
 from ..console.streams import discard, write_line
 from ..console.text import printable
-from ..errors import ConfigError, Error
+from ..errors import Error
 
 _VERBOSE = "ccwf.verbose"  # a key in click's `meta`, which a command shares with its group
 
@@ -25,10 +25,6 @@ def show(text: str, stream: TextIO | None = None) -> None:
     except OSError as error:
         discard(stream)
         raise Error(f"cannot write the output: {error.strerror}.") from None
-
-
-def exit_code(error: Error) -> int:
-    return 2 if isinstance(error, ConfigError) else 1
 
 
 def _show_debug_logs(ctx: click.Context, option: click.Parameter, wanted: bool) -> None:

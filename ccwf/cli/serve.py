@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
+from ..job_store.store import StoreError
 from ..kit.kit import expiry_warning, open_kit
 from ..kit.permissions import kept_private
 from ..kit.roster import Roster
@@ -26,7 +27,6 @@ from ..sandbox.trial import try_site
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
 from ..server.sites.local_models import SITES
-from ..server.store import StoreError
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
 from ..trust.certificates import Identity

@@ -4,23 +4,17 @@ That process opens no socket of ZeroMQ's and starts no thread, as neither surviv
 code or keys. It is used only on Linux, since macOS's system libraries are not safe to use after a fork.
 """
 
-import gc
 import json
-import os
-import select
-import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from contextlib import contextmanager
 from pathlib import Path
 
 from .environment import python_command, with_environment
 
 LIBRARIES = ("torch", "sklearn", "pandas", "scipy")  # slow to import, and safe to fork before they are used
-_ENGINE = ("ccwf.process.main", "ccwf.controllers", "ccwf.executors", "safetensors.numpy")
 
 
 class ForkServer:
@@ -47,7 +41,7 @@ def open_fork_server(environment: Mapping[str, str], libraries: Sequence[str]) -
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
         process = subprocess.Popen(
-            [*python_command(__name__), str(theirs.fileno()), *libraries],
+            [*python_command(f"{__package__}.fork_server_main"), str(theirs.fileno()), *libraries],
             env=with_environment(environment),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -61,95 +55,3 @@ def open_fork_server(environment: Mapping[str, str], libraries: Sequence[str]) -
         finally:
             process.kill()
             process.wait()
-
-
-def _serve(requests: socket.socket) -> int:
-    """Fork a child for each request. This returns only in such a child, with the descriptor of its pipe."""
-    children: dict[int, socket.socket] = {}
-    woken, wake = socket.socketpair()
-    wake.setblocking(False)
-    signal.set_wakeup_fd(wake.fileno())
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    while True:
-        poll = select.poll()
-        for end in (requests, woken):
-            poll.register(end, select.POLLIN)
-        if woken.fileno() in dict(poll.poll()):
-            woken.recv(4096)
-            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                with suppress(OSError, KeyError), children.pop(ended[0]) as status:
-                    status.sendall(os.waitstatus_to_exitcode(ended[1]).to_bytes(4, signed=True))
-            continue
-        request, descriptors, _, _ = socket.recv_fds(requests, 2**16, 3)
-        if not request:
-            os._exit(0)
-        pipe, output, status_descriptor = descriptors
-        status = socket.socket(fileno=status_descriptor)
-        if pid := os.fork():
-            os.setpgid(pid, pid)
-            os.close(pipe)
-            os.close(output)
-            children[pid] = status
-            with suppress(OSError):
-                status.sendall(pid.to_bytes(4))
-            continue
-        os.setpgid(0, 0)
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for end in (requests, woken, wake, status, *children.values()):
-            end.close()
-        _take_surroundings(output, *json.loads(request))
-        return pipe
-
-
-def _take_surroundings(output: int, cwd: str, environment: dict[str, str]) -> None:
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
-    os.chdir(cwd)
-    os.environ.update(environment)
-
-
-def _seed_anew() -> None:
-    """Forks would otherwise all draw the same numbers, where separately started processes do not."""
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-
-
-def _imported_packages() -> set[str]:
-    return {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-
-
-def _run_job_process(pipe: int) -> None:
-    """Fork the executor's process too, before the job process has read its keys, opened a socket or begun a thread."""
-    from . import executor_main, main
-    from .executor_process import StartedExecutor
-
-    ours, theirs = socket.socketpair()
-    pid = os.fork()
-    _seed_anew()
-    if pid:
-        theirs.close()
-        inherited = _imported_packages()
-        main.main(pipe, StartedExecutor(pid, ours, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
-        # Skip the interpreter's teardown, which takes 0.3 s with PyTorch, unless a workflow's own code may rely on it.
-        if _imported_packages() <= inherited:
-            os._exit(0)
-    else:
-        ours.close()
-        os.close(pipe)
-        executor_main.main(theirs.detach())
-
-
-if __name__ == "__main__":
-    _, descriptor, *libraries = sys.argv
-    del sys.argv[1:]
-    gc.disable()
-    for module in (*_ENGINE, *libraries):
-        with suppress(Exception):  # the job process meets the same fault, and can report it
-            import_module(module)
-    gc.freeze()  # or a child's collector would write to, and so copy, every page
-    gc.enable()
-    _run_job_process(_serve(socket.socket(fileno=int(descriptor))))
