@@ -1,5 +1,7 @@
 """Command lines with `{name}` in them. They are split first, so a value is never split or seen by a shell."""
 
+from __future__ import annotations
+
 import json
 import re
 import shlex

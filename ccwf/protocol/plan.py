@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..workflow.context import derive_seed
 from ..workflow.server_controller import ServerSideController
 from .results import MODELS
 
@@ -113,6 +112,8 @@ def _starter(workflow: Workflow, participants: Sequence[str], seed: int) -> str 
     if controller.starting_client_policy == "ANY":
         return participants[0]
     if controller.starting_client_policy == "RANDOM":
+        from ..workflow.context import derive_seed  # late, since `ccwf check` needs nothing else of that module
+
         return random.Random(derive_seed(seed, workflow.name, "starting_client")).choice(participants)
     return None
 

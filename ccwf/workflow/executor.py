@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config.arguments import Configurable
-from .context import Context, Result
 from .source_scan import defined_names
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
+    from .context import Context, Result
 
 
 class Executor(Configurable):

@@ -27,6 +27,12 @@ def test_check_loads_neither_the_engine_nor_the_jobs_libraries(tmp_path):
     assert loaded_by_command("check", write_job(tmp_path)) & unneeded == set()
 
 
+def test_check_does_without_the_context_and_the_lines_of_a_gitignore_that_match_nothing(tmp_path):
+    job = write_job(tmp_path)
+    (job / ".gitignore").write_text("# what Python writes\n*.egg-info/\n/htmlcov\n")
+    assert loaded_by_command("check", job) & {"pathspec", "ccwf.workflow.context"} == set()
+
+
 def test_check_does_without_structlog_even_when_verbose(tmp_path):
     assert "structlog" not in loaded_by_command("check", "-v", write_job(tmp_path))
 
