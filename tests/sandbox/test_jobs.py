@@ -153,8 +153,8 @@ def test_functions_give_the_same_bytes_after_a_kill_and_a_resume(cluster, tmp_pa
     size = 2**21  # so that the models are given in shared memory
     result = run(cluster, write_job(tmp_path, code, ROUNDS, {"size": size}, sites=SITES))
     assert "the executor's process was killed by SIGKILL" in result["error"]["message"]
-    cluster.connect().resume_job(result["job"]["id"])
-    assert finish(cluster, result["job"]["id"], tmp_path / "resumed")["status"] == COMPLETED
+    cluster.connect().resume_job(result["job_id"])
+    assert finish(cluster, result["job_id"], tmp_path / "resumed")["status"] == COMPLETED
     assert model_in(tmp_path / "resumed") == plain_model(size)
 
 
