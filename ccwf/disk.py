@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and removing a folder whatever it holds."""
 
 import os
 from collections.abc import Iterator
@@ -56,3 +56,28 @@ def move_aside(path: Path, tag: str) -> Path:
         number += 1
         target = path.with_suffix(f".{tag}-{number}{path.suffix}")
     return path.rename(target)
+
+
+def remove_tree(root: Path) -> None:
+    """Remove as much as can be of a folder that a job has written to. No link is followed.
+
+    Unlike `shutil.rmtree`, this copes with any depth, and with directories that their owner has closed. Each directory
+    is first moved to the top, so that no path grows long.
+    """
+    found = [] if root.is_symlink() else [root]
+    for directory in found:  # the list grows as the loop finds more
+        entries = []
+        with suppress(OSError):
+            directory.chmod(0o700)
+            entries = list(os.scandir(directory))
+        for entry in entries:
+            path = Path(entry.path)
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    path.chmod(0o700)
+                    found.append(path.rename(root / os.urandom(16).hex()))
+                else:
+                    path.unlink()
+    for directory in reversed(found):
+        with suppress(OSError):
+            directory.rmdir()

@@ -8,6 +8,7 @@ copied. So no process but the engine's can change a model that the engine holds.
 """
 
 import io
+import os
 import socket
 import tempfile
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from ..tensors.packed import Packed
 from ..wire.framing import Fill, frame, read_frame
 
 IN_FILE_FROM = 32 * 2**20  # bytes of a model that is received into a file, where a directory for that is given
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _PIECE = 2 * 2**20  # bytes that are copied to such a file at a time
 _SEND_BUFFER = 2**20  # bytes that are asked for. Linux may grant less, but by default no less than 200 KiB
 
@@ -79,6 +81,8 @@ def read_with_models(
     models = []
     for attachment in attachments:
         layout = layout_of(attachment.tensors)
+        if layout.nbytes > _MEMORY:
+            raise ProtocolError(f"a model of {layout.nbytes >> 20:,} MiB is larger than this machine's memory")
         if attachment.shared:
             if next_descriptor is None:
                 raise ProtocolError("a model came in shared memory, where its sender could still change it")

@@ -47,6 +47,8 @@ def restore_bundle(data: bytes, folder: Path) -> list[str]:
 
     moved = list(in_the_way(folder, "")) if _is_directory(folder) else [""]
     if moved:
+        if os.path.lexists(folder.parent / SET_ASIDE) and not _is_directory(folder.parent / SET_ASIDE):
+            (folder.parent / SET_ASIDE).unlink()  # the job has put it there, and a link could lead into the kit
         places = (folder.parent / SET_ASIDE / str(number) for number in itertools.count(1))
         aside = next(place for place in places if not os.path.lexists(place))
         for name in moved:

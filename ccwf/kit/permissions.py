@@ -23,15 +23,24 @@ def kept_private(kit: Path, state: Path) -> Iterator[None]:
             if path.name in STATE_FOLDERS or path.is_file():
                 _restrict(path)
     for name in STATE_FOLDERS:
-        for directory, directories, files in os.walk(state / name):
-            in_work_folder = "work" in Path(directory).relative_to(state).parts
-            for entry in (*directories, *files):
-                _restrict(Path(directory, entry), may_be_data=in_work_folder)
+        for path in _everything_within(state / name):
+            _restrict(path, may_be_data="work" in path.parent.relative_to(state).parts)
     before = os.umask(_OTHERS)
     try:
         yield
     finally:
         os.umask(before)
+
+
+def _everything_within(folder: Path) -> Iterator[Path]:
+    """No link is followed. `os.walk` recurses, so a job could stop the daemon by nesting directories deeply enough."""
+    waiting = [folder]
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                yield Path(entry.path)
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(Path(entry.path))
 
 
 def _restrict(path: Path, may_be_data: bool = False) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import ccwf
 from ccwf.job.bundle import files_of
 from ccwf.job.links import BUNDLE
-from ccwf.job.load import own_classes, own_classes_in
+from ccwf.job.load import load_for_engine, own_classes, own_classes_in
 
 RAISES = "raise SystemExit('imported')"
 
@@ -48,6 +49,15 @@ def test_an_override_can_give_a_strategy_to_a_job_in_another_layout():
 
 def test_the_check_of_links_has_none():
     assert own_classes({name: contents for name, (_, contents) in files_of(BUNDLE.data).items()}, {}) == ()
+
+
+def test_the_engine_imports_them_only_if_it_may_and_else_keeps_out_of_the_folder(job):
+    job.add("own.py", RAISES)
+    before = (list(sys.path), Path.cwd())
+    load_for_engine(job.path, {}, ("a", "b"), allow_own_classes=False)
+    with pytest.raises(ccwf.NotAuthorized, match="the strategy 'own:Rule' would run outside its sandbox"):
+        load_for_engine(job.path, {"swarm.strategy": "own:Rule"}, ("a", "b"), allow_own_classes=False)
+    assert (sys.path, Path.cwd()) == before
 
 
 def test_a_file_cannot_stand_in_for_a_module_that_a_built_in_workflow_imports(job, tmp_path, monkeypatch):

@@ -5,7 +5,9 @@ import shutil
 import signal
 import socket
 import sys
+import sysconfig
 import tempfile
+import venv
 from pathlib import Path
 
 import psutil
@@ -232,3 +234,27 @@ def test_results_are_written_in_an_integrations_formats_by_a_process_apart(clust
     )
     assert any(name.endswith(".npy") for name in inside)
     assert inside == outside
+
+
+def test_a_launcher_and_another_python_run_the_jobs_code(cluster, tmp_path):
+    """north runs that Python in its sandbox, and south behind a launcher. Only that Python has the module `extra`."""
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    (packages / "extra.py").touch()
+    code = """
+        def train(weights, ctx):
+            import extra
+            assert os.environ.get("WORK") == {"north": None, "south": str(ctx.workdir)}[ctx.site]
+            return toy.train(weights, ctx)
+    """
+    python = str(tmp_path / "env" / "bin" / "python")
+    cluster.configure("north", python=python)
+    cluster.configure("south", python=python, launcher=["env", "WORK={work}"])
+    try:
+        result = run(cluster, write_job(tmp_path, code, ROUNDS, sites=SITES))
+    finally:
+        cluster.configure("north", python=None)
+        cluster.configure("south", python=None, launcher=[])
+    assert result["status"] == COMPLETED, result["error"]
+    assert model_in(tmp_path / "out") == plain_model()

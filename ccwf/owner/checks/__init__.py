@@ -6,6 +6,7 @@ from ...console.commands import command
 from ...console.tables import table
 from ...console.text import printable
 from ..session import OwnerSession
+from .executor import check_executor
 from .machine import check_data, check_disk, check_gpus
 from .verdict import Check
 
@@ -13,6 +14,7 @@ CHECKS: tuple[Check, ...] = (
     check_data,
     check_disk,
     check_gpus,
+    check_executor,
 )
 
 
