@@ -43,6 +43,7 @@ bench: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python -m tests.benchmarks.speed
 	$(BIN)/python -m tests.benchmarks.limits
+	$(BIN)/python -m tests.benchmarks.proxied
 	$(BIN)/python -m tests.benchmarks.scale
 
 # Job folders reuse module names, so each gets a mypy run of its own.

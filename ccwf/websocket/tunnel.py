@@ -36,6 +36,23 @@ class _ConnectWithoutRedirects(connect):
         return exc
 
 
+class _TunnelConnection(ClientConnection):
+    """The library's connection, made to bear a TLS handshake that fails behind an HTTP proxy.
+
+    asyncio then reports the loss of a connection that it has never reported as made, on which the library raises.
+    """
+
+    _is_made = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._is_made = True
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._is_made:
+            super().connection_lost(exc)
+
+
 class Tunnel(Route):
     """The route to a wss:// address: a Unix socket, for each of whose connections it opens a WebSocket.
 
@@ -113,6 +130,7 @@ class Tunnel(Route):
                 ssl=self._tls,
                 open_timeout=OPEN_PATIENCE,
                 user_agent_header="ccwf",
+                create_connection=_TunnelConnection,
                 **by_proxy,
                 **OPTIONS,
             )

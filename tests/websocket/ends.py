@@ -22,11 +22,15 @@ def on_a_loop(test):
 
     @functools.wraps(test)
     def run(ends, **fixtures):
+        unhandled = []  # a daemon would print each with its traceback
+
         async def main():
+            asyncio.get_running_loop().set_exception_handler(lambda loop, context: unhandled.append(context))
             async with asyncio.timeout(PATIENCE), ends:
                 await test(ends, **fixtures)
 
         asyncio.run(main())
+        assert unhandled == []
 
     return run
 

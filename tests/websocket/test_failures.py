@@ -83,8 +83,12 @@ async def test_a_web_servers_answer_is_named(ends, answer, reason):
     assert reason in str(await ends.outcome(f"wss://localhost:{port}/ccwf"))
 
 
+@pytest.mark.parametrize("through_proxy", [False, True])
 @on_a_loop
-async def test_a_bad_certificate_is_refused_and_named(ends, tmp_path):
+async def test_a_bad_certificate_is_refused_and_named(ends, tmp_path, monkeypatch, through_proxy):
+    if through_proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"u:p@127.0.0.1:{await ends.proxy('u:p')}")
+
     async def reason(tls):
         return str(await ends.outcome(f"wss://localhost:{await ends.gateway(tls)}"))
 
