@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..console.text import printable
 from ..errors import Error
 from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
 from ..report.terminal.progress import show_progress
 from ..report.terminal.summary import failure_line, outcome, summary
 from ..simulation.simulate import Simulation
+from ..storage.local_copies import SITES
 from .logs import is_verbose
 from .output import say, show
 from .queued_output import queued_output
 
 NOTES_PATIENCE = 0.5  # seconds for the notes to be written, so that the live display does not draw over them
+SITES_SHOWN = 4  # in the table of what they have sent
 
 
 def run_and_show(simulation: Simulation) -> None:
@@ -46,6 +49,8 @@ def run_and_show(simulation: Simulation) -> None:
             with display:
                 result = simulation.run(watch, on_start)
             show(f"\n{summary(result)}")
+            if simulation.policy is not None:
+                show(f"\n{_what_the_sites_sent(simulation, result.job_id)}")
             stdout.drain()
         except KeyboardInterrupt:
             say(f"Interrupted. {_what_became_of_it(simulation.workspace, status)}", sys.stderr)
@@ -53,6 +58,15 @@ def run_and_show(simulation: Simulation) -> None:
         if result.error is not None:
             show(failure_line(result), sys.stderr)
             sys.exit(1)
+
+
+def _what_the_sites_sent(simulation: Simulation, job: str) -> str:
+    from ..report.terminal.sent import sites_overview
+    from ..simulation.policy import sent_by
+
+    shown = {site: sent_by(simulation.workspace, site, job) for site in simulation.sites[:SITES_SHOWN]}
+    folder = printable(str(simulation.workspace / SITES / "<site>"))
+    return f"{sites_overview(shown)}\n\nEvery message and metric is listed in {folder}/sent/, beside the site's log."
 
 
 def _what_became_of_it(workspace: Path, status: Status | None) -> str:

@@ -45,6 +45,11 @@ class Call(NamedTuple):
     result: str = ""
     """For `EXPORT`, the name of the result."""
 
+    @property
+    def label(self) -> str:
+        """What tells this call from the site's others in its round. The values that it logs carry it."""
+        return f"{self.task} {self.turn}"
+
 
 class Outcome(NamedTuple):
     """What a call has produced."""

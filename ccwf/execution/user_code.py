@@ -135,7 +135,7 @@ class UserCode:
         if task is Task.MODEL:
             return Outcome(pack_first_model(result.weights, self._job, ctx))
         if call.model is None:
-            return Outcome(pack(result.weights))
+            return Outcome(pack(result.weights), _score(replace(result, metrics={}), {}))
         try:
             return self._update(call, call.model, result, time.perf_counter() - began, ctx)
         except TensorError as error:
@@ -158,7 +158,7 @@ class UserCode:
         workflow, _, controller = job.workflows[call.workflow]
         data, directory = self._places(site)
         # These tell the values that a call logs from those of another run of the same call, which replace them.
-        task = f"{call.task} {call.turn}"
+        task = call.label
         run = secrets.randbits(31)
         numbers = itertools.count(1)
         return Context(

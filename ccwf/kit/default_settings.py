@@ -71,5 +71,6 @@ policy:
   #server_aggregation: false  # true allows weights to go to the server
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
+  #min_examples: 0            # 10 lets no update, metric or count leave that comes from fewer than 10 examples
 """,
 }

@@ -86,7 +86,7 @@ class AdminSettings(Struct, frozen=True):
 
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
-_RULES = get_type_hints(SiteRules)
+_RULES = get_type_hints(SiteRules, include_extras=True)
 _TABLE = get_type_hints(TableSettings, include_extras=True)
 _INDENT = "It is a rule: indent it under 'policy:'."
 
@@ -98,6 +98,12 @@ def load_settings(folder: Path, kind: type[S]) -> S:
         raise ConfigError(f"{stray} would be ignored. Move what it says into {SETTINGS}, and remove it.")
     if not os.path.lexists(path):  # a broken link is a fault, not a request for the defaults
         return kind()
+    return read_settings(path, kind)
+
+
+def read_settings(path: Path, kind: type[S]) -> S:
+    """Read a file of settings, whose paths are relative to its own folder. Raises one ConfigError for all faults."""
+    folder = path.parent
     findings = Findings()
     hints = get_type_hints(kind, include_extras=True)
     advice = {}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ..console.output import Output
 from ..kit.kit import expiry_warning, open_kit
-from ..kit.settings import SiteSettings, load_settings
+from ..kit.settings import SiteSettings, load_settings, state_setting
+from ..kit.state import state_folder
 
 
 class OwnerSession:
@@ -14,7 +15,7 @@ class OwnerSession:
     def __init__(self, kit: Path, output: Output) -> None:
         self.kit = open_kit(kit, "site")
         self.output = output
-        self.state = self.kit.directory
+        self.state = state_folder(self.kit, state_setting(self.kit.directory))
         """The folder that holds all that the site writes."""
         if warning := expiry_warning(self.kit.identity, time.time()):
             output.note(f"warning: {warning}")

@@ -17,6 +17,8 @@ from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.loaded_job import LoadedJob
+from ..gate.record import SentRecord
+from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
 from ..job.orders import job_of
 from ..logs import log
@@ -80,12 +82,12 @@ async def _run(
     checks = AnswerChecks(
         job, setup.credential.site, share_logs=disclosure.share_logs, confined=setup.executor.confines
     )
-    executor = ExecutorProcess(started, directory, daemon.tell, checks)
+    gate = TaskGate(setup.credential.site, setup.site.rules, job.plans, daemon.tell)
+    executor = ExecutorProcess(started, directory, gate.from_code, checks)
     try:
         await executor.set_up(executor_setup)
-        tasks = TaskRunner(
-            job, setup.credential.site, directory, partial(_run_call, setup, executor), asyncio.to_thread, daemon.tell
-        )
+        run = partial(_run_call, setup, executor)
+        tasks = TaskRunner(job, setup.credential.site, directory, run, asyncio.to_thread, daemon.tell, gate=gate)
         await _play_role(daemon, setup, tasks, disclosure)
     finally:
         await executor.close()
@@ -137,7 +139,8 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
     with closing(SocketLanes(site.server, curve, site.listen, site.advertise, dials_peers=site.dials_peers)) as lanes:
         kind = ServerRole if credential.site == SERVER else SiteRole
         connect = partial(SealedPeers, credential, (*setup.sites, SERVER), lanes)
-        role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure)
+        record = None if site.record is None else SentRecord(Path(site.record), durable=site.deployed)
+        role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure, record=record)
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
         async def next_message() -> Down:

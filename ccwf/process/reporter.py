@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from msgspec import structs
 
-from ..protocol.events import Logged, Notice
+from ..protocol.events import MAX_LOGGED, Logged, Notice
 from ..protocol.messages import (
     FINISHED,
     Activity,
@@ -26,6 +26,7 @@ from ..protocol.messages import (
     Joined,
     LogLine,
     Logs,
+    Progressed,
     Report,
     Start,
     Up,
@@ -38,7 +39,6 @@ from ..workflow.records import StatusReport
 REPORT_SPACING = 0.1  # seconds; changes that come faster are merged into one report
 HEARTBEATS = 5  # per max_status_report_interval, so that a few may be late
 BATCH = 2000  # values from `ctx.log` that are sent at once, without waiting for the next report
-MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 
 
 class ProcessRunner(Protocol):
@@ -163,6 +163,8 @@ class JobReporter:
                 self._update_report({"error": text, "last_round": round}, urgent=True, blame=blame)
             case Logged():
                 self._collect_value(message)
+            case Progressed():
+                self._update_report({}, urgent=False)
             case Died() if self.alive:
                 self._report_death(message)
             case Commit() if self._card is not None:  # a site with keys reaches the server over the network

@@ -157,4 +157,5 @@ Event: TypeAlias = (
 )
 
 
+MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 MAX_WARNING = 1000  # characters of a warning's message

@@ -264,6 +264,10 @@ class Activity(_Message, frozen=True):
     working: bool
 
 
+class Progressed(_Message, frozen=True):
+    """A job process tells its daemon that the job's code is logging values, which the gate holds back for now."""
+
+
 class Failed(_Message, frozen=True):
     """A job process tells its daemon of an error that fails the job. `blame` names another site that caused it."""
 
@@ -304,6 +308,7 @@ FromJobProcess: TypeAlias = (
     | Warned
     | TableShape
     | Activity
+    | Progressed
     | Failed
     | Done
     | Died

@@ -1,15 +1,15 @@
-"""A site's policy: its rules, and every check of a job or a request against them.
+"""A site's policy: its rules, and the checks of what may run there. Those of what may leave are in gate/rules.py.
 
 The rules win over the server and the job. Each check is a pure function that raises an error naming the rule.
 """
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from ..errors import Error, NotAuthorized
+from ..errors import NotAuthorized
 from ..trust.certificates import Signer
 from .order import Order
 from .plan import Plan
@@ -31,11 +31,12 @@ class SiteRules(Struct, frozen=True):
     | unsealed           | `check_plans`          | the job process starts its work (runtime/site_role.py)         |
     |                    | `must_seal`            | it enters a view (runtime/role.py)                             |
     | server_aggregation | `check_plans`          | as above                                                       |
-    |                    | `check_sent_to_server` | it sends arrays to the server (runtime/messenger.py)           |
+    |                    | `check_sent_to_server` | it sends arrays to the server (gate/peer_gate.py)              |
     |                    | `check_from_server`    | the daemon is to fetch a model from the server (site/)         |
-    | download           | `check_download`       | an admin asks the daemon for a model (site/downloads.py)       |
-    | share_logs         | `check_log_request`    | an admin asks the daemon for a log (site/daemon.py)            |
+    | download           | `check_download`       | an admin asks the daemon for a model (gate/request_gate.py)    |
+    | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
+    | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
     """
 
     submitters: Literal["any"] | tuple[str, ...] = "any"
@@ -50,6 +51,8 @@ class SiteRules(Struct, frozen=True):
     """The admins who may fetch models from here. "submitter" stands for the job's own."""
     share_logs: bool = False
     """Whether logs and the full texts of errors, which may quote data, may leave the site."""
+    min_examples: Annotated[int, Meta(ge=0, le=2**53)] = 0
+    """The fewest examples from which an update, a metric or a count may leave the site. 0 turns the rule off."""
 
 
 ALLOW_ALL = SiteRules(unsealed=True, server_aggregation=True, download="any", share_logs=True)
@@ -110,29 +113,10 @@ def must_seal(rules: SiteRules, plan: Plan) -> bool:
     return plan.private or not rules.unsealed
 
 
-def check_sent_to_server(rules: SiteRules) -> None:
-    """Enforce `server_aggregation` on a message for the server that holds arrays, whatever its workflow declares."""
-    if not rules.server_aggregation:
-        raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
-
-
 def check_from_server(rules: SiteRules) -> None:
     """Enforce `server_aggregation` on a checkpoint that the server itself holds and asks this site to save."""
     if not rules.server_aggregation:
         raise NotAuthorized("the site's policy (server_aggregation: false) takes no model from it.")
-
-
-def check_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
-    """Enforce `download` on an admin's request for a model of `submitter`'s job."""
-    listed = rules.download == "any" or admin.name in rules.download
-    if not listed and not ("submitter" in rules.download and admin.name == submitter.name):
-        raise NotAuthorized(f"{admin.name} is not listed in its policy (download)")
-
-
-def check_log_request(rules: SiteRules, site: str) -> None:
-    """Enforce `share_logs` on an admin's request for a job's log."""
-    if not rules.share_logs:
-        raise NotAuthorized(f"{site} refused: by its policy (share_logs), logs stay at the site.")
 
 
 def _forbidden_override(key: str) -> NotAuthorized:

@@ -93,7 +93,8 @@ class Checkpoints:
         contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES))
         snapshot = SnapshotFile(contents.encoded(), models)
         receivers = [commit.second] if commit.second else []
-        await self._messenger.send(receivers, _COPY, (commit.round, *_as_value(snapshot)), "a checkpoint")
+        copy = (commit.round, *_as_value(snapshot))
+        await self._messenger.send(receivers, _COPY, copy, "a checkpoint", checkpoint=True)
         self._spawn(self._write_and_report(commit, snapshot))
         self._messenger.note_commit(commit.round)
         if commit.final:
@@ -237,7 +238,7 @@ class Checkpoints:
         except Error as error:
             log.warning("%s", error)
             found = None
-        await self._messenger.send([sender], reply_to, found, "a checkpoint")
+        await self._messenger.send([sender], reply_to, found, "a checkpoint", checkpoint=found is not None)
 
     # The files.
 

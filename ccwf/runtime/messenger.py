@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ProtocolError
-from ..protocol.policy import SiteRules, check_sent_to_server
+from ..gate.peer_gate import Outgoing, PeerGate
+from ..protocol.plan import Plan
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed
-from ..trust.credentials import SERVER
 from ..wire.mailbox import Position, ReceivedMessage
 from ..wire.peers import Peers
-from ..workflow.value_codec import from_bytes, to_bytes
+from ..workflow.value_codec import encode_value, from_bytes
 from .activity import ActivityTracker
 
 
 class Messenger:
-    """The sender and receiver of one view's messages: it turns values into bytes and models for `Peers`, and back.
+    """The sender and receiver of one view's messages: it turns values into bytes and models, and back.
+
+    It takes messages straight from `peers`, but sends only through the `gate`.
 
     Every message also carries its sender's `latest_commit`. So a site that commits a round has heard of the commit
     before it, with no help from the workflow.
@@ -24,11 +26,12 @@ class Messenger:
     one site that the view's workflow shows the server the model, and tell another site that it does not.
     """
 
-    def __init__(self, peers: Peers, tracker: ActivityTracker, workflow: int, rules: SiteRules) -> None:
-        self._workflow = workflow
-        self._peers = peers
+    def __init__(self, peers: Peers, gate: PeerGate, tracker: ActivityTracker, plan: Plan) -> None:
+        self._plan = plan
+        self._mailbox = peers.mailbox
+        self._needs_models_here = peers.copies
+        self._gate = gate
         self._tracker = tracker
-        self._rules = rules
         self.site = peers.site
         self.reaches = peers.reaches
         self.close = peers.mailbox.close
@@ -37,28 +40,31 @@ class Messenger:
         self.latest_commit: int | None = None
         """The latest round that this site knows to have been committed in this view, here or elsewhere."""
 
-    async def send(self, to: Sequence[str], topic: str, value: Any, name: str) -> None:
+    async def send(self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
-        body, sources = to_bytes(value, name)
-        if sources and SERVER in to:
-            check_sent_to_server(self._rules)
-        models = sources
-        if to and self._peers.copies:  # a site can pass on only the models that it has in its own memory
-            models = [await self.load(model_of(source)) for source in sources]
-        position = Position(self._workflow, self.latest_commit)
-        for site in to:
-            self._peers.send(site, topic, body, models, position)
+        encoded = encode_value(value, name)
+        if to and self._needs_models_here:  # a site can pass on only the models that it has in its own memory
+            encoded = encoded._replace(models=[await self.load(model_of(source)) for source in encoded.models])
+        message = Outgoing(
+            topic=topic,
+            value=encoded,
+            position=Position(self._plan.index, self.latest_commit),
+            workflow=self._plan.name,
+            round=self._tracker.round(),
+            checkpoint=checkpoint,
+        )
+        self._gate.send(to, message)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
         """Wait for the next value on `topic` from `sender`, or from anyone. Returns its sender and the value."""
-        return await self.open(await self._peers.mailbox.take(topic, sender))
+        return await self.open(await self._mailbox.take(topic, sender))
 
     async def take_unopened(self, topic: str, sender: str) -> ReceivedMessage:
         """Wait as `take` does, but return the message itself, which says when it arrived. `open` gives its value."""
-        return await self._peers.mailbox.take(topic, sender)
+        return await self._mailbox.take(topic, sender)
 
     async def open(self, message: ReceivedMessage) -> tuple[str, Any]:
-        if message.position.workflow != self._workflow:
+        if message.position.workflow != self._plan.index:
             raise ProtocolError(f"the server told {message.sender} and {self.site} different workflows for one view")
         if message.position.after is not None:
             self.note_commit(message.position.after)

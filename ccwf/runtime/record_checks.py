@@ -24,7 +24,7 @@ def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: boo
             check_same_tensors(record.contributors)
         contributors = {site: _without_tensor_names(score) for site, score in record.contributors.items()}
         record = replace(record, contributors=contributors)
-    record = _with_plain_types(record)
+    record = _without_refused_scores(_with_plain_types(record))
     for scores in _averaged(record):
         check_all_or_none_counted(scores, "scores")
     if isinstance(record, Evaluations):
@@ -34,6 +34,17 @@ def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: boo
     refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
     accepted = {site: score for site, score in record.contributors.items() if site not in refused}
     return replace(record, contributors=accepted, absent=record.absent | refused)
+
+
+def _without_refused_scores(record: Round | Evaluations) -> Round | Evaluations:
+    """Drop the scores that a site's gate has kept back, which has warned of them. They would read as 0 examples."""
+
+    def given(scores: Mapping[str, Score]) -> dict[str, Score]:
+        return {name: score for name, score in scores.items() if score.refused is None}
+
+    if isinstance(record, Round):
+        return replace(record, scores=given(record.scores))
+    return replace(record, scores={site: given(row) for site, row in record.scores.items() if given(row) or not row})
 
 
 def _without_tensor_names(score: Any) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..errors import Error, ProtocolError, SiteError, first_of
 from ..execution.disclosure import Disclosure
+from ..gate.peer_gate import PeerGate
+from ..gate.record import SentRecord
 from ..protocol.events import Notice
 from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, View
 from ..protocol.plan import Plan
@@ -48,7 +50,7 @@ class JobRole:
     role's half of the workflow anew from the last commit. That is the only way in which a job recovers.
 
     `connect` opens the transport to the other job processes, and `emit` sends a message to the daemon. `shared` is
-    given if other sites' roles run in the same process.
+    given if other sites' roles run in the same process, and `record` if the site records what leaves it.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class JobRole:
         rules: SiteRules,
         disclosure: Disclosure,
         shared: SharedProcess | None = None,
+        record: SentRecord | None = None,
     ) -> None:
         self._tasks = tasks
         self._job = tasks.job
@@ -70,6 +73,7 @@ class JobRole:
         self._site = tasks.site
         self._plans = tasks.job.plans
         self._peers = connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
+        self._gate = PeerGate(self._peers, rules, record, tasks.job.id)
         self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
@@ -145,7 +149,7 @@ class JobRole:
     def _make_parts(self, view: View, plan: Plan) -> ViewParts:
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._shared else 0
         tracker = ActivityTracker(view.number, self._emit, delay)
-        messenger = Messenger(self._peers, tracker, view.workflow, self._rules)
+        messenger = Messenger(self._peers, self._gate, tracker, plan)
         checkpoints = Checkpoints(
             view,
             self._plans,

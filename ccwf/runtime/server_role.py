@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..execution.disclosure import Disclosure
+from ..gate.record import SentRecord
 from ..protocol.messages import Answer, Done, Down, FromJobProcess, Hook, Observe, Planned, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules
@@ -34,8 +35,9 @@ class ServerRole(JobRole):
         rules: SiteRules,
         disclosure: Disclosure,
         shared: SharedProcess | None = None,
+        record: SentRecord | None = None,
     ) -> None:
-        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared)
+        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared, record=record)
         self._controller = self._job.workflows[0].controller  # `_configure` moves on to each later workflow's
         self._reports: dict[str, StatusReport] = {}
 

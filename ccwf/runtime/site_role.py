@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import Error, NotAuthorized
 from ..execution.disclosure import Disclosure
+from ..gate.record import SentRecord
 from ..protocol.messages import Died, Done, Down, FromJobProcess, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, check_plans
@@ -37,8 +38,9 @@ class SiteRole(JobRole):
         rules: SiteRules,
         disclosure: Disclosure,
         shared: SharedProcess | None = None,
+        record: SentRecord | None = None,
     ) -> None:
-        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared)
+        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared, record=record)
         self._client: ClientSideController | None = None  # of the workflow that was last configured
         self._started = asyncio.Event()  # set when the server sends the present view's `Start`
 

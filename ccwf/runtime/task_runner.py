@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ..codec import decode, encode
 from ..execution.calls import Call, Outcome, Task
 from ..execution.loaded_job import LoadedJob
+from ..gate.task_gate import TaskGate, examples_of
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
@@ -27,11 +29,22 @@ STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose
 class TaskRunner:
     """The engine's way to a site's training code. It turns each task into a `Call`, and saves the state that results.
 
+    Each outcome passes the `gate` before anything else sees it.
+
     With `reuse`, an update is kept until its round is committed, and a new view does not train it again.
     """
 
     def __init__(
-        self, job: LoadedJob, site: str, directory: Path, run: Runner, offload: Offload, emit: Emit, reuse: bool = True
+        self,
+        job: LoadedJob,
+        site: str,
+        directory: Path,
+        run: Runner,
+        offload: Offload,
+        emit: Emit,
+        *,
+        gate: TaskGate,
+        reuse: bool = True,
     ) -> None:
         self.job = job
         self.site = site
@@ -40,6 +53,7 @@ class TaskRunner:
         self.offered: frozenset[str] | None = None
         """The tasks that the job's code offers, once it is loaded."""
         self._run = run
+        self._gate = gate
         self._reuse = reuse
         self._state_files = RecoveryFiles(directory / RECOVERY, "state")
         self._own_model_files = RecoveryFiles(directory / RECOVERY, "own")
@@ -79,15 +93,27 @@ class TaskRunner:
         return (await self._in_turn(self._call(Task.EVALUATE, model, position))).score
 
     async def own_model(self, position: TaskPosition) -> Source | None:
-        """The model that this site trained last, or that its code submits. None if only other sites have trained."""
+        """The model that this site trained last, or that its code submits. None if it has none that may leave."""
         point = self._own_model_files.latest(position.line)
         if not self._submits_model:
-            return None if point is None else (await self.offload(self._own_model_files.read, point)).models[0]
+            if point is None:
+                return None
+            saved = await self.offload(self._own_model_files.read, point)
+            return self._if_it_may_leave(saved.models[0], [_examples_in(saved)], position)
         earlier = self.job.workflows[: position.workflow]
         others_trained = any("train" in workflow.controller.needs() for workflow in earlier)
         if point is None and others_trained and not self.job.from_first_release:
             return None
-        return (await self._in_turn(self._call(Task.SUBMIT_MODEL, None, position))).model
+        submitted = await self._in_turn(self._call(Task.SUBMIT_MODEL, None, position))
+        counts = [examples_of(Task.SUBMIT_MODEL, submitted.score)]
+        if point is not None and self._gate.counts_examples:
+            counts.append(_examples_in(await self.offload(self._own_model_files.read, point)))
+        return self._if_it_may_leave(submitted.model, counts, position)
+
+    def _if_it_may_leave(
+        self, model: Source | None, counts: list[float | None], position: TaskPosition
+    ) -> Source | None:
+        return model if self._gate.lets_own_model_pass(counts, position.workflow, position.round) else None
 
     async def finish(self, position: TaskPosition) -> bool:
         """Let the site's scripts run to their ends. False if one is still busy with a task that was left behind."""
@@ -155,7 +181,7 @@ class TaskRunner:
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
         )
-        outcome = await self._run(call)
+        outcome = await self._gate.run(call, self._run)
         if task is not Task.FINISH:  # after which nothing reads the state
             await self._state.save(outcome.state)
         return outcome
@@ -184,7 +210,9 @@ class TaskRunner:
         else:
             outcome = await self._call(Task.TRAIN, model, position)
         if outcome.model is not None:
-            await self._save_own_model(outcome.model, position)
+            await self._save_own_model(outcome.model, examples_of(Task.TRAIN, outcome.score), position)
+        elif self._submits_model and self._gate.counts_examples:  # the code may submit the update that has not passed
+            await self._save_own_model(None, 0, position)
         return outcome
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
@@ -193,9 +221,15 @@ class TaskRunner:
         digest = await self.offload(given.digest) if model.layout.nbytes >= LARGE else given.digest()
         return TrainingInputs(position.workflow, self._state.digest, digest)
 
-    async def _save_own_model(self, update: Source, position: TaskPosition) -> None:
-        """Write the update to the disk, if a later workflow will ask for this site's own model."""
+    async def _save_own_model(self, update: Source | None, examples: float | None, position: TaskPosition) -> None:
+        """Write the update and its count to the disk, if a later workflow will ask for this site's own model."""
         if any("own_model" in later.controller.needs() for later in self.job.workflows[position.workflow + 1 :]):
             # Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one.
-            own = SnapshotFile(b"", [] if self._submits_model else [await update.load()])
+            models = [] if update is None or self._submits_model else [await update.load()]
+            own = SnapshotFile(b"" if examples is None else encode(examples), models)
             await self.offload(self._own_model_files.write, Point(position.view, position.round), own)
+
+
+def _examples_in(own_model: SnapshotFile) -> float | None:
+    """The count that was saved with a site's own model. There is none if its code gave none, or under release 0.1.0."""
+    return float(decode(own_model.body, float)) if own_model.body else None

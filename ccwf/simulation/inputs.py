@@ -29,10 +29,11 @@ _NO_DATA = "none"  # the value of --data by which the user says that a run witho
 
 
 class _DataPaths(msgspec.Struct):
-    """The file in which a workspace keeps each site's data path."""
+    """The file in which a workspace keeps each site's data path, and the path that `--policy` gave."""
 
     format: int
     data: dict[str, str] = {}
+    policy: str | None = None
 
 
 def data_paths(
@@ -79,8 +80,10 @@ def follow_move(data: Mapping[str, Path], workspace: Path, earlier: Path) -> dic
     return {**data, **moved}
 
 
-def record_data(workspace: Path, data: Mapping[str, Path]) -> None:
+def record_data(workspace: Path, data: Mapping[str, Path], policy: Path | None) -> None:
     record = {"format": FORMAT, "data": {site: str(path) for site, path in data.items()}}
+    if policy is not None:
+        record["policy"] = str(policy)
     try:
         with replacing(workspace / _RECORD) as partial:
             partial.write_text(json.dumps(record, indent=1), "ascii")
@@ -111,6 +114,15 @@ def recorded_data(workspace: Path, bundle: Bundle) -> dict[str, Path]:
             f"Put it back, or give its new place with {option('--data')}."
         )
     return data
+
+
+def recorded_policy(workspace: Path) -> Path | None:
+    """The settings file that the workspace's run was tried under, if it was. `recorded_data` reports a bad record."""
+    try:
+        policy = msgspec.convert(json.loads((workspace / _RECORD).read_bytes()), _DataPaths).policy
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    return None if policy is None else Path(policy)
 
 
 def _follows(path: Path, workspace: Path) -> bool:

@@ -41,11 +41,16 @@ async def run_federation(
     data: Mapping[str, Path],
     relay: bool,
     backend: Backend,
+    tried: SiteSettings | None,
     fork_server: ForkServer | None,
     watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:
-    """Run the job to its end, and show each of its events to `watch`. It is aborted if `interrupted` gets a reason."""
+    """Run the job to its end, and show each of its events to `watch`. It is aborted if `interrupted` gets a reason.
+
+    With the settings of `--policy` as `tried`, the sites have those rules, and keep a record of what they send.
+    """
+    rules = None if tried is None else tried.policy
     authority = Authority("simulation", days=365)
     server_identity = authority.issue("server", SERVER)
     admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
@@ -54,7 +59,7 @@ async def run_federation(
         site_identities = [authority.issue("site", name) for name in order.sites]
         environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True))
     else:
-        simulate = partial(PooledRun, backend, lambda job: workspace / SITES, lambda order: data)
+        simulate = partial(PooledRun, backend, lambda job: workspace / SITES, lambda order: data, rules=rules)
         site_identities = []
         environments = {}
     descriptors = _DESCRIPTORS_PER_SITE * len(site_identities) + 256
@@ -72,7 +77,9 @@ async def run_federation(
     def site_config(identity: Identity, address: str) -> SiteConfig:
         path = data.get(identity.name)
         directory = workspace / SITES / identity.name
-        settings = SiteSettings(data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=ALLOW_ALL)
+        settings = SiteSettings(
+            data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=rules or ALLOW_ALL
+        )
         return SiteConfig(
             identity=identity,
             server=address,
@@ -83,6 +90,7 @@ async def run_federation(
             environment=environments[identity.name],
             fork_server=fork_server,
             deployed=False,
+            keeps_record=tried is not None,
         )
 
     with host_daemons(workspace / SERVER, order.job, descriptors), new_context() as context:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..errors import ConfigError
 from ..file_names import as_file_name
@@ -30,6 +30,9 @@ from .backend import Backend
 from .waiting import wait_for
 from .workspace import move_run_aside, open_workspace
 
+if TYPE_CHECKING:
+    from ..kit.settings import SiteSettings
+
 Where: TypeAlias = str | os.PathLike[str]
 
 
@@ -41,6 +44,7 @@ def simulate(
     workspace: Where | None = None,
     data: Where | None = None,
     overrides: Mapping[str, Any] | None = None,
+    policy: Where | None = None,
     relay: bool = False,
     resume: bool = False,
     backend: Literal["processes", "pool", "ray"] = "processes",
@@ -50,7 +54,9 @@ def simulate(
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
     chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
-    simulation = Simulation.prepare(job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen)
+    simulation = Simulation.prepare(
+        job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy
+    )
     return simulation.run(lambda event: None, lambda earlier: None)
 
 
@@ -70,6 +76,10 @@ class Simulation:
     relay: bool
     resume: bool
     backend: Backend
+    policy: Path | None
+    """The settings file whose rules the sites have."""
+    tried: "SiteSettings | None"
+    """What that file says."""
 
     @classmethod
     def prepare(
@@ -82,6 +92,7 @@ class Simulation:
         relay: bool,
         resume: bool,
         backend: Backend,
+        policy: Where | None = None,
     ) -> "Simulation":
         """Check the job and the options, and bundle the job's files. The workspace is not changed yet."""
         backend.check()
@@ -99,12 +110,19 @@ class Simulation:
         paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
         for path in (directory, *(paths or {}).values()):
             str(path).encode()  # refuses a name that is not UTF-8 now, in clear words, since it could not be sent
+        if policy is not None:
+            policy_file: Path | None = Path(policy).expanduser().absolute()
+        else:
+            policy_file = inputs.recorded_policy(directory) if resume else None
+        tried = None if policy_file is None else _settings_in(policy_file)
         if resume:
             selection = choose_files(spec.folder)
             bundle = None
         else:
             selection, bundle = Shipment.of(spec.folder, overrides)
-        return cls(spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend)
+        return cls(
+            spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend, policy_file, tried
+        )
 
     def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
         """Run the job to its end, and show each of its events to `watch`.
@@ -124,7 +142,7 @@ class Simulation:
                 on_start(None)
             else:
                 data = self._start_afresh(on_start)
-            inputs.record_data(self.workspace, data)
+            inputs.record_data(self.workspace, data, self.policy)
             _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
             return JobResult.load(self.workspace)
 
@@ -177,12 +195,21 @@ class Simulation:
                 data=data,
                 relay=self.relay,
                 backend=self.backend,
+                tried=self.tried,
                 fork_server=fork_server,
                 watch=watch,
                 interrupted=stop,
             )
         finally:
             write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
+
+
+def _settings_in(file: Path) -> "SiteSettings":
+    from .policy import settings_to_try  # late, so that a run without a policy starts its fork server sooner
+
+    if not os.path.isfile(file):  # noqa: PTH113 (Path's can raise)
+        raise ConfigError(f"{option('--policy')}: {file} is not a file. Name a site's settings.yaml.")
+    return settings_to_try(file)
 
 
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:

@@ -1,4 +1,4 @@
-"""Whether an admin may have this site run a job or hand out a model: by their role, then by the site's policy."""
+"""Whether an admin may have this site run a job: by their role, then by the site's policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
 from ..logs import log
 from ..protocol.order import Order
-from ..protocol.policy import SiteRules, check_download, check_order
+from ..protocol.policy import SiteRules, check_order
 from ..trust.certificates import Signer
 from ..trust.roles import require
 
@@ -36,9 +36,3 @@ def authorize_order(rules: SiteRules, order: Order, signer: Signer, submitter: S
     if order.attempt:
         require(signer, "manage", submitter)
     check_order(rules, order, (signer, submitter))
-
-
-def authorize_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
-    """Raise NotAuthorized unless `admin` may have the models of `submitter`'s job."""
-    require(admin, "manage", submitter)
-    check_download(rules, admin, submitter)

@@ -1,7 +1,6 @@
 """A site's daemon. It dials out, needs no open port, and imports no job code."""
 
 import asyncio
-import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -13,6 +12,9 @@ import zmq
 from .. import __version__
 from ..codec import decode_message, encode
 from ..errors import Error
+from ..gate.control_gate import ControlGate
+from ..gate.record import SENT, SentRecord
+from ..gate.request_gate import RequestGate
 from ..kit.server_route import route_to
 from ..kit.settings import SiteSettings
 from ..logs import log
@@ -23,9 +25,9 @@ from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
 from ..protocol import requests
 from ..protocol.messages import CONTROL, Down, Envelope
-from ..protocol.policy import check_log_request
+from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
-from ..trust.certificates import Identity
+from ..trust.certificates import Identity, Root, Signer
 from ..wire.rpc import Rpc
 from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
 from .admission import Admission
@@ -57,6 +59,8 @@ class SiteConfig:
     fork_server: ForkServer | None = None
     deployed: bool = True
     """False in a simulation."""
+    keeps_record: bool = True
+    """Whether the site records what leaves it. Only a simulation without `--policy` does not."""
 
     def executor_settings(self) -> ExecutorSettings:
         """How a job's code is to be started, by the owner's settings as they are now."""
@@ -78,6 +82,12 @@ class Site:
         self._name = config.identity.name
         self.life = TaskOwner()
         self._records = SiteJobRecords(config.directory_of)
+        record_folder = config.directory.absolute() / SENT
+        record = SentRecord(record_folder, durable=config.deployed) if config.keeps_record else None
+        self._control_gate = ControlGate(self._name, record, self._records.knows)
+        self._request_gate = RequestGate(
+            self._name, Root(config.identity.root), self._control_gate, self._rules, self._submitter_of
+        )
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
         self._route = route_to(config.server)
         self._route.hide_password()
@@ -85,6 +95,7 @@ class Site:
             server=self._route.endpoint,
             server_key=config.server_key,
             dials_peers=not self._route.has_proxy,
+            record=str(record_folder) if config.keeps_record else None,
             deployed=config.deployed,
         )
         self._admission = Admission(
@@ -103,12 +114,13 @@ class Site:
             lambda: config.settings().policy,
             config.executor_settings,
             self._admission.slots.running,
-            lambda request: self._rpc.ask(request, requests.SealedPiece),
+            lambda request: self._ask(request, requests.SealedPiece),
         )
         self._downloads = Downloads(config.identity, self._records, self._latest)
         self._jobs = RunningJobs(
             config.identity.name,
             self._admission,
+            self._control_gate,
             lambda envelope: self._control.send([encode(envelope)]),
             self.life.create_task,
         )
@@ -138,6 +150,7 @@ class Site:
                 await self.life.stopped()
         finally:
             await self.life.cancel_all()
+            self._control_gate.flush()
 
     def _on_control_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
@@ -166,7 +179,7 @@ class Site:
     async def _announce(self) -> None:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
         try:
-            await self._rpc.ask(requests.Present(__version__, self._admission.slots.max_jobs))
+            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs))
         except Error as error:
             log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return
@@ -174,36 +187,49 @@ class Site:
         log.info("%s is connected to the server at %s", self._name, self._route)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
-        piece: bytes = await self._rpc.ask(requests.ReadBundle(job, offset), bytes)
+        piece: bytes = await self._ask(requests.ReadBundle(job, offset), bytes)
         return piece
+
+    async def _ask(self, request: requests.FromSite, returns: Any = None) -> Any:
+        return await self._rpc.ask(self._request_gate.ask(request), returns)
+
+    def _rules(self) -> SiteRules:
+        with faults_kept_at(self._name):
+            return self._config.settings().policy
+
+    def _submitter_of(self, job: str) -> Signer:
+        with faults_kept_at(self._name):
+            return self._records.require(job).submitter
 
     async def _serve(self, request: requests.ToSite) -> Any:
         """Answer a request from the server, most of which it passes on for an admin."""
-        if hasattr(request, "job") and not re.fullmatch(r"[0-9a-f-]{36}", request.job):
-            raise Error("that is not a job's id.")  # checked here because the id becomes a folder's name
-        with faults_kept_at(self._name):
-            return await self._answer(request)
 
-    async def _answer(self, request: requests.ToSite) -> Any:
+        async def make_reply(request: requests.ToSite, reader: Signer | None) -> Any:
+            with faults_kept_at(self._name):
+                return await self._answer(request, reader)
+
+        return await self._request_gate.answer(request, make_reply)
+
+    async def _answer(self, request: requests.ToSite, reader: Signer | None) -> Any:
+        """Do what a request asks, which the gate has allowed. `reader` is the one for whom a download is sealed."""
         match request:
             case requests.Shutdown():
                 log.info("%s stops, as an admin has asked", self._name)
                 asyncio.get_running_loop().call_later(0.1, self.life.stop)  # once the reply is out
             case requests.GetLog(_, job):
-                check_log_request(self._config.settings().policy, self._name)
                 return read_log(self._records.directory_of(job), requests.PIECE)
             case requests.Confirm(_, job):
                 return self._admission.confirm(job)
             case requests.GetMachine():
                 return machine_facts(self._config.directory)
-            case requests.OpenModel():
-                return await self._downloads.open(request, self._config.settings().policy)
-            case requests.ReadCheckpoint():
-                return await self._downloads.read_checkpoint(request)
+            case requests.OpenModel() if reader:
+                return await self._downloads.open(request, reader)
+            case requests.ReadCheckpoint() if reader:
+                return await self._downloads.read_checkpoint(request, reader)
             case requests.SaveModel(job, which, checkpoint):
                 await self._latest.make(job, which, checkpoint)
-            case requests.ReadModel():
-                return self._downloads.read(request, self._config.settings().policy)
+            case requests.ReadModel() if reader:
+                return self._downloads.read(request, reader)
             case requests.Forget(job) if job in self._admission.slots.running:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
             case requests.Forget(job, unsaved):

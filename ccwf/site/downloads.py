@@ -3,14 +3,13 @@
 from collections import deque
 
 from ..errors import NotAuthorized
+from ..gate.request_gate import FilePiece
 from ..protocol.messages import CheckpointRef
-from ..protocol.policy import SiteRules
 from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
-from ..storage.model_copies import checkpoint_path
+from ..storage.model_copies import checkpoint_path, folder_to_read
 from ..storage.model_download import ModelSender
-from ..trust.certificates import Identity, Root, Signer
-from ..trust.credentials import Card
-from .authorization import authorize_download
+from ..storage.receipts import model_path, read_receipt
+from ..trust.certificates import Identity, Signer
 from .job_records import SiteJobRecords
 from .unwritten_models import UnwrittenModels
 
@@ -19,49 +18,43 @@ class Downloads:
     """A site's answers to requests for its models and checkpoints, piece by piece.
 
     The requests come through the server, so each piece is sealed to a key that its reader made for this download. The
-    reader is checked again for every piece, since the server could send a read with no opening before it.
+    gate has checked who the reader is, and whether an admin may have the job's models.
     """
 
     def __init__(self, identity: Identity, records: SiteJobRecords, unwritten: UnwrittenModels) -> None:
-        self._site = identity.name
         self._records = records
         self._unwritten = unwritten
-        self._root = Root(identity.root)
         self._models = ModelSender(identity, identity.name)
         # Who has been allowed which job's commit. Finding that out reads the checkpoint, too slow for every piece.
         self._allowed: deque[tuple[str, CheckpointRef, Signer]] = deque(maxlen=256)
 
-    async def open(self, request: OpenModel, rules: SiteRules) -> SealedPiece:
+    async def open(self, request: OpenModel, admin: Signer) -> SealedPiece:
         """Return a model's receipt to an admin. The model is first made from a checkpoint, if one is named."""
-        admin = self._authorized_admin(request, rules)
         if request.checkpoint is not None:
             await self._unwritten.make(request.job, request.which, request.checkpoint)
         return self._models.receipt(self._records.directory_of(request.job), request, admin)
 
-    def read(self, request: ReadModel, rules: SiteRules) -> SealedPiece:
+    def read(self, request: ReadModel, admin: Signer) -> FilePiece:
         """Return a piece of a model to an admin."""
-        admin = self._authorized_admin(request, rules)
-        return self._models.read(self._records.directory_of(request.job), request, admin)
+        directory = self._records.directory_of(request.job)
 
-    async def read_checkpoint(self, request: ReadCheckpoint) -> SealedPiece:
+        def describe_file() -> tuple[int, str]:
+            folder = folder_to_read(directory, request.which, request.checkpoint)
+            receipt = read_receipt(folder, request.which)  # a model of release 0.1.0 has none
+            return model_path(folder, request.which).stat().st_size, f"sha256:{receipt.sha256}" if receipt else ""
+
+        return FilePiece(self._models.read(directory, request, admin), describe_file)
+
+    async def read_checkpoint(self, request: ReadCheckpoint, reader: Signer) -> FilePiece:
         """Return a piece of a checkpoint, but only to a result site of the workflow that committed it."""
         job = request.job
         commit = request.checkpoint
         directory = self._records.directory_of(job)
-        reader, _ = self._root.verify(request.card, Card)
+        path = checkpoint_path(directory, commit)
         if (job, commit, reader) not in self._allowed:
-            plan = await self._unwritten.plan_of(job, checkpoint_path(directory, commit), commit)
+            plan = await self._unwritten.plan_of(job, path, commit)
             if reader.kind != "site" or reader.name not in plan.keepers:
                 raise NotAuthorized(f"{reader.name} is not one of the workflow's result_clients.")
             self._allowed.append((job, commit, reader))
-        return self._models.read(directory, request, reader)
-
-    def _authorized_admin(self, request: OpenModel | ReadModel, rules: SiteRules) -> Signer:
-        """Return the admin who asks, if their role and this site's policy let them have the job's models."""
-        record = self._records.require(request.job)
-        admin, _ = self._root.verify(request.card, Card)
-        try:
-            authorize_download(rules, admin, record.submitter)
-        except NotAuthorized as error:
-            raise NotAuthorized(f"{self._site} refused: {error}") from None
-        return admin
+        piece = self._models.read(directory, request, reader)
+        return FilePiece(piece, lambda: (path.stat().st_size, f"hmac-sha256:{commit.digest.hex()}"))

@@ -1,5 +1,6 @@
 """What a site remembers of each job: who ordered what, and which attempts are over."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,9 @@ class SiteJobRecords:
 
     def __init__(self, directory_of: Callable[[str], Path]) -> None:
         self.directory_of = directory_of
+
+    def knows(self, job: str) -> bool:
+        return os.path.exists(self.directory_of(job) / RECORD)  # noqa: PTH110 (Path's can raise)
 
     def get(self, job: str) -> SiteJobRecord | None:
         path = self.directory_of(job) / RECORD

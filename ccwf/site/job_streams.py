@@ -6,12 +6,26 @@ There is one stream for each job. It belongs to a numbered session, which only t
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ..protocol.events import Warned
 from ..protocol.messages import Down, Envelope, Logs, Up
 from ..wire.reliable_stream import ReliableStream, Segment
 
 MAX_JOBS = 1000  # that have a session at once
+
+
+class _GatedStream(ReliableStream[Up, Down]):
+    """A job's stream to the server, into which a message gets only by way of the gate."""
+
+    def __init__(
+        self, gate: Callable[[Up], Up], transmit: Callable[[Segment[Up]], None], deliver: Callable[[Down], None]
+    ) -> None:
+        super().__init__(transmit, deliver)
+        self._gate = gate
+
+    def send(self, item: Up) -> None:
+        super().send(self._gate(item))
 
 
 @dataclass
@@ -25,17 +39,20 @@ class _SessionWithServer:
 class SiteJobStreams:
     """The streams of a site's jobs to the server. They carry messages, and leave it to their owner to act on them.
 
-    `on_session_ended` is called when the server says that a job is over.
+    Every message goes through `gate`, which returns what is to be sent for it. `on_session_ended` is called when the
+    server says that a job is over.
     """
 
     def __init__(
         self,
         transmit: Callable[[Envelope[Up]], None],
         *,
+        gate: Callable[[str, Up], Up],
         on_message: Callable[[str, Down], None],
         on_session_ended: Callable[[str], None],
     ) -> None:
         self._transmit = transmit
+        self._gate = gate
         self._on_message = on_message
         self._on_session_ended = on_session_ended
         self._boot = secrets.randbits(62) + 1  # by which the server tells this run of the daemon from the next
@@ -86,7 +103,7 @@ class SiteJobStreams:
         def transmit(segment: Segment[Up]) -> None:
             self._transmit(Envelope(job, number, self._boot, segment))
 
-        stream: ReliableStream[Up, Down] = ReliableStream(transmit, lambda message: self._on_message(job, message))
+        stream = _GatedStream(partial(self._gate, job), transmit, partial(self._on_message, job))
         if old := self._sessions.get(job):
             # A restarted server learns all else anew, but what the job has logged or warned of is said only once.
             for message in old.stream.unacknowledged():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import Error
+from ..gate.control_gate import ControlGate
 from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up, View
 from ..trust.certificates import Signed
@@ -45,6 +46,7 @@ class RunningJobs:
         self,
         site: str,
         admission: JobAdmission,
+        gate: ControlGate,
         transmit: Callable[[Envelope[Up]], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
@@ -53,7 +55,9 @@ class RunningJobs:
         self._spawn = spawn
         self._jobs: dict[str, _AcceptedJob] = {}
         self._processes: dict[str, asyncio.Task[None]] = {}  # each job's latest, until it is gone
-        self._streams = SiteJobStreams(transmit, on_message=self._on_message, on_session_ended=self._on_session_ended)
+        self._streams = SiteJobStreams(
+            transmit, gate=gate.to_server, on_message=self._on_message, on_session_ended=self._on_session_ended
+        )
 
     def receive(self, envelope: Envelope[Down]) -> None:
         """Take what has come on the control connection."""

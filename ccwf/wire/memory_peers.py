@@ -1,11 +1,14 @@
 """Peers that share a process, for simulations with very many sites. Models pass by reference, and nothing is sealed."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 
-from ..tensors.packed import Source
+from ..codec import encode
+from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from .mailbox import NO_POSITION, Mailbox, Position, ReceivedMessage
-from .peers import check_size
+from .peers import Attachment, PeerMessage, check_size, ride_in_message
+from .witness import Witness
 
 
 class MemoryPeers:
@@ -17,16 +20,25 @@ class MemoryPeers:
         self.site = site
         self.mailbox = Mailbox()
         self._mailboxes = mailboxes
+        self._given: weakref.WeakKeyDictionary[Source, set[str]] = weakref.WeakKeyDictionary()  # for witnesses only
         mailboxes[site] = self.mailbox
 
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         self.mailbox.enter(view)
 
     def send(
-        self, to: str, topic: str, body: bytes, models: Sequence[Source], position: Position = NO_POSITION
+        self,
+        to: str,
+        topic: str,
+        body: bytes,
+        models: Sequence[Source],
+        position: Position = NO_POSITION,
+        witness: Witness | None = None,
     ) -> None:
         if to != self.site:
             check_size(topic, len(body))
+            if witness is not None:
+                self._show(witness, to, PeerMessage(self.mailbox.view, topic, body, [], position), models)
         self._mailboxes[to].put(self.mailbox.view, topic, ReceivedMessage(self.site, body, list(models), position))
 
     def reaches(self, site: str) -> bool:
@@ -37,3 +49,20 @@ class MemoryPeers:
 
     def close(self) -> None:
         pass
+
+    def _show(self, witness: Witness, to: str, message: PeerMessage, models: Sequence[Source]) -> None:
+        """Tell the witness what would cross a network, if the peer fetched each large model once."""
+        inline = ride_in_message(models)
+        large = []
+        for model in models:
+            if inline and isinstance(model, Packed):
+                message.attachments.append(Attachment(model.layout.tensors, model.data.tobytes()))
+            else:
+                message.attachments.append(Attachment(model.layout.tensors, 0))
+                large.append(model)
+        witness.before_message(encode(message))
+        for model in large:
+            receivers = self._given.setdefault(model, set())
+            if to not in receivers:
+                receivers.add(to)
+                witness.before_chunk(model, model.layout.nbytes)

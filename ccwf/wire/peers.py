@@ -17,6 +17,7 @@ from .lanes import Invitation, Lanes
 from .mailbox import MAX_UNREAD, NO_POSITION, Mailbox, Position, ReceivedMessage
 from .reliable_stream import ReliableStream, Segment
 from .transfer import Transfers
+from .witness import Witness
 
 INLINE = 64 * 1024  # models up to this size ride in their message, which saves a round trip
 MAX_MESSAGE = 16 * 2**20  # of a body
@@ -72,7 +73,15 @@ class Peers(Protocol):
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         """Go on to `view`, whose members have these public keys. Unless it is `private`, the relay can read along."""
 
-    def send(self, to: str, topic: str, body: bytes, models: Sequence[Any], position: Position = ...) -> None:
+    def send(
+        self,
+        to: str,
+        topic: str,
+        body: bytes,
+        models: Sequence[Any],
+        position: Position = ...,
+        witness: Witness | None = None,
+    ) -> None:
         """Queue a message without waiting. It arrives once and in order, unless the view ends first."""
 
     def reaches(self, site: str) -> bool: ...
@@ -130,7 +139,13 @@ class SealedPeers:
         self._transfers.enter(view, private)
 
     def send(
-        self, to: str, topic: str, body: bytes, models: Sequence[Packed], position: Position = NO_POSITION
+        self,
+        to: str,
+        topic: str,
+        body: bytes,
+        models: Sequence[Packed],
+        position: Position = NO_POSITION,
+        witness: Witness | None = None,
     ) -> None:
         view = self.mailbox.view
         if to == self.site:
@@ -140,13 +155,15 @@ class SealedPeers:
         pair = self._pair(to)
         if self._stream(pair).backlog >= MAX_UNREAD:
             raise Error(f"{MAX_UNREAD:,} messages to {to} are still on their way; wait for an answer now and then")
-        inline = sum(model.layout.nbytes for model in models) <= INLINE
-        attachments = [
-            Attachment(model.layout.tensors, model.data.tobytes() if inline else self._transfers.offer(pair, model))
-            for model in models
-        ]
+        inline = ride_in_message(models)
+        attachments = []
+        for model in models:
+            content = model.data.tobytes() if inline else self._transfers.offer(pair, model, witness)
+            attachments.append(Attachment(model.layout.tensors, content))
         data = encode(PeerMessage(view, topic, body, attachments, position))
         check_size(topic, len(data), _MAX_ENCODED)
+        if witness is not None:
+            witness.before_message(data)
         if not inline and pair not in self._invited:
             self._invite(pair)
         self._stream(pair).send(_EncodedMessage(view, Raw(data)))
@@ -229,6 +246,11 @@ class SealedPeers:
         if len(content) != layout.nbytes:
             raise TensorError(f"a model from {pair.site} does not have the size that its tensors need")
         return Packed(layout, np.frombuffer(content, np.uint8))
+
+
+def ride_in_message(models: Sequence[Source]) -> bool:
+    """Whether a message's models are small enough to be sent within it."""
+    return sum(model.layout.nbytes for model in models) <= INLINE
 
 
 def check_size(topic: str, size: int, limit: int = MAX_MESSAGE) -> None:

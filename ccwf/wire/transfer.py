@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, structs
@@ -24,6 +24,7 @@ from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair, Stale
 from .lanes import Lanes
 from .reliable_stream import Prober
 from .send_budget import SendBudget, when_dropped
+from .witness import Witness
 
 _ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}  # the lane on which a request's answer comes back
 
@@ -58,6 +59,13 @@ class _PullsFromPeer:
     pulls: dict[int, _Pull] = field(default_factory=dict)
 
 
+class _OfferedModel(NamedTuple):
+    """A model that waits for a peer to pull it, and the witness of the message that offered it."""
+
+    model: Packed
+    witness: Witness | None
+
+
 class Transfers:
     """Both sides of a process's bulk transfer: it serves the models that it has offered, and pulls its peers'."""
 
@@ -66,7 +74,7 @@ class Transfers:
         self._on_moved = on_moved
         self._view = 0
         self._private = True
-        self._offered: dict[tuple[ProcessPair, int], list[Packed]] = {}  # once for each time that it was offered
+        self._offered: dict[tuple[ProcessPair, int], list[_OfferedModel]] = {}  # one for each offer
         self._numbered: weakref.WeakKeyDictionary[Packed, int] = weakref.WeakKeyDictionary()
         self._remotes: weakref.WeakValueDictionary[tuple[ProcessPair, int, int], RemoteModel] = (
             weakref.WeakValueDictionary()
@@ -89,15 +97,15 @@ class Transfers:
         """Treat the site's new connection as a new route, so that it does not wait for chunks stuck in a dead one."""
         self._dialled[site] += 1
 
-    def offer(self, pair: ProcessPair, model: Packed) -> int:
+    def offer(self, pair: ProcessPair, model: Packed, witness: Witness | None = None) -> int:
         """Keep `model` for that peer alone, until it releases it or the view ends. Returns the transfer's number."""
         transfer = self._numbered.setdefault(model, next(self._numbers))
-        self._offered.setdefault((pair, transfer), []).append(model)
+        self._offered.setdefault((pair, transfer), []).append(_OfferedModel(model, witness))
         return transfer
 
     def release(self, pair: ProcessPair, transfer: int) -> None:
-        """Withdraw one offer of that transfer. The model is dropped with the last."""
-        if offers := self._offered.pop((pair, transfer), [])[1:]:
+        """Withdraw one offer of that transfer. The first stays longest, so that one witness sees all the chunks."""
+        if offers := self._offered.pop((pair, transfer), [])[:-1]:
             self._offered[pair, transfer] = offers
 
     def remote(
@@ -152,9 +160,11 @@ class Transfers:
         elif label.kind == "probe":
             self._answer(pair, _ANSWERS[frame.lane], Label("echo", label.request))
         elif label.view == self._view and (offers := self._offered.get((pair, label.transfer))):
-            model = offers[0]
+            model, witness = offers[0]
             if label.offset + label.length > model.layout.nbytes:
                 raise ProtocolError(f"{pair.site} asked for bytes beyond the end of a model")
+            if witness is not None:
+                witness.before_chunk(model, label.length)
             chunk = model.data[label.offset : label.offset + label.length]
             self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk.data)
 

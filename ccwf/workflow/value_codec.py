@@ -5,7 +5,7 @@ They are plain values (see `tensors/plain.py`), and the engine's own models, sco
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -18,11 +18,23 @@ from ..tensors.snapshot_file import SnapshotFile
 from .records import Score, Update
 
 
+class EncodedValue(NamedTuple):
+    """A value that is ready to be sent, and what the gate has to know of its contents."""
+
+    body: bytes
+    models: list[Source]
+    scores: list[tuple[str, Score]]
+    """Each score in it, with its place within the value, such as `['best']`."""
+    has_updates: bool
+
+
 @dataclass
 class _Flattener(Flattener):
-    """The encoder of plain values, extended by models, scores and updates. It collects the models that it meets."""
+    """The encoder of plain values, extended by models, scores and updates. It collects those that it meets."""
 
     models: list[Source] = field(default_factory=list)
+    scores: list[tuple[str, Score]] = field(default_factory=list)
+    has_updates: bool = False
 
     def flatten_other(self, value: Any, path: str) -> Any:
         match value:
@@ -32,8 +44,10 @@ class _Flattener(Flattener):
                 self.models.append(source_of(value))
                 return ["model", len(self.models) - 1]
             case Score():
+                self.scores.append((path.removeprefix(self.name), value))
                 return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
             case Update(model, score):
+                self.has_updates = True
                 return ["update", self.flatten(model_of(source_of(model)), path), self.flatten(score, path)]
         return super().flatten_other(value, path)
 
@@ -55,7 +69,7 @@ class _Builder(Builder):
         return super().build_other(node)
 
 
-def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
+def encode_value(value: object, name: str, exact: bool = False) -> EncodedValue:
     """Encode `value`, which errors call `name`, as a body and the models that go with it.
 
     Its arrays are copied into one last model, so that they travel as bulk, whatever their size. With `exact`, whatever
@@ -65,9 +79,16 @@ def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list
     tree = flattener.flatten(value, name)
     arrays: list[Source] = [pack_arrays(flattener.arrays)] if flattener.arrays else []
     try:
-        return pack_value((bool(arrays), tree)), flattener.models + arrays
+        body = pack_value((bool(arrays), tree))
     except UnicodeEncodeError:
         raise Error(f"{name} holds text that is not valid Unicode") from None
+    return EncodedValue(body, flattener.models + arrays, flattener.scores, flattener.has_updates)
+
+
+def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
+    """Return only the body and the models of `encode_value`."""
+    encoded = encode_value(value, name, exact)
+    return encoded.body, encoded.models
 
 
 async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:

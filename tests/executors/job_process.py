@@ -10,7 +10,9 @@ from ccwf.controllers import CrossSiteEval, Swarm
 from ccwf.execution.disclosure import Disclosure
 from ccwf.execution.loaded_job import LoadedJob
 from ccwf.execution.user_code import UserCode
+from ccwf.gate.task_gate import TaskGate
 from ccwf.protocol.plan import Workflow
+from ccwf.protocol.policy import SiteRules
 from ccwf.runtime.task_runner import TaskRunner
 from ccwf.runtime.task_state import TaskPosition
 from ccwf.tensors.packed import pack
@@ -86,7 +88,10 @@ class JobProcess:
         async def call(function, *arguments):
             return function(*arguments)
 
-        self._tasks = TaskRunner(job, "bern", directory, lambda task: call(code.run, task), call, lambda message: None)
+        gate = TaskGate("bern", SiteRules(), job.plans, self.events.append)
+        self._tasks = TaskRunner(
+            job, "bern", directory, lambda task: call(code.run, task), call, lambda message: None, gate=gate
+        )
         asyncio.run(self._tasks.load())
 
 

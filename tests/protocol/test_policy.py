@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from ccwf.errors import NotAuthorized
+from ccwf.gate import rules
 from ccwf.protocol import policy
 from ccwf.protocol.policy import ALLOW_ALL, SiteRules, check_approved_code, check_plans, must_seal
 
@@ -20,8 +21,8 @@ def plan(private=True, on_server=False):
 def test_the_rules_docstring_names_every_rule_and_every_check():
     rows = re.findall(r"^ *\| (\w*) *\| `(\w+)`", SiteRules.__doc__, re.MULTILINE)
     assert {rule for rule, _ in rows if rule} == set(SiteRules.__struct_fields__)
-    checks = {name for name in vars(policy) if name.startswith(("check_", "must_"))}
-    assert {name for _, name in rows} == checks | {"Disclosure"}
+    checks = {name for name in (*vars(policy), *vars(rules)) if name.startswith(("check_", "must_"))}
+    assert {name for _, name in rows} == checks | {"too_few_examples", "Disclosure"}
 
 
 @pytest.mark.parametrize(

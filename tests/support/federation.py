@@ -19,6 +19,9 @@ from ccwf.execution.disclosure import Disclosure
 from ccwf.execution.loaded_job import LoadedJob
 from ccwf.execution.user_code import UserCode
 from ccwf.executors import FunctionExecutor
+from ccwf.gate.control_gate import ControlGate
+from ccwf.gate.record import SENT, SentRecord, read_entries
+from ccwf.gate.task_gate import TaskGate
 from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import JobFinished, JobStarted
 from ccwf.protocol.order import Order
@@ -56,7 +59,7 @@ def add_rank(weights, ctx):
 
 
 class Outcome(types.SimpleNamespace):
-    """The keys of result.json, the network's `trace`, and `files`: site, then model name, then weights."""
+    """The keys of result.json, the network's `trace`, each site's `sent`, and `files`: weights by site and name."""
 
     @property
     def rounds(self):
@@ -87,7 +90,17 @@ class Machine:
 
 class Federation:
     def __init__(
-        self, job, directory, seed=0, load_seconds=None, task_seconds=None, disk_seconds=None, disclosure=None, **rules
+        self,
+        job,
+        directory,
+        seed=0,
+        load_seconds=None,
+        task_seconds=None,
+        disk_seconds=None,
+        disclosure=None,
+        records=False,
+        rules_at=None,
+        **rules,
     ):
         self.job, self.directory, self.network = job, directory, Network(seed)
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
@@ -95,6 +108,8 @@ class Federation:
         self._broken = None
         self._concluded = {}
         self.rules = structs.replace(ALLOW_ALL, **rules)
+        self._rules_at = rules_at or {}  # by site, the rules in which it differs
+        self._keeps_records = records
         self.disclosure = disclosure or Disclosure(share_logs=True)
         self.machines, self._all, self._finished = {}, [], {site: set() for site in job.sites}
         self.events, self.stored = [JobStarted(JOB, "test", job.sites, "", {}, job.seed)], encode(CommitLedger())
@@ -167,7 +182,15 @@ class Federation:
         for which, model in document["models"].items():
             if model and (receipt := read_receipt(self.directory / model["sites"][0], which)):
                 model["sha256"] = receipt.sha256  # as a download or a simulation learns it
-        return Outcome(**document, files=files, trace=self.network.trace)
+        sent = {s: list(read_entries(r.folder, JOB)) for s in self.job.sites if (r := self._record_of(s))}
+        return Outcome(**document, files=files, trace=self.network.trace, sent=sent)
+
+    def _rules_of(self, site):
+        return structs.replace(self.rules, **self._rules_at.get(site, {}))
+
+    def _record_of(self, site):
+        keeps = self._keeps_records and site != "server"
+        return SentRecord(self.directory / site / SENT, durable=False) if keeps else None
 
     def _start_server(self, name, machine):
         def journal(events, ledger):
@@ -208,7 +231,8 @@ class Federation:
         host = types.SimpleNamespace(
             accept=accept, enter=enter, finish=lambda job, order: self._finished[site].add(order)
         )
-        machine.end = RunningJobs(site, host, transmit, machine.spawn)
+        gate = ControlGate(site, self._record_of(site), knows=lambda job: True)
+        machine.end = RunningJobs(site, host, gate, transmit, machine.spawn)
         if (server := self.machines.get("server")) and server.end:
             server.end.reconnected(site)
 
@@ -258,12 +282,18 @@ class Federation:
                 if machine.up and not killer.is_set():
                     tell(decode(encode(message), protocol.FromJobProcess))
 
-            job = replace(self.job, attempt=self.attempt)
-            code = UserCode(job, lambda site: (None, self.directory / site), emit, self.disclosure)
-            tasks = TaskRunner(job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit)
+            job = replace(self.job, attempt=self.attempt, id=JOB if self._keeps_records else self.job.id)
+            rules = self._rules_of(site)
+            gate = TaskGate(site, rules, job.plans, emit)
+            code = UserCode(job, lambda site: (None, self.directory / site), gate.from_code, self.disclosure)
+            tasks = TaskRunner(
+                job, site, self.directory / site, lambda c: call(lambda: code.run(c)), offload, emit, gate=gate
+            )
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerRole if site == "server" else SiteRole
-            worker = self.workers[site] = kind(connect, tasks, emit, rules=self.rules, disclosure=self.disclosure)
+            worker = self.workers[site] = kind(
+                connect, tasks, emit, rules=rules, disclosure=self.disclosure, record=self._record_of(site)
+            )
             try:
                 async with asyncio.TaskGroup() as group:
                     parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]

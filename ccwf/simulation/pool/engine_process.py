@@ -18,6 +18,9 @@ from pathlib import Path
 from ...errors import Error, describe
 from ...execution.disclosure import Disclosure
 from ...execution.loaded_job import LoadedJob
+from ...gate.control_gate import ControlGate
+from ...gate.record import SENT, SentRecord
+from ...gate.task_gate import TaskGate
 from ...job.load import load_job
 from ...job.orders import job_of
 from ...logs.job_log import open_log
@@ -26,7 +29,7 @@ from ...process.reporter import JobReporter
 from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, Status
 from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, Up
 from ...protocol.pieces import Piece
-from ...protocol.policy import ALLOW_ALL
+from ...protocol.policy import ALLOW_ALL, SiteRules
 from ...runtime.server_role import ServerRole
 from ...runtime.shared_process import SharedProcess
 from ...runtime.site_role import SiteRole
@@ -71,7 +74,11 @@ class PooledEngine:
             send=self._send,
             deploy=lambda site: None,  # `run` starts every site's role, and none of them can be killed or restart
         )
-        self._reporters = {site: JobReporter(site, None, partial(self._receive, site)) for site in (*job.sites, SERVER)}
+        self._reporters = {site: JobReporter(site, None, self._way_to_server(site)) for site in (*job.sites, SERVER)}
+        self._task_gates = {
+            site: TaskGate(site, self._rules_of(site), job.plans, reporter.from_worker)
+            for site, reporter in self._reporters.items()
+        }
 
     async def run(self) -> None:
         setup = self._setup
@@ -82,6 +89,7 @@ class PooledEngine:
             sites_directory=setup.sites_directory,
             scratch=str(Path(setup.directory, SPILL)),
             data=setup.data,
+            share_logs=(setup.rules or ALLOW_ALL).share_logs,
         )
         if setup.backend.name == "ray":
             from .ray_workers import ray_workers as workers
@@ -100,19 +108,43 @@ class PooledEngine:
 
     async def run_role(self, site: str, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> None:
         """Do what the job process of that site, or of the server, would do, until cancelled."""
+        rules = self._rules_of(site)
         tasks = TaskRunner(
-            self._job, site, self._directory_of(site), self._dispatcher.run, asyncio.to_thread, tell, reuse=False
+            self._job,
+            site,
+            self._directory_of(site),
+            self._dispatcher.run,
+            asyncio.to_thread,
+            tell,
+            gate=self._task_gates[site],
+            reuse=False,
         )
         role_class = ServerRole if site == SERVER else SiteRole
         role = role_class(
             lambda hooks: MemoryPeers(site, self._mailboxes),
             tasks,
             tell,
-            rules=ALLOW_ALL,
-            disclosure=Disclosure(share_logs=True),
+            rules=rules,
+            disclosure=Disclosure(share_logs=rules.share_logs, job=self._job.id, data=self._setup.data.get(site)),
             shared=SharedProcess(self._spill.write_model),
+            record=self._record_of(site),
         )
         await role.run(inbox.get)
+
+    def _rules_of(self, site: str) -> SiteRules:
+        return ALLOW_ALL if site == SERVER or self._setup.rules is None else self._setup.rules
+
+    def _record_of(self, site: str) -> SentRecord | None:
+        if site == SERVER or self._setup.rules is None:
+            return None
+        return SentRecord(self._directory_of(site) / SENT, durable=False)
+
+    def _way_to_server(self, site: str) -> Callable[[Up], None]:
+        """Return the function by which a site's reporter sends: through a gate, if the site keeps a record."""
+        if (record := self._record_of(site)) is None:
+            return partial(self._receive, site)
+        gate = ControlGate(site, record, knows=lambda job: True)
+        return lambda message: self._receive(site, gate.to_server(self._job.id, message))
 
     def _directory_of(self, site: str) -> Path:
         return Path(self._setup.directory) if site == SERVER else self._sites_directory / site
@@ -164,7 +196,7 @@ class PooledEngine:
         self._unsent_activity.clear()
 
     def _on_logged(self, logged: FromCode) -> None:
-        self._reporters[logged.site or SERVER].from_worker(logged)
+        self._task_gates[logged.site or SERVER].from_code(logged)
 
     def _on_task_done(self, site: str, done: TaskResult) -> None:
         for logged in done.logged:

@@ -20,6 +20,7 @@ from ...process.pipe import ChildPipe, open_pipe
 from ...protocol.events import Event, Failure, JobFinished, SiteActive, Status
 from ...protocol.messages import LogLine
 from ...protocol.order import Order
+from ...protocol.policy import SiteRules
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
 from ...trust.credentials import SERVER
@@ -41,6 +42,8 @@ class PoolSetup(Struct, frozen=True):
     sites_directory: str
     data: dict[str, str]
     """The path of each site's data."""
+    rules: SiteRules | None = None
+    """The policy that the job is tried under. With one, the sites also record what they send."""
 
 
 class AbortPool(Struct, frozen=True, tag=True):
@@ -73,6 +76,7 @@ class PooledRun:
     order: Order
     ledger: CommitLedger
     journal: Journal
+    rules: SiteRules | None = None
     activity: dict[str, SiteActive] = field(init=False, default_factory=dict)
     heard: dict[str, float] = field(init=False, default_factory=dict)
     _aborted: asyncio.Future[str] = field(init=False, default_factory=asyncio.Future)  # its result is the reason
@@ -105,6 +109,7 @@ class PooledRun:
             directory=str(directory),
             sites_directory=str(sites_directory),
             data={site: str(path) for site, path in data.items()},
+            rules=self.rules,
         )
         await launcher.unpack()
         await asyncio.to_thread(_restore_sites_copies, setup.bundle, sites_directory)

@@ -71,6 +71,8 @@ class WorkerSetup(Struct, frozen=True):
     data: dict[str, str]
     reaches_logs: bool = True
     """False on a node that does not share the workspace."""
+    share_logs: bool = True
+    """The rule of the sites' policy."""
 
 
 class PoolWorker:
@@ -162,7 +164,13 @@ class PoolWorker:
             self._lines.clear()
 
     def _make_code(self, job: LoadedJob) -> UserCode:
-        return UserCode(job, self._place, self._on_logged, Disclosure(share_logs=True), CACHES)
+        return UserCode(
+            job,
+            self._place,
+            self._on_logged,
+            Disclosure(share_logs=self._setup.share_logs, job=self._setup.order.job),
+            CACHES,
+        )
 
     def _stop_or_warn(self, call: Call) -> None:
         """Deal with the loss of a site's variables. As with a script's, only a strict job that has state stops."""

@@ -1,0 +1,15 @@
+"""The gate, which all that leaves a site passes. It enforces the site's rules on it, and records it before it goes.
+
+Start with `kinds.py`, the table of every message that a site sends, and `rules.py`, the rules about what may leave.
+The gate has a part for each way out:
+
+| class         | stands between                       | for                                        | runs in         |
+|---------------|--------------------------------------|--------------------------------------------|-----------------|
+| `TaskGate`    | the job's code and its workflows     | updates, scores and logged values          | the job process |
+| `PeerGate`    | the workflows and other sites        | messages, models and checkpoints           | the job process |
+| `ControlGate` | the job and the server               | reports, commits, warnings and errors      | the daemon      |
+| `RequestGate` | the site and whoever asks it         | logs, downloads and all other replies      | the daemon      |
+
+The last three write the record in `record.py`. The transport below the gate adds only framing, keys,
+acknowledgements and pings.
+"""

@@ -1,0 +1,63 @@
+"""What the record says of a control message: its kind, its text, and this site's figures in it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..codec import encode
+from ..protocol.events import Notice, Warned
+from ..protocol.messages import Answer, Commit, Died, Logs, Report, Up
+from ..trust.credentials import SERVER
+from ..workflow.records import Score
+from .kinds import TO_SERVER, Kind, look_up
+from .record import FORMAT, SentEntry, SentScore, digest_of
+
+
+def entry_for(sent: object, kind: Kind | None, to: str = SERVER, **fields: Any) -> SentEntry:
+    """Return the entry of a message, request or reply that leaves now."""
+    data = encode(sent)
+    return SentEntry(
+        format=FORMAT, time=time.time(), to=to, kind=str(kind), bytes=len(data), digest=digest_of(data), **fields
+    )
+
+
+def describe_control_message(message: Up, site: str) -> SentEntry:
+    kind = look_up(TO_SERVER, message)
+    match message:
+        case Answer(error=str(error)):
+            return entry_for(message, Kind.ERROR, about=error)
+        case Answer() if message.data:
+            return entry_for(message, Kind.MESSAGE, about="the reply to configure")
+        case Report(status=status) if status.error is not None:
+            return entry_for(message, Kind.ERROR, round=status.last_round, about=status.error)
+        case Report(status=status):
+            files = "".join(f", with the keyed digest of {name}" for name in message.files)
+            return entry_for(message, kind, round=status.last_round, about=status.action + files)
+        case Commit():
+            return entry_for(message, kind, round=message.round, scores=own_scores(message, site))
+        case Logs([*_, last] as values):
+            logged = [(value.name, value.value, value.step) for value in values]
+            return entry_for(message, kind, workflow=last.workflow, round=last.round, logged=logged)
+        case Warned():
+            return entry_for(message, kind, workflow=message.workflow, round=message.round, about=message.message)
+        case Notice():
+            return entry_for(message, kind, round=message.round, about=message.detail)
+        case Died():
+            return entry_for(message, kind, round=message.round, about=message.reason)
+    return entry_for(message, kind, about=type(message).__name__)
+
+
+def own_scores(commit: Commit, site: str) -> list[SentScore]:
+    """Return this site's figures in a commit. Those of other sites, which it only passes on, are in their records."""
+    return [SentScore(score.examples, dict(score.metrics), of) for of, score in _scores_of(commit, site)]
+
+
+def _scores_of(commit: Commit, site: str) -> Iterator[tuple[str, Score]]:
+    if (record := commit.record) is not None:
+        if site in record.contributors:
+            yield Kind.UPDATE, record.contributors[site]
+        for scored in filter(None, (record.previous, record)):
+            if site in scored.scores:
+                yield Kind.SCORE, scored.scores[site]
+    if commit.evaluations is not None:
+        yield from commit.evaluations.scores.get(site, {}).items()

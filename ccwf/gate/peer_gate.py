@@ -1,0 +1,123 @@
+"""The gate between a job process and its peers, whether the route is the relay, a direct lane or a pool's memory."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..protocol.policy import SiteRules
+from ..tensors.packed import Packed, Source
+from ..trust.credentials import SERVER
+from ..wire.mailbox import Position
+from ..wire.peers import Peers
+from ..workflow.value_codec import EncodedValue
+from .kinds import kind_between_peers
+from .record import FORMAT, SentEntry, SentRecord, SentScore, digest_of
+from .rules import check_sent_to_server
+
+
+class Outgoing(NamedTuple):
+    """A message for other job processes, and what the record says of it."""
+
+    topic: str
+    value: EncodedValue
+    position: Position
+    workflow: str
+    round: int | None
+    checkpoint: bool
+
+
+class PeerGate:
+    """The one sender of a job process's messages and models. It enforces `server_aggregation`, and records them.
+
+    Without a `record`, as at the server and in most simulations, it only enforces.
+    """
+
+    def __init__(self, peers: Peers, rules: SiteRules, record: SentRecord | None, job: str) -> None:
+        self._peers = peers
+        self._rules = rules
+        self._add = None if record is None else partial(record.add, job)
+        self._digests: weakref.WeakKeyDictionary[Packed, str] = weakref.WeakKeyDictionary()
+
+    def send(self, to: Sequence[str], message: Outgoing) -> None:
+        """Queue the message for each site. Raises an Error if it may not leave, or cannot be recorded."""
+        value = message.value
+        if value.models and SERVER in to:
+            check_sent_to_server(self._rules)
+        for site in to:
+            witness = None if self._add is None else _Delivery(self._add, self._digest_of, site, message)
+            self._peers.send(site, message.topic, value.body, value.models, message.position, witness)
+
+    def _digest_of(self, model: Source) -> str:
+        """Hash a model once, however many sites fetch it. An update that a pool keeps on its disk gets no digest."""
+        if not isinstance(model, Packed):
+            return ""
+        if model not in self._digests:
+            self._digests[model] = digest_of(model.data.data)
+        return self._digests[model]
+
+
+class _Delivery:
+    """The `Witness` of one message to one site, which writes its entries.
+
+    A large model leaves only if the peer fetches it. So it gets an entry of its own, before its first chunk goes. This
+    object lasts as long as the offer of such a model, and so must not keep the message's other models in memory.
+    """
+
+    def __init__(
+        self, add: Callable[[SentEntry], None], digest: Callable[[Source], str], to: str, message: Outgoing
+    ) -> None:
+        value = message.value
+        self._add = add
+        self._digest = digest
+        self._to = to
+        self._topic = message.topic
+        self._workflow = message.workflow
+        self._round = message.round
+        self._scores = value.scores
+        self._kind = kind_between_peers(
+            checkpoint=message.checkpoint,
+            updates=value.has_updates,
+            arrays=bool(value.models),
+            scores=bool(value.scores),
+        )
+        self._recorded_but_unsent: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()
+
+    def before_message(self, data: bytes) -> None:
+        several = len(self._scores) > 1
+        scores = [
+            SentScore(int(score.examples), _floats(score.metrics), of=path if several else "")
+            for path, score in self._scores
+            if score.refused is None
+        ]
+        refusals = [score.refused for _, score in self._scores if score.refused is not None]
+        about = "; ".join([self._topic, *dict.fromkeys(refusals)])
+        self._write(bytes=len(data), digest=digest_of(data), about=about, scores=scores)
+
+    def before_chunk(self, model: Source, length: int) -> None:
+        unsent = self._recorded_but_unsent.get(model)
+        if unsent is None:
+            unsent = model.layout.nbytes
+            self._write(bytes=unsent, count=0, digest=self._digest(model), about=f"the tensors of {self._topic}")
+        if length > unsent:
+            self._write(bytes=length - unsent, count=0, about=f"part of the tensors of {self._topic}, again")
+        self._recorded_but_unsent[model] = max(unsent - length, 0)
+
+    def _write(self, **fields: Any) -> None:
+        self._add(
+            SentEntry(
+                format=FORMAT,
+                time=time.time(),
+                to=self._to,
+                kind=self._kind,
+                workflow=self._workflow,
+                round=self._round,
+                **fields,
+            )
+        )
+
+
+def _floats(metrics: dict[str, float]) -> dict[str, float | None]:
+    """Metrics as plain numbers. A workflow that makes a `Score` itself may have put NumPy's in it."""
+    return {str(name): float(value) for name, value in metrics.items()}

@@ -1,0 +1,128 @@
+"""The gate between a site's daemon and those who ask it for something: the server, admins, and result sites."""
+
+import re
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from ..errors import Error, NotAuthorized
+from ..protocol import requests
+from ..protocol.policy import SiteRules
+from ..trust.certificates import Root, Signer
+from ..trust.credentials import SERVER, Card
+from ..trust.roles import require
+from ..trust.sealing import TAG
+from .control_gate import ControlGate
+from .descriptions import entry_for
+from .kinds import ASKED, REPLY_TO, Kind, look_up
+from .record import NO_JOB
+from .rules import check_download, check_log_request
+
+MAX_DOWNLOADS = 256  # that are remembered; a later piece of an older one is recorded as a download of its own
+
+
+class FilePiece(NamedTuple):
+    """A piece of a model or a checkpoint, on its way to the gate."""
+
+    sealed: requests.SealedPiece
+    describe_file: Callable[[], tuple[int, str]]
+    """Gives the size and the digest of the whole file."""
+
+
+class RequestGate:
+    """The gate for a site's requests and replies. It enforces `download` and `share_logs`, and records what leaves.
+
+    `rules` reads the policy as it is now. A reader is checked again for every piece, since the server could send a
+    read with no opening before it.
+    """
+
+    def __init__(
+        self,
+        site: str,
+        root: Root,
+        control: ControlGate,
+        rules: Callable[[], SiteRules],
+        submitter_of: Callable[[str], Signer],
+    ) -> None:
+        self._site = site
+        self._root = root
+        self._control = control
+        self._rules = rules
+        self._submitter_of = submitter_of
+        self._recorded_but_unsent: dict[Hashable, int] = {}  # bytes of each download
+
+    def ask(self, request: requests.FromSite) -> requests.FromSite:
+        """Record a request of this site's, and return it."""
+        entry = entry_for(request, look_up(ASKED, request), about=type(request).__name__)
+        self._control.add(getattr(request, "job", NO_JOB), entry)
+        return request
+
+    async def answer(self, request: requests.ToSite, make_reply: Callable[[Any, Any], Awaitable[Any]]) -> Any:
+        """Return the reply to a request, if the rules allow it and it is recorded. A refusal is recorded and raised.
+
+        `make_reply` is given the request and its reader: the `Signer` for whom a download is sealed, or else None.
+        """
+        job = NO_JOB
+        try:
+            job = _job_of(request)
+            kind = look_up(REPLY_TO, request)
+            reader = self._allowed_reader(request)
+            reply = await make_reply(request, reader)
+        except Error as error:
+            self._control.add(job, entry_for(str(error), Kind.ERROR, about=str(error)))
+            raise
+        if kind is None:
+            return None
+        if isinstance(request, requests.ReadModel | requests.ReadCheckpoint):
+            assert reader is not None
+            self._add_piece(request, kind, reader, reply)
+            return reply.sealed
+        about = f"the reply to {type(request).__name__}"
+        self._control.add(job, entry_for(reply, kind, reader.name if reader else SERVER, about=about))
+        return reply
+
+    def _allowed_reader(self, request: requests.ToSite) -> Signer | None:
+        """Enforce the site's rules on a request, and return for whom its reply is to be sealed."""
+        match request:
+            case requests.GetLog():
+                check_log_request(self._rules(), self._site)
+            case requests.ReadCheckpoint():  # the signed job says which sites may have it, and no rule does
+                return self._root.verify(request.card, Card)[0]
+            case requests.OpenModel() | requests.ReadModel():
+                submitter = self._submitter_of(request.job)
+                admin, _ = self._root.verify(request.card, Card)
+                try:
+                    require(admin, "manage", submitter)
+                    check_download(self._rules(), admin, submitter)
+                except NotAuthorized as error:
+                    raise NotAuthorized(f"{self._site} refused: {error}") from None
+                return admin
+        return None
+
+    def _add_piece(
+        self, request: requests.ReadModel | requests.ReadCheckpoint, kind: Kind, reader: Signer, piece: FilePiece
+    ) -> None:
+        """Record the whole file before its first piece leaves. Later pieces count only if they go beyond its size."""
+        subject = f"the {request.which} model" if isinstance(request, requests.ReadModel) else "a checkpoint"
+        download = (request.job, subject, request.checkpoint, request.card)  # a reader makes a card for each
+        entry = entry_for(None, kind, reader.name, round=request.checkpoint and request.checkpoint.round)
+        unsent = self._recorded_but_unsent.get(download)
+        if unsent is None:
+            unsent, digest = piece.describe_file()
+            self._control.add(request.job, structs.replace(entry, bytes=unsent, digest=digest, about=subject), download)
+        length = len(piece.sealed.body) - TAG
+        if length > unsent:
+            again = structs.replace(entry, bytes=length - unsent, count=0, digest="", about=f"part of {subject}, again")
+            self._control.add(request.job, again, download)
+        self._recorded_but_unsent[download] = max(unsent - length, 0)
+        if len(self._recorded_but_unsent) > MAX_DOWNLOADS:
+            del self._recorded_but_unsent[next(iter(self._recorded_but_unsent))]
+
+
+def _job_of(request: requests.ToSite) -> str:
+    """Return the id of the job that a request is about, or NO_JOB. It is checked here, since it becomes a file name."""
+    job: str | None = getattr(request, "job", None)
+    if job is not None and not re.fullmatch(r"[0-9a-f-]{36}", job):
+        raise Error("that is not a job's id.")
+    return job or NO_JOB

@@ -1,0 +1,41 @@
+"""The rules of a site's policy about what may leave it. Each is a pure function, and its words name the rule.
+
+`share_logs` also decides how much of an error's text leaves. That is settled where the exception is, which may be the
+executor's process: see execution/disclosure.py. The rules about what may *run* are in protocol/policy.py.
+"""
+
+from ..errors import Error, NotAuthorized
+from ..protocol.policy import SiteRules
+from ..trust.certificates import Signer
+
+
+def check_sent_to_server(rules: SiteRules) -> None:
+    """Enforce `server_aggregation` on a message for the server that holds arrays, whatever its workflow declares."""
+    if not rules.server_aggregation:
+        raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+
+
+def check_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
+    """Enforce `download` on an admin's request for a model of `submitter`'s job."""
+    listed = rules.download == "any" or admin.name in rules.download
+    if not listed and not ("submitter" in rules.download and admin.name == submitter.name):
+        raise NotAuthorized(f"{admin.name} is not listed in its policy (download)")
+
+
+def check_log_request(rules: SiteRules, site: str) -> None:
+    """Enforce `share_logs` on an admin's request for a job's log."""
+    if not rules.share_logs:
+        raise NotAuthorized(f"{site} refused: by its policy (share_logs), logs stay at the site.")
+
+
+def too_few_examples(rules: SiteRules, examples: float | None) -> str | None:
+    """Enforce `min_examples`: return why a result from so many examples must stay, or None if it may leave.
+
+    `examples` is None if the job's code gave no count. The reason leaves the site, so it never holds the count.
+    """
+    if not rules.min_examples or (examples is not None and examples >= rules.min_examples):
+        return None
+    rule = f"its policy (min_examples: {rules.min_examples})"
+    if examples is None:
+        return f"{rule} lets nothing leave for which the job's code gives no number of examples"
+    return f"{rule} lets nothing leave that comes from fewer examples"

@@ -1,0 +1,127 @@
+"""The gate between a site's training code and its workflows, where `min_examples` is enforced."""
+
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from ..execution.calls import Call, Outcome, Task
+from ..protocol.events import MAX_LOGGED, Logged, Warned
+from ..protocol.messages import Died, FromCode, LogLine, Progressed
+from ..protocol.plan import Plan
+from ..protocol.policy import SiteRules
+from ..workflow.records import Score
+from .rules import too_few_examples
+
+PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are
+Note: TypeAlias = FromCode | LogLine | Died
+"""What comes from the executor's process, or about it, other than an outcome."""
+
+
+class TaskGate:
+    """The check of all that the job's code returns or logs at a site, before any workflow gets it.
+
+    What is kept back here is in no message, average, checkpoint or download, since those are made of what has passed.
+    The check is in the job process, so code in the executor's process cannot turn it off. It can claim any count.
+    """
+
+    def __init__(
+        self, site: str, rules: SiteRules, plans: Sequence[Plan], emit: Callable[[Note | Progressed], None]
+    ) -> None:
+        self._site = site
+        self._rules = rules
+        self._plans = plans
+        self._emit = emit
+        self._lock = threading.Lock()  # logged values come from another thread
+        self._running: Call | None = None
+        self._passed: Call | None = None  # the latest task to train or evaluate, if its result has passed
+        self._held: list[Logged] = []
+        self._last_progress = -math.inf
+        self._warned: set[tuple[str, str]] = set()
+
+    async def run(self, call: Call, run: Callable[[Call], Awaitable[Outcome]]) -> Outcome:
+        """Have `run` do the call. Returns as much of its outcome as may leave the site.
+
+        A score that must stay has only `refused`. So has that of an update, which a strict workflow does not outlive.
+        """
+        with self._lock:
+            self._running = call
+        outcome = None
+        try:
+            outcome = await run(call)
+        finally:
+            self._settle_logged_values(call, None if outcome is None else examples_of(call.task, outcome.score))
+        examples = examples_of(call.task, outcome.score)
+        if call.task not in (Task.TRAIN, Task.EVALUATE):
+            return outcome
+        if outcome.score.refused is not None:
+            return Outcome(score=Score(refused=outcome.score.refused), state=outcome.state)
+        reason = too_few_examples(self._rules, examples)
+        if reason is None:
+            return outcome
+        if examples == 0:  # that a site has nobody tells of no person, but metrics that come with it may
+            return Outcome(state=outcome.state)
+        if call.task is Task.EVALUATE:
+            self._warn(self._plans[call.workflow].name, call.round, f"its score was left out: {reason}")
+        return Outcome(score=Score(refused=reason), state=outcome.state)
+
+    @property
+    def counts_examples(self) -> bool:
+        return self._rules.min_examples > 0
+
+    def lets_own_model_pass(self, counts: Iterable[float | None], workflow: int, round: int) -> bool:
+        """Whether a workflow may have this site's own model. Each of the `counts` that is known of it must do."""
+        reason = too_few_examples(self._rules, min((count for count in counts if count is not None), default=None))
+        if reason is not None:
+            self._warn(self._plans[workflow].name, round, f"its own model was left out: {reason}")
+        return reason is None
+
+    def from_code(self, note: Note) -> None:
+        """Pass on what the job's code says beside its result. A logged value waits for the count of its task."""
+        if not isinstance(note, Logged) or not self._rules.min_examples:
+            self._emit(note)
+            return
+        with self._lock:
+            if self._is_of(note, self._running):
+                self._hold(note)
+            elif self._is_of(note, self._passed):  # as a script logs after it has sent its result
+                self._emit(note)
+
+    def _is_of(self, value: Logged, call: Call | None) -> bool:
+        if call is None:
+            return False
+        return (value.workflow, value.round, value._task) == (self._plans[call.workflow].name, call.round, call.label)
+
+    def _hold(self, value: Logged) -> None:
+        if len(self._held) <= MAX_LOGGED:  # one over the limit, so that the daemon says that it was reached
+            self._held.append(value)
+        if (now := time.monotonic()) >= self._last_progress + PROGRESS_SPACING:
+            self._last_progress = now
+            self._emit(Progressed())
+
+    def _settle_logged_values(self, call: Call, examples: float | None) -> None:
+        """Send the values that a task has logged, or drop them, now that its count is known."""
+        reason = too_few_examples(self._rules, examples)
+        with self._lock:
+            held = self._held
+            self._held = []
+            self._running = None
+            if call.task in (Task.TRAIN, Task.EVALUATE):
+                self._passed = call if reason is None else None
+            if reason is None:
+                for value in held:
+                    self._emit(value)
+        if reason is not None and held:
+            self._warn(held[0].workflow, call.round, f"values that it logged were left out: {reason}")
+
+    def _warn(self, workflow: str, round: int, message: str) -> None:
+        if (workflow, message) not in self._warned:
+            self._warned.add((workflow, message))
+            self._emit(Warned(self._site, workflow, round, message))
+
+
+def examples_of(task: Task, score: Score) -> float | None:
+    """Return the count that the job's code gave with the result of a task, if it gave one."""
+    has_count = task in (Task.TRAIN, Task.EVALUATE, Task.SUBMIT_MODEL) and score.counted and not score.refused
+    return score.examples - score.rounded_up_by if has_count else None
