@@ -9,7 +9,6 @@ from typing import Any
 
 import zmq
 
-from .. import __version__
 from ..codec import decode_message, encode
 from ..errors import Error
 from ..gate.control_gate import ControlGate
@@ -28,6 +27,7 @@ from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Identity, Root, Signer
+from ..version import __version__
 from ..wire.rpc import Rpc
 from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
 from .admission import Admission
