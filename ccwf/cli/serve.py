@@ -26,9 +26,9 @@ from ..process.task_owner import TaskOwner
 from ..sandbox.trial import try_site
 from ..server.backup import discard_stale_log
 from ..server.daemon import ServerConfig, open_server
-from ..server.sites.local_models import SITES
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
+from ..storage.local_copies import SITES
 from ..trust.certificates import Identity
 from ..wire.sockets import new_context
 
@@ -36,7 +36,7 @@ DAY = 86400
 
 
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
-    """With a `backend`, jobs run on `simulate` simulated sites."""
+    """Run the server of a kit until it is stopped. With a `backend`, jobs run on `simulate` simulated sites."""
     kit = open_kit(path, "server")
     settings = load_settings(kit.directory, ServerSettings)
     state = state_folder(kit, settings.state)
@@ -54,7 +54,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
     async def serve() -> None:
         async with open_server(config) as server, _websocket_port(settings, server.connections.local_address):
-            _attend(server.tasks, kit.identity)
+            _watch_daemon(server.tasks, kit.identity)
             log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
                 log.info("it simulates %d sites on the backend %s", simulate, backend.name)
@@ -90,7 +90,7 @@ def _simulating(config: ServerConfig, count: int, backend: Backend, data: str | 
     backend.check()
     if not MIN_SITES <= count <= MAX_SITES:
         raise ConfigError(f"--simulate takes a number of sites from {MIN_SITES} to {MAX_SITES:,}, not {count}.")
-    if data is not None and "{site}" not in data:  # else it depends on each job's sites
+    if data is not None and "{site}" not in data:  # a path with {site} can be checked only for each job
         data_paths(data, [""])
     run = partial(
         PooledRun, backend, lambda job: config.directory_of(job).absolute() / SITES, lambda o: data_paths(data, o.sites)
@@ -114,7 +114,7 @@ def serve_site(path: Path) -> None:
 
     async def serve() -> None:
         site = Site(config)
-        _attend(site.life, kit.identity)
+        _watch_daemon(site.tasks, kit.identity)
         with new_context() as context:
             await site.run(context)
 
@@ -129,22 +129,23 @@ def serve_site(path: Path) -> None:
         log.info("%s has stopped", kit.identity.name)
 
 
-def _attend(life: TaskOwner, identity: Identity) -> None:
+def _watch_daemon(tasks: TaskOwner, identity: Identity) -> None:
+    """Stop the daemon at a signal or when its certificate expires, and log the errors that nobody catches."""
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, life.stop)
+        loop.add_signal_handler(number, tasks.stop)
 
     def on_exception(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if not isinstance(context.get("exception"), StoreError):  # which stops the daemon with its own words
+        if not isinstance(context.get("exception"), StoreError):  # the store reports that itself, and stops
             log.error("%s", context["message"], exc_info=context.get("exception"))
 
     loop.set_exception_handler(on_exception)
-    life.create_task(_watch_expiry(life, identity))
+    tasks.create_task(_watch_expiry(tasks, identity))
 
 
-async def _watch_expiry(life: TaskOwner, identity: Identity) -> None:
+async def _watch_expiry(tasks: TaskOwner, identity: Identity) -> None:
     while (left := identity.expires - time.time()) > 0:
         if warning := expiry_warning(identity, time.time()):
             log.warning("%s", warning)
         await asyncio.sleep(min(left + 1, DAY))
-    life.stop(ConfigError(expiry_warning(identity, time.time()) or "the certificate has expired."))
+    tasks.stop(ConfigError(expiry_warning(identity, time.time()) or "the certificate has expired."))

@@ -80,7 +80,7 @@ class Site:
     def __init__(self, config: SiteConfig) -> None:
         self._config = config
         self._name = config.identity.name
-        self.life = TaskOwner()
+        self.tasks = TaskOwner()
         self._records = SiteJobRecords(config.directory_of)
         record_folder = config.directory.absolute() / SENT
         record = SentRecord(record_folder, durable=config.deployed) if config.keeps_record else None
@@ -108,7 +108,7 @@ class Site:
             environment=config.environment,
             fork_server=config.fork_server,
         )
-        self._latest = UnwrittenModels(
+        self._unwritten_models = UnwrittenModels(
             config.identity,
             self._records,
             lambda: config.settings().policy,
@@ -116,13 +116,13 @@ class Site:
             self._admission.slots.running,
             lambda request: self._ask(request, requests.SealedPiece),
         )
-        self._downloads = Downloads(config.identity, self._records, self._latest)
+        self._downloads = Downloads(config.identity, self._records, self._unwritten_models)
         self._jobs = RunningJobs(
             config.identity.name,
             self._admission,
             self._control_gate,
             lambda envelope: self._control.send([encode(envelope)]),
-            self.life.create_task,
+            self.tasks.create_task,
         )
         self._logged_failure: ConnectionFailure | None = None
         self._announcing: asyncio.Task[None] | None = None
@@ -147,9 +147,9 @@ class Site:
         )
         try:
             with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):
-                await self.life.stopped()
+                await self.tasks.stopped()
         finally:
-            await self.life.cancel_all()
+            await self.tasks.cancel_all()
             self._control_gate.flush()
 
     def _on_control_state(self, failure: ConnectionFailure | None) -> None:
@@ -174,7 +174,7 @@ class Site:
         if self._control.up and self._bulk.up:
             if self._announcing is not None:
                 self._announcing.cancel()
-            self._announcing = self.life.create_task(self._announce())
+            self._announcing = self.tasks.create_task(self._announce())
 
     async def _announce(self) -> None:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
@@ -215,7 +215,7 @@ class Site:
         match request:
             case requests.Shutdown():
                 log.info("%s stops, as an admin has asked", self._name)
-                asyncio.get_running_loop().call_later(0.1, self.life.stop)  # once the reply is out
+                asyncio.get_running_loop().call_later(0.1, self.tasks.stop)  # once the reply is out
             case requests.GetLog(_, job):
                 return read_log(self._records.directory_of(job), requests.PIECE)
             case requests.Confirm(_, job):
@@ -227,11 +227,11 @@ class Site:
             case requests.ReadCheckpoint() if reader:
                 return await self._downloads.read_checkpoint(request, reader)
             case requests.SaveModel(job, which, checkpoint):
-                await self._latest.make(job, which, checkpoint)
+                await self._unwritten_models.make(job, which, checkpoint)
             case requests.ReadModel() if reader:
                 return self._downloads.read(request, reader)
             case requests.Forget(job) if job in self._admission.slots.running:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
             case requests.Forget(job, unsaved):
-                await self._latest.forget(job, unsaved)
+                await self._unwritten_models.forget(job, unsaved)
         return None

@@ -8,8 +8,7 @@ from ...errors import Error
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
 from ...storage import model_copies as copies
-from ...storage.local_copies import SITES as SITES
-from ...storage.local_copies import write_copy
+from ...storage.local_copies import SITES, write_copy
 from ...trust.credentials import SERVER
 
 
