@@ -134,7 +134,7 @@ class SealedPeers:
         for pair, stream in self._streams.items():
             card = cards.get(pair.site)
             if card is not None and process_id(card) != pair.peer_id:
-                stream.pause()  # that process is gone, or else newer than this view and will speak first
+                stream.pause()  # stop probing: that process is gone, or is newer than this view and will speak first
         self.mailbox.enter(view)
         self._transfers.enter(view, private)
 
