@@ -81,6 +81,6 @@ def _what_became_of_it(workspace: Path, status: Status | None) -> str:
 def _signals_as_interrupts() -> Iterator[None]:
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # and so not under nohup
+            if signal.getsignal(number) == signal.SIG_DFL:  # a signal that is ignored, as under nohup, stays so
                 stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
