@@ -9,7 +9,7 @@ from msgspec import Meta
 from ...config.arguments import REQUIRED
 
 
-class Kind(NamedTuple):
+class ComponentKind(NamedTuple):
     """One of NVFlare's classes: its role in a job, and what becomes of each argument."""
 
     role: str
@@ -27,19 +27,19 @@ def _texts(**defaults: Any) -> dict[str, tuple[Any, Any]]:
     return {name: (str, default) for name, default in defaults.items()}
 
 
-def _server(use: str, prefix: str, passes: str, idle: str = "", **reads: tuple[Any, Any]) -> Kind:
+def _server(use: str, prefix: str, passes: str, idle: str = "", **reads: tuple[Any, Any]) -> ComponentKind:
     shared = """start_task_timeout configure_task_timeout task_check_period job_status_check_interval progress_timeout
         participating_clients max_status_report_interval private_p2p"""
-    return Kind("workflow", _texts(task_name_prefix=prefix) | reads, idle, f"{shared} {passes}", use)
+    return ComponentKind("workflow", _texts(task_name_prefix=prefix) | reads, idle, f"{shared} {passes}", use)
 
 
-def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> Kind:
+def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> ComponentKind:
     formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw"], tensors)}
     formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL")}
     tasks = _texts(train_task_name="train", evaluate_task_name="validate", submit_model_task_name="submit_model")
     shared = """train_with_evaluation server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
         from_nvflare_converter_id to_nvflare_converter_id"""
-    return Kind("trainer", reads | formats | tasks, f"{shared} {idle}")
+    return ComponentKind("trainer", reads | formats | tasks, f"{shared} {idle}")
 
 
 _Words = list[str] | str
@@ -61,13 +61,13 @@ _LAUNCHED = _texts(launcher_id=REQUIRED)
 _PIPED = """pipe_id launch_timeout last_result_transfer_timeout external_execution_wait external_pre_init_timeout
     peer_read_timeout monitor_interval read_interval heartbeat_interval heartbeat_timeout workers config_file_name
     submit_result_timeout download_complete_timeout max_resends"""
-_SELECTOR = Kind(
+_SELECTOR = ComponentKind(
     "selector",
     _texts(key_metric="val_accuracy", validation_metric_name="initial_metrics")
     | {"negate_key_metric": (bool, None), "weigh_by_local_iter": (bool, False)},
     passes="aggregation_weights:score_weights",
 )
-_FEDAVG = Kind(
+_FEDAVG = ComponentKind(
     "workflow",
     _texts(persistor_id="persistor", task_name="train", exclude_vars="", save_filename="FL_global_model.pt") | _STRICT,
     f"{_CENTRAL} patience model aggregator stop_cond fedprox_mu",
@@ -90,7 +90,7 @@ KINDS = {
         eval_task_timeout=(_Seconds, 0),
     ),
     "FedAvg": _FEDAVG,
-    "ScatterAndGather": Kind(
+    "ScatterAndGather": ComponentKind(
         "workflow",
         _texts(persistor_id="", train_task_name="train", aggregator_id="aggregator")
         | _texts(shareable_generator_id="shareable_generator")
@@ -100,7 +100,7 @@ KINDS = {
         "num_rounds start_round",
         "fedavg",
     ),
-    "SwarmClientController": Kind(
+    "SwarmClientController": ComponentKind(
         "controller",
         _LEARNER | _texts(aggregator_id="aggregator"),
         f"""{_ACKS} request_to_submit_result_max_wait request_to_submit_result_msg_timeout max_concurrent_submissions
@@ -109,8 +109,8 @@ KINDS = {
         "learn_task_timeout min_responses_required wait_time_after_min_resps_received",
         "swarm",
     ),
-    "CyclicClientController": Kind("controller", _LEARNER, _ACKS, use="cyclic"),
-    "CrossSiteEvalClientController": Kind(
+    "CyclicClientController": ComponentKind("controller", _LEARNER, _ACKS, use="cyclic"),
+    "CrossSiteEvalClientController": ComponentKind(
         "controller",
         _texts(validation_task_name="validate", submit_model_task_name="submit_model", persistor_id="persistor"),
         "task_name_prefix get_model_timeout",
@@ -128,42 +128,42 @@ KINDS = {
     "PTInProcessClientAPIExecutor": _script(_IN_PROCESS, "pytorch", _POLLS),
     "ClientAPILauncherExecutor": _script(_LAUNCHED, "numpy", _PIPED),
     "PTClientAPILauncherExecutor": _script(_LAUNCHED, "pytorch", _PIPED),
-    "SubprocessLauncher": Kind("launcher", {"script": (_Words, REQUIRED)} | _LAUNCHING, "clean_up_script"),
-    "NPTrainer": Kind(
+    "SubprocessLauncher": ComponentKind("launcher", {"script": (_Words, REQUIRED)} | _LAUNCHING, "clean_up_script"),
+    "NPTrainer": ComponentKind(
         "trainer",
         {"delta": (float, 1), "sleep_time": (float, 0)},
         "train_task_name submit_model_task_name validate_model_task_name model_name model_dir",
     ),
-    "PTFileModelPersistor": Kind(
+    "PTFileModelPersistor": ComponentKind(
         "persistor",
         _texts(global_model_file_name="FL_global_model.pt", best_global_model_file_name="best_FL_global_model.pt")
         | _texts(source_ckpt_file_full_name="", exclude_vars="")
         | {"allow_numpy_conversion": (bool, True)},
         "model load_weights_only load_device filter_id",
     ),
-    "NPFileModelPersistor": Kind(
+    "NPFileModelPersistor": ComponentKind(
         "persistor",
         _texts(last_global_model_file_name="last_global_model.npy", source_ckpt_file_full_name="")
         | _texts(best_global_model_file_name="best_global_model.npy", model_dir="models")
         | _texts(model_file_name="model.npy", initial_model_file_name=""),
     ),
-    "NPModelPersistor": Kind(
+    "NPModelPersistor": ComponentKind(
         "persistor",
         _texts(model_name="server.npy", model_dir="models", source_ckpt_file_full_name="")
         | {"model": (list[Any], None)},
     ),
-    "InTimeAccumulateWeightedAggregator": Kind(
+    "InTimeAccumulateWeightedAggregator": ComponentKind(
         "aggregator",
         {"expected_data_kind": (Literal["WEIGHTS", "WEIGHT_DIFF"], "WEIGHT_DIFF"), "exclude_vars": (str, "")}
         | {"weigh_by_local_iter": (bool, True)},
         passes="aggregation_weights:site_weights",
     ),
-    "SimpleModelShareableGenerator": Kind("shareable generator"),
-    "FullModelShareableGenerator": Kind("shareable generator"),
+    "SimpleModelShareableGenerator": ComponentKind("shareable generator"),
+    "FullModelShareableGenerator": ComponentKind("shareable generator"),
     "IntimeModelSelector": _SELECTOR,
     "SimpleIntimeModelSelector": _SELECTOR,
 } | {
-    name: Kind("accessory", idle=idle)
+    name: ComponentKind("accessory", idle=idle)
     for name, idle in {
         "CellPipe": "mode site_name token root_url secure_mode workspace_dir",
         "FilePipe": "mode root_path file_check_interval",

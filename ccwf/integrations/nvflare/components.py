@@ -10,7 +10,7 @@ from ...config.arguments import REQUIRED
 from ...config.tree import Findings, Node
 from ...config.typed_values import INVALID, NULLS, read
 from ...errors import suggest
-from .catalog import ALTERNATIVES, FILLED_AT_THE_SITE, KINDS, ONLY_DEFAULT, UNSUPPORTED, Kind
+from .catalog import ALTERNATIVES, FILLED_AT_THE_SITE, KINDS, ONLY_DEFAULT, UNSUPPORTED, ComponentKind
 from .substitutions import AT_THE_SITE
 
 FILTERS = ("task_data_filters", "task_result_filters")
@@ -18,7 +18,7 @@ SECTIONS = ("workflows", "executors", "components", *FILTERS)
 CLASS_KEYS = ("path", "class_path", "name")
 _KEYS = ("id", *CLASS_KEYS, "args", "config_type", "disabled")
 # The kind of a component whose fault has been recorded. Whatever refers to such a component adds no second fault.
-UNKNOWN = Kind("unknown")
+UNKNOWN = ComponentKind("unknown")
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Component:
     """One entry of a file that names one of NVFlare's classes."""
 
     name: str
-    kind: Kind
+    kind: ComponentKind
     node: Node
     given: dict[str, Node] = field(default_factory=dict)
     """The arguments that are not left empty."""

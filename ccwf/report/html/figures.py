@@ -21,7 +21,7 @@ _SHADES = [[0, "#eaf2fa"], [1, "#4a96d2"]]
 
 
 @dataclass(slots=True)
-class Figure:
+class Chart:
     """One figure: the traces and the layout that Plotly takes, and a note to print under it."""
 
     data: list[dict[str, Any]]
@@ -30,7 +30,7 @@ class Figure:
     """What the figure leaves out or merges."""
 
 
-def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None) -> Figure:
+def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None) -> Chart:
     """Values over the rounds: a line for each site or, for more than LINES sites, bands of quantiles."""
     bins = _Bins((x for series in (overall, *sites.values()) for x, _ in series), _POINTS)
     lines = {site: bins.means(series) for site, series in sites.items()}
@@ -48,10 +48,10 @@ def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float]
         data.append(_marks(f"best: round {best[0]}", [best], "star", "#f5b400", 15))
     if lost := sum(y is None for series in sites.values() for _, y in series):
         note += f" Values that were not finite are left out: {lost:,}."
-    return Figure(data, {"xaxis": bins.axis}, note)
+    return Chart(data, {"xaxis": bins.axis}, note)
 
 
-def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Figure:
+def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Chart:
     """Stacked bars over the rounds, with an optional line. With `whole`, the scale shows whole numbers only."""
     bins = _Bins((x for series in stacked.values() for x, _ in series), _COLUMNS)
     parts = {name: bins.means(series) for name, series in stacked.items()}
@@ -64,14 +64,14 @@ def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, 
         yaxis["dtick"] = 1
     if line:
         data.append(_line(line[0], bins.means(line[1]), width=1.5, color=_INK))
-    return Figure(
+    return Chart(
         data, {"xaxis": bins.axis, "yaxis": yaxis, "barmode": "stack", "hovermode": "x unified"}, bins.note + note
     )
 
 
 def by_round(
     sites: Mapping[str, Series], rounds: Iterable[int], mark: str, marked: Mapping[str, list[int]], *, spans: bool
-) -> Figure:
+) -> Chart:
     """A heat map with a row per site, and a sign at the rounds that `marked` lists for it.
 
     With `spans`, a row's name is followed by the range of its counts, which a shade does not tell.
@@ -92,7 +92,7 @@ def by_round(
     return figure
 
 
-def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float | None]]) -> Figure:
+def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float | None]]) -> Chart:
     """A heat map with named rows and columns. The cells show their values if there are few columns."""
     figure = _heat(rows, values, **({"texttemplate": "%{z:.3g}"} if len(columns) <= LINES else {}))
     figure.data[0]["textfont"] = {"color": _INK}
@@ -169,11 +169,11 @@ def _marks(name: str, spots: Collection[tuple[float, float]], symbol: str, color
     return {"name": name, "mode": "markers", "marker": marker, "hoverinfo": "name", **_xy(spots)}
 
 
-def _heat(rows: Sequence[str], values: list[list[float | None]], **more: object) -> Figure:
+def _heat(rows: Sequence[str], values: list[list[float | None]], **more: object) -> Chart:
     trace = {"type": "heatmap", "z": values, "colorscale": _SHADES, "xgap": 1, "ygap": 1, "hoverongaps": False}
     trace |= {"colorbar": {"thickness": 8, "outlinewidth": 0, "xpad": 2}, "hoverinfo": "z+text"}
     yaxis = _names(rows) | {"range": [len(rows) - 0.5, -0.5]}
-    return Figure([trace | more], {"yaxis": yaxis, "height": max(290, 110 + 17 * len(rows))})
+    return Chart([trace | more], {"yaxis": yaxis, "height": max(290, 110 + 17 * len(rows))})
 
 
 def _names(names: Sequence[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import msgspec
 
 from ...console.text import printable
 from ..paths import FILE_NAME
-from .figures import Figure
+from .figures import Chart
 
 ROWS = 20  # that a table or a heat map shows at most
 
@@ -29,7 +29,7 @@ def table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], sty
     return f'<div class="table {style}">{element("h3", title)}<table>{body}</table>{element("p", note, "note")}</div>'
 
 
-def plot(title: str, figure: Figure, note: str = "") -> str:
+def plot(title: str, figure: Chart, note: str = "") -> str:
     """A figure, with its values as JSON for page.js to draw."""
     values = msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode().replace("<", r"\u003c")
     drawing = f'<div class="plot"></div><script type="application/json">{values}</script>'
