@@ -1,4 +1,7 @@
-"""Swarm learning: all trainers train, and the sites take turns to average their updates."""
+"""Swarm learning: all trainers train, and the sites take turns to average their updates.
+
+`begin`, `lead` and `follow`, which send a model to all sites, score it and commit it, are in training_base.py.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +33,12 @@ class SwarmClient(TrainingClient):
         """Train on `state.model`, and replace it with the average of all trainers' updates."""
         settings = self.settings
         aggregator = aggregators[round % len(aggregators)]
-        if settings._leaves_stragglers:
+        if settings._leaves_stragglers:  # announce the round, so that `_frozen_sites` does not list this site
             await self.send(aggregator, ("awake", round), None)
 
+        # Every trainer trains, and sends its update to the aggregator.
         async def train_and_send(model: ccwf.Model | None) -> None:
-            if self.site in trainers and model is not None:
+            if self.site in trainers and model is not None:  # a site that was found frozen has been sent no model
                 update = await self.train(model, round)
                 await self.send(aggregator, ("update", round), update)
 
@@ -78,9 +82,8 @@ class SwarmClient(TrainingClient):
             raise ccwf.Error(f"none of the {argument} is left")
         return live
 
-    # The rest matters only with `min_responses_required` or `learn_task_timeout`, which leave stragglers behind.
-
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
+        """Gather the round's updates, or in `lead` its scores. By default this waits for every sender."""
         return await self.gather(
             topic,
             senders,
@@ -88,6 +91,8 @@ class SwarmClient(TrainingClient):
             grace=self.settings.wait_time_after_min_resps_received,
             timeout=self.settings.learn_task_timeout,
         )
+
+    # The rest matters only with `min_responses_required` or `learn_task_timeout`, which leave stragglers behind.
 
     def _check_enough_updates(self, received: int, late: list[str]) -> None:
         """Fail, or warn if `require_responses` is off, when the round has timed out with too few updates."""

@@ -82,6 +82,7 @@ class TrainingClient(ccwf.ClientSideController):
             await send_model(state.carried)
             return
 
+        # Otherwise send the model, gather its scores and commit. The message "standing" then closes the round.
         await send_model(None)
         async with meanwhile(self._score(round, state.model, leader=self.site)):
             scorers = [site for site in self.sites if site not in frozen and site not in record.absent]
@@ -92,7 +93,10 @@ class TrainingClient(ccwf.ClientSideController):
         await self.send(others, ("standing", round), (state.carried, state.evaluates))
 
     async def follow(self, round: int, state: TrainingState, *, leader: str) -> None:
-        """Receive the round's model from `leader` into `state`, score it, and wait until the round is closed."""
+        """Receive the round's model from `leader` into `state`, score it, and wait until the round is closed.
+
+        A large model stays at the leader until this site first uses it, to score it or to train on it.
+        """
         state.model = None  # so that the old model is freed while this site waits
         state.model, carried = await self.receive(("model", round), leader)
         if carried is not None:  # the leader has committed the round already, and wants no scores
