@@ -123,7 +123,10 @@ class Admin:
     def monitor_job(
         self, job_id: str, timeout: float | None = None, cb: Callable[..., bool | None] | None = None
     ) -> JobResult | None:
-        """Like `wait_for_job`, but calls `cb(admin, job_id, meta)` as the job moves. If that returns False, None."""
+        """Wait as `wait_for_job` does, and call `cb(admin, job_id, meta)` as the job moves.
+
+        If `cb` returns False, the wait ends and this returns None.
+        """
         if cb is not None and not callable(cb):
             raise wrong("cb", "a function", cb)
         seconds = as_seconds("timeout", timeout)

@@ -13,7 +13,7 @@ _NOT_IN_BUNDLE = "If what is missing is in the job's folder, it was left out of 
 
 @dataclass(frozen=True, kw_only=True)
 class Disclosure:
-    """The one place where an error becomes text that leaves a job process. The whole of it goes to the log."""
+    """The one place where an error of a job's processes becomes text that may leave the site. The log gets it all."""
 
     share_logs: bool = False
     """The site's rule. Without it only an error's `outline` leaves."""

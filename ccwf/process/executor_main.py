@@ -1,4 +1,4 @@
-"""The entry point of a site's executor process: `python -m ccwf.process.executor_main DESCRIPTOR`.
+"""The entry point of an executor's process: `python -m ccwf.process.executor_main DESCRIPTOR`.
 
 It runs the job's functions and scripts. All that it is told comes through that one socket, and none of it is secret.
 """

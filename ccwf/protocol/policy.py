@@ -25,18 +25,22 @@ class SiteRules(Struct, frozen=True):
 
     | rule               | enforced by            | when, and where                                                |
     |--------------------|------------------------|----------------------------------------------------------------|
-    | submitters         | `check_order`          | the daemon accepts a job (site/admission.py)                   |
+    | submitters         | `check_order`          | the daemon accepts a job (site/authorization.py)               |
     | code               | `check_order`          | the same                                                       |
     |                    | `check_approved_code`  | the job process has loaded the job (process/main.py)           |
     | unsealed           | `check_plans`          | the job process starts its work (runtime/site_role.py)         |
     |                    | `must_seal`            | it enters a view (runtime/role.py)                             |
     | server_aggregation | `check_plans`          | as above                                                       |
     |                    | `check_sent_to_server` | it sends arrays to the server (gate/peer_gate.py)              |
-    |                    | `check_from_server`    | the daemon is to fetch a model from the server (site/)         |
+    |                    | `check_from_server`    | the server has a model to save (site/unwritten_models.py)      |
     | download           | `check_download`       | an admin asks the daemon for a model (gate/request_gate.py)    |
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
+
+    Without `share_logs`, other texts are also cut down where they are made: the names of topics
+    (runtime/view_session.py) and of columns (execution/answer_checks.py), and why a job process cannot start
+    (process/launch.py).
     """
 
     submitters: Literal["any"] | tuple[str, ...] = "any"

@@ -194,7 +194,7 @@ class SetDisabled(_Request, frozen=True):
 
 
 class GetAudit(_Request, frozen=True):
-    """A list of AuditEntry, oldest first."""
+    """An admin asks the server for the latest entries of its audit trail, as `AuditEntry`s, oldest first."""
 
     limit: Annotated[int, Meta(ge=0, le=10_000)]
 

@@ -22,7 +22,11 @@ from .repeated_training import RepeatedTraining
 from .task_state import Emit, TaskPosition, TaskState
 
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
-"""Runs a call in another process: the site's executor process, or a pool's worker. It may raise a SiteError."""
+"""Runs a call in another process, and may raise a SiteError.
+
+It leads to `ExecutorProcess.run` in process/executor_process.py, or on the backends `pool` and `ray` to
+`Dispatcher.run` in simulation/pool/dispatcher.py. Either way the call ends in `UserCode.run`.
+"""
 STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose result nobody wants
 
 
@@ -196,6 +200,7 @@ class TaskRunner:
         return turn
 
     async def _train(self, model: Packed, position: TaskPosition) -> Outcome:
+        """Train, unless an earlier view has left an update that was trained from the same model and state."""
         if self._reuse:
             inputs = await self._inputs(model, position)
             outcome = self._updates.take(position.round, position.view, inputs)

@@ -46,7 +46,7 @@ class Backend(Struct, frozen=True):
                 f"{option('--gpus-per-site')} must be 0 or a number of at least {LEAST_SHARE}, not {self.gpus!r}."
             )
         try:
-            encode(self)  # it will be sent to the job's process
+            encode(self)  # it will be sent to the engine's process
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ConfigError(
                 f"{option('--backend-config')} and the shares of a site take only plain values: {error}."

@@ -26,7 +26,10 @@ def checkpoint_subject(commit: CheckpointRef) -> str:
 
 
 class ModelSender:
-    """The sending end. `holder` is a site, or the server. `directory` is always the holder's folder of the job."""
+    """The sender of sealed pieces of a job's files, for `holder`: a site, or the server.
+
+    A method's `directory` is the holder's folder of the job.
+    """
 
     def __init__(self, identity: Identity, holder: str) -> None:
         self._identity = identity
@@ -68,7 +71,7 @@ class ModelSender:
 
 
 class ModelReader:
-    """The receiving end, for one file from one holder. Its requests carry `card`."""
+    """The receiver of one file's sealed pieces from one holder. Its requests carry `card`, to which they are sealed."""
 
     def __init__(self, identity: Identity, job: str, holder: str) -> None:
         own = make_credential(identity, download_scope(job), identity.name)

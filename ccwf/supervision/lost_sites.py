@@ -1,10 +1,12 @@
 """How the server notices that a site is lost. There are two ways.
 
 - The site falls silent. Its daemon reports several times per `max_status_report_interval`, however busy its job
-  process is. `SilenceWatch` finds the site that has sent no report for a whole interval.
-- The site's daemon says that the job process has died. `response_to_death` chooses what follows.
+  process is (process/reporter.py). `SilenceWatch` finds the site that has sent no report for a whole interval, when
+  `Supervisor._check_for_silent_sites` asks.
+- The site's daemon says that the job process has died. `Supervisor._on_death` does what `response_to_death` chooses.
 
-`Supervisor._lose_site` then goes on without the site, or fails the job. A broken connection alone loses no site.
+`Supervisor._lose_site` then goes on without the site, or fails the job. A broken connection alone loses no participant.
+Nor does a daemon that is back in time after a restart: `SupervisorDriver.session_lost` has it start the job again.
 """
 
 import math

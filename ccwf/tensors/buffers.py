@@ -53,7 +53,7 @@ def allocate(size: int) -> Bytes:
 def allocate_shared(size: int) -> Bytes:
     """As `allocate`, for a model that the executor's process may be given, and can then read where it is.
 
-    The memory is private if the model is small, or if the system cannot seal shared memory against other writers.
+    The memory is private if the model is small, or if the system cannot close shared memory to other writers.
     It is not for arrays that a job's code gets: a fork of that code would write to its parent's.
 
     Shared memory is never reused. A process that was given one model could otherwise read the next, and a spare

@@ -230,7 +230,7 @@ class _Update:
 
 
 def _same_bytes(new: Array, old: Array) -> bool:
-    """`old` is widened if `new` is wider."""
+    """Whether the two hold the same bytes, once `old` is widened to the dtype of `new`."""
     if new.size <= PIECE:
         return new.tobytes() == old.astype(new.dtype, copy=False).tobytes()
     new = new.reshape(-1)

@@ -1,5 +1,7 @@
 """End-to-end sealing between two job processes. Every update and message is encrypted here, by `ProcessPair.seal`.
 
+A download is sealed in the same way, with keys that are made for it (storage/model_download.py).
+
 Each side draws a random key for what it sends, seals it to the other's card with HPKE, and signs that offer, since
 HPKE alone says nothing of the sender. Every lane derives its own AES-256-GCM key from it, and counts its own
 nonces. A lane delivers in order or not at all, so a counter that does not rise marks a replay.

@@ -80,8 +80,8 @@ class Transfers:
             weakref.WeakValueDictionary()
         )
         self._peers: dict[ProcessPair, _PullsFromPeer] = {}
-        self._window = asyncio.Semaphore(WINDOW)
-        self._send_budget = SendBudget()
+        self._window = asyncio.Semaphore(WINDOW)  # limits the chunks that this process has asked for
+        self._send_budget = SendBudget()  # limits the chunks that it has sealed for others
         self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
 

@@ -17,7 +17,7 @@ Topic: TypeAlias = str | int | tuple[str | int, ...]
 
 
 class SiteEngine(Engine, Protocol):
-    """The services that the engine gives to a `ClientSideController`."""
+    """The services that the engine gives to a `ClientSideController`. `ViewSession` in `runtime/` provides them."""
 
     async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None: ...
     async def receive(self, topic: Topic, sender: str) -> Any: ...
