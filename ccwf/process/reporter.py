@@ -118,7 +118,7 @@ class JobReporter:
     async def _run_process(self, runner: ProcessRunner, after: asyncio.Task[None] | None) -> None:
         if after is not None:
             await asyncio.wait([after])
-        self.from_worker(await runner.run_process(self._inbox, self.from_worker))
+        self.from_job_process(await runner.run_process(self._inbox, self.from_job_process))
 
     def from_server(self, message: Down) -> None:
         """Pass a message on to the job process. `Start` and `End` are answered here, since it may be busy."""
@@ -148,7 +148,7 @@ class JobReporter:
         if self.alive:
             self._inbox.put_nowait(message)
 
-    def from_worker(self, message: FromJobProcess) -> None:
+    def from_job_process(self, message: FromJobProcess) -> None:
         """Take a message of the job process into the status report, or pass it on to the server."""
         match message:
             case Activity(view, action, round, working):

@@ -95,7 +95,7 @@ class RunningJobs:
         try:
             self._admission.enter(job, view)
         except Error as error:
-            reporter.from_worker(_refusal(error))
+            reporter.from_job_process(_refusal(error))
             reporter.from_server(Close())
 
     def _deploy(self, job: str, order: Signed) -> None:

@@ -76,7 +76,7 @@ class PooledEngine:
         )
         self._reporters = {site: JobReporter(site, None, self._way_to_server(site)) for site in (*job.sites, SERVER)}
         self._task_gates = {
-            site: TaskGate(site, self._rules_of(site), job.plans, reporter.from_worker)
+            site: TaskGate(site, self._rules_of(site), job.plans, reporter.from_job_process)
             for site, reporter in self._reporters.items()
         }
 
