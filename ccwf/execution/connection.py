@@ -5,18 +5,16 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..logs import log
 from ..protocol.messages import FromCode, LogLine
-from ..wire.framing import fill_from
 from .calls import FromExecutor
-from .model_stream import Encoded, encode_with_models, read_with_models, widen_buffer
+from .model_stream import SMALL_MESSAGE, Encoded, encode_with_models, read_with_models, widen_buffer
+from .socket_reader import SocketReader
 
 Reply = TypeVar("Reply")
-_SENT_AT_ONCE = 2**16  # bytes of a request that surely fit into the socket's buffer, so that sending cannot block
 _LAST_NOTES = 0.1  # seconds to read what a process has sent before it exited
 
 
@@ -65,8 +63,8 @@ class CallConnection(Generic[Reply]):
         self._request = message
         future: asyncio.Future[Reply | None] = self._loop.create_future()
         self._reply = future
-        if sum(map(len, encoded.parts)) <= _SENT_AT_ONCE:
-            self._send(encoded._replace(parts=[b"".join(encoded.parts)]))
+        if sum(map(len, encoded.parts)) <= SMALL_MESSAGE:
+            self._send(encoded)
         else:
             self._loop.run_in_executor(None, self._send, encoded)
         if (reply := await future) is None:
@@ -98,7 +96,7 @@ class CallConnection(Generic[Reply]):
                 self._socket.sendall(part)
 
     def _read(self) -> None:
-        fill = partial(fill_from, self._socket)
+        fill = SocketReader(self._socket).fill
         try:
             while True:
                 self._pass_on(read_with_models(fill, self._message_type, directory=self._directory))

@@ -28,6 +28,7 @@ from ..wire.framing import Fill, frame, read_frame
 
 IN_FILE_FROM = 32 * 2**20  # bytes of a model that is received into a file, where a directory for that is given
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+SMALL_MESSAGE = 2**16  # bytes that are sent in one part, and that surely fit into an empty socket's buffer
 _PIECE = 2 * 2**20  # bytes that are copied to such a file at a time
 _SEND_BUFFER = 2**20  # bytes that are asked for. Linux may grant less, but by default no less than 200 KiB
 
@@ -67,7 +68,10 @@ def encode_with_models(message: object, *, share: bool = False) -> Encoded:
             contents.append(model.data.data)
         else:
             descriptors.append(descriptor)
-    return Encoded([frame(encode((attachments, msgspec.Raw(body)))), *contents], descriptors)
+    parts = [frame(encode((attachments, msgspec.Raw(body)))), *contents]
+    if sum(map(len, parts)) <= SMALL_MESSAGE:  # so that its receiver wakes once
+        parts = [b"".join(parts)]
+    return Encoded(parts, descriptors)
 
 
 def read_with_models(

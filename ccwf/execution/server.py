@@ -10,9 +10,9 @@ from typing import Any
 from ..logs.routing import route_logs
 from ..protocol.messages import FromCode, LogLine
 from ..tensors.buffers import MAX_SHARED
-from ..wire.framing import fill_from
 from .calls import FromExecutor
 from .model_stream import encode_with_models, read_with_models, widen_buffer
+from .socket_reader import SocketReader
 
 
 class CallServer:
@@ -27,6 +27,7 @@ class CallServer:
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)
         widen_buffer(self._socket)
+        self._reader = SocketReader(self._socket, MAX_SHARED)
         self._writing = threading.Lock()
         self._pid = os.getpid()
 
@@ -41,21 +42,16 @@ class CallServer:
 
     def read(self, kind: Any) -> Any:
         """Wait for the engine's next message. Raises EOFError once the engine has no more."""
-        try:
-            first, descriptors, _, _ = socket.recv_fds(self._socket, 1, MAX_SHARED)  # they come with the first byte
-        except ConnectionError:
-            raise EOFError from None
+        mapped = []
 
-        def fill(buffer: memoryview) -> None:
-            nonlocal first
-            buffer[: len(first)] = first
-            fill_from(self._socket, buffer[len(first) :])
-            first = b""
+        def next_descriptor() -> int:
+            mapped.append(self._reader.descriptors.pop(0))
+            return mapped[-1]
 
         try:
-            return read_with_models(fill, kind, next_descriptor=iter(descriptors).__next__)
+            return read_with_models(self._reader.fill, kind, next_descriptor=next_descriptor)
         finally:
-            for descriptor in descriptors:
+            for descriptor in mapped:
                 os.close(descriptor)
 
     def serve(self, kind: Any, work: Callable[[Any], object]) -> None:

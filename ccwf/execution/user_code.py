@@ -117,7 +117,7 @@ class UserCode:
 
     def _check_invented_rows(self, call: Call, ctx: Context) -> None:
         """A job from the templates of release 0.1.0 invents rows by code of its own, wherever a site has no data."""
-        if ctx.data is not None or ctx.params.get("make_up_data") is not True:
+        if ctx.data is not None or not ctx.params.get("make_up_data"):
             return
         if self._tables.deployed:
             raise self._tables.no_data("the job has make_up_data: true, and would invent rows in place of real ones")
