@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..execution.calls import Call, Outcome, Task
 from ..protocol.events import MAX_LOGGED, Logged, Warned
@@ -17,6 +17,14 @@ from .rules import too_few_examples
 PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are
 Note: TypeAlias = FromCode | LogLine | Died
 """What comes from the executor's process, or about it, other than an outcome."""
+
+
+class _TaskName(NamedTuple):
+    """What ties a logged value to its task. The `Call` itself is not kept for that, since it holds a model."""
+
+    workflow: str
+    round: int
+    label: str
 
 
 class TaskGate:
@@ -34,8 +42,8 @@ class TaskGate:
         self._plans = plans
         self._emit = emit
         self._lock = threading.Lock()  # logged values come from another thread
-        self._running: Call | None = None
-        self._passed: Call | None = None  # the latest task to train or evaluate, if its result has passed
+        self._running: _TaskName | None = None
+        self._passed: _TaskName | None = None  # the latest task to train or evaluate, if its result has passed
         self._held: list[Logged] = []
         self._last_progress = -math.inf
         self._warned: set[tuple[str, str]] = set()
@@ -46,7 +54,7 @@ class TaskGate:
         A score that must stay has only `refused`. So has that of an update, which a strict workflow does not outlive.
         """
         with self._lock:
-            self._running = call
+            self._running = self._name_of(call)
         outcome = None
         try:
             outcome = await run(call)
@@ -82,16 +90,15 @@ class TaskGate:
         if not isinstance(note, Logged) or not self._rules.min_examples:
             self._emit(note)
             return
+        task = _TaskName(note.workflow, note.round, note._task)
         with self._lock:
-            if self._is_of(note, self._running):
+            if task == self._running:
                 self._hold(note)
-            elif self._is_of(note, self._passed):  # as a script logs after it has sent its result
+            elif task == self._passed:  # as a script logs after it has sent its result
                 self._emit(note)
 
-    def _is_of(self, value: Logged, call: Call | None) -> bool:
-        if call is None:
-            return False
-        return (value.workflow, value.round, value._task) == (self._plans[call.workflow].name, call.round, call.label)
+    def _name_of(self, call: Call) -> _TaskName:
+        return _TaskName(self._plans[call.workflow].name, call.round, call.label)
 
     def _hold(self, value: Logged) -> None:
         if len(self._held) <= MAX_LOGGED:  # one over the limit, so that the daemon says that it was reached
@@ -108,7 +115,7 @@ class TaskGate:
             self._held = []
             self._running = None
             if call.task in (Task.TRAIN, Task.EVALUATE):
-                self._passed = call if reason is None else None
+                self._passed = self._name_of(call) if reason is None else None
             if reason is None:
                 for value in held:
                     self._emit(value)
