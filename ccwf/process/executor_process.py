@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import SiteError
 from ..execution.answer_checks import AnswerChecks
@@ -111,7 +111,7 @@ class ExecutorProcess:
             self._loop.call_soon_threadsafe(self._exit_code.set_result, code)
 
     async def _watch(self) -> None:
-        ended = asyncio.ensure_future(self._connection.ended())
+        ended: asyncio.Future[Any] = asyncio.ensure_future(self._connection.ended())
         await asyncio.wait([self._exit_code, ended], return_when=asyncio.FIRST_COMPLETED)
         ended.cancel()
         await asyncio.wait([self._exit_code], timeout=EXIT_AFTER_CLOSING)

@@ -146,10 +146,10 @@ def _way_to(path: Path) -> Iterator[tuple[Path, _Kind]]:
 
 def _places_of(folder: Path) -> set[Path]:
     """Every real path of a folder. It has several if its disk is mounted twice, as a container's volumes often are."""
-    mounts = []
+    mounts = []  # each is a device, a path on it, and where that is mounted
     for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
-        _, _, device, source, point = line.split(" ")[:5]
-        mounts.append((device, _unescaped(source), _unescaped(point)))
+        fields = line.split(" ")
+        mounts.append((fields[2], _unescaped(fields[3]), _unescaped(fields[4])))
     on_disk = {
         (device, source / folder.relative_to(point)) for device, source, point in mounts if folder.is_relative_to(point)
     }

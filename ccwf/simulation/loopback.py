@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from msgspec import structs
+
 from ..job.bundle import Bundle
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
@@ -25,6 +27,7 @@ from ..trust.certificates import Authority, Identity, Signer
 from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
 from .backend import Backend
+from .policy import EXECUTOR_KEYS
 from .pool.launcher import PooledRun
 from .process_state import host_daemons
 
@@ -80,6 +83,8 @@ async def run_federation(
         settings = SiteSettings(
             data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=rules or ALLOW_ALL
         )
+        if tried is not None:
+            settings = structs.replace(settings, **{key: getattr(tried, key) for key in EXECUTOR_KEYS})
         return SiteConfig(
             identity=identity,
             server=address,
@@ -87,6 +92,7 @@ async def run_federation(
             settings=lambda: settings,
             directory=directory,
             directory_of=lambda job: directory,
+            private=(workspace,),
             environment=environments[identity.name],
             fork_server=fork_server,
             deployed=False,

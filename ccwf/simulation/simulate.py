@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -114,7 +114,10 @@ class Simulation:
             policy_file: Path | None = Path(policy).expanduser().absolute()
         else:
             policy_file = inputs.recorded_policy(directory) if resume else None
-        tried = None if policy_file is None else _settings_in(policy_file)
+        tried = None
+        if policy_file is not None:
+            tried, notes = _settings_in(policy_file, backend)
+            spec = replace(spec, notes=(*spec.notes, *notes))
         if resume:
             selection = choose_files(spec.folder)
             bundle = None
@@ -204,12 +207,15 @@ class Simulation:
             write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
 
 
-def _settings_in(file: Path) -> "SiteSettings":
-    from .policy import settings_to_try  # late, so that a run without a policy starts its fork server sooner
+def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[str, ...]]:
+    """A site's settings, and notes on those that the backend does not follow."""
+    # Imported late, so that a run without a policy starts its fork server sooner.
+    from .policy import check_executor_keys, settings_to_try
 
     if not os.path.isfile(file):  # noqa: PTH113 (Path's can raise)
         raise ConfigError(f"{option('--policy')}: {file} is not a file. Name a site's settings.yaml.")
-    return settings_to_try(file)
+    settings = settings_to_try(file)
+    return settings, check_executor_keys(file, settings, backend.name)
 
 
 def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:

@@ -1,11 +1,11 @@
 """What a site remembers of each job: who ordered what, and which attempts are over."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from ..codec import decode
+from ..disk import remove_tree
 from ..errors import Error
 from ..kit.files import KitDocument, load, store
 from ..protocol.order import Order
@@ -62,4 +62,4 @@ class SiteJobRecords:
         again.
         """
         for name in (RECOVERY, "code", "work"):
-            shutil.rmtree(self.directory_of(job) / name, ignore_errors=True)
+            remove_tree(self.directory_of(job) / name)
