@@ -24,6 +24,7 @@ from ..job.orders import job_of
 from ..logs import log
 from ..protocol.messages import Died, Down, Redial
 from ..protocol.policy import check_approved_code
+from ..runtime.role import RoleSetup
 from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import TaskRunner
@@ -140,7 +141,11 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
         kind = ServerRole if credential.site == SERVER else SiteRole
         connect = partial(SealedPeers, credential, (*setup.sites, SERVER), lanes)
         record = None if site.record is None else SentRecord(Path(site.record), durable=site.deployed)
-        role = kind(connect, tasks, daemon.tell, rules=site.rules, disclosure=disclosure, record=record)
+        role = kind(
+            RoleSetup(
+                connect=connect, tasks=tasks, emit=daemon.tell, rules=site.rules, disclosure=disclosure, record=record
+            )
+        )
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view
 
         async def next_message() -> Down:

@@ -32,6 +32,23 @@ LAST_COMMIT = 0.75  # seconds that a failure waits for a checkpoint that is bein
 
 
 @dataclass(frozen=True, kw_only=True)
+class RoleSetup:
+    """What a role is given by the process that runs it."""
+
+    connect: Callable[[Hooks], Peers]
+    """Opens the transport to the other job processes."""
+    tasks: TaskRunner
+    emit: Callable[[FromJobProcess], None]
+    """Sends a message to the daemon."""
+    rules: SiteRules
+    disclosure: Disclosure
+    shared: SharedProcess | None = None
+    """Given if other sites' roles run in the same process."""
+    record: SentRecord | None = None
+    """Given if the site records what leaves it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ViewParts:
     """The objects that a role makes for each view, and drops when it ends. A workflow gets only the `session`."""
 
@@ -48,32 +65,20 @@ class JobRole:
 
     A role takes the supervisor's messages in order. Each `View` cancels all work of the view before, and runs the
     role's half of the workflow anew from the last commit. That is the only way in which a job recovers.
-
-    `connect` opens the transport to the other job processes, and `emit` sends a message to the daemon. `shared` is
-    given if other sites' roles run in the same process, and `record` if the site records what leaves it.
     """
 
-    def __init__(
-        self,
-        connect: Callable[[Hooks], Peers],
-        tasks: TaskRunner,
-        emit: Callable[[FromJobProcess], None],
-        *,
-        rules: SiteRules,
-        disclosure: Disclosure,
-        shared: SharedProcess | None = None,
-        record: SentRecord | None = None,
-    ) -> None:
+    def __init__(self, setup: RoleSetup) -> None:
+        tasks = setup.tasks
         self._tasks = tasks
         self._job = tasks.job
-        self._emit = emit
-        self._rules = rules
-        self._disclosure = disclosure
-        self._shared = shared
+        self._emit = setup.emit
+        self._rules = setup.rules
+        self._disclosure = setup.disclosure
+        self._shared = setup.shared
         self._site = tasks.site
         self._plans = tasks.job.plans
-        self._peers = connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
-        self._gate = PeerGate(self._peers, rules, record, tasks.job.id)
+        self._peers = setup.connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
+        self._gate = PeerGate(self._peers, setup.rules, setup.record, tasks.job.id)
         self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view

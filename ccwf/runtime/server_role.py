@@ -3,19 +3,13 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..execution.disclosure import Disclosure
-from ..gate.record import SentRecord
-from ..protocol.messages import Answer, Done, Down, FromJobProcess, Hook, Observe, Planned, Start
+from ..protocol.messages import Answer, Done, Down, Hook, Observe, Planned, Start
 from ..protocol.plan import Plan
-from ..protocol.policy import SiteRules
-from ..wire.peers import Hooks, Peers
 from ..workflow.grid import Grid, Reply
 from ..workflow.records import StatusReport
 from ..workflow.value_codec import from_bytes
 from .messenger import Messenger
-from .role import JobRole, ViewParts
-from .shared_process import SharedProcess
-from .task_runner import TaskRunner
+from .role import JobRole, RoleSetup, ViewParts
 from .view_session import GRID_TOPIC
 
 
@@ -26,18 +20,8 @@ class ServerRole(JobRole):
     plans. To the sites it is one more peer.
     """
 
-    def __init__(
-        self,
-        connect: Callable[[Hooks], Peers],
-        tasks: TaskRunner,
-        emit: Callable[[FromJobProcess], None],
-        *,
-        rules: SiteRules,
-        disclosure: Disclosure,
-        shared: SharedProcess | None = None,
-        record: SentRecord | None = None,
-    ) -> None:
-        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared, record=record)
+    def __init__(self, setup: RoleSetup) -> None:
+        super().__init__(setup)
         self._controller = self._job.workflows[0].controller  # `_configure` moves on to each later workflow's
         self._reports: dict[str, StatusReport] = {}
 

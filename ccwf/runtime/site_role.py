@@ -5,21 +5,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error, NotAuthorized
-from ..execution.disclosure import Disclosure
-from ..gate.record import SentRecord
-from ..protocol.messages import Died, Done, Down, FromJobProcess, Start
+from ..protocol.messages import Died, Done, Down, Start
 from ..protocol.plan import Plan
-from ..protocol.policy import SiteRules, check_plans
+from ..protocol.policy import check_plans
 from ..trust.credentials import SERVER
-from ..wire.peers import Hooks, Peers
 from ..workflow.client_controller import ClientSideController
 from ..workflow.value_codec import from_bytes
 from .messenger import Messenger
 from .result_writer import ResultWriter
-from .role import JobRole, ViewParts
+from .role import JobRole, RoleSetup, ViewParts
 from .script_endings import finish_scripts
-from .shared_process import SharedProcess
-from .task_runner import TaskRunner
 from .view_session import GRID_TOPIC
 
 
@@ -29,18 +24,8 @@ class SiteRole(JobRole):
     In every view it also stores and serves checkpoints for its peers, whether or not it takes part in the workflow.
     """
 
-    def __init__(
-        self,
-        connect: Callable[[Hooks], Peers],
-        tasks: TaskRunner,
-        emit: Callable[[FromJobProcess], None],
-        *,
-        rules: SiteRules,
-        disclosure: Disclosure,
-        shared: SharedProcess | None = None,
-        record: SentRecord | None = None,
-    ) -> None:
-        super().__init__(connect, tasks, emit, rules=rules, disclosure=disclosure, shared=shared, record=record)
+    def __init__(self, setup: RoleSetup) -> None:
+        super().__init__(setup)
         self._client: ClientSideController | None = None  # of the workflow that was last configured
         self._started = asyncio.Event()  # set when the server sends the present view's `Start`
 

@@ -242,7 +242,7 @@ def test_the_files_for_recovery_do_not_grow_with_the_rounds():
             if round % 20 == 10:
                 federation.crash("b")
                 federation.start("b")
-        assert all(len(worker._running) < 10 for worker in federation.workers.values())
+        assert all(len(role._running) < 10 for role in federation.roles.values())
 
     workflows = Swarm(num_rounds=60, key_metric="m"), CrossSiteEval()
     outcome = run_job(*workflows, train=with_momentum, evaluate=first_is_best, story=story)
@@ -499,7 +499,7 @@ def test_a_frozen_site_is_no_second_holder_pins_no_models_and_catches_up_when_it
             await federation.committed(round)
             assert "b" not in federation.ledger.checkpoint.holders
         for site in "ac":
-            assert len(federation.workers[site]._peers._transfers._offered) <= 3
+            assert len(federation.roles[site]._peers._transfers._offered) <= 3
         thaw(federation)
 
     workflow = Swarm(num_rounds=25, aggr_clients=["a", "c"], train_clients=trainers, learn_task_timeout=3)

@@ -1,4 +1,4 @@
-"""The real hub, stations, agents, workers and controllers in one process, on a fake clock and real disks."""
+"""The real supervisor, streams, reporters, roles and controllers in one process, on a fake clock and real disks."""
 
 import asyncio
 import functools
@@ -28,6 +28,7 @@ from ccwf.protocol.order import Order
 from ccwf.protocol.plan import Workflow
 from ccwf.protocol.policy import ALLOW_ALL
 from ccwf.report.recorder import Recorder
+from ccwf.runtime.role import RoleSetup
 from ccwf.runtime.server_role import ServerRole
 from ccwf.runtime.site_role import SiteRole
 from ccwf.runtime.task_runner import TaskRunner
@@ -104,7 +105,8 @@ class Federation:
     ):
         self.job, self.directory, self.network = job, directory, Network(seed)
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
-        self.disk_seconds, self.workers = disk_seconds or {}, {}
+        self.disk_seconds = disk_seconds or {}
+        self.roles = {}
         self._broken = None
         self._concluded = {}
         self.rules = structs.replace(ALLOW_ALL, **rules)
@@ -200,7 +202,7 @@ class Federation:
                     self.stored = encode(ledger)
                     try:
                         self.on_save(ledger)
-                    except (AssertionError, ccwf.Error) as error:  # for the test to see now, and not the hub
+                    except (AssertionError, ccwf.Error) as error:  # for the test to see now, and not the server
                         self._broken = self._broken or error
                 self.changed.set()
 
@@ -250,8 +252,8 @@ class Federation:
         random, calls = self.network.random, None
         credential = make_credential(identity(site), JOB, site)
 
-        async def main_thread(tasks):
-            """As in a real thread, a call that has begun runs to its end even when its caller is cancelled."""
+        async def executor_process(tasks):
+            """As in the real one, a call that has begun runs to its end even when its caller is cancelled."""
             while True:
                 await run_call(tasks, *await calls.get())
 
@@ -291,12 +293,15 @@ class Federation:
             )
             connect = functools.partial(SealedPeers, credential, (*self.job.sites, "server"), lanes)
             kind = ServerRole if site == "server" else SiteRole
-            worker = self.workers[site] = kind(
-                connect, tasks, emit, rules=rules, disclosure=self.disclosure, record=self._record_of(site)
+            record = self._record_of(site)
+            role = self.roles[site] = kind(
+                RoleSetup(
+                    connect=connect, tasks=tasks, emit=emit, rules=rules, disclosure=self.disclosure, record=record
+                )
             )
             try:
                 async with asyncio.TaskGroup() as group:
-                    parts = [group.create_task(worker.run(inbox.get)), group.create_task(main_thread(tasks))]
+                    parts = [group.create_task(role.run(inbox.get)), group.create_task(executor_process(tasks))]
                     await killer.wait()
                     for part in parts:
                         part.cancel()

@@ -30,6 +30,7 @@ from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, 
 from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, Up
 from ...protocol.pieces import Piece
 from ...protocol.policy import ALLOW_ALL, SiteRules
+from ...runtime.role import RoleSetup
 from ...runtime.server_role import ServerRole
 from ...runtime.shared_process import SharedProcess
 from ...runtime.site_role import SiteRole
@@ -120,16 +121,16 @@ class PooledEngine:
             reuse=False,
         )
         role_class = ServerRole if site == SERVER else SiteRole
-        role = role_class(
-            lambda hooks: MemoryPeers(site, self._mailboxes),
-            tasks,
-            tell,
+        setup = RoleSetup(
+            connect=lambda hooks: MemoryPeers(site, self._mailboxes),
+            tasks=tasks,
+            emit=tell,
             rules=rules,
             disclosure=Disclosure(share_logs=rules.share_logs, job=self._job.id, data=self._setup.data.get(site)),
             shared=SharedProcess(self._spill.write_model),
             record=self._record_of(site),
         )
-        await role.run(inbox.get)
+        await role_class(setup).run(inbox.get)
 
     def _rules_of(self, site: str) -> SiteRules:
         return ALLOW_ALL if site == SERVER or self._setup.rules is None else self._setup.rules
