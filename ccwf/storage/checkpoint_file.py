@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from ..codec import decode, encode
 from ..errors import Error, ProtocolError
 from ..tensors.packed import Packed
-from ..tensors.snapshot_file import SnapshotFile, read_stored
+from ..tensors.snapshot_file import SnapshotFile, read_snapshot
 from ..workflow.value_codec import unpack_body
 from .receipts import keyed
 
@@ -56,7 +56,7 @@ def copy_of_checkpoint(body: bytes, models: Sequence[Packed]) -> SnapshotFile:
 
 def read_checkpoint(path: Path, digest: bytes) -> SnapshotFile:
     """The checkpoint in that file, if it is whole and is the one that was committed with `digest`."""
-    stored = read_stored(path)
+    stored = read_snapshot(path)
     if contents_of(stored.body).digest(stored.digest()) != digest:
         raise Error(f"{path} is not the checkpoint that was committed")
     return stored

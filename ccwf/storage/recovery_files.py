@@ -55,9 +55,9 @@ class RecoveryFiles:
         return digest
 
     def read(self, point: Point) -> SnapshotFile:
-        from ..tensors.snapshot_file import read_stored
+        from ..tensors.snapshot_file import read_snapshot
 
-        return read_stored(self.path(point))
+        return read_snapshot(self.path(point))
 
     def latest(self, line: Mapping[int, int]) -> Point | None:
         """The latest point that belongs to committed work. `line` maps each view to its last committed round."""

@@ -95,7 +95,7 @@ def _write(file: FileIO, part: bytes | memoryview) -> None:
         rest = rest[file.write(rest) :]
 
 
-def read_stored(path: Path, digest: bytes | None = None) -> SnapshotFile:
+def read_snapshot(path: Path, digest: bytes | None = None) -> SnapshotFile:
     """Open a file, and check it against its checksum and `digest`. Its models are mapped, and so take no memory."""
     try:
         with path.open("rb") as file:

@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["ccwf"]):
     from ccwf.protocol import requests
     from ccwf.protocol.order import Order
     from ccwf.tensors.layout import Layout
-    from ccwf.tensors.snapshot_file import read_stored
+    from ccwf.tensors.snapshot_file import read_snapshot
     from ccwf.trust.certificates import Authority, Root
     from ccwf.trust.credentials import make_credential
     from ccwf.trust.sealing import Keyring, Lane
@@ -74,7 +74,7 @@ def value(data):
 
 def stored_file(data):
     (scratch / "stored").write_bytes(data + xxhash.xxh3_128_digest(data))  # or nothing would get past the checksum
-    values.thaw(read_stored(scratch / "stored"))
+    values.thaw(read_snapshot(scratch / "stored"))
 
 
 def bundle(data):

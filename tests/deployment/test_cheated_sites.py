@@ -12,7 +12,7 @@ from ccwf.protocol.messages import CheckpointRef, Close, Configure, Deploy, End,
 from ccwf.protocol.requests import ReadBundle
 from ccwf.storage.checkpoint_file import contents_of
 from ccwf.storage.receipts import read_receipt
-from ccwf.tensors.snapshot_file import read_stored
+from ccwf.tensors.snapshot_file import read_snapshot
 from ccwf.trust.credentials import SERVER, make_credential
 from ccwf.trust.sealing import Keyring, Lane
 from tests.deployment.cheating import CheatingServer, Lies, cheating_in_memory
@@ -123,7 +123,7 @@ def test_the_server_learns_no_plain_hash_of_a_model_or_checkpoint_and_no_key_of_
     checkpoints = list(folder.glob("recovery/checkpoint-*"))
     secrets = [bytes.fromhex(receipt.sha256), receipt.key]
     secrets += [path.read_bytes()[-16:] for path in checkpoints]
-    secrets += [contents_of(read_stored(path).body).key for path in checkpoints]
+    secrets += [contents_of(read_snapshot(path).body).key for path in checkpoints]
     known = bytes(server.seen) + b"".join(files_in(server.kits / "hub").values())
     assert checkpoints
     assert receipt.digest.encode() in known

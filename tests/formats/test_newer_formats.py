@@ -15,7 +15,7 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.roster import Roster
 from ccwf.site.job_records import SiteJobRecords
-from ccwf.tensors.snapshot_file import read_stored
+from ccwf.tensors.snapshot_file import read_snapshot
 
 LATER = 99
 REFUSAL = rf"has format {LATER}, and this \w+ reads .*\. Upgrade ccwf\."
@@ -52,8 +52,8 @@ def simulate(marker, resume):
         ("kits/hub/jobs.db", in_sqlite, Store),
         ("kits/hub/bundles/*", in_header, lambda path: files_of(path.read_bytes())),
         ("kits/north/jobs/*/job.json", in_text, lambda path: SiteJobRecords(lambda job: path.parent).get("")),
-        ("kits/north/jobs/*/recovery/checkpoint-*", in_header, read_stored),
-        ("kits/north/jobs/*/recovery/state-*", in_header, read_stored),
+        ("kits/north/jobs/*/recovery/checkpoint-*", in_header, read_snapshot),
+        ("kits/north/jobs/*/recovery/state-*", in_header, read_snapshot),
         ("downloads/completed/result.json", in_text, lambda path: ccwf.JobResult.load(path.parent)),
         ("workspace/.ccwf-workspace", in_text, lambda path: simulate(path, resume=True)),
         ("workspace/.ccwf-workspace", in_text, lambda path: simulate(path, resume=False)),

@@ -17,7 +17,7 @@ from ccwf.protocol.order import Order
 from ccwf.report.html.page import write_report
 from ccwf.site.job_records import SiteJobRecords
 from ccwf.storage.checkpoint_file import copy_of_checkpoint
-from ccwf.tensors.snapshot_file import read_stored
+from ccwf.tensors.snapshot_file import read_snapshot
 from ccwf.trust.certificates import Root
 from ccwf.workflow.value_codec import thaw
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in
@@ -101,8 +101,8 @@ def test_a_sites_records_hold_the_signed_orders(sample, jobs):
 def test_a_checkpoint_and_a_state_snapshot_hold_their_values(sample):
     recovery = sample / "workspace/sites/north/recovery"
     (checkpoint,), (snapshot,) = recovery.glob("checkpoint-*-r1"), recovery.glob("state-*-r1")
-    assert read_stored(checkpoint).models[0].copy()["w"].sum() == SUMS[1]
-    state = thaw(read_stored(snapshot))
+    assert read_snapshot(checkpoint).models[0].copy()["w"].sum() == SUMS[1]
+    state = thaw(read_snapshot(snapshot))
     logged = ccwf.JobResult.load(sample / "workspace").logged
     (speed,) = [entry["value"] for entry in logged if (entry["site"], entry["round"]) == ("north", 1)]
     assert exactly({"speed": state["speed"]}) == exactly({"speed": np.full(3, speed, np.float32)})
@@ -136,6 +136,6 @@ def test_a_stopped_federation_remembers_its_jobs_and_finishes_the_open_one(sampl
 
 def test_another_sites_copy_of_a_checkpoint_has_the_same_bytes(sample, tmp_path):
     original = min(sample.glob("kits/north/jobs/*/recovery/checkpoint-*"))
-    stored = read_stored(original)
+    stored = read_snapshot(original)
     copy_of_checkpoint(stored.body, stored.models).write(tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == original.read_bytes()

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import ccwf
 from ccwf.errors import outline
-from ccwf.tensors.snapshot_file import read_stored
+from ccwf.tensors.snapshot_file import read_snapshot
 from ccwf.workflow.value_codec import freeze, thaw
 
 
@@ -42,7 +42,7 @@ ARGUMENTS = {
 
 def kept(value, directory):
     freeze(value, "ctx.state").write(directory / "state")
-    return thaw(read_stored(directory / "state"))
+    return thaw(read_snapshot(directory / "state"))
 
 
 def trained(make, keep=None):

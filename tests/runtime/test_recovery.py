@@ -225,9 +225,9 @@ def test_torch_tensors_in_the_state_roll_back_though_they_were_changed_in_place(
 def test_a_saved_torch_tensor_comes_back_as_one_in_a_process_that_has_not_imported_torch_yet(tmp_path):
     values.freeze({"steps": [pytest.importorskip("torch").ones(1)]}, "ctx.state").write(tmp_path / "state")
     code = (
-        "import pathlib; from ccwf.tensors.snapshot_file import read_stored\n"
+        "import pathlib; from ccwf.tensors.snapshot_file import read_snapshot\n"
         "from ccwf.workflow.value_codec import thaw\n"
-        "print(thaw(read_stored(pathlib.Path('state'))))"
+        "print(thaw(read_snapshot(pathlib.Path('state'))))"
     )
     assert run("-c", code, program=sys.executable, cwd=tmp_path).out == "{'steps': [tensor([1.])]}\n"
 
