@@ -77,7 +77,10 @@ class ExecutorProcess:
         await self._connection.send(setup)
 
     async def run(self, call: Call) -> Outcome:
-        """If the process dies, this never returns: that is no failure of the task, and the daemon stops us."""
+        """Have the executor's process do the call, and return its checked outcome.
+
+        If that process dies, this never returns: the task has not failed, and the daemon stops the job process.
+        """
         try:
             outcome = self._checks.outcome(call, await self._connection.request(call))
         except EOFError:
