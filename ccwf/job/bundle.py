@@ -59,12 +59,6 @@ def bundle_of(selection: Selection) -> Bundle:
     return bundle
 
 
-def repack(code: Path) -> Bundle:
-    """The bundle that was unpacked into `code`. What belongs in it was decided when it was first made."""
-    paths = (path for path in code.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
-    return pack(read_files(code, {path.relative_to(code).as_posix(): path.stat() for path in paths}))
-
-
 def read_files(folder: Path, files: Mapping[str, os.stat_result]) -> Iterator[tuple[str, bool, bytes]]:
     """The files as `pack` takes them."""
     for name, status in sorted(files.items()):

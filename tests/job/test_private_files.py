@@ -11,13 +11,19 @@ from cryptography.hazmat.primitives import serialization as s
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import ccwf
-from ccwf.job.bundle import extract_bundle, files_of, make_bundle, repack
+from ccwf.job.bundle import extract_bundle, files_of, make_bundle, pack, read_files
 from ccwf.job.folder import choose_files
 from ccwf.job.left_out import with_notes
 from ccwf.job.shipping import Shipment
 from ccwf.report.html.page import write_report
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/0.1.0"
+
+
+def repack(code):
+    """The bundle that was unpacked into `code`. What belongs in it was decided when it was first made."""
+    paths = (path for path in code.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
+    return pack(read_files(code, {path.relative_to(code).as_posix(): path.stat() for path in paths}))
 
 
 def extras(job, *names):

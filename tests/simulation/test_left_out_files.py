@@ -5,11 +5,10 @@ import shutil
 import pytest
 
 import ccwf
-from ccwf.job.bundle import repack
 from ccwf.job.folder import choose_files
 from ccwf.job.shipping import Shipment
 from tests.end_to_end.harness import COMPLETED, write_job
-from tests.job.test_private_files import SAMPLE
+from tests.job.test_private_files import SAMPLE, repack
 
 READS_A_FILE = """
 def train(weights, ctx):
