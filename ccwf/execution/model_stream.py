@@ -3,7 +3,7 @@
 A message is one frame, in which each model is replaced by its number in a list of attachments. A model in shared memory
 is attached as a descriptor. The bytes of any other follow the frame.
 
-Only the engine shares memory, and sealed, so that nothing else can write to it. What an executor's process sends is
+Only the engine shares memory, and the kernel lets nothing else write to it. What an executor's process sends is
 copied. So no process but the engine's can change a model that the engine holds.
 """
 
