@@ -25,6 +25,7 @@ class ControlGate:
         self._record = record
         self._repeats = None if record is None else RepeatCounter(record)
         self._knows = knows
+        self._known: set[str] = set()  # so that the disk is not asked for every message
         self._commits: dict[str, Joiner] = {}  # the large commit that each job is sending in pieces
         self._failing = False
 
@@ -51,7 +52,9 @@ class ControlGate:
         """
         if self._repeats is None:
             return
-        if job != NO_JOB and not self._knows(job):
+        if job in self._known or (job != NO_JOB and self._knows(job)):
+            self._known.add(job)
+        else:
             job = NO_JOB
         if job == NO_JOB or entry.kind in HOLD_NOTHING_OF_A_JOB:  # these hold no data, and others can cause any number
             content = entry.kind

@@ -1,6 +1,6 @@
 """Sending values between the job processes of one view."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import ProtocolError
@@ -39,6 +39,8 @@ class Messenger:
         self.is_direct = peers.is_direct
         self.latest_commit: int | None = None
         """The latest round that this site knows to have been committed in this view, here or elsewhere."""
+        self.round: Callable[[], int | None] = lambda: None
+        """Gives the round under which a message is recorded. The role sets it once the view's session exists."""
 
     async def send(self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
@@ -50,7 +52,7 @@ class Messenger:
             value=encoded,
             position=Position(self._plan.index, self.latest_commit),
             workflow=self._plan.name,
-            round=self._tracker.round(),
+            round=self.round(),
             checkpoint=checkpoint,
         )
         self._gate.send(to, message)

@@ -175,6 +175,7 @@ class JobRole:
             share_logs=self._disclosure.share_logs,
         )
         tracker.round = session.current_round
+        messenger.round = session.last_active_round
         return ViewParts(
             view=view, plan=plan, messenger=messenger, tracker=tracker, checkpoints=checkpoints, session=session
         )

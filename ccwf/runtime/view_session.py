@@ -77,6 +77,10 @@ class ViewSession:
         first_open = 0 if last_commit is None else last_commit + 1
         return min(max(self._round, first_open), self.rounds[-1])
 
+    def last_active_round(self) -> int | None:
+        """The round of this site's last task or commit. What it sends after a commit still belongs to that round."""
+        return self._round if self._round in self.rounds and not self._view.closing else None
+
     # Messages.
 
     async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None:
