@@ -76,6 +76,7 @@ async def open_gateway(bind: str, server: str, tls: tuple[Path, Path] | None) ->
     async with serve(
         pass_on,
         sock=guard,
+        backlog=1024,
         ssl=context,
         open_timeout=MAX_SECONDS,
         server_header=None,

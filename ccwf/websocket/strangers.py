@@ -12,7 +12,10 @@ from typing import Any
 MAX_STRANGERS = 256
 MAX_SECONDS = 15.0  # for the handshakes of TLS, the WebSocket and CURVE together
 MAX_BYTES = 32 * 1024  # which leaves room for the headers that proxies add
-MIN_SECONDS = 2.0  # for which a stranger keeps its place, however many others come
+
+# Seconds for which a stranger keeps its place, however many others come. It is as long as a site waits, or else sites
+# that all dial at once, as after the server's restart, would push each other out before any had proven its key.
+MIN_SECONDS = 8.0
 
 
 @dataclass(slots=True)

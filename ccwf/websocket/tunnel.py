@@ -28,6 +28,9 @@ OPEN_PATIENCE = 7.0  # seconds; less than a daemon waits for a greeting, so that
 FIRST_LOGIN_PAUSE = 5.0
 LAST_LOGIN_PAUSE = 600.0
 
+# Seconds for which a failure outlasts another connection's success, so that its own dialler still learns of it.
+_FAILURE_LIFE = 1.0
+
 
 class _ConnectWithoutRedirects(connect):
     """The library's `connect`, held to the address that the owner gave."""
@@ -68,7 +71,9 @@ class Tunnel(Route):
         self.endpoint = f"{LOCAL}{self._path}"
         self.has_proxy = self._proxy is not None
         self._carrying: set[asyncio.Task[None]] = set()
-        self._failure: ConnectionFailure | None = None  # of the last attempt to open a WebSocket
+        self._failure: ConnectionFailure | None = None  # of the last WebSocket that did not open
+        self._failed_at = 0.0
+        self._last_has_opened = False
         self._login_pause = FIRST_LOGIN_PAUSE
         self._paused_until = 0.0
 
@@ -98,7 +103,8 @@ class Tunnel(Route):
         """If a WebSocket does not open, all that its dialler sees is that the local connection was closed."""
         if failure.refused or failure == SILENCE:
             return failure
-        return self._failure or failure
+        is_current = not self._last_has_opened or asyncio.get_running_loop().time() < self._failed_at + _FAILURE_LIFE
+        return self._failure if self._failure is not None and is_current else failure
 
     def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._carry(reader, writer))
@@ -136,11 +142,13 @@ class Tunnel(Route):
             )
         except (OSError, UnicodeError, WebSocketException) as error:  # UnicodeError: a name that DNS cannot hold
             self._failure = failure_of(error, self._proxy)
+            self._failed_at = loop.time()
+            self._last_has_opened = False
             if is_login_refused(error) and loop.time() >= self._paused_until:
                 self._paused_until = loop.time() + self._login_pause
                 self._login_pause = min(2 * self._login_pause, LAST_LOGIN_PAUSE)
             return None
-        self._failure = None
+        self._last_has_opened = True
         self._login_pause = FIRST_LOGIN_PAUSE
         self._paused_until = 0.0
         return websocket

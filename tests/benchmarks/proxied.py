@@ -3,33 +3,26 @@
 python -m tests.benchmarks.proxied
 """
 
+import json
 import re
 import statistics
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 from tests.end_to_end.harness import write_job
 from tests.websocket.hospitals import BEHIND_PROXY, Hospitals, what_is_missing
 
 MBIT = 100
-MIB = 64
-ROUNDS = 2
+MIB = 96
+ROUNDS = 3
 TARGET = 0.85
-CODE = """
-def train(weights, ctx):
-    with open(ctx.params["notes"], "a") as notes:
-        print(time.monotonic(), file=notes)
-    return ccwf.Result(weights={"w": weights["w"] + 1}, examples=1)
-"""
 
 
 def transfer_seconds(scratch):
-    """Two sites in a cycle. From one's `train` to the other's, the model goes up one link and down the other."""
-    notes = scratch / "notes"
+    """Two sites in a cycle. Each waits for a whole model, which goes up one link and down the other."""
     workflows = [{"use": "cyclic", "num_rounds": ROUNDS}]
-    job = write_job(scratch, CODE, workflows, {"size": MIB * 2**18, "notes": str(notes)}, sites=list(BEHIND_PROXY))
+    job = write_job(scratch, "", workflows, {"size": MIB * 2**18}, sites=list(BEHIND_PROXY))
     with Hospitals(scratch) as hospitals:
         hospitals.start_server()
         hospitals.start_nginx()
@@ -38,8 +31,9 @@ def transfer_seconds(scratch):
             hospitals.limit(site, MBIT)
             hospitals.start_site(site).says("is connected")
         submitted = hospitals.as_admin("submit", job, "--kit", hospitals.kits / "boss")
-        hospitals.console(f"watch_job {re.search('[0-9a-f-]{36}', submitted.out)[0]}")
-    return [later - earlier for earlier, later in pairwise(map(float, notes.read_text().split()))]
+        followed = hospitals.console(f"watch_job {re.search('[0-9a-f-]{36}', submitted.out)[0]}")
+    rounds = [event for event in map(json.loads, followed.out.splitlines()) if event["type"] == "RoundFinished"]
+    return [event["record"]["contributors"]["south"]["seconds"]["transfer"] for event in rounds]
 
 
 def main():
