@@ -1,16 +1,40 @@
-"""What the record says of a control message: its kind, its text, and this site's figures in it."""
+"""What the record says of a daemon's message: its kind, its text, and this site's figures in it."""
 
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from ..codec import encode
+from ..protocol import messages, requests
 from ..protocol.events import Notice, Warned
 from ..protocol.messages import Answer, Commit, Died, Logs, Report, Up
+from ..protocol.pieces import Piece
+from ..tables.shapes import TableShape
 from ..trust.credentials import SERVER
 from ..workflow.records import Score
 from .kinds import TO_SERVER, Kind, look_up
 from .record import FORMAT, SentEntry, SentScore, digest_of
+
+_PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes; a request stands for its reply too
+    messages.Joined: "the job's public keys",
+    messages.Answer: "an acknowledgement",
+    messages.Copied: "that it holds a checkpoint's copy",
+    messages.StateSaved: "that it has saved its ctx.state",
+    messages.Closed: "that the job has stopped",
+    Piece: "a part of it",
+    TableShape: "how a table has its columns",
+    requests.Present: "its release and max_jobs",
+    requests.ReadBundle: "for the job's code",
+    requests.ReadCheckpoint: "for a checkpoint",
+    requests.GetLog: "the end of the job's log",
+    requests.GetMachine: "for sys_info",
+    requests.Confirm: "which order it has accepted",
+    requests.OpenModel: "the hash of a model's file",
+}
+
+
+def in_plain_words(message: object) -> str:
+    return _PLAIN_WORDS.get(type(message), type(message).__name__)
 
 
 def entry_for(sent: object, kind: Kind | None, to: str = SERVER, **fields: Any) -> SentEntry:
@@ -44,7 +68,7 @@ def describe_control_message(message: Up, site: str) -> SentEntry:
             return entry_for(message, kind, round=message.round, about=message.detail)
         case Died():
             return entry_for(message, kind, round=message.round, about=message.reason)
-    return entry_for(message, kind, about=type(message).__name__)
+    return entry_for(message, kind, about=in_plain_words(message))
 
 
 def own_scores(commit: Commit, site: str) -> list[SentScore]:

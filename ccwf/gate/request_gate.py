@@ -14,7 +14,7 @@ from ..trust.credentials import SERVER, Card
 from ..trust.roles import require
 from ..trust.sealing import TAG
 from .control_gate import ControlGate
-from .descriptions import entry_for
+from .descriptions import entry_for, in_plain_words
 from .kinds import ASKED, REPLY_TO, Kind, look_up
 from .record import NO_JOB
 from .rules import check_download, check_log_request
@@ -54,7 +54,7 @@ class RequestGate:
 
     def ask(self, request: requests.FromSite) -> requests.FromSite:
         """Record a request of this site's, and return it."""
-        entry = entry_for(request, look_up(ASKED, request), about=type(request).__name__)
+        entry = entry_for(request, look_up(ASKED, request), about=in_plain_words(request))
         self._control.add(getattr(request, "job", NO_JOB), entry)
         return request
 
@@ -78,7 +78,7 @@ class RequestGate:
             assert reader is not None
             self._add_piece(request, kind, reader, reply)
             return reply.sealed
-        about = f"the reply to {type(request).__name__}"
+        about = in_plain_words(request)
         self._control.add(job, entry_for(reply, kind, reader.name if reader else SERVER, about=about))
         return reply
 
