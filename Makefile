@@ -45,6 +45,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.limits
 	$(BIN)/python -m tests.benchmarks.proxied
 	$(BIN)/python -m tests.benchmarks.scale
+	$(BIN)/python -m tests.benchmarks.sandbox
 
 # Job folders reuse module names, so each gets a mypy run of its own.
 lint: .venv/.dev
