@@ -11,8 +11,10 @@ import pytest
 from websockets.asyncio.server import serve
 
 from ccwf.websocket import carry
-from ccwf.wire.sockets import LOCAL
-from tests.websocket.ends import on_a_loop
+from ccwf.wire.lanes import Invitation, SocketLanes
+from ccwf.wire.sockets import LOCAL, Curve
+from tests.support.links import reserved_port
+from tests.websocket.ends import MEMBER, SERVER, on_a_loop
 
 MIB = 2**20
 
@@ -94,3 +96,16 @@ async def test_the_local_socket_is_for_this_user_alone_and_goes_with_the_route(e
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     await ends.aclose()
     assert not folder.exists()
+
+
+@on_a_loop
+async def test_a_peers_invitation_does_not_lead_to_a_local_socket(ends, tmp_path_factory):
+    path = tmp_path_factory.mktemp("local") / "socket"
+    callers = []
+    server = await asyncio.start_unix_server(lambda reader, writer: (callers.append(writer), writer.close()), path)
+    ends.callback(server.close)
+    lanes = SocketLanes(f"127.0.0.1:{ends.enter_context(reserved_port())}", Curve(MEMBER, SERVER.public), None, None)
+    ends.callback(lanes.close)
+    lanes.accept("peer", Invitation(f"{LOCAL}{path}", bytes(32)))
+    await lanes.dial("peer")  # which would wait for the attempt's outcome
+    assert callers == []
