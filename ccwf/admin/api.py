@@ -14,6 +14,7 @@ from ..console.text import printable
 from ..job.overrides import from_values
 from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
+from ..logs import log
 from ..options import called_from_python
 from ..protocol import requests as r
 from ..protocol.events import Event, Logged, SiteActive
@@ -114,7 +115,7 @@ class Admin:
     def follow(self, job_id: str, timeout: float | None = None) -> Iterator[Event]:
         """The job's events, from its first to `JobFinished`. It outlasts a restart of the server."""
         seconds = as_seconds("timeout", timeout)
-        return jobs.events(self._connection, jobs.find(self._connection, job_id).job_id, seconds)
+        return jobs.events(self._connection, self._job_to_wait_for(job_id), seconds)
 
     def wait_for_job(self, job_id: str, timeout: float | None = None) -> JobResult:
         """Wait for the job's result, even if the job fails. `download_job_result` fetches its models."""
@@ -130,7 +131,7 @@ class Admin:
         if cb is not None and not callable(cb):
             raise wrong("cb", "a function", cb)
         seconds = as_seconds("timeout", timeout)
-        job = jobs.find(self._connection, job_id).job_id
+        job = self._job_to_wait_for(job_id)
         until = time.monotonic() + seconds
         recorder = Recorder()
         told: r.JobInfo | None = None  # the job as `cb` last saw it
@@ -147,6 +148,13 @@ class Admin:
                     return None
                 told = info
         return result_from(recorder.document())
+
+    def _job_to_wait_for(self, job_id: str) -> str:
+        """Return the job's whole id. If it is queued, log why, since an approval may take days."""
+        info = jobs.find(self._connection, job_id)
+        if info.waiting_for:
+            log.warning("%s", printable(f"job {info.job_id} {jobs.waiting(info.waiting_for)}."), job=info.job_id)
+        return info.job_id
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
         """Write result.json and the latest `models/`. A model that no site hands over is left out, with a warning."""

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from ..errors import JobNotFound, JobStateError, Timeout
+from ..errors import JobNotFound, JobStateError, Timeout, listing
 from ..job.signed import started_event
 from ..protocol import requests as r
 from ..protocol.events import Event, JobStarted, SiteActive, Status
@@ -48,6 +48,14 @@ def meta(job: r.JobInfo) -> dict[str, Any]:
     """The job as the plain values that the API returns."""
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(job))
     return plain | {"duration": job.start_time and max(0, (job.end_time or time.time()) - job.start_time)}
+
+
+def waiting(reasons: Mapping[str, str]) -> str:
+    """What a queued job waits for, in words. Sites with the same reason are named together."""
+    sites: dict[str, list[str]] = {}
+    for site, why in reasons.items():
+        sites.setdefault(why, []).append(site)
+    return f"waits for {listing([f'{listing(names)} ({why})' for why, names in sites.items()])}"
 
 
 def waits(connection: Connection, job: r.JobInfo) -> Iterator[dict[str, str]]:

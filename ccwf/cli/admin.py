@@ -38,8 +38,11 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
         job_id = job_commands.submit(session, job, flags)
         say(job_id)
         with suppress(Error):  # the job is submitted all the same
-            if jobs.find(session.connection, job_id).simulated:
+            info = jobs.find(session.connection, job_id)
+            if info.simulated:
                 session.output.note(job_commands.SIMULATED)
+            if info.waiting_for and not follow:
+                session.output.note(f"Job {info.job_name} is queued: it {jobs.waiting(info.waiting_for)}.")
         if follow and not watch(session, job_id, sys.stderr):
             sys.exit(1)
 

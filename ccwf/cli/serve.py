@@ -120,7 +120,7 @@ def serve_site(path: Path) -> None:
 
     with log_fields(site=kit.identity.name):
         if not (kit.directory / SETTINGS).exists():
-            log.warning("%s has no %s, so it runs any code that any admin may submit", kit.directory, SETTINGS)
+            log.warning("%s has no %s, so it has no data, and asks its owner about each job", kit.directory, SETTINGS)
         with lock_state(kit, state), kept_private(kit.directory, state):
             exposed = try_site(config.executor_settings(), state, settings().data_paths, with_environment({}))
             if exposed and settings().launcher:

@@ -58,6 +58,7 @@ TO_SERVER: dict[type, Kind] = {
 
 ASKED: dict[type, Kind] = {
     requests.Present: Kind.REQUEST,
+    requests.Reconsider: Kind.REQUEST,
     requests.ReadBundle: Kind.REQUEST,
     requests.ReadCheckpoint: Kind.REQUEST,
 }
@@ -70,6 +71,8 @@ REPLY_TO: dict[type, Kind | None] = {
     requests.OpenModel: Kind.RECEIPT,
     requests.ReadModel: Kind.DOWNLOAD,
     requests.ReadCheckpoint: Kind.CHECKPOINT,
+    requests.Offer: Kind.STATUS,
+    requests.Withdraw: None,
     requests.Shutdown: None,
     requests.SaveModel: None,
     requests.Forget: None,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from ..config.arguments import declared
 from ..execution.loaded_job import LoadedJob
 from ..protocol.order import Order
+from ..protocol.policy import beyond_numbers
 from ..trust.certificates import Signer
 from .integration import integration_of
 from .signed import as_new_job, is_random_id
@@ -38,6 +39,7 @@ def make_order(
         settings={_short(key): _short(value) for key, value in _settings(spec)},
         simulated=simulated,
         left_out=dict(left_out or {}),
+        beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )
     return as_new_job(order, submitter)
 

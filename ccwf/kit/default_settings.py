@@ -66,7 +66,7 @@ TEMPLATES = {
 # The policy wins over the server and the job.
 policy:
   #submitters: any            # or a list of admins
-  #code: any                  # or a list of bundle hashes, as 'ccwf check' prints them
+  #code: ask                  # you approve jobs in 'ccwf owner'; or any, builtin, or a list of bundle hashes
   #unsealed: false            # true allows private_p2p: false
   #server_aggregation: false  # true allows weights to go to the server
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins

@@ -231,6 +231,8 @@ def _policy(rules: Section) -> dict[str, Any]:
             word = item.lower().rstrip(".")
             if word == "any":
                 rules.fault(key, f"to allow all, write exactly '{key}: any', with no list.")
+            elif key == "code" and word in ("ask", "builtin"):
+                rules.fault(key, f"write exactly 'code: {word}', with no list.")
             elif word == "submitter" and (key, item) != ("download", "submitter"):
                 rules.fault(key, f"{item!r} is no admin's name. Only download takes it, as exactly 'submitter'.")
             elif key == "code" and not re.fullmatch(r"[0-9a-fA-F]{64}", item):

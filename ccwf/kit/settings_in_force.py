@@ -28,8 +28,7 @@ def settings_reader(folder: Path) -> Callable[[], SiteSettings]:
         elif is_required:
             problem = "is missing from this renewed or replaced kit" if is_new_folder_of_old_site else "has gone"
             raise ConfigError(
-                f"{path} {problem}. Put back the one that the site had, or create an empty one to take the "
-                "defaults, under which it runs any admin's code."
+                f"{path} {problem}. Put back the one that the site had, or create an empty one to take the defaults."
             )
         return settings
 

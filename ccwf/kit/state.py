@@ -11,7 +11,7 @@ from ..errors import ConfigError
 from .files import LOCK, KitDocument, load, locked, reading, store
 from .kit import Kit
 
-STATE_FOLDERS = ("jobs", "sent", "bundles")
+STATE_FOLDERS = ("jobs", "sent", "decisions", "waiting", "bundles")
 STATE_FILES = ("jobs.db", "jobs.db-wal", "jobs.db-shm")
 MARKER = "state.json"
 _MAY_BE_THERE = {*STATE_FOLDERS, *STATE_FILES, LOCK, "lost+found"}

@@ -2,9 +2,19 @@
 
 from ..console.commands import with_help_and_bye
 from .checks import check
+from .deciding import abort_job, approve_job, drain, reject_job, undrain
+from .job_summary import list_jobs
+from .review import show_job
 from .show_sent import show_sent
 
 COMMANDS = with_help_and_bye(
+    list_jobs,
+    show_job,
+    approve_job,
+    reject_job,
+    abort_job,
+    drain,
+    undrain,
     show_sent,
     check,
     hint="For JOB, the beginning of a job's id will do.",

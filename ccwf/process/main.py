@@ -123,6 +123,7 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
             name=setup.name if spec.name == folder.name else spec.name,  # a job with no name gets its folder's
             overrides=spec.overrides,
             replaced=spec.replaced_more_than_numbers,
+            approved=setup.site.approved_overrides,
         )
     except NotAuthorized as error:
         return Died(f"it refused the job: {error}", refused=True)

@@ -33,6 +33,8 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
     """False behind a proxy, where an attempt at a peer's direct lane would only delay the first transfer."""
     approved: bool = False
     """Whether the owner has approved this very job. A site that confines jobs runs their own classes only then."""
+    approved_overrides: tuple[str, ...] = ()
+    """The keys of the overrides that may replace more than a number, although `rules` lists the job's bundle."""
     record: str | None = None
     """The folder of the site's record of what leaves it, if it keeps one."""
     deployed: bool = False

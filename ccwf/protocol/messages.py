@@ -14,7 +14,7 @@ from ..tables.shapes import TableShape
 from ..trust.certificates import Signed
 from ..wire.reliable_stream import Segment
 from ..workflow.records import Evaluations, Round, StatusReport
-from .events import Logged, Notice, Warned
+from .events import Logged, Notice, Status, Warned
 from .order import JobId
 from .pieces import Piece
 from .plan import Plan
@@ -130,6 +130,9 @@ class End(_Message, frozen=True):
 class Close(_Message, frozen=True):
     """The server tells a daemon that the job is over, so that it stops the job process. It replies with `Closed`."""
 
+    status: Status | None = None
+    """How the job has ended, for the site's owner."""
+
 
 class Redial(_Message, frozen=True):
     """A site's daemon tells its job process to connect to the server again, as its own connection has gone silent."""
@@ -215,13 +218,15 @@ class Copied(_Message, frozen=True):
 class Died(_Message, frozen=True):
     """A daemon tells the server that its job process is gone, or never started.
 
-    A process that was `killed` by a signal may be started again. `refused` means that the site will not run the job.
+    A process that was `killed` by a signal may be started again. `refused` means that the site will not run the job,
+    and `by_owner` that its owner has decided so.
     """
 
     reason: str
     round: int | None = None
     killed: bool = False
     refused: bool = False
+    by_owner: bool = False
 
 
 class Logs(_Message, frozen=True):

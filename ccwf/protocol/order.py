@@ -47,6 +47,11 @@ class Order(Statement, frozen=True):
     """Random, so that two jobs with the same code and settings have different ids."""
     submission: Signed | None = None
     """The submitter's signature of the job's id."""
+    beyond_numbers: tuple[str, ...] = ()
+    """The keys of the overrides that do more than put a number or a boolean in the place of one.
+
+    Only the loaded job can tell. So a site takes this on trust when it asks for approval, and its job process checks.
+    """
 
     def check(self) -> None:
         """Refuse an order that no honest submitter would sign."""

@@ -4,8 +4,8 @@ The rules win over the server and the job. Each check is a pure function that ra
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal
+from collections.abc import Container, Iterable, Mapping
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -15,6 +15,9 @@ from .order import Order
 from .plan import Plan
 
 _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
+
+
+CodeRule: TypeAlias = Literal["ask", "any", "builtin"] | tuple[str, ...]
 
 
 class SiteRules(Struct, frozen=True):
@@ -27,6 +30,7 @@ class SiteRules(Struct, frozen=True):
     |--------------------|------------------------|----------------------------------------------------------------|
     | submitters         | `check_order`          | the daemon accepts a job (site/authorization.py)               |
     | code               | `check_order`          | the same                                                       |
+    |                    | `rule_on`              | the same, or is to load one (site/approval/ruling.py)          |
     |                    | `check_approved_code`  | the job process has loaded the job (process/main.py)           |
     | unsealed           | `check_plans`          | the job process starts its work (runtime/site_role.py)         |
     |                    | `must_seal`            | it enters a view (runtime/role.py)                             |
@@ -45,8 +49,8 @@ class SiteRules(Struct, frozen=True):
 
     submitters: Literal["any"] | tuple[str, ...] = "any"
     """The admins whose jobs may run here."""
-    code: Literal["any"] | tuple[str, ...] = "any"
-    """The hashes of the bundles that may run here, in lower case."""
+    code: CodeRule = "ask"
+    """Which jobs may run: the approved ones, all, those without code, or those with these hashes in lower case."""
     unsealed: bool = False
     """Whether a workflow may turn `private_p2p` off."""
     server_aggregation: bool = False
@@ -59,40 +63,59 @@ class SiteRules(Struct, frozen=True):
     """The fewest examples from which an update, a metric or a count may leave the site. 0 turns the rule off."""
 
 
-ALLOW_ALL = SiteRules(unsealed=True, server_aggregation=True, download="any", share_logs=True)
+ALLOW_ALL = SiteRules(code="any", unsealed=True, server_aggregation=True, download="any", share_logs=True)
 """The rules of simulated sites and of the server's own job process."""
 
 
 def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> None:
-    """Enforce `submitters` and `code`. `admins` are the job's submitter and whoever signed this attempt."""
+    """Enforce `submitters` and a list under `code`. `admins` are the submitter and whoever signed this attempt."""
     for admin in admins:
         if rules.submitters != "any" and admin.name not in rules.submitters:
             raise NotAuthorized(f"{admin.name} is not listed in its policy (submitters)")
-    if rules.code == "any":
+    if not isinstance(rules.code, tuple):
         return
     if order.bundle not in rules.code:
         raise NotAuthorized(f"the bundle {order.bundle} is not listed in its policy (code)")
     for key, text in order.overrides.items():
-        if not _NUMBER_OR_BOOLEAN.fullmatch(text.strip()):
+        if not is_number_or_boolean(text):
             raise _forbidden_override(key)
 
 
+def is_number_or_boolean(text: str) -> bool:
+    """Whether an override looks like one. What it is read as depends on what it replaces."""
+    return _NUMBER_OR_BOOLEAN.fullmatch(text.strip()) is not None
+
+
+def beyond_numbers(overrides: Mapping[str, object], replaced: Iterable[str]) -> list[str]:
+    """The keys of the overrides that do more than put a number or a boolean in the place of one.
+
+    `overrides` holds the values as parsed, and `replaced` the keys whose value in the files was more than a number.
+    """
+    not_numbers = [key for key, value in overrides.items() if not isinstance(value, int | float)]
+    return list(dict.fromkeys([*not_numbers, *replaced]))
+
+
 def check_approved_code(
-    rules: SiteRules, *, ordered_name: str, name: str, overrides: Mapping[str, object], replaced: Iterable[str]
+    rules: SiteRules,
+    *,
+    ordered_name: str,
+    name: str,
+    overrides: Mapping[str, object],
+    replaced: Iterable[str],
+    approved: Container[str] = (),
 ) -> None:
     """Enforce the part of `code` that needs the job's files: the order must not make another job of approved code.
 
     `name` is the one that the job's files give, and `ordered_name` the one by which the site has chosen its data.
-    `overrides` holds the values as parsed, and `replaced` the keys whose value in the files was more than a number.
+    `approved` has the keys of the overrides whose very values the owner has approved.
     """
-    if rules.code == "any":
+    if not isinstance(rules.code, tuple):
         return
     if name != ordered_name:
         raise NotAuthorized(
             f"the code that its policy (code) approves is the job {name!r}, and this one is {ordered_name!r}"
         )
-    not_numbers = [key for key, value in overrides.items() if not isinstance(value, int | float)]
-    if forbidden := [*not_numbers, *replaced]:
+    if forbidden := [key for key in beyond_numbers(overrides, replaced) if key not in approved]:
         raise _forbidden_override(forbidden[0])
 
 

@@ -3,7 +3,7 @@
 `RETURNS` has the type of each request's reply. A request that is not listed there gets an empty one.
 """
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
@@ -16,6 +16,7 @@ from .results import ResultName
 CALLS = "calls"  # the channel; an admin adds a suffix, so that one kit can have many connections
 TRIAL = "trial"  # the channel on which a site's owner tries the route, beside the daemon's connections
 PIECE = 2**20  # bytes of a bundle, log or model in one reply
+MAX_REASON = 2000  # characters of why a site is not ready for a job
 Name = Annotated[str, Meta(max_length=255)]
 
 
@@ -114,6 +115,17 @@ class SealedPiece(Struct, frozen=True):
 
     header: bytes
     body: bytes
+
+
+class Readiness(Struct, frozen=True):
+    """A site's answer to the offer of a job. Unless it is `ready`, the `reason` is for the job's submitter.
+
+    `waiting` and `fetching` leave the job in the queue; the latter passes by itself. `refused` is the word of the
+    site's policy, and `rejected` that of its owner.
+    """
+
+    state: Literal["ready", "waiting", "fetching", "refused", "rejected"]
+    reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
 
 
 class _Request(Struct, frozen=True, tag=True):
@@ -257,6 +269,14 @@ class Present(_Request, frozen=True):
 
     version: Annotated[str, Meta(pattern=r"\A[!-~]{1,64}\Z")]
     max_jobs: Annotated[int, Meta(ge=1)]
+    waiting: Annotated[tuple[JobId, ...], Meta(max_length=10_000)] = ()
+    """The jobs that wait at the site, of which the server withdraws those that have ended meanwhile."""
+
+
+class Reconsider(_Request, frozen=True):
+    """A site asks the server to offer it these jobs again, or with None all, since its answers may have changed."""
+
+    jobs: tuple[JobId, ...] | None
 
 
 class ReadBundle(_Request, frozen=True):
@@ -277,6 +297,19 @@ class ReadCheckpoint(_Request, frozen=True):
 
 
 # From the server alone.
+
+
+class Offer(_Request, frozen=True):
+    """The server asks a site whether it would run a job that is queued or running. The reply is a `Readiness`."""
+
+    job: JobId
+    order: Signed
+
+
+class Withdraw(_Request, frozen=True):
+    """The server tells a site that a job which it has offered has ended, and so waits no longer."""
+
+    job: JobId
 
 
 class SaveModel(_Request, frozen=True):
@@ -310,8 +343,8 @@ FromAdmin: TypeAlias = (
     | GetAudit
     | ForMachine
 )
-FromSite: TypeAlias = Present | ReadBundle | ReadCheckpoint
-ToSite: TypeAlias = ForMachine | ReadCheckpoint | SaveModel | Forget
+FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint
+ToSite: TypeAlias = ForMachine | ReadCheckpoint | Offer | Withdraw | SaveModel | Forget
 RETURNS: dict[type[_Request], Any] = {
     GetOverview: Overview,
     Upload: int,
@@ -327,4 +360,5 @@ RETURNS: dict[type[_Request], Any] = {
     ReadCheckpoint: SealedPiece,
     Confirm: Signed,
     ReadBundle: bytes,
+    Offer: Readiness,
 }

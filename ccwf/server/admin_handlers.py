@@ -103,7 +103,7 @@ class AdminHandlers:
                 require(admin, "probe" if request.digest == links.BUNDLE.digest else "submit")
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
             case r.Submit(signed):
-                self._submit(admin, signed)
+                await jobs.first_answers(self._submit(admin, signed))
             case r.ListJobs(name, prefix, limit, before):
                 return jobs.describe(self._store.find(prefix.lower(), name, limit, before))
             case r.GetJob(prefix):
@@ -171,8 +171,8 @@ class AdminHandlers:
         self._jobs.delete(job, unsaved)
         await sites.forget(job.order)
 
-    def _submit(self, admin: Signer, signed: Signed) -> None:
-        """Queue a new job, or the next attempt at one that has ended."""
+    def _submit(self, admin: Signer, signed: Signed) -> str:
+        """Queue a new job, or the next attempt at one that has ended. Returns its id."""
         if len(signed.statement) > MAX_ORDER:
             raise ConfigError(f"the job's overrides and list of sites take more than {MAX_ORDER >> 20} MiB.")
         order, signer, _, _ = read_order(self._root, signed)
@@ -182,7 +182,7 @@ class AdminHandlers:
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
         known = self._store.find(order.job)
         if known and known[0].order.attempt == order.attempt and known[0].order.same_job(order):
-            return  # sent again, since the reply was lost
+            return order.job  # sent again, since the reply was lost
         if known:
             job = self._managed(admin, order.job)
             self._sites.check(order)
@@ -194,6 +194,7 @@ class AdminHandlers:
             self._sites.check(order)
             self._jobs.submit(signed, order, admin)
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
+        return order.job
 
     def _managed(self, admin: Signer, prefix: str) -> StoredJob:
         """The job whose id begins so, if the admin may manage it. Any admin may manage their own check of links."""

@@ -25,6 +25,7 @@ from .jobs import Jobs
 from .site_handlers import SiteHandlers
 from .sites.interface import Sites
 from .sites.local_models import LocalModels
+from .sites.offers import Offers
 from .sites.real import RealSites
 from .sites.simulated import Simulate, SimulatedSites
 
@@ -61,7 +62,8 @@ class Server:
         self.connections = Connections(config.bind, identity.curve, config.roster, store)
 
         models = LocalModels(config.directory_of)
-        self.real_sites = RealSites(identity, self.connections, store, models)
+        offers = Offers(self.connections, tasks)
+        self.real_sites = RealSites(identity, self.connections, offers, store, models)
         self._simulated_sites = SimulatedSites(
             identity, config.directory, config.directory_of, models, config.simulate, config.simulated_sites
         )
@@ -75,6 +77,7 @@ class Server:
             refusals=self.connections.refusals,
             sites=self.sites,
             sites_of=self.sites_of,
+            offers=offers,
             tasks=tasks,
             directory_of=config.directory_of,
             launcher_of=self._launcher_of,
@@ -83,6 +86,7 @@ class Server:
             identity=identity,
             connections=self.connections,
             sites=self.real_sites,
+            offers=offers,
             jobs=self.jobs,
             bundles=self.bundles,
             directory_of=config.directory_of,

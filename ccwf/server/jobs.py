@@ -26,10 +26,12 @@ from .bundles import Bundles
 from .job_status import JobChanges, job_info
 from .refusal_audit import RefusalAudit
 from .sites.interface import Run, Sites, Waits, wrong_kind
+from .sites.offers import NO_ANSWER, Offers
 from .withdrawn_admins import require_standing
 
 LONG_POLL = 20.0  # seconds for which a request for events waits if there is nothing new
 MAX_QUEUED = 10_000
+FIRST_ANSWERS = 5.0  # seconds for which the reply to a submission waits for the sites' answers
 
 
 class Jobs:
@@ -44,6 +46,7 @@ class Jobs:
         refusals: RefusalAudit,
         sites: Sites,
         sites_of: Callable[[Order], Sites],
+        offers: Offers,
         tasks: TaskOwner,
         directory_of: Callable[[str], Path],
         launcher_of: Callable[[Order], Launcher],
@@ -54,6 +57,8 @@ class Jobs:
         self._refusals = refusals
         self._sites = sites
         self._sites_of = sites_of
+        self._offers = offers
+        offers.on_answers = self.schedule
         self._tasks = tasks
         self._directory_of = directory_of
         self._launcher_of = launcher_of
@@ -74,7 +79,7 @@ class Jobs:
             if self._sites_of(job.order) is not self._sites:
                 self._end(job, Failure(Status.ABNORMAL, wrong_kind(job.order)))
                 continue
-            self._open[job.order.job] = job
+            self._open_job(job)
             if job.record.status != Status.SUBMITTED:
                 notice = Notice(time.time(), "server_restarted", None, None, "the job goes on from the last commit")
                 self._journal(job, [notice], durable=False)
@@ -118,8 +123,8 @@ class Jobs:
             self._store.save(job)
             run.abort(reason)
         elif job.order.job in self._open:
-            self._end(job, Failure(Status.ABORTED, reason))
-            del self._open[job.order.job]
+            self._end_queued(job, Failure(Status.ABORTED, reason))
+            self.schedule()
         else:
             raise JobStateError(f"job {job.order.job} is over already: {job.record.status}.")
 
@@ -153,9 +158,17 @@ class Jobs:
             raise JobNotFound(f"no job has an id that begins with {prefix!r}. list_jobs shows the ids.")
         return self._open.get(found[0].order.job, found[0])
 
+    def open_order(self, job_id: str) -> Order | None:
+        """The order of the job with that whole id, if it is queued or running."""
+        return self._open[job_id].order if job_id in self._open else None
+
+    async def first_answers(self, job_id: str) -> None:
+        """Wait a little for the sites' answers about a new job, so that its submitter can be told what it waits for."""
+        await self._offers.first_answers(job_id, FIRST_ANSWERS)
+
     def describe(self, jobs: Sequence[StoredJob] | None = None) -> list[JobInfo]:
         """What an admin is told of these jobs, by default of those that are queued or running."""
-        waits = self._waits()
+        waits = {job_id: reasons or self._while_asking(job_id) for job_id, reasons in self._waits().items()}
         chosen = self._open.values() if jobs is None else (self._open.get(job.order.job, job) for job in jobs)
         return [job_info(job, waits.get(job.order.job, {})) for job in chosen]
 
@@ -178,13 +191,36 @@ class Jobs:
     def schedule(self) -> None:
         """Start each queued job that can start, and tell the others' followers if they wait for something else."""
         self._refuse_withdrawn()
-        before = self._waited_for
-        self._waited_for = self._waits()
-        for job_id, waits in self._waited_for.items():
-            if not waits:
+        for job in self._queued():
+            if failure := self._offers.refusal(job):
+                order = job.order
+                log.info(
+                    "job %s (%s) ends at %s: %s", order.job, order.name, failure.site, failure.message, job=order.job
+                )
+                self._end_queued(job, failure)
+        waited_for = {}
+        for job_id, reasons in self._waits().items():
+            if reasons:
+                self._offers.outdate(job_id)
+            else:
+                self._offers.confirm(job_id)
+            waits = reasons or self._while_asking(job_id)
+            if waits:
+                waited_for[job_id] = waits
+            else:
                 self._start(self._open[job_id])
-            if waits != before.get(job_id):
+            if waits != self._waited_for.get(job_id):
                 self._publish(self._open[job_id], [])
+        self._waited_for = waited_for
+        self._offers.send()
+
+    def _while_asking(self, job_id: str) -> dict[str, str]:
+        """What a job is said to wait for when it has its places, and lacks only the sites' answers, if it does.
+
+        They mostly come within milliseconds, so its followers are spared the news.
+        """
+        unconfirmed = self._offers.unconfirmed(job_id)
+        return (self._waited_for.get(job_id) or dict.fromkeys(unconfirmed, NO_ANSWER)) if unconfirmed else {}
 
     def _refuse_withdrawn(self) -> None:
         """End each queued job whose signer a new roster has shut out."""
@@ -192,26 +228,38 @@ class Jobs:
         if members is self._members:
             return
         self._members = members
-        for job in [job for job_id, job in self._open.items() if job_id not in self.runs]:
+        for job in self._queued():
             certificate = job.record.signed.certificate
             try:
                 require_standing(members, certificate, job.order, job.record.submitter)
             except NotAuthorized as error:
                 self._store.audit(holder_of(certificate).name, "start", job.order.job, f"refused: {error}")
-                self._end(job, Failure(Status.CAN_NOT_SCHEDULE, str(error)))
-                del self._open[job.order.job]
+                self._end_queued(job, Failure(Status.CAN_NOT_SCHEDULE, str(error)))
+
+    def _queued(self) -> list[StoredJob]:
+        return [job for job_id, job in self._open.items() if job_id not in self.runs]
 
     def _waits(self) -> Waits:
-        queue = [job.order for job_id, job in self._open.items() if job_id not in self.runs]
+        queue = [job.order for job in self._queued()]
         return self._sites.waits(queue, [run.order for run in self.runs.values()])
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
         started = started_event(order)
         self._store.save(job, [started, *events], resumed=order.attempt > 0)
-        self._open[order.job] = job
+        self._open_job(job)
         self._publish(job, [started, *events])
         self.schedule()
+
+    def _open_job(self, job: StoredJob) -> None:
+        self._open[job.order.job] = job
+        self._offers.add(job, self._sites.daemons(job.order))
+
+    def _end_queued(self, job: StoredJob, failure: Failure) -> None:
+        self._end(job, failure)
+        del self._open[job.order.job]
+        self._waited_for.pop(job.order.job, None)
+        self._offers.remove(job.order.job, was_deployed=False)
 
     def _start(self, job: StoredJob) -> None:
         record = job.record
@@ -251,6 +299,7 @@ class Jobs:
             del self.runs[order.job]
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status, job=order.job)
         self._open.pop(order.job, None)
+        self._offers.remove(order.job, was_deployed=True)
         self.on_ended(job)
         self.schedule()
 

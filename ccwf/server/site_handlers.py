@@ -15,6 +15,7 @@ from ..trust.credentials import SERVER
 from .bundles import Bundles
 from .connections import Connections
 from .jobs import Jobs
+from .sites.offers import Offers
 from .sites.real import RealSites
 
 _OUTSIDER = "it is not one of the job's sites"
@@ -29,6 +30,7 @@ class SiteHandlers:
         identity: Identity,
         connections: Connections,
         sites: RealSites,
+        offers: Offers,
         jobs: Jobs,
         bundles: Bundles,
         directory_of: Callable[[str], Path],
@@ -37,6 +39,7 @@ class SiteHandlers:
         self._connections = connections
         self._refusals = connections.refusals
         self._sites = sites
+        self._offers = offers
         self._jobs = jobs
         self._bundles = bundles
         self._directory_of = directory_of
@@ -61,8 +64,13 @@ class SiteHandlers:
             case r.Present():
                 log.info("%s is connected", member.name, site=member.name)
                 self._connections.present[member.name] = request
+                self._offers.site_connected(member.name, request.waiting)
                 self._jobs.schedule()
                 self._tasks.create_task(self._sites.tell_of_deletions(member.name))
+                return None
+            case r.Reconsider(jobs):
+                self._offers.reconsider(member.name, jobs)
+                self._offers.send()
                 return None
             case r.ReadBundle():
                 return self._read_bundle(member.name, request)
@@ -74,10 +82,11 @@ class SiteHandlers:
                     raise
 
     def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
-        run = self._sites.runs.get(request.job)
-        if run is not None:
-            if site in run.order.sites:
-                return self._bundles.read(run.order.bundle, request.offset)
+        """A piece of a running job's bundle, or of a queued one's, which the site's owner is to read first."""
+        order = self._jobs.open_order(request.job)
+        if order is not None:
+            if site in self._sites.daemons(order) and not order.simulated:
+                return self._bundles.read(order.bundle, request.offset)
             self._refusals.add(site, "read a bundle", request.job, _OUTSIDER)
         raise NotAuthorized("that job does not run at this site")
 

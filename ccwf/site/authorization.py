@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
+from ..kit.settings import SiteSettings
 from ..logs import log
 from ..protocol.order import Order
 from ..protocol.policy import SiteRules, check_order
@@ -36,3 +37,9 @@ def authorize_order(rules: SiteRules, order: Order, signer: Signer, submitter: S
     if order.attempt:
         require(signer, "manage", submitter)
     check_order(rules, order, (signer, submitter))
+
+
+def require_data(settings: SiteSettings, order: Order) -> None:
+    """Raise NotAuthorized if the site has a path for each job's name, and none for this one's."""
+    if isinstance(settings.data, dict) and order.name not in settings.data and not is_probe(order):
+        raise NotAuthorized(f"`data` in its settings.yaml has no path for a job named {order.name!r}")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,9 @@ from ..version import __version__
 from ..wire.rpc import Rpc
 from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
 from .admission import Admission
+from .approval.approvals import Approvals
+from .approval.intake import Intake
+from .approval.signals import woken_by_console
 from .authorization import faults_kept_at
 from .downloads import Downloads
 from .job_records import SiteJobRecords
@@ -98,12 +101,16 @@ class Site:
             record=str(record_folder) if config.keeps_record else None,
             deployed=config.deployed,
         )
+        self._approvals = Approvals(config.directory, self._records, simulated=not config.deployed)
+        self._intake = Intake(self._approvals, self._read_bundle, self._ask, self.tasks.create_task)
         self._admission = Admission(
             config.identity,
             settings=config.settings,
             setup=setup,
             executor_settings=config.executor_settings,
             records=self._records,
+            approvals=self._approvals,
+            intake=self._intake,
             read_bundle=self._read_bundle,
             environment=config.environment,
             fork_server=config.fork_server,
@@ -112,6 +119,7 @@ class Site:
             config.identity,
             self._records,
             lambda: config.settings().policy,
+            self._admission.authorize_loading,
             config.executor_settings,
             self._admission.slots.running,
             lambda request: self._ask(request, requests.SealedPiece),
@@ -130,7 +138,8 @@ class Site:
     async def run(self, context: zmq.Context[Any]) -> None:
         """Serve until stopped or cancelled. Running jobs are left for the next daemon on this kit to go on with."""
         async with self._route.open():
-            await self._connect_and_serve(context)
+            with woken_by_console(self._config.directory, self._on_wake) if self._config.deployed else nullcontext():
+                await self._connect_and_serve(context)
 
     async def _connect_and_serve(self, context: zmq.Context[Any]) -> None:
         curve = Curve(self._config.identity.curve, self._config.server_key)
@@ -151,6 +160,11 @@ class Site:
         finally:
             await self.tasks.cancel_all()
             self._control_gate.flush()
+
+    def _on_wake(self) -> None:
+        """Act on whatever the owner has decided, or has changed in the settings."""
+        self._jobs.obey_owner()
+        self._intake.reconsider_all()
 
     def _on_control_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
@@ -178,8 +192,10 @@ class Site:
 
     async def _announce(self) -> None:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
+        self._intake.forget_failures()
+        waiting = tuple(self._approvals.waiting.ids())
         try:
-            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs))
+            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting))
         except Error as error:
             log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return
@@ -220,6 +236,10 @@ class Site:
                 return read_log(self._records.directory_of(job), requests.PIECE)
             case requests.Confirm(_, job):
                 return self._admission.confirm(job)
+            case requests.Offer(job, order):
+                return self._admission.consider(job, order)
+            case requests.Withdraw(job):
+                self._intake.drop(job)
             case requests.GetMachine():
                 return machine_facts(self._config.directory)
             case requests.OpenModel() if reader:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..codec import decode
@@ -14,6 +15,8 @@ from ..trust.certificates import Signed, Signer
 from .conclusion import Conclusion
 
 RECORD = "job.json"
+BUNDLE = "bundle"  # the job's files as they were signed, which its code cannot have changed
+FIRST_RELEASE = "0.1.0"
 
 
 class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
@@ -26,7 +29,11 @@ class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
     """Whether the server has said that this attempt is over."""
     concluded: Conclusion | None = None
     """The latest workflow that has closed in this attempt."""
-    release: str = "0.1.0"
+    outcome: str | None = None
+    """The status with which this attempt has ended, if the server has said."""
+    time: float | None = None
+    """When the site first accepted the job."""
+    release: str = FIRST_RELEASE
     """The release that first accepted the job here. The records of 0.1.0 lack this field."""
 
 
@@ -63,3 +70,5 @@ class SiteJobRecords:
         """
         for name in (RECOVERY, "code", "work"):
             remove_tree(self.directory_of(job) / name)
+        with suppress(OSError):
+            (self.directory_of(job) / BUNDLE).unlink()

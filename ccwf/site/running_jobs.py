@@ -8,8 +8,10 @@ from typing import Any, Protocol
 from ..errors import Error
 from ..gate.control_gate import ControlGate
 from ..process.reporter import JobReporter, ProcessRunner
-from ..protocol.messages import Close, Closed, Deploy, Died, Down, Envelope, Redial, Up, View
+from ..protocol.events import Status
+from ..protocol.messages import Close, Closed, Deploy, Down, Envelope, Redial, Up, View
 from ..trust.certificates import Signed
+from .approval.held_job import refusal
 from .job_streams import SiteJobStreams
 
 CONGESTED = 64  # messages that the server has not acknowledged
@@ -24,8 +26,11 @@ class JobAdmission(Protocol):
     def enter(self, job: str, view: View) -> None:
         """Raises an Error if the view would have this site do again what it knows to be over."""
 
-    def finish(self, job: str, order: Signed) -> None:
+    def finish(self, job: str, order: Signed, status: Status | None) -> None:
         """Record that the job is over, so that this order is never accepted again."""
+
+    def require_not_stopped(self, job: str, order: Signed) -> None:
+        """Raises an Error if the site's owner has ended the job."""
 
 
 @dataclass
@@ -71,6 +76,15 @@ class RunningJobs:
         for accepted in self._jobs.values():
             accepted.reporter.from_server(Redial())
 
+    def obey_owner(self) -> None:
+        """Stop each job that the site's owner has ended, whether or not the server can be reached."""
+        for job, accepted in self._jobs.items():
+            try:
+                if accepted.reporter.alive:
+                    self._admission.require_not_stopped(job, accepted.order)
+            except Error as error:
+                _stop(accepted.reporter, error)
+
     def close(self) -> None:
         self._streams.close()
 
@@ -82,7 +96,7 @@ class RunningJobs:
             if isinstance(message, View) and accepted.reporter.alive:
                 self._admit_view(job, message, accepted.reporter)
             elif isinstance(message, Close):
-                self._admission.finish(job, accepted.order)
+                self._admission.finish(job, accepted.order, message.status)
             accepted.reporter.from_server(message)
         elif isinstance(message, Close):
             self._streams.send(job, Closed())
@@ -95,8 +109,7 @@ class RunningJobs:
         try:
             self._admission.enter(job, view)
         except Error as error:
-            reporter.from_job_process(_refusal(error))
-            reporter.from_server(Close())
+            _stop(reporter, error)
 
     def _deploy(self, job: str, order: Signed) -> None:
         stream = self._streams.stream_of(job)
@@ -113,7 +126,7 @@ class RunningJobs:
         try:
             launcher = self._admission.accept(job, order)
         except Error as error:
-            stream.send(_refusal(error))
+            stream.send(refusal(error))
             return
         reporter = JobReporter(self._site, launcher.card, stream.send, congested)
         self._jobs[job] = _AcceptedJob(order, reporter)
@@ -126,5 +139,7 @@ class RunningJobs:
             del self._processes[job]
 
 
-def _refusal(error: Error) -> Died:
-    return Died(f"it refused the job: {error}", refused=True)
+def _stop(reporter: JobReporter, error: Error) -> None:
+    """Tell the server why the site does not go on with a job, and end its process."""
+    reporter.from_job_process(refusal(error))
+    reporter.from_server(Close())

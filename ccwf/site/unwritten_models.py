@@ -18,9 +18,10 @@ from ..sandbox.settings import ExecutorSettings
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelReader, checkpoint_subject
 from ..storage.receipts import read_receipt
-from ..trust.certificates import Identity, holder_of
+from ..trust.certificates import Identity
 from ..trust.credentials import SERVER
-from .authorization import authorize_order, faults_kept_at
+from .approval.ruling import Ruling
+from .authorization import faults_kept_at
 from .job_records import SiteJobRecords
 
 FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
@@ -38,6 +39,7 @@ class UnwrittenModels:
         identity: Identity,
         records: SiteJobRecords,
         policy: Callable[[], SiteRules],
+        authorize_loading: Callable[[str], Ruling],
         executor_settings: Callable[[], ExecutorSettings],
         running: Container[str],
         ask_holder: Callable[[ReadCheckpoint], Awaitable[SealedPiece]],
@@ -46,6 +48,7 @@ class UnwrittenModels:
         self._site = identity.name
         self._records = records
         self._policy = policy
+        self._authorize_loading = authorize_loading
         self._executor_settings = executor_settings
         self._running = running
         self._ask_holder = ask_holder
@@ -165,18 +168,14 @@ class UnwrittenModels:
 
     def _query(self, order: Order, export: tuple[str, str] | None = None) -> JobQuery:
         with faults_kept_at(self._site):
-            approved = order.bundle in self._policy().code
+            approved = self._authorize_loading(order.job).vouches_for_code
             return JobQuery(order, self._site, self._executor_settings(), approved, export)
 
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
         """Return the plans of the job's workflows. That loads its code, so the site's policy is checked again first."""
         with faults_kept_at(self._site):
-            record = self._records.require(job)
+            self._authorize_loading(job)
             order = self._records.order_of(job)
-            try:
-                authorize_order(self._policy(), order, holder_of(record.order.certificate), record.submitter)
-            except NotAuthorized as error:
-                raise NotAuthorized(f"{self._site} refused to load the job: {error}.") from None
         if job not in self._plans:
             self._plans[job] = await query_job(self._query(order), self._records.directory_of(job))
         return self._plans[job]

@@ -217,8 +217,10 @@ class SupervisorDriver:
 
     async def _close_processes(self) -> None:
         """Tell all to stop their job process, and wait a little for those that are connected."""
+        outcome = self._ledger.outcome
+        status = outcome.failure.status if outcome and outcome.failure else Status.COMPLETED
         for site in (*self._sites, SERVER):
-            self._send(site, Close())
+            self._send(site, Close(status))
         try:
             async with asyncio.timeout(CLOSE_PATIENCE):
                 while not self._not_closed <= self._disconnected:

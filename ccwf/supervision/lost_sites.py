@@ -55,6 +55,7 @@ class DeathResponse(Enum):
     LOSE_SITE = auto()
     LOSE_HOLDER = auto()  # the site takes no part in this workflow, so only its checkpoints may be missed
     CANNOT_SCHEDULE = auto()
+    ABORT_JOB = auto()
     FAIL_JOB = auto()
 
 
@@ -62,7 +63,9 @@ def response_to_death(plan: Plan, site: str, died: Died, *, restarts: int, job_h
     """Choose the response. A participant's process that exits by itself fails even a job with `min_clients`."""
     tolerant = plan.min_clients > 0 and site != SERVER
     takes_no_part = site != SERVER and site not in plan.members
-    if died.refused and not (tolerant and job_has_begun):
+    if died.by_owner and not takes_no_part:
+        return DeathResponse.LOSE_SITE if tolerant else DeathResponse.ABORT_JOB
+    if died.refused and not died.by_owner and not (tolerant and job_has_begun):
         return DeathResponse.CANNOT_SCHEDULE
     if died.killed and (tolerant or takes_no_part) and restarts < MAX_RESTARTS:
         return DeathResponse.RESTART

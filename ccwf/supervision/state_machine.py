@@ -406,6 +406,8 @@ class Supervisor:
                 self._emit(Note("site_lost", site, self._round(), died.reason))
             case DeathResponse.CANNOT_SCHEDULE:
                 self._fail(Status.CAN_NOT_SCHEDULE, died.reason, site)
+            case DeathResponse.ABORT_JOB:
+                self._fail(Status.ABORTED, died.reason, site, died.round)
             case DeathResponse.FAIL_JOB:
                 self._fail(Status.EXECUTION_EXCEPTION, died.reason, site, died.round)
 

@@ -70,6 +70,8 @@ class Cluster(ExitStack):
         ]
         self.provision()
         self.configure("hub", bind=f"127.0.0.1:{self.port}")
+        for site in sites:
+            self.configure(site, policy={})
 
     def provision(self):
         project = self.directory / "project.yml"
@@ -78,7 +80,12 @@ class Cluster(ExitStack):
         provision(project, self.kits)
 
     def configure(self, name, **settings):
-        """Set keys of a kit's settings.yaml. A site reads its policy and data anew for each job."""
+        """Set keys of a kit's settings.yaml. A site reads its policy and data anew for each job.
+
+        A `policy` has `code: any` unless it says otherwise, so that a test of something else needs no approvals.
+        """
+        if "policy" in settings:
+            settings["policy"] = {"code": "any"} | settings["policy"]
         path = self.kits / name / "settings.yaml"
         path.touch()
         path.write_text(yaml.safe_dump((yaml.safe_load(path.read_text()) or {}) | settings))

@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from ccwf.codec import decode, encode
 from ccwf.kit.kit import open_kit
+from ccwf.protocol.requests import Readiness
 from ccwf.wire.releases import VERSION
 from ccwf.wire.rpc import _RpcReply, _RpcRequest
 from tests.end_to_end.harness import PATIENCE, Fifo, write_job
@@ -95,6 +96,10 @@ class Caller(ExitStack):
         """The reply's error, as its kind and text, or None."""
         self.request(request)
         return self.receive(_RpcReply).error
+
+    def accept_offer(self):
+        """Answer the server's next request as a site that is ready for the job."""
+        self.send(_RpcReply(self.receive(_RpcRequest).id, Raw(encode(Readiness("ready")))))
 
     def flush(self):
         """Return once the server has read all that was sent."""

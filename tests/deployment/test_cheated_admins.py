@@ -40,7 +40,7 @@ def project(tmp_path_factory):
         for name in (ADMIN, OTHER):
             (kits / name / "settings.yaml").write_text(f"server: 127.0.0.1:{port}\n")
         for name in SITES:
-            (kits / name / "settings.yaml").write_text("policy: {download: any}\n")
+            (kits / name / "settings.yaml").write_text("policy: {code: any, download: any}\n")
         with (
             CheatingServer(kits, port, SITES) as server,
             ccwf.connect(kits / ADMIN) as submitter,

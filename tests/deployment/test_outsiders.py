@@ -5,6 +5,7 @@ import random
 import socket
 import sqlite3
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
@@ -51,7 +52,10 @@ def expected(rounds):
 def test_a_site_that_shows_keys_in_anothers_name_is_refused_and_audited(cluster, boss, tmp_path):
     with Caller(cluster, "west", "site", "control") as control, Caller(cluster, "west", "site", "calls") as calls:
         assert calls.ask(r.Present("1", 1)) is None
-        job = boss.submit_job(write_job(tmp_path, sites=["north", "west"]))
+        with ThreadPoolExecutor(1) as pool:
+            submitting = pool.submit(boss.submit_job, write_job(tmp_path, sites=["north", "west"]))
+            calls.accept_offer()
+        job = submitting.result()
         session = control.receive(p.Envelope[p.Down]).session
         for number, message in enumerate([p.Joined(make_credential(control.identity, job, "north").card), p.Died("")]):
             control.send(p.Envelope(job, session, 1, Segment("data", number, number + 1, 0, message)))

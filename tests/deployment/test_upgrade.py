@@ -90,11 +90,15 @@ def test_a_federation_that_0_1_0_left_in_mid_job_is_upgraded_and_reaches_the_sam
 
         cluster.stop("north")
         cluster.start(*SITES)
+        for site in SITES:  # 0.1.0 had accepted the other two, which so need no approval
+            cluster.daemons[site].says(f"job {queued} (toy) of lead waits for approval")
         assert boss.get_connected_client_list() == list(SITES)
         cluster.connect("steward").resume_job(aborted)  # not its submitter, so the sites confirm it
         initial = toy.initial_model(ccwf.Context(params={"size": toy.SMALL}))
         expected = plain.swarm(toy.train, initial, SITES, ROUNDS).models[-1]
-        for job in (running, queued, aborted):
+        for job in (running, aborted, queued):
+            for site in SITES if job == queued else ():
+                run("owner", cluster.kits / site, "-c", f"approve_job {queued}")
             assert lead.wait_for_job(job, PATIENCE).status == COMPLETED
             plain.assert_same(lead.download_job_result(job, tmp_path / job).model(), expected)
         assert [event["kind"] for event in lead.wait_for_job(running).events] == ["server_restarted"]

@@ -66,7 +66,7 @@ class Reader:
                 exec(compile(text, block.place, "exec"), self._names)
             case ("sh", None):
                 for line in text.replace("\\\n", " ").splitlines():
-                    self._run(line)
+                    self._run(line.replace("_job JOB", f"_job {self._job}"))
             case ("console", None):
                 command, *typed = text.splitlines()
                 lines = [line.split("> ", 1)[1].replace("JOB", self._job or "JOB") for line in typed]

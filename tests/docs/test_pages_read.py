@@ -14,6 +14,7 @@ from ccwf.cli import main
 from ccwf.config.arguments import declared
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from ccwf.kit.settings import ServerSettings, SiteSettings
+from ccwf.owner.commands import COMMANDS as OWNER_COMMANDS
 from ccwf.protocol.policy import SiteRules
 from tests.docs.pages import JOB_READMES, MANUAL, blocks, ccwf_commands, prose
 from tests.docs.reader import load_yaml
@@ -68,7 +69,7 @@ def test_the_commands_and_options_in_sentences_exist():
 
 def test_every_command_and_option_is_documented():
     text = "".join(page.read_text() for page in MANUAL)
-    wanted = [*(f"`ccwf {name}" for name in main.commands), *(f"`{name}" for name in COMMANDS)]
+    wanted = [*(f"`ccwf {name}" for name in main.commands), *(f"`{name}" for name in (*COMMANDS, *OWNER_COMMANDS))]
     assert [words for words in wanted if words not in text] == []
     options = [param for command in main.commands.values() for param in command.params]
     spellings = [param.opts for param in options if isinstance(param, click.Option)]

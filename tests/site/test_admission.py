@@ -13,7 +13,10 @@ from ccwf.kit.settings import SiteSettings
 from ccwf.process.pipe import SiteSetup
 from ccwf.protocol.messages import View
 from ccwf.protocol.order import Order
+from ccwf.protocol.policy import SiteRules
 from ccwf.site.admission import Admission
+from ccwf.site.approval.approvals import Approvals
+from ccwf.site.approval.intake import Intake
 from ccwf.site.job_records import SiteJobRecords
 from ccwf.trust.certificates import Authority
 
@@ -26,11 +29,15 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 @pytest.fixture
 def admission(tmp_path):
     setup = SiteSetup(server="", server_key=b"")
+    records = SiteJobRecords(tmp_path.joinpath)
+    approvals = Approvals(tmp_path, records)
     return Admission(
         PROJECT.issue("site", "a"),
-        settings=SiteSettings,
+        settings=lambda: SiteSettings(policy=SiteRules(code="any")),
         setup=setup,
-        records=SiteJobRecords(tmp_path.joinpath),
+        records=records,
+        approvals=approvals,
+        intake=Intake(approvals, None, None, None),
         read_bundle=None,
         environment={},
     )

@@ -231,7 +231,7 @@ class Federation:
                 self.network.control(site, "server", self._to_server, site, encode(envelope))
 
         host = types.SimpleNamespace(
-            accept=accept, enter=enter, finish=lambda job, order: self._finished[site].add(order)
+            accept=accept, enter=enter, finish=lambda job, order, status: self._finished[site].add(order)
         )
         gate = ControlGate(site, self._record_of(site), knows=lambda job: True)
         machine.end = RunningJobs(site, host, gate, transmit, machine.spawn)

@@ -154,7 +154,7 @@ def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:
         session.output.answer({"job_id": job, "waiting_for": {}}, f"{verb} job {job}")
         return
     text = f"{verb} job {job}{' on simulated sites' if info.simulated else ''}"
-    text += f"; it {render.waiting(info.waiting_for)}." if info.waiting_for else ""
+    text += f"; it {jobs.waiting(info.waiting_for)}." if info.waiting_for else ""
     session.output.answer(
         {"job_id": job, "waiting_for": info.waiting_for} | _if_simulated(info.simulated), printable(text)
     )

@@ -8,17 +8,13 @@ from typing import Any, TypeAlias
 
 from ...console.tables import table
 from ...console.text import label, printable
-from ...errors import listing
 from ...report.text import counted, duration
+from ..jobs import waiting
 
 Facts: TypeAlias = Mapping[str, Any]
 """A job, site, machine or link as the plain values that `Admin` returns."""
 SHORT_ID = 8  # characters of a job's id in a table
 _MINUTE = "%Y-%m-%d %H:%M"
-
-
-def waiting(reasons: Mapping[str, str]) -> str:
-    return f"waits for {listing([f'{site} ({why})' for site, why in reasons.items()])}"
 
 
 def why(job: Facts) -> str:
@@ -40,7 +36,11 @@ def job_list(jobs: Sequence[Facts]) -> str:
         (job["job_id"][:SHORT_ID], job["job_name"], status(job), _when(job["submit_time"], _MINUTE), _span(job))
         for job in jobs
     ]
-    notes = [f"{job['job_id'][:SHORT_ID]} {label(note, 300)}" for job in jobs if (note := why(job) or _running(job))]
+    notes = [
+        f"{job['job_id'][:SHORT_ID]} {label(note, 300 if job['status'] != 'SUBMITTED' else 1000)}"
+        for job in jobs
+        if (note := why(job) or _running(job))
+    ]
     return _blocks(table(["job", "name", "status", "submitted", "took"], rows), "\n".join(notes))
 
 

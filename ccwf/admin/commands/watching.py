@@ -30,7 +30,7 @@ def watch(session: AdminSession, prefix: str, stream: TextIO) -> bool:
             if output.as_json:
                 output.answer({"type": "Queued", "job_id": info.job_id, "waiting_for": reasons})
             else:
-                output.show(printable(f"Job {info.job_name} is queued: it {render.waiting(reasons)}."), stream)
+                output.show(printable(f"Job {info.job_name} is queued: it {jobs.waiting(reasons)}."), stream)
         with _progress(output, stream, session.plain_progress) as show:
             for event in jobs.events(session.connection, info.job_id):
                 recorder.add(event)

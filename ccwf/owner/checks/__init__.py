@@ -8,9 +8,12 @@ from ...console.text import printable
 from ..session import OwnerSession
 from .executor import check_executor
 from .machine import check_data, check_disk, check_gpus
+from .route import check_daemon, check_server
 from .verdict import Check
 
 CHECKS: tuple[Check, ...] = (
+    check_daemon,
+    check_server,
     check_data,
     check_disk,
     check_gpus,

@@ -19,6 +19,7 @@ from ..connections import Connections
 from ..federated_run import FederatedRun
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
+from .offers import Offers
 from .scheduler import schedule
 
 SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
@@ -33,9 +34,12 @@ class RealSites:
 
     simulated = 0
 
-    def __init__(self, identity: Identity, connections: Connections, store: Store, models: LocalModels) -> None:
+    def __init__(
+        self, identity: Identity, connections: Connections, offers: Offers, store: Store, models: LocalModels
+    ) -> None:
         self._identity = identity
         self._connections = connections
+        self._offers = offers
         self._store = store
         self._models = models
         self.runs: dict[str, FederatedRun] = {}
@@ -74,7 +78,7 @@ class RealSites:
             raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
 
     def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
-        return schedule(queue, running, self._connections.capacity)
+        return schedule(queue, running, self._connections.capacity, self._offers.obstacle)
 
     def open_run(self, job: StoredJob, journal: Journal) -> Run:
         connections = self._connections

@@ -1,0 +1,95 @@
+"""A site's decisions, waiting jobs and bundles together, as the daemon and the owner's console both consult them."""
+
+import hashlib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ...codec import decode
+from ...errors import Error, NotAuthorized
+from ...job.bundle import Bundle, pack, read_files
+from ...job.folder import MAX_BYTES
+from ...kit.settings import SiteSettings
+from ...protocol.order import Order
+from ...trust.certificates import Signer
+from ..job_records import BUNDLE, FIRST_RELEASE, SiteJobRecords
+from .contents import Contents, contents_of
+from .decisions import Decisions
+from .ruling import Case, Ruling, rule_on
+from .terms import terms_of
+from .waiting_jobs import WaitingJobs
+
+
+class Approvals:
+    """What a site knows of its owner's will. It gathers the `Case` of a job from the disk, and has it ruled on."""
+
+    def __init__(self, state: Path, records: SiteJobRecords, *, simulated: bool = False) -> None:
+        self.decisions = Decisions(state)
+        self.waiting = WaitingJobs(state)
+        self.simulated = simulated
+        """Whether the site is part of a simulation, and so approves everything."""
+        self._records = records
+        self._contents: dict[str, Contents] = {}  # of the latest few jobs, since a bundle may be large
+
+    def ruling(self, order: Order, submitter: Signer, settings: SiteSettings) -> Ruling:
+        """Whether the job may run, as things are now. Raises NotAuthorized if it is refused."""
+        if self.simulated:
+            return Ruling.APPROVED
+        self._require_same_job(order)
+        terms = terms_of(order, submitter, settings.data_for(order.name))
+        case = Case(
+            order=order,
+            terms=terms,
+            code=settings.policy.code,
+            confines=settings.confines,
+            on_job=self.decisions.on_job(order.job),
+            on_terms=self.decisions.on_terms(terms),
+            accepted_by_first_release=self._is_from_first_release(order.job),
+            contents=partial(self.contents, order),
+        )
+        return rule_on(case)
+
+    def bundle(self, order: Order) -> bytes | None:
+        """The job's files, from any copy at this site that has the hash which the submitter signed."""
+        directory = self._records.directory_of(order.job)
+        copies = (directory / BUNDLE, self.waiting.bundle_path(order.bundle), self.decisions.bundle_path(order.name))
+        for path in copies:
+            with suppress(OSError):
+                data = path.read_bytes()
+                if hashlib.sha256(data).hexdigest() == order.bundle:
+                    return data
+        if self._is_from_first_release(order.job):  # which kept a job's files only unpacked
+            with suppress(OSError, Error, RecursionError, UnicodeError):
+                if (repacked := _repack(directory / "code")).digest == order.bundle:
+                    return repacked.data
+        return None
+
+    def contents(self, order: Order) -> Contents | None:
+        """What the job brings, or None if its files are not here."""
+        key = repr((order.bundle, order.overrides))
+        if key not in self._contents:
+            if (bundle := self.bundle(order)) is None:
+                return None
+            if len(self._contents) >= 16:
+                self._contents.clear()
+            self._contents[key] = contents_of(bundle, order.overrides)
+        return self._contents[key]
+
+    def _is_from_first_release(self, job: str) -> bool:
+        record = self._records.get(job)
+        return record is not None and record.release == FIRST_RELEASE
+
+    def _require_same_job(self, order: Order) -> None:
+        """Refuse an order under the id of another that the owner may have read. Only random ids make that possible."""
+        for known in (self.decisions.reviewed(order.job), self.waiting.get(order.job)):
+            if known is not None and not decode(known.order.statement, Order).same_job(order):
+                raise NotAuthorized("this id was used for other code or settings")
+
+
+def _repack(code: Path) -> Bundle:
+    """Pack the folder that a bundle was unpacked into. That gives the bundle again unless the job has written there."""
+    paths = (path for path in code.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
+    files = {path.relative_to(code).as_posix(): path.stat() for path in paths}
+    if sum(status.st_size for status in files.values()) > MAX_BYTES:
+        raise Error(f"{code} holds more than a bundle can.")
+    return pack(read_files(code, files))

@@ -1,0 +1,89 @@
+"""Running a job that the server has deployed at a site, once the site may."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ...errors import Error
+from ...process.launch import Launcher
+from ...protocol.events import Warned
+from ...protocol.messages import Activity, Configure, Died, Down, FromJobProcess, View
+from ...protocol.requests import Readiness
+from ...trust.certificates import Signed
+from .ruling import StoppedByOwner
+from .signals import marked_running
+
+
+@dataclass(frozen=True)
+class AdmittedJob:
+    """The runner of a job that may run. While it does, the owner's console can see that."""
+
+    launcher: Launcher
+
+    @property
+    def card(self) -> Signed:
+        return self.launcher.card
+
+    async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        with ExitStack() as stack:
+            try:
+                if self.launcher.site.deployed:
+                    stack.enter_context(marked_running(self.launcher.directory))
+            except OSError as error:
+                return Died(f"cannot run the job: {error.strerror}")
+            return await self.launcher.run_process(inbox, tell)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldJob:
+    """The runner of a job that was deployed before it may run here. It starts no process until it may.
+
+    A tolerant job starts without the sites that have not approved it, and they join it when they do. A running job
+    also comes to this if its site restarts under a stricter policy.
+    """
+
+    site: str
+    card: Signed
+    admit: Callable[[Sequence[View]], AdmittedJob | Readiness]
+    """Accepts the job with the views that have come so far, or says what it waits for, or raises a refusal."""
+    changed: Callable[[], Awaitable[None]]
+    """Returns when `admit` may have another answer."""
+
+    async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        held: list[Down] = []
+        warned = False
+
+        async def hold_messages() -> None:
+            while True:
+                held.append(message := await inbox.get())
+                if isinstance(message, Configure):
+                    tell(Activity(0, "waiting for its owner", None, working=False))
+
+        holding = asyncio.create_task(hold_messages())
+        try:
+            while True:
+                while not inbox.empty():
+                    held.append(inbox.get_nowait())
+                answer = self.admit([message for message in held if isinstance(message, View)])
+                if isinstance(answer, AdmittedJob):
+                    break
+                if answer.state == "waiting" and not warned:
+                    warned = True
+                    tell(Warned(self.site, "", None, f"{self.site} takes no part while it waits ({answer.reason})"))
+                await self.changed()
+        except Error as error:
+            return refusal(error)
+        finally:
+            holding.cancel()
+        tell(Activity(0, "loading the job", None, working=True))
+        for message in held:
+            inbox.put_nowait(message)
+        return await answer.run_process(inbox, tell)
+
+
+def refusal(error: Error) -> Died:
+    """How the server is told that this site will not run a job, or not go on with it."""
+    if isinstance(error, StoppedByOwner):
+        return Died(str(error), refused=True, by_owner=True)
+    return Died(f"it refused the job: {error}", refused=True)

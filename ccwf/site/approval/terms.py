@@ -1,0 +1,41 @@
+"""What an approval covers. Jobs with the same terms need only one, so that a sweep over numbers asks once."""
+
+import hashlib
+import json
+
+from ...protocol.order import Order
+from ...protocol.policy import is_number_or_boolean
+from ...trust.certificates import Signer
+
+_PRIVACY_SETTINGS = ("private_p2p",)  # booleans and numbers that no approval leaves open, by the last part of their key
+
+
+def fixed_overrides(order: Order) -> dict[str, str]:
+    """The overrides that belong to the job's terms: all but those that put a number or boolean in the place of one."""
+    if not order.overrides.keys() >= set(order.beyond_numbers):
+        return order.overrides  # an integration knows a key by another name, so which one is meant is unknown here
+    declared = set(order.beyond_numbers)
+    return {
+        key: text
+        for key, text in order.overrides.items()
+        if key in declared or not is_number_or_boolean(text) or key.rpartition(".")[2] in _PRIVACY_SETTINGS
+    }
+
+
+def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
+    """The digest of the job's terms. `data` is the path that the site would give it.
+
+    The starting model is named by the bundle or by a fixed override. Stored approvals are found by this digest, so it
+    must not change. Empty terms are left out, so that a later release can add some.
+    """
+    terms = {
+        "bundle": order.bundle,
+        "name": order.name,
+        "submitter": [submitter.name, submitter.org],
+        "sites": sorted(order.sites),
+        "data": data,
+        "overrides": list(fixed_overrides(order).items()),
+        "beyond_numbers": sorted(order.beyond_numbers),
+    }
+    given = {name: value for name, value in terms.items() if value}
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,74 @@
+"""The jobs that the server has offered to a site and that have not started there, in the folder `waiting/`.
+
+    <bundle's hash>/<id>.json  a job's order
+    <bundle's hash>/bundle     the files of the jobs beside it, packed, so that nothing can import them
+
+Anyone who may submit can put files here, so their number and size are bounded.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ...kit.files import KitDocument, load, store
+from ...protocol.order import Order
+from ...trust.certificates import Signed, Signer
+from ..job_records import BUNDLE
+
+WAITING = "waiting"
+MAX_WAITING = 1000  # jobs
+MAX_WAITING_BYTES = 2 * 2**30  # of their orders and bundles together
+
+
+class WaitingJob(KitDocument, frozen=True, kw_only=True):
+    """A job that the server has offered, and whose signatures the site has checked."""
+
+    order: Signed
+    submitter: Signer
+    time: float
+    """When it was offered."""
+
+
+class WaitingJobs:
+    """The folder `waiting/` of one site. The daemon writes it, and the owner's console reads it."""
+
+    def __init__(self, state: Path) -> None:
+        self._folder = state / WAITING
+
+    def ids(self, bundle: str = "*") -> list[str]:
+        """The ids of all waiting jobs, or of those with that bundle."""
+        return [path.stem for path in self._folder.glob(f"{bundle}/*.json")]
+
+    def get(self, job: str) -> WaitingJob | None:
+        path = self._path_of(job)
+        return None if path is None else load(path, WaitingJob, "Remove it: the server will offer the job again.")
+
+    def has(self, job: str) -> bool:
+        return self._path_of(job) is not None
+
+    def bundle_path(self, bundle: str) -> Path:
+        return self._folder / bundle / BUNDLE
+
+    def bytes_used(self) -> int:
+        total = 0
+        for path in self._folder.glob("*/*"):
+            with suppress(OSError):
+                total += path.stat().st_size
+        return total
+
+    def put(self, order: Order, job: WaitingJob) -> None:
+        store(self._folder / order.bundle / f"{order.job}.json", job)
+
+    def remove(self, job: str) -> bool:
+        """Remove the job, and its bundle unless another waits with it. Returns whether the job was here."""
+        if (path := self._path_of(job)) is None:
+            return False
+        with suppress(OSError):
+            path.unlink()
+        if not self.ids(path.parent.name):
+            shutil.rmtree(path.parent, ignore_errors=True)
+        return True
+
+    def _path_of(self, job: str) -> Path | None:
+        return next((path for path in self._folder.glob(f"*/{job}.json") if os.path.lexists(path)), None)
