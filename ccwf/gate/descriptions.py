@@ -24,6 +24,8 @@ _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes
     Piece: "a part of it",
     TableShape: "how a table has its columns",
     requests.Present: "its release and max_jobs",
+    requests.Reconsider: "that a waiting job be offered again",
+    requests.Offer: "whether it takes a job, with the owner's reason if not",
     requests.ReadBundle: "for the job's code",
     requests.ReadCheckpoint: "for a checkpoint",
     requests.GetLog: "the end of the job's log",
