@@ -32,8 +32,6 @@ def transfer_seconds(scratch):
             hospitals.start_site(site).says("is connected")
         submitted = hospitals.as_admin("submit", job, "--kit", hospitals.kits / "boss")
         followed = hospitals.console(f"watch_job {re.search('[0-9a-f-]{36}', submitted.out)[0]}")
-        for site in BEHIND_PROXY:
-            hospitals.stop(site)
     rounds = [event for event in map(json.loads, followed.out.splitlines()) if event["type"] == "RoundFinished"]
     return [event["record"]["contributors"]["south"]["seconds"]["transfer"] for event in rounds]
 

@@ -64,6 +64,13 @@ class Hospitals(ExitStack):
             on_failure.pop_all()
         return self
 
+    def __exit__(self, *exception):
+        try:
+            for name in list(self.running):  # if it were killed, nginx's master could replace a worker meanwhile
+                self.stop(name)
+        finally:
+            super().__exit__(*exception)
+
     def inside(self, space):
         """The arguments of `ip` that run a command in a namespace."""
         return ["netns", "exec", f"{self._prefix}-{space}"]
