@@ -156,11 +156,11 @@ def _strays(group: int) -> list[psutil.Process]:
         with suppress(OSError):
             if os.getpgid(pid) == group:
                 members.add(pid)
-    found: list[psutil.Process] = []
+    # Each member is asked, and not only the topmost: a leader that is dying may lose its children at any moment.
+    found: set[psutil.Process] = set()
     for pid in members:
         with suppress(psutil.Error):
-            if (member := psutil.Process(pid)).ppid() not in members:
-                found += member.children(recursive=True)
+            found.update(psutil.Process(pid).children(recursive=True))
     return [process for process in found if process.pid not in members]
 
 
