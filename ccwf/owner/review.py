@@ -211,7 +211,9 @@ class Review:
             return
         yield f"Compared with job {earlier.id[:SHORT_ID]}, the last approved one of this name:"
         for title, (old, new) in terms.items():
-            yield escaped(f"{title}: was {'none' if old is None else old}, is {'none' if new is None else new}")
+            yield escaped(
+                f"{title}: was {'not given' if old is None else old}, is {'not given' if new is None else new}"
+            )
         if self._earlier_files is None:
             yield "The files cannot be compared, since those of one job are not here."
         elif not self._changed_files:

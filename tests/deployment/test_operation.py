@@ -76,6 +76,7 @@ def test_a_site_is_added_and_removed_with_no_restart(cluster, boss, tmp_path):
     cluster.provision()
     assert (cluster.kits / "north" / "kit.json").read_bytes() == before
     cluster.start("east")
+    cluster.configure("east", policy={"code": "any"})
     assert boss.wait_for_job(boss.submit_job(write_job(tmp_path, sites=["north", "east"]))).status == COMPLETED
     cluster.participants.pop()
     cluster.provision()

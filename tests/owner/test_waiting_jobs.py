@@ -53,7 +53,7 @@ def ending(lead, job):
 
 def test_a_job_waits_through_restarts_with_nothing_of_it_run_and_one_approval_serves_a_sweep(cluster, lead, tmp_path):
     folder = write_job(tmp_path, LEAVES_A_MARK, params={"lr": 0.1, "note": None}, sites=PAIR)
-    job = lead.submit_job(folder)
+    job = lead.submit_job(folder, {"note": 1})  # which is more than a number in the place of one
     command = f"approval by its owner, with: ccwf owner KIT -c 'approve_job {job[:8]}'"
     assert waiting_for(lead, job) == {"south": command}
     assert command in ccwf("admin", cluster.kits / "lead", "-c", "list_jobs").stdout
@@ -73,8 +73,8 @@ def test_a_job_waits_through_restarts_with_nothing_of_it_run_and_one_approval_se
     assert (shown["status"], shown["outcome"], len(shown["files"])) == ("finished", COMPLETED, 3)
     assert shown["log"]
 
-    assert lead.wait_for_job(lead.submit_job(folder, {"lr": 0.2}), PATIENCE).status == COMPLETED
-    beyond_numbers = lead.submit_job(folder, {"note": 1})
+    assert lead.wait_for_job(lead.submit_job(folder, {"lr": 0.2, "note": 1}), PATIENCE).status == COMPLETED
+    beyond_numbers = lead.submit_job(folder, {"note": 2})
     assert "approve_job" in waiting_for(lead, beyond_numbers)["south"]
     lead.abort_job(beyond_numbers)
 

@@ -18,6 +18,13 @@ def plan(private=True, on_server=False):
     return SimpleNamespace(name="swarm", members={"a", "b"}, private=private, on_server=on_server)
 
 
+def test_an_approval_lets_only_the_overrides_that_it_names_replace_more_than_a_number():
+    job = AS_APPROVED | {"overrides": {"path": "text", "columns": 0}, "replaced": ("path", "columns")}
+    check_approved_code(APPROVED, **job, approved=("path", "columns"))
+    with pytest.raises(NotAuthorized, match="and columns is none"):
+        check_approved_code(APPROVED, **job, approved=("path",))
+
+
 def test_the_rules_docstring_names_every_rule_and_every_check():
     rows = re.findall(r"^ *\| (\w*) *\| `(\w+)`", SiteRules.__doc__, re.MULTILINE)
     assert {rule for rule, _ in rows if rule} == set(SiteRules.__struct_fields__)

@@ -250,6 +250,15 @@ def test_an_abort_ends_every_participant_at_any_stage(stage):
     assert flow.failure().status == Status.ABORTED
 
 
+def test_an_owners_word_aborts_a_strict_job_and_only_takes_the_site_from_a_tolerant_one():
+    rejection = Received("b", Died("its owner rejected the job", refused=True, by_owner=True))
+    strict = Flow().running()
+    strict.handle(rejection)
+    assert (strict.failure().status, strict.failure().site) == (Status.ABORTED, "b")
+    commands = Flow(min_clients=2).handle(rejection)  # before the job has begun, when a policy's refusal would end it
+    assert [command.kind for command in commands if isinstance(command, Note)] == ["site_lost"]
+
+
 def test_refusing_the_end_fails_the_job():
     assert "refused to end" in Flow().ending().answer(End, "b", error="busy").failure().message
 

@@ -8,6 +8,7 @@ Anyone who may submit can put files here, so their number and size are bounded.
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,9 +37,9 @@ class WaitingJobs:
     def __init__(self, state: Path) -> None:
         self._folder = state / WAITING
 
-    def ids(self, bundle: str = "*") -> list[str]:
+    def ids(self, bundle: str | None = None) -> list[str]:
         """The ids of all waiting jobs, or of those with that bundle."""
-        return [path.stem for path in self._folder.glob(f"{bundle}/*.json")]
+        return [entry.name.removesuffix(".json") for entry in self._files(bundle) if entry.name.endswith(".json")]
 
     def get(self, job: str) -> WaitingJob | None:
         path = self._path_of(job)
@@ -52,9 +53,9 @@ class WaitingJobs:
 
     def bytes_used(self) -> int:
         total = 0
-        for path in self._folder.glob("*/*"):
+        for entry in self._files(None):
             with suppress(OSError):
-                total += path.stat().st_size
+                total += entry.stat().st_size
         return total
 
     def put(self, order: Order, job: WaitingJob) -> None:
@@ -71,4 +72,19 @@ class WaitingJobs:
         return True
 
     def _path_of(self, job: str) -> Path | None:
-        return next((path for path in self._folder.glob(f"*/{job}.json") if os.path.lexists(path)), None)
+        paths = (f"{folder.path}/{job}.json" for folder in _entries(self._folder))
+        return next(map(Path, filter(os.path.lexists, paths)), None)
+
+    def _files(self, bundle: str | None) -> Iterator[os.DirEntry[str]]:
+        for folder in _entries(self._folder):
+            if bundle in (None, folder.name):
+                yield from _entries(folder.path)
+
+
+def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """The folder's entries, or none if it has gone. Each offer lists them, and `Path.glob` would be slower."""
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []

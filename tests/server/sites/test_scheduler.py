@@ -25,6 +25,14 @@ def test_a_tolerant_job_starts_with_its_quorum_and_keeps_a_place_at_every_site()
     assert waits == {"1": {}, "2": {"c": "busy with 2 other jobs"}}
 
 
+def test_a_job_takes_no_place_at_a_site_whose_owner_has_not_approved_it():
+    def obstacle(job, site):
+        return "approval" if site == "c" and job in ("0", "1") else None
+
+    waits = schedule([order("1", "cd"), order("2", "cd")], [order("0", "abc", 2)], lambda site: 1, obstacle)
+    assert waits == {"1": {"c": "approval"}, "2": {}}
+
+
 def test_checks_of_links_run_beside_jobs_but_one_at_a_time():
     first, second = (order(job, "ab", bundle=links.BUNDLE.digest) for job in "12")
     assert schedule([first, second], [order("0", "ab")], lambda site: 1)["1"] == {}
