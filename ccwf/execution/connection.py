@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +22,8 @@ _LAST_NOTES = 0.1  # seconds to read what a process has sent before it exited
 class CallConnection(Generic[Reply]):
     """The client of a `CallServer`. It sends one request at a time, and never makes the loop wait for that process.
 
-    A thread reads what comes back, and calls `on_note` itself. `directory` is where large models are received.
+    The loop itself reads a small message, which saves a switch of threads. A thread reads one that has not arrived
+    whole, and `directory` is where it receives a large model.
     """
 
     def __init__(
@@ -34,7 +36,9 @@ class CallConnection(Generic[Reply]):
         self._socket = end
         self._socket.setblocking(True)
         widen_buffer(end)
-        self._message_type = FromExecutor[reply_type]  # type: ignore[valid-type]
+        self._reading_end = end.dup()  # the loop must not watch a descriptor that its owner may close at any time
+        self._reader = SocketReader(self._reading_end)
+        self._read_message = partial(read_with_models, kind=FromExecutor[reply_type])  # type: ignore[valid-type]
         self._on_note = on_note
         self._directory = directory
         self._loop = asyncio.get_running_loop()
@@ -43,7 +47,7 @@ class CallConnection(Generic[Reply]):
         """Held until its reply has come, so that the descriptors of its models stay open until they are sent."""
         self._reply: asyncio.Future[Reply | None] | None = None
         self._ended = asyncio.Event()
-        threading.Thread(target=self._read, name="ccwf-calls", daemon=True).start()
+        self._loop.add_reader(self._reading_end, self._on_readable)
 
     @property
     def busy(self) -> bool:
@@ -86,33 +90,58 @@ class CallConnection(Generic[Reply]):
 
     def _shut_down(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._reading_end.shutdown(socket.SHUT_RDWR)
 
     def _send(self, encoded: Encoded) -> None:
         first, *rest = encoded.parts
-        with suppress(OSError):  # the process is gone, which the reading thread notices
+        with suppress(OSError):  # the process is gone, which the reading side notices
             sent = socket.send_fds(self._socket, [first], encoded.descriptors) if encoded.descriptors else 0
             for part in filter(len, (memoryview(first)[sent:], *rest)):
                 self._socket.sendall(part)
 
-    def _read(self) -> None:
-        fill = SocketReader(self._socket).fill
+    def _on_readable(self) -> None:
         try:
-            while True:
-                self._pass_on(read_with_models(fill, self._message_type, directory=self._directory))
-        except (EOFError, OSError):
-            pass
+            self._reader.receive_waiting()
+        except (EOFError, OSError) as error:
+            self._end(error)
+            return
+        self._take_buffered_messages()
+
+    def _take_buffered_messages(self) -> None:
+        """Pass on the messages that have arrived whole, and leave one that has only begun to a thread."""
+        try:
+            while self._reader.has_bytes:
+                if (message := self._reader.read_if_whole(self._read_message)) is None:
+                    self._loop.remove_reader(self._reading_end)
+                    threading.Thread(target=self._wait_for_message, name="ccwf-calls", daemon=True).start()
+                    return
+                self._pass_on(message)
         except Exception as error:
-            log.error("cannot read what the executor's process sent: %s", error)
-        self._shut_down()
+            self._end(error)
+
+    def _wait_for_message(self) -> None:
+        """Read the rest of one message, in a thread, and hand the socket back to the loop."""
+        try:
+            then = partial(self._go_on_after, self._read_message(self._reader.fill, directory=self._directory))
+        except Exception as error:
+            then = partial(self._end, error)
         with suppress(RuntimeError):  # the loop is closed
-            self._loop.call_soon_threadsafe(self._end)
+            self._loop.call_soon_threadsafe(then)
+
+    def _go_on_after(self, message: FromExecutor[Any]) -> None:
+        try:
+            self._pass_on(message)
+        except Exception as error:
+            self._end(error)
+            return
+        self._loop.add_reader(self._reading_end, self._on_readable)
+        self._take_buffered_messages()
 
     def _pass_on(self, message: FromExecutor[Any]) -> None:
         if message.note is not None:
             self._on_note(message.note)
         else:
-            self._loop.call_soon_threadsafe(self._finish_request, message.reply)
+            self._finish_request(message.reply)
 
     def _finish_request(self, reply: Reply | None) -> None:
         if self._reply is None:
@@ -123,6 +152,11 @@ class CallConnection(Generic[Reply]):
         self._request = None
         self._turn.release()
 
-    def _end(self) -> None:
+    def _end(self, cause: Exception) -> None:
+        if not isinstance(cause, EOFError | OSError):
+            log.error("cannot read what the executor's process sent: %s", cause)
+        self._loop.remove_reader(self._reading_end)
+        self._shut_down()
+        self._reading_end.close()
         self._ended.set()
         self._finish_request(None)

@@ -40,6 +40,10 @@ class Flattener:
             return value
         if depth > MAX_DEPTH:
             raise self._fault(path[:80], f"is nested more than {MAX_DEPTH} deep, or holds itself")
+        if kind in (list, tuple):  # the commonest kinds come first, since every message passes here
+            return [_TAGS[kind], *self._items(value, path, depth)]
+        if kind is dict:
+            return [_TAGS[kind], *self._pairs(value, path, depth)]
         if isinstance(value, np.str_):
             return str(value)
         if isinstance(value, np.ndarray | np.generic) or is_torch(value):
@@ -115,6 +119,10 @@ class Builder:
         if depth > MAX_DEPTH:
             raise ValueError("nested too deep")
         match node:
+            case [str(tag), *nodes] if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](self._items(nodes, depth))
+            case [str(tag), *nodes] if tag in _MAPPINGS:
+                return _MAPPINGS[tag](self._pairs(nodes, depth))
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["array", str(key)]:
@@ -140,10 +148,6 @@ class Builder:
                     raise ValueError("unknown device") from None
             case ["torch size", *lengths]:
                 return import_torch().Size(lengths)
-            case [str(tag), *nodes] if tag in _COLLECTIONS:
-                return _COLLECTIONS[tag](self._items(nodes, depth))
-            case [str(tag), *nodes] if tag in _MAPPINGS:
-                return _MAPPINGS[tag](self._pairs(nodes, depth))
         return self.build_other(node)
 
     def build_other(self, node: Any) -> Any:

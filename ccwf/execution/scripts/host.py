@@ -82,8 +82,9 @@ class ScriptHost:
     def release(self) -> None:
         """Let the script go on from its `send`. The weights of its last answer are no longer read."""
         with self._changed:
-            self._holding = False
-            self._changed.notify_all()
+            if self._holding:
+                self._holding = False
+                self._changed.notify_all()
 
     def settle(self) -> None:
         """After an answer, wait for what else belongs to its task: the script's state, or the end of its process."""

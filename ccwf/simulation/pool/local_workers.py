@@ -33,11 +33,9 @@ async def local_workers(
 async def _open(
     setup: WorkerSetup, environment: Mapping[str, str], on_logged: Callable[[FromCode], None]
 ) -> AsyncIterator[Slot]:
-    loop = asyncio.get_running_loop()
-
     def on_note(note: FromCode | LogLine) -> None:
         if not isinstance(note, LogLine):  # a worker writes its log entries to the sites' logs itself
-            loop.call_soon_threadsafe(on_logged, note)
+            on_logged(note)
 
     async def run(batch: Batch) -> list[TaskResult]:
         child.patience = BUSY_PATIENCE
