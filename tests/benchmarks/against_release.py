@@ -18,6 +18,8 @@ from tests.benchmarks.measure import duration, table
 from tests.benchmarks.workload import write_numpy_job
 from tests.end_to_end.harness import CCWF
 
+TINY_ROUNDS = 100  # a few rounds of 10 ms are too short a sample to compare within 15%
+
 
 def command_seconds(arguments, ccwf):
     began = time.perf_counter()
@@ -26,7 +28,8 @@ def command_seconds(arguments, ccwf):
 
 
 def round_seconds(scratch, mib, ccwf):
-    return speed.run(scratch, "ccwf", "swarm", mib, ccwf=ccwf).round_seconds
+    rounds = TINY_ROUNDS if mib == speed.TINY else speed.ROUNDS
+    return speed.run(scratch, "ccwf", "swarm", mib, ccwf=ccwf, rounds=rounds).round_seconds
 
 
 def peak_mib(scratch, ccwf):

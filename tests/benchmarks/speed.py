@@ -30,15 +30,15 @@ AS_OURS = [
 ]
 
 
-def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False, ccwf=CCWF):
+def run(scratch, engine, workflow, mib, *flags, tuned=False, memory=False, ccwf=CCWF, rounds=ROUNDS):
     notes, workspace = scratch / "notes", scratch / "workspace"
-    job = write_nvflare_job(scratch / "job", notes, workflow, mib, ROUNDS, SITES, tuned)
+    job = write_nvflare_job(scratch / "job", notes, workflow, mib, rounds, SITES, tuned)
     command = [ccwf, "simulate"] if engine == "ccwf" else [nvflare_env.ensure() / "bin" / "nvflare", "simulator"]
     flags = flags if engine == "ccwf" else ("-t", SITES)
-    expected = {"notes": notes, "rounds": ROUNDS, "growth": growth(workflow, SITES)}
+    expected = {"notes": notes, "rounds": rounds, "growth": growth(workflow, SITES)}
     command = [*(["env", *AS_OURS] if tuned else []), *command, job, "-w", workspace, "-n", SITES, *flags]
     found = measure(*command, memory=memory, cwd=scratch, **expected)
-    check_model(last_model(workspace), ROUNDS * expected["growth"])
+    check_model(last_model(workspace), rounds * expected["growth"])
     shutil.rmtree(workspace)
     print(f"{engine} {workflow} {mib:g} MiB{' tuned' * tuned} {' '.join(map(str, flags))}: {found}", file=sys.stderr)
     return found
