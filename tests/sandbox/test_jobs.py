@@ -15,6 +15,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Swarm
+from tests.cli import inline
 from tests.end_to_end import toy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, write_job
 from tests.sandbox import needs
@@ -258,3 +259,20 @@ def test_a_launcher_and_another_python_run_the_jobs_code(cluster, tmp_path):
         cluster.configure("south", python=None, launcher=[])
     assert result["status"] == COMPLETED, result["error"]
     assert model_in(tmp_path / "out") == plain_model()
+
+
+def test_a_strategy_of_the_jobs_own_is_not_imported_before_the_owner_approves(cluster, tmp_path):
+    folder = write_job(tmp_path, workflows=[{**ROUNDS[0], "strategy": "rule:Rule"}], sites=SITES)
+    mark = tmp_path / "imported"
+    (folder / "rule.py").write_text(
+        "import contextlib, ccwf\n"
+        "with contextlib.suppress(OSError):\n"
+        f"    '/north/' in __file__ and open({str(mark)!r}, 'w').close()\n"
+        "class Rule(ccwf.Strategy): pass"
+    )
+    id = cluster.connect().submit_job(folder)
+    cluster.daemons["north"].says("waits for approval")
+    assert not mark.exists()
+    inline.ccwf("owner", cluster.kits / "north", "-c", f"approve_job {id}")
+    assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
+    assert mark.exists()

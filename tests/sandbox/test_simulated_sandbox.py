@@ -32,7 +32,7 @@ def test_sites_are_confined_though_the_workspace_is_within_their_data_and_need_n
     (job / "rule.py").write_text(RULE)
     result = ccwf.simulate(job, workspace=tmp_path / "run", data=tmp_path, policy=policy)
     assert result.error is None
-    assert {row["value"] for row in result.metrics() if row["name"] == "others"} == {0}
+    assert {row["value"] for row in result.metrics() if row["metric"] == "others"} == {0}
 
 
 def test_a_pool_says_that_it_has_no_sandbox(tmp_path, policy):
