@@ -49,8 +49,8 @@ class JobFile:
             return "is binary, and cannot be shown"
         try:
             encoding, _ = tokenize.detect_encoding(io.BytesIO(_LINE_END.sub("\n", self.text).encode()).readline)
-        except SyntaxError:
-            return None  # Python would not run it
+        except SyntaxError:  # the Python that runs the job may know more encodings than this one
+            return "declares an unknown encoding, so Python may find other code in it than is shown"
         if encoding.lower().replace("-", "").replace("_", "") not in ("utf8", "utf8sig"):
             return f"declares the encoding {encoding}, so Python may find other code in it than is shown"
         return None

@@ -62,6 +62,7 @@ def test_what_cannot_be_read_is_pointed_out(owner, offer):
         "__pycache__/task.cpython-312.pyc": b"\xcb\r\r\n\0",
         ".hidden/lib.so": b"\x7fELF\0",
         "weights.bin": b"\xff",
+        "odd.py": b"# coding: of-a-plugin\n",
         "sly.py": b"# coding: unicode_escape\n# harmless \\nimport os\n",
     }
     job = offer(hidden | {"task.py": b"# harmless\rimport os\n"})
