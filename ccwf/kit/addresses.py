@@ -39,12 +39,12 @@ def address_fault(address: str, *, local: bool) -> str | None:
 
 
 def is_websocket(address: str) -> bool:
-    return address.startswith("wss://")
+    return address.lower().startswith("wss://")
 
 
 def server_fault(address: str) -> str | None:
     """As `address_fault`, for the address by which a site or an admin dials the server, which may be of either kind."""
-    if "://" in address and not is_websocket(address):
+    if "/" in address and not is_websocket(address):
         return "must be host:port, or a wss:// address such as wss://hub.example.org/ccwf."
     return websocket_fault(address) if is_websocket(address) else address_fault(address, local=False)
 
@@ -53,7 +53,7 @@ def websocket_fault(address: str) -> str | None:
     """As `address_fault`, for wss://host[:port][/path]."""
     if "@" in address:  # what comes before it is not quoted
         return "must not hold a user or password. Those of a proxy go into HTTPS_PROXY."
-    parts = re.fullmatch(r"wss://(\[[^/]*:[^/]*\]|[^/:]+)(?::([0-9]+))?(/[\w.~%/-]*)?", address, re.ASCII)
+    parts = re.fullmatch(r"wss://(\[[^/]*:[^/]*\]|[^/:]+)(?::([0-9]+))?(/[\w.~%/-]*)?", address, re.ASCII | re.I)
     if not parts or not is_host(parts[1]) or len(address) > 1000:
         return f"must look like wss://hub.example.org/ccwf or wss://hub.example.org:8443, not {address!r:.80}."
     if parts[2] is not None and not 1 <= int(parts[2]) <= 65535:

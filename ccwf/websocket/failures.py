@@ -52,6 +52,9 @@ def _reason(error: Exception, proxy: Proxy | None) -> str:
         case ssl.SSLCertVerificationError():
             reason = _CERTIFICATE_FAULTS.get(error.verify_code, f"its TLS certificate is bad: {error.verify_message}")
             return reason + (". The certificate may be the proxy's own" if proxy and proxy.scheme == "https" else "")
+        case ssl.SSLError() | TimeoutError() if proxy is not None and proxy.scheme == "https":
+            problem = f"TLS failed ({error.reason})" if isinstance(error, ssl.SSLError) else "no answer came in time"
+            return f"{problem}. Few proxies speak TLS themselves, so try http:// for https:// in {proxy.variable}"
         case ssl.SSLError():
             return f"TLS failed ({error.reason}), so check that the port serves https, and not plain http or ccwf's own"
         case InvalidStatus():
@@ -61,7 +64,7 @@ def _reason(error: Exception, proxy: Proxy | None) -> str:
         case TimeoutError():
             return "no answer came in time. If this network has a proxy, name it in HTTPS_PROXY"
         case ConnectionResetError() | ConnectionAbortedError() | BrokenPipeError():
-            return "the connection was closed before a WebSocket was open"
+            return "the connection was closed before a WebSocket was open, so check that the port serves https"
         case OSError() if proxy is not None and proxy.scheme in ("socks4", "socks5") and _is_of_server(error):
             return (
                 f"this machine cannot look up its name. To have the proxy do that, use socks5h:// in {proxy.variable}"

@@ -30,6 +30,7 @@ class Proxy:
 def proxy_for(server: str) -> Proxy | None:
     """Return the proxy for a wss:// address: that of HTTPS_PROXY or else ALL_PROXY, unless NO_PROXY lists the host."""
     proxies = getproxies_environment()
+    proxies["no"] = proxies.get("no", "").replace("*.", ".")  # Python knows a domain only as .example.org
     target = urlsplit(server)
     if proxy_bypass_environment(f"{target.hostname}:{target.port or 443}", proxies):
         return None
@@ -55,13 +56,22 @@ def _parse(variable: str, value: str) -> Proxy:
     if scheme not in _DEFAULT_PORTS:
         raise ConfigError(f"{variable} must begin with one of {', '.join(f'{name}://' for name in _DEFAULT_PORTS)}.")
     place = _PLACE.fullmatch(parts["place"])
-    if place is None or not 1 <= (port := int(place["port"] or _DEFAULT_PORTS[scheme])) <= 65535:
+    port = int(place["port"] or _DEFAULT_PORTS[scheme]) if place else 0
+    if place is None or not _fits_in_url(place["host"]) or not 1 <= port <= 65535:
         raise ConfigError(f"{variable} must look like http://proxy.example.org:3128 or http://user:password@host:port.")
     address = f"{place['host']}:{port}"
     login = "" if parts["login"] is None else _encoded_login(variable, parts["login"])
     if scheme.startswith("socks") and not unquote(login).isascii():
         raise ConfigError(f"the user and password of a SOCKS proxy must be ASCII, and those in {variable} are not.")
     return Proxy(variable, scheme, address, has_login=bool(login), url=f"{scheme}://{login}{address}")
+
+
+def _fits_in_url(host: str) -> bool:
+    try:
+        urlsplit(f"//{host}")
+    except ValueError:  # it has brackets, and no IPv6 address in them
+        return False
+    return True
 
 
 def _encoded_login(variable: str, login: str) -> str:

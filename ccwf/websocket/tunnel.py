@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection, HTTPProxyConnection, connect
 from websockets.exceptions import WebSocketException
 
 from ..errors import ConfigError, Error
@@ -30,6 +30,10 @@ LAST_LOGIN_PAUSE = 600.0
 
 # Seconds for which a failure outlasts another connection's success, so that its own dialler still learns of it.
 _FAILURE_LIFE = 1.0
+
+# If a proxy closes without an answer, the library ends its reader both here and in `connection_lost`, which raises the
+# second time. A daemon would print that traceback at each attempt. The library has no way to be given a subclass.
+HTTPProxyConnection.eof_received = lambda self: None  # type: ignore[method-assign]
 
 
 class _ConnectWithoutRedirects(connect):

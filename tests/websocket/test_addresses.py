@@ -23,7 +23,7 @@ def provisioned(folder, server_keys):
     return "\n".join(provision(folder / "project.yml", folder / "kits"))
 
 
-@pytest.mark.parametrize("address", [URL, "wss://hub", "wss://10.0.0.5:8443/", "wss://[fd00::5]:443/a/b-c"])
+@pytest.mark.parametrize("address", [URL, "WSS://HUB", "wss://10.0.0.5:8443/", "wss://[fd00::5]:443/a/b-c"])
 def test_a_wss_address_is_taken(tmp_path, address):
     assert settings(tmp_path, f'server: "{address}"', AdminSettings).server == address
 
@@ -33,6 +33,7 @@ def test_a_wss_address_is_taken(tmp_path, address):
     [
         ("ws://hub/ccwf", "or a wss:// address"),
         ("https://me:SECRET@hub/ccwf", "or a wss:// address"),
+        ("hub/ccwf", "or a wss:// address"),
         ("wss://", "must look like wss://"),
         ("wss://hub/a b", "must look like wss://"),
         ("wss://hub/a\\r\\nHost: x", "must look like wss://"),

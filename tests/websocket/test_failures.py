@@ -46,6 +46,20 @@ async def test_a_proxy_that_is_down_or_silent_is_named(ends, monkeypatch):
 
 
 @on_a_loop
+async def test_a_proxy_that_closes_without_an_answer_is_named_without_a_traceback(ends, monkeypatch):
+    port = await ends.serve(lambda reader, writer: reader.readuntil(b"\r\n\r\n"))
+    monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{port}")
+    assert "the proxy closed the connection" in str(await ends.outcome(NOWHERE))
+
+
+@on_a_loop
+async def test_https_for_a_plain_proxy_is_named(ends, monkeypatch):
+    monkeypatch.setattr(tunnel, "OPEN_PATIENCE", 0.05)
+    monkeypatch.setenv("HTTPS_PROXY", f"https://127.0.0.1:{await ends.serve(lambda reader, writer: reader.read())}")
+    assert "try http:// for https:// in HTTPS_PROXY" in str(await ends.outcome(NOWHERE))
+
+
+@on_a_loop
 async def test_a_refused_login_is_not_repeated_at_each_attempt(ends, monkeypatch):
     monkeypatch.setattr(tunnel, "FIRST_LOGIN_PAUSE", 600)
     requests = []
@@ -113,6 +127,11 @@ async def test_a_port_without_tls_and_a_closed_port_are_named(ends):
 
     assert "TLS failed" in str(await ends.outcome(f"wss://localhost:{await ends.serve(speak_first)}"))
     assert await ends.outcome(f"wss://127.0.0.1:{ends.enter_context(reserved_port())}") == NOTHING_ANSWERS
+
+
+@on_a_loop
+async def test_the_plain_port_for_a_reverse_proxy_is_named(ends):
+    assert "check that the port serves https" in str(await ends.outcome(f"wss://localhost:{await ends.gateway(None)}"))
 
 
 @on_a_loop

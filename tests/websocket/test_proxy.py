@@ -32,6 +32,7 @@ PASSWORD = "p@ss:w/rd#?[ü] 1"
         ({"ALL_PROXY": "socks5h://p", "HTTPS_PROXY": "http://q"}, "http://q:80"),
         ({"HTTPS_PROXY": "p:1", "NO_PROXY": "localhost, .example.org"}, None),
         ({"HTTPS_PROXY": "p:1", "NO_PROXY": "hub.example.org:443"}, None),
+        ({"HTTPS_PROXY": "p:1", "NO_PROXY": "localhost,*.example.org"}, None),
         ({"HTTPS_PROXY": "p:1", "no_proxy": "*"}, None),
         ({"HTTPS_PROXY": "p:1", "NO_PROXY": "ample.org"}, "http://p:1"),
     ],
@@ -53,6 +54,7 @@ def test_the_environment_chooses_the_proxy(monkeypatch, variables, expected):
         "http://u:SECRET%ff@p:1",
         "http://u%3Av:SECRET@p:1",
         "http://u:SECRET@",
+        "http://u:SECRET@[10.0.0.5]:1",
         "socks5h://u:SECRETü@p",
     ],
 )
