@@ -134,9 +134,11 @@ def state_setting(folder: Path) -> str | None:
         return None
     findings = Findings()
     tree = read_tree(folder / SETTINGS, findings)
+    keys = tree.value if isinstance(tree.value, dict) else {}
+    top = Section(tree, {**dict.fromkeys(keys, Node), "state": str | None}, SETTINGS, findings)
+    state = None if top.values.get("state") is None else absolute_path(top, "state", top.values["state"], folder)
     findings.raise_faults()
-    top = Section(tree, {"state": str | None}, SETTINGS, Findings())
-    return None if top.values.get("state") is None else absolute_path(top, "state", top.values["state"], folder)
+    return state
 
 
 def _check_addresses(top: Section) -> None:

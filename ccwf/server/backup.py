@@ -1,11 +1,13 @@
 """`ccwf backup`: a copy of a kit as it was at one moment, made while its daemon runs."""
 
+import errno
 import os
 import re
 import shutil
 import sqlite3
 import stat
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,8 +16,13 @@ from ..disk import put_in_place
 from ..errors import ConfigError, Error
 from ..job_store.migration import read_ledger
 from ..job_store.store import STORE
+from ..kit.keys import KEYS
 from ..kit.kit import KIT
-from ..kit.settings import state_setting
+from ..kit.roster import ROSTER
+from ..kit.settings import SETTINGS, state_setting
+from ..kit.state import STATE_FOLDERS
+from ..logs import log
+from ..storage.local_copies import SITES
 from ..storage.model_copies import checkpoint_path
 from ..storage.recovery_files import RECOVERY
 from ..trust.credentials import SERVER
@@ -23,6 +30,12 @@ from ..trust.credentials import SERVER
 ATTEMPTS = 100  # to open a set of files before a running job has replaced one of them
 _STORE_FILES = (STORE, f"{STORE}-wal", f"{STORE}-shm")
 _JOURNAL_BYTE = 18  # in SQLite's header: 1 for a rollback journal, 2 for a write-ahead log
+
+# An owner may have put these elsewhere, behind links. The backup must hold what they lead to.
+_LINKS_TO_FOLLOW = (KIT, KEYS, ROSTER, SETTINGS, *STATE_FOLDERS)
+_WRITTEN_BY_JOB = ("code", "work")
+MAX_JOB_DEPTH = 64  # folders within one another in those
+_FAULTS_OF_JOB_FILES = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 def back_up(kit: Path, target: Path) -> bool:
@@ -43,7 +56,7 @@ def back_up(kit: Path, target: Path) -> bool:
             if state == kit:
                 _copy_state(kit, copy)
             else:
-                _copy_folder(kit, copy / "kit")
+                _copy_folder(kit, copy / "kit", follow=_LINKS_TO_FOLLOW)
                 _copy_state(state, copy / "state")
             put_in_place(copy, target)
     except OSError as error:
@@ -84,7 +97,7 @@ def _copy_state(state: Path, copy: Path) -> None:
     copy.mkdir(0o700, exist_ok=True)
     if (state / STORE).exists():
         _copy_store(state, copy)
-    _copy_folder(state, copy, leave_out=(*_STORE_FILES, "lost+found"))
+    _copy_folder(state, copy, leave_out=(*_STORE_FILES, "lost+found"), follow=_LINKS_TO_FOLLOW)
 
 
 def _copy_store(state: Path, copy: Path) -> None:
@@ -115,17 +128,25 @@ def _files_named_in(store: sqlite3.Connection) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = ()) -> None:
-    """Copy what `copy` does not have yet. Sockets, pipes and files that are still being written are left out."""
+def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = (), follow: tuple[str, ...] = ()) -> None:
+    """Copy what `copy` does not have yet. Sockets, pipes and files that are still being written are left out.
+
+    A symbolic link is copied as a link, unless its name is in `follow`.
+    """
     copy.mkdir(0o700, exist_ok=True)
     if source.name == RECOVERY:
         _copy_checkpoints(source, copy)
     for path in source.iterdir():
         if path.name in leave_out or _is_partial(path):
             continue
+        if path.name in follow and path.is_symlink():
+            path.stat()  # a broken link is a fault
         with suppress(FileNotFoundError):  # the daemon has removed it since
-            mode = path.lstat().st_mode
-            if stat.S_ISLNK(mode):
+            mode = path.stat(follow_symlinks=path.name in follow).st_mode
+            if stat.S_ISDIR(mode) and path.name in _WRITTEN_BY_JOB and source.parent.name in ("jobs", SITES):
+                if left_out := sum(1 for _ in _copy_job_files(path, copy / path.name)):
+                    log.warning("the backup lacks %d unreadable or too deeply nested entries of %s", left_out, path)
+            elif stat.S_ISLNK(mode):
                 (copy / path.name).symlink_to(path.readlink())
             elif stat.S_ISDIR(mode):
                 _copy_folder(path, copy / path.name)
@@ -133,6 +154,38 @@ def _copy_folder(source: Path, copy: Path, leave_out: tuple[str, ...] = ()) -> N
                 with path.open("rb") as file:
                     _copy_file(file, copy / path.name)
     shutil.copystat(source, copy)
+
+
+def _copy_job_files(source: Path, copy: Path, folder: int | None = None, depth: int = 0) -> Iterator[Path]:
+    """Copy what a job's code has written, and yield what cannot be copied, so that no job stops a site's backups.
+
+    `source` is relative to the open `folder`. The job may still run, and may swap a file or folder for a link to the
+    kit, whose keys it would then find in a restored backup. So nothing is opened through a link.
+    """
+    try:
+        mode = os.lstat(source, dir_fd=folder).st_mode
+        if stat.S_ISLNK(mode):
+            copy.symlink_to(os.readlink(source, dir_fd=folder))
+        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            return
+        with ExitStack() as stack:
+            descriptor = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            stack.callback(os.close, descriptor)
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISREG(mode):
+                _copy_file(stack.enter_context(os.fdopen(descriptor, "rb", closefd=False)), copy)
+            elif stat.S_ISDIR(mode) and depth <= MAX_JOB_DEPTH:
+                copy.mkdir(0o700)
+                for name in os.listdir(descriptor):  # noqa: PTH208 (Path takes no descriptor)
+                    yield from _copy_job_files(Path(name), copy / name, descriptor, depth + 1)
+            else:
+                yield copy
+    except FileNotFoundError:  # the job has removed it since
+        pass
+    except OSError as error:
+        if error.errno not in _FAULTS_OF_JOB_FILES:  # such as a full disk
+            raise
+        yield copy
 
 
 def _copy_checkpoints(source: Path, copy: Path) -> None:
@@ -173,5 +226,5 @@ def _copy_file(source: BinaryIO, path: Path) -> None:
         shutil.copyfileobj(source, copy)
         copy.flush()
         os.fsync(copy.fileno())
-    path.chmod(stat.S_IMODE(status.st_mode))
+    path.chmod(status.st_mode & 0o777)  # never set-user-id, since the copy may be root's
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

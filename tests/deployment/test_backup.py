@@ -1,5 +1,6 @@
 """`ccwf backup` of running daemons, and restoring it."""
 
+import os
 import shutil
 import signal
 import sqlite3
@@ -8,7 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from ccwf.errors import ConfigError
+from ccwf.disk import remove_tree
+from ccwf.errors import ConfigError, Error
 from ccwf.job_store.store import Store
 from ccwf.server.backup import back_up, discard_stale_log
 from tests.cli.inline import ccwf
@@ -84,3 +86,66 @@ def test_a_backup_replaces_nothing(kit, tmp_path):
     ]:
         with pytest.raises(ConfigError, match=cause):
             back_up(source, target)
+
+
+def test_what_an_owner_keeps_behind_links_is_in_the_backup(kit, tmp_path):
+    (tmp_path / "disk/J").mkdir(parents=True)
+    (tmp_path / "disk/J/job.json").write_text("record")
+    (tmp_path / "secret").write_text("keys")
+    (kit / "jobs").symlink_to(tmp_path / "disk")
+    (kit / "keys.json").symlink_to(tmp_path / "secret")
+    (kit / "data").symlink_to(tmp_path / "patients")
+    back_up(kit, tmp_path / "backup")
+    shutil.rmtree(tmp_path / "disk")
+    (tmp_path / "secret").write_text("other keys")
+    assert (tmp_path / "backup/jobs/J/job.json").read_text() == "record"
+    assert (tmp_path / "backup/keys.json").read_text() == "keys"
+    assert (tmp_path / "backup/data").is_symlink()
+    with pytest.raises(Error, match="jobs: No such file"):
+        back_up(kit, tmp_path / "second")
+
+
+def test_nothing_that_a_job_leaves_stops_a_backup(kit, tmp_path, caplog):
+    work = kit / "jobs/J/work"
+    (work / "recovery").mkdir(parents=True)
+    (work / "recovery/model-v1-r1").symlink_to(kit / "kit.json")
+    os.mkfifo(work / "recovery/model-v1-r2")
+    (work / "notes").write_text("kept")
+    (work / "deep").mkdir()
+    for _ in range(1100):
+        (work / "outer").mkdir()
+        (work / "deep").rename(work / "outer/d")
+        (work / "outer").rename(work / "deep")
+    try:
+        back_up(kit, tmp_path / "backup")
+    finally:
+        remove_tree(work)
+    assert (tmp_path / "backup/jobs/J/work/notes").read_text() == "kept"
+    assert [path.is_symlink() for path in (tmp_path / "backup/jobs/J/work/recovery").iterdir()] == [True]
+    assert "the backup lacks 1 " in caplog.text
+
+
+def test_a_job_that_swaps_its_folder_for_a_link_gets_no_keys_into_the_backup(kit, tmp_path, monkeypatch):
+    work = kit / "jobs/J/work"
+    (work / "bait").mkdir(parents=True)
+    lstat = os.lstat
+
+    def lstat_and_swap(path, **options):
+        status = lstat(path, **options)
+        if os.path.basename(path) == "bait":  # noqa: PTH119
+            (work / "bait").rmdir()
+            (work / "bait").symlink_to(kit)
+        return status
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "lstat", lstat_and_swap)
+        back_up(kit, tmp_path / "backup")
+    assert (work / "bait").is_symlink()
+    assert list((tmp_path / "backup/jobs/J/work").iterdir()) == []
+
+
+@pytest.mark.parametrize("text", ["state: [/var/lib/ccwf]", "state: ''"])
+def test_a_state_that_is_no_path_is_not_taken_for_none(kit, tmp_path, text):
+    (kit / "settings.yaml").write_text(f"other: 1\n{text}")
+    with pytest.raises(ConfigError, match=r"settings\.yaml:2: state"):
+        back_up(kit, tmp_path / "backup")
