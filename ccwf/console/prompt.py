@@ -44,6 +44,8 @@ def run_prompt(commands: Commands, session: Session, title: str, home: Path) -> 
 
 def _history(path: Path) -> History:
     try:
+        if os.geteuid() == 0 and path.parent.stat().st_uid != 0:  # root's file would stop that user's backups
+            return InMemoryHistory()
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     except OSError:  # the folder may be read-only
         return InMemoryHistory()

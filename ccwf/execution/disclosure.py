@@ -32,7 +32,8 @@ class Disclosure:
         if self.deployed and _may_miss_code(error, folder):
             sentences.append(_NOT_IN_BUNDLE)
         if text != whole:
-            sentences.append(f"The full text stays at the site, in jobs/{self.job}/log.jsonl of its kit.")
+            place = f"jobs/{self.job}/log.jsonl of its kit or state folder"
+            sentences.append(f"The full text stays at the site, in {place}.")
         if len(text) > MAX_ERROR:
             text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
         if sentences:

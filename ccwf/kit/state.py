@@ -4,6 +4,7 @@ A daemon that starts on the wrong folder has forgotten its jobs, and a site also
 So whatever looks like the wrong folder is refused.
 """
 
+import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from .kit import Kit
 STATE_FOLDERS = ("jobs", "sent", "decisions", "waiting", "bundles")
 STATE_FILES = ("jobs.db", "jobs.db-wal", "jobs.db-shm")
 MARKER = "state.json"
-_MAY_BE_THERE = {*STATE_FOLDERS, *STATE_FILES, LOCK, "lost+found"}
+# What a folder may hold before a daemon has marked it. The owner's console may have been opened first.
+_MAY_BE_THERE = {*STATE_FOLDERS, *STATE_FILES, LOCK, "console_history", "lost+found"}
 
 
 class StateMarker(KitDocument, frozen=True):
@@ -51,6 +53,11 @@ def lock_state(kit: Kit, folder: Path) -> AbstractContextManager[None]:
     """Mark the folder as this participant's, and keep a second daemon from running on it."""
     if folder != kit.directory:
         store(folder / MARKER, StateMarker(kit.project, kit.identity.name))
+    elif not os.access(folder, os.W_OK):
+        raise ConfigError(
+            f"cannot write to {folder}. Run as the user who owns it. "
+            "If the kit is meant to be read-only, name a folder for what the daemon writes as `state` in settings.yaml."
+        )
     return locked(folder, f"another daemon is already running on {folder}. Stop it first.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass
 
 import click
@@ -12,7 +13,7 @@ from prompt_toolkit.document import Document
 from ccwf.console.commands import command, folders, with_help_and_bye
 from ccwf.console.loop import run_script
 from ccwf.console.output import Output
-from ccwf.console.prompt import CommandCompleter
+from ccwf.console.prompt import HISTORY, CommandCompleter, _history
 from ccwf.errors import Error
 
 
@@ -87,3 +88,10 @@ def test_tab_completes_folders_and_hidden_ones_only_after_their_dot(tmp_path, mo
     monkeypatch.setenv("HOME", str(tmp_path))
     assert offered("peel pear ~/") == offered("peel pear ~/bo") == ["~/bowl/"]
     assert offered("peel pear ~/.") == ["~/.bin/"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
+def test_root_leaves_no_history_in_another_users_folder(tmp_path):
+    os.chown(tmp_path, 10001, 10001)
+    _history(tmp_path / HISTORY).append_string("list_jobs")
+    assert list(tmp_path.iterdir()) == []

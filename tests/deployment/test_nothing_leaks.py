@@ -143,7 +143,8 @@ def test_no_marker_reaches_the_server_another_site_or_a_member_until_the_default
     ]
     for result, start in zip(results[1:], said, strict=True):
         assert result.error["site"] == "south"
-        assert re.match(rf"{start}.* in jobs/{result.job_id}/log\.jsonl of its kit\.$", result.error["message"])
+        place = rf"jobs/{result.job_id}/log\.jsonl of its kit or state folder"
+        assert re.match(rf"{start}.* in {place}\.$", result.error["message"])
     jobs = [result.job_id for result in results]
     assert markers_seen(cluster, jobs) == {}
     assert b"MARKED-row" in (cluster.kits / "south/jobs" / jobs[1] / "log.jsonl").read_bytes()

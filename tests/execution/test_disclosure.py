@@ -21,7 +21,7 @@ from tests.support.federation import add_rank, run_job
 
 SECRET = "Ada Example 4711"
 PLACE = r"\(execution/test_disclosure\.py:\d+\)"
-POINTER = r"\. The full text stays at the site, in jobs/J/log\.jsonl of its kit\.$"
+POINTER = r"\. The full text stays at the site, in jobs/J/log\.jsonl of its kit or state folder\.$"
 
 
 @pytest.fixture

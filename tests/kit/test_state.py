@@ -1,11 +1,13 @@
 """A daemon's state in a folder outside its kit."""
 
+import os
 import shutil
 import signal
 import stat
 
 import pytest
 
+from ccwf.console.prompt import HISTORY
 from ccwf.errors import ConfigError
 from ccwf.job_store.store import STORE
 from ccwf.kit.kit import open_kit
@@ -105,3 +107,18 @@ def test_another_participants_folder_is_refused(hearts, state):
     assert state_folder(hearts.open("a"), str(state)) == state
     with pytest.raises(ConfigError, match="belongs to a of the project hearts"):
         state_folder(hearts.open("b"), str(state))
+
+
+def test_the_owner_may_use_the_console_before_the_daemons_first_start(hearts, state):
+    kit = hearts.open("a")
+    (kit.directory / "settings.yaml").write_text(f"state: {state}")
+    (state / HISTORY).touch()  # as the prompt does
+    ccwf("owner", kit.directory, "-c", "drain", "-c", "list_jobs")
+    assert state_folder(kit, str(state)) == state
+
+
+def test_a_read_only_kit_without_state_is_told_of_that_setting(hearts, monkeypatch):
+    kit = hearts.open("a")
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # since no mode stops root
+    with pytest.raises(ConfigError, match=r"meant to be read-only.*`state`"):
+        lock_state(kit, kit.directory)
