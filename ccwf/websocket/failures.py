@@ -29,13 +29,21 @@ _CERTIFICATE_FAULTS = {
     **dict.fromkeys((62, 64), _WRONG_NAME),
 }
 _SOCKS_FORBIDDEN = (2, 91)  # the reply codes of SOCKS5 and SOCKS4 for a connection that the rules forbid
+_SOCKS_REFUSED = 5  # that of SOCKS5 for a port at which nothing listens
 
 
 def failure_of(error: Exception, proxy: Proxy | None) -> ConnectionFailure:
     """Name the cause of an exception from the library's `connect`."""
     if proxy is None and isinstance(error, ConnectionRefusedError):
         return NOTHING_ANSWERS  # as at a host:port, where it mostly means that the server is starting
-    return ConnectionFailure(_reason(error, proxy), on_the_way=True)
+    return ConnectionFailure(_reason(error, proxy), on_the_way=not _is_server_away(error))
+
+
+def _is_server_away(error: Exception) -> bool:
+    """Whether a proxy of either kind has found nobody at the server, which may be starting and is worth waiting for."""
+    if isinstance(error, InvalidStatus | InvalidProxyStatus):
+        return error.response.status_code in (500, 502, 503, 504)  # tinyproxy answers 500
+    return isinstance(cause := error.__cause__, python_socks.ProxyError) and cause.error_code == _SOCKS_REFUSED
 
 
 def is_login_refused(error: Exception) -> bool:

@@ -31,7 +31,7 @@ NOWHERE = "wss://localhost:1/ccwf"  # only a stand-in for a proxy is told this, 
 async def test_a_proxys_answer_is_named(ends, monkeypatch, login, answer, reason):
     monkeypatch.setenv("HTTPS_PROXY", f"http://{login}127.0.0.1:{await ends.answering(answer)}")
     failure = await ends.outcome(NOWHERE)
-    assert failure.on_the_way
+    assert failure.on_the_way == (answer != "503 x")  # an admin waits for a server that may be starting
     assert "SECRET" not in str(failure)
     assert reason in str(failure)
 
@@ -94,7 +94,9 @@ async def test_a_refused_login_is_tried_again_after_its_pause(ends, monkeypatch)
 @on_a_loop
 async def test_a_web_servers_answer_is_named(ends, answer, reason):
     port = await ends.answering(answer, ends.authority.issue("localhost"))
-    assert reason in str(await ends.outcome(f"wss://localhost:{port}/ccwf"))
+    failure = await ends.outcome(f"wss://localhost:{port}/ccwf")
+    assert reason in str(failure)
+    assert failure.on_the_way == (answer != "502 x")  # an admin waits for a server that may be starting
 
 
 @pytest.mark.parametrize("through_proxy", [False, True])
