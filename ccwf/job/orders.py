@@ -59,8 +59,8 @@ def _short(value: object) -> str:
     return text if len(text) <= MAX_SETTING else f"{text[: MAX_SETTING - 3]}..."
 
 
-def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
-    """The job as a participant runs it, from the order's id and sites and its own copy of the folder.
+def job_of(spec: JobSpec, id: str, sites: tuple[str, ...], *, attempt: int) -> LoadedJob:
+    """The job as a participant runs it, from the order's id, sites and attempt and its own copy of the folder.
 
     This is the one place that decides whether a running job dates from release 0.1.0. Such a job resumes to the same
     bytes only if its workflows keep the arguments that they had, and its checkpoints lack some of today's records.
@@ -81,5 +81,6 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...]) -> LoadedJob:
         stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,
+        attempt=attempt,
         from_first_release=from_first_release,
     )

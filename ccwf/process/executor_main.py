@@ -6,7 +6,6 @@ It runs the job's functions and scripts. All that it is told comes through that 
 import faulthandler
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from msgspec import Struct
@@ -69,7 +68,7 @@ class SiteExecutor:
         setup = self._setup
         directory = Path(setup.directory)
         spec = load_job(directory / "code", setup.overrides, setup.sites, started=True)
-        job = replace(job_of(spec, setup.job, setup.sites), attempt=setup.attempt)
+        job = job_of(spec, setup.job, setup.sites, attempt=setup.attempt)
         data = None if setup.data is None else Path(setup.data)
         return UserCode(
             job, lambda site: (data, directory), self._server.tell, setup.disclosure, table_settings=setup.table

@@ -77,7 +77,7 @@ def _main(daemon: DaemonPipe) -> None:
     try:
         allowed = query.approved or not query.executor.confines
         spec = load_for_engine(code, order.overrides, order.sites, allow_own_classes=allowed)
-        job = job_of(spec, order.job, order.sites)
+        job = job_of(spec, order.job, order.sites, attempt=order.attempt)
         if query.export is not None:
             result, folder = query.export
             export = Export(

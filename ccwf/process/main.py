@@ -129,7 +129,7 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         return Died(f"it refused the job: {error}", refused=True)
     except (Error, OSError) as error:
         return Died(disclosure.put_in_words(error))
-    return replace(job_of(spec, setup.credential.job, setup.sites), attempt=setup.attempt, bundle=setup.bundle)
+    return replace(job_of(spec, setup.credential.job, setup.sites, attempt=setup.attempt), bundle=setup.bundle)
 
 
 async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclosure: Disclosure) -> None:

@@ -51,6 +51,26 @@ def test_a_run_that_moved_aside_goes_on_with_its_data_its_own_files_and_the_sign
     assert (models / "last.changed-1.safetensors").read_text() == "tuned"
 
 
+def test_a_resume_on_the_pool_goes_on_without_a_state_that_is_missing(tmp_path):
+    code = """
+        def train(weights, ctx):
+            ctx.state["round"] = ctx.round
+            if ctx.round == 1:
+                (ctx.workdir / "mended").read_text()
+            return toy.train(weights, ctx)
+    """
+    job = write_job(tmp_path, code, [{"use": "swarm", "num_rounds": 2}])
+    workspace = tmp_path / "run"
+    assert ccwf.simulate(job, workspace=workspace, backend="pool").error["round"] == 1
+    for work in workspace.glob("sites/*/work"):
+        (work / "mended").touch()
+    for state in workspace.glob("sites/site-1/recovery/state-*"):
+        state.unlink()
+    result = ccwf.simulate(job, workspace=workspace, backend="pool", resume=True)
+    assert result.error is None
+    assert [warning["site"] for warning in result.warnings if "state was missing" in warning["message"]] == ["site-1"]
+
+
 def test_new_data_replaces_the_old_and_is_missed_when_it_is_gone(failed, workspace, tmp_path):
     (tmp_path / "new").mkdir()
     result = ccwf.simulate(failed / "job", workspace=workspace, data=tmp_path / "new", resume=True)

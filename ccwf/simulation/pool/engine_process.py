@@ -233,8 +233,8 @@ async def _main(daemon: DaemonPipe) -> None:
     sys.path.insert(0, str(folder))
 
     try:
-        job = job_of(load_job(folder, order.overrides, order.sites, started=True), order.job, order.sites)
-        job = replace(job, bundle=order.bundle)
+        spec = load_job(folder, order.overrides, order.sites, started=True)
+        job = replace(job_of(spec, order.job, order.sites, attempt=order.attempt), bundle=order.bundle)
         setup.backend.check_executor(job.executor)
         await PooledEngine(setup, job, daemon).run()
     except* Error as errors:

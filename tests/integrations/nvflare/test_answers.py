@@ -128,7 +128,7 @@ def test_a_started_job_keeps_text_that_nvflare_would_garble(job):
 
 def test_a_job_of_the_first_release_goes_on_in_its_order_and_with_its_scoring(job):
     spec = job.write(CYCLIC, EVALUATION, selector=of("IntimeModelSelector")).load()
-    resumed = job_of(spec, str(uuid.uuid4()), ("site-1", "site-2"))
+    resumed = job_of(spec, str(uuid.uuid4()), ("site-1", "site-2"), attempt=1)
     cyclic = resumed.workflows[0].controller
     assert resumed.plans[0].participants == ("site-1", "site-2")
     assert (cyclic.evaluate_rounds, cyclic.weigh_scores_by_examples) == (True, True)
