@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Error
-from .layout import ITEM_SIZES, TensorError, numpy_dtype
+from .layout import ITEM_SIZES, MAX_DIMENSIONS, TensorError, numpy_dtype
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,7 +24,7 @@ def as_array(name: object, value: object) -> Array:
     if type(value) is np.ndarray:
         array = value
     elif is_torch(value):
-        return _from_torch(name, value)
+        array = _from_torch(name, value)
     else:
         _refuse_lossy_conversion(name, value)
         try:
@@ -33,6 +33,8 @@ def as_array(name: object, value: object) -> Array:
             raise TensorError(f"tensor {name!r} is not an array, but a {type(value).__name__}") from None
     if dtype_name(array.dtype) not in ITEM_SIZES:
         raise _wrong_dtype(name, array.dtype.name)
+    if array.ndim > MAX_DIMENSIONS:
+        raise TensorError(f"tensor {name!r} has {array.ndim} dimensions, and at most {MAX_DIMENSIONS} can be sent")
     return array
 
 

@@ -67,7 +67,7 @@ def model_entries(weights: object) -> Entries:
 def named_values(weights: Any, names: Sequence[str] | None = None) -> tuple[dict[str, Any], Collection[str]]:
     """The values by name, and the names that `weights` itself declares as buffers. A list takes `names` in order."""
     if isinstance(weights, Mapping):
-        return dict(weights), ()
+        return {_plain_name(name): value for name, value in weights.items()}, ()
     if callable(getattr(weights, "get_weights", None)) and hasattr(weights, "weights"):  # a Keras model
         weights = weights.weights
     elif callable(getattr(weights, "state_dict", None)):
@@ -82,6 +82,16 @@ def named_values(weights: Any, names: Sequence[str] | None = None) -> tuple[dict
     named = dict(zip(names, weights, strict=True))
     # Keras's variables know their own names.
     return named, {name for name, value in named.items() if is_known_buffer(str(getattr(value, "path", "")))}
+
+
+def _plain_name(name: Any) -> Any:
+    """A name that a message can hold: NumPy's strings and enums become `str`. `as_array` refuses what is no string."""
+    if not isinstance(name, str):
+        return name
+    try:
+        return name.encode().decode()
+    except UnicodeEncodeError:
+        raise TensorError(f"a tensor's name {name!r} is not valid Unicode") from None
 
 
 def _of_module(module: Any) -> tuple[dict[str, Any], Collection[str]]:

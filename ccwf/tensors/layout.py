@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..errors import Error
 
 MAX_TENSORS = 100_000
+MAX_DIMENSIONS = 32
 MAX_EXTRA_STATE = 4 * 2**20  # bytes, of all of a model's together
 ITEM_SIZES = {
     **dict.fromkeys(("float64", "int64", "uint64"), 8),
@@ -31,7 +32,7 @@ class Tensor(NamedTuple):
 
     name: str
     dtype: str
-    shape: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=32)]
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_DIMENSIONS)]
     tied_to: str = ""
     """The first tensor that was the same memory as this one. Each has bytes of its own, and they stay equal."""
     loose_tie: bool = False

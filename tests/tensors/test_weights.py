@@ -1,4 +1,5 @@
 import asyncio
+import enum
 import threading
 import tracemalloc
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 import ccwf
+from ccwf.codec import decode, encode
 from ccwf.tensors.average import RefusedUpdate, Term, average
+from ccwf.tensors.layout import Tensor
 from ccwf.tensors.model_files import read_model, write_model
 from ccwf.tensors.packed import CHUNK, WINDOW, pack
 from ccwf.tensors.update import pack_update
@@ -37,6 +40,22 @@ def test_odd_tensors_survive_a_snapshot_and_a_file(tmp_path):
         assert np.array_equal(found[name], value)
 
 
+@pytest.mark.parametrize("name", [np.str_("w"), enum.StrEnum("Name", "w").w, enum.Enum("Name", {"W": "w"}, type=str).W])
+def test_a_name_of_another_kind_of_string_becomes_a_plain_one_that_can_be_sent(name):
+    shared = np.ones(2)
+    tensors = pack({name: shared, "tied": shared}).layout.tensors
+    assert decode(encode(tensors), tuple[Tensor, ...]) == tensors
+    assert [type(text) for text in (tensors[0].name, tensors[1].tied_to)] == [str, str]
+    assert (tensors[0].name, tensors[1].tied_to) == ("w", "w")
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="NumPy 1 has no such arrays")
+def test_more_dimensions_than_a_message_holds_are_refused():
+    assert pack({"t": np.ones((1,) * 32)}).layout.nbytes == 8
+    with pytest.raises(ccwf.Error, match="'t' has 33 dimensions, and at most 32"):
+        pack({"t": np.ones((1,) * 33)})
+
+
 @pytest.mark.parametrize(
     ("weights", "reason"),
     [
@@ -44,6 +63,7 @@ def test_odd_tensors_survive_a_snapshot_and_a_file(tmp_path):
         ({"t": np.array(["text"])}, "'t' has dtype"),
         ({"t": [[1], [1, 2]]}, "'t' is not an array"),
         ({1: np.ones(1)}, "name is a string"),
+        ({"t\udc80": np.ones(1)}, "name .* is not valid Unicode"),
         (np.ones(1), "not ndarray"),
     ],
 )
