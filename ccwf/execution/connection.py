@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from ..errors import outline
 from ..logs import log
 from ..protocol.messages import FromCode, LogLine
 from .calls import FromExecutor
@@ -47,6 +48,8 @@ class CallConnection(Generic[Reply]):
         """Held until its reply has come, so that the descriptors of its models stay open until they are sent."""
         self._reply: asyncio.Future[Reply | None] | None = None
         self._ended = asyncio.Event()
+        self.fault: str | None = None
+        """Why this end has closed the socket, if it could not read a message. The text may leave the site."""
         self._loop.add_reader(self._reading_end, self._on_readable)
 
     @property
@@ -155,6 +158,7 @@ class CallConnection(Generic[Reply]):
     def _end(self, cause: Exception) -> None:
         if not isinstance(cause, EOFError | OSError):
             log.error("cannot read what the executor's process sent: %s", cause)
+            self.fault = outline(cause)
         self._loop.remove_reader(self._reading_end)
         self._shut_down()
         self._reading_end.close()

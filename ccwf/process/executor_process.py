@@ -117,10 +117,14 @@ class ExecutorProcess:
         ended: asyncio.Future[Any] = asyncio.ensure_future(self._connection.ended())
         await asyncio.wait([self._exit_code, ended], return_when=asyncio.FIRST_COMPLETED)
         ended.cancel()
+        if self._connection.fault is not None and not self._closing:  # its exit would follow, and say nothing
+            self._closing = True
+            self._tell(Died(f"what the executor's process sent could not be read ({self._connection.fault})"))
+            self._kill()
         await asyncio.wait([self._exit_code], timeout=EXIT_AFTER_CLOSING)
         if not (self._exit_code.done() or self._closing):
             self._closing = True
-            self._tell(Died("the executor's process closed its socket, or sent what it may not. The log says which"))
+            self._tell(Died("the executor's process closed its socket"))
             self._kill()
         code = await self._exit_code
         await self._connection.drain()

@@ -150,6 +150,21 @@ def test_its_death_fails_the_job_even_if_a_fork_still_holds_its_socket(tmp_path,
     assert any(printed in entry["event"] for entry in read_log(result.directory, "site-2"))
 
 
+@pytest.mark.parametrize("backend", ["processes", "pool"])
+def test_an_answer_that_cannot_be_read_is_not_taken_for_an_exit(tmp_path, backend):
+    code = """
+        def train(weights, ctx):
+            ccwf.execution.server.encode_with_models = lambda message: Encoded([frame(b"\\xc1")], [])
+            return toy.train(weights, ctx)
+
+        import ccwf.execution.server
+        from ccwf.execution.model_stream import Encoded
+        from ccwf.wire.framing import frame
+    """
+    result = ccwf.simulate(write_job(tmp_path, code), workspace=tmp_path / "run", backend=backend)
+    assert "sent could not be read (malformed message" in result.error["message"]
+
+
 def test_a_workflows_module_has_variables_of_its_own_and_ends_as_in_any_program(tmp_path):
     workflow = """
 import ccwf
