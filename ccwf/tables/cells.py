@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..errors import Error, shareable
+from ..errors import Error, outline, shareable
 from .settings import TableSettings
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -109,7 +109,9 @@ def _csv(source: TableFile) -> Cells:
     else:
         table = _under_header(rows, source)
     if _ends_in_totals(table):
-        raise source.fault(f"row {table.index[-1]} looks like a row of totals. Remove it, or move it up if it is none")
+        problem = "looks like a row of totals. Remove it, or move it up if it is none"
+        shared = source.fault(f"its last row {problem}")  # that row's number would count the patients
+        raise shareable(source.fault(f"row {table.index[-1]} {problem}"), outline(shared))
     # Spreadsheets write semicolons where the comma is the decimal mark.
     return Cells(table, settings.decimal or (None if separator == ";" else "."))
 

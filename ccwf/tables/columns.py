@@ -165,10 +165,12 @@ class Column:
         return text
 
     def _fault(self, is_wrong: Mask, problem: str, remedy: str = "") -> Error:
+        """The number of wrong rows stays at the site, since it may count a few patients."""
+        row = f"row {is_wrong.idxmax()}"
         others = f" (and {count:,} more)" if (count := int(is_wrong.sum()) - 1) else ""
-        rest = f"row {is_wrong.idxmax()}{others}, {problem}"
-        shared = self._source.fault(f"column {self._shared_name}, {rest}", remedy)
-        return shareable(self._source.fault(f"column {self._name!r}, {rest}", remedy), outline(shared))
+        whole = self._source.fault(f"column {self._name!r}, {row}{others}, {problem}", remedy)
+        shared = self._source.fault(f"column {self._shared_name}, {row}, {problem}", remedy)
+        return shareable(whole, outline(shared))
 
 
 def _floats(numerals: "pd.Series[str]", is_number: Mask) -> "pd.Series[float]":

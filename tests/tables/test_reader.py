@@ -246,3 +246,17 @@ def test_a_columns_name_leaves_the_site_only_if_the_job_gave_it(read, columns, s
     with pytest.raises(ccwf.Error, match="column 'Ada', row 3") as caught:
         read("gene,Ada\na,1\nb,x\nc,2\n", columns=columns)
     assert outline(caught.value).startswith(f"a table: {shared}")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "shared"),
+    [
+        ("id,age\na,1\nb,x\nc,x\nd,x\n", "row 3 (and 2 more)", "column number 2, row 3, is no number"),
+        ("id,age\na,45\nb,47\nTotal,92\n", "row 4 looks like", "its last row looks like"),
+    ],
+)
+def test_an_error_leaves_the_site_without_a_count_of_rows(read, text, kept, shared):
+    with pytest.raises(ccwf.Error) as caught:
+        read(text)
+    assert kept in str(caught.value)
+    assert outline(caught.value).startswith(f"a table: {shared}")
