@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..execution.calls import Task
 from ..protocol.policy import SiteRules
 from ..tensors.packed import Packed, Source
 from ..trust.credentials import SERVER
 from ..wire.mailbox import Position
 from ..wire.peers import Peers
+from ..workflow.records import Score
 from ..workflow.value_codec import EncodedValue
-from .kinds import kind_between_peers
+from .kinds import Kind, kind_between_peers
 from .record import FORMAT, SentEntry, SentRecord, SentScore, digest_of
 from .rules import check_sent_to_server
 
@@ -80,14 +82,14 @@ class _Delivery:
             checkpoint=message.checkpoint,
             updates=value.has_updates,
             arrays=bool(value.models),
-            scores=bool(value.scores),
+            scores=any(score.refused is None for _, score in value.scores),
         )
         self._recorded_but_unsent: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()
 
     def before_message(self, data: bytes) -> None:
         several = len(self._scores) > 1
         scores = [
-            SentScore(int(score.examples), _floats(score.metrics), of=path if several else "")
+            SentScore(int(score.examples), _floats(score.metrics), of=path if several else _task_of(score))
             for path, score in self._scores
             if score.refused is None
         ]
@@ -116,6 +118,11 @@ class _Delivery:
                 **fields,
             )
         )
+
+
+def _task_of(score: Score) -> str:
+    """Tell the figures of training from a score, also where they travel without their model, as in `cyclic`."""
+    return Kind.UPDATE if Task.TRAIN in score.seconds else ""
 
 
 def _floats(metrics: dict[str, float]) -> dict[str, float | None]:

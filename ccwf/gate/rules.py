@@ -39,3 +39,8 @@ def too_few_examples(rules: SiteRules, examples: float | None) -> str | None:
     if examples is None:
         return f"{rule} lets nothing leave for which the job's code gives no number of examples"
     return f"{rule} lets nothing leave that comes from fewer examples"
+
+
+def logged_values_stay(rules: SiteRules) -> str:
+    """Return why the logged values of a task stay, which had too few examples, gave no count, or failed."""
+    return f"its policy (min_examples: {rules.min_examples}) lets them leave only with a result from so many examples"

@@ -6,13 +6,16 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from msgspec import structs
+
 from ..execution.calls import Call, Outcome, Task
 from ..protocol.events import MAX_LOGGED, Logged, Warned
 from ..protocol.messages import Died, FromCode, LogLine, Progressed
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules
+from ..tables.shapes import ColumnShape, TableShape
 from ..workflow.records import Score
-from .rules import too_few_examples
+from .rules import logged_values_stay, too_few_examples
 
 PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are
 Note: TypeAlias = FromCode | LogLine | Died
@@ -51,7 +54,7 @@ class TaskGate:
     async def run(self, call: Call, run: Callable[[Call], Awaitable[Outcome]]) -> Outcome:
         """Have `run` do the call. Returns as much of its outcome as may leave the site.
 
-        A score that must stay has only `refused`. So has that of an update, which a strict workflow does not outlive.
+        In place of a score or an update that must stay, the outcome has a score with nothing but `refused`.
         """
         with self._lock:
             self._running = self._name_of(call)
@@ -70,8 +73,11 @@ class TaskGate:
             return outcome
         if examples == 0:  # that a site has nobody tells of no person, but metrics that come with it may
             return Outcome(state=outcome.state)
+        plan = self._plans[call.workflow]
         if call.task is Task.EVALUATE:
-            self._warn(self._plans[call.workflow].name, call.round, f"its score was left out: {reason}")
+            self._warn(plan.name, call.round, f"its score was left out: {reason}")
+        elif plan.min_clients:  # a strict job fails with the reason
+            self._warn(plan.name, call.round, f"its update was left out: {reason}")
         return Outcome(score=Score(refused=reason), state=outcome.state)
 
     @property
@@ -87,15 +93,29 @@ class TaskGate:
 
     def from_code(self, note: Note) -> None:
         """Pass on what the job's code says beside its result. A logged value waits for the count of its task."""
-        if not isinstance(note, Logged) or not self._rules.min_examples:
+        if isinstance(note, TableShape):
+            self._emit(structs.replace(note, columns=tuple(map(self._as_it_may_leave, note.columns))))
+        elif isinstance(note, Logged) and self._rules.min_examples:
+            self._take_logged_value(note)
+        else:
             self._emit(note)
-            return
-        task = _TaskName(note.workflow, note.round, note._task)
+
+    def _as_it_may_leave(self, column: ColumnShape) -> ColumnShape:
+        """A column with too few values is described as an empty one, or it would show what those few rows hold."""
+        if too_few_examples(self._rules, column.filled):
+            return structs.replace(column, holds=None, case=None, filled=0)
+        return structs.replace(column, filled=0)
+
+    def _take_logged_value(self, value: Logged) -> None:
+        """Hold a value of the running task. One that comes after its task, as a script's may, goes by that task."""
+        task = _TaskName(value.workflow, value.round, value._task)
         with self._lock:
             if task == self._running:
-                self._hold(note)
-            elif task == self._passed:  # as a script logs after it has sent its result
-                self._emit(note)
+                self._hold(value)
+            elif task == self._passed:
+                self._emit(value)
+            else:
+                self._warn_of_logged_values(value)
 
     def _name_of(self, call: Call) -> _TaskName:
         return _TaskName(self._plans[call.workflow].name, call.round, call.label)
@@ -109,18 +129,22 @@ class TaskGate:
 
     def _settle_logged_values(self, call: Call, examples: float | None) -> None:
         """Send the values that a task has logged, or drop them, now that its count is known."""
-        reason = too_few_examples(self._rules, examples)
+        passes = too_few_examples(self._rules, examples) is None
         with self._lock:
             held = self._held
             self._held = []
             self._running = None
             if call.task in (Task.TRAIN, Task.EVALUATE):
-                self._passed = self._name_of(call) if reason is None else None
-            if reason is None:
+                self._passed = self._name_of(call) if passes else None
+            if passes:
                 for value in held:
                     self._emit(value)
-        if reason is not None and held:
-            self._warn(held[0].workflow, call.round, f"values that it logged were left out: {reason}")
+            elif held:
+                self._warn_of_logged_values(held[0])
+
+    def _warn_of_logged_values(self, value: Logged) -> None:
+        reason = logged_values_stay(self._rules)
+        self._warn(value.workflow, value.round, f"values that it logged were left out: {reason}")
 
     def _warn(self, workflow: str, round: int, message: str) -> None:
         if (workflow, message) not in self._warned:

@@ -1,6 +1,7 @@
 """A site's tasks, one at a time, with what recovery needs of them: state that rolls back, and updates done once."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
@@ -214,10 +215,7 @@ class TaskRunner:
             self._updates.keep(position.round, position.view, inputs, outcome)
         else:
             outcome = await self._call(Task.TRAIN, model, position)
-        if outcome.model is not None:
-            await self._save_own_model(outcome.model, examples_of(Task.TRAIN, outcome.score), position)
-        elif self._submits_model and self._gate.counts_examples:  # the code may submit the update that has not passed
-            await self._save_own_model(None, 0, position)
+        await self._save_own_model(outcome, position)
         return outcome
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
@@ -226,13 +224,27 @@ class TaskRunner:
         digest = await self.offload(given.digest) if model.layout.nbytes >= LARGE else given.digest()
         return TrainingInputs(position.workflow, self._state.digest, digest)
 
-    async def _save_own_model(self, update: Source | None, examples: float | None, position: TaskPosition) -> None:
-        """Write the update and its count to the disk, if a later workflow will ask for this site's own model."""
-        if any("own_model" in later.controller.needs() for later in self.job.workflows[position.workflow + 1 :]):
-            # Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one.
-            models = [] if update is None or self._submits_model else [await update.load()]
-            own = SnapshotFile(b"" if examples is None else encode(examples), models)
-            await self.offload(self._own_model_files.write, Point(position.view, position.round), own)
+    async def _save_own_model(self, trained: Outcome, position: TaskPosition) -> None:
+        """Write the update and its count to the disk, if a later workflow will ask for this site's own model.
+
+        Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one. That may
+        be the model of any round, even of one whose update was refused, so the count is then the lowest of all rounds.
+        """
+        if not any("own_model" in later.controller.needs() for later in self.job.workflows[position.workflow + 1 :]):
+            return
+        examples = examples_of(Task.TRAIN, trained.score)
+        if self._submits_model and self._gate.counts_examples and examples != 0:
+            examples = min(examples or 0, await self._fewest_examples_so_far(position))
+        elif trained.model is None:
+            return
+        models = [] if trained.model is None or self._submits_model else [await trained.model.load()]
+        own = SnapshotFile(b"" if examples is None else encode(examples), models)
+        await self.offload(self._own_model_files.write, Point(position.view, position.round), own)
+
+    async def _fewest_examples_so_far(self, position: TaskPosition) -> float:
+        point = self._own_model_files.latest({**position.line, position.view: position.round})
+        saved = None if point is None else _examples_in(await self.offload(self._own_model_files.read, point))
+        return math.inf if saved is None else saved
 
 
 def _examples_in(own_model: SnapshotFile) -> float | None:

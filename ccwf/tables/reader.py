@@ -56,8 +56,8 @@ def _read(source: TableFile, kinds: Kinds | None, complete: bool, version: objec
             column.require_complete(table[name])
         if kind is None:
             holds, case = column.holds(table[name])
-            as_in_file = kinds is None
-            shapes.append(ColumnShape(name_key(name), place, name if as_in_file else None, holds, case))
+            spelling = name if kinds is None else None
+            shapes.append(ColumnShape(name_key(name), place, spelling, holds, case, int(table[name].count())))
     return pd.DataFrame(table).reset_index(drop=True), tuple(shapes)
 
 

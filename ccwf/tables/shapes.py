@@ -16,7 +16,7 @@ _TYPES = "In `columns` of ctx.table, give it as float, str or a list of levels"
 
 
 class ColumnShape(Struct, frozen=True, array_like=True):
-    """How a site's file has a column. It says nothing of any one row."""
+    """How a site's file has a column. It quotes no cell."""
 
     key: str
     """What all spellings of its name have in common."""
@@ -28,6 +28,8 @@ class ColumnShape(Struct, frozen=True, array_like=True):
     """Numbers or text. None if it is empty."""
     case: str | None
     """The letter case of its labels, if it has any."""
+    filled: int = 0
+    """How many rows have a value. This is only for the site's gate, which sets it to 0."""
 
 
 class TableShape(Struct, frozen=True, tag=True):

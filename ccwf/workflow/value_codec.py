@@ -47,7 +47,8 @@ class _Flattener(Flattener):
                 self.scores.append((path.removeprefix(self.name), value))
                 return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
             case Update(model, score):
-                self.has_updates = True
+                # A refused update holds only the model that training started from.
+                self.has_updates |= not (isinstance(score, Score) and score.refused)
                 return ["update", self.flatten(model_of(source_of(model)), path), self.flatten(score, path)]
         return super().flatten_other(value, path)
 

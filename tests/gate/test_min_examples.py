@@ -12,6 +12,7 @@ from ccwf.controllers.cyclic import Cyclic
 from ccwf.controllers.fedavg import FedAvg
 from ccwf.controllers.swarm import Swarm
 from ccwf.execution.calls import Call, Outcome, Task
+from ccwf.executors import FunctionExecutor
 from ccwf.gate.task_gate import TaskGate
 from ccwf.protocol.events import Logged
 from ccwf.protocol.messages import Progressed
@@ -79,6 +80,10 @@ def test_a_tolerant_job_goes_on_without_the_update(workflow):
         assert set(round["contributors"]) == {"a", "b"}
         assert RULE in round["absent"]["c"]
     assert not [score for entry in outcome.sent["c"] for score in entry.scores]
+    assert not {"update", "score"} & {entry.kind for entry in outcome.sent["c"]}
+    assert ("c", f"its update was left out: {RULE} lets nothing leave that comes from fewer examples") in warnings_of(
+        outcome
+    )
 
 
 def test_as_many_examples_as_the_rule_asks_are_enough_and_their_logged_values_follow():
@@ -122,6 +127,38 @@ def test_an_own_model_from_too_few_is_not_offered_for_scoring():
     assert "c" in outcome.workflows[1]["absent"]
 
 
+@pytest.mark.parametrize(("counts", "leaves"), [([FEW, 10, 10], False), ([10, FEW, 10], False), ([10, 10, 0], True)])
+def test_a_submitted_model_may_be_of_any_round_so_all_must_have_had_enough(monkeypatch, counts, leaves):
+    def train(weights, ctx):
+        return task(counts[ctx.round])(weights, ctx)
+
+    def answer(self, task, weights, ctx, execute=FunctionExecutor.execute):
+        if task != "submit_model":
+            return execute(self, task, weights, ctx)
+        return ccwf.Result(weights={"w": np.full(3, SECRET if ctx.site == "c" and not leaves else 1, np.float32)})
+
+    monkeypatch.setattr(FunctionExecutor, "load", lambda self, ctx: {"train", "evaluate", "submit_model"})
+    monkeypatch.setattr(FunctionExecutor, "execute", answer)
+    workflows = Swarm(private_p2p=False, min_clients=2, num_rounds=3), CrossSiteEval(private_p2p=False)
+    outcome = run_watched(*workflows, train=train, evaluate=task(10, False))
+    assert outcome.error is None
+    assert ("c" in outcome.workflows[1]["absent"]) != leaves
+
+
+def test_a_column_with_too_few_values_is_described_as_empty_and_no_count_leaves(tmp_path):
+    rows = [f"{age},{'yes' if age < FEW else ''}" for age in range(10)]
+    (tmp_path / "t.csv").write_text("\n".join(["age,hiv", *rows]))
+
+    def described(min_examples):
+        said = []
+        gate = TaskGate("c", SiteRules(min_examples=min_examples), [Plan], said.append)
+        ccwf.Context(_on_table=gate.from_code).table(tmp_path / "t.csv")
+        return [(column.holds, column.case, column.filled) for column in said[0].columns]
+
+    assert described(0) == [("numbers", None, 0), ("text", "lower case", 0)]
+    assert described(10) == [("numbers", None, 0), (None, None, 0)]
+
+
 def test_the_rule_holds_after_the_sites_process_is_killed():
     async def story(federation):
         await federation.committed(1)
@@ -134,6 +171,7 @@ def test_the_rule_holds_after_the_sites_process_is_killed():
 
 class Plan:
     name = "swarm"
+    min_clients = 0
 
 
 def logged(call, value):
@@ -159,6 +197,19 @@ def test_a_logged_value_goes_with_the_verdict_on_its_own_task_whenever_it_comes(
     run(later, FEW, logged(large, 2))
     assert [note.value for note in said if isinstance(note, Logged)] == [1] * 50 + [2]
     assert 1 <= said.count(Progressed()) < 50
+
+
+def test_a_value_that_is_logged_after_its_result_was_kept_back_is_warned_of():
+    said = []
+    gate = TaskGate("c", SiteRules(min_examples=10), [Plan], said.append)
+
+    async def work(call):
+        return Outcome(score=Score(FEW))
+
+    asyncio.run(gate.run(call := Call(Task.TRAIN, "c"), work))
+    gate.from_code(logged(call, SECRET))
+    [warning] = said
+    assert warning.message.startswith(f"values that it logged were left out: {RULE}")
 
 
 def test_what_a_task_logged_before_it_failed_stays():
