@@ -23,7 +23,7 @@ _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes
     messages.Closed: "that the job has stopped",
     Piece: "a part of it",
     TableShape: "how a table has its columns",
-    requests.Present: "its release and max_jobs",
+    requests.Present: "its release, max_jobs and waiting jobs",
     requests.Reconsider: "that a waiting job be offered again",
     requests.Offer: "whether it takes a job, with the owner's reason if not",
     requests.ReadBundle: "for the job's code",
@@ -65,7 +65,9 @@ def describe_control_message(message: Up, site: str) -> SentEntry:
             logged = [(value.name, value.value, value.step) for value in values]
             return entry_for(message, kind, workflow=last.workflow, round=last.round, logged=logged)
         case Warned():
-            return entry_for(message, kind, workflow=message.workflow, round=message.round, about=message.message)
+            subject = "" if message.site in (site, None) else f"{message.site}: "  # a round's leader warns of others
+            about = subject + message.message
+            return entry_for(message, kind, workflow=message.workflow, round=message.round, about=about)
         case Notice():
             return entry_for(message, kind, round=message.round, about=message.detail)
         case Died():

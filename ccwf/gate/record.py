@@ -27,7 +27,7 @@ class SentScore(Struct, frozen=True, omit_defaults=True):
     examples: int
     metrics: dict[str, float | None]
     of: str = ""
-    """Which it is, if the message had several."""
+    """It is `update` for those of training. In a message with several, it says which this is."""
 
 
 class SentEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -130,8 +130,13 @@ class SentRecord:
 
 
 def recorded_jobs(folder: Path) -> list[str]:
-    """Return the ids of the jobs that the record has entries of, and NO_JOB if it has others."""
-    return sorted(path.stem for path in folder.glob("*.jsonl"))
+    """Return the ids of the jobs that have a file in the record, and NO_JOB if there is one for the rest."""
+    try:  # not by `glob`, to which a folder that it may not read looks empty
+        return sorted(path.stem for path in folder.iterdir() if path.suffix == ".jsonl")
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise Error(f"cannot read {folder}: {error.strerror}.") from None
 
 
 def read_entries(folder: Path, job: str) -> Iterator[SentEntry | None]:

@@ -1,9 +1,10 @@
 """Keeping a site's record small, when its daemon says the same thing again and again."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+
+from msgspec import structs
 
 from .record import FORMAT, CannotRecord, SentEntry, SentRecord
 
@@ -23,8 +24,7 @@ class RepeatCounter:
         self._clock = clock
         self._period_ends = clock() + PERIOD
         self._written: set[Hashable] = set()
-        self._messages: Counter[tuple[str, str, str]] = Counter()  # by job, receiver and kind, as are the bytes
-        self._bytes: Counter[tuple[str, str, str]] = Counter()
+        self._counted: dict[tuple[str, str, str], SentEntry] = {}  # the repeats' sums, by job, receiver and kind
 
     def add(self, job: str, entry: SentEntry, content: Hashable) -> None:
         """Write the entry, or count it if one with an equal `content` has been written. Raises CannotRecord."""
@@ -32,8 +32,13 @@ class RepeatCounter:
             self.flush()
         key = (job, entry.to, entry.kind)
         if (key, content) in self._written:
-            self._messages[key] += entry.count
-            self._bytes[key] += entry.bytes
+            sums = self._counted.get(key) or SentEntry(
+                format=FORMAT, time=0, to=entry.to, kind=entry.kind, bytes=0, count=0, about=REPEATS
+            )
+            # The time is that of the last repeat, since an idle daemon may write the sums days later.
+            self._counted[key] = structs.replace(
+                sums, time=entry.time, bytes=sums.bytes + entry.bytes, count=sums.count + entry.count
+            )
         else:
             self._record.add(job, entry)
             self._written.add((key, content))
@@ -43,11 +48,7 @@ class RepeatCounter:
         self._period_ends = self._clock() + PERIOD
         self._written.clear()
         with suppress(CannotRecord):
-            for key, count in list(self._messages.items()):
-                job, to, kind = key
-                size = self._bytes[key]
-                entry = SentEntry(
-                    format=FORMAT, time=time.time(), to=to, kind=kind, bytes=size, count=count, about=REPEATS
-                )
-                self._record.add(job, entry)
-                del self._messages[key], self._bytes[key]
+            for key, sums in list(self._counted.items()):
+                job, _, _ = key
+                self._record.add(job, sums)
+                del self._counted[key]

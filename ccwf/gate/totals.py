@@ -58,19 +58,14 @@ class SentTotals:
     figures: dict[FigureName, Figure] = field(default_factory=dict)
     texts: dict[tuple[str, str], float] = field(default_factory=dict)
     """When each warning and error last left, by its kind and text."""
-    damaged: int = 0
-    """How many lines could not be read."""
 
     @classmethod
     def of(cls, entries: Iterable[SentEntry | None]) -> Self:
         totals = cls()
         workflow = ""
-        for entry in entries:
-            if entry is None:
-                totals.damaged += 1
-            else:
-                workflow = entry.workflow or workflow  # the daemon does not know a commit's
-                totals._add(entry, workflow)
+        for entry in filter(None, entries):
+            workflow = entry.workflow or workflow  # the daemon does not know a commit's
+            totals._add(entry, workflow)
         return totals
 
     def bytes_by_kind(self) -> Counter[str]:
@@ -85,7 +80,7 @@ class SentTotals:
         traffic = self.traffic.setdefault((entry.kind, entry.to), Traffic())
         traffic.messages += entry.count
         traffic.bytes += entry.bytes
-        traffic.last = entry.time
+        traffic.last = max(traffic.last, entry.time)
         traffic.digest = entry.digest or traffic.digest
         for source, name, value in _numbers_in(entry):
             self.figures.setdefault(FigureName(workflow, source, name), Figure()).add(value)

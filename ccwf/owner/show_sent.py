@@ -18,7 +18,9 @@ from .session import OwnerSession
 
 
 def _recorded_ids(context: click.Context, *_: object) -> list[CompletionItem]:
-    return [CompletionItem(job) for job in recorded_jobs(context.obj.state / SENT)]
+    with suppress(Error):  # which the command will report
+        return [CompletionItem(job) for job in recorded_jobs(context.obj.state / SENT)]
+    return []
 
 
 @command

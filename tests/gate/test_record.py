@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import xxhash
+from msgspec import structs
 
 import ccwf
+from ccwf.controllers.cyclic import Cyclic
 from ccwf.controllers.swarm import Swarm
 from ccwf.gate import repeats
 from ccwf.gate.control_gate import ControlGate
@@ -17,6 +19,7 @@ from ccwf.gate.repeats import RepeatCounter
 from ccwf.gate.request_gate import RequestGate
 from ccwf.gate.totals import SentTotals
 from ccwf.protocol import requests
+from ccwf.protocol.events import Warned
 from ccwf.protocol.messages import Closed, Commit, Died, Report
 from ccwf.protocol.pieces import in_pieces
 from ccwf.protocol.policy import SiteRules
@@ -62,6 +65,11 @@ def test_an_update_is_recorded_with_its_receiver_figures_size_and_the_digest_of_
     [commit] = [entry for entry in sent["a"] if entry.kind == "round record"]
     assert [(score.of, score.examples) for score in commit.scores] == [("update", 10)]
     assert not [entry for entry in sent["a"] if entry.kind == "update"]  # its own has not left
+
+
+def test_in_cyclic_the_figures_of_training_are_not_taken_for_scores():
+    sent = run_job(Cyclic(num_rounds=1), model=large, train=train, records=True).sent
+    assert {name.source for name in SentTotals.of(sent["a"]).figures} == {"update", "logged"}
 
 
 def test_each_site_has_recorded_no_less_than_it_has_sent_at_every_moment():
@@ -149,6 +157,19 @@ def test_a_week_of_heartbeats_takes_under_half_a_megabyte_and_every_one_is_count
     counter.flush()
     assert (record.folder / f"{JOB}.jsonl").stat().st_size < 500_000
     assert sum(entry.count for entry in read_entries(record.folder, JOB)) == len(beats)
+
+
+def test_repeats_have_the_time_of_the_last_one_however_late_they_are_written(record):
+    counter = RepeatCounter(record)
+    for time in (1, 2, 3):
+        counter.add(JOB, structs.replace(heartbeat(), time=time), "training")
+    counter.flush()
+    assert [(entry.time, entry.count) for entry in read_entries(record.folder, JOB)] == [(1, 1), (3, 2)]
+
+
+def test_a_warning_about_another_site_is_recorded_with_its_name():
+    said = [describe_control_message(Warned(site, "swarm", 0, "it had none"), "a").about for site in ("a", "b", None)]
+    assert said == ["it had none", "b: it had none", "it had none"]
 
 
 def test_a_flood_of_requests_neither_erases_nor_swells_the_record(record):

@@ -65,3 +65,15 @@ def test_a_jobs_text_cannot_drive_the_terminal_and_a_damaged_line_is_named(owner
     output = owner.says(f"show_sent {JOB} {options}")
     assert "\nforged" not in output
     assert "1 line" in output and "damaged" in output
+
+
+def test_a_record_that_cannot_be_read_is_not_taken_for_an_empty_one(owner):
+    (owner.kit / "sent").write_text("a file in the folder's place")
+    assert "cannot read" in owner.says("show_sent", code=1)
+
+
+def test_a_file_that_a_full_disk_has_left_empty_shows_no_made_up_time(owner):
+    (owner.kit / "sent").mkdir()
+    (owner.kit / "sent" / f"{JOB}.jsonl").touch()
+    assert "Nothing of this job has left" in owner.says(f"show_sent {JOB}")
+    assert owner.says("show_sent").splitlines()[1].split() == [JOB, "-", "-", "0", "B", "-"]

@@ -19,6 +19,8 @@ _KIND_ORDER = {str(kind): place for place, kind in enumerate(Kind)}
 
 def job_overview(totals: SentTotals) -> str:
     """One job's record at a glance: its traffic, the numbers that left, and the warnings and errors."""
+    if not totals.traffic:  # a full disk has kept the first entry out of the file
+        return "Nothing of this job has left, as far as its record goes."
     sent = totals.bytes_by_kind().total()
     blocks = [f"{size(sent)} left from {when(totals.first)} to {when(totals.last)}.", _traffic(totals)]
     if totals.figures:
@@ -38,7 +40,8 @@ def jobs_overview(jobs: Iterable[tuple[str, str, SentTotals]]) -> str:
     rows = []
     for job, name, totals in jobs:
         receivers = sorted({to for _, to in totals.traffic})
-        rows.append((job, name, when(totals.last), size(totals.bytes_by_kind().total()), listing(receivers, 5)))
+        last = when(totals.last) if receivers else None
+        rows.append((job, name, last, size(totals.bytes_by_kind().total()), listing(receivers, 5) or None))
     return table(["job", "name", "last sent", "bytes", "to"], rows)
 
 
