@@ -19,11 +19,16 @@ decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = functools.cache(msgspec
 """The decoder for a type. Unlike `decode`, it raises msgspec's own exceptions."""
 
 
-def decode(data: bytes | memoryview, kind: Any) -> Any:
-    """Decode what this machine wrote as the type `kind`. Unknown fields are skipped."""
+def decode(data: bytes | memoryview | msgspec.Raw, kind: Any, make_object: Callable[[Any], Any] | None = None) -> Any:
+    """Decode what this machine wrote as the type `kind`. Unknown fields are skipped.
+
+    Where `kind` has a class that msgspec does not know, `make_object` turns the plain value there into its object.
+    """
     try:
-        return decoder(kind).decode(data)
-    except (msgspec.DecodeError, RecursionError, ValueError, TypeError, OverflowError) as error:
+        if make_object is None:
+            return decoder(kind).decode(data)
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, value: make_object(value))
+    except (msgspec.DecodeError, RecursionError, ValueError, TypeError, OverflowError, IndexError) as error:
         raise ProtocolError(f"malformed message: {str(error)[:200]}") from None
 
 

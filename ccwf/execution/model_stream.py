@@ -97,10 +97,7 @@ def read_with_models(
             data = allocate(layout.nbytes)
             fill(data.data)
         models.append(Packed(layout, data, attachment.finite))
-    try:
-        return msgspec.msgpack.decode(body, type=kind, dec_hook=lambda _, number: models[number])
-    except (msgspec.DecodeError, IndexError) as error:
-        raise ProtocolError(f"malformed message: {error}") from None
+    return decode(body, kind, lambda number: models[number])
 
 
 def to_bytes_with_models(message: object) -> bytes:
