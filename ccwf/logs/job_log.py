@@ -30,7 +30,13 @@ class JobLog:
             _echo.debug("%s: %s%s", entry["site"], event, pairs, extra={"event": event, "fields": entry})
         if level >= logging.INFO:
             with suppress(OSError, ValueError):  # a full disk must not stop the daemon
-                self._file.write(f"{_json_renderer()(level, event, entry)}\n".encode())
+                self._append(f"{_json_renderer()(level, event, entry)}\n".encode())
+
+    def _append(self, line: bytes) -> None:
+        """Write all of the line or none of it. The part that fits on a full disk would spoil the next line too."""
+        written = self._file.write(line)
+        if written < len(line):
+            self._file.truncate(self._file.tell() - written)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 from datetime import UTC, datetime
@@ -45,6 +46,17 @@ def test_a_full_disk_costs_only_the_line():
     attempts = []
     JobLog(Full(), "north", "j").write(logging.INFO, "lost")
     assert len(attempts) == 1
+
+
+def test_a_line_that_only_partly_fits_leaves_the_others_whole(tmp_path):
+    class NearlyFull(io.FileIO):
+        def write(self, data):
+            return super().write(data[:200])
+
+    with NearlyFull(tmp_path / job_log.LOG_FILE, "ab") as file:
+        for event in ("before", "too long " * 50, "after"):
+            JobLog(file, "north", "j").write(logging.INFO, event)
+    assert [json.loads(line)["event"] for line in read_log(tmp_path, 10_000).splitlines()] == ["before", "after"]
 
 
 @pytest.fixture
