@@ -119,7 +119,8 @@ class ExecutorProcess:
         ended.cancel()
         if self._connection.fault is not None and not self._closing:  # its exit would follow, and say nothing
             self._closing = True
-            self._tell(Died(f"what the executor's process sent could not be read ({self._connection.fault})"))
+            what = "the executor's process sent what it may not, or what cannot be read"
+            self._tell(Died(f"{what} ({self._connection.fault})"))
             self._kill()
         await asyncio.wait([self._exit_code], timeout=EXIT_AFTER_CLOSING)
         if not (self._exit_code.done() or self._closing):

@@ -162,7 +162,7 @@ def test_an_answer_that_cannot_be_read_is_not_taken_for_an_exit(tmp_path, backen
         from ccwf.wire.framing import frame
     """
     result = ccwf.simulate(write_job(tmp_path, code), workspace=tmp_path / "run", backend=backend)
-    assert "sent could not be read (malformed message" in result.error["message"]
+    assert "what cannot be read (malformed message" in result.error["message"]
 
 
 def test_a_workflows_module_has_variables_of_its_own_and_ends_as_in_any_program(tmp_path):

@@ -44,7 +44,7 @@ async def _open(
         except EOFError:
             await asyncio.wait([attending])
             if connection.fault is not None:
-                raise WorkerDied(f"what the worker sent could not be read ({connection.fault})") from None
+                raise WorkerDied(f"the worker sent what cannot be read ({connection.fault})") from None
             raise WorkerDied(child.how_it_ended("the worker")) from None
         child.patience = CLOSE_PATIENCE
         return results
