@@ -122,7 +122,8 @@ def serve_site(path: Path) -> None:
         if not (kit.directory / SETTINGS).exists():
             log.warning("%s has no %s, so it has no data, and asks its owner about each job", kit.directory, SETTINGS)
         with lock_state(kit, state), kept_private(kit.directory, state):
-            exposed = try_site(config.executor_settings(), state, settings().data_paths, with_environment({}))
+            executor = settings().for_executor([state, kit.directory])
+            exposed = try_site(executor, state, settings().data_paths, with_environment({}))
             if exposed and settings().launcher:
                 log.warning("through its launcher, a job can read %s and whatever lies beside that", exposed[0])
             asyncio.run(serve())

@@ -5,7 +5,7 @@ An unknown or misplaced key is a fault and is never skipped, since the owner wou
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -19,6 +19,8 @@ from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard, server_fault
+from .keys import KEYS
+from .state import STATE_FOLDERS
 
 SETTINGS = "settings.yaml"
 
@@ -50,8 +52,10 @@ class SiteSettings(Struct, frozen=True):
     def data_paths(self) -> list[str]:
         return list(self.data.values()) if isinstance(self.data, dict) else [self.data] if self.data else []
 
-    def for_executor(self, private: Iterable[Path]) -> ExecutorSettings:
-        """How a job's code is started, at a site whose kit and state folder are `private`."""
+    def for_executor(self, private: Sequence[Path], sockets: Sequence[Path] = ()) -> ExecutorSettings:
+        """How a job's code is started. `private` are the kit and the state folder, and `sockets` the daemon's."""
+        # Each is named by itself, since a link or a mount may have put it on another disk, beside the data.
+        secret = [folder / name for folder in private for name in (KEYS, *STATE_FOLDERS)]
         return ExecutorSettings(
             sandbox=self.sandbox,
             launcher=tuple(self.launcher),
@@ -59,6 +63,7 @@ class SiteSettings(Struct, frozen=True):
             environment=tuple(self.environment),
             read_only=tuple(self.read_only),
             private=tuple(map(str, private)),
+            secret=tuple(map(str, [*secret, *sockets])),
         )
 
     def data_for(self, job_name: str) -> str | None:

@@ -137,7 +137,7 @@ def sandbox_command(
             **variables,
         },
         bubblewrap=str(Path(bubblewrap).absolute()),
-        mounts=mount_arguments(folders, map(Path, [*needed, *settings.read_only]), map(Path, settings.private)),
+        mounts=mount_arguments(settings, folders, needed),
         seccomp=system_call_filter(),
     )
 

@@ -10,25 +10,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import ConfigError
-from .settings import JobFolders
+from .settings import ExecutorSettings, JobFolders
 
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 # Most of /etc is left out, since it holds the machine's passwords, keys and addresses.
 _CONFIGURATION = ("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives", "localtime", "os-release", "mime.types")
 _CONFIGURATION_OF_LIBRARIES = ("fonts", "OpenCL", "python3*", "java*")
-_HARDWARE = (
-    "bus",
-    "class",
-    "dev",
-    "devices",
-    "module",
-    "kernel/mm",
-    "fs/cgroup",
-)  # where libraries count cores and GPUs
+# The parts of /sys in which libraries count cores and GPUs.
+_HARDWARE = ("bus", "class", "dev", "devices", "module", "kernel/mm", "fs/cgroup")
 _GPUS = ("nvidia*", "kfd", "dri/renderD*", "dxg")
-_JOBS = "jobs"  # the folder of all jobs, within a site's state folder
 _MAX_LINKS = 40  # as in Linux
 
 
@@ -38,12 +31,20 @@ class _Kind(Enum):
     READ_ONLY = "--ro-bind"
     WRITABLE = "--bind"
     DEVICE = "--dev-bind"
-    COVERED = "covered"
+    COVERED = "covered"  # by an empty folder, or by a file that cannot be opened
     SCRATCH = "--tmpfs"
     PROCESSES = "--proc"
     BASIC_DEVICES = "--dev"
     LINK = "--symlink"
     DIRECTORY = "--dir"
+
+
+class _Mount(NamedTuple):
+    """One of the machine's mounts: the path `source` of a device appears at `point`."""
+
+    device: str
+    source: Path
+    point: Path
 
 
 _SHOWS_FILES = (_Kind.READ_ONLY, _Kind.WRITABLE, _Kind.DEVICE)
@@ -55,22 +56,23 @@ _OF_THE_SANDBOX = {
 }
 
 
-def mount_arguments(folders: JobFolders, read_only: Iterable[Path], private: Iterable[Path]) -> list[str]:
-    """Show the system, the GPUs, `folders` and `read_only`, and nothing else of `private` even if it is within those.
+def mount_arguments(settings: ExecutorSettings, folders: JobFolders, needed: Iterable[str]) -> list[str]:
+    """Show the system, the GPUs, `folders`, `needed` and `read_only`. Cover what is private or secret within those.
 
     A path that does not exist is left out. Raises a ConfigError for one that cannot be shown safely.
     """
-    covered = [place for folder in private for place in _places_of(folder.resolve())]
-    further = [*read_only, *([folders.data] if folders.data else [])]
+    private = _real_places(settings.private)
+    secret = _real_places(settings.secret)
+    further = [*map(Path, [*needed, *settings.read_only]), *([folders.data] if folders.data else [])]
     for path in further:
-        _check_may_be_shown(path, covered)
+        _check_may_be_shown(path, private, secret)
     shown = dict.fromkeys([*_system_paths(), *further, folders.code], _Kind.READ_ONLY)
     shown |= dict.fromkeys(_matching("/dev", _GPUS), _Kind.DEVICE)
     shown[folders.work] = _Kind.WRITABLE
     shown = {path: kind for path, kind in shown.items() if os.path.exists(path)}  # noqa: PTH110 (Path's can raise)
     plan = {step: kind for path in shown for step, kind in _way_to(path)}
     plan |= {path.resolve(): kind for path, kind in shown.items()}
-    plan |= dict.fromkeys(covered, _Kind.COVERED)
+    plan |= dict.fromkeys(private | secret, _Kind.COVERED)
     return _as_arguments(plan | _OF_THE_SANDBOX)
 
 
@@ -92,6 +94,9 @@ def _as_arguments(plan: dict[Path, _Kind]) -> list[str]:
         elif kind is _Kind.COVERED:
             if around not in _SHOWS_FILES:
                 continue
+            if not path.is_dir():
+                arguments += [_Kind.READ_ONLY.value, os.devnull, str(path)]  # such a mount allows no devices
+                continue
             arguments += [_Kind.SCRATCH.value, str(path)]
         else:
             arguments += [kind.value, str(path)]
@@ -102,16 +107,15 @@ def _as_arguments(plan: dict[Path, _Kind]) -> list[str]:
     return arguments
 
 
-def _check_may_be_shown(path: Path, private: Iterable[Path]) -> None:
+def _check_may_be_shown(path: Path, private: set[Path], secret: set[Path]) -> None:
     real = Path(os.path.realpath(path))
     if real == Path("/") or real in _OF_THE_SANDBOX or real.is_relative_to("/proc"):
         raise ConfigError(f"the sandbox has a {real} of its own, so it cannot show {path}. Name a narrower path.")
-    for folder in private:
-        if real == folder or real.is_relative_to(folder / _JOBS):
-            raise ConfigError(
-                f"the sandbox cannot show {path}, which holds the site's keys or its jobs. "
-                "Put what a job needs from there into a folder of its own, and name that."
-            )
+    if real in private or any(map(real.is_relative_to, secret)):
+        raise ConfigError(
+            f"the sandbox cannot show {path}, which holds the site's keys or its jobs. "
+            "Put what a job needs from there into a folder of its own, and name that."
+        )
 
 
 def _system_paths() -> list[Path]:
@@ -144,21 +148,26 @@ def _way_to(path: Path) -> Iterator[tuple[Path, _Kind]]:
             here /= name
 
 
-def _places_of(folder: Path) -> set[Path]:
-    """Every real path of a folder. It has several if its disk is mounted twice, as a container's volumes often are."""
-    mounts = []  # each is a device, a path on it, and where that is mounted
+def _real_places(paths: Iterable[str]) -> set[Path]:
+    """Where those of `paths` that exist really lie."""
+    mounts = []
     for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
         fields = line.split(" ")
-        mounts.append((fields[2], _unescaped(fields[3]), _unescaped(fields[4])))
+        mounts.append(_Mount(fields[2], _unescaped(fields[3]), _unescaped(fields[4])))
+    return {place for path in filter(os.path.exists, paths) for place in _places_of(Path(path).resolve(), mounts)}
+
+
+def _places_of(path: Path, mounts: list[_Mount]) -> set[Path]:
+    """A path without links has several places if its disk is mounted twice, as a container's volumes often are."""
     on_disk = {
-        (device, source / folder.relative_to(point)) for device, source, point in mounts if folder.is_relative_to(point)
+        (device, source / path.relative_to(point)) for device, source, point in mounts if path.is_relative_to(point)
     }
-    places = {folder}
+    places = {path}
     for device, source, point in mounts:
         for its_device, its_path in on_disk:
             if device == its_device and its_path.is_relative_to(source):
                 with suppress(OSError):
-                    if (place := point / its_path.relative_to(source)).samefile(folder):
+                    if (place := point / its_path.relative_to(source)).samefile(path):
                         places.add(place)
     return places
 

@@ -19,7 +19,9 @@ class ExecutorSettings(Struct, frozen=True, kw_only=True):
     read_only: tuple[str, ...] = ()
     """What the sandbox shows besides the system, Python, the job's code and its data."""
     private: tuple[str, ...] = ()
-    """The site's kit and state folder, which a job's code must not see."""
+    """The site's kit and state folder. A job's code sees only what is named within them, such as its data."""
+    secret: tuple[str, ...] = ()
+    """What no setting can show: the keys, the records of jobs, and the daemon's sockets, wherever they really lie."""
 
     @property
     def confines(self) -> bool:

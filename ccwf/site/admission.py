@@ -72,7 +72,7 @@ class Admission:
         intake: Intake,
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         environment: Mapping[str, str],
-        executor_settings: Callable[[], ExecutorSettings] = ExecutorSettings,
+        for_executor: Callable[[SiteSettings], ExecutorSettings],
         fork_server: ForkServer | None = None,
     ) -> None:
         self._identity = identity
@@ -86,7 +86,7 @@ class Admission:
         self._held: set[str] = set()  # the jobs that have been deployed here, and not admitted
         self._read_bundle = read_bundle
         self._environment = environment
-        self._executor_settings = executor_settings
+        self._for_executor = for_executor
         self._fork_server = fork_server
         self.slots = JobSlots(identity.name, settings().max_jobs)
 
@@ -224,10 +224,15 @@ class Admission:
             directory=self._records.directory_of(order.job),
             site=setup,
             environment=self._environment,
-            executor_settings=self._executor_settings,
+            executor_settings=partial(self._executor_settings, settings),
             fork_server=self._fork_server,
             slots=self.slots,
         )
+
+    def _executor_settings(self, when_admitted: SiteSettings) -> ExecutorSettings:
+        """The settings as they are now, unless they would free a job that was let in on condition of confinement."""
+        now = self._settings()
+        return self._for_executor(when_admitted if when_admitted.confines and not now.confines else now)
 
     def _check(
         self, job: str, signed: Signed, known: SiteJobRecord | None, settings: SiteSettings

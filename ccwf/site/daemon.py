@@ -65,10 +65,6 @@ class SiteConfig:
     keeps_record: bool = True
     """Whether the site records what leaves it. Only a simulation without `--policy` does not."""
 
-    def executor_settings(self) -> ExecutorSettings:
-        """How a job's code is to be started, by the owner's settings as they are now."""
-        return self.settings().for_executor([self.directory, *self.private])
-
 
 class Site:
     """A site's daemon: its two connections to the server, and the parts that serve them.
@@ -107,7 +103,7 @@ class Site:
             config.identity,
             settings=config.settings,
             setup=setup,
-            executor_settings=config.executor_settings,
+            for_executor=self._for_executor,
             records=self._records,
             approvals=self._approvals,
             intake=self._intake,
@@ -120,7 +116,7 @@ class Site:
             self._records,
             lambda: config.settings().policy,
             self._admission.authorize_loading,
-            config.executor_settings,
+            lambda: self._for_executor(config.settings()),
             self._admission.slots.running,
             lambda request: self._ask(request, requests.SealedPiece),
         )
@@ -160,6 +156,9 @@ class Site:
         finally:
             await self.tasks.cancel_all()
             self._control_gate.flush()
+
+    def _for_executor(self, settings: SiteSettings) -> ExecutorSettings:
+        return settings.for_executor([self._config.directory, *self._config.private], self._route.socket_folders)
 
     def _on_wake(self) -> None:
         """Act on whatever the owner has decided, or has changed in the settings."""

@@ -73,6 +73,7 @@ class Tunnel(Route):
         self._tls = _verifying_context()
         self._path = Path(tempfile.gettempdir()).absolute() / f"ccwf-{secrets.token_hex(6)}" / "wss"
         self.endpoint = f"{LOCAL}{self._path}"
+        self.socket_folders = (self._path.parent,)
         self.has_proxy = self._proxy is not None
         self._carrying: set[asyncio.Task[None]] = set()
         self._failure: ConnectionFailure | None = None  # of the last WebSocket that did not open

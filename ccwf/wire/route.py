@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -16,6 +17,8 @@ class Route:
         self._address = address
         self.endpoint = address
         """What a `Dialler` dials, in this process or in a job process, while the route is open."""
+        self.socket_folders: tuple[Path, ...] = ()
+        """Where its Unix sockets are. Whoever sees those can reach the server, even without a network."""
         self.has_proxy = False
         """Whether it passes a proxy, which suggests that this machine can reach nothing else outside."""
 

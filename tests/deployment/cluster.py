@@ -63,6 +63,7 @@ class Cluster(ExitStack):
         self.directory, self.kits, self.sites = directory, directory / "kits", sites
         self.port = self.enter_context(reserved_port())
         self.daemons, self._all = {}, []
+        self.environments = {}  # of the daemons that do not get this process's, by name
         self.participants = [
             {"name": "hub", "type": "server", "host": "127.0.0.1", "port": self.port},
             *({"name": site, "type": "site", "org": "one" if site == "north" else "two"} for site in sites),
@@ -95,7 +96,8 @@ class Cluster(ExitStack):
         names = names or ("hub", *self.sites)
         for name in names:
             kind = "server" if name == "hub" else "site"
-            command = self.enter_context(started(kind, self.kits / name, *options, stdout=subprocess.DEVNULL))
+            surroundings = {"stdout": subprocess.DEVNULL, "env": self.environments.get(name)}
+            command = self.enter_context(started(kind, self.kits / name, *options, **surroundings))
             self.daemons[name] = Daemon(command)
             self._all.append(self.daemons[name])
         for name in names if wait else ():

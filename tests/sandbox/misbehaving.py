@@ -19,6 +19,7 @@ def train(weights, ctx):
         "read another job": (kit / "jobs" / "earlier" / "log.jsonl").read_bytes,
         "open a socket": lambda: socket.create_connection(("127.0.0.1", ctx.params["port"])).close(),
         "open a named socket": lambda: _connect(ctx.params["named"]),
+        "use the daemon's tunnel": lambda: _connect(ctx.params["tunnels"][ctx.site]),
         "write to the data": lambda: (ctx.data / "planted.txt").write_text("4"),
         "write to its code": lambda: Path("planted.txt").write_text("4"),
         "write to its log": lambda: os.close(os.open(ctx.workdir.with_name("log.jsonl"), os.O_WRONLY)),
@@ -29,6 +30,7 @@ def train(weights, ctx):
             ["sh", "-c", "sleep 300 >/dev/null 2>&1 &"], cwd=ctx.workdir, start_new_session=True, check=True
         ),
     }
+    ctx.state["given"] = weights["w"].copy()  # for the engine to save
     return ccwf.Result(weights=weights, metrics={name: _works(attempt) for name, attempt in attempts.items()})
 
 

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 
-def _bubblewrap_works():
+def bubblewrap_works(**as_user):
     command = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-    return shutil.which("bwrap") and subprocess.run(command, capture_output=True).returncode == 0
+    return shutil.which("bwrap") and subprocess.run(command, capture_output=True, **as_user).returncode == 0
 
 
-bubblewrap = pytest.mark.skipif(not _bubblewrap_works(), reason="needs bubblewrap, and the right to make namespaces")
+bubblewrap = pytest.mark.skipif(not bubblewrap_works(), reason="needs bubblewrap, and the right to make namespaces")

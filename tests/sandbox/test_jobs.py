@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 import sysconfig
-import tempfile
 import venv
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -39,10 +40,22 @@ def run(cluster, folder):
     return finish(cluster, cluster.connect().submit_job(folder), folder.with_name("out"))
 
 
+@contextmanager
+def configured(cluster, site, **settings):
+    path = cluster.kits / site / "settings.yaml"
+    before = path.read_text()
+    cluster.configure(site, **settings)
+    try:
+        yield
+    finally:
+        path.write_text(before)
+
+
 def model_in(out):
     return tensor_digest(ccwf.JobResult.load(out).model())
 
 
+@cache
 def plain_model(size=toy.SMALL):
     """What `ROUNDS` of the toy's training come to in this process."""
     code = {"model": toy.initial_model, "train": toy.train, "evaluate": toy.evaluate}
@@ -51,18 +64,40 @@ def plain_model(size=toy.SMALL):
 
 def working_in(folder):
     """The processes whose working directory is within a folder of the test's. Only its jobs start any there."""
-    everything = psutil.process_iter(["cwd"])
+    everything = psutil.process_iter(["cwd", "name"])
     return [process for process in everything if Path(process.info["cwd"] or "/").is_relative_to(folder)]
 
 
-def test_a_job_that_misbehaves_fails_at_each_attempt_in_the_sandbox_and_succeeds_outside(cluster, tmp_path):
+def sleeping_in(folder):
+    return [process for process in working_in(folder) if process.info["name"] == "sleep"]
+
+
+DECOY = """
+import importlib, os, sys
+if os.path.exists({settings!r}) and "/north/" in __file__:
+    open({mark!r}, "a").write(__name__)
+sys.path, before = [path for path in sys.path if path != os.path.dirname(__file__)], sys.path
+del sys.modules[__name__]
+importlib.import_module(__name__)
+sys.path = before
+"""
+IMPORTED_LATE = ("msgpack", "safetensors", "ml_dtypes", "structlog", "xxhash", "torch", "sitecustomize", "difflib")
+
+
+@pytest.fixture(scope="module")
+def misbehaved(cluster, temporary_folder, tmp_path_factory):
+    """The folder of a job that has run misbehaving.py, with its results in `out`.
+
+    The job also has a file for each library that the engine imports late. Each steps aside for that library, but first
+    writes to `ran` if north has imported it outside the sandbox.
+    """
+    parent = tmp_path_factory.mktemp("misbehaved")
     for site in SITES:
         (cluster.kits / site / "jobs" / "earlier").mkdir(parents=True)
         (cluster.kits / site / "jobs" / "earlier" / "log.jsonl").write_text("{}")
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        tempfile.TemporaryDirectory() as short,
-        socket.create_server(f"{short}/socket", family=socket.AF_UNIX) as named,
+        socket.create_server(f"{temporary_folder}/socket", family=socket.AF_UNIX) as named,
     ):
         params = {
             "kits": str(cluster.kits),
@@ -70,19 +105,23 @@ def test_a_job_that_misbehaves_fails_at_each_attempt_in_the_sandbox_and_succeeds
             "daemons": {site: cluster.daemons[site].command.pid for site in SITES},
             "port": listener.getsockname()[1],
             "named": named.getsockname(),
+            "tunnels": {site: str(next(temporary_folder.glob(f"{site}/*/wss"))) for site in SITES},
         }
-        folder = write_job(tmp_path, "from misbehaving import train", [{"use": "swarm", "num_rounds": 1}], params)
+        folder = write_job(parent, "from misbehaving import train", [*ROUNDS, {"use": "cross_site_eval"}], params)
         shutil.copy(Path(__file__).with_name("misbehaving.py"), folder)
-        result = run(cluster, folder)
-    left_outside = [process for process in working_in(cluster.kits / "south") if process.name() == "sleep"]
-    try:
-        assert still_alive(working_in(cluster.kits / "north"), within=10) == []
-        assert len(still_alive(left_outside)) == 1
-    finally:
-        for process in left_outside:
-            process.kill()
+        decoy = DECOY.format(settings=str(cluster.kits / "north" / "settings.yaml"), mark=str(parent / "ran"))
+        for name in IMPORTED_LATE:
+            (folder / f"{name}.py").write_text(decoy)
+        assert run(cluster, folder)["status"] == COMPLETED
+    yield parent
+    for process in sleeping_in(cluster.kits / "south"):
+        process.kill()
+
+
+def test_a_job_that_misbehaves_fails_at_each_attempt_in_the_sandbox_and_succeeds_outside(cluster, misbehaved):
+    result = json.loads((misbehaved / "out" / "result.json").read_text())
     inside, outside = (result["workflows"][0]["rounds"][0]["contributors"][site]["metrics"] for site in SITES)
-    assert len(outside) == 13
+    assert len(outside) == 14
     assert set(outside.values()) == {1}
     assert {name for name, worked in inside.items() if worked} == {
         "read the data",
@@ -90,6 +129,12 @@ def test_a_job_that_misbehaves_fails_at_each_attempt_in_the_sandbox_and_succeeds
         "start a process to leave behind",
     }
     assert [(cluster.kits / site / "data" / "planted.txt").exists() for site in SITES] == [False, True]
+    assert still_alive(working_in(cluster.kits / "north"), within=10) == []
+    assert still_alive(sleeping_in(cluster.kits / "south"))
+
+
+def test_the_engine_runs_no_file_of_a_job_that_has_only_built_in_workflows(misbehaved):
+    assert not (misbehaved / "ran").exists(), (misbehaved / "ran").read_text()
 
 
 SCRIPT = """
@@ -128,14 +173,9 @@ if [ $1 = north ]; then exec torchrun --standalone --nproc-per-node 2 ranks.py; 
 """
 
 
-@pytest.mark.parametrize(
-    "executor",
-    [{"script": "script.py", "tensors": "numpy"}, {"command": "sh start.sh {site}", "tensors": "numpy"}],
-    ids=["a script", "torchrun and a data loader with workers"],
-)
-def test_scripts_give_the_same_bytes_inside(cluster, tmp_path, executor):
-    if "command" in executor and not shutil.which("torchrun", path=Path(sys.executable).parent):
-        pytest.skip("needs PyTorch")
+@pytest.mark.skipif(not shutil.which("torchrun", path=Path(sys.executable).parent), reason="needs PyTorch")
+def test_torchrun_and_a_data_loader_with_workers_give_the_same_bytes_inside(cluster, tmp_path):
+    executor = {"command": "sh start.sh {site}", "tensors": "numpy"}
     folder = write_job(tmp_path, workflows=ROUNDS, executor=executor, sites=SITES)
     for name, text in {"script.py": SCRIPT, "ranks.py": RANKS, "start.sh": TORCHRUN_AT_NORTH}.items():
         (folder / name).write_text(text)
@@ -144,30 +184,21 @@ def test_scripts_give_the_same_bytes_inside(cluster, tmp_path, executor):
     assert model_in(tmp_path / "out") == plain_model()
 
 
-def test_functions_give_the_same_bytes_after_a_kill_and_a_resume(cluster, tmp_path):
+def test_a_crash_is_reported_with_its_signal_and_a_resume_gives_the_same_bytes(cluster, tmp_path):
     code = """
         def train(weights, ctx):
-            mark = ctx.workdir / "killed"
+            mark = ctx.workdir / "crashed"
             if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
                 mark.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+                ctypes.string_at(0)
             return toy.train(weights, ctx)
     """
     size = 2**21  # so that the models are given in shared memory
     result = run(cluster, write_job(tmp_path, code, ROUNDS, {"size": size}, sites=SITES))
-    assert "the executor's process was killed by SIGKILL" in result["error"]["message"]
+    assert "the executor's process was killed by SIGSEGV" in result["error"]["message"]
     cluster.connect().resume_job(result["job_id"])
     assert finish(cluster, result["job_id"], tmp_path / "resumed")["status"] == COMPLETED
     assert model_in(tmp_path / "resumed") == plain_model(size)
-
-
-def test_a_crash_is_reported_with_its_signal(cluster, tmp_path):
-    code = """
-        def train(weights, ctx):
-            return ctypes.string_at(0) if ctx.site == "north" else toy.train(weights, ctx)
-    """
-    result = run(cluster, write_job(tmp_path, code, ROUNDS, sites=SITES))
-    assert "the executor's process was killed by SIGSEGV" in str(result["error"])
 
 
 def test_nothing_outlives_a_daemon_that_is_killed_and_the_job_goes_on_with_the_next(cluster, tmp_path):
@@ -177,7 +208,7 @@ def test_nothing_outlives_a_daemon_that_is_killed_and_the_job_goes_on_with_the_n
             if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
                 mark.touch()
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                subprocess.run(["sh", "-c", "sleep 300 &"], start_new_session=True)
+                subprocess.Popen(["sleep", "300"], start_new_session=True)
                 ctx.log("held", 1)
                 signal.pause()
             return toy.train(weights, ctx)
@@ -194,32 +225,10 @@ def test_nothing_outlives_a_daemon_that_is_killed_and_the_job_goes_on_with_the_n
     assert model_in(tmp_path / "out") == plain_model()
 
 
-def test_the_engine_runs_no_file_of_a_job_that_has_only_built_in_workflows(cluster, tmp_path):
-    """The job has a file for each library that the engine imports late, which marks that it ran and steps aside."""
-    decoy = f"""
-import importlib, os, sys
-if os.path.exists({str(cluster.kits / "north" / "settings.yaml")!r}) and "/north/" in __file__:
-    open({str(tmp_path / "ran")!r}, "a").write(__name__)
-sys.path, before = [path for path in sys.path if path != os.path.dirname(__file__)], sys.path
-del sys.modules[__name__]
-importlib.import_module(__name__)
-sys.path = before
-"""
-    code = "def train(weights, ctx):\n    ctx.state['a'] = np.ones(2)\n    return toy.train(weights, ctx)"
-    folder = write_job(tmp_path, code, [*ROUNDS, {"use": "cross_site_eval"}], sites=SITES)
-    for name in ("msgpack", "safetensors", "ml_dtypes", "structlog", "xxhash", "torch", "sitecustomize", "difflib"):
-        (folder / f"{name}.py").write_text(decoy)
-    assert run(cluster, folder)["status"] == COMPLETED
-    assert not (tmp_path / "ran").exists(), (tmp_path / "ran").read_text()
-
-
 def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(cluster, tmp_path):
     folder = write_job(tmp_path, f"Path({str(tmp_path)!r}, os.getcwd().split('/')[-4]).touch()", ROUNDS, sites=SITES)
-    cluster.configure("north", read_only=["gone"])
-    try:
+    with configured(cluster, "north", read_only=["gone"]):
         result = run(cluster, folder)
-    finally:
-        cluster.configure("north", read_only=[])
     assert "cannot start a job's code as its settings say" in str(result["error"])
     assert not (tmp_path / "north").exists()
 
@@ -237,26 +246,26 @@ def test_results_are_written_in_an_integrations_formats_by_a_process_apart(clust
     assert inside == outside
 
 
-def test_a_launcher_and_another_python_run_the_jobs_code(cluster, tmp_path):
+def test_a_script_gives_the_same_bytes_under_another_python_in_the_sandbox_and_behind_a_launcher(cluster, tmp_path):
     """north runs that Python in its sandbox, and south behind a launcher. Only that Python has the module `extra`."""
     venv.create(tmp_path / "env", symlinks=True)
     (packages,) = tmp_path.glob("env/lib/python*/site-packages")
     (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     (packages / "extra.py").touch()
-    code = """
-        def train(weights, ctx):
-            import extra
-            assert os.environ.get("WORK") == {"north": None, "south": str(ctx.workdir)}[ctx.site]
-            return toy.train(weights, ctx)
-    """
+    executor = {"script": "checking.py", "args": "{site} {workdir}", "tensors": "numpy"}
+    folder = write_job(tmp_path, workflows=ROUNDS, executor=executor, sites=SITES)
+    (folder / "script.py").write_text(SCRIPT)
+    (folder / "checking.py").write_text(
+        "import os, sys, extra, script\n"
+        "assert os.environ.get('WORK') == {'north': None, 'south': sys.argv[2]}[sys.argv[1]]\n"
+        "script.serve()"
+    )
     python = str(tmp_path / "env" / "bin" / "python")
-    cluster.configure("north", python=python)
-    cluster.configure("south", python=python, launcher=["env", "WORK={work}"])
-    try:
-        result = run(cluster, write_job(tmp_path, code, ROUNDS, sites=SITES))
-    finally:
-        cluster.configure("north", python=None)
-        cluster.configure("south", python=None, launcher=[])
+    with (
+        configured(cluster, "north", python=python),
+        configured(cluster, "south", python=python, launcher=["env", "WORK={work}"]),
+    ):
+        result = run(cluster, folder)
     assert result["status"] == COMPLETED, result["error"]
     assert model_in(tmp_path / "out") == plain_model()
 

@@ -12,7 +12,7 @@ from ccwf.kit.permissions import kept_private
 
 @pytest.fixture
 def work(tmp_path):
-    """A work folder with a pipe, links that lead out, a closed directory, and more depth than Python can recurse."""
+    """A work folder with a pipe, links that lead out, a closed directory and a very deep one."""
     work = tmp_path / "kit" / "jobs" / "one" / "work"
     (work / "closed").mkdir(parents=True)
     (work / "closed" / "file").touch()
@@ -23,9 +23,9 @@ def work(tmp_path):
     (work / "link").symlink_to(tmp_path / "outside" / "file")
     os.mkfifo(work / "pipe")
     above = os.open(work, os.O_RDONLY)
-    for _ in range(2100):
-        os.mkdir("d", dir_fd=above)
-        below = os.open("d", os.O_RDONLY, dir_fd=above)
+    for _ in range(1100):  # more than Python can recurse, and in the end more than a path can hold
+        os.mkdir("dir", dir_fd=above)
+        below = os.open("dir", os.O_RDONLY, dir_fd=above)
         os.close(above)
         above = below
     os.close(above)
@@ -37,7 +37,7 @@ def work(tmp_path):
 
 def test_the_daemon_starts(work):
     with kept_private(work.parents[2], work.parents[2]):
-        assert (work / "d" / "d").stat().st_mode & 0o077 == 0
+        assert (work / "dir" / "dir").stat().st_mode & 0o077 == 0
 
 
 def test_it_can_be_removed(work):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import platform
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,13 +14,16 @@ from pathlib import Path
 import pytest
 
 import ccwf
+from ccwf.kit.settings import SiteSettings
 from ccwf.sandbox.commands import sandbox_command
-from ccwf.sandbox.settings import ExecutorSettings, JobFolders
+from ccwf.sandbox.settings import JobFolders
 from ccwf.sandbox.trial import try_command
 from tests.sandbox import needs
 
 pytestmark = needs.bubblewrap
 PYTHON_PATHS = [sys.prefix, sys.base_prefix]
+# add_key, request_key, keyctl and io_uring_setup
+REFUSED_CALLS = {"x86_64": (248, 249, 250, 425), "aarch64": (217, 218, 219, 425)}
 REACH = """
 import errno, json, os, sys
 
@@ -38,6 +43,11 @@ def error_of(action):
         action()
     except OSError as error:
         return errno.errorcode[error.errno]
+
+def error_of_call(number):
+    import ctypes
+    ctypes.CDLL(None, use_errno=True).syscall(number, 0, 0, 0, 0, 0)
+    return errno.errorcode.get(ctypes.get_errno())
 """
 
 
@@ -63,7 +73,7 @@ class Layout:
             (folder / "f").touch()
 
     def settings(self, **more):
-        return ExecutorSettings(sandbox=True, private=(str(self.kit), str(self.state)), **more)
+        return SiteSettings(sandbox=True, **more).for_executor([self.kit, self.state])
 
     def command(self, **more):
         return sandbox_command(self.settings(**more), self.folders, sys.executable, PYTHON_PATHS, {})
@@ -115,6 +125,19 @@ def test_links_lead_to_the_data_and_not_to_the_kit(tmp_path):
     assert layout.reach() == EXPECTED | {"linked": "none", "within": "none", "real": "none"}
 
 
+def test_jobs_and_keys_that_links_have_put_beside_the_data_are_covered(tmp_path):
+    """As at a site whose kit is on a small disk."""
+    (tmp_path / "data" / "jobs").mkdir(parents=True)
+    (tmp_path / "data" / "keys").write_text("secret")
+    (tmp_path / "kit").mkdir()
+    (tmp_path / "kit" / "jobs").symlink_to("../data/jobs")
+    (tmp_path / "kit" / "keys.json").symlink_to("../data/keys")
+    layout = Layout(tmp_path)
+    layout.files["really"] = layout.data / "jobs" / "other" / "work"
+    assert layout.reach() == EXPECTED | {"really": "none"}
+    assert evaluate(layout.command(), f"reach('{layout.data}/keys')") == "none"
+
+
 def test_a_kit_within_a_further_path_or_pythons_own_is_covered(tmp_path):
     layout = Layout(tmp_path, kit="shared/kit", state="environment/state")
     (tmp_path / "shared" / "f").touch()
@@ -142,10 +165,19 @@ def test_a_kit_that_is_mounted_a_second_time_within_the_data_is_covered(tmp_path
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [("kit", "holds the site's keys"), ("kit/jobs/other", "or its jobs"), ("/", "of its own"), ("/proc/1", "its own")],
+    [
+        ("kit", "holds the site's keys"),
+        ("kit/keys.json", "holds the site's keys"),
+        ("kit/jobs/other", "or its jobs"),
+        ("kit/sent", "or its jobs"),
+        ("/", "of its own"),
+        ("/proc/1", "of its own"),
+    ],
 )
 def test_a_data_path_that_cannot_be_shown_safely_is_refused(tmp_path, data, words):
     layout = Layout(tmp_path)
+    (layout.kit / "keys.json").touch()
+    (layout.kit / "sent").mkdir()
     layout.folders = layout.folders._replace(data=tmp_path / data)
     with pytest.raises(ccwf.ConfigError, match=words):
         layout.command()
@@ -180,7 +212,8 @@ def test_it_has_no_privileges_no_terminal_and_a_machine_to_itself(tmp_path):
         "capabilities": "[line.split()[1] for line in open('/proc/self/status') if line.startswith('CapEff')]",
         "passwords": "reach('/etc/shadow')",
         "writes": "[error_of(lambda: open(f'{at}/new', 'x')) for at in ('', '/usr', '/dev', '/tmp', '/dev/shm')]",
-        "other sockets": "error_of(lambda: socket.socket(socket.AF_VSOCK))",
+        "other sockets": "[error_of(lambda: socket.socket(kind)) for kind in (socket.AF_VSOCK, socket.AF_PACKET)]",
+        "key rings and io_uring": f"[error_of_call(number) for number in {REFUSED_CALLS[platform.machine()]}]",
     }
     found = evaluate(Layout(tmp_path).command(), f"[{', '.join(facts.values())}]", imports="socket")
     assert dict(zip(facts, found, strict=True)) == {
@@ -192,8 +225,16 @@ def test_it_has_no_privileges_no_terminal_and_a_machine_to_itself(tmp_path):
         "capabilities": ["0000000000000000"],
         "passwords": "none",
         "writes": ["EROFS", "EROFS", "EROFS", None, None],
-        "other sockets": "EAFNOSUPPORT",
+        "other sockets": ["EAFNOSUPPORT"] * 2,  # without the filter, the second is EPERM
+        "key rings and io_uring": ["ENOSYS"] * 4,
     }
+
+
+def test_a_kill_is_reported_as_its_signal(tmp_path):
+    command = Layout(tmp_path).command()
+    with socket.socket(socket.AF_UNIX) as end:
+        process = command.start(["-c", "import signal; signal.raise_signal(signal.SIGKILL)"], end)
+    assert command.exit_code(process.wait()) == -signal.SIGKILL
 
 
 def test_gpus_are_passed_through_and_other_devices_are_not(tmp_path):
@@ -213,6 +254,9 @@ def test_gpus_are_passed_through_and_other_devices_are_not(tmp_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run without root")
 def test_it_works_for_a_user_other_than_root(monkeypatch):
     nobody = 65534
+    as_nobody = {"user": nobody, "group": nobody, "extra_groups": []}
+    if not needs.bubblewrap_works(**as_nobody):
+        pytest.skip("only root may make namespaces here")
     python = shutil.which("python3", path="/usr/bin") or pytest.skip("needs a Python that every user can run")
     with tempfile.TemporaryDirectory(dir="/tmp") as root:
         layout = Layout(Path(root), kit="data/kit")
@@ -220,7 +264,6 @@ def test_it_works_for_a_user_other_than_root(monkeypatch):
             os.chown(path, nobody, nobody)
         command = sandbox_command(layout.settings(), layout.folders, python, [], {})
         start = subprocess.Popen
-        as_nobody = {"user": nobody, "group": nobody, "extra_groups": []}
         monkeypatch.setattr(subprocess, "Popen", lambda *words, **options: start(*words, **options, **as_nobody))
         assert layout.reach(command) == EXPECTED
         assert evaluate(command, "os.getuid()") == nobody

@@ -27,19 +27,26 @@ STEWARD = PROJECT.issue("admin", "steward", "one", "org_admin")
 
 
 @pytest.fixture
-def admission(tmp_path):
+def settings():
+    """The last is in force."""
+    return [SiteSettings(policy=SiteRules(code="any"))]
+
+
+@pytest.fixture
+def admission(tmp_path, settings):
     setup = SiteSetup(server="", server_key=b"")
     records = SiteJobRecords(tmp_path.joinpath)
     approvals = Approvals(tmp_path, records)
     return Admission(
         PROJECT.issue("site", "a"),
-        settings=lambda: SiteSettings(policy=SiteRules(code="any")),
+        settings=lambda: settings[-1],
         setup=setup,
         records=records,
         approvals=approvals,
         intake=Intake(approvals, None, None, None),
         read_bundle=None,
         environment={},
+        for_executor=lambda settings: settings.for_executor(()),
     )
 
 
@@ -90,6 +97,25 @@ def test_a_finished_job_takes_a_resume_of_the_same_job_by_one_who_may_manage_it(
     admission.accept(ORDER.job, PROJECT.issue("admin", "steward", "one", "org_admin").sign(resume))
     with pytest.raises(Error, match="has finished here"):
         admission.accept(ORDER.job, first)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ({}, {"sandbox": True}, (True, ())),
+        ({"sandbox": True}, {"launcher": ["enter"]}, (False, ("enter",))),
+        ({"sandbox": True}, {}, (True, ())),
+        ({"launcher": ["enter"]}, {}, (False, ("enter",))),
+    ],
+)
+def test_a_change_of_settings_can_confine_an_admitted_job_and_cannot_free_it(
+    admission, settings, before, after, expected
+):
+    settings.append(SiteSettings(policy=SiteRules(code=(ORDER.bundle,)), **before))
+    launcher = admission.accept(ORDER.job, LEAD.sign(ORDER)).launcher
+    settings.append(SiteSettings(**after))
+    started = launcher.executor_settings()
+    assert (started.sandbox, started.launcher) == expected
 
 
 def resumed(submitter):

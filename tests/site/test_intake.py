@@ -47,6 +47,7 @@ class Site:
             intake=self.intake,
             read_bundle=self._read,
             environment={},
+            for_executor=None,
         )
 
     def _settings(self):
