@@ -46,6 +46,11 @@ def test_gpus_are_listed_and_a_machine_without_a_driver_is_fine(owner, tmp_path)
     assert verdicts(owner, 0)["GPUs"]["found"] == "A100, 40960 MiB; T4, 15360 MiB"
 
 
+def test_a_path_that_the_user_may_not_search_is_no_faulty_driver(owner, tmp_path):
+    (tmp_path / "bin/nvidia-smi").mkdir(parents=True)  # running it is denied in the same way, and to root too
+    assert "none were found" in verdicts(owner, 0)["GPUs"]["found"]
+
+
 def test_a_driver_that_does_not_work_fails(owner, tmp_path):
     install_nvidia_smi(tmp_path, "echo 'Driver/library version mismatch'; exit 18")
     assert "version mismatch" in verdicts(owner, 1)["GPUs"]["found"]

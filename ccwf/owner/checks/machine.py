@@ -61,12 +61,14 @@ def check_disk(session: OwnerSession) -> Iterator[Verdict]:
 
 def check_gpus(session: OwnerSession) -> Iterator[Verdict]:
     """Ask NVIDIA's driver for its GPUs. A machine without that driver is fine, since jobs can run on its CPUs."""
+    # Running it would not tell: that gives "Permission denied" if PATH has a folder which this user cannot open.
+    if shutil.which("nvidia-smi") is None:
+        yield Verdict("GPUs", "none were found, since nvidia-smi is not installed")
+        return
     fix = "See that NVIDIA's driver is loaded, and that the user who runs the site may open /dev/nvidia*."
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=GPU_PATIENCE)
-    except FileNotFoundError:
-        yield Verdict("GPUs", "none were found, since nvidia-smi is not installed")
     except (OSError, subprocess.TimeoutExpired) as error:
         yield Verdict("GPUs", f"nvidia-smi gave no answer: {error}", fix)
     else:
