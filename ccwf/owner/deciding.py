@@ -25,7 +25,7 @@ _OPEN = (JobState.WAITING, JobState.QUEUED, JobState.RUNNING, JobState.INTERRUPT
 @command
 @job_argument
 def approve_job(session: OwnerSession, job: str) -> None:
-    """Let a job run here, and others that differ from it only in numbers."""
+    """Let a job run here, and the same files when they are submitted with other numbers."""
     known = session.jobs.find(job)
     settings = session.settings()
     try:
@@ -37,14 +37,14 @@ def approve_job(session: OwnerSession, job: str) -> None:
             "The daemon is to fetch them: try again." if known.is_offered else "Have it resumed or submitted again."
         )
         raise JobStateError(f"the job's files are not at this site, so it cannot be approved. {advice}")
-    alike = _waiting_alike(session, known, settings)
+    alike = _offered_alike(session, known, settings, JobState.WAITING)
     decision = _decision("approved", known, settings)
     session.decisions_to_write().approve(known.as_reviewed, decision, known.order.name, bundle)
     lines = [f"Approved {_title(known)}."]
     alike = [other for other in alike if session.jobs.state_of(other, settings) is not JobState.WAITING]
     if alike:
         lines.append(f"That also approves what differs only in numbers: {_short_ids([each.id for each in alike])}.")
-    if session.jobs.approvals.decisions.drain() is not None:
+    if session.jobs.approvals.decisions.is_drained():
         lines.append(DRAINED)
     _announce(session, decision, alike, lines)
 
@@ -57,7 +57,8 @@ def reject_job(session: OwnerSession, job: str, words: tuple[str, ...]) -> None:
     known = session.jobs.find(job)
     settings = session.settings()
     reason = _reason(words)
-    alike = _waiting_alike(session, known, settings)
+    alike = _offered_alike(session, known, settings, JobState.WAITING)
+    queued = _offered_alike(session, known, settings, JobState.QUEUED)
     decision = _decision("rejected", known, settings, reason)
     decisions = session.decisions_to_write()
     decisions.turn_down(known.as_reviewed, decision)
@@ -66,6 +67,8 @@ def reject_job(session: OwnerSession, job: str, words: tuple[str, ...]) -> None:
     lines = [f"Rejected {_title(known)}."]
     if alike:
         lines.append(f"That also rejects what differs only in numbers: {_short_ids([each.id for each in alike])}.")
+    if queued:
+        lines.append(f"Now waiting for approval: {_short_ids([each.id for each in queued])}.")
     running = session.jobs.read(set(session.jobs.running()) - {known.id}, session.output.note)
     if still_running := [other.id for other in running if other.terms(settings) == decision.terms]:
         lines.append(f"Still running under the same approval: {_short_ids(still_running)}. abort_job ends a job.")
@@ -146,14 +149,12 @@ def _announce(
     session.output.answer(value, "\n".join(map(printable, lines)))
 
 
-def _waiting_alike(session: OwnerSession, job: KnownJob, settings: SiteSettings) -> list[KnownJob]:
-    """The other jobs that wait for an approval of the same terms, and so ask the same question."""
+def _offered_alike(session: OwnerSession, job: KnownJob, settings: SiteSettings, state: JobState) -> list[KnownJob]:
+    """The other jobs with the same terms that have yet to start here, and are in that state."""
     jobs = session.jobs
     others = jobs.read(set(jobs.approvals.waiting.ids(job.order.bundle)) - {job.id}, session.output.note)
     terms = job.terms(settings)
-    return [
-        each for each in others if each.terms(settings) == terms and jobs.state_of(each, settings) is JobState.WAITING
-    ]
+    return [each for each in others if each.terms(settings) == terms and jobs.state_of(each, settings) is state]
 
 
 def _reason(words: tuple[str, ...]) -> str:

@@ -41,7 +41,7 @@ def list_jobs(session: OwnerSession) -> None:
     lines = [table(["job", "name", "submitter", "received", "status"], rows) if rows else "No jobs."]
     if any(state is JobState.WAITING for _, state in found):
         lines.append("Read a job with show_job JOB. Then approve_job JOB, or reject_job JOB REASON.")
-    if session.jobs.approvals.decisions.drain() is not None:
+    if session.jobs.approvals.decisions.is_drained():
         lines.append(DRAINED)
     if not has_daemon:
         lines.append(f"{NO_DAEMON} New jobs come only while it is.")

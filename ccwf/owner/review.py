@@ -16,6 +16,7 @@ from ..job.bundle import extract_bundle
 from ..job.folder import JOB_FILE
 from ..logs.job_log import read_log
 from ..report.text import counted
+from ..site.approval.decisions import Decision
 from ..site.approval.intake import SHORT_ID
 from ..site.approval.terms import fixed_overrides
 from .job_files import JobFile, changes, differences, files_in, numbered
@@ -123,10 +124,6 @@ class Review:
             f"{key} = {text}" + ("" if key in fixed else "   (an approval leaves this open)")
             for key, text in order.overrides.items()
         ]
-        decisions = [
-            f"{each.kind} by {each.user}, {when(each.time)}" + (f": {each.reason}" if each.reason else "")
-            for each in job.decisions
-        ]
         facts = {
             "job": [job.id],
             "name": [order.name],
@@ -138,7 +135,7 @@ class Review:
             "data": [self._data or "none"],
             "bundle": [order.bundle],
             "overrides": overrides or ["none"],
-            "decisions": decisions,
+            "decisions": [_in_words(decision) for decision in job.decisions],
         }
         for title, lines in facts.items():
             for number, line in enumerate(lines):
@@ -154,7 +151,20 @@ class Review:
             change = (self._changed_files or {}).get(name, "")
             yield f"{len(file.contents):>11,}  {kind:<18}{change:<9}{escaped(name)}"
 
+    def _rejections(self) -> Iterator[str]:
+        """Point out the rejection of a job like this one, or of the one against which only its difference is shown."""
+        decisions = self._approvals.decisions
+        terms = self.job.terms(self._settings)
+        alike = decisions.on_terms(terms)
+        if alike is not None and alike.kind == "rejected" and alike.job != self.job.id:
+            yield f"Job {alike.job[:SHORT_ID]}, which differs at most in numbers, was {_in_words(alike)}"
+        if (approval := self._last_approval) is not None and approval.terms != terms:
+            since = decisions.on_terms(approval.terms)
+            if since is not None and since.kind == "rejected":
+                yield f"Job {approval.job[:SHORT_ID]}, with which it is compared, was later {_in_words(since)}"
+
     def _cautions(self) -> Iterator[str]:
+        yield from self._rejections()
         yield from (f"{file.name} {caution}." for file in self.files.values() if (caution := file.caution))
         try:
             contents = self._approvals.contents(self.job.order)
@@ -244,6 +254,11 @@ class Review:
             yield f"show_job {short_id} FILE shows a file, and show_job {short_id} --all every one."
         if self._state is JobState.WAITING:
             yield f"Decide with approve_job {short_id}, or reject_job {short_id} REASON."
+
+
+def _in_words(decision: Decision) -> str:
+    reason = f": {decision.reason}" if decision.reason else ""
+    return f"{decision.kind} by {decision.user}, {when(decision.time)}{reason}"
 
 
 def _file_facts(file: JobFile) -> dict[str, Any]:

@@ -62,6 +62,8 @@ class SiteInfo(Struct, frozen=True, kw_only=True):
     max_jobs: int | None
     certificate_expires: float
     jobs: list[SiteJob]
+    drained: bool = False
+    """Whether its owner has it take no new jobs, as the site last said."""
 
 
 class Overview(Struct, frozen=True, kw_only=True):
@@ -271,12 +273,15 @@ class Present(_Request, frozen=True):
     max_jobs: Annotated[int, Meta(ge=1)]
     waiting: Annotated[tuple[JobId, ...], Meta(max_length=10_000)] = ()
     """The jobs that wait at the site, of which the server withdraws those that have ended meanwhile."""
+    drained: bool = False
 
 
 class Reconsider(_Request, frozen=True):
     """A site asks the server to offer it these jobs again, or with None all, since its answers may have changed."""
 
     jobs: tuple[JobId, ...] | None
+    drained: bool
+    """Whether its owner has it take no new jobs now. Admins are shown that even if no job waits."""
 
 
 class ReadBundle(_Request, frozen=True):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec import structs
+
 from ..errors import NotAuthorized
 from ..kit.roster import Member
 from ..logs import log
@@ -68,7 +70,9 @@ class SiteHandlers:
                 self._jobs.schedule()
                 self._tasks.create_task(self._sites.tell_of_deletions(member.name))
                 return None
-            case r.Reconsider(jobs):
+            case r.Reconsider(jobs, drained):
+                if present := self._connections.present.get(member.name):
+                    self._connections.present[member.name] = structs.replace(present, drained=drained)
                 self._offers.reconsider(member.name, jobs)
                 self._offers.send()
                 return None

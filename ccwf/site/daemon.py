@@ -193,8 +193,9 @@ class Site:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
         self._intake.forget_failures()
         waiting = tuple(self._approvals.waiting.ids())
+        drained = self._approvals.decisions.is_drained()
         try:
-            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting))
+            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting, drained))
         except Error as error:
             log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return

@@ -114,6 +114,42 @@ def test_a_sweep_is_one_question_and_a_rejection_withdraws_the_answer(owner, off
     assert owner.asks(f"show_job {other}")["status"] == "waits for approval"
 
 
+def test_a_rejection_withdraws_the_approval_of_every_job_like_it(owner, offer):
+    approved, alike = offer(), offer(overrides={"lr": "0.5"})
+    owner.says(f"approve_job {approved}")
+    assert f"Now waiting for approval: {approved[:8]}." in owner.says(f"reject_job {alike}")
+    assert statuses(owner) == ["waits for approval", "rejected"]
+    owner.says(f"approve_job {approved}")
+    assert statuses(owner) == ["queued", "rejected"]
+
+
+def test_a_rejection_withdraws_an_approval_that_was_given_for_another_data_path(owner, offer):
+    owner.configure(data="/srv/old")
+    job = offer()
+    owner.says(f"approve_job {job}")
+    owner.configure(data="/srv/new")
+    owner.says(f"reject_job {job}")
+    owner.configure(data="/srv/old")
+    offer()
+    assert statuses(owner) == ["rejected", "waits for approval"]
+
+
+def test_a_rejected_job_that_comes_again_is_pointed_out_also_with_a_small_change(owner, offer):
+    def rejections(job):
+        return [line for line in owner.says(f"show_job {job}").splitlines() if line.startswith("! Job ")]
+
+    first = offer()
+    owner.says(f"approve_job {first}")
+    changed = offer({"task.py": b"rate = 1\n# harmless\n"})
+    assert rejections(changed) == []
+    owner.says(f"reject_job {first} it copies rows")
+    for job, relation in ((offer(), "differs at most in numbers"), (changed, "with which it is compared")):
+        [line] = rejections(job)
+        assert line.startswith(f"! Job {first[:8]}, ")
+        assert relation in line
+        assert line.endswith(": it copies rows")
+
+
 def test_an_approval_does_not_follow_the_data_to_another_path(owner, offer):
     owner.says(f"approve_job {offer()}")
     owner.configure(data="/srv/everything")

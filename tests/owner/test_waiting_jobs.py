@@ -45,6 +45,10 @@ def waiting_for(lead, job):
     return reasons
 
 
+def drained(lead):
+    return [site["name"] for site in lead.get_system_info()["sites"] if site["drained"]]
+
+
 def ending(lead, job):
     lead.wait_for_job(job, PATIENCE)
     meta = lead.get_job_meta(job)
@@ -86,6 +90,9 @@ def test_a_rejection_reaches_the_submitter_and_outlasts_a_resume_and_a_deletion(
     asks_for_approval(cluster, job)
     owner(cluster, f"reject_job {job} no consent for this use")
     assert ending(lead, job) == (REFUSED, "south", "its owner rejected the job: no consent for this use")
+    watched = ccwf("admin", cluster.kits / "lead", "-c", f"watch_job {job}", code=1)
+    assert "failed at south: its owner rejected the job: no consent for this use" in watched.stderr
+    assert "started" not in watched.stdout
     with policy(cluster, "south", code="any"):
         lead.resume_job(job)
         assert "approve_job" in waiting_for(lead, job)["south"]
@@ -120,14 +127,22 @@ def test_an_owner_drains_and_aborts_and_a_waiting_job_holds_up_no_other(cluster,
         assert owner(cluster, "drain") == {"drained": True, "running": [job]}
         queued = lead.clone_job(job)
         assert waiting_for(lead, queued)["south"] == "drained by its owner"
+        assert drained(lead) == ["south"]
+        assert "connected, drained" in ccwf("admin", cluster.kits / "lead", "-c", "check_status").stdout
         owner(cluster, f"abort_job {job} it reads too much")
         assert owner(cluster, "drain --wait")["running"] == []
         assert ending(lead, job) == ("FINISHED:ABORTED", "south", "its owner aborted the job: it reads too much")
         assert not (cluster.kits / "south/jobs" / job / "models").exists()  # making them would load the job's code
         assert lead.get_job_status(queued) == "SUBMITTED"
 
+        cluster.stop("hub")  # the next one has to hear of it from the site
+        cluster.start("hub")
+        cluster.daemons["hub"].says("south is connected")
+        assert drained(lead) == ["south"]
+
         owner(cluster, "undrain")
         held.entered.wait(2)
+        assert drained(lead) == []
         lead.abort_job(queued)
     assert lead.get_job_status(blocked) == "SUBMITTED"
     lead.abort_job(blocked)

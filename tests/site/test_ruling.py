@@ -92,7 +92,7 @@ def test_a_number_that_replaces_text_is_fixed_also_under_another_name_for_its_ke
         ({"on_job": decided("approved"), "order": RESUMED}, Ruling.APPROVED),
         ({"on_job": decided("approved", "other data")}, Ruling.NEEDS_APPROVAL),
         ({"on_terms": decided("approved")}, Ruling.APPROVED_ALIKE),
-        ({"on_job": decided("approved"), "on_terms": decided("rejected")}, Ruling.APPROVED),
+        ({"on_job": decided("approved"), "on_terms": decided("rejected"), "order": RESUMED}, Ruling.NEEDS_APPROVAL),
         ({"code": "any", "on_terms": decided("rejected")}, Ruling.NEEDS_APPROVAL),
         ({"code": "any", "on_job": decided("aborted"), "order": RESUMED}, Ruling.NEEDS_APPROVAL),
         ({"on_job": decided("aborted"), "on_terms": decided("approved"), "order": RESUMED}, Ruling.NEEDS_APPROVAL),

@@ -79,7 +79,10 @@ def site_status(sites: Sequence[Facts]) -> str:
             (job["job_id"][:SHORT_ID], job["round"], job["action"], _ago(job["seconds_since_report"]))
             for job in site["jobs"]
         ]
-        rows += [(site["name"], site["org"] or None, site["state"], *job) for job in work or [(None,) * 4]]
+        state = f"{site['state']}, drained" if site["drained"] else site["state"]
+        rows += [(site["name"], site["org"] or None, state, *job) for job in work or [(None,) * 4]]
+        if site["drained"]:
+            notes.append(f"{label(site['name'], 255)} takes no new jobs until its owner gives undrain.")
         if site["state"].startswith("needs"):
             notes.append(label(f"{site['name']} runs ccwf {site['version']}, and {site['state']}.", 400))
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:

@@ -9,7 +9,7 @@ import msgspec
 
 from ...console.output import Output
 from ...console.text import printable
-from ...protocol.events import Event, JobFinished, RoundFinished, Status
+from ...protocol.events import Event, JobFinished, JobStarted, RoundFinished, Status
 from ...report.recorder import Recorder
 from ...report.result import result_from
 from ...report.terminal.progress import show_progress
@@ -31,10 +31,12 @@ def watch(session: AdminSession, prefix: str, stream: TextIO) -> bool:
                 output.answer({"type": "Queued", "job_id": info.job_id, "waiting_for": reasons})
             else:
                 output.show(printable(f"Job {info.job_name} is queued: it {jobs.waiting(reasons)}."), stream)
+        has_started = jobs.find(session.connection, info.job_id, patient=True).start_time is not None
         with _progress(output, stream, session.plain_progress) as show:
             for event in jobs.events(session.connection, info.job_id):
                 recorder.add(event)
-                show(event)
+                if has_started or output.as_json or not isinstance(event, JobStarted):  # a queued job has one too
+                    show(event)
     except KeyboardInterrupt:
         output.note(
             f"The job goes on. In 'ccwf admin', watch_job {short_id} shows it and abort_job {short_id} ends it."

@@ -23,5 +23,5 @@ def check_server(session: OwnerSession) -> Iterator[Verdict]:
 def check_daemon(session: OwnerSession) -> Iterator[Verdict]:
     """A daemon that does not run is no fault, since the checks are also for the time before its first start."""
     found = "it is running" if wake_daemon(session.state) else "it is not running; 'ccwf site' starts it"
-    drained = session.jobs.approvals.decisions.drain() is not None
+    drained = session.jobs.approvals.decisions.is_drained()
     yield Verdict("daemon", f"{found}. The site is drained, until undrain" if drained else found)

@@ -56,6 +56,7 @@ class RealSites:
                 max_jobs=connections.present[name].max_jobs if name in connections.present else None,
                 certificate_expires=member.expires,
                 jobs=working.get(name, []),
+                drained=name in connections.present and connections.present[name].drained,
             )
             for name, member in self._on_roster().items()
         ]

@@ -69,7 +69,7 @@ class _LatestDecision(KitDocument, frozen=True):
 
 
 class Drain(KitDocument, frozen=True):
-    """The contents of drain.json."""
+    """The contents of drain.json, which tell whoever finds it who has drained the site, and when."""
 
     time: float
     user: str
@@ -103,8 +103,8 @@ class Decisions:
         """The file that holds the bundle of the last approved job of that name."""
         return self._name_path(name).with_suffix(".bundle")
 
-    def drain(self) -> Drain | None:
-        return _read(self._folder / "drain.json", Drain)
+    def is_drained(self) -> bool:
+        return os.path.lexists(self._folder / "drain.json")
 
     def set_drain(self, drain: Drain | None) -> None:
         with self._writing():
@@ -127,15 +127,21 @@ class Decisions:
             store(self._name_path(name), _LatestDecision(decision))
 
     def turn_down(self, seen: ReviewedJob, decision: Decision) -> None:
-        """Record a rejection or an abort. A rejection also withdraws the approval of the job's terms."""
-        with self._writing():
-            self._add(seen, decision)
-            if decision.kind == "rejected":
-                store(self._terms_path(decision.terms), _LatestDecision(decision))
+        """Record a rejection or an abort.
 
-    def _add(self, seen: ReviewedJob, decision: Decision) -> None:
-        earlier = self.reviewed(decision.job) or seen
-        store(self._job_path(decision.job), structs.replace(seen, decisions=(*earlier.decisions, decision)))
+        A rejection also withdraws the approval of the job's terms, and of those that it had under another data path.
+        """
+        with self._writing():
+            on_job = self._add(seen, decision)
+            if decision.kind == "rejected":
+                for terms in {each.terms for each in on_job}:
+                    store(self._terms_path(terms), _LatestDecision(decision))
+
+    def _add(self, seen: ReviewedJob, decision: Decision) -> tuple[Decision, ...]:
+        """Store a decision with the earlier ones on its job, and return them all."""
+        decisions = (*(self.reviewed(decision.job) or seen).decisions, decision)
+        store(self._job_path(decision.job), structs.replace(seen, decisions=decisions))
+        return decisions
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -75,7 +75,7 @@ class Intake:
         is_kept = self._keep(signed, order, submitter, MAX_WAITING // 2 if ruling.may_run else MAX_WAITING)
         if not ruling.may_run:
             return self._what_it_lacks(order, submitter) if is_kept else Readiness("waiting", _NO_ROOM)
-        if self._approvals.decisions.drain() is not None:
+        if self._approvals.decisions.is_drained():
             return Readiness("waiting", "drained by its owner")
         return Readiness("ready")
 
@@ -193,5 +193,6 @@ class Intake:
         """Ask the server for new offers, one request at a time, so that they do not pile up while it is away."""
         while (jobs := self._untold) != set():
             self._untold = set()
+            request = Reconsider(None if jobs is None else tuple(jobs), self._approvals.decisions.is_drained())
             with suppress(Error):  # it offers every job again when the site next connects
-                await self._tell_server(Reconsider(None if jobs is None else tuple(jobs)))
+                await self._tell_server(request)

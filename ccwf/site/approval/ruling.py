@@ -65,12 +65,13 @@ def rule_on(case: Case) -> Ruling:
             return Ruling.NEEDS_FILES
         require_no_code(contents)
     # What the owner has turned down is asked about again under any policy, or a resume or a clone would undo that.
-    if case.on_job is not None and case.on_job.kind != "approved":
+    # A rejection of its terms is later than any approval of the job itself, which would have replaced it.
+    if any(decision is not None and decision.kind != "approved" for decision in (case.on_job, case.on_terms)):
         return Ruling.NEEDS_APPROVAL
     if case.on_job is not None and case.on_job.terms == case.terms:
         return Ruling.APPROVED
     if case.on_terms is not None:
-        return Ruling.APPROVED_ALIKE if case.on_terms.kind == "approved" else Ruling.NEEDS_APPROVAL
+        return Ruling.APPROVED_ALIKE
     return _by_policy(case)
 
 
