@@ -96,7 +96,8 @@ class SentRecord:
                 os.close(descriptor)
         except OSError as error:
             reason = os.strerror(error.errno or 0)  # without the path, since this text leaves the site
-            raise CannotRecord(f"the site cannot write its record of what leaves ({reason}), so nothing may") from None
+            problem = f"the site cannot write its record of what leaves ({reason})"
+            raise CannotRecord(f"{problem}, and sends nothing until it can") from None
         if self._durable:
             self._sync_soon(path)
 

@@ -133,4 +133,4 @@ def test_the_record_outlives_delete_job(cluster, lead, honest):
     lead.delete_job(job)
     assert not (cluster.directory / "state" / "jobs" / job / "code").exists()
     assert entries_of(cluster, job)[: len(before)] == before
-    assert job in show_sent(cluster, "-c", "show_sent")
+    assert job[:8] in show_sent(cluster, "-c", "show_sent")

@@ -51,7 +51,7 @@ def test_a_long_job_fits_a_screen_and_is_whole_in_json(owner, record):
 def test_without_a_job_each_has_a_row(owner, record):
     for job in (JOB, OTHER, NO_JOB):
         record.add(job, entry())
-    assert [line.split()[0] for line in owner.says("show_sent").splitlines()[1:4]] == [JOB, OTHER, NO_JOB]
+    assert [line.split()[0] for line in owner.says("show_sent").splitlines()[1:4]] == [JOB[:8], OTHER[:8], NO_JOB]
     assert [each["job"] for each in owner.asks("show_sent")] == [JOB, OTHER, None]
     assert "more than one" in owner.says("show_sent 12", code=1)
     assert "no job" in owner.says("show_sent 9", code=1)
@@ -76,4 +76,4 @@ def test_a_file_that_a_full_disk_has_left_empty_shows_no_made_up_time(owner):
     (owner.kit / "sent").mkdir()
     (owner.kit / "sent" / f"{JOB}.jsonl").touch()
     assert "Nothing of this job has left" in owner.says(f"show_sent {JOB}")
-    assert owner.says("show_sent").splitlines()[1].split() == [JOB, "-", "-", "0", "B", "-"]
+    assert owner.says("show_sent").splitlines()[1].split() == [JOB[:8], "-", "-", "0", "B", "-"]

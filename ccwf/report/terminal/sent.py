@@ -41,7 +41,7 @@ def jobs_overview(jobs: Iterable[tuple[str, str, SentTotals]]) -> str:
     for job, name, totals in jobs:
         receivers = sorted({to for _, to in totals.traffic})
         last = when(totals.last) if receivers else None
-        rows.append((job, name, last, size(totals.bytes_by_kind().total()), listing(receivers, 5) or None))
+        rows.append((job[:8], name, last, size(totals.bytes_by_kind().total()), listing(receivers, 5) or None))
     return table(["job", "name", "last sent", "bytes", "to"], rows)
 
 
