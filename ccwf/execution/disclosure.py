@@ -1,5 +1,6 @@
 """What a site says of an error to the server and to other sites."""
 
+import errno
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from ..logs import log
 
 MAX_ERROR = 4000  # characters
 _NOT_IN_BUNDLE = "If what is missing is in the job's folder, it was left out of the bundle: 'ccwf check' says why."
+_READ_ONLY = "It wrote to a place that is read-only. A job's own files belong in ctx.workdir."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +33,11 @@ class Disclosure:
         sentences = []
         if self.deployed and _may_miss_code(error, folder):
             sentences.append(_NOT_IN_BUNDLE)
+        if isinstance(cause := first_of(error), OSError) and cause.errno == errno.EROFS:
+            sentences.append(_READ_ONLY)
         if text != whole:
-            place = f"jobs/{self.job}/log.jsonl of its kit or state folder"
+            in_kit = f"jobs/{self.job}/log.jsonl of its kit or state folder"
+            place = in_kit if self.deployed else "its log.jsonl in the workspace"
             sentences.append(f"The full text stays at the site, in {place}.")
         if len(text) > MAX_ERROR:
             text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"

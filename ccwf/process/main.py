@@ -56,8 +56,11 @@ def main(descriptor: int, forked: StartedExecutor | None = None) -> None:
     try:
         executor = forked or start_executor(setup.executor, folders)
     except (Error, OSError) as error:
-        log.error("%s", error)  # it names the site's paths
-        daemon.tell(Died("it cannot start a job's code as its settings say. Its log of the job says why", refused=True))
+        log.error("%s", error)
+        cause = (
+            "Its log of the job says why" if site.deployed else f"The cause: {error}"
+        )  # which names the site's paths
+        daemon.tell(Died(f"it cannot start a job's code as its settings say. {cause}", refused=True))
         return
     job = _load(setup, disclosure)
     if isinstance(job, Died):

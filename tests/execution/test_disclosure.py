@@ -1,6 +1,7 @@
 """What a site says of an error. Each case runs with `share_logs` too, where the secret must be heard."""
 
 import ast
+import errno
 import re
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def run(monkeypatch):
     )
 
     def run(controller, **job):
-        outcome = run_job(controller, disclosure=Disclosure(job="J"), **job)
+        outcome = run_job(controller, disclosure=Disclosure(job="J", deployed=True), **job)
         assert SECRET not in f"{heard} {outcome}"
         shared = run_job(controller, disclosure=Disclosure(share_logs=True), **job)
         assert SECRET in f"{heard} {shared}"
@@ -188,6 +189,16 @@ def test_a_path_under_the_sites_data_does_not_leave(tmp_path):
         read_model(tmp_path / f"{SECRET}.npz")
     said = Disclosure(data=str(tmp_path)).put_in_words(caught.value)
     assert said.startswith("the model file {data}/... does not exist. The full text stays")
+
+
+def test_a_simulated_site_points_to_its_log_in_the_workspace():
+    assert Disclosure().put_in_words(ValueError(SECRET)).endswith("in its log.jsonl in the workspace.")
+
+
+def test_a_write_to_a_read_only_place_is_explained_without_its_path():
+    said = Disclosure().put_in_words(OSError(errno.EROFS, "Read-only file system", SECRET))
+    assert "belong in ctx.workdir" in said
+    assert SECRET not in said
 
 
 def test_a_deployed_site_says_that_a_missing_file_or_module_may_have_been_left_out(tmp_path):

@@ -16,6 +16,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Swarm
+from ccwf.tensors.buffers import LARGE
 from tests.cli import inline
 from tests.end_to_end import toy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, write_job
@@ -184,45 +185,39 @@ def test_torchrun_and_a_data_loader_with_workers_give_the_same_bytes_inside(clus
     assert model_in(tmp_path / "out") == plain_model()
 
 
-def test_a_crash_is_reported_with_its_signal_and_a_resume_gives_the_same_bytes(cluster, tmp_path):
-    code = """
-        def train(weights, ctx):
-            mark = ctx.workdir / "crashed"
-            if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
-                mark.touch()
-                ctypes.string_at(0)
-            return toy.train(weights, ctx)
-    """
-    size = 2**21  # so that the models are given in shared memory
-    result = run(cluster, write_job(tmp_path, code, ROUNDS, {"size": size}, sites=SITES))
-    assert "the executor's process was killed by SIGSEGV" in result["error"]["message"]
-    cluster.connect().resume_job(result["job_id"])
-    assert finish(cluster, result["job_id"], tmp_path / "resumed")["status"] == COMPLETED
-    assert model_in(tmp_path / "resumed") == plain_model(size)
+FALTERING = """
+def train(weights, ctx):
+    if (ctx.site, ctx.round) == ("north", 1):
+        with open(ctx.workdir / "tries", "a") as tries:
+            tries.write("x")
+            count = tries.tell()
+        if count == 1:
+            ctypes.string_at(0)
+        if count == 2:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            subprocess.Popen(["sleep", "300"], start_new_session=True)
+            ctx.log("held", 1)
+            signal.pause()
+    return toy.train(weights, ctx)
+"""
 
 
-def test_nothing_outlives_a_daemon_that_is_killed_and_the_job_goes_on_with_the_next(cluster, tmp_path):
-    code = """
-        def train(weights, ctx):
-            mark = ctx.workdir / "held"
-            if (ctx.site, ctx.round) == ("north", 1) and not mark.exists():
-                mark.touch()
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                subprocess.Popen(["sleep", "300"], start_new_session=True)
-                ctx.log("held", 1)
-                signal.pause()
-            return toy.train(weights, ctx)
-    """
+def test_functions_give_the_same_bytes_after_a_crash_and_after_a_killed_daemon_that_nothing_outlives(cluster, tmp_path):
+    size = LARGE // 4  # float32 values, so that the models are given in shared memory
+    crashed = run(cluster, write_job(tmp_path, FALTERING, ROUNDS, {"size": size}, sites=SITES))
+    assert "the executor's process was killed by SIGSEGV" in crashed["error"]["message"]
+
     admin = cluster.connect()
-    id = admin.submit_job(write_job(tmp_path, code, ROUNDS, sites=SITES))
+    admin.resume_job(id := crashed["job_id"])
     next(event for event in admin.follow(id, PATIENCE) if getattr(event, "name", "") == "held")
     running = working_in(cluster.kits / "north")
-    assert "sleep" in [process.name() for process in running]
+    assert sleeping_in(cluster.kits / "north")
     cluster.stop("north", signal=signal.SIGKILL)
     assert still_alive(running, within=10) == []
+
     cluster.start("north")
-    assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
-    assert model_in(tmp_path / "out") == plain_model()
+    assert finish(cluster, id, tmp_path / "resumed")["status"] == COMPLETED
+    assert model_in(tmp_path / "resumed") == plain_model(size)
 
 
 def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(cluster, tmp_path):
@@ -230,6 +225,7 @@ def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(clus
     with configured(cluster, "north", read_only=["gone"]):
         result = run(cluster, folder)
     assert "cannot start a job's code as its settings say" in str(result["error"])
+    assert "gone" not in str(result["error"])
     assert not (tmp_path / "north").exists()
 
 

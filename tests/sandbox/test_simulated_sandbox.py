@@ -35,6 +35,12 @@ def test_sites_are_confined_though_the_workspace_is_within_their_data_and_need_n
     assert {row["value"] for row in result.metrics() if row["metric"] == "others"} == {0}
 
 
+@needs.bubblewrap
+def test_an_author_is_told_why_the_data_cannot_be_shown(tmp_path, policy):
+    result = ccwf.simulate(write_job(tmp_path), workspace=tmp_path / "run", data="/proc", policy=policy)
+    assert "the sandbox has a /proc of its own" in str(result.error)
+
+
 def test_a_pool_says_that_it_has_no_sandbox(tmp_path, policy):
     job = write_job(tmp_path, workflows=[{"use": "swarm", "num_rounds": 1}])
     output = inline.ccwf("simulate", job, "-w", tmp_path / "run", "--policy", policy, "--backend", "pool").output
