@@ -15,6 +15,7 @@ from ..trust.certificates import Signed, Signer
 from .conclusion import Conclusion
 
 RECORD = "job.json"
+RUNNING = "running"  # an empty file, which the daemon holds a lock on while the job runs
 BUNDLE = "bundle"  # the job's files as they were signed, which its code cannot have changed
 FIRST_RELEASE = "0.1.0"
 
@@ -70,5 +71,6 @@ class SiteJobRecords:
         """
         for name in (RECOVERY, "code", "work"):
             remove_tree(self.directory_of(job) / name)
-        with suppress(OSError):
-            (self.directory_of(job) / BUNDLE).unlink()
+        for name in (BUNDLE, RUNNING):
+            with suppress(OSError):
+                (self.directory_of(job) / name).unlink()

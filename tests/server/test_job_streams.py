@@ -31,6 +31,7 @@ class Ends:
     def start_site(self):
         self.site = SiteJobStreams(
             lambda envelope: self._carry(lambda: self.server.receive("a", envelope)),
+            gate=lambda job, message: message,
             on_message=lambda job, message: self.at_site.append(message),
             on_session_ended=lambda job: self.at_site.append("ended"),
         )

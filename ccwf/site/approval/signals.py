@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...errors import ConfigError
+from ..job_records import RUNNING
 
 PIPE = ".owner-pipe"
-RUNNING = "running"
 
 
 @contextmanager
