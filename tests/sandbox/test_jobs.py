@@ -229,19 +229,6 @@ def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(clus
     assert not (tmp_path / "north").exists()
 
 
-def test_results_are_written_in_an_integrations_formats_by_a_process_apart(cluster, tmp_path):
-    (meta,) = Path(__file__).parents[1].rglob("toy-2.9/meta.json")
-    admin = cluster.connect()
-    id = admin.submit_job(meta.parent)
-    assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
-    inside, outside = (
-        {path.name: path.read_bytes() for path in (cluster.kits / site / "jobs" / id / "models").iterdir()}
-        for site in SITES
-    )
-    assert any(name.endswith(".npy") for name in inside)
-    assert inside == outside
-
-
 def test_a_script_gives_the_same_bytes_under_another_python_in_the_sandbox_and_behind_a_launcher(cluster, tmp_path):
     """north runs that Python in its sandbox, and south behind a launcher. Only that Python has the module `extra`."""
     venv.create(tmp_path / "env", symlinks=True)
@@ -266,18 +253,26 @@ def test_a_script_gives_the_same_bytes_under_another_python_in_the_sandbox_and_b
     assert model_in(tmp_path / "out") == plain_model()
 
 
-def test_a_strategy_of_the_jobs_own_is_not_imported_before_the_owner_approves(cluster, tmp_path):
-    folder = write_job(tmp_path, workflows=[{**ROUNDS[0], "strategy": "rule:Rule"}], sites=SITES)
-    mark = tmp_path / "imported"
+def test_a_job_in_another_layout_waits_for_approval_of_its_strategy_and_gets_its_own_formats(cluster, tmp_path):
+    (meta,) = Path(__file__).parents[1].rglob("toy-2.9/meta.json")
+    folder = shutil.copytree(meta.parent, tmp_path / "job")
+    imported = tmp_path / "imported"
     (folder / "rule.py").write_text(
         "import contextlib, ccwf\n"
         "with contextlib.suppress(OSError):\n"
-        f"    '/north/' in __file__ and open({str(mark)!r}, 'w').close()\n"
+        f"    '/north/' in __file__ and open({str(imported)!r}, 'w').close()\n"
         "class Rule(ccwf.Strategy): pass"
     )
-    id = cluster.connect().submit_job(folder)
+    id = cluster.connect().submit_job(folder, overrides={"swarm.strategy": "rule:Rule"})
     cluster.daemons["north"].says("waits for approval")
-    assert not mark.exists()
+    assert not imported.exists()
     inline.ccwf("owner", cluster.kits / "north", "-c", f"approve_job {id}")
     assert finish(cluster, id, tmp_path / "out")["status"] == COMPLETED
-    assert mark.exists()
+    assert imported.exists()
+
+    inside, outside = (
+        {path.name: path.read_bytes() for path in (cluster.kits / site / "jobs" / id / "models").iterdir()}
+        for site in SITES
+    )
+    assert any(name.endswith(".npy") for name in inside)
+    assert inside == outside
