@@ -7,6 +7,7 @@ functions and scripts run in a child, the executor's process, so this one serves
 import asyncio
 import faulthandler
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -53,25 +54,33 @@ def main(descriptor: int, forked: StartedExecutor | None = None) -> None:
         share_logs=site.rules.share_logs, job=setup.credential.job, data=site.data, deployed=site.deployed
     )
     folders = JobFolders(Path(setup.directory, "code"), Path(setup.directory, "work"), JobFolders.data_path(site.data))
+    start = partial(start_executor, setup.executor, folders)
+    executor = forked
     try:
-        executor = forked or start_executor(setup.executor, folders)
+        if executor is None and setup.credential.site != SERVER:  # most jobs make no call at the server
+            executor = start()
     except (Error, OSError) as error:
         log.error("%s", error)
-        cause = (
-            "Its log of the job says why" if site.deployed else f"The cause: {error}"
-        )  # which names the site's paths
+        # The error names the site's paths, so a deployed site keeps it.
+        cause = "Its log of the job says why" if site.deployed else f"The cause: {error}"
         daemon.tell(Died(f"it cannot start a job's code as its settings say. {cause}", refused=True))
         return
     job = _load(setup, disclosure)
     if isinstance(job, Died):
         daemon.tell(job)
     else:
-        asyncio.run(_run(daemon, setup, job, disclosure, executor))
+        asyncio.run(_run(daemon, setup, job, disclosure, executor, start))
 
 
 async def _run(
-    daemon: DaemonPipe, setup: Setup, job: LoadedJob, disclosure: Disclosure, started: StartedExecutor
+    daemon: DaemonPipe,
+    setup: Setup,
+    job: LoadedJob,
+    disclosure: Disclosure,
+    started: StartedExecutor | None,
+    start: Callable[[], StartedExecutor],
 ) -> None:
+    """Run the job. Unless its executor's process is `started` already, the first call has `start` do that."""
     directory = Path(setup.directory)
     executor_setup = ExecutorSetup(
         job=job.id,
@@ -87,14 +96,25 @@ async def _run(
         job, setup.credential.site, share_logs=disclosure.share_logs, confined=setup.executor.confines
     )
     gate = TaskGate(setup.credential.site, setup.site.rules, job.plans, daemon.tell)
-    executor = ExecutorProcess(started, directory, gate.from_code, checks)
-    try:
+    executor: ExecutorProcess | None = None
+
+    async def connect(process: StartedExecutor) -> ExecutorProcess:
+        nonlocal executor
+        executor = ExecutorProcess(process, directory, gate.from_code, checks)
         await executor.set_up(executor_setup)
-        run = partial(_run_call, setup, executor)
+        return executor
+
+    async def run(call: Call) -> Outcome:
+        return await _run_call(setup, executor or await connect(start()), call)
+
+    try:
+        if started is not None:
+            await connect(started)
         tasks = TaskRunner(job, setup.credential.site, directory, run, asyncio.to_thread, daemon.tell, gate=gate)
         await _play_role(daemon, setup, tasks, disclosure)
     finally:
-        await executor.close()
+        if executor is not None:
+            await executor.close()
 
 
 async def _run_call(setup: Setup, executor: ExecutorProcess, call: Call) -> Outcome:
