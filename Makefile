@@ -6,7 +6,7 @@ CODE := ccwf controllers executors jobs tests
 
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
 
-.PHONY: demo test test-versions test-oldest test-newest lint bench
+.PHONY: demo test test-frameworks test-versions test-oldest test-newest lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
@@ -15,14 +15,19 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --ignore tests/frameworks
+
+# The tests that need Lightning, Hugging Face, Keras or JAX. They download a pretrained model from huggingface.co.
+test-frameworks: .venv/.frameworks
+	$(BIN)/python -m compileall -q ccwf controllers executors
+	$(BIN)/python $(PYTEST) --numprocesses 2 --timeout 600 tests/frameworks
 
 # The tests on both ends of what setup.cfg allows. Python and PyTorch's CPU build come from conda-forge, by micromamba.
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv/%/.installed
 	.venv/$*/bin/python -m compileall -q ccwf controllers executors
-	.venv/$*/bin/python $(PYTEST)
+	.venv/$*/bin/python $(PYTEST) --ignore tests/frameworks
 
 # Each lower bound of setup.cfg becomes an exact version.
 .venv/oldest/.installed: setup.cfg
@@ -48,7 +53,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.sandbox
 
 # Job folders reuse module names, so each gets a mypy run of its own.
-lint: .venv/.dev
+lint: .venv/.frameworks
 	$(BIN)/ruff check $(CODE)
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy ccwf controllers executors
@@ -56,7 +61,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # A stamp is named after the extra that it installs.
-.venv/.examples .venv/.dev: .venv/.%: setup.cfg | $(BIN)/pip
+.venv/.examples .venv/.dev .venv/.frameworks: .venv/.%: setup.cfg | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@
 
