@@ -125,6 +125,6 @@ def test_checking_a_usual_script_imports_no_numpy():
 
 
 def test_a_guard_that_check_accepts_holds_when_the_script_runs():
-    install = "import ccwf.integrations.nvflare.aliases as a; a.install()"
+    install = "import ccwf.integrations.nvflare.provided.aliases as a; a.install()"
     code = f"{install}\ntry: {LIGHTNING}\nexcept ModuleNotFoundError: print('held')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "held\n"

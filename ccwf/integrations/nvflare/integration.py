@@ -31,7 +31,7 @@ _FIRST_RELEASE_ARGUMENTS = {
 
 
 def _aliased_modules() -> Mapping[str, object]:
-    from .aliases import aliased_modules
+    from .provided.aliases import aliased_modules
 
     return aliased_modules()
 
@@ -102,7 +102,7 @@ class NVFlare(Integration):
         return {"cross_site_val/cross_val_results.json": scores}
 
     def prepare_scripts(self, shim_directory: Path) -> None:
-        from . import aliases
+        from .provided import aliases
 
         aliases.write_shim(shim_directory)
         aliases.install()

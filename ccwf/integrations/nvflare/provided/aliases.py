@@ -7,8 +7,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from ...client import model
-from ...errors import shareable
+from ....client import model
+from ....errors import shareable
 
 
 class AppConstants:
