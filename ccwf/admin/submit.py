@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ConfigError, ProtocolError, Unreachable, suggest
-from ..job.bundle import Bundle
+from ..job.files.bundle import Bundle
+from ..job.files.shipping import Shipment
 from ..job.load import load_job
 from ..job.orders import make_order
-from ..job.shipping import Shipment
 from ..job.signed import left_out_warnings, sign_order
 from ..job.site_arguments import named_sites
 from ..job.spec import JobSpec, choose_sites

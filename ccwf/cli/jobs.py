@@ -30,9 +30,9 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     """List every fault of a job folder that shows without running it, and which files travel."""
     gc.disable()  # the command is brief and mostly imports, in which collecting garbage takes time and frees nothing
     click.get_current_context().call_on_close(gc.enable)
+    from ..job.files.shipping import Shipment
     from ..job.load import load_job
     from ..job.overrides import parse_flags
-    from ..job.shipping import Shipment
 
     overrides = parse_flags(flags)
     spec = load_job(job, overrides, sites)

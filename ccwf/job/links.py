@@ -9,8 +9,8 @@ from ..protocol.order import Order
 from ..workflow.client_controller import ClientSideController
 from ..workflow.records import Evaluations, Score
 from ..workflow.server_controller import ServerSideController
-from .bundle import pack
-from .folder import JOB_FILE
+from .files.bundle import pack
+from .files.folder import JOB_FILE
 
 # Every site knows this bundle by its hash, and runs it whatever code its policy approves. So that a check that an
 # earlier release stored is still known as one, neither this text nor the name of this module may change.

@@ -10,7 +10,7 @@ from ..config.text_file import decode_text, read_text
 from ..config.tree import Findings, Node
 from ..config.yaml_reader import parse_yaml
 from ..errors import NotAuthorized, listing
-from .folder import JOB_FILE
+from .files.folder import JOB_FILE
 from .integration import foreign_job_files
 from .locate import job_file
 from .overrides import apply_overrides

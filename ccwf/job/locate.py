@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import ConfigError, escaped, listing, suggest
-from .folder import JOB_FILE, WORKSPACE_MARKER
+from .files.folder import JOB_FILE, WORKSPACE_MARKER
 from .integration import foreign_job_files, integrations
 
 _NO_JOBS_WITHIN = {WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta"}  # a search skips a directory that holds one

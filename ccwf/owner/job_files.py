@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..errors import escaped
-from ..job.bundle import files_of
+from ..job.files.bundle import files_of
 
 MAX_COMPARED_LINES = 5000  # of one file, since the time to compare them grows with the square of their number
 _LINE_END = re.compile(r"\r\n|\r|\n")  # as Python has them: a lone \r ends a comment too

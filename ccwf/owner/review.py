@@ -12,8 +12,8 @@ from msgspec import structs
 
 from ..console.commands import command, folders
 from ..errors import ConfigError, Error, NotAuthorized, escaped, suggest
-from ..job.bundle import extract_bundle
-from ..job.folder import JOB_FILE
+from ..job.files.bundle import extract_bundle
+from ..job.files.folder import JOB_FILE
 from ..logs.job_log import read_log
 from ..report.text import counted
 from ..site.approval.decisions import Decision

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import Error, ProtocolError, listing, outline
-from ..job.restore import SET_ASIDE, restore_bundle
+from ..job.files.restore import SET_ASIDE, restore_bundle
 from ..logs import log
 from ..logs.job_log import JobLog, open_log
 from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, View

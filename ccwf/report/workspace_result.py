@@ -16,7 +16,7 @@ from msgspec import to_builtins
 
 from ..disk import move_aside
 from ..errors import Error
-from ..job.folder import WORKSPACE_MARKER
+from ..job.files.folder import WORKSPACE_MARKER
 from ..job_store.store import STORE, Store, StoredJob
 from ..logs import log
 from ..protocol.events import Event, Status

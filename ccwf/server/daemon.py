@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ..job.folder import MAX_BYTES
+from ..job.files.folder import MAX_BYTES
 from ..job_store.store import STORE, Store, StoredJob
 from ..kit.roster import Roster
 from ..process.fork_server import ForkServer

@@ -6,9 +6,9 @@ from pathlib import Path
 from msgspec import structs
 
 from ..errors import ConfigError, listing
-from ..job.bundle import Bundle, files_of, read_files
-from ..job.folder import IGNORE_FILE, Selection
-from ..job.left_out import with_notes
+from ..job.files.bundle import Bundle, files_of, read_files
+from ..job.files.folder import IGNORE_FILE, Selection
+from ..job.files.left_out import with_notes
 from ..job_store.store import STORE, Store
 from ..options import option, override
 from ..protocol.events import Status

@@ -14,7 +14,7 @@ import msgspec
 
 from ..disk import replacing
 from ..errors import ConfigError, too_new
-from ..job.bundle import Bundle, files_of
+from ..job.files.bundle import Bundle, files_of
 from ..job.spec import JobSpec
 from ..options import option
 from ..trust.credentials import SERVER

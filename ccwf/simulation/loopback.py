@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ..job.bundle import Bundle
+from ..job.files.bundle import Bundle
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
 from ..kit.settings import SiteSettings

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..errors import ConfigError
 from ..file_names import as_file_name
-from ..job.bundle import Bundle, files_of
-from ..job.folder import Selection, choose_files
+from ..job.files.bundle import Bundle, files_of
+from ..job.files.folder import Selection, choose_files
+from ..job.files.shipping import Shipment
 from ..job.load import load_job
 from ..job.overrides import from_values
-from ..job.shipping import Shipment
 from ..job.spec import JobSpec, choose_sites
 from ..options import called_from_python, option
 from ..process.fork_server import LIBRARIES, ForkServer, open_fork_server

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import ConfigError, too_new
-from ..job.folder import WORKSPACE_MARKER
+from ..job.files.folder import WORKSPACE_MARKER
 from ..options import option
 from ..report.earlier_runs import next_place
 

@@ -14,7 +14,7 @@ from msgspec import structs
 from ..codec import decode
 from ..config.names import label_fault, site_faults
 from ..errors import ConfigError, Error, NotAuthorized
-from ..job.folder import MAX_BYTES
+from ..job.files.folder import MAX_BYTES
 from ..job.signed import Confirmation, read_order
 from ..kit.files import write
 from ..kit.settings import SiteSettings

@@ -22,7 +22,7 @@ from msgspec import Raw
 with atheris.instrument_imports(include=["ccwf"]):
     from ccwf.codec import decode, encode
     from ccwf.errors import Error
-    from ccwf.job.bundle import extract_bundle, files_of, make_bundle
+    from ccwf.job.files.bundle import extract_bundle, files_of, make_bundle
     from ccwf.protocol import messages as protocol
     from ccwf.protocol import requests
     from ccwf.protocol.order import Order

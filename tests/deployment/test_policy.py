@@ -3,7 +3,7 @@
 import pytest
 
 from ccwf.errors import Error, NotAuthorized
-from ccwf.job.bundle import make_bundle
+from ccwf.job.files.bundle import make_bundle
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import policy, refusals
 from tests.end_to_end.harness import COMPLETED, files_in, write_job

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 import ccwf
-from ccwf.job.bundle import files_of
+from ccwf.job.files.bundle import files_of
 from ccwf.job_store.store import Store
 from ccwf.kit import keys
 from ccwf.kit.kit import open_kit

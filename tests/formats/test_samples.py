@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ccwf
-from ccwf.job.bundle import files_of, make_bundle
+from ccwf.job.files.bundle import files_of, make_bundle
 from ccwf.kit.keys import PrivateKeys, read_request
 from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision

@@ -1,5 +1,5 @@
 from ccwf.job import links
-from ccwf.job.bundle import extract_bundle, make_bundle
+from ccwf.job.files.bundle import extract_bundle, make_bundle
 from ccwf.job.load import load_job
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ccwf
-from ccwf.job.bundle import files_of
+from ccwf.job.files.bundle import files_of
 from ccwf.job.links import BUNDLE
 from ccwf.job.load import load_for_engine, own_classes, own_classes_in
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ccwf.job.bundle import pack
+from ccwf.job.files.bundle import pack
 from ccwf.job.signed import as_new_job, sign_order
 from ccwf.protocol.order import Order
 from ccwf.site.approval.waiting_jobs import WaitingJob, WaitingJobs

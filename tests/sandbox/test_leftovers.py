@@ -5,8 +5,8 @@ import os
 import pytest
 
 from ccwf.disk import remove_tree
-from ccwf.job.bundle import pack
-from ccwf.job.restore import restore_bundle
+from ccwf.job.files.bundle import pack
+from ccwf.job.files.restore import restore_bundle
 from ccwf.kit.permissions import kept_private
 
 

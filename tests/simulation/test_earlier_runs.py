@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ccwf
-from ccwf.job.bundle import make_bundle
+from ccwf.job.files.bundle import make_bundle
 from ccwf.simulation.workspace import move_run_aside, open_workspace
 from tests.end_to_end.harness import COMPLETED, files_in, run, write_job
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 import ccwf
-from ccwf.job.folder import choose_files
-from ccwf.job.shipping import Shipment
+from ccwf.job.files.folder import choose_files
+from ccwf.job.files.shipping import Shipment
 from tests.end_to_end.harness import COMPLETED, write_job
-from tests.job.test_private_files import SAMPLE, repack
+from tests.job.files.test_private_files import SAMPLE, repack
 
 READS_A_FILE = """
 def train(weights, ctx):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import ccwf
-from ccwf.job.bundle import make_bundle
+from ccwf.job.files.bundle import make_bundle
 from ccwf.simulation.inputs import recorded_data
 from ccwf.simulation.workspace import move_run_aside
 from tests.end_to_end.harness import files_in, write_job

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from ccwf.errors import ConfigError
-from ccwf.job.bundle import pack
+from ccwf.job.files.bundle import pack
 from ccwf.kit.settings import SiteSettings
 from ccwf.process.pipe import SiteSetup
 from ccwf.protocol.order import Order

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ccwf.errors import NotAuthorized
 from ccwf.job import links
-from ccwf.job.bundle import pack
+from ccwf.job.files.bundle import pack
 from ccwf.protocol.order import Order
 from ccwf.site.approval.contents import Contents, contents_of
 from ccwf.site.approval.decisions import Decision

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from ...errors import Error
-from ...job.restore import restore_bundle
+from ...job.files.restore import restore_bundle
 from ...logs.job_log import JobLog, open_log
 from ...process.attend import attend, output_to
 from ...process.child import Child, spawn

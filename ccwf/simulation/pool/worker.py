@@ -15,7 +15,7 @@ from ...execution.calls import Call, Outcome, Task
 from ...execution.disclosure import Disclosure
 from ...execution.loaded_job import LoadedJob
 from ...execution.user_code import UserCode
-from ...job.bundle import extract_bundle
+from ...job.files.bundle import extract_bundle
 from ...job.load import load_job
 from ...job.orders import job_of
 from ...logs.job_log import open_log

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ...codec import decode
 from ...errors import Error, NotAuthorized
-from ...job.bundle import Bundle, pack, read_files
-from ...job.folder import MAX_BYTES
+from ...job.files.bundle import Bundle, pack, read_files
+from ...job.files.folder import MAX_BYTES
 from ...kit.settings import SiteSettings
 from ...protocol.order import Order
 from ...trust.certificates import Signer

@@ -7,8 +7,8 @@ from ...config.text_file import decode_text
 from ...config.tree import Findings
 from ...config.yaml_reader import parse_yaml
 from ...errors import ConfigError, NotAuthorized
-from ...job.bundle import files_of
-from ...job.folder import JOB_FILE
+from ...job.files.bundle import files_of
+from ...job.files.folder import JOB_FILE
 from ...job.load import own_classes
 from ...job.overrides import apply_overrides
 

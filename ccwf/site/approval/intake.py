@@ -12,7 +12,7 @@ from typing import Any
 
 from ...disk import put_in_place
 from ...errors import Error, NotAuthorized
-from ...job.folder import MAX_BYTES
+from ...job.files.folder import MAX_BYTES
 from ...job.links import is_probe
 from ...logs import log
 from ...protocol.order import Order

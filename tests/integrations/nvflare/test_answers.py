@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ccwf
-from ccwf.job.bundle import make_bundle
+from ccwf.job.files.bundle import make_bundle
 from ccwf.job.load import load_job
 from ccwf.job.orders import job_of
 from tests.job.folder import Folder

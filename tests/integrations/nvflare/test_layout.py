@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import ccwf
-from ccwf.job.bundle import extract_bundle, make_bundle
+from ccwf.job.files.bundle import extract_bundle, make_bundle
 from ccwf.job.load import load_job
 
 CLIENT, SERVER = "config_fed_client.*", "config_fed_server.*"

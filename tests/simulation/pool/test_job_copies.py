@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from ccwf.execution.calls import Call, Task
-from ccwf.job.bundle import make_bundle
+from ccwf.job.files.bundle import make_bundle
 from ccwf.job.load import load_job
 from ccwf.job.orders import make_order
 from ccwf.simulation.loopback import SUBMITTER

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from ccwf.job.bundle import pack
-from ccwf.job.restore import restore_bundle
+from ccwf.job.files.bundle import pack
+from ccwf.job.files.restore import restore_bundle
 from tests.end_to_end.harness import files_in
 
 SIGNED = {"job.yaml": b"name: a", "lib/net.py": b"net", "run.sh": b"run", "task.py": b"task"}

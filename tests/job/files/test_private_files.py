@@ -11,13 +11,13 @@ from cryptography.hazmat.primitives import serialization as s
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import ccwf
-from ccwf.job.bundle import extract_bundle, files_of, make_bundle, pack, read_files
-from ccwf.job.folder import choose_files
-from ccwf.job.left_out import with_notes
-from ccwf.job.shipping import Shipment
+from ccwf.job.files.bundle import extract_bundle, files_of, make_bundle, pack, read_files
+from ccwf.job.files.folder import choose_files
+from ccwf.job.files.left_out import with_notes
+from ccwf.job.files.shipping import Shipment
 from ccwf.report.html.page import write_report
 
-SAMPLE = Path(__file__).parents[1] / "formats/samples/0.1.0"
+SAMPLE = Path(__file__).parents[2] / "formats/samples/0.1.0"
 
 
 def repack(code):
@@ -235,7 +235,7 @@ def test_a_job_that_needs_what_is_left_out_is_told_so_and_how_to_let_it_in(job, 
 
 @pytest.mark.parametrize("name", ["app/custom/train.py", "app/config/pipes.conf"])
 def test_an_nvflare_job_is_told_which_of_its_files_was_left_out(tmp_path, name):
-    folder = shutil.copytree(Path(__file__).parents[1] / "integrations/nvflare/jobs/launcher-2.4", tmp_path / "job")
+    folder = shutil.copytree(Path(__file__).parents[2] / "integrations/nvflare/jobs/launcher-2.4", tmp_path / "job")
     (folder / ".gitignore").write_text(name)
     with pytest.raises(ccwf.ConfigError, match=f"{name} was left out of the bundle"):
         Shipment.of(folder, {})

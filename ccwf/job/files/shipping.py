@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ..errors import escaped, listing
+from ...errors import escaped, listing
 from .bundle import Bundle, bundle_of, files_of
 from .folder import IGNORE_FILE, Selection, choose_files
 from .ignore_files import line_that_includes

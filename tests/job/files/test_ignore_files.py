@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pathspec import GitIgnoreSpec
 
 import ccwf
-from ccwf.job.ignore_files import Patterns
+from ccwf.job.files.ignore_files import Patterns
 
 PIECES = ["a", "b", "ab", "A", ".", "/", "*", "**", "?", "[ab]", "[!a]", "[", "]", "\\a", "\\[", "!", "#", " "]
 lines = st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), max_size=4)

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ..config.text_file import CONTROLS
-from ..errors import ConfigError, escaped
+from ...config.text_file import CONTROLS
+from ...errors import ConfigError, escaped
+from ..integration import foreign_job_files
 from .ignore_files import Inclusion, Patterns, inclusions, line_that_includes
-from .integration import foreign_job_files
 from .private_files import is_kit, is_result
 
 JOB_FILE = "job.yaml"

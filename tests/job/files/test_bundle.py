@@ -6,8 +6,8 @@ import struct
 import pytest
 
 import ccwf
-from ccwf.job.bundle import extract_bundle, make_bundle
-from ccwf.job.folder import WORKSPACE_MARKER
+from ccwf.job.files.bundle import extract_bundle, make_bundle
+from ccwf.job.files.folder import WORKSPACE_MARKER
 
 
 def extras(job):

@@ -6,8 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..config.text_file import read_text
-from ..errors import ConfigError, escaped
+from ...config.text_file import read_text
+from ...errors import ConfigError, escaped
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from ..config.text_file import read_text
-from ..errors import ConfigError, escaped
+from ...config.text_file import read_text
+from ...errors import ConfigError, escaped
+from ..integration import foreign_job_files
+from ..load import load_job
 from .bundle import Bundle, extract_bundle
 from .folder import LITTER, Selection, configuration_files
-from .integration import foreign_job_files
-from .load import load_job
 
 MAX_NOTES = 3
 _MISSING = re.compile(r"NotFoundError|ImportError|[Nn]o such file|No module|not exist|not found|has no |nor installed")

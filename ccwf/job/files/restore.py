@@ -7,9 +7,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from ..integration import foreign_job_files, integrations
 from .bundle import extract_bundle, files_of
 from .folder import JOB_FILE
-from .integration import foreign_job_files, integrations
 
 SET_ASIDE = Path("work", "set-aside")
 """The directory, beside the job's folder, that takes the files which cannot stay in that folder."""

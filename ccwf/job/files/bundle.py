@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import ConfigError, Error, escaped, too_new
+from ...errors import ConfigError, Error, escaped, too_new
 from .folder import KEEP_OUT, MAX_BYTES, MAX_NAME_BYTES, MAX_PATHS, Selection, choose_files, path_faults, unreadable
 from .private_files import holds_key
 
