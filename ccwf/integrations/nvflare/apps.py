@@ -11,7 +11,7 @@ from ...job.imports import check_imports
 from .components import UNKNOWN, Component, Config
 from .executor import Program, Trainer
 from .initial_model import read_persistor, reloads_what_it_saved
-from .substitutions import MEANINGLESS
+from .syntax.substitutions import MEANINGLESS
 
 # For each of our tasks, the executor's argument that names it, and the function by which a script asks for it.
 _TASK_TESTS = {

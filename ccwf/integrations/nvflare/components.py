@@ -10,8 +10,10 @@ from ...config.arguments import REQUIRED
 from ...config.tree import Findings, Node
 from ...config.typed_values import INVALID, NULLS, read
 from ...errors import suggest
-from .catalog import ALTERNATIVES, FILLED_AT_THE_SITE, KINDS, ONLY_DEFAULT, UNSUPPORTED, ComponentKind
-from .substitutions import AT_THE_SITE
+from .catalog import KINDS
+from .catalog.advice import ALTERNATIVES, FILLED_AT_THE_SITE, ONLY_DEFAULT, UNSUPPORTED
+from .catalog.kind import ComponentKind
+from .syntax.substitutions import AT_THE_SITE
 
 FILTERS = ("task_data_filters", "task_result_filters")
 SECTIONS = ("workflows", "executors", "components", *FILTERS)

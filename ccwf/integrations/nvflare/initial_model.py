@@ -10,8 +10,8 @@ from ...errors import ConfigError, Error, suggest
 from ...job.imports import check_imports
 from ...workflow.source_scan import defined_names
 from .components import Component, Config, class_of, entries, is_empty
-from .files import read_file
 from .persistors import Persistor, is_class
+from .syntax.files import read_file
 
 _LAST_FILE = ("global_model_file_name", "last_global_model_file_name", "model_name", "save_filename")
 _STORED_FILE = ("initial_model_file_name", "model_file_name", "model_name")

@@ -21,8 +21,8 @@ from .apps import App
 from .components import SECTIONS, UNKNOWN, Config, entries, is_empty
 from .differences import differences
 from .executor import EVERYONE, AppExecutor
-from .files import find, read_file
-from .substitutions import Substitutions
+from .syntax.files import find, read_file
+from .syntax.substitutions import Substitutions
 from .workflows import translate
 
 SERVER = "server"

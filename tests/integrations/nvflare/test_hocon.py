@@ -5,8 +5,8 @@ import pytest
 import ccwf
 from ccwf.config.tree import Findings, Node
 from ccwf.config.typed_values import read
-from ccwf.integrations.nvflare.files import read_file
-from ccwf.integrations.nvflare.substitutions import Substitutions
+from ccwf.integrations.nvflare.syntax.files import read_file
+from ccwf.integrations.nvflare.syntax.substitutions import Substitutions
 
 
 @pytest.fixture

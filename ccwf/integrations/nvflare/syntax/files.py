@@ -9,12 +9,12 @@ from pathlib import Path
 
 import yaml
 
-from ...config.text_file import read_text
-from ...config.tree import Findings, Node
-from ...config.typed_values import NULLS
-from ...config.yaml_reader import parse_yaml
-from ...errors import ConfigError, escaped
-from .file_names import SUFFIXES
+from ....config.text_file import read_text
+from ....config.tree import Findings, Node
+from ....config.typed_values import NULLS
+from ....config.yaml_reader import parse_yaml
+from ....errors import ConfigError, escaped
+from ..file_names import SUFFIXES
 from .hocon import JOINED, REFERENCE, Keys, parse_hocon
 
 MAX_INCLUDES = 50

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
-from ...config.tree import Findings, Node
-from ...config.typed_values import free_scalar
-from ...config.yaml_reader import MAX_DEPTH, MAX_VALUES
-from ...errors import ConfigError, suggest
+from ....config.tree import Findings, Node
+from ....config.typed_values import free_scalar
+from ....config.yaml_reader import MAX_DEPTH, MAX_VALUES
+from ....errors import ConfigError, suggest
 from .hocon import JOINED, MERGED, REFERENCE, SPACE, Keys, merge
 
 AT_THE_SITE = ("SITE_NAME", "JOB_ID", "WORKSPACE", "JOB_CUSTOM_DIR", "JOB_CONFIG_DIR", "SECURE_MODE")

@@ -13,9 +13,9 @@ from bisect import bisect
 from collections.abc import Callable
 from typing import NoReturn
 
-from ...config.tree import Findings, Node
-from ...config.yaml_reader import MAX_DEPTH
-from ...errors import ConfigError
+from ....config.tree import Findings, Node
+from ....config.yaml_reader import MAX_DEPTH
+from ....errors import ConfigError
 
 # The tags of nodes that `substitutions` has yet to resolve.
 JOINED = "joined"  # a list of parts that stand side by side, as in `${a} text`

@@ -1,0 +1,39 @@
+"""The arguments and classes that ccwf refuses, and what to do in their place."""
+
+# Arguments that are accepted only while they are left empty.
+UNSUPPORTED = {
+    "filter_id": "ccwf never skips a filter. Apply it in the training script.",
+    "from_nvflare_converter_id": "Convert the weights in the training script.",
+    "to_nvflare_converter_id": "Convert the weights in the training script.",
+    "clean_up_script": "Clean up at the end of the training script.",
+    "aggregator": "Leave it out for a weighted average, or choose a strategy with the override fedavg.strategy.",
+    "stop_cond": "To stop early, give a model selector and the override fedavg.patience.",
+    "fedprox_mu": "Add the proximal term in the training script.",
+}
+
+# Arguments of which only the default is accepted, by the role of their class.
+ONLY_DEFAULT = {
+    ("aggregator", "weigh_by_local_iter"): (
+        "It is meant for encrypted updates; for a plain mean, send no NUM_STEPS_CURRENT_ROUND."
+    ),
+    ("selector", "validation_metric_name"): "Send the score in the FLModel's metrics, and name it in key_metric.",
+    ("workflow", "ignore_result_error"): "Remove it. An error at a site then fails the job, which can be resumed.",
+}
+
+# The arguments in which a site fills in `{SITE_NAME}` and its like, beside a model's own.
+FILLED_AT_THE_SITE = ("script", "command", "task_script_path", "task_script_args", "source_ckpt_file_full_name")
+
+# What to do about an unknown class, by the first pattern that its name matches.
+ALTERNATIVES = {
+    r"^HE|Privacy|Filter|ExcludeVars|[Qq]uantizer|cryptor": "ccwf has no filters: do that in the training script.",
+    r"CyclicController|^Cyclic$": "Use CyclicServerController with CyclicClientController.",
+    r"CrossSite|GlobalModelEval": "Use CrossSiteEvalServerController with CrossSiteEvalClientController.",
+    r"Executor|Learner|Trainer|Validator": "Write the training as a script, and run it with ClientAPIExecutor.",
+    r"Aggregator": "Use InTimeAccumulateWeightedAggregator, or a strategy in a job.yaml.",
+    r"Persistor": "Use PTFileModelPersistor or NPFileModelPersistor.",
+    r"Generator": "Use SimpleModelShareableGenerator; a server optimizer is a strategy in a job.yaml.",
+    r"Receiver|Writer|Sender": "Remove it: logged metrics are always kept in result.json.",
+    r"Comparator|Selector": "Use IntimeModelSelector, with key_metric and negate_key_metric.",
+    r"Controller|Scatter|Fed|Scaffold": "Use the swarm, cyclic or FedAvg controller, or write a workflow for job.yaml.",
+    r"": "Remove it, or move what it does into the training script.",
+}
