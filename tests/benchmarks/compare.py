@@ -1,11 +1,14 @@
-"""Export jobs with NVFlare's own API, run each on both engines, and compare what they end with.
+"""Run NVFlare's jobs on both engines, and compare what they end with.
 
 python -m tests.benchmarks.compare [CASE...] [--keep DIR]
+
+A case is a job that export.py makes with the newest NVFlare's own API, or a job folder cases/RELEASE/CASE.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,9 +22,11 @@ import torch
 from tests.benchmarks import nvflare_env
 
 SOURCES = Path(__file__).parents[1] / "integrations" / "nvflare" / "exported"
+FOLDERS = SOURCES.with_name("cases")
 SITES = "site-1,site-2"
 TOLERANCE = 8 * float(np.finfo(np.float32).eps)  # of a tensor's largest magnitude
 LAST_MODELS = ("FL_global_model.pt", "last_global_model.npy")
+NEW_BEST = re.compile(r"new best validation metric at round (\d+): (?:\w+\()?([-+.\de]+)")
 
 
 class Mismatch(Exception):
@@ -85,31 +90,56 @@ def compare_scores(directory):
     return ", cross-site scores match"
 
 
+def compare_best(directory):
+    """NVFlare's selectors log the round that scored a model, which is the round after the one that made it."""
+    logs = "".join(path.read_text() for path in (directory / "nvflare").rglob("log.txt"))
+    scored = [(float(score), -int(number)) for number, score in NEW_BEST.findall(logs)]
+    if not scored:
+        return ""
+    theirs = -max(scored)[1] - 1  # in a swarm each site has a selector. The highest score wins, and then the earliest
+    workflows = json.loads((directory / "ccwf" / "result.json").read_text())["workflows"]
+    ours = next((workflow["best"]["round"] for workflow in workflows if workflow.get("best")), None)
+    if ours != theirs:
+        raise Mismatch(f"the best model is that of round {theirs} on NVFlare, and of round {ours} on ccwf")
+    return f", the best round is {ours} on both"
+
+
 def compare(env, job, directory):
-    directory.mkdir(exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(directory / "ccwf", ignore_errors=True)
     theirs = run_nvflare(env, job, directory)
     command = [sys.executable, "-m", "ccwf", "simulate", job, "--sites", SITES, "-w", directory / "ccwf"]
     ours = run(command, directory / "ccwf.log")
     error = weight_error(last_model(directory / "nvflare"), last_model(directory / "ccwf"))
-    return f"weights differ by {error:.1e}{compare_scores(directory)} (NVFlare {theirs:.0f} s, ccwf {ours:.0f} s)"
+    agreements = compare_best(directory) + compare_scores(directory)
+    return f"weights differ by {error:.1e}{agreements} (NVFlare {theirs:.0f} s, ccwf {ours:.0f} s)"
+
+
+def exported_jobs(work):
+    jobs = work / "jobs"
+    if not jobs.exists():
+        python = nvflare_env.ensure() / "bin" / "python"
+        sources = shutil.copytree(SOURCES, work / "sources", dirs_exist_ok=True)
+        run([python, "export.py", work / "exporting"], work / "export.log", cwd=sources)
+        (work / "exporting").rename(jobs)
+    return sorted(jobs.iterdir())
 
 
 def main(cases, work):
-    env, jobs = nvflare_env.ensure(), work / "jobs"
-    if not jobs.exists():
-        sources = shutil.copytree(SOURCES, work / "sources", dirs_exist_ok=True)
-        run([env / "bin" / "python", "export.py", work / "exporting"], work / "export.log", cwd=sources)
-        (work / "exporting").rename(jobs)
-    known = sorted(path.name for path in jobs.iterdir())
+    """A folder with no meta file is no case, so that cases can share code."""
+    known = {meta.parent.name: (meta.parents[1].name, meta.parent) for meta in sorted(FOLDERS.glob("*/*/meta.*"))}
+    if not cases or set(cases) - set(known):
+        known |= {job.name: (nvflare_env.NEWEST, job) for job in exported_jobs(work)}
     if unknown := sorted(set(cases) - set(known)):
         sys.exit(f"there is no case {unknown[0]!r}. The cases are {', '.join(known)}.")
     failures = 0
     for case in cases or known:
+        release, job = known[case]
         try:
-            outcome = compare(env, jobs / case, work / case)
+            outcome = compare(nvflare_env.ensure(release), job, work / case)
         except (Mismatch, subprocess.TimeoutExpired) as error:
             outcome, failures = f"FAILED: {error}", failures + 1
-        print(f"{case:32} {outcome}", flush=True)
+        print(f"{case:32} {release}  {outcome}", flush=True)
     return 1 if failures else 0
 
 
