@@ -113,7 +113,7 @@ def test_an_oversized_folder_is_refused_with_its_largest_files(job):
 
 def test_too_many_files_are_refused_at_both_ends(job, tmp_path, monkeypatch):
     for module in ("bundle", "folder"):
-        monkeypatch.setattr(f"ccwf.job.{module}.MAX_PATHS", 3)
+        monkeypatch.setattr(f"ccwf.job.files.{module}.MAX_PATHS", 3)
     for number in range(5):
         job.add(f"images/{number}.png")
     with pytest.raises(ccwf.ConfigError, match="'images'"):
