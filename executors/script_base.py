@@ -113,6 +113,9 @@ class ScriptBase(ccwf.Executor):
                 folder=str(folder),
                 torch=self._gives_torch(folder),
                 shutdown_timeout=self.shutdown_timeout,
+                data=None if ctx.data is None else os.fsencode(ctx.data),
+                tables=ctx._tables,
+                shares_logs=ctx._shares_logs,
                 launch_once=self._launch_once,
                 withholds_left_out_tensors=self._withholds_left_out_tensors,
             )

@@ -17,6 +17,7 @@ from .api import (
     system_info,
 )
 from .model import AnalyticsDataType, FLModel, MetaKey, ModelName, ParamsType
+from .tables import table
 from .tracking import SummaryWriter
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "shutdown",
     "state",
     "system_info",
+    "table",
 ]

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ..tables.shapes import TableShape
+from ..tables.site import SiteTables
 from ..tensors.packed import Weights
 from ..tensors.snapshot_file import SnapshotFile
 
@@ -19,6 +21,10 @@ class Setting(Struct, frozen=True):
     torch: bool
     """Whether `params` holds PyTorch tensors, and not NumPy arrays."""
     shutdown_timeout: float
+    data: bytes | None
+    """The site's data path, as bytes, since a path need not be valid text."""
+    tables: SiteTables
+    shares_logs: bool
     launch_once: bool = True
     """False if each run of the script takes one task."""
     withholds_left_out_tensors: bool = False
@@ -74,6 +80,9 @@ class ExecutorLink(Protocol):
 
     def warn(self, message: str) -> None:
         """Add to the job's warnings. The text leaves the site."""
+
+    def compare_table(self, shape: TableShape) -> None:
+        """Have the server compare a table that the script has read with those of the other sites."""
 
     def load_state(self) -> SnapshotFile:
         """The state that this run of the script starts from. It is known once a task is due."""

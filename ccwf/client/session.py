@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from ..errors import Error, listing, shareable
+from ..tables.shapes import TableShape
 from ..tensors.arrays import as_array
 from ..tensors.entries import named_values
 from ..tensors.extra_state import is_extra_state
@@ -122,6 +123,10 @@ class ScriptSession:
         if self._link is not None and message not in self._warned:
             self._warned.add(message)
             self._link.warn(message.encode(errors="replace").decode())
+
+    def compare_table(self, shape: TableShape) -> None:
+        if self._link is not None:
+            self._link.compare_table(shape)
 
     def state(self) -> dict[str, Any]:
         link = self._rank_zero("use ccwf.client.state")

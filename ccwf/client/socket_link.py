@@ -19,6 +19,7 @@ import numpy as np
 
 from ..codec import decoder, encode
 from ..errors import Error, describe, outline, shareable
+from ..tables.shapes import TableShape
 from ..tensors.entries import Entries
 from ..tensors.layout import Tensor, numpy_dtype
 from ..tensors.packed import Weights
@@ -61,6 +62,12 @@ class _Warn(msgspec.Struct, tag=True):
     message: str
 
 
+class _CompareTable(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.compare_table`."""
+
+    shape: TableShape
+
+
 class _LoadState(msgspec.Struct, tag=True):
     """A call of `ExecutorLink.load_state`."""
 
@@ -80,7 +87,7 @@ class _ExecutorReply(msgspec.Struct, tag=True):
     state_body: bytes = b""
 
 
-_Message = _Wait | _Take | _Send | _Log | _Warn | _LoadState | _SaveState | _ExecutorReply
+_Message = _Wait | _Take | _Send | _Log | _Warn | _CompareTable | _LoadState | _SaveState | _ExecutorReply
 _DECODER = decoder(tuple[_Message, list[Tensor]])
 
 
@@ -132,6 +139,9 @@ class SocketLink:
     def warn(self, message: str) -> None:
         self._ask(_Warn(message), {})
 
+    def compare_table(self, shape: TableShape) -> None:
+        self._ask(_CompareTable(shape), {})
+
     def load_state(self) -> SnapshotFile:
         reply, arrays = self._ask(_LoadState(), {})
         return joined_state(reply.state_body, arrays)
@@ -176,6 +186,8 @@ def _dispatch(link: ExecutorLink, message: _Message, weights: Weights) -> tuple[
                 link.log(values, step)
             case _Warn(text):
                 link.warn(text)
+            case _CompareTable(shape):
+                link.compare_table(shape)
             case _LoadState():
                 state = link.load_state()
                 return _ExecutorReply(state_body=state.body), arrays_of(state)

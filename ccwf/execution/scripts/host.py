@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...client.messages import ScriptAnswer, ScriptTask, Setting
 from ...errors import Error, describe, outline
+from ...tables.shapes import TableShape
 from ...tensors.packed import Weights
 from ...tensors.snapshot_file import SnapshotFile
 from ...workflow.context import NO_COUNT, Context, Result, RoundedUp
@@ -167,6 +168,9 @@ class ScriptHost:
 
     def warn(self, message: str) -> None:
         self._ctx._warn(message)
+
+    def compare_table(self, shape: TableShape) -> None:
+        self._ctx._on_table(shape)
 
     def load_state(self) -> SnapshotFile:
         return self.saved_state
