@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import ConfigError, ProtocolError, Unreachable, suggest
 from ..job.files.bundle import Bundle
-from ..job.files.shipping import Shipment
+from ..job.files.shipping import check_and_pack
 from ..job.load import load_job
 from ..job.orders import make_order
 from ..job.signed import left_out_warnings, sign_order
@@ -31,8 +31,7 @@ class PreparedJob:
 
     @classmethod
     def prepare(cls, folder: Path, overrides: dict[str, str]) -> "PreparedJob":
-        spec = load_job(folder, overrides)
-        shipment = Shipment.of(spec.folder, overrides)
+        spec, shipment = check_and_pack(folder, overrides)
         if refusals := shipment.refusals():
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)

@@ -30,13 +30,10 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     """List every fault of a job folder that shows without running it, and which files travel."""
     gc.disable()  # the command is brief and mostly imports, in which collecting garbage takes time and frees nothing
     click.get_current_context().call_on_close(gc.enable)
-    from ..job.files.shipping import Shipment
-    from ..job.load import load_job
+    from ..job.files.shipping import check_and_pack
     from ..job.overrides import parse_flags
 
-    overrides = parse_flags(flags)
-    spec = load_job(job, overrides, sites)
-    shipment = Shipment.of(spec.folder, overrides)
+    spec, shipment = check_and_pack(job, parse_flags(flags), sites)
     for note in (*spec.notes, *shipment.refusals()):
         say(f"note: {note}", sys.stderr)
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")

@@ -7,6 +7,7 @@ A line that is sure to run is refused. One that the job may never reach gets a n
 """
 
 import ast
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from pkgutil import iter_modules
 from types import ModuleType, SimpleNamespace
 
 from ..config.tree import Findings, Node
+from .files.folder import working_tree
 from .integration import ProvidedPackage, integrations
 
 _Import = ast.Import | ast.ImportFrom
@@ -69,6 +71,7 @@ class _Reader:
 
     def __init__(self, folder: Path, roots: list[Path]) -> None:
         self.folder = folder.resolve()
+        self._tree = working_tree(folder)
         self.roots = roots
         self.faults: dict[str, bool] = {}
         """Each fault with its file and line, and whether that line is sure to run."""
@@ -87,10 +90,11 @@ class _Reader:
         waiting = [(script, main, True)]
         while waiting:
             path, main, sure = waiting.pop()
-            path = path.resolve()
-            if (path, sure) in self._seen or not path.is_relative_to(self.folder):
+            path = Path(os.path.normpath(path))  # a link keeps its name, as it does in the bundle
+            real = path.resolve()
+            if (real, sure) in self._seen or not (path.is_relative_to(self.folder) and real.is_relative_to(self._tree)):
                 continue
-            self._seen.add((path, sure))
+            self._seen.add((real, sure))
             try:
                 tree = ast.parse(path.read_bytes())
             except SyntaxError as error:

@@ -12,7 +12,15 @@ from typing import NamedTuple
 from ...config.text_file import CONTROLS
 from ...errors import ConfigError, escaped
 from ..integration import foreign_job_files
-from .ignore_files import Inclusion, Patterns, inclusions, line_that_includes
+from .ignore_files import (
+    GitIgnore,
+    Inclusion,
+    Patterns,
+    git_ignores_above,
+    inclusions,
+    is_git_ignored,
+    line_that_includes,
+)
 from .private_files import is_kit, is_result
 
 JOB_FILE = "job.yaml"
@@ -37,6 +45,7 @@ GIT_IGNORED = "listed in .gitignore"
 IGNORED = f"listed in {IGNORE_FILE}"
 LINKED = "a link to what is left out"
 
+_KIT = "a kit or a project's ca/, which never travels"
 _LITTER = {".git", ".hg", ".svn", ".DS_Store", "__pycache__", ".ipynb_checkpoints", ".cache", ".hypothesis"}
 _LITTER |= {".mypy_cache", ".pytest_cache", ".ruff_cache"}
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that holds one is a tool's
@@ -60,6 +69,8 @@ class Selection(NamedTuple):
     """The `!patterns` of .ccwfignore."""
     faults: list[str]
     """Why no bundle can be made of the folder, if so."""
+    outer_links: dict[str, Path]
+    """The target of each link that leads out of the folder, to elsewhere in its git working tree."""
 
     def why_left_out(self, name: str) -> str | None:
         above = (f"{parent}/" for parent in PurePosixPath(name).parents)
@@ -87,7 +98,7 @@ def choose_files(folder: Path) -> Selection:
         raise ConfigError(escaped(f"{folder}: {problem} {ADVICE}"))
     files = {name: status for name, status in found.items() if stat.S_ISREG(status.st_mode)}
     faults = walk.faults
-    selection = Selection(folder, files, walk.left_out, walk.included, faults)
+    selection = Selection(folder, files, walk.left_out, walk.included, faults, walk.outer_links)
     for name, target in walk.links.items():
         if selection.why_left_out(target) and not any(rule.matches(name) for rule in walk.included):
             del files[name]
@@ -103,6 +114,12 @@ def choose_files(folder: Path) -> Selection:
         problem = f"it holds {total / 2**20:,.1f} MiB, and the limit is {MAX_BYTES >> 20} MiB."
         faults.append(f"{folder}: {problem} The largest files are {sizes}. {ADVICE}")
     return selection
+
+
+def working_tree(folder: Path) -> Path:
+    """The directory within which the links of a job may lead: its git working tree, or else the job's folder."""
+    folder = folder.resolve()
+    return next((path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")), folder)
 
 
 def unreadable(error: OSError, folder: Path) -> ConfigError:
@@ -126,8 +143,8 @@ class _Above(NamedTuple):
     """Those directories with links resolved, by which a link that leads in a circle is noticed."""
     prefix: str = ""
     """The directory's path within the job folder, which ends in a slash."""
-    git_ignores: tuple[tuple[str, Patterns], ...] = ()
-    """Each .gitignore, after the prefix of its directory, with the innermost first."""
+    git_ignores: tuple[GitIgnore, ...] = ()
+    """The innermost comes first."""
     reason: str | None = None
     """Why a directory on the way is left out. It is entered only for what the inclusions in `only` match."""
     only: tuple[Inclusion, ...] = ()
@@ -138,22 +155,24 @@ class _Walk:
 
     def __init__(self, folder: Path) -> None:
         self.root = folder.resolve()
+        self._tree = working_tree(folder)
         self._ccwfignore = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
         if self._ccwfignore:
             self._ccwfignore.check()
         self._holds_result = is_result(folder / "result.json")
         self.included = inclusions(self._ccwfignore) if self._ccwfignore else []
         self.left_out: dict[str, str] = {}
-        self.links: dict[str, str] = {}  # the real path of each file that is reached by a link
+        self.links: dict[str, str] = {}  # the path within the folder of each file that is reached by a link
+        self.outer_links: dict[str, Path] = {}
         self.faults: list[str] = []
 
     def entries(self, directory: Path, above: _Above) -> Iterator[tuple[str, os.stat_result]]:
         """Yield each file and directory to keep."""
         if is_kit(directory):
-            self.faults.append(f"{directory}: this is a kit or a project's ca/, which never travels. {KEEP_OUT}")
+            self.faults.append(f"{directory}: this is {_KIT}. {KEEP_OUT}")
             return
         if (directory / ".gitignore").is_file():
-            git_ignore = (above.prefix, Patterns.read(directory / ".gitignore"))
+            git_ignore = GitIgnore(Patterns.read(directory / ".gitignore"), above.prefix)
             above = above._replace(git_ignores=(git_ignore, *above.git_ignores))
         for path in sorted(directory.iterdir()):
             is_directory = path.is_dir()
@@ -174,21 +193,37 @@ class _Walk:
                 self.left_out[name] = reason
             elif real := self._real_path(path, above):
                 yield name.removesuffix("/"), path.stat()
+                if self._way_out(path):
+                    self.outer_links[name] = real
+                    below = below._replace(git_ignores=git_ignores_above(real, self._tree, name) + above.git_ignores)
                 if is_directory:
                     yield from self.entries(path, below._replace(real_paths=(*above.real_paths, real)))
-                elif (target := real.relative_to(self.root).as_posix()) != name:
+                elif real.is_relative_to(self.root) and (target := real.relative_to(self.root).as_posix()) != name:
                     self.links[name] = target
 
     def _reason(self, path: Path, name: str, above: _Above) -> str | None:
         """Why the entry is left out, whatever the directories above it are."""
         if self._ccwfignore and self._ccwfignore.lists(name):
             return IGNORED
-        if reason := self._reason_by_kind(path, name):
+        if reason := self._reason_by_kind(path, name) or self._reason_at_target(path):
             by_wildcard = reason == HIDDEN or reason in _PRIVATE_FILES
             return None if any(rule.names(name, by_wildcard) for rule in self.included) else reason
-        verdicts = (patterns.lists(name.removeprefix(prefix)) for prefix, patterns in above.git_ignores)
-        if next((verdict for verdict in verdicts if verdict is not None), False):
+        if is_git_ignored(name, above.git_ignores):
             return None if any(rule.matches(name) for rule in self.included) else GIT_IGNORED
+        return None
+
+    def _way_out(self, path: Path) -> list[Path]:
+        """For a link to elsewhere in the working tree, its target and the directories between that and the tree."""
+        if not path.is_symlink() or (real := Path(os.path.realpath(path))).is_relative_to(self.root):
+            return []
+        return [step for step in (real, *real.parents) if step.is_relative_to(self._tree) and step != self._tree]
+
+    def _reason_at_target(self, path: Path) -> str | None:
+        """LINKED for a link to what would be left out if the whole working tree were the job's folder."""
+        for step in self._way_out(path):
+            name = step.relative_to(self._tree).as_posix() + ("/" if step.is_dir() else "")
+            if self._reason_by_kind(step, name) or is_git_ignored(name, git_ignores_above(step, self._tree, name)):
+                return LINKED
         return None
 
     def _reason_by_kind(self, path: Path, name: str) -> str | None:
@@ -211,9 +246,12 @@ class _Walk:
     def _real_path(self, path: Path, above: _Above) -> Path | None:
         """The path with links resolved, or None after a fault."""
         real = Path(os.path.realpath(path))
-        if not real.is_relative_to(self.root):
-            self.faults.append(f"{path}: this link leads out of the job folder. Copy its target in. {ADVICE}")
-        elif not path.exists() or real in above.real_paths:
+        if not real.is_relative_to(self._tree):
+            remedy = "Copy its target in, or keep both in one git working tree."
+            self.faults.append(f"{path}: this link leads out of the job folder. {remedy} {ADVICE}")
+        elif any(map(is_kit, self._way_out(path))):
+            self.faults.append(f"{path}: this link leads into {_KIT}. {ADVICE}")
+        elif not path.exists() or any(parent.is_relative_to(real) for parent in above.real_paths):
             self.faults.append(f"{path}: this link leads nowhere, or in a circle. {ADVICE}")
         elif not path.is_dir() and not path.is_file():
             self.faults.append(f"{path}: a pipe, socket or device cannot be part of a job. {ADVICE}")

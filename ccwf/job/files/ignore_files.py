@@ -3,8 +3,9 @@
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...config.text_file import read_text
 from ...errors import ConfigError, escaped
@@ -41,6 +42,36 @@ class Patterns:
         if not lines:
             return None
         return _compiled(lines, self._source, for_directories=name.endswith("/")).check_file(path).include
+
+
+class GitIgnore(NamedTuple):
+    """A .gitignore as it applies below one directory of a job, which may be reached by a link."""
+
+    patterns: Patterns
+    prefix: str
+    """That directory's path within the job folder."""
+    own_prefix: str = ""
+    """Its path from the directory of the .gitignore. Both are empty or end in a slash."""
+
+    def lists(self, name: str) -> bool | None:
+        """As `Patterns.lists`, for a path within the job folder."""
+        return self.patterns.lists(self.own_prefix + name.removeprefix(self.prefix))
+
+
+def git_ignores_above(target: Path, tree: Path, name: str) -> tuple[GitIgnore, ...]:
+    """Each .gitignore of a git working tree above `target`, innermost first. The job knows `target` as `name`."""
+    ending = "/" if name.endswith("/") else ""
+    return tuple(
+        GitIgnore(Patterns.read(parent / ".gitignore"), name, target.relative_to(parent).as_posix() + ending)
+        for parent in target.parents
+        if parent.is_relative_to(tree) and (parent / ".gitignore").is_file()
+    )
+
+
+def is_git_ignored(name: str, git_ignores: Iterable[GitIgnore]) -> bool:
+    """Whether the innermost .gitignore with a matching line ignores the path."""
+    verdicts = (git_ignore.lists(name) for git_ignore in git_ignores)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 class Inclusion:

@@ -2,13 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ...errors import escaped, listing
-from .bundle import Bundle, bundle_of, files_of
+from ...errors import ConfigError, escaped, listing
+from ..load import load_job
+from ..locate import job_file
+from ..spec import JobSpec
+from .bundle import Bundle, bundle_of, files_of, make_bundle
 from .folder import IGNORE_FILE, Selection, choose_files
 from .ignore_files import line_that_includes
 from .left_out import check_nothing_needed_is_left_out
@@ -66,6 +69,9 @@ class Shipment(NamedTuple):
         size = sum(status.st_size for status in files.values())
         amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10):,} KiB"
         headings = {f"travels to the server and every site ({amount})": list(files)}
+        for link, target in self.selection.outer_links.items():
+            if linked := [name for name in files if name == link or (link.endswith("/") and name.startswith(link))]:
+                headings[escaped(f"of these, brought in by a link to {target}")] = linked
         headings |= {f"refused by submit ({kind})": names for kind, names in refused.items()}
         for name, reason in self.selection.left_out.items():
             headings.setdefault(f"left out ({reason})", []).append(name)
@@ -75,6 +81,22 @@ class Shipment(NamedTuple):
             yield from (f"  {escaped(name)}" for name in (shown if whole else shown[:MAX_LISTED]))
             if not whole and len(shown) > MAX_LISTED:
                 yield f"  and {len(shown) - MAX_LISTED:,} more, which -v lists"
+
+
+def check_and_pack(
+    folder: Path, overrides: Mapping[str, str], sites: int | Sequence[str] | None = None
+) -> tuple[JobSpec, Shipment]:
+    """Read the job and pack it. Raises one ConfigError for the faults of its configuration, its code and its files."""
+    folder = job_file(folder).parent
+    try:
+        spec = load_job(folder, overrides, sites)
+    except ConfigError as in_job:
+        try:
+            make_bundle(folder.resolve())
+        except ConfigError as in_files:
+            raise ConfigError(*in_job.faults, *in_files.faults) from None
+        raise
+    return spec, Shipment.of(spec.folder, overrides)
 
 
 def _grouped(names: Iterable[str]) -> list[str]:

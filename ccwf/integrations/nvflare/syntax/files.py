@@ -14,6 +14,7 @@ from ....config.tree import Findings, Node
 from ....config.typed_values import NULLS
 from ....config.yaml_reader import parse_yaml
 from ....errors import ConfigError, escaped
+from ....job.files.folder import working_tree
 from ..file_names import SUFFIXES
 from .hocon import JOINED, REFERENCE, Keys, parse_hocon
 
@@ -61,7 +62,7 @@ def read_file(path: Path, folder: Path, findings: Findings) -> Node:
 
 
 def _inside(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
+    return Path(os.path.realpath(path)).is_relative_to(working_tree(folder))
 
 
 def _check_json(path: Path) -> None:
