@@ -8,14 +8,19 @@ import click
 from ..errors import ConfigError
 from .output import say, verbose
 
-TEMPLATES = ("numpy", "sklearn", "pytorch", "workflow")
-_LIBRARIES = {"sklearn": ("sklearn", "scikit-learn"), "pytorch": ("torch", "torch")}  # as imported, and as installed
+TEMPLATES: dict[str, dict[str, str]] = {
+    "numpy": {},
+    "sklearn": {"sklearn": "scikit-learn"},
+    "pytorch": {"torch": "torch"},
+    "workflow": {},
+}
+"""The libraries that each template needs, from the name that is imported to the one that is installed."""
 
 
 @click.command()
 @click.argument("folder", metavar="NAME", type=click.Path(path_type=Path))
 @click.option(
-    "--template", type=click.Choice(TEMPLATES), default="numpy", show_default=True, help="What to start from."
+    "--template", type=click.Choice(list(TEMPLATES)), default="numpy", show_default=True, help="What to start from."
 )
 @verbose
 def new(folder: Path, template: str) -> None:
@@ -24,8 +29,8 @@ def new(folder: Path, template: str) -> None:
 
     _write(folder, template)
     say(f"Wrote {folder}. Its README.md shows how to bring your own data. To run it:")
-    if template in _LIBRARIES and find_spec(_LIBRARIES[template][0]) is None:
-        say(f"  pip install {_LIBRARIES[template][1]}")
+    if missing := [package for module, package in TEMPLATES[template].items() if find_spec(module) is None]:
+        say(f"  pip install {' '.join(missing)}")
     say(f"  ccwf simulate {shlex.quote(str(folder))} -n 4")
 
 
@@ -44,7 +49,7 @@ def _write(folder: Path, template: str) -> None:
             raise ConfigError(f"{folder} exists already. Choose another name.")
         folder.mkdir(parents=True, exist_ok=True)
         sources: dict[str, Traversable] = {}
-        for layer in (TEMPLATES[0], template):  # the first template supplies any file that the chosen one lacks
+        for layer in ("numpy", template):  # the NumPy template supplies any file that the chosen one lacks
             sources |= {source.name: source for source in files("ccwf").joinpath(f"templates/{layer}").iterdir()}
         for source in sources.values():
             if source.name.endswith((".py", ".yaml", ".md")):

@@ -155,7 +155,7 @@ class UserCode:
         job = self._job
         site = call.site
         round = call.round
-        workflow, _, controller = job.workflows[call.workflow]
+        workflow, _, controller, _ = job.workflows[call.workflow]
         data, directory = self._places(site)
         # These tell the values that a call logs from those of another run of the same call, which replace them.
         task = call.label
@@ -164,10 +164,11 @@ class UserCode:
         return Context(
             site=site,
             sites=job.sites,
+            workflow=workflow,
             round=round,
             total_rounds=controller.num_rounds,
             job_id=job.id,
-            params=copy.deepcopy(job.params),
+            params=copy.deepcopy(job.workflows[call.workflow].params_over(job.params)),
             data=data,
             workdir=directory / "work",
             seed=derive_seed(job.seed, workflow, round, site),

@@ -47,7 +47,8 @@ def make_order(
 def _settings(spec: JobSpec) -> Iterator[tuple[str, object]]:
     """The params, and the arguments that are not at their defaults, under the keys that `--set` takes."""
     yield from ((f"params.{key}", value) for key, value in spec.params.items())
-    for name, _, controller in spec.workflows:
+    for name, _, controller, params in spec.workflows:
+        yield from ((f"{name}.params.{key}", value) for key, value in params.items())
         kind: type = type(controller)
         for key, argument in declared(kind).items():
             if (value := getattr(controller, key)) != argument.default:

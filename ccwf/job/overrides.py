@@ -99,7 +99,7 @@ def replacing_more_than_numbers(
     A site that approves code lets only numbers and booleans change.
     """
     defaults: dict[str, object] = {f"job.{name}": 0 for name in _JOB_KEYS}  # each is a number or a boolean by default
-    for name, _, controller in workflows:
+    for name, _, controller, _ in workflows:
         kind: type = type(controller)
         defaults |= {f"{name}.{key}": argument.default for key, argument in declared(kind).items()}
 
@@ -126,15 +126,47 @@ def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slo
                 settings[f"{name}.{argument}"] = workflow, argument
     if key in settings:
         return settings[key]
-    if slot := params.get(key) or params.get(f"params.{key}"):
+    of_workflows: dict[str, Slot] = {}
+    for name, workflow in _workflows(job):
+        if key.startswith(f"{name}.params.") and "params" in job:
+            _inherit(key.removeprefix(f"{name}."), workflow, {"params": job["params"]})
+        if "params" in workflow:
+            of_workflows |= _slots(f"{name}.params", workflow["params"])
+    if slot := of_workflows.get(key) or params.get(key) or params.get(f"params.{key}"):
         _follow_type(slot[0][slot[1]], node, findings)
+        if key not in of_workflows:
+            _note_if_hidden(key if key in params else f"params.{key}", job, of_workflows, node, findings)
         return slot
-    known = [*params, *(name.removeprefix("params.") for name in params), *settings]
+    known = [*params, *(name.removeprefix("params.") for name in params), *of_workflows, *settings]
     longer = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
     keys = " Keys are those under params, job.seed, job.sites, job.stateless and <workflow name>.<argument>."
     findings.fault(node, f"the job has no such setting.{hint or keys}")
     return None
+
+
+def _inherit(key: str, own: dict[str, Node], inherited: dict[str, Node]) -> None:
+    """Copy the entry with the dotted `key` from `inherited` to `own`, if that lacks it, so that it can be overridden.
+
+    An override of one workflow's param is then read, and approved, by the value that it takes the place of.
+    """
+    for name, entry in inherited.items():
+        if key == name:
+            own.setdefault(name, entry)
+        elif key.startswith(f"{name}.") and isinstance(entry.value, dict):
+            if name not in own or own[name].value in NULLS:
+                own[name] = Node({}, entry.source, entry.line)
+            if isinstance(nested := own[name].value, dict):
+                _inherit(key.removeprefix(f"{name}."), nested, entry.value)
+
+
+def _note_if_hidden(key: str, job: dict[str, Node], own: Mapping[str, Slot], node: Node, findings: Findings) -> None:
+    """Say which workflows an override of one of the job's params does not reach, since they have their own value."""
+    for name, _ in _workflows(job):
+        if slot := own.get(f"{name}.{key}"):
+            entries, last_part = slot
+            if not isinstance(entries[last_part].value, dict):
+                findings.note(node, f"{name} keeps its own value. To change that one, set {name}.{key}.")
 
 
 def _slots(prefix: str, node: Node) -> Iterator[tuple[str, Slot]]:

@@ -58,7 +58,7 @@ def validate(
     table = job.table()
     buffers = job.buffers()
     stateless = job.get("stateless", bool, False)
-    workflows = tuple(job.workflows(known))
+    workflows = tuple(job.workflows(known, params))
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     return JobSpec(
@@ -209,7 +209,7 @@ class _JobReader:
             modules = [model.partition(":")[0]] if model and not model.lower().endswith(MODEL_FILES) else []
             check_imports(self.findings, self.entries["executor"], self.folder, *started, modules)
 
-    def workflows(self, sites: tuple[str, ...] | None) -> Iterator[Workflow]:
+    def workflows(self, sites: tuple[str, ...] | None, job_params: Mapping[str, Any]) -> Iterator[Workflow]:
         listed = self.entries.get("workflows", self.root)
         if not isinstance(listed.value, list) or not listed.value:
             self.fault(listed, "a job needs 'workflows:', a list with at least one entry such as '- use: swarm'.")
@@ -236,7 +236,18 @@ class _JobReader:
                 self.fault(name_node, f"a workflow cannot be called {name!r}, which overrides have another use for.")
             names.add(name)
             if controller := self.controller(name, use, Node(entries, use_node.source, use_node.line), sites):
-                yield Workflow(name, use, controller)
+                own = None if _declares_params(type(controller)) else node.value.get("params")
+                yield Workflow(name, use, controller, self.workflow_params(own, job_params) if own else {})
+
+    def workflow_params(self, node: Node, job_params: Mapping[str, Any]) -> dict[str, Any]:
+        params = read(node, dict[str, Any] | None, "params", self.findings)
+        if params is INVALID or not isinstance(node.value, dict):
+            return {}
+        # With a misspelt `split`, say, the workflow would run on the job's value, and nothing would show it.
+        for key, entry in node.value.items():
+            if key not in job_params and (hint := suggest(key, job_params)):
+                self.findings.note(entry, f"the job's params have no {key!r}, so this one replaces nothing.{hint}")
+        return dict(params)
 
     def controller(self, name: str, use: str, node: Node, sites: tuple[str, ...] | None) -> ServerSideController | None:
         assert isinstance(node.value, dict)
@@ -244,6 +255,8 @@ class _JobReader:
         has_own_classes = self.brings_plugins or any(classes_named_by({**node.value, "use": Node(use, "")}))
         with importable(self.folder) if has_own_classes else nullcontext(), self.blaming(node):
             cls = workflow_class(use, self.folder, self.plugins.workflows)
+            if not _declares_params(cls):
+                node.value.pop("params", None)
             controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
             if controller is None:
                 return None
@@ -279,6 +292,11 @@ class _JobReader:
         except (Exception, SystemExit) as error:
             for fault in error.faults if isinstance(error, ConfigError) else [describe(error, self.folder)]:
                 self.fault(node, fault, outline(error, self.folder))
+
+
+def _declares_params(workflow: type) -> bool:
+    """Whether a job's own workflow has an argument named `params`. The key then sets that argument and nothing else."""
+    return "params" in declared(workflow)
 
 
 def _check_model_function(model: str, folder: Path) -> None:

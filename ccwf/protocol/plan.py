@@ -1,9 +1,9 @@
 """A workflow's arguments, resolved against the job's sites. The server and every site arrive at the same plan."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -19,6 +19,21 @@ class Workflow(NamedTuple):
     name: str
     use: str
     controller: ServerSideController
+    params: Mapping[str, Any] = {}
+    """The workflow's own params, which its tasks get in place of the job's."""
+
+    def params_over(self, job_params: Mapping[str, Any]) -> dict[str, Any]:
+        """The params of this workflow's tasks. They share their values with `job_params`."""
+        return _laid_over(job_params, self.params)
+
+
+def _laid_over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Both mappings' entries, with those of `upper` winning. Two mappings under one key are merged in the same way."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        both_are_mappings = isinstance(value, Mapping) and isinstance(lower.get(key), Mapping)
+        merged[key] = _laid_over(lower[key], value) if both_are_mappings else value
+    return merged
 
 
 class Plan(Struct, frozen=True, kw_only=True, dict=True):

@@ -54,7 +54,8 @@ def data_paths(
 
 def check_inputs_can_move(spec: JobSpec, data: Mapping[str, Path], workspace: Path) -> None:
     """Refuse a job that names a file of the earlier run in a way that `follow_move` cannot put right."""
-    named = [Path(text).expanduser() for text in _texts(spec.params) if text.startswith(("/", "~/"))]
+    params = [spec.params, *(workflow.params for workflow in spec.workflows)]
+    named = [Path(text).expanduser() for text in _texts(params) if text.startswith(("/", "~/"))]
     for site, path in data.items():
         if spec.model and "{data}" in spec.model and not _follows(path, workspace):
             named.append(Path(spec.model.replace("{site}", site).replace("{data}", str(path))))

@@ -42,11 +42,14 @@ class Context:
 
     site: str = "site-1"
     sites: tuple[str, ...] = ("site-1",)
+    workflow: str = ""
+    """The name of the workflow that the task belongs to."""
     round: int = 0
     total_rounds: int = 1
     """The workflow's `num_rounds`."""
     job_id: str = ""
     params: dict[str, Any] = field(default_factory=dict)
+    """The job's params, with the workflow's own laid over them."""
     data: Path | None = None
     workdir: Path = field(default_factory=Path.cwd)
     seed: int = 0

@@ -76,8 +76,8 @@ class Command(subprocess.Popen):
             signal.signal(signal.SIGINT, before)
         self._noted = set()
 
-    def finish(self):
-        self.out, self.err = self.communicate(timeout=PATIENCE)
+    def finish(self, patience=PATIENCE):
+        self.out, self.err = self.communicate(timeout=patience)
         return self
 
     def note_descendants(self):
@@ -104,10 +104,10 @@ def started(*arguments, program=CCWF, **options):
                     process.kill()
 
 
-def run(*arguments, code=0, **options):
+def run(*arguments, code=0, patience=PATIENCE, **options):
     """Run a command to its end, which must bring the exit code `code` and no traceback."""
     with started(*arguments, **options) as command:
-        command.finish()
+        command.finish(patience)
     output = f"{command.out}\n{command.err}"
     assert command.returncode == code, f"exit code {command.returncode}, not {code}:\n{output}"
     assert "Traceback" not in output, output

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import ccwf
-from ccwf.cli.new import TEMPLATES
 from ccwf.simulation.backend import cores
 from tests.end_to_end.harness import COMPLETED, ROOT, files_in, run
 
@@ -19,6 +18,7 @@ pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only a git
 
 # A git hook's variables would point git at the checkout, and PYTHONPATH could do so for Python.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("GIT_") and name != "PYTHONPATH"}
+TEMPLATES = ("numpy", "sklearn", "pytorch", "workflow")  # tests/frameworks runs the others
 WHERE = """
 import ccwf.controllers, ccwf.executors
 for package in (ccwf, ccwf.controllers, ccwf.executors):

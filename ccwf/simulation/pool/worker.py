@@ -175,7 +175,7 @@ class PoolWorker:
 
     def _stop_or_warn(self, call: Call) -> None:
         """Deal with the loss of a site's variables. As with a script's, only a strict job that has state stops."""
-        name, _, controller = self._job.workflows[call.workflow]
+        name, _, controller, _ = self._job.workflows[call.workflow]
         if self._job.stateless or call.task in (Task.FINISH, Task.EXPORT):  # which follow all training
             return
         if not controller.min_clients:
