@@ -21,7 +21,7 @@ def test_the_job_has_its_folders_name(tmp_path, name):
 def test_the_workflow_template_borrows_the_training_code(tmp_path):
     assert new(tmp_path / "job", "--template", "workflow") == 0
     assert set(files_in(tmp_path / "job")) == {"README.md", "job.yaml", "rows.py", "task.py", "workflow.py"}
-    assert [workflow.name for workflow in load_job(tmp_path / "job").workflows] == ["committee"]
+    assert [workflow.name for workflow in load_job(tmp_path / "job").workflows] == ["committee", "cross_site_eval"]
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -121,3 +121,15 @@ def test_a_strategy_with_steps_of_its_own_leaves_the_scaling_right(template):
     count, total, _ = result.model("last")["moments"]
     pooled = pd.concat(pd.read_csv(template.directory / site / "train.csv") for site in SITES)
     np.testing.assert_allclose(total / count, pooled[FEATURES].mean())
+
+
+def test_rounds_are_scored_on_rows_that_are_not_trained_on_and_only_the_last_workflow_on_the_test_rows(template):
+    ctx = ccwf.Context(data=template.directory / "a", params=template.params)
+    trained, held_out = ({*map(tuple, sys.modules["rows"].site_rows(ctx, part)[0])} for part in ("train", "validation"))
+    assert (len(trained), len(held_out), trained & held_out) == (48, 12, set())
+    data = template.directory / "{site}"
+    result = ccwf.simulate(template.directory / "job", sites=SITES, data=data, workspace=template.directory / "w")
+    training, test = result.workflows
+    assert [score["examples"] for score in training["rounds"][0]["scores"].values()] == [12, 24, 36]
+    assert [row["best"]["examples"] for row in test["evaluations"].values()] == [60, 120, 180]
+    assert list(test["evaluations"]["a"]) == ["last", "best"]

@@ -7,9 +7,13 @@ params:
   features: [age, pressure, cholesterol]  # columns of numbers, in any unit
   label: ill  # the column to predict
   classes: [0, 1]  # its values, as numbers or text
+  split: validation  # the rows that score each round: a fifth of train.csv, which is not trained on
   lr: 0.1
   steps: 5  # of gradient descent, in each round
 workflows:
   - use: swarm  # or cyclic, or fedavg
     num_rounds: 10
     key_metric: accuracy
+  - use: cross_site_eval  # scores the finished models, last and best, on test.csv
+    params: {split: test}
+    evaluatees: "@none"  # no site's own model is shown to the others

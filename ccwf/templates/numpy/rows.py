@@ -11,10 +11,29 @@ import ccwf
 
 Array = NDArray[Any]
 MIN_ROWS = 5  # the means of fewer rows would say too much about each of them
+VALIDATION_SHARE = 0.2  # of train.csv
 
 
 def site_rows(ctx: ccwf.Context, part: str) -> tuple[Array, Array]:
-    """The unscaled features of this site's "train" or "test" rows, and each row's position in `classes`."""
+    """The unscaled features of this site's "train", "validation" or "test" rows, and each one's position in `classes`.
+
+    The validation rows are drawn from train.csv by the job's seed, so they are the same in every task.
+    """
+    if part not in ("train", "validation"):
+        return file_rows(ctx, part)
+    x, y = file_rows(ctx, "train")
+    held_out = np.random.default_rng(ctx.job_seed).permutation(len(y)) < int(VALIDATION_SHARE * len(y))
+    chosen = held_out if part == "validation" else ~held_out
+    return x[chosen], y[chosen]
+
+
+def scoring_rows(ctx: ccwf.Context) -> tuple[Array, Array]:
+    """The rows that the current workflow scores models on, which the param `split` names."""
+    return site_rows(ctx, ctx.params.get("split", "validation"))
+
+
+def file_rows(ctx: ccwf.Context, part: str) -> tuple[Array, Array]:
+    """The features and classes of all rows in train.csv or test.csv."""
     if part not in ctx.cache:  # the cache may be empty at any task
         features = [str(name) for name in ctx.params["features"]]
         label = ctx.params["label"]
@@ -47,8 +66,9 @@ def training_rows(weights: ccwf.Weights, ctx: ccwf.Context) -> tuple[Array, Arra
         return x, y, moments
     if ctx.round > 0 and moments[0].all():
         return scaled(x, weights), y, moments
-    with_own = moments + np.stack([np.ones(x.shape[1]), x.mean(axis=0), (x**2).mean(axis=0)])
-    return scaled(x, {"moments": with_own}), y, with_own if len(y) >= MIN_ROWS else moments
+    all_x, _ = file_rows(ctx, "train")
+    with_own = moments + np.stack([np.ones(x.shape[1]), all_x.mean(axis=0), (all_x**2).mean(axis=0)])
+    return scaled(x, {"moments": with_own}), y, with_own if len(all_x) >= MIN_ROWS else moments
 
 
 def scaled(x: Array, model: Mapping[str, Array]) -> Array:

@@ -1,7 +1,7 @@
 """Softmax regression in NumPy."""
 
 import numpy as np
-from rows import Array, initial_moments, scaled, site_rows, training_rows
+from rows import Array, initial_moments, scaled, scoring_rows, training_rows
 
 import ccwf
 
@@ -26,7 +26,7 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-    x, y = site_rows(ctx, "test")
+    x, y = scoring_rows(ctx)
     if len(y) == 0:
         return ccwf.Result(examples=0)
     predicted = (scaled(x, weights) @ weights["weight"] + weights["bias"]).argmax(axis=1)

@@ -1,7 +1,7 @@
 """A small network in PyTorch, on a GPU if the site has one."""
 
 import torch
-from rows import Array, initial_moments, scaled, site_rows, training_rows
+from rows import Array, initial_moments, scaled, scoring_rows, training_rows
 from torch import nn
 
 import ccwf
@@ -38,7 +38,7 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-    features, classes = site_rows(ctx, "test")
+    features, classes = scoring_rows(ctx)
     if len(classes) == 0:
         return ccwf.Result(examples=0)
     x, y = tensors(scaled(features, weights), classes)

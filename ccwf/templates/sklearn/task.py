@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from rows import initial_moments, scaled, site_rows, training_rows
+from rows import initial_moments, scaled, scoring_rows, training_rows
 from sklearn.linear_model import SGDClassifier
 
 import ccwf
@@ -28,7 +28,7 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-    x, y = site_rows(ctx, "test")
+    x, y = scoring_rows(ctx)
     if len(y) == 0:
         return ccwf.Result(examples=0)
     return ccwf.Result(examples=len(y), metrics={"accuracy": estimator(weights, ctx).score(scaled(x, weights), y)})
