@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 import ccwf
 
@@ -23,8 +25,11 @@ class CyclicClient(TrainingClient):
     async def _run_round(self, round: int, state: TrainingState) -> None:
         """Pass `state.model` from site to site, each training it, and replace it with the last site's result."""
         order = self._order(round)
-        turn = order.index(self.site)
         leader = order[-1]
+        if self.site not in order:
+            await self.follow(round, state, leader=leader)
+            return
+        turn = order.index(self.site)
 
         # The first site trains the global model, and each later site the result of the site before it.
         model = state.model if turn == 0 else None
@@ -49,13 +54,30 @@ class CyclicClient(TrainingClient):
         await self.lead(round, state, ccwf.Round(contributors=contributors), given_global_model=first_with_examples)
 
     def _order(self, round: int) -> list[str]:
-        """The order in which the sites train in `round`. Every site arrives at the same."""
+        """The sites that train in `round`, in their order. Every site arrives at the same."""
         first = self.sites.index(self.starting_site or self.sites[0])
         order = [*self.sites[first:], *self.sites[:first]]
         as_listed = self.settings.site_order == "listed" and round == self.settings.start_round
-        if self.settings.cyclic_order == "random" and not as_listed:
-            self.random(round).shuffle(order)
-        return order
+        if (count := self.settings.sites_per_round or len(order)) < len(order):
+            return self.random(round).sample(order, count)
+        if self.settings.cyclic_order == "fixed" or as_listed:
+            return order
+        if self.settings.cyclic_order == "random":
+            return self._shuffled(order, round)
+
+        # Two sites can only take turns. With more, swapping the first two leaves the last site as it was drawn, so
+        # the round before can be drawn again without going further back.
+        if len(order) == 2:
+            return order
+        after_listed = self.settings.site_order == "listed" and round == self.settings.start_round + 1
+        previous = order if after_listed else self._shuffled(order, round - 1)
+        drawn = self._shuffled(order, round)
+        return [drawn[1], drawn[0], *drawn[2:]] if drawn[0] == previous[-1] else drawn
+
+    def _shuffled(self, sites: list[str], round: int) -> list[str]:
+        shuffled = list(sites)
+        self.random(round).shuffle(shuffled)
+        return shuffled
 
 
 class Cyclic(Training):
@@ -64,4 +86,6 @@ class Cyclic(Training):
     client = CyclicClient
 
     task_name_prefix: str = "cyclic"
-    cyclic_order: Literal["fixed", "random"] = "fixed"
+    cyclic_order: Literal["fixed", "random", "random_no_repeat"] = "fixed"
+    sites_per_round: Annotated[int, Meta(ge=1)] | None = None
+    """How many sites train in a round. If that is fewer than there are, they and their order are drawn each round."""

@@ -10,6 +10,8 @@ from msgspec import Meta
 
 import ccwf
 
+from .fedopt import FedOpt
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -95,6 +97,7 @@ BUILT_IN: dict[str, type[ccwf.Strategy]] = {
     "fedavgm": FedAvgM,
     "fedadam": FedAdam,
     "fedyogi": FedYogi,
+    "fedopt": FedOpt,
     "median": Median,
     "trimmed_mean": TrimmedMean,
 }

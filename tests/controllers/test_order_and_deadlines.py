@@ -25,6 +25,22 @@ def test_a_random_order_begins_as_listed():
     assert order != "cba" * 6
 
 
+@pytest.mark.parametrize("site_order", ["job", "listed"])
+def test_a_random_order_can_keep_a_site_from_training_twice_in_a_row(site_order):
+    order = turns(num_rounds=20, site_order=site_order, cyclic_order="random_no_repeat")
+    rounds = [order[start : start + 3] for start in range(0, 60, 3)]
+    assert all(sorted(sites) == ["a", "b", "c"] for sites in rounds)
+    assert len(set(rounds)) > 3
+    assert not any(site * 2 in order for site in "abc")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_cycle_may_visit_a_sample_of_the_sites(count):
+    order = turns(num_rounds=12, sites_per_round=count)
+    assert (len(order), set(order)) == (12 * count, set("abc"))
+    assert all(len(set(order[start : start + count])) == count for start in range(0, len(order), count))
+
+
 @pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
 def test_rounds_that_are_not_evaluated_are_ranked_by_the_next_rounds_training(workflow):
     def train(weights, ctx):
