@@ -116,6 +116,7 @@ class ScriptBase(ccwf.Executor):
                 data=None if ctx.data is None else os.fsencode(ctx.data),
                 tables=ctx._tables,
                 shares_logs=ctx._shares_logs,
+                tasks=tuple(self.tasks),
                 launch_once=self._launch_once,
                 withholds_left_out_tensors=self._withholds_left_out_tensors,
             )

@@ -30,10 +30,11 @@ def init(rank: str | int | None = None, config_file: str | None = None) -> Scrip
     """Join the job. In a command, `rank` defaults to $RANK, and only rank 0 is given tasks."""
     if _session is None and _executor is not None:
         directory, setting = _executor
-        leads = str(os.environ.get("RANK", 0) if rank is None else rank) == "0"
-        session = ScriptSession(setting, SocketLink(directory) if leads else None)
+        if rank is None:  # the processes that Lightning starts by itself have only LOCAL_RANK
+            rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0))
+        session = ScriptSession(setting, SocketLink(directory), leads=str(rank) == "0")
         attach(session)
-        atexit.register(_save_state_at_exit, session)
+        atexit.register(_finish_at_exit, session)
     if _session is None:
         raise Error(
             "this script gets its model from a job, and none is running it. Name it in job.yaml, "
@@ -42,9 +43,10 @@ def init(rank: str | int | None = None, config_file: str | None = None) -> Scrip
     return _session
 
 
-def _save_state_at_exit(session: ScriptSession) -> None:
+def _finish_at_exit(session: ScriptSession) -> None:
     try:
         session.save_state()
+        session.release_other_ranks()
     except Error as error:
         sys.excepthook(type(error), error, error.__traceback__)  # the hook of `find_executor` tells the executor
         sys.stdout.flush()
@@ -52,8 +54,8 @@ def _save_state_at_exit(session: ScriptSession) -> None:
 
 
 def is_running(ctx: object = None) -> bool:
-    """Wait for the next task. False if the job ends first."""
-    return init().wait()
+    """Wait for the next task. False if the job ends first. Every rank gets the answer of rank 0."""
+    return init().is_running()
 
 
 def receive(timeout: float | None = None, ctx: object = None) -> FLModel | None:

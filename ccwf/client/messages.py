@@ -25,6 +25,8 @@ class Setting(Struct, frozen=True):
     """The site's data path, as bytes, since a path need not be valid text."""
     tables: SiteTables
     shares_logs: bool
+    tasks: tuple[str, ...]
+    """The kinds of task that the script may get."""
     launch_once: bool = True
     """False if each run of the script takes one task."""
     withholds_left_out_tensors: bool = False
@@ -69,6 +71,12 @@ class ExecutorLink(Protocol):
     def wait(self, timeout: float | None) -> ScriptTask | None:
         """The task that is due, without taking it. None once the job is over or the time is up."""
 
+    def tell_ranks(self, running: bool) -> None:
+        """Pass on to the other ranks what `is_running` has just returned at rank 0."""
+
+    def ask_rank_zero(self, call: int) -> bool:
+        """What rank 0's `is_running` returns at that call, counted from 1. This waits until it is known."""
+
     def take(self) -> Weights:
         """The weights of the task that is due, which the script now has to answer."""
 
@@ -85,7 +93,7 @@ class ExecutorLink(Protocol):
         """Have the server compare a table that the script has read with those of the other sites."""
 
     def load_state(self) -> SnapshotFile:
-        """The state that this run of the script starts from. It is known once a task is due."""
+        """The state that this run of the script starts from. This waits until a task is due."""
 
     def save_state(self, state: SnapshotFile) -> None:
         """Hand over the state as the last task left it."""

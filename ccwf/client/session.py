@@ -1,6 +1,7 @@
 """One run of a script: it turns tasks into `FLModel`s, and `FLModel`s into answers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from ..errors import Error, listing, shareable
@@ -25,12 +26,21 @@ _KNOWN_META = {value for name, value in vars(MetaKey).items() if name.isupper()}
 class ScriptSession:
     """One run of a script as the script sees it: its current task, the model that it received, and its state.
 
-    `link` is None at a rank other than 0. Such a process gets its work from rank 0, and none from the job.
+    Only rank 0 `leads`. The other ranks get their work from it, and from the job only whether there is more to do, and
+    the state to start from.
     """
 
-    def __init__(self, setting: Setting, link: ExecutorLink | None) -> None:
+    def __init__(self, setting: Setting, link: ExecutorLink, *, leads: bool = True) -> None:
         self.setting = setting
+        self.leads = leads
+        self.is_answered = False
+        """True from an answer until the script learns that another task is due."""
+        self.on_task: dict[str, Callable[[], None]] = {}
+        """What patched trainers have called whenever the script learns that a task is due, by their own names."""
+        self.before_saving: dict[str, Callable[[], None]] = {}
+        """Likewise, what is called once the script is through with a task, right before its state is saved."""
         self._link = link
+        self._asked = 0  # how often the script has called `is_running`
         self._task: ScriptTask | None = None
         self._received: FLModel | None = None
         self._names: list[str] = []  # of the tensors that it last received
@@ -48,16 +58,42 @@ class ScriptSession:
     def stop(self) -> None:
         self._stopped = True
 
+    def become_follower(self) -> None:
+        """Stop leading, in a process that was started as rank 0 and that its trainer knows to be another."""
+        self.leads = False
+
+    def is_running(self) -> bool:
+        """Wait until a task is due or the job ends. At another rank, wait for the same call at rank 0."""
+        self._asked += 1
+        if self.leads:
+            running = self.wait()
+            self._link.tell_ranks(running)
+            return running
+        running = not self._stopped and self._link.ask_rank_zero(self._asked)
+        if running:
+            _call_all(self.on_task)
+        return running
+
+    def release_other_ranks(self) -> None:
+        """As rank 0 ends, end the loops of the others. A helper process that never had a task has no say in that."""
+        if self.leads and self._task is not None:
+            with suppress(Error):  # the job is gone, and so will they be
+                self._link.tell_ranks(False)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until a task is due. False if the job ends or `timeout` passes first."""
-        if self._link is None or self._stopped:
+        if not self.leads or self._stopped:
             return False
         if self._received is not None:
             return True
         self.save_state()
         task = self._link.wait(timeout)
-        self._task = task or self._task
-        return task is not None
+        if task is None:
+            return False
+        self._task = task
+        self.is_answered = False
+        _call_all(self.on_task)
+        return True
 
     def task(self) -> ScriptTask:
         """The latest task, answered or not."""
@@ -69,7 +105,7 @@ class ScriptSession:
         return self._task
 
     def receive(self, timeout: float | None) -> FLModel | None:
-        if self._link is None or not self.wait(timeout):
+        if not self.wait(timeout):
             return None
         if self._received is None:
             task = self.task()
@@ -83,7 +119,7 @@ class ScriptSession:
         return self._received
 
     def send(self, model: FLModel, clear: bool) -> None:
-        if self._link is None:
+        if not self.leads:
             return
         if not isinstance(model, FLModel):
             raise Error(f"send() takes an FLModel, not {type(model).__name__}")
@@ -106,7 +142,7 @@ class ScriptSession:
             model.params = self._received.params = None
         self._received = None
         first_values.forget()
-        self._state_is_due = True
+        self._state_is_due = self.is_answered = True
         if not self.setting.launch_once:
             self.stop()
         self._link.answer(answer, weights)
@@ -120,25 +156,26 @@ class ScriptSession:
             link.log(numbers, whole_step)
 
     def warn(self, message: str) -> None:
-        if self._link is not None and message not in self._warned:
+        if self.leads and message not in self._warned:
             self._warned.add(message)
             self._link.warn(message.encode(errors="replace").decode())
 
     def compare_table(self, shape: TableShape) -> None:
-        if self._link is not None:
+        if self.leads:
             self._link.compare_table(shape)
 
     def state(self) -> dict[str, Any]:
-        link = self._rank_zero("use ccwf.client.state")
-        if self._state is None:
-            if self._task is None:
-                self.wait()  # the executor knows which state to give only once a task is due
-            self._state = thaw(link.load_state())
+        """The script's state. Ranks other than 0 get a copy to start from, which is never saved."""
+        if self._state is None and self._task is None:
+            self.wait()  # the executor knows which state to give only once a task is due
+        if self._state is None:  # unless one of `on_task` has just read it
+            self._state = thaw(self._link.load_state())
         return self._state
 
     def save_state(self) -> None:
         """Hand over the state once the script is through with a task, so that what it set after `send` counts."""
-        if self._link is not None and self._state is not None and self._state_is_due:
+        if self._state is not None and self._state_is_due:
+            _call_all(self.before_saving)
             self._link.save_state(freeze(self._state, "ccwf.client.state") if self._state else NO_STATE)
         self._state_is_due = False
 
@@ -161,9 +198,14 @@ class ScriptSession:
         return numbers
 
     def _rank_zero(self, action: str) -> ExecutorLink:
-        if self._link is None:
+        if not self.leads:
             raise Error(f"only rank 0 can {action}")
         return self._link
+
+
+def _call_all(callbacks: Mapping[str, Callable[[], None]]) -> None:
+    for callback in list(callbacks.values()):
+        callback()
 
 
 def _steps(meta: Mapping[str, Any]) -> float | None:

@@ -39,6 +39,18 @@ class _Wait(msgspec.Struct, tag=True):
     timeout: float | None
 
 
+class _TellRanks(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.tell_ranks`."""
+
+    running: bool
+
+
+class _AskRankZero(msgspec.Struct, tag=True):
+    """A call of `ExecutorLink.ask_rank_zero`."""
+
+    call: int
+
+
 class _Take(msgspec.Struct, tag=True):
     """A call of `ExecutorLink.take`."""
 
@@ -85,9 +97,11 @@ class _ExecutorReply(msgspec.Struct, tag=True):
     error: tuple[str, str] | None = None
     """Its text, and its outline."""
     state_body: bytes = b""
+    running: bool = False
 
 
-_Message = _Wait | _Take | _Send | _Log | _Warn | _CompareTable | _LoadState | _SaveState | _ExecutorReply
+_Call = _Wait | _TellRanks | _AskRankZero | _Take | _Send | _Log | _Warn | _CompareTable | _LoadState | _SaveState
+_Message = _Call | _ExecutorReply
 _DECODER = decoder(tuple[_Message, list[Tensor]])
 
 
@@ -126,6 +140,12 @@ class SocketLink:
 
     def wait(self, timeout: float | None) -> ScriptTask | None:
         return self._ask(_Wait(None if timeout is None else float(timeout)), {})[0].task
+
+    def tell_ranks(self, running: bool) -> None:
+        self._ask(_TellRanks(running), {})
+
+    def ask_rank_zero(self, call: int) -> bool:
+        return self._ask(_AskRankZero(call), {})[0].running
 
     def take(self) -> Weights:
         return self._ask(_Take(), {})[1]
@@ -178,6 +198,10 @@ def _dispatch(link: ExecutorLink, message: _Message, weights: Weights) -> tuple[
         match message:
             case _Wait(timeout):
                 return _ExecutorReply(link.wait(timeout)), {}
+            case _TellRanks(running):
+                link.tell_ranks(running)
+            case _AskRankZero(call):
+                return _ExecutorReply(running=link.ask_rank_zero(call)), {}
             case _Take():
                 return _ExecutorReply(), link.take()
             case _Send(answer):

@@ -289,7 +289,7 @@ def test_torchrun_gives_tasks_to_rank_zero_and_reports_any_ranks_exception(site)
         import torch, torch.distributed as dist
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=2)
         flare.init(rank=dist.get_rank())
-        assert flare.is_running() == (dist.get_rank() == 0) and flare.get_site_name() == "bern"
+        assert flare.is_running() and flare.get_site_name() == "bern"
         model = flare.receive()
         w = model.params["w"] if model else torch.full((2,), 5, dtype=torch.float64)
         dist.all_reduce(w)

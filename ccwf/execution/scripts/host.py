@@ -22,6 +22,10 @@ class ScriptRun:
     running: bool = False
     tasks: int = 0
     """How many tasks it has received."""
+    told_running: int = 0
+    """How often `is_running` has been true at its rank 0."""
+    loop_ended: bool = False
+    """Whether its rank 0 takes no more tasks."""
     between_tasks: bool = True
     """False from its answer to a task until it asks for the next."""
     owes_state: bool = False
@@ -135,6 +139,26 @@ class ScriptHost:
                 self._ctx = self._task_ctx
             return self._task
 
+    def tell_ranks(self, running: bool) -> None:
+        with self._changed:
+            if running:
+                self.run.told_running += 1
+            else:
+                self.run.loop_ended = True
+            self._changed.notify_all()
+
+    def ask_rank_zero(self, call: int) -> bool:
+        with self._changed:
+            run = self.run
+
+            def is_running() -> bool:
+                return call <= (run.told_running or run.tasks)  # a rank 0 that only calls `receive` counts by its tasks
+
+            self._changed.wait_for(lambda: is_running() or run.loop_ended or self._over or run.dismissed)
+            if run.dismissed:
+                raise SystemExit
+            return is_running()
+
     def take(self) -> Weights:
         with self._changed:
             weights = self._weights
@@ -144,6 +168,7 @@ class ScriptHost:
             if self.run.tasks:
                 self.ends_after_each_task = False
             self.run.tasks += 1
+            self._changed.notify_all()
         return weights
 
     def answer(self, answer: ScriptAnswer, weights: Weights) -> None:
@@ -173,7 +198,10 @@ class ScriptHost:
         self._ctx._on_table(shape)
 
     def load_state(self) -> SnapshotFile:
-        return self.saved_state
+        with self._changed:
+            run = self.run
+            self._changed.wait_for(lambda: self._task or run.tasks or self._over or run.dismissed)
+            return self.saved_state
 
     def save_state(self, state: SnapshotFile) -> None:
         with self._changed:
