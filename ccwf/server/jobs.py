@@ -1,6 +1,5 @@
 """The life of jobs on the server: queued, run, finished, resumed and deleted."""
 
-import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Raw
 
+from ..disk import remove_tree
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
 from ..job_store.store import JobRecord, Store, StoredJob, StoreError
@@ -341,5 +341,5 @@ def _clear(directory: Path) -> None:
             if path.is_file() or path.is_symlink():
                 path.unlink()
             elif path.name != "models":
-                shutil.rmtree(path, ignore_errors=True)
+                remove_tree(path)
         directory.rmdir()
