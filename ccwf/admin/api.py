@@ -178,9 +178,10 @@ class Admin:
     def get_connected_client_list(self) -> list[str]:
         return [site.name for site in jobs.overview(self._connection).sites if site.state == "connected"]
 
-    def get_machine_info(self, target: str = SERVER) -> dict[str, Any]:
-        facts: dict[str, Any] = self._connection.ask(r.GetMachine(as_name("target", target)))
-        return facts
+    def get_machine_info(self, target: str = SERVER, detailed: bool = False) -> dict[str, Any]:
+        """Versions, load, memory and disk. `detailed` adds the GPUs, and the packages that a job's code finds."""
+        facts = self._connection.ask(r.GetMachine(as_name("target", target), bool(detailed)))
+        return {key: value for key, value in structs.asdict(facts).items() if value is not msgspec.UNSET}
 
     def get_audit_trail(self, limit: int = 100) -> list[dict[str, Any]]:
         return [structs.asdict(entry) for entry in self._connection.ask(r.GetAudit(as_count("limit", limit, 10_000)))]

@@ -5,7 +5,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from ..trust.certificates import Signed
 from .events import Failure, ModelFile, SiteActive, Status
@@ -233,6 +233,23 @@ class GetMachine(_Request, frozen=True):
     """An admin asks a site, or the server, for facts about its machine."""
 
     site: Name
+    detailed: bool = False
+
+
+class MachineFacts(Struct, frozen=True, kw_only=True):
+    """The reply to `GetMachine`. Sizes are in bytes."""
+
+    ccwf: str
+    python: str
+    system: str
+    cpus: int
+    load: float
+    memory_total: int
+    memory_available: int
+    disk_free: int
+    gpus: list[str] | UnsetType | None = UNSET
+    """This and `packages` are set only in a detailed reply, and are None if they could not be listed."""
+    packages: dict[str, str] | UnsetType | None = UNSET
 
 
 class OpenModel(_Request, frozen=True):
@@ -358,7 +375,7 @@ RETURNS: dict[type[_Request], Any] = {
     GetEvents: Page,
     GetAudit: list[AuditEntry],
     GetLog: str,
-    GetMachine: dict[str, str | int | float],
+    GetMachine: MachineFacts,
     GetModels: dict[ResultName, ModelOffer],
     OpenModel: SealedPiece,
     ReadModel: SealedPiece,

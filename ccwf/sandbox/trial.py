@@ -5,8 +5,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class _Facts(msgspec.Struct):
     """Where the interpreter and its packages are."""
     user_base: str | None
     """The prefix of `pip install --user`, if it has packages."""
+    packages: dict[str, str]
     readable: list[str]
     writable: list[str]
 
@@ -89,18 +90,31 @@ def try_site(
     if settings.is_plain:
         return ()
     exposed: tuple[str, ...] = ()
+    with _empty_job(state) as folders:
+        for path in dict.fromkeys(map(JobFolders.data_path, data)) or [None]:
+            exposed += try_command(settings, folders._replace(data=path), environment).exposed
+    return tuple(dict.fromkeys(exposed))
+
+
+def packages_for_jobs(settings: ExecutorSettings, state: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """The version of each package that a job's code finds at a site, by name."""
+    with _empty_job(state) as folders:
+        command = try_command(settings, folders, environment).command
+        return _ask(command, [], "here", _ADVICE_ON_PYTHON, packages=True).packages
+
+
+@contextmanager
+def _empty_job(state: Path) -> Iterator[JobFolders]:
     try:
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=state) as job:
             folders = JobFolders(Path(job, "code"), Path(job, "work"))
             folders.code.mkdir()
             folders.work.mkdir()
-            for path in dict.fromkeys(map(JobFolders.data_path, data)) or [None]:
-                exposed += try_command(settings, folders._replace(data=path), environment).exposed
+            yield folders
     except OSError as error:
         raise ConfigError(
             f"cannot try a job in {state}: {error.strerror}. Let the daemon's user write there."
         ) from None
-    return tuple(dict.fromkeys(exposed))
 
 
 def _sandbox(
@@ -121,10 +135,18 @@ def _sandbox(
     return sandbox_command(settings, folders, facts.executable, needed, variables)
 
 
-def _ask(command: PythonCommand, paths: Sequence[str], place: str, advice: str, if_no_ccwf: str = "") -> _Facts:
+def _ask(
+    command: PythonCommand,
+    paths: Sequence[str],
+    place: str,
+    advice: str,
+    if_no_ccwf: str = "",
+    *,
+    packages: bool = False,
+) -> _Facts:
     """Run probe.py with `command`, and check that it finds this very release of ccwf."""
     try:
-        answer, printed = _run_probe(command, paths)
+        answer, printed = _run_probe(command, ["packages" if packages else "-", *paths])
         facts = msgspec.json.decode(answer, type=_Facts)
     except OSError as error:
         raise ConfigError(f"{command.python} cannot be started {place}: {error.strerror}. {advice}") from None
@@ -139,12 +161,12 @@ def _ask(command: PythonCommand, paths: Sequence[str], place: str, advice: str, 
     return facts
 
 
-def _run_probe(command: PythonCommand, paths: Sequence[str]) -> tuple[bytes, str]:
+def _run_probe(command: PythonCommand, arguments: Sequence[str]) -> tuple[bytes, str]:
     """Return its answer, and the end of what it printed or else how it ended."""
     source = Path(__file__).with_name("probe.py").read_text()
     ours, theirs = socket.socketpair()
     with ours, theirs, tempfile.TemporaryFile() as output:
-        process = command.start(["-c", source, *paths], theirs, output)
+        process = command.start(["-c", source, *arguments], theirs, output)
         theirs.close()
         ours.settimeout(PATIENCE)
         try:

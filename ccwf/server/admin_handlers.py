@@ -15,7 +15,7 @@ from ..job.signed import has_random_id, read_order
 from ..job_store.store import Store, StoredJob
 from ..kit.roster import Member
 from ..logs.job_log import read_log
-from ..process.machine_info import machine_facts
+from ..process.machine_info import Machine
 from ..protocol import requests as r
 from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed, Signer
@@ -67,6 +67,7 @@ class AdminHandlers:
         self._root = Root(identity.root)
         self._started = time.time()
         self._store = store
+        self._machine = Machine(store.directory)
         self._bundles = bundles
         self._connections = connections
         self._jobs = jobs
@@ -154,8 +155,8 @@ class AdminHandlers:
                 require(admin, "govern")
                 asyncio.get_running_loop().call_later(0.1, self._stop)  # once the reply is out
                 return None
-            case r.GetMachine():
-                return machine_facts(self._store.directory)
+            case r.GetMachine(_, detailed):
+                return await self._machine.describe(detailed=detailed)
         raise Error(_NO_MODELS)
 
     def _is_server(self, name: str) -> bool:

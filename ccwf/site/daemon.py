@@ -19,7 +19,7 @@ from ..kit.settings import SiteSettings
 from ..logs import log
 from ..logs.job_log import read_log
 from ..process.fork_server import ForkServer
-from ..process.machine_info import machine_facts
+from ..process.machine_info import Machine
 from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
 from ..protocol import requests
@@ -120,6 +120,7 @@ class Site:
             self._admission.slots.running,
             lambda request: self._ask(request, requests.SealedPiece),
         )
+        self._machine = Machine(config.directory, lambda: self._for_executor(config.settings()))
         self._downloads = Downloads(config.identity, self._records, self._unwritten_models)
         self._jobs = RunningJobs(
             config.identity.name,
@@ -240,8 +241,8 @@ class Site:
                 return self._admission.consider(job, order)
             case requests.Withdraw(job):
                 self._intake.drop(job)
-            case requests.GetMachine():
-                return machine_facts(self._config.directory)
+            case requests.GetMachine(_, detailed):
+                return await self._machine.describe(detailed=detailed)
             case requests.OpenModel() if reader:
                 return await self._downloads.open(request, reader)
             case requests.ReadCheckpoint() if reader:

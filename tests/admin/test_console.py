@@ -120,6 +120,12 @@ def test_each_command_gives_one_json_value(values, completed, queued, job, tmp_p
     assert list(answers[13]["unavailable"]) == ["west"]
 
 
+def test_sys_info_lists_packages_only_when_asked(values):
+    brief, detailed = (answer["machines"]["north"] for answer in values("sys_info north", "sys_info -d north"))
+    assert detailed.keys() - brief.keys() == {"gpus", "packages"}
+    assert detailed["packages"]["pytest"] == pytest.__version__
+
+
 def test_watch_job_gives_a_json_line_per_event(values, completed, failed):
     events = values(f"watch_job {completed}")
     assert [event["metrics"]["rising"] for event in events if event["type"] == "RoundFinished"] == [0, 1]

@@ -13,6 +13,7 @@ from ..jobs import waiting
 
 Facts: TypeAlias = Mapping[str, Any]
 """A job, site, machine or link as the plain values that `Admin` returns."""
+_UNKNOWN = "unknown; see its log"
 SHORT_ID = 8  # characters of a job's id in a table
 _MINUTE = "%Y-%m-%d %H:%M"
 
@@ -97,7 +98,31 @@ def machines(found: Mapping[str, Facts]) -> str:
     keys = ("ccwf", "python", "system", "cpus", "load")
     sizes = ("memory_available", "disk_free")
     rows = [(name, *map(facts.get, keys), *(size(facts.get(key)) for key in sizes)) for name, facts in found.items()]
-    return table(["machine", *keys, "free memory", "free disk"], rows) if rows else ""
+    if not rows:
+        return ""
+    overview = table(["machine", *keys, "free memory", "free disk"], rows)
+    detailed = {name: facts for name, facts in found.items() if "packages" in facts}
+    return _blocks(overview, _gpus(detailed), _packages(detailed)) if detailed else overview
+
+
+def _gpus(found: Mapping[str, Facts]) -> str:
+    listed = {name: [_UNKNOWN] if facts["gpus"] is None else facts["gpus"] for name, facts in found.items()}
+    return table(["machine", "GPU"], [(name, gpu) for name, gpus in listed.items() for gpu in gpus or ["none"]])
+
+
+def _packages(found: Mapping[str, Facts]) -> str:
+    """A row for each version of a package, so that the table stays narrow and shows where machines differ."""
+    known = {name: facts["packages"] for name, facts in found.items() if facts["packages"] is not None}
+    holders: dict[tuple[str, str], list[str]] = {}
+    for machine, packages in known.items():
+        for package in packages.items():
+            holders.setdefault(package, []).append(machine)
+    rows = [
+        (name, version, "all" if len(machines) == len(found) else ", ".join(machines))
+        for (name, version), machines in sorted(holders.items(), key=lambda item: item[0][0].casefold())
+    ]
+    rows += [(_UNKNOWN, "", machine) for machine in found if machine not in known]
+    return table(["package", "version", "machines"], rows)
 
 
 def links(found: Sequence[Facts]) -> str:

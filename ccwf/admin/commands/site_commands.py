@@ -1,5 +1,7 @@
 """The commands about the sites and the server themselves."""
 
+from functools import partial
+
 import click
 
 from ...console.commands import command
@@ -50,10 +52,12 @@ def check_links(session: AdminSession, sites: tuple[str, ...]) -> int:
 
 @command
 @machines_argument
-def sys_info(session: AdminSession, machines: tuple[str, ...]) -> None:
+@click.option("-d", "detailed", is_flag=True, help="List GPUs and packages too.")
+def sys_info(session: AdminSession, machines: tuple[str, ...], detailed: bool) -> None:
     """Show versions, load, memory and disk, by default of all machines."""
     sites = [site.name for site in _with_daemons(jobs.overview(session.connection))]
-    found, unavailable = ask_machines(session, machines or ("all",), sites, session.admin.get_machine_info)
+    ask = partial(session.admin.get_machine_info, detailed=detailed)
+    found, unavailable = ask_machines(session, machines or ("all",), sites, ask)
     session.output.answer({"machines": found, "unavailable": unavailable}, render.machines(found))
 
 

@@ -2,17 +2,17 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...errors import Error
 from ...kit.settings import SETTINGS
+from ...process.machine_info import nvidia_gpus
 from ..session import OwnerSession
 from .verdict import Verdict
 
 MIN_FREE = 2**30  # bytes. A job's code alone may take half of it.
-GPU_PATIENCE = 20.0  # seconds for nvidia-smi, which has to wake an idle driver
 
 
 def check_data(session: OwnerSession) -> Iterator[Verdict]:
@@ -61,19 +61,10 @@ def check_disk(session: OwnerSession) -> Iterator[Verdict]:
 
 def check_gpus(session: OwnerSession) -> Iterator[Verdict]:
     """Ask NVIDIA's driver for its GPUs. A machine without that driver is fine, since jobs can run on its CPUs."""
-    # Running it would not tell: that gives "Permission denied" if PATH has a folder which this user cannot open.
-    if shutil.which("nvidia-smi") is None:
-        yield Verdict("GPUs", "none were found, since nvidia-smi is not installed")
-        return
-    fix = "See that NVIDIA's driver is loaded, and that the user who runs the site may open /dev/nvidia*."
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=GPU_PATIENCE)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        yield Verdict("GPUs", f"nvidia-smi gave no answer: {error}", fix)
+        gpus = nvidia_gpus()
+    except Error as error:
+        fix = "See that NVIDIA's driver is loaded, and that the user who runs the site may open /dev/nvidia*."
+        yield Verdict("GPUs", str(error), fix)
     else:
-        lines = (answer.stdout or answer.stderr).strip().splitlines()
-        if answer.returncode:
-            yield Verdict("GPUs", f"nvidia-smi failed: {' '.join(lines).rstrip('.')}", fix)
-        else:
-            yield Verdict("GPUs", "; ".join(lines))
+        yield Verdict("GPUs", "; ".join(gpus) or "none were found, since nvidia-smi is not installed")

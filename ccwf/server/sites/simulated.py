@@ -13,7 +13,7 @@ from ...job.links import is_probe
 from ...job.spec import match_sites
 from ...job_store.store import StoredJob
 from ...logs.job_log import read_log
-from ...process.machine_info import machine_facts
+from ...process.machine_info import Machine
 from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
@@ -53,7 +53,7 @@ class SimulatedSites:
     ) -> None:
         self.simulated = count
         self._expires = identity.expires
-        self._directory = directory
+        self._machine = Machine(directory)
         self._directory_of = directory_of
         self._models = models
         self._sender = ModelSender(identity, SERVER)
@@ -79,7 +79,7 @@ class SimulatedSites:
 
     async def ask(self, request: AboutSite) -> Any:
         if isinstance(request, r.GetMachine):
-            return machine_facts(self._directory)
+            return await self._machine.describe(detailed=request.detailed)
         raise _no_daemon(request.site)
 
     def check(self, order: Order) -> None:
