@@ -50,7 +50,8 @@ class ScriptBase(ccwf.Executor):
     _params_are_for_script = True
     """False where the job's params have another use, so that one that does not reach the script is no mistake."""
     _withholds_left_out_tensors = False
-    """See `Setting.withholds_left_out_tensors`. An integration sets this and the above on its executors."""
+    _counts_repeated_examples = False
+    """See `Setting` for these two. An integration sets them and the above on its executors."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
@@ -119,6 +120,7 @@ class ScriptBase(ccwf.Executor):
                 tasks=tuple(self.tasks),
                 launch_once=self._launch_once,
                 withholds_left_out_tensors=self._withholds_left_out_tensors,
+                counts_repeated_examples=self._counts_repeated_examples,
             )
             self._warn_of_unused_params(folder, ctx)
             host = self._make_host(home, setting, ctx)

@@ -34,6 +34,8 @@ class Setting(Struct, frozen=True):
 
     By default it gets their first values where it asks for one by name, and in each run if it has one for each task.
     """
+    counts_repeated_examples: bool = False
+    """Whether a patched trainer's weight counts every place in its batches, and so may exceed the site's examples."""
 
 
 class ScriptTask(Struct, frozen=True):
@@ -60,6 +62,8 @@ class ScriptAnswer(Struct, frozen=True):
     difference: bool
     uses_state: bool
     """Whether the script will hand over its state, when it next asks for a task or ends."""
+    takes_whole_models: bool
+    """Whether a patched trainer looks after the tensors that the updates leave out."""
 
 
 class ExecutorLink(Protocol):

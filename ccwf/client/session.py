@@ -39,8 +39,11 @@ class ScriptSession:
         """What patched trainers have called whenever the script learns that a task is due, by their own names."""
         self.before_saving: dict[str, Callable[[], None]] = {}
         """Likewise, what is called once the script is through with a task, right before its state is saved."""
+        self.takes_whole_models = False
+        """Set by a patched trainer that tells frozen tensors from personal ones itself: nothing is then held back."""
+        self.turn = 0
+        """How often the script has called `is_running`."""
         self._link = link
-        self._asked = 0  # how often the script has called `is_running`
         self._task: ScriptTask | None = None
         self._received: FLModel | None = None
         self._names: list[str] = []  # of the tensors that it last received
@@ -64,12 +67,12 @@ class ScriptSession:
 
     def is_running(self) -> bool:
         """Wait until a task is due or the job ends. At another rank, wait for the same call at rank 0."""
-        self._asked += 1
+        self.turn += 1
         if self.leads:
             running = self.wait()
             self._link.tell_ranks(running)
             return running
-        running = not self._stopped and self._link.ask_rank_zero(self._asked)
+        running = not self._stopped and self._link.ask_rank_zero(self.turn)
         if running:
             _call_all(self.on_task)
         return running
@@ -133,6 +136,7 @@ class ScriptSession:
             metrics=metrics,
             difference=model.params_type == ParamsType.DIFF,
             uses_state=self._state is not None,
+            takes_whole_models=self.takes_whole_models,
         )
         if answer.difference and task.kind == "submit_model":
             raise Error(f"the answer to {task.name} must be a whole model, not ParamsType.DIFF")
@@ -182,7 +186,7 @@ class ScriptSession:
     def _params(self, task: ScriptTask, weights: Weights) -> dict[str, Any]:
         """The weights as the script gets them. Tensors of which it has its own values are held back."""
         params: dict[str, Any] = to_torch(weights) if self.setting.torch else weights
-        has_its_own = bool(self._names) or task.restores_itself
+        has_its_own = (bool(self._names) or task.restores_itself) and not self.takes_whole_models
         held_back = {name: params.pop(name) for name in task.held_back if has_its_own and name in params}
         self._names = list(params)
         if not held_back or self.setting.withholds_left_out_tensors:

@@ -50,6 +50,8 @@ class ScriptHost:
         """`ccwf.client.state`, as the script last handed it over or as its next run will find it."""
         self.ends_after_each_task: bool | None = None if setting.launch_once else True
         """Whether each run of the script takes one task only. None until the script has shown it."""
+        self.takes_whole_models = False
+        """What the script's last answer said of that."""
         self._changed = threading.Condition()
         self._ctx = ctx  # of the task that the script works on or last answered, to which its logged values belong
         self._task: ScriptTask | None = None
@@ -184,6 +186,7 @@ class ScriptHost:
             self._holding = True
             self.run.between_tasks = False
             self.run.owes_state = answer.uses_state
+            self.takes_whole_models = answer.takes_whole_models
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._holding)
 

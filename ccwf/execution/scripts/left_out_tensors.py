@@ -74,5 +74,7 @@ class LeftOutTensors:
         return result
 
     def _warn(self, ctx: Context, tensors: Sequence[str], outcome: str) -> None:
+        if self._host.takes_whole_models:  # it keeps its own values of those that it trains
+            return
         names = listing([repr(name) for name in tensors], limit=3)
         ctx._warn(f"{self._host.title} leaves {names} out of its updates. {outcome}")
