@@ -75,16 +75,17 @@ def weight_error(theirs, ours):
 
 
 def compare_scores(directory):
-    """Only the last global model's: see "What differs" in docs/nvflare.md for the sites' own."""
+    """Under a client-controlled evaluation, only the last global model's: see "What differs" in docs/nvflare.md."""
     tables = [json.loads(path.read_text()) for path in (directory / "nvflare").rglob("cross_val_results.json")]
     if not any(tables):
         return ""
     ours = json.loads((directory / "ccwf" / "cross_site_val" / "cross_val_results.json").read_text())
     for site, row in next(filter(None, tables)).items():
+        server_controlled = not any(model.startswith("GLOBAL_") for model in row)
         for model, metrics in row.items():
             if model not in ours[site] or metrics.keys() != ours[site][model].keys():
                 raise Mismatch(f"{site} scored {model} with {metrics} on NVFlare, and ccwf has {ours[site]}")
-            comparable = model.startswith(("GLOBAL_FL_", "GLOBAL_last_")) and "loss" in metrics
+            comparable = (server_controlled or model.startswith(("GLOBAL_FL_", "GLOBAL_last_"))) and "loss" in metrics
             if comparable and not np.isclose(metrics["loss"], ours[site][model]["loss"], rtol=1e-5):
                 raise Mismatch(f"{site} scored {model} with {metrics} on NVFlare and {ours[site][model]} on ccwf")
     return ", cross-site scores match"

@@ -136,6 +136,8 @@ class App:
         values = executor.values
         if executor.name == "NPTrainer":
             return Trainer("toy", options=values)
+        if executor.name == "NPValidator":
+            return Trainer("toy validator", options=values)
         format = values["params_exchange_format"]
         tensors_kept = self.persistor is not None and not self.persistor.values.get("allow_numpy_conversion", True)
         torch = format == "pytorch" or (format == "raw" and tensors_kept)

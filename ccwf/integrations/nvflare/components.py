@@ -18,6 +18,8 @@ from .syntax.substitutions import AT_THE_SITE
 FILTERS = ("task_data_filters", "task_result_filters")
 SECTIONS = ("workflows", "executors", "components", *FILTERS)
 CLASS_KEYS = ("path", "class_path", "name")
+_PACKAGES = ("nvflare.app_common", "nvflare.app_opt", "nvflare.fuel", "nvflare.metrics")
+_KERAS_FEDOPT = "nvflare.app_opt.tf.fedopt_ctl.FedOpt"  # which has the name of the class for PyTorch
 _KEYS = ("id", *CLASS_KEYS, "args", "config_type", "disabled")
 # The kind of a component whose fault has been recorded. Whatever refers to such a component adds no second fault.
 UNKNOWN = ComponentKind("unknown")
@@ -75,11 +77,12 @@ class Config:
             id = str(entries(node).get("id", Node(f"#{number}", "")).value)
             if self.nodes.setdefault(id, node) is not node:
                 self.fault(node, f"two components have the id {id!r}.")
-        # A persistor may name its model by id, and that component is a class of the job's own.
-        models = [entries(entries(node).get("args")).get("model") for node in self.nodes.values()]
-        own = [model.value for model in models if model]
+        workflows = list(self._listed(root, "workflows"))
+        own = _ids_of_models([*self.nodes.values(), *workflows])
         self.components = {id: self._read(node) for id, node in self.nodes.items() if id not in own}
-        self.workflows = [self._read(node, "workflow") for node in self._listed(root, "workflows")]
+        listed = [self._read(node, "workflow") for node in workflows]
+        self.workflows = [workflow for workflow in listed if workflow.kind.use or workflow.kind is UNKNOWN]
+        """The workflows, without those that have no effect."""
         self.routes: dict[str, Component] = {}
         for node in self._listed(root, "executors"):
             self._add_executor(node)
@@ -128,13 +131,13 @@ class Config:
     def _read(self, node: Node, *roles: str) -> Component:
         path = class_of(node)
         module, _, name = path.rpartition(".")
-        theirs = not module or module.startswith(("nvflare.app_common", "nvflare.app_opt", "nvflare.fuel"))
+        theirs = not module or module.startswith(_PACKAGES)
         for key in entries(node).keys() - _KEYS:
             self.fault(entries(node)[key], f"a component has no key {key!r}.{suggest(key, _KEYS)}")
         if not path:
             self.fault(node, "a component needs 'path' or 'name', to say which class it is.")
-        elif not theirs or name not in KINDS:
-            near = {known: 0 for known in KINDS if theirs and abs(len(known) - len(name)) <= 2}
+        elif not theirs or name not in KINDS or path == _KERAS_FEDOPT:
+            near = {known: 0 for known in KINDS if theirs and known != name and abs(len(known) - len(name)) <= 2}
             advice = next(advice for pattern, advice in ALTERNATIVES.items() if re.search(pattern, name))
             where = next(entries(node)[key] for key in CLASS_KEYS if key in entries(node))
             self.fault(where, f"ccwf cannot run the component {path}.{suggest(name, near)} {advice}")
@@ -168,9 +171,22 @@ class Config:
             if (value is REQUIRED or value is INVALID) and default is REQUIRED:
                 component.kind = UNKNOWN
             component.values[key] = default if value is INVALID else value
-        if kind.use == "fedavg" and "persistor_id" in entries(arguments).keys() - component.given.keys():
-            component.values["persistor_id"] = ""  # for this argument, empty means no persistor and not the default
+        for key in (entries(arguments).keys() - component.given.keys()) & set(kind.may_be_empty.split()):
+            component.values[key] = ""
+        if kind.note:
+            self.findings.note(component.node, f"{name} {kind.note}")
         return component
+
+
+def _ids_of_models(nodes: list[Node]) -> list[object]:
+    """The ids by which persistors and optimizers name their models. Those components are classes of the job's own."""
+    ids: list[object] = []
+    for node in nodes:
+        arguments = entries(entries(node).get("args"))
+        ids += [arguments[key].value for key in ("model", "source_model") if key in arguments]
+        if class_of(node).endswith("PTFedOptModelShareableGenerator") and "source_model" not in arguments:
+            ids.append("model")
+    return ids
 
 
 def _value_fault(component: Component, key: str, value: Any) -> str | None:

@@ -26,7 +26,7 @@ class Trainer:
     """The description of one of an app's executors, from which `make` builds the same in ccwf's terms."""
 
     kind: str
-    """`script`, `command` or `toy`."""
+    """`script`, `command`, `toy` or `toy validator`."""
     words: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     tasks: dict[str, str] = field(default_factory=dict)
@@ -37,6 +37,8 @@ class Trainer:
     def make(self, app: str, fill: Callable[[str], str] = str) -> Executor:
         if self.kind == "toy":
             return _ToyTrainer(**self.options)
+        if self.kind == "toy validator":
+            return _ToyValidator(**self.options)
         words = [_NOT_A_PLACEHOLDER.sub(r"{\g<0>}", fill(word)) for word in self.words]
         arguments: dict[str, Any] = {"command": shlex.join(words)}
         if self.kind == "script":
@@ -157,6 +159,22 @@ class _ToyTrainer(Executor):
         if task == "evaluate":
             return Result(metrics=metrics)
         return Result(weights={NUMPY_KEY: weights[NUMPY_KEY] + self.delta}, metrics=metrics, scores_input=True)
+
+
+class _ToyValidator(Executor):
+    """The stand-in for NVFlare's NPValidator, which scores the weights' sum over their largest, plus noise."""
+
+    sleep_time: float
+
+    def load(self, ctx: Context) -> set[str]:
+        return {"evaluate"}
+
+    def execute(self, task: str, weights: dict[str, Any], ctx: Context) -> Result:
+        if task != "evaluate" or NUMPY_KEY not in weights:
+            raise Error("NPValidator only validates, and needs the model of a NumPy persistor")
+        time.sleep(max(self.sleep_time, 0))
+        array = weights[NUMPY_KEY]
+        return Result(metrics={"accuracy": float((array / array.max()).sum()) + random.Random(ctx.seed).random()})
 
 
 def _without(weights: dict[str, Any], patterns: list[str]) -> dict[str, Any]:

@@ -20,6 +20,10 @@ _CONFIGS_OF_APP = f"config/{CONFIG_PREFIX}*"
 _MODEL_NAMES = {
     "nvflare/pytorch": {"last": "GLOBAL_FL_global_model.pt", "best": "GLOBAL_best_FL_global_model.pt"},
     "nvflare/numpy": {"last": "GLOBAL_last_global_model", "best": "GLOBAL_best_global_model"},
+    "nvflare/pytorch/located": {"last": "SRV_FL_global_model.pt", "best": "SRV_best_FL_global_model.pt"},
+    "nvflare/numpy/located": {"last": "SRV_server", "best": "SRV_best_server"},
+    "nvflare/pytorch/listed": {"last": "FL_global_model.pt", "best": "best_FL_global_model.pt"},
+    "nvflare/numpy/listed": {"last": "last_global_model.npy", "best": "best_global_model.npy"},
 }
 # Release 0.1.0 did not translate the settings of NVFlare's that give these arguments. Its jobs ran with these values.
 _FIRST_RELEASE_ARGUMENTS = {

@@ -20,6 +20,7 @@ from ...job.validate import validate
 from .apps import App
 from .components import SECTIONS, UNKNOWN, Config, entries, is_empty
 from .differences import differences
+from .evaluation import naming_of_models
 from .executor import EVERYONE, AppExecutor
 from .syntax.files import find, read_file
 from .syntax.substitutions import Substitutions
@@ -75,7 +76,7 @@ def load_nvflare(
         spec,
         overrides={key: spec.overrides[ours] for key, ours in keys.items() if ours in spec.overrides},
         notes=tuple(dict.fromkeys(notes)),
-        layout="nvflare/pytorch" if torch else "nvflare/numpy",
+        layout=("nvflare/pytorch" if torch else "nvflare/numpy") + naming_of_models(server),
     )
 
 
@@ -176,7 +177,7 @@ def _workflows(server: Config, apps: list[App]) -> tuple[Node, dict[str, str]]:
     nodes = []
     aliases = {}
     if not server.workflows:
-        server.fault(server.root, "the server needs at least one entry in 'workflows'.")
+        server.fault(server.root, "the server needs at least one entry in 'workflows' that trains or evaluates.")
     for workflow in known:
         nodes.append(translate(workflow, server, apps))
         if (id := entries(workflow.node).get("id")) and counts[workflow.kind.use] > 1:

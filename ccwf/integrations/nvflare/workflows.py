@@ -6,7 +6,9 @@ from ...config.tree import Node
 from ...config.typed_values import free_scalar
 from .apps import App
 from .components import UNKNOWN, Component, Config
+from .evaluation import evaluation_arguments
 from .executor import EVERYONE
+from .fedopt import optimizing, strategy_of
 
 _TASK_ARGUMENTS = {
     "learn_task_name": "train",
@@ -15,6 +17,7 @@ _TASK_ARGUMENTS = {
     "validation_task_name": "evaluate",
     "submit_model_task_name": "submit_model",
 }
+_ORDERS = {"FIXED": "fixed", "RANDOM": "random", "RANDOM_WITHOUT_SAME_IN_A_ROW": "random_no_repeat"}
 # NVFlare's server-side workflows wait for a training step without limit. This is ten years.
 _NO_LIMIT = "315360000"
 
@@ -23,25 +26,61 @@ def translate(workflow: Component, server: Config, apps: Sequence[App]) -> Node:
     """The workflow as job.yaml would have it. Each app is told which tasks and which model it needs."""
     use = workflow.kind.use
     place = workflow.node
-    arguments = {"use": _node(use, place), **workflow.passed()}
+    arguments = {"use": _node(use, place), **workflow.passed(), **_order(workflow, server)}
     if prefix := workflow.values.get("task_name_prefix"):
         arguments["task_name_prefix"] = _node(prefix, place)
+    if workflow.kind.server_controlled and use == "cross_site_eval":
+        server.referred(workflow, "formatter")
+        arguments |= evaluation_arguments(workflow, server, apps)
+    else:
+        arguments |= _from_halves(workflow, server, apps)
+    return Node(_in_our_terms(use, arguments, workflow, server), place.source, place.line)
+
+
+def _from_halves(workflow: Component, server: Config, apps: Sequence[App]) -> dict[str, Node]:
+    """The arguments that come from each app's half of the workflow, and from the components that it refers to.
+
+    A server-controlled workflow is its own half for every app.
+    """
+    use = workflow.kind.use
     settings: list[tuple[Node, dict[str, Node]]] = []
     for app in apps:
-        config, owner = (server, workflow) if use == "fedavg" else (app.config, _other_half(workflow, app.config))
+        config = server if workflow.kind.server_controlled else app.config
+        owner = workflow if workflow.kind.server_controlled else _other_half(workflow, config)
         if owner is None:
             continue
         aggregator = config.referred(owner, "aggregator")
-        config.referred(owner, "shareable generator")
+        optimizer = optimizing(owner, config)
         app.keep_model(config, owner)
+        if workflow.name == "Cyclic":  # which has no argument for the task's name
+            app.offer("train", "train", owner.node)
         for argument in _TASK_ARGUMENTS.keys() & owner.values.keys():
             app.offer(_TASK_ARGUMENTS[argument], owner.values[argument], owner.at(argument))
-        if use != "cross_site_eval":
-            app.exclude(aggregator or owner)
-            own = owner.passed() | (aggregator.passed() if aggregator else {}) | _selection(config, server)
-            settings += [(owner.node, own)] if _may_close_rounds(app, arguments.get("aggr_clients")) else []
-    arguments |= _agreed(settings, server)
-    return Node(_in_our_terms(use, arguments, workflow, server), place.source, place.line)
+        if use == "cross_site_eval":
+            continue
+        app.exclude(aggregator or owner)
+        own = owner.passed() | (aggregator.passed() if aggregator else {}) | _selection(config, server)
+        if optimizer and use == "cyclic":
+            advice = "Use FullModelShareableGenerator, or ScatterAndGather."
+            config.fault(optimizer.node, f"ccwf cannot step an optimizer after each site of a cycle. {advice}")
+        elif optimizer:
+            own["strategy"] = strategy_of(optimizer, config)
+        if _may_close_rounds(app, workflow.given.get("aggr_clients")):
+            settings.append((owner.node, own))
+    return _agreed(settings, server)
+
+
+def _order(workflow: Component, server: Config) -> dict[str, Node]:
+    """The arguments for a CyclicController's `order`, which is a rule or a list of sites."""
+    if "order" not in workflow.given:
+        return {}
+    node = workflow.given["order"]
+    if isinstance(order := workflow.values["order"], list):
+        return {"participating_clients": Node([_node(site, node) for site in order], node.source, node.line)}
+    if order not in _ORDERS:
+        server.fault(node, f"order must be a list of sites or one of {', '.join(_ORDERS)}, not {order!r:.60}.")
+        return {}
+    return {"cyclic_order": _node(_ORDERS[order], node)}
 
 
 def _may_close_rounds(app: App, aggregators: Node | None) -> bool:
@@ -113,19 +152,18 @@ def _in_our_terms(use: str, arguments: dict[str, Node], workflow: Component, ser
             arguments[name] = _node(text, node)
         elif name == "min_clients" and text == "1":  # a site cannot federate alone
             arguments[name] = _node("2", node)
-    if "participating_clients" in arguments or use == "cyclic":
+    if "participating_clients" in arguments or workflow.name == "CyclicServerController":
         arguments["site_order"] = _node("listed", workflow.node)
     if "learn_task_timeout" in arguments:
         arguments["require_responses"] = _node("false", workflow.node)
     if use != "cross_site_eval":  # a script's `validate` may draw random numbers, and so change its next training
         arguments["evaluate_rounds"] = _node("false", workflow.node)
-    if use == "fedavg":
-        arguments.setdefault("num_rounds", _node("5", workflow.node))
+    for name, text in workflow.kind.defaults.items():
+        arguments.setdefault(name, _node(text, workflow.node))
+    if workflow.kind.server_controlled:
         arguments["progress_timeout"] = _node(_NO_LIMIT, workflow.node)
     elif use != "cross_site_eval" and "num_rounds" not in arguments:
         server.fault(workflow.node, f"{workflow.name} needs the argument 'num_rounds'.")
-    if workflow.name == "FedAvg":
-        arguments.setdefault("sites_per_round", _node("3", workflow.node))
     return arguments
 
 

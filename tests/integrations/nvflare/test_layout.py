@@ -86,7 +86,7 @@ def test_apps_must_agree_on_what_belongs_to_the_workflow(per_site):
         (SERVER, '"num_rounds": 2', '"num_round": 2', "no argument 'num_round'. Did you mean 'num_rounds'?"),
         (SERVER, '"num_rounds": 2', '"num_rounds": 0', "num_rounds must be at least 1"),
         (SERVER, '"components": []', '"components": [,]', "not valid JSON"),
-        (SERVER, "ccwf.swarm_server_ctl.SwarmServer", "workflows.cyclic_ctl.Cyclic", "Use CyclicServerController"),
+        (SERVER, "ccwf.swarm_server_ctl.SwarmServer", "psi.dh_psi.DhPSI", "Use the swarm, cyclic or FedAvg controller"),
         (CLIENT, '"task_result_filters": []', FILTER, "cannot run the filter PercentilePrivacy, and never skips one"),
         (CLIENT, '"task_result_filters": []', FILTER.replace("result", "results"), "no section 'task_results_filters'"),
         (CLIENT, 'Persistor"', 'Persistor", "arg": {}', "no key 'arg'. Did you mean 'args'?"),
@@ -130,7 +130,7 @@ def test_a_workflow_needs_its_other_half(toy):
 
 def test_check_lists_the_faults_of_all_files_and_imports_nothing_heavy(launcher):
     launcher.change(SERVER, "eval_task_timeout", "eval_timeout")
-    launcher.change(CLIENT, '"IntimeModelSelector"', '"MLflowReceiver"')
+    launcher.change(CLIENT, '"IntimeModelSelector"', '"FilePSIWriter"')
     launcher.change(
         CLIENT, "executors = [", "task_data_filters = [{filters = [{name = HEModelDecryptor}]}], executors=["
     )
@@ -139,7 +139,7 @@ def test_check_lists_the_faults_of_all_files_and_imports_nothing_heavy(launcher)
     lines = done.stderr.splitlines()
     faults = [line for line in lines if not line.startswith("import time:")]
     assert (done.returncode, len(faults)) == (2, 3)
-    assert all(name in line for name, line in zip(["HEModel", "MLflow", "'eval_timeout'"], faults, strict=True))
+    assert all(name in line for name, line in zip(["HEModel", "FilePSI", "'eval_timeout'"], faults, strict=True))
     assert not {line.rpartition("|")[2].strip() for line in lines} & {"numpy", "torch"}
 
 
@@ -177,7 +177,7 @@ def test_server_side_averaging_takes_its_model_from_the_servers_app(per_site, wo
     (per_site.path / "hub" / "custom").mkdir()
     (per_site.path / "hub" / "custom" / "net.py").write_text("def Net(): return 'hub'")
     spec = per_site.load()
-    ((_, use, fedavg),) = spec.workflows
+    ((_, use, fedavg, *_),) = spec.workflows
     assert (use, fedavg.num_rounds, fedavg.sites_per_round) == ("fedavg", rounds, sites_per_round)
     assert spec.executor.programs["oslo"].persistor.initial_model(spec.folder, "north", 0, str) == "hub"
 

@@ -26,12 +26,13 @@ FILLED_AT_THE_SITE = ("script", "command", "task_script_path", "task_script_args
 # What to do about an unknown class, by the first pattern that its name matches.
 ALTERNATIVES = {
     r"^HE|Privacy|Filter|ExcludeVars|[Qq]uantizer|cryptor": "ccwf has no filters: do that in the training script.",
-    r"CyclicController|^Cyclic$": "Use CyclicServerController with CyclicClientController.",
-    r"CrossSite|GlobalModelEval": "Use CrossSiteEvalServerController with CrossSiteEvalClientController.",
+    r"CrossSite|ModelEval": "Use CrossSiteModelEval.",
+    r"Locator": "Use PTFileModelLocator or NPModelLocator.",
+    r"Formatter": "Remove it, and the formatter_id: the scores are in result.json and cross_val_results.json.",
     r"Executor|Learner|Trainer|Validator": "Write the training as a script, and run it with ClientAPIExecutor.",
     r"Aggregator": "Use InTimeAccumulateWeightedAggregator, or a strategy in a job.yaml.",
     r"Persistor": "Use PTFileModelPersistor or NPFileModelPersistor.",
-    r"Generator": "Use SimpleModelShareableGenerator; a server optimizer is a strategy in a job.yaml.",
+    r"Generator": "Use FullModelShareableGenerator, or PTFedOptModelShareableGenerator for a server optimizer.",
     r"Receiver|Writer|Sender": "Remove it: logged metrics are always kept in result.json.",
     r"Comparator|Selector": "Use IntimeModelSelector, with key_metric and negate_key_metric.",
     r"Controller|Scatter|Fed|Scaffold": "Use the swarm, cyclic or FedAvg controller, or write a workflow for job.yaml.",

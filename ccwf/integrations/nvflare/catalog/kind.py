@@ -21,6 +21,14 @@ class ComponentKind(NamedTuple):
     """Arguments that go to the workflow, which checks them: `theirs`, or `theirs:ours`."""
     use: str = ""
     """The workflow that it is a half of."""
+    server_controlled: bool = False
+    """Whether the workflow has no half in the sites' files, so that all of its components are in the server's."""
+    defaults: Mapping[str, str] = MappingProxyType({})
+    """NVFlare's defaults for arguments of the workflow that differ from ours, by our names."""
+    may_be_empty: str = ""
+    """Arguments that it reads, and for which an empty value means "none" and not the default."""
+    note: str = ""
+    """What `ccwf check` says of it, after its name."""
 
 
 def texts(**defaults: Any) -> dict[str, tuple[Any, Any]]:

@@ -4,6 +4,12 @@ from typing import Any, Literal
 
 from .kind import ComponentKind, texts
 
+_AGGREGATOR = ComponentKind(
+    "aggregator",
+    {"expected_data_kind": (Literal["WEIGHTS", "WEIGHT_DIFF"], "WEIGHT_DIFF"), "exclude_vars": (str, "")}
+    | {"weigh_by_local_iter": (bool, True)},
+    passes="aggregation_weights:site_weights",
+)
 _SELECTOR = ComponentKind(
     "selector",
     texts(key_metric="val_accuracy", validation_metric_name="initial_metrics")
@@ -30,14 +36,24 @@ MODEL_HANDLERS = {
         texts(model_name="server.npy", model_dir="models", source_ckpt_file_full_name="")
         | {"model": (list[Any], None)},
     ),
-    "InTimeAccumulateWeightedAggregator": ComponentKind(
-        "aggregator",
-        {"expected_data_kind": (Literal["WEIGHTS", "WEIGHT_DIFF"], "WEIGHT_DIFF"), "exclude_vars": (str, "")}
-        | {"weigh_by_local_iter": (bool, True)},
-        passes="aggregation_weights:site_weights",
-    ),
+    "InTimeAccumulateWeightedAggregator": _AGGREGATOR,
+    "AccumulateWeightedAggregator": _AGGREGATOR,
     "SimpleModelShareableGenerator": ComponentKind("shareable generator"),
     "FullModelShareableGenerator": ComponentKind("shareable generator"),
+    "PTFedOptModelShareableGenerator": ComponentKind(
+        "shareable generator",
+        {
+            "source_model": (str | dict[str, Any], "model"),
+            "optimizer_args": (dict[str, Any], None),
+            "lr_scheduler_args": (dict[str, Any], None),
+        },
+        "device",
+    ),
+    "PTFileModelLocator": ComponentKind("model locator", texts(pt_persistor_id="")),
+    "NPModelLocator": ComponentKind(
+        "model locator", texts(model_dir="models") | {"model_name": (str | dict[str, str], "server.npy")}
+    ),
+    "NPFormatter": ComponentKind("formatter"),
     "IntimeModelSelector": _SELECTOR,
     "SimpleIntimeModelSelector": _SELECTOR,
 }

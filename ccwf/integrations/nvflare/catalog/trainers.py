@@ -48,4 +48,5 @@ TRAINERS = {
         {"delta": (float, 1), "sleep_time": (float, 0)},
         "train_task_name submit_model_task_name validate_model_task_name model_name model_dir",
     ),
+    "NPValidator": ComponentKind("trainer", {"sleep_time": (float, 0)}, "epsilon validate_task_name"),
 }

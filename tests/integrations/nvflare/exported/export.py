@@ -8,10 +8,19 @@ from nvflare.app_common.ccwf import ccwf_job
 from nvflare.app_common.ccwf.comps.np_file_model_persistor import NPFileModelPersistor
 from nvflare.app_common.ccwf.comps.np_trainer import NPTrainer
 from nvflare.app_common.ccwf.comps.simple_model_shareable_generator import SimpleModelShareableGenerator
+from nvflare.app_common.shareablegenerators import FullModelShareableGenerator
 from nvflare.app_common.widgets.validation_json_generator import ValidationJsonGenerator
+from nvflare.app_common.workflows.cross_site_eval import CrossSiteEval
+from nvflare.app_common.workflows.cross_site_model_eval import CrossSiteModelEval
+from nvflare.app_common.workflows.cyclic import Cyclic
+from nvflare.app_common.workflows.cyclic_ctl import CyclicController
+from nvflare.app_opt.pt.fedopt_ctl import FedOpt
+from nvflare.app_opt.pt.file_model_locator import PTFileModelLocator
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 from nvflare.app_opt.pt.recipes.swarm import SwarmLearningRecipe
+from nvflare.job_config.api import FedJob
 from nvflare.job_config.script_runner import FrameworkType, ScriptRunner
 
 OUT, ROUNDS, SITES, ARGS = sys.argv[1], 2, 2, "--lr 0.05"
@@ -50,6 +59,20 @@ def recipe(name, **options):
     )
 
 
+def server_controlled(name, executor, persistor, *workflows, **components):
+    job = FedJob(name, min_clients=SITES)
+    for id, component in {"persistor": persistor, **components}.items():
+        job.to_server(component, id=id)
+    for workflow in workflows:
+        job.to_server(workflow)
+    job.to_clients(executor, tasks=["train", "validate", "submit_model"])
+    job.export_job(OUT)
+
+
+def of_torch(path, **arguments):
+    return {"path": f"torch.optim.{path}", "args": arguments, "config_type": "dict"}
+
+
 export("swarm-nptrainer-eval", NPTrainer(delta=0.1), NPFileModelPersistor(), evaluate=True)
 export("swarm-numpy-external-diff", *numpy_script(launch_external_process=True, params_transfer_type="DIFF"))
 export("cyclic-numpy", *numpy_script())
@@ -71,4 +94,32 @@ FedAvgRecipe(
     train_script="train_torch.py",
     train_args=ARGS,
     aggregation_weights={"site-1": 0.7, "site-2": 2.5},  # NVFlare's swarm ignores the aggregating site's own
+).export(OUT)
+server_controlled(
+    "cyclic-controller-eval",
+    *torch_script(),
+    CyclicController(num_rounds=ROUNDS, order=["site-2", "site-1"], task_assignment_timeout=300),
+    CrossSiteModelEval(model_locator_id="locator"),
+    shareable_generator=FullModelShareableGenerator(),
+    locator=PTFileModelLocator("persistor"),
+    json=ValidationJsonGenerator(),
+)
+server_controlled(  # NVFlare takes the sites as they connected, and NPTrainer's sum is the same in any order
+    "cyclic-model-controller", NPTrainer(delta=0.1), NPFileModelPersistor(), Cyclic(num_rounds=ROUNDS)
+)
+server_controlled(  # its default optimizer has momentum, and its default schedule turns after 3 rounds
+    "fedopt-controller-eval",
+    *torch_script(params_transfer_type="DIFF"),
+    FedOpt(source_model=Net(hidden=8), num_clients=SITES, num_rounds=5),
+    CrossSiteEval(),
+)
+FedOptRecipe(
+    name="fedopt-recipe",
+    model=Net(hidden=8),
+    min_clients=SITES,
+    num_rounds=4,
+    train_script="train_torch.py",
+    train_args=ARGS,
+    optimizer_args=of_torch("AdamW", lr=0.05, betas=[0.8, 0.9], eps=0.01),
+    lr_scheduler_args=of_torch("lr_scheduler.StepLR", step_size=2, gamma=0.5),
 ).export(OUT)
