@@ -12,6 +12,8 @@ from ..errors import ProtocolError
 from ..protocol.events import Logged, Warned
 from ..protocol.messages import FromCode, LogLine
 from ..tables.shapes import TableShape
+from ..tensors.entries import matcher
+from ..tensors.local_tensors import without_local_tensors
 from ..tensors.packed import Packed
 from ..workflow.metrics import MAX_METRICS, MAX_NAME
 from ..workflow.records import Score
@@ -34,6 +36,7 @@ class AnswerChecks:
     def __init__(self, job: LoadedJob, site: str, *, share_logs: bool, confined: bool) -> None:
         self._site = site
         self._workflows = {workflow.name for workflow in job.workflows}
+        self._is_local = matcher(job.local)
         self._share_logs = share_logs
         self._confined = confined
         self._notes_of_this_call = 0
@@ -63,10 +66,12 @@ class AnswerChecks:
         self._notes_of_this_call = 0
         if outcome.error is not None:
             return Outcome(error=outcome.error[:MAX_TEXT])
-        _require(outcome.state.version == NO_STATE.version and len(outcome.state.models) <= 1, "a malformed ctx.state")
+        state, _ = without_local_tensors(outcome.state)
+        _require(outcome.state.version == NO_STATE.version and len(state.models) <= 1, "a malformed ctx.state")
         model = outcome.model
         if call.task in (Task.MODEL, Task.SUBMIT_MODEL):
             _require(model is not None, "no model")
+            _require(model is None or not any(map(self._is_local, model.layout.by_name)), "a local tensor")
         elif model is not None:
             fits = call.task is Task.TRAIN and call.model and not call.model.layout.difference(model.layout)
             _require(bool(fits), "a model that does not fit its task")

@@ -28,8 +28,13 @@ def load_first_model(job: LoadedJob, ctx: Context, tables: SiteTables) -> object
         module, _, name = source.partition(":")
         return operator.attrgetter(name)(import_module(module))(ctx)
     if "{data}" in source and ctx.data is None:
-        raise tables.no_data(f"the model is {source}")
+        raise tables.no_data(f"the model is {source}{', which weights.local has every site read' * bool(job.local)}")
     path = job.folder / source.replace("{site}", ctx.site).replace("{data}", str(ctx.data))
+    if job.local and not path.exists():
+        raise Error(
+            f"this site has no model file {source}. Every site needs one, since it takes the first values of the "
+            "tensors in weights.local from its own: they are never sent. Only the starting site's other tensors count"
+        )
     return read_entries(path, warn=ctx._warn)
 
 

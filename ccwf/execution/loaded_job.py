@@ -28,6 +28,8 @@ class LoadedJob:
     table: str | None = None
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""
+    local: tuple[str, ...] = ()
+    """Patterns for the names of tensors that never leave a site."""
     bundle: str = ""
     """The hash of the job's folder."""
     stateless: bool = False

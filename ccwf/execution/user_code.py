@@ -16,6 +16,7 @@ from ..protocol.messages import FromCode
 from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
 from ..tensors.layout import TensorError
+from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, pack
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import pack_update
@@ -28,6 +29,7 @@ from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
 from .loaded_job import LoadedJob
+from .local_split import LocalSplit
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
 _INVENTED_ROWS = "the job has make_up_data: true and this site has no data path, so it trains on invented rows"
@@ -62,12 +64,14 @@ class UserCode:
         """Raises a SiteError, whose text may leave the site."""
         executor = self._job.executor
         try:
-            ctx = self._context(call)
+            state, local = without_local_tensors(call.state)
+            ctx = self._context(call._replace(state=state))
+            split = LocalSplit(self._job.local, local)
             if self._offered is None:
                 self._offered = frozenset(executor.load(ctx) if executor else ())
             try:
-                outcome = self._run(call, ctx, self._offered)
-                return outcome._replace(state=_frozen(ctx.state))
+                outcome = self._run(call, ctx, self._offered, split)
+                return outcome._replace(state=with_local_tensors(_frozen(ctx.state), split.local))
             finally:
                 if executor is not None:
                     executor.release()
@@ -81,13 +85,14 @@ class UserCode:
         if self._job.executor is not None:
             self._job.executor.close()
 
-    def _run(self, call: Call, ctx: Context, offered: frozenset[str]) -> Outcome:
+    def _run(self, call: Call, ctx: Context, offered: frozenset[str], split: LocalSplit) -> Outcome:
         executor = self._job.executor
         match call.task:
             case Task.LOAD:
                 return Outcome(offered=offered)
             case Task.MODEL if self._job.model or Task.MODEL not in offered:
-                return Outcome(pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx))
+                first = pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx)
+                return Outcome(split.split_first_model(first))
             case Task.EXPORT if executor is not None:
                 _, directory = self._places(call.site)
                 weights = call.model.copy() if call.model else None
@@ -97,22 +102,25 @@ class UserCode:
                 executor._finish(ctx)
                 return Outcome()
             case task if executor is not None and task in offered:
-                return self._run_offered(executor, call, ctx)
+                return self._run_offered(executor, call, ctx, split)
             case task:
                 raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
 
-    def _run_offered(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+    def _run_offered(self, executor: Executor, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         if call.model is not None:
             self._check_invented_rows(call, ctx)
-        outcome = self._execute(executor, call, ctx)
+        outcome = self._execute(executor, call, ctx, split)
         left_out = outcome.score.omitted if call.task is Task.TRAIN and outcome.model is not None else None
         if left_out:
             tensors = listing([repr(name) for name in left_out], limit=3)
             message = f"updates leave out {tensors}, so the job's models keep the first values of those tensors"
             if not executor._runs_scripts:
-                message += ", and every task is given them. To train them at a site, keep them in ctx.state"
+                message += ", and every task is given them. To train them at each site, see weights.local"
             self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
         executor._settle(call.task.value, ctx, left_out)
+        if left_out and split.local is not None:  # other sites know of the shared tensors only
+            omitted = tuple(name for name in left_out if not split.is_local(name))
+            return outcome._replace(score=replace(outcome.score, omitted=omitted))
         return outcome
 
     def _check_invented_rows(self, call: Call, ctx: Context) -> None:
@@ -124,32 +132,37 @@ class UserCode:
         if call.task is Task.TRAIN:
             ctx._warn(_INVENTED_ROWS)
 
-    def _execute(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+    def _execute(self, executor: Executor, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         task = call.task
         began = time.perf_counter()
-        result = executor.execute(task.value, call.model.copy() if call.model else {}, ctx)
+        result = executor.execute(task.value, split.weights_for_code(call.model) if call.model else {}, ctx)
         if not isinstance(result, Result):
             raise Error(f"{task} must return a ccwf.Result, not {type(result).__name__}")
         if task is Task.EVALUATE:
             return Outcome(score=_score(result, {}))
         if task is Task.MODEL:
-            return Outcome(pack_first_model(result.weights, self._job, ctx))
+            return Outcome(split.split_first_model(pack_first_model(result.weights, self._job, ctx)))
         if call.model is None:
-            return Outcome(pack(result.weights), _score(replace(result, metrics={}), {}))
+            return Outcome(split.split_submitted_model(pack(result.weights)), _score(replace(result, metrics={}), {}))
         try:
-            return self._update(call, call.model, result, time.perf_counter() - began, ctx)
+            return self._update(call, call.model, result, time.perf_counter() - began, ctx, split)
         except TensorError as error:
             return Outcome(score=Score(refused=self._disclosure.put_in_words(error)))
 
-    def _update(self, call: Call, base: Packed, result: Result, seconds: float, ctx: Context) -> Outcome:
+    def _update(
+        self, call: Call, shared: Packed, result: Result, seconds: float, ctx: Context, split: LocalSplit
+    ) -> Outcome:
         """Raises a TensorError for an update that is to be refused."""
         score = _score(result, {"train": seconds})
         if score.examples == 0:
             return Outcome(score=score)
         first_round = call.round == self._job.workflows[call.workflow].controller.start_round
         buffers = self._job.buffers
+        base = split.whole(shared)
         trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn, first_round)
-        return Outcome(trained, replace(score, omitted=omitted, scores_input=bool(result.scores_input)))
+        return Outcome(
+            split.split_update(trained), replace(score, omitted=omitted, scores_input=bool(result.scores_input))
+        )
 
     def _context(self, call: Call) -> Context:
         job = self._job

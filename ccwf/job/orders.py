@@ -82,6 +82,7 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...], *, attempt: int) -> L
         stateless=spec.stateless,
         table=spec.table,
         buffers=spec.buffers,
+        local=spec.local,
         attempt=attempt,
         from_first_release=from_first_release,
     )

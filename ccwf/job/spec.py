@@ -43,6 +43,8 @@ class JobSpec:
     """Whether its scripts carry nothing from round to round."""
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""
+    local: tuple[str, ...] = ()
+    """Patterns for the names of tensors that never leave a site."""
     replaced_more_than_numbers: tuple[str, ...] = ()
     """The keys of the overrides that replaced anything but a number or a boolean."""
 

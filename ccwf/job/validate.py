@@ -25,6 +25,7 @@ from .plugins import classes_named_by, entry_point_files, importable, installed_
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 
 C = TypeVar("C", bound=Configurable)
+WEIGHTS_KEYS = ("local", "buffers")
 KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "stateless", "params", "workflows")
 MAX_WORKFLOWS = 100
 
@@ -56,7 +57,7 @@ def validate(
         executor = job.executor(params)
     job.check_imports(executor, model)
     table = job.table()
-    buffers = job.buffers()
+    weights = job.weights(model)
     stateless = job.get("stateless", bool, False)
     workflows = tuple(job.workflows(known, params))
     findings.raise_faults()
@@ -75,7 +76,8 @@ def validate(
         sites_given=not job.omits("sites"),
         table=table,
         stateless=stateless,
-        buffers=buffers,
+        buffers=weights.get("buffers", ()),
+        local=weights.get("local", ()),
         replaced_more_than_numbers=replacing_more_than_numbers(findings.replaced, workflows),
     )
 
@@ -148,23 +150,34 @@ class _JobReader:
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
         return model
 
-    def buffers(self) -> tuple[str, ...]:
+    def weights(self, model: str | None) -> dict[str, tuple[str, ...]]:
+        """The lists of patterns under `weights`, by their keys."""
         if self.omits("weights"):
-            return ()
+            return {}
         node = self.entries["weights"]
         if not isinstance(node.value, dict):
             self.fault(node, 'weights must be a mapping, as in weights: {buffers: ["*.queue"]}.')
-            return ()
+            return {}
+        lists = {}
         for key, entry in node.value.items():
-            if key == "local":
-                remedy = "To keep tensors at a site, leave them out of its updates and hold them in ctx.state."
-                self.fault(entry, f"weights.local is not supported. {remedy}")
-            elif key != "buffers":
-                self.fault(entry, f"weights has no key {key!r}. Its only key is buffers.")
-        if "buffers" not in node.value:
-            return ()
-        patterns = read(node.value["buffers"], list[str], "weights.buffers", self.findings)
-        return () if patterns is INVALID else tuple(patterns)
+            if key not in WEIGHTS_KEYS:
+                self.fault(entry, f"weights has no key {key!r}. Its keys are {' and '.join(WEIGHTS_KEYS)}.")
+            elif (patterns := read(entry, list[str], f"weights.{key}", self.findings)) is not INVALID:
+                lists[key] = tuple(patterns)
+        if lists.get("local"):
+            self.check_local(node.value["local"], lists["local"], model)
+        return lists
+
+    def check_local(self, node: Node, patterns: Sequence[str], model: str | None) -> None:
+        """What shows without the model. Each site holds the patterns against its names when it has built it."""
+        for pattern in patterns:
+            if set(pattern) == {"*"}:
+                self.fault(node, f"weights.local has {pattern!r}, which matches every tensor, so none is shared.")
+        if "model" in self.lacks:
+            self.fault(node, f"weights.local needs {self.lacks['model']}.")
+        elif model is not None and model.startswith("{data}"):
+            why = "each takes the first values of its local tensors from its own file"
+            self.findings.note(node, f"every site needs the model file {model!r}, since {why}.")
 
     def table(self) -> str | None:
         table: str | None = self.get("table", str | None, None)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from ..errors import Error, too_new
+from ..storage.receipts import model_path, shared_path
 from . import schema
 from .earlier_runs import find_run
 from .paths import FILE_NAME, LATEST
@@ -70,12 +71,16 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def model_files(result: RecordedResult, name: str) -> list[Path]:
-    """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own."""
+    """The copies of a model that lie in the result's folder: a downloaded one, then the sites' own.
+
+    In a job with `weights.local`, these are the files of the shared tensors.
+    """
     if not (model := result.models.get(name)) or (directory := result.directory) is None:
         return []
     homes = [directory, directory / LATEST, *(directory / "sites" / site for site in model["sites"])]
-    paths = (home / "models" / f"{name}.safetensors" for home in homes)
-    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file may raise before 3.14)
+    # Not Path.is_file, which may raise before Python 3.14.
+    found = (next(filter(os.path.isfile, [shared_path(home, name), model_path(home, name)]), None) for home in homes)
+    return [path for path in found if path is not None]
 
 
 def _share_names(entry: dict[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..console.text import label
-from ..errors import ConfigError, Error
+from ..errors import ConfigError, Error, listing
 from ..protocol.events import Status
 from ..protocol.results import BEST, MODELS
-from .paths import FILE_NAME
+from ..storage.local_copies import SITES
+from ..storage.receipts import model_path, read_receipt, sha256_of
+from .paths import FILE_NAME, LATEST
 from .recorded_result import RecordedResult, UnreadableResult, model_files, read_document
 
 if TYPE_CHECKING:
@@ -35,10 +37,38 @@ class JobResult(RecordedResult):
         document = _read_in_workspace(path) if is_workspace else read_document(path)
         return cls._from_document(document, path.parent.absolute())
 
-    def model(self, which: Literal["last", "best"] = "last") -> Weights:
-        """The weights of the job's `last` or `best` model, checked against the digest in result.json."""
-        from ..tensors.model_files import read_model
+    def model(
+        self, which: Literal["last", "best"] = "last", *, site: str | None = None, shared_only: bool = False
+    ) -> Weights:
+        """The weights of the job's `last` or `best` model, checked against the digest in result.json.
 
+        With `weights.local` each site has a model of its own. Name the `site` to get that from a simulation's
+        workspace, or ask for the tensors that all have in common with `shared_only`.
+        """
+        from ..tensors.model_files import patterns_lacked_by, read_model
+
+        path = self._checked_file(which)
+        sites = self.models[which]["sites"]
+        if site is not None and site not in sites:
+            raise Error(f"the {which} model is at {listing([*map(label, sites)])}, and not at {site!r:.80}")
+        if shared_only or not (patterns := patterns_lacked_by(path)):
+            return read_model(path)
+        assert self.directory is not None
+        lack = f"weights.local keeps {listing([*map(repr, patterns)])} at each site"
+        if not (self.directory / SITES).is_dir():
+            raise Error(
+                f"the downloaded {which} model is not whole: {lack}. Each site has its whole model in the job's "
+                "models/ folder. Pass shared_only=True for the shared tensors alone."
+            )
+        if site is None:
+            raise Error(
+                f"each site has a {which} model of its own: {lack}. Pass site={sites[0]!r} for that site's, "
+                "or shared_only=True for the shared tensors alone."
+            )
+        return read_model(_whole_file(self.directory, site, which, self.models[which]["sha256"]))
+
+    def _checked_file(self, which: str) -> Path:
+        """The first copy of the model that has the digest in result.json."""
         if which not in MODELS:
             raise Error(f"a job has the models 'last' and 'best', not {which!r}")
         if not self.models.get(which):
@@ -51,7 +81,7 @@ class JobResult(RecordedResult):
             try:
                 with path.open("rb") as file:
                     if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
-                        return read_model(path)
+                        return path
                 problem = f"{path} is not this job's {which} model: it is damaged, or a later run has replaced it"
             except OSError as error:
                 problem = f"cannot read the model file {path}: {error.strerror}"
@@ -74,6 +104,20 @@ class JobResult(RecordedResult):
 def result_from(document: dict[str, Any], directory: Path | None = None) -> JobResult:
     """The result that a recorder's `document` describes."""
     return JobResult._from_document(document, directory)
+
+
+def _whole_file(workspace: Path, site: str, which: str, shared_sha256: str) -> Path:
+    """A simulated site's whole model. Its receipt ties it to the shared tensors, whose digest result.json has."""
+    problem = f"{site} has no whole {which} model in {workspace}: it was removed, or the site lost its local tensors"
+    for home in (workspace / LATEST / SITES / site, workspace / SITES / site):
+        receipt = read_receipt(home, which)
+        path = model_path(home, which)
+        if receipt is not None and receipt.sha256 == shared_sha256:
+            with suppress(OSError):
+                if sha256_of(path) == receipt.whole_sha256:
+                    return path
+                problem = f"{path} is not this job's {which} model: it is damaged, or was changed"
+    raise Error(problem)
 
 
 def _read_in_workspace(path: Path) -> dict[str, Any]:

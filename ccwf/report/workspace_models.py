@@ -37,7 +37,7 @@ def models_in(
         try:
             if name in unwritten:
                 homes = [workspace / LATEST] if running else homes
-                _write(workspace, job, name, unwritten[name], homes, exporter)
+                _write(workspace, job, name, unwritten[name], homes, exporter, running)
             if file.sha256 is None and (receipt := read_receipt(homes[0], name)):
                 files[name] = structs.replace(file, sha256=receipt.sha256)
         except (Error, OSError) as error:
@@ -47,17 +47,35 @@ def models_in(
 
 
 def _write(
-    workspace: Path, job: StoredJob, name: str, checkpoint: CheckpointRef, homes: list[Path], exporter: Executor | None
+    workspace: Path,
+    job: StoredJob,
+    name: str,
+    checkpoint: CheckpointRef,
+    homes: list[Path],
+    exporter: Executor | None,
+    running: bool,
 ) -> None:
     from ..tensors.model_files import read_model
 
     if model_copies.holds(homes[0], name, checkpoint) and model_copies.holds(homes[-1], name, checkpoint):
         return  # the homes are written in order, so those between have it too
-    copy = write_copy(job.order, name, checkpoint, workspace / SERVER, workspace / SITES, homes[0])
+    sites = job.ledger.result_sites
+
+    def copy_in(home: Path, site: str | None) -> Path:
+        return write_copy(job.order, name, checkpoint, workspace / SERVER, workspace / SITES, home, site)
+
+    copy = copy_in(homes[0], None if running else sites[0])
+    if (receipt := read_receipt(copy, name)) and receipt.shared_only:  # so each site has a model of its own
+        for site in sites:
+            home = (workspace / LATEST if running else workspace) / SITES / site
+            model_copies.install(copy_in(home, site), home, name)
+        if running:
+            model_copies.install(copy, homes[0], name)
+        return
     if exporter is not None:
         try:
             path = model_path(copy, name)
-            exporter._export(job.ledger.result_sites[0], name, read_model(path), path.parent)
+            exporter._export(sites[0], name, read_model(path), path.parent)
         except Exception as error:  # the model itself is safe, and the result is yet to be written
             log.warning("The %s model was not written in the formats of the job's layout: %s", name, error)
     install_at_all(copy, name, checkpoint, homes)

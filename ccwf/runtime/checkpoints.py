@@ -12,7 +12,7 @@ from ..errors import Error, ProtocolError
 from ..logs import log
 from ..protocol.messages import CheckpointRef, Commit, Copied, View
 from ..protocol.plan import Plan
-from ..storage.checkpoint_file import CheckpointContents, contents_of, copy_of_checkpoint, read_checkpoint
+from ..storage.checkpoint_file import CheckpointContents, LocalNote, contents_of, copy_of_checkpoint, read_checkpoint
 from ..storage.receipts import KEY_BYTES
 from ..storage.recovery_files import Point, RecoveryFiles
 from ..tensors.average import Offload
@@ -47,10 +47,13 @@ class Checkpoints:
         tracker: ActivityTracker,
         files: RecoveryFiles,
         offload: Offload,
+        local: tuple[str, ...],
         spawn: Callable[[Coroutine[Any, Any, None]], None],
         emit: Callable[[Commit | Copied], None],
     ) -> None:
+        """`local` has the patterns of the job's `weights.local`."""
         self._view = view
+        self._local_note = LocalNote(local, view.line) if local else None
         self._plans = plans
         self._site = messenger.site
         self._messenger = messenger
@@ -90,7 +93,7 @@ class Checkpoints:
             evaluations=request.record if isinstance(request.record, Evaluations) else None,
             second=self._second_holder(request.record, averaged_here),
         )
-        contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES))
+        contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES), self._local_note)
         snapshot = SnapshotFile(contents.encoded(), models)
         receivers = [commit.second] if commit.second else []
         copy = (commit.round, *_as_value(snapshot))

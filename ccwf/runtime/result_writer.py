@@ -2,10 +2,12 @@
 
 from ..protocol.messages import CheckpointRef
 from ..protocol.results import replaced_names
+from ..storage.checkpoint_file import CheckpointContents
 from ..storage.model_copies import holds, set_aside_earlier_model
-from ..storage.model_writing import receipt_for
-from ..storage.receipts import keep_changed_model, model_path, receipt_path, write_receipt
+from ..storage.model_writing import receipt_for, write_whole_model
+from ..storage.receipts import keep_changed_model, model_path, receipt_path, shared_path, write_receipt
 from ..tensors.model_files import write_model
+from ..tensors.packed import Packed
 from .role import ViewParts
 from .shared_process import SharedProcess
 from .task_runner import TaskRunner
@@ -23,6 +25,7 @@ class ResultWriter:
         self._tasks = tasks
         self._shared = shared
         self._directory = tasks.directory
+        self._write_model = shared.write_model if shared else write_model
 
     async def write_all(self) -> dict[str, str]:
         """Bring the files in line with the view. Returns the keyed digest of each that was written, by its name."""
@@ -47,17 +50,38 @@ class ResultWriter:
         if checkpoint.model is None:
             return None
         packed = await parts.messenger.load(checkpoint.model)
+        if contents.local is not None:
+            return await self._write_with_local_tensors(name, commit, packed, contents)
         first_result_site = next(site for site in parts.plan.result_sites if site in parts.view.members)
-        write = self._shared.write_model if self._shared else write_model
         with parts.tracker.doing("transfer", f"writing the {name} model"):
             path = model_path(self._directory, name)
-            sha256 = await self._tasks.offload(write, packed, path, self._tasks.job.origin(commit.round))
+            sha256 = await self._tasks.offload(self._write_model, packed, path, self._tasks.job.origin(commit.round))
             receipt = receipt_for(sha256, contents, commit)
             if self._shared and self._tasks.site != first_result_site:  # they share one file, and so one receipt
                 receipt_path(self._directory, name).unlink(missing_ok=True)  # it would be that of an earlier file
             else:
                 await self._tasks.offload(write_receipt, self._directory, name, receipt)
         await self._tasks.export(name, packed)
+        return receipt.digest
+
+    async def _write_with_local_tensors(
+        self, name: str, commit: CheckpointRef, packed: Packed, contents: CheckpointContents
+    ) -> str:
+        """Write the shared tensors, which the digest covers and a download gives, and then the site's whole model."""
+        tasks = self._tasks
+        origin = tasks.job.origin(commit.round)
+        local = await self._parts.session.local_tensors_at(commit)
+        with self._parts.tracker.doing("transfer", f"writing the {name} model"):
+            path = shared_path(self._directory, name)
+            sha256 = await tasks.offload(self._write_model, packed, path, origin._replace(lacks=tasks.job.local))
+            receipt = receipt_for(sha256, contents, commit)
+            path = model_path(self._directory, name)
+            receipt = await tasks.offload(
+                write_whole_model, packed, local, path, origin._replace(site=tasks.site), receipt
+            )
+            await tasks.offload(write_receipt, self._directory, name, receipt)
+        if tasks.exports:
+            await tasks.export(name, local.joined_with(packed))
         return receipt.digest
 
     async def _already_holds(self, name: str, commit: CheckpointRef | None) -> bool:
@@ -71,6 +95,7 @@ class ResultWriter:
         path = model_path(self._directory, name)
         set_aside_earlier_model(self._directory, name, self._parts.view.workflow)
         path.unlink(missing_ok=True)
+        shared_path(self._directory, name).unlink(missing_ok=True)
         receipt_path(self._directory, name).unlink(missing_ok=True)
         if path.parent.exists():
             await self._tasks.export(name, None)

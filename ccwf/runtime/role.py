@@ -162,6 +162,7 @@ class JobRole:
             tracker=tracker,
             files=self._checkpoint_files,
             offload=self._tasks.offload,
+            local=self._job.local,
             spawn=self._spawn,
             emit=self._emit,
         )
@@ -184,8 +185,9 @@ class JobRole:
         self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]
     ) -> None:
         """Delete the checkpoints and saved states from before `now` that no later view can go back to."""
-        paths = self._checkpoint_files.release(now, [Point(*point) for point in needed])
-        if paths := [*paths, *self._tasks.release_files(now, line)]:
+        commits = [Point(*point) for point in needed]
+        paths = self._checkpoint_files.release(now, commits)
+        if paths := [*paths, *self._tasks.release_files(now, line, commits)]:
             await self._tasks.offload(delete, paths)
 
     async def _leave_view(self) -> None:

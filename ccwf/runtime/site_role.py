@@ -70,6 +70,8 @@ class SiteRole(JobRole):
         """Run the client controller for one view. The starting site first waits for the server's `Start`."""
         await self._attach(client, parts)
         self._spawn(self._answer_messages(client, parts.messenger))
+        if self._job.local and client.starting_site != self._site:  # which gets them when it builds the first model
+            self._spawn(parts.session.prepare_local_tensors())
         if client.starting_site == self._site:
             await self._started.wait()
         if client.rounds:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,9 +11,10 @@ from ..codec import decode, encode
 from ..execution.calls import Call, Outcome, Task
 from ..execution.loaded_job import LoadedJob
 from ..gate.task_gate import TaskGate, examples_of
-from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles
+from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line_up_to
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
+from ..tensors.local_tensors import LocalTensors, with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
@@ -60,7 +61,7 @@ class TaskRunner:
         self._run = run
         self._gate = gate
         self._reuse = reuse
-        self._state_files = RecoveryFiles(directory / RECOVERY, "state")
+        self._state_files = RecoveryFiles(directory / RECOVERY, STATE)
         self._own_model_files = RecoveryFiles(directory / RECOVERY, "own")
         self._state = TaskState(job, site, self._state_files, offload, emit)
         self._updates = KeptUpdates()
@@ -75,13 +76,18 @@ class TaskRunner:
     def runs_scripts(self) -> bool:
         return self.job.executor is not None and self.job.executor._runs_scripts
 
+    @property
+    def exports(self) -> bool:
+        """Whether the executor writes results in formats of its own."""
+        return self.job.executor is not None and type(self.job.executor)._export is not Executor._export
+
     async def load(self) -> None:
         if self.offered is None:
             self.offered = (await self._run(Call(Task.LOAD, self.site))).offered
 
     async def export(self, result: str, model: Packed | None) -> None:
         """Have the executor write a result in its own formats, if it has any. With None, it removes those files."""
-        if self.job.executor is not None and type(self.job.executor)._export is not Executor._export:
+        if self.exports:
             await self._run(Call(Task.EXPORT, self.site, model=model, result=result))
 
     async def initial_model(self, position: TaskPosition) -> Source:
@@ -94,8 +100,18 @@ class TaskRunner:
         outcome = await self._in_turn(self._train(model, position))
         return outcome.model or model, outcome.score
 
-    async def evaluate(self, model: Packed, position: TaskPosition) -> Score:
-        return (await self._in_turn(self._call(Task.EVALUATE, model, position))).score
+    async def evaluate(self, model: Packed, position: TaskPosition, local: LocalTensors | None = None) -> Score:
+        """`local` stands in for the site's latest local tensors, for this task only."""
+        return (await self._in_turn(self._call(Task.EVALUATE, model, position, local))).score
+
+    async def prepare_local_tensors(self, position: TaskPosition) -> None:
+        await self._in_turn(self._with_local_tensors(position))
+
+    async def first_local_tensors(self, position: TaskPosition) -> LocalTensors:
+        """Their first values, for a model from before the site had any. The site's own stay as they are."""
+        _, local = without_local_tensors((await self._in_turn(self._build_apart(position))).state)
+        assert local is not None
+        return local
 
     async def own_model(self, position: TaskPosition) -> Source | None:
         """The model that this site trained last, or that its code submits. None if it has none that may leave."""
@@ -138,11 +154,15 @@ class TaskRunner:
     def forget_updates(self, through: float) -> None:
         self._updates.forget(through)
 
-    def release_files(self, now: Point, line: Mapping[int, int]) -> Iterator[Path]:
-        """The files of states and of own models that no recovery can need any more."""
+    def release_files(self, now: Point, line: Mapping[int, int], commits: Sequence[Point]) -> Iterator[Path]:
+        """The files of states and of own models that no recovery can need any more.
+
+        The `commits` may yet become results, and so need the states that hold their local tensors.
+        """
         earlier_views = {view: round for view, round in line.items() if view != now.view}
-        for files in (self._state_files, self._own_model_files):
-            yield from files.release(now, [files.latest(line), files.latest(earlier_views)])
+        of_commits = [line_up_to(commit, line) for commit in commits if self.job.local]
+        for files, more in ((self._state_files, of_commits), (self._own_model_files, [])):
+            yield from files.release(now, [files.latest(each) for each in (line, earlier_views, *more)])
 
     @property
     def _submits_model(self) -> bool:
@@ -170,8 +190,30 @@ class TaskRunner:
         if not task.cancelled():
             task.exception()  # marks the error as seen: it is in the log, and its caller may be gone
 
-    async def _call(self, task: Task, model: Packed | None, position: TaskPosition) -> Outcome:
+    async def _with_local_tensors(self, position: TaskPosition) -> Outcome:
+        """Return the site's state, which gets its local tensors first if it has none: they come from no other site."""
         state = await self._state.at(position)
+        if self.job.local and without_local_tensors(state)[1] is None:
+            state = (await self._call(Task.MODEL, None, self._at_start(position))).state
+        return Outcome(state=state)
+
+    async def _build_apart(self, position: TaskPosition) -> Outcome:
+        """Build the first model with an empty state, and save nothing."""
+        await self._state.at(position)  # which fails a strict job if the site has lost its state
+        call = Call(Task.MODEL, self.site, position.workflow, self._at_start(position).round)
+        return await self._gate.run(call, self._run)
+
+    def _at_start(self, position: TaskPosition) -> TaskPosition:
+        """Where the first model is built, so that its `ctx.seed` does not depend on when the site joins."""
+        return position._replace(round=self.job.plans[position.workflow].start_round)
+
+    async def _call(
+        self, task: Task, model: Packed | None, position: TaskPosition, stand_in: LocalTensors | None = None
+    ) -> Outcome:
+        if task in (Task.MODEL, Task.FINISH):
+            state = await self._state.at(position)
+        else:
+            state = (await self._with_local_tensors(position)).state
         self._repeats.enter(position.workflow, position.view, position.line)
         repeats_training = self._repeats.is_ahead
         if task is Task.TRAIN and self._reuse:
@@ -182,11 +224,14 @@ class TaskRunner:
             workflow=position.workflow,
             round=position.round,
             model=model,
-            state=state,
+            state=state if stand_in is None else with_local_tensors(without_local_tensors(state)[0], stand_in),
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
         )
         outcome = await self._gate.run(call, self._run)
+        if stand_in is not None:
+            _, latest = without_local_tensors(state)
+            outcome = outcome._replace(state=with_local_tensors(without_local_tensors(outcome.state)[0], latest))
         if task is not Task.FINISH:  # after which nothing reads the state
             await self._state.save(outcome.state)
         return outcome
@@ -219,7 +264,7 @@ class TaskRunner:
         return outcome
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
-        await self._state.at(position)  # which sets its digest
+        await self._with_local_tensors(position)  # which sets the state's digest
         given = SnapshotFile(b"", [model])
         digest = await self.offload(given.digest) if model.layout.nbytes >= LARGE else given.digest()
         return TrainingInputs(position.workflow, self._state.digest, digest)

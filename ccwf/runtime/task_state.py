@@ -11,7 +11,7 @@ from ..errors import Error
 from ..execution.loaded_job import LoadedJob
 from ..protocol.events import Warned
 from ..protocol.messages import StateSaved
-from ..storage.recovery_files import Point, RecoveryFiles
+from ..storage.recovery_files import STATE, Point, RecoveryFiles
 from ..tensors.average import Offload
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.value_codec import NO_STATE
@@ -87,14 +87,16 @@ class TaskState:
         if saved is not None and (found is None or found < (saved.view, saved.round)):
             workflow = self._job.workflows[position.workflow]
             instead = "an empty one" if found is None else "an older one"
+            holds = " (with its local tensors)" if self._job.local else ""
             if not workflow.controller.min_clients and self._job.attempt == saved.attempt:
                 raise Error(
-                    f"this site's ctx.state of round {saved.round} is missing, as it is when the site was reinstalled, "
-                    f"or it or the server was restored from a backup. Resume the job to go on with {instead}, or first "
-                    f"put {Point(saved.view, saved.round).file_name('state')} back in the site's recovery folder"
+                    f"this site's ctx.state{holds} of round {saved.round} is missing, as it is when the site was "
+                    "reinstalled, or it or the server was restored from a backup. Resume the job to go on with "
+                    f"{instead}, or first put {Point(saved.view, saved.round).file_name(STATE)} back in the site's "
+                    "recovery folder"
                 )
             message = (
-                f"its ctx.state was missing and it went on with {instead}, "
+                f"its ctx.state{holds} was missing and it went on with {instead}, "
                 "so the model may differ from that of an undisturbed job"
             )
             self._emit(Warned(self._site, workflow.name, position.round, message))

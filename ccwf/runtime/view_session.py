@@ -3,18 +3,21 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from ..errors import Error, listing, shareable
 from ..protocol.events import MAX_WARNING, Warned
-from ..protocol.messages import View
+from ..protocol.messages import CheckpointRef, View
 from ..protocol.results import BEST, LAST
+from ..storage.local_tensor_files import read_local_tensors
+from ..storage.recovery_files import Point
 from ..tensors.average import RefusedUpdate
 from ..tensors.layout import Layout
-from ..tensors.model import Model, model_of
+from ..tensors.local_tensors import LocalTensors
+from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed, inherit
 from ..workflow.client_controller import Topic
 from ..workflow.context import derive_seed
@@ -66,6 +69,8 @@ class ViewSession:
         self._round = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self._layout: Layout | None = None  # of the latest model that was built, trained on or committed here
         self._averaged_since_commit = False
+        # With local tensors, a straggler's score of a round must not overtake its training while that fetches a model.
+        self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
         """The rounds that were not committed yet when the view began."""
 
@@ -134,7 +139,8 @@ class ViewSession:
         return model_of(first)
 
     async def best_model(self) -> Model | None:
-        return await self._result_model(BEST)
+        best = await self._result_model(BEST)
+        return model_of(source_of(best), is_best=True) if best is not None and self._tasks.job.local else best
 
     async def _result_model(self, name: str) -> Model | None:
         checkpoint = self._view.results.get(name)
@@ -146,7 +152,8 @@ class ViewSession:
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
         position = self._enter_round(round)
-        start = await self._load(model)
+        async with self._task_order:
+            start = await self._load(model)
         with self._tracker.doing("code", "training"):
             trained, score = await self._tasks.train(start, position)
         if score.refused is not None and not self._tolerant:
@@ -157,9 +164,28 @@ class ViewSession:
         position = self._enter_round(round)
         if "evaluate" not in (self._tasks.offered or ()):
             return None
-        scored = await self._messenger.load(model)
+        async with self._task_order:
+            scored = await self._messenger.load(model)
+        best = self._view.results.get(BEST) if isinstance(model, Model) and model._is_best else None
         with self._tracker.doing("code", "evaluating"):
-            return await self._tasks.evaluate(scored, position)
+            local = None if best is None else await self.local_tensors_at(best)
+            return await self._tasks.evaluate(scored, position, local)
+
+    async def prepare_local_tensors(self) -> None:
+        """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""
+        with self._tracker.doing("code", "building the model"):
+            await self._tasks.prepare_local_tensors(self._position())
+
+    async def local_tensors_at(self, commit: CheckpointRef) -> LocalTensors:
+        """This site's local tensors as they were when the commit's model was scored."""
+        point = Point(commit.view, commit.round)
+        tasks = self._tasks
+        if local := await tasks.offload(read_local_tensors, tasks.directory, point, self._view.line):
+            return local
+        first = await tasks.first_local_tensors(self._position())
+        message = f"it has no local tensors from round {commit.round}, so that round's model has their first values"
+        self._emit_warning(message, self._site)
+        return first
 
     # Closing a round.
 
@@ -242,6 +268,9 @@ class ViewSession:
     def _enter_round(self, round: int) -> TaskPosition:
         """Make `round` the current round, and return the position of a task in it."""
         self._round = int(round)
+        return self._position()
+
+    def _position(self) -> TaskPosition:
         view = self._view
         return TaskPosition(
             workflow=view.workflow,

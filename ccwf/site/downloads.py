@@ -8,7 +8,7 @@ from ..protocol.messages import CheckpointRef
 from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..storage.model_copies import checkpoint_path, folder_to_read
 from ..storage.model_download import ModelSender
-from ..storage.receipts import model_path, read_receipt
+from ..storage.receipts import download_path, read_receipt
 from ..trust.certificates import Identity, Signer
 from .job_records import SiteJobRecords
 from .unwritten_models import UnwrittenModels
@@ -41,7 +41,8 @@ class Downloads:
         def describe_file() -> tuple[int, str]:
             folder = folder_to_read(directory, request.which, request.checkpoint)
             receipt = read_receipt(folder, request.which)  # a model of release 0.1.0 has none
-            return model_path(folder, request.which).stat().st_size, f"sha256:{receipt.sha256}" if receipt else ""
+            size = download_path(folder, request.which).stat().st_size
+            return size, f"sha256:{receipt.sha256}" if receipt else ""
 
         return FilePiece(self._models.read(directory, request, admin), describe_file)
 

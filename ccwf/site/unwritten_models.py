@@ -122,7 +122,8 @@ class UnwrittenModels:
             checkpoint, plan = await self._find(order, kept, folder / FETCHED)
             if not (plan.keepers if only_copy else self._site in plan.keepers):
                 raise refusal
-            await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which)
+            owner = copies.ModelOwner(self._site, directory)
+            await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which, owner)
         finally:
             (folder / FETCHED).unlink(missing_ok=True)
         if order.layout:

@@ -14,7 +14,15 @@ from ..workflow.value_codec import unpack_body
 from .receipts import keyed
 
 
-class CheckpointContents(Struct, frozen=True, array_like=True):
+class LocalNote(Struct, frozen=True):
+    """What a checkpoint says of the tensors that `weights.local` has kept out of it. It has none of their values."""
+
+    patterns: tuple[str, ...]
+    line: dict[int, int]
+    """The last round that was committed in each earlier view, by which a site finds its own values for this commit."""
+
+
+class CheckpointContents(Struct, frozen=True, array_like=True, omit_defaults=True):
     """The body of a checkpoint's file: all of the checkpoint but the bytes of its models."""
 
     workflow: Annotated[int, Meta(ge=0)]
@@ -22,6 +30,7 @@ class CheckpointContents(Struct, frozen=True, array_like=True):
     """The committed model and state, as `value_codec.to_bytes` gives them."""
     key: bytes = b""
     """The random key of its digests. It is empty in a checkpoint of 0.1.0, whose plain checksum the server has."""
+    local: LocalNote | None = None
 
     def encoded(self) -> bytes:
         return encode(self)

@@ -14,21 +14,25 @@ from .receipts import model_path, receipt_path
 SITES = "sites"  # within a job's folder: the folders of its simulated sites
 
 
-def write_copy(order: Order, name: str, checkpoint: CheckpointRef, server: Path, sites: Path, home: Path) -> Path:
+def write_copy(
+    order: Order, name: str, checkpoint: CheckpointRef, server: Path, sites: Path, home: Path, site: str | None = None
+) -> Path:
     """Write that commit's model as a copy within `home`, and return the copy's folder.
 
-    `server` is the server's folder of the job, and `sites` holds a folder for each site.
+    `server` is the server's folder of the job, and `sites` holds a folder for each site. The copy has the local
+    tensors of `site`, if the job has any.
     """
     from .model_writing import write_from_checkpoint
 
     folder = model_copies.make_copy_folder(home, name, checkpoint)
     if model_copies.holds(folder, name, checkpoint):
         return folder
+    owner = None if site is None else model_copies.ModelOwner(site, sites / site)
     faults = []
     for holder in checkpoint.holders:
         path = model_copies.checkpoint_path(server if holder == SERVER else sites / holder, checkpoint)
         try:
-            write_from_checkpoint(path, checkpoint, order, folder, name)
+            write_from_checkpoint(path, checkpoint, order, folder, name, owner)
             return folder
         except Error as error:
             faults.append(str(error))

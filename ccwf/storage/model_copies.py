@@ -8,14 +8,22 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ..disk import put_in_place
+from ..disk import move_aside, put_in_place
 from ..errors import Error
 from ..protocol.messages import CheckpointRef
-from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of
+from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of, shared_path
 from .recovery_files import RECOVERY, Point
 
 MIN_COPIES_KEPT = 4  # for one job; more if the results of two downloads at a time need more
+
+
+class ModelOwner(NamedTuple):
+    """The site for which a copy is made, and its folder of the job, in which its local tensors are."""
+
+    site: str
+    directory: Path
 
 
 def checkpoint_path(directory: Path, commit: CheckpointRef) -> Path:
@@ -53,17 +61,19 @@ def holds(folder: Path, name: str, commit: CheckpointRef) -> bool:
     with suppress(Error, OSError):
         receipt = read_receipt(folder, name)
         if receipt is not None and (receipt.view, receipt.round) == (commit.view, commit.round):
-            return sha256_of(model_path(folder, name)) == receipt.sha256
+            if receipt.shared_only and sha256_of(shared_path(folder, name)) != receipt.sha256:
+                return False
+            return receipt.model_sha256 is None or sha256_of(model_path(folder, name)) == receipt.model_sha256
     return False
 
 
 def set_aside_earlier_model(directory: Path, name: str, workflow: int) -> None:
     """Rename the result's file, unless that workflow wrote it: to `last.before-workflow-2.safetensors` for index 1."""
-    path = model_path(directory, name)
-    if path.exists():
-        receipt = read_receipt(directory, name)
-        if receipt is None or receipt.workflow != workflow:
-            path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
+    for path in (model_path(directory, name), shared_path(directory, name)):
+        if path.exists():
+            receipt = read_receipt(directory, name)
+            if receipt is None or receipt.workflow != workflow:
+                path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
 
 
 def install(copy: Path, directory: Path, name: str) -> None:
@@ -75,7 +85,10 @@ def install(copy: Path, directory: Path, name: str) -> None:
         return
     keep_changed_model(directory, name)
     set_aside_earlier_model(directory, name, new.workflow)
+    if new.model_sha256 is None and model_path(directory, name).exists():  # which no whole model replaces
+        move_aside(model_path(directory, name), "earlier")
     models = [file for file in (copy / "models").rglob("*") if file.is_file()]  # an integration's files among them
+    models.sort(key=lambda file: file != shared_path(copy, name))
     for file in [*models, receipt_path(copy, name)]:
         target = directory / file.relative_to(copy)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec import structs
+
 from ..codec import decode, decode_message, encode
 from ..errors import Error, ProtocolError
 from ..protocol.messages import CheckpointRef
@@ -15,7 +17,7 @@ from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
 from ..trust.sealing import Keyring, Lane, ProcessPair, StaleFrame
 from .model_copies import checkpoint_path, folder_to_read
-from .receipts import Receipt, model_path, read_receipt
+from .receipts import Receipt, download_path, read_receipt
 
 WINDOW = 8  # pieces that a reader has asked for at a time
 
@@ -38,13 +40,13 @@ class ModelSender:
 
     def receipt(self, directory: Path, request: OpenModel, admin: Signer) -> SealedPiece:
         receipt = read_receipt(folder_to_read(directory, request.which, request.checkpoint), request.which)
-        data = encode(receipt)
+        data = encode(receipt and structs.replace(receipt, whole_sha256=None))
         return self._seal(request, admin, (f"{request.which} receipt", 0, len(data)), data)
 
     def read(self, directory: Path, request: ReadModel | ReadCheckpoint, reader: Signer) -> SealedPiece:
         if isinstance(request, ReadModel):
             subject: str = request.which
-            path = model_path(folder_to_read(directory, subject, request.checkpoint), subject)
+            path = download_path(folder_to_read(directory, subject, request.checkpoint), subject)
         else:
             subject = checkpoint_subject(request.checkpoint)
             path = checkpoint_path(directory, request.checkpoint)

@@ -34,10 +34,20 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     sha256: str
+    """Of the file that all result sites have alike, and that a download gives."""
     key: bytes
     workflow: int
     view: int
     round: int
+    shared_only: bool = False
+    """Whether the job has `weights.local`, so that `sha256` is that of the file at `shared_path`."""
+    whole_sha256: str | None = None
+    """In such a job, that of the site's whole model, if it has one. This never leaves the site."""
+
+    @property
+    def model_sha256(self) -> str | None:
+        """The hash of the file at `model_path`."""
+        return self.whole_sha256 if self.shared_only else self.sha256
 
     @property
     def digest(self) -> str:
@@ -48,6 +58,19 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 def model_path(directory: Path, name: str) -> Path:
     """The file of the result `name`, in a site's folder of a job or in a folder that is laid out like one."""
     return directory / "models" / f"{name}.safetensors"
+
+
+def shared_path(directory: Path, name: str) -> Path:
+    """In a job with `weights.local`, the result's shared tensors alone. It is written before the whole model."""
+    return directory / "models" / f"{name}.shared.safetensors"
+
+
+def download_path(directory: Path, name: str) -> Path:
+    """The result's file that may leave the site. Either of two signs shows that the one at `model_path` may not."""
+    shared = shared_path(directory, name)
+    if shared.exists() or ((receipt := read_receipt(directory, name)) is not None and receipt.shared_only):
+        return shared
+    return model_path(directory, name)
 
 
 def receipt_path(directory: Path, name: str) -> Path:
@@ -83,6 +106,6 @@ def keep_changed_model(directory: Path, name: str) -> None:
         if path.stat().st_mtime_ns < receipt_path(directory, name).stat().st_mtime_ns:
             return
         receipt = read_receipt(directory, name)
-        if receipt is not None and sha256_of(path) != receipt.sha256:
+        if receipt is not None and sha256_of(path) != receipt.model_sha256:
             others = (path.with_suffix(f".changed-{number}.safetensors") for number in itertools.count(1))
             path.rename(next(other for other in others if not other.exists()))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..tensors.snapshot_file import SnapshotFile
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
+STATE = "state"  # the kind of the files that hold `ctx.state`, and the site's local tensors
 
 
 class Point(NamedTuple):
@@ -40,9 +41,7 @@ class RecoveryFiles:
             return
         for path in directory.glob(f".{kind}-*.partial"):  # of a process that was killed as it wrote
             path.unlink(missing_ok=True)
-        for path in directory.glob(f"{kind}-*"):
-            if found := re.fullmatch(rf"{kind}-v(\d+)-r(\d+)", path.name):
-                self._points.add(Point(int(found[1]), int(found[2])))
+        self._points.update(points_in(directory, kind))
 
     def __bool__(self) -> bool:
         return bool(self._points)
@@ -62,7 +61,7 @@ class RecoveryFiles:
     def latest(self, line: Mapping[int, int]) -> Point | None:
         """The latest point that belongs to committed work. `line` maps each view to its last committed round."""
         with self._lock:
-            return max((point for point in self._points if point.round <= line.get(point.view, -1)), default=None)
+            return latest_of(self._points, line)
 
     def release(self, now: Point, keep: Collection[Point | None]) -> list[Path]:
         """Drop the points up to `now` that are not in `keep`, and return their files for the caller to `delete`.
@@ -76,6 +75,21 @@ class RecoveryFiles:
 
     def path(self, point: Point) -> Path:
         return self._directory / point.file_name(self._kind)
+
+
+def points_in(directory: Path, kind: str) -> list[Point]:
+    """The points for which a recovery folder has a file of that kind."""
+    names = (re.fullmatch(rf"{kind}-v(\d+)-r(\d+)", path.name) for path in directory.glob(f"{kind}-*"))
+    return [Point(int(found[1]), int(found[2])) for found in names if found]
+
+
+def latest_of(points: Iterable[Point], line: Mapping[int, int]) -> Point | None:
+    return max((point for point in points if point.round <= line.get(point.view, -1)), default=None)
+
+
+def line_up_to(commit: Point, line: Mapping[int, int]) -> dict[int, int]:
+    """The line of committed work as it was when `commit` was the latest."""
+    return {view: round for view, round in line.items() if view < commit.view} | {commit.view: commit.round}
 
 
 def delete(paths: Iterable[Path]) -> None:

@@ -9,10 +9,12 @@ from .packed import Source, Weights, pack
 class Model:
     """A model's weights, which never change. A model from a peer stays at that peer until its values are needed."""
 
-    __slots__ = ("_source",)
+    __slots__ = ("_is_best", "_source")
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self._source: Source = pack(weights)
+        # Whether a site scores it with the local tensors that it had at the job's `best` round, and not its latest.
+        self._is_best = False
 
     async def weights(self) -> Weights:
         """A copy of the values, for the caller to keep or change."""
@@ -23,9 +25,10 @@ class Model:
         return f"<Model of {len(layout.tensors)} tensors, {layout.nbytes} bytes>"
 
 
-def model_of(source: Source) -> Model:
+def model_of(source: Source, *, is_best: bool = False) -> Model:
     model = Model.__new__(Model)
     model._source = source
+    model._is_best = is_best
     return model
 
 

@@ -30,7 +30,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Metadata(_Versioned):
+class _Metadata(_Versioned, omit_defaults=True):
     """What a model is besides its tensors, as JSON under `METADATA_KEY`."""
 
     job: str
@@ -41,6 +41,8 @@ class _Metadata(_Versioned):
     loose_ties: list[str]
     buffers: list[str]
     extra_state: dict[str, bytes]
+    lacks: tuple[str, ...] = ()
+    site: str = ""
 
 
 def write_model(model: Packed, path: Path, origin: Origin = Origin()) -> str:  # noqa: B008
@@ -59,6 +61,8 @@ def write_model(model: Packed, path: Path, origin: Origin = Origin()) -> str:  #
         loose_ties=[tensor.name for tensor in tensors if tensor.loose_tie],
         buffers=[tensor.name for tensor in tensors if tensor.buffer],
         extra_state={tensor.name: tensor.extra_state for tensor in tensors if tensor.extra_state},
+        lacks=origin.lacks,
+        site=origin.site,
     )
     # The library needs contiguous arrays, as these views are.
     arrays = {name: view for name, view in model.views().items() if name not in metadata.extra_state}
@@ -82,6 +86,18 @@ def write_model(model: Packed, path: Path, origin: Origin = Origin()) -> str:  #
 def read_model(path: Path, suffix: str = "") -> Weights:
     """A model file as a dict in the model's order, in which tied tensors are one array."""
     return read_entries(path, suffix).values()
+
+
+def patterns_lacked_by(path: Path) -> tuple[str, ...]:
+    """The job's `weights.local` if this file of ccwf's holds only the shared tensors, and else nothing."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as stored:
+            metadata = _metadata(path, stored.metadata() or {})
+    except (OSError, ValueError, SafetensorError) as error:
+        raise Error(f"cannot read the model file {path}: {error}") from None
+    return metadata.lacks if metadata else ()
 
 
 def read_entries(path: Path, suffix: str = "", warn: Callable[[str], None] = lambda message: None) -> Entries:

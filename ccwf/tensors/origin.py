@@ -9,3 +9,7 @@ class Origin(NamedTuple):
     job: str = ""
     round: int | None = None
     bundle: str = ""
+    lacks: tuple[str, ...] = ()
+    """The patterns of `weights.local`, if this is only the shared part of a model."""
+    site: str = ""
+    """The site whose local tensors the model holds, if it holds any."""

@@ -42,7 +42,7 @@ class _Flattener(Flattener):
                 pass
             case Model():
                 self.models.append(source_of(value))
-                return ["model", len(self.models) - 1]
+                return ["best model" if value._is_best else "model", len(self.models) - 1]
             case Score():
                 self.scores.append((path.removeprefix(self.name), value))
                 return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
@@ -63,6 +63,8 @@ class _Builder(Builder):
         match node:
             case ["model", int(index)]:
                 return model_of(self.models[index])
+            case ["best model", int(index)]:
+                return model_of(self.models[index], is_best=True)
             case ["score", fields]:
                 return msgspec.convert(fields, Score)
             case ["update", ["model", int(index)], ["score", fields]]:

@@ -178,4 +178,4 @@ def test_a_function_is_given_them_in_every_task_and_the_job_says_so():
     outcome = run_job(Swarm(num_rounds=2), model=lambda ctx: {"shared": np.zeros(1), "own": np.ones(1)}, train=train)
     assert given == [1] * 6
     [message] = [warning["message"] for warning in outcome.warnings if "'own'" in warning["message"]]
-    assert message.endswith("To train them at a site, keep them in ctx.state")
+    assert message.endswith("To train them at each site, see weights.local")

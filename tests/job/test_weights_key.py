@@ -14,7 +14,8 @@ def test_buffers_are_patterns(job):
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        ("{local: [head]}", "weights.local is not supported"),
+        ('{local: [head, "**"]}', "weights.local has '[*][*]', which matches every tensor"),
+        ("{local: {a: b}}", "weights.local"),
         ("{bufers: [a]}", "weights has no key 'bufers'"),
         ("{buffers: {a: b}}", "weights.buffers"),
         ("init.pt", "weights must be a mapping"),

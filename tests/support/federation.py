@@ -313,7 +313,16 @@ class Federation:
 
 
 def run_job(
-    *controllers, sites=SITES, model=zeros, train=add_rank, evaluate=None, job_seed=0, params=(), story=None, **options
+    *controllers,
+    sites=SITES,
+    model=zeros,
+    train=add_rank,
+    evaluate=None,
+    job_seed=0,
+    params=(),
+    local=(),
+    story=None,
+    **options,
 ):
     """`story` is an async function that is given the `Federation` while the job runs."""
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
@@ -326,6 +335,7 @@ def run_job(
         model=f"{MODULE}:model",
         executor=FunctionExecutor(module=MODULE),
         params=dict(params),
+        local=tuple(local),
         workflows=tuple(
             Workflow(f"{use}{i}" if use in uses[:i] else use, use, controllers[i]) for i, use in enumerate(uses)
         ),

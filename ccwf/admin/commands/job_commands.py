@@ -1,7 +1,8 @@
 """The commands that submit, list, end and download jobs."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 
 from ...console.commands import command, folders
 from ...console.text import printable
-from ...errors import Error
+from ...errors import Error, listing
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
 from ...report.paths import FILE_NAME, REPORT_NAME
@@ -130,6 +131,8 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
+    if patterns := _kept_at_sites(models.values()):
+        lines.append(f"These hold only the shared tensors: weights.local keeps {listing(patterns)} at each site.")
     if result.status != Status.COMPLETED and models:
         rounds = " and ".join(f"the {which} model is of round {result.models[which]['round']}" for which in models)
         lines.append(f"The job is {result.status}: {rounds}.")
@@ -163,3 +166,12 @@ def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:
 def _if_simulated(simulated: bool) -> dict[str, Any]:
     """What an answer in JSON has in addition if its job is simulated."""
     return {"simulated": True} if simulated else {}
+
+
+def _kept_at_sites(files: Iterable[str]) -> list[str]:
+    """The quoted patterns of the tensors that these downloaded models lack."""
+    from ...tensors.model_files import patterns_lacked_by  # late, since it imports NumPy
+
+    with suppress(Error):  # whoever reads such a file is told what is wrong with it
+        return list(dict.fromkeys(repr(pattern) for file in files for pattern in patterns_lacked_by(Path(file))))
+    return []

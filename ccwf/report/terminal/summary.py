@@ -11,6 +11,8 @@ from ...console.tables import aligned, width_of
 from ...console.text import label, printable
 from ...protocol.events import Status
 from ...protocol.results import MODELS
+from ...storage.local_copies import SITES
+from ...storage.receipts import model_path, shared_path
 from ...workflow.records import Round, Score
 from ..paths import FILE_NAME, REPORT_NAME
 from ..recorded_result import RecordedResult, model_files
@@ -151,11 +153,20 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
         yield ["Report:", _short(report)]
     for name in MODELS:
         if paths := model_files(result, name):
-            yield [f"{name.title()} model:", _short(paths[0])]
+            yield from _model_places(name, paths[0])
     if (sites := result.directory / "sites").is_dir():
         yield ["Site logs:", _short(sites / ((result.error or {}).get("site") or "*") / "log.jsonl")]
     if (server := result.directory / "server" / "log.jsonl").is_file():
         yield ["Server log:", _short(server)]
+
+
+def _model_places(name: str, path: Path) -> Iterator[list[str]]:
+    """A simulated site that has a file of the shared tensors has its own whole model beside it."""
+    home = path.parents[1]
+    if path == shared_path(home, name) and home.parent.name == SITES:
+        yield [f"{name.title()} models:", _short(model_path(home.with_name("*"), name))]
+    else:
+        yield [f"{name.title()} model:", _short(path)]
 
 
 def _short(path: Path) -> str:

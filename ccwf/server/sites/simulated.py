@@ -19,7 +19,7 @@ from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
 from ...storage.local_copies import SITES
 from ...storage.model_download import ModelSender
-from ...storage.receipts import model_path
+from ...storage.receipts import download_path, model_path
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
 from ...trust.certificates import Identity, Signer
@@ -150,8 +150,8 @@ class SimulatedSites:
                 continue
             if checkpoint is not None:
                 await self._models.rescue(job.order, name, checkpoint)
-            elif (written := model_path(self._folder(job.order, file.sites[0]), name)).exists():
-                target = model_path(self._directory_of(job.order.job), name)
+            elif (written := download_path(self._folder(job.order, file.sites[0]), name)).exists():
+                target = model_path(self._directory_of(job.order.job), name).with_name(written.name)
                 target.parent.mkdir(exist_ok=True)
                 written.replace(target)
 
