@@ -33,7 +33,7 @@ LONG = "x" * 2 * MAX_NOTE
 
 @pytest.fixture
 def checks():
-    job = SimpleNamespace(workflows=[SimpleNamespace(name="swarm")])
+    job = SimpleNamespace(workflows=[SimpleNamespace(name="swarm")], local=("own.*",))
     return AnswerChecks(job, "north", share_logs=False, confined=True)
 
 
