@@ -5,40 +5,45 @@ that they are ignored.
 """
 
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
 
 from ..config.names import RESERVED, label_fault, name_fault
-from ..config.section import Section, read_tree
+from ..config.section import Section, is_empty
 from ..config.tree import Findings, Node
 from ..errors import ConfigError, suggest
 from ..trust.certificates import Signer
 from .addresses import is_host, is_wildcard, join, websocket_fault
+from .foreign_keys import IGNORED_TYPES, note_builders, without_ignored
+from .includes import read_with_includes
 from .keys import PublicKeys, read_request
 
 MAX_VALID_DAYS = 3650
 _ROLES = ("project_admin", "org_admin", "lead", "member")
 _Port = Annotated[int, Meta(ge=1, le=65535)]
+_DEFAULT_PORT = 8002
 _PROJECT = {
     "name": str,
     "participants": Node,
     "valid_days": Annotated[int, Meta(ge=1, le=MAX_VALID_DAYS)],
-    **dict.fromkeys(("api_version", "description", "builders"), Node),
+    **dict.fromkeys(("api_version", "description"), Node),
 }
 _COMMON = {"name": str, "type": str, "org": str, "request": str}
 _ADDRESS = {"host": str, "port": _Port, "default_host": str, "fed_learn_port": _Port}
 _TYPES: dict[str, dict[str, Any]] = {
-    "server": {**_COMMON, **_ADDRESS, "url": str, "admin_port": Node, "host_names": Node},
-    "site": _COMMON,
-    "admin": {**_COMMON, "role": Literal[_ROLES]},
+    "server": {**_COMMON, **_ADDRESS, "url": str},
+    "site": {**_COMMON, "connect_to": Node},
+    "admin": {**_COMMON, "connect_to": Node, "role": Literal[_ROLES]},
 }
-_IGNORED = {
-    "builders": "every kit has the same layout",
-    "admin_port": "admins use the same port as sites",
-    "host_names": "the server is known by its key, under any host name",
+_CONNECT_TO = {"name": str, "host": str, "port": Annotated[int, Meta(ge=0, le=65535)]}  # port 0 is the server's
+# Keys that cannot be ignored, since the project would then lack participants or a site its rules.
+_REFUSED = {
+    "edge": "ccwf makes no tree of relays and devices. List each site under 'participants:'.",
+    "policy": "A site's owner writes its policy, in the kit's settings.yaml.",
 }
 # The names that each type of participant may not have. A policy gives `submitter` and `any` a meaning of their own.
 _RESERVED = {"server": ("ca",), "site": RESERVED, "admin": ("server", "ca", "submitter", "any")}
@@ -50,6 +55,17 @@ class Participant:
 
     signer: Signer
     request: PublicKeys | None
+    connect_to: str | None
+    """The host:port at which this site or admin reaches the server, if that is not where the others do."""
+
+
+class _Server(NamedTuple):
+    """The server's entry of project.yml, as far as the other entries depend on it."""
+
+    name: str
+    host: str
+    port: int
+    url: str | None
 
 
 @dataclass(frozen=True)
@@ -70,51 +86,67 @@ class Project:
 def read_project(path: Path) -> Project:
     """Read project.yml. Raises one ConfigError that lists all of its faults."""
     findings = Findings()
-    top = _section(read_tree(path, findings), _PROJECT, "a project", findings)
+    root = read_with_includes(path, findings)
+    foreign = isinstance(root.value, dict) and "api_version" in root.value  # which other tools require
+    top = _section(root, _PROJECT, "a project", findings, foreign=foreign)
     if "name" not in top.nodes:
         top.fault("name", "a project needs a 'name:'.")
     elif "name" in top.values and (fault := label_fault(top.values["name"])):
         top.fault("name", f"the project's name {fault}")
     listed = top.nodes["participants"].value if "participants" in top.nodes else None
+    entries = [
+        (kind, _section(node, _TYPES[kind], f"a participant of type {kind}", findings, foreign=foreign))
+        for kind, node in _with_kits(listed if isinstance(listed, list) else [], findings)
+    ]
+    servers = [entry for kind, entry in entries if kind == "server"]
+    if not isinstance(listed, list):
+        top.fault("participants", "a project needs 'participants:', a list of entries like '- {name: a, type: site}'.")
+    elif len(servers) != 1:
+        top.fault("participants", f"a project needs exactly one participant of type server, not {len(servers)}.")
+    server = _server(servers[0]) if servers else _Server("", "localhost", _DEFAULT_PORT, None)
+    note_builders(root, join(server.host, server.port), findings)
+
     participants: list[Participant] = []
-    server_addresses = []
-    url = None
     names = set()
-    for node in listed if isinstance(listed, list) else ():
-        if (kind := _kind(node, findings)) is None:
-            continue
-        entry = _section(node, _TYPES[kind], f"a participant of type {kind}", findings)
+    for kind, entry in entries:
         signer = _signer(entry, kind)
         if signer.name and signer.name.lower() in names:
             entry.fault("name", f"the name {signer.name!r} is taken. Names must differ by more than case.")
         names.add(signer.name.lower())
-        participants.append(Participant(signer, _request(entry, path.parent, signer.name)))
-        if kind == "server":
-            server_addresses.append(_address(entry, signer.name))
-            url = _url(entry)
-    if not isinstance(listed, list):
-        top.fault("participants", "a project needs 'participants:', a list of entries like '- {name: a, type: site}'.")
-    elif (count := len(server_addresses)) != 1:
-        top.fault("participants", f"a project needs exactly one participant of type server, not {count}.")
+        request = _request(entry, path.parent, signer.name)
+        participants.append(Participant(signer, request, _own_address(entry, kind, server, findings)))
     findings.raise_faults()
     return Project(
         name=top.values["name"],
-        server=server_addresses[0],
-        url=url,
+        server=join(server.host, server.port),
+        url=server.url,
         participants=tuple(participants),
         valid_days=top.values.get("valid_days", 730),
-        notes=tuple(findings.notes),
+        notes=tuple(dict.fromkeys(findings.notes)),
     )
 
 
-def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings) -> Section:
-    section = Section(node, hints, owner, findings)
+def _section(node: Node, hints: dict[str, Any], owner: str, findings: Findings, *, foreign: bool = False) -> Section:
+    known = without_ignored(node, [*hints, *_REFUSED], findings, lenient=foreign)
+    section = Section(known, hints, owner, findings, _REFUSED)
     for key in section.values.keys() & {"name", "org"}:  # these are compared, and an accent has two encodings
         section.values[key] = unicodedata.normalize("NFC", section.values[key])
-    for key, entry in section.nodes.items():
-        if key in _IGNORED:
-            findings.note(entry, f"{key} is ignored: {_IGNORED[key]}.")
     return section
+
+
+def _with_kits(listed: list[Node], findings: Findings) -> Iterator[tuple[str, Node]]:
+    """Yield each participant that gets a kit, with its type. Each of the others gets a note or a fault."""
+    typed = [(kind, node) for node in listed if (kind := _kind(node, findings))]
+    has_overseer = any(kind == "overseer" for kind, _ in typed)  # which switches to a second server if the first fails
+    has_server = False
+    for kind, node in typed:
+        if kind in IGNORED_TYPES:
+            findings.note(node, f"this {kind} gets no kit: {IGNORED_TYPES[kind]}.")
+        elif kind == "server" and has_server and has_overseer:
+            findings.note(node, "this second server gets no kit: none stands by. Jobs go on when the first is back.")
+        else:
+            has_server |= kind == "server"
+            yield kind, node
 
 
 def _kind(node: Node, findings: Findings) -> str | None:
@@ -123,8 +155,8 @@ def _kind(node: Node, findings: Findings) -> str | None:
         findings.fault(node, "each participant needs 'type:', as in '- {name: a, type: site}'.")
         return None
     kind = "site" if node.value["type"].value == "client" else node.value["type"].value
-    if kind not in _TYPES:
-        advice = suggest(kind, [*_TYPES, "client"]) if kind != "overseer" else " Remove it: one server is all it takes."
+    if kind not in _TYPES and kind not in IGNORED_TYPES:
+        advice = suggest(kind, [*_TYPES, "client"])
         findings.fault(node.value["type"], f"the type {kind!r:.60} is not one of {', '.join(_TYPES)}.{advice}")
         return None
     return kind
@@ -155,25 +187,46 @@ def _request(entry: Section, folder: Path, name: str) -> PublicKeys | None:
         return None
 
 
-def _url(entry: Section) -> str | None:
-    url: str | None = entry.values.get("url")
-    if url is not None and (fault := websocket_fault(url)):
-        entry.fault("url", f"the server's 'url:' {fault}")
-    return url
-
-
-def _address(entry: Section, name: str) -> str:
-    """Return the server's host:port. The host defaults to the server's name."""
+def _server(entry: Section) -> _Server:
+    """The server's name and addresses. The host defaults to its name."""
 
     def either(key: str, alias: str, default: Any) -> Any:
         if key in entry.nodes and alias in entry.nodes:
             entry.fault(alias, f"{alias} is another name for {key}. Give only one of them.")
         return entry.values.get(key, entry.values.get(alias, default))
 
+    name = entry.values.get("name", "")
     host = either("host", "default_host", name or "localhost")
     if not is_host(host) or is_wildcard(host):
         advice = "a name or an IP address that the sites can dial, with the port under 'port:'"
         if "://" in host:
             advice += " and a wss:// address under 'url:'"
         entry.fault("host", f"the server's 'host:' must be {advice}, not {host!r:.80}.")
-    return join(host, either("port", "fed_learn_port", 8002))
+    url = entry.values.get("url")
+    if url is not None and (fault := websocket_fault(url)):
+        entry.fault("url", f"the server's 'url:' {fault}")
+    return _Server(name, host, either("port", "fed_learn_port", _DEFAULT_PORT), url)
+
+
+def _own_address(entry: Section, kind: str, server: _Server, findings: Findings) -> str | None:
+    """The host:port that `connect_to` gives a site or an admin, or None if it dials what the others do."""
+    node = entry.nodes.get("connect_to")
+    if node is None or is_empty(node):
+        return None
+    mapping = node if isinstance(node.value, dict) else Node({"host": node}, node.source, node.line)
+    target = _section(mapping, _CONNECT_TO, "connect_to", findings)
+    if target.values.get("name", server.name) != server.name:
+        findings.note(node, "connect_to is ignored: it names another than the server, which every site dials itself.")
+        return None
+    host = target.values.get("host", server.host)
+    if not is_host(host) or is_wildcard(host):
+        example = "connect_to: {host: inner.example.org, port: 8002}"
+        target.fault(
+            "host", f"connect_to must give a name or an IP address to dial, as in {example}, not {host!r:.80}."
+        )
+    port = target.values.get("port") or server.port
+    if kind == "admin" and port != server.port:
+        findings.note(
+            node, f"the port {port} must lead to the server's {server.port}: admins have no port of their own."
+        )
+    return join(host, port)

@@ -149,13 +149,13 @@ def _write_public_files(
 ) -> Iterator[str]:
     """Write each kit.json and the server's roster, and yield a line to print for each kit."""
     server_key = next(change.keys.curve for change in changes if change.signer.kind == "server")
-    for change in changes:
+    for change, participant in zip(changes, project.participants, strict=True):
         entry = ca.entries[change.signer.name]
-        url = None if change.signer.kind == "server" else project.url
+        url = None if change.signer.kind == "server" or participant.connect_to else project.url
         public = KitFile(
             format=FORMAT if url is None else FORMAT_WITH_URL,
             project=project.name,
-            server=url or project.server,
+            server=participant.connect_to or url or project.server,
             server_key=server_key,
             curve=entry.curve,
             certificate=entry.certificate,

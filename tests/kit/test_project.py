@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from ccwf import ConfigError
 from ccwf.kit.project import read_project
+from ccwf.kit.provision import provision
 
 NVFLARE = """\
 api_version: 3
@@ -32,6 +35,91 @@ def test_nvflares_project_file_is_read_with_a_note_on_what_is_ignored(tmp_path):
     assert read_project(path).server == "10.0.0.5:9002"
 
 
+def read(tmp_path, *changes):
+    text = NVFLARE
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new, 1)
+    (tmp_path / "project.yml").write_text(text)
+    return read_project(tmp_path / "project.yml")
+
+
+@pytest.mark.parametrize(
+    ("connect_to", "address"),
+    [
+        ("inner.example.org", "inner.example.org:9002"),
+        ("{host: 'fd00::5', port: 7002, connection_security: clear}", "[fd00::5]:7002"),
+        ("{name: hub.example.org, port: 7002}", "hub.example.org:7002"),
+        ("{host: inner, port: 0}", "inner:9002"),
+        ("{name: relay-1, host: inner}", "wss://hub.example.org/ccwf"),
+        ("null", "wss://hub.example.org/ccwf"),
+    ],
+)
+def test_a_site_may_reach_the_server_at_an_address_of_its_own(tmp_path, connect_to, address):
+    read(tmp_path, ("org: no}", f"connect_to: {connect_to}}}"), ("admin_port: 9003", "url: wss://hub.example.org/ccwf"))
+    provision(tmp_path / "project.yml", tmp_path / "kits")
+    kits = {path.parent.name: json.loads(path.read_text()) for path in tmp_path.glob("kits/*/kit.json")}
+    assert (kits["007"]["server"], kits["007"]["format"]) == (address, 2 if "wss:" in address else 1)
+    assert kits["admin@example.org"]["server"] == "wss://hub.example.org/ccwf"
+
+
+def test_an_overseer_a_relay_and_a_standby_server_get_no_kit(tmp_path):
+    others = "{name: o, type: overseer, port: 8443}", "{name: r, type: relay}", "{name: spare, type: server}"
+    project = read(tmp_path, ("builders:", "".join(f"  - {entry}\n" for entry in others) + "builders:"))
+    assert [participant.signer.kind for participant in project.participants] == ["server", "site", "admin"]
+    assert (project.server, sum("gets no kit" in note for note in project.notes)) == ("hub.example.org:9002", 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("org: no}", "enable_byoc: true}", "owner approves every job"),
+        ("org: no}", "listening_host: {port: 8100}}", "opens no port"),
+        ("org: no}", "resource: {gpus: 2}}", "no GPUs or memory are reserved"),
+        ("org: no}", "cc_config: site.yml}", "nothing is attested"),
+        ("org: no}", "colour: red}", "'colour' is ignored"),
+        ("description:", "allow_error_sending: true\ndescription:", "only if its owner sets the policy share_logs"),
+        ("description:", "connection_security: clear\ndescription:", "every connection is encrypted"),
+        ("description:", "studies: {lungs: {admins: []}}\ndescription:", "no admin is confined"),
+        ("workspace.WorkspaceBuilder", "he.HEBuilder", "no keys for homomorphic encryption"),
+        ("{template_file", "{agent: {sp_end_point: 'far:1:2'}, a", "the server's address is hub.example.org:9002"),
+        ("role: project_admin", "role: lead, connect_to: {port: 9003}", "must lead to the server's 9002"),
+    ],
+)
+def test_a_key_that_changes_no_kit_gets_a_note(tmp_path, old, new, words):
+    assert any(words in note for note in read(tmp_path, (old, new)).notes)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("org: no}", "requset: a.csr}", "Did you mean 'request'"),
+        ("org: no}", "policy: {code: builtin}}", "owner writes its policy"),
+        ("description:", "edge: {depth: 2}\ndescription:", "no tree of relays"),
+    ],
+)
+def test_nvflares_file_may_have_any_key_but_one_that_was_meant_to_count(tmp_path, old, new, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        read(tmp_path, (old, new))
+
+
+def test_an_include_stands_for_its_files_entries_and_the_later_entry_wins(tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/site.yml").write_text("include: org.yml\nname: loses")
+    (tmp_path / "parts/org.yml").write_text("org: south\ntype: client")
+    (tmp_path / "name.yml").write_text("name: wins")
+    site = "{name: 007, type: client, org: no}", "{org: loses, include: parts/site.yml, name: b}"
+    project = read(tmp_path, site, ("builders:", "include: [name.yml]\nbuilders:"))
+    assert (project.name, project.participants[1].signer) == ("wins", ("site", "b", "south", ""))
+
+
+def test_includes_that_multiply_are_refused(tmp_path):
+    for level in range(5):
+        (tmp_path / f"{level}.yml").write_text(f"include: [{f'{level + 1}.yml, ' * 9}]" if level < 4 else "a: b")
+    with pytest.raises(ConfigError, match="more than 1,000 includes"):
+        read(tmp_path, ("builders:", "include: 0.yml\nbuilders:"))
+
+
 def test_an_org_is_the_same_however_its_accents_are_encoded(hearts):
     hearts.edit("north", '"Zu\\u0308rich"')
     assert read_project(hearts.file).participants[1].signer.org == "Z\xfcrich"
@@ -44,7 +132,14 @@ def test_an_org_is_the_same_however_its_accents_are_encoded(hearts):
         ("name: hearts", "name: hearts\nvalid_day: 3", ":2: .*'valid_days'"),
         ("participants:", "participant:", "needs 'participants:'"),
         ("b, type: site", "b, type: server", "exactly one .* not 2"),
-        ("b, type: site", "b, type: overseer", ":5: the type 'overseer'"),
+        ("b, type: site", "b, type: clinet", ":5: the type 'clinet'"),
+        ("name: b,", "name: b, colour: red,", "no key 'colour'"),
+        ("name: b,", "name: b, connect_to: 'inner:8002',", ":5: connect_to must give a name or an IP address"),
+        ("name: b,", "name: b, connect_to: [inner],", ":5: host must be text"),
+        ("name: b,", "name: b, connect_to: {prot: 1},", "Did you mean 'port'"),
+        ("name: b,", "name: b, include: b.yml,", ":5: cannot include 'b.yml': there is no such file"),
+        ("name: b,", "name: b, include: {a: b},", "include must name a file"),
+        ("name: b,", "name: b, include: project.yml,", "a file includes itself"),
         ("b, type: site", "b", "needs 'type:'"),
         ("name: b,", "", "needs a 'name:'"),
         ("name: b,", "name: A,", "is taken"),

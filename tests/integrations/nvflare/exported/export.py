@@ -107,10 +107,12 @@ server_controlled(
 server_controlled(  # NVFlare takes the sites as they connected, and NPTrainer's sum is the same in any order
     "cyclic-model-controller", NPTrainer(delta=0.1), NPFileModelPersistor(), Cyclic(num_rounds=ROUNDS)
 )
+fedopt = FedOpt(source_model=Net(hidden=8), num_clients=SITES, num_rounds=5)
+fedopt.device = "cpu"  # the exporter fails on the torch.device that the controller makes of it
 server_controlled(  # its default optimizer has momentum, and its default schedule turns after 3 rounds
     "fedopt-controller-eval",
     *torch_script(params_transfer_type="DIFF"),
-    FedOpt(source_model=Net(hidden=8), num_clients=SITES, num_rounds=5),
+    fedopt,
     CrossSiteEval(),
 )
 FedOptRecipe(
