@@ -127,10 +127,13 @@ class _Parser:
     def appended(self, names: list[str], value: Node) -> Node:
         """The value of `key += value`. As in pyhocon, lists and texts are joined, and any other value replaces."""
         earlier = self.node(f"?{'.'.join(names)}", REFERENCE)
-        if value.tag == "str":
-            return self.node([earlier, self.node(f" {value.value}", "str")], JOINED)
-        if isinstance(value.value, list) and value.tag != JOINED:
+        parts = value.value if value.tag == JOINED and isinstance(value.value, list) else [value]
+        if any(part.tag == REFERENCE or isinstance(part.value, dict) for part in parts):
+            return value
+        if isinstance(parts[0].value, list):
             return self.node([earlier, value], JOINED)
+        if value.tag in ("str", JOINED):
+            return self.node([earlier, self.node(" ", "str"), value], JOINED)
         return value
 
     def value(self, keys: Keys) -> Node:
@@ -141,6 +144,8 @@ class _Parser:
             parts.append(part)
         if parts and parts[-1].tag == SPACE:
             parts.pop()
+        if not parts and keys[-1] != "[]" and self.take(r"(?=[,}]|\Z)"):
+            return self.node("", "str")  # pyhocon takes a key with no value for an empty text
         if not parts:
             self.refuse("a value")
         if len(parts) > 1:
@@ -165,7 +170,7 @@ class _Parser:
             while not self.ends(r"\]"):
                 items += filter(self.is_item, [self.value((*keys, "[]"))])
             return node
-        if match := self.take(r'"""([\s\S]*?"*)"""'):
+        if match := self.take(r'"""([\s\S]*?"*)"""[^\S\n]*'):  # pyhocon drops the blank after it
             return self.node(match[1], "str")
         if match := self.take(_QUOTED):
             return self.node(self.unquote(match[0]), "str")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import pairwise
 
 from ....config.tree import Findings, Node
 from ....config.typed_values import free_scalar
@@ -109,7 +110,9 @@ class Substitutions:
             new = self._resolve(value[1], keys, old, depth)
             return merge(old, new) if new else old
         elif isinstance(value, list):
-            value = [item for part in value if (item := self._resolve(part, keys, earlier, depth))]
+            items = [self._resolve(part, keys, earlier, depth) for part in value]
+            # A `${?path}` that does not exist goes, and as in pyhocon so does the blank after it.
+            value = [item for before, item in pairwise([node, *items]) if item and (before or item.tag != SPACE)]
             if node.tag == JOINED:
                 return _join(node, value)
         return Node(value, node.source, node.line, node.tag)
@@ -117,7 +120,7 @@ class Substitutions:
     def _follow(self, node: Node, keys: Keys, earlier: Node | None, depth: int) -> Node | None:
         """The resolved value that a reference names."""
         name = str(node.value).removeprefix("?")
-        path = tuple(name.split("."))
+        path = tuple(key.strip('"') for key in re.findall(r'"[^"]*"|[^.]+', name)) or (name,)
         found = earlier if path == keys else self.root
         known: dict[str, Node] = {}  # the entries among which the last key was sought
         for number, key in enumerate(path if path != keys else ()):
