@@ -10,7 +10,7 @@ import msgspec
 import ccwf
 
 NOBODY = "@none"
-SCORES_AT_ONCE = 16  # so many scores fit into a message, even with the most and the longest metrics
+SCORES_AT_ONCE = 3  # so many scores fit into a message, even with the most metrics and the largest histograms
 MAX_MATRIX = 400 * 2**20  # bytes of scores. It leaves room in a commit for the names of the sites and models
 Offer = dict[str, "ccwf.Model | str"]  # each model by name, or why it does not exist
 
@@ -34,12 +34,14 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
             offer["last"] = await self.starting_model()
             if best := await self.best_model():
                 offer["best"] = best
-        await self.send(evaluators, "models", offer)
+        owners = [site for site in self.sites if site in evaluatees or site == global_model_site]
+        if self.site in owners:
+            await self.send(evaluators, "models", offer)
 
         # Every evaluator scores each model, and accepts a name only from the site that may offer it.
         if self.site in evaluators:
             offers: Offer = {}
-            for owner in self.sites:
+            for owner in owners:
                 own = (owner, "last", "best") if owner == global_model_site else (owner,)
                 offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in own}
             names = [name for name in (*evaluatees, "last", "best") if name in offers]

@@ -81,6 +81,10 @@ class FedAvg(Aggregating):
             if not scores:  # the job has no `evaluate`, so there is no need to ask again
                 scorers = []
 
+            # A site adds up the histograms of any AUC, since the server must not see them.
+            contributors = await grid.pool(contributors)
+            scores = await grid.pool(scores)
+
             record = ccwf.Round(contributors=contributors, scores=scores, aggregator="server")
             record = ranking.rank(round, record, sampled=sampled and not scores)
             saved = {"standing": ranking.state, "strategy": strategy_state, "panel": panel}

@@ -25,6 +25,8 @@ class Vote(NamedTuple):
 
     value: float
     weight: float
+    own: float | None = None
+    """Where every `value` is the pooled AUC: the site's own AUC, which is NaN if it has one class."""
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Standing:
     """The sites that scored the best round. `values` and `weights` are in their order."""
     values: tuple[float, ...] = ()
     weights: tuple[float, ...] = ()
+    own: tuple[float, ...] = ()
+    """For a pooled AUC, each site's own."""
     stale: int = 0
     """The rounds since the best one that count towards `patience`."""
     ranked: int = -1
@@ -52,7 +56,8 @@ class Standing:
         """The best round's votes, by site."""
         if self.value is not None and not self.values:  # a checkpoint of release 0.1.0 holds only the mean
             return dict.fromkeys(self.sites, Vote(self.value, 1))
-        return dict(zip(self.sites, map(Vote, self.values, self.weights), strict=True))
+        own = self.own or [None] * len(self.sites)
+        return dict(zip(self.sites, map(Vote, self.values, self.weights, own), strict=True))
 
 
 class Ranking:
@@ -144,17 +149,27 @@ class Ranking:
         standing.sites = tuple(votes)
         standing.values = tuple(vote.value for vote in votes.values())
         standing.weights = tuple(vote.weight for vote in votes.values())
+        standing.own = tuple(vote.own for vote in votes.values() if vote.own is not None)
         standing.stale = 0
-        settings = self._settings
-        by_examples = settings.weigh_scores_by_examples and not settings.score_weights
-        value = None if by_examples else standing.value
-        return replace(record, best=self._metric, best_mode=settings.direction(), best_value=value)
+        value = None if self._ranks_by_overall_value else standing.value
+        if value is not None and self._kind(record.scores) == "sum":
+            value *= math.fsum(standing.weights)
+        return replace(record, best=self._metric, best_mode=self._settings.direction(), best_value=value)
+
+    @property
+    def _ranks_by_overall_value(self) -> bool:
+        """Whether rounds are ranked by the value in their `metrics`, and not with weights of the job's own."""
+        return self._settings.weigh_scores_by_examples and not self._settings.score_weights
+
+    def _kind(self, scores: Mapping[str, ccwf.Score]) -> str | None:
+        """How the key_metric is pooled: as a "sum", a "mean" or an "auc". None for a plain number."""
+        parts = (score.pooled.get(self._metric) for score in scores.values() if score.examples)
+        return next((part.kind for part in parts if part), None)
 
     def _reported_values(self, scores: Mapping[str, ccwf.Score], heard_all: bool) -> dict[str, Vote]:
         """The key_metric at each site that has any weight, finite or not."""
         if not self._metric:
             return {}
-        settings = self._settings
         scored = {site: score for site, score in scores.items() if score.examples}
         lacking = [site for site, score in scored.items() if self._metric not in score.metrics]
         if len(lacking) < len(scored):
@@ -166,14 +181,27 @@ class Ranking:
                 self._warn(
                     f"it did not report the key_metric {self._metric!r}, so the other sites' scores decide", site
                 )
-        reported = {}
-        for site, score in scored.items():
-            weight = (settings.score_weights or {}).get(site, 1)
-            if settings.weigh_scores_by_examples:
-                weight *= score.examples - score.rounded_up_by
-            if weight and self._metric in score.metrics:
-                reported[site] = Vote(score.metrics[self._metric], weight)
-        return reported
+        return self._votes({site: score for site, score in scored.items() if self._metric in score.metrics})
+
+    def _votes(self, scores: Mapping[str, ccwf.Score]) -> dict[str, Vote]:
+        """The vote of each site that has any weight. Their weighted mean ranks the round."""
+        settings = self._settings
+        pooled_auc = None
+        if self._ranks_by_overall_value and self._kind(scores) == "auc":
+            pooled_auc = ccwf.Round(scores=dict(scores)).metrics[self._metric]
+        votes = {}
+        for site, score in scores.items():
+            value = score.metrics[self._metric]
+            part = score.pooled.get(self._metric)
+            count = part.count if part else score.examples - score.rounded_up_by
+            weight = (settings.score_weights or {}).get(site, 1) * (count if settings.weigh_scores_by_examples else 1)
+            if not weight or not count:
+                continue
+            if part and pooled_auc is not None:
+                votes[site] = Vote(pooled_auc, weight, own=value)
+            else:
+                votes[site] = Vote(value, weight)
+        return votes
 
     def _note_unreported(self, others: list[str], heard_all: bool) -> None:
         """Count a round that was scored without the key_metric. If no site has ever reported it, assume a typo."""
@@ -207,14 +235,21 @@ def _gain(new: Mapping[str, Vote], old: Mapping[str, Vote]) -> float:
     """How much higher the `new` round scored than the `old` one.
 
     Some sites' data is harder than others'. So if the two rounds were scored by different sets of sites, only the
-    sites that scored both are compared.
+    sites that scored both are compared. A pooled AUC cannot be taken apart, so their own AUCs stand in for it then.
     """
-    if new.keys() == old.keys() or new.keys().isdisjoint(old):
+    changes = [Vote(_own(vote) - _own(old[site]), vote.weight) for site, vote in new.items() if site in old]
+    changes = [change for change in changes if not math.isnan(change.value)]
+    if new.keys() == old.keys() or not changes:
         return _mean(new.values()) - _mean(old.values())
-    return _mean([Vote(vote.value - old[site].value, vote.weight) for site, vote in new.items() if site in old])
+    return _mean(changes)
+
+
+def _own(vote: Vote) -> float:
+    return vote.value if vote.own is None else vote.own
 
 
 def _mean(votes: Collection[Vote]) -> float:
+    values = [vote.value for vote in votes]
     total = math.fsum(vote.weight for vote in votes)
     mean = math.fsum(vote.value * (vote.weight / total) for vote in votes)
-    return min(max(mean, min(votes).value), max(votes).value)  # so that rounding cannot break a tie of equal values
+    return min(max(mean, min(values)), max(values))  # so that rounding cannot break a tie of equal values

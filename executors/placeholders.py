@@ -13,7 +13,8 @@ import ccwf
 
 BUILT_IN = ("site", "data", "workdir", "job_id")
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
-_ALL_PARAMS = re.compile(r"""\bctx\.params\b(?!\[['"]|\.get\(['"])""")  # a use of them other than by a quoted name
+# A use of the params other than by a quoted name.
+_ALL_PARAMS = re.compile(r"""(\bctx\.params\b|\bjob_params['"]\])(?!\[['"]|\.get\(['"])""")
 
 
 def split(line: str) -> list[str]:
@@ -41,6 +42,12 @@ def unused(line: str, params: Mapping[str, Any], folder: Path) -> list[str]:
             return []
         names = [name for name in names if f'"{name}"' not in source and f"'{name}'" not in source]
     return names
+
+
+def placed_params(line: str, params: Mapping[str, Any]) -> str:
+    """The values that `params` give the placeholders of `line`, as text by which two workflows' can be compared."""
+    values = dict(_flat(params))
+    return repr([values.get(match[2]) for match in _PLACEHOLDER.finditer(line) if match[2] not in (None, *BUILT_IN)])
 
 
 def expand(line: str, ctx: ccwf.Context) -> list[str]:

@@ -56,6 +56,7 @@ class ScriptBase(ccwf.Executor):
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self._script: Continuity | None = None
+        self._checked_params: set[str] = set()
 
     @property
     def _launch_once(self) -> bool:
@@ -91,8 +92,6 @@ class ScriptBase(ccwf.Executor):
 
     def load(self, ctx: ccwf.Context) -> set[str]:
         from ccwf.client.messages import Setting
-        from ccwf.execution.scripts.continuity import Continuity
-        from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
         from ccwf.job.integration import integrations
 
         folder = Path.cwd()
@@ -123,18 +122,38 @@ class ScriptBase(ccwf.Executor):
                 counts_repeated_examples=self._counts_repeated_examples,
             )
             self._warn_of_unused_params(folder, ctx)
-            host = self._make_host(home, setting, ctx)
-            left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
-            key = f"script for {' '.join(self.tasks)}"  # an integration may run a script for each task
-            self._script = Continuity(host, key, left_out)
+            self._script = self._make_script(setting, ctx)
         return self.offers(folder)
+
+    def _make_script(self, setting: Setting, ctx: ccwf.Context) -> Continuity:
+        """The script, with the command line that the params of `ctx` give it."""
+        from ccwf.execution.scripts.continuity import Continuity
+        from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
+
+        host = self._make_host(Path(setting.folder) / self.directory, setting, ctx)
+        left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
+        key = f"script for {' '.join(self.tasks)}"  # an integration may run a script for each task
+        return Continuity(host, key, left_out, self._placed_params(ctx))
+
+    def _placed_params(self, ctx: ccwf.Context) -> str:
+        return placeholders.placed_params(getattr(self, self._line_argument), ctx.params)
 
     def execute(self, task: str, weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
         from ccwf.client.messages import ScriptTask
 
         assert self._script is not None
+        setting = self._script.host.setting
+        self._warn_of_unused_params(Path(setting.folder), ctx)
+        # A workflow's own params may change the command line. Only the run that trained can submit its model, though.
+        is_for_the_last_run = task == "submit_model" and setting.launch_once
+        if self._placed_params(ctx) != self._script.placed_params and not is_for_the_last_run:
+            earlier = self._script
+            self._script = None
+            earlier.make_way()
+            self._script = self._make_script(setting, ctx)
         name = (TASK_NAMES | self.task_names)[task]
-        return self._script.execute(ScriptTask(task, name, ctx.round, ctx.total_rounds), weights, ctx)
+        script_task = ScriptTask(task, name, ctx.round, ctx.total_rounds, workflow=ctx.workflow, params=ctx.params)
+        return self._script.execute(script_task, weights, ctx)
 
     def release(self) -> None:
         if self._script is not None:
@@ -156,9 +175,11 @@ class ScriptBase(ccwf.Executor):
         return imports_in((path.read_bytes() for path in folder.rglob("*.py") if path.is_file()), "torch")
 
     def _warn_of_unused_params(self, folder: Path, ctx: ccwf.Context) -> None:
-        if not self._params_are_for_script:
+        unchecked = {name: value for name, value in ctx.params.items() if name not in self._checked_params}
+        if not self._params_are_for_script or not unchecked:
             return
-        for name in placeholders.unused(getattr(self, self._line_argument), ctx.params, folder):
+        self._checked_params.update(unchecked)
+        for name in placeholders.unused(getattr(self, self._line_argument), unchecked, folder):
             ctx._warn(f"the param {name!r} does not reach the script. Pass it as {{{name}}} in {self._line_argument}.")
 
     def _settle(self, task: str, ctx: ccwf.Context, left_out: Sequence[str] | None) -> None:

@@ -1,6 +1,6 @@
 """What passes between a script and its executor, whether they share a process or not."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from ..tables.shapes import TableShape
 from ..tables.site import SiteTables
 from ..tensors.packed import Weights
 from ..tensors.snapshot_file import SnapshotFile
+from ..workflow.pooling.parts import Part
 
 
 class Setting(Struct, frozen=True):
@@ -51,6 +52,9 @@ class ScriptTask(Struct, frozen=True):
     """The tensors that the script leaves out of its updates. Only the first model of each run has them."""
     restores_itself: bool = False
     """Whether the first model lacks them too, since the script has kept its own values."""
+    workflow: str = ""
+    params: dict[str, Any] = {}
+    """The job's params, with the workflow's own laid over them."""
 
 
 class ScriptAnswer(Struct, frozen=True):
@@ -64,6 +68,8 @@ class ScriptAnswer(Struct, frozen=True):
     """Whether the script will hand over its state, when it next asks for a task or ends."""
     takes_whole_models: bool
     """Whether a patched trainer looks after the tensors that the updates leave out."""
+    pooled: dict[str, Part] = {}
+    """The parts of those `metrics` that are a `Sum`, `Mean` or `AUC`."""
 
 
 class ExecutorLink(Protocol):

@@ -41,6 +41,8 @@ class MetaKey:
     CURRENT_ROUND = "current_round"
     TOTAL_ROUNDS = "total_rounds"
     JOB_ID = "job_id"
+    WORKFLOW = "workflow"
+    JOB_PARAMS = "job_params"
     SITE_NAME = "site_name"
     SUBMIT_MODEL_NAME = "submit_model_name"
     VALIDATE_TYPE = "validate_type"

@@ -11,6 +11,7 @@ from ..tensors.entries import named_values
 from ..tensors.extra_state import is_extra_state
 from ..tensors.packed import Weights, to_torch
 from ..workflow.metrics import as_number, as_step, flatten
+from ..workflow.pooling.parts import separated
 from ..workflow.value_codec import NO_STATE, freeze, thaw
 from . import first_values
 from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
@@ -115,6 +116,7 @@ class ScriptSession:
             weights = self._link.take()
             meta: dict[str, Any] = {MetaKey.SITE_NAME: self.setting.site, MetaKey.JOB_ID: self.setting.job_id}
             meta |= {MetaKey.CURRENT_ROUND: task.round, MetaKey.TOTAL_ROUNDS: task.total_rounds}
+            meta |= {MetaKey.WORKFLOW: task.workflow, MetaKey.JOB_PARAMS: task.params}
             if task.kind == "submit_model":
                 meta[MetaKey.SUBMIT_MODEL_NAME] = ModelName.BEST_MODEL
             params = self._params(task, weights) if weights else None
@@ -130,10 +132,12 @@ class ScriptSession:
             raise Error("send() has no task to answer. Call receive() before each send()")
         task = self.task()
         weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
-        metrics = self._numbers(model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}, "metric")
+        given = model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}
+        metrics, pooled = separated(self._numbers(given, "metric"))
         answer = ScriptAnswer(
             steps=_steps(model.meta),
             metrics=metrics,
+            pooled=pooled,
             difference=model.params_type == ParamsType.DIFF,
             uses_state=self._state is not None,
             takes_whole_models=self.takes_whole_models,
@@ -157,7 +161,7 @@ class ScriptSession:
         if step is not None and whole_step is None:
             self.warn("a step that is not a whole number is not recorded with its value")
         if numbers := self._numbers(values, "logged value"):
-            link.log(numbers, whole_step)
+            link.log({name: float(number) for name, number in numbers.items()}, whole_step)
 
     def warn(self, message: str) -> None:
         if self.leads and message not in self._warned:

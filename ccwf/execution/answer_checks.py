@@ -16,6 +16,8 @@ from ..tensors.entries import matcher
 from ..tensors.local_tensors import without_local_tensors
 from ..tensors.packed import Packed
 from ..workflow.metrics import MAX_METRICS, MAX_NAME
+from ..workflow.pooling.histograms import Histogram
+from ..workflow.pooling.parts import MAX_HISTOGRAM_BYTES
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE
 from .calls import Call, Outcome, Task
@@ -83,11 +85,24 @@ class AnswerChecks:
 def _checked_score(call: Call, score: Score) -> Score:
     _require(len(score.metrics) <= MAX_METRICS, "too many metrics")
     _require(all(len(name) <= MAX_NAME for name in score.metrics), "a metric with too long a name")
+    _check_parts(score)
     _require(score.seconds.keys() <= {Task.TRAIN.value}, "a time that is not that of training")
     tensors = call.model.layout.offsets if call.model else {}
     are_tensors = len(score.omitted) <= len(tensors) and all(name in tensors for name in score.omitted)
     _require(are_tensors, "names of tensors that the model does not have")
     return score if score.refused is None else replace(score, refused=score.refused[:MAX_TEXT])
+
+
+def _check_parts(score: Score) -> None:
+    parts = score.pooled.values()
+    _require(score.pooled.keys() <= score.metrics.keys(), "a part of a metric that it does not report")
+    _require(sum(len(part.histogram) for part in parts) <= MAX_HISTOGRAM_BYTES, "too large histograms")
+    for part in parts:
+        _require(part.ticket is None and part.overall is None, "a metric that claims to be pooled already")
+        _require((part.kind == "auc") == bool(part.histogram), "a metric whose histogram does not fit its kind")
+        if part.histogram:
+            cases = sum(Histogram.from_bytes(part.histogram).class_sizes())
+            _require(cases == part.count, "an AUC whose count is not that of its histogram")
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -77,7 +77,16 @@ def describe_control_message(message: Up, site: str) -> SentEntry:
 
 def own_scores(commit: Commit, site: str) -> list[SentScore]:
     """Return this site's figures in a commit. Those of other sites, which it only passes on, are in their records."""
-    return [SentScore(score.examples, dict(score.metrics), of) for of, score in _scores_of(commit, site)]
+    return [SentScore(score.examples, figures_of(score), of) for of, score in _scores_of(commit, site)]
+
+
+def figures_of(score: Score) -> dict[str, float | None]:
+    """A score's metrics, and the counts that go with them. A workflow's own `Score` may hold NumPy's numbers."""
+    figures: dict[str, float | None] = {str(name): float(value) for name, value in score.metrics.items()}
+    for name, part in score.pooled.items():
+        if part.kind != "sum":
+            figures[f"{name} ({'cases in its histogram' if part.histogram else 'count'})"] = part.count
+    return figures
 
 
 def _scores_of(commit: Commit, site: str) -> Iterator[tuple[str, Score]]:

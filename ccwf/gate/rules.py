@@ -4,15 +4,24 @@
 executor's process: see execution/disclosure.py. The rules about what may *run* are in protocol/policy.py.
 """
 
+from collections.abc import Iterable
+
 from ..errors import Error, NotAuthorized
 from ..protocol.policy import SiteRules
 from ..trust.certificates import Signer
+from ..workflow.records import Score
 
 
 def check_sent_to_server(rules: SiteRules) -> None:
     """Enforce `server_aggregation` on a message for the server that holds arrays, whatever its workflow declares."""
     if not rules.server_aggregation:
         raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
+
+
+def check_scores_for_server(scores: Iterable[Score]) -> None:
+    """No policy lets the server have an AUC's histograms. The sender of a score takes them out, and this makes sure."""
+    if any(part.histogram for score in scores for part in score.pooled.values()):
+        raise Error("the histograms of an AUC never go to the server")
 
 
 def check_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from msgspec import structs
@@ -70,7 +71,7 @@ class TaskGate:
             return Outcome(score=Score(refused=outcome.score.refused), state=outcome.state)
         reason = too_few_examples(self._rules, examples)
         if reason is None:
-            return outcome
+            return outcome._replace(score=self._without_small_groups(call, outcome.score))
         if examples == 0:  # that a site has nobody tells of no person, but metrics that come with it may
             return Outcome(state=outcome.state)
         plan = self._plans[call.workflow]
@@ -79,6 +80,21 @@ class TaskGate:
         elif plan.min_clients:  # a strict job fails with the reason
             self._warn(plan.name, call.round, f"its update was left out: {reason}")
         return Outcome(score=Score(refused=reason), state=outcome.state)
+
+    def _without_small_groups(self, call: Call, score: Score) -> Score:
+        """Leave out each `Mean` whose count is too small, and each `AUC` with too few cases of a class."""
+        kept_back = set()
+        for name, part in score.pooled.items() if self.counts_examples else ():
+            if reason := too_few_examples(self._rules, part.smallest_count()):
+                self._warn(self._plans[call.workflow].name, call.round, f"its metric {name!r} was left out: {reason}")
+                kept_back.add(name)
+        if not kept_back:
+            return score
+        return replace(
+            score,
+            metrics={name: value for name, value in score.metrics.items() if name not in kept_back},
+            pooled={name: part for name, part in score.pooled.items() if name not in kept_back},
+        )
 
     @property
     def counts_examples(self) -> bool:

@@ -42,6 +42,8 @@ class _WorkflowRecord:
         if self.evaluations:
             entry.evaluations = {site: _score_entries(row) for site, row in self.evaluations.scores.items()}
             entry.absent = self.evaluations.absent
+            pooled = {model: _pooled_values(scores) for model, scores in self.evaluations.by_model().items()}
+            entry.pooled = pooled if any(pooled.values()) else UNSET
         return entry
 
 
@@ -152,12 +154,13 @@ def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
         seconds=as_number(event.seconds),
         aggregator=record.aggregator,
         contributors={
-            site: schema.ContributionEntry(score.examples, _numbers(score.metrics), _numbers(score.seconds))
+            site: schema.ContributionEntry(**structs.asdict(_score_entry(score)), seconds=_numbers(score.seconds))
             for site, score in record.contributors.items()
         },
         absent=record.absent,
         scores=_score_entries(record.scores),
         metrics=_numbers(record.metrics),
+        pooled_training=_pooled_values(record.contributors) or UNSET,
     )
 
 
@@ -169,7 +172,19 @@ def _best_entry(rounds: list[events.RoundFinished]) -> schema.BestEntry | None:
 
 
 def _score_entries(scores: Mapping[str, Score]) -> dict[str, schema.ScoreEntry]:
-    return {name: schema.ScoreEntry(score.examples, _numbers(score.metrics)) for name, score in scores.items()}
+    return {name: _score_entry(score) for name, score in scores.items()}
+
+
+def _score_entry(score: Score) -> schema.ScoreEntry:
+    counts = {name: part.count for name, part in score.pooled.items() if part.kind == "mean"}
+    return schema.ScoreEntry(examples=score.examples, metrics=_numbers(score.metrics), counts=counts or UNSET)
+
+
+def _pooled_values(scores: dict[str, Score]) -> dict[str, schema.Number]:
+    """The overall values that a reader cannot get as means by examples."""
+    names = {name for score in scores.values() for name in score.pooled}
+    overall = Round(scores=scores).metrics if names else {}
+    return {name: as_number(value) for name, value in overall.items() if name in names}
 
 
 def _numbers(values: Mapping[str, float]) -> dict[str, schema.Number]:

@@ -90,7 +90,7 @@ class JobResult(RecordedResult):
     def metrics(self) -> list[dict[str, Any]]:
         """Every value that a site reported or logged, as rows that `pandas.DataFrame` takes."""
         rows = [
-            _row(workflow["name"], round, kind, site, model, metric, value, examples=score["examples"])
+            _row(workflow["name"], round, kind, site, model, metric, value, examples=_weight(score, metric))
             for workflow in self.workflows
             for round, kind, site, model, score in _scores(workflow)
             for metric, value in score["metrics"].items()
@@ -140,7 +140,13 @@ def _scores(workflow: dict[str, Any]) -> Iterator[tuple[int | None, str, str, st
         yield from ((None, "evaluation", site, model, score) for model, score in row.items())
 
 
-def _row(*values: object, examples: int | None = None, step: int | None = None) -> dict[str, Any]:
+def _weight(score: dict[str, Any], metric: str) -> float:
+    """A `Mean`'s own count, and for any other metric the score's examples."""
+    weight: float = score.get("counts", {}).get(metric, score["examples"])
+    return weight
+
+
+def _row(*values: object, examples: float | None = None, step: int | None = None) -> dict[str, Any]:
     keys = ("workflow", "round", "kind", "site", "model", "metric", "value")
     return dict(zip(keys, values, strict=True), examples=examples, step=step)
 

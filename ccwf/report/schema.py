@@ -26,21 +26,23 @@ class ResultHeader(Struct):
     format: int
 
 
-class ScoreEntry(Struct):
+class ScoreEntry(Struct, kw_only=True):
     """One site's score of one model."""
 
     examples: int
     metrics: dict[str, Number]
+    counts: dict[str, float] | UnsetType = UNSET
+    """The weight of each metric that is a `Mean`."""
 
 
-class ContributionEntry(ScoreEntry):
+class ContributionEntry(ScoreEntry, kw_only=True):
     """One site's training in a round. `seconds` says how long it spent on `train`, `transfer` and `wait`."""
 
     seconds: dict[str, Number]
 
 
 class RoundEntry(Struct, kw_only=True):
-    """One committed round. `scores` and their means, `metrics`, describe the model that the round produced."""
+    """One committed round. `scores` and their overall values, `metrics`, describe the model that the round produced."""
 
     round: int
     seconds: Number
@@ -49,6 +51,8 @@ class RoundEntry(Struct, kw_only=True):
     absent: dict[str, str]
     scores: dict[str, ScoreEntry]
     metrics: dict[str, Number]
+    pooled_training: dict[str, Number] | UnsetType = UNSET
+    """The overall value of each `Sum`, `Mean` and `AUC` that the contributors reported."""
 
 
 class BestEntry(Struct):
@@ -69,6 +73,8 @@ class WorkflowEntry(Struct):
     best_mode: Literal["max", "min"] | UnsetType | None = UNSET
     evaluations: dict[str, dict[str, ScoreEntry]] | UnsetType = UNSET
     absent: dict[str, str] | UnsetType = UNSET
+    pooled: dict[str, dict[str, Number]] | UnsetType = UNSET
+    """For each evaluated model, the overall value of each `Sum`, `Mean` and `AUC`."""
 
 
 class ModelEntry(Struct):

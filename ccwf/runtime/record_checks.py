@@ -118,19 +118,22 @@ def record_warnings(record: Round | Evaluations) -> Iterator[tuple[str, str]]:
                 yield "it had no examples to train on, and so no weight", site
     for scores in _averaged(record):
         for site, score in scores.items():
-            names = [repr(name) for name, value in score.metrics.items() if not math.isfinite(value)]
+            names = [repr(name) for name in score.metrics if _is_left_out(score, name)]
             if not score.examples:
                 yield "it had no examples to score with, and is left out of the means", site
             elif names:
                 yield f"its {listing(names, 3)} was not finite, and is left out of the mean", site
 
 
+def _is_left_out(score: Score, name: str) -> bool:
+    """Whether a metric's value is not finite, and ought to be. A site may lack a mean's cases, or a class of an AUC."""
+    part = score.pooled.get(name)
+    may_be_undefined = part is not None and (part.kind == "auc" or part.count == 0)
+    return not math.isfinite(score.metrics[name]) and not may_be_undefined
+
+
 def _averaged(record: Round | Evaluations) -> list[Mapping[str, Score]]:
     """Each set of scores, by site, over which a mean is taken."""
     if isinstance(record, Round):
         return [record.scores, record.previous.scores] if record.previous else [record.scores]
-    by_model: dict[str, dict[str, Score]] = {}
-    for site, row in record.scores.items():
-        for model, score in row.items():
-            by_model.setdefault(model, {})[site] = score
-    return list(by_model.values())
+    return list(record.by_model().values())

@@ -28,6 +28,7 @@ from .activity import ActivityTracker
 from .aggregation import aggregate
 from .checkpoints import Checkpoints
 from .messenger import Messenger
+from .pooling import Pooler
 from .record_checks import checked, record_warnings
 from .task_runner import TaskRunner
 from .task_state import TaskPosition
@@ -73,6 +74,7 @@ class ViewSession:
         self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
         """The rounds that were not committed yet when the view began."""
+        self.pooler = Pooler(messenger, plan.starter_among(view.live) or view.live[0], self._emit_warning)
 
     def current_round(self) -> int | None:
         """The round that this site works on: that of its last task, or the one after the last commit."""
@@ -204,6 +206,12 @@ class ViewSession:
         self._averaged_since_commit = True
         return model_of(mean), contributors, None if state is None else model_of(state)
 
+    async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:
+        self.require_live(*scores)
+        if not all(isinstance(score, Score) for score in scores.values()):
+            raise Error("pool takes a dict from sites to their scores")
+        return await self.pooler.pool(scores)
+
     async def commit(self, request: CommitRequest) -> None:
         if not self._checkpoints.may_commit:
             raise Error("a workflow commits in `sub_flow` if it sets aggregates_on_server, and at the sites if not")
@@ -216,6 +224,7 @@ class ViewSession:
             self.require_live(*record.contributors, *record.scores)
             if record.best is not None and (request.model is None or record.best not in record.metrics):
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
+        record = await self.pooler.pool_record(record)
         for message, site in record_warnings(record):
             self._emit_warning(message, site)
         model = None if request.model is None else model_of(await self._load(request.model))

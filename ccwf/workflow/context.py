@@ -115,7 +115,7 @@ class Context:
             raise shareable(TypeError(f"ctx.log takes a whole number as the step of {name!r}"))
         if self._sink is not None:
             for flat_name, number in numbers.items():
-                self._sink(flat_name, number, step)
+                self._sink(flat_name, float(number), step)
 
 
 class _NoCount(int):
@@ -143,7 +143,10 @@ class Result:
     weights: Mapping[str, Any] | None = None
     examples: int = NO_COUNT
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """Numbers, or lists, dicts and small arrays of them, which are recorded as `name/key`."""
+    """Numbers, or lists, dicts and small arrays of them, which are recorded as `name/key`.
+
+    Each is averaged over the sites by `examples`, unless it is a `Sum`, a `Mean` or an `AUC`.
+    """
     difference: bool = False
     """`weights` are to be added to those that the task was given."""
     scores_input: bool = False

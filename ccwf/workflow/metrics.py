@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error, shareable
+from .pooling.parts import Pooled, PooledNumber
 
 MAX_METRICS = 1000  # numbers in one task's metrics, or in one call of `log`
 MAX_ITEMS = 256  # numbers in one list or array. A longer list is likelier to be per patient than per class
@@ -18,7 +19,10 @@ class _Unfit(Exception):
 
 
 def flatten(values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, str]]:
-    """Return the numbers in `values` by their flat names, and the reason for each key that is not wholly in them."""
+    """Return the numbers in `values` by their flat names, and the reason for each key that is not wholly in them.
+
+    Those of a `Sum`, `Mean` or `AUC` are `PooledNumber`s.
+    """
     numbers: dict[str, float] = {}
     faults: dict[str, str] = {}
     # Single numbers come first, so that no list takes the room or the name of a job's key metric.
@@ -68,8 +72,10 @@ def _numbers_in(name: str, value: Any, faults: dict[str, str], key: str, depth: 
     """
     if len(name) > MAX_NAME:
         raise _Unfit(f"gives a name of more than {MAX_NAME} characters")
+    if isinstance(value, Pooled):
+        value = value._numbers
     if not hasattr(value, "to_dict") and (number := as_number(value)) is not None:
-        return [(name.encode(errors="replace").decode(), number)]
+        return [(name.encode(errors="replace").decode(), value if isinstance(value, PooledNumber) else number)]
     if depth >= MAX_DEPTH:
         raise _Unfit(f"is nested more than {MAX_DEPTH} deep")
     parts = _parts(value)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
+
+from .pooling.parts import Part, PooledNumber, overall_value, weighted_mean
 
 if TYPE_CHECKING:
     from ..tensors.model import Model
@@ -30,6 +31,8 @@ class Score:
     """False if the task gave no number of examples, and so counts as 1."""
     rounded_up_by: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """What was added to a script's fractional count to make it `examples`. Its weight is the count that it gave."""
+    pooled: dict[str, Part] = field(default_factory=dict)
+    """What the overall value needs of each metric that is a `Sum`, `Mean` or `AUC`. `metrics` has the site's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,27 +60,28 @@ class Round:
     best_mode: Literal["max", "min"] | None = None
     """Whether that metric is better when it is higher or lower."""
     best_value: float | None = None
-    """The value by which it was chosen, if that is not the mean in `metrics`."""
+    """The value by which it was chosen, if that is not the one in `metrics`."""
     previous: Round | None = None
     """The `scores` and `best` of the round before, if they come from the metrics of this round's training."""
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each metric of `scores`, averaged by examples over the sites that reported a finite value. With none, NaN."""
+        """Each metric of `scores` over the sites that reported a finite value. With none, NaN.
+
+        A plain number is averaged by examples, and a `Sum`, `Mean` or `AUC` is pooled.
+        """
         weighted: dict[str, list[tuple[float, float]]] = {}
+        pooled: dict[str, list[PooledNumber]] = {}
         for score in self.scores.values():
             if score.examples > 0:
                 for name, value in score.metrics.items():
                     weighted.setdefault(name, []).append((score.examples - score.rounded_up_by, value))
-        return {name: _mean(pairs) for name, pairs in weighted.items()}
-
-
-def _mean(pairs: list[tuple[float, float]]) -> float:
-    """The weighted mean of the finite values in (weight, value) pairs. NaN if there are none, or it could overflow."""
-    pairs = [(count, value) for count, value in pairs if math.isfinite(value)]
-    if not pairs or not all(math.isfinite(count * value * len(pairs)) for count, value in pairs):
-        return math.nan
-    return math.fsum(count * value for count, value in pairs) / sum(count for count, _ in pairs)
+                    if name in score.pooled:
+                        pooled.setdefault(name, []).append(PooledNumber(value, score.pooled[name]))
+        return {
+            name: overall_value(pooled[name]) if name in pooled else weighted_mean(pairs)
+            for name, pairs in weighted.items()
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +92,14 @@ class Evaluations:
     """By evaluator, and then by the name of the model."""
     absent: dict[str, str] = field(default_factory=dict)
     """The models that could not be scored, each with the reason."""
+
+    def by_model(self) -> dict[str, dict[str, Score]]:
+        """The same scores by the name of the model, and then by evaluator."""
+        columns: dict[str, dict[str, Score]] = {}
+        for site, row in self.scores.items():
+            for model, score in row.items():
+                columns.setdefault(model, {})[site] = score
+        return columns
 
 
 @dataclass(frozen=True, slots=True)

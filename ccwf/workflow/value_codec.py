@@ -3,7 +3,7 @@
 They are plain values (see `tensors/plain.py`), and the engine's own models, scores and updates.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -35,6 +35,7 @@ class _Flattener(Flattener):
     models: list[Source] = field(default_factory=list)
     scores: list[tuple[str, Score]] = field(default_factory=list)
     has_updates: bool = False
+    as_sent: Callable[[Score], Score] | None = None
 
     def flatten_other(self, value: Any, path: str) -> Any:
         match value:
@@ -44,8 +45,12 @@ class _Flattener(Flattener):
                 self.models.append(source_of(value))
                 return ["best model" if value._is_best else "model", len(self.models) - 1]
             case Score():
-                self.scores.append((path.removeprefix(self.name), value))
-                return ["score", msgspec.to_builtins(value, enc_hook=lambda number: number.item())]
+                sent = value if self.as_sent is None else self.as_sent(value)
+                self.scores.append((path.removeprefix(self.name), sent))
+                return [
+                    "score",
+                    msgspec.to_builtins(sent, builtin_types=[bytes], enc_hook=lambda number: number.item()),
+                ]
             case Update(model, score):
                 # A refused update holds only the model that training started from.
                 self.has_updates |= not (isinstance(score, Score) and score.refused)
@@ -72,13 +77,15 @@ class _Builder(Builder):
         return super().build_other(node)
 
 
-def encode_value(value: object, name: str, exact: bool = False) -> EncodedValue:
+def encode_value(
+    value: object, name: str, exact: bool = False, as_sent: Callable[[Score], Score] | None = None
+) -> EncodedValue:
     """Encode `value`, which errors call `name`, as a body and the models that go with it.
 
     Its arrays are copied into one last model, so that they travel as bulk, whatever their size. With `exact`, whatever
-    would come back as another type is refused.
+    would come back as another type is refused. `as_sent` gives what is encoded in the place of each score.
     """
-    flattener = _Flattener(name, exact)
+    flattener = _Flattener(name, exact, as_sent=as_sent)
     tree = flattener.flatten(value, name)
     arrays: list[Source] = [pack_arrays(flattener.arrays)] if flattener.arrays else []
     try:

@@ -21,8 +21,11 @@ from ccwf.tensors.packed import pack
 class JobProcess:
     """`site` is the fixture. Every round is committed, unless `go_back_to` or `restart` says otherwise."""
 
-    def __init__(self, site, code, *, stateless=False, min_clients=0, from_first_release=False, **arguments):
+    def __init__(
+        self, site, code, *, stateless=False, min_clients=0, from_first_release=False, later_params=None, **arguments
+    ):
         self._site = site
+        self._later_params = later_params or {}
         self._make_executor = lambda: site.make(code, **arguments)
         self._stateless = stateless
         self._from_first_release = from_first_release
@@ -50,6 +53,15 @@ class JobProcess:
     def evaluate(self, round, **values):
         return asyncio.run(self._tasks.evaluate(_model(values), self._moment(round))).metrics
 
+    def next_workflow(self, committed):
+        self.go_back_to(committed)
+        self.workflow = 1
+
+    def own_model(self):
+        return {
+            name: array.item() for name, array in asyncio.run(self._tasks.own_model(self._moment(0))).views().items()
+        }
+
     def finish(self):
         assert asyncio.run(self._tasks.finish(self._moment(8)))
 
@@ -76,8 +88,11 @@ class JobProcess:
             seed=0,
             model=None,
             executor=self._make_executor(),
-            params={},
-            workflows=(Workflow("swarm", "swarm", self._swarm), Workflow("cross", "cross", CrossSiteEval())),
+            params=self._site.ctx.params,
+            workflows=(
+                Workflow("swarm", "swarm", self._swarm),
+                Workflow("cross", "cross", CrossSiteEval(), self._later_params),
+            ),
             stateless=self._stateless,
             attempt=self._attempt,
             from_first_release=self._from_first_release,

@@ -22,6 +22,10 @@ _REMEDY = (
     "To recover exactly, keep such things in ccwf.client.state. "
     "If it carries nothing from round to round, say so: 'stateless: true', or the override job.stateless=true"
 )
+_REMEDY_FOR_PARAMS = (
+    "Keep such things in ccwf.client.state, or take those params off the command line and read them in each task, "
+    "from meta['job_params'] of the received model"
+)
 
 
 @dataclass
@@ -38,6 +42,10 @@ class _ScriptRecord:
     """Empty if the script keeps no state. The state itself is kept as bytes and arrays, which need no framework."""
     state_body: bytes = NO_STATE.body
     state_arrays: Weights = field(default_factory=dict)
+    placed_params: str = ""
+    """The values of the params on its command line."""
+    replaced_since_training: bool = False
+    """Whether the run that trained has made way for one with other params."""
 
 
 class Continuity:
@@ -47,8 +55,10 @@ class Continuity:
     the script's state, or warns, or fails the job. After each task it updates the record.
     """
 
-    def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors) -> None:
+    def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors, placed_params: str) -> None:
         self.host = host
+        self.placed_params = placed_params
+        """The values of the params on the script's command line. A workflow with others needs another run of it."""
         self._key = key
         self._left_out = left_out
         self._state_digest = b""  # of the state that the host has
@@ -71,6 +81,8 @@ class Continuity:
         host.settle()
         record = self._record(ctx)
         record.attempt = ctx._recovery.attempt
+        record.replaced_since_training = kind != "train" and self._was_replaced(record)
+        record.placed_params = self.placed_params
         if kind == "train":
             record.trained = self._has_variables = True
         if host.ends_after_each_task is not None:
@@ -93,6 +105,15 @@ class Continuity:
                 "so what follows the script's loop may not have run."
             )
         self.host.close()
+
+    def make_way(self) -> None:
+        """Let the script end as after its last task, since a workflow needs it with another command line."""
+        if not self._has_worked:
+            self.host.dismiss()  # it would go on to save or score a model that it never trained
+        self.host.close()
+
+    def _was_replaced(self, record: _ScriptRecord) -> bool:
+        return record.replaced_since_training or record.placed_params not in ("", self.placed_params)
 
     def _record(self, ctx: Context) -> _ScriptRecord:
         return _ScriptRecord(**ctx.state.get(self._key, {}))
@@ -118,6 +139,9 @@ class Continuity:
             if trains_again and self.host.run.tasks:
                 self._start_afresh()  # none of its training counts, so nothing is lost
             return
+        if not self._has_variables and self._was_replaced(record):
+            self._check_replaced_run(task, record, ctx)
+            return
         if not self._has_variables:
             what = _STARTS_AGAIN
             resumed = recovery.attempt > record.attempt
@@ -131,6 +155,19 @@ class Continuity:
             raise Error(f"{fact}. Resume the job to go on all the same. {_REMEDY}")
         ctx._warn(f"{fact}. {_REMEDY}.")
         self._has_variables = True
+
+    def _check_replaced_run(self, task: ScriptTask, record: _ScriptRecord, ctx: Context) -> None:
+        """Stop the job or warn, if a run that was started for a workflow's params needs what an earlier one had.
+
+        That happens alike in every run of the job, so it is no reason to stop a strict job, unless a score is wrong.
+        """
+        fact = f"{self.host.title} was started again, since a workflow's params change its command line"
+        if task.kind == "train":
+            ctx._warn(f"{fact}, and trains on without its variables, such as an optimizer. {_REMEDY_FOR_PARAMS}.")
+        elif task.kind == "submit_model":
+            raise Error(f"{fact}, and no longer has the model that it trained. {_REMEDY_FOR_PARAMS}")
+        elif record.left_out:
+            raise Error(f"{fact}, and has lost the tensors that it leaves out of its updates. {_REMEDY_FOR_PARAMS}")
 
     def _start_afresh(self) -> None:
         self.host.dismiss()

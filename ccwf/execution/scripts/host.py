@@ -12,6 +12,7 @@ from ...tables.shapes import TableShape
 from ...tensors.packed import Weights
 from ...tensors.snapshot_file import SnapshotFile
 from ...workflow.context import NO_COUNT, Context, Result, RoundedUp
+from ...workflow.pooling.parts import joined
 from ...workflow.value_codec import NO_STATE
 
 
@@ -178,7 +179,7 @@ class ScriptHost:
             self._result = Result(
                 weights=weights or None,
                 examples=NO_COUNT if answer.steps is None else RoundedUp(answer.steps),
-                metrics=answer.metrics,
+                metrics=joined(answer.metrics, answer.pooled),
                 difference=answer.difference,
                 scores_input=bool(answer.metrics),
             )

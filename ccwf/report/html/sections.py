@@ -41,7 +41,7 @@ def sections(result: RecordedResult) -> Iterator[str]:
             yield element("p", "This workflow finished no round.")
         yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged)])
         yield from _work(rounds, result.sites) if rounds else ()
-        yield from _evaluation(workflow.get("evaluations", {}))
+        yield from _evaluation(workflow.get("evaluations", {}), workflow.get("pooled", {}))
         yield table("Models that were not scored", ["model", "why"], list(workflow.get("absent", {}).items()), "prose")
     if result.events:
         yield element("h2", "Faults and recoveries")
@@ -70,7 +70,8 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
         sites: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
         overall: dict[str, Series] = defaultdict(list)
         for entry in rounds:
-            for metric, value in weighted(entry[key].values()).items():
+            pooled = entry["metrics"] if key == "scores" else entry.get("pooled_training")
+            for metric, value in weighted(entry[key].values(), pooled).items():
                 overall[metric].append((entry["round"], value))
             for site, score in entry[key].items():
                 for metric, value in score["metrics"].items() if score["examples"] else ():
@@ -171,17 +172,19 @@ def _slowest(entry: Entry) -> str | None:
     return max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None
 
 
-def _evaluation(evaluations: dict[str, Entry]) -> Iterator[str]:
+def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry]) -> Iterator[str]:
     """A heat map of each model's score at each site, for each metric, and a table of the models' means."""
     everyone = dict.fromkeys(model for row in evaluations.values() for model in row)
     common = [model for model in MODELS if model in everyone]
     own = [model for model in everyone if model not in common]
     models = _sample(own, ROWS - len(MODELS)) + common
     sites = _sample(list(evaluations), ROWS - 2)
-    means = {model: weighted(row[model] for row in evaluations.values() if model in row) for model in models}
+    means = {m: weighted((row[m] for row in evaluations.values() if m in row), pooled.get(m)) for m in models}
     cells = {m: [weighted(filter(None, [evaluations[site].get(m)])) for site in sites] for m in models}
     names = list(dict.fromkeys(name for mean in means.values() for name in mean))
     note = "Overall weights all sites by their examples."
+    if pooled:
+        note = "Overall pools each Sum, Mean and AUC, and weights other metrics by the sites' examples."
     if len(models) < len(everyone) or len(sites) < len(evaluations):
         note += f" A sample: {len(models)} of {len(everyone):,} models at {len(sites)} of {len(evaluations):,} sites."
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -78,7 +78,7 @@ def training_row(workflow: dict[str, Any]) -> list[str]:
     rounds = workflow["rounds"]
     best = workflow.get("best")
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
-    if not last and (trained := weighted(rounds[-1]["contributors"].values())):
+    if not last and (trained := weighted(rounds[-1]["contributors"].values(), rounds[-1].get("pooled_training"))):
         last = f"training {metric_list(trained, 2)}"
     return [
         label(workflow["name"]),
@@ -98,7 +98,8 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
     scores = (score for row in evaluations.values() for score in row.values())
     metrics = list(dict.fromkeys(metric for score in scores for metric in score["metrics"]))
     for metric in metrics[:_MATRICES_SHOWN]:
-        yield [f"{name}: {label(metric)} of each model (rows) at each site (columns)", *_matrix(evaluations, metric)]
+        matrix = _matrix(evaluations, workflow.get("pooled", {}), metric)
+        yield [f"{name}: {label(metric)} of each model (rows) at each site (columns)", *matrix]
     if len(metrics) > _MATRICES_SHOWN:
         yield [f"{name}: {FILE_NAME} has {counted(len(metrics) - _MATRICES_SHOWN, 'more metric')}."]
     if evaluations and not metrics:
@@ -107,7 +108,7 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
         yield [f"{name}: models that were not scored:", *_first(absent)]
 
 
-def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
+def _matrix(evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, Any]], metric: str) -> list[str]:
     """The lines of a table of each model's score at each site. Its means cover all sites, even if only some fit."""
     models = list(dict.fromkeys(model for row in evaluations.values() for model in row))
     own = [model for model in models if model not in MODELS]
@@ -116,7 +117,7 @@ def _matrix(evaluations: dict[str, dict[str, Any]], metric: str) -> list[str]:
     rows = [["model", *(label(site, 16) for site in sites), "overall", "site mean"]]
     for model in shown:
         scores = {site: row[model] for site, row in evaluations.items() if _has(row.get(model), metric)}
-        overall = weighted(scores.values())
+        overall = weighted(scores.values(), pooled.get(model))
         site_mean = weighted(score | {"examples": 1} for score in scores.values())
         cells = [number(scores[site]["metrics"][metric]) if site in scores else "-" for site in sites]
         means = [number(mean[metric]) if scores else "-" for mean in (overall, site_mean)]
@@ -135,13 +136,17 @@ def _has(score: dict[str, Any] | None, metric: str) -> bool:
     return score is not None and score["examples"] > 0 and metric in score["metrics"]
 
 
-def weighted(scores: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """The scores' means, weighted by examples. `Round` computes them, so that they agree with a round's metrics."""
+def weighted(scores: Iterable[dict[str, Any]], pooled: Mapping[str, float | None] | None = None) -> dict[str, float]:
+    """The scores' overall values: those that the result gives as `pooled`, and else the means by examples.
+
+    `Round` computes the means, so that they agree with a round's metrics.
+    """
     records = (
         Score(score["examples"], {name: math.nan if v is None else v for name, v in score["metrics"].items()})
         for score in scores
     )
-    return Round(scores={str(index): record for index, record in enumerate(records)}).metrics
+    means = Round(scores={str(index): record for index, record in enumerate(records)}).metrics
+    return means | {name: math.nan if v is None else v for name, v in (pooled or {}).items() if name in means}
 
 
 def _places(result: RecordedResult) -> Iterator[list[str]]:

@@ -1,0 +1,56 @@
+"""The histograms that a site keeps back when it sends a score to the server."""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..errors import Error
+from ..workflow.records import Score
+
+MAX_WITHHELD = 1024  # scores
+
+
+class _Withheld(NamedTuple):
+    """A whole score, and the latest commit that its site knew of when the server got the rest of it."""
+
+    score: Score
+    commit: int
+
+
+class WithheldHistograms:
+    """The scores whose histograms a site has kept from the server in one view, by the tickets that it sent instead.
+
+    The server may have them pooled until it has committed twice more. That covers scores which describe the round
+    before, and the limit frees their memory.
+    """
+
+    def __init__(self) -> None:
+        self._tickets = itertools.count()
+        self._scores: dict[int, _Withheld] = {}
+        self._commits_seen: list[int] = []  # the last two at which a score was kept
+
+    def keep(self, score: Score, latest_commit: int | None) -> Score:
+        """Return the score as the server may have it."""
+        if not any(part.histogram for part in score.pooled.values()):
+            return score
+        commit = -1 if latest_commit is None else latest_commit
+        if commit not in self._commits_seen:
+            self._commits_seen = [*self._commits_seen[-1:], commit]
+            self._scores = {ticket: kept for ticket, kept in self._scores.items() if kept.commit in self._commits_seen}
+        if len(self._scores) == MAX_WITHHELD:
+            del self._scores[next(iter(self._scores))]
+        ticket = next(self._tickets)
+        self._scores[ticket] = _Withheld(score, commit)
+        parts = {
+            name: replace(part, histogram=b"", ticket=ticket) if part.histogram else part
+            for name, part in score.pooled.items()
+        }
+        return replace(score, pooled=parts)
+
+    def look_up(self, ticket: int) -> Score:
+        """The score for the adding site, which gets only its AUCs."""
+        if ticket not in self._scores:
+            raise Error("the histograms of an AUC are gone. Pool or commit scores in the round that gave them")
+        score = self._scores[ticket].score
+        parts = {name: part for name, part in score.pooled.items() if part.histogram}
+        return Score(score.examples, {name: score.metrics[name] for name in parts}, pooled=parts)
