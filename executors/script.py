@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,8 @@ class ScriptExecutor(ScriptBase):
     args: str = ""
 
     _line_argument: ClassVar[str] = "args"
+    _main: Callable[[Path, ccwf.Context], None] | None = None
+    """What an integration runs in place of the file, which then only names the script. It is given the directory."""
 
     def _check_code(self, home: Path) -> Iterable[tuple[str, str]]:
         if is_inside(self.script):
@@ -47,11 +50,12 @@ class ScriptExecutor(ScriptBase):
 
         path = self._path(home)
         argv = [str(path), *placeholders.expand(self.args, ctx)]
-        sys.path.insert(0, str(path.parent))
+        if self._main is None:
+            sys.path.insert(0, str(path.parent))
         if setting.torch:
             with suppress(ImportError):  # the script will say so, with its line
                 import_module("torch")  # this takes seconds, which all sites can now spend side by side
-        return ThreadHost(self.script, setting, ctx, argv)
+        return ThreadHost(self.script, setting, ctx, argv, self._main and functools.partial(self._main, home, ctx))
 
     def _path(self, home: Path) -> Path:
         paths = [home / self.script, home / "custom" / self.script]

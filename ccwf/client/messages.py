@@ -37,6 +37,10 @@ class Setting(Struct, frozen=True):
     """
     counts_repeated_examples: bool = False
     """Whether a patched trainer's weight counts every place in its batches, and so may exceed the site's examples."""
+    train_meta: dict[str, Any] = {}
+    """What an integration adds to the `meta` of each model to train."""
+    integration_details: dict[str, Any] = {}
+    """Plain values for the functions that an integration provides to scripts."""
 
 
 class ScriptTask(Struct, frozen=True):

@@ -117,6 +117,8 @@ class ScriptSession:
             meta: dict[str, Any] = {MetaKey.SITE_NAME: self.setting.site, MetaKey.JOB_ID: self.setting.job_id}
             meta |= {MetaKey.CURRENT_ROUND: task.round, MetaKey.TOTAL_ROUNDS: task.total_rounds}
             meta |= {MetaKey.WORKFLOW: task.workflow, MetaKey.JOB_PARAMS: task.params}
+            if task.kind == "train":
+                meta |= self.setting.train_meta
             if task.kind == "submit_model":
                 meta[MetaKey.SUBMIT_MODEL_NAME] = ModelName.BEST_MODEL
             params = self._params(task, weights) if weights else None
@@ -144,7 +146,7 @@ class ScriptSession:
         )
         if answer.difference and task.kind == "submit_model":
             raise Error(f"the answer to {task.name} must be a whole model, not ParamsType.DIFF")
-        for message in _unused_parts(model, self._received, task):
+        for message in _unused_parts(model, self._received, task, self.setting):
             self.warn(message)
         if clear:  # a script's variables would otherwise keep two models alive until the next one has arrived
             model.params = self._received.params = None
@@ -228,11 +230,12 @@ def _steps(meta: Mapping[str, Any]) -> float | None:
     return steps
 
 
-def _unused_parts(model: FLModel, received: FLModel, task: ScriptTask) -> Iterator[str]:
+def _unused_parts(model: FLModel, received: FLModel, task: ScriptTask, setting: Setting) -> Iterator[str]:
     """A warning for each part of an answer that goes nowhere."""
     if model.optimizer_params is not None:
         yield "optimizer_params are not sent or averaged. To keep them at the site, use ccwf.client.state"
-    if keys := sorted(repr(key)[:80] if isinstance(key, str) else "a key" for key in model.meta.keys() - _KNOWN_META):
+    unread = model.meta.keys() - _KNOWN_META - setting.train_meta.keys()
+    if keys := sorted(repr(key)[:80] if isinstance(key, str) else "a key" for key in unread):
         count = MetaKey.NUM_STEPS_CURRENT_ROUND
         yield f"nothing reads {listing(keys, 5)} in meta. A site's weight is {count}, and other numbers go in metrics"
     initial = model.meta.get(MetaKey.INITIAL_METRICS)

@@ -62,6 +62,8 @@ class Outcome(NamedTuple):
     """For `LOAD`, the tasks that the job's code offers."""
     error: str | None = None
     """Why the call failed, in words that may leave the site. The engine raises it as a `SiteError`."""
+    difference: bool = False
+    """Whether the job's code returned the update as a difference. `model` is whole all the same."""
 
 
 class FromExecutor(Struct, Generic[T], frozen=True, array_like=True):

@@ -160,9 +160,8 @@ class UserCode:
         buffers = self._job.buffers
         base = split.whole(shared)
         trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn, first_round)
-        return Outcome(
-            split.split_update(trained), replace(score, omitted=omitted, scores_input=bool(result.scores_input))
-        )
+        score = replace(score, omitted=omitted, scores_input=bool(result.scores_input))
+        return Outcome(split.split_update(trained), score, difference=bool(result.difference))
 
     def _context(self, call: Call) -> Context:
         job = self._job

@@ -6,6 +6,7 @@ The gate has a part for each way out:
 | class         | stands between                       | for                                        | runs in         |
 |---------------|--------------------------------------|--------------------------------------------|-----------------|
 | `TaskGate`    | the job's code and its workflows     | updates, scores and logged values          | the job process |
+| `FilterGate`  | the job's code and its workflows     | the weights, if the job names filters      | the job process |
 | `PeerGate`    | the workflows and other sites        | messages, models and checkpoints           | the job process |
 | `ControlGate` | the job and the server               | reports, commits, warnings and errors      | the daemon      |
 | `RequestGate` | the site and whoever asks it         | logs, downloads and all other replies      | the daemon      |

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from ..codec import decode, encode
 from ..execution.calls import Call, Outcome, Task
 from ..execution.loaded_job import LoadedJob
+from ..gate.filter_gate import FilterGate
 from ..gate.task_gate import TaskGate, examples_of
 from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line_up_to
 from ..tensors.average import Offload
@@ -35,7 +36,7 @@ STRAGGLER_PATIENCE = 5.0  # seconds that the end of a job waits for a task whose
 class TaskRunner:
     """The engine's way to a site's training code. It turns each task into a `Call`, and saves the state that results.
 
-    Each outcome passes the `gate` before anything else sees it.
+    Each outcome passes the `gate` and the job's filters before anything else sees it.
 
     With `reuse`, an update is kept until its round is committed, and a new view does not train it again.
     """
@@ -60,6 +61,7 @@ class TaskRunner:
         """The tasks that the job's code offers, once it is loaded."""
         self._run = run
         self._gate = gate
+        self._filters = FilterGate(job, site, directory, offload, emit)
         self._reuse = reuse
         self._state_files = RecoveryFiles(directory / RECOVERY, STATE)
         self._own_model_files = RecoveryFiles(directory / RECOVERY, "own")
@@ -120,7 +122,8 @@ class TaskRunner:
             if point is None:
                 return None
             saved = await self.offload(self._own_model_files.read, point)
-            return self._if_it_may_leave(saved.models[0], [_examples_in(saved)], position)
+            own = await self._filters.as_own_model(saved.models[0], position.workflow, position.round)
+            return self._if_it_may_leave(own, [_examples_in(saved)], position)
         earlier = self.job.workflows[: position.workflow]
         others_trained = any("train" in workflow.controller.needs() for workflow in earlier)
         if point is None and others_trained and not self.job.from_first_release:
@@ -166,7 +169,7 @@ class TaskRunner:
 
     @property
     def _submits_model(self) -> bool:
-        return Task.SUBMIT_MODEL in (self.offered or ())
+        return Task.SUBMIT_MODEL in (self.offered or ()) and self._filters.lets_code_submit_model
 
     async def _in_turn(self, work: Coroutine[Any, Any, Outcome]) -> Outcome:
         """Do `work` after the task before it. Once begun, it is finished even if its caller is cancelled.
@@ -228,7 +231,7 @@ class TaskRunner:
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
         )
-        outcome = await self._gate.run(call, self._run)
+        outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run))
         if stand_in is not None:
             _, latest = without_local_tensors(state)
             outcome = outcome._replace(state=with_local_tensors(without_local_tensors(outcome.state)[0], latest))

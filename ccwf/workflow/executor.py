@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config.arguments import Configurable
+from .filters import TaskFilters
 from .source_scan import defined_names
 
 if TYPE_CHECKING:
@@ -66,6 +67,10 @@ class Executor(Configurable):
     def _starts(self, folder: Path) -> tuple[Path, list[str]] | None:
         """For an executor of scripts: the directory that they run in, and the words of the commands that start them."""
         return None
+
+    def _filters_of(self, site: str) -> TaskFilters:
+        """The filters that the site's gate applies. This is called in the job process, without `load`."""
+        return TaskFilters()
 
     def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
         """Called after the result of `execute` has been copied, and before `ctx.state` is.

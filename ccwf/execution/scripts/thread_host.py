@@ -23,9 +23,13 @@ THREAD_PATIENCE = 5.0  # seconds for the threads that a script leaves running, w
 class ThreadHost(ScriptHost):
     """The host of a script that runs in a thread of this process, and so gets its weights without a copy."""
 
-    def __init__(self, title: str, setting: Setting, ctx: Context, argv: list[str]) -> None:
+    def __init__(
+        self, title: str, setting: Setting, ctx: Context, argv: list[str], main: Callable[[], None] | None = None
+    ) -> None:
+        """`main` is the script's code. Without it, that is the file which `argv` begins with."""
         super().__init__(title, setting, ctx)
         self._argv = argv
+        self._main = main or (lambda: runpy.run_path(argv[0], run_name="__main__"))
         self._thread: threading.Thread | None = None
 
     def prepare(self) -> Callable[[], None]:
@@ -80,7 +84,7 @@ class ThreadHost(ScriptHost):
     def _run_script(self, session: ScriptSession) -> None:
         self._thread = threading.current_thread()
         try:
-            runpy.run_path(self._argv[0], run_name="__main__")
+            self._main()
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise

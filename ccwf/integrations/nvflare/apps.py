@@ -11,6 +11,7 @@ from ...job.imports import check_imports
 from .components import UNKNOWN, Component, Config
 from .executor import Program, Trainer
 from .initial_model import read_persistor, reloads_what_it_saved
+from .learners.reading import read_learner
 from .syntax.substitutions import MEANINGLESS
 
 # For each of our tasks, the executor's argument that names it, and the function by which a script asks for it.
@@ -18,6 +19,16 @@ _TASK_TESTS = {
     "train": ("train_task_name", "is_train"),
     "evaluate": ("evaluate_task_name", "is_evaluate"),
     "submit_model": ("submit_model_task_name", "is_submit_model"),
+}
+_LEARNERS_TASKS = {"train": "train_task", "evaluate": "validate_task", "submit_model": "submit_model_task"}
+# The executor's argument behind each key of `get_config()["TASK_EXCHANGE"]`.
+_TASK_EXCHANGE = {
+    "exchange_format": "params_exchange_format",
+    "transfer_type": "params_transfer_type",
+    "train_with_eval": "train_with_evaluation",
+    "train_task_name": "train_task_name",
+    "eval_task_name": "evaluate_task_name",
+    "submit_model_task_name": "submit_model_task_name",
 }
 _ARGUMENTS_OF_MODE = {
     "in_process": ("task_script_path", "task_script_args"),
@@ -66,6 +77,14 @@ class App:
 
     def _check_task_name(self, executor: Component, task: str, name: str) -> None:
         """Object if workflow and executor name a task differently. NVFlare's `is_train()` compares the two names."""
+        if executor.name == "ModelLearnerExecutor":
+            argument = _LEARNERS_TASKS[task]
+            if (own := executor.values[argument]) != name:
+                problem = (
+                    f"{argument} is {own!r} and the workflow sends {name!r}, which NVFlare's learner would refuse."
+                )
+                self.doubt(executor.at(argument), f"{problem} Give both the same name.")
+            return
         argument, question = _TASK_TESTS[task]
         if (own := executor.values.get(argument, name)) != name and self.says(question):
             problem = (
@@ -79,14 +98,41 @@ class App:
         return any(word.encode() in path.read_bytes() for path in sources if path.is_file())
 
     def check_code(self) -> None:
-        scripts = [executor for executor, trainer in self._trainers.items() if trainer and trainer.kind == "script"]
+        scripts = [
+            executor
+            for executor, trainer in self._trainers.items()
+            if trainer and trainer.kind in ("script", "learner")
+        ]
         for executor in scripts[1:]:
             self.fault(executor.node, "a site runs one script in its own process. Merge them, or launch this one.")
         for executor, trainer in self._trainers.items():
             if trainer and trainer.tasks:
                 self._check_trainer(trainer, executor.node)
 
+    def tell_trainers(self, server: Config) -> None:
+        """Give the trainers what their code can ask NVFlare for: their settings, the key metric, and `fedprox_mu`."""
+        components = [*self.config.components.values(), *server.components.values()]
+        key_metrics = [component.values["key_metric"] for component in components if component.kind.role == "selector"]
+        for executor, trainer in self._trainers.items():
+            if trainer is not None:
+                exchange = {key: executor.values.get(argument) for key, argument in _TASK_EXCHANGE.items()}
+                trainer.details.update(TASK_EXCHANGE=exchange, key_metric=next(iter(key_metrics), "val_accuracy"))
+        for workflow in server.workflows:
+            if not (mu := workflow.values.get("fedprox_mu")):
+                continue
+            for trainer in self.program.trainers:
+                trainer.train_meta["fedprox_mu"] = float(mu)
+            if (
+                self.says("client.lightning")
+                or self.says("app_opt.lightning")
+                or self.says("import lightning as flare")
+            ):
+                advice = "Add PTFedProxLoss in training_step, and remove fedprox_mu."
+                self.fault(workflow.at("fedprox_mu"), f"ccwf's patch for Lightning adds no proximal term. {advice}")
+
     def _check_trainer(self, trainer: Trainer, place: Node) -> None:
+        if trainer.kind == "learner":
+            return  # its class has been checked
         if trainer.kind == "script" and "{" in trainer.words[0]:
             return  # only a site knows which script it is
         made = trainer.make(self.config.app, lambda word: word.replace("{JOB_CUSTOM_DIR}", "custom"))
@@ -138,8 +184,10 @@ class App:
             return Trainer("toy", options=values)
         if executor.name == "NPValidator":
             return Trainer("toy validator", options=values)
-        format = values["params_exchange_format"]
         tensors_kept = self.persistor is not None and not self.persistor.values.get("allow_numpy_conversion", True)
+        if executor.name == "ModelLearnerExecutor":
+            return read_learner(executor, self.config, self.folder, "torch" if tensors_kept else "numpy")
+        format = values["params_exchange_format"]
         torch = format == "pytorch" or (format == "raw" and tensors_kept)
         options: dict[str, Any] = {"tensors": "torch" if torch else "numpy"}
         differences = values["params_transfer_type"] == "DIFF"

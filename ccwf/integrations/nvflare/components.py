@@ -11,7 +11,7 @@ from ...config.tree import Findings, Node
 from ...config.typed_values import INVALID, NULLS, read
 from ...errors import suggest
 from .catalog import KINDS
-from .catalog.advice import ALTERNATIVES, FILLED_AT_THE_SITE, ONLY_DEFAULT, UNSUPPORTED
+from .catalog.advice import ALTERNATIVES, FILLED_AT_THE_SITE, ONLY_DEFAULT, OTHER_FILTERS, UNSUPPORTED
 from .catalog.kind import ComponentKind
 from .syntax.substitutions import AT_THE_SITE
 
@@ -47,6 +47,18 @@ class Component:
         return {name[-1]: self.given[name[0]] for name in names if name[0] in self.given}
 
 
+@dataclass(frozen=True)
+class Chain:
+    """One entry of `task_data_filters` or `task_result_filters`."""
+
+    node: Node
+    on_results: bool
+    tasks: list[Node]
+    direction: str
+    """`in`, `out`, `inout`, or empty for the direction in which such weights usually travel."""
+    filters: list[Component]
+
+
 def entries(node: Node | None) -> dict[str, Node]:
     """The entries of a mapping. Any other node has none."""
     return node.value if node and isinstance(node.value, dict) else {}
@@ -71,7 +83,11 @@ class Config:
         self.findings = findings
         self.fault = findings.fault
         self.doubt = findings.doubt
-        self._refuse_filters()
+        self.chains = [  # one that says `disabled` counts, since NVFlare runs its filters
+            self._read_chain(node, on_results=section == "task_result_filters")
+            for section in FILTERS
+            for node in self._listed(root, section, disabled_too=True)
+        ]
         self.nodes: dict[str, Node] = {}
         for number, node in enumerate(self._listed(root, "components")):
             id = str(entries(node).get("id", Node(f"#{number}", "")).value)
@@ -79,6 +95,7 @@ class Config:
                 self.fault(node, f"two components have the id {id!r}.")
         workflows = list(self._listed(root, "workflows"))
         own = _ids_of_models([*self.nodes.values(), *workflows])
+        own += _ids_of_learners(self.nodes, list(self._listed(root, "executors")))
         self.components = {id: self._read(node) for id, node in self.nodes.items() if id not in own}
         listed = [self._read(node, "workflow") for node in workflows]
         self.workflows = [workflow for workflow in listed if workflow.kind.use or workflow.kind is UNKNOWN]
@@ -111,13 +128,20 @@ class Config:
         elif node and not is_empty(node):
             self.fault(node, f"{key} must be a list.")
 
-    def _refuse_filters(self) -> None:
-        """Record a fault for each filter. A chain that says `disabled` counts, since NVFlare runs its filters."""
-        for chain in (chain for section in FILTERS for chain in self._listed(self.root, section, disabled_too=True)):
-            for node in self._listed(chain, "filters") if "filters" in entries(chain) else [chain]:
-                name = class_of(node) or "with no path"
-                advice = "Do the same in the training script, before flare.send, and then remove the filter."
-                self.fault(node, f"ccwf cannot run the filter {name}, and never skips one. {advice}")
+    def _read_chain(self, node: Node, *, on_results: bool) -> Chain:
+        tasks = list(self._listed(node, "tasks"))
+        filters = [self._read(item, "filter") for item in self._listed(node, "filters")]
+        keys = ("tasks", "filters", "direction", "disabled")
+        for key in entries(node).keys() - keys:
+            self.fault(entries(node)[key], f"a chain of filters has no key {key!r}.{suggest(key, keys)}")
+        sound = all(component.kind is not UNKNOWN for component in filters)
+        if "filters" not in entries(node) or (filters and sound and not tasks):
+            self.fault(node, "a chain needs 'filters', and the 'tasks' that they are for. No filter is skipped.")
+        direction = entries(node).get("direction")
+        text = str(direction.value).lower() if direction else ""
+        if direction and text not in ("in", "out", "inout"):
+            self.fault(direction, f"direction must be in, out or inout, not {direction.value!r:.60}.")
+        return Chain(node, on_results, tasks if filters else [], text, filters)
 
     def _add_executor(self, node: Node) -> None:
         if not {"tasks", "executor"} <= entries(node).keys():
@@ -140,7 +164,8 @@ class Config:
             near = {known: 0 for known in KINDS if theirs and known != name and abs(len(known) - len(name)) <= 2}
             advice = next(advice for pattern, advice in ALTERNATIVES.items() if re.search(pattern, name))
             where = next(entries(node)[key] for key in CLASS_KEYS if key in entries(node))
-            self.fault(where, f"ccwf cannot run the component {path}.{suggest(name, near)} {advice}")
+            what, advice = ("filter", OTHER_FILTERS) if "filter" in roles else ("component", advice)
+            self.fault(where, f"ccwf cannot run the {what} {path}.{suggest(name, near)} {advice}")
         elif roles and KINDS[name].role not in roles:
             self.fault(node, f"{name} cannot stand here, as it is no {' or '.join(roles)}.")
         else:
@@ -189,6 +214,18 @@ def _ids_of_models(nodes: list[Node]) -> list[object]:
     return ids
 
 
+def _ids_of_learners(nodes: dict[str, Node], executors: list[Node]) -> list[object]:
+    """The ids of each ModelLearnerExecutor's learner, and of the job's own classes that its arguments name."""
+    ids: list[object] = []
+    for executor in (entries(node).get("executor") for node in executors):
+        id = entries(entries(executor).get("args")).get("learner_id")
+        if executor and id and class_of(executor).endswith("ModelLearnerExecutor") and str(id.value) in nodes:
+            named = [str(argument.value) for argument in entries(entries(nodes[str(id.value)]).get("args")).values()]
+            paths = {other: class_of(nodes[other]) for other in named if other in nodes}
+            ids += [id.value, *(other for other, path in paths.items() if "." in path and path[:8] != "nvflare.")]
+    return ids
+
+
 def _value_fault(component: Component, key: str, value: Any) -> str | None:
     """What is wrong with a given argument, although it has the right type."""
     hint, default = component.kind.reads[key]
@@ -200,7 +237,7 @@ def _value_fault(component: Component, key: str, value: Any) -> str | None:
         if f"{{{name}}}" in str(value):
             return f"ccwf does not fill in {{{name}}} in {key}. Write the value out."
     try:
-        re.compile(value if key == "exclude_vars" else "")
+        re.compile(value if key == "exclude_vars" and isinstance(value, str) else "")
     except re.error as error:
         return f"exclude_vars is not a regular expression: {error}."
     return None

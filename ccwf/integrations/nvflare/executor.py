@@ -1,11 +1,12 @@
 """The executor of a job in NVFlare's layout. It picks its site's app, and hands each task to that app's trainer."""
 
+import functools
 import os
 import random
 import re
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,10 +15,10 @@ from typing import Any, ClassVar, cast
 from ...errors import Error, listing
 from ...workflow.context import Context, Result
 from ...workflow.executor import Executor
+from ...workflow.filters import Filter, TaskFilters
 from .persistors import NUMPY_KEY, Persistor
 
 EVERYONE = "@ALL"
-_EXECUTORS = {"script": "ccwf.executors:ScriptExecutor", "command": "ccwf.executors:CommandExecutor"}
 _NOT_A_PLACEHOLDER = re.compile(r"(?<!\$)\{(?!(?:site|data|workdir|job_id)\})[A-Za-z_][\w.-]*\}")
 
 
@@ -26,13 +27,19 @@ class Trainer:
     """The description of one of an app's executors, from which `make` builds the same in ccwf's terms."""
 
     kind: str
-    """`script`, `command`, `toy` or `toy validator`."""
+    """`script`, `command`, `learner`, `toy` or `toy validator`."""
     words: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     tasks: dict[str, str] = field(default_factory=dict)
     """NVFlare's name for each of our tasks that it takes."""
     sends_differences: bool = False
     """Whether NVFlare would turn its updates into differences, by `params_transfer_type`."""
+    learner: dict[str, Any] = field(default_factory=dict)
+    """For a learner, whose file is the one word: the components, as `run_learner` takes them."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What `get_config` and the decorators know of the job."""
+    train_meta: dict[str, Any] = field(default_factory=dict)
+    """What comes in `meta` with each task to train."""
 
     def make(self, app: str, fill: Callable[[str], str] = str) -> Executor:
         if self.kind == "toy":
@@ -41,13 +48,27 @@ class Trainer:
             return _ToyValidator(**self.options)
         words = [_NOT_A_PLACEHOLDER.sub(r"{\g<0>}", fill(word)) for word in self.words]
         arguments: dict[str, Any] = {"command": shlex.join(words)}
-        if self.kind == "script":
+        if self.kind != "command":
             arguments = {"script": str(Path("custom", words[0])), "args": shlex.join(words[1:])}
-        cls = resolve_name(_EXECUTORS[self.kind])
+        cls = resolve_name(f"ccwf.executors:{'Command' if self.kind == 'command' else 'Script'}Executor")
         executor = cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
         executor._params_are_for_script = False  # they are the variables of the app's config files
         executor._withholds_left_out_tensors = True  # NVFlare drops them from the model that it sends on
+        executor._integration_details = self.details
+        executor._train_meta = self.train_meta
+        if self.kind == "learner":
+            executor._main = functools.partial(self._run_learner, fill)
         return cast(Executor, executor)
+
+    def _run_learner(self, fill: Callable[[str], str], home: Path, ctx: Context) -> None:
+        from .learners.loop import run_learner
+
+        def fill_with_data(text: str) -> str:
+            if "{data}" in text and ctx.data is None:
+                raise Error("the learner's arguments have {data}, and this site has no data path")
+            return fill(text).replace("{data}", str(ctx.data))
+
+        run_learner(**self.learner, app=home, workdir=ctx.workdir.absolute(), fill=fill_with_data)
 
 
 @dataclass
@@ -61,6 +82,7 @@ class Program:
     """Patterns of tensors that are left out of updates."""
     not_shared: list[str] = field(default_factory=list)
     """Patterns of tensors that a trainer is not given either."""
+    filters: TaskFilters = field(default_factory=TaskFilters)
 
 
 class AppExecutor(Executor):
@@ -79,6 +101,7 @@ class AppExecutor(Executor):
         self._program = Program("")
         self._executors: dict[str, Executor] = {}
         self._variables: dict[str, str] = {}
+        self._kept_back: list[str] = []  # the tensors that the gate's filters will take out of the latest update
 
     def load(self, ctx: Context) -> set[str]:
         self._program = program = self._program_of(ctx.site)
@@ -101,12 +124,19 @@ class AppExecutor(Executor):
         program = self._program
         if task == "model" and program.persistor:
             return Result(weights=program.persistor.initial_model(self.folder, program.app, ctx.job_seed, self._fill))
+        for name in _dropped(weights, program.filters.given.get(task, ()), differences=False):
+            del weights[name]
         result = self._executors[task].execute(task, _without(weights, program.not_shared), ctx)
+        if task == "train":
+            differences = result.difference or program.filters.updates_are_differences
+            self._kept_back = _dropped(result.weights or (), program.filters.returned.get(task, ()), differences)
         if task == "train" and result.weights and (patterns := program.not_shared + program.not_averaged):
             return replace(result, weights=_without(dict(result.weights), patterns))
         return result
 
     def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
+        if left_out is not None:
+            left_out = list(dict.fromkeys([*left_out, *self._kept_back]))
         if left_out and any(task in trainer.tasks and trainer.sends_differences for trainer in self._program.trainers):
             # A difference is added to the whole model, so NVFlare goes on sending those tensors.
             if sent_again := _without(dict.fromkeys(left_out), self._program.not_shared):
@@ -125,6 +155,9 @@ class AppExecutor(Executor):
     def _export(self, site: str, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         if persistor := self._program_of(site).persistor:
             persistor.write(which, weights, directory)
+
+    def _filters_of(self, site: str) -> TaskFilters:
+        return self._program_of(site).filters
 
     def release(self) -> None:
         for executor in dict.fromkeys(self._executors.values()):
@@ -175,6 +208,14 @@ class _ToyValidator(Executor):
         time.sleep(max(self.sleep_time, 0))
         array = weights[NUMPY_KEY]
         return Result(metrics={"accuracy": float((array / array.max()).sum()) + random.Random(ctx.seed).random()})
+
+
+def _dropped(names: Iterable[str], chain: Sequence[Filter], differences: bool) -> list[str]:
+    """Those of the `names` that the chain does not keep, of whole weights or of `differences`."""
+    steps = [
+        step for step in chain if (step.for_differences if differences and not step.after_adding else step.for_weights)
+    ]
+    return [name for name in names if not all(step.keeps(name) for step in steps)]
 
 
 def _without(weights: dict[str, Any], patterns: list[str]) -> dict[str, Any]:

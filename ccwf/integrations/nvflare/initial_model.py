@@ -108,11 +108,16 @@ def _model(folder: Path, config: Config, node: Node) -> Any:
     if not found or "." not in path or path.startswith("nvflare."):
         config.fault(node, 'model must be a class of the job, as in {"path": "net.Net"}, or the id of one.')
         return None
+    return read_class(folder, config, found)
+
+
+def read_class(folder: Path, config: Config, found: Node) -> dict[str, Any]:
+    """A component that is a class of the job's own, as {path, args}. The class and its imports are checked."""
     for key in entries(found).keys() - {"id", "path", "class_path", "name", "args", "config_type"}:
-        config.fault(entries(found)[key], f"a model has no key {key!r}. Its arguments go under 'args'.")
+        config.fault(entries(found)[key], f"a class has no key {key!r}. Its arguments go under 'args'.")
     arguments = entries(found).get("args", Node({}, ""))
     values = read(arguments, dict[str, Any] | None, "args", config.findings)
-    model = {"path": path, "args": {} if values is INVALID else values or {}}
+    model = {"path": class_of(found), "args": {} if values is INVALID else values or {}}
     _check_classes(folder, config, found, model)
     return model
 

@@ -22,6 +22,7 @@ from .components import SECTIONS, UNKNOWN, Config, entries, is_empty
 from .differences import differences
 from .evaluation import naming_of_models
 from .executor import EVERYONE, AppExecutor
+from .filters.chains import read_filters
 from .syntax.files import find, read_file
 from .syntax.substitutions import Substitutions
 from .workflows import translate
@@ -52,6 +53,8 @@ def load_nvflare(
     keys = {key: re.sub(r"^[^.]+(?=\.)", lambda id: aliases.get(id[0], id[0]), key) for key in overrides}
     for app in apps.values():
         app.check_code()
+        app.tell_trainers(server)
+        app.program.filters = read_filters(server, app.config, app.program)
     programs = {site: apps[app].program for site, app in deployed.items()}
     executor = AppExecutor(folder, {SERVER: apps[clients[0].app].program} | programs)
     mandatory = read(meta.get("mandatory_clients", Node([], "")), list[str], "mandatory_clients", findings)

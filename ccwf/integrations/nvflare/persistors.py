@@ -54,10 +54,10 @@ class Persistor:
             torch.default_generator.manual_seed(seed)
             if self.app != site_app:  # the server's app, whose modules may be named like the site's
                 with importable(custom):
-                    return _build(self.model, fill)
+                    return build_class(self.model, fill)
             if str(custom) not in sys.path:
                 sys.path.insert(0, str(custom))
-            return _build(self.model, fill)
+            return build_class(self.model, fill)
 
     def write(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         """Write the model `last` or `best` as NVFlare would. With no weights, remove its file."""
@@ -88,10 +88,13 @@ def is_class(argument: Any) -> bool:
     return len(parts) > 1 and all(map(str.isidentifier, parts)) and isinstance(argument.get("args") or {}, dict)
 
 
-def _build(named: dict[str, Any], fill: Callable[[str], str]) -> Any:
+def build_class(named: dict[str, Any], fill: Callable[[str], str]) -> Any:
+    """An instance of the class that is named as {path, args}. `fill` replaces the variables in its arguments."""
     module, _, name = str(named.get("path") or named["class_path"]).rpartition(".")
     given = named.get("args") or {}
-    arguments = {key: _build(value, fill) if is_class(value) else _filled(value, fill) for key, value in given.items()}
+    arguments = {
+        key: build_class(value, fill) if is_class(value) else _filled(value, fill) for key, value in given.items()
+    }
     return getattr(import_module(module), name)(**arguments)
 
 

@@ -87,11 +87,11 @@ def test_apps_must_agree_on_what_belongs_to_the_workflow(per_site):
         (SERVER, '"num_rounds": 2', '"num_rounds": 0', "num_rounds must be at least 1"),
         (SERVER, '"components": []', '"components": [,]', "not valid JSON"),
         (SERVER, "ccwf.swarm_server_ctl.SwarmServer", "psi.dh_psi.DhPSI", "Use the swarm, cyclic or FedAvg controller"),
-        (CLIENT, '"task_result_filters": []', FILTER, "cannot run the filter PercentilePrivacy, and never skips one"),
+        (CLIENT, '"task_result_filters": []', FILTER.replace("Percentile", "My"), "cannot run the filter MyPrivacy"),
         (CLIENT, '"task_result_filters": []', FILTER.replace("result", "results"), "no section 'task_results_filters'"),
         (CLIENT, 'Persistor"', 'Persistor", "arg": {}', "no key 'arg'. Did you mean 'args'?"),
         (CLIENT, '"NPTrainer"', '"NPTrainr"', "component NPTrainr. Did you mean 'NPTrainer'?"),
-        (CLIENT, '"name": "NPTrainer"', '"path": "mine.NPTrainer"', "component mine.NPTrainer. Write the training as"),
+        (CLIENT, '"name": "NPTrainer"', '"path": "mine.NPTrainer"', "component mine.NPTrainer. Run a script with"),
         (
             CLIENT,
             '"NPFileModelPersistor"',

@@ -10,9 +10,9 @@ from .kind import ComponentKind, texts
 
 def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> ComponentKind:
     formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw"], tensors)}
-    formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL")}
+    formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL"), "train_with_evaluation": (bool, False)}
     tasks = texts(train_task_name="train", evaluate_task_name="validate", submit_model_task_name="submit_model")
-    shared = """train_with_evaluation server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
+    shared = """server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
         from_nvflare_converter_id to_nvflare_converter_id"""
     return ComponentKind("trainer", reads | formats | tasks, f"{shared} {idle}")
 
@@ -43,6 +43,11 @@ TRAINERS = {
     "ClientAPILauncherExecutor": _script(_LAUNCHED, "numpy", _PIPED),
     "PTClientAPILauncherExecutor": _script(_LAUNCHED, "pytorch", _PIPED),
     "SubprocessLauncher": ComponentKind("launcher", {"script": (_Words, REQUIRED)} | _LAUNCHING, "clean_up_script"),
+    "ModelLearnerExecutor": ComponentKind(
+        "trainer",
+        texts(learner_id=REQUIRED, train_task="train", validate_task="validate", submit_model_task="submit_model"),
+        "configure_task",
+    ),
     "NPTrainer": ComponentKind(
         "trainer",
         {"delta": (float, 1), "sleep_time": (float, 0)},

@@ -1,6 +1,8 @@
 """The server's workflows, and their halves at the sites."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from ....config.arguments import REQUIRED
 from .kind import ComponentKind, Seconds, texts
@@ -26,8 +28,10 @@ _STRICT = {"ignore_result_error": (bool, False)}
 _FIVE_ROUNDS = {"num_rounds": "5"}
 _FEDAVG = _server_controlled(
     "fedavg",
-    texts(persistor_id="persistor", task_name="train", exclude_vars="", save_filename="FL_global_model.pt") | _STRICT,
-    f"{_CENTRAL} patience model aggregator stop_cond fedprox_mu",
+    texts(persistor_id="persistor", task_name="train", exclude_vars="", save_filename="FL_global_model.pt")
+    | {"fedprox_mu": (Annotated[float, Meta(ge=0, le=1e30)], 0)}
+    | _STRICT,
+    f"{_CENTRAL} patience model aggregator stop_cond",
     "num_rounds start_round num_clients:sites_per_round min_clients:sites_per_round aggregation_weights:site_weights",
     defaults=_FIVE_ROUNDS | {"sites_per_round": "3"},
     may_be_empty="persistor_id",

@@ -1,5 +1,6 @@
 """NVFlare's import paths, which lead to `ccwf.client` in a job's processes and nowhere else."""
 
+import functools
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -7,41 +8,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-from ....client import model
 from ....errors import shareable
-
-
-class AppConstants:
-    """NVFlare's names of tasks, and its keys for rounds and models."""
-
-    TASK_TRAIN = "train"
-    TASK_VALIDATION = "validate"
-    TASK_SUBMIT_MODEL = "submit_model"
-    CURRENT_ROUND = "current_round"
-    NUM_ROUNDS = "num_rounds"
-    MODEL_OWNER = "_model_owner_"
-    SUBMIT_MODEL_NAME = "submit_model_name"
-
-
-class NPConstants:
-    """NVFlare's name for the one array of a NumPy model."""
-
-    NUMPY_KEY = "numpy_key"
-
-
-_MODULES = ("client", "client.api", "client.tracking")
-_NAMES: dict[str, dict[str, object]] = {
-    "apis.analytix": {"AnalyticsDataType": model.AnalyticsDataType},
-    "apis.dxo": {"MetaKey": model.MetaKey},
-    "apis.fl_constant": {"FLMetaKey": model.MetaKey},
-    "app_common.abstract.fl_model": {
-        "FLModel": model.FLModel,
-        "MetaKey": model.MetaKey,
-        "ParamsType": model.ParamsType,
-    },
-    "app_common.app_constant": {"AppConstants": AppConstants, "ModelName": model.ModelName},
-    "app_common.np.constants": {"NPConstants": NPConstants},
-}
+from .names import CLIENT_MODULES, MODULES, Late
 
 
 def write_shim(directory: Path) -> None:
@@ -54,22 +22,37 @@ def install() -> None:
     """Make NVFlare's import paths lead to ccwf in this process."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "nvflare"]:
         del sys.modules[name]
-    for path, names in _NAMES.items():
-        vars(_package(f"nvflare.{path}")).update(names)
-    for path in _MODULES:
-        _register(f"nvflare.{path}", import_module(f"ccwf.{path}"))
+    for path, names in CLIENT_MODULES.items():
+        module = import_module(f"ccwf.{path}")
+        vars(module).update(names)
+        _register(f"nvflare.{path}", module)
+    for path, names in MODULES.items():
+        module = _package(f"nvflare.{path}")
+        vars(module).update({name: value for name, value in names.items() if not isinstance(value, Late)})
+        vars(module)["__getattr__"] = functools.partial(_load_late, path)
     if _Refusal not in sys.meta_path:
         sys.meta_path.insert(0, _Refusal)
 
 
 def aliased_modules() -> dict[str, object]:
     """Each module that `install` would put in place, or a stand-in with the same names. Nothing is installed."""
-    modules: dict[str, object] = {f"nvflare.{path}": import_module(f"ccwf.{path}") for path in _MODULES}
-    for path, names in _NAMES.items():
+    modules: dict[str, object] = {}
+    for path, names in MODULES.items():
         parts = f"nvflare.{path}".split(".")
-        modules |= {".".join(parts[:length]): SimpleNamespace() for length in range(1, len(parts))}
+        for length in range(1, len(parts)):
+            modules.setdefault(".".join(parts[:length]), SimpleNamespace())
         modules[".".join(parts)] = SimpleNamespace(**names)
+    for path, names in CLIENT_MODULES.items():
+        modules[f"nvflare.{path}"] = SimpleNamespace(**vars(import_module(f"ccwf.{path}")) | names)
     return modules
+
+
+def _load_late(path: str, name: str) -> object:
+    """What Python calls for a name that the provided module at `path` does not have yet."""
+    late = MODULES[path].get(name)
+    if not isinstance(late, Late):
+        raise shareable(AttributeError(f"nvflare.{path} has no {name!r} in a ccwf job"))
+    return getattr(import_module(late.module), name)
 
 
 def _package(name: str) -> ModuleType:
@@ -91,7 +74,7 @@ class _Refusal:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         if name.startswith("nvflare."):
-            offer = "nvflare.client, its api and tracking modules, FLModel and the constants that go with it"
+            offer = "the Client API, ModelLearner, and the names that go with them"
             text = f"{name} is not available in a ccwf job. Of NVFlare, ccwf provides {offer}"
             # With a `name`, Python would replace this text in `from package import name`.
             raise shareable(ModuleNotFoundError(text))

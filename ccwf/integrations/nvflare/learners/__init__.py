@@ -1,0 +1,1 @@
+"""A job's `ModelLearner`: reading it from the files, and running it as a script at the site."""

@@ -1,0 +1,1 @@
+../../../../../exported/train_torch.py
