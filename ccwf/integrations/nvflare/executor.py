@@ -54,6 +54,7 @@ class Trainer:
         executor = cls(directory=app, tasks=list(self.tasks), task_names=self.tasks, **arguments, **self.options)
         executor._params_are_for_script = False  # they are the variables of the app's config files
         executor._withholds_left_out_tensors = True  # NVFlare drops them from the model that it sends on
+        executor._counts_repeated_examples = True
         executor._integration_details = self.details
         executor._train_meta = self.train_meta
         if self.kind == "learner":
