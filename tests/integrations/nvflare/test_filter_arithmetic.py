@@ -200,6 +200,6 @@ def test_a_round_that_is_redone_releases_the_same_noised_difference_also_after_a
     assert release(3.0, 5.0, round=0) == pytest.approx(first)
     release(0.0, 1.0, round=2)
     assert sorted(path.name for path in (tmp_path / "recovery" / "noised").iterdir()) == [
-        "w0-r1-train-0",
-        "w0-r2-train-0",
+        "w0-r1-train",
+        "w0-r2-train",
     ]

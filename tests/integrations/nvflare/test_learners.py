@@ -77,7 +77,7 @@ def score(model=None):
 @flare.train()
 def train(received=None, times=1):
     params = {"numpy_key": received.params["numpy_key"] + times * get_fedprox_mu(received)}
-    return flare.FLModel(params=params, meta=received.meta)
+    return flare.FLModel(params=params, meta=received.meta | {"NUM_STEPS_CURRENT_ROUND": 1})
 
 
 while flare.is_running():

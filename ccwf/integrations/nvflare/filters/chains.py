@@ -35,6 +35,7 @@ class _Place(NamedTuple):
 def read_filters(server: Config, site: Config, program: Program) -> TaskFilters:
     """The filters of the sites that run `program`, whose file is `site`."""
     tasks = _Tasks(server, {task: name for trainer in program.trainers for task, name in trainer.tasks.items()})
+    differences = any(trainer.sends_differences for trainer in program.trainers if "train" in trainer.tasks)
     placed: list[tuple[_Place, Filter]] = []
     for config in (server, site):
         for chain in config.chains:
@@ -42,17 +43,31 @@ def read_filters(server: Config, site: Config, program: Program) -> TaskFilters:
             for place in places.values():
                 if place.note:
                     config.findings.note(chain.node, place.note)
-                steps = (_step(component, config, place.after_adding) for component in chain.filters)
-                placed += ((place, step) for step in steps if step is not None)
+                for component in chain.filters:
+                    if step := _step(component, config, place.after_adding):
+                        placed.append((place, step))
+                        _note_other_kind(step, place, differences, component, config)
     chains: dict[str, dict[str, tuple[Filter, ...]]] = {"given": {}, "returned": {}}
     for place, step in sorted(placed, key=lambda pair: (pair[0].after_adding, pair[0].on_arrival)):
         chains[place.model][place.task] = (*chains[place.model].get(place.task, ()), step)
-    differences = any(trainer.sends_differences for trainer in program.trainers if "train" in trainer.tasks)
     filters = TaskFilters(given=chains["given"], returned=chains["returned"], updates_are_differences=differences)
     if "submit_model" in tasks.names and not filters.cover_submitted_model:
         why = "since its answer to submit_model would not meet the same filters. NVFlare sends that answer"
         site.findings.note(site.root, f"a site's own model is its last filtered update, {why}.")
     return filters
+
+
+def _note_other_kind(step: Filter, place: _Place, differences: bool, component: Component, config: Config) -> None:
+    """Note a filter whose `data_kinds` may rule out all that it is placed on. `differences` is what updates are."""
+    on_updates = (place.model, place.task) == ("returned", "train") and not place.after_adding
+    if on_updates and differences:
+        problem = "" if step.for_differences else "updates are differences, so it is never applied to them"
+    elif on_updates:
+        problem = "" if step.for_weights else "it is not applied unless the code sends ParamsType.DIFF"
+    else:
+        problem = "" if step.for_weights else f"it is never applied to the whole model of the task {place.task}"
+    if problem:
+        config.findings.note(component.at("data_kinds"), f"data_kinds limits this filter, as in NVFlare: {problem}.")
 
 
 class _Tasks:
