@@ -11,7 +11,9 @@ from ccwf.trust.credentials import download_scope, make_credential
 from tests.deployment.cluster import SITES, Cluster
 from tests.deployment.hands import Caller, Held, policy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in
+from tests.support import personal
 from tests.support.failing import FIRST_IS_BEST, assert_is_model_of_round, failing_job
+from tests.support.personal_job import personal_job
 
 THREE_PIECES = 700_000
 
@@ -144,3 +146,28 @@ def test_a_simulating_server_gives_a_failed_jobs_model_and_deletes_none_that_was
     [kept] = cluster.kits.glob("hub/jobs/*/models/*")
     assert kept == cluster.kits / f"hub/jobs/{left}/models/last.safetensors"
     assert_is_model_of_round(read_model(kept), 1, sites)
+
+
+@pytest.mark.parametrize(("use", "fails_in"), [("fedavg", 3), ("swarm", -1)])
+def test_a_download_has_no_local_tensors_and_each_site_has_its_whole_models(cluster, admin, tmp_path, use, fails_in):
+    sites = SITES[:2]
+    workflow = {"use": use, "num_rounds": personal.ROUNDS, "key_metric": "goal"}
+    job = admin.submit_job(personal_job(tmp_path, [workflow], {"fails_in": fails_in}, sites=list(sites)))
+    admin.wait_for_job(job, PATIENCE)
+    result = admin.download_job_result(job, tmp_path / "out")
+    assert list(read_model(tmp_path / "out/models/best.safetensors")) == ["first", "last"]
+    assert list(result.model("best", shared_only=True)) == ["first", "last"]
+    for options in ({}, {"site": "north"}):
+        with pytest.raises(ccwf.Error, match=r"the downloaded best model is not whole.*shared_only=True"):
+            result.model("best", **options)
+    if result.status == COMPLETED:  # the whole model does not take the place of a missing file
+        for site in sites:
+            (cluster.kits / site / f"jobs/{job}/models/best.shared.safetensors").unlink()
+        with pytest.warns(match="cannot read the best model"):
+            admin.download_job_result(job, tmp_path / "again")
+    admin.delete_job(job)
+
+    def model_of(site, which):
+        return read_model(cluster.kits / site / f"jobs/{job}/models/{which}.safetensors")
+
+    personal.assert_scores_as_recorded(result, model_of, sites)

@@ -235,6 +235,7 @@ QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|
 QUOTABLE_IN = {
     "first_model.py": "pattern",
     "layout.py": "sizes|theirs|tied_to",
+    "local_split.py": "pattern|first|second|side",
     "placeholders.py": "line",
     "record_checks.py": "missing|usual",
     "source_scan.py": "module|parts",

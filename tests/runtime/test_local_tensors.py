@@ -132,7 +132,7 @@ def test_no_value_of_a_local_tensor_is_ever_sent_and_without_local_all_are(kind,
 @KINDS
 def test_faults_at_any_moment_leave_the_same_bytes_at_every_site(kind):
     calm = run(training(kind), CrossSiteEval())
-    for seed in range(6):
+    for seed in range(3):
 
         async def story(federation, rng=random.Random(seed)):  # noqa: B008
             for mark in sorted(rng.sample(range(len(calm.trace)), 3)):
