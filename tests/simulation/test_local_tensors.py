@@ -121,7 +121,7 @@ def test_a_job_that_runs_or_was_killed_has_whole_models_and_resumes_to_the_same_
     assert_scores_as_recorded(
         killed, lambda site, which: read_model(model_path(workspace / "sites" / site, which)), SITES
     )
-    assert bytes_of(ccwf.simulate(job, workspace=workspace, resume=True, backend="pool")) == bytes_of(result)
+    assert bytes_of(simulate(tmp_path, job, resume=True, backend="pool")) == bytes_of(result)
 
 
 def test_a_first_model_under_the_data_gives_each_site_its_own_first_values_and_is_needed_at_all(tmp_path):
