@@ -1,4 +1,4 @@
-"""Ranking a training workflow's rounds: which is `best`, and when `patience` is spent."""
+"""Ranking a training workflow's rounds: which is `best`, and when to stop early."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ class Standing:
     """For a pooled AUC, each site's own."""
     stale: int = 0
     """The rounds since the best one that count towards `patience`."""
+    reached: bool = False
+    """Whether the best round is as good as `stop_at`."""
     ranked: int = -1
     """The last round that has been compared with the best."""
     reported: bool = False
@@ -103,9 +105,10 @@ class Ranking:
         return record
 
     def is_final(self, round: int) -> bool:
-        """Whether the workflow ends with `round`, because it is the last or because `patience` is spent."""
+        """Whether the workflow ends with `round`, because it is the last, `patience` is spent or `stop_at` reached."""
         settings = self._settings
-        return round + 1 == settings.start_round + settings.num_rounds or self._standing.stale == settings.patience
+        stops_early = self._standing.reached or self._standing.stale == settings.patience
+        return stops_early or round + 1 == settings.start_round + settings.num_rounds
 
     def _rank_previous(
         self, round: int, record: ccwf.Round, trainers: dict[str, ccwf.Score], heard_all: bool
@@ -151,10 +154,11 @@ class Ranking:
         standing.weights = tuple(vote.weight for vote in votes.values())
         standing.own = tuple(vote.own for vote in votes.values() if vote.own is not None)
         standing.stale = 0
-        value = None if self._ranks_by_overall_value else standing.value
-        if value is not None and self._kind(record.scores) == "sum":
-            value *= math.fsum(standing.weights)
-        return replace(record, best=self._metric, best_mode=self._settings.direction(), best_value=value)
+        value = standing.value * (math.fsum(standing.weights) if self._kind(record.scores) == "sum" else 1)
+        stop_at = self._settings.stop_at
+        standing.reached = stop_at is not None and self._sign * value >= self._sign * stop_at
+        own_value = None if self._ranks_by_overall_value else value
+        return replace(record, best=self._metric, best_mode=self._settings.direction(), best_value=own_value)
 
     @property
     def _ranks_by_overall_value(self) -> bool:

@@ -21,6 +21,8 @@ class Training(ccwf.ServerSideController):
     key_metric: str | None = None
     key_metric_mode: Literal["max", "min"] | None = None
     patience: int | None = None
+    stop_at: float | None = None
+    """The value of key_metric that is good enough to stop at."""
     require_key_metric: bool = True
     score_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
     """What each site's weight is multiplied by when rounds are ranked."""
@@ -35,8 +37,9 @@ class Training(ccwf.ServerSideController):
     def check(self) -> Iterable[tuple[str, str]]:
         if self.patience is not None and self.patience < 1:
             yield "patience", f"patience must be at least 1, not {self.patience}."
-        if self.patience is not None and not self.key_metric:
-            yield "patience", "patience needs a key_metric to watch."
+        for argument in ("patience", "stop_at"):
+            if getattr(self, argument) is not None and not self.key_metric:
+                yield argument, f"{argument} needs a key_metric to watch."
         if self.starting_client_policy == "EMPTY" and not self.starting_client:
             yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from tests.controllers.test_training import scoring, visits
 from tests.support.federation import add_rank, run_job
@@ -51,6 +52,17 @@ def test_rounds_that_are_not_evaluated_are_ranked_by_the_next_rounds_training(wo
     ranked, evaluated = outcome.workflows
     assert (outcome.error, ranked["best"]["round"]) == (None, 0)
     assert set(evaluated["evaluations"]["a"]) == {"a", "b", "c", "last", "best"}
+
+
+@pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
+@pytest.mark.parametrize(("mode", "stop_at", "rounds"), [("max", 5, 2), ("max", 5.5, 4), ("min", 1, 3)])
+def test_training_stops_at_the_first_round_that_is_good_enough(workflow, mode, stop_at, rounds):
+    def evaluate(weights, ctx):
+        return ccwf.Result(metrics={"score": [3, 5, 1, 4][ctx.round]}, examples=3)
+
+    training = workflow(num_rounds=4, key_metric="score", key_metric_mode=mode, stop_at=stop_at)
+    outcome = run_job(training, evaluate=evaluate)
+    assert (outcome.error, len(outcome.rounds)) == (None, rounds)
 
 
 def test_a_deadline_may_close_a_round_with_too_few_updates():

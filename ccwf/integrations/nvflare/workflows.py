@@ -9,6 +9,7 @@ from .components import UNKNOWN, Component, Config
 from .evaluation import evaluation_arguments
 from .executor import EVERYONE
 from .fedopt import optimizing, strategy_of
+from .stop_condition import stopping
 
 _TASK_ARGUMENTS = {
     "learn_task_name": "train",
@@ -59,7 +60,8 @@ def _from_halves(workflow: Component, server: Config, apps: Sequence[App]) -> di
         if use == "cross_site_eval":
             continue
         app.exclude(aggregator or owner)
-        own = owner.passed() | (aggregator.passed() if aggregator else {}) | _selection(config, server)
+        own = owner.passed() | (aggregator.passed() if aggregator else {})
+        own |= stopping(owner, config) or _selection(config, server)
         if optimizer and use == "cyclic":
             advice = "Use FullModelShareableGenerator, or ScatterAndGather."
             config.fault(optimizer.node, f"ccwf cannot step an optimizer after each site of a cycle. {advice}")

@@ -124,6 +124,18 @@ def test_a_job_that_only_evaluates_starts_from_the_locators_file(job):
     assert job.program().persistor.checkpoint == "/data/a.npy"
 
 
+@pytest.mark.parametrize(
+    ("condition", "mode", "stop_at"),
+    [("val/ACC >= 80", "max", 80), ("val/ACC < 1e-1", "min", np.nextafter(0.1, 0))],
+)
+def test_a_stop_condition_takes_the_selectors_place(job, condition, mode, stop_at):
+    workflow = of("FedAvg", stop_cond=condition, patience=3, aggregation_weights={"a": 2})
+    found = job.write(workflow, selector=of("IntimeModelSelector")).controller()
+    assert (found.key_metric, found.direction(), found.stop_at, found.patience) == ("val/ACC", mode, stop_at, 3)
+    assert (found.weigh_scores_by_examples, found.score_weights) == (True, {"a": 2})
+    assert job.write(but(workflow, stop_cond=None)).controller().patience is None
+
+
 def test_the_fedopt_controller_has_nvflares_default_optimizer_and_schedule(job):
     strategy = make_strategy(job.write(of("FedOpt", source_model="model"), **SHARED_MODEL).controller().strategy)
     assert (strategy.optimizer.lr, strategy.optimizer.momentum) == (1, 0.6)
@@ -146,6 +158,7 @@ def test_an_optimizer_is_named_in_any_of_nvflares_ways(job, name):
         ([GATHER], generator(optimizer_args={"lr": 1}), "must name a class and its arguments"),
         ([GATHER], generator(optimizer_args={"name": "SGD", "args": {"maximize": True}}), "`maximize`"),
         ([GATHER], generator(lr_scheduler_args={"name": "OneCycleLR"}), "no schedule 'OneCycleLR'"),
+        ([of("FedAvg", stop_cond="accuracy = 1")], {}, "stop_cond must be a metric, one of"),
         ([CYCLE], generator(), "cannot step an optimizer after each site"),
         ([{"path": "nvflare.app_opt.tf.fedopt_ctl.FedOpt"}], {}, "cannot run the component nvflare.app_opt.tf"),
         ([but(CYCLE, order=["site-1", "site-2", "site-1"])], {}, "names 'site-1' twice"),

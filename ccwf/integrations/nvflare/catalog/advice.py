@@ -7,7 +7,6 @@ UNSUPPORTED = {
     "to_nvflare_converter_id": "Convert the weights in the training script.",
     "clean_up_script": "Clean up at the end of the training script.",
     "aggregator": "Leave it out for a weighted average, or choose a strategy with the override fedavg.strategy.",
-    "stop_cond": "To stop early, give a model selector and the override fedavg.patience.",
 }
 
 # Arguments of which only the default is accepted, by the role of their class.

@@ -30,8 +30,9 @@ _FEDAVG = _server_controlled(
     "fedavg",
     texts(persistor_id="persistor", task_name="train", exclude_vars="", save_filename="FL_global_model.pt")
     | {"fedprox_mu": (Annotated[float, Meta(ge=0, le=1e30)], 0)}
+    | {"stop_cond": (str, ""), "patience": (int, 0)}
     | _STRICT,
-    f"{_CENTRAL} patience model aggregator stop_cond",
+    f"{_CENTRAL} model aggregator",
     "num_rounds start_round num_clients:sites_per_round min_clients:sites_per_round aggregation_weights:site_weights",
     defaults=_FIVE_ROUNDS | {"sites_per_round": "3"},
     may_be_empty="persistor_id",

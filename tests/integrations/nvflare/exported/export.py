@@ -8,12 +8,14 @@ from nvflare.app_common.ccwf import ccwf_job
 from nvflare.app_common.ccwf.comps.np_file_model_persistor import NPFileModelPersistor
 from nvflare.app_common.ccwf.comps.np_trainer import NPTrainer
 from nvflare.app_common.ccwf.comps.simple_model_shareable_generator import SimpleModelShareableGenerator
+from nvflare.app_common.np import np_trainer
 from nvflare.app_common.shareablegenerators import FullModelShareableGenerator
 from nvflare.app_common.widgets.validation_json_generator import ValidationJsonGenerator
 from nvflare.app_common.workflows.cross_site_eval import CrossSiteEval
 from nvflare.app_common.workflows.cross_site_model_eval import CrossSiteModelEval
 from nvflare.app_common.workflows.cyclic import Cyclic
 from nvflare.app_common.workflows.cyclic_ctl import CyclicController
+from nvflare.app_common.workflows.fedavg import FedAvg
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 from nvflare.app_opt.pt.file_model_locator import PTFileModelLocator
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
@@ -65,6 +67,7 @@ def server_controlled(name, executor, persistor, *workflows, **components):
         job.to_server(component, id=id)
     for workflow in workflows:
         job.to_server(workflow)
+    job.to_server("net.py")  # NVFlare allows some of its controllers only in a job that brings code
     job.to_clients(executor, tasks=["train", "validate", "submit_model"])
     job.export_job(OUT)
 
@@ -105,16 +108,16 @@ server_controlled(
     json=ValidationJsonGenerator(),
 )
 server_controlled(  # NVFlare takes the sites as they connected, and NPTrainer's sum is the same in any order
-    "cyclic-model-controller", NPTrainer(delta=0.1), NPFileModelPersistor(), Cyclic(num_rounds=ROUNDS)
+    "cyclic-model-controller", np_trainer.NPTrainer(delta=0.1), NPFileModelPersistor(), Cyclic(num_rounds=ROUNDS)
 )
 fedopt = FedOpt(source_model=Net(hidden=8), num_clients=SITES, num_rounds=5)
 fedopt.device = "cpu"  # the exporter fails on the torch.device that the controller makes of it
 server_controlled(  # its default optimizer has momentum, and its default schedule turns after 3 rounds
-    "fedopt-controller-eval",
+    "fedopt-controller",
     *torch_script(params_transfer_type="DIFF"),
     fedopt,
-    CrossSiteEval(),
 )
+server_controlled("fedavg-eval", *torch_script(), FedAvg(num_clients=SITES, num_rounds=ROUNDS), CrossSiteEval())
 FedOptRecipe(
     name="fedopt-recipe",
     model=Net(hidden=8),
