@@ -21,6 +21,8 @@ class Task(StrEnum):
     EVALUATE = "evaluate"
     MODEL = "model"
     SUBMIT_MODEL = "submit_model"
+    CHECK_PACKAGES = "check_packages"
+    """Fail unless the packages that the job `requires` are installed. None of its code is imported."""
     LOAD = "load"
     """Import the job's code, and say which tasks it offers."""
     FINISH = "finish"

@@ -25,6 +25,8 @@ class LoadedJob:
     executor: Executor | None
     params: dict[str, Any]
     workflows: tuple[Workflow, ...]
+    requires: tuple[str, ...] = ()
+    """The packages that each site must have, as pip writes them."""
     table: str | None = None
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""

@@ -80,6 +80,7 @@ def job_of(spec: JobSpec, id: str, sites: tuple[str, ...], *, attempt: int) -> L
         params=spec.params,
         workflows=workflows,
         stateless=spec.stateless,
+        requires=spec.requires,
         table=spec.table,
         buffers=spec.buffers,
         local=spec.local,

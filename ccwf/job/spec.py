@@ -37,6 +37,8 @@ class JobSpec:
     """Empty for job.yaml. Otherwise the name of the integration that read the job, and after a slash its variant."""
     sites_given: bool = True
     """False where `sites` is only the default."""
+    requires: tuple[str, ...] = ()
+    """The packages that each site must have, as pip writes them."""
     table: str | None = None
     """The file that `ctx.table()` reads by default."""
     stateless: bool = False

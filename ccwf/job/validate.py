@@ -26,8 +26,21 @@ from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
 
 C = TypeVar("C", bound=Configurable)
 WEIGHTS_KEYS = ("local", "buffers")
-KEYS = ("name", "sites", "seed", "model", "executor", "table", "weights", "stateless", "params", "workflows")
+KEYS = (
+    "name",
+    "sites",
+    "seed",
+    "requires",
+    "model",
+    "executor",
+    "table",
+    "weights",
+    "stateless",
+    "params",
+    "workflows",
+)
 MAX_WORKFLOWS = 100
+MAX_REQUIREMENTS = 1000
 
 
 def validate(
@@ -56,6 +69,7 @@ def validate(
         model = job.model()
         executor = job.executor(params)
     job.check_imports(executor, model)
+    requires = job.requires()
     table = job.table()
     weights = job.weights(model)
     stateless = job.get("stateless", bool, False)
@@ -74,6 +88,7 @@ def validate(
         overrides=given,
         notes=tuple(findings.notes),
         sites_given=not job.omits("sites"),
+        requires=requires,
         table=table,
         stateless=stateless,
         buffers=weights.get("buffers", ()),
@@ -178,6 +193,18 @@ class _JobReader:
         elif model is not None and model.startswith("{data}"):
             why = "each takes the first values of its local tensors from its own file"
             self.findings.note(node, f"every site needs the model file {model!r}, since {why}.")
+
+    def requires(self) -> tuple[str, ...]:
+        if self.omits("requires"):
+            return ()
+        from ..execution.requirements import requirement_fault  # late, since it takes a tenth of `ccwf check`'s time
+
+        requires = self.get("requires", Annotated[list[str], Meta(max_length=MAX_REQUIREMENTS)], [])
+        node = self.entries["requires"]
+        for position, text in enumerate(requires):
+            if fault := requirement_fault(text):
+                self.fault(node.value[position] if isinstance(node.value, list) else node, fault)
+        return tuple(requires)
 
     def table(self) -> str | None:
         table: str | None = self.get("table", str | None, None)
