@@ -51,9 +51,10 @@ class ScriptBase(ccwf.Executor):
     """False where the job's params have another use, so that one that does not reach the script is no mistake."""
     _withholds_left_out_tensors = False
     _counts_repeated_examples = False
+    _layer_separator = ""
     _train_meta: Mapping[str, Any] = {}
     _integration_details: Mapping[str, Any] = {}
-    """See `Setting` for these four. An integration sets them and the above on its executors."""
+    """See `Setting` for these five. An integration sets them and the above on its executors."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
@@ -122,6 +123,7 @@ class ScriptBase(ccwf.Executor):
                 launch_once=self._launch_once,
                 withholds_left_out_tensors=self._withholds_left_out_tensors,
                 counts_repeated_examples=self._counts_repeated_examples,
+                layer_separator=self._layer_separator,
                 train_meta=dict(self._train_meta),
                 integration_details=dict(self._integration_details),
             )

@@ -37,6 +37,8 @@ class Setting(Struct, frozen=True):
     """
     counts_repeated_examples: bool = False
     """Whether a patched trainer's weight counts every place in its batches, and so may exceed the site's examples."""
+    layer_separator: str = ""
+    """If it is set, `params` has a list for each layer: see `layer_lists.py`."""
     train_meta: dict[str, Any] = {}
     """What an integration adds to the `meta` of each model to train."""
     integration_details: dict[str, Any] = {}

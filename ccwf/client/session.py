@@ -13,7 +13,7 @@ from ..tensors.packed import Weights, to_torch
 from ..workflow.metrics import as_number, as_step, flatten
 from ..workflow.pooling.parts import separated
 from ..workflow.value_codec import NO_STATE, freeze, thaw
-from . import first_values
+from . import first_values, layer_lists
 from .messages import ExecutorLink, ScriptAnswer, ScriptTask, Setting
 from .model import FLModel, MetaKey, ModelName, ParamsType
 
@@ -122,6 +122,8 @@ class ScriptSession:
             if task.kind == "submit_model":
                 meta[MetaKey.SUBMIT_MODEL_NAME] = ModelName.BEST_MODEL
             params = self._params(task, weights) if weights else None
+            if params and self.setting.layer_separator:
+                params = layer_lists.by_layer(params, self.setting.layer_separator)
             self._received = FLModel(params=params, current_round=task.round, total_rounds=task.total_rounds, meta=meta)
         return self._received
 
@@ -133,7 +135,11 @@ class ScriptSession:
         if self._received is None:
             raise Error("send() has no task to answer. Call receive() before each send()")
         task = self.task()
-        weights = {} if task.kind == "evaluate" else _weights(model.params, task, self._names)
+        params = model.params
+        if isinstance(params, Mapping) and self.setting.layer_separator:
+            params = layer_lists.by_tensor(params, self.setting.layer_separator)
+        weights = {} if task.kind == "evaluate" else _weights(params, task, self._names)
+        del params  # for `clear`, below
         given = model.metrics or model.meta.get(MetaKey.INITIAL_METRICS) or {}
         metrics, pooled = separated(self._numbers(given, "metric"))
         answer = ScriptAnswer(

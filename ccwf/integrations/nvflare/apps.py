@@ -191,6 +191,7 @@ class App:
         torch = format == "pytorch" or (format == "raw" and tensors_kept)
         options: dict[str, Any] = {"tensors": "torch" if torch else "numpy"}
         differences = values["params_transfer_type"] == "DIFF"
+        by_layer = format == "keras_layer_weights"
         self._check_mode(executor)
         if "launcher_id" in values or values.get("execution_mode") == "external_process":
             owner = self.config.referred(executor, "launcher") if "launcher_id" in values else executor
@@ -202,12 +203,12 @@ class App:
             options["launch_once"] = owner.values["launch_once"]
             if seconds := owner.values["shutdown_timeout"]:  # NVFlare's default of 0 would cut off a script's last work
                 options["shutdown_timeout"] = seconds
-            return Trainer("command", words, options, sends_differences=differences)
+            return Trainer("command", words, options, sends_differences=differences, by_layer=by_layer)
         if not (script := values["task_script_path"].removeprefix("{JOB_CUSTOM_DIR}/")):
             self.fault(executor.node, f"{executor.name} needs the argument 'task_script_path'.")
         elif "{" in script or (script := self._find(script, executor.at("task_script_path"))):
             words = [script, *self._words(executor, "task_script_args")]
-            return Trainer("script", words, options, sends_differences=differences)
+            return Trainer("script", words, options, sends_differences=differences, by_layer=by_layer)
         return None
 
     def _check_mode(self, executor: Component) -> None:

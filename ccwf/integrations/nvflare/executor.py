@@ -16,6 +16,7 @@ from ...errors import Error, listing
 from ...workflow.context import Context, Result
 from ...workflow.executor import Executor
 from ...workflow.filters import Filter, TaskFilters
+from .keras_persistor import LAYER_SEPARATOR
 from .persistors import NUMPY_KEY, Persistor
 
 EVERYONE = "@ALL"
@@ -34,6 +35,8 @@ class Trainer:
     """NVFlare's name for each of our tasks that it takes."""
     sends_differences: bool = False
     """Whether NVFlare would turn its updates into differences, by `params_transfer_type`."""
+    by_layer: bool = False
+    """Whether its params are a list of arrays for each of a Keras model's layers."""
     learner: dict[str, Any] = field(default_factory=dict)
     """For a learner, whose file is the one word: the components, as `run_learner` takes them."""
     details: dict[str, Any] = field(default_factory=dict)
@@ -57,6 +60,7 @@ class Trainer:
         executor._counts_repeated_examples = True
         executor._integration_details = self.details
         executor._train_meta = self.train_meta
+        executor._layer_separator = LAYER_SEPARATOR if self.by_layer else ""
         if self.kind == "learner":
             executor._main = functools.partial(self._run_learner, fill)
         return cast(Executor, executor)

@@ -10,6 +10,7 @@ from ...errors import ConfigError, Error, suggest
 from ...job.imports import check_imports
 from ...workflow.source_scan import defined_names
 from .components import Component, Config, class_of, entries, is_empty
+from .keras_persistor import WEIGHTS_SUFFIX, KerasPersistor
 from .persistors import Persistor, is_class
 from .syntax.files import read_file
 
@@ -23,6 +24,8 @@ _ENVIRONMENT_FILE = "environment.json"
 
 def read_persistor(folder: Path, config: Config, component: Component | None, owner: Component) -> Persistor:
     """The persistor of `owner`, a workflow's half that names `component`. A `model` of its own wins, as in NVFlare."""
+    if component is not None and component.name == "TFModelPersistor":
+        return _keras_persistor(folder, config, component, owner)
     values = (component or owner).values
     last = Path(_last_file(component or owner)).name
     names = last, Path(values.get("best_global_model_file_name", f"best_{last}")).name
@@ -41,12 +44,25 @@ def read_persistor(folder: Path, config: Config, component: Component | None, ow
     return Persistor(config.app, torch, *names, model, checkpoint)
 
 
+def _keras_persistor(folder: Path, config: Config, component: Component, owner: Component) -> KerasPersistor:
+    model = None
+    if "model" in owner.given:
+        config.fault(owner.given["model"], f"give the model to {component.name}, and not to {owner.name}.")
+    elif "model" in component.given:
+        model = _model(folder, config, component.given["model"])
+    else:
+        config.fault(component.node, f"{component.name} needs a model, also to load a checkpoint's weights into.")
+    last = Path(component.values["save_name"]).name.removesuffix(WEIGHTS_SUFFIX) + WEIGHTS_SUFFIX
+    checkpoint = _checkpoint(folder, config, component, torch=False)
+    return KerasPersistor(config.app, False, last, f"best_{last}", model, checkpoint, folder=folder)
+
+
 def reloads_what_it_saved(component: Component) -> bool:
     """Whether NVFlare's persistor gives a later workflow the model that it saved. Most give the initial one again."""
     values = component.values
     if component.name.startswith("PT") or values["source_ckpt_file_full_name"]:
         return False
-    return _stored_file(component) == _last_file(component)
+    return component.name == "TFModelPersistor" or _stored_file(component) == _last_file(component)
 
 
 def _last_file(component: Component) -> str:

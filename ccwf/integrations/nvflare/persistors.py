@@ -36,12 +36,7 @@ class Persistor:
         from ...tensors.model_files import read_entries
 
         custom = folder / self.app / "custom"
-
-        def fill(text: str) -> str:
-            """Fill in the variables. The directories are those of the persistor's app, which may be the server's."""
-            text = text.replace("{JOB_CUSTOM_DIR}", str(custom))
-            return fill_at_site(text.replace("{JOB_CONFIG_DIR}", str(custom.with_name("config"))))
-
+        fill = self._filler(folder, fill_at_site)
         checkpoint = Path(os.path.normpath(custom / fill(self.checkpoint)))  # custom/ need not exist
         if self.checkpoint and self.torch:
             return read_entries(checkpoint, ".pt")
@@ -58,6 +53,16 @@ class Persistor:
             if str(custom) not in sys.path:
                 sys.path.insert(0, str(custom))
             return build_class(self.model, fill)
+
+    def _filler(self, folder: Path, fill_at_site: Callable[[str], str]) -> Callable[[str], str]:
+        """What fills in the variables. The directories are those of the persistor's app, which may be the server's."""
+        custom = folder / self.app / "custom"
+
+        def fill(text: str) -> str:
+            text = text.replace("{JOB_CUSTOM_DIR}", str(custom))
+            return fill_at_site(text.replace("{JOB_CONFIG_DIR}", str(custom.with_name("config"))))
+
+        return fill
 
     def write(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
         """Write the model `last` or `best` as NVFlare would. With no weights, remove its file."""

@@ -25,6 +25,9 @@ MODEL_HANDLERS = {
         | {"allow_numpy_conversion": (bool, True)},
         "model load_weights_only load_device filter_id",
     ),
+    "TFModelPersistor": ComponentKind(
+        "persistor", texts(save_name="tf_model.weights.h5", source_ckpt_file_full_name=""), "model filter_id"
+    ),
     "NPFileModelPersistor": ComponentKind(
         "persistor",
         texts(last_global_model_file_name="last_global_model.npy", source_ckpt_file_full_name="")

@@ -9,7 +9,7 @@ from .kind import ComponentKind, texts
 
 
 def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> ComponentKind:
-    formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw"], tensors)}
+    formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw", "keras_layer_weights"], tensors)}
     formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL"), "train_with_evaluation": (bool, False)}
     tasks = texts(train_task_name="train", evaluate_task_name="validate", submit_model_task_name="submit_model")
     shared = """server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
@@ -40,6 +40,8 @@ TRAINERS = {
     ),
     "InProcessClientAPIExecutor": _script(_IN_PROCESS, "numpy", _POLLS),
     "PTInProcessClientAPIExecutor": _script(_IN_PROCESS, "pytorch", _POLLS),
+    "TFInProcessClientAPIExecutor": _script(_IN_PROCESS, "keras_layer_weights", _POLLS),
+    "TFClientAPILauncherExecutor": _script(_LAUNCHED, "keras_layer_weights", _PIPED),
     "ClientAPILauncherExecutor": _script(_LAUNCHED, "numpy", _PIPED),
     "PTClientAPILauncherExecutor": _script(_LAUNCHED, "pytorch", _PIPED),
     "SubprocessLauncher": ComponentKind("launcher", {"script": (_Words, REQUIRED)} | _LAUNCHING, "clean_up_script"),
