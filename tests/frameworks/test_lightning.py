@@ -76,6 +76,12 @@ def rounds(process, count, restart_after=(), evaluate=False):
     return updates[1:]
 
 
+def start_again(site):
+    """End the script after its training, with its state on record."""
+    site.executor._settle("train", site.ctx, None)
+    site.executor._script.host.dismiss()
+
+
 def undisturbed(site, code, count):
     site.load(code)
     updates = [0.0]
@@ -209,9 +215,11 @@ def test_a_script_that_ends_after_each_task_is_like_one_that_lasts(site):
 
 
 def test_the_sites_own_model_survives_a_restart(site):
-    process = JobProcess(site, script(), tasks=ALL_TASKS)
-    (trained,) = rounds(process, 1, restart_after=[0], evaluate=True)
-    process.evaluate(1, w=9)
+    site.load(script(), tasks=ALL_TASKS)
+    trained = site.run(w(0)).weights["w"].item()
+    start_again(site)
+    site.run(w(9), "evaluate")
+    site.executor._settle("evaluate", site.ctx, None)
     assert site.run({}, "submit_model").weights["w"].item() == trained
 
 
@@ -233,7 +241,7 @@ def test_a_tensor_that_the_job_leaves_out_goes_on_training(site):
     """
     site.load(script(setting))
     first = site.run(w(0)).weights["own"].item()
-    site.executor._script.host.dismiss()
+    start_again(site)
     assert site.run(w(0)).weights["own"].item() > first > 0
 
 

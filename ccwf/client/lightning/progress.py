@@ -2,10 +2,23 @@
 
 from typing import Any
 
+from ..api import init
 from .kept import keep, kept, load_into
 
 
 def keep_progress(trainer: Any) -> None:
+    """Keep it now, and again once the script is through with the task: a `test` of a checkpoint resets callbacks."""
+    before_saving = init().before_saving
+
+    def keep_again() -> None:
+        del before_saving[__name__]
+        _keep(trainer)
+
+    _keep(trainer)
+    before_saving[__name__] = keep_again
+
+
+def _keep(trainer: Any) -> None:
     keep("loop", trainer.fit_loop.state_dict())
     keep("parts", {name: state for name, part in _parts(trainer).items() if (state := part.state_dict())})
 
