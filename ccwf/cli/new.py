@@ -12,6 +12,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
     "numpy": {},
     "sklearn": {"sklearn": "scikit-learn"},
     "pytorch": {"torch": "torch"},
+    "lightning": {"lightning": "lightning"},
     "workflow": {},
 }
 """The libraries that each template needs, from the name that is imported to the one that is installed."""

@@ -1,0 +1,1 @@
+from tests.executors.conftest import site  # noqa: F401
