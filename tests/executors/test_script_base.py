@@ -108,7 +108,7 @@ def test_a_failure_is_put_into_words(site, code, words):
         ("flare.send(flare.FLModel(params={'w': 'text'}))", "tensor 'w' has dtype"),
         ("flare.send(flare.FLModel(params={}, meta={'NUM_STEPS_CURRENT_ROUND': -1}))", "0 or more, not -1"),
         ("sys.exit(3)", "sys.exit(3)"),
-        ("import nvflare.client.lightning", "nvflare.client.lightning is not available in a ccwf job"),
+        ("import nvflare.client.ipc_agent", "nvflare.client.ipc_agent is not available in a ccwf job"),
         ("from nvflare import FedJob", "nvflare.FedJob is not available"),
         ("from nvflare.apis.dxo import DXO", "nvflare.apis.dxo.DXO is not available"),
     ],

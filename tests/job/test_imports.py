@@ -10,7 +10,7 @@ from ccwf.job.imports import missing_part, provided_packages, usual_names
 from ccwf.job.load import load_job
 
 FLARE = "import nvflare.client as flare\n"
-LIGHTNING = "import nvflare.client.lightning"
+AGENT = "import nvflare.client.ipc_agent"
 
 
 @pytest.fixture
@@ -21,19 +21,19 @@ def scripted(job):
 @pytest.mark.parametrize(
     ("code", "line", "name"),
     [
-        (f"\n{LIGHTNING} as flare", 2, "nvflare.client.lightning"),
-        ("from nvflare.client.lightning import patch", 1, "nvflare.client.lightning"),
-        ("from nvflare.client import lightning", 1, "nvflare.client.lightning"),
+        (f"\n{AGENT} as flare", 2, "nvflare.client.ipc_agent"),
+        ("from nvflare.client.ipc_agent import IPCAgent", 1, "nvflare.client.ipc_agent"),
+        ("from nvflare.client import ipc_agent", 1, "nvflare.client.ipc_agent"),
         ("from nvflare.apis.dxo import MetaKey, DXO", 1, "nvflare.apis.dxo.DXO"),
-        ("from nvflare.app_opt.pt.fedproxloss import PTFedProxLoss", 1, "nvflare.app_opt"),
-        ("import ccwf.client.hf", 1, "ccwf.client.hf"),
-        (f"{FLARE}@flare.train\ndef train(): ...", 2, "nvflare.client.train"),
-        (f"{FLARE}def main():\n  print(flare.get_config().x)\nmain()", 3, "nvflare.client.get_config"),
+        ("from nvflare.app_opt.xgboost.data_loader import XGBDataLoader", 1, "nvflare.app_opt.xgboost"),
+        ("import ccwf.client.keras", 1, "ccwf.client.keras"),
+        (f"{FLARE}@flare.federate\ndef train(): ...", 2, "nvflare.client.federate"),
+        (f"{FLARE}def main():\n  print(flare.get_agent().x)\nmain()", 3, "nvflare.client.get_agent"),
         ("import nvflare.client\nnvflare.client.MetaKey.CONFIGS", 2, "nvflare.client.MetaKey.CONFIGS"),
-        ("from nvflare import client\nclient.evaluate", 2, "nvflare.client.evaluate"),
-        (f"try:\n  {LIGHTNING}\nexcept KeyError: pass", 2, "nvflare.client.lightning"),
-        (f"try:\n  {LIGHTNING}\nexcept Exception:\n  raise", 2, "nvflare.client.lightning"),
-        (f"if __name__ == '__main__':\n  {LIGHTNING}", 2, "nvflare.client.lightning"),
+        ("from nvflare import client\nclient.IPCAgent", 2, "nvflare.client.IPCAgent"),
+        (f"try:\n  {AGENT}\nexcept KeyError: pass", 2, "nvflare.client.ipc_agent"),
+        (f"try:\n  {AGENT}\nexcept Exception:\n  raise", 2, "nvflare.client.ipc_agent"),
+        (f"if __name__ == '__main__':\n  {AGENT}", 2, "nvflare.client.ipc_agent"),
     ],
 )
 def test_a_name_that_a_script_would_not_find_is_refused_with_its_line(scripted, code, line, name):
@@ -44,16 +44,18 @@ def test_a_name_that_a_script_would_not_find_is_refused_with_its_line(scripted, 
 @pytest.mark.parametrize(
     "code",
     [
-        f"try:\n  {LIGHTNING}\nexcept (ImportError, KeyError): pass",
-        f"with contextlib.suppress(ModuleNotFoundError):\n  {LIGHTNING}",
-        f"if typing.TYPE_CHECKING:\n  {LIGHTNING}",
-        f"{FLARE}if hasattr(flare, 'get_config'): flare.get_config()",
-        f"{FLARE}try: flare.get_config()\nexcept AttributeError: pass",
+        f"try:\n  {AGENT}\nexcept (ImportError, KeyError): pass",
+        f"with contextlib.suppress(ModuleNotFoundError):\n  {AGENT}",
+        f"if typing.TYPE_CHECKING:\n  {AGENT}",
+        f"{FLARE}if hasattr(flare, 'get_agent'): flare.get_agent()",
+        f"{FLARE}try: flare.get_agent()\nexcept AttributeError: pass",
         f"{FLARE}def brightness(flare): return flare.peak",
         f"{FLARE}flare.MetaKey.NUM_STEPS_CURRENT_ROUND.lower(), flare.ParamsType.DIFF.value, flare.api.init",
         "from nvflare.client import *\nfrom nvflare.client.tracking import MLflowWriter",
         "from nvflare.app_common.abstract.fl_model import FLModel, ParamsType\nParamsType.FULL",
         "import nvflare.app_common.np.constants\nnvflare.app_common.np.constants.NPConstants.NUMPY_KEY",
+        "import nvflare.client.lightning as flare\nflare.patch, flare.logger, flare.FLCallback, flare.get_config",
+        "from nvflare.app_opt.lightning.loggers.client_logger import ClientLogger",
         "import monai, nvflare_tools, export_helper",
     ],
 )
@@ -67,21 +69,21 @@ def test_what_is_guarded_or_provided_is_no_fault(scripted, code):
 @pytest.mark.parametrize(
     ("code", "place"),
     [
-        (f"def export():\n  {LIGHTNING}", "train.py:2"),
-        (f"def export():\n  {LIGHTNING}\nif '--export' in sys.argv: export()", "train.py:2"),
-        (f"{FLARE}config = options.verbose and flare.get_config()", "train.py:2"),
-        ("if options.lightning:\n  import other", "other.py:1"),
+        (f"def export():\n  {AGENT}", "train.py:2"),
+        (f"def export():\n  {AGENT}\nif '--export' in sys.argv: export()", "train.py:2"),
+        (f"{FLARE}config = options.verbose and flare.get_agent()", "train.py:2"),
+        ("if options.agent:\n  import other", "other.py:1"),
     ],
 )
 def test_a_line_that_may_never_run_only_gets_a_note(scripted, code, place):
     scripted.add("train.py", code)
-    scripted.add("other.py", LIGHTNING)
+    scripted.add("other.py", AGENT)
     (note,) = scripted.load().notes
     assert f"the script fails if it reaches {place}: nvflare.client." in note
 
 
 def test_a_job_that_has_started_is_not_refused(scripted):
-    scripted.add("train.py", LIGHTNING)
+    scripted.add("train.py", AGENT)
     assert load_job(scripted.path, started=True).executor.script == "train.py"
 
 
@@ -100,7 +102,7 @@ def test_the_jobs_modules_are_followed_from_however_the_script_starts(job, execu
     job.add("run.sh", "# python task.py\nexec python train.py")
     job.add("train.py", "from lib.steps import step")
     job.add("lib/steps.py", "import train\nfrom . import losses, broken")
-    job.add("lib/losses.py", LIGHTNING)
+    job.add("lib/losses.py", AGENT)
     job.add("lib/broken.py", "x = = 1")
     places = sorted(fault.split(": ")[1] for fault in job.faults())
     assert places == ["lib/broken.py:1", "lib/losses.py:1"]
@@ -108,8 +110,8 @@ def test_the_jobs_modules_are_followed_from_however_the_script_starts(job, execu
 
 def test_the_models_module_is_read_too(scripted):
     scripted.add("train.py", FLARE)
-    scripted.add("task.py", f"{LIGHTNING}\ndef initial_model(ctx): ...")
-    assert "task.py:1: nvflare.client.lightning" in scripted.fault()
+    scripted.add("task.py", f"{AGENT}\ndef initial_model(ctx): ...")
+    assert "task.py:1: nvflare.client.ipc_agent" in scripted.fault()
 
 
 @pytest.mark.parametrize("package", provided_packages(), ids=lambda package: package.name)
@@ -126,5 +128,5 @@ def test_checking_a_usual_script_imports_no_numpy():
 
 def test_a_guard_that_check_accepts_holds_when_the_script_runs():
     install = "import ccwf.integrations.nvflare.provided.aliases as a; a.install()"
-    code = f"{install}\ntry: {LIGHTNING}\nexcept ModuleNotFoundError: print('held')"
+    code = f"{install}\ntry: {AGENT}\nexcept ModuleNotFoundError: print('held')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "held\n"

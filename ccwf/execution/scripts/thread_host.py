@@ -84,10 +84,14 @@ class ThreadHost(ScriptHost):
     def _run_script(self, session: ScriptSession) -> None:
         self._thread = threading.current_thread()
         try:
+            self._run_to_its_end()
+            session.save_state()  # while it is attached, since a patched trainer still adds to its state
+        finally:
+            api.attach(None)
+
+    def _run_to_its_end(self) -> None:
+        try:
             self._main()
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise
-        finally:
-            api.attach(None)
-        session.save_state()

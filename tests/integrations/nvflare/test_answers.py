@@ -241,8 +241,8 @@ def test_what_would_give_another_answer_or_cannot_start_is_refused(job, parts, w
 def test_the_imports_of_a_launched_script_and_of_the_model_are_checked(job, file):
     launched = of("ClientAPIExecutor", execution_mode="external_process", command="python {JOB_CUSTOM_DIR}/train.py")
     job.write(trainer=launched, persistor=torch_persistor())
-    job.add(f"app/custom/{file}", "class Net: ...\nimport nvflare.client.lightning")
-    assert f"app/custom/{file}:2: nvflare.client.lightning is not available" in job.fault()
+    job.add(f"app/custom/{file}", "class Net: ...\nimport nvflare.client.ipc_agent")
+    assert f"app/custom/{file}:2: nvflare.client.ipc_agent is not available" in job.fault()
 
 
 GATHER = of("ScatterAndGather", persistor_id="persistor")

@@ -52,7 +52,7 @@ def _load_late(path: str, name: str) -> object:
     late = MODULES[path].get(name)
     if not isinstance(late, Late):
         raise shareable(AttributeError(f"nvflare.{path} has no {name!r} in a ccwf job"))
-    return getattr(import_module(late.module), name)
+    return getattr(import_module(late.module), late.name or name)
 
 
 def _package(name: str) -> ModuleType:

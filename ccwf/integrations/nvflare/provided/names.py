@@ -10,6 +10,8 @@ class Late(NamedTuple):
     """A name whose module imports a framework, and so is loaded only when a job asks for it."""
 
     module: str
+    name: str | None = None
+    """What that module calls it, where that differs."""
 
 
 def _of(module: object, names: str) -> dict[str, object]:
@@ -17,10 +19,12 @@ def _of(module: object, names: str) -> dict[str, object]:
 
 
 _FEDPROX_LOSS: dict[str, object] = {"PTFedProxLoss": Late(f"{__package__}.fedprox_loss")}
+_LIGHTNING = Late("ccwf.client.lightning")
 
 CLIENT_MODULES: dict[str, dict[str, object]] = {
     "client": _of(client_extras, "clear evaluate get_config train"),
     "client.api": _of(client_extras, "clear get_config"),
+    "client.lightning": _of(client_extras, "get_config"),
     "client.tracking": {},
 }
 """The modules of ccwf that NVFlare has under the same path, each with the names that they get on top in a job."""
@@ -41,6 +45,10 @@ MODULES: dict[str, dict[str, object]] = {
     "app_common.pt.pt_fedproxloss": _FEDPROX_LOSS,
     "app_common.utils.fedprox_utils": _of(utilities, "get_fedprox_mu"),
     "app_common.utils.fl_model_utils": _of(utilities, "FLModelUtils"),
+    "app_opt.lightning": {"FLCallback": _LIGHTNING, "patch": _LIGHTNING},
+    "app_opt.lightning.api": {"FLCallback": _LIGHTNING, "patch": _LIGHTNING, "FL_META_KEY": "__fl_meta__"},
+    "app_opt.lightning.callbacks": {"RestoreState": _LIGHTNING},
+    "app_opt.lightning.loggers.client_logger": {"ClientLogger": _LIGHTNING._replace(name="logger")},
     "app_opt.pt": _FEDPROX_LOSS,
     "app_opt.pt.fedproxloss": _FEDPROX_LOSS,
     "client.config": _of(constants, "ConfigKey ExchangeFormat TransferType"),
