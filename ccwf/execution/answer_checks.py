@@ -13,6 +13,9 @@ from ..protocol.events import Logged, Warned
 from ..protocol.messages import FromCode, LogLine
 from ..tables.shapes import TableShape
 from ..tensors.entries import matcher
+from ..tensors.frozen.selection import without
+from ..tensors.frozen.split_model import SplitModel
+from ..tensors.layout import Layout
 from ..tensors.local_tensors import without_local_tensors
 from ..tensors.packed import Packed
 from ..workflow.metrics import MAX_METRICS, MAX_NAME
@@ -71,15 +74,23 @@ class AnswerChecks:
         state, _ = without_local_tensors(outcome.state)
         _require(outcome.state.version == NO_STATE.version and len(state.models) <= 1, "a malformed ctx.state")
         model = outcome.model
+        # Only the engine names a frozen part, since every later model with that digest would get its bytes.
+        _require(not any(isinstance(sent, SplitModel) for sent in (model, *outcome.state.models)), "a frozen part")
         if call.task in (Task.MODEL, Task.SUBMIT_MODEL):
             _require(model is not None, "no model")
             _require(model is None or not any(map(self._is_local, model.layout.by_name)), "a local tensor")
         elif model is not None:
-            fits = call.task is Task.TRAIN and call.model and not call.model.layout.difference(model.layout)
+            fits = call.task is Task.TRAIN and call.model and _is_update(model.layout, call.model.layout, outcome.score)
             _require(bool(fits), "a model that does not fit its task")
         if self._confined and isinstance(model, Packed):
             model.finite = False  # so that the values are checked here before they are committed
         return outcome._replace(score=_checked_score(call, outcome.score))
+
+
+def _is_update(update: Layout, given: Layout, score: Score) -> bool:
+    """Whether `update` has the tensors of the model that was given, but for some that its score says are left out."""
+    missing = {name for name in score.omitted if name in given.offsets and name not in update.offsets}
+    return not (without(given, missing) if missing else given).difference(update)
 
 
 def _checked_score(call: Call, score: Score) -> Score:

@@ -159,7 +159,9 @@ class UserCode:
         first_round = call.round == self._job.workflows[call.workflow].controller.start_round
         buffers = self._job.buffers
         base = split.whole(shared)
-        trained, omitted = pack_update(result.weights, base, result.difference, buffers, ctx._warn, first_round)
+        trained, omitted = pack_update(
+            result.weights, base, result.difference, buffers, ctx._warn, first_round, partial=True
+        )
         score = replace(score, omitted=omitted, scores_input=bool(result.scores_input))
         return Outcome(split.split_update(trained), score, difference=bool(result.difference))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..execution.calls import Task
 from ..protocol.policy import SiteRules
+from ..tensors.frozen.split_model import FrozenPart
 from ..tensors.packed import Packed, Source
 from ..trust.credentials import SERVER
 from ..wire.mailbox import Position
@@ -99,11 +100,12 @@ class _Delivery:
 
     def before_chunk(self, model: Source, length: int) -> None:
         unsent = self._recorded_but_unsent.get(model)
+        about = f"the {'frozen tensors' if isinstance(model, FrozenPart) else 'tensors'} of {self._topic}"
         if unsent is None:
             unsent = model.layout.nbytes
-            self._write(bytes=unsent, count=0, digest=self._digest(model), about=f"the tensors of {self._topic}")
+            self._write(bytes=unsent, count=0, digest=self._digest(model), about=about)
         if length > unsent:
-            self._write(bytes=length - unsent, count=0, about=f"part of the tensors of {self._topic}, again")
+            self._write(bytes=length - unsent, count=0, about=f"part of {about}, again")
         self._recorded_but_unsent[model] = max(unsent - length, 0)
 
     def _write(self, **fields: Any) -> None:

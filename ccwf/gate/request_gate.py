@@ -104,7 +104,10 @@ class RequestGate:
         self, request: requests.ReadModel | requests.ReadCheckpoint, kind: Kind, reader: Signer, piece: FilePiece
     ) -> None:
         """Record the whole file before its first piece leaves. Later pieces count only if they go beyond its size."""
-        subject = f"the {request.which} model" if isinstance(request, requests.ReadModel) else "a checkpoint"
+        if isinstance(request, requests.ReadModel):
+            subject = f"the {request.which} model"
+        else:
+            subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"
         download = (request.job, subject, request.checkpoint, request.card)  # a reader makes a card for each
         entry = entry_for(None, kind, reader.name, round=request.checkpoint and request.checkpoint.round)
         unsent = self._recorded_but_unsent.get(download)

@@ -316,6 +316,8 @@ class ReadCheckpoint(_Request, frozen=True):
     card: Signed
     checkpoint: CheckpointRef
     offset: Count
+    part: Count = 0
+    """0 for the checkpoint's own file, and from 1 on its frozen parts, whose digests the server must not see."""
 
 
 # From the server alone.

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from ..errors import Error
 from ..tensors.average import Offload, RefusedUpdate, Term, average
+from ..tensors.frozen.split_model import FrozenPart, Split, SplitModel, packed_without, select, split_on
+from ..tensors.layout import Layout, TensorError, layout_of
+from ..tensors.merge import common_layout
 from ..tensors.model import Model, source_of
 from ..tensors.packed import Packed
 from ..workflow.controller_base import AggregationRequest
 from ..workflow.records import Score
 from .record_checks import check_all_or_none_counted, check_same_tensors, nothing_to_use, weight_warnings
-from .strategy_rule import make_rule
+from .strategy_rule import make_rule, names_without_state
 
 
 class Aggregated(NamedTuple):
@@ -36,13 +39,12 @@ async def aggregate(
     """
     updates = request.updates
     base = None
-    rule = None
+    old_state = None
     if request.strategy is not None or request.clip_norm is not None:
         if request.model is None:
             raise Error("a strategy and clip_norm need the model that the round started from")
         base = await load(request.model)
         old_state = await source_of(request.state).load() if request.state else None
-        rule = make_rule(request.strategy, base, old_state, clips=request.clip_norm is not None)
 
     scores = {site: updates[site].score for site in site_order if site in updates}
     for message, site in weight_warnings(scores, request.site_weights):
@@ -56,12 +58,64 @@ async def aggregate(
         try:
             check_same_tensors(scores)
             check_all_or_none_counted(scores, "updates")
-            mean = await average(terms, base, rule, request.clip_norm, offload)
-            return Aggregated(mean, scores, rule.state() if rule else None)
+            mean, state = await _combine(terms, base, old_state, request, offload)
+            return Aggregated(mean, scores, state)
         except RefusedUpdate as refusal:
             if not tolerant:
                 raise
             scores[refusal.site] = Score(refused=refusal.reason)
+
+
+async def _combine(
+    terms: Sequence[Term], base: Packed | None, state: Packed | None, request: AggregationRequest, offload: Offload
+) -> tuple[Packed, Packed | None]:
+    """Return the new model and the strategy's new state. A frozen part that all share is passed on, and not read.
+
+    The exception is a tensor that was trained in an earlier round: its state in the strategy still has to advance.
+    """
+    whole = None
+    skipped: set[str] = set()
+    frozen = await _shared_frozen_part(terms)
+    if frozen is not None and base is not None:
+        split: SplitModel | None = await offload(split_on, base, frozen)
+        frozen = frozen if split else None
+        base = split or base
+    if frozen is not None:
+        whole = common_layout(terms, base.layout if base else None)
+        skipped = frozen.layout.offsets.keys() & names_without_state(state, whole)
+
+    rule = None
+    if base is not None:
+        rule = make_rule(request.strategy, base.layout, state, request.clip_norm is not None, skipped)
+        base = packed_without(base, skipped) if skipped else base
+    summed = [term._replace(source=select(term.source, skipped)) for term in terms]
+    mean = await average(summed, base, rule, request.clip_norm, offload)
+    if frozen is not None and whole is not None:
+        mean = _with_frozen_part(mean, frozen, whole)
+    return mean, rule.state() if rule else None
+
+
+async def _shared_frozen_part(terms: Sequence[Term]) -> FrozenPart | None:
+    """The frozen part of the updates, if they all have the same one."""
+    sources = [term.source for term in terms if isinstance(term.source, Split)]
+    if len(sources) < len(terms):
+        return None
+    first = sources[0]
+    if any((s.digest, s.frozen.layout.tensors) != (first.digest, first.frozen.layout.tensors) for s in sources):
+        return None
+    try:
+        part = await first.frozen.load()
+    except TensorError as error:
+        raise RefusedUpdate(terms[0].site, str(error)) from None
+    assert isinstance(part, FrozenPart)  # `KnownParts.received` has seen to it
+    return part
+
+
+def _with_frozen_part(mean: Packed, frozen: FrozenPart, whole: Layout) -> SplitModel:
+    """The new model, from the average of the tensors that were summed. `whole` describes the updates."""
+    if len(mean.layout.tensors) + len(frozen.layout.tensors) > len(whole.tensors):
+        mean = packed_without(mean, frozen.layout.offsets)
+    return SplitModel(layout_of(tuple(tensor._replace(unchanged=False) for tensor in whole.tensors)), mean, frozen)
 
 
 def _weights(scores: Mapping[str, Score], factors: Mapping[str, float]) -> dict[str, float]:

@@ -82,7 +82,8 @@ class Checkpoints:
         A final commit never returns: the caller is cancelled when the server, having recorded it, ends the view.
         """
         body, sources = to_bytes((request.model, request.state), "the committed state")
-        models = [await self._messenger.load(model_of(source)) for source in sources]
+        split = self._messenger.known_parts.split_if_known
+        models = [await split(await self._messenger.load(model_of(source))) for source in sources]
         await self.wait_for_commits()  # so that writing never falls more than one round behind
         commit = Commit(
             view=self._view.number,
@@ -250,7 +251,8 @@ class Checkpoints:
         if point not in self._opened:
             snapshot = await self._offload(read_checkpoint, self._files.path(point), digest)
             self._check_workflow(snapshot.body, self._site)
-            self._opened[point] = snapshot
+            models = [await self._messenger.known_parts.from_file(model) for model in snapshot.models]
+            self._opened[point] = snapshot._replace(models=models)
         return self._opened[point]
 
     def _check_workflow(self, body: bytes, holder: str) -> None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..execution.calls import Outcome
 from ..tensors.buffers import page_out
+from ..tensors.frozen.split_model import changing_part
 from ..tensors.packed import Packed
 
 
@@ -45,7 +46,7 @@ class KeptUpdates:
         self.forget(through=round - 2)
         for kept in self._by_round.values():
             if isinstance(kept.outcome.model, Packed):
-                page_out(kept.outcome.model.data)
+                page_out(changing_part(kept.outcome.model).data)
 
     def forget(self, through: float) -> None:
         self._by_round = {round: kept for round, kept in self._by_round.items() if round > through}

@@ -6,8 +6,9 @@ from typing import Any
 from ..errors import ProtocolError
 from ..gate.peer_gate import Outgoing, PeerGate
 from ..protocol.plan import Plan
+from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.model import Model, model_of, source_of
-from ..tensors.packed import Packed
+from ..tensors.packed import Packed, Source
 from ..wire.mailbox import Position, ReceivedMessage
 from ..wire.peers import Peers
 from ..workflow.value_codec import encode_value, from_bytes
@@ -26,7 +27,8 @@ class Messenger:
     one site that the view's workflow shows the server the model, and tell another site that it does not.
     """
 
-    def __init__(self, peers: Peers, gate: PeerGate, tracker: ActivityTracker, plan: Plan) -> None:
+    def __init__(self, peers: Peers, gate: PeerGate, tracker: ActivityTracker, plan: Plan, known: KnownParts) -> None:
+        self.known_parts = known
         self._plan = plan
         self._mailbox = peers.mailbox
         self._needs_models_here = peers.copies
@@ -45,8 +47,8 @@ class Messenger:
     async def send(self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
         encoded = encode_value(value, name)
-        if to and self._needs_models_here:  # a site can pass on only the models that it has in its own memory
-            encoded = encoded._replace(models=[await self.load(model_of(source)) for source in encoded.models])
+        if to:
+            encoded = encoded._replace(models=[await self._to_send(source, checkpoint) for source in encoded.models])
         message = Outgoing(
             topic=topic,
             value=encoded,
@@ -56,6 +58,13 @@ class Messenger:
             checkpoint=checkpoint,
         )
         self._gate.send(to, message)
+
+    async def _to_send(self, source: Source, checkpoint: bool) -> Source:
+        if self._needs_models_here:  # a site can pass on only the models that it has in its own memory
+            source = await self.load(model_of(source))
+        if checkpoint or not isinstance(source, Packed):  # a checkpoint's digest depends on how its models are split
+            return source
+        return await self.known_parts.split_if_known(source)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
         """Wait for the next value on `topic` from `sender`, or from anyone. Returns its sender and the value."""
@@ -70,15 +79,17 @@ class Messenger:
             raise ProtocolError(f"the server told {message.sender} and {self.site} different workflows for one view")
         if message.position.after is not None:
             self.note_commit(message.position.after)
-        return message.sender, await from_bytes(message.body, message.models)
+        models = [self.known_parts.received(model) for model in message.models]
+        return message.sender, await from_bytes(message.body, models)
 
     async def load(self, model: Model | Mapping[str, Any]) -> Packed:
         """Return a model's bytes, fetching them if they are still at another site."""
         source = source_of(model)
-        if isinstance(source, Packed):
-            return source
-        with self._tracker.doing("transfer", "fetching a model"):
-            return await source.load()
+        if not isinstance(source, Packed):
+            with self._tracker.doing("transfer", "fetching a model"):
+                source = await source.load()
+        self.known_parts.note_model(source)
+        return source
 
     def note_commit(self, round: int) -> None:
         self.latest_commit = max(round, self.latest_commit or 0)

@@ -16,6 +16,7 @@ from ..protocol.events import Notice
 from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, View
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
+from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, delete
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from ..workflow.controller_base import ControllerBase
@@ -80,6 +81,7 @@ class JobRole:
         self._peers = setup.connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
         self._gate = PeerGate(self._peers, setup.rules, setup.record, tasks.job.id)
         self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
+        delete(unfinished_frozen_files(tasks.directory / RECOVERY))
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
         self._configured: Plan | None = None  # of the workflow that was last configured
@@ -154,7 +156,7 @@ class JobRole:
     def _make_parts(self, view: View, plan: Plan) -> ViewParts:
         delay = crowd_delay(len(view.live), plan.progress_timeout) if self._shared else 0
         tracker = ActivityTracker(view.number, self._emit, delay)
-        messenger = Messenger(self._peers, self._gate, tracker, plan)
+        messenger = Messenger(self._peers, self._gate, tracker, plan, self._tasks.known_parts)
         checkpoints = Checkpoints(
             view,
             self._plans,
@@ -189,6 +191,8 @@ class JobRole:
         paths = self._checkpoint_files.release(now, commits)
         if paths := [*paths, *self._tasks.release_files(now, line, commits)]:
             await self._tasks.offload(delete, paths)
+            if in_use := self._tasks.known_parts.digests():  # in this thread, so that no part comes into use meanwhile
+                delete(unused_frozen_files(self._tasks.directory / RECOVERY, in_use))
 
     async def _leave_view(self) -> None:
         """Cancel the present view's tasks, and wait until they have ended."""

@@ -15,6 +15,8 @@ from ..gate.task_gate import TaskGate, examples_of
 from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line_up_to
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
+from ..tensors.frozen.known_parts import KnownParts
+from ..tensors.frozen.split_model import content_checksum, names_to_freeze
 from ..tensors.local_tensors import LocalTensors, with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
@@ -52,11 +54,13 @@ class TaskRunner:
         *,
         gate: TaskGate,
         reuse: bool = True,
+        known_parts: KnownParts | None = None,
     ) -> None:
         self.job = job
         self.site = site
         self.directory = directory
         self.offload = offload
+        self.known_parts = known_parts or KnownParts(offload)
         self.offered: frozenset[str] | None = None
         """The tasks that the job's code offers, once it is loaded."""
         self._run = run
@@ -122,7 +126,8 @@ class TaskRunner:
             if point is None:
                 return None
             saved = await self.offload(self._own_model_files.read, point)
-            own = await self._filters.as_own_model(saved.models[0], position.workflow, position.round)
+            update = await self.known_parts.from_file(saved.models[0])
+            own = await self._filters.as_own_model(update, position.workflow, position.round)
             return self._if_it_may_leave(own, [_examples_in(saved)], position)
         earlier = self.job.workflows[: position.workflow]
         others_trained = any("train" in workflow.controller.needs() for workflow in earlier)
@@ -231,13 +236,27 @@ class TaskRunner:
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
         )
-        outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run))
+        outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
+        if model is not None and outcome.model is not None:  # the gate may have left out more
+            frozen = names_to_freeze(model.layout, outcome.score.omitted)
+            if frozen:
+                outcome = outcome._replace(model=await self.known_parts.split(outcome.model, model, frozen))
         if stand_in is not None:
             _, latest = without_local_tensors(state)
             outcome = outcome._replace(state=with_local_tensors(without_local_tensors(outcome.state)[0], latest))
         if task is not Task.FINISH:  # after which nothing reads the state
             await self._state.save(outcome.state)
         return outcome
+
+    async def _run_and_complete(self, call: Call) -> Outcome:
+        """Run a call. An update comes back without its frozen part, which is taken from the model that was given."""
+        outcome = await self._run(call)
+        if call.model is None or outcome.model is None:
+            return outcome
+        if len(outcome.model.layout.tensors) == len(call.model.layout.tensors):
+            return outcome
+        missing = call.model.layout.offsets.keys() - outcome.model.layout.offsets.keys()
+        return outcome._replace(model=await self.known_parts.complete(outcome.model, call.model, missing))
 
     def _next_turn(self, task: Task, position: TaskPosition) -> int:
         """Count the calls of a task in a round. A call that is done again after a fault gets the same number."""
@@ -268,8 +287,8 @@ class TaskRunner:
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
         await self._with_local_tensors(position)  # which sets the state's digest
-        given = SnapshotFile(b"", [model])
-        digest = await self.offload(given.digest) if model.layout.nbytes >= LARGE else given.digest()
+        is_large = model.layout.nbytes >= LARGE
+        digest = await self.offload(content_checksum, model) if is_large else content_checksum(model)
         return TrainingInputs(position.workflow, self._state.digest, digest)
 
     async def _save_own_model(self, trained: Outcome, position: TaskPosition) -> None:

@@ -272,7 +272,7 @@ class ViewSession:
         """Fetch a model. One that the workflow computed as a dict gets back the last model's buffers and ties."""
         loaded = inherit(await self._messenger.load(model), self._layout)
         self._layout = loaded.layout
-        return loaded
+        return await self._tasks.known_parts.split_if_known(loaded)
 
     def _enter_round(self, round: int) -> TaskPosition:
         """Make `round` the current round, and return the position of a task in it."""

@@ -106,7 +106,7 @@ def _copy_store(state: Path, copy: Path) -> None:
         for attempt in range(ATTEMPTS):
             live.execute("BEGIN")  # all that follows reads the store as it is now
             with ExitStack() as stack:
-                names = _files_named_in(live)
+                names = _files_named_in(live, state)
                 files = _open_all(state, names, stack)
                 if len(files) == len(names) or attempt == ATTEMPTS - 1:  # else it is missing from the state as well
                     with closing(sqlite3.connect(copy / STORE)) as backup:
@@ -119,12 +119,17 @@ def _copy_store(state: Path, copy: Path) -> None:
             live.execute("ROLLBACK")
 
 
-def _files_named_in(store: sqlite3.Connection) -> list[str]:
+def _files_named_in(store: sqlite3.Connection, state: Path) -> list[str]:
+    from ..tensors.snapshot_file import frozen_files
+
     names = [f"bundles/{bundle}" for (bundle,) in store.execute("SELECT DISTINCT bundle FROM jobs")]
     for job, stored in store.execute("SELECT id, ledger FROM jobs WHERE status NOT LIKE 'FINISHED:%'").fetchall():
         for checkpoint in read_ledger(stored).current():
             if SERVER in checkpoint.holders:
-                names.append(str(checkpoint_path(Path("jobs", job), checkpoint)))
+                path = checkpoint_path(Path("jobs", job), checkpoint)
+                names.append(str(path))
+                with suppress(Error):  # the checkpoint is gone, which the caller finds too, or is damaged
+                    names += [str(path.with_name(part.name)) for part in frozen_files(state / path)]
     return list(dict.fromkeys(names))
 
 
@@ -202,8 +207,8 @@ def _copy_checkpoints(source: Path, copy: Path) -> None:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Whether the file is a checkpoint, or a snapshot of state, which is named in the same way."""
-    return re.fullmatch(r"[a-z]+-v\d+-r\d+", path.name) is not None
+    """Whether the file is a checkpoint, a snapshot of state, which is named in the same way, or a frozen part."""
+    return re.fullmatch(r"[a-z]+-v\d+-r\d+|frozen-[0-9a-f]+", path.name) is not None
 
 
 def _is_partial(path: Path) -> bool:

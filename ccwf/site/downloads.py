@@ -7,7 +7,7 @@ from ..gate.request_gate import FilePiece
 from ..protocol.messages import CheckpointRef
 from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
 from ..storage.model_copies import checkpoint_path, folder_to_read
-from ..storage.model_download import ModelSender
+from ..storage.model_download import ModelSender, requested_file
 from ..storage.receipts import download_path, read_receipt
 from ..trust.certificates import Identity, Signer
 from .job_records import SiteJobRecords
@@ -58,4 +58,5 @@ class Downloads:
                 raise NotAuthorized(f"{reader.name} is not one of the workflow's result_clients.")
             self._allowed.append((job, commit, reader))
         piece = self._models.read(directory, request, reader)
-        return FilePiece(piece, lambda: (path.stat().st_size, f"hmac-sha256:{commit.digest.hex()}"))
+        digest = f"hmac-sha256:{commit.digest.hex()}"
+        return FilePiece(piece, lambda: (requested_file(directory, request).stat().st_size, digest))

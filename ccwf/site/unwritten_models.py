@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
+from ..disk import remove_tree
 from ..errors import Error, JobStateError, NotAuthorized
 from ..logs import log
 from ..process.job_query import JobQuery, query_job
@@ -24,7 +25,7 @@ from .approval.ruling import Ruling
 from .authorization import faults_kept_at
 from .job_records import SiteJobRecords
 
-FETCHED = "checkpoint"  # the name of another holder's checkpoint, within the folder of the copy that is made from it
+FETCHED = "fetched"  # the folder for another holder's checkpoint, within that of the copy that is made from it
 
 
 class UnwrittenModels:
@@ -125,7 +126,7 @@ class UnwrittenModels:
             owner = copies.ModelOwner(self._site, directory)
             await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which, owner)
         finally:
-            (folder / FETCHED).unlink(missing_ok=True)
+            remove_tree(folder / FETCHED)
         if order.layout:
             try:
                 await query_job(self._query(order, (which, str(folder.absolute()))), directory)
@@ -135,14 +136,14 @@ class UnwrittenModels:
                 )
 
     async def _find(self, order: Order, kept: CheckpointRef, scratch: Path) -> tuple[Path, Plan]:
-        """Find an intact checkpoint: this site's own, or else the first holder's, which is fetched to `scratch`."""
+        """Find an intact checkpoint: this site's own, or else the first holder's, which is fetched into `scratch`."""
         faults = []
         for holder in sorted(kept.holders, key=lambda holder: holder != self._site):
             try:
                 if holder == self._site:
                     path = copies.checkpoint_path(self._records.directory_of(order.job), kept)
                 else:
-                    path = scratch
+                    path = scratch / "checkpoint"
                     await self._fetch(order, kept, holder, path)
                 plan = await self.plan_of(order.job, path, kept)
                 if holder == SERVER and not plan.on_server:
@@ -153,6 +154,9 @@ class UnwrittenModels:
         raise Error(f"{self._site} cannot get the checkpoint of round {kept.round} ({'; '.join(faults)}).")
 
     async def _fetch(self, order: Order, kept: CheckpointRef, holder: str, path: Path) -> None:
+        """Fetch the checkpoint to `path`, and its frozen parts beside it."""
+        from ..tensors.snapshot_file import frozen_files
+
         if holder != SERVER and holder not in order.sites:
             raise NotAuthorized("it is not one of the job's sites.")
         with faults_kept_at(self._site):
@@ -160,12 +164,18 @@ class UnwrittenModels:
                 check_from_server(self._policy())
         reader = ModelReader(self._identity, order.job, holder)
 
-        def ask(offset: int) -> Awaitable[SealedPiece]:
-            return self._ask_holder(ReadCheckpoint(holder, order.job, reader.card, kept, offset))
+        async def fetch_file(part: int, target: Path) -> None:
+            def ask(offset: int) -> Awaitable[SealedPiece]:
+                return self._ask_holder(ReadCheckpoint(holder, order.job, reader.card, kept, offset, part))
 
-        path.unlink(missing_ok=True)  # an earlier holder's, which may still be mapped
-        with path.open("wb") as file:
-            await reader.copy(ask, checkpoint_subject(kept), file)
+            target.unlink(missing_ok=True)  # an earlier holder's, which may still be mapped
+            with target.open("wb") as file:
+                await reader.copy(ask, checkpoint_subject(kept, part), file)
+
+        path.parent.mkdir(exist_ok=True)
+        await fetch_file(0, path)
+        for part, target in enumerate(frozen_files(path), 1):
+            await fetch_file(part, target)
 
     def _query(self, order: Order, export: tuple[str, str] | None = None) -> JobQuery:
         with faults_kept_at(self._site):

@@ -22,9 +22,22 @@ from .receipts import Receipt, download_path, read_receipt
 WINDOW = 8  # pieces that a reader has asked for at a time
 
 
-def checkpoint_subject(commit: CheckpointRef) -> str:
+def checkpoint_subject(commit: CheckpointRef, part: int) -> str:
     """What a checkpoint's pieces are labelled with. The server passes the request on, and could name another commit."""
-    return f"checkpoint {commit.view} {commit.round}"
+    return f"checkpoint {commit.view} {commit.round} {part}"
+
+
+def requested_file(directory: Path, request: ReadCheckpoint) -> Path:
+    """The checkpoint's file, or that of the frozen part which is asked for."""
+    path = checkpoint_path(directory, request.checkpoint)
+    if not request.part:
+        return path
+    from ..tensors.snapshot_file import frozen_files
+
+    try:
+        return frozen_files(path)[request.part - 1]
+    except (Error, IndexError):  # whose text has a path of the holder's
+        raise Error(f"the checkpoint of round {request.checkpoint.round} is missing or damaged.") from None
 
 
 class ModelSender:
@@ -48,8 +61,8 @@ class ModelSender:
             subject: str = request.which
             path = download_path(folder_to_read(directory, subject, request.checkpoint), subject)
         else:
-            subject = checkpoint_subject(request.checkpoint)
-            path = checkpoint_path(directory, request.checkpoint)
+            subject = checkpoint_subject(request.checkpoint, request.part)
+            path = requested_file(directory, request)
         try:
             with path.open("rb") as file:
                 size = file.seek(0, 2)

@@ -185,7 +185,7 @@ def _check_extra_state(tensors: tuple[Tensor, ...]) -> None:
         raise TensorError(f"{limit}. Keep what is large in {max(sizes, key=sizes.__getitem__)!r} as a buffer")
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(16)
 def layout_of(tensors: tuple[Tensor, ...]) -> Layout:
     """Return the layout of these tensors. It is cached, since messages describe the same model round after round."""
     return Layout(tensors)

@@ -52,14 +52,18 @@ class Packed:
     async def load(self) -> "Packed":
         return self
 
+    def view(self, name: str) -> NDArray[Any]:
+        return self.layout.view(self.data, name)
+
     def views(self) -> Weights:
         return self.layout.views(self.data)
 
     def copy(self) -> Weights:
         """Return writable arrays for the job's code. Extra state comes back as the value that the module gave."""
-        copies = self.layout.views(allocate(self.data.size)) if self.data.size >= LARGE else {}
+        size = self.layout.nbytes
+        copies = self.layout.views(allocate(size)) if size >= LARGE else {}
         for name, view in self.views().items():
-            if view.nbytes < APART or self.data.size < LARGE:
+            if view.nbytes < APART or size < LARGE:
                 copies[name] = view.copy()
             else:
                 copies[name][...] = view

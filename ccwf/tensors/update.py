@@ -9,6 +9,7 @@ from .buffers import allocate
 from .casting import rounding_loses_training, store_whole_numbers
 from .entries import mark_buffers, matcher, named_values
 from .extra_state import describe_extra_state
+from .frozen.split_model import names_to_freeze, packed_without
 from .layout import HALF_PRECISION, Layout, Tensor, TensorError, is_float, layout_of, wider
 from .packed import Packed, mark_constants, non_finite_error
 
@@ -22,26 +23,59 @@ def pack_update(
     buffers: Sequence[str] = (),
     warn: Callable[[str], None] = lambda message: None,
     first_round: bool = False,
+    partial: bool = False,
 ) -> tuple[Packed, tuple[str, ...]]:
     """Copy what training made of `base`. Also names the tensors left out, which stay as they are.
 
     `buffers` are the job's patterns for them. In the `first_round`, a dtype that is too narrow to train in is widened.
+    A `partial` update lacks the tensors that are to be its frozen part, and `KnownParts.complete` makes it whole.
     """
     named, declared = named_values(weights, list(base.layout.by_name))
     if buffers:
         declared = {*declared, *filter(matcher(buffers), base.layout.by_name)}
+    left_out = _left_out(named, base.layout)
+    frozen = names_to_freeze(base.layout, left_out if partial else ())
+    start = packed_without(base, frozen) if frozen else base
     try:
-        update = _Update(named, base, difference, first_round).pack(declared, warn)
+        update = _Update(named, start, difference, first_round).pack(declared, warn)
     except TensorError:
         # A model that a workflow has built from a dict does not say which of its tensors hold an infinity.
-        marked = mark_constants(base)
-        if marked is base:
+        marked = mark_constants(start)
+        if marked is start:
             raise
         update = _Update(named, marked, difference, first_round).pack(declared, warn)
-    if len(named) == len(base.layout.tensors):
-        return update, ()
-    reached = {tensor.tied_to or tensor.name for tensor in base.layout.tensors if tensor.name in named}
-    return update, tuple(t.name for t in base.layout.tensors if (t.tied_to or t.name) not in reached)
+    if len(named) < len(base.layout.tensors):
+        _warn_of_lost_tie(base, update.layout, named, warn)
+    return update, left_out
+
+
+def _left_out(named: Collection[str], layout: Layout) -> tuple[str, ...]:
+    """The tensors that are not named, and are not tied to one that is."""
+    if len(named) == len(layout.tensors):
+        return ()
+    reached = {tensor.tied_to or tensor.name for tensor in layout.tensors if tensor.name in named}
+    return tuple(t.name for t in layout.tensors if (t.tied_to or t.name) not in reached)
+
+
+def _warn_of_lost_tie(base: Packed, update: Layout, named: Collection[str], warn: Callable[[str], None]) -> None:
+    """Warn if the update leaves out a tensor that was equal to a trained one.
+
+    The two may have been tied before the model was saved or copied. But a frozen copy of a layer looks the same,
+    so this is no error.
+    """
+    trained = {tensor.name: tensor for tensor in update.tensors if not tensor.unchanged and len(tensor.shape) > 1}
+    shapes = {tensor.shape for tensor in trained.values()}
+    left_out = [t for t in base.layout.tensors if t.shape in shapes and t.name not in named and t.name not in trained]
+    starts = {(t.shape, base.view(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out}
+    for tensor in trained.values() if starts else ():
+        start = base.view(tensor.name).flat[:SAMPLE]
+        twin = starts.get((tensor.shape, start.tobytes()))
+        if twin and (start != start[0]).any() and are_equal(base.view(twin), base.view(tensor.name)):
+            warn(
+                f"tensor {twin!r} is left out of the update, and was equal to {tensor.name!r}, which is trained."
+                " If the two are tied, give the module itself as the first model, or send both"
+            )
+            return
 
 
 class _Update:
@@ -81,8 +115,6 @@ class _Update:
         update.check_finite()
         if all(tensor.unchanged for tensor in tensors):
             self._warnings.append("training returned the model unchanged")
-        if len(self._named) < len(tensors):
-            self._look_for_lost_tie(tensors)
         for message in self._warnings:
             warn(message)
         return update
@@ -199,28 +231,8 @@ class _Update:
             if unchanged != new.unchanged:
                 self._change(new.name, unchanged=unchanged)
 
-    def _look_for_lost_tie(self, tensors: list[Tensor]) -> None:
-        """Warn if the update leaves out a tensor that was equal to a trained one.
-
-        The two may have been tied before the model was saved or copied. But a frozen copy of a layer looks the same,
-        so this is no error.
-        """
-        left_out = [t for t in tensors if t.name not in self._given and t.unchanged and len(t.shape) > 1]
-        starts = {(t.shape, self._before(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out}
-        for tensor in tensors if starts else ():
-            if tensor.unchanged or len(tensor.shape) < 2:
-                continue
-            start = self._before(tensor.name).flat[:SAMPLE]
-            twin = starts.get((tensor.shape, start.tobytes()))
-            if twin and (start != start[0]).any() and are_equal(self._before(twin), self._before(tensor.name)):
-                self._warnings.append(
-                    f"tensor {twin!r} is left out of the update, and was equal to {tensor.name!r}, which is trained."
-                    " If the two are tied, give the module itself as the first model, or send both"
-                )
-                return
-
     def _before(self, name: str) -> Array:
-        return self._base.layout.view(self._base.data, name)
+        return self._base.view(name)
 
     def _layout(self, tensors: tuple[Tensor, ...]) -> Layout:
         return self._base.layout if tensors == self._base.layout.tensors else layout_of(tensors)

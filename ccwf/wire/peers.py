@@ -8,7 +8,8 @@ from msgspec import Raw, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError, shareable
-from ..tensors.layout import Tensor, TensorError, layout_of
+from ..tensors.frozen.split_model import FrozenRef, Split, SplitModel, SplitSource, changing_part, ref_of
+from ..tensors.layout import Layout, Tensor, TensorError, layout_of
 from ..tensors.packed import Packed, Source
 from ..trust.certificates import Signed
 from ..trust.credentials import Credential, process_id
@@ -30,6 +31,8 @@ class Attachment(Struct, frozen=True, array_like=True):
     tensors: tuple[Tensor, ...]
     content: bytes | int
     """The bytes themselves, or the number of the transfer from which to pull them."""
+    frozen: tuple[FrozenRef, int] | None = None
+    """The model's frozen part, which `content` then lacks, and the transfer for a receiver that does not have it."""
 
 
 class PeerMessage(Struct, frozen=True, tag=True):
@@ -156,15 +159,13 @@ class SealedPeers:
         if self._stream(pair).backlog >= MAX_UNREAD:
             raise Error(f"{MAX_UNREAD:,} messages to {to} are still on their way; wait for an answer now and then")
         inline = ride_in_message(models)
-        attachments = []
-        for model in models:
-            content = model.data.tobytes() if inline else self._transfers.offer(pair, model, witness)
-            attachments.append(Attachment(model.layout.tensors, content))
+        attachments = [self._attach(model, pair, inline, witness) for model in models]
         data = encode(PeerMessage(view, topic, body, attachments, position))
         check_size(topic, len(data), _MAX_ENCODED)
         if witness is not None:
             witness.before_message(data)
-        if not inline and pair not in self._invited:
+        has_offers = not inline or any(attachment.frozen for attachment in attachments)
+        if has_offers and pair not in self._invited:
             self._invite(pair)
         self._stream(pair).send(_EncodedMessage(view, Raw(data)))
 
@@ -177,6 +178,14 @@ class SealedPeers:
     def close(self) -> None:
         for stream in self._streams.values():
             stream.close()
+
+    def _attach(self, model: Packed, pair: ProcessPair, inline: bool, witness: Witness | None) -> Attachment:
+        own = changing_part(model)
+        content = own.data.tobytes() if inline else self._transfers.offer(pair, own, witness)
+        if not isinstance(model, SplitModel):
+            return Attachment(model.layout.tensors, content)
+        offer = self._transfers.offer(pair, model.frozen, witness)
+        return Attachment(model.layout.tensors, content, (ref_of(model), offer))
 
     def _pair(self, site: str) -> ProcessPair:
         if site not in self._pairs:
@@ -239,7 +248,18 @@ class SealedPeers:
 
     def _source(self, pair: ProcessPair, view: int, attachment: Attachment) -> Source:
         layout = layout_of(attachment.tensors)
-        content = attachment.content
+        if attachment.frozen is None:
+            return self._part(pair, view, layout, attachment.content)
+        ref, offer = attachment.frozen
+        changing, frozen = ref.layouts(layout)
+        return SplitSource(
+            layout,
+            changing=self._part(pair, view, changing, attachment.content),
+            frozen=self._part(pair, view, frozen, offer),
+            digest=ref.digest,
+        )
+
+    def _part(self, pair: ProcessPair, view: int, layout: Layout, content: bytes | int) -> Source:
         if isinstance(content, int):
             stream = self._stream(pair)
             return self._transfers.remote(layout, pair, view, content, lambda: stream.send(Release(content)))
@@ -249,8 +269,8 @@ class SealedPeers:
 
 
 def ride_in_message(models: Sequence[Source]) -> bool:
-    """Whether a message's models are small enough to be sent within it."""
-    return sum(model.layout.nbytes for model in models) <= INLINE
+    """Whether a message's models, less their frozen parts, are small enough to be sent within it."""
+    return sum((model.changing if isinstance(model, Split) else model).layout.nbytes for model in models) <= INLINE
 
 
 def check_size(topic: str, size: int, limit: int = MAX_MESSAGE) -> None:

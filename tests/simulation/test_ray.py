@@ -25,6 +25,9 @@ MEETING = """
         while not mark.exists():
             time.sleep(0.02)
 
+    def initial_model(ctx):
+        return toy.initial_model(ctx) | {"frozen": np.arange(20_000.0)}
+
     def train(weights, ctx):
         ctx.state["visits"] = ctx.state.get("visits", 0) + 1
         if "ray" in sys.modules:

@@ -45,8 +45,8 @@ def test_every_new_file_has_the_present_format(tmp_path):
 
 
 def test_a_later_format_is_named(tmp_path):
-    SMALL._replace(version=3).write(tmp_path / "file")
-    with pytest.raises(ccwf.Error, match="has format 3, and this ccwf reads format 2"):
+    SMALL._replace(version=4).write(tmp_path / "file")
+    with pytest.raises(ccwf.Error, match="has format 4, and this ccwf reads format 3"):
         read_snapshot(tmp_path / "file")
 
 

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from ...errors import Error, SiteError
 from ...execution.calls import Call, Outcome, Task
+from ...tensors.frozen.split_model import parts_of
 from ...tensors.packed import Packed
 from .spill import Spill
 from .worker import TURN_BYTES, Batch, TaskResult
@@ -111,12 +112,12 @@ class Dispatcher:
     def _take(self, queue: deque[_Waiting], count: int) -> list[_Waiting]:
         """Take up to `count` calls. A call whose worker has died goes alone, so a second death shows who caused it."""
         batch: list[_Waiting] = []
-        models: set[Packed | None] = set()
+        models: set[Packed] = set()
         size = 0
         while len(batch) < count:
             call = queue[0].call
-            new = {call.model, *call.state.models} - models
-            more = sum(model.layout.nbytes for model in new if model)
+            new = {*(parts_of(call.model) if call.model else ()), *call.state.models} - models
+            more = sum(model.layout.nbytes for model in new)
             if batch and (batch[0].deaths or queue[0].deaths or (more and size + more > TURN_BYTES)):
                 break
             batch.append(queue.popleft())

@@ -37,8 +37,8 @@ from ...runtime.site_role import SiteRole
 from ...runtime.task_runner import TaskRunner
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import SupervisorDriver
+from ...tensors.frozen.known_parts import KnownParts
 from ...trust.credentials import SERVER
-from ...wire.mailbox import Mailbox
 from ...wire.memory_peers import MemoryPeers
 from .dispatcher import Dispatcher
 from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup
@@ -64,7 +64,8 @@ class PooledEngine:
         self._sites_directory = Path(setup.sites_directory)
         self._spill = Spill(Path(setup.directory, SPILL))
         self._dispatcher = Dispatcher(self._spill, self._on_task_done, self._on_worker_died)
-        self._mailboxes: dict[str, Mailbox] = {}
+        self._peers: dict[str, MemoryPeers] = {}
+        self._known_parts = KnownParts(asyncio.to_thread)
         self._unsent_activity: dict[str, SiteActive] = {}
         self._shared_variables = SharedVariables(job)
         self._driver = SupervisorDriver(
@@ -119,10 +120,11 @@ class PooledEngine:
             tell,
             gate=self._task_gates[site],
             reuse=False,
+            known_parts=self._known_parts,
         )
         role_class = ServerRole if site == SERVER else SiteRole
         setup = RoleSetup(
-            connect=lambda hooks: MemoryPeers(site, self._mailboxes),
+            connect=lambda hooks: MemoryPeers(site, self._peers),
             tasks=tasks,
             emit=tell,
             rules=rules,
