@@ -50,7 +50,7 @@ class SwarmClient(TrainingClient):
                 return
 
             # The aggregator collects the updates...
-            if not settings._needs_old_model:
+            if not (settings._needs_old_model or settings._leaves_stragglers):
                 state.model = None  # so that its memory is freed as soon as training ends
             updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
             late = [site for site in trainers if site not in updates]
@@ -59,6 +59,8 @@ class SwarmClient(TrainingClient):
             # ...averages them, unless stragglers have left it none with any weight...
             contributors = {site: update.score for site, update in updates.items()}
             if not late or settings.has_weight(contributors):
+                if not settings._needs_old_model:
+                    state.model = None  # it was kept only to fall back on, and the average can have its memory
                 state.model, contributors, state.carried["strategy"] = await self.aggregate(
                     updates,
                     state.model,
@@ -137,8 +139,8 @@ class Swarm(Aggregating):
 
     @property
     def _needs_old_model(self) -> bool:
-        """Whether the aggregator uses the model that the round started from: to fall back on, clip or step from."""
-        return self._leaves_stragglers or self.clip_norm is not None or make_strategy(self.strategy) is not None
+        """Whether averaging uses the model that the round started from, to clip or to step from."""
+        return self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..errors import outline
@@ -14,6 +13,7 @@ from ..logs import log
 from ..protocol.messages import FromCode, LogLine
 from .calls import FromExecutor
 from .model_stream import SMALL_MESSAGE, Encoded, encode_with_models, read_with_models, widen_buffer
+from .reply_files import ReplyFiles
 from .socket_reader import SocketReader
 
 Reply = TypeVar("Reply")
@@ -24,7 +24,7 @@ class CallConnection(Generic[Reply]):
     """The client of a `CallServer`. It sends one request at a time, and never makes the loop wait for that process.
 
     The loop itself reads a small message, which saves a switch of threads. A thread reads one that has not arrived
-    whole, and `directory` is where it receives a large model.
+    whole, and puts its large models into `files`.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class CallConnection(Generic[Reply]):
         end: socket.socket,
         reply_type: type[Reply],
         on_note: Callable[[FromCode | LogLine], None],
-        directory: Path | None = None,
+        files: ReplyFiles | None = None,
     ) -> None:
         self._socket = end
         self._socket.setblocking(True)
@@ -40,8 +40,9 @@ class CallConnection(Generic[Reply]):
         self._reading_end = end.dup()  # the loop must not watch a descriptor that its owner may close at any time
         self._reader = SocketReader(self._reading_end)
         self._read_message = partial(read_with_models, kind=FromExecutor[reply_type])  # type: ignore[valid-type]
+        self._read_small_message = partial(self._read_message, only_small=True)
         self._on_note = on_note
-        self._directory = directory
+        self._files = files
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
         self._request: object = None
@@ -67,6 +68,8 @@ class CallConnection(Generic[Reply]):
         if self._ended.is_set():
             self._turn.release()
             raise EOFError
+        if encoded.descriptors and self._files is not None:  # a large model goes out, so one may come back
+            encoded.descriptors.extend(self._files.lend())
         self._request = message
         future: asyncio.Future[Reply | None] = self._loop.create_future()
         self._reply = future
@@ -110,11 +113,13 @@ class CallConnection(Generic[Reply]):
             return
         self._take_buffered_messages()
 
-    def _take_buffered_messages(self) -> None:
-        """Pass on the messages that have arrived whole, and leave one that has only begun to a thread."""
+    def _take_buffered_messages(self, first: FromExecutor[Any] | None = None) -> None:
+        """Pass on `first` and the small messages that have arrived whole, and leave any other to a thread."""
         try:
+            if first is not None:
+                self._pass_on(first)
             while self._reader.has_bytes:
-                if (message := self._reader.read_if_whole(self._read_message)) is None:
+                if (message := self._reader.read_if_whole(self._read_small_message)) is None:
                     self._loop.remove_reader(self._reading_end)
                     threading.Thread(target=self._wait_for_message, name="ccwf-calls", daemon=True).start()
                     return
@@ -125,20 +130,15 @@ class CallConnection(Generic[Reply]):
     def _wait_for_message(self) -> None:
         """Read the rest of one message, in a thread, and hand the socket back to the loop."""
         try:
-            then = partial(self._go_on_after, self._read_message(self._reader.fill, directory=self._directory))
+            then = partial(self._go_on_after, self._read_message(self._reader.fill, files=self._files))
         except Exception as error:
             then = partial(self._end, error)
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(then)
 
     def _go_on_after(self, message: FromExecutor[Any]) -> None:
-        try:
-            self._pass_on(message)
-        except Exception as error:
-            self._end(error)
-            return
         self._loop.add_reader(self._reading_end, self._on_readable)
-        self._take_buffered_messages()
+        self._take_buffered_messages(first=message)
 
     def _pass_on(self, message: FromExecutor[Any]) -> None:
         if message.note is not None:

@@ -1,23 +1,22 @@
 """Messages that hold models, as they cross between the engine and an executor's process.
 
 A message is one frame, in which each model is replaced by its number in a list of attachments. A model in shared memory
-is attached as a descriptor. The bytes of any other follow the frame.
+is attached as a descriptor. A large one in a reply is in the file that the engine lent with its request, if it lent
+one. The bytes of any other follow the frame.
 
-Only the engine shares memory, and the kernel lets nothing else write to it. What an executor's process sends is
-copied. So no process but the engine's can change a model that the engine holds.
+Only the engine shares memory, and the kernel lets nothing else write to it. A confined process is lent no file, so all
+that it sends is copied, and it cannot change a model that the engine holds.
 """
 
 import io
 import os
 import socket
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from ..codec import decode, encode
 from ..errors import ProtocolError
@@ -25,12 +24,20 @@ from ..tensors.buffers import Bytes, allocate, descriptor_of, map_read_only
 from ..tensors.layout import Tensor, layout_of
 from ..tensors.packed import Packed
 from ..wire.framing import Fill, frame, read_frame
+from .reply_files import ReplyFiles, write_at
 
-IN_FILE_FROM = 32 * 2**20  # bytes of a model that is received into a file, where a directory for that is given
+IN_FILE_FROM = 32 * 2**20  # bytes of a model that the engine keeps in a file
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 SMALL_MESSAGE = 2**16  # bytes that are sent in one part, and that surely fit into an empty socket's buffer
-_PIECE = 2 * 2**20  # bytes that are copied to such a file at a time
 _SEND_BUFFER = 2**20  # bytes that are asked for. Linux may grant less, but by default no less than 200 KiB
+
+
+class _Place(IntEnum):
+    """Where the receiver of a message finds a model's bytes."""
+
+    STREAM = 0
+    SHARED_MEMORY = 1
+    LENT_FILE = 2
 
 
 class _Attachment(NamedTuple):
@@ -38,7 +45,7 @@ class _Attachment(NamedTuple):
 
     tensors: tuple[Tensor, ...]
     finite: bool
-    shared: bool
+    place: _Place
 
 
 class Encoded(NamedTuple):
@@ -54,20 +61,29 @@ def widen_buffer(end: socket.socket) -> None:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
 
 
-def encode_with_models(message: object, *, share: bool = False) -> Encoded:
-    """A model that occurs several times is attached once. With `share`, keep `message` until the receiver is done."""
+def encode_with_models(message: object, *, share: bool = False, lent_file: int | None = None) -> Encoded:
+    """A model that occurs several times is attached once. With `share`, keep `message` until the receiver is done.
+
+    The first large model is written into `lent_file`, if its disk can take it.
+    """
     numbers: dict[Packed, int] = {}
     body = encode(message, enc_hook=lambda model: numbers.setdefault(model, len(numbers)))
     attachments = []
     contents: list[bytes | memoryview] = []
     descriptors = []
     for model in numbers:
-        descriptor = descriptor_of(model.data) if share else None
-        attachments.append(_Attachment(model.layout.tensors, model.finite, shared=descriptor is not None))
-        if descriptor is None:
-            contents.append(model.data.data)
-        else:
+        place = _Place.STREAM
+        if share and (descriptor := descriptor_of(model.data)) is not None:
             descriptors.append(descriptor)
+            place = _Place.SHARED_MEMORY
+        elif lent_file is not None and model.data.size >= IN_FILE_FROM:
+            with suppress(OSError):
+                write_at(lent_file, model.data, 0)
+                place = _Place.LENT_FILE
+            lent_file = None
+        if place is _Place.STREAM:
+            contents.append(model.data.data)
+        attachments.append(_Attachment(model.layout.tensors, model.finite, place))
     parts = [frame(encode((attachments, msgspec.Raw(body)))), *contents]
     if sum(map(len, parts)) <= SMALL_MESSAGE:  # so that its receiver wakes once
         parts = [b"".join(parts)]
@@ -75,29 +91,47 @@ def encode_with_models(message: object, *, share: bool = False) -> Encoded:
 
 
 def read_with_models(
-    fill: Fill, kind: Any, *, next_descriptor: Callable[[], int] | None = None, directory: Path | None = None
+    fill: Fill,
+    kind: Any,
+    *,
+    next_descriptor: Callable[[], int] | None = None,
+    files: ReplyFiles | None = None,
+    only_small: bool = False,
 ) -> Any:
     """Wait for a message of type `kind`. Without `next_descriptor`, a model in shared memory is refused.
 
-    With a `directory`, a large model goes into a nameless file there, so that `page_out` can free its memory.
+    Large models go into `files`, if that is given. With `only_small`, a message that has a larger model than
+    SMALL_MESSAGE raises BlockingIOError, before any memory or file is taken for it.
     """
     attachments, body = decode(read_frame(fill), tuple[list[_Attachment], msgspec.Raw])
-    models = []
-    for attachment in attachments:
-        layout = layout_of(attachment.tensors)
-        if layout.nbytes > _MEMORY:
-            raise ProtocolError(f"a model of {layout.nbytes >> 20:,} MiB is larger than this machine's memory")
-        if attachment.shared:
-            if next_descriptor is None:
-                raise ProtocolError("a model came in shared memory, where its sender could still change it")
-            data = map_read_only(next_descriptor(), layout.nbytes)
-        elif directory is not None and layout.nbytes >= IN_FILE_FROM:
-            data = _read_into_file(fill, layout.nbytes, directory)
-        else:
-            data = allocate(layout.nbytes)
-            fill(data.data)
-        models.append(Packed(layout, data, attachment.finite))
+    layouts = [layout_of(attachment.tensors) for attachment in attachments]
+    if only_small and any(layout.nbytes > SMALL_MESSAGE for layout in layouts):
+        raise BlockingIOError
+    models = [
+        Packed(layout, _read_model(fill, layout.nbytes, attachment.place, next_descriptor, files), attachment.finite)
+        for attachment, layout in zip(attachments, layouts, strict=True)
+    ]
     return decode(body, kind, lambda number: models[number])
+
+
+def _read_model(
+    fill: Fill, size: int, place: _Place, next_descriptor: Callable[[], int] | None, files: ReplyFiles | None
+) -> Bytes:
+    if size > _MEMORY:
+        raise ProtocolError(f"a model of {size >> 20:,} MiB is larger than this machine's memory")
+    if place is _Place.SHARED_MEMORY:
+        if next_descriptor is None:
+            raise ProtocolError("a model came in shared memory, where its sender could still change it")
+        return map_read_only(next_descriptor(), size)
+    if place is _Place.LENT_FILE:
+        if files is None or (data := files.take_lent(size)) is None:
+            raise ProtocolError("a model is said to be in a lent file, and is not")
+        return data
+    if files is not None and size >= IN_FILE_FROM:
+        return files.receive(fill, size)
+    data = allocate(size)
+    fill(data.data)
+    return data
 
 
 def to_bytes_with_models(message: object) -> bytes:
@@ -113,28 +147,3 @@ def from_bytes_with_models(data: bytes, kind: Any) -> Any:
             raise EOFError
 
     return read_with_models(fill, kind)
-
-
-def _read_into_file(fill: Fill, size: int, directory: Path) -> Bytes:
-    """If the disk cannot take the model, it goes into memory after all."""
-    buffer = np.empty(_PIECE, np.uint8)
-    piece = buffer[:0]  # read from the stream, and not yet in the file
-    written = 0
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=directory))
-            while written < size:
-                piece = buffer[: size - written]
-                fill(piece.data)
-                while piece.size:
-                    count = file.write(piece.data)
-                    written += count
-                    piece = piece[count:]
-        except OSError:
-            data = allocate(size)
-            if written:
-                data[:written] = map_read_only(file.fileno(), written)
-            data[written : written + piece.size] = piece
-            fill(data[written + piece.size :].data)
-            return data
-        return map_read_only(file.fileno(), size)

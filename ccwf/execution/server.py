@@ -27,7 +27,7 @@ class CallServer:
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)
         widen_buffer(self._socket)
-        self._reader = SocketReader(self._socket, MAX_SHARED)
+        self._reader = SocketReader(self._socket, MAX_SHARED + 1)  # the models of a request, and a lent file
         self._writing = threading.Lock()
         self._pid = os.getpid()
 
@@ -55,7 +55,10 @@ class CallServer:
                 os.close(descriptor)
 
     def serve(self, kind: Any, work: Callable[[Any], object]) -> None:
-        """Reply to each request of type `kind` with what `work` returns, until the engine has no more."""
+        """Reply to each request of type `kind` with what `work` returns, until the engine has no more.
+
+        `work` must copy what it keeps of a request's models: the engine may use their memory again after the reply.
+        """
         while self._serve_one(kind, work):
             pass
 
@@ -65,15 +68,20 @@ class CallServer:
             request = self.read(kind)
         except EOFError:
             return False
+        lent_file = self._reader.descriptors.pop() if self._reader.descriptors else None
+        if lent_file is not None:
+            os.set_inheritable(lent_file, False)
         reply = work(request)
         if os.getpid() != self._pid:  # a fork of the job's code has returned here, and must not reply too
             os._exit(0)
         del request
-        self._send(FromExecutor(reply=reply))
+        self._send(FromExecutor(reply=reply), lent_file)
+        if lent_file is not None:
+            os.close(lent_file)
         return True
 
-    def _send(self, message: FromExecutor[Any]) -> None:
-        parts = encode_with_models(message).parts
+    def _send(self, message: FromExecutor[Any], lent_file: int | None = None) -> None:
+        parts = encode_with_models(message, lent_file=lent_file).parts
         with self._writing, suppress(OSError):  # if the engine is gone, the next `read` says so
             for part in parts:
                 self._socket.sendall(part)

@@ -18,7 +18,7 @@ from ..execution.user_code import UserCode
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..tables.settings import TableSettings
-from ..tensors.buffers import keep_no_spare
+from ..tensors.buffers import drop_spares
 from .malloc import return_free_memory
 
 
@@ -57,6 +57,7 @@ class SiteExecutor:
         except (Error, OSError) as error:
             return Outcome(error=self._setup.disclosure.put_in_words(error))
         if rare:
+            drop_spares()
             return_free_memory()
         return outcome
 
@@ -77,7 +78,6 @@ class SiteExecutor:
 
 def main(descriptor: int) -> None:
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
-    keep_no_spare()  # it would lie idle between tasks, while the job process holds the most
     server = CallServer(descriptor)
     server.forward_logs()
     try:

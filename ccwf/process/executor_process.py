@@ -12,13 +12,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import SiteError
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome
 from ..execution.connection import CallConnection
+from ..execution.reply_files import ReplyFiles
 from ..logs import log
 from ..protocol.messages import Died, FromCode, LogLine
 from ..sandbox.commands import PythonCommand
@@ -53,13 +53,13 @@ class ExecutorProcess:
     """The job process's side of its executor: it passes calls on, and tells the daemon if that process dies.
 
     All that comes back passes `checks`. `tell` sends a message to the daemon, from any thread. Large results wait in
-    `directory`.
+    `files`.
     """
 
     def __init__(
         self,
         started: StartedExecutor,
-        directory: Path,
+        files: ReplyFiles,
         tell: Callable[[FromCode | LogLine | Died], None],
         checks: AnswerChecks,
     ) -> None:
@@ -67,7 +67,7 @@ class ExecutorProcess:
         self._tell = tell
         self._checks = checks
         self._loop = asyncio.get_running_loop()
-        self._connection = CallConnection(started.socket, Outcome, self._pass_on, directory)
+        self._connection = CallConnection(started.socket, Outcome, self._pass_on, files)
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
         self._closing = False
         self._watching = asyncio.create_task(self._watch())

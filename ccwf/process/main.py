@@ -18,6 +18,7 @@ from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.loaded_job import LoadedJob
+from ..execution.reply_files import ReplyFiles
 from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
@@ -30,6 +31,7 @@ from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import TaskRunner
 from ..sandbox.settings import JobFolders
+from ..tensors.buffers import reuse_shared_memory
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
@@ -92,15 +94,18 @@ async def _run(
         table=setup.site.table,
         disclosure=disclosure,
     )
-    checks = AnswerChecks(
-        job, setup.credential.site, share_logs=disclosure.share_logs, confined=setup.executor.confines
-    )
+    confined = setup.executor.confines
+    checks = AnswerChecks(job, setup.credential.site, share_logs=disclosure.share_logs, confined=confined)
+    # Code that is not confined can read and change all that this process holds anyway, so it may share more.
+    files = ReplyFiles(directory, lends=not confined)
+    if not confined:
+        reuse_shared_memory()
     gate = TaskGate(setup.credential.site, setup.site.rules, job.plans, daemon.tell)
     executor: ExecutorProcess | None = None
 
     async def connect(process: StartedExecutor) -> ExecutorProcess:
         nonlocal executor
-        executor = ExecutorProcess(process, directory, gate.from_code, checks)
+        executor = ExecutorProcess(process, files, gate.from_code, checks)
         await executor.set_up(executor_setup)
         return executor
 

@@ -6,6 +6,7 @@ from ..storage.checkpoint_file import CheckpointContents
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for, write_whole_model
 from ..storage.receipts import keep_changed_model, model_path, receipt_path, shared_path, write_receipt
+from ..tensors.buffers import drop_spares
 from ..tensors.model_files import write_model
 from ..tensors.packed import Packed
 from .role import ViewParts
@@ -32,6 +33,7 @@ class ResultWriter:
         view = self._parts.view
         site = self._tasks.site
         is_result_site = site in self._parts.plan.keepers and site in view.members
+        drop_spares()  # no round follows, and a checkpoint's file is about to be mapped
         digests = {}
         for name in replaced_names(view.results):
             commit = view.results.get(name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .buffers import LARGE, Bytes, allocate_shared
+from .buffers import LARGE, Bytes, allocate_shared, page_out
 from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, layout_of, numpy_dtype
 from .merge import RefusedUpdate, Term, common_layout, in_layout, widened
 from .packed import CHUNK, Packed, Source, check_finite
@@ -169,6 +169,8 @@ class _Pass:
                     self._check_term(index, values[block.span], block)
             if first + len(pieces) == len(self._terms):
                 self._finish(block)
+        for piece in pieces:
+            page_out(piece)
 
     def _block(self, part: Range, span: slice) -> _Block:
         dtype = numpy_dtype(part.dtype)

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import deque
 from contextlib import suppress
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..errors import shareable
 
 Bytes: TypeAlias = NDArray[np.uint8]
+_Pages = TypeVar("_Pages", bound=mmap.mmap)
 LARGE = 4 * 2**20
 MAX_SHARED = 16  # shared buffers at a time, since each takes one of the process's file descriptors
 _HUGE_PAGE = 2 * 2**20
@@ -29,6 +30,8 @@ class _SharedPages(mmap.mmap):
 
     descriptor: int
     model_size: int
+    start: int
+    """The offset of the model within this mapping."""
 
 
 class _FilePages(mmap.mmap):
@@ -37,6 +40,7 @@ class _FilePages(mmap.mmap):
 
 # The private buffer that was freed last. One is enough, since a round lets go of a model for each that it takes.
 _spare: deque[mmap.mmap] = deque(maxlen=1)
+_shared_spare: deque[_SharedPages] = deque(maxlen=0)  # likewise, after `reuse_shared_memory`
 _shared: weakref.WeakSet[_SharedPages] = weakref.WeakSet()
 
 
@@ -44,7 +48,7 @@ def allocate(size: int) -> Bytes:
     """Its content is undefined. A large one starts on a page, as writes that bypass the page cache need."""
     if size < LARGE:
         return np.empty(size, np.uint8)
-    pages = _take_spare(size) or _map_private(size)
+    pages = _take_spare(_spare, size) or _map_private(size)
     data = np.ndarray(size, np.uint8, pages)
     weakref.finalize(data, _spare.append, pages).atexit = False  # every view of `data` keeps it alive
     return data
@@ -55,20 +59,33 @@ def allocate_shared(size: int) -> Bytes:
 
     The memory is private if the model is small, or if the system cannot close shared memory to other writers.
     It is not for arrays that a job's code gets: a fork of that code would write to its parent's.
-
-    Shared memory is never reused. A process that was given one model could otherwise read the next, and a spare
-    buffer here would lie idle just when the executor's process needs the most.
     """
-    if size >= LARGE and sys.platform == "linux" and len(_shared) < MAX_SHARED:
+    if size < LARGE or sys.platform != "linux":
+        return allocate(size)
+    pages = _take_spare(_shared_spare, size + _HUGE_PAGE)
+    if pages is None and len(_shared) < MAX_SHARED:
         with suppress(AttributeError, OSError):  # a Python that was built without memfd, or a kernel before 5.1
-            return _allocate_in_memfd(size)
-    return allocate(size)
+            pages = _map_shared(size)
+    if pages is None:
+        return allocate(size)
+    data = np.ndarray(size, np.uint8, pages, pages.start)
+    weakref.finalize(data, _shared_spare.append, pages).atexit = False
+    return data
 
 
-def keep_no_spare() -> None:
-    """From now on, give a large model's memory back to the system at once, in this process."""
-    global _spare
-    _spare = deque(maxlen=0)
+def reuse_shared_memory() -> None:
+    """From now on, let `allocate_shared` in this process reuse the buffer that was freed last, as `allocate` does.
+
+    A process that was given one model can then read the next one in that memory, so it must not be a confined one.
+    """
+    global _shared_spare
+    _shared_spare = deque(maxlen=1)
+
+
+def drop_spares() -> None:
+    """Give the system the buffers that are kept for the next model."""
+    _spare.clear()
+    _shared_spare.clear()
 
 
 def descriptor_of(data: Bytes) -> int | None:
@@ -83,9 +100,14 @@ def map_read_only(descriptor: int, size: int) -> Bytes:
 
 
 def page_out(data: Bytes) -> None:
-    """Stop holding `data` in this process's memory, if it is mapped from a file. It stays readable."""
-    if isinstance(pages := _pages_of(data), _FilePages):
-        pages.madvise(mmap.MADV_DONTNEED)
+    """Stop holding `data` in this process's memory, if it is mapped from a file. It stays readable.
+
+    `data` may be a slice. Its pages stay in the kernel's cache for as long as nothing else needs the memory.
+    """
+    if data.size and isinstance(pages := _pages_of(data), _FilePages):
+        offset = data.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
+        before = offset % mmap.PAGESIZE
+        pages.madvise(mmap.MADV_DONTNEED, offset - before, before + data.size)
 
 
 def _pages_of(data: object) -> object:
@@ -94,9 +116,9 @@ def _pages_of(data: object) -> object:
     return data
 
 
-def _take_spare(size: int) -> mmap.mmap | None:
+def _take_spare(spare: deque[_Pages], size: int) -> _Pages | None:
     with suppress(IndexError):
-        if len(pages := _spare.pop()) == size:
+        if len(pages := spare.pop()) == size:
             return pages
     return None
 
@@ -111,7 +133,7 @@ def _map_private(size: int) -> mmap.mmap:
     return pages
 
 
-def _allocate_in_memfd(size: int) -> Bytes:
+def _map_shared(size: int) -> _SharedPages:
     """A memfd, unlike a file in /dev/shm, has no limit but the machine's memory."""
     assert sys.platform == "linux"
     pages = _SharedPages(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
@@ -119,15 +141,14 @@ def _allocate_in_memfd(size: int) -> Bytes:
     pages.descriptor = os.memfd_create("ccwf-model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     weakref.finalize(pages, os.close, pages.descriptor).atexit = False
     os.ftruncate(pages.descriptor, size)
-    start = _map_on_huge_page(pages)
-    data: Bytes = np.ndarray(size, np.uint8, pages, start)
+    pages.start = _map_on_huge_page(pages)
     # Shared memory gets huge pages only on request, and only where it has a page already.
-    data[::_HUGE_PAGE] = 0
+    np.ndarray(size, np.uint8, pages, pages.start)[::_HUGE_PAGE] = 0
     with suppress(OSError):  # a kernel before 6.1, or one that has no huge pages to give
-        pages.madvise(_MADV_COLLAPSE, start, size)
+        pages.madvise(_MADV_COLLAPSE, pages.start, size)
     fcntl.fcntl(pages.descriptor, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     _shared.add(pages)
-    return data
+    return pages
 
 
 def _map_on_huge_page(pages: _SharedPages) -> int:

@@ -17,7 +17,7 @@ from msgspec import Meta, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError
-from ..tensors.buffers import Bytes, allocate_shared
+from ..tensors.buffers import Bytes, allocate_shared, page_out
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair, StaleFrame
@@ -27,6 +27,7 @@ from .send_budget import SendBudget, when_dropped
 from .witness import Witness
 
 _ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}  # the lane on which a request's answer comes back
+_NO_CHUNK: Bytes = np.empty(0, np.uint8)
 
 
 class Label(Struct, frozen=True, array_like=True):
@@ -166,7 +167,7 @@ class Transfers:
             if witness is not None:
                 witness.before_chunk(model, label.length)
             chunk = model.data[label.offset : label.offset + label.length]
-            self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk.data)
+            self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk)
 
     def _fill(self, pull: _Pull | None, label: Label, frame: IncomingFrame, body: Buffer) -> None:
         if pull is None or pull.done.done():
@@ -193,16 +194,17 @@ class Transfers:
         for lane in sorted({pull.lane for pull in pulls}):
             self._send(pair, lane, Label("probe", next(self._numbers)))
 
-    def _answer(self, pair: ProcessPair, lane: Lane, label: Label, chunk: Buffer = b"") -> None:
+    def _answer(self, pair: ProcessPair, lane: Lane, label: Label, chunk: Bytes = _NO_CHUNK) -> None:
         connection = self._dialled[pair.site] if lane == Lane.LISTEN else 0
         route = (pair, lane, connection)
         self._send_budget.put(route, len(chunk) + TAG, partial(self._send, pair, lane, label, chunk))
 
     def _send(
-        self, pair: ProcessPair, lane: Lane, label: Label, chunk: Buffer = b"", into: memoryview | None = None
+        self, pair: ProcessPair, lane: Lane, label: Label, chunk: Bytes = _NO_CHUNK, into: memoryview | None = None
     ) -> None:
         """Seal a frame and send it. Every chunk of a model leaves the process here."""
-        header, body = pair.seal(lane, encode(label), chunk, hidden=self._private, into=into)
+        header, body = pair.seal(lane, encode(label), chunk.data, hidden=self._private, into=into)
+        page_out(chunk)
         self._lanes.send(lane, pair.site, header, body)
 
 

@@ -15,6 +15,7 @@ from ccwf.errors import ProtocolError
 from ccwf.execution.answer_checks import MAX_NOTE, MAX_NOTES_OF_A_CALL, MAX_TEXT, AnswerChecks
 from ccwf.execution.calls import Call, FromExecutor, Outcome, Task
 from ccwf.execution.model_stream import from_bytes_with_models, to_bytes_with_models
+from ccwf.execution.reply_files import ReplyFiles
 from ccwf.process import executor_process
 from ccwf.process.executor_process import ExecutorProcess, StartedExecutor
 from ccwf.protocol.events import Logged, Warned
@@ -96,7 +97,7 @@ def test_the_word_that_a_model_is_finite_is_not_taken(checks):
 
 
 def test_a_model_that_no_memory_could_hold_is_refused_before_it_is_read():
-    attachment = ([Tensor("w", "float32", (2**50,))], False, False)
+    attachment = ([Tensor("w", "float32", (2**50,))], False, 0)
     with pytest.raises(ProtocolError, match="larger than this machine's memory"):
         from_bytes_with_models(frame(encode(([attachment], msgspec.Raw(encode(None))))), None)
 
@@ -112,7 +113,8 @@ def test_a_process_that_sends_what_it_may_not_and_lives_on_is_ended(checks, tmp_
 
     async def first_message(process):
         told = asyncio.Queue()
-        executor = ExecutorProcess(StartedExecutor(process.pid, ours, process.wait), tmp_path, told.put_nowait, checks)
+        started = StartedExecutor(process.pid, ours, process.wait)
+        executor = ExecutorProcess(started, ReplyFiles(tmp_path), told.put_nowait, checks)
         theirs.sendall(sent)
         message = await told.get()
         await executor.close()

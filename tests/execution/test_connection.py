@@ -19,11 +19,11 @@ from tests.execution.test_model_stream import in_shared_memory, model_of
 
 
 @asynccontextmanager
-async def connected(work, on_note=None):
+async def connected(work, on_note=None, files=None):
     """`work` gets the server and a call."""
     ours, theirs = socket.socketpair()
     server = CallServer(theirs.detach())
-    connection = CallConnection(ours, Outcome, on_note)
+    connection = CallConnection(ours, Outcome, on_note, files)
     serving = asyncio.create_task(asyncio.to_thread(server.serve, Call, lambda call: work(server, call)))
     with ours, server._socket:
         try:

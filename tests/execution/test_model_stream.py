@@ -3,7 +3,6 @@ import io
 import mmap
 import os
 import sys
-import tempfile
 
 import numpy as np
 import pytest
@@ -17,6 +16,8 @@ from ccwf.execution.model_stream import (
     read_with_models,
     to_bytes_with_models,
 )
+from ccwf.execution.reply_files import ReplyFiles
+from ccwf.tensors import buffers
 from ccwf.tensors.buffers import LARGE, MAX_SHARED, allocate_shared, descriptor_of, page_out
 from ccwf.tensors.packed import Packed, pack
 
@@ -36,6 +37,17 @@ def in_shared_memory(model):
 def read(parts, kind, **options):
     stream = io.BytesIO(b"".join(parts))
     return read_with_models(stream.readinto, kind, **options)
+
+
+def limit_files_to(room, monkeypatch):
+    write = os.pwrite
+
+    def write_to_small_disk(descriptor, data, offset):
+        if offset >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data[: room - offset], offset)
+
+    monkeypatch.setattr(os, "pwrite", write_to_small_disk)
 
 
 def test_a_call_arrives_with_its_model():
@@ -92,6 +104,20 @@ def test_whoever_was_given_a_shared_model_cannot_read_a_later_one():
 
 
 @linux_only
+def test_shared_memory_is_reused_on_request_but_not_while_anything_can_still_see_it(monkeypatch):
+    monkeypatch.setattr(buffers, "_shared_spare", buffers._shared_spare)  # so that the request ends with this test
+    buffers.reuse_shared_memory()
+    kept = allocate_shared(LARGE)[-5:]
+    kept[:] = 7
+    other = allocate_shared(LARGE)
+    assert not other.any()
+    del kept
+    again = allocate_shared(LARGE)
+    assert (again[-5:] == 7).all()
+    assert os.pread(descriptor_of(again), 5, LARGE - 5) == bytes([7] * 5)
+
+
+@linux_only
 def test_the_engine_takes_no_model_in_shared_memory():
     model = in_shared_memory(model_of(LARGE))
     with pytest.raises(ProtocolError, match="could still change it"):
@@ -100,10 +126,10 @@ def test_the_engine_takes_no_model_in_shared_memory():
 
 @linux_only
 def test_shared_models_take_a_bounded_number_of_descriptors_and_give_them_back():
-    buffers = [allocate_shared(LARGE) for _ in range(MAX_SHARED + 1)]
-    descriptor = descriptor_of(buffers[0])
-    assert descriptor_of(buffers[-1]) is None
-    buffers.clear()
+    held = [allocate_shared(LARGE) for _ in range(MAX_SHARED + 1)]
+    descriptor = descriptor_of(held[0])
+    assert descriptor_of(held[-1]) is None
+    held.clear()
     with pytest.raises(OSError, match="Bad file descriptor"):
         os.fstat(descriptor)
 
@@ -118,17 +144,11 @@ def test_without_memfd_a_model_is_copied(monkeypatch):
 
 @pytest.mark.parametrize("room", [None, 0, 3 * 2**20 + 1], ids=["enough room", "no room", "room for a part"])
 def test_a_large_model_arrives_whole_whatever_the_disk_takes(tmp_path, monkeypatch, room):
-    class SmallDisk(io.FileIO):
-        def write(self, data):
-            if self.tell() >= room:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(data[: room - self.tell()])
-
     monkeypatch.setattr(model_stream, "IN_FILE_FROM", LARGE)
     if room is not None:
-        monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: SmallDisk(tmp_path / "file", "w+"))
+        limit_files_to(room, monkeypatch)
     models = [model_of(LARGE + 2**20 + 5), model_of(10)]
-    large, small = read(encode_with_models(models).parts, list[Packed], directory=tmp_path)
+    large, small = read(encode_with_models(models).parts, list[Packed], files=ReplyFiles(tmp_path))
     page_out(large.data)
     assert np.array_equal(large.data, models[0].data)
     assert np.array_equal(small.data, models[1].data)

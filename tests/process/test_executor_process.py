@@ -154,7 +154,7 @@ def test_its_death_fails_the_job_even_if_a_fork_still_holds_its_socket(tmp_path,
 def test_an_answer_that_cannot_be_read_is_not_taken_for_an_exit(tmp_path, backend):
     code = """
         def train(weights, ctx):
-            ccwf.execution.server.encode_with_models = lambda message: Encoded([frame(b"\\xc1")], [])
+            ccwf.execution.server.encode_with_models = lambda message, **_: Encoded([frame(b"\\xc1")], [])
             return toy.train(weights, ctx)
 
         import ccwf.execution.server

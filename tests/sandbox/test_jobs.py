@@ -220,6 +220,35 @@ def test_functions_give_the_same_bytes_after_a_crash_and_after_a_killed_daemon_t
     assert model_in(tmp_path / "resumed") == plain_model(size)
 
 
+WATCHING = """
+import mmap
+
+kept = []
+
+
+def train(weights, ctx):
+    # It keeps each model's shared memory, to see whether a later model shows in it, and looks for a nameless file.
+    held = {int(link.name): str(link.readlink()) for link in Path("/proc/self/fd").iterdir() if link.exists()}
+    sees_later_model = any(memory[:64] != start for memory, start in kept)
+    for descriptor, name in held.items():
+        if name.startswith("/memfd:ccwf-model"):
+            memory = mmap.mmap(descriptor, 64, access=mmap.ACCESS_READ)
+            kept.append((memory, memory[:64]))
+    has_file = any(name.endswith("(deleted)") and not name.startswith("/memfd:") for name in held.values())
+    metrics = {"kept": len(kept), "sees_later_model": int(sees_later_model), "has_file": int(has_file)}
+    return ccwf.Result(weights={name: value + 1 for name, value in weights.items()}, examples=9, metrics=metrics)
+"""
+
+
+def test_only_outside_the_sandbox_is_code_lent_a_file_and_given_memory_that_is_used_again(cluster, tmp_path):
+    rounds = [{"use": "swarm", "num_rounds": 5}]
+    result = run(cluster, write_job(tmp_path, WATCHING, rounds, {"size": LARGE // 4}, sites=SITES))
+    inside, outside = (result["workflows"][0]["rounds"][-1]["contributors"][site]["metrics"] for site in SITES)
+    assert inside["kept"] >= 3
+    assert (inside["sees_later_model"], inside["has_file"]) == (0, 0)
+    assert (outside["sees_later_model"], outside["has_file"]) == (1, 1)
+
+
 def test_a_job_is_refused_once_the_settings_ask_for_what_the_site_cannot_do(cluster, tmp_path):
     folder = write_job(tmp_path, f"Path({str(tmp_path)!r}, os.getcwd().split('/')[-4]).touch()", ROUNDS, sites=SITES)
     with configured(cluster, "north", read_only=["gone"]):
