@@ -1,10 +1,12 @@
 """The models of deployed jobs that are running, have failed or were aborted."""
 
 import hashlib
+from unittest.mock import patch
 
 import pytest
 
 import ccwf
+from ccwf.admin import download
 from ccwf.protocol import requests as r
 from ccwf.tensors.model_files import read_model
 from ccwf.trust.credentials import download_scope, make_credential
@@ -154,7 +156,9 @@ def test_a_download_has_no_local_tensors_and_each_site_has_its_whole_models(clus
     workflow = {"use": use, "num_rounds": personal.ROUNDS, "key_metric": "goal"}
     job = admin.submit_job(personal_job(tmp_path, [workflow], {"fails_in": fails_in}, sites=list(sites)))
     admin.wait_for_job(job, PATIENCE)
-    result = admin.download_job_result(job, tmp_path / "out")
+    with patch.object(download, "_expected_sha256", wraps=download._expected_sha256) as checked:
+        result = admin.download_job_result(job, tmp_path / "out")
+    assert [call.args[-1].whole_sha256 for call in checked.call_args_list] == [None, None]  # of the sites' receipts
     assert list(read_model(tmp_path / "out/models/best.safetensors")) == ["first", "last"]
     assert list(result.model("best", shared_only=True)) == ["first", "last"]
     for options in ({}, {"site": "north"}):

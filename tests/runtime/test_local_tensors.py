@@ -287,3 +287,25 @@ def test_a_workflow_cannot_bring_values_of_its_own_for_them():
         task_name_prefix: str = "inventing"
 
     assert "the workflow has put 'own.scale' into a model" in run(Inventing()).error["message"]
+
+
+def test_a_score_does_not_overtake_the_rounds_training_while_that_fetches_its_model():
+    class HastyClient(ccwf.ClientSideController):
+        async def run(self):
+            here = await self.starting_model()
+            await self.send(self.sites, "model", {"model": here})
+            [far, *_] = [site for site in self.sites if site != self.site]
+            remote = (await self.receive("model", far))["model"]
+            _, score = await asyncio.gather(self.train(remote, 0), self.evaluate(here, 0))
+            await self.send("a", "score", score)
+            if self.site == "a":
+                await self.commit(0, here, ccwf.Round(scores=await self.gather("score", self.sites)), final=True)
+            await asyncio.Event().wait()
+
+    class Hasty(ccwf.ServerSideController):
+        client = HastyClient
+        task_name_prefix: str = "hasty"
+
+    outcome = run(Hasty(), model=lambda ctx: personal.initial_model(ctx) | {"last": np.zeros(9000)})
+    for site in SITES:
+        assert fingerprint(outcome.files[site]["last"]) == outcome.rounds[0]["scores"][site]["metrics"]["fingerprint"]
