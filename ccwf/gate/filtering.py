@@ -53,7 +53,7 @@ def run_chain(
             warn(f"the filter {step.name} is not applied to {kind}, as the job limits it to the other kind")
             continue
         kept = {name: values for name, values in tensors.items() if step.keeps(name)}
-        if len(kept) == len(tensors) and not step.changes_numbers:
+        if not step.changes_numbers and all(map(step.keeps, whole)):
             warn(f"the filter {step.name} found no tensor to keep back")
         tensors = kept
         if step.changes_numbers:

@@ -193,9 +193,9 @@ class Config:
                 self.fault(component.node, f"{name} needs the argument {key!r}.")
             elif key in component.given and value is not INVALID and (fault := _value_fault(component, key, value)):
                 self.doubt(component.given[key], fault)
-            if (value is REQUIRED or value is INVALID) and default is REQUIRED:
-                component.kind = UNKNOWN
             component.values[key] = default if value is INVALID else value
+        if any(value is REQUIRED for value in component.values.values()):
+            component.kind = UNKNOWN
         for key in (entries(arguments).keys() - component.given.keys()) & set(kind.may_be_empty.split()):
             component.values[key] = ""
         if kind.note:

@@ -161,3 +161,9 @@ def test_neither_updates_nor_own_models_leave_a_swarm_unfiltered(launcher, tmp_p
     np.testing.assert_allclose(result.model("last")["numpy_key"], initial + (1 * 0.5 + 2 * 1) / 3, rtol=1e-6)
     scores = json.loads((result.directory / "cross_site_val" / "cross_val_results.json").read_text())["site-1"]
     assert (scores["site-1"], scores["site-2"]) == ({"mean": 5.5}, {"mean": 6})  # the script would submit 35 and 65
+
+
+def test_a_missing_argument_beside_a_given_one_is_a_fault_and_no_crash(job):
+    assert (
+        "needs the argument 'learner_id'" in job.write(trainer=of("ModelLearnerExecutor", train_task="train")).fault()
+    )
