@@ -36,6 +36,9 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .workflow.grid import Grid as Grid
     from .workflow.grid import Message as Message
     from .workflow.grid import Reply as Reply
+    from .workflow.pooling.reported import AUC as AUC
+    from .workflow.pooling.reported import Mean as Mean
+    from .workflow.pooling.reported import Sum as Sum
     from .workflow.records import Checkpoint as Checkpoint
     from .workflow.records import Evaluations as Evaluations
     from .workflow.records import Round as Round
@@ -68,6 +71,7 @@ _HOMES = {
     "workflow.context": ("Context", "Result"),
     "workflow.executor": ("Executor",),
     "workflow.grid": ("Grid", "Message", "Reply"),
+    "workflow.pooling.reported": ("AUC", "Mean", "Sum"),
     "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Update"),
     "workflow.strategy": ("Strategy",),
     "workflow.server_controller": ("ServerSideController",),

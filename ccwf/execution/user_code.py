@@ -23,6 +23,7 @@ from ..tensors.update import pack_update
 from ..workflow.context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
 from ..workflow.executor import Executor
 from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
+from ..workflow.pooling.parts import separated
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .calls import Call, Outcome, Task
@@ -224,9 +225,10 @@ def _score(result: Result, seconds: dict[str, float]) -> Score:
         raise shareable(TensorError(f"{rule}, not {result.examples}"), rule)
     if not isinstance(result.metrics, Mapping) or len(result.metrics) > MAX_METRICS:
         raise Error(f"metrics must be a dict from at most {MAX_METRICS:,} names to numbers")
-    metrics, faults = flatten({checked_name(name): value for name, value in result.metrics.items()})
+    numbers, faults = flatten({checked_name(name): value for name, value in result.metrics.items()})
     for name, fault in faults.items():
         raise Error(f"the metric {name!r} {fault}")
+    metrics, pooled = separated(numbers)
     counted = result.examples is not NO_COUNT
     rounded_up_by = result.examples.by if isinstance(result.examples, RoundedUp) else 0.0
-    return Score(int(examples), metrics, seconds, counted=counted, rounded_up_by=rounded_up_by)
+    return Score(int(examples), metrics, seconds, counted=counted, rounded_up_by=rounded_up_by, pooled=pooled)

@@ -15,9 +15,10 @@ from ..wire.mailbox import Position
 from ..wire.peers import Peers
 from ..workflow.records import Score
 from ..workflow.value_codec import EncodedValue
+from .descriptions import figures_of
 from .kinds import Kind, kind_between_peers
 from .record import FORMAT, SentEntry, SentRecord, SentScore, digest_of
-from .rules import check_sent_to_server
+from .rules import check_scores_for_server, check_sent_to_server
 
 
 class Outgoing(NamedTuple):
@@ -46,6 +47,8 @@ class PeerGate:
     def send(self, to: Sequence[str], message: Outgoing) -> None:
         """Queue the message for each site. Raises an Error if it may not leave, or cannot be recorded."""
         value = message.value
+        if SERVER in to:
+            check_scores_for_server(score for _, score in value.scores)
         if value.models and SERVER in to:
             check_sent_to_server(self._rules)
         for site in to:
@@ -90,7 +93,7 @@ class _Delivery:
     def before_message(self, data: bytes) -> None:
         several = len(self._scores) > 1
         scores = [
-            SentScore(int(score.examples), _floats(score.metrics), of=path if several else _task_of(score))
+            SentScore(int(score.examples), figures_of(score), of=path if several else _task_of(score))
             for path, score in self._scores
             if score.refused is None
         ]
@@ -125,8 +128,3 @@ class _Delivery:
 def _task_of(score: Score) -> str:
     """Tell the figures of training from a score, also where they travel without their model, as in `cyclic`."""
     return Kind.UPDATE if Task.TRAIN in score.seconds else ""
-
-
-def _floats(metrics: dict[str, float]) -> dict[str, float | None]:
-    """Metrics as plain numbers. A workflow that makes a `Score` itself may have put NumPy's in it."""
-    return {str(name): float(value) for name, value in metrics.items()}

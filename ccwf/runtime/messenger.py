@@ -5,12 +5,15 @@ from typing import Any
 
 from ..errors import ProtocolError
 from ..gate.peer_gate import Outgoing, PeerGate
+from ..gate.withheld_histograms import WithheldHistograms
 from ..protocol.plan import Plan
 from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.model import Model, model_of, source_of
 from ..tensors.packed import Packed, Source
+from ..trust.credentials import SERVER
 from ..wire.mailbox import Position, ReceivedMessage
 from ..wire.peers import Peers
+from ..workflow.records import Score
 from ..workflow.value_codec import encode_value, from_bytes
 from .activity import ActivityTracker
 
@@ -39,6 +42,7 @@ class Messenger:
         self.close = peers.mailbox.close
         self.is_closed = peers.mailbox.is_closed
         self.is_direct = peers.is_direct
+        self.withheld = WithheldHistograms()
         self.latest_commit: int | None = None
         """The latest round that this site knows to have been committed in this view, here or elsewhere."""
         self.round: Callable[[], int | None] = lambda: None
@@ -46,7 +50,7 @@ class Messenger:
 
     async def send(self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
-        encoded = encode_value(value, name)
+        encoded = encode_value(value, name, as_sent=self._for_server if SERVER in to else None)
         if to:
             encoded = encoded._replace(models=[await self._to_send(source, checkpoint) for source in encoded.models])
         message = Outgoing(
@@ -65,6 +69,9 @@ class Messenger:
         if checkpoint or not isinstance(source, Packed):  # a checkpoint's digest depends on how its models are split
             return source
         return await self.known_parts.split_if_known(source)
+
+    def _for_server(self, score: Score) -> Score:
+        return self.withheld.keep(score, self.latest_commit)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:
         """Wait for the next value on `topic` from `sender`, or from anyone. Returns its sender and the value."""
