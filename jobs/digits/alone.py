@@ -29,7 +29,8 @@ def main() -> None:
 
     rounds = job["workflows"][0]["num_rounds"]
     sites = tuple(f"site-{number}" for number in range(1, args.sites + 1))
-    contexts = [ccwf.Context(site=site, sites=sites, params=job["params"], job_seed=args.seed) for site in sites]
+    params = job["params"] | {"split": "test"}
+    contexts = [ccwf.Context(site=site, sites=sites, params=params, job_seed=args.seed) for site in sites]
     rng = np.random.default_rng(args.seed)
 
     print(f"Each site alone for {rounds * job['params']['epochs']} epochs, scored on all sites' test data:")

@@ -10,8 +10,10 @@ params:
   hidden: 128
   noise: 0.4  # the standard deviation of the noise added to training images, whose pixels run from -1 to 1
   mix: 0.1  # the fraction of images dealt out regardless of their label; at 1, all sites are alike
+  split: validation  # the images that score each round, and so choose the best
 workflows:
   - use: swarm
     num_rounds: 30
     key_metric: accuracy
   - use: cross_site_eval
+    params: {split: test}

@@ -11,6 +11,7 @@ Labels = NDArray[np.int64]
 PIXELS = 64
 DIGITS = 10
 TEST_FRACTION = 0.25
+VALIDATION_FRACTION = 0.1
 
 
 def initial_model(ctx: ccwf.Context) -> ccwf.Weights:
@@ -41,7 +42,7 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-    x, y = site_data(ctx)["test"]
+    x, y = site_data(ctx)[ctx.params["split"]]
     _, log_probabilities = forward(weights, x)
     accuracy = np.mean(log_probabilities.argmax(axis=1) == y)
     return ccwf.Result(examples=len(y), metrics={"accuracy": float(accuracy)})
@@ -69,7 +70,7 @@ def gradients(weights: ccwf.Weights, x: Floats, y: Labels) -> ccwf.Weights:
 
 
 def site_data(ctx: ccwf.Context) -> dict[str, tuple[Floats, Labels]]:
-    """This site's "train" and "test" parts. A real job would read them from ctx.data."""
+    """This site's "train", "validation" and "test" parts. A real job would read them from ctx.data."""
     if "data" not in ctx.cache:  # the cache may be empty at any task
         ctx.cache["data"] = load(ctx)
     data: dict[str, tuple[Floats, Labels]] = ctx.cache["data"]
@@ -84,13 +85,17 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Labels]]:
 
     # job_seed, unlike seed, is the same everywhere, so all sites agree on who holds which image.
     rng = np.random.default_rng(ctx.job_seed)
-    is_test = rng.permutation(len(y)) < TEST_FRACTION * len(y)
+    place = rng.permutation(len(y)) / len(y)
+    parts = np.select(
+        [place < TEST_FRACTION, place < TEST_FRACTION + VALIDATION_FRACTION], ["test", "validation"], "train"
+    )
     # Line the images up by label, but for a fraction that goes anywhere, and cut the line into one piece per site.
     anywhere = rng.random(len(y)) < ctx.params["mix"]
     line = np.argsort(np.where(anywhere, rng.integers(DIGITS, size=len(y)), y) + rng.random(len(y)))
 
     data = {}
-    for part, rows in {"train": line[~is_test[line]], "test": line[is_test[line]]}.items():
+    for part in ("train", "validation", "test"):
+        rows = line[parts[line] == part]
         rows = np.resize(rows, max(len(rows), len(ctx.sites)))  # with more sites than images, images repeat
         mine = np.array_split(rows, len(ctx.sites))[sorted(ctx.sites).index(ctx.site)]
         data[part] = x[mine], y[mine]

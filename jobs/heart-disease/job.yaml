@@ -8,8 +8,10 @@ params:
   epochs: 1  # in each round
   batch_size: 32
   positive_weight: 3.0  # what a patient with the disease counts for in the loss; 1 is the benchmark's plain loss
+  split: validation  # the records that score each round, and so choose the best
 workflows:
   - use: swarm
     num_rounds: 20
-    key_metric: accuracy
+    key_metric: auc
   - use: cross_site_eval
+    params: {split: test}

@@ -16,6 +16,7 @@ LEVELS = {"cp": (1, 2, 3, 4), "restecg": (0, 1, 2)}  # chest pain type, resting 
 DIAGNOSIS = "num"
 FEATURES = 13
 TRAIN_FRACTION = 0.66
+VALIDATION_FRACTION = 0.2  # of the training part
 
 
 def initial_model(ctx: ccwf.Context) -> ccwf.Weights:
@@ -41,9 +42,17 @@ def train(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
-    x, y = site_data(ctx)["test"]
-    accuracy = np.mean((x @ weights["weight"] + weights["bias"] > 0) == y)
-    return ccwf.Result(examples=len(y), metrics={"accuracy": float(accuracy)})
+    x, y = site_data(ctx)[ctx.params["split"]]
+    if len(y) == 0:
+        return ccwf.Result(examples=0)
+    logits = x @ weights["weight"] + weights["bias"]
+    ill = y == 1
+    metrics = {
+        "accuracy": np.mean((logits > 0) == ill),
+        "auc": ccwf.AUC(y, logits),  # of all hospitals' patients together, though one may have no healthy patient
+        "sensitivity": ccwf.Mean(np.sum(logits[ill] > 0) / max(ill.sum(), 1), count=ill.sum()),
+    }
+    return ccwf.Result(examples=len(y), metrics=metrics)
 
 
 def sigmoid(logits: Floats) -> Floats:
@@ -51,14 +60,18 @@ def sigmoid(logits: Floats) -> Floats:
 
 
 def site_data(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
-    """This hospital's "train" and "test" parts."""
+    """This hospital's "train", "validation" and "test" parts."""
     if "data" not in ctx.cache:  # the cache may be empty at any task
-        ctx.cache["data"] = load(ctx)
+        parts = load(ctx)
+        x, y = parts["train"]
+        held_out = stratified(y, VALIDATION_FRACTION, ctx.job_seed)
+        ctx.cache["data"] = parts | {"train": (x[~held_out], y[~held_out]), "validation": (x[held_out], y[held_out])}
     data: dict[str, tuple[Floats, Floats]] = ctx.cache["data"]
     return data
 
 
 def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
+    """The benchmark's "train" and "test" parts."""
     columns = {**dict.fromkeys([*NUMERIC, DIAGNOSIS], float), **LEVELS}
     records = ctx.table("{data}/processed.{site}.data", columns=columns, settings=FORMAT).dropna()
     if len(records) < 2:
@@ -69,11 +82,15 @@ def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
     y = np.asarray(records[DIAGNOSIS] > 0, np.float64)
 
     # job_seed, unlike seed, is the same in every round and workflow, so a test record is never trained on.
-    shuffled = np.random.default_rng(ctx.job_seed).permutation(len(y))
-    by_label = shuffled[np.argsort(y[shuffled], kind="stable")]
-    count = int(TRAIN_FRACTION * len(y))
-    # Evenly spaced rows of that order give both parts the hospital's share of patients with the disease.
-    is_train = np.isin(np.arange(len(y)), by_label[np.arange(count) * len(y) // max(count, 1)])
+    is_train = stratified(y, TRAIN_FRACTION, ctx.job_seed)
     varies = np.ptp(x[is_train], axis=0) > 0  # switzerland's cholesterol, for one, is always 0
     x = (x - x[is_train].mean(axis=0)) / np.where(varies, x[is_train].std(axis=0), 1)
     return {"train": (x[is_train], y[is_train]), "test": (x[~is_train], y[~is_train])}
+
+
+def stratified(y: Floats, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Choose that fraction of the rows at random, with the same share of patients with the disease as the rest."""
+    shuffled = np.random.default_rng(seed).permutation(len(y))
+    by_label = shuffled[np.argsort(y[shuffled], kind="stable")]
+    count = int(fraction * len(y))
+    return np.isin(np.arange(len(y)), by_label[np.arange(count) * len(y) // max(count, 1)])  # evenly spaced

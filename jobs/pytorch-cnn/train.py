@@ -10,16 +10,18 @@ from torch import Tensor, nn
 import ccwf.client as flare
 
 TEST_FRACTION = 0.25
+VALIDATION_FRACTION = 0.1
 
 
-def site_data(index: int, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
-    """The training and test parts of one site among `count`. A real job would read them from {data}."""
+def site_data(index: int, count: int, seed: int) -> dict[str, tuple[Tensor, Tensor]]:
+    """The training, validation and test parts of one site among `count`. A real job would read them from {data}."""
     digits = load_digits()
     x = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 8 - 1
     y = torch.tensor(digits.target)
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))  # the same at all sites
-    tests = round(TEST_FRACTION * len(y))
-    return [(x[rows], y[rows]) for rows in (order[tests:][index::count], order[:tests][index::count])]
+    ends = [round(TEST_FRACTION * len(y)), round((TEST_FRACTION + VALIDATION_FRACTION) * len(y))]
+    parts = zip(("test", "validation", "train"), order.tensor_split(ends), strict=True)
+    return {part: (x[rows[index::count]], y[rows[index::count]]) for part, rows in parts}
 
 
 def train(net: nn.Module, x: Tensor, y: Tensor, options: argparse.Namespace) -> float:
@@ -47,21 +49,24 @@ def main() -> None:
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--split", choices=["validation", "test"], required=True)
     options = parser.parse_args()
     torch.set_num_threads(1)  # the network is too small for more, and simulated sites share the cores
 
     flare.init()
     job = flare.system_info()
     index = sorted(job["sites"]).index(job["site_name"])
-    training, test = site_data(index, len(job["sites"]), job["job_seed"])
+    data = site_data(index, len(job["sites"]), job["job_seed"])
+    training = data["train"]
+    scoring = data[options.split]
     net = network()
     writer = flare.SummaryWriter()
 
     while (received := flare.receive()) is not None:
         net.load_state_dict(received.params)
         if flare.is_evaluate():
-            metrics = {"accuracy": accuracy(net, *test)}
-            flare.send(flare.FLModel(metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": len(test[1])}))
+            metrics = {"accuracy": accuracy(net, *scoring)}
+            flare.send(flare.FLModel(metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": len(scoring[1])}))
         else:
             torch.manual_seed(hash((job["job_seed"], index, received.current_round or 0)))
             writer.add_scalar("loss", train(net, *training, options))

@@ -33,7 +33,7 @@ def same(one: ccwf.Weights, other: ccwf.Weights) -> bool:
 
 @pytest.mark.parametrize("count", [2, 4, 13])
 def test_every_image_is_in_exactly_one_part_of_one_site(count: int) -> None:
-    parts = [images(ctx, part) for ctx in federation(count) for part in ("train", "test")]
+    parts = [images(ctx, part) for ctx in federation(count) for part in ("train", "validation", "test")]
     assert all(parts)
     assert sum(map(len, parts)) == len(set().union(*parts)) == 1797
 
@@ -89,7 +89,7 @@ def test_training_follows_the_seed_keeps_dtypes_and_leaves_its_input_alone() -> 
 def test_averaging_reaches_95_percent_well_ahead_of_any_site_alone(
     monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    contexts = federation()
+    contexts = federation(split="test")
     weights = task.initial_model(contexts[0])
     for round_ in range(JOB["workflows"][0]["num_rounds"]):
         for index, ctx in enumerate(contexts):

@@ -20,7 +20,8 @@ ROWS = [f"{30 + i},{i % 2},{1 + i % 4},{110 + i % 7},0,0,{i % 3},150,0,.5,?,?,?,
 
 
 def context(data: Path | None, site: str = "va", job_seed: int = 0) -> ccwf.Context:
-    return ccwf.Context(site=site, sites=tuple(JOB["sites"]), params=dict(JOB["params"]), data=data, job_seed=job_seed)
+    params = JOB["params"] | {"split": "test"}
+    return ccwf.Context(site=site, sites=tuple(JOB["sites"]), params=params, data=data, job_seed=job_seed)
 
 
 def hospital(directory: Path, rows: list[str]) -> ccwf.Context:
@@ -102,6 +103,12 @@ def test_the_split_follows_the_job_seed_and_not_the_task_seed(tmp_path: Path) ->
     assert not np.array_equal(task.load(context(tmp_path, job_seed=1))["test"][0], first["test"][0])
 
 
+def test_a_fifth_of_the_training_part_is_held_out_to_choose_the_best_round(tmp_path: Path) -> None:
+    ages = {part: set(x[:, 0]) for part, (x, _) in task.site_data(hospital(tmp_path, ROWS)).items()}
+    assert {part: len(values) for part, values in ages.items()} == {"train": 27, "validation": 6, "test": 17}
+    assert len(set().union(*ages.values())) == 50
+
+
 def test_training_learns_and_leaves_its_input_alone(tmp_path: Path) -> None:
     ctx = hospital(tmp_path, ROWS)
     weights = task.initial_model(ctx)
@@ -111,7 +118,7 @@ def test_training_learns_and_leaves_its_input_alone(tmp_path: Path) -> None:
     np.testing.assert_equal(weights, task.initial_model(ctx))
     assert long.metrics["loss"] < brief.metrics["loss"]
     score = task.evaluate(long.weights, ctx)
-    assert (long.examples, score.examples) == (33, 17)
+    assert (long.examples, score.examples) == (27, 17)
     assert score.metrics["accuracy"] > 0.75
 
 
