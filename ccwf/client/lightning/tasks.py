@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...errors import Error
@@ -13,12 +13,25 @@ from ..model import FLModel, MetaKey
 from ..session import ScriptSession
 from . import counts, progress
 from .kept import keep, kept
+from .proximal import MU, ProximalTerm
 from .randomness import Randomness
 
 MODULE_META = "__fl_meta__"  # the attribute in which a module may give the `meta` of its updates
 _ANSWERED = "answered"  # in place of a task's kind, for a `fit` whose task the `validate` before it has answered
 
 _randomness: WeakKeyDictionary[ScriptSession, Randomness] = WeakKeyDictionary()  # one for all trainers of a script
+
+
+class _Work(NamedTuple):
+    """What one `validate` or `fit` has to do, as rank 0 tells the other ranks."""
+
+    kind: str | None = None
+    """The kind of the task, or None if there is none to answer."""
+    is_new: bool = False
+    """Whether this is the first call within its task."""
+    round: int | None = None
+    params: Mapping[str, Any] | None = None
+    mu: float = 0
 
 
 class TaskAnswerer:
@@ -36,14 +49,13 @@ class TaskAnswerer:
         if session not in _randomness:
             _randomness[session] = Randomness(rank)
             _randomness[session].follow(session)
-        self.current_round: int | None = None
         self.metrics: dict[str, float] | None = None
         """The scores of the task's model, once `validate` has given them."""
         self._strict = load_state_dict_strict
         self._updates_limits = update_fit_loop
-        self._kind: str | None = None  # of the task of the current `validate` or `fit`. None once the job is over
+        self._work = _Work()
         self._received: FLModel | None = None  # at rank 0
-        self._params: Mapping[str, Any] | None = None
+        self._proximal: ProximalTerm | None = None
         self._answered_in_validate = False
         self._own_model: dict[str, Any] | None = None  # as the site last trained it
         self._round_limits: tuple[int, int] | None = None  # the epochs and steps of one round. Negative for no limit
@@ -54,13 +66,12 @@ class TaskAnswerer:
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """Find out the task of a `validate` or `fit`, and wait for one if none is due."""
-        self._kind = None
+        self._work = _Work()
         if stage not in ("validate", "fit"):
             return
-        task = self._next_task(stage) if trainer.is_global_zero else None
-        self._kind, is_new, self.current_round, self._params = trainer.strategy.broadcast(task, src=0)
+        self._work = trainer.strategy.broadcast(self._next_work(stage) if trainer.is_global_zero else None, src=0)
         self._answered_in_validate = False
-        if is_new:
+        if self._work.is_new:
             self.metrics = None
             _randomness[init()].rewind()
         if stage == "fit":
@@ -74,16 +85,16 @@ class TaskAnswerer:
         if not self._is_first_validation(trainer):
             return
         self.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        if self._kind == "evaluate":
+        if self._work.kind == "evaluate":
             meta = {MetaKey.NUM_STEPS_CURRENT_ROUND: counts.validated_examples(trainer)}
             self._answer(FLModel(metrics=self.metrics, meta=meta))
             self._answered_in_validate = True
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         """Answer what the `validate` or `fit` has left open."""
-        if self._kind == "submit_model":
+        if self._work.kind == "submit_model":
             self._answer(FLModel(params=self._own_model or kept("model") or module.state_dict()))
-        elif self._kind == "evaluate" and stage == "validate":  # Lightning calls no hooks if there are no batches
+        elif self._work.kind == "evaluate" and stage == "validate":  # Lightning calls no hooks if there are no batches
             self._answer(FLModel(meta={MetaKey.NUM_STEPS_CURRENT_ROUND: 0}))
         else:
             return
@@ -95,13 +106,18 @@ class TaskAnswerer:
         self._has_fitted = True
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if self._kind == "train":
+        if self._work.kind == "train":
             self._load(module)
             self._first_step = trainer.global_step
             self._first_batch = trainer.fit_loop.total_batch_idx
+            self._proximal = ProximalTerm(self._work.mu, trainer, module) if self._work.mu else None
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        if self._proximal is not None:
+            self._proximal.add_gradient(optimizer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if self._kind != "train":
+        if self._work.kind != "train":
             return
         if init().setting.counts_repeated_examples:
             count = trainer.global_step - self._first_step
@@ -113,7 +129,7 @@ class TaskAnswerer:
         if self._train_batches is not None:
             trainer.limit_train_batches = self._train_batches
             self._train_batches = None
-        if self._kind == "train":
+        if self._work.kind == "train":
             self._answer_without_training(trainer, module)
         elif self._first_step is None:
             return
@@ -122,20 +138,19 @@ class TaskAnswerer:
         progress.keep_progress(trainer)
         _randomness[init()].end_training(trainer)
 
-    def _next_task(self, stage: str) -> tuple[str | None, bool, int | None, Mapping[str, Any] | None]:
-        """The task's kind, whether no call has worked on it yet, its round, and its model."""
+    def _next_work(self, stage: str) -> _Work:
         session = init()
         if stage == "fit" and self._answered_in_validate and session.is_answered:
-            return _ANSWERED, False, self.current_round, None
+            return _Work(_ANSWERED)
         received = session.receive(None)
         if received is None:
-            return None, False, self.current_round, None
+            return _Work()
         is_new = received is not self._received
         self._received = received
-        return session.task().kind, is_new, received.current_round, received.params
+        return _Work(session.task().kind, is_new, received.current_round, received.params, received.meta.get(MU, 0))
 
     def _prepare_fit(self, trainer: Any) -> None:
-        if self._kind == "evaluate":
+        if self._work.kind == "evaluate":
             raise Error(
                 "the job asks for a model's scores, and the script calls trainer.fit(). "
                 "Call trainer.validate() before it, or take that task from the executor's tasks"
@@ -144,7 +159,7 @@ class TaskAnswerer:
             self._round_limits = trainer.max_epochs, trainer.max_steps
             if progress.restore_counters(trainer):
                 self._prepare_next_round(trainer)
-        if self._kind in ("submit_model", _ANSWERED):
+        if self._work.kind in ("submit_model", _ANSWERED):
             self._train_batches = trainer.limit_train_batches
             trainer.limit_train_batches = 0
 
@@ -160,13 +175,13 @@ class TaskAnswerer:
 
     def _is_first_validation(self, trainer: Any) -> bool:
         """Whether this validation scores the task's model. Those within `fit` see a model that the site has changed."""
-        return trainer.state.fn == "validate" and self._kind in ("train", "evaluate") and self.metrics is None
+        return trainer.state.fn == "validate" and self._work.kind in ("train", "evaluate") and self.metrics is None
 
     def _load(self, module: Any) -> None:
         """Load the task's model. Where that lacks a tensor, the module gets the site's own."""
         if self._own_model is None and self._needs_own_model():
             self._own_model = kept("model") or _copy(module.state_dict())
-        params = to_torch(self._params or {})
+        params = to_torch(self._work.params or {})
         names = module.state_dict().keys()
         if params and names.isdisjoint(params):
             raise Error(
@@ -196,7 +211,7 @@ class TaskAnswerer:
         """Lightning has returned at once. That is right at a site with no data, and would else go on for ever."""
         if trainer.limit_train_batches != 0 and trainer.num_training_batches != 0:
             raise Error(
-                f"trainer.fit() has trained nothing in round {self.current_round}, since it has reached "
+                f"trainer.fit() has trained nothing in round {self._work.round}, since it has reached "
                 f"max_epochs={trainer.max_epochs} or max_steps={trainer.max_steps}. Raise that before each round"
             )
         self._load(module)
@@ -204,7 +219,8 @@ class TaskAnswerer:
 
     def _answer(self, answer: FLModel) -> None:
         init().send(answer, clear=False)  # the script may still read the model that it received
-        self._kind = self._received = self._params = None
+        self._work = _Work()
+        self._received = self._proximal = None
         _randomness[init()].end_task()
 
 

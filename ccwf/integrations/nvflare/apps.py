@@ -122,13 +122,6 @@ class App:
                 continue
             for trainer in self.program.trainers:
                 trainer.train_meta["fedprox_mu"] = float(mu)
-            if (
-                self.says("client.lightning")
-                or self.says("app_opt.lightning")
-                or self.says("import lightning as flare")
-            ):
-                advice = "Add PTFedProxLoss in training_step, and remove fedprox_mu."
-                self.fault(workflow.at("fedprox_mu"), f"ccwf's patch for Lightning adds no proximal term. {advice}")
 
     def _check_trainer(self, trainer: Trainer, place: Node) -> None:
         if trainer.kind == "learner":

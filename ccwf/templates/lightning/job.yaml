@@ -1,5 +1,6 @@
 name: lightning
 seed: 0
+requires: [lightning]
 model: task:initial_model
 executor: {script: train.py, tasks: [train, evaluate], tensors: numpy}
 params:

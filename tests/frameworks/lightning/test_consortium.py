@@ -4,6 +4,7 @@ The comparison command runs the same folder on NVFlare.
 """
 
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -71,8 +72,9 @@ def test_it_runs_with_a_filter_and_with_code_behind_a_link(tmp_path):
     replace_in(job / "app" / "config" / "config_fed_client.conf", "task_result_filters = []", FILTER)
     run("simulate", job, "--sites", ",".join(SITES), "-w", tmp_path / "run", patience=PATIENCE)
     result = ccwf.JobResult.load(tmp_path / "run")
-    moved = np.abs(result.model("last")["net.3.weight"] - result.model("best")["net.3.weight"])
-    assert 0 < moved.max() < 0.1
+    initial = runpy.run_path(str(tmp_path / "shared" / "classifier.py"))["Classifier"](8).state_dict()
+    moved = np.abs(result.model("last")["net.3.weight"] - initial["net.3.weight"].numpy())
+    assert 0 < moved.max() < 4 * 22 * 0.001  # rounds, steps in each at most, and gamma. It is over 0.5 with no filter
     for site in SITES:
         written = {path.name.partition(".")[0] for path in (tmp_path / "run" / "sites" / site).rglob("*")}
         assert written >= {"last", "events"}  # Lightning's checkpoint, and TensorBoard's file

@@ -93,6 +93,19 @@ def test_the_weight_of_an_update(site, setting, counts_steps, weights):
     assert [site.run(w(1), round=number).examples for number in range(2)] == weights
 
 
+def test_fedprox_mu_trains_as_its_term_in_the_loss_would(site):
+    in_the_loss = f"""
+        {QUIET}
+        plain_loss = Line.training_step
+        start = lambda: flare.receive().params["w"]
+        Line.training_step = lambda self, *batch: plain_loss(self, *batch) + 3 / 2 * (self.w - start()).square().sum()
+    """
+    expected = undisturbed(site, script(in_the_loss), 2)
+    asked_for = undisturbed(site, script(QUIET, f"flare.receive().meta['fedprox_mu'] = 3\n{USUAL_LOOP}"), 2)
+    assert asked_for == pytest.approx(expected, rel=1e-12)
+    assert asked_for != pytest.approx(undisturbed(site, script(QUIET), 2), rel=0.01)
+
+
 def test_validation_within_fit_neither_reloads_nor_scores_the_model(site):
     with_validation = undisturbed(site, script(QUIET), 2)
     site.load(script(QUIET, "trainer.fit(model, train, held_out)"))

@@ -167,11 +167,6 @@ def test_a_decorated_script_gets_its_config_and_fedprox_mu_and_its_bare_score_ch
     assert document["warnings"] == []
 
 
-def test_fedprox_mu_is_refused_where_lightnings_patch_would_have_to_apply_it(job):
-    job.write(of("FedAvg", fedprox_mu=0.1)).add("app/custom/other.py", "import nvflare.client.lightning")
-    assert "adds no proximal term" in job.fault()
-
-
 def test_the_proximal_loss_is_half_of_mu_times_the_squared_distance():
     torch = pytest.importorskip("torch")
     from ccwf.integrations.nvflare.provided.fedprox_loss import PTFedProxLoss
