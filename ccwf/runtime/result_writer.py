@@ -78,10 +78,8 @@ class ResultWriter:
             sha256 = await tasks.offload(self._write_model, packed, path, origin._replace(lacks=tasks.job.local))
             receipt = receipt_for(sha256, contents, commit)
             path = model_path(self._directory, name)
-            receipt = await tasks.offload(
-                write_whole_model, packed, local, path, origin._replace(site=tasks.site), receipt
-            )
-            await tasks.offload(write_receipt, self._directory, name, receipt)
+            own = await tasks.offload(write_whole_model, packed, local, path, origin._replace(site=tasks.site), receipt)
+            await tasks.offload(write_receipt, self._directory, name, own)
         if tasks.exports:
             await tasks.export(name, local.joined_with(packed))
         return receipt.digest

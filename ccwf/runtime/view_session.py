@@ -182,7 +182,8 @@ class ViewSession:
         """This site's local tensors as they were when the commit's model was scored."""
         point = Point(commit.view, commit.round)
         tasks = self._tasks
-        if local := await tasks.offload(read_local_tensors, tasks.directory, point, self._view.line):
+        local: LocalTensors | None = await tasks.offload(read_local_tensors, tasks.directory, point, self._view.line)
+        if local is not None:
             return local
         first = await tasks.first_local_tensors(self._position())
         message = f"it has no local tensors from round {commit.round}, so that round's model has their first values"

@@ -13,7 +13,7 @@ from ..codec import decode, encode
 from ..errors import Error, ProtocolError, too_new
 from .entries import Entries
 from .layout import Tensor
-from .packed import Packed, pack
+from .packed import Packed, Weights, pack
 from .snapshot_file import SnapshotFile
 
 FORMAT = 1
@@ -49,7 +49,7 @@ def part_of(model: Packed, names: Collection[str]) -> Packed:
 def _gathered(names: Iterable[str], *models: Packed) -> Packed:
     """Copy the named tensors into one model, each from the last of `models` that has it."""
     described: dict[str, Tensor] = {}
-    views = {}
+    views: Weights = {}
     for model in models:
         described |= model.layout.by_name
         views |= model.views()

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -309,3 +310,28 @@ def test_a_score_does_not_overtake_the_rounds_training_while_that_fetches_its_mo
     outcome = run(Hasty(), model=lambda ctx: personal.initial_model(ctx) | {"last": np.zeros(9000)})
     for site in SITES:
         assert fingerprint(outcome.files[site]["last"]) == outcome.rounds[0]["scores"][site]["metrics"]["fingerprint"]
+
+
+@KINDS
+def test_large_frozen_tensors_of_both_kinds_are_in_the_whole_models_after_a_restart(kind):
+    frozen = {"base": np.arange(9000.0), "own.base": np.arange(9000.0) + 0.5}
+
+    def train(weights, ctx):
+        result = personal.train(weights, ctx)
+        return replace(result, weights={name: weights[name] for name in weights.keys() - frozen.keys()})
+
+    async def story(federation):
+        await federation.committed(2)
+        federation.crash("b")
+        federation.start("b")
+
+    def model(ctx):
+        return frozen | personal.initial_model(ctx)
+
+    with recording() as sent:
+        outcome = run(training(kind), CrossSiteEval(), model=model, train=train, story=story)
+    assert outcome.error is None
+    assert_scores_as_recorded(outcome, files_of(outcome), SITES)
+    assert [value[:4].tobytes() in sent for value in frozen.values()] == [True, False]
+    for site, row in outcome.workflows[1]["evaluations"].items():
+        assert row["best"]["metrics"]["fingerprint"] == fingerprint(outcome.files[site]["best"])
