@@ -9,7 +9,9 @@ from .kind import ComponentKind, texts
 
 
 def _script(reads: dict[str, tuple[Any, Any]], tensors: str, idle: str) -> ComponentKind:
-    formats = {"params_exchange_format": (Literal["pytorch", "numpy", "raw", "keras_layer_weights"], tensors)}
+    formats: dict[str, tuple[Any, Any]] = {
+        "params_exchange_format": (Literal["pytorch", "numpy", "raw", "keras_layer_weights"], tensors)
+    }
     formats |= {"params_transfer_type": (Literal["FULL", "DIFF"], "FULL"), "train_with_evaluation": (bool, False)}
     tasks = texts(train_task_name="train", evaluate_task_name="validate", submit_model_task_name="submit_model")
     shared = """server_expected_format memory_gc_rounds cuda_empty_cache task_wait_timeout
