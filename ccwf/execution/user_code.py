@@ -20,6 +20,7 @@ from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, pack
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import pack_update
+from ..trust.credentials import SERVER
 from ..workflow.context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
 from ..workflow.executor import Executor
 from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
@@ -69,6 +70,9 @@ class UserCode:
             ctx = self._context(call._replace(state=state))
             split = LocalSplit(self._job.local, local)
             if self._offered is None:
+                self._check_packages(call.site)
+                if call.task is Task.CHECK_PACKAGES:
+                    return Outcome()
                 self._offered = frozenset(executor.load(ctx) if executor else ())
             try:
                 outcome = self._run(call, ctx, self._offered, split)
@@ -85,6 +89,12 @@ class UserCode:
         """The job is over, and no call is running."""
         if self._job.executor is not None:
             self._job.executor.close()
+
+    def _check_packages(self, site: str) -> None:
+        if self._job.requires and site != SERVER:
+            from .requirements import check_requirements
+
+            check_requirements(self._job.requires)
 
     def _run(self, call: Call, ctx: Context, offered: frozenset[str], split: LocalSplit) -> Outcome:
         executor = self._job.executor

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import Error, NotAuthorized
+from ..errors import Error, NotAuthorized, SiteError
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
@@ -29,7 +29,7 @@ from ..protocol.policy import check_approved_code
 from ..runtime.role import RoleSetup
 from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
-from ..runtime.task_runner import TaskRunner
+from ..runtime.task_runner import Runner, TaskRunner
 from ..sandbox.settings import JobFolders
 from ..tensors.buffers import reuse_shared_memory
 from ..trust.credentials import SERVER
@@ -115,11 +115,24 @@ async def _run(
     try:
         if started is not None:
             await connect(started)
+        if refusal := await _refusal_for_packages(job, setup.credential.site, run):
+            daemon.tell(refusal)
+            return
         tasks = TaskRunner(job, setup.credential.site, directory, run, asyncio.to_thread, daemon.tell, gate=gate)
         await _play_role(daemon, setup, tasks, disclosure)
     finally:
         if executor is not None:
             await executor.close()
+
+
+async def _refusal_for_packages(job: LoadedJob, site: str, run: Runner) -> Died | None:
+    """Check `requires` at once, so that a site which joins only a later workflow refuses the job before it starts."""
+    if job.requires and site != SERVER:
+        try:
+            await run(Call(Task.CHECK_PACKAGES, site))
+        except SiteError as error:
+            return Died(f"it refused the job: {error}", refused=True)
+    return None
 
 
 async def _run_call(setup: Setup, executor: ExecutorProcess, call: Call) -> Outcome:
