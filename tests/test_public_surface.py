@@ -16,16 +16,17 @@ import pytest
 import ccwf
 
 ROOT = Path(__file__).parents[1]
+MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf")
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in map(importlib.import_module, ("ccwf", "ccwf.client"))
+    for module in map(importlib.import_module, MODULES)
     for name in sorted(module.__all__)
 }
 FOR_MAINTAINERS = {"architecture.md", "wire.md"}
 PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name not in FOR_MAINTAINERS]
 MANUAL = [page.read_text() for page in PAGES]
-# What the manual spells like a name in the package: two modules, a group of entry points and a logger.
-NOT_IN_ALL = {"ccwf.client", "ccwf.executors", "ccwf.workflows", "ccwf.engine"}
+# What the manual spells like a name in the package: modules, a group of entry points and a logger.
+NOT_IN_ALL = {*MODULES, "ccwf.executors", "ccwf.workflows", "ccwf.engine"}
 # Where the manual lists a class's members without its name, a word that stands for the class.
 CALLED = {"Admin": "admin", "ClientSideController": "gather", "ServerSideController": "num_rounds"}
 

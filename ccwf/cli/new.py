@@ -13,6 +13,7 @@ TEMPLATES: dict[str, dict[str, str]] = {
     "sklearn": {"sklearn": "scikit-learn"},
     "pytorch": {"torch": "torch"},
     "lightning": {"lightning": "lightning"},
+    "huggingface": {"transformers": "transformers", "peft": "peft", "accelerate": "accelerate"},
     "workflow": {},
 }
 """The libraries that each template needs, from the name that is imported to the one that is installed."""

@@ -153,8 +153,8 @@ class PatchedTrainer:
         """The open task, or else the next one with its model loaded. None once the job is over."""
         if self._open is None:
             received = self.session.receive(None)
-            task = None if received is None else _OpenTask(self.session.task(), dict(received.params or {}))
-            [self._open] = broadcast_object_list([task])
+            taken = None if received is None else _OpenTask(self.session.task(), dict(received.params or {}))
+            [self._open] = broadcast_object_list([taken])
             if self._open is None:
                 return None
             _ = self.progress  # which brings back the tensors that stay at the site, so it comes before the model

@@ -19,7 +19,7 @@ from tests.frameworks.huggingface import tiny
 ROUNDS = 9  # of JobProcess's workflow
 PRELUDE = """
 import json, random, torch, transformers
-import ccwf.client.hf as flare
+import nvflare.client.hf as flare
 from tests.frameworks.huggingface import tiny
 """
 LOOP = """

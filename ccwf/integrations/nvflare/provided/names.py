@@ -24,6 +24,7 @@ _LIGHTNING = Late("ccwf.client.lightning")
 CLIENT_MODULES: dict[str, dict[str, object]] = {
     "client": _of(client_extras, "clear evaluate get_config train"),
     "client.api": _of(client_extras, "clear get_config"),
+    "client.hf": _of(client_extras, "evaluate get_config train"),
     "client.lightning": _of(client_extras, "get_config"),
     "client.tracking": {},
 }
@@ -45,6 +46,8 @@ MODULES: dict[str, dict[str, object]] = {
     "app_common.pt.pt_fedproxloss": _FEDPROX_LOSS,
     "app_common.utils.fedprox_utils": _of(utilities, "get_fedprox_mu"),
     "app_common.utils.fl_model_utils": _of(utilities, "FLModelUtils"),
+    "app_opt.hf": {"patch": Late("ccwf.client.hf")},
+    "app_opt.hf.api": {"patch": Late("ccwf.client.hf")},
     "app_opt.lightning": {"FLCallback": _LIGHTNING, "patch": _LIGHTNING},
     "app_opt.lightning.api": {"FLCallback": _LIGHTNING, "patch": _LIGHTNING, "FL_META_KEY": "__fl_meta__"},
     "app_opt.lightning.callbacks": {"RestoreState": _LIGHTNING},
