@@ -1,5 +1,6 @@
 name: pytorch
 seed: 0
+requires: [torch]
 model: task:initial_model
 executor: {module: task}
 weights: {buffers: [moments]}  # the features' scaling, which a strategy must only average

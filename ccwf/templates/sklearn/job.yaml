@@ -1,5 +1,6 @@
 name: sklearn
 seed: 0
+requires: [scikit-learn]
 model: task:initial_model
 executor: {module: task}
 weights: {buffers: [moments]}  # the features' scaling, which a strategy must only average
