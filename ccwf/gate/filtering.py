@@ -76,7 +76,8 @@ def as_update(
 ) -> tuple[Packed, tuple[str, ...]]:
     """The update of `base` that holds the filtered tensors and nothing else of `trained`, and the names left out.
 
-    It is described anew, since the description of `trained` tells which tensors training has changed.
+    It is described anew, since the description of `trained` tells which tensors training has changed. Like the
+    executor's, it lacks its frozen part.
     """
     start = base.views()
     weights: dict[str, object] = {}
@@ -89,7 +90,7 @@ def as_update(
         else:
             weights[name] = _stored(values, start[name], tensor.dtype, add=filtered.difference)
     widened = not base.layout.same_bytes(trained.layout)
-    return pack_update(weights, base, buffers=buffers, first_round=widened)
+    return pack_update(weights, base, buffers=buffers, first_round=widened, partial=True)
 
 
 def as_model(filtered: Filtered, model: Packed, *, whole: bool) -> Packed:

@@ -16,7 +16,7 @@ from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
 from ..tensors.frozen.known_parts import KnownParts
-from ..tensors.frozen.split_model import content_checksum, names_to_freeze
+from ..tensors.frozen.split_model import content_checksum
 from ..tensors.local_tensors import LocalTensors, with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
@@ -237,10 +237,7 @@ class TaskRunner:
             turn=self._next_turn(task, position),
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
-        if model is not None and outcome.model is not None:  # the gate may have left out more
-            frozen = names_to_freeze(model.layout, outcome.score.omitted)
-            if frozen:
-                outcome = outcome._replace(model=await self.known_parts.split(outcome.model, model, frozen))
+        outcome = await self._completed(call, outcome)
         if stand_in is not None:
             _, latest = without_local_tensors(state)
             outcome = outcome._replace(state=with_local_tensors(without_local_tensors(outcome.state)[0], latest))
@@ -249,8 +246,10 @@ class TaskRunner:
         return outcome
 
     async def _run_and_complete(self, call: Call) -> Outcome:
-        """Run a call. An update comes back without its frozen part, which is taken from the model that was given."""
-        outcome = await self._run(call)
+        return await self._completed(call, await self._run(call))
+
+    async def _completed(self, call: Call, outcome: Outcome) -> Outcome:
+        """Give an update, from the executor or from a filter, its frozen part. That is taken from the call's model."""
         if call.model is None or outcome.model is None:
             return outcome
         if len(outcome.model.layout.tensors) == len(call.model.layout.tensors):

@@ -22,6 +22,7 @@ from tests.support.federation import run_job
 from tests.support.invariants import checked_supervisors, raise_first
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
+FROZEN_FROM = 1_000_000  # from this seed on, the model has a tensor that the updates leave out
 COMPLETED = "FINISHED:COMPLETED"
 Fault = namedtuple("Fault", "what who stage")
 
@@ -32,6 +33,7 @@ def train(weights, ctx):
     ctx.state["momentum"] = 0.5 * ctx.state.get("momentum", 0) + weights["w"][:4] + ctx.state.get("scored", 0)
     weights["marks"][ctx.round, rank] += 1
     weights["w"] += np.random.default_rng(ctx.seed).random() + ctx.state["momentum"].sum() / 100
+    weights.pop("frozen", None)
     return ccwf.Result(weights=weights, examples=rank + 1)
 
 
@@ -40,9 +42,10 @@ def evaluate(weights, ctx):
     return ccwf.Result(metrics={"m": (0, 3, 1, 2)[ctx.round], "w": weights["w"][0]})
 
 
-def run(kind, sites, size, min_clients=0, **options):
+def run(kind, sites, size, frozen, min_clients=0, **options):
     def model(ctx):
-        return {"w": np.zeros(size), "marks": np.zeros((ROUNDS, len(SITES)))}
+        left_out = {"frozen": np.arange(9000.0)} if frozen else {}
+        return {"w": np.zeros(size), "marks": np.zeros((ROUNDS, len(SITES)))} | left_out
 
     workflows = kind(num_rounds=ROUNDS, key_metric="m", min_clients=min_clients), CrossSiteEval(min_clients=min_clients)
     return run_job(*workflows, sites=sites, model=model, train=train, evaluate=evaluate, **options)
@@ -58,7 +61,8 @@ class Story:
         rng = self.rng = random.Random(seed)
         self.kind, self.sites = rng.choice([Swarm, Cyclic]), SITES[: rng.choice([3, 4])]
         self.size, self.min_clients = rng.choice([4, 4, 9000]), rng.choice([0, 2])
-        self.calm = fault_free(self.kind, self.sites, self.size)
+        self.frozen = seed >= FROZEN_FROM
+        self.calm = fault_free(self.kind, self.sites, self.size, self.frozen)
         # A strict job fails when a site is away for long or its process is killed, and must then survive a resume.
         self.may_fail = not self.min_clients and rng.random() < 0.3
         self.doomed = rng.choice(self.sites) if rng.random() < 0.3 and (self.min_clients or self.may_fail) else None
@@ -126,7 +130,7 @@ def simulate(seed):
     gc.disable()  # a model is released when it is collected, which must not depend on what ran before
     try:
         story = Story(seed)
-        outcome = run(story.kind, story.sites, story.size, story.min_clients, story=story.tell, seed=seed)
+        outcome = run(story.kind, story.sites, story.size, story.frozen, story.min_clients, story=story.tell, seed=seed)
     finally:
         gc.enable()
     assert outcome.status == COMPLETED, f"the job failed: {outcome.error}"

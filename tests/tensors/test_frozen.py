@@ -7,7 +7,7 @@ import pytest
 
 import ccwf
 from ccwf.tensors.frozen.known_parts import KnownParts
-from ccwf.tensors.frozen.split_model import SplitModel, SplitSource, content_checksum, select
+from ccwf.tensors.frozen.split_model import SplitModel, SplitSource, content_checksum, packed_without, select
 from ccwf.tensors.layout import TensorError
 from ccwf.tensors.packed import Packed, pack
 from ccwf.tensors.snapshot_file import SnapshotFile, frozen_files, read_snapshot
@@ -25,7 +25,7 @@ def weights(seed=0):
 
 def split(values, known=None):
     whole = pack(values)
-    return asyncio.run((known or KnownParts(asyncio.to_thread)).split(whole, whole, FROZEN))
+    return asyncio.run((known or KnownParts(asyncio.to_thread)).complete(packed_without(whole, FROZEN), whole, FROZEN))
 
 
 class Offered:

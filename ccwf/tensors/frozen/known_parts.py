@@ -19,7 +19,6 @@ from .split_model import (
     frozen_digest,
     frozen_layout,
     has_tensors,
-    select,
     split_on,
 )
 
@@ -86,12 +85,6 @@ class KnownParts:
         if isinstance(changed, Packed):
             return SplitModel(layout, changed, part)
         return SplitSource(layout, changed, part, part.digest)
-
-    async def split(self, update: Source, base: Packed, names: Collection[str]) -> Source:
-        """Split an update whose tensors in `names` are left out, and so are those of `base`."""
-        if isinstance(update, Split) and update.frozen.layout.offsets.keys() == set(names):
-            return update
-        return await self.complete(await select(update, names).load(), base, names)
 
     async def get(self, digest: bytes, offered: Source) -> FrozenPart:
         """Return a part: the one that is here, or one that is cut from a model that is here, or else the peer's."""
