@@ -21,6 +21,7 @@ import msgspec
 from ..codec import decode, encode
 from ..errors import ProtocolError
 from ..tensors.buffers import Bytes, allocate, descriptor_of, map_read_only
+from ..tensors.frozen.split_model import FrozenPart, SplitModel
 from ..tensors.layout import Tensor, layout_of
 from ..tensors.packed import Packed
 from ..wire.framing import Fill, frame, read_frame
@@ -48,6 +49,16 @@ class _Attachment(NamedTuple):
     place: _Place
 
 
+class _Split(NamedTuple):
+    """A model with a frozen part. Its two parts are attached, so that they need not be joined for each call."""
+
+    tensors: tuple[Tensor, ...]
+    changing: int
+    frozen: int | None
+    """None if the receiver has kept that part."""
+    digest: bytes
+
+
 class Encoded(NamedTuple):
     """A message that is ready to be sent: its `parts` in order, and the `descriptors` along with the first."""
 
@@ -61,13 +72,16 @@ def widen_buffer(end: socket.socket) -> None:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
 
 
-def encode_with_models(message: object, *, share: bool = False, lent_file: int | None = None) -> Encoded:
+def encode_with_models(
+    message: object, *, share: bool = False, lent_file: int | None = None, kept: bytes = b""
+) -> Encoded:
     """A model that occurs several times is attached once. With `share`, keep `message` until the receiver is done.
 
-    The first large model is written into `lent_file`, if its disk can take it.
+    The first large model is written into `lent_file`, if its disk can take it. `kept` is the digest of a frozen part
+    that the receiver has kept from an earlier message.
     """
     numbers: dict[Packed, int] = {}
-    body = encode(message, enc_hook=lambda model: numbers.setdefault(model, len(numbers)))
+    body = encode(message, enc_hook=lambda model: _stand_in_for(model, numbers, kept))
     attachments = []
     contents: list[bytes | memoryview] = []
     descriptors = []
@@ -97,6 +111,7 @@ def read_with_models(
     next_descriptor: Callable[[], int] | None = None,
     files: ReplyFiles | None = None,
     only_small: bool = False,
+    kept: FrozenPart | None = None,
 ) -> Any:
     """Wait for a message of type `kind`. Without `next_descriptor`, a model in shared memory is refused.
 
@@ -111,7 +126,29 @@ def read_with_models(
         Packed(layout, _read_model(fill, layout.nbytes, attachment.place, next_descriptor, files), attachment.finite)
         for attachment, layout in zip(attachments, layouts, strict=True)
     ]
-    return decode(body, kind, lambda number: models[number])
+    return decode(body, kind, lambda stand_in: _model_for(stand_in, models, kept))
+
+
+def _stand_in_for(model: Packed, numbers: dict[Packed, int], kept: bytes) -> int | _Split:
+    """What takes a model's place in a message. It adds what has to be attached for that to `numbers`."""
+    if not isinstance(model, SplitModel):
+        return numbers.setdefault(model, len(numbers))
+    changing = numbers.setdefault(model.changing, len(numbers))
+    frozen = None if model.digest == kept else numbers.setdefault(model.frozen, len(numbers))
+    return _Split(model.layout.tensors, changing, frozen, model.digest)
+
+
+def _model_for(stand_in: object, attached: list[Packed], kept: FrozenPart | None) -> Packed:
+    if isinstance(stand_in, int):
+        return attached[stand_in]
+    split = msgspec.convert(stand_in, _Split)
+    if split.frozen is not None:
+        frozen = FrozenPart(attached[split.frozen].layout, attached[split.frozen].data, split.digest)
+    elif kept is not None and kept.digest == split.digest:
+        frozen = kept
+    else:
+        raise ProtocolError("a model's frozen part is said to have been kept, and was not")
+    return SplitModel(layout_of(split.tensors), attached[split.changing], frozen)
 
 
 def _read_model(
@@ -134,16 +171,16 @@ def _read_model(
     return data
 
 
-def to_bytes_with_models(message: object) -> bytes:
+def to_bytes_with_models(message: object, kept: bytes = b"") -> bytes:
     """For a transport that has no stream, such as Ray."""
-    return b"".join(encode_with_models(message).parts)
+    return b"".join(encode_with_models(message, kept=kept).parts)
 
 
-def from_bytes_with_models(data: bytes, kind: Any) -> Any:
+def from_bytes_with_models(data: bytes, kind: Any, kept: FrozenPart | None = None) -> Any:
     stream = io.BytesIO(data)
 
     def fill(buffer: memoryview) -> None:
         if stream.readinto(buffer) < len(buffer):
             raise EOFError
 
-    return read_with_models(fill, kind)
+    return read_with_models(fill, kind, kept=kept)

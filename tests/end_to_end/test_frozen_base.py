@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import ccwf
+from ccwf.gate.record import read_entries
+from ccwf.server.backup import back_up
 from ccwf.tensors.buffers import LARGE
+from ccwf.tensors.snapshot_file import read_snapshot
 from tests.deployment.cluster import Cluster
 from tests.end_to_end import toy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, write_job
@@ -50,11 +53,16 @@ def test_the_relay_carries_the_base_once(tmp_path):
 
 def test_a_pool_gives_a_failed_runs_model_and_resumes_with_one_file_of_the_base(tmp_path):
     job = frozen_job(tmp_path, {"use": "swarm", "num_rounds": 4}, fails_in=2)
-    options = {"sites": SITES, "workspace": tmp_path / "run", "backend": "pool"}
+    (policy := tmp_path / "policy.yaml").write_text("policy: {share_logs: true}")
+    options = {"sites": SITES, "workspace": tmp_path / "run", "backend": "pool", "policy": policy}
     assert_is_whole(ccwf.simulate(job, **options).model(), 1)
     resumed = ccwf.simulate(job, resume=True, **options)
     assert resumed.status == COMPLETED
     assert_is_whole(resumed.model(), 3)
+    sent = [entry for site in SITES for entry in read_entries(tmp_path / "run/sites" / site / "sent", resumed.job_id)]
+    large = [(entry.to, "frozen tensors" in entry.about) for entry in sent if entry.bytes >= LARGE]
+    assert large[0] == ("south", False)
+    assert sorted(frozen for _, frozen in large) == [False, True]  # once in each attempt
     files = list(tmp_path.glob("run/sites/*/recovery/frozen-*"))
     assert (len(files), len({path.stat().st_ino for path in files})) == (2, 1)
     assert max(path.stat().st_size for path in tmp_path.glob("run/sites/*/recovery/checkpoint-*")) < 1.1 * ADAPTER
@@ -77,3 +85,7 @@ def test_a_result_site_that_holds_no_checkpoint_makes_a_failed_jobs_whole_model(
     assert "ValueError" in admin.wait_for_job(job, PATIENCE).error["message"]
     assert not list(cluster.kits.glob(f"west/jobs/{job}/recovery/checkpoint-*-r1"))
     assert_is_whole(admin.download_job_result(job, tmp_path / "out").model(), 1, sites)
+    holder = "hub" if use == "fedavg" else "south"
+    back_up(cluster.kits / holder, tmp_path / "backup")
+    [checkpoint] = tmp_path.glob(f"backup/jobs/{job}/recovery/checkpoint-*-r1")
+    assert_is_whole(read_snapshot(checkpoint).models[0].views(), 1, sites)

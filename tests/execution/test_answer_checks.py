@@ -21,6 +21,7 @@ from ccwf.process.executor_process import ExecutorProcess, StartedExecutor
 from ccwf.protocol.events import Logged, Warned
 from ccwf.protocol.messages import Died, LogLine
 from ccwf.tables.shapes import TableShape
+from ccwf.tensors.frozen.split_model import FrozenPart, SplitModel
 from ccwf.tensors.layout import Tensor, TensorError
 from ccwf.tensors.packed import pack
 from ccwf.tensors.snapshot_file import SnapshotFile
@@ -28,6 +29,8 @@ from ccwf.wire.framing import frame
 from ccwf.workflow.records import Score
 
 MODEL = pack({"w": np.zeros(3, np.float32)})
+BASE = pack({"base": np.zeros(3, np.float32)})
+SPLIT = SplitModel(pack(MODEL.views() | BASE.views()).layout, MODEL, FrozenPart(BASE.layout, BASE.data, bytes(32)))
 TRAIN = Call(Task.TRAIN, "north", model=MODEL)
 LONG = "x" * 2 * MAX_NOTE
 
@@ -58,6 +61,8 @@ def test_an_unfit_note_is_refused(checks, note):
     ("call", "outcome"),
     [
         (TRAIN, Outcome(pack({"other": np.zeros(3, np.float32)}))),
+        (TRAIN._replace(model=SPLIT), Outcome(MODEL)),
+        (TRAIN._replace(model=SPLIT), Outcome(SPLIT, Score(omitted=("base",)))),
         (TRAIN._replace(task=Task.EVALUATE), Outcome(MODEL)),
         (Call(Task.MODEL, "north"), Outcome()),
         (TRAIN, Outcome(score=Score(metrics=dict.fromkeys(map(str, range(1001)), 0.0)))),
@@ -66,7 +71,18 @@ def test_an_unfit_note_is_refused(checks, note):
         (TRAIN, Outcome(score=Score(omitted=("a patient",)))),
         (TRAIN, Outcome(state=SnapshotFile(b"", [], 99))),
     ],
-    ids=["other tensors", "a model", "no model", "many metrics", "a long name", "seconds", "omitted", "state"],
+    ids=[
+        "other tensors",
+        "too few",
+        "a frozen part",
+        "a model",
+        "no model",
+        "many metrics",
+        "a long name",
+        "seconds",
+        "omitted",
+        "state",
+    ],
 )
 def test_an_unfit_outcome_is_refused(checks, call, outcome):
     with pytest.raises(ProtocolError):

@@ -10,9 +10,12 @@ import pytest
 
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
+from ccwf.executors import FunctionExecutor
+from ccwf.integrations.nvflare.filters.steps import ExcludeVars
 from ccwf.tensors import snapshot_file
 from ccwf.tensors.frozen import split_model
 from ccwf.tensors.layout import numpy_dtype
+from ccwf.workflow.filters import TaskFilters
 from tests.end_to_end.harness import ROOT
 from tests.support import chaos
 from tests.support.federation import SITES, run_job
@@ -33,6 +36,10 @@ def with_base(ctx, size=9000):
     random = np.random.default_rng(1)
     base = {name: random.normal(size=BASE // 8).astype(np.float32) for name in ("b.base", "z.base")}
     return base | adapters(ctx, size)
+
+
+def small(ctx):
+    return with_base(ctx, size=10)
 
 
 def awkward(ctx):
@@ -128,7 +135,7 @@ WORKFLOWS = {
 }
 
 
-def measure(controllers, model):
+def measure(controllers, model, **options):
     """Run a job, and return its outcome, the bytes that each site was sent, and the bytes written by kind of file."""
     received = Counter()
     written = Counter()
@@ -145,7 +152,7 @@ def measure(controllers, model):
             received[frame.receiver] += len(frame.header) + len(frame.body)
 
     with patch.object(snapshot_file.SnapshotFile, "write", counted_write):
-        return run(*controllers, model=model, story=story), received, written
+        return run(*controllers, model=model, story=story, **options), received, written
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
@@ -157,6 +164,24 @@ def test_the_base_reaches_each_participant_and_its_disk_once_and_all_else_follow
         assert received[site] - BASE <= 1.1 * received_alone[site]
     assert BASE < written.pop("frozen") < (len(SITES) + 0.1) * BASE
     assert written.total() <= 1.1 * written_alone.total()
+
+
+@pytest.mark.parametrize("returned", [("b.base",), ("b.base", "z.base")], ids=["a part", "all"])
+def test_what_a_filter_keeps_back_is_frozen_too(returned):
+    filters = TaskFilters(returned={"train": [ExcludeVars(pattern="base")]})
+    train = training(lambda round: (*ADAPTERS, *returned))
+    with patch.object(FunctionExecutor, "_filters_of", lambda self, site: filters):
+        outcome, received, _ = measure([Swarm(num_rounds=3)], with_base, train=train)
+    assert digests(outcome) == digests(run(Swarm(num_rounds=3)))
+    assert BASE < max(received.values()) < 2 * BASE
+
+
+@pytest.mark.parametrize("local", [["a.lora"], ["*.lora"], ["b.base"]], ids=str)
+def test_local_tensors_may_be_trained_or_left_out_beside_a_frozen_part(local):
+    split, received, _ = measure([Swarm(num_rounds=3), CrossSiteEval()], small, local=local)
+    with whole_models():
+        assert digests(split) == digests(run(Swarm(num_rounds=3), CrossSiteEval(), model=small, local=local))
+    assert max(received.values()) < 1.1 * BASE
 
 
 SCHEDULES = {
@@ -202,10 +227,6 @@ def test_the_results_are_those_of_a_job_that_sends_and_sums_everything(schedule,
     assert split.workflows[1] | {"seconds": 0} == whole.workflows[1] | {"seconds": 0}
     assert {w["message"] for w in split.warnings} == {w["message"] for w in whole.warnings}
     assert split.model()["mask"].tobytes() == awkward(None)["mask"].tobytes()
-
-
-def small(ctx):
-    return with_base(ctx, size=10)
 
 
 @pytest.mark.parametrize("workflow", [Swarm, FedAvg])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ccwf
+from ccwf.execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ccwf.tensors.frozen.known_parts import KnownParts
 from ccwf.tensors.frozen.split_model import SplitModel, SplitSource, content_checksum, packed_without, select
 from ccwf.tensors.layout import TensorError
@@ -114,6 +115,24 @@ def test_an_infinity_in_a_frozen_part_is_refused_unless_the_model_is_known_to_ha
     model.check_finite()
     with pytest.raises(TensorError, match="'b' holds infinity"):
         model.described_as(pack(values).layout.tensors).check_finite()
+
+
+def test_a_split_model_crosses_to_the_executor_as_its_parts():
+    model = split(weights())
+    arrived = from_bytes_with_models(data := to_bytes_with_models([model, split(weights())]), list[Packed])
+    assert (type(arrived[0]), arrived[0].layout.tensors) == (SplitModel, model.layout.tensors)
+    assert tensor_digest(arrived[0].copy()) == tensor_digest(weights())
+    other = SplitModel(model.layout, model.changing, model.frozen)
+    assert len(to_bytes_with_models([model, other])) < 0.6 * len(data)
+
+
+def test_a_part_that_the_executor_has_kept_does_not_cross_again():
+    model = split(weights())
+    data = to_bytes_with_models(model, kept=model.digest)
+    assert len(data) < 1000
+    assert tensor_digest(from_bytes_with_models(data, Packed, model.frozen).copy()) == tensor_digest(weights())
+    with pytest.raises(ccwf.Error, match="said to have been kept"):
+        from_bytes_with_models(data, Packed, split(weights(1)).frozen)
 
 
 def test_files_share_their_frozen_part_and_folders_share_its_file(tmp_path):

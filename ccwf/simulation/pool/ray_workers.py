@@ -19,6 +19,7 @@ from ...errors import ConfigError, Error, describe
 from ...execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ...logs import log
 from ...protocol.messages import FromCode
+from ...tensors.frozen.split_model import FrozenPart, SplitModel
 from ..backend import Backend
 from .dispatcher import CLOSE_PATIENCE, MAX_TRIES, OpenSlot, Slot, WorkerDied
 from .worker import Batch, PoolWorker, TaskResult, WorkerSetup
@@ -35,6 +36,8 @@ class RayWorker:
 
     _sweeper: subprocess.Popen[bytes]
     _worker: PoolWorker
+    _frozen: FrozenPart | None = None
+    """The last frozen part that it was sent, which later batches only name."""
 
     def prepare(self, encoded_setup: bytes, home: str | None) -> None:
         if home is not None:
@@ -55,11 +58,17 @@ class RayWorker:
             )
         self._worker = PoolWorker(setup)
 
-    def run(self, batch: bytes) -> bytes:
-        return to_bytes_with_models(self._worker.run(from_bytes_with_models(batch, Batch)))
+    def run(self, encoded_batch: bytes) -> bytes:
+        batch: Batch = from_bytes_with_models(encoded_batch, Batch, self._frozen)
+        self._frozen = _last_frozen_part(batch) or self._frozen
+        return to_bytes_with_models(self._worker.run(batch))
 
     def close(self) -> None:
         self._worker.close()
+
+
+def _last_frozen_part(batch: Batch) -> FrozenPart | None:
+    return next((call.model.frozen for call in reversed(batch.calls) if isinstance(call.model, SplitModel)), None)
 
 
 @asynccontextmanager
@@ -114,16 +123,19 @@ def room_for_workers(backend: Backend, nodes: list[dict[str, float]]) -> int:
 async def _open(ray: Any, actors: Any, preparation: tuple[Any, ...]) -> AsyncIterator[Slot]:
     """Start an actor. This yields only once it is ready, so an actor that Ray cannot place holds no task."""
     idle = False
+    kept = b""  # the digest of the frozen part that the actor has
 
     async def run(batch: Batch) -> list[TaskResult]:
-        nonlocal idle
+        nonlocal idle, kept
         idle = False
         try:
-            reply = await actor.run.remote(to_bytes_with_models(batch))
+            reply = await actor.run.remote(to_bytes_with_models(batch, kept))
         except ray.exceptions.RayError as error:
             log.warning("%s", error)
             raise WorkerDied(f"the worker or its node died (Ray says {type(error).__name__})") from None
         idle = True
+        if frozen := _last_frozen_part(batch):
+            kept = frozen.digest
         results: list[TaskResult] = from_bytes_with_models(reply, list[TaskResult])
         return results
 
