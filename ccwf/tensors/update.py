@@ -69,10 +69,10 @@ def _warn_of_lost_tie(base: Packed, update: Layout, named: Collection[str], warn
     starts = {(t.shape, base.view(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out}
     for tensor in trained.values() if starts else ():
         start = base.view(tensor.name).flat[:SAMPLE]
-        twin = starts.get((tensor.shape, start.tobytes()))
-        if twin and (start != start[0]).any() and are_equal(base.view(twin), base.view(tensor.name)):
+        twin_name = starts.get((tensor.shape, start.tobytes()))
+        if twin_name and (start != start[0]).any() and are_equal(base.view(twin_name), base.view(tensor.name)):
             warn(
-                f"tensor {twin!r} is left out of the update, and was equal to {tensor.name!r}, which is trained."
+                f"tensor {twin_name!r} is left out of the update, and was equal to {tensor.name!r}, which is trained."
                 " If the two are tied, give the module itself as the first model, or send both"
             )
             return
