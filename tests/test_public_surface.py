@@ -16,9 +16,9 @@ import pytest
 import ccwf
 
 ROOT = Path(__file__).parents[1]
-MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf")
+MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf", "ccwf.client.lightning")
 PUBLIC = {
-    f"{module.__name__}.{name}": getattr(module, name)
+    f"{module.__name__}.{name}": vars(module).get(name)  # None for a class that is made only where Lightning is
     for module in map(importlib.import_module, MODULES)
     for name in sorted(module.__all__)
 }
