@@ -14,6 +14,8 @@ TEMPLATES: dict[str, dict[str, str]] = {
     "pytorch": {"torch": "torch"},
     "lightning": {"lightning": "lightning"},
     "huggingface": {"transformers": "transformers", "peft": "peft", "accelerate": "accelerate"},
+    "keras": {"keras": "keras"},
+    "jax": {"jax": "jax"},
     "workflow": {},
 }
 """The libraries that each template needs, from the name that is imported to the one that is installed."""

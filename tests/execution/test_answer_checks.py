@@ -26,12 +26,15 @@ from ccwf.tensors.layout import Tensor, TensorError
 from ccwf.tensors.packed import pack
 from ccwf.tensors.snapshot_file import SnapshotFile
 from ccwf.wire.framing import frame
+from ccwf.workflow.pooling.histograms import Histogram
+from ccwf.workflow.pooling.parts import Part
 from ccwf.workflow.records import Score
 
 MODEL = pack({"w": np.zeros(3, np.float32)})
 BASE = pack({"base": np.zeros(3, np.float32)})
 SPLIT = SplitModel(pack(MODEL.views() | BASE.views()).layout, MODEL, FrozenPart(BASE.layout, BASE.data, bytes(32)))
 TRAIN = Call(Task.TRAIN, "north", model=MODEL)
+TWO_CASES = Histogram.of(np.array([False, True]), np.array([0.0, 1.0])).to_bytes()
 LONG = "x" * 2 * MAX_NOTE
 
 
@@ -87,6 +90,25 @@ def test_an_unfit_note_is_refused(checks, note):
 def test_an_unfit_outcome_is_refused(checks, call, outcome):
     with pytest.raises(ProtocolError):
         checks.outcome(call, outcome)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"unreported": Part("sum")},
+        {"m": Part("sum", histogram=TWO_CASES)},
+        {"m": Part("auc", 2)},
+        {"m": Part("auc", 2, b"a patient")},
+        {"m": Part("auc", 100, TWO_CASES)},
+        {"m": Part("auc", 2, TWO_CASES, overall=1.0)},
+        {"m": Part("auc", 2, TWO_CASES, ticket=0)},
+    ],
+    ids=repr,
+)
+def test_an_unfit_part_of_a_pooled_metric_is_refused(checks, parts):
+    checks.outcome(TRAIN, Outcome(score=Score(metrics={"m": 1.0}, pooled={"m": Part("auc", 2, TWO_CASES)})))
+    with pytest.raises(ProtocolError):
+        checks.outcome(TRAIN, Outcome(score=Score(metrics={"m": 1.0}, pooled=parts)))
 
 
 def test_texts_are_cut_and_the_log_says_who_wrote(checks):

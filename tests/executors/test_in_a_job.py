@@ -43,6 +43,29 @@ def test_a_script_trains_with_overrides_and_its_metrics_pick_the_best(tmp_path, 
     assert "after the loop" in [line["event"] for line in read_log(tmp_path / "run", "site-2")]
 
 
+POOLING = """\
+import ccwf
+import ccwf.client as flare
+
+number = int(flare.get_site_name()[-1])
+while flare.is_running():
+    model = flare.receive()
+    flare.log("cases", ccwf.Sum(2), step=7 * number)
+    metrics = {"auc": ccwf.AUC([0, 1], [number, number + 0.5]), "dice": [ccwf.Mean(number, 3 * number - 2)]}
+    flare.send(flare.FLModel(params={"w": model.params["w"] + 1}, metrics=metrics))
+"""
+
+
+def test_a_commands_metrics_pool_and_its_steps_are_kept(tmp_path):
+    workflow = {"use": "swarm", "num_rounds": 2, "key_metric": "auc"}
+    job = write_job(tmp_path, MODEL, [workflow], executor={"command": "python train.py"})
+    (job / "train.py").write_text(POOLING)
+    result = ccwf.simulate(job, workspace=tmp_path / "run")
+    assert result.workflows[0]["rounds"][0]["metrics"] == {"auc": 0.75, "dice/0": 1.8}
+    logged = {(row["site"], row["value"], row["step"]) for row in result.metrics() if row["kind"] == "logged"}
+    assert logged == {("site-1", 2, 7), ("site-2", 2, 14)}
+
+
 @both
 def test_its_exception_reaches_the_submitter(tmp_path, executor):
     result = simulate(tmp_path, executor, 0)

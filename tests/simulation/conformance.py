@@ -28,6 +28,8 @@ class Client(ccwf.ClientSideController):
                 return self.heard
             case "train":
                 return [(await self.train({"w": np.zeros(1)}, content)).score.metrics for _ in range(2)]
+            case "score":
+                return (await self.train({"w": np.zeros(1)}, content)).score
             case "send":
                 await self.send(self.sites[1], "large", bytes(content))
         return self.site, content
@@ -103,6 +105,13 @@ async def each_train_runs_and_finds_only_what_its_own_site_left(grid):
                 assert found == own | {"calls": call + 1, "draw": draws[call], "workdir": 1}, (reply.site, found)
 
 
+async def metrics_pool_and_the_server_gets_no_histogram(grid):
+    replies = await grid.send_and_receive([Message(site, "score", 2) for site in grid.sites], check=True)
+    assert not any(reply.content.pooled["auc"].histogram for reply in replies)
+    scores = await grid.pool({reply.site: reply.content for reply in replies})
+    assert ccwf.Round(scores=scores).metrics == {"auc": 6 / 9, "sites": 3}  # though each site's own AUC is 1
+
+
 CHECKS = [
     replies_come_in_the_order_of_the_messages,
     arrays_and_models_of_any_size_travel_as_copies,
@@ -112,6 +121,7 @@ CHECKS = [
     nothing_is_sent_if_one_message_is_for_a_stranger_or_has_an_impossible_ttl,
     a_message_has_at_most_16_mib_besides_its_arrays,
     each_train_runs_and_finds_only_what_its_own_site_left,
+    metrics_pool_and_the_server_gets_no_histogram,
 ]
 
 

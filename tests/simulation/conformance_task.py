@@ -8,6 +8,7 @@ import numpy as np
 import ccwf
 
 LINES = 1500  # of 1,000 characters, which the first site prints in one task
+POOLING_ROUND = 2
 NUMBER = None
 CALLS = []
 np.random.seed(5)
@@ -32,6 +33,8 @@ def train(weights, ctx):
         "draw": np.random.random(),
         "workdir": ctx.workdir.is_dir() and ctx.workdir.parent.name == ctx.site,
     }
+    if ctx.round == POOLING_ROUND:
+        metrics = {"auc": ccwf.AUC([0, 1], [number, number + 0.5]), "sites": ccwf.Sum(1)}
     return ccwf.Result(weights={"w": weights["w"] + 1}, metrics=metrics)
 
 

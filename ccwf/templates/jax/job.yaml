@@ -1,0 +1,22 @@
+name: jax
+seed: 0
+requires: [jax]
+model: task:initial_model
+executor: {module: task}
+weights: {buffers: [moments]}  # the features' scaling, which a strategy must only average
+params:
+  features: [age, pressure, cholesterol]  # columns of numbers, in any unit
+  label: ill  # the column to predict
+  classes: [0, 1]  # its values, as numbers or text
+  split: validation  # the rows that score each round: a fifth of train.csv, which is not trained on
+  hidden: 32
+  lr: 0.1
+  epochs: 1  # in each round
+  batch_size: 32
+workflows:
+  - use: swarm  # or cyclic, or fedavg
+    num_rounds: 10
+    key_metric: accuracy
+  - use: cross_site_eval  # scores the finished models, last and best, on test.csv
+    params: {split: test}
+    evaluatees: "@none"  # no site's own model is shown to the others
