@@ -1,5 +1,6 @@
 """The arguments by which a workflow orders its sites, scores its rounds and closes them as NVFlare's does."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -40,6 +41,21 @@ def test_a_cycle_may_visit_a_sample_of_the_sites(count):
     order = turns(num_rounds=12, sites_per_round=count)
     assert (len(order), set(order)) == (12 * count, set("abc"))
     assert all(len(set(order[start : start + count])) == count for start in range(0, len(order), count))
+
+
+@pytest.mark.parametrize("arguments", [{"sites_per_round": 2}, {"cyclic_order": "random_no_repeat"}])
+def test_a_drawn_cycle_ends_with_the_same_model_after_a_crash(arguments):
+    def train(weights, ctx):
+        return ccwf.Result(weights={"w": weights["w"] * 4 + ctx.sites.index(ctx.site) + 1}, examples=1)
+
+    async def crash(federation):
+        await federation.committed(0)
+        federation.crash("b")
+        await asyncio.sleep(1)
+        federation.start("b")
+
+    calm, crashed = (run_job(Cyclic(num_rounds=3, **arguments), train=train, story=story) for story in (None, crash))
+    assert (crashed.error, crashed.model()["w"].tobytes()) == (None, calm.model()["w"].tobytes())
 
 
 @pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
