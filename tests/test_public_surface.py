@@ -17,8 +17,9 @@ import ccwf
 
 ROOT = Path(__file__).parents[1]
 MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf", "ccwf.client.lightning")
+NEED_LIGHTNING = ("FLCallback", "RestoreState", "logger")  # classes that are made from its own
 PUBLIC = {
-    f"{module.__name__}.{name}": vars(module).get(name)  # None for a class that is made only where Lightning is
+    f"{module.__name__}.{name}": None if name in NEED_LIGHTNING else getattr(module, name)
     for module in map(importlib.import_module, MODULES)
     for name in sorted(module.__all__)
 }

@@ -80,11 +80,11 @@ def test_the_files_that_are_only_shown_are_valid(tmp_path):
     for block in (block for page in MANUAL for block in blocks(page) if block.excuse):
         if block.language == "json":
             assert isinstance(json.loads(block.text), dict)
-        elif block.language == "yaml":
+        elif block.language == "yaml" or block.file:
             assert block.file, f"{block.place} does not name its file"
             (path := tmp_path / block.file[0]).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(block.text)
-            assert load_yaml(path)
+            assert block.language == "python" or load_yaml(path)
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
