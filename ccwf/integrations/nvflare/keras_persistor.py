@@ -11,7 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ...client.layer_lists import by_layer, by_tensor
 from ...disk import replacing
 from ...errors import Error
 from ...job.plugins import importable
@@ -29,6 +28,7 @@ class KerasPersistor(Persistor):
     """The job's folder."""
 
     def initial_model(self, folder: Path, site_app: str, seed: int, fill_at_site: Callable[[str], str]) -> Any:
+        from ...client.layer_lists import by_tensor  # late, since `ccwf check` must not load NumPy
         from ...tensors.entries import is_known_buffer, mark_buffers, model_entries
 
         fill = self._filler(folder, fill_at_site)
@@ -41,6 +41,8 @@ class KerasPersistor(Persistor):
         return entries
 
     def write(self, which: str, weights: dict[str, Any] | None, directory: Path) -> None:
+        from ...client.layer_lists import by_layer
+
         if weights is None:
             super().write(which, None, directory)
             return
