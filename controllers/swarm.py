@@ -33,7 +33,7 @@ class SwarmClient(TrainingClient):
         """Train on `state.model`, and replace it with the average of all trainers' updates."""
         settings = self.settings
         aggregator = aggregators[round % len(aggregators)]
-        if settings._leaves_stragglers:  # announce the round, so that `_frozen_sites` does not list this site
+        if self._leaves_stragglers:  # announce the round, so that `_frozen_sites` does not list this site
             await self.send(aggregator, ("awake", round), None)
 
         # Every trainer trains, and sends its update to the aggregator.
@@ -50,7 +50,7 @@ class SwarmClient(TrainingClient):
                 return
 
             # The aggregator collects the updates...
-            if not (settings._needs_old_model or settings._leaves_stragglers):
+            if not (settings._needs_old_model or self._leaves_stragglers):
                 state.model = None  # so that its memory is freed as soon as training ends
             updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
             late = [site for site in trainers if site not in updates]
@@ -96,6 +96,16 @@ class SwarmClient(TrainingClient):
 
     # The rest matters only with `min_responses_required` or `learn_task_timeout`, which leave stragglers behind.
 
+    @property
+    def _leaves_stragglers(self) -> bool:
+        """Whether a round may close without having heard from every live site."""
+        settings = self.settings
+        if settings.learn_task_timeout is not None:
+            return True
+        if settings.min_responses_required is None:
+            return False
+        return settings.min_responses_required < len(self.sites) or settings.train_clients is not None
+
     def _check_enough_updates(self, received: int, late: list[str]) -> None:
         """Fail, or warn if `require_responses` is off, when the round has timed out with too few updates."""
         if not late or received >= (self.settings.min_responses_required or 1):
@@ -111,7 +121,7 @@ class SwarmClient(TrainingClient):
         They are sent no model, since this site would hold it in memory until they fetched it. The next aggregator is
         never among them, because the next round has to wait for it anyway.
         """
-        if not self.settings._leaves_stragglers:
+        if not self._leaves_stragglers:
             return ()
         awake = await self.gather(("awake", round), self.sites, timeout=FROZEN_AFTER)
         return [site for site in self.sites if site not in awake and site != next_aggregator]
@@ -131,11 +141,6 @@ class Swarm(Aggregating):
     learn_task_timeout: float | None = None
     require_responses: bool = True
     """Whether too few updates within `learn_task_timeout` fail the job, or close the round."""
-
-    @property
-    def _leaves_stragglers(self) -> bool:
-        """Whether a round may close before every trainer's update has come."""
-        return self.min_responses_required is not None or self.learn_task_timeout is not None
 
     @property
     def _needs_old_model(self) -> bool:

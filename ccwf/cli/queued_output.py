@@ -16,6 +16,7 @@ from ..simulation.waiting import wait_for
 
 MAX_WAITING = 10_000  # writes; beyond that the oldest are dropped
 EXIT_PATIENCE = 2.0  # seconds that an interrupted command waits for its readers
+IDLE_PATIENCE = 1.0  # seconds that a thread waits for more text, since starting one holds up the writer
 
 
 class QueuedStream(io.TextIOBase):
@@ -25,10 +26,11 @@ class QueuedStream(io.TextIOBase):
         self._stream = stream
         self._waiting: deque[str] = deque(maxlen=MAX_WAITING)
         self._dropped = 0
-        self._written: Future[None] = Future()  # done whenever no thread is writing
+        self._written: Future[None] = Future()  # done whenever nothing waits or is being written
         self._written.set_result(None)
         self._error: OSError | None = None
-        self._lock = threading.RLock()
+        self._has_thread = False
+        self._changed = threading.Condition()
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -39,11 +41,11 @@ class QueuedStream(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if text:
-            with self._lock:
+            with self._changed:
                 self._dropped += len(self._waiting) == MAX_WAITING
                 self._waiting.append(text)
                 if self._written.done():
-                    threading.Thread(target=self._pass_on, name="ccwf output", daemon=True).start()
+                    self._wake_thread()
                     self._written = Future()
         return len(text)
 
@@ -56,6 +58,13 @@ class QueuedStream(io.TextIOBase):
             discard(self._stream)
             raise Error(f"cannot write the output: {error.strerror}.")
         return True
+
+    def _wake_thread(self) -> None:
+        if self._has_thread:
+            self._changed.notify()
+        else:
+            threading.Thread(target=self._pass_on, name="ccwf output", daemon=True).start()
+            self._has_thread = True
 
     def _pass_on(self) -> None:
         while text := self._next():
@@ -71,15 +80,18 @@ class QueuedStream(io.TextIOBase):
                 pass
 
     def _next(self) -> str:
-        """Return the next text to write. If there is none, mark the stream as written and return an empty one."""
-        with self._lock:
+        """Return the next text to write. If none comes for a while, return an empty one, which ends the thread."""
+        with self._changed:
+            if not self._waiting:
+                if not self._written.done():  # an interrupt in `write` can leave the previous, done future here
+                    self._written.set_result(None)
+                self._changed.wait(IDLE_PATIENCE)
             if dropped := self._dropped:
                 self._dropped = 0
                 return f"({dropped:,} lines are left out, since nothing read them)\n"
             if self._waiting:
                 return self._waiting.popleft()
-            if not self._written.done():  # an interrupt in `write` can leave the previous, done future here
-                self._written.set_result(None)
+            self._has_thread = False
             return ""
 
 

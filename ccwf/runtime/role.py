@@ -17,7 +17,7 @@ from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobPro
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
-from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, delete
+from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, are_small, delete
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
 from ..workflow.controller_base import ControllerBase
 from ..workflow.value_codec import to_bytes
@@ -190,7 +190,10 @@ class JobRole:
         commits = [Point(*point) for point in needed]
         paths = self._checkpoint_files.release(now, commits)
         if paths := [*paths, *self._tasks.release_files(now, line, commits)]:
-            await self._tasks.offload(delete, paths)
+            if are_small(paths):
+                delete(paths)
+            else:
+                await self._tasks.offload(delete, paths)
             if in_use := self._tasks.known_parts.digests():  # in this thread, so that no part comes into use meanwhile
                 delete(unused_frozen_files(self._tasks.directory / RECOVERY, in_use))
 

@@ -294,7 +294,7 @@ class ViewSession:
 def _key(topic: Topic) -> str:
     """A workflow's topic as it is sent: the repr of a tuple, which none of the engine's own topics is."""
     parts = topic if isinstance(topic, tuple) else (topic,)
-    if not all(isinstance(part, str | Integral) for part in parts):
+    if not all(isinstance(part, (str, int, Integral)) for part in parts):
         rule = "a topic is text, a whole number, or a tuple of these"
         raise shareable(Error(f"{rule}, and not {topic!r}"), rule)
     return repr(tuple(str(part) if isinstance(part, str) else int(part) for part in parts))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ..tensors.snapshot_file import SnapshotFile
 
 RECOVERY = "recovery"  # the directory, within a site's folder of the job
+_BLOCK = 4096  # bytes that each file counts for at least, so that many empty ones are not small
+_SMALL = 2**16  # bytes
 STATE = "state"  # the kind of the files that hold `ctx.state`, and the site's local tensors
 
 
@@ -90,6 +92,14 @@ def latest_of(points: Iterable[Point], line: Mapping[int, int]) -> Point | None:
 def line_up_to(commit: Point, line: Mapping[int, int]) -> dict[int, int]:
     """The line of committed work as it was when `commit` was the latest."""
     return {view: round for view, round in line.items() if view < commit.view} | {commit.view: commit.round}
+
+
+def are_small(paths: Iterable[Path]) -> bool:
+    """Whether deleting the files takes less time than handing that to a thread would."""
+    try:
+        return sum(path.stat().st_size + _BLOCK for path in paths) <= _SMALL
+    except OSError:
+        return False
 
 
 def delete(paths: Iterable[Path]) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .buffers import LARGE, Bytes, allocate_shared, page_out
 from .layout import ITEM_SIZES, Layout, Range, TensorError, is_float, layout_of, numpy_dtype
 from .merge import RefusedUpdate, Term, common_layout, in_layout, widened
-from .packed import CHUNK, Packed, Source, check_finite
+from .packed import CHUNK, Packed, Source, all_true, check_finite
 from .spans import Mask, Spans
 
 __all__ = ["Floats", "Offload", "RefusedUpdate", "Rule", "Term", "average", "finite_floats"]
@@ -164,7 +164,7 @@ class _Pass:
             for index, values in updates.items():
                 self._add(index, values[block.span], block)
             # A sum is NaN or infinite if any of its terms is, so the terms need checking only in that case.
-            if is_float(part.dtype) and (self._stacked or not np.isfinite(self._sums[block.span]).all()):
+            if is_float(part.dtype) and (self._stacked or not all_true(np.isfinite(self._sums[block.span]))):
                 for index, values in updates.items():
                     self._check_term(index, values[block.span], block)
             if first + len(pieces) == len(self._terms):

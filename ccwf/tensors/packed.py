@@ -91,9 +91,14 @@ def check_finite(values: NDArray[Any], layout: Layout, offset: int, allowed: Mas
     fine = np.isfinite(values)
     if allowed is not None:
         fine |= allowed
-    if not fine.all():
+    if not all_true(fine):
         first = int(fine.argmin())
         raise non_finite_error(layout.name_at(offset + first * values.itemsize), values[first])
+
+
+def all_true(mask: Mask) -> bool:
+    """As `mask.all()`, which NumPy does one element at a time whenever its result lies next to `mask` in memory."""
+    return bool(np.count_nonzero(mask) == mask.size)
 
 
 def non_finite_error(name: str, value: Any) -> TensorError:

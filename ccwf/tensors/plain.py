@@ -16,6 +16,7 @@ from .arrays import Array, as_array, as_torch, import_torch, is_torch
 from .layout import TensorError
 
 MAX_DEPTH = 32
+_LEAVES = (type(None), int, float, str, bytes)  # which are their own trees
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered dict": OrderedDict, "counter": Counter}
 _DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)} | {"none": None}
@@ -114,7 +115,7 @@ class Builder:
     """Whether tensors have to come back as tensors. If not, they are arrays in a process that has no PyTorch loaded."""
 
     def build(self, node: Any, depth: int = 0) -> Any:
-        if node is None or isinstance(node, int | float | str | bytes):
+        if isinstance(node, _LEAVES):
             return node
         if depth > MAX_DEPTH:
             raise ValueError("nested too deep")
@@ -155,7 +156,7 @@ class Builder:
         raise ValueError("unknown tag")
 
     def _items(self, nodes: list[Any], depth: int) -> list[Any]:
-        return [self.build(node, depth + 1) for node in nodes]
+        return [node if isinstance(node, _LEAVES) else self.build(node, depth + 1) for node in nodes]
 
     def _pairs(self, nodes: list[Any], depth: int) -> dict[Any, Any]:
         items = self._items(nodes, depth)

@@ -1,6 +1,7 @@
 """The training workflows hold no model for longer than they need it."""
 
 import gc
+import itertools
 import weakref
 from collections import Counter
 
@@ -9,6 +10,8 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Cyclic, Swarm
+from ccwf.runtime import aggregation
+from ccwf.tensors.average import average
 from ccwf.tensors.packed import Packed
 from ccwf.wire.peers import INLINE
 from tests.support.federation import add_rank, run_job
@@ -36,18 +39,24 @@ def copies_in_memory(monkeypatch):
     def run(workflow):
         seen = {}
 
-        def count(task, ctx):
+        def count(task, round_number, site):
             weights = [views["w"] for model in alive if "w" in (views := model.views())]
-            seen[task, ctx.round, ctx.site] = Counter(round(float(w[0]), 2) for w in weights)
+            seen[task, round_number, site] = Counter(round(float(w[0]), 2) for w in weights)
 
         def train(weights, ctx):
-            count("train", ctx)
+            count("train", ctx.round, ctx.site)
             return add_rank(weights, ctx)
 
         def evaluate(weights, ctx):
-            count("evaluate", ctx)
+            count("evaluate", ctx.round, ctx.site)
             return ccwf.Result(metrics={"accuracy": 1})
 
+        def counting_average(*arguments):
+            count("average", next(rounds), None)
+            return average(*arguments)
+
+        rounds = itertools.count()
+        monkeypatch.setattr(aggregation, "average", counting_average)
         seconds = {"a": 10, "b": 20, "c": 100}
         assert run_job(workflow, model=large_zeros, train=train, evaluate=evaluate, task_seconds=seconds).error is None
         return seen
@@ -69,10 +78,17 @@ def test_a_swarm_frees_the_updates_once_their_round_is_committed(copies_in_memor
     assert copies_in_memory(Swarm(num_rounds=2))["train", 1, "a"] == {2.33: 3}
 
 
-def test_a_site_frees_the_global_model_when_its_training_ends(copies_in_memory):
+@pytest.mark.parametrize("required", [None, 3], ids=["by default", "where all sites must respond"])
+def test_a_site_frees_the_global_model_when_its_training_ends(copies_in_memory, required):
     """The aggregator b and the trainer a have long finished round 1, so only c still has that round's first model."""
-    seen = copies_in_memory(Swarm(num_rounds=2))
+    seen = copies_in_memory(Swarm(num_rounds=2, min_responses_required=required))
     assert seen["train", 1, "c"][2.33] == 1
+
+
+def test_an_aggregator_that_kept_the_global_model_to_fall_back_on_frees_it_before_it_averages(copies_in_memory):
+    seen = copies_in_memory(Swarm(num_rounds=2, learn_task_timeout=1000))
+    assert seen["train", 1, "c"][2.33] == 2
+    assert seen["average", 1, None][2.33] == 0
 
 
 def test_a_cycle_frees_each_model_that_has_been_passed_on(copies_in_memory):

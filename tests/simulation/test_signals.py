@@ -118,6 +118,16 @@ def test_output_that_waits_for_its_reader_is_bounded_and_keeps_its_end(monkeypat
     assert stuck.getvalue() == "0\n(3 lines are left out, since nothing read them)\n4\n5\n"
 
 
+@pytest.mark.parametrize("patience", [0, 60], ids=["its thread has ended", "its thread waits"])
+def test_output_after_a_pause_is_written_in_order(monkeypatch, patience):
+    monkeypatch.setattr(queued_output, "IDLE_PATIENCE", patience)
+    stream = queued_output.QueuedStream(written := io.StringIO())
+    for number in range(10):
+        stream.write(str(number))
+        assert stream.drain(30)
+    assert written.getvalue() == "0123456789"
+
+
 def test_simulate_leaves_the_callers_process_as_it_found_it(tmp_path, monkeypatch, caplog):
     def settings():
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
