@@ -12,7 +12,7 @@ from ..storage.recovery_files import RECOVERY
 from ..tensors.average import Offload
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source
-from ..workflow.filters import Filter, TaskFilters
+from ..workflow.filters import Filter, TaskFilters, bypassed
 from ..workflow.records import Score
 from .filtering import Filtered, as_model, as_update, run_chain
 from .noised_results import NoisedResults
@@ -108,6 +108,9 @@ class FilterGate:
             return run_chain(chain, trained, omitted=omitted, less=less, steps=steps, warn=self._warnings.append)
 
         try:
+            if missed := bypassed(chain, difference=difference):
+                kind = "differences" if difference else "whole weights"
+                raise TensorError(f"it holds {kind}, which the data_kinds of the filter {missed[0].name} rule out")
             filtered = self._once(call, chain, filter_update)
             if not filtered.tensors:
                 raise TensorError("the job's filters let none of its tensors leave")

@@ -48,9 +48,7 @@ def run_chain(
         if step.after_adding and difference:
             tensors = {name: _numbers(start[name]) + values for name, values in tensors.items()} if changed else tensors
             difference = False
-        if not (step.for_differences if difference else step.for_weights):
-            kind = "differences" if difference else "whole weights"
-            warn(f"the filter {step.name} is not applied to {kind}, as the job limits it to the other kind")
+        if not step.is_for(difference=difference):  # the caller sees to it that no update leaves unfiltered for that
             continue
         kept = {name: values for name, values in tensors.items() if step.keeps(name)}
         if not step.changes_numbers and all(map(step.keeps, whole)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -27,6 +27,10 @@ class Filter:
     after_adding: bool = field(default=False, compare=False)
     """Whether a difference is first added to the model, so that this filter and those after it get whole weights."""
 
+    def is_for(self, *, difference: bool) -> bool:
+        """Whether the filter works on what enters its chain as a `difference`, or else as whole weights."""
+        return self.for_differences if difference and not self.after_adding else self.for_weights
+
     def keeps(self, name: str) -> bool:
         """Whether the tensor of that name may pass."""
         return True
@@ -34,6 +38,12 @@ class Filter:
     def apply(self, tensors: Weights, steps: float) -> Weights:
         """The filtered tensors, which all are finite floats. `steps` is the count that came with them, or 1."""
         return tensors
+
+
+def bypassed(chain: Sequence[Filter], *, difference: bool) -> list[Filter]:
+    """The filters that such data would not meet. One does not count if the chain has its like for that kind of data."""
+    met = {step.name for step in chain if step.is_for(difference=difference)}
+    return [step for step in chain if step.name not in met]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -217,9 +217,7 @@ class _ToyValidator(Executor):
 
 def _dropped(names: Iterable[str], chain: Sequence[Filter], differences: bool) -> list[str]:
     """Those of the `names` that the chain does not keep, of whole weights or of `differences`."""
-    steps = [
-        step for step in chain if (step.for_differences if differences and not step.after_adding else step.for_weights)
-    ]
+    steps = [step for step in chain if step.is_for(difference=differences)]
     return [name for name in names if not all(step.keeps(name) for step in steps)]
 
 

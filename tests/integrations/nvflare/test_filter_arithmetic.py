@@ -75,12 +75,20 @@ def test_an_update_is_filtered_in_the_form_in_which_it_was_sent(tmp_path, differ
     )
 
 
-def test_a_filter_for_the_other_kind_of_data_is_left_out_with_a_warning(tmp_path):
-    site = Site(tmp_path, PercentilePrivacy(percentile=0, gamma=1, for_weights=False))
-    assert site.train({"w": floats(0)}, {"w": floats(5)}) == {"w": [5]}
-    assert site.warnings == [
-        "the filter PercentilePrivacy is not applied to whole weights, as the job limits it to the other kind"
-    ]
+@pytest.mark.parametrize(("difference", "kind"), [(True, "differences"), (False, "whole weights")])
+def test_an_update_of_a_kind_that_a_filter_does_not_take_stays_at_the_site(tmp_path, difference, kind):
+    other_kind = PercentilePrivacy(percentile=0, gamma=1, for_weights=difference, for_differences=not difference)
+    site = Site(tmp_path, other_kind, ExcludeVars(pattern="v"))
+    assert site.train({"w": floats(0)}, {"w": floats(5)}, difference=difference) is None
+    assert site.outcome.score.refused.startswith(f"it holds {kind}, which the data_kinds of the filter Percentile")
+
+
+@pytest.mark.parametrize(("difference", "expected"), [(True, 11), (False, 3)])
+def test_a_filter_may_be_named_once_for_each_kind_of_data(tmp_path, difference, expected):
+    for_differences = PercentilePrivacy(percentile=0, gamma=1, for_weights=False)
+    for_weights = PercentilePrivacy(percentile=0, gamma=3, for_differences=False)
+    site = Site(tmp_path, for_differences, for_weights)
+    assert site.train({"w": floats(10)}, {"w": floats(15)}, difference=difference) == {"w": [expected]}
 
 
 def test_a_chain_keeps_its_order(tmp_path):

@@ -13,6 +13,8 @@ from tests.integrations.nvflare.test_answers import CYCLIC, SWARM, Written, of
 FEDAVG = of("FedAvg", num_clients=2)
 EVALUATION = of("CrossSiteEvalServerController")
 PERCENTILE = of("PercentilePrivacy")
+FOR_WEIGHTS = of("PercentilePrivacy", data_kinds=["WEIGHTS"])
+FOR_DIFFERENCES = of("PercentilePrivacy", data_kinds=["WEIGHT_DIFF"])
 DATA = "task_data_filters"
 RESULTS = "task_result_filters"
 
@@ -54,14 +56,11 @@ def job(tmp_path):
         (FEDAVG, "client", RESULTS, chain(), ["returned train"], ""),
         (FEDAVG, "client", RESULTS, chain(direction="INOUT", disabled=True), ["returned train"], ""),
         (FEDAVG, "client", RESULTS, chain(tasks=["train", "validate"]), ["returned train"], ""),
-        (
-            FEDAVG,
-            "client",
-            RESULTS,
-            chain(of("PercentilePrivacy", data_kinds=["WEIGHTS"])),
-            ["returned train"],
-            "never applied",
-        ),
+        (FEDAVG, "client", RESULTS, chain(FOR_DIFFERENCES), ["returned train"], ""),
+        (FEDAVG, "client", RESULTS, chain(FOR_DIFFERENCES, FOR_WEIGHTS), ["returned train"] * 2, ""),
+        (FEDAVG, "client", DATA, chain(FOR_DIFFERENCES), ["given train"], "data_kinds rules this filter out"),
+        (FEDAVG, "client", RESULTS, chain(tasks=["validate"]), [], "filters nothing"),
+        (SWARM, "client", RESULTS, chain(tasks=["swarm_report_final_result"]), [], "filters nothing"),
         (FEDAVG, "server", RESULTS, chain(), ["returned train"], ""),
         (FEDAVG, "client", DATA, chain(direction="inout"), ["given train"], ""),
         (FEDAVG, "server", DATA, chain(), ["given train"], "hides nothing from a site"),
@@ -138,11 +137,23 @@ def test_a_chain_that_could_not_be_applied_is_refused(job, entry, fault):
 
 
 @pytest.mark.parametrize(
+    ("entry", "lacking"),
+    [
+        (chain(FOR_WEIGHTS), "WEIGHT_DIFF"),
+        (chain(FOR_WEIGHTS, of("ExcludeVars", exclude_vars="a")), "WEIGHT_DIFF"),
+        (chain(FOR_DIFFERENCES, tasks=["submit_model"]), "WEIGHTS"),
+    ],
+)
+def test_a_filter_whose_data_kinds_rule_out_what_leaves_is_refused(job, entry, lacking):
+    assert f"data_kinds lacks {lacking}, " in job.write(SWARM, EVALUATION).filter(RESULTS, entry).fault()
+
+
+@pytest.mark.parametrize(
     ("on_submit", "covered"),
     [
         ([PERCENTILE], True),
         ([of("PercentilePrivacy", gamma=9)], False),
-        ([of("PercentilePrivacy", data_kinds=["WEIGHT_DIFF"])], False),
+        ([FOR_DIFFERENCES], False),
     ],
 )
 def test_a_script_submits_its_own_model_only_through_all_filters_of_its_updates(job, on_submit, covered):

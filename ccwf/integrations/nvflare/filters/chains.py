@@ -1,7 +1,7 @@
 """From the chains of filters in a job's files to the filters of one app's sites, with a note on each difference.
 
 NVFlare filters a task where it crosses the network, at both ends and by its exact name. ccwf filters at a site's gate:
-the model that a task is given, and the one that it returns. Every chain gets one of those places, or is refused.
+the model that a task is given, and the one that it returns. A chain on weights gets such a place, or is refused.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from ....config.tree import Node
 from ....errors import suggest
-from ....workflow.filters import Filter, TaskFilters
+from ....workflow.filters import Filter, TaskFilters, bypassed
 from ..components import Chain, Component, Config
 from ..executor import Program
 from .steps import ExcludeVars, PercentilePrivacy, SVTPrivacy
@@ -32,42 +32,60 @@ class _Place(NamedTuple):
     note: str = ""
 
 
+class _PlacedFilter(NamedTuple):
+    """One filter at one place, with where the job's files name it."""
+
+    place: _Place
+    step: Filter
+    component: Component
+    config: Config
+
+
 def read_filters(server: Config, site: Config, program: Program) -> TaskFilters:
     """The filters of the sites that run `program`, whose file is `site`."""
     tasks = _Tasks(server, {task: name for trainer in program.trainers for task, name in trainer.tasks.items()})
     differences = any(trainer.sends_differences for trainer in program.trainers if "train" in trainer.tasks)
-    placed: list[tuple[_Place, Filter]] = []
+    placed: list[_PlacedFilter] = []
     for config in (server, site):
         for chain in config.chains:
             places = {place[:4]: place for place in tasks.places(chain, config)}
+            if chain.tasks and not places:
+                config.findings.note(chain.node, "this chain filters nothing, since no weights pass where it stands.")
             for place in places.values():
                 if place.note:
                     config.findings.note(chain.node, place.note)
                 for component in chain.filters:
                     if step := _step(component, config, place.after_adding):
-                        placed.append((place, step))
-                        _note_other_kind(step, place, differences, component, config)
+                        placed.append(_PlacedFilter(place, step, component, config))
     chains: dict[str, dict[str, tuple[Filter, ...]]] = {"given": {}, "returned": {}}
-    for place, step in sorted(placed, key=lambda pair: (pair[0].after_adding, pair[0].on_arrival)):
+    for place, step, _, _ in sorted(placed, key=lambda each: (each.place.after_adding, each.place.on_arrival)):
         chains[place.model][place.task] = (*chains[place.model].get(place.task, ()), step)
     filters = TaskFilters(given=chains["given"], returned=chains["returned"], updates_are_differences=differences)
+    for each in placed:
+        _check_data_kinds(each, filters)
     if "submit_model" in tasks.names and not filters.cover_submitted_model:
         why = "since its answer to submit_model would not meet the same filters. NVFlare sends that answer"
         site.findings.note(site.root, f"a site's own model is its last filtered update, {why}.")
     return filters
 
 
-def _note_other_kind(step: Filter, place: _Place, differences: bool, component: Component, config: Config) -> None:
-    """Note a filter whose `data_kinds` may rule out all that it is placed on. `differences` is what updates are."""
-    on_updates = (place.model, place.task) == ("returned", "train") and not place.after_adding
-    if on_updates and differences:
-        problem = "" if step.for_differences else "updates are differences, so it is never applied to them"
-    elif on_updates:
-        problem = "" if step.for_weights else "it is not applied unless the code sends ParamsType.DIFF"
-    else:
-        problem = "" if step.for_weights else f"it is never applied to the whole model of the task {place.task}"
-    if problem:
-        config.findings.note(component.at("data_kinds"), f"data_kinds limits this filter, as in NVFlare: {problem}.")
+def _check_data_kinds(placed: _PlacedFilter, filters: TaskFilters) -> None:
+    """Refuse a filter whose `data_kinds` rule out the weights that leave, and note one that may be ruled out."""
+    place, step, component, config = placed
+    on_updates = (place.model, place.task) == ("returned", "train")
+    chain = (filters.returned if place.model == "returned" else filters.given)[place.task]
+    if step not in bypassed(chain, difference=on_updates and filters.updates_are_differences):
+        return
+    node = component.at("data_kinds")
+    if place.model == "given":
+        config.findings.note(node, "data_kinds rules this filter out, as in NVFlare: a task is given whole weights.")
+    elif on_updates and step.is_for(difference=True):
+        problem = "a site refuses its update unless the code sends ParamsType.DIFF. NVFlare would send it unfiltered"
+        config.findings.note(node, f"this filter takes only differences, so {problem}.")
+    elif on_updates or step not in filters.returned.get("train", ()):  # else the own model is a filtered update
+        kind = "WEIGHTS" if step.for_differences else "WEIGHT_DIFF"
+        problem = f"data_kinds lacks {kind}, which is what leaves the site here, and no filter is skipped"
+        config.fault(node, f"{problem}. Add it, or remove the filter to get NVFlare's weights.")
 
 
 class _Tasks:
