@@ -231,6 +231,9 @@ def _sure_to_run(tree: ast.Module) -> set[ast.AST]:
                 waiting.append(node.test)
             case ast.BoolOp():
                 waiting.append(node.values[0])
+            case ast.Try() if any(map(_fails_to_import, node.body)):
+                handlers = [handler for handler in node.handlers if _catches(handler, _IMPORT_ERRORS)]
+                waiting += [*node.body, *(handlers[0].body if handlers else ()), *node.finalbody]
             case ast.Lambda() | ast.ExceptHandler() | ast.match_case():
                 pass
             case ast.Call(ast.Name(name)) if name in functions:
@@ -238,6 +241,13 @@ def _sure_to_run(tree: ast.Module) -> set[ast.AST]:
             case _:
                 waiting += ast.iter_child_nodes(node)
     return reached
+
+
+def _fails_to_import(node: ast.stmt) -> bool:
+    """Whether the statement imports a name that a provided package lacks."""
+    if not isinstance(node, _Import) or getattr(node, "level", 0):
+        return False
+    return any(_fault_of(name.removesuffix(".*"), module) for name, module in _imported(node))
 
 
 def _imported(node: _Import) -> list[tuple[str, str]]:
@@ -272,7 +282,7 @@ def _unguarded(tree: ast.Module, errors: set[str], main: bool, within: type[ast.
         inner: Iterable[ast.AST] = ast.iter_child_nodes(node)
         match node:
             case ast.Try() if any(_survives(handler, errors) for handler in node.handlers):
-                inner = node.finalbody
+                inner = [*node.handlers, *node.finalbody]
             case ast.With() if any(_suppresses(item.context_expr, errors) for item in node.items):
                 inner = ()
             case ast.If() | ast.IfExp() if _is_guard(node.test, main):
@@ -284,8 +294,14 @@ def _unguarded(tree: ast.Module, errors: set[str], main: bool, within: type[ast.
 
 def _survives(handler: ast.ExceptHandler, errors: set[str]) -> bool:
     """Whether the script goes on after the handler has been given one of `errors`."""
-    catches = handler.type is None or not errors.isdisjoint(_names(handler.type))
-    return catches and not isinstance(handler.body[-1], ast.Raise)
+    match handler.body[-1]:
+        case ast.Raise() | ast.Expr(ast.Call(ast.Name("exit") | ast.Attribute(ast.Name("sys"), "exit"))):
+            return False
+    return _catches(handler, errors)
+
+
+def _catches(handler: ast.ExceptHandler, errors: set[str]) -> bool:
+    return handler.type is None or not errors.isdisjoint(_names(handler.type))
 
 
 def _suppresses(manager: ast.expr, errors: set[str]) -> bool:

@@ -33,6 +33,8 @@ def scripted(job):
         ("from nvflare import client\nclient.IPCAgent", 2, "nvflare.client.IPCAgent"),
         (f"try:\n  {AGENT}\nexcept KeyError: pass", 2, "nvflare.client.ipc_agent"),
         (f"try:\n  {AGENT}\nexcept Exception:\n  raise", 2, "nvflare.client.ipc_agent"),
+        (f"try:\n  {AGENT}\nexcept ImportError:\n  sys.exit('no agent')", 2, "nvflare.client.ipc_agent"),
+        (f"try:\n  import nvflare.agent\nexcept ImportError:\n  {AGENT}", 4, "nvflare.client.ipc_agent"),
         (f"if __name__ == '__main__':\n  {AGENT}", 2, "nvflare.client.ipc_agent"),
     ],
 )
@@ -45,6 +47,7 @@ def test_a_name_that_a_script_would_not_find_is_refused_with_its_line(scripted, 
     "code",
     [
         f"try:\n  {AGENT}\nexcept (ImportError, KeyError): pass",
+        f"try:\n  {AGENT}\nexcept ImportError:\n  import nvflare.client\nelse:\n  {AGENT}",
         f"with contextlib.suppress(ModuleNotFoundError):\n  {AGENT}",
         f"if typing.TYPE_CHECKING:\n  {AGENT}",
         f"{FLARE}if hasattr(flare, 'get_agent'): flare.get_agent()",
@@ -72,6 +75,8 @@ def test_what_is_guarded_or_provided_is_no_fault(scripted, code):
         (f"def export():\n  {AGENT}", "train.py:2"),
         (f"def export():\n  {AGENT}\nif '--export' in sys.argv: export()", "train.py:2"),
         (f"{FLARE}config = options.verbose and flare.get_agent()", "train.py:2"),
+        (f"try:\n  import nvflare.client\nexcept ImportError:\n  {AGENT}", "train.py:4"),
+        ("try:\n  from . import other\nexcept ImportError:\n  import other", "other.py:1"),
         ("if options.agent:\n  import other", "other.py:1"),
     ],
 )
