@@ -1,5 +1,6 @@
 """Which files of a folder belong to its job."""
 
+import functools
 import os
 import re
 import stat
@@ -43,6 +44,7 @@ ENVIRONMENT = "environment variables"
 RESULT = "a job's result"
 GIT_IGNORED = "listed in .gitignore"
 IGNORED = f"listed in {IGNORE_FILE}"
+IGNORED_AT_TARGET = f"listed in a {IGNORE_FILE} behind a link"
 LINKED = "a link to what is left out"
 
 _KIT = "a kit or a project's ca/, which never travels"
@@ -156,9 +158,10 @@ class _Walk:
     def __init__(self, folder: Path) -> None:
         self.root = folder.resolve()
         self._tree = working_tree(folder)
-        self._ccwfignore = Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
+        self._ccwfignore = _read_ccwfignore(folder)
         if self._ccwfignore:
             self._ccwfignore.check()
+        self._ccwfignore_in = functools.cache(_read_ccwfignore)
         self._holds_result = is_result(folder / "result.json")
         self.included = inclusions(self._ccwfignore) if self._ccwfignore else []
         self.left_out: dict[str, str] = {}
@@ -208,6 +211,10 @@ class _Walk:
         if reason := self._reason_by_kind(path, name) or self._reason_at_target(path):
             by_wildcard = reason == HIDDEN or reason in _PRIVATE_FILES
             return None if any(rule.names(name, by_wildcard) for rule in self.included) else reason
+        if (path.is_symlink() or not above.real_paths[-1].is_relative_to(self.root)) and self._is_ignored_at_target(
+            path
+        ):
+            return None if any(rule.names(name, True) for rule in self.included) else IGNORED_AT_TARGET
         if is_git_ignored(name, above.git_ignores):
             return None if any(rule.matches(name) for rule in self.included) else GIT_IGNORED
         return None
@@ -225,6 +232,19 @@ class _Walk:
             if self._reason_by_kind(step, name) or is_git_ignored(name, git_ignores_above(step, self._tree, name)):
                 return LINKED
         return None
+
+    def _is_ignored_at_target(self, path: Path) -> bool:
+        """Whether the entry lies in another folder of the working tree whose .ccwfignore keeps it from travelling."""
+        real = Path(os.path.realpath(path))
+        if real.is_relative_to(self.root):
+            return False
+        steps = [step for step in (real, *real.parents) if step.is_relative_to(self._tree)]
+        for depth, folder in enumerate(steps[1:], start=1):
+            if patterns := self._ccwfignore_in(folder):
+                names = (step.relative_to(folder).as_posix() + ("/" if step.is_dir() else "") for step in steps[:depth])
+                if any(map(patterns.lists, names)):
+                    return True
+        return False
 
     def _reason_by_kind(self, path: Path, name: str) -> str | None:
         if path.name in _LITTER:
@@ -258,6 +278,10 @@ class _Walk:
         else:
             return real
         return None
+
+
+def _read_ccwfignore(folder: Path) -> Patterns | None:
+    return Patterns.read(folder / IGNORE_FILE) if os.path.lexists(folder / IGNORE_FILE) else None
 
 
 def path_faults(names: Iterable[str]) -> Iterator[str]:

@@ -88,6 +88,18 @@ def test_git_ignores_hold_behind_the_link_by_the_real_paths(tree, git_ignore, li
     assert tree.extras() == kept
 
 
+@pytest.mark.parametrize(
+    ("folder", "lines"), [("shared", "code/sub/"), ("shared/code", "/sub/logins.py"), (".", "logins.py")]
+)
+def test_what_another_folders_ccwfignore_keeps_back_does_not_travel_by_a_link(tree, folder, lines):
+    tree.add("shared/code/sub/logins.py")
+    tree.add(f"{folder}/.ccwfignore", lines)
+    tree.link("jobs/a/plain.py", "shared/code/sub/logins.py")
+    assert tree.extras() == set()
+    tree.add("jobs/a/.ccwfignore", "!custom/sub/logins.py")
+    assert tree.extras() == {"custom/sub/logins.py"}
+
+
 def test_the_other_rules_hold_behind_the_link(tree):
     for name in (".env", "try.ipynb", "run.log", "rows.csv"):
         tree.add(f"shared/code/{name}")
