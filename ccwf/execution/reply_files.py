@@ -13,6 +13,7 @@ from ..tensors.buffers import Bytes, allocate, map_read_only
 from ..wire.framing import Fill
 
 _PIECE = 2 * 2**20  # bytes that are copied from a stream to a file at a time
+_SPARE_FILES = 2  # a site keeps the updates of two rounds at most
 
 
 class _NamelessFile:
@@ -38,7 +39,7 @@ class ReplyFiles:
         self._directory = directory
         self._lends = lends
         self._next: _NamelessFile | None = None
-        self._spare: deque[_NamelessFile] = deque(maxlen=1)  # the file that was freed last
+        self._spare: deque[_NamelessFile] = deque(maxlen=_SPARE_FILES)
         self._is_lent = False
 
     def lend(self) -> list[int]:
