@@ -14,13 +14,17 @@ MAX_INCLUDED_VALUES = 200_000
 
 def read_with_includes(path: Path, findings: Findings) -> Node:
     """The file's tree, with every `include` replaced. Of two entries with one key, the later one wins."""
-    return _Includer(findings).expanded(read_tree(path, findings), path, 0)
+    return _Includer(path.parent.resolve(), findings).expanded(read_tree(path, findings), path, 0)
 
 
 class _Includer:
-    """A reader of the files that one project includes. It counts them, since a few files could multiply each other."""
+    """A reader of the files that one project includes. It counts them, since a few files could multiply each other.
 
-    def __init__(self, findings: Findings) -> None:
+    It stays within `home`, the folder of project.yml, since a participant may have written one of the files.
+    """
+
+    def __init__(self, home: Path, findings: Findings) -> None:
+        self._home = home
         self._findings = findings
         self._files = 0
         self._values = 0
@@ -54,6 +58,10 @@ class _Includer:
         path = folder / name.value
         if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long
             raise ConfigError(name.says(f"cannot include {name.value!r:.200}: there is no such file."))
+        if not path.resolve().is_relative_to(self._home):
+            raise ConfigError(
+                name.says(f"cannot include {name.value!r:.200} from outside {self._home}. Copy it there.")
+            )
         root = self.expanded(read_tree(path, self._findings), path, depth)
         if not isinstance(root.value, dict):
             raise ConfigError(name.says(f"cannot include {name.value!r:.200}, which is no mapping."))

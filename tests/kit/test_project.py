@@ -113,6 +113,17 @@ def test_an_include_stands_for_its_files_entries_and_the_later_entry_wins(tmp_pa
     assert (project.name, project.participants[1].signer) == ("wins", ("site", "b", "south", ""))
 
 
+@pytest.mark.parametrize("name", ["../private.yml", "{outside}/private.yml", "link.yml", "parts/site.yml"])
+def test_an_include_reads_nothing_outside_the_projects_folder(tmp_path, name):
+    (tmp_path / "private.yml").write_text("org: secret")
+    home = tmp_path / "project"
+    (home / "parts").mkdir(parents=True)
+    (home / "parts/site.yml").write_text("include: ../../private.yml")
+    (home / "link.yml").symlink_to(tmp_path / "private.yml")
+    with pytest.raises(ConfigError, match="from outside"):
+        read(home, ("org: no}", f"include: '{name.format(outside=tmp_path)}'}}"))
+
+
 def test_includes_that_multiply_are_refused(tmp_path):
     for level in range(5):
         (tmp_path / f"{level}.yml").write_text(f"include: [{f'{level + 1}.yml, ' * 9}]" if level < 4 else "a: b")
