@@ -1,11 +1,13 @@
 """NVFlare's two kinds of FedOpt, a controller and a shareable generator, as the strategy `fedopt`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ...config.tree import Node
 from .apps import App
 from .components import Component, Config
+from .initial_model import read_model
 
 _PARTS = {"optimizer": "optimizer_args", "schedule": "lr_scheduler_args"}
 # Arguments that choose how PyTorch computes a step, and not what it computes.
@@ -40,6 +42,14 @@ def strategy_of(holder: Component, config: Config) -> Node:
     return _tree(strategy, holder.at("optimizer_args"))
 
 
+def name_stepped_model(holder: Component, config: Config, app: App) -> None:
+    """Give a persistor that starts from a checkpoint the optimizer's `source_model`, so that no buffer is stepped."""
+    persistor = app.program.persistor
+    if persistor and persistor.torch and persistor.checkpoint:
+        model = read_model(app.folder, config, _source_model(holder))
+        app.program.persistor = replace(persistor, stepped_model=model)
+
+
 def fedopt_differences(holder: Component, workflow: Component, app: App) -> Iterator[tuple[Node, str]]:
     """Yield a note for each way in which NVFlare's optimizer would take other steps than ours."""
     if not _steps_the_initial_model(holder, app):
@@ -58,8 +68,13 @@ def _steps_the_initial_model(holder: Component, app: App) -> bool:
     """Whether NVFlare's optimizer and its persistor share one instance of the model, as they do if both name its id."""
     if app.persistor is None or app.program.persistor is None or app.program.persistor.checkpoint:
         return False
-    source = holder.given["source_model"].value if "source_model" in holder.given else "model"
+    source = _source_model(holder).value
     return isinstance(source, str) and "model" in app.persistor.given and app.persistor.given["model"].value == source
+
+
+def _source_model(holder: Component) -> Node:
+    """The class that NVFlare's optimizer steps, or the id of that component."""
+    return holder.given.get("source_model") or _tree("model", holder.node)
 
 
 def _tree(value: Any, place: Node) -> Node:

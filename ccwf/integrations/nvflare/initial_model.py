@@ -30,13 +30,13 @@ def read_persistor(folder: Path, config: Config, component: Component | None, ow
     last = Path(_last_file(component or owner)).name
     names = last, Path(values.get("best_global_model_file_name", f"best_{last}")).name
     if "model" in owner.given:
-        return Persistor(config.app, True, *names, _model(folder, config, owner.given["model"]))
+        return Persistor(config.app, True, *names, read_model(folder, config, owner.given["model"]))
     assert component is not None
     torch = component.name.startswith("PT")
     checkpoint = _checkpoint(folder, config, component, torch)
     model = values.get("model")
     if torch and "model" in component.given:
-        model = _model(folder, config, component.given["model"])
+        model = read_model(folder, config, component.given["model"])
     elif torch and not checkpoint:
         config.fault(component.node, f"{component.name} needs a model or a source_ckpt_file_full_name.")
     elif not torch and not checkpoint:
@@ -49,7 +49,7 @@ def _keras_persistor(folder: Path, config: Config, component: Component, owner: 
     if "model" in owner.given:
         config.fault(owner.given["model"], f"give the model to {component.name}, and not to {owner.name}.")
     elif "model" in component.given:
-        model = _model(folder, config, component.given["model"])
+        model = read_model(folder, config, component.given["model"])
     else:
         config.fault(component.node, f"{component.name} needs a model, also to load a checkpoint's weights into.")
     last = Path(component.values["save_name"]).name.removesuffix(WEIGHTS_SUFFIX) + WEIGHTS_SUFFIX
@@ -117,7 +117,7 @@ def _preloaded(folder: Path, config: Config) -> Node | None:
     return None if node is None or is_empty(node) or read(node, str, "APP_CKPT", config.findings) is INVALID else node
 
 
-def _model(folder: Path, config: Config, node: Node) -> Any:
+def read_model(folder: Path, config: Config, node: Node) -> Any:
     """The model's class and arguments as {path, args}, or None after a fault. `node` holds them, or their id."""
     found = config.nodes.get(node.value) if isinstance(node.value, str) else node
     path = class_of(found) if found else ""

@@ -28,31 +28,43 @@ class Persistor:
     """A class as {path, args}, or NumPy's values."""
     checkpoint: str = ""
     """A file to start from, absolute or relative to the app's custom/."""
+    stepped_model: Any = None
+    """The class that an optimizer steps, as {path, args}. A checkpoint does not tell its buffers from parameters."""
 
     def initial_model(self, folder: Path, site_app: str, seed: int, fill_at_site: Callable[[str], str]) -> Any:
         import numpy as np
 
-        from ...tensors.arrays import import_torch
+        from ...tensors.entries import mark_buffers, named_values
         from ...tensors.model_files import read_entries
 
         custom = folder / self.app / "custom"
         fill = self._filler(folder, fill_at_site)
         checkpoint = Path(os.path.normpath(custom / fill(self.checkpoint)))  # custom/ need not exist
         if self.checkpoint and self.torch:
-            return read_entries(checkpoint, ".pt")
+            entries = read_entries(checkpoint, ".pt")
+            if self.stepped_model:
+                _, buffers = named_values(self._torch_module(self.stepped_model, custom, site_app, seed, fill))
+                entries.tensors = mark_buffers(entries.tensors, lambda name: name in buffers)
+            return entries
         if self.checkpoint:
             return {NUMPY_KEY: np.load(checkpoint, allow_pickle=False)}
         if not self.torch:
             return {NUMPY_KEY: np.array(self.model or _NUMPY_DEFAULT, np.float32)}
+        return self._torch_module(self.model, custom, site_app, seed, fill)
+
+    def _torch_module(self, model: Any, custom: Path, site_app: str, seed: int, fill: Callable[[str], str]) -> Any:
+        """An instance of a PyTorch class in the folder `custom`, whose weights are drawn by `seed`."""
+        from ...tensors.arrays import import_torch
+
         torch = import_torch()
         with torch.random.fork_rng(devices=[]):  # the script's own random numbers stay as they would have been
             torch.default_generator.manual_seed(seed)
             if self.app != site_app:  # the server's app, whose modules may be named like the site's
                 with importable(custom):
-                    return build_class(self.model, fill)
+                    return build_class(model, fill)
             if str(custom) not in sys.path:
                 sys.path.insert(0, str(custom))
-            return build_class(self.model, fill)
+            return build_class(model, fill)
 
     def _filler(self, folder: Path, fill_at_site: Callable[[str], str]) -> Callable[[str], str]:
         """What fills in the variables. The directories are those of the persistor's app, which may be the server's."""

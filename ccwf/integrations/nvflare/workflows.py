@@ -8,7 +8,7 @@ from .apps import App
 from .components import UNKNOWN, Component, Config
 from .evaluation import evaluation_arguments
 from .executor import EVERYONE
-from .fedopt import optimizing, strategy_of
+from .fedopt import name_stepped_model, optimizing, strategy_of
 from .stop_condition import stopping
 
 _TASK_ARGUMENTS = {
@@ -67,6 +67,7 @@ def _from_halves(workflow: Component, server: Config, apps: Sequence[App]) -> di
             config.fault(optimizer.node, f"ccwf cannot step an optimizer after each site of a cycle. {advice}")
         elif optimizer:
             own["strategy"] = strategy_of(optimizer, config)
+            name_stepped_model(optimizer, config, app)
         if _may_close_rounds(app, workflow.given.get("aggr_clients")):
             settings.append((owner.node, own))
     return _agreed(settings, server)

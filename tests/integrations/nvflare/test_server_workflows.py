@@ -72,6 +72,29 @@ def test_an_optimizer_steps_the_average_and_npvalidator_scores_the_result(job, t
     assert 0 <= score["accuracy"] - last.sum() / last.max() < 1
 
 
+def test_an_optimizer_that_starts_from_a_checkpoint_steps_no_buffer(job, tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save({"weight": torch.zeros(1), "average": torch.zeros(1)}, tmp_path / "start.pt")
+    persistor = of("PTFileModelPersistor", source_ckpt_file_full_name=str(tmp_path / "start.pt"))
+    parts = SHARED_MODEL | {"persistor": persistor} | generator(optimizer_args=of("SGD", lr=3))
+    job.write(but(GATHER, num_rounds=1), **parts)
+    net = """import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.register_buffer("average", torch.ones(1))
+"""
+    job.add("app/custom/net.py", net)
+    code = """import nvflare.client as flare
+while flare.is_running():
+    flare.send(flare.FLModel(params={name: value + 1 for name, value in flare.receive().params.items()}))
+"""
+    job.add("app/custom/train.py", code)
+    last = ccwf.simulate(job.path, workspace=tmp_path / "run").model("last")
+    assert (last["weight"], last["average"]) == (3, 1)
+
+
 @pytest.mark.parametrize(
     ("workflow", "expected"),
     [
