@@ -16,6 +16,7 @@ from nvflare.app_common.workflows.cross_site_model_eval import CrossSiteModelEva
 from nvflare.app_common.workflows.cyclic import Cyclic
 from nvflare.app_common.workflows.cyclic_ctl import CyclicController
 from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.global_model_eval import GlobalModelEval
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 from nvflare.app_opt.pt.file_model_locator import PTFileModelLocator
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
@@ -118,6 +119,14 @@ server_controlled(  # its default optimizer has momentum, and its default schedu
     fedopt,
 )
 server_controlled("fedavg-eval", *torch_script(), FedAvg(num_clients=SITES, num_rounds=ROUNDS), CrossSiteEval())
+server_controlled(  # the weights tell in which round it stopped
+    "fedavg-stop-cond-eval",
+    *torch_script(),
+    FedAvg(num_clients=SITES, num_rounds=10, stop_cond="loss < 5"),
+    GlobalModelEval(model_locator_id="locator"),
+    locator=PTFileModelLocator("persistor"),
+    json=ValidationJsonGenerator(),
+)
 FedOptRecipe(
     name="fedopt-recipe",
     model=Net(hidden=8),
