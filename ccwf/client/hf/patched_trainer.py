@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
 from ...errors import Error
+from ...workflow.pooling.parts import Pooled
 from .. import api
 from ..messages import ScriptTask
 from ..model import FLModel, MetaKey
@@ -87,6 +88,7 @@ class PatchedTrainer:
         session.takes_whole_models = True
         trainer.train = functools.wraps(trainer.train)(functools.partial(self.train))
         trainer.evaluate = functools.wraps(trainer.evaluate)(functools.partial(self.evaluate))
+        trainer.add_callback(_HistoryCleaner())
         if options.stream_metrics and session.leads:
             trainer.add_callback(_LogRecorder(self))
 
@@ -218,6 +220,15 @@ class PatchedTrainer:
             self._is_busy = False
             if generators is not None:
                 random_state.restore(generators)
+
+
+class _HistoryCleaner(TrainerCallback):  # type: ignore[misc]
+    """A callback that takes metrics such as `ccwf.AUC` out of the trainer's history, which is saved as JSON."""
+
+    def on_log(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        for entry in state.log_history[-1:]:
+            for name in [name for name, value in entry.items() if isinstance(value, Pooled)]:
+                del entry[name]
 
 
 class _LogRecorder(TrainerCallback):  # type: ignore[misc]

@@ -10,7 +10,7 @@ from rows import site_texts
 from task import adapted_model, source
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-import ccwf.client.hf as flare
+import ccwf.client.hf as federation
 
 NO_LABEL = -100
 
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> None:
         # Nothing predicts a text's first token. With a label, the trainer might count it in the mean of the loss.
         return [{**each, "labels": [NO_LABEL, *each["input_ids"][1:]]} for each in tokens]
 
-    info = flare.system_info()
+    info = federation.system_info()
     trainer = Trainer(
         model=adapted_model(args.base, args.lora),
         train_dataset=examples("train"),
@@ -44,8 +44,8 @@ def main(args: argparse.Namespace) -> None:
             disable_tqdm=True,
         ),
     )
-    flare.patch(trainer)
-    while flare.is_running():  # each turn is one task, and the call that does not fit it does nothing
+    federation.patch(trainer)
+    while federation.is_running():  # each turn is one task, and the call that does not fit it does nothing
         trainer.train()
         trainer.evaluate()
 

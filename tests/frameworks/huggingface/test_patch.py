@@ -158,6 +158,22 @@ def test_several_data_sets_are_scored_together_and_scores_within_training_are_no
 
 
 @only_script
+def test_a_metric_that_pools_stays_one_and_breaks_neither_the_state_nor_a_checkpoint(hospital):
+    setup = """
+        import ccwf
+        others = {"compute_metrics": lambda scored: {"texts": ccwf.Sum(len(scored.label_ids))}}
+        trainer = tiny.trainer(others=others, eval_strategy="epoch", save_strategy="epoch", output_dir="checkpoints")
+        flare.patch(trainer, stream_metrics=True)
+    """
+    process = hospital(setup)
+    model = process.rounds(range(2), tiny.first_model())
+    score = process.evaluate(1, model)
+    assert score.metrics["eval_texts"] == 3
+    assert list(score.pooled) == ["eval_texts"]
+    assert process.warnings == []
+
+
+@only_script
 @pytest.mark.parametrize(
     ("setup", "weight"),
     [
