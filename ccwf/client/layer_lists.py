@@ -21,7 +21,7 @@ def by_layer(tensors: Mapping[str, Any], separator: str) -> dict[str, Any]:
 
 def by_tensor(layers: Mapping[str, Any], separator: str) -> dict[str, Any]:
     """The reverse of `by_layer`. A layer without weights leaves no trace."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for layer, value in layers.items():
         if isinstance(value, list | tuple):
             tensors |= {f"{layer}{separator}{position}": tensor for position, tensor in enumerate(value)}

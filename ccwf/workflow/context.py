@@ -140,7 +140,8 @@ class RoundedUp(int):
 class Result:
     """What `train` returns, and without `weights`, what `evaluate` returns."""
 
-    weights: Mapping[str, Any] | None = None
+    weights: Any = None
+    """A dict of arrays or tensors by name, a list of them in the model's order, or a module."""
     examples: int = NO_COUNT
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """Numbers, or lists, dicts and small arrays of them, which are recorded as `name/key`.
