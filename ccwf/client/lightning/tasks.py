@@ -15,6 +15,7 @@ from . import counts, progress
 from .kept import keep, kept
 from .proximal import MU, ProximalTerm
 from .randomness import Randomness
+from .subsets import check_subsets
 
 MODULE_META = "__fl_meta__"  # the attribute in which a module may give the `meta` of its updates
 _ANSWERED = "answered"  # in place of a task's kind, for a `fit` whose task the `validate` before it has answered
@@ -63,6 +64,7 @@ class TaskAnswerer:
         self._first_batch = 0
         self._train_batches: float | None = None  # the trainer's own limit, during a `fit` that must not train
         self._has_fitted = False
+        self._has_trained = False
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """Find out the task of a `validate` or `fit`, and wait for one if none is due."""
@@ -111,6 +113,8 @@ class TaskAnswerer:
             self._first_step = trainer.global_step
             self._first_batch = trainer.fit_loop.total_batch_idx
             self._proximal = ProximalTerm(self._work.mu, trainer, module) if self._work.mu else None
+            check_subsets(trainer, has_started_again=not self._has_trained)
+            self._has_trained = True
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         if self._proximal is not None:

@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ccwf
 from tests.deployment.cluster import Cluster
@@ -74,7 +75,7 @@ def test_it_runs_with_a_filter_and_with_code_behind_a_link(tmp_path):
     result = ccwf.JobResult.load(tmp_path / "run")
     initial = runpy.run_path(str(tmp_path / "shared" / "classifier.py"))["Classifier"](8).state_dict()
     moved = np.abs(result.model("last")["net.3.weight"] - initial["net.3.weight"].numpy())
-    assert 0 < moved.max() < 4 * 22 * 0.001  # rounds, steps in each at most, and gamma. It is over 0.5 with no filter
+    assert moved.max() == pytest.approx(4 * 22 * 0.001, rel=1e-4)  # rounds, steps in each, and gamma
     for site in SITES:
         written = {path.name.partition(".")[0] for path in (tmp_path / "run" / "sites" / site).rglob("*")}
         assert written >= {"last", "events"}  # Lightning's checkpoint, and TensorBoard's file

@@ -197,6 +197,24 @@ def test_an_object_that_cannot_be_kept_is_warned_of_when_it_is_lost(site):
     assert warning.startswith("the state of ExponentialLR holds an object that is no plain value")
 
 
+SPLIT_ONCE = """
+class Rows(pl.LightningDataModule):
+    parts = None
+    def setup(self, stage):
+        self.parts = self.parts or torch.utils.data.random_split(rows, [6, 4], {generator})
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 4)
+data = Rows()
+"""
+
+
+@pytest.mark.parametrize(("generator", "warnings"), [("", 1), ("torch.Generator().manual_seed(3)", 0)])
+def test_a_split_that_a_restart_changes_is_warned_of(site, generator, warnings):
+    process = JobProcess(site, script(SPLIT_ONCE.format(generator=generator), "trainer.fit(model, data)"))
+    rounds(process, 3, restart_after=[1])
+    assert ["another Subset of its data" in warning for warning in process.warnings] == warnings * [True]
+
+
 def test_a_tensor_that_the_job_leaves_out_goes_on_training(site):
     setting = f"""
         {QUIET}
