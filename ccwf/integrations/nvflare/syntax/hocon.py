@@ -26,6 +26,7 @@ Keys = tuple[str, ...]
 Include = Callable[[Node, Keys], Node]
 
 _BLANK = r"(?:\s|(?:#|//).*)*+"
+_LINE_END = r"[^\S\n]*+(?:(?:#|//).*+)?\n"
 _QUOTED = r'"(?:[^"\\\n]|\\.)*+"'
 _KEY_PART = rf'{_QUOTED}|(?:(?!//)[^\s"$.{{}}\[\]:=,+#])+(?: +\w+)*'
 _BARE = r'(?:[^\s"{}\[\],#$\\]|\\.|\$(?!\{))+'  # '//' starts a comment only where a word could start
@@ -116,6 +117,9 @@ class _Parser:
         while not names or self.take(r"\."):
             names.append(self.unquote((self.take(_KEY_PART) or self.refuse("a key or a closing brace"))[0]))
         sign = self.take(rf"{_BLANK}(\+=|[:=]|(?=\{{))") or self.refuse(f"'=' after {names[-1]!r}")
+        if self.take(rf"(?={_LINE_END}{_BLANK}(?:(?:{_KEY_PART})\.?)++[ \t]*\+?=)"):
+            problem = f"{names[-1]!r} has no value, and would take the next key for one."
+            self.findings.doubt(place, f'{problem} For an empty text, write "".')
         self.take(_BLANK)
         value = self.value((*keys, *names))
         if sign[1] == "+=":
