@@ -245,7 +245,7 @@ def _sure_to_run(tree: ast.Module) -> set[ast.AST]:
 
 def _fails_to_import(node: ast.stmt) -> bool:
     """Whether the statement imports a name that a provided package lacks."""
-    if not isinstance(node, _Import) or getattr(node, "level", 0):
+    if not isinstance(node, _Import) or (isinstance(node, ast.ImportFrom) and node.level):
         return False
     return any(_fault_of(name.removesuffix(".*"), module) for name, module in _imported(node))
 
