@@ -315,6 +315,7 @@ def test_what_cannot_work_is_refused_with_its_cause(hospital, setup, error):
         hospital(setup).train(0, tiny.first_model())
 
 
+@pytest.mark.timeout(600)
 @only_command
 def test_two_ranks_under_torchrun_train_one_model_and_recover_with_the_same_bytes(hospital, site):  # noqa: F811
     loop = """

@@ -40,6 +40,7 @@ def mean_loss(model, tokenizer, texts):
     return sum(model(input_ids=each, labels=each).loss.item() for each in ids) / len(ids)
 
 
+@pytest.mark.timeout(600)
 def test_the_adapter_learns_travels_alone_and_loads_into_peft_as_the_readme_shows(tmp_path, monkeypatch):
     held_out = write_tables(tmp_path / "data")
     run("new", tmp_path / "notes", "--template", "huggingface")
