@@ -19,6 +19,8 @@ from ..sandbox.settings import ExecutorSettings
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelReader, checkpoint_subject
 from ..storage.receipts import read_receipt
+from ..storage.recovery_files import RECOVERY, STATE, points_in
+from ..tensors.origin import Origin
 from ..trust.certificates import Identity
 from ..trust.credentials import SERVER
 from .approval.ruling import Ruling
@@ -97,6 +99,8 @@ class UnwrittenModels:
                 if copies.checkpoint_path(directory, kept).exists():
                     with suppress(NotAuthorized):  # the workflow has no result sites
                         await self.make(job, which, kept, only_copy=True)
+            if points_in(directory / RECOVERY, STATE):
+                await self._rescue_local_tensors(job)
         except Error as error:
             log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error, job=job)
             return
@@ -104,6 +108,13 @@ class UnwrittenModels:
             await asyncio.to_thread(self._records.clear, job)
         self._plans.pop(job, None)
         self._locks.pop(job, None)
+
+    async def _rescue_local_tensors(self, job: str) -> None:
+        from ..storage.local_tensor_files import rescue_local_tensors
+
+        origin = Origin(job, bundle=self._records.order_of(job).bundle, site=self._site)
+        async with self._locks[job]:
+            await asyncio.to_thread(rescue_local_tensors, self._records.directory_of(job), origin)
 
     def _require_not_superseded(self, job: str, which: str, kept: CheckpointRef, copy: Path) -> None:
         concluded = self._records.require(job).concluded

@@ -1,6 +1,7 @@
 """The models of deployed jobs that are running, have failed or were aborted."""
 
 import hashlib
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -175,3 +176,28 @@ def test_a_download_has_no_local_tensors_and_each_site_has_its_whole_models(clus
         return read_model(cluster.kits / site / f"jobs/{job}/models/{which}.safetensors")
 
     personal.assert_scores_as_recorded(result, model_of, sites)
+    assert not list(cluster.kits.glob(f"*/jobs/{job}/models/local.*"))
+
+
+def test_a_site_that_was_away_at_the_end_keeps_its_local_tensors_when_the_job_is_deleted(cluster, admin, tmp_path):
+    workflow = {"use": "swarm", "num_rounds": personal.ROUNDS, "key_metric": "goal"}
+    job = admin.submit_job(personal_job(tmp_path, [workflow], {"fails_in": 3}, sites=list(SITES[:2])))
+    admin.wait_for_job(job, PATIENCE)
+    result = admin.download_job_result(job, tmp_path / "out")
+    cluster.stop("south")
+    directory = cluster.kits / f"south/jobs/{job}"
+    for written_at_the_end in ("models", "receipts"):
+        shutil.rmtree(directory / written_at_the_end, ignore_errors=True)
+    admin.delete_job(job)
+    cluster.start("south")
+    (tmp_path / "other").mkdir()
+    other = failed(admin, failing_job(tmp_path / "other", {"use": "swarm"}, fails_in=0, sites=list(SITES[:2])))
+    admin.delete_job(other.job_id)  # which waits until the site has been told of all deletions
+    assert not (directory / "recovery").exists()
+    for which in ("last", "best"):
+        round = result.models[which]["round"]
+        shared = result.model(which, shared_only=True)
+        local = read_model(directory / f"models/local.view-1-round-{round}.safetensors")
+        whole = {"first": shared["first"], **local, "last": shared["last"]}
+        scores = result.workflows[0]["rounds"][round]["scores"]
+        assert personal.fingerprint(whole) == scores["south"]["metrics"]["fingerprint"]
