@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, SiteError, listing, shareable
+from ..errors import Error, SiteError, shareable
 from ..protocol.events import Logged, Warned
 from ..protocol.messages import FromCode
 from ..tables.settings import TableSettings
@@ -30,6 +30,7 @@ from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
+from .left_out_warnings import left_out_warnings
 from .loaded_job import LoadedJob
 from .local_split import LocalSplit
 
@@ -122,12 +123,9 @@ class UserCode:
             self._check_invented_rows(call, ctx)
         outcome = self._execute(executor, call, ctx, split)
         left_out = outcome.score.omitted if call.task is Task.TRAIN and outcome.model is not None else None
-        if left_out:
-            tensors = listing([repr(name) for name in left_out], limit=3)
-            message = f"updates leave out {tensors}, so the job's models keep the first values of those tensors"
-            if not executor._runs_scripts:
-                message += ", and every task is given them. To train them at each site, see weights.local"
-            self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
+        if left_out and call.model is not None:
+            for message in left_out_warnings(left_out, call.model.layout, split, by_script=executor._runs_scripts):
+                self._on_logged(Warned(None, self._job.workflows[call.workflow].name, call.round, message))
         executor._settle(call.task.value, ctx, left_out)
         if left_out and split.local is not None:  # other sites know of the shared tensors only
             omitted = tuple(name for name in left_out if not split.is_local(name))

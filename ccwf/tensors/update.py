@@ -14,6 +14,7 @@ from .layout import HALF_PRECISION, Layout, Tensor, TensorError, is_float, layou
 from .packed import Packed, mark_constants, non_finite_error
 
 SAMPLE = 256  # the first numbers of a tensor, by which its exact copies are looked up
+_KEPT = ".original_module."  # in the name of the frozen copy that PEFT keeps of each of its `modules_to_save`
 
 
 def pack_update(
@@ -66,7 +67,7 @@ def _warn_of_lost_tie(base: Packed, update: Layout, named: Collection[str], warn
     trained = {tensor.name: tensor for tensor in update.tensors if not tensor.unchanged and len(tensor.shape) > 1}
     shapes = {tensor.shape for tensor in trained.values()}
     left_out = [t for t in base.layout.tensors if t.shape in shapes and t.name not in named and t.name not in trained]
-    starts = {(t.shape, base.view(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out}
+    starts = {(t.shape, base.view(t.name).flat[:SAMPLE].tobytes()): t.name for t in left_out if _KEPT not in t.name}
     for tensor in trained.values() if starts else ():
         start = base.view(tensor.name).flat[:SAMPLE]
         twin_name = starts.get((tensor.shape, start.tobytes()))

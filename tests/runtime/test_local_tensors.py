@@ -335,3 +335,28 @@ def test_large_frozen_tensors_of_both_kinds_are_in_the_whole_models_after_a_rest
     assert [value[:4].tobytes() in sent for value in frozen.values()] == [True, False]
     for site, row in outcome.workflows[1]["evaluations"].items():
         assert row["best"]["metrics"]["fingerprint"] == fingerprint(outcome.files[site]["best"])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "warning"),
+    [
+        ({"base": 9000}, None),
+        ({"own.base": 9000}, None),
+        ({"head": 20}, "'head', so the job's models keep the first values"),
+        ({"head": 9000, "trained": 9001}, "'head', so the job's models keep the first values"),
+        ({"base": 9000, "bn.running_var": 4}, "'bn.running_var', so the job's models keep the first values"),
+        ({"base": 9000, "own.head": 20}, "'own.head', so the sites' models do not have what training makes"),
+    ],
+)
+def test_left_out_tensors_get_a_warning_unless_they_are_a_frozen_base(sizes, warning):
+    def model(ctx):
+        return personal.initial_model(ctx) | {name: np.ones(size) for name, size in sizes.items()}
+
+    def train(weights, ctx):
+        returned = weights.keys() - (sizes.keys() - {"trained"})
+        return ccwf.Result(weights={name: weights[name] + 1 for name in returned}, examples=1)
+
+    outcome = run(Swarm(num_rounds=1), model=model, train=train, evaluate=None)
+    assert outcome.error is None
+    found = [entry["message"].startswith(f"updates leave out {warning}") for entry in outcome.warnings]
+    assert found == ([True] if warning else [])

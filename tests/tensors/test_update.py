@@ -169,6 +169,8 @@ def test_a_tie_that_the_first_model_may_have_lost_gets_a_warning():
     said = []
     table = np.arange(4.0).reshape(2, 2)
     update({"embed": table * 0, "head": table * 0}, {"embed": table}, warn=said.append)
+    kept, trained = "head.original_module.weight", "head.modules_to_save.default.weight"
+    update({kept: table, trained: table.copy()}, {trained: table + 1}, warn=said.append)
     assert said == []
     update({"embed": table, "head": table.copy()}, {"embed": table + 1}, warn=said.append)
     assert "'head' is left out of the update, and was equal to 'embed'" in said[0]
