@@ -32,6 +32,8 @@ def init(rank: str | int | None = None, config_file: str | None = None) -> Scrip
         directory, setting = _executor
         if rank is None:  # the processes that Lightning starts by itself have only LOCAL_RANK
             rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0))
+            if rank == "-1":  # which PyTorch's tools set in a process that is not distributed
+                rank = 0
         session = ScriptSession(setting, SocketLink(directory), leads=str(rank) == "0")
         attach(session)
         atexit.register(_finish_at_exit, session)

@@ -233,9 +233,11 @@ AT_SITES = [
 # What a message may quote: names of tensors, metrics, columns and tasks, and what the job's configuration says.
 QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|script)"
 QUOTABLE_IN = {
+    "fedopt.py": "use",
     "first_model.py": "pattern",
     "layout.py": "sizes|theirs|tied_to",
     "local_split.py": "pattern|first|second|side",
+    "options.py": r"self\.(scope|epochs|steps)",
     "placeholders.py": "line",
     "record_checks.py": "missing|usual",
     "source_scan.py": "module|parts",

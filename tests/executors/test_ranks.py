@@ -56,6 +56,12 @@ def test_all_ranks_take_part_in_each_task_and_leave_their_loops_at_the_end(site,
 
 
 @only_command
+def test_a_process_whose_local_rank_says_that_it_is_not_distributed_gets_the_tasks(site):
+    site.load("while flare.is_running(): flare.send(flare.receive())", env={"LOCAL_RANK": "-1"})
+    assert site.run({"w": np.ones(1)}).weights["w"].item() == 1
+
+
+@only_command
 def test_every_rank_starts_from_the_state_that_rank_zero_saved(site):
     process = JobProcess(site, TWO_RANKS.format(loop=LOOPS["every rank loops"], variable="LOCAL_RANK"))
     assert process.train(0) == {"w": 1}

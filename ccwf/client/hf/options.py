@@ -47,6 +47,11 @@ class PatchOptions:
                 "load_best_model_at_end would send a model of an earlier round as this round's update. "
                 "Leave it out, and let the workflow's key_metric choose the best model"
             )
+        for flag, dtype in (("fp16_full_eval", "torch.float16"), ("bf16_full_eval", "torch.bfloat16")):
+            if getattr(args, flag) and any(str(weight.dtype) != dtype for weight in trainer.model.parameters()):
+                raise Error(
+                    f"{flag} casts the model for good, so rounds after a score would train in {dtype}. Leave it out"
+                )
         if not self.restore_state and (trainer.optimizer is not None or trainer.lr_scheduler is not None):
             raise Error(
                 "restore_state=False needs a new optimizer and schedule for each round, so the Trainer has to make "

@@ -19,6 +19,7 @@ from ..messages import ScriptTask
 from ..model import FLModel, MetaKey
 from ..session import ScriptSession
 from ..trainers import random_state
+from ..trainers.update_meta import update_meta
 from .model_exchange import ModelExchange
 from .options import PatchOptions
 from .progress import TrainerProgress
@@ -186,9 +187,6 @@ class PatchedTrainer:
     def _meta(self, training: TrainingRound) -> dict[str, Any]:
         """The site's weight: the tokens of this round if the trainer counts them, and else its examples."""
         trainer = self._trainer
-        own = getattr(trainer.model, "__fl_meta__", None) or {}
-        if not isinstance(own, Mapping):
-            raise Error(f"the model's __fl_meta__ must be a dict, not {type(own).__name__}")
         args = trainer.args
         examples = training.steps * args.gradient_accumulation_steps * args.world_size
         if self.session.setting.counts_repeated_examples:
@@ -196,7 +194,7 @@ class PatchedTrainer:
         else:
             examples *= args.train_batch_size
             examples = min(examples, _count(trainer.train_dataset) or examples)
-        return {MetaKey.NUM_STEPS_CURRENT_ROUND: training.tokens or examples, **own}
+        return update_meta(trainer.model, training.tokens or examples)
 
     def _evaluation_data(self, given: Any) -> Any:
         """What `evaluate(given)` scores the model on."""

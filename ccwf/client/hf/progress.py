@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from accelerate.utils import gather_object
+from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import ExportableState
 
 from ...errors import Error
 from ..trainers import random_state
+from ..trainers.learning_rates import Rates, starting_rates, warn_if_replaced
 from ..trainers.plain_parts import completed, plain_part
 
 FORMAT = 1
@@ -23,14 +25,14 @@ class TrainerProgress:
     """
 
     format: int = FORMAT
-    steps_per_round: int = 0
-    """0 until the site has trained."""
     steps_done: int = 0
     """In all rounds, also where each starts its own count."""
     names: list[str] = field(default_factory=list)
     """Of the tensors in its last update."""
     tensors: dict[str, Any] = field(default_factory=dict)
     """The site's own model, less an adapter's base."""
+    first_rates: Rates = field(default_factory=list)
+    """The learning rates that the script asked for in its first round."""
     generators: list[dict[str, Any]] = field(default_factory=list)
     """The random generators of each rank."""
     trainer_state: str = ""
@@ -65,12 +67,26 @@ class TrainerProgress:
 
         `on_loss` is called for each object within a state dict that could not be kept, and so stays as it is now.
         """
+        asked = starting_rates([trainer.optimizer])
+        self.first_rates = self.first_rates or asked
         for name, part in _parts(trainer).items():
             if name in self.parts:
                 part.load_state_dict(completed(self.parts[name], part.state_dict(), on_loss))
+        warn_if_replaced(first=self.first_rates, asked=asked, restored=starting_rates([trainer.optimizer]))
+        if self.parts and trainer._created_lr_scheduler:
+            _follow_schedule(trainer.lr_scheduler)
         for callback, attributes in zip(_stateful_callbacks(trainer), self.callbacks, strict=False):
             for name, value in attributes.items():
                 setattr(callback, name, value)
+
+
+def _follow_schedule(schedule: Any) -> None:
+    """Set the next step's rates by a schedule that may have been lengthened. At its old end they had fallen to 0."""
+    if isinstance(schedule, LambdaLR):
+        for group, rate, factor in zip(
+            schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+        ):
+            group["lr"] = rate * factor(schedule.last_epoch)
 
 
 def _parts(trainer: Any) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
         self._progress = progress
         self._load_model = load_model
         self._reloads_model = trainer.model_init is not None
+        self._planned_steps = self._steps_per_round()
         self._first_step = 0
         self._first_token = 0
 
@@ -49,8 +50,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
         """Train, and return what `train` returns. `checkpoint` is the script's `resume_from_checkpoint`."""
         trainer = self._trainer
         progress = self._progress
-        progress.steps_per_round = progress.steps_per_round or self._steps_per_round()
-        if progress.steps_per_round == 0:
+        if self._planned_steps == 0:
             return None
         with ExitStack() as stack:
             if progress.trainer_state:
@@ -88,7 +88,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self.steps = state.global_step - self._first_step
         self.tokens = state.num_input_tokens_seen - self._first_token
-        if self.steps >= self._progress.steps_per_round:
+        if self.steps >= self._planned_steps:
             control.should_training_stop = True
 
     def _note_lost_object(self) -> None:
@@ -116,7 +116,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self._trainer.args.output_dir)
         done: int = json.loads(Path(checkpoint, TRAINER_STATE_NAME).read_bytes())["global_step"] if checkpoint else 0
-        steps = self._progress.steps_per_round
+        steps = self._planned_steps
         if not self._options.restore_state:
             return done + steps
         return max(steps * total_rounds, done + steps * max(total_rounds - round, 1))

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ...errors import Error
+from .compatibility import check_compatibility
 from .optimizers import OptimizerKeeper
 from .ranks import check_launcher
 from .result_logger import ResultLogger
@@ -26,6 +27,7 @@ def add_callbacks(trainer: Any, restore_state: bool, load_state_dict_strict: boo
     packages = tuple(package for top, package in _PACKAGES.items() if top in tops)
     if not packages:
         raise Error(f"patch() takes a Trainer of lightning or pytorch_lightning, not {type(trainer).__name__}")
+    check_compatibility(trainer)
     check_launcher(trainer)
     if not any(isinstance(callback, TaskAnswerer) for callback in trainer.callbacks):
         answerer = _derived("FLCallback", packages)(trainer.global_rank, load_state_dict_strict, update_fit_loop)

@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from ...errors import Error
+from ..trainers.learning_rates import Rates, starting_rates, warn_if_replaced
 from .kept import keep, kept, load_into
 
 
@@ -16,10 +17,13 @@ class OptimizerKeeper:
     def __init__(self) -> None:
         super().__init__()
         self._states: list[Any] | None = None  # of the optimizers, and then of the schedulers
+        self._first_rates: Rates = []
         self._trained = False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._trained = False
+        asked = starting_rates(trainer.optimizers)
+        self._first_rates = kept("first rates") or asked
         states = kept("optimizers") if self._states is None else self._states
         if states is None:
             return
@@ -34,6 +38,7 @@ class OptimizerKeeper:
                 load_into(owner, state)
             else:
                 owner.load_state_dict(state)
+        warn_if_replaced(first=self._first_rates, asked=asked, restored=starting_rates(trainer.optimizers))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._trained = True
@@ -44,6 +49,7 @@ class OptimizerKeeper:
             self._states = [optimizer.state_dict() for optimizer in trainer.optimizers]
             self._states += [deepcopy(scheduler.state_dict()) for scheduler in _schedulers(trainer)]
             keep("optimizers", self._states)
+            keep("first rates", self._first_rates)
 
 
 def _schedulers(trainer: Any) -> list[Any]:

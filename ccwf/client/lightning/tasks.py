@@ -11,13 +11,14 @@ from ...tensors.packed import to_torch
 from ..api import init
 from ..model import FLModel, MetaKey
 from ..session import ScriptSession
+from ..trainers.update_meta import update_meta
 from . import counts, progress
+from .compatibility import check_compatibility, drop_weight_averages
 from .kept import keep, kept
 from .proximal import MU, ProximalTerm
 from .randomness import Randomness
 from .subsets import check_subsets
 
-MODULE_META = "__fl_meta__"  # the attribute in which a module may give the `meta` of its updates
 _ANSWERED = "answered"  # in place of a task's kind, for a `fit` whose task the `validate` before it has answered
 
 _randomness: WeakKeyDictionary[ScriptSession, Randomness] = WeakKeyDictionary()  # one for all trainers of a script
@@ -71,6 +72,7 @@ class TaskAnswerer:
         self._work = _Work()
         if stage not in ("validate", "fit"):
             return
+        check_compatibility(trainer)  # which may not have been through `patch`, or has the module's callbacks by now
         self._work = trainer.strategy.broadcast(self._next_work(stage) if trainer.is_global_zero else None, src=0)
         self._answered_in_validate = False
         if self._work.is_new:
@@ -81,6 +83,7 @@ class TaskAnswerer:
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if self._is_first_validation(trainer):
+            drop_weight_averages(trainer)
             self._load(module)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -188,8 +191,9 @@ class TaskAnswerer:
         params = to_torch(self._work.params or {})
         names = module.state_dict().keys()
         if params and names.isdisjoint(params):
+            name = next(iter(params))
             raise Error(
-                f"the job's model and the module have no tensor in common: one has {next(iter(params))!r}, and the "
+                f"the job's model and the module have no tensor in common: one has {name!r}, and the "
                 f"other {next(iter(names), None)!r}. Build the job's first model from the LightningModule"
             )
         if not self._strict:
@@ -200,23 +204,19 @@ class TaskAnswerer:
         return not self._strict or "submit_model" in init().setting.tasks
 
     def _send_update(self, module: Any, count: int) -> None:
-        meta = getattr(module, MODULE_META, {})
-        if not isinstance(meta, Mapping):
-            raise Error(f"the module's {MODULE_META} must be a dict, not {type(meta).__name__}")
         params = module.state_dict()
         if self._needs_own_model():
             self._own_model = _copy(params)
             keep("model", self._own_model)
-        self._answer(
-            FLModel(params=params, metrics=self.metrics, meta={MetaKey.NUM_STEPS_CURRENT_ROUND: count, **meta})
-        )
+        self._answer(FLModel(params=params, metrics=self.metrics, meta=update_meta(module, count)))
 
     def _answer_without_training(self, trainer: Any, module: Any) -> None:
         """Lightning has returned at once. That is right at a site with no data, and would else go on for ever."""
         if trainer.limit_train_batches != 0 and trainer.num_training_batches != 0:
             raise Error(
                 f"trainer.fit() has trained nothing in round {self._work.round}, since it has reached "
-                f"max_epochs={trainer.max_epochs} or max_steps={trainer.max_steps}. Raise that before each round"
+                f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps} or its max_time. "
+                "Raise that before each round"
             )
         self._load(module)
         self._send_update(module, 0)

@@ -2,7 +2,11 @@ name: lightning
 seed: 0
 requires: [lightning]
 model: task:initial_model
-executor: {script: train.py, tasks: [train, evaluate], tensors: numpy}
+executor:
+  script: train.py
+  args: "{epochs} {lr}"  # the script starts again for a workflow whose params change these
+  tasks: [train, evaluate]
+  tensors: numpy
 params:
   features: [age, pressure, cholesterol]  # columns of numbers, in any unit
   label: ill  # the column to predict

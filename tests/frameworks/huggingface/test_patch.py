@@ -112,10 +112,24 @@ def test_the_rounds_are_one_training_run_whatever_is_scored_or_restarted_between
 
 @only_script
 def test_a_later_workflow_trains_on_though_the_schedule_has_ended(hospital):
-    process = hospital("trainer = flare.patch(tiny.trainer(), local_steps=2)", tasks=["train"])
+    process = hospital("trainer = flare.patch(tiny.trainer(), local_steps=1)", tasks=["train"])
     model = process.rounds(range(ROUNDS), tiny.first_model())
     process.workflow = 1
     assert not torch.equal(process.train(0, model)["lm_head.weight"], model["lm_head.weight"])
+
+
+@only_script
+def test_a_script_that_starts_again_gets_its_new_length_of_a_round_and_is_told_of_its_old_rate(hospital, site):  # noqa: F811
+    process = hospital("trainer = flare.patch(tiny.trainer(**json.loads(Path('arguments').read_text())))")
+    site.write("arguments", '{"max_steps": 1}')
+    model = process.train(0, tiny.first_model())
+    assert (process.score.examples, process.warnings) == (2, [])
+    site.write("arguments", '{"max_steps": 3, "learning_rate": 0.5}')
+    process.restart(committed=0)
+    process.train(1, model)
+    assert process.score.examples == 6
+    [warning] = process.warnings
+    assert warning.startswith("the script has changed its learning rate")
 
 
 @only_script
@@ -300,6 +314,8 @@ def test_a_script_that_takes_one_task_and_ends_goes_on_too(hospital):
         ("flare.patch(tiny.trainer(), params_scope='lora')", "params_scope must be"),
         ("flare.patch(tiny.trainer(), params_scope='adapter')", "needs a model with a PEFT adapter"),
         ("flare.patch(tiny.trainer(load_best_model_at_end=True))", "a model of an earlier round"),
+        ("flare.patch(tiny.trainer(bf16_full_eval=True))", "would train in torch.bfloat16"),
+        ("t = tiny.trainer(); t.is_fsdp_enabled = True; flare.patch(t)", "DeepSpeed or FSDP"),
         ("t = tiny.trainer(); t.create_optimizer(); flare.patch(t, restore_state=False)", "a new optimizer"),
         ("t = tiny.trainer(); os.environ['WORLD_SIZE'] = '2'; flare.patch(t)", r"use_cpu=True"),
         ("flare.patch(flare.patch(flare.patch(tiny.trainer())), local_steps=1)", "with other arguments"),

@@ -118,6 +118,26 @@ def test_a_validation_after_fit_scores_the_next_rounds_model(site):
     assert [site.run(w(start)).metrics.get("val/w") for start in (1, 2, 3)] == [None, 2, 3]
 
 
+def test_a_callbacks_average_of_the_weights_is_not_scored_in_place_of_the_jobs_model(site):
+    site.load(script("options.update(callbacks=[pl.callbacks.WeightAveraging()])"), tasks=ALL_TASKS)
+    tasks = [(3, "train"), (5, "evaluate"), (7, "train")]
+    assert [site.run(w(start), task).metrics["val/w"] for start, task in tasks] == [3, 5, 7]
+
+
+def test_a_new_learning_rate_that_the_kept_optimizer_replaces_is_warned_of(site):
+    setting = """
+        rate = lambda: 0.1 if flare.receive().current_round < 2 else 0.01
+        Line.configure_optimizers = lambda self: torch.optim.SGD(self.parameters(), lr=rate())
+        Line.on_train_epoch_end = lambda self: self.trainer.optimizers[0].param_groups[0].update(lr=0.05)
+    """
+    process = JobProcess(site, script(setting))
+    rounds(process, 2, restart_after=[1])
+    assert process.warnings == []
+    process.train(2)
+    (warning,) = process.warnings
+    assert warning.startswith("the script has changed its learning rate")
+
+
 DATA_MODULE = """
 class Rows(pl.LightningDataModule):
     def train_dataloader(self):
@@ -240,6 +260,21 @@ def test_the_callbacks_and_the_logger_can_be_given_to_either_trainer(site, packa
     assert ("site-val/w", 0, 0) in site.logged
 
 
+SWA = "Line.configure_callbacks = lambda self: pl.callbacks.StochasticWeightAveraging(0.1)"
+
+
+@pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"])
+def test_a_strategy_that_shards_the_model_is_refused(site, name):
+    setting = f"""
+        trainer = pl.Trainer(**options)
+        trainer.strategy.__class__ = pl.strategies.{name}  # without GPUs, a trainer cannot be built with it
+        flare.patch(trainer)
+    """
+    site.load(script(setting))
+    with pytest.raises(ccwf.Error, match=f"cannot use {name}"):
+        site.run(w(0))
+
+
 @pytest.mark.parametrize(
     ("code", "tasks", "words"),
     [
@@ -249,8 +284,9 @@ def test_the_callbacks_and_the_logger_can_be_given_to_either_trainer(site, packa
         (script("options.update(devices=2, strategy='ddp')"), ["train"], "Run the script as a command"),
         (script("options.update(devices=2, strategy='ddp_spawn')"), ["train"], "Use strategy='ddp'"),
         (script("flare.patch(model)"), ["train"], "takes a Trainer of lightning or pytorch_lightning, not Line"),
+        (script(SWA), ["train"], "cannot use StochasticWeightAveraging"),
     ],
-    ids=["no validate", "no epochs left", "other names", "ranks in a thread", "spawn", "no trainer"],
+    ids=["no validate", "no epochs left", "other names", "ranks in a thread", "spawn", "no trainer", "SWA"],
 )
 def test_a_mistake_is_named(site, code, tasks, words):
     site.load(code, tasks=ALL_TASKS)
