@@ -20,8 +20,11 @@ class _Withheld(NamedTuple):
 class WithheldHistograms:
     """The scores whose histograms a site has kept from the server in one view, by the tickets that it sent instead.
 
-    The server may have them pooled until it has committed twice more. That covers scores which describe the round
-    before, and the limit frees their memory.
+    The server may have each pooled once. If it could pool one with others again and again, such as with the scores of
+    models that give a constant, the AUCs would tell it each patient's score.
+
+    It may do so until it has committed twice more. That covers scores which describe the round before, and the limit
+    frees their memory.
     """
 
     def __init__(self) -> None:
@@ -47,10 +50,13 @@ class WithheldHistograms:
         }
         return replace(score, pooled=parts)
 
-    def look_up(self, ticket: int) -> Score:
-        """The score for the adding site, which gets only its AUCs."""
+    def take(self, ticket: int) -> Score:
+        """Give up the score for the adding site, which gets only its AUCs."""
         if ticket not in self._scores:
-            raise Error("the histograms of an AUC are gone. Pool or commit scores in the round that gave them")
-        score = self._scores[ticket].score
+            raise Error(
+                "the histograms of an AUC are gone. A score can be pooled only once, with one set of other scores, "
+                "and in the round that gave it or the next"
+            )
+        score = self._scores.pop(ticket).score
         parts = {name: part for name, part in score.pooled.items() if part.histogram}
         return Score(score.examples, {name: score.metrics[name] for name in parts}, pooled=parts)

@@ -18,6 +18,7 @@ from dataclasses import replace
 import msgspec
 
 from ..errors import Error, ProtocolError, SiteError
+from ..gate.withheld_histograms import MAX_WITHHELD
 from ..trust.credentials import SERVER
 from ..workflow.pooling.parts import Part, PooledAUC, pooled_auc
 from ..workflow.records import Evaluations, Round, Score
@@ -37,6 +38,8 @@ class Pooler:
         self._adding_site = adding_site
         self._warn = warn
         self._requests = itertools.count()
+        self._answers: dict[frozenset[tuple[str, int]], dict[str, PooledAUC]] = {}
+        """At the server: the AUCs of the latest sets of tickets, since a site takes each ticket only once."""
 
     async def pool_record(self, record: Round | Evaluations) -> Round | Evaluations:
         """Return the record with every set of scores pooled, so that it holds no histogram."""
@@ -61,7 +64,7 @@ class Pooler:
         counted = {site: score for site, score in scores.items() if score.examples}
         _check_same_kinds(counted)
         if tickets := _tickets_in(counted):
-            aucs = await self._ask_sites(tickets)
+            aucs = await self._aucs_for(tickets)
         else:
             aucs = _aucs_of([score.pooled for score in counted.values()])
         for name, auc in aucs.items():
@@ -71,6 +74,15 @@ class Pooler:
                 advice = "Give scores that lie further apart, such as logits"
                 self._warn(f"the AUC {name!r} may be off by over 0.001: too many scores share a bin. {advice}", None)
         return {site: _with_overall(score, aucs) for site, score in scores.items()}
+
+    async def _aucs_for(self, tickets: dict[str, int]) -> dict[str, PooledAUC]:
+        """At the server: the AUCs of the scores with these tickets. The sites are asked only the first time."""
+        key = frozenset(tickets.items())
+        if key not in self._answers:
+            self._answers[key] = await self._ask_sites(tickets)
+            if len(self._answers) > MAX_WITHHELD:
+                del self._answers[next(iter(self._answers))]
+        return self._answers[key]
 
     async def _ask_sites(self, tickets: dict[str, int]) -> dict[str, PooledAUC]:
         """At the server: have the adding site compute the AUCs of the scores with these tickets."""
@@ -89,7 +101,7 @@ class Pooler:
             number, ticket, senders = msgspec.convert(request, tuple[int, int | None, list[str]])
             topic = f"{_HISTOGRAMS} {number}"
             if ticket is not None:
-                await messenger.send([self._adding_site], topic, messenger.withheld.look_up(ticket), "a score")
+                await messenger.send([self._adding_site], topic, messenger.withheld.take(ticket), "a score")
             if senders:
                 scores = [(await messenger.take(topic, sender))[1] for sender in senders]
                 if not all(isinstance(score, Score) for score in scores):

@@ -112,7 +112,7 @@ class Grid(ControllerBase):
         """Return the sites' scores of one model, so that `Round.metrics` knows their AUCs.
 
         The server never gets an AUC's histograms, so this has a site add them up. `commit` does that by itself: call
-        this only to know an AUC beforehand.
+        this only to know an AUC beforehand. A score cannot be pooled again with a different set of scores.
         """
         return await self._engine.pool(scores)
 

@@ -94,6 +94,26 @@ def test_a_commit_at_the_server_pools_them_by_itself_and_counts_though_it_is_not
     assert run_job(Central(), evaluate=evaluate).workflows[0]["pooled"] == {"given": overall(2)}
 
 
+class PoolsTwice(Central):
+    """Pools all sites' scores, and then commits those of the sites in `again` as they came."""
+
+    again: list[str] | None = None
+
+    async def sub_flow(self, grid):
+        replies = await grid.send_and_receive([ccwf.Message(site, "score") for site in grid.sites], check=True)
+        scores = {reply.site: reply.content for reply in replies}
+        await grid.pool(scores)
+        await grid.commit(0, None, ccwf.Evaluations({site: {"given": scores[site]} for site in self.again}))
+
+
+def test_the_server_gets_one_auc_from_a_histogram_however_it_groups_the_scores():
+    same = run_job(PoolsTwice(again=["c", "b", "a"]), evaluate=evaluate)
+    assert same.workflows[0]["pooled"] == {"given": overall(2)}
+    regrouped = run_job(PoolsTwice(again=["b", "c"]), evaluate=evaluate)
+    assert regrouped.error["site"] in ("b", "c")
+    assert "only once" in regrouped.error["message"]
+
+
 def test_the_summary_the_report_and_the_rows_give_the_pooled_values():
     outcome = run_job(Swarm(num_rounds=2), CrossSiteEval(), train=train, evaluate=evaluate)
     result = result_from({key: value for key, value in vars(outcome).items() if key not in ("files", "trace", "sent")})
