@@ -25,6 +25,7 @@ class Vote(NamedTuple):
 
     value: float
     weight: float
+    """0 if the site has scored the round, and has no case for a `Mean`."""
     own: float | None = None
     """Where every `value` is the pooled AUC: the site's own AUC, which is NaN if it has one class."""
 
@@ -130,6 +131,8 @@ class Ranking:
         standing.ranked = round
         reported = self._reported_values(record.scores, heard_all)
         votes = {site: vote for site, vote in reported.items() if math.isfinite(vote.value)}
+        if not any(vote.weight for vote in votes.values()):
+            votes = {}
         best = standing.votes()
         lost = [vote.value for site, vote in reported.items() if site in best and site not in votes]
         worst_value = -self._sign * math.inf
@@ -154,7 +157,8 @@ class Ranking:
         standing.weights = tuple(vote.weight for vote in votes.values())
         standing.own = tuple(vote.own for vote in votes.values() if vote.own is not None)
         standing.stale = 0
-        value = standing.value * (math.fsum(standing.weights) if self._kind(record.scores) == "sum" else 1)
+        is_sum = self._kind(record.scores) == "sum"
+        value = sum(vote.value * vote.weight for vote in votes.values()) if is_sum else standing.value
         stop_at = self._settings.stop_at
         standing.reached = stop_at is not None and self._sign * value >= self._sign * stop_at
         own_value = None if self._ranks_by_overall_value else value
@@ -199,6 +203,8 @@ class Ranking:
             part = score.pooled.get(self._metric)
             count = part.count if part else score.examples - score.rounded_up_by
             weight = (settings.score_weights or {}).get(site, 1) * (count if settings.weigh_scores_by_examples else 1)
+            if part and part.kind == "mean" and not count and self._ranks_by_overall_value:
+                votes[site] = Vote(0.0, 0.0)  # the site is not absent, so the overall values can still be compared
             if not weight or not count:
                 continue
             if part and pooled_auc is not None:
@@ -241,7 +247,8 @@ def _gain(new: Mapping[str, Vote], old: Mapping[str, Vote]) -> float:
     Some sites' data is harder than others'. So if the two rounds were scored by different sets of sites, only the
     sites that scored both are compared. A pooled AUC cannot be taken apart, so their own AUCs stand in for it then.
     """
-    changes = [Vote(_own(vote) - _own(old[site]), vote.weight) for site, vote in new.items() if site in old]
+    both = [site for site in new if site in old and new[site].weight and old[site].weight]
+    changes = [Vote(_own(new[site]) - _own(old[site]), new[site].weight) for site in both]
     changes = [change for change in changes if not math.isnan(change.value)]
     if new.keys() == old.keys() or not changes:
         return _mean(new.values()) - _mean(old.values())
@@ -253,7 +260,9 @@ def _own(vote: Vote) -> float:
 
 
 def _mean(votes: Collection[Vote]) -> float:
-    values = [vote.value for vote in votes]
-    total = math.fsum(vote.weight for vote in votes)
-    mean = math.fsum(vote.value * (vote.weight / total) for vote in votes)
+    values = [vote.value for vote in votes if vote.weight]
+    # The weights are scaled down, so that no product overflows. A power of two does that without rounding, so whole
+    # numbers with the same sum have the same mean.
+    scaled_total, exponent = math.frexp(math.fsum(vote.weight for vote in votes))
+    mean = math.fsum(vote.value * math.ldexp(vote.weight, -exponent) for vote in votes) / scaled_total
     return min(max(mean, min(values)), max(values))  # so that rounding cannot break a tie of equal values

@@ -219,6 +219,36 @@ def test_a_sum_ranks_by_its_total_and_a_mean_by_its_counts_whatever_the_examples
     assert best_rounds(*means) == {0: 4, 2: 6}
 
 
+def test_equal_sums_tie_however_the_sites_share_them():
+    shares = [(a, b, 14 - a - b) for a in range(7) for b in range(7)]
+    rounds = [{site: (1, ccwf.Sum(count)) for site, count in zip(SITES, counts, strict=True)} for counts in shares]
+    assert best_rounds(*rounds) == best_rounds(*rounds, key_metric_mode="min") == {0: 14}
+
+
+def test_a_sum_that_equals_stop_at_has_reached_it():
+    numbers, parts = separated(flatten({"m": ccwf.Sum(0)})[0])
+    scores = {f"site-{number}": ccwf.Score(1, numbers, pooled=parts) for number in range(49)}  # 1 / 49 * 49 < 1
+    scores["site-0"] = ccwf.Score(1, {"m": 1.0}, pooled=parts)
+    ranking = Ranking(Swarm(num_rounds=2, key_metric="m", stop_at=1), None, lambda *warning: None)
+    ranking.rank(0, ccwf.Round(contributors=scores, scores=scores))
+    assert ranking.is_final(0)
+
+
+def test_a_mean_ranks_by_its_overall_value_though_a_site_has_no_case_in_some_rounds():
+    """The count of a precision is the model's own doing, so a site with a count of 0 is not absent."""
+    precisions = [((0.5, 10), (0, 0)), ((0.75, 10), (0, 90)), ((0, 0), (0, 0)), ((0.25, 10), (1, 10)), ((1, 1), (0, 0))]
+    rounds = [{"a": (100, ccwf.Mean(*a)), "b": (100, ccwf.Mean(*b))} for a, b in precisions]
+    assert best_rounds(*rounds) == {0: 0.5, 3: 0.625, 4: 1}
+
+
+def test_a_site_without_a_case_has_no_say_where_another_site_is_absent():
+    def scored(**means):
+        return {site: (100, ccwf.Mean(*mean)) for site, mean in means.items()}
+
+    first = scored(a=(0.5, 1), b=(0, 0), c=(0.5, 1))
+    assert list(best_rounds(first, scored(a=(0.25, 1), b=(1, 9)), scored(a=(0.75, 1), b=(0, 0)))) == [0, 2]
+
+
 def test_an_auc_ranks_by_the_pooled_value_though_no_site_has_both_classes():
     rounds = [{"a": (2, ccwf.AUC([0, 0], [0, 2])), "b": (1, ccwf.AUC([1], [score]))} for score in (1, 3, -1)]
     assert best_rounds(*rounds) == {0: 0.5, 1: 1}
