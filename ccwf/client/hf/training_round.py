@@ -18,6 +18,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from transformers.training_args import ParallelMode
 
 from ...errors import Error
+from ..trainers.learning_rates import RateWatch
 from .options import PatchOptions
 from .progress import TrainerProgress
 
@@ -43,6 +44,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
         self._load_model = load_model
         self._reloads_model = trainer.model_init is not None
         self._planned_steps = self._steps_per_round()
+        self._rate_watch = RateWatch()
         self._first_step = 0
         self._first_token = 0
 
@@ -70,6 +72,7 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
             stack.callback(trainer.remove_callback, self)
             progress.restore_generators(trainer.args.process_index)  # the order of the data follows from their seed
             output = train(checkpoint)
+        self._rate_watch.warn_if_all_zero()
         progress.steps_done += self.steps
         progress.keep_generators()
         if self._options.restore_state:
@@ -84,6 +87,9 @@ class TrainingRound(TrainerCallback):  # type: ignore[misc]
         self._progress.restore_optimization(self._trainer, self._note_lost_object)
         self._first_step = state.global_step
         self._first_token = state.num_input_tokens_seen
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._rate_watch.note_step(self._trainer.optimizer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self.steps = state.global_step - self._first_step

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from ...errors import Error
-from ..trainers.learning_rates import Rates, starting_rates, warn_if_replaced
+from ..trainers.learning_rates import Rates, RateWatch, starting_rates, warn_if_replaced
 from .kept import keep, kept, load_into
 
 
@@ -18,6 +18,7 @@ class OptimizerKeeper:
         super().__init__()
         self._states: list[Any] | None = None  # of the optimizers, and then of the schedulers
         self._first_rates: Rates = []
+        self._rate_watch = RateWatch()
         self._trained = False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
@@ -42,9 +43,14 @@ class OptimizerKeeper:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._trained = True
+        self._rate_watch = RateWatch()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self._rate_watch.note_step(optimizer)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         if self._trained:
+            self._rate_watch.warn_if_all_zero()
             # The optimizers' tensors need no copy: they next change in a training that replaces this state.
             self._states = [optimizer.state_dict() for optimizer in trainer.optimizers]
             self._states += [deepcopy(scheduler.state_dict()) for scheduler in _schedulers(trainer)]

@@ -133,6 +133,21 @@ def test_a_script_that_starts_again_gets_its_new_length_of_a_round_and_is_told_o
 
 
 @only_script
+def test_a_round_after_the_end_of_the_scripts_own_schedule_is_warned_of(hospital):
+    setup = """
+        network = tiny.model()
+        optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+        others = {"optimizers": (optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 0, 5))}
+        trainer = flare.patch(tiny.trainer(network, others=others))
+    """
+    process = hospital(setup)
+    first = process.train(0, tiny.first_model())
+    assert process.warnings == []
+    assert_same(process.train(1, first), first)
+    assert any(warning.startswith("the learning rate was 0 in every step") for warning in process.warnings)
+
+
+@only_script
 def test_without_restore_state_each_round_is_a_run_of_its_own(hospital):
     process = hospital(
         "trainer = flare.patch(tiny.trainer(logging_steps=1), restore_state=False, local_steps=2, stream_metrics=True)"

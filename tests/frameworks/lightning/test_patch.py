@@ -138,6 +138,21 @@ def test_a_new_learning_rate_that_the_kept_optimizer_replaces_is_warned_of(site)
     assert warning.startswith("the script has changed its learning rate")
 
 
+def test_a_round_after_the_end_of_a_schedule_is_warned_of(site):
+    setting = """
+        def configure(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+            return [optimizer], [torch.optim.lr_scheduler.PolynomialLR(optimizer, self.trainer.max_epochs)]
+        Line.configure_optimizers = configure
+    """
+    process = JobProcess(site, script(setting))
+    first = process.train(0, w=0)["w"]
+    assert process.warnings == []
+    assert process.train(1, w=first)["w"] == first
+    process.finish()
+    assert any(warning.startswith("the learning rate was 0 in every step") for warning in process.warnings)
+
+
 DATA_MODULE = """
 class Rows(pl.LightningDataModule):
     def train_dataloader(self):
