@@ -18,7 +18,7 @@ from ..workflow.value_codec import EncodedValue
 from .descriptions import figures_of
 from .kinds import Kind, kind_between_peers
 from .record import FORMAT, SentEntry, SentRecord, SentScore, digest_of
-from .rules import check_scores_for_server, check_sent_to_server
+from .rules import check_sent_to_server, refuse_histograms
 
 
 class Outgoing(NamedTuple):
@@ -48,7 +48,7 @@ class PeerGate:
         """Queue the message for each site. Raises an Error if it may not leave, or cannot be recorded."""
         value = message.value
         if SERVER in to:
-            check_scores_for_server(score for _, score in value.scores)
+            refuse_histograms(score for _, score in value.scores)
         if value.models and SERVER in to:
             check_sent_to_server(self._rules)
         for site in to:

@@ -18,7 +18,7 @@ def check_sent_to_server(rules: SiteRules) -> None:
         raise Error("this site's policy (server_aggregation: false) lets no array or model go to the server")
 
 
-def check_scores_for_server(scores: Iterable[Score]) -> None:
+def refuse_histograms(scores: Iterable[Score]) -> None:
     """No policy lets the server have an AUC's histograms. The sender of a score takes them out, and this makes sure."""
     if any(part.histogram for score in scores for part in score.pooled.values()):
         raise Error("the histograms of an AUC never go to the server")
