@@ -15,6 +15,8 @@ class Kind(StrEnum):
     MODEL = "model"
     """Any other model or arrays, such as a round's average or this site's own model."""
     CHECKPOINT = "checkpoint"
+    SUM = "sum"
+    """This site's input to a workflow's sum, or the total of all sites' inputs."""
     SCORE = "score"
     """Counts of examples and metrics, without a model."""
     MESSAGE = "message"
@@ -87,10 +89,12 @@ def look_up(table: dict[type, Kind] | dict[type, Kind | None], message: object) 
     return table[type(message)]
 
 
-def kind_between_peers(*, checkpoint: bool, updates: bool, arrays: bool, scores: bool) -> Kind:
+def kind_between_peers(*, checkpoint: bool, of_sum: bool, updates: bool, arrays: bool, scores: bool) -> Kind:
     """Return the kind of a message to another job process, which is that of the most telling thing in it."""
     if checkpoint:
         return Kind.CHECKPOINT
+    if of_sum:
+        return Kind.SUM
     if updates:
         return Kind.UPDATE
     if arrays:

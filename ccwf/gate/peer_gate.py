@@ -30,6 +30,8 @@ class Outgoing(NamedTuple):
     workflow: str
     round: int | None
     checkpoint: bool
+    of_sum: bool
+    """Whether its arrays are an input to a sum, or the total."""
 
 
 class PeerGate:
@@ -84,6 +86,7 @@ class _Delivery:
         self._scores = value.scores
         self._kind = kind_between_peers(
             checkpoint=message.checkpoint,
+            of_sum=message.of_sum,
             updates=value.has_updates,
             arrays=bool(value.models),
             scores=any(score.refused is None for _, score in value.scores),

@@ -1,6 +1,7 @@
 """A view's checkpoints: committing them to two disks, and fetching them from whichever site still has them."""
 
 import asyncio
+import hashlib
 import itertools
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
+from ..codec import encode
 from ..errors import Error, ProtocolError
 from ..logs import log
 from ..protocol.messages import CheckpointRef, Commit, Copied, View
@@ -66,6 +68,7 @@ class Checkpoints:
         self._recorded_changed = asyncio.Event()
         self._request_numbers = itertools.count()
         self._opened: dict[Point, SnapshotFile] = {}
+        self._start: tuple[bytes, Sequence[Any]] = (b"", ())  # the body and models of the view's checkpoint
 
     @property
     def may_commit(self) -> bool:
@@ -170,7 +173,19 @@ class Checkpoints:
         contents = contents_of(body)
         if contents.workflow != self._view.workflow:
             raise ProtocolError("the server passed off a checkpoint of an earlier workflow as this one's")
+        if ref == self._view.checkpoint:
+            self._start = (body, models)
         return await _checkpoint(ref, body, models), contents
+
+    async def digest_of_start(self) -> bytes:
+        """The SHA-256 of the checkpoint that this site was in fact given to resume from, whatever the view calls it."""
+        body, models = self._start
+        digest = hashlib.sha256(encode(body))
+        for model in models:
+            for name, array in sorted((await self._messenger.load(model)).views().items()):
+                digest.update(encode((name, array.dtype.name, array.shape)))
+                await self._offload(digest.update, array.reshape(-1).view("u1"))
+        return digest.digest()
 
     async def replace_lost_copies(self) -> None:
         """Copy here each checkpoint that has one holder left, if this is the first live site that does not hold it.

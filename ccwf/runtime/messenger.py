@@ -48,7 +48,9 @@ class Messenger:
         self.round: Callable[[], int | None] = lambda: None
         """Gives the round under which a message is recorded. The role sets it once the view's session exists."""
 
-    async def send(self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False) -> None:
+    async def send(
+        self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False, of_sum: bool = False
+    ) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
         encoded = encode_value(value, name, as_sent=self._for_server if SERVER in to else None)
         if to:
@@ -60,6 +62,7 @@ class Messenger:
             workflow=self._plan.name,
             round=self.round(),
             checkpoint=checkpoint,
+            of_sum=of_sum,
         )
         self._gate.send(to, message)
 

@@ -25,6 +25,7 @@ from .activity import BYTES_DELAY, ActivityTracker, crowd_delay
 from .checkpoints import Checkpoints
 from .messenger import Messenger
 from .shared_process import SharedProcess
+from .sums.outbox import Outbox
 from .task_runner import TaskRunner
 from .view_session import ViewSession
 
@@ -81,6 +82,7 @@ class JobRole:
         self._peers = setup.connect(Hooks(self._on_bytes_moved, self._on_forgery, self._fail))
         self._gate = PeerGate(self._peers, setup.rules, setup.record, tasks.job.id)
         self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
+        self._outbox = Outbox(tasks.directory)
         delete(unfinished_frozen_files(tasks.directory / RECOVERY))
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
@@ -133,6 +135,7 @@ class JobRole:
             case Recorded(view, round, needed) if self._parts is not None and view == self._view:
                 self._parts.checkpoints.on_recorded(round)
                 self._tasks.forget_updates(round)
+                await self._discard_inputs_of_sums(self._parts.plan, round)
                 await self._delete_unneeded_files(Point(view, round), self._parts.view.line | {view: round}, needed)
             case End():
                 await self._leave_view()
@@ -147,6 +150,7 @@ class JobRole:
         self._peers.enter(view.number, view.cards, must_seal(self._rules, plan))
         if view.closing:
             self._tasks.forget_updates(math.inf)
+            await self._discard_inputs_of_sums(plan, math.inf)
             # Only a closing view deletes files as it begins. Any other waits until its first commit is recorded, since
             # a server that runs from an old backup does not know of the latest checkpoint and would have it deleted.
             await self._delete_unneeded_files(Point(view.number, -1), view.line, view.needed)
@@ -176,12 +180,18 @@ class JobRole:
             tasks=self._tasks,
             emit=self._emit,
             share_logs=self._disclosure.share_logs,
+            outbox=self._outbox,
+            sealed=plan.private and self._shared is None,
         )
         tracker.round = session.current_round
         messenger.round = session.last_active_round
         return ViewParts(
             view=view, plan=plan, messenger=messenger, tracker=tracker, checkpoints=checkpoints, session=session
         )
+
+    async def _discard_inputs_of_sums(self, plan: Plan, round: float) -> None:
+        if self._outbox.has_inputs():
+            await self._tasks.offload(self._outbox.discard, plan.index, round)
 
     async def _delete_unneeded_files(
         self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]

@@ -14,6 +14,7 @@ from ..protocol.messages import CheckpointRef, View
 from ..protocol.results import BEST, LAST
 from ..storage.local_tensor_files import read_local_tensors
 from ..storage.recovery_files import Point
+from ..tensors.arrays import Array
 from ..tensors.average import RefusedUpdate
 from ..tensors.layout import Layout
 from ..tensors.local_tensors import LocalTensors
@@ -30,6 +31,8 @@ from .checkpoints import Checkpoints
 from .messenger import Messenger
 from .pooling import Pooler
 from .record_checks import checked, record_warnings
+from .sums.outbox import Outbox
+from .sums.summer import Summer
 from .task_runner import TaskRunner
 from .task_state import TaskPosition
 
@@ -54,7 +57,10 @@ class ViewSession:
         tasks: TaskRunner,
         emit: Callable[[Warned], None],
         share_logs: bool,
+        outbox: Outbox,
+        sealed: bool,
     ) -> None:
+        """`sealed` says whether only its receiver can read a message."""
         self._view = view
         self._plan = plan = tasks.job.plans[view.workflow]
         self._site = messenger.site
@@ -75,6 +81,18 @@ class ViewSession:
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
         """The rounds that were not committed yet when the view began."""
         self.pooler = Pooler(messenger, plan.starter_among(view.live) or view.live[0], self._emit_warning)
+        self._summer = Summer(
+            tasks.job.id,
+            plan,
+            self.rounds,
+            messenger=messenger,
+            tracker=tracker,
+            checkpoints=checkpoints,
+            outbox=outbox,
+            offload=tasks.offload,
+            sealed=sealed,
+            on_round=lambda round: self._enter_round(max(round, self._round)),
+        )
 
     def current_round(self) -> int | None:
         """The round that this site works on: that of its last task, or the one after the last commit."""
@@ -121,6 +139,9 @@ class ViewSession:
                             limit.reschedule(min(end_of_grace, limit.when() or math.inf))
         self._messenger.close(_key(topic))  # a late message is dropped, so that its sender can free the model in it
         return {sender: found[sender] for sender in senders if sender in found}
+
+    async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        return await self._summer.sum(_key(label, "the label of a sum"), arrays)
 
     async def push_message(self, id: int, message: Message) -> None:
         value = (id, message.task, message.content, message.ttl)
@@ -291,10 +312,10 @@ class ViewSession:
         )
 
 
-def _key(topic: Topic) -> str:
+def _key(topic: Topic, what: str = "a topic") -> str:
     """A workflow's topic as it is sent: the repr of a tuple, which none of the engine's own topics is."""
     parts = topic if isinstance(topic, tuple) else (topic,)
     if not all(isinstance(part, (str, int, Integral)) for part in parts):
-        rule = "a topic is text, a whole number, or a tuple of these"
+        rule = f"{what} is text, a whole number, or a tuple of these"
         raise shareable(Error(f"{rule}, and not {topic!r}"), rule)
     return repr(tuple(str(part) if isinstance(part, str) else int(part) for part in parts))

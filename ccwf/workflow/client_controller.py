@@ -11,6 +11,7 @@ from .records import Score, Update
 from .server_controller import ServerSideController
 
 if TYPE_CHECKING:
+    from ..tensors.arrays import Array
     from ..tensors.model import Model
 
 Topic: TypeAlias = str | int | tuple[str | int, ...]
@@ -24,6 +25,7 @@ class SiteEngine(Engine, Protocol):
     async def gather_some(
         self, topic: Topic, senders: Sequence[str], *, enough: int | None, grace: float, timeout: float | None
     ) -> dict[str, Any]: ...
+    async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]: ...
     def is_direct(self, site: str) -> bool: ...
     async def starting_model(self) -> Model: ...
     async def best_model(self) -> Model | None: ...
@@ -83,6 +85,14 @@ class ClientSideController(ControllerBase):
         if enough is None and timeout is None:
             return {sender: await self.receive(topic, sender) for sender in senders}
         return await self._engine.gather_some(topic, list(senders), enough=enough, grace=grace, timeout=timeout)
+
+    async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        """The exact element-wise sum of all participants' arrays, as float64 and int64. Every participant calls it.
+
+        With three sites or more and `private_p2p`, each site's arrays are masked. A label is used once between two
+        commits. After a recovery, a sum whose inputs have left their sites is made of those inputs again.
+        """
+        return await self._engine.sum(label, arrays)
 
     async def starting_model(self) -> Model:
         """What this call of `run` starts from: the checkpoint's model, the last workflow's, or the job's `model`."""

@@ -1,0 +1,12 @@
+"""Sums over all sites, in which no site sees what another has put in.
+
+Four modules serve any sum of integer vectors:
+
+- `rings.py` adds and subtracts vectors of integers that wrap around.
+- `pads.py` has the masks, which cancel in the sum, and the exchange of their seeds.
+- `slots.py` names each sum of a job, and hashes what its inputs must have in common.
+- `outbox.py` keeps a site from giving two different inputs to one sum, whatever is restarted or deleted.
+
+Two make `ClientSideController.sum` of them: `exact_encoding.py` turns arrays into integers, and `summer.py` has the
+messages. docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
+"""
