@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -92,9 +92,13 @@ def how_it_ended(who: str, code: int) -> str:
 
 @asynccontextmanager
 async def spawn(
-    module: str, cwd: Path, environment: Mapping[str, str], fork_server: ForkServer | None = None
+    module: str,
+    cwd: Path,
+    environment: Mapping[str, str],
+    fork_server: ForkServer | None = None,
+    flags: Sequence[str] = (),
 ) -> AsyncIterator[Child]:
-    """Run `python -m module DESCRIPTOR`. The child has a process group of its own, so it hears no Ctrl-C."""
+    """Run `python -m module FLAGS DESCRIPTOR`. The child has a process group of its own, so it hears no Ctrl-C."""
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         ours, theirs = map(stack.enter_context, socket.socketpair())
@@ -109,6 +113,7 @@ async def spawn(
                     process = _Forked(pid, status)
         process = process or await asyncio.create_subprocess_exec(
             *python_command(module),
+            *flags,
             str(theirs.fileno()),
             cwd=cwd,
             env=with_environment(environment),

@@ -4,6 +4,7 @@ It runs the job's functions and scripts. All that it is told comes through that 
 """
 
 import faulthandler
+import gc
 import os
 import sys
 from pathlib import Path
@@ -93,4 +94,5 @@ def main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the collector then skips the imported modules, which would be most of the work of exiting
     main(int(sys.argv.pop()))

@@ -1,7 +1,7 @@
 """Starting many job processes at the price of one: a process imports the engine once, and forks them.
 
 That process opens no socket of ZeroMQ's and starts no thread, as neither survives a fork, and it never sees a job's
-code or keys. It is used only on Linux, since macOS's system libraries are not safe to use after a fork.
+code or keys.
 """
 
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from .environment import python_command, with_environment
 
+CAN_FORK = sys.platform == "linux"  # macOS's system libraries are not safe to use after a fork
 LIBRARIES = ("torch", "sklearn", "pandas", "scipy")  # slow to import, and safe to fork before they are used
 
 
@@ -35,7 +36,7 @@ class ForkServer:
 @contextmanager
 def open_fork_server(environment: Mapping[str, str], libraries: Sequence[str]) -> Iterator[ForkServer | None]:
     """Start a fork server that imports `libraries` too. Gives None on a system where forking is not safe."""
-    if sys.platform != "linux":
+    if not CAN_FORK:
         yield None
         return
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

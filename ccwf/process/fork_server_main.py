@@ -60,37 +60,18 @@ def _take_surroundings(output: int, cwd: str, environment: dict[str, str]) -> No
     os.environ.update(environment)
 
 
-def _seed_anew() -> None:
-    """Forks would otherwise all draw the same numbers, where separately started processes do not."""
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-
-
 def _imported_packages() -> set[str]:
     return {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
 
 
 def _run_job_process(pipe: int) -> None:
-    """Fork the executor's process too, before the job process has read its keys, opened a socket or begun a thread."""
-    from . import executor_main, main
-    from .executor_process import StartedExecutor
+    from . import main
 
-    ours, theirs = socket.socketpair()
-    pid = os.fork()
-    _seed_anew()
-    if pid:
-        theirs.close()
-        inherited = _imported_packages()
-        main.main(pipe, StartedExecutor(pid, ours, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
-        # Skip the interpreter's teardown, which takes 0.3 s with PyTorch, unless a workflow's own code may rely on it.
-        if _imported_packages() <= inherited:
-            os._exit(0)
-    else:
-        ours.close()
-        os.close(pipe)
-        executor_main.main(theirs.detach())
+    inherited = _imported_packages()
+    main.main(pipe, main.fork_executor(pipe))
+    # Skip the interpreter's teardown, which takes 0.3 s with PyTorch, unless a workflow's own code may rely on it.
+    if _imported_packages() <= inherited:
+        os._exit(0)
 
 
 if __name__ == "__main__":

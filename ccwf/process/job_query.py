@@ -5,6 +5,7 @@ job process, it imports nothing from the job's folder but the workflows and stra
 """
 
 import asyncio
+import gc
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -96,4 +97,5 @@ def _main(daemon: DaemonPipe) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the collector then skips the imported modules, which would be most of the work of exiting
     _main(DaemonPipe(int(sys.argv.pop())))

@@ -16,14 +16,14 @@ from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, V
 from ..protocol.order import Order
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Signed
-from ..trust.credentials import Credential
+from ..trust.credentials import SERVER, Credential
 from .attend import attend, output_to, to_the_end
 from .child import EXIT_PATIENCE, Child, spawn
 from .environment import with_own_variables
-from .fork_server import ForkServer
+from .fork_server import CAN_FORK, ForkServer
 from .job_slots import JobSlots
 from .message_log import MessageLog
-from .pipe import ChildPipe, Setup, SiteSetup, open_pipe
+from .pipe import FORK_EXECUTOR, ChildPipe, Setup, SiteSetup, open_pipe
 
 LAST_WORDS = 30.0  # seconds for `Executor.close` and exit handlers, after a job that completed
 SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
@@ -61,8 +61,11 @@ class Launcher:
             await self.unpack()
             setup = self._setup()
             fork_server = self.fork_server if setup.executor.is_plain else None  # it forks the executor's process too
+            # Most jobs make no call at the server, so its executor's process is started only for the first.
+            forks = CAN_FORK and setup.executor.is_plain and self.credential.site != SERVER
+            flags = [FORK_EXECUTOR] if forks else []
             async with (
-                spawn("ccwf.process.main", self.directory, self.environment, fork_server) as child,
+                spawn("ccwf.process.main", self.directory, self.environment, fork_server, flags) as child,
                 open_pipe(child) as pipe,
             ):
                 pipe.send(setup)

@@ -6,6 +6,9 @@ functions and scripts run in a child, the executor's process, so this one serves
 
 import asyncio
 import faulthandler
+import gc
+import os
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -36,15 +39,41 @@ from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
 from ..wire.sockets import Curve
+from . import executor_main
 from .daemon_pipe import DaemonPipe
 from .executor_main import ExecutorSetup
 from .executor_process import ExecutorProcess, StartedExecutor, start_executor
 from .export import Export, export_apart
-from .pipe import Setup
+from .pipe import FORK_EXECUTOR, Setup
 
 
-def main(descriptor: int, forked: StartedExecutor | None = None) -> None:
-    """`forked` is the executor's process, if the fork server has started that too."""
+def fork_executor(descriptor: int) -> StartedExecutor:
+    """Fork the executor's process, which spares it the imports. This returns only in the job process.
+
+    It must come first, before the job process has read its keys from `descriptor`, opened a socket or begun a thread.
+    """
+    ours, theirs = socket.socketpair()
+    pid = os.fork()
+    _seed_anew()
+    if pid == 0:
+        ours.close()
+        os.close(descriptor)
+        executor_main.main(theirs.detach())
+        sys.exit()
+    theirs.close()
+    return StartedExecutor(pid, ours, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _seed_anew() -> None:
+    """Forks would otherwise all draw the same numbers, where separately started processes do not."""
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def main(descriptor: int, forked: StartedExecutor | None) -> None:
+    """`forked` is the executor's process, if that has been started already."""
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     daemon = DaemonPipe(descriptor)
     try:
@@ -213,4 +242,7 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
 
 
 if __name__ == "__main__":
-    main(int(sys.argv.pop()))
+    gc.freeze()  # the collector then skips the imported modules, so that a fork shares their pages and exits sooner
+    _, *flags, pipe = sys.argv
+    del sys.argv[1:]
+    main(int(pipe), fork_executor(int(pipe)) if FORK_EXECUTOR in flags else None)

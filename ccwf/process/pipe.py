@@ -17,6 +17,7 @@ from ..wire.framing import frame, receive_frame
 from .child import Child
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
+FORK_EXECUTOR = "--fork-executor"  # a job process's flag: it must know this before it reads its `Setup`, with the keys
 
 
 class SiteSetup(Struct, frozen=True, kw_only=True):

@@ -87,8 +87,8 @@ def found_in_memory(pid, secrets):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("forked", [True, False], ids=["forked", "started anew"])
-def test_the_executors_process_holds_no_key_and_no_network_socket(tmp_path, monkeypatch, forked):
+@pytest.mark.parametrize("start", ["by a fork server", "forked by its job process", "anew"])
+def test_the_executors_process_holds_no_key_and_no_network_socket(tmp_path, monkeypatch, start):
     credentials, send = {}, ChildPipe.send
 
     def note_keys(pipe, message):
@@ -97,8 +97,10 @@ def test_the_executors_process_holds_no_key_and_no_network_socket(tmp_path, monk
         send(pipe, message)
 
     monkeypatch.setattr(ChildPipe, "send", note_keys)
-    if not forked:  # as in a deployment, and on macOS
+    if start != "by a fork server":  # as in a deployment
         monkeypatch.setattr("ccwf.simulation.simulate.open_fork_server", lambda *_: nullcontext())
+    if start == "anew":  # as on macOS
+        monkeypatch.setattr("ccwf.process.launch.CAN_FORK", False)
     with Fifo(tmp_path / "ready") as ready, Fifo(tmp_path / "release") as release, ThreadPoolExecutor() as thread:
         job = write_job(tmp_path, WAITS, params={"ready": ready.path, "release": release.path})
         running = thread.submit(ccwf.simulate, job, workspace=tmp_path / "run")
@@ -106,6 +108,7 @@ def test_the_executors_process_holds_no_key_and_no_network_socket(tmp_path, monk
             ready.wait(2)
             pids = (tmp_path / "run/sites/site-1/work/pids").read_text().split()
             executor, job_process = (psutil.Process(int(pid)) for pid in pids)
+            assert (executor.cmdline() == job_process.cmdline()) == (start != "anew")
             credential = credentials["site-1"]
             keys = {credential.seed, credential.curve.secret}
             assert found_in_memory(job_process.pid, keys) == keys

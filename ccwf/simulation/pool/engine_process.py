@@ -246,6 +246,7 @@ async def _main(daemon: DaemonPipe) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the collector then skips the imported modules, which would be most of the work of exiting
     # Collect garbage seldom. Each pass goes over all sites' objects, so frequent ones make a round quadratic.
     gc.set_threshold(50_000, 20, 100)
     with suppress(EOFError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -74,5 +75,6 @@ def _main(server: CallServer) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the collector then skips the imported modules, which would be most of the work of exiting
     with suppress(EOFError):  # the job has ended before this worker was set up
         _main(CallServer(int(sys.argv.pop())))
