@@ -1,5 +1,6 @@
 """A run has a temporary directory and a home of its own, and fails if a test leaves a process behind."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.fork_servers import shared_fork_servers
 from tests.support.invariants import checked_supervisors, raise_first
 from tests.support.processes import still_alive
 
@@ -41,6 +43,23 @@ def pytest_configure(config):
         HYPOTHESIS_STORAGE_DIRECTORY=str(scratch / "hypothesis"),
         OMP_NUM_THREADS="1",  # the idle threads of BLAS and PyTorch spin, at the cost of the tests beside them
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from going through PyTorch's modules and thousands of tests, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_servers():
+    with shared_fork_servers():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Release 0.1.0, taken from git, beside today's code: each turns the other away, and the upgrade loses nothing."""
 
+import compileall
 import io
 import os
 import shutil
@@ -35,6 +36,7 @@ class OldRelease:
             files.extractall(home, filter="data")
         for package in ("controllers", "executors"):
             (home / package).rename(home / "ccwf" / package)
+        compileall.compile_dir(home, quiet=1)  # or each process would, where Python is told to write no bytecode
         self._options = {"program": sys.executable, "cwd": home, "env": os.environ | {"PYTHONPATH": str(home)}}
 
     def run(self, *arguments, code=0):
