@@ -48,6 +48,7 @@ bench: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python -m tests.benchmarks.speed
 	$(BIN)/python -m tests.benchmarks.limits
+	$(BIN)/python -m tests.benchmarks.slow_links
 	$(BIN)/python -m tests.benchmarks.proxied
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.sandbox
