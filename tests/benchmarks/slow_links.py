@@ -146,7 +146,8 @@ def measure_case(case, mbit, rounds, overrides):
     assert error <= allowed_error(overrides), f"the final weights are off by {error:.2g} of the largest"
     times = [record["seconds"] for record in records]
     print(f"{case}: rounds of {', '.join(map(duration, times))}", file=sys.stderr)
-    seconds = statistics.median(times[1:])  # the first also spreads the initial model and opens the lanes
+    # The first round also spreads the initial model and opens the lanes, and the last is shorter than the others.
+    seconds = statistics.median(times[1:-1])
     return [
         case.sites,
         f"{case.mib:g} MiB",
@@ -168,7 +169,7 @@ def main():
     parser.add_argument("--round-trip", type=float, metavar="MS")
     parser.add_argument("--relay", action="store_true", default=None, help="the sites have no direct lanes")
     parser.add_argument("--mbit", type=int, default=100, help="the rate of each site's link, each way")
-    parser.add_argument("--rounds", type=int, choices=range(2, 101), default=4, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(3, 101), default=5, metavar="N")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `ccwf submit`")
     options = parser.parse_args()
     if missing := what_is_missing():
