@@ -10,7 +10,7 @@ from msgspec import Meta
 
 import ccwf
 
-from .fedopt import FedOpt
+from .fedopt import Adam, Adamax, FedOpt
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,7 +49,7 @@ class FedAdam(ccwf.Strategy):
     def apply(self, current: Floats, reduced: Floats, state: dict[str, Floats], step: int) -> Floats:
         change = reduced - current
         state["m"] = self.beta1 * state["m"] + (1 - self.beta1) * change
-        state["v"] = self.second_moment(state["v"] if step else state["v"] + self.tau**2, change**2)
+        state["v"] = self.second_moment(state["v"] if step else state["v"] + self.tau * self.tau, change**2)
         return current + self.lr * state["m"] / (state["v"] ** 0.5 + self.tau)
 
     def second_moment(self, v: Floats, square: Floats) -> Floats:
@@ -117,6 +117,16 @@ def make_strategy(setting: str | Mapping[str, Any]) -> ccwf.Strategy | None:
         raise ccwf.ConfigError(f"there is no strategy {use!r}. Its `use` is one of {choices}.")
     strategy = found(**arguments)
     return None if found is ccwf.Strategy else strategy
+
+
+def computes_alike_everywhere(strategy: ccwf.Strategy | None) -> bool:
+    """Whether the strategy is known to need only arithmetic and square roots, which every machine rounds alike.
+
+    A schedule and Adam's bias correction use powers or cosines, whose last bit depends on the system's library.
+    """
+    if type(strategy) is FedOpt:
+        return strategy.schedule is None and not isinstance(strategy.optimizer, Adam | Adamax)
+    return strategy is None or type(strategy) in BUILT_IN.values()
 
 
 def _class_in(module: str, name: str) -> object:

@@ -1,4 +1,4 @@
-"""Swarm learning: all trainers train, and the sites take turns to average their updates.
+"""Swarm learning: all trainers train, and the sites average their updates, each a part or in turns.
 
 `begin`, `lead` and `follow`, which send a model to all sites, score it and commit it, are in training_base.py.
 """
@@ -6,31 +6,68 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import ccwf
 
-from .strategies import make_strategy
+from .strategies import computes_alike_everywhere, make_strategy
 from .training_base import TrainingClient, TrainingState, meanwhile
 from .training_settings import Aggregating
 
 FROZEN_AFTER = 1.0  # seconds that the aggregator waits for a site to announce the round, if it may leave sites behind
+LARGE_MODEL = 2**20  # bytes above which `shards: auto` shares the averaging. That takes messages between all sites
 
 
 class SwarmClient(TrainingClient):
-    """The half of swarm learning that runs at each site. The algorithm is in `_run_round`."""
+    """The half of swarm learning that runs at each site. The algorithm is in `_run_shared_round` or `_run_round`."""
 
     settings: Swarm
 
     async def run(self) -> None:
         trainers = self._live_among(self.settings.train_clients, "train_clients")
         aggregators = self._live_among(self.settings.aggr_clients, "aggr_clients")
-        state = await self.begin()
+        state = await self.begin(spread=self.settings._may_share)
+        shards = self._count_shards(state.model, len(aggregators))
+        state.replicated = shards > 1
         for round in self.rounds:
-            await self._run_round(round, state, trainers, aggregators)
+            if state.replicated:
+                owners = [aggregators[(round + turn) % len(aggregators)] for turn in range(shards)]
+                await self._run_shared_round(round, state, trainers, owners)
+            else:
+                await self._run_round(round, state, trainers, aggregators)
+
+    def _count_shards(self, model: ccwf.Model | None, aggregators: int) -> int:
+        """How many of the live aggregators share each round's averaging."""
+        shards = self.settings.shards
+        if not self.settings._may_share or model is None or (shards == "auto" and model.nbytes <= LARGE_MODEL):
+            return 1
+        return min(shards, aggregators) if isinstance(shards, int) else aggregators
+
+    async def _run_shared_round(self, round: int, state: TrainingState, trainers: list[str], owners: list[str]) -> None:
+        """Train on `state.model`, and replace it with the average, of which each of the `owners` makes a part."""
+        settings = self.settings
+        update = await self.train(state.model, round) if self.site in trainers and state.model else None
+        if not settings._needs_old_model:
+            state.model = None  # so that the average can have its memory
+        state.model, contributors, state.carried["strategy"] = await self.aggregate_in_shards(
+            update,
+            owners,
+            state.model,
+            strategy=make_strategy(settings.strategy),
+            state=state.carried.get("strategy"),
+            clip_norm=settings.clip_norm,
+            site_weights=settings.site_weights,
+        )
+        del update
+
+        # Every site has the new model now. The first owner ranks it by their scores, and commits it.
+        if self.site == owners[0]:
+            await self.lead(round, state, ccwf.Round(contributors=contributors))
+        else:
+            await self.follow(round, state, leader=owners[0])
 
     async def _run_round(self, round: int, state: TrainingState, trainers: list[str], aggregators: list[str]) -> None:
-        """Train on `state.model`, and replace it with the average of all trainers' updates."""
+        """Train on `state.model`, and replace it with the average of all trainers' updates, which one site makes."""
         settings = self.settings
         aggregator = aggregators[round % len(aggregators)]
         if self._leaves_stragglers:  # announce the round, so that `_frozen_sites` does not list this site
@@ -136,6 +173,8 @@ class Swarm(Aggregating):
     task_name_prefix: str = "swarm"
     aggr_clients: list[str] | None = None
     train_clients: list[str] | None = None
+    shards: int | Literal["all", "auto"] = "auto"
+    """How many of the `aggr_clients` share a round's averaging."""
     min_responses_required: int | None = None
     wait_time_after_min_resps_received: float = 10
     learn_task_timeout: float | None = None
@@ -147,8 +186,25 @@ class Swarm(Aggregating):
         """Whether averaging uses the model that the round started from, to clip or to step from."""
         return self.clip_norm is not None or make_strategy(self.strategy) is not None
 
+    @property
+    def _straggler_arguments(self) -> list[str]:
+        """The arguments that let a round close without a slow site. A shared round has to wait for every site."""
+        return [name for name in ("min_responses_required", "learn_task_timeout") if getattr(self, name) is not None]
+
+    @property
+    def _may_share(self) -> bool:
+        """Whether the sites share the averaging, if the model is large."""
+        if self.shards == "auto":
+            return not self._straggler_arguments and computes_alike_everywhere(make_strategy(self.strategy))
+        return self.shards != 1
+
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()
+        if isinstance(self.shards, int) and self.shards < 1:
+            yield "shards", f"shards must be at least 1, `all` or `auto`, not {self.shards}."
+        elif self.shards not in (1, "auto") and self._straggler_arguments:
+            advice = "since a shared round waits for every site. Remove one of the two"
+            yield "shards", f"shards cannot be {self.shards} with {self._straggler_arguments[0]}, {advice}."
         for argument in ("min_responses_required", "learn_task_timeout"):
             if (value := getattr(self, argument)) is not None and value <= 0:
                 yield argument, f"{argument} must be more than 0, not {value:g}."

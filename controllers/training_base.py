@@ -27,6 +27,12 @@ class TrainingState:
     """What each round's leader commits and passes on to the next: the ranking's standing, and a strategy's state."""
     evaluates: bool
     """Whether the sites are asked to score each round's model. False once a round has shown that none of them can."""
+    replicated: bool = False
+    """Whether every site makes each round's model and the strategy's state itself, so that the leader sends neither."""
+
+    def for_others(self) -> dict[str, Any]:
+        """The part of `carried` that the leader sends to the other sites."""
+        return {key: value for key, value in self.carried.items() if not (self.replicated and key == "strategy")}
 
 
 class TrainingClient(ccwf.ClientSideController):
@@ -39,12 +45,19 @@ class TrainingClient(ccwf.ClientSideController):
 
     settings: Training
 
-    async def begin(self) -> TrainingState:
-        """Return the state that the first round starts from. The starting site gets the model, and sends it to all."""
-        if self.site == self.starting_site:
-            await self.send(self.sites, "start", await self.starting_model())
+    async def begin(self, *, spread: bool = False) -> TrainingState:
+        """Return the state that the first round starts from. The starting site gets the model, and sends it to all.
+
+        With `spread` all sites help to pass a large model on, and so all wait for the slowest.
+        """
+        if spread:
+            model = await self.starting_model(shared=True)
+        else:
+            if self.site == self.starting_site:
+                await self.send(self.sites, "start", await self.starting_model())
+            model = await self.receive("start", self.starting_site or self.sites[0])
         return TrainingState(
-            model=await self.receive("start", self.starting_site or self.sites[0]),
+            model=model,
             carried=dict(self.checkpoint.state) if self.checkpoint else {},
             evaluates=self.settings.evaluate_rounds,
         )
@@ -73,13 +86,14 @@ class TrainingClient(ccwf.ClientSideController):
             await self.commit(round, state.model, record, state=state.carried, final=ranking.is_final(round))
 
         async def send_model(carried: dict[str, Any] | None) -> None:
-            await self.send([site for site in others if site not in frozen], ("model", round), (state.model, carried))
+            model = None if state.replicated else state.model
+            await self.send([site for site in others if site not in frozen], ("model", round), (model, carried))
             await self.send(frozen, ("model", round), (None, carried))
 
         # With no scores to wait for, commit first. One message then closes the round, which saves a round trip.
         if not state.evaluates:
             await rank_and_commit(record)
-            await send_model(state.carried)
+            await send_model(state.for_others())
             return
 
         # Otherwise send the model, gather its scores and commit. The message "standing" then closes the round.
@@ -90,21 +104,25 @@ class TrainingClient(ccwf.ClientSideController):
         scores = {site: score for site, score in replies.items() if score is not None}
         await rank_and_commit(replace(record, scores=scores))
         state.evaluates = bool(scores) or len(replies) < len(self.sites)
-        await self.send(others, ("standing", round), (state.carried, state.evaluates))
+        await self.send(others, ("standing", round), (state.for_others(), state.evaluates))
 
     async def follow(self, round: int, state: TrainingState, *, leader: str) -> None:
         """Receive the round's model from `leader` into `state`, score it, and wait until the round is closed.
 
         A large model stays at the leader until this site first uses it, to score it or to train on it.
         """
-        state.model = None  # so that the old model is freed while this site waits
-        state.model, carried = await self.receive(("model", round), leader)
+        if state.replicated:
+            _, carried = await self.receive(("model", round), leader)
+        else:
+            state.model = None  # so that the old model is freed while this site waits
+            state.model, carried = await self.receive(("model", round), leader)
         if carried is not None:  # the leader has committed the round already, and wants no scores
-            state.carried = carried
+            state.carried |= carried
             return
         async with meanwhile(self._score(round, state.model, leader=leader)):
             # Waiting for the commit means that no site trains a round which `patience` then throws away.
-            state.carried, state.evaluates = await self.receive(("standing", round), leader)
+            carried, state.evaluates = await self.receive(("standing", round), leader)
+            state.carried |= carried
 
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
         """Gather the round's updates or scores. A workflow that does not wait for stragglers overrides this."""

@@ -43,6 +43,7 @@ class PeerGate:
     def __init__(self, peers: Peers, rules: SiteRules, record: SentRecord | None, job: str) -> None:
         self._peers = peers
         self._rules = rules
+        self.keeps_record = record is not None
         self._add = None if record is None else partial(record.add, job)
         self._digests: weakref.WeakKeyDictionary[Packed, str] = weakref.WeakKeyDictionary()
 

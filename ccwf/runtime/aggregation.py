@@ -13,7 +13,7 @@ from ..tensors.packed import Packed
 from ..workflow.controller_base import AggregationRequest
 from ..workflow.records import Score
 from .record_checks import check_all_or_none_counted, check_same_tensors, nothing_to_use, weight_warnings
-from .strategy_rule import make_rule, names_without_state
+from .strategy_rule import StrategyRule, make_rule, names_without_state
 
 
 class Aggregated(NamedTuple):
@@ -24,6 +24,45 @@ class Aggregated(NamedTuple):
     strategy_state: Packed | None
 
 
+class Omission(NamedTuple):
+    """What an average passes over, because all updates have the same frozen part."""
+
+    frozen: FrozenPart | None
+    whole: Layout | None
+    """With a frozen part: the updates' common layout, with that part's tensors."""
+    skipped: frozenset[str]
+    """The tensors that are not read. A frozen one that was trained in an earlier round is, to advance its state."""
+
+    def rule_and_base(
+        self, base: Packed | None, state: Packed | None, request: AggregationRequest
+    ) -> tuple[StrategyRule | None, Packed | None]:
+        """The rule for the tensors that are summed, and those tensors of the model that the round started from."""
+        if base is None:
+            return None, None
+        rule = make_rule(request.strategy, base.layout, state, request.clip_norm is not None, self.skipped)
+        return rule, packed_without(base, self.skipped) if self.skipped else base
+
+    def whole_model(self, mean: Packed) -> Packed:
+        """The new model, from the average of the tensors that were summed."""
+        if self.frozen is None or self.whole is None:
+            return mean
+        if len(mean.layout.tensors) + len(self.frozen.layout.tensors) > len(self.whole.tensors):
+            mean = packed_without(mean, self.frozen.layout.offsets)
+        layout = layout_of(tuple(tensor._replace(unchanged=False) for tensor in self.whole.tensors))
+        return SplitModel(layout, mean, self.frozen)
+
+
+async def load_start(
+    request: AggregationRequest, load: Callable[[Model], Awaitable[Packed]]
+) -> tuple[Packed | None, Packed | None]:
+    """Return the model that the round started from and the strategy's state, if the average needs them."""
+    if request.strategy is None and request.clip_norm is None:
+        return None, None
+    if request.model is None:
+        raise Error("a strategy and clip_norm need the model that the round started from")
+    return await load(request.model), await source_of(request.state).load() if request.state else None
+
+
 async def aggregate(
     request: AggregationRequest,
     *,
@@ -32,20 +71,15 @@ async def aggregate(
     load: Callable[[Model], Awaitable[Packed]],
     offload: Offload,
     warn: Callable[[str, str | None], None],
+    combine: Callable[[Sequence[Term]], Awaitable[tuple[Packed, Packed | None]]] | None = None,
 ) -> Aggregated:
     """Average the updates, always summing in `site_order` so that the result is the same to the bit.
 
-    A `tolerant` job starts over without an update that is refused. Any other job fails.
+    A `tolerant` job starts over without an update that is refused. Any other job fails. `combine` gives the new model
+    and the strategy's state, where the numbers are not all read here.
     """
     updates = request.updates
-    base = None
-    old_state = None
-    if request.strategy is not None or request.clip_norm is not None:
-        if request.model is None:
-            raise Error("a strategy and clip_norm need the model that the round started from")
-        base = await load(request.model)
-        old_state = await source_of(request.state).load() if request.state else None
-
+    base, old_state = (None, None) if combine else await load_start(request, load)
     scores = {site: updates[site].score for site in site_order if site in updates}
     for message, site in weight_warnings(scores, request.site_weights):
         warn(message, site)
@@ -58,7 +92,7 @@ async def aggregate(
         try:
             check_same_tensors(scores)
             check_all_or_none_counted(scores, "updates")
-            mean, state = await _combine(terms, base, old_state, request, offload)
+            mean, state = await (combine(terms) if combine else _combine(terms, base, old_state, request, offload))
             return Aggregated(mean, scores, state)
         except RefusedUpdate as refusal:
             if not tolerant:
@@ -69,30 +103,27 @@ async def aggregate(
 async def _combine(
     terms: Sequence[Term], base: Packed | None, state: Packed | None, request: AggregationRequest, offload: Offload
 ) -> tuple[Packed, Packed | None]:
-    """Return the new model and the strategy's new state. A frozen part that all share is passed on, and not read.
+    """Return the new model and the strategy's new state. A frozen part that all share is passed on, and not read."""
+    omission, base = await find_omission(terms, base, state, offload)
+    rule, base = omission.rule_and_base(base, state, request)
+    summed = [term._replace(source=select(term.source, omission.skipped)) for term in terms]
+    mean = await average(summed, base, rule, request.clip_norm, offload)
+    return omission.whole_model(mean), rule.state() if rule else None
 
-    The exception is a tensor that was trained in an earlier round: its state in the strategy still has to advance.
-    """
-    whole = None
-    skipped: set[str] = set()
+
+async def find_omission(
+    terms: Sequence[Term], base: Packed | None, state: Packed | None, offload: Offload
+) -> tuple[Omission, Packed | None]:
+    """Return what the average of these updates can pass over, and `base`, which is split on that part if it has it."""
     frozen = await _shared_frozen_part(terms)
     if frozen is not None and base is not None:
         split: SplitModel | None = await offload(split_on, base, frozen)
         frozen = frozen if split else None
         base = split or base
-    if frozen is not None:
-        whole = common_layout(terms, base.layout if base else None)
-        skipped = frozen.layout.offsets.keys() & names_without_state(state, whole)
-
-    rule = None
-    if base is not None:
-        rule = make_rule(request.strategy, base.layout, state, request.clip_norm is not None, skipped)
-        base = packed_without(base, skipped) if skipped else base
-    summed = [term._replace(source=select(term.source, skipped)) for term in terms]
-    mean = await average(summed, base, rule, request.clip_norm, offload)
-    if frozen is not None and whole is not None:
-        mean = _with_frozen_part(mean, frozen, whole)
-    return mean, rule.state() if rule else None
+    if frozen is None:
+        return Omission(None, None, frozenset()), base
+    whole = common_layout(terms, base.layout if base else None)
+    return Omission(frozen, whole, frozenset(frozen.layout.offsets.keys() & names_without_state(state, whole))), base
 
 
 async def _shared_frozen_part(terms: Sequence[Term]) -> FrozenPart | None:
@@ -109,13 +140,6 @@ async def _shared_frozen_part(terms: Sequence[Term]) -> FrozenPart | None:
         raise RefusedUpdate(terms[0].site, str(error)) from None
     assert isinstance(part, FrozenPart)  # `KnownParts.received` has seen to it
     return part
-
-
-def _with_frozen_part(mean: Packed, frozen: FrozenPart, whole: Layout) -> SplitModel:
-    """The new model, from the average of the tensors that were summed. `whole` describes the updates."""
-    if len(mean.layout.tensors) + len(frozen.layout.tensors) > len(whole.tensors):
-        mean = packed_without(mean, frozen.layout.offsets)
-    return SplitModel(layout_of(tuple(tensor._replace(unchanged=False) for tensor in whole.tensors)), mean, frozen)
 
 
 def _weights(scores: Mapping[str, Score], factors: Mapping[str, float]) -> dict[str, float]:

@@ -26,6 +26,7 @@ from ..workflow.records import Checkpoint, Evaluations, Round
 from ..workflow.value_codec import from_bytes, to_bytes
 from .activity import ActivityTracker
 from .messenger import Messenger
+from .shards.agreed_models import AgreedModels
 
 # A workflow's own topics are reprs of tuples, so these never clash with them.
 _COPY = "copy"
@@ -37,7 +38,7 @@ class Checkpoints:
 
     A checkpoint is written at the site that commits it and at a second site, while the next round already runs. Only
     then is the server told, so every checkpoint in its ledger survives the loss of one site. A workflow that commits
-    at the server has no second copy.
+    at the server has no second copy. A site that has made the checkpoint's models itself does not fetch them.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Checkpoints:
         messenger: Messenger,
         tracker: ActivityTracker,
         files: RecoveryFiles,
+        agreed: AgreedModels,
         offload: Offload,
         local: tuple[str, ...],
         spawn: Callable[[Coroutine[Any, Any, None]], None],
@@ -61,6 +63,7 @@ class Checkpoints:
         self._messenger = messenger
         self._tracker = tracker
         self._files = files
+        self.agreed = agreed
         self._offload = offload
         self._spawn = spawn
         self._emit = emit
@@ -100,7 +103,9 @@ class Checkpoints:
         contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES), self._local_note)
         snapshot = SnapshotFile(contents.encoded(), models)
         receivers = [commit.second] if commit.second else []
-        copy = (commit.round, *_as_value(snapshot))
+        digests = self.agreed.digests_of(models)
+        self.agreed.note_checkpoint(Point(commit.view, commit.round), digests)
+        copy = (commit.round, *_as_value(snapshot), digests)
         await self._messenger.send(receivers, _COPY, copy, "a checkpoint", checkpoint=True)
         self._spawn(self._write_and_report(commit, snapshot))
         self._messenger.note_commit(commit.round)
@@ -223,7 +228,7 @@ class Checkpoints:
                     holder, found = await self._messenger.take(reply_to, None)
                     if holder in others and found is not None:
                         self._check_workflow(found[0], holder)
-                        return found[0], found[1]
+                        return found[0], self.agreed.own_where_possible(found[1], found[2])
                     faults.append(f"at {holder} it is missing or damaged")
         finally:
             self._messenger.close(reply_to)
@@ -247,13 +252,17 @@ class Checkpoints:
                 await handle(sender, *request)
             del request  # so that no model stays in memory while this loop waits
 
-    async def _on_copy(self, sender: str, round: int, body: bytes, models: Sequence[Any]) -> None:
-        digest = await self._write_copy(Point(self._view.number, round), body, models)
+    async def _on_copy(
+        self, sender: str, round: int, body: bytes, models: Sequence[Any], digests: Sequence[bytes | None]
+    ) -> None:
+        point = Point(self._view.number, round)
+        self.agreed.note_checkpoint(point, digests)
+        digest = await self._write_copy(point, body, self.agreed.own_where_possible(models, digests))
         await self._messenger.send([sender], f"{_COPY} {round}", digest, "a digest")
 
     async def _on_fetch(self, sender: str, view: int, round: int, digest: bytes, reply_to: str) -> None:
         try:
-            found = _as_value(await self._open(view, round, digest))
+            found = (*_as_value(await self._open(view, round, digest)), self.agreed.digests_at(Point(view, round)))
         except Error as error:
             log.warning("%s", error)
             found = None

@@ -34,7 +34,9 @@ class Messenger:
         self.known_parts = known
         self._plan = plan
         self._mailbox = peers.mailbox
-        self._needs_models_here = peers.copies
+        self.shares_memory = not peers.copies
+        """Whether all sites are in this process, so that models pass between them by reference."""
+        self.is_recorded = gate.keeps_record
         self._gate = gate
         self._tracker = tracker
         self.site = peers.site
@@ -67,7 +69,7 @@ class Messenger:
         self._gate.send(to, message)
 
     async def _to_send(self, source: Source, checkpoint: bool) -> Source:
-        if self._needs_models_here:  # a site can pass on only the models that it has in its own memory
+        if not self.shares_memory:  # a site can pass on only the models that it has in its own memory
             source = await self.load(model_of(source))
         if checkpoint or not isinstance(source, Packed):  # a checkpoint's digest depends on how its models are split
             return source

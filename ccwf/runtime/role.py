@@ -24,6 +24,7 @@ from ..workflow.value_codec import to_bytes
 from .activity import BYTES_DELAY, ActivityTracker, crowd_delay
 from .checkpoints import Checkpoints
 from .messenger import Messenger
+from .shards.agreed_models import AgreedModels
 from .shared_process import SharedProcess
 from .sums.outbox import Outbox
 from .task_runner import TaskRunner
@@ -83,6 +84,7 @@ class JobRole:
         self._gate = PeerGate(self._peers, setup.rules, setup.record, tasks.job.id)
         self._checkpoint_files = RecoveryFiles(tasks.directory / RECOVERY, "checkpoint")
         self._outbox = Outbox(tasks.directory)
+        self._agreed = AgreedModels()
         delete(unfinished_frozen_files(tasks.directory / RECOVERY))
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
@@ -127,6 +129,8 @@ class JobRole:
                 if plan not in self._plans[earliest:]:
                     raise ProtocolError("the server's settings for the workflow are not those of the signed job")
                 await self._leave_view()
+                if plan != self._configured:
+                    self._agreed.replace({})  # the last workflow's model, whose memory this one may need
                 reply = await self._configure(plan, extra)
                 self._emit(Answer(task, data=_encode_config(reply)))
                 self._configured = plan
@@ -167,6 +171,7 @@ class JobRole:
             messenger=messenger,
             tracker=tracker,
             files=self._checkpoint_files,
+            agreed=self._agreed,
             offload=self._tasks.offload,
             local=self._job.local,
             spawn=self._spawn,

@@ -70,6 +70,7 @@ class StrategyRule:
         self.reduce = strategy.reduce
         self.side_by_side = type(strategy).reduce is not Strategy.reduce
         self._takes_small_steps = clips or type(strategy).apply is not Strategy.apply
+        self.takes_steps = False
         if state is not None:
             held = state.layout.offsets
             expected = self._state_layout(self._old_layout, _REMAINDER in held, len(model.tensors) * (_SKIPPED in held))
@@ -92,6 +93,7 @@ class StrategyRule:
                     self._catch_up(tensor)
         has_half_precision = _has_half_precision(base.layout) or not self._skipped_dtypes.isdisjoint(HALF_PRECISION)
         with_remainder = self._takes_small_steps and has_half_precision
+        self.takes_steps = type(self._strategy).apply is not Strategy.apply or bool(self._slots) or with_remainder
         flags = self._skipped_flags if self._slots or with_remainder else []
         self._layout = self._state_layout(base.layout, with_remainder, len(flags))
         self._data = allocate(self._layout.nbytes)

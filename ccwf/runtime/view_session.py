@@ -31,6 +31,8 @@ from .checkpoints import Checkpoints
 from .messenger import Messenger
 from .pooling import Pooler
 from .record_checks import checked, record_warnings
+from .shards.shared_round import SharedRound
+from .shards.spreading import Spreading
 from .sums.outbox import Outbox
 from .sums.summer import Summer
 from .task_runner import TaskRunner
@@ -161,6 +163,19 @@ class ViewSession:
         self._layout = first.layout
         return model_of(first)
 
+    async def spread_starting_model(self) -> Model:
+        live = self._view.live
+        sender = self._plan.starter_among(live) or live[0]
+        spreading = Spreading(self._messenger, live, sender, self._tasks.offload)
+        if self._site == sender:
+            model = await self._messenger.load(await self.starting_model())
+            await spreading.hand_out(model)
+            return model_of(model)
+        with self.waiting(f"waiting for {sender} on the starting model"):
+            announcement = await spreading.announcement()
+        with self._tracker.doing("transfer", "fetching a model"):
+            return model_of(await spreading.receive(announcement))
+
     async def best_model(self) -> Model | None:
         best = await self._result_model(BEST)
         return model_of(source_of(best), is_best=True) if best is not None and self._tasks.job.local else best
@@ -224,6 +239,28 @@ class ViewSession:
                 offload=self._tasks.offload,
                 warn=self.warn,
             )
+        self._layout = mean.layout
+        self._averaged_since_commit = True
+        return model_of(mean), contributors, None if state is None else model_of(state)
+
+    async def aggregate_in_shards(
+        self, request: AggregationRequest, owners: Sequence[str]
+    ) -> tuple[Model, dict[str, Score], Model | None]:
+        self.require_live(*owners)
+        if not owners or not all(isinstance(update, Update) for update in request.updates.values()):
+            raise Error("aggregate_in_shards takes this site's update or None, and a list of at least one owner")
+        mean, contributors, state = await SharedRound(
+            request,
+            owners,
+            self._view.live,
+            messenger=self._messenger,
+            tracker=self._tracker,
+            agreed=self._checkpoints.agreed,
+            tolerant=self._tolerant,
+            load=self._load,
+            offload=self._tasks.offload,
+            warn=self.warn,
+        ).run()
         self._layout = mean.layout
         self._averaged_since_commit = True
         return model_of(mean), contributors, None if state is None else model_of(state)

@@ -15,7 +15,7 @@ from .merge import RefusedUpdate, Term, common_layout, in_layout, widened
 from .packed import CHUNK, Packed, Source, all_true, check_finite
 from .spans import Mask, Spans
 
-__all__ = ["Floats", "Offload", "RefusedUpdate", "Rule", "Term", "average", "finite_floats"]
+__all__ = ["AveragingPass", "Block", "Floats", "Offload", "RefusedUpdate", "Rule", "Term", "average", "finite_floats"]
 
 Floats: TypeAlias = NDArray[np.float64]
 Offload: TypeAlias = Callable[..., Awaitable[Any]]
@@ -29,11 +29,13 @@ BLOCK = 2**17  # elements that are widened and summed at a time, so that they st
 class Rule(Protocol):
     """A way to combine updates other than by their weighted mean. The engine makes one from a job's `Strategy`.
 
-    It gets the ranges in order, and each once, unless the whole pass starts over.
+    It gets each range once, in any order, unless the whole pass starts over.
     """
 
     side_by_side: bool
     """Whether `reduce` takes the place of the mean. It then needs one range of all updates at the same time."""
+    takes_steps: bool
+    """Whether `apply` does more than pass the numbers on. It is known once the pass has begun."""
 
     def begin(self, base: Packed) -> None:
         """Take the model that the round started from, in the layout that the ranges refer to."""
@@ -61,23 +63,37 @@ async def average(
     """
     layout = common_layout(terms, base.layout if base else None)
     terms = [term._replace(source=in_layout(term.source, layout)) for term in terms]
-    if base is not None:
-        base = widened(base, layout)
-        if rule is not None:
-            rule.begin(base)
+    base = start_from(base, layout, rule)
     if base is None or clip_norm is None:
-        return await _Pass(terms, layout, rule, base).run(offload)
-    first = _Pass(terms, layout, rule, base, np.ones(len(terms)), check=False)
-    result = await first.run(offload)
-    norms = np.sqrt(first.squares)
-    if (norms > clip_norm).any():
+        return await AveragingPass(len(terms), layout, rule, base).run(terms, offload)
+    first = AveragingPass(len(terms), layout, rule, base, np.ones(len(terms)), check=False)
+    result = await first.run(terms, offload)
+    scales = clipping_scales(first.squares, clip_norm)
+    if (scales < 1).any():
         del result, first
-        return await _Pass(terms, layout, rule, base, clip_norm / np.maximum(norms, clip_norm)).run(offload)
+        return await AveragingPass(len(terms), layout, rule, base, scales).run(terms, offload)
     result.check_finite()
     return result
 
 
-class _Block(NamedTuple):
+def start_from(base: Packed | None, layout: Layout, rule: Rule | None) -> Packed | None:
+    """Return the model that the round started from in the `layout` of the average, and give it to the rule."""
+    if base is not None:
+        base = widened(base, layout)
+        if rule is not None:
+            rule.begin(base)
+    return base
+
+
+@np.errstate(over="ignore")
+def clipping_scales(squares: Sequence[Sequence[float]], clip_norm: float) -> Floats:
+    """What each update's change is multiplied by, given its squared length in each block. They are added in order."""
+    norms = np.sqrt([np.cumsum([0.0, *blocks])[-1] for blocks in squares])
+    scales: Floats = clip_norm / np.maximum(norms, clip_norm)
+    return scales
+
+
+class Block(NamedTuple):
     """A part of a range that fits the processor's cache, with masks for the numbers that get special treatment.
 
     A mask is None if it would select no number.
@@ -100,7 +116,7 @@ class _Block(NamedTuple):
     """Numbers of a tied tensor's second name, which must not count twice in an update's norm."""
 
 
-class _Pass:
+class AveragingPass:
     """One reading of all updates, which makes a new model of them.
 
     It takes the first range of every update, then the second of every update, and so on. So it never holds a whole
@@ -109,22 +125,23 @@ class _Pass:
 
     def __init__(
         self,
-        terms: Sequence[Term],
+        count: int,
         layout: Layout,
         rule: Rule | None,
         base: Packed | None,
         scales: Floats | None = None,
         check: bool = True,
     ) -> None:
-        self._terms = terms
+        """`count` is the number of updates."""
+        self._terms: Sequence[Term] = ()
         self._layout = layout
         self._rule = rule
         self._base = base
         self._scales = scales
         self._check = check
-        self._weights = np.array([term.weight for term in terms], np.float64)
+        self._weights = np.empty(count)
         self._stacked = rule is not None and rule.side_by_side
-        self._size = min(CHUNK, max(BUDGET // (64 * len(terms)), 1) * 8) if self._stacked else CHUNK
+        self._size = min(CHUNK, max(BUDGET // (64 * count), 1) * 8) if self._stacked else CHUNK
         self._data = allocate_shared(layout.nbytes)
         self._buffers = Spans(layout, lambda tensor: tensor.buffer and (rule is not None or scales is not None))
         self._non_finite = Spans(layout, lambda tensor: tensor.non_finite)
@@ -135,17 +152,33 @@ class _Pass:
         self._finite_weights = np.empty(widest)
         self._differs = np.empty(widest, np.bool_)
         self._scratch = np.empty(BLOCK)
-        self._rows = np.empty((len(terms) * self._stacked, widest))
-        self.squares = np.zeros(len(terms))
+        self._rows = np.empty((count * self._stacked, widest))
+        self.squares: list[list[float]] = [[] for _ in range(count)]
+        """With `scales`: for each update, the squared length of its change in each block."""
 
-    async def run(self, offload: Offload) -> Packed:
-        """A large model is summed in a thread, while the loop fetches and opens the next ranges."""
-        async with aclosing(_read_ahead([term.source for term in self._terms], self._layout, self._size)) as batches:
-            async for batch in batches:
+    async def run(self, terms: Sequence[Term], offload: Offload) -> Packed:
+        async with aclosing(self._reduce_ranges(terms, list(self._layout.ranges(self._size)), offload)) as finished:
+            async for _ in finished:
+                pass
+        return self.result()
+
+    async def _reduce_ranges(
+        self, terms: Sequence[Term], parts: Sequence[Range], offload: Offload
+    ) -> AsyncGenerator[Range, None]:
+        """Yield each range once it is finished. A large model is summed in a thread, while the loop fetches more."""
+        self._terms = terms
+        self._weights[...] = [term.weight for term in terms]
+        async with aclosing(_read_ahead([term.source for term in terms], parts)) as batches:
+            async for part, first, pieces in batches:
                 if self._data.size >= LARGE:
-                    await offload(self._take, *batch)
+                    await offload(self._take, part, first, pieces)
                 else:
-                    self._take(*batch)
+                    self._take(part, first, pieces)
+                if first + len(pieces) == len(terms):
+                    yield part
+
+    def result(self) -> Packed:
+        """The new model, once all of its ranges are written."""
         layout = self._layout
         if any(tensor.unchanged for tensor in layout.tensors):  # that mark belongs to updates, not to models
             layout = layout_of(tuple(tensor._replace(unchanged=False) for tensor in layout.tensors))
@@ -172,7 +205,7 @@ class _Pass:
         for piece in pieces:
             page_out(piece)
 
-    def _block(self, part: Range, span: slice) -> _Block:
+    def _block(self, part: Range, span: slice) -> Block:
         dtype = numpy_dtype(part.dtype)
         place = Range(part.offset + span.start * dtype.itemsize, (span.stop - span.start) * dtype.itemsize, part.dtype)
         where = slice(place.offset, place.offset + place.length)
@@ -180,15 +213,15 @@ class _Pass:
         before = None if self._base is None else self._base.data[where].view(dtype)
         plain = self._buffers.mask(place)
         if not is_float(part.dtype):  # float64 cannot hold every 64-bit seed or hash, so all are kept
-            return _Block(place, span, out, before, plain, None, np.ones(out.size, np.bool_), None)
+            return Block(place, span, out, before, plain, None, np.ones(out.size, np.bool_), None)
         non_finite = self._non_finite.mask(place)
         if non_finite is not None and before is not None:
             non_finite &= ~np.isfinite(before)
             plain = _either(plain, non_finite)
         kept = _either(self._unchanged.mask(place), non_finite)
-        return _Block(place, span, out, before, plain, non_finite, kept, self._repeated.mask(place))
+        return Block(place, span, out, before, plain, non_finite, kept, self._repeated.mask(place))
 
-    def _add(self, index: int, values: NDArray[Any], block: _Block) -> None:
+    def _add(self, index: int, values: NDArray[Any], block: Block) -> None:
         span = block.span
         weight = self._terms[index].weight
         if block.kept is not None:
@@ -207,7 +240,7 @@ class _Pass:
             scratch *= weight
             self._sums[span] += scratch
 
-    def _compare(self, index: int, values: NDArray[Any], block: _Block) -> None:
+    def _compare(self, index: int, values: NDArray[Any], block: Block) -> None:
         """Leave the first term's bytes in the result, and note where a later term's differ."""
         bits = f"u{values.itemsize}"
         if index == 0:
@@ -216,7 +249,7 @@ class _Pass:
         else:
             self._differs[block.span] |= block.out.view(bits) != values.view(bits)
 
-    def _clipped(self, index: int, values: NDArray[Any], block: _Block) -> NDArray[Any]:
+    def _clipped(self, index: int, values: NDArray[Any], block: Block) -> NDArray[Any]:
         if block.before is None or self._scales is None:
             return values
         before = block.before.astype(np.float64)
@@ -224,47 +257,60 @@ class _Pass:
         squares = np.square(change)
         if (uncounted := _either(block.plain, block.repeated)) is not None:
             squares[uncounted] = 0
-        self.squares[index] += squares.sum()
+        self.squares[index].append(float(squares.sum()))
         if self._scales[index] == 1:
             return values
         clipped: Floats = before + self._scales[index] * change
         return clipped if block.plain is None else np.where(block.plain, values.astype(np.float64), clipped)
 
-    def _check_term(self, index: int, values: NDArray[Any], block: _Block) -> None:
+    def _check_term(self, index: int, values: NDArray[Any], block: Block) -> None:
         try:
             check_finite(values, self._layout, block.place.offset, block.non_finite)
         except TensorError as error:
             raise RefusedUpdate(self._terms[index].site, str(error)) from None
 
-    def _finish(self, block: _Block) -> None:
+    def _finish(self, block: Block) -> None:
+        self._write(block, *self._reduced(block))
+
+    def _reduced(self, block: Block) -> tuple[Floats, Mask | None]:
+        """Return the updates' combined numbers, and which of `block.out` they replace, if that may not be all."""
         span = block.span
-        out = block.out
-        means = self._sums[span]
+        reduced = means = self._sums[span]
         if not self._stacked or block.plain is not None:
             means /= self._weights.sum() if block.non_finite is None else self._finite_weights[span]
-        result = means if self._rule is None else self._by_rule(self._rule, block, means)
+        if self._rule is not None and self._stacked:
+            reduced = self._rule.reduce(self._rows[:, span], self._weights)
+            if block.plain is not None:
+                reduced = np.where(block.plain, means, reduced)
+        if block.kept is None:
+            return reduced, None
+        replaced = self._differs[span] | ~block.kept
+        if block.non_finite is not None:
+            replaced &= self._finite_weights[span] > 0
+        return reduced, replaced
+
+    def _write(self, block: Block, result: Floats, replaced: Mask | None) -> None:
+        """Make the block's numbers in the new model from what `_reduced` gave. This needs none of the updates."""
+        out = block.out
         if not is_float(block.place.dtype):
             result = np.rint(result)
             if out.itemsize == 8:
                 np.minimum(result, np.nextafter(float(np.iinfo(out.dtype).max), 0), out=result)
-        if block.kept is None:
+        elif self._rule is not None:
+            result = self._by_rule(self._rule, block, result)
+        if replaced is None:
             out[...] = result
         else:
-            replaced = self._differs[span] | ~block.kept
-            if block.non_finite is not None:
-                replaced &= self._finite_weights[span] > 0
             np.copyto(out, result, casting="unsafe", where=replaced)
         if self._check and is_float(block.place.dtype):
             check_finite(out, self._layout, block.place.offset, block.non_finite)
 
-    def _by_rule(self, rule: Rule, block: _Block, means: Floats) -> Floats:
+    def _by_rule(self, rule: Rule, block: Block, reduced: Floats) -> Floats:
         """Apply the rule to a block. It sees the `plain` numbers as unchanged, so they leave no trace in its state."""
-        result = rule.reduce(self._rows[:, block.span], self._weights) if self._stacked else means
-        if is_float(block.place.dtype):
-            if block.plain is not None and block.before is not None:
-                result = np.where(block.plain, finite_floats(block.before), result)
-            result = rule.apply(block.place, np.asarray(result, np.float64))
-        return result if block.plain is None else np.where(block.plain, means, result)
+        if block.plain is None or block.before is None:
+            return rule.apply(block.place, np.asarray(reduced, np.float64))
+        applied = rule.apply(block.place, np.where(block.plain, finite_floats(block.before), reduced))
+        return np.where(block.plain, reduced, applied)
 
 
 def finite_floats(values: NDArray[Any]) -> Floats:
@@ -279,11 +325,11 @@ def _either(first: Mask | None, second: Mask | None) -> Mask | None:
 
 
 async def _read_ahead(
-    sources: Sequence[Source], layout: Layout, size: int
+    sources: Sequence[Source], parts: Sequence[Range]
 ) -> AsyncGenerator[tuple[Range, int, list[Bytes]], None]:
     """Yield each range, of a few sources at a time, with the next batches already on their way."""
     batches: deque[tuple[Range, int, list[asyncio.Task[Bytes] | Bytes]]] = deque()
-    count = max(BATCH // max(min(size, layout.nbytes), 1), 1)
+    count = max(BATCH // max((part.length for part in parts), default=1), 1)
 
     def read(source: Source, part: Range) -> asyncio.Task[Bytes] | Bytes:
         if isinstance(source, Packed):
@@ -297,7 +343,7 @@ async def _read_ahead(
         return part, first, pieces
 
     try:
-        for part in layout.ranges(size):
+        for part in parts:
             for first in range(0, len(sources), count):
                 batches.append((part, first, [read(source, part) for source in sources[first : first + count]]))
                 if len(batches) > AHEAD:

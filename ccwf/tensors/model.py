@@ -16,6 +16,11 @@ class Model:
         # Whether a site scores it with the local tensors that it had at the job's `best` round, and not its latest.
         self._is_best = False
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its values, which is known without fetching them."""
+        return self._source.layout.nbytes
+
     async def weights(self) -> Weights:
         """A copy of the values, for the caller to keep or change."""
         return (await self._source.load()).copy()

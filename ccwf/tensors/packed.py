@@ -20,7 +20,7 @@ from .spans import Mask, Spans
 Weights: TypeAlias = dict[str, NDArray[Any]]
 
 CHUNK = 4 * 2**20  # bytes that are sealed, sent and reduced at a time
-WINDOW = 4  # chunks that a site has on their way to it, from all peers together
+WINDOW = 4  # chunks whose bytes a site may have on their way to it, from all peers together
 CHECK = 2**19  # bytes that are checked at a time, so that the results stay in the processor's cache
 APART = 2**16  # a smaller tensor is copied on its own, so that code which keeps it does not keep a whole model
 

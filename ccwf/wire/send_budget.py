@@ -9,9 +9,10 @@ from contextlib import suppress
 import numpy as np
 
 from ..tensors.packed import CHUNK, WINDOW
+from .pull_window import MAX_PULLS
 
 BUDGET = WINDOW * CHUNK
-BACKLOG = 10 * WINDOW  # answers that wait for one route; a peer asks again for those that are dropped
+BACKLOG = 2 * MAX_PULLS  # answers that wait for one route; a peer asks again for those that are dropped
 
 
 class SendBudget:

@@ -22,6 +22,7 @@ from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
 from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair, StaleFrame
 from .lanes import Lanes
+from .pull_window import PullWindow
 from .reliable_stream import Prober
 from .send_budget import SendBudget, when_dropped
 from .witness import Witness
@@ -81,7 +82,7 @@ class Transfers:
             weakref.WeakValueDictionary()
         )
         self._peers: dict[ProcessPair, _PullsFromPeer] = {}
-        self._window = asyncio.Semaphore(WINDOW)  # limits the chunks that this process has asked for
+        self._window = PullWindow()  # limits the bytes that this process has asked for
         self._send_budget = SendBudget()  # limits the chunks that it has sealed for others
         self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
@@ -126,7 +127,7 @@ class Transfers:
             raise Error(f"this model came from {pair.site} before `run` was last called; only commits survive that")
         if self._private:
             await self._lanes.dial(pair.site)
-        async with self._window:
+        async with self._window.room_for(into.size):
             if pair not in self._peers:
                 self._peers[pair] = _PullsFromPeer(Prober(lambda: self._probe(pair)))
             peer = self._peers[pair]
@@ -232,12 +233,19 @@ class RemoteModel:
         if self._loaded is not None:
             return await self._loaded.read(offset, length)
         into = np.empty(length, np.uint8)
+        await self.read_into(offset, into)
+        return into
+
+    async def read_into(self, offset: int, into: Bytes) -> None:
+        """Fill `into` with the bytes from `offset` on. They are opened straight into it."""
+        if self._loaded is not None:
+            into[...] = await self._loaded.read(offset, into.size)
+            return
         self._readers += 1
         try:
             await self._transfers.pull(*self._place, offset, into)
         finally:
             self._readers -= 1
-        return into
 
     async def load(self) -> Packed:
         async with self._loading:

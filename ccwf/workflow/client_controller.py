@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ..errors import shareable
-from .controller_base import ControllerBase, Engine
+from .controller_base import AggregationRequest, ControllerBase, Engine
 from .records import Score, Update
 from .server_controller import ServerSideController
 
 if TYPE_CHECKING:
     from ..tensors.arrays import Array
     from ..tensors.model import Model
+    from .strategy import Strategy
 
 Topic: TypeAlias = str | int | tuple[str | int, ...]
 
@@ -28,6 +29,10 @@ class SiteEngine(Engine, Protocol):
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]: ...
     def is_direct(self, site: str) -> bool: ...
     async def starting_model(self) -> Model: ...
+    async def spread_starting_model(self) -> Model: ...
+    async def aggregate_in_shards(
+        self, request: AggregationRequest, owners: Sequence[str]
+    ) -> tuple[Model, dict[str, Score], Model | None]: ...
     async def best_model(self) -> Model | None: ...
     async def own_model(self) -> Model | None: ...
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
@@ -94,9 +99,38 @@ class ClientSideController(ControllerBase):
         """
         return await self._engine.sum(label, arrays)
 
-    async def starting_model(self) -> Model:
-        """What this call of `run` starts from: the checkpoint's model, the last workflow's, or the job's `model`."""
-        return await self._engine.starting_model()
+    async def aggregate_in_shards(
+        self,
+        update: Update | None,
+        owners: Iterable[str],
+        model: Model | None = None,
+        *,
+        strategy: Strategy | None = None,
+        state: Model | None = None,
+        clip_norm: float | None = None,
+        site_weights: Mapping[str, float] | None = None,
+    ) -> tuple[Model, dict[str, Score], Model | None]:
+        """As `aggregate`, with the same bytes, but each of `owners` combines only its part of the updates.
+
+        Every live site calls this, with its own update or None, and otherwise the same arguments. Each gets the new
+        model and the strategy's state. Only the first owner gets the `contributors`, so it is the one to commit.
+        """
+        request = AggregationRequest(
+            updates={} if update is None else {self.site: update},
+            model=model,
+            strategy=strategy,
+            state=state,
+            clip_norm=clip_norm,
+            site_weights=site_weights or {},
+        )
+        return await self._engine.aggregate_in_shards(request, [owners] if isinstance(owners, str) else list(owners))
+
+    async def starting_model(self, *, shared: bool = False) -> Model:
+        """What this call of `run` starts from: the checkpoint's model, the last workflow's, or the job's `model`.
+
+        With `shared`, every live site calls this. The starting site then gets the model, and all help to spread it.
+        """
+        return await (self._engine.spread_starting_model() if shared else self._engine.starting_model())
 
     async def best_model(self) -> Model | None:
         """The best model of the job's latest training workflow, if it has one."""

@@ -33,8 +33,9 @@ class Travelled:
         return shares
 
 
-def run_swarm(home, size=toy.BIG, *, private=True, relay=False, code=""):
-    job = write_job(home, code, [{"use": "swarm", "num_rounds": 2, "private_p2p": private}], {"size": size})
+def run_swarm(home, size=toy.BIG, *, private=True, relay=False, code="", shards="auto"):
+    swarm = {"use": "swarm", "num_rounds": 2, "private_p2p": private, "shards": shards}
+    job = write_job(home, code, [swarm], {"size": size})
     result = ccwf.simulate(job, sites=SITES, workspace=home / "run", relay=relay)
     assert (result.status, result.error, result.events) == (COMPLETED, None, [])
     initial = toy.initial_model(ccwf.Context(params={"size": size}))
@@ -55,7 +56,7 @@ def test_the_relay_carries_every_model_and_sees_no_weights(tmp_path, size):
 @sizes
 def test_without_private_p2p_the_relay_sees_the_weights(tmp_path, size):
     with tap_server() as server:
-        travelled = run_swarm(tmp_path, size, private=False, relay=True)
+        travelled = run_swarm(tmp_path, size, private=False, relay=True, shards=1)  # so that whole updates travel
     assert travelled.share_in(server.seen) == dict.fromkeys(travelled.models, 1)
 
 

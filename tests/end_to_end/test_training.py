@@ -27,7 +27,9 @@ def result(request, tmp_path_factory):
     for site in SITES:
         (home / site).mkdir()
     save_file(awkward.initial_model(), home / SITES[0] / "init.safetensors")
-    job = write_job(home, workflows=WORKFLOWS, model="{data}/init.safetensors", executor={"module": "awkward"})
+    shards = {"direct": "auto", "relay": 1}[request.param]
+    workflows = [flow | {"shards": shards} if flow["use"] == "swarm" else flow for flow in WORKFLOWS]
+    job = write_job(home, workflows=workflows, model="{data}/init.safetensors", executor={"module": "awkward"})
     shutil.copy(awkward.__file__, job)
     relay = request.param == "relay"
     result = ccwf.simulate(job, sites=SITES, workspace=home / "run", data=home / "{site}", relay=relay)
@@ -61,10 +63,11 @@ def test_swarm_equals_a_plain_loop(result, expected):
         plain.assert_same(last, expected.swarm.models[-1])
 
 
-def test_an_aggregator_trains_and_a_site_scores_its_own_model(result):
+def test_an_aggregator_trains_and_a_site_scores_its_own_model(result, request):
     rounds = result.workflows[1]["rounds"]
-    assert [round["aggregator"] for round in rounds] == SITES
-    assert all(round["aggregator"] in round["contributors"] for round in rounds)
+    is_shared = request.node.callspec.params["result"] == "direct"
+    assert [round["aggregator"] for round in rounds] == ([None] * 3 if is_shared else SITES)
+    assert all(site in round["contributors"] for site, round in zip(SITES, rounds, strict=True))
     assert all(site in result.workflows[2]["evaluations"][site] for site in TRAINERS)
 
 

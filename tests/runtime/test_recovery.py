@@ -382,7 +382,7 @@ def test_a_transfer_that_is_slower_than_every_timeout_completes_and_delays_no_ab
             assert (await failure_of(federation)).status == "FINISHED:ABORTED"
             assert now() < 21
 
-    workflow = Swarm(progress_timeout=5, max_status_report_interval=10)
+    workflow = Swarm(progress_timeout=5, max_status_report_interval=10, shards=1)
     outcome = run_job(workflow, model=functools.partial(large, size=CHUNK // 2), story=story)
     assert abort or (outcome.error is None and outcome.rounds[0]["seconds"] > 3 * 6)
 

@@ -42,12 +42,14 @@ def evaluate(weights, ctx):
     return ccwf.Result(metrics={"m": (0, 3, 1, 2)[ctx.round], "w": weights["w"][0]})
 
 
-def run(kind, sites, size, frozen, min_clients=0, **options):
+def run(kind, sites, size, frozen, shards=1, min_clients=0, **options):
     def model(ctx):
         left_out = {"frozen": np.arange(9000.0)} if frozen else {}
         return {"w": np.zeros(size), "marks": np.zeros((ROUNDS, len(SITES)))} | left_out
 
-    workflows = kind(num_rounds=ROUNDS, key_metric="m", min_clients=min_clients), CrossSiteEval(min_clients=min_clients)
+    arguments = {"shards": shards} if kind is Swarm else {}
+    training = kind(num_rounds=ROUNDS, key_metric="m", min_clients=min_clients, **arguments)
+    workflows = training, CrossSiteEval(min_clients=min_clients)
     return run_job(*workflows, sites=sites, model=model, train=train, evaluate=evaluate, **options)
 
 
@@ -62,7 +64,10 @@ class Story:
         self.kind, self.sites = rng.choice([Swarm, Cyclic]), SITES[: rng.choice([3, 4])]
         self.size, self.min_clients = rng.choice([4, 4, 9000]), rng.choice([0, 2])
         self.frozen = seed >= FROZEN_FROM
-        self.calm = fault_free(self.kind, self.sites, self.size, self.frozen)
+        self.shards = {4: 2, 10: "all"}.get(seed % 12, 1) if self.kind is Swarm else 1
+        self.strikes_last = seed % 20 in (2, 19)  # the job's last steps are too short for chance to find them often
+        self.job = (self.kind, self.sites, self.size, self.frozen, self.shards)
+        self.calm = fault_free(*self.job)
         # A strict job fails when a site is away for long or its process is killed, and must then survive a resume.
         self.may_fail = not self.min_clients and rng.random() < 0.3
         self.doomed = rng.choice(self.sites) if rng.random() < 0.3 and (self.min_clients or self.may_fail) else None
@@ -74,6 +79,8 @@ class Story:
         if rng.random() < 0.5:  # so that a commit may still be on its way when its view ends
             federation.network.lag = {(site, "server"): rng.choice([0, 0.4]) for site in self.sites}
         marks = sorted(rng.randrange(len(self.calm.trace)) for _ in range(rng.randint(1, 6)))
+        if self.strikes_last:
+            marks = [len(self.calm.trace) - rng.randrange(8 * len(self.sites))]
         gaps = [rng.choice([b - a, b - a, rng.randrange(30)]) if a else b for a, b in itertools.pairwise([0, *marks])]
         doom_at = rng.randrange(len(gaps))
         for step, gap in enumerate(gaps):  # the short gaps strike a recovery that is under way
@@ -130,12 +137,14 @@ def simulate(seed):
     gc.disable()  # a model is released when it is collected, which must not depend on what ran before
     try:
         story = Story(seed)
-        outcome = run(story.kind, story.sites, story.size, story.frozen, story.min_clients, story=story.tell, seed=seed)
+        outcome = run(*story.job, story.min_clients, story=story.tell, seed=seed)
     finally:
         gc.enable()
     assert outcome.status == COMPLETED, f"the job failed: {outcome.error}"
     check_history(story.kind, story.sites, outcome, story.recorded)
     if not story.min_clients:
+        unshared = fault_free(story.kind, story.sites, story.size, story.frozen, 1)
+        assert story.calm.models == unshared.models, "the models depend on the number of shards"
         assert outcome.models == story.calm.models, "a strict job's models differ from the fault-free ones"
         assert outcome.workflows[1] == story.calm.workflows[1], "its evaluations differ from the fault-free ones"
     return outcome, story.faults
