@@ -190,6 +190,59 @@ def test_a_sum_after_the_last_commit_is_refused(sent):
     assert sent == []
 
 
+def test_sites_that_fetch_a_large_checkpoint_agree_on_its_digest_with_those_that_hold_it():
+    def model(ctx):
+        return {"w": np.zeros(50_000, np.float32), "frozen": np.ones(400_000, np.float32), "empty": np.zeros((0, 3))}
+
+    def train(weights, ctx):
+        return ccwf.Result(weights={"w": weights["w"] + 1}, examples=1)
+
+    async def run(self):
+        for round in self.rounds:
+            assert (await self.sum("count", {"n": COUNTS[self.site]}))["n"] == 1234
+            if self.site == "a":
+                update = await self.train(await self.starting_model(), round)
+                await self.commit(round, update.model, state={"large": np.arange(30_000.0)})
+
+    async def story(federation):
+        await federation.committed(0)
+        federation.crash("c")
+        federation.start("c")
+
+    outcome = run_job(workflow(run, num_rounds=3), sites="abcd", model=model, train=train, story=story)
+    assert outcome.error is None
+    assert "site_restarted" in [event["kind"] for event in outcome.events]
+
+
+@pytest.mark.parametrize("victim", ["server", "b"])
+def test_sums_in_answers_to_a_server_that_commits_are_repeated_with_their_old_inputs(victim):
+    totals = []
+
+    class Client(ccwf.ClientSideController):
+        async def answer(self, task, content):
+            return int((await self.sum("count", {"n": len(totals)}))["n"])
+
+    class Server(ccwf.ServerSideController):
+        client = Client
+        aggregates_on_server = True
+
+        async def sub_flow(self, grid):
+            for round in grid.rounds:
+                replies = await grid.send_and_receive([ccwf.Message(site, "count") for site in grid.sites], check=True)
+                totals.append((round, replies[0].content))
+                await asyncio.sleep(10)
+                await grid.commit(round, None)
+
+    async def story(federation):
+        await federation.committed(0)
+        await asyncio.sleep(5)
+        federation.crash(victim)
+        federation.start(victim)
+
+    assert run_job(Server(num_rounds=3), story=story).error is None
+    assert totals == [(0, 0), (1, 3), (1, 3), (2, 9)]
+
+
 def test_a_tolerant_workflow_cannot_sum(sent):
     assert "cannot have min_clients" in run_job(counting([], min_clients=2)).error["message"]
     assert sent == []
