@@ -116,6 +116,8 @@ class Ranking:
     ) -> ccwf.Round:
         """Rank the last round's model by the metrics that this round's `trainers` reported for it."""
         scores = {site: score for site, score in trainers.items() if score.scores_input}
+        if len(scores) == 1:  # as in `cyclic`, where the others, with whom it has been pooled, scored other models
+            scores = {site: _on_its_own(score) for site, score in scores.items()}
         if not scores and any(score.examples for score in trainers.values()):
             self._note_unreported([], heard_all)
         if round == self._settings.start_round:  # the initial model is not ranked, but a wrong key_metric can fail now
@@ -239,6 +241,13 @@ class Ranking:
         else:
             reason = f"no trained model had a finite {self._metric!r} at a site with any weight"
         self._warn(f"there is no best model: {reason}")
+
+
+def _on_its_own(score: ccwf.Score) -> ccwf.Score:
+    """The score with the site's own value of each pooled AUC as the overall one."""
+    aucs = {name: part for name, part in score.pooled.items() if part.overall is not None}
+    own = {name: replace(part, overall=score.metrics[name]) for name, part in aucs.items()}
+    return replace(score, pooled=score.pooled | own)
 
 
 def _gain(new: Mapping[str, Vote], old: Mapping[str, Vote]) -> float:

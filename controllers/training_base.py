@@ -80,6 +80,9 @@ class TrainingClient(ccwf.ClientSideController):
         others = [site for site in self.sites if site != self.site]
 
         async def rank_and_commit(record: ccwf.Round) -> None:
+            # The ranking needs any AUC over all sites, whose histograms have stayed at those.
+            contributors = await self.pool(record.contributors)
+            record = replace(record, contributors=contributors, scores=await self.pool(record.scores))
             ranking = Ranking(self.settings, state.carried.get("standing"), self.warn)
             record = ranking.rank(round, record, given_global_model)
             state.carried["standing"] = ranking.state

@@ -45,16 +45,27 @@ class Messenger:
         self.is_closed = peers.mailbox.is_closed
         self.is_direct = peers.is_direct
         self.withheld = WithheldHistograms()
+        self.masks_histograms = False
+        """Whether scores go to sites as they go to the server, without their histograms. The session sets it."""
         self.latest_commit: int | None = None
         """The latest round that this site knows to have been committed in this view, here or elsewhere."""
         self.round: Callable[[], int | None] = lambda: None
         """Gives the round under which a message is recorded. The role sets it once the view's session exists."""
 
     async def send(
-        self, to: Sequence[str], topic: str, value: Any, name: str, *, checkpoint: bool = False, of_sum: bool = False
+        self,
+        to: Sequence[str],
+        topic: str,
+        value: Any,
+        name: str,
+        *,
+        checkpoint: bool = False,
+        of_sum: bool = False,
+        with_histograms: bool = False,
     ) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
-        encoded = encode_value(value, name, as_sent=self._for_server if SERVER in to else None)
+        withholds = SERVER in to or (self.masks_histograms and not with_histograms)
+        encoded = encode_value(value, name, as_sent=self.without_histograms if withholds else None)
         if to:
             encoded = encoded._replace(models=[await self._to_send(source, checkpoint) for source in encoded.models])
         message = Outgoing(
@@ -75,7 +86,8 @@ class Messenger:
             return source
         return await self.known_parts.split_if_known(source)
 
-    def _for_server(self, score: Score) -> Score:
+    def without_histograms(self, score: Score) -> Score:
+        """Keep the histograms of a score here, and return it with a ticket for them."""
         return self.withheld.keep(score, self.latest_commit)
 
     async def take(self, topic: str, sender: str | None) -> tuple[str, Any]:

@@ -1,15 +1,17 @@
-"""Turning the sites' histograms into an AUC before a record is committed, without showing them to the server.
+"""Turning the sites' histograms into an AUC before a record is committed, while showing them to as few as can be.
 
-A site that commits has the histograms, since they came to it within its peers' scores. The server never has. A score
-that goes to it holds a ticket for each, and the histogram stays at its site:
+A score that goes to the server holds a ticket in place of its histograms, which stay at its site. So does one that goes
+to a site, in a sealed view of three sites or more. Whoever has the tickets asks for the AUCs:
 
-    server -> each site:      the ticket of the score that is to be pooled
-    each site -> adding site: that score's histograms, sealed
-    adding site -> server:    the AUCs
+    asker -> each holder:        the ticket of the score that is to be pooled, and who the holders are
+    each holder -> adding site:  that score's histograms: masked if there are three holders, and else whole
+    adding site -> asker:        the AUCs
 
-The adding site is the starting site. Each site works that out for itself, so the server cannot name another.
+A site that asks adds them up itself. For the server the starting site does. Each site works that out for itself, so
+the server cannot name another.
 """
 
+import asyncio
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -23,7 +25,11 @@ from ..trust.credentials import SERVER
 from ..workflow.pooling.parts import Part, PooledAUC, pooled_auc
 from ..workflow.records import Evaluations, Round, Score
 from .messenger import Messenger
+from .sums.masked_histograms import MaskedHistograms
+from .sums.pads import MIN_MASKED
+from .sums.slots import hash_of
 
+STRAGGLER_PATIENCE = 30.0  # seconds that one step of pooling may take, in a workflow that leaves stragglers behind
 _REQUEST = "pool"  # no topic of a workflow can clash with these, since those are tuples
 _HISTOGRAMS = "histograms"
 _ANSWER = "pooled"
@@ -33,13 +39,16 @@ _CLASSES = {"sum": "a ccwf.Sum", "mean": "a ccwf.Mean", "auc": "a ccwf.AUC", Non
 class Pooler:
     """One job process's part in pooling AUCs, for the length of one view."""
 
-    def __init__(self, messenger: Messenger, adding_site: str, warn: Callable[[str, str | None], None]) -> None:
+    def __init__(self, messenger: Messenger, starting_site: str, warn: Callable[[str, str | None], None]) -> None:
+        self.leaves_stragglers = False
+        """Whether the workflow has shown, by a `gather` with a limit, that it does not wait for a stuck site."""
         self._messenger = messenger
-        self._adding_site = adding_site
+        self._starting_site = starting_site
+        self._masked = MaskedHistograms(messenger)
         self._warn = warn
         self._requests = itertools.count()
-        self._answers: dict[frozenset[tuple[str, int]], dict[str, PooledAUC]] = {}
-        """At the server: the AUCs of the latest sets of tickets, since a site takes each ticket only once."""
+        self._answers: dict[bytes, dict[str, PooledAUC]] = {}
+        """The AUCs of the latest sets of tickets, since a site takes each ticket only once."""
 
     async def pool_record(self, record: Round | Evaluations) -> Round | Evaluations:
         """Return the record with every set of scores pooled, so that it holds no histogram."""
@@ -64,7 +73,7 @@ class Pooler:
         counted = {site: score for site, score in scores.items() if score.examples}
         _check_same_kinds(counted)
         if tickets := _tickets_in(counted):
-            aucs = await self._aucs_for(tickets)
+            aucs = await self._aucs_for(tickets, counted)
         else:
             aucs = _aucs_of([score.pooled for score in counted.values()])
         for name, auc in aucs.items():
@@ -75,39 +84,88 @@ class Pooler:
                 self._warn(f"the AUC {name!r} may be off by over 0.001: too many scores share a bin. {advice}", None)
         return {site: _with_overall(score, aucs) for site, score in scores.items()}
 
-    async def _aucs_for(self, tickets: dict[str, int]) -> dict[str, PooledAUC]:
-        """At the server: the AUCs of the scores with these tickets. The sites are asked only the first time."""
-        key = frozenset(tickets.items())
+    async def _aucs_for(self, tickets: dict[str, int], scores: Mapping[str, Score]) -> dict[str, PooledAUC]:
+        """The AUCs of scores of which some have these tickets. The sites are asked only the first time."""
+        site = self._messenger.site
+        whole = {holder: score for holder, score in scores.items() if _histograms_in(score)}  # which were never sent
+        if whole.keys() - {site}:
+            raise Error("each score with an AUC must be pooled under the name of the site that it comes from")
+        key = hash_of(sorted(tickets.items()), [_histograms_in(score) for score in whole.values()])
         if key not in self._answers:
-            self._answers[key] = await self._ask_sites(tickets)
+            own = _tickets_in({site: self._messenger.without_histograms(whole[site])} if whole else {})
+            self._answers[key] = await self._ask_sites(tickets | own)
             if len(self._answers) > MAX_WITHHELD:
                 del self._answers[next(iter(self._answers))]
         return self._answers[key]
 
     async def _ask_sites(self, tickets: dict[str, int]) -> dict[str, PooledAUC]:
-        """At the server: have the adding site compute the AUCs of the scores with these tickets."""
+        """Have the adding site compute the AUCs of the scores with these tickets."""
+        messenger = self._messenger
         number = next(self._requests)
-        for site in dict.fromkeys([*tickets, self._adding_site]):
-            senders = list(tickets) if site == self._adding_site else []
-            await self._messenger.send([site], _REQUEST, (number, tickets.get(site), senders), "a request to pool")
-        _, aucs = await self._messenger.take(f"{_ANSWER} {number}", self._adding_site)
+        adding_site = self._adding_site_for(messenger.site)
+        for site in dict.fromkeys([*tickets, adding_site]):
+            # A holder needs the list only for its masks. Without those, there may be thousands of sites.
+            holders = list(tickets) if site == adding_site or messenger.masks_histograms else []
+            await messenger.send([site], _REQUEST, (number, tickets.get(site), holders), "a request to pool")
+        _, aucs = await messenger.take(f"{_ANSWER} {number}", adding_site)
         return msgspec.convert(aucs, dict[str, PooledAUC])
 
-    async def answer_server(self) -> None:
-        """At a site: do its part in each of the server's requests, until cancelled."""
-        messenger = self._messenger
-        while True:
-            _, request = await messenger.take(_REQUEST, SERVER)
-            number, ticket, senders = msgspec.convert(request, tuple[int, int | None, list[str]])
-            topic = f"{_HISTOGRAMS} {number}"
-            if ticket is not None:
-                await messenger.send([self._adding_site], topic, messenger.withheld.take(ticket), "a score")
-            if senders:
-                scores = [(await messenger.take(topic, sender))[1] for sender in senders]
-                if not all(isinstance(score, Score) for score in scores):
-                    raise ProtocolError("a peer sent something other than a score to be pooled")
-                aucs = _aucs_of([score.pooled for score in scores])
-                await messenger.send([SERVER], f"{_ANSWER} {number}", aucs, "the pooled AUCs")
+    def _adding_site_for(self, asker: str) -> str:
+        return self._starting_site if asker == SERVER else asker
+
+    async def answer_requests(self) -> None:
+        """At a site: do its part in each request to pool, until cancelled. Requests may overlap."""
+        latest: dict[str, int] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                asker, request = await self._messenger.take(_REQUEST, None)
+                number, ticket, holders = msgspec.convert(request, tuple[int, int | None, list[str]])
+                # The number is part of what the pads depend on, and no pad may cover two histograms.
+                if number <= latest.get(asker, -1) or len(set(holders)) < len(holders):
+                    raise ProtocolError(f"{asker} repeated a request to pool, or a site in it")
+                latest[asker] = number
+                name = f"{number} for {asker}"
+                adding_site = self._adding_site_for(asker)
+                if ticket is not None:
+                    score = self._messenger.withheld.take(ticket)
+                    group.create_task(self._contribute(name, score, holders, adding_site))
+                if adding_site == self._messenger.site:
+                    group.create_task(self._add_up(name, holders, asker, f"{_ANSWER} {number}"))
+
+    def _are_masked(self, holders: list[str]) -> bool:
+        return self._messenger.masks_histograms and len(holders) >= MIN_MASKED
+
+    async def _contribute(self, name: str, score: Score, holders: list[str], adding_site: str) -> None:
+        if self._are_masked(holders):
+            await self._masked.contribute(name, score, holders, adding_site)
+        else:
+            await self._messenger.send([adding_site], f"{_HISTOGRAMS} {name}", score, "a score", with_histograms=True)
+
+    async def _add_up(self, name: str, holders: list[str], asker: str, reply_to: str) -> None:
+        patience = STRAGGLER_PATIENCE if self.leaves_stragglers else None
+        try:
+            if self._are_masked(holders):
+                aucs = await self._masked.add_up(name, holders, patience)
+            else:
+                async with asyncio.timeout(patience):
+                    aucs = await self._add_whole(name, holders)
+        except TimeoutError:  # a second try without that site would show its histograms, as the difference
+            self._messenger.close(f"{_HISTOGRAMS} {name}")
+            self._warn(
+                "an AUC has no overall value in some rounds, since a site stopped answering after its score", None
+            )
+            aucs = {}
+        await self._messenger.send([asker], reply_to, aucs, "the pooled AUCs")
+
+    async def _add_whole(self, name: str, holders: list[str]) -> dict[str, PooledAUC]:
+        scores = [(await self._messenger.take(f"{_HISTOGRAMS} {name}", holder))[1] for holder in holders]
+        if not all(isinstance(score, Score) for score in scores):
+            raise ProtocolError("a peer sent something other than a score to be pooled")
+        return _aucs_of([score.pooled for score in scores])
+
+
+def _histograms_in(score: Score) -> dict[str, bytes]:
+    return {name: part.histogram for name, part in score.pooled.items() if part.histogram}
 
 
 def _tickets_in(scores: Mapping[str, Score]) -> dict[str, int]:

@@ -34,6 +34,7 @@ from .record_checks import checked, record_warnings
 from .shards.shared_round import SharedRound
 from .shards.spreading import Spreading
 from .sums.outbox import Outbox
+from .sums.pads import MIN_MASKED
 from .sums.summer import Summer
 from .task_runner import TaskRunner
 from .task_state import TaskPosition
@@ -82,6 +83,7 @@ class ViewSession:
         self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
         """The rounds that were not committed yet when the view began."""
+        messenger.masks_histograms = sealed and len(view.live) >= MIN_MASKED
         self.pooler = Pooler(messenger, plan.starter_among(view.live) or view.live[0], self._emit_warning)
         self._summer = Summer(
             tasks.job.id,
@@ -126,6 +128,7 @@ class ViewSession:
     ) -> dict[str, Any]:
         self.require_live(*senders)
         self._require_open(topic)
+        self.pooler.leaves_stragglers = True
         missing = dict.fromkeys(senders)  # an ordered set
         found = {}
         with suppress(TimeoutError):

@@ -38,6 +38,7 @@ class Engine(Protocol):
     """The services that the engine gives to either half of a workflow. `ViewSession` in `runtime/` provides them."""
 
     async def aggregate(self, request: AggregationRequest) -> tuple[Model, dict[str, Score], Model | None]: ...
+    async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]: ...
     async def commit(self, request: CommitRequest) -> None: ...
     def warn(self, message: str, site: str | None) -> None: ...
     def seed_for(self, *labels: str | int) -> int: ...
@@ -83,6 +84,14 @@ class ControllerBase:
             site_weights=site_weights or {},
         )
         return await self._engine.aggregate(request)
+
+    async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:
+        """Return the sites' scores of one model, so that `Round.metrics` knows their AUCs.
+
+        An AUC's histograms stay at their site where they can, so this has them added up. `commit` does that by itself:
+        call this only to know an AUC beforehand. A score cannot be pooled again with a different set of scores.
+        """
+        return await self._engine.pool(scores)
 
     async def commit(
         self,

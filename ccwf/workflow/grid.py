@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol
 from ..errors import Error, SiteError
 from ..logs import log
 from .controller_base import ControllerBase, Engine
-from .records import Score
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,6 @@ class GridEngine(Engine, Protocol):
 
     def require_live(self, *sites: str) -> None: ...
     async def push_message(self, id: int, message: Message) -> None: ...
-    async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]: ...
     def waiting(self, action: str) -> AbstractContextManager[None]: ...
 
 
@@ -107,14 +105,6 @@ class Grid(ControllerBase):
             for id in ids:
                 self._replies.pop(id, None)
                 self._stop_expecting(id)
-
-    async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:
-        """Return the sites' scores of one model, so that `Round.metrics` knows their AUCs.
-
-        The server never gets an AUC's histograms, so this has a site add them up. `commit` does that by itself: call
-        this only to know an AUC beforehand. A score cannot be pooled again with a different set of scores.
-        """
-        return await self._engine.pool(scores)
 
     async def _pull(self, ids: list[int], timeout: float | None, check: bool) -> list[Reply]:
         missing = {id for id in ids if id in self._unanswered}

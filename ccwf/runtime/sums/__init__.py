@@ -8,5 +8,7 @@ Four modules serve any sum of integer vectors:
 - `outbox.py` keeps a site from giving two different inputs to one sum, whatever is restarted or deleted.
 
 Two make `ClientSideController.sum` of them: `exact_encoding.py` turns arrays into integers, and `summer.py` has the
-messages. docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
+messages. `masked_histograms.py` adds up the histograms of AUCs.
+
+docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
 """

@@ -1,6 +1,8 @@
 """The masks of a sum. Each pair of sites shares a pad, which the earlier site adds and the later one subtracts."""
 
+import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +18,6 @@ from .rings import Ring, Vector
 MIN_MASKED = 3  # sites; each of two could subtract its own input from the sum
 SEED_BYTES = 32
 _BLOCK = 16  # bytes of AES
-_SEEDS = "sum seeds"
 
 
 def pad_key(seeds: bytes, context: bytes) -> bytes:
@@ -51,23 +52,42 @@ class Pads(NamedTuple):
             ring.subtract(part, pad(pad_key(seeds, context), offset, part.size))
 
 
-async def exchange_seeds(messenger: Messenger, cohort: Sequence[str], journal: str) -> Pads:
-    """Send each peer a fresh seed and the id of this site's journal, and wait for theirs. The view must be sealed."""
-    given = {peer: os.urandom(SEED_BYTES) for peer in cohort if peer != messenger.site}
-    for peer, seed in given.items():
-        await messenger.send([peer], _SEEDS, (seed, journal), "a seed")
-    received = {}
-    journals = {}
-    for peer in given:
-        match await messenger.take(_SEEDS, peer):
-            case _, (bytes(seed), str(peers_journal)) if len(seed) == SEED_BYTES:
-                received[peer] = seed
-                journals[peer] = peers_journal
-            case _:
-                raise ProtocolError(f"{peer} sent a malformed seed")
-    own = cohort.index(messenger.site)
-    return Pads(
-        with_earlier=[received[peer] + given[peer] for peer in cohort[:own]],
-        with_later=[given[peer] + received[peer] for peer in cohort[own + 1 :]],
-        journals=journals,
-    )
+class Seeds:
+    """The exchange of seeds with each peer, which is made once in a view, when the first sum needs it.
+
+    The view must be sealed.
+    """
+
+    def __init__(self, messenger: Messenger, topic: str, journal: str = "") -> None:
+        """`journal` is the id of this site's journal, if the sums have one. It goes with each seed."""
+        self._messenger = messenger
+        self._topic = topic
+        self._journal = journal
+        self._given: dict[str, bytes] = {}
+        self._received: dict[str, tuple[bytes, str]] = {}
+        self._receiving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def pads(self, cohort: Sequence[str]) -> Pads:
+        """This site's pads for a sum over `cohort`, each of whose sites must call this too."""
+        own = cohort.index(self._messenger.site)
+        peers = [*cohort[:own], *cohort[own + 1 :]]
+        for peer in peers:
+            if peer not in self._given:
+                self._given[peer] = os.urandom(SEED_BYTES)
+                await self._messenger.send([peer], self._topic, (self._given[peer], self._journal), "a seed")
+        received = {peer: await self._receive(peer) for peer in peers}
+        return Pads(
+            with_earlier=[received[peer][0] + self._given[peer] for peer in peers[:own]],
+            with_later=[self._given[peer] + received[peer][0] for peer in peers[own:]],
+            journals={peer: journal for peer, (_, journal) in received.items()},
+        )
+
+    async def _receive(self, peer: str) -> tuple[bytes, str]:
+        async with self._receiving[peer]:
+            if peer not in self._received:
+                match await self._messenger.take(self._topic, peer):
+                    case _, (bytes(seed), str(journal)) if len(seed) == SEED_BYTES:
+                        self._received[peer] = (seed, journal)
+                    case _:
+                        raise ProtocolError(f"{peer} sent a malformed seed")
+        return self._received[peer]

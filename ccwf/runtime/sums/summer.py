@@ -27,7 +27,7 @@ from ..checkpoints import Checkpoints
 from ..messenger import Messenger
 from .exact_encoding import ExactEncoding, checked_arrays
 from .outbox import Outbox, StoredInput, is_released
-from .pads import MIN_MASKED, Pads, exchange_seeds
+from .pads import MIN_MASKED, Pads, Seeds
 from .rings import Vector
 from .slots import Slot, SumHistory, pad_context
 
@@ -97,7 +97,7 @@ class Summer:
         journal = await self._offload(self._outbox.journal, self._cohort)
         if self._masks and self._pads is None:
             with self._tracker.doing("wait", "waiting for the other sites to begin a sum"):
-                self._pads = await exchange_seeds(self._messenger, self._cohort, journal.id)
+                self._pads = await Seeds(self._messenger, "sum seeds", journal.id).pads(self._cohort)
         if self._history is None:
             first = Slot(self._plan.index, self._rounds.start, 0)
             self._history = SumHistory(self._job, self._cohort, first, await self._checkpoints.digest_of_start())

@@ -90,7 +90,7 @@ class Histogram(NamedTuple):
 
 
 def add(histograms: Sequence[Histogram]) -> Histogram:
-    """The histogram of all sites' scores together. Sites' histograms are added here and nowhere else."""
+    """The histogram of all sites' scores together. `refinement.py` finds it where they are masked."""
     dropped_bits = max(histogram.dropped_bits for histogram in histograms)
     alike = [histogram.coarser(dropped_bits) for histogram in histograms]
     bins = np.concatenate([histogram.bins for histogram in alike])

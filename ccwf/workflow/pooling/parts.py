@@ -27,7 +27,7 @@ class Part:
     histogram: bytes = field(default=b"", repr=False)
     """An AUC's histogram, which holds single patients. It goes only from site to site."""
     ticket: int | None = None
-    """What the server gets in place of the histogram: the number under which its site keeps it."""
+    """What a receiver that may not see the histogram gets in its place: the number under which its site keeps it."""
     overall: float | None = None
     """What a record holds in place of the histogram: the AUC over all sites that it was pooled with."""
 
@@ -87,7 +87,7 @@ def joined(numbers: Mapping[str, float], parts: Mapping[str, Part]) -> dict[str,
 def overall_value(contributions: Sequence[PooledNumber]) -> float:
     """A pooled metric's value over the sites. A sum and a mean leave out the values that are not finite.
 
-    An AUC is NaN at the server until `Grid.pool` has had a site compute it.
+    An AUC whose histograms have stayed at their sites is NaN until `pool` has had them added up.
     """
     parts = [number.part for number in contributions]
     if parts[0].kind == "mean":
