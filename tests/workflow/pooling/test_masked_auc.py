@@ -59,9 +59,9 @@ def shows_bins_of_b(received):
     return any(whole in body for whole in wholes for body, _ in received) or any(v.min() <= 30 for v in vectors)
 
 
-@pytest.mark.parametrize("kind", [Swarm, Cyclic, FedAvg])
-def test_with_three_sites_nobody_gets_a_sites_bins(kind, received):
-    outcome = run_job(kind(), CrossSiteEval(evaluatees="@none"), train=train, evaluate=evaluate, records=True)
+@pytest.mark.parametrize("workflow", [Swarm(), Swarm(shards="all"), Cyclic(), FedAvg()])
+def test_with_three_sites_nobody_gets_a_sites_bins(workflow, received):
+    outcome = run_job(workflow, CrossSiteEval(evaluatees="@none"), train=train, evaluate=evaluate, records=True)
     assert outcome.rounds[0]["metrics"]["auc"] == pytest.approx(true_auc(1))
     assert not shows_bins_of_b(received)
     assert any(entry.kind == "sum" and entry.about.startswith("masked histograms") for entry in outcome.sent["b"])
