@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -141,6 +142,51 @@ def test_a_nan_that_one_owner_finds_is_refused_by_all(monkeypatch, clip_norm, mi
         assert outcome.rounds[0]["absent"] == {"b": "its update was refused: tensor 'w' holds NaN"}
     else:
         assert "the update of b was refused: tensor 'w' holds NaN" in str(outcome.error)
+
+
+@pytest.mark.parametrize(("shards", "times"), [("all", 1), (2, 2)])
+def test_under_clip_norm_an_owner_keeps_its_shards_only_if_they_are_small(shards, times):
+    def model(ctx):
+        return {"w": np.zeros(6 * average.BLOCK, np.float32)}
+
+    outcome = run_job(Swarm(shards=shards, clip_norm=1), sites=tuple("abcdef"), model=model, records=True)
+    sent = sum(entry.bytes for entry in outcome.sent["f"] if entry.kind == "update" and entry.to == "a")
+    assert sent == pytest.approx(times * 24 * average.BLOCK / (6 if shards == "all" else shards), rel=0.01)
+    assert np.linalg.norm(outcome.model()["w"]) == pytest.approx(1, rel=0.01)
+
+
+def test_a_step_that_overflows_fails_before_any_site_is_given_its_model():
+    scored = []
+
+    def evaluate(weights, ctx):
+        scored.append(weights)
+        return ccwf.Result(metrics={"accuracy": 1}, examples=1)
+
+    outcome = run_job(Swarm(shards="all", strategy={"use": "fedavgm", "lr": 1e300}), model=large, evaluate=evaluate)
+    assert "tensor 'w' holds infinity" in str(outcome.error)
+    assert not scored
+
+
+def test_pieces_do_not_pile_up_before_a_slow_step(monkeypatch):
+    monkeypatch.setattr(reducer, "MAX_WAITING", 2)
+    monkeypatch.setattr(reducer, "LARGE", 0)
+    monkeypatch.setattr(dealing, "MIN_PIECE", 2**17)
+    place = reducer.ShardReducer.place
+    waiting = Counter()
+    most = []
+
+    async def counted(self, piece, reduced, offload, *, is_own):
+        async def load():
+            waiting[self] += 1
+            most.append(waiting[self])
+            return await reduced.load()
+
+        await place(self, piece, SimpleNamespace(load=load), offload, is_own=is_own)
+        waiting[self] -= 1
+
+    monkeypatch.setattr(reducer.ShardReducer, "place", counted)
+    assert run_job(Swarm(strategy="fedavgm"), sites=SITES, model=large).error is None
+    assert max(most) == 2
 
 
 class Erratic(ccwf.Strategy):

@@ -8,7 +8,7 @@
     leader -> each site:         the word that all digests agree
 
 If an owner refuses an update, a tolerant job's leader gives a new order without it. Under `clip_norm` the first order
-has the owners only measure their shards. They keep them for the second, which says how far each update is scaled down.
+has the owners only measure their shards. They use them again for the second, which says how far each is scaled down.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from ...tensors.layout import Layout, Range
 from ...tensors.merge import common_layout, in_layout
 from ...tensors.model import Model, model_of, source_of
 from ...tensors.packed import Packed, Source
-from ...tensors.shards.dealing import ShardSource, cut
+from ...tensors.shards.dealing import ShardSource, cut, length_of
 from ...tensors.shards.reducer import ShardReducer
 from ...workflow.controller_base import AggregationRequest
 from ...workflow.records import Score, Update
@@ -40,6 +40,8 @@ from .one_process import needs_no_sharing
 from .outline import Outline, describe, describe_model, outline_of
 
 T = TypeVar("T")
+
+MAX_KEPT = 2  # models' worth of shards that an owner keeps in memory between the two orders of `clip_norm`
 
 # A workflow's own topics are reprs of tuples, so these never clash with them. The record of what left shows them.
 _UPDATE = "update's description"
@@ -255,7 +257,9 @@ class SharedRound:
                 complete = [group.create_task(self._gather(reducer, *shard)) for shard in shards.items()]
             if not all(task.result() for task in complete):
                 return AveragingReport(refused=refused.result())
-            self._result = (omission.whole_model(reducer.result()), rule.state() if rule else None)
+            mean = reducer.result()
+            await self._offload(mean.check_finite)  # before any site's code gets it, and is blamed for the outcome
+            self._result = (omission.whole_model(mean), rule.state() if rule else None)
             self._digests = [await self._offload(model_digest, made) for made in self._result if made is not None]
         return AveragingReport(digests=self._digests)
 
@@ -278,9 +282,11 @@ class SharedRound:
     async def _measure(self, reducer: ShardReducer, terms: Sequence[Term], pieces: Sequence[Range]) -> AveragingReport:
         if not pieces:
             return AveragingReport()
-        async with asyncio.TaskGroup() as group:  # they stay here, so that they travel only once
-            for shard in self._shards:
-                group.create_task(shard.load())
+        # Shards that stay here travel only once. Few owners of many updates would hold too much, so they read twice.
+        if len(terms) * length_of(pieces) <= MAX_KEPT * terms[0].source.layout.nbytes:
+            async with asyncio.TaskGroup() as group:
+                for shard in self._shards:
+                    group.create_task(shard.load())
         try:
             return AveragingReport(squares=await reducer.measure(terms, pieces, self._offload))
         except RefusedUpdate as refusal:

@@ -13,6 +13,8 @@ from ..layout import ITEM_SIZES, Layout, Range, TensorError, is_float
 from ..packed import Packed, Source, Weights, pack_arrays
 from .dealing import as_model, deal, fetch_piece
 
+MAX_WAITING = 16  # pieces of float64 numbers that are being fetched, or wait for the strategy's step
+
 
 class ShardReducer(AveragingPass):
     """A pass that reads only this site's shard of the updates, and gets the rest of the result from the other owners.
@@ -30,6 +32,7 @@ class ShardReducer(AveragingPass):
         super().__init__(len(sites), layout, rule, base, scales, check=False)
         self._measures = False
         self._piece: Weights = {}
+        self._waiting = asyncio.Semaphore(MAX_WAITING)  # a fast link would else pile up the whole model in float64
         self._placing = asyncio.Lock()  # a strategy is applied to one range at a time
 
     def shards(self, owners: int) -> list[list[Range]]:
@@ -60,12 +63,13 @@ class ShardReducer(AveragingPass):
     async def place(self, piece: Range, reduced: Source, offload: Offload, *, is_own: bool) -> None:
         """Fetch a piece that its owner has reduced, and write it into the new model."""
         if self._needs_step(piece):
-            arrays = (await reduced.load()).views()
-            async with self._placing:
-                if self._data.size >= LARGE:
-                    await offload(self._step, piece, arrays)
-                else:
-                    self._step(piece, arrays)
+            async with self._waiting:
+                arrays = (await reduced.load()).views()
+                async with self._placing:
+                    if self._data.size >= LARGE:
+                        await offload(self._step, piece, arrays)
+                    else:
+                        self._step(piece, arrays)
         elif not is_own:
             await fetch_piece(reduced, self._bytes_of(piece))
 
