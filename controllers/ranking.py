@@ -209,10 +209,10 @@ class Ranking:
                 votes[site] = Vote(0.0, 0.0)  # the site is not absent, so the overall values can still be compared
             if not weight or not count:
                 continue
-            if part and pooled_auc is not None:
-                votes[site] = Vote(pooled_auc, weight, own=value)
-            else:
+            if part is None or pooled_auc is None:
                 votes[site] = Vote(value, weight)
+            elif not math.isnan(pooled_auc):  # which tells of a frozen site or a single class, and not of the model
+                votes[site] = Vote(pooled_auc, weight, own=value)
         return votes
 
     def _note_unreported(self, others: list[str], heard_all: bool) -> None:

@@ -116,6 +116,19 @@ def test_a_job_outlives_a_site_that_fails_in_the_middle_of_a_sum(fault, monkeypa
     assert any("stopped answering" in warning["message"] for warning in outcome.warnings) == (fault == "freeze")
 
 
+def test_a_round_whose_auc_a_frozen_site_has_held_up_does_not_use_up_patience(monkeypatch):
+    contribute = MaskedHistograms.contribute
+
+    async def frozen_in_round_1(self, *arguments):
+        if (self._messenger.site, self._messenger.round()) != ("d", 1):
+            await contribute(self, *arguments)
+
+    monkeypatch.setattr(MaskedHistograms, "contribute", frozen_in_round_1)
+    workflow = Swarm(num_rounds=5, learn_task_timeout=5, key_metric="auc", patience=1)
+    outcome = run_job(workflow, sites="abcd", evaluate=never_the_same)
+    assert [entry["metrics"]["auc"] for entry in outcome.rounds] == [1, None, 1]
+
+
 def test_a_straggler_is_left_out_of_the_sum_and_a_site_may_lack_one_of_the_aucs():
     def two_aucs(weights, ctx):
         site = "a" if ctx.site == "d" else ctx.site
