@@ -78,6 +78,7 @@ class ViewSession:
         self._may_name_topics = built_in or share_logs
         self._round = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self._layout: Layout | None = None  # of the latest model that was built, trained on or committed here
+        self._spread_bytes = 0  # the size of the starting model, if it was spread: then all sites know it
         self._averaged_since_commit = False
         # With local tensors, a straggler's score of a round must not overtake its training while that fetches a model.
         self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
@@ -173,11 +174,14 @@ class ViewSession:
         if self._site == sender:
             model = await self._messenger.load(await self.starting_model())
             await spreading.hand_out(model)
-            return model_of(model)
-        with self.waiting(f"waiting for {sender} on the starting model"):
-            announcement = await spreading.announcement()
-        with self._tracker.doing("transfer", "fetching a model"):
-            return model_of(await spreading.receive(announcement))
+            first = model_of(model)
+        else:
+            with self.waiting(f"waiting for {sender} on the starting model"):
+                announcement = await spreading.announcement()
+            with self._tracker.doing("transfer", "fetching a model"):
+                first = model_of(await spreading.receive(announcement))
+        self._spread_bytes = first.nbytes
+        return first
 
     async def best_model(self) -> Model | None:
         best = await self._result_model(BEST)
@@ -260,6 +264,7 @@ class ViewSession:
             tracker=self._tracker,
             agreed=self._checkpoints.agreed,
             tolerant=self._tolerant,
+            model_bytes=self._spread_bytes,
             load=self._load,
             offload=self._tasks.offload,
             warn=self.warn,

@@ -10,7 +10,7 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Swarm, swarm
-from ccwf.runtime.shards import spreading
+from ccwf.runtime.shards import one_process, spreading
 from ccwf.tensors import average
 from ccwf.tensors.frozen import split_model
 from ccwf.tensors.layout import ITEM_SIZES, Layout, Tensor, numpy_dtype
@@ -187,6 +187,12 @@ def test_pieces_do_not_pile_up_before_a_slow_step(monkeypatch):
     monkeypatch.setattr(reducer.ShardReducer, "place", counted)
     assert run_job(Swarm(strategy="fedavgm"), sites=SITES, model=large).error is None
     assert max(most) == 2
+
+
+@pytest.mark.parametrize(("sites", "mib", "shares"), [(4, 64, True), (4, 65, False), (65, 1, False)])
+def test_sites_in_one_process_share_for_their_record_only_if_memory_allows(sites, mib, shares):
+    messenger = SimpleNamespace(shares_memory=True, is_recorded=True)
+    assert one_process.needs_no_sharing(messenger, range(sites), mib * 2**20) != shares
 
 
 class Erratic(ccwf.Strategy):

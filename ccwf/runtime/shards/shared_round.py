@@ -87,11 +87,12 @@ class SharedRound:
         tracker: ActivityTracker,
         agreed: AgreedModels,
         tolerant: bool,
+        model_bytes: int,
         load: Callable[[Model], Awaitable[Packed]],
         offload: Offload,
         warn: Callable[[str, str | None], None],
     ) -> None:
-        """`request.updates` has this site's own update, if it has trained."""
+        """`request.updates` has this site's own update, if it has trained. `model_bytes` is the same at all sites."""
         self._request = request
         self._site = messenger.site
         self._sites = sites
@@ -101,6 +102,7 @@ class SharedRound:
         self._tracker = tracker
         self._agreed = agreed
         self._tolerant = tolerant
+        self._model_bytes = model_bytes
         self._load = load
         self._offload = offload
         self._warn = warn
@@ -113,7 +115,7 @@ class SharedRound:
     async def run(self) -> Aggregated:
         """Return the new model and state. Only the leader gets the contributors."""
         self._agreed.replace({})
-        if needs_no_sharing(self._messenger, self._sites):
+        if needs_no_sharing(self._messenger, self._sites, self._model_bytes):
             return await self._run_at_leader_alone()
         own = self._request.updates.get(self._site)
         described = None if own is None else (describe_model(await self._messenger.load(own.model)), own.score)

@@ -38,7 +38,8 @@ class Spreading:
     async def hand_out(self, model: Packed) -> None:
         messenger = self._messenger
         own = changing_part(model)
-        if own.layout.nbytes <= MIN_SPREAD or len(self._receivers) < 2 or needs_no_sharing(messenger, self._sites):
+        by_reference = needs_no_sharing(messenger, self._sites, model.layout.nbytes)
+        if own.layout.nbytes <= MIN_SPREAD or len(self._receivers) < 2 or by_reference:
             await messenger.send(self._receivers, _FIRST, model_of(model), "the model")
             return
         digest = await self._offload(model_digest, model)
