@@ -207,6 +207,16 @@ class Commit(_Message, frozen=True):
     digest: Annotated[bytes, Meta(max_length=64)] = b""
     second: str = ""
 
+    def __post_init__(self) -> None:
+        """Refuse a score whose AUC is not pooled, since no report could give its value."""
+        rows = list(self.evaluations.scores.values()) if self.evaluations else []
+        record = self.record
+        while record is not None:
+            rows += [record.contributors, record.scores]
+            record = record.previous
+        if any(part.ticket is not None for row in rows for score in row.values() for part in score.pooled.values()):
+            raise ValueError("a committed score holds an AUC that is not pooled")
+
 
 class Copied(_Message, frozen=True):
     """A job process tells the server that it now holds that checkpoint too, in place of a holder that was lost."""

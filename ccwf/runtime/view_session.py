@@ -289,7 +289,8 @@ class ViewSession:
         record = checked(request.record, self._view.live, tolerant=self._tolerant)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
-            if record.best is not None and (request.model is None or record.best not in record.metrics):
+            scored = any(score.examples and record.best in score.metrics for score in record.scores.values())
+            if record.best is not None and (request.model is None or not scored):
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
         record = await self.pooler.pool_record(record)
         for message, site in record_warnings(record):

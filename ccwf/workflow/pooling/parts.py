@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from msgspec import Meta
 
+from ...errors import Error
+
 MAX_BINS_IN_ALL = 2**17  # in the AUCs of one task, so that its score fits into a message
 MAX_HISTOGRAM_BYTES = 17 * MAX_BINS_IN_ALL  # for those: 16 for each bin, and a header for each histogram
 
@@ -87,7 +89,7 @@ def joined(numbers: Mapping[str, float], parts: Mapping[str, Part]) -> dict[str,
 def overall_value(contributions: Sequence[PooledNumber]) -> float:
     """A pooled metric's value over the sites. A sum and a mean leave out the values that are not finite.
 
-    An AUC whose histograms have stayed at their sites is NaN until `pool` has had them added up.
+    An AUC whose histograms have stayed at their sites raises an Error, until `pool` has had them added up.
     """
     parts = [number.part for number in contributions]
     if parts[0].kind == "mean":
@@ -97,6 +99,10 @@ def overall_value(contributions: Sequence[PooledNumber]) -> float:
         return math.fsum(finite) if finite and math.isfinite(sum(map(abs, finite))) else math.nan
     if all(part.histogram for part in parts):
         return pooled_auc(parts).value
+    if parts[0].overall is None and any(part.ticket is not None for part in parts):
+        raise Error(
+            "these scores hold an AUC that is not pooled. Pass them through `await self.pool(scores)` first"
+        )
     return math.nan if parts[0].overall is None else parts[0].overall
 
 
