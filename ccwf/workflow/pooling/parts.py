@@ -100,9 +100,7 @@ def overall_value(contributions: Sequence[PooledNumber]) -> float:
     if all(part.histogram for part in parts):
         return pooled_auc(parts).value
     if parts[0].overall is None and any(part.ticket is not None for part in parts):
-        raise Error(
-            "these scores hold an AUC that is not pooled. Pass them through `await self.pool(scores)` first"
-        )
+        raise Error("these scores hold an AUC that is not pooled. Pass them through `await self.pool(scores)` first")
     return math.nan if parts[0].overall is None else parts[0].overall
 
 
