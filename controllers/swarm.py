@@ -195,6 +195,10 @@ class Swarm(Aggregating):
     def _may_share(self) -> bool:
         """Whether the sites share the averaging, if the model is large."""
         if self.shards == "auto":
+            # A tolerant round is averaged again without a refused update. Every site could compare the two averages,
+            # and so learn of that update what only the `aggr_clients` may.
+            if self.min_clients and self.aggr_clients:
+                return False
             return not self._straggler_arguments and computes_alike_everywhere(make_strategy(self.strategy))
         return self.shards != 1
 

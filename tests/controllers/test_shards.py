@@ -222,6 +222,8 @@ def test_a_first_model_that_a_site_changes_on_its_way_is_refused(monkeypatch):
     ("arguments", "aggregator"),
     [
         ({"strategy": "fedadam", "clip_norm": 1, "min_clients": 2}, None),
+        ({"aggr_clients": ["a", "b"]}, None),
+        ({"aggr_clients": ["a", "b"], "min_clients": 2}, "a"),
         ({"shards": 1}, "a"),
         ({"aggr_clients": ["b"]}, "b"),
         ({"learn_task_timeout": 100}, "a"),
