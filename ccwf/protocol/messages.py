@@ -214,7 +214,8 @@ class Commit(_Message, frozen=True):
         while record is not None:
             rows += [record.contributors, record.scores]
             record = record.previous
-        if any(part.ticket is not None for row in rows for score in row.values() for part in score.pooled.values()):
+        parts = (part for row in rows for score in row.values() for part in score.pooled.values())
+        if any(part.kind == "auc" and part.overall is None for part in parts):
             raise ValueError("a committed score holds an AUC that is not pooled")
 
 
