@@ -46,6 +46,11 @@ class LoadedJob:
     def plans(self) -> tuple[Plan, ...]:
         return tuple(make_plan(index, workflow, self.sites, self.seed) for index, workflow in enumerate(self.workflows))
 
+    @property
+    def secure(self) -> bool:
+        """Whether the job says `secure: true`."""
+        return any(workflow.controller._secure for workflow in self.workflows)
+
     def origin(self, round: int) -> Origin:
         """What the file of the model from that round says of itself."""
         return Origin(self.id, round, self.bundle)

@@ -38,6 +38,7 @@ def make_order(
         layout=spec.layout,
         settings={_short(key): _short(value) for key, value in _settings(spec)},
         simulated=simulated,
+        secure=spec.secure,
         left_out=dict(left_out or {}),
         beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )

@@ -43,6 +43,8 @@ class JobSpec:
     """The file that `ctx.table()` reads by default."""
     stateless: bool = False
     """Whether its scripts carry nothing from round to round."""
+    secure: bool = False
+    """Whether only sums of the sites' updates, counts and metrics are seen outside each site."""
     buffers: tuple[str, ...] = ()
     """Patterns for the names of tensors that are averaged plainly."""
     local: tuple[str, ...] = ()

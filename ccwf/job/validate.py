@@ -36,6 +36,7 @@ KEYS = (
     "table",
     "weights",
     "stateless",
+    "secure",
     "params",
     "workflows",
 )
@@ -91,6 +92,7 @@ def validate(
         requires=requires,
         table=table,
         stateless=stateless,
+        secure=job.secure,
         buffers=weights.get("buffers", ()),
         local=weights.get("local", ()),
         replaced_more_than_numbers=replacing_more_than_numbers(findings.replaced, workflows),
@@ -112,6 +114,7 @@ class _JobReader:
         self.plugins = installed_plugins(folder)
         self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
+        self.secure: bool = self.get("secure", bool, False)
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
         """The value of a top-level key, or `default` if it is missing or has a fault."""
@@ -317,6 +320,8 @@ class _JobReader:
         if any(argument.default is REQUIRED and name not in values for name, argument in arguments.items()):
             return None
         made = cls(**values)
+        if isinstance(made, ServerSideController):
+            made._secure = self.secure
         for argument, fault in check(made):
             if argument in values or argument not in node.value:
                 # A built-in executor's checks run none of the job's code and quote no data, so a site may share them.

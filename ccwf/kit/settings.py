@@ -11,11 +11,12 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from ..config.names import name_fault
-from ..config.section import Section, read_tree
+from ..config.names import name_fault, site_faults
+from ..config.section import Section, is_empty, read_tree
 from ..config.tree import Findings, Node
+from ..config.typed_values import BOOLEANS
 from ..errors import ConfigError
-from ..protocol.policy import SiteRules
+from ..protocol.policy import SecureRule, SiteRules
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard, server_fault
@@ -91,7 +92,8 @@ class AdminSettings(Struct, frozen=True):
 
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
-_RULES = get_type_hints(SiteRules, include_extras=True)
+_RULES = get_type_hints(SiteRules, include_extras=True) | {"secure": Node}
+_SECURE = get_type_hints(SecureRule, include_extras=True)
 _TABLE = get_type_hints(TableSettings, include_extras=True)
 _INDENT = "It is a rule: indent it under 'policy:'."
 
@@ -126,7 +128,7 @@ def read_settings(path: Path, kind: type[S]) -> S:
     if top.values.get("data") is not None:
         top.values["data"] = _data(top, folder)
     if "policy" in hints and "policy" in top.nodes:
-        top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings))
+        top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings), findings)
     if "table" in hints and "table" in top.nodes:
         top.values["table"] = _table(Section(top.nodes["table"], _TABLE, "table", findings))
     findings.raise_faults()
@@ -231,7 +233,7 @@ def _table(section: Section) -> dict[str, Any]:
     return section.values
 
 
-def _policy(rules: Section) -> dict[str, Any]:
+def _policy(rules: Section, findings: Findings) -> dict[str, Any]:
     """Check the section `policy:`, and return its values with the bundle hashes in lower case."""
     for key, items in rules.values.items():
         for item in items if isinstance(items, list) else ():
@@ -248,4 +250,24 @@ def _policy(rules: Section) -> dict[str, Any]:
                 rules.fault(key, f"the admin's name {item!r:.80} {fault}")
     if isinstance(code := rules.values.get("code"), list):
         rules.values["code"] = [digest.lower() for digest in code]
+    if "secure" in rules.nodes:
+        rules.values["secure"] = _secure_rule(rules.nodes["secure"], findings)
     return rules.values
+
+
+def _secure_rule(node: Node, findings: Findings) -> dict[str, Any] | None:
+    """Check the rule `secure`, which is true, false or a mapping. Return its values, or None if it is off."""
+    if not isinstance(node.value, dict):
+        is_on = BOOLEANS.get(node.value.lower()) if isinstance(node.value, str) else None
+        if is_on is None:
+            problem = "has no value. It must be" if is_empty(node) else "must be"
+            findings.fault(node, f"secure {problem} true, false, or a mapping such as {{colluders: 2}}.")
+        return {} if is_on else None
+    rule = Section(node, _SECURE | {"sites": list[str]}, "secure", findings)
+    if (sites := rule.values.get("sites")) is not None:
+        for _, fault in site_faults(sites):
+            rule.fault("sites", fault)
+        needed = rule.values.get("colluders", SecureRule().colluders) + 2
+        if len(sites) < needed:
+            rule.fault("sites", f"sites must name at least {needed} sites, two more than colluders, or no job can run.")
+    return rule.values

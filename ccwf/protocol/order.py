@@ -52,6 +52,8 @@ class Order(Statement, frozen=True):
 
     Only the loaded job can tell. So a site takes this on trust when it asks for approval, and its job process checks.
     """
+    secure: bool = False
+    """Whether the job says `secure: true`. It is for the daemons, which load no job; the job process checks it."""
 
     def check(self) -> None:
         """Refuse an order that no honest submitter would sign."""

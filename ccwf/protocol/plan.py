@@ -65,6 +65,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     progress_timeout: float
     hooks: tuple[str, ...]
     """The hooks that the controller overrides. The server need not call the others."""
+    secure: bool = False
+    """Whether the job says `secure: true`. It is the same in all of a job's plans."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -111,6 +113,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         report_interval=controller.max_status_report_interval,
         progress_timeout=controller.progress_timeout,
         hooks=tuple(hook for hook in HOOKS if _overrides(controller, hook)),
+        secure=controller._secure,
     )
 
 

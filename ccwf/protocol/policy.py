@@ -20,6 +20,15 @@ _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-
 CodeRule: TypeAlias = Literal["ask", "any", "builtin"] | tuple[str, ...]
 
 
+class SecureRule(Struct, frozen=True):
+    """The rule `secure` of a site's policy: only secure jobs may run, and only with enough other sites."""
+
+    colluders: Annotated[int, Meta(ge=1, le=10**5)] = 1
+    """How many sites may join forces with the server, and still see only a sum of at least two sites' inputs."""
+    sites: tuple[str, ...] | None = None
+    """The only contributors that a job may have, if given. Two jobs that differ by one site would give that away."""
+
+
 class SiteRules(Struct, frozen=True):
     """The `policy:` section of a site's settings.yaml. The defaults are those of a site that has none.
 
@@ -41,6 +50,7 @@ class SiteRules(Struct, frozen=True):
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
+    | secure             | `check_order`          | the daemon accepts a job (site/authorization.py)               |
 
     Without `share_logs`, other texts are also cut down where they are made: the names of topics
     (runtime/view_session.py) and of columns (execution/answer_checks.py), and why a job process cannot start
@@ -61,6 +71,13 @@ class SiteRules(Struct, frozen=True):
     """Whether logs and the full texts of errors, which may quote data, may leave the site."""
     min_examples: Annotated[int, Meta(ge=0, le=2**53)] = 0
     """The fewest examples from which an update, a metric or a count may leave the site. 0 turns the rule off."""
+    secure: SecureRule | None = None
+    """Given if only secure jobs may run."""
+
+    @property
+    def colluders(self) -> int:
+        """This site's floor: a sum of a secure job needs `colluders + 2` contributors."""
+        return (self.secure or SecureRule()).colluders
 
 
 ALLOW_ALL = SiteRules(code="any", unsealed=True, server_aggregation=True, download="any", share_logs=True)
@@ -68,10 +85,12 @@ ALLOW_ALL = SiteRules(code="any", unsealed=True, server_aggregation=True, downlo
 
 
 def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> None:
-    """Enforce `submitters` and a list under `code`. `admins` are the submitter and whoever signed this attempt."""
+    """Enforce `submitters`, `secure` and a list under `code`. `admins` are the submitter and this attempt's signer."""
     for admin in admins:
         if rules.submitters != "any" and admin.name not in rules.submitters:
             raise NotAuthorized(f"{admin.name} is not listed in its policy (submitters)")
+    if rules.secure is not None and not order.secure:
+        raise NotAuthorized("the job does not say secure: true, which its policy (secure) requires")
     if not isinstance(rules.code, tuple):
         return
     if order.bundle not in rules.code:

@@ -50,6 +50,13 @@ class ServerSideController(Configurable):
     private_p2p: bool = True
     min_clients: Annotated[int, Meta(ge=0)] = 0
 
+    _secure = False  # set where the job is read, before `check`
+
+    @property
+    def secure(self) -> bool:
+        """Whether the job says `secure: true`. It is a key of the job, and no argument of one workflow."""
+        return self._secure
+
     def check(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
         return ()

@@ -322,11 +322,14 @@ def run_job(
     params=(),
     local=(),
     story=None,
+    secure=False,
     **options,
 ):
     """`story` is an async function that is given the `Federation` while the job runs."""
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
     module.model, module.train, module.evaluate = model, train, evaluate
+    for controller in controllers:
+        controller._secure = secure
     uses = [controller.task_name_prefix for controller in controllers]
     job = LoadedJob(
         folder=Path(__file__).parents[1],
