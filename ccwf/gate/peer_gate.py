@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..execution.calls import Task
 from ..protocol.policy import SiteRules
 from ..tensors.frozen.split_model import FrozenPart
-from ..tensors.packed import Packed, Source
+from ..tensors.packed import ComputedBytes, Packed, Source
 from ..trust.credentials import SERVER
 from ..wire.mailbox import Position
 from ..wire.peers import Peers
@@ -59,8 +59,8 @@ class PeerGate:
             self._peers.send(site, message.topic, value.body, value.models, message.position, witness)
 
     def _digest_of(self, model: Source) -> str:
-        """Hash a model once, however many sites fetch it. An update that a pool keeps on its disk gets no digest."""
-        if not isinstance(model, Packed):
+        """Hash a model once, however many sites fetch it. One that is not held in memory gets no digest."""
+        if not isinstance(model, Packed) or isinstance(model, ComputedBytes):
             return ""
         if model not in self._digests:
             self._digests[model] = digest_of(model.data.data)

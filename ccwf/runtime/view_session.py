@@ -31,7 +31,8 @@ from .checkpoints import Checkpoints
 from .messenger import Messenger
 from .pooling import Pooler
 from .record_checks import checked, record_warnings
-from .shards.shared_round import SharedRound
+from .shards.float_round import FloatRound
+from .shards.shared_round import RoundServices
 from .shards.spreading import Spreading
 from .sums.outbox import Outbox
 from .sums.pads import MIN_MASKED
@@ -256,10 +257,7 @@ class ViewSession:
         self.require_live(*owners)
         if not owners or not all(isinstance(update, Update) for update in request.updates.values()):
             raise Error("aggregate_in_shards takes this site's update or None, and a list of at least one owner")
-        mean, contributors, state = await SharedRound(
-            request,
-            owners,
-            self._view.live,
+        services = RoundServices(
             messenger=self._messenger,
             tracker=self._tracker,
             agreed=self._checkpoints.agreed,
@@ -268,7 +266,8 @@ class ViewSession:
             load=self._load,
             offload=self._tasks.offload,
             warn=self.warn,
-        ).run()
+        )
+        mean, contributors, state = await FloatRound(request, owners, self._view.live, services).run()
         self._layout = mean.layout
         self._averaged_since_commit = True
         return model_of(mean), contributors, None if state is None else model_of(state)

@@ -168,7 +168,7 @@ class AveragingPass:
         """Yield each range once it is finished. A large model is summed in a thread, while the loop fetches more."""
         self._terms = terms
         self._weights[...] = [term.weight for term in terms]
-        async with aclosing(_read_ahead([term.source for term in terms], parts)) as batches:
+        async with aclosing(read_ahead([term.source for term in terms], parts)) as batches:
             async for part, first, pieces in batches:
                 if self._data.size >= LARGE:
                     await offload(self._take, part, first, pieces)
@@ -324,7 +324,7 @@ def _either(first: Mask | None, second: Mask | None) -> Mask | None:
     return first | second
 
 
-async def _read_ahead(
+async def read_ahead(
     sources: Sequence[Source], parts: Sequence[Range]
 ) -> AsyncGenerator[tuple[Range, int, list[Bytes]], None]:
     """Yield each range, of a few sources at a time, with the next batches already on their way."""
@@ -333,7 +333,7 @@ async def _read_ahead(
 
     def read(source: Source, part: Range) -> asyncio.Task[Bytes] | Bytes:
         if isinstance(source, Packed):
-            return source.data[part.offset : part.offset + part.length]
+            return source.chunk(part.offset, part.length)
         return asyncio.create_task(source.read(part.offset, part.length))
 
     async def oldest() -> tuple[Range, int, list[Bytes]]:

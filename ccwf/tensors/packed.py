@@ -4,7 +4,7 @@ User code may change its input and go on changing what it returned, so weights a
 and once on their way out. Between the two they are only ever sliced.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -47,6 +47,10 @@ class Packed:
         data.flags.writeable = False
 
     async def read(self, offset: int, length: int) -> Bytes:
+        return self.chunk(offset, length)
+
+    def chunk(self, offset: int, length: int) -> Bytes:
+        """These bytes, at once, for a peer that has asked for them."""
         return self.data[offset : offset + length]
 
     async def load(self) -> "Packed":
@@ -84,6 +88,23 @@ class Packed:
                 values = self.data[part.offset : part.offset + part.length].view(numpy_dtype(part.dtype))
                 check_finite(values, self.layout, part.offset, allowed.mask(part))
         self.finite = True
+
+
+class ComputedBytes(Packed):
+    """A model of plain bytes that are computed each time they are read, so that they take no memory while on offer."""
+
+    def __init__(self, size: int, compute: Callable[[int, int], Bytes]) -> None:
+        """`compute` takes an offset and a length. It must give the same bytes each time, and be quick."""
+        self.layout = Layout([Tensor("bytes", "uint8", (size,))])
+        self.finite = True
+        self._compute = compute
+
+    @property
+    def data(self) -> Bytes:  # type: ignore[override]
+        return self.chunk(0, self.layout.nbytes)
+
+    def chunk(self, offset: int, length: int) -> Bytes:
+        return self._compute(offset, length)
 
 
 def check_finite(values: NDArray[Any], layout: Layout, offset: int, allowed: Mask | None = None) -> None:

@@ -167,7 +167,7 @@ class Transfers:
                 raise ProtocolError(f"{pair.site} asked for bytes beyond the end of a model")
             if witness is not None:
                 witness.before_chunk(model, label.length)
-            chunk = model.data[label.offset : label.offset + label.length]
+            chunk = model.chunk(label.offset, label.length)
             self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk)
 
     def _fill(self, pull: _Pull | None, label: Label, frame: IncomingFrame, body: Buffer) -> None:

@@ -135,7 +135,7 @@ def test_a_nan_that_one_owner_finds_is_refused_by_all(monkeypatch, clip_norm, mi
             return dealing.as_model(np.append(values[:-1], np.float32("nan")).view(np.uint8))
         return shard
 
-    monkeypatch.setattr("ccwf.runtime.shards.shared_round.cut", with_nan)
+    monkeypatch.setattr("ccwf.runtime.shards.float_round.cut", with_nan)
     outcome = run_job(Swarm(shards="all", clip_norm=clip_norm, min_clients=min_clients))
     if min_clients:
         assert outcome.model()["w"].tolist() == [2.5] * 3
