@@ -62,6 +62,7 @@ class UserCode:
         self._on_logged = on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
         self._offered: frozenset[str] | None = None
+        self._unchecked_packages = job.requires
 
     def run(self, call: Call) -> Outcome:
         """Raises a SiteError, whose text may leave the site."""
@@ -70,10 +71,10 @@ class UserCode:
             state, local = without_local_tensors(call.state)
             ctx = self._context(call._replace(state=state))
             split = LocalSplit(self._job.local, local)
+            self._check_packages(call.site)
+            if call.task is Task.CHECK_PACKAGES:
+                return Outcome()
             if self._offered is None:
-                self._check_packages(call.site)
-                if call.task is Task.CHECK_PACKAGES:
-                    return Outcome()
                 self._offered = frozenset(executor.load(ctx) if executor else ())
             try:
                 outcome = self._run(call, ctx, self._offered, split)
@@ -92,10 +93,12 @@ class UserCode:
             self._job.executor.close()
 
     def _check_packages(self, site: str) -> None:
-        if self._job.requires and site != SERVER:
+        """Check the job's `requires`, once. The server needs none of them."""
+        if self._unchecked_packages and site != SERVER:
             from .requirements import check_requirements
 
-            check_requirements(self._job.requires)
+            check_requirements(self._unchecked_packages)
+            self._unchecked_packages = ()
 
     def _run(self, call: Call, ctx: Context, offered: frozenset[str], split: LocalSplit) -> Outcome:
         executor = self._job.executor

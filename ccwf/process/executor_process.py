@@ -131,3 +131,23 @@ class ExecutorProcess:
         await self._connection.drain()
         if not self._closing:
             self._tell(Died(how_it_ended("the executor's process", code), killed=code < 0))
+
+
+class ExecutorOnDemand:
+    """An `ExecutorProcess` that is started when it is first needed, since most jobs make no call at the server."""
+
+    def __init__(self, start: Callable[[], ExecutorProcess], setup: object) -> None:
+        """`setup` is the first thing that the process is told."""
+        self._start = start
+        self._setup = setup
+        self._process: ExecutorProcess | None = None
+
+    async def started(self) -> ExecutorProcess:
+        if self._process is None:
+            self._process = self._start()
+            await self._process.set_up(self._setup)
+        return self._process
+
+    async def aclose(self) -> None:
+        if self._process is not None:
+            await self._process.close()

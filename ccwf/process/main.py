@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,7 @@ from ..wire.sockets import Curve
 from . import executor_main
 from .daemon_pipe import DaemonPipe
 from .executor_main import ExecutorSetup
-from .executor_process import ExecutorProcess, StartedExecutor, start_executor
+from .executor_process import ExecutorOnDemand, ExecutorProcess, StartedExecutor, start_executor
 from .export import Export, export_apart
 from .pipe import FORK_EXECUTOR, Setup
 
@@ -130,28 +130,18 @@ async def _run(
     if not confined:
         reuse_shared_memory()
     gate = TaskGate(setup.credential.site, setup.site.rules, job.plans, daemon.tell)
-    executor: ExecutorProcess | None = None
-
-    async def connect(process: StartedExecutor) -> ExecutorProcess:
-        nonlocal executor
-        executor = ExecutorProcess(process, files, gate.from_code, checks)
-        await executor.set_up(executor_setup)
-        return executor
-
-    async def run(call: Call) -> Outcome:
-        return await _run_call(setup, executor or await connect(start()), call)
-
-    try:
+    executor = ExecutorOnDemand(
+        lambda: ExecutorProcess(started or start(), files, gate.from_code, checks), executor_setup
+    )
+    run = partial(_run_call, setup, executor)
+    async with aclosing(executor):
         if started is not None:
-            await connect(started)
+            await executor.started()  # so that its death is noticed before the first call
         if refusal := await _refusal_for_packages(job, setup.credential.site, run):
             daemon.tell(refusal)
             return
         tasks = TaskRunner(job, setup.credential.site, directory, run, asyncio.to_thread, daemon.tell, gate=gate)
         await _play_role(daemon, setup, tasks, disclosure)
-    finally:
-        if executor is not None:
-            await executor.close()
 
 
 async def _refusal_for_packages(job: LoadedJob, site: str, run: Runner) -> Died | None:
@@ -164,10 +154,11 @@ async def _refusal_for_packages(job: LoadedJob, site: str, run: Runner) -> Died 
     return None
 
 
-async def _run_call(setup: Setup, executor: ExecutorProcess, call: Call) -> Outcome:
+async def _run_call(setup: Setup, executor: ExecutorOnDemand, call: Call) -> Outcome:
     """Have the executor's process do a call. A confined one cannot export, since it may not write to the models."""
     if call.task is not Task.EXPORT or not setup.executor.confines:
-        return await executor.run(call)
+        process = await executor.started()
+        return await process.run(call)
     export = Export(
         code=str(Path(setup.directory, "code")),
         overrides=setup.overrides,
