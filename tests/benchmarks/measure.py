@@ -81,3 +81,7 @@ def table(rows):
 
 def duration(seconds):
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def verdict(target, met):
+    return f"{target}: {'met' if met else 'MISSED'}"

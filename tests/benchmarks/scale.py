@@ -5,18 +5,15 @@ weights once a round, at a fixed point of it, and a run whose weights are wrong 
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
-from tests.benchmarks.measure import duration, measure, table
+from tests.benchmarks.flower.environment import flower_python
+from tests.benchmarks.measure import duration, measure, table, verdict
 from tests.end_to_end.harness import CCWF, write_job
 from tests.support.offline import offline
 
-FLOWER = "1.42.0"
 TASK = """
     import json
 
@@ -64,19 +61,6 @@ simulation.run_simulation(hub, site, SITES, backend_config={"client_resources": 
 """
 
 
-def flower_python():
-    """In $CCWF_FLOWER_ENV, or else in the user's cache. The first call installs it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = Path(os.environ.get("CCWF_FLOWER_ENV") or cache / "ccwf" / f"flower-{FLOWER}").absolute()
-    if not (python := home / "bin" / "python").exists():
-        venv.create(home, with_pip=True)
-    probe = "from importlib.metadata import version; version('ray'); print(version('flwr'))"
-    if subprocess.run([python, "-I", "-c", probe], capture_output=True, text=True).stdout.strip() != FLOWER:
-        print(f"Installing Flower {FLOWER} in {home}", file=sys.stderr)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", f"flwr[simulation]=={FLOWER}"], check=True)
-    return python
-
-
 def run(engine, sites, memory=False):
     rounds = 9 if sites < 1000 else 5
     print(f"{engine}, {sites:,} sites", file=sys.stderr)
@@ -92,10 +76,6 @@ def run(engine, sites, memory=False):
         return measure(
             *words, *command, notes=notes, rounds=rounds, growth=(sites + 1) / 2, memory=memory, cwd=directory
         )
-
-
-def verdict(target, met):
-    return f"{target}: {'met' if met else 'MISSED'}"
 
 
 def beside_flower(few=100, many=1000):
