@@ -118,6 +118,7 @@ class CrossSiteEval(ccwf.ServerSideController):
 
     client = CrossSiteEvalClient
     site_arguments = ("evaluators", "evaluatees", "global_model_client")
+    _contributors_argument = "evaluators"
 
     task_name_prefix: str = "cross_site_eval"
     evaluators: list[str] | Literal["@none"] | None = None
@@ -133,10 +134,17 @@ class CrossSiteEval(ccwf.ServerSideController):
         if self.num_rounds != 1:
             yield "num_rounds", f"cross_site_eval has one round, not {self.num_rounds}."
 
+    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
+        if self.evaluatees and self.evaluatees != NOBODY:
+            why = "since a site's own model shows its update"
+            yield "evaluatees", f'evaluatees, {why}. Remove it or set it to "{NOBODY}": last and best are still scored'
+        if self.global_model_client == NOBODY:
+            yield "global_model_client", f"global_model_client: {NOBODY}, since it can score only last and best"
+
     def needs(self) -> set[str]:
         needs = {"evaluate"}
         if self.global_model_client != NOBODY:
             needs.add("model")
-        if self.evaluatees != NOBODY:
+        if self.evaluatees != NOBODY and not self.secure:
             needs.add("own_model")
         return needs

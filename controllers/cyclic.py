@@ -84,6 +84,7 @@ class Cyclic(Training):
     """The workflow `cyclic`, and its arguments."""
 
     client = CyclicClient
+    _never_secure = "each site gets the model from the site before it, and so sees that site's update"
 
     task_name_prefix: str = "cyclic"
     cyclic_order: Literal["fixed", "random", "random_no_repeat"] = "fixed"

@@ -169,6 +169,7 @@ class Swarm(Aggregating):
 
     client = SwarmClient
     site_arguments = ("aggr_clients", "train_clients", "score_weights", "site_weights")
+    _contributors_argument = "train_clients"
 
     task_name_prefix: str = "swarm"
     aggr_clients: list[str] | None = None
@@ -201,6 +202,12 @@ class Swarm(Aggregating):
                 return False
             return not self._straggler_arguments and computes_alike_everywhere(make_strategy(self.strategy))
         return self.shards != 1
+
+    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
+        yield from super()._unfit_for_secure()
+        for argument in self._straggler_arguments:
+            why = "since a round without a slow site, beside one with it, shows that site's update"
+            yield argument, f"{argument}, {why}. Remove it or set it to null: each round then waits for every site"
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

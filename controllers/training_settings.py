@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -43,6 +44,13 @@ class Training(ccwf.ServerSideController):
         if self.starting_client_policy == "EMPTY" and not self.starting_client:
             yield "starting_client_policy", "training needs a starting client, so the policy cannot be EMPTY."
 
+    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
+        if self.score_weights:
+            yield "score_weights", "score_weights, since small weights for the other sites would show one site's score"
+        if not self.weigh_scores_by_examples:
+            why = "since two means of the sites' scores, weighted in different ways, would narrow each one down"
+            yield "weigh_scores_by_examples", f"weigh_scores_by_examples: false, {why}"
+
     def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
         """Whether any of a round's updates counts in its model."""
         return any(score.examples for score in contributors.values())
@@ -71,6 +79,17 @@ class Aggregating(Training):
             make_strategy(self.strategy)
         except ccwf.ConfigError as error:
             yield from (("strategy", fault) for fault in error.faults)
+
+    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
+        yield from super()._unfit_for_secure()
+        if self.site_weights:
+            yield "site_weights", "site_weights, since small weights for the other sites would show one site's update"
+        with suppress(ccwf.ConfigError):  # which `check` reports
+            strategy = make_strategy(self.strategy)
+            if strategy is not None and type(strategy).reduce is not ccwf.Strategy.reduce:
+                use = self.strategy if isinstance(self.strategy, str) else self.strategy["use"]
+                why = "since its `reduce` needs each site's update, and masks leave only their sum"
+                yield "strategy", f"the strategy {use}, {why}. clip_norm also limits what one site can do"
 
     def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
         factors = self.site_weights or {}

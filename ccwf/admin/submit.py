@@ -9,9 +9,10 @@ from ..job.files.bundle import Bundle
 from ..job.files.shipping import check_and_pack
 from ..job.load import load_job
 from ..job.orders import make_order
+from ..job.secure import MIN_CONTRIBUTORS
 from ..job.signed import left_out_warnings, sign_order
 from ..job.site_arguments import named_sites
-from ..job.spec import JobSpec, choose_sites
+from ..job.spec import MIN_SITES, JobSpec, choose_sites
 from ..options import override
 from ..protocol import requests as r
 from ..protocol.order import Order
@@ -87,9 +88,11 @@ def _real_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
     connected = [site.name for site in known if site.state == "connected"]
     if len(usable) < spec.sites:
         barred = " that are neither disabled nor expired" if len(usable) < len(known) else ""
-        fewer = f", or submit with {override('job.sites', len(usable))}" if len(usable) > 1 else ""
+        could_do = len(usable) >= (MIN_CONTRIBUTORS if spec.secure else MIN_SITES)
+        fewer = f", or submit with {override('job.sites', len(usable))}" if could_do else ""
+        subject = "the secure job" if spec.secure else "the job"
         raise ConfigError(
-            f"the job needs {spec.sites} sites, and the project has {len(usable)}{barred}. Provision more{fewer}."
+            f"{subject} needs {spec.sites} sites, and the project has {len(usable)}{barred}. Provision more{fewer}."
         )
     if not spec.sites_given:
         return tuple(usable)

@@ -19,7 +19,7 @@ from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
-from . import site_arguments
+from . import secure, site_arguments
 from .overrides import apply_overrides, replacing_more_than_numbers
 from .plugins import classes_named_by, entry_point_files, importable, installed_plugins, plugins_among, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
@@ -75,12 +75,14 @@ def validate(
     weights = job.weights(model)
     stateless = job.get("stateless", bool, False)
     workflows = tuple(job.workflows(known, params))
+    if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
+        findings.fault(root.value["secure"], fault)
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     return JobSpec(
         folder=folder,
         name=name,
-        sites=wanted,
+        sites=max(wanted, secure.MIN_CONTRIBUTORS) if job.secure and isinstance(wanted, int) else wanted,
         seed=seed,
         model=model,
         executor=executor,
@@ -115,6 +117,7 @@ class _JobReader:
         self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
         self.secure: bool = self.get("secure", bool, False)
+        self.first_secure: Workflow | None = None  # whose sites all later workflows of a secure job must have
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
         """The value of a top-level key, or `default` if it is missing or has a fault."""
@@ -149,10 +152,22 @@ class _JobReader:
                 self.fault(node, f"sites must be a number, or a list of at least {MIN_SITES} names.")
             for position, fault in site_faults(wanted):
                 self.fault(node.value[position] if isinstance(node.value, list) else node, fault)
-        if len(self.findings.faults) == faults_before and (requested is not None or isinstance(wanted, tuple)):
-            with self.blaming(node):
-                return wanted, match_sites(wanted, requested)
+        if len(self.findings.faults) > faults_before:
+            return wanted, None
+        if requested is None and isinstance(wanted, int):
+            if not self.omits("sites"):
+                self.check_number_of_sites(wanted, f" Set job.sites to {secure.MIN_CONTRIBUTORS} or more.")
+            return wanted, None
+        with self.blaming(node):
+            names = match_sites(wanted, requested)
+            self.check_number_of_sites(len(names))
+            return wanted, names
         return wanted, None
+
+    def check_number_of_sites(self, count: int, advice: str = "") -> None:
+        if self.secure and count < secure.MIN_CONTRIBUTORS:
+            fault = f"a secure job needs at least {secure.MIN_CONTRIBUTORS} sites: {secure.WITH_TWO}.{advice}"
+            self.fault(self.entries.get("sites", self.entries["secure"]), fault, fault)
 
     def model(self) -> str | None:
         if self.omits("model"):
@@ -166,6 +181,9 @@ class _JobReader:
                     _check_model_file(model, self.folder)
                     advice = "To keep it from the server, read it at a site: '{data}/...'."
                     self.findings.note(self.entries["model"], f"the server can see the model file {model!r}. {advice}")
+                elif self.secure:
+                    fact = f"all sites get the starting site's {model!r} unmasked"
+                    self.findings.note(self.entries["model"], f"{fact}, so it must not be trained on that site's data.")
         return model
 
     def weights(self, model: str | None) -> dict[str, tuple[str, ...]]:
@@ -298,6 +316,9 @@ class _JobReader:
         has_own_classes = self.brings_plugins or any(classes_named_by({**node.value, "use": Node(use, "")}))
         with importable(self.folder) if has_own_classes else nullcontext(), self.blaming(node):
             cls = workflow_class(use, self.folder, self.plugins.workflows)
+            if "secure" in node.value and "secure" not in declared(cast(type, cls)):
+                advice = "Write it without indentation in job.yaml, or set job.secure."
+                self.fault(node.value.pop("secure"), f"secure is a key of the whole job, and not of {name}. {advice}")
             if not _declares_params(cls):
                 node.value.pop("params", None)
             controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
@@ -307,8 +328,21 @@ class _JobReader:
                 self.fault(node, f"{name} needs {lack}.")
             for argument, warning in controller.foresee():
                 self.findings.note(node.value.get(argument, node), warning)
+            if self.secure:
+                self.check_secure(Workflow(name, use, controller), node.value, node, sites)
             return controller
         return None
+
+    def check_secure(
+        self, workflow: Workflow, arguments: Mapping[str, Node], node: Node, sites: Sequence[str] | None
+    ) -> None:
+        """Record what keeps the workflow from being secure, by itself or beside the job's first."""
+        faults = list(secure.workflow_faults(workflow.name, workflow.controller))
+        if not faults:
+            self.first_secure = self.first_secure or workflow
+            faults = list(secure.cohort_faults(self.first_secure, workflow, sites))
+        for argument, fault in faults:
+            self.fault(arguments.get(argument, node), fault, fault)
 
     def configure(
         self, cls: type[C], node: Node, owner: str, check: Callable[[C], Iterable[tuple[str, str]]]

@@ -72,5 +72,6 @@ policy:
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
   #min_examples: 0            # 10 lets no update, metric or count leave that comes from fewer than 10 examples
+  #secure: false              # true refuses jobs that are not secure; {{colluders: 2}} also those with under 4 sites
 """,
 }

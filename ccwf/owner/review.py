@@ -27,6 +27,8 @@ from .session import OwnerSession
 SECTION_CHARACTERS = 20_000  # of job.yaml and of the diff, unless all is asked for
 LOG_LINES = 10  # likewise
 LOG_BYTES = 2**24  # from the end of a log, even if all is asked for
+SECURE = "yes: this site's updates, counts and metrics leave only in masked sums"
+NOT_SECURE = "no: others see this site's updates, counts and metrics"
 NO_FILES = "The job's files are not at this site: they are still on their way, or the job has ended or been deleted."
 
 
@@ -88,6 +90,7 @@ class Review:
         earlier = self._last_approved
         files = [_file_facts(file) | ({"text": file.text} if self._whole else {}) for file in self.files.values()]
         return job_facts(self.job, self._state) | {
+            "secure": order.secure,
             "data": self._data,
             "overrides": order.overrides,
             "decisions": [structs.asdict(decision) for decision in self.job.decisions],
@@ -132,6 +135,7 @@ class Review:
             "received": [when(job.time)],
             "resumed": [counted(order.attempt, "time")] if order.attempt else [],
             "sites": [", ".join(order.sites)],
+            "secure": [SECURE if order.secure else NOT_SECURE],
             "data": [self._data or "none"],
             "bundle": [order.bundle],
             "overrides": overrides or ["none"],
@@ -176,6 +180,8 @@ class Review:
         for each in contents.own_classes:
             where = "outside this site's sandbox" if self._settings.confines else "where no sandbox can confine it"
             yield f"The job brings {each}. That runs beside the job's keys, {where}: it can read the kit and the data."
+        if contents.own_classes and self.job.order.secure:
+            yield "The job is secure only if those classes hand over nothing of this site's but in sums."
         if contents.code and not self._settings.confines:
             yield "This site has no sandbox: the job's code can do whatever the daemon's user can."
 
@@ -201,6 +207,7 @@ class Review:
             "submitter": (earlier.submitter.name, job.submitter.name),
             "submitter's org": (earlier.submitter.org, job.submitter.org),
             "sites": (", ".join(earlier.order.sites), ", ".join(job.order.sites)),
+            "secure": (str(earlier.order.secure).lower(), str(job.order.secure).lower()),
             "data": (self._last_approval.data, self._data),
         }
         for key in {**earlier.order.overrides, **job.order.overrides}:

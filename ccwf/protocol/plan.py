@@ -67,6 +67,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     """The hooks that the controller overrides. The server need not call the others."""
     secure: bool = False
     """Whether the job says `secure: true`. It is the same in all of a job's plans."""
+    contributors: tuple[str, ...] = ()
+    """In a secure job, the participants whose data goes into the sums. They are the same in all of its plans."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -114,7 +116,16 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         progress_timeout=controller.progress_timeout,
         hooks=tuple(hook for hook in HOOKS if _overrides(controller, hook)),
         secure=controller._secure,
+        contributors=contributors_of(controller, participants) if controller._secure else (),
     )
+
+
+def contributors_of(controller: ServerSideController, participants: Sequence[str]) -> tuple[str, ...]:
+    """The sites whose data goes into a workflow's sums. `participants` is empty while they are unknown."""
+    named = getattr(controller, controller._contributors_argument)
+    if isinstance(named, str):  # which stands for nobody
+        return ()
+    return _in_site_order(named, participants or named) if named else tuple(participants)
 
 
 def _participants(controller: ServerSideController, sites: Sequence[str]) -> tuple[str, ...]:

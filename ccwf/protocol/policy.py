@@ -4,16 +4,17 @@ The rules win over the server and the job. Each check is a pure function that ra
 """
 
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from ..errors import NotAuthorized
+from ..errors import NotAuthorized, listing
 from ..trust.certificates import Signer
 from .order import Order
 from .plan import Plan
 
+SECURE_KEY = "job.secure"  # as an override names it
 _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
 
 
@@ -27,6 +28,10 @@ class SecureRule(Struct, frozen=True):
     """How many sites may join forces with the server, and still see only a sum of at least two sites' inputs."""
     sites: tuple[str, ...] | None = None
     """The only contributors that a job may have, if given. Two jobs that differ by one site would give that away."""
+
+    @property
+    def min_contributors(self) -> int:
+        return self.colluders + 2
 
 
 class SiteRules(Struct, frozen=True):
@@ -50,7 +55,8 @@ class SiteRules(Struct, frozen=True):
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
-    | secure             | `check_order`          | the daemon accepts a job (site/authorization.py)               |
+    | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
+    |                    | `check_plans`          | the job process starts its work, by the job itself             |
 
     Without `share_logs`, other texts are also cut down where they are made: the names of topics
     (runtime/view_session.py) and of columns (execution/answer_checks.py), and why a job process cannot start
@@ -89,15 +95,31 @@ def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> Non
     for admin in admins:
         if rules.submitters != "any" and admin.name not in rules.submitters:
             raise NotAuthorized(f"{admin.name} is not listed in its policy (submitters)")
-    if rules.secure is not None and not order.secure:
-        raise NotAuthorized("the job does not say secure: true, which its policy (secure) requires")
+    if rules.secure is not None:
+        # The order names the job's sites. Which of them contribute shows only when the job is loaded.
+        pinned = rules.secure.sites
+        _check_secure(rules.secure, order.secure, [site for site in order.sites if pinned is None or site in pinned])
     if not isinstance(rules.code, tuple):
         return
     if order.bundle not in rules.code:
         raise NotAuthorized(f"the bundle {order.bundle} is not listed in its policy (code)")
+    if SECURE_KEY in order.overrides and not order.secure:
+        raise NotAuthorized(f"its policy (code) lets no override turn {SECURE_KEY} off in the code that it lists")
     for key, text in order.overrides.items():
         if not is_number_or_boolean(text):
             raise _forbidden_override(key)
+
+
+def _check_secure(rule: SecureRule, is_secure: bool, contributors: Sequence[str]) -> None:
+    if not is_secure:
+        raise NotAuthorized("the job does not say secure: true, which its policy (secure) requires")
+    if rule.sites is not None and set(contributors) != set(rule.sites):
+        raise NotAuthorized(f"its policy (secure) requires that exactly these sites contribute: {listing(rule.sites)}")
+    if len(contributors) < rule.min_contributors:
+        raise NotAuthorized(
+            f"its policy (secure, with colluders: {rule.colluders}) requires at least {rule.min_contributors} "
+            f"contributors, and the job has {len(contributors)}"
+        )
 
 
 def is_number_or_boolean(text: str) -> bool:
@@ -139,10 +161,12 @@ def check_approved_code(
 
 
 def check_plans(rules: SiteRules, site: str, plans: Iterable[Plan]) -> None:
-    """Enforce `unsealed` and `server_aggregation` on the workflows that `site` takes part in, before any has begun."""
+    """Enforce `secure`, `unsealed` and `server_aggregation` on the workflows of `site`, before any has begun."""
     for plan in plans:
         if site not in plan.members:
             continue
+        if rules.secure is not None:
+            _check_secure(rules.secure, plan.secure, plan.contributors)
         if not plan.private and not rules.unsealed:
             raise NotAuthorized(
                 f"{plan.name} has private_p2p: false, which its policy (unsealed: false) does not allow"
@@ -152,6 +176,11 @@ def check_plans(rules: SiteRules, site: str, plans: Iterable[Plan]) -> None:
                 f"{plan.name} shows the model to the server, "
                 "which its policy (server_aggregation: false) does not allow"
             )
+
+
+def rules_for(rules: SiteRules, *, secure: bool) -> SiteRules:
+    """The rules that hold for one job. The logs and error texts of a secure job stay, whatever `share_logs` says."""
+    return structs.replace(rules, share_logs=False) if secure and rules.share_logs else rules
 
 
 def must_seal(rules: SiteRules, plan: Plan) -> bool:

@@ -50,6 +50,8 @@ class ServerSideController(Configurable):
     private_p2p: bool = True
     min_clients: Annotated[int, Meta(ge=0)] = 0
 
+    _never_secure: ClassVar[str | None] = None  # why no arguments can make the workflow fit for a secure job
+    _contributors_argument: ClassVar[str] = "participating_clients"  # names the sites whose data goes into its sums
     _secure = False  # set where the job is read, before `check`
 
     @property
@@ -59,6 +61,10 @@ class ServerSideController(Configurable):
 
     def check(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
+        return ()
+
+    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
+        """Yield (argument, words that follow "a secure job cannot have") for the arguments that such a job refuses."""
         return ()
 
     def foresee(self) -> Iterable[tuple[str, str]]:

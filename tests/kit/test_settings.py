@@ -5,7 +5,7 @@ import pytest
 
 from ccwf import ConfigError
 from ccwf.kit.settings import AdminSettings, ServerSettings, SiteSettings, load_settings
-from ccwf.protocol.policy import SiteRules
+from ccwf.protocol.policy import SecureRule, SiteRules
 
 
 @pytest.fixture
@@ -127,3 +127,36 @@ def test_the_settings_for_tables_are_read_as_written(read):
 def test_a_wrong_setting_for_tables_is_refused(read, text, words):
     with pytest.raises(ConfigError, match=words):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [
+        ("false", None),
+        ("true", SecureRule()),
+        ("Yes", SecureRule()),
+        ("{}", SecureRule()),
+        ("{colluders: 2}", SecureRule(2)),
+        ("\n    sites: [no, b, c]", SecureRule(1, ("no", "b", "c"))),
+    ],
+)
+def test_the_rule_secure_is_a_boolean_or_a_mapping(read, text, rule):
+    assert read(f"policy:\n  secure: {text}\n").policy.secure == rule
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("2", "must be true, false, or a mapping"),
+        ("[a, b, c]", "must be true, false, or a mapping"),
+        ("{colluder: 2}", "Did you mean 'colluders'"),
+        ("{colluders: 0}", "at least 1"),
+        ("{colluders: }", "has no value"),
+        ("{sites: }", "has no value"),
+        ("{sites: [a, b, b]}", "'b'"),
+        ("{colluders: 2, sites: [a, b, c]}", "at least 4 sites"),
+    ],
+)
+def test_a_slip_in_the_rule_secure_never_weakens_it(read, text, complaint):
+    with pytest.raises(ConfigError, match=f":2: .*{complaint}"):
+        read(f"policy:\n  secure: {text}\n")

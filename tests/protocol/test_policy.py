@@ -8,7 +8,16 @@ import pytest
 from ccwf.errors import NotAuthorized
 from ccwf.gate import rules
 from ccwf.protocol import policy
-from ccwf.protocol.policy import ALLOW_ALL, SiteRules, check_approved_code, check_plans, must_seal
+from ccwf.protocol.order import Order
+from ccwf.protocol.policy import (
+    ALLOW_ALL,
+    SecureRule,
+    SiteRules,
+    check_approved_code,
+    check_order,
+    check_plans,
+    must_seal,
+)
 
 APPROVED = SiteRules(code=("0" * 64,))
 AS_APPROVED = {"ordered_name": "toy", "name": "toy", "overrides": {"rounds": 3, "fast": True}, "replaced": ()}
@@ -62,3 +71,45 @@ def test_sealing_is_off_only_if_both_the_workflow_and_the_site_say_so():
     assert not must_seal(ALLOW_ALL, plan(private=False))
     assert must_seal(ALLOW_ALL, plan())
     assert must_seal(SiteRules(), plan(private=False))
+
+
+def order(sites, secure=True, **overrides):
+    return Order("", "toy", "0" * 64, overrides, tuple(sites), 2, 0, {}, secure=secure)
+
+
+def secure_plan(contributors, secure=True):
+    return SimpleNamespace(**vars(plan()), secure=secure, contributors=tuple(contributors))
+
+
+@pytest.mark.parametrize(
+    ("rule", "sites", "secure", "words"),
+    [
+        (SecureRule(), "abc", False, "does not say secure: true"),
+        (SecureRule(colluders=2), "abc", True, "at least 4 contributors, and the job has 3"),
+        (SecureRule(sites=tuple("abcd")), "abc", True, "exactly these sites contribute: a, b, c, d"),
+        (SecureRule(sites=tuple("abcd")), "abce", True, "exactly these sites contribute: a, b, c, d"),
+    ],
+)
+def test_the_rule_secure_holds_for_the_order_and_again_for_the_loaded_job(rule, sites, secure, words):
+    strict = SiteRules(secure=rule)
+    check_order(strict, order("dcba"), ())
+    check_plans(strict, "a", [secure_plan("dcba")])
+    check_order(SiteRules(), order(sites, secure), ())
+    with pytest.raises(NotAuthorized, match=words):
+        check_order(strict, order(sites, secure), ())
+    with pytest.raises(NotAuthorized, match=words):
+        check_plans(strict, "a", [secure_plan(sites, secure)])
+
+
+def test_a_pinned_cohort_allows_a_further_site_only_if_that_does_not_contribute():
+    pinned = SiteRules(secure=SecureRule(sites=tuple("abc")))
+    check_order(pinned, order("abcd"), ())
+    check_plans(pinned, "a", [secure_plan("abc")])
+    with pytest.raises(NotAuthorized, match="exactly these sites"):
+        check_plans(pinned, "a", [secure_plan("abcd")])
+
+
+def test_an_override_can_make_listed_code_secure_but_never_the_reverse():
+    check_order(APPROVED, order("abc", **{"job.secure": "true"}), ())
+    with pytest.raises(NotAuthorized, match=r"no override turn job\.secure off"):
+        check_order(APPROVED, order("abc", secure=False, **{"job.secure": "false"}), ())

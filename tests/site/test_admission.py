@@ -155,3 +155,10 @@ def test_a_closed_workflow_takes_its_closing_view_again_and_nothing_else_until_a
         admission.enter(ORDER.job, running)
     admission.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, attempt=1)))
     admission.enter(ORDER.job, running)
+
+
+def test_no_resume_turns_secure_off(admission):
+    first = structs.replace(ORDER, secure=True)
+    admission.accept(ORDER.job, LEAD.sign(first))
+    with pytest.raises(Error, match="other code or settings"):
+        admission.accept(ORDER.job, LEAD.sign(structs.replace(ORDER, attempt=1)))

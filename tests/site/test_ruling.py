@@ -69,6 +69,7 @@ def test_a_sweep_over_numbers_has_the_same_terms(changes):
         {"data": "/other"},
         {"overrides": {"start": "/srv/model.npz"}},
         {"overrides": {"swarm.private_p2p": "false"}},
+        {"overrides": {"job.secure": "false"}},
         {"overrides": {"drop_columns": "0"}, "beyond_numbers": ("drop_columns",)},
     ],
 )

@@ -4,10 +4,8 @@ import hashlib
 import json
 
 from ...protocol.order import Order
-from ...protocol.policy import is_number_or_boolean
+from ...protocol.policy import SECURE_KEY, is_number_or_boolean
 from ...trust.certificates import Signer
-
-_PRIVACY_SETTINGS = ("private_p2p",)  # booleans and numbers that no approval leaves open, by the last part of their key
 
 
 def fixed_overrides(order: Order) -> dict[str, str]:
@@ -18,8 +16,13 @@ def fixed_overrides(order: Order) -> dict[str, str]:
     return {
         key: text
         for key, text in order.overrides.items()
-        if key in declared or not is_number_or_boolean(text) or key.rpartition(".")[2] in _PRIVACY_SETTINGS
+        if key in declared or not is_number_or_boolean(text) or _is_privacy_setting(key)
     }
+
+
+def _is_privacy_setting(key: str) -> bool:
+    """Whether the key is that of a boolean which no approval leaves open."""
+    return key == SECURE_KEY or key.rpartition(".")[2] == "private_p2p"
 
 
 def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
