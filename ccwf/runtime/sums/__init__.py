@@ -4,11 +4,13 @@ Four modules serve any sum of integer vectors:
 
 - `rings.py` adds and subtracts vectors of integers that wrap around.
 - `pads.py` has the masks, which cancel in the sum, and the exchange of their seeds.
-- `slots.py` names each sum of a job, and hashes what its inputs must have in common.
+- `slots.py` hashes what the inputs to one sum must have in common.
 - `outbox.py` keeps a site from giving two different inputs to one sum, whatever is restarted or deleted.
+  Its journal is `storage/sum_journal.py`.
 
-Two make `ClientSideController.sum` of them: `exact_encoding.py` turns arrays into integers, and `summer.py` has the
-messages. `masked_histograms.py` adds up the histograms of AUCs.
+Three make sums of arrays of them, a workflow's and the engine's: `exact_encoding.py` turns arrays into integers,
+`summer.py` has the steps, and `sum_messages.py` the messages.
+`masked_histograms.py` adds up the histograms of AUCs.
 
 docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
 """

@@ -3,44 +3,38 @@
 Two sums that differ in one site's input show that difference, whatever their masks. And a peer may know a sum as soon
 as the masked inputs have left, long before any commit. So each input passes two steps, both forced onto the disk:
 
-1. `store` writes it. It may still be replaced.
-2. `release` notes its slot in the journal. From then on the site sends that input or none.
+1. `store` writes it, or `store_update` the update from which it is computed. It may still be replaced.
+2. `release` or `release_from_update` notes its slot in the journal. From then on the site sends that input or none.
 """
 
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from ...codec import decode, encode
-from ...disk import replacing
 from ...errors import Error, SiteError, listing, too_new
 from ...storage.recovery_files import RECOVERY, delete
-from ...tensors.packed import pack_arrays
+from ...storage.sum_journal import (
+    JOURNAL,
+    AgreementEntry,
+    CohortEntry,
+    ContributionEntry,
+    JournalEntry,
+    ReleaseEntry,
+    Slot,
+    SumJournal,
+    begin_journal,
+)
+from ...tensors.frozen.selection import copy_tensors
+from ...tensors.frozen.split_model import SplitModel
+from ...tensors.packed import Packed, pack_arrays
 from ...tensors.snapshot_file import SnapshotFile, read_snapshot
 from .rings import Vector
-from .slots import Slot
 
-JOURNAL = "sums.json"  # beside the recovery folder and not in it, since `delete_job` removes that
-FORMAT = 1
-
-
-class SumJournal(msgspec.Struct, frozen=True, kw_only=True):
-    """The contents of a job's sums.json at a site. It holds no data, and only moves forward."""
-
-    format: int
-    id: str
-    """Random. Peers pin it, and so notice a site that has lost its journal."""
-    released: Slot | None = None
-    """The latest slot whose input may have left."""
-    cohort: tuple[str, ...] = ()
-    """The sites of every sum in the job."""
-    peers: dict[str, str] = {}
-    """The ids of their journals."""
+FORMAT = 1  # of the outbox's files, each of which is a `SnapshotFile` whose body begins with it
 
 
 class StoredInput(NamedTuple):
@@ -49,10 +43,28 @@ class StoredInput(NamedTuple):
     context: bytes
     origin: bytes
     vector: Vector
+    note: bytes = b""
+    """What the input was computed from, if later inputs must be computed from the same. It is never sent."""
+
+
+class UpdateKey(NamedTuple):
+    """The place of one training in a job."""
+
+    workflow: int
+    round: int
+    turn: int
+    """How many times the site has trained before it in the round."""
+
+
+class UpdateStamp(NamedTuple):
+    """What the journal is told of a stored update, when an input that is computed from it is released."""
+
+    checksum: bytes
+    has_data: bool
 
 
 class Outbox:
-    """A site's journal, and its inputs to the sums of the round that is not committed yet.
+    """A site's journal, and its inputs to the sums of the rounds that are not committed yet.
 
     Its methods wait for the disk, so call them in a thread. They take a lock, since the thread of a cancelled view
     runs on beside the next view.
@@ -60,83 +72,142 @@ class Outbox:
 
     def __init__(self, directory: Path) -> None:
         """`directory` is the site's folder of the job."""
-        self._journal_file = directory / JOURNAL
+        self._directory = directory
         self._folder = directory / RECOVERY / "outbox"
+        self._journal: SumJournal | None = None
         self._lock = threading.Lock()
 
     def journal(self, cohort: Sequence[str]) -> SumJournal:
         """Return the journal, which is begun if there is none. Raises an Error if it is for another cohort."""
         with self._lock:
-            if not self._journal_file.exists():
-                self._write(SumJournal(format=FORMAT, id=os.urandom(16).hex()))
-            journal = self._read()
+            journal = self._open_journal()
         _check_cohort(journal, cohort)
         return journal
+
+    # Inputs that are stored as they are sent.
 
     def store(self, slot: Slot, given: StoredInput) -> None:
         """Write the input of a slot that has not been released."""
         with self._lock:
-            if is_released(slot, self._read().released):
+            if is_released(slot, self._open_journal().released):
                 raise Error(f"it was asked for a second input to a sum of round {slot.round}, and gives only one")
-            body = encode((given.context, given.origin))
-            SnapshotFile(body, [pack_arrays({"input": given.vector})]).write(self._path(slot))
+            fields = (given.context, given.origin, given.note)
+            _write(self._path("input", *slot), fields, [pack_arrays({"input": given.vector})])
 
-    def release(self, slot: Slot, context: bytes, cohort: Sequence[str], peers: Mapping[str, str]) -> StoredInput:
-        """Return the slot's stored input, for the caller to mask and send. `peers` has the ids of their journals."""
+    def release(self, slot: Slot, context: bytes, cohort: CohortEntry) -> StoredInput:
+        """Return the slot's stored input, for the caller to mask and send."""
         with self._lock:
-            journal = self._read()
-            _check_peers(journal, peers)
-            stored = self._read_input(slot)
-            _check_context(slot, stored, context)
-            latest = max(slot, journal.released or slot)
-            pinned = journal.peers | dict(peers)
-            moved = msgspec.structs.replace(journal, released=latest, cohort=tuple(cohort), peers=pinned)
-            if moved != journal:
-                self._write(moved)
+            journal = self._open_journal()
+            entries = _new_cohort(journal, cohort)
+            if slot in journal.from_updates:
+                raise _another_sum(slot)
+            if (stored := self._read_input(slot)) is None:
+                raise _gone(slot)
+            _check_context(slot, stored.context, context)
+            if journal.released is None or slot > journal.released:
+                entries.append(ReleaseEntry(slot))
+            if entries:
+                journal.add(*entries)
         return stored
+
+    # Inputs that are computed from an update.
+
+    def read_update(self, key: UpdateKey) -> tuple[Any, Sequence[Packed], bytes] | None:
+        """Return what `store_update` was given, and the checksum that it returned."""
+        with self._lock:
+            if not (path := self._path("update", *key)).exists():
+                return None
+            file = read_snapshot(path)
+        return _fields_of(path, file), file.models, file.digest()
+
+    def store_update(self, key: UpdateKey, first: Slot, has_data: bool, fields: Any, models: Sequence[Packed]) -> bytes:
+        """Write an update whose `first` slot has not been released, and return its file's checksum."""
+        with self._lock:
+            journal = self._open_journal()
+            path = self._path("update", *key)
+            if is_released(first, journal.released):
+                raise _another_sum(first) if path.exists() else _gone(first)
+            _check_contribution(journal, has_data)
+            return _write(path, fields, models)
+
+    def release_from_update(self, slot: Slot, context: bytes, cohort: CohortEntry, update: UpdateStamp) -> None:
+        """Allow the caller to mask and send an input that follows from the context and a stored update alone."""
+        with self._lock:
+            journal = self._open_journal()
+            entries = _new_cohort(journal, cohort)
+            _check_contribution(journal, update.has_data)
+            if journal.has_data is None:
+                entries.append(ContributionEntry(update.has_data))
+            if not is_released(slot, journal.released):
+                entries.append(ReleaseEntry(slot, context, update.checksum))
+            elif (earlier := journal.from_updates.get(slot)) is None:
+                raise _another_sum(slot)
+            elif earlier.update != update.checksum:
+                raise _gone(slot)
+            else:
+                _check_context(slot, earlier.context, context)
+            if entries:
+                journal.add(*entries)
+
+    def note_agreement(self, agreement: AgreementEntry) -> None:
+        with self._lock:
+            if agreement not in (journal := self._open_journal()).agreements:
+                journal.add(agreement)
+
+    # What a repeated round needs besides.
+
+    def first_model(self, workflow: int, round: int, built: Packed) -> Packed:
+        """Return the model that was first `built` for that round. A job's code need not build the same one twice."""
+        with self._lock:
+            if (path := self._path("model", workflow, round)).exists():
+                _fields_of(path, file := read_snapshot(path))
+                return Packed(file.models[0].layout, copy_tensors(file.models[0], file.models[0].layout))
+            _write(path, None, [Packed(built.layout, built.data) if isinstance(built, SplitModel) else built])
+        return built
+
+    def keep_total(self, workflow: int, name: bytes, total: Vector) -> None:
+        """Write a total of the workflow's first round, which stays until the workflow closes."""
+        with self._lock:
+            _write(self._path(f"total{name.hex()}", workflow), None, [pack_arrays({"total": total})])
+
+    def total_in_place_of(self, slot: Slot, context: bytes, name: bytes) -> Vector | None:
+        """Return the total that was kept under `name`, unless the slot's stored input has that context."""
+        with self._lock:
+            path = self._path(f"total{name.hex()}", slot.workflow)
+            if not path.exists() or ((stored := self._read_input(slot)) and stored.context == context):
+                return None
+            _fields_of(path, file := read_snapshot(path))
+        return np.array(file.models[0].data)
+
+    # The files.
 
     def has_inputs(self) -> bool:
         """Whether there may be any to discard. This is quick enough for the event loop."""
         return self._folder.exists()
 
     def discard(self, workflow: int, round: float) -> None:
-        """Delete the inputs up to that round of that workflow, which is committed. Their slots stay released."""
+        """Delete the files up to that round of that workflow, which is committed. Their slots stay released."""
         with self._lock:
             delete(self._folder.glob(".*.partial"))  # of a process that was killed as it wrote
-            for path in list(self._folder.glob("input-*-*-*")):
-                if tuple(map(int, path.name.split("-")[1:3])) <= (workflow, round):
+            for path in list(self._folder.glob("[!.]*-*")):
+                place = [*map(int, path.name.split("-")[1:]), float("inf")]  # a kept total has no round
+                if place[:2] <= [workflow, round]:
                     delete([path])
 
-    def _path(self, slot: Slot) -> Path:
-        return self._folder / f"input-{slot.workflow}-{slot.round}-{slot.number}"
+    def _open_journal(self) -> SumJournal:
+        if self._journal is None:
+            begin_journal(self._directory)
+            self._journal = SumJournal(self._directory)
+        return self._journal
 
-    def _read_input(self, slot: Slot) -> StoredInput:
-        if not self._path(slot).exists():
-            raise Error(
-                f"its input to a sum of round {slot.round} is gone, and a second one could show its data. "
-                "The job has gone back behind a commit, or its files were deleted. Submit it anew"
-            )
-        file = read_snapshot(self._path(slot))
-        context, origin = decode(file.body, tuple[bytes, bytes])
-        return StoredInput(context, origin, np.array(file.models[0].data))
+    def _path(self, kind: str, *place: int) -> Path:
+        return self._folder / "-".join([kind, *map(str, place)])
 
-    def _read(self) -> SumJournal:
-        try:
-            fields = msgspec.json.decode(self._journal_file.read_bytes(), type=dict[str, Any])
-            if (found := msgspec.convert(fields.get("format"), int)) > FORMAT:
-                raise Error(too_new(JOURNAL, found, FORMAT))
-            return msgspec.convert(fields, SumJournal)
-        except OSError as error:
-            raise Error(f"cannot read the job's {JOURNAL}: {error.strerror}") from None
-        except (msgspec.MsgspecError, UnicodeError, RecursionError):
-            raise Error(f"the job's {JOURNAL} is damaged, so the site cannot tell what it has sent") from None
-
-    def _write(self, journal: SumJournal) -> None:
-        try:
-            with replacing(self._journal_file) as partial:
-                partial.write_bytes(msgspec.json.encode(journal))
-        except OSError as error:
-            raise Error(f"cannot write the job's {JOURNAL}: {error.strerror}. Make room, then resume the job") from None
+    def _read_input(self, slot: Slot) -> StoredInput | None:
+        if not (path := self._path("input", *slot)).exists():
+            return None
+        context, origin, note = _fields_of(path, file := read_snapshot(path))
+        return StoredInput(context, origin, np.array(file.models[0].data), note)
 
 
 def is_released(slot: Slot, latest: Slot | None) -> bool:
@@ -144,25 +215,65 @@ def is_released(slot: Slot, latest: Slot | None) -> bool:
     return latest is not None and slot <= latest
 
 
+def _write(path: Path, fields: Any, models: Sequence[Packed]) -> bytes:
+    return SnapshotFile(encode((FORMAT, fields)), models).write(path)
+
+
+def _fields_of(path: Path, file: SnapshotFile) -> Any:
+    found, fields = decode(file.body, tuple[int, Any])
+    if found > FORMAT:
+        raise Error(too_new(path.name, found, FORMAT))
+    return fields
+
+
+def _new_cohort(journal: SumJournal, cohort: CohortEntry) -> list[JournalEntry]:
+    """Check a sum's sites against the journal, and return the entry that pins them, if it lacks any of that."""
+    _check_cohort(journal, cohort.sites)
+    pinned = journal.cohort.journals if journal.cohort else {}
+    _check_peers(pinned, cohort.journals)
+    if journal.cohort and cohort.journals.keys() <= pinned.keys():
+        return []
+    return [CohortEntry(cohort.sites, pinned | cohort.journals)]
+
+
 def _check_cohort(journal: SumJournal, cohort: Sequence[str]) -> None:
-    if journal.cohort and set(journal.cohort) != set(cohort):
+    if journal.cohort and set(journal.cohort.sites) != set(cohort):
         raise Error(
-            f"all sums of a job need the same participants, and the earlier ones had {listing(journal.cohort)}. "
+            f"all sums of a job need the same participants, and the earlier ones had {listing(journal.cohort.sites)}. "
             "The difference of two sums would show a site's input"
         )
 
 
-def _check_peers(journal: SumJournal, peers: Mapping[str, str]) -> None:
+def _check_peers(pinned: Mapping[str, str], peers: Mapping[str, str]) -> None:
     for site, found in peers.items():
-        if journal.peers.get(site, found) != found:
+        if pinned.get(site, found) != found:
             problem = f"it has lost the job's {JOURNAL}, and so may give a sum a second input. Submit the job anew"
             raise SiteError(site, problem)
 
 
-def _check_context(slot: Slot, stored: StoredInput, context: bytes) -> None:
-    if stored.context != context:
+def _check_contribution(journal: SumJournal, has_data: bool) -> None:
+    if journal.has_data not in (None, has_data):
         raise Error(
-            f"sum {slot.number + 1} of round {slot.round} is not the one that it was before the recovery: its label, "
-            "its arrays' names or shapes, or an earlier sum differs. A repeated round must make the same sums in the "
-            "same order, so sum what comes before the first round only if `self.checkpoint` is None"
+            "in a secure job a site has examples in every round or in none, since the difference of two rounds would "
+            "show its update. This site's data has changed in that respect. Restore it, then resume the job"
         )
+
+
+def _check_context(slot: Slot, earlier: bytes, context: bytes) -> None:
+    if earlier != context:
+        raise _another_sum(slot)
+
+
+def _another_sum(slot: Slot) -> Error:
+    return Error(
+        f"sum {slot.number + 1} of round {slot.round} is not the one that it was before the recovery: its label, its "
+        "arrays' names or shapes, the round's model or an earlier sum differs. A repeated round must make the same "
+        "sums in the same order"
+    )
+
+
+def _gone(slot: Slot) -> Error:
+    return Error(
+        f"its input to a sum of round {slot.round} is gone, and a second one could show its data. "
+        "The job has gone back behind a commit, or its files were deleted. Submit it anew"
+    )

@@ -1,54 +1,67 @@
-"""The name of each sum in a job, and the hashes of what its inputs must have in common."""
+"""The hashes of what the inputs to one sum must have in common."""
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ...codec import encode
-
-
-class Slot(NamedTuple):
-    """The place of one sum in a job. Slots are ordered as their sums are.
-
-    The label is no part of it, but of the context. So a repeated round cannot get a second input under a new label.
-    """
-
-    workflow: int
-    round: int
-    number: int
-    """How many sums came before it in the round."""
+from ...storage.sum_journal import Slot
 
 
 class SumHistory:
-    """What a site has seen of the sums in one call of `run`, as hashes. All honest sites have the same."""
+    """What a site has seen in one call of `run`, as hashes: the sums, and in a secure job the models.
 
-    def __init__(self, job: str, cohort: Sequence[str], first: Slot, start: bytes) -> None:
-        """`start` is the digest of the checkpoint that this call began with."""
+    All honest sites have the same.
+    """
+
+    def __init__(self, job: str, cohort: Sequence[str], first: Slot) -> None:
         self.next_slot = first
-        self.origin = start
-        """The hash of that checkpoint and of every sum since, from which a workflow computes its next input."""
         self._job = job
         self._cohort = tuple(cohort)
+        self._seen = b""  # the hash of every total, and of every model up to the latest slot
         self._sums_of_round = b""
+        self._models: set[tuple[int, bytes]] = set()  # each with its round
 
     def enter_round(self, round: int) -> None:
         if round > self.next_slot.round:
             self.next_slot = Slot(self.next_slot.workflow, round, 0)
             self._sums_of_round = b""
 
-    def take_slot(self, description: object) -> tuple[Slot, bytes]:
-        """Use up the next slot. Returns it with its context, which is the same whenever an honest job repeats it.
+    def add_model(self, round: int, digest: bytes) -> None:
+        """Note a model, or a strategy's state, that this site works with in that round."""
+        self._models.add((round, digest))
+
+    def models_of_round(self) -> list[bytes]:
+        return sorted(digest for round, digest in self._models if round == self.next_slot.round)
+
+    def next_context(self, description: object) -> bytes:
+        """The context of the next slot, which is the same whenever an honest job repeats it.
 
         `description` has all else that gives the input its meaning: the label, the layout, the ring and any scales.
         The job's id stands for the signed order, whose hash it is.
         """
-        slot = self.next_slot
-        self.next_slot = slot._replace(number=slot.number + 1)
-        return slot, hash_of("context", self._job, slot, self._cohort, self._sums_of_round, description)
+        return hash_of("context", self._job, self.next_slot, self._cohort, self._sums_of_round, description)
 
-    def add_result(self, digest: bytes) -> None:
-        self._sums_of_round = hash_of("round", self._sums_of_round, digest)
-        self.origin = hash_of("origin", self.origin, digest)
+    def take_slot(self, description: object) -> tuple[Slot, bytes]:
+        """Use up the next slot, and return it with its context."""
+        slot = self.next_slot
+        context = self.next_context(description)
+        self.next_slot = slot._replace(number=slot.number + 1)
+        self._seen = hash_of("models", self._seen, sorted({digest for _, digest in self._models}))
+        self._models = {(round, digest) for round, digest in self._models if round >= slot.round}
+        return slot, context
+
+    def origin(self, checkpoint: bytes) -> bytes:
+        """The hash of all from which a workflow computes an input, given the digest of the checkpoint it began with."""
+        return hash_of("origin", checkpoint, self._seen)
+
+    def add_result(self, context: bytes, digest: bytes) -> None:
+        """Note the total of the slot with that context."""
+        self._sums_of_round = hash_of("round", context, digest)
+        self.add_earlier_result(digest)
+
+    def add_earlier_result(self, digest: bytes) -> None:
+        """Note a total that belongs to no slot of the present round."""
+        self._seen = hash_of("total", self._seen, digest)
 
 
 def pad_context(context: bytes, origin: bytes) -> bytes:

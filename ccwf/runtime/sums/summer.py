@@ -1,51 +1,61 @@
-"""The messages of `ClientSideController.sum`. The first participant, the adder, leads three exchanges with each site:
+"""The steps of a sum. The first participant, the adder, leads a workflow's sum in three exchanges with each site:
 
     ready:   the latest slot that the site has released  ->  plan:   the round, and whether the slot is a repeat
     stored:  its input is in its outbox                  ->  go:     so are those of all others
     input:   that input, masked                          ->  total:  the sum
 
-A repeat skips the second exchange. So a sum has either every site's old input or every site's new one, and a site that
-has released its input is never left waiting for others that have lost theirs. The adder is not trusted with any of
-this. By lying it can make a sum fail or come out wrong, but not make a site release two inputs to one slot.
+A repeat skips the second exchange. So a sum has either every site's old input or every site's new one. It must, since
+the pads depend on the checkpoint from which `run` began, and that differs between the views.
+
+The engine's own sums need only the third exchange. Every site knows their round, and their inputs follow from a model
+that the context names. So their pads are the same function of it in every view, and old inputs add up with new ones.
+
+The adder is not trusted with any of this. By lying it can make a sum fail or come out wrong, but not make a site
+release two inputs to one slot.
 """
 
 import asyncio
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import msgspec
-import numpy as np
-
-from ...errors import Error, ProtocolError, SiteError, shareable
+from ...errors import Error, SiteError, shareable
 from ...protocol.plan import Plan
+from ...storage.sum_journal import CohortEntry, Slot, SumJournal
 from ...tensors.arrays import Array
 from ...tensors.average import Offload
+from ...tensors.frozen.content_digest import content_digest
+from ...tensors.packed import Packed
 from ..activity import ActivityTracker
 from ..checkpoints import Checkpoints
 from ..messenger import Messenger
 from .exact_encoding import ExactEncoding, checked_arrays
-from .outbox import Outbox, StoredInput, is_released
+from .outbox import Outbox, StoredInput, UpdateStamp, is_released
 from .pads import MIN_MASKED, Pads, Seeds
 from .rings import Vector
-from .slots import Slot, SumHistory, pad_context
+from .slots import SumHistory, hash_of, pad_context
+from .sum_messages import SumMessages
 
 MAX_SUMS = 1000  # in one round, each of which has a file in the outbox
 MAX_LABEL = 1000  # characters
+SMALL = 2**14  # bytes of a vector that is worked on in the event loop, since a thread would take longer
 
 
 class SumPlan(NamedTuple):
-    """The adder's word on the next sum. Each site checks the label and the arrays against its own."""
+    """The adder's word on a workflow's next sum. Each site checks the label and the arrays against its own."""
 
     round: int
     is_repeat: bool
     label: str
     encoding: ExactEncoding
+    is_recalled: bool = False
+    """Whether the sum takes no inputs, and its total is the one of the workflow's first round."""
 
 
 class Summer:
-    """One site's part in a workflow's sums, for the length of one view."""
+    """One site's part in the sums of a workflow and of the engine, for the length of one view."""
 
     def __init__(
         self,
@@ -62,7 +72,6 @@ class Summer:
         on_round: Callable[[int], object],
     ) -> None:
         """`rounds` were not committed when the view began. `on_round` is told the round of each sum."""
-        self._job = job
         self._plan = plan
         self._rounds = rounds
         self._messenger = messenger
@@ -75,143 +84,238 @@ class Summer:
         self._adder = plan.participants[0]
         self._is_adder = messenger.site == self._adder
         self._masks = sealed and len(self._cohort) >= MIN_MASKED
+        # The site's record shows the topic, so that says whether the input was masked.
+        self._input_step = "masked input" if self._masks else "unmasked input"
+        self._journal: SumJournal | None = None
         self._pads: Pads | None = None
-        self._history: SumHistory | None = None
+        self._start: bytes | None = None  # the digest of the checkpoint that the view began with
+        self._history = SumHistory(job, self._cohort, Slot(plan.index, rounds.start, 0))
         self._labels: set[str] = set()  # of the present round
-        self._count = 0  # of this view's sums, which keeps their messages apart
+        self._numbers = itertools.count(1)
         self._turn = asyncio.Lock()
 
+    async def note_model(self, model: Packed, round: int) -> bytes:
+        """Make the pads of the next sums depend on a model that this site works with. Returns its digest."""
+        digest: bytes = await self._compute(model.layout.nbytes, content_digest, model)
+        self._history.add_model(round, digest)
+        return digest
+
+    # A workflow's sums.
+
     async def sum(self, label: str, given: Mapping[str, Any]) -> dict[str, Array]:
-        if self._plan.min_clients:
-            raise Error("sum needs all participants, so its workflow cannot have min_clients")
         if len(label) > MAX_LABEL:
             raise Error(f"the label of a sum has at most {MAX_LABEL:,} characters")
         arrays = checked_arrays(given, len(self._cohort))
-        async with self._turn:
-            self._count += 1
-            totals = await self._sum(label, arrays)
-        return {name: totals[name] for name in arrays}
-
-    async def _sum(self, label: str, arrays: dict[str, Array]) -> dict[str, Array]:
         encoding = ExactEncoding.of(arrays)
-        journal = await self._offload(self._outbox.journal, self._cohort)
-        if self._masks and self._pads is None:
-            with self._tracker.doing("wait", "waiting for the other sites to begin a sum"):
-                self._pads = await Seeds(self._messenger, "sum seeds", journal.id).pads(self._cohort)
-        if self._history is None:
-            first = Slot(self._plan.index, self._rounds.start, 0)
-            self._history = SumHistory(self._job, self._cohort, first, await self._checkpoints.digest_of_start())
-        history = self._history
+        async with self._turn:
+            messages = self._new_messages()
+            plan = await self._agree(messages, label, encoding)
+            self._enter(plan.round, label)
+            if plan.is_recalled:
+                _, total = await messages.take_vector("total", self._adder, encoding.nbytes)
+                self._history.add_earlier_result(hashlib.sha256(total.data).digest())
+            else:
+                total = await self._sum(messages, plan, arrays)
+        return await self._decode(total, encoding, arrays)
 
-        plan = await self._agree(history, journal.released, label, encoding)
-        self._enter(history, plan)
-        slot, context = history.take_slot((label, encoding))
+    async def _agree(self, messages: SumMessages, label: str, encoding: ExactEncoding) -> SumPlan:
+        """Settle which sum this is. Only the site that has committed may know of a commit, but its message tells."""
+        await messages.send("ready", (await self._begin()).released)
+        if self._is_adder:
+            latest = [await messages.take("ready", site, Slot | None) for site in self._cohort]
+            slot = max(self._history.next_slot, Slot(self._plan.index, self._first_open_round(), 0))
+            is_repeat = any(is_released(slot, other) for other in latest)
+            recalled = await self._recall(slot, label, encoding) if is_repeat else None
+            own = SumPlan(slot.round, is_repeat, label, encoding, is_recalled=recalled is not None)
+            await messages.send("plan", own, to_all=True)
+            if recalled is not None:
+                await messages.send_vector("total", b"", recalled, to_all=True)
+        plan: SumPlan = await messages.take("plan", self._adder, SumPlan)
+        _check_same_sum(plan, label, encoding, self._adder)
+        earliest = self._history.next_slot.round
+        if not earliest <= plan.round <= max(earliest, self._first_open_round()):
+            raise SiteError(self._adder, "it began a sum in a round that is over, or has not begun")
+        return plan
+
+    async def _recall(self, slot: Slot, label: str, encoding: ExactEncoding) -> Vector | None:
+        """At the adder: the first round's total of a sum that `run` makes ahead of its loop over the rounds.
+
+        A recovery calls `run` anew, so such a sum then comes first in a later round, whose first slot has another.
+        """
+        if slot != Slot(self._plan.index, self._rounds.start, 0) or slot.round == self._plan.start_round:
+            return None
+        context = self._history.next_context((label, encoding))
+        total: Vector | None = await self._offload(
+            self._outbox.total_in_place_of, slot, context, hash_of(label, encoding)
+        )
+        return total
+
+    async def _sum(self, messages: SumMessages, plan: SumPlan, arrays: dict[str, Array]) -> Vector:
+        encoding = plan.encoding
+        slot, context = self._history.take_slot((plan.label, encoding))
         # The round before must be safe first. If it were run again, this input would belong to a state that is gone.
         await self._checkpoints.wait_for_commits()
-
         if not plan.is_repeat:
-            vector = await self._offload(encoding.encode, arrays)
-            await self._offload(self._outbox.store, slot, StoredInput(context, history.origin, vector))
-            await self._wait_until_all_have_stored()
-        await self._release(slot, context, encoding)
-        if self._is_adder:
-            await self._add_up(encoding)
-        _, total = await self._take_vector("total", self._adder, encoding)
-        history.add_result(hashlib.sha256(total.data).digest())
-        totals: dict[str, Array] = await self._offload(encoding.decode, total)
-        return totals
+            self._start = self._start or await self._checkpoints.digest_of_start()
+            vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
+            given = StoredInput(context, self._history.origin(self._start), vector)
+            await self._offload(self._outbox.store, slot, given)
+            await self._wait_until_all_have_stored(messages)
+        stored = await self._offload(self._outbox.release, slot, context, self._cohort_entry())
+        may_be_recalled = slot.round == self._plan.start_round and self._plan.num_rounds > 1
+        keep_as = hash_of(plan.label, encoding) if may_be_recalled else b""
+        return await self._exchange(messages, stored, encoding, keep_as)
 
-    async def _agree(self, history: SumHistory, released: Slot | None, label: str, encoding: ExactEncoding) -> SumPlan:
-        """Settle which sum this is. Only the site that has committed may know of a commit, but its message tells."""
-        await self._send("ready", released)
+    async def _wait_until_all_have_stored(self, messages: SumMessages) -> None:
+        await messages.send("stored", None)
         if self._is_adder:
-            latest = [await self._take("ready", site, Slot | None) for site in self._cohort]
-            round = self._first_open_round()
-            slot = max(history.next_slot, Slot(self._plan.index, round, 0))
-            is_repeat = any(is_released(slot, other) for other in latest)
-            await self._send("plan", SumPlan(round, is_repeat, label, encoding), to_all=True)
-        plan: SumPlan = await self._take("plan", self._adder, SumPlan)
-        _check_same_sum(plan, label, encoding, self._adder)
-        return plan
+            for site in self._cohort:
+                await messages.take("stored", site, None)
+            await messages.send("go", None, to_all=True)
+        await messages.take("go", self._adder, None)
 
     def _first_open_round(self) -> int:
         commit = self._messenger.latest_commit
         return self._rounds.start if commit is None else commit + 1
 
-    def _enter(self, history: SumHistory, plan: SumPlan) -> None:
-        """Go on to the plan's round, and use up its label there."""
-        if not history.next_slot.round <= plan.round <= self._first_open_round():
-            raise SiteError(self._adder, "it began a sum in a round that is over, or has not begun")
-        if plan.round >= self._rounds.stop:
+    # The engine's sums.
+
+    async def engine_sum(self, name: str, given: Mapping[str, Any], round: int) -> dict[str, Array]:
+        """Sum what the engine has computed from the models of `round` that have been noted."""
+        totals, _ = await self.engine_sum_with_note(name, given, round, b"")
+        return totals
+
+    async def engine_sum_with_note(
+        self, name: str, given: Mapping[str, Any], round: int, note: bytes
+    ) -> tuple[dict[str, Array], bytes]:
+        """As `engine_sum`. The `note` is stored with the input and not sent, and a repeat returns the stored one."""
+        arrays = checked_arrays(given, len(self._cohort))
+        encoding = ExactEncoding.of(arrays)
+        async with self._turn:
+            journal = await self._begin()
+            slot, context = await self._take_engine_slot(name, round, encoding)
+            if not is_released(slot, journal.released):
+                vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
+                await self._offload(self._outbox.store, slot, StoredInput(context, b"", vector, note))
+            stored = await self._offload(self._outbox.release, slot, context, self._cohort_entry())
+            total = await self._exchange(self._new_messages(), stored, encoding)
+        return await self._decode(total, encoding, arrays), stored.note
+
+    async def next_slot_in(self, round: int) -> Slot:
+        """Make ready for a sum of the engine in that round, and return the slot that it will have."""
+        async with self._turn:
+            await self._begin()
+        return max(self._history.next_slot, Slot(self._plan.index, round, 0))
+
+    async def sum_from_update(
+        self, name: str, given: Mapping[str, Any], round: int, update: UpdateStamp
+    ) -> dict[str, Array]:
+        """As `engine_sum`, for arrays that follow from a stored update alone, and so need no file of their own."""
+        arrays = checked_arrays(given, len(self._cohort))
+        encoding = ExactEncoding.of(arrays)
+        async with self._turn:
+            context = await self._release_from_update(name, round, encoding, update)
+            vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
+            total = await self._exchange(self._new_messages(), StoredInput(context, b"", vector.copy()), encoding)
+        return await self._decode(total, encoding, arrays)
+
+    async def pads_for_update(
+        self, name: str, description: bytes, round: int, update: UpdateStamp
+    ) -> tuple[Pads | None, bytes]:
+        """Release a slot whose input the caller computes from a stored update, masks and sends.
+
+        Returns the pads, which are None where nothing is masked, and the context to use them with.
+        """
+        async with self._turn:
+            context = await self._release_from_update(name, round, description, update)
+        self._history.add_result(context, b"")
+        return self._pads, pad_context(context, b"")
+
+    async def _release_from_update(self, name: str, round: int, description: object, update: UpdateStamp) -> bytes:
+        await self._begin()
+        slot, context = await self._take_engine_slot(name, round, description)
+        await self._offload(self._outbox.release_from_update, slot, context, self._cohort_entry(), update)
+        return context
+
+    async def _take_engine_slot(self, name: str, round: int, description: object) -> tuple[Slot, bytes]:
+        if round < max(self._history.next_slot.round, self._first_open_round()):
+            raise Error(f"round {round} is over, so nothing more can be summed in it")
+        self._enter(round, name)
+        taken = self._history.take_slot((name, description, self._history.models_of_round()))
+        await self._checkpoints.wait_for_commits()  # as for a workflow's sum
+        return taken
+
+    # Every sum.
+
+    async def _begin(self) -> SumJournal:
+        """Open the journal and exchange the seeds, if this is the view's first sum."""
+        if self._plan.min_clients:
+            raise Error("sum needs all participants, so its workflow cannot have min_clients")
+        journal: SumJournal = self._journal or await self._offload(self._outbox.journal, self._cohort)
+        self._journal = journal
+        if self._masks and self._pads is None:
+            with self._tracker.doing("wait", "waiting for the other sites to begin a sum"):
+                self._pads = await Seeds(self._messenger, "sum seeds", journal.id).pads(self._cohort)
+        return journal
+
+    def _enter(self, round: int, label: str) -> None:
+        """Go on to `round`, and use up the label there."""
+        if round >= self._rounds.stop:
             raise Error("a sum belongs to a round that is not committed yet, and none is left")
-        if plan.round > history.next_slot.round:
+        if round > self._history.next_slot.round:
             self._labels.clear()
-        history.enter_round(plan.round)
-        self._on_round(plan.round)
-        if plan.label in self._labels:
+        self._history.enter_round(round)
+        self._on_round(round)
+        if label in self._labels:
             problem = "has been used since the last commit. Give each sum of a round a label of its own"
-            raise shareable(Error(f"the label {plan.label} {problem}"), f"the label of a sum {problem}")
+            raise shareable(Error(f"the label {label} {problem}"), f"the label of a sum {problem}")
         if len(self._labels) == MAX_SUMS:
             raise Error(f"a round has at most {MAX_SUMS:,} sums. Commit more often")
-        self._labels.add(plan.label)
+        self._labels.add(label)
 
-    async def _wait_until_all_have_stored(self) -> None:
-        await self._send("stored", None)
-        if self._is_adder:
-            for site in self._cohort:
-                await self._take("stored", site, None)
-            await self._send("go", None, to_all=True)
-        await self._take("go", self._adder, None)
-
-    async def _release(self, slot: Slot, context: bytes, encoding: ExactEncoding) -> None:
-        """Send the adder what the outbox has for the slot, and never anything else."""
-        peers = self._pads.journals if self._pads else {}
-        stored: StoredInput = await self._offload(self._outbox.release, slot, context, self._cohort, peers)
-        bound_to = pad_context(stored.context, stored.origin)
+    async def _exchange(
+        self, messages: SumMessages, own: StoredInput, encoding: ExactEncoding, keep_as: bytes = b""
+    ) -> Vector:
+        """Send the adder an input that the outbox has released, and return the total. The adder may keep that."""
+        bound_to = pad_context(own.context, own.origin)
         if self._pads:
+            work = encoding.nbytes * len(self._cohort)
             for ring, where in encoding.parts():
-                await self._offload(self._pads.mask, stored.vector[where], ring, bound_to, where.start)
-        await self._send_vector(self._input_step, bound_to, stored.vector)
+                await self._compute(work, self._pads.mask, own.vector[where], ring, bound_to, where.start)
+        await messages.send_vector(self._input_step, bound_to, own.vector)
+        if self._is_adder:
+            total = await self._add_up(messages, encoding)
+            if keep_as:
+                await self._offload(self._outbox.keep_total, self._plan.index, keep_as, total)
+            await messages.send_vector("total", bound_to, total, to_all=True)
+        _, total = await messages.take_vector("total", self._adder, encoding.nbytes)
+        self._history.add_result(own.context, hashlib.sha256(total.data).digest())
+        return total
 
-    async def _add_up(self, encoding: ExactEncoding) -> None:
-        """At the adder: fetch one input at a time, and send the total to all."""
-        own_context, total = await self._take_vector(self._input_step, self._adder, encoding)
+    async def _add_up(self, messages: SumMessages, encoding: ExactEncoding) -> Vector:
+        """At the adder: fetch one input at a time, and return their sum."""
+        own_context, total = await messages.take_vector(self._input_step, self._adder, encoding.nbytes)
         for site in self._cohort[1:]:
-            context, vector = await self._take_vector(self._input_step, site, encoding)
+            context, vector = await messages.take_vector(self._input_step, site, encoding.nbytes)
             if context != own_context:
-                raise SiteError(site, f"it was given another checkpoint, round or earlier sum than {self._adder}")
-            await self._offload(encoding.add, total, vector)
-        await self._send_vector("total", own_context, total, to_all=True)
+                raise SiteError(site, f"it was given another model, checkpoint, round or sum than {self._adder}")
+            await self._compute(encoding.nbytes, encoding.add, total, vector)
+        return total
 
-    @property
-    def _input_step(self) -> str:
-        """The site's record shows the topic, so that says whether the input was masked."""
-        return "masked input" if self._masks else "unmasked input"
+    async def _decode(self, total: Vector, encoding: ExactEncoding, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the totals in the order of `arrays`."""
+        totals = await self._compute(encoding.nbytes, encoding.decode, total)
+        return {name: totals[name] for name in arrays}
 
-    async def _send(self, step: str, value: object, *, to_all: bool = False) -> None:
-        to = self._cohort if to_all else [self._adder]
-        await self._messenger.send(to, self._topic(step), msgspec.to_builtins(value), "a sum")
+    async def _compute(self, size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that works on `size` bytes, in a thread unless they are few."""
+        return function(*arguments) if size <= SMALL else await self._offload(function, *arguments)
 
-    async def _send_vector(self, step: str, context: bytes, vector: Vector, *, to_all: bool = False) -> None:
-        to = self._cohort if to_all else [self._adder]
-        await self._messenger.send(to, self._topic(step), (context, vector), "a sum", of_sum=True)
+    def _new_messages(self) -> SumMessages:
+        return SumMessages(self._messenger, self._tracker, self._cohort, next(self._numbers))
 
-    async def _take(self, step: str, sender: str, kind: Any) -> Any:
-        with self._tracker.doing("wait", f"waiting for {sender} in a sum"):
-            _, value = await self._messenger.take(self._topic(step), sender)
-        try:
-            return msgspec.convert(value, kind)
-        except msgspec.ValidationError:
-            raise ProtocolError(f"{sender} sent a malformed message in a sum") from None
-
-    async def _take_vector(self, step: str, sender: str, encoding: ExactEncoding) -> tuple[bytes, Vector]:
-        context, vector = await self._take(step, sender, tuple[bytes, Any])
-        if not isinstance(vector, np.ndarray) or (vector.dtype, vector.shape) != (np.uint8, (encoding.nbytes,)):
-            raise ProtocolError(f"{sender} sent numbers that do not fit the arrays of a sum")
-        return context, vector
-
-    def _topic(self, step: str) -> str:
-        return f"sum {self._count}: {step}"  # no topic of a workflow can clash with it, since those are tuples
+    def _cohort_entry(self) -> CohortEntry:
+        return CohortEntry(self._cohort, dict(self._pads.journals) if self._pads else {})
 
 
 def _check_same_sum(plan: SumPlan, label: str, encoding: ExactEncoding, adder: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import os
 import random
 import shutil
 from collections import defaultdict
@@ -17,11 +18,12 @@ from ccwf.errors import ProtocolError
 from ccwf.runtime.checkpoints import Checkpoints
 from ccwf.runtime.messenger import Messenger
 from ccwf.runtime.sums import outbox, summer
-from ccwf.runtime.sums.outbox import JOURNAL, Outbox, StoredInput
+from ccwf.runtime.sums.outbox import Outbox, StoredInput
 from ccwf.runtime.sums.pads import Pads
 from ccwf.runtime.sums.rings import Ring
-from ccwf.runtime.sums.slots import Slot
+from ccwf.runtime.sums.sum_messages import SumMessages
 from ccwf.site.job_records import SiteJobRecords
+from ccwf.storage.sum_journal import JOURNAL, CohortEntry, ReleaseEntry, Slot, SumJournal
 from tests.support.federation import SITES, run_job
 
 COUNTS = {"a": 1000, "b": 200, "c": 30, "d": 4}
@@ -356,12 +358,12 @@ def test_a_site_that_has_lost_its_journal_is_refused(guarded, monkeypatch):
         return plan._replace(is_repeat=False) if self._messenger.site == "b" else plan
 
     monkeypatch.setattr(summer.Summer, "_agree", lied_to)
-    monkeypatch.setattr(summer.Summer, "_wait_until_all_have_stored", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(summer.Summer, "_wait_until_all_have_stored", lambda self, messages: asyncio.sleep(0))
     if not guarded:
         monkeypatch.setattr(outbox, "_check_peers", lambda journal, peers: None)
     totals, error = attack_with_one_more_patient(lambda folder: shutil.rmtree(folder / "b"))
     assert totals == ({1230} if guarded else {1230, 1231})
-    assert not guarded or (error["site"], "has lost the job's sums.json" in error["message"]) == ("b", True)
+    assert not guarded or (error["site"], "has lost the job's sums.jsonl" in error["message"]) == ("b", True)
 
 
 @with_and_without_the_rule
@@ -389,17 +391,17 @@ def unbind_pads(monkeypatch):
 
 @with_and_without_the_rule
 def test_an_adder_that_tells_the_others_a_total_of_zero_gets_noise_and_not_one_sites_input(guarded, sent, monkeypatch):
-    take_vector = summer.Summer._take_vector
+    take_vector = SumMessages.take_vector
 
-    async def lied_to(self, step, sender, encoding):
-        context, vector = await take_vector(self, step, sender, encoding)
+    async def lied_to(self, step, sender, size):
+        context, vector = await take_vector(self, step, sender, size)
         return context, vector * 0 if step == "total" and self._messenger.site != "b" else vector
 
     async def run(self):
         scale = await self.sum("scale", {"n": 1})
         await self.sum("count", {"n": COUNTS[self.site] * scale["n"] // 3})
 
-    monkeypatch.setattr(summer.Summer, "_take_vector", lied_to)
+    monkeypatch.setattr(SumMessages, "take_vector", lied_to)
     if not guarded:
         unbind_pads(monkeypatch)
     run_job(workflow(run))
@@ -441,7 +443,7 @@ def test_a_forged_checkpoint_gives_noise_and_not_one_sites_input(guarded, forged
     if forged_at == "abc":  # a and c act as if the adder had held them back the first time
         forget_what_was_released(monkeypatch)
         monkeypatch.setattr(summer.Summer, "_agree", only_b_repeats)
-        monkeypatch.setattr(summer.Summer, "_wait_until_all_have_stored", lambda self: asyncio.sleep(0))
+        monkeypatch.setattr(summer.Summer, "_wait_until_all_have_stored", lambda self, messages: asyncio.sleep(0))
     if not guarded:
         unbind_pads(monkeypatch)
     run_job(workflow(run, num_rounds=2), story=story)
@@ -460,7 +462,7 @@ def test_under_faults_each_slot_gets_one_input_from_each_site_and_no_pad_covers_
 
     def watched(self, slot, *arguments):
         stored = release(self, slot, *arguments)
-        site = self._journal_file.parent.name
+        site = self._directory.name
         released[slot, site].add((stored.context, as_number(stored.vector)))
         if slot == (0, seed % 3, seed % 2) and site == SITES[seed // 2] and federations:
             federations.pop().kill_process(site)
@@ -498,10 +500,11 @@ def test_under_faults_each_slot_gets_one_input_from_each_site_and_no_pad_covers_
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        (b'{"format": 99}', "has format 99"),
+        (b'{"format": 99}\n', "has format 99"),
         (b"", "is damaged"),
-        (b'{"format": 1}', "is damaged"),
-        (b"\xff", "is damaged"),
+        (b'{"format": 1}\n', "is damaged"),
+        (b'{"format": 1, "id": "x"}\n{"type": "release"}\n', "is damaged"),
+        (b"\xff\n", "is damaged"),
     ],
 )
 def test_a_journal_that_cannot_be_read_is_refused_and_left_alone(tmp_path, text, fault):
@@ -515,7 +518,46 @@ def test_an_input_and_the_journal_are_forced_onto_the_disk_before_the_input_is_h
     synced = []
     box = Outbox(tmp_path)
     box.journal(SITES)
-    monkeypatch.setattr("ccwf.disk._sync", lambda path: synced.append(path.name))
+    monkeypatch.setattr("os.fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
     box.store(Slot(0, 0, 0), StoredInput(b"context", b"origin", np.ones(8, np.uint8)))
-    box.release(Slot(0, 0, 0), b"context", SITES, {})
-    assert [name.split(".")[1] for name in synced if name.endswith(".partial")] == ["input-0-0-0", "sums"]
+    box.release(Slot(0, 0, 0), b"context", CohortEntry(SITES, {}))
+    files = [tmp_path / "recovery/outbox/input-0-0-0", tmp_path / "recovery/outbox", tmp_path / JOURNAL]
+    assert synced[-3:] == [path.stat().st_ino for path in files]
+
+
+def test_an_entry_that_a_crash_has_cut_short_is_written_over(tmp_path):
+    Outbox(tmp_path).journal(SITES).add(ReleaseEntry(Slot(0, 0, 0)))
+    with (tmp_path / JOURNAL).open("ab") as file:
+        file.write(b'{"type":"release","slot":[0,7,0],"context":"a long text, which is cut short')
+    journal = SumJournal(tmp_path)
+    assert journal.released == (0, 0, 0)
+    journal.add(ReleaseEntry(Slot(0, 1, 0)))
+    assert SumJournal(tmp_path).released == (0, 1, 0)
+
+
+@pytest.mark.parametrize("crashes_after", [[0], [1], [0, 0], [0, 1]])
+@pytest.mark.parametrize("pause_first", [False, True], ids=["after the round's sum", "before it"])
+def test_sums_ahead_of_the_loop_need_no_guard_against_a_recovery(crashes_after, pause_first):
+    told = defaultdict(set)
+
+    async def run(self):
+        for name in ("patients", "columns"):
+            told[name].add(int((await self.sum(name, {"n": COUNTS[self.site]}))["n"]))
+        for round in self.rounds:
+            await asyncio.sleep(10 * pause_first)
+            told[round].add(int((await self.sum("step", {"n": round}))["n"]))
+            await asyncio.sleep(10)
+            if self.site == "c":
+                await self.commit(round, None)
+
+    async def story(federation):
+        for round in crashes_after:
+            await federation.committed(round)
+            await asyncio.sleep(5)
+            federation.crash(*SITES)
+            federation.start(*SITES)
+        await federation.until(lambda: federation.over)
+        assert not list(federation.directory.glob("*/recovery/outbox/*"))
+
+    assert run_job(workflow(run, num_rounds=3), story=story).error is None
+    assert told == {"patients": {1230}, "columns": {1230}, 0: {0}, 1: {3}, 2: {6}}

@@ -1,0 +1,149 @@
+"""A site's journal of a job's sums: how far they have come, with whom, and which models the sites have agreed on.
+
+The file has one line of JSON for each entry, and only grows. So an entry costs one write that is forced onto the disk.
+It holds hashes and names, and none of the numbers that were summed.
+"""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from ..disk import replacing
+from ..errors import Error, too_new
+
+JOURNAL = "sums.jsonl"  # beside the recovery folder and not in it, since `delete_job` removes that
+FORMAT = 1
+
+
+class Slot(NamedTuple):
+    """The place of one sum in a job. Slots are ordered as their sums are.
+
+    The label is no part of it, but of the context. So a repeated round cannot get a second input under a new label.
+    """
+
+    workflow: int
+    round: int
+    number: int
+    """How many sums came before it in the round."""
+
+
+class _JournalHead(msgspec.Struct, frozen=True):
+    """The file's first line."""
+
+    format: int
+    id: str
+
+
+class CohortEntry(msgspec.Struct, frozen=True, tag="cohort"):
+    """The sites of every sum in the job, and the ids of their journals."""
+
+    sites: tuple[str, ...]
+    journals: dict[str, str]
+
+
+class ContributionEntry(msgspec.Struct, frozen=True, tag="contribution"):
+    """Whether this site's updates have any weight. That must hold for the whole job."""
+
+    has_data: bool
+
+
+class ReleaseEntry(msgspec.Struct, frozen=True, tag="release", omit_defaults=True):
+    """A slot whose input may have left. The other fields are set if it is computed from a stored update."""
+
+    slot: Slot
+    context: bytes = b""
+    update: bytes = b""
+    """The checksum of that update's file."""
+
+
+class AgreementEntry(msgspec.Struct, frozen=True, tag="agreement"):
+    """The digest of a secure round's model, which every other site has told this one that it has too."""
+
+    workflow: int
+    round: int
+    model: bytes
+
+
+JournalEntry: TypeAlias = CohortEntry | ContributionEntry | ReleaseEntry | AgreementEntry
+
+
+class SumJournal:
+    """What the entries of one journal add up to, and the way to add another."""
+
+    def __init__(self, directory: Path) -> None:
+        """Read the journal in a site's folder of a job. Raises an Error if there is none, or it is damaged."""
+        self.released: Slot | None = None
+        """The latest slot whose input may have left."""
+        self.cohort: CohortEntry | None = None
+        self.has_data: bool | None = None
+        self.from_updates: dict[Slot, ReleaseEntry] = {}
+        """The released slots whose inputs are computed from a stored update."""
+        self.agreements: set[AgreementEntry] = set()
+        self._path = directory / JOURNAL
+        try:
+            with self._path.open("rb") as file:
+                os.fsync(file.fileno())  # a process may have been killed between writing an entry and this
+                text = file.read()
+            self._size = text.rfind(b"\n") + 1  # nothing was done on the strength of an entry that is cut short
+            head, *lines = text[: self._size].split(b"\n")
+            fields = msgspec.json.decode(head, type=dict[str, Any])
+            if (found := msgspec.convert(fields.get("format"), int)) > FORMAT:
+                raise Error(too_new(JOURNAL, found, FORMAT))
+            self.id = msgspec.convert(fields, _JournalHead).id
+            """Random. Peers pin it, and so notice a site that has lost its journal."""
+            decoder = msgspec.json.Decoder(JournalEntry)
+            for line in lines[:-1]:
+                self._take(decoder.decode(line))
+        except OSError as error:
+            raise Error(f"cannot read the job's {JOURNAL}: {error.strerror}") from None
+        except (msgspec.MsgspecError, UnicodeError, RecursionError):
+            raise Error(f"the job's {JOURNAL} is damaged, so the site cannot tell what it has sent") from None
+
+    def add(self, *entries: JournalEntry) -> None:
+        """Append the entries, and wait until they are on the disk."""
+        lines = msgspec.json.Encoder().encode_lines(entries)
+        try:
+            with self._path.open("r+b") as file:
+                file.truncate(self._size)
+                file.seek(self._size)
+                file.write(lines)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise _cannot_write(error) from None
+        self._size += len(lines)
+        for entry in entries:
+            self._take(entry)
+
+    def has_averaged(self, workflow: int) -> bool:
+        """Whether any part of a secure round of that workflow has left this site."""
+        return any(slot.workflow == workflow for slot in self.from_updates)
+
+    def _take(self, entry: JournalEntry) -> None:
+        match entry:
+            case CohortEntry():
+                self.cohort = entry
+            case ContributionEntry():
+                self.has_data = entry.has_data
+            case AgreementEntry():
+                self.agreements.add(entry)
+            case ReleaseEntry():
+                self.released = max(entry.slot, self.released or entry.slot)
+                if entry.update:
+                    self.from_updates[entry.slot] = entry
+
+
+def begin_journal(directory: Path) -> None:
+    """Write a journal without entries, unless there is one."""
+    if not (directory / JOURNAL).exists():
+        try:
+            with replacing(directory / JOURNAL) as partial:
+                partial.write_bytes(msgspec.json.encode(_JournalHead(FORMAT, os.urandom(16).hex())) + b"\n")
+        except OSError as error:
+            raise _cannot_write(error) from None
+
+
+def _cannot_write(error: OSError) -> Error:
+    return Error(f"cannot write the job's {JOURNAL}: {error.strerror}. Make room, then resume the job")
