@@ -11,6 +11,9 @@ The gate has a part for each way out:
 | `ControlGate` | the job and the server               | reports, commits, warnings and errors      | the daemon      |
 | `RequestGate` | the site and whoever asks it         | logs, downloads and all other replies      | the daemon      |
 
+In a job with `secure: true`, `TaskGate` writes the site's figures to its own log, and `OwnResults` keeps a workflow
+from sending them by mistake.
+
 The last three write the record in `record.py`. The transport below the gate adds only framing, keys,
 acknowledgements and pings.
 """

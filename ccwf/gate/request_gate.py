@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -33,8 +34,8 @@ class FilePiece(NamedTuple):
 class RequestGate:
     """The gate for a site's requests and replies. It enforces `download` and `share_logs`, and records what leaves.
 
-    `rules` reads the policy as it is now. A reader is checked again for every piece, since the server could send a
-    read with no opening before it.
+    `rules` reads the policy as it is now, and the next two the signed order of a job. A reader is checked again for
+    every piece, since the server could send a read with no opening before it.
     """
 
     def __init__(
@@ -44,12 +45,14 @@ class RequestGate:
         control: ControlGate,
         rules: Callable[[], SiteRules],
         submitter_of: Callable[[str], Signer],
+        is_secure: Callable[[str], bool],
     ) -> None:
         self._site = site
         self._root = root
         self._control = control
         self._rules = rules
         self._submitter_of = submitter_of
+        self._is_secure = is_secure
         self._recorded_but_unsent: dict[Hashable, int] = {}  # bytes of each download
 
     def ask(self, request: requests.FromSite) -> requests.FromSite:
@@ -86,7 +89,7 @@ class RequestGate:
         """Enforce the site's rules on a request, and return for whom its reply is to be sealed."""
         match request:
             case requests.GetLog():
-                check_log_request(self._rules(), self._site)
+                check_log_request(self._rules(), self._site, partial(self._is_secure, request.job))
             case requests.ReadCheckpoint():  # the signed job says which sites may have it, and no rule does
                 return self._root.verify(request.card, Card)[0]
             case requests.OpenModel() | requests.ReadModel():

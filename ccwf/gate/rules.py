@@ -4,12 +4,15 @@
 executor's process: see execution/disclosure.py. The rules about what may *run* are in protocol/policy.py.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..errors import Error, NotAuthorized
 from ..protocol.policy import SiteRules
 from ..trust.certificates import Signer
 from ..workflow.records import Score
+
+KEPT_BACK = "its policy keeps it back, and its log says why"
+"""What a secure job says in place of the reason from `too_few_examples`, which gives a bound on the site's count."""
 
 
 def check_sent_to_server(rules: SiteRules) -> None:
@@ -31,10 +34,12 @@ def check_download(rules: SiteRules, admin: Signer, submitter: Signer) -> None:
         raise NotAuthorized(f"{admin.name} is not listed in its policy (download)")
 
 
-def check_log_request(rules: SiteRules, site: str) -> None:
-    """Enforce `share_logs` on an admin's request for a job's log."""
+def check_log_request(rules: SiteRules, site: str, is_secure: Callable[[], bool]) -> None:
+    """Enforce `share_logs` on an admin's request for a job's log. That of a secure job has the site's own figures."""
     if not rules.share_logs:
         raise NotAuthorized(f"{site} refused: by its policy (share_logs), logs stay at the site.")
+    if is_secure():
+        raise NotAuthorized(f"{site} refused: the logs of a secure job stay at the site.")
 
 
 def too_few_examples(rules: SiteRules, examples: float | None) -> str | None:

@@ -1,4 +1,4 @@
-"""The gate between a site's training code and its workflows, where `min_examples` is enforced."""
+"""The gate between a site's training code and its workflows, where `min_examples` and `secure` are enforced."""
 
 import math
 import threading
@@ -15,8 +15,10 @@ from ..protocol.messages import Died, FromCode, LogLine, Progressed
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules
 from ..tables.shapes import ColumnShape, TableShape
+from ..tables.site import INVENTED
 from ..workflow.records import Score
-from .rules import logged_values_stay, too_few_examples
+from .own_figures import WARNINGS_STAY, entry_for_score, entry_for_value, entry_for_warning
+from .rules import KEPT_BACK, logged_values_stay, too_few_examples
 
 PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are
 Note: TypeAlias = FromCode | LogLine | Died
@@ -36,6 +38,9 @@ class TaskGate:
 
     What is kept back here is in no message, average, checkpoint or download, since those are made of what has passed.
     The check is in the job process, so code in the executor's process cannot turn it off. It can claim any count.
+
+    In a secure job the site's logged values, warnings and scores are written to its own log, and none is passed on to
+    the server. A workflow still gets the scores, to add them up under masks.
     """
 
     def __init__(
@@ -44,11 +49,13 @@ class TaskGate:
         self._site = site
         self._rules = rules
         self._plans = plans
+        self._secure = any(plan.secure for plan in plans)
         self._emit = emit
         self._lock = threading.Lock()  # logged values come from another thread
         self._running: _TaskName | None = None
         self._passed: _TaskName | None = None  # the latest task to train or evaluate, if its result has passed
         self._held: list[Logged] = []
+        self._values_in_log = 0
         self._last_progress = -math.inf
         self._warned: set[tuple[str, str]] = set()
 
@@ -69,6 +76,8 @@ class TaskGate:
             return outcome
         if outcome.score.refused is not None:
             return Outcome(score=Score(refused=outcome.score.refused), state=outcome.state)
+        if self._secure:
+            self._emit(entry_for_score(call, self._plans[call.workflow].name, outcome.score))
         reason = too_few_examples(self._rules, examples)
         if reason is None:
             return outcome._replace(score=self._without_small_groups(call, outcome.score))
@@ -77,9 +86,9 @@ class TaskGate:
         plan = self._plans[call.workflow]
         if call.task is Task.EVALUATE:
             self._warn(plan.name, call.round, f"its score was left out: {reason}")
-        elif plan.min_clients:  # a strict job fails with the reason
+        elif plan.min_clients or self._secure:  # a strict job fails with the reason
             self._warn(plan.name, call.round, f"its update was left out: {reason}")
-        return Outcome(score=Score(refused=reason), state=outcome.state)
+        return Outcome(score=Score(refused=KEPT_BACK if self._secure else reason), state=outcome.state)
 
     def _without_small_groups(self, call: Call, score: Score) -> Score:
         """Leave out each `Mean` whose count is too small, and each `AUC` with too few cases of a class."""
@@ -111,10 +120,27 @@ class TaskGate:
         """Pass on what the job's code says beside its result. A logged value waits for the count of its task."""
         if isinstance(note, TableShape):
             self._emit(structs.replace(note, columns=tuple(map(self._as_it_may_leave, note.columns))))
+        elif isinstance(note, Logged) and self._secure:
+            self._keep_logged_value(note)
+        elif isinstance(note, Warned) and self._secure and note.site is not None and note.message != INVENTED:
+            self._keep_warning(note)
         elif isinstance(note, Logged) and self._rules.min_examples:
             self._take_logged_value(note)
         else:
             self._emit(note)
+
+    def _keep_logged_value(self, value: Logged) -> None:
+        with self._lock:
+            self._values_in_log += 1
+            if self._values_in_log <= MAX_LOGGED:
+                self._emit(entry_for_value(value))
+            self._show_progress()
+
+    def _keep_warning(self, warning: Warned) -> None:
+        """Write a warning of the job's code to the log, and tell the server only that there is one."""
+        self._warn(warning.workflow, warning.round, warning.message)
+        if self._is_new(warning.workflow, WARNINGS_STAY):
+            self._emit(Warned(self._site, warning.workflow, None, WARNINGS_STAY))
 
     def _as_it_may_leave(self, column: ColumnShape) -> ColumnShape:
         """A column with too few values is described as an empty one, or it would show what those few rows hold."""
@@ -139,6 +165,9 @@ class TaskGate:
     def _hold(self, value: Logged) -> None:
         if len(self._held) <= MAX_LOGGED:  # one over the limit, so that the daemon says that it was reached
             self._held.append(value)
+        self._show_progress()
+
+    def _show_progress(self) -> None:
         if (now := time.monotonic()) >= self._last_progress + PROGRESS_SPACING:
             self._last_progress = now
             self._emit(Progressed())
@@ -162,10 +191,16 @@ class TaskGate:
         reason = logged_values_stay(self._rules)
         self._warn(value.workflow, value.round, f"values that it logged were left out: {reason}")
 
-    def _warn(self, workflow: str, round: int, message: str) -> None:
-        if (workflow, message) not in self._warned:
-            self._warned.add((workflow, message))
-            self._emit(Warned(self._site, workflow, round, message))
+    def _warn(self, workflow: str, round: int | None, message: str) -> None:
+        """Warn once. In a secure job even the fact that a count is too small stays in the log."""
+        if self._is_new(workflow, message):
+            warning = Warned(self._site, workflow, round, message)
+            self._emit(entry_for_warning(warning) if self._secure else warning)
+
+    def _is_new(self, workflow: str, message: str) -> bool:
+        is_new = (workflow, message) not in self._warned
+        self._warned.add((workflow, message))
+        return is_new
 
 
 def examples_of(task: Task, score: Score) -> float | None:

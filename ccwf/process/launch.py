@@ -88,6 +88,7 @@ class Launcher:
             overrides=self.order.overrides,
             sites=self.order.sites,
             attempt=self.order.attempt,
+            secure=self.order.secure,
         )
 
     async def unpack(self) -> None:

@@ -178,6 +178,8 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
     allowed = setup.site.approved or not setup.executor.confines
     try:
         spec = load_for_engine(folder, setup.overrides, setup.sites, allow_own_classes=allowed)
+        if spec.secure != setup.secure:
+            raise NotAuthorized("its order and its files do not agree on whether it is secure")
         check_approved_code(
             setup.site.rules,
             ordered_name=setup.name,

@@ -54,6 +54,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     overrides: dict[str, str]
     sites: tuple[str, ...]
     attempt: int = 0
+    secure: bool = False
+    """What the order says, by which the daemon has chosen the rules."""
 
 
 class ChildPipe:

@@ -54,6 +54,7 @@ class SiteRules(Struct, frozen=True):
     | download           | `check_download`       | an admin asks the daemon for a model (gate/request_gate.py)    |
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
+    |                    | `rules_for`            | a secure job starts, and turns it off (site/admission.py)      |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |

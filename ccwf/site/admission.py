@@ -27,6 +27,7 @@ from ..process.pipe import SiteSetup
 from ..protocol.events import Status
 from ..protocol.messages import View
 from ..protocol.order import Order
+from ..protocol.policy import rules_for
 from ..protocol.requests import MAX_REASON, Readiness
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Identity, Root, Signed, holder_of
@@ -201,7 +202,7 @@ class Admission:
         order = assessment.order
         settings = assessment.settings
         ruling = assessment.ruling
-        rules = settings.policy
+        rules = rules_for(settings.policy, secure=order.secure)
         approved_overrides: tuple[str, ...] = ()
         if ruling is Ruling.APPROVED_ALIKE and not isinstance(rules.code, tuple):
             # Nobody has read this job's own overrides, so its process holds them to the rule for a listed bundle.

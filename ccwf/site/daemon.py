@@ -85,7 +85,7 @@ class Site:
         record = SentRecord(record_folder, durable=config.deployed) if config.keeps_record else None
         self._control_gate = ControlGate(self._name, record, self._records.knows)
         self._request_gate = RequestGate(
-            self._name, Root(config.identity.root), self._control_gate, self._rules, self._submitter_of
+            self._name, Root(config.identity.root), self._control_gate, self._rules, self._submitter_of, self._is_secure
         )
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
         self._route = route_to(config.server)
@@ -217,6 +217,11 @@ class Site:
     def _submitter_of(self, job: str) -> Signer:
         with faults_kept_at(self._name):
             return self._records.require(job).submitter
+
+    def _is_secure(self, job: str) -> bool:
+        """A job that has no record here has no log either."""
+        with faults_kept_at(self._name):
+            return self._records.knows(job) and self._records.order_of(job).secure
 
     async def _serve(self, request: requests.ToSite) -> Any:
         """Answer a request from the server, most of which it passes on for an admin."""

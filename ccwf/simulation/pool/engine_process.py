@@ -27,9 +27,9 @@ from ...logs.job_log import open_log
 from ...process.daemon_pipe import DaemonPipe
 from ...process.reporter import JobReporter
 from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, Status
-from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, Up
+from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, LogLine, Up
 from ...protocol.pieces import Piece
-from ...protocol.policy import ALLOW_ALL, SiteRules
+from ...protocol.policy import ALLOW_ALL, SiteRules, rules_for
 from ...runtime.role import RoleSetup
 from ...runtime.server_role import ServerRole
 from ...runtime.shared_process import SharedProcess
@@ -60,6 +60,7 @@ class PooledEngine:
         self._setup = setup
         self._job = job
         self._daemon = daemon
+        self._site_rules = rules_for(setup.rules or ALLOW_ALL, secure=job.secure)
         self._loop = asyncio.get_running_loop()
         self._sites_directory = Path(setup.sites_directory)
         self._spill = Spill(Path(setup.directory, SPILL))
@@ -78,8 +79,8 @@ class PooledEngine:
         )
         self._reporters = {site: JobReporter(site, None, self._way_to_server(site)) for site in (*job.sites, SERVER)}
         self._task_gates = {
-            site: TaskGate(site, self._rules_of(site), job.plans, reporter.from_job_process)
-            for site, reporter in self._reporters.items()
+            site: TaskGate(site, self._rules_of(site), job.plans, partial(self._from_task_gate, site))
+            for site in self._reporters
         }
 
     async def run(self) -> None:
@@ -91,7 +92,7 @@ class PooledEngine:
             sites_directory=setup.sites_directory,
             scratch=str(Path(setup.directory, SPILL)),
             data=setup.data,
-            share_logs=(setup.rules or ALLOW_ALL).share_logs,
+            share_logs=self._site_rules.share_logs,
         )
         if setup.backend.name == "ray":
             from .ray_workers import ray_workers as workers
@@ -134,8 +135,16 @@ class PooledEngine:
         )
         await role_class(setup).run(inbox.get)
 
+    def _from_task_gate(self, site: str, message: FromJobProcess) -> None:
+        """Take a message as the site's daemon would, which writes the entries for the log itself."""
+        if isinstance(message, LogLine):
+            with open_log(self._directory_of(site), site, self._job.id) as site_log:
+                site_log.write(message.level, message.event, message.fields)
+        else:
+            self._reporters[site].from_job_process(message)
+
     def _rules_of(self, site: str) -> SiteRules:
-        return ALLOW_ALL if site == SERVER or self._setup.rules is None else self._setup.rules
+        return ALLOW_ALL if site == SERVER else self._site_rules
 
     def _record_of(self, site: str) -> SentRecord | None:
         if site == SERVER or self._setup.rules is None:
