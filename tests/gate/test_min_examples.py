@@ -172,6 +172,7 @@ def test_the_rule_holds_after_the_sites_process_is_killed():
 class Plan:
     name = "swarm"
     min_clients = 0
+    secure = False
 
 
 def logged(call, value):

@@ -174,7 +174,7 @@ def test_a_warning_about_another_site_is_recorded_with_its_name():
 
 def test_a_flood_of_requests_neither_erases_nor_swells_the_record(record):
     control = ControlGate("a", record, knows=lambda job: job == JOB)
-    gate = RequestGate("a", None, control, SiteRules, None, None)
+    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False)
     control.to_server(JOB, Commit(1, 0, True, False))
     before = (record.folder / f"{JOB}.jsonl").read_bytes()
     floods = repeats.MAX_REMEMBERED + 1
