@@ -50,9 +50,8 @@ def run_chain(
             difference = False
         if not step.is_for(difference=difference):  # the caller sees to it that no update leaves unfiltered for that
             continue
+        step.check_names(whole)
         kept = {name: values for name, values in tensors.items() if step.keeps(name)}
-        if not step.changes_numbers and all(map(step.keeps, whole)):
-            warn(f"the filter {step.name} found no tensor to keep back")
         tensors = kept
         if step.changes_numbers:
             if not changed:

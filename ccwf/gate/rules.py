@@ -42,6 +42,11 @@ def check_log_request(rules: SiteRules, site: str, is_secure: Callable[[], bool]
         raise NotAuthorized(f"{site} refused: the logs of a secure job stay at the site.")
 
 
+def may_list_packages(rules: SiteRules) -> bool:
+    """Enforce `share_packages` on an admin's request for the machine's details, the rest of which is answered."""
+    return rules.share_packages
+
+
 def too_few_examples(rules: SiteRules, examples: float | None) -> str | None:
     """Enforce `min_examples`: return why a result from so many examples must stay, or None if it may leave.
 

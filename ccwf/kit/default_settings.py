@@ -71,6 +71,7 @@ policy:
   #server_aggregation: false  # true allows weights to go to the server
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
+  #share_packages: false      # true lets admins list the Python packages here, with 'sys_info -d'
   #min_examples: 0            # 10 lets no update, metric or count leave that comes from fewer than 10 examples
   #secure: false              # true refuses jobs that are not secure; {{colluders: 2}} also those with under 4 sites
 """,

@@ -30,8 +30,8 @@ class Machine:
         self._directory = directory
         self._listing = asyncio.Lock()  # a listing starts processes, so many requests must not run at once
 
-    async def describe(self, *, detailed: bool) -> MachineFacts:
-        """`detailed` adds the GPUs, and the packages that a job's code finds."""
+    async def describe(self, *, detailed: bool, shares_packages: bool = True) -> MachineFacts:
+        """`detailed` adds the GPUs, and, if the owner shares them, the packages that a job's code finds."""
         memory = psutil.virtual_memory()
         facts = MachineFacts(
             ccwf=__version__,
@@ -47,7 +47,7 @@ class Machine:
             return facts
         async with self._listing:
             gpus = await asyncio.to_thread(self._gpus)
-            packages = await asyncio.to_thread(self._packages)
+            packages = await asyncio.to_thread(self._packages) if shares_packages else "withheld"
         return structs.replace(facts, gpus=gpus, packages=packages)
 
     def _gpus(self) -> list[str] | None:

@@ -55,6 +55,7 @@ class SiteRules(Struct, frozen=True):
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
     |                    | `rules_for`            | a secure job starts, and turns it off (site/admission.py)      |
+    | share_packages     | `may_list_packages`    | an admin asks the daemon for `sys_info -d` (site/daemon.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |
@@ -78,6 +79,8 @@ class SiteRules(Struct, frozen=True):
     """Whether logs and the full texts of errors, which may quote data, may leave the site."""
     min_examples: Annotated[int, Meta(ge=0, le=2**53)] = 0
     """The fewest examples from which an update, a metric or a count may leave the site. 0 turns the rule off."""
+    share_packages: bool = False
+    """Whether an admin may list the site's Python packages, which shows an attacker the outdated ones."""
     secure: SecureRule | None = None
     """Given if only secure jobs may run."""
 
@@ -87,7 +90,9 @@ class SiteRules(Struct, frozen=True):
         return (self.secure or SecureRule()).colluders
 
 
-ALLOW_ALL = SiteRules(code="any", unsealed=True, server_aggregation=True, download="any", share_logs=True)
+ALLOW_ALL = SiteRules(
+    code="any", unsealed=True, server_aggregation=True, download="any", share_logs=True, share_packages=True
+)
 """The rules of simulated sites and of the server's own job process."""
 
 

@@ -249,7 +249,8 @@ class MachineFacts(Struct, frozen=True, kw_only=True):
     disk_free: int
     gpus: list[str] | UnsetType | None = UNSET
     """This and `packages` are set only in a detailed reply, and are None if they could not be listed."""
-    packages: dict[str, str] | UnsetType | None = UNSET
+    packages: dict[str, str] | Literal["withheld"] | UnsetType | None = UNSET
+    """They are withheld unless the site's policy has `share_packages`."""
 
 
 class OpenModel(_Request, frozen=True):

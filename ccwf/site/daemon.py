@@ -14,6 +14,7 @@ from ..errors import Error
 from ..gate.control_gate import ControlGate
 from ..gate.record import SENT, SentRecord
 from ..gate.request_gate import RequestGate
+from ..gate.rules import may_list_packages
 from ..kit.server_route import route_to
 from ..kit.settings import SiteSettings
 from ..logs import log
@@ -247,7 +248,8 @@ class Site:
             case requests.Withdraw(job):
                 self._intake.drop(job)
             case requests.GetMachine(_, detailed):
-                return await self._machine.describe(detailed=detailed)
+                shares_packages = detailed and may_list_packages(self._rules())
+                return await self._machine.describe(detailed=detailed, shares_packages=shares_packages)
             case requests.OpenModel() if reader:
                 return await self._downloads.open(request, reader)
             case requests.ReadCheckpoint() if reader:

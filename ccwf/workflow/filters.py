@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -34,6 +34,9 @@ class Filter:
     def keeps(self, name: str) -> bool:
         """Whether the tensor of that name may pass."""
         return True
+
+    def check_names(self, tensors: Collection[str]) -> None:
+        """Raise an Error if the filter names a tensor that is not among those of the model."""
 
     def apply(self, tensors: Weights, steps: float) -> Weights:
         """The filtered tensors, which all are finite floats. `steps` is the count that came with them, or 1."""

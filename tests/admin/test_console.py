@@ -120,8 +120,13 @@ def test_each_command_gives_one_json_value(values, completed, queued, job, tmp_p
     assert list(answers[13]["unavailable"]) == ["west"]
 
 
-def test_sys_info_lists_packages_only_when_asked(values):
+def test_sys_info_lists_packages_only_when_asked_and_allowed(values, console, cluster):
+    [withheld] = values("sys_info -d north")
+    assert withheld["machines"]["north"]["packages"] == "withheld"
+    assert "withheld by its policy (share_packages)" in console("sys_info -d north").stdout
+    cluster.configure("north", policy={"share_logs": True, "share_packages": True})
     brief, detailed = (answer["machines"]["north"] for answer in values("sys_info north", "sys_info -d north"))
+    cluster.configure("north", policy={"share_logs": True})
     assert detailed.keys() - brief.keys() == {"gpus", "packages"}
     assert detailed["packages"]["pytest"] == pytest.__version__
 

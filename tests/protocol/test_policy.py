@@ -38,7 +38,13 @@ def test_the_rules_docstring_names_every_rule_and_every_check():
     rows = re.findall(r"^ *\| (\w*) *\| `(\w+)`", SiteRules.__doc__, re.MULTILINE)
     assert {rule for rule, _ in rows if rule} == set(SiteRules.__struct_fields__)
     checks = {name for name in (*vars(policy), *vars(rules)) if name.startswith(("check_", "must_"))}
-    assert {name for _, name in rows} == checks | {"too_few_examples", "rule_on", "Disclosure", "rules_for"}
+    assert {name for _, name in rows} == checks | {
+        "too_few_examples",
+        "rule_on",
+        "Disclosure",
+        "rules_for",
+        "may_list_packages",
+    }
 
 
 @pytest.mark.parametrize(

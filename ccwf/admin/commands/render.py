@@ -14,6 +14,7 @@ from ..jobs import waiting
 Facts: TypeAlias = Mapping[str, Any]
 """A job, site, machine or link as the plain values that `Admin` returns."""
 _UNKNOWN = "unknown; see its log"
+_WITHHELD = "withheld by its policy (share_packages)"
 SHORT_ID = 8  # characters of a job's id in a table
 _MINUTE = "%Y-%m-%d %H:%M"
 
@@ -112,7 +113,7 @@ def _gpus(found: Mapping[str, Facts]) -> str:
 
 def _packages(found: Mapping[str, Facts]) -> str:
     """A row for each version of a package, so that the table stays narrow and shows where machines differ."""
-    known = {name: facts["packages"] for name, facts in found.items() if facts["packages"] is not None}
+    known = {name: facts["packages"] for name, facts in found.items() if isinstance(facts["packages"], dict)}
     holders: dict[tuple[str, str], list[str]] = {}
     for machine, packages in known.items():
         for package in packages.items():
@@ -121,7 +122,11 @@ def _packages(found: Mapping[str, Facts]) -> str:
         (name, version, "all" if len(machines) == len(found) else ", ".join(machines))
         for (name, version), machines in sorted(holders.items(), key=lambda item: item[0][0].casefold())
     ]
-    rows += [(_UNKNOWN, "", machine) for machine in found if machine not in known]
+    rows += [
+        (_UNKNOWN if facts["packages"] is None else _WITHHELD, "", machine)
+        for machine, facts in found.items()
+        if machine not in known
+    ]
     return table(["package", "version", "machines"], rows)
 
 

@@ -211,3 +211,21 @@ def test_a_round_that_is_redone_releases_the_same_noised_difference_also_after_a
         "w0-r1-train",
         "w0-r2-train",
     ]
+
+
+@pytest.mark.parametrize(
+    ("exclude", "words"),
+    [
+        (ExcludeVars(names=frozenset({"body", "haed"})), "names 'haed', .* Did you mean 'head'. .* remove it from"),
+        (
+            ExcludeVars(pattern="flatten"),
+            "'flatten', which matches no tensor .* 'body', 'head', 'w'. .* remove the filter",
+        ),
+    ],
+)
+def test_what_exclude_vars_names_in_vain_lets_nothing_leave(tmp_path, exclude, words):
+    weights = {"body": floats(1), "head": floats(2), "w": floats(3)}
+    with pytest.raises(ccwf.Error, match=words):
+        Site(tmp_path, exclude).train(weights, lambda given: {name: values + 1 for name, values in given.items()})
+    with pytest.raises(ccwf.Error, match=words):
+        Site(tmp_path, returned={"submit_model": (exclude,)}).submit(weights)

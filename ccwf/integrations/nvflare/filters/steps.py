@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import re
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ....errors import Error, listing, suggest
 from ....workflow.filters import Filter
 
 if TYPE_CHECKING:
@@ -26,6 +28,21 @@ class ExcludeVars(Filter):
 
     def keeps(self, name: str) -> bool:
         return name not in self.names and not (self.pattern and re.search(self.pattern, name))
+
+    def check_names(self, tensors: Collection[str]) -> None:
+        """What matches nothing is probably mistyped, and the tensor that was meant would then leave the site."""
+        if unknown := sorted(self.names.difference(tensors)):
+            fact = f"names {unknown[0]!r}, which is no tensor of the model"
+            hint = suggest(unknown[0], tensors)
+            remedy = "Correct the name, or remove it from exclude_vars"
+        elif self.pattern and all(map(self.keeps, tensors)):
+            fact = f"has the pattern {self.pattern!r}, which matches no tensor of the model"
+            hint = suggest(self.pattern, tensors)
+            remedy = "Correct the pattern, or remove the filter from the job's configuration"
+        else:
+            return
+        hint = hint or f" Its tensors are {listing([*map(repr, tensors)], 5)}."
+        raise Error(f"the filter ExcludeVars {fact}.{hint} {remedy}: as it is, it excludes nothing")
 
 
 @dataclass(frozen=True, kw_only=True)
