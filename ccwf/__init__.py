@@ -44,6 +44,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .workflow.records import Round as Round
     from .workflow.records import Score as Score
     from .workflow.records import StatusReport as StatusReport
+    from .workflow.records import Total as Total
     from .workflow.records import Update as Update
     from .workflow.server_controller import ServerSideController as ServerSideController
     from .workflow.strategy import Strategy as Strategy
@@ -72,7 +73,7 @@ _HOMES = {
     "workflow.executor": ("Executor",),
     "workflow.grid": ("Grid", "Message", "Reply"),
     "workflow.pooling.reported": ("AUC", "Mean", "Sum"),
-    "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Update"),
+    "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Total", "Update"),
     "workflow.strategy": ("Strategy",),
     "workflow.server_controller": ("ServerSideController",),
 }

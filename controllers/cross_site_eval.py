@@ -1,4 +1,7 @@
-"""Cross-site evaluation: every evaluator scores every site's own model, and the global ones."""
+"""Cross-site evaluation: every evaluator scores every site's own model, and the global ones.
+
+In a secure job they score only the global ones, and only the totals are known.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,20 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
     settings: CrossSiteEval
 
     async def run(self) -> None:
+        await (self._run_with_totals() if self.settings.secure else self._run_with_matrix())
+
+    async def _run_with_totals(self) -> None:
+        """Every site gets `last` and `best`, scores them, and sums its scores with those of the others."""
+        round = self.rounds[-1]
+        scores = {"last": await self._evaluate("last", await self.starting_model(shared=True))}
+        if best := await self.best_model():
+            scores["best"] = await self._evaluate("best", best)
+        totals = await self.sum_scores("models", scores, round)
+        if self.site == (self.starting_site or self.sites[0]):
+            record = ccwf.Evaluations(totals={name: total for name, total in totals.items() if total})
+            await self.commit(round, None, record, final=True)
+
+    async def _run_with_matrix(self) -> None:
         evaluators = self._live_among(self.settings.evaluators)
         evaluatees = self._live_among(self.settings.evaluatees)
         leader = self.starting_site or self.sites[0]
@@ -72,10 +89,11 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         return row
 
     async def _score(self, name: str, model: ccwf.Model | str) -> ccwf.Score | str | None:
+        return model if isinstance(model, str) else await self._evaluate(name, model)
+
+    async def _evaluate(self, name: str, model: ccwf.Model) -> ccwf.Score | None:
         import asyncio  # late, since `ccwf check` loads this module and would take a tenth longer
 
-        if isinstance(model, str):
-            return model
         limit = self.settings.eval_task_timeout
         try:
             async with asyncio.timeout(limit):

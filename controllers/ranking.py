@@ -54,6 +54,8 @@ class Standing:
     """The rounds that were scored without the key_metric, before it was reported."""
     untrained: bool = False
     """True until a round has had an update with any weight."""
+    not_finite: int = 0
+    """In a secure job, at how many sites the best round's key_metric was not finite."""
 
     def votes(self) -> dict[str, Vote]:
         """The best round's votes, by site."""

@@ -47,6 +47,7 @@ class SwarmClient(TrainingClient):
         """Train on `state.model`, and replace it with the average, of which each of the `owners` makes a part."""
         settings = self.settings
         update = await self.train(state.model, round) if self.site in trainers and state.model else None
+        state.trained = update.score if update else None
         if not settings._needs_old_model:
             state.model = None  # so that the average can have its memory
         state.model, contributors, state.carried["strategy"] = await self.aggregate_in_shards(
@@ -191,6 +192,10 @@ class Swarm(Aggregating):
     def _straggler_arguments(self) -> list[str]:
         """The arguments that let a round close without a slow site. A shared round has to wait for every site."""
         return [name for name in ("min_responses_required", "learn_task_timeout") if getattr(self, name) is not None]
+
+    @property
+    def leaves_stragglers(self) -> bool:
+        return bool(self._straggler_arguments)
 
     @property
     def _may_share(self) -> bool:

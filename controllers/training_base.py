@@ -10,6 +10,7 @@ from typing import Any
 import ccwf
 
 from .ranking import Ranking
+from .total_ranking import TotalRanking
 from .training_settings import Training
 
 
@@ -29,6 +30,8 @@ class TrainingState:
     """Whether the sites are asked to score each round's model. False once a round has shown that none of them can."""
     replicated: bool = False
     """Whether every site makes each round's model and the strategy's state itself, so that the leader sends neither."""
+    trained: ccwf.Score | None = None
+    """This site's own score of the round's training. A secure job needs it, since no leader has `contributors`."""
 
     def for_others(self) -> dict[str, Any]:
         """The part of `carried` that the leader sends to the other sites."""
@@ -80,10 +83,12 @@ class TrainingClient(ccwf.ClientSideController):
         others = [site for site in self.sites if site != self.site]
 
         async def rank_and_commit(record: ccwf.Round) -> None:
-            # The ranking needs any AUC over all sites, whose histograms have stayed at those.
-            contributors = await self.pool(record.contributors)
-            record = replace(record, contributors=contributors, scores=await self.pool(record.scores))
-            ranking = Ranking(self.settings, state.carried.get("standing"), self.warn)
+            if self.settings.secure:
+                ranking: Ranking = TotalRanking(self.settings, state.carried.get("standing"), self.warn)
+            else:  # the ranking needs any AUC over all sites, whose histograms have stayed at those
+                contributors = await self.pool(record.contributors)
+                record = replace(record, contributors=contributors, scores=await self.pool(record.scores))
+                ranking = Ranking(self.settings, state.carried.get("standing"), self.warn)
             record = ranking.rank(round, record, given_global_model)
             state.carried["standing"] = ranking.state
             await self.commit(round, state.model, record, state=state.carried, final=ranking.is_final(round))
@@ -92,6 +97,12 @@ class TrainingClient(ccwf.ClientSideController):
             model = None if state.replicated else state.model
             await self.send([site for site in others if site not in frozen], ("model", round), (model, carried))
             await self.send(frozen, ("model", round), (None, carried))
+
+        # In a secure job all sites have the model, and add their scores up together.
+        if self.settings.secure:
+            await rank_and_commit(await self._record_of_totals(round, state))
+            await send_model(state.for_others())
+            return
 
         # With no scores to wait for, commit first. One message then closes the round, which saves a round trip.
         if not state.evaluates:
@@ -114,6 +125,8 @@ class TrainingClient(ccwf.ClientSideController):
 
         A large model stays at the leader until this site first uses it, to score it or to train on it.
         """
+        if self.settings.secure:
+            await self._record_of_totals(round, state)
         if state.replicated:
             _, carried = await self.receive(("model", round), leader)
         else:
@@ -130,6 +143,12 @@ class TrainingClient(ccwf.ClientSideController):
     async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
         """Gather the round's updates or scores. A workflow that does not wait for stragglers overrides this."""
         return await self.gather(topic, senders)
+
+    async def _record_of_totals(self, round: int, state: TrainingState) -> ccwf.Round:
+        """Score the round's model, and sum that score and the one of training with those of all other sites."""
+        score = await self.evaluate(state.model, round) if state.evaluates and state.model is not None else None
+        totals = await self.sum_scores("round", {"train": state.trained, "evaluate": score}, round)
+        return ccwf.Round(training_total=totals["train"], score_total=totals["evaluate"])
 
     async def _score(self, round: int, model: ccwf.Model | None, *, leader: str) -> None:
         if model is not None:

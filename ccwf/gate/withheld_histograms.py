@@ -1,4 +1,4 @@
-"""The histograms that a site keeps back when it sends a score to the server, or to a site that may not see them."""
+"""The histograms that a site keeps back when it sends a score."""
 
 import secrets
 from dataclasses import replace
@@ -51,7 +51,7 @@ class WithheldHistograms:
         return replace(score, pooled=parts)
 
     def take(self, ticket: int) -> Score:
-        """Give up the score for the adding site, which gets only its AUCs."""
+        """Give up the histograms of a score, so that this site can take part in pooling them."""
         if ticket not in self._scores:
             raise Error(
                 "the histograms of an AUC are gone. A score can be pooled only once, with one set of other scores, "

@@ -209,12 +209,8 @@ class Commit(_Message, frozen=True):
 
     def __post_init__(self) -> None:
         """Refuse a score whose AUC is not pooled, since no report could give its value."""
-        rows = list(self.evaluations.scores.values()) if self.evaluations else []
-        record = self.record
-        while record is not None:
-            rows += [record.contributors, record.scores]
-            record = record.previous
-        parts = (part for row in rows for score in row.values() for part in score.pooled.values())
+        sets = (scores for record in (self.record, self.evaluations) if record for scores in record._score_sets())
+        parts = (part for scores in sets for score in scores.values() for part in score.pooled.values())
         if any(part.kind == "auc" and part.overall is None for part in parts):
             raise ValueError("a committed score holds an AUC that is not pooled")
 

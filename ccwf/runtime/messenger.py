@@ -45,8 +45,6 @@ class Messenger:
         self.is_closed = peers.mailbox.is_closed
         self.is_direct = peers.is_direct
         self.withheld = WithheldHistograms()
-        self.masks_histograms = False
-        """Whether scores go to sites as they go to the server, without their histograms. The session sets it."""
         self.latest_commit: int | None = None
         """The latest round that this site knows to have been committed in this view, here or elsewhere."""
         self.round: Callable[[], int | None] = lambda: None
@@ -61,10 +59,9 @@ class Messenger:
         *,
         checkpoint: bool = False,
         of_sum: bool = False,
-        with_histograms: bool = False,
     ) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
-        withholds = SERVER in to or (self.masks_histograms and not with_histograms)
+        withholds = SERVER in to or not self.shares_memory
         encoded = encode_value(value, name, as_sent=self.without_histograms if withholds else None)
         if to:
             encoded = encoded._replace(models=[await self._to_send(source, checkpoint) for source in encoded.models])

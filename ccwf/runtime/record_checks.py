@@ -15,7 +15,7 @@ from ..tensors.average import RefusedUpdate
 from ..workflow.records import Evaluations, Round, Score
 
 
-def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: bool) -> Round | Evaluations:
+def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: bool, secure: bool) -> Round | Evaluations:
     """Return the record as the server gets it: with plain types, and with refused updates listed under `absent`."""
     if not isinstance(record, Round | Evaluations):
         raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
@@ -24,7 +24,10 @@ def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: boo
             check_same_tensors(record.contributors)
         contributors = {site: _without_tensor_names(score) for site, score in record.contributors.items()}
         record = replace(record, contributors=contributors)
-    record = _without_refused_scores(_with_plain_types(record))
+    record = _with_plain_types(record)
+    if secure and any(record._score_sets()):
+        raise Error("a secure job's record holds no site's score. Commit the totals that sum_scores returns")
+    record = _without_refused_scores(record)
     for scores in _averaged(record):
         check_all_or_none_counted(scores, "scores")
     if isinstance(record, Evaluations):

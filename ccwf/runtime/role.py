@@ -187,6 +187,7 @@ class JobRole:
             share_logs=self._disclosure.share_logs,
             outbox=self._outbox,
             sealed=plan.private and self._shared is None,
+            floor=self._rules.colluders + 2,
         )
         tracker.round = session.current_round
         messenger.round = session.last_active_round

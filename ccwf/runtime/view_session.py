@@ -24,18 +24,18 @@ from ..workflow.client_controller import Topic
 from ..workflow.context import derive_seed
 from ..workflow.controller_base import AggregationRequest, CommitRequest
 from ..workflow.grid import Message
-from ..workflow.records import Round, Score, Update
+from ..workflow.records import Round, Score, Total, Update
 from .activity import ActivityTracker
 from .aggregation import aggregate
 from .checkpoints import Checkpoints
 from .messenger import Messenger
-from .pooling import Pooler
 from .record_checks import checked, record_warnings
+from .scores.pooler import Pooler
+from .scores.totals import ScoreSummer
 from .shards.float_round import FloatRound
 from .shards.shared_round import RoundServices
 from .shards.spreading import Spreading
 from .sums.outbox import Outbox
-from .sums.pads import MIN_MASKED
 from .sums.summer import Summer
 from .task_runner import TaskRunner
 from .task_state import TaskPosition
@@ -63,8 +63,10 @@ class ViewSession:
         share_logs: bool,
         outbox: Outbox,
         sealed: bool,
+        floor: int,
     ) -> None:
-        """`sealed` says whether only its receiver can read a message."""
+        """`sealed` says whether only its receiver can read a message. `floor` is the fewest sites of a secure total."""
+        self._floor = floor
         self._view = view
         self._plan = plan = tasks.job.plans[view.workflow]
         self._site = messenger.site
@@ -85,8 +87,14 @@ class ViewSession:
         self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
         """The rounds that were not committed yet when the view began."""
-        messenger.masks_histograms = sealed and len(view.live) >= MIN_MASKED
-        self.pooler = Pooler(messenger, plan.starter_among(view.live) or view.live[0], self._emit_warning)
+        self.pooler = Pooler(
+            messenger,
+            view.live,
+            plan.starter_among(view.live) or view.live[0],
+            sealed=sealed,
+            leaves_stragglers=tasks.job.workflows[plan.index].controller.leaves_stragglers,
+            warn=self._emit_warning,
+        )
         self._summer = Summer(
             tasks.job.id,
             plan,
@@ -130,7 +138,6 @@ class ViewSession:
     ) -> dict[str, Any]:
         self.require_live(*senders)
         self._require_open(topic)
-        self.pooler.leaves_stragglers = True
         missing = dict.fromkeys(senders)  # an ordered set
         found = {}
         with suppress(TimeoutError):
@@ -149,6 +156,16 @@ class ViewSession:
 
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]:
         return await self._summer.sum(_key(label, "the label of a sum"), arrays)
+
+    async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
+        def warn(message: str) -> None:
+            if self._site == self._view.live[0]:  # all sites find the same
+                self._emit_warning(message, None)
+
+        name = _key(label, "the label of a sum")
+        floor = self._floor if self._plan.secure else 1
+        summer = ScoreSummer(self._summer, name, int(round), sites=len(self._view.live), floor=floor, warn=warn)
+        return await summer.run(scores)
 
     async def push_message(self, id: int, message: Message) -> None:
         value = (id, message.task, message.content, message.ttl)
@@ -208,7 +225,9 @@ class ViewSession:
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         position = self._enter_round(round)
-        if "evaluate" not in (self._tasks.offered or ()):
+        # A total over the contributors, beside one over more sites, would show the scores of those.
+        may_score = not self._plan.secure or self._site in self._plan.contributors
+        if not may_score or "evaluate" not in (self._tasks.offered or ()):
             return None
         async with self._task_order:
             scored = await self._messenger.load(model)
@@ -274,6 +293,8 @@ class ViewSession:
 
     async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:
         self.require_live(*scores)
+        if self._plan.secure:
+            raise Error("a secure job cannot pool, since that takes each site's score. Use sum_scores")
         if not all(isinstance(score, Score) for score in scores.values()):
             raise Error("pool takes a dict from sites to their scores")
         return await self.pooler.pool(scores)
@@ -285,11 +306,10 @@ class ViewSession:
             given = request.round if isinstance(request.round, Integral) else f"<{type(request.round).__name__}>"
             raise Error(f"cannot commit round {given}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
         self._round = round = int(request.round)
-        record = checked(request.record, self._view.live, tolerant=self._tolerant)
+        record = checked(request.record, self._view.live, tolerant=self._tolerant, secure=self._plan.secure)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
-            scored = any(score.examples and record.best in score.metrics for score in record.scores.values())
-            if record.best is not None and (request.model is None or not scored):
+            if record.best is not None and (request.model is None or not record._has_metric(record.best)):
                 raise Error(f"a round that is best by {record.best!r} needs a model, and scores with that metric")
         record = await self.pooler.pool_record(record)
         for message, site in record_warnings(record):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ..errors import shareable
 from .controller_base import AggregationRequest, ControllerBase, Engine
-from .records import Score, Update
+from .records import Score, Total, Update
 from .server_controller import ServerSideController
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ class SiteEngine(Engine, Protocol):
         self, topic: Topic, senders: Sequence[str], *, enough: int | None, grace: float, timeout: float | None
     ) -> dict[str, Any]: ...
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]: ...
+    async def sum_scores(
+        self, label: Topic, scores: Mapping[str, Score | None], round: int
+    ) -> dict[str, Total | None]: ...
     def is_direct(self, site: str) -> bool: ...
     async def starting_model(self) -> Model: ...
     async def spread_starting_model(self) -> Model: ...
@@ -98,6 +101,14 @@ class ClientSideController(ControllerBase):
         commits. After a recovery, a sum whose inputs have left their sites is made of those inputs again.
         """
         return await self._engine.sum(label, arrays)
+
+    async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
+        """The total over all participants of each of `scores`, found by sums, so that nobody sees a site's own.
+
+        Every participant calls it before the round's commit, with the same keys and its own scores or None. Each gets
+        the same totals, with None where no site had a score. A secure job withholds what too few sites contribute to.
+        """
+        return await self._engine.sum_scores(label, scores, round)
 
     async def aggregate_in_shards(
         self,

@@ -88,7 +88,7 @@ class ControllerBase:
     async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:
         """Return the sites' scores of one model, so that `Round.metrics` knows their AUCs.
 
-        An AUC's histograms stay at their site where they can, so this has them added up. `commit` does that by itself:
+        An AUC's histograms stay at their site, so this has the sites pool it. `commit` does that by itself:
         call this only to know an AUC beforehand. A score cannot be pooled again with a different set of scores.
         """
         return await self._engine.pool(scores)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
@@ -47,6 +47,24 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Total:
+    """The scores of one task over all sites, with no site's own figures. A secure job records nothing else."""
+
+    examples: Annotated[int, Meta(ge=0)] = 0
+    """0 also if the total is withheld, since too few sites had any."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The overall value of each metric that enough sites report. NaN if it has none, or is `withheld`."""
+    sites: Annotated[int, Meta(ge=0)] = 0
+    """How many had examples."""
+    not_finite: dict[str, int] = field(default_factory=dict)
+    """For each metric that some sites had no finite value of: how many."""
+    withheld: tuple[str, ...] = ()
+    """The metrics whose value would have shown the figures of too few sites."""
+    scores_input: bool = False
+    """Whether `metrics` describe the model that training started from, at all sites."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Round:
     """A round's entry in result.json. `scores` describe the model that the round produced."""
 
@@ -63,13 +81,20 @@ class Round:
     """The value by which it was chosen, if that is not the one in `metrics`."""
     previous: Round | None = None
     """The `scores` and `best` of the round before, if they come from the metrics of this round's training."""
+    training_total: Total | None = None
+    """What a secure job has in place of `contributors`."""
+    score_total: Total | None = None
+    """What a secure job has in place of `scores`."""
 
     @property
     def metrics(self) -> dict[str, float]:
         """Each metric of `scores` over the sites that reported a finite value. With none, NaN.
 
-        A plain number is averaged by examples, and a `Sum`, `Mean` or `AUC` is pooled.
+        A plain number is averaged by examples, and a `Sum`, `Mean` or `AUC` is pooled. With a `score_total`, they are
+        its metrics.
         """
+        if self.score_total:
+            return dict(self.score_total.metrics)
         weighted: dict[str, list[tuple[float, float]]] = {}
         pooled: dict[str, list[PooledNumber]] = {}
         for score in self.scores.values():
@@ -83,15 +108,32 @@ class Round:
             for name, pairs in weighted.items()
         }
 
+    def _has_metric(self, name: str) -> bool:
+        """Whether `metrics` has that name. This can be asked before an AUC is pooled."""
+        if self.score_total:
+            return name in self.score_total.metrics
+        return any(score.examples > 0 and name in score.metrics for score in self.scores.values())
+
+    def _score_sets(self) -> list[dict[str, Score]]:
+        """Each set of the sites' scores that has overall values."""
+        return [self.contributors, self.scores, *(self.previous._score_sets() if self.previous else ())]
+
+    def _with_score_sets(self, sets: Sequence[dict[str, Score]]) -> Round:
+        """This record with `sets` in the places of `_score_sets`."""
+        previous = self.previous and self.previous._with_score_sets(sets[2:])
+        return replace(self, contributors=sets[0], scores=sets[1], previous=previous)
+
 
 @dataclass(frozen=True, slots=True)
 class Evaluations:
     """An evaluation's entry in result.json."""
 
-    scores: dict[str, dict[str, Score]]
+    scores: dict[str, dict[str, Score]] = field(default_factory=dict)
     """By evaluator, and then by the name of the model."""
     absent: dict[str, str] = field(default_factory=dict)
     """The models that could not be scored, each with the reason."""
+    totals: dict[str, Total] = field(default_factory=dict)
+    """What a secure job has in place of `scores`, by the name of the model."""
 
     def by_model(self) -> dict[str, dict[str, Score]]:
         """The same scores by the name of the model, and then by evaluator."""
@@ -100,6 +142,16 @@ class Evaluations:
             for model, score in row.items():
                 columns.setdefault(model, {})[site] = score
         return columns
+
+    def _score_sets(self) -> list[dict[str, Score]]:
+        """Each set of the sites' scores that has overall values."""
+        return list(self.by_model().values())
+
+    def _with_score_sets(self, sets: Sequence[dict[str, Score]]) -> Evaluations:
+        """This record with `sets` in the places of `_score_sets`."""
+        by_model = dict(zip(self.by_model(), sets, strict=True))
+        rows = {site: {model: by_model[model][site] for model in row} for site, row in self.scores.items()}
+        return replace(self, scores=rows)
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,11 @@ class ServerSideController(Configurable):
         """Whether the job says `secure: true`. It is a key of the job, and no argument of one workflow."""
         return self._secure
 
+    @property
+    def leaves_stragglers(self) -> bool:
+        """Whether a round may close without a stuck site. Pooling an AUC then waits only for the sites that scored."""
+        return False
+
     def check(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
         return ()

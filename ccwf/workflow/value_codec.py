@@ -3,8 +3,9 @@
 They are plain values (see `tensors/plain.py`), and the engine's own models, scores and updates.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -96,9 +97,15 @@ def encode_value(
 
 
 def to_bytes(value: object, name: str, exact: bool = False) -> tuple[bytes, list[Source]]:
-    """Return only the body and the models of `encode_value`."""
-    encoded = encode_value(value, name, exact)
+    """Return only the body and the models of `encode_value`. Others may get them, so scores lose their histograms."""
+    encoded = encode_value(value, name, exact, as_sent=_without_histograms)
     return encoded.body, encoded.models
+
+
+def _without_histograms(score: Score) -> Score:
+    parts = score.pooled.items()
+    bare = {name: replace(part, histogram=b"", overall=math.nan) for name, part in parts if part.histogram}
+    return replace(score, pooled=score.pooled | bare)
 
 
 async def from_bytes(body: bytes, models: Sequence[Source]) -> Any:

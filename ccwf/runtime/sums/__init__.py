@@ -10,7 +10,6 @@ Four modules serve any sum of integer vectors:
 
 Three make sums of arrays of them, a workflow's and the engine's: `exact_encoding.py` turns arrays into integers,
 `summer.py` has the steps, and `sum_messages.py` the messages.
-`masked_histograms.py` adds up the histograms of AUCs.
 
 docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
 """

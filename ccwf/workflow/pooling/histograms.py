@@ -6,11 +6,11 @@ float32 distance from 1, since confident probabilities crowd there as they do ne
 in a small test set, one sick and one healthy patient in the same bin are an error of far more than 0.001.
 
 The bins nest. Without its lowest bits, a bin's number is that of a wider bin which holds it. So a histogram that is too
-large can be made coarser, and a sum of dense arrays can go from wide bins to narrow ones where both classes occur.
+large can be made coarser, and a sum of dense arrays can go from wide bins to narrow ones where they are crowded.
+A histogram holds single patients' scores with their labels, and so never leaves its site.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ...errors import ProtocolError
 
 MAX_BINS = 2**15  # that one histogram lists
-TOLERANCE = 0.001  # of an AUC, beyond which its bins count as too wide
+BIN_BITS = 32
 MAX_COUNT = 2**31 - 1
 _STORED = np.dtype("<i4")
 _LARGEST = 2.0**72  # larger scores share the last bin, which leaves numbers for the further bins below 1
@@ -42,7 +42,7 @@ class Histogram(NamedTuple):
         values, position = np.unique(scores, return_inverse=True)
         by_class = [np.bincount(position[chosen], minlength=len(values)) for chosen in (~positive, positive)]
         counts = np.stack([*by_class, np.zeros(len(values), np.int64)])
-        return cls(*_merged(_bins_of(values), counts, of_different_scores=True)).limited_to(MAX_BINS)
+        return cls(*_merged(_bins_of(values), counts)).limited_to(MAX_BINS)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -50,7 +50,7 @@ class Histogram(NamedTuple):
         if len(data) % (4 * _STORED.itemsize) == _STORED.itemsize:
             numbers = np.frombuffer(data, _STORED).astype(np.int64)
             rows = numbers[1:].reshape(4, -1)
-            if 0 <= numbers[0] < 32 and (np.diff(rows[0]) > 0).all() and (rows[1:] >= 0).all():
+            if 0 <= numbers[0] < BIN_BITS and (np.diff(rows[0]) > 0).all() and (rows[1:] >= 0).all():
                 return cls(rows[0], rows[1:], int(numbers[0]))
         raise ProtocolError("the histogram of an AUC is malformed")
 
@@ -64,7 +64,7 @@ class Histogram(NamedTuple):
     def coarser(self, dropped_bits: int) -> Self:
         """The same counts, in bins whose numbers have lost `dropped_bits` bits in all."""
         bins = self.bins >> (dropped_bits - self.dropped_bits)
-        return type(self)(*_merged(bins, self.counts, of_different_scores=True), dropped_bits)
+        return type(self)(*_merged(bins, self.counts), dropped_bits)
 
     def limited_to(self, bins: int) -> Self:
         """The finest form of this histogram that lists at most so many bins, which must be 2 or more."""
@@ -82,36 +82,14 @@ class Histogram(NamedTuple):
         pairs = negative.sum() * positive.sum()
         return float((positive * (np.cumsum(negative) - negative / 2)).sum() / pairs) if pairs else math.nan
 
-    def is_too_coarse(self) -> bool:
-        """Whether the order of different scores within the bins could move the AUC by more than TOLERANCE."""
-        negative, positive, further_scores = self.counts.astype(np.float64)
-        unordered = (negative * positive)[further_scores > 0].sum()
-        return bool(unordered / 2 > TOLERANCE * negative.sum() * positive.sum())
 
-
-def add(histograms: Sequence[Histogram]) -> Histogram:
-    """The histogram of all sites' scores together. `refinement.py` finds it where they are masked."""
-    dropped_bits = max(histogram.dropped_bits for histogram in histograms)
-    alike = [histogram.coarser(dropped_bits) for histogram in histograms]
-    bins = np.concatenate([histogram.bins for histogram in alike])
-    counts = np.concatenate([histogram.counts for histogram in alike], axis=1)
-    order = np.argsort(bins)
-    total = Histogram(*_merged(bins[order], counts[:, order], of_different_scores=False), dropped_bits)
-    if dropped_bits:  # a wide bin may hold different scores, even if each site has only one there
-        total.counts[2] += np.bincount(np.searchsorted(total.bins, bins), minlength=len(total.bins)) - 1
-    return total
-
-
-def _merged(
-    bins: NDArray[np.int64], counts: NDArray[np.int64], *, of_different_scores: bool
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """List each of the sorted `bins` once, with the sum of its columns of `counts`."""
+def _merged(bins: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """List each of the sorted `bins` once, with the sum of its columns of `counts`, which are of different scores."""
     if not len(bins):
         return bins, counts
     firsts = np.flatnonzero(np.diff(bins, prepend=bins[0] - 1))
     sums = np.add.reduceat(counts, firsts, axis=1)
-    if of_different_scores:
-        sums[2] += np.diff(firsts, append=len(bins)) - 1
+    sums[2] += np.diff(firsts, append=len(bins)) - 1
     return bins[firsts], sums
 
 

@@ -1,12 +1,12 @@
 """What a site contributes to a pooled metric, and the overall value that follows from all sites' contributions.
 
-NumPy is imported late, with `histograms.py`, since `ccwf check` loads this module.
+NumPy is imported late, with `histograms.py` and `ranks.py`, since `ccwf check` loads this module.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
@@ -27,9 +27,9 @@ class Part:
     count: Annotated[float, Meta(ge=0, le=2**53)] = 1.0
     """A mean's weight, the cases of an AUC, and 1 for a sum. With 0 the site has nothing to contribute."""
     histogram: bytes = field(default=b"", repr=False)
-    """An AUC's histogram, which holds single patients. It goes only from site to site."""
+    """An AUC's histogram, which holds single patients. It never leaves its site."""
     ticket: int | None = None
-    """What a receiver that may not see the histogram gets in its place: the number under which its site keeps it."""
+    """What a receiver of the score gets in place of the histogram: the number under which its site keeps it."""
     overall: float | None = None
     """What a record holds in place of the histogram: the AUC over all sites that it was pooled with."""
 
@@ -61,13 +61,6 @@ class Pooled:
     """A `PooledNumber`, or lists or a dict of them."""
 
 
-class PooledAUC(NamedTuple):
-    """An AUC over several sites, which is all that may be told of the sum of their histograms."""
-
-    value: float
-    too_coarse: bool
-
-
 def separated(numbers: Mapping[str, float]) -> tuple[dict[str, float], dict[str, Part]]:
     """Return a task's metrics as plain numbers, and the parts of the pooled ones within MAX_HISTOGRAM_BYTES."""
     parts = {name: number.part for name, number in numbers.items() if isinstance(number, PooledNumber)}
@@ -89,7 +82,7 @@ def joined(numbers: Mapping[str, float], parts: Mapping[str, Part]) -> dict[str,
 def overall_value(contributions: Sequence[PooledNumber]) -> float:
     """A pooled metric's value over the sites. A sum and a mean leave out the values that are not finite.
 
-    An AUC whose histograms have stayed at their sites raises an Error, until `pool` has had them added up.
+    An AUC whose histograms have stayed at their sites raises an Error, until `pool` has had the sites pool it.
     """
     parts = [number.part for number in contributions]
     if parts[0].kind == "mean":
@@ -98,18 +91,12 @@ def overall_value(contributions: Sequence[PooledNumber]) -> float:
         finite = [number for number in contributions if math.isfinite(number)]
         return math.fsum(finite) if finite and math.isfinite(sum(map(abs, finite))) else math.nan
     if all(part.histogram for part in parts):
-        return pooled_auc(parts).value
+        from .ranks import pooled_auc
+
+        return pooled_auc([part.histogram for part in parts]).value
     if parts[0].overall is None and any(part.ticket is not None for part in parts):
         raise Error("these scores hold an AUC that is not pooled. Pass them through `await self.pool(scores)` first")
     return math.nan if parts[0].overall is None else parts[0].overall
-
-
-def pooled_auc(parts: Iterable[Part]) -> PooledAUC:
-    """The AUC of the scores in the parts' histograms."""
-    from .histograms import Histogram, add
-
-    total = add([Histogram.from_bytes(part.histogram) for part in parts])
-    return PooledAUC(total.auc(), total.is_too_coarse())
 
 
 def weighted_mean(pairs: list[tuple[float, float]]) -> float:

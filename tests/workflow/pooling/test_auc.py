@@ -11,8 +11,9 @@ from sklearn.metrics import roc_auc_score
 import ccwf
 from ccwf.errors import ProtocolError
 from ccwf.workflow.metrics import flatten
-from ccwf.workflow.pooling.histograms import MAX_BINS, TOLERANCE, Histogram, _bins_of
-from ccwf.workflow.pooling.parts import MAX_HISTOGRAM_BYTES, pooled_auc, separated
+from ccwf.workflow.pooling.histograms import MAX_BINS, Histogram, _bins_of
+from ccwf.workflow.pooling.parts import MAX_HISTOGRAM_BYTES, separated
+from ccwf.workflow.pooling.ranks import TOLERANCE, pooled_auc
 
 # Each turns normal numbers, which are higher for the positive class, into a kind of score.
 SCORES = {
@@ -34,7 +35,7 @@ SCORES = {
 def pooled(labels, scores, sites):
     """`sites` has each case's site."""
     aucs = [ccwf.AUC(labels[sites == site], scores[sites == site]) for site in range(sites.max() + 2)]  # one is empty
-    return pooled_auc(separated(flatten({"auc": auc})[0])[1]["auc"] for auc in aucs)
+    return pooled_auc([separated(flatten({"auc": auc})[0])[1]["auc"].histogram for auc in aucs])
 
 
 def cases(rng, count):
@@ -97,7 +98,7 @@ def test_many_large_histograms_are_made_coarser_until_a_score_fits_a_message():
     labels = rng.random(MAX_BINS) < scores
     _, parts = separated(flatten({"auc": [ccwf.AUC(labels, scores)] * 10})[0])
     assert sum(len(part.histogram) for part in parts.values()) <= MAX_HISTOGRAM_BYTES
-    assert pooled_auc([parts["auc/9"]]).value == pytest.approx(roc_auc_score(labels, scores), abs=0.001)
+    assert pooled_auc([parts["auc/9"].histogram]).value == pytest.approx(roc_auc_score(labels, scores), abs=0.001)
 
 
 def test_it_takes_lists_columns_and_tensors_and_shows_none_of_them():

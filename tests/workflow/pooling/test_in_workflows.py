@@ -124,11 +124,8 @@ def test_the_summary_the_report_and_the_rows_give_the_pooled_values():
     assert weights == {"a": 10, "b": 30, "c": 0}
 
 
-@pytest.mark.parametrize(
-    ("kind", "arguments", "receivers"),
-    [(Swarm, {"aggr_clients": ["c"]}, {"c"}), (Cyclic, {}, {"c"}), (FedAvg, {}, {"a"}), (Central, {}, {"a"})],
-)
-def test_one_site_gets_the_histograms_and_neither_the_server_nor_a_file_does(kind, arguments, receivers):
+@pytest.mark.parametrize("kind", [Swarm, Cyclic, FedAvg, Central])
+def test_no_site_gets_a_histogram_and_neither_does_the_server_or_a_file(kind):
     histogram = Histogram.of(LABELS["b"], scores_at("b", 2)).to_bytes()
     seen = {}
 
@@ -138,13 +135,11 @@ def test_one_site_gets_the_histograms_and_neither_the_server_nor_a_file_does(kin
         files = [path.read_bytes() for path in federation.directory.rglob("*") if path.is_file()]
         seen["stored"] = b"".join([encode(federation.events), federation.stored, *files])
 
-    workflow = kind(num_rounds=1 if kind is Central else 3, private_p2p=False, **arguments)  # so frames can be read
+    workflow = kind(num_rounds=1 if kind is Central else 3, private_p2p=False)  # so frames can be read
     outcome = run_job(workflow, train=train, evaluate=evaluate, story=story, records=True)
     assert outcome.error is None
-    assert {frame.receiver for frame in seen["frames"] if histogram in frame.body} == receivers
-    assert histogram[4:40] not in seen["stored"]
-    noted = [e.to for e in outcome.sent["b"] for s in e.scores if s.metrics.get("auc (cases in its histogram)") == 30]
-    assert set(noted) == receivers
+    assert any(b"unmasked counts of AUCs" in encode(entry) for entry in outcome.sent["b"])
+    assert not any(histogram[4:40] in data for data in (seen["stored"], *(frame.body for frame in seen["frames"])))
 
 
 def test_pooling_at_the_server_goes_on_without_the_adding_site():
