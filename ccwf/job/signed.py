@@ -98,6 +98,7 @@ def started_event(order: Order) -> JobStarted:
         seed=order.seed,
         settings=order.settings,
         simulated=order.simulated,
+        secure=order.secure,
         _layout=order.layout,
     )
 

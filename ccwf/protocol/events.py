@@ -62,6 +62,8 @@ class JobStarted(Struct, frozen=True, tag="JobStarted"):
     settings: dict[str, str] = {}
     simulated: bool = False
     """Whether the server simulates the sites, as `ccwf server --simulate` does."""
+    secure: bool = False
+    """Whether the job says `secure: true`, so that its records hold totals only."""
     _layout: str = field(default="", name="layout")
     """The layout of the job's folder, for the result's provenance."""
 

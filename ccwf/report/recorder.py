@@ -27,9 +27,8 @@ class _WorkflowRecord:
         self.rounds[event.round] = event
         late = event.record.previous  # scores of the round before, which only this round's training has told
         if late and (before := self.rounds.get(event.round - 1)):
-            record = replace(
-                before.record, scores=late.scores, best=late.best, best_mode=late.best_mode, best_value=late.best_value
-            )
+            chosen = replace(before.record, best=late.best, best_mode=late.best_mode, best_value=late.best_value)
+            record = replace(chosen, scores=late.scores, score_total=late.score_total)
             self.rounds[before.round] = structs.replace(before, record=record)
 
     def entry(self) -> schema.WorkflowEntry:
@@ -44,6 +43,9 @@ class _WorkflowRecord:
             entry.absent = self.evaluations.absent
             pooled = {model: _pooled_values(scores) for model, scores in self.evaluations.by_model().items()}
             entry.pooled = pooled if any(pooled.values()) else UNSET
+            if totals := self.evaluations.totals:
+                entry.pooled = {model: _numbers(total.metrics) for model, total in totals.items()}
+                entry.examples = {model: total.examples for model, total in totals.items()}
         return entry
 
 
@@ -108,6 +110,7 @@ class Recorder:
                 settings=job.settings,
                 version=__version__,
                 simulated=job.simulated or UNSET,
+                secure=job.secure or UNSET,
                 layout=job._layout or UNSET,
             ),
             logged=[],
@@ -149,6 +152,7 @@ def chosen_by(best: Round) -> float | None:
 
 def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
     record = event.record
+    trained = record.training_total
     return schema.RoundEntry(
         round=event.round,
         seconds=as_number(event.seconds),
@@ -160,7 +164,9 @@ def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
         absent=record.absent,
         scores=_score_entries(record.scores),
         metrics=_numbers(record.metrics),
-        pooled_training=_pooled_values(record.contributors) or UNSET,
+        pooled_training=(_numbers(trained.metrics) if trained else _pooled_values(record.contributors)) or UNSET,
+        examples=trained.examples if trained else UNSET,
+        scored_examples=record.score_total.examples if record.score_total else UNSET,
     )
 
 

@@ -88,7 +88,10 @@ class JobResult(RecordedResult):
         raise Error(problem)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every value that a site reported or logged, as rows that `pandas.DataFrame` takes."""
+        """Every value that a site reported or logged, as rows that `pandas.DataFrame` takes.
+
+        The totals of a secure job have no `site`.
+        """
         rows = [
             _row(workflow["name"], round, kind, site, model, metric, value, examples=_weight(score, metric))
             for workflow in self.workflows
@@ -131,11 +134,16 @@ def _read_in_workspace(path: Path) -> dict[str, Any]:
     return current_document(path.parent.absolute(), written)
 
 
-def _scores(workflow: dict[str, Any]) -> Iterator[tuple[int | None, str, str, str | None, dict[str, Any]]]:
+def _scores(workflow: dict[str, Any]) -> Iterator[tuple[int | None, str, str | None, str | None, dict[str, Any]]]:
     """Each score in a workflow's entry, after its round, kind, site and model."""
     for entry in workflow.get("rounds", ()):
         for kind, key in (("train", "contributors"), ("score", "scores")):
             yield from ((entry["round"], kind, site, None, score) for site, score in entry[key].items())
+        for kind, examples, key in (("train", "examples", "pooled_training"), ("score", "scored_examples", "metrics")):
+            if examples in entry:
+                yield entry["round"], kind, None, None, {"examples": entry[examples], "metrics": entry.get(key, {})}
+    for model, count in workflow.get("examples", {}).items():
+        yield None, "evaluation", None, model, {"examples": count, "metrics": workflow["pooled"][model]}
     for site, row in workflow.get("evaluations", {}).items():
         yield from ((None, "evaluation", site, model, score) for model, score in row.items())
 

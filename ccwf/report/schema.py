@@ -52,7 +52,11 @@ class RoundEntry(Struct, kw_only=True):
     scores: dict[str, ScoreEntry]
     metrics: dict[str, Number]
     pooled_training: dict[str, Number] | UnsetType = UNSET
-    """The overall value of each `Sum`, `Mean` and `AUC` that the contributors reported."""
+    """The overall value of each `Sum`, `Mean` and `AUC` of training. In a secure job, of every metric."""
+    examples: int | UnsetType = UNSET
+    """In a secure job, whose `contributors` and `scores` are empty: the examples that all sites trained on."""
+    scored_examples: int | UnsetType = UNSET
+    """In a secure job: the examples that `metrics` come from."""
 
 
 class BestEntry(Struct):
@@ -74,7 +78,9 @@ class WorkflowEntry(Struct):
     evaluations: dict[str, dict[str, ScoreEntry]] | UnsetType = UNSET
     absent: dict[str, str] | UnsetType = UNSET
     pooled: dict[str, dict[str, Number]] | UnsetType = UNSET
-    """For each evaluated model, the overall value of each `Sum`, `Mean` and `AUC`."""
+    """For each evaluated model, the overall value of each `Sum`, `Mean` and `AUC`. In a secure job, of every metric."""
+    examples: dict[str, int] | UnsetType = UNSET
+    """In a secure job, whose `evaluations` are empty: for each model, the examples that all sites scored it with."""
 
 
 class ModelEntry(Struct):
@@ -133,6 +139,7 @@ class Provenance(Struct, kw_only=True):
     settings: dict[str, str] = {}
     version: str
     simulated: bool | UnsetType = UNSET
+    secure: bool | UnsetType = UNSET
     layout: str | UnsetType = UNSET
 
 

@@ -96,7 +96,7 @@ class NVFlare(Integration):
     def result_files(self, document: Mapping[str, Any]) -> Mapping[str, dict[str, Any]]:
         """The job's last table of cross-site scores, where and as NVFlare writes it."""
         names = _MODEL_NAMES.get(document["provenance"]["layout"])
-        tables = [workflow["evaluations"] for workflow in document["workflows"] if "evaluations" in workflow]
+        tables = [_table_of(workflow) for workflow in document["workflows"] if "evaluations" in workflow]
         if not names or not tables:
             return {}
         scores = {
@@ -110,6 +110,14 @@ class NVFlare(Integration):
 
         aliases.write_shim(shim_directory)
         aliases.install()
+
+
+def _table_of(workflow: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An evaluation's scores by site and model. A secure job has one row, of totals."""
+    if "examples" in workflow:
+        return {"all sites": {model: {"metrics": metrics} for model, metrics in workflow["pooled"].items()}}
+    table: Mapping[str, Any] = workflow["evaluations"]
+    return table
 
 
 def _holds_apps(folder: Path) -> bool:

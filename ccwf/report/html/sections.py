@@ -11,7 +11,18 @@ from ...protocol.events import Status
 from ...protocol.results import MODELS
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
-from ..terminal.summary import TRAINING_HEAD, failure_line, is_simulated, outcome, sites_of, training_row, weighted
+from ..terminal.summary import (
+    ONLY_TOTALS,
+    TRAINING_HEAD,
+    failure_line,
+    is_simulated,
+    outcome,
+    overall_values,
+    sites_of,
+    total_rows,
+    training_row,
+    weighted,
+)
 from ..text import counted, duration, number
 from . import figures
 from .figures import Series
@@ -28,6 +39,8 @@ def sections(result: RecordedResult) -> Iterator[str]:
     """The page's body, as pieces of HTML. Some may be empty."""
     yield element("h1", label(result.name, 100))
     yield _outcome(result)
+    if result.provenance.get("secure"):
+        yield element("p", ONLY_TOTALS)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
     yield table("", TRAINING_HEAD, trained, "prose totals")
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
@@ -37,11 +50,14 @@ def sections(result: RecordedResult) -> Iterator[str]:
         rounds = workflow.get("rounds", [])
         logged = [entry for entry in result.logged if entry["workflow"] == workflow["name"]]
         yield element("h2", label(workflow["name"]))
-        if not (rounds or workflow.get("evaluations")):
+        if not (rounds or workflow.get("evaluations") or workflow.get("examples")):
             yield element("p", "This workflow finished no round.")
-        yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged)])
+        yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged), *_total_work(rounds)])
         yield from _work(rounds, result.sites) if rounds else ()
         yield from _evaluation(workflow.get("evaluations", {}), workflow.get("pooled", {}))
+        if "examples" in workflow:
+            head, *totals = total_rows(workflow)
+            yield side_by_side([table("Each model, over all sites", head, totals)])
         yield table("Models that were not scored", ["model", "why"], list(workflow.get("absent", {}).items()), "prose")
     if result.events:
         yield element("h2", "Faults and recoveries")
@@ -70,8 +86,7 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
         sites: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
         overall: dict[str, Series] = defaultdict(list)
         for entry in rounds:
-            pooled = entry["metrics"] if key == "scores" else entry.get("pooled_training")
-            for metric, value in weighted(entry[key].values(), pooled).items():
+            for metric, value in overall_values(entry, key).items():
                 overall[metric].append((entry["round"], value))
             for site, score in entry[key].items():
                 for metric, value in score["metrics"].items() if score["examples"] else ():
@@ -80,7 +95,7 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
         for entry in rounds:
             if best and key == "scores" and entry["round"] == best["round"]:
                 stars[best["metric"]] = (entry["round"], entry["metrics"].get(best["metric"]))
-        names = sorted(sites, key=lambda name: name not in stars)
+        names = sorted(overall, key=lambda name: name not in stars)
         for name in names[:_METRICS]:
             yield plot(title.format(label(name)), figures.curves(sites[name], overall[name], stars.get(name)))
         yield from _left_out(names)
@@ -164,6 +179,14 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
     ]
     head = ["site", "rounds", "examples", "slowest", *_TIMES.values()]
     yield table("Each site's totals", head, totals, note="Slowest counts the rounds in which the site trained longest.")
+
+
+def _total_work(rounds: list[Entry]) -> Iterator[str]:
+    """What stands in for `_work` in a secure job, which records no site's examples or times."""
+    if examples := [(entry["round"], entry["examples"]) for entry in rounds if "examples" in entry]:
+        seconds: Series = [(entry["round"], entry["seconds"]) for entry in rounds]
+        yield plot("Examples in each round's training", figures.bars({"all sites": examples}, whole=True))
+        yield plot("Seconds of each round", figures.bars({"whole round": seconds}))
 
 
 def _slowest(entry: Entry) -> str | None:

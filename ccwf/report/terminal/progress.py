@@ -43,7 +43,8 @@ class _Lines:
             case events.RoundFinished():
                 self._write(self._round(event))
             case events.Evaluated():
-                self._write(f"{label(event.workflow)}: scored at {counted(len(event.record.scores), 'site')}")
+                sites = max([len(event.record.scores), *(total.sites for total in event.record.totals.values())])
+                self._write(f"{label(event.workflow)}: scored at {counted(sites, 'site')}")
             case events.Notice():
                 self._write(f"notice: {notice_line(event.kind, event.site, event.round, event.detail)}")
             case events.Warned():

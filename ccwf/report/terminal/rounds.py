@@ -14,5 +14,5 @@ def round_metrics(record: Round, limit: int) -> str:
     """The scores of the round's model or, in a job without `evaluate`, what training reported."""
     if metrics := record.metrics:
         return metric_list(metrics, limit)
-    metrics = Round(scores=record.contributors).metrics
+    metrics = Round(scores=record.contributors, score_total=record.training_total).metrics
     return f"training {metric_list(metrics, limit)}" if metrics else ""

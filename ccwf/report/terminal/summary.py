@@ -21,12 +21,15 @@ from ..text import counted, counted_sites, duration, extreme, metric_list, notic
 _WIDTH = 100  # columns of a terminal that a matrix of scores may take
 _MATRICES_SHOWN = 3
 _ROWS_SHOWN = 10
+ONLY_TOTALS = "It is a secure job, so all figures are totals over the sites."
 TRAINING_HEAD = ("workflow", "rounds", "time", "last", "best")
 
 
 def summary(result: RecordedResult) -> str:
     """The job's outcome, scores, notices and files, with no final newline. `failure_line` gives a failure's cause."""
     blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({sites_of(result)})."]]
+    if result.provenance.get("secure"):
+        blocks[0].append(ONLY_TOTALS)
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
         blocks.append(aligned([TRAINING_HEAD, *rows], right=(1, 2)))
     for workflow in result.workflows:
@@ -78,7 +81,7 @@ def training_row(workflow: dict[str, Any]) -> list[str]:
     rounds = workflow["rounds"]
     best = workflow.get("best")
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
-    if not last and (trained := weighted(rounds[-1]["contributors"].values(), rounds[-1].get("pooled_training"))):
+    if not last and (trained := overall_values(rounds[-1], "contributors")):
         last = f"training {metric_list(trained, 2)}"
     return [
         label(workflow["name"]),
@@ -104,8 +107,28 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
         yield [f"{name}: {FILE_NAME} has {counted(len(metrics) - _MATRICES_SHOWN, 'more metric')}."]
     if evaluations and not metrics:
         yield [f"{name}: no site reported a metric."]
+    if "examples" in workflow:
+        yield [f"{name}: each model over all sites", *_totals(workflow)]
     if absent := [f"{label(model)}: {printable(why)}" for model, why in workflow.get("absent", {}).items()]:
         yield [f"{name}: models that were not scored:", *_first(absent)]
+
+
+def total_rows(workflow: dict[str, Any]) -> list[list[str]]:
+    """A secure evaluation as a table with a column for each model: its head, the examples, and the metrics."""
+    pooled = workflow["pooled"]
+    names = dict.fromkeys(name for metrics in pooled.values() for name in metrics)
+    rows = [["", *(label(model, 24) for model in pooled)]]
+    rows.append(["examples", *(f"{count:,}" if count else "-" for count in map(workflow["examples"].get, pooled))])
+    cells = ([number(metrics[name]) if name in metrics else "-" for metrics in pooled.values()] for name in names)
+    return rows + [[label(name), *row] for name, row in zip(names, cells, strict=True)]
+
+
+def _totals(workflow: dict[str, Any]) -> list[str]:
+    head, examples, *metrics = total_rows(workflow)
+    lines = aligned([head, examples, *metrics[:_ROWS_SHOWN]], right=range(1, len(head)))
+    if len(metrics) > _ROWS_SHOWN:
+        lines.append(f"{FILE_NAME} has {counted(len(metrics) - _ROWS_SHOWN, 'more metric')}.")
+    return lines
 
 
 def _matrix(evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, Any]], metric: str) -> list[str]:
@@ -134,6 +157,14 @@ def _matrix(evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, 
 
 def _has(score: dict[str, Any] | None, metric: str) -> bool:
     return score is not None and score["examples"] > 0 and metric in score["metrics"]
+
+
+def overall_values(entry: dict[str, Any], key: str) -> dict[str, float]:
+    """The overall values of a round's "scores" or "contributors". In a secure job they are all that it has."""
+    pooled = entry["metrics"] if key == "scores" else entry.get("pooled_training", {})
+    if not entry[key]:
+        return {name: math.nan if value is None else value for name, value in pooled.items()}
+    return weighted(entry[key].values(), pooled)
 
 
 def weighted(scores: Iterable[dict[str, Any]], pooled: Mapping[str, float | None] | None = None) -> dict[str, float]:
