@@ -1,10 +1,11 @@
 """From a kit on the disk to a running daemon."""
 
 import asyncio
+import resource
 import signal
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ from ..trust.certificates import Identity
 from ..wire.sockets import new_context
 
 DAY = 86400
+_DESCRIPTORS = 65536
 
 
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
@@ -53,7 +55,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         config = _simulating(config, simulate, backend, data)
 
     async def serve() -> None:
-        async with open_server(config) as server, _websocket_port(settings, server.connections.local_address):
+        async with open_server(config) as server, _websocket_port(settings, server.connections.curve_address):
             _watch_daemon(server.tasks, kit.identity)
             log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
@@ -63,10 +65,20 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             await server.tasks.stopped()
 
     keep_free_memory()
+    _allow_more_descriptors()
     with lock_state(kit, state), kept_private(kit.directory, state):
         discard_stale_log(state)
         asyncio.run(serve())
     log.info("the server has stopped")
+
+
+def _allow_more_descriptors() -> None:
+    """Each connection takes three descriptors in the server's process, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 from ..codec import decode_message, encode
@@ -12,9 +13,13 @@ from ..protocol.messages import CONTROL, Down, Envelope, Up
 from ..protocol.requests import CALLS, RETURNS, TRIAL, FromAdmin, FromSite, Present, ToSite
 from ..trust.certificates import CurveKeys, day
 from ..trust.credentials import SERVER
+from ..wire.bulk_dialler import BULK
 from ..wire.releases import RELEASE, PeerRelease
 from ..wire.rpc import Rpc
 from ..wire.sockets import Frames, Listener
+from ..wire.tcp import LOOPBACK, host_and_port
+from .port.acceptor import Acceptor
+from .port.plain_bulk import PlainBulk
 from .refusal_audit import RefusalAudit
 from .relay import Relay
 
@@ -45,7 +50,8 @@ class Connections:
     _site_handlers: ControlHandlers
     _admin_handlers: Handlers
 
-    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store) -> None:
+    def __init__(self, bind: str, keys: CurveKeys, roster: Roster, store: Store, *, all_local: bool = False) -> None:
+        """`all_local` says that all sites are on this machine. Their messages then go straight to the listener."""
         self.roster = roster
         self._store = store
         self.present: dict[str, Present] = {}
@@ -54,13 +60,22 @@ class Connections:
         """The release of each site that was turned away for it, and has not connected since."""
         self._calls: dict[tuple[str, str], Rpc] = {}  # by user and channel
         self.refusals = RefusalAudit(store)
-        self._listener = Listener(
-            bind, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
-        )
-        self.address = self._listener.address
-        self.local_address = self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        """The host:port by which this machine reaches the port."""
-        self.relay = Relay(self._listener, self._is_welcome, store)
+        with ExitStack() as stack:
+            self._listener = Listener(
+                LOOPBACK, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
+            )
+            stack.callback(self._listener.close)
+            plain = PlainBulk(lambda user, frames: self._on_message(user, BULK, frames), self._on_tampering)
+            stack.callback(plain.close)
+            self.address = stack.enter_context(closing(Acceptor(bind, self._listener.address, plain))).address
+            self.relay = Relay(self._listener, plain, self._is_welcome, store)
+            self._sockets = stack.pop_all()
+        self.curve_address = self._listener.address
+        """The listener behind the port, which this machine can dial for CURVE connections."""
+        port_from_here = self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        self.local_address = self.curve_address if all_local else port_from_here
+        """The host:port that job processes on this machine dial."""
+        self._plain_port = host_and_port(self.address)[1] if all_local else None
 
     def deliver_to(self, sites: ControlHandlers, admins: Handlers) -> None:
         """Name the handlers, before the event loop runs again. They need this object, so they are made after it."""
@@ -70,7 +85,7 @@ class Connections:
     def close(self) -> None:
         for calls in self._calls.values():
             calls.close()
-        self._listener.close()
+        self._sockets.close()
 
     def state(self, site: str) -> str:
         """The site's state in the words that an admin sees."""
@@ -179,7 +194,13 @@ class Connections:
         if calls := self._calls.pop((user, channel), None):
             calls.close()
 
+    def _on_tampering(self, user: str, reason: str) -> None:
+        self.refusals.add(self.relay.site_of(user), "send a message", "", reason)
+
     def _on_message(self, user: str, channel: str, frames: Frames) -> None:
+        if channel == BULK and len(frames) == 1:
+            self.relay.give_ticket(user, self._plain_port)
+            return
         if channel in Relay.CHANNELS:
             self.relay.forward(user, channel, frames)
             return

@@ -41,6 +41,8 @@ class ServerConfig:
     """Holds the job store and the bundles."""
     directory_of: Callable[[str], Path]
     """The folder of the job with that id."""
+    all_local: bool = False
+    """Whether all sites are on this machine, and dial `Connections.local_address`."""
     max_bundle: int = MAX_BYTES
     fork_server: ForkServer | None = None
     simulate: Simulate | None = None
@@ -59,7 +61,7 @@ class Server:
         self.tasks = tasks
         self.bundles = Bundles(config.directory / "bundles", config.max_bundle)
         self.bundles.sweep(store.uses)
-        self.connections = Connections(config.bind, identity.curve, config.roster, store)
+        self.connections = Connections(config.bind, identity.curve, config.roster, store, all_local=config.all_local)
 
         models = LocalModels(config.directory_of)
         offers = Offers(self.connections, tasks)

@@ -1,12 +1,15 @@
-"""The blind relay between the job processes of one job. It reads the addressee of a frame and nothing else."""
+"""The blind relay between the job processes of one job. It can read a frame's addressee and header, and no more."""
 
 from collections.abc import Callable
 
+from ..codec import encode
 from ..errors import ProtocolError
 from ..job_store.store import Store
 from ..trust.credentials import SERVER, Card
+from ..wire.bulk_dialler import BULK
 from ..wire.lanes import RELAY_CHANNELS
 from ..wire.sockets import Frames, Listener
+from .port.plain_bulk import PlainBulk
 
 
 class Relay:
@@ -18,8 +21,9 @@ class Relay:
 
     CHANNELS = tuple(RELAY_CHANNELS.values())
 
-    def __init__(self, listener: Listener, is_welcome: Callable[[str], bool], store: Store) -> None:
+    def __init__(self, listener: Listener, plain: PlainBulk, is_welcome: Callable[[str], bool], store: Store) -> None:
         self._listener = listener
+        self._plain = plain
         self._is_welcome = is_welcome
         self._store = store
         self._owners: dict[str, tuple[str, str]] = {}  # the job and site of each user
@@ -29,6 +33,13 @@ class Relay:
 
     def knows(self, user: str) -> bool:
         return user in self._owners
+
+    def site_of(self, user: str) -> str:
+        return self._owners[user][1]
+
+    def give_ticket(self, user: str, port: int | None) -> None:
+        """Answer a job process that asks for a PLAIN connection. Without a `port`, it dials the same one again."""
+        self._listener.send(user, BULK, [encode((self._plain.issue(user), port))])
 
     def admit(self, card: Card) -> None:
         """Let the job process with that card use the relay, in place of its site's earlier process of the job."""
@@ -47,13 +58,15 @@ class Relay:
             self._forget(user)
 
     def forward(self, user: str, channel: str, frames: Frames) -> None:
-        """Pass on [addressee, header, body] as [sender, header, body]. The sender is whom CURVE has proven."""
+        """Pass on [addressee, header, body] as [sender, header, body]. The sender is whom a key has proven."""
         if user not in self._owners or len(frames) != 3:
             return
         job, sender = self._owners[user]
         addressee = bytes(frames[0][:256]).decode(errors="replace")
         if (to := self._users[job].get(addressee)) and self._is_welcome(sender) and self._is_welcome(addressee):
-            self._listener.send(to, channel, [sender.encode(), frames[1], frames[2]])
+            passed_on = [sender.encode(), frames[1], frames[2]]
+            if channel != BULK or not self._plain.send(to, passed_on):
+                self._listener.send(to, channel, passed_on)
 
     def _register(self, job: str, site: str, user: str) -> None:
         users = self._users.setdefault(job, {})
@@ -64,5 +77,6 @@ class Relay:
 
     def _forget(self, user: str) -> None:
         del self._owners[user]
+        self._plain.forget(user)
         # Only the relay's channels are dropped: a card may name any key, even that of another site's daemon.
         self._listener.forget(user, self.CHANNELS)

@@ -26,14 +26,14 @@ from ..storage.local_copies import SITES
 from ..trust.certificates import Authority, Identity, Signer
 from ..trust.credentials import SERVER
 from ..wire.sockets import new_context
+from ..wire.tcp import LOOPBACK
 from .backend import Backend
 from .policy import EXECUTOR_KEYS
 from .pool.launcher import PooledRun
 from .process_state import host_daemons
 
-LOOPBACK = "127.0.0.1:0"
 SUBMITTER = Signer("admin", "simulation", role="project_admin")
-_DESCRIPTORS_PER_SITE = 48
+_DESCRIPTORS_PER_SITE = 72
 
 
 async def run_federation(
@@ -70,6 +70,7 @@ async def run_federation(
         identity=server_identity,
         roster=Roster(Member.of(member.certificate, member.curve.public) for member in (*site_identities, admin)),
         bind=LOOPBACK,
+        all_local=True,
         directory=workspace / SERVER,
         directory_of=lambda job: workspace / SERVER,
         max_bundle=len(bundle.data),
@@ -110,7 +111,7 @@ async def run_federation(
 
             jobs.on_event = on_event
             for identity in site_identities:
-                server.tasks.create_task(Site(site_config(identity, server.connections.address)).run(context))
+                server.tasks.create_task(Site(site_config(identity, server.connections.local_address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
             if order.attempt:
                 jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name)

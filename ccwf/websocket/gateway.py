@@ -1,11 +1,9 @@
 """The server's end of the WebSockets, which passes each on to the server's own port."""
 
 import asyncio
-import os
-import resource
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +12,7 @@ from websockets.asyncio.server import ServerConnection, serve
 
 from ..errors import Error
 from ..logs import log
+from ..wire.tcp import host_and_port, listen, why_not_listening
 from .carry import OPTIONS, carry, cut
 from .certificate import ServerCertificate
 from .strangers import MAX_SECONDS, GuardedSocket
@@ -21,7 +20,6 @@ from .strangers import MAX_SECONDS, GuardedSocket
 # The handshake of CURVE has messages of fixed sizes. In all, the server's port sends 246 bytes to a key that it
 # refuses, and 301 to one that it admits. So the gateway can tell members from strangers without reading anything.
 MOST_SENT_TO_STRANGER = 256
-_DESCRIPTORS = 65536
 
 
 class _GatewayConnection(ServerConnection):
@@ -59,14 +57,13 @@ async def open_gateway(bind: str, server: str, tls: tuple[Path, Path] | None) ->
     `tls` is the files of a certificate and its key. Without, the port is plain, for a reverse proxy that ends TLS.
     """
     context = ServerCertificate(*tls).context if tls else None
-    _allow_more_descriptors()
     guard = GuardedSocket(_listen(bind))
     connections: set[ServerConnection] = set()
 
     async def pass_on(websocket: ServerConnection) -> None:
         connections.add(websocket)
         try:
-            reader, writer = await asyncio.open_connection(*_host_and_port(server))
+            reader, writer = await asyncio.open_connection(*host_and_port(server))
             await carry(websocket, reader, writer, cast(_GatewayConnection, websocket).count_sent)
         except OSError as error:
             log.warning("cannot pass a WebSocket on to %s: %s", server, error)
@@ -91,27 +88,8 @@ async def open_gateway(bind: str, server: str, tls: tuple[Path, Path] | None) ->
                 cut(websocket)
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
 def _listen(bind: str) -> socket.socket:
-    family = socket.AF_INET6 if bind.startswith("[") else socket.AF_INET
     try:
-        host, port = _host_and_port(bind)
-        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6)
+        return listen(bind)
     except OSError as error:
-        reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        advice = ". A port below 1024 takes CAP_NET_BIND_SERVICE" if isinstance(error, PermissionError) else ""
-        raise Error(f"cannot listen for WebSockets on {bind}: {reason}{advice}") from None
-
-
-def _allow_more_descriptors() -> None:
-    """Each WebSocket takes three descriptors in this process, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower limit of its own
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        raise Error(f"cannot listen for WebSockets on {bind}: {why_not_listening(error)}") from None

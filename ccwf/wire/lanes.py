@@ -13,9 +13,10 @@ from msgspec import Struct
 from ..errors import Error
 from ..logs import log
 from ..trust.sealing import Buffer, Lane
+from .bulk_dialler import BULK, BulkDialler
 from .sockets import LOCAL, SILENCE, ConnectionFailure, Curve, Dialler, Frames, Listener, new_context
 
-RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: "bulk"}
+RELAY_CHANNELS = {Lane.MESSAGES: "messages", Lane.RELAY: BULK}
 DIAL_PATIENCE = 1.0  # seconds that a transfer waits for a direct lane before it starts over the relay
 
 
@@ -47,9 +48,9 @@ class Lanes(Protocol):
 
 
 class SocketLanes:
-    """The `Lanes` of a real job process: two connections to the relay, and direct ones to and from peers.
+    """The `Lanes` of a real job process: connections to the relay, and direct ones to and from peers.
 
-    Messages and bulk have a connection each, so that a model never delays a message. Without `dials_peers` it
+    Messages and bulk have connections of their own, so that a model never delays a message. Without `dials_peers` it
     ignores invitations, and fetches all models through the relay.
     """
 
@@ -136,7 +137,7 @@ class SocketLanes:
             self._listener.close()
         self._context.term()
 
-    def _dial_relay(self, lane: Lane, server: str, curve: Curve) -> Dialler:
+    def _dial_relay(self, lane: Lane, server: str, curve: Curve) -> Dialler | BulkDialler:
         def on_message(frames: Frames) -> None:
             self._deliver(lane, bytes(frames[0][:256]).decode(errors="replace"), frames[1:])
 
@@ -146,6 +147,8 @@ class SocketLanes:
             elif failure is not None:
                 log.debug("no connection to the relay at %s: %s", server, failure)
 
+        if lane == Lane.RELAY:
+            return BulkDialler(self._context, server, curve, on_message, on_state)
         return Dialler(self._context, server, curve, RELAY_CHANNELS[lane], on_message, on_state)
 
     def _admit(self, token: bytes) -> str | None:

@@ -20,11 +20,12 @@ from ..logs import log
 from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
 from .releases import RELEASE, VERSION, PeerRelease, explained, mismatch, release_in
+from .tcp import KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_UNACKNOWLEDGED
 
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
-CURVE_THREADS = min(os.cpu_count() or 1, 4)  # a relay's time goes into CURVE, which ZeroMQ does in its own threads
+CURVE_THREADS = min(os.cpu_count() or 1, 4)  # ZeroMQ does CURVE in its own threads
 LOCAL = "ipc://"  # the start of an address that is a Unix socket's path, and not a host:port
 
 # The first byte of every message.
@@ -40,13 +41,12 @@ _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_FRAME,
     zmq.SNDHWM: QUEUE,
     zmq.RCVHWM: QUEUE,
-    # The kernel notices a dead link even while the job's code holds the GIL or a chunk crawls over a slow one.
     # ZeroMQ's own heartbeats are unfit: with a full queue they drop healthy peers.
     zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 10,
-    zmq.TCP_KEEPALIVE_INTVL: 5,
-    zmq.TCP_KEEPALIVE_CNT: 3,
-    zmq.TCP_MAXRT: 25_000,  # the same for a link that dies with data on its way
+    zmq.TCP_KEEPALIVE_IDLE: KEEPALIVE_IDLE,
+    zmq.TCP_KEEPALIVE_INTVL: KEEPALIVE_INTERVAL,
+    zmq.TCP_KEEPALIVE_CNT: KEEPALIVE_PROBES,
+    zmq.TCP_MAXRT: MAX_UNACKNOWLEDGED * 1000,
 }
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 

@@ -95,11 +95,11 @@ def test_the_next_relay_knows_the_sites_job_processes_until_their_job_is_over(st
     job, keys = new_job(), {"a": b"a" * 32, SERVER: b"s" * 32}
 
     def known():
-        relay = Relay(None, bool, store)
+        relay = Relay(None, None, bool, store)
         return [site for site, key in keys.items() if relay.knows(key.hex())]
 
     for site, key in keys.items():
-        Relay(None, bool, store).admit(Card(job.order.job, site, b"", b"", b"", key))
+        Relay(None, None, bool, store).admit(Card(job.order.job, site, b"", b"", b"", key))
     assert known() == ["a"]
     job.record.status = Status.ABORTED
     store.save(job)

@@ -1,0 +1,119 @@
+"""The owner of the server's port."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+
+from ...errors import Error
+from ...logs import log
+from ...wire.tcp import host_and_port, keep_alive, listen, why_not_listening
+from .passage import BUFFER_BYTES, Passage
+from .plain_bulk import PlainBulk
+from .zmtp import GREETING_BYTES, SIGNATURE, PlainCheck, is_plain
+
+GREETING_SECONDS = 30.0  # as long as ZeroMQ waits for a handshake
+_PAUSE = 1.0  # seconds without accepting, once descriptors or memory have run out
+
+
+@dataclass(slots=True)
+class _Newcomer:
+    """An accepted connection that has not finished its greeting."""
+
+    deadline: asyncio.TimerHandle
+    greeting: bytes = b""
+
+
+class Acceptor:
+    """A listening socket that passes each connection on to the CURVE listener or to the PLAIN one, as it asks."""
+
+    def __init__(self, bind: str, curve_address: str, plain: PlainBulk) -> None:
+        try:
+            self._socket = listen(bind)
+        except OSError as error:
+            raise Error(f"cannot listen on {bind}: {why_not_listening(error)}") from None
+        self._socket.setblocking(False)
+        host, port = self._socket.getsockname()[:2]
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._curve_address = curve_address
+        self._plain = plain
+        self._buffer = memoryview(bytearray(BUFFER_BYTES))
+        self._newcomers: dict[socket.socket, _Newcomer] = {}
+        self._passages: set[Passage] = set()
+        self._loop = asyncio.get_running_loop()
+        self._starting: asyncio.Handle = self._loop.call_soon(self._start_accepting)
+
+    def close(self) -> None:
+        self._starting.cancel()
+        self._loop.remove_reader(self._socket)
+        self._socket.close()
+        for connection in list(self._newcomers):
+            self._turn_away(connection)
+        for passage in list(self._passages):
+            passage.close()
+
+    def _start_accepting(self) -> None:
+        self._loop.add_reader(self._socket, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            log.warning("cannot accept a connection: %s", error.strerror)
+            self._loop.remove_reader(self._socket)
+            self._starting = self._loop.call_later(_PAUSE, self._start_accepting)
+            return
+        self._newcomers[connection] = _Newcomer(self._loop.call_later(GREETING_SECONDS, self._turn_away, connection))
+        try:
+            _set_up(connection)
+            keep_alive(connection)
+            connection.send(SIGNATURE)
+        except OSError:
+            self._turn_away(connection)
+        else:
+            self._loop.add_reader(connection, self._read_greeting, connection)
+
+    def _read_greeting(self, connection: socket.socket) -> None:
+        newcomer = self._newcomers[connection]
+        try:
+            data = connection.recv(GREETING_BYTES - len(newcomer.greeting))
+            newcomer.greeting += data
+            if not data or newcomer.greeting[0] != SIGNATURE[0]:
+                self._turn_away(connection)
+            elif len(newcomer.greeting) == GREETING_BYTES:
+                self._pass_on(connection, newcomer.greeting)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._turn_away(connection)
+
+    def _pass_on(self, outer: socket.socket, greeting: bytes) -> None:
+        plain = is_plain(greeting)
+        inner = socket.socket()
+        _set_up(inner)
+        inner.connect_ex(host_and_port(self._plain.address if plain else self._curve_address))  # a failure shows later
+        self._release(outer)
+        check = PlainCheck(lambda token: self._plain.claim(token, passage))
+        passage = Passage(
+            outer,
+            inner,
+            greeting,
+            buffer=self._buffer,
+            allows=check.allows if plain else lambda data: True,
+            on_closed=self._passages.remove,
+        )
+        self._passages.add(passage)
+
+    def _release(self, connection: socket.socket) -> None:
+        self._newcomers.pop(connection).deadline.cancel()
+        self._loop.remove_reader(connection)
+
+    def _turn_away(self, connection: socket.socket) -> None:
+        self._release(connection)
+        connection.close()
+
+
+def _set_up(connection: socket.socket) -> None:
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,0 +1,44 @@
+"""Plain TCP sockets, for the ports that ZeroMQ does not own."""
+
+import os
+import socket
+
+LOOPBACK = "127.0.0.1:0"  # with any free port
+
+# In seconds. The kernel notices a dead link even while the job's code holds the GIL or a chunk crawls over a slow one.
+KEEPALIVE_IDLE = 10
+KEEPALIVE_INTERVAL = 5
+KEEPALIVE_PROBES = 3
+MAX_UNACKNOWLEDGED = 25  # the same for a link that dies with data on its way
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def listen(address: str) -> socket.socket:
+    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+    resolved = socket.getaddrinfo(*host_and_port(address), family, socket.SOCK_STREAM)[0][4]
+    return socket.create_server(resolved, family=family, backlog=1024, dualstack_ipv6=family == socket.AF_INET6)
+
+
+def why_not_listening(error: OSError) -> str:
+    """The reason for which `listen` has failed, in words for the user."""
+    reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+    advice = ". A port below 1024 takes CAP_NET_BIND_SERVICE" if isinstance(error, PermissionError) else ""
+    return f"{reason}{advice}"
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Have the kernel end the connection if its link dies, with those of Linux's options that this system has."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {
+        "TCP_KEEPIDLE": KEEPALIVE_IDLE,
+        "TCP_KEEPINTVL": KEEPALIVE_INTERVAL,
+        "TCP_KEEPCNT": KEEPALIVE_PROBES,
+        "TCP_USER_TIMEOUT": MAX_UNACKNOWLEDGED * 1000,
+    }
+    for name, value in options.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
