@@ -36,7 +36,7 @@ def describe_extra_state(name: str, value: object) -> Tensor:
     flattener = Flattener(name, exact=True)
     try:
         tree = flattener.flatten(value, name)
-        return Tensor(name, "uint8", (0,), extra_state=_encode(tree, flattener.arrays))
+        return Tensor(name, "uint8", (0,), extra_state=encode_extra_state(tree, flattener.arrays))
     except UnicodeEncodeError:
         raise TensorError(f"{name} holds text that is not valid Unicode") from None
     except Error as error:
@@ -45,7 +45,7 @@ def describe_extra_state(name: str, value: object) -> Tensor:
 
 def extra_state_of(tensor: Tensor) -> Any:
     try:
-        tree, arrays = _decode(tensor)
+        tree, arrays = decode_extra_state(tensor)
         return Builder(arrays, needs_torch=True).build(tree)
     except (ValueError, TypeError, LookupError):
         raise TensorError(f"the extra state {tensor.name!r} is malformed") from None
@@ -56,9 +56,9 @@ def mean_extra_state(tensors: Sequence[Tensor], weights: Sequence[float]) -> byt
     if all(tensor.extra_state == tensors[0].extra_state for tensor in tensors):
         return tensors[0].extra_state
     try:
-        trees, arrays = zip(*map(_decode, tensors), strict=True)
+        trees, arrays = zip(*map(decode_extra_state, tensors), strict=True)
         means = {key: _mean_array([own[key] for own in arrays], weights) for key in arrays[0]}
-        return _encode(_mean_tree(trees, weights, 0), means)
+        return encode_extra_state(_mean_tree(trees, weights, 0), means)
     except (ValueError, TypeError, LookupError):
         return None
 
@@ -87,12 +87,12 @@ def _mean_array(arrays: Sequence[Array], weights: Sequence[float]) -> Array:
     return np.asarray(mean if is_float(stacked.dtype.name) else np.rint(mean)).astype(stacked.dtype)
 
 
-def _encode(tree: Any, arrays: dict[str, Array]) -> bytes:
+def encode_extra_state(tree: Any, arrays: dict[str, Array]) -> bytes:
     native = [array.astype(numpy_dtype(array.dtype.name)) for array in arrays.values()]
     return pack_value([tree, [(a.dtype.name, list(a.shape), a.tobytes()) for a in native]])
 
 
-def _decode(tensor: Tensor) -> tuple[Any, dict[str, Array]]:
+def decode_extra_state(tensor: Tensor) -> tuple[Any, dict[str, Array]]:
     try:
         encoded = msgspec.convert(unpack_value(tensor.extra_state or b""), _Encoded, builtin_types=[bytes])
     except (ProtocolError, msgspec.ValidationError):

@@ -45,6 +45,10 @@ class RoundServices(NamedTuple):
     offload: Offload
     warn: Callable[[str, str | None], None]
 
+    async def take(self, topic: str, sender: str) -> Any:
+        with self.tracker.doing("wait", f"waiting for {sender} on the {topic}"):
+            return (await self.messenger.take(topic, sender))[1]
+
 
 class PiecePlacer(Protocol):
     """The maker of a round's new model at one site, which is given each reduced piece."""
@@ -76,6 +80,7 @@ class SharedRound(ABC):
         self._load = services.load
         self._offload = services.offload
         self._warn = services.warn
+        self._take = services.take
         self._result: tuple[Packed, Packed | None] | None = None
         self._digests: list[bytes] = []
 
@@ -170,10 +175,6 @@ class SharedRound(ABC):
                 "allows without `bits`, or a site has sent different parts of the model to different sites"
             )
         return self._result
-
-    async def _take(self, topic: str, sender: str) -> Any:
-        with self._tracker.doing("wait", f"waiting for {sender} on the {topic}"):
-            return (await self._messenger.take(topic, sender))[1]
 
 
 def converted(value: Any, kind: type[T]) -> T:

@@ -73,7 +73,7 @@ class KnownParts:
 
     async def complete(self, changed: Source, base: Packed, names: Collection[str]) -> Source:
         """Make a whole update of the tensors that training has returned. Those in `names` are as `base` has them."""
-        part = await self._cut(base, names)
+        part = await self.cut(base, names)
         own = changed.layout.by_name
         constants = part.non_finite_names
         layout = layout_of(
@@ -97,7 +97,7 @@ class KnownParts:
                     return await self._copy_from(model, layout, digest)
             return self._add(await self._offload(checked_part, await offered.load(), digest))
 
-    async def _cut(self, model: Packed, names: Collection[str]) -> FrozenPart:
+    async def cut(self, model: Packed, names: Collection[str]) -> FrozenPart:
         """Return the tensors of `model` with these names, as a frozen part."""
         layout = frozen_layout(model.layout, names)
         if isinstance(model, SplitModel) and model.frozen.layout.tensors == layout.tensors:

@@ -1,0 +1,183 @@
+"""What a site puts into a round's small sum. Nothing else is told of its update, not even a description."""
+
+import hashlib
+import math
+from collections.abc import Collection
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...codec import encode
+from ..arrays import Array, are_equal
+from ..average import Floats, clipping_scales, finite_floats
+from ..entries import is_known_buffer, mark_buffers
+from ..frozen.split_model import SplitModel
+from ..layout import Layout, Tensor, TensorError, is_float
+from ..packed import Packed, non_finite_error
+from .blocks import BLOCK_NUMBERS, TensorBlock, blocks_of
+from .extra_numbers import change_of_numbers
+
+Figures: TypeAlias = dict[str, Array]
+"""One site's input to the small sum, or the totals.
+
+weight     the site's weight
+sites      1 if it has any weight
+uncounted  1 if it gave no number of examples
+peaks      for each block, the weight times the largest change
+votes      for each tensor, a 1 for each `Vote` that is true of it
+extra      the weight times the vectors of the tensors that are extra state
+"""
+
+_FRACTION = 128  # bits after the point that the exact sum keeps
+_LARGEST_TOTAL = 2.0**127
+
+
+class Vote(IntEnum):
+    """What a site can say of a tensor in its update. The sum counts the sites that do."""
+
+    OMITTED = 0
+    BUFFER = 1
+    NON_FINITE = 2
+    UNTIED = 3
+    OTHER_DTYPE = 4
+    FLOAT64 = 5
+    NEGATIVE = 6
+    """It has a number below zero, or had one before."""
+
+
+class MeasuredUpdate(NamedTuple):
+    """What one reading of an update has found, which is all that its integers depend on besides the totals."""
+
+    figures: Figures
+    key: bytes
+    """The key of its random rounding. As a hash of the update, it is the same in every run, and unknown to others."""
+    clipped_by: dict[str, float]
+    """What `clip_norm` multiplies each tensor's change by, where that is not 1."""
+
+
+def no_figures(model: Layout) -> Figures:
+    """The figures of a site that has no update, or no weight."""
+    return {
+        "weight": np.zeros(()),
+        "sites": np.zeros((), np.int64),
+        "uncounted": np.zeros((), np.int64),
+        "peaks": np.zeros(len(blocks_of(model))),
+        "votes": np.zeros((len(model.tensors), len(Vote)), np.int64),
+        "extra": _extra_changes(model, model),
+    }
+
+
+@np.errstate(all="ignore")  # what overflows is refused by name
+def measure(
+    site: str,
+    update: Packed,
+    base: Packed,
+    *,
+    weight: float,
+    counted: bool,
+    omitted: Collection[str],
+    clip_norm: float | None,
+    sites: int,
+) -> MeasuredUpdate:
+    """Read an update's change from `base`. Raises a TensorError if it cannot be summed with those of so many `sites`."""
+    if difference := base.layout.difference(update.layout):
+        raise TensorError(difference)
+    known = base.layout.by_name
+    tensors = mark_buffers(update.layout.tensors, lambda name: known[name].buffer or is_known_buffer(name))
+    in_norm = {t.name for t in tensors if clip_norm is not None and is_float(t.dtype) and not t.buffer}
+    reading = _Reading(site, update, base, {name for name in in_norm if not update.layout.by_name[name].tied_to})
+    blocks = blocks_of(base.layout)
+    peaks = np.array([reading.peak(block) for block in blocks], np.float64)
+    changed = peaks > 0
+
+    scale = 1.0 if clip_norm is None else float(clipping_scales([reading.squares], clip_norm)[0])
+    clipped_by = dict.fromkeys(in_norm, scale) if scale < 1 else {}
+    # A number that was not finite has no change to clip, so its tensor's peaks stay as they are.
+    peaks *= [weight * (1 if b.name in reading.non_finite else clipped_by.get(b.name, 1)) for b in blocks]
+    if (too_large := ~(peaks * sites < _LARGEST_TOTAL)).any():
+        name = blocks[too_large.argmax()].name
+        raise TensorError(f"the change of tensor {name!r}, times the site's weight, is 2^127 / {sites} or more")
+    # The exact sum would round a tiny peak to the nearest, and a bound must not be too small.
+    peaks = np.ldexp(np.maximum(np.ceil(np.ldexp(peaks, _FRACTION)), changed), -_FRACTION)
+
+    left_out = set(omitted)
+    votes = [_votes(t, update.layout.by_name[t.name], t.name in left_out, reading) for t in base.layout.tensors]
+    figures: Figures = {
+        "weight": np.array(float(weight)),
+        "sites": np.array(1, np.int64),
+        "uncounted": np.array(not counted, np.int64),
+        "peaks": peaks,
+        "votes": np.array(votes, np.int64).reshape(-1, len(Vote)),
+        "extra": weight * _extra_changes(base.layout, update.layout),
+    }
+    return MeasuredUpdate(figures, reading.hash.digest(), clipped_by)
+
+
+class _Reading:
+    """One pass over the blocks of an update, and what it has found so far."""
+
+    def __init__(self, site: str, update: Packed, base: Packed, in_norm: Collection[str]) -> None:
+        self._update = update
+        self._base = base
+        self._in_norm = in_norm
+        self._frozen: Collection[str] = ()
+        if isinstance(update, SplitModel) and isinstance(base, SplitModel) and update.digest == base.digest:
+            self._frozen = base.frozen.layout.offsets
+        self._scratch = np.empty(BLOCK_NUMBERS)
+        self.hash = hashlib.sha256(encode(("ccwf/1 rounding", site)))
+        self.squares: list[float] = []
+        self.negative: set[str] = set()
+        self.non_finite: set[str] = set()
+
+    def peak(self, block: TensorBlock) -> float:
+        """The size of the block's largest change. For integers, which need no scale, it is 1 if any has changed."""
+        name = block.name
+        if name in self._frozen:
+            return 0
+        new = block.of(self._update)
+        old = block.of(self._base)
+        if not is_float(self._base.layout.by_name[name].dtype):
+            return float(not are_equal(new, old))
+        change = self._scratch[: block.size]
+        change[...] = new
+        change -= old
+        peak = max(float(change.max()), -float(change.min()))
+        if not math.isfinite(peak):
+            peak = self._peak_beside_constants(name, new, old, change)
+        if name not in self.negative and ((old < 0).any() or (new < 0).any()):
+            self.negative.add(name)
+        if peak:
+            self.hash.update(new.view(np.uint8).data)
+            if name in self._in_norm:
+                self.squares.append(float(np.square(change, out=change).sum()))
+        return peak
+
+    def _peak_beside_constants(self, name: str, new: Array, old: Array, change: Floats) -> float:
+        """As `peak`, where the model has infinity or NaN. Sets `change` to 0 at those numbers."""
+        was_finite = np.isfinite(old)
+        is_finite = np.isfinite(new)
+        if (lost := was_finite & ~is_finite).any():
+            raise non_finite_error(name, new[lost][0])
+        self.non_finite.add(name)
+        change[~was_finite] = 0
+        peak = float(np.abs(finite_floats(new) - finite_floats(old)).max())
+        return max(peak, math.ulp(0)) if (is_finite & ~was_finite).any() else peak  # one that became 0 travels too
+
+
+def _votes(before: Tensor, after: Tensor, omitted: bool, reading: _Reading) -> list[bool]:
+    votes = {
+        Vote.OMITTED: omitted,
+        Vote.BUFFER: after.buffer,
+        Vote.NON_FINITE: after.non_finite or after.name in reading.non_finite,
+        Vote.UNTIED: after.tied_to != before.tied_to,
+        Vote.OTHER_DTYPE: after.dtype != before.dtype,
+        Vote.FLOAT64: after.dtype == "float64",
+        Vote.NEGATIVE: after.name in reading.negative,
+    }
+    return [votes[vote] for vote in Vote]
+
+
+def _extra_changes(before: Layout, after: Layout) -> Floats:
+    vectors = [change_of_numbers(t, after.by_name[t.name]) for t in before.tensors if t.extra_state]
+    return np.concatenate([np.zeros(0), *vectors])
