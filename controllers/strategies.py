@@ -119,6 +119,15 @@ def make_strategy(setting: str | Mapping[str, Any]) -> ccwf.Strategy | None:
     return None if found is ccwf.Strategy else strategy
 
 
+def needs_each_update(setting: str | Mapping[str, Any]) -> bool:
+    """Whether the strategy has a `reduce`, for which the updates' sum is not enough. False if it cannot be built."""
+    try:
+        strategy = make_strategy(setting)
+    except ccwf.ConfigError:
+        return False
+    return strategy is not None and type(strategy).reduce is not ccwf.Strategy.reduce
+
+
 def computes_alike_everywhere(strategy: ccwf.Strategy | None) -> bool:
     """Whether the strategy is known to need only arithmetic and square roots, which every machine rounds alike.
 

@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import ccwf
 
-from .strategies import computes_alike_everywhere, make_strategy
+from .strategies import computes_alike_everywhere, make_strategy, needs_each_update
 from .training_base import TrainingClient, TrainingState, meanwhile
 from .training_settings import Aggregating
 
@@ -28,7 +28,7 @@ class SwarmClient(TrainingClient):
         aggregators = self._live_among(self.settings.aggr_clients, "aggr_clients")
         state = await self.begin(spread=self.settings._may_share)
         shards = self._count_shards(state.model, len(aggregators))
-        state.replicated = shards > 1
+        state.replicated = shards > 1 or self.settings._in_integers
         for round in self.rounds:
             if state.replicated:
                 owners = [aggregators[(round + turn) % len(aggregators)] for turn in range(shards)]
@@ -39,7 +39,9 @@ class SwarmClient(TrainingClient):
     def _count_shards(self, model: ccwf.Model | None, aggregators: int) -> int:
         """How many of the live aggregators share each round's averaging."""
         shards = self.settings.shards
-        if not self.settings._may_share or model is None or (shards == "auto" and model.nbytes <= LARGE_MODEL):
+        if not self.settings._may_share or model is None:
+            return 1
+        if shards == "auto" and model.nbytes <= LARGE_MODEL and not self.settings._in_integers:
             return 1
         return min(shards, aggregators) if isinstance(shards, int) else aggregators
 
@@ -58,6 +60,7 @@ class SwarmClient(TrainingClient):
             state=state.carried.get("strategy"),
             clip_norm=settings.clip_norm,
             site_weights=settings.site_weights,
+            bits=settings.bits,
         )
         del update
 
@@ -177,6 +180,8 @@ class Swarm(Aggregating):
     train_clients: list[str] | None = None
     shards: int | Literal["all", "auto"] = "auto"
     """How many of the `aggr_clients` share a round's averaging."""
+    bits: Literal[8, 16, 32] | None = None
+    """The width of the integers as which changes travel, in both directions."""
     min_responses_required: int | None = None
     wait_time_after_min_resps_received: float = 10
     learn_task_timeout: float | None = None
@@ -184,9 +189,14 @@ class Swarm(Aggregating):
     """Whether too few updates within `learn_task_timeout` fail the job, or close the round."""
 
     @property
+    def _in_integers(self) -> bool:
+        """Whether changes are summed as integers. Every site then makes each round's model, even with one owner."""
+        return self.bits is not None
+
+    @property
     def _needs_old_model(self) -> bool:
-        """Whether averaging uses the model that the round started from, to clip or to step from."""
-        return self.clip_norm is not None or make_strategy(self.strategy) is not None
+        """Whether averaging uses the model that the round started from: for the changes, to clip or to step from."""
+        return self._in_integers or self.clip_norm is not None or make_strategy(self.strategy) is not None
 
     @property
     def _straggler_arguments(self) -> list[str]:
@@ -200,6 +210,8 @@ class Swarm(Aggregating):
     @property
     def _may_share(self) -> bool:
         """Whether the sites share the averaging, if the model is large."""
+        if self._in_integers:
+            return True
         if self.shards == "auto":
             # A tolerant round is averaged again without a refused update. Every site could compare the two averages,
             # and so learn of that update what only the `aggr_clients` may.
@@ -214,6 +226,18 @@ class Swarm(Aggregating):
             why = "since a round without a slow site, beside one with it, shows that site's update"
             yield argument, f"{argument}, {why}. Remove it or set it to null: each round then waits for every site"
 
+    def _unfit_for_integers(self) -> Iterable[str]:
+        for argument in self._straggler_arguments:
+            yield f"{argument}, since every site needs each round's sum to make the model. Remove one of the two"
+        if needs_each_update(self.strategy):
+            yield "this strategy, which needs each site's update: integers give only their sum. Remove one of the two"
+
+    def _unfit_for_sites(self, participants: Sequence[str]) -> Iterable[tuple[str, str]]:
+        trainers = len(self.train_clients or participants)
+        if self.bits is not None and trainers > (most := 2 ** (self.bits - 2)):
+            why = "since their rounding would leave too few values for the changes"
+            yield "bits", f"bits: {self.bits} allows at most {most:,} sites that train, not {trainers:,}, {why}."
+
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()
         if isinstance(self.shards, int) and self.shards < 1:
@@ -221,6 +245,8 @@ class Swarm(Aggregating):
         elif self.shards not in (1, "auto") and self._straggler_arguments:
             advice = "since a shared round waits for every site. Remove one of the two"
             yield "shards", f"shards cannot be {self.shards} with {self._straggler_arguments[0]}, {advice}."
+        if self.bits is not None and not self.secure:  # a secure job is refused the same, with its own reasons
+            yield from (("bits", f"bits cannot be used with {fault}.") for fault in self._unfit_for_integers())
         for argument in ("min_responses_required", "learn_task_timeout"):
             if (value := getattr(self, argument)) is not None and value <= 0:
                 yield argument, f"{argument} must be more than 0, not {value:g}."

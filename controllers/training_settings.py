@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -11,7 +10,7 @@ from msgspec import Meta
 import ccwf
 
 from .direction import lower_is_better
-from .strategies import make_strategy
+from .strategies import make_strategy, needs_each_update
 
 
 class Training(ccwf.ServerSideController):
@@ -84,12 +83,10 @@ class Aggregating(Training):
         yield from super()._unfit_for_secure()
         if self.site_weights:
             yield "site_weights", "site_weights, since small weights for the other sites would show one site's update"
-        with suppress(ccwf.ConfigError):  # which `check` reports
-            strategy = make_strategy(self.strategy)
-            if strategy is not None and type(strategy).reduce is not ccwf.Strategy.reduce:
-                use = self.strategy if isinstance(self.strategy, str) else self.strategy["use"]
-                why = "since its `reduce` needs each site's update, and masks leave only their sum"
-                yield "strategy", f"the strategy {use}, {why}. clip_norm also limits what one site can do"
+        if needs_each_update(self.strategy):
+            use = self.strategy if isinstance(self.strategy, str) else self.strategy["use"]
+            why = "since its `reduce` needs each site's update, and masks leave only their sum"
+            yield "strategy", f"the strategy {use}, {why}. clip_norm also limits what one site can do"
 
     def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
         factors = self.site_weights or {}

@@ -25,6 +25,7 @@ def faults(workflow: ServerSideController, sites: Sequence[str] | None) -> Itera
         yield "min_clients", "min_clients must be 0 (every site, always) or at least 2, not 1."
     elif participants and workflow.min_clients > len(participants):
         yield "min_clients", f"min_clients is {workflow.min_clients}, but only {len(participants)} sites take part."
+    yield from workflow._unfit_for_sites(participants or ())
     yield from workflow.check()
 
 

@@ -59,10 +59,13 @@ class Messenger:
         *,
         checkpoint: bool = False,
         of_sum: bool = False,
+        of_update: bool = False,
     ) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
         withholds = SERVER in to or not self.shares_memory
         encoded = encode_value(value, name, as_sent=self.without_histograms if withholds else None)
+        if of_update:  # it is made from one, and so is recorded as one
+            encoded = encoded._replace(has_updates=True)
         if to:
             encoded = encoded._replace(models=[await self._to_send(source, checkpoint) for source in encoded.models])
         message = Outgoing(

@@ -33,6 +33,7 @@ from .record_checks import checked, record_warnings
 from .scores.pooler import Pooler
 from .scores.totals import ScoreSummer
 from .shards.float_round import FloatRound
+from .shards.integer_round import IntegerRound
 from .shards.shared_round import RoundServices
 from .shards.spreading import Spreading
 from .sums.outbox import Outbox
@@ -286,7 +287,8 @@ class ViewSession:
             offload=self._tasks.offload,
             warn=self.warn,
         )
-        mean, contributors, state = await FloatRound(request, owners, self._view.live, services).run()
+        kind = FloatRound if request.bits is None else IntegerRound
+        mean, contributors, state = await kind(request, owners, self._view.live, services).run()
         self._layout = mean.layout
         self._averaged_since_commit = True
         return model_of(mean), contributors, None if state is None else model_of(state)

@@ -120,11 +120,14 @@ class ClientSideController(ControllerBase):
         state: Model | None = None,
         clip_norm: float | None = None,
         site_weights: Mapping[str, float] | None = None,
+        bits: int | None = None,
     ) -> tuple[Model, dict[str, Score], Model | None]:
         """As `aggregate`, with the same bytes, but each of `owners` combines only its part of the updates.
 
         Every live site calls this, with its own update or None, and otherwise the same arguments. Each gets the new
         model and the strategy's state. Only the first owner gets the `contributors`, so it is the one to commit.
+
+        With `bits` of 8, 16 or 32, the changes from `model` travel as integers of that width, in both directions.
         """
         request = AggregationRequest(
             updates={} if update is None else {self.site: update},
@@ -133,6 +136,7 @@ class ClientSideController(ControllerBase):
             state=state,
             clip_norm=clip_norm,
             site_weights=site_weights or {},
+            bits=bits,
         )
         return await self._engine.aggregate_in_shards(request, [owners] if isinstance(owners, str) else list(owners))
 

@@ -22,6 +22,7 @@ class AggregationRequest(NamedTuple):
     state: Model | None
     clip_norm: float | None
     site_weights: Mapping[str, float]
+    bits: int | None = None
 
 
 class CommitRequest(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -70,6 +70,10 @@ class ServerSideController(Configurable):
 
     def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, words that follow "a secure job cannot have") for the arguments that such a job refuses."""
+        return ()
+
+    def _unfit_for_sites(self, participants: Sequence[str]) -> Iterable[tuple[str, str]]:
+        """Yield (argument, fault) for arguments that do not suit these sites. They are none while they are unknown."""
         return ()
 
     def foresee(self) -> Iterable[tuple[str, str]]:

@@ -42,7 +42,7 @@ def with_mean_change(before: Tensor, mean: Floats) -> bytes:
         change, turned_float = next(halves)
         if type(number) is int and not turned_float:
             odd = number % 2  # so that a tie goes to the even result
-            return number - odd + int(round(change + odd))
+            return number - odd + round(float(change) + odd)
         return number + change if change or turned_float else number
 
     return _replace_numbers(before, changed)

@@ -80,7 +80,7 @@ def measure(
     clip_norm: float | None,
     sites: int,
 ) -> MeasuredUpdate:
-    """Read an update's change from `base`. Raises a TensorError if it cannot be summed with those of so many `sites`."""
+    """Read an update's change from `base`. Raises a TensorError if it cannot be summed over so many `sites`."""
     if difference := base.layout.difference(update.layout):
         raise TensorError(difference)
     known = base.layout.by_name
