@@ -20,14 +20,15 @@ import msgspec
 
 from ..codec import decode, encode
 from ..errors import ProtocolError
-from ..tensors.buffers import Bytes, allocate, descriptor_of, map_read_only
+from ..tensors.buffers import Bytes, allocate, descriptor_of
+from ..tensors.copy_on_write import map_given
 from ..tensors.frozen.split_model import FrozenPart, SplitModel
 from ..tensors.layout import Tensor, layout_of
 from ..tensors.packed import Packed
 from ..wire.framing import Fill, frame, read_frame
-from .reply_files import ReplyFiles, write_at
+from .lent_file import LentFile
+from .reply_files import ReplyFiles, goes_in_file
 
-IN_FILE_FROM = 32 * 2**20  # bytes of a model that the engine keeps in a file
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 SMALL_MESSAGE = 2**16  # bytes that are sent in one part, and that surely fit into an empty socket's buffer
 _SEND_BUFFER = 2**20  # bytes that are asked for. Linux may grant less, but by default no less than 200 KiB
@@ -73,12 +74,12 @@ def widen_buffer(end: socket.socket) -> None:
 
 
 def encode_with_models(
-    message: object, *, share: bool = False, lent_file: int | None = None, kept: bytes = b""
+    message: object, *, share: bool = False, lent_file: LentFile | None = None, kept: bytes = b""
 ) -> Encoded:
     """A model that occurs several times is attached once. With `share`, keep `message` until the receiver is done.
 
-    The first large model is written into `lent_file`, if its disk can take it. `kept` is the digest of a frozen part
-    that the receiver has kept from an earlier message.
+    One large model goes in `lent_file`, if its disk can take it. `kept` is the digest of a frozen part that the
+    receiver has kept from an earlier message.
     """
     numbers: dict[Packed, int] = {}
     body = encode(message, enc_hook=lambda model: _stand_in_for(model, numbers, kept))
@@ -90,11 +91,8 @@ def encode_with_models(
         if share and (descriptor := descriptor_of(model.data)) is not None:
             descriptors.append(descriptor)
             place = _Place.SHARED_MEMORY
-        elif lent_file is not None and model.data.size >= IN_FILE_FROM:
-            with suppress(OSError):
-                write_at(lent_file, model.data, 0)
-                place = _Place.LENT_FILE
-            lent_file = None
+        elif lent_file is not None and lent_file.takes(model):
+            place = _Place.LENT_FILE
         if place is _Place.STREAM:
             contents.append(model.data.data)
         attachments.append(_Attachment(model.layout.tensors, model.finite, place))
@@ -159,12 +157,12 @@ def _read_model(
     if place is _Place.SHARED_MEMORY:
         if next_descriptor is None:
             raise ProtocolError("a model came in shared memory, where its sender could still change it")
-        return map_read_only(next_descriptor(), size)
+        return map_given(next_descriptor(), size)
     if place is _Place.LENT_FILE:
         if files is None or (data := files.take_lent(size)) is None:
             raise ProtocolError("a model is said to be in a lent file, and is not")
         return data
-    if files is not None and size >= IN_FILE_FROM:
+    if files is not None and goes_in_file(size):
         return files.receive(fill, size)
     data = allocate(size)
     fill(data.data)

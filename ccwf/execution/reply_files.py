@@ -12,6 +12,7 @@ import numpy as np
 from ..tensors.buffers import Bytes, allocate, map_read_only
 from ..wire.framing import Fill
 
+IN_FILE_FROM = 32 * 2**20  # bytes of a model that the engine keeps in a file
 _PIECE = 2 * 2**20  # bytes that are copied from a stream to a file at a time
 _SPARE_FILES = 2  # a site keeps the updates of two rounds at most
 
@@ -98,6 +99,10 @@ class ReplyFiles:
         self._next = None
         self._is_lent = False
         self._spare.clear()
+
+
+def goes_in_file(size: int) -> bool:
+    return size >= IN_FILE_FROM
 
 
 def write_at(descriptor: int, data: Bytes, offset: int) -> None:

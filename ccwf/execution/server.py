@@ -10,7 +10,9 @@ from typing import Any
 from ..logs.routing import route_logs
 from ..protocol.messages import FromCode, LogLine
 from ..tensors.buffers import MAX_SHARED
+from ..tensors.copy_on_write import detach_copies
 from .calls import FromExecutor
+from .lent_file import LentFile
 from .model_stream import encode_with_models, read_with_models, widen_buffer
 from .socket_reader import SocketReader
 
@@ -30,6 +32,8 @@ class CallServer:
         self._reader = SocketReader(self._socket, MAX_SHARED + 1)  # the models of a request, and a lent file
         self._writing = threading.Lock()
         self._pid = os.getpid()
+        self.lent_file: LentFile | None = None
+        """The file that came with the request which is being worked on."""
 
     def forward_logs(self) -> None:
         """Send this process's log entries to the engine."""
@@ -68,19 +72,22 @@ class CallServer:
             request = self.read(kind)
         except EOFError:
             return False
-        lent_file = self._reader.descriptors.pop() if self._reader.descriptors else None
-        if lent_file is not None:
-            os.set_inheritable(lent_file, False)
+        descriptor = self._reader.descriptors.pop() if self._reader.descriptors else None
+        if descriptor is not None:
+            os.set_inheritable(descriptor, False)
+            self.lent_file = LentFile(descriptor)
         reply = work(request)
         if os.getpid() != self._pid:  # a fork of the job's code has returned here, and must not reply too
             os._exit(0)
         del request
-        self._send(FromExecutor(reply=reply), lent_file)
-        if lent_file is not None:
-            os.close(lent_file)
+        detach_copies()
+        self._send(FromExecutor(reply=reply), self.lent_file)
+        self.lent_file = None
+        if descriptor is not None:
+            os.close(descriptor)
         return True
 
-    def _send(self, message: FromExecutor[Any], lent_file: int | None = None) -> None:
+    def _send(self, message: FromExecutor[Any], lent_file: LentFile | None = None) -> None:
         parts = encode_with_models(message, lent_file=lent_file).parts
         with self._writing, suppress(OSError):  # if the engine is gone, the next `read` says so
             for part in parts:

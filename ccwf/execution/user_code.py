@@ -19,7 +19,7 @@ from ..tensors.layout import TensorError
 from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, pack
 from ..tensors.snapshot_file import SnapshotFile
-from ..tensors.update import pack_update
+from ..tensors.update import Store, pack_update
 from ..trust.credentials import SERVER
 from ..workflow.context import NO_COUNT, Context, Recovery, Result, RoundedUp, derive_seed
 from ..workflow.executor import Executor
@@ -31,6 +31,7 @@ from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
 from .left_out_warnings import left_out_warnings
+from .lent_file import LentFile
 from .loaded_job import LoadedJob
 from .local_split import LocalSplit
 
@@ -62,11 +63,13 @@ class UserCode:
         self._on_logged = on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
         self._offered: frozenset[str] | None = None
+        self._store: Store | None = None  # for the update of the call that is running
         self._unchecked_packages = job.requires
 
-    def run(self, call: Call) -> Outcome:
-        """Raises a SiteError, whose text may leave the site."""
+    def run(self, call: Call, lent_file: LentFile | None = None) -> Outcome:
+        """Raises a SiteError, whose text may leave the site. A large update is made in `lent_file`."""
         executor = self._job.executor
+        self._store = None if lent_file is None or self._job.local else lent_file.store  # local tensors stay out of it
         try:
             state, local = without_local_tensors(call.state)
             ctx = self._context(call._replace(state=state))
@@ -80,6 +83,7 @@ class UserCode:
                 outcome = self._run(call, ctx, self._offered, split)
                 return outcome._replace(state=with_local_tensors(_frozen(ctx.state), split.local))
             finally:
+                self._store = None
                 if executor is not None:
                     executor.release()
         except BaseException as error:  # sys.exit too
@@ -172,7 +176,7 @@ class UserCode:
         buffers = self._job.buffers
         base = split.whole(shared)
         trained, omitted = pack_update(
-            result.weights, base, result.difference, buffers, ctx._warn, first_round, partial=True
+            result.weights, base, result.difference, buffers, ctx._warn, first_round, partial=True, store=self._store
         )
         score = replace(score, omitted=omitted, scores_input=bool(result.scores_input))
         return Outcome(split.split_update(trained), score, difference=bool(result.difference))

@@ -44,15 +44,18 @@ class SiteExecutor:
         self._setup = setup
         self._server = server
         self._code: UserCode | None = None
+        self._last_was_rare = False
 
     def run(self, call: Call) -> Outcome:
         # The allocator keeps what training has freed, for the next round. Around a rare task that only adds up.
         rare = call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE)
-        if rare:
+        if rare or self._last_was_rare:
+            drop_spares()  # such as the buffer of the first model, which was still in use when its call ended
             return_free_memory()
+        self._last_was_rare = rare
         try:
             self._code = self._code or self._load()
-            outcome = self._code.run(call)
+            outcome = self._code.run(call, self._server.lent_file)
         except SiteError as error:  # which `UserCode` has put in words already
             return Outcome(error=str(error))
         except (Error, OSError) as error:

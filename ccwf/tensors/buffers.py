@@ -34,7 +34,7 @@ class _SharedPages(mmap.mmap):
     """The offset of the model within this mapping."""
 
 
-class _FilePages(mmap.mmap):
+class FilePages(mmap.mmap):
     """A file's content, which the kernel can take out of memory and bring back."""
 
 
@@ -90,13 +90,13 @@ def drop_spares() -> None:
 
 def descriptor_of(data: Bytes) -> int | None:
     """The descriptor through which another process can map `data`, or None if its memory is not shared."""
-    pages = _pages_of(data)
+    pages = pages_of(data)
     return pages.descriptor if isinstance(pages, _SharedPages) and pages.model_size == data.size else None
 
 
 def map_read_only(descriptor: int, size: int) -> Bytes:
     """The first bytes of a file or of shared memory. The caller may close `descriptor` afterwards."""
-    return np.ndarray(size, np.uint8, _FilePages(descriptor, size, access=mmap.ACCESS_READ))
+    return np.ndarray(size, np.uint8, FilePages(descriptor, size, access=mmap.ACCESS_READ))
 
 
 def page_out(data: Bytes) -> None:
@@ -104,13 +104,14 @@ def page_out(data: Bytes) -> None:
 
     `data` may be a slice. Its pages stay in the kernel's cache for as long as nothing else needs the memory.
     """
-    if data.size and isinstance(pages := _pages_of(data), _FilePages):
+    if data.size and isinstance(pages := pages_of(data), FilePages):
         offset = data.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
         before = offset % mmap.PAGESIZE
         pages.madvise(mmap.MADV_DONTNEED, offset - before, before + data.size)
 
 
-def _pages_of(data: object) -> object:
+def pages_of(data: object) -> object:
+    """The object that owns the memory of an array."""
     while isinstance(data, np.ndarray):
         data = data.base
     return data

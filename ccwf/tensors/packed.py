@@ -1,7 +1,7 @@
 """A snapshot of weights in one read-only buffer.
 
-User code may change its input and go on changing what it returned, so weights are copied once on their way in
-and once on their way out. Between the two they are only ever sliced.
+User code may change its input and go on changing what it returned, so it is given a copy, and what it returns is
+copied. Between the two, weights are only ever sliced.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .arrays import are_equal, as_torch, dtype_name
 from .buffers import LARGE, Bytes, allocate
+from .copy_on_write import copy_on_write
 from .entries import model_entries
 from .extra_state import extra_state_of
 from .layout import Layout, Tensor, TensorError, is_float, numpy_dtype
@@ -65,11 +66,12 @@ class Packed:
     def copy(self) -> Weights:
         """Return writable arrays for the job's code. Extra state comes back as the value that the module gave."""
         size = self.layout.nbytes
-        copies = self.layout.views(allocate(size)) if size >= LARGE else {}
+        mapped = copy_on_write(self.data)
+        copies = self.layout.views(allocate(size) if mapped is None else mapped) if size >= LARGE else {}
         for name, view in self.views().items():
             if view.nbytes < APART or size < LARGE:
                 copies[name] = view.copy()
-            else:
+            elif mapped is None:
                 copies[name][...] = view
         return copies | {tensor.name: extra_state_of(tensor) for tensor in self.layout.tensors if tensor.extra_state}
 
@@ -161,15 +163,17 @@ def _all_finite(values: NDArray[Any]) -> bool:
 def pack(weights: object) -> Packed:
     """Copy a model: a mapping or a list of arrays or PyTorch tensors, an `nn.Module`, or a Keras model."""
     entries = model_entries(weights)
-    return _filled(Layout(entries.tensors), entries.arrays)
+    return copy_into_layout(Layout(entries.tensors), entries.arrays)
 
 
 def pack_arrays(arrays: Weights) -> Packed:
     """Copy arrays that are no model, and so have no ties or buffers to look for."""
-    return _filled(Layout(Tensor(name, dtype_name(a.dtype), a.shape) for name, a in arrays.items()), arrays)
+    layout = Layout(Tensor(name, dtype_name(array.dtype), array.shape) for name, array in arrays.items())
+    return copy_into_layout(layout, arrays)
 
 
-def _filled(layout: Layout, arrays: Weights) -> Packed:
+def copy_into_layout(layout: Layout, arrays: Weights) -> Packed:
+    """Copy arrays that have the names and shapes of `layout`."""
     data = allocate(layout.nbytes)
     views = layout.views(data)
     for name, array in arrays.items():

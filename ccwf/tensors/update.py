@@ -1,18 +1,21 @@
 """From what training returns to an update: a whole model that fits the one which training was given."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from .arrays import PIECE, Array, are_equal, as_array, dtype_name
-from .buffers import allocate
+from .buffers import Bytes, allocate
 from .casting import rounding_loses_training, store_whole_numbers
 from .entries import mark_buffers, matcher, named_values
 from .extra_state import describe_extra_state
 from .frozen.split_model import names_to_freeze, packed_without
-from .layout import HALF_PRECISION, Layout, Tensor, TensorError, is_float, layout_of, wider
-from .packed import Packed, mark_constants, non_finite_error
+from .layout import HALF_PRECISION, Layout, Tensor, TensorError, is_float, layout_of, numpy_dtype, wider
+from .packed import Packed, Weights, mark_constants, non_finite_error
 
+Store: TypeAlias = Callable[[Layout, Weights], Packed]
+"""Copies contiguous arrays, which have the dtypes of a layout, into a model."""
 SAMPLE = 256  # the first numbers of a tensor, by which its exact copies are looked up
 _KEPT = ".original_module."  # in the name of the frozen copy that PEFT keeps of each of its `modules_to_save`
 
@@ -25,11 +28,13 @@ def pack_update(
     warn: Callable[[str], None] = lambda message: None,
     first_round: bool = False,
     partial: bool = False,
+    store: Store | None = None,
 ) -> tuple[Packed, tuple[str, ...]]:
     """Copy what training made of `base`. Also names the tensors left out, which stay as they are.
 
     `buffers` are the job's patterns for them. In the `first_round`, a dtype that is too narrow to train in is widened.
     A `partial` update lacks the tensors that are to be its frozen part, and `KnownParts.complete` makes it whole.
+    If most tensors need no conversion, `store` gets them as they are, which saves a copy in memory.
     """
     named, declared = named_values(weights, list(base.layout.by_name))
     if buffers:
@@ -38,13 +43,13 @@ def pack_update(
     frozen = names_to_freeze(base.layout, left_out if partial else ())
     start = packed_without(base, frozen) if frozen else base
     try:
-        update = _Update(named, start, difference, first_round).pack(declared, warn)
+        update = _Update(named, start, difference, first_round).pack(declared, warn, store)
     except TensorError:
         # A model that a workflow has built from a dict does not say which of its tensors hold an infinity.
         marked = mark_constants(start)
         if marked is start:
             raise
-        update = _Update(named, marked, difference, first_round).pack(declared, warn)
+        update = _Update(named, marked, difference, first_round).pack(declared, warn, store)
     if len(named) < len(base.layout.tensors):
         _warn_of_lost_tie(base, update.layout, named, warn)
     return update, left_out
@@ -92,7 +97,7 @@ class _Update:
         self._warnings: list[str] = []
 
     @np.errstate(all="ignore")  # what overflows is refused by name
-    def pack(self, buffers: Collection[str], warn: Callable[[str], None]) -> Packed:
+    def pack(self, buffers: Collection[str], warn: Callable[[str], None], store: Store | None) -> Packed:
         if not self._named:
             raise TensorError(f"tensor {self._base.layout.tensors[0].name!r} is missing, like all others")
         for name, value in self._named.items():
@@ -102,17 +107,30 @@ class _Update:
             for name in names:
                 self._change(name, dtype=widest)
         layout = self._layout(tuple(self._tensors.values()))
-        data = allocate(layout.nbytes)
-        after = layout.views(data)
+        ready = self._ready_tensors(layout) if store else {}
+        if ready:
+            data = None
+            after = ready | {
+                t.name: np.empty(t.shape, numpy_dtype(t.dtype)) for t in layout.tensors if t.name not in ready
+            }
+        else:
+            data = allocate(layout.nbytes)
+            after = layout.views(data)
         for tensor in layout.tensors:
-            self._fill(tensor, after[tensor.name])
+            if tensor.name not in ready:
+                self._fill(tensor, after[tensor.name])
         for names in self._base.layout.ties:
             self._hold_tie(names, after)
-        self._mark_unchanged(Packed(layout, data), after)
+        self._mark_unchanged(layout, data, after)
         tensors = list(self._tensors.values())
         if buffers:
             tensors = mark_buffers(tensors, buffers.__contains__)
-        update = Packed(self._layout(tuple(tensors)), data)
+        layout = self._layout(tuple(tensors))
+        if data is None:
+            assert store is not None
+            update = store(layout, after)
+        else:
+            update = Packed(layout, data)
         update.check_finite()
         if all(tensor.unchanged for tensor in tensors):
             self._warnings.append("training returned the model unchanged")
@@ -154,6 +172,17 @@ class _Update:
             self._change(tensor.name, dtype=dtype)
             reason = f"{tensor.dtype} would round its training away"
             self._warnings.append(f"tensor {tensor.name!r} is now {dtype}, since {reason}")
+
+    def _ready_tensors(self, layout: Layout) -> Weights:
+        """The tensors that training has given just as the update holds them, if they make up most of it."""
+        tied = {name for names in self._base.layout.ties for name in names}
+        ready = {}
+        for tensor in () if self._difference else layout.tensors:
+            given = self._given.get(tensor.name)
+            is_plain = not (tensor.non_finite or tensor.name in tied)
+            if is_plain and given is not None and given.flags.c_contiguous and given.dtype == numpy_dtype(tensor.dtype):
+                ready[tensor.name] = given
+        return ready if 2 * sum(given.nbytes for given in ready.values()) > layout.nbytes else {}
 
     def _fill(self, tensor: Tensor, view: Array) -> None:
         name = tensor.name
@@ -213,15 +242,14 @@ class _Update:
                     f"tensor {name!r} follows {source!r}, since they were one array in the first model"
                 )
 
-    def _mark_unchanged(self, update: Packed, after: dict[str, Array]) -> None:
-        """Mark the tensors that training left as they were.
+    def _mark_unchanged(self, layout: Layout, data: Bytes | None, after: dict[str, Array]) -> None:
+        """Mark the tensors that training left as they were. `data` holds all of `after`, if one buffer does.
 
         Most trained tensors differ within their first bytes, so those are compared first, for all tensors at once.
         """
-        layout = update.layout
         differs = [False] * len(layout.tensors)
-        if layout.nbytes and layout.same_bytes(self._base.layout):
-            differs = (update.data[layout.first_bytes] != self._base.data[layout.first_bytes]).any(axis=1).tolist()
+        if data is not None and layout.nbytes and layout.same_bytes(self._base.layout):
+            differs = (data[layout.first_bytes] != self._base.data[layout.first_bytes]).any(axis=1).tolist()
         for old, new, changed in zip(self._base.layout.tensors, layout.tensors, differs, strict=True):
             if new.extra_state:
                 unchanged = new.extra_state == old.extra_state

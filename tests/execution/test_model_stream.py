@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ccwf.errors import ProtocolError
-from ccwf.execution import model_stream
+from ccwf.execution import reply_files
 from ccwf.execution.calls import Call, Task
 from ccwf.execution.model_stream import (
     encode_with_models,
@@ -144,7 +144,7 @@ def test_without_memfd_a_model_is_copied(monkeypatch):
 
 @pytest.mark.parametrize("room", [None, 0, 3 * 2**20 + 1], ids=["enough room", "no room", "room for a part"])
 def test_a_large_model_arrives_whole_whatever_the_disk_takes(tmp_path, monkeypatch, room):
-    monkeypatch.setattr(model_stream, "IN_FILE_FROM", LARGE)
+    monkeypatch.setattr(reply_files, "IN_FILE_FROM", LARGE)
     if room is not None:
         limit_files_to(room, monkeypatch)
     models = [model_of(LARGE + 2**20 + 5), model_of(10)]

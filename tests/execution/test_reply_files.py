@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from ccwf.errors import ProtocolError
-from ccwf.execution import model_stream
+from ccwf.execution import reply_files
 from ccwf.execution.calls import Outcome
+from ccwf.execution.lent_file import LentFile
 from ccwf.execution.model_stream import encode_with_models
 from ccwf.execution.reply_files import ReplyFiles
 from ccwf.tensors.buffers import LARGE, page_out
@@ -25,7 +26,7 @@ either_way = pytest.mark.parametrize("lends", [True, False], ids=["lent", "copie
 
 @pytest.fixture(autouse=True)
 def small_models_go_into_files(monkeypatch):
-    monkeypatch.setattr(model_stream, "IN_FILE_FROM", LARGE)
+    monkeypatch.setattr(reply_files, "IN_FILE_FROM", LARGE)
 
 
 def filled(value, size=LARGE):
@@ -73,7 +74,7 @@ def test_a_file_is_reused_but_not_while_anything_can_still_see_its_model(tmp_pat
 
 def test_the_file_that_was_freed_last_is_lent_next(tmp_path):
     files = ReplyFiles(tmp_path, lends=True)
-    model = read(encode_with_models(filled(3), lent_file=files.lend()[0]).parts, Packed, files=files)
+    model = read(encode_with_models(filled(3), lent_file=LentFile(files.lend()[0])).parts, Packed, files=files)
     assert os.fstat(files.lend()[0]).st_size == 0
     del model
     assert os.pread(files.lend()[0], 2, 0) == bytes([3, 3])
@@ -108,7 +109,7 @@ def test_an_update_that_does_not_fit_its_lent_file_arrives_whole_and_takes_no_ro
 
 def test_a_model_in_a_lent_file_is_not_sent_as_well(tmp_path):
     files = ReplyFiles(tmp_path, lends=True)
-    parts = encode_with_models(filled(3), lent_file=files.lend()[0]).parts
+    parts = encode_with_models(filled(3), lent_file=LentFile(files.lend()[0])).parts
     assert sum(map(len, parts)) < 1000
     assert holds(read(parts, Packed, files=files), 3)
 
@@ -118,6 +119,6 @@ def test_a_claim_that_a_model_is_in_a_file_is_refused_unless_that_was_lent_and_w
     files = ReplyFiles(tmp_path, lends=lends)
     assert len(files.lend()) == lends
     with (tmp_path / "other").open("wb") as other:
-        parts = encode_with_models(filled(3), lent_file=other.fileno()).parts
+        parts = encode_with_models(filled(3), lent_file=LentFile(other.fileno())).parts
     with pytest.raises(ProtocolError, match="lent file"):
         read(parts, Packed, files=files)

@@ -80,6 +80,10 @@ class SplitModel(Packed):
     def views(self) -> Weights:
         return {tensor.name: self.view(tensor.name) for tensor in self.layout.tensors}
 
+    def copy(self) -> Weights:
+        copies = self.changing.copy() | self.frozen.copy()
+        return {tensor.name: copies[tensor.name] for tensor in self.layout.tensors}
+
     def described_as(self, tensors: Iterable[Tensor]) -> Packed:
         tensors = tuple(tensors)
         return self if tensors == self.layout.tensors else SplitModel(Layout(tensors), self.changing, self.frozen)
