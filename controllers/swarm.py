@@ -191,7 +191,7 @@ class Swarm(Aggregating):
     @property
     def _in_integers(self) -> bool:
         """Whether changes are summed as integers. Every site then makes each round's model, even with one owner."""
-        return self.bits is not None
+        return self.bits is not None or self.secure
 
     @property
     def _needs_old_model(self) -> bool:

@@ -6,6 +6,7 @@ from ..storage.checkpoint_file import CheckpointContents
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import receipt_for, write_whole_model
 from ..storage.receipts import keep_changed_model, model_path, receipt_path, shared_path, write_receipt
+from ..storage.sum_journal import check_result
 from ..tensors.buffers import drop_spares
 from ..tensors.model_files import write_model
 from ..tensors.packed import Packed
@@ -52,6 +53,8 @@ class ResultWriter:
         if checkpoint.model is None:
             return None
         packed = await parts.messenger.load(checkpoint.model)
+        if parts.plan.secure:
+            await self._tasks.offload(check_result, self._directory, contents.workflow, commit.round, packed)
         if contents.local is not None:
             return await self._write_with_local_tensors(name, commit, packed, contents)
         first_result_site = next(site for site in parts.plan.result_sites if site in parts.view.members)

@@ -101,10 +101,12 @@ class TaskRunner:
         assert model is not None
         return model
 
-    async def train(self, model: Packed, position: TaskPosition) -> tuple[Source, Score]:
-        """Return the trained model and its score. With no examples, or a refused update, that is `model` itself."""
-        outcome = await self._in_turn(self._train(model, position))
-        return outcome.model or model, outcome.score
+    async def train(self, model: Packed, position: TaskPosition, stored: Outcome | None = None) -> Outcome:
+        """Return the update, its score and the state that it left. It has no model without examples, or if refused.
+
+        A `stored` outcome of this very training takes its place, and the site goes on with that one's state.
+        """
+        return await self._in_turn(self._train(model, position, stored))
 
     async def evaluate(self, model: Packed, position: TaskPosition, local: LocalTensors | None = None) -> Score:
         """`local` stands in for the site's latest local tensors, for this task only."""
@@ -266,23 +268,31 @@ class TaskRunner:
         self._calls[task, position.round] += 1
         return turn
 
-    async def _train(self, model: Packed, position: TaskPosition) -> Outcome:
+    async def _train(self, model: Packed, position: TaskPosition, stored: Outcome | None) -> Outcome:
         """Train, unless an earlier view has left an update that was trained from the same model and state."""
-        if self._reuse:
+        if stored is not None:
+            await self._state.at(position)  # so that the state is saved under this view and round
+            whole = await self._completed(Call(Task.TRAIN, self.site, model=model), stored)
+            outcome = await self._use_again(whole, position)
+        elif self._reuse:
             inputs = await self._inputs(model, position)
-            outcome = self._updates.take(position.round, position.view, inputs)
-            if outcome is None:
+            kept = self._updates.take(position.round, position.view, inputs)
+            if kept is None:
                 self._updates.make_room(position.round)
                 outcome = await self._call(Task.TRAIN, model, position)
             else:
-                self._repeats.enter(position.workflow, position.view, position.line)
-                self._repeats.reuse(position.round)
-                await self._state.save(outcome.state)
+                outcome = await self._use_again(kept, position)
             self._updates.keep(position.round, position.view, inputs, outcome)
         else:
             outcome = await self._call(Task.TRAIN, model, position)
         await self._save_own_model(outcome, position)
         return outcome
+
+    async def _use_again(self, trained: Outcome, position: TaskPosition) -> Outcome:
+        self._repeats.enter(position.workflow, position.view, position.line)
+        self._repeats.reuse(position.round)
+        await self._state.save(trained.state)
+        return trained
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
         await self._with_local_tensors(position)  # which sets the state's digest

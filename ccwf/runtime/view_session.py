@@ -32,6 +32,7 @@ from .messenger import Messenger
 from .record_checks import checked, record_warnings
 from .scores.pooler import Pooler
 from .scores.totals import ScoreSummer
+from .secure_rounds.secure_steps import SecureSteps
 from .shards.float_round import FloatRound
 from .shards.integer_round import IntegerRound
 from .shards.shared_round import RoundServices
@@ -108,14 +109,21 @@ class ViewSession:
             sealed=sealed,
             on_round=lambda round: self._enter_round(max(round, self._round)),
         )
+        self._secure: SecureSteps | None = None
+        if plan.secure:
+            self._secure = SecureSteps(
+                plan, floor, messenger=messenger, tracker=tracker, tasks=tasks, outbox=outbox, summer=self._summer
+            )
 
     def current_round(self) -> int | None:
         """The round that this site works on: that of its last task, or the one after the last commit."""
         if self._view.closing or not self.rounds:
             return None
+        return min(self._open_round(), self.rounds[-1])
+
+    def _open_round(self) -> int:
         last_commit = self._messenger.latest_commit
-        first_open = 0 if last_commit is None else last_commit + 1
-        return min(max(self._round, first_open), self.rounds[-1])
+        return max(self._round, 0 if last_commit is None else last_commit + 1)
 
     def last_active_round(self) -> int | None:
         """The round of this site's last task or commit. What it sends after a commit still belongs to that round."""
@@ -183,6 +191,8 @@ class ViewSession:
             return model
         with self._tracker.doing("code", "building the model"):
             first = await self._tasks.initial_model(self._enter_round(self._plan.start_round))
+        if self._secure:
+            first = await self._secure.first_model(first)
         self._layout = first.layout
         return model_of(first)
 
@@ -199,6 +209,8 @@ class ViewSession:
                 announcement = await spreading.announcement()
             with self._tracker.doing("transfer", "fetching a model"):
                 first = model_of(await spreading.receive(announcement))
+        if self._secure:
+            await self._secure.compare_starting_models(first)
         self._spread_bytes = first.nbytes
         return first
 
@@ -219,13 +231,18 @@ class ViewSession:
         async with self._task_order:
             start = await self._load(model)
         with self._tracker.doing("code", "training"):
-            trained, score = await self._tasks.train(start, position)
+            secure = self._secure
+            outcome = await (secure.train(model, start, position) if secure else self._tasks.train(start, position))
+        trained = outcome.model or start
+        score = outcome.score
         if score.refused is not None and not self._tolerant:
             raise RefusedUpdate(self._site, score.refused)
         return Update(model_of(trained), replace(score, seconds=score.seconds | self._tracker.take_seconds()))
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         position = self._enter_round(round)
+        if self._secure:  # at every site, since all must bind their pads to the same models
+            await self._secure.note_model(model, await self._messenger.load(model), position.round)
         # A total over the contributors, beside one over more sites, would show the scores of those.
         may_score = not self._plan.secure or self._site in self._plan.contributors
         if not may_score or "evaluate" not in (self._tasks.offered or ()):
@@ -287,8 +304,11 @@ class ViewSession:
             offload=self._tasks.offload,
             warn=self.warn,
         )
-        kind = FloatRound if request.bits is None else IntegerRound
-        mean, contributors, state = await kind(request, owners, self._view.live, services).run()
+        if self._secure:
+            mean, contributors, state = await self._secure.average(request, owners, services, self._open_round())
+        else:
+            kind = FloatRound if request.bits is None else IntegerRound
+            mean, contributors, state = await kind(request, owners, self._view.live, services).run()
         self._layout = mean.layout
         self._averaged_since_commit = True
         return model_of(mean), contributors, None if state is None else model_of(state)
@@ -317,6 +337,8 @@ class ViewSession:
         for message, site in record_warnings(record):
             self._emit_warning(message, site)
         model = None if request.model is None else model_of(await self._load(request.model))
+        if self._secure and model is not None:
+            await self._secure.check_commit(await self._messenger.load(model), round)
         averaged_here = self._averaged_since_commit
         self._averaged_since_commit = False
         await self._checkpoints.commit(

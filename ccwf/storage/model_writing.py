@@ -17,6 +17,7 @@ from .local_tensor_files import read_local_tensors
 from .model_copies import ModelOwner
 from .receipts import Receipt, model_path, shared_path, write_receipt
 from .recovery_files import Point
+from .sum_journal import check_result
 
 
 def workflow_of(checkpoint: Path, commit: CheckpointRef) -> int:
@@ -37,6 +38,8 @@ def write_from_checkpoint(
         raise Error(f"the commit of round {commit.round} has no model")
     origin = Origin(order.job, commit.round, order.bundle)
     model = stored.models[0]
+    if order.secure and owner:
+        check_result(owner.directory, contents.workflow, commit.round, model)
     if contents.local is None:
         receipt = receipt_for(write_model(model, model_path(folder, name), origin), contents, commit)
     else:

@@ -12,6 +12,8 @@ import msgspec
 
 from ..disk import replacing
 from ..errors import Error, too_new
+from ..tensors.frozen.content_digest import content_digest
+from ..tensors.packed import Packed
 
 JOURNAL = "sums.jsonl"  # beside the recovery folder and not in it, since `delete_job` removes that
 FORMAT = 1
@@ -66,7 +68,11 @@ class AgreementEntry(msgspec.Struct, frozen=True, tag="agreement"):
     model: bytes
 
 
-JournalEntry: TypeAlias = CohortEntry | ContributionEntry | ReleaseEntry | AgreementEntry
+class RefusalEntry(msgspec.Struct, frozen=True, tag="refusal"):
+    """That this site was told a total which cannot be true, and joins no more of the job's sums."""
+
+
+JournalEntry: TypeAlias = CohortEntry | ContributionEntry | ReleaseEntry | AgreementEntry | RefusalEntry
 
 
 class SumJournal:
@@ -81,6 +87,7 @@ class SumJournal:
         self.from_updates: dict[Slot, ReleaseEntry] = {}
         """The released slots whose inputs are computed from a stored update."""
         self.agreements: set[AgreementEntry] = set()
+        self.refuses = False
         self._path = directory / JOURNAL
         try:
             with self._path.open("rb") as file:
@@ -117,9 +124,15 @@ class SumJournal:
         for entry in entries:
             self._take(entry)
 
-    def has_averaged(self, workflow: int) -> bool:
-        """Whether any part of a secure round of that workflow has left this site."""
-        return any(slot.workflow == workflow for slot in self.from_updates)
+    def require_agreed(self, workflow: int, round: int, model: Packed) -> None:
+        """Refuse a model of a workflow with secure rounds, unless all sites have found it to be that round's."""
+        if AgreementEntry(workflow, round, content_digest(model)) in self.agreements:
+            return
+        if any(slot.workflow == workflow for slot in reversed(self.from_updates)):
+            raise Error(
+                f"the model that is committed for round {round} is not the one that all sites have agreed on. "
+                "A secure workflow that averages must commit each round's average, unchanged"
+            )
 
     def _take(self, entry: JournalEntry) -> None:
         match entry:
@@ -129,6 +142,8 @@ class SumJournal:
                 self.has_data = entry.has_data
             case AgreementEntry():
                 self.agreements.add(entry)
+            case RefusalEntry():
+                self.refuses = True
             case ReleaseEntry():
                 self.released = max(entry.slot, self.released or entry.slot)
                 if entry.update:
@@ -143,6 +158,12 @@ def begin_journal(directory: Path) -> None:
                 partial.write_bytes(msgspec.json.encode(_JournalHead(FORMAT, os.urandom(16).hex())) + b"\n")
         except OSError as error:
             raise _cannot_write(error) from None
+
+
+def check_result(directory: Path, workflow: int, round: int, model: Packed) -> None:
+    """Check a checkpoint's model before a site of a secure job writes it. Its holder, or the server, may have lied."""
+    if (directory / JOURNAL).exists():
+        SumJournal(directory).require_agreed(workflow, round, model)
 
 
 def _cannot_write(error: OSError) -> Error:

@@ -47,7 +47,8 @@ class JobProcess:
 
     def train(self, round, **values):
         """The update for a model of these numbers, as numbers too."""
-        update, _ = asyncio.run(self._tasks.train(_model(values), self._moment(round)))
+        model = _model(values)
+        update = asyncio.run(self._tasks.train(model, self._moment(round))).model or model
         return {name: array.item() for name, array in update.views().items()}
 
     def evaluate(self, round, **values):

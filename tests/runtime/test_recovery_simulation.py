@@ -41,6 +41,12 @@ def test_200_seeds_keep_every_promise_with_faults_at_every_stage():
     assert 0 < stages["stopping"] < stages.total() / 10
 
 
+@pytest.mark.parametrize("first", [chaos.BITS_FROM, chaos.SECURE_FROM, chaos.UNREPEATABLE_FROM])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_jobs_with_bits_and_secure_jobs_keep_every_promise(first, seed):
+    chaos.simulate(first + seed)
+
+
 def test_a_seed_gives_the_same_trace_every_time():
     first, second = run_seeds(range(3), range(3))
     assert first == second

@@ -11,6 +11,7 @@ import itertools
 import random
 import sys
 from collections import Counter, namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -20,9 +21,13 @@ from ccwf.storage.checkpoint_file import read_checkpoint
 from ccwf.storage.receipts import read_receipt
 from tests.support.federation import run_job
 from tests.support.invariants import checked_supervisors, raise_first
+from tests.support.secure_watch import watching_releases
 
 SITES, ROUNDS = ("a", "b", "c", "d"), 4
 FROZEN_FROM = 1_000_000  # from this seed on, the model has a tensor that the updates leave out
+BITS_FROM = 2_000_000  # a swarm with `bits`. From here on, only every other seed has that tensor
+SECURE_FROM = 3_000_000  # a secure swarm
+UNREPEATABLE_FROM = 4_000_000  # one whose code never gives the same result twice
 COMPLETED = "FINISHED:COMPLETED"
 Fault = namedtuple("Fault", "what who stage")
 
@@ -42,15 +47,22 @@ def evaluate(weights, ctx):
     return ccwf.Result(metrics={"m": (0, 3, 1, 2)[ctx.round], "w": weights["w"][0]})
 
 
-def run(kind, sites, size, frozen, shards=1, min_clients=0, **options):
+def run(kind, sites, size, frozen, shards=1, bits=None, secure=False, min_clients=0, noise=None, **options):
+    """`noise` gives a number to add to the first model, and to what each task is given."""
+
+    def disturbed(weights):
+        return weights | {"w": weights["w"] + noise()} if noise else weights
+
     def model(ctx):
         left_out = {"frozen": np.arange(9000.0)} if frozen else {}
-        return {"w": np.zeros(size), "marks": np.zeros((ROUNDS, len(SITES)))} | left_out
+        return disturbed({"w": np.zeros(size), "marks": np.zeros((ROUNDS, len(SITES)))} | left_out)
 
-    arguments = {"shards": shards} if kind is Swarm else {}
+    arguments = {"shards": shards, "bits": bits} if kind is Swarm else {}
+    options["train"] = lambda weights, ctx: train(disturbed(weights), ctx)
+    options["evaluate"] = lambda weights, ctx: evaluate(disturbed(weights), ctx)
     training = kind(num_rounds=ROUNDS, key_metric="m", min_clients=min_clients, **arguments)
     workflows = training, CrossSiteEval(min_clients=min_clients)
-    return run_job(*workflows, sites=sites, model=model, train=train, evaluate=evaluate, **options)
+    return run_job(*workflows, sites=sites, model=model, secure=secure, **options)
 
 
 fault_free = functools.cache(run)
@@ -65,8 +77,14 @@ class Story:
         self.size, self.min_clients = rng.choice([4, 4, 9000]), rng.choice([0, 2])
         self.frozen = seed >= FROZEN_FROM
         self.shards = {4: 2, 10: "all"}.get(seed % 12, 1) if self.kind is Swarm else 1
+        self.bits, self.secure, self.noise = None, seed >= SECURE_FROM, None
+        if seed >= BITS_FROM:
+            self.kind, self.frozen, self.shards = Swarm, seed % 2 == 1, rng.choice([1, 2, "all"])
+            self.size, self.bits = rng.choice([4, 20_000]), rng.choice([8, 16, 32] + [None] * self.secure)
+        if self.secure:
+            self.min_clients, self.noise = 0, random.Random(seed).random if seed >= UNREPEATABLE_FROM else None
         self.strikes_last = seed % 20 in (2, 19)  # the job's last steps are too short for chance to find them often
-        self.job = (self.kind, self.sites, self.size, self.frozen, self.shards)
+        self.job = (self.kind, self.sites, self.size, self.frozen, self.shards, self.bits, self.secure)
         self.calm = fault_free(*self.job)
         # A strict job fails when a site is away for long or its process is killed, and must then survive a resume.
         self.may_fail = not self.min_clients and rng.random() < 0.3
@@ -137,14 +155,18 @@ def simulate(seed):
     gc.disable()  # a model is released when it is collected, which must not depend on what ran before
     try:
         story = Story(seed)
-        outcome = run(*story.job, story.min_clients, story=story.tell, seed=seed)
+        with watching_releases() if story.secure else nullcontext() as released:
+            outcome = run(*story.job, story.min_clients, story.noise, story=story.tell, seed=seed)
     finally:
         gc.enable()
     assert outcome.status == COMPLETED, f"the job failed: {outcome.error}"
-    check_history(story.kind, story.sites, outcome, story.recorded)
-    if not story.min_clients:
-        unshared = fault_free(story.kind, story.sites, story.size, story.frozen, 1)
-        assert story.calm.models == unshared.models, "the models depend on the number of shards"
+    check_history(story.kind, story.sites, outcome, story.recorded, story.secure)
+    if story.secure:
+        released.check_nothing_was_given_twice()
+    if not story.min_clients and not story.noise:
+        needs_masks = story.secure and story.bits is None  # no other job has those widths
+        unshared = fault_free(story.kind, story.sites, story.size, story.frozen, 1, story.bits, needs_masks)
+        assert story.calm.models == unshared.models, "the models depend on the number of shards, or on masks"
         assert outcome.models == story.calm.models, "a strict job's models differ from the fault-free ones"
         assert outcome.workflows[1] == story.calm.workflows[1], "its evaluations differ from the fault-free ones"
     return outcome, story.faults
@@ -178,13 +200,14 @@ def check_commit(federation, recorded, ledger):
                 assert agreed, f"{site} does not have the {which} model"
 
 
-def check_history(kind, sites, outcome, recorded):
+def check_history(kind, sites, outcome, recorded, secure):
     """The models hold exactly the updates that the result lists, once each, in their own rounds."""
     assert recorded == list(range(ROUNDS)), f"rounds are missing: {recorded}"
     marks = np.zeros((ROUNDS, len(SITES)))
     for entry in outcome.rounds:
-        assert sorted([*entry["contributors"], *entry["absent"]]) == list(sites), "a site is unaccounted for"
-        ranks = [sites.index(site) for site in entry["contributors"]]
+        contributors = sites if secure else entry["contributors"]
+        assert sorted([*contributors, *entry["absent"]]) == list(sites), "a site is unaccounted for"
+        ranks = [sites.index(site) for site in contributors]
         marks[entry["round"], ranks] = (np.array(ranks) + 1) / (sum(ranks) + len(ranks)) if kind is Swarm else 1
     assert np.allclose(outcome.model()["marks"], marks), "an update counts twice, not at all, or in the wrong round"
     marks[outcome.workflows[0]["best"]["round"] + 1 :] = 0

@@ -163,7 +163,11 @@ class SharedRound(ABC):
         """Keep the new model and the strategy's state, and their digests."""
         await self._offload(mean.check_finite)  # before any site's code gets it, and is blamed for the outcome
         self._result = (omission.whole_model(mean), rule.state() if rule else None)
-        self._digests = [await self._offload(model_digest, made) for made in self._result if made is not None]
+        self._digests = [await self._offload(self._digest_of, made) for made in self._result if made is not None]
+
+    @staticmethod
+    def _digest_of(model: Packed) -> bytes:
+        return model_digest(model)
 
     def _agreed_result(self, digests: Mapping[str, list[bytes]]) -> tuple[Packed, Packed | None]:
         """Return this site's model and state, or fail if any site's `digests` are not theirs."""

@@ -23,13 +23,13 @@ from ...storage.sum_journal import (
     CohortEntry,
     ContributionEntry,
     JournalEntry,
+    RefusalEntry,
     ReleaseEntry,
     Slot,
     SumJournal,
     begin_journal,
 )
 from ...tensors.frozen.selection import copy_tensors
-from ...tensors.frozen.split_model import SplitModel
 from ...tensors.packed import Packed, pack_arrays
 from ...tensors.snapshot_file import SnapshotFile, read_snapshot
 from .rings import Vector
@@ -78,11 +78,18 @@ class Outbox:
         self._lock = threading.Lock()
 
     def journal(self, cohort: Sequence[str]) -> SumJournal:
-        """Return the journal, which is begun if there is none. Raises an Error if it is for another cohort."""
+        """Return the journal, which is begun if there is none. Raises an Error unless it allows a sum over `cohort`."""
         with self._lock:
             journal = self._open_journal()
         _check_cohort(journal, cohort)
+        if journal.refuses:
+            raise Error("it was told a false total earlier in this job, and joins no more of its sums")
         return journal
+
+    def refuse_for_good(self) -> None:
+        """Join no more sums. Whether a site fails on a total tells of its input, so it must not be asked twice."""
+        with self._lock:
+            self._open_journal().add(RefusalEntry())
 
     # Inputs that are stored as they are sent.
 
@@ -154,6 +161,10 @@ class Outbox:
             if agreement not in (journal := self._open_journal()).agreements:
                 journal.add(agreement)
 
+    def require_agreed(self, workflow: int, round: int, model: Packed) -> None:
+        with self._lock:
+            self._open_journal().require_agreed(workflow, round, model)
+
     # What a repeated round needs besides.
 
     def first_model(self, workflow: int, round: int, built: Packed) -> Packed:
@@ -162,7 +173,7 @@ class Outbox:
             if (path := self._path("model", workflow, round)).exists():
                 _fields_of(path, file := read_snapshot(path))
                 return Packed(file.models[0].layout, copy_tensors(file.models[0], file.models[0].layout))
-            _write(path, None, [Packed(built.layout, built.data) if isinstance(built, SplitModel) else built])
+            _write(path, None, [built])
         return built
 
     def keep_total(self, workflow: int, name: bytes, total: Vector) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ...errors import ProtocolError
@@ -18,6 +18,7 @@ from .rings import Ring, Vector
 MIN_MASKED = 3  # sites; each of two could subtract its own input from the sum
 SEED_BYTES = 32
 _BLOCK = 16  # bytes of AES
+_ZEROS = memoryview(bytes(2**18))  # as many as are masked at a time, so that they stay in the processor's cache
 
 
 def pad_key(seeds: bytes, context: bytes) -> bytes:
@@ -25,12 +26,12 @@ def pad_key(seeds: bytes, context: bytes) -> bytes:
     return HKDF(hashes.SHA256(), length=32, salt=None, info=b"ccwf/1 pad\0" + context).derive(seeds)
 
 
-def pad(key: bytes, offset: int, size: int) -> Vector:
-    """So many bytes of a pad, from any offset. They are the key stream of AES-256-CTR."""
+def pad(key: bytes, offset: int) -> CipherContext:
+    """A pad from any offset on. It is the key stream of AES-256-CTR, so encrypting zeros gives its next bytes."""
     block, skipped = divmod(offset, _BLOCK)
     stream = Cipher(algorithms.AES(key), modes.CTR(block.to_bytes(_BLOCK, "big"))).encryptor()
     stream.update(bytes(skipped))
-    return np.frombuffer(stream.update(bytes(size)), np.uint8)
+    return stream
 
 
 class Pads(NamedTuple):
@@ -46,10 +47,16 @@ class Pads(NamedTuple):
 
         The masks cancel only if all sites give the same `context`. No context may be used for two vectors.
         """
-        for seeds in self.with_later:
-            ring.add(part, pad(pad_key(seeds, context), offset, part.size))
-        for seeds in self.with_earlier:
-            ring.subtract(part, pad(pad_key(seeds, context), offset, part.size))
+        if not part.size:
+            return
+        steps = [(ring.add, pad(pad_key(seeds, context), offset)) for seeds in self.with_later]
+        steps += [(ring.subtract, pad(pad_key(seeds, context), offset)) for seeds in self.with_earlier]
+        scratch = np.empty(len(_ZEROS) + _BLOCK, np.uint8)  # `update_into` wants room for a further block
+        for start in range(0, part.size, len(_ZEROS)):
+            span = part[start : start + len(_ZEROS)]
+            for apply, stream in steps:
+                stream.update_into(_ZEROS[: span.size], scratch.data)
+                apply(span, scratch[: span.size])
 
 
 class Seeds:

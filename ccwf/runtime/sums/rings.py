@@ -31,7 +31,11 @@ class Ring(NamedTuple):
                 carries[:, limb] |= carry & (sums[:, limb] == 0)
 
     def subtract(self, total: Vector, other: Vector) -> None:
-        """Subtract `other` from `total`, in place. With all bits flipped, `a - b` is `~(~a + b)`."""
+        """Subtract `other` from `total`, in place. A wide ring uses that `a - b` is `~(~a + b)`."""
+        if self.bits <= _LIMB:
+            limbs = self._limbs(total)
+            limbs -= self._limbs(other)
+            return
         np.invert(total, out=total)
         self.add(total, other)
         np.invert(total, out=total)

@@ -231,6 +231,11 @@ class Summer:
         self._history.add_result(context, b"")
         return self._pads, pad_context(context, b"")
 
+    async def refuse_for_good(self) -> None:
+        """Note that a total was false, so that this site joins no more of the job's sums."""
+        self._journal = None
+        await self._offload(self._outbox.refuse_for_good)
+
     async def _release_from_update(self, name: str, round: int, description: object, update: UpdateStamp) -> bytes:
         await self._begin()
         slot, context = await self._take_engine_slot(name, round, description)

@@ -43,8 +43,10 @@ class Hospital(JobProcess):
         )
 
     def train(self, round, model):
-        update, self.score = asyncio.run(self._tasks.train(pack(model), self._moment(round)))
-        return ccwf.to_torch(update.copy())
+        start = pack(model)
+        outcome = asyncio.run(self._tasks.train(start, self._moment(round)))
+        self.score = outcome.score
+        return ccwf.to_torch((outcome.model or start).copy())
 
     def rounds(self, rounds, model):
         for round in rounds:

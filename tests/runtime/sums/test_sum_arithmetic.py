@@ -29,7 +29,7 @@ def summed(*inputs):
 def test_the_known_key_and_pads():
     key = pad_key(bytes(32) + b"\1" * 32, b"\2" * 32)
     assert key.hex() == "3166a402a92081ca81dc99daa523b92610292420f36ea0ad0fc5221fdcc51a8b"
-    assert pad(key, 0, 8).view("<u4").tolist() == [0x86D291C3, 0x94EAC45B]
+    assert np.frombuffer(pad(key, 0).update(bytes(8)), "<u4").tolist() == [0x86D291C3, 0x94EAC45B]
 
 
 @pytest.mark.parametrize("bits", [8, 16, 32, 64, 256])

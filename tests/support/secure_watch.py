@@ -1,0 +1,75 @@
+"""A watch on all that the sites of an in-memory job release into masked sums."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+from ccwf.runtime.secure_rounds.masked_round import MaskedRound
+from ccwf.runtime.shards.ring_shards import offered_shard
+from ccwf.runtime.sums import summer
+from ccwf.runtime.sums.pads import Pads
+
+
+class SentUpdate(NamedTuple):
+    """A site's whole vector of integers in one round: as it is, and as its owners can pull it."""
+
+    site: str
+    round: int
+    plain: np.ndarray
+    masked: np.ndarray
+    pads: Pads
+    context: bytes
+
+
+class Releases:
+    def __init__(self):
+        self.updates = []
+        self.inputs = defaultdict(set)  # by site and slot, each input with its pad context
+        self.covered = defaultdict(set)  # by pad and the side of its pair, the inputs that it has covered
+
+    def add(self, site_summer, context, vector):
+        after = site_summer._history.next_slot
+        slot = after._replace(number=after.number - 1)
+        self.inputs[site_summer._messenger.site, slot].add((context, vector.tobytes()))
+        for side, all_seeds in enumerate(site_summer._pads[:2]):
+            for seeds in all_seeds:
+                self.covered[seeds, context, side].add((slot, vector.tobytes()))
+
+    def check_nothing_was_given_twice(self):
+        assert self.updates, "no update was released"
+        twice = [place for place, given in self.inputs.items() if len(given) > 1]
+        assert not twice, f"a slot got two inputs or two contexts: {twice}"
+        assert all(len(inputs) == 1 for inputs in self.covered.values()), "a pad covered two inputs"
+
+
+@contextmanager
+def watching_releases():
+    seen = Releases()
+    exchange = summer.Summer._exchange
+    sum_integers = MaskedRound._sum_integers
+
+    def watched_exchange(self, messages, own, *rest):
+        seen.add(self, summer.pad_context(own.context, own.origin), own.vector)
+        return exchange(self, messages, own, *rest)
+
+    async def watched_integers(self, plan, integers, senders, masking):
+        summing = self._masked_summing
+        pieces = list(plan.vector.layout.ranges(2**30))
+        plain, masked = [
+            np.array(await offered_shard(integers, pieces, how).read(0, plan.vector.layout.nbytes) if pieces else [])
+            for how in (None, masking)
+        ]
+        seen.updates.append(
+            SentUpdate(self._site, summing._round, plain, masked, summing._summer._pads, masking.context)
+        )
+        seen.add(summing._summer, masking.context, plain)
+        await sum_integers(self, plan, integers, senders, masking)
+
+    with (
+        patch.object(summer.Summer, "_exchange", watched_exchange),
+        patch.object(MaskedRound, "_sum_integers", watched_integers),
+    ):
+        yield seen
