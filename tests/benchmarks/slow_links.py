@@ -115,10 +115,10 @@ def relative_error(weights, sites, rounds):
     return np.abs(weights["w"] - added * direction.astype(np.float64)).max() / added
 
 
-def allowed_error(overrides):
-    """An override of `bits` asks for rounding, by a few of its steps on the way to the average and back."""
+def allowed_error(overrides, sites):
+    """An override of `bits` asks for rounding, by less than one of its steps for each site."""
     bits = [int(value) for key, _, value in (text.partition("=") for text in overrides) if key.endswith(".bits")]
-    return max([ROUNDING_ERROR, *(4 / 2**count for count in bits)])
+    return max([ROUNDING_ERROR, *(sites / (2 ** (count - 1) - 2 - sites) for count in bits)])
 
 
 def measure_case(case, mbit, rounds, overrides):
@@ -143,7 +143,7 @@ def measure_case(case, mbit, rounds, overrides):
     assert weights["w"].size == size
     records = result.workflows[0]["rounds"]
     error = relative_error(weights, case.sites, len(records))
-    assert error <= allowed_error(overrides), f"the final weights are off by {error:.2g} of the largest"
+    assert error <= allowed_error(overrides, case.sites), f"the final weights are off by {error:.2g} of the largest"
     times = [record["seconds"] for record in records]
     print(f"{case}: rounds of {', '.join(map(duration, times))}", file=sys.stderr)
     # The first round also spreads the initial model and opens the lanes, and the last is shorter than the others.

@@ -1,0 +1,58 @@
+"""What `bits: 8` and `secure` cost the example jobs in accuracy, as the mean over several seeds.
+
+python -m tests.benchmarks.accuracy [--job NAME]... [--setting NAME]... [--seeds N] [--backend NAME]
+
+The accuracy is that of the last model on all sites' test images. Every backend gives the same models.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+
+import ccwf
+from tests.benchmarks.measure import table, verdict
+from tests.end_to_end.harness import COMPLETED, ROOT
+
+JOBS = ["digits", "pytorch-cnn"]
+PLAIN = "plain"
+SETTINGS = {PLAIN: {}, "bits": {"swarm.bits": 8}, "secure": {"job.secure": True}}
+MAX_DIFFERENCE = 0.01
+HEAD = ["job", "setting", "accuracy of each seed", "mean", "beside plain", "target"]
+
+
+def accuracy(job, setting, seed, backend):
+    with tempfile.TemporaryDirectory() as workspace:
+        overrides = SETTINGS[setting] | {"job.seed": seed}
+        result = ccwf.simulate(ROOT / "jobs" / job, workspace=workspace, overrides=overrides, backend=backend)
+    assert result.status == COMPLETED, result.error
+    found = result.workflows[-1]["pooled"]["last"]["accuracy"]
+    print(f"{job}, {setting}, seed {seed}: {found:.4f}", file=sys.stderr)
+    return found
+
+
+def rows_of(job, settings, seeds, backend):
+    found = {setting: [accuracy(job, setting, seed, backend) for seed in range(seeds)] for setting in settings}
+    for setting, values in found.items():
+        row = [job, setting, ", ".join(f"{value:.3f}" for value in values), f"{statistics.mean(values):.4f}"]
+        if setting == PLAIN or PLAIN not in found:
+            yield [*row, "", ""]
+        else:
+            difference = statistics.mean(values) - statistics.mean(found[PLAIN])
+            yield [*row, f"{difference:+.4f}", verdict(f"within {MAX_DIFFERENCE}", abs(difference) <= MAX_DIFFERENCE)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--job", action="append", choices=JOBS)
+    parser.add_argument("--setting", action="append", choices=list(SETTINGS))
+    parser.add_argument("--seeds", type=int, choices=range(1, 101), default=5, metavar="N")
+    parser.add_argument("--backend", choices=["pool", "processes"], default="pool")
+    options = parser.parse_args()
+    settings = options.setting or list(SETTINGS)
+    rows = [row for job in options.job or JOBS for row in rows_of(job, settings, options.seeds, options.backend)]
+    print(table([HEAD, *rows]))
+
+
+if __name__ == "__main__":
+    main()
