@@ -49,10 +49,10 @@ def test_a_message_may_leave_out_a_field_that_has_a_default():
 
 
 def test_an_order_with_a_setting_of_a_later_release_is_refused():
-    later = msgspec.defstruct("Order", [("secure", bool, True)], bases=(Order,))
+    later = msgspec.defstruct("Order", [("attested", bool, True)], bases=(Order,))
     admin = Authority("tests").issue("admin", "lead", role="lead")
     signed = admin.sign(later(JOB, "toy", "0" * 64, {}, ("a", "b"), 2, 0, {}))
-    with pytest.raises(ProtocolError, match="the unknown field 'secure'"):
+    with pytest.raises(ProtocolError, match="the unknown field 'attested'"):
         Root(admin.root).verify(signed, Order)
 
 

@@ -12,11 +12,15 @@ class Kind(StrEnum):
 
     UPDATE = "update"
     """A model that training has produced, with its count of examples and its metrics."""
+    MASKED_UPDATE = "masked update"
+    """A shard of an update under masks, which only the sum of all sites' shards removes."""
     MODEL = "model"
     """Any other model or arrays, such as a round's average or this site's own model."""
     CHECKPOINT = "checkpoint"
+    MASKED_INPUT = "masked input"
+    """This site's input to a sum, under masks."""
     SUM = "sum"
-    """This site's input to a workflow's sum, or the total of all sites' inputs."""
+    """The total of all sites' inputs to a sum, or this site's input where nothing is masked."""
     SCORE = "score"
     """Counts of examples and metrics, without a model."""
     MESSAGE = "message"
@@ -89,14 +93,16 @@ def look_up(table: dict[type, Kind] | dict[type, Kind | None], message: object) 
     return table[type(message)]
 
 
-def kind_between_peers(*, checkpoint: bool, of_sum: bool, updates: bool, arrays: bool, scores: bool) -> Kind:
+def kind_between_peers(
+    *, checkpoint: bool, of_sum: bool, masked: bool, updates: bool, arrays: bool, scores: bool
+) -> Kind:
     """Return the kind of a message to another job process, which is that of the most telling thing in it."""
     if checkpoint:
         return Kind.CHECKPOINT
     if of_sum:
-        return Kind.SUM
+        return Kind.MASKED_INPUT if masked else Kind.SUM
     if updates:
-        return Kind.UPDATE
+        return Kind.MASKED_UPDATE if masked else Kind.UPDATE
     if arrays:
         return Kind.MODEL
     return Kind.SCORE if scores else Kind.MESSAGE

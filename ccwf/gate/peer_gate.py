@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..errors import Error
 from ..execution.calls import Task
 from ..protocol.policy import SiteRules
-from ..tensors.frozen.split_model import FrozenPart
+from ..tensors.frozen.split_model import FrozenPart, Split
 from ..tensors.packed import ComputedBytes, Packed, Source
 from ..trust.credentials import SERVER
 from ..wire.mailbox import Position
@@ -32,6 +33,10 @@ class Outgoing(NamedTuple):
     checkpoint: bool
     of_sum: bool
     """Whether its arrays are an input to a sum, or the total."""
+    masked: bool
+    """Whether they are under masks."""
+    secure: bool
+    """Whether it is of a secure job, and goes to another process."""
 
 
 class PeerGate:
@@ -50,6 +55,8 @@ class PeerGate:
     def send(self, to: Sequence[str], message: Outgoing) -> None:
         """Queue the message for each site. Raises an Error if it may not leave, or cannot be recorded."""
         value = message.value
+        if message.secure and (value.scores or (value.has_updates and not message.masked)):
+            raise Error("a secure job lets no score leave a site, and no update without masks")
         if SERVER in to:
             refuse_histograms(score for _, score in value.scores)
         if value.models and SERVER in to:
@@ -88,8 +95,9 @@ class _Delivery:
         self._kind = kind_between_peers(
             checkpoint=message.checkpoint,
             of_sum=message.of_sum,
+            masked=message.masked,
             updates=value.has_updates,
-            arrays=bool(value.models),
+            arrays=not all(map(_only_names_frozen_part, value.models)),
             scores=any(score.refused is None for _, score in value.scores),
         )
         self._recorded_but_unsent: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()
@@ -103,30 +111,37 @@ class _Delivery:
         ]
         refusals = [score.refused for _, score in self._scores if score.refused is not None]
         about = "; ".join([self._topic, *dict.fromkeys(refusals)])
-        self._write(bytes=len(data), digest=digest_of(data), about=about, scores=scores)
+        self._write(self._kind, bytes=len(data), digest=digest_of(data), about=about, scores=scores)
 
     def before_chunk(self, model: Source, length: int) -> None:
         unsent = self._recorded_but_unsent.get(model)
-        about = f"the {'frozen tensors' if isinstance(model, FrozenPart) else 'tensors'} of {self._topic}"
+        is_frozen = isinstance(model, FrozenPart)
+        about = f"the {'frozen tensors' if is_frozen else 'tensors'} of {self._topic}"
+        kind = Kind.MODEL if is_frozen and self._kind in (Kind.SCORE, Kind.MESSAGE) else self._kind
         if unsent is None:
             unsent = model.layout.nbytes
-            self._write(bytes=unsent, count=0, digest=self._digest(model), about=about)
+            self._write(kind, bytes=unsent, count=0, digest=self._digest(model), about=about)
         if length > unsent:
-            self._write(bytes=length - unsent, count=0, about=f"part of {about}, again")
+            self._write(kind, bytes=length - unsent, count=0, about=f"part of {about}, again")
         self._recorded_but_unsent[model] = max(unsent - length, 0)
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, kind: Kind, **fields: Any) -> None:
         self._add(
             SentEntry(
                 format=FORMAT,
                 time=time.time(),
                 to=self._to,
-                kind=self._kind,
+                kind=kind,
                 workflow=self._workflow,
                 round=self._round,
                 **fields,
             )
         )
+
+
+def _only_names_frozen_part(model: Source) -> bool:
+    """Whether the model has no numbers of its own, as in a description. Its frozen part leaves only if fetched."""
+    return isinstance(model, Split) and not model.changing.layout.tensors
 
 
 def _task_of(score: Score) -> str:

@@ -60,6 +60,7 @@ class Messenger:
         checkpoint: bool = False,
         of_sum: bool = False,
         of_update: bool = False,
+        masked: bool = False,
     ) -> None:
         """Send `value` without waiting for the receivers. `name` is what an error calls the value."""
         withholds = SERVER in to or not self.shares_memory
@@ -76,6 +77,8 @@ class Messenger:
             round=self.round(),
             checkpoint=checkpoint,
             of_sum=of_sum,
+            masked=masked,
+            secure=self._plan.secure and not self.shares_memory,
         )
         self._gate.send(to, message)
 

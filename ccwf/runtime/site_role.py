@@ -69,9 +69,10 @@ class SiteRole(JobRole):
     async def _run_client(self, client: ClientSideController, parts: ViewParts) -> None:
         """Run the client controller for one view. The starting site first waits for the server's `Start`."""
         await self._attach(client, parts)
-        self._spawn(self._answer_messages(client, parts.messenger))
-        if "sub_flow" in parts.plan.hooks or not parts.messenger.shares_memory:  # or nobody is sent a ticket
-            self._spawn(parts.session.pooler.answer_requests())
+        if not parts.plan.secure:  # which has no Grid and no tickets, so only a dishonest server or site would ask
+            self._spawn(self._answer_messages(client, parts.messenger))
+            if "sub_flow" in parts.plan.hooks or not parts.messenger.shares_memory:  # or nobody is sent a ticket
+                self._spawn(parts.session.pooler.answer_requests())
         if self._job.local and client.starting_site != self._site:  # which gets them when it builds the first model
             self._spawn(parts.session.prepare_local_tensors())
         if client.starting_site == self._site:

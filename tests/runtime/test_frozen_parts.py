@@ -331,3 +331,9 @@ def test_frozen_files_that_no_checkpoint_needs_are_deleted():
     outcome = run(Swarm(num_rounds=12, key_metric="early"), model=small, train=train, story=story)
     assert (outcome.models["best"]["round"], outcome.model("best").keys()) == (0, small(None).keys())
     assert 1 <= max(counts) <= 3
+
+
+def test_the_description_of_an_update_with_a_frozen_part_is_recorded_as_a_score():
+    outcome = run(Swarm(num_rounds=2, shards="all"), records=True)
+    described = [entry for sent in outcome.sent.values() for entry in sent if entry.about == "update's description"]
+    assert described and {entry.kind for entry in described} == {"score"}

@@ -169,7 +169,9 @@ class IntegerRound(SharedRound):
         if self._site in senders:
             for owner, pieces in shards.items():
                 offer = (context, model_of(offered_shard(integers, pieces, masking)))
-                await self._messenger.send([owner], SHARD, offer, "the update", of_update=True)
+                await self._messenger.send(
+                    [owner], SHARD, offer, "the update", of_update=True, masked=masking is not None
+                )
         await self._offload(plan.model.place_unsent)
         pieces = shards.get(self._site, [])
         offers = [ShardSource(layout, pieces, await self._take_shard(site, context)) for site in senders if pieces]
