@@ -26,7 +26,8 @@ def accuracy(job, setting, seed, backend):
         overrides = SETTINGS[setting] | {"job.seed": seed}
         result = ccwf.simulate(ROOT / "jobs" / job, workspace=workspace, overrides=overrides, backend=backend)
     assert result.status == COMPLETED, result.error
-    found = result.workflows[-1]["pooled"]["last"]["accuracy"]
+    rows = [row for row in result.metrics() if (row["model"], row["metric"]) == ("last", "accuracy")]
+    found = statistics.fmean([row["value"] for row in rows], [row["examples"] for row in rows])
     print(f"{job}, {setting}, seed {seed}: {found:.4f}", file=sys.stderr)
     return found
 

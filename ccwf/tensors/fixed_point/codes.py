@@ -1,4 +1,8 @@
-"""How the change of one block becomes integers, and how their sum over the sites becomes the mean."""
+"""How the change of one block becomes integers, and how their sum over the sites becomes the mean.
+
+Every integer is a site's number times a factor, rounded at random. A dishonest site can change the factors, through
+the totals. With any other rounding it could choose them so that the sum shows one site, or how large the sites are.
+"""
 
 import math
 from typing import NamedTuple, TypeAlias
@@ -15,8 +19,10 @@ from .blocks import BLOCK_NUMBERS
 _NOISE_BITS = 32
 _ZEROS = memoryview(bytes(BLOCK_NUMBERS * _NOISE_BITS // 8))
 _AES_BLOCK = 16  # bytes
-_HALF = 32  # bits of each of the two parts in which a 64-bit integer is summed
-_LOW_HALF = 2**_HALF - 1
+_SECOND_ROW = 2**32  # added to a block's number, so that a code's second row of integers has other random numbers
+_LOWER_BITS = 48  # of a 64-bit integer's change, which float64 holds with bits to spare
+_UPPER_STEP = 2.0**-46  # for the rest of that change, which is at most 2^16
+_SHARE_STEP = 2.0**-61  # for a site's share of the total weight
 
 
 def most_sites(bits: int) -> int:
@@ -37,8 +43,7 @@ def step_for(bound: float, bits: int, sites: int) -> float:
 class RandomRounder:
     """One site's unbiased rounding: up with the probability of the fraction. It has the buffers for one block.
 
-    Rounding to the nearest would not do. It loses small changes, and with a step that a dishonest site has inflated,
-    only the site with the largest change would show in the sum.
+    Rounding to the nearest would lose every change of less than half a step, round after round.
     """
 
     def __init__(self, key: bytes) -> None:
@@ -118,51 +123,70 @@ class PartlyFiniteCode(NamedTuple):
         values = finite_floats(change.new) - finite_floats(change.old)
         values[np.isfinite(change.old)] *= change.clipped_by
         rounder.round_into(changes, values, change.weight / self.step, change.number)
-        shares[...] = np.isfinite(change.new) * math.ceil(math.ldexp(change.weight / self.total_weight, 61))
+        counted = np.isfinite(change.new).astype(np.float64)
+        share = change.weight / self.total_weight
+        rounder.round_into(shares, counted, share / _SHARE_STEP, change.number + _SECOND_ROW)
 
     def mean_change(self, sums: Array, out: Floats) -> None:
         """Gives NaN for a number that no site has made finite."""
         changes, shares = sums.reshape(2, -1)
-        out[...] = changes * (self.step / self.total_weight) / np.where(shares > 0, np.ldexp(shares, -61), np.nan)
+        out[...] = changes * (self.step / self.total_weight) / np.where(shares > 0, shares * _SHARE_STEP, np.nan)
 
 
 class WholeCode(NamedTuple):
-    """The code of integers and booleans, whose mean is exact: a whole-numbered weight, and each change times that.
+    """The code of integers and booleans, whose mean is exact: 62 bits hold it to far less than one.
 
-    The weight is the site's own times a power of two, so that whole numbers of examples keep their exact ratios.
+    A change of 64 bits is too wide for that, so its upper part is summed apart. That is 0 for any counter.
     """
 
+    step: float
     total_weight: float
-    halves: int
-    """2 for 64-bit integers, whose upper and lower halves are summed apart, and else 1."""
+    parts: int
     bits: int = 64
 
     def integers(self, numbers: int) -> int:
-        return 1 + self.halves * numbers
+        return self.parts * numbers
 
     def encode(self, out: Array, change: BlockChange, rounder: RandomRounder) -> None:
-        _, exponent = math.frexp(self.total_weight)
-        share = round(math.ldexp(change.weight, 29 - exponent))  # all shares, times 2^33, still fit into 63 bits
-        out[0] = share
-        out[1:] = share * (self._in_halves(change.new) - self._in_halves(change.old))
+        rows = out.reshape(self.parts, -1)
+        lower, *upper = whole_change(change.new, change.old)
+        rounder.round_into(rows[0], lower, change.weight / self.step, change.number)
+        if upper:
+            share = change.weight / self.total_weight
+            rounder.round_into(rows[1], upper[0], share / _UPPER_STEP, change.number + _SECOND_ROW)
 
     def mean(self, sums: Array, old: Array) -> Array:
         """The nearest integers to the mean, and the even one of two that are as near."""
-        shares = int(sums[0])
-        if shares <= 0:
-            raise Error("the sum of the sites' changes is malformed")
-        quotient = remainder = np.zeros(old.size, np.int64)
-        for half in sums[1:].reshape(self.halves, -1):  # a long division. What wraps around comes back below
-            digit, remainder = np.divmod((remainder << _HALF) + half, shares)
-            quotient = (quotient << _HALF) + digit
-        below = old.astype(np.int64) + quotient
-        mean: Array = below + (2 * remainder + (below & 1) > shares)
-        return mean.astype(old.dtype)
+        rows = sums.reshape(self.parts, -1)
+        change = rows[0] * (self.step / self.total_weight)
+        whole = old.astype(np.int64)  # what wraps around here comes back with the dtype
+        estimate = old + change
+        if self.parts == 2:
+            upper = rows[1] * _UPPER_STEP
+            estimate += np.ldexp(upper, _LOWER_BITS)
+            nearest = np.rint(upper)
+            whole += nearest.astype(np.int64) << _LOWER_BITS
+            # If all sites have made the same change, all that is left of its upper part is float64's rounding.
+            change += np.ldexp(np.where(np.abs(upper - nearest) < 2**-30, 0, upper - nearest), _LOWER_BITS)
+        below = np.floor(change)
+        whole += below.astype(np.int64)
+        is_tie = np.abs(change - below - 0.5) <= min(math.ldexp(self.step / self.total_weight, 14), 2**-10)
+        mean: Array = (whole + np.where(is_tie, whole & 1, change - below > 0.5)).astype(old.dtype)
+        if self.parts == 2:  # the mean of very different numbers is only as exact as float64, and must not wrap
+            mean[mean - estimate < -(2.0**63)] = np.iinfo(old.dtype).max
+            mean[mean - estimate > 2.0**63] = np.iinfo(old.dtype).min
+        return mean
 
-    def _in_halves(self, values: Array) -> NDArray[np.int64]:
-        if self.halves == 1:
-            return values.astype(np.int64)
-        return np.concatenate([values >> _HALF, values & _LOW_HALF]).astype(np.int64)
+
+def whole_change(new: Array, old: Array) -> list[Floats]:
+    """The change of integers. For those of 64 bits: its part within ±2^47, and the rest in units of 2^48."""
+    if new.itemsize < 8:
+        return [new.astype(np.float64) - old]
+    mask = 2**_LOWER_BITS - 1
+    lower = (new & mask).astype(np.int64) - (old & mask).astype(np.int64)
+    upper = (new >> _LOWER_BITS).astype(np.int64) - (old >> _LOWER_BITS).astype(np.int64)
+    carry = (lower + 2 ** (_LOWER_BITS - 1)) >> _LOWER_BITS
+    return [(lower - (carry << _LOWER_BITS)).astype(np.float64), (upper + carry).astype(np.float64)]
 
 
 Code: TypeAlias = RoundedCode | PartlyFiniteCode | WholeCode

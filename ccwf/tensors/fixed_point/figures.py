@@ -16,6 +16,7 @@ from ..frozen.split_model import SplitModel
 from ..layout import Layout, Tensor, TensorError, is_float
 from ..packed import Packed, non_finite_error
 from .blocks import BLOCK_NUMBERS, TensorBlock, blocks_of
+from .codes import whole_change
 from .extra_numbers import change_of_numbers
 
 Figures: TypeAlias = dict[str, Array]
@@ -131,14 +132,14 @@ class _Reading:
         self.non_finite: set[str] = set()
 
     def peak(self, block: TensorBlock) -> float:
-        """The size of the block's largest change. For integers, which need no scale, it is 1 if any has changed."""
+        """The size of the block's largest change."""
         name = block.name
         if name in self._frozen:
             return 0
         new = block.of(self._update)
         old = block.of(self._base)
         if not is_float(self._base.layout.by_name[name].dtype):
-            return float(not are_equal(new, old))
+            return 0 if are_equal(new, old) else self._whole_peak(new, old)
         change = self._scratch[: block.size]
         change[...] = new
         change -= old
@@ -152,6 +153,11 @@ class _Reading:
             if name in self._in_norm:
                 self.squares.append(float(np.square(change, out=change).sum()))
         return peak
+
+    def _whole_peak(self, new: Array, old: Array) -> float:
+        """As `peak`, for integers that have changed. The upper part of a 64-bit change has a fixed scale."""
+        self.hash.update(new.view(np.uint8).data)
+        return max(float(np.abs(whole_change(new, old)[0]).max()), math.ulp(0))
 
     def _peak_beside_constants(self, name: str, new: Array, old: Array, change: Floats) -> float:
         """As `peak`, where the model has infinity or NaN. Sets `change` to 0 at those numbers."""

@@ -123,18 +123,25 @@ class NewModel:
         return np.where(was_finite, rule.apply(place, np.where(was_finite, reduced, 0)), mean)
 
     def _check_length(self, clip_norm: float) -> None:
-        """A mean of clipped changes is no longer than `clip_norm`, but for rounding. Nor is the mean of their peaks."""
+        """A mean of clipped changes is no longer than `clip_norm`, but for rounding. Nor is the mean of their peaks.
+
+        The errors of rounding are independent, and each lies within one step. So their length exceeds what is allowed
+        here with a probability below e^-50.
+        """
         totals = self._totals
         peaks = []
-        errors = []
+        spreads = []
+        squares = []
         for coded in self._vector.blocks:
             if isinstance(coded.code, RoundedCode) and not self._layout.by_name[coded.block.name].buffer:
                 peaks.append(totals.bounds[coded.number] / totals.weight)
-                errors.append(math.sqrt(coded.block.size) * totals.sites * coded.code.step / totals.weight)
+                spreads.append(math.sqrt(totals.sites) / 2 * coded.code.step / totals.weight)
+                squares.append(coded.block.size * spreads[-1] ** 2)
         longest = clip_norm * _SLACK
-        if not (_length(peaks) <= longest and math.sqrt(math.fsum(self._squares)) <= longest + _length(errors)):
+        rounding = _root_of_sum(squares) + 10 * max(spreads, default=0)
+        if not (math.hypot(*peaks) <= longest and _root_of_sum(self._squares) <= longest + rounding):
             raise Error("the mean change of this round is longer than clip_norm, so a site has not clipped its own")
 
 
-def _length(numbers: Sequence[float]) -> float:
-    return math.sqrt(math.fsum(number * number for number in numbers))
+def _root_of_sum(squares: Sequence[float]) -> float:
+    return math.sqrt(math.fsum(squares))

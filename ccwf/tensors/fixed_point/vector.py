@@ -102,7 +102,7 @@ class SiteIntegers:
 
 def _code(tensor: Tensor, bound: float, bits: int | None, totals: RoundTotals) -> Code:
     if not is_float(tensor.dtype):
-        return WholeCode(totals.weight, halves=2 if ITEM_SIZES[tensor.dtype] == 8 else 1)
+        return WholeCode(step_for(bound, 64, totals.sites), totals.weight, 2 if ITEM_SIZES[tensor.dtype] == 8 else 1)
     if tensor.non_finite:
         return PartlyFiniteCode(step_for(bound, 64, totals.sites), totals.weight)
     width = bits or (64 if tensor.dtype == "float64" else 32)

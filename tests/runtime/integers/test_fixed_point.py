@@ -211,10 +211,38 @@ def test_integers_get_the_nearest_to_their_exact_mean(dtype, weights):
     base[:2] = low, high
     for row in rows:
         row[:2] = high, low
+        if row.itemsize == 8:  # these are exact if the sites are not too far apart
+            row[2:] = rows[0][2:] // 2**48 * 2**48 + base[2:] % 2**40 + random.integers(0, 2**20, 198, dtype)
+    if base.itemsize == 8:
+        base[2:] = base[2:] // 2**48 * 2**48 + base[2:] % 2**40
     model = Summed({"n": base}, [{"n": row} for row in rows], weights, bits=8).model()["n"]
     totals = sum(weight * row.astype(object) for weight, row in zip(weights, rows, strict=True))
     assert model.dtype == dtype
     assert model.tolist() == [round(Fraction(total, sum(weights))) for total in totals]
+
+
+def test_64_bit_integers_that_differ_widely_are_as_exact_as_float64_and_do_not_wrap():
+    rows = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, (4, 200))
+    rows[1:3, :50] = 2**63 - 1
+    rows[1:3, 50:100] = -(2**63)
+    weights = [10**15, 3 * 10**15, 1]
+    model = Summed({"n": rows[0]}, [{"n": row} for row in rows[1:]], weights).model()["n"]
+    means = sum(weight * row.astype(object) for weight, row in zip(weights, rows[1:], strict=True)) // sum(weights)
+    assert np.abs(model.astype(object) - means).max() < 2**14
+
+
+@pytest.mark.parametrize("start", [np.zeros(BLOCK_NUMBERS, np.int64), np.full(BLOCK_NUMBERS, np.inf)])
+def test_inflated_totals_leave_every_site_its_share_of_every_integer(start):
+    """If the smaller site's integers became 0 before the larger one's, the sum would show the larger one alone."""
+    update = {"n": np.full(start.size, 2**48 + 1, start.dtype)}
+    summed = Summed({"n": start}, [update] * 2, [1, 9])
+    honest = [summed.integers(index).read(0, 16 * start.size).view("<i8").reshape(2, -1)[:, 0] for index in (0, 1)]
+    for row in (0, 1):
+        factor = float(honest[1][row])  # so that the larger site's integers are 1
+        inflated = {name: summed.figures[name] * factor for name in ("weight", "peaks")}
+        summed.vector = IntegerVector(RoundTotals(summed.figures | inflated, summed.base.layout), None)
+        smaller = summed.integers(0).read(0, 16 * start.size).view("<i8").reshape(2, -1)[row]
+        assert smaller.mean() == pytest.approx(1 / 9, rel=0.05)
 
 
 def test_a_seed_that_all_sites_set_alike_is_exact_with_any_weights():
@@ -271,6 +299,14 @@ def test_the_longest_honest_mean_passes_and_a_site_that_does_not_clip_is_caught(
     assert np.linalg.norm(Summed(base, updates, bits=bits, clip_norm=1).model()["w"]) == pytest.approx(1, rel=0.01)
     with pytest.raises(Error, match="longer than clip_norm"):
         Summed(base, updates, bits=bits, clip_norm=1, clipping=[1, 1.2, 1]).model()
+
+
+@pytest.mark.parametrize("size", [SIZE, 3 * BLOCK_NUMBERS])
+def test_honest_sites_pass_where_rounding_is_most_of_the_mean(size):
+    change = np.full(size, 0.5 / 110, np.float32)  # half a step, for which the rounding varies most
+    change[::BLOCK_NUMBERS] = 1
+    summed = Summed({"w": np.zeros(size, np.float32)}, [{"w": change}] * 4, bits=8, clip_norm=1e-3)
+    assert np.linalg.norm(summed.model()["w"]) > 1e-3
 
 
 def test_a_site_cannot_excuse_a_long_mean_by_a_coarse_step():
