@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import Error
 from ..tensors.arrays import Array
-from ..tensors.model import Model
+from ..tensors.model import Model, model_of
 from ..tensors.packed import Source, Weights
 from ..workflow.records import Score, Update
 
@@ -36,18 +36,20 @@ class _OwnModel(Model):
 
 
 class OwnResults:
-    """The results of this site's tasks that a workflow has been given in one view of a secure job."""
+    """The results of this site's tasks that a workflow has been given in one view."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, guards: bool) -> None:
+        """Only that of a secure job `guards` them."""
+        self._guards = guards
         self._copies: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
     def model_of(self, trained: Source) -> Model:
         """The handle for a model that this site has trained, by which `refuse_in` knows it."""
-        return _OwnModel(trained, self._copies)
+        return _OwnModel(trained, self._copies) if self._guards else model_of(trained)
 
     def refuse_in(self, value: object, name: str) -> None:
         """Raise an Error if the value, which is about to leave the site, holds one of the results at any depth."""
-        for item in _items_of(value):
+        for item in _items_of(value) if self._guards else ():
             if kind := self._kind_of(item):
                 raise Error(f"{name} holds {kind}, which a secure job keeps at its site. {_REMEDY}")
 

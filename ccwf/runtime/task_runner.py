@@ -12,6 +12,7 @@ from ..execution.calls import Call, Outcome, Task
 from ..execution.loaded_job import LoadedJob
 from ..gate.filter_gate import FilterGate
 from ..gate.task_gate import TaskGate, examples_of
+from ..protocol.events import Warned
 from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line_up_to
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
@@ -160,6 +161,10 @@ class TaskRunner:
         if (task := self._current) is not None:
             task.cancel()
             await asyncio.wait([task])
+
+    def warn_as_code(self, warning: Warned) -> None:
+        """Give the gate a warning, as if it came from the job's code."""
+        self._gate.from_code(warning)
 
     def forget_updates(self, through: float) -> None:
         self._updates.forget(through)

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error, listing, shareable
+from ..gate.own_results import OwnResults
 from ..protocol.events import MAX_WARNING, Warned
 from ..protocol.messages import CheckpointRef, View
 from ..protocol.results import BEST, LAST
@@ -79,8 +80,8 @@ class ViewSession:
         self._emit = emit
         self._tolerant = plan.min_clients > 0
         # Status reports and errors leave the site, and a job's own workflow may put the site's data in a topic.
-        built_in = type(tasks.job.workflows[plan.index].controller).__module__.startswith("ccwf.")
-        self._may_name_topics = built_in or share_logs
+        self._is_built_in = type(tasks.job.workflows[plan.index].controller).__module__.startswith("ccwf.")
+        self._may_name_topics = self._is_built_in or share_logs
         self._round = view.checkpoint.round + 1 if view.checkpoint else plan.start_round
         self._layout: Layout | None = None  # of the latest model that was built, trained on or committed here
         self._spread_bytes = 0  # the size of the starting model, if it was spread: then all sites know it
@@ -109,6 +110,7 @@ class ViewSession:
             sealed=sealed,
             on_round=lambda round: self._enter_round(max(round, self._round)),
         )
+        self._own_results = OwnResults(guards=plan.secure)
         self._secure: SecureSteps | None = None
         if plan.secure:
             self._secure = SecureSteps(
@@ -133,7 +135,9 @@ class ViewSession:
 
     async def send(self, to: Sequence[str], topic: Topic, value: Any) -> None:
         self.require_live(*to)
-        await self._messenger.send(to, _key(topic), value, f"the message{self._on(topic)}")
+        name = f"the message{self._on(topic)}"
+        self._own_results.refuse_in(value, name)
+        await self._messenger.send(to, _key(topic), value, name)
 
     async def receive(self, topic: Topic, sender: str) -> Any:
         self.require_live(sender)
@@ -223,6 +227,8 @@ class ViewSession:
         return None if checkpoint is None else (await self._checkpoints.fetch(checkpoint)).model
 
     async def own_model(self) -> Model | None:
+        if self._secure:
+            raise Error("a secure job cannot call own_model, since a site's own model shows its update")
         found = await self._tasks.own_model(self._enter_round(self._round))
         return None if found is None else model_of(found)
 
@@ -233,11 +239,11 @@ class ViewSession:
         with self._tracker.doing("code", "training"):
             secure = self._secure
             outcome = await (secure.train(model, start, position) if secure else self._tasks.train(start, position))
-        trained = outcome.model or start
+        trained = self._own_results.model_of(outcome.model or start)
         score = outcome.score
         if score.refused is not None and not self._tolerant:
             raise RefusedUpdate(self._site, score.refused)
-        return Update(model_of(trained), replace(score, seconds=score.seconds | self._tracker.take_seconds()))
+        return Update(trained, replace(score, seconds=score.seconds | self._tracker.take_seconds()))
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         position = self._enter_round(round)
@@ -274,6 +280,8 @@ class ViewSession:
     # Closing a round.
 
     async def aggregate(self, request: AggregationRequest) -> tuple[Model, dict[str, Score], Model | None]:
+        if self._secure:
+            raise Error("a secure job cannot call aggregate, which takes each site's update. Use aggregate_in_shards")
         self.require_live(*request.updates)
         with self._tracker.doing("transfer", "averaging"):
             mean, contributors, state = await aggregate(
@@ -327,6 +335,7 @@ class ViewSession:
         if request.round not in self.rounds:
             given = request.round if isinstance(request.round, Integral) else f"<{type(request.round).__name__}>"
             raise Error(f"cannot commit round {given}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
+        self._own_results.refuse_in((request.model, request.state), "the commit")
         self._round = round = int(request.round)
         record = checked(request.record, self._view.live, tolerant=self._tolerant, secure=self._plan.secure)
         if isinstance(record, Round):
@@ -350,7 +359,12 @@ class ViewSession:
     def warn(self, message: str, site: str | None) -> None:
         if not isinstance(message, str) or not (site is None or site in self._plan.members):
             raise Error("warn takes a message, and the name of the participant that it is about, or None")
-        self._emit_warning(message[:MAX_WARNING].encode(errors="replace").decode(), site)
+        message = message[:MAX_WARNING].encode(errors="replace").decode()
+        if self._secure and (site is not None or not self._is_built_in):  # its text may hold one site's figures
+            about = "" if site in (None, self._site) else f"{site}: "
+            self._tasks.warn_as_code(Warned(self._site, self._plan.name, self.current_round(), about + message))
+        else:
+            self._emit_warning(message, site)
 
     def seed_for(self, *labels: str | int) -> int:
         return derive_seed(self._tasks.job.seed, self._plan.name, *labels)

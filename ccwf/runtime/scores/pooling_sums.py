@@ -50,7 +50,10 @@ class PoolingSums:
             total = await self._add_up(vector)
         else:
             await self._mask(vector)
-            await self._messenger.send([self._adding_site], self._input_topic, vector, "counts", of_sum=True)
+            masked = self._seeds is not None
+            await self._messenger.send(
+                [self._adding_site], self._input_topic, vector, "counts", of_sum=True, masked=masked
+            )
             total = await self._take(self._total_topic, self._adding_site, vector.size)
         # Sites that were told different totals, as to single one of them out, add up to noise from here on.
         self._context = hash_of(self._context, total.tobytes())

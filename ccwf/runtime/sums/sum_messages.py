@@ -26,9 +26,11 @@ class SumMessages:
         to = self._cohort if to_all else self._cohort[:1]
         await self._messenger.send(to, self._topic(step), msgspec.to_builtins(value), "a sum")
 
-    async def send_vector(self, step: str, context: bytes, vector: Vector, *, to_all: bool = False) -> None:
+    async def send_vector(
+        self, step: str, context: bytes, vector: Vector, *, to_all: bool = False, masked: bool = False
+    ) -> None:
         to = self._cohort if to_all else self._cohort[:1]
-        await self._messenger.send(to, self._topic(step), (context, vector), "a sum", of_sum=True)
+        await self._messenger.send(to, self._topic(step), (context, vector), "a sum", of_sum=True, masked=masked)
 
     async def take(self, step: str, sender: str, kind: Any) -> Any:
         with self._tracker.doing("wait", f"waiting for {sender} in a sum"):

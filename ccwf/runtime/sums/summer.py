@@ -287,7 +287,7 @@ class Summer:
             work = encoding.nbytes * len(self._cohort)
             for ring, where in encoding.parts():
                 await self._compute(work, self._pads.mask, own.vector[where], ring, bound_to, where.start)
-        await messages.send_vector(self._input_step, bound_to, own.vector)
+        await messages.send_vector(self._input_step, bound_to, own.vector, masked=self._masks)
         if self._is_adder:
             total = await self._add_up(messages, encoding)
             if keep_as:

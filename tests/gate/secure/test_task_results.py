@@ -66,7 +66,7 @@ def test_the_log_stays_whatever_share_logs_says():
 
 
 def test_a_result_is_found_at_any_depth_and_in_any_view_of_its_arrays():
-    results = OwnResults()
+    results = OwnResults(guards=True)
     trained = results.model_of(pack({"w": np.ones((2, 2)), "b": np.ones(2)}))
     weights = asyncio.run(trained.weights())
     circular = [1]

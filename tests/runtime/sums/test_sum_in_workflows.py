@@ -122,7 +122,8 @@ def test_every_site_gets_the_exact_sum_and_its_record_says_whether_it_was_masked
     for site, name in itertools.product(sites, expected):
         np.testing.assert_array_equal(results[site][name], expected[name], strict=True)
     what = "sum 1: masked input" if private and size > 2 else "sum 1: unmasked input"
-    entries = [entry for entry in outcome.sent["b"] if entry.kind == "sum" and "sum 1" in entry.about]
+    kind = "masked input" if private and size > 2 else "sum"
+    entries = [entry for entry in outcome.sent["b"] if entry.kind == kind and "sum 1" in entry.about]
     assert [(entry.to, entry.about) for entry in entries] == [("a", what), ("a", f"the tensors of {what}")]
     assert entries[1].bytes == 3001 * 32 + 6 * 8
 

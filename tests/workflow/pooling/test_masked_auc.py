@@ -88,7 +88,7 @@ def test_nobody_gets_a_sites_bins(workflow, received):
     outcome = run_job(workflow, CrossSiteEval(evaluatees="@none"), train=train, evaluate=evaluate, records=True)
     assert outcome.rounds[0]["metrics"]["auc"] == pytest.approx(true_auc(1))
     assert not shows_bins_of_b(received)
-    assert any(entry.kind == "sum" and entry.about.startswith("masked counts") for entry in outcome.sent["b"])
+    assert any(entry.kind == "masked input" and entry.about.startswith("masked counts") for entry in outcome.sent["b"])
 
 
 @pytest.mark.parametrize(
