@@ -30,6 +30,7 @@ WITHIN_THE_MACHINE = re.compile(r"pipe|status|ours|self\.(socket|_connection)") 
 PLACES = {
     "gate/peer_gate.py: self._peers.send": (1, "the gate itself"),
     "runtime/sums/summer.py: messages.send": (4, "a SumMessages, which sends by the Messenger"),
+    "workflow/pooling/ranks.py: self._steps.send": (1, "a generator, which is given a total"),
     "site/daemon.py: self._control.send": (1, "takes the envelopes of SiteJobStreams"),
     "site/daemon.py: self._bulk.send": (1, "takes the frames of Rpc, whose replies are RequestGate.answer's"),
     "site/daemon.py: self._rpc.ask": (1, "is given what RequestGate.ask returns"),

@@ -297,7 +297,7 @@ def _own_metric(score: Score, name: str, sites: int) -> _OwnMetric:
 def _key_of(place: int, name: str) -> int:
     """A metric's key in the table of names: a hash of its name, that name's length, and the place of its score."""
     text = _as_bytes(name)
-    hashed = int.from_bytes(hash_of("name", text)) % 2 ** (name_table.KEY_BITS - _LENGTH_BITS - _SCORE_BITS)
+    hashed = int.from_bytes(hash_of("name", text)) % (1 << name_table.KEY_BITS - _LENGTH_BITS - _SCORE_BITS)
     return (hashed << _LENGTH_BITS | len(text)) << _SCORE_BITS | place
 
 

@@ -43,7 +43,7 @@ class _Bins(NamedTuple):
     widths: Counts
     """As powers of two."""
 
-    def count(self, histogram: Histogram | None, rows: slice) -> Counts:
+    def counts_in(self, histogram: Histogram | None, rows: slice) -> Counts:
         """How many a site has in each, of what those rows of its histogram count."""
         if histogram is None:
             return np.zeros(len(self.starts), np.int64)
@@ -78,7 +78,7 @@ def _steps(histogram: Histogram | None) -> Generator[Counts, Counts, PooledAUC]:
     """Yield a site's input to each sum, and take its total. A site without a histogram gives zeros."""
     classes = histogram.class_sizes() if histogram else (0, 0)
     dropped = np.arange(BIN_BITS) == (histogram.dropped_bits if histogram else 0)
-    first = yield np.concatenate([classes, dropped, _all_bins(_WIDEST).count(histogram, _CASES)])
+    first = yield np.concatenate([classes, dropped, _all_bins(_WIDEST).counts_in(histogram, _CASES)])
     negatives, positives = first[:2].tolist()
     if not negatives or not positives:
         return PooledAUC(math.nan, False)
@@ -93,8 +93,8 @@ def _steps(histogram: Histogram | None) -> Generator[Counts, Counts, PooledAUC]:
 
     crowded = sizes > most
     doubled_ranks = 2 * sizes.cumsum() - sizes
-    own = sum(map(mul, bins.count(histogram, _POSITIVE).tolist(), doubled_ranks.tolist()))
-    different = bins.only(crowded).count(histogram, _FURTHER_SCORES) > 0
+    own = sum(map(mul, bins.counts_in(histogram, _POSITIVE).tolist(), doubled_ranks.tolist()))
+    different = bins.only(crowded).counts_in(histogram, _FURTHER_SCORES) > 0
     last = yield np.concatenate([divmod(own, 1 << _LOW_BITS), different])
     rank_sum = (int(last[0]) << _LOW_BITS) + int(last[1])
     value = (rank_sum - positives**2) / (2 * negatives * positives)
@@ -119,7 +119,7 @@ def _split_until(
         bins = bins.split(bits)
         whole = np.repeat(sizes, parts)
         counted = whole.copy()
-        counted[is_new] = yield bins.only(is_new).count(histogram, _CASES)
+        counted[is_new] = yield bins.only(is_new).counts_in(histogram, _CASES)
         _require(np.array_equal(np.add.reduceat(counted, parts.cumsum() - parts), sizes))
         in_haste = ((counted == whole) | (most == 1))[counted > 0]
         bins = bins.only(counted > 0)

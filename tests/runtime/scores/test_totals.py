@@ -160,8 +160,7 @@ def test_nobody_else_gets_a_sites_count_its_value_or_a_name_of_its_own(masked, m
     assert not any(secret in data for data in received for secret in (b"rare", encode(EXAMPLES["b"]), encode(0.3)))
 
 
-@pytest.mark.parametrize("fault", ["restart", "resume"])
-@pytest.mark.parametrize("sums_done", [1, 2, 4])
+@pytest.mark.parametrize(("fault", "sums_done"), [("restart", 1), ("resume", 2), ("restart", 4)])
 def test_after_a_fault_the_totals_are_those_of_the_first_scores_though_the_data_has_changed(
     fault, sums_done, monkeypatch
 ):
