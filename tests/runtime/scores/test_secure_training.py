@@ -1,6 +1,7 @@
 """A secure `swarm`: its record, its ranking by totals, and how its result reads."""
 
 import math
+import runpy
 
 import numpy as np
 import pytest
@@ -145,3 +146,36 @@ def test_the_summary_the_report_and_the_rows_give_the_totals(undisturbed):
     rows = [(row["kind"], row["round"], row["model"]) for row in result.metrics() if row["value"] == last]
     assert rows == [("score", 3, None), ("evaluation", None, "last")]
     assert {(row["site"], row["examples"]) for row in result.metrics()} == {(None, 90)}
+
+
+TASK = """
+import numpy as np
+
+import ccwf
+
+def model(ctx):
+    return {"w": np.zeros(1, np.float32)}
+
+def train(weights, ctx):
+    return ccwf.Result(weights={"w": weights["w"] + 1}, examples=ctx.sites.index(ctx.site) + 1)
+
+def evaluate(weights, ctx):
+    rng = np.random.default_rng([*ctx.site.encode()])
+    labels = rng.random(900) < 0.5  # so many that the AUC's bins stay wide
+    scores = rng.normal(size=900) + labels * weights["w"]
+    return ccwf.Result(examples=900, metrics={"auc": ccwf.AUC(labels, scores), "mean": scores.mean()})
+"""
+
+
+def test_a_pool_gives_the_totals_of_sites_that_mask_them_and_so_does_the_job_that_is_not_secure(tmp_path):
+    (job := tmp_path / "job").mkdir()
+    (job / "task.py").write_text(TASK)
+    (job / "job.yaml").write_text(
+        "sites: [a, b, c]\nsecure: true\nmodel: task:model\nexecutor: {module: task}\nworkflows: [{use: swarm}]\n"
+    )
+    [pooled] = ccwf.simulate(job, workspace=tmp_path / "run", backend="pool").workflows[0]["rounds"]
+    task = runpy.run_path(job / "task.py")
+    for secure in (True, False):
+        outcome = run_job(Swarm(), secure=secure, **{name: task[name] for name in ("model", "train", "evaluate")})
+        assert outcome.rounds[0]["metrics"] == pooled["metrics"]
+    assert (pooled["examples"], pooled["scored_examples"], set(pooled["metrics"])) == (6, 2700, {"auc", "mean"})
