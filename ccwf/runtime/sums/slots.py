@@ -20,6 +20,7 @@ class SumHistory:
         self._seen = b""  # the hash of every total, and of every model up to the latest slot
         self._sums_of_round = b""
         self._models: set[tuple[int, bytes]] = set()  # each with its round
+        self._since_slot: set[bytes] = set()  # the models that were noted since the latest slot
 
     def enter_round(self, round: int) -> None:
         if round > self.next_slot.round:
@@ -29,9 +30,18 @@ class SumHistory:
     def add_model(self, round: int, digest: bytes) -> None:
         """Note a model, or a strategy's state, that this site works with in that round."""
         self._models.add((round, digest))
+        self._since_slot.add(digest)
 
     def models_of_round(self) -> list[bytes]:
         return sorted(digest for round, digest in self._models if round == self.next_slot.round)
+
+    def origin_of_engine_sum(self, round: int) -> bytes:
+        """The hash of the models that were noted since the latest slot under another round, or nothing.
+
+        A repeat of `round` need not use those again, so they cannot be in its context. Built-in workflows have none.
+        """
+        others = self._since_slot - {digest for noted, digest in self._models if noted == round}
+        return hash_of("origin", sorted(others)) if others else b""
 
     def next_context(self, description: object) -> bytes:
         """The context of the next slot, which is the same whenever an honest job repeats it.
@@ -48,6 +58,7 @@ class SumHistory:
         self.next_slot = slot._replace(number=slot.number + 1)
         self._seen = hash_of("models", self._seen, sorted({digest for _, digest in self._models}))
         self._models = {(round, digest) for round, digest in self._models if round >= slot.round}
+        self._since_slot.clear()
         return slot, context
 
     def origin(self, checkpoint: bytes) -> bytes:

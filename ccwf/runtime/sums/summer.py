@@ -193,10 +193,11 @@ class Summer:
         encoding = ExactEncoding.of(arrays)
         async with self._turn:
             journal = await self._begin()
+            origin = self._history.origin_of_engine_sum(round)
             slot, context = await self._take_engine_slot(name, round, encoding)
             if not is_released(slot, journal.released):
                 vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
-                await self._offload(self._outbox.store, slot, StoredInput(context, b"", vector, note))
+                await self._offload(self._outbox.store, slot, StoredInput(context, origin, vector, note))
             stored = await self._offload(self._outbox.release, slot, context, self._cohort_entry())
             total = await self._exchange(self._new_messages(), stored, encoding)
         return await self._decode(total, encoding, arrays), stored.note

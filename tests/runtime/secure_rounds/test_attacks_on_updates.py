@@ -199,6 +199,8 @@ def test_a_restart_repeats_the_stored_update_under_new_pads(guarded, totals, rel
         released.check_nothing_was_given_twice()
     else:
         assert cosine(totals[1] - totals[0], PATIENT) > 0.999
+        with pytest.raises(AssertionError, match="a slot got two inputs"):
+            released.check_nothing_was_given_twice()
 
 
 def delete_job(folder):
@@ -325,6 +327,20 @@ def test_a_workflows_own_sum_is_bound_to_the_model_that_it_trained_on(guarded, m
     assert len(sent) == 4
     found = cosine(np.sum(sent, axis=0) - CHANGES["a"] * 1000.0, CHANGES["d"])
     assert found < NOISE if guarded else found > 0.999
+
+
+@pytest.mark.parametrize("scored_in", [0, 1], ids=["another round", "the sum's round"])
+def test_scores_of_different_models_do_not_add_up(scored_in):
+    class Client(ccwf.ClientSideController):
+        async def run(self):
+            score = await self.evaluate(alive() if self.site == "d" else dead(), scored_in)
+            await self.sum_scores("scores", {"score": score}, 1)
+
+    class Server(ccwf.ServerSideController):
+        client = Client
+
+    error = run(Server(num_rounds=2), evaluate=lambda weights, ctx: ccwf.Result(metrics={"m": 1}, examples=1)).error
+    assert (error["site"], "was given another model" in error["message"]) == ("d", True)
 
 
 @with_and_without_the_rule
