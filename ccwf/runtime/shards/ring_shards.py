@@ -25,22 +25,41 @@ def ring_of(part: Range) -> Ring:
 
 def offered_shard(integers: SiteIntegers | None, pieces: Sequence[Range], masking: Masking | None) -> Packed:
     """A shard of this site's vector, or of zeros. Each range is encoded and masked when its owner pulls it."""
+    return ComputedBytes(length_of(pieces), _ShardEncoder(integers, pieces, masking).read)
 
-    def compute(offset: int, length: int) -> Bytes:
-        start = pieces[0].offset + offset
-        parts = [_whole_integers(piece, start, start + length) for piece in pieces]
-        parts = [part for part in parts if part.length > 0]
-        if not parts:
-            return np.empty(0, np.uint8)
+
+class _ShardEncoder:
+    """The source of an offered shard's bytes. It keeps the rest of the last block, which is usually pulled next."""
+
+    def __init__(self, integers: SiteIntegers | None, pieces: Sequence[Range], masking: Masking | None) -> None:
+        self._integers = integers
+        self._pieces = pieces
+        self._masking = masking
+        self._rest = np.empty(0, np.uint8)
+        self._rest_start = 0
+
+    def read(self, offset: int, length: int) -> Bytes:
+        start = self._pieces[0].offset + offset
+        stop = start + length
+        known = self._rest[start - self._rest_start :][:length] if start >= self._rest_start else self._rest[:0]
+        if known.size == length:
+            return known
+        end = stop if self._integers is None else self._integers.end_of_block(stop - 1)
+        fresh, rest = np.split(self._compute(start + known.size, end), [length - known.size])
+        self._rest = rest.copy()
+        self._rest_start = stop
+        return np.concatenate([known, fresh]) if known.size else fresh
+
+    def _compute(self, start: int, stop: int) -> Bytes:
+        """The masked bytes from `start` to at least `stop`, or to the end of the shard."""
+        parts = [part for piece in self._pieces if (part := _whole_integers(piece, start, stop)).length > 0]
         first = parts[0].offset
         size = length_of(parts)
-        data = np.zeros(size, np.uint8) if integers is None else integers.read(first, size)
-        if masking is not None:
+        data = np.zeros(size, np.uint8) if self._integers is None else self._integers.read(first, size)
+        if self._masking is not None:
             for part in parts:
-                masking.apply(data[part.offset - first :][: part.length], ring_of(part), part.offset)
-        return data[start - first :][:length]
-
-    return ComputedBytes(length_of(pieces), compute)
+                self._masking.apply(data[part.offset - first :][: part.length], ring_of(part), part.offset)
+        return data[start - first :]
 
 
 def _whole_integers(piece: Range, start: int, stop: int) -> Range:

@@ -83,6 +83,11 @@ class SiteIntegers:
         self._base = base
         self._rounder = RandomRounder(measured.key)
 
+    def end_of_block(self, offset: int) -> int:
+        """Where the block that has this byte ends. Reading any part of a block costs as much as reading all of it."""
+        [coded] = self._vector.blocks_within(offset, 1)
+        return coded.offset + coded.length
+
     @np.errstate(all="ignore")
     def read(self, offset: int, length: int) -> Bytes:
         """These bytes, in memory that the caller may change. Only one thread may call this at a time."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from fractions import Fraction
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -344,3 +345,17 @@ def test_any_range_of_a_shard_has_the_same_masked_bytes():
     for offset in range(130):
         for length in (0, 1, 5, 64):
             assert shard.chunk(offset, length).tobytes() == whole[offset : offset + length]
+    for length in (3, 50, 1000):
+        chunks = [shard.chunk(offset, min(length, len(whole) - offset)) for offset in range(0, len(whole), length)]
+        assert np.concatenate(chunks).tobytes() == whole
+
+
+def test_short_pulls_in_order_encode_each_block_once(monkeypatch):
+    summed = Summed(*trained(1, 3 * BLOCK_NUMBERS))
+    integers = summed.integers(0)
+    read = Mock(wraps=integers.read)
+    monkeypatch.setattr(integers, "read", read)
+    shard = offered_shard(integers, deal(summed.vector.layout, 1)[0], None)
+    for offset in range(0, 700_000, 100_000):
+        shard.chunk(offset, 100_000)
+    assert [call.args for call in read.call_args_list] == [(c.offset, c.length) for c in summed.vector.blocks]

@@ -8,12 +8,16 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Swarm
+from ccwf.job.load import load_job
+from ccwf.job.overrides import from_values
 from ccwf.runtime.shards import integer_round, shared_round
 from ccwf.tensors.fixed_point import blocks, vector
 from ccwf.tensors.frozen import split_model
 from ccwf.tensors.shards import dealing
 from ccwf.wire import peers
 from tests.controllers.test_shards import SITES, Erratic, large, random_job
+from tests.end_to_end.harness import write_job
+from tests.support import personal
 from tests.support.federation import add_rank, run_job
 from tests.support.same_model import tensor_digest
 
@@ -156,3 +160,42 @@ def test_what_integers_cannot_do_is_refused(arguments, fault):
     [(argument, text)] = Swarm(bits=8, **arguments).check()
     assert argument == "bits"
     assert fault in text
+
+
+def test_the_job_s_check_counts_the_sites_that_train(tmp_path):
+    job = write_job(tmp_path, "", [{"use": "swarm", "bits": 8}])
+    assert load_job(job, sites=64)
+    assert load_job(job, sites=65, overrides=from_values({"swarm.train_clients": ["site-1", "site-2"]}))
+    with pytest.raises(ccwf.ConfigError, match="bits: 8 allows at most 64 sites that train, not 65"):
+        load_job(job, sites=65)
+
+
+def test_local_tensors_stay_at_their_sites_and_best_is_the_model_that_was_scored():
+    code = {"model": personal.initial_model, "train": personal.train, "evaluate": personal.evaluate}
+    outcome = run_job(Swarm(num_rounds=personal.ROUNDS, key_metric="goal", bits=8), local=personal.LOCAL, **code)
+    for which, round in (("best", personal.BEST_ROUND), ("last", -1)):
+        scored = {site: score["metrics"]["fingerprint"] for site, score in outcome.rounds[round]["scores"].items()}
+        assert {site: personal.fingerprint(outcome.files[site][which]) for site in scored} == scored
+        assert len(set(scored.values())) == 3
+
+
+NOISY = """
+    def initial_model(ctx):
+        return {"w": np.zeros(400_000, np.float32), "frozen": np.arange(20_000.0), "steps": np.zeros(1, np.int64)}
+
+    def train(weights, ctx):
+        rank = ctx.sites.index(ctx.site) + 1
+        noise = np.random.default_rng(ctx.seed).standard_normal(400_000, np.float32)
+        return ccwf.Result(weights={"w": weights["w"] + noise, "steps": weights["steps"] + rank}, examples=rank)
+
+    del evaluate
+"""
+
+
+def test_a_pool_gives_the_bytes_of_processes_behind_the_relay(tmp_path):
+    workflow = {"use": "swarm", "num_rounds": 2, "bits": 8, "strategy": "fedavgm", "clip_norm": 500}
+    job = write_job(tmp_path, NOISY, [workflow])
+    relayed = ccwf.simulate(job, sites=3, workspace=tmp_path / "relayed", relay=True)
+    pooled = ccwf.simulate(job, sites=3, workspace=tmp_path / "pooled", backend="pool")
+    assert tensor_digest(relayed.model()) == tensor_digest(pooled.model())
+    assert pooled.model()["steps"] == 4
