@@ -48,7 +48,7 @@ class Training(ccwf.ServerSideController):
             yield "score_weights", "score_weights, since small weights for the other sites would show one site's score"
         if not self.weigh_scores_by_examples:
             why = "since two means of the sites' scores, weighted in different ways, would narrow each one down"
-            yield "weigh_scores_by_examples", f"weigh_scores_by_examples: false, {why}"
+            yield "weigh_scores_by_examples", f"weigh_scores_by_examples: false, {why}. Set it to true"
 
     def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
         """Whether any of a round's updates counts in its model."""

@@ -37,6 +37,8 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     for note in (*spec.notes, *shipment.refusals()):
         say(f"note: {note}", sys.stderr)
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")
+    if spec.secure:
+        say("it is secure: the sites' updates, examples and metrics are summed under masks")
     for line in shipment.contents(whole=verbose_given()):
         say(line)
     say(f"bundle {shipment.bundle.digest}")

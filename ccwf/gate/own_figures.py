@@ -22,8 +22,8 @@ def entry_for_score(call: Call, workflow: str, score: Score) -> LogLine:
 
 
 def entry_for_value(value: Logged) -> LogLine:
-    fields = {"name": value.name, "value": value.value, "step": value.step}
-    return LogLine(logging.INFO, "logged", {"workflow": value.workflow, "round": value.round, **fields})
+    fields = {key: getattr(value, key) for key in ("workflow", "round", "name", "value", "step")}
+    return LogLine(logging.INFO, "logged", fields)
 
 
 def entry_for_warning(warning: Warned) -> LogLine:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import ccwf
 
 
@@ -57,6 +59,10 @@ class Gossip(ccwf.ServerSideController):
     client = GossipClient
 
     task_name_prefix: str = "gossip"
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        if self.secure:
+            yield "", "gossip cannot be secure: each site sees its partner's update."
 
     def needs(self) -> set[str]:
         return {"model", "train", "evaluate"}

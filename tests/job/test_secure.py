@@ -2,7 +2,12 @@
 
 import pytest
 
+from ccwf.executors import FunctionExecutor
+from ccwf.integrations.nvflare.filters.steps import PercentilePrivacy
 from ccwf.job.orders import job_of
+from ccwf.workflow.filters import TaskFilters
+from tests.end_to_end.harness import ROOT
+from tests.job.folder import Folder
 
 FOUR = "secure: true\nsites: [a, b, c, d]\n"
 ID = "00000000-0000-8000-8000-000000000000"
@@ -138,3 +143,19 @@ def test_the_check_of_a_jobs_own_workflow_can_read_the_key(job):
     job.add("own.py", OWN)
     job.write(f"{FOUR}workflows: [{{use: own:Sums}}]").load()
     assert "Sums is for secure jobs" in job.fault("job.secure=false")
+
+
+def test_the_example_of_a_workflow_that_sends_updates_says_that_it_cannot_be_secure():
+    assert "gossip cannot be secure" in Folder(ROOT / "jobs/gossip").fault("job.secure=true")
+
+
+def test_filters_must_be_the_same_at_all_sites(job, monkeypatch):
+    limits = dict.fromkeys("abcd", 1e-9)
+
+    def filters_of(executor, site):
+        return TaskFilters(returned={"train": (PercentilePrivacy(percentile=0, gamma=limits[site]),)})
+
+    monkeypatch.setattr(FunctionExecutor, "_filters_of", filters_of)
+    job.write(FOUR).load()
+    limits["c"] = 1
+    assert job.fault().endswith("filtered least. Those of a and c differ.")

@@ -41,6 +41,8 @@ class Committee(ccwf.ServerSideController):
     def check(self) -> Iterable[tuple[str, str]]:
         if self.size < 1:
             yield "size", f"size must be at least 1, not {self.size}."
+        if self.secure:
+            yield "", "this workflow cannot be secure: the leader sees each update and score."
 
     def needs(self) -> set[str]:
         return {"model", "train", "evaluate"}
