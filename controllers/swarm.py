@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 import ccwf
@@ -232,8 +232,8 @@ class Swarm(Aggregating):
         if needs_each_update(self.strategy):
             yield "this strategy, which needs each site's update: integers give only their sum. Remove one of the two"
 
-    def _unfit_for_sites(self, participants: Sequence[str]) -> Iterable[tuple[str, str]]:
-        trainers = len(self.train_clients or participants)
+    def _unfit_for_sites(self, participants: int) -> Iterable[tuple[str, str]]:
+        trainers = len(self.train_clients) if self.train_clients else participants
         if self.bits is not None and trainers > (most := 2 ** (self.bits - 2)):
             why = "since their rounding would leave too few values for the changes"
             yield "bits", f"bits: {self.bits} allows at most {most:,} sites that train, not {trainers:,}, {why}."

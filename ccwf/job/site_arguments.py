@@ -9,8 +9,11 @@ from ..workflow.server_controller import ServerSideController
 NOBODY = "@none"
 
 
-def faults(workflow: ServerSideController, sites: Sequence[str] | None) -> Iterator[tuple[str, str]]:
-    """Yield (argument, fault) for each rule that spans arguments. `sites` is None while the job's are unknown."""
+def faults(workflow: ServerSideController, sites: Sequence[str] | None, fewest: int) -> Iterator[tuple[str, str]]:
+    """Yield (argument, fault) for each rule that spans arguments.
+
+    `sites` is None while the job's are unknown. There will then be at least `fewest`.
+    """
     participants = workflow.participating_clients or sites
     yield from _name_faults(workflow, "participating_clients", sites, "one of the job's sites")
     for argument in ("starting_client", "result_clients", *workflow.site_arguments):
@@ -25,7 +28,7 @@ def faults(workflow: ServerSideController, sites: Sequence[str] | None) -> Itera
         yield "min_clients", "min_clients must be 0 (every site, always) or at least 2, not 1."
     elif participants and workflow.min_clients > len(participants):
         yield "min_clients", f"min_clients is {workflow.min_clients}, but only {len(participants)} sites take part."
-    yield from workflow._unfit_for_sites(participants or ())
+    yield from workflow._unfit_for_sites(len(participants) if participants else fewest)
     yield from workflow.check()
 
 

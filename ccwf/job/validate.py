@@ -117,6 +117,7 @@ class _JobReader:
         self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
         self.secure: bool = self.get("secure", bool, False)
+        self.fewest = MIN_SITES  # sites that any run of the job has
         self.first_secure: Workflow | None = None  # whose sites all later workflows of a secure job must have
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
@@ -155,6 +156,7 @@ class _JobReader:
         if len(self.findings.faults) > faults_before:
             return wanted, None
         if requested is None and isinstance(wanted, int):
+            self.fewest = wanted
             if not self.omits("sites"):
                 self.check_number_of_sites(wanted, f" Set job.sites to {secure.MIN_CONTRIBUTORS} or more.")
             return wanted, None
@@ -321,7 +323,7 @@ class _JobReader:
                 self.fault(node.value.pop("secure"), f"secure is a key of the whole job, and not of {name}. {advice}")
             if not _declares_params(cls):
                 node.value.pop("params", None)
-            controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites))
+            controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites, self.fewest))
             if controller is None:
                 return None
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -72,8 +72,8 @@ class ServerSideController(Configurable):
         """Yield (argument, words that follow "a secure job cannot have") for the arguments that such a job refuses."""
         return ()
 
-    def _unfit_for_sites(self, participants: Sequence[str]) -> Iterable[tuple[str, str]]:
-        """Yield (argument, fault) for arguments that do not suit these sites. They are none while they are unknown."""
+    def _unfit_for_sites(self, participants: int) -> Iterable[tuple[str, str]]:
+        """Yield (argument, fault) for arguments that do not suit so many participants."""
         return ()
 
     def foresee(self) -> Iterable[tuple[str, str]]:

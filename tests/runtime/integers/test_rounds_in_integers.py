@@ -168,6 +168,8 @@ def test_the_job_s_check_counts_the_sites_that_train(tmp_path):
     assert load_job(job, sites=65, overrides=from_values({"swarm.train_clients": ["site-1", "site-2"]}))
     with pytest.raises(ccwf.ConfigError, match="bits: 8 allows at most 64 sites that train, not 65"):
         load_job(job, sites=65)
+    with pytest.raises(ccwf.ConfigError, match="not 70"):
+        load_job(job, overrides=from_values({"job.sites": 70}))
 
 
 def test_local_tensors_stay_at_their_sites_and_best_is_the_model_that_was_scored():
