@@ -1,8 +1,9 @@
 """The models that every site has made for itself, and that the sites have found to be the same."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from blake3 import blake3
 
 from ...codec import encode
 from ...storage.recovery_files import Point
@@ -12,8 +13,8 @@ from ...tensors.packed import Packed
 
 
 def model_digest(model: Packed) -> bytes:
-    """The SHA-256 of a model's description and bytes. A frozen part enters by its own digest."""
-    digest = hashlib.sha256(encode((model.layout.tensors, model.digest if isinstance(model, SplitModel) else None)))
+    """The BLAKE3 of a model's description and bytes. A frozen part enters by its own digest."""
+    digest = blake3(encode((model.layout.tensors, model.digest if isinstance(model, SplitModel) else None)))
     digest.update(changing_part(model).data.data)
     return digest.digest()
 

@@ -1,7 +1,9 @@
-"""The SHA-256 by which the sites of a secure job name a model, whether or not they hold it in two parts."""
+"""The digest by which the sites of a secure job name a model, whether or not they hold it in two parts."""
 
 import hashlib
 import weakref
+
+from blake3 import blake3
 
 from ...codec import encode
 from ..packed import Packed
@@ -25,6 +27,6 @@ def _digests_of_tensors(part: Packed) -> dict[str, bytes]:
         digests = {}
         for tensor in part.layout.tensors:
             start = part.layout.offsets[tensor.name]
-            digests[tensor.name] = hashlib.sha256(data[start : start + tensor.nbytes]).digest()
+            digests[tensor.name] = blake3(data[start : start + tensor.nbytes]).digest()
         _OF_TENSORS[part] = digests
     return digests
