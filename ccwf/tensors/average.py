@@ -23,6 +23,7 @@ Offload: TypeAlias = Callable[..., Awaitable[Any]]
 BUDGET = 32 * 2**20  # bytes for one range of all updates, where a rule needs them side by side
 BATCH = 4 * CHUNK  # bytes of updates that are summed in one go
 AHEAD = 2  # batches that are on their way meanwhile
+ENOUGH_AHEAD = 3 * CHUNK  # bytes on their way that fill a link, so that a further batch would only take memory
 BLOCK = 2**17  # elements that are widened and summed at a time, so that they stay in the processor's cache
 
 
@@ -102,6 +103,8 @@ class Block(NamedTuple):
     place: Range
     span: slice
     """Where the block lies within its range."""
+    running: slice
+    """Where the pass keeps the block's running sums, and what else it carries from one update to the next."""
     out: NDArray[Any]
     """Its numbers in the new model."""
     before: NDArray[Any] | None
@@ -148,9 +151,12 @@ class AveragingPass:
         self._unchanged = Spans(layout, lambda tensor: tensor.unchanged)
         self._repeated = Spans(layout, lambda tensor: tensor.tied_to and scales is not None)
         widest = max((part.length // ITEM_SIZES[part.dtype] for part in layout.ranges(self._size)), default=0)
-        self._sums = np.empty(widest)
-        self._finite_weights = np.empty(widest)
-        self._differs = np.empty(widest, np.bool_)
+        # If one batch has a range of all updates, each block is finished at once, and the next can take its place.
+        self._is_one_batch = count * min(self._size, layout.nbytes) <= BATCH
+        running = min(widest, BLOCK) if self._is_one_batch else widest
+        self._sums = np.empty(running)
+        self._finite_weights = np.empty(running)
+        self._differs = np.empty(running, np.bool_)
         self._scratch = np.empty(BLOCK)
         self._rows = np.empty((count * self._stacked, widest))
         self.squares: list[list[float]] = [[] for _ in range(count)]
@@ -174,7 +180,9 @@ class AveragingPass:
                     await offload(self._take, part, first, pieces)
                 else:
                     self._take(part, first, pieces)
-                if first + len(pieces) == len(terms):
+                is_finished = first + len(pieces) == len(terms)
+                pieces.clear()  # so that the next batch can have their memory
+                if is_finished:
                     yield part
 
     def result(self) -> Packed:
@@ -193,11 +201,11 @@ class AveragingPass:
         for start in range(0, count, BLOCK):
             block = self._block(part, slice(start, min(start + BLOCK, count)))
             if first == 0:
-                self._sums[block.span] = 0
+                self._sums[block.running] = 0
             for index, values in updates.items():
                 self._add(index, values[block.span], block)
             # A sum is NaN or infinite if any of its terms is, so the terms need checking only in that case.
-            if is_float(part.dtype) and (self._stacked or not all_true(np.isfinite(self._sums[block.span]))):
+            if is_float(part.dtype) and (self._stacked or not all_true(np.isfinite(self._sums[block.running]))):
                 for index, values in updates.items():
                     self._check_term(index, values[block.span], block)
             if first + len(pieces) == len(self._terms):
@@ -211,43 +219,44 @@ class AveragingPass:
         where = slice(place.offset, place.offset + place.length)
         out = self._data[where].view(dtype)
         before = None if self._base is None else self._base.data[where].view(dtype)
+        running = slice(0, out.size) if self._is_one_batch else span
         plain = self._buffers.mask(place)
         if not is_float(part.dtype):  # float64 cannot hold every 64-bit seed or hash, so all are kept
-            return Block(place, span, out, before, plain, None, np.ones(out.size, np.bool_), None)
+            return Block(place, span, running, out, before, plain, None, np.ones(out.size, np.bool_), None)
         non_finite = self._non_finite.mask(place)
         if non_finite is not None and before is not None:
             non_finite &= ~np.isfinite(before)
             plain = _either(plain, non_finite)
         kept = _either(self._unchanged.mask(place), non_finite)
-        return Block(place, span, out, before, plain, non_finite, kept, self._repeated.mask(place))
+        return Block(place, span, running, out, before, plain, non_finite, kept, self._repeated.mask(place))
 
     def _add(self, index: int, values: NDArray[Any], block: Block) -> None:
-        span = block.span
+        running = block.running
         weight = self._terms[index].weight
         if block.kept is not None:
             self._compare(index, values, block)
         if block.non_finite is not None:
             counted = np.isfinite(values) | ~block.non_finite
-            self._finite_weights[span] = weight * counted + (self._finite_weights[span] if index else 0)
+            self._finite_weights[running] = weight * counted + (self._finite_weights[running] if index else 0)
             values = np.where(counted, values, np.zeros((), values.dtype))
         if is_float(block.place.dtype):
             values = self._clipped(index, values, block)
         if self._stacked:
-            self._rows[index, span] = values
+            self._rows[index, block.span] = values
         if not self._stacked or block.plain is not None:
             scratch = self._scratch[: values.size]
             scratch[...] = values
             scratch *= weight
-            self._sums[span] += scratch
+            self._sums[running] += scratch
 
     def _compare(self, index: int, values: NDArray[Any], block: Block) -> None:
         """Leave the first term's bytes in the result, and note where a later term's differ."""
         bits = f"u{values.itemsize}"
         if index == 0:
             block.out.view(bits)[...] = values.view(bits)
-            self._differs[block.span] = False
+            self._differs[block.running] = False
         else:
-            self._differs[block.span] |= block.out.view(bits) != values.view(bits)
+            self._differs[block.running] |= block.out.view(bits) != values.view(bits)
 
     def _clipped(self, index: int, values: NDArray[Any], block: Block) -> NDArray[Any]:
         if block.before is None or self._scales is None:
@@ -274,19 +283,19 @@ class AveragingPass:
 
     def _reduced(self, block: Block) -> tuple[Floats, Mask | None]:
         """Return the updates' combined numbers, and which of `block.out` they replace, if that may not be all."""
-        span = block.span
-        reduced = means = self._sums[span]
+        running = block.running
+        reduced = means = self._sums[running]
         if not self._stacked or block.plain is not None:
-            means /= self._weights.sum() if block.non_finite is None else self._finite_weights[span]
+            means /= self._weights.sum() if block.non_finite is None else self._finite_weights[running]
         if self._rule is not None and self._stacked:
-            reduced = self._rule.reduce(self._rows[:, span], self._weights)
+            reduced = self._rule.reduce(self._rows[:, block.span], self._weights)
             if block.plain is not None:
                 reduced = np.where(block.plain, means, reduced)
         if block.kept is None:
             return reduced, None
-        replaced = self._differs[span] | ~block.kept
+        replaced = self._differs[running] | ~block.kept
         if block.non_finite is not None:
-            replaced &= self._finite_weights[span] > 0
+            replaced &= self._finite_weights[running] > 0
         return reduced, replaced
 
     def _write(self, block: Block, result: Floats, replaced: Mask | None) -> None:
@@ -336,6 +345,10 @@ async def read_ahead(
             return source.chunk(part.offset, part.length)
         return asyncio.create_task(source.read(part.offset, part.length))
 
+    def bytes_behind_oldest() -> int:
+        later = list(batches)[1:]
+        return sum(part.length for part, _, reads in later for read in reads if isinstance(read, asyncio.Task))
+
     async def oldest() -> tuple[Range, int, list[Bytes]]:
         part, first, reads = batches[0]
         pieces = [await read if isinstance(read, asyncio.Task) else read for read in reads]
@@ -346,7 +359,7 @@ async def read_ahead(
         for part in parts:
             for first in range(0, len(sources), count):
                 batches.append((part, first, [read(source, part) for source in sources[first : first + count]]))
-                if len(batches) > AHEAD:
+                if len(batches) > AHEAD or bytes_behind_oldest() >= ENOUGH_AHEAD:
                     yield await oldest()
         while batches:
             yield await oldest()
