@@ -9,7 +9,7 @@ from ..tensors.layout import Layout, is_float
 from ..tensors.packed import Packed, Weights, check_finite, copy_into_layout
 from .reply_files import goes_in_file, write_at
 
-_PIECE = 2**19  # bytes that are checked and then written, while they are in the processor's cache
+_PIECE = 2**21  # bytes that are checked and then written, while they are in the processor's cache
 _BUFFER = 2**16  # bytes of small tensors that are written together
 
 

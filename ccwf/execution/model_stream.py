@@ -20,11 +20,11 @@ import msgspec
 
 from ..codec import decode, encode
 from ..errors import ProtocolError
-from ..tensors.buffers import Bytes, allocate, descriptor_of
+from ..tensors.buffers import LARGE, Bytes, allocate, allocate_shared, descriptor_of, page_out
 from ..tensors.copy_on_write import map_given
 from ..tensors.frozen.split_model import FrozenPart, SplitModel
 from ..tensors.layout import Tensor, layout_of
-from ..tensors.packed import Packed
+from ..tensors.packed import CHUNK, Packed
 from ..wire.framing import Fill, frame, read_frame
 from .lent_file import LentFile
 from .reply_files import ReplyFiles, goes_in_file
@@ -71,6 +71,23 @@ def widen_buffer(end: socket.socket) -> None:
     """Let models pass through a socket in fewer steps."""
     with suppress(OSError):
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+
+
+def would_be_streamed(model: Packed) -> bool:
+    """Whether a model is large and not in shared memory, as is one from a file or from a workflow's own arithmetic."""
+    return not isinstance(model, SplitModel) and model.data.size >= LARGE and descriptor_of(model.data) is None
+
+
+def in_shared_memory(model: Packed) -> Packed:
+    """A copy in shared memory, if there is any. The receiver of a stream would hold the model, and copy it again."""
+    data = allocate_shared(model.data.size)
+    if descriptor_of(data) is None:
+        return model
+    for offset in range(0, data.size, CHUNK):
+        chunk = model.data[offset : offset + CHUNK]
+        data[offset : offset + CHUNK] = chunk
+        page_out(chunk)
+    return Packed(model.layout, data, model.finite)
 
 
 def encode_with_models(

@@ -18,6 +18,7 @@ from ..errors import SiteError
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome
 from ..execution.connection import CallConnection
+from ..execution.model_stream import in_shared_memory, would_be_streamed
 from ..execution.reply_files import ReplyFiles
 from ..logs import log
 from ..protocol.messages import Died, FromCode, LogLine
@@ -81,8 +82,11 @@ class ExecutorProcess:
 
         If that process dies, this never returns: the task has not failed, and the daemon stops the job process.
         """
+        sent = call
+        if call.model is not None and would_be_streamed(call.model):
+            sent = call._replace(model=await asyncio.to_thread(in_shared_memory, call.model))
         try:
-            outcome = self._checks.outcome(call, await self._connection.request(call))
+            outcome = self._checks.outcome(call, await self._connection.request(sent))
         except EOFError:
             outcome = await self._loop.create_future()
         if outcome.error is not None:

@@ -13,7 +13,6 @@ named for its digest, and which all files in the folder share.
 """
 
 import fcntl
-import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -24,12 +23,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from ..codec import decode, encode
 from ..disk import replacing
 from ..errors import Error, ProtocolError, too_new
+from .buffers import map_read_only
 from .frozen.split_model import FrozenPart, FrozenRef, SplitModel, changing_part, checked_part, ref_of
 from .layout import Layout, Tensor, TensorError
 from .packed import Packed
@@ -160,7 +159,7 @@ def read_snapshot(path: Path, digest: bytes | None = None) -> SnapshotFile:
     """Open a file, and check it against its checksum and `digest`. Its models are mapped, and so take no memory."""
     try:
         with path.open("rb") as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            data = map_read_only(file.fileno(), os.fstat(file.fileno()).st_size)
         magic, version, length = _HEADER.unpack_from(data.data)
         found = data[-_DIGEST:].tobytes()
         if magic == _MAGIC and version > _WITH_FROZEN_PARTS:

@@ -11,11 +11,12 @@ import pytest
 
 from ccwf.execution.calls import Call, Outcome, Task
 from ccwf.execution.connection import CallConnection
+from ccwf.execution.model_stream import in_shared_memory
 from ccwf.execution.server import CallServer
 from ccwf.protocol.messages import LogLine
 from ccwf.tensors.buffers import LARGE
 from ccwf.wire.framing import frame
-from tests.execution.test_model_stream import in_shared_memory, model_of
+from tests.execution.test_model_stream import model_of
 
 
 @asynccontextmanager

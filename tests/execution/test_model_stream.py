@@ -13,25 +13,22 @@ from ccwf.execution.calls import Call, Task
 from ccwf.execution.model_stream import (
     encode_with_models,
     from_bytes_with_models,
+    in_shared_memory,
     read_with_models,
     to_bytes_with_models,
+    would_be_streamed,
 )
 from ccwf.execution.reply_files import ReplyFiles
 from ccwf.tensors import buffers
 from ccwf.tensors.buffers import LARGE, MAX_SHARED, allocate_shared, descriptor_of, page_out
 from ccwf.tensors.packed import Packed, pack
+from ccwf.tensors.snapshot_file import SnapshotFile, read_snapshot
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares models")
 
 
 def model_of(size):
     return pack({"w": np.random.default_rng(size).integers(0, 256, size, np.uint8)})
-
-
-def in_shared_memory(model):
-    data = allocate_shared(model.data.size)
-    data[:] = model.data
-    return Packed(model.layout, data)
 
 
 def read(parts, kind, **options):
@@ -132,6 +129,16 @@ def test_shared_models_take_a_bounded_number_of_descriptors_and_give_them_back()
     held.clear()
     with pytest.raises(OSError, match="Bad file descriptor"):
         os.fstat(descriptor)
+
+
+@linux_only
+def test_a_large_model_from_a_file_can_be_shared_too(tmp_path):
+    model = model_of(2 * LARGE + 13)
+    SnapshotFile(b"", [model]).write(tmp_path / "checkpoint")
+    (stored,) = read_snapshot(tmp_path / "checkpoint").models
+    shared = in_shared_memory(stored)
+    assert [would_be_streamed(each) for each in (stored, shared, model_of(10))] == [True, False, False]
+    assert shared.data.tobytes() == stored.data.tobytes() == model.data.tobytes()
 
 
 def test_without_memfd_a_model_is_copied(monkeypatch):

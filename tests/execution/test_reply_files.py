@@ -12,13 +12,13 @@ from ccwf.errors import ProtocolError
 from ccwf.execution import reply_files
 from ccwf.execution.calls import Outcome
 from ccwf.execution.lent_file import LentFile
-from ccwf.execution.model_stream import encode_with_models
+from ccwf.execution.model_stream import encode_with_models, in_shared_memory
 from ccwf.execution.reply_files import ReplyFiles
 from ccwf.tensors.buffers import LARGE, page_out
 from ccwf.tensors.packed import Packed, pack
 from ccwf.tensors.snapshot_file import SnapshotFile
 from tests.execution.test_connection import call, connected
-from tests.execution.test_model_stream import in_shared_memory, limit_files_to, linux_only, read
+from tests.execution.test_model_stream import limit_files_to, linux_only, read
 
 pytestmark = linux_only
 either_way = pytest.mark.parametrize("lends", [True, False], ids=["lent", "copied"])
