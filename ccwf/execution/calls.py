@@ -29,6 +29,8 @@ class Task(StrEnum):
     """Let the site's scripts run to their ends."""
     EXPORT = "export"
     """Write a result in the executor's own formats. Without a model, remove those files."""
+    FREE_MEMORY = "free_memory"
+    """Give the system the memory that was kept for the next round. None of the job's code is called."""
 
 
 class Call(NamedTuple):

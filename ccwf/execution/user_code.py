@@ -109,6 +109,8 @@ class UserCode:
         match call.task:
             case Task.LOAD:
                 return Outcome(offered=offered)
+            case Task.FREE_MEMORY:  # which the process does around every rare task
+                return Outcome()
             case Task.MODEL if self._job.model or Task.MODEL not in offered:
                 first = pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx)
                 return Outcome(split.split_first_model(first))

@@ -10,6 +10,7 @@ from ..execution.loaded_job import LoadedJob
 from ..protocol.events import Warned
 from ..storage.recovery_files import RECOVERY
 from ..tensors.average import Offload
+from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.layout import TensorError
 from ..tensors.packed import Packed, Source
 from ..workflow.filters import Filter, TaskFilters, bypassed
@@ -34,12 +35,19 @@ class FilterGate:
     """
 
     def __init__(
-        self, job: LoadedJob, site: str, directory: Path, offload: Offload, emit: Callable[[Warned], None]
+        self,
+        job: LoadedJob,
+        site: str,
+        directory: Path,
+        offload: Offload,
+        emit: Callable[[Warned], None],
+        known_parts: KnownParts,
     ) -> None:
         self._job = job
         self._site = site
         self._offload = offload
         self._emit = emit
+        self._known_parts = known_parts
         self._filters = job.executor._filters_of(site) if job.executor else TaskFilters()
         self._noised = NoisedResults(directory / RECOVERY / "noised")
         self._warnings: list[str] = []  # of the running task; they come from another thread
@@ -67,7 +75,10 @@ class FilterGate:
             else:
                 outcome = await self._offload(self._filter_update, call, given, returned, outcome)
         self._emit_warnings(call)
-        return outcome
+        if call.model is None or outcome.model is None:
+            return outcome
+        # The tensors that the filters keep back stay as the job's model has them.
+        return outcome._replace(model=await self._known_parts.complete(outcome.model, call.model))
 
     async def as_own_model(self, update: Packed, workflow: int, round: int) -> Source:
         """The site's last update as its own model, after those filters on `submit_model` that it has not met yet."""

@@ -35,6 +35,8 @@ class ResultWriter:
         site = self._tasks.site
         is_result_site = site in self._parts.plan.keepers and site in view.members
         drop_spares()  # no round follows, and a checkpoint's file is about to be mapped
+        if not self._shared:
+            await self._tasks.free_memory()
         digests = {}
         for name in replaced_names(view.results):
             commit = view.results.get(name)

@@ -1,13 +1,11 @@
 """A site's tasks, one at a time, with what recovery needs of them: state that rolls back, and updates done once."""
 
 import asyncio
-import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from ..codec import decode, encode
 from ..execution.calls import Call, Outcome, Task
 from ..execution.loaded_job import LoadedJob
 from ..gate.filter_gate import FilterGate
@@ -18,15 +16,17 @@ from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
 from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.frozen.split_model import content_checksum
-from ..tensors.local_tensors import LocalTensors, with_local_tensors, without_local_tensors
+from ..tensors.local_tensors import LocalTensors, local_tensors_in, with_other_local_tensors
 from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
 from ..workflow.records import Score
 from .kept_updates import KeptUpdates, TrainingInputs
+from .own_models import OwnModels, examples_in
 from .repeated_training import RepeatedTraining
 from .task_state import Emit, TaskPosition, TaskState
 
+T = TypeVar("T")
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
 """Runs a call in another process, and may raise a SiteError.
 
@@ -66,18 +66,19 @@ class TaskRunner:
         """The tasks that the job's code offers, once it is loaded."""
         self._run = run
         self._gate = gate
-        self._filters = FilterGate(job, site, directory, offload, emit)
+        self._filters = FilterGate(job, site, directory, offload, emit, self.known_parts)
         self._reuse = reuse
         self._state_files = RecoveryFiles(directory / RECOVERY, STATE)
-        self._own_model_files = RecoveryFiles(directory / RECOVERY, "own")
+        self._own_models = OwnModels(directory, offload)
         self._state = TaskState(job, site, self._state_files, offload, emit)
         self._updates = KeptUpdates()
         self._repeats = RepeatedTraining()
         self._counted_view = 0
         self._calls: Counter[tuple[Task, int]] = Counter()  # in that view, by task and round
         self._finishing = False
+        self._had_large_model = False
         self._turn = asyncio.Lock()
-        self._current: asyncio.Task[Outcome] | None = None
+        self._current: asyncio.Task[Any] | None = None
 
     @property
     def runs_scripts(self) -> bool:
@@ -97,6 +98,12 @@ class TaskRunner:
         if self.exports:
             await self._run(Call(Task.EXPORT, self.site, model=model, result=result))
 
+    async def free_memory(self) -> None:
+        """Have the executor's process give back what it keeps for the next round, unless it is still busy."""
+        if self._had_large_model and self._current is None:
+            self._had_large_model = False
+            await self._run(Call(Task.FREE_MEMORY, self.site))
+
     async def initial_model(self, position: TaskPosition) -> Source:
         model = (await self._in_turn(self._call(Task.MODEL, None, position))).model
         assert model is not None
@@ -114,24 +121,24 @@ class TaskRunner:
         return (await self._in_turn(self._call(Task.EVALUATE, model, position, local))).score
 
     async def prepare_local_tensors(self, position: TaskPosition) -> None:
-        await self._in_turn(self._with_local_tensors(position))
+        await self._in_turn(self._state_with_local_tensors(position))
 
     async def first_local_tensors(self, position: TaskPosition) -> LocalTensors:
         """Their first values, for a model from before the site had any. The site's own stay as they are."""
-        _, local = without_local_tensors((await self._in_turn(self._build_apart(position))).state)
+        local = local_tensors_in((await self._in_turn(self._build_apart(position))).state)
         assert local is not None
         return local
 
     async def own_model(self, position: TaskPosition) -> Source | None:
         """The model that this site trained last, or that its code submits. None if it has none that may leave."""
-        point = self._own_model_files.latest(position.line)
+        point = self._own_models.files.latest(position.line)
         if not self._submits_model:
             if point is None:
                 return None
-            saved = await self.offload(self._own_model_files.read, point)
+            saved = await self._own_models.read(point)
             update = await self.known_parts.from_file(saved.models[0])
             own = await self._filters.as_own_model(update, position.workflow, position.round)
-            return self._if_it_may_leave(own, [_examples_in(saved)], position)
+            return self._if_it_may_leave(own, [examples_in(saved)], position)
         earlier = self.job.workflows[: position.workflow]
         others_trained = any("train" in workflow.controller.needs() for workflow in earlier)
         if point is None and others_trained and not self.job.from_first_release:
@@ -139,7 +146,7 @@ class TaskRunner:
         submitted = await self._in_turn(self._call(Task.SUBMIT_MODEL, None, position))
         counts = [examples_of(Task.SUBMIT_MODEL, submitted.score)]
         if point is not None and self._gate.counts_examples:
-            counts.append(_examples_in(await self.offload(self._own_model_files.read, point)))
+            counts.append(examples_in(await self._own_models.read(point)))
         return self._if_it_may_leave(submitted.model, counts, position)
 
     def _if_it_may_leave(
@@ -176,14 +183,14 @@ class TaskRunner:
         """
         earlier_views = {view: round for view, round in line.items() if view != now.view}
         of_commits = [line_up_to(commit, line) for commit in commits if self.job.local]
-        for files, more in ((self._state_files, of_commits), (self._own_model_files, [])):
+        for files, more in ((self._state_files, of_commits), (self._own_models.files, [])):
             yield from files.release(now, [files.latest(each) for each in (line, earlier_views, *more)])
 
     @property
     def _submits_model(self) -> bool:
         return Task.SUBMIT_MODEL in (self.offered or ()) and self._filters.lets_code_submit_model
 
-    async def _in_turn(self, work: Coroutine[Any, Any, Outcome]) -> Outcome:
+    async def _in_turn(self, work: Coroutine[Any, Any, T]) -> T:
         """Do `work` after the task before it. Once begun, it is finished even if its caller is cancelled.
 
         The job's code cannot be interrupted anyway, and its state and its update must not be lost half-way.
@@ -199,18 +206,18 @@ class TaskRunner:
         await asyncio.wait([task])  # unlike asyncio.shield, it never logs the error of a task whose caller has left
         return task.result()
 
-    def _end_turn(self, task: asyncio.Task[Outcome]) -> None:
+    def _end_turn(self, task: asyncio.Task[Any]) -> None:
         self._current = None
         self._turn.release()
         if not task.cancelled():
             task.exception()  # marks the error as seen: it is in the log, and its caller may be gone
 
-    async def _with_local_tensors(self, position: TaskPosition) -> Outcome:
+    async def _state_with_local_tensors(self, position: TaskPosition) -> SnapshotFile:
         """Return the site's state, which gets its local tensors first if it has none: they come from no other site."""
         state = await self._state.at(position)
-        if self.job.local and without_local_tensors(state)[1] is None:
+        if self.job.local and local_tensors_in(state) is None:
             state = (await self._call(Task.MODEL, None, self._at_start(position))).state
-        return Outcome(state=state)
+        return state
 
     async def _build_apart(self, position: TaskPosition) -> Outcome:
         """Build the first model with an empty state, and save nothing."""
@@ -228,41 +235,35 @@ class TaskRunner:
         if task in (Task.MODEL, Task.FINISH):
             state = await self._state.at(position)
         else:
-            state = (await self._with_local_tensors(position)).state
+            state = await self._state_with_local_tensors(position)
         self._repeats.enter(position.workflow, position.view, position.line)
         repeats_training = self._repeats.is_ahead
         if task is Task.TRAIN and self._reuse:
             self._repeats.train(position.round)
+        self._had_large_model |= model is not None and model.layout.nbytes >= LARGE
         call = Call(
             task=task,
             site=self.site,
             workflow=position.workflow,
             round=position.round,
             model=model,
-            state=state if stand_in is None else with_local_tensors(without_local_tensors(state)[0], stand_in),
+            state=state if stand_in is None else with_other_local_tensors(state, stand_in),
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
-        outcome = await self._completed(call, outcome)
         if stand_in is not None:
-            _, latest = without_local_tensors(state)
-            outcome = outcome._replace(state=with_local_tensors(without_local_tensors(outcome.state)[0], latest))
+            outcome = outcome._replace(state=with_other_local_tensors(outcome.state, local_tensors_in(state)))
         if task is not Task.FINISH:  # after which nothing reads the state
             await self._state.save(outcome.state)
         return outcome
 
     async def _run_and_complete(self, call: Call) -> Outcome:
-        return await self._completed(call, await self._run(call))
-
-    async def _completed(self, call: Call, outcome: Outcome) -> Outcome:
-        """Give an update, from the executor or from a filter, its frozen part. That is taken from the call's model."""
+        """Have the job's code do a call, and give its update the frozen part that it has left out."""
+        outcome = await self._run(call)
         if call.model is None or outcome.model is None:
             return outcome
-        if len(outcome.model.layout.tensors) == len(call.model.layout.tensors):
-            return outcome
-        missing = call.model.layout.offsets.keys() - outcome.model.layout.offsets.keys()
-        return outcome._replace(model=await self.known_parts.complete(outcome.model, call.model, missing))
+        return outcome._replace(model=await self.known_parts.complete(outcome.model, call.model))
 
     def _next_turn(self, task: Task, position: TaskPosition) -> int:
         """Count the calls of a task in a round. A call that is done again after a fault gets the same number."""
@@ -277,8 +278,8 @@ class TaskRunner:
         """Train, unless an earlier view has left an update that was trained from the same model and state."""
         if stored is not None:
             await self._state.at(position)  # so that the state is saved under this view and round
-            whole = await self._completed(Call(Task.TRAIN, self.site, model=model), stored)
-            outcome = await self._use_again(whole, position)
+            whole = stored.model and await self.known_parts.complete(stored.model, model)
+            outcome = await self._use_again(stored._replace(model=whole), position)
         elif self._reuse:
             inputs = await self._inputs(model, position)
             kept = self._updates.take(position.round, position.view, inputs)
@@ -300,34 +301,16 @@ class TaskRunner:
         return trained
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
-        await self._with_local_tensors(position)  # which sets the state's digest
+        await self._state_with_local_tensors(position)  # which sets the state's digest
         is_large = model.layout.nbytes >= LARGE
         digest = await self.offload(content_checksum, model) if is_large else content_checksum(model)
         return TrainingInputs(position.workflow, self._state.digest, digest)
 
     async def _save_own_model(self, trained: Outcome, position: TaskPosition) -> None:
-        """Write the update and its count to the disk, if a later workflow will ask for this site's own model.
-
-        Code that answers `submit_model` keeps its own model, so the file only shows that it has trained one. That may
-        be the model of any round, even of one whose update was refused, so the count is then the lowest of all rounds.
-        """
+        """Keep what a later workflow needs, if one will ask for this site's own model."""
         if not any("own_model" in later.controller.needs() for later in self.job.workflows[position.workflow + 1 :]):
             return
-        examples = examples_of(Task.TRAIN, trained.score)
-        if self._submits_model and self._gate.counts_examples and examples != 0:
-            examples = min(examples or 0, await self._fewest_examples_so_far(position))
-        elif trained.model is None:
-            return
-        models = [] if trained.model is None or self._submits_model else [await trained.model.load()]
-        own = SnapshotFile(b"" if examples is None else encode(examples), models)
-        await self.offload(self._own_model_files.write, Point(position.view, position.round), own)
-
-    async def _fewest_examples_so_far(self, position: TaskPosition) -> float:
-        point = self._own_model_files.latest({**position.line, position.view: position.round})
-        saved = None if point is None else _examples_in(await self.offload(self._own_model_files.read, point))
-        return math.inf if saved is None else saved
-
-
-def _examples_in(own_model: SnapshotFile) -> float | None:
-    """The count that was saved with a site's own model. There is none if its code gave none, or under release 0.1.0."""
-    return float(decode(own_model.body, float)) if own_model.body else None
+        if self._submits_model:
+            await self._own_models.save_count(trained, position, lowest=self._gate.counts_examples)
+        else:
+            await self._own_models.save(trained, position)

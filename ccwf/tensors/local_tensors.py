@@ -78,6 +78,15 @@ def with_local_tensors(state: SnapshotFile, local: LocalTensors | None) -> Snaps
     return SnapshotFile(_MARK + encode(_Stored(FORMAT, local.order, state.body)), [*state.models, local.values])
 
 
+def local_tensors_in(saved: SnapshotFile) -> LocalTensors | None:
+    return without_local_tensors(saved)[1]
+
+
+def with_other_local_tensors(saved: SnapshotFile, local: LocalTensors | None) -> SnapshotFile:
+    """A saved state with the same `ctx.state`, and `local` in the place of its local tensors."""
+    return with_local_tensors(without_local_tensors(saved)[0], local)
+
+
 def without_local_tensors(saved: SnapshotFile) -> tuple[SnapshotFile, LocalTensors | None]:
     """Take apart what `with_local_tensors` has put together."""
     if not saved.body.startswith(_MARK):

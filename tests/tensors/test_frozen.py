@@ -26,7 +26,7 @@ def weights(seed=0):
 
 def split(values, known=None):
     whole = pack(values)
-    return asyncio.run((known or KnownParts(asyncio.to_thread)).complete(packed_without(whole, FROZEN), whole, FROZEN))
+    return asyncio.run((known or KnownParts(asyncio.to_thread)).complete(packed_without(whole, FROZEN), whole))
 
 
 class Offered:

@@ -71,9 +71,11 @@ class KnownParts:
         split: SplitModel | None = await self._offload(split_on, model, part)
         return split or model
 
-    async def complete(self, changed: Source, base: Packed, names: Collection[str]) -> Source:
-        """Make a whole update of the tensors that training has returned. Those in `names` are as `base` has them."""
-        part = await self.cut(base, names)
+    async def complete(self, changed: Source, base: Packed) -> Source:
+        """Make a whole update of the tensors that training has returned. Any that it lacks are as `base` has them."""
+        if len(changed.layout.tensors) == len(base.layout.tensors):
+            return changed
+        part = await self.cut(base, base.layout.offsets.keys() - changed.layout.offsets.keys())
         own = changed.layout.by_name
         constants = part.non_finite_names
         layout = layout_of(

@@ -12,6 +12,7 @@ from ccwf.execution.loaded_job import LoadedJob
 from ccwf.gate.filter_gate import FilterGate
 from ccwf.integrations.nvflare.filters.steps import ExcludeVars, PercentilePrivacy, SVTPrivacy
 from ccwf.protocol.plan import Workflow
+from ccwf.tensors.frozen.known_parts import KnownParts
 from ccwf.tensors.packed import mark_constants, pack
 from ccwf.tensors.update import pack_update
 from ccwf.workflow.filters import TaskFilters
@@ -38,7 +39,14 @@ class Site:
             folder=Path(), sites=("a",), seed=0, model=None, executor=executor, params={}, workflows=workflows
         )
         self.warnings = []
-        self.gate = FilterGate(job, "a", directory, asyncio.to_thread, lambda said: self.warnings.append(said.message))
+        self.gate = FilterGate(
+            job,
+            "a",
+            directory,
+            asyncio.to_thread,
+            lambda said: self.warnings.append(said.message),
+            KnownParts(asyncio.to_thread),
+        )
 
     def train(self, start, train, *, steps=1, difference=False, round=0):
         """`train` is the whole trained weights, or makes them from those that it is given."""
