@@ -46,7 +46,19 @@ TASK = """
     del evaluate
 """
 ROUNDING_ERROR = 1e-5  # of the largest weight: float32's rounding, over a few rounds
-HEAD = ["sites", "model", "round trip", "route", "round", "floor", "ratio", "first round", "all sites sent", "error"]
+HEAD = [
+    "sites",
+    "model",
+    "round trip",
+    "route",
+    "setting",
+    "round",
+    "floor",
+    "ratio",
+    "first round",
+    "all sites sent",
+    "error",
+]
 CONNECT = """
 import socket, sys, time
 times = []
@@ -64,6 +76,8 @@ class Case(NamedTuple):
     round_trip: float = 0
     """In milliseconds."""
     relay: bool = False
+    setting: str = ""
+    """An override of the job."""
 
     @property
     def names(self):
@@ -73,7 +87,15 @@ class Case(NamedTuple):
         return 2 * (self.sites - 1) / self.sites * self.mib * 2**20 * 8 / (mbit * 1e6)
 
 
-USUAL = [Case(), Case(sites=12), Case(relay=True), Case(sites=12, relay=True), Case(mib=64, round_trip=100)]
+USUAL = [
+    Case(),
+    Case(sites=12),
+    Case(sites=12, setting="job.secure=true"),
+    Case(sites=12, setting="swarm.bits=8"),
+    Case(relay=True),
+    Case(sites=12, relay=True),
+    Case(mib=64, round_trip=100),
+]
 
 
 def start_daemons(stack, network, case, directory):
@@ -123,6 +145,7 @@ def allowed_error(overrides, sites):
 
 def measure_case(case, mbit, rounds, overrides):
     """Run the case's job to its end, check its model, and return a row of the table."""
+    overrides = [*filter(None, [case.setting]), *overrides]
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         network = stack.enter_context(ShapedNetwork(case.names, mbit, case.round_trip / 1000))
@@ -153,6 +176,7 @@ def measure_case(case, mbit, rounds, overrides):
         f"{case.mib:g} MiB",
         duration(round_trip),
         "relay" if case.relay else "direct",
+        " ".join(overrides),
         duration(seconds),
         duration(case.floor(mbit)),
         f"{seconds / case.floor(mbit):.2f}",
@@ -176,7 +200,7 @@ def main():
         print(f"Not measured: {missing}.")
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed then too
-    chosen = {field: value for field in Case._fields if (value := getattr(options, field)) is not None}
+    chosen = {field: value for field in Case._fields if (value := getattr(options, field, None)) is not None}
     cases = [Case(**chosen)] if chosen else USUAL
     print(table([HEAD, *(measure_case(case, options.mbit, options.rounds, options.set) for case in cases)]))
 
