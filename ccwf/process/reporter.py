@@ -151,10 +151,10 @@ class JobReporter:
     def from_job_process(self, message: FromJobProcess) -> None:
         """Take a message of the job process into the status report, or pass it on to the server."""
         match message:
-            case Activity(view, action, round, working):
+            case Activity(view, action, round, working, silent):
                 done = self._report is not None and self._report.view == view and self._report.status.all_done
                 changes = {"action": action, "last_round": round, "all_done": done}
-                self._update_report(changes, urgent=action == FINISHED, view=view, working=working)
+                self._update_report(changes, urgent=action == FINISHED, view=view, working=working, silent=silent)
             case Done(view, files):
                 self._update_report(
                     {"action": FINISHED, "all_done": True}, urgent=True, view=view, working=False, files=files

@@ -193,6 +193,8 @@ class Report(_Message, frozen=True):
     """The site that caused `status.error`, if it is another."""
     files: dict[ResultName, str] = {}
     """With `all_done`, the keyed digest of each model file that was written."""
+    silent: list[str] = []
+    """While the process waits in a shared round, the peers that do not answer it."""
 
 
 class Commit(_Message, frozen=True):
@@ -274,6 +276,7 @@ class Activity(_Message, frozen=True):
     action: str
     round: int | None
     working: bool
+    silent: list[str] = []
 
 
 class Progressed(_Message, frozen=True):

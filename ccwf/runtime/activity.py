@@ -9,6 +9,7 @@ from ..protocol.messages import FINISHED, Activity
 
 DELAY = 0.05  # seconds before a wait or a transfer is reported: a shorter one is not worth a report
 BYTES_DELAY = 0.5  # seconds before a report that says only that bytes have moved
+QUIET = 2.0  # seconds without a change, after which a site in a shared round is reported as only waiting
 Kind = Literal["code", "transfer", "wait"]
 
 
@@ -38,10 +39,15 @@ class ActivityTracker:
         self._spent = dict.fromkeys(self._doing, 0.0)
         self._accounted_until = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
+        self._quiet: asyncio.TimerHandle | None = None
+        self._is_sharing = False
+        self._computations = 0
         self._finished = False
         self._stopped = False
         self.round: Callable[[], int | None] = lambda: None
         """Gives the round to name in a report. The role sets it once the view's session exists."""
+        self.silent_peers: Callable[[], list[str]] = list
+        """Gives the peers that do not answer. The role sets it."""
 
     @contextmanager
     def doing(self, kind: Kind, action: str) -> Iterator[None]:
@@ -58,6 +64,29 @@ class ActivityTracker:
             self._account()
             self._doing[kind].remove(action)
             self.touch()
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Within the block, report a transfer that has stopped as a wait, unless this site is `computing`.
+
+        All sites of a shared round transfer at once. If one of them hangs, it is thus the only one left at work.
+        """
+        self._is_sharing = True
+        try:
+            yield
+        finally:
+            self._is_sharing = False
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Mark the block as this site's own work within a transfer."""
+        self._computations += 1
+        self.touch(BYTES_DELAY)
+        try:
+            yield
+        finally:
+            self._computations -= 1
+            self.touch(BYTES_DELAY)
 
     def take_seconds(self) -> dict[str, float]:
         """The time spent on transfers and waits since this was last called."""
@@ -99,6 +128,8 @@ class ActivityTracker:
             self._timer.cancel()
 
     def _publish(self) -> None:
+        if self._quiet is not None:
+            self._quiet.cancel()
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -108,3 +139,10 @@ class ActivityTracker:
             finished = self._finished and not self._doing["code"]
             working = kind != "wait" and not finished
             self._emit(Activity(self._view, FINISHED if finished else action, self.round(), working))
+            if kind == "transfer" and self._is_sharing:
+                self._quiet = self._loop.call_later(QUIET, self._publish_wait)
+
+    def _publish_wait(self) -> None:
+        if self._is_sharing and self._timer is None and not self._computations and not self._stopped:
+            action = next(iter(self._doing["wait"]), "waiting for parts of the model")
+            self._emit(Activity(self._view, action, self.round(), working=False, silent=self.silent_peers()))

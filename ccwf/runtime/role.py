@@ -190,6 +190,7 @@ class JobRole:
             floor=self._rules.colluders + 2,
         )
         tracker.round = session.current_round
+        tracker.silent_peers = self._peers.silent_peers
         messenger.round = session.last_active_round
         return ViewParts(
             view=view, plan=plan, messenger=messenger, tracker=tracker, checkpoints=checkpoints, session=session

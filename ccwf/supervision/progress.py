@@ -1,6 +1,7 @@
 """Noticing that a workflow is stuck although all of its sites still report."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 from ..protocol.messages import FINISHED, Report
@@ -40,9 +41,17 @@ class ProgressWatch:
         return is_news
 
     def waited_for(self, sites: Iterable[str]) -> dict[str, str]:
-        """The sites that the others wait for, with their actions. In a deadlock, those are all the waiting sites."""
+        """The sites that the others wait for, with their actions. In a deadlock, those are all the waiting sites.
+
+        A site that is cut off finds all others silent, and each of them finds only that site so.
+        """
         reports = {site: self._reports.get(site) for site in sites}
         actions = {site: report.status.action if report else "no report" for site, report in reports.items()}
+        named = Counter(site for report in reports.values() if report for site in set(report.silent) & set(actions))
+        most = max(named.values(), default=0)
+        silent = {
+            site: f"{action}; its peers get no answer" for site, action in actions.items() if 0 < most == named[site]
+        }
         busy = {site: actions[site] for site, report in reports.items() if report is None or report.working}
         unfinished = {site: action for site, action in actions.items() if action != FINISHED}
-        return busy or unfinished or actions
+        return silent or busy or unfinished or actions

@@ -56,6 +56,9 @@ class MemoryPeers:
     def is_direct(self, site: str) -> bool:
         return True
 
+    def silent_peers(self) -> list[str]:
+        return []
+
     def close(self) -> None:
         pass
 

@@ -92,6 +92,9 @@ class Peers(Protocol):
     def is_direct(self, site: str) -> bool:
         """Whether models from `site` bypass the server's relay."""
 
+    def silent_peers(self) -> list[str]:
+        """The sites that have left this process's last probes unanswered."""
+
     def close(self) -> None: ...
 
 
@@ -120,7 +123,7 @@ class SealedPeers:
         self._lanes = lanes
         self._hooks = hooks
         self.mailbox = Mailbox()
-        self._transfers = Transfers(lanes, hooks.on_moved)
+        self._transfers = Transfers(self.site, lanes, hooks.on_moved)
         self._streams: dict[ProcessPair, ReliableStream[_OutgoingItem, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
         self._pairs: dict[str, ProcessPair] = {}
@@ -174,6 +177,14 @@ class SealedPeers:
 
     def is_direct(self, site: str) -> bool:
         return self._lanes.is_direct(site)
+
+    def silent_peers(self) -> list[str]:
+        present = set(map(process_id, self._cards.values()))
+        return sorted(
+            pair.site
+            for pair, stream in self._streams.items()
+            if pair.peer_id in present and (self._transfers.is_silent(pair) or not stream.is_reachable)
+        )
 
     def close(self) -> None:
         for stream in self._streams.values():

@@ -90,6 +90,10 @@ class ReliableStream(Generic[T, U]):
     def backlog(self) -> int:
         return len(self._outbox)
 
+    @property
+    def is_reachable(self) -> bool:
+        return self._reachable
+
     def unacknowledged(self) -> list[T]:
         """The items that may not have arrived."""
         return list(self._outbox)

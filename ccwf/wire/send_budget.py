@@ -10,6 +10,7 @@ import numpy as np
 
 from ..tensors.packed import CHUNK, WINDOW
 from .pull_window import MAX_PULLS
+from .sockets import COPIED
 
 BUDGET = WINDOW * CHUNK
 BACKLOG = 2 * MAX_PULLS  # answers that wait for one route; a peer asks again for those that are dropped
@@ -38,10 +39,11 @@ class SendBudget:
     def _serve(self, route: Hashable) -> None:
         while (queue := self._waiting.get(route)) and (self._total < BUDGET or not self._unsent[route]):
             size, send = queue.popleft()
-            self._unsent[route] += size
-            self._total += size
             buffer = np.empty(size, np.uint8)  # which, unlike bytes, is not zeroed first
-            when_dropped(buffer, self._sent, route, size)
+            if size >= COPIED:  # the transport drops a shorter one at once, and has a limit on its copies
+                self._unsent[route] += size
+                self._total += size
+                when_dropped(buffer, self._sent, route, size)
             send(buffer.data)
 
     def _sent(self, route: Hashable, size: int) -> None:

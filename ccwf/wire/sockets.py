@@ -26,6 +26,7 @@ MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
 CURVE_THREADS = min(os.cpu_count() or 1, 4)  # ZeroMQ does CURVE in its own threads
+COPIED = 2**18  # bytes. A shorter frame is copied, which costs less than to learn when ZeroMQ has let go of it
 LOCAL = "ipc://"  # the start of an address that is a Unix socket's path, and not a host:port
 
 # The first byte of every message.
@@ -148,6 +149,7 @@ def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[Any]
     socket: zmq.Socket[Any] = context.socket(kind)
     for option, value in _OPTIONS.items():
         socket.set(option, value)
+    socket.copy_threshold = COPIED
     socket.set(zmq.IPV6, address.startswith("["))
     return socket
 

@@ -1,4 +1,4 @@
-"""Bulk transfer: the receiver pulls sealed chunks, a window at a time, and asks again for those that were lost.
+"""Bulk transfer: a process offers models to its peers, which pull them in sealed chunks.
 
 It has no timeout. Moving bytes are progress, and only supervision decides that a peer is dead.
 """
@@ -8,57 +8,24 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Meta, Struct, structs
+from msgspec import structs
 
 from ..codec import decode_message, encode
 from ..errors import Error, ProtocolError
 from ..tensors.buffers import Bytes, allocate_shared, page_out
 from ..tensors.layout import Layout
 from ..tensors.packed import CHUNK, WINDOW, Packed
-from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair, StaleFrame
+from ..trust.sealing import TAG, Buffer, IncomingFrame, Lane, ProcessPair
 from .lanes import Lanes
-from .pull_window import PullWindow
-from .reliable_stream import Prober
+from .puller import ANSWERS, Label, Puller
 from .send_budget import SendBudget, when_dropped
 from .witness import Witness
 
-_ANSWERS = {Lane.RELAY: Lane.RELAY, Lane.DIAL: Lane.LISTEN}  # the lane on which a request's answer comes back
 _NO_CHUNK: Bytes = np.empty(0, np.uint8)
-
-
-class Label(Struct, frozen=True, array_like=True):
-    """The description of a bulk frame. It is sealed as associated data, which ties a chunk to its place."""
-
-    kind: Literal["pull", "chunk", "probe", "echo"]
-    request: int
-    view: int = 0
-    transfer: int = 0
-    offset: Annotated[int, Meta(ge=0)] = 0
-    length: Annotated[int, Meta(ge=0, le=CHUNK)] = 0
-
-
-@dataclass(slots=True)
-class _Pull:
-    """A request for one chunk, which waits for its answer."""
-
-    label: Label
-    into: memoryview
-    done: asyncio.Future[None]
-    lane: Lane = Lane.RELAY
-    asked: int = 0  # when, on the counter that numbers requests and probes
-
-
-@dataclass
-class _PullsFromPeer:
-    """The open requests to one peer, by number, and the timer that asks whether any of them were lost."""
-
-    prober: Prober
-    pulls: dict[int, _Pull] = field(default_factory=dict)
 
 
 class _OfferedModel(NamedTuple):
@@ -71,7 +38,7 @@ class _OfferedModel(NamedTuple):
 class Transfers:
     """Both sides of a process's bulk transfer: it serves the models that it has offered, and pulls its peers'."""
 
-    def __init__(self, lanes: Lanes, on_moved: Callable[[], None]) -> None:
+    def __init__(self, site: str, lanes: Lanes, on_moved: Callable[[], None]) -> None:
         self._lanes = lanes
         self._on_moved = on_moved
         self._view = 0
@@ -81,8 +48,7 @@ class Transfers:
         self._remotes: weakref.WeakValueDictionary[tuple[ProcessPair, int, int], RemoteModel] = (
             weakref.WeakValueDictionary()
         )
-        self._peers: dict[ProcessPair, _PullsFromPeer] = {}
-        self._window = PullWindow()  # limits the bytes that this process has asked for
+        self._puller = Puller(site, self._send, self._lane)
         self._send_budget = SendBudget()  # limits the chunks that it has sealed for others
         self._dialled: Counter[str] = Counter()
         self._numbers = itertools.count(1)
@@ -98,6 +64,9 @@ class Transfers:
     def on_dialled(self, site: str) -> None:
         """Treat the site's new connection as a new route, so that it does not wait for chunks stuck in a dead one."""
         self._dialled[site] += 1
+
+    def is_silent(self, pair: ProcessPair) -> bool:
+        return self._puller.is_silent(pair)
 
     def offer(self, pair: ProcessPair, model: Packed, witness: Witness | None = None) -> int:
         """Keep `model` for that peer alone, until it releases it or the view ends. Returns the transfer's number."""
@@ -122,45 +91,28 @@ class Transfers:
         return model
 
     async def pull(self, pair: ProcessPair, view: int, transfer: int, offset: int, into: Bytes) -> None:
-        """Fetch one chunk, the bytes from `offset` on that fill `into`."""
+        """Fetch the bytes from `offset` on that fill `into`, which is no longer than a chunk may be."""
         if view != self._view:
             raise Error(f"this model came from {pair.site} before `run` was last called; only commits survive that")
         if self._private:
             await self._lanes.dial(pair.site)
-        async with self._window.room_for(into.size):
-            if pair not in self._peers:
-                self._peers[pair] = _PullsFromPeer(Prober(lambda: self._probe(pair)))
-            peer = self._peers[pair]
-            label = Label("pull", next(self._numbers), view, transfer, offset, into.size)
-            pull = _Pull(label, into.data, asyncio.get_running_loop().create_future())
-            peer.pulls[label.request] = pull
-            try:
-                self._ask(pair, pull)
-                peer.prober.arm()
-                await pull.done
-            finally:
-                del peer.pulls[label.request]
-                peer.prober.disarm()
-                if peer.pulls:
-                    peer.prober.arm()
+        await self._puller.read(pair, view, transfer, offset, into.data)
 
     def receive(self, frame: IncomingFrame, body: Buffer) -> None:
         """Take a bulk frame: a chunk or an echo for our requests, or a peer's request."""
         pair = frame.pair
         label: Label = decode_message(frame.header.label, Label)
-        pulls = self._peers[pair].pulls if pair in self._peers else {}
         if label.kind == "chunk":
-            self._fill(pulls.get(label.request), label, frame, body)
+            self._puller.on_chunk(label, frame, body)
+            self._on_moved()
             return
         frame.open(body)
-        if label.kind == "echo":  # a lane keeps order, so what was asked before the probe will never come
-            for pull in pulls.values():
-                if pull.asked < label.request and _ANSWERS[pull.lane] == frame.lane and not pull.done.done():
-                    self._ask(pair, pull)
-        elif frame.lane not in _ANSWERS:
+        if label.kind == "echo":
+            self._puller.on_echo(label, frame)
+        elif frame.lane not in ANSWERS:
             raise ProtocolError(f"{pair.site} made a request on a lane that carries answers")
         elif label.kind == "probe":
-            self._answer(pair, _ANSWERS[frame.lane], Label("echo", label.request))
+            self._answer(pair, ANSWERS[frame.lane], Label("echo", label.request))
         elif label.view == self._view and (offers := self._offered.get((pair, label.transfer))):
             model, witness = offers[0]
             if label.offset + label.length > model.layout.nbytes:
@@ -168,32 +120,10 @@ class Transfers:
             if witness is not None:
                 witness.before_chunk(model, label.length)
             chunk = model.chunk(label.offset, label.length)
-            self._answer(pair, _ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk)
-
-    def _fill(self, pull: _Pull | None, label: Label, frame: IncomingFrame, body: Buffer) -> None:
-        if pull is None or pull.done.done():
-            raise StaleFrame(f"a chunk from {frame.pair.site} is no longer wanted")
-        if structs.replace(label, kind="pull") != pull.label:
-            raise ProtocolError(f"a chunk in {frame.pair.site}'s name is not the one that was asked for")
-        frame.open_into(body, pull.into)
-        pull.done.set_result(None)
-        self._on_moved()
+            self._answer(pair, ANSWERS[frame.lane], structs.replace(label, kind="chunk"), chunk)
 
     def _lane(self, pair: ProcessPair) -> Lane:
         return Lane.DIAL if self._private and self._lanes.is_direct(pair.site) else Lane.RELAY
-
-    def _ask(self, pair: ProcessPair, pull: _Pull) -> None:
-        pull.lane = self._lane(pair)
-        pull.asked = next(self._numbers)
-        self._send(pair, pull.lane, pull.label)
-
-    def _probe(self, pair: ProcessPair) -> None:
-        pulls = self._peers[pair].pulls.values()
-        for pull in pulls:
-            if pull.lane == Lane.DIAL and self._lane(pair) != Lane.DIAL:  # the direct lane is gone
-                self._ask(pair, pull)
-        for lane in sorted({pull.lane for pull in pulls}):
-            self._send(pair, lane, Label("probe", next(self._numbers)))
 
     def _answer(self, pair: ProcessPair, lane: Lane, label: Label, chunk: Bytes = _NO_CHUNK) -> None:
         connection = self._dialled[pair.site] if lane == Lane.LISTEN else 0

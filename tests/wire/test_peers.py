@@ -13,7 +13,7 @@ from ccwf.trust.credentials import make_credential
 from ccwf.trust.sealing import Header, Lane
 from ccwf.wire.mailbox import Position
 from ccwf.wire.peers import Hooks, SealedPeers
-from ccwf.wire.transfer import Label
+from ccwf.wire.puller import Label
 from tests.support.clock import on_fake_clock
 from tests.support.network import JOB, MemoryLanes, Network, identity
 

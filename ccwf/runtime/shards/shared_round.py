@@ -45,6 +45,11 @@ class RoundServices(NamedTuple):
     offload: Offload
     warn: Callable[[str, str | None], None]
 
+    async def compute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `offload`, and marked as this site's own work."""
+        with self.tracker.computing():
+            return await self.offload(function, *arguments)
+
     async def take(self, topic: str, sender: str) -> Any:
         with self.tracker.doing("wait", f"waiting for {sender} on the {topic}"):
             return (await self.messenger.take(topic, sender))[1]
@@ -78,7 +83,7 @@ class SharedRound(ABC):
         self._tolerant = services.tolerant
         self._model_bytes = services.model_bytes
         self._load = services.load
-        self._offload = services.offload
+        self._offload: Offload = services.compute
         self._warn = services.warn
         self._take = services.take
         self._result: tuple[Packed, Packed | None] | None = None
@@ -89,7 +94,8 @@ class SharedRound(ABC):
         self._agreed.replace({})
         if needs_no_sharing(self._messenger, self._sites, self._model_bytes):
             return await self._run_at_leader_alone()
-        result = await self._average_together()
+        with self._tracker.sharing():
+            result = await self._average_together()
         made = [result.model, result.strategy_state]
         self._agreed.replace({digest: model for digest, model in zip(self._digests, made, strict=False) if model})
         return result
@@ -123,27 +129,16 @@ class SharedRound(ABC):
         Returns whether all pieces came, and if this site has refused an update, its site and the reason.
         """
         async with asyncio.TaskGroup() as group:
-            nearly_reduced = asyncio.Event()
-            refused = group.create_task(self._offer(reduced, len(shards.get(self._site, ())), nearly_reduced))
-            refused.add_done_callback(lambda _: nearly_reduced.set())
-            # Gathering any sooner would let the fast lanes crowd out a slow one, for which all sites then wait.
-            await nearly_reduced.wait()
+            refused = group.create_task(self._offer(reduced)) if shards.get(self._site) else None
             complete = [group.create_task(self._gather(placer, *shard)) for shard in shards.items()]
-        return all(task.result() for task in complete), refused.result()
+        return all(task.result() for task in complete), refused.result() if refused else None
 
-    async def _offer(
-        self, reduced: AsyncGenerator[Packed, None], left: int, nearly_reduced: asyncio.Event
-    ) -> tuple[str, str] | None:
-        """Offer all sites each of the `left` pieces. If this site refuses an update, send None and return why."""
-        if not left:
-            return None
+    async def _offer(self, reduced: AsyncGenerator[Packed, None]) -> tuple[str, str] | None:
+        """Offer all sites each piece. If this site refuses an update, send None and return why."""
         try:
             async with aclosing(reduced):
                 async for piece in reduced:
                     await self._messenger.send(self._sites, PIECE, model_of(piece), "the model")
-                    left -= 1
-                    if left <= 1:
-                        nearly_reduced.set()
         except RefusedUpdate as refusal:
             await self._messenger.send(self._sites, PIECE, None, "the model")
             return refusal.site, refusal.reason
