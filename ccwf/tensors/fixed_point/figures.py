@@ -26,7 +26,7 @@ weight     the site's weight
 sites      1 if it has any weight
 uncounted  1 if it gave no number of examples
 peaks      for each block, the weight times the largest change
-votes      for each tensor, a 1 for each `Vote` that is true of it
+votes      for each tensor, a 1 for each `TensorVote` that is true of it
 extra      the weight times the vectors of the tensors that are extra state
 """
 
@@ -34,7 +34,7 @@ _FRACTION = 128  # bits after the point that the exact sum keeps
 _LARGEST_TOTAL = 2.0**127
 
 
-class Vote(IntEnum):
+class TensorVote(IntEnum):
     """What a site can say of a tensor in its update. The sum counts the sites that do."""
 
     OMITTED = 0
@@ -64,7 +64,7 @@ def no_figures(model: Layout) -> Figures:
         "sites": np.zeros((), np.int64),
         "uncounted": np.zeros((), np.int64),
         "peaks": np.zeros(len(blocks_of(model))),
-        "votes": np.zeros((len(model.tensors), len(Vote)), np.int64),
+        "votes": np.zeros((len(model.tensors), len(TensorVote)), np.int64),
         "extra": _extra_changes(model, model),
     }
 
@@ -109,7 +109,7 @@ def measure(
         "sites": np.array(1, np.int64),
         "uncounted": np.array(not counted, np.int64),
         "peaks": peaks,
-        "votes": np.array(votes, np.int64).reshape(-1, len(Vote)),
+        "votes": np.array(votes, np.int64).reshape(-1, len(TensorVote)),
         "extra": weight * _extra_changes(base.layout, update.layout),
     }
     return MeasuredUpdate(figures, reading.hash.digest(), clipped_by)
@@ -173,15 +173,15 @@ class _Reading:
 
 def _votes(before: Tensor, after: Tensor, omitted: bool, reading: _Reading) -> list[bool]:
     votes = {
-        Vote.OMITTED: omitted,
-        Vote.BUFFER: after.buffer,
-        Vote.NON_FINITE: after.non_finite or after.name in reading.non_finite,
-        Vote.UNTIED: after.tied_to != before.tied_to,
-        Vote.OTHER_DTYPE: after.dtype != before.dtype,
-        Vote.FLOAT64: after.dtype == "float64",
-        Vote.NEGATIVE: after.name in reading.negative,
+        TensorVote.OMITTED: omitted,
+        TensorVote.BUFFER: after.buffer,
+        TensorVote.NON_FINITE: after.non_finite or after.name in reading.non_finite,
+        TensorVote.UNTIED: after.tied_to != before.tied_to,
+        TensorVote.OTHER_DTYPE: after.dtype != before.dtype,
+        TensorVote.FLOAT64: after.dtype == "float64",
+        TensorVote.NEGATIVE: after.name in reading.negative,
     }
-    return [votes[vote] for vote in Vote]
+    return [votes[vote] for vote in TensorVote]
 
 
 def _extra_changes(before: Layout, after: Layout) -> Floats:

@@ -8,7 +8,7 @@ from ..entries import is_known_buffer, mark_buffers
 from ..layout import Layout, Tensor, is_float, layout_of
 from .blocks import blocks_of
 from .extra_numbers import change_of_numbers, with_mean_change
-from .figures import Figures, Vote, no_figures
+from .figures import Figures, TensorVote, no_figures
 
 
 class RoundTotals:
@@ -37,18 +37,25 @@ class RoundTotals:
         """For each block, what no number of the weighted sum of changes exceeds."""
         self.changed = {block.name for block, bound in zip(self.blocks, self.bounds, strict=True) if bound}
         self._votes: dict[str, list[int]] = dict(zip(base.by_name, totals["votes"].tolist(), strict=True))
-        self.omitted = {name for name, votes in self._votes.items() if votes[Vote.OMITTED]}
-        if disputed := [name for name in self.omitted if self._votes[name][Vote.OMITTED] != self.sites]:
+        self.omitted = {name for name, votes in self._votes.items() if votes[TensorVote.OMITTED]}
+        if disputed := [name for name in self.omitted if self._votes[name][TensorVote.OMITTED] != self.sites]:
             raise Error(f"some updates leave out tensor {min(disputed)!r}, and others have it")
         self.layout = self._new_layout(base)
 
     def may_be_negative(self, name: str) -> bool:
-        return self._votes[name][Vote.NEGATIVE] > 0
+        return self._votes[name][TensorVote.NEGATIVE] > 0
 
     def check_includes(self, own: Figures) -> None:
-        """Refuse totals that are less than this site's own figures. Its integers would wrap around with those."""
+        """Refuse totals that cannot have this site's own figures in them.
+
+        With smaller ones its integers would wrap around. And a site that votes for all could make any tensor a buffer,
+        which neither the strategy nor `clip_norm` would then touch.
+        """
         if any((own[name] > self._totals[name]).any() for name in own if name != "extra"):
             raise Error("the sum of the sites' weights and largest changes is less than this site's own")
+        unanimous = self._totals["votes"][:, TensorVote.BUFFER] == self.sites
+        if own["sites"] and not own["votes"][unanimous, TensorVote.BUFFER].all():
+            raise Error("the sum of the sites' figures says that all call a tensor a buffer, and this site does not")
 
     def _new_layout(self, base: Layout) -> Layout:
         rest: Floats = self._totals["extra"] / self.weight
@@ -64,14 +71,14 @@ class RoundTotals:
     def _as_voted(self, tensor: Tensor) -> Tensor:
         votes = self._votes[tensor.name]
         dtype = tensor.dtype
-        if votes[Vote.OTHER_DTYPE] and is_float(dtype):
-            dtype = "float64" if dtype == "float64" or votes[Vote.FLOAT64] else "float32"
+        if votes[TensorVote.OTHER_DTYPE] and is_float(dtype):
+            dtype = "float64" if dtype == "float64" or votes[TensorVote.FLOAT64] else "float32"
         return tensor._replace(
             dtype=dtype,
-            tied_to="" if votes[Vote.UNTIED] else tensor.tied_to,
-            loose_tie=tensor.loose_tie and not votes[Vote.UNTIED],
-            buffer=tensor.buffer or votes[Vote.BUFFER] == self.sites,
-            non_finite=tensor.non_finite or votes[Vote.NON_FINITE] > 0,
+            tied_to="" if votes[TensorVote.UNTIED] else tensor.tied_to,
+            loose_tie=tensor.loose_tie and not votes[TensorVote.UNTIED],
+            buffer=tensor.buffer or votes[TensorVote.BUFFER] == self.sites,
+            non_finite=tensor.non_finite or votes[TensorVote.NON_FINITE] > 0,
             unchanged=False,
         )
 

@@ -13,7 +13,7 @@ from ccwf.runtime.shards.summing import Masking
 from ccwf.runtime.sums.exact_encoding import ExactEncoding, checked_arrays
 from ccwf.tensors.average import Term, average, start_from
 from ccwf.tensors.fixed_point.blocks import BLOCK_NUMBERS
-from ccwf.tensors.fixed_point.figures import measure
+from ccwf.tensors.fixed_point.figures import TensorVote, measure, no_figures
 from ccwf.tensors.fixed_point.new_model import NewModel
 from ccwf.tensors.fixed_point.totals import RoundTotals
 from ccwf.tensors.fixed_point.vector import IntegerVector, SiteIntegers
@@ -323,6 +323,15 @@ def test_totals_below_a_site_s_own_figures_are_refused(name):
     summed = Summed(*trained(3, 10))
     summed.totals = RoundTotals(summed.figures | {name: summed.figures[name] / 10}, summed.base.layout)
     with pytest.raises(Error, match="less than this site's own"):
+        summed.model()
+
+
+def test_one_site_cannot_vote_for_all_that_a_tensor_is_a_buffer():
+    summed = Summed(*trained(3, 10))
+    summed.figures["votes"][0, TensorVote.BUFFER] += 3
+    summed.totals = RoundTotals(summed.figures, summed.base.layout)
+    summed.totals.check_includes(no_figures(summed.base.layout))  # a site without data cannot tell
+    with pytest.raises(Error, match="all call a tensor a buffer, and this site does not"):
         summed.model()
 
 
