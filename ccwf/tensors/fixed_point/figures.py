@@ -1,12 +1,12 @@
 """What a site puts into a round's small sum. Nothing else is told of its update, not even a description."""
 
-import hashlib
 import math
 from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from blake3 import blake3
 
 from ...codec import encode
 from ..arrays import Array, are_equal
@@ -126,7 +126,7 @@ class _Reading:
         if isinstance(update, SplitModel) and isinstance(base, SplitModel) and update.digest == base.digest:
             self._frozen = base.frozen.layout.offsets
         self._scratch = np.empty(BLOCK_NUMBERS)
-        self.hash = hashlib.sha256(encode(("ccwf/1 rounding", site)))
+        self.hash = blake3(encode(site), derive_key_context="ccwf/1 rounding")
         self.squares: list[float] = []
         self.negative: set[str] = set()
         self.non_finite: set[str] = set()
