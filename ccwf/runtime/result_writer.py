@@ -56,7 +56,7 @@ class ResultWriter:
             return None
         packed = await parts.messenger.load(checkpoint.model)
         if parts.plan.secure:
-            await self._tasks.offload(check_result, self._directory, contents.workflow, commit.round, packed)
+            await self._tasks.offload(check_result, self._directory, commit, packed)
         if contents.local is not None:
             return await self._write_with_local_tensors(name, commit, packed, contents)
         first_result_site = next(site for site in parts.plan.result_sites if site in parts.view.members)

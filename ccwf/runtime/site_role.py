@@ -69,7 +69,9 @@ class SiteRole(JobRole):
     async def _run_client(self, client: ClientSideController, parts: ViewParts) -> None:
         """Run the client controller for one view. The starting site first waits for the server's `Start`."""
         await self._attach(client, parts)
-        if not parts.plan.secure:  # which has no Grid and no tickets, so only a dishonest server or site would ask
+        if parts.plan.secure:
+            self._spawn(parts.session.answer_proposals())
+        else:  # a secure job has no Grid and no tickets, so only a dishonest server or site would ask
             self._spawn(self._answer_messages(client, parts.messenger))
             if "sub_flow" in parts.plan.hooks or not parts.messenger.shares_memory:  # or nobody is sent a ticket
                 self._spawn(parts.session.pooler.answer_requests())

@@ -114,7 +114,14 @@ class ViewSession:
         self._secure: SecureSteps | None = None
         if plan.secure:
             self._secure = SecureSteps(
-                plan, floor, messenger=messenger, tracker=tracker, tasks=tasks, outbox=outbox, summer=self._summer
+                plan,
+                view.number,
+                floor,
+                messenger=messenger,
+                tracker=tracker,
+                tasks=tasks,
+                outbox=outbox,
+                summer=self._summer,
             )
 
     def current_round(self) -> int | None:
@@ -347,12 +354,17 @@ class ViewSession:
             self._emit_warning(message, site)
         model = None if request.model is None else model_of(await self._load(request.model))
         if self._secure and model is not None:
-            await self._secure.check_commit(await self._messenger.load(model), round)
+            await self._secure.agree_on_commit(await self._messenger.load(model), round)
         averaged_here = self._averaged_since_commit
         self._averaged_since_commit = False
         await self._checkpoints.commit(
             request._replace(round=round, model=model, record=record), averaged_here=averaged_here
         )
+
+    async def answer_proposals(self) -> None:
+        """In a secure job, compare with all sites each model that another is about to commit, until cancelled."""
+        if self._secure:
+            await self._secure.answer_proposals()
 
     # The rest.
 

@@ -39,7 +39,7 @@ def write_from_checkpoint(
     origin = Origin(order.job, commit.round, order.bundle)
     model = stored.models[0]
     if order.secure and owner:
-        check_result(owner.directory, contents.workflow, commit.round, model)
+        check_result(owner.directory, commit, model)
     if contents.local is None:
         receipt = receipt_for(write_model(model, model_path(folder, name), origin), contents, commit)
     else:

@@ -12,8 +12,10 @@ import msgspec
 
 from ..disk import replacing
 from ..errors import Error, too_new
+from ..protocol.messages import CheckpointRef
 from ..tensors.frozen.content_digest import content_digest
 from ..tensors.packed import Packed
+from .recovery_files import Point
 
 JOURNAL = "sums.jsonl"  # beside the recovery folder and not in it, since `delete_job` removes that
 FORMAT = 1
@@ -45,7 +47,7 @@ class CohortEntry(msgspec.Struct, frozen=True, tag="cohort"):
     journals: dict[str, str]
 
 
-class ContributionEntry(msgspec.Struct, frozen=True, tag="contribution"):
+class HasDataEntry(msgspec.Struct, frozen=True, tag="contribution"):
     """Whether this site's updates have any weight. That must hold for the whole job."""
 
     has_data: bool
@@ -61,9 +63,9 @@ class ReleaseEntry(msgspec.Struct, frozen=True, tag="release", omit_defaults=Tru
 
 
 class AgreementEntry(msgspec.Struct, frozen=True, tag="agreement"):
-    """The digest of a secure round's model, which every other site has told this one that it has too."""
+    """The digest of a round's model in a secure job, for which every other site has told this one the same."""
 
-    workflow: int
+    view: int
     round: int
     model: bytes
 
@@ -72,7 +74,7 @@ class RefusalEntry(msgspec.Struct, frozen=True, tag="refusal"):
     """That this site was told a total which cannot be true, and joins no more of the job's sums."""
 
 
-JournalEntry: TypeAlias = CohortEntry | ContributionEntry | ReleaseEntry | AgreementEntry | RefusalEntry
+JournalEntry: TypeAlias = CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry
 
 
 class SumJournal:
@@ -86,7 +88,8 @@ class SumJournal:
         self.has_data: bool | None = None
         self.from_updates: dict[Slot, ReleaseEntry] = {}
         """The released slots whose inputs are computed from a stored update."""
-        self.agreements: set[AgreementEntry] = set()
+        self.agreed: dict[Point, bytes] = {}
+        """The digest of the one model that each round of each view may commit."""
         self.refuses = False
         self._path = directory / JOURNAL
         try:
@@ -124,24 +127,14 @@ class SumJournal:
         for entry in entries:
             self._take(entry)
 
-    def require_agreed(self, workflow: int, round: int, model: Packed) -> None:
-        """Refuse a model of a workflow with secure rounds, unless all sites have found it to be that round's."""
-        if AgreementEntry(workflow, round, content_digest(model)) in self.agreements:
-            return
-        if any(slot.workflow == workflow for slot in reversed(self.from_updates)):
-            raise Error(
-                f"the model that is committed for round {round} is not the one that all sites have agreed on. "
-                "A secure workflow that averages must commit each round's average, unchanged"
-            )
-
     def _take(self, entry: JournalEntry) -> None:
         match entry:
             case CohortEntry():
                 self.cohort = entry
-            case ContributionEntry():
+            case HasDataEntry():
                 self.has_data = entry.has_data
             case AgreementEntry():
-                self.agreements.add(entry)
+                self.agreed[Point(entry.view, entry.round)] = entry.model
             case RefusalEntry():
                 self.refuses = True
             case ReleaseEntry():
@@ -160,10 +153,12 @@ def begin_journal(directory: Path) -> None:
             raise _cannot_write(error) from None
 
 
-def check_result(directory: Path, workflow: int, round: int, model: Packed) -> None:
-    """Check a checkpoint's model before a site of a secure job writes it. Its holder, or the server, may have lied."""
-    if (directory / JOURNAL).exists():
-        SumJournal(directory).require_agreed(workflow, round, model)
+def check_result(directory: Path, commit: CheckpointRef, model: Packed) -> None:
+    """Check a commit's model before a site of a secure job writes it. Its holder, or the server, may have lied."""
+    if SumJournal(directory).agreed.get(Point(commit.view, commit.round)) != content_digest(model):
+        raise Error(
+            f"the model that is committed for round {commit.round} is not the one that all sites have agreed on"
+        )
 
 
 def _cannot_write(error: OSError) -> Error:

@@ -6,15 +6,14 @@ from ...errors import Error, listing
 from ..activity import ActivityTracker
 from ..messenger import Messenger
 
-# A workflow's own topics are reprs of tuples, so these never clash with them.
-_DIGESTS = "digests of the model"
-_NOTED = "agreement on the model"
-
 
 class Agreement:
     """The messages by which the sites of a view find that they have the same model."""
 
-    def __init__(self, messenger: Messenger, tracker: ActivityTracker, sites: Sequence[str]) -> None:
+    def __init__(self, messenger: Messenger, tracker: ActivityTracker, sites: Sequence[str], subject: str) -> None:
+        """`subject` keeps the topics apart. A workflow's own are reprs of tuples, so they never clash with these."""
+        self._digests_topic = f"digests of the {subject}"
+        self._noted_topic = f"agreement on the {subject}"
         self._messenger = messenger
         self._tracker = tracker
         self._sites = sites
@@ -27,15 +26,15 @@ class Agreement:
         site = self._messenger.site
         with_all = not self._messenger.shares_memory or site == self._sites[0]
         others = [other for other in self._sites if other != site] if with_all else self._sites[:1]
-        await self._messenger.send(others, _DIGESTS, digests, "a digest")
-        if odd := [other for other in others if await self._take(_DIGESTS, other) != digests]:
+        await self._messenger.send(others, self._digests_topic, digests, "a digest")
+        if odd := [other for other in others if await self._take(self._digests_topic, other) != digests]:
             raise Error(f"{what} at {listing(odd, 3)} is not the one at {site}. {cause}")
 
     async def confirm(self, leader: str) -> None:
         """Tell the site that will commit that this one has noted the agreement. That site waits for all to do so."""
-        await self._messenger.send([leader], _NOTED, None, "a report")
+        await self._messenger.send([leader], self._noted_topic, None, "a report")
         for site in self._sites if self._messenger.site == leader else ():
-            await self._take(_NOTED, site)
+            await self._take(self._noted_topic, site)
 
     async def _take(self, topic: str, sender: str) -> object:
         with self._tracker.doing("wait", f"waiting for {sender} on the {topic}"):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...errors import Error
+from ...errors import Error, ProtocolError
 from ...execution.calls import Outcome
 from ...protocol.plan import Plan
 from ...storage.sum_journal import AgreementEntry, Slot
@@ -15,8 +15,9 @@ from ...workflow.records import Update
 from ..activity import ActivityTracker
 from ..aggregation import Aggregated
 from ..messenger import Messenger
-from ..shards.shared_round import RoundServices
+from ..shards.shared_round import RoundServices, converted
 from ..sums.outbox import Outbox, UpdateStamp
+from ..sums.slots import hash_of
 from ..sums.summer import Summer
 from ..task_runner import TaskRunner
 from ..task_state import TaskPosition
@@ -24,6 +25,8 @@ from .agreement import Agreement
 from .masked_round import MaskedRound
 from .masked_summing import MaskedSumming
 from .stored_updates import NO_UPDATE, StoredUpdates, TrainedUpdate
+
+_PROPOSAL = "model to commit"  # a topic
 
 
 class SecureSteps:
@@ -36,6 +39,7 @@ class SecureSteps:
     def __init__(
         self,
         plan: Plan,
+        view: int,
         floor: int,
         *,
         messenger: Messenger,
@@ -46,13 +50,16 @@ class SecureSteps:
     ) -> None:
         """`floor` is the fewest sites with data among which this site's policy lets its update be summed."""
         self._plan = plan
+        self._view = view
         self._floor = floor
         self._messenger = messenger
         self._tasks = tasks
         self._offload = tasks.offload
         self._outbox = outbox
         self._summer = summer
-        self._agreement = Agreement(messenger, tracker, plan.participants)
+        self._agreement = Agreement(messenger, tracker, plan.participants, "model")
+        self._commit_agreement = Agreement(messenger, tracker, plan.participants, "commit")
+        self._latest_average: tuple[int, bytes] | None = None  # its round and digest
         self._updates = StoredUpdates(tasks, outbox)
         self._trained: TrainedUpdate | None = None  # the latest, until it is averaged
 
@@ -98,14 +105,35 @@ class SecureSteps:
         cohort = self._plan.participants
         summing = MaskedSumming(self._summer, round, cohort=cohort, floor=self._floor, layout=base.layout, store=store)
         result = await MaskedRound(request, owners, cohort, services, summing, self._agreement).run()
-        agreed = AgreementEntry(self._plan.index, round, await self._summer.note_model(result.model, round))
+        agreed = AgreementEntry(self._view, round, await self._summer.note_model(result.model, round))
         await self._offload(self._outbox.note_agreement, agreed)
         await self._agreement.confirm(owners[0])
+        if self._messenger.site == owners[0]:  # which alone knows that all have noted it
+            self._latest_average = (round, agreed.model)
         return result
 
-    async def check_commit(self, model: Packed, round: int) -> None:
-        """Refuse now a model that no result site would write."""
-        await self._offload(self._outbox.require_agreed, self._plan.index, round, model)
+    async def agree_on_commit(self, model: Packed, round: int) -> None:
+        """Have all sites note the model that this one is about to commit, unless it is their average of the round."""
+        digest = await self._offload(content_digest, model)
+        if (round, digest) != self._latest_average:
+            others = [site for site in self._plan.participants if site != self._messenger.site]
+            await self._messenger.send(others, _PROPOSAL, (round, digest), "a digest")
+            await self._agree_on_proposal(self._messenger.site, round, digest)
+
+    async def answer_proposals(self) -> None:
+        """Do this site's part whenever another calls `agree_on_commit`, until cancelled."""
+        while True:
+            sender, proposal = await self._messenger.take(_PROPOSAL, None)
+            if sender in self._plan.members:
+                await self._agree_on_proposal(sender, *converted(proposal, tuple[int, bytes]))
+
+    async def _agree_on_proposal(self, sender: str, round: int, digest: bytes) -> None:
+        if round - self._plan.start_round not in range(self._plan.num_rounds):
+            raise ProtocolError(f"{sender} is about to commit a round that the workflow does not have")
+        cause = f"{sender} has named different models to different sites"
+        await self._commit_agreement.compare([hash_of(round, digest)], "the model to commit", cause)
+        await self._offload(self._outbox.note_agreement, AgreementEntry(self._view, round, digest))
+        await self._commit_agreement.confirm(sender)
 
     def _take_trained(self, update: Update | None, base: bytes, round: int) -> TrainedUpdate | None:
         """The training that gave `update`. Only such an update can be stored, and sent again in a repeated round."""

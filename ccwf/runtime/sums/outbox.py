@@ -16,12 +16,12 @@ import numpy as np
 
 from ...codec import decode, encode
 from ...errors import Error, SiteError, listing, too_new
-from ...storage.recovery_files import RECOVERY, delete
+from ...storage.recovery_files import RECOVERY, Point, delete
 from ...storage.sum_journal import (
     JOURNAL,
     AgreementEntry,
     CohortEntry,
-    ContributionEntry,
+    HasDataEntry,
     JournalEntry,
     RefusalEntry,
     ReleaseEntry,
@@ -144,7 +144,7 @@ class Outbox:
             entries = _new_cohort(journal, cohort)
             _check_contribution(journal, update.has_data)
             if journal.has_data is None:
-                entries.append(ContributionEntry(update.has_data))
+                entries.append(HasDataEntry(update.has_data))
             if not is_released(slot, journal.released):
                 entries.append(ReleaseEntry(slot, context, update.checksum))
             elif (earlier := journal.from_updates.get(slot)) is None:
@@ -157,13 +157,17 @@ class Outbox:
                 journal.add(*entries)
 
     def note_agreement(self, agreement: AgreementEntry) -> None:
+        """Note a round's model. With a second one, result sites could be given different ones."""
         with self._lock:
-            if agreement not in (journal := self._open_journal()).agreements:
+            journal = self._open_journal()
+            earlier = journal.agreed.get(Point(agreement.view, agreement.round))
+            if earlier is None:
                 journal.add(agreement)
-
-    def require_agreed(self, workflow: int, round: int, model: Packed) -> None:
-        with self._lock:
-            self._open_journal().require_agreed(workflow, round, model)
+            elif earlier != agreement.model:
+                raise Error(
+                    f"the sites have agreed on another model for round {agreement.round}. "
+                    "A secure workflow that averages must commit each round's average, unchanged"
+                )
 
     # What a repeated round needs besides.
 

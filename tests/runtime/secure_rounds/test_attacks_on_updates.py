@@ -7,6 +7,7 @@ attacks, and `d` is its victim.
 import asyncio
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ from ccwf.runtime import result_writer
 from ccwf.runtime.checkpoints import Checkpoints
 from ccwf.runtime.role import JobRole
 from ccwf.runtime.secure_rounds.agreement import Agreement
+from ccwf.runtime.secure_rounds.masked_round import MaskedRound
+from ccwf.runtime.secure_rounds.secure_steps import SecureSteps
 from ccwf.runtime.secure_rounds.stored_updates import StoredUpdates
-from ccwf.runtime.shards.ring_shards import SumPlacer
 from ccwf.runtime.shards.spreading import Spreading
 from ccwf.runtime.sums import outbox, summer
 from ccwf.runtime.sums.pads import Pads
@@ -386,20 +388,45 @@ def test_a_site_that_is_told_too_small_a_peak_fails_and_cannot_be_asked_again(gu
 # One model for all.
 
 
+class SummingClient(ccwf.ClientSideController):
+    async def run(self):
+        total = await self.sum("changes", {"w": CHANGES[self.site]})
+        if self.site == "a":
+            await self.commit(0, total)
+
+
+class Summing(ccwf.ServerSideController):
+    client = SummingClient
+
+
+def test_a_site_that_names_different_models_for_its_commit_is_caught(monkeypatch):
+    assert run(Summing()).model()["w"] == pytest.approx(sum(CHANGES.values()), abs=1e-6)
+    agree = SecureSteps._agree_on_proposal
+
+    def lied_to(self, sender, round, digest):
+        return agree(self, sender, round, bytes(32) if self._messenger.site == "d" else digest)
+
+    monkeypatch.setattr(SecureSteps, "_agree_on_proposal", lied_to)
+    outcome = run(Summing())
+    assert "a has named different models to different sites" in outcome.error["message"]
+    assert not any(outcome.files.values())
+
+
 @with_and_without_the_rule
 @pytest.mark.parametrize("last_round", [False, True])
 def test_two_versions_of_a_shard_are_caught_before_any_site_goes_on(guarded, last_round, monkeypatch):
     """The leader `a` gives `d` another sum than the rest, and has no complaint about anybody's digest."""
-    place = SumPlacer.place
+    reduce_and_gather = MaskedRound._reduce_and_gather
     compare = Agreement.compare
     take = Agreement._take
     trained = []
     agreed = set()
 
-    async def forged(self, piece, reduced, offload, *, is_own):
-        if offload is roles["d"]._tasks.offload:
-            reduced = as_model(np.zeros(piece.length, np.uint8))
-        await place(self, piece, reduced, offload, is_own=is_own)
+    def forged(self, shards, reduced, placer):
+        def place_zeros(piece, offered, *rest, **options):
+            return placer.place(piece, as_model(np.zeros(piece.length, np.uint8)), *rest, **options)
+
+        return reduce_and_gather(self, shards, reduced, Mock(place=place_zeros) if self._site == "d" else placer)
 
     async def colluding(self, digests, *words):
         if self._messenger.site == "a":  # it tells each site that site's own digests
@@ -410,23 +437,19 @@ def test_two_versions_of_a_shard_are_caught_before_any_site_goes_on(guarded, las
         elif guarded:
             await compare(self, digests, *words)
         else:  # as if only the leader compared
-            await compare(Agreement(self._messenger, self._tracker, ["a", self._messenger.site]), digests, *words)
-
-    async def story(federation):
-        nonlocal roles
-        roles = federation.roles
+            await compare(
+                Agreement(self._messenger, self._tracker, ["a", self._messenger.site], "model"), digests, *words
+            )
 
     def counted(weights, ctx):
         trained.append(ctx.round)
         return train(weights, ctx)
 
-    roles = None
-    monkeypatch.setattr(SumPlacer, "place", forged)
+    monkeypatch.setattr(MaskedRound, "_reduce_and_gather", forged)
     monkeypatch.setattr(Agreement, "compare", colluding)
     monkeypatch.setattr(SumHistory, "add_model", lambda *arguments: None)  # or the next sum would catch it too
     monkeypatch.setattr(outbox.Outbox, "note_agreement", lambda self, agreement: agreed.add(agreement))
-    monkeypatch.setattr(outbox.Outbox, "require_agreed", lambda *arguments: None)
-    outcome = run(Swarm(num_rounds=1 if last_round else 2), train=counted, story=story)
+    outcome = run(Swarm(num_rounds=1 if last_round else 2), train=counted)
     if guarded:
         assert "different parts of the model to different sites" in outcome.error["message"]
         assert (set(trained), outcome.rounds, any(outcome.files.values())) == ({0}, [], False)
@@ -436,7 +459,8 @@ def test_two_versions_of_a_shard_are_caught_before_any_site_goes_on(guarded, las
 
 
 @with_and_without_the_rule
-def test_a_result_site_writes_no_model_but_the_one_that_all_agreed_on(guarded, monkeypatch):
+@pytest.mark.parametrize("workflow", [Swarm(num_rounds=1), Summing()], ids=["swarm", "a model made of a sum"])
+def test_a_result_site_writes_no_model_but_the_one_that_all_agreed_on(guarded, workflow, monkeypatch):
     fetch_own = Checkpoints.fetch_own
 
     async def forged(self, ref):
@@ -446,6 +470,6 @@ def test_a_result_site_writes_no_model_but_the_one_that_all_agreed_on(guarded, m
     monkeypatch.setattr(Checkpoints, "fetch_own", forged)
     if not guarded:
         monkeypatch.setattr(result_writer, "check_result", lambda *arguments: None)
-    outcome = run()
+    outcome = run(workflow)
     assert bool(outcome.files["d"]) != guarded
     assert not guarded or "is not the one that all sites have agreed on" in outcome.error["message"]
