@@ -54,8 +54,6 @@ class Standing:
     """The rounds that were scored without the key_metric, before it was reported."""
     untrained: bool = False
     """True until a round has had an update with any weight."""
-    not_finite: int = 0
-    """In a secure job, at how many sites the best round's key_metric was not finite."""
 
     def votes(self) -> dict[str, Vote]:
         """The best round's votes, by site."""
@@ -70,6 +68,8 @@ class Ranking:
 
     Its `state` holds plain values, so that it can be committed and sent to the next round's leader.
     """
+
+    _FINITE_AT = "a site with any weight"  # where the key_metric has to be finite, for a round to be ranked
 
     def __init__(self, settings: Training, state: Mapping[str, Any] | None, warn: Warn) -> None:
         self._settings = settings
@@ -241,7 +241,7 @@ class Ranking:
         elif standing.ranked < 0:
             reason = "without `evaluate`, a model is scored by the next round's training, and there was none"
         else:
-            reason = f"no trained model had a finite {self._metric!r} at a site with any weight"
+            reason = f"no trained model had a finite {self._metric!r} at {self._FINITE_AT}"
         self._warn(f"there is no best model: {reason}")
 
 

@@ -16,6 +16,8 @@ ALL_SITES = "all sites"  # which is no site's name
 class TotalRanking(Ranking):
     """The ranking of records that hold totals. Each counts as the score of one site, so the rules are the same."""
 
+    _FINITE_AT = "every site"
+
     def rank(
         self, round: int, record: ccwf.Round, given_global_model: Iterable[str] | None = None, *, sampled: bool = False
     ) -> ccwf.Round:
@@ -25,31 +27,27 @@ class TotalRanking(Ranking):
         score = {ALL_SITES: ccwf.Score(ranked_by.examples, self._metrics_of(ranked_by), scores_input=True)}
         contributors = score if ranked_by is training else {ALL_SITES: ccwf.Score(training.examples)}
         ranked = super().rank(round, ccwf.Round(contributors=contributors, scores=score if record.score_total else {}))
-        if (ranked.previous or ranked).best:
-            self._standing.not_finite = ranked_by.not_finite.get(self._metric, 0)
         previous = ranked.previous and replace(ranked.previous, scores={}, score_total=training)
         return replace(record, best=ranked.best, best_mode=ranked.best_mode, previous=previous)
 
     def _metrics_of(self, total: ccwf.Total) -> dict[str, float]:
-        """The key_metric, or NaN if the model has broken at more sites than the best one.
-
-        The remaining sites may be the easy ones, and a total cannot be taken apart to compare only those.
-        """
-        standing = self._standing
-        has_broken = standing.sites and total.not_finite.get(self._metric, 0) > standing.not_finite
-        if self._metric not in total.metrics and not standing.reported:
+        """The key_metric alone. Once it has been reported, a total that lacks it counts as NaN."""
+        if self._metric not in total.metrics and not self._standing.reported:
             return {}
-        return {self._metric: math.nan if has_broken else total.metrics.get(self._metric, math.nan)}
+        return {self._metric: total.metrics.get(self._metric, math.nan)}
 
     def _require_key_metric(self, total: ccwf.Total) -> None:
-        """Fail if the key_metric is withheld before any round is best. Later, such a round just cannot be best."""
+        """Fail if the key_metric is withheld before any round is best. Later, such a round just cannot be best.
+
+        A value that is not finite fails nothing, since a better model may have one, as with a precision.
+        """
         if not self._metric or not self._settings.require_key_metric or self._standing.sites or not total.sites:
             return
         if not total.examples:
             why = "too few sites have examples to score with"
         elif self._metric not in total.metrics:
             why = f"too few sites report it, or none. The totals have {', '.join(total.metrics) or 'no metrics'}"
-        elif self._metric in total.withheld:
+        elif self._metric in total.withheld and self._metric not in total.not_finite:
             why = "some sites have no value of it, and the total would show a site's figures"
         else:
             return

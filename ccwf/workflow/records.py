@@ -59,7 +59,7 @@ class Total:
     not_finite: dict[str, int] = field(default_factory=dict)
     """For each metric that some sites had no finite value of: how many."""
     withheld: tuple[str, ...] = ()
-    """The metrics whose value would have shown the figures of too few sites."""
+    """The metrics that a site had no value of, or too few had. Their totals would show single sites' figures."""
     scores_input: bool = False
     """Whether `metrics` describe the model that training started from, at all sites."""
 

@@ -1,7 +1,7 @@
 """The totals of all sites' scores, found by sums alone, so that nobody sees a site's examples, metrics or their names.
 
 1. The flags: how many sites have examples for each score, and how many have a value of each metric.
-2. The values: examples, weights and weighted values, but only those to which enough sites contribute.
+2. The values: examples, weights and weighted values, but only those that enough sites have and none lacks.
 3. For any AUC, the sums of workflow/pooling/ranks.py.
 
 Every site derives each step from the totals so far, so all make the same sums.
@@ -32,6 +32,7 @@ Scores: TypeAlias = dict[str, Score | None]
 _SCORE_BITS = 7  # of a metric's key, which say whose metric it is
 _LENGTH_BITS = 10  # of a metric's key, which give the length of its name in bytes
 _LETTERS = 4  # bytes of a name in one number
+_NO_CASE = "A site with no case for it can give a ccwf.Mean with a count of 0, or an empty ccwf.AUC"
 
 
 class _ScoreFlags(NamedTuple):
@@ -75,8 +76,8 @@ class _Metric:
     key: int
     score: str
     flags: _MetricFlags
-    is_partial: bool
-    """Whether a site with examples is missing from its weights, whose sum would show that site's by the difference."""
+    withheld: str | None
+    """Why it is not summed, as words that follow "since"."""
     name: str = ""
     value: float = math.nan
 
@@ -102,7 +103,7 @@ class ScoreSummer:
         shown = [name for name, of_score in flags.items() if self._has_enough(name, of_score)]
         metrics = self._metrics_to_show(flags, metric_flags)
         examples = await self._sum_values(shown, metrics) if shown else {}
-        await self._pool_aucs([metric for metric in metrics if metric.flags.auc and not self._is_withheld(metric)])
+        await self._pool_aucs([metric for metric in metrics if metric.flags.auc and not metric.withheld])
         by_score = {name: [metric for metric in metrics if metric.score == name] for name in scores}
         return {
             name: self._total(flags[name], examples.get(name, 0), by_score[name]) if flags[name].given else None
@@ -165,9 +166,7 @@ class ScoreSummer:
             score = scores[key % 2**_SCORE_BITS % len(scores)]
             sites = flags[score].with_examples
             if of_metric.reported >= self._floor:
-                lacking = 0 if of_metric.mean or of_metric.sum else sites - of_metric.reported
-                is_partial = not of_metric.sum and bool(lacking or of_metric.not_finite)
-                metrics.append(_Metric(key, score, of_metric, is_partial))
+                metrics.append(_Metric(key, score, of_metric, self._why_withheld(of_metric, sites)))
             elif sites >= self._floor:
                 rare.setdefault(score, []).append(key)
         for score, keys in rare.items():
@@ -177,11 +176,24 @@ class ScoreSummer:
                 log.warning("these %s: %s", problem, listing(own, 20))
         return metrics
 
+    def _why_withheld(self, flags: _MetricFlags, sites: int) -> str | None:
+        """`sites` have examples. A total that lacks one of them would show that site's figures, as a difference.
+
+        Weighing the others alike is no way out. That is another mean, and a sum of fractions shows their denominators.
+        """
+        if flags.not_finite:
+            return f"it is not finite at {_sites(flags.not_finite)}. {_NO_CASE}"
+        if flags.reported < sites and (flags.plain or flags.auc):
+            return f"it is missing at {_sites(sites - flags.reported)} with examples. {_NO_CASE}"
+        if 0 < flags.contributors < self._floor:
+            return self._too_few(flags.contributors, "a value")
+        return None
+
     # The values.
 
     async def _sum_values(self, shown: list[str], metrics: list[_Metric]) -> dict[str, int]:
         """Give each metric its name and, unless it is an AUC, its value. Returns the examples of each score."""
-        summed = [metric for metric in metrics if not metric.flags.auc and not self._is_withheld(metric)]
+        summed = [metric for metric in metrics if not metric.flags.auc and not metric.withheld]
         own_scores = [self._scores[name] for name in shown]
         totals = await self._sum(
             {
@@ -207,32 +219,19 @@ class ScoreSummer:
     def _term(self, metric: _Metric) -> tuple[float, float]:
         """This site's weighted value, and its weight."""
         own = self._own.get(metric.key)
-        if own is None or own.state in ("not_finite", "no_case"):
+        if own is None or own.state == "no_case":
             return 0, 0
-        weight = 1 if metric.is_partial else own.weight
-        return weight * own.value, weight
-
-    def _is_withheld(self, metric: _Metric) -> bool:
-        """An AUC's counts cannot do without their weights, as a mean can."""
-        flags = metric.flags
-        return 0 < flags.contributors < self._floor or bool(flags.auc and metric.is_partial)
+        return own.weight * own.value, own.weight
 
     def _check(self, metric: _Metric) -> None:
-        """Refuse a metric that sites give in different forms, and say what its total lacks."""
+        """Refuse a metric that sites give in different forms, and say why one is withheld."""
         flags = metric.flags
         subject = f"the metric {metric.name!r} of {metric.score!r}"
         forms = [words for kind, words in FORMS.items() if getattr(flags, kind or "plain")]
         if len(forms) > 1:
             raise Error(f"{subject} is {forms[0]} at some sites, and {forms[1]} at others")
-        if flags.not_finite:
-            self._warn(f"{subject} was not finite at {_sites(flags.not_finite)}")
-        shows = "would show the examples of the sites that have no value"
-        if 0 < flags.contributors < self._floor:
-            self._warn(f"{subject} is withheld, since {self._too_few(flags.contributors, 'a value')}")
-        elif self._is_withheld(metric):
-            self._warn(f"{subject} is withheld, since its number of cases {shows}")
-        elif metric.is_partial and flags.contributors:
-            self._warn(f"{subject} weighs all sites the same, since the sum of their weights {shows}")
+        if metric.withheld:
+            self._warn(f"{subject} is withheld, since {metric.withheld}")
 
     async def _pool_aucs(self, metrics: list[_Metric]) -> None:
         async def add(counts: Counts) -> Counts:
@@ -252,7 +251,7 @@ class ScoreSummer:
             metrics={metric.name: metric.value for metric in metrics},
             sites=flags.with_examples,
             not_finite={metric.name: metric.flags.not_finite for metric in metrics if metric.flags.not_finite},
-            withheld=tuple(metric.name for metric in metrics if self._is_withheld(metric)),
+            withheld=tuple(metric.name for metric in metrics if metric.withheld),
             scores_input=0 < flags.scores_input == flags.with_examples,
         )
 

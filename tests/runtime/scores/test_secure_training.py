@@ -75,7 +75,7 @@ def scoring(loss, examples=lambda site: 1):
     ("key_metric", "evaluate", "words"),
     [
         ("loss", scoring(lambda site, round: 1, lambda site: int(site == "b")), "too few sites have examples"),
-        ("loss", scoring(lambda site, round: 1 if site == "b" else math.nan), "some sites have no value of it"),
+        ("loss", scoring(lambda site, round: ccwf.Mean(1, int(site == "b"))), "some sites have no value of it"),
         ("los", scoring(lambda site, round: 1), "too few sites report it, or none. The totals have loss"),
         ("loss", None, "no site reports the key_metric"),
     ],
@@ -97,6 +97,23 @@ def test_a_model_that_breaks_at_the_hardest_site_is_not_best_and_the_job_goes_on
         Swarm(num_rounds=6, key_metric="loss", patience=2), sites=sites, evaluate=scoring(loss), secure=True
     )
     assert (outcome.error, outcome.workflows[0]["best"]["round"], len(outcome.rounds)) == (None, 2, 5)
+
+
+@pytest.mark.parametrize(("losses", "best"), [([math.nan, 3, 4], 1), ([math.nan] * 3, None)])
+def test_a_first_model_without_a_finite_score_at_one_site_fails_nothing(losses, best):
+    evaluate = scoring(lambda site, round: losses[round] if site == "b" else 1)
+    outcome = run_job(Swarm(num_rounds=3, key_metric="loss"), sites="abcd", evaluate=evaluate, secure=True)
+    assert (outcome.error, (outcome.workflows[0]["best"] or {}).get("round")) == (None, best)
+    assert any("a finite 'loss' at every site" in warning["message"] for warning in outcome.warnings) == (best is None)
+
+
+def test_limits_that_leave_no_site_behind_change_nothing_and_a_site_that_is_late_fails_the_job():
+    swarm = Swarm(num_rounds=2, min_responses_required=3, learn_task_timeout=50, require_responses=False)
+    in_time = run_job(swarm, task_seconds={"b": 40}, secure=True)
+    assert in_time.model("last")["w"].tolist() == run_job(Swarm(num_rounds=2), secure=True).model("last")["w"].tolist()
+    late = run_job(swarm, task_seconds={"b": 60}, secure=True)
+    assert (late.error["site"], late.rounds) == ("b", [])
+    assert "longer than learn_task_timeout (50 s)" in late.error["message"]
 
 
 def test_a_site_that_does_not_train_does_not_score():

@@ -71,7 +71,7 @@ def test_a_name_that_too_few_sites_report_is_withheld_and_the_adder_learns_one_t
 
 
 @pytest.mark.parametrize("missing", [{"m": math.nan}, {"m": -math.inf}, {"m": 1e300}, {}], ids=str)
-def test_a_site_without_a_value_has_no_weight_and_its_examples_are_in_no_difference(missing, monkeypatch):
+def test_a_mean_that_lacks_a_site_is_withheld_and_not_another_mean_and_no_sum_shows_that_site(missing, monkeypatch):
     seen = []
     engine_sum = Summer.engine_sum
 
@@ -82,15 +82,19 @@ def test_a_site_without_a_value_has_no_weight_and_its_examples_are_in_no_differe
 
     monkeypatch.setattr(Summer, "engine_sum", watched)
     outcome = run(lambda site: missing if site == "d" else {"m": {"a": 1, "b": 2, "c": 6}[site]})
-    assert totals(outcome) == {"m": 3}
-    assert "weighs all sites the same" in warned(outcome)
-    assert ("was not finite at 1 site" in warned(outcome)) == bool(missing)
+    assert totals(outcome) == {"m": None}
+    assert f"is withheld, since it is {'not finite' if missing else 'missing'} at 1 site" in warned(outcome)
     assert ALL_EXAMPLES in seen
     assert ALL_EXAMPLES - EXAMPLES["d"] not in seen
 
 
+@pytest.mark.parametrize("form", [ccwf.Sum, lambda value: ccwf.Mean(value, 7)])
+def test_a_pooled_metric_that_is_not_finite_at_one_site_is_withheld_too(form):
+    assert totals(run(lambda site: {"m": form(math.nan if site == "d" else 1)})) == {"m": None}
+
+
 def test_a_metric_with_a_value_at_too_few_sites_is_withheld():
-    outcome = run(lambda site: {"m": 0.5 if site in "ab" else math.nan, "none": math.nan})
+    outcome = run(lambda site: {"m": ccwf.Mean(0.5, int(site in "ab")), "none": math.nan})
     assert totals(outcome) == {"m": None, "none": None}
     assert "'m' of 'last' is withheld, since only 2 sites have a value for it, and a total needs 3" in warned(outcome)
 
