@@ -48,7 +48,7 @@ class SwarmClient(TrainingClient):
     async def _run_shared_round(self, round: int, state: TrainingState, trainers: list[str], owners: list[str]) -> None:
         """Train on `state.model`, and replace it with the average, of which each of the `owners` makes a part."""
         settings = self.settings
-        update = await self.train(state.model, round) if self.site in trainers and state.model else None
+        update = await self._train_in_time(state.model, round) if self.site in trainers and state.model else None
         state.trained = update.score if update else None
         if not settings._needs_old_model:
             state.model = None  # so that the average can have its memory
@@ -69,6 +69,17 @@ class SwarmClient(TrainingClient):
             await self.lead(round, state, ccwf.Round(contributors=contributors))
         else:
             await self.follow(round, state, leader=owners[0])
+
+    async def _train_in_time(self, model: ccwf.Model, round: int) -> ccwf.Update:
+        """Train for a shared round. That cannot close without this site, so missing `learn_task_timeout` fails it."""
+        import asyncio  # late, since `ccwf check` loads this module and would take a tenth longer
+
+        limit = self.settings.learn_task_timeout
+        try:
+            async with asyncio.timeout(limit):
+                return await self.train(model, round)
+        except TimeoutError:
+            raise ccwf.Error(f"training took longer than learn_task_timeout ({limit:g} s)") from None
 
     async def _run_round(self, round: int, state: TrainingState, trainers: list[str], aggregators: list[str]) -> None:
         """Train on `state.model`, and replace it with the average of all trainers' updates, which one site makes."""
@@ -201,6 +212,8 @@ class Swarm(Aggregating):
     @property
     def _straggler_arguments(self) -> list[str]:
         """The arguments that let a round close without a slow site. A shared round has to wait for every site."""
+        if self.secure:  # all of whose rounds are shared
+            return []
         return [name for name in ("min_responses_required", "learn_task_timeout") if getattr(self, name) is not None]
 
     @property
@@ -220,12 +233,6 @@ class Swarm(Aggregating):
             return not self._straggler_arguments and computes_alike_everywhere(make_strategy(self.strategy))
         return self.shards != 1
 
-    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
-        yield from super()._unfit_for_secure()
-        for argument in self._straggler_arguments:
-            why = "since a round without a slow site, beside one with it, shows that site's update"
-            yield argument, f"{argument}, {why}. Remove it or set it to null: each round then waits for every site"
-
     def _unfit_for_integers(self) -> Iterable[str]:
         for argument in self._straggler_arguments:
             yield f"{argument}, since every site needs each round's sum to make the model. Remove one of the two"
@@ -234,9 +241,18 @@ class Swarm(Aggregating):
 
     def _unfit_for_sites(self, participants: int) -> Iterable[tuple[str, str]]:
         trainers = len(self.train_clients) if self.train_clients else participants
+        if self.secure and self.min_responses_required and self.min_responses_required < trainers:
+            fault = f"a secure job cannot have min_responses_required below its {trainers:,} sites that train"
+            why = "since a round without a slow site, beside one with it, shows that site's update"
+            yield "min_responses_required", f"{fault}, {why}. Set it to null: each round then waits for every site."
         if self.bits is not None and trainers > (most := 2 ** (self.bits - 2)):
             why = "since their rounding would leave too few values for the changes"
             yield "bits", f"bits: {self.bits} allows at most {most:,} sites that train, not {trainers:,}, {why}."
+
+    def foresee(self) -> Iterable[tuple[str, str]]:
+        yield from super().foresee()
+        if self.secure and self.learn_task_timeout is not None:
+            yield "learn_task_timeout", "a secure job leaves no site out, so one that misses this limit fails the job."
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

@@ -76,7 +76,6 @@ def test_a_job_that_gives_no_sites_or_a_low_minimum_asks_for_three(job):
         ("swarm", "min_clients: 3", "a round without a site"),
         ("swarm", "min_clients: 4", "a round without a site"),
         ("swarm", "min_responses_required: 3", "a round without a slow site"),
-        ("swarm", "learn_task_timeout: 60", "a round without a slow site"),
         ("swarm", "strategy: median", "the strategy median, since its `reduce`"),
         ("swarm", "strategy: {use: trimmed_mean}", "the strategy trimmed_mean, since its `reduce`"),
         ("swarm", "strategy: own:Largest", "the strategy own:Largest, since its `reduce`"),
@@ -137,6 +136,13 @@ def test_what_keeps_the_same_sites_in_every_sum_is_taken(job):
     swarm = "{use: swarm, train_clients: [c, a, b], aggr_clients: [d], strategy: fedadam, clip_norm: 1}"
     spec = job.write(f"{FOUR}workflows: [{swarm}, {{use: cross_site_eval, evaluators: [a, b, c]}}]").load()
     assert [plan.contributors for plan in plans(spec)] == [("a", "b", "c")] * 2
+
+
+def test_limits_on_a_round_are_taken_if_they_cannot_leave_a_site_out(job):
+    job.write("secure: true\nworkflows: [{use: swarm, min_responses_required: 3, learn_task_timeout: 9, shards: 2}]")
+    assert "one that misses this limit fails the job" in job.load(sites=3).notes[0]
+    assert "below its 4 sites that train" in job.fault(sites=4)
+    job.load("swarm.train_clients=[a, b, c]", sites=list("abcd"))
 
 
 def test_the_check_of_a_jobs_own_workflow_can_read_the_key(job):

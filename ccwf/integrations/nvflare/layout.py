@@ -47,7 +47,7 @@ def load_nvflare(
         advice = "ccwf never skips a filter. Do the same in the training script, and then remove the scope."
         findings.doubt(meta["scope"], f"a scope chooses privacy filters at NVFlare's sites. {advice}")
     apps = {c.app: App(c, folder, [site for site, app in deployed.items() if app == c.app]) for c in clients}
-    workflows, aliases = _workflows(server, list(apps.values()))
+    workflows, aliases = _workflows(server, list(apps.values()), secure=_is_made_secure(overrides))
     job = {"workflows": workflows, "params": variables, "sites": _sites(meta, place, list(deployed), findings)}
     job |= {"name": meta["name"]} if "name" in meta else {}
     keys = {key: re.sub(r"^[^.]+(?=\.)", lambda id: aliases.get(id[0], id[0]), key) for key in overrides}
@@ -170,7 +170,14 @@ def _is_section(node: Node) -> bool:
     return isinstance(node.value, list) and any({"filters", "executor"} & entries(item).keys() for item in node.value)
 
 
-def _workflows(server: Config, apps: list[App]) -> tuple[Node, dict[str, str]]:
+def _is_made_secure(overrides: Mapping[str, str]) -> bool:
+    """Whether the overrides set job.secure. `validate` applies them again, and reports their faults."""
+    unreported = Findings()
+    node = apply_overrides({}, overrides, unreported).get("job.secure")
+    return node is not None and read(node, bool, "secure", unreported) is True
+
+
+def _workflows(server: Config, apps: list[App], *, secure: bool) -> tuple[Node, dict[str, str]]:
     """The workflows as job.yaml would list them, and the name of each whose id is another.
 
     A workflow is named by its kind, or by its id if two share a kind. `--set` takes the id in either case.
@@ -182,7 +189,7 @@ def _workflows(server: Config, apps: list[App]) -> tuple[Node, dict[str, str]]:
     if not server.workflows:
         server.fault(server.root, "the server needs at least one entry in 'workflows' that trains or evaluates.")
     for workflow in known:
-        nodes.append(translate(workflow, server, apps))
+        nodes.append(translate(workflow, server, apps, secure=secure))
         if (id := entries(workflow.node).get("id")) and counts[workflow.kind.use] > 1:
             entries(nodes[-1])["name"] = id
         elif id and id.value not in ("job", "params", *counts):

@@ -23,7 +23,7 @@ _ORDERS = {"FIXED": "fixed", "RANDOM": "random", "RANDOM_WITHOUT_SAME_IN_A_ROW":
 _NO_LIMIT = "315360000"
 
 
-def translate(workflow: Component, server: Config, apps: Sequence[App]) -> Node:
+def translate(workflow: Component, server: Config, apps: Sequence[App], *, secure: bool) -> Node:
     """The workflow as job.yaml would have it. Each app is told which tasks and which model it needs."""
     use = workflow.kind.use
     place = workflow.node
@@ -34,11 +34,11 @@ def translate(workflow: Component, server: Config, apps: Sequence[App]) -> Node:
         server.referred(workflow, "formatter")
         arguments |= evaluation_arguments(workflow, server, apps)
     else:
-        arguments |= _from_halves(workflow, server, apps)
+        arguments |= _from_halves(workflow, server, apps, secure=secure)
     return Node(_in_our_terms(use, arguments, workflow, server), place.source, place.line)
 
 
-def _from_halves(workflow: Component, server: Config, apps: Sequence[App]) -> dict[str, Node]:
+def _from_halves(workflow: Component, server: Config, apps: Sequence[App], *, secure: bool) -> dict[str, Node]:
     """The arguments that come from each app's half of the workflow, and from the components that it refers to.
 
     A server-controlled workflow is its own half for every app.
@@ -61,7 +61,7 @@ def _from_halves(workflow: Component, server: Config, apps: Sequence[App]) -> di
             continue
         app.exclude(aggregator or owner)
         own = owner.passed() | (aggregator.passed() if aggregator else {})
-        own |= stopping(owner, config) or _selection(config, server)
+        own |= stopping(owner, config) or _selection(config, server, secure=secure)
         if optimizer and use == "cyclic":
             advice = "Use FullModelShareableGenerator, or ScatterAndGather."
             config.fault(optimizer.node, f"ccwf cannot step an optimizer after each site of a cycle. {advice}")
@@ -119,7 +119,7 @@ def _other_half(workflow: Component, client: Config) -> Component | None:
     return found if found and found.kind.use == workflow.kind.use else None
 
 
-def _selection(config: Config, server: Config) -> dict[str, Node]:
+def _selection(config: Config, server: Config, *, secure: bool) -> dict[str, Node]:
     """The arguments that choose `best`. With no negate_key_metric, the metric's name decides the direction."""
     selectors = _selectors(config) or _selectors(server)
     if not selectors:
@@ -128,10 +128,15 @@ def _selection(config: Config, server: Config) -> dict[str, Node]:
     for other in others:
         config.doubt(other.node, "a job has one best model, so it can have only one model selector. Remove this one.")
     values = selector.values
+    by_examples = values["weigh_by_local_iter"]
+    if secure and "weigh_by_local_iter" not in selector.given:  # NVFlare's default is what a secure job refuses
+        by_examples = True
+        fact = "a secure job chooses `best` by the mean over examples. NVFlare weighs all sites the same."
+        config.findings.note(selector.node, fact)
     arguments = {
         "key_metric": _node(values["key_metric"], selector.at("key_metric")),
         "require_key_metric": _node("false", selector.node),
-        "weigh_scores_by_examples": _node(str(values["weigh_by_local_iter"]), selector.at("weigh_by_local_iter")),
+        "weigh_scores_by_examples": _node(str(by_examples), selector.at("weigh_by_local_iter")),
     }
     if values["negate_key_metric"] is not None:
         mode = "min" if values["negate_key_metric"] else "max"

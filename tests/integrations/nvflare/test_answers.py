@@ -148,6 +148,16 @@ def test_a_selector_weighs_all_sites_alike_unless_it_says_otherwise(job):
     assert (weighted.weigh_scores_by_examples, weighted.score_weights) == (True, {"site-1": 3})
 
 
+def test_one_override_makes_a_usual_swarm_secure(job):
+    job.write(swarm={"min_responses_required": 3, "learn_task_timeout": 600}, selector=of("IntimeModelSelector"))
+    spec = job.load("job.secure=true", sites=3)
+    assert spec.workflows[0].controller.weigh_scores_by_examples
+    assert sum("NVFlare weighs all sites the same" in note for note in spec.notes) == 1
+    assert not job.load("job.secure=false", sites=3).workflows[0].controller.weigh_scores_by_examples
+    job.write(swarm={}, selector=of("IntimeModelSelector", weigh_by_local_iter=False))
+    assert "two means" in job.fault("job.secure=true", sites=3)
+
+
 @pytest.mark.parametrize(("negate", "direction"), [(None, "min"), (True, "min"), (False, "max")])
 def test_a_loss_is_minimised_unless_the_selector_says_not_to(job, negate, direction):
     job.write(selector=of("IntimeModelSelector", key_metric="val_loss", negate_key_metric=negate))
