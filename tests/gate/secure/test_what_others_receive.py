@@ -77,6 +77,11 @@ def test_nobody_receives_a_figure_of_another_site_in_a_secure_job(cluster):
     assert expected.to_bytes(8) in at_server
     assert kinds_found(log_of(cluster, "south", result), "south") == ALL_KINDS - {"update"}
 
+    downloaded = cluster.connect("lead").download_job_result(result.job_id, cluster.directory / "download")
+    assert downloaded.model("best")["w"].any()
+    files = [path for path in (cluster.directory / "download").rglob("*") if path.suffix in (".json", ".html")]
+    assert files and not any(kinds_found(path.read_bytes(), site) for path in files for site in cluster.sites)
+
 
 def test_the_same_search_finds_them_all_if_the_job_is_not_secure(cluster):
     result, at_north, at_server = run_watched(cluster)
