@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import random
 import socket
+import sys
 from contextlib import ExitStack, closing
 from unittest.mock import Mock
 
@@ -12,7 +14,7 @@ import ccwf
 from ccwf.codec import encode
 from ccwf.errors import ProtocolError
 from ccwf.server.connections import Connections
-from ccwf.server.port import acceptor, zmtp
+from ccwf.server.port import acceptor, copier, zmtp
 from ccwf.tensors.packed import CHUNK
 from ccwf.trust.certificates import CurveKeys
 from ccwf.trust.credentials import Card
@@ -107,6 +109,24 @@ async def test_a_sealed_body_crosses_both_hops_as_it_is_and_nothing_else_shows(r
     assert await south.arrived.get() == ("north", header(), body)
     assert rig.observed().count(BODY) == 2
     assert not any(word in rig.observed() for word in (b"north", b"south", b"the label", b"'s id"))
+
+
+@pytest.mark.parametrize("platform", sorted({sys.platform, "darwin"}))
+def test_a_receiver_that_is_slow_gets_every_byte_in_order(monkeypatch, platform):
+    monkeypatch.setattr(copier, "sys", Mock(platform=platform))
+
+    @with_rig
+    async def relay(rig):
+        north, south = await rig.join("north"), await rig.join("south")
+        rig.plain._holders[rig.plain._tokens[south.user]].passage._sockets[0].setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17
+        )
+        bodies = [random.Random(size).randbytes(size) for size in (CHUNK, 1, 300, CHUNK // 3)]
+        for body in bodies:
+            north.send(Lane.RELAY, "south", header(), body)
+        assert [(await south.arrived.get())[2] == body for body in bodies] == [True] * 4
+
+    relay()
 
 
 @with_rig
@@ -236,8 +256,8 @@ async def test_a_port_that_is_taken_is_a_clear_error(rig):
 def test_the_limits_on_frames_hold_however_the_bytes_are_cut(stream, is_allowed, step):
     claimed = []
     check = zmtp.PlainCheck(lambda token: not claimed.append(token))
-    data = memoryview(hello(b"t" * 32) + stream)
-    assert all(check.allows(data[at : at + step]) for at in range(0, len(data), step)) == is_allowed
+    data = hello(b"t" * 32) + stream
+    assert all(check.passed(data[at : at + step]) is not None for at in range(0, len(data), step)) == is_allowed
     assert claimed == [b"t" * 32]
 
 

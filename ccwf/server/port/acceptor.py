@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from ...errors import Error
 from ...logs import log
 from ...wire.tcp import host_and_port, keep_alive, listen, why_not_listening
-from .passage import BUFFER_BYTES, Passage
+from .copier import Copier
+from .passage import Passage
 from .plain_bulk import PlainBulk
-from .zmtp import GREETING_BYTES, SIGNATURE, PlainCheck, is_plain
+from .zmtp import GREETING_BYTES, SIGNATURE, AllBut, PlainCheck, is_plain
 
 GREETING_SECONDS = 30.0  # as long as ZeroMQ waits for a handshake
 _PAUSE = 1.0  # seconds without accepting, once descriptors or memory have run out
@@ -36,7 +37,7 @@ class Acceptor:
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._curve_address = curve_address
         self._plain = plain
-        self._buffer = memoryview(bytearray(BUFFER_BYTES))
+        self._copier = Copier()
         self._newcomers: dict[socket.socket, _Newcomer] = {}
         self._passages: set[Passage] = set()
         self._loop = asyncio.get_running_loop()
@@ -50,6 +51,7 @@ class Acceptor:
             self._turn_away(connection)
         for passage in list(self._passages):
             passage.close()
+        self._copier.close()
 
     def _start_accepting(self) -> None:
         self._loop.add_reader(self._socket, self._accept)
@@ -94,13 +96,13 @@ class Acceptor:
         _set_up(inner)
         inner.connect_ex(host_and_port(self._plain.address if plain else self._curve_address))  # a failure shows later
         self._release(outer)
-        check = PlainCheck(lambda token: self._plain.claim(token, passage))
-        passage = Passage(
+        passage: Passage = Passage(
             outer,
             inner,
             greeting,
-            buffer=self._buffer,
-            allows=check.allows if plain else lambda data: True,
+            inwards=PlainCheck(lambda token: self._plain.claim(token, passage)) if plain else AllBut(0),
+            outwards=AllBut(len(SIGNATURE)),  # which the port has sent already
+            copier=self._copier,
             on_closed=self._passages.remove,
         )
         self._passages.add(passage)

@@ -3,26 +3,38 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol
 
-from .zmtp import SIGNATURE
+from .copier import Copier
 
-BUFFER_BYTES = 2**19  # at a time. It fits the processor's cache, and is the most that waits here for a slow receiver
+_SEEN_AT_ONCE = 2**14  # bytes
 
-_Filter: TypeAlias = Callable[[memoryview], memoryview | None]
-"""Gives what is to be passed on of some bytes, or None to end the connection."""
+
+class StreamFilter(Protocol):
+    """What decides which bytes of one direction are passed on."""
+
+    unseen: int
+    """How many of the next bytes may pass without `passed`. Whoever passes them subtracts them."""
+
+    def passed(self, data: bytes) -> bytes | None:
+        """Return what is to be passed on of the next bytes, or None to end the connection."""
 
 
 class _Direction:
     """One direction of a `Passage`. It reads on only once its last bytes are taken, which slows a sender down."""
 
     def __init__(
-        self, source: socket.socket, sink: socket.socket, buffer: memoryview, passed: _Filter, close: Callable[[], None]
+        self,
+        source: socket.socket,
+        sink: socket.socket,
+        stream: StreamFilter,
+        copier: Copier,
+        close: Callable[[], None],
     ) -> None:
         self._source = source
         self._sink = sink
-        self._buffer = buffer
-        self._passed = passed
+        self._stream = stream
+        self._copier = copier
         self._close = close
         self._loop = asyncio.get_running_loop()
         self._waiting = memoryview(b"")
@@ -35,33 +47,42 @@ class _Direction:
 
     def _read(self) -> None:
         try:
-            size = self._source.recv_into(self._buffer)
+            rest = self._move_unseen() if self._stream.unseen else self._move_seen()
         except BlockingIOError:
             return
         except OSError:
-            size = 0
-        if not size or (data := self._passed(self._buffer[:size])) is None:
+            rest = None
+        if rest is None:
             self._close()
-        elif rest := self._send(data):
-            self.send_later(bytes(rest))
+        elif rest:
+            self.send_later(rest)
+
+    def _move_unseen(self) -> bytes | None:
+        """Return what the sink has not taken, or None if the connection is to end. So does `_move_seen`."""
+        size, rest = self._copier.move(self._source, self._sink, self._stream.unseen)
+        self._stream.unseen -= size
+        return rest if size else None
+
+    def _move_seen(self) -> bytes | None:
+        if not (received := self._source.recv(_SEEN_AT_ONCE)) or (data := self._stream.passed(received)) is None:
+            return None
+        return data[self._send(data) :]
 
     def _write(self) -> None:
-        if (rest := self._send(self._waiting)) is None:
+        try:
+            self._waiting = self._waiting[self._send(self._waiting) :] or memoryview(b"")
+        except OSError:
+            self._close()
             return
-        self._waiting = rest or memoryview(b"")
-        if not rest:
+        if not self._waiting:
             self._loop.remove_writer(self._sink)
             self._loop.add_reader(self._source, self._read)
 
-    def _send(self, data: memoryview) -> memoryview | None:
-        """Return what the sink has not taken, or None if the connection has ended."""
+    def _send(self, data: bytes | memoryview) -> int:
         try:
-            return data[self._sink.send(data) :]
+            return self._sink.send(data)
         except BlockingIOError:
-            return data
-        except OSError:
-            self._close()
-            return None
+            return 0
 
 
 class Passage:
@@ -73,16 +94,16 @@ class Passage:
         inner: socket.socket,
         greeting: bytes,
         *,
-        buffer: memoryview,
-        allows: Callable[[memoryview], bool],
+        inwards: StreamFilter,
+        outwards: StreamFilter,
+        copier: Copier,
         on_closed: Callable[["Passage"], None],
     ) -> None:
-        """`greeting` is what the dialler has sent so far, and `allows` checks the rest. All passages share `buffer`."""
+        """`greeting` is what the dialler has sent so far."""
         self._sockets = (outer, inner)
         self._on_closed = on_closed
-        self._to_skip = len(SIGNATURE)
-        _Direction(inner, outer, buffer, self._without_signature, self.close)
-        _Direction(outer, inner, buffer, lambda data: data if allows(data) else None, self.close).send_later(greeting)
+        _Direction(inner, outer, outwards, copier, self.close)
+        _Direction(outer, inner, inwards, copier, self.close).send_later(greeting)
 
     @property
     def is_open(self) -> bool:
@@ -97,9 +118,3 @@ class Passage:
             loop.remove_writer(connection)
             connection.close()
         self._on_closed(self)
-
-    def _without_signature(self, data: memoryview) -> memoryview:
-        """The port has sent the start of the listener's greeting already."""
-        skipped = min(self._to_skip, len(data))
-        self._to_skip -= skipped
-        return data[skipped:]
