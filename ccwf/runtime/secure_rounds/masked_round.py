@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...tensors.fixed_point.figures import no_figures
+from ...errors import Error
+from ...tensors.fixed_point.figures import Figures, no_figures
+from ...tensors.fixed_point.totals import RoundTotals
 from ...tensors.frozen.content_digest import content_digest
 from ...tensors.frozen.split_model import SplitModel
 from ...tensors.packed import Packed
@@ -38,6 +40,13 @@ class MaskedRound(IntegerRound):
         measured = None if own is None else (await self._measure(self._site, own, base))[0]
         await self._masked_summing.begin(measured.figures if measured else no_figures(base.layout))
         return (await super()._run_at_leader_alone())._replace(contributors={})
+
+    async def _check_totals(self, totals: RoundTotals, own: Figures) -> None:
+        try:
+            await super()._check_totals(totals, own)
+        except Error:
+            await self._masked_summing.refuse_for_good()
+            raise
 
     async def _compare_results(self) -> tuple[Packed, Packed | None]:
         cause = (

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from ...errors import Error
 from ...storage.sum_journal import Slot
 from ...tensors.fixed_point.figures import Figures
-from ...tensors.fixed_point.totals import RoundTotals
-from ...tensors.layout import Layout
 from ...workflow.records import Score
 from ..shards.summing import Masking, SmallSum
 from ..sums.exact_encoding import checked_arrays
@@ -24,15 +22,15 @@ class MaskedSumming:
         *,
         cohort: Sequence[str],
         floor: int,
-        layout: Layout,
+        clip_norm: float | None,
         store: Callable[[Slot], Awaitable[UpdateStamp]],
     ) -> None:
-        """`layout` is that of the round's model. `store` writes this site's update, given the round's next slot."""
+        """`store` writes this site's update, given the round's next slot."""
         self._summer = summer
         self._round = round
         self._cohort = cohort
         self._floor = floor
-        self._layout = layout
+        self._clip_norm = None if clip_norm is None else float(clip_norm)
         self._store = store
         self._stamp: UpdateStamp | None = None
 
@@ -46,13 +44,10 @@ class MaskedSumming:
 
     async def small_sum(self, figures: Figures, score: Score | None) -> SmallSum:
         stamp = await self.begin(figures)
-        totals = await self._summer.sum_from_update("weights and peaks", figures, self._round, stamp)
-        summed = RoundTotals(totals, self._layout)
-        try:
-            summed.check_includes(figures)
-        except Error:
-            await self._summer.refuse_for_good()
-            raise
+        # A workflow may have been told its clip_norm. A tiny one for all sites but one would leave that one in view.
+        totals = await self._summer.sum_from_update(
+            "weights and peaks", figures, self._round, stamp, settings=self._clip_norm
+        )
         return SmallSum(totals, self._cohort, {})
 
     async def masking(self, description: bytes) -> Masking | None:
@@ -61,6 +56,9 @@ class MaskedSumming:
         if pads is None:
             return None
         return Masking(context, lambda part, ring, offset: pads.mask(part, ring, context, offset))
+
+    async def refuse_for_good(self) -> None:
+        await self._summer.refuse_for_good()
 
 
 def _check_floor(with_data: int, floor: int) -> None:

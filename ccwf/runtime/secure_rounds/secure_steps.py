@@ -93,8 +93,7 @@ class SecureSteps:
         """Do this site's part of a secure round, and return once it has noted that all sites have the same result."""
         if request.model is None or request.site_weights:
             raise Error("in a secure job aggregate_in_shards needs the round's model, and takes no site_weights")
-        base = await services.load(request.model)
-        digest = await self._summer.note_model(base, round)
+        digest = await self._summer.note_model(await services.load(request.model), round)
         if request.state is not None:
             await self._summer.note_model(await source_of(request.state).load(), round)
         trained = self._take_trained(request.updates.get(self._messenger.site), digest, round)
@@ -103,7 +102,9 @@ class SecureSteps:
             return NO_UPDATE if trained is None else await self._updates.store(trained, first)
 
         cohort = self._plan.participants
-        summing = MaskedSumming(self._summer, round, cohort=cohort, floor=self._floor, layout=base.layout, store=store)
+        summing = MaskedSumming(
+            self._summer, round, cohort=cohort, floor=self._floor, clip_norm=request.clip_norm, store=store
+        )
         result = await MaskedRound(request, owners, cohort, services, summing, self._agreement).run()
         agreed = AgreementEntry(self._view, round, await self._summer.note_model(result.model, round))
         await self._offload(self._outbox.note_agreement, agreed)

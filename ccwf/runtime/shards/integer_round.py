@@ -80,11 +80,13 @@ class IntegerRound(SharedRound):
         figures = measured.figures if measured else no_figures(base.layout)
         totals, senders, contributors = await self._summing.small_sum(figures, score)
         plan = await self._plan(totals, base)
+        # This ties the round to these totals. It comes before their check, or a site could be tried with one after
+        # another, and would show its figures by the first on which it fails.
+        masking = await self._summing.masking(plan.vector.digest())
         integers = None
         if own and measured and self._site in senders:
-            plan.totals.check_includes(figures)
+            await self._check_totals(plan.totals, figures)
             integers = SiteIntegers(plan.vector, measured, await source_of(own.model).load(), base)
-        masking = await self._summing.masking(plan.vector.digest())
         with self._tracker.doing("transfer", "averaging"):
             await self._sum_integers(plan, integers, senders, masking)
             await self._keep_result(plan.omission, plan.model.result(), plan.rule)
@@ -140,6 +142,9 @@ class IntegerRound(SharedRound):
                 raise RefusedUpdate(site, str(error)) from None
             return None, Score(refused=str(error))
 
+    async def _check_totals(self, totals: RoundTotals, own: Figures) -> None:
+        totals.check_includes(own)
+
     async def _plan(self, summed: Figures, base: Packed) -> _Plan:
         request = self._request
         totals = RoundTotals(summed, base.layout)
@@ -155,7 +160,7 @@ class IntegerRound(SharedRound):
             rule = None  # a plain average has no state
         start = start_from(summed_base, without(totals.layout, omission.skipped), rule)
         assert start is not None  # since `base` is not
-        vector = IntegerVector(totals, request.bits)
+        vector = IntegerVector(totals, request.bits, request.clip_norm)
         return _Plan(totals, vector, omission, rule, NewModel(vector, totals, start, rule, request.clip_norm))
 
     async def _sum_integers(

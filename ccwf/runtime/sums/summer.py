@@ -209,13 +209,13 @@ class Summer:
         return max(self._history.next_slot, Slot(self._plan.index, round, 0))
 
     async def sum_from_update(
-        self, name: str, given: Mapping[str, Any], round: int, update: UpdateStamp
+        self, name: str, given: Mapping[str, Any], round: int, update: UpdateStamp, *, settings: object = None
     ) -> dict[str, Array]:
-        """As `engine_sum`, for arrays that follow from a stored update alone, and so need no file of their own."""
+        """As `engine_sum`, for arrays that follow from a stored update and `settings`, and so need no file."""
         arrays = checked_arrays(given, len(self._cohort))
         encoding = ExactEncoding.of(arrays)
         async with self._turn:
-            context = await self._release_from_update(name, round, encoding, update)
+            context = await self._release_from_update(name, round, (encoding, settings), update)
             vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
             total = await self._exchange(self._new_messages(), StoredInput(context, b"", vector.copy()), encoding)
         return await self._decode(total, encoding, arrays)

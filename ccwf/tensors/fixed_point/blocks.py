@@ -31,3 +31,8 @@ def blocks_of(layout: Layout) -> tuple[TensorBlock, ...]:
         for name, size in sorted(sizes.items())
         for start in range(0, size, BLOCK_NUMBERS)
     )
+
+
+def has_negative(numbers: Array) -> bool:
+    """Most blocks have one among their first numbers, so those are tried first."""
+    return bool((numbers[:64] < 0).any() or (numbers < 0).any())

@@ -15,7 +15,7 @@ from ..entries import is_known_buffer, mark_buffers
 from ..frozen.split_model import SplitModel
 from ..layout import Layout, Tensor, TensorError, is_float
 from ..packed import Packed, non_finite_error
-from .blocks import BLOCK_NUMBERS, TensorBlock, blocks_of
+from .blocks import BLOCK_NUMBERS, TensorBlock, blocks_of, has_negative
 from .codes import whole_change
 from .extra_numbers import change_of_numbers
 
@@ -43,8 +43,8 @@ class TensorVote(IntEnum):
     UNTIED = 3
     OTHER_DTYPE = 4
     FLOAT64 = 5
-    NEGATIVE = 6
-    """It has a number below zero, or had one before."""
+    TURNED_NEGATIVE = 6
+    """It has a number below zero in a block that had none."""
 
 
 class MeasuredUpdate(NamedTuple):
@@ -128,7 +128,7 @@ class _Reading:
         self._scratch = np.empty(BLOCK_NUMBERS)
         self.hash = blake3(encode(site), derive_key_context="ccwf/1 rounding")
         self.squares: list[float] = []
-        self.negative: set[str] = set()
+        self.turned_negative: set[str] = set()
         self.non_finite: set[str] = set()
 
     def peak(self, block: TensorBlock) -> float:
@@ -146,9 +146,9 @@ class _Reading:
         peak = max(float(change.max()), -float(change.min()))
         if not math.isfinite(peak):
             peak = self._peak_beside_constants(name, new, old, change)
-        if name not in self.negative and ((old < 0).any() or (new < 0).any()):
-            self.negative.add(name)
         if peak:
+            if not has_negative(old) and has_negative(new):
+                self.turned_negative.add(name)
             self.hash.update(new.view(np.uint8).data)
             if name in self._in_norm:
                 self.squares.append(float(np.square(change, out=change).sum()))
@@ -179,7 +179,7 @@ def _votes(before: Tensor, after: Tensor, omitted: bool, reading: _Reading) -> l
         TensorVote.UNTIED: after.tied_to != before.tied_to,
         TensorVote.OTHER_DTYPE: after.dtype != before.dtype,
         TensorVote.FLOAT64: after.dtype == "float64",
-        TensorVote.NEGATIVE: after.name in reading.negative,
+        TensorVote.TURNED_NEGATIVE: after.name in reading.turned_negative,
     }
     return [votes[vote] for vote in TensorVote]
 

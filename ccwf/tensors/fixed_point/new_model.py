@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ..average import Floats, Rule, finite_floats
 from ..buffers import Bytes, allocate_shared
 from ..layout import ITEM_SIZES, Range, is_float
 from ..packed import Packed
-from .blocks import BLOCK_NUMBERS, TensorBlock
+from .blocks import BLOCK_NUMBERS, TensorBlock, has_negative
 from .codes import RoundedCode, WholeCode
 from .totals import RoundTotals
 from .vector import CodedBlock, IntegerVector
@@ -91,7 +90,8 @@ class NewModel:
         mean += finite_floats(old) if tensor.non_finite else old
         # The true mean lies within these limits. Rounding must not make a variance negative, or a number infinite.
         largest = _LARGEST[tensor.dtype]
-        mean.clip(-largest if self._totals.may_be_negative(tensor.name) else 0, largest, out=mean)
+        may_be_negative = self._totals.turned_negative(tensor.name) or has_negative(old)
+        mean.clip(-largest if may_be_negative else 0, largest, out=mean)
         if tensor.non_finite:
             np.copyto(mean, old, where=np.isnan(mean))
         return mean
@@ -123,25 +123,15 @@ class NewModel:
         return np.where(was_finite, rule.apply(place, np.where(was_finite, reduced, 0)), mean)
 
     def _check_length(self, clip_norm: float) -> None:
-        """A mean of clipped changes is no longer than `clip_norm`, but for rounding. Nor is the mean of their peaks.
-
-        The errors of rounding are independent, and each lies within one step. So their length exceeds what is allowed
-        here with a probability below e^-50.
-        """
+        """A mean of clipped changes is no longer than `clip_norm`, but for rounding. Nor is the mean of their peaks."""
         totals = self._totals
-        peaks = []
-        spreads = []
-        squares = []
-        for coded in self._vector.blocks:
-            if isinstance(coded.code, RoundedCode) and not self._layout.by_name[coded.block.name].buffer:
-                peaks.append(totals.bounds[coded.number] / totals.weight)
-                spreads.append(math.sqrt(totals.sites) / 2 * coded.code.step / totals.weight)
-                squares.append(coded.block.size * spreads[-1] ** 2)
+        peaks = [
+            totals.bounds[coded.number] / totals.weight
+            for coded in self._vector.blocks
+            if isinstance(coded.code, RoundedCode) and not self._layout.by_name[coded.block.name].buffer
+        ]
         longest = clip_norm * _SLACK
-        rounding = _root_of_sum(squares) + 10 * max(spreads, default=0)
-        if not (math.hypot(*peaks) <= longest and _root_of_sum(self._squares) <= longest + rounding):
+        rounding = self._vector.rounding()
+        allowed = math.hypot(longest + rounding.along_mean, rounding.length)
+        if not (math.hypot(*peaks) <= longest and math.sqrt(math.fsum(self._squares)) <= allowed):
             raise Error("the mean change of this round is longer than clip_norm, so a site has not clipped its own")
-
-
-def _root_of_sum(squares: Sequence[float]) -> float:
-    return math.sqrt(math.fsum(squares))

@@ -42,8 +42,8 @@ class RoundTotals:
             raise Error(f"some updates leave out tensor {min(disputed)!r}, and others have it")
         self.layout = self._new_layout(base)
 
-    def may_be_negative(self, name: str) -> bool:
-        return self._votes[name][TensorVote.NEGATIVE] > 0
+    def turned_negative(self, name: str) -> bool:
+        return self._votes[name][TensorVote.TURNED_NEGATIVE] > 0
 
     def check_includes(self, own: Figures) -> None:
         """Refuse totals that cannot have this site's own figures in them.

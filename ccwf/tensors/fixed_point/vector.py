@@ -1,9 +1,10 @@
 """The vector of integers that a round sums: which blocks are in it, with what code and at what place."""
 
 import hashlib
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .figures import MeasuredUpdate
 from .totals import RoundTotals
 
 MIN_NARROW = 1024  # numbers. A smaller tensor has at least 32 bits, which cost it little
+MAX_ROUNDING = 0.5  # of `clip_norm`: how long the mean's errors of rounding may be, before a round takes more bits
 
 
 class CodedBlock(NamedTuple):
@@ -36,20 +38,34 @@ class CodedBlock(NamedTuple):
         return data.view(f"<i{self.code.bits // 8}")
 
 
+class Rounding(NamedTuple):
+    """Bounds on the mean's errors of rounding, in the tensors that count for `clip_norm`.
+
+    The errors are independent, and each lies within one step. So each bound fails with a probability below e^-50.
+    """
+
+    length: float
+    along_mean: float
+    """The length of their part that points in the direction of the true mean."""
+
+
 class IntegerVector:
     """The plan of a round's large sum, which every site works out alike from the totals.
 
     A block that no site has changed is not in it, nor is the second name of a tied tensor.
     """
 
-    def __init__(self, totals: RoundTotals, bits: int | None) -> None:
-        """Without `bits`, float64 takes 64 and all other floats 32, which is about as exact as they are."""
-        self._tensors = totals.layout.tensors
-        codes = {
-            number: _code(tensor, bound, bits, totals)
-            for number, (block, bound) in enumerate(zip(totals.blocks, totals.bounds, strict=True))
-            if bound and not (tensor := totals.layout.by_name[block.name]).tied_to
-        }
+    def __init__(self, totals: RoundTotals, bits: int | None, clip_norm: float | None = None) -> None:
+        """Without `bits`, float64 takes 64 and all other floats 32, which is about as exact as they are.
+
+        The check of `clip_norm` must allow for rounding, and any site can make that coarse by claiming large changes.
+        So the round takes more bits where the allowance would be large.
+        """
+        self._totals = totals
+        codes = _codes(totals, bits)
+        while clip_norm and bits and bits < 32 and _rounding(totals, codes).length > MAX_ROUNDING * clip_norm:
+            bits *= 2
+            codes = _codes(totals, bits)
         self.blocks: list[CodedBlock] = []
         counts: Counter[int] = Counter()
         offset = 0
@@ -62,9 +78,12 @@ class IntegerVector:
         self.layout = Layout(Tensor(f"{width} bits", f"uint{width}", (count,)) for width, count in counts.items())
         """The vector as a model with a tensor for each width, so that it can be dealt out like one."""
 
+    def rounding(self) -> Rounding:
+        return _rounding(self._totals, {coded.number: coded.code for coded in self.blocks})
+
     def digest(self) -> bytes:
         """A hash of all that gives the integers their meaning."""
-        return hashlib.sha256(encode((self._tensors, self.blocks))).digest()
+        return hashlib.sha256(encode((self._totals.layout.tensors, self.blocks))).digest()
 
     def blocks_within(self, offset: int, length: int) -> Sequence[CodedBlock]:
         """The blocks that have any of these bytes."""
@@ -103,6 +122,32 @@ class SiteIntegers:
             out = coded.integers_in(data[coded.offset - start :][: coded.length])
             coded.code.encode(out, change, self._rounder)
         return data[offset - start :][:length]
+
+
+def _codes(totals: RoundTotals, bits: int | None) -> dict[int, Code]:
+    """The code of each block that travels, by its number."""
+    return {
+        number: _code(tensor, bound, bits, totals)
+        for number, (block, bound) in enumerate(zip(totals.blocks, totals.bounds, strict=True))
+        if bound and not (tensor := totals.layout.by_name[block.name]).tied_to
+    }
+
+
+def _rounding(totals: RoundTotals, codes: Mapping[int, Code]) -> Rounding:
+    spreads = []
+    lengths = []
+    for number, code in codes.items():
+        block = totals.blocks[number]
+        if isinstance(code, RoundedCode) and not totals.layout.by_name[block.name].buffer:
+            spreads.append(math.sqrt(totals.sites) / 2 * code.step / totals.weight)
+            lengths.append(math.sqrt(block.size) * spreads[-1])
+    along_mean = 10 * max(spreads, default=0)
+    return Rounding(_length(lengths) + along_mean, along_mean)
+
+
+def _length(parts: Sequence[float]) -> float:
+    """As `math.hypot`, whose last bit may differ between machines. All sites must choose the same bits."""
+    return math.sqrt(math.fsum(part * part for part in parts))
 
 
 def _code(tensor: Tensor, bound: float, bits: int | None, totals: RoundTotals) -> Code:

@@ -17,6 +17,8 @@ from ccwf.tensors.fixed_point.figures import TensorVote, measure, no_figures
 from ccwf.tensors.fixed_point.new_model import NewModel
 from ccwf.tensors.fixed_point.totals import RoundTotals
 from ccwf.tensors.fixed_point.vector import IntegerVector, SiteIntegers
+from ccwf.tensors.frozen.known_parts import KnownParts
+from ccwf.tensors.frozen.split_model import split_on
 from ccwf.tensors.layout import TensorError, numpy_dtype
 from ccwf.tensors.packed import mark_constants, pack
 from ccwf.tensors.shards.dealing import deal
@@ -45,7 +47,7 @@ class Summed:
             encoding.add(total, encoding.encode(checked_arrays(measured.figures, len(updates))))
         self.figures = encoding.decode(total)
         self.totals = RoundTotals(self.figures, self.base.layout)
-        self.vector = IntegerVector(self.totals, bits)
+        self.vector = IntegerVector(self.totals, bits, clip_norm)
 
     def integers(self, index):
         self.totals.check_includes(self.measured[index].figures)
@@ -173,6 +175,15 @@ def test_a_variance_does_not_turn_negative(name):
     variances = [np.append(30, np.full(SIZE, 1e-12 * site)).astype(np.float32) for site in (1, 2, 3)]
     model = Summed({name: np.ones(SIZE + 1, np.float32)}, [{name: value} for value in variances], bits=8).model()
     assert model[name].min() == 0
+
+
+def test_a_mean_is_negative_if_the_model_was_or_if_one_site_makes_it_so():
+    ones = np.ones(2 * BLOCK_NUMBERS, np.float32)
+    last_negative = np.append(ones[1:], np.float32(-8))
+    base = {"was": last_negative, "made": ones}
+    updates = [{"was": 2 * last_negative, "made": last_negative}, {"was": last_negative, "made": ones}]
+    model = Summed(base, updates).model()
+    assert (model["was"][-1], model["made"][-1]) == (-12, -3.5)
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [("float16", 65504), ("bfloat16", 3.38e38), ("float32", 3.4028234e38)])
@@ -303,7 +314,8 @@ def test_the_longest_honest_mean_passes_and_a_site_that_does_not_clip_is_caught(
 
 
 @pytest.mark.parametrize("size", [SIZE, 3 * BLOCK_NUMBERS])
-def test_honest_sites_pass_where_rounding_is_most_of_the_mean(size):
+def test_honest_sites_pass_where_rounding_is_most_of_the_mean(size, monkeypatch):
+    monkeypatch.setattr("ccwf.tensors.fixed_point.vector.MAX_ROUNDING", np.inf)
     change = np.full(size, 0.5 / 110, np.float32)  # half a step, for which the rounding varies most
     change[::BLOCK_NUMBERS] = 1
     summed = Summed({"w": np.zeros(size, np.float32)}, [{"w": change}] * 4, bits=8, clip_norm=1e-3)
@@ -316,6 +328,44 @@ def test_a_site_cannot_excuse_a_long_mean_by_a_coarse_step():
     summed.vector = IntegerVector(summed.totals, 8)
     with pytest.raises(Error, match="longer than clip_norm"):
         summed.model()
+
+
+@pytest.mark.parametrize("sites", [12, 64])
+@pytest.mark.parametrize("peak", [0.01, 0.03, 0.08, 0.3, 0.99])
+def test_no_claim_of_large_changes_lets_a_mean_pass_that_is_half_as_long_again_as_clip_norm(sites, peak):
+    """The dishonest site makes the peaks that it likes, and then the sum that it likes."""
+    base = mark_constants(pack({"w": np.zeros(BLOCK_NUMBERS, np.float32)}))
+    figures = no_figures(base.layout) | {"weight": np.array(1.0), "sites": np.array(sites), "peaks": np.array([peak])}
+    totals = RoundTotals(figures, base.layout)
+    vector = IntegerVector(totals, 8, clip_norm=1)
+    [coded] = vector.blocks
+    sums = np.zeros(coded.length, np.uint8)
+    integer = int(peak / coded.code.step)
+    coded.integers_in(sums)[: int((1.5 / (integer * coded.code.step)) ** 2) + 1] = integer
+    new = NewModel(vector, totals, base, None, 1)
+    new.place(0, sums)
+    with pytest.raises(Error, match="longer than clip_norm"):
+        new.result()
+
+
+@pytest.mark.parametrize(("outlier", "bits"), [(0, 8), (0.3, 16)])
+def test_under_clip_norm_a_round_takes_more_bits_only_if_its_rounding_is_coarse(outlier, bits):
+    base, updates = trained(12, BLOCK_NUMBERS)
+    for update in updates:
+        update["w"][0] += outlier
+    summed = Summed(base, updates, bits=8, clip_norm=0.1)
+    assert [coded.code.bits for coded in summed.vector.blocks] == [bits]
+    assert np.linalg.norm(summed.model()["w"] - summed.plain()["w"]) < 0.01
+
+
+def test_the_figures_do_not_depend_on_whether_a_frozen_part_is_held_apart():
+    """Their context does not either, and a repeated round must give it the same input."""
+    base = pack({"w": np.ones(3, np.float32), "frozen": np.full(SIZE, -1, np.float32)})
+    update, omitted = pack_update({"w": np.zeros(3, np.float32)}, base)
+    part = asyncio.run(KnownParts(asyncio.to_thread).cut(base, omitted))
+    options = {"weight": 1, "counted": True, "omitted": omitted, "clip_norm": None, "sites": 3}
+    apart = measure("a", split_on(update, part), split_on(base, part), **options)
+    np.testing.assert_equal(apart, measure("a", update, base, **options))
 
 
 @pytest.mark.parametrize("name", ["weight", "peaks"])

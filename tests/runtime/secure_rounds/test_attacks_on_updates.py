@@ -385,6 +385,64 @@ def test_a_site_that_is_told_too_small_a_peak_fails_and_cannot_be_asked_again(gu
     assert not guarded or "joins no more of its sums" in error["message"]
 
 
+@with_and_without_the_rule
+def test_a_site_that_has_accepted_a_total_cannot_be_tried_with_smaller_ones(guarded, monkeypatch):
+    """The adder counts down from view to view. The first total on which `d` fails would give its examples away."""
+
+    def run_and_count_down(examples):
+        claims = iter(range(9, 0, -1))
+        errors = []
+
+        def smaller(site, totals):
+            totals["peaks"] *= 1e3
+            totals["weight"][...] = next(claims) if site == "d" else 1e3
+
+        def with_examples(weights, ctx):
+            return ccwf.Result(weights={"w": weights["w"] + 1}, examples=examples if ctx.site == "d" else 1)
+
+        async def story(federation):
+            for _ in range(3):
+                await federation.until(lambda: federation.over)
+                errors.append(federation.outcome().error["message"])
+                federation.resume()
+
+        with monkeypatch.context() as patches:
+            adder_goes_on(patches, smaller)
+            if not guarded:
+                patches.setattr(outbox, "_check_context", lambda *arguments: None)
+            run(train=with_examples, story=story, disk_seconds=dict.fromkeys(SITES, 0.01))
+        return ["less than this site's own" in error for error in errors]
+
+    assert run_and_count_down(2) == [False, False, False]
+    assert run_and_count_down(8) == [False, False, not guarded]
+
+
+class ClippingClient(ccwf.ClientSideController):
+    async def run(self):
+        model = await self.starting_model(shared=True)
+        if self.site == "a":
+            await self.send(["a", "b", "c"], "clip_norm", 1e-9)
+            await self.send(["d"], "clip_norm", 1e9)
+        clip_norm = await self.receive("clip_norm", "a")
+        await self.aggregate_in_shards(await self.train(model, 0), ["a"], model, clip_norm=clip_norm)
+
+
+class Clipping(ccwf.ServerSideController):
+    client = ClippingClient
+
+
+@with_and_without_the_rule
+def test_a_tiny_clip_norm_for_the_others_gives_noise_and_not_one_sites_update(guarded, released, monkeypatch):
+    adder_goes_on(monkeypatch)
+    if not guarded:
+        sum_from_update = summer.Summer.sum_from_update
+        monkeypatch.setattr(summer.Summer, "sum_from_update", lambda *given, **settings: sum_from_update(*given))
+    run(Clipping(), disk_seconds=dict.fromkeys(SITES, 0.01))
+    assert len(released.updates) == 4
+    found = cosine(add_masked(released.updates), CHANGES["d"])
+    assert found < NOISE if guarded else found > 0.999
+
+
 # One model for all.
 
 
