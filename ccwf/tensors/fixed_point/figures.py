@@ -1,7 +1,7 @@
 """What a site puts into a round's small sum. Nothing else is told of its update, not even a description."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
@@ -47,14 +47,33 @@ class TensorVote(IntEnum):
     """It has a number below zero in a block that had none."""
 
 
+class Clipping(NamedTuple):
+    """What a site needs to hold its own change to `clip_norm`."""
+
+    clip_norm: float | None
+    squares: list[tuple[str, float]]
+    """For each block of floats that has changed, its tensor and the squared length of the change."""
+
+    def factors(self, tensors: Sequence[Tensor]) -> dict[str, float]:
+        """What each tensor's change is multiplied by, where that is not 1. `tensors` say which are buffers or tied.
+
+        The sites' votes can only make more tensors count than a site's own update does, and so only lower the factors.
+        """
+        if self.clip_norm is None:
+            return {}
+        clipped = {tensor.name: tensor for tensor in tensors if is_float(tensor.dtype) and not tensor.buffer}
+        counted = [square for name, square in self.squares if name in clipped and not clipped[name].tied_to]
+        scale = float(clipping_scales([counted], self.clip_norm)[0])
+        return dict.fromkeys(clipped, scale) if scale < 1 else {}
+
+
 class MeasuredUpdate(NamedTuple):
     """What one reading of an update has found, which is all that its integers depend on besides the totals."""
 
     figures: Figures
     key: bytes
     """The key of its random rounding. As a hash of the update, it is the same in every run, and unknown to others."""
-    clipped_by: dict[str, float]
-    """What `clip_norm` multiplies each tensor's change by, where that is not 1."""
+    clipping: Clipping
 
 
 def no_figures(model: Layout) -> Figures:
@@ -86,14 +105,13 @@ def measure(
         raise TensorError(difference)
     known = base.layout.by_name
     tensors = mark_buffers(update.layout.tensors, lambda name: known[name].buffer or is_known_buffer(name))
-    in_norm = {t.name for t in tensors if clip_norm is not None and is_float(t.dtype) and not t.buffer}
-    reading = _Reading(site, update, base, {name for name in in_norm if not update.layout.by_name[name].tied_to})
+    reading = _Reading(site, update, base, with_squares=clip_norm is not None)
     blocks = blocks_of(base.layout)
     peaks = np.array([reading.peak(block) for block in blocks], np.float64)
     changed = peaks > 0
 
-    scale = 1.0 if clip_norm is None else float(clipping_scales([reading.squares], clip_norm)[0])
-    clipped_by = dict.fromkeys(in_norm, scale) if scale < 1 else {}
+    clipping = Clipping(clip_norm, reading.squares)
+    clipped_by = clipping.factors(tensors)
     # A number that was not finite has no change to clip, so its tensor's peaks stay as they are.
     peaks *= [weight * (1 if b.name in reading.non_finite else clipped_by.get(b.name, 1)) for b in blocks]
     if (too_large := ~(peaks * sites < _LARGEST_TOTAL)).any():
@@ -112,22 +130,22 @@ def measure(
         "votes": np.array(votes, np.int64).reshape(-1, len(TensorVote)),
         "extra": weight * _extra_changes(base.layout, update.layout),
     }
-    return MeasuredUpdate(figures, reading.hash.digest(), clipped_by)
+    return MeasuredUpdate(figures, reading.hash.digest(), clipping)
 
 
 class _Reading:
     """One pass over the blocks of an update, and what it has found so far."""
 
-    def __init__(self, site: str, update: Packed, base: Packed, in_norm: Collection[str]) -> None:
+    def __init__(self, site: str, update: Packed, base: Packed, *, with_squares: bool) -> None:
         self._update = update
         self._base = base
-        self._in_norm = in_norm
+        self._with_squares = with_squares
         self._frozen: Collection[str] = ()
         if isinstance(update, SplitModel) and isinstance(base, SplitModel) and update.digest == base.digest:
             self._frozen = base.frozen.layout.offsets
         self._scratch = np.empty(BLOCK_NUMBERS)
         self.hash = blake3(encode(site), derive_key_context="ccwf/1 rounding")
-        self.squares: list[float] = []
+        self.squares: list[tuple[str, float]] = []
         self.turned_negative: set[str] = set()
         self.non_finite: set[str] = set()
 
@@ -150,8 +168,8 @@ class _Reading:
             if not has_negative(old) and has_negative(new):
                 self.turned_negative.add(name)
             self.hash.update(new.view(np.uint8).data)
-            if name in self._in_norm:
-                self.squares.append(float(np.square(change, out=change).sum()))
+            if self._with_squares:
+                self.squares.append((name, float(np.square(change, out=change).sum())))
         return peak
 
     def _whole_peak(self, new: Array, old: Array) -> float:

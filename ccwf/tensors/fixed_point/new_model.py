@@ -12,7 +12,7 @@ from ..buffers import Bytes, allocate_shared
 from ..layout import ITEM_SIZES, Range, is_float
 from ..packed import Packed
 from .blocks import BLOCK_NUMBERS, TensorBlock, has_negative
-from .codes import RoundedCode, WholeCode
+from .codes import WholeCode
 from .totals import RoundTotals
 from .vector import CodedBlock, IntegerVector
 
@@ -123,15 +123,8 @@ class NewModel:
         return np.where(was_finite, rule.apply(place, np.where(was_finite, reduced, 0)), mean)
 
     def _check_length(self, clip_norm: float) -> None:
-        """A mean of clipped changes is no longer than `clip_norm`, but for rounding. Nor is the mean of their peaks."""
-        totals = self._totals
-        peaks = [
-            totals.bounds[coded.number] / totals.weight
-            for coded in self._vector.blocks
-            if isinstance(coded.code, RoundedCode) and not self._layout.by_name[coded.block.name].buffer
-        ]
-        longest = clip_norm * _SLACK
-        rounding = self._vector.rounding()
-        allowed = math.hypot(longest + rounding.along_mean, rounding.length)
-        if not (math.hypot(*peaks) <= longest and math.sqrt(math.fsum(self._squares)) <= allowed):
+        """A mean of clipped changes is no longer than `clip_norm`, but for rounding, which must not be coarse."""
+        rounding = self._vector.rounding
+        allowed = math.hypot(clip_norm * _SLACK + rounding.along_mean, rounding.length)
+        if rounding.is_coarse_for(clip_norm) or not math.sqrt(math.fsum(self._squares)) <= allowed:
             raise Error("the mean change of this round is longer than clip_norm, so a site has not clipped its own")

@@ -48,6 +48,9 @@ class Rounding(NamedTuple):
     along_mean: float
     """The length of their part that points in the direction of the true mean."""
 
+    def is_coarse_for(self, clip_norm: float) -> bool:
+        return self.length > MAX_ROUNDING * clip_norm
+
 
 class IntegerVector:
     """The plan of a round's large sum, which every site works out alike from the totals.
@@ -61,11 +64,13 @@ class IntegerVector:
         The check of `clip_norm` must allow for rounding, and any site can make that coarse by claiming large changes.
         So the round takes more bits where the allowance would be large.
         """
-        self._totals = totals
+        self.tensors = totals.layout.tensors
+        """Those of the new model."""
         codes = _codes(totals, bits)
-        while clip_norm and bits and bits < 32 and _rounding(totals, codes).length > MAX_ROUNDING * clip_norm:
+        while clip_norm and bits and bits < 32 and _rounding(totals, codes).is_coarse_for(clip_norm):
             bits *= 2
             codes = _codes(totals, bits)
+        self.rounding = _rounding(totals, codes)
         self.blocks: list[CodedBlock] = []
         counts: Counter[int] = Counter()
         offset = 0
@@ -78,12 +83,9 @@ class IntegerVector:
         self.layout = Layout(Tensor(f"{width} bits", f"uint{width}", (count,)) for width, count in counts.items())
         """The vector as a model with a tensor for each width, so that it can be dealt out like one."""
 
-    def rounding(self) -> Rounding:
-        return _rounding(self._totals, {coded.number: coded.code for coded in self.blocks})
-
     def digest(self) -> bytes:
         """A hash of all that gives the integers their meaning."""
-        return hashlib.sha256(encode((self._totals.layout.tensors, self.blocks))).digest()
+        return hashlib.sha256(encode((self.tensors, self.blocks))).digest()
 
     def blocks_within(self, offset: int, length: int) -> Sequence[CodedBlock]:
         """The blocks that have any of these bytes."""
@@ -97,7 +99,7 @@ class SiteIntegers:
     def __init__(self, vector: IntegerVector, measured: MeasuredUpdate, update: Packed, base: Packed) -> None:
         self._vector = vector
         self._weight = float(measured.figures["weight"])
-        self._clipped_by = measured.clipped_by
+        self._clipped_by = measured.clipping.factors(vector.tensors)
         self._update = update
         self._base = base
         self._rounder = RandomRounder(measured.key)

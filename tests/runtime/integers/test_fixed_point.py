@@ -1,6 +1,7 @@
 """The arithmetic of a round in integers, with no messages."""
 
 import asyncio
+import math
 from fractions import Fraction
 from unittest.mock import Mock
 
@@ -30,9 +31,12 @@ SIZE = 2048  # numbers, which is enough for 8 bits
 class Summed:
     """Both sums of a round. `clipping` is each site's clip_norm, if that is not the round's."""
 
-    def __init__(self, base, updates, weights=None, bits=None, clip_norm=None, clipping=None):
+    def __init__(self, base, updates, weights=None, bits=None, clip_norm=None, clipping=None, buffers=None):
         self.base = mark_constants(pack(base))
-        self.updates = [pack_update(update, self.base)[0] for update in updates]
+        self.updates = [
+            pack_update(update, self.base, buffers=buffers[index] if buffers else ())[0]
+            for index, update in enumerate(updates)
+        ]
         self.weights = weights or [1] * len(updates)
         self.clip_norm = clip_norm
         options = {"counted": True, "omitted": (), "sites": len(updates)}
@@ -304,6 +308,17 @@ def test_each_site_clips_itself_as_an_aggregator_would():
         np.testing.assert_allclose(summed.model()[name], value, rtol=2e-7, atol=1e-10)
 
 
+@pytest.mark.parametrize("disputed", ["tie", "buffer"])
+def test_a_site_clips_by_what_the_round_counts_where_its_own_update_counts_less(disputed):
+    zeros = np.zeros(SIZE, np.float32)
+    ones = zeros + 1
+    base = {"a": zeros, "b": zeros if disputed == "tie" else zeros.copy()}
+    buffers = [["b"] * (disputed == "buffer"), []]
+    summed = Summed(base, [{"a": ones, "b": ones}, {"a": ones, "b": ones * 1.01}], clip_norm=1, buffers=buffers)
+    for name, value in summed.plain().items():
+        np.testing.assert_allclose(summed.model()[name], value, rtol=1e-5)
+
+
 @pytest.mark.parametrize("bits", [8, 32])
 def test_the_longest_honest_mean_passes_and_a_site_that_does_not_clip_is_caught(bits):
     base = {"w": np.zeros(SIZE, np.float32)}
@@ -331,7 +346,7 @@ def test_a_site_cannot_excuse_a_long_mean_by_a_coarse_step():
 
 
 @pytest.mark.parametrize("sites", [12, 64])
-@pytest.mark.parametrize("peak", [0.01, 0.03, 0.08, 0.3, 0.99])
+@pytest.mark.parametrize("peak", [0.01, 0.03, 0.08, 0.3, 0.99, 1e9])
 def test_no_claim_of_large_changes_lets_a_mean_pass_that_is_half_as_long_again_as_clip_norm(sites, peak):
     """The dishonest site makes the peaks that it likes, and then the sum that it likes."""
     base = mark_constants(pack({"w": np.zeros(BLOCK_NUMBERS, np.float32)}))
@@ -340,7 +355,7 @@ def test_no_claim_of_large_changes_lets_a_mean_pass_that_is_half_as_long_again_a
     vector = IntegerVector(totals, 8, clip_norm=1)
     [coded] = vector.blocks
     sums = np.zeros(coded.length, np.uint8)
-    integer = int(peak / coded.code.step)
+    integer = math.ceil(min(peak, 1) / coded.code.step)
     coded.integers_in(sums)[: int((1.5 / (integer * coded.code.step)) ** 2) + 1] = integer
     new = NewModel(vector, totals, base, None, 1)
     new.place(0, sums)
