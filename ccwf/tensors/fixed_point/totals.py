@@ -38,8 +38,8 @@ class RoundTotals:
         self.changed = {block.name for block, bound in zip(self.blocks, self.bounds, strict=True) if bound}
         self._votes: dict[str, list[int]] = dict(zip(base.by_name, totals["votes"].tolist(), strict=True))
         self.omitted = {name for name, votes in self._votes.items() if votes[TensorVote.OMITTED]}
-        if disputed := [name for name in self.omitted if self._votes[name][TensorVote.OMITTED] != self.sites]:
-            raise Error(f"some updates leave out tensor {min(disputed)!r}, and others have it")
+        if disputed_names := [name for name in self.omitted if self._votes[name][TensorVote.OMITTED] != self.sites]:
+            raise Error(f"some updates leave out tensor {min(disputed_names)!r}, and others have it")
         self.layout = self._new_layout(base)
 
     def turned_negative(self, name: str) -> bool:
