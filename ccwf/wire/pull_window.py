@@ -14,6 +14,7 @@ _GRAIN = 4096  # bytes. A range is cut only at multiples of this, and so never w
 FAST_LINK = 64 * 2**20  # bytes per second, from which short chunks cost more processor time than they save
 CHUNK_SECONDS = 0.01  # that a chunk takes on a slow link
 QUEUE_SECONDS = 0.025  # that chunks may wait on the way, so that a link which has become faster shows it
+QUEUE_PART = 0.25  # of a long delay, in place of that
 LANES_AT_ONCE = 6  # unless the delay needs more chunks than that. With fewer, too many receivers want one sender
 SHARED_SECONDS = 1.0  # for which a link still counts as shared, since a round's transfers have gaps
 
@@ -55,9 +56,10 @@ class PullWindow:
 
     def paced_length(self, peer: PeerShare, left: int) -> int:
         """How many of `left` bytes to ask for on a paced lane, or 0 if its share is full. One chunk always fits."""
-        chunks = max(round(left / self._chunk()), 1)
+        share = self._filling(peer) / self._lanes
+        chunks = max(round(left / self._chunk_filling(share)), 1)
         length = min(math.ceil(left / chunks / _GRAIN) * _GRAIN, left)
-        return length if not peer.asked or peer.asked + length / 2 <= self._filling(peer) / self._lanes else 0
+        return length if not peer.asked or peer.asked + length / 2 <= share else 0
 
     def has_room(self, peer: PeerShare, length: int, *, paced: bool) -> bool:
         """Whether that chunk may be asked for now. If not, it is the first once another has ended."""
@@ -92,6 +94,12 @@ class PullWindow:
     def _chunk(self) -> float:
         return max(self._rate.per_second * CHUNK_SECONDS, MIN_CHUNK)
 
+    def _chunk_filling(self, share: float) -> float:
+        """A chunk's length, stretched so that whole chunks fill `share`. With less, the rate could never rise."""
+        chunk = self._chunk()
+        return max(chunk, share / round(share / chunk)) if chunk < share < math.inf else chunk
+
     def _filling(self, peer: PeerShare) -> float:
         """The bytes on their way that would keep the link busy, if all peers were as far away as this one."""
-        return self._rate.per_second * (peer.delay.seconds + QUEUE_SECONDS)
+        delay = peer.delay.seconds
+        return self._rate.per_second * (delay + max(QUEUE_SECONDS, QUEUE_PART * delay))

@@ -10,7 +10,7 @@ from ccwf.tensors.packed import CHUNK, pack
 from ccwf.trust.credentials import make_credential
 from ccwf.trust.sealing import Lane
 from ccwf.wire.peers import Hooks, SealedPeers
-from ccwf.wire.pull_window import FAST_LINK, LANES_AT_ONCE
+from ccwf.wire.pull_window import FAST_LINK, LANES_AT_ONCE, PeerShare, PullWindow
 from tests.support.clock import on_fake_clock
 from tests.support.network import JOB, MemoryLanes, Network, identity, keys_cached
 from tests.wire.test_peers import label
@@ -97,6 +97,30 @@ async def test_a_link_that_has_become_faster_is_filled_again():
     link.rate *= 4
     await link.measure("abc")
     assert await link.fetch("abc") > 0.85
+
+
+@on_fake_clock
+async def test_a_far_link_that_once_held_one_short_chunk_for_each_peer_is_filled_again():
+    link = Downlink("abc", 2 * MEGABIT, 0.3)
+    await link.measure("abc")
+    link.rate = 100 * MEGABIT
+    await link.measure("abc")
+    assert await link.fetch("abc") > 0.4
+
+
+@pytest.mark.parametrize("round_trip", [0.06, 0.12, 0.3])
+@pytest.mark.parametrize("lanes", [2, 3, 11, 30])
+def test_a_paced_window_has_more_on_its_way_than_the_measured_rate_needs(lanes, round_trip):
+    """Or else the rate that it measures next can be no higher, whatever the link has become."""
+    for rate in np.geomspace(MEGABIT, 300 * MEGABIT, 20):
+        window = PullWindow()
+        window._rate.per_second = rate
+        window.share_among(lanes, 0)
+        for peer in [PeerShare() for _ in range(lanes)]:
+            peer.delay.add(round_trip, 0)
+            while (length := window.paced_length(peer, CHUNK)) and window.has_room(peer, length, paced=True):
+                window.on_asked(peer, length, 0)
+        assert window._used > 1.1 * rate * round_trip
 
 
 @pytest.mark.parametrize(
