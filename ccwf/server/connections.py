@@ -62,7 +62,14 @@ class Connections:
         self.refusals = RefusalAudit(store)
         with ExitStack() as stack:
             self._listener = Listener(
-                LOOPBACK, keys, self._admit, self._on_message, self._on_hello, self._on_gone, self._on_other_release
+                LOOPBACK,
+                keys,
+                self._admit,
+                self._on_message,
+                self._on_hello,
+                self._on_gone,
+                self._on_other_release,
+                is_behind_port=True,
             )
             stack.callback(self._listener.close)
             plain = PlainBulk(lambda user, frames: self._on_message(user, BULK, frames), self._on_tampering)

@@ -172,6 +172,8 @@ class Listener:
     With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
     secret is a token. `on_hello` refuses a channel by raising an Error, and may return what to do once it is open.
     `on_other_release` hears of each user who is turned away for the release that it runs.
+
+    `is_behind_port` says that this process passes the connections on from another port, and watches their links there.
     """
 
     def __init__(
@@ -183,6 +185,8 @@ class Listener:
         on_hello: Callable[[str, str], Callable[[], None] | None] = lambda user, channel: None,
         on_gone: Callable[[str, str], None] = lambda user, channel: None,
         on_other_release: Callable[[str, PeerRelease], None] = lambda user, release: None,
+        *,
+        is_behind_port: bool = False,
     ) -> None:
         self._admit = admit
         self._on_message = on_message
@@ -198,6 +202,8 @@ class Listener:
         socket = _open(self._context, zmq.ROUTER, address)
         socket.set(zmq.ROUTER_MANDATORY, 1)  # and no handover, with which a peer could take another's messages
         socket.set(zmq.BACKLOG, 1024)
+        if is_behind_port:  # bytes wait here while a slow link takes earlier ones, which is no sign of a dead one
+            socket.set(zmq.TCP_MAXRT, 0)
         socket.set(zmq.ZAP_DOMAIN, b"ccwf")
         socket.set(zmq.CURVE_SERVER if keys else zmq.PLAIN_SERVER, 1)
         if keys:

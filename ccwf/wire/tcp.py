@@ -20,7 +20,8 @@ def host_and_port(address: str) -> tuple[str, int]:
 def listen(address: str) -> socket.socket:
     family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
     resolved = socket.getaddrinfo(*host_and_port(address), family, socket.SOCK_STREAM)[0][4]
-    return socket.create_server(resolved, family=family, backlog=1024, dualstack_ipv6=family == socket.AF_INET6)
+    takes_both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+    return socket.create_server(resolved, family=family, backlog=1024, dualstack_ipv6=takes_both)
 
 
 def why_not_listening(error: OSError) -> str:
@@ -31,10 +32,11 @@ def why_not_listening(error: OSError) -> str:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Have the kernel end the connection if its link dies, with those of Linux's options that this system has."""
+    """Have the kernel end the connection if its link dies, with those of the options that this system has."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {
         "TCP_KEEPIDLE": KEEPALIVE_IDLE,
+        "TCP_KEEPALIVE": KEEPALIVE_IDLE,  # its name on macOS
         "TCP_KEEPINTVL": KEEPALIVE_INTERVAL,
         "TCP_KEEPCNT": KEEPALIVE_PROBES,
         "TCP_USER_TIMEOUT": MAX_UNACKNOWLEDGED * 1000,

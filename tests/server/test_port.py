@@ -1,14 +1,17 @@
 """The server's port and the relay's PLAIN connections, with real job processes' lanes on loopback."""
 
 import asyncio
+import errno
 import functools
 import random
+import select
 import socket
 import sys
 from contextlib import ExitStack, closing
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
+import zmq
 
 import ccwf
 from ccwf.codec import encode
@@ -20,10 +23,10 @@ from ccwf.trust.certificates import CurveKeys
 from ccwf.trust.credentials import Card
 from ccwf.trust.hop_sealing import HopSeal, HopTicket
 from ccwf.trust.sealing import TAG, Header, Lane
-from ccwf.wire import bulk_dialler
+from ccwf.wire import bulk_dialler, sockets
 from ccwf.wire.lanes import SocketLanes
 from ccwf.wire.sockets import Curve, Dialler, new_context
-from ccwf.wire.tcp import LOOPBACK, host_and_port
+from ccwf.wire.tcp import LOOPBACK, host_and_port, keep_alive, listen
 from tests.support.links import Link
 
 HUB = CurveKeys.generate()
@@ -130,6 +133,39 @@ def test_a_receiver_that_is_slow_gets_every_byte_in_order(monkeypatch, platform)
 
 
 @with_rig
+async def test_only_a_connection_over_the_network_is_ended_for_bytes_that_stay_unsent(rig):
+    """Behind the port, bytes wait for as long as a slow link takes over those before them."""
+    north = await rig.join("north")
+    for listener in (rig.server._listener, rig.plain._listener):
+        assert listener._socket.raw.get(zmq.TCP_MAXRT) == 0
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        outer = rig.plain._holders[rig.plain._tokens[north.user]].passage._sockets[0]
+        assert outer.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == sockets._OPTIONS[zmq.TCP_MAXRT]
+
+
+def test_a_dead_link_is_noticed_as_soon_on_macos(monkeypatch):
+    monkeypatch.delattr(socket, "TCP_KEEPIDLE", raising=False)
+    monkeypatch.setattr(socket, "TCP_KEEPALIVE", 16, raising=False)
+    connection = Mock()
+    keep_alive(connection)
+    connection.setsockopt.assert_any_call(socket.IPPROTO_TCP, 16, 10)
+
+
+def test_bytes_behind_an_urgent_one_are_read():
+    """Or else the socket stays readable, and the server spins."""
+    with ExitStack() as stack:
+        port = stack.enter_context(listen(LOOPBACK))
+        sender = stack.enter_context(socket.create_connection(port.getsockname()))
+        source = stack.enter_context(port.accept()[0])
+        sink, _ = map(stack.enter_context, socket.socketpair())
+        sender.send(b"!", socket.MSG_OOB)
+        sender.send(b"rest")
+        source.setblocking(False)
+        assert select.select([source], [], [], 60)[0]
+        assert stack.enter_context(closing(copier.Copier())).move(source, sink, 100)[0] == len(b"rest")
+
+
+@with_rig
 async def test_a_body_that_is_not_encrypted_stays_under_curve_and_so_does_every_message(rig):
     north, south = await rig.join("north"), await rig.join("south")
     for lane, head in ((Lane.RELAY, header(hidden=False)), (Lane.RELAY, b"no header"), (Lane.MESSAGES, header())):
@@ -196,6 +232,17 @@ async def test_a_token_that_is_unknown_used_or_of_an_ended_job_opens_nothing(rig
 
 
 @with_rig
+async def test_a_token_opens_nothing_at_the_listener_behind_the_port(rig):
+    north = await rig.join("north")
+    events = asyncio.Queue()
+    with new_context() as context:
+        for token in (bytes.fromhex(rig.plain._tokens[north.user]), rig.plain.issue("user").token):
+            with closing(Dialler(context, rig.plain.address, token, "bulk", events.put_nowait, events.put_nowait)):
+                assert await events.get() is not None
+    assert rig.is_plain(north)
+
+
+@with_rig
 async def test_a_message_without_an_end_is_cut_off(rig):
     reader, writer = await rig.connect_by_hand(rig.plain.issue("user").token)
     assert await reader.readexactly(10) == b"\x04\x08\x07WELCOME"
@@ -228,8 +275,7 @@ async def test_in_a_simulation_only_plain_connections_pass_the_port(rig):
 
 @with_rig
 async def test_a_stranger_that_does_not_greet_is_turned_away(rig):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(acceptor, "GREETING_SECONDS", 0.01)
+    with patch.object(acceptor, "GREETING_SECONDS", 0.01):
         reader, writer = await asyncio.open_connection(*host_and_port(rig.server.address))
         with closing(writer):
             assert await reader.read() == zmtp.SIGNATURE
@@ -239,6 +285,13 @@ async def test_a_stranger_that_does_not_greet_is_turned_away(rig):
 async def test_a_port_that_is_taken_is_a_clear_error(rig):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ccwf.Error, match="Address already in use"):
         Connections(f"127.0.0.1:{taken.getsockname()[1]}", HUB, Mock(), rig.store)
+
+
+@with_rig
+async def test_an_ipv6_address_on_a_machine_without_ipv6_is_a_clear_error(rig):
+    refusing = Mock(side_effect=OSError(errno.EAFNOSUPPORT, "no IPv6"))
+    with patch("socket.socket", refusing), pytest.raises(ccwf.Error, match=r"listen on \[::1\]:0: Address family"):
+        acceptor.Acceptor("[::1]:0", rig.server.curve_address, rig.plain)
 
 
 @pytest.mark.parametrize("step", [1, 7, 1000])

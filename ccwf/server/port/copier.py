@@ -26,10 +26,17 @@ class Copier:
         """Return how many bytes were read, which is 0 at the end, and those of them that `sink` has not taken."""
         most = min(most, MOST_AT_ONCE)
         if sys.platform != "linux":
-            data = source.recv(most)
-            return len(data), data
-        size = left = os.splice(source.fileno(), self._in, most, flags=os.SPLICE_F_NONBLOCK)
+            return _receive(source, most)
+        try:
+            size = left = os.splice(source.fileno(), self._in, most, flags=os.SPLICE_F_NONBLOCK)
+        except BlockingIOError:  # splice never gets past TCP's urgent byte, although the socket stays readable
+            return _receive(source, most)
         with suppress(OSError):  # the sink is full or closed, which shows again when the rest is sent
             while left:
                 left -= os.splice(self._out, sink.fileno(), left, flags=os.SPLICE_F_NONBLOCK)
         return size, os.read(self._out, left) if left else b""
+
+
+def _receive(source: socket.socket, most: int) -> tuple[int, bytes]:
+    data = source.recv(most)
+    return len(data), data

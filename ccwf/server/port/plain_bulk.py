@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...errors import ProtocolError
+from ...errors import NotAuthorized, ProtocolError
 from ...trust.hop_sealing import HopSeal, HopTicket, has_hidden_body
 from ...wire.bulk_dialler import BULK
 from ...wire.sockets import Frames, Listener
@@ -19,6 +19,8 @@ class _TicketHolder:
     seal: HopSeal
     passage: Passage | None = None
     """The one connection that has shown the token."""
+    is_admitted: bool = False
+    """Whether the listener has taken the token. It does so once, since this machine's users can dial it directly."""
     is_proven: bool = False
     """Whether that connection has shown the key too. Whoever is on the path can read the token."""
 
@@ -34,7 +36,7 @@ class PlainBulk:
         self._on_tampering = on_tampering
         self._holders: dict[str, _TicketHolder] = {}  # by the token in hex, which is their name at the listener
         self._tokens: dict[str, str] = {}  # by user
-        self._listener = Listener(LOOPBACK, None, self._admit, self._on_message)
+        self._listener = Listener(LOOPBACK, None, self._admit, self._on_message, self._on_hello, is_behind_port=True)
         self.address = self._listener.address
 
     def issue(self, user: str) -> HopTicket:
@@ -76,12 +78,17 @@ class PlainBulk:
 
     def _admit(self, token: bytes) -> str | None:
         holder = self._holders.get(token.hex())
-        return token.hex() if holder is not None and holder.passage is not None else None
+        if holder is None or holder.passage is None or holder.is_admitted:
+            return None
+        holder.is_admitted = True
+        return token.hex()
+
+    def _on_hello(self, token: str, channel: str) -> None:
+        if token not in self._holders:  # the greeting was still on its way when the ticket was forgotten
+            raise NotAuthorized("this ticket has ended")
 
     def _on_message(self, token: str, channel: str, frames: Frames) -> None:
-        if (holder := self._holders.get(token)) is None:  # its greeting was still on the way when it was forgotten
-            self._listener.forget(token)
-            return
+        holder = self._holders[token]
         try:
             opened = holder.seal.open(frames)
         except ProtocolError as error:
