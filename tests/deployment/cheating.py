@@ -170,6 +170,7 @@ class CheatingServer(ExitStack):
         connections.transmit = transmit_some
         relay.forward = forward_others
         connections._listener._on_message = record
+        connections._on_message = record  # for the chunks that come without CURVE
 
     async def _stop(self, sites):
         for site in sites:

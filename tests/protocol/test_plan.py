@@ -108,5 +108,5 @@ def test_result_clients_policies():
     ],
 )
 def test_rules_that_span_arguments(controller, fault):
-    [(_, found)] = faults(controller, SITES)
+    [(_, found)] = faults(controller, SITES, fewest=len(SITES))
     assert fault in found

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 
-from ...tensors.packed import CHUNK
 from ...trust.hop_sealing import SECRET_BYTES
 from ...trust.sealing import TAG
 
@@ -17,7 +16,7 @@ _HELLO_BYTES = len(_HELLO) + SECRET_BYTES
 _MORE = 1  # flags of a frame
 _LONG = 2
 _COMMAND = 4
-_LONGEST_FRAME = CHUNK + TAG
+_LONGEST_FRAME = 4 * 2**20 + TAG  # a sealed `CHUNK`, whose module would load NumPy into the daemon
 
 
 def is_plain(greeting: bytes) -> bool:
