@@ -151,6 +151,31 @@ def test_a_site_cannot_be_told_that_the_cohort_is_itself_and_the_colluders(guard
         assert cosine(3 * totals[0] - CHANGES["a"] - CHANGES["b"], CHANGES["d"]) > 0.999
 
 
+class FalsyWeights(dict):
+    """Site weights that a check for them overlooks."""
+
+    def __bool__(self):
+        return False
+
+
+@with_and_without_the_rule
+def test_tiny_site_weights_cannot_leave_one_sites_update_as_the_mean(guarded, totals, released, monkeypatch):
+    """`ccwf check` refuses them in a job's file. Here they come from a workflow's code."""
+    tiny = {"a": 1e-9, "b": 1e-9, "c": 1e-9}
+    average = SecureSteps.average
+
+    def weighted(self, request, *rest):
+        return average(self, request._replace(site_weights=tiny if guarded else FalsyWeights(tiny)), *rest)
+
+    monkeypatch.setattr(SecureSteps, "average", weighted)
+    outcome = run()
+    if guarded:
+        assert "takes no site_weights" in outcome.error["message"]
+        assert not released.inputs
+    else:
+        assert cosine(totals[0], CHANGES["d"]) > 0.999
+
+
 # One input for each slot, and a journal that only moves forward.
 
 
