@@ -30,7 +30,7 @@ class _GivenPages(FilePages):
 
 
 _attached: dict[mmap.mmap, weakref.finalize] = {}  # type: ignore[type-arg]  # the copies in use, and what ends each
-_pays = True
+_pays = True  # false once the code has kept a copy, or has written to much of one
 
 
 def map_given(descriptor: int, size: int) -> Bytes:
@@ -74,13 +74,23 @@ def _on_dropped(pages: mmap.mmap, original: Bytes) -> None:
 
 @functools.cache
 def _can_detach() -> bool:
-    """Whether the kernel can, which takes Linux 5.14. If so, a fork detaches too: no call's end reaches the child."""
+    """Whether this system can. If so, a fork detaches too, since no call's end reaches the child."""
+    try:
+        works = _try_detaching()
+    except (AttributeError, OSError):  # a Python that was built without memfd, or a kernel before 5.14
+        return False
+    if works:
+        os.register_at_fork(before=detach_copies)
+    return works
+
+
+def _try_detaching() -> bool:
+    """Detach a copy of one byte, and see that it keeps its value. QEMU reports success, and does nothing."""
     if sys.platform != "linux":
         return False
-    try:
-        with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
-            page.madvise(_MADV_POPULATE_WRITE)
-    except OSError:
-        return False
-    os.register_at_fork(before=detach_copies)
-    return True
+    with os.fdopen(os.memfd_create("ccwf-trial"), "wb", buffering=0) as original:
+        original.write(b"a")
+        with mmap.mmap(original.fileno(), 1, access=mmap.ACCESS_COPY) as copy:
+            copy.madvise(_MADV_POPULATE_WRITE)
+            os.pwrite(original.fileno(), b"b", 0)
+            return copy[:] == b"a"

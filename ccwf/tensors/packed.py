@@ -65,15 +65,22 @@ class Packed:
 
     def copy(self) -> Weights:
         """Return writable arrays for the job's code. Extra state comes back as the value that the module gave."""
-        size = self.layout.nbytes
+        if self.layout.nbytes < LARGE:
+            copies = {name: view.copy() for name, view in self.views().items()}
+        else:
+            copies = self._copy_into_one_buffer()
+        return copies | {tensor.name: extra_state_of(tensor) for tensor in self.layout.tensors if tensor.extra_state}
+
+    def _copy_into_one_buffer(self) -> Weights:
+        """Copies that share a buffer, but for the small ones. A copy-on-write buffer has their values already."""
         mapped = copy_on_write(self.data)
-        copies = self.layout.views(allocate(size) if mapped is None else mapped) if size >= LARGE else {}
+        copies = self.layout.views(allocate(self.layout.nbytes) if mapped is None else mapped)
         for name, view in self.views().items():
-            if view.nbytes < APART or size < LARGE:
+            if view.nbytes < APART:
                 copies[name] = view.copy()
             elif mapped is None:
                 copies[name][...] = view
-        return copies | {tensor.name: extra_state_of(tensor) for tensor in self.layout.tensors if tensor.extra_state}
+        return copies
 
     def described_as(self, tensors: Iterable[Tensor]) -> "Packed":
         """The same bytes, under another description of the same names, dtypes and shapes."""

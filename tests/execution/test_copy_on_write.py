@@ -1,6 +1,7 @@
 """The weights that a job's code gets of a model in shared memory. The executor is a thread here."""
 
 import asyncio
+import mmap
 import os
 import signal
 
@@ -75,6 +76,17 @@ def test_what_the_code_keeps_does_not_change_when_the_engine_reuses_its_memory()
     engine.memory[:] = 2
     assert kept[0][2] == 7
     assert np.count_nonzero(kept[0] != 1) == 1
+
+
+@pytest.mark.parametrize("advice", [mmap.MADV_NORMAL, 9999], ids=["ignored, as by QEMU", "unknown to the kernel"])
+def test_nor_on_a_system_that_cannot_detach_a_copy(monkeypatch, advice):
+    monkeypatch.setattr(copy_on_write, "_MADV_POPULATE_WRITE", advice)
+    monkeypatch.setattr(copy_on_write, "_can_detach", copy_on_write._can_detach.__wrapped__)
+    engine = EngineModel()
+    kept = []
+    serve(kept.append, engine.model)
+    engine.memory[:] = 2
+    assert (kept[0]["w"] == 1).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
