@@ -14,10 +14,15 @@ _BUFFER = 2**16  # bytes of small tensors that are written together
 
 
 class LentFile:
-    """A file for one large model of a reply, which then need not pass through the socket."""
+    """A file for one large model of a reply, which then need not pass through the socket.
+
+    Only the reply's first large model may go into it. If the disk cannot take that one, it is streamed, and the engine
+    tries the same file for it, which would overwrite any other model there.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._is_free = True
         self._model: Packed | None = None
 
     def store(self, layout: Layout, arrays: Weights) -> Packed:
@@ -26,16 +31,19 @@ class LentFile:
         So this process needs no memory for it, unless it is small or the disk cannot take it. Raises a TensorError for
         NaN or infinity.
         """
-        if self._model is None and goes_in_file(layout.nbytes):
+        if self._is_free and goes_in_file(layout.nbytes):
             with suppress(OSError):
                 self._write(layout, arrays)
                 self._model = Packed(layout, map_read_only(self._descriptor, layout.nbytes), finite=True)
+            self._is_free = False
+            if self._model is not None:
                 return self._model
         return copy_into_layout(layout, arrays)
 
     def takes(self, model: Packed) -> bool:
         """Whether the model is in the file. A large one is written now, if the file is free and the disk has room."""
-        if self._model is None and goes_in_file(model.data.size):
+        if self._is_free and goes_in_file(model.data.size):
+            self._is_free = False
             with suppress(OSError):
                 write_at(self._descriptor, model.data, 0)
                 self._model = model

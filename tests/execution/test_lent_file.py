@@ -1,6 +1,7 @@
 """Updates that go straight from the arrays of a job's code into the engine's file."""
 
 import os
+import resource
 import tempfile
 
 import ml_dtypes
@@ -101,3 +102,18 @@ def test_on_a_full_disk_the_update_is_made_in_memory_and_still_checked():
         weights["large"][-1, -1] = np.nan
         with pytest.raises(TensorError, match="'large' holds NaN"):
             pack_update(weights, BASE, store=LentFile(full.fileno()).store)
+
+
+@pytest.mark.parametrize("straight_from_arrays", [True, False])
+def test_a_disk_with_room_for_the_state_but_not_for_the_update_loses_neither(tmp_path, straight_from_arrays):
+    files = ReplyFiles(tmp_path, lends=True)
+    file = LentFile(*files.lend())
+    state = pack({"w": np.ones(1000)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (BASE.data.size // 2, limits[1]))
+    try:
+        update, _ = pack_update(BASE.copy(), BASE, store=file.store if straight_from_arrays else None)
+        received = read(encode_with_models([update, state], lent_file=file).parts, list[Packed], files=files)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [model.data.tobytes() for model in received] == [BASE.data.tobytes(), state.data.tobytes()]
