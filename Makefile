@@ -33,7 +33,7 @@ test-oldest test-newest: test-%: .venv/%/.installed
 .venv/oldest/.installed: setup.cfg
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.11 pip pytorch-cpu=2.6 numpy=1.26.0
-	sed -n 's/^ *\([A-Za-z_-]*\)>=/\1==/p' setup.cfg > $(@D)/lowest.txt
+	sed -n 's/^ *\([A-Za-z0-9_-]*\)>=/\1==/p' setup.cfg > $(@D)/lowest.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt --editable ".[test]"
 	@touch $@
 
