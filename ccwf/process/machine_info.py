@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 from msgspec import structs
 
+from ..cores import cores
 from ..errors import Error
 from ..logs import log
 from ..protocol.requests import MachineFacts
@@ -37,7 +38,7 @@ class Machine:
             ccwf=__version__,
             python=platform.python_version(),
             system=f"{platform.system()} {platform.machine()}",
-            cpus=os.cpu_count() or 0,
+            cpus=cores(),
             load=round(os.getloadavg()[0], 2),
             memory_total=memory.total,
             memory_available=memory.available,

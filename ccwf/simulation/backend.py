@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..codec import encode
+from ..cores import cores
 from ..errors import ConfigError
 from ..options import option
 from ..workflow.executor import Executor
@@ -105,10 +106,6 @@ class Backend(Struct, frozen=True):
 
 def _is_share(value: object) -> bool:
     return isinstance(value, int | float) and LEAST_SHARE <= value < math.inf
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _gpu_slots(share: float, wanted: int) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import structs
 
 from ...codec import decode, encode
+from ...cores import cores
 from ...errors import ConfigError, Error, describe
 from ...execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ...logs import log
@@ -172,7 +173,9 @@ def _connected(config: Mapping[str, Any], home: Path) -> Iterator[Any]:
             (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
             changes |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
             changes["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means the loopback address
-        defaults = {"logging_level": logging.ERROR} | ({"include_dashboard": False} if local else {})
+        defaults = {"logging_level": logging.ERROR}
+        if local:  # Ray's own count of cores knows no affinity, and no quota but a container's
+            defaults |= {"include_dashboard": False, "num_cpus": cores()}
         with _environment(changes):
             try:
                 import ray
