@@ -6,11 +6,6 @@ import re
 _LABEL = r"\w([\w-]{0,61}\w)?"
 
 
-def join(host: str, port: int) -> str:
-    """Return host:port, with an IPv6 address in brackets."""
-    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def is_host(host: str) -> bool:
     """Whether the text is an IP address or a well-formed host name."""
     if ":" in host or re.fullmatch(r"[0-9.]+", host):

@@ -17,7 +17,8 @@ from ..config.section import Section, is_empty
 from ..config.tree import Findings, Node
 from ..errors import ConfigError, suggest
 from ..trust.certificates import Signer
-from .addresses import is_host, is_wildcard, join, websocket_fault
+from ..wire.tcp import joined
+from .addresses import is_host, is_wildcard, websocket_fault
 from .foreign_keys import IGNORED_TYPES, note_builders, without_ignored
 from .includes import read_with_includes
 from .keys import PublicKeys, read_request
@@ -104,7 +105,7 @@ def read_project(path: Path) -> Project:
     elif len(servers) != 1:
         top.fault("participants", f"a project needs exactly one participant of type server, not {len(servers)}.")
     server = _server(servers[0]) if servers else _Server("", "localhost", _DEFAULT_PORT, None)
-    note_builders(root, join(server.host, server.port), findings)
+    note_builders(root, joined(server.host, server.port), findings)
 
     participants: list[Participant] = []
     names = set()
@@ -118,7 +119,7 @@ def read_project(path: Path) -> Project:
     findings.raise_faults()
     return Project(
         name=top.values["name"],
-        server=join(server.host, server.port),
+        server=joined(server.host, server.port),
         url=server.url,
         participants=tuple(participants),
         valid_days=top.values.get("valid_days", 730),
@@ -229,4 +230,4 @@ def _own_address(entry: Section, kind: str, server: _Server, findings: Findings)
         findings.note(
             node, f"the port {port} must lead to the server's {server.port}: admins have no port of their own."
         )
-    return join(host, port)
+    return joined(host, port)

@@ -22,6 +22,7 @@ from .failures import failure_of, is_login_refused
 from .proxy import proxy_for, remove_proxy_logins
 
 OPEN_PATIENCE = 7.0  # seconds; less than a daemon waits for a greeting, so that the cause is known by then
+NEXT_ADDRESS_AFTER = 0.25  # seconds for which one of a name's addresses is tried alone
 
 # Seconds before a login that the proxy has refused is tried again. They double, since an account that fails too often
 # may be locked.
@@ -133,6 +134,8 @@ class Tunnel(Route):
         if loop.time() < self._paused_until:
             return None
         by_proxy: dict[str, Any] = {"proxy": self._proxy.url if self._proxy else None}
+        if self._proxy is None or self._proxy.scheme.startswith("http"):
+            by_proxy["happy_eyeballs_delay"] = NEXT_ADDRESS_AFTER
         if self._proxy and self._proxy.scheme == "https":
             by_proxy["proxy_ssl"] = self._tls
         try:

@@ -15,17 +15,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 import zmq
 
+from ..cores import cores
 from ..errors import Error, ProtocolError
 from ..logs import log
 from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
+from .lookup import first_to_answer, is_numeric, look_up
 from .releases import RELEASE, VERSION, PeerRelease, explained, mismatch, release_in
-from .tcp import KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_UNACKNOWLEDGED
+from .tcp import KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_UNACKNOWLEDGED, joined, local_host
+from .traffic import TRAFFIC
 
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
 QUEUE = 1000  # messages per connection and direction
-CURVE_THREADS = min(os.cpu_count() or 1, 4)  # ZeroMQ does CURVE in its own threads
+MAX_CURVE_THREADS = 4  # ZeroMQ does CURVE in its own threads
+SLOW_LOOKUP = 4.0  # seconds after which a dialler says that it is waiting for a name server
 COPIED = 2**18  # bytes. A shorter frame is copied, which costs less than to learn when ZeroMQ has let go of it
 LOCAL = "ipc://"  # the start of an address that is a Unix socket's path, and not a host:port
 
@@ -70,6 +74,9 @@ class ConnectionFailure:
 
 SILENCE = ConnectionFailure("it does not answer")
 NOTHING_ANSWERS = ConnectionFailure("nothing answers there, so check the host and port, and that it runs")
+_UNKNOWN_NAME = ConnectionFailure("its name is not found, so check the host")
+_NO_NAME_SERVER = ConnectionFailure("its name cannot be looked up, since no name server answers")
+_NO_ADDRESS = ConnectionFailure("that is not a host:port", refused=True)
 _FAILURES = {  # by the event that a socket's monitor reports
     zmq.EVENT_CLOSED: NOTHING_ANSWERS,
     zmq.EVENT_DISCONNECTED: ConnectionFailure("the connection was closed"),
@@ -145,13 +152,18 @@ class _Socket:
         self._drain_soon()
 
 
-def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[Any]:
+def _open(context: zmq.Context[Any], kind: int) -> zmq.Socket[Any]:
     socket: zmq.Socket[Any] = context.socket(kind)
     for option, value in _OPTIONS.items():
         socket.set(option, value)
     socket.copy_threshold = COPIED
-    socket.set(zmq.IPV6, address.startswith("["))
     return socket
+
+
+def _endpoint(socket: zmq.Socket[Any], address: str) -> str:
+    """ZeroMQ's name for a numeric host:port or a local address. It sets the socket to that address's family."""
+    socket.set(zmq.IPV6, address.startswith("["))
+    return address if address.startswith(LOCAL) else f"tcp://{address}"
 
 
 @dataclass(slots=True)
@@ -196,10 +208,10 @@ class Listener:
         self._users: dict[str, dict[str, _Connection]] = {}
         self._routes: dict[bytes, _Connection] = {}
         self._context = new_context()  # its own, as a context has one authenticator
-        self._context.set(zmq.IO_THREADS, CURVE_THREADS if keys else 1)
+        self._context.set(zmq.IO_THREADS, min(cores(), MAX_CURVE_THREADS) if keys else 1)
         self._zap = _Socket(self._context.socket(zmq.REP), self._authenticate)
         self._zap.raw.bind("inproc://zeromq.zap.01")
-        socket = _open(self._context, zmq.ROUTER, address)
+        socket = _open(self._context, zmq.ROUTER)
         socket.set(zmq.ROUTER_MANDATORY, 1)  # and no handover, with which a peer could take another's messages
         socket.set(zmq.BACKLOG, 1024)
         if is_behind_port:  # bytes wait here while a slow link takes earlier ones, which is no sign of a dead one
@@ -211,7 +223,7 @@ class Listener:
         self._socket = _Socket(socket, self._receive)
         try:
             host, _, port = address.rpartition(":")
-            socket.bind(f"tcp://{host if host.startswith('[') else tcp.gethostbyname(host)}:{port}")
+            socket.bind(_endpoint(socket, joined(local_host(host), port)))
         except (zmq.ZMQError, OSError) as error:
             self.close()
             reason = error.strerror if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
@@ -245,6 +257,7 @@ class Listener:
             self._socket.send([route, *frames])
         except zmq.ZMQError:  # it is gone, or its queue is full: no peer may make the listener wait
             return False
+        TRAFFIC.add(sent=sum(map(len, frames)))
         return True
 
     def _drop(self, connection: _Connection) -> None:
@@ -261,6 +274,7 @@ class Listener:
         self._zap.send([b"1.0", request[1].bytes, *verdict, b""])
 
     def _receive(self, message: list[zmq.Frame]) -> None:
+        TRAFFIC.add(received=sum(map(len, message[1:])))
         route = message[0].bytes
         first = message[1].buffer
         kind = first[:1]
@@ -328,6 +342,7 @@ class Dialler:
         self._ping = ping
         self._loop = asyncio.get_running_loop()
         self._sockets: list[_Socket] = []  # the connection and its monitor, while there is one
+        self._finding: asyncio.Task[None] | None = None  # the search for the address of a name
         self._delay = 0.0
         self._silent_for = 0
         self.up = False
@@ -340,6 +355,8 @@ class Dialler:
     def close(self) -> None:
         self.up = False
         self._timer.cancel()
+        if self._finding is not None:
+            self._finding.cancel()
         if self._sockets:
             self._sockets[0].raw.monitor(None, 0)
         while self._sockets:
@@ -348,9 +365,40 @@ class Dialler:
     def _send(self, frames: Frames) -> None:
         with suppress(zmq.Again):
             self._sockets[0].send(frames)
+            TRAFFIC.add(sent=sum(map(len, frames)))
 
     def _dial(self) -> None:
-        socket = _open(self._context, zmq.DEALER, self._address)
+        if self._address.startswith(LOCAL) or is_numeric(self._address):
+            self._connect(self._address)
+        else:
+            self._finding = self._loop.create_task(self._dial_by_name())
+
+    async def _dial_by_name(self) -> None:
+        found = await self._find_address()
+        self._finding = None
+        if isinstance(found, ConnectionFailure):
+            self.redial(found)
+        else:
+            self._connect(found)
+
+    async def _find_address(self) -> str | ConnectionFailure:
+        """The name is looked up for each attempt, so a server may move. A slow answer is reported, and still taken."""
+        if isinstance(self._secret, Curve):  # for a token, a failure is final
+            self._timer = self._loop.call_later(SLOW_LOOKUP, self._on_state, _NO_NAME_SERVER)
+        try:
+            addresses = await look_up(self._address)
+        except OSError as error:
+            return _NO_NAME_SERVER if error.errno == tcp.EAI_AGAIN else _UNKNOWN_NAME
+        except (ValueError, OverflowError):
+            return _NO_ADDRESS
+        self._timer.cancel()
+        try:
+            return await first_to_answer(addresses) or NOTHING_ANSWERS
+        except TimeoutError:
+            return SILENCE
+
+    def _connect(self, address: str) -> None:
+        socket = _open(self._context, zmq.DEALER)
         socket.set(zmq.RECONNECT_IVL, -1)
         socket.set(zmq.CONNECT_TIMEOUT, 10_000)
         socket.set(zmq.ROUTING_ID, b"r" + os.urandom(16))  # unguessable, and never one that ZeroMQ hands out
@@ -366,9 +414,9 @@ class Dialler:
         self._silent_for = 0
         self._tick()
         try:
-            socket.connect(self._address if self._address.startswith(LOCAL) else f"tcp://{self._address}")
+            socket.connect(_endpoint(socket, address))
         except zmq.ZMQError:
-            self.redial(ConnectionFailure("that is not a host:port", refused=True))
+            self.redial(_NO_ADDRESS)
             return
         self._send([_HELLO + f"{VERSION} {self._channel}".encode()])
 
@@ -392,6 +440,7 @@ class Dialler:
         self.redial(_FAILURES[code])  # the monitor reports no other events
 
     def _receive(self, message: list[zmq.Frame]) -> None:
+        TRAFFIC.add(received=sum(map(len, message)))
         self._silent_for = 0
         first = message[0].buffer
         if first[:1] == _DATA:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from typing import Any
 
 LOOPBACK = "127.0.0.1:0"  # with any free port
 
@@ -17,9 +18,25 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def joined(host: str, port: int | str) -> str:
+    """Return host:port, with an IPv6 address in brackets."""
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def local_host(host: str) -> str:
+    """The IP address at which to listen for a host. Of a name with both kinds, it is the IPv4 one."""
+    entries = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    return numeric_host(min(entries, key=lambda entry: entry[0] != socket.AF_INET)[4])
+
+
+def numeric_host(socket_address: Any) -> str:
+    """The IP address in an answer of `getaddrinfo`, with its zone if it has one."""
+    return socket.getnameinfo(socket_address, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
+
+
 def listen(address: str) -> socket.socket:
-    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
-    resolved = socket.getaddrinfo(*host_and_port(address), family, socket.SOCK_STREAM)[0][4]
+    host, port = host_and_port(address)
+    family, _, _, _, resolved = socket.getaddrinfo(local_host(host), port, type=socket.SOCK_STREAM)[0]
     takes_both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     return socket.create_server(resolved, family=family, backlog=1024, dualstack_ipv6=takes_both)
 
