@@ -17,7 +17,8 @@ set_option = click.option(
     "flags",
     metavar="K=V",
     multiple=True,
-    help="Change a param, job.seed, job.sites, job.stateless, job.secure or WORKFLOW.ARGUMENT. May be repeated.",
+    help="Change a param, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure or WORKFLOW.ARGUMENT. "
+    "May be repeated.",
 )
 
 

@@ -39,6 +39,7 @@ def make_order(
         settings={_short(key): _short(value) for key, value in _settings(spec)},
         simulated=simulated,
         secure=spec.secure,
+        wait_for_sites=spec.wait_for_sites,
         left_out=dict(left_out or {}),
         beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )

@@ -17,7 +17,7 @@ from ..protocol.plan import Workflow
 from ..workflow.server_controller import ServerSideController
 
 Slot = tuple[dict[str, Node], str]  # a place in the tree: a mapping's entries, and a key of it
-_JOB_KEYS = ("seed", "sites", "stateless", "secure")  # those that an override reaches as job.KEY
+_JOB_KEYS = ("seed", "sites", "stateless", "wait_for_sites", "secure")  # those that an override reaches as job.KEY
 # The start of a value that is parsed as YAML: a quote, a list, a tag, or a mapping that is no placeholder.
 _STRUCTURED = re.compile(r"""["'\[]|!!|\{(?!site\}|data\})""")
 _TAGS = {bool: "!!bool ", int: "!!int ", float: "!!float ", type(None): "!!null "}
@@ -141,7 +141,8 @@ def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slo
     longer = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
     keys = (
-        " Keys are those under params, job.seed, job.sites, job.stateless, job.secure and <workflow name>.<argument>."
+        " Keys are those under params, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure "
+        "and <workflow name>.<argument>."
     )
     findings.fault(node, f"the job has no such setting.{hint or keys}")
     return None

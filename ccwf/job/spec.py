@@ -43,6 +43,8 @@ class JobSpec:
     """The file that `ctx.table()` reads by default."""
     stateless: bool = False
     """Whether its scripts carry nothing from round to round."""
+    wait_for_sites: float = 0.0
+    """For how many seconds it waits for sites that are away, where it would otherwise fail."""
     secure: bool = False
     """Whether only sums of the sites' updates, counts and metrics are seen outside each site."""
     buffers: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ from ..config.tree import Findings, Node
 from ..config.typed_values import INVALID, NULLS, read, read_arguments
 from ..errors import ConfigError, Error, describe, outline, suggest
 from ..file_names import as_text
+from ..protocol.order import WaitLimit
 from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
@@ -36,6 +37,7 @@ KEYS = (
     "table",
     "weights",
     "stateless",
+    "wait_for_sites",
     "secure",
     "params",
     "workflows",
@@ -74,6 +76,7 @@ def validate(
     table = job.table()
     weights = job.weights(model)
     stateless = job.get("stateless", bool, False)
+    wait_for_sites = float(job.get("wait_for_sites", WaitLimit, 0))
     workflows = tuple(job.workflows(known, params))
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
         findings.fault(root.value["secure"], fault)
@@ -94,6 +97,7 @@ def validate(
         requires=requires,
         table=table,
         stateless=stateless,
+        wait_for_sites=wait_for_sites,
         secure=job.secure,
         buffers=weights.get("buffers", ()),
         local=weights.get("local", ()),

@@ -11,6 +11,7 @@ from ..trust.certificates import Signed, Statement
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+WaitLimit = Annotated[float, Meta(ge=0, le=10**9)]  # seconds
 MAX_DEPTH = 64  # levels of nesting in an override's value
 
 
@@ -54,6 +55,8 @@ class Order(Statement, frozen=True):
     """
     secure: bool = False
     """Whether the job says `secure: true`. It is for the daemons, which load no job; the job process checks it."""
+    wait_for_sites: WaitLimit = 0.0
+    """The job's key of that name, for the server's daemon."""
 
     def check(self) -> None:
         """Refuse an order that no honest submitter would sign."""

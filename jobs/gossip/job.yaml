@@ -1,6 +1,7 @@
 name: gossip
 sites: 4
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 model: task:initial_model
 executor: {module: task}
 params:

@@ -1,6 +1,7 @@
 name: pytorch-cnn
 sites: 4
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 model: net:initial_model
 executor:
   script: train.py

@@ -43,7 +43,7 @@ def submit(session: AdminSession, folder: str | Path, flags: Sequence[str]) -> s
     "flags",
     metavar="K=V",
     multiple=True,
-    help="Change a param, job.seed, job.sites, job.stateless, job.secure or WORKFLOW.ARG.",
+    help="Change a param, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure or WORKFLOW.ARG.",
 )
 def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...]) -> None:
     """Check, sign and upload a job folder."""

@@ -1,5 +1,6 @@
 name: huggingface
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 requires: [transformers, peft, accelerate]
 model: task:initial_adapter
 executor:

@@ -1,5 +1,6 @@
 name: jax
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 requires: [jax]
 model: task:initial_model
 executor: {module: task}

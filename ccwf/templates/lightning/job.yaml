@@ -1,5 +1,6 @@
 name: lightning
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 requires: [lightning]
 model: task:initial_model
 executor:

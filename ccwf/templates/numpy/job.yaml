@@ -1,5 +1,6 @@
 name: numpy
 seed: 0
+wait_for_sites: 86400  # seconds for which a deployed job waits for sites that are away
 model: task:initial_model
 executor: {module: task}
 weights: {buffers: [moments]}  # the features' scaling, which a strategy must only average

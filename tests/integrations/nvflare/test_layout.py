@@ -54,6 +54,10 @@ def test_set_makes_a_job_stateless(launcher):
     assert launcher.load("job.stateless=true").stateless
 
 
+def test_set_lets_a_job_wait_for_sites(launcher):
+    assert launcher.load("job.wait_for_sites=600").wait_for_sites == 600
+
+
 def test_an_override_is_never_ignored(launcher):
     assert launcher.faults("stepp=1") == ["--set stepp: the job has no such setting. Did you mean 'step'?"]
     assert "would change nothing" in launcher.faults("server.heart_beat_timeout=1")[0]
