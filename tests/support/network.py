@@ -58,9 +58,8 @@ class Network:
     def _pass(self, link, path, callback, args):
         def arrive():
             if not path & (self.down | self.cut):
-                self.trace.append((asyncio.get_running_loop().time(), link))
                 callback(*args)
-                self.on_step()
+                self.count(link)
 
         chance = self.random.random() if self.noise else 1
         if path & (self.down | self.cut) or chance < self.noise:
@@ -69,6 +68,11 @@ class Network:
             asyncio.get_running_loop().call_later(self.random.uniform(0, 3), arrive)
         if not 2 * self.noise <= chance < 3 * self.noise:
             self.later(link, arrive)
+
+    def count(self, link):
+        """Take note that a message has arrived."""
+        self.trace.append((asyncio.get_running_loop().time(), link))
+        self.on_step()
 
     def later(self, link, callback, *args):
         """Each link keeps its order, as TCP does, while different links overtake each other."""
