@@ -1,15 +1,14 @@
 """Looking after a child process for as long as it runs: its messages, its output, and its end."""
 
 import asyncio
-import codecs
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from ..logs.job_log import JobLog
+from ..logs.output_lines import MAX_LINE, OutputLines
 from .child import Child
 
-MAX_LINE = 16_384  # characters; longer output is split
 LAST_OUTPUT = 0.5  # seconds to read what a stopped child has left, since a descendant may hold its pipes open
 
 
@@ -58,17 +57,12 @@ async def to_the_end(work: Awaitable[None]) -> None:
 
 
 async def _read_lines(output: asyncio.StreamReader, on_line: Callable[[str], None]) -> None:
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    unfinished = ""
-    while True:
-        data = await output.read(MAX_LINE)
-        text = unfinished + decoder.decode(data, final=not data)
-        *lines, unfinished = text.replace("\r", "\n").split("\n")
-        if len(unfinished) >= MAX_LINE or not data:
-            lines.append(unfinished)
-            unfinished = ""
-        for line in filter(None, lines):
+    lines = OutputLines()
+    try:
+        while data := await output.read(MAX_LINE):
+            for line in lines.add(data):
+                on_line(line)
+            await asyncio.sleep(0)  # a job that prints without end must not starve the loop
+    finally:  # also if a descendant holds the pipe open
+        for line in lines.end_line():
             on_line(line)
-        if not data:
-            return
-        await asyncio.sleep(0)  # a job that prints without end must not starve the loop

@@ -1,12 +1,11 @@
 """What a job's code prints in a worker, line by line for the log of the site whose task it is."""
 
-import codecs
 import io
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...process.attend import MAX_LINE
+from ...logs.output_lines import OutputLines
 
 
 class PrintedLines(io.RawIOBase):
@@ -19,8 +18,7 @@ class PrintedLines(io.RawIOBase):
 
     def __init__(self, on_lines: Callable[[list[str]], None]) -> None:
         self._on_lines = on_lines
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+        self._lines = OutputLines()
         self._lock = threading.RLock()
 
     def writable(self) -> bool:
@@ -28,17 +26,12 @@ class PrintedLines(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         with self._lock:
-            text = self._unfinished + self._decoder.decode(bytes(data))
-            *lines, self._unfinished = text.replace("\r", "\n").split("\n")
-            self._pass_on(lines)
-            if len(self._unfinished) >= MAX_LINE:
-                self.end_line()
+            self._pass_on(self._lines.add(bytes(data)))
         return memoryview(data).nbytes
 
     def end_line(self) -> None:
         with self._lock:
-            self._pass_on([self._unfinished])
-            self._unfinished = ""
+            self._pass_on(self._lines.end_line())
 
     def fileno(self) -> int:
         """The worker's own stderr, for faulthandler and subprocesses, which need a real file."""
@@ -48,6 +41,5 @@ class PrintedLines(io.RawIOBase):
         """Do nothing. A job's code may close its stdout, and the next site's task needs it too."""
 
     def _pass_on(self, lines: list[str]) -> None:
-        pieces = [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line), MAX_LINE)]
-        if pieces:
-            self._on_lines(pieces)
+        if lines:
+            self._on_lines(lines)
