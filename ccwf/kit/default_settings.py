@@ -15,6 +15,17 @@ _STATE = """\
 # An existing folder for all that the daemon writes, so that the kit may be read-only. Default: the kit.
 #state: /var/lib/ccwf/state
 """
+_DISK = """\
+# The limit of each job's log, which keeps its newest entries.
+#max_log_mib: 100
+
+# Days after which a finished job's code, work folder, checkpoints and log are removed. Its models and records stay.
+# Default: nothing is removed.
+#keep_days: 30
+
+# The free space without which no job starts. Default: a twentieth of the disk, from 1 to 256.
+#min_free_mib: 20000
+"""
 
 TEMPLATES = {
     "admin": f"""{_HEAD}{_SERVER}
@@ -32,6 +43,7 @@ TEMPLATES = {
 #key: privkey.pem
 
 {_STATE}
+{_DISK}
 # The largest job that is accepted, from 1 to 512.
 #max_bundle_mib: 512
 """,
@@ -47,6 +59,7 @@ TEMPLATES = {
 # How many jobs may run here at once.
 #max_jobs: 1
 
+{_DISK}
 # A direct lane for peers, and the address by which they reach it. Default: none; all goes through the server.
 #listen: 0.0.0.0:8100
 #advertise: site.example.org:8100

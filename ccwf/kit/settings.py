@@ -16,6 +16,7 @@ from ..config.section import Section, is_empty, read_tree
 from ..config.tree import Findings, Node
 from ..config.typed_values import BOOLEANS
 from ..errors import ConfigError
+from ..logs.job_log import MAX_LOG_MIB
 from ..protocol.policy import SecureRule, SiteRules
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..tables.settings import TableSettings
@@ -24,6 +25,9 @@ from .keys import KEYS
 from .state import STATE_FOLDERS
 
 SETTINGS = "settings.yaml"
+_LogLimit = Annotated[int, Meta(ge=1, le=10**9)]
+_Days = Annotated[float, Meta(gt=0, le=10**6)]  # not 0, which would mean "for ever" to some and "at once" to others
+_Reserve = Annotated[int, Meta(ge=0, le=10**9)]
 
 
 class SiteSettings(Struct, frozen=True):
@@ -35,6 +39,9 @@ class SiteSettings(Struct, frozen=True):
     """A path, or one for each job's name. `load_settings` makes them absolute."""
     table: TableSettings = TableSettings()
     max_jobs: Annotated[int, Meta(ge=1)] = 1
+    max_log_mib: _LogLimit = MAX_LOG_MIB
+    keep_days: _Days | None = None
+    min_free_mib: _Reserve | None = None
     listen: str | None = None
     advertise: str | None = None
     sandbox: bool = False
@@ -77,6 +84,9 @@ class ServerSettings(Struct, frozen=True):
 
     bind: str | None = None
     max_bundle_mib: Annotated[int, Meta(ge=1, le=512)] = 512
+    max_log_mib: _LogLimit = MAX_LOG_MIB
+    keep_days: _Days | None = None
+    min_free_mib: _Reserve | None = None
     websocket: str | None = None
     certificate: str | None = None
     key: str | None = None

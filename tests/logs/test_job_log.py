@@ -1,13 +1,15 @@
 import io
 import json
 import logging
+import shutil
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import structlog
 
 from ccwf.logs import job_log
-from ccwf.logs.job_log import JobLog, open_log, read_log
+from ccwf.logs.job_log import open_log, read_log
 from ccwf.logs.rendering import renderer
 
 
@@ -37,26 +39,43 @@ def test_debug_entries_are_echoed_but_not_written(tmp_path, caplog):
     assert caplog.messages == ["north: waiting round=1"]
 
 
-def test_a_full_disk_costs_only_the_line():
-    class Full:
-        def write(self, data):
-            attempts.append(data)
-            raise OSError(28, "No space left on device")
-
-    attempts = []
-    JobLog(Full(), "north", "j").write(logging.INFO, "lost")
-    assert len(attempts) == 1
+def entries_in(directory, limit=2**21):
+    return [json.loads(line) for line in read_log(directory, limit).splitlines()]
 
 
-def test_a_line_that_only_partly_fits_leaves_the_others_whole(tmp_path):
+def test_a_full_disk_costs_only_the_lines_that_do_not_fit(tmp_path, monkeypatch):
     class NearlyFull(io.FileIO):
         def write(self, data):
+            if b"lost" in data:
+                raise OSError(28, "No space left on device")
             return super().write(data[:200])
 
-    with NearlyFull(tmp_path / job_log.LOG_FILE, "ab") as file:
-        for event in ("before", "too long " * 50, "after"):
-            JobLog(file, "north", "j").write(logging.INFO, event)
-    assert [json.loads(line)["event"] for line in read_log(tmp_path, 10_000).splitlines()] == ["before", "after"]
+    monkeypatch.setattr(job_log, "FileIO", NearlyFull)
+    with open_log(tmp_path, "north", "j") as log:
+        for event in ("before", "lost", "too long " * 50, "after"):
+            log.write(logging.INFO, event)
+    assert [entry["event"] for entry in entries_in(tmp_path)] == ["before", "after"]
+
+
+def test_the_newest_entries_of_all_writers_stay_in_order_within_the_limit(tmp_path):
+    with open_log(tmp_path, "north", "j", 1) as first, open_log(tmp_path, "north", "j", 1) as second:
+        for number in range(300):
+            (second if number % 7 else first).write(logging.INFO, "x" * 10_000, number=number)
+            assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2**20
+    entries = entries_in(tmp_path)
+    numbers = [entry["number"] for entry in entries if "number" in entry]
+    assert numbers == list(range(numbers[0], 300))
+    assert len(numbers) > 50
+    assert entries[0]["event"] == job_log.DROPPED
+    assert entries_in(tmp_path, 500_000) == entries[-50:]
+
+
+def test_a_log_gives_way_on_a_disk_that_is_filling(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=600_000))
+    with open_log(tmp_path, "north", "j") as log:
+        for _ in range(300):
+            log.write(logging.INFO, "x" * 10_000)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1_400_000
 
 
 @pytest.fixture
