@@ -4,6 +4,7 @@ An error's text may quote a site's data. So there are two wordings: `describe` f
 everyone else. The outline keeps only text that the engine itself wrote, which is called shareable.
 """
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
 _SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what may leave a site
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 class Error(Exception):
@@ -65,6 +67,18 @@ class SiteError(Error):
         self.site = site
 
 
+class TaskError(SiteError):
+    """A task of the job's code has failed. `by_disk` says that the site's disk was the cause."""
+
+    def __init__(self, site: str, message: str, *, by_disk: bool = False) -> None:
+        super().__init__(site, message)
+        self.by_disk = by_disk
+
+
+class DiskFault(Error):
+    """One of the engine's own files at this machine cannot be written or read, or is damaged."""
+
+
 class ProtocolError(Error):
     """A peer sent something malformed or forged. It is dropped, and the receiver goes on."""
 
@@ -93,6 +107,24 @@ def first_of(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+def is_disk_fault(error: BaseException, *, of_jobs_code: bool = False) -> bool:
+    """Whether a full or failing disk led to the error.
+
+    A read-only file system counts for the engine, which writes only where it may, and not for the job's code.
+    """
+    numbers = _DISK_ERRORS if of_jobs_code else (*_DISK_ERRORS, errno.EROFS)
+    cause: BaseException | None = first_of(error)
+    while cause is not None:
+        if isinstance(cause, TaskError):
+            return cause.by_disk
+        if (isinstance(cause, DiskFault) and not of_jobs_code) or (
+            isinstance(cause, OSError) and cause.errno in numbers
+        ):
+            return True
+        cause = cause.__context__
+    return False
 
 
 def describe(error: BaseException, folder: Path | None = None) -> str:

@@ -70,7 +70,7 @@ class AnswerChecks:
         """The outcome as the engine may use it."""
         self._notes_of_this_call = 0
         if outcome.error is not None:
-            return Outcome(error=outcome.error[:MAX_TEXT])
+            return Outcome(error=outcome.error[:MAX_TEXT], by_disk=outcome.by_disk)
         state, _ = without_local_tensors(outcome.state)
         _require(outcome.state.version == NO_STATE.version and len(state.models) <= 1, "a malformed ctx.state")
         model = outcome.model

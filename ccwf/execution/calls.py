@@ -65,9 +65,11 @@ class Outcome(NamedTuple):
     offered: frozenset[str] = frozenset()
     """For `LOAD`, the tasks that the job's code offers."""
     error: str | None = None
-    """Why the call failed, in words that may leave the site. The engine raises it as a `SiteError`."""
+    """Why the call failed, in words that may leave the site. The engine raises it as a `TaskError`."""
     difference: bool = False
     """Whether the job's code returned the update as a difference. `model` is whole all the same."""
+    by_disk: bool = False
+    """Whether the site's disk caused the `error`."""
 
 
 class FromExecutor(Struct, Generic[T], frozen=True, array_like=True):

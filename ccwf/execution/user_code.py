@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, SiteError, shareable
+from ..errors import Error, TaskError, is_disk_fault, shareable
 from ..protocol.events import Logged, Warned
 from ..protocol.messages import FromCode
 from ..tables.settings import TableSettings
@@ -67,7 +67,7 @@ class UserCode:
         self._unchecked_packages = job.requires
 
     def run(self, call: Call, lent_file: LentFile | None = None) -> Outcome:
-        """Raises a SiteError, whose text may leave the site. A large update is made in `lent_file`."""
+        """Raises a TaskError, whose text may leave the site. A large update is made in `lent_file`."""
         executor = self._job.executor
         self._store = None if lent_file is None or self._job.local else lent_file.store  # local tensors stay out of it
         try:
@@ -89,7 +89,8 @@ class UserCode:
         except BaseException as error:  # sys.exit too
             # The error is put in words here, since a workflow may catch it and pass its text on.
             text = self._disclosure.put_in_words(error, self._job.folder)
-        raise SiteError(call.site, text)
+            by_disk = is_disk_fault(error, of_jobs_code=True)
+        raise TaskError(call.site, text, by_disk=by_disk)
 
     def close(self) -> None:
         """The job is over, and no call is running."""

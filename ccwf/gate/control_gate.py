@@ -39,7 +39,7 @@ class ControlGate:
         try:
             self.add(job, entry)
         except CannotRecord as error:
-            return message if isinstance(message, Closed) else Died(str(error))
+            return message if isinstance(message, Closed) else Died(str(error), unfit=True)
         finally:
             if isinstance(message, Closed):
                 self.flush()

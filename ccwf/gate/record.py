@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from ..errors import Error, too_new
+from ..errors import DiskFault, Error, too_new
 
 SENT = "sent"  # the record's folder, within the site's state
 NO_JOB = "site"  # in place of a job's id, for what belongs to no job that the site knows
@@ -59,7 +59,7 @@ class _Versioned(Struct):
     format: int
 
 
-class CannotRecord(Error):
+class CannotRecord(DiskFault):
     """The record cannot be written, so the thing that it was to describe must not leave."""
 
 

@@ -39,8 +39,10 @@ def _why_never_secure(controller: ServerSideController) -> str | None:
 def _unfit_arguments(controller: ServerSideController) -> Iterator[tuple[str, str]]:
     if not controller.private_p2p:
         yield "private_p2p", "private_p2p: false, since the server could then read the seeds of the masks"
+    why = "since a round without a site, beside one with it, shows that site's update"
+    if controller.on_error == "absent":
+        yield "on_error", f"on_error: absent, {why}. Remove it: an error then fails the job"
     if controller.min_clients:
-        why = "since a round without a site, beside one with it, shows that site's update"
         yield "min_clients", f"min_clients, {why}. Remove it or set it to 0: the job then needs every site"
     unfit = list(controller._unfit_for_secure())
     yield from unfit

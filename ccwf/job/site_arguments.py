@@ -28,6 +28,8 @@ def faults(workflow: ServerSideController, sites: Sequence[str] | None, fewest: 
         yield "min_clients", "min_clients must be 0 (every site, always) or at least 2, not 1."
     elif participants and workflow.min_clients > len(participants):
         yield "min_clients", f"min_clients is {workflow.min_clients}, but only {len(participants)} sites take part."
+    if workflow.on_error == "absent" and not workflow.min_clients and not workflow.secure:
+        yield "on_error", "on_error: absent needs min_clients, since a strict workflow leaves no site out of a round."
     yield from workflow._unfit_for_sites(len(participants) if participants else fewest)
     yield from workflow.check()
 

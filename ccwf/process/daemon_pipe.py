@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,8 +13,10 @@ from msgspec import Struct
 
 from ..codec import decode, encode
 from ..logs.routing import route_logs
-from ..protocol.messages import LogLine
+from ..protocol.messages import LogLine, Pulse
 from ..wire.framing import fill_from, frame, read_frame
+
+PULSE_INTERVAL = 2.0  # seconds
 
 
 class DaemonPipe:
@@ -34,6 +37,16 @@ class DaemonPipe:
         if os.getpid() == self._pid:  # and not a fork that a workflow has made
             with self._writing, suppress(OSError):
                 self.socket.sendall(frame(encode(message)))
+
+    def start_pulse(self) -> None:
+        """Keep showing the daemon that this process runs. A thread does it, since a workflow may block the loop."""
+
+        def beat() -> None:
+            while True:
+                self.tell(Pulse())
+                time.sleep(PULSE_INTERVAL)
+
+        threading.Thread(target=beat, name="ccwf-pulse", daemon=True).start()
 
     def has_message(self) -> bool:
         poll = select.poll()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..errors import Error, SiteError
+from ..errors import Error, TaskError, is_disk_fault
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.server import CallServer
@@ -56,10 +56,11 @@ class SiteExecutor:
         try:
             self._code = self._code or self._load()
             outcome = self._code.run(call, self._server.lent_file)
-        except SiteError as error:  # which `UserCode` has put in words already
-            return Outcome(error=str(error))
+        except TaskError as error:  # which `UserCode` has put in words already
+            return Outcome(error=str(error), by_disk=error.by_disk)
         except (Error, OSError) as error:
-            return Outcome(error=self._setup.disclosure.put_in_words(error))
+            by_disk = is_disk_fault(error, of_jobs_code=True)
+            return Outcome(error=self._setup.disclosure.put_in_words(error), by_disk=by_disk)
         if rare:
             drop_spares()
             return_free_memory()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..errors import SiteError
+from ..errors import TaskError
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome
 from ..execution.connection import CallConnection
@@ -90,7 +90,7 @@ class ExecutorProcess:
         except EOFError:
             outcome = await self._loop.create_future()
         if outcome.error is not None:
-            raise SiteError(call.site, outcome.error)
+            raise TaskError(call.site, outcome.error, by_disk=outcome.by_disk)
         return outcome
 
     async def close(self) -> None:

@@ -12,7 +12,7 @@ from ..errors import Error, ProtocolError, listing, outline
 from ..job.files.restore import SET_ASIDE, restore_bundle
 from ..logs import log
 from ..logs.job_log import JobLog, open_log
-from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, View
+from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, Frozen, Pulse, View
 from ..protocol.order import Order
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Signed
@@ -23,7 +23,7 @@ from .environment import with_own_variables
 from .fork_server import CAN_FORK, ForkServer
 from .job_slots import JobSlots
 from .message_log import MessageLog
-from .pipe import FORK_EXECUTOR, ChildPipe, Setup, SiteSetup, open_pipe
+from .pipe import FORK_EXECUTOR, ChildPipe, Setup, SiteSetup, open_pipe, watch_pulse
 
 LAST_WORDS = 30.0  # seconds for `Executor.close` and exit handlers, after a job that completed
 SHUTDOWN_RACE = 0.2  # a machine that shuts down signals the daemon too, and that must not read as the job's death
@@ -73,7 +73,8 @@ class Launcher:
                     death = await _attend(child, pipe, inbox, tell, job_log)
         except (Error, OSError) as error:
             log.error("cannot run job %s: %s", self.order.job, error, job=self.order.job)
-            return Died(f"cannot run the job: {error if self.site.rules.share_logs else _without_paths(error)}")
+            cause = error if self.site.rules.share_logs else _without_paths(error, self.directory)
+            return Died(f"cannot run the job: {cause}", unfit=True)
         await asyncio.sleep(SHUTDOWN_RACE)
         return death
 
@@ -104,8 +105,13 @@ class Launcher:
         (self.directory / "work").mkdir(exist_ok=True)
 
 
-def _without_paths(error: Error | OSError) -> str:
-    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else outline(error)
+def _without_paths(error: Error | OSError, directory: Path) -> str:
+    """The error's cause. Of the site's paths it names only a file within the job's `directory`."""
+    if not (isinstance(error, OSError) and error.errno):
+        return outline(error)
+    path = Path(error.filename) if isinstance(error.filename, str | Path) else None
+    file = f" ({path.relative_to(directory)})" if path and path.is_relative_to(directory) else ""
+    return os.strerror(error.errno) + file
 
 
 async def _attend(
@@ -114,6 +120,7 @@ async def _attend(
     """Pass messages both ways, until the job process exits or says that it cannot go on."""
     message_log = MessageLog(job_log)
     death: Died | None = None
+    pulse = asyncio.Event()
 
     async def feed() -> None:
         while True:
@@ -128,18 +135,27 @@ async def _attend(
         if isinstance(message, Died):
             death = message
             return True
-        message_log.received(message)
-        tell(message)
+        if isinstance(message, Pulse):
+            pulse.set()
+        else:
+            message_log.received(message)
+            tell(message)
         return False
+
+    def on_frozen(frozen: bool) -> None:
+        job_log.write(logging.WARNING, "the job process is frozen" if frozen else "the job process runs again")
+        tell(Frozen(frozen))
 
     job_log.write(logging.INFO, "job process started", pid=child.process.pid)
     feeding = asyncio.create_task(feed())
+    watching = asyncio.create_task(watch_pulse(child.process.pid, pulse, on_frozen))
     try:
         await attend(child, pipe.listen(FromJobProcess, on_message), output_to(job_log))
     except ProtocolError as error:
         tell(Failed(f"the job process sent its daemon {error}"))
     finally:
         feeding.cancel()
+        watching.cancel()
         if child.overstayed:
             job_log.write(logging.WARNING, f"the job's code had not ended after {child.patience:g} s, and was stopped")
         job_log.write(logging.INFO, "job process stopped")

@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import Error, NotAuthorized, SiteError
+from ..errors import Error, NotAuthorized, SiteError, is_disk_fault
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
@@ -76,6 +76,7 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
     """`forked` is the executor's process, if that has been started already."""
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     daemon = DaemonPipe(descriptor)
+    daemon.start_pulse()
     try:
         setup: Setup = daemon.read(Setup)
     except EOFError:
@@ -94,13 +95,19 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
         log.error("%s", error)
         # The error names the site's paths, so a deployed site keeps it.
         cause = "Its log of the job says why" if site.deployed else f"The cause: {error}"
-        daemon.tell(Died(f"it cannot start a job's code as its settings say. {cause}", refused=True))
+        by_disk = is_disk_fault(error)
+        daemon.tell(
+            Died(f"it cannot start a job's code as its settings say. {cause}", refused=not by_disk, unfit=by_disk)
+        )
         return
     job = _load(setup, disclosure)
     if isinstance(job, Died):
         daemon.tell(job)
-    else:
+        return
+    try:
         asyncio.run(_run(daemon, setup, job, disclosure, executor, start))
+    except OSError as error:  # of the machine, since the role reports all that the job's code raises
+        daemon.tell(Died(disclosure.put_in_words(error), unfit=True))
 
 
 async def _run(
@@ -191,7 +198,7 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
     except NotAuthorized as error:
         return Died(f"it refused the job: {error}", refused=True)
     except (Error, OSError) as error:
-        return Died(disclosure.put_in_words(error))
+        return Died(disclosure.put_in_words(error), unfit=is_disk_fault(error, of_jobs_code=True))
     return replace(job_of(spec, setup.credential.job, setup.sites, attempt=setup.attempt), bundle=setup.bundle)
 
 

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import psutil
 from msgspec import Struct
 
 from ..codec import decode, encode
@@ -17,6 +18,7 @@ from ..wire.framing import frame, receive_frame
 from .child import Child
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
+FROZEN_AFTER = 5.0  # seconds without a pulse and without processor time
 FORK_EXECUTOR = "--fork-executor"  # a job process's flag: it must know this before it reads its `Setup`, with the keys
 
 
@@ -89,3 +91,24 @@ async def open_pipe(child: Child) -> AsyncIterator[ChildPipe]:
         yield ChildPipe(child, reader, writer)
     finally:
         writer.transport.abort()
+
+
+async def watch_pulse(pid: int, pulse: asyncio.Event, on_change: Callable[[bool], None]) -> None:
+    """Call `on_change` with True when the process freezes, and with False when it runs again.
+
+    The caller sets `pulse` whenever the process sends one. It can send none while its code holds the GIL, so a process
+    that uses the processor is not frozen either.
+    """
+    frozen = False
+    with suppress(psutil.Error):  # it has exited, which `attend` notices
+        process = psutil.Process(pid)
+        while True:
+            used = process.cpu_times()
+            pulse.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FROZEN_AFTER):
+                    await pulse.wait()
+            stands_still = not pulse.is_set() and process.cpu_times() == used
+            if stands_still != frozen:
+                frozen = stands_still
+                on_change(frozen)

@@ -23,10 +23,12 @@ from ..protocol.messages import (
     End,
     Failed,
     FromJobProcess,
+    Frozen,
     Joined,
     LogLine,
     Logs,
     Progressed,
+    Pulse,
     Report,
     Start,
     Up,
@@ -80,6 +82,7 @@ class JobReporter:
         self._report: Report | None = None  # None unless a workflow with this site in it is running
         self._workflow: int | None = None
         self._view = 0
+        self._frozen = False
         self._values_logged = 0
         self._unsent_values: list[Logged] = []
         self._heartbeat_interval = 0.0
@@ -134,7 +137,8 @@ class JobReporter:
             case Configure(plan=plan):
                 self._workflow = plan.index
                 self._heartbeat_interval = max(plan.report_interval / HEARTBEATS, 1)
-                self._report = Report(plan.index, 0, StatusReport(time.time(), "loading the job"), working=True)
+                status = StatusReport(time.time(), "loading the job")
+                self._report = Report(plan.index, 0, status, working=True, frozen=self._frozen)
                 self._send_report()
             case View(number):
                 self._view = number
@@ -159,8 +163,12 @@ class JobReporter:
                 self._update_report(
                     {"action": FINISHED, "all_done": True}, urgent=True, view=view, working=False, files=files
                 )
-            case Failed(text, round, blame):
-                self._update_report({"error": text, "last_round": round}, urgent=True, blame=blame)
+            case Failed(text, round, blame, unfit):
+                self._update_report({"error": text, "last_round": round}, urgent=True, blame=blame, unfit=unfit)
+            case Frozen(frozen):  # which is no progress, and so leaves the status as it is
+                self._frozen = frozen
+                self._report = self._report and structs.replace(self._report, frozen=frozen)
+                self._send_report()
             case Logged():
                 self._collect_value(message)
             case Progressed():
@@ -173,7 +181,7 @@ class JobReporter:
                     self._to_server(part)
                     if isinstance(part, Piece):  # on a slow link, the pieces must not make this site seem silent
                         self._send_report()
-            case LogLine() | Died():
+            case LogLine() | Pulse() | Died():
                 pass
             case _:
                 self._send_values()

@@ -54,6 +54,8 @@ class Deploy(_Message, frozen=True):
     """The server asks a site's daemon to run the job of this signed `Order`. It is the first message of a session."""
 
     order: Signed
+    restart: bool = False
+    """Whether a job process that is still running must make way for a new one. If not, it goes on."""
 
 
 class Configure(_Message, frozen=True):
@@ -195,6 +197,15 @@ class Report(_Message, frozen=True):
     """With `all_done`, the keyed digest of each model file that was written."""
     silent: list[str] = []
     """While the process waits in a shared round, the peers that do not answer it."""
+    unfit: bool = False
+    """Whether `status.error` is one that a tolerant workflow outlives, by going on without this site."""
+    frozen: bool = False
+    """Whether the job process has stopped running, as when it is suspended or its machine is swapping."""
+
+    @property
+    def action(self) -> str:
+        """What the site is doing, for people."""
+        return f"frozen while {self.status.action}" if self.frozen else self.status.action
 
 
 class Commit(_Message, frozen=True):
@@ -228,7 +239,7 @@ class Died(_Message, frozen=True):
     """A daemon tells the server that its job process is gone, or never started.
 
     A process that was `killed` by a signal may be started again. `refused` means that the site will not run the job,
-    and `by_owner` that its owner has decided so.
+    and `by_owner` that its owner has decided so. `unfit` means that its machine cannot run it now, as with a full disk.
     """
 
     reason: str
@@ -236,6 +247,7 @@ class Died(_Message, frozen=True):
     killed: bool = False
     refused: bool = False
     by_owner: bool = False
+    unfit: bool = False
 
 
 class Logs(_Message, frozen=True):
@@ -283,12 +295,26 @@ class Progressed(_Message, frozen=True):
     """A job process tells its daemon that the job's code is logging values, which the gate holds back for now."""
 
 
+class Pulse(_Message, frozen=True):
+    """A job process shows its daemon, every few seconds, that it is running."""
+
+
+class Frozen(_Message, frozen=True):
+    """What runs a job process tells its reporter that the process has stopped running, or that it runs again."""
+
+    frozen: bool
+
+
 class Failed(_Message, frozen=True):
-    """A job process tells its daemon of an error that fails the job. `blame` names another site that caused it."""
+    """A job process tells its daemon of an error. `blame` names another site that caused it.
+
+    It fails the job, unless it only makes this site `unfit` for a tolerant workflow.
+    """
 
     message: str
     round: int | None = None
     blame: str | None = None
+    unfit: bool = False
 
 
 class Done(_Message, frozen=True):
@@ -324,6 +350,8 @@ FromJobProcess: TypeAlias = (
     | TableShape
     | Activity
     | Progressed
+    | Pulse
+    | Frozen
     | Failed
     | Done
     | Died

@@ -58,6 +58,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     """Whether the server's job process aggregates, and so sees the models."""
     min_clients: int
     """0 in a strict workflow, which needs all of its participants."""
+    absent_on_error: bool = False
+    """Whether the workflow says `on_error: absent`."""
     configure_timeout: float
     start_timeout: float
     end_timeout: float
@@ -87,6 +89,10 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     def quorum(self) -> int:
         return self.min_clients or len(self.participants)
 
+    def tolerates_faults_of(self, site: str) -> bool:
+        """Whether this is a tolerant workflow, and `site` one of its participants."""
+        return self.min_clients > 0 and site in self.members
+
     def starter_among(self, live: Sequence[str]) -> str | None:
         """The site that gets the start task in a view. The first live site stands in for a starter that is not live."""
         return self.starter if self.starter is None or self.starter in live else live[0]
@@ -109,6 +115,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         private=controller.private_p2p,
         on_server=controller.aggregates_on_server,
         min_clients=controller.min_clients,
+        absent_on_error=controller.on_error == "absent",
         configure_timeout=controller.configure_task_timeout,
         start_timeout=controller.start_task_timeout,
         end_timeout=controller.end_workflow_timeout,

@@ -10,6 +10,7 @@ from ..protocol.messages import FINISHED, Activity
 DELAY = 0.05  # seconds before a wait or a transfer is reported: a shorter one is not worth a report
 BYTES_DELAY = 0.5  # seconds before a report that says only that bytes have moved
 QUIET = 2.0  # seconds without a change, after which a site in a shared round is reported as only waiting
+SLOW_DISK = 2.0  # seconds, after which a site that waits is reported as working if it is still writing a file
 Kind = Literal["code", "transfer", "wait"]
 
 
@@ -42,6 +43,7 @@ class ActivityTracker:
         self._quiet: asyncio.TimerHandle | None = None
         self._is_sharing = False
         self._computations = 0
+        self._slow_writes: list[str] = []
         self._finished = False
         self._stopped = False
         self.round: Callable[[], int | None] = lambda: None
@@ -87,6 +89,26 @@ class ActivityTracker:
         finally:
             self._computations -= 1
             self.touch(BYTES_DELAY)
+
+    @contextmanager
+    def writing(self, action: str) -> Iterator[None]:
+        """Mark the block as a write beside the site's other work. It is reported only if it takes long.
+
+        All sites come to wait for a checkpoint whose disk hangs, so nothing else would show whose disk that is.
+        """
+
+        def report() -> None:
+            self._slow_writes.append(action)
+            self.touch()
+
+        timer = self._loop.call_later(SLOW_DISK, report)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if action in self._slow_writes:
+                self._slow_writes.remove(action)
+                self.touch()
 
     def take_seconds(self) -> dict[str, float]:
         """The time spent on transfers and waits since this was last called."""
@@ -138,11 +160,15 @@ class ActivityTracker:
         if not self._stopped:
             finished = self._finished and not self._doing["code"]
             working = kind != "wait" and not finished
-            self._emit(Activity(self._view, FINISHED if finished else action, self.round(), working))
+            if self._slow_writes and not working:
+                self._emit(Activity(self._view, self._slow_writes[0], self.round(), working=True))
+            else:
+                self._emit(Activity(self._view, FINISHED if finished else action, self.round(), working))
             if kind == "transfer" and self._is_sharing:
                 self._quiet = self._loop.call_later(QUIET, self._publish_wait)
 
     def _publish_wait(self) -> None:
-        if self._is_sharing and self._timer is None and not self._computations and not self._stopped:
+        is_at_work = self._computations or self._slow_writes
+        if self._is_sharing and self._timer is None and not is_at_work and not self._stopped:
             action = next(iter(self._doing["wait"]), "waiting for parts of the model")
             self._emit(Activity(self._view, action, self.round(), working=False, silent=self.silent_peers()))

@@ -139,7 +139,8 @@ class Checkpoints:
                 snapshot.models[0].check_finite()
             return self._write(Point(commit.view, commit.round), snapshot)
 
-        digest = await self._offload(check_and_write)
+        with self._tracker.writing(f"writing the checkpoint of round {commit.round}"):
+            digest = await self._offload(check_and_write)
         if commit.second:
             await self._confirm_copy(commit, digest)
         self._emit(structs.replace(commit, digest=digest))
@@ -294,7 +295,8 @@ class Checkpoints:
     async def _write_copy(self, point: Point, body: bytes, models: Sequence[Any]) -> bytes:
         """Download another holder's checkpoint and write it here. Returns its digest."""
         snapshot = copy_of_checkpoint(body, [await source_of(model).load() for model in models])
-        digest: bytes = await self._offload(self._write, point, snapshot)
+        with self._tracker.writing(f"writing a copy of the checkpoint of round {point.round}"):
+            digest: bytes = await self._offload(self._write, point, snapshot)
         return digest
 
     def _write(self, point: Point, snapshot: SnapshotFile) -> bytes:

@@ -10,23 +10,27 @@ import msgspec
 
 from ..codec import decoder, encode
 from ..errors import Error, SiteError, listing
+from ..execution.failed_tasks import has_failed
 from ..protocol.pieces import MAX_RECORD
+from ..protocol.plan import Plan
 from ..tensors.average import RefusedUpdate
 from ..workflow.records import Evaluations, Round, Score
 
 
-def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: bool, secure: bool) -> Round | Evaluations:
+def checked(record: Round | Evaluations, live: Collection[str], plan: Plan) -> Round | Evaluations:
     """Return the record as the server gets it: with plain types, and with refused updates listed under `absent`."""
     if not isinstance(record, Round | Evaluations):
         raise Error(f"a commit's record is a ccwf.Round or ccwf.Evaluations, not {type(record).__name__}")
     if isinstance(record, Round):
-        if not tolerant:
+        if not plan.min_clients:
             check_same_tensors(record.contributors)
         contributors = {site: _without_tensor_names(score) for site, score in record.contributors.items()}
         record = replace(record, contributors=contributors)
     record = _with_plain_types(record)
-    if secure and any(record._score_sets()):
+    if plan.secure and any(record._score_sets()):
         raise Error("a secure job's record holds no site's score. Commit the totals that sum_scores returns")
+    if plan.absent_on_error:
+        _check_enough_are_left(record, len(live), plan.min_clients)
     record = _without_refused_scores(record)
     for scores in _averaged(record):
         check_all_or_none_counted(scores, "scores")
@@ -34,9 +38,42 @@ def checked(record: Round | Evaluations, live: Collection[str], *, tolerant: boo
         return record
     if len(record.contributors) == len(live) and not any(score.examples for score in record.contributors.values()):
         raise Error(nothing_to_use(record.contributors))
-    refused = {site: f"its update was refused: {s.refused}" for site, s in record.contributors.items() if s.refused}
+    refused = {
+        site: score.refused if has_failed(score) else f"its update was refused: {score.refused}"
+        for site, score in record.contributors.items()
+        if score.refused
+    }
     accepted = {site: score for site, score in record.contributors.items() if site not in refused}
     return replace(record, contributors=accepted, absent=record.absent | refused)
+
+
+def _check_enough_are_left(record: Round | Evaluations, live: int, min_clients: int) -> None:
+    """Fail unless `min_clients` of the live sites are left without those whose task gave nothing.
+
+    An evaluator counts while it can score any model, since one site's own model may be what makes the others fail.
+    """
+    if isinstance(record, Round):
+        no_update = {site: score for site, score in record.contributors.items() if score.refused}
+        no_score = {site: score for site, score in record.scores.items() if has_failed(score)}
+    else:
+        rows = {site: list(row.values()) for site, row in record.scores.items() if row}
+        no_update = {}
+        no_score = {site: row[0] for site, row in rows.items() if all(map(has_failed, row))}
+        if no_score and len(no_score) == len(rows):
+            raise SiteError(next(iter(no_score)), f"no evaluator could score any model ({_causes(no_score)})")
+    for work, failed in (("train", no_update), ("evaluate", no_score)):
+        if (left := live - len(failed)) < min_clients:
+            too_few = f"too many sites could not {work}, which leaves {left} of the {min_clients} sites of min_clients"
+            raise SiteError(next(iter(failed)), f"{too_few} ({_causes(failed)})")
+
+
+def _causes(scores: Mapping[str, Score]) -> str:
+    """Why these scores are refused. Sites with the same cause are named together."""
+    sites_by_cause: dict[str, list[str]] = {}
+    for site, score in scores.items():
+        if score.refused:
+            sites_by_cause.setdefault(score.refused, []).append(site)
+    return "; ".join([f"{listing(sites, 5)}: {cause}" for cause, sites in sites_by_cause.items()][:5])
 
 
 def _without_refused_scores(record: Round | Evaluations) -> Round | Evaluations:
@@ -47,7 +84,13 @@ def _without_refused_scores(record: Round | Evaluations) -> Round | Evaluations:
 
     if isinstance(record, Round):
         return replace(record, scores=given(record.scores))
-    return replace(record, scores={site: given(row) for site, row in record.scores.items() if given(row) or not row})
+    unscored = {
+        model: f"no evaluator could score it ({_causes(scores)})"
+        for model, scores in record.by_model().items()
+        if all(map(has_failed, scores.values()))
+    }
+    rows = {site: given(row) for site, row in record.scores.items() if given(row) or not row}
+    return replace(record, scores=rows, absent=record.absent | unscored)
 
 
 def _without_tensor_names(score: Any) -> Any:
@@ -96,8 +139,8 @@ def check_all_or_none_counted(scores: Mapping[str, Score], averaged: str) -> Non
 
 def nothing_to_use(scores: Mapping[str, Score]) -> str:
     """The error message that says why none of a round's updates has any weight."""
-    if refusals := [f"{site}: {score.refused}" for site, score in scores.items() if score.refused]:
-        return f"no update of this round can be used ({'; '.join(refusals[:5])})"
+    if causes := _causes(scores):
+        return f"no update of this round can be used ({causes})"
     if any(score.examples for score in scores.values()):
         return "site_weights gives no weight to any site that had examples in this round"
     return "no site had any examples to train on in this round"

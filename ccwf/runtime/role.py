@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Error, ProtocolError, SiteError, first_of
+from ..errors import Error, ProtocolError, SiteError, TaskError, first_of, is_disk_fault
 from ..execution.disclosure import Disclosure
 from ..gate.peer_gate import PeerGate
 from ..gate.record import SentRecord
@@ -89,6 +89,7 @@ class JobRole:
         self._parts: ViewParts | None = None  # None between views
         self._running: set[asyncio.Task[None]] = set()  # the tasks of the present view
         self._configured: Plan | None = None  # of the workflow that was last configured
+        self._present_plan = self._plans[0]  # of the latest config task, even while it is being done
         self._view = 0
         self._forgeries = 0
 
@@ -129,6 +130,7 @@ class JobRole:
                 if plan not in self._plans[earliest:]:
                     raise ProtocolError("the server's settings for the workflow are not those of the signed job")
                 await self._leave_view()
+                self._present_plan = plan
                 if plan != self._configured:
                     self._agreed.replace({})  # the last workflow's model, whose memory this one may need
                 reply = await self._configure(plan, extra)
@@ -251,11 +253,18 @@ class JobRole:
         """Report an error: as the answer to the request `task`, or else as the workflow's failure."""
         error = first_of(error)
         text = self._put_in_words(error)
-        if task is not None:
+        unfit = self._makes_site_unfit(error)
+        if task is not None and not unfit:
             self._emit(Answer(task, text))
         else:
             round = self._parts.session.current_round() if self._parts else None
-            self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None))
+            self._emit(Failed(text, round, error.site if isinstance(error, SiteError) else None, unfit))
+
+    def _makes_site_unfit(self, error: BaseException) -> bool:
+        """Whether the error is this site's own, and the workflow may go on without the site."""
+        plan = self._present_plan
+        is_excused = plan.absent_on_error and isinstance(first_of(error), TaskError)
+        return plan.tolerates_faults_of(self._site) and (is_excused or is_disk_fault(error))
 
     def _put_in_words(self, error: BaseException) -> str:
         return self._disclosure.put_in_words(error, self._job.folder)

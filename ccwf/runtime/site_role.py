@@ -98,6 +98,8 @@ class SiteRole(JobRole):
                         [SERVER], GRID_TOPIC, (id, await client.answer(task, content), None), "the answer"
                     )
                 except Exception as error:
+                    if self._makes_site_unfit(error):
+                        raise
                     await messenger.send([SERVER], GRID_TOPIC, (id, None, self._put_in_words(error)), "the answer")
             del content
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from ..execution.calls import Call, Outcome, Task
+from ..execution.failed_tasks import TASKS_OF_A_ROUND, absent_on_error
 from ..execution.loaded_job import LoadedJob
 from ..gate.filter_gate import FilterGate
 from ..gate.task_gate import TaskGate, examples_of
@@ -28,7 +29,7 @@ from .task_state import Emit, TaskPosition, TaskState
 
 T = TypeVar("T")
 Runner: TypeAlias = Callable[[Call], Awaitable[Outcome]]
-"""Runs a call in another process, and may raise a SiteError.
+"""Runs a call in another process, and may raise a TaskError.
 
 It leads to `ExecutorProcess.run` in process/executor_process.py, or on the backends `pool` and `ray` to
 `Dispatcher.run` in simulation/pool/dispatcher.py. Either way the call ends in `UserCode.run`.
@@ -65,6 +66,7 @@ class TaskRunner:
         self.offered: frozenset[str] | None = None
         """The tasks that the job's code offers, once it is loaded."""
         self._run = run
+        self._emit = emit
         self._gate = gate
         self._filters = FilterGate(job, site, directory, offload, emit, self.known_parts)
         self._reuse = reuse
@@ -260,7 +262,13 @@ class TaskRunner:
 
     async def _run_and_complete(self, call: Call) -> Outcome:
         """Have the job's code do a call, and give its update the frozen part that it has left out."""
-        outcome = await self._run(call)
+        plan = self.job.plans[call.workflow]
+        if plan.absent_on_error and call.task in TASKS_OF_A_ROUND:
+            outcome = await absent_on_error(
+                call, self._run, lambda message: self._emit(Warned(self.site, plan.name, call.round, message))
+            )
+        else:
+            outcome = await self._run(call)
         if call.model is None or outcome.model is None:
             return outcome
         return outcome._replace(model=await self.known_parts.complete(outcome.model, call.model))

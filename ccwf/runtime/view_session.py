@@ -344,7 +344,7 @@ class ViewSession:
             raise Error(f"cannot commit round {given}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
         self._own_results.refuse_in((request.model, request.state), "the commit")
         self._round = round = int(request.round)
-        record = checked(request.record, self._view.live, tolerant=self._tolerant, secure=self._plan.secure)
+        record = checked(request.record, self._view.live, self._plan)
         if isinstance(record, Round):
             self.require_live(*record.contributors, *record.scores)
             if record.best is not None and (request.model is None or not record._has_metric(record.best)):

@@ -37,6 +37,7 @@ class FederatedRun:
         self._journal = journal
         self._admit = admit
         self._reporter: JobReporter | None = None  # of the server's job process, while `run` lasts
+        self._deployed: set[str] = set()
         self._driver = SupervisorDriver(order.job, order.sites, ledger, journal, send=self._send, deploy=self._deploy)
         self._streams = ServerJobStreams(
             order.job,
@@ -77,8 +78,10 @@ class FederatedRun:
         self._streams.reconnected(site)
 
     def _deploy(self, site: str) -> None:
+        """Begin a session with the site. Only the first leaves a job process running, since that outlived a server."""
         self._streams.begin_session(site, self._ledger.epoch)
-        self._send(site, Deploy(self._signed))
+        self._send(site, Deploy(self._signed, restart=site in self._deployed))
+        self._deployed.add(site)
 
     def _send(self, site: str, message: Down) -> None:
         if site != SERVER:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..codec import decode
 from ..disk import remove_tree
-from ..errors import Error
+from ..errors import ConfigError, DiskFault, Error
 from ..kit.files import KitDocument, load, store
 from ..protocol.order import Order
 from ..storage.recovery_files import RECOVERY
@@ -61,7 +61,12 @@ class SiteJobRecords:
         return order
 
     def put(self, job: str, record: SiteJobRecord) -> None:
-        store(self.directory_of(job) / RECORD, record)
+        """Raises a DiskFault that names no path of the site, so that it may leave."""
+        try:
+            store(self.directory_of(job) / RECORD, record)
+        except ConfigError as error:
+            cause = error.__context__.strerror if isinstance(error.__context__, OSError) else "it is not writable"
+            raise DiskFault(f"cannot write jobs/{job}/{RECORD}: {cause}") from None
 
     def clear(self, job: str) -> None:
         """Delete a job's code, work folder and checkpoints.

@@ -91,7 +91,7 @@ class RunningJobs:
     def _on_message(self, job: str, message: Down) -> None:
         accepted = self._jobs.get(job)
         if isinstance(message, Deploy):
-            self._deploy(job, message.order)
+            self._deploy(job, message.order, restart=message.restart)
         elif accepted is not None:
             if isinstance(message, View) and accepted.reporter.alive:
                 self._admit_view(job, message, accepted.reporter)
@@ -111,14 +111,14 @@ class RunningJobs:
         except Error as error:
             _stop(reporter, error)
 
-    def _deploy(self, job: str, order: Signed) -> None:
+    def _deploy(self, job: str, order: Signed, *, restart: bool) -> None:
         stream = self._streams.stream_of(job)
 
         def congested() -> bool:
             return stream.backlog > CONGESTED
 
         if earlier := self._jobs.get(job):
-            if earlier.reporter.alive and earlier.order == order:
+            if earlier.reporter.alive and earlier.order == order and not restart:
                 earlier.reporter.rejoin(stream.send, congested)  # the server has restarted, and training here goes on
                 return
             earlier.reporter.from_server(Close())

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ..disk import replacing
-from ..errors import Error, too_new
+from ..errors import DiskFault, Error, too_new
 
 KEY_BYTES = 32
 FORMAT = 1
@@ -83,7 +83,7 @@ def write_receipt(directory: Path, name: str, receipt: Receipt) -> None:
         with replacing(path, mode=0o600) as partial:
             partial.write_bytes(msgspec.json.encode(receipt))
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        raise DiskFault(f"cannot write {path}: {error.strerror}") from None
 
 
 def read_receipt(directory: Path, name: str) -> Receipt | None:

@@ -1,10 +1,11 @@
 """All that the server must remember of a job in order to go on with it. It is stored before it is acted on."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeAlias
 
 from msgspec import Struct, structs
 
+from ..errors import listing
 from ..protocol.events import JobFinished, ModelFile
 from ..protocol.messages import CheckpointRef, Commit, StateSaved, View
 from ..protocol.plan import Plan
@@ -58,7 +59,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     kept_from_earlier: list[CheckpointRef] = []
     """The checkpoints that earlier workflows ended with. They stay until the job is deleted."""
     restarts: dict[str, int] = {}
-    """How often each site's job process has been started again."""
+    """How often each site, or the server, has interrupted the workflow since the last commit that it had part in."""
     processes: dict[str, bytes] = {}
     """The id of each site's job process, by which a restarted server sees that a site has restarted too."""
     states: dict[str, list[StateSaved]] = {}
@@ -140,6 +141,11 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         since = list(dict.fromkeys([*since, saved]))[-MAX_UNCOMMITTED_STATES:]
         self.states[site] = [committed, *since] if committed else since
 
+    def add_setback(self, site: str) -> int:
+        """Count that `site` has interrupted the workflow, and return its count."""
+        self.restarts[site] = self.restarts.get(site, 0) + 1
+        return self.restarts[site]
+
     def conclude(self) -> None:
         """End a workflow that made no final commit. All that the sites did in the current view then counts."""
         if not self.final:
@@ -155,6 +161,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     def next_workflow(self) -> None:
         self.kept_from_earlier = list(dict.fromkeys([*self.kept_from_earlier, *self.current()]))
         self.workflow += 1
+        self.restarts = {}
         self.checkpoint = None
         self.begun = False
         self.final = False
@@ -168,6 +175,17 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         """Drop the record of the files that the current workflow's closing view is about to replace or remove."""
         for name in replaced_names(self.produced):
             self.files.pop(name, None)
+
+    def record_files(self, written: Mapping[str, Mapping[str, str]]) -> str | None:
+        """Enter a closing view's files, from each site's digests by name. Returns the fault if the sites differ."""
+        for name, checkpoint in self.produced_results().items():
+            digests = {site: files[name] for site, files in written.items() if name in files}
+            if len(set(digests.values())) > 1:
+                return f"the sites wrote different {name} models: {listing(list(digests))}"
+            if digests:
+                (digest,) = set(digests.values())
+                self.files[name] = ModelFile(None, tuple(digests), checkpoint.round, digest)
+        return None
 
     def unwritten(self) -> dict[str, CheckpointRef]:
         """The results that the current workflow would write as files if it ended now."""

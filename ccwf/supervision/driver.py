@@ -43,6 +43,7 @@ from ..tables.shapes import TableComparison, TableShape
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, process_id
 from ..workflow.server_controller import ServerSideController
+from .attendance.setbacks import MAX_SETBACKS_IF_NEEDED
 from .commands import Command, Finish, Ignore, LogState, Note, Redeploy, Save, Send
 from .commit_ledger import CommitLedger
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
@@ -181,6 +182,11 @@ class SupervisorDriver:
     # The course of the job
 
     async def _run_workflows(self) -> Failure | None:
+        starts = self._ledger.add_setback(SERVER)  # each start of the server begins all timeouts anew
+        self._journal([], self._ledger)
+        if starts > MAX_SETBACKS_IF_NEEDED:
+            why = f"it has taken the job up more than {MAX_SETBACKS_IF_NEEDED} times without a commit"
+            return Failure(Status.ABNORMAL, f"{why}, as it does in a restart loop", SERVER)
         plans = await self._wait_for_plans()
         if isinstance(plans, Failure):
             return plans
@@ -196,6 +202,8 @@ class SupervisorDriver:
             if failure := await self._workflow_ended:
                 return failure
             self._ledger.next_workflow()
+            if plan is not plans[-1]:
+                self._restart_failed_processes(self._supervisor)
         return None
 
     async def _wait_for_plans(self) -> tuple[Plan, ...] | Failure:
@@ -241,17 +249,24 @@ class SupervisorDriver:
             self._handle(Arrived(site, again))
 
     def _note_process(self, site: str, card: Signed, again: bool) -> None:
-        """Record that a site restarted while the server was down. The supervisor records all other restarts."""
+        """Record and count a site's restart while the server was down. The supervisor sees all other restarts."""
         process = process_id(card)
         before = self._ledger.processes.get(site, process)
         self._ledger.processes[site] = process
         if before != process and not again and self._ledger.outcome is None:
+            self._ledger.add_setback(site)
             detail = "it restarted while the server was away; the job goes on from the last commit"
             self._journal([Notice(time.time(), "site_restarted", site, None, detail)], self._ledger)
 
+    def _restart_failed_processes(self, supervisor: Supervisor | None) -> None:
+        """Give a new job process to each site that has lost one to its machine, since the next workflow may need it."""
+        dead = [site for site, died in self._deaths.items() if site != SERVER and (died.killed or died.unfit)]
+        for site in dict.fromkeys([*dead, *(supervisor.suspended_sites() if supervisor else ())]):
+            self._deploy_again(site)
+
     def _note_activity(self, site: str, report: Report) -> None:
         self.heard[site] = self._loop.time()
-        active = SiteActive(site, report.status.last_round, report.status.action, report.working)
+        active = SiteActive(site, report.status.last_round, report.action, report.working)
         if site != SERVER and self.activity.get(site) != active:
             self.activity[site] = active
             self._journal([active], None)

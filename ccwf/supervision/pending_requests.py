@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 RequestKind: TypeAlias = Literal["prepare", "config", "vet", "start", "started", "end"]
 """`config`, `start` and `end` are the sites' tasks. The others call a hook in the server's own job process:
 `prepare` calls `prepare_config`, `vet` calls `process_config_reply`, and `started` calls `client_started`."""
+_TIMEOUTS = {"config": "configure_task_timeout", "start": "start_task_timeout", "end": "end_workflow_timeout"}
 
 
 @dataclass(slots=True)
@@ -21,6 +22,10 @@ class PendingRequest:
     timeout: float
     due: float = math.inf
     """Infinite while `to` is not connected. When it returns, it gets the task again, and the whole timeout."""
+
+    def why_overdue(self) -> str:
+        missed = "was not configured" if self.kind == "config" else f"did not acknowledge the {self.kind}"
+        return f"it {missed} within {_TIMEOUTS[self.kind]} ({self.timeout:g} s)"
 
 
 class PendingRequests:

@@ -3,8 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..protocol.messages import FINISHED, Report
+
+
+class Stall(NamedTuple):
+    """The sites that a stuck workflow waits for, each with what it is doing."""
+
+    actions: dict[str, str]
+    is_their_fault: bool
+    """False in a deadlock, where they only wait too, and going on without them would hide a fault of the workflow."""
 
 
 class ProgressWatch:
@@ -40,18 +49,34 @@ class ProgressWatch:
             self.progressed(now)
         return is_news
 
-    def waited_for(self, sites: Iterable[str]) -> dict[str, str]:
-        """The sites that the others wait for, with their actions. In a deadlock, those are all the waiting sites.
+    def is_frozen(self, site: str) -> bool:
+        return site in self._reports and self._reports[site].frozen
+
+    def stall_between_views(self, unready: Iterable[str], live: Iterable[str]) -> Stall:
+        """A view that is due waits for the sites that are not configured, if there are any."""
+        if actions := self._actions(unready):
+            return Stall(actions, is_their_fault=True)
+        return Stall(self._actions(live), is_their_fault=False)
+
+    def stall_in_view(self, sites: Iterable[str], view: int) -> Stall:
+        """Find the sites that the others wait for. In a deadlock, those are all the waiting sites.
 
         A site that is cut off finds all others silent, and each of them finds only that site so.
         """
-        reports = {site: self._reports.get(site) for site in sites}
-        actions = {site: report.status.action if report else "no report" for site, report in reports.items()}
-        named = Counter(site for report in reports.values() if report for site in set(report.silent) & set(actions))
+        actions = self._actions(sites)
+        reports = {site: self._reports[site] for site in actions if site in self._reports}
+        frozen = {site: actions[site] for site, report in reports.items() if report.frozen}
+        named = Counter(site for report in reports.values() for site in set(report.silent) & actions.keys())
         most = max(named.values(), default=0)
         silent = {
             site: f"{action}; its peers get no answer" for site, action in actions.items() if 0 < most == named[site]
         }
-        busy = {site: actions[site] for site, report in reports.items() if report is None or report.working}
+        busy = {site: action for site, action in actions.items() if site not in reports or reports[site].working}
+        behind = {site: "it has not entered the view" for site, report in reports.items() if report.view != view}
+        if at_fault := frozen or silent or busy or behind:
+            return Stall(at_fault, is_their_fault=True)
         unfinished = {site: action for site, action in actions.items() if action != FINISHED}
-        return silent or busy or unfinished or actions
+        return Stall(unfinished or actions, is_their_fault=False)
+
+    def _actions(self, sites: Iterable[str]) -> dict[str, str]:
+        return {site: self._reports[site].action if site in self._reports else "no report" for site in sites}

@@ -1,6 +1,7 @@
 """The state of each participant of a workflow, and what changes it."""
 
 from collections import Counter
+from collections.abc import Collection
 from enum import Enum, auto
 
 from ..protocol.plan import Plan
@@ -15,6 +16,7 @@ class SiteState(Enum):
     REJOINING = auto()  # like CONFIGURING, but it has restarted while it was live, so the next view waits for it
     SILENT = auto()  # lost, and ready again as soon as it is heard
     SILENT_UNCONFIGURED = auto()  # lost before it answered the config task
+    SUSPENDED = auto()  # lost by a fault of its machine, until it is tried again with a new job process
     GONE = auto()  # lost for the rest of the workflow
 
 
@@ -26,6 +28,8 @@ class SiteChange(Enum):
     RESTARTED_WHILE_LIVE = auto()
     FELL_SILENT = auto()
     RETURNED = auto()
+    SUSPENDED = auto()
+    RETRIED = auto()
     DROPPED = auto()
 
 
@@ -35,6 +39,7 @@ SITE_TRANSITIONS: dict[SiteState, dict[SiteChange, SiteState]] = {
         SiteChange.RESTARTED: SiteState.CONFIGURING,
         SiteChange.RESTARTED_WHILE_LIVE: SiteState.REJOINING,
         SiteChange.FELL_SILENT: SiteState.SILENT_UNCONFIGURED,
+        SiteChange.SUSPENDED: SiteState.SUSPENDED,
         SiteChange.DROPPED: SiteState.GONE,
     },
     SiteState.READY: {
@@ -42,23 +47,32 @@ SITE_TRANSITIONS: dict[SiteState, dict[SiteChange, SiteState]] = {
         SiteChange.RESTARTED: SiteState.CONFIGURING,
         SiteChange.RESTARTED_WHILE_LIVE: SiteState.REJOINING,
         SiteChange.FELL_SILENT: SiteState.SILENT,
+        SiteChange.SUSPENDED: SiteState.SUSPENDED,
         SiteChange.DROPPED: SiteState.GONE,
     },
     SiteState.REJOINING: {
         SiteChange.CONFIGURED: SiteState.READY,
         SiteChange.RESTARTED_WHILE_LIVE: SiteState.REJOINING,
         SiteChange.FELL_SILENT: SiteState.SILENT_UNCONFIGURED,
+        SiteChange.SUSPENDED: SiteState.SUSPENDED,
         SiteChange.DROPPED: SiteState.GONE,
     },
     # A lost site can still become configured: the server's hook may accept its reply only after it was lost.
     SiteState.SILENT: {
         SiteChange.CONFIGURED: SiteState.SILENT,
         SiteChange.RETURNED: SiteState.READY,
+        SiteChange.SUSPENDED: SiteState.SUSPENDED,
         SiteChange.DROPPED: SiteState.GONE,
     },
     SiteState.SILENT_UNCONFIGURED: {
         SiteChange.CONFIGURED: SiteState.SILENT,
         SiteChange.RETURNED: SiteState.CONFIGURING,
+        SiteChange.SUSPENDED: SiteState.SUSPENDED,
+        SiteChange.DROPPED: SiteState.GONE,
+    },
+    SiteState.SUSPENDED: {
+        SiteChange.CONFIGURED: SiteState.SUSPENDED,
+        SiteChange.RETRIED: SiteState.CONFIGURING,
         SiteChange.DROPPED: SiteState.GONE,
     },
     SiteState.GONE: {
@@ -67,7 +81,7 @@ SITE_TRANSITIONS: dict[SiteState, dict[SiteChange, SiteState]] = {
     },
 }
 _SILENT = (SiteState.SILENT, SiteState.SILENT_UNCONFIGURED)
-_LOST = (*_SILENT, SiteState.GONE)
+_LOST = (*_SILENT, SiteState.SUSPENDED, SiteState.GONE)
 
 
 class SiteStates:
@@ -103,11 +117,23 @@ class SiteStates:
     def can_begin_view(self) -> bool:
         return self.has_quorum and not self.counts[SiteState.REJOINING]
 
+    def can_spare(self, sites: Collection[str]) -> bool:
+        """Whether all of these are participants that are not lost, and `min_clients` would be left without them."""
+        are_left = all(site in self._states and not self.is_lost(site) for site in sites)
+        return are_left and self.num_left - len(sites) >= self._plan.quorum
+
+    def unready(self) -> list[str]:
+        """The sites that are not lost, and have yet to answer their config task."""
+        return [site for site in self._states if not self.is_ready(site) and not self.is_lost(site)]
+
     def is_ready(self, site: str) -> bool:
         return self._states.get(site) is SiteState.READY
 
     def is_silent(self, site: str) -> bool:
         return self._states.get(site) in _SILENT
+
+    def is_suspended(self, site: str) -> bool:
+        return self._states.get(site) is SiteState.SUSPENDED
 
     def is_gone(self, site: str) -> bool:
         return self._states.get(site) is SiteState.GONE

@@ -1,7 +1,8 @@
 """The server's decisions about one workflow, as a pure state machine: inputs in, commands out, time as an argument.
 
 Recovery is one move: whenever the set of job processes has changed, issue a new view from the last commit.
-`phases.py` and `site_states.py` have the tables of transitions, and `lost_sites.py` says how a lost site is noticed.
+`phases.py` and `site_states.py` have the tables of transitions, `lost_sites.py` says how a lost site is noticed, and
+`attendance/` what becomes of it. docs/architecture.md lists each wait, with what ends it.
 """
 
 import itertools
@@ -10,11 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..errors import listing
-from ..protocol.events import Evaluated, Failure, ModelFile, RoundFinished, Status
+from ..protocol.events import Evaluated, Failure, RoundFinished, Status
 from ..protocol.messages import (
     FINISHED,
     Answer,
-    CheckpointRef,
     Commit,
     Configure,
     Copied,
@@ -29,11 +29,13 @@ from ..protocol.messages import (
 )
 from ..protocol.plan import Plan
 from ..trust.credentials import SERVER
-from .commands import Command, Finish, Ignore, LogState, Note, Redeploy, Save, Send
+from .attendance.holders import HolderWatch
+from .attendance.keeper import AttendanceKeeper, WorkflowControls
+from .commands import Command, Finish, Ignore, LogState, Save, Send
 from .commit_ledger import CommitLedger
 from .input_history import InputHistory
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
-from .lost_sites import DeathResponse, SilenceWatch, response_to_death
+from .lost_sites import SilenceWatch, why_silent
 from .pending_requests import PendingRequest, PendingRequests, RequestKind
 from .phases import PHASE_TRANSITIONS, Milestone, Phase
 from .progress import ProgressWatch
@@ -63,16 +65,26 @@ class Supervisor:
         self._history = InputHistory()
 
         self._sites = SiteStates(plan)
-        self._dead_holders: set[str] = set()  # sites that take no part, and whose job process is gone
         self._silence = SilenceWatch(plan.report_interval)
         self._progress = ProgressWatch(plan.progress_timeout)
         self._requests = PendingRequests(disconnected)
+        self._holders = HolderWatch(plan, ledger, self._sites, self._requests)
+        self._attendance = AttendanceKeeper(
+            plan,
+            ledger,
+            sites=self._sites,
+            silence=self._silence,
+            requests=self._requests,
+            holders=self._holders,
+            controls=WorkflowControls(lambda: self._now, self._emit, self._configure, self._end_view, self._fail),
+        )
         # A task's number is unique within the job, over all workflows and restarts of the server.
         self._task_numbers = itertools.count((ledger.epoch << 40 | plan.index << 32) + 1)
 
         self._extra_config: bytes | None = None  # what prepare_config returned, once it has
         self._configure_by = math.inf
         self._grace_by = math.inf
+        self._end_by = math.inf  # a task's own timeout begins anew each time that its site connects
         self._started = ledger.final  # the start task has succeeded, or is not needed any more
         self._stopped_by_server = False  # is_sub_flow_done has returned True
         self._committers: dict[int, str] = {}  # by round
@@ -81,7 +93,6 @@ class Supervisor:
         self._view: View | None = None  # None while a new one is due
         self._unfinished: set[str] = set()  # who has not finished their work in the view
         self._files: dict[str, dict[str, str]] = {}  # the digests of the files that each site wrote in a closing view
-        self._holders_by = math.inf  # the end of the wait for a checkpoint whose holders are all lost
 
     def handle(self, event: Input, now: float) -> list[Command]:
         """Take one input, and return what must be done about it, in order."""
@@ -100,12 +111,16 @@ class Supervisor:
         """When the next `Tick` is due."""
         if self.phase is Phase.OVER:
             return math.inf
-        deadlines = [self._silence.deadline, self._requests.deadline]
+        deadlines = [self._silence.deadline, self._requests.deadline, self._end_by]
         if self.phase is Phase.CONFIGURING:  # a restart can undo the quorum after the grace has begun
             deadlines.append(self._grace_by if self._sites.has_quorum else self._configure_by)
         elif self._has_views:
-            deadlines += [self._holders_by, self._progress.halfway, self._progress.deadline]
+            deadlines += [self._holders.deadline, self._progress.halfway, self._progress.deadline]
+            deadlines.append(self._attendance.setbacks.deadline)
         return min(deadlines)
+
+    def suspended_sites(self) -> list[str]:
+        return self._sites.in_state(SiteState.SUSPENDED)
 
     def describe(self) -> str:
         """Lines for the server's log: what the workflow waits for, and its latest inputs other than heartbeats."""
@@ -120,7 +135,8 @@ class Supervisor:
     def _is_heartbeat(self, event: Input) -> bool:
         match event:
             case Received(site, Report() as report):
-                return not self._progress.is_news(site, report) and not self._sites.is_silent(site)
+                returns = self._sites.is_silent(site) and not report.frozen
+                return not self._progress.is_news(site, report) and not returns
         return False
 
     def _dispatch(self, event: Input) -> None:
@@ -129,8 +145,10 @@ class Supervisor:
                 self._pass(Milestone.BEGUN)
             case Received(site, Answer() as answer):
                 self._on_answer(site, answer)
+            case Received(site, Died()) if self.phase is Phase.ENDING:
+                self._requests.forget(site)
             case Received(site, Died() as died):
-                self._on_death(site, died)
+                self._attendance.on_death(site, died)
             case Received(site, message) if site != SERVER and site not in self.plan.members:
                 self._emit(Ignore(site, f"a {type(message).__name__.lower()} from a site that takes no part"))
             case Received(site, Report() as report):
@@ -152,6 +170,7 @@ class Supervisor:
                 self._check_configuration()
                 self._check_holders()
                 self._check_progress()
+                self._check_pauses()
             case AbortRequested(reason):
                 self._fail(Status.ABORTED, reason)
             case Fault(site, reason):
@@ -188,7 +207,7 @@ class Supervisor:
                 return Milestone.WORK_DONE
             case Phase.CLOSING if view_is_done:
                 return Milestone.FILES_WRITTEN
-            case Phase.ENDING if not self._requests:
+            case Phase.ENDING if not self._requests or self._now >= self._end_by:
                 return Milestone.END_ANSWERED
         return None
 
@@ -256,7 +275,9 @@ class Supervisor:
         """Send the site its config task, unless that must still wait for `prepare_config`."""
         if self._extra_config is not None:
             self._silence.watch(site, self._now)
-            self._ask("config", site, self._config_task(self._extra_config))
+            # A tolerant workflow's next view waits only so long for a live site that has restarted.
+            timeout = self.plan.configure_timeout if site in self._sites.live else math.inf
+            self._ask("config", site, self._config_task(self._extra_config), timeout)
 
     def _on_answer(self, sender: str, answer: Answer) -> None:
         request = self._requests.pop(sender, answer.task)
@@ -279,9 +300,9 @@ class Supervisor:
                 self._ask("vet", site, Hook(next(self._task_numbers), "process_config_reply", site, answer.data))
             case "vet" if not answer.accepted:
                 reason = "process_config_reply rejected its reply"
-                self._lose_site(site, SiteChange.DROPPED, reason, Status.FAILED_TO_RUN)
+                self._attendance.lose(site, SiteChange.DROPPED, reason, Status.FAILED_TO_RUN)
             case "config" | "vet":
-                self._sites.change(site, SiteChange.CONFIGURED)
+                self._attendance.on_configured(site)
             case "start" if "client_started" in self.plan.hooks and not self._started:
                 self._ask("started", site, Hook(next(self._task_numbers), "client_started", site))
             case "started" if not answer.accepted:
@@ -296,6 +317,7 @@ class Supervisor:
 
     def _send_end_tasks(self) -> None:
         self._requests.clear()
+        self._end_by = self._now + self.plan.report_interval + self.plan.end_timeout
         for site in (SERVER, *self.plan.participants):
             self._ask("end", site, End(next(self._task_numbers), self.plan.index), self.plan.end_timeout)
             if self._sites.is_lost(site):
@@ -303,11 +325,17 @@ class Supervisor:
 
     def _check_answers(self) -> None:
         for request in self._requests.overdue(self._now):
-            self._requests.forget(request.to)
-            if request.about in self._sites.live:
-                argument = "start_task_timeout" if request.kind == "start" else "end_workflow_timeout"
-                why = f"it did not acknowledge the {request.kind} within {argument} ({request.timeout:g} s)"
-                self._fail(Status.ABNORMAL, why, request.about, timed_out=True)
+            site = request.about
+            why = request.why_overdue()
+            request.due = math.inf
+            if self._failure is not None and request.kind != "end":
+                break  # an earlier one of these has failed the workflow
+            if request.kind != "end" and self._sites.can_spare([site]):
+                self._attendance.suspend(site, why, Status.ABNORMAL, time_lost=request.timeout)
+            elif request.kind != "config":  # for which a workflow that needs the site waits until `progress_timeout`
+                self._requests.forget(request.to)
+                if site in self._sites.live and not (request.kind == "end" and self.plan.min_clients):
+                    self._fail(Status.ABNORMAL, why, site, timed_out=True)
 
     def _check_configuration(self) -> None:
         if self.phase is Phase.CONFIGURING and self._now >= self._configure_by and not self._sites.has_quorum:
@@ -322,11 +350,17 @@ class Supervisor:
         if report.workflow != self.plan.index or self._sites.is_gone(site):
             self._emit(Ignore(site, "a report for another workflow"))
             return
-        if status.error is not None:
-            culprit = report.blame if report.blame in self.plan.members else site
-            self._fail(Status.EXECUTION_EXCEPTION, status.error, culprit, status.last_round)
+        if self._sites.is_suspended(site):
             return
-        self._take_back_if_silent(site)
+        if status.error is not None:
+            self._on_error(site, report, status.error)
+            return
+        if report.frozen and self.plan.tolerates_faults_of(site):  # so its daemon's heartbeats do not count
+            self._progress.add(site, report, self._now)
+            return
+        is_back = self._sites.is_silent(site) and self.phase is not Phase.ENDING
+        if is_back and not self._attendance.on_heard_again(site):
+            return
         self._silence.heard(site, self._now)
         is_progress = self._progress.add(site, report, self._now)
         if is_progress and site != SERVER and "is_sub_flow_done" in self.plan.hooks:
@@ -342,6 +376,13 @@ class Supervisor:
             self._unfinished.remove(site)
             self._files[site] = report.files
 
+    def _on_error(self, site: str, report: Report, error: str) -> None:
+        if not (report.unfit and self.plan.tolerates_faults_of(site)):
+            culprit = report.blame if report.blame in self.plan.members else site
+            self._fail(Status.EXECUTION_EXCEPTION, error, culprit, report.status.last_round)
+        elif self.phase is not Phase.ENDING:
+            self._attendance.suspend(site, error, Status.EXECUTION_EXCEPTION)
+
     def _on_commit(self, site: str, commit: Commit) -> None:
         ledger = self._ledger
         if self.phase is not Phase.RUNNING or self._view is None or commit.view != ledger.view or ledger.final:
@@ -354,6 +395,7 @@ class Supervisor:
             return
         self._committers[commit.round] = site
         ledger.record(site, commit, self.plan)
+        self._attendance.setbacks.committed(self._sites.absent)
         self._emit(Save())
         if commit.record is not None:
             record = replace(commit.record, absent=self._sites.absent | commit.record.absent)
@@ -372,65 +414,43 @@ class Supervisor:
         if not self._has_views:
             return
         if self._now >= self._progress.deadline:
-            live = self._sites.live
-            actions = self._progress.waited_for([*live, SERVER] if "sub_flow" in self.plan.hooks else live)
-            waited = listing([f"{site} ({action})" for site, action in actions.items()])
-            why = f"no progress within progress_timeout ({self.plan.progress_timeout:g} s); waited for {waited}"
-            culprit = next(iter(actions)) if len(actions) == 1 else None
-            self._fail(Status.ABNORMAL, why, culprit, timed_out=True)
+            self._on_stall()
         elif self._progress.passes_halfway(self._now):
             self._emit(LogState(f"no progress for {self.plan.progress_timeout / 2:g} s", self.describe()))
+
+    def _on_stall(self) -> None:
+        """Go on without the sites that hold the others up, if the workflow can spare them, and otherwise fail."""
+        timeout = self.plan.progress_timeout
+        if self._view is None:
+            stall = self._progress.stall_between_views(self._sites.unready(), self._sites.live)
+        else:
+            workers = [*self._sites.live, SERVER] if "sub_flow" in self.plan.hooks else self._sites.live
+            stall = self._progress.stall_in_view(workers, self._view.number)
+        no_progress = f"no progress within progress_timeout ({timeout:g} s)"
+        if stall.is_their_fault and self._sites.can_spare(stall.actions):
+            self._emit(LogState("a timeout suspends sites", self.describe()))
+            self._progress.progressed(self._now)
+            for site, action in stall.actions.items():
+                self._attendance.suspend(site, f"it made {no_progress}: {action}", Status.ABNORMAL, time_lost=timeout)
+            return
+        waited = listing([f"{site} ({action})" for site, action in stall.actions.items()])
+        culprit = next(iter(stall.actions)) if len(stall.actions) == 1 else None
+        self._fail(Status.ABNORMAL, f"{no_progress}; waited for {waited}", culprit, timed_out=True)
 
     # Sites that are lost, and sites that come back
 
     def _check_for_silent_sites(self) -> None:
         while (site := self._silence.silent_site(self._now)) is not None:
-            why = f"it sent no report within max_status_report_interval ({self.plan.report_interval:g} s)"
-            self._lose_site(site, SiteChange.FELL_SILENT, why, Status.ABNORMAL)
+            if self.phase is Phase.ENDING:  # the results are written, so the server merely stops waiting for the site
+                self._silence.forget(site)
+                self._requests.forget(site)
+            else:
+                why = why_silent(self.plan, frozen=self._progress.is_frozen(site))
+                self._attendance.lose(site, SiteChange.FELL_SILENT, why, Status.ABNORMAL)
 
-    def _on_death(self, site: str, died: Died) -> None:
-        if self.phase is Phase.ENDING:
-            self._requests.forget(site)
-            return
-        restarts = self._ledger.restarts.get(site, 0)
-        match response_to_death(self.plan, site, died, restarts=restarts, job_has_begun=self._ledger.view > 0):
-            case DeathResponse.RESTART:
-                self._ledger.restarts[site] = restarts + 1
-                round = self._round() if died.round is None else died.round  # training runs ahead of the commits
-                self._emit(Note("process_killed", site, round, f"{died.reason}; restart {restarts + 1}"))
-                self._emit(Redeploy(site))
-            case DeathResponse.LOSE_SITE:
-                self._lose_site(site, SiteChange.DROPPED, died.reason, Status.EXECUTION_EXCEPTION)
-            case DeathResponse.LOSE_HOLDER:
-                self._dead_holders.add(site)
-                self._emit(Note("site_lost", site, self._round(), died.reason))
-            case DeathResponse.CANNOT_SCHEDULE:
-                self._fail(Status.CAN_NOT_SCHEDULE, died.reason, site)
-            case DeathResponse.ABORT_JOB:
-                self._fail(Status.ABORTED, died.reason, site, died.round)
-            case DeathResponse.FAIL_JOB:
-                self._fail(Status.EXECUTION_EXCEPTION, died.reason, site, died.round)
-
-    def _lose_site(self, site: str, how: SiteChange, reason: str, status: Status) -> None:
-        """Go on without a participant if `min_clients` allows that, and otherwise fail with `status`."""
-        silent = how is SiteChange.FELL_SILENT
-        self._silence.forget(site)
-        if self.phase is Phase.ENDING:  # the results are written, so the server merely stops waiting for the site
-            self._requests.forget(site)
-            return
-        if not silent:  # a silent site may still answer its tasks
-            self._requests.forget(site)
-        self._sites.change(site, how)
-        self._sites.absent[site] = reason
-        if not self.plan.min_clients:
-            self._fail(status, reason, site, timed_out=silent)
-        elif self._sites.num_left < self.plan.quorum:
-            why = f"{reason}, which leaves {self._sites.num_left} of the {self.plan.quorum} sites of min_clients"
-            self._fail(status, why, site, timed_out=silent)
-        else:
-            self._emit(Note("site_lost", site, self._round(), reason))
-            if site in self._sites.live:
-                self._end_view()
+    def _check_pauses(self) -> None:
+        if self._has_views:
+            self._attendance.retry(self._attendance.setbacks.may_be_tried(by=self._now))
 
     def _on_disconnection(self, site: str) -> None:
         self._requests.disconnect(site)
@@ -439,30 +459,17 @@ class Supervisor:
         elif self._has_views and site not in self.plan.members:
             self._await_holders()  # such a site sends no reports, so only this shows that its checkpoints are lost
 
-    def _take_back_if_silent(self, site: str) -> None:
-        if self.phase is not Phase.ENDING and self._sites.is_silent(site):
-            self._sites.change(site, SiteChange.RETURNED)
-            self._silence.watch(site, self._now)
-            self._emit(Note("site_returned", site, self._round(), "it enters at the next round"))
-
     def _on_arrival(self, site: str, again: bool) -> None:
-        if site not in self.plan.members:
-            wanted = self._ledger.wanted(self.plan, closing=self._closing)
-            if self._has_views and any(site in checkpoint.holders for checkpoint in wanted):
-                self._end_view()  # the others need its new keys to fetch the checkpoint
-            return
-        if not again or self._sites.is_gone(site):
-            return
-        self._requests.forget(site)
         if self.phase is Phase.ENDING:
-            return
-        self._take_back_if_silent(site)
-        is_live = site in self._sites.live
-        self._sites.change(site, SiteChange.RESTARTED_WHILE_LIVE if is_live else SiteChange.RESTARTED)
-        self._configure(site)
-        if is_live:
-            self._emit(Note("site_restarted", site, self._round(), "the job goes on from the last commit"))
-            self._end_view()
+            if again:
+                self._requests.forget(site)
+        elif site in self.plan.members:
+            if again:
+                self._attendance.on_restart(site)
+        else:
+            is_wanted = self._has_views and self._holders.is_wanted(site, closing=self._closing)
+            if is_wanted and (not again or self._attendance.accepts_restart(site)):
+                self._end_view()  # the others need its new keys to fetch the checkpoint
 
     # Views
 
@@ -482,11 +489,11 @@ class Supervisor:
                 self._fail(Status.ABNORMAL, f"none of the result_clients is left: {listing(plan.result_sites)}")
                 return
         self._sites.begin_view()
-        view = self._ledger.begin_view(plan.index, self._sites.live, self._can_hand_over, closing=self._closing)
+        view = self._ledger.begin_view(plan.index, self._sites.live, self._holders.can_hand_over, closing=self._closing)
         self._view = view
         self._unfinished = set(view.live) if view.closing else {*view.live, SERVER}
         self._files = {}
-        self._holders_by = math.inf
+        self._holders.end_wait()
         self._round_began = self._now
         self._progress.progressed(self._now)
         self._emit(Save())
@@ -499,39 +506,25 @@ class Supervisor:
         else:
             self._on_started()
 
-    def _can_hand_over(self, site: str) -> bool:
-        """Whether other sites could fetch this site's checkpoints now."""
-        if site in self.plan.members:
-            return self._sites.is_ready(site)
-        return self._requests.is_connected(site) and site not in self._dead_holders
-
-    def _unreachable_checkpoint(self) -> CheckpointRef | None:
-        return self._ledger.unreachable(self.plan, self._can_hand_over, closing=self._closing)
-
     def _await_holders(self) -> bool:
         """If no site can hand over a checkpoint that is needed, start the wait for its holders and return True."""
-        if self._unreachable_checkpoint() is None:
+        if (checkpoint := self._holders.unreachable(closing=self._closing)) is None:
             return False
-        self._holders_by = min(self._holders_by, self._now + self.plan.report_interval)
+        self._holders.begin_wait(self._now)
+        self._attendance.retry(site for site in self._attendance.setbacks.may_be_tried() if site in checkpoint.holders)
         return True
 
     def _check_holders(self) -> None:
-        if self._has_views and self._now >= self._holders_by:
-            self._holders_by = math.inf  # a holder may be back while the view still waits for another site
-            if checkpoint := self._unreachable_checkpoint():
+        if self._has_views and self._now >= self._holders.deadline:
+            self._holders.end_wait()  # a holder may be back while the view still waits for another site
+            if checkpoint := self._holders.unreachable(closing=self._closing):
                 holders = " and ".join(checkpoint.holders)
                 why = f"the checkpoint of round {checkpoint.round} is only at {holders}, which are lost"
                 self._fail(Status.ABNORMAL, why, timed_out=True)
 
     def _record_files(self) -> None:
-        """Enter the files of the closing view in the ledger, provided that all sites wrote the same."""
-        for name, checkpoint in self._ledger.produced_results().items():
-            digests = {site: self._files[site][name] for site in self._sites.live if name in self._files[site]}
-            if len(set(digests.values())) > 1:
-                self._fail(Status.ABNORMAL, f"the sites wrote different {name} models: {listing(list(digests))}")
-            elif digests:
-                (digest,) = set(digests.values())
-                self._ledger.files[name] = ModelFile(None, tuple(digests), checkpoint.round, digest)
+        if fault := self._ledger.record_files({site: self._files[site] for site in self._sites.live}):
+            self._fail(Status.ABNORMAL, fault)
 
     def _round(self) -> int:
         return self._ledger.round_under_way(self.plan)

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from ..disk import replacing
-from ..errors import Error, shareable, too_new
+from ..errors import DiskFault, Error, shareable, too_new
 from .arrays import are_equal
 from .entries import Entries, mark_buffers, model_entries
 from .layout import ITEM_SIZES, Tensor, TensorError, numpy_dtype
@@ -77,7 +77,7 @@ def write_model(model: Packed, path: Path, origin: Origin = Origin()) -> str:  #
             with written.replace(partial).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
     except (OSError, SafetensorError) as error:
-        raise Error(f"cannot write {path}: {error}") from None
+        raise DiskFault(f"cannot write {path}: {error}") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return digest

@@ -27,7 +27,7 @@ import xxhash
 
 from ..codec import decode, encode
 from ..disk import replacing
-from ..errors import Error, ProtocolError, too_new
+from ..errors import DiskFault, Error, ProtocolError, too_new
 from .buffers import map_read_only
 from .frozen.split_model import FrozenPart, FrozenRef, SplitModel, changing_part, checked_part, ref_of
 from .layout import Layout, Tensor, TensorError
@@ -70,7 +70,7 @@ class SnapshotFile(NamedTuple):
                     _write(file, part)
                 _write(file, digest.digest())
         except OSError as error:
-            raise Error(f"cannot write {path}: {error.strerror}. Make room there, then resume the job") from None
+            raise DiskFault(f"cannot write {path}: {error.strerror}") from None
         return digest.digest()
 
     def _parts(self) -> Iterator[bytes | memoryview]:
@@ -169,9 +169,9 @@ def read_snapshot(path: Path, digest: bytes | None = None) -> SnapshotFile:
         at = _HEADER.size + length
         index: _Index = decode(data[_HEADER.size : at].data, _Index)
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        raise DiskFault(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, struct.error, ProtocolError):
-        raise Error(f"{path} is damaged or cut short") from None
+        raise DiskFault(f"{path} is damaged or cut short") from None
     models = []
     for layout, ref in zip_longest(map(Layout, index.tensors), index.frozen[: len(index.tensors)]):
         stored, frozen = (layout, layout) if ref is None else ref.layouts(layout)
@@ -180,7 +180,7 @@ def read_snapshot(path: Path, digest: bytes | None = None) -> SnapshotFile:
         models.append(model if ref is None else SplitModel(layout, model, _read_frozen(path, ref, frozen)))
         at += stored.nbytes
     if at != data.size - _DIGEST:
-        raise Error(f"{path} is damaged or cut short")
+        raise DiskFault(f"{path} is damaged or cut short")
     return SnapshotFile(index.body, models, min(version, _VERSION))
 
 
@@ -194,9 +194,9 @@ def _read_frozen(beside: Path, ref: FrozenRef, layout: Layout) -> FrozenPart:
             raise TensorError("it has other tensors")
         part = checked_part(found[0], ref.digest)
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        raise DiskFault(f"cannot read {path}: {error.strerror}") from None
     except TensorError:
-        raise Error(f"{path} is damaged or cut short") from None
+        raise DiskFault(f"{path} is damaged or cut short") from None
     part.files[path] = status
     return part
 
@@ -210,7 +210,7 @@ def frozen_files(path: Path) -> list[Path]:
                 return []
             index: _Index = decode(file.read(min(length, os.fstat(file.fileno()).st_size)), _Index)
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        raise DiskFault(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, ProtocolError):
-        raise Error(f"{path} is damaged or cut short") from None
+        raise DiskFault(f"{path} is damaged or cut short") from None
     return list(dict.fromkeys(_frozen_path(path, ref.digest) for ref in index.frozen if ref is not None))

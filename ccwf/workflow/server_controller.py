@@ -49,6 +49,8 @@ class ServerSideController(Configurable):
     job_status_check_interval: Annotated[float, Meta(gt=0)] = 2
     private_p2p: bool = True
     min_clients: Annotated[int, Meta(ge=0)] = 0
+    on_error: Literal["fail", "absent"] = "fail"
+    """What an error of the job's code at one site does: it fails the job, or leaves the site out of that round."""
 
     _never_secure: ClassVar[str | None] = None  # why no arguments can make the workflow fit for a secure job
     _contributors_argument: ClassVar[str] = "participating_clients"  # names the sites whose data goes into its sums

@@ -22,14 +22,23 @@ class JobProcess:
     """`site` is the fixture. Every round is committed, unless `go_back_to` or `restart` says otherwise."""
 
     def __init__(
-        self, site, code, *, stateless=False, min_clients=0, from_first_release=False, later_params=None, **arguments
+        self,
+        site,
+        code,
+        *,
+        stateless=False,
+        min_clients=0,
+        on_error="fail",
+        from_first_release=False,
+        later_params=None,
+        **arguments,
     ):
         self._site = site
         self._later_params = later_params or {}
         self._make_executor = lambda: site.make(code, **arguments)
         self._stateless = stateless
         self._from_first_release = from_first_release
-        self._swarm = Swarm(num_rounds=9, min_clients=min_clients)
+        self._swarm = Swarm(num_rounds=9, min_clients=min_clients, on_error=on_error)
         self.events = []
         self.workflow = 0
         self._attempt = 0

@@ -182,3 +182,26 @@ def test_a_restart_after_the_last_task_exports_nothing_untrained_and_says_so(sit
     assert not (site.folder / "exported").exists()
     [warning] = process.warnings
     assert "what follows the script's loop may not have run" in warning
+
+
+@pytest.mark.parametrize("misdeed", ["1 / 0", "step = float('nan')"])
+def test_with_on_error_absent_a_script_that_failed_starts_again_from_its_state_before_that_task(site, misdeed):
+    code = f"""
+        while flare.is_running():
+            model = flare.receive()
+            step = flare.state["steps"] = flare.state.get("steps", 0) + 1
+            if model.current_round == 1:
+                {misdeed}
+            flare.send(flare.FLModel(params={{"w": model.params["w"] + step}}))
+    """
+    process = JobProcess(site, code, min_clients=2, on_error="absent")
+    assert [process.train(round)["w"] for round in range(4)] == [1, 0, 2, 3]
+    assert process.warnings == []
+
+
+def test_with_on_error_absent_a_script_that_failed_warns_of_its_lost_variables(site):
+    code = IN_VARIABLES.replace("lr /= 2", "lr /= 2; assert lr != 2")
+    process = JobProcess(site, code, min_clients=2, on_error="absent")
+    assert [process.train(round)["w"] for round in range(4)] == [8, 4, 0, 8]
+    [warning] = process.warnings
+    assert "train.py has to start again" in warning

@@ -36,6 +36,13 @@ def test_keys_left_out_have_defaults(job):
     assert (spec.name, spec.sites, spec.seed, spec.params, spec.overrides, spec.notes) == ("demo", 2, 0, {}, {}, ())
 
 
+def test_on_error_absent_is_for_tolerant_workflows_that_are_not_secure(job):
+    job.write("sites: [a, b, c]\nworkflows:\n  - use: swarm\n    on_error: absent")
+    assert job.load("swarm.min_clients=2").workflows[0].controller.on_error == "absent"
+    assert job.fault().startswith("job.yaml:4: on_error: absent needs min_clients")
+    assert job.faults("job.secure=true")[0].startswith("job.yaml:4: a secure job cannot have on_error: absent")
+
+
 def test_all_faults_come_at_once_in_the_order_of_their_lines(job):
     job.write("""
         workflows:

@@ -107,14 +107,16 @@ def test_a_killed_job_process_fails_a_strict_job_at_once():
 
 def test_a_tolerant_job_restarts_a_killed_process_three_times_and_then_goes_on_without_it():
     async def story(federation):
-        for round in range(4):
-            await federation.committed(round)
+        await federation.committed(0)
+        federation.task_seconds["b"] = 100
+        for _ in range(4):
+            await asyncio.sleep(5)
             federation.kill_process("b")
 
-    outcome = run_job(Swarm(num_rounds=6, min_clients=2), Cyclic(min_clients=2), story=story, task_seconds=STEP)
-    assert kinds(outcome)[:7] == [("process_killed", "b"), ("site_restarted", "b")] * 3 + [("site_lost", "b")]
-    assert contributors(outcome) == ["abc"] * 4 + ["ac"] * 2
-    assert "SIGKILL" in outcome.rounds[4]["absent"]["b"]
+    outcome = run_job(Swarm(num_rounds=3, min_clients=2), story=story, task_seconds=dict(STEP))
+    assert kinds(outcome) == [("process_killed", "b"), ("site_restarted", "b")] * 3 + [("site_lost", "b")]
+    assert contributors(outcome)[-1] == "ac"
+    assert "SIGKILL" in outcome.rounds[-1]["absent"]["b"]
     assert outcome.models["last"]["sites"] == ["a", "c"]
 
 

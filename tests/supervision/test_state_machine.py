@@ -8,7 +8,7 @@ import ccwf
 from ccwf.protocol.events import RoundFinished, Status
 from ccwf.protocol.messages import FINISHED, Answer, Commit, Configure, Died, End, Hook, Recorded, Report, Start, View
 from ccwf.protocol.plan import Workflow, make_plan
-from ccwf.supervision.commands import Finish, Ignore, Note, Save, Send
+from ccwf.supervision.commands import Finish, Ignore, Note, Redeploy, Save, Send
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.inputs import AbortRequested, Arrived, Begin, Connectivity, Received, Tick
 from ccwf.supervision.state_machine import GRACE, Supervisor
@@ -278,6 +278,34 @@ def test_the_end_waits_for_a_site_that_is_away_and_does_not_fail_if_it_stays_awa
             flow.handle(Connectivity("b", True))
             flow.wait(1).answer(End, "b")
         assert flow.wait(31, alive="ac").outcome == [None]
+
+
+def test_the_end_does_not_wait_for_ever_for_a_site_that_reports_and_never_gets_its_task():
+    flow = Flow().ending().answer(End, "server", "a", "c")
+    for _ in range(10):
+        flow.handle(Connectivity("b", True))
+        flow.handle(Connectivity("b", False))
+        flow.wait(10)
+    assert flow.outcome == [None]
+
+
+def test_a_tolerant_job_goes_on_without_a_site_that_does_not_acknowledge_the_start_or_the_end():
+    assert Flow(min_clients=2).configured().wait(10.1).sent(View)["b"].live == ("b", "c")
+    assert Flow(min_clients=2).ending().answer(End, "server", "a", "c").wait(2).outcome == [None]
+
+
+def test_a_suspended_site_is_tried_at_most_once_between_two_commits():
+    def tries():
+        return sum(isinstance(command, Redeploy) for command in flow.commands)
+
+    flow = Flow(min_clients=2).running()
+    for _ in range(2):
+        flow.handle(Received("b", Died("no room", unfit=True)))
+        flow.answer(Start, "a").wait(1000, alive="ac" if tries() else SITES)
+    assert tries() == 1
+    flow.commit("a", 0)
+    flow.wait(1, alive="ac")
+    assert tries() == 2
 
 
 def test_a_failed_job_does_not_wait_for_a_site_that_is_away():

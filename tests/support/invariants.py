@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 from ccwf.protocol.messages import View
+from ccwf.supervision.attendance.setbacks import MAX_SETBACKS_IF_NEEDED
 from ccwf.supervision.commands import Finish, Save, Send
 from ccwf.supervision.phases import Phase
 from ccwf.supervision.site_states import SiteState
@@ -21,12 +23,14 @@ def checked_supervisors():
     """
     errors = []
     handle = Supervisor.handle
+    last_commits = WeakKeyDictionary()  # for each supervisor: how many it has taken, and the view of the last
 
     def checked(supervisor, event, now):
         was_over = supervisor.phase is Phase.OVER
         try:
             commands = handle(supervisor, event, now)
             check_invariants(supervisor)
+            check_views_are_bounded(supervisor, last_commits)
             check_commands(commands, finishes=supervisor.phase is Phase.OVER and not was_over)
         except Exception as error:
             error.add_note(f"after {type(event).__name__}, {supervisor.describe()}")
@@ -57,6 +61,20 @@ def check_invariants(supervisor):
         assert supervisor._ledger.final, "the results are written before the last commit"
 
 
+def most_views_without_a_commit(supervisor):
+    """Each setback of a site may end a view, as may its loss and its one try after that."""
+    return (MAX_SETBACKS_IF_NEEDED + 4) * len(supervisor._job_sites)
+
+
+def check_views_are_bounded(supervisor, last_commits):
+    """Every view has a whole `progress_timeout`, so that is a bound only if their number is."""
+    commits = len(supervisor._committers)
+    if supervisor not in last_commits or last_commits[supervisor][0] != commits:
+        last_commits[supervisor] = (commits, supervisor._ledger.view)
+    views = supervisor._ledger.view - last_commits[supervisor][1]
+    assert views <= most_views_without_a_commit(supervisor), "views follow each other without a commit"
+
+
 def check_sites(supervisor):
     sites = supervisor._sites
     assert +sites.counts == Counter(sites._states.values()), "the counts are not those of the states"
@@ -78,6 +96,9 @@ def check_waits(supervisor):
         return
     assert supervisor.deadline() < math.inf, "no timeout is left to end the workflow"
     ending = supervisor.phase is Phase.ENDING
+    assert ending == (supervisor._end_by < math.inf), "the wait for the end's answers has no bound"
+    paused = set(supervisor._attendance.setbacks._pause_ends)
+    assert paused == set(supervisor.suspended_sites()), "a suspended site would never be tried again"
     assert all((request.kind == "end") == ending for request in requests), "a task is open in the wrong phase"
     if not ending and supervisor._extra_config is not None:
         asked = {request.about for request in requests if request.kind in ("config", "vet")}
@@ -91,7 +112,9 @@ def check_view(supervisor):
     sites = supervisor._sites
     view = supervisor._view
     if view is None:
-        assert not sites.can_begin_view or supervisor._holders_by < math.inf, "a view is due, and nothing holds it up"
+        assert not sites.can_begin_view or supervisor._holders.deadline < math.inf, (
+            "a view is due, and nothing holds it up"
+        )
         return
     assert view.number == supervisor._ledger.view, "the view is not the ledger's"
     assert view.closing == (supervisor.phase is Phase.CLOSING), "the view is of another phase"

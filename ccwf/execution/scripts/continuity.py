@@ -4,7 +4,8 @@ A script carries its variables, its `ccwf.client.state`, and the tensors that it
 them is kept in `ctx.state`, so it goes back with the job. Where record and running script differ, there was a recovery.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...client.messages import ScriptTask
@@ -61,7 +62,7 @@ class Continuity:
         """The values of the params on the script's command line. A workflow with others needs another run of it."""
         self._key = key
         self._left_out = left_out
-        self._state_digest = b""  # of the state that the host has
+        self._state_digest: bytes | None = b""  # of the state that the host has, unless that is in doubt
         # Whether the script's variables hold the training that is on record, or their loss has been warned of.
         self._has_variables = False
         self._has_worked = False  # whether the script has answered a task since this process began
@@ -71,14 +72,16 @@ class Continuity:
         self._restore_state(record)
         self._check_variables(task, record, ctx)
         keeps_state = bool(record.state_digest)
-        result = self._left_out.execute(task, weights, ctx, record.left_out, keeps_state)
+        with self._forgetting_a_failed_run():
+            result = self._left_out.execute(task, weights, ctx, record.left_out, keeps_state)
         self._has_worked = True
         return result
 
     def settle(self, kind: str, ctx: Context, left_out: Sequence[str] | None) -> None:
         """Record the task that was just answered. `left_out` is None unless it gave an update."""
         host = self.host
-        host.settle()
+        with self._forgetting_a_failed_run():
+            host.settle()
         record = self._record(ctx)
         record.attempt = ctx._recovery.attempt
         record.replaced_since_training = kind != "train" and self._was_replaced(record)
@@ -111,6 +114,17 @@ class Continuity:
         if not self._has_worked:
             self.host.dismiss()  # it would go on to save or score a model that it never trained
         self.host.close()
+
+    @contextmanager
+    def _forgetting_a_failed_run(self) -> Iterator[None]:
+        """If the script ends in an error and the job goes on, its next task starts it from the recorded state."""
+        try:
+            yield
+        except BaseException:
+            if not self.host.run.running:
+                self._start_afresh()
+                self._state_digest = None
+            raise
 
     def _was_replaced(self, record: _ScriptRecord) -> bool:
         return record.replaced_since_training or record.placed_params not in ("", self.placed_params)

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...errors import Error, SiteError
+from ...errors import Error, TaskError
 from ...execution.calls import Call, Outcome, Task
 from ...tensors.frozen.split_model import parts_of
 from ...tensors.packed import Packed
@@ -150,7 +150,7 @@ class Dispatcher:
 
     async def _spilled(self, site: str, outcome: Outcome) -> Outcome:
         if outcome.error is not None:
-            raise SiteError(site, outcome.error)
+            raise TaskError(site, outcome.error)
         if outcome.model is None:
             return outcome
         return outcome._replace(model=await self._spill.keep(await outcome.model.load()))
@@ -160,7 +160,8 @@ class Dispatcher:
             waiting.deaths += 1
             waiting.last_death = time.monotonic()
             if waiting.deaths >= MAX_TRIES and not waiting.outcome.done():
-                waiting.outcome.set_exception(Error(f"{reason} in each of {MAX_TRIES} tries at this task"))
+                why = f"{reason} in each of {MAX_TRIES} tries at this task"
+                waiting.outcome.set_exception(TaskError(waiting.call.site, why))
         again = [waiting for waiting in batch if not waiting.outcome.done()]
         self._requeue(again)
         if len(batch) > 1:

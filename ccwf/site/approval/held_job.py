@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ...errors import Error
+from ...errors import Error, is_disk_fault
 from ...process.launch import Launcher
 from ...protocol.events import Warned
 from ...protocol.messages import Activity, Configure, Died, Down, FromJobProcess, View
 from ...protocol.requests import Readiness
 from ...trust.certificates import Signed
+from ..job_records import RUNNING
 from .ruling import StoppedByOwner
 from .signals import marked_running
 
@@ -31,7 +32,7 @@ class AdmittedJob:
                 if self.launcher.site.deployed:
                     stack.enter_context(marked_running(self.launcher.directory))
             except OSError as error:
-                return Died(f"cannot run the job: {error.strerror}")
+                return Died(f"cannot run the job: {error.strerror} ({RUNNING})", unfit=True)
             return await self.launcher.run_process(inbox, tell)
 
 
@@ -86,4 +87,6 @@ def refusal(error: Error) -> Died:
     """How the server is told that this site will not run a job, or not go on with it."""
     if isinstance(error, StoppedByOwner):
         return Died(str(error), refused=True, by_owner=True)
+    if is_disk_fault(error):
+        return Died(f"cannot run the job: {error}", unfit=True)
     return Died(f"it refused the job: {error}", refused=True)

@@ -59,6 +59,24 @@ def test_the_pool_gives_the_bytes_that_a_process_for_each_site_does(tmp_path):
     assert not (pool / "server" / "spill").exists()
 
 
+BAD_DATA = """
+    def train(weights, ctx):
+        ctx.state["steps"] = ctx.state.get("steps", 0) + 1
+        ctx.log("steps", ctx.state["steps"])
+        if (ctx.site, ctx.round) == ("site-2", 0):
+            raise ValueError("a bad row")
+        return toy.train(weights, ctx)
+"""
+
+
+def test_with_on_error_absent_a_site_whose_task_raises_misses_one_round(tmp_path):
+    job = write_job(tmp_path, BAD_DATA, [{"use": "swarm", "num_rounds": 2, "min_clients": 2, "on_error": "absent"}])
+    result = ccwf.simulate(job, sites=3, workspace=tmp_path / "out", backend="pool")
+    assert [list(entry["absent"]) for entry in result.workflows[0]["rounds"]] == [["site-2"], []]
+    assert [(warning["site"], "a bad row" in warning["message"]) for warning in result.warnings] == [("site-2", True)]
+    assert [entry["value"] for entry in result.logged if entry["site"] == "site-2"] == [1, 1]
+
+
 DYING = """
     def train(weights, ctx):
         mark = ctx.workdir / "died"
