@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -39,10 +40,19 @@ class _RpcReply(Struct, frozen=True, tag="reply"):
     error: tuple[str, str] | None = None
 
 
+class _RpcWanted(Struct, frozen=True, tag="wanted"):
+    """The asker's word that it has given up all of its requests but these. So a later one makes up for a lost one."""
+
+    ids: frozenset[int]
+
+
 class Rpc:
     """One end of a connection for requests. It asks, and with `handle` it also serves requests of the type `accepts`.
 
     A request is lost only with its connection, so `repeat` sends the open ones again when there is a new connection.
+
+    If the asker gives a request up, one of the types `stoppable` is cancelled, and its place is free at once. Any other
+    is carried out to its end, since it may have begun to change something.
     """
 
     def __init__(
@@ -51,13 +61,17 @@ class Rpc:
         accepts: Any = None,
         handle: Callable[[Any], Awaitable[Any]] | None = None,
         on_malformed: Callable[[str], None] = lambda reason: None,
+        stoppable: tuple[type, ...] = (),
     ) -> None:
         self._transmit = transmit
         self._accepts = accepts
         self._handle = handle
         self._on_malformed = on_malformed
+        self._stoppable_types = stoppable
+        self._has_given_up = False
         self._asked: dict[int, tuple[bytes, asyncio.Future[_RpcReply]]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
+        self._stoppable: set[int] = set()  # among those that are being handled
         self._answered: dict[int, bytes] = {}
 
     async def ask(self, request: Struct, returns: Any = None) -> Any:
@@ -71,26 +85,32 @@ class Rpc:
             answer = await reply
         finally:
             del self._asked[id]
+            if reply.cancelled():
+                self._has_given_up = True
+                self._say_what_is_wanted()
         if answer.error is not None:
             raise _ERRORS.get(answer.error[0], Error)(answer.error[1])
         return decode_message(memoryview(answer.body), returns)
 
     def repeat(self) -> None:
+        if self._has_given_up:
+            self._say_what_is_wanted()
         for data, _ in self._asked.values():
             self._transmit(data)
 
     def receive(self, data: bytes | memoryview) -> None:
-        message: _RpcRequest | _RpcReply = decode_message(data, _RpcRequest | _RpcReply)
+        message: _RpcRequest | _RpcReply | _RpcWanted = decode_message(data, _RpcRequest | _RpcReply | _RpcWanted)
         if isinstance(message, _RpcReply):
             if message.id in self._asked and not (reply := self._asked[message.id][1]).done():
                 reply.set_result(message)
+        elif isinstance(message, _RpcWanted):
+            for id in self._stoppable - message.ids:
+                self._stoppable.remove(id)
+                self._handling.pop(id).cancel()
         elif message.id in self._answered:
             self._transmit(self._answered[message.id])
         elif message.id not in self._handling:
-            if len(self._handling) >= MAX_OPEN:
-                self._reply(message.id, None, Error(f"more than {MAX_OPEN} requests are under way; wait for one"))
-            else:
-                self._handling[message.id] = asyncio.create_task(self._serve(message))
+            self._take(message)
 
     def close(self) -> None:
         for task in self._handling.values():
@@ -99,18 +119,35 @@ class Rpc:
             if not reply.done():
                 reply.set_result(_RpcReply(0, Raw(), ("unreachable", "the connection was closed")))
 
-    async def _serve(self, request: _RpcRequest) -> None:
+    def _say_what_is_wanted(self) -> None:
+        self._transmit(encode(_RpcWanted(frozenset(self._asked))))
+
+    def _take(self, request: _RpcRequest) -> None:
         try:
             if self._handle is None:
                 raise ProtocolError("this end takes no requests")
-            self._reply(request.id, await self._handle(self._read(request)), None)
+            if len(self._handling) >= MAX_OPEN:
+                raise Error(f"more than {MAX_OPEN} requests are under way; wait for one")
+            body = self._read(request)
         except Error as error:
             self._reply(request.id, None, error)
+            return
+        self._handling[request.id] = asyncio.create_task(self._serve(request.id, partial(self._handle, body)))
+        if isinstance(body, self._stoppable_types):
+            self._stoppable.add(request.id)
+
+    async def _serve(self, id: int, handle: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            self._reply(id, await handle(), None)
+        except Error as error:
+            self._reply(id, None, error)
         except Exception:
             log.exception("a request could not be served")
-            self._reply(request.id, None, Error("the request met an internal error, which the daemon has logged"))
+            self._reply(id, None, Error("the request met an internal error, which the daemon has logged"))
         finally:
-            del self._handling[request.id]
+            if self._handling.get(id) is asyncio.current_task():  # one that was stopped has left its place already
+                del self._handling[id]
+                self._stoppable.discard(id)
 
     def _read(self, request: _RpcRequest) -> Any:
         try:
