@@ -26,6 +26,7 @@ from ..process.malloc import keep_free_memory
 from ..process.task_owner import TaskOwner
 from ..sandbox.trial import try_site
 from ..server.backup import discard_stale_log
+from ..server.connections import Connections
 from ..server.daemon import ServerConfig, open_server
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
@@ -55,7 +56,7 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         config = _simulating(config, simulate, backend, data)
 
     async def serve() -> None:
-        async with open_server(config) as server, _websocket_port(settings, server.connections.curve_address):
+        async with open_server(config) as server, _websocket_port(settings, server.connections):
             _watch_daemon(server.tasks, kit.identity)
             log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
@@ -82,15 +83,15 @@ def _allow_more_descriptors() -> None:
 
 
 @asynccontextmanager
-async def _websocket_port(settings: ServerSettings, server: str) -> AsyncIterator[None]:
-    """Accept WebSockets within the block, if the settings ask for that, and pass them on to the host:port `server`."""
+async def _websocket_port(settings: ServerSettings, port: Connections) -> AsyncIterator[None]:
+    """Accept WebSockets within the block, if the settings ask for that, and pass them on to the server's own port."""
     if settings.websocket is None:
         yield
         return
     from ..websocket.gateway import open_gateway
 
     tls = (Path(settings.certificate), Path(settings.key)) if settings.certificate and settings.key else None
-    async with open_gateway(settings.websocket, server, tls) as address:
+    async with open_gateway(settings.websocket, port.curve_address, tls, port.origins) as address:
         log.info("the server takes WebSockets on %s, %s", address, "with TLS" if tls else "plain, for a reverse proxy")
         yield
 

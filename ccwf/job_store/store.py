@@ -40,6 +40,8 @@ CREATE TABLE process_keys (job TEXT NOT NULL, site TEXT NOT NULL, key BLOB NOT N
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+# What the server has seen of the sites. No job depends on it, so a store of any format gets it empty.
+_PRESENCE = "CREATE TABLE IF NOT EXISTS presence (site TEXT PRIMARY KEY, away_since REAL, standbys BLOB NOT NULL)"
 
 
 class StoreError(Error):
@@ -96,6 +98,7 @@ class Store:
                 self._db.executescript(_SCHEMA)
             elif version < VERSION:
                 migrate(self._db)
+            self._db.execute(_PRESENCE)
             self.disabled = {site for (site,) in self._db.execute("SELECT site FROM disabled")}
         except (sqlite3.Error, ProtocolError) as error:
             self._db.close()
@@ -123,11 +126,22 @@ class Store:
             self._insert(job, events)
 
     def find(
-        self, id_prefix: str = "", name_prefix: str = "", limit: int = -1, before: float | None = None
+        self,
+        id_prefix: str = "",
+        name_prefix: str = "",
+        limit: int = -1,
+        before: float | None = None,
+        statuses: Sequence[Status] = (),
     ) -> list[StoredJob]:
-        """The jobs whose id and name begin so, newest first. `before` is a time of submission, for paging."""
+        """The jobs whose id and name begin so, with one of the `statuses` if any are given, newest first.
+
+        `before` is a time of submission, for paging.
+        """
         where = "id >= ?1 AND id < ?1 || '~' AND substr(name, 1, length(?2)) = ?2 AND (?3 IS NULL OR submitted < ?3)"
-        return self._jobs(f"{where} ORDER BY submitted DESC LIMIT ?4", id_prefix, name_prefix, before, limit)
+        if statuses:
+            where += f" AND status IN ({', '.join(f'?{5 + number}' for number in range(len(statuses)))})"
+        values = (id_prefix, name_prefix, before, limit, *statuses)
+        return self._jobs(f"{where} ORDER BY submitted DESC LIMIT ?4", *values)
 
     def unfinished(self) -> list[StoredJob]:
         return self._jobs("status NOT LIKE 'FINISHED:%'")
@@ -197,6 +211,15 @@ class Store:
             self.disabled.add(site)
         else:
             self.disabled.discard(site)
+
+    def presence(self) -> list[tuple[str, float | None, list[str]]]:
+        """Each site that has ever connected, since when it is away unless it was here, and its standby daemons."""
+        rows = self._db.execute("SELECT site, away_since, standbys FROM presence")
+        return [(site, away_since, decode(standbys, list[str])) for site, away_since, standbys in rows]
+
+    def set_presence(self, site: str, away_since: float | None, standbys: Sequence[str]) -> None:
+        with self._transaction(durable=False):
+            self._db.execute("REPLACE INTO presence VALUES (?,?,?)", (site, away_since, encode(standbys)))
 
     def audit(self, who: str, action: str, target: str, outcome: str) -> None:
         row = (time.time(), who, action, escaped(target), escaped(outcome[:500]))

@@ -64,6 +64,12 @@ class SiteInfo(Struct, frozen=True, kw_only=True):
     jobs: list[SiteJob]
     drained: bool = False
     """Whether its owner has it take no new jobs, as the site last said."""
+    away_since: float | None = None
+    """When a site that is not connected was last heard, if it ever was."""
+    address: str | None = None
+    """The host:port from which a connected site has dialled."""
+    standbys: tuple[str, ...] = ()
+    """The addresses of further daemons that run with its kit, and are kept out."""
 
 
 class Overview(Struct, frozen=True, kw_only=True):
@@ -163,6 +169,8 @@ class ListJobs(_Request, frozen=True):
     id_prefix: Name
     limit: Annotated[int, Meta(ge=0, le=1000)]
     before: float | None = None
+    statuses: Annotated[tuple[Status, ...], Meta(max_length=len(Status))] = ()
+    """If there are any, only jobs with one of them match."""
 
 
 class GetJob(_Request, frozen=True):
@@ -303,7 +311,7 @@ class Reconsider(_Request, frozen=True):
 
 
 class ReadBundle(_Request, frozen=True):
-    """A site asks the server for a piece of a job's bundle. The piece is empty at the bundle's end."""
+    """A site or an admin asks the server for a piece of a job's bundle. The piece is empty at the bundle's end."""
 
     job: JobId
     offset: Count
@@ -362,6 +370,7 @@ FromAdmin: TypeAlias = (
     | GetJob
     | GetEvents
     | GetModels
+    | ReadBundle
     | Abort
     | Delete
     | SetDisabled
@@ -370,6 +379,8 @@ FromAdmin: TypeAlias = (
 )
 FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint
 ToSite: TypeAlias = ForMachine | ReadCheckpoint | Offer | Withdraw | SaveModel | Forget
+STOPPABLE = (GetEvents, GetLog, GetMachine, Confirm, OpenModel, ReadModel, ReadCheckpoint)
+"""The requests for which the server only waits, on a job or on a site. It drops one that its asker has given up."""
 RETURNS: dict[type[_Request], Any] = {
     GetOverview: Overview,
     Upload: int,

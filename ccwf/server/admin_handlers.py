@@ -36,6 +36,7 @@ _ACTIONS = {  # as the audit trail names them; any other request is a "view"
     r.Delete: "delete",
     r.SetDisabled: "disable",
     r.Shutdown: "shut down",
+    r.ReadBundle: "download the code",
     r.GetModels: "download a model",
     r.OpenModel: "download a model",
     r.ReadModel: "download a model",
@@ -105,8 +106,8 @@ class AdminHandlers:
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
             case r.Submit(signed):
                 await jobs.first_answers(self._submit(admin, signed))
-            case r.ListJobs(name, prefix, limit, before):
-                return jobs.describe(self._store.find(prefix.lower(), name, limit, before))
+            case r.ListJobs(name, prefix, limit, before, statuses):
+                return jobs.describe(self._store.find(prefix.lower(), name, limit, before, statuses))
             case r.GetJob(prefix):
                 job = jobs.get(prefix)
                 return jobs.describe([job])[0], job.record.signed
@@ -115,6 +116,11 @@ class AdminHandlers:
             case r.GetModels(prefix):
                 job = self._managed(admin, prefix)
                 return await self._sites_of(job.order).offer_models(job)
+            case r.ReadBundle(job_id, offset):
+                order = self._managed(admin, job_id).order
+                if not offset:
+                    self._store.audit(admin.name, _action(request), order.job, f"bundle {order.bundle}")
+                return await asyncio.to_thread(self._bundles.read, order.bundle, offset)
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):

@@ -1,5 +1,6 @@
 """The server's one port: who is admitted, who is connected, and where each message goes."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from ..errors import NotAuthorized, ProtocolError, Unreachable
 from ..job_store.store import Store
 from ..kit.roster import Member, Roster
 from ..protocol.messages import CONTROL, Down, Envelope, Up
-from ..protocol.requests import CALLS, RETURNS, TRIAL, FromAdmin, FromSite, Present, ToSite
+from ..protocol.requests import CALLS, RETURNS, STOPPABLE, TRIAL, FromAdmin, FromSite, Present, ToSite
 from ..trust.certificates import CurveKeys, day
 from ..trust.credentials import SERVER
 from ..wire.bulk_dialler import BULK
@@ -20,10 +21,9 @@ from ..wire.sockets import Frames, Listener
 from ..wire.tcp import LOOPBACK, host_and_port
 from .port.acceptor import Acceptor
 from .port.plain_bulk import PlainBulk
+from .presence import SILENCE, Presence
 from .refusal_audit import RefusalAudit
 from .relay import Relay
-
-SILENCE = 10.0  # a site's daemon pings every 2 s, so one that is silent for this long is not connected
 
 
 class Handlers(Protocol):
@@ -60,6 +60,9 @@ class Connections:
         """The release of each site that was turned away for it, and has not connected since."""
         self._calls: dict[tuple[str, str], Rpc] = {}  # by user and channel
         self.refusals = RefusalAudit(store)
+        self.presence = Presence(store, self.refusals, self._silence, self._is_open)
+        self.origins: dict[str, str] = {}
+        """The peer's address for each connection that is passed on to the listener, by the address that it sees."""
         with ExitStack() as stack:
             self._listener = Listener(
                 LOOPBACK,
@@ -69,12 +72,15 @@ class Connections:
                 self._on_hello,
                 self._on_gone,
                 self._on_other_release,
+                on_daemon=self._on_daemon,
+                on_ping=self._on_ping,
                 is_behind_port=True,
             )
             stack.callback(self._listener.close)
             plain = PlainBulk(lambda user, frames: self._on_message(user, BULK, frames), self._on_tampering)
             stack.callback(plain.close)
-            self.address = stack.enter_context(closing(Acceptor(bind, self._listener.address, plain))).address
+            acceptor = Acceptor(bind, self._listener.address, plain, self.origins)
+            self.address = stack.enter_context(closing(acceptor)).address
             self.relay = Relay(self._listener, plain, self._is_welcome, store)
             self._sockets = stack.pop_all()
         self.curve_address = self._listener.address
@@ -90,6 +96,7 @@ class Connections:
         self._admin_handlers = admins
 
     def close(self) -> None:
+        self.presence.close()
         for calls in self._calls.values():
             calls.close()
         self._sockets.close()
@@ -100,9 +107,11 @@ class Connections:
         if member is None:
             return "not in the project"
         if barred := self._barred(member):
+            self.presence.note_lost(site, f"it is {barred}")
             return barred
         if site in self.present and self._listener.reaches(member.curve.hex(), CONTROL, SILENCE):
             return "connected"
+        self.presence.note_lost(site)  # its watch may not be due yet, and whoever asks must hear of its return
         if release := self.other_releases.get(site):
             return "needs an upgrade" if release < RELEASE else "needs a newer server"
         return "not connected"
@@ -131,7 +140,19 @@ class Connections:
 
     def expel(self, site: str) -> None:
         """Drop the channels of a site's daemon."""
+        self.presence.note_lost(site, "it is disabled")
         self._listener.forget(self.roster.members()[site].curve.hex())
+
+    def _silence(self, site: str) -> float:
+        member = self.roster.members().get(site)
+        return math.inf if member is None else self._listener.silence(member.curve.hex(), CONTROL)
+
+    def _is_open(self, site: str) -> bool:
+        """Whether either connection of the site's daemon still stands, however silent it is."""
+        member = self.roster.members().get(site)
+        return member is not None and any(
+            self._listener.reaches(member.curve.hex(), channel, math.inf) for channel in (CONTROL, CALLS)
+        )
 
     def _barred(self, member: Member) -> str | None:
         """Why a member that is on the roster is shut out all the same, if it is."""
@@ -185,8 +206,19 @@ class Connections:
                 FromSite if member.kind == "site" else FromAdmin,
                 lambda request: handlers.serve(self._member(user), request),
                 lambda reason: self.refusals.add(member.name, "send a request", "", reason),
+                STOPPABLE,
             )
         return self._calls[user, channel].repeat
+
+    def _on_daemon(self, user: str, daemon: str, address: str) -> None:
+        if (member := self._member(user)).kind == "site":
+            self.presence.greet(member.name, daemon, self.origins.get(address, address))
+
+    def _on_ping(self, user: str, channel: str) -> None:
+        """A daemon that was paused goes on with its old connection, so only this shows that it is back."""
+        member = self.roster.by_key(bytes.fromhex(user))
+        if channel == CONTROL and member and member.name in self.present and not self._barred(member):
+            self.presence.note_here(member.name)
 
     def _on_other_release(self, user: str, release: PeerRelease) -> None:
         if (member := self.roster.by_key(bytes.fromhex(user))) is None:

@@ -7,7 +7,6 @@ from msgspec import structs
 
 from ..errors import NotAuthorized
 from ..kit.roster import Member
-from ..logs import log
 from ..process.task_owner import TaskOwner
 from ..protocol import requests as r
 from ..protocol.messages import Envelope, Up
@@ -64,7 +63,7 @@ class SiteHandlers:
     async def serve(self, member: Member, request: r.FromSite) -> bytes | r.SealedPiece | None:
         match request:
             case r.Present():
-                log.info("%s is connected", member.name, site=member.name)
+                self._connections.presence.note_here(member.name)
                 self._connections.present[member.name] = request
                 self._offers.site_connected(member.name, request.waiting)
                 self._jobs.schedule()

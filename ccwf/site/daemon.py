@@ -1,6 +1,7 @@
 """A site's daemon. It dials out, needs no open port, and imports no job code."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Identity, Root, Signer
 from ..version import __version__
 from ..wire.rpc import Rpc
-from ..wire.sockets import SILENCE, ConnectionFailure, Curve, Dialler
+from ..wire.sockets import OF_DAEMON, SILENCE, ConnectionFailure, Curve, Dialler
 from .admission import Admission
 from .approval.approvals import Approvals
 from .approval.intake import Intake
@@ -141,16 +142,21 @@ class Site:
 
     async def _connect_and_serve(self, context: zmq.Context[Any]) -> None:
         curve = Curve(self._config.identity.curve, self._config.server_key)
+        this_daemon = OF_DAEMON + secrets.token_hex(8)  # by which the server tells it from another with the same kit
         self._control = self._route.dial(
             context,
             curve,
-            CONTROL,
+            CONTROL + this_daemon,
             lambda frames: self._jobs.receive(decode_message(frames[0], Envelope[Down])),
             self._on_control_state,
             PING,
         )
         self._bulk = self._route.dial(
-            context, curve, requests.CALLS, lambda frames: self._rpc.receive(frames[0]), self._on_bulk_state
+            context,
+            curve,
+            requests.CALLS + this_daemon,
+            lambda frames: self._rpc.receive(frames[0]),
+            self._on_bulk_state,
         )
         try:
             with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):

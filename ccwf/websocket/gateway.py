@@ -1,9 +1,10 @@
 """The server's end of the WebSockets, which passes each on to the server's own port."""
 
 import asyncio
+import ipaddress
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +13,7 @@ from websockets.asyncio.server import ServerConnection, serve
 
 from ..errors import Error
 from ..logs import log
-from ..wire.tcp import host_and_port, listen, why_not_listening
+from ..wire.tcp import address_of, host_and_port, listen, why_not_listening
 from .carry import OPTIONS, carry, cut
 from .certificate import ServerCertificate
 from .strangers import MAX_SECONDS, GuardedSocket
@@ -51,24 +52,32 @@ class _GatewayConnection(ServerConnection):
 
 
 @asynccontextmanager
-async def open_gateway(bind: str, server: str, tls: tuple[Path, Path] | None) -> AsyncIterator[str]:
+async def open_gateway(
+    bind: str, server: str, tls: tuple[Path, Path] | None, origins: dict[str, str] | None = None
+) -> AsyncIterator[str]:
     """Accept WebSockets on `bind`, at any path, and pass them on to the host:port `server`. Yields the bound address.
 
     `tls` is the files of a certificate and its key. Without, the port is plain, for a reverse proxy that ends TLS.
+    `origins` is kept to lead from the address that `server` sees of each connection to the peer's.
     """
+    origins = {} if origins is None else origins
     context = ServerCertificate(*tls).context if tls else None
     guard = GuardedSocket(_listen(bind))
     connections: set[ServerConnection] = set()
 
     async def pass_on(websocket: ServerConnection) -> None:
         connections.add(websocket)
+        seen_as = ""
         try:
             reader, writer = await asyncio.open_connection(*host_and_port(server))
+            seen_as = address_of(writer.get_extra_info("sockname"))
+            origins[seen_as] = _origin_of(websocket, is_behind_proxy=tls is None)
             await carry(websocket, reader, writer, cast(_GatewayConnection, websocket).count_sent)
         except OSError as error:
             log.warning("cannot pass a WebSocket on to %s: %s", server, error)
         finally:
             connections.remove(websocket)
+            origins.pop(seen_as, None)
 
     async with serve(
         pass_on,
@@ -86,6 +95,14 @@ async def open_gateway(bind: str, server: str, tls: tuple[Path, Path] | None) ->
             guard.expel_all()
             for websocket in connections:
                 cut(websocket)
+
+
+def _origin_of(websocket: ServerConnection, *, is_behind_proxy: bool) -> str:
+    """The peer's address, for people to read. A reverse proxy puts its client's last in X-Forwarded-For."""
+    forwarded = websocket.request.headers.get_all("X-Forwarded-For") if is_behind_proxy and websocket.request else []
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(",".join(forwarded).rpartition(",")[2].strip().partition("%")[0]))
+    return address_of(websocket.remote_address) if websocket.remote_address else "an unknown address"
 
 
 def _listen(bind: str) -> socket.socket:

@@ -4,6 +4,7 @@ Both may drop a message, when a connection is cut or its queue is full. The laye
 """
 
 import asyncio
+import math
 import os
 import socket as tcp
 import struct
@@ -22,7 +23,15 @@ from ..trust.certificates import CurveKeys
 from ..trust.sealing import Buffer
 from .lookup import first_to_answer, is_numeric, look_up
 from .releases import RELEASE, VERSION, PeerRelease, explained, mismatch, release_in
-from .tcp import KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_UNACKNOWLEDGED, joined, local_host
+from .tcp import (
+    KEEPALIVE_IDLE,
+    KEEPALIVE_INTERVAL,
+    KEEPALIVE_PROBES,
+    MAX_UNACKNOWLEDGED,
+    address_of,
+    joined,
+    local_host,
+)
 from .traffic import TRAFFIC
 
 MAX_FRAME = 32 * 2**20
@@ -32,6 +41,7 @@ MAX_CURVE_THREADS = 4  # ZeroMQ does CURVE in its own threads
 SLOW_LOOKUP = 4.0  # seconds after which a dialler says that it is waiting for a name server
 COPIED = 2**18  # bytes. A shorter frame is copied, which costs less than to learn when ZeroMQ has let go of it
 LOCAL = "ipc://"  # the start of an address that is a Unix socket's path, and not a host:port
+OF_DAEMON = "#"  # in a greeting, between the channel and the random name of a daemon that dials
 
 # The first byte of every message.
 _HELLO = b"H"
@@ -183,7 +193,8 @@ class Listener:
 
     With `keys` the connections are CURVE and the secret is the peer's public key. Without, they are PLAIN and the
     secret is a token. `on_hello` refuses a channel by raising an Error, and may return what to do once it is open.
-    `on_other_release` hears of each user who is turned away for the release that it runs.
+    `on_other_release` hears of each user who is turned away for the release that it runs. `on_daemon` is given the
+    name and the host:port of a daemon that has named itself in its greeting, and may refuse it as `on_hello` does.
 
     `is_behind_port` says that this process passes the connections on from another port, and watches their links there.
     """
@@ -198,11 +209,15 @@ class Listener:
         on_gone: Callable[[str, str], None] = lambda user, channel: None,
         on_other_release: Callable[[str, PeerRelease], None] = lambda user, release: None,
         *,
+        on_daemon: Callable[[str, str, str], None] = lambda user, daemon, address: None,
+        on_ping: Callable[[str, str], None] = lambda user, channel: None,
         is_behind_port: bool = False,
     ) -> None:
         self._admit = admit
         self._on_message = on_message
         self._on_hello = on_hello
+        self._on_daemon = on_daemon
+        self._on_ping = on_ping
         self._on_gone = on_gone
         self._on_other_release = on_other_release
         self._users: dict[str, dict[str, _Connection]] = {}
@@ -240,6 +255,11 @@ class Listener:
         if connection is None or connection.heard + heard_within < time.monotonic():
             return False
         return self._send(connection.route, [_PING])  # which fails at once if the connection was closed
+
+    def silence(self, user: str, channel: str) -> float:
+        """The seconds since that connection last sent something, even if it has closed since, or else infinity."""
+        connection = self._users.get(user, {}).get(channel)
+        return math.inf if connection is None else time.monotonic() - connection.heard
 
     def forget(self, user: str, channels: Sequence[str] | None = None) -> None:
         """Drop the user's connections on these channels, or on all."""
@@ -281,18 +301,20 @@ class Listener:
         user = str(message[1].get("User-Id"))  # as `_authenticate` named it, so the sender cannot choose it
         connection = self._routes.get(route)
         if kind == _HELLO:
-            self._greet(route, user, bytes(first[1:100]))
+            self._greet(route, user, message[1])
         elif connection is None or connection.user != user:
             self._send(route, [_REPLACED])
         else:
             connection.heard = time.monotonic()
             if kind == _PING:
                 self._send(route, [_PING])
+                self._on_ping(user, connection.channel)
             elif kind == _DATA:
                 self._on_message(user, connection.channel, [first[1:], *(frame.buffer for frame in message[2:])])
 
-    def _greet(self, route: bytes, user: str, greeting: bytes) -> None:
-        version, _, channel = greeting.decode(errors="replace").partition(" ")
+    def _greet(self, route: bytes, user: str, greeting: zmq.Frame) -> None:
+        version, _, named = bytes(greeting.buffer[1:100]).decode(errors="replace").partition(" ")
+        channel, _, daemon = named.partition(OF_DAEMON)
         if route in self._routes:  # its id was an earlier connection's, whose user must not be reached through it
             self._drop(self._routes[route])
         try:
@@ -302,6 +324,8 @@ class Listener:
                 self._on_other_release(user, release)
                 raise Error(mismatch(RELEASE, release))
             on_open = self._on_hello(user, channel)
+            if daemon:
+                self._on_daemon(user, daemon, _source_of(greeting))
         except Error as error:
             self._send(route, [_BYE + str(error).encode()])
             return
@@ -314,6 +338,15 @@ class Listener:
         self._send(route, [_WELCOME])
         if on_open is not None:
             on_open()
+
+
+def _source_of(frame: zmq.Frame) -> str:
+    """The host:port of the connection that the frame came by. ZeroMQ names only the host, so the socket is asked."""
+    try:
+        with tcp.fromfd(int(frame.get(zmq.SRCFD)), tcp.AF_INET6, tcp.SOCK_STREAM) as connection:
+            return address_of(connection.getpeername())
+    except (OSError, TypeError, ValueError):  # its descriptor is gone, or is something else by now
+        raise Error("the connection was closed") from None
 
 
 class Dialler:

@@ -34,6 +34,14 @@ def numeric_host(socket_address: Any) -> str:
     return socket.getnameinfo(socket_address, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 
 
+def address_of(endpoint: tuple[Any, ...]) -> str:
+    """A socket's own name or its peer's as host:port. A port that takes both families shows IPv4 peers as IPv6 ones."""
+    host, port = endpoint[:2]
+    if "." in host:
+        host = host.removeprefix("::ffff:")
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def listen(address: str) -> socket.socket:
     host, port = host_and_port(address)
     family, _, _, _, resolved = socket.getaddrinfo(local_host(host), port, type=socket.SOCK_STREAM)[0]

@@ -55,7 +55,7 @@ class Rig(ExitStack):
     """A server, with job processes behind a link that records."""
 
     def start(self, all_local=False):
-        self.store = Mock(process_keys=list, disabled=())
+        self.store = Mock(process_keys=list, presence=list, disabled=())
         member = Mock(expires=float("inf"))
         roster = Mock(members=lambda: {"north": member, "south": member}, by_key=lambda key: None)
         self.server = self.enter_context(closing(Connections(LOOPBACK, HUB, roster, self.store, all_local=all_local)))
@@ -291,7 +291,7 @@ async def test_a_port_that_is_taken_is_a_clear_error(rig):
 async def test_an_ipv6_address_on_a_machine_without_ipv6_is_a_clear_error(rig):
     refusing = Mock(side_effect=OSError(errno.EAFNOSUPPORT, "no IPv6"))
     with patch("socket.socket", refusing), pytest.raises(ccwf.Error, match=r"listen on \[::1\]:0: Address family"):
-        acceptor.Acceptor("[::1]:0", rig.server.curve_address, rig.plain)
+        acceptor.Acceptor("[::1]:0", rig.server.curve_address, rig.plain, {})
 
 
 @pytest.mark.parametrize("step", [1, 7, 1000])

@@ -83,6 +83,7 @@ def site_status(sites: Sequence[Facts]) -> str:
         ]
         state = f"{site['state']}, drained" if site["drained"] else site["state"]
         rows += [(site["name"], site["org"] or None, state, *job) for job in work or [(None,) * 4]]
+        notes += _whereabouts(site)
         if site["drained"]:
             notes.append(f"{label(site['name'], 255)} takes no new jobs until its owner gives undrain.")
         if site["state"].startswith("needs"):
@@ -90,6 +91,20 @@ def site_status(sites: Sequence[Facts]) -> str:
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
             notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, _MINUTE)}.")
     return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))
+
+
+def _whereabouts(site: Facts) -> list[str]:
+    """Notes on a site that is away, and on further daemons with its kit."""
+    name = site["name"]
+    notes = []
+    if since := site["away_since"]:
+        notes.append(f"{name} has been away since {_when(since)}, for {duration(max(0, time.time() - since))}.")
+    elif site["state"] == "not connected":
+        notes.append(f"{name} has no connection on record.")
+    for address in site["standbys"]:
+        first = f"is kept out while the one at {site['address']} is there" if site["address"] else "is about to enter"
+        notes.append(f"{name} has a second daemon, at {address}, which {first}.")
+    return [label(note, 400) for note in notes]
 
 
 def machines(found: Mapping[str, Facts]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...errors import Error
 from ...logs import log
-from ...wire.tcp import host_and_port, keep_alive, listen, why_not_listening
+from ...wire.tcp import address_of, host_and_port, keep_alive, listen, why_not_listening
 from .copier import Copier
 from .passage import Passage
 from .plain_bulk import PlainBulk
@@ -25,21 +25,24 @@ class _Newcomer:
 
 
 class Acceptor:
-    """A listening socket that passes each connection on to the CURVE listener or to the PLAIN one, as it asks."""
+    """A listening socket that passes each connection on to the CURVE listener or to the PLAIN one, as it asks.
 
-    def __init__(self, bind: str, curve_address: str, plain: PlainBulk) -> None:
+    A listener sees only the address from which a connection is passed on. `origins` is kept to lead back to the peer's.
+    """
+
+    def __init__(self, bind: str, curve_address: str, plain: PlainBulk, origins: dict[str, str]) -> None:
         try:
             self._socket = listen(bind)
         except OSError as error:
             raise Error(f"cannot listen on {bind}: {why_not_listening(error)}") from None
         self._socket.setblocking(False)
-        host, port = self._socket.getsockname()[:2]
-        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.address = address_of(self._socket.getsockname())
+        self._origins = origins
         self._curve_address = curve_address
         self._plain = plain
         self._copier = Copier()
         self._newcomers: dict[socket.socket, _Newcomer] = {}
-        self._passages: set[Passage] = set()
+        self._passages: dict[Passage, str] = {}  # each with its key in `origins`
         self._loop = asyncio.get_running_loop()
         self._starting: asyncio.Handle = self._loop.call_soon(self._start_accepting)
 
@@ -92,6 +95,7 @@ class Acceptor:
 
     def _pass_on(self, outer: socket.socket, greeting: bytes) -> None:
         plain = is_plain(greeting)
+        origin = address_of(outer.getpeername())
         inner = socket.socket()
         _set_up(inner)
         inner.connect_ex(host_and_port(self._plain.address if plain else self._curve_address))  # a failure shows later
@@ -103,9 +107,13 @@ class Acceptor:
             inwards=PlainCheck(lambda token: self._plain.claim(token, passage)) if plain else AllBut(0),
             outwards=AllBut(len(SIGNATURE)),  # which the port has sent already
             copier=self._copier,
-            on_closed=self._passages.remove,
+            on_closed=self._forget,
         )
-        self._passages.add(passage)
+        self._passages[passage] = address_of(inner.getsockname())
+        self._origins[self._passages[passage]] = origin
+
+    def _forget(self, passage: Passage) -> None:
+        self._origins.pop(self._passages.pop(passage), None)
 
     def _release(self, connection: socket.socket) -> None:
         self._newcomers.pop(connection).deadline.cancel()

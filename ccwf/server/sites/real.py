@@ -46,20 +46,7 @@ class RealSites:
         """The running jobs by id, to which the sites' control messages go."""
 
     def describe(self, working: Mapping[str, list[r.SiteJob]]) -> list[r.SiteInfo]:
-        connections = self._connections
-        return [
-            r.SiteInfo(
-                name=name,
-                org=member.org,
-                state=connections.state(name),
-                version=connections.version(name),
-                max_jobs=connections.present[name].max_jobs if name in connections.present else None,
-                certificate_expires=member.expires,
-                jobs=working.get(name, []),
-                drained=name in connections.present and connections.present[name].drained,
-            )
-            for name, member in self._on_roster().items()
-        ]
+        return [self._info(member, working.get(name, [])) for name, member in self._on_roster().items()]
 
     def identify(self, site: str) -> Signer:
         sites = self._on_roster()
@@ -154,6 +141,25 @@ class RealSites:
                 return await self._connections.ask(site, request)
         except TimeoutError:
             raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
+
+    def _info(self, member: Member, jobs: list[r.SiteJob]) -> r.SiteInfo:
+        name = member.name
+        presence = self._connections.presence
+        present = self._connections.present.get(name)
+        state = self._connections.state(name)
+        return r.SiteInfo(
+            name=name,
+            org=member.org,
+            state=state,
+            version=self._connections.version(name),
+            max_jobs=present.max_jobs if present else None,
+            certificate_expires=member.expires,
+            jobs=jobs,
+            drained=present is not None and present.drained,
+            away_since=None if state == "connected" else presence.away_since(name),
+            address=presence.address(name) if state == "connected" else None,
+            standbys=tuple(presence.standby_addresses(name)),
+        )
 
     def _on_roster(self) -> dict[str, Member]:
         return {name: member for name, member in self._connections.roster.members().items() if member.kind == "site"}
