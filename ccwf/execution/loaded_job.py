@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import ProtocolError
 from ..protocol.messages import View
+from ..protocol.order import StartingModel
 from ..protocol.plan import Plan, Workflow, make_plan
 from ..tensors.origin import Origin
 from ..trust.credentials import SERVER
@@ -34,6 +35,8 @@ class LoadedJob:
     """Patterns for the names of tensors that never leave a site."""
     bundle: str = ""
     """The hash of the job's folder."""
+    start_from: StartingModel | None = None
+    """The other job's model whose values the first model gets."""
     stateless: bool = False
     """Whether its scripts carry nothing from round to round."""
     attempt: int = 0

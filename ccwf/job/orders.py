@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from ..config.arguments import declared
+from ..errors import ConfigError
 from ..execution.loaded_job import LoadedJob
-from ..protocol.order import Order
+from ..protocol.order import Order, StartingModel
+from ..protocol.plan import contributors_of
 from ..protocol.policy import beyond_numbers
 from ..trust.certificates import Signer
 from .integration import integration_of
@@ -22,8 +24,13 @@ def make_order(
     submitter: Signer,
     simulated: bool = False,
     left_out: Mapping[str, str] | None = None,
+    start_from: StartingModel | None = None,
 ) -> Order:
     """The unsigned order for a new job. `bundle` is the digest of its folder."""
+    if start_from and not spec.model and not any("model" in each.controller.needs() for each in spec.workflows):
+        raise ConfigError(
+            f"the job {spec.name} has no `model` and no workflow that needs one, so it cannot start from any."
+        )
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
     order = Order(
@@ -40,10 +47,21 @@ def make_order(
         simulated=simulated,
         secure=spec.secure,
         wait_for_sites=spec.wait_for_sites,
+        contributors=declared_contributors(spec, sites),
+        start_from=start_from,
         left_out=dict(left_out or {}),
         beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )
     return as_new_job(order, submitter)
+
+
+def declared_contributors(spec: JobSpec, sites: tuple[str, ...]) -> tuple[str, ...]:
+    """The order's `contributors`. All workflows of a secure job have the same."""
+    if not spec.secure:
+        return ()
+    controller = spec.workflows[0].controller
+    contributors = set(contributors_of(controller, controller.participating_clients or sites))
+    return () if contributors == set(sites) else tuple(sorted(contributors))
 
 
 def _settings(spec: JobSpec) -> Iterator[tuple[str, object]]:

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from ..codec import encode
 from ..errors import NotAuthorized
-from ..protocol.events import JobStarted, Warned
+from ..protocol.events import JobStarted, StartedFrom, Warned
 from ..protocol.order import JobId, Order
 from ..trust.certificates import Identity, Root, Signed, Signer, Statement
 from ..trust.roles import Right, require
@@ -89,6 +89,7 @@ def read_order(root: Root, signed: Signed, expired_ok: bool = False) -> ValidOrd
 
 
 def started_event(order: Order) -> JobStarted:
+    start = order.start_from
     return JobStarted(
         job_id=order.job,
         name=order.name,
@@ -100,6 +101,8 @@ def started_event(order: Order) -> JobStarted:
         simulated=order.simulated,
         secure=order.secure,
         _layout=order.layout,
+        _contributors=order.contributors,
+        _start_from=start and StartedFrom(start.job, start.name, start.round, start.contributors),
     )
 
 

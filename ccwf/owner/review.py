@@ -15,6 +15,7 @@ from ..errors import ConfigError, Error, NotAuthorized, escaped, suggest
 from ..job.files.bundle import extract_bundle
 from ..job.files.folder import JOB_FILE
 from ..logs.job_log import read_log
+from ..protocol.order import Order
 from ..report.text import counted
 from ..site.approval.decisions import Decision
 from ..site.approval.intake import SHORT_ID
@@ -91,6 +92,7 @@ class Review:
         files = [_file_facts(file) | ({"text": file.text} if self._whole else {}) for file in self.files.values()]
         return job_facts(self.job, self._state) | {
             "secure": order.secure,
+            "start_from": _starting_model(order),
             "data": self._data,
             "overrides": order.overrides,
             "decisions": [structs.asdict(decision) for decision in self.job.decisions],
@@ -136,6 +138,7 @@ class Review:
             "resumed": [counted(order.attempt, "time")] if order.attempt else [],
             "sites": [", ".join(order.sites)],
             "secure": [SECURE if order.secure else NOT_SECURE],
+            "from": [order.start_from.in_words()] if order.start_from else [],
             "data": [self._data or "none"],
             "bundle": [order.bundle],
             "overrides": overrides or ["none"],
@@ -208,6 +211,7 @@ class Review:
             "submitter's org": (earlier.submitter.org, job.submitter.org),
             "sites": (", ".join(earlier.order.sites), ", ".join(job.order.sites)),
             "secure": (str(earlier.order.secure).lower(), str(job.order.secure).lower()),
+            "starting model": (_starting_model(earlier.order), _starting_model(job.order)),
             "data": (self._last_approval.data, self._data),
         }
         for key in {**earlier.order.overrides, **job.order.overrides}:
@@ -261,6 +265,10 @@ class Review:
             yield f"show_job {short_id} FILE shows a file, and show_job {short_id} --all every one."
         if self._state is JobState.WAITING:
             yield f"Decide with approve_job {short_id}, or reject_job {short_id} REASON."
+
+
+def _starting_model(order: Order) -> str | None:
+    return order.start_from.in_words() if order.start_from else None
 
 
 def _in_words(decision: Decision) -> str:

@@ -47,6 +47,16 @@ class ModelFile(Struct, frozen=True):
     """The keyed digest on which the sites agreed. Empty for a model that the job itself did not write as a file."""
 
 
+class StartedFrom(Struct, frozen=True, omit_defaults=True):
+    """The other job's model that a job has started from, as its result's provenance names it."""
+
+    job_id: str
+    model: str
+    round: int | None
+    contributors: tuple[str, ...] = ()
+    """Those of the secure job that the model goes back to, if there is one."""
+
+
 # Job stores hold the tags of these events, so a tag stays as it is when its class is renamed.
 
 
@@ -66,6 +76,9 @@ class JobStarted(Struct, frozen=True, tag="JobStarted"):
     """Whether the job says `secure: true`, so that its records hold totals only."""
     _layout: str = field(default="", name="layout")
     """The layout of the job's folder, for the result's provenance."""
+    _contributors: tuple[str, ...] = field(default=(), name="contributors")
+    """Likewise: those of a secure job, unless they are all of its sites."""
+    _start_from: StartedFrom | None = field(default=None, name="start_from")
 
 
 class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):

@@ -3,16 +3,36 @@
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from msgspec import Meta, field, structs
+from msgspec import Meta, Struct, field, structs
 
 from ..codec import encode
 from ..errors import ProtocolError
 from ..trust.certificates import Signed, Statement
+from .results import ResultName
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 WaitLimit = Annotated[float, Meta(ge=0, le=10**9)]  # seconds
 MAX_DEPTH = 64  # levels of nesting in an override's value
+
+
+class StartingModel(Struct, frozen=True, kw_only=True):
+    """The model of an earlier job that a job starts from. It is named so that nobody can give another in its place."""
+
+    job: JobId
+    name: ResultName
+    round: int | None = None
+    digest: Annotated[str, Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
+    """That of its receipt. It is empty if no site had written the model when the order was signed."""
+    checkpoint: tuple[int, int, bytes, tuple[str, ...]] | None = None
+    """The fields of a `CheckpointRef`, from which a holder makes the model if the earlier job has not written it."""
+    holders: tuple[str, ...] = ()
+    """The earlier job's result sites that may be asked for it."""
+    contributors: tuple[str, ...] = ()
+    """Those of the secure job that the model comes from, directly or through other jobs. See cohorts.py."""
+
+    def in_words(self) -> str:
+        return f"the {self.name} model of job {self.job}" + ("" if self.round is None else f" (round {self.round})")
 
 
 class Order(Statement, frozen=True):
@@ -57,6 +77,9 @@ class Order(Statement, frozen=True):
     """Whether the job says `secure: true`. It is for the daemons, which load no job; the job process checks it."""
     wait_for_sites: WaitLimit = 0.0
     """The job's key of that name, for the server's daemon."""
+    contributors: tuple[str, ...] = ()
+    """Those of a secure job, unless they are all of its sites. The job process checks them."""
+    start_from: StartingModel | None = None
 
     def check(self) -> None:
         """Refuse an order that no honest submitter would sign."""

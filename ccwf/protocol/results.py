@@ -30,6 +30,12 @@ def replaced_names(produced: Collection[str]) -> list[str]:
     return with_models(produced) if LAST in produced else list(produced)
 
 
+def split_model_name(text: str) -> tuple[str, str]:
+    """Split `JOB:best` into the job, or its folder, and the model's name. Without a name the model is `last`."""
+    where, _, name = text.rpartition(":")
+    return (where, name) if where and name in MODELS else (text, LAST)
+
+
 def with_models(names: Collection[str]) -> list[str]:
     """`last` and `best`, and then the other `names`. Results are listed in this order."""
     return list(dict.fromkeys([*MODELS, *names]))

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType, convert
 
+from ..protocol.events import StartedFrom
 from ..protocol.results import MODELS
 
 FORMAT = 1
@@ -140,7 +141,10 @@ class Provenance(Struct, kw_only=True):
     version: str
     simulated: bool | UnsetType = UNSET
     secure: bool | UnsetType = UNSET
+    contributors: tuple[str, ...] | UnsetType = UNSET
+    """Those of a secure job, unless they are all of its sites."""
     layout: str | UnsetType = UNSET
+    start_from: StartedFrom | UnsetType = UNSET
 
 
 class ResultDocument(ResultHeader, kw_only=True):

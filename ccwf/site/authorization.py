@@ -7,6 +7,7 @@ from ..errors import ConfigError, Error, NotAuthorized
 from ..job.links import is_probe
 from ..kit.settings import SiteSettings
 from ..logs import log
+from ..protocol.cohorts import check_contributors
 from ..protocol.order import Order
 from ..protocol.policy import SiteRules, check_order
 from ..trust.certificates import Signer
@@ -37,6 +38,7 @@ def authorize_order(rules: SiteRules, order: Order, signer: Signer, submitter: S
     if order.attempt:
         require(signer, "manage", submitter)
     check_order(rules, order, (signer, submitter))
+    check_contributors(order)
 
 
 def require_data(settings: SiteSettings, order: Order) -> None:

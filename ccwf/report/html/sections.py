@@ -22,6 +22,7 @@ from ..terminal.summary import (
     total_rows,
     training_row,
     weighted,
+    where_it_started,
 )
 from ..text import counted, duration, number
 from . import figures
@@ -41,6 +42,8 @@ def sections(result: RecordedResult) -> Iterator[str]:
     yield _outcome(result)
     if result.provenance.get("secure"):
         yield element("p", ONLY_TOTALS)
+    if start := where_it_started(result):
+        yield element("p", start)
     trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
     yield table("", TRAINING_HEAD, trained, "prose totals")
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)

@@ -30,6 +30,8 @@ def summary(result: RecordedResult) -> str:
     blocks = [[f"Job {label(result.name)} {outcome(result.status)} ({sites_of(result)})."]]
     if result.provenance.get("secure"):
         blocks[0].append(ONLY_TOTALS)
+    if start := where_it_started(result):
+        blocks[0].append(start)
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
         blocks.append(aligned([TRAINING_HEAD, *rows], right=(1, 2)))
     for workflow in result.workflows:
@@ -111,6 +113,14 @@ def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
         yield [f"{name}: each model over all sites", *_totals(workflow)]
     if absent := [f"{label(model)}: {printable(why)}" for model, why in workflow.get("absent", {}).items()]:
         yield [f"{name}: models that were not scored:", *_first(absent)]
+
+
+def where_it_started(result: RecordedResult) -> str | None:
+    """A sentence that names the other job's model which the job started from, if it did."""
+    if not (start := result.provenance.get("start_from")):
+        return None
+    round = "" if start["round"] is None else f" (round {start['round']})"
+    return f"It started from the {label(start['model'])} model of job {label(start['job_id'])}{round}."
 
 
 def total_rows(workflow: dict[str, Any]) -> list[list[str]]:

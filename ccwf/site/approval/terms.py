@@ -28,9 +28,10 @@ def _is_privacy_setting(key: str) -> bool:
 def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
     """The digest of the job's terms. `data` is the path that the site would give it.
 
-    The starting model is named by the bundle or by a fixed override. Stored approvals are found by this digest, so it
-    must not change. Empty terms are left out, so that a later release can add some.
+    The first model is named by the bundle, by a fixed override, or by `start_from`. Stored approvals are found by this
+    digest, so it must not change. Empty terms are left out, so that a later release can add some.
     """
+    start = order.start_from
     terms = {
         "bundle": order.bundle,
         "name": order.name,
@@ -39,6 +40,8 @@ def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
         "data": data,
         "overrides": list(fixed_overrides(order).items()),
         "beyond_numbers": sorted(order.beyond_numbers),
+        "start_from": start
+        and [start.job, start.name, start.digest or repr(start.checkpoint and start.checkpoint[:3])],
     }
     given = {name: value for name, value in terms.items() if value}
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()

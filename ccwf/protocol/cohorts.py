@@ -1,0 +1,41 @@
+"""Which sites a job may have if it starts from a secure job's model. These are pure functions of signed orders.
+
+Sites that train or score a model again give nearly what they gave to its last sum. So a job with only some of a secure
+job's contributors would show, by the difference, what the others gave.
+"""
+
+from ..errors import NotAuthorized, listing
+from .order import Order
+
+
+def masked_contributors(order: Order) -> tuple[str, ...]:
+    """The contributors of the secure job that this job is, or that its starting model goes back to. Else none."""
+    if order.secure:
+        return order.contributors or order.sites
+    return order.start_from.contributors if order.start_from else ()
+
+
+def check_contributors(order: Order) -> None:
+    """Raise NotAuthorized if the job would set some of those contributors apart from the others.
+
+    A secure job needs exactly them. Any other job needs none of them, or else all, so that each can refuse it.
+    """
+    if order.start_from is None or not (before := order.start_from.contributors):
+        return
+    fact = f"the starting model comes from a secure job of {listing(before)}"
+    why = "or the difference between the two jobs would show single sites"
+    if order.secure:
+        if set(now := masked_contributors(order)) != set(before):
+            raise NotAuthorized(f"{fact}. A secure job needs the same contributors, {why}. It has {listing(now)}")
+        return
+    has_all = set(before) <= set(order.sites) and order.quorum == len(order.sites)
+    if not has_all and not set(before).isdisjoint(order.sites):
+        raise NotAuthorized(f"{fact}. A job needs all of these sites and no min_clients, or none of them, {why}")
+
+
+def check_source(order: Order, source: Order) -> None:
+    """The same, for whoever has the order of the job that made the model, and so need not take the submitter's word."""
+    assert order.start_from is not None
+    if set(order.start_from.contributors) != set(masked_contributors(source)):
+        raise NotAuthorized(f"its order does not name the contributors that job {source.job} had")
+    check_contributors(order)
