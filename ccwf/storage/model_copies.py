@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from ..disk import move_aside, put_in_place
 from ..errors import Error
 from ..protocol.messages import CheckpointRef
-from .receipts import keep_changed_model, model_path, read_receipt, receipt_path, sha256_of, shared_path
+from .receipts import Receipt, keep_changed_model, model_path, read_receipt, receipt_path, sha256_of, shared_path
 from .recovery_files import RECOVERY, Point
 
 MIN_COPIES_KEPT = 4  # for one job; more if the results of two downloads at a time need more
@@ -61,9 +63,16 @@ def holds(folder: Path, name: str, commit: CheckpointRef) -> bool:
     with suppress(Error, OSError):
         receipt = read_receipt(folder, name)
         if receipt is not None and (receipt.view, receipt.round) == (commit.view, commit.round):
-            if receipt.shared_only and sha256_of(shared_path(folder, name)) != receipt.sha256:
-                return False
-            return receipt.model_sha256 is None or sha256_of(model_path(folder, name)) == receipt.model_sha256
+            return has_intact_model(folder, name, receipt)
+    return False
+
+
+def has_intact_model(folder: Path, name: str, receipt: Receipt) -> bool:
+    """Whether the result's files are as they were when that receipt was written."""
+    with suppress(OSError):
+        if receipt.shared_only and sha256_of(shared_path(folder, name)) != receipt.sha256:
+            return False
+        return receipt.model_sha256 is None or sha256_of(model_path(folder, name)) == receipt.model_sha256
     return False
 
 
@@ -71,15 +80,25 @@ def set_aside_earlier_model(directory: Path, name: str, workflow: int) -> None:
     """Rename the result's file, unless that workflow wrote it: to `last.before-workflow-2.safetensors` for index 1."""
     for path in (model_path(directory, name), shared_path(directory, name)):
         if path.exists():
-            receipt = read_receipt(directory, name)
+            receipt = _legible_receipt(directory, name)
             if receipt is None or receipt.workflow != workflow:
                 path.replace(path.with_suffix(f".before-workflow-{workflow + 1}.safetensors"))
+
+
+def _legible_receipt(directory: Path, name: str) -> Receipt | None:
+    """A damaged receipt counts as none, so that its model is set aside and both are written anew."""
+    try:
+        return read_receipt(directory, name)
+    except Error as error:
+        if isinstance(error.__context__, msgspec.DecodeError | UnicodeError):
+            return None
+        raise
 
 
 def install(copy: Path, directory: Path, name: str) -> None:
     """Move a copy's files to where a job that completes has them, unless a later model is there."""
     new = read_receipt(copy, name)
-    old = read_receipt(directory, name)
+    old = _legible_receipt(directory, name)
     assert new is not None
     if old is not None and (old.workflow, old.view, old.round) > (new.workflow, new.view, new.round):
         return

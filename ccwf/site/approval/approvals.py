@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from ...codec import decode
-from ...errors import Error, NotAuthorized
-from ...job.files.bundle import Bundle, pack, read_files
-from ...job.files.folder import MAX_BYTES
+from ...errors import NotAuthorized
+from ...job.files.stored_bundles import repacked
 from ...kit.settings import SiteSettings
 from ...protocol.order import Order
 from ...trust.certificates import Signer
@@ -59,9 +58,7 @@ class Approvals:
                 if hashlib.sha256(data).hexdigest() == order.bundle:
                     return data
         if self._is_from_first_release(order.job):  # which kept a job's files only unpacked
-            with suppress(OSError, Error, RecursionError, UnicodeError):
-                if (repacked := _repack(directory / "code")).digest == order.bundle:
-                    return repacked.data
+            return repacked(directory / "code", order.bundle)
         return None
 
     def contents(self, order: Order) -> Contents | None:
@@ -81,15 +78,6 @@ class Approvals:
 
     def _require_same_job(self, order: Order) -> None:
         """Refuse an order under the id of another that the owner may have read. Only random ids make that possible."""
-        for known in (self.decisions.reviewed(order.job), self.waiting.get(order.job)):
+        for known in (self.decisions.reviewed(order.job), self.waiting.get_or_discard(order.job)):
             if known is not None and not decode(known.order.statement, Order).same_job(order):
                 raise NotAuthorized("this id was used for other code or settings")
-
-
-def _repack(code: Path) -> Bundle:
-    """Pack the folder that a bundle was unpacked into. That gives the bundle again unless the job has written there."""
-    paths = (path for path in code.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
-    files = {path.relative_to(code).as_posix(): path.stat() for path in paths}
-    if sum(status.st_size for status in files.values()) > MAX_BYTES:
-        raise Error(f"{code} holds more than a bundle can.")
-    return pack(read_files(code, files))

@@ -13,6 +13,7 @@ from typing import Any
 from ...disk import put_in_place
 from ...errors import Error, NotAuthorized
 from ...job.files.folder import MAX_BYTES
+from ...job.files.stored_bundles import BundleChecker
 from ...job.links import is_probe
 from ...logs import log
 from ...protocol.order import Order
@@ -58,6 +59,7 @@ class Intake:
         self._fetches: dict[str, _Fetch] = {}  # by the bundle's hash
         self._fetch_slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
         self._failed_fetches: dict[str, Error] = {}  # by the bundle's hash, until something has changed
+        self._checker = BundleChecker()
         self._was_full = False
         self._logged: set[str] = set()  # the waiting jobs that the daemon's log has announced
         self._changed = asyncio.Event()
@@ -124,7 +126,7 @@ class Intake:
         return True
 
     def _what_it_lacks(self, order: Order, submitter: Signer) -> Readiness:
-        if not self._waiting.bundle_path(order.bundle).exists():
+        if not self._checker.is_whole(self._waiting.bundle_path(order.bundle), order.bundle):
             if isinstance(failure := self._failed_fetches.get(order.bundle), NotAuthorized):
                 raise NotAuthorized(str(failure))
             if failure is not None:
@@ -151,6 +153,8 @@ class Intake:
             async with self._fetch_slots:
                 await self._download(order, partial)
             await asyncio.to_thread(put_in_place, partial, path)
+            if not await asyncio.to_thread(self._checker.is_whole, path, order.bundle):  # which it then remembers
+                raise Error("its disk does not give back the job's files as they were written")
         except Error as error:
             self._failed_fetches[order.bundle] = error
         except OSError as error:

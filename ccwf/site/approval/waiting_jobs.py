@@ -12,7 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
+from ...errors import ConfigError
 from ...kit.files import KitDocument, load, store
+from ...logs import log
 from ...protocol.order import Order
 from ...trust.certificates import Signed, Signer
 from ..job_records import BUNDLE
@@ -44,6 +48,18 @@ class WaitingJobs:
     def get(self, job: str) -> WaitingJob | None:
         path = self._path_of(job)
         return None if path is None else load(path, WaitingJob, "Remove it: the server will offer the job again.")
+
+    def get_or_discard(self, job: str) -> WaitingJob | None:
+        """As `get`, but a damaged file is removed. The server's offer of the job has all that it held."""
+        try:
+            return self.get(job)
+        except ConfigError as error:
+            if not isinstance(error.__context__, ValueError | msgspec.DecodeError) or not (path := self._path_of(job)):
+                raise
+        log.warning("%s was damaged, and is replaced", path, job=job)
+        with suppress(OSError):
+            path.unlink()
+        return None
 
     def has(self, job: str) -> bool:
         return self._path_of(job) is not None
