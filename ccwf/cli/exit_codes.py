@@ -1,7 +1,9 @@
 """The exit code with which an error ends a command."""
 
+from ..disk import is_full
 from ..errors import ConfigError, Error
 
 
 def exit_code(error: Error) -> int:
-    return 2 if isinstance(error, ConfigError) else 1
+    """2 says that trying again is of no use, so a service manager gives up. A full disk may have room later."""
+    return 2 if isinstance(error, ConfigError) and not is_full(error) else 1

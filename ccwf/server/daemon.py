@@ -10,6 +10,7 @@ from pathlib import Path
 from ..job.files.folder import MAX_BYTES
 from ..job_store.store import STORE, Store, StoredJob
 from ..kit.roster import Roster
+from ..logs.job_log import MAX_LOG_MIB
 from ..process.fork_server import ForkServer
 from ..process.launch import Launcher
 from ..process.pipe import SiteSetup
@@ -19,7 +20,7 @@ from ..protocol.policy import ALLOW_ALL
 from ..trust.certificates import Identity
 from ..trust.credentials import SERVER, make_credential
 from .admin_handlers import AdminHandlers
-from .bundles import Bundles
+from .bundles import BUNDLES, Bundles, remove_unfinished_uploads
 from .connections import Connections
 from .jobs import Jobs
 from .site_handlers import SiteHandlers
@@ -44,6 +45,10 @@ class ServerConfig:
     all_local: bool = False
     """Whether all sites are on this machine, and dial `Connections.local_address`."""
     max_bundle: int = MAX_BYTES
+    max_log_mib: int = MAX_LOG_MIB
+    keep_days: float | None = None
+    min_free_mib: int | None = 0
+    """As in the server's settings, whose default is None."""
     fork_server: ForkServer | None = None
     simulate: Simulate | None = None
     """If given, jobs run on simulated sites."""
@@ -59,7 +64,7 @@ class Server:
         self._config = config
         self.store = store
         self.tasks = tasks
-        self.bundles = Bundles(config.directory / "bundles", config.max_bundle)
+        self.bundles = Bundles(config.directory / BUNDLES, config.max_bundle, config.min_free_mib)
         self.bundles.sweep(store.uses)
         self.connections = Connections(config.bind, identity.curve, config.roster, store, all_local=config.all_local)
 
@@ -75,6 +80,7 @@ class Server:
         self.jobs = Jobs(
             store=store,
             bundles=self.bundles,
+            min_free_mib=config.min_free_mib,
             roster=config.roster,
             refusals=self.connections.refusals,
             sites=self.sites,
@@ -126,7 +132,7 @@ class Server:
         return Launcher(
             order=order,
             credential=make_credential(config.identity, order.job, SERVER),
-            bundle=partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1),
+            bundle=partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1, config.directory_of(order.job)),
             directory=config.directory_of(order.job),
             site=SiteSetup(server=address, server_key=config.identity.curve.public, rules=ALLOW_ALL),
             fork_server=config.fork_server,
@@ -137,6 +143,7 @@ class Server:
 async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
     """A running server. Leaving the block stops it, and leaves its running jobs for the next server to go on with."""
     tasks = TaskOwner()
+    remove_unfinished_uploads(config.directory / BUNDLES)
     with closing(Store(config.directory / STORE, tasks.stop)) as store:
         server = Server(config, store, tasks)
         with closing(server.connections):

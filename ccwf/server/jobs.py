@@ -19,6 +19,8 @@ from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.requests import JobInfo, Page
+from ..storage.expired_files import require_not_expired
+from ..storage.room import RoomWatch
 from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed, Signer, holder_of
 from ..trust.credentials import SERVER
@@ -42,6 +44,7 @@ class Jobs:
         *,
         store: Store,
         bundles: Bundles,
+        min_free_mib: int | None,
         roster: Roster,
         refusals: RefusalAudit,
         sites: Sites,
@@ -53,6 +56,8 @@ class Jobs:
     ) -> None:
         self._store = store
         self._bundles = bundles
+        self._min_free_mib = min_free_mib
+        self._room = RoomWatch(store.directory, self.schedule, tasks.create_task)
         self._roster = roster
         self._refusals = refusals
         self._sites = sites
@@ -107,6 +112,7 @@ class Jobs:
             raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
             raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
+        require_not_expired(self._directory_of(order.job), f"job {order.job} cannot be resumed at the server")
         before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
         job.order = order
         record.signed = signed
@@ -241,6 +247,8 @@ class Jobs:
 
     def _waits(self) -> Waits:
         queue = [job.order for job in self._queued()]
+        if queue and (shortage := self._room.shortage(0, self._min_free_mib)):
+            return {order.job: {SERVER: shortage} for order in queue}
         return self._sites.waits(queue, [run.order for run in self.runs.values()])
 
     def _queue(self, job: StoredJob, *events: Event) -> None:

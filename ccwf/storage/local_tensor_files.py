@@ -26,6 +26,14 @@ def read_local_tensors(directory: Path, commit: Point, line: Mapping[int, int]) 
     return None if point is None else _local_tensors_at(directory, point)
 
 
+def holds_local_tensors(directory: Path, point: Point) -> bool:
+    """Whether the state of that point does. One that cannot be read may."""
+    try:
+        return _local_tensors_at(directory, point) is not None
+    except Error:
+        return True
+
+
 def rescue_local_tensors(directory: Path, origin: Origin) -> None:
     """Write those that no whole model holds to `models/`, before the recovery folder is deleted.
 

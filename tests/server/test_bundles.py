@@ -1,6 +1,9 @@
+import errno
 import hashlib
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,3 +47,29 @@ def test_only_old_uploads_that_no_job_uses_are_swept(tmp_path):
         os.utime(tmp_path / name, None if name == "fresh" else (0, 0))
     Bundles(tmp_path, 0).sweep({"used"}.__contains__)
     assert {path.name for path in tmp_path.iterdir()} == {"used", "fresh"}
+
+
+def test_an_upload_that_finds_the_disk_full_leaves_nothing(tmp_path, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(Error, match="cannot store the job: No space left"):
+        upload(Bundles(tmp_path, 2**20))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_upload_is_refused_and_removed_before_it_takes_the_disks_reserve(tmp_path, monkeypatch):
+    bundles = Bundles(tmp_path, 2**20, min_free_mib=1)
+    bundles.receive("lead", Upload(DIGEST, len(DATA), 0, DATA[:100]))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**30, free=2**20 + len(DATA)))
+    with pytest.raises(Error, match=r"has 1\.0 MiB free, and the job needs 1\.2 MiB"):
+        upload(bundles)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_upload_replaces_a_damaged_bundle(tmp_path):
+    upload(bundles := Bundles(tmp_path, 2**20))
+    (tmp_path / DIGEST).write_bytes(DATA[:100])
+    upload(bundles)
+    assert bundles.read(DIGEST) == DATA
