@@ -32,7 +32,6 @@ from .tcp import (
     joined,
     local_host,
 )
-from .traffic import TRAFFIC
 
 MAX_FRAME = 32 * 2**20
 MAX_CHANNELS = 64  # connections of one user
@@ -98,6 +97,18 @@ _FAILURES = {  # by the event that a socket's monitor reports
     ),
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: ConnectionFailure("what answers there is not ccwf"),
 }
+
+
+@dataclass(slots=True)
+class ByteCounts:
+    """Bytes of messages, without the framing of ZeroMQ and TCP."""
+
+    sent: int = 0
+    received: int = 0
+
+
+TRAFFIC = ByteCounts()
+"""All that this process has exchanged with other participants. A site's daemon adds that of its job processes."""
 
 
 class Curve(NamedTuple):
@@ -277,7 +288,7 @@ class Listener:
             self._socket.send([route, *frames])
         except zmq.ZMQError:  # it is gone, or its queue is full: no peer may make the listener wait
             return False
-        TRAFFIC.add(sent=sum(map(len, frames)))
+        TRAFFIC.sent += sum(map(len, frames))
         return True
 
     def _drop(self, connection: _Connection) -> None:
@@ -294,7 +305,7 @@ class Listener:
         self._zap.send([b"1.0", request[1].bytes, *verdict, b""])
 
     def _receive(self, message: list[zmq.Frame]) -> None:
-        TRAFFIC.add(received=sum(map(len, message[1:])))
+        TRAFFIC.received += sum(map(len, message[1:]))
         route = message[0].bytes
         first = message[1].buffer
         kind = first[:1]
@@ -398,7 +409,7 @@ class Dialler:
     def _send(self, frames: Frames) -> None:
         with suppress(zmq.Again):
             self._sockets[0].send(frames)
-            TRAFFIC.add(sent=sum(map(len, frames)))
+            TRAFFIC.sent += sum(map(len, frames))
 
     def _dial(self) -> None:
         if self._address.startswith(LOCAL) or is_numeric(self._address):
@@ -473,7 +484,7 @@ class Dialler:
         self.redial(_FAILURES[code])  # the monitor reports no other events
 
     def _receive(self, message: list[zmq.Frame]) -> None:
-        TRAFFIC.add(received=sum(map(len, message)))
+        TRAFFIC.received += sum(map(len, message))
         self._silent_for = 0
         first = message[0].buffer
         if first[:1] == _DATA:
