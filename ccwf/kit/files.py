@@ -50,6 +50,15 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
         raise ConfigError(f"{path} is damaged. {remedy}") from None
 
 
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Return what changes whenever the file is written, replaced or removed."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def store(path: Path, content: KitDocument) -> bool:
     """Write a document as indented JSON, and return whether the file changed."""
     return write(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..errors import ConfigError, ProtocolError
 from ..logs import log
 from ..trust.certificates import Root, Signed, Statement, expiry, holder_of, signing_key
-from .files import KitDocument, load
+from .files import KitDocument, file_stamp, load
 from .kit import Kit
 
 ROSTER = "roster.json"
@@ -91,23 +91,16 @@ class _RosterFromFile(Roster):
         self._path = kit.directory / ROSTER
         self._root = Root(kit.identity.root)
         self._serial = 0
-        self._stamp_read = self._file_stamp()
+        self._stamp_read = file_stamp(self._path)
         super().__init__(self._read())
 
     def _refresh(self) -> None:
-        if (stamp := self._file_stamp()) != self._stamp_read:
+        if (stamp := file_stamp(self._path)) != self._stamp_read:
             self._stamp_read = stamp
             try:
                 self._adopt(self._read())
             except ConfigError as error:
                 log.warning("%s The last good roster stays in force.", error)
-
-    def _file_stamp(self) -> tuple[int, ...]:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _read(self) -> tuple[Member, ...]:
         try:

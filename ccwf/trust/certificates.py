@@ -3,6 +3,7 @@
 import datetime
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
@@ -71,9 +72,12 @@ class CurveKeys(Struct, frozen=True):
         return f"CurveKeys({self.public.hex()})"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Identity:
-    """A participant's own certificate and private keys, with the root's certificate, as its kit holds them."""
+    """A participant's own certificate and private keys, with the root's certificate, as its kit holds them.
+
+    All parts of a daemon share one, so `renew` reaches them all.
+    """
 
     name: str
     certificate: bytes
@@ -89,6 +93,17 @@ class Identity:
     def expires(self) -> float:
         return expiry(self.certificate)
 
+    @cached_property
+    def trusted_root(self) -> "Root":
+        """The root against which to check others. It follows each renewal, so it may be kept."""
+        return Root(self.root)
+
+    def renew(self, certificate: bytes, root: bytes) -> None:
+        """Take newer certificates for the same keys."""
+        self.certificate = certificate
+        self.root = root
+        self.trusted_root.renew(root)
+
     def sign(self, statement: Statement) -> Signed:
         data = encode(statement)
         return Signed(data, self.certificate, self.key.sign(_prefix(type(statement)) + data, _ECDSA))
@@ -97,7 +112,12 @@ class Identity:
 class Root:
     """A project's root certificate, against which certificates and signatures are checked. It has no private key."""
 
-    def __init__(self, certificate: bytes) -> None:
+    def __init__(self, certificate: bytes, *, as_of_now: bool = False) -> None:
+        """With `as_of_now`, a certificate that is valid now stays so for this object."""
+        self._as_of = datetime.datetime.now(datetime.UTC) if as_of_now else None
+        self.renew(certificate)
+
+    def renew(self, certificate: bytes) -> None:
         self._root = x509.load_der_x509_certificate(certificate)
         self._store = Store([self._root])
 
@@ -112,7 +132,7 @@ class Root:
 
     def identify(self, certificate: bytes, expired_ok: bool = False) -> tuple[Signer, ec.EllipticCurvePublicKey]:
         """Check that the root issued `certificate`, and return whom it names and their key."""
-        now = datetime.datetime.now(datetime.UTC)
+        now = self._as_of or datetime.datetime.now(datetime.UTC)
         try:
             leaf = x509.load_der_x509_certificate(certificate)
             until = min(leaf.not_valid_after_utc, self._root.not_valid_after_utc)

@@ -79,6 +79,11 @@ def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site
     return card
 
 
+def renewed_card(card: Signed, certificate: bytes) -> Signed:
+    """Return the card under its site's renewed certificate. The key is the same, so signature and process id stay."""
+    return Signed(card.statement, certificate, card.signature)
+
+
 def download_scope(job: str) -> str:
     """Return what the cards of a download name in place of the job, so that they are of no use within the job."""
     return f"download {job}"

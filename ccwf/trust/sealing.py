@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, hpke
 from cryptography.hazmat.primitives.asymmetric import ed25519
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import ProtocolError
@@ -115,6 +115,11 @@ class ProcessPair:
             into[-TAG:] = key.encrypt(counter.to_bytes(12), b"", header + plain)
         return header, into
 
+    def renew(self, own_card: Signed) -> None:
+        """Send this card with the offer, if the peer has yet to take that."""
+        if self._offer is not None:
+            self._offer = structs.replace(self._offer, card=own_card)
+
     def accept(self, offer: KeyOffer) -> None:
         """Check the peer's offer, and take its key. Only the first counts, so that a replayed one changes nothing."""
         if self._incoming:
@@ -169,14 +174,17 @@ class IncomingFrame(NamedTuple):
 
 
 class Keyring:
-    """All the `ProcessPair`s of one job process. It makes them only with `peers`, which come from the signed job."""
+    """All the `ProcessPair`s of one job process. It makes them only with `peers`, which come from the signed job.
+
+    Certificates count as of the start of this process, since a view keeps the cards that it began with.
+    """
 
     def __init__(self, own: Credential, peers: Collection[str], kind: str = "site") -> None:
         self._own = own
         self._peers = peers
         self._kind = kind  # of the peers' certificates
         self._own_id = process_id(own.card)
-        self._root = Root(own.root)
+        self._root = Root(own.root, as_of_now=True)
         self._pairs: dict[tuple[str, bytes], ProcessPair] = {}
 
     def pair(self, site: str, card: Signed) -> ProcessPair:
@@ -189,6 +197,13 @@ class Keyring:
             checked = read_card(self._root, card, self._own.job, site, self._kind)
             self._pairs[key] = ProcessPair(self._own, checked, peer_id)
         return self._pairs[key]
+
+    def renew(self, card: Signed) -> None:
+        """Show this process's card under a renewed certificate, which a peer that starts later may need."""
+        if process_id(card) == self._own_id:
+            self._own = structs.replace(self._own, card=card)
+            for pair in self._pairs.values():
+                pair.renew(card)
 
     def read(self, lane: Lane, site: str, raw: bytes) -> IncomingFrame:
         """Read the header of a frame that claims to be from `site`, and take the key that it may offer."""

@@ -31,6 +31,9 @@ class MemoryPeers:
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         self.mailbox.enter(view)
 
+    def renew(self, card: Signed) -> None:
+        """Sites that share a process have no keys."""
+
     def send(
         self,
         to: str,

@@ -76,6 +76,9 @@ class Peers(Protocol):
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         """Go on to `view`, whose members have these public keys. Unless it is `private`, the relay can read along."""
 
+    def renew(self, card: Signed) -> None:
+        """Take this process's own card anew, under its site's renewed certificate."""
+
     def send(
         self,
         to: str,
@@ -143,6 +146,9 @@ class SealedPeers:
                 stream.pause()  # stop probing: that process is gone, or is newer than this view and will speak first
         self.mailbox.enter(view)
         self._transfers.enter(view, private)
+
+    def renew(self, card: Signed) -> None:
+        self._keyring.renew(card)
 
     def send(
         self,
