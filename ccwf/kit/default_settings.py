@@ -26,6 +26,10 @@ _DISK = """\
 # The free space without which no job starts. Default: a twentieth of the disk, from 1 to 256.
 #min_free_mib: 20000
 """
+_METRICS = """\
+# Where to serve /metrics for Prometheus, and /health. Whoever can connect may read them. Default: nowhere.
+#metrics: 127.0.0.1:9101
+"""
 
 TEMPLATES = {
     "admin": f"""{_HEAD}{_SERVER}
@@ -43,12 +47,14 @@ TEMPLATES = {
 #key: privkey.pem
 
 {_STATE}
+{_METRICS}
 {_DISK}
 # The largest job that is accepted, from 1 to 512.
 #max_bundle_mib: 512
 """,
     "site": f"""{_HEAD}{_SERVER}
 {_STATE}
+{_METRICS}
 # What jobs get as ctx.data: a path, or a map from job name to path. Default: none.
 # With a map, a job that it does not name is refused.
 #data: /srv/data

@@ -35,6 +35,7 @@ class SiteSettings(Struct, frozen=True):
 
     server: str | None = None
     state: str | None = None
+    metrics: str | None = None
     data: str | dict[str, str] | None = None
     """A path, or one for each job's name. `load_settings` makes them absolute."""
     table: TableSettings = TableSettings()
@@ -91,6 +92,7 @@ class ServerSettings(Struct, frozen=True):
     certificate: str | None = None
     key: str | None = None
     state: str | None = None
+    metrics: str | None = None
 
 
 class AdminSettings(Struct, frozen=True):
@@ -161,7 +163,7 @@ def state_setting(folder: Path) -> str | None:
 def _check_addresses(top: Section) -> None:
     if (server := top.values.get("server")) is not None and (fault := server_fault(server)):
         top.fault("server", f"server {fault}")
-    given = {key: top.values.get(key) for key in ("advertise", "bind", "listen", "websocket")}
+    given = {key: top.values.get(key) for key in ("advertise", "bind", "listen", "metrics", "websocket")}
     for key, address in given.items():
         if address is not None and (fault := address_fault(address, local=key != "advertise")):
             top.fault(key, f"{key} {fault}")
