@@ -51,6 +51,9 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         directory=state,
         directory_of=lambda job: state / "jobs" / job,
         max_bundle=settings.max_bundle_mib * 2**20,
+        max_log_mib=settings.max_log_mib,
+        keep_days=settings.keep_days,
+        min_free_mib=settings.min_free_mib,
     )
     if backend is not None:
         config = _simulating(config, simulate, backend, data)

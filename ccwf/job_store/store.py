@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from ..codec import decode, encode
 from ..errors import ConfigError, Error, ProtocolError, escaped
+from ..logs import log
 from ..protocol.events import Event, Status
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
@@ -17,6 +19,7 @@ from ..protocol.pieces import in_pieces
 from ..protocol.requests import AuditEntry
 from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed, Signer
+from .faults import RESTORE, is_damage, may_pass, require_intact
 from .migration import VERSION as VERSION
 from .migration import migrate, read_ledger
 
@@ -45,7 +48,7 @@ _PRESENCE = "CREATE TABLE IF NOT EXISTS presence (site TEXT PRIMARY KEY, away_si
 
 
 class StoreError(Error):
-    """A write to the job store that failed. The server then stops, since it may act only on what it has stored."""
+    """A use of the job store that failed. The server then stops, since it may act only on what it has stored."""
 
 
 class JobRecord(Struct, kw_only=True):
@@ -76,23 +79,32 @@ class StoredJob(Struct):
 class Store:
     """A connection to the job store, which it makes or migrates as it opens.
 
-    Every change is one transaction. One that cannot be written raises a StoreError, and gives it to `on_failure` too.
+    Every change is one transaction. What cannot be written or read raises a StoreError, which `on_failure` gets too.
+    `before_making` is called if the file holds no store yet.
     """
 
-    def __init__(self, path: Path, on_failure: Callable[[StoreError], None] = lambda error: None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        on_failure: Callable[[StoreError], None] = lambda error: None,
+        before_making: Callable[[], None] = lambda: None,
+    ) -> None:
         self._path = path
         self.directory = path.parent
         self._on_failure = on_failure
+        self._damaged_jobs: set[str] = set()  # those that the log has named
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)
             self._db = sqlite3.connect(path, isolation_level=None)
         except (OSError, sqlite3.Error) as error:
-            raise ConfigError(f"cannot open the job store {path}: {error}") from None
+            raise self._unopened(error) from None
         try:
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
             if version > VERSION:
                 raise sqlite3.Error(f"it has format {version}, and this ccwf reads up to {VERSION}. Upgrade ccwf.")
+            if version == 0:
+                before_making()
             self._db.execute("PRAGMA journal_mode = WAL")
             if version == 0:
                 self._db.executescript(_SCHEMA)
@@ -100,9 +112,19 @@ class Store:
                 migrate(self._db)
             self._db.execute(_PRESENCE)
             self.disabled = {site for (site,) in self._db.execute("SELECT site FROM disabled")}
-        except (sqlite3.Error, ProtocolError) as error:
+        except (sqlite3.Error, ProtocolError, UnicodeError) as error:
             self._db.close()
-            raise ConfigError(f"cannot open the job store {path}: {error}") from None
+            raise self._unopened(error) from None
+        except BaseException:
+            self._db.close()
+            raise
+
+    def check(self) -> None:
+        """Read every page, and raise a ConfigError if any is damaged."""
+        try:
+            require_intact(self._db)
+        except (sqlite3.Error, UnicodeError) as error:
+            raise self._unopened(error) from None
 
     def close(self) -> None:
         self._db.close()
@@ -141,7 +163,14 @@ class Store:
         if statuses:
             where += f" AND status IN ({', '.join(f'?{5 + number}' for number in range(len(statuses)))})"
         values = (id_prefix, name_prefix, before, limit, *statuses)
-        return self._jobs(f"{where} ORDER BY submitted DESC LIMIT ?4", *values)
+        jobs = self._jobs(f"{where} ORDER BY submitted DESC LIMIT ?4", *values)
+        if id_prefix and not jobs and (job := next((j for j in self._damaged_jobs if j.startswith(id_prefix)), None)):
+            raise Error(f"the entry of job {job} is damaged in {STORE}. Restore the server from a backup.")
+        return jobs
+
+    def ids(self, bundle: str | None = None) -> list[str]:
+        """The ids of all jobs, or of those that have the bundle with this hash."""
+        return [job for (job,) in self._rows("SELECT id FROM jobs WHERE ?1 IS NULL OR bundle = ?1", bundle)]
 
     def unfinished(self) -> list[StoredJob]:
         return self._jobs("status NOT LIKE 'FINISHED:%'")
@@ -149,19 +178,17 @@ class Store:
     def knows(self, job: str) -> bool:
         """Whether a job has this id, or had it and was deleted: an id is never used again."""
         query = "SELECT 1 FROM jobs WHERE id = ?1 UNION SELECT 1 FROM deleted WHERE job = ?1"
-        return self._db.execute(query, (job,)).fetchone() is not None
+        return any(self._rows(query, job))
 
     def uses(self, bundle: str) -> bool:
         """Whether any job has the bundle with this hash."""
-        return self._db.execute("SELECT 1 FROM jobs WHERE bundle = ?", (bundle,)).fetchone() is not None
+        return any(self._rows("SELECT 1 FROM jobs WHERE bundle = ?", bundle))
 
     def events(self, job: str, after: int) -> tuple[list[bytes], int, bool]:
         """A page of the job's encoded events, the `after` of the next page, and whether this page is the last."""
         page: list[bytes] = []
         size = 0
-        for seq, body in self._db.execute(
-            "SELECT seq, body FROM events WHERE job=? AND seq>? ORDER BY seq", (job, after)
-        ):
+        for seq, body in self._rows("SELECT seq, body FROM events WHERE job=? AND seq>? ORDER BY seq", job, after):
             if page and size + len(body) > PAGE_BYTES:
                 return page, after, False
             page.append(body)
@@ -182,11 +209,11 @@ class Store:
 
     def untold(self, site: str) -> list[str]:
         """The deleted jobs of which the site has not heard."""
-        return [job for (job,) in self._db.execute("SELECT job FROM deleted WHERE site = ? AND NOT told", (site,))]
+        return [job for (job,) in self._rows("SELECT job FROM deleted WHERE site = ? AND NOT told", site)]
 
     def unsaved(self, job: str) -> dict[str, CheckpointRef]:
         """The results of a deleted job that were only in checkpoints, by name."""
-        (stored,) = self._db.execute("SELECT unsaved FROM deleted WHERE job = ?", (job,)).fetchone()
+        (stored,) = next(self._rows("SELECT unsaved FROM deleted WHERE job = ?", job))
         return decode(stored, dict[str, CheckpointRef]) if stored else {}
 
     def told(self, site: str, job: str) -> None:
@@ -196,7 +223,7 @@ class Store:
 
     def process_keys(self) -> list[tuple[str, str, bytes]]:
         """The job, site and public connection key of each job process that may be running."""
-        return self._db.execute("SELECT job, site, key FROM process_keys").fetchall()
+        return list(self._rows("SELECT job, site, key FROM process_keys"))
 
     def set_process_key(self, job: str, site: str, key: bytes) -> None:
         with self._transaction(durable=False):
@@ -214,7 +241,7 @@ class Store:
 
     def presence(self) -> list[tuple[str, float | None, list[str]]]:
         """Each site that has ever connected, since when it is away unless it was here, and its standby daemons."""
-        rows = self._db.execute("SELECT site, away_since, standbys FROM presence")
+        rows = self._rows("SELECT site, away_since, standbys FROM presence")
         return [(site, away_since, decode(standbys, list[str])) for site, away_since, standbys in rows]
 
     def set_presence(self, site: str, away_since: float | None, standbys: Sequence[str]) -> None:
@@ -228,15 +255,25 @@ class Store:
 
     def audit_trail(self, limit: int) -> list[AuditEntry]:
         """The latest `limit` entries, oldest first."""
-        rows = self._db.execute("SELECT * FROM audit ORDER BY rowid DESC LIMIT ?", (limit,)).fetchall()
+        rows = list(self._rows("SELECT * FROM audit ORDER BY rowid DESC LIMIT ?", limit))
         return [AuditEntry(*row) for row in reversed(rows)]
 
     def _jobs(self, where: str, *values: object) -> list[StoredJob]:
+        """A job whose entry is damaged is named in the log and left out, so that it costs no other."""
         jobs = []
-        for stored, ledger in self._db.execute(f"SELECT record, ledger FROM jobs WHERE {where}", values):
-            record: JobRecord = decode(stored, JobRecord)
-            jobs.append(StoredJob(decode(record.signed.statement, Order), record, read_ledger(ledger)))
+        for job, stored, ledger in self._rows(f"SELECT id, record, ledger FROM jobs WHERE {where}", *values):
+            try:
+                record: JobRecord = decode(stored, JobRecord)
+                jobs.append(StoredJob(decode(record.signed.statement, Order), record, read_ledger(ledger)))
+            except (ProtocolError, TypeError):
+                if job not in self._damaged_jobs:
+                    self._damaged_jobs.add(job)
+                    log.error("the entry of job %s is damaged in %s. Restore a backup to get it back.", job, self._path)
         return jobs
+
+    def _rows(self, query: str, *values: object) -> Iterator[Any]:
+        with self._reporting("read"):
+            yield from iter(self._db.execute(query, values).fetchone, None)
 
     def _insert(self, job: str, events: Sequence[Event]) -> None:
         rows = [(job, part.__struct_config__.tag, encode(part)) for event in events for part in in_pieces(event)]
@@ -245,7 +282,7 @@ class Store:
     @contextmanager
     def _transaction(self, durable: bool) -> Iterator[None]:
         """Run the block as one transaction. A `durable` one is synced to the disk before the block ends."""
-        try:
+        with self._reporting("write"):
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._db.execute("BEGIN")
             try:
@@ -255,7 +292,22 @@ class Store:
                 with suppress(sqlite3.Error):
                     self._db.execute("ROLLBACK")
                 raise
-        except sqlite3.OperationalError as error:
-            failure = StoreError(f"cannot write {self._path}: {error}. Running jobs go on once the server can again.")
+
+    @contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if not (is_damage(error) or isinstance(error, sqlite3.OperationalError)):
+                raise
+            advice = RESTORE if is_damage(error) else "Running jobs go on once the server can again."
+            failure = StoreError(f"cannot {action} {self._path}: {escaped(str(error))}. {advice}")
             self._on_failure(failure)
             raise failure from None
+
+    def _unopened(self, error: Exception) -> Error:
+        """The error for a store that cannot be opened. It is a ConfigError only if trying again is of no use."""
+        message = f"cannot open the job store {self._path}: {escaped(str(error))}"
+        if may_pass(error):
+            return StoreError(f"{message}. See that its disk has room.")
+        return ConfigError(f"{message}. {RESTORE}" if is_damage(error) else message)

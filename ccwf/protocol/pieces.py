@@ -65,7 +65,10 @@ class EventReader:
 
     def read(self, rows: Iterable[Any]) -> Iterator[Event]:
         for row in rows:
-            found = decode_message(memoryview(row), Event | Piece)
-            event = self._joiner.add(found) if isinstance(found, Piece) else found
+            try:
+                found = decode_message(memoryview(row), Event | Piece)
+                event = self._joiner.add(found) if isinstance(found, Piece) else found
+            except ProtocolError as error:
+                raise ProtocolError(f"an event of the job is damaged in the server's jobs.db ({error})") from None
             if event is not None:
                 yield event

@@ -17,6 +17,7 @@ from msgspec import to_builtins
 from ..disk import move_aside
 from ..errors import Error
 from ..job.files.folder import WORKSPACE_MARKER
+from ..job_store.opening import open_workspace_store
 from ..job_store.store import STORE, Store, StoredJob
 from ..logs import log
 from ..protocol.events import Event, Status
@@ -95,8 +96,10 @@ def _is_current(document: dict[str, Any], job: StoredJob, status: Status) -> boo
 
 
 def _job_in(workspace: Path) -> StoredJob:
-    with closing(Store(workspace / SERVER / STORE)) as store:
-        jobs = store.find()
+    jobs = []
+    if store := open_workspace_store(workspace / SERVER):
+        with closing(store):
+            jobs = store.find()
     if not jobs:
         raise Error("the simulation has not begun its job")
     return jobs[0]

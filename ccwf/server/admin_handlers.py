@@ -120,7 +120,8 @@ class AdminHandlers:
                 order = self._managed(admin, job_id).order
                 if not offset:
                     self._store.audit(admin.name, _action(request), order.job, f"bundle {order.bundle}")
-                return await asyncio.to_thread(self._bundles.read, order.bundle, offset)
+                directory = self._directory_of(order.job)
+                return await asyncio.to_thread(self._bundles.read, order.bundle, offset, r.PIECE, directory)
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..disk import put_in_place
-from ..errors import ConfigError, Error
+from ..errors import ConfigError, Error, ProtocolError
+from ..job_store.faults import require_intact
 from ..job_store.migration import read_ledger
+from ..job_store.opening import LOST, has_lost_store
 from ..job_store.store import STORE
 from ..kit.keys import KEYS
 from ..kit.kit import KIT
@@ -61,7 +63,7 @@ def back_up(kit: Path, target: Path) -> bool:
             put_in_place(copy, target)
     except OSError as error:
         raise Error(f"no backup was made: {error.filename or target}: {error.strerror}.") from None
-    except sqlite3.Error as error:
+    except (sqlite3.Error, ProtocolError) as error:
         raise Error(f"no backup was made: {state / STORE}: {error}.") from None
     return state == kit
 
@@ -95,6 +97,8 @@ def _state_of(kit: Path) -> Path:
 
 def _copy_state(state: Path, copy: Path) -> None:
     copy.mkdir(0o700, exist_ok=True)
+    if has_lost_store(state):
+        raise Error(f"no backup was made: {state / STORE} was lost, and {LOST} is still there. Restore it first.")
     if (state / STORE).exists():
         _copy_store(state, copy)
     _copy_folder(state, copy, leave_out=(*_STORE_FILES, "lost+found"), follow=_LINKS_TO_FOLLOW)
@@ -111,6 +115,7 @@ def _copy_store(state: Path, copy: Path) -> None:
                 if len(files) == len(names) or attempt == ATTEMPTS - 1:  # else it is missing from the state as well
                     with closing(sqlite3.connect(copy / STORE)) as backup:
                         live.backup(backup)
+                        require_intact(backup)  # or it might take the place of the last good one
                         backup.execute("PRAGMA journal_mode = DELETE")  # see discard_stale_log
                     shutil.copymode(state / STORE, copy / STORE)
                     for name, file in files.items():

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from ..job.files.folder import MAX_BYTES
-from ..job_store.store import STORE, Store, StoredJob
+from ..job_store.opening import has_lost_store, open_server_store
+from ..job_store.store import Store, StoredJob
 from ..kit.roster import Roster
 from ..logs.job_log import MAX_LOG_MIB
 from ..process.fork_server import ForkServer
@@ -17,11 +18,13 @@ from ..process.pipe import SiteSetup
 from ..process.task_owner import TaskOwner
 from ..protocol.order import Order
 from ..protocol.policy import ALLOW_ALL
+from ..storage.expiry import Expiry
 from ..trust.certificates import Identity
 from ..trust.credentials import SERVER, make_credential
 from .admin_handlers import AdminHandlers
 from .bundles import BUNDLES, Bundles, remove_unfinished_uploads
 from .connections import Connections
+from .expiry import EndedServerJobs
 from .jobs import Jobs
 from .site_handlers import SiteHandlers
 from .sites.interface import Sites
@@ -65,7 +68,9 @@ class Server:
         self.store = store
         self.tasks = tasks
         self.bundles = Bundles(config.directory / BUNDLES, config.max_bundle, config.min_free_mib)
-        self.bundles.sweep(store.uses)
+        if not has_lost_store(config.directory):  # the jobs of a backup would need them
+            self.bundles.sweep(store.uses)
+        expiry = Expiry(EndedServerJobs(store, self.bundles, config.directory_of), lambda: config.keep_days)
         self.connections = Connections(config.bind, identity.curve, config.roster, store, all_local=config.all_local)
 
         models = LocalModels(config.directory_of)
@@ -89,6 +94,7 @@ class Server:
             tasks=tasks,
             directory_of=config.directory_of,
             launcher_of=self._launcher_of,
+            note_end=expiry.note_end,
         )
         self.site_handlers = SiteHandlers(
             identity=identity,
@@ -112,6 +118,7 @@ class Server:
             stop=tasks.stop,
         )
         self.connections.deliver_to(self.site_handlers, self.admin_handlers)
+        tasks.create_task(expiry.run())
 
     def sites_of(self, order: Order) -> Sites:
         """The sites that a job is for. Those of an ended job need not be the ones that this server runs jobs on."""
@@ -144,7 +151,7 @@ async def open_server(config: ServerConfig) -> AsyncIterator[Server]:
     """A running server. Leaving the block stops it, and leaves its running jobs for the next server to go on with."""
     tasks = TaskOwner()
     remove_unfinished_uploads(config.directory / BUNDLES)
-    with closing(Store(config.directory / STORE, tasks.stop)) as store:
+    with closing(open_server_store(config.directory, tasks.stop)) as store:
         server = Server(config, store, tasks)
         with closing(server.connections):
             try:

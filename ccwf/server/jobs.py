@@ -10,6 +10,7 @@ from msgspec import Raw
 from ..disk import remove_tree
 from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
+from ..job_store.opening import require_no_loss
 from ..job_store.store import JobRecord, Store, StoredJob, StoreError
 from ..kit.roster import Member, Roster
 from ..logs import log
@@ -53,6 +54,7 @@ class Jobs:
         tasks: TaskOwner,
         directory_of: Callable[[str], Path],
         launcher_of: Callable[[Order], Launcher],
+        note_end: Callable[[str], None],
     ) -> None:
         self._store = store
         self._bundles = bundles
@@ -67,6 +69,7 @@ class Jobs:
         self._tasks = tasks
         self._directory_of = directory_of
         self._launcher_of = launcher_of
+        self._note_end = note_end
         self.on_event: Callable[[Event], None] = lambda event: None
         """Called with every event of every job."""
         self.on_ended: Callable[[StoredJob], None] = lambda job: None
@@ -94,6 +97,7 @@ class Jobs:
         self.schedule()
 
     def submit(self, signed: Signed, order: Order, submitter: Signer) -> None:
+        require_no_loss(self._store.directory)
         if len(self._open) >= MAX_QUEUED:
             raise JobStateError(f"{MAX_QUEUED:,} jobs are queued already. Abort some, or wait.")
         if order.attempt or self._store.knows(order.job):
@@ -327,6 +331,7 @@ class Jobs:
             elif isinstance(event, JobFinished):
                 job.record.status = event.failure.status if event.failure else Status.COMPLETED
                 job.record.ended = time.time()
+                self._note_end(job.order.job)
             elif isinstance(event, Notice) and event.kind == "frame_refused":
                 self._refusals.add(f"a peer of {event.site}", "send a frame", job.order.job, event.detail)
         lasting = [event for event in events if not isinstance(event, SiteActive)]

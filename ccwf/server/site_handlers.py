@@ -1,5 +1,6 @@
 """What real sites send to the server: their jobs' control messages, and their few requests."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
@@ -76,7 +77,7 @@ class SiteHandlers:
                 self._offers.send()
                 return None
             case r.ReadBundle():
-                return self._read_bundle(member.name, request)
+                return await self._read_bundle(member.name, request)
             case r.ReadCheckpoint():
                 try:
                     return await self._read_checkpoint(Signer(member.kind, member.name, member.org), request)
@@ -84,12 +85,13 @@ class SiteHandlers:
                     self._refusals.add(member.name, "read a checkpoint", request.job, str(error))
                     raise
 
-    def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
+    async def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
         """A piece of a running job's bundle, or of a queued one's, which the site's owner is to read first."""
         order = self._jobs.open_order(request.job)
         if order is not None:
             if site in self._sites.daemons(order) and not order.simulated:
-                return self._bundles.read(order.bundle, request.offset)
+                directory = self._directory_of(order.job)
+                return await asyncio.to_thread(self._bundles.read, order.bundle, request.offset, r.PIECE, directory)
             self._refusals.add(site, "read a bundle", request.job, _OUTSIDER)
         raise NotAuthorized("that job does not run at this site")
 

@@ -9,6 +9,7 @@ from ..errors import ConfigError, listing
 from ..job.files.bundle import Bundle, files_of, read_files
 from ..job.files.folder import IGNORE_FILE, Selection
 from ..job.files.left_out import with_notes
+from ..job_store.opening import open_workspace_store
 from ..job_store.store import STORE, Store
 from ..options import option, override
 from ..protocol.events import Status
@@ -17,7 +18,7 @@ from ..report.html.page import leave_report
 from ..report.result_file import write_result
 from ..report.workspace_models import models_in
 from ..report.workspace_result import story_of
-from ..server.bundles import Bundles
+from ..server.bundles import BUNDLES, Bundles
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
 
@@ -36,7 +37,7 @@ def write_history(workspace: Path, job: str, selection: Selection, exporter: Exe
 
 def stored_bundle(workspace: Path) -> Bundle:
     digest = _unfinished_order(workspace).bundle
-    return Bundle(Bundles(workspace / SERVER / "bundles", 0).read(digest, 0, -1), digest)
+    return Bundle(Bundles(workspace / SERVER / BUNDLES, 0).read(digest, 0, -1, workspace / SERVER), digest)
 
 
 def changed_files(stored: Bundle, now: Selection) -> list[str]:
@@ -59,10 +60,9 @@ def changed_files(stored: Bundle, now: Selection) -> list[str]:
 
 
 def _unfinished_order(workspace: Path) -> Order:
-    path = workspace / SERVER / STORE
     jobs = []
-    if path.is_file():
-        with closing(Store(path)) as store:
+    if store := open_workspace_store(workspace / SERVER):
+        with closing(store):
             jobs = store.find()
     if not jobs:
         raise ConfigError(
