@@ -17,6 +17,7 @@ from .record import FORMAT, SentEntry, SentScore, digest_of
 
 _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes; a request stands for its reply too
     messages.Joined: "the job's public keys",
+    messages.Renewed: "the job's public keys, under its renewed certificate",
     messages.Answer: "an acknowledgement",
     messages.Copied: "that it holds a checkpoint's copy",
     messages.StateSaved: "that it has saved its ctx.state",

@@ -46,6 +46,7 @@ HOLD_NOTHING_OF_A_JOB = frozenset({Kind.MACHINE, Kind.REQUEST})
 
 TO_SERVER: dict[type, Kind] = {
     messages.Joined: Kind.STATUS,
+    messages.Renewed: Kind.STATUS,
     messages.Planned: Kind.STATUS,
     messages.Answer: Kind.STATUS,  # a MESSAGE if it has the reply to `configure`, and an ERROR if it has one
     messages.Report: Kind.STATUS,  # an ERROR if it has one

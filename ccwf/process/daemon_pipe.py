@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -38,12 +39,12 @@ class DaemonPipe:
             with self._writing, suppress(OSError):
                 self.socket.sendall(frame(encode(message)))
 
-    def start_pulse(self) -> None:
+    def start_pulse(self, pulse: Callable[[], Pulse]) -> None:
         """Keep showing the daemon that this process runs. A thread does it, since a workflow may block the loop."""
 
         def beat() -> None:
             while True:
-                self.tell(Pulse())
+                self.tell(pulse())
                 time.sleep(PULSE_INTERVAL)
 
         threading.Thread(target=beat, name="ccwf-pulse", daemon=True).start()

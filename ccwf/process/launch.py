@@ -17,6 +17,7 @@ from ..protocol.order import Order
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, Credential
+from ..wire.sockets import TRAFFIC, ByteCounts
 from .attend import attend, output_to, to_the_end
 from .child import EXIT_PATIENCE, Child, spawn
 from .environment import with_own_variables
@@ -64,13 +65,15 @@ class Launcher:
             # Most jobs make no call at the server, so its executor's process is started only for the first.
             forks = CAN_FORK and setup.executor.is_plain and self.credential.site != SERVER
             flags = [FORK_EXECUTOR] if forks else []
+            # The server's own job process talks only to the relay, where its bytes are counted already.
+            traffic = ByteCounts() if self.credential.site == SERVER else TRAFFIC
             async with (
                 spawn("ccwf.process.main", self.directory, self.environment, fork_server, flags) as child,
                 open_pipe(child) as pipe,
             ):
                 pipe.send(setup)
                 with open_log(self.directory, self.credential.site, self.order.job) as job_log:
-                    death = await _attend(child, pipe, inbox, tell, job_log)
+                    death = await _attend(child, pipe, inbox, tell, job_log, traffic)
         except (Error, OSError) as error:
             log.error("cannot run job %s: %s", self.order.job, error, job=self.order.job)
             cause = error if self.site.rules.share_logs else _without_paths(error, self.directory)
@@ -115,12 +118,21 @@ def _without_paths(error: Error | OSError, directory: Path) -> str:
 
 
 async def _attend(
-    child: Child, pipe: ChildPipe, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None], job_log: JobLog
+    child: Child,
+    pipe: ChildPipe,
+    inbox: asyncio.Queue[Down],
+    tell: Callable[[FromJobProcess], None],
+    job_log: JobLog,
+    traffic: ByteCounts,
 ) -> Died:
-    """Pass messages both ways, until the job process exits or says that it cannot go on."""
+    """Pass messages both ways, until the job process exits or says that it cannot go on.
+
+    The bytes that it exchanges with others are added to `traffic`.
+    """
     message_log = MessageLog(job_log)
     death: Died | None = None
     pulse = asyncio.Event()
+    counted = ByteCounts()
 
     async def feed() -> None:
         while True:
@@ -137,10 +149,16 @@ async def _attend(
             return True
         if isinstance(message, Pulse):
             pulse.set()
+            count_bytes(message)
         else:
             message_log.received(message)
             tell(message)
         return False
+
+    def count_bytes(totals: Pulse) -> None:
+        traffic.sent += max(totals.sent - counted.sent, 0)
+        traffic.received += max(totals.received - counted.received, 0)
+        counted.sent, counted.received = totals.sent, totals.received
 
     def on_frozen(frozen: bool) -> None:
         job_log.write(logging.WARNING, "the job process is frozen" if frozen else "the job process runs again")

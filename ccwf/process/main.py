@@ -27,7 +27,7 @@ from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
 from ..job.orders import job_of
 from ..logs import log
-from ..protocol.messages import Died, Down, Redial
+from ..protocol.messages import Died, Down, Pulse, Redial
 from ..protocol.policy import check_approved_code
 from ..runtime.role import RoleSetup
 from ..runtime.server_role import ServerRole
@@ -38,7 +38,7 @@ from ..tensors.buffers import reuse_shared_memory
 from ..trust.credentials import SERVER
 from ..wire.lanes import SocketLanes
 from ..wire.peers import SealedPeers
-from ..wire.sockets import Curve
+from ..wire.sockets import TRAFFIC, Curve
 from . import executor_main
 from .daemon_pipe import DaemonPipe
 from .executor_main import ExecutorSetup
@@ -76,7 +76,7 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
     """`forked` is the executor's process, if that has been started already."""
     faulthandler.enable()  # a crash in native code leaves its Python stack in the log
     daemon = DaemonPipe(descriptor)
-    daemon.start_pulse()
+    daemon.start_pulse(_pulse)
     try:
         setup: Setup = daemon.read(Setup)
     except EOFError:
@@ -239,6 +239,11 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
         loop.add_reader(daemon.socket, on_readable)
         with suppress(asyncio.CancelledError):
             await working
+    daemon.tell(_pulse())  # with the bytes since the last
+
+
+def _pulse() -> Pulse:
+    return Pulse(TRAFFIC.sent, TRAFFIC.received)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from ..protocol.messages import (
     Logs,
     Progressed,
     Pulse,
+    Renewed,
     Report,
     Start,
     Up,
@@ -36,6 +37,7 @@ from ..protocol.messages import (
 )
 from ..protocol.pieces import Piece, in_pieces
 from ..trust.certificates import Signed
+from ..trust.credentials import renewed_card
 from ..workflow.records import StatusReport
 
 REPORT_SPACING = 0.1  # seconds; changes that come faster are merged into one report
@@ -101,6 +103,13 @@ class JobReporter:
         self._stop_reporting()
         if self._card is not None:  # sites that share a process have no keys
             to_server(Joined(self._card))
+
+    def renew(self, certificate: bytes) -> None:
+        """Put the process's card under the daemon's renewed certificate, for peers that start after the old expires."""
+        if self.alive and self._card is not None:
+            self._card = renewed_card(self._card, certificate)
+            self._to_server(Renewed(self._card))
+            self._inbox.put_nowait(Renewed(self._card))
 
     async def run(self, runner: ProcessRunner, after: asyncio.Task[None] | None = None) -> None:
         """Run the job process until the job is closed and the process is gone.

@@ -47,6 +47,12 @@ class StateSaved(_Message, frozen=True, tag="StateSaved"):  # ledgers hold this 
     attempt: Count
 
 
+class Renewed(_Message, frozen=True):
+    """A daemon gives the server, and its own job process, that process's card under a renewed certificate."""
+
+    card: Signed
+
+
 # Down: from the server.
 
 
@@ -156,7 +162,7 @@ class Observe(_Message, frozen=True):
     status: StatusReport
 
 
-Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Hook | Observe
+Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Renewed | Hook | Observe
 
 
 # Up: to the server.
@@ -262,6 +268,7 @@ class Closed(_Message, frozen=True):
 
 Up: TypeAlias = (
     Joined
+    | Renewed
     | Planned
     | Answer
     | Report
@@ -297,6 +304,10 @@ class Progressed(_Message, frozen=True):
 
 class Pulse(_Message, frozen=True):
     """A job process shows its daemon, every few seconds, that it is running."""
+
+    sent: int = 0
+    """The bytes that it has sent to other participants so far."""
+    received: int = 0
 
 
 class Frozen(_Message, frozen=True):

@@ -13,7 +13,7 @@ from ..execution.disclosure import Disclosure
 from ..gate.peer_gate import PeerGate
 from ..gate.record import SentRecord
 from ..protocol.events import Notice
-from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, View
+from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, Renewed, View
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
@@ -143,6 +143,8 @@ class JobRole:
                 self._tasks.forget_updates(round)
                 await self._discard_inputs_of_sums(self._parts.plan, round)
                 await self._delete_unneeded_files(Point(view, round), self._parts.view.line | {view: round}, needed)
+            case Renewed(card):
+                self._peers.renew(card)
             case End():
                 await self._leave_view()
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from ..process.reporter import JobReporter, ProcessRunner
-from ..protocol.messages import Deploy, Down, Envelope, Joined, Up
+from ..protocol.messages import Deploy, Down, Envelope, Joined, Renewed, Up
 from ..protocol.order import Order
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal, SupervisorDriver
-from ..trust.certificates import Identity, Root, Signed
+from ..trust.certificates import Identity, Signed
 from ..trust.credentials import SERVER, Card, read_card
 from .job_streams import ServerJobStreams
 
@@ -32,7 +32,7 @@ class FederatedRun:
     ) -> None:
         self.order = order
         self._signed = signed
-        self._root = Root(identity.root)
+        self._root = identity.trusted_root
         self._ledger = ledger
         self._journal = journal
         self._admit = admit
@@ -74,6 +74,10 @@ class FederatedRun:
             return True
         return self._ledger.outcome is None and site in self.order.sites  # it is about to be deployed there
 
+    def renew(self, certificate: bytes) -> None:
+        if self._reporter is not None:
+            self._reporter.renew(certificate)
+
     def reconnected(self, site: str) -> None:
         self._streams.reconnected(site)
 
@@ -94,4 +98,6 @@ class FederatedRun:
             return
         if isinstance(message, Joined):
             self._admit(read_card(self._root, message.card, self.order.job, site))
+        elif isinstance(message, Renewed):
+            read_card(self._root, message.card, self.order.job, site)
         self._driver.receive(site, message)

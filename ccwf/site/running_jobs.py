@@ -5,14 +5,17 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..codec import decode
 from ..errors import Error
 from ..gate.control_gate import ControlGate
 from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.events import Status
 from ..protocol.messages import Close, Closed, Deploy, Down, Envelope, Redial, Up, View
+from ..protocol.order import Order
 from ..trust.certificates import Signed
 from .approval.held_job import refusal
 from .job_streams import SiteJobStreams
+from .progress import SiteProgress
 
 CONGESTED = 64  # messages that the server has not acknowledged
 
@@ -59,6 +62,7 @@ class RunningJobs:
         self._admission = admission
         self._spawn = spawn
         self._jobs: dict[str, _AcceptedJob] = {}
+        self.progress = SiteProgress()
         self._processes: dict[str, asyncio.Task[None]] = {}  # each job's latest, until it is gone
         self._streams = SiteJobStreams(
             transmit, gate=gate.to_server, on_message=self._on_message, on_session_ended=self._on_session_ended
@@ -76,6 +80,10 @@ class RunningJobs:
         for accepted in self._jobs.values():
             accepted.reporter.from_server(Redial())
 
+    def renew(self, certificate: bytes) -> None:
+        for accepted in self._jobs.values():
+            accepted.reporter.renew(certificate)
+
     def obey_owner(self) -> None:
         """Stop each job that the site's owner has ended, whether or not the server can be reached."""
         for job, accepted in self._jobs.items():
@@ -89,6 +97,7 @@ class RunningJobs:
         self._streams.close()
 
     def _on_message(self, job: str, message: Down) -> None:
+        self.progress.follow(job, message)
         accepted = self._jobs.get(job)
         if isinstance(message, Deploy):
             self._deploy(job, message.order, restart=message.restart)
@@ -128,6 +137,7 @@ class RunningJobs:
         except Error as error:
             stream.send(refusal(error))
             return
+        self.progress.begin(decode(order.statement, Order))
         reporter = JobReporter(self._site, launcher.card, stream.send, congested)
         self._jobs[job] = _AcceptedJob(order, reporter)
         process = self._spawn(reporter.run(launcher, after=self._processes.get(job)))

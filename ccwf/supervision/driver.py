@@ -32,6 +32,7 @@ from ..protocol.messages import (
     Joined,
     Logs,
     Planned,
+    Renewed,
     Report,
     StateSaved,
     Up,
@@ -129,6 +130,8 @@ class SupervisorDriver:
         match message:
             case Joined(card):
                 self._on_joined(site, card)
+            case Renewed(card) if site in self._cards and process_id(card) == process_id(self._cards[site]):
+                self._cards[site] = card
             case Planned(plans) if site == SERVER:
                 self._settle_plans(plans)
             case Logs(values):
