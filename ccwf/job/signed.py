@@ -14,7 +14,7 @@ from msgspec import structs
 from ..codec import encode
 from ..errors import NotAuthorized
 from ..protocol.events import JobStarted, StartedFrom, Warned
-from ..protocol.order import JobId, Order
+from ..protocol.order import OF_ONE_ATTEMPT, JobId, Order
 from ..trust.certificates import Identity, Root, Signed, Signer, Statement
 from ..trust.roles import Right, require
 from .links import is_probe
@@ -22,7 +22,7 @@ from .links import is_probe
 _VERSION_DIGIT = 14  # its place in a UUID's text
 _RANDOM = "4"
 _DERIVED = "8"
-_NOT_HASHED = ("job", "attempt", "submission")
+_NOT_HASHED = ("job", *OF_ONE_ATTEMPT)
 
 
 class Submission(Statement, frozen=True):
@@ -55,8 +55,8 @@ class ValidOrder(NamedTuple):
 
 
 def as_new_job(order: Order, submitter: Signer) -> Order:
-    """The order as that of a new job: the same code and settings, under an id that has never been used."""
-    order = structs.replace(order, attempt=0, nonce=secrets.token_bytes(16), submission=None)
+    """The order as that of a new job: the code and settings as first submitted, under an id that is new."""
+    order = structs.replace(order, attempt=0, nonce=secrets.token_bytes(16), submission=None, changes={}, reopenings=0)
     return structs.replace(order, job=_derive_id(order, submitter))
 
 
@@ -74,6 +74,8 @@ def read_order(root: Root, signed: Signed, expired_ok: bool = False) -> ValidOrd
     """
     signer, order = root.verify(signed, Order, expired_ok)
     order.check()
+    if is_probe(order) and order.changes:  # any admin may sign one, and no owner is asked to approve it
+        raise NotAuthorized("a check of links cannot be changed.")
     to_submit: Right = "probe" if is_probe(order) else "submit"
     to_sign: Right = "manage" if order.attempt and not is_probe(order) else to_submit
     require(signer, to_sign, signer)
@@ -95,9 +97,9 @@ def started_event(order: Order) -> JobStarted:
         name=order.name,
         sites=order.sites,
         bundle=order.bundle,
-        overrides=order.values,
+        overrides=order.values_in_force,
         seed=order.seed,
-        settings=order.settings,
+        settings=order.settings | {key: str(value) for key, value in order.changes.items()},
         simulated=order.simulated,
         secure=order.secure,
         _layout=order.layout,

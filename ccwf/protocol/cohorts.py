@@ -28,7 +28,8 @@ def check_contributors(order: Order) -> None:
         if set(now := masked_contributors(order)) != set(before):
             raise NotAuthorized(f"{fact}. A secure job needs the same contributors, {why}. It has {listing(now)}")
         return
-    has_all = set(before) <= set(order.sites) and order.quorum == len(order.sites)
+    made_tolerant = any(value for key, value in order.changes.items() if key.endswith(".min_clients"))
+    has_all = set(before) <= set(order.sites) and order.quorum == len(order.sites) and not made_tolerant
     if not has_all and not set(before).isdisjoint(order.sites):
         raise NotAuthorized(f"{fact}. A job needs all of these sites and no min_clients, or none of them, {why}")
 

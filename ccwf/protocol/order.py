@@ -8,12 +8,15 @@ from msgspec import Meta, Struct, field, structs
 from ..codec import encode
 from ..errors import ProtocolError
 from ..trust.certificates import Signed, Statement
+from .changes import WAIT_FOR_SITES, Changes, as_overrides, require_allowed
 from .results import ResultName
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 WaitLimit = Annotated[float, Meta(ge=0, le=10**9)]  # seconds
 MAX_DEPTH = 64  # levels of nesting in an override's value
+OF_ONE_ATTEMPT = ("attempt", "submission", "changes", "reopenings")
+"""The fields in which the orders for one job may differ."""
 
 
 class StartingModel(Struct, frozen=True, kw_only=True):
@@ -80,18 +83,44 @@ class Order(Statement, frozen=True):
     contributors: tuple[str, ...] = ()
     """Those of a secure job, unless they are all of its sites. The job process checks them."""
     start_from: StartingModel | None = None
+    changes: Changes = field(default_factory=dict)
+    """What this resume and the earlier ones have changed. `values`, `quorum` and the like stay as first submitted."""
+    reopenings: Annotated[int, Meta(ge=0)] = 0
+    """How many of the resumes so far allow the server to go back into a workflow that has ended."""
+
+    @property
+    def overrides_in_force(self) -> dict[str, str]:
+        """The overrides to load the job with. The changes come last, since the later of two for one value wins."""
+        unchanged = {key: text for key, text in self.overrides.items() if key not in self.changes}
+        return unchanged | as_overrides(self.changes)
+
+    @property
+    def values_in_force(self) -> dict[str, Any]:
+        return self.values | self.changes
+
+    @property
+    def wait_for_sites_in_force(self) -> float:
+        return self.changes.get(WAIT_FOR_SITES, self.wait_for_sites) or 0.0
+
+    def changed_since(self, before: "Order") -> Changes:
+        """The changes in which this order differs from that of an earlier attempt."""
+        was = before.values_in_force
+        return {key: value for key, value in self.changes.items() if key not in was or was[key] != value}
 
     def check(self) -> None:
         """Refuse an order that no honest submitter would sign."""
         if len(set(self.sites)) < len(self.sites) or self.quorum > len(self.sites) or _depth(self.values) > MAX_DEPTH:
             raise ProtocolError("the order for the job is malformed")
+        if self.reopenings > self.attempt or (self.changes and not self.attempt):
+            raise ProtocolError("the order for the job has more changes than resumes")
+        require_allowed(self.changes)
 
     def same_job(self, other: "Order") -> bool:
         """Whether the two differ only as a resume may.
 
         They are compared as bytes, since the order of the overrides counts, and 1 must not equal True.
         """
-        return encode(structs.replace(other, attempt=self.attempt, submission=self.submission)) == encode(self)
+        return encode(structs.replace(other, **{name: getattr(self, name) for name in OF_ONE_ATTEMPT})) == encode(self)
 
 
 def _depth(value: object) -> int:
