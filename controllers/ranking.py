@@ -110,7 +110,8 @@ class Ranking:
     def is_final(self, round: int) -> bool:
         """Whether the workflow ends with `round`, because it is the last, `patience` is spent or `stop_at` reached."""
         settings = self._settings
-        stops_early = self._standing.reached or self._standing.stale == settings.patience
+        # A resume can lower `patience` to less than the rounds that count towards it already.
+        stops_early = self._standing.reached or self._standing.stale >= (settings.patience or math.inf)
         return stops_early or round + 1 == settings.start_round + settings.num_rounds
 
     def _rank_previous(

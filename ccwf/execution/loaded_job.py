@@ -41,6 +41,8 @@ class LoadedJob:
     """Whether its scripts carry nothing from round to round."""
     attempt: int = 0
     """How often it has been resumed."""
+    reopenings: int = 0
+    """How often admins have allowed it to go back into a workflow that had ended."""
     from_first_release: bool = False
     """Whether release 0.1.0 began it, which did not note that a site with its own `submit_model` had trained."""
     _checked: list[View] = field(default_factory=list)
@@ -73,5 +75,7 @@ class LoadedJob:
             raise ProtocolError("the server named a checkpoint at someone who took no part")
         if view.results.keys() - {name for before in earlier for name in before.result_names}:
             raise ProtocolError("the server named a result that the signed job does not have")
+        if len(view.reopened) > self.reopenings:
+            raise ProtocolError("the server went back into a workflow that had ended, and no admin has signed that")
         self._checked[:] = [view]
         return plan

@@ -35,6 +35,13 @@ class CheckpointRef(Struct, frozen=True):
     holders: tuple[str, ...]
 
 
+class Reopening(Struct, frozen=True):
+    """That a resume has gone back into a workflow that had ended, and the first round that this gave it."""
+
+    workflow: Count
+    round: Count
+
+
 class _Message(Struct, frozen=True, tag=True):
     """The base of the control messages. Each is tagged with the name of its class."""
 
@@ -99,6 +106,12 @@ class View(_Message, frozen=True, dict=True):
     """The signed public keys of each job process."""
     states: dict[str, StateSaved] = {}
     """For each live site that keeps a `ctx.state`, the last that it wrote in committed work."""
+    stopping: bool = False
+    """Whether the next commit of a model is to be final, as after a `Stop`."""
+    ends: tuple[tuple[int, int], ...] = ()
+    """The view and round of each ended workflow's last commit. The sites keep their `ctx.state` of then."""
+    reopened: tuple[Reopening, ...] = ()
+    """Each time that the job has gone back to one of those, in order."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -126,6 +139,12 @@ class Recorded(_Message, frozen=True):
     view: int
     round: int
     needed: tuple[tuple[int, int], ...]
+
+
+class Stop(_Message, frozen=True):
+    """The server tells all job processes that the next commit of a model in this view is to be final."""
+
+    view: int
 
 
 class End(_Message, frozen=True):
@@ -162,7 +181,7 @@ class Observe(_Message, frozen=True):
     status: StatusReport
 
 
-Down: TypeAlias = Deploy | Configure | View | Start | Recorded | End | Close | Redial | Renewed | Hook | Observe
+Down: TypeAlias = Deploy | Configure | View | Start | Recorded | Stop | End | Close | Redial | Renewed | Hook | Observe
 
 
 # Up: to the server.
@@ -225,6 +244,8 @@ class Commit(_Message, frozen=True):
     evaluations: Evaluations | None = None
     digest: Annotated[bytes, Meta(max_length=64)] = b""
     second: str = ""
+    stopped: bool = False
+    """Whether it is final only because of a `Stop`."""
 
     def __post_init__(self) -> None:
         """Refuse a score whose AUC is not pooled, since no report could give its value."""

@@ -67,6 +67,8 @@ class Checkpoints:
         self._offload = offload
         self._spawn = spawn
         self._emit = emit
+        self.stopping = view.stopping
+        """Whether the next commit of a model is made final."""
         self._recorded_round = -1
         self._recorded_changed = asyncio.Event()
         self._request_numbers = itertools.count()
@@ -91,11 +93,15 @@ class Checkpoints:
         split = self._messenger.known_parts.split_if_known
         models = [await split(await self._messenger.load(model_of(source))) for source in sources]
         await self.wait_for_commits()  # so that writing never falls more than one round behind
+        plan = self._plans[self._view.workflow]
+        would_go_on = not request.final and request.round + 1 < plan.start_round + plan.num_rounds
+        stopped = self.stopping and request.model is not None and would_go_on
         commit = Commit(
             view=self._view.number,
             round=request.round,
             has_model=request.model is not None,
-            final=bool(request.final),
+            final=bool(request.final) or stopped,
+            stopped=stopped,
             record=request.record if isinstance(request.record, Round) else None,
             evaluations=request.record if isinstance(request.record, Evaluations) else None,
             second=self._second_holder(request.record, averaged_here),

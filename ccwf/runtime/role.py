@@ -13,7 +13,7 @@ from ..execution.disclosure import Disclosure
 from ..gate.peer_gate import PeerGate
 from ..gate.record import SentRecord
 from ..protocol.events import Notice
-from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, Renewed, View
+from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, Renewed, Stop, View
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
@@ -142,7 +142,9 @@ class JobRole:
                 self._parts.checkpoints.on_recorded(round)
                 self._tasks.forget_updates(round)
                 await self._discard_inputs_of_sums(self._parts.plan, round)
-                await self._delete_unneeded_files(Point(view, round), self._parts.view.line | {view: round}, needed)
+                await self._delete_unneeded_files(Point(view, round), self._parts.view, needed)
+            case Stop(view) if self._parts is not None and view == self._view:
+                self._parts.checkpoints.stopping = True
             case Renewed(card):
                 self._peers.renew(card)
             case End():
@@ -155,13 +157,14 @@ class JobRole:
         plan = self._job.check_view(view)
         await self._leave_view()
         self._view = view.number
+        self._outbox.reopened = view.reopened
         self._peers.enter(view.number, view.cards, must_seal(self._rules, plan))
         if view.closing:
             self._tasks.forget_updates(math.inf)
             await self._discard_inputs_of_sums(plan, math.inf)
             # Only a closing view deletes files as it begins. Any other waits until its first commit is recorded, since
             # a server that runs from an old backup does not know of the latest checkpoint and would have it deleted.
-            await self._delete_unneeded_files(Point(view.number, -1), view.line, view.needed)
+            await self._delete_unneeded_files(Point(view.number, -1), view, view.needed)
         self._parts = self._make_parts(view, plan)
         self._begin(self._parts)
 
@@ -204,13 +207,13 @@ class JobRole:
         if self._outbox.has_inputs():
             await self._tasks.offload(self._outbox.discard, plan.index, round)
 
-    async def _delete_unneeded_files(
-        self, now: Point, line: Mapping[int, int], needed: Sequence[tuple[int, int]]
-    ) -> None:
+    async def _delete_unneeded_files(self, now: Point, view: View, needed: Sequence[tuple[int, int]]) -> None:
         """Delete the checkpoints and saved states from before `now` that no later view can go back to."""
+        line = view.line if view.closing else view.line | {now.view: now.round}
         commits = [Point(*point) for point in needed]
+        ends = [Point(*point) for point in view.ends]
         paths = self._checkpoint_files.release(now, commits)
-        if paths := [*paths, *self._tasks.release_files(now, line, commits)]:
+        if paths := [*paths, *self._tasks.release_files(now, line, commits, ends)]:
             if are_small(paths):
                 delete(paths)
             else:

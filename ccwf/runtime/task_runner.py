@@ -178,14 +178,18 @@ class TaskRunner:
     def forget_updates(self, through: float) -> None:
         self._updates.forget(through)
 
-    def release_files(self, now: Point, line: Mapping[int, int], commits: Sequence[Point]) -> Iterator[Path]:
+    def release_files(
+        self, now: Point, line: Mapping[int, int], commits: Sequence[Point], ends: Sequence[Point]
+    ) -> Iterator[Path]:
         """The files of states and of own models that no recovery can need any more.
 
-        The `commits` may yet become results, and so need the states that hold their local tensors.
+        The `commits` may yet become results, and so need the states that hold their local tensors. A resume may go
+        back to any of the `ends`.
         """
         earlier_views = {view: round for view, round in line.items() if view != now.view}
         of_commits = [line_up_to(commit, line) for commit in commits if self.job.local]
-        for files, more in ((self._state_files, of_commits), (self._own_models.files, [])):
+        of_ends = [line_up_to(end, line) for end in ends]
+        for files, more in ((self._state_files, of_commits + of_ends), (self._own_models.files, of_ends)):
             yield from files.release(now, [files.latest(each) for each in (line, earlier_views, *more)])
 
     @property

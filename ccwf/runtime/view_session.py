@@ -108,6 +108,7 @@ class ViewSession:
             outbox=outbox,
             offload=tasks.offload,
             sealed=sealed,
+            last=view.results.get(LAST),
             on_round=lambda round: self._enter_round(max(round, self._round)),
         )
         self._own_results = OwnResults(guards=plan.secure)

@@ -100,7 +100,7 @@ def install(copy: Path, directory: Path, name: str) -> None:
     new = read_receipt(copy, name)
     old = _legible_receipt(directory, name)
     assert new is not None
-    if old is not None and (old.workflow, old.view, old.round) > (new.workflow, new.view, new.round):
+    if old is not None and (old.view, old.round) > (new.view, new.round):
         return
     keep_changed_model(directory, name)
     set_aside_earlier_model(directory, name, new.workflow)

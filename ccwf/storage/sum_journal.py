@@ -74,7 +74,16 @@ class RefusalEntry(msgspec.Struct, frozen=True, tag="refusal"):
     """That this site was told a total which cannot be true, and joins no more of the job's sums."""
 
 
-JournalEntry: TypeAlias = CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry
+class ReopeningEntry(msgspec.Struct, frozen=True, tag="reopening"):
+    """That the job has gone back into this workflow, with an admin's signature.
+
+    The slots of that workflow stay released. The later ones start from another commit, so their slots are new ones.
+    """
+
+    workflow: int
+
+
+JournalEntry: TypeAlias = CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry | ReopeningEntry
 
 
 class SumJournal:
@@ -82,14 +91,15 @@ class SumJournal:
 
     def __init__(self, directory: Path) -> None:
         """Read the journal in a site's folder of a job. Raises an Error if there is none, or it is damaged."""
-        self.released: Slot | None = None
-        """The latest slot whose input may have left."""
+        self._released: dict[int, Slot] = {}  # the latest of each workflow
         self.cohort: CohortEntry | None = None
         self.has_data: bool | None = None
         self.from_updates: dict[Slot, ReleaseEntry] = {}
         """The released slots whose inputs are computed from a stored update."""
         self.agreed: dict[Point, bytes] = {}
         """The digest of the one model that each round of each view may commit."""
+        self.reopenings = 0
+        self.agreed_since_reopening: set[Point] = set()
         self.refuses = False
         self._path = directory / JOURNAL
         try:
@@ -110,6 +120,11 @@ class SumJournal:
             raise Error(f"cannot read the job's {JOURNAL}: {error.strerror}") from None
         except (msgspec.MsgspecError, UnicodeError, RecursionError):
             raise Error(f"the job's {JOURNAL} is damaged, so the site cannot tell what it has sent") from None
+
+    @property
+    def released(self) -> Slot | None:
+        """The latest slot whose input may have left."""
+        return max(self._released.values(), default=None)
 
     def add(self, *entries: JournalEntry) -> None:
         """Append the entries, and wait until they are on the disk."""
@@ -135,10 +150,18 @@ class SumJournal:
                 self.has_data = entry.has_data
             case AgreementEntry():
                 self.agreed[Point(entry.view, entry.round)] = entry.model
+                self.agreed_since_reopening.add(Point(entry.view, entry.round))
             case RefusalEntry():
                 self.refuses = True
-            case ReleaseEntry():
-                self.released = max(entry.slot, self.released or entry.slot)
+            case ReopeningEntry(workflow):
+                self.reopenings += 1
+                self.agreed_since_reopening.clear()
+                self._released = {index: slot for index, slot in self._released.items() if index <= workflow}
+                self.from_updates = {
+                    slot: each for slot, each in self.from_updates.items() if slot.workflow <= workflow
+                }
+            case ReleaseEntry(slot):
+                self._released[slot.workflow] = max(slot, self._released.get(slot.workflow, slot))
                 if entry.update:
                     self.from_updates[entry.slot] = entry
 

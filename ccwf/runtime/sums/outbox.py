@@ -7,6 +7,7 @@ as the masked inputs have left, long before any commit. So each input passes two
 2. `release` or `release_from_update` notes its slot in the journal. From then on the site sends that input or none.
 """
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 
 from ...codec import decode, encode
 from ...errors import Error, SiteError, listing, too_new
+from ...protocol.messages import CheckpointRef, Reopening
 from ...storage.recovery_files import RECOVERY, Point, delete
 from ...storage.sum_journal import (
     JOURNAL,
@@ -25,6 +27,7 @@ from ...storage.sum_journal import (
     JournalEntry,
     RefusalEntry,
     ReleaseEntry,
+    ReopeningEntry,
     Slot,
     SumJournal,
     begin_journal,
@@ -76,6 +79,8 @@ class Outbox:
         self._folder = directory / RECOVERY / "outbox"
         self._journal: SumJournal | None = None
         self._lock = threading.Lock()
+        self.reopened: Sequence[Reopening] = ()
+        """Those of the present view, which has been checked. The journal takes them in before it is next used."""
 
     def journal(self, cohort: Sequence[str]) -> SumJournal:
         """Return the journal, which is begun if there is none. Raises an Error unless it allows a sum over `cohort`."""
@@ -85,6 +90,16 @@ class Outbox:
         if journal.refuses:
             raise Error("it was told a false total earlier in this job, and joins no more of its sums")
         return journal
+
+    def require_new_start(self, last: CheckpointRef | None) -> None:
+        """Raise an Error unless the sites have agreed on the commit `last` since the job's latest reopening."""
+        with self._lock:
+            agreed = self._open_journal().agreed_since_reopening
+        if last is None or (last.view, last.round) not in agreed:
+            raise Error(
+                "an earlier workflow was reopened, and this one is to run from a model of before that. "
+                "A second input to its sums could show this site's data"
+            )
 
     def refuse_for_good(self) -> None:
         """Join no more sums. Whether a site fails on a total tells of its input, so it must not be asked twice."""
@@ -204,15 +219,20 @@ class Outbox:
         """Delete the files up to that round of that workflow, which is committed. Their slots stay released."""
         with self._lock:
             delete(self._folder.glob(".*.partial"))  # of a process that was killed as it wrote
-            for path in list(self._folder.glob("[!.]*-*")):
-                place = [*map(int, path.name.split("-")[1:]), float("inf")]  # a kept total has no round
-                if place[:2] <= [workflow, round]:
-                    delete([path])
+            delete([path for path, place in self._files() if place <= [workflow, round]])
+
+    def _files(self) -> list[tuple[Path, list[float]]]:
+        """Each file, with its workflow and round. A kept total counts as after all rounds."""
+        paths = self._folder.glob("[!.]*-*")
+        return [(path, [*map(int, path.name.split("-")[1:]), math.inf][:2]) for path in paths]
 
     def _open_journal(self) -> SumJournal:
         if self._journal is None:
             begin_journal(self._directory)
             self._journal = SumJournal(self._directory)
+        for reopening in self.reopened[self._journal.reopenings :]:
+            delete([path for path, place in self._files() if place[0] > reopening.workflow])
+            self._journal.add(ReopeningEntry(reopening.workflow))
         return self._journal
 
     def _path(self, kind: str, *place: int) -> Path:

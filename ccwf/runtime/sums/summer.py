@@ -22,6 +22,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from ...errors import Error, SiteError, shareable
+from ...protocol.messages import CheckpointRef
 from ...protocol.plan import Plan
 from ...storage.sum_journal import CohortEntry, Slot, SumJournal
 from ...tensors.arrays import Array
@@ -69,10 +70,15 @@ class Summer:
         outbox: Outbox,
         offload: Offload,
         sealed: bool,
+        last: CheckpointRef | None,
         on_round: Callable[[int], object],
     ) -> None:
-        """`rounds` were not committed when the view began. `on_round` is told the round of each sum."""
+        """`rounds` were not committed when the view began, and `last` was the job's latest model then.
+
+        `on_round` is told the round of each sum.
+        """
         self._plan = plan
+        self._last = last
         self._rounds = rounds
         self._messenger = messenger
         self._tracker = tracker
@@ -162,7 +168,8 @@ class Summer:
             await self._offload(self._outbox.store, slot, given)
             await self._wait_until_all_have_stored(messages)
         stored = await self._offload(self._outbox.release, slot, context, self._cohort_entry())
-        may_be_recalled = slot.round == self._plan.start_round and self._plan.num_rounds > 1
+        first_rounds = [each.round for each in self._outbox.reopened if each.workflow == slot.workflow]
+        may_be_recalled = slot.round in (self._plan.start_round, *first_rounds) and self._plan.num_rounds > 1
         keep_as = hash_of(plan.label, encoding) if may_be_recalled else b""
         return await self._exchange(messages, stored, encoding, keep_as)
 
@@ -257,6 +264,9 @@ class Summer:
         """Open the journal and exchange the seeds, if this is the view's first sum."""
         if self._plan.min_clients:
             raise Error("sum needs all participants, so its workflow cannot have min_clients")
+        reopened = self._outbox.reopened
+        if self._journal is None and self._plan.secure and reopened and reopened[-1].workflow < self._plan.index:
+            await self._offload(self._outbox.require_new_start, self._last)
         journal: SumJournal = self._journal or await self._offload(self._outbox.journal, self._cohort)
         self._journal = journal
         if self._masks and self._pads is None:
