@@ -75,6 +75,10 @@ class TaskError(SiteError):
         self.by_disk = by_disk
 
 
+class TaskLost(SiteError):
+    """A task has no outcome, because the workers that were given it died or hung."""
+
+
 class DiskFault(Error):
     """One of the engine's own files at this machine cannot be written or read, or is damaged."""
 
@@ -125,6 +129,11 @@ def is_disk_fault(error: BaseException, *, of_jobs_code: bool = False) -> bool:
             return True
         cause = cause.__context__
     return False
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether the machine caused an error in the engine, so that another site would not have met it."""
+    return isinstance(first_of(error), TaskLost | MemoryError) or is_disk_fault(error)
 
 
 def describe(error: BaseException, folder: Path | None = None) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Error, ProtocolError, SiteError, TaskError, first_of, is_disk_fault
+from ..errors import Error, ProtocolError, SiteError, TaskError, first_of, is_machine_fault
 from ..execution.disclosure import Disclosure
 from ..gate.peer_gate import PeerGate
 from ..gate.record import SentRecord
@@ -269,7 +269,7 @@ class JobRole:
         """Whether the error is this site's own, and the workflow may go on without the site."""
         plan = self._present_plan
         is_excused = plan.absent_on_error and isinstance(first_of(error), TaskError)
-        return plan.tolerates_faults_of(self._site) and (is_excused or is_disk_fault(error))
+        return plan.tolerates_faults_of(self._site) and (is_excused or is_machine_fault(error))
 
     def _put_in_words(self, error: BaseException) -> str:
         return self._disclosure.put_in_words(error, self._job.folder)

@@ -9,10 +9,11 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...errors import Error, TaskError
+from ...errors import Error, TaskError, TaskLost
 from ...execution.calls import Call, Outcome, Task
 from ...tensors.frozen.split_model import parts_of
 from ...tensors.packed import Packed
+from .hung_workers import HangWatch, WorkerHung
 from .spill import Spill
 from .worker import TURN_BYTES, Batch, TaskResult
 
@@ -43,15 +44,20 @@ class Dispatcher:
     """The queue of all sites' calls, which it hands to the workers in batches.
 
     Any worker takes a call, unless one keeps a copy of the job for the call's site. A call depends on its arguments
-    alone, so one whose worker has died is simply run again.
+    alone, so one whose worker has died is simply run again. A worker that hangs is stopped.
 
     `on_death` gets the site whose call the worker was running, if that is known, and what happened.
     """
 
     def __init__(
-        self, spill: Spill, on_done: Callable[[str, TaskResult], None], on_death: Callable[[str | None, str], None]
+        self,
+        spill: Spill,
+        hangs: HangWatch,
+        on_done: Callable[[str, TaskResult], None],
+        on_death: Callable[[str | None, str], None],
     ) -> None:
         self._spill = spill
+        self._hangs = hangs
         self._on_done = on_done
         self._on_death = on_death
         self._queue: deque[_Waiting] = deque()
@@ -96,15 +102,16 @@ class Dispatcher:
             share = len(own) or math.ceil(len(self._queue) / workers)
             batch = self._take(own or self._queue, min(size, share))
             # A node takes its idle workers with it, and that must not use up a call's tries.
-            if batch[0].last_death > opened and not await self._answers(slot):
+            if batch[0].last_death > opened and not await self._answers(slot, batch[0].call):
                 self._requeue(batch)
                 return
             size = await self._run_batch(slot, batch, own)
 
-    async def _answers(self, slot: Slot) -> bool:
+    async def _answers(self, slot: Slot, call: Call) -> bool:
+        """Whether the worker is fit to be given the call."""
         try:
-            await slot(Batch([]))
-        except WorkerDied as death:
+            await self._hangs.limit(slot(Batch([])), [call])
+        except (WorkerDied, WorkerHung) as death:
             self._on_death(None, f"{death} while it was idle")
             return False
         return True
@@ -130,9 +137,9 @@ class Dispatcher:
         calls = [waiting.call for waiting in batch]
         lost = {call.site for call in calls if call.site in self._with_variables and call.site not in self._homes}
         try:
-            results = await slot(Batch(calls, frozenset(lost)))
-        except WorkerDied as death:
-            self._retry(batch, str(death))
+            results = await self._hangs.limit(slot(Batch(calls, frozenset(lost))), calls)
+        except (WorkerDied, WorkerHung) as death:
+            self._retry(batch, death)
             return 0
         for waiting, done in zip(batch, results, strict=False):
             if done.kept:
@@ -150,18 +157,21 @@ class Dispatcher:
 
     async def _spilled(self, site: str, outcome: Outcome) -> Outcome:
         if outcome.error is not None:
-            raise TaskError(site, outcome.error)
+            raise TaskError(site, outcome.error, by_disk=outcome.by_disk)
         if outcome.model is None:
             return outcome
         return outcome._replace(model=await self._spill.keep(await outcome.model.load()))
 
-    def _retry(self, batch: list[_Waiting], reason: str) -> None:
+    def _retry(self, batch: list[_Waiting], death: WorkerDied | WorkerHung) -> None:
+        """Run the calls again, except one that has used up its tries or that has hung alone."""
+        reason = str(death)
+        hung_alone = isinstance(death, WorkerHung) and len(batch) == 1
         for waiting in batch:
             waiting.deaths += 1
             waiting.last_death = time.monotonic()
-            if waiting.deaths >= MAX_TRIES and not waiting.outcome.done():
-                why = f"{reason} in each of {MAX_TRIES} tries at this task"
-                waiting.outcome.set_exception(TaskError(waiting.call.site, why))
+            if (hung_alone or waiting.deaths >= MAX_TRIES) and not waiting.outcome.done():
+                why = reason if hung_alone else f"{reason} in each of {MAX_TRIES} tries at this task"
+                waiting.outcome.set_exception(TaskLost(waiting.call.site, why))
         again = [waiting for waiting in batch if not waiting.outcome.done()]
         self._requeue(again)
         if len(batch) > 1:

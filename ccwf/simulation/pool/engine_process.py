@@ -27,7 +27,7 @@ from ...logs.job_log import open_log
 from ...process.daemon_pipe import DaemonPipe
 from ...process.reporter import JobReporter
 from ...protocol.events import Event, Failure, JobFinished, Notice, SiteActive, Status
-from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, LogLine, Up
+from ...protocol.messages import Commit, Died, Down, FromCode, FromJobProcess, LogLine, Progressed, Up
 from ...protocol.pieces import Piece
 from ...protocol.policy import ALLOW_ALL, SiteRules, rules_for
 from ...runtime.role import RoleSetup
@@ -41,6 +41,7 @@ from ...tensors.frozen.known_parts import KnownParts
 from ...trust.credentials import SERVER
 from ...wire.memory_peers import MemoryPeers
 from .dispatcher import Dispatcher
+from .hung_workers import HangWatch
 from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup
 from .local_workers import local_workers
 from .shared_variables import SharedVariables
@@ -64,7 +65,8 @@ class PooledEngine:
         self._loop = asyncio.get_running_loop()
         self._sites_directory = Path(setup.sites_directory)
         self._spill = Spill(Path(setup.directory, SPILL))
-        self._dispatcher = Dispatcher(self._spill, self._on_task_done, self._on_worker_died)
+        self._hangs = HangWatch(job.plans, lambda: self._reporters[SERVER].from_job_process(Progressed()))
+        self._dispatcher = Dispatcher(self._spill, self._hangs, self._on_task_done, self._on_worker_died)
         self._peers: dict[str, MemoryPeers] = {}
         self._known_parts = KnownParts(asyncio.to_thread)
         self._unsent_activity: dict[str, SiteActive] = {}
@@ -75,7 +77,7 @@ class PooledEngine:
             setup.ledger,
             self._journal,
             send=self._send,
-            deploy=lambda site: None,  # `run` starts every site's role, and none of them can be killed or restart
+            deploy=lambda site: None,  # `run` starts every site's role, and a config task is all that one needs anew
         )
         self._reporters = {site: JobReporter(site, None, self._way_to_server(site)) for site in (*job.sites, SERVER)}
         self._task_gates = {
@@ -208,6 +210,7 @@ class PooledEngine:
         self._unsent_activity.clear()
 
     def _on_logged(self, logged: FromCode) -> None:
+        self._hangs.progressed()
         self._task_gates[logged.site or SERVER].from_code(logged)
 
     def _on_task_done(self, site: str, done: TaskResult) -> None:

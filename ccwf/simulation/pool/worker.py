@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from ...errors import Error
+from ...errors import Error, is_disk_fault
 from ...execution.calls import Call, Outcome, Task
 from ...execution.disclosure import Disclosure
 from ...execution.loaded_job import LoadedJob
@@ -125,9 +125,10 @@ class PoolWorker:
             with self._capturing():
                 return self._copies.run(call)
         except Error as error:
-            return Outcome(error=str(error).encode(errors="replace").decode())
+            return Outcome(error=str(error).encode(errors="replace").decode(), by_disk=is_disk_fault(error))
         except OSError as error:
-            return Outcome(error=f"cannot copy the job's folder for this site: {error.strerror}")
+            why = f"cannot copy the job's folder for this site: {error.strerror}"
+            return Outcome(error=why, by_disk=is_disk_fault(error))
 
     def _result(self, site: str, outcome: Outcome) -> TaskResult:
         self._log_output([])

@@ -96,6 +96,13 @@ def test_a_dead_workers_task_is_run_again_but_not_for_ever(tmp_path):
     assert (result.error["site"], "SIGKILL" in result.error["message"]) == ("site-7", True)
 
 
+def test_a_tolerant_job_goes_on_without_the_site_whose_task_kills_every_worker(tmp_path):
+    job = write_job(tmp_path, DYING, [{"use": "fedavg", "min_clients": 2}], {"always": True})
+    result = ccwf.simulate(job, sites=7, workspace=tmp_path / "out", backend="pool")
+    [(site, why)] = result.workflows[0]["rounds"][0]["absent"].items()
+    assert (result.status, site, "SIGKILL" in why) == (COMPLETED, "site-7", True)
+
+
 FORGETTING = """
     ROUNDS = []
 
