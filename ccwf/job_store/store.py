@@ -64,6 +64,8 @@ class JobRecord(Struct, kw_only=True):
     ended: float | None = None
     workflow: str | None = None
     round: int | None = None
+    committed: float | None = None
+    """When it last committed a round, or when this attempt started if that is later."""
     aborted: str | None = None
     """The reason for an abort. It is set as soon as the abort is asked for, so that a restart does not undo that."""
 
@@ -174,6 +176,11 @@ class Store:
 
     def unfinished(self) -> list[StoredJob]:
         return self._jobs("status NOT LIKE 'FINISHED:%'")
+
+    def last_ended_as(self, statuses: Sequence[Status], limit: int) -> list[StoredJob]:
+        """The jobs with one of these statuses, the last that was stored first."""
+        marks = ",".join("?" * len(statuses))
+        return self._jobs(f"status IN ({marks}) ORDER BY rowid DESC LIMIT ?", *statuses, limit)
 
     def knows(self, job: str) -> bool:
         """Whether a job has this id, or had it and was deleted: an id is never used again."""
