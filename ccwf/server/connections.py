@@ -1,6 +1,7 @@
 """The server's one port: who is admitted, who is connected, and where each message goes."""
 
 import math
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
@@ -85,7 +86,9 @@ class Connections:
             self._sockets = stack.pop_all()
         self.curve_address = self._listener.address
         """The listener behind the port, which this machine can dial for CURVE connections."""
-        port_from_here = self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        # A machine without IPv6 addresses can bind [::], and has no [::1].
+        loopback = "127.0.0.1:" if socket.has_dualstack_ipv6() else "[::1]:"
+        port_from_here = self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", loopback)
         self.local_address = self.curve_address if all_local else port_from_here
         """The host:port that job processes on this machine dial."""
         self._plain_port = host_and_port(self.address)[1] if all_local else None
