@@ -252,10 +252,7 @@ class Review:
             yield line
 
     def _log(self) -> list[dict[str, Any]]:
-        try:
-            lines = read_log(self.job.directory, LOG_BYTES if self._whole else 2**16).split("\n")
-        except OSError as error:
-            raise Error(f"cannot read the job's log: {error.strerror}.") from None
+        lines = read_log(self.job.directory, LOG_BYTES if self._whole else 2**16).split("\n")
         entries = [_log_entry(line) for line in lines if line]
         return entries if self._whole else entries[-LOG_LINES:]
 

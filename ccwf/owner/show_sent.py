@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import click
 from click.shell_completion import CompletionItem
@@ -13,8 +14,10 @@ from ..gate.record import NO_JOB, SENT, SentEntry, read_entries, recorded_jobs
 from ..gate.totals import SentTotals
 from ..report.terminal.sent import entry_line, job_overview, jobs_overview
 from ..report.text import counted
-from ..site.job_records import SiteJobRecords
+from ..site.job_records import FIRST_RELEASE, RECORD, SiteJobRecords
 from .session import OwnerSession
+
+_RESTORE = "Restore it from a backup."
 
 
 def _recorded_ids(context: click.Context, *_: object) -> list[CompletionItem]:
@@ -30,6 +33,9 @@ def show_sent(session: OwnerSession, job: str | None, whole: bool) -> None:
     """Show what has left this site: when, to whom, what kind, how many bytes, and the values of metrics."""
     output = session.output
     known = recorded_jobs(session.state / SENT)
+    for lost in _lost_records(session.state):
+        if job is None or lost.startswith(job.lower()):
+            output.note(f"warning: {SENT}/{lost}.jsonl is empty or missing, although that job ran here. {_RESTORE}")
     jobs = known if job is None else [_the_one(job, known)]
     if not jobs:
         output.answer([], "Nothing has left this site, as far as its record goes.")
@@ -45,6 +51,18 @@ def show_sent(session: OwnerSession, job: str | None, whole: bool) -> None:
         rows = [(each, _name_of(session, each), SentTotals.of(_entries(session, each))) for each in jobs]
         rows.sort(key=lambda row: row[2].last)
         output.answer(None, f"{jobs_overview(rows)}\n\nshow_sent JOB shows the kinds and the metrics.")
+
+
+def _lost_records(state: Path) -> Iterator[str]:
+    """The jobs that have finished here and have no entry. Release 0.1.0 kept no record."""
+    records = SiteJobRecords((state / "jobs").joinpath)
+    for job in sorted(path.parent.name for path in state.glob(f"jobs/*/{RECORD}")):
+        path = state / SENT / f"{job}.jsonl"
+        with suppress(Error, OSError):  # which other commands name
+            if not (path.exists() and path.stat().st_size):
+                record = records.require(job)
+                if record.finished and record.release != FIRST_RELEASE:
+                    yield job
 
 
 def _the_one(prefix: str, known: list[str]) -> str:

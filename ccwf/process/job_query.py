@@ -39,7 +39,7 @@ class JobQuery(Struct, frozen=True):
     """A result's name, and a folder in which that result is also to be written in the executor's own formats."""
 
 
-async def query_job(query: JobQuery, directory: Path) -> tuple[Plan, ...]:
+async def query_job(query: JobQuery, directory: Path, max_log_mib: int) -> tuple[Plan, ...]:
     """Answer `query` in a new process, and return the plans of the job's workflows.
 
     `directory` is the site's folder of the job. The cause of a failure goes only to the log there, since the text of
@@ -54,7 +54,7 @@ async def query_job(query: JobQuery, directory: Path) -> tuple[Plan, ...]:
             answers.append(message)
         return bool(answers)
 
-    with suppress(OSError), open_log(directory, query.site, query.order.job) as job_log:
+    with suppress(OSError), open_log(directory, query.site, query.order.job, max_log_mib) as job_log:
         async with (
             asyncio.timeout(PATIENCE),
             spawn("ccwf.process.job_query", directory, {}) as child,

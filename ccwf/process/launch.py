@@ -72,7 +72,7 @@ class Launcher:
                 open_pipe(child) as pipe,
             ):
                 pipe.send(setup)
-                with open_log(self.directory, self.credential.site, self.order.job) as job_log:
+                with open_log(self.directory, self.credential.site, self.order.job, self.site.max_log_mib) as job_log:
                     death = await _attend(child, pipe, inbox, tell, job_log, traffic)
         except (Error, OSError) as error:
             log.error("cannot run job %s: %s", self.order.job, error, job=self.order.job)

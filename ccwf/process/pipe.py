@@ -9,6 +9,7 @@ import psutil
 from msgspec import Struct
 
 from ..codec import decode, encode
+from ..logs.job_log import MAX_LOG_MIB
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
@@ -30,6 +31,7 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
     rules: SiteRules = SiteRules()
     data: str | None = None
     table: TableSettings | None = None
+    max_log_mib: int = MAX_LOG_MIB
     listen: str | None = None
     advertise: str | None = None
     dials_peers: bool = True

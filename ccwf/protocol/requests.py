@@ -128,11 +128,11 @@ class SealedPiece(Struct, frozen=True):
 class Readiness(Struct, frozen=True):
     """A site's answer to the offer of a job. Unless it is `ready`, the `reason` is for the job's submitter.
 
-    `waiting` and `fetching` leave the job in the queue; the latter passes by itself. `refused` is the word of the
-    site's policy, and `rejected` that of its owner.
+    `waiting`, `no_room` and `fetching` leave the job in the queue; the last passes by itself. `refused` is the word of
+    the site's policy, and `rejected` that of its owner.
     """
 
-    state: Literal["ready", "waiting", "fetching", "refused", "rejected"]
+    state: Literal["ready", "waiting", "no_room", "fetching", "refused", "rejected"]
     reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
 
 
@@ -298,7 +298,7 @@ class Present(_Request, frozen=True):
     version: Annotated[str, Meta(pattern=r"\A[!-~]{1,64}\Z")]
     max_jobs: Annotated[int, Meta(ge=1)]
     waiting: Annotated[tuple[JobId, ...], Meta(max_length=10_000)] = ()
-    """The jobs that wait at the site, of which the server withdraws those that have ended meanwhile."""
+    """The jobs that wait at the site or whose end it may have missed. The server withdraws those that have ended."""
     drained: bool = False
 
 
@@ -337,6 +337,8 @@ class Offer(_Request, frozen=True):
 
     job: JobId
     order: Signed
+    bundle_size: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    """In bytes, for the site's check of its free space."""
 
 
 class Withdraw(_Request, frozen=True):

@@ -141,7 +141,9 @@ class Server:
             credential=make_credential(config.identity, order.job, SERVER),
             bundle=partial(asyncio.to_thread, self.bundles.read, order.bundle, 0, -1, config.directory_of(order.job)),
             directory=config.directory_of(order.job),
-            site=SiteSetup(server=address, server_key=config.identity.curve.public, rules=ALLOW_ALL),
+            site=SiteSetup(
+                server=address, server_key=config.identity.curve.public, rules=ALLOW_ALL, max_log_mib=config.max_log_mib
+            ),
             fork_server=config.fork_server,
         )
 

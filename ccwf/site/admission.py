@@ -13,7 +13,7 @@ from msgspec import structs
 
 from ..codec import decode
 from ..config.names import label_fault, site_faults
-from ..errors import ConfigError, Error, NotAuthorized
+from ..errors import ConfigError, Error, NotAuthorized, is_disk_fault
 from ..job.files.folder import MAX_BYTES
 from ..job.signed import Confirmation, read_order
 from ..kit.files import write
@@ -30,6 +30,7 @@ from ..protocol.order import Order
 from ..protocol.policy import rules_for
 from ..protocol.requests import MAX_REASON, Readiness
 from ..sandbox.settings import ExecutorSettings
+from ..storage.expired_files import require_not_expired
 from ..trust.certificates import Identity, Root, Signed, holder_of
 from ..trust.credentials import Credential, make_credential
 from ..version import __version__
@@ -41,6 +42,7 @@ from .approval.terms import fixed_overrides
 from .authorization import authorize_order, faults_kept_at, require_data
 from .conclusion import FINISHED_HERE, after_view
 from .job_records import BUNDLE, SiteJobRecord, SiteJobRecords
+from .job_room import JobRoom
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Admission:
         environment: Mapping[str, str],
         for_executor: Callable[[SiteSettings], ExecutorSettings],
         fork_server: ForkServer | None = None,
+        room: JobRoom | None = None,
     ) -> None:
         self._identity = identity
         self._site = identity.name
@@ -89,6 +92,8 @@ class Admission:
         self._environment = environment
         self._for_executor = for_executor
         self._fork_server = fork_server
+        self._room = room  # a simulation has none
+        self.on_finished: Callable[[str], None] = lambda job: None
         self.slots = JobSlots(identity.name, settings().max_jobs)
 
     def consider(self, job: str, signed: Signed) -> Readiness:
@@ -98,6 +103,8 @@ class Admission:
                 try:
                     return self._assess(job, signed).readiness
                 except ConfigError as error:
+                    if self._room is not None and is_disk_fault(error):
+                        return self._room.after_failed_write()
                     if not self._approvals.waiting.has(job):
                         raise
                     log.error("%s", error)  # a slip in the settings must not end the jobs that have waited
@@ -149,14 +156,16 @@ class Admission:
         self._held.discard(job)
         try:
             if (record := self._records.get(job)) and record.order == order:
-                self._records.put(job, structs.replace(record, finished=True, outcome=status or record.outcome))
+                ended = record.ended if record.finished else time.time()
+                record = structs.replace(record, finished=True, outcome=status or record.outcome, ended=ended)
+                self._records.put(job, record)
+                self.on_finished(job)
         except Error as error:
             log.error("%s", error, job=job)
 
     def confirm(self, job: str) -> Signed:
         """Sign a statement, for an admin, of which order this site has accepted under that id."""
-        if (record := self._records.get(job)) is None:
-            raise Error(f"{self._site} does not know job {job}.")
+        record = self._records.require(job, self._site)
         return self._identity.sign(Confirmation(decode(record.order.statement, Order), record.release))
 
     @contextmanager
@@ -195,7 +204,8 @@ class Admission:
         order, record = self._check(job, signed, known, settings)
         ruling = self._approvals.ruling(order, record.submitter, settings)
         is_new = known is None or known.order != signed
-        readiness = self._intake.readiness(signed, order, record.submitter, ruling, is_new=is_new)
+        lack = self._room.lack(order, settings.min_free_mib) if self._room is not None and is_new else None
+        readiness = lack or self._intake.readiness(signed, order, record.submitter, ruling, is_new=is_new)
         return _Assessment(order, record, settings, ruling, readiness)
 
     def _launcher(self, assessment: _Assessment, credential: Credential) -> Launcher:
@@ -213,6 +223,7 @@ class Admission:
             rules=rules,
             data=settings.data_for(order.name),
             table=settings.table,
+            max_log_mib=settings.max_log_mib,
             approved=ruling.vouches_for_code,
             approved_overrides=approved_overrides,
             listen=settings.listen,
@@ -256,8 +267,9 @@ class Admission:
             first_open_attempt = before.attempt + 1 if known.finished else before.attempt
             if order.attempt < first_open_attempt:
                 raise NotAuthorized(FINISHED_HERE)
+            require_not_expired(self._records.directory_of(job), "it cannot be resumed here")
             concluded = known.concluded if order.attempt == before.attempt else None
-            record = structs.replace(known, order=signed, finished=False, outcome=None, concluded=concluded)
+            record = structs.replace(known, order=signed, finished=False, outcome=None, ended=None, concluded=concluded)
         authorize_order(settings.policy, order, signer, record.submitter)
         require_data(settings, order)
         return order, record

@@ -28,6 +28,8 @@ from ..protocol import requests
 from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
+from ..storage.expiry import Expiry
+from ..storage.room import RoomWatch
 from ..trust.certificates import Identity, Root, Signer
 from ..version import __version__
 from ..wire.rpc import Rpc
@@ -36,9 +38,12 @@ from .admission import Admission
 from .approval.approvals import Approvals
 from .approval.intake import Intake
 from .approval.signals import woken_by_console
+from .approval.waiting_jobs import MAX_WAITING
 from .authorization import faults_kept_at
 from .downloads import Downloads
+from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
+from .job_room import JobRoom
 from .running_jobs import RunningJobs
 from .unwritten_models import UnwrittenModels
 
@@ -101,6 +106,8 @@ class Site:
         )
         self._approvals = Approvals(config.directory, self._records, simulated=not config.deployed)
         self._intake = Intake(self._approvals, self._read_bundle, self._ask, self.tasks.create_task)
+        watch = RoomWatch(config.directory / "jobs", self._intake.reconsider_all, self.tasks.create_task)
+        self._room = JobRoom(config.directory, watch)
         self._admission = Admission(
             config.identity,
             settings=config.settings,
@@ -112,11 +119,18 @@ class Site:
             read_bundle=self._read_bundle,
             environment=config.environment,
             fork_server=config.fork_server,
+            room=self._room if config.deployed else None,
         )
+        self._ended_jobs = EndedSiteJobs(
+            self._name, config.directory, self._records, self._approvals, self._admission.slots.running
+        )
+        self._expiry = Expiry(self._ended_jobs, lambda: config.settings().keep_days)
+        self._admission.on_finished = self._expiry.note_end
         self._unwritten_models = UnwrittenModels(
             config.identity,
             self._records,
-            lambda: config.settings().policy,
+            config.settings,
+            self._approvals.bundle,
             self._admission.authorize_loading,
             lambda: self._for_executor(config.settings()),
             self._admission.slots.running,
@@ -158,6 +172,7 @@ class Site:
             lambda frames: self._rpc.receive(frames[0]),
             self._on_bulk_state,
         )
+        self.tasks.create_task(self._expiry.run())
         try:
             with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):
                 await self.tasks.stopped()
@@ -172,6 +187,7 @@ class Site:
         """Act on whatever the owner has decided, or has changed in the settings."""
         self._jobs.obey_owner()
         self._intake.reconsider_all()
+        self._expiry.wake()
 
     def _on_control_state(self, failure: ConnectionFailure | None) -> None:
         if failure is None:
@@ -200,7 +216,8 @@ class Site:
     async def _announce(self) -> None:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
         self._intake.forget_failures()
-        waiting = tuple(self._approvals.waiting.ids())
+        without_end = await asyncio.to_thread(self._ended_jobs.without_end) if self._expiry.is_on else []
+        waiting = (*self._approvals.waiting.ids(), *without_end[:MAX_WAITING])
         drained = self._approvals.decisions.is_drained()
         try:
             await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting, drained))
@@ -249,10 +266,13 @@ class Site:
                 return read_log(self._records.directory_of(job), requests.PIECE)
             case requests.Confirm(_, job):
                 return self._admission.confirm(job)
-            case requests.Offer(job, order):
+            case requests.Offer(job, order, bundle_size):
+                self._room.note_offer(job, bundle_size)
                 return self._admission.consider(job, order)
             case requests.Withdraw(job):
                 self._intake.drop(job)
+                self._ended_jobs.note_withdrawal(job)
+                self._expiry.note_end(job)
             case requests.GetMachine(_, detailed):
                 shares_packages = detailed and may_list_packages(self._rules())
                 return await self._machine.describe(detailed=detailed, shares_packages=shares_packages)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..codec import decode
 from ..disk import remove_tree
-from ..errors import ConfigError, DiskFault, Error
+from ..errors import ConfigError, DiskFault, Error, ProtocolError
 from ..kit.files import KitDocument, load, store
 from ..protocol.order import Order
 from ..storage.recovery_files import RECOVERY
@@ -18,6 +18,7 @@ RECORD = "job.json"
 RUNNING = "running"  # an empty file, which the daemon holds a lock on while the job runs
 BUNDLE = "bundle"  # the job's files as they were signed, which its code cannot have changed
 FIRST_RELEASE = "0.1.0"
+_REMEDY = "Restore it from a backup, or submit the job anew."
 
 
 class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
@@ -34,6 +35,8 @@ class SiteJobRecord(KitDocument, frozen=True, kw_only=True):
     """The status with which this attempt has ended, if the server has said."""
     time: float | None = None
     """When the site first accepted the job."""
+    ended: float | None = None
+    """When the site learnt that this attempt is over. `keep_days` counts from then."""
     release: str = FIRST_RELEASE
     """The release that first accepted the job here. The records of 0.1.0 lack this field."""
 
@@ -49,11 +52,19 @@ class SiteJobRecords:
 
     def get(self, job: str) -> SiteJobRecord | None:
         path = self.directory_of(job) / RECORD
-        return load(path, SiteJobRecord, "Restore it from a backup, or submit the job anew.") if path.exists() else None
+        if not path.exists():
+            return None
+        record = load(path, SiteJobRecord, _REMEDY)
+        try:
+            decode(record.order.statement, Order)
+        except ProtocolError:
+            raise ConfigError(f"{path} is damaged. {_REMEDY}") from None
+        return record
 
-    def require(self, job: str) -> SiteJobRecord:
+    def require(self, job: str, site: str = "the site") -> SiteJobRecord:
         if (record := self.get(job)) is None:
-            raise Error(f"the site does not know job {job}.")
+            loss = f" Its jobs/{job}/{RECORD} is missing. {_REMEDY}" if self.directory_of(job).is_dir() else ""
+            raise Error(f"{site} does not know job {job}.{loss}")
         return record
 
     def order_of(self, job: str) -> Order:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from ..disk import remove_tree
 from ..errors import Error, JobStateError, NotAuthorized
+from ..job.files.restore import restore_bundle
+from ..kit.settings import SiteSettings
 from ..logs import log
 from ..process.job_query import JobQuery, query_job
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.plan import Plan
-from ..protocol.policy import SiteRules, check_from_server
+from ..protocol.policy import check_from_server
 from ..protocol.requests import ReadCheckpoint, SealedPiece
 from ..sandbox.settings import ExecutorSettings
 from ..storage import model_copies as copies
@@ -41,7 +43,8 @@ class UnwrittenModels:
         self,
         identity: Identity,
         records: SiteJobRecords,
-        policy: Callable[[], SiteRules],
+        settings: Callable[[], SiteSettings],
+        bundle: Callable[[Order], bytes | None],
         authorize_loading: Callable[[str], Ruling],
         executor_settings: Callable[[], ExecutorSettings],
         running: Container[str],
@@ -50,7 +53,8 @@ class UnwrittenModels:
         self._identity = identity
         self._site = identity.name
         self._records = records
-        self._policy = policy
+        self._settings = settings
+        self._bundle = bundle
         self._authorize_loading = authorize_loading
         self._executor_settings = executor_settings
         self._running = running
@@ -140,7 +144,7 @@ class UnwrittenModels:
             remove_tree(folder / FETCHED)
         if order.layout:
             try:
-                await query_job(self._query(order, (which, str(folder.absolute()))), directory)
+                await self._query(order, (which, str(folder.absolute())))
             except Error as error:  # the model itself is safe
                 log.warning(
                     "the %s model of job %s lacks its framework's files: %s", which, order.job, error, job=order.job
@@ -172,7 +176,7 @@ class UnwrittenModels:
             raise NotAuthorized("it is not one of the job's sites.")
         with faults_kept_at(self._site):
             if holder == SERVER:
-                check_from_server(self._policy())
+                check_from_server(self._settings().policy)
         reader = ModelReader(self._identity, order.job, holder)
 
         async def fetch_file(part: int, target: Path) -> None:
@@ -188,10 +192,21 @@ class UnwrittenModels:
         for part, target in enumerate(frozen_files(path), 1):
             await fetch_file(part, target)
 
-    def _query(self, order: Order, export: tuple[str, str] | None = None) -> JobQuery:
+    async def _query(self, order: Order, export: tuple[str, str] | None = None) -> tuple[Plan, ...]:
+        """Load the job in a process. If its code is damaged or has expired, that is put back from the site's bundle."""
+        directory = self._records.directory_of(order.job)
         with faults_kept_at(self._site):
             approved = self._authorize_loading(order.job).vouches_for_code
-            return JobQuery(order, self._site, self._executor_settings(), approved, export)
+            query = JobQuery(order, self._site, self._executor_settings(), approved, export)
+            max_log_mib = self._settings().max_log_mib
+        try:
+            return await query_job(query, directory, max_log_mib)
+        except Error:
+            if (bundle := await asyncio.to_thread(self._bundle, order)) is None or order.job in self._running:
+                raise
+        with suppress(OSError):  # the query then says what is wrong
+            await asyncio.to_thread(restore_bundle, bundle, directory / "code")
+        return await query_job(query, directory, max_log_mib)
 
     async def _plans_of(self, job: str) -> tuple[Plan, ...]:
         """Return the plans of the job's workflows. That loads its code, so the site's policy is checked again first."""
@@ -199,5 +214,5 @@ class UnwrittenModels:
             self._authorize_loading(job)
             order = self._records.order_of(job)
         if job not in self._plans:
-            self._plans[job] = await query_job(self._query(order), self._records.directory_of(job))
+            self._plans[job] = await self._query(order)
         return self._plans[job]

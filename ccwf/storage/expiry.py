@@ -35,6 +35,11 @@ class Expiry:
         self._unread: set[str] | None = None  # the jobs whose end is to be looked up. None stands for all.
         self._woken = asyncio.Event()
 
+    @property
+    def is_on(self) -> bool:
+        """Whether `keep_days` was set when it was last read."""
+        return self._unread is not None
+
     def note_end(self, job: str) -> None:
         if self._unread is not None:
             self._unread.add(job)

@@ -15,6 +15,8 @@ from ..job_records import RUNNING
 from .ruling import StoppedByOwner
 from .signals import marked_running
 
+_FOR_OWNER = "waiting for its owner"
+
 
 @dataclass(frozen=True)
 class AdmittedJob:
@@ -54,12 +56,13 @@ class HeldJob:
     async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
         held: list[Down] = []
         warned = False
+        action = _FOR_OWNER
 
         async def hold_messages() -> None:
             while True:
                 held.append(message := await inbox.get())
                 if isinstance(message, Configure):
-                    tell(Activity(0, "waiting for its owner", None, working=False))
+                    tell(Activity(0, action, None, working=False))
 
         holding = asyncio.create_task(hold_messages())
         try:
@@ -69,7 +72,8 @@ class HeldJob:
                 answer = self.admit([message for message in held if isinstance(message, View)])
                 if isinstance(answer, AdmittedJob):
                     break
-                if answer.state == "waiting" and not warned:
+                action = "waiting for room on its disk" if answer.state == "no_room" else _FOR_OWNER
+                if answer.state != "fetching" and not warned:
                     warned = True
                     tell(Warned(self.site, "", None, f"{self.site} takes no part while it waits ({answer.reason})"))
                 await self.changed()

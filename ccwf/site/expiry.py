@@ -1,0 +1,88 @@
+"""A site's `keep_days`. It goes by the site's own records, and so needs no server."""
+
+import asyncio
+import time
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from ..disk import remove_tree
+from ..errors import Error
+from ..job.files.stored_bundles import BundleChecker
+from ..logs import log
+from ..protocol.events import Status
+from ..protocol.order import Order
+from ..storage.expired_files import has_expired, mark_expired, remove_expired
+from ..storage.recovery_files import delete
+from ..tensors.origin import Origin
+from .approval.approvals import Approvals
+from .job_records import BUNDLE, RECORD, RUNNING, SiteJobRecords
+
+
+class EndedSiteJobs:
+    """A site's `EndedJobs`. `running` has the ids of the jobs whose process is still there."""
+
+    def __init__(
+        self, site: str, state: Path, records: SiteJobRecords, approvals: Approvals, running: Container[str]
+    ) -> None:
+        self._site = site
+        self._state = state
+        self._records = records
+        self._approvals = approvals
+        self._running = running
+
+    def ids(self) -> list[str]:
+        return [path.parent.name for path in self._state.glob(f"jobs/*/{RECORD}")]
+
+    def end_time(self, job: str) -> float | None:
+        record = self._records.get(job)
+        if record is None or not (record.finished or record.ended):
+            return None
+        if job in self._running or self._approvals.waiting.has(job):  # it is still stopping, or a resume waits
+            return time.time()
+        if record.ended is None:  # 0.1.0 stored no time, and wrote the file last at the end
+            return (self._records.directory_of(job) / RECORD).stat().st_mtime
+        return record.ended
+
+    def without_end(self) -> list[str]:
+        """The jobs that may have ended while the site was away."""
+        found = []
+        for job in self.ids():
+            with suppress(Error):  # `Expiry` names a damaged record
+                if self._lacks_end(job):
+                    found.append(job)
+        return found
+
+    def note_withdrawal(self, job: str) -> None:
+        """Count the job's days from now, if the site has missed its end."""
+        try:
+            if job not in self._running and self._lacks_end(job):
+                self._records.put(job, structs.replace(self._records.require(job), ended=time.time()))
+        except Error as error:
+            log.error("%s", error, job=job)
+
+    async def expire(self, job: str) -> None:
+        order = self._records.order_of(job)
+        directory = self._records.directory_of(job)
+        is_first_time = not has_expired(directory)
+        mark_expired(directory)
+        completed = self._records.require(job).outcome == Status.COMPLETED
+        await asyncio.to_thread(self._remove_files, order, directory, completed)
+        if is_first_time:
+            log.info("the code, checkpoints and log of job %s were removed, after keep_days", job, job=job)
+
+    def _lacks_end(self, job: str) -> bool:
+        record = self._records.get(job)
+        return record is not None and not record.finished and record.ended is None
+
+    def _remove_files(self, order: Order, directory: Path, completed: bool) -> None:
+        """While a checkpoint stays, so does one copy of the code, which it takes to write the checkpoint's model."""
+        origin = Origin(order.job, bundle=order.bundle, site=self._site)
+        keeps_checkpoint = remove_expired(directory, origin, completed=completed)
+        if not keeps_checkpoint:
+            delete([directory / BUNDLE])
+        if not keeps_checkpoint or BundleChecker().is_whole(directory / BUNDLE, order.bundle):
+            remove_tree(directory / "code")
+        delete([directory / RUNNING])
