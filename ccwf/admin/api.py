@@ -12,7 +12,6 @@ from msgspec import structs
 
 from ..console.text import printable
 from ..job.overrides import from_values
-from ..job.signed import as_new_job
 from ..kit.kit import expiry_warning, open_kit
 from ..logs import log
 from ..options import called_from_python
@@ -22,8 +21,9 @@ from ..report.recorder import Recorder, document_of
 from ..report.result import JobResult, result_from
 from ..trust.credentials import SERVER
 from . import jobs
-from .arguments import as_count, as_name, as_path, as_seconds, wrong
+from .arguments import as_count, as_name, as_names, as_path, as_seconds, as_statuses, wrong
 from .check_links import check_links
+from .clone import clone
 from .connection import Connection
 from .download import download
 from .signed import order_to_sign
@@ -65,15 +65,14 @@ class Admin:
     @called_from_python()
     def submit_job(self, folder: Where, overrides: Mapping[str, Any] | None = None) -> str:
         """Check, sign and upload a job, and return its id without waiting for it to run."""
-        if overrides is not None and not isinstance(overrides, Mapping):
-            raise wrong("overrides", "a dict such as {'lr': 0.05}", overrides)
-        job = PreparedJob.prepare(as_path("folder", folder), from_values(overrides or {}))
+        job = PreparedJob.prepare(as_path("folder", folder), _as_overrides(overrides))
         return job.submit(self._connection, lambda message: warnings.warn(printable(message), stacklevel=5))
 
-    def clone_job(self, job_id: str) -> str:
-        """Submit the same code and settings, for the same sites, as a new job of this admin's."""
-        order = order_to_sign(self._connection, job_id)
-        return send(self._connection, as_new_job(order, self._connection.identity.signer))
+    @called_from_python()
+    def clone_job(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> str:
+        """Submit the same code, sites and settings, but for `overrides`, as a new job of this admin's."""
+        changes = _as_overrides(overrides)
+        return clone(self._connection, job_id, changes, lambda note: warnings.warn(printable(note), stacklevel=5))
 
     def resume_job(self, job_id: str) -> str:
         """Go on with a failed or aborted job from its last committed round, under the same id."""
@@ -84,9 +83,12 @@ class Admin:
         """End a queued or running job, and wait up to 30 s until it has ended."""
         jobs.abort(self._connection, job_id)
 
-    def delete_job(self, job_id: str) -> None:
-        """Remove a finished job from the server, and its checkpoints from the sites. Their models and logs stay."""
-        jobs.delete(self._connection, job_id)
+    def delete_job(self, job_id: str | Collection[str]) -> None:
+        """Remove one finished job or several from the server, and their checkpoints from the sites.
+
+        The sites' models and logs stay.
+        """
+        jobs.delete_all(self._connection, jobs.to_delete(self._connection, as_names("job_id", job_id)))
 
     def list_jobs(
         self,
@@ -95,13 +97,15 @@ class Admin:
         id_prefix: str | None = None,
         name_prefix: str | None = None,
         reverse: bool = False,
+        status: str | Collection[str] | None = None,
     ) -> list[dict[str, Any]]:
-        """The newest `limit` jobs, oldest first unless `reverse`."""
+        """The newest `limit` jobs, oldest first unless `reverse`. `status` may also be FINISHED or FAILED."""
         found = jobs.newest(
             self._connection,
             "" if name_prefix is None else as_name("name_prefix", name_prefix),
             "" if id_prefix is None else as_name("id_prefix", id_prefix),
             math.inf if limit is None else min(as_count("limit", limit), 2**53),
+            () if status is None else as_statuses("status", status),
         )
         metas = map(jobs.meta, found if reverse else reversed(found))
         return [meta if detailed else {key: meta[key] for key in _BRIEF} for meta in metas]
@@ -157,7 +161,7 @@ class Admin:
         return info.job_id
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
-        """Write result.json and the latest `models/`. A model that no site hands over is left out, with a warning."""
+        """Write result.json, the latest `models/` and `job-code/`. What is not to be had gives a warning."""
         directory = None if destination is None else as_path("destination", destination)
         downloaded = download(self._connection, job_id, directory)
         for note in downloaded.notes():
@@ -201,3 +205,9 @@ class Admin:
         if sites is not None and (isinstance(sites, str) or not isinstance(sites, Collection)):
             raise wrong("sites", "a list of names", sites)
         return check_links(self._connection, [] if sites is None else [as_name("a site", site) for site in sites])
+
+
+def _as_overrides(overrides: object) -> dict[str, str]:
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise wrong("overrides", "a dict such as {'lr': 0.05}", overrides)
+    return from_values(overrides or {})

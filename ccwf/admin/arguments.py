@@ -4,10 +4,19 @@ import math
 import numbers
 import os
 import reprlib
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from ..errors import ConfigError
+from ..protocol.events import Status
+
+_STATUSES = {  # what each word of a filter stands for
+    **{status.removeprefix("FINISHED:"): [status] for status in Status},
+    "FINISHED": [status for status in Status if status.finished],
+    "FAILED": [Status.CAN_NOT_SCHEDULE, Status.FAILED_TO_RUN, Status.EXECUTION_EXCEPTION, Status.ABNORMAL],
+}
 
 
 def wrong(argument: str, wanted: str, value: object) -> ConfigError:
@@ -18,6 +27,20 @@ def as_name(argument: str, value: object) -> str:
     if not isinstance(value, str) or not value.isprintable() or len(value) > 255:
         raise wrong(argument, "printable text of at most 255 characters", value)
     return str(value)
+
+
+def as_names(argument: str, value: object) -> list[str]:
+    """One name, or a collection of any number."""
+    is_collection = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+    return [as_name(argument, name) for name in (cast(Collection[object], value) if is_collection else [value])]
+
+
+def as_statuses(argument: str, value: object) -> tuple[Status, ...]:
+    """The statuses that one word or several stand for. Case does not count, and `FINISHED:` may be left out."""
+    words = [word.upper().removeprefix("FINISHED:") for word in as_names(argument, value)]
+    if not words or any(word not in _STATUSES for word in words):
+        raise wrong(argument, f"one of {', '.join(_STATUSES)}, or several", value)
+    return tuple(dict.fromkeys(status for word in words for status in _STATUSES[word]))
 
 
 def as_count(argument: str, value: object, most: int | None = None) -> int:

@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 
 from ..disk import move_aside, put_in_place, replacing
-from ..errors import ConfigError, too_new
+from ..errors import ConfigError, Error, too_new
+from ..job.files.bundle import Bundle, extract_bundle, files_of, make_bundle
 from ..protocol.results import MODELS, ResultName
 from ..report.paths import FILE_NAME, REPORT_NAME
 from ..report.result import JobResult
@@ -18,6 +19,7 @@ from ..storage.receipts import model_path, sha256_of
 
 LIST_NAME = ".ccwf-download.json"
 FORMAT = 1
+CODE = "job-code"  # no import can name it, so Python that is run beside it takes nothing from it by chance
 
 
 class DownloadList(msgspec.Struct):
@@ -40,6 +42,7 @@ class Destination:
     def __init__(self, directory: Path, job: str) -> None:
         self.directory = directory
         self.staging = directory / ".ccwf-download.partial"
+        self.code = directory / CODE
         self.changed: list[Path] = []
         """The files that were left as they are, since ccwf did not write them so."""
         self._unlisted = not (directory / LIST_NAME).exists()
@@ -85,6 +88,24 @@ class Destination:
             if self._unlisted and path.is_file() and sha256_of(path) != sha256_of(file):
                 move_aside(path, "earlier")  # release 0.1.0 kept no list, so nobody knows who wrote it last
             self._put(file)
+
+    def has_code(self, digest: str) -> bool:
+        """Whether the folder `code` would be submitted as the bundle with this digest."""
+        with suppress(Error):
+            return self.code.is_dir() and make_bundle(self.code).digest == digest
+        return False
+
+    def put_code(self, bundle: Bundle) -> bool:
+        """Unpack the bundle as `code`, all at once, and return whether it is there. What is there is never replaced."""
+        if not self.code.exists() and not self.code.is_symlink():
+            extract_bundle(bundle.data, self.staging / CODE)
+            (self.staging / CODE).rename(self.code)
+            return True
+        for name, (_, contents) in files_of(bundle.data).items():
+            if not (self.code / name).is_file() or (self.code / name).read_bytes() != contents:
+                self.changed.append(self.code)
+                return False
+        return True
 
     def _put(self, file: Path) -> bool:
         """Put a staged file in place and return True, unless that would replace a file of the user's."""

@@ -1,4 +1,4 @@
-"""Fetching a job's result from the server, and its models from sites, sealed to keys made for one download."""
+"""Fetching a job's result and code from the server, and its models from sites, sealed to keys made for one download."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError
+from ..job.links import is_probe
 from ..job.signed import has_random_id
 from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
@@ -21,6 +22,7 @@ from ..storage.receipts import Receipt, model_path, sha256_of
 from . import jobs, simulation_guard
 from .connection import Connection
 from .destination import Destination, open_destination
+from .job_code import fetch_bundle
 from .signed import SignedJob, look_up, require_source
 
 
@@ -50,13 +52,18 @@ class Downloaded:
     missing: list[Missing]
     changed: list[Path]
     """The files other than models that were left as the user had them."""
+    code: Path | None
+    """The folder with the job's code, if it is there as it was signed."""
+    code_fault: Error | None
+    """Why the code could not be fetched."""
 
     def notes(self) -> list[str]:
-        return [*map(str, self.missing), *map(_left_alone, self.changed)]
+        no_code = [f"the job's code was not downloaded: {str(self.code_fault).rstrip('.')}."] if self.code_fault else []
+        return [*map(str, self.missing), *no_code, *map(_left_alone, self.changed)]
 
 
 def download(connection: Connection, prefix: str, directory: Path | None) -> Downloaded:
-    """Write the job's result and its latest models to `directory`, or to a folder named after its id."""
+    """Write the job's result, latest models and code to `directory`, or to a folder named after its id."""
     job = look_up(connection, prefix)
     directory = directory or Path(job.order.job)
     downloaded = _download(connection, job, directory)
@@ -69,6 +76,7 @@ def download(connection: Connection, prefix: str, directory: Path | None) -> Dow
 def _download(connection: Connection, job: SignedJob, directory: Path) -> Downloaded:
     document, offers = _state_of(connection, job)
     missing = []
+    code = code_fault = None
     try:
         with open_destination(directory, job.order.job) as destination:
             files = {}
@@ -86,11 +94,15 @@ def _download(connection: Connection, job: SignedJob, directory: Path) -> Downlo
             write_result(document, destination.staging)
             leave_report(document, destination.staging)
             destination.put_the_rest()
+            try:
+                code = None if is_probe(job.order) else _bring_code(connection, job, destination)
+            except Error as error:  # the models are of use without it
+                code_fault = error
     except Error:
         raise
     except OSError as error:
         raise Error(f"cannot write {error.filename or directory}: {error.strerror}.") from None
-    return Downloaded(JobResult.load(directory), missing, destination.changed)
+    return Downloaded(JobResult.load(directory), missing, destination.changed, code, code_fault)
 
 
 def _state_of(connection: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:
@@ -133,6 +145,13 @@ def _bring(
             reasons.append(error)
             jobs.find(connection, job.order.job)  # raises if the server has gone, when no other site can help
     return Missing(name, reasons)
+
+
+def _bring_code(connection: Connection, job: SignedJob, destination: Destination) -> Path | None:
+    """Fetch the job's code, unless it is there already, and return its folder. None if the user has changed that."""
+    if destination.has_code(job.order.bundle) or destination.put_code(fetch_bundle(connection, job.order)):
+        return destination.code
+    return None
 
 
 def _sites_to_ask(job: SignedJob, offer: ModelOffer) -> list[str]:

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from ..errors import JobNotFound, JobStateError, Timeout, listing
+from ..errors import Error, JobNotFound, JobStateError, Timeout, listing
 from ..job.signed import started_event
 from ..protocol import requests as r
 from ..protocol.events import Event, JobStarted, SiteActive, Status
@@ -32,11 +32,14 @@ def find(connection: Connection, prefix: str, *, patient: bool = False, until: f
     return look_up(connection, prefix, patient=patient, until=until).info
 
 
-def newest(connection: Connection, name_prefix: str, id_prefix: str, limit: float) -> list[r.JobInfo]:
-    """Up to `limit` jobs whose name and id begin so, newest first."""
+def newest(
+    connection: Connection, name_prefix: str, id_prefix: str, limit: float, statuses: tuple[Status, ...]
+) -> list[r.JobInfo]:
+    """Up to `limit` jobs whose name and id begin so, with one of the `statuses` if there are any, newest first."""
     found: list[r.JobInfo] = []
     while size := int(min(PAGE, limit - len(found))):
-        page = connection.ask(r.ListJobs(name_prefix, id_prefix, size, found[-1].submit_time if found else None))
+        before = found[-1].submit_time if found else None
+        page = connection.ask(r.ListJobs(name_prefix, id_prefix, size, before, statuses))
         found += page
         if len(page) < size:
             break
@@ -141,8 +144,28 @@ def abort(connection: Connection, prefix: str) -> None:
             page = connection.ask(request, patient=True, until=until)
 
 
-def delete(connection: Connection, prefix: str) -> None:
-    job = find(connection, prefix).job_id
+def to_delete(connection: Connection, prefixes: Sequence[str]) -> list[r.JobInfo]:
+    """The jobs with these ids, each once. Of several, all are checked first, so that a slip deletes none."""
+    found = {info.job_id: info for info in (find(connection, prefix) for prefix in prefixes)}
+    unfinished = [f"job {job} is {info.status}" for job, info in found.items() if not info.status.finished]
+    if unfinished and len(found) > 1:
+        raise JobStateError(f"{listing(unfinished, 3)}, and only a finished job can be deleted. No job was deleted.")
+    return list(found.values())
+
+
+def delete_all(connection: Connection, jobs: Sequence[r.JobInfo]) -> None:
+    """Delete one after the other. If the server refuses one of several, the error says which have gone."""
+    for done, job in enumerate(jobs):
+        try:
+            delete(connection, job.job_id)
+        except Error as error:
+            if len(jobs) == 1:
+                raise
+            gone = listing([info.job_id for info in jobs[:done]]) or "none"
+            raise type(error)(f"job {job.job_id}: {str(error).rstrip('.')}. Deleted before it: {gone}.") from None
+
+
+def delete(connection: Connection, job: str) -> None:
     cuts = connection.cuts
     try:
         connection.ask(r.Delete(job))

@@ -80,7 +80,11 @@ def require_source(connection: Connection, job: SignedJob, site: str) -> None:
 
 
 def order_to_sign(connection: Connection, prefix: str) -> Order:
-    """The order of a job that is to be cloned or resumed. This admin's signature will make sites run its code."""
+    return job_to_sign(connection, prefix).order
+
+
+def job_to_sign(connection: Connection, prefix: str) -> SignedJob:
+    """A job that is to be cloned or resumed. This admin's signature will make sites run its code."""
     job = look_up(connection, prefix)
     order = job.order
     submitter = job.info.submitter
@@ -97,7 +101,7 @@ def order_to_sign(connection: Connection, prefix: str) -> Order:
                 f"job {order.job} can be signed again only by {submitter}, or once each of its sites has "
                 f"confirmed that it accepted the job: {error}"
             ) from None
-    return order
+    return job
 
 
 def _confirm(connection: Connection, order: Order, site: str) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import ConfigError, ProtocolError, Unreachable, suggest
+from ..config.hints import Hints
+from ..errors import ConfigError, ProtocolError, Unreachable
 from ..job.files.bundle import Bundle
 from ..job.files.shipping import check_and_pack
 from ..job.load import load_job
@@ -40,12 +41,7 @@ class PreparedJob:
     def submit(self, connection: Connection, warn: Callable[[str], None]) -> str:
         """Choose the job's sites, upload it, sign it, and return its id. `warn` hears of each site left out."""
         server = overview(connection)
-        if server.simulated:
-            sites = _simulated_sites(self.spec, server.simulated)
-            left_out = {}
-        else:
-            sites = _real_sites(self.spec, server.sites)
-            left_out = _left_out(self.spec, server.sites, sites)
+        sites, left_out = choose_sites_of(self.spec, server)
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
         upload(connection, self.bundle)
         signer = connection.identity.signer
@@ -73,6 +69,14 @@ def send(connection: Connection, order: Order) -> str:
     except Unreachable as error:
         raise Unreachable(f"{error} It may have taken job {order.job}: see list_jobs before you try again.") from None
     return order.job
+
+
+def choose_sites_of(spec: JobSpec, server: r.Overview) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The sites that a job is to run on, and the state of each that it leaves out."""
+    if server.simulated:
+        return _simulated_sites(spec, server.simulated), {}
+    sites = _real_sites(spec, server.sites)
+    return sites, _left_out(spec, server.sites, sites)
 
 
 def _real_sites(spec: JobSpec, known: Sequence[r.SiteInfo]) -> tuple[str, ...]:
@@ -118,6 +122,7 @@ def _simulated_sites(spec: JobSpec, default: int) -> tuple[str, ...]:
 
 
 def require_known(sites: Sequence[str], known: Sequence[r.SiteInfo]) -> None:
-    names = [site.name for site in known]
+    names = {site.name for site in known}
     if strangers := [site for site in sites if site not in names]:
-        raise ConfigError(*(f"the project has no site {site!r}.{suggest(site, names)}" for site in strangers))
+        hints = Hints()
+        raise ConfigError(*(f"the project has no site {site!r}.{hints.suggest(site, names)}" for site in strangers))

@@ -142,7 +142,8 @@ def test_a_download_overwrites_nothing_of_anothers(admin, completed, failed, que
         admin.download_job_result(completed, tmp_path / "result.json" / "below")
     with pytest.raises(ccwf.JobStateError, match="Wait until"):
         admin.download_job_result(queued, tmp_path / "early")
-    assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html", ".ccwf-download.json"}
+    written = {"result.json", "report.html", "job-code", ".ccwf-download.json"}
+    assert {path.name for path in tmp_path.iterdir()} == written
     (tmp_path / "result.json").unlink()
     (tmp_path / ".ccwf-download.json").unlink()
     with pytest.raises(ccwf.ConfigError, match=r"holds a report\.html"):

@@ -175,7 +175,7 @@ def test_download_says_what_policy_withheld(console, completed, withholding, tmp
     result = console(f"download_job {completed} {tmp_path}", f"get_job_log {completed} all")
     assert "the last model was not downloaded: north refused: boss is not listed in its policy" in result.stderr
     assert "south refused: by its policy (share_logs)" in result.stderr
-    assert {path.name for path in tmp_path.glob("[!.]*")} == {"result.json", "report.html"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"result.json", "report.html", "job-code"}
     assert f"Report: {tmp_path}/report.html" in result.stdout
 
 

@@ -18,10 +18,11 @@ from ...report.recorded_result import model_files
 from ...report.terminal.summary import is_simulated
 from .. import jobs
 from ..arguments import as_path
+from ..clone import clone
 from ..download import download
 from ..submit import PreparedJob
 from . import render
-from .parameters import job_argument, optional_job_argument
+from .parameters import job_argument, jobs_argument, optional_job_argument, set_option
 from .session import AdminSession
 from .watching import watch
 
@@ -38,13 +39,7 @@ def submit(session: AdminSession, folder: str | Path, flags: Sequence[str]) -> s
 
 @command
 @click.argument("folder", shell_complete=folders)
-@click.option(
-    "--set",
-    "flags",
-    metavar="K=V",
-    multiple=True,
-    help="Change a param, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure or WORKFLOW.ARG.",
-)
+@set_option
 def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...]) -> None:
     """Check, sign and upload a job folder."""
     _tell_of_queued(session, submit(session, folder, flags), "Submitted")
@@ -53,14 +48,25 @@ def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...]) -> No
 @command
 @optional_job_argument
 @click.option("-n", "name", metavar="NAME", help="Only jobs whose name begins with NAME.")
+@click.option(
+    "-s", "--status", "statuses", metavar="STATUS", multiple=True, help="Only jobs that are running, failed, and so on."
+)
 @click.option("-d", "detailed", is_flag=True, help="Show all that is known of each.")
 @click.option("-r", "reverse", is_flag=True, help="Newest first.")
 @click.option("-m", "limit", metavar="MAX", type=click.IntRange(0), help="Only the newest MAX.")
 def list_jobs(
-    session: AdminSession, job: str | None, name: str | None, detailed: bool, reverse: bool, limit: int
+    session: AdminSession,
+    job: str | None,
+    name: str | None,
+    statuses: tuple[str, ...],
+    detailed: bool,
+    reverse: bool,
+    limit: int,
 ) -> None:
     """List jobs, with what they wait for or why they failed."""
-    found = session.admin.list_jobs(detailed=True, limit=limit, id_prefix=job, name_prefix=name, reverse=reverse)
+    found = session.admin.list_jobs(
+        detailed=True, limit=limit, id_prefix=job, name_prefix=name, reverse=reverse, status=statuses or None
+    )
     text = "\n\n".join(map(render.job_details, found)) if detailed else render.job_list(found)
     session.output.answer(found, text if found else "No jobs.")
 
@@ -100,26 +106,31 @@ def resume_job(session: AdminSession, job: str) -> None:
 
 @command
 @job_argument
-def clone_job(session: AdminSession, job: str) -> None:
+@set_option
+def clone_job(session: AdminSession, job: str, flags: tuple[str, ...]) -> None:
     """Submit a job's code and settings again, as a new job."""
-    _tell_of_queued(session, session.admin.clone_job(job), "Submitted")
+    new_job = clone(session.connection, job, parse_flags(flags), lambda note: session.output.note(f"note: {note}"))
+    _tell_of_queued(session, new_job, "Submitted")
 
 
 @command
-@job_argument
-def delete_job(session: AdminSession, job: str) -> None:
-    """Remove a finished job and its checkpoints. Sites keep its models."""
-    info = jobs.find(session.connection, job)
-    session.output.confirm(f"Delete job {info.job_id} ({info.job_name})?")
-    session.admin.delete_job(info.job_id)
-    session.output.answer({"job_id": info.job_id}, f"Deleted job {info.job_id}.")
+@jobs_argument
+def delete_job(session: AdminSession, job_ids: tuple[str, ...]) -> None:
+    """Remove finished jobs and their checkpoints. Sites keep the models."""
+    found = jobs.to_delete(session.connection, job_ids)
+    named = ", ".join(f"{info.job_id} ({info.job_name})" for info in found)
+    session.output.confirm(f"Delete {'job' if len(found) == 1 else f'the {len(found)} jobs'} {named}?")
+    jobs.delete_all(session.connection, found)
+    ids = [info.job_id for info in found]
+    value = {"job_id": ids[0]} if len(job_ids) == 1 else {"job_ids": ids}
+    session.output.answer(value, "\n".join(f"Deleted job {job}." for job in ids))
 
 
 @command
 @job_argument
 @click.argument("folder", metavar="[DIR]", required=False, shell_complete=folders)
 def download_job(session: AdminSession, job: str, folder: str | None) -> int:
-    """Fetch a job's result and its latest models. DIR defaults to its id."""
+    """Fetch a job's result, latest models and code. DIR defaults to its id."""
     downloaded = download(session.connection, job, None if folder is None else as_path("DIR", folder))
     result = downloaded.result
     missing = downloaded.missing
@@ -131,6 +142,8 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
+    if downloaded.code:
+        lines.append(f"Code: {downloaded.code}")
     if patterns := _kept_at_sites(models.values()):
         lines.append(f"These hold only the shared tensors: weights.local keeps {listing(patterns)} at each site.")
     if result.status != Status.COMPLETED and models:
@@ -139,14 +152,15 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     if not any(result.models.values()):
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")
-    value = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
+    value: dict[str, Any] = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
+    value["code"] = downloaded.code and str(downloaded.code)
     value |= _if_simulated(is_simulated(result))
     session.output.answer(
         value | {"missing": {gap.which: str(gap) for gap in missing}}, "\n".join(map(printable, lines))
     )
     for note in downloaded.notes():
         session.output.note(note)
-    return 0 if all(gap.by_policy for gap in missing) else 1
+    return 0 if all(gap.by_policy for gap in missing) and not downloaded.code_fault else 1
 
 
 def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:

@@ -32,11 +32,19 @@ def machine_names(context: click.Context, parameter: click.Parameter, beginning:
 
 
 job_argument = click.argument("job", shell_complete=job_ids)
+jobs_argument = click.argument("job_ids", nargs=-1, required=True, metavar="JOB...", shell_complete=job_ids)
 optional_job_argument = click.argument("job", required=False, shell_complete=job_ids)
 site_argument = click.argument("site", shell_complete=site_names)
 sites_argument = click.argument("sites", nargs=-1, metavar="[SITE]...", shell_complete=site_names)
 machines_argument = click.argument(
     "machines", nargs=-1, metavar="[server|client|all|SITE]...", shell_complete=machine_names
+)
+set_option = click.option(
+    "--set",
+    "flags",
+    metavar="K=V",
+    multiple=True,
+    help="Change a param, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure or WORKFLOW.ARG.",
 )
 
 
