@@ -124,6 +124,11 @@ class Server:
         """The sites that a job is for. Those of an ended job need not be the ones that this server runs jobs on."""
         return self._simulated_sites if order.simulated else self.real_sites
 
+    def renew(self) -> None:
+        """Carry the renewed certificate into the running jobs."""
+        for run in self.real_sites.runs.values():
+            run.renew(self._config.identity.certificate)
+
     def save_models(self, job: StoredJob) -> None:
         """Have the sites write, in the background, the latest models of a job that has ended without doing so."""
 

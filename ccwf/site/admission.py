@@ -31,7 +31,7 @@ from ..protocol.policy import rules_for
 from ..protocol.requests import MAX_REASON, Readiness
 from ..sandbox.settings import ExecutorSettings
 from ..storage.expired_files import require_not_expired
-from ..trust.certificates import Identity, Root, Signed, holder_of
+from ..trust.certificates import Identity, Signed, holder_of
 from ..trust.credentials import Credential, make_credential
 from ..version import __version__
 from .approval.approvals import Approvals
@@ -81,7 +81,7 @@ class Admission:
     ) -> None:
         self._identity = identity
         self._site = identity.name
-        self._root = Root(identity.root)
+        self._root = identity.trusted_root
         self._settings = settings
         self._setup = setup
         self._records = records

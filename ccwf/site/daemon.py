@@ -30,7 +30,7 @@ from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
 from ..storage.expiry import Expiry
 from ..storage.room import RoomWatch
-from ..trust.certificates import Identity, Root, Signer
+from ..trust.certificates import Identity, Signer
 from ..version import __version__
 from ..wire.rpc import Rpc
 from ..wire.sockets import OF_DAEMON, SILENCE, ConnectionFailure, Curve, Dialler
@@ -92,7 +92,12 @@ class Site:
         record = SentRecord(record_folder, durable=config.deployed) if config.keeps_record else None
         self._control_gate = ControlGate(self._name, record, self._records.knows)
         self._request_gate = RequestGate(
-            self._name, Root(config.identity.root), self._control_gate, self._rules, self._submitter_of, self._is_secure
+            self._name,
+            config.identity.trusted_root,
+            self._control_gate,
+            self._rules,
+            self._submitter_of,
+            self._is_secure,
         )
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
         self._route = route_to(config.server)
@@ -145,6 +150,9 @@ class Site:
             lambda envelope: self._control.send([encode(envelope)]),
             self.tasks.create_task,
         )
+        self.progress = self._jobs.progress
+        self.is_connected = False
+        """Whether the server has taken this daemon on its present connections."""
         self._logged_failure: ConnectionFailure | None = None
         self._announcing: asyncio.Task[None] | None = None
 
@@ -153,6 +161,10 @@ class Site:
         async with self._route.open():
             with woken_by_console(self._config.directory, self._on_wake) if self._config.deployed else nullcontext():
                 await self._connect_and_serve(context)
+
+    def renew(self) -> None:
+        """Carry the renewed certificate into the running jobs."""
+        self._jobs.renew(self._config.identity.certificate)
 
     async def _connect_and_serve(self, context: zmq.Context[Any]) -> None:
         curve = Curve(self._config.identity.curve, self._config.server_key)
@@ -194,6 +206,7 @@ class Site:
             self._jobs.reconnected()
             self._announce_if_connected()
             return
+        self.is_connected = False
         # Only this connection has pings. If it has gone silent, so have the bulk connection and the job processes'.
         if self._bulk.up and failure == SILENCE:
             self._bulk.redial(failure)
@@ -225,6 +238,7 @@ class Site:
             log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return
         self._logged_failure = None
+        self.is_connected = self._control.up
         log.info("%s is connected to the server at %s", self._name, self._route)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
@@ -287,5 +301,6 @@ class Site:
             case requests.Forget(job) if job in self._admission.slots.running:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
             case requests.Forget(job, unsaved):
+                self.progress.forget(job)
                 await self._unwritten_models.forget(job, unsaved)
         return None
