@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..codec import decode, encode
 from ..errors import ConfigError, Error, ProtocolError, escaped
@@ -68,6 +68,8 @@ class JobRecord(Struct, kw_only=True):
     """When it last committed a round, or when this attempt started if that is later."""
     aborted: str | None = None
     """The reason for an abort. It is set as soon as the abort is asked for, so that a restart does not undo that."""
+    quorum: int | None = None
+    """How many sites it takes to start, if a resume has made that differ from the order's."""
 
 
 class StoredJob(Struct):
@@ -76,6 +78,15 @@ class StoredJob(Struct):
     order: Order
     record: JobRecord
     ledger: CommitLedger
+
+    @property
+    def quorum(self) -> int:
+        """How many of the job's sites it takes to start."""
+        return self.record.quorum or self.order.quorum
+
+    def order_to_schedule(self) -> Order:
+        """The order with that quorum. It is not the signed one."""
+        return self.order if self.quorum == self.order.quorum else structs.replace(self.order, quorum=self.quorum)
 
 
 class Store:

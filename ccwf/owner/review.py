@@ -95,6 +95,7 @@ class Review:
             "start_from": _starting_model(order),
             "data": self._data,
             "overrides": order.overrides,
+            "changes": order.changes,
             "decisions": [structs.asdict(decision) for decision in self.job.decisions],
             "cautions": list(self._cautions()),
             "files": files if self._bundle else None,
@@ -129,6 +130,7 @@ class Review:
             f"{key} = {text}" + ("" if key in fixed else "   (an approval leaves this open)")
             for key, text in order.overrides.items()
         ]
+        overrides += [f"{key} = {json.dumps(value)}   (set by a resume)" for key, value in order.changes.items()]
         facts = {
             "job": [job.id],
             "name": [order.name],

@@ -15,7 +15,7 @@ from msgspec import Struct
 from ..errors import Error, describe
 from ..logs import log
 from ..logs.job_log import open_log
-from ..protocol.messages import LogLine, Planned
+from ..protocol.messages import Died, LogLine, Planned
 from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..sandbox.settings import ExecutorSettings
@@ -39,15 +39,21 @@ class JobQuery(Struct, frozen=True):
     """A result's name, and a folder in which that result is also to be written in the executor's own formats."""
 
 
+class JobNotLoaded(Error):
+    """A query that got no answer. Unlike its text, its `cause` may hold paths, and must not leave a site."""
+
+    cause = "its process ended, or took too long"
+
+
 async def query_job(query: JobQuery, directory: Path, max_log_mib: int) -> tuple[Plan, ...]:
     """Answer `query` in a new process, and return the plans of the job's workflows.
 
     `directory` is the site's folder of the job. The cause of a failure goes only to the log there, since the text of
     the error that this raises may leave the site.
     """
-    answers: list[Planned] = []
+    answers: list[Planned | Died] = []
 
-    def on_message(message: Planned | LogLine) -> bool:
+    def on_message(message: Planned | Died | LogLine) -> bool:
         if isinstance(message, LogLine):
             job_log.write(message.level, message.event, message.fields)
         else:
@@ -61,15 +67,20 @@ async def query_job(query: JobQuery, directory: Path, max_log_mib: int) -> tuple
             open_pipe(child) as pipe,
         ):
             pipe.send(query)
-            await attend(child, pipe.listen(Planned | LogLine, on_message), output_to(job_log))
-    if not answers:
-        raise Error(f"{query.site} cannot load the job's code. Its log of the job says why.")
-    return answers[0].plans
+            await attend(child, pipe.listen(Planned | Died | LogLine, on_message), output_to(job_log))
+    error = JobNotLoaded(f"{query.site} cannot load the job's code. Its log of the job says why.")
+    match answers:
+        case [Planned(plans)]:
+            return plans
+        case [Died(reason)]:
+            error.cause = reason
+    raise error
 
 
 def _main(daemon: DaemonPipe) -> None:
     from ..job.load import load_for_engine
     from ..job.orders import job_of
+    from ..job.resuming import check_changes
     from .export import Export, export_apart
 
     query: JobQuery = daemon.read(JobQuery)
@@ -77,13 +88,14 @@ def _main(daemon: DaemonPipe) -> None:
     code = Path.cwd() / "code"
     try:
         allowed = query.approved or not query.executor.confines
-        spec = load_for_engine(code, order.overrides, order.sites, allow_own_classes=allowed)
+        spec = load_for_engine(code, order.overrides_in_force, order.sites, allow_own_classes=allowed)
+        check_changes(spec, order.changes)
         job = job_of(spec, order.job, order.sites, attempt=order.attempt)
         if query.export is not None:
             result, folder = query.export
             export = Export(
                 code=str(code),
-                overrides=order.overrides,
+                overrides=order.overrides_in_force,
                 sites=order.sites,
                 site=query.site,
                 folder=folder,
@@ -92,6 +104,7 @@ def _main(daemon: DaemonPipe) -> None:
             export_apart(export, query.executor)
     except (Error, OSError) as error:
         log.error("%s", describe(error))
+        daemon.tell(Died(describe(error)))
     else:
         daemon.tell(Planned(job.plans))
 

@@ -14,6 +14,7 @@ from ..logs import log
 from ..logs.job_log import JobLog, open_log
 from ..protocol.messages import Configure, Died, Down, Failed, FromJobProcess, Frozen, Pulse, View
 from ..protocol.order import Order
+from ..protocol.plan import Plan
 from ..sandbox.settings import ExecutorSettings
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, Credential
@@ -22,6 +23,7 @@ from .attend import attend, output_to, to_the_end
 from .child import EXIT_PATIENCE, Child, spawn
 from .environment import with_own_variables
 from .fork_server import CAN_FORK, ForkServer
+from .job_query import JobQuery, query_job
 from .job_slots import JobSlots
 from .message_log import MessageLog
 from .pipe import FORK_EXECUTOR, ChildPipe, Setup, SiteSetup, open_pipe, watch_pulse
@@ -57,6 +59,12 @@ class Launcher:
         async with self.slots.hold(self.order) if self.slots else nullcontext():
             return await self._start_and_attend(inbox, tell)
 
+    async def plans(self) -> tuple[Plan, ...]:
+        """Load the job in a process of its own, and run nothing. Raises JobNotLoaded if its order does not fit it."""
+        await self.unpack()
+        query = JobQuery(self.order, self.credential.site, self.executor_settings(), self.site.approved)
+        return await query_job(query, self.directory, self.site.max_log_mib)
+
     async def _start_and_attend(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
         try:
             await self.unpack()
@@ -89,9 +97,11 @@ class Launcher:
             directory=str(self.directory),
             name=self.order.name,
             bundle=self.order.bundle,
-            overrides=self.order.overrides,
+            overrides=self.order.overrides_in_force,
             sites=self.order.sites,
             attempt=self.order.attempt,
+            changes=self.order.changes,
+            reopenings=self.order.reopenings,
             secure=self.order.secure,
         )
 

@@ -26,6 +26,7 @@ from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
 from ..job.orders import job_of
+from ..job.resuming import check_changes
 from ..logs import log
 from ..protocol.messages import Died, Down, Pulse, Redial
 from ..protocol.policy import check_approved_code
@@ -187,19 +188,24 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         spec = load_for_engine(folder, setup.overrides, setup.sites, allow_own_classes=allowed)
         if spec.secure != setup.secure:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
+        check_changes(spec, setup.changes)
         check_approved_code(
             setup.site.rules,
             ordered_name=setup.name,
             name=setup.name if spec.name == folder.name else spec.name,  # a job with no name gets its folder's
             overrides=spec.overrides,
             replaced=spec.replaced_more_than_numbers,
-            approved=setup.site.approved_overrides,
+            approved=(*setup.site.approved_overrides, *setup.changes),
         )
     except NotAuthorized as error:
         return Died(f"it refused the job: {error}", refused=True)
     except (Error, OSError) as error:
         return Died(disclosure.put_in_words(error), unfit=is_disk_fault(error, of_jobs_code=True))
-    return replace(job_of(spec, setup.credential.job, setup.sites, attempt=setup.attempt), bundle=setup.bundle)
+    return replace(
+        job_of(spec, setup.credential.job, setup.sites, attempt=setup.attempt),
+        reopenings=setup.reopenings,
+        bundle=setup.bundle,
+    )
 
 
 async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclosure: Disclosure) -> None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ..codec import decode, encode
 from ..logs.job_log import MAX_LOG_MIB
+from ..protocol.changes import Changes
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
@@ -56,8 +57,11 @@ class Setup(Struct, frozen=True, kw_only=True):
     name: str
     bundle: str
     overrides: dict[str, str]
+    """With the `changes` among them."""
     sites: tuple[str, ...]
     attempt: int = 0
+    changes: Changes = {}
+    reopenings: int = 0
     secure: bool = False
     """What the order says, by which the daemon has chosen the rules."""
 

@@ -5,12 +5,13 @@ from msgspec import structs
 
 from ccwf.codec import decode
 from ccwf.errors import ConfigError, Error, NotAuthorized
+from ccwf.job import links
 from ccwf.job.load import load_job
 from ccwf.job.orders import make_order
 from ccwf.job.overrides import from_values
 from ccwf.job.resuming import as_changes, check_changes, next_attempt
-from ccwf.job.signed import read_order, sign_order
-from ccwf.protocol.order import Order
+from ccwf.job.signed import as_new_job, read_order, sign_order
+from ccwf.protocol.order import Order, StartingModel
 from ccwf.site.approval.terms import terms_of
 from ccwf.trust.certificates import Authority, Root
 from tests.end_to_end.harness import write_job
@@ -93,3 +94,21 @@ def test_no_resume_makes_a_secure_job_tolerant(folder, order):
     resumed = next_attempt(order, {"swarm.min_clients": 2}, completed=False)
     with pytest.raises(ConfigError, match="a secure job cannot have min_clients"):
         load_job(folder, {"job.secure": "true"} | resumed.overrides_in_force, SITES, started=True)
+
+
+def test_no_resume_makes_a_job_tolerant_that_starts_from_a_secure_jobs_model(order):
+    started = structs.replace(order, start_from=StartingModel(job=order.job, name="last", contributors=SITES))
+    next_attempt(started, {"swarm.num_rounds": 9}, completed=False)
+    with pytest.raises(NotAuthorized, match="all of these sites and no min_clients"):
+        next_attempt(started, {"swarm.min_clients": 2}, completed=False)
+
+
+def test_a_check_of_links_cannot_be_changed_since_no_owner_approves_it(order):
+    probe = as_new_job(structs.replace(order, bundle=links.BUNDLE.digest, overrides={}), LEAD.signer)
+    with pytest.raises(NotAuthorized, match="a check of links cannot be changed"):
+        read(next_attempt(read(probe), {"links.num_rounds": 9}, completed=True))
+
+
+def test_a_clone_has_the_settings_as_first_submitted(order):
+    clone = read(as_new_job(next_attempt(order, {"swarm.num_rounds": 9}, completed=True), LEAD.signer))
+    assert (clone.overrides_in_force, clone.reopenings) == (order.overrides, 0)

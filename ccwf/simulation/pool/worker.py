@@ -95,7 +95,7 @@ class PoolWorker:
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
         route_logs(self._print_entry, logging.WARNING)
         with self._capturing():
-            spec = load_job(folder, order.overrides, order.sites, started=True)
+            spec = load_job(folder, order.overrides_in_force, order.sites, started=True)
             self._job = job_of(spec, order.job, order.sites, attempt=order.attempt)
             self._copies = JobCopies(self._job, self._make_code, self._directory_of, self._serve)
             with suppress(Error):  # the first task meets the same fault, and can report it
