@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from ..protocol.events import Evaluated, Failure, RoundFinished
 from ..protocol.messages import Down
+from .waiting.rules import Need
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,8 @@ class Finish:
     """Go on to the next workflow or, after a failure, end the job. This is always the last command."""
 
     failure: Failure | None
+    needs: tuple[Need, ...] = ()
+    """If the workflow has failed only because sites are away, those with which it could go on."""
 
 
 Command: TypeAlias = Send | Save | Redeploy | Note | Ignore | LogState | Finish | RoundFinished | Evaluated

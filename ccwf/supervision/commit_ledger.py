@@ -11,6 +11,7 @@ from ..protocol.messages import CheckpointRef, Commit, StateSaved, View
 from ..protocol.plan import Plan
 from ..protocol.results import replaced_names
 from .result_rules import needed_to_run, results_after
+from .waiting.rules import SiteWait
 
 WHOLE_VIEW = 2**62  # in `CommitLedger.line`: a round beyond any other, so that all work of that view counts
 MIN_KEPT_FOR_DOWNLOADS = 4  # checkpoints; more if the results of two downloads need more
@@ -28,7 +29,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     """
 
     epoch: int = 0
-    """Rises whenever a server takes the job up, so that no number of a task or session comes twice."""
+    """Rises whenever a server takes the job up or ends its wait, so that no number of a task or session comes twice."""
     workflow: int = 0
     """The index of the current workflow."""
     view: int = 0
@@ -64,8 +65,15 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     """The id of each site's job process, by which a restarted server sees that a site has restarted too."""
     states: dict[str, list[StateSaved]] = {}
     """For each site, its last `ctx.state` in committed work, and those since."""
+    wait: SiteWait | None = None
+    """The job's waiting for sites since its last commit, if it has had to wait."""
     outcome: JobFinished | None = None
     """How the job ended, or None while it has not."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the job has stopped to wait for sites, and has not gone on since."""
+        return self.wait is not None and self.wait.is_on
 
     def begin_view(self, workflow: int, live: Collection[str], holds: Holds, *, closing: bool) -> View:
         """The next view. It names only those holders of a checkpoint that can hand it over."""
@@ -111,6 +119,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         """Enter a commit that `site` has made in the current view."""
         holders = (site, commit.second) if commit.second else (site,)
         checkpoint = CheckpointRef(commit.view, commit.round, commit.digest, holders)
+        self.wait = None
         self.final |= commit.final
         if self.checkpoint is None or checkpoint.round > self.checkpoint.round:
             self.checkpoint = checkpoint
@@ -152,15 +161,24 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
             self.final = True
             self.line[self.view] = WHOLE_VIEW
 
+    def end_wait(self) -> None:
+        """Prepare a waiting job's next try. Its setbacks count anew, since `wait.until` bounds the tries."""
+        assert self.wait is not None
+        self.wait = structs.replace(self.wait, is_on=False)
+        self.epoch += 1
+        self.restarts = {}
+
     def reopen(self) -> None:
         """Prepare a resumed job. It starts new job processes, which count as no restart."""
         self.outcome = None
+        self.wait = None
         self.restarts = {}
         self.processes = {}
 
     def next_workflow(self) -> None:
         self.kept_from_earlier = list(dict.fromkeys([*self.kept_from_earlier, *self.current()]))
         self.workflow += 1
+        self.wait = None
         self.restarts = {}
         self.checkpoint = None
         self.begun = False

@@ -26,6 +26,7 @@ class SilenceWatch:
     def __init__(self, report_interval: float) -> None:
         self._interval = report_interval
         self._due: OrderedDict[str, float] = OrderedDict()  # the earliest comes first
+        self._since: dict[str, float] = {}  # also of the sites that are no longer watched
 
     @property
     def deadline(self) -> float:
@@ -33,6 +34,7 @@ class SilenceWatch:
 
     def watch(self, site: str, now: float) -> None:
         """Give the site a whole interval from now."""
+        self._since[site] = now
         self._due[site] = now + self._interval
         self._due.move_to_end(site)
 
@@ -42,6 +44,11 @@ class SilenceWatch:
 
     def forget(self, site: str) -> None:
         self._due.pop(site, None)
+
+    def seconds_quiet(self, site: str, now: float) -> float:
+        """For how long the site has not been heard, if it has missed two heartbeats or so by now, and else 0."""
+        seconds = now - self._since.get(site, now)
+        return seconds if seconds >= min(max(self._interval / 2, 1.5), self._interval) else 0
 
     def silent_site(self, now: float) -> str | None:
         """The site that has been silent for longest, if its report is overdue."""

@@ -23,6 +23,9 @@ class PendingRequest:
     due: float = math.inf
     """Infinite while `to` is not connected. When it returns, it gets the task again, and the whole timeout."""
 
+    def why_awaited(self) -> str:
+        return f"no answer to the {self.kind} task yet" if self.kind in _TIMEOUTS else "running the workflow's hooks"
+
     def why_overdue(self) -> str:
         missed = "was not configured" if self.kind == "config" else f"did not acknowledge the {self.kind}"
         return f"it {missed} within {_TIMEOUTS[self.kind]} ({self.timeout:g} s)"

@@ -41,6 +41,8 @@ from .phases import PHASE_TRANSITIONS, Milestone, Phase
 from .progress import ProgressWatch
 from .site_states import SiteChange, SiteState, SiteStates
 from .transitions import next_state
+from .waiting.absences import Absences
+from .waiting.rules import Need
 
 GRACE = 5.0  # seconds that a job with `min_clients` waits for the other sites, once enough are configured
 
@@ -62,6 +64,7 @@ class Supervisor:
         self._now = 0.0
         self._commands: list[Command] = []
         self._failure: Failure | None = None
+        self._needs: tuple[Need, ...] = ()
         self._history = InputHistory()
 
         self._sites = SiteStates(plan)
@@ -77,6 +80,15 @@ class Supervisor:
             requests=self._requests,
             holders=self._holders,
             controls=WorkflowControls(lambda: self._now, self._emit, self._configure, self._end_view, self._fail),
+        )
+        self._absences = Absences(
+            plan=plan,
+            ledger=ledger,
+            sites=self._sites,
+            silence=self._silence,
+            progress=self._progress,
+            requests=self._requests,
+            holders=self._holders,
         )
         # A task's number is unique within the job, over all workflows and restarts of the server.
         self._task_numbers = itertools.count((ledger.epoch << 40 | plan.index << 32) + 1)
@@ -121,6 +133,16 @@ class Supervisor:
 
     def suspended_sites(self) -> list[str]:
         return self._sites.in_state(SiteState.SUSPENDED)
+
+    def delayed_by(self, now: float) -> dict[str, str]:
+        """Whom the workflow waits for, and why. It is empty while rounds go on and all live sites are heard."""
+        awaited = {request.to: request.why_awaited() for request in self._requests}
+        if self._view is not None and self._has_views:  # which goes on without the sites that are late
+            awaited = {site: why for site, why in awaited.items() if site in self._sites.live}
+            awaited |= dict.fromkeys(sorted(self._unfinished) if self._closing else (), "writing the results")
+        elif self._has_views and (checkpoint := self._holders.unreachable(closing=self._closing)):
+            awaited |= dict.fromkeys(checkpoint.holders, f"holds the checkpoint of round {checkpoint.round}")
+        return awaited | (self._absences.of_watched_sites(now) if self.phase is not Phase.ENDING else {})
 
     def describe(self) -> str:
         """Lines for the server's log: what the workflow waits for, and its latest inputs other than heartbeats."""
@@ -229,7 +251,7 @@ class Supervisor:
                 if milestone is Milestone.FILES_WRITTEN:
                     self._record_files()
             case Phase.OVER:
-                self._emit(Finish(self._failure))
+                self._emit(Finish(self._failure, self._needs))
 
     def _fail(
         self,
@@ -239,10 +261,19 @@ class Supervisor:
         round: int | None = None,
         *,
         timed_out: bool = False,
+        lacks_sites: bool = False,
     ) -> None:
-        """End the workflow with a failure. Only the first counts, since whatever goes wrong later is a consequence."""
+        """End the workflow with a failure. Only the first counts, since whatever goes wrong later is a consequence.
+
+        `lacks_sites` says that the cause may be that sites are away. If it is, the job can wait for them.
+        """
         if self._failure is not None:
             return
+        if lacks_sites:
+            self._needs = self._absences.needs(self._now)
+            if self._needs and (outage := self._absences.outage(self._now)):
+                message = outage
+                site = None
         if timed_out:
             self._emit(LogState("a timeout fails the job", self.describe()))
         elif status is Status.ABORTED:  # an admin may have given up on a job that is stuck
@@ -341,7 +372,7 @@ class Supervisor:
         if self.phase is Phase.CONFIGURING and self._now >= self._configure_by and not self._sites.has_quorum:
             late = [SERVER] if self._requests.awaits(SERVER) else self._sites.in_state(SiteState.CONFIGURING)
             why = f"not configured within configure_task_timeout ({self.plan.configure_timeout:g} s): {listing(late)}"
-            self._fail(Status.ABNORMAL, why, late[0], timed_out=True)
+            self._fail(Status.ABNORMAL, why, late[0], timed_out=True, lacks_sites=True)
 
     # Reports and commits
 
@@ -435,7 +466,7 @@ class Supervisor:
             return
         waited = listing([f"{site} ({action})" for site, action in stall.actions.items()])
         culprit = next(iter(stall.actions)) if len(stall.actions) == 1 else None
-        self._fail(Status.ABNORMAL, f"{no_progress}; waited for {waited}", culprit, timed_out=True)
+        self._fail(Status.ABNORMAL, f"{no_progress}; waited for {waited}", culprit, timed_out=True, lacks_sites=True)
 
     # Sites that are lost, and sites that come back
 
@@ -486,7 +517,8 @@ class Supervisor:
         if self._closing and self._ledger.produced:
             self._ledger.forget_replaced_files()
             if plan.result_sites and not any(map(self._sites.is_ready, plan.result_sites)):
-                self._fail(Status.ABNORMAL, f"none of the result_clients is left: {listing(plan.result_sites)}")
+                why = f"none of the result_clients is left: {listing(plan.result_sites)}"
+                self._fail(Status.ABNORMAL, why, lacks_sites=True)
                 return
         self._sites.begin_view()
         view = self._ledger.begin_view(plan.index, self._sites.live, self._holders.can_hand_over, closing=self._closing)
@@ -520,7 +552,7 @@ class Supervisor:
             if checkpoint := self._holders.unreachable(closing=self._closing):
                 holders = " and ".join(checkpoint.holders)
                 why = f"the checkpoint of round {checkpoint.round} is only at {holders}, which are lost"
-                self._fail(Status.ABNORMAL, why, timed_out=True)
+                self._fail(Status.ABNORMAL, why, timed_out=True, lacks_sites=True)
 
     def _record_files(self) -> None:
         if fault := self._ledger.record_files({site: self._files[site] for site in self._sites.live}):

@@ -26,6 +26,7 @@ class FailWorkflow(Protocol):
         round: int | None = None,
         *,
         timed_out: bool = False,
+        lacks_sites: bool = False,
     ) -> None: ...
 
 
@@ -141,13 +142,13 @@ class AttendanceKeeper:
         sites.change(site, how)
         sites.absent[site] = reason
         if not plan.min_clients:
-            self._controls.fail(status, reason, site, timed_out=silent)
+            self._controls.fail(status, reason, site, timed_out=silent, lacks_sites=silent)
             return
         if sites.num_left < plan.quorum:
             self.retry(self.setbacks.may_be_tried())  # their faults may be over
         if sites.num_left < plan.quorum:
             why = f"{reason.removesuffix('.')}, which leaves {sites.num_left} of the {plan.quorum} sites of min_clients"
-            self._controls.fail(status, why, site, timed_out=silent)
+            self._controls.fail(status, why, site, timed_out=silent, lacks_sites=True)
             return
         self._note("site_lost", site, reason)
         if site in sites.live:
