@@ -21,6 +21,7 @@ _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes
     messages.Answer: "an acknowledgement",
     messages.Copied: "that it holds a checkpoint's copy",
     messages.StateSaved: "that it has saved its ctx.state",
+    messages.Paused: "that it is there, while the job waits for sites",
     messages.Closed: "that the job has stopped",
     Piece: "a part of it",
     TableShape: "how a table has its columns",

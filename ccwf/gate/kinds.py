@@ -52,6 +52,7 @@ TO_SERVER: dict[type, Kind] = {
     messages.Report: Kind.STATUS,  # an ERROR if it has one
     messages.Copied: Kind.STATUS,
     messages.StateSaved: Kind.STATUS,
+    messages.Paused: Kind.STATUS,
     messages.Closed: Kind.STATUS,
     messages.Commit: Kind.ROUND_RECORD,
     pieces.Piece: Kind.ROUND_RECORD,

@@ -111,6 +111,14 @@ class JobReporter:
             self._to_server(Renewed(self._card))
             self._inbox.put_nowait(Renewed(self._card))
 
+    def pause(self, to_server: Callable[[Up], object], congested: Callable[[], bool]) -> None:
+        """End the process's work while the job waits for sites, and take the new stream. `rejoin` ends the pause."""
+        self._to_server = to_server
+        self._congested = congested
+        self._stop_reporting()
+        if self.alive and self._workflow is not None:  # a site that was cut off has missed the server's end task
+            self._inbox.put_nowait(End(0, self._workflow))
+
     async def run(self, runner: ProcessRunner, after: asyncio.Task[None] | None = None) -> None:
         """Run the job process until the job is closed and the process is gone.
 

@@ -161,6 +161,13 @@ class Close(_Message, frozen=True):
     """How the job has ended, for the site's owner."""
 
 
+class Pause(_Message, frozen=True):
+    """The server tells a daemon that the job waits for sites. It is the first message of a session.
+
+    The job process stops its work and stays, unless another job needs its slot. A later `Deploy` goes on with the job.
+    """
+
+
 class Redial(_Message, frozen=True):
     """A site's daemon tells its job process to connect to the server again, as its own connection has gone silent."""
 
@@ -181,7 +188,9 @@ class Observe(_Message, frozen=True):
     status: StatusReport
 
 
-Down: TypeAlias = Deploy | Configure | View | Start | Recorded | Stop | End | Close | Redial | Renewed | Hook | Observe
+Down: TypeAlias = (
+    Deploy | Configure | View | Start | Recorded | Stop | End | Close | Pause | Redial | Renewed | Hook | Observe
+)
 
 
 # Up: to the server.
@@ -283,6 +292,10 @@ class Logs(_Message, frozen=True):
     values: list[Logged]
 
 
+class Paused(_Message, frozen=True):
+    """A daemon's reply to `Pause`, by which the server knows that the site is there."""
+
+
 class Closed(_Message, frozen=True):
     """A daemon tells the server that its job process has stopped. It is the reply to `Close`."""
 
@@ -302,6 +315,7 @@ Up: TypeAlias = (
     | Warned
     | TableShape
     | Died
+    | Paused
     | Closed
 )
 

@@ -215,6 +215,8 @@ class AdminHandlers:
         now = asyncio.get_running_loop().time()
         working: dict[str, list[r.SiteJob]] = {}
         for job_id, run in self._jobs.runs.items():
+            if run.waiter is not None and run.waiter.is_waiting:
+                continue
             for site in run.order.sites:
                 active = run.activity.get(site)
                 heard = run.heard.get(site)

@@ -1,13 +1,16 @@
 """One run of a job on real sites, at the server."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from ..process.reporter import JobReporter, ProcessRunner
-from ..protocol.messages import Deploy, Down, Envelope, Joined, Renewed, Up
+from ..protocol.events import Failure, Status
+from ..protocol.messages import Deploy, Down, Envelope, Joined, Pause, Paused, Renewed, Up
 from ..protocol.order import Order
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal, SupervisorDriver
+from ..supervision.waiting.waiter import SiteWaiter
 from ..trust.certificates import Identity, Signed
 from ..trust.credentials import SERVER, Card, read_card
 from .job_streams import ServerJobStreams
@@ -16,8 +19,8 @@ from .job_streams import ServerJobStreams
 class FederatedRun:
     """A job that runs on sites with daemons of their own.
 
-    It owns the job's `SupervisorDriver`, its streams to the sites and the server's own job process, and passes messages
-    between them, so that none of the three knows another. `admit` lets a job process use the relay.
+    It owns the job's `SupervisorDriver` and `SiteWaiter`, its streams to the sites and the server's own job process,
+    and passes messages between them, so that none knows another. `admit` lets a job process use the relay.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class FederatedRun:
         journal: Journal,
         transmit: Callable[[str, Envelope[Down]], None],
         admit: Callable[[Card], None],
+        clock: Callable[[], float] = lambda: time.time(),
     ) -> None:
         self.order = order
         self._signed = signed
@@ -39,11 +43,12 @@ class FederatedRun:
         self._reporter: JobReporter | None = None  # of the server's job process, while `run` lasts
         self._deployed: set[str] = set()
         self._driver = SupervisorDriver(order.job, order.sites, ledger, journal, send=self._send, deploy=self._deploy)
+        self.waiter = SiteWaiter(order, ledger, journal, self._pause, clock)
         self._streams = ServerJobStreams(
             order.job,
             transmit,
             on_message=self._on_message,
-            on_session_ended=self._driver.session_lost,
+            on_session_ended=self._on_session_ended,
             on_reachable=self._driver.set_connected,
         )
         self.activity = self._driver.activity
@@ -59,7 +64,7 @@ class FederatedRun:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._reporter.run(launcher))
-                await self._driver.run()
+                await self._driver.run(self.waiter.keep_trying)
                 self._streams.end_sessions()
         finally:
             self._reporter = None
@@ -67,6 +72,10 @@ class FederatedRun:
 
     def abort(self, reason: str) -> None:
         self._driver.abort(reason)
+        self.waiter.end(Failure(Status.ABORTED, reason))
+
+    def delayed_by(self) -> dict[str, str]:
+        return self._driver.delayed_by()
 
     def receive(self, site: str, envelope: Envelope[Up]) -> bool:
         """Take what has come on a site's control connection. Returns False if the job is over for that site."""
@@ -82,10 +91,22 @@ class FederatedRun:
         self._streams.reconnected(site)
 
     def _deploy(self, site: str) -> None:
-        """Begin a session with the site. Only the first leaves a job process running, since that outlived a server."""
+        """Begin a session with the site. A job process stays only if it has outlived a server or a wait."""
         self._streams.begin_session(site, self._ledger.epoch)
         self._send(site, Deploy(self._signed, restart=site in self._deployed))
         self._deployed.add(site)
+
+    def _pause(self, site: str) -> None:
+        self._streams.begin_session(site, self._ledger.epoch)
+        self._send(site, Pause())
+        self._deployed.discard(site)
+        self._driver.set_connected(site, True)  # as each new session counts until it shows otherwise
+
+    def _on_session_ended(self, site: str) -> None:
+        if self.waiter.is_waiting:
+            self.waiter.ask_again(site)
+        else:
+            self._driver.session_lost(site)
 
     def _send(self, site: str, message: Down) -> None:
         if site != SERVER:
@@ -100,4 +121,7 @@ class FederatedRun:
             self._admit(read_card(self._root, message.card, self.order.job, site))
         elif isinstance(message, Renewed):
             read_card(self._root, message.card, self.order.job, site)
-        self._driver.receive(site, message)
+        if isinstance(message, Paused):
+            self.waiter.answered(site)
+        else:
+            self._driver.receive(site, message)

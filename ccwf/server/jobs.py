@@ -1,7 +1,7 @@
 """The life of jobs on the server: queued, run, finished, resumed and deleted."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,13 +23,15 @@ from ..protocol.requests import JobInfo, Page
 from ..storage.expired_files import require_not_expired
 from ..storage.room import RoomWatch
 from ..supervision.commit_ledger import CommitLedger
+from ..supervision.waiting.waiter import SiteWaiter
 from ..trust.certificates import Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from .bundles import Bundles
 from .job_status import JobChanges, job_info
 from .refusal_audit import RefusalAudit
 from .sites.interface import Run, Sites, Waits, wrong_kind
-from .sites.offers import NO_ANSWER, Offers
+from .sites.job_queue import JobQueue
+from .sites.offers import Offers
 from .withdrawn_admins import require_standing
 
 LONG_POLL = 20.0  # seconds for which a request for events waits if there is nothing new
@@ -75,10 +77,10 @@ class Jobs:
         self.on_ended: Callable[[StoredJob], None] = lambda job: None
         """Called with each job whose run is over."""
         self.runs: dict[str, Run] = {}
-        """The running jobs, by id."""
-        self._open: dict[str, StoredJob] = {}  # queued or running, in the order of the queue
+        """The running jobs by id, and those that have stopped to wait for sites."""
+        self._job_queue = JobQueue(self._waits, offers, start=self._start, on_news=lambda job: self._publish(job, []))
+        self._open = self._job_queue.jobs  # queued or running
         self._changes = JobChanges()
-        self._waited_for: Waits = {}  # as the queued jobs' followers last heard
         self._members: Mapping[str, Member] | None = None  # the roster against which the queue was last checked
 
     def pick_up(self) -> None:
@@ -87,11 +89,11 @@ class Jobs:
             if self._sites_of(job.order) is not self._sites:
                 self._end(job, Failure(Status.ABNORMAL, wrong_kind(job.order)))
                 continue
-            self._open_job(job)
-            if job.record.status != Status.SUBMITTED:
-                notice = Notice(time.time(), "server_restarted", None, None, "the job goes on from the last commit")
-                self._journal(job, [notice], durable=False)
-                self._start(job)
+            self._job_queue.add(job, self._sites.daemons(job.order))
+            if job.record.status != Status.SUBMITTED or job.ledger.is_waiting:
+                detail = "the job waits on" if job.ledger.is_waiting else "the job goes on from the last commit"
+                self._journal(job, [Notice(time.time(), "server_restarted", None, None, detail)], durable=False)
+                self._open_run(job)
         # A site that connected early has had the queue checked against the roster while it was still empty.
         self._members = None
         self.schedule()
@@ -134,7 +136,7 @@ class Jobs:
             run.abort(reason)
         elif job.order.job in self._open:
             self._end_queued(job, Failure(Status.ABORTED, reason))
-            self.schedule()
+            self.schedule([])
         else:
             raise JobStateError(f"job {job.order.job} is over already: {job.record.status}.")
 
@@ -178,8 +180,8 @@ class Jobs:
 
     def describe(self, jobs: Sequence[StoredJob] | None = None) -> list[JobInfo]:
         """What an admin is told of these jobs, by default of those that are queued or running."""
-        waits = {job_id: reasons or self._while_asking(job_id) for job_id, reasons in self._waits().items()}
-        chosen = self._open.values() if jobs is None else (self._open.get(job.order.job, job) for job in jobs)
+        chosen = list(self._open.values()) if jobs is None else [self._open.get(job.order.job, job) for job in jobs]
+        waits = self._job_queue.waiting_for([job.order.job for job in chosen])
         return [job_info(job, waits.get(job.order.job, {})) for job in chosen]
 
     async def page(self, job: StoredJob, after: int, tick: int | None) -> Page:
@@ -198,39 +200,20 @@ class Jobs:
             whole=whole,
         )
 
-    def schedule(self) -> None:
-        """Start each queued job that can start, and tell the others' followers if they wait for something else."""
+    def schedule(self, changed: Collection[str] | None = None) -> None:
+        """Start each queued job that can start, and tell the others' followers if they wait for something else.
+
+        `changed` names the only jobs of which there is news, so that a request about one costs no pass over all.
+        """
         self._refuse_withdrawn()
-        for job in self._queued():
+        for job in self._job_queue.queued(changed):
             if failure := self._offers.refusal(job):
                 order = job.order
                 log.info(
                     "job %s (%s) ends at %s: %s", order.job, order.name, failure.site, failure.message, job=order.job
                 )
                 self._end_queued(job, failure)
-        waited_for = {}
-        for job_id, reasons in self._waits().items():
-            if reasons:
-                self._offers.outdate(job_id)
-            else:
-                self._offers.confirm(job_id)
-            waits = reasons or self._while_asking(job_id)
-            if waits:
-                waited_for[job_id] = waits
-            else:
-                self._start(self._open[job_id])
-            if waits != self._waited_for.get(job_id):
-                self._publish(self._open[job_id], [])
-        self._waited_for = waited_for
-        self._offers.send()
-
-    def _while_asking(self, job_id: str) -> dict[str, str]:
-        """What a job is said to wait for when it has its places, and lacks only the sites' answers, if it does.
-
-        They mostly come within milliseconds, so its followers are spared the news.
-        """
-        unconfirmed = self._offers.unconfirmed(job_id)
-        return (self._waited_for.get(job_id) or dict.fromkeys(unconfirmed, NO_ANSWER)) if unconfirmed else {}
+        self._job_queue.review(changed)
 
     def _refuse_withdrawn(self) -> None:
         """End each queued job whose signer a new roster has shut out."""
@@ -238,7 +221,7 @@ class Jobs:
         if members is self._members:
             return
         self._members = members
-        for job in self._queued():
+        for job in self._job_queue.queued():
             certificate = job.record.signed.certificate
             try:
                 require_standing(members, certificate, job.order, job.record.submitter)
@@ -246,42 +229,48 @@ class Jobs:
                 self._store.audit(holder_of(certificate).name, "start", job.order.job, f"refused: {error}")
                 self._end_queued(job, Failure(Status.CAN_NOT_SCHEDULE, str(error)))
 
-    def _queued(self) -> list[StoredJob]:
-        return [job for job_id, job in self._open.items() if job_id not in self.runs]
-
-    def _waits(self) -> Waits:
-        queue = [job.order for job in self._queued()]
+    def _waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
         if queue and (shortage := self._room.shortage(0, self._min_free_mib)):
             return {order.job: {SERVER: shortage} for order in queue}
-        return self._sites.waits(queue, [run.order for run in self.runs.values()])
+        return self._sites.waits(queue, running)
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
         started = started_event(order)
         self._store.save(job, [started, *events], resumed=order.attempt > 0)
-        self._open_job(job)
+        self._job_queue.add(job, self._sites.daemons(job.order))
         self._publish(job, [started, *events])
-        self.schedule()
-
-    def _open_job(self, job: StoredJob) -> None:
-        self._open[job.order.job] = job
-        self._offers.add(job, self._sites.daemons(job.order))
+        self.schedule([order.job])
 
     def _end_queued(self, job: StoredJob, failure: Failure) -> None:
-        self._end(job, failure)
-        del self._open[job.order.job]
-        self._waited_for.pop(job.order.job, None)
-        self._offers.remove(job.order.job, was_deployed=False)
+        if waiter := self._waiter_of(job):
+            waiter.end(failure)  # and its run then stops the job's processes
+        else:
+            self._end(job, failure)
+            self._job_queue.remove(job.order.job, was_deployed=False)
+
+    def _waiter_of(self, job: StoredJob) -> SiteWaiter | None:
+        """What ends the wait of a queued job that has run, and has stopped since sites were away."""
+        return self.runs[job.order.job].waiter if job.ledger.is_waiting else None
 
     def _start(self, job: StoredJob) -> None:
+        job.record.status = Status.DISPATCHED
+        if waiter := self._waiter_of(job):
+            waiter.go_on()
+        else:
+            self._open_run(job)
+
+    def _open_run(self, job: StoredJob) -> None:
         record = job.record
-        if record.status == Status.SUBMITTED:
-            record.status = Status.DISPATCHED
         record.started = record.started or time.time()
         first_view = job.ledger.view
 
         def journal(events: Sequence[Event], ledger: CommitLedger | None) -> None:
-            if record.status == Status.DISPATCHED and job.ledger.view > first_view:
+            nonlocal first_view
+            if job.ledger.is_waiting:
+                record.status = Status.SUBMITTED
+                first_view = job.ledger.view
+            elif record.status == Status.DISPATCHED and job.ledger.view > first_view:
                 record.status = Status.RUNNING
             # JobFinished is held back until `_run` has seen the run end, so that whoever hears of it can at once
             # delete or resume the job.
@@ -290,6 +279,8 @@ class Jobs:
 
         run = self._sites.open_run(job, journal)
         self.runs[job.order.job] = run
+        if run.waiter is not None:
+            run.waiter.on_change = lambda: self.schedule([job.order.job])
         if record.aborted is not None:  # the last server stopped before the abort had taken effect
             run.abort(record.aborted)
         self._tasks.create_task(self._run(job, run))
@@ -310,8 +301,7 @@ class Jobs:
             self._sites.close_run(order)
             del self.runs[order.job]
         log.info("job %s (%s) is %s", order.job, order.name, job.record.status, job=order.job)
-        self._open.pop(order.job, None)
-        self._offers.remove(order.job, was_deployed=True)
+        self._job_queue.remove(order.job, was_deployed=not job.ledger.is_waiting)
         self.on_ended(job)
         self.schedule()
 

@@ -47,6 +47,8 @@ class SiteHandlers:
         self._directory_of = directory_of
         self._tasks = tasks
         self._sender = ModelSender(identity, SERVER)
+        connections.presence.on_lost = self._on_lost
+        connections.presence.on_returned = self._on_returned
 
     def on_connected(self, site: str) -> None:
         for run in self._sites.runs.values():
@@ -84,6 +86,15 @@ class SiteHandlers:
                 except NotAuthorized as error:
                     self._refusals.add(member.name, "read a checkpoint", request.job, str(error))
                     raise
+
+    def _on_lost(self, site: str) -> None:
+        for run in list(self._sites.runs.values()):
+            run.waiter.ask_again(site)
+        self._jobs.schedule()
+
+    def _on_returned(self, site: str) -> None:
+        """Catch up with a site that is heard again. One that was only paused keeps its connection, and has no hello."""
+        self._jobs.schedule()
 
     async def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
         """A piece of a running job's bundle, or of a queued one's, which the site's owner is to read first."""

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 from ..codec import decode
 from ..errors import Error
 from ..gate.control_gate import ControlGate
+from ..process.job_slots import JobSlots
 from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.events import Status
-from ..protocol.messages import Close, Closed, Deploy, Down, Envelope, Redial, Up, View
+from ..protocol.messages import Close, Closed, Deploy, Down, Envelope, Pause, Paused, Redial, Up, View
 from ..protocol.order import Order
 from ..trust.certificates import Signed
 from .approval.held_job import refusal
@@ -22,6 +23,8 @@ CONGESTED = 64  # messages that the server has not acknowledged
 
 class JobAdmission(Protocol):
     """The site's decisions about what may run. `Admission` makes them, and tests make them without a kit."""
+
+    slots: JobSlots
 
     def accept(self, job: str, order: Signed) -> ProcessRunner:
         """Return what runs the job. Raises an Error that names the rule, if the job may not run here."""
@@ -47,7 +50,7 @@ class _AcceptedJob:
 class RunningJobs:
     """A site's side of its jobs: it starts a process for each that is admitted, and passes the server's messages on.
 
-    The processes outlive a session, so that training goes on while the server restarts.
+    The processes outlive a session, so that training goes on while the server restarts or the job waits for sites.
     """
 
     def __init__(
@@ -99,15 +102,19 @@ class RunningJobs:
     def _on_message(self, job: str, message: Down) -> None:
         self.progress.follow(job, message)
         accepted = self._jobs.get(job)
+        if isinstance(message, Deploy | Close):
+            self._admission.slots.unpause(job)
         if isinstance(message, Deploy):
             self._deploy(job, message.order, restart=message.restart)
+        elif isinstance(message, Pause):
+            self._pause(job)
         elif accepted is not None:
             if isinstance(message, View) and accepted.reporter.alive:
                 self._admit_view(job, message, accepted.reporter)
             elif isinstance(message, Close):
                 self._admission.finish(job, accepted.order, message.status)
             accepted.reporter.from_server(message)
-        elif isinstance(message, Close):
+        if isinstance(message, Close) and (accepted is None or job not in self._processes):
             self._streams.send(job, Closed())
 
     def _on_session_ended(self, job: str) -> None:
@@ -120,6 +127,14 @@ class RunningJobs:
         except Error as error:
             _stop(reporter, error)
 
+    def _pause(self, job: str) -> None:
+        stream = self._streams.stream_of(job)
+        if accepted := self._jobs.get(job):
+            reporter = accepted.reporter
+            reporter.pause(stream.send, lambda: stream.backlog > CONGESTED)
+            self._admission.slots.pause(job, lambda: reporter.from_server(Close()))
+        stream.send(Paused())
+
     def _deploy(self, job: str, order: Signed, *, restart: bool) -> None:
         stream = self._streams.stream_of(job)
 
@@ -128,7 +143,7 @@ class RunningJobs:
 
         if earlier := self._jobs.get(job):
             if earlier.reporter.alive and earlier.order == order and not restart:
-                earlier.reporter.rejoin(stream.send, congested)  # the server has restarted, and training here goes on
+                earlier.reporter.rejoin(stream.send, congested)  # after a restart of the server, or a pause
                 return
             earlier.reporter.from_server(Close())
             del self._jobs[job]

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
 from msgspec import structs
@@ -57,6 +57,12 @@ INTERNAL_ERROR = "the server met an internal error, which it has logged"
 
 Journal: TypeAlias = Callable[[Sequence[Event], CommitLedger | None], None]
 """Stores events and, if one is given, the ledger with them: all or nothing."""
+RunWorkflows: TypeAlias = Callable[[], Awaitable[Finish]]
+"""Deploys a job and runs its workflows from the last commit, until they are done or one fails."""
+
+
+async def _try_once(run_workflows: RunWorkflows) -> Failure | None:
+    return (await run_workflows()).failure
 
 
 class SupervisorDriver:
@@ -98,7 +104,7 @@ class SupervisorDriver:
 
         self._plans: asyncio.Future[tuple[Plan, ...] | Failure] = self._loop.create_future()
         self._supervisor: Supervisor | None = None
-        self._workflow_ended: asyncio.Future[Failure | None] = self._loop.create_future()
+        self._workflow_ended: asyncio.Future[Finish] = self._loop.create_future()
         self._abort_reason: str | None = None
         self._not_closed = {SERVER}  # those whose job process may still be running
         self._closing_changed = asyncio.Event()
@@ -107,21 +113,18 @@ class SupervisorDriver:
         self._stalled_seconds = 0.0  # how far the supervisors' clock is behind the event loop's
         self._last_input_at = 0.0
 
-    async def run(self) -> None:
-        """Deploy the job, run those of its workflows that are not done, and stop its processes."""
+    async def run(self, keep_trying: Callable[[RunWorkflows], Awaitable[Failure | None]] = _try_once) -> None:
+        """Deploy the job, run those of its workflows that are not done, and stop its processes.
+
+        `keep_trying` decides whether another try follows a failure, and returns the failure that ends the job.
+        """
         ledger = self._ledger
-        try:
-            if ledger.outcome is None:
-                self._not_closed.update(self._sites)
-                for site in self._sites:
-                    self._deploy(site)
-                failure = await self._run_workflows()
-                # Stored before the sites hear of it: a site never runs a job again that it was told is over.
-                ledger.outcome = JobFinished(failure, ledger.models())
-                self._journal([], ledger)
-        finally:
-            self._supervisor = None
-            self._stop_timer()
+        if ledger.outcome is None:
+            self._not_closed.update(self._sites)
+            failure = await keep_trying(self._deploy_and_run)
+            # Stored before the sites hear of it: a site never runs a job again that it was told is over.
+            ledger.outcome = JobFinished(failure, ledger.models())
+            self._journal([], ledger)
         await self._close_processes()
         self._journal([ledger.outcome], ledger)
 
@@ -182,32 +185,55 @@ class SupervisorDriver:
         self._settle_plans(Failure(Status.ABORTED, reason))
         self._handle(AbortRequested(reason))
 
+    def delayed_by(self) -> dict[str, str]:
+        """Whom the job waits for, and why, unless its rounds simply go on."""
+        if self._supervisor is not None:
+            return self._supervisor.delayed_by(self._loop.time() - self._stalled_seconds)
+        if self._ledger.outcome is not None:
+            return dict.fromkeys(sorted(self._not_closed - self._disconnected), "stopping its job process")
+        return {} if self._plans.done() else {SERVER: "loading the job"}
+
     # The course of the job
 
-    async def _run_workflows(self) -> Failure | None:
+    async def _deploy_and_run(self) -> Finish:
+        """One try at the job. It begins a new session with each site, and drops what the earlier ones showed."""
+        self._not_closed.update(self._sites)
+        self._disconnected.clear()
+        self._redeployed.clear()
+        for site in self._sites:
+            self._deaths.pop(site, None)
+            self._deploy(site)
+        try:
+            return await self._run_workflows()
+        finally:
+            self._supervisor = None
+            self._stop_timer()
+            self.activity.clear()
+
+    async def _run_workflows(self) -> Finish:
         starts = self._ledger.add_setback(SERVER)  # each start of the server begins all timeouts anew
         self._journal([], self._ledger)
         if starts > MAX_SETBACKS_IF_NEEDED:
             why = f"it has taken the job up more than {MAX_SETBACKS_IF_NEEDED} times without a commit"
-            return Failure(Status.ABNORMAL, f"{why}, as it does in a restart loop", SERVER)
+            return Finish(Failure(Status.ABNORMAL, f"{why}, as it does in a restart loop", SERVER))
         plans = await self._wait_for_plans()
         if isinstance(plans, Failure):
-            return plans
+            return Finish(plans)
         for plan in plans[self._ledger.workflow :]:
             if self._abort_reason is not None:
-                return Failure(Status.ABORTED, self._abort_reason)
+                return Finish(Failure(Status.ABORTED, self._abort_reason))
             self._journal([WorkflowStarted(plan.name, plan.use, plan.start_round, plan.num_rounds)], self._ledger)
             self._supervisor = Supervisor(plan, self._sites, self._ledger, self._disconnected)
             self._workflow_ended = self._loop.create_future()
             self._handle(Begin())
             for site, died in list(self._deaths.items()):
                 self._handle(Received(site, died))
-            if failure := await self._workflow_ended:
-                return failure
+            if (finish := await self._workflow_ended).failure:
+                return finish
             self._ledger.next_workflow()
             if plan is not plans[-1]:
                 self._restart_failed_processes(self._supervisor)
-        return None
+        return Finish(None)
 
     async def _wait_for_plans(self) -> tuple[Plan, ...] | Failure:
         """The plans come from the server's own job process, since the daemon loads no job code."""
@@ -222,9 +248,9 @@ class SupervisorDriver:
         if not self._plans.done():
             self._plans.set_result(outcome)
 
-    def _end_workflow(self, failure: Failure | None) -> None:
+    def _end_workflow(self, finish: Finish) -> None:
         if not self._workflow_ended.done():
-            self._workflow_ended.set_result(failure)
+            self._workflow_ended.set_result(finish)
 
     async def _close_processes(self) -> None:
         """Tell all to stop their job process, and wait a little for those that are connected."""
@@ -252,13 +278,14 @@ class SupervisorDriver:
             self._handle(Arrived(site, again))
 
     def _note_process(self, site: str, card: Signed, again: bool) -> None:
-        """Record and count a site's restart while the server was down. The supervisor sees all other restarts."""
+        """Record and count a restart while the server was down or the job waited. The supervisor sees all others."""
         process = process_id(card)
         before = self._ledger.processes.get(site, process)
         self._ledger.processes[site] = process
         if before != process and not again and self._ledger.outcome is None:
             self._ledger.add_setback(site)
-            detail = "it restarted while the server was away; the job goes on from the last commit"
+            when = "the server was away" if self._ledger.wait is None else "the job waited"
+            detail = f"it restarted while {when}; the job goes on from the last commit"
             self._journal([Notice(time.time(), "site_restarted", site, None, detail)], self._ledger)
 
     def _restart_failed_processes(self, supervisor: Supervisor | None) -> None:
@@ -302,7 +329,7 @@ class SupervisorDriver:
             fields = self._log_fields(supervisor.plan)
             log.exception("the supervisor met an internal error: %s", supervisor.describe(), **fields)
             self._supervisor = None
-            self._end_workflow(Failure(Status.ABNORMAL, INTERNAL_ERROR, workflow=supervisor.plan.name))
+            self._end_workflow(Finish(Failure(Status.ABNORMAL, INTERNAL_ERROR, workflow=supervisor.plan.name)))
             return
         self._store(commands)
         for command in commands:
@@ -341,8 +368,8 @@ class SupervisorDriver:
                 log.info("ignored %s (from %s)", what, site, site=site, **self._log_fields(plan))
             case LogState(occasion, state):
                 log.info("%s: %s", occasion, state, **self._log_fields(plan))
-            case Finish(failure):
-                self._end_workflow(failure)
+            case Finish():
+                self._end_workflow(command)
 
     def _log_fields(self, plan: Plan) -> dict[str, Any]:
         under_way = self._ledger.begun and not self._ledger.final

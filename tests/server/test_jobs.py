@@ -19,6 +19,9 @@ ADMIN = AUTHORITY.issue("admin", "boss", role="project_admin")
 class SlowToStop:
     """A run that says at once that its job is over, and returns only when it is let go."""
 
+    waiter = None
+    delayed_by = dict
+
     def __init__(self, order, ledger, journal):
         self.order = order
         self.activity = {}

@@ -22,6 +22,7 @@ from ccwf.executors import FunctionExecutor
 from ccwf.gate.control_gate import ControlGate
 from ccwf.gate.record import SENT, SentRecord, read_entries
 from ccwf.gate.task_gate import TaskGate
+from ccwf.process.job_slots import JobSlots
 from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import JobFinished, JobStarted
 from ccwf.protocol.order import Order
@@ -101,12 +102,15 @@ class Federation:
         disclosure=None,
         records=False,
         rules_at=None,
+        wait_for_sites=0,
         **rules,
     ):
         self.job, self.directory, self.network = job, directory, Network(seed)
         self.load_seconds, self.task_seconds = load_seconds or {}, task_seconds or {}
         self.disk_seconds = disk_seconds or {}
         self.roles = {}
+        self.slots = {}
+        self._wait_for_sites = wait_for_sites
         self._broken = None
         self._concluded = {}
         self.rules = structs.replace(ALLOW_ALL, **rules)
@@ -194,6 +198,10 @@ class Federation:
         keeps = self._keeps_records and site != "server"
         return SentRecord(self.directory / site / SENT, durable=False) if keeps else None
 
+    def _order(self):
+        order = Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
+        return structs.replace(order, wait_for_sites=self._wait_for_sites)
+
     def _start_server(self, name, machine):
         def journal(events, ledger):
             if machine.up:
@@ -210,17 +218,26 @@ class Federation:
             if machine.up:
                 self.network.control("server", site, self._to_site, site, encode(envelope))
 
-        order = Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
+        order = self._order()
         signed = Signed(encode(order), b"", b"")
         if not self.over:
-            machine.end = FederatedRun(identity(name), signed, order, self.ledger, journal, transmit, lambda card: None)
+            now = asyncio.get_running_loop().time
+            run = FederatedRun(identity(name), signed, order, self.ledger, journal, transmit, lambda card: None, now)
+            run.waiter.on_change = lambda: run.waiter.is_ready and run.waiter.go_on()  # there is no queue to ask
+            machine.end = run
             machine.spawn(machine.end.run(self._launcher(name, machine)))
 
     def _start_site(self, site, machine):
         def accept(job, order):
             if order in self._finished[site]:
                 raise ccwf.Error("it has finished here")
-            return self._launcher(site, machine)
+            launcher = self._launcher(site, machine)
+
+            async def run_process(inbox, tell):
+                async with slots.hold(self._order()):
+                    return await launcher.run_process(inbox, tell)
+
+            return types.SimpleNamespace(card=launcher.card, run_process=run_process)
 
         def enter(job, view):
             key = (site, self.attempt)
@@ -230,8 +247,9 @@ class Federation:
             if machine.up:
                 self.network.control(site, "server", self._to_server, site, encode(envelope))
 
+        slots = self.slots[site] = JobSlots(site, 1)
         host = types.SimpleNamespace(
-            accept=accept, enter=enter, finish=lambda job, order, status: self._finished[site].add(order)
+            slots=slots, accept=accept, enter=enter, finish=lambda job, order, status: self._finished[site].add(order)
         )
         gate = ControlGate(site, self._record_of(site), knows=lambda job: True)
         machine.end = RunningJobs(site, host, gate, transmit, machine.spawn)

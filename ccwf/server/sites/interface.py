@@ -11,6 +11,7 @@ from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
+from ...supervision.waiting.waiter import SiteWaiter
 from ...trust.certificates import Signer
 
 AboutJob: TypeAlias = r.GetLog | r.OpenModel | r.ReadModel
@@ -32,6 +33,13 @@ class Run(Protocol):
 
     @property
     def abort(self) -> Callable[[str], None]: ...
+
+    @property
+    def waiter(self) -> SiteWaiter | None:
+        """What holds the job while it waits for sites. Simulated sites are never away, and have none."""
+
+    def delayed_by(self) -> dict[str, str]:
+        """Whom the running job waits for, and why, unless its rounds simply go on."""
 
     async def run(self, launcher: Launcher, /) -> None:
         """Return when the job's ledger has an outcome. `launcher` starts the server's own process of the job."""

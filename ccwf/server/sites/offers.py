@@ -6,12 +6,12 @@ kept in memory alone: the sites store their decisions, and a server that has res
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ...errors import Error
+from ...errors import Error, Unreachable
 from ...job_store.store import StoredJob
 from ...process.task_owner import TaskOwner
 from ...protocol import requests as r
@@ -19,6 +19,7 @@ from ...protocol.events import Failure, Status
 from ..connections import Connections
 
 PATIENCE = 10.0  # seconds for a site's answer, after which no job keeps its places for it
+GIVEN_UP = 120.0  # seconds after which an unanswered request has failed
 RETRY = 5.0  # seconds after a request to a connected site has failed
 BATCH = 64  # answers after which the queue is looked at again
 NO_ANSWER = "no answer yet"
@@ -36,6 +37,8 @@ class _OffersToSite:
     to_withdraw: set[str] = field(default_factory=set)
     trouble: str | None = None
     """Why the latest request has not been answered, if it is late or has failed."""
+    has_recovered: bool = False
+    """Whether a `trouble` has ended since the queue was last told. That is news for every job."""
     task: asyncio.Task[None] | None = None
 
     def is_due(self, job: str) -> bool:
@@ -51,8 +54,8 @@ class Offers:
         self._jobs: dict[str, tuple[StoredJob, Sequence[str]]] = {}  # each with the sites that it is offered to
         self._sites: defaultdict[str, _OffersToSite] = defaultdict(_OffersToSite)
         self._answered = asyncio.Event()
-        self.on_answers: Callable[[], None] = lambda: None
-        """Called when the queue should be looked at again."""
+        self.on_answers: Callable[[Collection[str] | None], None] = lambda jobs: None
+        """Called with the jobs about which a site has answered, or with None if the news may concern any job."""
 
     def add(self, job: StoredJob, sites: Sequence[str]) -> None:
         job_id = job.order.job
@@ -98,6 +101,9 @@ class Offers:
         if (answer := offers.answers.get(job)) is not None and answer.state != "ready":
             return answer.reason or answer.state
         return offers.trouble if offers.is_due(job) else None
+
+    def ready_sites(self, job: str) -> tuple[str, ...]:
+        return tuple(site for site in self._sites_of(job) if self.obstacle(job, site) is None)
 
     def unconfirmed(self, job: str) -> list[str]:
         """The sites whose answer a job that could start now must wait for."""
@@ -163,21 +169,23 @@ class Offers:
 
     async def _catch_up(self, site: str, offers: _OffersToSite) -> None:
         while (offers.to_ask or offers.to_withdraw) and self._is_connected(site):
+            batch = list(islice(offers.to_ask, BATCH))
             try:
-                await self._send_batch(site, offers)
+                await self._send_batch(site, offers, batch)
             except Error as error:
                 self._give_up_waiting(offers, str(error)[: r.MAX_REASON].rstrip(".") or NO_ANSWER)
                 await asyncio.sleep(RETRY)
             else:
-                self._note_answers()
+                self._note_answers(None if offers.has_recovered else batch)
+                offers.has_recovered = False
         offers.task = None
 
-    async def _send_batch(self, site: str, offers: _OffersToSite) -> None:
+    async def _send_batch(self, site: str, offers: _OffersToSite, batch: Sequence[str]) -> None:
         while offers.to_withdraw:
             job = next(iter(offers.to_withdraw))
             await self._ask(site, offers, r.Withdraw(job))
             offers.to_withdraw.discard(job)
-        for job in list(islice(offers.to_ask, BATCH)):
+        for job in batch:
             if job in offers.to_ask and job not in offers.to_withdraw:
                 await self._offer(site, offers, self._jobs[job][0])
 
@@ -199,17 +207,21 @@ class Offers:
     async def _ask(self, site: str, offers: _OffersToSite, request: r.Offer | r.Withdraw) -> r.Readiness:
         timer = asyncio.get_running_loop().call_later(PATIENCE, self._give_up_waiting, offers, NO_ANSWER)
         try:
-            answer: r.Readiness = await self._connections.ask(site, request)
+            async with asyncio.timeout(GIVEN_UP):
+                answer: r.Readiness = await self._connections.ask(site, request)
+        except TimeoutError:
+            raise Unreachable(NO_ANSWER) from None
         finally:
             timer.cancel()
+        offers.has_recovered |= offers.trouble is not None
         offers.trouble = None
         return answer
 
     def _give_up_waiting(self, offers: _OffersToSite, trouble: str) -> None:
         offers.trouble = trouble
-        self._note_answers()
+        self._note_answers(None)
 
-    def _note_answers(self) -> None:
-        self.on_answers()
+    def _note_answers(self, jobs: Collection[str] | None) -> None:
+        self.on_answers(jobs)
         self._answered.set()
         self._answered = asyncio.Event()

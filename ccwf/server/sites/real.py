@@ -1,7 +1,7 @@
 """Sites that are daemons on other machines, and dial the server."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
 from ...supervision.driver import Journal
+from ...supervision.waiting.waiter import SiteWaiter
 from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ..connections import Connections
@@ -20,7 +21,7 @@ from ..federated_run import FederatedRun
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 from .offers import Offers
-from .scheduler import schedule
+from .scheduler import has_quorum, schedule
 
 SITE_PATIENCE = 120.0  # seconds for a site's answer, which may be a megabyte on a slow link
 FORGET_PATIENCE = 5.0  # seconds for a site to confirm a deletion, which the admin waits for
@@ -66,7 +67,7 @@ class RealSites:
             raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
 
     def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
-        return schedule(queue, running, self._connections.capacity, self._offers.obstacle)
+        return schedule(queue, running, self._connections.capacity, self._obstacle, self._can_do_without)
 
     def open_run(self, job: StoredJob, journal: Journal) -> Run:
         connections = self._connections
@@ -141,6 +142,19 @@ class RealSites:
                 return await self._connections.ask(site, request)
         except TimeoutError:
             raise Unreachable(f"the site {site} did not answer within {patience:g} s.") from None
+
+    def _waiter_of(self, job: str) -> SiteWaiter | None:
+        run = self.runs.get(job)
+        return run.waiter if run and run.waiter.is_waiting else None
+
+    def _obstacle(self, job: str, site: str) -> str | None:
+        waiter = self._waiter_of(job)
+        return self._offers.obstacle(job, site) or (waiter.obstacle(site) if waiter else None)
+
+    def _can_do_without(self, order: Order, sites: Collection[str]) -> bool:
+        """A job that has stopped to wait needs its workflow's sites, and also a holder of each checkpoint."""
+        waiter = self._waiter_of(order.job)
+        return waiter.can_do_without(sites) if waiter else has_quorum(order, sites)
 
     def _info(self, member: Member, jobs: list[r.SiteJob]) -> r.SiteInfo:
         name = member.name

@@ -1,11 +1,16 @@
 """Which queued jobs can start on real sites, and what the others wait for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
 
 from ...job.links import is_probe
 from ...protocol.order import Order
 from .interface import Waits
+
+
+def has_quorum(order: Order, unavailable: Collection[str]) -> bool:
+    return len(order.sites) - len(unavailable) >= order.quorum
 
 
 def schedule(
@@ -13,6 +18,7 @@ def schedule(
     running: Iterable[Order],
     capacity: Callable[[str], int | str],
     obstacle: Callable[[str, str], str | None] = lambda job, site: None,
+    can_do_without: Callable[[Order, Collection[str]], bool] = has_quorum,
 ) -> Waits:
     """For each queued job, the sites that it waits for and why; a job that waits for none starts now.
 
@@ -26,6 +32,7 @@ def schedule(
     def places(order: Order) -> list[tuple[str, bool]]:
         return [(site, is_probe(order)) for site in order.sites if obstacle(order.job, site) is None]
 
+    capacity = cache(capacity)
     busy = Counter(place for order in running for place in places(order))
     waits = {}
     for order in queue:
@@ -40,7 +47,7 @@ def schedule(
                 reasons[site] = reason
             elif taken >= (1 if probe else room):
                 reasons[site] = "busy with another job" if taken == 1 else f"busy with {taken} other jobs"
-        if len(order.sites) - len(reasons) >= order.quorum:
+        if can_do_without(order, reasons):
             reasons = {}
             busy.update(places(order))
         waits[order.job] = reasons

@@ -79,11 +79,15 @@ class PooledRun:
     rules: SiteRules | None = None
     activity: dict[str, SiteActive] = field(init=False, default_factory=dict)
     heard: dict[str, float] = field(init=False, default_factory=dict)
+    waiter: None = None
     _aborted: asyncio.Future[str] = field(init=False, default_factory=asyncio.Future)  # its result is the reason
 
     def abort(self, reason: str) -> None:
         if not self._aborted.done():
             self._aborted.set_result(reason)
+
+    def delayed_by(self) -> dict[str, str]:
+        return {}  # the supervisor is in the engine's process
 
     async def run(self, launcher: Launcher) -> None:
         try:

@@ -65,9 +65,14 @@ def after_restart(wait: SiteWait, *, limit: float, now: float) -> float:
     return max(wait.until, now + min(limit, TIME_TO_DIAL))
 
 
+def in_words(wait: SiteWait, now: float) -> str:
+    """What the job's history says when a wait begins."""
+    return f"{wait.failure.message.removesuffix('.')}. The job waits for up to {wait.until - now:,.0f} s"
+
+
 def given_up(wait: SiteWait, lacking: Sequence[str], limit: float) -> Failure:
     """How a job ends whose time is up while these sites are still away."""
     first = wait.failure
     cause = f"{first.site}: {first.message}" if first.site else first.message
-    message = f"{listing(lacking)} did not come back within wait_for_sites ({limit:g} s). The job had stopped since {cause}"
+    message = f"{listing(lacking)} did not come back within wait_for_sites ({limit:g} s). The wait began with: {cause}"
     return structs.replace(first, message=message, site=lacking[0] if len(lacking) == 1 else None)
