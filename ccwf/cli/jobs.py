@@ -52,6 +52,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @click.option("-w", "--workspace", metavar="DIR", help="Where results go.  [default: runs/<job name>]")
 @click.option("--data", metavar="PATH", help="Each site's ctx.data; {site} is replaced by its name.")
 @set_option
+@click.option("--from", "start_from", metavar="DIR[:best]", help="Start from the model of the result in DIR.")
 @click.option("--policy", metavar="FILE", help="Give the sites this settings.yaml's rules; show what they send.")
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
 @click.option("--resume", is_flag=True, help="Go on with the workspace's failed or interrupted run.")
@@ -64,6 +65,7 @@ def simulate(
     workspace: str | None,
     data: str | None,
     flags: tuple[str, ...],
+    start_from: str | None,
     policy: str | None,
     relay: bool,
     resume: bool,
@@ -78,4 +80,7 @@ def simulate(
         raise click.UsageError("give either -n or --sites, not both.")
     wanted = count if sites is None else sites
     backend = backend_of(**resources)
-    run_and_show(Simulation.prepare(job, wanted, workspace, data, parse_flags(flags), relay, resume, backend, policy))
+    overrides = parse_flags(flags)
+    run_and_show(
+        Simulation.prepare(job, wanted, workspace, data, overrides, relay, resume, backend, policy, start_from)
+    )

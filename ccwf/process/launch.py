@@ -103,6 +103,8 @@ class Launcher:
             changes=self.order.changes,
             reopenings=self.order.reopenings,
             secure=self.order.secure,
+            contributors=self.order.contributors,
+            start_from=self.order.start_from,
         )
 
     async def unpack(self) -> None:

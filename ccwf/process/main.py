@@ -25,7 +25,7 @@ from ..execution.reply_files import ReplyFiles
 from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
-from ..job.orders import job_of
+from ..job.orders import declared_contributors, job_of
 from ..job.resuming import check_changes
 from ..logs import log
 from ..protocol.messages import Died, Down, Pulse, Redial
@@ -188,6 +188,8 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         spec = load_for_engine(folder, setup.overrides, setup.sites, allow_own_classes=allowed)
         if spec.secure != setup.secure:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
+        if declared_contributors(spec, setup.sites) != setup.contributors:
+            raise NotAuthorized("its order and its files do not agree on its contributors")
         check_changes(spec, setup.changes)
         check_approved_code(
             setup.site.rules,
@@ -205,6 +207,7 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         job_of(spec, setup.credential.job, setup.sites, attempt=setup.attempt),
         reopenings=setup.reopenings,
         bundle=setup.bundle,
+        start_from=setup.start_from,
     )
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from ..codec import decode, encode
 from ..logs.job_log import MAX_LOG_MIB
 from ..protocol.changes import Changes
+from ..protocol.order import StartingModel
 from ..protocol.pieces import MAX_RECORD
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
@@ -64,6 +65,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     reopenings: int = 0
     secure: bool = False
     """What the order says, by which the daemon has chosen the rules."""
+    contributors: tuple[str, ...] = ()
+    start_from: StartingModel | None = None
 
 
 class ChildPipe:

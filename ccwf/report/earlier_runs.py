@@ -7,6 +7,7 @@ from pathlib import Path
 from .paths import FILE_NAME
 
 _HEAD = 4096  # bytes at the start of a result, among which is the job's id
+_JOB_ID = re.compile(rb'"job_id":\s*"([^"]*)"')
 
 
 def next_place(workspace: Path, parent: Path) -> Path:
@@ -20,6 +21,11 @@ def find_run(directory: Path, job_id: str) -> Path:
     if _holds(directory, job_id):
         return directory
     return _search(directory.resolve(), job_id) or directory
+
+
+def holds_run(directory: Path, job_id: str) -> bool:
+    """Whether the folder has that job's result, or had it before a later run moved it aside."""
+    return _holds(find_run(directory, job_id), job_id)
 
 
 def _search(workspace: Path, job_id: str) -> Path | None:
@@ -46,5 +52,6 @@ def _numbered(workspace: Path, parent: Path) -> dict[tuple[int, ...], Path]:
 def _holds(directory: Path, job_id: str) -> bool:
     """Whether the folder's result.json is that job's. Only its beginning is read, since it may be large."""
     with suppress(OSError), (directory / FILE_NAME).open("rb") as file:
-        return f'"{job_id}"'.encode(errors="replace") in file.read(_HEAD)
+        first = _JOB_ID.search(file.read(_HEAD))  # a later one may be that of the job which it started from
+        return first is not None and first[1] == job_id.encode(errors="replace")
     return False

@@ -65,7 +65,7 @@ class JobResult(RecordedResult):
                 f"each site has a {which} model of its own: {lack}. Pass site={sites[0]!r} for that site's, "
                 "or shared_only=True for the shared tensors alone."
             )
-        return read_model(_whole_file(self.directory, site, which, self.models[which]["sha256"]))
+        return read_model(whole_file(self.directory, site, which, self.models[which]["sha256"]))
 
     def _checked_file(self, which: str) -> Path:
         """The first copy of the model that has the digest in result.json."""
@@ -109,7 +109,7 @@ def result_from(document: dict[str, Any], directory: Path | None = None) -> JobR
     return JobResult._from_document(document, directory)
 
 
-def _whole_file(workspace: Path, site: str, which: str, shared_sha256: str) -> Path:
+def whole_file(workspace: Path, site: str, which: str, shared_sha256: str) -> Path:
     """A simulated site's whole model. Its receipt ties it to the shared tensors, whose digest result.json has."""
     problem = f"{site} has no whole {which} model in {workspace}: it was removed, or the site lost its local tensors"
     for home in (workspace / LATEST / SITES / site, workspace / SITES / site):

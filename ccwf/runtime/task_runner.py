@@ -9,10 +9,12 @@ from typing import Any, TypeAlias, TypeVar
 from ..execution.calls import Call, Outcome, Task
 from ..execution.failed_tasks import TASKS_OF_A_ROUND, absent_on_error
 from ..execution.loaded_job import LoadedJob
+from ..execution.starting_values import with_starting_values
 from ..gate.filter_gate import FilterGate
 from ..gate.task_gate import TaskGate, examples_of
 from ..protocol.events import Warned
 from ..storage.recovery_files import RECOVERY, STATE, Point, RecoveryFiles, line_up_to
+from ..storage.starting_weights import read_starting_weights
 from ..tensors.average import Offload
 from ..tensors.buffers import LARGE
 from ..tensors.frozen.known_parts import KnownParts
@@ -229,7 +231,7 @@ class TaskRunner:
         """Build the first model with an empty state, and save nothing."""
         await self._state.at(position)  # which fails a strict job if the site has lost its state
         call = Call(Task.MODEL, self.site, position.workflow, self._at_start(position).round)
-        return await self._gate.run(call, self._run)
+        return await self._gate.run(call, self._run_and_complete)
 
     def _at_start(self, position: TaskPosition) -> TaskPosition:
         """Where the first model is built, so that its `ctx.seed` does not depend on when the site joins."""
@@ -265,7 +267,10 @@ class TaskRunner:
         return outcome
 
     async def _run_and_complete(self, call: Call) -> Outcome:
-        """Have the job's code do a call, and give its update the frozen part that it has left out."""
+        """Have the job's code do a call, and give its update the frozen part that it has left out.
+
+        The first model gets the values of the other job's model that this one starts from, if it does.
+        """
         plan = self.job.plans[call.workflow]
         if plan.absent_on_error and call.task in TASKS_OF_A_ROUND:
             outcome = await absent_on_error(
@@ -273,6 +278,10 @@ class TaskRunner:
             )
         else:
             outcome = await self._run(call)
+        if call.task is Task.MODEL and self.job.start_from is not None:
+            start, were_local = await self.offload(read_starting_weights, self.directory, self.job.start_from)
+            sets_local = local_tensors_in(call.state) is None
+            outcome = await self.offload(with_starting_values, outcome, start, were_local, sets_local)
         if call.model is None or outcome.model is None:
             return outcome
         return outcome._replace(model=await self.known_parts.complete(outcome.model, call.model))

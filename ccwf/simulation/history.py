@@ -36,7 +36,7 @@ def write_history(workspace: Path, job: str, selection: Selection, exporter: Exe
 
 
 def stored_bundle(workspace: Path) -> Bundle:
-    digest = _unfinished_order(workspace).bundle
+    digest = unfinished_order(workspace).bundle
     return Bundle(Bundles(workspace / SERVER / BUNDLES, 0).read(digest, 0, -1, workspace / SERVER), digest)
 
 
@@ -59,7 +59,7 @@ def changed_files(stored: Bundle, now: Selection) -> list[str]:
     return changes
 
 
-def _unfinished_order(workspace: Path) -> Order:
+def unfinished_order(workspace: Path) -> Order:
     jobs = []
     if store := open_workspace_store(workspace / SERVER):
         with closing(store):
@@ -76,7 +76,7 @@ def _unfinished_order(workspace: Path) -> Order:
 
 def resumed_order(workspace: Path, wanted: Order, file_changes: list[str]) -> Order:
     """Return the order of the next attempt. Raises ConfigError, with each difference, if `wanted` is another job."""
-    before = _unfinished_order(workspace)
+    before = unfinished_order(workspace)
     changes = list(file_changes)
     if before.sites != wanted.sites:
         changes.append(f"the sites were {listing(before.sites)}, and are now {listing(wanted.sites)}")

@@ -32,6 +32,7 @@ from .workspace import move_run_aside, open_workspace
 
 if TYPE_CHECKING:
     from ..kit.settings import SiteSettings
+    from .earlier_model import EarlierModel
 
 Where: TypeAlias = str | os.PathLike[str]
 
@@ -44,6 +45,7 @@ def simulate(
     workspace: Where | None = None,
     data: Where | None = None,
     overrides: Mapping[str, Any] | None = None,
+    start_from: Where | None = None,
     policy: Where | None = None,
     relay: bool = False,
     resume: bool = False,
@@ -55,7 +57,7 @@ def simulate(
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
     chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
     simulation = Simulation.prepare(
-        job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy
+        job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
     return simulation.run(lambda event: None, lambda earlier: None)
 
@@ -80,6 +82,8 @@ class Simulation:
     """The settings file whose rules the sites have."""
     tried: "SiteSettings | None"
     """What that file says."""
+    earlier_model: "EarlierModel | None"
+    """The model that a new run starts from. A resume has it in the sites' folders."""
 
     @classmethod
     def prepare(
@@ -93,6 +97,7 @@ class Simulation:
         resume: bool,
         backend: Backend,
         policy: Where | None = None,
+        start_from: Where | None = None,
     ) -> "Simulation":
         """Check the job and the options, and bundle the job's files. The workspace is not changed yet."""
         backend.check()
@@ -118,13 +123,26 @@ class Simulation:
         if policy_file is not None:
             tried, notes = _settings_in(policy_file, backend)
             spec = replace(spec, notes=(*spec.notes, *notes))
+        earlier = None if start_from is None else _earlier_model(start_from, spec, names, directory if resume else None)
         if resume:
             selection = choose_files(spec.folder)
             bundle = None
         else:
             selection, bundle = Shipment.of(spec.folder, overrides)
         return cls(
-            spec, selection, bundle, overrides, names, directory, paths, relay, resume, backend, policy_file, tried
+            spec,
+            selection,
+            bundle,
+            overrides,
+            names,
+            directory,
+            paths,
+            relay,
+            resume,
+            backend,
+            policy_file,
+            tried,
+            earlier,
         )
 
     def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
@@ -139,7 +157,8 @@ class Simulation:
             from ..job.orders import make_order
             from .loopback import SUBMITTER
 
-            order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER)
+            start = self.earlier_model.start if self.earlier_model else None
+            order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
             if self.resume:
                 order, data = self._prepare_resume(order, bundle)
                 on_start(None)
@@ -153,7 +172,8 @@ class Simulation:
         """Move the earlier run aside, and return the data paths. The job's own files are in the bundle by now."""
         data = self.data or {}
         inputs.check_inputs_can_move(self.spec, data, self.workspace)
-        earlier = move_run_aside(self.workspace)
+        with self.earlier_model.given_to(self.sites, self.workspace) if self.earlier_model else nullcontext():
+            earlier = move_run_aside(self.workspace)
         on_start(earlier)
         return data if earlier is None else inputs.follow_move(data, self.workspace, earlier)
 
@@ -205,6 +225,18 @@ class Simulation:
             )
         finally:
             write_history(self.workspace, order.job, self.selection, self.spec.executor if self.spec.layout else None)
+
+
+def _earlier_model(where: Where, spec: JobSpec, sites: tuple[str, ...], resumed: Path | None) -> "EarlierModel | None":
+    """The model that `--from` names, or None for a run that goes on in the workspace `resumed`."""
+    from .earlier_model import EarlierModel, require_same_start  # late, since it imports NumPy
+
+    if not isinstance(where, str | os.PathLike):
+        raise ConfigError(f"{option('--from')} takes the path of a result's folder, not {where!r:.60}.")
+    if resumed is None:
+        return EarlierModel.find(os.fspath(where), spec, sites)
+    require_same_start(os.fspath(where), resumed)
+    return None
 
 
 def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[str, ...]]:

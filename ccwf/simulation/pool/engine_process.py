@@ -248,7 +248,8 @@ async def _main(daemon: DaemonPipe) -> None:
 
     try:
         spec = load_job(folder, order.overrides, order.sites, started=True)
-        job = replace(job_of(spec, order.job, order.sites, attempt=order.attempt), bundle=order.bundle)
+        job = job_of(spec, order.job, order.sites, attempt=order.attempt)
+        job = replace(job, bundle=order.bundle, start_from=order.start_from)
         setup.backend.check_executor(job.executor)
         await PooledEngine(setup, job, daemon).run()
     except* Error as errors:
