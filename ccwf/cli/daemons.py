@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from .backend import backend_of, backend_options
+from .daemon_process import become_daemon
 from .output import say, verbose, verbose_given
 
 _kit = click.argument("kit", type=click.Path(path_type=Path))
@@ -27,6 +28,7 @@ _log_format = click.option(
 @verbose
 def server(kit: Path, simulate: int | None, data: str | None, log_format: str, **resources: Any) -> None:
     """Run the server, in the foreground. After SIGTERM or a crash, running jobs go on when it is started again."""
+    become_daemon()
     from .logs import daemon_log
     from .serve import serve_server
 
@@ -43,6 +45,7 @@ def server(kit: Path, simulate: int | None, data: str | None, log_format: str, *
 @verbose
 def site(kit: Path, log_format: str) -> None:
     """Run a site, in the foreground. It dials the server, and keeps trying."""
+    become_daemon()
     from .logs import daemon_log
     from .serve import serve_site
 
