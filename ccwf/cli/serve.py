@@ -1,11 +1,10 @@
 """From a kit on the disk to a running daemon."""
 
 import asyncio
-import resource
 import signal
-import time
+import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,9 @@ from typing import Any
 from ..errors import ConfigError
 from ..job.spec import MAX_SITES, MIN_SITES
 from ..job_store.store import StoreError
-from ..kit.kit import expiry_warning, open_kit
+from ..kit.kit import Kit, open_kit
 from ..kit.permissions import kept_private
+from ..kit.renewal import KitRenewal
 from ..kit.roster import Roster
 from ..kit.settings import SETTINGS, ServerSettings, load_settings
 from ..kit.settings_in_force import settings_reader
@@ -27,15 +27,12 @@ from ..process.task_owner import TaskOwner
 from ..sandbox.trial import try_site
 from ..server.backup import discard_stale_log
 from ..server.connections import Connections
-from ..server.daemon import ServerConfig, open_server
+from ..server.daemon import Server, ServerConfig, open_server
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
 from ..storage.local_copies import SITES
-from ..trust.certificates import Identity
+from ..wire.lookup import is_numeric
 from ..wire.sockets import new_context
-
-DAY = 86400
-_DESCRIPTORS = 65536
 
 
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
@@ -43,11 +40,10 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
     kit = open_kit(path, "server")
     settings = load_settings(kit.directory, ServerSettings)
     state = state_folder(kit, settings.state)
-    everywhere = "[::]" if kit.server.startswith("[") else "0.0.0.0"
     config = ServerConfig(
         identity=kit.identity,
         roster=Roster.watch(kit),
-        bind=settings.bind or f"{everywhere}:{kit.server.rpartition(':')[2]}",
+        bind=settings.bind or _every_interface(kit.server),
         directory=state,
         directory_of=lambda job: state / "jobs" / job,
         max_bundle=settings.max_bundle_mib * 2**20,
@@ -59,8 +55,10 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
         config = _simulating(config, simulate, backend, data)
 
     async def serve() -> None:
-        async with open_server(config) as server, _websocket_port(settings, server.connections):
-            _watch_daemon(server.tasks, kit.identity)
+        async with open_server(config) as server, AsyncExitStack() as ports:
+            await ports.enter_async_context(_websocket_port(settings, server.connections))
+            _watch_daemon(server.tasks, KitRenewal(kit, "server", server.renew))
+            await ports.enter_async_context(_metrics_port(settings.metrics, server, kit, state))
             log.info("the server of %s listens on %s", kit.project, server.connections.address)
             if backend is not None:
                 log.info("it simulates %d sites on the backend %s", simulate, backend.name)
@@ -69,20 +67,30 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
             await server.tasks.stopped()
 
     keep_free_memory()
-    _allow_more_descriptors()
     with lock_state(kit, state), kept_private(kit.directory, state):
         discard_stale_log(state)
         asyncio.run(serve())
     log.info("the server has stopped")
 
 
-def _allow_more_descriptors() -> None:
-    """Each connection takes three descriptors in the server's process, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower limit of its own
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+def _every_interface(provisioned: str) -> str:
+    """The address to bind by default. A name may stand for an address of either family."""
+    takes_ipv6 = provisioned.startswith("[") or (not is_numeric(provisioned) and socket.has_dualstack_ipv6())
+    return f"{'[::]' if takes_ipv6 else '0.0.0.0'}:{provisioned.rpartition(':')[2]}"
+
+
+@asynccontextmanager
+async def _metrics_port(bind: str | None, daemon: Server | Site, kit: Kit, state: Path) -> AsyncIterator[None]:
+    """Serve /metrics and /health within the block, if the settings give an address."""
+    if bind is None:
+        yield
+        return
+    from ..monitoring.endpoint import open_endpoint
+    from ..monitoring.readings import take_reading
+
+    with open_endpoint(bind, partial(take_reading, daemon, kit, state)) as address:
+        log.info("%s serves /metrics and /health on %s", kit.identity.name, address)
+        yield
 
 
 @asynccontextmanager
@@ -130,9 +138,10 @@ def serve_site(path: Path) -> None:
 
     async def serve() -> None:
         site = Site(config)
-        _watch_daemon(site.tasks, kit.identity)
-        with new_context() as context:
-            await site.run(context)
+        _watch_daemon(site.tasks, KitRenewal(kit, "site", site.renew))
+        async with _metrics_port(settings().metrics, site, kit, state):
+            with new_context() as context:
+                await site.run(context)
 
     with log_fields(site=kit.identity.name):
         if not (kit.directory / SETTINGS).exists():
@@ -146,23 +155,19 @@ def serve_site(path: Path) -> None:
         log.info("%s has stopped", kit.identity.name)
 
 
-def _watch_daemon(tasks: TaskOwner, identity: Identity) -> None:
-    """Stop the daemon at a signal or when its certificate expires, and log the errors that nobody catches."""
+def _watch_daemon(tasks: TaskOwner, renewal: KitRenewal) -> None:
+    """Obey signals, stop the daemon if its certificate expires, and log the errors that nobody catches."""
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, tasks.stop)
+    loop.add_signal_handler(signal.SIGHUP, renewal.reload)
 
     def on_exception(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not isinstance(context.get("exception"), StoreError):  # the store reports that itself, and stops
             log.error("%s", context["message"], exc_info=context.get("exception"))
 
+    async def stop_at_expiry() -> None:
+        tasks.stop(await renewal.until_expired())
+
     loop.set_exception_handler(on_exception)
-    tasks.create_task(_watch_expiry(tasks, identity))
-
-
-async def _watch_expiry(tasks: TaskOwner, identity: Identity) -> None:
-    while (left := identity.expires - time.time()) > 0:
-        if warning := expiry_warning(identity, time.time()):
-            log.warning("%s", warning)
-        await asyncio.sleep(min(left + 1, DAY))
-    tasks.stop(ConfigError(expiry_warning(identity, time.time()) or "the certificate has expired."))
+    tasks.create_task(stop_at_expiry())

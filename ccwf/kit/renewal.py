@@ -48,13 +48,14 @@ class KitRenewal:
         while True:
             self.refresh()
             now = time.time()
+            left = min(identity.expires, expiry(identity.root)) - now
             if warning := expiry_warning(identity, now):
-                if now >= min(identity.expires, expiry(identity.root)):
+                if left <= 0:
                     return ConfigError(warning)
                 if now - warned >= DAY:
                     warned = now
                     log.warning("%s", warning)
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(min(left + 1, LOOK_EVERY))
 
     def _take(self, new: Kit) -> None:
         kit = self._kit

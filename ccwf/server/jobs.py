@@ -1,7 +1,7 @@
 """The life of jobs on the server: queued, run, finished, resumed and deleted."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -170,6 +170,10 @@ class Jobs:
             raise JobNotFound(f"no job has an id that begins with {prefix!r}. list_jobs shows the ids.")
         return self._open.get(found[0].order.job, found[0])
 
+    def open_jobs(self) -> Iterable[StoredJob]:
+        """Those that are queued or running."""
+        return self._open.values()
+
     def open_order(self, job_id: str) -> Order | None:
         """The order of the job with that whole id, if it is queued or running."""
         return self._open[job_id].order if job_id in self._open else None
@@ -236,6 +240,7 @@ class Jobs:
 
     def _queue(self, job: StoredJob, *events: Event) -> None:
         order = job.order
+        job.record.committed = None
         started = started_event(order)
         self._store.save(job, [started, *events], resumed=order.attempt > 0)
         self._job_queue.add(job, self._sites.daemons(job.order))
@@ -263,10 +268,15 @@ class Jobs:
     def _open_run(self, job: StoredJob) -> None:
         record = job.record
         record.started = record.started or time.time()
+        record.committed = record.committed or time.time()
         first_view = job.ledger.view
+        last_commit = _last_commit(job)
 
         def journal(events: Sequence[Event], ledger: CommitLedger | None) -> None:
-            nonlocal first_view
+            nonlocal first_view, last_commit
+            if _last_commit(job) not in (None, last_commit):
+                last_commit = _last_commit(job)
+                record.committed = time.time()
             if job.ledger.is_waiting:
                 record.status = Status.SUBMITTED
                 first_view = job.ledger.view
@@ -335,6 +345,12 @@ class Jobs:
         self._changes.note(job.order.job, finished=job.record.status.finished)
         for event in events:
             self.on_event(event)
+
+
+def _last_commit(job: StoredJob) -> tuple[int, int] | None:
+    """The view and round of the current workflow's checkpoint."""
+    checkpoint = job.ledger.checkpoint
+    return checkpoint and (checkpoint.view, checkpoint.round)
 
 
 def _clear(directory: Path) -> None:

@@ -4,7 +4,7 @@ import ccwf
 from tests.end_to_end.harness import run, write_job
 
 LIBRARIES = {"numpy", "zmq", "cryptography", "rich", "safetensors", "ml_dtypes", "psutil", "torch", "structlog"}
-OPTIONAL = {"plotly", "prompt_toolkit", "pathspec", "ray"}
+OPTIONAL = {"plotly", "prometheus_client", "prompt_toolkit", "pathspec", "ray"}
 
 
 def loaded_by(code, *arguments):
@@ -45,6 +45,10 @@ def test_a_simulation_writes_its_report_without_loading_plotly(tmp_path):
 
 def test_the_daemons_do_without_numpy():
     assert "numpy" not in loaded_by("import ccwf.server.daemon, ccwf.site.daemon")
+
+
+def test_a_daemon_without_metrics_does_without_their_library():
+    assert "prometheus_client" not in loaded_by("import ccwf.cli.serve")
 
 
 def test_help_lists_the_commands():
