@@ -156,6 +156,6 @@ def _decoded(line: bytes, path: Path) -> SentEntry | None:
     try:
         if (found := msgspec.json.decode(line, type=_Versioned).format) > FORMAT:
             raise Error(too_new(path, found, FORMAT))
-        return msgspec.json.decode(line, type=SentEntry)
+        return msgspec.json.decode(line.decode(), type=SentEntry)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None

@@ -30,7 +30,7 @@ S = TypeVar("S", bound=KitDocument)
 def load(path: Path, kind: type[S], remedy: str) -> S:
     """Read a document. A fault is raised as a ConfigError that ends in `remedy`."""
     with reading(path, remedy):
-        data = path.read_bytes()
+        data = path.read_bytes().decode()  # msgspec would skip a garbled key, and so give its field the default
         if (version := msgspec.json.decode(data, type=KitDocument).format) > kind.newest_format:
             raise ConfigError(
                 f"{path} has format {version}, and this release reads up to {kind.newest_format}. Upgrade ccwf."

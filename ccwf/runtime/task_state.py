@@ -20,6 +20,7 @@ SMALL = 16 * 1024  # bytes of state that stay in memory between tasks
 _NO_DIGEST = NO_STATE.digest()
 
 Emit: TypeAlias = Callable[[StateSaved | Warned], None]
+_REMEDY = "Restore that file from a backup, or delete it, and resume the job"
 
 
 class TaskPosition(NamedTuple):
@@ -60,7 +61,7 @@ class TaskState:
                 await self._offload(self._files.read, current) if isinstance(current, Point) else current
             )
         except Error as error:
-            raise Error(f"this site's ctx.state cannot be restored: {error}") from None
+            raise Error(f"this site's ctx.state cannot be restored: {error}. {_REMEDY}") from None
         if new_view:
             self._current = current
             self.digest = _NO_DIGEST if snapshot is NO_STATE else snapshot.digest()

@@ -89,10 +89,10 @@ def write_receipt(directory: Path, name: str, receipt: Receipt) -> None:
 def read_receipt(directory: Path, name: str) -> Receipt | None:
     """The result's receipt, or None if it has none, as the models of release 0.1.0 do not."""
     try:
-        receipt = msgspec.json.decode(receipt_path(directory, name).read_bytes(), type=Receipt)
+        receipt = msgspec.json.decode(receipt_path(directory, name).read_bytes().decode(), type=Receipt)
     except FileNotFoundError:
         return None
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeError):
         raise Error(f"receipts/{name}.json of the job is damaged, or cannot be read") from None
     if receipt.format > FORMAT:
         raise Error(too_new(receipt_path(Path(), name), receipt.format, FORMAT))

@@ -107,7 +107,7 @@ class SumJournal:
                 os.fsync(file.fileno())  # a process may have been killed between writing an entry and this
                 text = file.read()
             self._size = text.rfind(b"\n") + 1  # nothing was done on the strength of an entry that is cut short
-            head, *lines = text[: self._size].split(b"\n")
+            head, *lines = text[: self._size].decode().split("\n")
             fields = msgspec.json.decode(head, type=dict[str, Any])
             if (found := msgspec.convert(fields.get("format"), int)) > FORMAT:
                 raise Error(too_new(JOURNAL, found, FORMAT))
