@@ -30,7 +30,7 @@ LEAD = PROJECT.issue("admin", "lead", "one", "lead")
 class Site:
     """A site's admission, with a server that is a dict of bundles."""
 
-    def __init__(self, state):
+    def __init__(self, state, identity=None):
         self.state = state
         self.settings = SiteSettings()
         self.bundles = {}
@@ -39,7 +39,7 @@ class Site:
         self.approvals = Approvals(state, records)
         self.intake = intake.Intake(self.approvals, self._read, self.asked_again.put, asyncio.create_task)
         self.admission = Admission(
-            PROJECT.issue("site", "a"),
+            identity or PROJECT.issue("site", "a"),
             settings=self._settings,
             setup=SiteSetup(server="", server_key=b""),
             records=records,
