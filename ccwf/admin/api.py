@@ -63,10 +63,16 @@ class Admin:
         self._connection.close()
 
     @called_from_python()
-    def submit_job(self, folder: Where, overrides: Mapping[str, Any] | None = None) -> str:
-        """Check, sign and upload a job, and return its id without waiting for it to run."""
+    def submit_job(
+        self, folder: Where, overrides: Mapping[str, Any] | None = None, *, start_from: str | None = None
+    ) -> str:
+        """Check, sign and upload a job, and return its id without waiting for it to run.
+
+        With `start_from` it starts from that job's `last` model, or as `JOB:best` from its best.
+        """
+        start = None if start_from is None else as_name("start_from", start_from)
         job = PreparedJob.prepare(as_path("folder", folder), _as_overrides(overrides))
-        return job.submit(self._connection, lambda message: warnings.warn(printable(message), stacklevel=5))
+        return job.submit(self._connection, lambda message: warnings.warn(printable(message), stacklevel=5), start)
 
     @called_from_python()
     def clone_job(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> str:

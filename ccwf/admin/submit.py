@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..config.hints import Hints
@@ -16,10 +17,12 @@ from ..job.site_arguments import named_sites
 from ..job.spec import MIN_SITES, JobSpec, choose_sites
 from ..options import override
 from ..protocol import requests as r
+from ..protocol.cohorts import check_contributors
 from ..protocol.order import Order
 from . import simulation_guard
 from .connection import Connection
 from .jobs import overview
+from .starting_model import SourceJob
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,24 @@ class PreparedJob:
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)
 
-    def submit(self, connection: Connection, warn: Callable[[str], None]) -> str:
-        """Choose the job's sites, upload it, sign it, and return its id. `warn` hears of each site left out."""
+    def submit(self, connection: Connection, warn: Callable[[str], None], start_from: str | None = None) -> str:
+        """Choose the job's sites, upload it, sign it, and return its id. `warn` hears of each site left out.
+
+        `start_from` names another job's model, as `JOB` or `JOB:best`.
+        """
         server = overview(connection)
         sites, left_out = choose_sites_of(self.spec, server)
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked
-        upload(connection, self.bundle)
         signer = connection.identity.signer
-        order = make_order(spec, self.bundle.digest, self.overrides, sites, signer, bool(server.simulated), left_out)
+        simulated = bool(server.simulated)
+        order_with = partial(make_order, spec, self.bundle.digest, self.overrides, sites, signer, simulated, left_out)
+        start = None
+        if start_from is not None:
+            source = SourceJob.find(connection, start_from, simulated=simulated)
+            check_contributors(order_with(source.unpinned()))  # before any site is asked to keep the model
+            start = source.pin(connection, spec, sites)
+        order = order_with(start)
+        upload(connection, self.bundle)
         job = send(connection, order)
         for warning in left_out_warnings(order):
             warn(warning.message)

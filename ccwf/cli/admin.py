@@ -23,9 +23,10 @@ from .output import say, show, verbose, verbose_given
 @click.argument("job", type=click.Path(path_type=Path))
 @click.option("--kit", metavar="KIT", type=click.Path(path_type=Path), required=True, help="An admin's kit.")
 @set_option
+@click.option("--from", "start_from", metavar="JOB[:best]", help="Start from that job's model.")
 @click.option("--follow", is_flag=True, help="Show progress on stderr, and exit with 0 only if the job completes.")
 @verbose
-def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
+def submit(job: Path, kit: Path, flags: tuple[str, ...], start_from: str | None, follow: bool) -> None:
     """Check a job, send it to the server, and print its id."""
     from ..admin import jobs
     from ..admin.commands import job_commands
@@ -35,7 +36,7 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], follow: bool) -> None:
 
     interrupt_on_termination()
     with closing(AdminSession(kit, Output(show), plain_progress=verbose_given())) as session:
-        job_id = job_commands.submit(session, job, flags)
+        job_id = job_commands.submit(session, job, flags, start_from)
         say(job_id)
         with suppress(Error):  # the job is submitted all the same
             info = jobs.find(session.connection, job_id)

@@ -30,6 +30,8 @@ _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes
     requests.Offer: "whether it takes a job, with the owner's reason if not",
     requests.ReadBundle: "for the job's code",
     requests.ReadCheckpoint: "for a checkpoint",
+    requests.OpenStart: "the hash of a model that a job starts from",
+    requests.ReadStart: "for the model that a job starts from",
     requests.GetLog: "the end of the job's log",
     requests.GetMachine: "for sys_info",
     requests.Confirm: "which order it has accepted",

@@ -69,6 +69,8 @@ ASKED: dict[type, Kind] = {
     requests.Reconsider: Kind.REQUEST,
     requests.ReadBundle: Kind.REQUEST,
     requests.ReadCheckpoint: Kind.REQUEST,
+    requests.OpenStart: Kind.REQUEST,
+    requests.ReadStart: Kind.REQUEST,
 }
 """The requests that a site makes."""
 
@@ -79,6 +81,8 @@ REPLY_TO: dict[type, Kind | None] = {
     requests.OpenModel: Kind.RECEIPT,
     requests.ReadModel: Kind.DOWNLOAD,
     requests.ReadCheckpoint: Kind.CHECKPOINT,
+    requests.OpenStart: Kind.RECEIPT,
+    requests.ReadStart: Kind.DOWNLOAD,
     requests.Offer: Kind.STATUS,
     requests.Withdraw: None,
     requests.Shutdown: None,

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import structs
 
+from ..codec import decode
 from ..errors import Error, NotAuthorized
 from ..protocol import requests
+from ..protocol.order import Order
 from ..protocol.policy import SiteRules
 from ..trust.certificates import Root, Signer
 from ..trust.credentials import SERVER, Card
@@ -21,6 +23,7 @@ from .record import NO_JOB
 from .rules import check_download, check_log_request
 
 MAX_DOWNLOADS = 256  # that are remembered; a later piece of an older one is recorded as a download of its own
+_ReadFile: TypeAlias = requests.ReadModel | requests.ReadCheckpoint | requests.ReadStart
 
 
 class FilePiece(NamedTuple):
@@ -34,8 +37,9 @@ class FilePiece(NamedTuple):
 class RequestGate:
     """The gate for a site's requests and replies. It enforces `download` and `share_logs`, and records what leaves.
 
-    `rules` reads the policy as it is now, and the next two the signed order of a job. A reader is checked again for
-    every piece, since the server could send a read with no opening before it.
+    `rules` reads the policy as it is now, and the next two the signed order of a job. `reader_of_start` enforces the
+    rules on a site that asks for its job's starting model. A reader is checked again for every piece, since the server
+    could send a read with no opening before it.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class RequestGate:
         rules: Callable[[], SiteRules],
         submitter_of: Callable[[str], Signer],
         is_secure: Callable[[str], bool],
+        reader_of_start: Callable[[requests.OpenStart | requests.ReadStart], Signer],
     ) -> None:
         self._site = site
         self._root = root
@@ -53,6 +58,7 @@ class RequestGate:
         self._rules = rules
         self._submitter_of = submitter_of
         self._is_secure = is_secure
+        self._reader_of_start = reader_of_start
         self._recorded_but_unsent: dict[Hashable, int] = {}  # bytes of each download
 
     def ask(self, request: requests.FromSite) -> requests.FromSite:
@@ -77,7 +83,7 @@ class RequestGate:
             raise
         if kind is None:
             return None
-        if isinstance(request, requests.ReadModel | requests.ReadCheckpoint):
+        if isinstance(request, _ReadFile):
             assert reader is not None
             self._add_piece(request, kind, reader, reply)
             return reply.sealed
@@ -92,6 +98,8 @@ class RequestGate:
                 check_log_request(self._rules(), self._site, partial(self._is_secure, request.job))
             case requests.ReadCheckpoint():  # the signed job says which sites may have it, and no rule does
                 return self._root.verify(request.card, Card)[0]
+            case requests.OpenStart() | requests.ReadStart():
+                return self._reader_of_start(request)
             case requests.OpenModel() | requests.ReadModel():
                 submitter = self._submitter_of(request.job)
                 admin, _ = self._root.verify(request.card, Card)
@@ -103,16 +111,11 @@ class RequestGate:
                 return admin
         return None
 
-    def _add_piece(
-        self, request: requests.ReadModel | requests.ReadCheckpoint, kind: Kind, reader: Signer, piece: FilePiece
-    ) -> None:
+    def _add_piece(self, request: _ReadFile, kind: Kind, reader: Signer, piece: FilePiece) -> None:
         """Record the whole file before its first piece leaves. Later pieces count only if they go beyond its size."""
-        if isinstance(request, requests.ReadModel):
-            subject = f"the {request.which} model"
-        else:
-            subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"
-        download = (request.job, subject, request.checkpoint, request.card)  # a reader makes a card for each
-        entry = entry_for(None, kind, reader.name, round=request.checkpoint and request.checkpoint.round)
+        subject, round = _subject_of(request)
+        download = (request.job, subject, getattr(request, "checkpoint", None), request.card)  # each has its own card
+        entry = entry_for(None, kind, reader.name, round=round)
         unsent = self._recorded_but_unsent.get(download)
         if unsent is None:
             unsent, digest = piece.describe_file()
@@ -124,6 +127,18 @@ class RequestGate:
         self._recorded_but_unsent[download] = max(unsent - length, 0)
         if len(self._recorded_but_unsent) > MAX_DOWNLOADS:
             del self._recorded_but_unsent[next(iter(self._recorded_but_unsent))]
+
+
+def _subject_of(request: _ReadFile) -> tuple[str, int | None]:
+    """What the record calls the file that is asked for, and its round if the request tells that."""
+    match request:
+        case requests.ReadStart():
+            order = decode(request.order.statement, Order)
+            return f"the {order.start_from.name} model, to start job {order.job}", order.start_from.round
+        case requests.ReadModel():
+            return f"the {request.which} model", request.checkpoint and request.checkpoint.round
+    subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"
+    return subject, request.checkpoint.round
 
 
 def _job_of(request: requests.ToSite) -> str:

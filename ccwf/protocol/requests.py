@@ -269,6 +269,8 @@ class OpenModel(_Request, frozen=True):
     card: Signed
     which: ResultName
     checkpoint: CheckpointRef | None
+    keep: bool = False
+    """Whether a new job is to start from the model. The site then keeps it as it is now, and no download follows."""
 
 
 class ReadModel(_Request, frozen=True):
@@ -329,6 +331,25 @@ class ReadCheckpoint(_Request, frozen=True):
     """0 for the checkpoint's own file, and from 1 on its frozen parts, whose digests the server must not see."""
 
 
+class OpenStart(_Request, frozen=True):
+    """A site asks the holder `site` for the sealed `Receipt` of the model of `job` that the new job's `order` names."""
+
+    site: Name
+    job: JobId
+    order: Signed
+    card: Signed
+
+
+class ReadStart(_Request, frozen=True):
+    """A site asks for a sealed piece of that model. The server passes both requests on."""
+
+    site: Name
+    job: JobId
+    order: Signed
+    card: Signed
+    offset: Count
+
+
 # From the server alone.
 
 
@@ -379,9 +400,9 @@ FromAdmin: TypeAlias = (
     | GetAudit
     | ForMachine
 )
-FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint
-ToSite: TypeAlias = ForMachine | ReadCheckpoint | Offer | Withdraw | SaveModel | Forget
-STOPPABLE = (GetEvents, GetLog, GetMachine, Confirm, OpenModel, ReadModel, ReadCheckpoint)
+FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint | OpenStart | ReadStart
+ToSite: TypeAlias = ForMachine | ReadCheckpoint | OpenStart | ReadStart | Offer | Withdraw | SaveModel | Forget
+STOPPABLE = (GetEvents, GetLog, GetMachine, Confirm, OpenModel, ReadModel, ReadCheckpoint, OpenStart, ReadStart)
 """The requests for which the server only waits, on a job or on a site. It drops one that its asker has given up."""
 RETURNS: dict[type[_Request], Any] = {
     GetOverview: Overview,
@@ -396,6 +417,8 @@ RETURNS: dict[type[_Request], Any] = {
     OpenModel: SealedPiece,
     ReadModel: SealedPiece,
     ReadCheckpoint: SealedPiece,
+    OpenStart: SealedPiece,
+    ReadStart: SealedPiece,
     Confirm: Signed,
     ReadBundle: bytes,
     Offer: Readiness,

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -200,8 +201,10 @@ class AdminHandlers:
             if has_random_id(order):
                 raise NotAuthorized(f"the id {order.job} does not belong to the order that {signer.name} signed.")
             self._sites.check(order)
+            self._sites.give_starting_model(order, partial(self._managed, admin))
             self._jobs.submit(signed, order, admin)
-        self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}")
+        start = f", from {order.start_from.in_words()}" if order.start_from else ""
+        self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}{start}")
         return order.job
 
     def _managed(self, admin: Signer, prefix: str) -> StoredJob:

@@ -19,6 +19,7 @@ from .connections import Connections
 from .jobs import Jobs
 from .sites.offers import Offers
 from .sites.real import RealSites
+from .sites.start_relay import StartRelay
 
 _OUTSIDER = "it is not one of the job's sites"
 
@@ -47,6 +48,7 @@ class SiteHandlers:
         self._directory_of = directory_of
         self._tasks = tasks
         self._sender = ModelSender(identity, SERVER)
+        self._starts = StartRelay(jobs.open_order, sites.pass_on)
         connections.presence.on_lost = self._on_lost
         connections.presence.on_returned = self._on_returned
 
@@ -80,6 +82,12 @@ class SiteHandlers:
                 return None
             case r.ReadBundle():
                 return await self._read_bundle(member.name, request)
+            case r.OpenStart() | r.ReadStart():
+                try:
+                    return await self._starts.pass_on(member.name, request)
+                except NotAuthorized as error:
+                    self._refusals.add(member.name, "read a starting model", request.job, str(error))
+                    raise
             case r.ReadCheckpoint():
                 try:
                     return await self._read_checkpoint(Signer(member.kind, member.name, member.org), request)

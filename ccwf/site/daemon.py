@@ -45,6 +45,8 @@ from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
 from .job_room import JobRoom
 from .running_jobs import RunningJobs
+from .starting_models.fetcher import StartingModelFetcher
+from .starting_models.holder import StartingModelHolder
 from .unwritten_models import UnwrittenModels
 
 PING = 2.0  # seconds between pings on the control connection
@@ -98,6 +100,7 @@ class Site:
             self._rules,
             self._submitter_of,
             self._is_secure,
+            lambda request: self._holder.allowed_reader(request),
         )
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
         self._route = route_to(config.server)
@@ -110,7 +113,8 @@ class Site:
             deployed=config.deployed,
         )
         self._approvals = Approvals(config.directory, self._records, simulated=not config.deployed)
-        self._intake = Intake(self._approvals, self._read_bundle, self._ask, self.tasks.create_task)
+        starts = self._fetcher_of_starts() if config.deployed else None
+        self._intake = Intake(self._approvals, self._read_bundle, self._ask, self.tasks.create_task, starts)
         watch = RoomWatch(config.directory / "jobs", self._intake.reconsider_all, self.tasks.create_task)
         self._room = JobRoom(config.directory, watch)
         self._admission = Admission(
@@ -143,6 +147,7 @@ class Site:
         )
         self._machine = Machine(config.directory, lambda: self._for_executor(config.settings()))
         self._downloads = Downloads(config.identity, self._records, self._unwritten_models)
+        self._holder = StartingModelHolder(config.identity, self._records, self._unwritten_models, self._rules)
         self._jobs = RunningJobs(
             config.identity.name,
             self._admission,
@@ -191,6 +196,16 @@ class Site:
         finally:
             await self.tasks.cancel_all()
             self._control_gate.flush()
+
+    def _fetcher_of_starts(self) -> StartingModelFetcher:
+        return StartingModelFetcher(
+            self._config.identity,
+            self._records,
+            own_model=lambda order, submitter: self._holder.own_model(order, submitter),
+            ask=lambda request: self._ask(request, requests.SealedPiece),
+            on_change=lambda job: self._intake.reconsider(job),
+            spawn=self.tasks.create_task,
+        )
 
     def _for_executor(self, settings: SiteSettings) -> ExecutorSettings:
         return settings.for_executor([self._config.directory, *self._config.private], self._route.socket_folders)
@@ -290,6 +305,12 @@ class Site:
             case requests.GetMachine(_, detailed):
                 shares_packages = detailed and may_list_packages(self._rules())
                 return await self._machine.describe(detailed=detailed, shares_packages=shares_packages)
+            case requests.OpenModel(keep=True) if reader:
+                return await self._holder.keep(request, reader)
+            case requests.OpenStart() if reader:
+                return await self._holder.open(request, reader)
+            case requests.ReadStart() if reader:
+                return self._holder.read(request, reader)
             case requests.OpenModel() if reader:
                 return await self._downloads.open(request, reader)
             case requests.ReadCheckpoint() if reader:

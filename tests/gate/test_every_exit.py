@@ -39,7 +39,7 @@ PLACES = {
     "site/job_streams.py: session.stream.send": (1, "a _GatedStream"),
     "site/job_streams.py: stream.send": (1, "a _GatedStream"),
     "site/running_jobs.py: self._streams.send": (1, "a _GatedStream"),
-    "site/running_jobs.py: stream.send": (3, "a _GatedStream"),
+    "site/running_jobs.py: stream.send": (5, "a _GatedStream"),
     "wire/peers.py: self._stream(pair).send": (2, "a message that its witness has seen, and an Invitation"),
     "wire/peers.py: stream.send": (1, "a Release"),
     "wire/peers.py: self._transmit": (1, "segments of those streams"),
@@ -114,7 +114,7 @@ def test_a_message_with_no_kind_does_not_pass(tmp_path):
         return "rows"
 
     control = ControlGate("a", SentRecord(tmp_path, durable=False), knows=lambda job: True)
-    gate = RequestGate("a", None, control, lambda: ALLOW_ALL, None, None)
+    gate = RequestGate("a", None, control, lambda: ALLOW_ALL, None, None, None)
     for send in (lambda: control.to_server("job", Rows()), lambda: gate.ask(Rows())):
         with pytest.raises(ccwf.Error, match="does not know Rows"):
             send()

@@ -22,27 +22,28 @@ from ..clone import clone
 from ..download import download
 from ..submit import PreparedJob
 from . import render
-from .parameters import job_argument, jobs_argument, optional_job_argument, set_option
+from .parameters import job_argument, job_ids, jobs_argument, optional_job_argument, set_option
 from .session import AdminSession
 from .watching import watch
 
 SIMULATED = "The job's sites are simulated by the server. No real site takes part."
 
 
-def submit(session: AdminSession, folder: str | Path, flags: Sequence[str]) -> str:
+def submit(session: AdminSession, folder: str | Path, flags: Sequence[str], start_from: str | None) -> str:
     """Submit a job folder with the overrides in `flags`, show its notes and warnings, and return the job's id."""
     job = PreparedJob.prepare(as_path("JOB", folder), parse_flags(flags))
     for note in job.spec.notes:
         session.output.note(f"note: {note}")
-    return job.submit(session.connection, lambda message: session.output.note(f"warning: {message}"))
+    return job.submit(session.connection, lambda message: session.output.note(f"warning: {message}"), start_from)
 
 
 @command
 @click.argument("folder", shell_complete=folders)
 @set_option
-def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...]) -> None:
+@click.option("--from", "start_from", metavar="JOB[:best]", shell_complete=job_ids, help="Start from that job's model.")
+def submit_job(session: AdminSession, folder: str, flags: tuple[str, ...], start_from: str | None) -> None:
     """Check, sign and upload a job folder."""
-    _tell_of_queued(session, submit(session, folder, flags), "Submitted")
+    _tell_of_queued(session, submit(session, folder, flags, start_from), "Submitted")
 
 
 @command

@@ -70,6 +70,12 @@ class Sites(Protocol):
     def check(self, order: Order) -> None:
         """Raise ConfigError if these sites could never run the job."""
 
+    def give_starting_model(self, order: Order, source: Callable[[str], StoredJob]) -> None:
+        """Give a new job's sites the model that it starts from, unless they fetch it themselves.
+
+        `source` looks up the job that made the model, and raises unless the submitter may download that.
+        """
+
     def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
         """Which of the queued jobs can start beside the running ones."""
 

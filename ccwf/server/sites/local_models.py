@@ -19,12 +19,19 @@ class LocalModels:
         self._directory_of = directory_of
         self._writing = asyncio.Lock()
 
-    async def write(self, order: Order, which: str, checkpoint: CheckpointRef, home: Path) -> Path:
-        """Write the checkpoint's model as a copy within `home`, and return the copy's folder."""
+    async def write(
+        self, order: Order, which: str, checkpoint: CheckpointRef, home: Path, site: str | None = None
+    ) -> Path:
+        """Write the checkpoint's model as a copy within `home`, and return the copy's folder.
+
+        It has the local tensors of the simulated `site`, if one is named.
+        """
         directory = self._directory_of(order.job)
         async with self._writing:
             try:
-                return await asyncio.to_thread(write_copy, order, which, checkpoint, directory, directory / SITES, home)
+                return await asyncio.to_thread(
+                    write_copy, order, which, checkpoint, directory, directory / SITES, home, site
+                )
             except OSError as error:
                 raise Error(f"the server cannot write the {which} model: {error.strerror}.") from None
 

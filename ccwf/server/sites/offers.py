@@ -85,6 +85,10 @@ class Offers:
         offers.trouble = None
         offers.to_withdraw = {job for job in waiting_there if site not in self._sites_of(job)}
         self.reconsider(site, None)
+        for job, (stored, sites) in self._jobs.items():  # the sites that wait for a starting model then ask for it
+            if stored.order.start_from and site in stored.order.start_from.holders:
+                for other in sites:
+                    self.reconsider(other, [job])
 
     def reconsider(self, site: str, jobs: Iterable[str] | None) -> None:
         """Ask the site again about these jobs, or with None about all. One that it is running needs no asking."""

@@ -1,7 +1,7 @@
 """Sites that are daemons on other machines, and dial the server."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -65,6 +65,9 @@ class RealSites:
         strangers = [site for site in order.sites if site not in known]
         if strangers and not order.attempt:  # a resumed job may go on without a site that has left the project
             raise ConfigError(f"the job names sites that are not in the project: {escaped(listing(strangers))}.")
+
+    def give_starting_model(self, order: Order, source: Callable[[str], StoredJob]) -> None:
+        """Do nothing: the model's holders decide, also when the job that made it has been deleted."""
 
     def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
         return schedule(queue, running, self._connections.capacity, self._obstacle, self._can_do_without)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from msgspec import structs
+
 from ...codec import encode
 from ...config.names import site_faults
 from ...errors import ConfigError, Error, suggest
@@ -28,6 +30,7 @@ from ...trust.sealing import TAG
 from ...version import __version__
 from .interface import AboutJob, AboutSite, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
+from .simulated_starts import SimulatedStarts
 
 ATTEMPTS = 100  # to read a running job's checkpoint before the next round's has replaced it
 
@@ -57,6 +60,7 @@ class SimulatedSites:
         self._directory_of = directory_of
         self._models = models
         self._sender = ModelSender(identity, SERVER)
+        self._starts = SimulatedStarts(directory_of, models)
         self._simulate = simulate
         self._default_names = match_sites(count, None) if count else ()
 
@@ -90,6 +94,10 @@ class SimulatedSites:
         for _, fault in site_faults(order.sites):  # their names become folders
             raise ConfigError(fault)
 
+    def give_starting_model(self, order: Order, source: Callable[[str], StoredJob]) -> None:
+        if order.start_from is not None:
+            self._starts.give_to_sites(order, source(order.start_from.job).order)
+
     def waits(self, queue: Sequence[Order], running: Sequence[Order]) -> Waits:
         """Jobs run one at a time, whatever their sites, since each job's workers are sized to all the hardware."""
         waits = {order.job: {SERVER: "busy with another job"} for order in queue}
@@ -112,6 +120,9 @@ class SimulatedSites:
         if isinstance(request, r.GetLog):
             return read_log(folder, r.PIECE)
         if isinstance(request, r.OpenModel):
+            if request.keep:
+                folder = await self._starts.keep(job, request.which, request.checkpoint)
+                request = structs.replace(request, checkpoint=None)
             return self._sender.receipt(folder, request, admin)
         piece = self._sender.read(folder, request, admin)
         if len(piece.body) - TAG < r.PIECE:  # the model's last piece

@@ -20,6 +20,7 @@ from ...protocol.order import Order
 from ...protocol.requests import Readiness, Reconsider
 from ...trust.certificates import Signed, Signer
 from ..job_records import BUNDLE
+from ..starting_models.fetcher import StartingModelFetcher
 from .approvals import Approvals
 from .ruling import Ruling
 from .waiting_jobs import MAX_WAITING, MAX_WAITING_BYTES, WaitingJob
@@ -41,7 +42,8 @@ class _Fetch:
 class Intake:
     """The keeper of a site's waiting jobs. It says what each waits for, and tells the server of changes.
 
-    `read_bundle` gets a piece of a job's bundle from the server, and `tell_server` sends it a request.
+    `read_bundle` gets a piece of a job's bundle from the server, and `tell_server` sends it a request. `starts` gets
+    the model of a job that starts from another's; a simulated site has none, since it is given the files.
     """
 
     def __init__(
@@ -50,12 +52,14 @@ class Intake:
         read_bundle: Callable[[str, int], Awaitable[bytes]],
         tell_server: Callable[[Reconsider], Awaitable[object]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        starts: StartingModelFetcher | None = None,
     ) -> None:
         self._approvals = approvals
         self._waiting = approvals.waiting
         self._read_bundle = read_bundle
         self._tell_server = tell_server
         self._spawn = spawn
+        self._starts = starts
         self._fetches: dict[str, _Fetch] = {}  # by the bundle's hash
         self._fetch_slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
         self._failed_fetches: dict[str, Error] = {}  # by the bundle's hash, until something has changed
@@ -79,7 +83,7 @@ class Intake:
             return self._what_it_lacks(order, submitter) if is_kept else Readiness("waiting", _NO_ROOM)
         if self._approvals.decisions.is_drained():
             return Readiness("waiting", "drained by its owner")
-        return Readiness("ready")
+        return self._starts.readiness(signed, order, submitter) if self._starts else Readiness("ready")
 
     def hand_over(self, order: Order, job_directory: Path) -> None:
         """Take an accepted job from among the waiting ones. Its own folder gets the bundle, if that is here."""
@@ -90,6 +94,8 @@ class Intake:
     def drop(self, job: str) -> None:
         """Remove a job that waits no longer. That may make room for others."""
         self._logged.discard(job)
+        if self._starts is not None:
+            self._starts.forget(job)
         if not self._waiting.remove(job):
             return
         for bundle, fetch in list(self._fetches.items()):
@@ -99,6 +105,10 @@ class Intake:
                 self._note_change(self._waiting.ids(bundle))  # another job with that bundle takes the download over
         if self._was_full or self._failed_fetches:
             self.reconsider_all()
+
+    def reconsider(self, job: str) -> None:
+        """Have one job judged again, here and by the server."""
+        self._note_change([job])
 
     def reconsider_all(self) -> None:
         """Have every job judged again, here and by the server."""
