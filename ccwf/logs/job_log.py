@@ -99,7 +99,7 @@ class JobLog:
 
 
 @contextmanager
-def open_log(directory: Path, site: str, job: str, max_mib: int = MAX_LOG_MIB) -> Iterator[JobLog]:
+def open_log(directory: Path, site: str, job: str, max_mib: int) -> Iterator[JobLog]:
     directory.mkdir(parents=True, exist_ok=True)
     with closing(JobLog(directory, site, job, max_mib)) as job_log:
         yield job_log

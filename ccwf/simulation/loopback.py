@@ -15,6 +15,7 @@ from ..job.files.bundle import Bundle
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
 from ..kit.settings import SiteSettings
+from ..logs.job_log import MAX_LOG_MIB
 from ..process.fork_server import ForkServer
 from ..protocol.events import Event, JobFinished
 from ..protocol.order import Order
@@ -54,6 +55,7 @@ async def run_federation(
     With the settings of `--policy` as `tried`, the sites have those rules, and keep a record of what they send.
     """
     rules = None if tried is None else tried.policy
+    max_log_mib = MAX_LOG_MIB if tried is None else tried.max_log_mib
     authority = Authority("simulation", days=365)
     server_identity = authority.issue("server", SERVER)
     admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
@@ -76,13 +78,17 @@ async def run_federation(
         max_bundle=len(bundle.data),
         fork_server=fork_server,
         simulate=simulate,
+        max_log_mib=max_log_mib,
     )
 
     def site_config(identity: Identity, address: str) -> SiteConfig:
         path = data.get(identity.name)
         directory = workspace / SITES / identity.name
         settings = SiteSettings(
-            data=str(path) if path else None, listen=None if relay else LOOPBACK, policy=rules or ALLOW_ALL
+            data=str(path) if path else None,
+            listen=None if relay else LOOPBACK,
+            policy=rules or ALLOW_ALL,
+            max_log_mib=max_log_mib,
         )
         if tried is not None:
             settings = structs.replace(settings, **{key: getattr(tried, key) for key in EXECUTOR_KEYS})
@@ -100,7 +106,7 @@ async def run_federation(
             keeps_record=tried is not None,
         )
 
-    with host_daemons(workspace / SERVER, order.job, descriptors), new_context() as context:
+    with host_daemons(workspace / SERVER, order.job, descriptors, max_log_mib), new_context() as context:
         async with open_server(config) as server:
             jobs = server.jobs
 

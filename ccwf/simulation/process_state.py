@@ -20,10 +20,10 @@ _restore = ExitStack()
 
 
 @contextmanager
-def host_daemons(directory: Path, job: str, descriptors: int) -> Iterator[None]:
+def host_daemons(directory: Path, job: str, descriptors: int, max_log_mib: int) -> Iterator[None]:
     """Allow `descriptors` open files, and send what this thread's daemons log to the log in `directory`."""
     thread = threading.get_ident()
-    with open_log(directory, SERVER, job) as job_log, _more_descriptors(descriptors):
+    with open_log(directory, SERVER, job, max_log_mib) as job_log, _more_descriptors(descriptors):
 
         def write_own(level: int, event: str, fields: dict[str, Field]) -> None:
             if threading.get_ident() == thread:  # and not that of another simulation

@@ -14,7 +14,7 @@ from ccwf.logs.rendering import renderer
 
 
 def written(directory, *entry, **fields):
-    with open_log(directory, "north", "j") as log:
+    with open_log(directory, "north", "j", 100) as log:
         log.write(*entry, **fields)
     return [json.loads(line) for line in read_log(directory, 10_000).splitlines()]
 
@@ -51,7 +51,7 @@ def test_a_full_disk_costs_only_the_lines_that_do_not_fit(tmp_path, monkeypatch)
             return super().write(data[:200])
 
     monkeypatch.setattr(job_log, "FileIO", NearlyFull)
-    with open_log(tmp_path, "north", "j") as log:
+    with open_log(tmp_path, "north", "j", 100) as log:
         for event in ("before", "lost", "too long " * 50, "after"):
             log.write(logging.INFO, event)
     assert [entry["event"] for entry in entries_in(tmp_path)] == ["before", "after"]
@@ -72,7 +72,7 @@ def test_the_newest_entries_of_all_writers_stay_in_order_within_the_limit(tmp_pa
 
 def test_a_log_gives_way_on_a_disk_that_is_filling(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=600_000))
-    with open_log(tmp_path, "north", "j") as log:
+    with open_log(tmp_path, "north", "j", 100) as log:
         for _ in range(300):
             log.write(logging.INFO, "x" * 10_000)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1_400_000

@@ -94,6 +94,7 @@ class PooledEngine:
             sites_directory=setup.sites_directory,
             scratch=str(Path(setup.directory, SPILL)),
             data=setup.data,
+            max_log_mib=setup.max_log_mib,
             share_logs=self._site_rules.share_logs,
         )
         if setup.backend.name == "ray":
@@ -140,7 +141,7 @@ class PooledEngine:
     def _from_task_gate(self, site: str, message: FromJobProcess) -> None:
         """Take a message as the site's daemon would, which writes the entries for the log itself."""
         if isinstance(message, LogLine):
-            with open_log(self._directory_of(site), site, self._job.id) as site_log:
+            with open_log(self._directory_of(site), site, self._job.id, self._setup.max_log_mib) as site_log:
                 site_log.write(message.level, message.event, message.fields)
         else:
             self._reporters[site].from_job_process(message)
@@ -217,7 +218,7 @@ class PooledEngine:
         for logged in done.logged:
             self._on_logged(logged)
         if done.output or done.outcome.error:
-            with open_log(self._directory_of(site), site, self._job.id) as site_log:
+            with open_log(self._directory_of(site), site, self._job.id, self._setup.max_log_mib) as site_log:
                 for line in filter(None, done.output.splitlines()):
                     site_log.write(logging.INFO, line, source="output")
                 if done.outcome.error:

@@ -42,6 +42,7 @@ class PoolSetup(Struct, frozen=True):
     sites_directory: str
     data: dict[str, str]
     """The path of each site's data."""
+    max_log_mib: int
     rules: SiteRules | None = None
     """The policy that the job is tried under. With one, the sites also record what they send."""
 
@@ -113,6 +114,7 @@ class PooledRun:
             directory=str(directory),
             sites_directory=str(sites_directory),
             data={site: str(path) for site, path in data.items()},
+            max_log_mib=launcher.site.max_log_mib,
             rules=self.rules,
         )
         await launcher.unpack()
@@ -122,7 +124,7 @@ class PooledRun:
             open_pipe(child) as pipe,
         ):
             pipe.send(setup)
-            with open_log(directory, SERVER, self.order.job) as job_log:
+            with open_log(directory, SERVER, self.order.job, setup.max_log_mib) as job_log:
                 await self._attend(child, pipe, job_log)
         return child.how_it_ended()
 

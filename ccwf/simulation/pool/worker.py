@@ -18,7 +18,7 @@ from ...execution.user_code import UserCode
 from ...job.files.bundle import extract_bundle
 from ...job.load import load_job
 from ...job.orders import job_of
-from ...logs.job_log import open_log
+from ...logs.job_log import MAX_LOG_MIB, open_log
 from ...logs.routing import Field, route_logs
 from ...protocol.events import Warned
 from ...protocol.messages import FromCode
@@ -69,6 +69,7 @@ class WorkerSetup(Struct, frozen=True):
     scratch: str
     """A directory that is removed after the job, on the same file system as the sites'."""
     data: dict[str, str]
+    max_log_mib: int = MAX_LOG_MIB
     reaches_logs: bool = True
     """False on a node that does not share the workspace."""
     share_logs: bool = True
@@ -160,7 +161,8 @@ class PoolWorker:
     def _log_output(self, lines: list[str]) -> None:
         self._lines += lines
         if self._lines and self._site is not None and self._setup.reaches_logs:
-            with suppress(OSError), open_log(self._directory_of(self._site), self._site, self._job.id) as log:
+            directory = self._directory_of(self._site)
+            with suppress(OSError), open_log(directory, self._site, self._job.id, self._setup.max_log_mib) as log:
                 for line in self._lines:
                     log.write(logging.INFO, line, source="output")
             self._lines.clear()
