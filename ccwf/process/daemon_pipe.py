@@ -1,5 +1,6 @@
 """A child's end of the pipe to its daemon."""
 
+import asyncio
 import os
 import select
 import socket
@@ -14,10 +15,11 @@ from msgspec import Struct
 
 from ..codec import decode, encode
 from ..logs.routing import route_logs
-from ..protocol.messages import LogLine, Pulse
+from ..protocol.messages import Blocked, LogLine, Pulse
 from ..wire.framing import fill_from, frame, read_frame
 
 PULSE_INTERVAL = 2.0  # seconds
+BLOCKED_AFTER = 10.0  # seconds in which the event loop has not run
 
 
 class DaemonPipe:
@@ -48,6 +50,23 @@ class DaemonPipe:
                 time.sleep(PULSE_INTERVAL)
 
         threading.Thread(target=beat, name="ccwf-pulse", daemon=True).start()
+
+    def watch_loop(self) -> None:
+        """Tell the daemon whenever the running loop is blocked, since the process then cannot say what it is doing."""
+        loop = asyncio.get_running_loop()
+
+        def watch() -> None:
+            with suppress(RuntimeError):  # the loop is closed
+                while True:
+                    time.sleep(PULSE_INTERVAL)
+                    has_run = threading.Event()
+                    loop.call_soon_threadsafe(has_run.set)
+                    if not has_run.wait(BLOCKED_AFTER) and loop.is_running():
+                        self.tell(Blocked(True))
+                        has_run.wait()
+                        self.tell(Blocked(False))
+
+        threading.Thread(target=watch, name="ccwf-loop-watch", daemon=True).start()
 
     def has_message(self) -> bool:
         poll = select.poll()

@@ -120,6 +120,7 @@ async def _run(
     start: Callable[[], StartedExecutor],
 ) -> None:
     """Run the job. Unless its executor's process is `started` already, the first call has `start` do that."""
+    daemon.watch_loop()
     directory = Path(setup.directory)
     executor_setup = ExecutorSetup(
         job=job.id,
@@ -158,6 +159,8 @@ async def _refusal_for_packages(job: LoadedJob, site: str, run: Runner) -> Died 
         try:
             await run(Call(Task.CHECK_PACKAGES, site))
         except SiteError as error:
+            if is_disk_fault(error):
+                return Died(f"cannot run the job: {error}", unfit=True)
             return Died(f"it refused the job: {error}", refused=True)
     return None
 

@@ -13,6 +13,7 @@ from ..protocol.messages import (
     FINISHED,
     Activity,
     Answer,
+    Blocked,
     Close,
     Closed,
     Commit,
@@ -85,6 +86,7 @@ class JobReporter:
         self._workflow: int | None = None
         self._view = 0
         self._frozen = False
+        self._blocked = False
         self._values_logged = 0
         self._unsent_values: list[Logged] = []
         self._heartbeat_interval = 0.0
@@ -155,7 +157,7 @@ class JobReporter:
                 self._workflow = plan.index
                 self._heartbeat_interval = max(plan.report_interval / HEARTBEATS, 1)
                 status = StatusReport(time.time(), "loading the job")
-                self._report = Report(plan.index, 0, status, working=True, frozen=self._frozen)
+                self._report = Report(plan.index, 0, status, working=True, frozen=self._frozen, blocked=self._blocked)
                 self._send_report()
             case View(number):
                 self._view = number
@@ -182,10 +184,12 @@ class JobReporter:
                 )
             case Failed(text, round, blame, unfit):
                 self._update_report({"error": text, "last_round": round}, urgent=True, blame=blame, unfit=unfit)
-            case Frozen(frozen):  # which is no progress, and so leaves the status as it is
+            case Frozen(frozen):
                 self._frozen = frozen
-                self._report = self._report and structs.replace(self._report, frozen=frozen)
-                self._send_report()
+                self._report_halt()
+            case Blocked(blocked):
+                self._blocked = blocked
+                self._report_halt()
             case Logged():
                 self._collect_value(message)
             case Progressed():
@@ -213,6 +217,11 @@ class JobReporter:
             detail = f"values after the first {MAX_LOGGED:,} are left out of the result"
             self._to_server(Notice(time.time(), "log_limit", self._site, message.round, detail))
         self._update_report({}, urgent=len(self._unsent_values) >= BATCH)
+
+    def _report_halt(self) -> None:
+        """Say whether the process is frozen or blocked. That is no progress, so the status stays as it is."""
+        self._report = self._report and structs.replace(self._report, frozen=self._frozen, blocked=self._blocked)
+        self._send_report()
 
     def _report_death(self, message: Died) -> None:
         """Tell the server that the process is gone, in which round, and what it was doing if it was killed."""

@@ -235,11 +235,14 @@ class Report(_Message, frozen=True):
     """Whether `status.error` is one that a tolerant workflow outlives, by going on without this site."""
     frozen: bool = False
     """Whether the job process has stopped running, as when it is suspended or its machine is swapping."""
+    blocked: bool = False
+    """Whether its event loop has stopped, so that `status` may be out of date. A workflow may cause that, or a disk."""
 
     @property
     def action(self) -> str:
         """What the site is doing, for people."""
-        return f"frozen while {self.status.action}" if self.frozen else self.status.action
+        halt = "frozen while " if self.frozen else "blocked while " if self.blocked else ""
+        return halt + self.status.action
 
 
 class Commit(_Message, frozen=True):
@@ -351,6 +354,12 @@ class Frozen(_Message, frozen=True):
     frozen: bool
 
 
+class Blocked(_Message, frozen=True):
+    """A job process tells its daemon that its event loop has not run for a while, or that it runs again."""
+
+    blocked: bool
+
+
 class Failed(_Message, frozen=True):
     """A job process tells its daemon of an error. `blame` names another site that caused it.
 
@@ -398,6 +407,7 @@ FromJobProcess: TypeAlias = (
     | Progressed
     | Pulse
     | Frozen
+    | Blocked
     | Failed
     | Done
     | Died

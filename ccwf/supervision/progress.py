@@ -65,7 +65,7 @@ class ProgressWatch:
         """
         actions = self._actions(sites)
         reports = {site: self._reports[site] for site in actions if site in self._reports}
-        frozen = {site: actions[site] for site, report in reports.items() if report.frozen}
+        halted = {site: actions[site] for site, report in reports.items() if report.frozen or report.blocked}
         named = Counter(site for report in reports.values() for site in set(report.silent) & actions.keys())
         most = max(named.values(), default=0)
         silent = {
@@ -73,7 +73,7 @@ class ProgressWatch:
         }
         busy = {site: action for site, action in actions.items() if site not in reports or reports[site].working}
         behind = {site: "it has not entered the view" for site, report in reports.items() if report.view != view}
-        if at_fault := frozen or silent or busy or behind:
+        if at_fault := halted or silent or busy or behind:
             return Stall(at_fault, is_their_fault=True)
         unfinished = {site: action for site, action in actions.items() if action != FINISHED}
         return Stall(unfinished or actions, is_their_fault=False)

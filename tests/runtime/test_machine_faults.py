@@ -11,7 +11,7 @@ import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from ccwf.gate.record import SentRecord
 from ccwf.protocol.events import Notice
-from ccwf.protocol.messages import Frozen
+from ccwf.protocol.messages import Blocked, Frozen
 from ccwf.supervision.attendance.setbacks import MAX_SETBACKS, MAX_SETBACKS_IF_NEEDED
 from tests.runtime.test_recovery import (
     ABNORMAL,
@@ -159,6 +159,19 @@ def test_a_strict_job_waits_for_a_frozen_process_until_progress_timeout_and_name
     outcome = run_job(Swarm(num_rounds=3), story=story, task_seconds=STEP | {"c": 10})
     assert outcome.error["site"] == "b"
     assert "(3600 s); waited for b (frozen while waiting" in outcome.error["message"]
+
+
+def test_a_site_whose_loop_blocks_while_it_waits_is_not_taken_for_a_deadlock():
+    async def story(federation):
+        await federation.committed(0)
+        await asyncio.sleep(5)  # b has trained, and waits like the others
+        freeze(federation, "b")
+        federation.machines["b"].end._jobs[JOB].reporter.from_job_process(Blocked(True))
+
+    workflow = Swarm(num_rounds=3, min_clients=2, progress_timeout=TIMEOUT)
+    outcome = run_job(workflow, story=story, task_seconds=STEP | {"c": 10})
+    assert (outcome.error, kinds(outcome)) == (None, [("site_lost", "b")])
+    assert "progress_timeout (100 s): blocked while waiting" in outcome.events[0]["detail"]
 
 
 @pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
