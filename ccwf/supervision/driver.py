@@ -94,6 +94,7 @@ class SupervisorDriver:
         """What each site is doing."""
         self.heard: dict[str, float] = {}
         """The event loop's time of each site's latest report."""
+        self._reported: dict[str, SiteActive] = {}
         self._cards: dict[str, Signed] = {}
         self._disconnected: set[str] = set()
         self._redeployed: set[str] = set()  # and not joined again yet
@@ -209,6 +210,7 @@ class SupervisorDriver:
             self._supervisor = None
             self._stop_timer()
             self.activity.clear()
+            self._reported.clear()
 
     async def _run_workflows(self) -> Finish:
         starts = self._ledger.add_setback(SERVER)  # each start of the server begins all timeouts anew
@@ -291,13 +293,21 @@ class SupervisorDriver:
     def _restart_failed_processes(self, supervisor: Supervisor | None) -> None:
         """Give a new job process to each site that has lost one to its machine, since the next workflow may need it."""
         dead = [site for site, died in self._deaths.items() if site != SERVER and (died.killed or died.unfit)]
-        for site in dict.fromkeys([*dead, *(supervisor.suspended_sites() if supervisor else ())]):
+        for site in dict.fromkeys([*dead, *(supervisor.sites_to_restart() if supervisor else ())]):
             self._deploy_again(site)
 
     def _note_activity(self, site: str, report: Report) -> None:
         self.heard[site] = self._loop.time()
-        active = SiteActive(site, report.status.last_round, report.action, report.working)
-        if site != SERVER and self.activity.get(site) != active:
+        if site != SERVER:
+            self._reported[site] = SiteActive(site, report.status.last_round, report.action, report.working)
+            self._show_activity(site)
+
+    def _show_activity(self, site: str) -> None:
+        """Publish what the site has last reported, or why the workflow goes on without it."""
+        active = self._reported.get(site)
+        if absence := self._supervisor and self._supervisor.why_lost(site):
+            active = SiteActive(site, active.round if active else None, f"absent: {absence}", working=False)
+        if active is not None and self.activity.get(site) != active:
             self.activity[site] = active
             self._journal([active], None)
 
@@ -364,6 +374,8 @@ class SupervisorDriver:
                     self._send(site, message)
             case Redeploy(site):
                 self._deploy_again(site)
+            case Note(site=site):
+                self._show_activity(site)
             case Ignore(site, what):
                 log.info("ignored %s (from %s)", what, site, site=site, **self._log_fields(plan))
             case LogState(occasion, state):

@@ -131,8 +131,10 @@ class Supervisor:
             deadlines.append(self._attendance.setbacks.deadline)
         return min(deadlines)
 
-    def suspended_sites(self) -> list[str]:
-        return self._sites.in_state(SiteState.SUSPENDED)
+    def sites_to_restart(self) -> list[str]:
+        """The lost sites whose job process is of no more use: the suspended and the frozen ones."""
+        frozen = filter(self._progress.is_frozen, filter(self._sites.is_silent, self.plan.participants))
+        return [*self._sites.in_state(SiteState.SUSPENDED), *frozen]
 
     def delayed_by(self, now: float) -> dict[str, str]:
         """Whom the workflow waits for, and why. It is empty while rounds go on and all live sites are heard."""
@@ -143,6 +145,10 @@ class Supervisor:
         elif self._has_views and (checkpoint := self._holders.unreachable(closing=self._closing)):
             awaited |= dict.fromkeys(checkpoint.holders, f"holds the checkpoint of round {checkpoint.round}")
         return awaited | (self._absences.of_watched_sites(now) if self.phase is not Phase.ENDING else {})
+
+    def why_lost(self, site: str) -> str | None:
+        """Why a tolerant workflow goes on without this participant, if it does."""
+        return self._sites.absent[site] if self._sites.is_lost(site) and self._failure is None else None
 
     def describe(self) -> str:
         """Lines for the server's log: what the workflow waits for, and its latest inputs other than heartbeats."""
@@ -412,7 +418,8 @@ class Supervisor:
             culprit = report.blame if report.blame in self.plan.members else site
             self._fail(Status.EXECUTION_EXCEPTION, error, culprit, report.status.last_round)
         elif self.phase is not Phase.ENDING:
-            self._attendance.suspend(site, error, Status.EXECUTION_EXCEPTION)
+            lost = self._now - self._round_began if self._view is not None and site in self._sites.live else 0
+            self._attendance.suspend(site, error, Status.EXECUTION_EXCEPTION, time_lost=lost)
 
     def _on_commit(self, site: str, commit: Commit) -> None:
         ledger = self._ledger
@@ -455,7 +462,8 @@ class Supervisor:
         if self._view is None:
             stall = self._progress.stall_between_views(self._sites.unready(), self._sites.live)
         else:
-            workers = [*self._sites.live, SERVER] if "sub_flow" in self.plan.hooks else self._sites.live
+            server_works = "sub_flow" in self.plan.hooks and not self._closing
+            workers = [*self._sites.live, SERVER] if server_works else self._sites.live
             stall = self._progress.stall_in_view(workers, self._view.number)
         no_progress = f"no progress within progress_timeout ({timeout:g} s)"
         if stall.is_their_fault and self._sites.can_spare(stall.actions):
@@ -517,8 +525,10 @@ class Supervisor:
         if self._closing and self._ledger.produced:
             self._ledger.forget_replaced_files()
             if plan.result_sites and not any(map(self._sites.is_ready, plan.result_sites)):
-                why = f"none of the result_clients is left: {listing(plan.result_sites)}"
-                self._fail(Status.ABNORMAL, why, lacks_sites=True)
+                self._attendance.retry_any_of(plan.result_sites)
+                if all(map(self._sites.is_lost, plan.result_sites)):  # if not, the view waits for a config task
+                    why = f"none of the result_clients is left: {listing(plan.result_sites)}"
+                    self._fail(Status.ABNORMAL, why, lacks_sites=True)
                 return
         self._sites.begin_view()
         view = self._ledger.begin_view(plan.index, self._sites.live, self._holders.can_hand_over, closing=self._closing)
@@ -543,7 +553,7 @@ class Supervisor:
         if (checkpoint := self._holders.unreachable(closing=self._closing)) is None:
             return False
         self._holders.begin_wait(self._now)
-        self._attendance.retry(site for site in self._attendance.setbacks.may_be_tried() if site in checkpoint.holders)
+        self._attendance.retry_any_of(checkpoint.holders)
         return True
 
     def _check_holders(self) -> None:

@@ -10,7 +10,7 @@ import pytest
 import ccwf
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from ccwf.gate.record import SentRecord
-from ccwf.protocol.events import Notice
+from ccwf.protocol.events import Notice, SiteActive
 from ccwf.protocol.messages import Blocked, Frozen
 from ccwf.supervision.attendance.setbacks import MAX_SETBACKS, MAX_SETBACKS_IF_NEEDED
 from tests.runtime.test_recovery import (
@@ -214,6 +214,15 @@ def test_the_site_whose_disk_hangs_is_found_although_all_sites_wait(site):
     assert (outcome.error, kinds(outcome)) == (None, [("site_lost", site)])
 
 
+def test_a_disk_that_hangs_under_the_results_is_not_blamed_on_the_servers_workflow():
+    async def story(federation):
+        await federation.until(lambda: federation.ledger.final)
+        federation.disk_seconds["a"] = HANG
+
+    outcome = run_job(FedAvg(min_clients=2, progress_timeout=TIMEOUT), story=story, disk_seconds={"a": 1})
+    assert (outcome.error, outcome.models["last"]["sites"]) == (None, ["b", "c"])
+
+
 class WaitsForever(ccwf.ClientSideController):
     async def run(self):
         if self.site == "a":
@@ -315,6 +324,47 @@ def test_a_suspended_site_is_tried_at_once_when_the_job_would_fail_without_it(fu
     assert (outcome.error, contributors(outcome)[0], contributors(outcome)[-1]) == (None, "bc", "ac")
 
 
+def test_the_only_result_site_is_tried_again_before_the_job_fails_for_want_of_it(full):
+    async def make_room(federation):
+        await noticed(federation, "site_lost")
+        full.clear()
+
+    def run(story):
+        full.add(("b", "state"))
+        return run_job(Swarm(min_clients=2, result_clients=["b"]), train=with_momentum, story=story, task_seconds=STEP)
+
+    assert run(make_room).models["last"]["sites"] == ["b"]
+    full.add(("b", "last"))
+    assert run(None).error["message"] == "none of the result_clients is left: b"
+
+
+def test_status_says_why_a_site_is_absent_until_it_is_back(full):
+    def action(federation):
+        return [e.action for e in federation.events if isinstance(e, SiteActive) and e.site == "b"][-1]
+
+    async def story(federation):
+        full.add(("b", "state"))
+        await federation.committed(0)
+        full.clear()
+        assert re.match("absent: cannot write .*: No space left on device", action(federation))
+        await noticed(federation, "site_retried")
+        await asyncio.sleep(1)
+        assert "absent" not in action(federation)
+
+    workflow = Swarm(num_rounds=4, min_clients=2)
+    assert run_job(workflow, train=with_momentum, story=story, task_seconds=SLOW).error is None
+
+
+def test_a_fault_that_costs_a_long_step_is_followed_by_a_pause_as_long(full):
+    async def story(federation):
+        full.add(("b", "state"))
+        await noticed(federation, "site_retried")
+        assert now() >= 2 * 10 * INTERVAL
+
+    seconds = {"a": INTERVAL, "b": 10 * INTERVAL, "c": INTERVAL}
+    assert run_job(Swarm(num_rounds=13, min_clients=2), train=with_momentum, story=story, task_seconds=seconds).rounds
+
+
 def test_too_many_full_disks_fail_a_tolerant_job_with_the_file(full):
     full |= {("a", "state"), ("b", "state")}
     error = run_job(Swarm(min_clients=2), train=with_momentum).error
@@ -336,3 +386,15 @@ def test_the_next_workflow_begins_with_a_new_process_at_a_suspended_site(full):
         task_seconds=STEP,
     )
     assert (outcome.error, contributors(outcome)) == (None, ["ac"])
+
+
+def test_the_next_workflow_begins_with_a_new_process_at_a_frozen_site():
+    async def story(federation):
+        await federation.committed(0)
+        federation.machines["b"].end._jobs[JOB].reporter.from_job_process(Frozen(True))
+        federation.task_seconds["b"] = HANG
+        await noticed(federation, "site_lost")
+        federation.task_seconds["b"] = 1
+
+    outcome = run_job(Swarm(num_rounds=3, min_clients=2), Cyclic(), story=story, task_seconds=dict(STEP))
+    assert (outcome.error, contributors(outcome)[-1]) == (None, "ac")

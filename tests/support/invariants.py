@@ -98,7 +98,7 @@ def check_waits(supervisor):
     ending = supervisor.phase is Phase.ENDING
     assert ending == (supervisor._end_by < math.inf), "the wait for the end's answers has no bound"
     paused = set(supervisor._attendance.setbacks._pause_ends)
-    assert paused == set(supervisor.suspended_sites()), "a suspended site would never be tried again"
+    assert paused == set(supervisor._sites.in_state(SiteState.SUSPENDED)), "a suspended site would never be tried again"
     assert all((request.kind == "end") == ending for request in requests), "a task is open in the wrong phase"
     if not ending and supervisor._extra_config is not None:
         asked = {request.about for request in requests if request.kind in ("config", "vet")}
@@ -112,9 +112,9 @@ def check_view(supervisor):
     sites = supervisor._sites
     view = supervisor._view
     if view is None:
-        assert not sites.can_begin_view or supervisor._holders.deadline < math.inf, (
-            "a view is due, and nothing holds it up"
-        )
+        awaits_result_site = supervisor._closing and set(sites.unready()) & set(supervisor.plan.result_sites)
+        is_held_up = not sites.can_begin_view or supervisor._holders.deadline < math.inf or awaits_result_site
+        assert is_held_up, "a view is due, and nothing holds it up"
         return
     assert view.number == supervisor._ledger.view, "the view is not the ledger's"
     assert view.closing == (supervisor.phase is Phase.CLOSING), "the view is of another phase"

@@ -1,6 +1,6 @@
 """What becomes of a site that dies, restarts, falls silent, stalls or has a fault of its machine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple, Protocol
 
 from ...protocol.events import Status
@@ -191,6 +191,10 @@ class AttendanceKeeper:
             self._note("site_retried", site, "it gets a new job process, and enters once that is ready")
             self._redeploy(site)
             self._controls.configure(site)
+
+    def retry_any_of(self, needed: Container[str]) -> None:
+        """Cut short the pauses of those of these sites that are suspended and may be tried."""
+        self.retry([site for site in self.setbacks.may_be_tried() if site in needed])
 
     def _restart(self, site: str, died: Died) -> None:
         if self._goes_on_after_setback(site, died.reason):
