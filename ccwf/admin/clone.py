@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from ..job.load import load_job
 from ..job.orders import make_order
 from ..job.signed import as_new_job, left_out_warnings
+from ..protocol.cohorts import check_contributors
 from .connection import Connection
 from .job_code import fetch_bundle, unpacked_for_loading
 from .jobs import overview
@@ -30,7 +31,8 @@ def clone(connection: Connection, prefix: str, changes: Mapping[str, str], warn:
         if "job.sites" in changes:
             sites, left_out = choose_sites_of(load_job(folder, overrides), overview(connection))
         spec = dataclasses.replace(load_job(folder, overrides, sites), name=old.name)
-    order = make_order(spec, old.bundle, overrides, sites, signer, old.simulated, left_out)
+    order = make_order(spec, old.bundle, overrides, sites, signer, old.simulated, left_out, old.start_from)
+    check_contributors(order)
     new_id = send(connection, order)
     for note in spec.notes:
         warn(note.replace(f"{folder}/", ""))
