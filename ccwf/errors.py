@@ -13,6 +13,8 @@ from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
 _SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what may leave a site
+SHARED_BY_RULE = "The site shares this text by its policy (share_logs)."
+"""The end of a deployed site's words for an error, if they are more than its outline."""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 

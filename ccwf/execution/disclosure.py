@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error, SiteError, describe, first_of, outline
+from ..errors import SHARED_BY_RULE, Error, SiteError, describe, first_of, outline
 from ..logs import log
 
 MAX_ERROR = 4000  # characters
@@ -39,6 +39,8 @@ class Disclosure:
             in_kit = f"jobs/{self.job}/log.jsonl of its kit or state folder"
             place = in_kit if self.deployed else "its log.jsonl in the workspace"
             sentences.append(f"The full text stays at the site, in {place}.")
+        elif self.deployed and self.share_logs and text != outline(error, folder):
+            sentences.append(SHARED_BY_RULE)  # so that the server keeps the text out of its own log
         if len(text) > MAX_ERROR:
             text = f"{text[: MAX_ERROR - 200]} ... {text[-195:]}"
         if sentences:
