@@ -93,6 +93,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence to append to a complaint about `word`, or nothing if no known name is near."""
     import difflib
 
+    if len(word) > 255:  # it is no name, and a comparison's cost grows with the square of its length
+        return ""
     folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), folded, n=1)
     return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""

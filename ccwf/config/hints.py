@@ -4,24 +4,25 @@ from collections.abc import Iterable
 
 from ..errors import suggest
 
-MAX_HINTS = 10
+MAX_COMPARISONS = 10_000
 
 
 class Hints:
     """An allowance of "Did you mean" for the wrong names of one job or list.
 
-    Each hint takes a look at every known name. So only the first few wrong names get one, and a long list of faults
-    costs no more than its length.
+    Each hint compares with every known name. So once that has been done often, further wrong names get none, and a
+    long list of faults costs no more than its length.
     """
 
     def __init__(self) -> None:
-        self._asked = 0
+        self._compared = 0
 
-    def take(self) -> bool:
-        """Use up one hint, and return whether there was one left."""
-        self._asked += 1
-        return self._asked <= MAX_HINTS
+    def candidates(self, known: Iterable[str]) -> list[str]:
+        """The names to compare a wrong one with. Once the allowance is spent, `known` is not even read."""
+        names = list(known) if self._compared < MAX_COMPARISONS else []
+        self._compared += len(names)
+        return names
 
     def suggest(self, word: str, known: Iterable[str]) -> str:
-        """As `errors.suggest`, while hints are left. After that, `known` is not read."""
-        return suggest(word, known) if self.take() else ""
+        names = self.candidates(known)
+        return suggest(word, names) if names else ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ConfigError, escaped, shareable
+from .hints import Hints
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +44,8 @@ class Findings:
     """
     strict: bool = False
     """Whether a `doubt` is a fault."""
+    hints: Hints = field(default_factory=Hints)
+    """For a wrong name where the tree also says how many right ones there are."""
 
     def fault(self, node: Node, message: str, outline: str | None = None) -> None:
         self.faults.append((node, message))

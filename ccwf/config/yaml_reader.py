@@ -78,7 +78,7 @@ class _TreeBuilder:
 
     def _entries(self, raw: yaml.MappingNode, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+        merged: list[dict[str, Node]] = []  # of these, an earlier one's entry counts
         for key, value in raw.value:
             self.count += _weight(key)
             node = self.build(value, key.start_mark.line, depth + 1)
@@ -87,7 +87,7 @@ class _TreeBuilder:
             elif key.value == "<<" and not key.style:
                 for part in node.value if isinstance(node.value, list) else [node]:
                     if isinstance(part.value, dict):
-                        merged = part.value | merged
+                        merged.append(part.value)
                     else:
                         self.findings.fault(node, "'<<' merges mappings only, as in '<<: *defaults'.")
             elif key.value in own:
@@ -99,7 +99,7 @@ class _TreeBuilder:
                 self.findings.fault(node, f"{key.value!r} is in braces, with no value. {advice}")
             else:
                 own[key.value] = node
-        return merged | own
+        return {key: entry for part in [*reversed(merged), own] for key, entry in part.items()}
 
 
 def _weight(raw: yaml.Node) -> int:

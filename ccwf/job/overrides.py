@@ -74,6 +74,7 @@ def _jsonable(value: Any, depth: int) -> Any:
 def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings: Findings) -> dict[str, Node]:
     """Change the job's entries in place, and return each override's node. Its value is checked with the rest."""
     applied = {}
+    targets = _Targets(job, findings)
     for key, text in overrides.items():
         source = override(key)
         node = Node(text.strip(), source)
@@ -84,7 +85,7 @@ def apply_overrides(job: dict[str, Node], overrides: Mapping[str, str], findings
         except ConfigError as error:
             findings.fault(node, str(error).removeprefix(node.says("")))
             continue
-        if slot := _find(job, key, node, findings):
+        if slot := targets.find(key, node):
             entries, name = slot
             findings.replaced.append((key, entries.get(name)))
             entries[name] = applied[key] = node
@@ -114,38 +115,86 @@ def replacing_more_than_numbers(
     return tuple(key for key, old in replaced if not isinstance(old_value(key, old), int | float))
 
 
-def _find(job: dict[str, Node], key: str, node: Node, findings: Findings) -> Slot | None:
-    """The place that an override's key names, or None after a fault."""
-    params = dict(_slots("params", job["params"])) if "params" in job else {}
-    settings: dict[str, Slot] = {f"job.{name}": (job, name) for name in _JOB_KEYS}
-    for name, workflow in _workflows(job):
-        # Any argument is accepted here. Only the workflow's class knows them all, and it refuses a wrong one later.
-        asked = [key.removeprefix(f"{name}.")] if re.fullmatch(rf"{re.escape(name)}\.\w+", key) else []
-        for argument in (*declared(ServerSideController), *workflow, *asked):
-            if argument not in ("use", "name"):
-                settings[f"{name}.{argument}"] = workflow, argument
-    if key in settings:
-        return settings[key]
-    of_workflows: dict[str, Slot] = {}
-    for name, workflow in _workflows(job):
-        if key.startswith(f"{name}.params.") and "params" in job:
-            _inherit(key.removeprefix(f"{name}."), workflow, {"params": job["params"]})
-        if "params" in workflow:
-            of_workflows |= _slots(f"{name}.params", workflow["params"])
-    if slot := of_workflows.get(key) or params.get(key) or params.get(f"params.{key}"):
-        _follow_type(slot[0][slot[1]], node, findings)
-        if key not in of_workflows:
-            _note_if_hidden(key if key in params else f"params.{key}", job, of_workflows, node, findings)
-        return slot
-    known = [*params, *(name.removeprefix("params.") for name in params), *of_workflows, *settings]
-    longer = [name for name in known if name.endswith(f".{key}")]
-    hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
-    keys = (
-        " Keys are those under params, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure "
-        "and <workflow name>.<argument>."
-    )
-    findings.fault(node, f"the job has no such setting.{hint or keys}")
-    return None
+class _Targets:
+    """The places in a job's tree that overrides can name. Finding one does not depend on how many there are."""
+
+    def __init__(self, job: dict[str, Node], findings: Findings) -> None:
+        self._job = job
+        self._findings = findings
+        self._workflows = dict(_workflows(job))
+
+    def find(self, key: str, node: Node) -> Slot | None:
+        """The place that an override's key names, or None after a fault."""
+        if slot := self._setting(key):
+            return slot
+        if slot := self._param_of_workflow(key):
+            _follow_type(slot[0][slot[1]], node, self._findings)
+            return slot
+        for path in (key.removeprefix("params."), key):
+            if slot := _slot_at(self._job.get("params"), path):
+                _follow_type(slot[0][slot[1]], node, self._findings)
+                self._note_if_hidden(path, node)
+                return slot
+        known = self._findings.hints.candidates(self._keys())
+        longer = [name for name in known if name.endswith(f".{key}")]
+        hint = f" Did you mean {longer[0]!r}?" if longer else suggest(key, known)
+        keys = (
+            " Keys are those under params, job.seed, job.sites, job.stateless, job.wait_for_sites, job.secure "
+            "and <workflow name>.<argument>."
+        )
+        self._findings.fault(node, f"the job has no such setting.{hint or keys}")
+        return None
+
+    def _setting(self, key: str) -> Slot | None:
+        for name, argument in _splits(key):
+            if (workflow := self._workflows.get(name)) is None or argument in ("use", "name"):
+                continue
+            # Any argument is accepted here. Only the workflow's class knows them all, and it refuses a wrong one later.
+            if argument in workflow or re.fullmatch(r"\w+", argument):
+                return workflow, argument
+        return (self._job, key.removeprefix("job.")) if key in (f"job.{name}" for name in _JOB_KEYS) else None
+
+    def _param_of_workflow(self, key: str) -> Slot | None:
+        for name, rest in _splits(key):
+            if (workflow := self._workflows.get(name)) is not None and rest.startswith("params."):
+                if "params" in self._job:
+                    _inherit(rest, workflow, {"params": self._job["params"]})
+                if slot := _slot_at(workflow.get("params"), rest.removeprefix("params.")):
+                    return slot
+        return None
+
+    def _note_if_hidden(self, path: str, node: Node) -> None:
+        """Say which workflows an override of one of the job's params does not reach, as they have their own value."""
+        for name, workflow in self._workflows.items():
+            if (slot := _slot_at(workflow.get("params"), path)) and not isinstance(slot[0][slot[1]].value, dict):
+                self._findings.note(node, f"{name} keeps its own value. To change that one, set {name}.params.{path}.")
+
+    def _keys(self) -> Iterator[str]:
+        params = list(_dotted_keys("params", self._job.get("params")))
+        yield from params
+        yield from (key.removeprefix("params.") for key in params)
+        for name, workflow in self._workflows.items():
+            yield from _dotted_keys(f"{name}.params", workflow.get("params"))
+        yield from (f"job.{name}" for name in _JOB_KEYS)
+        for name, workflow in self._workflows.items():
+            arguments = (*declared(ServerSideController), *workflow)
+            yield from (f"{name}.{argument}" for argument in arguments if argument not in ("use", "name"))
+
+
+def _splits(key: str) -> Iterator[tuple[str, str]]:
+    """The parts before and after each dot of a key, since a name may itself hold dots."""
+    return ((key[: dot.start()], key[dot.end() :]) for dot in re.finditer(r"\.", key))
+
+
+def _slot_at(node: Node | None, key: str) -> Slot | None:
+    """The entry of a mapping, at any depth, that has the dotted `key`. Of two, it is the one that is written last."""
+    if node is None or not isinstance(entries := node.value, dict):
+        return None
+    found = {name: slot for name, rest in _splits(key) if (slot := _slot_at(entries.get(name), rest))}
+    if key in entries:
+        found[key] = entries, key
+    names = reversed(entries) if len(found) > 1 else found
+    return next((found[name] for name in names if name in found), None)
 
 
 def _inherit(key: str, own: dict[str, Node], inherited: dict[str, Node]) -> None:
@@ -153,31 +202,22 @@ def _inherit(key: str, own: dict[str, Node], inherited: dict[str, Node]) -> None
 
     An override of one workflow's param is then read, and approved, by the value that it takes the place of.
     """
-    for name, entry in inherited.items():
-        if key == name:
-            own.setdefault(name, entry)
-        elif key.startswith(f"{name}.") and isinstance(entry.value, dict):
+    if key in inherited:
+        own.setdefault(key, inherited[key])
+    for name, rest in _splits(key):
+        if (entry := inherited.get(name)) is not None and isinstance(entry.value, dict):
             if name not in own or own[name].value in NULLS:
                 own[name] = Node({}, entry.source, entry.line)
             if isinstance(nested := own[name].value, dict):
-                _inherit(key.removeprefix(f"{name}."), nested, entry.value)
+                _inherit(rest, nested, entry.value)
 
 
-def _note_if_hidden(key: str, job: dict[str, Node], own: Mapping[str, Slot], node: Node, findings: Findings) -> None:
-    """Say which workflows an override of one of the job's params does not reach, since they have their own value."""
-    for name, _ in _workflows(job):
-        if slot := own.get(f"{name}.{key}"):
-            entries, last_part = slot
-            if not isinstance(entries[last_part].value, dict):
-                findings.note(node, f"{name} keeps its own value. To change that one, set {name}.{key}.")
-
-
-def _slots(prefix: str, node: Node) -> Iterator[tuple[str, Slot]]:
-    """Every entry within a mapping, at any depth, under its dotted key."""
-    if isinstance(node.value, dict):
+def _dotted_keys(prefix: str, node: Node | None) -> Iterator[str]:
+    """The key of every entry within a mapping, at any depth."""
+    if node is not None and isinstance(node.value, dict):
         for name, entry in node.value.items():
-            yield f"{prefix}.{name}", (node.value, name)
-            yield from _slots(f"{prefix}.{name}", entry)
+            yield f"{prefix}.{name}"
+            yield from _dotted_keys(f"{prefix}.{name}", entry)
 
 
 def _workflows(job: dict[str, Node]) -> Iterator[tuple[str, dict[str, Node]]]:

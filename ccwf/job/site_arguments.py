@@ -3,22 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..errors import suggest
+from ..config.hints import Hints
 from ..workflow.server_controller import ServerSideController
 
 NOBODY = "@none"
 
 
-def faults(workflow: ServerSideController, sites: Sequence[str] | None, fewest: int) -> Iterator[tuple[str, str]]:
+def faults(
+    workflow: ServerSideController, sites: Sequence[str] | None, fewest: int, hints: Hints | None = None
+) -> Iterator[tuple[str, str]]:
     """Yield (argument, fault) for each rule that spans arguments.
 
     `sites` is None while the job's are unknown. There will then be at least `fewest`.
     """
+    hints = hints or Hints()
     participants = workflow.participating_clients or sites
-    yield from _name_faults(workflow, "participating_clients", sites, "one of the job's sites")
+    yield from _name_faults(workflow, "participating_clients", sites, "one of the job's sites", hints)
     for argument in ("starting_client", "result_clients", *workflow.site_arguments):
         if argument not in workflow.site_arguments or getattr(workflow, argument) != NOBODY:
-            yield from _name_faults(workflow, argument, participants, "a participant")
+            yield from _name_faults(workflow, argument, participants, "a participant", hints)
     if workflow.participating_clients and len(set(workflow.participating_clients)) < 2:
         yield "participating_clients", "participating_clients must name at least 2 sites."
     for argument in ("starting_client", "result_clients"):
@@ -47,12 +50,12 @@ def _names(workflow: ServerSideController, argument: str) -> list[str]:
 
 
 def _name_faults(
-    workflow: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str
+    workflow: ServerSideController, argument: str, allowed: Sequence[str] | None, role: str, hints: Hints
 ) -> Iterator[tuple[str, str]]:
     known = set(allowed or ())
     for name, count in Counter(_names(workflow, argument)).items():
         if count > 1:
             yield argument, f"{argument} names {name!r} twice."
         if allowed is not None and name not in known:
-            hint = suggest(name, known) or f" They are {', '.join(allowed[:10])}{', ...' * (len(allowed) > 10)}."
+            hint = hints.suggest(name, known) or f" They are {', '.join(allowed[:10])}{', ...' * (len(allowed) > 10)}."
             yield argument, f"{argument} names {name!r}, which is not {role}.{hint}"

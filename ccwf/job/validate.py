@@ -4,6 +4,7 @@ import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -312,7 +313,7 @@ class _JobReader:
             return {}
         # With a misspelt `split`, say, the workflow would run on the job's value, and nothing would show it.
         for key, entry in node.value.items():
-            if key not in job_params and (hint := suggest(key, job_params)):
+            if key not in job_params and (hint := self.findings.hints.suggest(key, job_params)):
                 self.findings.note(entry, f"the job's params have no {key!r}, so this one replaces nothing.{hint}")
         return dict(params)
 
@@ -327,7 +328,8 @@ class _JobReader:
                 self.fault(node.value.pop("secure"), f"secure is a key of the whole job, and not of {name}. {advice}")
             if not _declares_params(cls):
                 node.value.pop("params", None)
-            controller = self.configure(cls, node, name, lambda made: site_arguments.faults(made, sites, self.fewest))
+            check = partial(site_arguments.faults, sites=sites, fewest=self.fewest, hints=self.findings.hints)
+            controller = self.configure(cls, node, name, check)
             if controller is None:
                 return None
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):

@@ -35,6 +35,7 @@ def test_defaults():
         "private_p2p": True,
         "site_order": "job",
         "min_clients": 0,
+        "on_error": "fail",
     }
     assert (plan().participants, plan().starter, plan().result_sites, plan().quorum) == (SITES, "c", SITES, 3)
     assert [kind().task_name_prefix for kind in (Swarm, Cyclic, CrossSiteEval)] == [

@@ -83,6 +83,7 @@ class Config:
         self.findings = findings
         self.fault = findings.fault
         self.doubt = findings.doubt
+        self.hints = findings.hints
         self.chains = [  # one that says `disabled` counts, since NVFlare runs its filters
             self._read_chain(node, on_results=section == "task_result_filters")
             for section in FILTERS
@@ -94,8 +95,9 @@ class Config:
             if self.nodes.setdefault(id, node) is not node:
                 self.fault(node, f"two components have the id {id!r}.")
         workflows = list(self._listed(root, "workflows"))
-        own = _ids_of_models([*self.nodes.values(), *workflows])
-        own += _ids_of_learners(self.nodes, list(self._listed(root, "executors")))
+        ids = _ids_of_models([*self.nodes.values(), *workflows])
+        ids += _ids_of_learners(self.nodes, list(self._listed(root, "executors")))
+        own = {id for id in ids if isinstance(id, str)}
         self.components = {id: self._read(node) for id, node in self.nodes.items() if id not in own}
         listed = [self._read(node, "workflow") for node in workflows]
         self.workflows = [workflow for workflow in listed if workflow.kind.use or workflow.kind is UNKNOWN]
@@ -115,7 +117,7 @@ class Config:
         if not (id := owner.values.get(argument)):
             return None
         if (found := self.components.get(id)) is None:
-            hint = suggest(id, self.components)
+            hint = self.hints.suggest(id, self.components)
             self.fault(owner.at(argument), f"{owner.name}'s {argument} is {id!r}, and no component has that id.{hint}")
         elif found.kind.role not in (role, UNKNOWN.role):
             self.fault(owner.at(argument), f"{owner.name}'s {argument} names a {found.name}, which is no {role}.")

@@ -86,11 +86,12 @@ def load_nvflare(
 def _deployment(node: Node, folder: Path, findings: Findings) -> dict[str, str]:
     """The app of each target: a site, the server, or everyone else."""
     deployed: dict[str, str] = {}
-    present = sorted(path.name for path in folder.glob("*/"))
+    present = {path.name for path in folder.glob("*/")}
     for app, listed in entries(node).items():
         targets = read(listed, list[str], f"the sites of {app!r}", findings)
         if targets and app not in present:
-            findings.fault(listed, f"deploy_map names the app {app!r}, which is no folder here.{suggest(app, present)}")
+            hint = findings.hints.suggest(app, present)
+            findings.fault(listed, f"deploy_map names the app {app!r}, which is no folder here.{hint}")
         for target in targets if targets is not INVALID else ():
             if deployed.setdefault(EVERYONE if target.upper() == EVERYONE else target, app) != app:
                 findings.fault(listed, f"deploy_map gives {target!r} two apps.")

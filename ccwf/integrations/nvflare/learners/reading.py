@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ....errors import suggest
 from ..components import Component, Config, class_of
 from ..executor import Trainer
 from ..initial_model import read_class
@@ -20,7 +19,7 @@ def read_learner(executor: Component, config: Config, folder: Path, tensors: str
     """The trainer that runs the executor's learner, or None after a fault. `tensors` is what its `params` hold."""
     id = executor.values["learner_id"]
     if id not in config.nodes:
-        hint = suggest(id, config.nodes)
+        hint = config.hints.suggest(id, config.nodes)
         config.fault(executor.at("learner_id"), f"learner_id is {id!r}, and no component has that id.{hint}")
         return None
     module = class_of(config.nodes[id]).rpartition(".")[0].removeprefix("custom.")

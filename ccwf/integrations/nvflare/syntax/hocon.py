@@ -53,12 +53,16 @@ def parse_hocon(text: str, source: str, include: Include, findings: Findings, wi
 
 
 def merge(old: Node | None, new: Node) -> Node:
-    """What a key that is given twice stands for: mappings merge, and otherwise the later value wins."""
+    """What a key that is given twice stands for: mappings merge, and otherwise the later value wins.
+
+    `old` is changed and returned if both are mappings, since a copy for each key would take quadratic time.
+    """
     if old is None:
         return new
     if isinstance(old.value, dict) and isinstance(new.value, dict):
-        entries = {key: merge(old.value.get(key), entry) for key, entry in new.value.items()}
-        return Node(old.value | entries, old.source, old.line)
+        for key, entry in new.value.items():
+            old.value[key] = merge(old.value.get(key), entry)
+        return old
     if new.tag in (JOINED, MERGED) or (old.tag in (JOINED, MERGED) and isinstance(new.value, dict)):
         return Node([old, new], new.source, new.line, MERGED)
     return new

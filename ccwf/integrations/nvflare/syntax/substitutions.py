@@ -1,10 +1,12 @@
 """A file's variables: first the format's own `${path}`, and then NVFlare's `{name}`."""
 
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import cast
 
 from ....config.tree import Findings, Node
 from ....config.typed_values import free_scalar
@@ -48,7 +50,8 @@ class Substitutions:
         elif match := _WHOLE.fullmatch(value.strip()):
             pairs = (pair.partition("=") for pair in match[2].split(":")[1:])
             own = {key: Node(text, node.source, node.line) for key, _, text in pairs}
-            return self._variable(match[1], node, {**variables, **own}, depth, needed=True) or node
+            scope = ChainMap(own, cast(dict[str, Node], variables)) if own else variables
+            return self._variable(match[1], node, scope, depth, needed=True) or node
         elif "${secret:" in value:
             self.findings.fault(node, f"this refers to a secret.{_NO_ENVIRONMENT}")
         else:
@@ -63,7 +66,8 @@ class Substitutions:
             self.used.add(name)
             return self.expand(variables[name], variables, depth + 1)
         if name not in _LATER:
-            hint = _NO_ENVIRONMENT if name[0] == "$" else suggest(name, [*variables, *AT_THE_SITE])
+            known = chain(variables, AT_THE_SITE)
+            hint = _NO_ENVIRONMENT if name[0] == "$" else self.findings.hints.suggest(name, known)
             report = self.findings.doubt if needed or name[0] == "$" else self.findings.note
             report(place, f"this file has no variable {name!r}.{hint}")
         return None
@@ -86,7 +90,7 @@ class Substitutions:
         names = {match[1] for match in _FIELD.finditer(re.sub(r"\{\{[^{}]*\}\}", "", text))}
         if not stray:
             text = re.sub(rf"\{{\{{|\}}\}}|({_FIELD.pattern})", lambda match: match[1] or match[0][0], text)
-        known = names & {*variables, *AT_THE_SITE}
+        known = {name for name in names if name in variables or name in AT_THE_SITE}
         if known and (stray or names - known - {*_LATER}):
             difference = "NVFlare fills in none, as it has other braces too. Double those."
             self.findings.note(node, f"ccwf fills in the variables of this text. {difference}")
