@@ -74,7 +74,7 @@ class Server:
         self.connections = Connections(config.bind, identity.curve, config.roster, store, all_local=config.all_local)
 
         models = LocalModels(config.directory_of)
-        offers = Offers(self.connections, tasks)
+        offers = Offers(self.connections, tasks, self.bundles.size)
         self.real_sites = RealSites(identity, self.connections, offers, store, models)
         self._simulated_sites = SimulatedSites(
             identity, config.directory, config.directory_of, models, config.simulate, config.simulated_sites

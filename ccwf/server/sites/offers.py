@@ -48,9 +48,10 @@ class _OffersToSite:
 class Offers:
     """The offers of all open jobs to their sites. Each site is asked about one job at a time, in the queue's order."""
 
-    def __init__(self, connections: Connections, tasks: TaskOwner) -> None:
+    def __init__(self, connections: Connections, tasks: TaskOwner, bundle_size: Callable[[str], int]) -> None:
         self._connections = connections
         self._tasks = tasks
+        self._bundle_size = bundle_size
         self._jobs: dict[str, tuple[StoredJob, Sequence[str]]] = {}  # each with the sites that it is offered to
         self._sites: defaultdict[str, _OffersToSite] = defaultdict(_OffersToSite)
         self._answered = asyncio.Event()
@@ -197,8 +198,9 @@ class Offers:
         order = job.order
         del offers.to_ask[order.job]  # before the answer, since the site may ask for another offer meanwhile
         offers.asking = order.job
+        offer = r.Offer(order.job, job.record.signed, self._bundle_size(order.bundle))
         try:
-            answer: r.Readiness = await self._ask(site, offers, r.Offer(order.job, job.record.signed))
+            answer: r.Readiness = await self._ask(site, offers, offer)
         except Error:
             offers.asking = None
             self.reconsider(site, [order.job])
