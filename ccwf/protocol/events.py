@@ -174,5 +174,6 @@ Event: TypeAlias = (
 
 WAITING_FOR_SITES = "waiting_for_sites"  # the kinds of the notices with which a job's wait for sites begins and ends
 SITES_BACK = "sites_back"
+REOPENED = "reopened"  # the kind of the server's `Notice` that the workflow which it last started has been reopened
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 MAX_WARNING = 1000  # characters of a warning's message

@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from ..protocol.events import Logged
 from .schema import LoggedEntry, as_number
@@ -38,6 +38,9 @@ class LoggedValues:
         run.names.append(sys.intern(event.name))
         run.values.append(event.value)
         run.steps.append(event.step)
+
+    def forget(self, workflows: Container[str]) -> None:
+        self._runs = {task: run for task, run in self._runs.items() if task[1] not in workflows}
 
     def entries(self) -> Iterator[LoggedEntry]:
         """The values, task by task in the order in which the tasks ran."""

@@ -14,6 +14,8 @@ from . import schema
 from .logged import LoggedValues
 from .schema import as_number
 
+_NO_BEST = "there is no best model"  # how the warning begins that a training workflow gives with its final round
+
 
 @dataclass(slots=True)
 class _WorkflowRecord:
@@ -58,6 +60,8 @@ class Recorder:
     def __init__(self) -> None:
         self._job = events.JobStarted(job_id="", name="", sites=(), bundle="", overrides={}, seed=0)
         self._workflows: dict[str, _WorkflowRecord] = {}
+        self._current = ""  # the workflow that was last started
+        self._reopened: str | None = None  # until it has made a commit
         self._notices: list[events.Notice] = []
         self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause, whatever its round
         self._logged = LoggedValues()
@@ -69,12 +73,17 @@ class Recorder:
                 self._job = event
             case events.WorkflowStarted():
                 self._workflows.setdefault(event.name, _WorkflowRecord(event))
+                self._current = event.name
             case events.RoundFinished():
+                self._forget_later_workflows()
                 self._workflows[event.workflow].add_round(event)
             case events.Evaluated():
+                self._forget_later_workflows()
                 self._workflows[event.workflow].evaluations = event.record
             case events.Notice():
                 self._notices.append(event)
+                if event.kind == events.REOPENED and event.site is None:
+                    self._reopen(self._current)
             case events.Warned():
                 self._warnings.setdefault(structs.replace(event, round=None), event)
             case events.Logged():
@@ -120,6 +129,23 @@ class Recorder:
         document: dict[str, Any] = to_builtins(result)
         document["logged"] = list(map(to_builtins, self._logged.entries()))
         return document
+
+    def _reopen(self, workflow: str) -> None:
+        """Forget what was said of the workflow only because it had ended."""
+        self._reopened = workflow
+        for warning in list(self._warnings):
+            if warning.workflow == workflow and warning.message.startswith(_NO_BEST):
+                del self._warnings[warning]
+
+    def _forget_later_workflows(self) -> None:
+        """Drop those after a reopened one. That waits for its first commit, so a resume that fails costs no scores."""
+        if self._reopened is None:
+            return
+        undone = list(self._workflows)[list(self._workflows).index(self._reopened) + 1 :]
+        self._reopened = None
+        self._workflows = {name: record for name, record in self._workflows.items() if name not in undone}
+        self._warnings = {cause: first for cause, first in self._warnings.items() if cause.workflow not in undone}
+        self._logged.forget(undone)
 
     def _status(self) -> events.Status:
         if self._end is None:

@@ -77,6 +77,9 @@ class FederatedRun:
     def delayed_by(self) -> dict[str, str]:
         return self._driver.delayed_by()
 
+    def stop(self, by: str) -> None:
+        self._driver.stop(by)
+
     def receive(self, site: str, envelope: Envelope[Up]) -> bool:
         """Take what has come on a site's control connection. Returns False if the job is over for that site."""
         if self._streams.receive(site, envelope):

@@ -34,7 +34,7 @@ class Note:
     """Add a `Notice` to the job's events. The driver gives it the time of day."""
 
     kind: str
-    site: str
+    site: str | None
     round: int | None
     detail: str
 

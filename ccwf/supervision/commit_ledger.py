@@ -7,11 +7,12 @@ from msgspec import Struct, structs
 
 from ..errors import listing
 from ..protocol.events import JobFinished, ModelFile
-from ..protocol.messages import CheckpointRef, Commit, StateSaved, View
+from ..protocol.messages import CheckpointRef, Commit, Reopening, StateSaved, View
 from ..protocol.plan import Plan
 from ..protocol.results import replaced_names
 from .result_rules import needed_to_run, results_after
 from .waiting.rules import SiteWait
+from .workflow_end import EndCause, WorkflowEnd
 
 WHOLE_VIEW = 2**62  # in `CommitLedger.line`: a round beyond any other, so that all work of that view counts
 MIN_KEPT_FOR_DOWNLOADS = 4  # checkpoints; more if the results of two downloads need more
@@ -67,6 +68,13 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     """For each site, its last `ctx.state` in committed work, and those since."""
     wait: SiteWait | None = None
     """The job's waiting for sites since its last commit, if it has had to wait."""
+    stopping: bool = False
+    """Whether an admin has asked for the training to end at its next commit, and that has yet to happen."""
+    cause: EndCause = EndCause.ALL_ROUNDS
+    """Why the current workflow has ended, if it ends with its latest commit."""
+    ends: dict[int, WorkflowEnd] = {}
+    """How each earlier workflow has ended, by its index, unless it made no commit or ended under release 0.1.0."""
+    reopened: tuple[Reopening, ...] = ()
     outcome: JobFinished | None = None
     """How the job ended, or None while it has not."""
 
@@ -74,6 +82,10 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     def is_waiting(self) -> bool:
         """Whether the job has stopped to wait for sites, and has not gone on since."""
         return self.wait is not None and self.wait.is_on
+
+    @property
+    def completed(self) -> bool:
+        return self.outcome is not None and self.outcome.failure is None
 
     def begin_view(self, workflow: int, live: Collection[str], holds: Holds, *, closing: bool) -> View:
         """The next view. It names only those holders of a checkpoint that can hand it over."""
@@ -85,6 +97,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         self.begun = True
         self.kept_for_view = self.current()
         results = self.produced_results() if closing else self.results
+        ends = [end.checkpoint for index in range(workflow + 1) if (end := self.end_of(index))]
         return View(
             number=self.view,
             workflow=workflow,
@@ -95,6 +108,9 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
             line=dict(self.line),
             needed=self.needed(),
             states={site: saved for site in live if (saved := self._committed_state(site))},
+            stopping=self.stopping,
+            ends=tuple((checkpoint.view, checkpoint.round) for checkpoint in ends),
+            reopened=self.reopened,
         )
 
     def wanted(self, plan: Plan, *, closing: bool) -> list[CheckpointRef]:
@@ -120,10 +136,15 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         holders = (site, commit.second) if commit.second else (site,)
         checkpoint = CheckpointRef(commit.view, commit.round, commit.digest, holders)
         self.wait = None
+        is_last_round = commit.round + 1 == plan.start_round + plan.num_rounds
         self.final |= commit.final
+        if commit.has_model and (commit.final or is_last_round):
+            self.stopping = False
         if self.checkpoint is None or checkpoint.round > self.checkpoint.round:
             self.checkpoint = checkpoint
             self.line[checkpoint.view] = checkpoint.round
+            early = EndCause.STOPPED if commit.stopped else EndCause.OWN_CHOICE
+            self.cause = EndCause.ALL_ROUNDS if is_last_round else early
         if produced := results_after(commit, checkpoint, self.produced_results()):
             for name in replaced_names(produced):
                 self.results.pop(name, None)
@@ -172,10 +193,58 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         """Prepare a resumed job. It starts new job processes, which count as no restart."""
         self.outcome = None
         self.wait = None
+        self.stopping = False
         self.restarts = {}
         self.processes = {}
 
+    def cut_short(self) -> None:
+        """End the current workflow with its latest commit."""
+        self.final = True
+        self.cause = EndCause.CUT_SHORT
+
+    def end_of(self, workflow: int) -> WorkflowEnd | None:
+        """How that workflow has ended, if it has and it can be reopened."""
+        if workflow != self.workflow or not self.final or self.checkpoint is None:
+            return self.ends.get(workflow)
+        return WorkflowEnd(
+            cause=self.cause,
+            checkpoint=self.checkpoint,
+            results=dict(self.results),
+            produced=self.produced,
+            result_sites=self.result_sites,
+            kept_from_earlier=list(self.kept_from_earlier),
+            states=dict(self.states),
+        )
+
+    def go_back_to(self, workflow: int) -> int:
+        """Reopen a workflow at its last commit, and return its next round. Nothing that came after that counts."""
+        end = self.end_of(workflow)
+        assert end is not None
+        last = end.checkpoint
+        later_results = self.results
+        self.workflow = workflow
+        self.line = {view: round for view, round in self.line.items() if view < last.view} | {last.view: last.round}
+        self.checkpoint = last
+        self.begun = True
+        self.final = False
+        self.results = dict(end.results)
+        self.produced = end.produced
+        self.result_sites = end.result_sites
+        self.kept_from_earlier = list(end.kept_from_earlier)
+        self.states = dict(end.states)
+        self.ends = {index: earlier for index, earlier in self.ends.items() if index < workflow}
+        self.reopened += (Reopening(workflow, last.round + 1),)
+        for copied in later_results.values():
+            for site in copied.holders:
+                self.add_holder(site, copied.view, copied.round)
+        self.files = {
+            name: file for name, file in self.files.items() if self.results.get(name) == later_results.get(name)
+        }
+        return last.round + 1
+
     def next_workflow(self) -> None:
+        if end := self.end_of(self.workflow):
+            self.ends[self.workflow] = end
         self.kept_from_earlier = list(dict.fromkeys([*self.kept_from_earlier, *self.current()]))
         self.workflow += 1
         self.wait = None

@@ -35,6 +35,7 @@ from ..protocol.messages import (
     Renewed,
     Report,
     StateSaved,
+    Stop,
     Up,
     View,
 )
@@ -49,6 +50,7 @@ from .commands import Command, Finish, Ignore, LogState, Note, Redeploy, Save, S
 from .commit_ledger import CommitLedger
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
 from .state_machine import Supervisor
+from .stopping import note_stop
 from .warning_filter import WarningFilter
 
 CLOSE_PATIENCE = 5.0  # seconds to wait for the sites' word that their job processes are gone
@@ -193,6 +195,13 @@ class SupervisorDriver:
         if self._ledger.outcome is not None:
             return dict.fromkeys(sorted(self._not_closed - self._disconnected), "stopping its job process")
         return {} if self._plans.done() else {SERVER: "loading the job"}
+
+    def stop(self, by: str) -> None:
+        """Have the training end at its next commit. `by` names the admin."""
+        if events := note_stop(self._ledger, by):
+            self._journal(events, self._ledger)
+            for site in (*self._sites, SERVER) if self._supervisor else ():  # each later view tells them too
+                self._send(site, Stop(self._ledger.view))
 
     # The course of the job
 

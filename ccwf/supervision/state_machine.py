@@ -31,7 +31,7 @@ from ..protocol.plan import Plan
 from ..trust.credentials import SERVER
 from .attendance.holders import HolderWatch
 from .attendance.keeper import AttendanceKeeper, WorkflowControls
-from .commands import Command, Finish, Ignore, LogState, Save, Send
+from .commands import Command, Finish, Ignore, LogState, Note, Save, Send
 from .commit_ledger import CommitLedger
 from .input_history import InputHistory
 from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, Received, Tick
@@ -440,6 +440,8 @@ class Supervisor:
             self._emit(RoundFinished(self.plan.name, commit.round, self._now - self._round_began, record))
         if commit.evaluations is not None:
             self._emit(Evaluated(self.plan.name, commit.evaluations))
+        if commit.stopped:
+            self._emit(Note("stopped", None, commit.round, f"{self.plan.name} ends with this round"))
         self._round_began = self._now
         self._progress.progressed(self._now)
         if self._sites.num_ready > len(self._sites.live) and not ledger.final:

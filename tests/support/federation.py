@@ -1,6 +1,7 @@
 """The real supervisor, streams, reporters, roles and controllers in one process, on a fake clock and real disks."""
 
 import asyncio
+import copy
 import functools
 import os
 import sys
@@ -22,6 +23,7 @@ from ccwf.executors import FunctionExecutor
 from ccwf.gate.control_gate import ControlGate
 from ccwf.gate.record import SENT, SentRecord, read_entries
 from ccwf.gate.task_gate import TaskGate
+from ccwf.job.resuming import next_attempt
 from ccwf.process.job_slots import JobSlots
 from ccwf.protocol import messages as protocol
 from ccwf.protocol.events import JobFinished, JobStarted
@@ -34,10 +36,12 @@ from ccwf.runtime.server_role import ServerRole
 from ccwf.runtime.site_role import SiteRole
 from ccwf.runtime.task_runner import TaskRunner
 from ccwf.server.federated_run import FederatedRun
+from ccwf.server.reopening import needs_plans, resume_ledger
 from ccwf.site.conclusion import after_view
 from ccwf.site.running_jobs import RunningJobs
 from ccwf.storage.receipts import read_receipt
 from ccwf.supervision.commit_ledger import CommitLedger
+from ccwf.supervision.stopping import note_stop
 from ccwf.tensors.model_files import read_model
 from ccwf.trust.certificates import Signed
 from ccwf.trust.credentials import make_credential
@@ -58,6 +62,15 @@ def add_rank(weights, ctx):
     """The k-th site adds k to every weight, and has k examples."""
     rank = ctx.sites.index(ctx.site) + 1
     return ccwf.Result(weights={name: value + rank for name, value in weights.items()}, examples=rank)
+
+
+def changed(workflow, changes):
+    controller = copy.copy(workflow.controller)
+    for key, value in changes.items():
+        name, _, argument = key.rpartition(".")
+        if name == workflow.name:
+            setattr(controller, argument, value)
+    return workflow._replace(controller=controller)
 
 
 class Outcome(types.SimpleNamespace):
@@ -111,6 +124,7 @@ class Federation:
         self.roles = {}
         self.slots = {}
         self._wait_for_sites = wait_for_sites
+        self.changes = {}
         self._broken = None
         self._concluded = {}
         self.rules = structs.replace(ALLOW_ALL, **rules)
@@ -165,11 +179,25 @@ class Federation:
         if (machine := self.machines.get(site)) and machine.killer:
             machine.killer.set()
 
-    def resume(self):
-        ledger = self.ledger
-        ledger.reopen()
-        self.events.pop()
-        self.stored, self.attempt = encode(ledger), self.attempt + 1
+    def stop_job(self):
+        """If the server is down, the request is taken to have come just before that."""
+        if (server := self.machines.get("server")) and server.end:
+            server.end.stop("admin")
+        else:
+            self.events += note_stop(ledger := self.ledger, "admin")
+            self.stored = encode(ledger)
+
+    def resume(self, changes=None):
+        """`changes` are such as {"swarm.num_rounds": 5}. If the server refuses, this raises and changes nothing."""
+        ledger, before = self.ledger, self._order()
+        order = next_attempt(before, changes or {}, completed=ledger.completed)
+        job = replace(
+            self.job, workflows=tuple(changed(each, order.changes) for each in self.job.workflows), _checked=[]
+        )
+        plans = job.plans if needs_plans(ledger, before, order) else ()
+        self.events[-1:] = resume_ledger(ledger, before, order, plans, by="admin", now=0)
+        self.job, self.changes = replace(job, reopenings=order.reopenings), order.changes
+        self.stored, self.attempt = encode(ledger), order.attempt
         self.crash("server")
         self.start("server")
 
@@ -200,7 +228,9 @@ class Federation:
 
     def _order(self):
         order = Order(JOB, "test", "0" * 64, {}, self.job.sites, 2, 0, {}, self.attempt)
-        return structs.replace(order, wait_for_sites=self._wait_for_sites)
+        return structs.replace(
+            order, wait_for_sites=self._wait_for_sites, changes=self.changes, reopenings=self.job.reopenings
+        )
 
     def _start_server(self, name, machine):
         def journal(events, ledger):
