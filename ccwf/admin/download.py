@@ -57,6 +57,12 @@ class Downloaded:
     code_fault: Error | None
     """Why the code could not be fetched."""
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it lacks anything but what the sites' policies withhold, or the server's `keep_days` has removed."""
+        lacks_code = self.code_fault is not None and not isinstance(self.code_fault, JobStateError)
+        return lacks_code or not all(gap.by_policy for gap in self.missing)
+
     def notes(self) -> list[str]:
         no_code = [f"the job's code was not downloaded: {str(self.code_fault).rstrip('.')}."] if self.code_fault else []
         return [*map(str, self.missing), *no_code, *map(_left_alone, self.changed)]

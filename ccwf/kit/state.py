@@ -13,7 +13,7 @@ from .files import LOCK, KitDocument, load, locked, reading, store
 from .kit import Kit
 
 STATE_FOLDERS = ("jobs", "sent", "decisions", "waiting", "bundles")
-STATE_FILES = ("jobs.db", "jobs.db-wal", "jobs.db-shm")
+STATE_FILES = ("jobs.db", "jobs.db-wal", "jobs.db-shm", "jobs.db.lost")
 MARKER = "state.json"
 # What a folder may hold before a daemon has marked it. The owner's console may have been opened first.
 _MAY_BE_THERE = {*STATE_FOLDERS, *STATE_FILES, LOCK, "console_history", "lost+found"}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..disk import put_in_place, replacing
-from ..errors import ConfigError, Error
+from ..errors import ConfigError, Error, JobStateError
 from ..job.files.stored_bundles import BundleChecker, repacked
 from ..logs import log
 from ..protocol.requests import PIECE, Upload
@@ -96,7 +96,7 @@ class Bundles:
 
     def _mend(self, digest: str, job_directory: Path | None) -> None:
         if job_directory is not None and has_expired(job_directory):
-            raise Error("the server has removed the job's code, after its keep_days.")
+            raise JobStateError("the server has removed the job's code, after its keep_days.")
         if job_directory is None or (data := repacked(job_directory / "code", digest)) is None:
             raise Error(
                 f"the job's code in the server's {BUNDLES}/{digest} is damaged or missing. "

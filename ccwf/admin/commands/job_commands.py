@@ -161,7 +161,7 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     )
     for note in downloaded.notes():
         session.output.note(note)
-    return 0 if all(gap.by_policy for gap in missing) and not downloaded.code_fault else 1
+    return 1 if downloaded.has_failed else 0
 
 
 def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:
