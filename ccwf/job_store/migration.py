@@ -4,7 +4,7 @@
 |---|---|
 | 1 | release 0.1.0 wrote it |
 | 2 | each model has its round, a job that did not complete has its latest models, and `deleted` has `unsaved` |
-| 3 | a ledger holds its results as one map, in place of the fields `last` and `best` |
+| 3 | a ledger holds its results as one map, in place of the fields `last` and `best`; and how its workflows ended |
 """
 
 import sqlite3

@@ -44,7 +44,8 @@ def test_the_store_is_migrated_once_and_every_field_of_its_ledger_is_kept(tmp_pa
     expected = {RENAMED.get(key, key): value for key, value in old.items() if key != "trained"}
     expected["results"] = {"last": expected.pop("last"), "best": expected.pop("best")}
     expected["result_sites"] = expected.pop("keepers")
-    assert raw_ledger(path) == expected | {"produced": produced}
+    added = {"wait": None, "stopping": False, "cause": "all rounds", "ends": {}, "reopened": []}
+    assert raw_ledger(path) == expected | added | {"produced": produced}
     assert old["best"]["round"] == 0 < old["last"]["round"]
     assert (query(path, "SELECT * FROM events"), query(path, "PRAGMA user_version")) == (events, [(VERSION,)])
     migrated = path.read_bytes()
