@@ -175,3 +175,10 @@ def test_a_process_offers_its_key_to_later_peers_under_the_renewed_certificate(p
     for peer in (early, make_credential(project.identity("b"), JOB, "b")):
         header, body = sender.pair("b", peer.card).seal(Lane.MESSAGES, b"", b"hello")
         assert Keyring(peer, ["a"]).read(Lane.MESSAGES, "a", header).open(body) == b"hello"
+
+
+def test_the_root_that_a_daemon_has_kept_follows_a_renewal(project):
+    kept = project.identity("a").trusted_root
+    project.renew("a")
+    project.days_passed = 20
+    assert kept.identify(project.identity("a").certificate)[0].name == "a"
