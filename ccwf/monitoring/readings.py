@@ -76,7 +76,7 @@ def _read_daemon(kit: Kit, state: Path, jobs: Iterable[JobProgress]) -> Reading:
 def _jobs_of(server: Server) -> Iterator[JobProgress]:
     def progress(job: StoredJob, state: JobState, committed: float | None = None) -> JobProgress:
         checkpoint = job.ledger.checkpoint
-        return JobProgress(job.order.job, job.order.name, state, checkpoint and checkpoint.round, committed)
+        return JobProgress(job.order.job, job.order.name, state, checkpoint.round if checkpoint else None, committed)
 
     for job in server.jobs.open_jobs():
         record = job.record
