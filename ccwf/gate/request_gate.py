@@ -9,6 +9,7 @@ from msgspec import structs
 
 from ..codec import decode
 from ..errors import Error, NotAuthorized
+from ..logs import log
 from ..protocol import requests
 from ..protocol.order import Order
 from ..protocol.policy import SiteRules
@@ -107,6 +108,8 @@ class RequestGate:
                     require(admin, "manage", submitter)
                     check_download(self._rules(), admin, submitter)
                 except NotAuthorized as error:
+                    line = f"refused the {request.which} model of job {request.job} to {admin.name}: {error}"
+                    log.warning("%s", line, kind="download_refused", site=self._site, job=request.job, by=admin.name)
                     raise NotAuthorized(f"{self._site} refused: {error}") from None
                 return admin
         return None
@@ -120,6 +123,8 @@ class RequestGate:
         if unsent is None:
             unsent, digest = piece.describe_file()
             self._control.add(request.job, structs.replace(entry, bytes=unsent, digest=digest, about=subject), download)
+            line = f"{reader.name} downloads from job {request.job}: {subject}"
+            log.info("%s", line, kind="download", site=self._site, job=request.job, by=reader.name, bytes=unsent)
         length = len(piece.sealed.body) - TAG
         if length > unsent:
             again = structs.replace(entry, bytes=length - unsent, count=0, digest="", about=f"part of {subject}, again")

@@ -27,6 +27,7 @@ from ..supervision.waiting.waiter import SiteWaiter
 from ..trust.certificates import Signed, Signer, holder_of
 from ..trust.credentials import SERVER
 from .bundles import Bundles
+from .job_log_lines import log_event, log_start
 from .job_status import JobChanges, job_info
 from .refusal_audit import RefusalAudit
 from .sites.interface import Run, Sites, Waits, wrong_kind
@@ -212,10 +213,6 @@ class Jobs:
         self._refuse_withdrawn()
         for job in self._job_queue.queued(changed):
             if failure := self._offers.refusal(job):
-                order = job.order
-                log.info(
-                    "job %s (%s) ends at %s: %s", order.job, order.name, failure.site, failure.message, job=order.job
-                )
                 self._end_queued(job, failure)
         self._job_queue.review(changed)
 
@@ -297,7 +294,7 @@ class Jobs:
 
     async def _run(self, job: StoredJob, run: Run) -> None:
         order = job.order
-        log.info("job %s (%s) starts", order.job, order.name, job=order.job)
+        log_start(order, job.record.submitter.name)
         try:
             await run.run(self._launcher_of(order))
             assert job.ledger.outcome is not None
@@ -310,7 +307,6 @@ class Jobs:
         finally:
             self._sites.close_run(order)
             del self.runs[order.job]
-        log.info("job %s (%s) is %s", order.job, order.name, job.record.status, job=order.job)
         self._job_queue.remove(order.job, was_deployed=not job.ledger.is_waiting)
         self.on_ended(job)
         self.schedule()
@@ -339,6 +335,8 @@ class Jobs:
             self._store.save(job, lasting)
         elif lasting:
             self._store.append(job.order.job, lasting)
+        for event in events:
+            log_event(job.order, event)
         self._publish(job, events)
 
     def _publish(self, job: StoredJob, events: Sequence[Event]) -> None:

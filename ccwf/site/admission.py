@@ -156,6 +156,8 @@ class Admission:
         self._held.discard(job)
         try:
             if (record := self._records.get(job)) and record.order == order:
+                if not record.finished or (status and not record.outcome):
+                    self._log_job(record, "job_ended", f"is {status}" if status else "is over here", status=status)
                 ended = record.ended if record.finished else time.time()
                 record = structs.replace(record, finished=True, outcome=status or record.outcome, ended=ended)
                 self._records.put(job, record)
@@ -174,8 +176,17 @@ class Admission:
             with faults_kept_at(self._site):
                 yield
         except Error as error:
-            log.warning("%s refused job %s: %s", self._site, job, error, job=job)
+            log.warning("%s refused job %s: %s", self._site, job, error, kind="job_refused", site=self._site, job=job)
             raise
+
+    def _log_job(self, record: SiteJobRecord, kind: str, words: str, status: Status | None = None) -> None:
+        """Write the daemon's line about a job's acceptance or end. In a simulation, the server's line says it all."""
+        if self._setup.deployed:
+            order: Order = decode(record.order.statement, Order)
+            submitter = record.submitter.name
+            line = f"job {order.job} ({order.name}) of {submitter} {words}"
+            fields = {"site": self._site, "job": order.job, "submitter": submitter, "attempt": order.attempt}
+            log.info("%s", line, kind=kind, **fields, status=status and str(status))
 
     def _admit(
         self, job: str, signed: Signed, credential: Credential, views: Sequence[View]
@@ -195,6 +206,7 @@ class Admission:
             self._intake.drop(job)
             raise
         self._held.discard(job)
+        self._log_job(record, "job_accepted", "is accepted")
         self._intake.hand_over(assessment.order, self._records.directory_of(job))
         return AdmittedJob(self._launcher(assessment, credential))
 

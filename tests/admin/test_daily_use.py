@@ -58,6 +58,30 @@ def test_status_says_since_when_a_site_is_away(cluster, admin, console):
     assert json.loads(console("check_status client south", "--json").stdout)[0]["away_since"] is None
 
 
+def test_the_daemons_logs_tell_who_submitted_what_and_how_it_ended(cluster, admin, job):
+    failed = admin.submit_job(job, {"fail": True, "job.sites": ["north", "south"]})
+    line = cluster.daemons["hub"].says(f"job {failed} (toy) is ")
+    assert "EXECUTION_EXCEPTION: ValueError (task.py:" in line
+    assert "site=south workflow=swarm round=0" in line
+    cluster.daemons["south"].says(f"job {failed} (toy) of boss is accepted")
+    cluster.daemons["south"].says(f"job {failed} (toy) of boss is FINISHED:EXECUTION_EXCEPTION")
+    assert not any("no data" in line for daemon in cluster.daemons.values() for line in daemon.lines)
+
+
+def test_a_site_logs_downloads_and_refusals(cluster, admin, completed, tmp_path, request):
+    admin.download_job_result(completed, tmp_path / "first")
+    request.getfixturevalue("withholding")
+    lines = cluster.daemons["north"].lines
+    known = len(lines)
+    with pytest.warns(UserWarning, match="was not downloaded"):
+        admin.download_job_result(completed, tmp_path / "second")
+    while f"refused the best model of job {completed} to boss" not in "".join(lines[known:]):
+        cluster.daemons["north"].says("model")
+    assert any(
+        f"boss downloads from job {completed}: the best model site=north kind=download" in line for line in lines
+    )
+
+
 def test_list_jobs_filters_by_status_before_it_counts(admin, console, completed, failed, queued):
     def ids(status, **arguments):
         return [job["job_id"] for job in admin.list_jobs(status=status, **arguments)]
