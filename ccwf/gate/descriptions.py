@@ -32,6 +32,7 @@ _PLAIN_WORDS: dict[type, str] = {  # for an owner, who does not know the classes
     requests.ReadCheckpoint: "for a checkpoint",
     requests.OpenStart: "the hash of a model that a job starts from",
     requests.ReadStart: "for the model that a job starts from",
+    requests.Recall: "which models it has that the server has forgotten",
     requests.GetLog: "the end of the job's log",
     requests.GetMachine: "for sys_info",
     requests.Confirm: "which order it has accepted",

@@ -84,6 +84,7 @@ REPLY_TO: dict[type, Kind | None] = {
     requests.OpenStart: Kind.RECEIPT,
     requests.ReadStart: Kind.DOWNLOAD,
     requests.Offer: Kind.STATUS,
+    requests.Recall: Kind.STATUS,
     requests.Withdraw: None,
     requests.Shutdown: None,
     requests.SaveModel: None,

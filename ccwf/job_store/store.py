@@ -70,6 +70,8 @@ class JobRecord(Struct, kw_only=True):
     """The reason for an abort. It is set as soon as the abort is asked for, so that a restart does not undo that."""
     quorum: int | None = None
     """How many sites it takes to start, if a resume has made that differ from the order's."""
+    is_behind_sites: bool = False
+    """Whether the sites have shown commits that the store has lost, so that the ledger is good only for its models."""
 
 
 class StoredJob(Struct):

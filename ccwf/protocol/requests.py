@@ -125,6 +125,27 @@ class SealedPiece(Struct, frozen=True):
     body: bytes
 
 
+class WrittenModel(Struct, frozen=True):
+    """A site's file of a result: the commit that it was made from, and its keyed digest."""
+
+    view: Count
+    round: Count
+    digest: Digest
+
+
+class Recollection(Struct, frozen=True):
+    """The reply to `Recall`. All but `view` is left out unless the site knows a commit that the server does not."""
+
+    view: Annotated[int, Meta(ge=0, le=2**31)]
+    """The latest that the site has taken."""
+    is_ahead: bool = False
+    written: dict[ResultName, WrittenModel] = {}
+    checkpoint: CheckpointRef | None = None
+    """Its latest committed one with a model, if that is newer than those files."""
+    result_sites: tuple[Name, ...] = ()
+    """Those of the workflow that committed it."""
+
+
 class Readiness(Struct, frozen=True):
     """A site's answer to the offer of a job. Unless it is `ready`, the `reason` is for the job's submitter.
 
@@ -368,6 +389,13 @@ class Withdraw(_Request, frozen=True):
     job: JobId
 
 
+class Recall(_Request, frozen=True):
+    """The server asks a site whether an ended job went on beyond the `line` of its ledger, which may be a backup's."""
+
+    job: JobId
+    line: dict[int, int]
+
+
 class SaveModel(_Request, frozen=True):
     """The server asks a result site to write this model, since the job has ended without writing it."""
 
@@ -401,7 +429,7 @@ FromAdmin: TypeAlias = (
     | ForMachine
 )
 FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint | OpenStart | ReadStart
-ToSite: TypeAlias = ForMachine | ReadCheckpoint | OpenStart | ReadStart | Offer | Withdraw | SaveModel | Forget
+ToSite: TypeAlias = ForMachine | ReadCheckpoint | OpenStart | ReadStart | Offer | Withdraw | Recall | SaveModel | Forget
 STOPPABLE = (GetEvents, GetLog, GetMachine, Confirm, OpenModel, ReadModel, ReadCheckpoint, OpenStart, ReadStart)
 """The requests for which the server only waits, on a job or on a site. It drops one that its asker has given up."""
 RETURNS: dict[type[_Request], Any] = {
@@ -422,4 +450,5 @@ RETURNS: dict[type[_Request], Any] = {
     Confirm: Signed,
     ReadBundle: bytes,
     Offer: Readiness,
+    Recall: Recollection,
 }

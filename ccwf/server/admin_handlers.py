@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec import structs
 
+from ..codec import decode
 from ..config.names import label_fault
-from ..errors import ConfigError, Error, NotAuthorized, ProtocolError
+from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
 from ..job import links
 from ..job.signed import has_random_id, read_order
 from ..job_store.store import Store, StoredJob
@@ -106,6 +107,7 @@ class AdminHandlers:
                 require(admin, "probe" if request.digest == links.BUNDLE.digest else "submit")
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
             case r.Submit(signed):
+                await self._require_resumable(admin, signed)
                 await jobs.first_answers(self._submit(admin, signed))
             case r.ListJobs(name, prefix, limit, before, statuses):
                 return jobs.describe(self._store.find(prefix.lower(), name, limit, before, statuses))
@@ -115,7 +117,7 @@ class AdminHandlers:
             case r.GetEvents(prefix, after, tick):
                 return await jobs.page(jobs.get(prefix), after, tick)
             case r.GetModels(prefix):
-                job = self._managed(admin, prefix)
+                job = await self._with_newest_models(admin, prefix)
                 return await self._sites_of(job.order).offer_models(job)
             case r.ReadBundle(job_id, offset):
                 order = self._managed(admin, job_id).order
@@ -126,7 +128,7 @@ class AdminHandlers:
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
             case r.Delete(prefix):
-                await self._delete(self._managed(admin, prefix))
+                await self._delete(await self._with_newest_models(admin, prefix))
             case r.SetDisabled(site, disabled):
                 require(admin, "operate", self._sites.identify(site))
                 self._store.set_disabled(site, disabled)
@@ -206,6 +208,23 @@ class AdminHandlers:
         start = f", from {order.start_from.in_words()}" if order.start_from else ""
         self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}{start}")
         return order.job
+
+    async def _require_resumable(self, admin: Signer, signed: Signed) -> None:
+        """Refuse a resume that would go back behind the sites' commits. `_submit` checks the order itself."""
+        try:
+            order: Order = decode(signed.statement, Order)
+        except ProtocolError:
+            return
+        is_resume = order.attempt and self._store.find(order.job)
+        if is_resume and (await self._with_newest_models(admin, order.job)).record.is_behind_sites:
+            raise JobStateError(
+                f"job {order.job} cannot be resumed: its sites have committed rounds that the server has forgotten, "
+                "as it does when it is restored from a backup. submit --from starts from their newest model."
+            )
+
+    async def _with_newest_models(self, admin: Signer, prefix: str) -> StoredJob:
+        job = self._managed(admin, prefix)
+        return await self._sites_of(job.order).with_newest_models(job)
 
     def _managed(self, admin: Signer, prefix: str) -> StoredJob:
         """The job whose id begins so, if the admin may manage it. Any admin may manage their own check of links."""

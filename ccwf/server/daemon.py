@@ -133,7 +133,7 @@ class Server:
         """Have the sites write, in the background, the latest models of a job that has ended without doing so."""
 
         async def save() -> None:
-            await self.sites.save_models(job)
+            await self.sites.save_models(await self.sites.with_newest_models(job))
 
         self.tasks.create_task(save())
 

@@ -4,11 +4,14 @@ There is one stream for each job and site. It belongs to a numbered session, whi
 either has restarted, the server begins a session with a higher number. docs/wire.md specifies this, under "Control".
 """
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..protocol.messages import Down, Envelope, Up
 from ..wire.reliable_stream import ReliableStream, Segment
+
+MAX_SITES_SESSION = 2**61  # beyond which a site's session is not believed, so that the next numbers still fit
 
 
 @dataclass
@@ -19,6 +22,8 @@ class _SessionWithSite:
     stream: ReliableStream[Down, Up]
     boot: int = 0
     """Which run of the site's daemon has answered in this session, or 0 until one has."""
+    sites_number: int = 0
+    """The higher number of a session that the site is still in, after the server was restored from a backup."""
 
 
 class ServerJobStreams:
@@ -53,9 +58,11 @@ class ServerJobStreams:
         session = self._sessions.get(site)
         if session is None:
             return False
-        if envelope.session != session.number:
+        if session.number < envelope.session < MAX_SITES_SESSION:
+            session.sites_number = envelope.session
+        elif envelope.session != session.number:
             return True
-        if envelope.segment is None or session.boot not in (0, envelope.boot):
+        if session.sites_number or envelope.segment is None or session.boot not in (0, envelope.boot):
             self._on_session_ended(site)
         else:
             session.boot = envelope.boot
@@ -72,7 +79,11 @@ class ServerJobStreams:
             session.stream.close()
 
     def begin_session(self, site: str, epoch: int) -> None:
-        """Replace the site's session. The ledger's `epoch` puts its number above those of all earlier servers."""
+        """Replace the site's session. The ledger's `epoch` puts its number above those of all earlier servers.
+
+        A store that is restored from a backup repeats epochs. So the number is partly random, which keeps it from
+        being that of a site's session, and goes above a site's as soon as that shows.
+        """
 
         def transmit(segment: Segment[Down]) -> None:
             self._transmit(site, Envelope(self._job, session.number, session.boot, segment))
@@ -85,7 +96,8 @@ class ServerJobStreams:
             lambda message: self._on_message(site, message),
             lambda reachable: self._on_reachable(site, reachable),
         )
-        session = _SessionWithSite(old.number + 1 if old else epoch << 32, stream)
+        number = max(old.number, old.sites_number) + 1 if old else (epoch << 32) + secrets.randbits(31)
+        session = _SessionWithSite(number, stream)
         self._sessions[site] = session
 
     def end_sessions(self) -> None:

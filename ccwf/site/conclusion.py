@@ -11,7 +11,9 @@ from msgspec import Struct, field
 from ..errors import NotAuthorized
 from ..protocol.messages import CheckpointRef, View
 
-FINISHED_HERE = "it has finished here, and no admin has signed a resume"
+SERVER_IS_BEHIND = "the server has forgotten part of the job, as it does when it is restored from a backup"
+USE_NEWEST_MODEL = "download_job gives the sites' newest model, and submit --from starts from it"
+FINISHED_HERE = f"it has finished here, and no admin has signed a resume. So {SERVER_IS_BEHIND}. {USE_NEWEST_MODEL}"
 _ViewAndRound: TypeAlias = tuple[int, int]
 
 

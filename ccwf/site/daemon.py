@@ -45,6 +45,8 @@ from .downloads import Downloads
 from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
 from .job_room import JobRoom
+from .restored_server.marks import JobMarks
+from .restored_server.newest_models import recall
 from .running_jobs import RunningJobs
 from .starting_models.fetcher import StartingModelFetcher
 from .starting_models.holder import StartingModelHolder
@@ -149,12 +151,14 @@ class Site:
         self._machine = Machine(config.directory, lambda: self._for_executor(config.settings()))
         self._downloads = Downloads(config.identity, self._records, self._unwritten_models)
         self._holder = StartingModelHolder(config.identity, self._records, self._unwritten_models, self._rules)
+        self._marks = JobMarks(config.directory_of)
         self._jobs = RunningJobs(
             config.identity.name,
             self._admission,
             self._control_gate,
             lambda envelope: self._control.send([encode(envelope)]),
             self.tasks.create_task,
+            self._marks if config.deployed else None,
         )
         self.progress = self._jobs.progress
         self.is_connected = False
@@ -329,6 +333,9 @@ class Site:
                 return await self._downloads.open(request, reader)
             case requests.ReadCheckpoint() if reader:
                 return await self._downloads.read_checkpoint(request, reader)
+            case requests.Recall(job):
+                directory = self._records.directory_of(job)
+                return await recall(request, self._name, directory, self._marks.get(job), self._unwritten_models)
             case requests.SaveModel(job, which, checkpoint):
                 await self._unwritten_models.make(job, which, checkpoint)
             case requests.ReadModel() if reader:

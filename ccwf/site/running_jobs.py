@@ -17,6 +17,7 @@ from ..trust.certificates import Signed
 from .approval.held_job import refusal
 from .job_streams import SiteJobStreams
 from .progress import SiteProgress
+from .restored_server.marks import JobMarks
 
 CONGESTED = 64  # messages that the server has not acknowledged
 
@@ -51,6 +52,7 @@ class RunningJobs:
     """A site's side of its jobs: it starts a process for each that is admitted, and passes the server's messages on.
 
     The processes outlive a session, so that training goes on while the server restarts or the job waits for sites.
+    A simulated site keeps no `marks`, since its files are restored with the server's.
     """
 
     def __init__(
@@ -60,10 +62,12 @@ class RunningJobs:
         gate: ControlGate,
         transmit: Callable[[Envelope[Up]], None],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        marks: JobMarks | None = None,
     ) -> None:
         self._site = site
         self._admission = admission
         self._spawn = spawn
+        self._marks = marks
         self._jobs: dict[str, _AcceptedJob] = {}
         self.progress = SiteProgress()
         self._processes: dict[str, asyncio.Task[None]] = {}  # each job's latest, until it is gone
@@ -109,9 +113,9 @@ class RunningJobs:
         elif isinstance(message, Pause):
             self._pause(job)
         elif accepted is not None:
-            if isinstance(message, View) and accepted.reporter.alive:
-                self._admit_view(job, message, accepted.reporter)
-            elif isinstance(message, Close):
+            if accepted.reporter.alive or isinstance(message, Close):
+                self._admit_message(job, message, accepted.reporter)
+            if isinstance(message, Close):
                 self._admission.finish(job, accepted.order, message.status)
             accepted.reporter.from_server(message)
         if isinstance(message, Close) and (accepted is None or job not in self._processes):
@@ -121,9 +125,13 @@ class RunningJobs:
         self._on_message(job, Close())  # in case that the server's own was lost
         self._jobs.pop(job, None)
 
-    def _admit_view(self, job: str, view: View, reporter: JobReporter) -> None:
+    def _admit_message(self, job: str, message: Down, reporter: JobReporter) -> None:
+        """Note what the message tells of the job, and stop the job if it is a view that goes back."""
         try:
-            self._admission.enter(job, view)
+            if self._marks is not None:
+                self._marks.note(job, message)
+            if isinstance(message, View):
+                self._admission.enter(job, message)
         except Error as error:
             _stop(reporter, error)
 
@@ -152,7 +160,10 @@ class RunningJobs:
         except Error as error:
             stream.send(refusal(error))
             return
-        self.progress.begin(decode(order.statement, Order))
+        accepted: Order = decode(order.statement, Order)
+        self.progress.begin(accepted)
+        if self._marks is not None:
+            self._marks.begin(accepted)
         reporter = JobReporter(self._site, launcher.card, stream.send, congested)
         self._jobs[job] = _AcceptedJob(order, reporter)
         process = self._spawn(reporter.run(launcher, after=self._processes.get(job)))

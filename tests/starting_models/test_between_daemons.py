@@ -1,5 +1,7 @@
 """`--from` on real daemons, and after their server is restored from a backup. south never takes part in a new job."""
 
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +10,11 @@ import pytest
 
 import ccwf
 from ccwf.gate.record import read_entries
+from ccwf.server.backup import back_up
 from tests.cli import inline
 from tests.deployment import recording
 from tests.deployment.cluster import Cluster, Daemon
-from tests.deployment.hands import policy
+from tests.deployment.hands import Held, job_processes, policy
 from tests.end_to_end import toy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in, started, write_job
 
@@ -96,3 +99,26 @@ def test_the_model_goes_sealed_from_a_holder_that_was_away_even_if_its_job_is_de
     assert refused.status == "FINISHED:CAN_NOT_SCHEDULE"
     assert "south refused: boss is not listed in its policy (download)" in refused.error["message"]
     assert not list(cluster.kits.glob(f"*/jobs/{clone}/recovery"))
+
+
+def test_a_restored_server_says_why_its_job_fails_and_finds_the_newest_model(cluster, admin, tmp_path):
+    with Held(tmp_path / "held", NEW_SITES, rounds=9, held_round=4) as held:
+        cluster.stop("west")  # so that the backup has the job before its first commit
+        job = admin.submit_job(held.folder)
+        back_up(cluster.kits / "hub", tmp_path / "backup")
+        cluster.start("west")
+        admin.monitor_job(job, PATIENCE, lambda admin, job, meta: meta["round"] != 3)
+        held.entered.wait(2)
+        cluster.stop("hub", signal=signal.SIGKILL)
+        shutil.copy(tmp_path / "backup/jobs.db", cluster.kits / "hub")
+        cluster.start("hub")
+        failed = admin.wait_for_job(job, PATIENCE)
+        assert "restored from a backup" in failed.error["message"]
+        for process in job_processes(cluster):
+            process.wait(PATIENCE)
+    newest = admin.download_job_result(job, tmp_path / "newest")
+    assert newest.models["last"]["round"] == 3
+    with pytest.raises(ccwf.JobStateError, match="submit --from"):
+        admin.resume_job(job)
+    again = admin.submit_job(write_job(tmp_path, "", SCORING, sites=NEW_SITES), start_from=job)
+    assert scored(admin.wait_for_job(again, PATIENCE)) == {toy.fingerprint(newest.model())}

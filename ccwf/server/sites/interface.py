@@ -87,6 +87,9 @@ class Sites(Protocol):
     async def read(self, job: StoredJob, request: AboutJob, admin: Signer) -> Any:
         """The log, or a sealed receipt or piece of a model, from the site that the request names."""
 
+    async def with_newest_models(self, job: StoredJob) -> StoredJob:
+        """The job, with the models that its sites have and a store that was restored from a backup does not know."""
+
     async def offer_models(self, job: StoredJob) -> dict[str, r.ModelOffer]:
         """The job's models as they are now. They can still be read when the job has gone on to later rounds."""
 

@@ -18,6 +18,7 @@ from ...trust.certificates import Identity, Signer
 from ...trust.credentials import SERVER
 from ..connections import Connections
 from ..federated_run import FederatedRun
+from .catch_up import CatchUp
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 from .offers import Offers
@@ -43,6 +44,7 @@ class RealSites:
         self._offers = offers
         self._store = store
         self._models = models
+        self._catch_up = CatchUp(store, self.pass_on)
         self.runs: dict[str, FederatedRun] = {}
         """The running jobs by id, to which the sites' control messages go."""
 
@@ -92,6 +94,9 @@ class RealSites:
 
     async def read(self, job: StoredJob, request: AboutJob, admin: Signer) -> Any:
         return await self.ask(request)  # the site itself decides by its policy, and by the card in the request
+
+    async def with_newest_models(self, job: StoredJob) -> StoredJob:
+        return await self._catch_up.with_newest_models(job)
 
     async def offer_models(self, job: StoredJob) -> dict[str, r.ModelOffer]:
         return offers_in(job.ledger)

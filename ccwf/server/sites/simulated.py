@@ -130,6 +130,10 @@ class SimulatedSites:
                 self._download_mark(job, request.which, request.checkpoint).touch()
         return piece
 
+    async def with_newest_models(self, job: StoredJob) -> StoredJob:
+        """Return the job as it is, since the sites' folders are restored with the store."""
+        return job
+
     async def offer_models(self, job: StoredJob) -> dict[str, r.ModelOffer]:
         """Write the latest models to the first result site, which is the one that an admin asks, and offer them.
 

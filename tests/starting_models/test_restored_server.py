@@ -1,0 +1,131 @@
+"""How sites notice a server that was restored from a backup, and what that server takes from them."""
+
+import pytest
+from msgspec import structs
+
+from ccwf.errors import NotAuthorized
+from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, View
+from ccwf.protocol.order import Order
+from ccwf.protocol.requests import Recollection, WrittenModel
+from ccwf.server.job_streams import ServerJobStreams
+from ccwf.server.sites.catch_up import take_newer_models
+from ccwf.site.job_streams import SiteJobStreams
+from ccwf.site.restored_server.marks import JobMark, JobMarks
+from ccwf.supervision.commit_ledger import CommitLedger
+from tests.support.clock import on_fake_clock
+
+OLD = CheckpointRef(1, 3, b"old", ("a", "b"))
+
+
+def view(number, line, checkpoint=None):
+    return View(number, 0, ("a", "b"), checkpoint, {}, False, line, ())
+
+
+def test_a_site_refuses_a_view_that_lacks_a_commit_even_after_its_own_restart(tmp_path):
+    marks = JobMarks(lambda job: tmp_path)
+    for message in (view(2, {}), Recorded(2, 1000, ()), view(3, {2: 1000}), Recorded(3, 7, ()), Close()):
+        marks.note("job", message)
+    restarted = JobMarks(lambda job: tmp_path)
+    for old in (view(4, {3: 6}), view(2, {1: 9})):
+        with pytest.raises(NotAuthorized, match="restored from a backup: it does not know that round 7 was committed"):
+            restarted.note("job", old)
+    restarted.note("job", view(4, {3: 7}))
+
+
+def test_a_commit_that_only_a_view_has_announced_counts_too():
+    with pytest.raises(NotAuthorized, match="round 3 was committed"):
+        JobMark().after(view(2, {1: 3}, OLD)).after(view(3, {1: 2}))
+
+
+def test_a_job_that_commits_at_the_server_may_go_back_but_repeats_no_view():
+    mark = JobMark().after(view(2, {1: 9}, CheckpointRef(1, 9, b"", ("server",))))
+    assert mark.after(view(3, {1: 2})).commit is None
+    with pytest.raises(NotAuthorized, match="restored from a backup: it sent view 2 after 2"):
+        mark.after(view(2, {1: 2}))
+
+
+def test_only_an_order_that_reopens_a_workflow_lets_commits_be_dropped(tmp_path):
+    marks = JobMarks(lambda job: tmp_path)
+    marks.note("job", Recorded(1, 7, ()))
+    resumed = Order("job", "toy", "0" * 64, {}, ("a", "b"), 2, 0, {}, attempt=1)
+    marks.begin(resumed)
+    with pytest.raises(NotAuthorized, match="restored from a backup"):
+        marks.note("job", view(2, {}))
+    marks.begin(structs.replace(resumed, reopenings=1))
+    marks.note("job", view(2, {}))
+
+
+@pytest.mark.parametrize(("epoch", "draws"), [(1, [5, 5]), (3, [9, 5]), (3, [5, 9])])
+@on_fake_clock
+async def test_a_server_whose_store_repeats_an_epoch_still_reaches_the_site(epoch, draws, monkeypatch):
+    on_their_way = []
+    heard = []
+
+    def start_server(epoch):
+        def deploy(name="a"):
+            server.begin_session(name, epoch)
+            server.send(name, Close())
+
+        server = ServerJobStreams(
+            "job",
+            lambda name, envelope: on_their_way.append((site.receive, [envelope])),
+            on_message=lambda name, message: None,
+            on_session_ended=deploy,
+            on_reachable=lambda name, reachable: None,
+        )
+        deploy()
+        return server
+
+    def deliver():
+        while on_their_way:
+            receive, arguments = on_their_way.pop(0)
+            receive(*arguments)
+
+    def to_server(envelope: Envelope):
+        on_their_way.append((server.receive, ["a", envelope]))
+
+    site = SiteJobStreams(
+        to_server,
+        gate=lambda job, message: message,
+        on_message=lambda job, message: heard.append(message),
+        on_session_ended=lambda job: None,
+    )
+    drawn = iter(draws)
+    monkeypatch.setattr("secrets.randbits", lambda bits: next(drawn))
+    server = start_server(3)
+    deliver()
+    server.close()
+    server = start_server(epoch)
+    site.reconnected()
+    deliver()
+    assert len(heard) == 2
+
+
+def ahead(round=None, **written):
+    checkpoint = None if round is None else CheckpointRef(1, round, b"new", ())
+    files = {name: WrittenModel(1, at, f"{at:064}") for name, at in written.items()}
+    return Recollection(2, True, files, checkpoint, ("c",))
+
+
+def ledger():
+    return CommitLedger(results={"last": OLD, "best": OLD}, produced=("last", "best"), result_sites=("a",))
+
+
+def test_the_sites_newest_checkpoint_becomes_the_last_model():
+    restored = ledger()
+    assert take_newer_models(restored, {"a": ahead(8), "b": ahead(9), "c": ahead(9), "d": ahead(last=5)})
+    assert restored.unwritten() == {"last": CheckpointRef(1, 9, b"new", ("b", "c"))}
+    assert {name: file.sites for name, file in restored.models().items()} == {"last": ("c",)}
+
+
+def test_the_files_of_a_job_that_has_completed_since_become_its_models():
+    restored = ledger()
+    answers = {"a": ahead(last=9, best=6), "b": ahead(9), "c": ahead(last=9, best=6)}
+    assert take_newer_models(restored, answers)
+    found = {name: (file.round, file.sites, int(file.digest)) for name, file in restored.models().items()}
+    assert found == {"last": (9, ("a", "c"), 9), "best": (6, ("a", "c"), 6)}
+    assert not take_newer_models(restored, answers)
+
+
+def test_one_site_alone_replaces_no_model():
+    assert not take_newer_models(ledger(), {"a": ahead(last=9), "b": Recollection(1)})
