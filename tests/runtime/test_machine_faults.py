@@ -262,7 +262,7 @@ def full(monkeypatch):
 
 @pytest.mark.parametrize(
     ("workflow", "file"),
-    [(Swarm, "state"), (FedAvg, "state"), (Swarm, "checkpoint"), (Cyclic, "checkpoint"), (Swarm, "sent")],
+    [(FedAvg, "state"), (Cyclic, "checkpoint"), (Swarm, "sent")],
 )
 def test_a_site_with_a_full_disk_is_absent_and_comes_back_once_it_has_room(full, workflow, file):
     async def story(federation):

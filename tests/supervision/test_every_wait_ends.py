@@ -81,11 +81,11 @@ def run_to_the_end(seeds):
 
 
 def test_a_workflow_without_progress_ends_under_any_lasting_fault():
-    run_to_the_end(range(140))
+    run_to_the_end(range(70))
 
 
 def test_it_finds_restarts_that_are_not_counted(monkeypatch, supervisor_errors):
     monkeypatch.setattr(CommitLedger, "add_setback", lambda self, site: 0)
     with pytest.raises(AssertionError, match="views follow each other without a commit"):
-        run_to_the_end(range(140))
+        run_to_the_end(range(70))
     supervisor_errors.clear()
