@@ -241,6 +241,7 @@ QUOTABLE_IN = {
     "placeholders.py": "line",
     "record_checks.py": "missing|usual",
     "source_scan.py": "module|parts",
+    "starting_values.py": "tied_to",
     "strategies.py": "module|use",
     "update.py": "source|others",
 }

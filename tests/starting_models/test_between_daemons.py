@@ -58,6 +58,16 @@ def scored(result):
     return {row["last"]["metrics"]["fingerprint"] for row in result.workflows[0]["evaluations"].values()}
 
 
+def places_at_server(cluster, weights):
+    """Where any of some short slices of the weights is found."""
+    places = {
+        "traffic": (cluster.directory / "traffic").read_bytes(),
+        "files": b"".join(files_in(cluster.kits / "hub").values()),
+    }
+    slices = [weights[start : start + 16] for start in range(0, len(weights), 100_000)]
+    return [place for place, data in places.items() if any(each in data for each in slices)]
+
+
 def test_what_cannot_be_started_from_is_refused_at_submission(cluster, admin, source, folder):
     with policy(cluster, "south", download=["boss"]), pytest.raises(ccwf.NotAuthorized, match=r"south refused: lead"):
         admin.submit_job(folder, start_from=source.job_id)
@@ -83,10 +93,8 @@ def test_the_model_goes_sealed_from_a_holder_that_was_away_even_if_its_job_is_de
     assert result.provenance["start_from"] == {"job_id": source.job_id, "model": "last", "round": 1}
 
     weights = source.model()["w"].tobytes()
-    traffic = (cluster.directory / "traffic").read_bytes()
-    assert len(traffic) > 3 * len(weights)  # the download and both sites' copies did pass
-    at_server = b"".join([traffic, *files_in(cluster.kits / "hub").values()])
-    assert not any(weights[start : start + 16] in at_server for start in range(0, len(weights), 100_000))
+    assert (cluster.directory / "traffic").stat().st_size > 3 * len(weights)  # the download and both copies did pass
+    assert places_at_server(cluster, weights) == []
 
     sent = read_entries(cluster.kits / "south/sent", source.job_id)
     copies = [(entry.to, entry.kind, entry.digest) for entry in sent if f"to start job {job}" in entry.about]
@@ -99,6 +107,12 @@ def test_the_model_goes_sealed_from_a_holder_that_was_away_even_if_its_job_is_de
     assert refused.status == "FINISHED:CAN_NOT_SCHEDULE"
     assert "south refused: boss is not listed in its policy (download)" in refused.error["message"]
     assert not list(cluster.kits.glob(f"*/jobs/{clone}/recovery"))
+
+    # The control: a model that is put among a job's files does pass the server in the clear, and the search finds it.
+    shutil.copy(source.directory / "models/last.safetensors", folder / "start.safetensors")
+    (folder / ".ccwfignore").write_text("!start.safetensors\n")
+    admin.abort_job(admin.submit_job(folder))
+    assert places_at_server(cluster, weights) == ["traffic", "files"]
 
 
 def test_a_restored_server_says_why_its_job_fails_and_finds_the_newest_model(cluster, admin, tmp_path):

@@ -110,6 +110,8 @@ class JobQueue:
 
         They mostly come within milliseconds, so its followers are spared the news.
         """
+        if fetching := self._offers.fetching(job_id):
+            return fetching
         unconfirmed = self._offers.unconfirmed(job_id)
         return (self._waited_for.get(job_id) or dict.fromkeys(unconfirmed, NO_ANSWER)) if unconfirmed else {}
 

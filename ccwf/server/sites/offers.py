@@ -21,6 +21,7 @@ from ..connections import Connections
 PATIENCE = 10.0  # seconds for a site's answer, after which no job keeps its places for it
 GIVEN_UP = 120.0  # seconds after which an unanswered request has failed
 RETRY = 5.0  # seconds after a request to a connected site has failed
+FETCH_PATIENCE = 600.0  # seconds for which a tolerant job waits for a site that is fetching its starting model
 BATCH = 64  # answers after which the queue is looked at again
 NO_ANSWER = "no answer yet"
 
@@ -32,6 +33,8 @@ class _OffersToSite:
     answers: dict[str, r.Readiness] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)
     """The jobs that have waited for something else since the site was ready for them."""
+    fetching: dict[str, asyncio.TimerHandle] = field(default_factory=dict)
+    """The jobs that still wait for the site to fetch their starting model, each with the end of that wait."""
     to_ask: dict[str, None] = field(default_factory=dict)
     asking: str | None = None
     to_withdraw: set[str] = field(default_factory=set)
@@ -43,6 +46,10 @@ class _OffersToSite:
 
     def is_due(self, job: str) -> bool:
         return job in self.to_ask or job == self.asking
+
+    def end_fetch(self, job: str) -> None:
+        if timer := self.fetching.pop(job, None):
+            timer.cancel()
 
 
 class Offers:
@@ -72,6 +79,7 @@ class Offers:
             answer = offers.answers.pop(job, None)
             offers.outdated.discard(job)
             offers.to_ask.pop(job, None)
+            offers.end_fetch(job)
             if not was_deployed or answer is None or answer.state != "ready":
                 offers.to_withdraw.add(job)
         self._jobs.pop(job, None)
@@ -113,6 +121,14 @@ class Offers:
     def unconfirmed(self, job: str) -> list[str]:
         """The sites whose answer a job that could start now must wait for."""
         return [site for site in self._sites_of(job) if self._is_awaited(job, site) and not self.obstacle(job, site)]
+
+    def fetching(self, job: str) -> dict[str, str]:
+        """The sites that are fetching the job's starting model, with their words for that.
+
+        A tolerant job waits for them, or it would leave all but the model's holders out of its first rounds.
+        """
+        sites = (site for site in self._sites_of(job) if job in self._sites[site].fetching and self._is_connected(site))
+        return {site: self.obstacle(job, site) or NO_ANSWER for site in sites}
 
     def confirm(self, job: str) -> None:
         """Ask again where the answer is from before the job's wait, since a policy can change unannounced."""
@@ -207,8 +223,20 @@ class Offers:
             raise
         offers.asking = None
         if order.job in self._jobs and self._jobs[order.job][0].order is order:  # it has neither ended nor been resumed
+            if order.start_from is not None:
+                self._time_fetch(offers, order.job, answer)
             offers.answers[order.job] = answer
             offers.outdated.discard(order.job)
+
+    def _time_fetch(self, offers: _OffersToSite, job: str, answer: r.Readiness) -> None:
+        def give_up() -> None:
+            offers.end_fetch(job)
+            self._note_answers([job])
+
+        if answer.state != "fetching":
+            offers.end_fetch(job)
+        elif job not in offers.answers or offers.answers[job].state != "fetching":
+            offers.fetching[job] = asyncio.get_running_loop().call_later(FETCH_PATIENCE, give_up)
 
     async def _ask(self, site: str, offers: _OffersToSite, request: r.Offer | r.Withdraw) -> r.Readiness:
         timer = asyncio.get_running_loop().call_later(PATIENCE, self._give_up_waiting, offers, NO_ANSWER)
