@@ -115,6 +115,7 @@ class SupervisorDriver:
         self._timer: asyncio.TimerHandle | None = None
         self._stalled_seconds = 0.0  # how far the supervisors' clock is behind the event loop's
         self._last_input_at = 0.0
+        self._supervised_at = 0.0  # that moment, by the supervisors' clock
 
     async def run(self, keep_trying: Callable[[RunWorkflows], Awaitable[Failure | None]] = _try_once) -> None:
         """Deploy the job, run those of its workflows that are not done, and stop its processes.
@@ -342,8 +343,9 @@ class SupervisorDriver:
         if stalled or isinstance(event, Tick):
             self._stop_timer()
         self._last_input_at = now
+        self._supervised_at = max(self._supervised_at, now - self._stalled_seconds)  # which rounding could set back
         try:
-            commands = supervisor.handle(event, now - self._stalled_seconds)
+            commands = supervisor.handle(event, self._supervised_at)
         except Exception:  # its state is in doubt, and a job that nobody supervises would never end
             fields = self._log_fields(supervisor.plan)
             log.exception("the supervisor met an internal error: %s", supervisor.describe(), **fields)
