@@ -17,7 +17,6 @@ from ccwf.tensors.frozen import split_model
 from ccwf.tensors.layout import numpy_dtype
 from ccwf.workflow.filters import TaskFilters
 from tests.end_to_end.harness import ROOT
-from tests.support import chaos
 from tests.support.federation import SITES, run_job
 from tests.support.same_model import tensor_digest
 
@@ -241,12 +240,6 @@ def test_a_strict_job_has_the_same_bytes_after_restarts(workflow, lost):
         return run(workflow(num_rounds=4, strategy="fedadam"), model=small, task_seconds=STEP, story=story)
 
     assert digests(run_it(story)) == digests(run_it())
-
-
-@pytest.mark.parametrize("seed", range(chaos.FROZEN_FROM, chaos.FROZEN_FROM + 5))
-def test_random_faults_break_no_promise(seed):
-    outcome, _ = chaos.simulate(seed)
-    assert outcome.model()["frozen"].tolist() == list(range(9000))
 
 
 def test_an_update_of_the_first_round_is_not_trained_again_when_the_first_model_comes_split():

@@ -16,6 +16,10 @@ from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.state_machine import Supervisor
 from tests.end_to_end.harness import ROOT, started
 from tests.support import chaos
+from tests.support.chaos.faults import LASTING, PENDING, SHORT
+from tests.support.chaos.job import KINDS, Job
+from tests.support.chaos.simulation import simulate
+from tests.support.chaos.story import STAGES, Fault
 
 
 def run_seeds(*ranges):
@@ -31,26 +35,23 @@ def run_seeds(*ranges):
 
 
 @pytest.mark.timeout(400)
-def test_200_seeds_keep_every_promise_with_faults_at_every_stage():
-    stages = Counter()
-    for count, stage in re.findall(r"(\d+) faults in (.*)", "".join(run_seeds(range(100), range(100, 200)))):
-        stages[stage] += int(count)
-    training = ["config", *(f"round {round}" for round in range(chaos.ROUNDS)), "end"]
-    expected = [*(f"training {step}" for step in training), "evaluation config", "evaluation round 0", "evaluation end"]
-    assert all(stages[stage] >= 3 for stage in expected), stages
-    assert 0 < stages["stopping"] < stages.total() / 10
-
-
-@pytest.mark.parametrize("first", [chaos.BITS_FROM, chaos.SECURE_FROM, chaos.UNREPEATABLE_FROM])
-@pytest.mark.parametrize("seed", [1, 2])
-def test_jobs_with_bits_and_secure_jobs_keep_every_promise(first, seed):
-    chaos.simulate(first + seed)
+def test_200_seeds_keep_every_promise_with_every_kind_of_fault_and_faults_at_every_stage():
+    counts = Counter()
+    for count, line in re.findall(r"^ *(\d+) (.*)", "".join(run_seeds(range(100), range(100, 200))), re.MULTILINE):
+        counts[line] += int(count)
+    expected = [f"faults in {stage}" for stage in STAGES]
+    expected += [f"faults of the kind {kind}" for kind in SHORT | LASTING if kind not in PENDING]
+    expected += [f"jobs that are {kind}" for kind in KINDS]
+    assert [line for line in expected if counts[line] < 3] == []
 
 
 def test_a_seed_gives_the_same_trace_every_time():
-    first, second = run_seeds(range(3), range(3))
-    assert first == second
-    assert chaos.simulate(0)[0].trace == chaos.simulate(0)[0].trace != chaos.simulate(1)[0].trace
+    first, second = run_seeds(range(4), range(4))
+    assert first.splitlines()[:-1] == second.splitlines()[:-1]  # the last has the processor time
+    assert simulate(0).trace == simulate(0).trace != simulate(4).trace
+
+
+CRASH = [Fault("crash", "training round 0", at_commit=True), Fault("crash", "training round 1")]
 
 
 def keep_state_across_views(patch):
@@ -105,44 +106,29 @@ def train_on_a_finished_update_again(patch):
 
 
 @pytest.mark.parametrize(
-    ("plant", "complaint"),
+    ("plant", "faults", "complaint"),
     [
-        (keep_state_across_views, "differ from the fault-free"),
-        (prune_the_best_checkpoint, "does not have the checkpoint"),
-        (count_commits_of_old_views, "does not have the checkpoint|and again by"),
-        (commit_before_the_second_copy, "does not have the checkpoint"),
-        (count_an_update_twice, "an update counts twice"),
-        (train_on_a_finished_update_again, "an update counts twice"),
+        (keep_state_across_views, CRASH, "differ from the fault-free"),
+        (prune_the_best_checkpoint, CRASH, "does not have the checkpoint"),
+        (count_commits_of_old_views, CRASH, "does not have the checkpoint|and again by"),
+        (commit_before_the_second_copy, CRASH, "does not have the checkpoint"),
+        (count_an_update_twice, CRASH, "an update counts twice"),
+        (train_on_a_finished_update_again, CRASH, "an update counts twice"),
     ],
 )
-def test_the_checks_find_a_planted_bug(monkeypatch, plant, complaint):
-    def unharmed(*job):
+def test_the_checks_find_a_planted_bug(monkeypatch, plant, faults, complaint):
+    def unharmed(job):
         monkeypatch.undo()
-        outcome = fault_free(*job)
+        outcome = fault_free(job)
         plant_it()
         return outcome
 
     def plant_it():
-        monkeypatch.setattr(chaos, "fault_free", unharmed)
+        monkeypatch.setattr(Job, "fault_free", unharmed)
         plant(monkeypatch.setattr)
 
-    fault_free = chaos.fault_free
+    fault_free = Job.fault_free
     plant_it()
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(200):
-            chaos.simulate(seed)
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [2529, 3327, 7616, 8556, 505],
-    ids=[
-        "an echo from before a restart",
-        "a restart within the grace",
-        "echoes out of order",
-        "loss one way",
-        "late echoes",
-    ],
-)
-def test_rare_orders_of_events(seed):
-    assert chaos.simulate(seed)[0].status == chaos.COMPLETED
+            simulate(seed, planned=faults)

@@ -82,6 +82,10 @@ class Network:
         self._free_at[link] = due
         loop.call_at(due, callback, *args)
 
+    def stall(self, link, seconds):
+        """Nothing more arrives by the link for so long."""
+        self._free_at[link] = max(self._free_at.get(link, 0), asyncio.get_running_loop().time() + seconds)
+
     def carry(self, frame):
         self.seen.append(frame)
         for passed in self.tamper(frame):
