@@ -181,7 +181,7 @@ class Admin:
 
     def get_system_info(self) -> dict[str, Any]:
         """The server, its open jobs, and each site with its round, action and last report."""
-        overview = jobs.overview(self._connection)
+        overview = jobs.overview(self._connection, with_jobs=True)
         info: dict[str, Any] = msgspec.to_builtins(overview)
         return info | {"jobs": [jobs.meta(job) for job in overview.jobs]}
 

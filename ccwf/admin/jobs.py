@@ -22,8 +22,8 @@ ABORT_PATIENCE = 30.0  # seconds to wait for an aborted job to end
 _AFTER_ALL = 2**62  # an event number beyond any other, with which a request gets a job's tick and no events
 
 
-def overview(connection: Connection) -> r.Overview:
-    found: r.Overview = connection.ask(r.GetOverview())
+def overview(connection: Connection, *, with_jobs: bool = False) -> r.Overview:
+    found: r.Overview = connection.ask(r.GetOverview(with_jobs))
     simulation_guard.observe(connection, found)
     return found
 
@@ -54,7 +54,7 @@ def meta(job: r.JobInfo) -> dict[str, Any]:
 
 
 def waiting(reasons: Mapping[str, str]) -> str:
-    """What a queued job waits for, in words. Sites with the same reason are named together."""
+    """What a job waits for, in words. Sites with the same reason are named together."""
     sites: dict[str, list[str]] = {}
     for site, why in reasons.items():
         sites.setdefault(why, []).append(site)

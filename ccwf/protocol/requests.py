@@ -38,6 +38,9 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     round: int | None
     """The last round that was committed."""
     waiting_for: dict[str, str]
+    """For a job in the queue, the sites that keep it from starting or going on, and why."""
+    delayed_by: dict[str, str] = {}
+    """For a job that runs, whom it waits for and why, unless its rounds simply go on."""
     error: Failure | None
     simulated: bool = False
 
@@ -79,7 +82,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     version: str
     start_time: float
     jobs: list[JobInfo]
-    """The jobs that are queued or running."""
+    """The jobs that are queued or running, if they were asked for."""
     sites: list[SiteInfo]
     simulated: int = 0
     """The N of `--simulate`, or 0 if the sites are real."""
@@ -166,6 +169,9 @@ class _Request(Struct, frozen=True, tag=True):
 
 class GetOverview(_Request, frozen=True):
     """An admin asks the server for an `Overview`."""
+
+    with_jobs: bool = False
+    """Whether to list the open jobs, of which there may be thousands."""
 
 
 class Upload(_Request, frozen=True):

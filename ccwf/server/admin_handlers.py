@@ -101,8 +101,8 @@ class AdminHandlers:
     async def _dispatch(self, admin: Signer, request: r.FromAdmin) -> Any:
         jobs = self._jobs
         match request:
-            case r.GetOverview():
-                return self._overview()
+            case r.GetOverview(with_jobs):
+                return self._overview(with_jobs=with_jobs)
             case r.Upload():
                 require(admin, "probe" if request.digest == links.BUNDLE.digest else "submit")
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
@@ -233,7 +233,7 @@ class AdminHandlers:
             require(admin, "manage", job.record.submitter)
         return job
 
-    def _overview(self) -> r.Overview:
+    def _overview(self, *, with_jobs: bool) -> r.Overview:
         now = asyncio.get_running_loop().time()
         working: dict[str, list[r.SiteJob]] = {}
         for job_id, run in self._jobs.runs.items():
@@ -253,7 +253,7 @@ class AdminHandlers:
             server=self._name,
             version=__version__,
             start_time=self._started,
-            jobs=self._jobs.describe(),
+            jobs=self._jobs.describe() if with_jobs else [],
             sites=self._sites.describe(working),
             simulated=self._sites.simulated,
         )

@@ -75,7 +75,7 @@ class Server:
 
         models = LocalModels(config.directory_of)
         offers = Offers(self.connections, tasks, self.bundles.size)
-        self.real_sites = RealSites(identity, self.connections, offers, store, models)
+        self.real_sites = RealSites(identity, self.connections, offers, store, models, tasks)
         self._simulated_sites = SimulatedSites(
             identity, config.directory, config.directory_of, models, config.simulate, config.simulated_sites
         )

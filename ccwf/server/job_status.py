@@ -40,7 +40,7 @@ class JobChanges:
                 await self._awaited.setdefault(job, asyncio.Event()).wait()
 
 
-def job_info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
+def job_info(job: StoredJob, waiting_for: dict[str, str], delayed_by: dict[str, str]) -> JobInfo:
     order = job.order
     record = job.record
     outcome = job.ledger.outcome
@@ -60,6 +60,7 @@ def job_info(job: StoredJob, waiting_for: dict[str, str]) -> JobInfo:
         workflow=record.workflow,
         round=record.round,
         waiting_for=waiting_for,
+        delayed_by=delayed_by,
         error=error and structs.replace(error, message=error.message[:MAX_MESSAGE]),
         simulated=order.simulated,
     )

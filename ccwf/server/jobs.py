@@ -187,7 +187,7 @@ class Jobs:
         """What an admin is told of these jobs, by default of those that are queued or running."""
         chosen = list(self._open.values()) if jobs is None else [self._open.get(job.order.job, job) for job in jobs]
         waits = self._job_queue.waiting_for([job.order.job for job in chosen])
-        return [job_info(job, waits.get(job.order.job, {})) for job in chosen]
+        return [job_info(job, waits.get(job.order.job, {}), self._delayed_by(job)) for job in chosen]
 
     async def page(self, job: StoredJob, after: int, tick: int | None) -> Page:
         """The job's events after the one numbered `after`. If nothing is new since `tick`, it waits a while first."""
@@ -250,6 +250,10 @@ class Jobs:
         else:
             self._end(job, failure)
             self._job_queue.remove(job.order.job, was_deployed=False)
+
+    def _delayed_by(self, job: StoredJob) -> dict[str, str]:
+        run = self.runs.get(job.order.job)
+        return run.delayed_by() if run else {}
 
     def _waiter_of(self, job: StoredJob) -> SiteWaiter | None:
         """What ends the wait of a queued job that has run, and has stopped since sites were away."""

@@ -72,7 +72,7 @@ class SiteHandlers:
                 self._connections.present[member.name] = request
                 self._offers.site_connected(member.name, request.waiting)
                 self._jobs.schedule()
-                self._tasks.create_task(self._sites.tell_of_deletions(member.name))
+                self._tasks.create_task(self._sites.deletions.tell(member.name))
                 return None
             case r.Reconsider(jobs, drained):
                 if present := self._connections.present.get(member.name):
@@ -103,6 +103,7 @@ class SiteHandlers:
     def _on_returned(self, site: str) -> None:
         """Catch up with a site that is heard again. One that was only paused keeps its connection, and has no hello."""
         self._jobs.schedule()
+        self._tasks.create_task(self._sites.deletions.tell(site))
 
     async def _read_bundle(self, site: str, request: r.ReadBundle) -> bytes:
         """A piece of a running job's bundle, or of a queued one's, which the site's owner is to read first."""

@@ -30,6 +30,10 @@ class ProgressWatch:
         self.deadline = now + self._timeout
         self.halfway = now + self._timeout / 2
 
+    def seconds_without(self, now: float) -> float:
+        """For how long there has been no progress."""
+        return now - (self.deadline - self._timeout)
+
     def passes_halfway(self, now: float) -> bool:
         """Whether half of the timeout has gone by without progress. It is True only once for each such wait."""
         if now < self.halfway:

@@ -38,13 +38,14 @@ from .inputs import AbortRequested, Arrived, Begin, Connectivity, Fault, Input, 
 from .lost_sites import SilenceWatch, why_silent
 from .pending_requests import PendingRequest, PendingRequests, RequestKind
 from .phases import PHASE_TRANSITIONS, Milestone, Phase
-from .progress import ProgressWatch
+from .progress import ProgressWatch, Stall
 from .site_states import SiteChange, SiteState, SiteStates
 from .transitions import next_state
 from .waiting.absences import Absences
 from .waiting.rules import Need
 
 GRACE = 5.0  # seconds that a job with `min_clients` waits for the other sites, once enough are configured
+LULL = 15.0  # seconds without progress, after which status names the sites that the others wait for
 
 
 class Supervisor:
@@ -141,6 +142,8 @@ class Supervisor:
         awaited = {request.to: request.why_awaited() for request in self._requests}
         if self._view is not None and self._has_views:  # which goes on without the sites that are late
             awaited = {site: why for site, why in awaited.items() if site in self._sites.live}
+            if self._progress.seconds_without(now) >= LULL:
+                awaited |= self._stall().actions
             awaited |= dict.fromkeys(sorted(self._unfinished) if self._closing else (), "writing the results")
         elif self._has_views and (checkpoint := self._holders.unreachable(closing=self._closing)):
             awaited |= dict.fromkeys(checkpoint.holders, f"holds the checkpoint of round {checkpoint.round}")
@@ -458,15 +461,17 @@ class Supervisor:
         elif self._progress.passes_halfway(self._now):
             self._emit(LogState(f"no progress for {self.plan.progress_timeout / 2:g} s", self.describe()))
 
+    def _stall(self) -> Stall:
+        if self._view is None:
+            return self._progress.stall_between_views(self._sites.unready(), self._sites.live)
+        server_works = "sub_flow" in self.plan.hooks and not self._closing
+        workers = [*self._sites.live, SERVER] if server_works else self._sites.live
+        return self._progress.stall_in_view(workers, self._view.number)
+
     def _on_stall(self) -> None:
         """Go on without the sites that hold the others up, if the workflow can spare them, and otherwise fail."""
         timeout = self.plan.progress_timeout
-        if self._view is None:
-            stall = self._progress.stall_between_views(self._sites.unready(), self._sites.live)
-        else:
-            server_works = "sub_flow" in self.plan.hooks and not self._closing
-            workers = [*self._sites.live, SERVER] if server_works else self._sites.live
-            stall = self._progress.stall_in_view(workers, self._view.number)
+        stall = self._stall()
         no_progress = f"no progress within progress_timeout ({timeout:g} s)"
         if stall.is_their_fault and self._sites.can_spare(stall.actions):
             self._emit(LogState("a timeout suspends sites", self.describe()))

@@ -1,7 +1,8 @@
-"""`wait_for_sites` in memory, on a fake clock. tests/server/test_queue.py has the queue's part in it."""
+"""`wait_for_sites` in memory, on a fake clock. tests/deployment/test_waiting.py has the queue's part in it."""
 
 import asyncio
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -43,8 +44,14 @@ def run_slowly(workflow, story=None, sites=SITES, **options):
     return run_job(workflow, sites=sites, story=story, task_seconds=dict.fromkeys(sites, 1), **options)
 
 
+@cache
+def undisturbed(kind, secure):
+    return run_slowly(kind(num_rounds=20, **QUICK), secure=secure)
+
+
+@pytest.mark.parametrize("restarted", [(), ("server",)])
 @pytest.mark.parametrize(("kind", "secure"), [(Swarm, False), (Cyclic, False), (Swarm, True)])
-def test_a_strict_job_whose_sites_are_all_cut_off_for_ten_intervals_ends_with_the_same_bytes(kind, secure):
+def test_a_strict_job_whose_sites_are_all_cut_off_for_ten_intervals_ends_with_the_same_bytes(kind, secure, restarted):
     trained = Counter()
 
     def train(weights, ctx):
@@ -55,14 +62,17 @@ def test_a_strict_job_whose_sites_are_all_cut_off_for_ten_intervals_ends_with_th
         await federation.committed(9)
         processes = dict(federation.roles)
         federation.network.cut.update(SITES)
-        await asyncio.sleep(10 * INTERVAL)
+        await asyncio.sleep(5 * INTERVAL)
+        federation.crash(*restarted)
+        federation.start(*restarted)
+        await asyncio.sleep(5 * INTERVAL)
         assert federation.ledger.is_waiting
         federation.network.cut.clear()
         await federation.until(lambda: federation.over)
-        assert federation.roles == processes, "a job process has ended, and with it a script's variables"
+        assert all(federation.roles[site] is processes[site] for site in SITES), "a script would lose its variables"
 
     outcome = run_slowly(kind(num_rounds=20, **QUICK), story, train=train, secure=secure)
-    calm = run_slowly(kind(num_rounds=20, **QUICK), secure=secure)
+    calm = undisturbed(kind, secure)
     assert outcome.model()["w"].tobytes() == calm.model()["w"].tobytes()
     assert (kinds(outcome), outcome.warnings) == (ONE_WAIT, calm.warnings)
     assert [entry["round"] for entry in outcome.rounds] == list(range(20))
@@ -268,3 +278,23 @@ def test_an_abort_ends_the_wait_and_the_processes_also_at_a_site_that_hears_of_i
 
     outcome = run_slowly(Swarm(num_rounds=9, **QUICK), story)
     assert (outcome.status, outcome.error["message"], outcome.error["round"]) == ("FINISHED:ABORTED", "enough", 2)
+
+
+def test_a_running_job_says_whom_it_waits_for():
+    async def story(federation):
+        async def delayed_by(seconds):
+            await asyncio.sleep(seconds)
+            return federation.machines["server"].end.delayed_by()
+
+        assert await delayed_by(2) == {"c": "no answer to the config task yet"}
+        await federation.committed(0)
+        assert await delayed_by(2) == {}
+        federation.task_seconds["b"] = 30
+        assert list(await delayed_by(20)) == ["b"]
+        federation.task_seconds["b"] = 1
+        await federation.committed(federation.ledger.checkpoint.round + 1)
+        federation.network.cut.add("a")
+        assert (await delayed_by(INTERVAL / 2 + 1))["a"].startswith("no report for")
+        federation.network.cut.clear()
+
+    assert run_slowly(Swarm(num_rounds=6, **QUICK), story, load_seconds={"c": 4}).error is None

@@ -26,7 +26,8 @@ def why(job: Facts) -> str:
         place = ", ".join(filter(None, [error["workflow"], round, error["site"] and f"at {error['site']}"]))
         outcome = "aborted" if job["status"].endswith("ABORTED") else "failed"
         return f"{outcome}{f' ({place})' if place else ''}: {error['message']}"
-    return waiting(job["waiting_for"]) if job["waiting_for"] else ""
+    reasons = job["waiting_for"] or job["delayed_by"]
+    return waiting(reasons) if reasons else ""
 
 
 def status(job: Facts) -> str:
@@ -41,7 +42,7 @@ def job_list(jobs: Sequence[Facts]) -> str:
     notes = [
         f"{job['job_id'][:SHORT_ID]} {label(note, 300 if job['status'] != 'SUBMITTED' else 1000)}"
         for job in jobs
-        if (note := why(job) or _running(job))
+        if (note := ", and ".join(filter(None, [_running(job), why(job)])))
     ]
     return _blocks(table(["job", "name", "status", "submitted", "took"], rows), "\n".join(notes))
 

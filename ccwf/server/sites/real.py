@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from ...errors import ConfigError, Error, Unreachable, escaped, listing, suggest
 from ...job_store.store import Store, StoredJob
 from ...kit.roster import Member
 from ...logs import log
+from ...process.task_owner import TaskOwner
 from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
@@ -19,6 +19,7 @@ from ...trust.credentials import SERVER
 from ..connections import Connections
 from ..federated_run import FederatedRun
 from .catch_up import CatchUp
+from .deletions import Deletions
 from .interface import AboutJob, Run, Waits, offers_in, wrong_kind
 from .local_models import LocalModels
 from .offers import Offers
@@ -37,7 +38,13 @@ class RealSites:
     simulated = 0
 
     def __init__(
-        self, identity: Identity, connections: Connections, offers: Offers, store: Store, models: LocalModels
+        self,
+        identity: Identity,
+        connections: Connections,
+        offers: Offers,
+        store: Store,
+        models: LocalModels,
+        tasks: TaskOwner,
     ) -> None:
         self._identity = identity
         self._connections = connections
@@ -45,6 +52,12 @@ class RealSites:
         self._store = store
         self._models = models
         self._catch_up = CatchUp(store, self.pass_on)
+        self.deletions = Deletions(
+            store,
+            tasks,
+            lambda site, request: self.pass_on(site, request, FORGET_PATIENCE),
+            lambda site: connections.state(site) == "connected",
+        )
         self.runs: dict[str, FederatedRun] = {}
         """The running jobs by id, to which the sites' control messages go."""
 
@@ -134,14 +147,7 @@ class RealSites:
         return order.sites
 
     async def forget(self, order: Order) -> None:
-        await asyncio.gather(*map(self.tell_of_deletions, order.sites))
-
-    async def tell_of_deletions(self, site: str) -> None:
-        """Tell the site of each deleted job that it has not heard of. One that is away is told when it connects."""
-        with suppress(Error):
-            for job in self._store.untold(site):
-                await self.pass_on(site, r.Forget(job, self._store.unsaved(job)), FORGET_PATIENCE)
-                self._store.told(site, job)
+        await asyncio.gather(*map(self.deletions.tell, order.sites))
 
     async def pass_on(self, site: str, request: r.ToSite, patience: float = SITE_PATIENCE) -> Any:
         """The answer of a site to any request. Raises Unreachable if none comes within `patience` seconds."""

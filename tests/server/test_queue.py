@@ -1,0 +1,94 @@
+"""The queue's work for one request, and the ends of the waits around it."""
+
+import asyncio
+import types
+import uuid
+from contextlib import closing
+
+import pytest
+
+from ccwf.errors import Error
+from ccwf.job_store.store import Store
+from ccwf.process.task_owner import TaskOwner
+from ccwf.protocol import requests as r
+from ccwf.protocol.order import Order
+from ccwf.server.sites import offers
+from ccwf.server.sites.deletions import Deletions
+from tests.server.test_jobs import open_jobs, submit
+from tests.support.clock import on_fake_clock
+
+
+@pytest.mark.parametrize("answering", [False, True])
+def test_a_request_about_one_job_looks_at_no_other_queued_job(tmp_path, answering):
+    async def story():
+        async with open_jobs(tmp_path, None) as server:
+            looked_at = set()
+            waits = server.real_sites.waits
+
+            def counting(queue, running):
+                looked_at.update(order.job for order in queue)
+                return waits(queue, running)
+
+            async def needs_approval(site, request):
+                return r.Readiness("waiting", "approval")
+
+            async def submitted():
+                job = submit(server.jobs, False)
+                await server.jobs.first_answers(job.order.job)
+                return job
+
+            server.real_sites.waits = counting
+            if answering:
+                server.connections.state = lambda site: "connected"
+                server.connections.capacity = lambda site: 1 if site == "a" else "disabled"
+                server.connections.ask = needs_approval
+            first, second, *_ = [await submitted() for _ in range(10)]
+            looked_at.clear()
+
+            new = await submitted()
+            (info,) = server.jobs.describe([first])
+            server.jobs.abort(second, "by boss")
+            overview = await server.admin_handlers.serve(server.connections.roster.members()["boss"], r.GetOverview())
+            assert looked_at == {new.order.job, first.order.job}
+            assert (info.waiting_for["a"], overview.jobs) == ("approval" if answering else "not in the project", [])
+
+    asyncio.run(story())
+
+
+@on_fake_clock
+async def test_an_offer_whose_answer_is_lost_is_made_again():
+    asked = []
+
+    async def ask(site, request):
+        asked.append(request)
+        await asyncio.sleep(10**6 if len(asked) == 1 else 0)
+        return r.Readiness("ready")
+
+    order = Order(str(uuid.uuid4()), "job", "0" * 64, {}, ("a", "b"), 2, 0, {})
+    job = types.SimpleNamespace(order=order, record=types.SimpleNamespace(signed=None, status="SUBMITTED"))
+    to_sites = offers.Offers(types.SimpleNamespace(state=lambda site: "connected", ask=ask), TaskOwner(), len)
+    to_sites.add(job, ["a"])
+    to_sites.send()
+    await asyncio.sleep(offers.GIVEN_UP - 1)
+    assert to_sites.obstacle(order.job, "a") == offers.NO_ANSWER
+    await asyncio.sleep(2 + offers.RETRY)
+    assert (len(asked), to_sites.ready_sites(order.job)) == (2, ("a",))
+
+
+@on_fake_clock
+async def test_a_site_that_cannot_delete_a_job_yet_is_told_again_and_deletes_the_others_meanwhile(tmp_path):
+    stopping = {"first"}
+
+    async def ask(site, request):
+        if request.job in stopping:
+            raise Error("the job has not stopped here yet.")
+
+    with closing(Store(tmp_path / "jobs.db")) as store:
+        for job in ("first", "second"):
+            store.delete(job, ["a"])
+        await Deletions(store, TaskOwner(), ask, lambda site: True).tell("a")
+        await asyncio.sleep(30)
+        assert store.untold("a") == ["first"]
+        stopping.clear()
+        await asyncio.sleep(30)
+        assert store.untold("a") == []
