@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .protocol.events import WorkflowStarted as WorkflowStarted
     from .report.result import JobResult as JobResult
     from .simulation.simulate import simulate as simulate
+    from .simulation.stopping import stop_simulation as stop_simulation
     from .tensors.model import Model as Model
     from .tensors.packed import Weights as Weights
     from .tensors.packed import to_torch as to_torch
@@ -66,6 +67,7 @@ _HOMES = {
     ),
     "report.result": ("JobResult",),
     "simulation.simulate": ("simulate",),
+    "simulation.stopping": ("stop_simulation",),
     "tensors.model": ("Model",),
     "tensors.packed": ("Weights", "to_torch"),
     "workflow.client_controller": ("ClientSideController",),

@@ -26,8 +26,7 @@ from .check_links import check_links
 from .clone import clone
 from .connection import Connection
 from .download import download
-from .signed import order_to_sign
-from .submit import PreparedJob, send
+from .submit import PreparedJob, resume
 
 Where: TypeAlias = str | os.PathLike[str]
 _BRIEF = ("job_id", "job_name", "status", "submit_time", "duration")  # the keys of a job unless `detailed`
@@ -80,10 +79,17 @@ class Admin:
         changes = _as_overrides(overrides)
         return clone(self._connection, job_id, changes, lambda note: warnings.warn(printable(note), stacklevel=5))
 
-    def resume_job(self, job_id: str) -> str:
-        """Go on with a failed or aborted job from its last committed round, under the same id."""
-        order = order_to_sign(self._connection, job_id)
-        return send(self._connection, structs.replace(order, attempt=order.attempt + 1))
+    @called_from_python()
+    def resume_job(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> str:
+        """Go on with a job that has ended, from its last committed round and under the same id.
+
+        `overrides` may change how long it trains and waits, as `{"swarm.num_rounds": 50}` does.
+        """
+        return resume(self._connection, job_id, _as_overrides(overrides))
+
+    def stop_job(self, job_id: str) -> None:
+        """End the job's training at its next commit, without waiting for that. The job then goes on and completes."""
+        self._connection.ask(r.StopTraining(jobs.find(self._connection, job_id).job_id))
 
     def abort_job(self, job_id: str) -> None:
         """End a queued or running job, and wait up to 30 s until it has ended."""

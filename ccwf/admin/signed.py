@@ -79,10 +79,6 @@ def require_source(connection: Connection, job: SignedJob, site: str) -> None:
             raise ProtocolError(str(error)) from None  # a download would take NotAuthorized for a site's policy
 
 
-def order_to_sign(connection: Connection, prefix: str) -> Order:
-    return job_to_sign(connection, prefix).order
-
-
 def job_to_sign(connection: Connection, prefix: str) -> SignedJob:
     """A job that is to be cloned or resumed. This admin's signature will make sites run its code."""
     job = look_up(connection, prefix)

@@ -11,6 +11,7 @@ from ..job.files.bundle import Bundle
 from ..job.files.shipping import check_and_pack
 from ..job.load import load_job
 from ..job.orders import make_order
+from ..job.resuming import as_changes, next_attempt
 from ..job.secure import MIN_CONTRIBUTORS
 from ..job.signed import left_out_warnings, sign_order
 from ..job.site_arguments import named_sites
@@ -18,10 +19,12 @@ from ..job.spec import MIN_SITES, JobSpec, choose_sites
 from ..options import override
 from ..protocol import requests as r
 from ..protocol.cohorts import check_contributors
+from ..protocol.events import Status
 from ..protocol.order import Order
 from . import simulation_guard
 from .connection import Connection
 from .jobs import overview
+from .signed import job_to_sign
 from .starting_model import SourceJob
 
 
@@ -63,6 +66,13 @@ class PreparedJob:
         for warning in left_out_warnings(order):
             warn(warning.message)
         return job
+
+
+def resume(connection: Connection, prefix: str, overrides: dict[str, str]) -> str:
+    """Sign and submit the next attempt at a job, with the changes that these overrides make. Returns its id."""
+    changes = as_changes(overrides)
+    job = job_to_sign(connection, prefix)
+    return send(connection, next_attempt(job.order, changes, completed=job.info.status == Status.COMPLETED))
 
 
 def upload(connection: Connection, bundle: Bundle) -> None:

@@ -14,7 +14,7 @@ from ..version import __version__
 from .admin import admin, submit
 from .daemons import backup, server, site
 from .exit_codes import exit_code
-from .jobs import check, simulate
+from .jobs import check, simulate, stop
 from .kits import keygen, provision
 from .new import new
 from .output import say, verbose
@@ -45,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[new, check, simulate, provision, keygen, server, site, owner, backup, submit, admin, report],
+    commands=[new, check, simulate, stop, provision, keygen, server, site, owner, backup, submit, admin, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")

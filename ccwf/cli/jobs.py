@@ -55,7 +55,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @click.option("--from", "start_from", metavar="DIR[:best]", help="Start from the model of the result in DIR.")
 @click.option("--policy", metavar="FILE", help="Give the sites this settings.yaml's rules; show what they send.")
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
-@click.option("--resume", is_flag=True, help="Go on with the workspace's failed or interrupted run.")
+@click.option("--resume", is_flag=True, help="Go on with the workspace's run. --set can give it more rounds.")
 @backend_options("processes", "pool", "ray")
 @verbose
 def simulate(
@@ -84,3 +84,14 @@ def simulate(
     run_and_show(
         Simulation.prepare(job, wanted, workspace, data, overrides, relay, resume, backend, policy, start_from)
     )
+
+
+@click.command()
+@click.argument("workspace", metavar="DIR", type=click.Path(path_type=Path))
+@verbose
+def stop(workspace: Path) -> None:
+    """End a running simulation's training at its next commit. DIR is its workspace."""
+    from ..simulation.stopping import stop_simulation
+
+    stop_simulation(workspace)
+    say(f"The simulation in {workspace} ends its training at the next commit.")

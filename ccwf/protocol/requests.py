@@ -229,6 +229,12 @@ class Abort(_Request, frozen=True):
     job: Name
 
 
+class StopTraining(_Request, frozen=True):
+    """An admin asks the server to end the training of a queued or running job at its next commit."""
+
+    job: Name
+
+
 class Delete(_Request, frozen=True):
     """An admin asks the server to delete a job that has ended."""
 
@@ -429,6 +435,7 @@ FromAdmin: TypeAlias = (
     | GetModels
     | ReadBundle
     | Abort
+    | StopTraining
     | Delete
     | SetDisabled
     | GetAudit

@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec import structs
 
-from ..codec import decode
 from ..config.names import label_fault
 from ..errors import ConfigError, Error, JobStateError, NotAuthorized, ProtocolError
 from ..job import links
@@ -19,6 +18,7 @@ from ..kit.roster import Member
 from ..logs.job_log import read_log
 from ..process.machine_info import Machine
 from ..protocol import requests as r
+from ..protocol.changes import in_words
 from ..protocol.order import Order
 from ..trust.certificates import Identity, Root, Signed, Signer
 from ..trust.credentials import SERVER
@@ -35,6 +35,7 @@ _ACTIONS = {  # as the audit trail names them; any other request is a "view"
     r.Upload: "submit",
     r.Submit: "submit",
     r.Abort: "abort",
+    r.StopTraining: "stop",
     r.Delete: "delete",
     r.SetDisabled: "disable",
     r.Shutdown: "shut down",
@@ -92,7 +93,8 @@ class AdminHandlers:
             self._connections.refusals.add(admin.name, action, target, str(error))
             raise
         # `_submit` writes its own entry, and a download has one entry for all its pieces.
-        if isinstance(request, r.Abort | r.Delete | r.SetDisabled | r.Shutdown) or (download and not download.audited):
+        has_effect = isinstance(request, r.Abort | r.StopTraining | r.Delete | r.SetDisabled | r.Shutdown)
+        if has_effect or (download and not download.audited):
             self._store.audit(admin.name, action, target, "done")
         if download:
             download.audited = True
@@ -107,8 +109,7 @@ class AdminHandlers:
                 require(admin, "probe" if request.digest == links.BUNDLE.digest else "submit")
                 return await asyncio.to_thread(self._bundles.receive, admin.name, request)
             case r.Submit(signed):
-                await self._require_resumable(admin, signed)
-                await jobs.first_answers(self._submit(admin, signed))
+                await jobs.first_answers(await self._submit(admin, signed))
             case r.ListJobs(name, prefix, limit, before, statuses):
                 return jobs.describe(self._store.find(prefix.lower(), name, limit, before, statuses))
             case r.GetJob(prefix):
@@ -127,6 +128,8 @@ class AdminHandlers:
                 return await asyncio.to_thread(self._bundles.read, order.bundle, offset, r.PIECE, directory)
             case r.Abort(prefix):
                 jobs.abort(self._managed(admin, prefix), f"by {admin.name}")
+            case r.StopTraining(prefix):
+                jobs.stop(self._managed(admin, prefix), admin.name)
             case r.Delete(prefix):
                 await self._delete(await self._with_newest_models(admin, prefix))
             case r.SetDisabled(site, disabled):
@@ -182,7 +185,7 @@ class AdminHandlers:
         self._jobs.delete(job, unsaved)
         await sites.forget(job.order)
 
-    def _submit(self, admin: Signer, signed: Signed) -> str:
+    async def _submit(self, admin: Signer, signed: Signed) -> str:
         """Queue a new job, or the next attempt at one that has ended. Returns its id."""
         if len(signed.statement) > MAX_ORDER:
             raise ConfigError(f"the job's overrides and list of sites take more than {MAX_ORDER >> 20} MiB.")
@@ -191,13 +194,10 @@ class AdminHandlers:
             raise ConfigError(f"the job's name {fault}")
         if signer.name != admin.name or signer.kind != "admin":
             raise NotAuthorized(f"the job is signed by {signer.name}, and must be submitted by them.")
-        known = self._store.find(order.job)
-        if known and known[0].order.attempt == order.attempt and known[0].order.same_job(order):
-            return order.job  # sent again, since the reply was lost
-        if known:
-            job = self._managed(admin, order.job)
-            self._sites.check(order)
-            self._jobs.resume(job, signed, order, admin.name)
+        if self._has_taken(order):
+            return order.job
+        if self._store.find(order.job):
+            await self._resume(admin, signed, order)
         else:
             require(admin, "probe" if links.is_probe(order) else "submit")
             if has_random_id(order):
@@ -205,22 +205,30 @@ class AdminHandlers:
             self._sites.check(order)
             self._sites.give_starting_model(order, partial(self._managed, admin))
             self._jobs.submit(signed, order, admin)
-        start = f", from {order.start_from.in_words()}" if order.start_from else ""
-        self._store.audit(admin.name, "resume" if known else "submit", order.job, f"bundle {order.bundle}{start}")
+            start = f", from {order.start_from.in_words()}" if order.start_from else ""
+            self._store.audit(admin.name, "submit", order.job, f"bundle {order.bundle}{start}")
         return order.job
 
-    async def _require_resumable(self, admin: Signer, signed: Signed) -> None:
-        """Refuse a resume that would go back behind the sites' commits. `_submit` checks the order itself."""
-        try:
-            order: Order = decode(signed.statement, Order)
-        except ProtocolError:
-            return
-        is_resume = order.attempt and self._store.find(order.job)
-        if is_resume and (await self._with_newest_models(admin, order.job)).record.is_behind_sites:
+    async def _resume(self, admin: Signer, signed: Signed, order: Order) -> None:
+        job = await self._with_newest_models(admin, order.job)
+        if job.record.is_behind_sites:
             raise JobStateError(
                 f"job {order.job} cannot be resumed: its sites have committed rounds that the server has forgotten, "
                 "as it does when it is restored from a backup. submit --from starts from their newest model."
             )
+        self._sites.check(order)
+        plans = () if self._has_taken(order) else await self._jobs.plans_for_resume(job, order)
+        if not self._has_taken(order):
+            self._jobs.resume(self._jobs.get(order.job), signed, order, admin.name, plans)  # as it is by now
+            outcome = ", ".join([f"bundle {order.bundle}", *in_words(order.changes)])
+            self._store.audit(admin.name, "resume", order.job, outcome)
+
+    def _has_taken(self, order: Order) -> bool:
+        """Whether the order has come before. It is sent again if the reply is lost."""
+        return any(
+            (job.order.attempt, job.order.changes) == (order.attempt, order.changes) and job.order.same_job(order)
+            for job in self._store.find(order.job)
+        )
 
     async def _with_newest_models(self, admin: Signer, prefix: str) -> StoredJob:
         job = self._managed(admin, prefix)

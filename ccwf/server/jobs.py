@@ -8,21 +8,24 @@ from pathlib import Path
 from msgspec import Raw
 
 from ..disk import remove_tree
-from ..errors import Error, JobNotFound, JobStateError, NotAuthorized
+from ..errors import ConfigError, Error, JobNotFound, JobStateError, NotAuthorized
 from ..job.signed import left_out_warnings, started_event
 from ..job_store.opening import require_no_loss
 from ..job_store.store import JobRecord, Store, StoredJob, StoreError
 from ..kit.roster import Member, Roster
 from ..logs import log
+from ..process.job_query import JobNotLoaded
 from ..process.launch import Launcher
 from ..process.task_owner import TaskOwner
 from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished, SiteActive, Status, WorkflowStarted
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
+from ..protocol.plan import Plan
 from ..protocol.requests import JobInfo, Page
 from ..storage.expired_files import require_not_expired
 from ..storage.room import RoomWatch
 from ..supervision.commit_ledger import CommitLedger
+from ..supervision.stopping import note_stop
 from ..supervision.waiting.waiter import SiteWaiter
 from ..trust.certificates import Signed, Signer, holder_of
 from ..trust.credentials import SERVER
@@ -30,6 +33,7 @@ from .bundles import Bundles
 from .job_log_lines import log_event, log_start
 from .job_status import JobChanges, job_info
 from .refusal_audit import RefusalAudit
+from .reopening import needs_plans, quorum_of, resume_ledger
 from .sites.interface import Run, Sites, Waits, wrong_kind
 from .sites.job_queue import JobQueue
 from .sites.offers import Offers
@@ -111,24 +115,51 @@ class Jobs:
         record = JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now)
         self._queue(StoredJob(order, record, CommitLedger()), *left_out_warnings(order))
 
-    def resume(self, job: StoredJob, signed: Signed, order: Order, by: str) -> None:
-        """Queue the next attempt at a job that has failed or was aborted. `by` names the admin."""
+    async def plans_for_resume(self, job: StoredJob, order: Order) -> Sequence[Plan]:
+        """Load the job with the order's changes, if `resume` needs that. Raises ConfigError if they do not fit it."""
+        self._require_resumable(job, order)
+        if not needs_plans(job.ledger, job.order, order):
+            return ()
+        try:
+            return await self._launcher_of(order).plans()
+        except (JobNotLoaded, OSError) as error:
+            cause = error.cause if isinstance(error, JobNotLoaded) else error.strerror
+            raise ConfigError(f"cannot resume job {order.job}: {cause}") from None
+
+    def resume(self, job: StoredJob, signed: Signed, order: Order, by: str, plans: Sequence[Plan]) -> None:
+        """Queue the next attempt at a job that has ended. `by` names the admin."""
+        self._require_resumable(job, order)
         record = job.record
-        outcome = job.ledger.outcome
-        if record.status == Status.COMPLETED or order.job in self._open:
-            raise JobStateError(f"job {order.job} is {record.status}. Only a failed or aborted job can be resumed.")
-        if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
-            raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
-        require_not_expired(self._directory_of(order.job), f"job {order.job} cannot be resumed at the server")
-        before = f"{outcome.failure.status}: {outcome.failure.message}" if outcome and outcome.failure else "a crash"
+        events = resume_ledger(job.ledger, job.order, order, plans, by=by, now=time.time())
+        if plans:
+            record.quorum = quorum_of(plans[job.ledger.workflow :], order.sites)
+        for event in events:
+            if isinstance(event, WorkflowStarted) and job.ledger.checkpoint:
+                record.workflow = event.name
+                record.round = job.ledger.checkpoint.round
         job.order = order
         record.signed = signed
         record.status = Status.SUBMITTED
         record.queued = time.time()
         record.aborted = None
         record.ended = None
-        job.ledger.reopen()
-        self._queue(job, Notice(time.time(), "resumed", None, None, f"by {by}, after {before}"))
+        self._queue(job, *events)
+
+    def _require_resumable(self, job: StoredJob, order: Order) -> None:
+        if order.job in self._open:
+            raise JobStateError(f"job {order.job} is {job.record.status}. Only a job that has ended can be resumed.")
+        if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
+            raise JobStateError(f"job {order.job} can be resumed only with the code and settings that it had.")
+        require_not_expired(self._directory_of(order.job), f"job {order.job} cannot be resumed at the server")
+
+    def stop(self, job: StoredJob, by: str) -> None:
+        """Have the job's training end at its next commit. `by` names the admin."""
+        if run := self.runs.get(job.order.job):
+            run.stop(by)
+        elif job.order.job in self._open:
+            self._journal(job, note_stop(job.ledger, by), durable=True)
+        else:
+            raise JobStateError(f"job {job.order.job} is over already: {job.record.status}.")
 
     def abort(self, job: StoredJob, reason: str) -> None:
         if run := self.runs.get(job.order.job):

@@ -22,8 +22,8 @@ from ..storage import starting_files
 from ..storage.local_copies import SITES
 from ..storage.receipts import Receipt, model_path, read_receipt, shared_path, write_receipt
 from ..tensors.model_files import patterns_lacked_by
-from .history import unfinished_order
 from .loopback import SUBMITTER
+from .resuming import stored_job
 
 _STAGED = ".ccwf-start"  # within the workspace, while its earlier run is moved aside
 
@@ -92,7 +92,7 @@ class EarlierModel:
 def require_same_start(where: str, workspace: Path) -> None:
     """Refuse `--from` on a resume, unless it names the model that the run started from, or did when it started."""
     directory, name = split_model_name(where)
-    start = unfinished_order(workspace).start_from
+    start = stored_job(workspace).order.start_from
     if start is None or start.name != name or not holds_run(Path(os.path.expanduser(directory)), start.job):  # noqa: PTH111
         had = start.in_words() if start else "the model that its code builds"
         raise ConfigError(f"the run started from {had}, and a resume keeps that. Leave out {option('--from')}.")

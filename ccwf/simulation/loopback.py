@@ -5,7 +5,7 @@ every job process is separate.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from ..logs.job_log import MAX_LOG_MIB
 from ..process.fork_server import ForkServer
 from ..protocol.events import Event, JobFinished
 from ..protocol.order import Order
+from ..protocol.plan import Plan
 from ..protocol.policy import ALLOW_ALL
 from ..protocol.requests import Upload
 from ..server.daemon import ServerConfig, open_server
@@ -32,6 +33,7 @@ from .backend import Backend
 from .policy import EXECUTOR_KEYS
 from .pool.launcher import PooledRun
 from .process_state import host_daemons
+from .stopping import taking_stops
 
 SUBMITTER = Signer("admin", "simulation", role="project_admin")
 _DESCRIPTORS_PER_SITE = 72
@@ -41,6 +43,7 @@ async def run_federation(
     order: Order,
     bundle: Bundle,
     *,
+    plans: Sequence[Plan],
     workspace: Path,
     data: Mapping[str, Path],
     relay: bool,
@@ -52,7 +55,8 @@ async def run_federation(
 ) -> None:
     """Run the job to its end, and show each of its events to `watch`. It is aborted if `interrupted` gets a reason.
 
-    With the settings of `--policy` as `tried`, the sites have those rules, and keep a record of what they send.
+    With the settings of `--policy` as `tried`, the sites have those rules, and keep a record of what they send. Only
+    a resume needs the `plans`.
     """
     rules = None if tried is None else tried.policy
     max_log_mib = MAX_LOG_MIB if tried is None else tried.max_log_mib
@@ -120,7 +124,7 @@ async def run_federation(
                 server.tasks.create_task(Site(site_config(identity, server.connections.local_address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
             if order.attempt:
-                jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name)
+                jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name, plans)
             else:
                 jobs.submit(sign_order(admin, order), order, admin.signer)
 
@@ -129,4 +133,10 @@ async def run_federation(
                 jobs.abort(jobs.get(order.job), reason)
 
             server.tasks.create_task(abort())
-            await server.tasks.stopped()
+
+            def stop() -> None:
+                if jobs.open_order(order.job):
+                    jobs.stop(jobs.get(order.job), admin.name)
+
+            with taking_stops(workspace, stop):
+                await server.tasks.stopped()

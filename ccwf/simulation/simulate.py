@@ -71,6 +71,7 @@ class Simulation:
     bundle: Bundle | None
     """None for a resume, which takes the one that the workspace has stored."""
     overrides: dict[str, str]
+    """Those that were given. The `spec` of a resume also has those of its run."""
     sites: tuple[str, ...]
     workspace: Path
     data: dict[str, Path] | None
@@ -105,13 +106,19 @@ class Simulation:
             raise ConfigError(
                 f"the backend {backend.name} passes models in memory, so it has no use for {option('--relay')}."
             )
-        spec = load_job(Path(job).expanduser(), overrides, sites, started=resume)
+        folder = Path(job).expanduser()
+        in_force = overrides
+        if resume:
+            workspace, before = _run_to_resume(folder, workspace, overrides)
+            kept = {key: text for key, text in before.overrides_in_force.items() if key not in overrides}
+            in_force = kept | overrides
+            sites = before.sites if sites is None else sites
+        spec = load_job(folder, in_force, sites, started=resume)
         backend.check_executor(spec.executor)
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
-            spec = load_job(Path(job).expanduser(), overrides, names, started=resume)
-        directory = Path("runs", as_file_name(spec.name)) if workspace is None else Path(workspace)
-        directory = directory.expanduser().resolve()
+            spec = load_job(folder, in_force, names, started=resume)
+        directory = _default_workspace(spec) if workspace is None else Path(workspace).expanduser().resolve()
         paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
         for path in (directory, *(paths or {}).values()):
             str(path).encode()  # refuses a name that is not UTF-8 now, in clear words, since it could not be sent
@@ -157,12 +164,12 @@ class Simulation:
             from ..job.orders import make_order
             from .loopback import SUBMITTER
 
-            start = self.earlier_model.start if self.earlier_model else None
-            order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
             if self.resume:
-                order, data = self._prepare_resume(order, bundle)
+                order, data = self._prepare_resume(bundle)
                 on_start(None)
             else:
+                start = self.earlier_model.start if self.earlier_model else None
+                order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data, self.policy)
             _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
@@ -178,15 +185,17 @@ class Simulation:
         return data if earlier is None else inputs.follow_move(data, self.workspace, earlier)
 
     def _stored_bundle(self) -> Bundle:
-        from .history import stored_bundle
+        from .resuming import stored_bundle
 
         return stored_bundle(self.workspace)
 
-    def _prepare_resume(self, wanted: Order, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
+    def _prepare_resume(self, bundle: Bundle) -> tuple[Order, dict[str, Path]]:
         """Return the order and the data paths of the next attempt."""
-        from .history import changed_files, resumed_order
+        from .resuming import changed_files, resumed_order
 
-        order = resumed_order(self.workspace, wanted, changed_files(bundle, self.selection))
+        order = resumed_order(
+            self.workspace, self.spec, self.sites, self.overrides, changed_files(bundle, self.selection)
+        )
         return order, inputs.recorded_data(self.workspace, bundle) if self.data is None else self.data
 
     def _open_fork_server(self, bundle: Bundle) -> AbstractContextManager[ForkServer | None]:
@@ -208,12 +217,14 @@ class Simulation:
     ) -> None:
         from .history import write_history
         from .loopback import run_federation
+        from .resuming import plans_of
 
         stop = asyncio.wrap_future(interrupted)
         try:
             await run_federation(
                 order,
                 bundle,
+                plans=plans_of(self.spec, self.sites) if self.resume else (),
                 workspace=self.workspace,
                 data=data,
                 relay=self.relay,
@@ -237,6 +248,25 @@ def _earlier_model(where: Where, spec: JobSpec, sites: tuple[str, ...], resumed:
         return EarlierModel.find(os.fspath(where), spec, sites)
     require_same_start(os.fspath(where), resumed)
     return None
+
+
+def _default_workspace(spec: JobSpec) -> Path:
+    return Path("runs", as_file_name(spec.name)).resolve()
+
+
+def _run_to_resume(folder: Path, workspace: Where | None, overrides: dict[str, str]) -> tuple[Path, Order]:
+    """The workspace of a resume, and the order of its latest attempt."""
+    from .resuming import stored_job
+
+    if workspace is not None:
+        directory = Path(workspace).expanduser().resolve()
+    else:
+        try:
+            directory = _default_workspace(load_job(folder, started=True))
+        except ConfigError:  # the job may be whole only with its overrides
+            directory = _default_workspace(load_job(folder, overrides, started=True))
+    with open_workspace(directory, resume=True):
+        return directory, stored_job(directory).order
 
 
 def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[str, ...]]:

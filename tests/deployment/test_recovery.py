@@ -146,7 +146,7 @@ def outage(tmp_path_factory):
             with jobs["swarm"].held_at("configured-4"), jobs["cyclic"].held_at("configured-4"):
                 pass
         results |= {name: finished(admin, id, directory / f"out-{name}") for name, id in ids.items()}
-        with pytest.raises(ccwf.Error, match="Only a failed or aborted job"):
+        with pytest.raises(ccwf.Error, match="has completed, and has no rounds left"):
             admin.resume_job(ids["strict"])
     return types.SimpleNamespace(**results, trained=jobs["strict"].trained(), expected=undisturbed_hash(strict))
 

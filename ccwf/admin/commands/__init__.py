@@ -8,6 +8,7 @@ COMMANDS = with_help_and_bye(
     job_commands.list_jobs,
     job_commands.get_job_meta,
     job_commands.watch_job,
+    job_commands.stop_job,
     job_commands.abort_job,
     job_commands.resume_job,
     job_commands.clone_job,

@@ -20,7 +20,7 @@ from .. import jobs
 from ..arguments import as_path
 from ..clone import clone
 from ..download import download
-from ..submit import PreparedJob
+from ..submit import PreparedJob, resume
 from . import render
 from .parameters import job_argument, job_ids, jobs_argument, optional_job_argument, set_option
 from .session import AdminSession
@@ -100,9 +100,25 @@ def abort_job(session: AdminSession, job: str) -> None:
 
 @command
 @job_argument
-def resume_job(session: AdminSession, job: str) -> None:
-    """Go on with a failed or aborted job from its last commit."""
-    _tell_of_queued(session, session.admin.resume_job(job), "Resumed")
+def stop_job(session: AdminSession, job: str) -> None:
+    """End the training at its next commit. The job then completes."""
+    job = jobs.find(session.connection, job).job_id
+    session.admin.stop_job(job)
+    session.output.answer({"job_id": job}, f"Job {job} ends its training at the next commit. watch_job follows it.")
+
+
+@command
+@job_argument
+@click.option(
+    "--set",
+    "flags",
+    metavar="K=V",
+    multiple=True,
+    help="Change job.wait_for_sites, or a workflow's num_rounds, patience, min_clients or timeouts.",
+)
+def resume_job(session: AdminSession, job: str, flags: tuple[str, ...]) -> None:
+    """Go on with a job that has ended, from its last commit."""
+    _tell_of_queued(session, resume(session.connection, job, parse_flags(flags)), "Resumed")
 
 
 @command

@@ -41,6 +41,9 @@ class Run(Protocol):
     def delayed_by(self) -> dict[str, str]:
         """Whom the running job waits for, and why, unless its rounds simply go on."""
 
+    def stop(self, by: str, /) -> None:
+        """Have the training end at its next commit. `by` names the admin."""
+
     async def run(self, launcher: Launcher, /) -> None:
         """Return when the job's ledger has an outcome. `launcher` starts the server's own process of the job."""
 

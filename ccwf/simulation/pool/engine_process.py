@@ -42,7 +42,7 @@ from ...trust.credentials import SERVER
 from ...wire.memory_peers import MemoryPeers
 from .dispatcher import Dispatcher
 from .hung_workers import HangWatch
-from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup
+from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup, StopPool
 from .local_workers import local_workers
 from .shared_variables import SharedVariables
 from .spill import Spill
@@ -196,7 +196,7 @@ class PooledEngine:
     def _read_from_daemon(self) -> bool:
         """Take one message from the daemon, and return whether the wait for a ledger to be stored is over."""
         try:
-            message: AbortPool | LedgerStored = self._daemon.read(AbortPool | LedgerStored)
+            message: AbortPool | StopPool | LedgerStored = self._daemon.read(AbortPool | StopPool | LedgerStored)
         except EOFError:
             self._loop.remove_reader(self._daemon.socket)
             if self._setup.ledger.outcome is None:
@@ -204,6 +204,8 @@ class PooledEngine:
             return True
         if isinstance(message, AbortPool):
             self._loop.call_soon(self._driver.abort, message.reason)
+        elif isinstance(message, StopPool):
+            self._loop.call_soon(self._driver.stop, message.by)
         return isinstance(message, LedgerStored)
 
     def _send_activity(self) -> None:
@@ -248,9 +250,9 @@ async def _main(daemon: DaemonPipe) -> None:
     sys.path.insert(0, str(folder))
 
     try:
-        spec = load_job(folder, order.overrides, order.sites, started=True)
+        spec = load_job(folder, order.overrides_in_force, order.sites, started=True)
         job = job_of(spec, order.job, order.sites, attempt=order.attempt)
-        job = replace(job, bundle=order.bundle, start_from=order.start_from)
+        job = replace(job, bundle=order.bundle, start_from=order.start_from, reopenings=order.reopenings)
         setup.backend.check_executor(job.executor)
         await PooledEngine(setup, job, daemon).run()
     except* Error as errors:

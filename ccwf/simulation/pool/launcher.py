@@ -23,6 +23,7 @@ from ...protocol.order import Order
 from ...protocol.policy import SiteRules
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
+from ...supervision.stopping import note_stop
 from ...trust.credentials import SERVER
 from ..backend import Backend
 
@@ -51,6 +52,12 @@ class AbortPool(Struct, frozen=True, tag=True):
     """The daemon tells the engine's process to abort the job."""
 
     reason: str
+
+
+class StopPool(Struct, frozen=True, tag=True):
+    """The daemon tells the engine's process that this admin wants the training to end at its next commit."""
+
+    by: str
 
 
 class LedgerStored(Struct, frozen=True, tag=True):
@@ -82,6 +89,7 @@ class PooledRun:
     heard: dict[str, float] = field(init=False, default_factory=dict)
     waiter: None = None
     _aborted: asyncio.Future[str] = field(init=False, default_factory=asyncio.Future)  # its result is the reason
+    _pipe: ChildPipe | None = field(init=False, default=None)  # while the engine's process has the ledger
 
     def abort(self, reason: str) -> None:
         if not self._aborted.done():
@@ -89,6 +97,12 @@ class PooledRun:
 
     def delayed_by(self) -> dict[str, str]:
         return {}  # the supervisor is in the engine's process
+
+    def stop(self, by: str) -> None:
+        if self._pipe is not None:
+            self._pipe.send(StopPool(by))
+        else:
+            self.journal(note_stop(self.ledger, by), self.ledger)
 
     async def run(self, launcher: Launcher) -> None:
         try:
@@ -124,6 +138,7 @@ class PooledRun:
             open_pipe(child) as pipe,
         ):
             pipe.send(setup)
+            self._pipe = pipe
             with open_log(directory, SERVER, self.order.job, setup.max_log_mib) as job_log:
                 await self._attend(child, pipe, job_log)
         return child.how_it_ended()
@@ -146,6 +161,7 @@ class PooledRun:
                 pipe.send(AbortPool(self._aborted.result()))
                 await asyncio.wait([attending], timeout=ABORT_PATIENCE)
         finally:
+            self._pipe = None
             attending.cancel()
             await asyncio.wait([attending])
         if not attending.cancelled():

@@ -114,7 +114,7 @@ class StartingModelFetcher:
     async def _wait_for_a_holder(self, fetch: _StartFetch) -> None:
         """Return once a holder has given the model. Raises an Error if none will, or none has within the bound."""
         loop = asyncio.get_running_loop()
-        patience = max(HOLDER_PATIENCE, fetch.order.wait_for_sites)
+        patience = max(HOLDER_PATIENCE, fetch.order.wait_for_sites_in_force)
         deadline = loop.time() + patience
         while True:
             wake = fetch.offered_again

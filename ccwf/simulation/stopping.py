@@ -1,0 +1,31 @@
+"""Stopping a running simulation's training from another process or thread, as `stop_job` does for a server's job."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..errors import JobNotFound
+from ..logs import log
+from ..trust.credentials import SERVER
+from ..wake_pipe import wake, woken_through
+
+_PIPE = Path(SERVER, ".stop-pipe")
+
+
+def stop_simulation(workspace: str | os.PathLike[str]) -> None:
+    """End the training of the simulation that runs in `workspace` at its next commit. This does not wait for that."""
+    directory = Path(workspace).expanduser()
+    if not wake(directory / _PIPE):
+        raise JobNotFound(f"no simulation is running in {directory}. Name its workspace, such as runs/<job name>.")
+
+
+@contextmanager
+def taking_stops(workspace: Path, on_stop: Callable[[], None]) -> Iterator[None]:
+    """Have the event loop call `on_stop` for each `stop_simulation`."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(woken_through(workspace / _PIPE, on_stop))
+        except OSError as error:  # some file systems have no named pipes, which is no reason to refuse the run
+            log.warning("'ccwf stop' cannot reach this run: cannot make %s: %s.", workspace / _PIPE, error.strerror)
+        yield
