@@ -81,7 +81,9 @@ class JobQueue:
 
     def _waits(self, among: Collection[str] | None) -> Waits:
         queue = self.queued(None if among is None else [*among, *self._places])
-        return self._waits_beside([job.order for job in queue], [self.jobs[job].order for job in self._running()])
+        return self._waits_beside(
+            [job.order_to_schedule() for job in queue], [self.jobs[job].order for job in self._running()]
+        )
 
     def _running(self) -> list[str]:
         return [job_id for job_id in self._places if self.jobs[job_id].record.status != Status.SUBMITTED]

@@ -155,7 +155,7 @@ class Offers:
             site: answer for site, answer in answers.items() if answer and answer.state in ("refused", "rejected")
         }
         for site, answer in reversed(against.items()):
-            if len(order.sites) - len(against) < order.quorum or (answer.state == "refused" and not job.ledger.view):
+            if len(order.sites) - len(against) < job.quorum or (answer.state == "refused" and not job.ledger.view):
                 return Failure(Status.CAN_NOT_SCHEDULE, answer.reason, site)
         return None
 
