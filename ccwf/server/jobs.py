@@ -383,7 +383,7 @@ class Jobs:
 def _last_commit(job: StoredJob) -> tuple[int, int] | None:
     """The view and round of the current workflow's checkpoint."""
     checkpoint = job.ledger.checkpoint
-    return checkpoint and (checkpoint.view, checkpoint.round)
+    return (checkpoint.view, checkpoint.round) if checkpoint else None
 
 
 def _clear(directory: Path) -> None:
