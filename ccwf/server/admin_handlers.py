@@ -20,7 +20,7 @@ from ..process.machine_info import Machine
 from ..protocol import requests as r
 from ..protocol.changes import in_words
 from ..protocol.order import Order
-from ..trust.certificates import Identity, Root, Signed, Signer
+from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import SERVER
 from ..trust.roles import require
 from ..version import __version__
@@ -68,7 +68,7 @@ class AdminHandlers:
         stop: Callable[[], None],
     ) -> None:
         self._name = identity.name
-        self._root = Root(identity.root)
+        self._root = identity.trusted_root
         self._started = time.time()
         self._store = store
         self._machine = Machine(store.directory)
