@@ -104,7 +104,7 @@ def started_event(order: Order) -> JobStarted:
         secure=order.secure,
         _layout=order.layout,
         _contributors=order.contributors,
-        _start_from=start and StartedFrom(start.job, start.name, start.round, start.contributors),
+        _start_from=start and StartedFrom(start.job, start.name, start.round, list(start.contributors)),
     )
 
 

@@ -53,7 +53,7 @@ class StartedFrom(Struct, frozen=True, omit_defaults=True):
     job_id: str
     model: str
     round: int | None
-    contributors: tuple[str, ...] = ()
+    contributors: list[str] = []
     """Those of the secure job that the model goes back to, if there is one."""
 
 

@@ -120,7 +120,7 @@ class Recorder:
                 version=__version__,
                 simulated=job.simulated or UNSET,
                 secure=job.secure or UNSET,
-                contributors=job._contributors or UNSET,
+                contributors=list(job._contributors) or UNSET,
                 layout=job._layout or UNSET,
                 start_from=job._start_from or UNSET,
             ),

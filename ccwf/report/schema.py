@@ -141,7 +141,7 @@ class Provenance(Struct, kw_only=True):
     version: str
     simulated: bool | UnsetType = UNSET
     secure: bool | UnsetType = UNSET
-    contributors: tuple[str, ...] | UnsetType = UNSET
+    contributors: list[str] | UnsetType = UNSET
     """Those of a secure job, unless they are all of its sites."""
     layout: str | UnsetType = UNSET
     start_from: StartedFrom | UnsetType = UNSET

@@ -13,7 +13,7 @@ from ..protocol.messages import CheckpointRef, View
 
 SERVER_IS_BEHIND = "the server has forgotten part of the job, as it does when it is restored from a backup"
 USE_NEWEST_MODEL = "download_job gives the sites' newest model, and submit --from starts from it"
-FINISHED_HERE = f"it has finished here, and no admin has signed a resume. So {SERVER_IS_BEHIND}. {USE_NEWEST_MODEL}"
+FINISHED_HERE = f"it has finished here, and no admin has signed a resume. So {SERVER_IS_BEHIND} ({USE_NEWEST_MODEL})"
 _ViewAndRound: TypeAlias = tuple[int, int]
 
 

@@ -51,3 +51,16 @@ def test_a_resume_takes_no_other_starting_model(source, tmp_path):
     job = personal_job(tmp_path, params={"fails_in": 3})
     with pytest.raises(ccwf.ConfigError, match="started from the model that its code builds, and a resume keeps that"):
         ccwf.simulate(job, sites=SITES, workspace=source.directory, start_from=source.directory, resume=True)
+
+
+def test_a_job_from_a_secure_jobs_model_keeps_its_contributors(tmp_path):
+    job = write_job(
+        tmp_path, "", [{"use": "swarm", "num_rounds": 1, "train_clients": list("abc")}], secure=True, sites=3
+    )
+    secure = ccwf.simulate(job, sites=list("abcd"), workspace=tmp_path / "secure", backend="pool")
+    assert secure.provenance["contributors"] == list("abc")
+    others = {"swarm.train_clients": list("abd")}
+    with pytest.raises(ccwf.ConfigError, match=r"a secure job of a, b, c\. A secure job needs the same contributors"):
+        ccwf.simulate(
+            job, sites=list("abcd"), workspace=tmp_path / "run", overrides=others, start_from=secure.directory
+        )

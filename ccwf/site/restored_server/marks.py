@@ -42,9 +42,9 @@ class JobMark(msgspec.Struct, frozen=True, kw_only=True):
         """The mark once the site has taken `view`. Raises NotAuthorized if the server has forgotten something."""
         if self.commit and self.is_beyond(view.line) and not self.at_server:
             fact = f"it does not know that round {self.commit[1]} was committed"
-            raise NotAuthorized(f"{SERVER_IS_BEHIND}: {fact}. {USE_NEWEST_MODEL}")
+            raise NotAuthorized(f"{SERVER_IS_BEHIND}: {fact} ({USE_NEWEST_MODEL})")
         if view.number <= self.view:  # a site's files are named by their view
-            raise NotAuthorized(f"{SERVER_IS_BEHIND}: it sent view {view.number} after {self.view}. Resume the job")
+            raise NotAuthorized(f"{SERVER_IS_BEHIND}: it sent view {view.number} after {self.view} (resume it)")
         mark = structs.replace(self, view=view.number, commit=None if self.is_beyond(view.line) else self.commit)
         for checkpoint in view.checkpoints():  # a commit that ends a view is announced only by the next
             if mark.commit is None or mark.commit < (checkpoint.view, checkpoint.round):

@@ -26,6 +26,8 @@ async def recall(
         with suppress(Error):
             if receipt := read_receipt(directory, name):
                 written[name] = WrittenModel(receipt.view, receipt.round, receipt.digest)
+    if mark.at_server:  # the job can go on from the server's own checkpoint, and a site has at most a stray copy
+        return Recollection(mark.view, True, written)
     # A checkpoint beyond the mark may not have been committed.
     points = [point for point in points_in(directory / RECOVERY, "checkpoint") if point <= mark.commit]
     for point in sorted(points, reverse=True):

@@ -6,6 +6,7 @@ import pytest
 
 import ccwf
 from tests.deployment.cluster import Cluster
+from tests.end_to_end import toy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, write_job
 from tests.support.failing import assert_is_model_of_round, failing_job
 
@@ -67,6 +68,18 @@ def test_a_site_that_does_not_exist_is_named(admin, completed):
 
 def test_they_hand_over_a_completed_jobs_model(admin, completed, tmp_path):
     assert_is_model_of_round(admin.download_job_result(completed, tmp_path).model(), 1, SITES)
+
+
+def test_a_job_goes_on_from_a_failed_jobs_model(admin, tmp_path):
+    failed = admin.submit_job(failing_job(tmp_path / "failing", {"use": "swarm", "num_rounds": 4}, fails_in=2))
+    round = admin.wait_for_job(failed, PATIENCE).models["last"]["round"]
+    job = admin.submit_job(
+        write_job(tmp_path, "", [{"use": "cross_site_eval", "evaluatees": "@none"}]), start_from=failed
+    )
+    result = admin.wait_for_job(job, PATIENCE)
+    assert result.provenance["start_from"] == {"job_id": failed, "model": "last", "round": round}
+    scored = {row["last"]["metrics"]["fingerprint"] for row in result.workflows[0]["evaluations"].values()}
+    assert scored == {toy.fingerprint(admin.download_job_result(failed, tmp_path / "failed").model())}
 
 
 def test_they_hand_over_a_failed_jobs_model_and_forget_the_job(cluster, admin, tmp_path):
