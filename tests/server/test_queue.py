@@ -92,3 +92,26 @@ async def test_a_site_that_cannot_delete_a_job_yet_is_told_again_and_deletes_the
         stopping.clear()
         await asyncio.sleep(30)
         assert store.untold("a") == []
+
+
+def test_a_job_that_was_queued_while_a_site_was_paused_starts_when_that_is_heard_again(tmp_path):
+    async def story():
+        async with open_jobs(tmp_path, None) as server:
+            started = asyncio.Event()
+            paused = {"b"}
+
+            async def ready(site, request):
+                return r.Readiness("ready")
+
+            server.connections.state = lambda site: "not connected" if site in paused else "connected"
+            server.connections.capacity = lambda site: "not connected" if site in paused else 1
+            server.connections.ask = ready
+            server.jobs._open_run = lambda job: started.set()
+            job = submit(server.jobs, False)
+            await server.jobs.first_answers(job.order.job)
+            assert server.jobs.describe([job])[0].waiting_for == {"b": "not connected"}
+            paused.clear()
+            server.connections.presence.note_here("b")  # by a ping on its old connection
+            await started.wait()
+
+    asyncio.run(story())

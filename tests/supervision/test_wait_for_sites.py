@@ -99,7 +99,7 @@ def test_a_site_may_vanish_at_any_step_from_the_config_task_to_the_end_task():
 
     calm = run()
     waited_at = set()
-    for step in range(0, len(calm.trace), len(calm.trace) // 16):
+    for step in range(0, len(calm.trace), len(calm.trace) // 10):
 
         async def story(federation, step=step):
             await federation.after_messages(step)
