@@ -46,9 +46,9 @@ class SilenceWatch:
         self._due.pop(site, None)
 
     def seconds_quiet(self, site: str, now: float) -> float:
-        """For how long the site has not been heard, if it has missed two heartbeats or so by now, and else 0."""
+        """For how long the site has not been heard, if that is half the interval or more, and else 0."""
         seconds = now - self._since.get(site, now)
-        return seconds if seconds >= min(max(self._interval / 2, 1.5), self._interval) else 0
+        return seconds if seconds >= self._interval / 2 else 0
 
     def silent_site(self, now: float) -> str | None:
         """The site that has been silent for longest, if its report is overdue."""
