@@ -1,7 +1,6 @@
 """A site's daemon. It dials out, needs no open port, and imports no job code."""
 
 import asyncio
-import itertools
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
@@ -14,7 +13,7 @@ import zmq
 from ..codec import decode_message, encode
 from ..errors import Error
 from ..gate.control_gate import ControlGate
-from ..gate.record import SENT, CannotRecord, SentRecord
+from ..gate.record import SENT, SentRecord
 from ..gate.request_gate import RequestGate
 from ..gate.rules import may_list_packages
 from ..kit.server_route import route_to
@@ -30,7 +29,7 @@ from ..protocol.messages import CONTROL, Down, Envelope
 from ..protocol.policy import SiteRules
 from ..sandbox.settings import ExecutorSettings
 from ..storage.expiry import Expiry
-from ..storage.room import RECHECK, RoomWatch
+from ..storage.room import RoomWatch
 from ..trust.certificates import Identity, Signer
 from ..version import __version__
 from ..wire.rpc import Rpc
@@ -253,26 +252,13 @@ class Site:
         waiting = (*self._approvals.waiting.ids(), *without_end[:MAX_WAITING])
         drained = self._approvals.decisions.is_drained()
         try:
-            await self._ask_once_recorded(
-                requests.Present(__version__, self._admission.slots.max_jobs, waiting, drained)
-            )
+            await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting, drained))
         except Error as error:
             log.warning("the server at %s does not take %s: %s", self._route, self._name, error)
             return
         self._logged_failure = None
         self.is_connected = self._control.up
         log.info("%s is connected to the server at %s", self._name, self._route)
-
-    async def _ask_once_recorded(self, request: requests.FromSite) -> None:
-        """Nothing leaves unrecorded, so on a full disk the request waits until there is room."""
-        for attempt in itertools.count():
-            try:
-                await self._ask(request)
-                return
-            except CannotRecord as error:
-                if not attempt:
-                    log.error("%s. It keeps trying.", error)
-                await asyncio.sleep(RECHECK)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
         piece: bytes = await self._ask(requests.ReadBundle(job, offset), bytes)
