@@ -1,6 +1,8 @@
 """Every stored file under every damage, and the limits on disks as admins and owners meet them."""
 
+import asyncio
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -15,9 +17,11 @@ from ccwf.job_store.opening import LOST, open_server_store, require_no_loss
 from ccwf.job_store.store import Store, StoreError
 from ccwf.protocol.pieces import EventReader
 from ccwf.server.backup import back_up
+from ccwf.site.job_records import SiteJobRecords
 from tests.cli.inline import ccwf
 from tests.disks.stored_files import DAMAGES, HARMLESS, MENDED, ON_RUNNING_DAEMONS, ROWS, UNSEEN, download
 from tests.end_to_end.harness import PATIENCE
+from tests.server.test_jobs import open_jobs, submit
 
 WORKSPACE = Path(__file__).parents[1] / "formats/store_format_2/workspace"
 CASES = [
@@ -111,6 +115,29 @@ def test_a_lost_store_bars_jobs_until_it_is_restored_or_given_up(stored, hub, re
         shutil.rmtree(hub / LOST)
     open_server_store(hub, None).close()
     require_no_loss(hub)
+
+
+def test_a_server_without_its_store_refuses_jobs_and_keeps_their_bundles_for_the_backup(hub):
+    async def story():
+        async with open_jobs(hub) as server:
+            with pytest.raises(Error, match=r"jobs\.db was found empty or missing"):
+                submit(server.jobs)
+
+    (hub / "jobs.db").unlink()
+    bundles = list(hub.glob("bundles/*"))
+    for path in bundles:
+        os.utime(path, (0, 0))
+    asyncio.run(story())
+    assert [path.exists() for path in bundles] == [True, True]
+    with pytest.raises(Error, match=r"no backup was made: .* was lost"):
+        back_up(hub, hub.with_name("backup"))
+
+
+def test_a_garbled_key_does_not_make_a_finished_job_unfinished(stored, tmp_path):
+    folder = shutil.copytree(stored.backups / "north/jobs" / stored.failed, tmp_path / stored.failed)
+    (folder / "job.json").write_bytes((folder / "job.json").read_bytes().replace(b"finished", b"\xff" * 8))
+    with pytest.raises(Error, match=r"job\.json is damaged"):
+        SiteJobRecords(tmp_path.joinpath).get(stored.failed)
 
 
 def test_a_sites_log_is_capped_and_its_readers_get_the_newest_entries(stored):

@@ -40,6 +40,11 @@ def test_a_disk_that_is_nearly_full_fails(owner, monkeypatch):
     assert "0.2 GiB free" in verdicts(owner, 1)["disk"]["found"]
 
 
+def test_a_disk_on_which_no_job_would_start_fails(owner):
+    (owner.kit / "settings.yaml").write_text("min_free_mib: 1000000000")
+    assert "no job starts with less than min_free_mib" in owner.says("check", 1)
+
+
 def test_gpus_are_listed_and_a_machine_without_a_driver_is_fine(owner, tmp_path):
     assert "none were found" in verdicts(owner, 0)["GPUs"]["found"]
     install_nvidia_smi(tmp_path, "echo 'A100, 40960 MiB'; echo 'T4, 15360 MiB'")

@@ -56,7 +56,11 @@ def check_disk(session: OwnerSession) -> Iterator[Verdict]:
         yield Verdict("disk", f"cannot write to {folder}: {error.strerror}", fix)
         return
     found = f"{folder} has {free / 2**30:,.1f} GiB free"
-    yield Verdict("disk", found, None if free >= MIN_FREE else "Make room: a job needs several times its model's size.")
+    if free < (reserve := session.settings().min_free_mib or 0) * 2**20:
+        yield Verdict("disk", found, f"Make room: no job starts with less than min_free_mib, {reserve:,} MiB.")
+    else:
+        fix = "Make room: a job needs several times its model's size."
+        yield Verdict("disk", found, None if free >= MIN_FREE else fix)
 
 
 def check_gpus(session: OwnerSession) -> Iterator[Verdict]:
