@@ -18,6 +18,7 @@ from ccwf.kit.kit import open_kit
 from ccwf.kit.roster import Roster
 from ccwf.kit.settings import SiteSettings
 from ccwf.logs.job_log import read_log
+from ccwf.logs.routing import route_logs
 from ccwf.owner.known_jobs import KnownJobs
 from ccwf.protocol.messages import StateSaved
 from ccwf.runtime.own_models import OwnModels
@@ -26,6 +27,7 @@ from ccwf.server.bundles import Bundles
 from ccwf.simulation.history import stored_bundle
 from ccwf.simulation.inputs import recorded_data
 from ccwf.simulation.workspace import open_workspace
+from ccwf.site.restored_server.marks import JobMarks
 from ccwf.storage.recovery_files import Point, RecoveryFiles
 from ccwf.storage.sum_journal import SumJournal
 from tests.cli import inline
@@ -138,6 +140,15 @@ def join_sum(stored, folder):
     SumJournal(folder / "jobs" / stored.failed)
 
 
+def read_mark(stored, folder):
+    """What it logs is raised."""
+    logged = []
+    with route_logs(lambda level, event, fields: logged.append(event)):
+        JobMarks((folder / "jobs").joinpath).get(stored.failed)
+    if logged:
+        raise Error(logged[0])
+
+
 def get_log(stored, folder):
     read_log(folder / "jobs" / stored.failed, 2**20)
 
@@ -193,6 +204,7 @@ ROWS = [
     Row("north", "settings.example.yaml", show_job, HARMLESS),
     Row("north", "lock", lock, HARMLESS),
     Row("north", "jobs/FAILED/job.json", download, rf"job\.json is (damaged|missing).*{BACKUP}"),
+    Row("north", "jobs/FAILED/mark.json", read_mark, r"mark\.json is damaged", {"cut": UNSEEN, "missing": HARMLESS}),
     Row("north", "jobs/FAILED/bundle", show_job, HARMLESS),
     Row("north", "jobs/FAILED/running", show_job, HARMLESS),
     Row("north", "jobs/FAILED/code/**/*.*", start_job_process, MENDED),

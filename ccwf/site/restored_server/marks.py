@@ -13,6 +13,7 @@ import msgspec
 from msgspec import structs
 
 from ...errors import NotAuthorized
+from ...logs import log
 from ...protocol.messages import Close, Configure, Down, Recorded, View
 from ...protocol.order import Order
 from ...trust.credentials import SERVER
@@ -64,10 +65,15 @@ class JobMarks:
     def get(self, job: str) -> JobMark:
         if job in self._running:
             return self._running[job]
-        with suppress(OSError, msgspec.DecodeError, UnicodeError):
-            mark = msgspec.json.decode((self._directory_of(job) / MARK).read_bytes(), type=JobMark)
+        path = self._directory_of(job) / MARK
+        try:
+            mark = msgspec.json.decode(path.read_bytes().decode(), type=JobMark)
             if mark.format == FORMAT:
                 return mark
+        except FileNotFoundError:
+            pass
+        except (OSError, msgspec.DecodeError, UnicodeError):
+            log.warning("%s is damaged. It is written anew when the job goes on.", path, job=job)
         return JobMark()
 
     def begin(self, order: Order) -> None:
