@@ -37,10 +37,15 @@ def as_names(argument: str, value: object) -> list[str]:
 
 def as_statuses(argument: str, value: object) -> tuple[Status, ...]:
     """The statuses that one word or several stand for. Case does not count, and `FINISHED:` may be left out."""
-    words = [word.upper().removeprefix("FINISHED:") for word in as_names(argument, value)]
-    if not words or any(word not in _STATUSES for word in words):
-        raise wrong(argument, f"one of {', '.join(_STATUSES)}, or several", value)
-    return tuple(dict.fromkeys(status for word in words for status in _STATUSES[word]))
+    wanted = f"one of {', '.join(_STATUSES)}, or several"
+    statuses = []
+    for word in as_names(argument, value):
+        if not (meant := _STATUSES.get(word.upper().removeprefix("FINISHED:"))):
+            raise wrong(argument, wanted, word)
+        statuses += meant
+    if not statuses:
+        raise wrong(argument, wanted, value)
+    return tuple(dict.fromkeys(statuses))
 
 
 def as_count(argument: str, value: object, most: int | None = None) -> int:

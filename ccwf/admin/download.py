@@ -156,7 +156,7 @@ def _bring(
 def _bring_code(connection: Connection, job: SignedJob, destination: Destination) -> Path | None:
     """Fetch the job's code, unless it is there already, and return its folder. None if the user has changed that."""
     if destination.has_code(job.order.bundle) or destination.put_code(fetch_bundle(connection, job.order)):
-        return destination.code
+        return destination.code.resolve()
     return None
 
 

@@ -66,4 +66,4 @@ def _without_shared_text(message: str) -> str:
         return " ".join(message.split())
     kind = _TYPE.match(message)
     places = _PLACE.findall(message)
-    return f"{kind[1] if kind else 'an error'}{places[-1] if places else ''}, whose text show_errors has"
+    return f"{kind[1] if kind else 'an error'}{places[-1] if places else ''}. show_errors has its text."

@@ -157,7 +157,8 @@ class Admission:
         try:
             if (record := self._records.get(job)) and record.order == order:
                 if not record.finished or (status and not record.outcome):
-                    self._log_job(record, "job_ended", f"is {status}" if status else "is over here", status=status)
+                    words = f"is {status}" if status else "is over here"
+                    self._log_job(record, "job_ended", words, status=status and str(status))
                 ended = record.ended if record.finished else time.time()
                 record = structs.replace(record, finished=True, outcome=status or record.outcome, ended=ended)
                 self._records.put(job, record)
@@ -179,14 +180,14 @@ class Admission:
             log.warning("%s refused job %s: %s", self._site, job, error, kind="job_refused", site=self._site, job=job)
             raise
 
-    def _log_job(self, record: SiteJobRecord, kind: str, words: str, status: Status | None = None) -> None:
+    def _log_job(self, record: SiteJobRecord, kind: str, words: str, **more: object) -> None:
         """Write the daemon's line about a job's acceptance or end. In a simulation, the server's line says it all."""
         if self._setup.deployed:
             order: Order = decode(record.order.statement, Order)
             submitter = record.submitter.name
             line = f"job {order.job} ({order.name}) of {submitter} {words}"
             fields = {"site": self._site, "job": order.job, "submitter": submitter, "attempt": order.attempt}
-            log.info("%s", line, kind=kind, **fields, status=status and str(status))
+            log.info("%s", line, kind=kind, **fields, **more)
 
     def _admit(
         self, job: str, signed: Signed, credential: Credential, views: Sequence[View]

@@ -109,6 +109,16 @@ def test_delete_job_takes_several_and_deletes_none_if_one_is_wrong(admin, consol
     assert not {job["job_id"] for job in admin.list_jobs()} & set(ended)
 
 
+def test_a_refusal_among_several_deletions_says_which_jobs_have_gone(cluster, admin, queued):
+    lead = cluster.connect("lead")
+    own = lead.clone_job(queued)
+    for job in own, queued:
+        admin.abort_job(job)
+    with pytest.raises(ccwf.NotAuthorized, match=f"job {queued}: lead .* Deleted before it: {own}"):
+        lead.delete_job([own, queued])
+    assert [job["job_id"] for job in admin.list_jobs() if job["job_id"] in (own, queued)] == [queued]
+
+
 def test_a_download_has_the_code_that_was_signed_and_never_replaces_yours(admin, completed, tmp_path):
     bundle = admin.get_job_meta(completed)["bundle"]
     admin.download_job_result(completed, tmp_path)
