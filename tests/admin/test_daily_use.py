@@ -1,6 +1,5 @@
 """What an operator does with many jobs, and what the daemons tell of them, on the cluster of this folder."""
 
-import hashlib
 import json
 import shutil
 import subprocess
@@ -8,7 +7,9 @@ import subprocess
 import pytest
 
 import ccwf
+from ccwf.admin.connection import Connection
 from ccwf.job.files.bundle import make_bundle
+from ccwf.protocol.requests import ReadBundle
 from ccwf.wire.rpc import MAX_OPEN
 from tests.cli.inline import ccwf as command
 from tests.deployment.cluster import Daemon
@@ -132,16 +133,16 @@ def test_a_download_has_the_code_that_was_signed_and_never_replaces_yours(admin,
     assert (tmp_path / "job-code/task.py").read_text() == "mine"
 
 
-def test_code_that_the_server_has_changed_is_left_out_of_a_download(cluster, admin, completed, tmp_path):
-    stored = cluster.kits / "hub/bundles" / admin.get_job_meta(completed)["bundle"]
-    signed = stored.read_bytes()
-    stored.write_bytes(signed.replace(b"no data", b"no date"))
-    try:
-        assert hashlib.sha256(stored.read_bytes()).hexdigest() != stored.name
-        with pytest.warns(UserWarning, match="the job's code was not downloaded"):
-            result = admin.download_job_result(completed, tmp_path)
-    finally:
-        stored.write_bytes(signed)
+def test_code_that_the_server_has_changed_is_left_out_of_a_download(admin, completed, tmp_path, monkeypatch):
+    ask = Connection.ask
+
+    def ask_a_liar(self, request, **options):
+        reply = ask(self, request, **options)
+        return reply.replace(b"no data", b"no date") if isinstance(request, ReadBundle) else reply
+
+    monkeypatch.setattr(Connection, "ask", ask_a_liar)
+    with pytest.warns(UserWarning, match="code was not downloaded: .* not what the submitter signed"):
+        result = admin.download_job_result(completed, tmp_path)
     assert result.model("best")
     assert not (tmp_path / "job-code").exists()
 

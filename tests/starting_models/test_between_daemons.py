@@ -101,7 +101,7 @@ def test_the_model_goes_sealed_from_a_holder_that_was_away_even_if_its_job_is_de
     assert sorted(copies) == [(site, "download", f"sha256:{source.models['last']['sha256']}") for site in NEW_SITES]
 
     # A clone has the same starting model and another submitter, of whom the holder hears only from the sites.
-    clone = cluster.connect("boss").clone_job(job)
+    clone = cluster.connect("boss").clone_job(job, {"job.seed": 1})
     refused = admin.wait_for_job(clone, PATIENCE)
     assert refused.provenance["start_from"] == result.provenance["start_from"]
     assert refused.status == "FINISHED:CAN_NOT_SCHEDULE"
