@@ -110,7 +110,7 @@ class Jobs:
         if order.attempt or self._store.knows(order.job):
             raise JobStateError(f"the id {order.job} has been used.")
         if not self._bundles.has(order.bundle):
-            raise Error("the server does not have the job's bundle. Submit the job again.")
+            raise Error("the server lacks the job's code: it is damaged, or gone after keep_days. Submit its folder.")
         now = time.time()
         record = JobRecord(signed=signed, submitter=submitter, submitted=now, queued=now)
         self._queue(StoredJob(order, record, CommitLedger()), *left_out_warnings(order))
