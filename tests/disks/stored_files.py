@@ -24,8 +24,8 @@ from ccwf.protocol.messages import StateSaved
 from ccwf.runtime.own_models import OwnModels
 from ccwf.runtime.task_state import TaskPosition, TaskState
 from ccwf.server.bundles import Bundles
-from ccwf.simulation.history import stored_bundle
 from ccwf.simulation.inputs import recorded_data
+from ccwf.simulation.resuming import stored_bundle
 from ccwf.simulation.workspace import open_workspace
 from ccwf.site.restored_server.marks import JobMarks
 from ccwf.storage.recovery_files import Point, RecoveryFiles
