@@ -141,7 +141,7 @@ def _subject_of(request: _ReadFile) -> tuple[str, int | None]:
             order = decode(request.order.statement, Order)
             return f"the {order.start_from.name} model, to start job {order.job}", order.start_from.round
         case requests.ReadModel():
-            return f"the {request.which} model", request.checkpoint and request.checkpoint.round
+            return f"the {request.which} model", request.checkpoint.round if request.checkpoint else None
     subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"
     return subject, request.checkpoint.round
 

@@ -104,7 +104,7 @@ def started_event(order: Order) -> JobStarted:
         secure=order.secure,
         _layout=order.layout,
         _contributors=order.contributors,
-        _start_from=start and StartedFrom(start.job, start.name, start.round, list(start.contributors)),
+        _start_from=StartedFrom(start.job, start.name, start.round, list(start.contributors)) if start else None,
     )
 
 

@@ -242,7 +242,7 @@ def _earlier_model(where: Where, spec: JobSpec, sites: tuple[str, ...], resumed:
     """The model that `--from` names, or None for a run that goes on in the workspace `resumed`."""
     from .earlier_model import EarlierModel, require_same_start  # late, since it imports NumPy
 
-    if not isinstance(where, str | os.PathLike):
+    if not isinstance(where, str | os.PathLike) or where == "":
         raise ConfigError(f"{option('--from')} takes the path of a result's folder, not {where!r:.60}.")
     if resumed is None:
         return EarlierModel.find(os.fspath(where), spec, sites)
