@@ -51,10 +51,11 @@ def test_a_queued_job_is_stopped_at_its_first_commit_and_then_given_more_rounds(
     assert audit[-3][:2] == ("boss", "resume") and audit[-3][2].endswith("swarm.num_rounds=3, swarm.patience=5")
 
 
-def test_a_job_that_waits_for_a_site_starts_without_it_once_a_resume_sets_min_clients(admin, job):
-    id = admin.submit_job(job, {"job.sites": ["north", "south", "west"], "swarm.num_rounds": 1})
+def test_a_job_that_waits_for_a_site_starts_without_it_once_a_resume_sets_min_clients(admin, job, gate):
+    id = admin.submit_job(job, {"job.sites": ["north", "south", "west"], "gate": gate.name})
     assert list(admin.get_job_meta(id)["waiting_for"]) == ["west"]
     admin.abort_job(id)
     admin.resume_job(id, {"swarm.min_clients": 2})
-    result = admin.wait_for_job(id, PATIENCE)
-    assert (result.status, list(result.workflows[0]["rounds"][0]["absent"])) == (COMPLETED, ["west"])
+    first = next(event for event in admin.follow(id, PATIENCE) if isinstance(event, ccwf.RoundFinished))
+    admin.abort_job(id)
+    assert list(first.record.absent) == ["west"]
