@@ -168,7 +168,7 @@ def test_the_server_keeps_a_jobs_history_and_its_bundle_until_the_last_job_with_
                 server.bundles.read(first.order.bundle, job_directory=tmp_path / first.order.job)
             again = structs.replace(first.order, attempt=1)
             with pytest.raises(JobStateError, match=r"cannot be resumed at the server: .* after keep_days"):
-                server.jobs.resume(first, ADMIN.sign(again), again, "boss")
+                server.jobs.resume(first, ADMIN.sign(again), again, "boss", ())
             assert server.jobs.get(first.order.job).record.status == Status.ABORTED
 
     asyncio.run(story())
