@@ -147,7 +147,10 @@ class Supervisor:
             awaited |= dict.fromkeys(sorted(self._unfinished) if self._closing else (), "writing the results")
         elif self._has_views and (checkpoint := self._holders.unreachable(closing=self._closing)):
             awaited |= dict.fromkeys(checkpoint.holders, f"holds the checkpoint of round {checkpoint.round}")
-        return awaited | (self._absences.of_watched_sites(now) if self.phase is not Phase.ENDING else {})
+        if self.phase is Phase.ENDING:
+            return awaited
+        repeated = self._attendance.setbacks.repeated(lambda site: not self._sites.is_lost(site))
+        return repeated | awaited | self._absences.of_watched_sites(now)
 
     def why_lost(self, site: str) -> str | None:
         """Why a tolerant workflow goes on without this participant, if it does."""

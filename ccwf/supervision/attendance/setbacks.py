@@ -5,7 +5,7 @@ gives the job a whole `progress_timeout`. So these limits keep a job from runnin
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from ..commit_ledger import CommitLedger
 
@@ -28,6 +28,14 @@ class Setbacks:
 
     def count(self, site: str) -> int:
         return self._ledger.restarts.get(site, 0)
+
+    def repeated(self, matters: Callable[[str], bool]) -> dict[str, str]:
+        """The participants that keep interrupting the job, in words. Between two setbacks, nothing else shows them."""
+        return {
+            site: f"it has interrupted the job {count} times without a commit"
+            for site, count in self._ledger.restarts.items()
+            if count > 1 and matters(site)
+        }
 
     def committed(self, absent: Container[str]) -> None:
         """Take note of a commit. It clears the count of every site that was not absent from it."""
