@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..process.reporter import JobReporter, ProcessRunner
 from ..protocol.events import Failure, Status
-from ..protocol.messages import Deploy, Down, Envelope, Joined, Pause, Paused, Renewed, Up
+from ..protocol.messages import Deploy, Died, Down, Envelope, Joined, Pause, Paused, Renewed, Up
 from ..protocol.order import Order
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.driver import Journal, SupervisorDriver
@@ -124,7 +124,8 @@ class FederatedRun:
             self._admit(read_card(self._root, message.card, self.order.job, site))
         elif isinstance(message, Renewed):
             read_card(self._root, message.card, self.order.job, site)
-        if isinstance(message, Paused):
+        # A site that cannot record its reply, as on a full disk, sends `Died` in its place. It is there all the same.
+        if isinstance(message, Paused) or (isinstance(message, Died) and self.waiter.is_waiting):
             self.waiter.answered(site)
-        else:
+        if not isinstance(message, Paused):
             self._driver.receive(site, message)
