@@ -13,10 +13,13 @@ from ccwf.runtime import view_session as session
 from ccwf.runtime.checkpoints import Checkpoints
 from ccwf.runtime.task_state import TaskState
 from ccwf.supervision.commit_ledger import CommitLedger
+from ccwf.supervision.progress import ProgressWatch
+from ccwf.supervision.site_states import SiteStates
 from ccwf.supervision.state_machine import Supervisor
+from ccwf.supervision.waiting.waiter import SiteWaiter
 from tests.end_to_end.harness import ROOT, started
 from tests.support import chaos
-from tests.support.chaos.faults import LASTING, PENDING, SHORT
+from tests.support.chaos.faults import LASTING, SHORT
 from tests.support.chaos.job import KINDS, Job
 from tests.support.chaos.simulation import simulate
 from tests.support.chaos.story import STAGES, Fault
@@ -40,7 +43,7 @@ def test_200_seeds_keep_every_promise_with_every_kind_of_fault_and_faults_at_eve
     for count, line in re.findall(r"^ *(\d+) (.*)", "".join(run_seeds(range(100), range(100, 200))), re.MULTILINE):
         counts[line] += int(count)
     expected = [f"faults in {stage}" for stage in STAGES]
-    expected += [f"faults of the kind {kind}" for kind in SHORT | LASTING if kind not in PENDING]
+    expected += [f"faults of the kind {kind}" for kind in SHORT | LASTING]
     expected += [f"jobs that are {kind}" for kind in KINDS]
     assert [line for line in expected if counts[line] < 3] == []
 
@@ -105,6 +108,31 @@ def train_on_a_finished_update_again(patch):
     patch(session.ViewSession, "train", on_top)
 
 
+def give_no_reason_for_a_delay(patch):
+    patch(Supervisor, "delayed_by", lambda self, now: {})
+
+
+def wait_for_a_hung_step_for_ever(patch):
+    init = ProgressWatch.__init__
+    patch(ProgressWatch, "__init__", lambda self, timeout: init(self, 1000 * timeout))
+
+
+def miss_the_return_of_the_sites(patch):
+    patch(SiteWaiter, "answered", lambda self, site: None)
+
+
+def fail_a_tolerant_job_for_one_site(patch):
+    patch(SiteStates, "can_spare", lambda self, sites: False)
+
+
+def forget_a_stop(patch):
+    patch(Checkpoints, "stopping", property(lambda self: False, lambda self, value: None), raising=False)
+
+
+def in_first_round(kind):
+    return [Fault(kind, "training round 0")]
+
+
 @pytest.mark.parametrize(
     ("plant", "faults", "complaint"),
     [
@@ -114,6 +142,11 @@ def train_on_a_finished_update_again(patch):
         (commit_before_the_second_copy, CRASH, "does not have the checkpoint"),
         (count_an_update_twice, CRASH, "an update counts twice"),
         (train_on_a_finished_update_again, CRASH, "an update counts twice"),
+        (give_no_reason_for_a_delay, in_first_round("hung_step"), "gives no reason"),
+        (wait_for_a_hung_step_for_ever, in_first_round("hung_step"), "wait has no end"),
+        (miss_the_return_of_the_sites, in_first_round("server_uplink"), "does not go on after its faults"),
+        (fail_a_tolerant_job_for_one_site, in_first_round("hung_step"), "the job failed.*progress_timeout"),
+        (forget_a_stop, in_first_round("stop_job"), "went on after stop_job"),
     ],
 )
 def test_the_checks_find_a_planted_bug(monkeypatch, plant, faults, complaint):

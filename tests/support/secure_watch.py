@@ -25,29 +25,35 @@ class SentUpdate(NamedTuple):
 
 
 class Releases:
-    def __init__(self):
+    """`reopenings` tells how often the site that releases has seen the training reopened: later workflows sum anew."""
+
+    def __init__(self, reopenings):
+        self._reopenings = reopenings
         self.updates = []
         self.inputs = defaultdict(set)  # by site and slot, each input with its pad context
+        self._inputs_by_run = defaultdict(set)
         self.covered = defaultdict(set)  # by pad and the side of its pair, the inputs that it has covered
 
     def add(self, site_summer, context, vector):
         after = site_summer._history.next_slot
         slot = after._replace(number=after.number - 1)
-        self.inputs[site_summer._messenger.site, slot].add((context, vector.tobytes()))
+        place = (site_summer._messenger.site, slot)
+        self.inputs[place].add((context, vector.tobytes()))
+        self._inputs_by_run[place, self._reopenings() if slot.workflow else 0].add((context, vector.tobytes()))
         for side, all_seeds in enumerate(site_summer._pads[:2]):
             for seeds in all_seeds:
                 self.covered[seeds, context, side].add((slot, vector.tobytes()))
 
     def check_nothing_was_given_twice(self):
         assert self.updates, "no update was released"
-        twice = [place for place, given in self.inputs.items() if len(given) > 1]
+        twice = [place for place, given in self._inputs_by_run.items() if len(given) > 1]
         assert not twice, f"a slot got two inputs or two contexts: {twice}"
         assert all(len(inputs) == 1 for inputs in self.covered.values()), "a pad covered two inputs"
 
 
 @contextmanager
-def watching_releases():
-    seen = Releases()
+def watching_releases(reopenings=lambda: 0):
+    seen = Releases(reopenings)
     exchange = summer.Summer._exchange
     sum_integers = MaskedRound._sum_integers
 

@@ -139,6 +139,7 @@ def main():
             contextlib.redirect_stdout(file),
             tempfile.TemporaryDirectory() as directory,
             Machines(Path(directory)) as machines,
+            machines.as_under_systemd(),
         ):
             soak.run(machines)
     finally:

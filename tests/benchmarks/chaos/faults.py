@@ -95,8 +95,6 @@ class Faults:
     def server_disk_full(self):
         with self._machines.full_disk(SERVER):
             time.sleep(self._rng.uniform(1, 5))
-        time.sleep(1)  # a server that has just met the full disk is still on its way out
-        self._machines.restart_exited()
 
     def stopped_and_resumed(self):
         self._job.stop()

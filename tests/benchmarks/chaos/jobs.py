@@ -89,7 +89,8 @@ class SoakJob:
         return Counter((site, int(round)) for site, round in lines)
 
     def meta(self):
-        self._machines.restart_exited()
+        if self._machines.given_up:
+            raise LostRun(self._machines.given_up)
         meta = self._admin.get_job_meta(self.id)
         if meta["error"]:
             raise LostRun(f"{meta['status']}: {meta['error']}")

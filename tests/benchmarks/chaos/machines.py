@@ -14,6 +14,7 @@ from tests.support.faults import FaultyCluster
 
 SERVER = "hub"
 DISK = "2g"  # a tmpfs takes memory only for what it holds
+RESTART_DELAY = 5  # seconds, at most
 _INSIDE = "CCWF_SOAK_NAMESPACES"
 
 
@@ -47,13 +48,26 @@ class Machines(FaultyCluster):
             subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK},mode=700", name, self._disk(name)], check=True)
             self.callback(subprocess.run, ["umount", "--lazy", self._disk(name)], check=True)
             self.configure(name, state=str(self._disk(name)))
+        self.given_up = None
+        """Says which daemon has exited for good, if one has."""
 
-    def restart_exited(self):
-        """Start each daemon that has exited by itself, if the systemd unit of the manual would."""
-        for name, daemon in list(self.daemons.items()):
-            if (code := daemon.command.poll()) is not None:
-                assert code not in (0, 2), f"{name} has exited with {code}, so systemd would not start it again"
-                self.start(name, wait=False)
+    @contextmanager
+    def as_under_systemd(self):
+        """Start each daemon again that exits by itself, if the unit of the manual would."""
+
+        def restart_exited(*_):
+            for name, daemon in list(self.daemons.items()):
+                if (code := daemon.command.poll()) in (0, 2):
+                    self.given_up = f"{name} has exited with {code}, so systemd would not start it again"
+                elif code is not None:
+                    self.start(name, wait=False)
+
+        signal.signal(signal.SIGALRM, restart_exited)  # which also interrupts an admin's wait for the server
+        signal.setitimer(signal.ITIMER_REAL, RESTART_DELAY, RESTART_DELAY)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def daemon(self, name):
         return psutil.Process(self.daemons[name].command.pid)

@@ -45,7 +45,6 @@ LASTING = {  # beside which the story goes on
     "server_uplink": 1,
     "server_away": 1,
 }
-PENDING = {"stop_job", "hung_step", "restart_loop"}
 SHORT_SECONDS = INTERVAL / 2  # for all short faults of a story together, so that they make no site seem lost
 
 
@@ -138,6 +137,8 @@ class Faults:
     async def lost_state(self):
         """The weak site is reinstalled. A secure job must then stop for good, whatever else its error says."""
         self._may_fail_if_strict(self.weak, "" if self.job.secure else "ctx.state .* is missing")
+        if self.job.kind == "unrepeatable":  # it may have made the first model, which the others then find changed
+            self.excuses.append(Excuse((), "is not the one that it was before the recovery"))
         disk = self._deployment.disk_of(self.weak)
         async with self._down(self.weak):
             self.has_lost_state = True
@@ -194,11 +195,10 @@ class Faults:
                 process.release_executor()
 
     async def full_disk(self):
-        """A site that cannot record what it sends does not answer a job which waits for it, so that may take a day."""
         self._may_fail_if_strict(self.weak, "No space left on device")
         self._deployment.full_disks.add(self.weak)
         try:
-            await (self._brief() if self._rng.random() < 0.3 else self._long(keeps_waiting=True))
+            await self._rng.choice([self._long, self._long, self._brief])()
         finally:
             self._deployment.full_disks.discard(self.weak)
 
@@ -251,24 +251,21 @@ class Faults:
     async def _brief(self):
         await asyncio.sleep(self._rng.choice([0.1, 0.5, 5]))
 
-    async def _long(self, may_be_endless=True, keeps_waiting=False):
+    async def _long(self, may_be_endless=True):
         if may_be_endless and self._rng.random() < 0.5:
-            await self._as_long_as_the_job(keeps_waiting)
+            await self._as_long_as_the_job()
         else:
             await asyncio.sleep(INTERVAL * (10 if self._rng.random() < 0.05 else self._rng.uniform(0.8, 2.5)))
 
-    async def _as_long_as_the_job(self, keeps_waiting=False):
-        """Until the story ends the fault, or the job waits for its end as long as it takes.
-
-        A job that has yet to start does, and so does one that waits a day for sites, if the fault `keeps_waiting` it.
-        """
-        deployment = self._deployment
+    async def _as_long_as_the_job(self):
+        """Until the story ends the fault. It ends sooner if the job is queued for good, or for room at a site."""
         while True:
             await asyncio.sleep(INTERVAL)
-            is_waiting = deployment.stored and deployment.stored.ledger.is_waiting
-            may_stay = not is_waiting or (keeps_waiting and self.job.wait_for_sites == DAY)
-            if deployment.status == Status.SUBMITTED and may_stay:
-                return
+            info = self._deployment.info()
+            if info and info.status == Status.SUBMITTED:
+                waits_for_room = self.weak in self._deployment.full_disks and self.weak in info.waiting_for
+                if waits_for_room or not self._deployment.stored.ledger.is_waiting:
+                    return
 
     def _on_call(self, call):
         for site, task, begun in self._calls_awaited:

@@ -61,7 +61,7 @@ class Job:
             shards=rng.choice([1] * (4 if in_floats else 1) + [2, "all"]) if workflow == "swarm" else 1,
             bits=None if in_floats else rng.choice([8, 16, 32] + [None] * is_secure),
             rounds=rounds,
-            num_rounds=rng.randrange(1, rounds) if rng.random() < 0 else rounds,  # PENDING
+            num_rounds=rng.randrange(1, rounds) if rng.random() < 0.1 else rounds,
             min_clients=min_clients,
             on_error=rng.choice(["fail", "absent"]) if min_clients else "fail",
             wait_for_sites=rng.choice([0, 0, DAY, DAY, DAY, INTERVAL]),

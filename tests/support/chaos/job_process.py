@@ -42,7 +42,7 @@ class JobProcess(Process):
         super().__init__(launcher.credential.site)
         self._daemon = Process.current()
         self._launcher = launcher
-        self._job = job
+        self.job = job
         self._network = network
         self._on_call = on_call
         self._tell = None
@@ -92,13 +92,13 @@ class JobProcess(Process):
         directory = self._launcher.directory
         setup = self._launcher.site
         disclosure = Disclosure(share_logs=True)
-        gate = TaskGate(site, setup.rules, self._job.plans, self._emit)
-        code = UserCode(self._job, lambda site: (None, directory), gate.from_code, disclosure)
+        gate = TaskGate(site, setup.rules, self.job.plans, self._emit)
+        code = UserCode(self.job, lambda site: (None, directory), gate.from_code, disclosure)
         lanes = ProcessLanes(self._network, site)
         role = (ServerRole if site == SERVER else SiteRole)(
             RoleSetup(
-                connect=functools.partial(SealedPeers, self._launcher.credential, (*self._job.sites, SERVER), lanes),
-                tasks=TaskRunner(self._job, site, directory, self._call, self._offload, self._emit, gate=gate),
+                connect=functools.partial(SealedPeers, self._launcher.credential, (*self.job.sites, SERVER), lanes),
+                tasks=TaskRunner(self.job, site, directory, self._call, self._offload, self._emit, gate=gate),
                 emit=self._emit,
                 rules=setup.rules,
                 disclosure=disclosure,

@@ -41,7 +41,7 @@ class Liveness:
                 self._check(info, seconds)
 
     def _check(self, info, seconds):
-        reasons = info.waiting_for or self._deployment.server.jobs.runs[info.job_id].delayed_by()  # PENDING
+        reasons = info.waiting_for or info.delayed_by
         state = f"it is {info.status} and has stood still for {seconds:.0f} s"
         assert reasons, f"the job's status gives no reason: {state}"
         assert self._faults or seconds < TO_RECOVER, f"the job does not go on after its faults: {state}, {reasons}"

@@ -14,7 +14,7 @@ from tests.support.secure_watch import watching_releases
 
 from .deployment import Deployment
 from .job import Job
-from .processes import ProcessLoop
+from .processes import Process, ProcessLoop
 from .story import Fault, Story, draw_faults
 
 STORY = "story"
@@ -42,32 +42,40 @@ def simulate(seed, only=None, log=lambda speaker, line: None, planned=None):
     log(STORY, str(job))
     if not job.min_clients and job.kind != "unrepeatable":
         job.fault_free()  # now, since it has a loop of its own
-    runs = []
+    keeps_records = rng.random() < (0.5 if any(fault.kind == "full_disk" for fault in planned) else 0.1)
+
+    async def tell(deployment):
+        story = Story(deployment, job, planned, rng, lambda text: say(STORY, text))
+        await story.tell()
+        return Run(job, story.struck, story.resumes, deployment.network.trace)
+
+    def say(speaker, text):
+        log(speaker, f"{asyncio.get_running_loop().time():8.3f} {speaker:6} {text}")
+
+    with watching_releases(lambda: Process.current().job.reopenings) if job.secure else nullcontext() as released:
+        run = with_deployment(tell, job, seed, keeps_records=keeps_records, on_log=say)
+    if job.secure:
+        released.check_nothing_was_given_twice()
+    return run
+
+
+def with_deployment(tell, job, seed=0, *, keeps_records=True, on_log=lambda speaker, line: None):
+    """Return what the coroutine function `tell` does, which is given a running `Deployment` for the job."""
 
     async def run(directory):
-        def say(speaker, text):
-            log(speaker, f"{asyncio.get_running_loop().time():8.3f} {speaker:6} {text}")
-
-        keeps_records = seed % 5 == 0 or any(fault.kind == "full_disk" for fault in planned)
-        deployment = Deployment(job, directory, seed, keeps_records=keeps_records, on_log=say)
-        story = Story(deployment, job, planned, rng, lambda text: say(STORY, text))
+        deployment = Deployment(job, directory, seed, keeps_records=keeps_records, on_log=on_log)
         async with deployment.running():
             asyncio.get_running_loop().call_later(LONGEST, deployment.fail, AssertionError("the story has no end"))
-            await deployment.unless_broken(story.tell())
-        runs.append(Run(job, story.struck, story.resumes, deployment.network.trace))
+            return await deployment.unless_broken(tell(deployment))
 
     gc.disable()  # a model is released when it is collected, which must not depend on what ran before
     try:
         with (
             tempfile.TemporaryDirectory(dir=SCRATCH) as directory,
-            watching_releases() if job.secure else nullcontext() as released,
             asyncio.Runner(loop_factory=ProcessLoop) as runner,
         ):
-            runner.run(run(Path(directory)))
+            return runner.run(run(Path(directory)))
     except ExceptionGroup as group:
         raise first_of(group) from None
     finally:
         gc.enable()
-    if job.secure:
-        released.check_nothing_was_given_twice()
-    return runs[0]

@@ -7,7 +7,7 @@ from ccwf.protocol.events import Status
 from ccwf.trust.credentials import SERVER
 
 from . import checks
-from .faults import LASTING, PENDING, SHORT, Faults
+from .faults import LASTING, SHORT, Faults
 from .job import DAY, EVALUATION, INTERVAL, PROGRESS_TIMEOUT
 from .liveness import Liveness
 from .training import MAX_ROUNDS
@@ -36,7 +36,7 @@ class Fault(NamedTuple):
 
 def draw_faults(job, rng, only=None):
     """Each fault is for a stage, so that the quick steps of a job get their share."""
-    names = only or [name for name in _KINDS if name not in PENDING]
+    names = only or list(_KINDS)
     kinds = rng.choices(names, [_KINDS[name] for name in names], k=rng.randint(1, 6))
     reached = [stage for stage in STAGES if stage not in _ROUNDS[job.rounds :]]
     stages = rng.choices(reached, [2 if stage in _ROUNDS else 1 for stage in reached], k=len(kinds))
@@ -197,7 +197,6 @@ class Story:
     def _draw_changes(self, job, failure):
         rng = self._rng
         changes = {}
-        return changes  # PENDING  # noqa: RET504
         if job.num_rounds < job.rounds and (failure is None or rng.random() < 0.5):
             changes[f"{job.workflow}.num_rounds"] = job.rounds
         if rng.random() < 0.3:

@@ -1,0 +1,47 @@
+"""Faults that do harm only together, each of which the seeded simulation has found."""
+
+import asyncio
+
+from ccwf.protocol.events import Status
+from tests.support.chaos.job import DAY, INTERVAL, Job
+from tests.support.chaos.simulation import with_deployment
+
+
+def small_job(**settings):
+    plain = {"kind": "plain", "workflow": "swarm", "size": 4, "frozen": False, "shards": 1, "bits": None}
+    strict = {"min_clients": 0, "on_error": "fail", "wait_for_sites": 0}
+    return Job(sites=("east", "north", "south"), rounds=3, num_rounds=3, **plain | strict | settings)
+
+
+async def until_first_commit(deployment):
+    await deployment.submit()
+    await deployment.until(lambda: deployment.stored.ledger.checkpoint)
+
+
+def test_a_job_that_waits_goes_on_once_a_site_that_came_back_with_a_full_disk_has_room():
+    async def story(deployment):
+        await until_first_commit(deployment)
+        await deployment.kill("east")
+        await deployment.until(lambda: deployment.stored.ledger.is_waiting)
+        deployment.full_disks.add("east")
+        deployment.start("east")
+        await asyncio.sleep(INTERVAL)
+        assert "No space left on device" in deployment.info().waiting_for["east"]
+        deployment.full_disks.clear()
+        await asyncio.sleep(INTERVAL)
+        return deployment.status
+
+    assert with_deployment(story, small_job(wait_for_sites=DAY)) == Status.COMPLETED
+
+
+def test_the_status_names_a_site_that_keeps_restarting():
+    async def story(deployment):
+        await until_first_commit(deployment)
+        deployment.job_processes["north"].hang_executor()  # so that no round is committed meanwhile
+        for _ in range(3):
+            await deployment.kill("east")
+            deployment.start("east")
+            await asyncio.sleep(2)
+        return deployment.info().delayed_by
+
+    assert with_deployment(story, small_job())["east"] == "it has interrupted the job 3 times without a commit"
