@@ -112,9 +112,7 @@ class Identity:
 class Root:
     """A project's root certificate, against which certificates and signatures are checked. It has no private key."""
 
-    def __init__(self, certificate: bytes, *, as_of_now: bool = False) -> None:
-        """With `as_of_now`, a certificate that is valid now stays so for this object."""
-        self._as_of = datetime.datetime.now(datetime.UTC) if as_of_now else None
+    def __init__(self, certificate: bytes) -> None:
         self.renew(certificate)
 
     def renew(self, certificate: bytes) -> None:
@@ -132,7 +130,7 @@ class Root:
 
     def identify(self, certificate: bytes, expired_ok: bool = False) -> tuple[Signer, ec.EllipticCurvePublicKey]:
         """Check that the root issued `certificate`, and return whom it names and their key."""
-        now = self._as_of or datetime.datetime.now(datetime.UTC)
+        now = datetime.datetime.now(datetime.UTC)
         try:
             leaf = x509.load_der_x509_certificate(certificate)
             until = min(leaf.not_valid_after_utc, self._root.not_valid_after_utc)

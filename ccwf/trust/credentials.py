@@ -70,9 +70,9 @@ def make_credential(identity: Identity, job: str, site: str) -> Credential:
     return Credential(job, site, identity.root, card, curve, seed)
 
 
-def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site") -> Card:
+def read_card(root: Root, signed: Signed, job: str, site: str, kind: str = "site", expired_ok: bool = False) -> Card:
     """Return the card, provided that `site` itself signed it for this job. `kind` is that of its certificate."""
-    signer, card = root.verify(signed, Card)
+    signer, card = root.verify(signed, Card, expired_ok)
     own = signer.kind == "server" if site == SERVER else (signer.kind, signer.name) == (kind, site)
     if not own or (card.job, card.site) != (job, site):
         raise ProtocolError(f"the keys that were given as {site}'s are not its own for this job")

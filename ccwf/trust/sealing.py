@@ -7,6 +7,7 @@ HPKE alone says nothing of the sender. Every lane derives its own AES-256-GCM ke
 nonces. A lane delivers in order or not at all, so a counter that does not rise marks a replay.
 """
 
+import time
 from collections.abc import Collection
 from enum import IntEnum
 from typing import Annotated, NamedTuple, TypeAlias
@@ -20,7 +21,7 @@ from msgspec import Meta, Struct, structs
 
 from ..codec import decode_message, encode
 from ..errors import ProtocolError
-from .certificates import Root, Signed
+from .certificates import Root, Signed, day, expiry
 from .credentials import Card, Credential, process_id, read_card
 
 Buffer: TypeAlias = bytes | memoryview
@@ -174,27 +175,30 @@ class IncomingFrame(NamedTuple):
 
 
 class Keyring:
-    """All the `ProcessPair`s of one job process. It makes them only with `peers`, which come from the signed job.
-
-    Certificates count as of the start of this process, since a view keeps the cards that it began with.
-    """
+    """All the `ProcessPair`s of one job process. It makes them only with `peers`, which come from the signed job."""
 
     def __init__(self, own: Credential, peers: Collection[str], kind: str = "site") -> None:
         self._own = own
         self._peers = peers
         self._kind = kind  # of the peers' certificates
         self._own_id = process_id(own.card)
-        self._root = Root(own.root, as_of_now=True)
+        self._root = Root(own.root)
         self._pairs: dict[tuple[str, bytes], ProcessPair] = {}
 
-    def pair(self, site: str, card: Signed) -> ProcessPair:
-        """Return the pair with the process of that card. The card is checked when it is first met."""
+    def pair(self, site: str, card: Signed, arrived: float | None = None) -> ProcessPair:
+        """Return the pair with the process of that card. The card is checked when it is first met.
+
+        Its certificate must be valid at the Unix time at which the card `arrived`, by default now. The root's expiry is
+        left to the daemon, which may have a renewed root, and ends this process if it has none in time.
+        """
         peer_id = process_id(card)
         key = (site, peer_id)
         if key not in self._pairs:
             if site not in self._peers or site == self._own.site:
                 raise ProtocolError(f"{site!r} is not a peer in this job")
-            checked = read_card(self._root, card, self._own.job, site, self._kind)
+            checked = read_card(self._root, card, self._own.job, site, self._kind, expired_ok=True)
+            if (until := expiry(card.certificate)) < (arrived or time.time()):
+                raise ProtocolError(f"the certificate of {site} expired on {day(until)}")
             self._pairs[key] = ProcessPair(self._own, checked, peer_id)
         return self._pairs[key]
 

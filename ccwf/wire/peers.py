@@ -1,5 +1,6 @@
 """Sealed messages between the job processes of one job, with models attached."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -129,6 +130,7 @@ class SealedPeers:
         self._transfers = Transfers(self.site, lanes, hooks.on_moved)
         self._streams: dict[ProcessPair, ReliableStream[_OutgoingItem, Item]] = {}
         self._cards: Mapping[str, Signed] = {}
+        self._cards_arrived = 0.0  # a view keeps its cards, and may outlast their certificates
         self._pairs: dict[str, ProcessPair] = {}
         self._invited: set[ProcessPair] = set()
         self._private = True
@@ -137,6 +139,7 @@ class SealedPeers:
     def enter(self, view: int, cards: Mapping[str, Signed], private: bool) -> None:
         """Drop the messages and offers of earlier views."""
         self._cards = cards
+        self._cards_arrived = time.time()
         self._private = private
         self._pairs = {}
         self._invited = set()
@@ -208,7 +211,7 @@ class SealedPeers:
         if site not in self._pairs:
             if site not in self._cards:
                 raise Error(f"the server gave no keys for {site}")
-            self._pairs[site] = self._keyring.pair(site, self._cards[site])
+            self._pairs[site] = self._keyring.pair(site, self._cards[site], self._cards_arrived)
         return self._pairs[site]
 
     def _stream(self, pair: ProcessPair) -> ReliableStream[_OutgoingItem, Item]:

@@ -4,8 +4,9 @@ import asyncio
 import datetime
 import functools
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,10 +16,12 @@ from ccwf.kit import renewal
 from ccwf.kit.kit import open_kit
 from ccwf.kit.provision import provision
 from ccwf.kit.renewal import DAY, KitRenewal
-from ccwf.trust import certificates
+from ccwf.trust import certificates, sealing
 from ccwf.trust.certificates import Authority
 from ccwf.trust.credentials import make_credential, renewed_card
 from ccwf.trust.sealing import Keyring, Lane
+from ccwf.wire import peers
+from ccwf.wire.peers import SealedPeers
 from tests.support import federation as in_memory
 from tests.support.clock import on_fake_clock
 from tests.support.federation import SITES, run_job
@@ -111,6 +114,8 @@ class Project:
             now=lambda zone: datetime.datetime.now(zone) + datetime.timedelta(self.days_passed)
         )
         monkeypatch.setattr(certificates, "datetime", calendar)
+        for module in (peers, sealing):
+            monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: time.time() + self.days_passed * DAY))
         self._authority = Authority("tests", days=10)
         self._authority.renew(12)
         self.identity = functools.cache(
@@ -153,14 +158,30 @@ def test_a_running_job_outlives_the_old_certificates_and_restarts_after_them(pro
     assert [event["kind"] for event in outcome.events] == ["site_restarted"]
 
 
-def test_a_card_counts_as_of_the_start_of_the_process_that_meets_it(project):
-    old, early = (make_credential(project.identity(name), JOB, name) for name in "ab")
-    began_in_time = Keyring(early, ["a"])
-    project.renew("b")
-    project.days_passed = 20
-    assert began_in_time.pair("a", old.card).site == "a"
+def test_a_running_process_refuses_a_card_that_arrives_after_its_certificate_has_expired(project):
+    own = make_credential(project.identity("b"), JOB, "b")
+    running = Keyring(own, ["a"])
+    late = make_credential(project.identity("a"), JOB, "a")
+    header, _ = Keyring(late, ["b"]).pair("b", own.card).seal(Lane.MESSAGES, b"", b"hello")
+    project.days_passed = 11
     with pytest.raises(ProtocolError, match="the certificate of a expired"):
-        Keyring(make_credential(project.identity("b"), JOB, "b"), ["a"]).pair("a", old.card)
+        running.read(Lane.MESSAGES, "a", header)
+
+
+def test_the_cards_of_a_view_count_as_of_its_start(project):
+    own = make_credential(project.identity("b"), JOB, "b")
+    cards = [{"a": make_credential(project.identity("a"), JOB, "a").card} for _ in range(2)]
+
+    async def run():
+        with closing(SealedPeers(own, ["a", "b"], Mock(), Mock())) as running:
+            running.enter(1, cards[0], private=True)
+            project.days_passed = 20
+            running._pair("a")
+            running.enter(2, cards[1], private=True)
+            with pytest.raises(ProtocolError, match="the certificate of a expired"):
+                running.send("a", "topic", b"", [])
+
+    asyncio.run(run())
 
 
 def test_a_process_offers_its_key_to_later_peers_under_the_renewed_certificate(project):
