@@ -2,9 +2,8 @@
 
 import asyncio
 import signal
-import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,8 +30,8 @@ from ..server.daemon import Server, ServerConfig, open_server
 from ..simulation.backend import Backend
 from ..site.daemon import Site, SiteConfig
 from ..storage.local_copies import SITES
-from ..wire.lookup import is_numeric
 from ..wire.sockets import new_context
+from ..wire.tcp import host_and_port, local_host
 
 
 def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, data: str | None = None) -> None:
@@ -74,9 +73,11 @@ def serve_server(path: Path, simulate: int = 0, backend: Backend | None = None, 
 
 
 def _every_interface(provisioned: str) -> str:
-    """The address to bind by default. A name may stand for an address of either family."""
-    takes_ipv6 = provisioned.startswith("[") or (not is_numeric(provisioned) and socket.has_dualstack_ipv6())
-    return f"{'[::]' if takes_ipv6 else '0.0.0.0'}:{provisioned.rpartition(':')[2]}"
+    """The address to bind by default. It has IPv6 only if the host needs that, since a firewall may cover only IPv4."""
+    host, port = host_and_port(provisioned)
+    with suppress(OSError):  # the server's own machine need not know its name
+        host = local_host(host)
+    return f"[::]:{port}" if ":" in host else f"0.0.0.0:{port}"
 
 
 @asynccontextmanager

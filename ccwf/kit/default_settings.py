@@ -37,7 +37,7 @@ TEMPLATES = {
 #allow_simulation: false
 """,
     "server": f"""{_HEAD}\
-# Where to listen. Default: every interface, at the provisioned port.
+# Where to listen. Default: every interface, at the provisioned port, and IPv4 alone if the host has such an address.
 #bind: 0.0.0.0:8002
 
 # Where to listen for those who dial a wss:// address. Default: nowhere.

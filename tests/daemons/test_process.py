@@ -1,5 +1,6 @@
 """What a daemon's process does before it serves."""
 
+import functools
 import resource
 import signal
 import socket
@@ -65,14 +66,20 @@ def test_zeromqs_own_limit_of_1023_sockets_is_lifted():
 
 
 @pytest.mark.parametrize(
-    ("provisioned", "has_ipv6", "bind"),
+    ("host", "addresses", "bind"),
     [
-        ("hub.example.org:8002", True, "[::]:8002"),
-        ("hub.example.org:8002", False, "0.0.0.0:8002"),
-        ("10.0.0.5:8002", True, "0.0.0.0:8002"),
-        ("[fd00::5]:8002", True, "[::]:8002"),
+        ("hub.test", ["fd00::5"], "[::]:8002"),
+        ("hub.test", ["fd00::5", "10.0.0.5"], "0.0.0.0:8002"),
+        ("hub.test", [], "0.0.0.0:8002"),
+        ("10.0.0.5", ["10.0.0.5"], "0.0.0.0:8002"),
+        ("[fd00::5]", ["fd00::5"], "[::]:8002"),
     ],
 )
-def test_a_server_with_a_name_listens_on_both_families(monkeypatch, provisioned, has_ipv6, bind):
-    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: has_ipv6)
-    assert _every_interface(provisioned) == bind
+def test_a_server_listens_on_ipv6_only_if_its_host_has_no_other_address(monkeypatch, host, addresses, bind):
+    numeric = functools.partial(socket.getaddrinfo, flags=socket.AI_NUMERICHOST)
+
+    def look_up(name, port, **options):
+        return [entry for address in addresses or [name] for entry in numeric(address, port, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert _every_interface(f"{host}:8002") == bind
