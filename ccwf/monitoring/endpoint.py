@@ -1,16 +1,19 @@
 """The HTTP port for /metrics and /health.
 
-It has a thread and an event loop of its own. So it can say that the daemon's loop is stuck, and nothing that a client
-does reaches that loop, but for a few readings a second.
+It has threads of its own. So it can say that the daemon's loop is stuck, and nothing that a client does reaches that
+loop, but for a few readings a second. prometheus_client's server has no /health, and no limit on its clients.
 """
 
 import asyncio
-import re
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 from ..errors import Error
 from ..logs import log
@@ -19,11 +22,9 @@ from .exposition import CONTENT_TYPE, as_metrics
 from .readings import Reading
 
 STUCK_AFTER = 5.0  # seconds without an answer of the daemon's loop. Prometheus waits 10 by default
-CLIENT_PATIENCE = 15.0  # seconds for a whole exchange
-MAX_CLIENTS = 64  # one more takes the place of the oldest, so idle connections lock nobody out
-MAX_REQUEST = 2**14  # bytes
+MAX_CLIENTS = 32  # one more takes the place of the oldest, so idle connections lock nobody out
 READING_PAUSE = 0.2  # seconds between two readings, at the least
-_REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^ ?]*)(?:\?\S*)? HTTP/1\.[01]\r\n")
+CLOSE_DELAY = 0.1  # seconds that the port may take to close
 
 
 @contextmanager
@@ -33,97 +34,93 @@ def open_endpoint(bind: str, read: Callable[[], Reading]) -> Iterator[str]:
         port = listen(bind)
     except OSError as error:
         raise Error(f"cannot listen for metrics on {bind}: {why_not_listening(error)}") from None
-    address = joined(*port.getsockname()[:2])
-    endpoint = _Endpoint(_SharedReadings(asyncio.get_running_loop(), read))
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda _, context: log.warning("the port for metrics: %s", context["message"]))
-    stop = asyncio.Event()
-    thread = threading.Thread(target=loop.run_until_complete, args=[endpoint.serve(port, stop)], name="ccwf metrics")
-    thread.start()
-    try:
-        yield address
-    finally:
-        loop.call_soon_threadsafe(stop.set)
-        thread.join()
-        loop.close()
+    with _Endpoint(port, _SharedReadings(read)) as endpoint:
+        threading.Thread(target=endpoint.serve_forever, args=[CLOSE_DELAY], name="ccwf metrics").start()
+        try:
+            yield joined(*port.getsockname()[:2])
+        finally:
+            endpoint.shutdown()
 
 
 class _SharedReadings:
-    """The way from the endpoint's loop to the daemon's. Requests that wait at the same time share one reading."""
+    """The way from the clients' threads to the daemon's loop. Requests that wait at the same time share one reading."""
 
-    def __init__(self, daemon_loop: asyncio.AbstractEventLoop, read: Callable[[], Reading]) -> None:
-        self._daemon_loop = daemon_loop
+    def __init__(self, read: Callable[[], Reading]) -> None:
+        self._loop = asyncio.get_running_loop()
         self._read = read
-        self._latest: asyncio.Task[bytes | None] | None = None
+        self._lock = threading.Lock()
+        self._latest: Future[Reading | None] | None = None
         self._next_due = 0.0
 
-    async def metrics(self) -> bytes | None:
-        """Return the text of a fresh reading, or None if that has failed. Raises TimeoutError."""
-        if self._latest is None or self._latest.done():
-            self._latest = asyncio.create_task(self._take())
-        async with asyncio.timeout(STUCK_AFTER):
-            return await asyncio.shield(self._latest)
+    def fresh(self) -> Reading | None:
+        """Return a reading, or None if that has failed. Raises TimeoutError."""
+        with self._lock:
+            if self._latest is None or self._latest.done():
+                self._latest = asyncio.run_coroutine_threadsafe(self._take(), self._loop)
+            reading = self._latest
+        return reading.result(STUCK_AFTER)
 
-    async def _take(self) -> bytes | None:
-        async def read() -> Reading:
-            return self._read()
-
-        loop = asyncio.get_running_loop()
-        await asyncio.sleep(self._next_due - loop.time())
+    async def _take(self) -> Reading | None:
+        await asyncio.sleep(self._next_due - self._loop.time())
         try:
-            return as_metrics(await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(read(), self._daemon_loop)))
+            return self._read()
         except Exception:
             log.exception("cannot take the daemon's metrics")
             return None
         finally:
-            self._next_due = loop.time() + READING_PAUSE
+            self._next_due = self._loop.time() + READING_PAUSE
 
 
-class _Endpoint:
-    """An HTTP server that answers one GET or HEAD on each connection."""
+class _Endpoint(ThreadingHTTPServer):
+    """The standard library's server, on a port that is already open, and with a limit on its clients."""
 
-    def __init__(self, readings: _SharedReadings) -> None:
-        self._readings = readings
-        self._clients: list[asyncio.Task[None]] = []  # the oldest first
+    def __init__(self, port: socket.socket, readings: _SharedReadings) -> None:
+        super().__init__(port.getsockname(), _Exchange, bind_and_activate=False)
+        self.socket.close()
+        self.socket = port
+        self.readings = readings
+        self._clients: list[socket.socket] = []  # the oldest first
 
-    async def serve(self, port: socket.socket, stop: asyncio.Event) -> None:
-        server = await asyncio.start_server(self._on_client, sock=port, limit=MAX_REQUEST)
-        await stop.wait()
-        server.close()
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in others:
-                task.cancel()
-            await asyncio.wait(others)
-
-    def _on_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        client = asyncio.create_task(self._exchange(reader, writer))
-        client.add_done_callback(lambda _: writer.transport.abort())
-        self._clients = [*(other for other in self._clients if not other.done()), client]
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._clients = [*(client for client in self._clients if client.fileno() >= 0), request]
         if len(self._clients) > MAX_CLIENTS:
-            self._clients.pop(0).cancel()
+            with suppress(OSError):
+                self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
 
-    async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):  # TimeoutError is an OSError
-            async with asyncio.timeout(CLIENT_PATIENCE):
-                request = _REQUEST_LINE.match(await reader.readuntil(b"\r\n\r\n"))
-                status, body = await self._answer(*request.groups()) if request else (HTTPStatus.BAD_REQUEST, b"")
-                head = (
-                    f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {CONTENT_TYPE}\r\n"
-                    f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
-                )
-                writer.write(head.encode() + (b"" if request and request[1] == b"HEAD" else body))
-                writer.close()
-                await writer.wait_closed()
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError | CancelledError):  # the client has left, or the daemon is stopping
+            log.exception("cannot answer a request for metrics")
 
-    async def _answer(self, method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
-        if path not in (b"/metrics", b"/health"):
+
+class _Exchange(BaseHTTPRequestHandler):
+    """The one request on a connection, and its answer."""
+
+    server: _Endpoint
+    timeout = 15.0  # seconds for which a client may be silent
+
+    def do_GET(self) -> None:
+        status, body = self._answer(self.path.partition("?")[0])
+        self.send_response_only(status)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self) -> None:
+        self.do_GET()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Log nothing, so that no client can fill the daemon's log."""
+
+    def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
+        if path not in ("/metrics", "/health"):
             return HTTPStatus.NOT_FOUND, b"There are /metrics and /health.\n"
-        if method not in (b"GET", b"HEAD"):
-            return HTTPStatus.METHOD_NOT_ALLOWED, b""
         try:
-            metrics = await self._readings.metrics()
+            reading = self.server.readings.fresh()
         except TimeoutError:
             return HTTPStatus.SERVICE_UNAVAILABLE, f"The daemon is stuck: no answer in {STUCK_AFTER:g} s.\n".encode()
-        if metrics is None:
+        if reading is None:
             return HTTPStatus.INTERNAL_SERVER_ERROR, b"The daemon cannot take its metrics. Its log says why.\n"
-        return HTTPStatus.OK, b"ok\n" if path == b"/health" else metrics
+        return HTTPStatus.OK, b"ok\n" if path == "/health" else as_metrics(reading)

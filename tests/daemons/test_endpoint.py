@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import pytest
 
 import ccwf
 from ccwf.monitoring import endpoint
-from ccwf.monitoring.endpoint import MAX_CLIENTS, MAX_REQUEST, open_endpoint
+from ccwf.monitoring.endpoint import MAX_CLIENTS, open_endpoint
 from ccwf.monitoring.exposition import as_metrics
 from ccwf.monitoring.readings import take_reading
 from ccwf.protocol.job_progress import MAX_SHOWN, JobProgress
@@ -69,23 +71,23 @@ def test_a_reading_that_fails_is_logged_and_its_text_is_not_served(caplog):
     assert "cannot take the daemon's metrics" in caplog.text
 
 
-def test_wrong_requests_get_their_status_and_never_reach_the_daemon(caplog):
+def test_wrong_requests_get_their_status_and_never_reach_the_daemon(caplog, capsys):
     readings = []
 
     def client(address):
         assert get(address, "/")[0] == get(address, "/../kit.json")[0] == 404
-        assert get(address, "/metrics", "POST")[0] == 405
-        assert answer_to(address, b"\x16\x03\x01\xff\r\n\r\n").startswith(b"HTTP/1.1 400 ")
-        assert answer_to(address, b"GET /" + b"x" * 4 * MAX_REQUEST) == b""
+        assert get(address, "/metrics", "POST")[0] == 501
+        assert answer_to(address, b"\x16\x03\x01\xff\r\n\r\n").count(b"Error code: 400") == 1
+        assert answer_to(address, b"GET /".ljust(2**16 + 1, b"x")).startswith(b"HTTP/1.0 414 ")
 
     served(client, lambda: readings.append(1))
     assert readings == []
-    assert caplog.text == ""
+    assert caplog.text == capsys.readouterr().err == ""
 
 
 def test_head_has_no_body_and_a_query_is_ignored():
     answer = served(lambda address: answer_to(address, b"HEAD /metrics?x=1 HTTP/1.0\r\n\r\n"))
-    assert answer.startswith(b"HTTP/1.1 200 ")
+    assert answer.startswith(b"HTTP/1.0 200 ")
     assert answer.endswith(b"\r\n\r\n")
 
 
@@ -101,22 +103,25 @@ def test_idle_clients_lock_nobody_out_and_only_so_many_are_kept():
 
 
 def test_a_client_that_never_finishes_is_dropped(monkeypatch):
-    monkeypatch.setattr(endpoint, "CLIENT_PATIENCE", 0.05)
+    monkeypatch.setattr(endpoint._Exchange, "timeout", 0.05)
     assert served(lambda address: answer_to(address, b"GET /metrics HTTP/1.1\r\n")) == b""
 
 
-def test_requests_that_wait_together_share_one_reading():
+def test_requests_that_wait_together_share_one_reading(monkeypatch):
     readings = []
+    asked = threading.Semaphore(0)
+    result = Future.result
+    monkeypatch.setattr(Future, "result", lambda future, *timeout: asked.release() or result(future, *timeout))
 
     async def run():
         with open_endpoint(LOOPBACK, lambda: readings.append(1) or reading()) as address, ExitStack() as stack:
             waiting = [stack.enter_context(connect(address)) for _ in range(20)]
             for connection in waiting:
                 connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
-            get(address, "/")  # so the endpoint has read them all, while this loop stood still
+                assert asked.acquire(timeout=PATIENCE)  # while this loop stands still
             return await asyncio.to_thread(lambda: {connection.recv(12) for connection in waiting})
 
-    assert asyncio.run(run()) == {b"HTTP/1.1 200"}
+    assert asyncio.run(run()) == {b"HTTP/1.0 200"}
     assert len(readings) == 1
 
 
