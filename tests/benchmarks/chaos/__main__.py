@@ -26,6 +26,7 @@ class Soak:
     def __init__(self, minutes, seed, only):
         self._began = time.monotonic()
         self._seconds = 60 * minutes
+        self._first = seed % len(VARIANTS)
         self._rng = random.Random(seed)
         self._only = only or FOR_ANY_JOB + FOR_TOLERANT_JOBS
         self._struck = Counter()  # by the kind of job, and the fault
@@ -45,7 +46,7 @@ class Soak:
 
     def run(self, machines):
         admin = machines.start().connect()
-        for variant in itertools.cycle(VARIANTS):
+        for variant in itertools.islice(itertools.cycle(VARIANTS), self._first, None):
             machines.use(variant.route)
             self._run_job(machines, admin, variant)
             time.sleep(max(0, min(cpu_seconds() / CORES, self._seconds) - self._elapsed))
@@ -127,7 +128,7 @@ def _in_words(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=30, help="after which no fault begins, and the last job ends")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="also chooses the first job")
     parser.add_argument("--only", nargs="+", choices=FOR_ANY_JOB + FOR_TOLERANT_JOBS, metavar="FAULT")
     options = parser.parse_args()
     enter_namespaces()
