@@ -96,7 +96,7 @@ class Jobs:
                 continue
             self._job_queue.add(job, self._sites.daemons(job.order))
             if job.record.status != Status.SUBMITTED or job.ledger.is_waiting:
-                detail = "the job waits on" if job.ledger.is_waiting else "the job goes on from the last commit"
+                detail = "the job still waits" if job.ledger.is_waiting else "the job goes on from the last commit"
                 self._journal(job, [Notice(time.time(), "server_restarted", None, None, detail)], durable=False)
                 self._open_run(job)
         # A site that connected early has had the queue checked against the roster while it was still empty.

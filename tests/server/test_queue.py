@@ -115,3 +115,13 @@ def test_a_job_that_was_queued_while_a_site_was_paused_starts_when_that_is_heard
             await started.wait()
 
     asyncio.run(story())
+
+
+@pytest.mark.parametrize(("is_waiting", "status"), [(False, "FINISHED:CAN_NOT_SCHEDULE"), (True, "FINISHED:ABORTED")])
+def test_an_owner_who_ends_a_job_that_waits_for_sites_aborts_it_as_a_running_one(is_waiting, status):
+    order = Order(str(uuid.uuid4()), "job", "0" * 64, {}, ("a", "b"), 2, 0, {})
+    job = types.SimpleNamespace(order=order, quorum=2, ledger=types.SimpleNamespace(is_waiting=is_waiting, view=1))
+    to_sites = offers.Offers(None, None, len)
+    to_sites.add(job, order.sites)
+    to_sites._sites["a"].answers[order.job] = r.Readiness("rejected", "its owner aborted the job")
+    assert to_sites.refusal(job).status == status

@@ -156,7 +156,8 @@ class Offers:
         }
         for site, answer in reversed(against.items()):
             if len(order.sites) - len(against) < job.quorum or (answer.state == "refused" and not job.ledger.view):
-                return Failure(Status.CAN_NOT_SCHEDULE, answer.reason, site)
+                is_aborted = job.ledger.is_waiting and answer.state == "rejected"  # as if it were still running
+                return Failure(Status.ABORTED if is_aborted else Status.CAN_NOT_SCHEDULE, answer.reason, site)
         return None
 
     def send(self) -> None:

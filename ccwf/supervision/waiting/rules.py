@@ -73,6 +73,6 @@ def in_words(wait: SiteWait, now: float) -> str:
 def given_up(wait: SiteWait, lacking: Sequence[str], limit: float) -> Failure:
     """How a job ends whose time is up while these sites are still away."""
     first = wait.failure
-    cause = f"{first.site}: {first.message}" if first.site else first.message
-    message = f"{listing(lacking)} did not come back within wait_for_sites ({limit:g} s). The wait began with: {cause}"
+    cause = f"The cause of the wait{f', at {first.site}' if first.site else ''}: {first.message}"
+    message = f"{listing(lacking)} did not come back within wait_for_sites ({limit:g} s). {cause}"
     return structs.replace(first, message=message, site=lacking[0] if len(lacking) == 1 else None)
