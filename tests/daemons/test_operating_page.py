@@ -57,7 +57,7 @@ def story(series, firing_by_minute):
 
 @needs_prometheus
 def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
-    rules = from_the_page("ccwf.rules.yml")
+    rules = from_the_page("ccwf-rules.yml")
     alerts = {rule["alert"] for group in yaml.safe_load(rules)["groups"] for rule in group["rules"]}
     assert alerts == {fault[0] for fault in FAULTS}
     stories = [story(HEALTHY, dict.fromkeys(range(300)))]

@@ -80,6 +80,8 @@ def test_the_files_that_are_only_shown_are_valid(tmp_path):
     for block in (block for page in MANUAL for block in blocks(page) if block.excuse):
         if block.language == "json":
             assert isinstance(json.loads(block.text), dict)
+        elif block.text.startswith("# /etc/prometheus/"):
+            continue  # tests/daemons gives these to Prometheus's own programs
         elif block.language == "yaml" or block.file:
             assert block.file, f"{block.place} does not name its file"
             (path := tmp_path / block.file[0]).parent.mkdir(parents=True, exist_ok=True)
