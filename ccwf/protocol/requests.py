@@ -406,6 +406,8 @@ class Recall(_Request, frozen=True):
 
     job: JobId
     line: dict[int, int]
+    reopenings: int = 0
+    """Those of the job's order. A resume that the site has not heard of may have shortened the line."""
 
 
 class SaveModel(_Request, frozen=True):

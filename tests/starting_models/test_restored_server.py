@@ -6,11 +6,12 @@ from msgspec import structs
 from ccwf.errors import NotAuthorized
 from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, View
 from ccwf.protocol.order import Order
-from ccwf.protocol.requests import Recollection, WrittenModel
+from ccwf.protocol.requests import Recall, Recollection, WrittenModel
 from ccwf.server.job_streams import ServerJobStreams
 from ccwf.server.sites.catch_up import take_newer_models
 from ccwf.site.job_streams import SiteJobStreams
 from ccwf.site.restored_server.marks import JobMark, JobMarks
+from ccwf.site.restored_server.newest_models import recall
 from ccwf.supervision.commit_ledger import CommitLedger
 from tests.support.clock import on_fake_clock
 
@@ -99,6 +100,13 @@ async def test_a_server_whose_store_repeats_an_epoch_still_reaches_the_site(epoc
     site.reconnected()
     deliver()
     assert len(heard) == 2
+
+
+@on_fake_clock
+async def test_a_line_that_a_reopening_has_shortened_is_not_taken_for_a_backups(tmp_path):
+    mark = JobMark(view=3, commit=(3, 1), at_server=True)
+    answers = [await recall(Recall("job", {1: 4}, count), "a", tmp_path, mark, None) for count in (0, 1)]
+    assert [answer.is_ahead for answer in answers] == [True, False]
 
 
 def ahead(round=None, **written):

@@ -40,7 +40,9 @@ class CatchUp:
 
         async def ask(site: str) -> None:
             with suppress(Error):
-                answers[site] = await self._pass_on(site, Recall(order.job, job.ledger.line), PATIENCE)
+                answers[site] = await self._pass_on(
+                    site, Recall(order.job, job.ledger.line, order.reopenings), PATIENCE
+                )
 
         await asyncio.gather(*map(ask, order.sites))
         found = self._store.find(order.job)

@@ -19,7 +19,7 @@ async def recall(
     request: Recall, site: str, directory: Path, mark: JobMark, unwritten: UnwrittenModels
 ) -> Recollection:
     """The server is told only what it was told before: rounds, and keyed digests."""
-    if mark.commit is None or not mark.is_beyond(request.line):
+    if mark.commit is None or not mark.is_beyond(request.line) or request.reopenings > mark.reopenings:
         return Recollection(view=mark.view)
     written = {}
     for name in MODELS:
