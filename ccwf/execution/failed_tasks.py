@@ -3,12 +3,11 @@
 from collections.abc import Awaitable, Callable
 
 from ..errors import TaskError
-from ..workflow.records import Score
+from ..workflow.records import TASK_FAILED, Score, Update
 from .calls import Call, Outcome, Task
 
 TASKS_OF_A_ROUND = (Task.TRAIN, Task.EVALUATE, Task.SUBMIT_MODEL)
 """The tasks that a round can do without. If another fails, the site is suspended, as for a fault of its machine."""
-_FAILED = "its task failed: "
 
 
 async def absent_on_error(
@@ -24,13 +23,14 @@ async def absent_on_error(
         if error.by_disk:  # the engine could not store this round either
             raise
         warn(f"its {call.task} failed, and the round went on without it: {error}")
-        return Outcome(score=Score(refused=f"{_FAILED}{error}"), state=call.state)
+        return Outcome(score=Score(refused=f"{TASK_FAILED}{error}"), state=call.state)
     if outcome.score.refused is None:
         return outcome
     warn(f"its update was refused, and the round went on without it: {outcome.score.refused}")
     return outcome._replace(state=call.state)
 
 
-def has_failed(score: Score) -> bool:
-    """Whether the score stands for a task that raised, and not for a result that was refused or kept back."""
-    return score.refused is not None and score.refused.startswith(_FAILED)
+def has_failed(value: object) -> bool:
+    """Whether this is the score or update of a task that raised, and not a result that was refused or kept back."""
+    score = value.score if isinstance(value, Update) else value
+    return isinstance(score, Score) and (score.refused or "").startswith(TASK_FAILED)

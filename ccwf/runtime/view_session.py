@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error, listing, shareable
+from ..execution.failed_tasks import has_failed
 from ..gate.own_results import OwnResults
 from ..protocol.events import MAX_WARNING, Warned
 from ..protocol.messages import CheckpointRef, View
@@ -161,6 +162,7 @@ class ViewSession:
         self._require_open(topic)
         missing = dict.fromkeys(senders)  # an ordered set
         found = {}
+        results = 0  # a task that fails is often the first to answer, and must not cut the others short
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout) as limit:
                 while missing:
@@ -169,7 +171,7 @@ class ViewSession:
                     if sender in missing:
                         del missing[sender]
                         found[sender] = value
-                        if len(found) == enough:
+                        if not has_failed(value) and (results := results + 1) == enough:
                             end_of_grace = asyncio.get_running_loop().time() + grace
                             limit.reschedule(min(end_of_grace, limit.when() or math.inf))
         self._messenger.close(_key(topic))  # a late message is dropped, so that its sender can free the model in it

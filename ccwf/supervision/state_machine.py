@@ -363,7 +363,8 @@ class Supervisor:
         self._end_by = self._now + self.plan.report_interval + self.plan.end_timeout
         for site in (SERVER, *self.plan.participants):
             self._ask("end", site, End(next(self._task_numbers), self.plan.index), self.plan.end_timeout)
-            if self._sites.is_lost(site):
+            took_no_part = site not in self._sites.live and not self._sites.is_ready(site)
+            if self._sites.is_lost(site) or (took_no_part and self.plan.tolerates_faults_of(site)):
                 self._requests.forget(site)  # it is told, but not waited for
 
     def _check_answers(self) -> None:
@@ -455,6 +456,8 @@ class Supervisor:
         else:
             recorded = Recorded(ledger.view, ledger.line[ledger.view], ledger.needed())
             self._emit(Send([*self._sites.live, SERVER], recorded))
+        if commit.record is not None:
+            self._attendance.on_round(commit.round, commit.record)
 
     def _check_progress(self) -> None:
         if not self._has_views:

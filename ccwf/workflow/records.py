@@ -13,6 +13,9 @@ from .pooling.parts import Part, PooledNumber, overall_value, weighted_mean
 if TYPE_CHECKING:
     from ..tensors.model import Model
 
+TASK_FAILED = "its task failed: "
+"""How a score's `refused`, and then a round's `absent`, begin for a task that raised under `on_error: absent`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Score:

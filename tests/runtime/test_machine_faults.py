@@ -398,3 +398,12 @@ def test_the_next_workflow_begins_with_a_new_process_at_a_frozen_site():
 
     outcome = run_job(Swarm(num_rounds=3, min_clients=2), Cyclic(), story=story, task_seconds=dict(STEP))
     assert (outcome.error, contributors(outcome)[-1]) == (None, "ac")
+
+
+def test_a_tolerant_workflows_end_does_not_wait_for_a_site_that_it_never_had():
+    async def story(federation):
+        federation.crash("c")
+        await federation.until(lambda: federation.ledger.outcome)
+        assert now() < 10
+
+    assert contributors(run_job(Swarm(min_clients=2), story=story)) == ["ab"]

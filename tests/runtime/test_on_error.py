@@ -123,3 +123,22 @@ def test_the_warning_and_the_record_say_no_more_than_an_error_would():
     assert "row 7" not in repr(vars(outcome))
     assert outcome.warnings[0]["message"].endswith(f": {error}")
     assert any(error in entry.about for entry in outcome.sent["b"])
+
+
+@pytest.mark.parametrize("name", ["fedavg", "cyclic"])
+def test_a_bug_that_all_sites_meet_fails_a_job_that_trains_only_a_sample_in_each_round(name):
+    def train(weights, ctx):
+        return add_rank(weights, ctx) if ctx.round < 2 else 1 / 0
+
+    outcome = run_job(WORKFLOWS[name](num_rounds=20, sites_per_round=1), train=train)
+    assert outcome.status == EXCEPTION
+    assert "leaves 1 of the 2 sites of min_clients" in outcome.error["message"]
+    assert "ZeroDivisionError" in outcome.error["message"]
+
+
+def test_a_task_that_fails_at_once_is_no_response_that_closes_a_round_without_the_others():
+    workflow = Swarm(num_rounds=2, key_metric="m", min_responses_required=1, **ABSENT)
+    faults = {"train": failing(add_rank, "b"), "evaluate": failing(score, "b")}
+    outcome = run_job(workflow, **faults, task_seconds={"a": 60, "c": 60})
+    assert (outcome.error, contributors(outcome)) == (None, ["ac"] * 2)
+    assert [list(entry["scores"]) for entry in outcome.rounds] == [["a", "c"]] * 2

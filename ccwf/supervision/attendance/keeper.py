@@ -3,9 +3,11 @@
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple, Protocol
 
+from ...errors import listing
 from ...protocol.events import Status
 from ...protocol.messages import Died
 from ...protocol.plan import Plan
+from ...workflow.records import TASK_FAILED, Round
 from ..commands import Command, Note, Redeploy, Save
 from ..commit_ledger import CommitLedger
 from ..lost_sites import DeathResponse, SilenceWatch, response_to_death
@@ -67,6 +69,7 @@ class AttendanceKeeper:
         self._controls = controls
         self.setbacks = Setbacks(ledger)
         self._redeployed: set[str] = set()  # the sites whose next restart is the server's doing, and counted already
+        self._failing: dict[str, str] = {}  # the sites whose training has raised since the last update of any, and why
 
     # What happens to a site
 
@@ -121,6 +124,24 @@ class AttendanceKeeper:
         """Take back a silent site, and return whether it stays."""
         self._take_back(site)
         return self._goes_on_after_setback(site, "it fell silent")
+
+    def on_round(self, round: int, record: Round) -> None:
+        """Fail once so many sites could not train, with no update in between, that fewer than `min_clients` are left.
+
+        A round that asks only a sample of the sites cannot tell their bad data from a bug that all sites would meet.
+        """
+        if record.contributors:
+            self._failing.clear()
+            return
+        self._failing |= {site: why for site, why in record.absent.items() if why.startswith(TASK_FAILED)}
+        failing = [site for site in self._failing if site in self._sites.live]
+        if failing and (left := len(self._sites.live) - len(failing)) < self._plan.quorum:
+            too_few = f"which leaves {left} of the {self._plan.quorum} sites of min_clients"
+            last = failing[-1]
+            why = (
+                f"{listing(failing)} could not train in their latest rounds, {too_few} ({last}: {self._failing[last]})"
+            )
+            self._controls.fail(Status.EXECUTION_EXCEPTION, why, last, round)
 
     # Losing sites
 
