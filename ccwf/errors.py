@@ -6,6 +6,7 @@ everyone else. The outline keeps only text that the engine itself wrote, which i
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -108,6 +109,13 @@ def listing(names: Sequence[str], limit: int = 10) -> str:
 def escaped(text: str) -> str:
     """Return `text` on one line, with nothing in it that could drive a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def relative_to(folders: Iterable[Path], text: str) -> str:
+    """Return `text` with each path below one of the `folders` made relative, so that it does not say where they are."""
+    for folder in sorted(map(str, folders), key=len, reverse=True):  # one may lie within another
+        text = re.sub(rf"(?<![\w/.]){re.escape(folder)}/", "", text)
+    return text
 
 
 def first_of(error: BaseException) -> BaseException:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import SHARED_BY_RULE, Error, SiteError, describe, first_of, outline
+from ..errors import SHARED_BY_RULE, Error, SiteError, describe, first_of, outline, relative_to
 from ..logs import log
 
 MAX_ERROR = 4000  # characters
@@ -24,12 +24,14 @@ class Disclosure:
     """The site's data path, under which a file may be named for a patient."""
     deployed: bool = False
     """A simulation knows what its bundle left out. A deployed site does not, and can only point to the chance."""
+    state: str | None = None
+    """A deployed site's kit or state folder. Its files are named by their place within it."""
 
     def put_in_words(self, error: BaseException, folder: Path | None = None) -> str:
         """Log the error, and return what may be said of it elsewhere. `folder` holds the job's code."""
         whole = describe(error, folder)
         log.error("%s", whole, exc_info=None if isinstance(error, Error) else error)
-        text = whole if self.share_logs else self.without_data_paths(outline(error, folder))
+        text = whole if self.share_logs else self.without_paths(outline(error, folder))
         sentences = []
         if self.deployed and _may_miss_code(error, folder):
             sentences.append(_NOT_IN_BUNDLE)
@@ -47,13 +49,15 @@ class Disclosure:
             text = " ".join([f"{text.removesuffix('.')}.", *sentences])
         return text.encode(errors="replace").decode()
 
-    def without_data_paths(self, text: str) -> str:
-        """One of the engine's messages, with `{data}` for the site's data path and `...` for whatever is below it."""
-        if self.share_logs or not self.data:
+    def without_paths(self, text: str) -> str:
+        """One of the engine's messages, with `{data}/...` for a path in the site's data, and none to its kit."""
+        if self.share_logs:
             return text
-        below = r"/.*?\.\w+|/\S*"  # up to a file's extension, since its name may hold spaces
-        pattern = rf"(?<![\w/]){re.escape(str(Path(self.data)))}(?:({below})|\b)"
-        return re.sub(pattern, lambda found: "{data}/..." if found[1] else "{data}", text)
+        if self.data:
+            below = r"/.*?\.\w+|/\S*"  # up to a file's extension, since its name may hold spaces
+            pattern = rf"(?<![\w/]){re.escape(str(Path(self.data)))}(?:({below})|\b)"
+            text = re.sub(pattern, lambda found: "{data}/..." if found[1] else "{data}", text)
+        return relative_to([Path(self.state)], text) if self.state else text
 
 
 def _may_miss_code(error: BaseException, folder: Path | None) -> bool:

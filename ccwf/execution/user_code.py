@@ -223,7 +223,7 @@ class UserCode:
             ),
             _shares_logs=self._disclosure.share_logs,
             _warn=lambda message: self._on_logged(
-                Warned(site, workflow, round, self._disclosure.without_data_paths(message))
+                Warned(site, workflow, round, self._disclosure.without_paths(message))
             ),
         )
 

@@ -1,9 +1,11 @@
 """The gate between a site's jobs and the server."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 
 from msgspec import structs
 
+from ..errors import relative_to
 from ..logs import log
 from ..protocol.messages import Closed, Commit, Died, Up
 from ..protocol.pieces import Joiner, Piece
@@ -17,20 +19,26 @@ class ControlGate:
     """The gate for a site's control messages: reports, commits, logged values, warnings and errors.
 
     Without a `record`, as in most simulations, they pass as they are. Only a job that the site `knows` has a file in
-    the record, so that the server cannot fill its folder by making up ids.
+    the record, so that the server cannot fill its folder by making up ids. No error says where the `private` folders
+    are: the site's kit and its state.
     """
 
-    def __init__(self, site: str, record: SentRecord | None, knows: Callable[[str], bool]) -> None:
+    def __init__(
+        self, site: str, record: SentRecord | None, knows: Callable[[str], bool], private: Sequence[Path] = ()
+    ) -> None:
         self._site = site
         self._record = record
         self._repeats = None if record is None else RepeatCounter(record)
         self._knows = knows
+        self._private = private
         self._known: set[str] = set()  # so that the disk is not asked for every message
         self._commits: dict[str, Joiner] = {}  # the large commit that each job is sending in pieces
         self._failing = False
 
     def to_server(self, job: str, message: Up) -> Up:
         """Record a message and return it. If it cannot be recorded, return the news of that in its place."""
+        if isinstance(message, Died):
+            message = structs.replace(message, reason=self.without_paths(message.reason))
         if self._record is None:
             return message
         entry = describe_control_message(message, self._site)
@@ -44,6 +52,10 @@ class ControlGate:
             if isinstance(message, Closed):
                 self.flush()
         return message
+
+    def without_paths(self, text: str) -> str:
+        """One of the daemon's messages, as it may leave."""
+        return relative_to(self._private, text)
 
     def add(self, job: str, entry: SentEntry, content: Hashable = None) -> None:
         """Write an entry, unless it repeats one. Raises CannotRecord if that means that its thing must not leave.

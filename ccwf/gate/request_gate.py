@@ -80,10 +80,15 @@ class RequestGate:
             reader = self._allowed_reader(request)
             reply = await make_reply(request, reader)
         except Error as error:
-            self._control.add(job, entry_for(str(error), Kind.ERROR, about=str(error)))
+            text = self._control.without_paths(str(error))
+            self._control.add(job, entry_for(text, Kind.ERROR, about=text))
+            if text != str(error):
+                raise Error(text) from None
             raise
         if kind is None:
             return None
+        if isinstance(reply, requests.Readiness):
+            reply = structs.replace(reply, reason=self._control.without_paths(reply.reason))
         if isinstance(request, _ReadFile):
             assert reader is not None
             self._add_piece(request, kind, reader, reply)

@@ -84,7 +84,11 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
         return
     site = setup.site
     disclosure = Disclosure(
-        share_logs=site.rules.share_logs, job=setup.credential.job, data=site.data, deployed=site.deployed
+        share_logs=site.rules.share_logs,
+        job=setup.credential.job,
+        data=site.data,
+        deployed=site.deployed,
+        state=str(Path(setup.directory).parent.parent) if site.deployed else None,  # which holds jobs/<id>
     )
     folders = JobFolders(Path(setup.directory, "code"), Path(setup.directory, "work"), JobFolders.data_path(site.data))
     start = partial(start_executor, setup.executor, folders)

@@ -94,7 +94,8 @@ class Site:
         self._records = SiteJobRecords(config.directory_of)
         record_folder = config.directory.absolute() / SENT
         record = SentRecord(record_folder, durable=config.deployed) if config.keeps_record else None
-        self._control_gate = ControlGate(self._name, record, self._records.knows)
+        private = (config.directory, *config.private) if config.deployed else ()
+        self._control_gate = ControlGate(self._name, record, self._records.knows, private)
         self._request_gate = RequestGate(
             self._name,
             config.identity.trusted_root,

@@ -191,6 +191,13 @@ def test_a_path_under_the_sites_data_does_not_leave(tmp_path):
     assert said.startswith("the model file {data}/... does not exist. The full text stays")
 
 
+def test_a_file_of_the_site_is_named_without_the_path_to_its_kit(tmp_path):
+    with pytest.raises(ccwf.Error) as caught:
+        read_model(tmp_path / "jobs/J/a.npz")
+    said = Disclosure(state=str(tmp_path)).put_in_words(caught.value)
+    assert said.startswith("the model file jobs/J/a.npz does not exist.")
+
+
 def test_a_simulated_site_points_to_its_log_in_the_workspace():
     assert Disclosure().put_in_words(ValueError(SECRET)).endswith("in its log.jsonl in the workspace.")
 

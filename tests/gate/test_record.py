@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,6 +166,23 @@ def test_repeats_have_the_time_of_the_last_one_however_late_they_are_written(rec
         counter.add(JOB, structs.replace(heartbeat(), time=time), "training")
     counter.flush()
     assert [(entry.time, entry.count) for entry in read_entries(record.folder, JOB)] == [(1, 1), (3, 2)]
+
+
+def test_the_daemons_errors_name_a_file_without_the_path_to_its_kit_or_state(record):
+    control = ControlGate("a", record, knows=lambda job: True, private=[Path("/srv/a"), Path("/srv/a state")])
+    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False, None)
+    text, said = "/srv/a/settings.yaml and /srv/a state/jobs/J/job.json", "settings.yaml and jobs/J/job.json"
+
+    async def fail(request, reader):
+        raise ccwf.ConfigError(text)
+
+    async def refuse(request, reader):
+        return requests.Readiness("refused", text)
+
+    assert control.to_server(JOB, Died(text)).reason == said
+    assert asyncio.run(gate.answer(requests.GetMachine("a"), refuse)).reason == said
+    with pytest.raises(ccwf.Error, match=f"^{said}$"):
+        asyncio.run(gate.answer(requests.GetMachine("a"), fail))
 
 
 def test_a_warning_about_another_site_is_recorded_with_its_name():
