@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 import ccwf
+from ccwf.supervision.attendance.setbacks import MAX_SETBACKS
 from ccwf.tensors.packed import CHUNK
 from tests.deployment.cluster import SITES
 from tests.end_to_end.harness import COMPLETED, PATIENCE
@@ -73,6 +74,21 @@ def test_a_link_that_is_cut_at_the_start_in_a_transfer_on_each_route_and_at_the_
     assert (result.status, result.kinds) == (COMPLETED, [])
     assert (result.last, result.models["last"]["sites"]) == (undisturbed_hash(workflow, size=LARGE), list(SITES))
     assert set(job.trained().values()) == {1}
+
+
+def test_a_tolerant_job_goes_on_without_a_daemon_that_dies_in_each_training_step(cluster, tmp_path):
+    job = GatedJob(tmp_path, {"use": "swarm", "num_rounds": 1, "min_clients": 2}, size=10)
+    job.add_gate("west-0")
+    admin = cluster.connect()
+    id = admin.submit_job(job.folder)
+    for _ in range(MAX_SETBACKS + 1):
+        with job.held_at("west-0"):
+            cluster.kill("west")
+        job.add_gate("west-0")
+        cluster.start("west")
+    result = finished(admin, id, tmp_path / "out")
+    assert (result.status, result.kinds) == (COMPLETED, ["site_restarted"] * MAX_SETBACKS + ["site_lost"])
+    assert "it restarted, and it has interrupted the job" in result.rounds[0]["absent"]["west"]
 
 
 @pytest.fixture(scope="module")

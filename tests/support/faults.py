@@ -54,7 +54,7 @@ class GatedJob:
         self.folder.mkdir(parents=True)
         self._gates.mkdir()
         for gate in gates:
-            os.mkfifo(self._gates / gate)
+            self.add_gate(gate)
         shutil.copy(stateful.__file__, self.folder)
         common = {"key_metric": "first", "gates": str(self._gates)}
         document = {
@@ -64,6 +64,9 @@ class GatedJob:
             "workflows": [flow | common | {"use": KINDS[flow["use"]], "name": flow["use"]} for flow in workflows],
         }
         (self.folder / "job.yaml").write_text(yaml.safe_dump(document | keys))
+
+    def add_gate(self, gate):
+        os.mkfifo(self._gates / gate)
 
     @contextmanager
     def held_at(self, gate):
