@@ -54,6 +54,10 @@ def test_a_pipe_gets_a_line_per_round_and_notice():
     ]
 
 
+def test_a_workflow_that_the_server_takes_up_again_has_started_once():
+    assert shown(io.StringIO(), SWARM, SWARM).getvalue() == "swarm: started\n"
+
+
 def test_lines_are_flushed_in_whatever_encoding_the_stream_has():
     stream = shown(
         io.TextIOWrapper(io.BytesIO(), "ascii", "backslashreplace"), WorkflowStarted("zürich", "swarm", 0, 1)

@@ -32,14 +32,18 @@ class _Lines:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._workflows: dict[str, events.WorkflowStarted] = {}
+        self._current = ""  # the workflow that was last started
 
     def add(self, event: events.Event) -> None:
         match event:
             case events.JobStarted():
+                self._current = ""
                 self._write(f"Job {label(event.name)} started on {counted_sites(event.sites, event.simulated)}")
             case events.WorkflowStarted():
                 self._workflows[event.name] = event
-                self._write(f"{label(event.name)}: started")
+                if event.name != self._current:  # the server says it anew whenever it takes the job up
+                    self._write(f"{label(event.name)}: started")
+                self._current = event.name
             case events.RoundFinished():
                 self._write(self._round(event))
             case events.Evaluated():
