@@ -75,6 +75,8 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
     ends: dict[int, WorkflowEnd] = {}
     """How each earlier workflow has ended, by its index, unless it made no commit or ended under release 0.1.0."""
     reopened: tuple[Reopening, ...] = ()
+    files_before_reopening: dict[str, ModelFile] = {}
+    """They stay the job's results until the reopened workflow commits, so that a resume that fails costs no model."""
     outcome: JobFinished | None = None
     """How the job ended, or None while it has not."""
 
@@ -136,6 +138,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         holders = (site, commit.second) if commit.second else (site,)
         checkpoint = CheckpointRef(commit.view, commit.round, commit.digest, holders)
         self.wait = None
+        self.files_before_reopening = {}
         is_last_round = commit.round + 1 == plan.start_round + plan.num_rounds
         self.final |= commit.final
         if commit.has_model and (commit.final or is_last_round):
@@ -178,6 +181,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def conclude(self) -> None:
         """End a workflow that made no final commit. All that the sites did in the current view then counts."""
+        self.files_before_reopening = {}
         if not self.final:
             self.final = True
             self.line[self.view] = WHOLE_VIEW
@@ -222,6 +226,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         assert end is not None
         last = end.checkpoint
         later_results = self.results
+        self.files_before_reopening = {} if self.unwritten() else self.models()
         self.workflow = workflow
         self.line = {view: round for view, round in self.line.items() if view < last.view} | {last.view: last.round}
         self.checkpoint = last
@@ -276,11 +281,11 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def unwritten(self) -> dict[str, CheckpointRef]:
         """The results that the current workflow would write as files if it ended now."""
-        return self.produced_results() if self.result_sites else {}
+        return self.produced_results() if self.result_sites and not self.files_before_reopening else {}
 
     def models(self) -> dict[str, ModelFile]:
         """The job's latest results. An earlier workflow's file stands until the current one commits its successor."""
-        models = dict(self.files)
+        models = dict(self.files_before_reopening or self.files)
         for name, checkpoint in self.unwritten().items():
             models[name] = ModelFile(None, self.result_sites, checkpoint.round)
         return models

@@ -45,6 +45,7 @@ def test_the_store_is_migrated_once_and_every_field_of_its_ledger_is_kept(tmp_pa
     expected["results"] = {"last": expected.pop("last"), "best": expected.pop("best")}
     expected["result_sites"] = expected.pop("keepers")
     added = {"wait": None, "stopping": False, "cause": "all rounds", "ends": {}, "reopened": []}
+    added["files_before_reopening"] = {}
     assert raw_ledger(path) == expected | added | {"produced": produced}
     assert old["best"]["round"] == 0 < old["last"]["round"]
     assert (query(path, "SELECT * FROM events"), query(path, "PRAGMA user_version")) == (events, [(VERSION,)])

@@ -87,6 +87,7 @@ def take_newer_models(ledger: CommitLedger, answers: Mapping[str, Recollection])
     newest_checkpoint = max(((ref.view, ref.round) for ref in checkpoints.values()), default=(-1, -1))
     if max(newest_file, newest_checkpoint) <= newest_known:
         return False
+    ledger.files_before_reopening = {}
     if newest_checkpoint > newest_file:
         holders = tuple(site for site, ref in checkpoints.items() if (ref.view, ref.round) == newest_checkpoint)
         ledger.results = {LAST: structs.replace(checkpoints[holders[0]], holders=holders)}

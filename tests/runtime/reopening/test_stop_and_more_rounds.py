@@ -6,8 +6,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 import ccwf
+from ccwf.codec import encode
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
 from ccwf.errors import JobStateError
 from tests.support.federation import SITES, run_job
@@ -22,7 +24,7 @@ KINDS = {
     "cyclic": (Cyclic, {"cyclic_order": "random"}),
     "fedavg": (FedAvg, {"strategy": "fedavgm"}),
 }
-BEST_ROUNDS = {"one aggregator": 13, "bits": 9, "cyclic": 10}  # for the others, a round long before the break
+BEST_ROUNDS = {"one aggregator": 3, "bits": 1, "cyclic": 2}  # the break follows round 1. The others have round 0
 
 
 def first_model(ctx):
@@ -52,7 +54,7 @@ def run(*workflows, **options):
 def run_kind(kind, rounds, story=None):
     training, arguments = KINDS[kind]
     workflows = training(num_rounds=rounds, **RANKED, **arguments), CrossSiteEval()
-    params = {"best_round": BEST_ROUNDS.get(kind, 3)}
+    params = {"best_round": BEST_ROUNDS.get(kind, 0)}
     return run(*workflows, local=["own.*"], secure=kind == "secure", params=params, story=story)
 
 
@@ -70,7 +72,7 @@ def substance(outcome):
 
 @functools.cache
 def ran_through(kind):
-    return substance(run_kind(kind, 20))
+    return substance(run_kind(kind, 4))
 
 
 async def ended(federation):
@@ -90,24 +92,24 @@ def rounds_of(outcome, workflow=0):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_job_of_20_rounds_that_is_stopped_after_10_and_resumed_has_the_bytes_of_one_that_ran_through(kind):
+def test_a_job_that_is_stopped_halfway_and_resumed_has_the_bytes_of_one_that_ran_through(kind):
     async def story(federation):
-        await stop_in(federation, 9)
+        await stop_in(federation, 1)
         stopped = await ended(federation)
-        assert (stopped.error, rounds_of(stopped), stopped.models["last"]["round"]) == (None, list(range(10)), 9)
+        assert (stopped.error, rounds_of(stopped), stopped.models["last"]["round"]) == (None, [0, 1], 1)
         assert [entry["name"] for entry in stopped.workflows][1:] == ["cross_site_eval"]
         federation.resume()
 
-    assert substance(run_kind(kind, 20, story)) == ran_through(kind)
+    assert substance(run_kind(kind, 4, story)) == ran_through(kind)
 
 
 @pytest.mark.parametrize("kind", ["one aggregator", "fedavg"])
-def test_a_completed_job_of_10_rounds_that_is_given_10_more_has_the_bytes_of_one_that_ran_through(kind):
+def test_a_completed_job_that_is_given_more_rounds_has_the_bytes_of_one_that_ran_through(kind):
     async def story(federation):
         assert (await ended(federation)).error is None
-        federation.resume({f"{federation.job.workflows[0].name}.num_rounds": 20})
+        federation.resume({f"{federation.job.workflows[0].name}.num_rounds": 4})
 
-    assert substance(run_kind(kind, 10, story)) == ran_through(kind)
+    assert substance(run_kind(kind, 2, story)) == ran_through(kind)
 
 
 def test_a_stop_trains_no_round_that_is_thrown_away():
@@ -203,7 +205,8 @@ def test_more_rounds_for_a_later_workflow_leave_an_earlier_stop_in_force():
     assert (outcome.error, rounds_of(outcome), rounds_of(outcome, 1)) == (None, [0], [0, 1])
 
 
-def test_a_reopened_job_that_fails_before_its_first_commit_keeps_its_scores_and_its_model():
+@pytest.mark.parametrize("later", [CrossSiteEval, functools.partial(Cyclic, num_rounds=1)])
+def test_a_reopened_job_that_fails_before_its_first_commit_keeps_its_scores_and_its_models(later):
     def failing(weights, ctx):
         assert ctx.round == 0
         return train(weights, ctx)
@@ -212,9 +215,21 @@ def test_a_reopened_job_that_fails_before_its_first_commit_keeps_its_scores_and_
         completed = await ended(federation)
         federation.resume({"swarm.num_rounds": 2})
         failed = await ended(federation)
-        assert (failed.error["round"], failed.workflows, failed.models["last"]["round"]) == (1, completed.workflows, 0)
+        assert (failed.error["round"], failed.workflows, failed.models) == (1, completed.workflows, completed.models)
+        assert not federation.ledger.unwritten()  # or a download would need checkpoints, and replace the sites' files
 
-    run(Swarm(num_rounds=1), CrossSiteEval(), train=failing, story=story)
+    run(Swarm(num_rounds=1, **RANKED), later(), train=failing, story=story)
+
+
+def test_a_workflow_that_ended_under_the_first_release_is_not_reopened():
+    async def story(federation):
+        await ended(federation)
+        federation.stored = stored = encode(structs.replace(federation.ledger, ends={}))
+        with pytest.raises(JobStateError, match=r"ended under ccwf 0\.1\.0.*--from"):
+            federation.resume({"swarm.num_rounds": 2})
+        assert federation.stored == stored
+
+    run(Swarm(num_rounds=1), story=story)
 
 
 def test_without_evaluate_the_round_before_the_break_can_still_become_best():
