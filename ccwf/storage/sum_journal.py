@@ -2,9 +2,13 @@
 
 The file has one line of JSON for each entry, and only grows. So an entry costs one write that is forced onto the disk.
 It holds hashes and names, and none of the numbers that were summed.
+
+A site that overlooked the loss of an entry could give a sum a second input. So the first line has the length and the
+checksum of the entries. It is overwritten once an entry is on the disk, so a crash may leave it behind but never ahead.
 """
 
 import os
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +23,8 @@ from .recovery_files import Point
 
 JOURNAL = "sums.jsonl"  # beside the recovery folder and not in it, since `delete_job` removes that
 FORMAT = 1
+_HEAD_SIZE = 128  # bytes of the first line
+_DAMAGED = f"the job's {JOURNAL} is damaged, so the site cannot tell what it has sent"
 
 
 class Slot(NamedTuple):
@@ -38,6 +44,13 @@ class _JournalHead(msgspec.Struct, frozen=True):
 
     format: int
     id: str
+    size: int
+    """How many bytes of entries follow, at least."""
+    crc32: int
+    """Of those bytes."""
+
+    def line(self) -> bytes:
+        return msgspec.json.encode(self).ljust(_HEAD_SIZE - 1) + b"\n"
 
 
 class CohortEntry(msgspec.Struct, frozen=True, tag="cohort"):
@@ -105,21 +118,25 @@ class SumJournal:
         try:
             with self._path.open("rb") as file:
                 os.fsync(file.fileno())  # a process may have been killed between writing an entry and this
+                first_line = file.readline()
                 text = file.read()
-            self._size = text.rfind(b"\n") + 1  # nothing was done on the strength of an entry that is cut short
-            head, *lines = text[: self._size].decode().split("\n")
-            fields = msgspec.json.decode(head, type=dict[str, Any])
+            text = text[: text.rfind(b"\n") + 1]  # nothing was done on the strength of an entry that a crash cut short
+            fields = msgspec.json.decode(first_line.decode(), type=dict[str, Any])
             if (found := msgspec.convert(fields.get("format"), int)) > FORMAT:
                 raise Error(too_new(JOURNAL, found, FORMAT))
-            self.id = msgspec.convert(fields, _JournalHead).id
+            head = msgspec.convert(fields, _JournalHead)
+            if first_line != head.line() or len(text) < head.size or zlib.crc32(text[: head.size]) != head.crc32:
+                raise Error(_DAMAGED)
+            self.id = head.id
             """Random. Peers pin it, and so notice a site that has lost its journal."""
+            self._head = _JournalHead(FORMAT, head.id, len(text), zlib.crc32(text))
             decoder = msgspec.json.Decoder(JournalEntry)
-            for line in lines[:-1]:
+            for line in text.decode().split("\n")[:-1]:
                 self._take(decoder.decode(line))
         except OSError as error:
             raise Error(f"cannot read the job's {JOURNAL}: {error.strerror}") from None
         except (msgspec.MsgspecError, UnicodeError, RecursionError):
-            raise Error(f"the job's {JOURNAL} is damaged, so the site cannot tell what it has sent") from None
+            raise Error(_DAMAGED) from None
 
     @property
     def released(self) -> Slot | None:
@@ -129,16 +146,18 @@ class SumJournal:
     def add(self, *entries: JournalEntry) -> None:
         """Append the entries, and wait until they are on the disk."""
         lines = msgspec.json.Encoder().encode_lines(entries)
+        head = _JournalHead(FORMAT, self.id, self._head.size + len(lines), zlib.crc32(lines, self._head.crc32))
         try:
             with self._path.open("r+b") as file:
-                file.truncate(self._size)
-                file.seek(self._size)
+                file.seek(_HEAD_SIZE + self._head.size)
+                file.truncate()
                 file.write(lines)
                 file.flush()
                 os.fsync(file.fileno())
+                os.pwrite(file.fileno(), head.line(), 0)
         except OSError as error:
             raise _cannot_write(error) from None
-        self._size += len(lines)
+        self._head = head
         for entry in entries:
             self._take(entry)
 
@@ -171,7 +190,7 @@ def begin_journal(directory: Path) -> None:
     if not (directory / JOURNAL).exists():
         try:
             with replacing(directory / JOURNAL) as partial:
-                partial.write_bytes(msgspec.json.encode(_JournalHead(FORMAT, os.urandom(16).hex())) + b"\n")
+                partial.write_bytes(_JournalHead(FORMAT, os.urandom(16).hex(), size=0, crc32=0).line())
         except OSError as error:
             raise _cannot_write(error) from None
 
