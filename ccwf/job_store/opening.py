@@ -71,7 +71,11 @@ def open_workspace_store(directory: Path) -> Store | None:
 
 
 def _has_had_store(directory: Path) -> bool:
-    return any((directory / name).exists() for name in _OTHER_STATE)
+    """An empty folder shows that only if the server has made it. An operator may prepare a link or a mount point."""
+    if any(path.name != "lost+found" for name in _OTHER_STATE for path in (directory / name).glob("*")):
+        return True
+    bundles = directory / _BUNDLES
+    return bundles.is_dir() and not bundles.is_symlink() and not bundles.is_mount()
 
 
 def _is_blank(path: Path) -> bool:
