@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,8 @@ from .starting_models.holder import StartingModelHolder
 from .unwritten_models import UnwrittenModels
 
 PING = 2.0  # seconds between pings on the control connection
+SERVER_PATIENCE = 60.0  # seconds for which a daemon that has started waits for the server before it applies keep_days
+OFFERS_DUE = 5.0  # seconds after connecting, by which the server has offered its open jobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +139,7 @@ class Site:
             self._name, config.directory, self._records, self._approvals, self._admission.slots.running
         )
         self._expiry = Expiry(self._ended_jobs, lambda: config.settings().keep_days)
-        self._admission.on_finished = self._expiry.note_end
+        self._admission.on_finished = self._on_finished
         self._unwritten_models = UnwrittenModels(
             config.identity,
             self._records,
@@ -165,6 +167,7 @@ class Site:
         """Whether the server has taken this daemon on its present connections."""
         self._logged_failure: ConnectionFailure | None = None
         self._announcing: asyncio.Task[None] | None = None
+        self._was_announced = asyncio.Event()
 
     async def run(self, context: zmq.Context[Any]) -> None:
         """Serve until stopped or cancelled. Running jobs are left for the next daemon on this kit to go on with."""
@@ -194,13 +197,24 @@ class Site:
             lambda frames: self._rpc.receive(frames[0]),
             self._on_bulk_state,
         )
-        self.tasks.create_task(self._expiry.run())
+        self.tasks.create_task(self._apply_keep_days())
         try:
             with closing(self._control), closing(self._bulk), closing(self._jobs), closing(self._rpc):
                 await self.tasks.stopped()
         finally:
             await self.tasks.cancel_all()
             self._control_gate.flush()
+
+    async def _apply_keep_days(self) -> None:
+        """Let the server speak first, since a job may have been resumed while the daemon was down."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._was_announced.wait(), SERVER_PATIENCE)
+            await asyncio.sleep(OFFERS_DUE)
+        await self._expiry.run()
+
+    def _on_finished(self, job: str) -> None:
+        self._ended_jobs.note_finish(job)
+        self._expiry.note_end(job)
 
     def _fetcher_of_starts(self) -> StartingModelFetcher:
         return StartingModelFetcher(
@@ -259,6 +273,7 @@ class Site:
             return
         self._logged_failure = None
         self.is_connected = self._control.up
+        self._was_announced.set()
         log.info("%s is connected to the server at %s", self._name, self._route)
 
     async def _read_bundle(self, job: str, offset: int) -> bytes:
@@ -302,6 +317,7 @@ class Site:
                 return self._admission.confirm(job)
             case requests.Offer(job, order, bundle_size):
                 self._room.note_offer(job, bundle_size)
+                self._ended_jobs.note_offer(job)
                 return self._admission.consider(job, order)
             case requests.Withdraw(job):
                 self._intake.drop(job)

@@ -1,4 +1,4 @@
-"""A site's `keep_days`. It goes by the site's own records, and so needs no server."""
+"""A site's `keep_days`. It goes by the site's own records and needs no server, but spares the jobs that one offers."""
 
 import asyncio
 import time
@@ -32,6 +32,15 @@ class EndedSiteJobs:
         self._records = records
         self._approvals = approvals
         self._running = running
+        self._offered: set[str] = set()  # the known jobs that the server has open, as when a resume waits for room
+
+    def note_offer(self, job: str) -> None:
+        """Keep the job's files until the server withdraws it or it ends."""
+        if self._records.knows(job):
+            self._offered.add(job)
+
+    def note_finish(self, job: str) -> None:
+        self._offered.discard(job)
 
     def ids(self) -> list[str]:
         return [path.parent.name for path in self._state.glob(f"jobs/*/{RECORD}")]
@@ -40,8 +49,8 @@ class EndedSiteJobs:
         record = self._records.get(job)
         if record is None or not (record.finished or record.ended):
             return None
-        if job in self._running or self._approvals.waiting.has(job):  # it is still stopping, or a resume waits
-            return time.time()
+        if job in self._running or job in self._offered or self._approvals.waiting.has(job):
+            return time.time()  # it is still stopping, or a resume waits
         if record.ended is None:  # 0.1.0 stored no time, and wrote the file last at the end
             return (self._records.directory_of(job) / RECORD).stat().st_mtime
         return record.ended
@@ -51,12 +60,13 @@ class EndedSiteJobs:
         found = []
         for job in self.ids():
             with suppress(Error):  # `Expiry` names a damaged record
-                if self._lacks_end(job):
+                if job in self._offered or self._lacks_end(job):
                     found.append(job)
         return found
 
     def note_withdrawal(self, job: str) -> None:
         """Count the job's days from now, if the site has missed its end."""
+        self._offered.discard(job)
         try:
             if job not in self._running and self._lacks_end(job):
                 self._records.put(job, structs.replace(self._records.require(job), ended=time.time()))
@@ -78,11 +88,11 @@ class EndedSiteJobs:
         return record is not None and not record.finished and record.ended is None
 
     def _remove_files(self, order: Order, directory: Path, completed: bool) -> None:
-        """While a checkpoint stays, so does one copy of the code, which it takes to write the checkpoint's model."""
+        """It takes the job's code to write a model, so one copy of that stays while a model may be unwritten."""
         origin = Origin(order.job, bundle=order.bundle, site=self._site)
-        keeps_checkpoint = remove_expired(directory, origin, completed=completed)
-        if not keeps_checkpoint:
+        needs_code = remove_expired(directory, origin, completed=completed)
+        if not needs_code:
             delete([directory / BUNDLE])
-        if not keeps_checkpoint or BundleChecker().is_whole(directory / BUNDLE, order.bundle):
+        if not needs_code or BundleChecker().is_whole(directory / BUNDLE, order.bundle):
             remove_tree(directory / "code")
         delete([directory / RUNNING])

@@ -40,13 +40,17 @@ def mark_expired(directory: Path) -> None:
 
 
 def remove_expired(directory: Path, origin: Origin, *, completed: bool) -> bool:
-    """Remove all but `code/`, and return whether any checkpoint had to stay. It can be repeated after a crash."""
+    """Remove all but `code/`, and return whether a model may yet have to be written. It can be repeated after a crash.
+
+    That holds for every job that did not complete, since a result site may fetch the checkpoint from another site.
+    """
     delete(directory / name for name in LOG_FILES)
     remove_tree(directory / "work")
     recovery = directory / RECOVERY
-    if not recovery.is_dir():
-        return False
     written, lost = _receipts_in(directory)
+    may_write_model = bool(lost) or not completed
+    if not recovery.is_dir():
+        return may_write_model
     checkpoints = set(points_in(recovery, _CHECKPOINT))
     # The result sites of a completed job have its models. Of any other, only the server knows which commits they are.
     only_forms = checkpoints & set(map(_commit_of, lost))
@@ -56,12 +60,12 @@ def remove_expired(directory: Path, origin: Origin, *, completed: bool) -> bool:
     if states := points_in(recovery, STATE):
         from .local_tensor_files import holds_local_tensors, rescue_local_tensors
 
-        if only_forms or lost:  # a whole model would be made from them
+        if may_write_model:  # a whole model would be made from them
             kept |= {point.file_name(STATE) for point in states if holds_local_tensors(directory, point)}
         else:
             rescue_local_tensors(directory, origin)
     _remove_all_but(recovery, kept)
-    return bool(only_forms)
+    return may_write_model
 
 
 def _receipts_in(directory: Path) -> tuple[list[Receipt], list[Receipt]]:

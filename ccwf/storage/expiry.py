@@ -37,8 +37,11 @@ class Expiry:
 
     @property
     def is_on(self) -> bool:
-        """Whether `keep_days` was set when it was last read."""
-        return self._unread is not None
+        """Whether `keep_days` is set."""
+        try:
+            return self._keep_days() is not None
+        except Error:  # which `run` logs
+            return False
 
     def note_end(self, job: str) -> None:
         if self._unread is not None:

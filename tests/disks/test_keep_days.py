@@ -23,6 +23,7 @@ from ccwf.tensors.model_files import read_model
 from ccwf.tensors.origin import Origin
 from ccwf.tensors.packed import pack
 from ccwf.workflow.value_codec import NO_STATE
+from tests.disks.test_room import site_in
 from tests.server.test_jobs import ADMIN, open_jobs, submit
 from tests.site.test_intake import LEAD, Site
 from tests.support.clock import on_fake_clock
@@ -33,6 +34,10 @@ LASTING = {"job.json", "models/last.safetensors", "models/best.safetensors", "re
 
 def names_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def ended_jobs_of(site):
+    return EndedSiteJobs("a", site.state, SiteJobRecords((site.state / "jobs").joinpath), site.approvals, ())
 
 
 class Jobs:
@@ -106,19 +111,17 @@ def test_a_checkpoint_stays_if_it_may_be_the_only_form_of_a_model(tmp_path, comp
     (folder / "work/link").symlink_to(folder / "models")
     for name in ("sums.jsonl", "log.jsonl", "log.1.jsonl", "work/notes"):
         (folder / name).touch()
-    assert remove_expired(folder, Origin("J"), completed=completed) == bool(kept_rounds)
+    assert remove_expired(folder, Origin("J"), completed=completed) == (bool(kept_rounds) or not completed)
     assert names_in(folder) == lasting | {f"recovery/checkpoint-v1-r{round}" for round in kept_rounds}
 
 
-@pytest.mark.parametrize("has_models", [True, False])
-def test_local_tensors_that_no_model_holds_outlast_their_job(tmp_path, has_models):
+@pytest.mark.parametrize("completed", [True, False])
+def test_local_tensors_that_no_model_holds_outlast_their_job(tmp_path, completed):
     folder = shutil.copytree(SAMPLE, tmp_path / "job")
     local = LocalTensors(pack({"own": np.array([1.0, 2.0])}), ("own",))
     with_local_tensors(NO_STATE, local).write(state := folder / "recovery/state-v1-r1")
-    if not has_models:
-        shutil.rmtree(folder / "models")
-    remove_expired(folder, Origin("J"), completed=has_models)
-    if has_models:
+    remove_expired(folder, Origin("J"), completed=completed)
+    if completed:
         assert not state.exists()
         assert read_model(folder / "models/local.view-1-round-1.safetensors")["own"].tolist() == [1, 2]
     else:
@@ -129,7 +132,7 @@ def test_a_site_refuses_to_resume_an_expired_job_and_counts_from_the_end_that_it
     async def story():
         site = Site(tmp_path)
         site.settings = SiteSettings(policy=SiteRules(code="any"))
-        ended = EndedSiteJobs("a", tmp_path, SiteJobRecords((tmp_path / "jobs").joinpath), site.approvals, ())
+        ended = ended_jobs_of(site)
         order = site.order()
         site.admission.accept(order.job, LEAD.sign(order))
         assert (ended.end_time(order.job), ended.without_end()) == (None, [order.job])
@@ -146,6 +149,39 @@ def test_a_site_refuses_to_resume_an_expired_job_and_counts_from_the_end_that_it
         assert "removed after keep_days. Submit it anew; --from" in answer.reason
 
     asyncio.run(story())
+
+
+@pytest.mark.parametrize(("status", "kept"), [(Status.COMPLETED, set()), (Status.ABORTED, {"bundle"})])
+def test_a_site_without_a_checkpoint_keeps_the_code_that_it_takes_to_write_anothers(tmp_path, status, kept):
+    site = Site(tmp_path)
+    site.settings = SiteSettings(policy=SiteRules(code="any"))
+    order = site.order()
+    site.admission.accept(order.job, signed := LEAD.sign(order))
+    site.admission.finish(order.job, signed, status)
+    folder = tmp_path / "jobs" / order.job
+    (folder / "bundle").write_bytes(site.bundles[order.job])
+    shutil.copytree(SAMPLE / "code", folder / "code")
+    asyncio.run(ended_jobs_of(site).expire(order.job))
+    assert names_in(folder) == {"expired", "job.json", *kept}
+
+
+@on_fake_clock
+async def test_a_job_does_not_expire_while_its_resume_waits_for_room(tmp_path, monkeypatch):
+    start = time.time()
+    monkeypatch.setattr(time, "time", lambda: start + asyncio.get_running_loop().time())
+    site = site_in(tmp_path)
+    order = site.order()
+    site.admission.accept(order.job, signed := LEAD.sign(order))
+    site.admission.finish(order.job, signed, Status.ABORTED)
+    ended = ended_jobs_of(site)
+    end = ended.end_time(order.job)
+    site.settings = structs.replace(site.settings, min_free_mib=10**9)
+    ended.note_offer(order.job)
+    assert (await site.offer(structs.replace(order, attempt=1))).state == "no_room"
+    await asyncio.sleep(20)
+    assert (ended.end_time(order.job), ended.without_end()) == (time.time(), [order.job])
+    ended.note_withdrawal(order.job)
+    assert ended.end_time(order.job) == end
 
 
 def test_the_server_keeps_a_jobs_history_and_its_bundle_until_the_last_job_with_it_expires(tmp_path):

@@ -117,6 +117,15 @@ def test_a_lost_store_bars_jobs_until_it_is_restored_or_given_up(stored, hub, re
     require_no_loss(hub)
 
 
+@pytest.mark.parametrize("name", ["jobs", "bundles"])
+def test_a_new_server_with_a_folder_on_another_disk_has_lost_no_store(tmp_path, name):
+    (tmp_path / "disk/lost+found").mkdir(parents=True)
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub" / name).symlink_to(tmp_path / "disk")
+    open_server_store(tmp_path / "hub", None).close()
+    require_no_loss(tmp_path / "hub")
+
+
 def test_a_server_without_its_store_refuses_jobs_and_keeps_their_bundles_for_the_backup(hub):
     async def story():
         async with open_jobs(hub) as server:
@@ -171,7 +180,7 @@ def test_after_keep_days_a_model_is_still_handed_out_and_a_resume_says_what_is_g
     ccwf("owner", cluster.kits / "north", "-c", "list_jobs")
     cluster.daemons["north"].says("were removed, after keep_days")
     cluster.configure("north", keep_days=None)
-    lasting = {"expired", "job.json", "mark.json", "models", "receipts", "sums.jsonl"}
+    lasting = {"bundle", "expired", "job.json", "mark.json", "models", "receipts", "sums.jsonl"}
     assert {path.name for path in folder.iterdir()} == lasting
     assert (cluster.kits / "north/sent" / f"{running.failed}.jsonl").exists()
     download(running, folder)
