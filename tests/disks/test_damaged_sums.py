@@ -43,7 +43,8 @@ def test_an_entry_counts_although_a_crash_has_kept_it_out_of_the_checksum(tmp_pa
     give_input(tmp_path, 1)
     with (tmp_path / JOURNAL).open("r+b") as file:
         file.write(head)
-    assert (journal := SumJournal(tmp_path)).released == SLOT
+    journal = SumJournal(tmp_path)
+    assert journal.released == SLOT
     journal.add(ReleaseEntry(Slot(0, 4, 0)))
     assert (SumJournal(tmp_path).cohort, SumJournal(tmp_path).released) == (COHORT, (0, 4, 0))
 
