@@ -44,7 +44,7 @@ def test_200_seeds_keep_every_promise_with_every_kind_of_fault_and_faults_at_eve
         counts[line] += int(count)
     expected = [f"faults in {stage}" for stage in STAGES]
     expected += [f"faults of the kind {kind}" for kind in SHORT | LASTING]
-    expected += [f"jobs that are {kind}" for kind in KINDS]
+    expected += [f"jobs that are {kind}" for kind in KINDS.values()]
     assert [line for line in expected if counts[line] < 3] == []
 
 

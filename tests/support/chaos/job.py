@@ -21,8 +21,8 @@ INTERVAL = 60  # max_status_report_interval
 PROGRESS_TIMEOUT = 120
 DAY = 86400
 EVALUATION = "cross_site_eval"
-KINDS = ("plain", "frozen", "bits", "secure", "plain", "plain", "plain", "unrepeatable", "plain", "plain")
-"""A seed's last digit chooses one. `unrepeatable` is a secure job whose code never gives the same result twice."""
+KINDS = {1: "frozen", 2: "bits", 3: "secure", 11: "frozen", 12: "bits", 13: "unrepeatable"}
+"""By the seed modulo 20; all others are `plain`. `unrepeatable` is a secure job whose code never gives the same result twice."""
 _MODULE = "chaos_training"
 _SOURCE = Path(training.__file__).read_bytes()
 
@@ -46,16 +46,16 @@ class Job:
 
     @classmethod
     def draw(cls, seed, rng):
-        kind = KINDS[seed % len(KINDS)]
+        kind = KINDS.get(seed % 20, "plain")
         in_floats = kind in ("plain", "frozen")
         is_secure = kind in ("secure", "unrepeatable")
         workflow = rng.choice(["swarm", "cyclic"]) if in_floats else "swarm"
         min_clients = 0 if is_secure else rng.choice([0, 2, 2])
-        rounds = rng.choice([2, 2, 3, 3, MAX_ROUNDS])
+        rounds = rng.choice([2, 2, 2, 3, 3, 3, MAX_ROUNDS])
         return cls(
             kind=kind,
             workflow=workflow,
-            sites=SITES[: rng.choice([3, 3, 3, 4])],
+            sites=SITES[: rng.choice([3, 3, 3, 3, 4])],
             size=rng.choice([4, 4, 4, 9000 if in_floats else 20_000]),  # a large model is not inside its message
             frozen=kind == "frozen" or (not in_floats and rng.random() < 0.3),
             shards=rng.choice([1] * (4 if in_floats else 1) + [2, "all"]) if workflow == "swarm" else 1,
