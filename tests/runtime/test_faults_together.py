@@ -45,3 +45,19 @@ def test_the_status_names_a_site_that_keeps_restarting():
         return deployment.info().delayed_by
 
     assert with_deployment(story, small_job())["east"] == "it has interrupted the job 3 times without a commit"
+
+
+def test_a_strict_job_waits_out_the_servers_uplink_although_a_site_was_frozen_when_it_dropped():
+    async def story(deployment):
+        await until_first_commit(deployment)
+        deployment.job_processes["north"].freeze()
+        await asyncio.sleep(10)
+        deployment.network.cut.add("server")
+        await asyncio.sleep(2 * INTERVAL)
+        deployment.job_processes["north"].thaw()
+        deployment.wires.mend("server")
+        await asyncio.sleep(INTERVAL)
+        return deployment.info()
+
+    info = with_deployment(story, small_job(wait_for_sites=DAY))
+    assert (info.status, info.error) == (Status.COMPLETED, None)

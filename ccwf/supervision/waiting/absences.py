@@ -69,9 +69,14 @@ class Absences:
         return needs
 
     def _is_away(self, site: str, now: float) -> bool:
-        """The reports of a site that is unfit do not count, so only its connection shows whether it is there."""
+        """The reports of a site that is unfit do not count, so only its connection shows whether it is there.
+
+        Those of a frozen one do count if the workflow cannot go on without it.
+        """
+        is_awaited_frozen = self.progress.is_frozen(site) and not self.plan.tolerates_faults_of(site)
+        reports_count = is_awaited_frozen or not self._is_unfit(site)
         is_quiet = self.sites.is_silent(site) or self.silence.seconds_quiet(site, now) > 0
-        return not self.requests.is_connected(site) or (is_quiet and not self._is_unfit(site))
+        return not self.requests.is_connected(site) or (is_quiet and reports_count)
 
     def _is_unfit(self, site: str) -> bool:
         """Whether the site has a fault of its machine or of its job process."""
