@@ -22,7 +22,7 @@ PROGRESS_TIMEOUT = 120
 DAY = 86400
 EVALUATION = "cross_site_eval"
 KINDS = {1: "frozen", 2: "bits", 3: "secure", 11: "frozen", 12: "bits", 13: "unrepeatable"}
-"""By the seed modulo 20; all others are `plain`. `unrepeatable` is a secure job whose code never gives the same result twice."""
+"""By the seed modulo 20, or else `plain`. `unrepeatable` is a secure job whose code never gives one result twice."""
 _MODULE = "chaos_training"
 _SOURCE = Path(training.__file__).read_bytes()
 
