@@ -257,8 +257,9 @@ class ViewSession:
 
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         position = self._enter_round(round)
+        digest = b""
         if self._secure:  # at every site, since all must bind their pads to the same models
-            await self._secure.note_model(model, await self._messenger.load(model), position.round)
+            digest = await self._secure.note_model(model, await self._messenger.load(model), position.round)
         # A total over the contributors, beside one over more sites, would show the scores of those.
         may_score = not self._plan.secure or self._site in self._plan.contributors
         if not may_score or "evaluate" not in (self._tasks.offered or ()):
@@ -268,7 +269,10 @@ class ViewSession:
         best = self._view.results.get(BEST) if isinstance(model, Model) and model._is_best else None
         with self._tracker.doing("code", "evaluating"):
             local = None if best is None else await self.local_tensors_at(best)
-            return await self._tasks.evaluate(scored, position, local)
+            score = await self._tasks.evaluate(scored, position, local)
+        if self._secure:
+            return await self._secure.first_score(score, digest, self._view.results.values(), position.round)
+        return score
 
     async def prepare_local_tensors(self) -> None:
         """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""

@@ -96,7 +96,15 @@ class ReopeningEntry(msgspec.Struct, frozen=True, tag="reopening"):
     workflow: int
 
 
-JournalEntry: TypeAlias = CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry | ReopeningEntry
+class KeptScoreEntry(msgspec.Struct, frozen=True, tag="score"):
+    """That this site has scored an earlier workflow's model, and keeps the score in the file of this name."""
+
+    name: str
+
+
+JournalEntry: TypeAlias = (
+    CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry | ReopeningEntry | KeptScoreEntry
+)
 
 
 class SumJournal:
@@ -113,6 +121,7 @@ class SumJournal:
         """The digest of the one model that each round of each view may commit."""
         self.reopenings = 0
         self.agreed_since_reopening: set[Point] = set()
+        self.scores: set[str] = set()
         self.refuses = False
         self._path = directory / JOURNAL
         try:
@@ -170,6 +179,8 @@ class SumJournal:
             case AgreementEntry():
                 self.agreed[Point(entry.view, entry.round)] = entry.model
                 self.agreed_since_reopening.add(Point(entry.view, entry.round))
+            case KeptScoreEntry(name):
+                self.scores.add(name)
             case RefusalEntry():
                 self.refuses = True
             case ReopeningEntry(workflow):

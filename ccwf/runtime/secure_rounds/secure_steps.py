@@ -1,17 +1,19 @@
 """The steps of a workflow that differ in a secure job: its first model, training, scoring, averaging and the commit."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import Error, ProtocolError
 from ...execution.calls import Outcome
+from ...protocol.messages import CheckpointRef
 from ...protocol.plan import Plan
 from ...storage.sum_journal import AgreementEntry, Slot
 from ...tensors.frozen.content_digest import content_digest
 from ...tensors.model import Model, source_of
 from ...tensors.packed import Packed, Source
 from ...workflow.controller_base import AggregationRequest
-from ...workflow.records import Update
+from ...workflow.records import Score, Update
 from ..activity import ActivityTracker
 from ..aggregation import Aggregated
 from ..messenger import Messenger
@@ -62,6 +64,7 @@ class SecureSteps:
         self._latest_average: tuple[int, bytes] | None = None  # its round and digest
         self._updates = StoredUpdates(tasks, outbox)
         self._trained: TrainedUpdate | None = None  # the latest, until it is averaged
+        self._times_scored: Counter[str] = Counter()
 
     async def first_model(self, built: Source) -> Packed:
         """Return the model that this site first built for the workflow, so that its first round can be repeated."""
@@ -86,6 +89,20 @@ class SecureSteps:
         base = await self.note_model(given, loaded, position.round)
         self._trained = await self._updates.train(loaded, base, position)
         return self._trained.outcome
+
+    async def first_score(self, score: Score, digest: bytes, results: Iterable[CheckpointRef], round: int) -> Score:
+        """Return what this site first found for the model, if that is one of the `results` of an earlier workflow.
+
+        A reopening runs this workflow again, and `best` may have stayed. Two totals of one model would differ by just
+        what has changed in a site's data.
+        """
+        commit = await self._offload(self._outbox.commit_of, digest, results) if self._plan.index else None
+        if commit is None:
+            return score
+        name = commit.file_name(f"score-{self._plan.index}-{round}")
+        self._times_scored[name] += 1
+        first: Score = await self._offload(self._outbox.first_score, f"{name}-{self._times_scored[name]}", score)
+        return first
 
     async def average(
         self, request: AggregationRequest, owners: Sequence[str], services: RoundServices, round: int

@@ -9,7 +9,7 @@ as the masked inputs have left, long before any commit. So each input passes two
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from ...storage.sum_journal import (
     CohortEntry,
     HasDataEntry,
     JournalEntry,
+    KeptScoreEntry,
     RefusalEntry,
     ReleaseEntry,
     ReopeningEntry,
@@ -35,6 +36,7 @@ from ...storage.sum_journal import (
 from ...tensors.frozen.selection import copy_tensors
 from ...tensors.packed import Packed, pack_arrays
 from ...tensors.snapshot_file import SnapshotFile, read_snapshot
+from ...workflow.records import Score
 from .rings import Vector
 
 FORMAT = 1  # of the outbox's files, each of which is a `SnapshotFile` whose body begins with it
@@ -183,6 +185,29 @@ class Outbox:
                     f"the sites have agreed on another model for round {agreement.round}. "
                     "A secure workflow that averages must commit each round's average, unchanged"
                 )
+
+    # What a workflow needs when it runs again, after an earlier one was reopened.
+
+    def commit_of(self, digest: bytes, commits: Iterable[CheckpointRef]) -> Point | None:
+        """Return the first of these commits for which the sites have agreed on a model with that digest."""
+        with self._lock:
+            agreed = self._open_journal().agreed
+        points = (Point(commit.view, commit.round) for commit in commits)
+        return next((point for point in points if agreed.get(point) == digest), None)
+
+    def first_score(self, name: str, score: Score) -> Score:
+        """Return the score that was first given under that name. It stays for as long as the checkpoints do."""
+        with self._lock:
+            journal = self._open_journal()
+            path = self._directory / RECOVERY / "scores" / name
+            if name not in journal.scores:
+                _write(path, encode(score), [])
+                journal.add(KeptScoreEntry(name))
+                return score
+            if not path.exists():
+                raise Error("its score of a model is gone, and a second one could show its data. Submit the job anew")
+            first: Score = decode(_fields_of(path, read_snapshot(path)), Score)
+        return first
 
     # What a repeated round needs besides.
 

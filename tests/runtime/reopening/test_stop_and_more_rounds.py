@@ -24,7 +24,8 @@ KINDS = {
     "cyclic": (Cyclic, {"cyclic_order": "random"}),
     "fedavg": (FedAvg, {"strategy": "fedavgm"}),
 }
-BEST_ROUNDS = {"one aggregator": 3, "bits": 1, "cyclic": 2}  # the break follows round 1. The others have round 0
+ROUNDS = dict.fromkeys(KINDS, 4) | {"one aggregator": 20}  # the break comes halfway
+BEST_ROUNDS = {"one aggregator": 13, "bits": 1, "cyclic": 2, "secure": 2}  # for the others it is the first
 
 
 def first_model(ctx):
@@ -72,7 +73,7 @@ def substance(outcome):
 
 @functools.cache
 def ran_through(kind):
-    return substance(run_kind(kind, 4))
+    return substance(run_kind(kind, ROUNDS[kind]))
 
 
 async def ended(federation):
@@ -93,17 +94,19 @@ def rounds_of(outcome, workflow=0):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_job_that_is_stopped_halfway_and_resumed_has_the_bytes_of_one_that_ran_through(kind):
+    half = ROUNDS[kind] // 2
+
     async def story(federation):
-        await stop_in(federation, 1)
+        await stop_in(federation, half - 1)
         stopped = await ended(federation)
-        assert (stopped.error, rounds_of(stopped), stopped.models["last"]["round"]) == (None, [0, 1], 1)
+        assert (stopped.error, rounds_of(stopped), stopped.models["last"]["round"]) == (None, [*range(half)], half - 1)
         assert [entry["name"] for entry in stopped.workflows][1:] == ["cross_site_eval"]
         federation.resume()
 
-    assert substance(run_kind(kind, 4, story)) == ran_through(kind)
+    assert substance(run_kind(kind, ROUNDS[kind], story)) == ran_through(kind)
 
 
-@pytest.mark.parametrize("kind", ["one aggregator", "fedavg"])
+@pytest.mark.parametrize("kind", ["shards and momentum", "fedavg"])
 def test_a_completed_job_that_is_given_more_rounds_has_the_bytes_of_one_that_ran_through(kind):
     async def story(federation):
         assert (await ended(federation)).error is None
