@@ -16,7 +16,7 @@ from ..kit.kit import expiry_warning, open_kit
 from ..logs import log
 from ..options import called_from_python
 from ..protocol import requests as r
-from ..protocol.events import Event, Logged, SiteActive
+from ..protocol.events import Event, Logged, Notice, SiteActive
 from ..report.recorder import Recorder, document_of
 from ..report.result import JobResult, result_from
 from ..trust.credentials import SERVER
@@ -131,7 +131,7 @@ class Admin:
     def follow(self, job_id: str, timeout: float | None = None) -> Iterator[Event]:
         """The job's events, from its first to `JobFinished`. It outlasts a restart of the server."""
         seconds = as_seconds("timeout", timeout)
-        return jobs.events(self._connection, self._job_to_wait_for(job_id), seconds)
+        return self._events(self._job_to_wait_for(job_id), seconds)
 
     def wait_for_job(self, job_id: str, timeout: float | None = None) -> JobResult:
         """Wait for the job's result, even if the job fails. `download_job_result` fetches its models."""
@@ -151,7 +151,7 @@ class Admin:
         until = time.monotonic() + seconds
         recorder = Recorder()
         told: r.JobInfo | None = None  # the job as `cb` last saw it
-        for event in jobs.events(self._connection, job, seconds):
+        for event in self._events(job, seconds):
             recorder.add(event)
             if cb is None or isinstance(event, Logged | SiteActive) or (told and told.status.finished):
                 continue
@@ -171,6 +171,15 @@ class Admin:
         if info.waiting_for:
             log.warning("%s", printable(f"job {info.job_id} {jobs.waiting(info.waiting_for)}."), job=info.job_id)
         return info.job_id
+
+    def _events(self, job: str, seconds: float) -> Iterator[Event]:
+        """The job's events. A wait for sites is logged, since it may take days and `wait_for_job` shows no event."""
+
+        def warn(notice: Notice) -> None:
+            cause = f"{notice.site}: {notice.detail}" if notice.site else notice.detail
+            log.warning("%s", printable(f"job {job} waits for sites: {cause}."), job=job)
+
+        return jobs.events(self._connection, job, seconds, on_wait=warn)
 
     def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
         """Write result.json, the latest `models/` and `job-code/`. What is not to be had gives a warning."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import msgspec
 from ..errors import Error, JobNotFound, JobStateError, Timeout, listing
 from ..job.signed import started_event
 from ..protocol import requests as r
-from ..protocol.events import Event, JobStarted, SiteActive, Status
+from ..protocol.events import SITES_BACK, WAITING_FOR_SITES, Event, JobFinished, JobStarted, Notice, SiteActive, Status
 from ..protocol.pieces import EventReader
 from . import simulation_guard
 from .connection import Connection
@@ -73,9 +73,17 @@ def waits(connection: Connection, job: r.JobInfo) -> Iterator[dict[str, str]]:
         job = find(connection, job.job_id, patient=True)
 
 
-def events(connection: Connection, job: str, timeout: float = math.inf) -> Iterator[Event]:
-    """The job's events from its first to its end, with what each site is doing meanwhile."""
-    return _as_signed(connection, job, _follow(connection, job, timeout))
+def events(
+    connection: Connection,
+    job: str,
+    timeout: float = math.inf,
+    on_wait: Callable[[Notice], None] = lambda notice: None,
+) -> Iterator[Event]:
+    """The job's events from its first to its end, with what each site is doing meanwhile.
+
+    `on_wait` is given the notice that begins a wait for sites, unless that wait is already over.
+    """
+    return _as_signed(connection, job, _follow(connection, job, timeout, on_wait))
 
 
 def events_so_far(connection: Connection, job: str) -> Iterator[Event]:
@@ -94,15 +102,24 @@ def _as_signed(connection: Connection, job: str, told: Iterator[Event]) -> Itera
             yield started
 
 
-def _follow(connection: Connection, job: str, timeout: float) -> Iterator[Event]:
+def _follow(connection: Connection, job: str, timeout: float, on_wait: Callable[[Notice], None]) -> Iterator[Event]:
     until = time.monotonic() + timeout
     shown: dict[str, SiteActive] = {}
     reader = EventReader()
+    wait: Notice | None = None
     page = connection.ask(r.GetEvents(job, 0))
     while True:
-        yield from reader.read(page.events)
+        for event in reader.read(page.events):
+            if isinstance(event, Notice) and event.kind == WAITING_FOR_SITES:
+                wait = event
+            elif isinstance(event, JobFinished) or (isinstance(event, Notice) and event.kind == SITES_BACK):
+                wait = None
+            yield event
         if page.finished:
             return
+        if wait is not None and page.whole:
+            on_wait(wait)
+            wait = None
         yield from (active for active in page.activity if shown.get(active.site) != active)
         shown = {active.site: active for active in page.activity}
         try:
