@@ -40,7 +40,7 @@ def test_a_script_goes_on_exactly_after_an_outage_a_restart_of_the_server_and_an
     with FaultyCluster(tmp_path, "relay") as cluster:
         admin = cluster.start().connect()
         job = admin.submit_job(folder)
-        events = admin.follow(job, PATIENCE)
+        events = admin.follow(job)
         with gate.open("w"):
             other = admin.submit_job(small)
             cluster.cut("north")
