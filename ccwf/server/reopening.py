@@ -62,7 +62,7 @@ def plan_to_reopen(ledger: CommitLedger, before: Order, order: Order, plans: Seq
             found = plan
             break
     if found is not None:
-        _check_reopening(ledger, order, found, is_last=found.index == len(plans) - 1)
+        _check_reopening(ledger, before, order, found, is_last=found.index == len(plans) - 1)
     elif ledger.completed:
         longest = max(plans, key=lambda plan: plan.num_rounds)
         end = ledger.end_of(longest.index)
@@ -113,10 +113,10 @@ def _check_open_workflow(ledger: CommitLedger, plan: Plan) -> None:
     _require_rounds(plan, committed, f"it has committed {committed:,}")
 
 
-def _check_reopening(ledger: CommitLedger, order: Order, plan: Plan, *, is_last: bool) -> None:
+def _check_reopening(ledger: CommitLedger, before: Order, order: Order, plan: Plan, *, is_last: bool) -> None:
     end = ledger.end_of(plan.index)
     assert end is not None
-    if order.reopenings <= len(ledger.reopened):
+    if order.reopenings <= before.reopenings:  # the sites would take the shorter line for that of a restored backup
         raise JobStateError(f"job {order.job} has completed meanwhile. Resume it again to reopen {plan.name}.")
     if plan.secure and end.cause is EndCause.CUT_SHORT:
         raise JobStateError(

@@ -3,16 +3,22 @@
 import pytest
 from msgspec import structs
 
-from ccwf.errors import NotAuthorized
+from ccwf.errors import JobStateError, NotAuthorized
+from ccwf.job.resuming import next_attempt
+from ccwf.protocol.events import JobFinished
 from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, View
 from ccwf.protocol.order import Order
+from ccwf.protocol.plan import Workflow, make_plan
 from ccwf.protocol.requests import Recall, Recollection, WrittenModel
 from ccwf.server.job_streams import ServerJobStreams
+from ccwf.server.reopening import plan_to_reopen
 from ccwf.server.sites.catch_up import take_newer_models
 from ccwf.site.job_streams import SiteJobStreams
 from ccwf.site.restored_server.marks import JobMark, JobMarks
 from ccwf.site.restored_server.newest_models import recall
 from ccwf.supervision.commit_ledger import CommitLedger
+from ccwf.supervision.workflow_end import EndCause
+from ccwf.workflow.server_controller import ServerSideController
 from tests.support.clock import on_fake_clock
 
 OLD = CheckpointRef(1, 3, b"old", ("a", "b"))
@@ -54,6 +60,16 @@ def test_only_an_order_that_reopens_a_workflow_lets_commits_be_dropped(tmp_path)
         marks.note("job", view(2, {}))
     marks.begin(structs.replace(resumed, reopenings=1))
     marks.note("job", view(2, {}))
+
+
+def test_the_server_reopens_nothing_on_a_leave_that_the_sites_marks_have_already_taken():
+    """An earlier resume added rounds to an open workflow. The next was signed just before a stop completed the job."""
+    plans = [make_plan(0, Workflow("swarm", "swarm", ServerSideController(num_rounds=9)), ("a", "b"), 0)]
+    stopped = CommitLedger(checkpoint=OLD, final=True, cause=EndCause.STOPPED, outcome=JobFinished(None, {}))
+    longer = Order("job", "toy", "0" * 64, {}, ("a", "b"), 2, 0, {}, attempt=1, reopenings=1)
+    with pytest.raises(JobStateError, match="has completed meanwhile"):
+        plan_to_reopen(stopped, longer, next_attempt(longer, {}, completed=False), plans)
+    assert plan_to_reopen(stopped, longer, next_attempt(longer, {}, completed=True), plans) == plans[0]
 
 
 @pytest.mark.parametrize(("epoch", "draws"), [(1, [5, 5]), (3, [9, 5]), (3, [5, 9])])
