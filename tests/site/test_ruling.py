@@ -28,6 +28,7 @@ NEW = Case(
     on_job=None,
     on_terms=None,
     accepted_by_first_release=False,
+    has_outside_start=False,
     contents=lambda: FUNCTIONS,
 )
 

@@ -44,6 +44,7 @@ class Approvals:
             on_job=self.decisions.on_job(order.job),
             on_terms=self.decisions.on_terms(terms),
             accepted_by_first_release=self._is_from_first_release(order.job),
+            has_outside_start=order.start_from is not None and not self._records.knows(order.start_from.job),
             contents=partial(self.contents, order),
         )
         return rule_on(case)

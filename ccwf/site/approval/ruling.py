@@ -51,6 +51,8 @@ class Case:
     """The owner's latest approval or rejection of any job with these terms."""
     accepted_by_first_release: bool
     """Whether release 0.1.0, which knew no approvals, has already run the job here."""
+    has_outside_start: bool
+    """Whether the job starts from the model of a job that this site has not run."""
     contents: Callable[[], Contents | None]
     """Reads the bundle, if the site has it."""
 
@@ -90,7 +92,8 @@ def require_not_stopped(order: Order, decision: Decision | None) -> None:
 
 def _by_policy(case: Case) -> Ruling:
     if isinstance(case.code, tuple):
-        return Ruling.LISTED
+        # A listed bundle fixes the first model too. One that other code has made can be crafted to show a site's data.
+        return Ruling.NEEDS_APPROVAL if case.has_outside_start else Ruling.LISTED
     if case.code == "ask" and not case.accepted_by_first_release:
         return Ruling.NEEDS_APPROVAL
     if case.confines:
