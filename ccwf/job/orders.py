@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from ..config.arguments import declared
 from ..errors import ConfigError
 from ..execution.loaded_job import LoadedJob
+from ..protocol.cohorts import check_all_or_none
 from ..protocol.order import Order, StartingModel
 from ..protocol.plan import contributors_of
 from ..protocol.policy import beyond_numbers
@@ -31,6 +32,7 @@ def make_order(
         raise ConfigError(
             f"the job {spec.name} has no `model` and no workflow that needs one, so it cannot start from any."
         )
+    check_workflows_from(start_from, spec, sites)
     # A strict workflow needs the very sites that it names, so any strict one makes the job wait for all.
     quorum = max(workflow.controller.min_clients or len(sites) for workflow in spec.workflows)
     order = Order(
@@ -53,6 +55,16 @@ def make_order(
         beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )
     return as_new_job(order, submitter)
+
+
+def check_workflows_from(start: StartingModel | None, spec: JobSpec, sites: tuple[str, ...]) -> None:
+    """Enforce the part of protocol/cohorts.py that needs the job's files, since an order names no workflow's sites."""
+    if start is None or spec.secure:
+        return
+    for workflow in spec.workflows:
+        controller = workflow.controller
+        participants = controller.participating_clients or sites
+        check_all_or_none(start.contributors, workflow.name, participants, is_strict=not controller.min_clients)
 
 
 def declared_contributors(spec: JobSpec, sites: tuple[str, ...]) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ from ..execution.reply_files import ReplyFiles
 from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
-from ..job.orders import declared_contributors, job_of
+from ..job.orders import check_workflows_from, declared_contributors, job_of
 from ..job.resuming import check_changes
 from ..logs import log
 from ..protocol.messages import Died, Down, Pulse, Redial
@@ -197,6 +197,7 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
         if declared_contributors(spec, setup.sites) != setup.contributors:
             raise NotAuthorized("its order and its files do not agree on its contributors")
+        check_workflows_from(setup.start_from, spec, setup.sites)
         check_changes(spec, setup.changes)
         check_approved_code(
             setup.site.rules,

@@ -2,17 +2,25 @@
 
 import asyncio
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from msgspec import structs
 
 from ccwf.errors import Error, NotAuthorized, Unreachable
+from ccwf.execution.disclosure import Disclosure
+from ccwf.job.load import load_job
+from ccwf.job.orders import make_order
 from ccwf.job.signed import as_new_job, sign_order
+from ccwf.kit.settings import SiteSettings
+from ccwf.process.main import _load
 from ccwf.protocol.cohorts import masked_contributors
 from ccwf.protocol.order import Order, StartingModel
 from ccwf.protocol.policy import SiteRules
 from ccwf.protocol.requests import OpenStart, ReadStart
+from ccwf.site.approval.approvals import Approvals
+from ccwf.site.approval.ruling import Ruling
 from ccwf.site.approval.terms import terms_of
 from ccwf.site.authorization import authorize_order
 from ccwf.site.job_records import SiteJobRecord, SiteJobRecords
@@ -23,6 +31,7 @@ from ccwf.storage.starting_weights import read_starting_weights
 from ccwf.tensors.model_files import write_model
 from ccwf.tensors.packed import pack
 from ccwf.trust.certificates import Authority
+from tests.end_to_end.harness import write_job
 
 PROJECT = Authority("tests")
 LEAD = PROJECT.issue("admin", "lead", "one", "lead")
@@ -192,6 +201,28 @@ def test_a_job_from_a_secure_jobs_model_sets_no_contributor_apart(sites, fields,
     with pytest.raises(NotAuthorized, match=fault) if fault else nullcontext():
         authorize_order(SiteRules(), order, LEAD.signer, LEAD.signer)
         assert set(masked_contributors(order)) == set("abc")  # so the rule holds for the next job too
+
+
+def test_a_listed_bundle_needs_approval_for_the_model_of_a_job_that_the_site_has_not_run(tmp_path):
+    sites = TwoSites(tmp_path)
+    order = order_for("ab", start_from=sites.start)
+    settings = SiteSettings(policy=SiteRules(code=(order.bundle,)))
+    rulings = [Approvals(tmp_path / site, sites.records[site]).ruling(order, LEAD.signer, settings) for site in "ab"]
+    assert rulings == [Ruling.LISTED, Ruling.NEEDS_APPROVAL]
+
+
+@pytest.mark.parametrize("arguments", [{"min_clients": 2}, {"participating_clients": list("abx")}])
+def test_each_workflow_is_held_to_a_secure_jobs_contributors_though_the_order_has_them_all(tmp_path, arguments):
+    sites = tuple("abcx")
+    folder = write_job(tmp_path, "", [{"use": "swarm"} | arguments, {"use": "cross_site_eval"}])
+    start = StartingModel(job=order_for("abc").job, name="last", contributors=tuple("abc"))
+    words = "swarm needs all of these sites and no min_clients"
+    with pytest.raises(NotAuthorized, match=words):
+        make_order(load_job(folder, {}, sites), "0" * 64, {}, sites, LEAD.signer, start_from=start)
+    folder.rename(tmp_path / "code")  # and a site's job process does not rely on the submitter's check
+    given = {"overrides": {}, "sites": sites, "secure": False, "contributors": (), "start_from": start}
+    setup = SimpleNamespace(directory=tmp_path, site=SimpleNamespace(approved=True), **given)
+    assert words in _load(setup, Disclosure()).reason
 
 
 def test_an_approval_covers_one_starting_model():
