@@ -50,8 +50,8 @@ _NO_MODELS = "the server holds no models."
 class AdminHandlers:
     """The server's side of the admin API.
 
-    Each request is checked against the admin's role. One that is refused, changes something or downloads a model is
-    written to the audit trail.
+    Each request is checked against the admin's role. One that is refused, changes something or downloads a model or
+    code is written to the audit trail.
     """
 
     def __init__(
@@ -85,7 +85,9 @@ class AdminHandlers:
         admin = Signer(member.kind, member.name, member.org, member.role)
         action = _action(request)
         target = " ".join(getattr(request, field) for field in ("job", "site", "which") if hasattr(request, field))
-        download = self._downloads.download_of(admin.name, request) if isinstance(request, r.ReadModel) else None
+        download = None
+        if isinstance(request, r.ReadModel | r.ReadBundle):
+            download = self._downloads.download_of(admin.name, request)
         try:
             require(admin, "view")
             reply = await self._dispatch(admin, request)
@@ -122,8 +124,6 @@ class AdminHandlers:
                 return await self._sites_of(job.order).offer_models(job)
             case r.ReadBundle(job_id, offset):
                 order = self._managed(admin, job_id).order
-                if not offset:
-                    self._store.audit(admin.name, _action(request), order.job, f"bundle {order.bundle}")
                 directory = self._directory_of(order.job)
                 return await asyncio.to_thread(self._bundles.read, order.bundle, offset, r.PIECE, directory)
             case r.Abort(prefix):

@@ -1,15 +1,15 @@
-"""Which requests for pieces of models belong to one download, and so to one row of the audit trail."""
+"""Which requests for pieces of a model or a job's code belong to one download, and so to one row of the audit trail."""
 
 from dataclasses import dataclass
 
-from ..protocol.requests import PIECE, ReadModel
+from ..protocol.requests import PIECE, ReadBundle, ReadModel
 
 REMEMBERED = 1000  # downloads under way; one that is forgotten gets another row
 
 
 @dataclass
 class Download:
-    """One admin's download of one model, as far as it has come."""
+    """One admin's download of one model or one job's code, as far as it has come."""
 
     next_offset: int
     audited: bool = False
@@ -25,9 +25,11 @@ class DownloadAudit:
     def __init__(self) -> None:
         self._downloads: dict[tuple[object, ...], Download] = {}
 
-    def download_of(self, admin: str, request: ReadModel) -> Download:
+    def download_of(self, admin: str, request: ReadModel | ReadBundle) -> Download:
         """The request's download. Call this as requests arrive, since their replies may overtake each other."""
-        key = (admin, request.job, request.site, request.which, request.checkpoint, request.card.signature)
+        key: tuple[object, ...] = (admin, request.job)
+        if isinstance(request, ReadModel):
+            key += (request.site, request.which, request.checkpoint, request.card.signature)
         download = self._downloads.pop(key, None)
         if download is None or download.next_offset != request.offset:
             download = Download(request.offset)
