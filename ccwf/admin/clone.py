@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from msgspec import structs
+
 from ..job.load import load_job
 from ..job.orders import make_order
 from ..job.signed import as_new_job, left_out_warnings
@@ -20,7 +22,7 @@ def clone(connection: Connection, prefix: str, changes: Mapping[str, str], warn:
     Changes are checked as `submit` checks overrides, so the job's code is fetched for them. `warn` hears the notes.
     """
     job = job_to_sign(connection, prefix)
-    old = job.order
+    old = structs.replace(job.order, cloned_code=not job.has_own_code)
     signer = connection.identity.signer
     if not changes:
         return send(connection, as_new_job(old, signer))
@@ -32,6 +34,7 @@ def clone(connection: Connection, prefix: str, changes: Mapping[str, str], warn:
             sites, left_out = choose_sites_of(load_job(folder, overrides), overview(connection))
         spec = dataclasses.replace(load_job(folder, overrides, sites), name=old.name)
     order = make_order(spec, old.bundle, overrides, sites, signer, old.simulated, left_out, old.start_from)
+    order = as_new_job(structs.replace(order, cloned_code=old.cloned_code), signer)
     check_contributors(order)
     new_id = send(connection, order)
     for note in spec.notes:

@@ -19,8 +19,10 @@ from .signed import SignedJob
 def fetch_bundle(connection: Connection, order: Order) -> Bundle:
     """The job's code. It is checked against the hash in the signed order, so the server cannot change it."""
     data = bytearray()
-    while len(data) < 2 * MAX_BYTES and (piece := connection.ask(r.ReadBundle(order.job, len(data)))):
-        data += piece
+    while len(data) < 2 * MAX_BYTES:
+        data += (piece := connection.ask(r.ReadBundle(order.job, len(data))))
+        if len(piece) < r.PIECE:
+            break
     if hashlib.sha256(data).hexdigest() != order.bundle:
         raise Error("the code that the server sent is not what the submitter signed.")
     return Bundle(bytes(data), order.bundle)
@@ -31,13 +33,13 @@ def unpacked_for_loading(job: SignedJob, bundle: Bundle, overrides: Mapping[str,
     """A temporary folder with the job's code, for `load_job`. Faults name its files by their paths within the job.
 
     Loading a job imports its own workflows and strategies, here, beside this admin's keys. So a job that has any is
-    refused unless this kit has submitted it.
+    refused unless its code came from a folder of this kit's.
     """
     files = {name: contents for name, (_, contents) in files_of(bundle.data).items()}
-    if not job.own and (classes := own_classes(files, overrides)):
+    if not job.has_own_code and (classes := own_classes(files, overrides)):
         raise NotAuthorized(
-            f"to change job {job.order.job}, this machine would have to run {listing(classes, 3)}, which "
-            f"{job.info.submitter} has submitted. Download the job, read its folder job-code, and submit that."
+            f"to change job {job.order.job}, this machine would have to run {listing(classes, 3)}, which may be "
+            "another admin's code. Download the job, read its folder job-code, and submit that."
         )
     with tempfile.TemporaryDirectory(prefix="ccwf-") as scratch:
         folder = Path(scratch).resolve() / "job"

@@ -40,6 +40,14 @@ class SignedJob:
     def has_models(self) -> bool:
         return not is_probe(self.order)
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether this kit has submitted the code from a folder, for this job or one that it is a clone of.
+
+        An order of release 0.1.0 does not tell a submission from a clone or a resume.
+        """
+        return self.own and not self.order.cloned_code and not has_random_id(self.order)
+
 
 def look_up(connection: Connection, prefix: str, *, patient: bool = False, until: float = math.inf) -> SignedJob:
     """The job whose id begins with `prefix`. Raises NotAuthorized if the server cannot show its signed order."""

@@ -83,6 +83,8 @@ class Order(Statement, frozen=True):
     contributors: tuple[str, ...] = ()
     """Those of a secure job, unless they are all of its sites. The job process checks them."""
     start_from: StartingModel | None = None
+    cloned_code: bool = False
+    """Whether it is a clone whose code may never have been in a folder of its submitter's. Only admins read this."""
     changes: Changes = field(default_factory=dict)
     """What this resume and the earlier ones have changed. `values`, `quorum` and the like stay as first submitted."""
     reopenings: Annotated[int, Meta(ge=0)] = 0

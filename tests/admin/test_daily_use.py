@@ -133,6 +133,16 @@ def test_a_download_has_the_code_that_was_signed_and_never_replaces_yours(admin,
     assert (tmp_path / "job-code/task.py").read_text() == "mine"
 
 
+def test_each_reading_of_code_is_one_row_of_the_audit_trail_wherever_it_starts(admin, queued):
+    def rows():
+        return [row["action"] for row in admin.get_audit_trail(10) if row["target"] == queued]
+
+    admin.clone_job(queued, {"job.seed": 5})
+    assert rows().count("download the code") == 1
+    assert admin._connection.ask(ReadBundle(queued, 1))
+    assert rows().count("download the code") == 2
+
+
 def test_code_that_the_server_has_changed_is_left_out_of_a_download(admin, completed, tmp_path, monkeypatch):
     ask = Connection.ask
 
@@ -160,6 +170,12 @@ def test_a_clone_takes_changes_over_the_overrides_that_it_had(admin, console, jo
     assert (new["job_name"], new["bundle"]) == (old["job_name"], old["bundle"])
 
 
+def test_a_changed_clone_of_another_admins_job_takes_no_class_from_its_folder(cluster, admin, job, queued):
+    theirs = cluster.connect("lead").submit_job(job, NOWHERE)
+    with pytest.raises(ccwf.NotAuthorized, match="would have to run the strategy 'task:Own'"):
+        admin.clone_job(admin.clone_job(theirs, {"job.seed": 5}), {"swarm.strategy": "task:Own"})
+
+
 def test_a_clone_never_runs_another_admins_workflow_on_this_machine(cluster, admin, queued, tmp_path):
     folder = tmp_path / "job"
     folder.mkdir()
@@ -170,10 +186,13 @@ def test_a_clone_never_runs_another_admins_workflow_on_this_machine(cluster, adm
     )
     lead = cluster.connect("lead")
     theirs = lead.submit_job(folder)
-    assert lead.get_job_meta(lead.clone_job(theirs, {"job.seed": 5}))["sites"] == ["north", "west"]
+    assert lead.get_job_meta(lead.clone_job(lead.clone_job(theirs), {"job.seed": 5}))["sites"] == ["north", "west"]
     (tmp_path / "ran").unlink()
     with pytest.raises(ccwf.NotAuthorized, match="would have to run the workflow 'own:Own'"):
         admin.clone_job(theirs, overrides={"job.seed": 5})
+    clone_of_clone = admin.clone_job(admin.clone_job(theirs))
+    with pytest.raises(ccwf.NotAuthorized, match="would have to run the workflow 'own:Own'"):
+        admin.clone_job(clone_of_clone, {"job.seed": 5})
     assert not (tmp_path / "ran").exists()
     with pytest.raises(ccwf.NotAuthorized, match="only if they submitted them"):
         cluster.connect("other-lead").clone_job(theirs, {"job.seed": 5})
