@@ -23,6 +23,13 @@ def console(cluster):
     return lambda line, *flags, code=0: command("admin", cluster.kits / "boss", *flags, "-c", line, code=code)
 
 
+def line_with(daemon, text, since=0):
+    """The daemon's first line with `text` among those from number `since` on, once it is there."""
+    while not (found := [line for line in daemon.lines[since:] if text in line]):
+        daemon.says("")
+    return found[0]
+
+
 def test_waits_that_have_timed_out_hold_no_place_at_the_server(cluster, queued):
     admin = cluster.connect("boss")
     for _ in range(MAX_OPEN + 5):
@@ -47,40 +54,39 @@ def test_a_second_daemon_with_a_kit_is_kept_out_and_named(cluster, admin, consol
 
 
 def test_status_says_since_when_a_site_is_away(cluster, admin, console):
-    cluster.stop("south")
+    hub = cluster.daemons["hub"]
+    known = len(hub.lines)
+    admin.disable_client("south")
     try:
-        admin.disable_client("south")  # so that the server need not have seen the connection close yet
         [south] = json.loads(console("check_status client south", "--json").stdout)
         assert south["away_since"] > admin.get_system_info()["start_time"]
         assert "south has been away since 20" in console("check_status client").stdout
     finally:
         admin.enable_client("south")
-        cluster.start("south")
+        line_with(hub, "south is connected", known)
     assert json.loads(console("check_status client south", "--json").stdout)[0]["away_since"] is None
 
 
-def test_the_daemons_logs_tell_who_submitted_what_and_how_it_ended(cluster, admin, job):
-    failed = admin.submit_job(job, {"fail": True, "job.sites": ["north", "south"]})
-    line = cluster.daemons["hub"].says(f"job {failed} (toy) is ")
+def test_the_daemons_logs_tell_who_submitted_what_and_how_it_ended(cluster, failed):
+    ended = f"job {failed} (toy) is "
+    hub = cluster.daemons["hub"]
+    line = line_with(next((earlier for earlier in cluster._all if ended in "".join(earlier.lines)), hub), ended)
     assert "EXECUTION_EXCEPTION: ValueError (task.py:" in line
     assert "site=south workflow=swarm round=0" in line
-    cluster.daemons["south"].says(f"job {failed} (toy) of boss is accepted")
-    cluster.daemons["south"].says(f"job {failed} (toy) of boss is FINISHED:EXECUTION_EXCEPTION")
+    line_with(cluster.daemons["north"], f"job {failed} (toy) of boss is accepted")
+    line_with(cluster.daemons["north"], f"job {failed} (toy) of boss is FINISHED:EXECUTION_EXCEPTION")
     assert not any("no data" in line for daemon in cluster.daemons.values() for line in daemon.lines)
 
 
 def test_a_site_logs_downloads_and_refusals(cluster, admin, completed, tmp_path, request):
     admin.download_job_result(completed, tmp_path / "first")
     request.getfixturevalue("withholding")
-    lines = cluster.daemons["north"].lines
-    known = len(lines)
+    north = cluster.daemons["north"]
+    known = len(north.lines)
     with pytest.warns(UserWarning, match="was not downloaded"):
         admin.download_job_result(completed, tmp_path / "second")
-    while f"refused the best model of job {completed} to boss" not in "".join(lines[known:]):
-        cluster.daemons["north"].says("model")
-    assert any(
-        f"boss downloads from job {completed}: the best model site=north kind=download" in line for line in lines
-    )
+    line_with(north, f"refused the best model of job {completed} to boss", known)
+    line_with(north, f"boss downloads from job {completed}: the best model site=north kind=download")
 
 
 def test_list_jobs_filters_by_status_before_it_counts(admin, console, completed, failed, queued):
