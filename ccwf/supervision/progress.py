@@ -56,6 +56,11 @@ class ProgressWatch:
     def is_frozen(self, site: str) -> bool:
         return site in self._reports and self._reports[site].frozen
 
+    def with_action(self, site: str) -> str:
+        """The site's name, and what it last said that it was doing."""
+        report = self._reports.get(site)
+        return f"{site} ({report.action})" if report and report.action else site
+
     def stall_between_views(self, unready: Iterable[str], live: Iterable[str]) -> Stall:
         """A view that is due waits for the sites that are not configured, if there are any."""
         if actions := self._actions(unready):

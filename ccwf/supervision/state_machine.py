@@ -287,7 +287,7 @@ class Supervisor:
                 message = outage
                 site = None
         if timed_out:
-            self._emit(LogState("a timeout fails the job", self.describe()))
+            self._emit(LogState("a timeout interrupts the job", self.describe()))
         elif status is Status.ABORTED:  # an admin may have given up on a job that is stuck
             self._emit(LogState("the job is aborted", self.describe()))
         if not self._ledger.begun:
@@ -384,7 +384,8 @@ class Supervisor:
     def _check_configuration(self) -> None:
         if self.phase is Phase.CONFIGURING and self._now >= self._configure_by and not self._sites.has_quorum:
             late = [SERVER] if self._requests.awaits(SERVER) else self._sites.in_state(SiteState.CONFIGURING)
-            why = f"not configured within configure_task_timeout ({self.plan.configure_timeout:g} s): {listing(late)}"
+            named = listing([self._progress.with_action(site) for site in late])
+            why = f"not configured within configure_task_timeout ({self.plan.configure_timeout:g} s): {named}"
             self._fail(Status.ABNORMAL, why, late[0], timed_out=True, lacks_sites=True)
 
     # Reports and commits

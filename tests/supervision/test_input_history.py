@@ -61,7 +61,7 @@ def test_a_job_that_is_stuck_for_an_hour_logs_what_led_to_that_and_no_heartbeats
     with caplog.at_level(logging.INFO, "ccwf"):
         outcome = run_job(Swarm(num_rounds=5), story=freeze_b)
     assert "progress_timeout" in outcome.error["message"]
-    [logged] = [message for message in caplog.messages if "a timeout fails the job" in message]
+    [logged] = [message for message in caplog.messages if "a timeout interrupts the job" in message]
     assert "workflow swarm is running, with view 1\nready: a, b, c\n" in logged
     assert "committed round 0 in view 1" in logged
 

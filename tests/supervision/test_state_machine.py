@@ -117,9 +117,10 @@ def test_with_the_empty_policy_there_is_no_start_task():
 
 
 def test_the_config_timeout_names_those_who_did_not_reply():
-    failure = Flow().answer(Configure, "server", "b").report(*SITES).wait(300).failure()
+    flow = Flow().answer(Configure, "server", "b").report(*SITES).report("c", action="waiting for room")
+    failure = flow.wait(300).failure()
     assert failure.status == Status.FAILED_TO_RUN
-    assert failure.message == "not configured within configure_task_timeout (300 s): a, c"
+    assert failure.message == "not configured within configure_task_timeout (300 s): a, c (waiting for room)"
 
 
 @pytest.mark.parametrize("min_clients", [0, 2])

@@ -195,7 +195,7 @@ class Faults:
                 process.release_executor()
 
     async def full_disk(self):
-        self._may_fail_if_strict(self.weak, "No space left on device")
+        self._may_fail_if_strict(self.weak, "No space left on device|waiting for room on its disk")
         self._deployment.full_disks.add(self.weak)
         try:
             await self._rng.choice([self._long, self._long, self._brief])()
