@@ -256,6 +256,7 @@ def test_deleting_a_job_clears_its_checkpoints_and_keeps_the_sites_models(cluste
     assert {path.name for path in cluster.kits.glob(f"*/jobs/{job}/*")} == {
         "job.json",
         "log.jsonl",
+        "mark.json",
         "models",
         "receipts",
     }

@@ -75,7 +75,7 @@ def expect(admins, name):
 
 
 def test_the_tables_cover_the_whole_api():
-    covered = {*PLAIN, *VIEWING, *MANAGING, *OPERATING, "submit_job", "clone_job", "close"}
+    covered = {*PLAIN, *VIEWING, *MANAGING, *OPERATING, "submit_job", "clone_job", "stop_job", "close"}
     assert {method for method in vars(Admin) if not method.startswith("_")} == covered
 
 
@@ -119,6 +119,16 @@ def test_managing_a_job(expect, admins, folder, owner, name, method, tmp_path):
     with suppress(JobStateError):
         if state()[0]:
             boss.abort_job(job)
+
+
+@every_admin
+@every_owner
+def test_stopping_a_job(expect, admins, folder, owner, name):
+    job = admins[owner].submit_job(folder)
+    expect(MANAGERS[owner], "stop_job", job)
+    admins[owner].abort_job(job)
+    kinds = [event["kind"] for event in admins[owner].wait_for_job(job).events]
+    assert ("stop_requested" in kinds) == (name in MANAGERS[owner])
 
 
 @pytest.fixture(scope="module")
