@@ -20,6 +20,7 @@ class Liveness:
         self._loop = asyncio.get_running_loop()
         self._place = None
         self._faults = 0
+        self._had_no_reason = False  # at the last look
         self._since = 0  # when the job last moved, or a fault began or ended
 
     def note_save(self, stored):
@@ -39,11 +40,15 @@ class Liveness:
             seconds = self._loop.time() - self._since
             if seconds > TO_SAY_WHY and (info := self._deployment.info()) and not info.status.finished:
                 self._check(info, seconds)
+            else:
+                self._had_no_reason = False
 
     def _check(self, info, seconds):
         reasons = info.waiting_for or info.delayed_by
         state = f"it is {info.status} and has stood still for {seconds:.0f} s"
-        assert reasons, f"the job's status gives no reason: {state}"
+        # One look may fall between the end of a wait and the next commit, when the job works and so has no reason.
+        assert reasons or not self._had_no_reason, f"the job's status gives no reason: {state}"
+        self._had_no_reason = not reasons
         assert self._faults or seconds < TO_RECOVER, f"the job does not go on after its faults: {state}, {reasons}"
         limit = PATIENCE + self._wait_for_sites() * (info.status == Status.SUBMITTED)
         assert seconds < limit, f"the job's wait has no end: {state}, {reasons}"
