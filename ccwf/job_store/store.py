@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ..protocol.events import Event, Status
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.pieces import in_pieces
-from ..protocol.requests import AuditEntry
+from ..protocol.requests import AuditEntry, Forget, Recall
 from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed, Signer
 from .faults import RESTORE, is_damage, may_pass, require_intact
@@ -43,6 +43,7 @@ CREATE TABLE process_keys (job TEXT NOT NULL, site TEXT NOT NULL, key BLOB NOT N
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_Unsaved = dict[str, CheckpointRef]
 # What the server has seen of the sites. No job depends on it, so a store of any format gets it empty.
 _PRESENCE = "CREATE TABLE IF NOT EXISTS presence (site TEXT PRIMARY KEY, away_since REAL, standbys BLOB NOT NULL)"
 
@@ -216,12 +217,10 @@ class Store:
             after = seq
         return page, after, True
 
-    def delete(self, job: str, sites: Sequence[str], unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
-        """Delete a job and its events, and note that each of its `sites` is yet to be told.
-
-        `unsaved` are the results that no result site has written. A site that holds one of them then keeps it.
-        """
-        rows = [(job, site, encode(unsaved) if unsaved else None) for site in sites]
+    def delete(self, job: str, sites: Sequence[str], request: Forget | None = None) -> None:
+        """Delete a job and its events, and note that each of its `sites` is yet to be told, with that request."""
+        stored = encode((request.unsaved, request.known)) if request else None
+        rows = [(job, site, stored) for site in sites]
         with self._transaction(durable=True):
             self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
             self._db.execute("DELETE FROM events WHERE job = ?", (job,))
@@ -231,10 +230,11 @@ class Store:
         """The deleted jobs of which the site has not heard."""
         return [job for (job,) in self._rows("SELECT job FROM deleted WHERE site = ? AND NOT told", site)]
 
-    def unsaved(self, job: str) -> dict[str, CheckpointRef]:
-        """The results of a deleted job that were only in checkpoints, by name."""
+    def deletion(self, job: str) -> Forget:
+        """What the sites of a deleted job are told. An entry of format 2 has only the unsaved models."""
         (stored,) = next(self._rows("SELECT unsaved FROM deleted WHERE job = ?", job))
-        return decode(stored, dict[str, CheckpointRef]) if stored else {}
+        entry = decode(stored, _Unsaved | tuple[_Unsaved, Recall | None]) if stored else {}
+        return Forget(job, entry) if isinstance(entry, dict) else Forget(job, *entry)
 
     def told(self, site: str, job: str) -> None:
         """Note that the site has heard of the job's deletion."""

@@ -424,6 +424,8 @@ class Forget(_Request, frozen=True):
     job: JobId
     unsaved: dict[ResultName, CheckpointRef] = {}
     """The models that no result site has written. Whoever holds their checkpoints writes them first."""
+    known: Recall | None = None
+    """How far the server knew the job to have come. A site that has a later model writes that first too."""
 
 
 ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | OpenModel | ReadModel

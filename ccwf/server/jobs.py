@@ -21,7 +21,7 @@ from ..protocol.events import Event, Failure, JobFinished, Notice, RoundFinished
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
 from ..protocol.plan import Plan
-from ..protocol.requests import JobInfo, Page
+from ..protocol.requests import Forget, JobInfo, Page, Recall
 from ..storage.expired_files import require_not_expired
 from ..storage.room import RoomWatch
 from ..supervision.commit_ledger import CommitLedger
@@ -184,8 +184,9 @@ class Jobs:
         """Remove an ended job, and its files but for `models/`. `unsaved` are the models that no site has written."""
         order = job.order
         self.require_ended(job)
+        request = Forget(order.job, dict(unsaved), Recall(order.job, job.ledger.line, order.reopenings))
         # The store remembers a deleted id by its sites, so a job without daemons is listed under the server's name.
-        self._store.delete(order.job, self._sites_of(order).daemons(order) or [SERVER], unsaved)
+        self._store.delete(order.job, self._sites_of(order).daemons(order) or [SERVER], request)
         _clear(self._directory_of(order.job))
         if not self._store.uses(order.bundle):
             self._bundles.remove(order.bundle)

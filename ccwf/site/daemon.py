@@ -45,7 +45,7 @@ from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
 from .job_room import JobRoom
 from .restored_server.marks import JobMarks
-from .restored_server.newest_models import recall
+from .restored_server.newest_models import models_to_save, recall
 from .running_jobs import RunningJobs
 from .starting_models.fetcher import StartingModelFetcher
 from .starting_models.holder import StartingModelHolder
@@ -345,7 +345,9 @@ class Site:
                 return self._downloads.read(request, reader)
             case requests.Forget(job) if job in self._admission.slots.running:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
-            case requests.Forget(job, unsaved):
+            case requests.Forget(job):
                 self.progress.forget(job)
+                directory = self._records.directory_of(job)
+                unsaved = await models_to_save(request, self._name, directory, self._marks.get(job))
                 await self._unwritten_models.forget(job, unsaved)
         return None

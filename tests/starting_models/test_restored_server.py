@@ -1,5 +1,9 @@
 """How sites notice a server that was restored from a backup, and what that server takes from them."""
 
+import asyncio
+import shutil
+from types import SimpleNamespace
+
 import pytest
 from msgspec import structs
 
@@ -13,12 +17,17 @@ from ccwf.protocol.requests import Recall, Recollection, WrittenModel
 from ccwf.server.job_streams import ServerJobStreams
 from ccwf.server.reopening import plan_to_reopen
 from ccwf.server.sites.catch_up import take_newer_models
+from ccwf.site.job_records import SiteJobRecords
 from ccwf.site.job_streams import SiteJobStreams
 from ccwf.site.restored_server.marks import JobMark, JobMarks
-from ccwf.site.restored_server.newest_models import recall
+from ccwf.site.restored_server.newest_models import models_to_save, recall
+from ccwf.site.unwritten_models import UnwrittenModels
+from ccwf.storage.receipts import read_receipt
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.workflow_end import EndCause
 from ccwf.workflow.server_controller import ServerSideController
+from tests.disks.test_keep_days import SAMPLE
+from tests.server.test_jobs import open_jobs, submit
 from tests.support.clock import on_fake_clock
 
 OLD = CheckpointRef(1, 3, b"old", ("a", "b"))
@@ -153,3 +162,38 @@ def test_the_files_of_a_job_that_has_completed_since_become_its_models():
 
 def test_one_site_alone_replaces_no_model():
     assert not take_newer_models(ledger(), {"a": ahead(last=9), "b": Recollection(1)})
+
+
+def deletion_by_a_server_that_knows(line, home):
+    """What a site is told, whether it is there at the time or returns later."""
+
+    async def story():
+        async with open_jobs(home, None) as server:
+            job = submit(server.jobs, False)
+            server.jobs.abort(job, "by boss")
+            job.ledger.line = line
+            server.jobs.delete(job, {})
+            return server.store.deletion(job.order.job)
+
+    return asyncio.run(story())
+
+
+@pytest.mark.parametrize(("known_round", "saved"), [(0, ["last"]), (1, [])])
+def test_a_deletion_has_a_site_write_the_model_that_the_server_has_forgotten(tmp_path, known_round, saved):
+    request = deletion_by_a_server_that_knows({1: known_round}, tmp_path)
+    folder = shutil.copytree(SAMPLE, tmp_path / "north", ignore=shutil.ignore_patterns("models", "receipts"))
+    records = SiteJobRecords(lambda job: folder)
+    identity = SimpleNamespace(name="north")
+    unwritten = UnwrittenModels(identity, records, None, None, lambda job: None, None, (), None)
+    plan = make_plan(0, Workflow("swarm", "swarm", ServerSideController(num_rounds=2)), ("north", "south"), 0)
+    plans = (structs.replace(plan, result_sites=("south",)),)
+    unwritten._plans = dict.fromkeys([request.job, records.order_of(request.job).job], plans)
+
+    async def forget():
+        unsaved = await models_to_save(request, "north", folder, JobMark(view=1, commit=(1, 1)))
+        await unwritten.forget(request.job, unsaved)
+
+    asyncio.run(forget())
+    assert not (folder / "recovery").exists()
+    assert [path.stem for path in folder.glob("models/*")] == saved
+    assert all(read_receipt(folder, name).round == 1 for name in saved)

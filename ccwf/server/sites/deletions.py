@@ -50,7 +50,7 @@ class Deletions:
         """Whether the site has now confirmed all. A job that it refuses holds up no other."""
         for job in self._store.untold(site):
             try:
-                await self._ask(site, Forget(job, self._store.unsaved(job)))
+                await self._ask(site, self._store.deletion(job))
             except Unreachable:
                 return False
             except Error:
