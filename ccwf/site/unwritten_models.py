@@ -101,6 +101,7 @@ class UnwrittenModels:
         try:
             for which, kept in unsaved.items():
                 if copies.checkpoint_path(directory, kept).exists():
+                    await self._plans_of(job)  # raises if the site's policy now refuses to load the job
                     with suppress(NotAuthorized):  # the workflow has no result sites
                         await self.make(job, which, kept, only_copy=True)
             if points_in(directory / RECOVERY, STATE):

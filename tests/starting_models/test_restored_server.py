@@ -178,13 +178,13 @@ def deletion_by_a_server_that_knows(line, home):
     return asyncio.run(story())
 
 
-@pytest.mark.parametrize(("known_round", "saved"), [(0, ["last"]), (1, [])])
-def test_a_deletion_has_a_site_write_the_model_that_the_server_has_forgotten(tmp_path, known_round, saved):
-    request = deletion_by_a_server_that_knows({1: known_round}, tmp_path)
-    folder = shutil.copytree(SAMPLE, tmp_path / "north", ignore=shutil.ignore_patterns("models", "receipts"))
+def delete_at_a_site(home, known_round, authorize=lambda job: None):
+    """Returns the site's folder of a job that has committed round 1, and has not written its model."""
+    request = deletion_by_a_server_that_knows({1: known_round}, home)
+    folder = shutil.copytree(SAMPLE, home / "north", ignore=shutil.ignore_patterns("models", "receipts"))
     records = SiteJobRecords(lambda job: folder)
     identity = SimpleNamespace(name="north")
-    unwritten = UnwrittenModels(identity, records, None, None, lambda job: None, None, (), None)
+    unwritten = UnwrittenModels(identity, records, None, None, authorize, None, (), None)
     plan = make_plan(0, Workflow("swarm", "swarm", ServerSideController(num_rounds=2)), ("north", "south"), 0)
     plans = (structs.replace(plan, result_sites=("south",)),)
     unwritten._plans = dict.fromkeys([request.job, records.order_of(request.job).job], plans)
@@ -194,6 +194,19 @@ def test_a_deletion_has_a_site_write_the_model_that_the_server_has_forgotten(tmp
         await unwritten.forget(request.job, unsaved)
 
     asyncio.run(forget())
+    return folder
+
+
+@pytest.mark.parametrize(("known_round", "saved"), [(0, ["last"]), (1, [])])
+def test_a_deletion_has_a_site_write_the_model_that_the_server_has_forgotten(tmp_path, known_round, saved):
+    folder = delete_at_a_site(tmp_path, known_round)
     assert not (folder / "recovery").exists()
     assert [path.stem for path in folder.glob("models/*")] == saved
     assert all(read_receipt(folder, name).round == 1 for name in saved)
+
+
+def test_a_site_whose_policy_now_refuses_the_job_keeps_the_checkpoints_that_it_cannot_write_as_models(tmp_path):
+    def refuse(job):
+        raise NotAuthorized("its submitter is not allowed here")
+
+    assert list(delete_at_a_site(tmp_path, 0, refuse).glob("recovery/checkpoint*"))
