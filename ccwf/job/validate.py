@@ -16,7 +16,7 @@ from ..config.tree import Findings, Node
 from ..config.typed_values import INVALID, NULLS, read, read_arguments
 from ..errors import ConfigError, Error, describe, outline, suggest
 from ..file_names import as_text
-from ..protocol.order import WaitLimit
+from ..protocol.changes import WaitLimit
 from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController

@@ -3,13 +3,16 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta
 
 from ..errors import NotAuthorized
 
 Changes: TypeAlias = dict[str, int | float | None]
 """New values, under the keys that `--set` takes. They are plain numbers, so that none can name code or a file."""
 
+WaitLimit = Annotated[float, Meta(ge=0, le=10**9)]  # seconds
 WAIT_FOR_SITES = "job.wait_for_sites"
 LENGTH_ARGUMENTS = ("num_rounds", "patience")
 """The arguments by which a resume can give more rounds to a workflow that has ended."""

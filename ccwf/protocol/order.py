@@ -8,12 +8,11 @@ from msgspec import Meta, Struct, field, structs
 from ..codec import encode
 from ..errors import ProtocolError
 from ..trust.certificates import Signed, Statement
-from .changes import WAIT_FOR_SITES, Changes, as_overrides, require_allowed
+from .changes import WAIT_FOR_SITES, Changes, WaitLimit, as_overrides, require_allowed
 from .results import ResultName
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-WaitLimit = Annotated[float, Meta(ge=0, le=10**9)]  # seconds
 MAX_DEPTH = 64  # levels of nesting in an override's value
 OF_ONE_ATTEMPT = ("attempt", "submission", "changes", "reopenings")
 """The fields in which the orders for one job may differ."""
