@@ -90,7 +90,7 @@ def test_prometheus_scrapes_both_daemons_with_the_pages_configuration(cluster, t
     scraped["static_configs"] = [{"targets": [address_of(cluster, name) for name in WATCHED]}]
     scraped["scrape_interval"] = "2s"
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(configuration))
-    (tmp_path / "ccwf-rules.yml").write_text(from_the_page("ccwf.rules.yml"))
+    (tmp_path / "ccwf-rules.yml").write_text(from_the_page("ccwf-rules.yml"))
     options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
     with started(*options, program="prometheus", cwd=tmp_path) as command:
         address = re.search(r"address=(\S+)", Daemon(command).says('msg="Listening on"'))[1]
