@@ -77,6 +77,7 @@ class Faults:
         self._everyone = (*job.sites, SERVER)
         self._seconds_left = SHORT_SECONDS
         self._causes = Counter()  # how many faults keep a machine down, cut off or suspended
+        self._outages = Counter()  # by site
         self._calls_awaited = set()
         deployment.on_call = self._on_call
 
@@ -239,6 +240,10 @@ class Faults:
         if too_few_are_left and not waits:
             self.excuses.append(Excuse(tuple(sites), _AWAY))
         async with AsyncExitStack() as stack:
+            self._outages.update(sites)
+            stack.callback(self._outages.subtract, sites)
+            if all(self._outages[site] for site in self.job.sites) and self.job.wait_for_sites < DAY:
+                self.excuses.append(Excuse((), "fell silent together"))  # which names no site
             for site in sites:
                 await stack.enter_async_context(self._rng.choice([self._down, self._cut, self._suspended])(site))
             await self._long(may_be_endless=not waits)
