@@ -44,8 +44,8 @@ class Releases:
             for seeds in all_seeds:
                 self.covered[seeds, context, side].add((slot, vector.tobytes()))
 
-    def check_nothing_was_given_twice(self):
-        assert self.updates, "no update was released"
+    def check_nothing_was_given_twice(self, has_trained=True):
+        assert self.updates or not has_trained, "no update was released"
         twice = [place for place, given in self._inputs_by_run.items() if len(given) > 1]
         assert not twice, f"a slot got two inputs or two contexts: {twice}"
         assert all(len(inputs) == 1 for inputs in self.covered.values()), "a pad covered two inputs"

@@ -27,6 +27,8 @@ class Run(NamedTuple):
     job: Job
     faults: list[Fault]
     resumes: int
+    has_completed: bool
+    """False only for a secure job that had to stop for good."""
     trace: list
     """The time and link of each message."""
 
@@ -47,7 +49,8 @@ def simulate(seed, only=None, log=lambda speaker, line: None, planned=None):
     async def tell(deployment):
         story = Story(deployment, job, planned, rng, lambda text: say(STORY, text))
         await story.tell()
-        return Run(job, story.struck, story.resumes, deployment.network.trace)
+        has_completed = deployment.stored.ledger.outcome.failure is None
+        return Run(job, story.struck, story.resumes, has_completed, deployment.network.trace)
 
     def say(speaker, text):
         log(speaker, f"{asyncio.get_running_loop().time():8.3f} {speaker:6} {text}")
@@ -55,7 +58,7 @@ def simulate(seed, only=None, log=lambda speaker, line: None, planned=None):
     with watching_releases(lambda: Process.current().job.reopenings) if job.secure else nullcontext() as released:
         run = with_deployment(tell, job, seed, keeps_records=keeps_records, on_log=say)
     if job.secure:
-        released.check_nothing_was_given_twice()
+        released.check_nothing_was_given_twice(has_trained=run.has_completed)
     return run
 
 
