@@ -89,7 +89,8 @@ class CallConnection(Generic[Reply]):
         """As `ended`, for a process that has exited. A fork of its code may hold the socket open for longer."""
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.ended(), _LAST_NOTES)
+                async with asyncio.timeout(_LAST_NOTES):
+                    await self.ended()
         finally:
             self._shut_down()
         await self.ended()

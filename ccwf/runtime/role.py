@@ -251,7 +251,8 @@ class JobRole:
             if self._parts is not None and task is None:
                 # Let the last commit reach the server first, so that a resume does not repeat that round.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._parts.checkpoints.all_recorded(), LAST_COMMIT)
+                    async with asyncio.timeout(LAST_COMMIT):
+                        await self._parts.checkpoints.all_recorded()
             self._fail(error, task)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:

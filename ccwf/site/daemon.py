@@ -208,7 +208,8 @@ class Site:
     async def _apply_keep_days(self) -> None:
         """Let the server speak first, since a job may have been resumed while the daemon was down."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._was_announced.wait(), SERVER_PATIENCE)
+            async with asyncio.timeout(SERVER_PATIENCE):
+                await self._was_announced.wait()
             await asyncio.sleep(OFFERS_DUE)
         await self._expiry.run()
 

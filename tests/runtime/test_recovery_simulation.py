@@ -54,6 +54,11 @@ def test_a_seed_gives_the_same_trace_every_time():
     assert simulate(0).trace == simulate(0).trace != simulate(4).trace
 
 
+def test_no_daemon_uses_wait_for_which_drops_a_cancellation_that_comes_with_the_result_in_python_3_11():
+    """A daemon that is told to stop at such a moment never does."""
+    assert [path.name for path in (ROOT / "ccwf").rglob("*.py") if "asyncio.wait_for(" in path.read_text()] == []
+
+
 CRASH = [Fault("crash", "training round 0", at_commit=True), Fault("crash", "training round 1")]
 
 

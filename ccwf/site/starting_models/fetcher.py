@@ -129,7 +129,8 @@ class StartingModelFetcher:
                 raise Error(f"it has waited {patience:g} s, and {obstacle}. Resume the job to try again")
             self._tell(fetch, Readiness("waiting", f"the starting model, for up to {patience:g} s: {obstacle}"))
             with suppress(TimeoutError):
-                await asyncio.wait_for(wake.wait(), min(left, RETRY))
+                async with asyncio.timeout(min(left, RETRY)):
+                    await wake.wait()
 
     async def _try_each_holder(self, fetch: _StartFetch) -> None:
         """Get the model. Raises Unreachable if a holder that is away may yet give it, and else another Error."""
