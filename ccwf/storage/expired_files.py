@@ -5,7 +5,6 @@ A site needs the job's code for that too, so each daemon removes the code itself
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from ..disk import remove_tree
@@ -94,5 +93,4 @@ def _remove_all_but(recovery: Path, names: set[str]) -> None:
         if path.is_dir():
             remove_tree(path)
         elif path.name not in kept:
-            with suppress(OSError):
-                path.unlink()
+            delete([path])

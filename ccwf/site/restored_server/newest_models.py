@@ -23,7 +23,7 @@ async def recall(
     if not _is_ahead(mark, request):
         return Recollection(view=mark.view)
     written = _written_models(directory)
-    if checkpoint := await _newest_unwritten(request.job, site, directory, mark):
+    if checkpoint := await _newest_unwritten(request.job, site, directory, mark, written):
         try:
             plan = await unwritten.plan_of(request.job, checkpoint_path(directory, checkpoint), checkpoint)
             return Recollection(mark.view, True, written, checkpoint, plan.result_sites)
@@ -37,8 +37,9 @@ async def models_to_save(request: Forget, site: str, directory: Path, mark: JobM
 
     The server takes no single site's word for a later model, and has not heard the sites that were away.
     """
-    is_ahead = request.known is not None and _is_ahead(mark, request.known)
-    newest = await _newest_unwritten(request.job, site, directory, mark) if is_ahead else None
+    if request.known is None or not _is_ahead(mark, request.known):
+        return request.unsaved
+    newest = await _newest_unwritten(request.job, site, directory, mark, _written_models(directory))
     return request.unsaved | ({LAST: newest} if newest else {})
 
 
@@ -55,13 +56,15 @@ def _written_models(directory: Path) -> dict[str, WrittenModel]:
     return written
 
 
-async def _newest_unwritten(job: str, site: str, directory: Path, mark: JobMark) -> CheckpointRef | None:
+async def _newest_unwritten(
+    job: str, site: str, directory: Path, mark: JobMark, written: dict[str, WrittenModel]
+) -> CheckpointRef | None:
     """The site's newest checkpoint that has a model, unless it has written as late a one."""
     if mark.commit is None or mark.at_server:  # the server has its own checkpoint, and a site at most a stray copy
         return None
-    written = max(((model.view, model.round) for model in _written_models(directory).values()), default=(-1, -1))
+    latest = max(((model.view, model.round) for model in written.values()), default=(-1, -1))
     # A checkpoint beyond the mark may not have been committed.
-    points = [point for point in points_in(directory / RECOVERY, "checkpoint") if written < point <= mark.commit]
+    points = [point for point in points_in(directory / RECOVERY, "checkpoint") if latest < point <= mark.commit]
     for point in sorted(points, reverse=True):
         path = directory / RECOVERY / point.file_name("checkpoint")
         try:
