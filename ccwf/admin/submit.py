@@ -10,7 +10,7 @@ from ..errors import ConfigError, ProtocolError, Unreachable
 from ..job.files.bundle import Bundle
 from ..job.files.shipping import check_and_pack
 from ..job.load import load_job
-from ..job.orders import make_order
+from ..job.orders import make_order, require_can_start_from
 from ..job.resuming import as_changes, next_attempt
 from ..job.secure import MIN_CONTRIBUTORS
 from ..job.signed import left_out_warnings, sign_order
@@ -49,6 +49,8 @@ class PreparedJob:
 
         `start_from` names another job's model, as `JOB` or `JOB:best`.
         """
+        if start_from is not None:
+            require_can_start_from(self.spec)
         server = overview(connection)
         sites, left_out = choose_sites_of(self.spec, server)
         spec = load_job(self.folder, self.overrides, sites)  # only now can the names in arguments be checked

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ..errors import escaped
 from .backend import backend_of, backend_options
 from .output import say, verbose, verbose_given
 
@@ -32,14 +33,20 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     gc.disable()  # the command is brief and mostly imports, in which collecting garbage takes time and frees nothing
     click.get_current_context().call_on_close(gc.enable)
     from ..job.files.shipping import check_and_pack
+    from ..job.integration import integration_of
     from ..job.overrides import parse_flags
+    from ..job.spec import choose_sites
 
-    spec, shipment = check_and_pack(job, parse_flags(flags), sites)
+    overrides = parse_flags(flags)
+    spec, shipment = check_and_pack(job, overrides, sites)
     for note in (*spec.notes, *shipment.refusals()):
         say(f"note: {note}", sys.stderr)
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")
     if spec.secure:
         say("it is secure: the sites' updates, examples and metrics are summed under masks")
+    known = choose_sites(spec, sites) if sites is not None or isinstance(spec.sites, tuple) else None
+    for caution in integration_of(spec.layout).cautions(overrides, known):
+        say(escaped(caution))
     for line in shipment.contents(whole=verbose_given()):
         say(line)
     say(f"bundle {shipment.bundle.digest}")

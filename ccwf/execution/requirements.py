@@ -1,6 +1,7 @@
 """A job's `requires`: whether the Python that is to run its code has those packages. Nothing is ever installed."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -30,9 +31,22 @@ def requirement_fault(text: str) -> str | None:
 def check_requirements(requires: Sequence[str]) -> None:
     """Raise an Error that names each requirement which this Python does not meet. It imports none of the packages."""
     requirements = (found for found in map(Requirement, requires) if _applies(found, extra=""))
-    unmet = [f"{found} ({lack})" for found in requirements if (lack := next(_lacks(found, set()), None))]
-    if unmet:
-        raise Error(f"the job requires {listing(unmet, len(unmet))}")
+    lacking = [(found, lack) for found in requirements if (lack := next(_lacks(found, set()), None))]
+    if lacking:
+        unmet = [f"{found} ({lack})" for found, lack in lacking]
+        extras = [f"'{found}'" for found, _ in lacking if found.name == "ccwf" and found.extras]
+        remedy = f". Run pip install {' '.join(extras)}" if extras else ""
+        raise Error(f"the job requires {listing(unmet, len(unmet))}{remedy}")
+
+
+def named_packages(requires: Sequence[str]) -> list[str]:
+    """The packages that these requirements name for this Python, whatever their versions. Faulty ones are skipped."""
+    names = []
+    for text in requires:
+        with suppress(InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName):
+            if len(text) <= MAX_LENGTH and _applies(requirement := Requirement(text), extra=""):
+                names.append(str(canonicalize_name(requirement.name)))
+    return list(dict.fromkeys(names))
 
 
 def _lacks(requirement: Requirement, seen: set[tuple[str, str]]) -> Iterator[str]:

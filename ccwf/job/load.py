@@ -11,7 +11,7 @@ from ..config.tree import Findings, Node
 from ..config.yaml_reader import parse_yaml
 from ..errors import NotAuthorized, listing
 from .files.folder import JOB_FILE
-from .integration import foreign_job_files
+from .integration import Integration, foreign_job_file, foreign_job_files
 from .locate import job_file
 from .overrides import apply_overrides
 from .plugins import classes_named_by, entry_point_files, plugins_among
@@ -55,6 +55,12 @@ def load_for_engine(
     return load_job(folder, overrides, sites, started=True)
 
 
+def integration_among(files: Mapping[str, bytes | memoryview]) -> Integration:
+    """The integration that `load_job` gives a folder with these files to. For job.yaml, one that adds nothing."""
+    found = None if JOB_FILE in files else foreign_job_file(files.get)
+    return found[1] if found else Integration()
+
+
 def own_classes(files: Mapping[str, bytes | memoryview], overrides: Mapping[str, str]) -> tuple[str, ...]:
     """Describe the workflows, strategies and plugins that a job brings, as in "the workflow 'ring:Ring'".
 
@@ -62,6 +68,8 @@ def own_classes(files: Mapping[str, bytes | memoryview], overrides: Mapping[str,
     from the job's folder. Nor does this function, which is given the bundle's files by name. It raises a ConfigError
     if job.yaml cannot be parsed.
     """
+    if not integration_among(files).can_bring_classes:
+        return ()
     findings = Findings()  # `load_job` reports the faults
     if JOB_FILE in files:
         root = parse_yaml(decode_text(bytes(files[JOB_FILE]), JOB_FILE), JOB_FILE, findings)

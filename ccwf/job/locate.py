@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import ConfigError, escaped, listing, suggest
 from .files.folder import JOB_FILE, WORKSPACE_MARKER
-from .integration import foreign_job_files, integrations
+from .integration import foreign_job_file_in, foreign_job_files, integrations
 
 _NO_JOBS_WITHIN = {WORKSPACE_MARKER, "pyvenv.cfg", "conda-meta"}  # a search skips a directory that holds one
 MAX_LEVELS = 6  # of directories that a search goes up or down
@@ -17,15 +17,23 @@ MAX_ENTRIES = 50_000  # of all the directories that one search reads
 
 
 def job_file(given: Path) -> Path:
-    """The job.yaml of the folder `given`, or an integration's job file. Raises a ConfigError if there is none."""
+    """The job.yaml of the folder `given`, or an integration's job file. Raises a ConfigError if there is none.
+
+    An integration's archive is unpacked, and stands for its folder.
+    """
     job_files = (JOB_FILE, *foreign_job_files())
     try:
         folder = given.parent if given.name in job_files and given.is_file() else given
+        for integration in integrations():
+            if given.suffix == integration.archive_suffix and given.is_file():
+                folder = integration.unpack(given)
         if folder.is_dir():
             # Asking the file system would find Job.yaml on macOS, and the job would then fail at a Linux site.
             names = sorted(path.name for path in folder.iterdir())
-            if found := next((name for name in job_files if name in names), None):
-                return folder / found
+            if JOB_FILE in names:
+                return folder / JOB_FILE
+            if found := foreign_job_file_in(folder):
+                return folder / found[0]
             titles = [
                 JOB_FILE,
                 *(integration.job_file_title for integration in integrations() if integration.job_files),
@@ -34,7 +42,9 @@ def job_file(given: Path) -> Path:
         elif folder.exists():
             problem = f"this is a file. Give a job's folder, which holds a file called {JOB_FILE}.{_job_above(folder)}"
         else:
-            problem = f"no such folder.{suggest(folder.name, (path.name for path in folder.parent.glob('*/')))}"
+            is_archive = any(folder.suffix == integration.archive_suffix for integration in integrations())
+            nearby = (path.name for path in folder.parent.glob(f"*{folder.suffix}" if is_archive else "*/"))
+            problem = f"no such {'file' if is_archive else 'folder'}.{suggest(folder.name, nearby)}"
     except OSError as error:
         problem = f"cannot read it: {error.strerror}."
     raise ConfigError(escaped(f"{given}: {problem}"))
@@ -84,4 +94,5 @@ def _jobs_below(folder: Path) -> Iterator[Path]:
 def _is_job(directory: Path, names: Collection[str]) -> bool:
     if JOB_FILE in names:
         return True
-    return any(name in names and integration.is_job(directory) for name, integration in foreign_job_files().items())
+    found = any(name in names for name in foreign_job_files()) and foreign_job_file_in(directory)
+    return bool(found and found[1].is_job(directory))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from ..config.arguments import declared
 from ..errors import ConfigError
 from ..execution.loaded_job import LoadedJob
+from ..options import option
 from ..protocol.cohorts import check_all_or_none
 from ..protocol.order import Order, StartingModel
 from ..protocol.plan import contributors_of
@@ -28,6 +29,8 @@ def make_order(
     start_from: StartingModel | None = None,
 ) -> Order:
     """The unsigned order for a new job. `bundle` is the digest of its folder."""
+    if start_from:
+        require_can_start_from(spec)
     if start_from and not spec.model and not any("model" in each.controller.needs() for each in spec.workflows):
         raise ConfigError(
             f"the job {spec.name} has no `model` and no workflow that needs one, so it cannot start from any."
@@ -55,6 +58,12 @@ def make_order(
         beyond_numbers=tuple(beyond_numbers(spec.overrides, spec.replaced_more_than_numbers)),
     )
     return as_new_job(order, submitter)
+
+
+def require_can_start_from(spec: JobSpec) -> None:
+    """Raise a ConfigError if no job of this layout can start from another job's model."""
+    if reason := integration_of(spec.layout).why_no_starting_model:
+        raise ConfigError(f"{option('--from')} does not work here: {reason}.")
 
 
 def check_workflows_from(start: StartingModel | None, spec: JobSpec, sites: tuple[str, ...]) -> None:

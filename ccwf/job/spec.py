@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.names import site_faults
 from ..errors import ConfigError, listing, suggest
@@ -13,6 +13,14 @@ from ..workflow.executor import Executor
 
 MIN_SITES = 2
 MAX_SITES = 100_000
+
+
+class DefaultSites(NamedTuple):
+    """How many sites a simulation has if neither its job nor its options say. Unlike `sites`, it is no minimum."""
+
+    number: int
+    origin: str
+    """Where the number is from, as words that can follow "the simulation has 2 sites,"."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class JobSpec:
     """Empty for job.yaml. Otherwise the name of the integration that read the job, and after a slash its variant."""
     sites_given: bool = True
     """False where `sites` is only the default."""
+    default_sites: DefaultSites | None = None
     requires: tuple[str, ...] = ()
     """The packages that each site must have, as pip writes them."""
     table: str | None = None
@@ -57,6 +66,8 @@ class JobSpec:
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:
     """The sites of one run. A number stands for site-1 to site-N, and a job's own list keeps its order."""
+    if requested is None and spec.default_sites:
+        requested = spec.default_sites.number
     return match_sites(spec.sites, requested)
 
 

@@ -54,15 +54,17 @@ def validate(
     sites: int | Sequence[str] | None,
     findings: Findings,
     executor: Executor | None = None,
+    known_workflows: Mapping[str, type[ServerSideController]] | None = None,
 ) -> JobSpec:
     """`root` is a tree in the shape of job.yaml, and `folder` is resolved. Raises one ConfigError for all faults.
 
     An `executor` stands in for the tree's `model` and `executor`, and has been checked against the workflows.
+    `known_workflows` are an integration's own, by their `use`. No file of the job is imported for them.
     """
     if not isinstance(root.value, dict):
         raise ConfigError(root.says(f"expected a mapping with keys such as {', '.join(KEYS)}."))
     applied = apply_overrides(root.value, overrides, findings)
-    job = _JobReader(root, root.value, folder, findings)
+    job = _JobReader(root, root.value, folder, findings, known_workflows or {})
     job.check_keys()
     name = job.name()
     seed = job.get("seed", Annotated[int, Meta(ge=0, le=2**32 - 1)], 0)
@@ -112,7 +114,15 @@ class _JobReader:
     After a fault a method returns a stand-in, so that the other parts are checked too.
     """
 
-    def __init__(self, root: Node, entries: dict[str, Node], folder: Path, findings: Findings) -> None:
+    def __init__(
+        self,
+        root: Node,
+        entries: dict[str, Node],
+        folder: Path,
+        findings: Findings,
+        known_workflows: Mapping[str, type[ServerSideController]],
+    ) -> None:
+        self.known_workflows = known_workflows
         self.root = root
         self.entries = entries
         self.folder = folder
@@ -321,8 +331,9 @@ class _JobReader:
         assert isinstance(node.value, dict)
         # Without classes of its own, the job must not be able to replace a module that a built-in workflow imports.
         has_own_classes = self.brings_plugins or any(classes_named_by({**node.value, "use": Node(use, "")}))
-        with importable(self.folder) if has_own_classes else nullcontext(), self.blaming(node):
-            cls = workflow_class(use, self.folder, self.plugins.workflows)
+        known = self.known_workflows.get(use)
+        with importable(self.folder) if has_own_classes and not known else nullcontext(), self.blaming(node):
+            cls = known or workflow_class(use, self.folder, self.plugins.workflows)
             if "secure" in node.value and "secure" not in declared(cast(type, cls)):
                 advice = "Write it without indentation in job.yaml, or set job.secure."
                 self.fault(node.value.pop("secure"), f"secure is a key of the whole job, and not of {name}. {advice}")

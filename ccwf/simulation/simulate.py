@@ -16,6 +16,7 @@ from ..file_names import as_file_name
 from ..job.files.bundle import Bundle, files_of
 from ..job.files.folder import Selection, choose_files
 from ..job.files.shipping import Shipment
+from ..job.integration import integration_of
 from ..job.load import load_job
 from ..job.overrides import from_values
 from ..job.spec import JobSpec, choose_sites
@@ -118,6 +119,9 @@ class Simulation:
         names = choose_sites(spec, sites)
         if sites is None and isinstance(spec.sites, int):  # only now can the names in arguments be checked
             spec = load_job(folder, in_force, names, started=resume)
+        if sites is None and spec.default_sites:
+            note = f"the simulation has {len(names):,} sites, {spec.default_sites.origin}"
+            spec = replace(spec, notes=(*spec.notes, note))
         directory = _default_workspace(spec) if workspace is None else Path(workspace).expanduser().resolve()
         paths = None if data is None else inputs.data_paths(data, names, directory if resume else None)
         for path in (directory, *(paths or {}).values()):
@@ -130,6 +134,8 @@ class Simulation:
         if policy_file is not None:
             tried, notes = _settings_in(policy_file, backend)
             spec = replace(spec, notes=(*spec.notes, *notes))
+        if _runs_jobs_in_this_python(tried, backend):
+            integration_of(spec.layout).check_can_simulate()
         earlier = None if start_from is None else _earlier_model(start_from, spec, names, directory if resume else None)
         if resume:
             selection = choose_files(spec.folder)
@@ -240,14 +246,20 @@ class Simulation:
 
 def _earlier_model(where: Where, spec: JobSpec, sites: tuple[str, ...], resumed: Path | None) -> "EarlierModel | None":
     """The model that `--from` names, or None for a run that goes on in the workspace `resumed`."""
+    from ..job.orders import require_can_start_from
     from .earlier_model import EarlierModel, require_same_start  # late, since it imports NumPy
 
+    require_can_start_from(spec)
     if not isinstance(where, str | os.PathLike) or where == "":
         raise ConfigError(f"{option('--from')} takes the path of a result's folder, not {where!r:.60}.")
     if resumed is None:
         return EarlierModel.find(os.fspath(where), spec, sites)
     require_same_start(os.fspath(where), resumed)
     return None
+
+
+def _runs_jobs_in_this_python(tried: "SiteSettings | None", backend: Backend) -> bool:
+    return tried is None or backend.name != "processes" or not (tried.python or tried.launcher)
 
 
 def _default_workspace(spec: JobSpec) -> Path:
@@ -262,7 +274,8 @@ def _run_to_resume(folder: Path, workspace: Where | None, overrides: dict[str, s
         directory = Path(workspace).expanduser().resolve()
     else:
         try:
-            directory = _default_workspace(load_job(folder, started=True))
+            renaming = {key: text for key, text in overrides.items() if key == "job.name"}
+            directory = _default_workspace(load_job(folder, renaming, started=True))
         except ConfigError:  # the job may be whole only with its overrides
             directory = _default_workspace(load_job(folder, overrides, started=True))
     with open_workspace(directory, resume=True):

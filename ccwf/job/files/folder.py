@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...config.text_file import CONTROLS
 from ...errors import ConfigError, escaped
-from ..integration import foreign_job_files
+from ..integration import Integration, foreign_job_file_in
 from .ignore_files import (
     GitIgnore,
     Inclusion,
@@ -130,12 +130,16 @@ def unreadable(error: OSError, folder: Path) -> ConfigError:
 
 def configuration_files(folder: Path) -> list[str]:
     """The files without which a site would not read the job as its submitter did. The job's file comes first."""
-    if not (folder / JOB_FILE).exists():
-        for name, integration in foreign_job_files().items():
-            if (folder / name).exists():
-                paths = integration.configuration_files(folder)
-                return [name, *sorted(path.relative_to(folder).as_posix() for path in paths)]
-    return [JOB_FILE]
+    name, integration = _job_file_and_reader(folder)
+    return [name, *sorted(path.relative_to(folder).as_posix() for path in integration.configuration_files(folder))]
+
+
+def _job_file_and_reader(folder: Path) -> tuple[str, Integration]:
+    try:
+        found = None if (folder / JOB_FILE).exists() else foreign_job_file_in(folder)
+    except OSError as error:
+        raise unreadable(error, folder) from None
+    return found or (JOB_FILE, Integration())
 
 
 class _Above(NamedTuple):
@@ -162,6 +166,7 @@ class _Walk:
         if self._ccwfignore:
             self._ccwfignore.check()
         self._ccwfignore_in = functools.cache(_read_ccwfignore)
+        self._excluded_by_job = _job_file_and_reader(folder)[1].exclusions(folder)
         self._holds_result = is_result(folder / "result.json")
         self.included = inclusions(self._ccwfignore) if self._ccwfignore else []
         self.left_out: dict[str, str] = {}
@@ -182,7 +187,7 @@ class _Walk:
             name = above.prefix + path.name + ("/" if is_directory else "")
             reason = self._reason(path, name, above)
             below = above._replace(prefix=name) if is_directory else above
-            if reason == above.reason == GIT_IGNORED and is_directory:
+            if is_directory and reason == above.reason and reason in (GIT_IGNORED, self._excluded_by_job(name)):
                 reason = None  # an inclusion has led into an ignored directory, and reaches into all below it
             elif reason and reason != IGNORED and is_directory:
                 # A directory that is left out is entered all the same if an inclusion names something within it.
@@ -215,8 +220,8 @@ class _Walk:
             path
         ):
             return None if any(rule.names(name, True) for rule in self.included) else IGNORED_AT_TARGET
-        if is_git_ignored(name, above.git_ignores):
-            return None if any(rule.matches(name) for rule in self.included) else GIT_IGNORED
+        if reason := GIT_IGNORED if is_git_ignored(name, above.git_ignores) else self._excluded_by_job(name):
+            return None if any(rule.matches(name) for rule in self.included) else reason
         return None
 
     def _way_out(self, path: Path) -> list[Path]:
