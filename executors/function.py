@@ -44,6 +44,12 @@ class FunctionExecutor(ccwf.Executor):
             result: ccwf.Result = getattr(module, task)(given, ctx)
         return result
 
+    def _call(self, name: str, value: Any, ctx: ccwf.Context) -> object:
+        function = getattr(import_module(self.module), name, None)
+        if not callable(function):
+            raise ccwf.Error(f"the workflow calls the function {name!r}, which the job's module lacks")
+        return function(value, ctx)
+
 
 def _offered(functions: set[str]) -> set[str]:
     """The tasks that a module with these functions can do. With `evaluate` it can also score rounds."""

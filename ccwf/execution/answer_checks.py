@@ -74,16 +74,19 @@ class AnswerChecks:
         state, _ = without_local_tensors(outcome.state)
         _require(outcome.state.version == NO_STATE.version and len(state.models) <= 1, "a malformed ctx.state")
         model = outcome.model
+        _require((outcome.value is not None) == (call.task is Task.CALL), "a value that does not fit its task")
+        returned = (model, *(outcome.value.bulk if outcome.value else ()))
         # Only the engine names a frozen part, since every later model with that digest would get its bytes.
-        _require(not any(isinstance(sent, SplitModel) for sent in (model, *outcome.state.models)), "a frozen part")
+        _require(not any(isinstance(sent, SplitModel) for sent in (*returned, *outcome.state.models)), "a frozen part")
         if call.task in (Task.MODEL, Task.SUBMIT_MODEL):
             _require(model is not None, "no model")
             _require(model is None or not any(map(self._is_local, model.layout.by_name)), "a local tensor")
         elif model is not None:
             fits = call.task is Task.TRAIN and call.model and _is_update(model.layout, call.model.layout, outcome.score)
             _require(bool(fits), "a model that does not fit its task")
-        if self._confined and isinstance(model, Packed):
-            model.finite = False  # so that the values are checked here before they are committed
+        for sent in returned:
+            if self._confined and isinstance(sent, Packed):
+                sent.finite = False  # so that the values are checked here before they are committed
         return outcome._replace(score=_checked_score(call, outcome.score))
 
 

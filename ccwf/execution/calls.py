@@ -10,6 +10,7 @@ from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE
+from .call_values import PackedValue
 
 T = TypeVar("T")
 
@@ -21,6 +22,8 @@ class Task(StrEnum):
     EVALUATE = "evaluate"
     MODEL = "model"
     SUBMIT_MODEL = "submit_model"
+    CALL = "call"
+    """Run any function of the job with a value, for a workflow's `call`."""
     CHECK_PACKAGES = "check_packages"
     """Fail unless the packages that the job `requires` are installed. None of its code is imported."""
     LOAD = "load"
@@ -48,6 +51,12 @@ class Call(NamedTuple):
     """How many calls of this task the site has made before in this round and view."""
     result: str = ""
     """For `EXPORT`, the name of the result."""
+    function: str = ""
+    """For `CALL`, the name of the function."""
+    value: PackedValue | None = None
+    """For `CALL`, what the function is given."""
+    reads_data: bool = True
+    """False for a function that is among its executor's `_calls_without_data`."""
 
     @property
     def label(self) -> str:
@@ -61,6 +70,8 @@ class Outcome(NamedTuple):
     model: Source | None = None
     """None for an update that is refused or has no examples."""
     score: Score = Score()
+    value: PackedValue | None = None
+    """For `CALL`, what the function has returned. It comes before `state`, since its arrays may be in a lent file."""
     state: SnapshotFile = NO_STATE
     offered: frozenset[str] = frozenset()
     """For `LOAD`, the tasks that the job's code offers."""

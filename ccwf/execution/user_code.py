@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
 from ..tensors.layout import TensorError
 from ..tensors.local_tensors import with_local_tensors, without_local_tensors
-from ..tensors.packed import Packed, pack
+from ..tensors.packed import Packed, copy_into_layout, pack
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import Store, pack_update
 from ..trust.credentials import SERVER
@@ -27,6 +28,7 @@ from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
 from ..workflow.pooling.parts import separated
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE, freeze, thaw
+from .call_values import Counted, pack_call_value, value_for_function
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
@@ -123,10 +125,20 @@ class UserCode:
             case Task.FINISH if executor is not None:
                 executor._finish(ctx)
                 return Outcome()
+            case Task.CALL if executor is not None:
+                return self._call_function(executor, call, ctx)
             case task if executor is not None and task in offered:
                 return self._run_offered(executor, call, ctx, split)
             case task:
                 raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+
+    def _call_function(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+        assert call.value is not None
+        returned = executor._call(call.function, value_for_function(call.value), ctx)
+        value, examples = returned if isinstance(returned, Counted) else (returned, _count_in(returned))
+        packed = pack_call_value(value, f"the result of {call.function}", self._store or copy_into_layout)
+        score = Score(counted=False) if examples is None else _score(Result(examples=examples), {})
+        return Outcome(score=score, value=packed)
 
     def _run_offered(self, executor: Executor, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         if call.model is not None:
@@ -232,6 +244,14 @@ def _frozen(state: object) -> SnapshotFile:
     if not isinstance(state, dict):
         raise Error(f"ctx.state must stay a dict, not become a {type(state).__name__}")
     return freeze(state, "ctx.state") if state else NO_STATE
+
+
+def _count_in(returned: object) -> int | None:
+    """The count of a function's result: the whole number under "examples" in a dict. Anything else there is none."""
+    count = returned.get("examples") if isinstance(returned, Mapping) else None
+    if isinstance(count, Integral) and not isinstance(count, bool) and 0 <= int(count) <= MAX_EXAMPLES:
+        return int(count)
+    return None
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import structs
 
+from ..execution.call_values import NONE
 from ..execution.calls import Call, Outcome, Task
 from ..protocol.events import MAX_LOGGED, Logged, Warned
 from ..protocol.messages import Died, FromCode, LogLine, Progressed
@@ -62,7 +63,7 @@ class TaskGate:
     async def run(self, call: Call, run: Callable[[Call], Awaitable[Outcome]]) -> Outcome:
         """Have `run` do the call. Returns as much of its outcome as may leave the site.
 
-        In place of a score or an update that must stay, the outcome has a score with nothing but `refused`.
+        In place of a score, an update or a value that must stay, the outcome has a score with nothing but `refused`.
         """
         with self._lock:
             self._running = self._name_of(call)
@@ -72,6 +73,8 @@ class TaskGate:
         finally:
             self._settle_logged_values(call, None if outcome is None else examples_of(call.task, outcome.score))
         examples = examples_of(call.task, outcome.score)
+        if call.task is Task.CALL:
+            return self._value_as_it_may_leave(call, outcome, examples)
         if call.task not in (Task.TRAIN, Task.EVALUATE):
             return outcome
         if outcome.score.refused is not None:
@@ -88,6 +91,16 @@ class TaskGate:
             self._warn(plan.name, call.round, f"its score was left out: {reason}")
         elif plan.min_clients or self._secure:  # a strict job fails with the reason
             self._warn(plan.name, call.round, f"its update was left out: {reason}")
+        return Outcome(score=Score(refused=KEPT_BACK if self._secure else reason), state=outcome.state)
+
+    def _value_as_it_may_leave(self, call: Call, outcome: Outcome, examples: float | None) -> Outcome:
+        """A function that returns None says nothing of the data, and so needs no count."""
+        needs_count = call.reads_data and not (examples is None and outcome.value == NONE)
+        reason = too_few_examples(self._rules, examples) if needs_count else None
+        if reason is None:
+            return outcome
+        if self._secure:
+            self._warn(self._plans[call.workflow].name, call.round, f"the result of {call.function} stayed: {reason}")
         return Outcome(score=Score(refused=KEPT_BACK if self._secure else reason), state=outcome.state)
 
     def _without_small_groups(self, call: Call, score: Score) -> Score:
@@ -174,7 +187,7 @@ class TaskGate:
 
     def _settle_logged_values(self, call: Call, examples: float | None) -> None:
         """Send the values that a task has logged, or drop them, now that its count is known."""
-        passes = too_few_examples(self._rules, examples) is None
+        passes = not call.reads_data or too_few_examples(self._rules, examples) is None
         with self._lock:
             held = self._held
             self._held = []
@@ -205,5 +218,6 @@ class TaskGate:
 
 def examples_of(task: Task, score: Score) -> float | None:
     """Return the count that the job's code gave with the result of a task, if it gave one."""
-    has_count = task in (Task.TRAIN, Task.EVALUATE, Task.SUBMIT_MODEL) and score.counted and not score.refused
+    gives_count = task in (Task.TRAIN, Task.EVALUATE, Task.SUBMIT_MODEL, Task.CALL)
+    has_count = gives_count and score.counted and not score.refused
     return score.examples - score.rounded_up_by if has_count else None

@@ -48,7 +48,7 @@ class SiteExecutor:
 
     def run(self, call: Call) -> Outcome:
         # The allocator keeps what training has freed, for the next round. Around a rare task that only adds up.
-        rare = call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE)
+        rare = call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE, Task.CALL)
         if rare or self._last_was_rare:
             drop_spares()  # such as the buffer of the first model, which was still in use when its call ended
             return_free_memory()

@@ -25,6 +25,7 @@ from ..protocol.messages import Died, FromCode, LogLine
 from ..sandbox.commands import PythonCommand
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..sandbox.trial import try_command
+from ..tensors.packed import Packed
 from .child import how_it_ended
 
 EXIT_AFTER_CLOSING = 10.0  # seconds that the process may live on without its socket, as it does while it dumps core
@@ -82,9 +83,10 @@ class ExecutorProcess:
 
         If that process dies, this never returns: the task has not failed, and the daemon stops the job process.
         """
-        sent = call
-        if call.model is not None and would_be_streamed(call.model):
-            sent = call._replace(model=await asyncio.to_thread(in_shared_memory, call.model))
+        sent = call if call.model is None else call._replace(model=await _shared(call.model))
+        if call.value is not None and call.value.models:
+            models = [await _shared(await model.load()) for model in call.value.models]
+            sent = call._replace(value=call.value._replace(models=tuple(models)))
         try:
             outcome = self._checks.outcome(call, await self._connection.request(sent))
         except EOFError:
@@ -135,6 +137,10 @@ class ExecutorProcess:
         await self._connection.drain()
         if not self._closing:
             self._tell(Died(how_it_ended("the executor's process", code), killed=code < 0))
+
+
+async def _shared(model: Packed) -> Packed:
+    return await asyncio.to_thread(in_shared_memory, model) if would_be_streamed(model) else model
 
 
 class ExecutorOnDemand:

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, S
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+from ..errors import TaskError
+from ..execution.call_values import PackedValue
 from ..execution.calls import Call, Outcome, Task
 from ..execution.failed_tasks import TASKS_OF_A_ROUND, absent_on_error
 from ..execution.loaded_job import LoadedJob
@@ -124,6 +126,17 @@ class TaskRunner:
         """`local` stands in for the site's latest local tensors, for this task only."""
         return (await self._in_turn(self._call(Task.EVALUATE, model, position, local))).score
 
+    async def call(self, function: str, value: PackedValue, position: TaskPosition) -> PackedValue:
+        """Return what a function of the job returns. Raises a TaskError if it fails, or if its result must stay."""
+        outcome = await self._in_turn(self._call(Task.CALL, None, position, function=function, value=value))
+        if outcome.value is None:
+            raise TaskError(self.site, f"the result of {function} was kept back: {outcome.score.refused}")
+        return outcome.value
+
+    def reads_data(self, function: str) -> bool:
+        """Whether the result of a function may be made from the site's data."""
+        return self.job.executor is None or function not in self.job.executor._calls_without_data
+
     async def prepare_local_tensors(self, position: TaskPosition) -> None:
         await self._in_turn(self._state_with_local_tensors(position))
 
@@ -238,9 +251,16 @@ class TaskRunner:
         return position._replace(round=self.job.plans[position.workflow].start_round)
 
     async def _call(
-        self, task: Task, model: Packed | None, position: TaskPosition, stand_in: LocalTensors | None = None
+        self,
+        task: Task,
+        model: Packed | None,
+        position: TaskPosition,
+        stand_in: LocalTensors | None = None,
+        *,
+        function: str = "",
+        value: PackedValue | None = None,
     ) -> Outcome:
-        if task in (Task.MODEL, Task.FINISH):
+        if task in (Task.MODEL, Task.CALL, Task.FINISH):  # which are given no local tensors
             state = await self._state.at(position)
         else:
             state = await self._state_with_local_tensors(position)
@@ -258,8 +278,12 @@ class TaskRunner:
             state=state if stand_in is None else with_other_local_tensors(state, stand_in),
             repeats_training=repeats_training,
             turn=self._next_turn(task, position),
+            function=function,
+            value=value,
+            reads_data=self.reads_data(function),
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
+        self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))
         if stand_in is not None:
             outcome = outcome._replace(state=with_other_local_tensors(outcome.state, local_tensors_in(state)))
         if task is not Task.FINISH:  # after which nothing reads the state

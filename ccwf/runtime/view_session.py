@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error, listing, shareable
+from ..execution.call_values import copy_for_executor, pack_call_value, value_for_workflow
 from ..execution.failed_tasks import has_failed
 from ..gate.own_results import OwnResults
 from ..protocol.events import MAX_WARNING, Warned
@@ -18,6 +19,7 @@ from ..storage.local_tensor_files import read_local_tensors
 from ..storage.recovery_files import Point
 from ..tensors.arrays import Array
 from ..tensors.average import RefusedUpdate
+from ..tensors.buffers import LARGE
 from ..tensors.layout import Layout
 from ..tensors.local_tensors import LocalTensors
 from ..tensors.model import Model, model_of, source_of
@@ -273,6 +275,19 @@ class ViewSession:
         if self._secure:
             return await self._secure.first_score(score, digest, self._view.results.values(), position.round)
         return score
+
+    async def call(self, name: str, value: Any, round: int) -> Any:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise Error("call takes the name of a function in the job's module, a value and a round")
+        position = self._enter_round(round)
+        given = pack_call_value(value, f"the value for {name}", copy_for_executor)
+        async with self._task_order:
+            models = tuple([await self._messenger.load(model_of(model)) for model in given.models])
+        with self._tracker.doing("code", f"running {name}"):
+            returned = await self._tasks.call(name, given._replace(models=models), position)
+        if returned.arrays is not None and returned.arrays.layout.nbytes >= LARGE:
+            return await self._tasks.offload(value_for_workflow, returned)
+        return value_for_workflow(returned)
 
     async def prepare_local_tensors(self) -> None:
         """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""

@@ -40,6 +40,7 @@ class SiteEngine(Engine, Protocol):
     async def own_model(self) -> Model | None: ...
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None: ...
+    async def call(self, name: str, value: Any, round: int) -> Any: ...
 
 
 class ClientSideController(ControllerBase):
@@ -162,3 +163,11 @@ class ClientSideController(ControllerBase):
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None:
         """Score `model` with the job's `evaluate` at this site. Returns None if the job has no `evaluate`."""
         return await self._engine.evaluate(model, round)
+
+    async def call(self, name: str, value: Any, round: int) -> Any:
+        """Run `name(value, ctx)` of the job's module at this site, and return what that returns.
+
+        Both are plain values, arrays and models. The function gets a `Model` as a dict of arrays. It gives its count,
+        which a site's `min_examples` asks for, by returning a dict with the key "examples".
+        """
+        return await self._engine.call(name, value, round)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config.arguments import Configurable
+from ..errors import Error
 from .filters import TaskFilters
 from .source_scan import defined_names
 
@@ -35,6 +36,11 @@ class Executor(Configurable):
     """Whether the job's code is a script, which keeps variables between tasks and has code after its last task.
 
     Only then is `_finish` called.
+    """
+    _calls_without_data: ClassVar[frozenset[str]] = frozenset()
+    """The names for `_call` whose results are not made from the site's data, and so need no count of examples.
+
+    The job process reads this, so nothing in the executor's process can add to it.
     """
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
@@ -71,6 +77,13 @@ class Executor(Configurable):
     def _filters_of(self, site: str) -> TaskFilters:
         """The filters that the site's gate applies. This is called in the job process, without `load`."""
         return TaskFilters()
+
+    def _call(self, name: str, value: Any, ctx: Context) -> object:
+        """Run the function that a workflow's `call` names, after `load`. The result may be wrapped in `Counted`."""
+        raise Error(
+            f"the workflow calls the function {name!r}, but the job's executor runs no functions. "
+            "`call` takes 'executor: {module: ...}'"
+        )
 
     def _settle(self, task: str, ctx: Context, left_out: Sequence[str] | None) -> None:
         """Called after the result of `execute` has been copied, and before `ctx.state` is.

@@ -97,4 +97,4 @@ class StoredUpdates:
             return None, None
         of_state = list(models)
         model = of_state.pop() if fields.has_model else None
-        return Outcome(model, fields.score, SnapshotFile(fields.state, of_state)), checksum
+        return Outcome(model, fields.score, state=SnapshotFile(fields.state, of_state)), checksum

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from ...errors import Error, TaskError, TaskLost
 from ...execution.calls import Call, Outcome, Task
 from ...tensors.frozen.split_model import parts_of
-from ...tensors.packed import Packed
+from ...tensors.packed import Source
 from .hung_workers import HangWatch, WorkerHung
 from .spill import Spill
 from .worker import TURN_BYTES, Batch, TaskResult
@@ -119,11 +119,12 @@ class Dispatcher:
     def _take(self, queue: deque[_Waiting], count: int) -> list[_Waiting]:
         """Take up to `count` calls. A call whose worker has died goes alone, so a second death shows who caused it."""
         batch: list[_Waiting] = []
-        models: set[Packed] = set()
+        models: set[Source] = set()
         size = 0
         while len(batch) < count:
             call = queue[0].call
-            new = {*(parts_of(call.model) if call.model else ()), *call.state.models} - models
+            given = parts_of(call.model) if call.model else call.value.bulk if call.value else ()
+            new = {*given, *call.state.models} - models
             more = sum(model.layout.nbytes for model in new)
             if batch and (batch[0].deaths or queue[0].deaths or (more and size + more > TURN_BYTES)):
                 break
@@ -158,6 +159,9 @@ class Dispatcher:
     async def _spilled(self, site: str, outcome: Outcome) -> Outcome:
         if outcome.error is not None:
             raise TaskError(site, outcome.error, by_disk=outcome.by_disk)
+        if outcome.value is not None and outcome.value.models:
+            models = [await self._spill.keep(await model.load()) for model in outcome.value.models]
+            return outcome._replace(value=outcome.value._replace(models=tuple(models)))
         if outcome.model is None:
             return outcome
         return outcome._replace(model=await self._spill.keep(await outcome.model.load()))

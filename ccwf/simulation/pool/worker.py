@@ -110,6 +110,7 @@ class PoolWorker:
             outcome = self._run(call, call.site in batch.lost_variables)
             results.append(self._result(call.site, outcome))
             size += outcome.model.layout.nbytes if outcome.model else 0
+            size += outcome.value.nbytes if outcome.value else 0
             if outcome.error is not None or size > TURN_BYTES or time.monotonic() > deadline:
                 break
         return results
