@@ -1,0 +1,1 @@
+"""FedAvg with NumPyClient, client_fn and server_fn."""

@@ -1,0 +1,1 @@
+"""FedAvg with messages, a mod, and state that nodes keep between rounds."""

@@ -1,0 +1,1 @@
+"""Statistics of the nodes' data, with no model."""

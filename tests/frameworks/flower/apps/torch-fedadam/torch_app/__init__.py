@@ -1,0 +1,1 @@
+"""A PyTorch network, trained with FedAdam and evaluated centrally."""
