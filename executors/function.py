@@ -27,10 +27,7 @@ class FunctionExecutor(ccwf.Executor):
             yield "module", str(error)
 
     def offers(self, folder: Path) -> set[str] | None:
-        try:
-            names = self.defined_names(folder, self.module)
-        except ccwf.Error:
-            return None  # `check` says why
+        names = self._functions(folder)
         return None if names is None else _offered(TASKS & names)
 
     def load(self, ctx: ccwf.Context) -> set[str]:
@@ -43,6 +40,12 @@ class FunctionExecutor(ccwf.Executor):
         with watching_optimizers(task, module, ctx):
             result: ccwf.Result = getattr(module, task)(given, ctx)
         return result
+
+    def _functions(self, folder: Path) -> set[str] | None:
+        try:
+            return self.defined_names(folder, self.module)
+        except ccwf.Error:
+            return None  # `check` says why
 
     def _call(self, name: str, value: Any, ctx: ccwf.Context) -> object:
         function = getattr(import_module(self.module), name, None)

@@ -1,6 +1,7 @@
 """The values of `call`, as they cross between a workflow and the job's function: plain values, arrays and models."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..codec import pack_value, unpack_value
 from ..errors import Error, ProtocolError
-from ..tensors.arrays import Array, dtype_name
+from ..tensors.arrays import Array, dtype_name, is_torch
 from ..tensors.buffers import allocate_shared
 from ..tensors.layout import Layout, Tensor, numpy_dtype
 from ..tensors.model import Model, model_of, source_of
@@ -96,6 +97,20 @@ def copy_for_executor(layout: Layout, arrays: Weights) -> Packed:
     for name, view in layout.views(data).items():
         view[...] = arrays[name]
     return Packed(layout, data)
+
+
+def tensor_names(value: object) -> Iterator[str]:
+    """The names under which a value that could be packed holds arrays, in its dicts and its models."""
+    if isinstance(value, Model):
+        yield from source_of(value).layout.by_name
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if isinstance(key, str) and (isinstance(item, np.ndarray) or is_torch(item)):
+                yield key
+            yield from tensor_names(item)
+    elif isinstance(value, list | tuple | deque):
+        for item in value:
+            yield from tensor_names(item)
 
 
 def value_for_function(value: PackedValue) -> Any:

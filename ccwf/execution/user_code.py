@@ -16,6 +16,7 @@ from ..protocol.events import Logged, Warned
 from ..protocol.messages import FromCode
 from ..tables.settings import TableSettings
 from ..tables.site import SiteTables
+from ..tensors.entries import matcher
 from ..tensors.layout import TensorError
 from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, copy_into_layout, pack
@@ -28,7 +29,7 @@ from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
 from ..workflow.pooling.parts import separated
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE, freeze, thaw
-from .call_values import Counted, pack_call_value, value_for_function
+from .call_values import Counted, pack_call_value, tensor_names, value_for_function
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
 from .first_model import load_first_model, pack_first_model
@@ -125,18 +126,26 @@ class UserCode:
             case Task.FINISH if executor is not None:
                 executor._finish(ctx)
                 return Outcome()
-            case Task.CALL if executor is not None:
-                return self._call_function(executor, call, ctx)
+            case Task.CALL:
+                return self._call_function(call, ctx, split)
             case task if executor is not None and task in offered:
                 return self._run_offered(executor, call, ctx, split)
             case task:
                 raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
 
-    def _call_function(self, executor: Executor, call: Call, ctx: Context) -> Outcome:
+    def _call_function(self, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         assert call.value is not None
+        if (executor := self._job.executor) is None:
+            raise Error("the workflow calls a function, so the job needs a line such as 'executor: {module: task}'")
+        if call.reads_data:
+            self._check_invented_rows(call, ctx)
         returned = executor._call(call.function, value_for_function(call.value), ctx)
         value, examples = returned if isinstance(returned, Counted) else (returned, _count_in(returned))
         packed = pack_call_value(value, f"the result of {call.function}", self._store or copy_into_layout)
+        if self._job.local:
+            matches = matcher(self._job.local)
+            if any(matches(name) or split.is_local(name) for name in tensor_names(value)):
+                raise Error(f"the result of {call.function} has a tensor that weights.local keeps at the site")
         score = Score(counted=False) if examples is None else _score(Result(examples=examples), {})
         return Outcome(score=score, value=packed)
 

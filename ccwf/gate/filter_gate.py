@@ -59,6 +59,8 @@ class FilterGate:
 
     async def run(self, call: Call, run: Callable[[Call], Awaitable[Outcome]]) -> Outcome:
         """Have `run` do the call on the filtered model, and return its outcome with the filtered weights."""
+        if call.task is Task.CALL and any(self._filters.returned.values()):
+            raise Error("a job with filters cannot use `call`, since its result would leave without them")
         on_given = self._filters.given.get(call.task, ())
         on_returned = self._filters.returned.get(call.task, ())
         if not on_given and not on_returned:

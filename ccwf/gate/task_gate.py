@@ -99,8 +99,7 @@ class TaskGate:
         reason = too_few_examples(self._rules, examples) if needs_count else None
         if reason is None:
             return outcome
-        if self._secure:
-            self._warn(self._plans[call.workflow].name, call.round, f"the result of {call.function} stayed: {reason}")
+        self._warn(self._plans[call.workflow].name, call.round, f"its result of {call.function} was left out: {reason}")
         return Outcome(score=Score(refused=KEPT_BACK if self._secure else reason), state=outcome.state)
 
     def _without_small_groups(self, call: Call, score: Score) -> Score:

@@ -131,6 +131,7 @@ class _JobReader:
         self.plugins = installed_plugins(folder)
         self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
+        self.functions: set[str] | None = None  # that a workflow can `call`, if that is known
         self.secure: bool = self.get("secure", bool, False)
         self.fewest = MIN_SITES  # sites that any run of the job has
         self.first_secure: Workflow | None = None  # whose sites all later workflows of a secure job must have
@@ -256,6 +257,7 @@ class _JobReader:
             remedy = "an executor for its task {!r}. Add the line 'executor: {{module: task}}'"
             self.lacks |= {task: remedy.format(task) for task in ("train", "evaluate")}
             self.lacks["score"] = self.lacks["evaluate"]
+            self.functions = set()
             return None
         node = self.entries["executor"]
         known = self.plugins.executors
@@ -276,6 +278,7 @@ class _JobReader:
                     self.lacks["score"] = self.lacks["evaluate"]
                 if "model" in tasks:
                     self.lacks.pop("model", None)
+            self.functions = None if executor is None else executor._functions(self.folder)
             return executor
         return None
 
@@ -317,6 +320,15 @@ class _JobReader:
                 own = None if _declares_params(type(controller)) else node.value.get("params")
                 yield Workflow(name, use, controller, self.workflow_params(own, job_params) if own else {})
 
+    def missing_functions(self, needs: set[str]) -> Iterator[str]:
+        """Words for each function among a workflow's `needs` that the job is sure to lack."""
+        for name in sorted(need.removeprefix("call:") for need in needs if need.startswith("call:")):
+            if self.functions is not None and name not in self.functions:
+                if self.functions:
+                    yield f"{name!r}, which the job's module lacks.{suggest(name, self.functions)}"
+                else:
+                    yield f"{name!r}. That takes a module which has it, as in 'executor: {{module: task}}'."
+
     def workflow_params(self, node: Node, job_params: Mapping[str, Any]) -> dict[str, Any]:
         params = read(node, dict[str, Any] | None, "params", self.findings)
         if params is INVALID or not isinstance(node.value, dict):
@@ -345,6 +357,8 @@ class _JobReader:
                 return None
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):
                 self.fault(node, f"{name} needs {lack}.")
+            for function in self.missing_functions(controller.needs()):
+                self.fault(node, f"{name} calls the function {function}")
             for argument, warning in controller.foresee():
                 self.findings.note(node.value.get(argument, node), warning)
             if self.secure:

@@ -78,6 +78,10 @@ class Executor(Configurable):
         """The filters that the site's gate applies. This is called in the job process, without `load`."""
         return TaskFilters()
 
+    def _functions(self, folder: Path) -> set[str] | None:
+        """The names that `_call` may know, or None if only running the job's code would tell."""
+        return set()
+
     def _call(self, name: str, value: Any, ctx: Context) -> object:
         """Run the function that a workflow's `call` names, after `load`. The result may be wrapped in `Counted`."""
         raise Error(

@@ -83,7 +83,10 @@ class ServerSideController(Configurable):
         return ()
 
     def needs(self) -> set[str]:
-        """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it."""
+        """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it.
+
+        `call:NAME` stands for a function that the sites give to `call`.
+        """
         return set()
 
     def prepare_config(self) -> Mapping[str, Any]:
