@@ -117,6 +117,7 @@ class ScriptBase(ccwf.Executor):
                 torch=self._gives_torch(folder),
                 shutdown_timeout=self.shutdown_timeout,
                 data=None if ctx.data is None else os.fsencode(ctx.data),
+                workdir=os.fsencode(ctx.workdir.absolute()),
                 tables=ctx._tables,
                 shares_logs=ctx._shares_logs,
                 tasks=tuple(self.tasks),

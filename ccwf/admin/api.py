@@ -98,7 +98,7 @@ class Admin:
     def delete_job(self, job_id: str | Collection[str]) -> None:
         """Remove one finished job or several from the server, and their checkpoints from the sites.
 
-        The sites' models and logs stay.
+        The sites' models, files and logs stay.
         """
         jobs.delete_all(self._connection, jobs.to_delete(self._connection, as_names("job_id", job_id)))
 
@@ -181,10 +181,13 @@ class Admin:
 
         return jobs.events(self._connection, job, seconds, on_wait=warn)
 
-    def download_job_result(self, job_id: str, destination: Where | None = None) -> JobResult:
-        """Write result.json, the latest `models/` and `job-code/`. What is not to be had gives a warning."""
+    def download_job_result(self, job_id: str, destination: Where | None = None, *, files: bool = False) -> JobResult:
+        """Write result.json, the latest `models/` and `job-code/`. What is not to be had gives a warning.
+
+        With `files`, what each site has written with `ctx.output` goes to `files/<site>/`.
+        """
         directory = None if destination is None else as_path("destination", destination)
-        downloaded = download(self._connection, job_id, directory)
+        downloaded = download(self._connection, job_id, directory, with_files=bool(files))
         for note in downloaded.notes():
             warnings.warn(printable(note), stacklevel=2)
         return downloaded.result

@@ -3,9 +3,10 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -31,6 +32,16 @@ class DownloadList(msgspec.Struct):
     """For each file, its SHA-256. While it is being replaced, that of the new file too."""
     models: dict[ResultName, tuple[str, int | None]] = {}
     """For each result, the digest that the server knows the file by, if any, and its round."""
+    versions: dict[str, str] = {}
+    """For each of the sites' files, the version that its site has given it."""
+
+
+class StagedFile(NamedTuple):
+    """A site's file that has been fetched to `staged`, and belongs at `path`."""
+
+    staged: Path
+    path: Path
+    version: str
 
 
 class Destination:
@@ -89,6 +100,36 @@ class Destination:
                 move_aside(path, "earlier")  # release 0.1.0 kept no list, so nobody knows who wrote it last
             self._put(file)
 
+    def has_version(self, path: Path, version: str) -> bool:
+        """Whether an earlier download has put that version of a site's file at `path`, which it may replace."""
+        return path.exists() and self._written.versions.get(self._name_of(path)) == version
+
+    def put_site_files(self, files: Sequence[StagedFile]) -> dict[StagedFile, OSError]:
+        """Put them in place, and return the faults. There may be thousands, so the list is saved only twice."""
+        if not files:
+            return {}
+        hashes = {file: sha256_of(file.staged) for file in files}
+        for file in files:
+            self._written.versions.pop(self._name_of(file.path), None)
+        before = {file: self._hashes(file.path) for file in files}
+        self._written.hashes |= {self._name_of(file.path): [*before[file], hashes[file]] for file in files}
+        self._save()
+        faults: dict[StagedFile, OSError] = {}
+        for file in files:
+            name = self._name_of(file.path)
+            try:
+                if not self.may_replace(file.path):  # two names may be one on this disk, as `a.png` and `A.png`
+                    raise FileExistsError
+                file.path.parent.mkdir(parents=True, exist_ok=True)
+                put_in_place(file.staged, file.path)
+                self._written.hashes[name] = [hashes[file]]
+                self._written.versions[name] = file.version
+            except OSError as error:
+                faults[file] = error
+                self._written.hashes[name] = before[file]
+        self._save()
+        return faults
+
     def has_code(self, digest: str) -> bool:
         """Whether the folder `code` would be submitted as the bundle with this digest."""
         with suppress(Error):
@@ -125,7 +166,10 @@ class Destination:
         return True
 
     def _hashes(self, path: Path) -> list[str]:
-        return self._written.hashes.get(str(path.relative_to(self.directory)), [])
+        return self._written.hashes.get(self._name_of(path), [])
+
+    def _name_of(self, path: Path) -> str:
+        return str(path.relative_to(self.directory))
 
     def _save(self) -> None:
         with replacing(self.directory / LIST_NAME) as partial:

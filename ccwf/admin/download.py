@@ -24,6 +24,7 @@ from .connection import Connection
 from .destination import Destination, open_destination
 from .job_code import fetch_bundle
 from .signed import SignedJob, look_up, require_source
+from .site_files import FilesOfSite, bring_files
 
 
 @dataclass(frozen=True)
@@ -56,30 +57,34 @@ class Downloaded:
     """The folder with the job's code, if it is there as it was signed."""
     code_fault: Error | None
     """Why the code could not be fetched."""
+    site_files: list[FilesOfSite]
+    """For each site, if they were asked for."""
 
     @property
     def has_failed(self) -> bool:
         """Whether it lacks anything but what the sites' policies withhold, or the server's `keep_days` has removed."""
         lacks_code = self.code_fault is not None and not isinstance(self.code_fault, JobStateError)
-        return lacks_code or not all(gap.by_policy for gap in self.missing)
+        lacks_files = any(files.has_failed for files in self.site_files)
+        return lacks_code or lacks_files or not all(gap.by_policy for gap in self.missing)
 
     def notes(self) -> list[str]:
         no_code = [f"the job's code was not downloaded: {str(self.code_fault).rstrip('.')}."] if self.code_fault else []
-        return [*map(str, self.missing), *no_code, *map(_left_alone, self.changed)]
+        no_files = filter(None, (files.note() for files in self.site_files))
+        return [*map(str, self.missing), *no_code, *no_files, *map(_left_alone, self.changed)]
 
 
-def download(connection: Connection, prefix: str, directory: Path | None) -> Downloaded:
-    """Write the job's result, latest models and code to `directory`, or to a folder named after its id."""
+def download(connection: Connection, prefix: str, directory: Path | None, *, with_files: bool = False) -> Downloaded:
+    """Write the job's result, latest models, code and on request its sites' files to `directory`, by default its id."""
     job = look_up(connection, prefix)
     directory = directory or Path(job.order.job)
-    downloaded = _download(connection, job, directory)
+    downloaded = _download(connection, job, directory, with_files)
     # A workflow that ends during the download replaces the models that were offered, so the new ones are asked for.
     if any(isinstance(reason, JobStateError) for missing in downloaded.missing for reason in missing.reasons):
-        return _download(connection, look_up(connection, job.order.job), directory)
+        return _download(connection, look_up(connection, job.order.job), directory, with_files)
     return downloaded
 
 
-def _download(connection: Connection, job: SignedJob, directory: Path) -> Downloaded:
+def _download(connection: Connection, job: SignedJob, directory: Path, with_files: bool) -> Downloaded:
     document, offers = _state_of(connection, job)
     missing = []
     code = code_fault = None
@@ -104,11 +109,12 @@ def _download(connection: Connection, job: SignedJob, directory: Path) -> Downlo
                 code = None if is_probe(job.order) else _bring_code(connection, job, destination)
             except Error as error:  # the models are of use without it
                 code_fault = error
+            site_files = bring_files(connection, job, destination) if with_files else []
     except Error:
         raise
     except OSError as error:
         raise Error(f"cannot write {error.filename or directory}: {error.strerror}.") from None
-    return Downloaded(JobResult.load(directory), missing, destination.changed, code, code_fault)
+    return Downloaded(JobResult.load(directory), missing, destination.changed, code, code_fault, site_files)
 
 
 def _state_of(connection: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:

@@ -17,6 +17,7 @@ from .api import (
     system_info,
 )
 from .model import AnalyticsDataType, FLModel, MetaKey, ModelName, ParamsType
+from .output_files import output
 from .tables import table
 from .tracking import SummaryWriter
 
@@ -36,6 +37,7 @@ __all__ = [
     "is_submit_model",
     "is_train",
     "log",
+    "output",
     "receive",
     "send",
     "shutdown",

@@ -24,6 +24,7 @@ class Setting(Struct, frozen=True):
     shutdown_timeout: float
     data: bytes | None
     """The site's data path, as bytes, since a path need not be valid text."""
+    workdir: bytes
     tables: SiteTables
     shares_logs: bool
     tasks: tuple[str, ...]

@@ -37,6 +37,8 @@ class Kind(StrEnum):
     DOWNLOAD = "download"
     RECEIPT = "receipt"
     """The hash of a model's file, with which a download begins."""
+    FILE = "file"
+    """A file that the job has written with `ctx.output`, or the list of those."""
     MACHINE = "machine facts"
     REQUEST = "request"
 
@@ -80,6 +82,7 @@ REPLY_TO: dict[type, Kind | None] = {
     requests.Confirm: Kind.STATUS,
     requests.OpenModel: Kind.RECEIPT,
     requests.ReadModel: Kind.DOWNLOAD,
+    requests.ReadFile: Kind.FILE,
     requests.ReadCheckpoint: Kind.CHECKPOINT,
     requests.OpenStart: Kind.RECEIPT,
     requests.ReadStart: Kind.DOWNLOAD,

@@ -21,22 +21,24 @@ from .control_gate import ControlGate
 from .descriptions import entry_for, in_plain_words
 from .kinds import ASKED, REPLY_TO, Kind, look_up
 from .record import NO_JOB
-from .rules import check_download, check_log_request
+from .rules import check_download, check_files_request, check_log_request
 
 MAX_DOWNLOADS = 256  # that are remembered; a later piece of an older one is recorded as a download of its own
-_ReadFile: TypeAlias = requests.ReadModel | requests.ReadCheckpoint | requests.ReadStart
+_ReadFile: TypeAlias = requests.ReadModel | requests.ReadCheckpoint | requests.ReadStart | requests.ReadFile
 
 
 class FilePiece(NamedTuple):
-    """A piece of a model or a checkpoint, on its way to the gate."""
+    """A piece of a model, a checkpoint or another file, on its way to the gate."""
 
     sealed: requests.SealedPiece
     describe_file: Callable[[], tuple[int, str]]
     """Gives the size and the digest of the whole file."""
+    about: str = ""
+    """What the record calls a file of the job's own. Only the record has its name, since a log may leave unsealed."""
 
 
 class RequestGate:
-    """The gate for a site's requests and replies. It enforces `download` and `share_logs`, and records what leaves.
+    """The gate for a site's requests and replies. It enforces the rules on downloads and logs, and keeps the record.
 
     `rules` reads the policy as it is now, and the next two the signed order of a job. `reader_of_start` enforces the
     rules on a site that asks for its job's starting model. A reader is checked again for every piece, since the server
@@ -106,14 +108,18 @@ class RequestGate:
                 return self._root.verify(request.card, Card)[0]
             case requests.OpenStart() | requests.ReadStart():
                 return self._reader_of_start(request)
-            case requests.OpenModel() | requests.ReadModel():
+            case requests.OpenModel() | requests.ReadModel() | requests.ReadFile():
                 submitter = self._submitter_of(request.job)
                 admin, _ = self._root.verify(request.card, Card)
                 try:
                     require(admin, "manage", submitter)
-                    check_download(self._rules(), admin, submitter)
+                    rules = self._rules()
+                    check_download(rules, admin, submitter)
+                    if isinstance(request, requests.ReadFile):
+                        check_files_request(rules, secure=self._is_secure(request.job))
                 except NotAuthorized as error:
-                    line = f"refused the {request.which} model of job {request.job} to {admin.name}: {error}"
+                    what = "files" if isinstance(request, requests.ReadFile) else f"{request.which} model"
+                    line = f"refused the {what} of job {request.job} to {admin.name}: {error}"
                     log.warning("%s", line, kind="download_refused", site=self._site, job=request.job, by=admin.name)
                     raise NotAuthorized(f"{self._site} refused: {error}") from None
                 return admin
@@ -124,15 +130,16 @@ class RequestGate:
         subject, round = _subject_of(request)
         download = (request.job, subject, getattr(request, "checkpoint", None), request.card)  # each has its own card
         entry = entry_for(None, kind, reader.name, round=round)
+        about = piece.about or subject
         unsent = self._recorded_but_unsent.get(download)
         if unsent is None:
             unsent, digest = piece.describe_file()
-            self._control.add(request.job, structs.replace(entry, bytes=unsent, digest=digest, about=subject), download)
+            self._control.add(request.job, structs.replace(entry, bytes=unsent, digest=digest, about=about), download)
             line = f"{reader.name} downloads from job {request.job}: {subject}"
             log.info("%s", line, kind="download", site=self._site, job=request.job, by=reader.name, bytes=unsent)
         length = len(piece.sealed.body) - TAG
         if length > unsent:
-            again = structs.replace(entry, bytes=length - unsent, count=0, digest="", about=f"part of {subject}, again")
+            again = structs.replace(entry, bytes=length - unsent, count=0, digest="", about=f"part of {about}, again")
             self._control.add(request.job, again, download)
         self._recorded_but_unsent[download] = max(unsent - length, 0)
         if len(self._recorded_but_unsent) > MAX_DOWNLOADS:
@@ -145,6 +152,8 @@ def _subject_of(request: _ReadFile) -> tuple[str, int | None]:
         case requests.ReadStart():
             order = decode(request.order.statement, Order)
             return f"the {order.start_from.name} model, to start job {order.job}", order.start_from.round
+        case requests.ReadFile():
+            return f"file {request.number}" if request.number else "the list of its files", None
         case requests.ReadModel():
             return f"the {request.which} model", request.checkpoint.round if request.checkpoint else None
     subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"

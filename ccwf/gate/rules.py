@@ -42,6 +42,26 @@ def check_log_request(rules: SiteRules, site: str, is_secure: Callable[[], bool]
         raise NotAuthorized(f"{site} refused: the logs of a secure job stay at the site.")
 
 
+def why_files_stay(rules: SiteRules, *, secure: bool) -> str | None:
+    """Why the files that a job writes with `ctx.output` cannot leave, or None if `download` alone decides.
+
+    A file is one site's own result, and nobody can tell from how many examples it comes.
+    """
+    if secure:
+        return "a secure job hands over no files"
+    if not rules.outputs:
+        return "its policy (outputs: false) hands over no files"
+    if rules.min_examples:
+        return f"its policy (min_examples: {rules.min_examples}) hands over no files, since they have no count"
+    return None if rules.download else "its policy (download) lists nobody"
+
+
+def check_files_request(rules: SiteRules, *, secure: bool) -> None:
+    """Enforce `outputs`, `min_examples` and a job's `secure` on an admin's request for the job's files."""
+    if reason := why_files_stay(rules, secure=secure):
+        raise NotAuthorized(reason)
+
+
 def may_list_packages(rules: SiteRules) -> bool:
     """Enforce `share_packages` on an admin's request for the machine's details, the rest of which is answered."""
     return rules.share_packages

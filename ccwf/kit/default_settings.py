@@ -89,6 +89,7 @@ policy:
   #unsealed: false            # true allows private_p2p: false
   #server_aggregation: false  # true allows weights to go to the server
   #download: [submitter]      # who may fetch models from this site: any, or a list of admins
+  #outputs: false             # true lets them fetch the files that a job writes too, which may hold any data
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
   #share_packages: false      # true lets admins list the Python packages here, with 'sys_info -d'
   #min_examples: 0            # 10 lets no update, metric or count leave that comes from fewer than 10 examples

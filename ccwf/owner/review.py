@@ -24,6 +24,7 @@ from .job_files import JobFile, changes, differences, files_in, numbered
 from .job_summary import job_argument, job_facts, outcome_in_words, when
 from .known_jobs import JobState, KnownJob
 from .session import OwnerSession
+from .written_files import WrittenFiles
 
 SECTION_CHARACTERS = 20_000  # of job.yaml and of the diff, unless all is asked for
 LOG_LINES = 10  # likewise
@@ -72,6 +73,7 @@ class Review:
         self._data = self._settings.data_for(job.order.name)
         self._bundle = self._approvals.bundle(job.order)
         self.files = files_in(self._bundle) if self._bundle else {}
+        self._written = WrittenFiles(job, self._settings.policy)
         self._last_approval = self._approvals.decisions.last_approved(job.order.name)
         self._last_approved = session.jobs.get(self._last_approval.job) if self._last_approval else None
 
@@ -103,6 +105,7 @@ class Review:
             "changed_terms": self._changed_terms(),
             "changed_files": self._changed_files,
             "diff": None if self._earlier_files is None else list(self._shortened(self._diff())),
+            "written_files": self._written.as_value(),
             "log": self._log(),
         }
 
@@ -116,6 +119,7 @@ class Review:
                 self._file_list(),
                 *(self._shortened(numbered(file)) for file in shown),
                 self._comparison(),
+                self._written.lines(whole=self._whole),
                 ["Log:" if self._whole else "End of its log:", *log] if log else [],
                 cautions,  # last, so that no length of text can push them out of sight
                 self._next_steps(),
@@ -187,6 +191,8 @@ class Review:
             yield f"The job brings {each}. That runs beside the job's keys, {where}: it can read the kit and the data."
         if contents.own_classes and self.job.order.secure:
             yield "The job is secure only if those classes hand over nothing of this site's but in sums."
+        if contents.code and self._written.why_they_stay is None:
+            yield "This site has outputs: true, so the job's code can hand over any file, also a copy of the data."
         if contents.code and not self._settings.confines:
             yield "This site has no sandbox: the job's code can do whatever the daemon's user can."
 

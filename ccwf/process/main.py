@@ -22,6 +22,7 @@ from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.loaded_job import LoadedJob
 from ..execution.reply_files import ReplyFiles
+from ..gate.kept_files import warning_of_kept_files
 from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
 from ..job.load import load_for_engine
@@ -146,7 +147,9 @@ async def _run(
     executor = ExecutorOnDemand(
         lambda: ExecutorProcess(started or start(), files, gate.from_code, checks), executor_setup
     )
-    run = partial(_run_call, setup, executor)
+    run = warning_of_kept_files(
+        partial(_run_call, setup, executor), directory, setup.site.rules, job.plans, daemon.tell
+    )
     async with aclosing(executor):
         if started is not None:
             await executor.started()  # so that its death is noticed before the first call

@@ -52,6 +52,7 @@ class SiteRules(Struct, frozen=True):
     |                    | `check_sent_to_server` | it sends arrays to the server (gate/peer_gate.py)              |
     |                    | `check_from_server`    | the server has a model to save (site/unwritten_models.py)      |
     | download           | `check_download`       | an admin asks the daemon for a model (gate/request_gate.py)    |
+    | outputs            | `check_files_request`  | an admin asks the daemon for files (gate/request_gate.py)      |
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
     |                    | `rules_for`            | a secure job starts, and turns it off (site/admission.py)      |
@@ -81,6 +82,8 @@ class SiteRules(Struct, frozen=True):
     """The fewest examples from which an update, a metric or a count may leave the site. 0 turns the rule off."""
     share_packages: bool = False
     """Whether an admin may list the site's Python packages, which shows an attacker the outdated ones."""
+    outputs: bool = False
+    """Whether those who may fetch models may also fetch the files that a job has written with `ctx.output`."""
     secure: SecureRule | None = None
     """Given if only secure jobs may run."""
 
@@ -91,7 +94,13 @@ class SiteRules(Struct, frozen=True):
 
 
 ALLOW_ALL = SiteRules(
-    code="any", unsealed=True, server_aggregation=True, download="any", share_logs=True, share_packages=True
+    code="any",
+    unsealed=True,
+    server_aggregation=True,
+    download="any",
+    share_logs=True,
+    share_packages=True,
+    outputs=True,
 )
 """The rules of simulated sites and of the server's own job process."""
 

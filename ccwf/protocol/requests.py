@@ -317,6 +317,17 @@ class ReadModel(_Request, frozen=True):
     checkpoint: CheckpointRef | None = None
 
 
+class ReadFile(_Request, frozen=True):
+    """An admin asks a site for a piece of a file that the job wrote with `ctx.output`, sealed as a model's is."""
+
+    site: Name
+    job: Name
+    card: Signed
+    number: Count
+    """0 for the list of the files, with which a download begins, and from 1 on the files in that list."""
+    offset: Count
+
+
 class Confirm(_Request, frozen=True):
     """An admin asks a site for its signed `Confirmation` of the order that it has accepted for the job."""
 
@@ -428,7 +439,7 @@ class Forget(_Request, frozen=True):
     """How far the server knew the job to have come. A site that has a later model writes that first too."""
 
 
-ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | OpenModel | ReadModel
+ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | OpenModel | ReadModel | ReadFile
 FromAdmin: TypeAlias = (
     GetOverview
     | Upload
@@ -447,7 +458,18 @@ FromAdmin: TypeAlias = (
 )
 FromSite: TypeAlias = Present | Reconsider | ReadBundle | ReadCheckpoint | OpenStart | ReadStart
 ToSite: TypeAlias = ForMachine | ReadCheckpoint | OpenStart | ReadStart | Offer | Withdraw | Recall | SaveModel | Forget
-STOPPABLE = (GetEvents, GetLog, GetMachine, Confirm, OpenModel, ReadModel, ReadCheckpoint, OpenStart, ReadStart)
+STOPPABLE = (
+    GetEvents,
+    GetLog,
+    GetMachine,
+    Confirm,
+    OpenModel,
+    ReadModel,
+    ReadFile,
+    ReadCheckpoint,
+    OpenStart,
+    ReadStart,
+)
 """The requests for which the server only waits, on a job or on a site. It drops one that its asker has given up."""
 RETURNS: dict[type[_Request], Any] = {
     GetOverview: Overview,
@@ -461,6 +483,7 @@ RETURNS: dict[type[_Request], Any] = {
     GetModels: dict[ResultName, ModelOffer],
     OpenModel: SealedPiece,
     ReadModel: SealedPiece,
+    ReadFile: SealedPiece,
     ReadCheckpoint: SealedPiece,
     OpenStart: SealedPiece,
     ReadStart: SealedPiece,

@@ -43,6 +43,7 @@ _ACTIONS = {  # as the audit trail names them; any other request is a "view"
     r.GetModels: "download a model",
     r.OpenModel: "download a model",
     r.ReadModel: "download a model",
+    r.ReadFile: "download files",
 }
 _NO_MODELS = "the server holds no models."
 
@@ -50,8 +51,8 @@ _NO_MODELS = "the server holds no models."
 class AdminHandlers:
     """The server's side of the admin API.
 
-    Each request is checked against the admin's role. One that is refused, changes something or downloads a model or
-    code is written to the audit trail.
+    Each request is checked against the admin's role. One that is refused, changes something or downloads a model,
+    files or code is written to the audit trail.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class AdminHandlers:
         action = _action(request)
         target = " ".join(getattr(request, field) for field in ("job", "site", "which") if hasattr(request, field))
         download = None
-        if isinstance(request, r.ReadModel | r.ReadBundle):
+        if isinstance(request, r.ReadModel | r.ReadBundle | r.ReadFile):
             download = self._downloads.download_of(admin.name, request)
         try:
             require(admin, "view")
@@ -141,14 +142,14 @@ class AdminHandlers:
             case r.GetAudit(limit):
                 require(admin, "govern")
                 return self._store.audit_trail(limit)
-            case r.GetLog() | r.OpenModel() | r.ReadModel():
+            case r.GetLog() | r.OpenModel() | r.ReadModel() | r.ReadFile():
                 return await self._read(admin, request)
             case _:
                 return await self._ask_machine(admin, request)
         return None
 
     async def _read(self, admin: Signer, request: AboutJob) -> Any:
-        """A job's log or model, from the server or site that the request names."""
+        """A job's log, model or files, from the server or site that the request names."""
         job = self._jobs.get(request.job) if isinstance(request, r.GetLog) else self._managed(admin, request.job)
         order = job.order
         # A simulated site may have the same name as the server.

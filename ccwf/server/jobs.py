@@ -24,6 +24,7 @@ from ..protocol.plan import Plan
 from ..protocol.requests import Forget, JobInfo, Page, Recall
 from ..storage.expired_files import require_not_expired
 from ..storage.room import RoomWatch
+from ..storage.site_files import FILES
 from ..supervision.commit_ledger import CommitLedger
 from ..supervision.stopping import note_stop
 from ..supervision.waiting.waiter import SiteWaiter
@@ -181,7 +182,7 @@ class Jobs:
             raise JobStateError(f"job {job.order.job} was resumed meanwhile. Delete it again.")
 
     def delete(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef] | None = None) -> None:
-        """Remove an ended job, and its files but for `models/`. `unsaved` are the models that no site has written."""
+        """Remove an ended job, and its files but for results. `unsaved` are the models that no site has written."""
         order = job.order
         self.require_ended(job)
         request = Forget(order.job, dict(unsaved or {}), Recall(order.job, job.ledger.line, order.reopenings))
@@ -388,11 +389,11 @@ def _last_commit(job: StoredJob) -> tuple[int, int] | None:
 
 
 def _clear(directory: Path) -> None:
-    """Remove all but `models/` from a job's folder, and the folder itself if that leaves it empty."""
+    """Remove all but `models/` and `files/` from a job's folder, and the folder itself if that leaves it empty."""
     with suppress(OSError):
         for path in directory.iterdir():
             if path.is_file() or path.is_symlink():
                 path.unlink()
-            elif path.name != "models":
+            elif path.name not in ("models", FILES):
                 remove_tree(path)
         directory.rmdir()

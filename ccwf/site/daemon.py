@@ -344,6 +344,8 @@ class Site:
                 await self._unwritten_models.make(job, which, checkpoint)
             case requests.ReadModel() if reader:
                 return self._downloads.read(request, reader)
+            case requests.ReadFile() if reader:
+                return await self._downloads.read_file(request, reader)
             case requests.Forget(job) if job in self._admission.slots.running:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
             case requests.Forget(job):

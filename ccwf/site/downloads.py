@@ -1,11 +1,12 @@
-"""Handing a model to an admin, or a checkpoint to a result site."""
+"""Handing a model or a job's files to an admin, or a checkpoint to a result site."""
 
 from collections import deque
 
 from ..errors import NotAuthorized
 from ..gate.request_gate import FilePiece
 from ..protocol.messages import CheckpointRef
-from ..protocol.requests import OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..protocol.requests import OpenModel, ReadCheckpoint, ReadFile, ReadModel, SealedPiece
+from ..storage.file_download import FileSender
 from ..storage.model_copies import checkpoint_path, folder_to_read
 from ..storage.model_download import ModelSender, requested_file
 from ..storage.receipts import download_path, read_receipt
@@ -15,7 +16,7 @@ from .unwritten_models import UnwrittenModels
 
 
 class Downloads:
-    """A site's answers to requests for its models and checkpoints, piece by piece.
+    """A site's answers to requests for its models, files and checkpoints, piece by piece.
 
     The requests come through the server, so each piece is sealed to a key that its reader made for this download. The
     gate has checked who the reader is, and whether an admin may have the job's models.
@@ -25,6 +26,7 @@ class Downloads:
         self._records = records
         self._unwritten = unwritten
         self._models = ModelSender(identity, identity.name)
+        self._files = FileSender(self._models)
         # Who has been allowed which job's commit. Finding that out reads the checkpoint, too slow for every piece.
         self._allowed: deque[tuple[str, CheckpointRef, Signer]] = deque(maxlen=256)
 
@@ -45,6 +47,11 @@ class Downloads:
             return size, f"sha256:{receipt.sha256}" if receipt else ""
 
         return FilePiece(self._models.read(directory, request, admin), describe_file)
+
+    async def read_file(self, request: ReadFile, admin: Signer) -> FilePiece:
+        """Return a piece of one of the job's files, or of their list, to an admin."""
+        piece, file = await self._files.read(self._records.directory_of(request.job), request, admin)
+        return FilePiece(piece, lambda: (file.size, f"sha256:{file.sha256}"), file.about)
 
     async def read_checkpoint(self, request: ReadCheckpoint, reader: Signer) -> FilePiece:
         """Return a piece of a checkpoint, but only to a result site of the workflow that committed it."""

@@ -11,6 +11,7 @@ from ..errors import ConfigError, DiskFault, Error, ProtocolError
 from ..kit.files import KitDocument, load, store
 from ..protocol.order import Order
 from ..storage.recovery_files import RECOVERY
+from ..storage.site_files import remove_work
 from ..trust.certificates import Signed, Signer
 from .conclusion import Conclusion
 
@@ -82,11 +83,12 @@ class SiteJobRecords:
     def clear(self, job: str) -> None:
         """Delete a job's code, work folder and checkpoints.
 
-        The models and the log stay, since they are the site's own. So does the record, so that the id is never run
-        again.
+        The models, the files of `ctx.output` and the log stay, since they are the site's own. So does the record, so
+        that the id is never run again.
         """
-        for name in (RECOVERY, "code", "work"):
+        for name in (RECOVERY, "code"):
             remove_tree(self.directory_of(job) / name)
+        remove_work(self.directory_of(job))
         for name in (BUNDLE, RUNNING):
             with suppress(OSError):
                 (self.directory_of(job) / name).unlink()

@@ -1,7 +1,7 @@
 """What `keep_days` removes from a participant's folder of a job: its work, checkpoints and log.
 
-Models, receipts, job.json and the sums' journal stay. So does whatever a model could still have to be made from.
-A site needs the job's code for that too, so each daemon removes the code itself.
+Models, receipts, the files of `ctx.output`, job.json and the sums' journal stay. So does whatever a model could still
+have to be made from. A site needs the job's code for that too, so each daemon removes the code itself.
 """
 
 import os
@@ -14,6 +14,7 @@ from ..tensors.origin import Origin
 from .model_copies import has_intact_model
 from .receipts import Receipt, read_receipt
 from .recovery_files import RECOVERY, STATE, Point, delete, points_in
+from .site_files import remove_work
 
 EXPIRED = "expired"  # an empty file in the job's folder, which even a full disk mostly takes
 _CHECKPOINT = "checkpoint"
@@ -44,7 +45,7 @@ def remove_expired(directory: Path, origin: Origin, *, completed: bool) -> bool:
     That holds for every job that did not complete, since a result site may fetch the checkpoint from another site.
     """
     delete(directory / name for name in LOG_FILES)
-    remove_tree(directory / "work")
+    remove_work(directory)
     recovery = directory / RECOVERY
     written, lost = _receipts_in(directory)
     may_write_model = bool(lost) or not completed

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec import structs
 from ..codec import decode, decode_message, encode
 from ..errors import Error, ProtocolError
 from ..protocol.messages import CheckpointRef
-from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadModel, SealedPiece
+from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadFile, ReadModel, SealedPiece
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
 from ..trust.sealing import Keyring, Lane, ProcessPair, StaleFrame
@@ -54,7 +55,7 @@ class ModelSender:
     def receipt(self, directory: Path, request: OpenModel, admin: Signer) -> SealedPiece:
         receipt = read_receipt(folder_to_read(directory, request.which, request.checkpoint), request.which)
         data = encode(receipt and structs.replace(receipt, whole_sha256=None))
-        return self._seal(request, admin, (f"{request.which} receipt", 0, len(data)), data)
+        return self.seal(request, admin, (f"{request.which} receipt", 0, len(data)), data)
 
     def read(self, directory: Path, request: ReadModel | ReadCheckpoint, reader: Signer) -> SealedPiece:
         if isinstance(request, ReadModel):
@@ -71,11 +72,16 @@ class ModelSender:
         except OSError as error:
             what = f"{subject} model" if isinstance(request, ReadModel) else "checkpoint"
             raise Error(f"{self._holder} cannot read the {what}: {error.strerror}.") from None
-        return self._seal(request, reader, (subject, request.offset, size), piece)
+        return self.seal(request, reader, (subject, request.offset, size), piece)
 
-    def _seal(
-        self, request: OpenModel | ReadModel | ReadCheckpoint, reader: Signer, label: tuple[str, int, int], data: bytes
+    def seal(
+        self,
+        request: OpenModel | ReadModel | ReadCheckpoint | ReadFile,
+        reader: Signer,
+        label: tuple[str, int, int],
+        data: bytes,
     ) -> SealedPiece:
+        """Seal a piece for the request's card. The server can read the `label`: a subject, the offset and the size."""
         pair = self._pair(request.job, reader.name, reader.kind, request.card)
         header, body = pair.seal(Lane.RELAY, encode(label), data)
         return SealedPiece(header, bytes(body))
@@ -98,8 +104,10 @@ class ModelReader:
         receipt: Receipt | None = decode_message(self._open(piece, f"{which} receipt", 0)[0], Receipt | None)
         return receipt
 
-    async def copy(self, ask: Callable[[int], Awaitable[SealedPiece]], subject: str, file: BinaryIO) -> None:
-        """Write all pieces to `file`. `ask` requests the one at an offset, and is called a window ahead."""
+    async def copy(
+        self, ask: Callable[[int], Awaitable[SealedPiece]], subject: str, file: BinaryIO, limit: float = math.inf
+    ) -> None:
+        """Write all pieces to `file`, up to `limit` bytes. `ask` requests one by its offset, a window ahead."""
         asked = deque([asyncio.ensure_future(ask(0))])
         size = 1
         try:
@@ -108,6 +116,8 @@ class ModelReader:
                     data, size = self._open(await asked.popleft(), subject, offset)
                 except StaleFrame:  # replies have overtaken each other after a cut
                     data, size = self._open(await ask(offset), subject, offset)
+                if size > limit:
+                    raise ProtocolError(f"{self._holder} sends more than a download may have")
                 if len(data) != min(PIECE, size - offset):
                     raise ProtocolError(f"the model at {self._holder} changed while it was being read")
                 file.write(data)
@@ -124,5 +134,5 @@ class ModelReader:
         data = frame.open(piece.body)
         label = decode(frame.header.label, tuple[str, int, int])
         if label[:2] != (subject, offset) or not frame.header.hidden:
-            raise ProtocolError(f"a piece of the model from {self._holder} is not the one that was asked for")
+            raise ProtocolError(f"a piece of the download from {self._holder} is not the one that was asked for")
         return data, label[2]

@@ -12,6 +12,7 @@ from ..errors import Error, shareable
 from ..tables.shapes import TableShape
 from ..tables.site import INVENTED, Columns, SiteTables
 from .metrics import as_step, checked_name, flatten
+from .site_files import path_to_write
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -103,6 +104,15 @@ class Context:
             raise self._tables.no_data("the job reads a table under {data}")
         self._warn(INVENTED)
         return invent()
+
+    def output(self, name: str | os.PathLike[str]) -> Path:
+        """A path for a file of this site's, such as `plots/roc.png`. The folders that lead to it are made.
+
+        `download_job --files` fetches it, if the site's policy has `outputs: true`.
+        """
+        if self.site == "server":
+            raise Error("the job calls ctx.output at the server, and only sites hand over files")
+        return path_to_write(self.workdir, name)
 
     def log(self, name: str, value: Any, step: int | None = None) -> None:
         """Record a number in the job's result, or each number of a list, dict or array. This counts as progress."""

@@ -16,10 +16,12 @@ from ...protocol.events import Status
 from ...report.paths import FILE_NAME, REPORT_NAME
 from ...report.recorded_result import model_files
 from ...report.terminal.summary import is_simulated
+from ...report.text import counted
+from ...storage.site_files import FILES
 from .. import jobs
 from ..arguments import as_path
 from ..clone import clone
-from ..download import download
+from ..download import Downloaded, download
 from ..submit import PreparedJob, resume
 from . import render
 from .parameters import job_argument, job_ids, jobs_argument, optional_job_argument, set_option
@@ -133,7 +135,7 @@ def clone_job(session: AdminSession, job: str, flags: tuple[str, ...]) -> None:
 @command
 @jobs_argument
 def delete_job(session: AdminSession, job_ids: tuple[str, ...]) -> None:
-    """Remove finished jobs and their checkpoints. Sites keep the models."""
+    """Remove finished jobs and their checkpoints. Sites keep the models and files."""
     found = jobs.to_delete(session.connection, job_ids)
     named = ", ".join(f"{info.job_id} ({info.job_name})" for info in found)
     session.output.confirm(f"Delete {'job' if len(found) == 1 else f'the {len(found)} jobs'} {named}?")
@@ -146,9 +148,11 @@ def delete_job(session: AdminSession, job_ids: tuple[str, ...]) -> None:
 @command
 @job_argument
 @click.argument("folder", metavar="[DIR]", required=False, shell_complete=folders)
-def download_job(session: AdminSession, job: str, folder: str | None) -> int:
+@click.option("--files", "with_files", is_flag=True, help="Also fetch the files that the job wrote with ctx.output.")
+def download_job(session: AdminSession, job: str, folder: str | None, with_files: bool) -> int:
     """Fetch a job's result, latest models and code. DIR defaults to its id."""
-    downloaded = download(session.connection, job, None if folder is None else as_path("DIR", folder))
+    directory = None if folder is None else as_path("DIR", folder)
+    downloaded = download(session.connection, job, directory, with_files=with_files)
     result = downloaded.result
     missing = downloaded.missing
     fetched = [which for which in result.models if all(gap.which != which for gap in missing)]
@@ -161,6 +165,8 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
     if downloaded.code:
         lines.append(f"Code: {downloaded.code}")
+    if with_files:
+        lines.append(_files_line(downloaded))
     if patterns := _kept_at_sites(models.values()):
         lines.append(f"These hold only the shared tensors: weights.local keeps {listing(patterns)} at each site.")
     if result.status != Status.COMPLETED and models:
@@ -171,6 +177,9 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
         lines.append(f"The job has no model: {why}.")
     value: dict[str, Any] = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
     value["code"] = downloaded.code and str(downloaded.code)
+    if with_files:
+        value["files"] = {each.site: sorted(map(str, each.here)) for each in downloaded.site_files}
+        value["missing_files"] = {each.site: note for each in downloaded.site_files if (note := each.note())}
     value |= _if_simulated(is_simulated(result))
     session.output.answer(
         value | {"missing": {gap.which: str(gap) for gap in missing}}, "\n".join(map(printable, lines))
@@ -178,6 +187,12 @@ def download_job(session: AdminSession, job: str, folder: str | None) -> int:
     for note in downloaded.notes():
         session.output.note(note)
     return 1 if downloaded.has_failed else 0
+
+
+def _files_line(downloaded: Downloaded) -> str:
+    if counts := [len(each.here) for each in downloaded.site_files if each.here]:
+        return f"Files: {downloaded.result.directory}/{FILES} ({sum(counts):,} from {counted(len(counts), 'site')})"
+    return "Files: none came." if any(each.note() for each in downloaded.site_files) else "Files: the job wrote none."
 
 
 def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:

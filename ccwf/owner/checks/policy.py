@@ -1,10 +1,22 @@
-"""The check of a site's rule `secure`, which no job could meet if its list of sites lacked the site itself."""
+"""The checks of a site's rules `secure` and `outputs`, each of which can be set so that it defeats its purpose."""
 
 from collections.abc import Iterator
 
 from ...errors import listing
+from ...gate.rules import why_files_stay
 from ..session import OwnerSession
 from .verdict import Verdict
+
+
+def check_outputs_rule(session: OwnerSession) -> Iterator[Verdict]:
+    rules = session.settings().policy
+    if not rules.outputs:
+        return
+    if reason := why_files_stay(rules, secure=rules.secure is not None):
+        fix = "Remove `outputs: true` from settings.yaml, or the rule that keeps the files here."
+        yield Verdict("outputs", f"it is true, but {reason}", fix)
+    else:
+        yield Verdict("outputs", "whoever may download a job's models can also fetch the files that it writes")
 
 
 def check_secure_rule(session: OwnerSession) -> Iterator[Verdict]:

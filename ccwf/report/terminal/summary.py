@@ -13,6 +13,7 @@ from ...protocol.events import Status
 from ...protocol.results import MODELS
 from ...storage.local_copies import SITES
 from ...storage.receipts import model_path, shared_path
+from ...storage.site_files import PLACE, has_files
 from ...workflow.records import Round, Score
 from ..paths import FILE_NAME, REPORT_NAME
 from ..recorded_result import RecordedResult, model_files
@@ -201,6 +202,8 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
         if paths := model_files(result, name):
             yield from _model_places(name, paths[0])
     if (sites := result.directory / "sites").is_dir():
+        if any(has_files(sites / site) for site in result.sites):
+            yield ["Site files:", _short(sites.joinpath("*", *PLACE))]
         yield ["Site logs:", _short(sites / ((result.error or {}).get("site") or "*") / "log.jsonl")]
     if (server := result.directory / "server" / "log.jsonl").is_file():
         yield ["Server log:", _short(server)]

@@ -14,7 +14,7 @@ from ...supervision.driver import Journal
 from ...supervision.waiting.waiter import SiteWaiter
 from ...trust.certificates import Signer
 
-AboutJob: TypeAlias = r.GetLog | r.OpenModel | r.ReadModel
+AboutJob: TypeAlias = r.GetLog | r.OpenModel | r.ReadModel | r.ReadFile
 """An admin's request for one of a job's files at one site."""
 AboutSite: TypeAlias = r.GetMachine | r.Shutdown | r.Confirm
 """An admin's request that a site's daemon answers by itself."""
@@ -88,7 +88,7 @@ class Sites(Protocol):
     def close_run(self, order: Order) -> None: ...
 
     async def read(self, job: StoredJob, request: AboutJob, admin: Signer) -> Any:
-        """The log, or a sealed receipt or piece of a model, from the site that the request names."""
+        """The log, or a sealed receipt or piece of a model or file, from the site that the request names."""
 
     async def with_newest_models(self, job: StoredJob) -> StoredJob:
         """The job, with the models that its sites have and a store that was restored from a backup does not know."""
@@ -100,7 +100,7 @@ class Sites(Protocol):
         """Have the sites write the models of an ended job that are only in checkpoints. Return those still unsaved."""
 
     async def keep_only_copies(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef]) -> None:
-        """Before a job is deleted, put each model that only this machine has into `models/` of the job's folder."""
+        """Before a job is deleted, put the results that only this machine has into its `models/` and `files/`."""
 
     def daemons(self, order: Order) -> Sequence[str]:
         """The job's sites that keep files of it on machines of their own, and so must hear if it is deleted."""

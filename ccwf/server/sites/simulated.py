@@ -11,6 +11,7 @@ from msgspec import structs
 from ...codec import encode
 from ...config.names import site_faults
 from ...errors import ConfigError, Error, suggest
+from ...gate.rules import check_files_request
 from ...job.links import is_probe
 from ...job.spec import match_sites
 from ...job_store.store import StoredJob
@@ -19,9 +20,12 @@ from ...process.machine_info import Machine
 from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
+from ...protocol.policy import ALLOW_ALL
+from ...storage.file_download import FileSender
 from ...storage.local_copies import SITES
 from ...storage.model_download import ModelSender
 from ...storage.receipts import download_path, model_path
+from ...storage.site_files import FILES, move_files
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
 from ...trust.certificates import Identity, Signer
@@ -60,6 +64,7 @@ class SimulatedSites:
         self._directory_of = directory_of
         self._models = models
         self._sender = ModelSender(identity, SERVER)
+        self._files = FileSender(self._sender)
         self._starts = SimulatedStarts(directory_of, models)
         self._simulate = simulate
         self._default_names = match_sites(count, None) if count else ()
@@ -119,6 +124,9 @@ class SimulatedSites:
         folder = self._folder(order, request.site)
         if isinstance(request, r.GetLog):
             return read_log(folder, r.PIECE)
+        if isinstance(request, r.ReadFile):
+            check_files_request(ALLOW_ALL, secure=order.secure)
+            return (await self._files.read(folder, request, admin))[0]
         if isinstance(request, r.OpenModel):
             if request.keep:
                 folder = await self._starts.keep(job, request.which, request.checkpoint)
@@ -158,7 +166,9 @@ class SimulatedSites:
         return job.ledger.unwritten()
 
     async def keep_only_copies(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef]) -> None:
-        """Keep each model that no admin has downloaded, since the sites' folders are deleted with the job."""
+        """Keep the sites' files, and each model that no admin has downloaded. Their folders go with the job."""
+        for site in job.order.sites:
+            move_files(self._folder(job.order, site), self._directory_of(job.order.job) / FILES / site)
         for name, file in job.ledger.models().items():
             checkpoint = unsaved.get(name)
             if self._download_mark(job, name, checkpoint).exists():

@@ -19,6 +19,7 @@ from ...errors import Error, describe
 from ...execution.disclosure import Disclosure
 from ...execution.loaded_job import LoadedJob
 from ...gate.control_gate import ControlGate
+from ...gate.kept_files import warning_of_kept_files
 from ...gate.record import SENT, SentRecord
 from ...gate.task_gate import TaskGate
 from ...job.load import load_job
@@ -119,7 +120,7 @@ class PooledEngine:
             self._job,
             site,
             self._directory_of(site),
-            self._dispatcher.run,
+            warning_of_kept_files(self._dispatcher.run, self._directory_of(site), rules, self._job.plans, tell),
             asyncio.to_thread,
             tell,
             gate=self._task_gates[site],
