@@ -9,13 +9,14 @@ import ccwf
 from ccwf.cli import main
 from tests.cli import inline
 from tests.deployment.cluster import Cluster
-from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, write_job
+from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, files_in, write_job
 from tests.support.same_model import model_digests
 
 SITES = ("north", "south")
 TASK = """
     def train(weights, ctx):
         ctx.state["seen"] = ctx.state.get("seen", 0) + weights["w"][0]
+        ctx.output("seen.txt").write_text(ctx.site)
         print("hello from", ctx.site, "with", ctx.data and ctx.data.name)
         if ctx.round == 1 and ctx.site == ctx.sites[0] and os.path.exists(ctx.params["fifo"]):
             Path(ctx.params["fifo"]).write_text(".")
@@ -105,9 +106,12 @@ def test_simulated_jobs_are_operated_like_deployed_ones(tmp_path):
             admin.get_job_logs(job, "..")
         with pytest.raises(ccwf.NotAuthorized):
             cluster.connect("member").download_job_result(job, tmp_path / "refused")
-        assert admin.download_job_result(job, tmp_path / "out").model()["w"].shape == (1000,)
+        assert admin.download_job_result(job, tmp_path / "out", files=True).model()["w"].shape == (1000,)
+        written = {f"{site}/seen.txt": site.encode() for site in result.sites}
+        assert files_in(tmp_path / "out" / "files") == written
         admin.delete_job(job)
-        assert not (cluster.kits / "hub" / "jobs" / job).exists()
+        assert [path.name for path in (cluster.kits / "hub" / "jobs" / job).iterdir()] == ["files"]
+        assert files_in(cluster.kits / "hub" / "jobs" / job / "files") == written
 
 
 def test_the_options_of_a_simulation_need_simulate():
