@@ -23,6 +23,7 @@ from ...logs.routing import Field, route_logs
 from ...protocol.events import Warned
 from ...protocol.messages import FromCode
 from ...protocol.order import Order
+from ...storage.site_files import has_files
 from ...trust.credentials import SERVER
 from .job_copies import REMEDY, JobCopies
 from .printed_lines import PrintedLines
@@ -34,6 +35,11 @@ CACHES = 8  # sites whose ctx.cache a worker keeps
 LOST_VARIABLES = (
     "a worker died, and with it what the job kept in its modules' variables, "
     "so the model may differ from that of an undisturbed job"
+)
+
+FILES_OUT_OF_REACH = (
+    "the job writes files with ctx.output on a node that does not share the workspace, where they would be lost. "
+    "Put the workspace on a file system that all nodes have, or use the backend pool"
 )
 
 
@@ -125,7 +131,10 @@ class PoolWorker:
             if lost_variables:
                 self._stop_or_warn(call)
             with self._capturing():
-                return self._copies.run(call)
+                outcome = self._copies.run(call)
+            if not self._setup.reaches_logs and has_files(self._directory_of(call.site)):
+                raise Error(FILES_OUT_OF_REACH)
+            return outcome
         except Error as error:
             return Outcome(error=str(error).encode(errors="replace").decode(), by_disk=is_disk_fault(error))
         except OSError as error:

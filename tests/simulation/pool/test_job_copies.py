@@ -25,13 +25,14 @@ def evaluate(tmp_path, monkeypatch, caplog):
     """Gives a function that makes a worker, and has it evaluate `expression` for each of some sites in turn."""
     workers = []
 
-    def evaluate(definitions, expression, sites="abab", **keys):
+    def evaluate(definitions, expression, sites="abab", reaches_logs=True, **keys):
         code = f"{textwrap.dedent(definitions)}\ndef evaluate(weights, ctx):\n"
         job = write_job(tmp_path, f"{code}    return ccwf.Result(metrics={{'value': {expression}}})", **keys)
         bundle = make_bundle(job)
         order = make_order(load_job(job), bundle.digest, {}, SITES, SUBMITTER)
         places = {"server_directory": str(tmp_path / "server"), "sites_directory": str(tmp_path / "sites")}
-        workers.append(PoolWorker(WorkerSetup(order, bundle.data, scratch=str(tmp_path), data={}, **places)))
+        setup = WorkerSetup(order, bundle.data, scratch=str(tmp_path), data={}, reaches_logs=reaches_logs, **places)
+        workers.append(PoolWorker(setup))
         return [workers[0].run(Batch([Call(Task.EVALUATE, site)]))[0] for site in sites]
 
     monkeypatch.chdir(tmp_path)
@@ -46,6 +47,12 @@ def evaluate(tmp_path, monkeypatch, caplog):
     gc.unfreeze()
     for name in ("task", "toy"):
         sys.modules.pop(name, None)
+
+
+def test_a_file_to_hand_over_fails_its_task_on_a_node_without_the_workspace(evaluate):
+    without, writing = evaluate("", "ctx.site == 'b' and ctx.output('x').write_text('x')", "ab", reaches_logs=False)
+    assert without.outcome.error is None
+    assert "does not share the workspace" in writing.outcome.error
 
 
 def values(results):
