@@ -37,7 +37,7 @@ class Failure(Struct, frozen=True):
 
 
 class ModelFile(Struct, frozen=True):
-    """What the server knows of a model that a job hands over, such as `last` or `best`."""
+    """What the server knows of a result that a job hands over: the model `last` or `best`, or an output."""
 
     sha256: str | None
     """Only for a file that release 0.1.0 wrote. Since then the sites keep it to themselves."""

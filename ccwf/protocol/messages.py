@@ -228,7 +228,7 @@ class Report(_Message, frozen=True):
     blame: str | None = None
     """The site that caused `status.error`, if it is another."""
     files: dict[ResultName, str] = {}
-    """With `all_done`, the keyed digest of each model file that was written."""
+    """With `all_done`, the keyed digest of each result's file that was written."""
     silent: list[str] = []
     """While the process waits in a shared round, the peers that do not answer it."""
     unfit: bool = False
@@ -258,6 +258,7 @@ class Commit(_Message, frozen=True):
     second: str = ""
     stopped: bool = False
     """Whether it is final only because of a `Stop`."""
+    has_output: bool = False
 
     def __post_init__(self) -> None:
         """Refuse a score whose AUC is not pooled, since no report could give its value."""

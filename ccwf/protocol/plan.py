@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ..workflow.server_controller import ServerSideController
-from .results import MODELS
+from .results import MODELS, output_name
 
 HOOKS = ("prepare_config", "process_config_reply", "client_started", "sub_flow", "is_sub_flow_done")
 
@@ -83,7 +83,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def result_names(self) -> tuple[str, ...]:
         """The names that results may have. A site writes no others, so a server cannot fill its disk with files."""
-        return MODELS
+        return (*MODELS, output_name(self.index))
 
     @property
     def quorum(self) -> int:

@@ -1,10 +1,11 @@
 """The names of a job's results.
 
-A result is a commit that the job hands over when it ends, under a name: the models `last` and `best` are two.
-`supervision/result_rules.py` decides which commit a name stands for. All other code takes a map from name to
-checkpoint, and treats every name alike.
+A result is a commit that the job hands over when it ends, under a name: the models `last` and `best`, and each
+workflow's output. `supervision/result_rules.py` decides which commit a name stands for. All other code takes a map from
+name to checkpoint, and treats every name alike until it reads or writes the result's file.
 """
 
+import re
 from collections.abc import Collection
 from typing import Annotated, TypeAlias
 
@@ -20,6 +21,32 @@ LAST = "last"
 BEST = "best"
 MODELS = (LAST, BEST)
 """The results that any workflow may produce. result.json lists them even if the job has neither."""
+
+
+def output_name(workflow: int) -> str:
+    """The result that is the output of the workflow with this index. The workflow's own name may be any text."""
+    return f"output-{workflow + 1}"
+
+
+def workflow_of_output(name: str) -> int | None:
+    """The index of the workflow whose output the result is, or None if it is no output."""
+    found = re.fullmatch(r"output-([1-9][0-9]*)", name)
+    return int(found[1]) - 1 if found else None
+
+
+def is_output(name: str) -> bool:
+    return workflow_of_output(name) is not None
+
+
+def outputs_before(workflow: int, names: Collection[str]) -> dict[int, str]:
+    """Those of the results that are outputs of earlier workflows, by the index of each."""
+    return {index: name for index in range(workflow) if (name := output_name(index)) in names}
+
+
+def result_in_words(name: str) -> str:
+    """What a message calls the result."""
+    workflow = workflow_of_output(name)
+    return f"the {name} model" if workflow is None else f"the output of workflow {workflow + 1}"
 
 
 def replaced_names(produced: Collection[str]) -> list[str]:

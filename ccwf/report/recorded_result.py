@@ -10,7 +10,8 @@ from typing import Any, Self
 import msgspec
 
 from ..errors import Error, too_new
-from ..storage.receipts import model_path, shared_path
+from ..protocol.results import output_name
+from ..storage.receipts import output_folder, result_path, shared_path
 from . import schema
 from .earlier_runs import find_run
 from .paths import FILE_NAME, LATEST
@@ -75,12 +76,27 @@ def model_files(result: RecordedResult, name: str) -> list[Path]:
 
     In a job with `weights.local`, these are the files of the shared tensors.
     """
-    if not (model := result.models.get(name)) or (directory := result.directory) is None:
+    return [path for _, path in _copies(result, name, result.models.get(name))]
+
+
+def output_files(result: RecordedResult, index: int) -> list[tuple[Path, Path]]:
+    """Likewise for the output of the workflow with that index: each folder that has `outputs/`, and the stored file."""
+    return _copies(result, output_name(index), result.workflows[index].get("output"))
+
+
+def output_folders(result: RecordedResult) -> dict[str, Path]:
+    """The folder in which people can read each output that lies in the result's folder, by its workflow's name."""
+    homes = {workflow["name"]: output_files(result, index) for index, workflow in enumerate(result.workflows)}
+    return {name: output_folder(found[0][0], name) for name, found in homes.items() if found}
+
+
+def _copies(result: RecordedResult, name: str, entry: dict[str, Any] | None) -> list[tuple[Path, Path]]:
+    if not entry or (directory := result.directory) is None:
         return []
-    homes = [directory, directory / LATEST, *(directory / "sites" / site for site in model["sites"])]
+    homes = [directory, directory / LATEST, *(directory / "sites" / site for site in entry["sites"])]
     # Not Path.is_file, which may raise before Python 3.14.
-    found = (next(filter(os.path.isfile, [shared_path(home, name), model_path(home, name)]), None) for home in homes)
-    return [path for path in found if path is not None]
+    found = (next(filter(os.path.isfile, [shared_path(home, name), result_path(home, name)]), None) for home in homes)
+    return [(home, path) for home, path in zip(homes, found, strict=True) if path is not None]
 
 
 def _share_names(entry: dict[str, Any]) -> dict[str, Any]:

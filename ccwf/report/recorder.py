@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import UNSET, structs, to_builtins
 
 from ..protocol import events
-from ..protocol.results import with_models
+from ..protocol.results import is_output, output_name, with_models
 from ..version import __version__
 from ..workflow.records import Evaluations, Round, Score
 from . import schema
@@ -103,7 +103,7 @@ class Recorder:
             sites=list(job.sites),
             error=_error_entry(failure) if failure else None,
             workflows=[workflow.entry() for workflow in self._workflows.values()],
-            models=model_entries(self._end.models if self._end else {}),
+            models={},
             events=[
                 schema.NoticeEntry(as_number(notice.time), notice.kind, notice.site, notice.round, notice.detail)
                 for notice in self._notices
@@ -127,6 +127,7 @@ class Recorder:
             logged=[],
         )
         document: dict[str, Any] = to_builtins(result)
+        enter_results(document, self._end.models if self._end else {})
         document["logged"] = list(map(to_builtins, self._logged.entries()))
         return document
 
@@ -161,12 +162,28 @@ def document_of(job_events: Iterable[events.Event]) -> dict[str, Any]:
     return recorder.document()
 
 
+def enter_results(document: dict[str, Any], files: Mapping[str, events.ModelFile]) -> None:
+    """Set a result's `models`, in which `last` and `best` may be None, and the `output` of each workflow with one."""
+    entries = {
+        name: to_builtins(schema.ModelEntry(file.sha256, list(file.sites), file.round)) for name, file in files.items()
+    }
+    document["models"] = {name: entries.get(name) for name in with_models(files) if not is_output(name)}
+    for index, workflow in enumerate(document["workflows"]):
+        workflow.pop("output", None)
+        if entry := entries.get(output_name(index)):
+            workflow["output"] = entry
+
+
 def model_entries(files: Mapping[str, events.ModelFile]) -> dict[str, Any]:
-    """A result's `models`, in plain values. `last` and `best` are None where the job has no such file."""
-    entries = dict.fromkeys(with_models(files))
-    for name, file in files.items():
-        entries[name] = to_builtins(schema.ModelEntry(file.sha256, list(file.sites), file.round))
-    return entries
+    document: dict[str, Any] = {"workflows": []}
+    enter_results(document, files)
+    return dict(document["models"])
+
+
+def entry_of(document: dict[str, Any], name: str) -> dict[str, Any]:
+    """What `enter_results` has entered for the result `name`. It is empty if that is nothing."""
+    outputs = {output_name(index): workflow.get("output") for index, workflow in enumerate(document["workflows"])}
+    return (document["models"] | outputs).get(name) or {}
 
 
 def _error_entry(failure: events.Failure) -> schema.ErrorEntry:

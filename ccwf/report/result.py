@@ -1,4 +1,4 @@
-"""`JobResult`: a job's result for Python, with its models and its metrics as rows."""
+"""`JobResult`: a job's result for Python, with its models, its outputs, and its metrics as rows."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..console.text import label
-from ..errors import ConfigError, Error, listing
+from ..errors import ConfigError, Error, listing, suggest
 from ..protocol.events import Status
 from ..protocol.results import BEST, MODELS
 from ..storage.local_copies import SITES
 from ..storage.receipts import model_path, read_receipt, sha256_of
 from .paths import FILE_NAME, LATEST
-from .recorded_result import RecordedResult, UnreadableResult, model_files, read_document
+from .recorded_result import RecordedResult, UnreadableResult, model_files, output_files, read_document
 
 if TYPE_CHECKING:
     from ..tensors.packed import Weights
@@ -85,6 +85,45 @@ class JobResult(RecordedResult):
                 problem = f"{path} is not this job's {which} model: it is damaged, or a later run has replaced it"
             except OSError as error:
                 problem = f"cannot read the model file {path}: {error.strerror}"
+        raise Error(problem)
+
+    def output(self, workflow: str) -> Any:
+        """The value that the workflow of this name last committed as `output`, checked against result.json.
+
+        For an output of files, it is a dict from each file's relative path to where it lies.
+        """
+        from ..storage.stored_outputs import files_in, has_contents, read_output
+        from ..workflow.output_files import OutputFiles
+
+        home, path = self._checked_output(workflow)
+        output = read_output(path, writable=True)
+        if not isinstance(output.value, OutputFiles):
+            return output.value
+        files = files_in(output, home)
+        for file, contents in files.items():
+            if not has_contents(file, contents):
+                raise Error(f"{label(str(file), 1000)} is not as the job wrote it: it was changed or removed")
+        return dict(zip(output.value, files, strict=True))
+
+    def _checked_output(self, workflow: str) -> tuple[Path, Path]:
+        """The folder with the first copy of the output that has the digest in result.json, and that copy."""
+        names = [entry["name"] for entry in self.workflows]
+        if workflow not in names:
+            raise Error(f"the job has run no workflow {workflow!r:.80}.{suggest(str(workflow), names)}")
+        what = f"the output of {label(workflow)}"
+        if not (entry := self.workflows[names.index(workflow)].get("output")):
+            why = "it has committed none, or no site was told to keep it (result_clients)"
+            raise Error(f"{label(workflow)} has no output: {why}. The job's status is {label(self.status)}.")
+        if self.directory is None:
+            raise Error(f"{what} is at the sites. Fetch it with download_job_result.")
+        problem = f"{what} is not in {self.directory}: it was removed, or never fetched from the sites"
+        for home, path in output_files(self, names.index(workflow)) if entry["sha256"] else ():
+            try:
+                if sha256_of(path) == entry["sha256"]:
+                    return home, path
+                problem = f"{path} is not {what}: it is damaged, or a later run has replaced it"
+            except OSError as error:
+                problem = f"cannot read {path}: {error.strerror}"
         raise Error(problem)
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -171,6 +210,9 @@ def _why_no_model(result: JobResult, which: str) -> str:
         cause = f" ({label(str(result.error.get('message')), 300)})" if result.error else ""
         return f"the job did not complete. Its status is {label(result.status)}{cause}."
     trained = [workflow for workflow in result.workflows if workflow.get("rounds")]
+    outputs = [workflow["name"] for workflow in result.workflows if "output" in workflow]
+    if outputs and not any(result.models.values()):
+        return f"the job has only outputs. Read one with output({outputs[0]!r})."
     if not trained:
         return "no workflow of the job trained one."
     if which == BEST and not trained[-1].get("best"):

@@ -68,6 +68,14 @@ class BestEntry(Struct):
     value: Number
 
 
+class ModelEntry(Struct):
+    """The file of a model or an output: its hash if that is known here, the sites that have it, and its round."""
+
+    sha256: str | None
+    sites: list[str]
+    round: int | None = None
+
+
 class WorkflowEntry(Struct):
     """One workflow: its rounds if it trained, and each site's score of each model if it evaluated."""
 
@@ -82,14 +90,7 @@ class WorkflowEntry(Struct):
     """For each evaluated model, the overall value of each `Sum`, `Mean` and `AUC`. In a secure job, of every metric."""
     examples: dict[str, int] | UnsetType = UNSET
     """In a secure job, whose `evaluations` are empty: for each model, the examples that all sites scored it with."""
-
-
-class ModelEntry(Struct):
-    """One model file: its hash if that is known here, the sites that have it, and the round that produced it."""
-
-    sha256: str | None
-    sites: list[str]
-    round: int | None = None
+    output: ModelEntry | UnsetType = UNSET
 
 
 class ErrorEntry(Struct, kw_only=True):

@@ -1,33 +1,38 @@
-"""The `models` of a simulation's result.
+"""The models and outputs of a simulation's result.
 
 The job store lacks two things that the workspace has: the files' real hashes, which sites keep from the server, and
 the latest models of an unfinished run, which are still only in checkpoints.
 """
 
+import filecmp
+import os
+import shutil
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
 from ..errors import Error
 from ..job_store.store import StoredJob
 from ..logs import log
+from ..protocol.events import ModelFile
 from ..protocol.messages import CheckpointRef
+from ..protocol.results import is_output, output_name, result_in_words
 from ..storage import model_copies
 from ..storage.local_copies import SITES, install_at_all, write_copy
-from ..storage.receipts import model_path, read_receipt
+from ..storage.receipts import model_path, read_receipt, result_path
 from ..trust.credentials import SERVER
 from ..workflow.executor import Executor
 from .paths import LATEST
-from .recorder import model_entries
 
 
-def models_in(
+def results_in(
     workspace: Path, job: StoredJob, *, running: bool = False, exporter: Executor | None = None
-) -> dict[str, Any]:
-    """The result's `models`. One that is only in a checkpoint is first written, and has no `sha256` if that fails.
+) -> dict[str, ModelFile]:
+    """The job's results. One that is only in a checkpoint is first written, and has no `sha256` if that fails.
 
     It is written at its result sites, or to LATEST while the job is `running` and their folders are in use.
+    The outputs of a job that is not running are also put into the workspace's own `outputs/`.
     `exporter` is the executor of a job in another framework's layout, which adds that framework's model files.
     """
     files = job.ledger.models()
@@ -40,10 +45,40 @@ def models_in(
                 _write(workspace, job, name, unwritten[name], homes, exporter, running)
             if file.sha256 is None and (receipt := read_receipt(homes[0], name)):
                 files[name] = structs.replace(file, sha256=receipt.sha256)
+            if is_output(name) and not running:
+                _bring_output(homes[0], workspace, name)
         except (Error, OSError) as error:
             report = log.debug if running else log.warning  # a running job replaces its checkpoints all the time
-            report("The %s model was not written: %s", name, error)
-    return model_entries(files)
+            report("%s was not written: %s", result_in_words(name).capitalize(), error)
+    if not running:
+        _set_aside_outdated_outputs(workspace, files)
+    return files
+
+
+def _set_aside_outdated_outputs(workspace: Path, names: Container[str]) -> None:
+    """A workflow loses its output when one before it is reopened."""
+    for path in result_path(workspace, output_name(0)).parent.glob("*.ccwf"):
+        if is_output(path.stem) and path.stem not in names:
+            from ..storage.stored_outputs import set_output_aside
+
+            set_output_aside(workspace, path.stem)
+
+
+def _bring_output(home: Path, workspace: Path, name: str) -> None:
+    from ..storage.stored_outputs import install_output
+
+    source = result_path(home, name)
+    target = result_path(workspace, name)
+    if target.exists() and filecmp.cmp(source, target, shallow=False):
+        return
+    new = target.with_suffix(".new")
+    new.parent.mkdir(parents=True, exist_ok=True)
+    new.unlink(missing_ok=True)
+    try:
+        os.link(source, new)
+    except OSError:  # the file system has no hard links
+        shutil.copy(source, new)
+    install_output(new, workspace, name)
 
 
 def _write(
@@ -57,6 +92,8 @@ def _write(
 ) -> None:
     from ..tensors.model_files import read_model
 
+    if is_output(name):
+        homes = homes[:1]  # each would get a copy of all its files, and there may be thousands of sites
     if model_copies.holds(homes[0], name, checkpoint) and model_copies.holds(homes[-1], name, checkpoint):
         return  # the homes are written in order, so those between have it too
     sites = job.ledger.result_sites
@@ -72,7 +109,7 @@ def _write(
         if running:
             model_copies.install(copy, homes[0], name)
         return
-    if exporter is not None:
+    if exporter is not None and not is_output(name):
         try:
             path = model_path(copy, name)
             exporter._export(sites[0], name, read_model(path), path.parent)

@@ -25,17 +25,17 @@ from ..protocol.pieces import EventReader
 from ..trust.credentials import SERVER
 from .html.page import leave_report
 from .paths import FILE_NAME
-from .recorder import document_of
+from .recorder import document_of, enter_results, entry_of
 from .result_file import write_result
 from .schema import ErrorEntry
-from .workspace_models import models_in
+from .workspace_models import results_in
 
 ATTEMPTS = 100  # to read a checkpoint before the next round's has replaced it
 KILLED = "the simulation was killed"
 
 
 def story_of(workspace: Path, job: str) -> dict[str, Any]:
-    """The job's result as its stored events give it. For its models, see `models_in`."""
+    """The job's result as its stored events give it. For its models, see `results_in`."""
     return document_of(_events(workspace, job))
 
 
@@ -60,11 +60,13 @@ def current_document(workspace: Path, written: dict[str, Any] | None) -> dict[st
 def _result_of_running(workspace: Path) -> dict[str, Any]:
     for _ in range(ATTEMPTS):
         job = _job_in(workspace)
-        models = models_in(workspace, job, running=True)
-        all_written = all(model["sha256"] for model in models.values() if model)
+        files = results_in(workspace, job, running=True)
+        all_written = all(file.sha256 for file in files.values())
         if all_written or _job_in(workspace).ledger == job.ledger:  # else the job has gone on to other checkpoints
             break
-    return story_of(workspace, job.order.job) | {"models": models, "status": str(job.record.status)}
+    document = story_of(workspace, job.order.job)
+    enter_results(document, files)
+    return document | {"status": str(job.record.status)}
 
 
 def _result_of_ended(workspace: Path, written: dict[str, Any] | None) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _result_of_ended(workspace: Path, written: dict[str, Any] | None) -> dict[st
     if written is not None and killed and _is_current(written, job, Status.ABNORMAL):
         return written
     document = story_of(workspace, job.order.job)
-    document["models"] = models_in(workspace, job)
+    enter_results(document, results_in(workspace, job))
     if killed:
         document["status"] = str(Status.ABNORMAL)
         document["error"] = to_builtins(ErrorEntry(workflow=job.record.workflow, message=KILLED))
@@ -90,7 +92,7 @@ def _is_current(document: dict[str, Any], job: StoredJob, status: Status) -> boo
     Release 0.1.0 left out the models of a job that did not complete.
     """
     resumes = sum(event["kind"] == "resumed" for event in document["events"])
-    has_models = all((document["models"].get(name) or {}).get("sha256") for name in job.ledger.models())
+    has_models = all(entry_of(document, name).get("sha256") for name in job.ledger.models())
     same_attempt = document["job_id"] == job.order.job and resumes == job.order.attempt
     return same_attempt and document["status"] == status and has_models
 

@@ -19,9 +19,11 @@ from ..storage.receipts import KEY_BYTES
 from ..storage.recovery_files import Point, RecoveryFiles
 from ..tensors.average import Offload
 from ..tensors.model import model_of, source_of
+from ..tensors.packed import Packed
 from ..tensors.snapshot_file import SnapshotFile
 from ..trust.credentials import SERVER
 from ..workflow.controller_base import CommitRequest
+from ..workflow.output_codec import pack_output
 from ..workflow.records import Checkpoint, Evaluations, Round
 from ..workflow.value_codec import from_bytes, to_bytes
 from .activity import ActivityTracker
@@ -70,6 +72,7 @@ class Checkpoints:
         self.stopping = view.stopping
         """Whether the next commit of a model is made final."""
         self._recorded_round = -1
+        self._has_committed_output = False
         self._recorded_changed = asyncio.Event()
         self._request_numbers = itertools.count()
         self._opened: dict[Point, SnapshotFile] = {}
@@ -89,24 +92,26 @@ class Checkpoints:
 
         A final commit never returns: the caller is cancelled when the server, having recorded it, ends the view.
         """
-        body, sources = to_bytes((request.model, request.state), "the committed state")
-        split = self._messenger.known_parts.split_if_known
-        models = [await split(await self._messenger.load(model_of(source))) for source in sources]
-        await self.wait_for_commits()  # so that writing never falls more than one round behind
         plan = self._plans[self._view.workflow]
+        body, sources = to_bytes((request.model, request.state), "the committed state")
+        output = [] if request.output is None else [pack_output(plan.name, request.output)]
+        split = self._messenger.known_parts.split_if_known
+        models = [await split(await self._messenger.load(model_of(source))) for source in sources] + output
+        await self.wait_for_commits()  # so that writing never falls more than one round behind
         would_go_on = not request.final and request.round + 1 < plan.start_round + plan.num_rounds
         stopped = self.stopping and request.model is not None and would_go_on
         commit = Commit(
             view=self._view.number,
             round=request.round,
             has_model=request.model is not None,
+            has_output=bool(output),
             final=bool(request.final) or stopped,
             stopped=stopped,
             record=request.record if isinstance(request.record, Round) else None,
             evaluations=request.record if isinstance(request.record, Evaluations) else None,
             second=self._second_holder(request.record, averaged_here),
         )
-        contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES), self._local_note)
+        contents = CheckpointContents(self._view.workflow, body, os.urandom(KEY_BYTES), self._local_note, bool(output))
         snapshot = SnapshotFile(contents.encoded(), models)
         receivers = [commit.second] if commit.second else []
         digests = self.agreed.digests_of(models)
@@ -115,6 +120,7 @@ class Checkpoints:
         await self._messenger.send(receivers, _COPY, copy, "a checkpoint", checkpoint=True)
         self._spawn(self._write_and_report(commit, snapshot))
         self._messenger.note_commit(commit.round)
+        self._has_committed_output |= commit.has_output
         if commit.final:
             with self._tracker.doing("wait", f"waiting for the checkpoint of round {commit.round}"):
                 await asyncio.Event().wait()
@@ -173,6 +179,18 @@ class Checkpoints:
         with self._tracker.doing("wait", f"waiting for the checkpoint of round {self._messenger.latest_commit}"):
             await self.all_recorded()
 
+    async def run_keeping_output(self, workflow: Awaitable[None]) -> None:
+        """Await a workflow's code. Its error waits until the outputs that it has committed here are recorded.
+
+        A failure gives other commits only a moment, since they can be made again. An output may say what went wrong.
+        """
+        try:
+            await workflow
+        except Exception:
+            if self._has_committed_output:
+                await self.wait_for_commits()
+            raise
+
     # Fetching.
 
     async def fetch(self, ref: CheckpointRef) -> Checkpoint:
@@ -188,6 +206,14 @@ class Checkpoints:
         if ref == self._view.checkpoint:
             self._start = (body, models)
         return await _checkpoint(ref, body, models), contents
+
+    async def fetch_output(self, ref: CheckpointRef, workflow: int) -> tuple[Packed, CheckpointContents]:
+        """Fetch the output of the workflow with that index, and none of the checkpoint's large models."""
+        body, models = await self._find(ref)
+        contents = contents_of(body)
+        if contents.workflow != workflow or not contents.has_output:
+            raise ProtocolError("the server passed off another checkpoint as a workflow's output")
+        return await self._messenger.load(models[-1]), contents
 
     async def digest_of_start(self) -> bytes:
         """The SHA-256 of the checkpoint that this site was in fact given to resume from, whatever the view calls it."""
@@ -311,7 +337,9 @@ class Checkpoints:
 
 
 async def _checkpoint(ref: CheckpointRef, body: bytes, models: Sequence[Any]) -> Checkpoint:
-    return Checkpoint(ref.round, *await from_bytes(contents_of(body).body, [source_of(model) for model in models]))
+    contents = contents_of(body)
+    sources = [source_of(model) for model in (models[:-1] if contents.has_output else models)]
+    return Checkpoint(ref.round, *await from_bytes(contents.body, sources))
 
 
 def _as_value(snapshot: SnapshotFile) -> tuple[bytes, list[Any]]:

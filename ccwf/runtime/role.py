@@ -16,6 +16,7 @@ from ..protocol.events import Notice
 from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, Renewed, Stop, View
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
+from ..protocol.results import outputs_before
 from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, are_small, delete
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
@@ -158,7 +159,9 @@ class JobRole:
         await self._leave_view()
         self._view = view.number
         self._outbox.reopened = view.reopened
-        self._peers.enter(view.number, view.cards, must_seal(self._rules, plan))
+        # Every participant fetches the earlier outputs, which `private_p2p: false` of this workflow must not expose.
+        has_private_output = any(self._plans[index].private for index in outputs_before(plan.index, view.results))
+        self._peers.enter(view.number, view.cards, must_seal(self._rules, plan) or has_private_output)
         if view.closing:
             self._tasks.forget_updates(math.inf)
             await self._discard_inputs_of_sums(plan, math.inf)

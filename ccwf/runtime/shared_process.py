@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
-from ..tensors.origin import Origin
 from ..tensors.packed import Packed
+
+WriteResult: TypeAlias = Callable[[Packed, Path], str]
+"""Writes a model or an output to that path, and returns the file's SHA-256."""
 
 
 @dataclass(frozen=True)
@@ -15,5 +18,5 @@ class SharedProcess:
     Such a role reports its actions less often, and leaves the receipt of a result to the first result site.
     """
 
-    write_model: Callable[[Packed, Path, Origin], str]
-    """Writes a result's file once for all the sites, and returns its SHA-256."""
+    write_once: Callable[[Packed, Path, WriteResult], str]
+    """Has a result's file written once for all the sites, and returns its SHA-256."""

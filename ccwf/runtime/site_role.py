@@ -81,7 +81,7 @@ class SiteRole(JobRole):
             await self._started.wait()
         if client.rounds:
             parts.tracker.touch()
-            await client.run()
+            await parts.checkpoints.run_keeping_output(client.run())
             await parts.checkpoints.wait_for_commits()
         parts.tracker.finish()
 

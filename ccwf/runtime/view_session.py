@@ -364,7 +364,7 @@ class ViewSession:
         if request.round not in self.rounds:
             given = request.round if isinstance(request.round, Integral) else f"<{type(request.round).__name__}>"
             raise Error(f"cannot commit round {given}: those left are {self.rounds.start} to {self.rounds.stop - 1}")
-        self._own_results.refuse_in((request.model, request.state), "the commit")
+        self._own_results.refuse_in((request.model, request.state, request.output), "the commit")
         self._round = round = int(request.round)
         record = checked(request.record, self._view.live, self._plan)
         if isinstance(record, Round):

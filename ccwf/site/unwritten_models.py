@@ -17,6 +17,7 @@ from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..protocol.policy import check_from_server
 from ..protocol.requests import ReadCheckpoint, SealedPiece
+from ..protocol.results import is_output, result_in_words
 from ..sandbox.settings import ExecutorSettings
 from ..storage import model_copies as copies
 from ..storage.model_download import ModelReader, checkpoint_subject
@@ -80,9 +81,12 @@ class UnwrittenModels:
                     await self._write(order, which, kept, folder, only_copy)
                 self._require_not_superseded(job, which, kept, folder)
                 if job not in self._running and self._records.order_of(job) == order:  # not resumed since
-                    copies.install(folder, directory, which)
+                    if is_output(which):  # whose files are written now. A model's are only renamed.
+                        await asyncio.to_thread(copies.install, folder, directory, which)
+                    else:
+                        copies.install(folder, directory, which)
             except OSError as error:
-                raise Error(f"{self._site} cannot write the {which} model: {error.strerror}.") from None
+                raise Error(f"{self._site} cannot write {result_in_words(which)}: {error.strerror}.") from None
 
     async def plan_of(self, job: str, checkpoint: Path, kept: CheckpointRef) -> Plan:
         """Return the plan of the workflow that made the commit."""
@@ -126,7 +130,8 @@ class UnwrittenModels:
         receipt = read_receipt(copy, which)
         assert receipt is not None
         if concluded is not None and not concluded.allows(which, receipt.workflow, kept):
-            raise JobStateError(f"the workflow has closed at {self._site}, with another commit as its {which} model.")
+            what = "output" if is_output(which) else f"{which} model"
+            raise JobStateError(f"the workflow has closed at {self._site}, with another commit as its {what}.")
 
     async def _write(self, order: Order, which: str, kept: CheckpointRef, folder: Path, only_copy: bool) -> None:
         from ..storage.model_writing import write_from_checkpoint
@@ -143,7 +148,7 @@ class UnwrittenModels:
             await asyncio.to_thread(write_from_checkpoint, checkpoint, kept, order, folder, which, owner)
         finally:
             remove_tree(folder / FETCHED)
-        if order.layout:
+        if order.layout and not is_output(which):
             try:
                 await self._query(order, (which, str(folder.absolute())))
             except Error as error:  # the model itself is safe

@@ -31,6 +31,8 @@ class CheckpointContents(Struct, frozen=True, array_like=True, omit_defaults=Tru
     key: bytes = b""
     """The random key of its digests. It is empty in a checkpoint of 0.1.0, whose plain checksum the server has."""
     local: LocalNote | None = None
+    has_output: bool = False
+    """Whether an output was committed. If so, it is the last of the file's models, and `body` does not refer to it."""
 
     def encoded(self) -> bytes:
         return encode(self)
@@ -51,6 +53,11 @@ class CheckpointContents(Struct, frozen=True, array_like=True, omit_defaults=Tru
     def model_key(self) -> bytes:
         """The key for the digest of a model file. An admin who downloads the model learns this one only."""
         return keyed(self.key or self.body, b"model file")
+
+    @property
+    def output_key(self) -> bytes:
+        """Likewise, for the output's file."""
+        return keyed(self.key, b"output file")
 
 
 def contents_of(body: bytes) -> CheckpointContents:

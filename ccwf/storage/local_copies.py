@@ -7,9 +7,10 @@ from pathlib import Path
 from ..errors import Error
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
+from ..protocol.results import result_in_words
 from ..trust.credentials import SERVER
 from . import model_copies
-from .receipts import model_path, receipt_path
+from .receipts import receipt_path, result_path
 
 SITES = "sites"  # within a job's folder: the folders of its simulated sites
 
@@ -36,12 +37,13 @@ def write_copy(
             return folder
         except Error as error:
             faults.append(str(error))
-    raise Error(f"cannot make the {name} model from the checkpoint of round {checkpoint.round}: {'; '.join(faults)}")
+    what = result_in_words(name)
+    raise Error(f"cannot make {what} from the checkpoint of round {checkpoint.round}: {'; '.join(faults)}")
 
 
 def install_at_all(copy: Path, name: str, checkpoint: CheckpointRef, homes: list[Path]) -> None:
     """Give each of the sites' folders the copy's files, as hard links, since there may be thousands of sites."""
-    files = [file for file in model_path(copy, name).parent.rglob("*") if file.is_file()]
+    files = [file for file in result_path(copy, name).parent.rglob("*") if file.is_file()]
     for home in homes:
         folder = model_copies.copy_folder(home, name, checkpoint)
         if folder != copy:

@@ -1,4 +1,4 @@
-"""Model files that are made from a checkpoint, for a job that has not written its own.
+"""Results' files that are made from a checkpoint, for a job that has not written its own.
 
 Each is made in a folder of its own that is laid out like the job's, so that a running job's files are never touched
 and a download reads one round's model to its end.
@@ -15,7 +15,17 @@ import msgspec
 from ..disk import move_aside, put_in_place
 from ..errors import Error
 from ..protocol.messages import CheckpointRef
-from .receipts import Receipt, keep_changed_model, model_path, read_receipt, receipt_path, sha256_of, shared_path
+from ..protocol.results import is_output
+from .receipts import (
+    Receipt,
+    keep_changed_model,
+    model_path,
+    read_receipt,
+    receipt_path,
+    result_path,
+    sha256_of,
+    shared_path,
+)
 from .recovery_files import RECOVERY, Point
 
 MIN_COPIES_KEPT = 4  # for one job; more if the results of two downloads at a time need more
@@ -72,7 +82,7 @@ def has_intact_model(folder: Path, name: str, receipt: Receipt) -> bool:
     with suppress(OSError):
         if receipt.shared_only and sha256_of(shared_path(folder, name)) != receipt.sha256:
             return False
-        return receipt.model_sha256 is None or sha256_of(model_path(folder, name)) == receipt.model_sha256
+        return receipt.model_sha256 is None or sha256_of(result_path(folder, name)) == receipt.model_sha256
     return False
 
 
@@ -102,6 +112,10 @@ def install(copy: Path, directory: Path, name: str) -> None:
     assert new is not None
     if old is not None and (old.view, old.round) > (new.view, new.round):
         return
+    if is_output(name):
+        from .stored_outputs import install_output  # late, since it imports NumPy
+
+        install_output(result_path(copy, name), directory, name)
     keep_changed_model(directory, name)
     set_aside_earlier_model(directory, name, new.workflow)
     if new.model_sha256 is None and model_path(directory, name).exists():  # which no whole model replaces

@@ -1,4 +1,4 @@
-"""Writing a committed model as a file, with its receipt."""
+"""Writing a committed model or output as a file, with its receipt."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from ..errors import Error
 from ..logs import log
 from ..protocol.messages import CheckpointRef
 from ..protocol.order import Order
+from ..protocol.results import is_output, output_name
 from ..tensors.local_tensors import LocalTensors
 from ..tensors.model_files import write_model
 from ..tensors.origin import Origin
@@ -15,8 +16,9 @@ from ..tensors.packed import Packed
 from .checkpoint_file import CheckpointContents, contents_of, read_checkpoint
 from .local_tensor_files import read_local_tensors
 from .model_copies import ModelOwner
-from .receipts import Receipt, model_path, shared_path, write_receipt
+from .receipts import Receipt, model_path, result_path, shared_path, write_receipt
 from .recovery_files import Point
+from .stored_outputs import write_output
 from .sum_journal import check_result
 
 
@@ -28,12 +30,18 @@ def workflow_of(checkpoint: Path, commit: CheckpointRef) -> int:
 def write_from_checkpoint(
     checkpoint: Path, commit: CheckpointRef, order: Order, folder: Path, name: str, owner: ModelOwner | None = None
 ) -> None:
-    """Write a commit's model as the result `name` in `folder`, with the bytes that the job would have ended with.
+    """Write a commit's result `name` in `folder`, with the bytes that the job would have ended with.
 
     In a job with `weights.local`, only the shared tensors are written unless the model has an `owner`.
     """
     stored = read_checkpoint(checkpoint, commit.digest)
     contents = contents_of(stored.body)
+    if is_output(name):
+        if not contents.has_output or name != output_name(contents.workflow):
+            raise Error(f"the commit of round {commit.round} does not have that output")
+        sha256 = write_output(stored.models[-1], result_path(folder, name))
+        write_receipt(folder, name, output_receipt(sha256, contents, commit))
+        return
     if not contents.has_model:
         raise Error(f"the commit of round {commit.round} has no model")
     origin = Origin(order.job, commit.round, order.bundle)
@@ -67,6 +75,10 @@ def _local_tensors_of(owner: ModelOwner, commit: CheckpointRef, line: dict[int, 
         problem = str(error)
     log.warning("%s's model of round %d lacks its local tensors: %s", owner.site, commit.round, problem, job=job)
     return None
+
+
+def output_receipt(sha256: str, contents: CheckpointContents, commit: CheckpointRef) -> Receipt:
+    return structs.replace(receipt_for(sha256, contents, commit), key=contents.output_key, shared_only=False)
 
 
 def receipt_for(sha256: str, contents: CheckpointContents, commit: CheckpointRef) -> Receipt:

@@ -1,4 +1,4 @@
-"""Digests that the server may see, and the receipt that a site keeps for each of its model files.
+"""Digests that the server may see, and the receipt that a site keeps for each of its results' files.
 
 A plain hash would let the server confirm a guess at a small model. So each checkpoint holds a random key, which
 travels only sealed, and the server is told HMACs under that key.
@@ -14,9 +14,12 @@ import msgspec
 
 from ..disk import replacing
 from ..errors import DiskFault, Error, too_new
+from ..file_names import as_file_name
+from ..protocol.results import is_output
 
 KEY_BYTES = 32
 FORMAT = 1
+OUTPUTS = "outputs"  # the folder of the workflows' outputs, beside `models`
 
 
 def keyed(key: bytes, data: bytes) -> bytes:
@@ -30,7 +33,7 @@ def sha256_of(path: Path) -> str:
 
 
 class Receipt(msgspec.Struct, frozen=True, kw_only=True):
-    """What a site notes when it writes a model file: the file's hash, and the commit that it was made from."""
+    """What a site notes when it writes a result's file: the file's hash, and the commit that it was made from."""
 
     format: int = FORMAT
     sha256: str
@@ -46,7 +49,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def model_sha256(self) -> str | None:
-        """The hash of the file at `model_path`."""
+        """The hash of the file at `result_path`."""
         return self.whole_sha256 if self.shared_only else self.sha256
 
     @property
@@ -56,8 +59,18 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def model_path(directory: Path, name: str) -> Path:
-    """The file of the result `name`, in a site's folder of a job or in a folder that is laid out like one."""
+    """The file of the model `name`, in a site's folder of a job or in a folder that is laid out like one."""
     return directory / "models" / f"{name}.safetensors"
+
+
+def result_path(directory: Path, name: str) -> Path:
+    """Likewise for any result. No workflow's name begins with a dot, so an output's file is in no workflow's way."""
+    return directory / OUTPUTS / ".stored" / f"{name}.ccwf" if is_output(name) else model_path(directory, name)
+
+
+def output_folder(directory: Path, workflow: str) -> Path:
+    """Where that workflow's output lies in the form that people read."""
+    return directory / OUTPUTS / as_file_name(workflow)
 
 
 def shared_path(directory: Path, name: str) -> Path:
@@ -70,7 +83,7 @@ def download_path(directory: Path, name: str) -> Path:
     shared = shared_path(directory, name)
     if shared.exists() or ((receipt := read_receipt(directory, name)) is not None and receipt.shared_only):
         return shared
-    return model_path(directory, name)
+    return result_path(directory, name)
 
 
 def receipt_path(directory: Path, name: str) -> Path:

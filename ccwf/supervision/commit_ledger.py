@@ -9,7 +9,7 @@ from ..errors import listing
 from ..protocol.events import JobFinished, ModelFile
 from ..protocol.messages import CheckpointRef, Commit, Reopening, StateSaved, View
 from ..protocol.plan import Plan
-from ..protocol.results import replaced_names
+from ..protocol.results import is_output, replaced_names
 from .result_rules import needed_to_run, results_after
 from .waiting.rules import SiteWait
 from .workflow_end import EndCause, WorkflowEnd
@@ -120,7 +120,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         if closing:
             return list(self.produced_results().values()) if plan.result_sites else []
         latest = [self.checkpoint] if self.checkpoint else []
-        return latest + needed_to_run(self.results)
+        return latest + needed_to_run(self.results, plan.index)
 
     def unreachable(self, plan: Plan, holds: Holds, *, closing: bool) -> CheckpointRef | None:
         """A checkpoint that the next view needs and that no holder can hand over, if there is one."""
@@ -148,7 +148,7 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
             self.line[checkpoint.view] = checkpoint.round
             early = EndCause.STOPPED if commit.stopped else EndCause.OWN_CHOICE
             self.cause = EndCause.ALL_ROUNDS if is_last_round else early
-        if produced := results_after(commit, checkpoint, self.produced_results()):
+        if produced := results_after(commit, checkpoint, self.produced_results(), plan.index):
             for name in replaced_names(produced):
                 self.results.pop(name, None)
             self.results |= produced
@@ -273,7 +273,8 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         for name, checkpoint in self.produced_results().items():
             digests = {site: files[name] for site, files in written.items() if name in files}
             if len(set(digests.values())) > 1:
-                return f"the sites wrote different {name} models: {listing(list(digests))}"
+                what = "outputs" if is_output(name) else f"{name} models"
+                return f"the sites wrote different {what}: {listing(list(digests))}"
             if digests:
                 (digest,) = set(digests.values())
                 self.files[name] = ModelFile(None, tuple(digests), checkpoint.round, digest)

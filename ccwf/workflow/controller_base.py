@@ -33,6 +33,7 @@ class CommitRequest(NamedTuple):
     record: Round | Evaluations
     state: Mapping[str, Any]
     final: bool
+    output: Any = None
 
 
 class Engine(Protocol):
@@ -102,12 +103,16 @@ class ControllerBase:
         *,
         state: Mapping[str, Any] | None = None,
         final: bool = False,
+        output: Any = None,
     ) -> None:
         """Make `round` the point to recover from and its model the job's `last`. Each round is committed once.
 
+        An `output` of plain values and arrays becomes the workflow's, in place of any that it has committed before.
         A `final` commit ends the workflow: `run` is cancelled at every site, and this call does not return.
         """
-        request = CommitRequest(round=round, model=model, record=record or Round(), state=state or {}, final=final)
+        request = CommitRequest(
+            round=round, model=model, record=record or Round(), state=state or {}, final=final, output=output
+        )
         await self._engine.commit(request)
 
     def warn(self, message: str, site: str | None = None) -> None:

@@ -27,8 +27,8 @@ MESSAGES = {
 def first_is_a_result(monkeypatch):
     """The job's first commit becomes a third result. Only the rules and the plan know of it."""
 
-    def rules(commit, checkpoint, before):
-        results = results_after(commit, checkpoint, before)
+    def rules(commit, checkpoint, before, workflow):
+        results = results_after(commit, checkpoint, before, workflow)
         return results | {"first": checkpoint} if (commit.view, commit.round) == (1, 0) else results
 
     monkeypatch.setattr(commit_ledger, "results_after", rules)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...errors import Error
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
+from ...protocol.results import result_in_words
 from ...storage import model_copies as copies
 from ...storage.local_copies import SITES, write_copy
 from ...trust.credentials import SERVER
@@ -33,11 +34,12 @@ class LocalModels:
                     write_copy, order, which, checkpoint, directory, directory / SITES, home, site
                 )
             except OSError as error:
-                raise Error(f"the server cannot write the {which} model: {error.strerror}.") from None
+                raise Error(f"the server cannot write {result_in_words(which)}: {error.strerror}.") from None
 
     async def rescue(self, order: Order, which: str, checkpoint: CheckpointRef) -> None:
         """Write the model to `models/` of the job's folder, if this machine still has its checkpoint."""
         directory = self._directory_of(order.job)
         holders = [directory if holder == SERVER else directory / SITES / holder for holder in checkpoint.holders]
         if any(copies.checkpoint_path(holder, checkpoint).exists() for holder in holders):
-            copies.install(await self.write(order, which, checkpoint, directory), directory, which)
+            copy = await self.write(order, which, checkpoint, directory)
+            await asyncio.to_thread(copies.install, copy, directory, which)

@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import Error
+from ...runtime.shared_process import WriteResult
 from ...tensors.buffers import Bytes
 from ...tensors.layout import Layout
-from ...tensors.model_files import write_model
-from ...tensors.origin import Origin
 from ...tensors.packed import Packed, Source
 
 IN_MEMORY = 16 * 1024  # bytes; an update up to this size stays in memory, where it takes less than its site does
@@ -66,10 +65,10 @@ class Spill:
             raise Error(f"cannot write {path}: {error.strerror}") from None
         return Spilled(model.layout, path)
 
-    def write_model(self, model: Packed, path: Path, origin: Origin) -> str:
+    def write_model(self, model: Packed, path: Path, write: WriteResult) -> str:
         """Write a site's result, and return its SHA-256. A model that was written before gets a hard link to that file.
 
-        The earlier file has the right `origin`, since a `Packed` is read from one commit.
+        The earlier file is what `write` would make, since a `Packed` is read from one commit.
         """
         with self._writing:
             for earlier, (earlier_path, _) in list(self._written.items()):
@@ -82,6 +81,6 @@ class Spill:
                     path.unlink(missing_ok=True)
                     os.link(earlier_path, path)
                     return sha256
-            sha256 = write_model(model, path, origin)
+            sha256 = write(model, path)
             self._written[model] = (path, sha256)
             return sha256
