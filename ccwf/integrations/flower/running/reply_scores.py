@@ -1,0 +1,30 @@
+"""The count and the metrics in a reply, found under the names that Flower's strategies use."""
+
+from collections.abc import Iterator
+
+from flwr.app import RecordDict
+
+from ....workflow.metrics import MAX_METRICS
+
+_COUNTS = ("num-examples", "num_examples")
+_LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")  # the config records that hold a NumPyClient's metrics
+
+
+def examples_in(content: RecordDict) -> int | None:
+    """The smallest count of examples that the reply gives, if it gives one."""
+    counts = [value for name, value in _numbers_in(content) if name in _COUNTS and 0 <= value < 2**53]
+    return int(min(counts)) if counts else None
+
+
+def metrics_in(content: RecordDict) -> dict[str, float]:
+    """The reply's single numbers. A list may be a whole histogram or curve, and so is for the ServerApp alone."""
+    metrics = [(name, float(value)) for name, value in _numbers_in(content) if name not in _COUNTS]
+    return dict(metrics[:MAX_METRICS])
+
+
+def _numbers_in(content: RecordDict) -> Iterator[tuple[str, float]]:
+    legacy = [content[name] for name in _LEGACY_METRICS if name in content]
+    for record in (*content.metric_records.values(), *legacy):
+        for name, value in record.items():
+            if isinstance(value, int | float):
+                yield name, value

@@ -1,0 +1,130 @@
+"""A site as one of the app's nodes."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ....errors import Error, TaskError, too_new
+from ....execution.site_process import SiteProcess
+from ....storage.recovery_files import RECOVERY
+from ....tensors.model import Model
+from ....tensors.snapshot_file import read_snapshot
+from ....workflow.client_controller import ClientSideController
+from ....workflow.records import Score
+from ....workflow.value_codec import freeze, thaw
+from ..envelopes import ANSWER
+
+INSTRUCTIONS = "messages"  # the topic from the host. Each reply has a topic of its own.
+NODE_FILE = "flower-node"
+_FORMAT = 1
+
+
+def reply_topic(number: int) -> tuple[str, int]:
+    return "reply", number
+
+
+class Request(NamedTuple):
+    """A message as the host sends it to a node."""
+
+    number: int
+    round: int
+    first_open: int
+    """The host needs no reply to an earlier message again."""
+    last_heard: int
+    """The latest message to which the host has this node's reply."""
+    payload: Model
+
+
+class Response(NamedTuple):
+    """A reply as a node sends it to the host."""
+
+    payload: Any
+    """An array of bytes, or None if the ClientApp gave no reply."""
+    error: str | None
+    """Why it gave none, or that it gave an error, in words that may leave the site."""
+    examples: int | None = None
+    metrics: dict[str, float] | None = None
+    seconds: float = 0.0
+
+    def score(self) -> Score | None:
+        """The reply's figures, if it has any."""
+        if self.examples is None and not self.metrics:
+            return None
+        examples = 1 if self.examples is None else self.examples
+        return Score(examples, self.metrics or {}, {"train": self.seconds}, counted=self.examples is not None)
+
+
+@dataclass
+class _Memory:
+    """All that a node must not forget."""
+
+    last_answered: int = 0
+    state: Any = None
+    """The ClientApp's `context.state`, as an array of bytes."""
+    responses: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    """Those that the host may ask for again, by number."""
+
+
+class Node:
+    """The answerer of the host's messages, one at a time and each once.
+
+    It stores the new state and the reply in one file before the reply leaves. So whenever the site is killed, the
+    ClientApp goes on from the state that belongs to the replies which the ServerApp has seen.
+    """
+
+    def __init__(self, process: SiteProcess) -> None:
+        self._file = process.directory / RECOVERY / NODE_FILE if process.can_restart else None
+        self._memory = self._recall()
+        self._answering: asyncio.Task[None] | None = None
+
+    async def serve(self, client: ClientSideController) -> None:
+        """Answer the messages of one view, until cancelled."""
+        assert client.starting_site is not None
+        while True:
+            await self._serve_one(client, client.starting_site)
+
+    async def _serve_one(self, client: ClientSideController, host: str) -> None:
+        request = Request(*await client.receive(INSTRUCTIONS, host))
+        await self._finish_answer()  # which an earlier view may have begun
+        if request.last_heard > self._memory.last_answered:
+            raise Error("this site has lost its ClientApp's state, as when it is reinstalled or restored from a backup")
+        if request.number > self._memory.last_answered:
+            message = await client._engine.fetched(request.payload)
+            self._answering = asyncio.create_task(self._answer(client, request._replace(payload=message)))
+            await self._finish_answer()
+        await client.send(host, reply_topic(request.number), self._memory.responses[request.number])
+
+    async def _finish_answer(self) -> None:
+        """Wait for the ClientApp. A new view cancels only this wait, so that its work is not lost."""
+        if (answering := self._answering) is not None:
+            await asyncio.wait([answering])
+            self._answering = None
+            answering.result()
+
+    async def _answer(self, client: ClientSideController, request: Request) -> None:
+        state = self._memory.state
+        began = time.perf_counter()
+        try:
+            value = {"number": request.number, "message": request.payload, "state": state}
+            answer = await client.call(ANSWER, value, request.round)
+        except TaskError as error:
+            response = Response(None, str(error))
+        else:
+            state = answer["state"]
+            error_text = "it replied with an error" if answer["is_error"] else None
+            seconds = time.perf_counter() - began
+            response = Response(answer["reply"], error_text, answer["examples"], answer["metrics"], seconds)
+        kept = {number: earlier for number, earlier in self._memory.responses.items() if number >= request.first_open}
+        memory = _Memory(request.number, state, kept | {request.number: tuple(response)})
+        if (file := self._file) is not None:
+            await asyncio.to_thread(lambda: freeze((_FORMAT, vars(memory)), "the node's state").write(file))
+        self._memory = memory
+
+    def _recall(self) -> _Memory:
+        if self._file is None or not self._file.exists():
+            return _Memory()
+        version, fields = thaw(read_snapshot(self._file))
+        if version > _FORMAT:
+            raise Error(too_new(self._file, version, _FORMAT))
+        return _Memory(**fields)
