@@ -9,7 +9,7 @@ from flwr.app import Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 
 from ....errors import Error
-from ....execution.calls import Counted
+from ....execution.call_values import Counted
 from ....workflow.context import Context
 from ..envelopes import PAYLOAD, Address, ConfigValue
 from .identity import FIRST_NODE, SERVER_NODE, act_as, message_id, run_id

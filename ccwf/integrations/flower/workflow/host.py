@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from ....errors import Error, SiteError
 from ....tensors.model import model_of
 from ....workflow.client_controller import ClientSideController
-from ....workflow.output_files import OutputFiles
+from ....workflow.output_files import MAX_FILES, OutputFiles, OutputPaths
 from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, Pushed, Reply, ServerAppSetup, payload_of
 from ..executor import FlowerExecutor
 from .node import INSTRUCTIONS, Request, Response, reply_topic
@@ -112,12 +112,27 @@ class Host:
         """Commit a round with the app's output. After the last, end the workflow or raise why it has failed."""
         record = self._rounds.ended[round]
         if self._ended is None or round + 1 < self._rounds.current:
-            await client.commit(round, None, record, output=OutputFiles({PRINTED: bytes(self._app.printed[-PRINTED_SO_FAR:])}))
+            printed = OutputFiles({PRINTED: bytes(self._app.printed[-PRINTED_SO_FAR:])})
+            await client.commit(round, None, record, output=printed)
             self._rounds.ended.pop(round - 1, None)  # a commit waits until the one before it is recorded
             return
-        files = {name: payload.data for name, payload in self._ended.files.items()}
-        output = OutputFiles(files | {PRINTED: bytes(self._app.printed)})
+        output = self._whole_output(client, self._ended)
         failure = self._ended.error or self._rounds.failure()
         await client.commit(round, None, record, output=output, final=failure is None)
         await client._engine.wait_for_commits()  # so that the submitter gets what the app has printed
         raise failure if isinstance(failure, SiteError) else Error(failure)
+
+    def _whole_output(self, client: ClientSideController, ended: Ended) -> OutputFiles:
+        """A file that no output can hold stays in the app's folder, and must not cost the submitter the others."""
+        files: dict[str, bytes | memoryview] = {PRINTED: bytes(self._app.printed)}
+        paths = OutputPaths()
+        paths.add(PRINTED)
+        for path, contents in ended.files.items():
+            fault = "has the name of the printed text" if path == PRINTED else paths.add(path)
+            if len(files) == MAX_FILES:
+                fault = f"is beyond the {MAX_FILES:,} files of an output"
+            if fault is None:
+                files[path] = contents.data.data
+            else:
+                client.warn(f"a file of the ServerApp {fault}, and stays in work/{APP_FOLDER}", client.site)
+        return OutputFiles(files)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ....errors import Error, TaskError, too_new
 from ....execution.site_process import SiteProcess
 from ....storage.recovery_files import RECOVERY
-from ....tensors.model import Model
+from ....tensors.model import Model, model_of, source_of
 from ....tensors.snapshot_file import read_snapshot
 from ....workflow.client_controller import ClientSideController
 from ....workflow.records import Score
@@ -90,7 +90,7 @@ class Node:
         if request.last_heard > self._memory.last_answered:
             raise Error("this site has lost its ClientApp's state, as when it is reinstalled or restored from a backup")
         if request.number > self._memory.last_answered:
-            message = await client._engine.fetched(request.payload)
+            message = model_of(await source_of(request.payload).load())  # while this view's sender still offers it
             self._answering = asyncio.create_task(self._answer(client, request._replace(payload=message)))
             await self._finish_answer()
         await client.send(host, reply_topic(request.number), self._memory.responses[request.number])
