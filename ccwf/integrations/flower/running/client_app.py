@@ -3,15 +3,15 @@
 import time
 from typing import Any
 
-import numpy as np
 from flwr.app import Context as FlowerContext
 from flwr.app import Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 
 from ....errors import Error
 from ....execution.call_values import Counted
+from ....tensors.model import model_of
 from ....workflow.context import Context
-from ..envelopes import PAYLOAD, Address, ConfigValue
+from ..envelopes import PAYLOAD, Address, ConfigValue, payload_of
 from .identity import FIRST_NODE, SERVER_NODE, act_as, message_id, run_id
 from .payloads import decode_records, encode_message, encode_records
 from .reply_scores import examples_in, metrics_in
@@ -33,7 +33,7 @@ class ClientAppRunner:
             run_id=run_id(ctx.job_id),
             node_id=FIRST_NODE + address.node,
             node_config=_node_config(address.node, ctx),
-            state=RecordDict() if request["state"] is None else decode_records(request["state"].data)[1],
+            state=RecordDict() if request["state"] is None else decode_records(request["state"][PAYLOAD].data)[1],
             run_config=ctx.params,
         )
         del request["message"]  # so that a large model is held once while the app trains
@@ -45,8 +45,8 @@ class ClientAppRunner:
         content = reply.content if reply.has_content() else RecordDict()
         examples = examples_in(content)
         answer = {
-            "reply": _joined(encode_message(reply)),
-            "state": _joined(encode_records(context.state)) if context.state else None,
+            "reply": model_of(payload_of(encode_message(reply))),
+            "state": model_of(payload_of(encode_records(context.state))) if context.state else None,
             "is_error": reply.has_error(),
             "examples": examples,
             "metrics": metrics_in(content),
@@ -76,7 +76,3 @@ def _node_config(node: int, ctx: Context) -> dict[str, ConfigValue]:
     if ctx.data is not None:
         config["data-path"] = str(ctx.data)
     return config | ctx._node_config
-
-
-def _joined(parts: list[bytes]) -> Any:
-    return np.frombuffer(b"".join(parts), np.uint8)

@@ -4,10 +4,10 @@ import asyncio
 from collections import defaultdict, deque
 
 from ....errors import Error, SiteError
-from ....tensors.model import model_of
+from ....tensors.model import model_of, source_of
 from ....workflow.client_controller import ClientSideController
 from ....workflow.output_files import MAX_FILES, OutputFiles, OutputPaths
-from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, Pushed, Reply, ServerAppSetup, payload_of
+from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, Pushed, Reply, ServerAppSetup
 from ..executor import FlowerExecutor
 from .node import INSTRUCTIONS, Request, Response, reply_topic
 from .rounds import RoundBook
@@ -100,12 +100,12 @@ class Host:
     async def _take_reply(self, client: ClientSideController, address: Address) -> None:
         site = self._sites[address.node]
         response = Response(*await client.receive(reply_topic(address.number), site))
+        payload = None if response.payload is None else await source_of(response.payload).load()
         self._last_heard[address.node] = max(self._last_heard[address.node], address.number)
         if response.error is not None:
             client.warn(f"its ClientApp failed: {response.error}", site)
         if (instruction := self._close(address)) is not None and self._ended is None:
             self._rounds.note_reply(instruction, site, response)
-            payload = None if response.payload is None else payload_of([response.payload.data])
             self._app.deliver(Reply(address, payload, response.error or ""))
 
     async def _commit(self, client: ClientSideController, round: int) -> None:

@@ -9,10 +9,10 @@ from ....errors import Error, TaskError, too_new
 from ....execution.site_process import SiteProcess
 from ....storage.recovery_files import RECOVERY
 from ....tensors.model import Model, model_of, source_of
-from ....tensors.snapshot_file import read_snapshot
+from ....tensors.snapshot_file import SnapshotFile, read_snapshot
 from ....workflow.client_controller import ClientSideController
 from ....workflow.records import Score
-from ....workflow.value_codec import freeze, thaw
+from ....workflow.value_codec import from_bytes, to_bytes
 from ..envelopes import ANSWER
 
 INSTRUCTIONS = "messages"  # the topic from the host. Each reply has a topic of its own.
@@ -39,8 +39,8 @@ class Request(NamedTuple):
 class Response(NamedTuple):
     """A reply as a node sends it to the host."""
 
-    payload: Any
-    """An array of bytes, or None if the ClientApp gave no reply."""
+    payload: Model | None
+    """None if the ClientApp gave no reply."""
     error: str | None
     """Why it gave none, or that it gave an error, in words that may leave the site."""
     examples: int | None = None
@@ -60,8 +60,8 @@ class _Memory:
     """All that a node must not forget."""
 
     last_answered: int = 0
-    state: Any = None
-    """The ClientApp's `context.state`, as an array of bytes."""
+    state: Model | None = None
+    """The ClientApp's `context.state`, as a payload."""
     responses: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     """Those that the host may ask for again, by number."""
 
@@ -75,12 +75,14 @@ class Node:
 
     def __init__(self, process: SiteProcess) -> None:
         self._file = process.directory / RECOVERY / NODE_FILE if process.can_restart else None
-        self._memory = self._recall()
+        self._memory = _Memory()
         self._answering: asyncio.Task[None] | None = None
 
     async def serve(self, client: ClientSideController) -> None:
         """Answer the messages of one view, until cancelled."""
         assert client.starting_site is not None
+        if self._answering is None and not self._memory.last_answered:
+            await self._recall()
         while True:
             await self._serve_one(client, client.starting_site)
 
@@ -117,14 +119,18 @@ class Node:
             response = Response(answer["reply"], error_text, answer["examples"], answer["metrics"], seconds)
         kept = {number: earlier for number, earlier in self._memory.responses.items() if number >= request.first_open}
         memory = _Memory(request.number, state, kept | {request.number: tuple(response)})
-        if (file := self._file) is not None:
-            await asyncio.to_thread(lambda: freeze((_FORMAT, vars(memory)), "the node's state").write(file))
+        if self._file is not None:
+            body, models = to_bytes((_FORMAT, vars(memory)), "the node's state")
+            self._file.parent.mkdir(exist_ok=True)
+            await asyncio.to_thread(SnapshotFile(body, [await model.load() for model in models]).write, self._file)
         self._memory = memory
 
-    def _recall(self) -> _Memory:
+    async def _recall(self) -> None:
+        """Read what this site's earlier job process has stored, if there was one."""
         if self._file is None or not self._file.exists():
-            return _Memory()
-        version, fields = thaw(read_snapshot(self._file))
+            return
+        stored = await asyncio.to_thread(read_snapshot, self._file)
+        version, fields = await from_bytes(stored.body, stored.models)
         if version > _FORMAT:
             raise Error(too_new(self._file, version, _FORMAT))
-        return _Memory(**fields)
+        self._memory = _Memory(**fields)
