@@ -11,8 +11,9 @@ import socket
 import struct
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 QUIET = {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -21,16 +22,34 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
+CAN_ISOLATE = sys.platform == "linux" and os.geteuid() == 0
 
 
 @contextmanager
 def offline():
     """Yields the words to put before a command. All that must talk to each other have to descend from that one."""
+    with _quiet_variables() as variables:
+        isolation = [sys.executable, "-I", __file__] if CAN_ISOLATE else []
+        yield ["env", "-u", "RAY_ADDRESS", *(f"{name}={value}" for name, value in variables.items()), *isolation]
+
+
+@contextmanager
+def offline_here():
+    """The same for this thread, and for the threads and processes that it starts within the block."""
+    with _quiet_variables() as variables, patch.dict(os.environ, variables), ExitStack() as stack:
+        os.environ.pop("RAY_ADDRESS", None)
+        if CAN_ISOLATE:
+            network = stack.enter_context(Path("/proc/thread-self/ns/net").open("rb"))
+            stack.callback(ctypes.CDLL(None).setns, network.fileno(), CLONE_NEWNET)
+            _leave_the_network()
+        yield
+
+
+@contextmanager
+def _quiet_variables():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:  # short, for Ray's socket paths
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        variables = QUIET | {"HOME": home, "RAY_TMPDIR": home}
-        isolation = [sys.executable, "-I", __file__] if sys.platform == "linux" and os.geteuid() == 0 else []
-        yield ["env", "-u", "RAY_ADDRESS", *(f"{name}={value}" for name, value in variables.items()), *isolation]
+        yield QUIET | {"HOME": home, "RAY_TMPDIR": home}
 
 
 def _leave_the_network():
