@@ -8,7 +8,6 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +21,7 @@ from ..execution.model_stream import in_shared_memory, would_be_streamed
 from ..execution.reply_files import ReplyFiles
 from ..logs import log
 from ..protocol.messages import Died, FromCode, LogLine
-from ..sandbox.commands import PythonCommand
+from ..sandbox.commands import PythonCommand, plain_python
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..sandbox.trial import try_command
 from ..tensors.packed import Packed
@@ -40,11 +39,13 @@ class StartedExecutor(NamedTuple):
     """Blocks until the process has exited, and returns its exit code, or minus the signal that killed it."""
 
 
-def start_executor(settings: ExecutorSettings, folders: JobFolders) -> StartedExecutor:
-    """Start a new interpreter as the site's settings say, from the main thread. Raises a ConfigError if that fails."""
-    command = PythonCommand(python=sys.executable, environment=os.environ)
-    if not settings.is_plain:
-        command = try_command(settings, folders, os.environ).command
+def python_command(settings: ExecutorSettings, folders: JobFolders) -> PythonCommand:
+    """The way to start a job's code that the site's settings ask for. Raises a ConfigError if it does not work."""
+    return plain_python() if settings.is_plain else try_command(settings, folders, os.environ).command
+
+
+def start_executor(command: PythonCommand) -> StartedExecutor:
+    """Start a new interpreter, from the main thread."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = command.start(["-m", "ccwf.process.executor_main"], theirs)

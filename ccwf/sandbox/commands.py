@@ -62,6 +62,11 @@ class PythonCommand:
         )
 
 
+def plain_python() -> PythonCommand:
+    """This process's own Python, with its environment."""
+    return PythonCommand(python=sys.executable, environment=os.environ)
+
+
 class _WrappedCommand(PythonCommand):
     """A command in which another program starts Python, and reports a signal as a shell does: as 128 and its number."""
 

@@ -103,7 +103,7 @@ class JobCopy:
         try:
             return self._code.run(call)
         finally:
-            if not self.has_own_variables:
+            if not (self.has_own_variables or _shares_modules(self._executor)):
                 self.has_own_variables = self._variables is None or self._digest() != self._variables
 
     def close(self) -> None:
@@ -291,8 +291,12 @@ class JobCopies:
 
 
 def _is_shareable(executor: Executor | None) -> bool:
-    """Whether sites can share this executor. Any but `module` may keep the `ctx` of its `load`, which is one site's."""
-    return executor is None or type(executor) is _module_executor()
+    """Whether sites can share this executor. Most may keep the `ctx` of their `load`, which is one site's."""
+    return executor is None or type(executor) is _module_executor() or _shares_modules(executor)
+
+
+def _shares_modules(executor: Executor | None) -> bool:
+    return executor is not None and executor._shares_modules
 
 
 @functools.cache
