@@ -11,6 +11,7 @@ from .records import Score, Total, Update
 from .server_controller import ServerSideController
 
 if TYPE_CHECKING:
+    from ..execution.site_process import SiteProcess
     from ..tensors.arrays import Array
     from ..tensors.model import Model
     from .strategy import Strategy
@@ -41,6 +42,7 @@ class SiteEngine(Engine, Protocol):
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None: ...
     async def call(self, name: str, value: Any, round: int) -> Any: ...
+    async def wait_for_commits(self) -> None: ...
 
 
 class ClientSideController(ControllerBase):
@@ -57,6 +59,7 @@ class ClientSideController(ControllerBase):
     """What the server's `prepare_config` returned."""
 
     _engine: SiteEngine
+    _process: SiteProcess
 
     def configure(self) -> Mapping[str, Any]:
         """Called once, before `run`. The server's `process_config_reply` gets what it returns."""
