@@ -32,6 +32,8 @@ class Executor(Configurable):
 
     poolable: ClassVar[bool] = True
     """Whether one process can run the tasks of many sites, as on the backends `pool` and `ray`."""
+    _shares_modules: ClassVar[bool] = False
+    """Whether the sites of a worker on `pool` and `ray` share the job's modules, even if their tasks change them."""
     _runs_scripts: ClassVar[bool] = False
     """Whether the job's code is a script, which keeps variables between tasks and has code after its last task.
 
