@@ -17,6 +17,7 @@ from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobPro
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..protocol.results import outputs_before
+from ..sandbox.commands import PythonCommand, plain_python
 from ..storage.frozen_files import unfinished_frozen_files, unused_frozen_files
 from ..storage.recovery_files import RECOVERY, Point, RecoveryFiles, are_small, delete
 from ..wire.peers import MAX_MESSAGE, Hooks, Peers
@@ -46,6 +47,8 @@ class RoleSetup:
     """Sends a message to the daemon."""
     rules: SiteRules
     disclosure: Disclosure
+    python_command: Callable[[], PythonCommand] = plain_python
+    """Gives the way in which the site starts a process for the job's code."""
     shared: SharedProcess | None = None
     """Given if other sites' roles run in the same process."""
     record: SentRecord | None = None
