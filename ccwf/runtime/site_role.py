@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error, NotAuthorized
+from ..execution.site_process import SiteProcess
 from ..protocol.messages import Died, Done, Down, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import check_plans
@@ -26,6 +27,13 @@ class SiteRole(JobRole):
 
     def __init__(self, setup: RoleSetup) -> None:
         super().__init__(setup)
+        self._process = SiteProcess(
+            job=self._job,
+            directory=self._tasks.directory,
+            disclosure=setup.disclosure,
+            python_command=setup.python_command,
+            can_restart=setup.shared is None,
+        )
         self._client: ClientSideController | None = None  # of the workflow that was last configured
         self._started = asyncio.Event()  # set when the server sends the present view's `Start`
 
@@ -46,6 +54,7 @@ class SiteRole(JobRole):
             raise Error(f"{plan.name} needs `{missing[0]}`, which the job's executor does not offer")
         client = (controller.client or ClientSideController)()
         self._client = client
+        client._process = self._process
         client.site = self._site
         client.settings = controller
         client.config = await from_bytes(extra, [])
