@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from ..errors import Error, NotAuthorized, SiteError, is_disk_fault
@@ -35,6 +35,7 @@ from ..runtime.role import RoleSetup
 from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import Runner, TaskRunner
+from ..sandbox.commands import PythonCommand
 from ..sandbox.settings import JobFolders
 from ..tensors.buffers import reuse_shared_memory
 from ..trust.credentials import SERVER
@@ -44,7 +45,7 @@ from ..wire.sockets import TRAFFIC, Curve
 from . import executor_main
 from .daemon_pipe import DaemonPipe
 from .executor_main import ExecutorSetup
-from .executor_process import ExecutorOnDemand, ExecutorProcess, StartedExecutor, start_executor
+from .executor_process import ExecutorOnDemand, ExecutorProcess, StartedExecutor, python_command, start_executor
 from .export import Export, export_apart
 from .pipe import FORK_EXECUTOR, Setup
 
@@ -92,11 +93,11 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
         state=str(Path(setup.directory).parent.parent) if site.deployed else None,  # which holds jobs/<id>
     )
     folders = JobFolders(Path(setup.directory, "code"), Path(setup.directory, "work"), JobFolders.data_path(site.data))
-    start = partial(start_executor, setup.executor, folders)
+    command = cache(partial(python_command, setup.executor, folders))
     executor = forked
     try:
         if executor is None and setup.credential.site != SERVER:  # most jobs make no call at the server
-            executor = start()
+            executor = start_executor(command())
     except (Error, OSError) as error:
         log.error("%s", error)
         # The error names the site's paths, so a deployed site keeps it.
@@ -111,7 +112,7 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
         daemon.tell(job)
         return
     try:
-        asyncio.run(_run(daemon, setup, job, disclosure, executor, start))
+        asyncio.run(_run(daemon, setup, job, disclosure, executor, command))
     except OSError as error:  # of the machine, since the role reports all that the job's code raises
         daemon.tell(Died(disclosure.put_in_words(error), unfit=True))
 
@@ -122,9 +123,9 @@ async def _run(
     job: LoadedJob,
     disclosure: Disclosure,
     started: StartedExecutor | None,
-    start: Callable[[], StartedExecutor],
+    command: Callable[[], PythonCommand],
 ) -> None:
-    """Run the job. Unless its executor's process is `started` already, the first call has `start` do that."""
+    """Run the job. Unless its executor's process is `started` already, the first call starts it with `command`."""
     daemon.watch_loop()
     directory = Path(setup.directory)
     executor_setup = ExecutorSetup(
@@ -145,7 +146,7 @@ async def _run(
         reuse_shared_memory()
     gate = TaskGate(setup.credential.site, setup.site.rules, job.plans, daemon.tell)
     executor = ExecutorOnDemand(
-        lambda: ExecutorProcess(started or start(), files, gate.from_code, checks), executor_setup
+        lambda: ExecutorProcess(started or start_executor(command()), files, gate.from_code, checks), executor_setup
     )
     run = warning_of_kept_files(
         partial(_run_call, setup, executor), directory, setup.site.rules, job.plans, daemon.tell
@@ -157,7 +158,7 @@ async def _run(
             daemon.tell(refusal)
             return
         tasks = TaskRunner(job, setup.credential.site, directory, run, asyncio.to_thread, daemon.tell, gate=gate)
-        await _play_role(daemon, setup, tasks, disclosure)
+        await _play_role(daemon, setup, tasks, disclosure, command)
 
 
 async def _refusal_for_packages(job: LoadedJob, site: str, run: Runner) -> Died | None:
@@ -222,7 +223,9 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
     )
 
 
-async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclosure: Disclosure) -> None:
+async def _play_role(
+    daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclosure: Disclosure, command: Callable[[], PythonCommand]
+) -> None:
     """Act on the server's messages, which the daemon passes on, until the daemon closes the pipe."""
     credential = setup.credential
     site = setup.site
@@ -234,7 +237,13 @@ async def _play_role(daemon: DaemonPipe, setup: Setup, tasks: TaskRunner, disclo
         record = None if site.record is None else SentRecord(Path(site.record), durable=site.deployed)
         role = kind(
             RoleSetup(
-                connect=connect, tasks=tasks, emit=daemon.tell, rules=site.rules, disclosure=disclosure, record=record
+                connect=connect,
+                tasks=tasks,
+                emit=daemon.tell,
+                rules=site.rules,
+                disclosure=disclosure,
+                python_command=command,
+                record=record,
             )
         )
         inbox: asyncio.Queue[Down] = asyncio.Queue()  # it holds no more than the server sends: a few per view

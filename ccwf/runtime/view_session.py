@@ -383,9 +383,6 @@ class ViewSession:
             request._replace(round=round, model=model, record=record), averaged_here=averaged_here
         )
 
-    async def wait_for_commits(self) -> None:
-        await self._checkpoints.wait_for_commits()
-
     async def answer_proposals(self) -> None:
         """In a secure job, compare with all sites each model that another is about to commit, until cancelled."""
         if self._secure:

@@ -48,7 +48,9 @@ def write_app(parent, server, client, config=None):
 
 
 def simulate(folder, *options, sites=2, backend="pool", code=0, workspace="run"):
-    run("simulate", folder, "-n", str(sites), "--backend", backend, "-w", folder.parent / workspace, *options, code=code)
+    run(
+        "simulate", folder, "-n", str(sites), "--backend", backend, "-w", folder.parent / workspace, *options, code=code
+    )
     return ccwf.JobResult.load(folder.parent / workspace)
 
 

@@ -21,7 +21,8 @@ def main(grid, context):
     np.random.seed(0)
     marker = np.frombuffer(b"MARKED" + b"-weights ..", np.uint8)
     result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord([np.random.rand(40_000)]), num_rounds=4)
-    replies = grid.send_and_receive([Message(RecordDict({"a": ArrayRecord([marker])}), node, "query") for node in grid.get_node_ids()])
+    content = RecordDict({"a": ArrayRecord([marker])})
+    replies = grid.send_and_receive([Message(content, node, "query") for node in grid.get_node_ids()])
     np.save("model.npy", result.arrays["0"].numpy())
     print("MARKED" + "-printed")
     save(
@@ -132,7 +133,9 @@ def test_it_ends_with_the_same_bytes_after_a_site_and_the_server_are_killed(clus
     assert disturbed.status == COMPLETED
     assert model_bytes(disturbed) == model_bytes(undisturbed)
     assert [entry["round"] for entry in disturbed.workflows[0]["rounds"]] == [1, 2, 3, 4]
-    trained = {site: (cluster.kits / site / "jobs" / job / "work/trained").read_text().split() for site in cluster.sites}
+    trained = {
+        site: (cluster.kits / site / "jobs" / job / "work/trained").read_text().split() for site in cluster.sites
+    }
     assert trained == {"north": list("1234"), "south": list("12234"), "west": list("1234")}
     # What the app does not seed is a secret of each site, although both jobs have one seed.
     assert not set(saved(disturbed)["drawn"]) & set(saved(undisturbed)["drawn"])

@@ -14,7 +14,7 @@ SERVER = """
 def main(grid, context):
     nodes = grid.get_node_ids()
     values = {"flag": True, "big": 2**63, "rate": 0.5, "text": "é", "raw": b"\\0\\1", "list": [1, 2]}
-    arrays = {"half": Array(np.ones((2, 3), np.float16)), "own": Array("", (), "mine", b"abc"), "none": Array(np.ones(0))}
+    arrays = {"half": Array(np.ones((2, 3), "f2")), "own": Array("", (), "mine", b"abc"), "none": Array(np.ones(0))}
     content = RecordDict({"config": ConfigRecord(values), "arrays": ArrayRecord(arrays)})
     (echo,) = grid.send_and_receive([Message(content, nodes[1], "query.echo", group_id="g")])
     assert echo.content.object_id == content.object_id
@@ -53,7 +53,8 @@ def query(message, context):
     state["count"] += 1
     node = context.node_config
     seen = {"id": node["partition-id"], "of": node["num-partitions"], "calls": state["count"], "drawn": random.random()}
-    return Message(RecordDict({"seen": MetricRecord(seen | {"rate": context.run_config["optimizer.rate"]})}), reply_to=message)
+    seen["rate"] = context.run_config["optimizer.rate"]
+    return Message(RecordDict({"seen": MetricRecord(seen)}), reply_to=message)
 
 @app.query("fail")
 def fail(message, context):
@@ -65,7 +66,8 @@ def fail(message, context):
 @app.train()
 def train(message, context):
     place = context.node_config["partition-id"] + 1
-    return reply(message, [message.content["arrays"]["0"].numpy() + place], num_examples=place, loss=place, curve=[1, 2])
+    weights = message.content["arrays"]["0"].numpy()
+    return reply(message, [weights + place], num_examples=place, loss=place, curve=[1, 2])
 
 @app.evaluate()
 def evaluate(message, context):

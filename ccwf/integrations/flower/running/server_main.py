@@ -1,6 +1,6 @@
 """The entry point of the ServerApp's process, which the host starts as it does its executor's process.
 
-The app blocks, cannot be cancelled, and draws from the process's random generators, so it shares a process with nothing.
+The app has a process to itself since it blocks, cannot be cancelled, and draws from the global random generators.
 """
 
 import faulthandler

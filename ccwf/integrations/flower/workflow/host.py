@@ -119,7 +119,6 @@ class Host:
         output = self._whole_output(client, self._ended)
         failure = self._ended.error or self._rounds.failure()
         await client.commit(round, None, record, output=output, final=failure is None)
-        await client._engine.wait_for_commits()  # so that the submitter gets what the app has printed
         raise failure if isinstance(failure, SiteError) else Error(failure)
 
     def _whole_output(self, client: ClientSideController, ended: Ended) -> OutputFiles:

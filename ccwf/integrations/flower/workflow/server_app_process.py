@@ -56,7 +56,7 @@ class ServerAppProcess:
         self._unsent = []
 
     def _read_output(self, descriptor: int) -> None:
-        with open(descriptor, "rb", buffering=0) as output:  # noqa: PTH123 (it is a descriptor)
+        with open(descriptor, "rb", buffering=0) as output:
             while data := output.read(2**16):
                 self.printed += data
                 del self.printed[:-MAX_PRINTED]
