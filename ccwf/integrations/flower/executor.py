@@ -8,7 +8,6 @@ from ...workflow.executor import Executor
 
 if TYPE_CHECKING:
     from ...workflow.context import Context
-    from .running.client_app import ClientAppRunner
 
 
 class FlowerExecutor(Executor):
@@ -22,7 +21,6 @@ class FlowerExecutor(Executor):
     client_app: str
 
     _shares_modules = True  # as the nodes of Flower's own simulation do
-    _runner: ClientAppRunner
 
     def load(self, ctx: Context) -> set[str]:
         from .running.client_app import ClientAppRunner
