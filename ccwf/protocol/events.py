@@ -88,6 +88,7 @@ class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
     use: str
     start_round: int
     num_rounds: int
+    """Of a workflow that decides as it goes, a guess, which it may exceed, or 0."""
 
 
 class RoundFinished(Struct, frozen=True, tag="RoundFinished"):

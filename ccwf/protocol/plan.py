@@ -52,6 +52,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     result_sites: tuple[str, ...]
     start_round: int
     num_rounds: int
+    expected_rounds: int | None = None
+    """What progress shows in place of `num_rounds`, if that is only a bound. 0 if nobody knows."""
     private: bool
     """Whether messages between sites are sealed: the argument `private_p2p`."""
     on_server: bool
@@ -112,6 +114,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         result_sites=_in_site_order(controller.result_clients or result_sites_by_policy, sites),
         start_round=controller.start_round,
         num_rounds=controller.num_rounds,
+        expected_rounds=controller._expected_rounds(),
         private=controller.private_p2p,
         on_server=controller.aggregates_on_server,
         min_clients=controller.min_clients,

@@ -234,7 +234,8 @@ class SupervisorDriver:
         for plan in plans[self._ledger.workflow :]:
             if self._abort_reason is not None:
                 return Finish(Failure(Status.ABORTED, self._abort_reason))
-            self._journal([WorkflowStarted(plan.name, plan.use, plan.start_round, plan.num_rounds)], self._ledger)
+            rounds = plan.num_rounds if plan.expected_rounds is None else plan.expected_rounds
+            self._journal([WorkflowStarted(plan.name, plan.use, plan.start_round, rounds)], self._ledger)
             self._supervisor = Supervisor(plan, self._sites, self._ledger, self._disconnected)
             self._workflow_ended = self._loop.create_future()
             self._handle(Begin())

@@ -70,6 +70,10 @@ class ServerSideController(Configurable):
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
         return ()
 
+    def _expected_rounds(self) -> int | None:
+        """For a workflow whose `num_rounds` is only a bound: how many rounds it is likely to have, or else 0."""
+        return None
+
     def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, words that follow "a secure job cannot have") for the arguments that such a job refuses."""
         return ()

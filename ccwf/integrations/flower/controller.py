@@ -26,3 +26,6 @@ class FlowerRun(ServerSideController):
     expected_rounds: int | None = None
     """What the run config says of the number of rounds. It is only shown."""
     result_clients_policy: Literal["ALL", "ANY", "EMPTY", "DISALLOW"] = "ANY"
+
+    def _expected_rounds(self) -> int:
+        return self.expected_rounds or 0

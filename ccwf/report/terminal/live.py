@@ -103,10 +103,12 @@ class Board:
 
         minutes, rest = divmod(int(time.monotonic() - self._began), 60)
         yield line(f"{self._title}, {minutes}:{rest:02} elapsed", "bold")
+        done = latest.round - workflow.start_round + 1 if latest and workflow else 0
         if workflow and workflow.num_rounds == 1:
             yield line(label(workflow.name), "cyan")
+        elif workflow and workflow.num_rounds < max(done, 1):  # its length is not known
+            yield line(f"{label(workflow.name, 20)} {round_name(workflow, workflow.start_round + done)}", "cyan")
         elif workflow:
-            done = latest.round - workflow.start_round + 1 if latest else 0
             current = workflow.start_round + min(done, workflow.num_rounds - 1)
             # The time left is judged by the median round, because the first round also loads the data.
             left = f"{duration(max(1, round(median(seconds) * (workflow.num_rounds - done))))} left" if seconds else ""

@@ -6,8 +6,9 @@ from ..text import metric_list
 
 
 def round_name(workflow: events.WorkflowStarted, round: int) -> str:
-    """The round's number as results and errors give it, then its place in the workflow."""
-    return f"round {round} ({round - workflow.start_round + 1}/{workflow.num_rounds})"
+    """The round's number as results and errors give it, then its place in the workflow, if its length is known."""
+    place = round - workflow.start_round + 1
+    return f"round {round} ({place}/{workflow.num_rounds})" if place <= workflow.num_rounds else f"round {round}"
 
 
 def round_metrics(record: Round, limit: int) -> str:
