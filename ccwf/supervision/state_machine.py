@@ -574,9 +574,7 @@ class Supervisor:
         if self._has_views and self._now >= self._holders.deadline:
             self._holders.end_wait()  # a holder may be back while the view still waits for another site
             if checkpoint := self._holders.unreachable(closing=self._closing):
-                holders = " and ".join(checkpoint.holders)
-                why = f"the checkpoint of round {checkpoint.round} is only at {holders}, which are lost"
-                self._fail(Status.ABNORMAL, why, timed_out=True, lacks_sites=True)
+                self._fail(Status.ABNORMAL, self._holders.failure_for(checkpoint), timed_out=True, lacks_sites=True)
 
     def _record_files(self) -> None:
         if fault := self._ledger.record_files({site: self._files[site] for site in self._sites.live}):

@@ -25,13 +25,13 @@ class Hooked(ccwf.ServerSideController):
 class Flow:
     """Plays the sites. `wait` lets time pass, with unchanged reports from those who are `alive`."""
 
-    def __init__(self, kind=ccwf.ServerSideController, **arguments):
+    def __init__(self, kind=ccwf.ServerSideController, sites=SITES, **arguments):
         self.ledger = CommitLedger()
         self.now = 0.0
         self.commands = []
         self.reports = {}
-        plan = make_plan(0, Workflow("wf", "wf", kind(**{"num_rounds": 5} | arguments)), SITES, 0)
-        self.supervisor = Supervisor(plan, SITES, self.ledger)
+        plan = make_plan(0, Workflow("wf", "wf", kind(**{"num_rounds": 5} | arguments)), sites, 0)
+        self.supervisor = Supervisor(plan, sites, self.ledger)
         self.handle(Begin())
 
     def handle(self, event):
@@ -352,3 +352,12 @@ def test_committing_a_round_twice_fails():
 def test_a_finished_workflow_needs_no_more_ticks():
     flow = Flow().ending()
     assert (flow.failure(), flow.supervisor.deadline()) == (None, math.inf)
+
+
+def test_a_checkpoint_whose_holders_have_refused_the_job_fails_it_with_their_reason():
+    flow = Flow(sites=(*SITES, "d"), min_clients=2).running()
+    flow.commit("a", 0)
+    for site in ("a", "b"):
+        flow.handle(Received(site, Died("its files were removed after keep_days.", refused=True)))
+    [failure] = flow.wait(600, alive=("c", "d")).answer(End, *flow.sent(End)).outcome
+    assert failure.message.endswith("which are lost. At a, b: its files were removed after keep_days")

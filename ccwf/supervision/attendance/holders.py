@@ -2,6 +2,7 @@
 
 import math
 
+from ...errors import listing
 from ...protocol.messages import CheckpointRef
 from ...protocol.plan import Plan
 from ..commit_ledger import CommitLedger
@@ -17,8 +18,8 @@ class HolderWatch:
         self._ledger = ledger
         self._sites = sites
         self._requests = requests
-        self.lost: set[str] = set()
-        """The sites that take no part in this workflow, and whose job process is gone or keeps restarting."""
+        self.lost: dict[str, str] = {}
+        """The sites outside this workflow whose job process is gone or keeps restarting, each with the reason."""
         self.deadline = math.inf
 
     def can_hand_over(self, site: str) -> bool:
@@ -33,6 +34,16 @@ class HolderWatch:
 
     def unreachable(self, *, closing: bool) -> CheckpointRef | None:
         return self._ledger.unreachable(self._plan, self.can_hand_over, closing=closing)
+
+    def failure_for(self, checkpoint: CheckpointRef) -> str:
+        """The message for an unreachable checkpoint. It says why a holder cannot be had, unless that is merely away."""
+        sites_by_reason: dict[str, list[str]] = {}
+        for site in checkpoint.holders:
+            if reason := self._sites.absent[site] if self._sites.is_gone(site) else self.lost.get(site):
+                sites_by_reason.setdefault(reason.removesuffix("."), []).append(site)
+        holders = " and ".join(checkpoint.holders)
+        causes = (f". At {listing(sites)}: {reason}" for reason, sites in sites_by_reason.items())
+        return f"the checkpoint of round {checkpoint.round} is only at {holders}, which are lost{''.join(causes)}"
 
     def begin_wait(self, now: float) -> None:
         """Give the holders one `max_status_report_interval`, unless that time is running already."""

@@ -180,7 +180,7 @@ class AttendanceKeeper:
         self.setbacks.pause(site, self._controls.now(), max(self._plan.report_interval, time_lost))
 
     def _lose_holder(self, site: str, reason: str) -> None:
-        self._holders.lost.add(site)
+        self._holders.lost[site] = reason
         self._note("site_lost", site, reason)
 
     def _goes_on_after_setback(self, site: str, cause: str) -> bool:
