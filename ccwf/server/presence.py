@@ -47,11 +47,12 @@ class Presence:
         """Let a daemon speak for the site. Raises NotAuthorized if another one does."""
         daemons = self._daemons.setdefault(site, DaemonsOfKit())
         before = daemons.admitted
+        is_standby = daemon in daemons.standbys()
         now = self._loop.time()
         entry = daemons.greet(daemon, address, now, heard=now - self._silence(site), is_open=self._is_open(site))
         if entry is Entry.ADMITTED:
             if before not in (None, daemon):
-                self.note_lost(site, "another daemon has taken its place")
+                self.note_lost(site, "another daemon has taken its place" if is_standby else "its daemon has restarted")
             return
         if entry is Entry.FOUND_TO_BE_STANDBY:
             outcome = f"the one at {daemons.address} stays, and the one at {address} waits"

@@ -28,9 +28,12 @@ class Hub(ExitStack):
     def __init__(self, directory):
         super().__init__()
         self.lines = []
-        self.enter_context(route_logs(lambda level, event, fields: self.lines.append(fields), logging.INFO))
+        self.enter_context(route_logs(self._log, logging.INFO))
         self.store = self.enter_context(closing(Store(directory / "jobs.db")))
         self.start()
+
+    def _log(self, level, event, fields):
+        self.lines.append(fields | {"event": event})
 
     def start(self):
         self.connected = None
@@ -86,6 +89,7 @@ async def test_a_restarted_daemon_enters_at_once_and_before_a_standby(open_hub):
         await hub.run(6, "clone")
         hub.dial("restarted")
         assert hub.connected == "restarted"
+        assert hub.lines[-2]["event"] == "north is away: its daemon has restarted"
         assert hub.kinds() == ["site_connected", "site_disconnected", "site_connected"]
 
 
