@@ -418,7 +418,7 @@ class Recall(_Request, frozen=True):
     job: JobId
     line: dict[int, int]
     reopenings: int = 0
-    """Those of the job's order. A resume that the site has not heard of may have shortened the line."""
+    """How many the ledger has. One that the site has not heard of may have shortened the line."""
 
 
 class SaveModel(_Request, frozen=True):
@@ -436,7 +436,7 @@ class Forget(_Request, frozen=True):
     unsaved: dict[ResultName, CheckpointRef] = {}
     """The models that no result site has written. Whoever holds their checkpoints writes them first."""
     known: Recall | None = None
-    """How far the server knew the job to have come. A site that has a later model writes that first too."""
+    """How far the server knew the job to have come. A site that has come further keeps its checkpoints."""
 
 
 ForMachine: TypeAlias = Shutdown | GetLog | GetMachine | Confirm | OpenModel | ReadModel | ReadFile

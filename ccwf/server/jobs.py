@@ -185,7 +185,7 @@ class Jobs:
         """Remove an ended job, and its files but for results. `unsaved` are the models that no site has written."""
         order = job.order
         self.require_ended(job)
-        request = Forget(order.job, dict(unsaved or {}), Recall(order.job, job.ledger.line, order.reopenings))
+        request = Forget(order.job, dict(unsaved or {}), Recall(order.job, job.ledger.line, len(job.ledger.reopened)))
         # The store remembers a deleted id by its sites, so a job without daemons is listed under the server's name.
         self._store.delete(order.job, self._sites_of(order).daemons(order) or [SERVER], request)
         _clear(self._directory_of(order.job))

@@ -116,7 +116,7 @@ def _check_open_workflow(ledger: CommitLedger, plan: Plan) -> None:
 def _check_reopening(ledger: CommitLedger, before: Order, order: Order, plan: Plan, *, is_last: bool) -> None:
     end = ledger.end_of(plan.index)
     assert end is not None
-    if order.reopenings <= before.reopenings:  # the sites would take the shorter line for that of a restored backup
+    if order.reopenings <= before.reopenings:  # its signer has not asked for a reopening
         raise JobStateError(f"job {order.job} has completed meanwhile. Resume it again to reopen {plan.name}.")
     if plan.secure and end.cause is EndCause.CUT_SHORT:
         raise JobStateError(

@@ -45,7 +45,7 @@ from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
 from .job_room import JobRoom
 from .restored_server.marks import JobMarks
-from .restored_server.newest_models import models_to_save, recall
+from .restored_server.newest_models import forget, recall
 from .running_jobs import RunningJobs
 from .starting_models.fetcher import StartingModelFetcher
 from .starting_models.holder import StartingModelHolder
@@ -350,7 +350,5 @@ class Site:
                 raise Error("the job has not stopped here yet.")  # the server will ask again later
             case requests.Forget(job):
                 self.progress.forget(job)
-                directory = self._records.directory_of(job)
-                unsaved = await models_to_save(request, self._name, directory, self._marks.get(job))
-                await self._unwritten_models.forget(job, unsaved)
+                await forget(request, self._name, self._records, self._marks.get(job), self._unwritten_models)
         return None

@@ -160,10 +160,7 @@ class RunningJobs:
         except Error as error:
             stream.send(refusal(error))
             return
-        accepted: Order = decode(order.statement, Order)
-        self.progress.begin(accepted)
-        if self._marks is not None:
-            self._marks.begin(accepted)
+        self.progress.begin(decode(order.statement, Order))
         reporter = JobReporter(self._site, launcher.card, stream.send, congested)
         self._jobs[job] = _AcceptedJob(order, reporter)
         process = self._spawn(reporter.run(launcher, after=self._processes.get(job)))

@@ -9,8 +9,8 @@ from msgspec import structs
 
 from ccwf.errors import JobStateError, NotAuthorized
 from ccwf.job.resuming import next_attempt
-from ccwf.protocol.events import JobFinished
-from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, View
+from ccwf.protocol.events import JobFinished, Status
+from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, Reopening, View
 from ccwf.protocol.order import Order
 from ccwf.protocol.plan import Workflow, make_plan
 from ccwf.protocol.requests import Recall, Recollection, WrittenModel
@@ -20,13 +20,14 @@ from ccwf.server.sites.catch_up import take_newer_models
 from ccwf.site.job_records import SiteJobRecords
 from ccwf.site.job_streams import SiteJobStreams
 from ccwf.site.restored_server.marks import JobMark, JobMarks
-from ccwf.site.restored_server.newest_models import models_to_save, recall
+from ccwf.site.restored_server.newest_models import forget, recall
 from ccwf.site.unwritten_models import UnwrittenModels
-from ccwf.storage.receipts import read_receipt
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.workflow_end import EndCause
+from ccwf.tensors.model_files import read_model
 from ccwf.workflow.server_controller import ServerSideController
 from tests.disks.test_keep_days import SAMPLE
+from tests.end_to_end import toy
 from tests.server.test_jobs import open_jobs, submit
 from tests.support.clock import on_fake_clock
 
@@ -60,18 +61,19 @@ def test_a_job_that_commits_at_the_server_may_go_back_but_repeats_no_view():
         mark.after(view(2, {1: 2}))
 
 
-def test_only_an_order_that_reopens_a_workflow_lets_commits_be_dropped(tmp_path):
-    marks = JobMarks(lambda job: tmp_path)
-    marks.note("job", Recorded(1, 7, ()))
-    resumed = Order("job", "toy", "0" * 64, {}, ("a", "b"), 2, 0, {}, attempt=1)
-    marks.begin(resumed)
+def test_only_a_new_reopening_lets_commits_be_dropped():
+    def reopened(number, times):
+        return structs.replace(view(number, {1: 3}), reopened=(Reopening(0, 4),) * times)
+
+    mark = JobMark(view=1, commit=(1, 7)).after(reopened(2, times=1))
+    assert mark.commit is None
+    mark = structs.replace(mark, commit=(2, 9))
     with pytest.raises(NotAuthorized, match="restored from a backup"):
-        marks.note("job", view(2, {}))
-    marks.begin(structs.replace(resumed, reopenings=1))
-    marks.note("job", view(2, {}))
+        mark.after(reopened(3, times=1))
+    assert mark.after(reopened(3, times=2)).commit is None
 
 
-def test_the_server_reopens_nothing_on_a_leave_that_the_sites_marks_have_already_taken():
+def test_the_server_reopens_nothing_on_the_leave_of_an_earlier_resume():
     """An earlier resume added rounds to an open workflow. The next was signed just before a stop completed the job."""
     plans = [make_plan(0, Workflow("swarm", "swarm", ServerSideController(num_rounds=9)), ("a", "b"), 0)]
     stopped = CommitLedger(checkpoint=OLD, final=True, cause=EndCause.STOPPED, outcome=JobFinished(None, {}))
@@ -178,35 +180,46 @@ def deletion_by_a_server_that_knows(line, home):
     return asyncio.run(story())
 
 
-def delete_at_a_site(home, known_round, authorize=lambda job: None):
-    """Returns the site's folder of a job that has committed round 1, and has not written its model."""
+def delete_at_a_site(home, known_round, authorize=lambda job: None, outcome=None, result_sites=("south",)):
+    """Returns the site's folder of a job whose `best` is of round 0 and whose `last` of round 1, both unwritten."""
     request = deletion_by_a_server_that_knows({1: known_round}, home)
     folder = shutil.copytree(SAMPLE, home / "north", ignore=shutil.ignore_patterns("models", "receipts"))
     records = SiteJobRecords(lambda job: folder)
+    records.put(request.job, structs.replace(records.require(request.job), outcome=outcome))
     identity = SimpleNamespace(name="north")
     unwritten = UnwrittenModels(identity, records, None, None, authorize, None, (), None)
     plan = make_plan(0, Workflow("swarm", "swarm", ServerSideController(num_rounds=2)), ("north", "south"), 0)
-    plans = (structs.replace(plan, result_sites=("south",)),)
+    plans = (structs.replace(plan, result_sites=result_sites),)
     unwritten._plans = dict.fromkeys([request.job, records.order_of(request.job).job], plans)
-
-    async def forget():
-        unsaved = await models_to_save(request, "north", folder, JobMark(view=1, commit=(1, 1)))
-        await unwritten.forget(request.job, unsaved)
-
-    asyncio.run(forget())
+    asyncio.run(forget(request, "north", records, JobMark(view=1, commit=(1, 1)), unwritten))
     return folder
 
 
-@pytest.mark.parametrize(("known_round", "saved"), [(0, ["last"]), (1, [])])
-def test_a_deletion_has_a_site_write_the_model_that_the_server_has_forgotten(tmp_path, known_round, saved):
+@pytest.mark.parametrize("known_round", [-1, 0])
+def test_a_deletion_leaves_a_site_each_model_that_may_be_a_result_which_the_server_has_forgotten(
+    tmp_path, known_round, caplog
+):
     folder = delete_at_a_site(tmp_path, known_round)
+    saved = {path.stem: toy.fingerprint(read_model(path)) for path in folder.glob("models/*")}
+    last, best = (toy.fingerprint(read_model(SAMPLE / f"models/{name}.safetensors")) for name in ("last", "best"))
+    assert saved == {"last": last, "kept.view-1-round-0": best}
+    assert len(list(folder.glob("recovery/checkpoint*"))) == 2
+    assert "north keeps the checkpoints of the deleted job" in caplog.text
+
+
+@pytest.mark.parametrize(("known_round", "outcome"), [(1, None), (0, Status.COMPLETED)])
+def test_a_deletion_clears_a_site_if_the_results_are_accounted_for(tmp_path, known_round, outcome):
+    folder = delete_at_a_site(tmp_path, known_round, outcome=outcome)
     assert not (folder / "recovery").exists()
-    assert [path.stem for path in folder.glob("models/*")] == saved
-    assert all(read_receipt(folder, name).round == 1 for name in saved)
+    assert not (folder / "models").exists()
 
 
-def test_a_site_whose_policy_now_refuses_the_job_keeps_the_checkpoints_that_it_cannot_write_as_models(tmp_path):
-    def refuse(job):
-        raise NotAuthorized("its submitter is not allowed here")
+def refuse(job):
+    raise NotAuthorized("its submitter is not allowed here")
 
-    assert list(delete_at_a_site(tmp_path, 0, refuse).glob("recovery/checkpoint*"))
+
+@pytest.mark.parametrize("obstacle", [{"authorize": refuse}, {"result_sites": ()}])
+def test_a_site_that_may_write_no_model_only_keeps_its_checkpoints(tmp_path, obstacle):
+    folder = delete_at_a_site(tmp_path, 0, **obstacle)
+    assert len(list(folder.glob("recovery/checkpoint*"))) == 2
+    assert not (folder / "models").exists()

@@ -41,7 +41,7 @@ class CatchUp:
         async def ask(site: str) -> None:
             with suppress(Error):
                 answers[site] = await self._pass_on(
-                    site, Recall(order.job, job.ledger.line, order.reopenings), PATIENCE
+                    site, Recall(order.job, job.ledger.line, len(job.ledger.reopened)), PATIENCE
                 )
 
         await asyncio.gather(*map(ask, order.sites))

@@ -15,7 +15,6 @@ from msgspec import structs
 from ...errors import NotAuthorized
 from ...logs import log
 from ...protocol.messages import Close, Configure, Down, Recorded, View
-from ...protocol.order import Order
 from ...trust.credentials import SERVER
 from ..conclusion import SERVER_IS_BEHIND, USE_NEWEST_MODEL
 
@@ -29,6 +28,7 @@ class JobMark(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     reopenings: int = 0
+    """How often a resume had gone back into an ended workflow, by that view."""
     view: int = 0
     commit: tuple[int, int] | None = None
     """Its view and round."""
@@ -39,14 +39,19 @@ class JobMark(msgspec.Struct, frozen=True, kw_only=True):
         """Whether a ledger with that line of committed work lacks the commit."""
         return self.commit is not None and line.get(self.commit[0], -1) < self.commit[1]
 
+    def is_forgotten_by(self, line: dict[int, int], reopenings: int) -> bool:
+        """Whether a ledger lacks the commit for no good reason. A reopening since the mark drops commits on purpose."""
+        return self.is_beyond(line) and reopenings <= self.reopenings
+
     def after(self, view: View) -> "JobMark":
         """The mark once the site has taken `view`. Raises NotAuthorized if the server has forgotten something."""
-        if self.commit and self.is_beyond(view.line) and not self.at_server:
+        if self.commit and self.is_forgotten_by(view.line, len(view.reopened)) and not self.at_server:
             fact = f"it does not know that round {self.commit[1]} was committed"
             raise NotAuthorized(f"{SERVER_IS_BEHIND}: {fact} ({USE_NEWEST_MODEL})")
         if view.number <= self.view:  # a site's files are named by their view
             raise NotAuthorized(f"{SERVER_IS_BEHIND}: it sent view {view.number} after {self.view} (resume it)")
-        mark = structs.replace(self, view=view.number, commit=None if self.is_beyond(view.line) else self.commit)
+        commit = None if self.is_beyond(view.line) else self.commit
+        mark = structs.replace(self, reopenings=len(view.reopened), view=view.number, commit=commit)
         for checkpoint in view.checkpoints():  # a commit that ends a view is announced only by the next
             if mark.commit is None or mark.commit < (checkpoint.view, checkpoint.round):
                 commit = (checkpoint.view, checkpoint.round)
@@ -75,11 +80,6 @@ class JobMarks:
         except (OSError, msgspec.DecodeError, UnicodeError):
             log.warning("%s is damaged. It is written anew when the job goes on.", path, job=job)
         return JobMark()
-
-    def begin(self, order: Order) -> None:
-        """Take an order that the site has accepted. One that reopens a workflow lets later commits be dropped."""
-        if order.reopenings > (mark := self.get(order.job)).reopenings:
-            self._put(order.job, JobMark(reopenings=order.reopenings, view=mark.view))
 
     def note(self, job: str, message: Down) -> None:
         """Take a message of the server's for the job. Raises NotAuthorized for a view that goes back."""

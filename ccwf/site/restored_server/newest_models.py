@@ -1,17 +1,21 @@
 """The models of a job that a site has, and that a restored server does not know of: for `Recall` and `Forget`."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...errors import Error
 from ...logs import log
+from ...protocol.events import Status
 from ...protocol.messages import CheckpointRef
 from ...protocol.requests import Forget, Recall, Recollection, WrittenModel
 from ...protocol.results import LAST, MODELS
-from ...storage.model_copies import checkpoint_path
+from ...storage.model_copies import ModelOwner, checkpoint_path
 from ...storage.receipts import read_receipt
 from ...storage.recovery_files import RECOVERY, Point, points_in
+from ...storage.site_files import remove_work
+from ..job_records import SiteJobRecords
 from ..unwritten_models import UnwrittenModels
 from .marks import JobMark
 
@@ -32,19 +36,74 @@ async def recall(
     return Recollection(mark.view, True, written)
 
 
-async def models_to_save(request: Forget, site: str, directory: Path, mark: JobMark) -> dict[str, CheckpointRef]:
-    """The models to write before a deleted job's checkpoints go.
+async def forget(
+    request: Forget, site: str, records: SiteJobRecords, mark: JobMark, unwritten: UnwrittenModels
+) -> None:
+    """Clear a deleted job's files, unless a checkpoint here may be a result that the server has forgotten.
 
-    The server takes no single site's word for a later model, and has not heard the sites that were away.
+    Only the server knew which commits are results. So a site that is ahead of it keeps all its checkpoints, and writes
+    the model of each. The results of a job that has completed are at its result sites already.
     """
-    if request.known is None or not _is_ahead(mark, request.known):
-        return request.unsaved
-    newest = await _newest_unwritten(request.job, site, directory, mark, _written_models(directory))
-    return request.unsaved | ({LAST: newest} if newest else {})
+    job = request.job
+    directory = records.directory_of(job)
+    is_ahead = request.known is not None and _is_ahead(mark, request.known)
+    if not is_ahead or not points_in(directory / RECOVERY, "checkpoint") or _has_completed(job, records):
+        await unwritten.forget(job, request.unsaved)
+        return
+    newest = await _newest_unwritten(job, site, directory, mark, _written_models(directory))
+    for name, checkpoint in (request.unsaved | ({LAST: newest} if newest else {})).items():
+        if checkpoint_path(directory, checkpoint).exists():
+            with _logging_failure(job, site, checkpoint.round):
+                await unwritten.make(job, name, checkpoint, only_copy=True)
+    await _write_other_models(job, site, records, mark, unwritten)
+    await asyncio.to_thread(remove_work, directory)
+    log.warning(
+        "%s keeps the checkpoints of the deleted job %s, since the server has forgotten which of them are results. "
+        "Any of its models/kept.* may be the best model. Remove %s once nothing in it is needed.",
+        site,
+        job,
+        directory / RECOVERY,
+        job=job,
+    )
 
 
 def _is_ahead(mark: JobMark, known: Recall) -> bool:
-    return mark.is_beyond(known.line) and known.reopenings <= mark.reopenings
+    return mark.is_forgotten_by(known.line, known.reopenings)
+
+
+def _has_completed(job: str, records: SiteJobRecords) -> bool:
+    with suppress(Error):
+        return records.require(job).outcome == Status.COMPLETED
+    return False
+
+
+async def _write_other_models(
+    job: str, site: str, records: SiteJobRecords, mark: JobMark, unwritten: UnwrittenModels
+) -> None:
+    """Write each committed model that is no result here. Its name has a dot, so that it cannot be downloaded."""
+    from ...storage.model_writing import write_from_checkpoint
+
+    directory = records.directory_of(job)
+    written = {(model.view, model.round) for model in _written_models(directory).values()}
+    for point in points_in(directory / RECOVERY, "checkpoint"):
+        if point in written or mark.commit is None or point > mark.commit:
+            continue
+        path = directory / RECOVERY / point.file_name("checkpoint")
+        with _logging_failure(job, site, point.round):
+            checkpoint = await asyncio.to_thread(_checkpoint_with_model, path, point, site)
+            if checkpoint and (await unwritten.plan_of(job, path, checkpoint)).keepers:
+                name = f"kept.view-{point.view}-round-{point.round}"
+                order = records.order_of(job)
+                owner = ModelOwner(site, directory)
+                await asyncio.to_thread(write_from_checkpoint, path, checkpoint, order, directory, name, owner)
+
+
+@contextmanager
+def _logging_failure(job: str, site: str, round: int) -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError) as error:
+        log.warning("%s cannot write what was committed in round %d: %s", site, round, error, job=job)
 
 
 def _written_models(directory: Path) -> dict[str, WrittenModel]:
