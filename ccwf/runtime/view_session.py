@@ -283,11 +283,16 @@ class ViewSession:
         given = pack_call_value(value, f"the value for {name}", copy_for_executor)
         async with self._task_order:
             models = tuple([await self._messenger.load(model_of(model)) for model in given.models])
-        with self._tracker.doing("code", f"running {name}"):
+        for source, loaded in zip(given.models, models, strict=True):
+            if self._secure and not self._own_results.has_made(source):
+                await self._secure.note_model(model_of(source), loaded, position.round)
+        with self._tracker.doing("code", f"running {name if self._may_name_topics else 'a function'}"):
             returned = await self._tasks.call(name, given._replace(models=models), position)
         if returned.arrays is not None and returned.arrays.layout.nbytes >= LARGE:
-            return await self._tasks.offload(value_for_workflow, returned)
-        return value_for_workflow(returned)
+            result = await self._tasks.offload(value_for_workflow, returned)
+        else:
+            result = value_for_workflow(returned)
+        return self._own_results.result_of_call(result) if self._tasks.reads_data(name) else result
 
     async def prepare_local_tensors(self) -> None:
         """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""
