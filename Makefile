@@ -52,6 +52,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.proxied
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.flower.secure_round
+	$(BIN)/python -m tests.benchmarks.flower.app_rounds
 	$(BIN)/python -m tests.benchmarks.sandbox
 
 # Job folders reuse module names, so each gets a mypy run of its own.
