@@ -32,7 +32,7 @@ def on_flower(app, nodes, config, directory):
 def on_ccwf(app, nodes, config, directory, backend):
     (folder := directory / backend).mkdir()
     settings = [word for key, value in config.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    _run([CCWF, "simulate", app, "--sites", nodes, "--backend", backend, "--workspace", "run", *settings], folder)
+    _run([CCWF, "simulate", app, "-n", nodes, "--backend", backend, "--workspace", "run", *settings], folder)
     return ccwf.JobResult.load(folder / "run").output("flower")
 
 
