@@ -84,8 +84,8 @@ class AnswerChecks:
         elif model is not None:
             fits = call.task is Task.TRAIN and call.model and _is_update(model.layout, call.model.layout, outcome.score)
             _require(bool(fits), "a model that does not fit its task")
-        for sent in outcome.value.models if outcome.value else ():
-            _require(not any(map(self._is_local, sent.layout.by_name)), "a local tensor")
+        for in_value in outcome.value.models if outcome.value else ():
+            _require(not any(map(self._is_local, in_value.layout.by_name)), "a local tensor")
         for sent in returned:
             if self._confined and isinstance(sent, Packed):
                 sent.finite = False  # so that the values are checked here before they are committed
