@@ -71,7 +71,7 @@ class KnownJobs:
         self.approvals = Approvals(state, self._records)
 
     def ids(self) -> list[str]:
-        accepted = (path.parent.name for path in self._folder.glob(f"*/{RECORD}"))
+        accepted = self._records.ids_in(self._folder.parent)
         return sorted({*self.approvals.waiting.ids(), *accepted, *self.approvals.decisions.ids()})
 
     def whole_id(self, beginning: str) -> str:

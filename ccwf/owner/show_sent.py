@@ -14,7 +14,7 @@ from ..gate.record import NO_JOB, SENT, SentEntry, read_entries, recorded_jobs
 from ..gate.totals import SentTotals
 from ..report.terminal.sent import entry_line, job_overview, jobs_overview
 from ..report.text import counted
-from ..site.job_records import FIRST_RELEASE, RECORD, SiteJobRecords
+from ..site.job_records import FIRST_RELEASE, SiteJobRecords
 from .session import OwnerSession
 
 _RESTORE = "Restore it from a backup."
@@ -56,7 +56,7 @@ def show_sent(session: OwnerSession, job: str | None, whole: bool) -> None:
 def _lost_records(state: Path) -> Iterator[str]:
     """The jobs that have finished here and have no entry. Release 0.1.0 kept no record."""
     records = SiteJobRecords((state / "jobs").joinpath)
-    for job in sorted(path.parent.name for path in state.glob(f"jobs/*/{RECORD}")):
+    for job in records.ids_in(state):
         path = state / SENT / f"{job}.jsonl"
         with suppress(Error, OSError):  # which other commands name
             if not (path.exists() and path.stat().st_size):

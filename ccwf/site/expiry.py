@@ -43,7 +43,7 @@ class EndedSiteJobs:
         self._offered.discard(job)
 
     def ids(self) -> list[str]:
-        return [path.parent.name for path in self._state.glob(f"jobs/*/{RECORD}")]
+        return self._records.ids_in(self._state)
 
     def end_time(self, job: str) -> float | None:
         record = self._records.get(job)

@@ -48,6 +48,11 @@ class SiteJobRecords:
     def __init__(self, directory_of: Callable[[str], Path]) -> None:
         self.directory_of = directory_of
 
+    @staticmethod
+    def ids_in(state: Path) -> list[str]:
+        """The jobs that have a record in a deployed site's state folder."""
+        return sorted(path.parent.name for path in state.glob(f"jobs/*/{RECORD}"))
+
     def knows(self, job: str) -> bool:
         return os.path.exists(self.directory_of(job) / RECORD)  # noqa: PTH110 (Path's can raise)
 
