@@ -182,7 +182,7 @@ class Admin:
         return jobs.events(self._connection, job, seconds, on_wait=warn)
 
     def download_job_result(self, job_id: str, destination: Where | None = None, *, files: bool = False) -> JobResult:
-        """Write result.json, the latest `models/` and `job-code/`. What is not to be had gives a warning.
+        """Write result.json, the latest `models/` and `outputs/`, and `job-code/`. What is missing gives a warning.
 
         With `files`, what each site has written with `ctx.output` goes to `files/<site>/`.
         """

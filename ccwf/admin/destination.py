@@ -13,10 +13,10 @@ import msgspec
 from ..disk import move_aside, put_in_place, replacing
 from ..errors import ConfigError, Error, too_new
 from ..job.files.bundle import Bundle, extract_bundle, files_of, make_bundle
-from ..protocol.results import MODELS, ResultName
+from ..protocol.results import MODELS, ResultName, is_output
 from ..report.paths import FILE_NAME, REPORT_NAME
 from ..report.result import JobResult
-from ..storage.receipts import model_path, sha256_of
+from ..storage.receipts import model_path, output_folder, result_path, sha256_of
 
 LIST_NAME = ".ccwf-download.json"
 FORMAT = 1
@@ -73,23 +73,47 @@ class Destination:
 
     def sha256_if_here(self, which: str, digest: str) -> str | None:
         """The SHA-256 of the model that the server knows by `digest`, if an earlier download has brought it."""
-        path = model_path(self.directory, which)
+        path = result_path(self.directory, which)
         if digest and self._written.models.get(which, ("",))[0] == digest and path.exists() and self.may_replace(path):
             return sha256_of(path)
         return None
 
     def put_model(self, which: str, digest: str, round: int | None) -> None:
         self._written.models.pop(which, None)
-        if self._put(model_path(self.staging, which)):
+        staged = result_path(self.staging, which)
+        if is_output(which):
+            from ..storage.stored_outputs import show_output  # late, since it imports NumPy
+
+            show_output(staged, self.directory, which)
+        if self._put(staged):
             self._written.models[which] = (digest, round)
             self._save()
 
+    def restore_output_folder(self, which: str) -> None:
+        """Make the folder of an output that is here already, if the user has removed it. A changed one stays."""
+        if not is_output(which):
+            return
+        from ..storage.stored_outputs import is_shown, read_output, show_output
+
+        path = result_path(self.directory, which)
+        output = read_output(path)
+        if not os.path.lexists(folder := output_folder(self.directory, output.workflow)):
+            show_output(path, self.directory, which)
+        elif not is_shown(output, self.directory):
+            self.changed.append(folder)
+
     def set_model_aside(self, which: str) -> None:
         """Rename an earlier download's model. It must not pass for this one's, but may be its round's only copy."""
-        path = model_path(self.directory, which)
+        path = result_path(self.directory, which)
         if path.exists() and self.may_replace(path):
             _, round = self._written.models.pop(which, ("", None))
-            move_aside(path, "earlier" if round is None else f"round-{round}")
+            tag = "earlier" if round is None else f"round-{round}"
+            if is_output(which):
+                from ..storage.stored_outputs import set_output_aside
+
+                set_output_aside(self.directory, which, tag)
+            else:
+                move_aside(path, tag)
             self._save()
 
     def put_the_rest(self) -> None:
@@ -159,7 +183,7 @@ class Destination:
             return False
         self._written.hashes[name] = [*self._hashes(path), sha256]
         self._save()
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         put_in_place(file, path)
         self._written.hashes[name] = [sha256]
         self._save()

@@ -1,4 +1,4 @@
-"""Fetching a job's result and code from the server, and its models from sites, sealed to keys made for one download."""
+"""Fetching a job's result and code from the server, and its models and outputs, sealed, from sites."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from ..job.links import is_probe
 from ..job.signed import has_random_id
 from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
-from ..protocol.results import with_models
+from ..protocol.results import result_in_words, with_models
 from ..report.html.page import leave_report
-from ..report.recorder import document_of, model_entries
+from ..report.recorder import document_of, enter_results
 from ..report.result import JobResult
 from ..report.result_file import write_result
 from ..storage.model_download import ModelReader
-from ..storage.receipts import Receipt, model_path, sha256_of
+from ..storage.receipts import Receipt, result_path, sha256_of
 from . import jobs, simulation_guard
 from .connection import Connection
 from .destination import Destination, open_destination
@@ -29,7 +29,7 @@ from .site_files import FilesOfSite, bring_files
 
 @dataclass(frozen=True)
 class Missing:
-    """A model that the job has and that was not downloaded, with each site's reason."""
+    """A model or an output that the job has and that was not downloaded, with each site's reason."""
 
     which: str
     reasons: list[Error]
@@ -42,7 +42,8 @@ class Missing:
     def __str__(self) -> str:
         reasons = list(dict.fromkeys(str(reason).rstrip(".") for reason in self.reasons))
         rest = [f"and {len(reasons) - 5} more"] if len(reasons) > 5 else []
-        return f"the {self.which} model was not downloaded: {'; '.join(reasons[:5] + rest) or 'no site has it'}."
+        why = "; ".join(reasons[:5] + rest) or "no site has it"
+        return f"{result_in_words(self.which)} was not downloaded: {why}."
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Downloaded:
 
 
 def download(connection: Connection, prefix: str, directory: Path | None, *, with_files: bool = False) -> Downloaded:
-    """Write the job's result, latest models, code and on request its sites' files to `directory`, by default its id."""
+    """Write a job's result, models, outputs, code and, if asked, sites' files to `directory`, by default its id."""
     job = look_up(connection, prefix)
     directory = directory or Path(job.order.job)
     downloaded = _download(connection, job, directory, with_files)
@@ -101,7 +102,7 @@ def _download(connection: Connection, job: SignedJob, directory: Path, with_file
                     destination.set_model_aside(name)
                 sha256 = outcome if isinstance(outcome, str) else offer.file.sha256
                 files[name] = structs.replace(offer.file, sha256=sha256)
-            document["models"] = model_entries(files)
+            enter_results(document, files)
             write_result(document, destination.staging)
             leave_report(document, destination.staging)
             destination.put_the_rest()
@@ -139,12 +140,13 @@ def _bring(
     """Fetch the model into the destination, unless it is there already, and return its SHA-256."""
     digest = offer.checkpoint.digest.hex() if offer.checkpoint else offer.file.digest or offer.file.sha256 or ""
     if sha256 := destination.sha256_if_here(name, digest):
+        destination.restore_output_folder(name)
         return sha256
-    path = model_path(destination.directory, name)
+    path = result_path(destination.directory, name)
     if not destination.may_replace(path):
         return Missing(name, [Error(_left_alone(path))])
-    staged = model_path(destination.staging, name)
-    staged.parent.mkdir(exist_ok=True)
+    staged = result_path(destination.staging, name)
+    staged.parent.mkdir(parents=True, exist_ok=True)
     reasons = []
     for site in _sites_to_ask(job, offer):
         try:
@@ -188,7 +190,7 @@ async def _fetch(connection: Connection, job: SignedJob, site: str, name: str, o
     with path.open("wb") as file:
         await reader.copy(ask, name, file)
     if sha256_of(path) != expected:
-        raise Error(f"the {name} model at {site} is not the one that the job wrote: it was changed or damaged.")
+        raise Error(f"{result_in_words(name)} at {site} is not the one that the job wrote: it was changed or damaged.")
     return expected
 
 
@@ -196,10 +198,10 @@ def _expected_sha256(job: SignedJob, site: str, name: str, offer: ModelOffer, re
     """The hash on the site's receipt, if that is for the model which the result is going to name."""
     if receipt is None:
         if offer.file.sha256 is None or not has_random_id(job.order):
-            raise Error(f"{site} has no record of the {name} model.")
+            raise Error(f"{site} has no record of {result_in_words(name)}.")
         return offer.file.sha256  # release 0.1.0 wrote no receipts, and told the server the hash itself
     if receipt.round != offer.file.round or (offer.checkpoint is None and receipt.digest != offer.file.digest):
-        raise ProtocolError(f"the {name} model at {site} is not the one that the server has on record.")
+        raise ProtocolError(f"{result_in_words(name)} at {site} is not the one that the server has on record.")
     return receipt.sha256
 
 

@@ -11,7 +11,7 @@ from ..job.spec import JobSpec
 from ..protocol.cohorts import masked_contributors
 from ..protocol.order import StartingModel
 from ..protocol.requests import GetModels, ModelOffer, OpenModel
-from ..protocol.results import split_model_name
+from ..protocol.results import LAST, split_model_name
 from ..storage.model_download import ModelReader
 from ..storage.receipts import Receipt
 from ..storage.starting_files import NEEDS_LOCAL, is_receipt_of, stand_in_receipt
@@ -99,7 +99,7 @@ class SourceJob:
         offers: dict[str, ModelOffer] = connection.ask(GetModels(job))
         if self.name in offers and self.job.has_models:
             return offers[self.name]
-        if offers and self.job.has_models:
+        if LAST in offers and self.job.has_models:
             raise JobStateError(f"job {job} has no {self.name} model: it has no key_metric, or no score for it yet.")
         raise JobStateError(f"job {job} has no model to start from. It is {self.job.info.status}.")
 

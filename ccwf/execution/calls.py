@@ -1,5 +1,6 @@
 """What passes between the engine and the process that runs a job's code: a `Call` in, and an `Outcome` out."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
@@ -57,6 +58,8 @@ class Call(NamedTuple):
     """For `CALL`, what the function is given."""
     reads_data: bool = True
     """False for a function that is among its executor's `_calls_without_data`."""
+    outputs: Mapping[str, Packed | None] = {}
+    """Those of the earlier workflows, by their names. On the way to a process, None stands for one that it has kept."""
 
     @property
     def label(self) -> str:

@@ -32,6 +32,7 @@ from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .call_values import Counted, pack_call_value, tensor_names, value_for_function
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
+from .earlier_outputs import ResultsOfTask
 from .first_model import load_first_model, pack_first_model
 from .left_out_warnings import left_out_warnings
 from .lent_file import LentFile
@@ -229,6 +230,7 @@ class UserCode:
             job_seed=job.seed,
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
+            results=ResultsOfTask(call),
             _tables=self._tables,
             _on_table=self._on_logged,
             _recovery=Recovery(

@@ -13,6 +13,7 @@ from ..logs import log
 from ..protocol import requests
 from ..protocol.order import Order
 from ..protocol.policy import SiteRules
+from ..protocol.results import result_in_words
 from ..trust.certificates import Root, Signer
 from ..trust.credentials import SERVER, Card
 from ..trust.roles import require
@@ -118,8 +119,8 @@ class RequestGate:
                     if isinstance(request, requests.ReadFile):
                         check_files_request(rules, secure=self._is_secure(request.job))
                 except NotAuthorized as error:
-                    what = "files" if isinstance(request, requests.ReadFile) else f"{request.which} model"
-                    line = f"refused the {what} of job {request.job} to {admin.name}: {error}"
+                    what = "the files" if isinstance(request, requests.ReadFile) else result_in_words(request.which)
+                    line = f"refused {what} of job {request.job} to {admin.name}: {error}"
                     log.warning("%s", line, kind="download_refused", site=self._site, job=request.job, by=admin.name)
                     raise NotAuthorized(f"{self._site} refused: {error}") from None
                 return admin
@@ -155,7 +156,7 @@ def _subject_of(request: _ReadFile) -> tuple[str, int | None]:
         case requests.ReadFile():
             return f"file {request.number}" if request.number else "the list of its files", None
         case requests.ReadModel():
-            return f"the {request.which} model", request.checkpoint.round if request.checkpoint else None
+            return result_in_words(request.which), request.checkpoint.round if request.checkpoint else None
     subject = f"frozen part {request.part} of a checkpoint" if request.part else "a checkpoint"
     return subject, request.checkpoint.round
 

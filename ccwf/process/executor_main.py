@@ -14,6 +14,7 @@ from msgspec import Struct
 from ..errors import Error, TaskError, is_disk_fault
 from ..execution.calls import Call, Outcome, Task
 from ..execution.disclosure import Disclosure
+from ..execution.earlier_outputs import KeptOutputs
 from ..execution.server import CallServer
 from ..execution.user_code import UserCode
 from ..job.load import load_job
@@ -45,8 +46,10 @@ class SiteExecutor:
         self._server = server
         self._code: UserCode | None = None
         self._last_was_rare = False
+        self._outputs = KeptOutputs()
 
     def run(self, call: Call) -> Outcome:
+        call = self._outputs.complete(call)
         # The allocator keeps what training has freed, for the next round. Around a rare task that only adds up.
         rare = call.task not in (Task.LOAD, Task.TRAIN, Task.EVALUATE, Task.CALL)
         if rare or self._last_was_rare:

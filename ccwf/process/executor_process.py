@@ -17,6 +17,7 @@ from ..errors import TaskError
 from ..execution.answer_checks import AnswerChecks
 from ..execution.calls import Call, Outcome
 from ..execution.connection import CallConnection
+from ..execution.earlier_outputs import SentOutputs
 from ..execution.model_stream import in_shared_memory, would_be_streamed
 from ..execution.reply_files import ReplyFiles
 from ..logs import log
@@ -72,6 +73,7 @@ class ExecutorProcess:
         self._loop = asyncio.get_running_loop()
         self._connection = CallConnection(started.socket, Outcome, self._pass_on, files)
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
+        self._outputs = SentOutputs()
         self._closing = False
         self._watching = asyncio.create_task(self._watch())
         threading.Thread(target=self._wait_for_exit, name="ccwf-executor", daemon=True).start()
@@ -88,8 +90,10 @@ class ExecutorProcess:
         if call.value is not None and call.value.models:
             models = [await _shared(await model.load()) for model in call.value.models]
             sent = call._replace(value=call.value._replace(models=tuple(models)))
+        (sent,) = self._outputs.leave_out([sent])
         try:
             outcome = self._checks.outcome(call, await self._connection.request(sent))
+            self._outputs.note([call])
         except EOFError:
             outcome = await self._loop.create_future()
         if outcome.error is not None:

@@ -174,12 +174,6 @@ def enter_results(document: dict[str, Any], files: Mapping[str, events.ModelFile
             workflow["output"] = entry
 
 
-def model_entries(files: Mapping[str, events.ModelFile]) -> dict[str, Any]:
-    document: dict[str, Any] = {"workflows": []}
-    enter_results(document, files)
-    return dict(document["models"])
-
-
 def entry_of(document: dict[str, Any], name: str) -> dict[str, Any]:
     """What `enter_results` has entered for the result `name`. It is empty if that is nothing."""
     outputs = {output_name(index): workflow.get("output") for index, workflow in enumerate(document["workflows"])}

@@ -9,6 +9,7 @@ from ..execution.site_process import SiteProcess
 from ..protocol.messages import Died, Done, Down, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import check_plans
+from ..protocol.results import outputs_before
 from ..trust.credentials import SERVER
 from ..workflow.client_controller import ClientSideController
 from ..workflow.value_codec import from_bytes
@@ -78,6 +79,7 @@ class SiteRole(JobRole):
     async def _run_client(self, client: ClientSideController, parts: ViewParts) -> None:
         """Run the client controller for one view. The starting site first waits for the server's `Start`."""
         await self._attach(client, parts)
+        await self._fetch_earlier_outputs(parts)
         if parts.plan.secure:
             self._spawn(parts.session.answer_proposals())
         else:  # a secure job has no Grid and no tickets, so only a dishonest server or site would ask
@@ -93,6 +95,13 @@ class SiteRole(JobRole):
             await parts.checkpoints.run_keeping_output(client.run())
             await parts.checkpoints.wait_for_commits()
         parts.tracker.finish()
+
+    async def _fetch_earlier_outputs(self, parts: ViewParts) -> None:
+        """Get those that this process lacks. A task cannot ask for one later, since it runs in another process."""
+        outputs = self._tasks.earlier_outputs
+        for index, result in outputs_before(parts.plan.index, parts.view.results).items():
+            if (name := self._plans[index].name) not in outputs:
+                outputs[name], _ = await parts.checkpoints.fetch_output(parts.view.results[result], index)
 
     async def _answer_messages(self, client: ClientSideController, messenger: Messenger) -> None:
         """Answer the messages of the server's `Grid`, one at a time and in order, until cancelled."""

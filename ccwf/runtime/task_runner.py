@@ -69,6 +69,8 @@ class TaskRunner:
         self.known_parts = known_parts or KnownParts(offload)
         self.offered: frozenset[str] | None = None
         """The tasks that the job's code offers, once it is loaded."""
+        self.earlier_outputs: dict[str, Packed] = {}
+        """What tasks get as `ctx.results`, by workflow name. The site's role fetches them before a workflow runs."""
         self._run = run
         self._emit = emit
         self._gate = gate
@@ -296,6 +298,7 @@ class TaskRunner:
         The first model gets the values of the other job's model that this one starts from, if it does.
         """
         plan = self.job.plans[call.workflow]
+        call = call._replace(outputs=dict(self.earlier_outputs))
         if plan.absent_on_error and call.task in TASKS_OF_A_ROUND:
             outcome = await absent_on_error(
                 call, self._run, lambda message: self._emit(Warned(self.site, plan.name, call.round, message))

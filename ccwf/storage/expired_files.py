@@ -1,15 +1,16 @@
 """What `keep_days` removes from a participant's folder of a job: its work, checkpoints and log.
 
-Models, receipts, the files of `ctx.output`, job.json and the sums' journal stay. So does whatever a model could still
-have to be made from. A site needs the job's code for that too, so each daemon removes the code itself.
+Models, outputs, receipts, the files of `ctx.output`, job.json and the sums' journal stay. So does whatever a result
+could still have to be made from. A site needs the job's code for that too, so each daemon removes the code itself.
 """
 
 import os
 from pathlib import Path
 
 from ..disk import remove_tree
-from ..errors import JobStateError
+from ..errors import Error, JobStateError
 from ..logs.job_log import LOG_FILES
+from ..protocol.results import is_output
 from ..tensors.origin import Origin
 from .model_copies import has_intact_model
 from .receipts import Receipt, read_receipt
@@ -53,9 +54,9 @@ def remove_expired(directory: Path, origin: Origin, *, completed: bool) -> bool:
         return may_write_model
     checkpoints = set(points_in(recovery, _CHECKPOINT))
     # The result sites of a completed job have its models. Of any other, only the server knows which commits they are.
-    only_forms = checkpoints & set(map(_commit_of, lost))
+    only_forms = checkpoints & set(map(_commit_of, lost.values()))
     if not completed:
-        only_forms |= checkpoints - set(map(_commit_of, written))
+        only_forms |= {point for point in checkpoints if not _is_written(recovery, point, written)}
     kept = {point.file_name(_CHECKPOINT) for point in only_forms}
     if states := points_in(recovery, STATE):
         from .local_tensor_files import holds_local_tensors, rescue_local_tensors
@@ -68,14 +69,30 @@ def remove_expired(directory: Path, origin: Origin, *, completed: bool) -> bool:
     return may_write_model
 
 
-def _receipts_in(directory: Path) -> tuple[list[Receipt], list[Receipt]]:
-    """The receipts whose models are as they were written, and the others. Raises an Error if one is damaged."""
-    written: list[Receipt] = []
-    lost: list[Receipt] = []
+def _receipts_in(directory: Path) -> tuple[dict[str, Receipt], dict[str, Receipt]]:
+    """The receipts of intact results, and the others, by name. Raises an Error if one is damaged."""
+    written: dict[str, Receipt] = {}
+    lost: dict[str, Receipt] = {}
     for path in directory.glob("receipts/*.json"):
         if (receipt := read_receipt(directory, path.stem)) is not None:
-            (written if has_intact_model(directory, path.stem, receipt) else lost).append(receipt)
+            (written if has_intact_model(directory, path.stem, receipt) else lost)[path.stem] = receipt
     return written, lost
+
+
+def _is_written(recovery: Path, point: Point, written: dict[str, Receipt]) -> bool:
+    """Whether the checkpoint's model and its output, as far as it has them, are both there as files."""
+    names = [name for name, receipt in written.items() if _commit_of(receipt) == point]
+    if not names:
+        return False
+    from ..tensors.snapshot_file import read_snapshot
+    from .checkpoint_file import contents_of
+
+    try:
+        contents = contents_of(read_snapshot(recovery / point.file_name(_CHECKPOINT)).body)
+        lacks_model = contents.has_model and all(map(is_output, names))
+    except Error:  # nothing can be made from it
+        return True
+    return not lacks_model and (not contents.has_output or any(map(is_output, names)))
 
 
 def _commit_of(receipt: Receipt) -> Point:

@@ -14,6 +14,7 @@ from ..codec import decode, decode_message, encode
 from ..errors import Error, ProtocolError
 from ..protocol.messages import CheckpointRef
 from ..protocol.requests import PIECE, OpenModel, ReadCheckpoint, ReadFile, ReadModel, SealedPiece
+from ..protocol.results import result_in_words
 from ..trust.certificates import Identity, Signed, Signer
 from ..trust.credentials import download_scope, make_credential
 from ..trust.sealing import Keyring, Lane, ProcessPair, StaleFrame
@@ -70,8 +71,8 @@ class ModelSender:
                 file.seek(request.offset)
                 piece = file.read(PIECE)
         except OSError as error:
-            what = f"{subject} model" if isinstance(request, ReadModel) else "checkpoint"
-            raise Error(f"{self._holder} cannot read the {what}: {error.strerror}.") from None
+            what = result_in_words(subject) if isinstance(request, ReadModel) else "the checkpoint"
+            raise Error(f"{self._holder} cannot read {what}: {error.strerror}.") from None
         return self.seal(request, reader, (subject, request.offset, size), piece)
 
     def seal(

@@ -110,13 +110,13 @@ def install_output(new: Path, directory: Path, name: str) -> None:
     put_in_place(new, target)
 
 
-def set_output_aside(directory: Path, name: str) -> None:
+def set_output_aside(directory: Path, name: str, tag: str = "earlier") -> None:
     """Rename the files of an output that is no longer the job's, so that it is not taken for that."""
     stored = result_path(directory, name)
     with suppress(Error, FileNotFoundError):  # a damaged file names no folder
-        move_aside(output_folder(directory, read_output(stored).workflow), "earlier")
+        move_aside(output_folder(directory, read_output(stored).workflow), tag)
     with suppress(FileNotFoundError):
-        move_aside(stored, "earlier")
+        move_aside(stored, tag)
 
 
 def _shows_stored_file(directory: Path, stored: Path, workflow: str) -> bool:

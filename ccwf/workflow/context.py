@@ -61,6 +61,8 @@ class Context:
     """Plain values and arrays that last from task to task."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """Anything that is slow to make. It may be empty at any task."""
+    results: Mapping[str, Any] = field(default_factory=dict)
+    """The outputs of the earlier workflows, by their names. Each task gets its own copy."""
     _sink: Callable[[str, float, int | None], None] | None = field(default=None, repr=False)
     """Takes each number that `log` is given, with its name and step."""
     _warn: Callable[[str], None] = field(default=lambda message: None, repr=False)

@@ -14,6 +14,7 @@ from tests.cli import inline
 from tests.deployment.cluster import Cluster, Daemon
 from tests.deployment.hands import policy
 from tests.end_to_end.harness import COMPLETED, PATIENCE, files_in, started, write_job
+from tests.support import with_outputs
 
 MARKER = re.compile(rb"MARKED-([a-z]+)")
 # The code travels, so it spells out no marker.
@@ -112,6 +113,20 @@ def markers_seen(cluster, jobs):
     }
     found = {party: {kind.decode() for kind in MARKER.findall(view.encode())} for party, view in views.items()}
     return {party: kinds for party, kinds in found.items() if kinds}
+
+
+def test_the_server_gets_no_byte_of_an_output_and_no_hash_to_test_a_guess_with(cluster, tmp_path):
+    lead = cluster.connect("lead")
+    result = finished(lead, with_outputs.write(tmp_path))
+    downloaded = lead.download_job_result(result.job_id, tmp_path / "fetched")
+    assert downloaded.output("count")["secret"] == with_outputs.SECRET
+    assert downloaded.output("table")["seen/by site.txt"].read_text() == f"{with_outputs.SECRET} at both"
+
+    hashes = [workflow["output"]["sha256"] for workflow in downloaded.workflows[:2]]
+    private = [*(text.encode() for text in (with_outputs.SECRET, "by site.txt", *hashes)), *map(bytes.fromhex, hashes)]
+    seen = b"".join([*files_in(cluster.kits / "hub").values(), (cluster.directory / "traffic").read_bytes()])
+    assert [part for part in private if part in seen] == []
+    assert b"output-1" in seen
 
 
 def test_no_marker_reaches_the_server_another_site_or_a_member_until_the_defaults_are_loosened(cluster, folder):

@@ -10,6 +10,7 @@ from ccwf.cli import main
 from tests.cli import inline
 from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import COMPLETED, PATIENCE, Fifo, files_in, write_job
+from tests.support import with_outputs
 from tests.support.same_model import model_digests
 
 SITES = ("north", "south")
@@ -112,6 +113,15 @@ def test_simulated_jobs_are_operated_like_deployed_ones(tmp_path):
         admin.delete_job(job)
         assert [path.name for path in (cluster.kits / "hub" / "jobs" / job).iterdir()] == ["files"]
         assert files_in(cluster.kits / "hub" / "jobs" / job / "files") == written
+
+        failed = admin.submit_job(with_outputs.write(tmp_path / "with outputs"), {"fail": True})
+        assert admin.wait_for_job(failed, PATIENCE).error["workflow"] == "table"
+        never_fetched = admin.clone_job(failed)
+        assert sorted(admin.download_job_result(failed, tmp_path / "outputs").output("table")) == with_outputs.FILES
+        admin.wait_for_job(never_fetched, PATIENCE)
+        admin.delete_job(never_fetched)
+        kept = files_in(cluster.kits / "hub" / "jobs" / never_fetched / "outputs")
+        assert kept == files_in(tmp_path / "outputs" / "outputs")
 
 
 def test_the_options_of_a_simulation_need_simulate():

@@ -14,7 +14,7 @@ from ...errors import Error, listing
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
 from ...report.paths import FILE_NAME, REPORT_NAME
-from ...report.recorded_result import model_files
+from ...report.recorded_result import model_files, output_folders
 from ...report.terminal.summary import is_simulated
 from ...report.text import counted
 from ...storage.site_files import FILES
@@ -150,7 +150,7 @@ def delete_job(session: AdminSession, job_ids: tuple[str, ...]) -> None:
 @click.argument("folder", metavar="[DIR]", required=False, shell_complete=folders)
 @click.option("--files", "with_files", is_flag=True, help="Also fetch the files that the job wrote with ctx.output.")
 def download_job(session: AdminSession, job: str, folder: str | None, with_files: bool) -> int:
-    """Fetch a job's result, latest models and code. DIR defaults to its id."""
+    """Fetch a job's result, latest models and outputs, and code. DIR defaults to its id."""
     directory = None if folder is None else as_path("DIR", folder)
     downloaded = download(session.connection, job, directory, with_files=with_files)
     result = downloaded.result
@@ -163,19 +163,24 @@ def download_job(session: AdminSession, job: str, folder: str | None, with_files
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
+    outputs = {workflow: str(folder) for workflow, folder in output_folders(result).items()}
+    lines += (f"Output of {workflow}: {folder}" for workflow, folder in outputs.items())
     if downloaded.code:
         lines.append(f"Code: {downloaded.code}")
     if with_files:
         lines.append(_files_line(downloaded))
     if patterns := _kept_at_sites(models.values()):
         lines.append(f"These hold only the shared tensors: weights.local keeps {listing(patterns)} at each site.")
-    if result.status != Status.COMPLETED and models:
-        rounds = " and ".join(f"the {which} model is of round {result.models[which]['round']}" for which in models)
-        lines.append(f"The job is {result.status}: {rounds}.")
-    if not any(result.models.values()):
+    with_output = {workflow["name"]: workflow["output"] for workflow in result.workflows if "output" in workflow}
+    if result.status != Status.COMPLETED and (models or outputs):
+        rounds = [f"the {which} model is of round {result.models[which]['round']}" for which in models]
+        rounds += (f"the output of {name} is of round {with_output[name]['round']}" for name in outputs)
+        lines.append(f"The job is {result.status}: {' and '.join(rounds)}.")
+    if not any(result.models.values()) and not with_output:
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")
     value: dict[str, Any] = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}
+    value |= {"outputs": outputs} if with_output else {}
     value["code"] = downloaded.code and str(downloaded.code)
     if with_files:
         value["files"] = {each.site: sorted(map(str, each.here)) for each in downloaded.site_files}

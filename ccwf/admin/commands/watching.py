@@ -13,7 +13,7 @@ from ...protocol.events import Event, JobFinished, JobStarted, RoundFinished, St
 from ...report.recorder import Recorder
 from ...report.result import result_from
 from ...report.terminal.progress import show_progress
-from ...report.terminal.summary import failure_line, summary
+from ...report.terminal.summary import failure_line, has_outputs, summary
 from .. import jobs
 from . import render
 from .session import AdminSession
@@ -47,8 +47,10 @@ def watch(session: AdminSession, prefix: str, stream: TextIO) -> bool:
         output.show(f"\n{summary(result).rstrip()}", stream)
         if result.error is not None:
             output.show(failure_line(result), sys.stderr)
-        if any(result.models.values()):
-            output.show(f"\nIn 'ccwf admin', download_job {short_id} fetches the models.", stream)
+        kinds = ["models"] * any(result.models.values())
+        kinds += ["outputs"] * has_outputs(result)
+        if kinds:
+            output.show(f"\nIn 'ccwf admin', download_job {short_id} fetches the {' and '.join(kinds)}.", stream)
     return result.error is None
 
 

@@ -237,11 +237,13 @@ def _provenance(result: RecordedResult) -> Iterator[tuple[str, object]]:
     )
     for key, name in (("bundle", "bundle hash"), ("seed", "seed"), ("version", "ccwf version")):
         yield name, result.provenance[key]
-    for name in MODELS:
-        if model := result.models.get(name):
-            facts = [] if model.get("round") is None else [f"round {model['round']}"]
-            facts += [f"SHA-256 {model['sha256']}"] if model["sha256"] else []
-            yield f"{name} model", ", ".join([*facts, f"at {listing(model['sites'], 4)}"])
+    files = {f"{name} model": result.models.get(name) for name in MODELS}
+    files |= {f"output of {workflow['name']}": workflow.get("output") for workflow in result.workflows}
+    for title, file in files.items():
+        if file:
+            facts = [] if file.get("round") is None else [f"round {file['round']}"]
+            facts += [f"SHA-256 {file['sha256']}"] if file["sha256"] else []
+            yield title, ", ".join([*facts, f"at {listing(file['sites'], 4)}"])
 
 
 def _left_out(names: list[str]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from ...storage.receipts import model_path, shared_path
 from ...storage.site_files import PLACE, has_files
 from ...workflow.records import Round, Score
 from ..paths import FILE_NAME, REPORT_NAME
-from ..recorded_result import RecordedResult, model_files
+from ..recorded_result import RecordedResult, model_files, output_folders
 from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
 
 _WIDTH = 100  # columns of a terminal that a matrix of scores may take
@@ -34,7 +34,9 @@ def summary(result: RecordedResult) -> str:
     if start := where_it_started(result):
         blocks[0].append(start)
     if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
-        blocks.append(aligned([TRAINING_HEAD, *rows], right=(1, 2)))
+        has_scores = any(row[3:] != ["-", "-"] for row in rows)
+        columns = len(TRAINING_HEAD) if has_scores or any(result.models.values()) or not has_outputs(result) else 3
+        blocks.append(aligned([row[:columns] for row in (TRAINING_HEAD, *rows)], right=(1, 2)))
     for workflow in result.workflows:
         blocks += _evaluation(workflow)
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
@@ -67,6 +69,10 @@ def warning_lines(warnings: Iterable[dict[str, Any]]) -> list[str]:
 def is_simulated(result: RecordedResult) -> bool:
     """Whether a server ran the job on sites that it only simulates."""
     return bool(result.provenance.get("simulated"))
+
+
+def has_outputs(result: RecordedResult) -> bool:
+    return any("output" in workflow for workflow in result.workflows)
 
 
 def sites_of(result: RecordedResult) -> str:
@@ -201,6 +207,8 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
     for name in MODELS:
         if paths := model_files(result, name):
             yield from _model_places(name, paths[0])
+    for workflow, folder in output_folders(result).items():
+        yield [f"Output of {label(workflow)}:", _short(folder)]
     if (sites := result.directory / "sites").is_dir():
         if any(has_files(sites / site) for site in result.sites):
             yield ["Site files:", _short(sites.joinpath("*", *PLACE))]

@@ -100,7 +100,7 @@ class Sites(Protocol):
         """Have the sites write the models of an ended job that are only in checkpoints. Return those still unsaved."""
 
     async def keep_only_copies(self, job: StoredJob, unsaved: Mapping[str, CheckpointRef]) -> None:
-        """Before a job is deleted, put the results that only this machine has into its `models/` and `files/`."""
+        """Before a job is deleted, keep in its folder the results and files that only this machine has."""
 
     def daemons(self, order: Order) -> Sequence[str]:
         """The job's sites that keep files of it on machines of their own, and so must hear if it is deleted."""

@@ -12,6 +12,7 @@ from ...process.task_owner import TaskOwner
 from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
+from ...protocol.results import result_in_words
 from ...supervision.driver import Journal
 from ...supervision.waiting.waiter import SiteWaiter
 from ...trust.certificates import Identity, Signer
@@ -126,9 +127,9 @@ class RealSites:
                     saved.add(name)
                 except Error as error:
                     log.info(
-                        "%s has not written the %s model of job %s: %s",
+                        "%s has not written %s of job %s: %s",
                         site,
-                        name,
+                        result_in_words(name),
                         job_id,
                         error,
                         site=site,

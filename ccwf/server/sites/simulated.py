@@ -1,5 +1,6 @@
 """Sites that exist only on the server's machine, as with `ccwf server --simulate` and the backends pool and ray."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -21,10 +22,11 @@ from ...protocol import requests as r
 from ...protocol.messages import CheckpointRef
 from ...protocol.order import Order
 from ...protocol.policy import ALLOW_ALL
+from ...protocol.results import is_output
 from ...storage.file_download import FileSender
 from ...storage.local_copies import SITES
 from ...storage.model_download import ModelSender
-from ...storage.receipts import download_path, model_path
+from ...storage.receipts import download_path, result_path
 from ...storage.site_files import FILES, move_files
 from ...supervision.commit_ledger import CommitLedger
 from ...supervision.driver import Journal
@@ -176,9 +178,7 @@ class SimulatedSites:
             if checkpoint is not None:
                 await self._models.rescue(job.order, name, checkpoint)
             elif (written := download_path(self._folder(job.order, file.sites[0]), name)).exists():
-                target = model_path(self._directory_of(job.order.job), name).with_name(written.name)
-                target.parent.mkdir(exist_ok=True)
-                written.replace(target)
+                await asyncio.to_thread(_keep, written, self._directory_of(job.order.job), name)
 
     def daemons(self, order: Order) -> Sequence[str]:
         return ()
@@ -193,6 +193,18 @@ class SimulatedSites:
         """The empty file that says that this very model has been downloaded to its end."""
         digest = checkpoint.digest if checkpoint else encode(job.ledger.files.get(name))
         return self._directory_of(job.order.job) / f"downloaded-{name}-{hashlib.sha256(digest).hexdigest()[:16]}"
+
+
+def _keep(written: Path, directory: Path, name: str) -> None:
+    """Move a simulated site's file of a result to the job's own folder."""
+    if is_output(name):
+        from ...storage.stored_outputs import install_output  # late, since it imports NumPy
+
+        install_output(written, directory, name)
+    else:
+        target = result_path(directory, name).with_name(written.name)
+        target.parent.mkdir(exist_ok=True)
+        written.replace(target)
 
 
 def _no_daemon(site: str) -> ConfigError:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from ...errors import Error, TaskError, TaskLost
 from ...execution.calls import Call, Outcome, Task
+from ...execution.earlier_outputs import SentOutputs
 from ...tensors.frozen.split_model import parts_of
 from ...tensors.packed import Source
 from .hung_workers import HangWatch, WorkerHung
@@ -38,6 +39,17 @@ class _Waiting:
     outcome: asyncio.Future[Outcome]
     deaths: int = 0
     last_death: float = 0
+
+
+def _sending_outputs_once(slot: Slot) -> Slot:
+    sent = SentOutputs()
+
+    async def run(batch: Batch) -> list[TaskResult]:
+        results = await slot(Batch(sent.leave_out(batch.calls), batch.lost_variables))
+        sent.note(batch.calls)
+        return results
+
+    return run
 
 
 class Dispatcher:
@@ -88,7 +100,7 @@ class Dispatcher:
         while True:
             own: deque[_Waiting] = deque()
             async with open_slot() as slot:
-                await self._use_until_dead(slot, own, workers)
+                await self._use_until_dead(_sending_outputs_once(slot), own, workers)
             self._homes = {site: queue for site, queue in self._homes.items() if queue is not own}
             self._requeue(own)
 

@@ -134,7 +134,7 @@ class PooledEngine:
             emit=tell,
             rules=rules,
             disclosure=Disclosure(share_logs=rules.share_logs, job=self._job.id, data=self._setup.data.get(site)),
-            shared=SharedProcess(self._spill.write_model),
+            shared=SharedProcess(self._spill.write_once),
             record=self._record_of(site),
         )
         await role_class(setup).run(inbox.get)

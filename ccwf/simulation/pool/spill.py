@@ -65,7 +65,7 @@ class Spill:
             raise Error(f"cannot write {path}: {error.strerror}") from None
         return Spilled(model.layout, path)
 
-    def write_model(self, model: Packed, path: Path, write: WriteResult) -> str:
+    def write_once(self, model: Packed, path: Path, write: WriteResult) -> str:
         """Write a site's result, and return its SHA-256. A model that was written before gets a hard link to that file.
 
         The earlier file is what `write` would make, since a `Packed` is read from one commit.

@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from ...errors import Error, is_disk_fault
 from ...execution.calls import Call, Outcome, Task
 from ...execution.disclosure import Disclosure
+from ...execution.earlier_outputs import KeptOutputs
 from ...execution.loaded_job import LoadedJob
 from ...execution.user_code import UserCode
 from ...job.files.bundle import extract_bundle
@@ -96,6 +97,7 @@ class PoolWorker:
         self._logged: list[FromCode] = []
         self._on_logged = on_logged or self._logged.append
         self._places: dict[str, tuple[Path | None, Path]] = {}
+        self._outputs = KeptOutputs()
         self._site: str | None = None  # whose code is running
         self._lines: list[str] = []  # of output that is in no log yet
         self._output = PrintedLines(self._log_output)
@@ -112,7 +114,7 @@ class PoolWorker:
         results = []
         size = 0
         deadline = time.monotonic() + TURN
-        for call in batch.calls:
+        for call in list(map(self._outputs.complete, batch.calls)):
             outcome = self._run(call, call.site in batch.lost_variables)
             results.append(self._result(call.site, outcome))
             size += outcome.model.layout.nbytes if outcome.model else 0

@@ -22,5 +22,5 @@ def test_a_model_is_not_linked_to_a_file_that_holds_another_by_now(tmp_path):
     spill, old, new = Spill(tmp_path / "spill"), pack({"w": np.zeros(1)}), pack({"w": np.ones(1)})
     writes = [(old, "a"), (old, "b"), (new, "a"), (old, "c")]
     for model, name in writes:
-        spill.write_model(model, tmp_path / f"{name}.safetensors", write_model)
+        spill.write_once(model, tmp_path / f"{name}.safetensors", write_model)
     assert [read_model(tmp_path / f"{name}.safetensors")["w"][0] for name in "abc"] == [1, 0, 0]
