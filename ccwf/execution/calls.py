@@ -1,6 +1,6 @@
 """What passes between the engine and the process that runs a job's code: a `Call` in, and an `Outcome` out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
@@ -65,6 +65,47 @@ class Call(NamedTuple):
     def label(self) -> str:
         """What tells this call from the site's others in its round. The values that it logs carry it."""
         return f"{self.task} {self.turn}"
+
+
+class SentOutputs:
+    """The engine's record of the outputs that one process has been given, so that each crosses only once.
+
+    The output of a workflow that has ended changes only by a resume, which starts new processes.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def leave_out(self, calls: Sequence[Call]) -> list[Call]:
+        """The calls of one request, with None for each output that the process has, or that an earlier call brings."""
+        given = set(self._names)
+        shortened = []
+        for call in calls:
+            if call.outputs:
+                call = call._replace(
+                    outputs={name: None if name in given else out for name, out in call.outputs.items()}
+                )
+                given.update(call.outputs)
+            shortened.append(call)
+        return shortened
+
+    def note(self, calls: Sequence[Call]) -> None:
+        """The process has answered that request."""
+        self._names.update(name for call in calls for name in call.outputs)
+
+
+class KeptOutputs:
+    """The outputs that this process has been given. They need no copy, since the engine holds on to their memory."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[str, Packed] = {}
+
+    def complete(self, call: Call) -> Call:
+        """Undo `SentOutputs.leave_out`. Give this each call of a request in order, whether or not it will be run."""
+        if not call.outputs:
+            return call
+        self._outputs |= {name: output for name, output in call.outputs.items() if output is not None}
+        return call._replace(outputs={name: self._outputs[name] for name in call.outputs})
 
 
 class Outcome(NamedTuple):

@@ -28,11 +28,11 @@ from ..workflow.executor import Executor
 from ..workflow.metrics import MAX_METRICS, as_number, checked_name, flatten
 from ..workflow.pooling.parts import separated
 from ..workflow.records import Score
+from ..workflow.task_results import ResultsOfTask
 from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .call_values import Counted, pack_call_value, tensor_names, value_for_function
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
-from .earlier_outputs import ResultsOfTask
 from .first_model import load_first_model, pack_first_model
 from .left_out_warnings import left_out_warnings
 from .lent_file import LentFile
@@ -230,7 +230,7 @@ class UserCode:
             job_seed=job.seed,
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
-            results=ResultsOfTask(call),
+            results=ResultsOfTask(site, call.outputs),
             _tables=self._tables,
             _on_table=self._on_logged,
             _recovery=Recovery(

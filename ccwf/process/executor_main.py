@@ -12,9 +12,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..errors import Error, TaskError, is_disk_fault
-from ..execution.calls import Call, Outcome, Task
+from ..execution.calls import Call, KeptOutputs, Outcome, Task
 from ..execution.disclosure import Disclosure
-from ..execution.earlier_outputs import KeptOutputs
 from ..execution.server import CallServer
 from ..execution.user_code import UserCode
 from ..job.load import load_job

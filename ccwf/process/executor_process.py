@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 from ..errors import TaskError
 from ..execution.answer_checks import AnswerChecks
-from ..execution.calls import Call, Outcome
+from ..execution.calls import Call, Outcome, SentOutputs
 from ..execution.connection import CallConnection
-from ..execution.earlier_outputs import SentOutputs
 from ..execution.model_stream import in_shared_memory, would_be_streamed
 from ..execution.reply_files import ReplyFiles
 from ..logs import log

@@ -23,6 +23,7 @@ from ..protocol.order import Order
 from ..protocol.plan import Plan
 from ..protocol.requests import Forget, JobInfo, Page, Recall
 from ..storage.expired_files import require_not_expired
+from ..storage.receipts import OUTPUTS
 from ..storage.room import RoomWatch
 from ..storage.site_files import FILES
 from ..supervision.commit_ledger import CommitLedger
@@ -389,11 +390,11 @@ def _last_commit(job: StoredJob) -> tuple[int, int] | None:
 
 
 def _clear(directory: Path) -> None:
-    """Remove all but `models/` and `files/` from a job's folder, and the folder itself if that leaves it empty."""
+    """Remove all but `models/`, `outputs/` and `files/` from a job's folder, and the folder if it is then empty."""
     with suppress(OSError):
         for path in directory.iterdir():
             if path.is_file() or path.is_symlink():
                 path.unlink()
-            elif path.name not in ("models", FILES):
+            elif path.name not in ("models", OUTPUTS, FILES):
                 remove_tree(path)
         directory.rmdir()

@@ -66,6 +66,6 @@ def unpack_output(packed: Packed, *, writable: bool = False) -> CommittedOutput:
                 raise ValueError("it names no workflow")
         if is_files:
             value = OutputFiles({path: contents.data.cast("B") for path, contents in value.items()})
-    except (Error, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        raise ProtocolError(f"the output is malformed ({type(error).__name__})") from None
+    except (Error, ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        raise ProtocolError("the output is malformed") from None
     return CommittedOutput(workflow, value)

@@ -6,6 +6,7 @@ import pytest
 
 import ccwf
 from ccwf.gate.record import read_entries
+from ccwf.job.files.bundle import files_of, make_bundle
 from tests.cli import inline
 from tests.end_to_end.harness import PATIENCE, files_in
 from tests.support import with_outputs
@@ -47,6 +48,7 @@ def test_outputs_are_downloaded_recorded_and_outlast_their_job(cluster, admin, w
         for number, workflow in enumerate(result.workflows, 1)
     ]
 
+    assert not [name for name in files_of(make_bundle(tmp_path).data) if name.startswith("outputs/")]
     fetched = files_in(tmp_path / "outputs")
     shutil.rmtree(tmp_path / "outputs/count")
     (tmp_path / "outputs/table/empty").write_text("my notes")

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ccwf.execution.calls import Call, Task
-from ccwf.execution.earlier_outputs import KeptOutputs, ResultsOfTask, SentOutputs
+from ccwf.execution.calls import Call, KeptOutputs, SentOutputs, Task
 from ccwf.execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ccwf.workflow.output_codec import pack_output
+from ccwf.workflow.task_results import ResultsOfTask
 
 
 def test_an_output_crosses_once_for_all_sites_and_tasks_and_again_if_its_request_got_no_answer():
@@ -16,12 +16,12 @@ def test_an_output_crosses_once_for_all_sites_and_tasks_and_again_if_its_request
         sent.note(calls)
         assert len(request) >> 20 == mebibytes
         received = map(kept.complete, from_bytes_with_models(request, list[Call]))
-        assert [ResultsOfTask(call)["first"].sum() for call in received] == [2**17, 2**17]
+        assert [ResultsOfTask(call.site, call.outputs)["first"].sum() for call in received] == [2**17, 2**17]
 
 
 @pytest.mark.parametrize(("site", "why"), [("a", "no earlier workflow has committed one"), ("server", "at the server")])
 def test_a_missing_output_says_why(site, why):
-    results = ResultsOfTask(Call(Task.TRAIN, site))
+    results = ResultsOfTask(site, {})
     assert results.get("first") is None
     with pytest.raises(KeyError, match=why):
         results["first"]

@@ -1,5 +1,7 @@
 """A workflow's output through faults, later workflows, reopenings and expiry, on the fake clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,9 @@ import ccwf
 from ccwf.controllers import Swarm
 from ccwf.errors import Error
 from ccwf.protocol.order import Order
+from ccwf.protocol.requests import Forget, Recall
+from ccwf.site.restored_server.marks import JobMark
+from ccwf.site.restored_server.newest_models import forget, recall
 from ccwf.storage.expired_files import remove_expired
 from ccwf.storage.model_copies import checkpoint_path
 from ccwf.storage.model_writing import write_from_checkpoint
@@ -18,6 +23,7 @@ from tests.support.federation import run_job
 from tests.support.network import JOB
 
 FOUR = ("a", "b", "c", "d")
+ORDER = Order(JOB, "test", "0" * 64, {}, FOUR, 2, 0, {}, 0)
 
 
 def workflow(name, run=None, sub_flow=None, **arguments):
@@ -152,6 +158,32 @@ def test_a_reopening_replaces_the_output_and_sets_aside_a_later_one_that_is_not_
     assert "output" not in outcome.workflows[2]
 
 
+def test_a_site_writes_the_output_that_a_restored_server_has_forgotten_and_then_tells_of_it(monkeypatch):
+    async def run(self):
+        await count(self)
+        if self.site == "a":
+            raise ValueError
+
+    async def story(federation):
+        await federation.until(lambda: federation.over)
+        folder = federation.directory / "a"
+
+        async def make(job, name, commit, only_copy):
+            write_from_checkpoint(checkpoint_path(folder, commit), commit, ORDER, folder, name)
+
+        records = SimpleNamespace(directory_of=lambda job: folder, require=lambda job: SimpleNamespace(outcome=None))
+        known, mark = Recall(JOB, {1: 0}, 0), JobMark(view=1, commit=(1, 2))
+        await forget(Forget(JOB, {}, known), "a", records, mark, SimpleNamespace(make=make))
+        assert read_output(result_path(folder, "output-1")).value["total"] == 3
+        assert (await recall(known, "a", folder, mark, None)).written["output-1"].round == 2
+
+    async def in_this_thread(function, *arguments):  # the fake clock does not wait for another
+        return function(*arguments)
+
+    monkeypatch.setattr("asyncio.to_thread", in_this_thread)
+    run_job(workflow("count", run, num_rounds=3), story=story)
+
+
 def test_keep_days_spares_a_failed_jobs_checkpoint_until_both_its_model_and_its_output_are_written():
     async def run(self):
         if self.site == "a":
@@ -161,12 +193,11 @@ def test_keep_days_spares_a_failed_jobs_checkpoint_until_both_its_model_and_its_
     async def story(federation):
         await federation.until(lambda: federation.over)
         folder, commit = federation.directory / "a", federation.ledger.checkpoint
-        order = Order(JOB, "test", "0" * 64, {}, FOUR, 2, 0, {}, 0)
         path = checkpoint_path(folder, commit)
         with pytest.raises(Error, match="does not have that output"):
-            write_from_checkpoint(path, commit, order, folder, "output-2")
+            write_from_checkpoint(path, commit, ORDER, folder, "output-2")
         for name, stays in (("last", True), ("output-1", False)):
-            write_from_checkpoint(path, commit, order, folder, name)
+            write_from_checkpoint(path, commit, ORDER, folder, name)
             remove_expired(folder, Origin(), completed=False)
             assert path.exists() == stays
         assert read_output(result_path(folder, "output-1")).value == 7

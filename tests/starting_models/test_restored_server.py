@@ -9,14 +9,14 @@ from msgspec import structs
 
 from ccwf.errors import JobStateError, NotAuthorized
 from ccwf.job.resuming import next_attempt
-from ccwf.protocol.events import JobFinished, Status
+from ccwf.protocol.events import JobFinished, ModelFile, Status
 from ccwf.protocol.messages import CheckpointRef, Close, Envelope, Recorded, Reopening, View
 from ccwf.protocol.order import Order
 from ccwf.protocol.plan import Workflow, make_plan
 from ccwf.protocol.requests import Recall, Recollection, WrittenModel
 from ccwf.server.job_streams import ServerJobStreams
 from ccwf.server.reopening import plan_to_reopen
-from ccwf.server.sites.catch_up import take_newer_models
+from ccwf.server.sites.catch_up import take_newer_models, take_newer_outputs
 from ccwf.site.job_records import SiteJobRecords
 from ccwf.site.job_streams import SiteJobStreams
 from ccwf.site.restored_server.marks import JobMark, JobMarks
@@ -160,6 +160,19 @@ def test_the_files_of_a_job_that_has_completed_since_become_its_models():
     found = {name: (file.round, file.sites, int(file.digest)) for name, file in restored.models().items()}
     assert found == {"last": (9, ("a", "c"), 9), "best": (6, ("a", "c"), 6)}
     assert not take_newer_models(restored, answers)
+
+
+def test_the_outputs_that_sites_have_written_since_are_taken_and_the_known_ones_stay():
+    known = ModelFile(None, ("d",), 0, "digest")
+    restored = CommitLedger(results={"output-1": OLD, "output-2": OLD}, files={"output-1": known})
+    restored.produced, restored.result_sites = ("output-2",), ("a",)
+    answers = {"a": ahead(**{"output-2": 9}), "b": ahead(9)}
+    assert take_newer_outputs(restored, {"a": answers["a"]}) == []
+    assert take_newer_models(restored, answers)
+    assert take_newer_outputs(restored, answers) == ["output-2"]
+    found = {name: (file.round, file.sites) for name, file in restored.models().items()}
+    assert found == {"output-1": (0, ("d",)), "output-2": (9, ("a",)), "last": (9, ("c",))}
+    assert take_newer_outputs(restored, answers) == []
 
 
 def test_one_site_alone_replaces_no_model():

@@ -57,7 +57,7 @@ _PRIVATE_FILES = {  # by what is found in a file's name, in lower case
     LOG: re.compile(r"\.(log|out|err)(\.\d+)?$|\.tfevents\."),
     ENVIRONMENT: re.compile(r"\.env$"),
 }
-_DOWNLOADED = re.compile(r"models/(last|best)\b.*|outputs/|cross_site_val/|job-code/")  # beside a result.json
+_DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/|job-code/")  # beside a result.json
 
 
 class Selection(NamedTuple):
@@ -264,6 +264,8 @@ class _Walk:
         for reason, pattern in _PRIVATE_FILES.items():
             if pattern.search(path.name.lower()) and not name.endswith("/"):
                 return reason
+        if name == "outputs/" and (path / ".stored").is_dir():  # of a download, and not a folder of the job's own
+            return RESULT
         if is_result(path) or (self._holds_result and _DOWNLOADED.fullmatch(name) and path.suffix != ".py"):
             return RESULT
         return None

@@ -14,7 +14,7 @@ from ...logs import log
 from ...protocol.events import JobFinished, ModelFile, Notice
 from ...protocol.messages import CheckpointRef
 from ...protocol.requests import Recall, Recollection, ToSite
-from ...protocol.results import LAST
+from ...protocol.results import LAST, is_output, result_in_words
 from ...supervision.commit_ledger import CommitLedger
 
 WITNESSES = 2  # sites that must say that the server is behind, so that no single one can replace a job's models
@@ -59,16 +59,23 @@ class CatchUp:
         if latest_view > ledger.view:  # or the sites would refuse the views of a resume
             ledger.view = latest_view
             self._store.save(job)
-        if not take_newer_models(ledger, answers):
+        details = []
+        if take_newer_models(ledger, answers):
+            round = ledger.results[LAST].round
+            news = f"the sites have a model of round {round}, which the server had no record of"
+            details.append((round, f"{news}. It is now the job's last"))
+        for name in take_newer_outputs(ledger, answers):
+            news = f"the sites have written {result_in_words(name)}, which the server had no record of"
+            details.append((ledger.results[name].round, news))
+        if not details:
             return
         assert ledger.outcome is not None
         ledger.outcome = JobFinished(ledger.outcome.failure, ledger.models())
         job.record.is_behind_sites = True
-        round = ledger.results[LAST].round
-        detail = f"the sites have a model of round {round}, which the server had no record of. It is now the job's last"
-        log.warning("job %s: %s", job.order.job, detail, job=job.order.job)
-        notice = Notice(time.time(), "server_restored", None, round, detail)
-        self._store.save(job, [notice, ledger.outcome], resumed=True)  # which replaces the job's last event
+        for _, detail in details:
+            log.warning("job %s: %s", job.order.job, detail, job=job.order.job)
+        notices = [Notice(time.time(), "server_restored", None, round, detail) for round, detail in details]
+        self._store.save(job, [*notices, ledger.outcome], resumed=True)  # which replaces the job's last event
 
 
 def take_newer_models(ledger: CommitLedger, answers: Mapping[str, Recollection]) -> bool:
@@ -88,20 +95,43 @@ def take_newer_models(ledger: CommitLedger, answers: Mapping[str, Recollection])
     if max(newest_file, newest_checkpoint) <= newest_known:
         return False
     ledger.files_before_reopening = {}
+    outputs = {name: file for name, file in ledger.files.items() if is_output(name)}
+    their_commits = {name: commit for name, commit in ledger.results.items() if name in outputs}
     if newest_checkpoint > newest_file:
         holders = tuple(site for site, ref in checkpoints.items() if (ref.view, ref.round) == newest_checkpoint)
-        ledger.results = {LAST: structs.replace(checkpoints[holders[0]], holders=holders)}
+        ledger.results = their_commits | {LAST: structs.replace(checkpoints[holders[0]], holders=holders)}
         ledger.produced = (LAST,)
         ledger.result_sites = ahead[holders[0]].result_sites
-        ledger.files = {}
+        ledger.files = outputs
         return True
     sites = [site for site, model in written.items() if (model.view, model.round) == newest_file]
-    ledger.results = {LAST: CheckpointRef(*newest_file, digest=b"", holders=())}
+    ledger.results = their_commits | {LAST: CheckpointRef(*newest_file, digest=b"", holders=())}
     ledger.produced = ()
-    ledger.files = {
+    ledger.files = outputs | {
         name: ModelFile(
             None, tuple(site for site in sites if ahead[site].written.get(name) == model), model.round, model.digest
         )
         for name, model in ahead[sites[0]].written.items()
+        if not is_output(name)
     }
     return True
+
+
+def take_newer_outputs(ledger: CommitLedger, answers: Mapping[str, Recollection]) -> list[str]:
+    """Enter the outputs that sites have written, unless the ledger has them or later ones. Returns their names."""
+    ahead = {site: answer.written for site, answer in answers.items() if answer.is_ahead}
+    if len(ahead) < WITNESSES:
+        return []
+    taken = []
+    for name in sorted({name for written in ahead.values() for name in written if is_output(name)}):
+        found = {site: written[name] for site, written in ahead.items() if name in written}
+        newest = max(found.values(), key=lambda file: (file.view, file.round))
+        known = ledger.results.get(name)
+        if known and (known.view, known.round, name in ledger.files) > (newest.view, newest.round, False):
+            continue
+        sites = tuple(site for site, file in found.items() if file == newest)
+        ledger.results[name] = CheckpointRef(newest.view, newest.round, digest=b"", holders=())
+        ledger.produced = tuple(other for other in ledger.produced if other != name)
+        ledger.files[name] = ModelFile(None, sites, newest.round, newest.digest)
+        taken.append(name)
+    return taken

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...errors import Error, TaskError, TaskLost
-from ...execution.calls import Call, Outcome, Task
-from ...execution.earlier_outputs import SentOutputs
+from ...execution.calls import Call, Outcome, SentOutputs, Task
 from ...tensors.frozen.split_model import parts_of
 from ...tensors.packed import Source
 from .hung_workers import HangWatch, WorkerHung

@@ -11,9 +11,8 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from ...errors import Error, is_disk_fault
-from ...execution.calls import Call, Outcome, Task
+from ...execution.calls import Call, KeptOutputs, Outcome, Task
 from ...execution.disclosure import Disclosure
-from ...execution.earlier_outputs import KeptOutputs
 from ...execution.loaded_job import LoadedJob
 from ...execution.user_code import UserCode
 from ...job.files.bundle import extract_bundle

@@ -1,16 +1,17 @@
 """The models of a job that a site has, and that a restored server does not know of: for `Recall` and `Forget`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...errors import Error
 from ...logs import log
 from ...protocol.events import Status
 from ...protocol.messages import CheckpointRef
 from ...protocol.requests import Forget, Recall, Recollection, WrittenModel
-from ...protocol.results import LAST, MODELS
+from ...protocol.results import LAST, MODELS, is_output, output_name
 from ...storage.model_copies import ModelOwner, checkpoint_path
 from ...storage.receipts import read_receipt
 from ...storage.recovery_files import RECOVERY, Point, points_in
@@ -19,6 +20,9 @@ from ..job_records import SiteJobRecords
 from ..unwritten_models import UnwrittenModels
 from .marks import JobMark
 
+if TYPE_CHECKING:
+    from ...storage.checkpoint_file import CheckpointContents
+
 
 async def recall(
     request: Recall, site: str, directory: Path, mark: JobMark, unwritten: UnwrittenModels
@@ -26,8 +30,10 @@ async def recall(
     """The server is told only what it was told before: rounds, and keyed digests."""
     if not _is_ahead(mark, request):
         return Recollection(view=mark.view)
-    written = _written_models(directory)
-    if checkpoint := await _newest_unwritten(request.job, site, directory, mark, written):
+    models = _written_models(directory)
+    outputs = filter(is_output, (path.stem for path in directory.glob("receipts/*.json")))
+    written = models | _written_models(directory, outputs)
+    if checkpoint := await _newest_unwritten(request.job, site, directory, mark, models):
         try:
             plan = await unwritten.plan_of(request.job, checkpoint_path(directory, checkpoint), checkpoint)
             return Recollection(mark.view, True, written, checkpoint, plan.result_sites)
@@ -56,6 +62,7 @@ async def forget(
             with _logging_failure(job, site, checkpoint.round):
                 await unwritten.make(job, name, checkpoint, only_copy=True)
     await _write_other_models(job, site, records, mark, unwritten)
+    await _write_outputs(job, site, directory, mark, unwritten)
     await asyncio.to_thread(remove_work, directory)
     log.warning(
         "%s keeps the checkpoints of the deleted job %s, since the server has forgotten which of them are results. "
@@ -98,6 +105,20 @@ async def _write_other_models(
                 await asyncio.to_thread(write_from_checkpoint, path, checkpoint, order, directory, name, owner)
 
 
+async def _write_outputs(job: str, site: str, directory: Path, mark: JobMark, unwritten: UnwrittenModels) -> None:
+    """Write the newest output of each workflow that this site's committed checkpoints hold."""
+    done = set()
+    for point in sorted(points_in(directory / RECOVERY, "checkpoint"), reverse=True):
+        if mark.commit is None or point > mark.commit:
+            continue
+        with _logging_failure(job, site, point.round):
+            path = directory / RECOVERY / point.file_name("checkpoint")
+            checkpoint, contents = await asyncio.to_thread(_open_checkpoint, path, point, site)
+            if contents.has_output and contents.workflow not in done:
+                await unwritten.make(job, output_name(contents.workflow), checkpoint, only_copy=True)
+                done.add(contents.workflow)
+
+
 @contextmanager
 def _logging_failure(job: str, site: str, round: int) -> Iterator[None]:
     try:
@@ -106,9 +127,9 @@ def _logging_failure(job: str, site: str, round: int) -> Iterator[None]:
         log.warning("%s cannot write what was committed in round %d: %s", site, round, error, job=job)
 
 
-def _written_models(directory: Path) -> dict[str, WrittenModel]:
+def _written_models(directory: Path, names: Iterable[str] = MODELS) -> dict[str, WrittenModel]:
     written = {}
-    for name in MODELS:
+    for name in names:
         with suppress(Error):
             if receipt := read_receipt(directory, name):
                 written[name] = WrittenModel(receipt.view, receipt.round, receipt.digest)
@@ -135,9 +156,14 @@ async def _newest_unwritten(
 
 
 def _checkpoint_with_model(path: Path, point: Point, site: str) -> CheckpointRef | None:
+    checkpoint, contents = _open_checkpoint(path, point, site)
+    return checkpoint if contents.has_model else None
+
+
+def _open_checkpoint(path: Path, point: Point, site: str) -> tuple[CheckpointRef, "CheckpointContents"]:
     from ...storage.checkpoint_file import contents_of
     from ...tensors.snapshot_file import read_snapshot
 
     stored = read_snapshot(path)
     contents = contents_of(stored.body)
-    return CheckpointRef(*point, contents.digest(stored.digest()), (site,)) if contents.has_model else None
+    return CheckpointRef(*point, contents.digest(stored.digest()), (site,)), contents
