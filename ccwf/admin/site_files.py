@@ -1,17 +1,20 @@
 """Fetching the files that a job has written at its sites with `ctx.output`. A site is not trusted with their names."""
 
+import asyncio
 import io
-from collections.abc import Awaitable
+import itertools
+from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from ..codec import decode_message
 from ..config.names import name_fault as site_name_fault
 from ..disk import is_full
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError, Unreachable, escaped
 from ..file_names import as_file_name
-from ..protocol.requests import ReadFile, SealedPiece
+from ..protocol.requests import PIECE, ReadFile, SealedPiece
 from ..storage.file_download import LIST, LIST_SUBJECT, MAX_LIST, file_subject
 from ..storage.model_download import ModelReader
 from ..storage.site_files import FILES, MAX_ENTRIES, MAX_FILE, MAX_TOTAL, FileList, SiteFile
@@ -21,6 +24,9 @@ from .connection import Connection
 from .destination import Destination, StagedFile
 from .signed import SignedJob, require_source
 
+_Numbered: TypeAlias = tuple[int, SiteFile]
+_OF_THE_SITE = (JobStateError, NotAuthorized, ProtocolError, Unreachable)  # faults that are not of one file
+_AT_ONCE = 16  # small files; well below the requests that a site's connection takes
 _SHOWN = 5  # files of a site whose faults a note lists
 _IN_THE_WAY = "something else is in its place here, and was left alone. Move that, and download again"
 
@@ -93,38 +99,57 @@ class _SiteDownload:
             raise ProtocolError("its list has a name twice, or too many")
         self._brought.left_out += listed.left_out
         subject = file_subject(encoded.getvalue())
-        for number, file in enumerate(listed.files, 1):
-            try:
-                self._fetch(number, file, f"{subject} {number}")
-            except (JobStateError, NotAuthorized, ProtocolError, Unreachable):  # the next would fare no better
-                raise
-            except Error as error:
-                self._brought.left_out.append((file.name, str(error)))
-            except OSError as error:
-                if is_full(error):
-                    raise Error(f"cannot write to {self._destination.directory}: {error.strerror}") from None
-                self._brought.left_out.append((file.name, _unwritable(error)))
+        wanted = [(number, file) for number, file in enumerate(listed.files, 1) if self._is_wanted(file)]
+        for batch in _batches(wanted):
+            outcomes = self._connection.run(self._fetch_batch(batch, subject))
+            for (_, file), outcome in zip(batch, outcomes, strict=True):
+                if isinstance(outcome, StagedFile):
+                    self._staged[outcome] = file.name
+                    self._room -= outcome.staged.stat().st_size
+            for (_, file), outcome in zip(batch, outcomes, strict=True):
+                if not isinstance(outcome, StagedFile):
+                    self._leave_out(file, outcome)
 
-    def _fetch(self, number: int, file: SiteFile, subject: str) -> None:
-        """Stage the file, unless the folder has it already."""
-        if fault := name_fault(file.name):
-            raise Error(fault)
-        path = self._destination.directory / FILES / as_file_name(f"{self._site}/{file.name}")
-        if not self._destination.may_replace(path):
-            raise Error(_IN_THE_WAY)
-        if self._destination.has_version(path, file.version):
+    def _is_wanted(self, file: SiteFile) -> bool:
+        """Whether the file is to be fetched. If not, it is noted as being here already, or as left out."""
+        try:
+            if fault := name_fault(file.name):
+                raise Error(fault)
+            path = self._path_of(file)
+            if not self._destination.may_replace(path):
+                raise Error(_IN_THE_WAY)
+            if not self._destination.has_version(path, file.version):
+                return True
             self._brought.here.append(path)
-            return
+        except (Error, OSError) as error:
+            self._leave_out(file, error)
+        return False
+
+    def _leave_out(self, file: SiteFile, error: BaseException) -> None:
+        """Note a fault of one file. One that the next file would meet too is raised."""
+        if isinstance(error, _OF_THE_SITE) or not isinstance(error, Error | OSError):
+            raise error
+        if isinstance(error, OSError) and is_full(error):
+            raise Error(f"cannot write to {self._destination.directory}: {error.strerror}")
+        self._brought.left_out.append((file.name, str(error) if isinstance(error, Error) else _unwritable(error)))
+
+    async def _fetch_batch(self, batch: list[_Numbered], subject: str) -> list[StagedFile | BaseException]:
+        limit = min(MAX_FILE, self._room // len(batch))
+        fetches = (self._fetch(number, file, f"{subject} {number}", limit) for number, file in batch)
+        return await asyncio.gather(*fetches, return_exceptions=True)
+
+    async def _fetch(self, number: int, file: SiteFile, subject: str, limit: int) -> StagedFile:
         staged = self._destination.staging / f"file-{number}"
         try:
             with staged.open("wb") as copy:
-                limit = min(MAX_FILE, self._room)
-                self._connection.run(self._reader.copy(partial(self._ask, number), subject, copy, limit))
-                self._room -= copy.tell()
+                await self._reader.copy(partial(self._ask, number), subject, copy, limit)
         except BaseException:
             staged.unlink(missing_ok=True)
             raise
-        self._staged[StagedFile(staged, path, file.version)] = file.name
+        return StagedFile(staged, self._path_of(file), file.version)
+
+    def _path_of(self, file: SiteFile) -> Path:
+        return self._destination.directory / FILES / as_file_name(f"{self._site}/{file.name}")
 
     def _ask(self, number: int, offset: int) -> Awaitable[SealedPiece]:
         return self._connection.request(ReadFile(self._site, self._job.order.job, self._reader.card, number, offset))
@@ -136,6 +161,13 @@ class _SiteDownload:
                 self._brought.here.append(file.path)
             else:
                 self._brought.left_out.append((name, _unwritable(error)))
+
+
+def _batches(files: Iterable[_Numbered]) -> Iterator[list[_Numbered]]:
+    """Files of one piece are asked for together, or each would cost a round trip. A larger one has its own window."""
+    for is_small, group in itertools.groupby(files, lambda numbered: numbered[1].size <= PIECE):
+        while batch := list(itertools.islice(group, _AT_ONCE if is_small else 1)):
+            yield batch
 
 
 def _unwritable(error: OSError) -> str:

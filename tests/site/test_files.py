@@ -130,6 +130,22 @@ def test_files_arrive_whole_and_the_server_sees_no_name_or_content(site):
     assert not [word for word in (*map(str.encode, written), b"patient 4711") if word in seen]
 
 
+def test_many_small_files_arrive_in_whatever_order_the_site_answers(site):
+    written = {f"{number}": b"%d" % number for number in range(40)}
+    for name, contents in written.items():
+        site.output(name).write_bytes(contents)
+    answer = site.request
+
+    async def later_ones_first(request):
+        for _ in range(10 * (40 - request.number)):
+            await asyncio.sleep(0)
+        return await answer(request)
+
+    site.request = later_ones_first
+    assert (site.download().note(), files_in(site.fetched)) == (None, written)
+    assert [request.number for request, _ in site.seen_by_server] != list(range(41))
+
+
 def test_only_plain_files_with_one_name_are_handed_over(site):
     site.output("good").write_text("good")
     site.output("link").symlink_to(site.kit / "keys.json")
@@ -216,6 +232,7 @@ def test_the_limits_on_number_and_total_size_are_named(site, monkeypatch):
 def test_an_admin_takes_no_more_than_the_limit_from_a_site_that_ignores_it(site, monkeypatch):
     for name in "ab":
         site.output(name).write_text("1234")
+    monkeypatch.setattr(fetching, "_AT_ONCE", 1)
     monkeypatch.setattr(fetching, "MAX_TOTAL", 7)
     assert "north sends more than a download may have" in site.download().note()
     assert files_in(site.fetched) == {"a": b"1234"}
