@@ -57,12 +57,14 @@ class UserCode:
         disclosure: Disclosure,
         caches: int = 1,
         table_settings: TableSettings | None = None,
+        node_config: dict[str, bool | int | float | str] | None = None,
     ) -> None:
         self._tables = SiteTables(
             default=job.table, settings=table_settings or TableSettings(), deployed=disclosure.deployed
         )
         self._disclosure = disclosure
         self._job = job
+        self._node_config = node_config or {}
         self._places = places
         self._on_logged = on_logged
         self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
@@ -231,6 +233,7 @@ class UserCode:
             state={} if call.state == NO_STATE else thaw(call.state),
             cache=self._cache(site),
             results=ResultsOfTask(site, call.outputs),
+            _node_config=dict(self._node_config),
             _tables=self._tables,
             _on_table=self._on_logged,
             _recovery=Recovery(

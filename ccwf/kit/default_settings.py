@@ -62,6 +62,9 @@ TEMPLATES = {
 # What this site's CSV files leave open. Give only what an error asks for.
 #table: {{separator: ";", decimal: ",", encoding: cp1252, skip: 2, missing: ["?"]}}
 
+# Numbers, booleans and text for an app that reads its node's config. ccwf never sends them from this site.
+#node_config: {{dataset-path: /srv/data/scans, batch-size: 16}}
+
 # How many jobs may run here at once.
 #max_jobs: 1
 

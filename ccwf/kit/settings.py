@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, ValidationError, convert
 from ..config.names import name_fault, site_faults
 from ..config.section import Section, is_empty, read_tree
 from ..config.tree import Findings, Node
-from ..config.typed_values import BOOLEANS
+from ..config.typed_values import BOOLEANS, INVALID, read
 from ..errors import ConfigError
 from ..logs.job_log import MAX_LOG_MIB
 from ..protocol.policy import SecureRule, SiteRules
@@ -39,6 +39,7 @@ class SiteSettings(Struct, frozen=True):
     data: str | dict[str, str] | None = None
     """A path, or one for each job's name. `load_settings` makes them absolute."""
     table: TableSettings = TableSettings()
+    node_config: dict[str, bool | int | float | str] = {}
     max_jobs: Annotated[int, Meta(ge=1)] = 1
     max_log_mib: _LogLimit = MAX_LOG_MIB
     keep_days: _Days | None = None
@@ -127,7 +128,7 @@ def read_settings(path: Path, kind: type[S]) -> S:
     hints = get_type_hints(kind, include_extras=True)
     advice = {}
     if kind is SiteSettings:
-        hints |= {"policy": Node, "table": Node}
+        hints |= {"policy": Node, "table": Node, "node_config": Node}
         advice = dict.fromkeys(_RULES, _INDENT) | dict.fromkeys(_TABLE, "Indent it under 'table:'.")
     top = Section(read_tree(path, findings), hints, f"{_OWNERS[kind]} {SETTINGS}", findings, advice)
     _check_addresses(top)
@@ -143,6 +144,8 @@ def read_settings(path: Path, kind: type[S]) -> S:
         top.values["policy"] = _policy(Section(top.nodes["policy"], _RULES, "policy", findings), findings)
     if "table" in hints and "table" in top.nodes:
         top.values["table"] = _table(Section(top.nodes["table"], _TABLE, "table", findings))
+    if "node_config" in hints and "node_config" in top.nodes:
+        top.values["node_config"] = _node_config(top.nodes["node_config"], findings)
     findings.raise_faults()
     return convert(top.values, kind)
 
@@ -243,6 +246,22 @@ def _table(section: Section) -> dict[str, Any]:
         except ValidationError as error:
             section.fault(key, f"{error}.")
     return section.values
+
+
+def _node_config(node: Node, findings: Findings) -> dict[str, Any]:
+    """Check the section `node_config:`, and return its values."""
+    if not isinstance(node.value, dict):
+        if not is_empty(node):
+            findings.fault(node, "node_config must be a mapping, as in node_config: {dataset-path: /srv/data/scans}.")
+        return {}
+    strict = Findings(faults=findings.faults, strict=True)  # since nobody would see a note that `yes` is text
+    values = {key: read(entry, Any, key, strict) for key, entry in node.value.items()}
+    for key, value in values.items():
+        if value is not INVALID and not isinstance(value, int | float | str):
+            findings.fault(node.value[key], f"{key!r:.60} of node_config must be a number, true, false or text.")
+        elif key in _RULES:
+            findings.fault(node.value[key], f"{key!r} would have no effect under node_config. {_INDENT}")
+    return values
 
 
 def _policy(rules: Section, findings: Findings) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from ..console.commands import command, folders
 from ..errors import ConfigError, Error, NotAuthorized, escaped, suggest
 from ..job.files.bundle import extract_bundle
 from ..job.files.folder import JOB_FILE
+from ..job.integration import Integration
+from ..job.load import integration_among
 from ..logs.job_log import read_log
 from ..protocol.order import Order
 from ..report.text import counted
@@ -110,7 +112,11 @@ class Review:
         }
 
     def as_text(self) -> str:
-        shown = self.files.values() if self._whole else [file for file in self.files.values() if file.name == JOB_FILE]
+        shown = (
+            self.files.values()
+            if self._whole
+            else [file for file in self.files.values() if file.name == self._job_file]
+        )
         cautions = [f"! {escaped(caution)}" for caution in self._cautions()]
         log = [_log_line(entry) for entry in self._log()]
         return _blocks(
@@ -186,6 +192,7 @@ class Review:
             return
         if contents is None:
             return
+        yield from self._integration.cautions(self.job.order.overrides_in_force, self.job.order.sites)
         for each in contents.own_classes:
             where = "outside this site's sandbox" if self._settings.confines else "where no sandbox can confine it"
             yield f"The job brings {each}. That runs beside the job's keys, {where}: it can read the kit and the data."
@@ -195,6 +202,16 @@ class Review:
             yield "This site has outputs: true, so the job's code can hand over any file, also a copy of the data."
         if contents.code and not self._settings.confines:
             yield "This site has no sandbox: the job's code can do whatever the daemon's user can."
+
+    @cached_property
+    def _job_file(self) -> str:
+        """The name of the file that configures the job."""
+        return next((name for name in (JOB_FILE, *self._integration.job_files) if name in self.files), JOB_FILE)
+
+    @cached_property
+    def _integration(self) -> Integration:
+        """It is told by the files, since only the job's process holds the order's `layout` to them."""
+        return integration_among({name: file.contents for name, file in self.files.items()})
 
     @cached_property
     def _earlier_files(self) -> dict[str, JobFile] | None:

@@ -34,6 +34,7 @@ class ExecutorSetup(Struct, frozen=True, kw_only=True):
     attempt: int
     data: str | None
     table: TableSettings | None
+    node_config: dict[str, bool | int | float | str]
     disclosure: Disclosure
 
 
@@ -79,7 +80,12 @@ class SiteExecutor:
         job = job_of(spec, setup.job, setup.sites, attempt=setup.attempt)
         data = None if setup.data is None else Path(setup.data)
         return UserCode(
-            job, lambda site: (data, directory), self._server.tell, setup.disclosure, table_settings=setup.table
+            job,
+            lambda site: (data, directory),
+            self._server.tell,
+            setup.disclosure,
+            table_settings=setup.table,
+            node_config=setup.node_config,
         )
 
 

@@ -25,6 +25,7 @@ from ..execution.reply_files import ReplyFiles
 from ..gate.kept_files import warning_of_kept_files
 from ..gate.record import SentRecord
 from ..gate.task_gate import TaskGate
+from ..job.integration import integration_of
 from ..job.load import load_for_engine
 from ..job.orders import check_workflows_from, declared_contributors, job_of
 from ..job.resuming import check_changes
@@ -136,6 +137,7 @@ async def _run(
         attempt=setup.attempt,
         data=setup.site.data,
         table=setup.site.table,
+        node_config=setup.site.node_config,
         disclosure=disclosure,
     )
     confined = setup.executor.confines
@@ -201,6 +203,8 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
         if declared_contributors(spec, setup.sites) != setup.contributors:
             raise NotAuthorized("its order and its files do not agree on its contributors")
+        if integration_of(spec.layout).first_site_is_special and spec.layout != setup.layout:
+            raise NotAuthorized("its order and its files do not agree on its layout")  # on which its terms depend
         check_workflows_from(setup.start_from, spec, setup.sites)
         check_changes(spec, setup.changes)
         check_approved_code(

@@ -33,6 +33,7 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
     rules: SiteRules = SiteRules()
     data: str | None = None
     table: TableSettings | None = None
+    node_config: dict[str, bool | int | float | str] = {}
     max_log_mib: int = MAX_LOG_MIB
     listen: str | None = None
     advertise: str | None = None
@@ -65,6 +66,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     reopenings: int = 0
     secure: bool = False
     """What the order says, by which the daemon has chosen the rules."""
+    layout: str = ""
     contributors: tuple[str, ...] = ()
     start_from: StartingModel | None = None
 

@@ -60,6 +60,7 @@ async def run_federation(
     """
     rules = None if tried is None else tried.policy
     max_log_mib = MAX_LOG_MIB if tried is None else tried.max_log_mib
+    node_config = {} if tried is None else tried.node_config
     authority = Authority("simulation", days=365)
     server_identity = authority.issue("server", SERVER)
     admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
@@ -68,7 +69,9 @@ async def run_federation(
         site_identities = [authority.issue("site", name) for name in order.sites]
         environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True))
     else:
-        simulate = partial(PooledRun, backend, lambda job: workspace / SITES, lambda order: data, rules=rules)
+        simulate = partial(
+            PooledRun, backend, lambda job: workspace / SITES, lambda order: data, rules=rules, node_config=node_config
+        )
         site_identities = []
         environments = {}
     descriptors = _DESCRIPTORS_PER_SITE * len(site_identities) + 256
@@ -91,6 +94,7 @@ async def run_federation(
         settings = SiteSettings(
             data=str(path) if path else None,
             listen=None if relay else LOOPBACK,
+            node_config=node_config,
             policy=rules or ALLOW_ALL,
             max_log_mib=max_log_mib,
         )

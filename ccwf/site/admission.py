@@ -236,6 +236,7 @@ class Admission:
             rules=rules,
             data=settings.data_for(order.name),
             table=settings.table,
+            node_config=settings.node_config,
             max_log_mib=settings.max_log_mib,
             approved=ruling.vouches_for_code,
             approved_overrides=approved_overrides,

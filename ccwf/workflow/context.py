@@ -72,6 +72,8 @@ class Context:
     _recovery: Recovery = field(default=Recovery(), repr=False)
     _compares_sites_models: bool = field(default=False, repr=False)
     """Whether the workflow scores the sites' own models."""
+    _node_config: dict[str, bool | int | float | str] = field(default_factory=dict, repr=False)
+    """The `node_config` of the site's settings. It never leaves the site."""
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)
     _on_table: Callable[[TableShape], None] = field(default=lambda shape: None, repr=False)
     """Has the server compare a table with those of the other sites."""

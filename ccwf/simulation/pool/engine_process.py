@@ -95,6 +95,7 @@ class PooledEngine:
             sites_directory=setup.sites_directory,
             scratch=str(Path(setup.directory, SPILL)),
             data=setup.data,
+            node_config=setup.node_config,
             max_log_mib=setup.max_log_mib,
             share_logs=self._site_rules.share_logs,
         )

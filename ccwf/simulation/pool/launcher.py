@@ -46,6 +46,7 @@ class PoolSetup(Struct, frozen=True):
     max_log_mib: int
     rules: SiteRules | None = None
     """The policy that the job is tried under. With one, the sites also record what they send."""
+    node_config: dict[str, bool | int | float | str] = {}
 
 
 class AbortPool(Struct, frozen=True, tag=True):
@@ -85,6 +86,7 @@ class PooledRun:
     ledger: CommitLedger
     journal: Journal
     rules: SiteRules | None = None
+    node_config: dict[str, bool | int | float | str] = field(default_factory=dict)
     activity: dict[str, SiteActive] = field(init=False, default_factory=dict)
     heard: dict[str, float] = field(init=False, default_factory=dict)
     waiter: None = None
@@ -130,6 +132,7 @@ class PooledRun:
             data={site: str(path) for site, path in data.items()},
             max_log_mib=launcher.site.max_log_mib,
             rules=self.rules,
+            node_config=self.node_config,
         )
         await launcher.unpack()
         await asyncio.to_thread(_restore_sites_copies, setup.bundle, sites_directory)

@@ -80,6 +80,7 @@ class WorkerSetup(Struct, frozen=True):
     """False on a node that does not share the workspace."""
     share_logs: bool = True
     """The rule of the sites' policy."""
+    node_config: dict[str, bool | int | float | str] = {}
 
 
 class PoolWorker:
@@ -185,6 +186,7 @@ class PoolWorker:
             self._on_logged,
             Disclosure(share_logs=self._setup.share_logs, job=self._setup.order.job),
             CACHES,
+            node_config=self._setup.node_config,
         )
 
     def _stop_or_warn(self, call: Call) -> None:

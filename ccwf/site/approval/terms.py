@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from ...job.integration import integration_of
 from ...protocol.order import Order
 from ...protocol.policy import SECURE_KEY, is_number_or_boolean
 from ...trust.certificates import Signer
@@ -37,6 +38,7 @@ def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
         "name": order.name,
         "submitter": [submitter.name, submitter.org],
         "sites": sorted(order.sites),
+        "first_site": integration_of(order.layout).first_site_is_special and order.sites[:1],
         "data": data,
         "overrides": list(fixed_overrides(order).items()),
         "beyond_numbers": sorted(order.beyond_numbers),
