@@ -251,8 +251,7 @@ class JobRole:
         try:
             await work
         except BaseException as error:  # which includes the SystemExit of a workflow that calls sys.exit
-            current = asyncio.current_task()
-            if isinstance(error, GeneratorExit) or (current is not None and current.cancelling()):
+            if isinstance(error, GeneratorExit) or self._was_cancelled(error):
                 raise asyncio.CancelledError from None
             if self._parts is not None and task is None:
                 # Let the last commit reach the server first, so that a resume does not repeat that round.
@@ -260,6 +259,16 @@ class JobRole:
                     async with asyncio.timeout(LAST_COMMIT):
                         await self._parts.checkpoints.all_recorded()
             self._fail(error, task)
+
+    def _was_cancelled(self, error: BaseException) -> bool:
+        """Whether the engine has cancelled the current task, which then ends in silence whatever it raises.
+
+        `cancelling` alone cannot tell: in Python 3.11 a failed `TaskGroup` leaves it set in the task that awaits it.
+        """
+        current = asyncio.current_task()
+        if current is None or not current.cancelling():
+            return False
+        return current not in self._running or isinstance(error, asyncio.CancelledError)
 
     def _fail(self, error: BaseException, task: int | None = None) -> None:
         """Report an error: as the answer to the request `task`, or else as the workflow's failure."""

@@ -183,9 +183,12 @@ def test_min_examples_holds_for_the_result_and_the_logged_values(returned, reaso
         assert any(w["site"] == "c" and "result of query was left out" in w["message"] for w in outcome.warnings)
 
 
-def test_an_executor_can_name_the_calls_that_need_no_count(monkeypatch):
-    monkeypatch.setattr(FunctionExecutor, "_calls_without_data", frozenset({"query"}))
-    assert results_of(lambda value, ctx: "settings", **AT_C)[0]["c"] == "settings"
+def test_a_call_that_fails_within_a_task_group_fails_the_job():
+    async def run(self):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.call("query", None, 0))
+
+    assert "ZeroDivisionError" in run_calling(lambda value, ctx: 1 / 0, own(run)).error.message
 
 
 def test_the_record_has_what_the_workflow_sends_of_a_result():

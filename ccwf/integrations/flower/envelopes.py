@@ -51,7 +51,7 @@ class Instruction(Struct, frozen=True, array_like=True):
     payload: Packed
 
 
-class Reply(Struct, frozen=True, array_like=True):
+class NodeReply(Struct, frozen=True, array_like=True):
     """A node's reply. Without a payload, `error` says why the ClientApp gave none."""
 
     address: Address
@@ -60,7 +60,7 @@ class Reply(Struct, frozen=True, array_like=True):
 
 
 class ServerAppSetup(Struct, frozen=True, kw_only=True):
-    """The first thing that the ServerApp's process is told. Lists of `Reply` follow."""
+    """The first thing that the ServerApp's process is told. Lists of `NodeReply` follow."""
 
     reference: str
     code: str

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from ....tensors.packed import Packed
-from ..envelopes import Abandoned, Address, FromServerApp, Instruction, Pushed, Reply, payload_of
+from ..envelopes import Abandoned, Address, FromServerApp, Instruction, NodeReply, Pushed, payload_of
 from .identity import FIRST_NODE, SERVER_NODE, message_id
 from .payloads import decode_records, encode_message, error_in
 from .too_few_nodes import NodeWatch
@@ -29,7 +29,7 @@ class _Sent:
     address: Address
     metadata: Metadata
     expires: float
-    reply: Reply | None = None
+    reply: NodeReply | None = None
 
 
 class HostGrid(Grid):
@@ -48,7 +48,7 @@ class HostGrid(Grid):
         self._changed = threading.Condition()
         self._sent: dict[str, _Sent] = {}
 
-    def deliver(self, replies: list[Reply]) -> None:
+    def deliver(self, replies: list[NodeReply]) -> None:
         """Take replies from the thread that reads the pipe."""
         with self._changed:
             for reply in replies:

@@ -8,8 +8,9 @@ A node stores its `context.state` and its replies in this form, so a change need
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgpack
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+
+from ....codec import pack_value, unpack_value
 
 _LENGTH = 8
 _ARRAYS = "arrays"
@@ -44,14 +45,14 @@ def encode_records(records: RecordDict, heading: Heading = Heading()) -> list[by
             data += [array.data for array in record.values()]
         else:
             described.append((name, "metrics" if isinstance(record, MetricRecord) else "config", dict(record)))
-    index = msgpack.packb((heading, described))
+    index = pack_value((heading, described))
     return [len(index).to_bytes(_LENGTH) + index, *data]
 
 
 def decode_records(payload: memoryview) -> tuple[Heading, RecordDict]:
     """Flower's own classes check the types of what is put into them."""
     start = _LENGTH + int.from_bytes(payload[:_LENGTH])
-    heading, described = msgpack.unpackb(payload[_LENGTH:start])
+    heading, described = unpack_value(payload[_LENGTH:start])
     data = _data_of_arrays(payload[start:], described)
     records = RecordDict()
     for name, kind, entries in described:

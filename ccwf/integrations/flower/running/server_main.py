@@ -16,7 +16,7 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp import ServerApp
 
 from ....errors import describe, outline
-from ..envelopes import Ended, Reply, ServerAppSetup
+from ..envelopes import Ended, NodeReply, ServerAppSetup
 from ..pipe import ServerAppPipe
 from .grid import HostGrid
 from .identity import SERVER_NODE, act_as, run_id
@@ -55,7 +55,7 @@ class ServerAppRunner:
     def _read_replies(self) -> None:
         try:
             while True:
-                self._grid.deliver(self._pipe.read(list[Reply]))
+                self._grid.deliver(self._pipe.read(list[NodeReply]))
         finally:  # the job is over, or its job process is lost
             os._exit(1)
 

@@ -7,7 +7,7 @@ from ....errors import Error, SiteError
 from ....tensors.model import model_of, source_of
 from ....workflow.client_controller import ClientSideController
 from ....workflow.output_files import MAX_FILES, OutputFiles, OutputPaths
-from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, Pushed, Reply, ServerAppSetup
+from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, NodeReply, Pushed, ServerAppSetup
 from ..executor import FlowerExecutor
 from .node import INSTRUCTIONS, Request, Response, reply_topic
 from .rounds import RoundBook
@@ -106,7 +106,7 @@ class Host:
             client.warn(f"its ClientApp failed: {response.error}", site)
         if (instruction := self._close(address)) is not None and self._ended is None:
             self._rounds.note_reply(instruction, site, response)
-            self._app.deliver(Reply(address, payload, response.error or ""))
+            self._app.deliver(NodeReply(address, payload, response.error or ""))
 
     async def _commit(self, client: ClientSideController, round: int) -> None:
         """Commit a round with the app's output. After the last, end the workflow or raise why it has failed."""

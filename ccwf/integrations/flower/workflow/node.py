@@ -66,7 +66,7 @@ class _Memory:
     """Those that the host may ask for again, by number."""
 
 
-class Node:
+class FlowerNode:
     """The answerer of the host's messages, one at a time and each once.
 
     It stores the new state and the reply in one file before the reply leaves. So whenever the site is killed, the

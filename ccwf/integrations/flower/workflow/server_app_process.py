@@ -12,7 +12,7 @@ from contextlib import suppress
 from ....errors import outline
 from ....execution.site_process import SiteProcess
 from ....process.child import how_it_ended
-from ..envelopes import Ended, FromServerApp, Reply, ServerAppSetup
+from ..envelopes import Ended, FromServerApp, NodeReply, ServerAppSetup
 from ..pipe import ServerAppPipe
 
 MAX_PRINTED = 16 * 2**20  # bytes, of which the latest are kept
@@ -32,7 +32,7 @@ class ServerAppProcess:
         self._echoes = not site.disclosure.deployed
         self._loop = asyncio.get_running_loop()
         self._on_message = on_message
-        self._unsent: list[Reply] = []
+        self._unsent: list[NodeReply] = []
         self._command = site.python_command()
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
@@ -45,7 +45,7 @@ class ServerAppProcess:
         _start_thread(self._wait_for_exit)
         _start_thread(self._read_messages)
 
-    def deliver(self, reply: Reply) -> None:
+    def deliver(self, reply: NodeReply) -> None:
         """Pass on a reply without waiting. Those that come in one turn of the event loop go together."""
         if not self._unsent:
             self._loop.call_soon(self._send_replies)
