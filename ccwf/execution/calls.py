@@ -56,8 +56,6 @@ class Call(NamedTuple):
     """For `CALL`, the name of the function."""
     value: PackedValue | None = None
     """For `CALL`, what the function is given."""
-    reads_data: bool = True
-    """False for a function that is among its executor's `_calls_without_data`."""
     outputs: Mapping[str, Packed | None] = {}
     """Those of the earlier workflows, by their names. On the way to a process, None stands for one that it has kept."""
 

@@ -140,8 +140,7 @@ class UserCode:
         assert call.value is not None
         if (executor := self._job.executor) is None:
             raise Error("the workflow calls a function, so the job needs a line such as 'executor: {module: task}'")
-        if call.reads_data:
-            self._check_invented_rows(call, ctx)
+        self._check_invented_rows(call, ctx)
         returned = executor._call(call.function, value_for_function(call.value), ctx)
         value, examples = returned if isinstance(returned, Counted) else (returned, _count_in(returned))
         packed = pack_call_value(value, f"the result of {call.function}", self._store or copy_into_layout)

@@ -95,7 +95,7 @@ class TaskGate:
 
     def _value_as_it_may_leave(self, call: Call, outcome: Outcome, examples: float | None) -> Outcome:
         """A function that returns None says nothing of the data, and so needs no count."""
-        needs_count = call.reads_data and not (examples is None and outcome.value == NONE)
+        needs_count = examples is not None or outcome.value != NONE
         reason = too_few_examples(self._rules, examples) if needs_count else None
         if reason is None:
             return outcome
@@ -186,7 +186,7 @@ class TaskGate:
 
     def _settle_logged_values(self, call: Call, examples: float | None) -> None:
         """Send the values that a task has logged, or drop them, now that its count is known."""
-        passes = not call.reads_data or too_few_examples(self._rules, examples) is None
+        passes = too_few_examples(self._rules, examples) is None
         with self._lock:
             held = self._held
             self._held = []

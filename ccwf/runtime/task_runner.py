@@ -135,10 +135,6 @@ class TaskRunner:
             raise TaskError(self.site, f"the result of {function} was kept back: {outcome.score.refused}")
         return outcome.value
 
-    def reads_data(self, function: str) -> bool:
-        """Whether the result of a function may be made from the site's data."""
-        return self.job.executor is None or function not in self.job.executor._calls_without_data
-
     async def prepare_local_tensors(self, position: TaskPosition) -> None:
         await self._in_turn(self._state_with_local_tensors(position))
 
@@ -282,7 +278,6 @@ class TaskRunner:
             turn=self._next_turn(task, position),
             function=function,
             value=value,
-            reads_data=self.reads_data(function),
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
         self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))

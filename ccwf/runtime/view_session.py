@@ -292,7 +292,7 @@ class ViewSession:
             result = await self._tasks.offload(value_for_workflow, returned)
         else:
             result = value_for_workflow(returned)
-        return self._own_results.result_of_call(result) if self._tasks.reads_data(name) else result
+        return self._own_results.result_of_call(result)
 
     async def prepare_local_tensors(self) -> None:
         """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""

@@ -39,11 +39,6 @@ class Executor(Configurable):
 
     Only then is `_finish` called.
     """
-    _calls_without_data: ClassVar[frozenset[str]] = frozenset()
-    """The names for `_call` whose results are not made from the site's data, and so need no count of examples.
-
-    The job process reads this, so nothing in the executor's process can add to it.
-    """
 
     def check(self, folder: Path, params: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for what can be found wrong without running the job's code."""

@@ -188,7 +188,7 @@ def test_a_call_that_fails_within_a_task_group_fails_the_job():
         async with asyncio.TaskGroup() as group:
             group.create_task(self.call("query", None, 0))
 
-    assert "ZeroDivisionError" in run_calling(lambda value, ctx: 1 / 0, own(run)).error.message
+    assert "ZeroDivisionError" in run_calling(lambda value, ctx: 1 / 0, own(run)).error["message"]
 
 
 def test_the_record_has_what_the_workflow_sends_of_a_result():
