@@ -72,7 +72,7 @@ class Checkpoints:
         self.stopping = view.stopping
         """Whether the next commit of a model is made final."""
         self._recorded_round = -1
-        self._has_committed_output = False
+        self.has_committed_output = False
         self._recorded_changed = asyncio.Event()
         self._request_numbers = itertools.count()
         self._opened: dict[Point, SnapshotFile] = {}
@@ -120,7 +120,7 @@ class Checkpoints:
         await self._messenger.send(receivers, _COPY, copy, "a checkpoint", checkpoint=True)
         self._spawn(self._write_and_report(commit, snapshot))
         self._messenger.note_commit(commit.round)
-        self._has_committed_output |= commit.has_output
+        self.has_committed_output |= commit.has_output
         if commit.final:
             with self._tracker.doing("wait", f"waiting for the checkpoint of round {commit.round}"):
                 await asyncio.Event().wait()
@@ -178,18 +178,6 @@ class Checkpoints:
         """Wait as `all_recorded` does, and show the wait in the site's status reports."""
         with self._tracker.doing("wait", f"waiting for the checkpoint of round {self._messenger.latest_commit}"):
             await self.all_recorded()
-
-    async def run_keeping_output(self, workflow: Awaitable[None]) -> None:
-        """Await a workflow's code. Its error waits until the outputs that it has committed here are recorded.
-
-        A failure gives other commits only a moment, since they can be made again. An output may say what went wrong.
-        """
-        try:
-            await workflow
-        except Exception:
-            if self._has_committed_output:
-                await self.wait_for_commits()
-            raise
 
     # Fetching.
 

@@ -246,6 +246,22 @@ class JobRole:
         task.add_done_callback(self._running.discard)
         task.add_done_callback(lambda _: work.close())  # or one that is cancelled before it starts warns of `work`
 
+    async def _run_workflow(self, code: Awaitable[None], checkpoints: Checkpoints) -> None:
+        """Await a workflow's `run` or `sub_flow`. Its error waits until the outputs that it has committed are recorded.
+
+        A failure gives other commits only a moment, since they can be made again. An output may say what went wrong.
+        """
+        try:
+            await code
+        except Exception as error:
+            try:
+                if checkpoints.has_committed_output:
+                    await checkpoints.wait_for_commits()
+            except asyncio.CancelledError:  # the next view may go on after the commit, and not meet the error again
+                self._fail(error)
+                raise
+            raise
+
     async def _reporting_failure(self, work: Awaitable[None], task: int | None = None) -> None:
         """Await `work`, and report whatever it raises. `task` is the number of the request that it answers."""
         try:

@@ -57,7 +57,7 @@ class ServerRole(JobRole):
         await self._attach(grid, parts)
         self._spawn(_collect_replies(grid, parts.messenger))
         parts.tracker.touch()
-        await parts.checkpoints.run_keeping_output(self._controller.sub_flow(grid))
+        await self._run_workflow(self._controller.sub_flow(grid), parts.checkpoints)
         if parts.checkpoints.may_commit:  # or the workflow could end before its last commit is recorded
             await parts.checkpoints.wait_for_commits()
         self._report_if_done()

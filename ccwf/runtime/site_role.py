@@ -92,7 +92,7 @@ class SiteRole(JobRole):
             await self._started.wait()
         if client.rounds:
             parts.tracker.touch()
-            await parts.checkpoints.run_keeping_output(client.run())
+            await self._run_workflow(client.run(), parts.checkpoints)
             await parts.checkpoints.wait_for_commits()
         parts.tracker.finish()
 

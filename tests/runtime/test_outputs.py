@@ -125,6 +125,17 @@ def test_a_failure_waits_for_the_output_that_was_committed_before_it():
     assert outcome.workflows[0]["output"]["round"] == 0
 
 
+def test_an_error_that_waits_for_its_output_is_not_lost_to_the_view_that_takes_in_a_late_site():
+    async def run(self):
+        if self.site == "a":
+            await self.commit(0, None, output="what went wrong")
+            raise ValueError("boom")
+
+    outcome = run_job(workflow("count", run, min_clients=2), load_seconds={"c": 10}, disk_seconds={"b": 20})
+    assert "boom" in outcome.error["message"]
+    assert outcome.workflows[0]["output"]["round"] == 0
+
+
 def test_a_secure_job_refuses_a_sites_own_results_in_an_output():
     async def run(self):
         update = await self.train(await self.starting_model(), 0)
