@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from tests.cli import inline
 from tests.deployment.cluster import Cluster, Daemon
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, files_in, started
 from tests.frameworks.flower.small_apps import place_in, printed, saved, write_app
@@ -103,16 +105,17 @@ def test_the_server_sees_no_weights_and_none_of_the_output(cluster, undisturbed)
     assert undisturbed.status == COMPLETED
     assert saved(undisturbed)["marker"] == "MARKED-file"
     assert "MARKED-printed" in printed(undisturbed)
-    log = cluster.connect().get_job_log(undisturbed.job_id, "north")
+    log = inline.ccwf("admin", cluster.kits / "boss", "-c", f"get_job_log {undisturbed.job_id} north")
+    assert log.code == 0, log.err
     seen = [*files_in(cluster.kits / "hub").values(), (cluster.directory / "traffic").read_bytes()]
     assert len(seen[-1]) > 4 * 4 * 320_000  # the weights have passed its relay
-    seen += ["".join(cluster.daemons["hub"].lines).encode(), repr(log).encode()]
+    seen += ["".join(cluster.daemons["hub"].lines).encode(), log.out.encode()]
     assert not [found for data in seen for found in re.findall(rb"MARKED-\w+|\x93NUMPY", data)]
 
 
 def test_the_text_of_an_exception_stays_at_its_site(undisturbed, folder):
     (reason,) = saved(undisturbed)["errors"]
-    assert reason.startswith(f"ValueError ({place_in(folder, 'client', 'int(')})")
+    assert reason.startswith(f"ValueError ({place_in(folder, 'client', '-error')})")
     assert "MARKED" not in reason
     assert [(warning["site"], reason in warning["message"]) for warning in undisturbed.warnings] == [("west", True)]
 
@@ -174,3 +177,22 @@ def test_the_hosts_sandbox_confines_the_server_app(cluster, folder, undisturbed)
     confined = finished(cluster, cluster.connect().submit_job(folder))
     assert model_bytes(confined) == model_bytes(undisturbed)
     assert (saved(undisturbed)["keys_are_hidden"], saved(confined)["keys_are_hidden"]) == (False, True)
+
+
+def test_a_model_of_256_mib_passes(cluster, tmp_path):
+    server = """
+    @app.main()
+    def main(grid, context):
+        strategy = FedAvg(fraction_evaluate=0)
+        mean = strategy.start(grid, ArrayRecord([np.arange(2**26, dtype=np.float32) % 1000]), num_rounds=2).arrays
+        np.save("model.npy", mean["0"].numpy())
+    """
+    client = """
+    @app.train()
+    def train(message, context):
+        weights = message.content["arrays"]["0"].numpy()
+        return reply(message, [weights + context.node_config["partition-id"]], num_examples=1)
+    """
+    job = cluster.connect().submit_job(write_app(tmp_path, server, client), {"job.sites": ["south", "west"]})
+    model = np.load(finished(cluster, job).output("flower")["model.npy"])
+    assert np.array_equal(model, np.arange(2**26, dtype=np.float32) % 1000 + 1)
