@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 
-from tests.cli import inline
 from tests.deployment.cluster import Cluster, Daemon
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, files_in, started
 from tests.frameworks.flower.small_apps import place_in, printed, saved, write_app
@@ -105,11 +104,10 @@ def test_the_server_sees_no_weights_and_none_of_the_output(cluster, undisturbed)
     assert undisturbed.status == COMPLETED
     assert saved(undisturbed)["marker"] == "MARKED-file"
     assert "MARKED-printed" in printed(undisturbed)
-    log = inline.ccwf("admin", cluster.kits / "boss", "-c", f"get_job_log {undisturbed.job_id} north")
-    assert log.code == 0, log.err
+    log = cluster.connect().get_job_logs(undisturbed.job_id, "north")
     seen = [*files_in(cluster.kits / "hub").values(), (cluster.directory / "traffic").read_bytes()]
     assert len(seen[-1]) > 4 * 4 * 320_000  # the weights have passed its relay
-    seen += ["".join(cluster.daemons["hub"].lines).encode(), log.out.encode()]
+    seen += ["".join(cluster.daemons["hub"].lines).encode(), log.encode()]
     assert not [found for data in seen for found in re.findall(rb"MARKED-\w+|\x93NUMPY", data)]
 
 
