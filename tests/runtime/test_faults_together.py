@@ -4,7 +4,7 @@ import asyncio
 
 from ccwf.protocol.events import Status
 from tests.support.chaos.job import DAY, INTERVAL, Job
-from tests.support.chaos.simulation import with_deployment
+from tests.support.chaos.simulation import simulate, with_deployment
 
 
 def small_job(**settings):
@@ -61,3 +61,12 @@ def test_a_strict_job_waits_out_the_servers_uplink_although_a_site_was_frozen_wh
 
     info = with_deployment(story, small_job(wait_for_sites=DAY))
     assert (info.status, info.error) == (Status.COMPLETED, None)
+
+
+def test_a_secure_job_names_the_site_that_has_lost_its_files_and_built_another_first_model():
+    lines = []
+    run = simulate(673, only=["lost_state"], log=lambda speaker, line: lines.append(line))
+    assert (run.job.kind, run.job.secure) == ("unrepeatable", True)
+    failure = next(line for line in lines if "the job has ended" in line)
+    assert "it has lost the job's sums.jsonl" in failure
+    assert "site='east'" in failure

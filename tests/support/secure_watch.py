@@ -32,6 +32,7 @@ class Releases:
         self.updates = []
         self.inputs = defaultdict(set)  # by site and slot, each input with its pad context
         self._inputs_by_run = defaultdict(set)
+        self._journals_summed_with = defaultdict(set)  # by site, its own journal, and peer
         self.covered = defaultdict(set)  # by pad and the side of its pair, the inputs that it has covered
 
     def add(self, site_summer, context, vector):
@@ -39,15 +40,22 @@ class Releases:
         slot = after._replace(number=after.number - 1)
         place = (site_summer._messenger.site, slot)
         self.inputs[place].add((context, vector.tobytes()))
-        self._inputs_by_run[place, self._reopenings() if slot.workflow else 0].add((context, vector.tobytes()))
+        journal = site_summer._journal.id
+        run = self._reopenings() if slot.workflow else 0
+        self._inputs_by_run[place, run, journal].add((context, vector.tobytes()))
+        for peer, theirs in site_summer._pads.journals.items():
+            self._journals_summed_with[place[0], journal, peer].add(theirs)
         for side, all_seeds in enumerate(site_summer._pads[:2]):
             for seeds in all_seeds:
                 self.covered[seeds, context, side].add((slot, vector.tobytes()))
 
     def check_nothing_was_given_twice(self, has_trained=True):
+        """A site that has lost its journal cannot know better. Its second input stays noise, as no peer joins it."""
         assert self.updates or not has_trained, "no update was released"
         twice = [place for place, given in self._inputs_by_run.items() if len(given) > 1]
         assert not twice, f"a slot got two inputs or two contexts: {twice}"
+        joined = [key for key, journals in self._journals_summed_with.items() if len(journals) > 1]
+        assert not joined, f"a site went on with a peer that had lost its journal: {joined}"
         assert all(len(inputs) == 1 for inputs in self.covered.values()), "a pad covered two inputs"
 
 

@@ -93,6 +93,12 @@ class Outbox:
             raise Error("it was told a false total earlier in this job, and joins no more of its sums")
         return journal
 
+    def require_same_journals(self, peers: Mapping[str, str]) -> None:
+        """Raise an Error that names a peer whose journal is not the one that it had in the earlier sums."""
+        with self._lock:
+            cohort = self._open_journal().cohort
+        _check_peers(cohort.journals if cohort else {}, peers)
+
     def require_new_start(self, last: CheckpointRef | None) -> None:
         """Raise an Error unless the sites have agreed on the commit `last` since the job's latest reopening."""
         with self._lock:

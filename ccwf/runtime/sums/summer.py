@@ -272,6 +272,8 @@ class Summer:
         if self._masks and self._pads is None:
             with self._tracker.doing("wait", "waiting for the other sites to begin a sum"):
                 self._pads = await Seeds(self._messenger, "sum seeds", journal.id).pads(self._cohort)
+            # At once, or a first model that such a site has built anew would fail as a fault of this site.
+            await self._offload(self._outbox.require_same_journals, self._pads.journals)
         return journal
 
     def _enter(self, round: int, label: str) -> None:
