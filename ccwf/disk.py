@@ -1,6 +1,5 @@
 """Writing a file whole or not at all, and removing a folder whatever it holds."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,15 +46,6 @@ def _sync(path: Path) -> None:
 def _sync_directory(directory: Path) -> None:
     with suppress(OSError):  # some file systems cannot, and a directory may be writable but not readable
         _sync(directory)
-
-
-def is_full(error: BaseException | None) -> bool:
-    """Whether a full disk or a quota has led to the error."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        error = error.__context__
-    return False
 
 
 def move_aside(path: Path, tag: str) -> Path:

@@ -8,7 +8,7 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +16,8 @@ E = TypeVar("E", bound=BaseException)
 _SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what may leave a site
 SHARED_BY_RULE = "The site shares this text by its policy (share_logs)."
 """The end of a deployed site's words for an error, if they are more than its outline."""
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_DISK_ERRORS = (*_NO_ROOM, errno.EIO, errno.ESTALE)
 
 
 class Error(Exception):
@@ -125,21 +126,30 @@ def first_of(error: BaseException) -> BaseException:
     return error
 
 
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a full disk or a quota led to the error. Unlike a disk's other faults, that may pass."""
+    return any(isinstance(cause, OSError) and cause.errno in _NO_ROOM for cause in _with_causes(error))
+
+
 def is_disk_fault(error: BaseException, *, of_jobs_code: bool = False) -> bool:
     """Whether a full or failing disk led to the error.
 
     A read-only file system counts for the engine, which writes only where it may, and not for the job's code.
     """
     numbers = _DISK_ERRORS if of_jobs_code else (*_DISK_ERRORS, errno.EROFS)
-    cause: BaseException | None = first_of(error)
-    while cause is not None:
+    for cause in _with_causes(first_of(error)):
         if isinstance(cause, TaskError):
             return cause.by_disk
         if (isinstance(cause, DiskFault) and not of_jobs_code) or (
             isinstance(cause, OSError) and cause.errno in numbers
         ):
             return True
-        cause = cause.__context__
     return False
 
 

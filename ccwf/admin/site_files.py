@@ -11,8 +11,7 @@ from typing import TypeAlias
 
 from ..codec import decode_message
 from ..config.names import name_fault as site_name_fault
-from ..disk import is_full
-from ..errors import Error, JobStateError, NotAuthorized, ProtocolError, Unreachable, escaped
+from ..errors import Error, JobStateError, NotAuthorized, ProtocolError, Unreachable, escaped, is_disk_full
 from ..file_names import as_file_name
 from ..protocol.requests import PIECE, ReadFile, SealedPiece
 from ..storage.file_download import LIST, LIST_SUBJECT, MAX_LIST, file_subject
@@ -129,7 +128,7 @@ class _SiteDownload:
         """Note a fault of one file. One that the next file would meet too is raised."""
         if isinstance(error, _OF_THE_SITE) or not isinstance(error, Error | OSError):
             raise error
-        if isinstance(error, OSError) and is_full(error):
+        if isinstance(error, OSError) and is_disk_full(error):
             raise Error(f"cannot write to {self._destination.directory}: {error.strerror}")
         self._brought.left_out.append((file.name, str(error) if isinstance(error, Error) else _unwritable(error)))
 
