@@ -58,6 +58,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     """Whether messages between sites are sealed: the argument `private_p2p`."""
     on_server: bool
     """Whether the server's job process aggregates, and so sees the models."""
+    copies_checkpoints: bool = True
+    """False if no site may have a checkpoint but the one that has committed it."""
     min_clients: int
     """0 in a strict workflow, which needs all of its participants."""
     absent_on_error: bool = False
@@ -117,6 +119,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         expected_rounds=controller._expected_rounds(),
         private=controller.private_p2p,
         on_server=controller.aggregates_on_server,
+        copies_checkpoints=controller._copies_checkpoints,
         min_clients=controller.min_clients,
         absent_on_error=controller.on_error == "absent",
         configure_timeout=controller.configure_task_timeout,

@@ -61,6 +61,7 @@ class Checkpoints:
         self._view = view
         self._local_note = LocalNote(local, view.line) if local else None
         self._plans = plans
+        self._may_copy = plans[view.workflow].copies_checkpoints
         self._site = messenger.site
         self._messenger = messenger
         self._tracker = tracker
@@ -132,7 +133,7 @@ class Checkpoints:
         next round and be the busiest, so take the previous site. Otherwise take the next site, which is likely to
         download the model anyway. Pass over sites that were absent or gave no score in this round: they may be slow.
         """
-        if self._site == SERVER:
+        if self._site == SERVER or not self._may_copy:
             return ""
         live = self._view.live
         own = live.index(self._site)
@@ -219,7 +220,7 @@ class Checkpoints:
         The best model may be many rounds old. Without new copies it would be lost with its holders, one at a time.
         """
         view = self._view
-        for ref in view.checkpoints():
+        for ref in view.checkpoints() if self._may_copy else ():
             new_holder = next((site for site in view.live if site not in ref.holders), None)
             if len(ref.holders) == 1 and new_holder == self._site:
                 try:
@@ -264,7 +265,8 @@ class Checkpoints:
 
     async def serve_fetches(self) -> None:
         """Send checkpoints to the sites that ask for them, until cancelled."""
-        await self._serve(_FETCH, self._on_fetch)
+        if self._may_copy:
+            await self._serve(_FETCH, self._on_fetch)
 
     async def _serve(self, topic: str, handle: Callable[..., Awaitable[None]]) -> None:
         while True:

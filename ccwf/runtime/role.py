@@ -124,8 +124,9 @@ class JobRole:
         controller.starting_site = parts.plan.starter_among(parts.view.live)
         controller.checkpoint = None
         # Only the side that commits resumes from the checkpoint. Above all, the server may not read that of the sites.
-        if parts.view.checkpoint and parts.checkpoints.may_commit:
-            controller.checkpoint, _ = await parts.checkpoints.fetch_own(parts.view.checkpoint)
+        commit = parts.view.checkpoint
+        if commit and parts.checkpoints.may_commit and (parts.plan.copies_checkpoints or self._site in commit.holders):
+            controller.checkpoint, _ = await parts.checkpoints.fetch_own(commit)
 
     async def _handle(self, message: Down) -> None:
         match message:

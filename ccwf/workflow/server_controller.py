@@ -54,6 +54,7 @@ class ServerSideController(Configurable):
 
     _never_secure: ClassVar[str | None] = None  # why no arguments can make the workflow fit for a secure job
     _contributors_argument: ClassVar[str] = "participating_clients"  # names the sites whose data goes into its sums
+    _copies_checkpoints: ClassVar[bool] = True  # whether other sites may have what one site commits
     _secure = False  # set where the job is read, before `check`
 
     @property

@@ -19,6 +19,7 @@ class FlowerRun(ServerSideController):
     """A run of a Flower app. The starting site, its *host*, runs the ServerApp, and every site is a node."""
 
     client = FlowerRunClient
+    _copies_checkpoints = False  # the output may show any site's replies, and the run ends with its host anyway
 
     num_rounds: int = 10**9
     """Only the ServerApp knows when it is done."""

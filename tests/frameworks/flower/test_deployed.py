@@ -138,6 +138,9 @@ def test_it_ends_with_the_same_bytes_after_a_site_and_the_server_are_killed(clus
         site: (cluster.kits / site / "jobs" / job / "work/trained").read_text().split() for site in cluster.sites
     }
     assert trained == {"north": list("1234"), "south": list("12234"), "west": list("1234")}
+    for site in ("south", "west"):
+        assert not [name for name, data in files_in(cluster.kits / site).items() if re.search(b"MARKED-[pf]", data)]
+    assert not list(cluster.kits.glob("[sw]*/jobs/*/recovery/checkpoint-*"))
     # What the app does not seed is a secret of each site, although both jobs have one seed.
     assert not set(saved(disturbed)["drawn"]) & set(saved(undisturbed)["drawn"])
 
