@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from ccwf.protocol.events import Status
 from tests.support.chaos.job import DAY, INTERVAL, Job
 from tests.support.chaos.simulation import simulate, with_deployment
@@ -61,6 +63,30 @@ def test_a_strict_job_waits_out_the_servers_uplink_although_a_site_was_frozen_wh
 
     info = with_deployment(story, small_job(wait_for_sites=DAY))
     assert (info.status, info.error) == (Status.COMPLETED, None)
+
+
+@pytest.mark.parametrize("min_clients", [0, 3])
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_job_waits_for_a_site_that_is_away_although_another_is_frozen_just_then(min_clients, wakes):
+    async def story(deployment):
+        await until_first_commit(deployment)
+        await deployment.kill("north")
+        await asyncio.sleep(INTERVAL / 2)
+        frozen = deployment.job_processes["east"]
+        frozen.freeze()
+        await asyncio.sleep(INTERVAL)
+        assert "north" in deployment.info().waiting_for
+        if wakes:
+            frozen.thaw()
+        deployment.start("north")
+        await deployment.until(lambda: deployment.status.finished)
+        return deployment.info().error
+
+    error = with_deployment(story, small_job(wait_for_sites=DAY, min_clients=min_clients))
+    if wakes:
+        assert error is None
+    else:
+        assert (error.site, "frozen" in error.message) == ("east", True)
 
 
 def test_a_secure_job_names_the_site_that_has_lost_its_files_and_built_another_first_model():

@@ -30,7 +30,7 @@ class Absences:
         needs = self._of_next_view()
         named = {site for need in needs for site in need.sites}
         away = {site for site in named if self._is_away(site, now)}
-        at_fault = {site for site in named if self.sites.is_gone(site) or (site not in away and self._is_unfit(site))}
+        at_fault = {site for site in named if self.sites.is_gone(site) or (site not in away and self._has_failed(site))}
         left = tuple(Need(tuple(site for site in need.sites if site not in at_fault), need.count) for need in needs)
         return left if all(len(need.sites) >= need.count for need in left) and missing(left, away) else ()
 
@@ -77,6 +77,10 @@ class Absences:
         reports_count = is_awaited_frozen or not self._is_unfit(site)
         is_quiet = self.sites.is_silent(site) or self.silence.seconds_quiet(site, now) > 0
         return not self.requests.is_connected(site) or (is_quiet and reports_count)
+
+    def _has_failed(self, site: str) -> bool:
+        """Whether the site is unfit and was given up for it. A frozen process may still wake within its time."""
+        return self._is_unfit(site) and (self.sites.is_lost(site) or site in self.holders.lost)
 
     def _is_unfit(self, site: str) -> bool:
         """Whether the site has a fault of its machine or of its job process."""
