@@ -138,8 +138,6 @@ class Faults:
     async def lost_state(self):
         """The weak site is reinstalled. A secure job must then stop for good, whatever else its error says."""
         self._may_fail_if_strict(self.weak, "" if self.job.secure else "ctx.state .* is missing")
-        if self.job.kind == "unrepeatable":  # it may have made the first model, which the others then find changed
-            self.excuses.append(Excuse((), "is not the one that it was before the recovery"))
         disk = self._deployment.disk_of(self.weak)
         async with self._down(self.weak):
             self.has_lost_state = True
