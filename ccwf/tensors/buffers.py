@@ -2,11 +2,13 @@
 
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
@@ -21,7 +23,7 @@ LARGE = 4 * 2**20
 MAX_SHARED = 16  # shared buffers at a time, since each takes one of the process's file descriptors
 _HUGE_PAGE = 2 * 2**20
 _F_SEAL_FUTURE_WRITE = 0x10  # these three are Linux's, and Python has no names for them
-_MAP_FIXED = 0x10
+_MAP_FIXED = 0x10  # and the same on macOS
 _MADV_COLLAPSE = 25
 
 
@@ -95,8 +97,15 @@ def descriptor_of(data: Bytes) -> int | None:
 
 
 def map_read_only(descriptor: int, size: int) -> Bytes:
-    """The first bytes of a file or of shared memory. The caller may close `descriptor` afterwards."""
-    return np.ndarray(size, np.uint8, FilePages(descriptor, size, access=mmap.ACCESS_READ))
+    """The first bytes of a file. The caller may close `descriptor` afterwards, and the mapping then holds none.
+
+    Before Python 3.13, `mmap` keeps a descriptor for each file, and a simulation may map one for each of its sites.
+    """
+    if not 0 < size <= os.fstat(descriptor).st_size:
+        raise ValueError("the file is empty or too short")
+    data = np.ndarray(size, np.uint8, FilePages(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ))
+    _map_at(data.ctypes.data, size, mmap.PROT_READ, descriptor)
+    return data
 
 
 def page_out(data: Bytes) -> None:
@@ -159,11 +168,19 @@ def _map_on_huge_page(pages: _SharedPages) -> int:
     """
     reserved = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     start = -reserved % _HUGE_PAGE
+    _map_at(reserved + start, pages.model_size, mmap.PROT_READ | mmap.PROT_WRITE, pages.descriptor)
+    return start
+
+
+def _map_at(address: int, size: int, access: int, descriptor: int) -> None:
+    """Map a file over a range that an `mmap` has reserved. That object unmaps it in the end."""
+    if _c_mmap()(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _c_mmap() -> Callable[..., int | None]:
     c_mmap = ctypes.CDLL(None, use_errno=True).mmap
     c_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     c_mmap.restype = ctypes.c_void_p
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = c_mmap(reserved + start, pages.model_size, access, mmap.MAP_SHARED | _MAP_FIXED, pages.descriptor, 0)
-    if address != reserved + start:
-        raise OSError(ctypes.get_errno(), "cannot map shared memory")
-    return start
+    return c_mmap

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import mmap
 import os
 import shutil
 import threading
@@ -14,7 +13,7 @@ import numpy as np
 
 from ...errors import Error
 from ...runtime.shared_process import WriteResult
-from ...tensors.buffers import Bytes
+from ...tensors.buffers import Bytes, map_read_only
 from ...tensors.layout import Layout
 from ...tensors.packed import Packed, Source
 
@@ -37,8 +36,7 @@ class Spilled:
         model = self._mapped() if self._mapped else None
         if model is None:
             with self._path.open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            model = Packed(self.layout, np.frombuffer(mapping, np.uint8))
+                model = Packed(self.layout, map_read_only(file.fileno(), self.layout.nbytes))
             self._mapped = weakref.ref(model)
         return model
 

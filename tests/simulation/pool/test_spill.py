@@ -1,4 +1,5 @@
 import asyncio
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,20 @@ def test_a_large_update_waits_on_the_disk_for_as_long_as_it_is_needed(tmp_path):
 
     asyncio.run(keep_and_load(pack({"w": np.arange(IN_MEMORY)})))
     assert not list((tmp_path / "spill").iterdir())
+
+
+def test_models_that_are_mapped_hold_no_descriptors(tmp_path):
+    async def load_many():
+        spill = Spill(tmp_path / "spill")
+        kept = [await spill.keep(pack({"w": np.full(IN_MEMORY, number)})) for number in range(50)]
+        before = len(list(Path("/dev/fd").iterdir()))
+        loaded = [await model.load() for model in kept]
+        assert len(list(Path("/dev/fd").iterdir())) <= before
+        return loaded
+
+    loaded = asyncio.run(load_many())  # their files are deleted by now
+    assert [model.copy()["w"][-1] for model in loaded] == list(range(50))
+    assert not loaded[0].data.flags.writeable
 
 
 def test_a_model_is_not_linked_to_a_file_that_holds_another_by_now(tmp_path):
