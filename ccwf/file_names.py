@@ -1,4 +1,7 @@
-"""File names on a machine whose locale is not UTF-8. Jobs, settings and messages are UTF-8 everywhere."""
+"""File names: those that a site may give a file, and any on a machine whose locale is not UTF-8.
+
+Jobs, settings and messages are UTF-8 everywhere.
+"""
 
 import os
 import sys
@@ -6,6 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .errors import ConfigError
+
+MAX_PARTS = 16  # of a name: its folders and its last part
+MAX_NAME_BYTES = 255  # of a whole name, with its folders
+
+
+def file_name_fault(name: str) -> str | None:
+    """Why a file from a site cannot have this name, in words that follow "its name", or None. They do not quote it."""
+    parts = name.split("/")
+    if not name.isprintable() or "\\" in name:
+        return "has a backslash, or a character that cannot be printed"
+    if not all(parts):
+        return "is not a relative path such as plots/roc.png"
+    if any(part.startswith(".") for part in parts):  # besides `..`, other programs obey folders such as `.git`
+        return "has a part that begins with a dot"
+    if len(parts) > MAX_PARTS or len(name.encode()) > MAX_NAME_BYTES:
+        return f"has more than {MAX_PARTS} parts or {MAX_NAME_BYTES} bytes"
+    return None
 
 
 def restart_in_utf8() -> None:

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..codec import decode_message
-from ..config.names import name_fault as site_name_fault
+from ..config.names import name_fault
 from ..errors import Error, JobStateError, NotAuthorized, ProtocolError, Unreachable, escaped, is_disk_full
-from ..file_names import as_file_name
+from ..file_names import as_file_name, file_name_fault
 from ..protocol.requests import PIECE, ReadFile, SealedPiece
 from ..storage.file_download import LIST, LIST_SUBJECT, MAX_LIST, file_subject
 from ..storage.model_download import ModelReader
 from ..storage.site_files import FILES, MAX_ENTRIES, MAX_FILE, MAX_TOTAL, FileList, SiteFile
-from ..workflow.site_files import name_fault
 from . import jobs, simulation_guard
 from .connection import Connection
 from .destination import Destination, StagedFile
@@ -79,7 +78,7 @@ class _SiteDownload:
 
     def run(self) -> FilesOfSite:
         try:
-            if fault := site_name_fault(self._site):  # it becomes a folder's
+            if fault := name_fault(self._site):  # it becomes a folder's
                 raise Error(f"the site's name {fault}")
             require_source(self._connection, self._job, self._site)
             self._fetch_all()
@@ -112,8 +111,8 @@ class _SiteDownload:
     def _is_wanted(self, file: SiteFile) -> bool:
         """Whether the file is to be fetched. If not, it is noted as being here already, or as left out."""
         try:
-            if fault := name_fault(file.name):
-                raise Error(fault)
+            if fault := file_name_fault(file.name):
+                raise Error(f"its name {fault}")
             path = self._path_of(file)
             if not self._destination.may_replace(path):
                 raise Error(_IN_THE_WAY)

@@ -17,7 +17,8 @@ from msgspec import Struct
 
 from ..disk import remove_tree
 from ..errors import Error, escaped
-from ..workflow.site_files import FOLDER, MAX_NAME_BYTES, name_fault
+from ..file_names import MAX_NAME_BYTES, file_name_fault
+from ..workflow.site_files import FOLDER
 
 PLACE = ("work", FOLDER)
 FILES = "files"  # the folder of a download that has a folder of them for each site
@@ -134,8 +135,8 @@ def _walk(directory: Path, left_out: list[tuple[str, str]]) -> Iterator[tuple[st
             continue
         for last, status in entries[:room]:
             name = "/".join((*parts, last))
-            if fault := name_fault(name):
-                left_out.append((escaped(name)[:MAX_NAME_BYTES], fault))
+            if fault := file_name_fault(name):
+                left_out.append((escaped(name)[:MAX_NAME_BYTES], f"its name {fault}"))
             elif stat.S_ISDIR(status.st_mode):
                 waiting.append((*parts, last))
             else:

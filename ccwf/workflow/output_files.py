@@ -3,13 +3,10 @@
 import unicodedata
 from collections.abc import Iterator, Mapping
 
-from ..config.text_file import CONTROLS
 from ..errors import Error, shareable
+from ..file_names import file_name_fault
 
 MAX_FILES = 10_000
-MAX_PARTS = 16  # of a path: its folders and its name
-MAX_PART_BYTES = 255
-MAX_PATH_BYTES = 512
 
 
 class OutputFiles(Mapping[str, bytes | memoryview]):
@@ -48,8 +45,8 @@ class OutputPaths:
         """Take the path, or else say why the folder cannot have it, in words that can follow it."""
         if not isinstance(path, str):
             return "has a path that is not text"
-        if fault := _path_fault(path):
-            return fault
+        if fault := file_name_fault(path):
+            return f"has a name that {fault}"
         parts = path.split("/")
         entries = ["/".join(parts[:end]) + "/" for end in range(1, len(parts))] + [path]
         folded = {unicodedata.normalize("NFD", entry.removesuffix("/").casefold()): entry for entry in entries}
@@ -57,16 +54,3 @@ class OutputPaths:
             return "clashes with another: they differ only in letter case, or one is the other's folder"
         self._taken |= folded
         return None
-
-
-def _path_fault(path: str) -> str | None:
-    parts = path.split("/")
-    if any(part in ("", ".", "..") for part in parts):
-        return "must have a relative path, without '.', '..' or an empty part"
-    if "\\" in path or CONTROLS.search(path) or path != path.encode(errors="replace").decode():
-        return "has a backslash, a control character or invalid Unicode in its path"
-    if len(parts) > MAX_PARTS:
-        return f"has more than {MAX_PARTS} parts in its path"
-    if len(path.encode()) > MAX_PATH_BYTES or any(len(part.encode()) > MAX_PART_BYTES for part in parts):
-        return f"has a path of more than {MAX_PATH_BYTES} bytes, or a name of more than {MAX_PART_BYTES}"
-    return None

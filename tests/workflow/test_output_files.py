@@ -17,11 +17,11 @@ from tests.end_to_end.harness import files_in
 @pytest.mark.parametrize(
     ("paths", "fault"),
     [
-        *(([path], "must have a relative path") for path in ("", "/etc/a", "../a", "a/../b", "a//b", "./a", "a/")),
-        *(([path], "a backslash, a control character or invalid") for path in ("a\\b", "a\0", "a\n", "\udc80")),
+        *(([path], "is not a relative path") for path in ("", "/etc/a", "a//b", "a/")),
+        *(([path], "begins with a dot") for path in ("../a", "a/../b", "./a", ".git/config")),
+        *(([path], "a backslash, or a character") for path in ("a\\b", "a\0", "a\n", "\udc80")),
         (["a/" * 16 + "b"], "more than 16 parts"),
-        (["é" * 128], "a name of more than 255"),
-        (["/".join(["a" * 200] * 3)], "more than 512 bytes"),
+        (["é" * 128], "or 255 bytes"),
         *((pair, "clashes") for pair in (["a", "A"], ["a/b", "A/c"], ["a", "a/b"], ["a/b", "a"], ["é", "e\u0301"])),
         (map(str, range(MAX_FILES + 1)), "up to 10,000 files"),
     ],
