@@ -136,8 +136,7 @@ class RequestGate:
         if unsent is None:
             unsent, digest = piece.describe_file()
             self._control.add(request.job, structs.replace(entry, bytes=unsent, digest=digest, about=about), download)
-            line = f"{reader.name} downloads from job {request.job}: {subject}"
-            log.info("%s", line, kind="download", site=self._site, job=request.job, by=reader.name, bytes=unsent)
+            self._log_download(request, reader, subject, unsent)
         length = len(piece.sealed.body) - TAG
         if length > unsent:
             again = structs.replace(entry, bytes=length - unsent, count=0, digest="", about=f"part of {about}, again")
@@ -145,6 +144,14 @@ class RequestGate:
         self._recorded_but_unsent[download] = max(unsent - length, 0)
         if len(self._recorded_but_unsent) > MAX_DOWNLOADS:
             del self._recorded_but_unsent[next(iter(self._recorded_but_unsent))]
+
+    def _log_download(self, request: _ReadFile, reader: Signer, subject: str, size: int) -> None:
+        """A job's files may be thousands, so they get one line together. The record has each."""
+        log_line = partial(log.info, "%s", kind="download", site=self._site, job=request.job, by=reader.name)
+        if not isinstance(request, requests.ReadFile):
+            log_line(f"{reader.name} downloads from job {request.job}: {subject}", bytes=size)
+        elif not request.number:
+            log_line(f"{reader.name} downloads from job {request.job}: its files")
 
 
 def _subject_of(request: _ReadFile) -> tuple[str, int | None]:

@@ -56,6 +56,8 @@ def test_files_come_from_the_site_that_allows_it_and_the_others_are_named(cluste
     assert trail == [(f"{job} south", "refu"), (f"{job} north", "done")]
     assert not [path for path, data in files_in(cluster.kits / "hub").items() if b"patient-4711" in data]
     assert "patient-4711" not in admin.get_job_logs(job, "north")
+    cluster.daemons["north"].says(f"boss downloads from job {job}: its files")
+    assert not [each for each in cluster.daemons["north"].lines if f"{job}: file" in each]
 
     for rules, reason in (({"min_examples": 5}, "min_examples: 5"), ({"download": ["lead"]}, "boss is not listed")):
         north_policy(**rules)
