@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -262,9 +261,8 @@ def _frozen(state: object) -> SnapshotFile:
 def _count_in(returned: object) -> int | None:
     """The count of a function's result: the whole number under "examples" in a dict. Anything else there is none."""
     count = returned.get("examples") if isinstance(returned, Mapping) else None
-    if isinstance(count, Integral) and not isinstance(count, bool) and 0 <= int(count) <= MAX_EXAMPLES:
-        return int(count)
-    return None
+    number = None if getattr(count, "ndim", 0) else as_number(count)  # an array of one value may be a row
+    return int(number) if number is not None and 0 <= number <= MAX_EXAMPLES and number.is_integer() else None
 
 
 def _score(result: Result, seconds: dict[str, float]) -> Score:

@@ -157,6 +157,7 @@ def test_with_on_error_absent_the_others_go_on_without_a_site_whose_call_fails(o
     [
         ({"examples": 10}, None),
         ({"examples": np.int64(10)}, None),
+        ({"examples": np.array(10.0)}, None),
         (None, None),
         (Counted("text", 10), None),
         ({"examples": 9}, "comes from fewer examples"),
@@ -164,6 +165,8 @@ def test_with_on_error_absent_the_others_go_on_without_a_site_whose_call_fails(o
         (Counted({"examples": 10}, 9), "comes from fewer examples"),
         (Counted({"examples": 10}, None), "gives no number of examples"),
         ({"examples": ["a row"] * 10}, "gives no number of examples"),
+        ({"examples": np.array([10])}, "gives no number of examples"),
+        ({"examples": 10.5}, "gives no number of examples"),
         ({"rows": 10}, "gives no number of examples"),
         (10, "gives no number of examples"),
     ],
