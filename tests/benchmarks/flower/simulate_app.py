@@ -5,7 +5,9 @@ that outlives it, and install the app's dependencies.
 """
 
 import json
+import os
 import sys
+import traceback
 from pathlib import Path
 
 from flwr.app import Context, RecordDict
@@ -38,4 +40,8 @@ def simulate(app, nodes, overrides):
 
 
 if __name__ == "__main__":
-    simulate(Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3]))
+    try:
+        simulate(Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3]))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # the ServerApp's thread may still wait for replies, and Python would wait for it
