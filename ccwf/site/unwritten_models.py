@@ -108,8 +108,7 @@ class UnwrittenModels:
                     await self._plans_of(job)  # raises if the site's policy now refuses to load the job
                     with suppress(NotAuthorized):  # the workflow has no result sites
                         await self.make(job, which, kept, only_copy=True)
-            if points_in(directory / RECOVERY, STATE):
-                await self._rescue_local_tensors(job)
+            await self.rescue_local_tensors(job)
         except Error as error:
             log.error("%s keeps the checkpoints of the deleted job %s, since %s", self._site, job, error, job=job)
             return
@@ -118,7 +117,10 @@ class UnwrittenModels:
         self._plans.pop(job, None)
         self._locks.pop(job, None)
 
-    async def _rescue_local_tensors(self, job: str) -> None:
+    async def rescue_local_tensors(self, job: str) -> None:
+        """Write those of a deleted job's local tensors that no whole model holds."""
+        if not points_in(self._records.directory_of(job) / RECOVERY, STATE):
+            return
         from ..storage.local_tensor_files import rescue_local_tensors
 
         origin = Origin(job, bundle=self._records.order_of(job).bundle, site=self._site)

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from msgspec import structs
 
@@ -24,8 +25,11 @@ from ccwf.site.restored_server.newest_models import forget, recall
 from ccwf.site.unwritten_models import UnwrittenModels
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.workflow_end import EndCause
+from ccwf.tensors.local_tensors import LocalTensors, with_local_tensors
 from ccwf.tensors.model_files import read_model
+from ccwf.tensors.packed import pack
 from ccwf.workflow.server_controller import ServerSideController
+from ccwf.workflow.value_codec import NO_STATE
 from tests.disks.test_keep_days import SAMPLE
 from tests.end_to_end import toy
 from tests.server.test_jobs import open_jobs, submit
@@ -193,10 +197,12 @@ def deletion_by_a_server_that_knows(line, home):
     return asyncio.run(story())
 
 
-def delete_at_a_site(home, known_round, authorize=lambda job: None, outcome=None, result_sites=("south",)):
+def delete_at_a_site(home, known_round, authorize=lambda job: None, outcome=None, result_sites=("south",), add=None):
     """Returns the site's folder of a job whose `best` is of round 0 and whose `last` of round 1, both unwritten."""
     request = deletion_by_a_server_that_knows({1: known_round}, home)
     folder = shutil.copytree(SAMPLE, home / "north", ignore=shutil.ignore_patterns("models", "receipts"))
+    if add:
+        add(folder)
     records = SiteJobRecords(lambda job: folder)
     records.put(request.job, structs.replace(records.require(request.job), outcome=outcome))
     identity = SimpleNamespace(name="north")
@@ -218,6 +224,18 @@ def test_a_deletion_leaves_a_site_each_model_that_may_be_a_result_which_the_serv
     assert saved == {"last": last, "kept.view-1-round-0": best}
     assert len(list(folder.glob("recovery/checkpoint*"))) == 2
     assert "north keeps the checkpoints of the deleted job" in caplog.text
+
+
+def test_a_site_that_keeps_its_checkpoints_still_writes_its_local_tensors_and_removes_its_updates(tmp_path):
+    def add(folder):
+        local = LocalTensors(pack({"own": np.array([1.0, 2.0])}), ("own",))
+        with_local_tensors(NO_STATE, local).write(folder / "recovery/state-v1-r1")
+        (folder / "recovery/outbox").mkdir()
+        (folder / "recovery/outbox/update-0-2-0").touch()
+
+    folder = delete_at_a_site(tmp_path, 0, add=add)
+    assert read_model(folder / "models/local.view-1-round-1.safetensors")["own"].tolist() == [1, 2]
+    assert not (folder / "recovery/outbox").exists()
 
 
 @pytest.mark.parametrize(("known_round", "outcome"), [(1, None), (0, Status.COMPLETED)])

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...disk import remove_tree
 from ...errors import Error
 from ...logs import log
 from ...protocol.events import Status
@@ -63,7 +64,11 @@ async def forget(
                 await unwritten.make(job, name, checkpoint, only_copy=True)
     await _write_other_models(job, site, records, mark, unwritten)
     await _write_outputs(job, site, directory, mark, unwritten)
-    await asyncio.to_thread(remove_work, directory)
+    try:
+        await unwritten.rescue_local_tensors(job)
+    except (Error, OSError) as error:
+        log.warning("%s cannot write its local tensors: %s", site, error, job=job)
+    await asyncio.to_thread(_remove_by_products, directory)
     log.warning(
         "%s keeps the checkpoints of the deleted job %s, since the server has forgotten which of them are results. "
         "Any of its models/kept.* may be the best model. Remove %s once nothing in it is needed.",
@@ -72,6 +77,13 @@ async def forget(
         directory / RECOVERY,
         job=job,
     )
+
+
+def _remove_by_products(directory: Path) -> None:
+    """Remove the work folder, and the folders beside the checkpoints, in which a secure job's updates are."""
+    remove_work(directory)
+    for folder in [path for path in (directory / RECOVERY).iterdir() if path.is_dir()]:
+        remove_tree(folder)
 
 
 def _is_ahead(mark: JobMark, known: Recall) -> bool:
