@@ -89,6 +89,17 @@ def test_a_job_waits_for_a_site_that_is_away_although_another_is_frozen_just_the
         assert (error.site, "frozen" in error.message) == ("east", True)
 
 
+def test_the_servers_uplink_is_not_blamed_while_a_frozen_site_still_reports():
+    async def story(deployment):
+        await until_first_commit(deployment)
+        deployment.job_processes["east"].freeze()
+        await deployment.kill("north", "south")
+        await deployment.until(lambda: deployment.stored.ledger.is_waiting)
+        return deployment.stored.ledger.wait.failure
+
+    assert with_deployment(story, small_job(wait_for_sites=DAY)).site in ("north", "south")
+
+
 def test_a_secure_job_names_the_site_that_has_lost_its_files_and_built_another_first_model():
     lines = []
     run = simulate(673, only=["lost_state"], log=lambda speaker, line: lines.append(line))

@@ -36,7 +36,7 @@ class Absences:
 
     def outage(self, now: float) -> str | None:
         """The failure's message, if the server has stopped hearing from all sites at once."""
-        sites = [site for site in self.plan.participants if not self._is_unfit(site) and not self.sites.is_gone(site)]
+        sites = [site for site in self.plan.participants if self._reports_count(site) and not self.sites.is_gone(site)]
         quiet = sorted(self.silence.seconds_quiet(site, now) for site in sites)
         if len(quiet) < 2 or not quiet[0] or quiet[1] - quiet[0] > self.plan.report_interval / 2:
             return None
@@ -69,14 +69,14 @@ class Absences:
         return needs
 
     def _is_away(self, site: str, now: float) -> bool:
-        """The reports of a site that is unfit do not count, so only its connection shows whether it is there.
-
-        Those of a frozen one do count if the workflow cannot go on without it.
-        """
-        is_awaited_frozen = self.progress.is_frozen(site) and not self.plan.tolerates_faults_of(site)
-        reports_count = is_awaited_frozen or not self._is_unfit(site)
+        """Only its connection shows whether a site is there whose reports do not count."""
         is_quiet = self.sites.is_silent(site) or self.silence.seconds_quiet(site, now) > 0
-        return not self.requests.is_connected(site) or (is_quiet and reports_count)
+        return not self.requests.is_connected(site) or (is_quiet and self._reports_count(site))
+
+    def _reports_count(self, site: str) -> bool:
+        """Those of an unfit site do not, unless it is frozen and the workflow cannot go on without it."""
+        is_awaited_frozen = self.progress.is_frozen(site) and not self.plan.tolerates_faults_of(site)
+        return is_awaited_frozen or not self._is_unfit(site)
 
     def _has_failed(self, site: str) -> bool:
         """Whether the site is unfit and was given up for it. A frozen process may still wake within its time."""
