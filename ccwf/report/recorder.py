@@ -1,5 +1,6 @@
 """Turning a job's events into its result, as the plain values of result.json."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -237,10 +238,10 @@ def _numbers(values: Mapping[str, float]) -> dict[str, schema.Number]:
 
 
 def _plain(value: object) -> Any:
-    """An override as JSON can hold it. A value that JSON has no type for, such as a date, becomes its text."""
+    """An override as JSON can hold it. A value that JSON has no type for, such as a date or inf, becomes its text."""
     match value:
-        case float():
-            return as_number(value)
+        case float() if math.isfinite(value):
+            return float(value)
         case int() | None:
             return value
         case dict():

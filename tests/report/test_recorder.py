@@ -106,7 +106,7 @@ def test_what_json_cannot_hold_is_still_written(tmp_path, value):
     started = type(STARTED)("j", "\udc80", (), "", {"clip": [value], "day": datetime.date(2020, 1, 2)}, 0)
     write_result(document_of(started, SWARM, scored(0, value), Logged("a", "swarm", 0, "x", value)), tmp_path)
     document = json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
-    assert document["provenance"]["overrides"] == {"clip": [None], "day": "2020-01-02"}
+    assert document["provenance"]["overrides"] == {"clip": [str(value)], "day": "2020-01-02"}
     assert document["workflows"][0]["rounds"][0]["metrics"] == {"accuracy": None}
     assert document["logged"][0]["value"] is None
 
