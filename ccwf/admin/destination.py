@@ -102,6 +102,11 @@ class Destination:
         elif not is_shown(output, self.directory):
             self.changed.append(folder)
 
+    def folder_of_output(self, which: str) -> Path:
+        from ..storage.stored_outputs import read_output
+
+        return output_folder(self.directory, read_output(result_path(self.directory, which)).workflow)
+
     def set_model_aside(self, which: str) -> None:
         """Rename an earlier download's model. It must not pass for this one's, but may be its round's only copy."""
         path = result_path(self.directory, which)

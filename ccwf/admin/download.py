@@ -14,7 +14,7 @@ from ..protocol.events import Status
 from ..protocol.requests import GetModels, ModelOffer, OpenModel, ReadModel, SealedPiece
 from ..protocol.results import result_in_words, with_models
 from ..report.html.page import leave_report
-from ..report.recorder import document_of, enter_results
+from ..report.recorder import document_of, enter_results, entry_of
 from ..report.result import JobResult
 from ..report.result_file import write_result
 from ..storage.model_download import ModelReader
@@ -60,6 +60,8 @@ class Downloaded:
     """Why the code could not be fetched."""
     site_files: list[FilesOfSite]
     """For each site, if they were asked for."""
+    forgotten: list[Path]
+    """The folders of the outputs whose workflows a restored server does not know, and so `result` does not either."""
 
     @property
     def has_failed(self) -> bool:
@@ -71,7 +73,11 @@ class Downloaded:
     def notes(self) -> list[str]:
         no_code = [f"the job's code was not downloaded: {str(self.code_fault).rstrip('.')}."] if self.code_fault else []
         no_files = filter(None, (files.note() for files in self.site_files))
-        return [*map(str, self.missing), *no_code, *no_files, *map(_left_alone, self.changed)]
+        forgotten = (
+            f"{folder} has the output of a workflow that the server has forgotten, so result.json does not list it."
+            for folder in self.forgotten
+        )
+        return [*map(str, self.missing), *no_code, *no_files, *map(_left_alone, self.changed), *forgotten]
 
 
 def download(connection: Connection, prefix: str, directory: Path | None, *, with_files: bool = False) -> Downloaded:
@@ -103,6 +109,8 @@ def _download(connection: Connection, job: SignedJob, directory: Path, with_file
                 sha256 = outcome if isinstance(outcome, str) else offer.file.sha256
                 files[name] = structs.replace(offer.file, sha256=sha256)
             enter_results(document, files)
+            brought = sorted(files.keys() - {gap.which for gap in missing})
+            forgotten = [destination.folder_of_output(name) for name in brought if not entry_of(document, name)]
             write_result(document, destination.staging)
             leave_report(document, destination.staging)
             destination.put_the_rest()
@@ -115,7 +123,7 @@ def _download(connection: Connection, job: SignedJob, directory: Path, with_file
         raise
     except OSError as error:
         raise Error(f"cannot write {error.filename or directory}: {error.strerror}.") from None
-    return Downloaded(JobResult.load(directory), missing, destination.changed, code, code_fault, site_files)
+    return Downloaded(JobResult.load(directory), missing, destination.changed, code, code_fault, site_files, forgotten)
 
 
 def _state_of(connection: Connection, job: SignedJob) -> tuple[dict[str, Any], dict[str, ModelOffer]]:

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 import ccwf
+from ccwf.admin import download
 from ccwf.gate.record import read_entries
 from ccwf.job.files.bundle import files_of, make_bundle
+from ccwf.report.recorder import document_of
 from tests.cli import inline
 from tests.end_to_end.harness import PATIENCE, files_in
 from tests.support import with_outputs
@@ -33,7 +35,7 @@ def test_a_site_withholds_an_output_as_it_does_a_model(admin, with_two_outputs, 
         result.output("count")
 
 
-def test_outputs_are_downloaded_recorded_and_outlast_their_job(cluster, admin, with_two_outputs, tmp_path):
+def test_outputs_are_downloaded_recorded_and_outlast_their_job(cluster, admin, with_two_outputs, tmp_path, monkeypatch):
     job = with_two_outputs
     shown = inline.ccwf("admin", cluster.kits / "boss", "-c", f"download_job {job} {tmp_path}").stdout
     assert f"Output of table: {tmp_path}/outputs/table" in shown
@@ -47,6 +49,11 @@ def test_outputs_are_downloaded_recorded_and_outlast_their_job(cluster, admin, w
         ("boss", f"the output of workflow {number}", f"sha256:{workflow['output']['sha256']}")
         for number, workflow in enumerate(result.workflows, 1)
     ]
+
+    with monkeypatch.context() as restored, pytest.warns(UserWarning, match="the server has forgotten") as warned:
+        restored.setattr(download, "document_of", lambda events: document_of(events) | {"workflows": []})
+        admin.download_job_result(job, tmp_path)
+    assert [str(each.message).split()[0] for each in warned] == [f"{tmp_path}/outputs/{w}" for w in ("count", "table")]
 
     assert not [name for name in files_of(make_bundle(tmp_path).data) if name.startswith("outputs/")]
     fetched = files_in(tmp_path / "outputs")
