@@ -9,6 +9,7 @@ from ..config.hints import Hints
 from ..errors import ConfigError, ProtocolError, Unreachable
 from ..job.files.bundle import Bundle
 from ..job.files.shipping import check_and_pack
+from ..job.integration import integration_of
 from ..job.load import load_job
 from ..job.orders import make_order, require_can_start_from
 from ..job.resuming import as_changes, next_attempt
@@ -44,10 +45,18 @@ class PreparedJob:
             raise ConfigError(*refusals)
         return cls(folder, overrides, spec, shipment.bundle)
 
-    def submit(self, connection: Connection, warn: Callable[[str], None], start_from: str | None = None) -> str:
+    def submit(
+        self,
+        connection: Connection,
+        warn: Callable[[str], None],
+        start_from: str | None = None,
+        *,
+        tell: Callable[[str], None] = lambda caution: None,
+    ) -> str:
         """Choose the job's sites, upload it, sign it, and return its id. `warn` hears of each site left out.
 
-        `start_from` names another job's model, as `JOB` or `JOB:best`.
+        `start_from` names another job's model, as `JOB` or `JOB:best`. `tell` hears who sees what, where that depends
+        on the sites that were chosen.
         """
         if start_from is not None:
             require_can_start_from(self.spec)
@@ -67,6 +76,8 @@ class PreparedJob:
         job = send(connection, order)
         for warning in left_out_warnings(order):
             warn(warning.message)
+        for caution in integration_of(spec.layout).cautions(self.overrides, sites):
+            tell(caution)
         return job
 
 

@@ -29,6 +29,7 @@ from ..job.integration import integration_of
 from ..job.load import load_for_engine
 from ..job.orders import check_workflows_from, declared_contributors, job_of
 from ..job.resuming import check_changes
+from ..job.spec import choose_sites
 from ..logs import log
 from ..protocol.messages import Died, Down, Pulse, Redial
 from ..protocol.policy import check_approved_code
@@ -203,8 +204,11 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
         if declared_contributors(spec, setup.sites) != setup.contributors:
             raise NotAuthorized("its order and its files do not agree on its contributors")
-        if integration_of(spec.layout).first_site_is_special and spec.layout != setup.layout:
-            raise NotAuthorized("its order and its files do not agree on its layout")  # on which its terms depend
+        if integration_of(spec.layout).first_site_is_special:  # which the owner is shown, and approves, by the order
+            if spec.layout != setup.layout:
+                raise NotAuthorized("its order and its files do not agree on its layout")
+            if choose_sites(spec, setup.sites)[0] != setup.sites[0]:
+                raise NotAuthorized("its order and its overrides do not agree on its first site")
         check_workflows_from(setup.start_from, spec, setup.sites)
         check_changes(spec, setup.changes)
         check_approved_code(

@@ -34,9 +34,10 @@ SIMULATED = "The job's sites are simulated by the server. No real site takes par
 def submit(session: AdminSession, folder: str | Path, flags: Sequence[str], start_from: str | None) -> str:
     """Submit a job folder with the overrides in `flags`, show its notes and warnings, and return the job's id."""
     job = PreparedJob.prepare(as_path("JOB", folder), parse_flags(flags))
+    say = session.output.note
     for note in job.spec.notes:
-        session.output.note(f"note: {note}")
-    return job.submit(session.connection, lambda message: session.output.note(f"warning: {message}"), start_from)
+        say(f"note: {note}")
+    return job.submit(session.connection, lambda message: say(f"warning: {message}"), start_from, tell=say)
 
 
 @command
@@ -176,7 +177,7 @@ def download_job(session: AdminSession, job: str, folder: str | None, with_files
         rounds = [f"the {which} model is of round {result.models[which]['round']}" for which in models]
         rounds += (f"the output of {name} is of round {with_output[name]['round']}" for name in outputs)
         lines.append(f"The job is {result.status}: {' and '.join(rounds)}.")
-    if not any(result.models.values()) and not with_output:
+    if not any(result.models.values()) and not with_output and not downloaded.forgotten:
         why = "no site was told to keep one" if result.status == Status.COMPLETED else f"it is {result.status}"
         lines.append(f"The job has no model: {why}.")
     value: dict[str, Any] = {"job_id": result.job_id, "status": result.status, "result": path, "models": models}

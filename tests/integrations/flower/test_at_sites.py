@@ -18,6 +18,9 @@ from ccwf.protocol.policy import SiteRules
 from ccwf.sandbox.settings import ExecutorSettings
 from ccwf.site.approval.contents import contents_of
 from ccwf.site.approval.waiting_jobs import WaitingJob, WaitingJobs
+from tests.cli import inline
+from tests.deployment.cluster import Cluster
+from tests.integrations.flower.app_folder import write_fab
 from tests.owner.conftest import Owner
 
 TASK = """
@@ -62,6 +65,13 @@ def test_the_owner_is_shown_the_host_and_the_apps_file_whatever_the_order_claims
     assert "ServerApp runs at a," in owner.asks(f"show_job {offer()}")["cautions"][0]
 
 
+def test_submit_takes_a_fab_and_names_the_host_that_it_has_chosen(app, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start("hub")  # and no site, so that nothing runs
+        done = inline.ccwf("submit", write_fab(tmp_path / "demo.fab", app.files()), "--kit", cluster.kits / "boss")
+    assert "ServerApp runs at north," in done.stderr and len(done.stdout.split()) == 1
+
+
 def test_an_approval_covers_other_numbers_and_no_other_host_or_text(owner, offer):
     owner.says(f"approve_job {offer()}")
 
@@ -73,19 +83,22 @@ def test_an_approval_covers_other_numbers_and_no_other_host_or_text(owner, offer
         assert status(job) == "waits for approval"
 
 
-def test_a_job_process_refuses_an_order_that_hides_its_layout(app, tmp_path):
+@pytest.mark.parametrize(
+    ("layout", "overrides", "subject"), [("", {}, "its layout"), ("flower", {"job.sites": "b,a"}, "its first site")]
+)
+def test_a_job_process_refuses_an_order_that_hides_the_host(app, tmp_path, layout, overrides, subject):
     app.path.rename(tmp_path / "code")
     setup = SimpleNamespace(
         directory=tmp_path,
         site=SimpleNamespace(approved=False, rules=SiteRules()),
         executor=ExecutorSettings(),
-        overrides={},
+        overrides=overrides,
         sites=("a", "b"),
         secure=False,
         contributors=(),
-        layout="",
+        layout=layout,
     )
-    assert "do not agree on its layout" in _load(setup, Disclosure()).reason
+    assert f"do not agree on {subject}" in _load(setup, Disclosure()).reason
 
 
 def test_an_app_is_code_and_no_classes(app):
