@@ -7,9 +7,10 @@ The stored file is what receipts, digests and downloads are about. It is a snaps
 import json
 import math
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..codec import decode, encode
 from ..disk import move_aside, put_in_place, remove_tree
 from ..errors import DiskFault, Error, too_new
 from ..file_names import as_file_name
+from ..tensors.arrays import Array
 from ..tensors.packed import CHUNK, Packed
 from ..tensors.snapshot_file import SnapshotFile, read_snapshot
 from ..workflow.output_codec import CommittedOutput, unpack_output
@@ -27,7 +29,7 @@ from .receipts import output_folder, result_path, sha256_of
 
 FORMAT = 1
 VALUE_FILE = "output.json"
-MAX_SHOWN = 100_000  # elements of an array. Of a larger one, the JSON gives only the dtype and the shape.
+MAX_SHOWN = 250_000  # elements of all of a value's arrays in its JSON
 
 
 def write_output(packed: Packed, path: Path) -> str:
@@ -50,7 +52,7 @@ def files_in(output: CommittedOutput, directory: Path) -> dict[Path, bytes | mem
     folder = output_folder(directory, output.workflow)
     if isinstance(output.value, OutputFiles):
         return {folder / as_file_name(path): contents for path, contents in output.value.items()}
-    return {folder / VALUE_FILE: f"{json.dumps(_as_json(output.value), indent=1)}\n".encode()}
+    return {folder / VALUE_FILE: _json_text(output.value).encode()}
 
 
 def has_contents(path: Path, contents: bytes | memoryview) -> bool:
@@ -65,9 +67,11 @@ def has_contents(path: Path, contents: bytes | memoryview) -> bool:
 def is_shown(output: CommittedOutput, directory: Path) -> bool:
     """Whether the output's folder holds its files as they were written, and no others."""
     folder = output_folder(directory, output.workflow)
+    if not folder.is_dir():
+        return False
     files = files_in(output, directory)
     found = sum(len(names) for _, _, names in os.walk(folder))
-    return folder.is_dir() and found == len(files) and all(map(has_contents, files, files.values()))
+    return found == len(files) and all(map(has_contents, files, files.values()))
 
 
 def show_output(new: Path, directory: Path, name: str) -> None:
@@ -126,8 +130,33 @@ def _shows_stored_file(directory: Path, stored: Path, workflow: str) -> bool:
     return False
 
 
-def _as_json(value: Any) -> Any:
-    """The value as JSON can hold it. A number that is not finite is null, and what JSON has no type for is text."""
+def _json_text(value: Any) -> str:
+    """The smaller arrays are written out, as many as MAX_SHOWN allows. Of the others it gives the dtype and shape."""
+    arrays: list[Array] = []
+    tree = _as_json(value, arrays)
+    counts = Counter(map(_cost, arrays))
+    costs = sorted(counts)
+    totals = accumulate(cost * counts[cost] for cost in costs)
+    shown = {cost for cost, total in zip(costs, totals, strict=True) if total <= MAX_SHOWN}
+
+    def array_as_json(array: Array) -> Any:
+        if _cost(array) in shown:
+            return _as_json(array.tolist(), [])
+        return {"dtype": array.dtype.name, "shape": list(array.shape)}
+
+    return f"{json.dumps(tree, indent=1, default=array_as_json)}\n"
+
+
+def _cost(array: Array) -> int:
+    """The number of its elements, or of its empty rows if it has none."""
+    return math.prod(length or 1 for length in array.shape)
+
+
+def _as_json(value: Any, arrays: list[Array]) -> Any:
+    """The value as JSON can hold it, but for its arrays, which stay as they are and are added to `arrays`.
+
+    A number that is not finite is null, and what JSON has no type for is text.
+    """
     match value:
         case None | bool() | str():
             return value
@@ -138,18 +167,21 @@ def _as_json(value: Any) -> Any:
         case bytes():
             return {"bytes": len(value)}
         case Mapping():
-            return {key if isinstance(key, str) else _as_key(key): _as_json(item) for key, item in value.items()}
+            return {_as_key(key): _as_json(item, arrays) for key, item in value.items()}
         case list() | tuple() | deque():
-            return list(map(_as_json, value))
+            return [_as_json(item, arrays) for item in value]
         case set() | frozenset():
-            return sorted(map(_as_json, value), key=repr)
-        case np.ndarray() | np.generic():
-            if math.prod(length or 1 for length in value.shape) > MAX_SHOWN:
-                return {"dtype": value.dtype.name, "shape": list(value.shape)}
-            return _as_json(value.tolist())
+            return sorted((_as_json(item, arrays) for item in value), key=repr)
+        case np.generic():
+            return _as_json(value.item(), arrays)
+        case np.ndarray():
+            arrays.append(value)
+            return value
     return str(value)
 
 
 def _as_key(key: object) -> str:
-    plain = _as_json(key)
+    if isinstance(key, bytes | float | np.floating):  # which as values would make different keys alike
+        return str(key)
+    plain = _as_json(key, [])
     return plain if isinstance(plain, str) else json.dumps(plain)

@@ -1,20 +1,46 @@
 """Outputs in a simulation's workspace, and `ctx.results` on each backend that needs no Ray."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ccwf
+from ccwf.storage import stored_outputs
+from ccwf.workflow.output_codec import CommittedOutput
 from tests.cli import inline
 from tests.end_to_end.harness import files_in
 from tests.support import with_outputs
 
 
-@pytest.mark.parametrize("backend", ["processes", "pool"])
-def test_a_failed_run_has_its_outputs_and_a_resume_gives_them_to_the_next_workflow(tmp_path, monkeypatch, backend):
+def shown_as_json(value):
+    (text,) = stored_outputs.files_in(CommittedOutput("flow", value), Path()).values()
+    return json.loads(text)
+
+
+def test_the_json_of_a_value_spells_only_so_many_elements_and_prefers_small_arrays(monkeypatch):
+    monkeypatch.setattr(stored_outputs, "MAX_SHOWN", 10)
+    shown = shown_as_json({"layers": [np.zeros(4)] * 3, "counts": np.array([[1, np.inf]]), "sites": np.int8(3)})
+    assert shown == {"layers": [{"dtype": "float64", "shape": [4]}] * 3, "counts": [[1, None]], "sites": 3}
+
+
+def test_the_json_of_a_value_keeps_keys_apart_that_it_has_no_type_for():
+    keys = [-np.inf, np.inf, 0.5, None, b"a", b"b", (1, "c")]
+    assert list(shown_as_json(dict.fromkeys(keys))) == ["-inf", "inf", "0.5", "null", "b'a'", "b'b'", '[1, "c"]']
+
+
+def test_a_pools_sites_read_earlier_outputs_and_share_their_files(tmp_path):
+    result = ccwf.simulate(with_outputs.write(tmp_path, sites=5), workspace=tmp_path / "run", backend="pool")
+    assert result.output("table")["seen/by site.txt"].read_text() == f"{with_outputs.SECRET} at both"
+    files = [path.stat().st_ino for path in tmp_path.glob("run/sites/*/outputs/.stored/output-2.ccwf")]
+    assert len(files) == 5 and len(set(files)) <= 3  # the first site's, and one from each holder of the checkpoint
+
+
+def test_a_failed_run_has_its_outputs_and_a_resume_gives_them_to_the_next_workflow(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    job = with_outputs.write(tmp_path, sites=3)
-    options = ("-w", "run", "--backend", backend)
+    job = with_outputs.write(tmp_path, sites=2)
+    options = ("-w", "run", "--backend", "processes")
     shown = inline.ccwf("simulate", job, *options, "--set", "fail=true", code=1).output
     assert "Output of table:  run/outputs/table" in shown
     assert "model" not in shown.lower()
@@ -34,7 +60,7 @@ def test_a_failed_run_has_its_outputs_and_a_resume_gives_them_to_the_next_workfl
     assert files_in(tmp_path / "run/outputs") == files_in(tmp_path / "run/sites/site-1/outputs")
     assert [workflow.get("output", {}).get("sites") for workflow in result.workflows] == [
         ["site-1"],
-        ["site-1", "site-2", "site-3"],
+        ["site-1", "site-2"],
         None,
     ]
     assert result.models == {"last": None, "best": None}
