@@ -1,8 +1,10 @@
 """Unpacking a Flower App Bundle: a zip file that lists the hash of each of its files. It may come from anyone."""
 
+import atexit
 import hashlib
 import io
 import re
+import shutil
 import stat
 import tempfile
 import zipfile
@@ -19,7 +21,7 @@ MANIFEST = ".info/CONTENT"
 _HASH_IN_NAME = re.compile(r"[^.]+\.[^.]+\.[^.]+\.([0-9a-f]{8})\.fab")  # after publisher, name and version
 _MANIFEST_LINE = re.compile(r"(.+),([0-9a-f]{64}),\d+")  # path, SHA-256, size in bits
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
-_unpacked: dict[tuple[str, str], tempfile.TemporaryDirectory[str]] = {}  # each is removed when the process ends
+_unpacked: dict[tuple[str, str], Path] = {}  # by hash and name. Each is removed when the process ends
 
 
 def folder_of(path: Path) -> Path:
@@ -38,12 +40,13 @@ def folder_of(path: Path) -> Path:
             files = _files_in(data)
             if (named := _HASH_IN_NAME.fullmatch(path.name)) and not digest.startswith(named[1]):
                 raise Error(f"its hash begins with {digest[:8]}, and its name says {named[1]}, so it has been changed")
-            scratch = tempfile.TemporaryDirectory(prefix="ccwf-")
-            extract_bundle(pack((each, False, files[each]) for each in sorted(files)).data, Path(scratch.name, name))
+            scratch = tempfile.mkdtemp(prefix="ccwf-")
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+            extract_bundle(pack((each, False, files[each]) for each in sorted(files)).data, Path(scratch, name))
         except Error as error:
             raise ConfigError(escaped(f"{path}: {str(error).rstrip('.')}.")) from None
-        _unpacked[digest, name] = scratch
-    return Path(_unpacked[digest, name].name, name)
+        _unpacked[digest, name] = Path(scratch, name)
+    return _unpacked[digest, name]
 
 
 def _files_in(data: bytes) -> dict[str, bytes]:
