@@ -16,6 +16,15 @@ from tests.deployment.cluster import Cluster
 from tests.end_to_end.harness import PATIENCE, write_job
 
 _CODE = """
+from ccwf.controllers import Swarm
+
+
+class WithOutput(Swarm):
+    class client(Swarm.client):
+        async def commit(self, *given, **named):
+            await super().commit(*given, **named, output={"counts": np.arange(3)})
+
+
 def train(weights, ctx):
     if ctx.round == 1:
         for step in range(1000):
@@ -55,7 +64,8 @@ def stored(tmp_path_factory):
     with Cluster(directory, ("north", "south")) as cluster:
         cluster.configure("north", max_log_mib=1, policy={"code": "ask", "share_logs": True})
         admin = cluster.start().connect()
-        workflows = [{"use": "swarm", "num_rounds": 2, "result_clients": ["north"]}, {"use": "cross_site_eval"}]
+        swarm = {"use": "task:WithOutput", "name": "swarm", "num_rounds": 2, "result_clients": ["north"]}
+        workflows = [swarm, {"use": "cross_site_eval"}]
         failed = admin.submit_job(write_job(directory / "failed", _CODE, workflows))
         cluster.daemons["north"].says("waits for approval")
         inline.ccwf("owner", cluster.kits / "north", "-c", f"approve_job {failed}")

@@ -90,15 +90,17 @@ def download(stored, folder):
     shutil.rmtree(destination, ignore_errors=True)
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
-            model = stored.admin.download_job_result(stored.failed, destination).model()
+            result = stored.admin.download_job_result(stored.failed, destination)
     except UserWarning as warning:
         stays_at_site = "output of its daemon" in str(warning)
         raise Error(stored.cluster.daemons["north"].says("is damaged") if stays_at_site else str(warning)) from None
-    assert (model["w"] == ccwf.JobResult.load(stored.backups.with_name("download")).model()["w"]).all()
+    assert (result.model()["w"] == ccwf.JobResult.load(stored.backups.with_name("download")).model()["w"]).all()
+    assert result.output("swarm")["counts"].tolist() == [0, 1, 2]
 
 
 def download_from_checkpoint(stored, folder):
-    shutil.rmtree(folder / "jobs" / stored.failed / "models")
+    for results in ("models", "outputs"):
+        shutil.rmtree(folder / "jobs" / stored.failed / results)
     download(stored, folder)
 
 
@@ -210,6 +212,8 @@ ROWS = [
     Row("north", "jobs/FAILED/code/**/*.*", start_job_process, MENDED),
     Row("north", "jobs/FAILED/log*.jsonl", show_job, HARMLESS),
     Row("north", "jobs/FAILED/models/*", download, MENDED),
+    Row("north", "jobs/FAILED/outputs/.stored/*", download, MENDED),
+    Row("north", "jobs/FAILED/outputs/swarm/*", show_job, HARMLESS),
     Row("north", "jobs/FAILED/receipts/*", download, MENDED),
     Row("north", "jobs/FAILED/recovery/checkpoint-*", download_from_checkpoint, HARMLESS),
     Row("north", "jobs/FAILED/recovery/state-*", restore_state, rf"state-v1-r0.*({BACKUP}|back in the site's)"),

@@ -180,7 +180,7 @@ def test_after_keep_days_a_model_is_still_handed_out_and_a_resume_says_what_is_g
     ccwf("owner", cluster.kits / "north", "-c", "list_jobs")
     cluster.daemons["north"].says("were removed, after keep_days")
     cluster.configure("north", keep_days=None)
-    lasting = {"bundle", "expired", "job.json", "mark.json", "models", "receipts", "sums.jsonl"}
+    lasting = {"bundle", "expired", "job.json", "mark.json", "models", "outputs", "receipts", "sums.jsonl"}
     assert {path.name for path in folder.iterdir()} == lasting
     assert (cluster.kits / "north/sent" / f"{running.failed}.jsonl").exists()
     download(running, folder)
