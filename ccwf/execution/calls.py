@@ -58,6 +58,8 @@ class Call(NamedTuple):
     """For `CALL`, what the function is given."""
     outputs: Mapping[str, Packed | None] = {}
     """Those of the earlier workflows, by their names. On the way to a process, None stands for one that it has kept."""
+    has_deadline: bool = False
+    """Whether the workflow may go on without the outcome if that is late."""
 
     @property
     def label(self) -> str:

@@ -128,9 +128,10 @@ class TaskRunner:
         """`local` stands in for the site's latest local tensors, for this task only."""
         return (await self._in_turn(self._call(Task.EVALUATE, model, position, local))).score
 
-    async def call(self, function: str, value: PackedValue, position: TaskPosition) -> PackedValue:
+    async def call(self, function: str, value: PackedValue, position: TaskPosition, has_deadline: bool) -> PackedValue:
         """Return what a function of the job returns. Raises a TaskError if it fails, or if its result must stay."""
-        outcome = await self._in_turn(self._call(Task.CALL, None, position, function=function, value=value))
+        work = self._call(Task.CALL, None, position, function=function, value=value, has_deadline=has_deadline)
+        outcome = await self._in_turn(work)
         if outcome.value is None:
             raise TaskError(self.site, f"the result of {function} was kept back: {outcome.score.refused}")
         return outcome.value
@@ -257,6 +258,7 @@ class TaskRunner:
         *,
         function: str = "",
         value: PackedValue | None = None,
+        has_deadline: bool = False,
     ) -> Outcome:
         if task in (Task.MODEL, Task.CALL, Task.FINISH):  # which are given no local tensors
             state = await self._state.at(position)
@@ -278,6 +280,7 @@ class TaskRunner:
             turn=self._next_turn(task, position),
             function=function,
             value=value,
+            has_deadline=has_deadline or self.job.workflows[position.workflow].controller.leaves_stragglers,
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
         self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))

@@ -276,7 +276,7 @@ class ViewSession:
             return await self._secure.first_score(score, digest, self._view.results.values(), position.round)
         return score
 
-    async def call(self, name: str, value: Any, round: int) -> Any:
+    async def call(self, name: str, value: Any, round: int, *, has_deadline: bool = False) -> Any:
         if not (isinstance(name, str) and name.isidentifier()):
             raise Error("call takes the name of a function in the job's module, a value and a round")
         position = self._enter_round(round)
@@ -287,7 +287,7 @@ class ViewSession:
             if self._secure and not self._own_results.has_made(source):
                 await self._secure.note_model(model_of(source), loaded, position.round)
         with self._tracker.doing("code", f"running {name if self._may_name_topics else 'a function'}"):
-            returned = await self._tasks.call(name, given._replace(models=models), position)
+            returned = await self._tasks.call(name, given._replace(models=models), position, has_deadline)
         if returned.arrays is not None and returned.arrays.layout.nbytes >= LARGE:
             result = await self._tasks.offload(value_for_workflow, returned)
         else:

@@ -39,6 +39,11 @@ class _Waiting:
     deaths: int = 0
     last_death: float = 0
 
+    @property
+    def goes_alone(self) -> bool:
+        """After a death, so that a second shows who caused it. With a deadline, so that no slow call makes it late."""
+        return bool(self.deaths) or self.call.has_deadline
+
 
 def _sending_outputs_once(slot: Slot) -> Slot:
     sent = SentOutputs()
@@ -128,7 +133,7 @@ class Dispatcher:
         return True
 
     def _take(self, queue: deque[_Waiting], count: int) -> list[_Waiting]:
-        """Take up to `count` calls. A call whose worker has died goes alone, so a second death shows who caused it."""
+        """Take up to `count` calls, whose outcomes will all come back together."""
         batch: list[_Waiting] = []
         models: set[Source] = set()
         size = 0
@@ -137,7 +142,7 @@ class Dispatcher:
             given = parts_of(call.model) if call.model else call.value.bulk if call.value else ()
             new = {*given, *call.state.models} - models
             more = sum(model.layout.nbytes for model in new)
-            if batch and (batch[0].deaths or queue[0].deaths or (more and size + more > TURN_BYTES)):
+            if batch and (batch[0].goes_alone or queue[0].goes_alone or (more and size + more > TURN_BYTES)):
                 break
             batch.append(queue.popleft())
             models |= new

@@ -92,6 +92,15 @@ async def test_in_a_tolerant_workflow_only_the_task_that_hangs_is_lost_and_not_t
 
 
 @on_fake_clock
+async def test_a_slow_task_makes_no_other_with_a_deadline_late():
+    node = Node(lambda task: 50 * (task.site == "e"))
+    done = {}
+    node.pool._on_done = lambda site, result: done.update({site: now()})
+    await node.run([Call(Task.TRAIN, site, has_deadline=True) for site in SITES], workers=2)
+    assert [site for site in SITES if done[site] - done["a"] > 10] == ["e"]
+
+
+@on_fake_clock
 async def test_a_long_task_is_left_alone_in_a_strict_workflow_or_while_it_logs():
     strict = Node(lambda task: 3 * TIMEOUT)
     await strict.run([Call(Task.TRAIN, "a")], workers=1)
