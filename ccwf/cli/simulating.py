@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..console.text import printable
 from ..errors import Error
+from ..job.integration import integration_of
 from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
 from ..report.terminal.progress import show_progress
@@ -53,7 +54,7 @@ def run_and_show(simulation: Simulation) -> None:
                 show(f"\n{_what_the_sites_sent(simulation, result.job_id)}")
             stdout.drain()
         except KeyboardInterrupt:
-            say(f"Interrupted. {_what_became_of_it(simulation.workspace, status)}", sys.stderr)
+            say(f"Interrupted. {_what_became_of_it(simulation, status)}", sys.stderr)
             raise
         if result.error is not None:
             show(failure_line(result), sys.stderr)
@@ -69,11 +70,14 @@ def _what_the_sites_sent(simulation: Simulation, job: str) -> str:
     return f"{sites_overview(shown)}\n\nEvery message and metric is listed in {folder}/sent/, beside the site's log."
 
 
-def _what_became_of_it(workspace: Path, status: Status | None) -> str:
+def _what_became_of_it(simulation: Simulation, status: Status | None) -> str:
+    workspace = simulation.workspace
     if status is None:
         return "The job had not begun."
     if status == Status.COMPLETED:
         return f"The job in {workspace} had completed by then."
+    if integration_of(simulation.spec.layout).why_no_resume:
+        return f"The job in {workspace} {outcome(status)}."
     return f"The job in {workspace} {outcome(status)}; add --resume to go on with it."
 
 

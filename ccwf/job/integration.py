@@ -57,6 +57,12 @@ class Integration:
     """Whether a job's first site may be shown more than the others, so that an approval must name it."""
     why_no_starting_model = ""
     """Why its jobs cannot start from another job's model. Empty if they can."""
+    why_no_resume = ""
+    """Likewise, why they cannot be resumed."""
+    why_no_stop = ""
+    """Likewise, why their training cannot be ended at its next commit."""
+    printed_file = ""
+    """The file of a job's output that has what its program has printed, if any does. The summary shows its end."""
 
     def is_job_file(self, contents: bytes) -> bool:
         """Whether a file with one of the names `job_files` is one. Sites ask this before approval, so it is cheap."""

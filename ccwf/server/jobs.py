@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from ..disk import remove_tree
 from ..errors import ConfigError, Error, JobNotFound, JobStateError, NotAuthorized
+from ..job.integration import integration_of
 from ..job.signed import left_out_warnings, started_event
 from ..job_store.opening import require_no_loss
 from ..job_store.store import JobRecord, Store, StoredJob, StoreError
@@ -148,6 +149,8 @@ class Jobs:
         self._queue(job, *events)
 
     def _require_resumable(self, job: StoredJob, order: Order) -> None:
+        if reason := integration_of(job.order.layout).why_no_resume:
+            raise JobStateError(f"job {order.job} cannot be resumed: {reason}.")
         if order.job in self._open:
             raise JobStateError(f"job {order.job} is {job.record.status}. Only a job that has ended can be resumed.")
         if not job.order.same_job(order) or order.attempt != job.order.attempt + 1:
@@ -156,6 +159,8 @@ class Jobs:
 
     def stop(self, job: StoredJob, by: str) -> None:
         """Have the job's training end at its next commit. `by` names the admin."""
+        if job.order.job in self._open and (reason := integration_of(job.order.layout).why_no_stop):
+            raise JobStateError(f"job {job.order.job} cannot be stopped: {reason}.")
         if run := self.runs.get(job.order.job):
             run.stop(by)
         elif job.order.job in self._open:

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ..job.files.bundle import Bundle
+from ..job.integration import integration_of
 from ..job.signed import sign_order
 from ..kit.roster import Member, Roster
 from ..kit.settings import SiteSettings
@@ -142,5 +143,5 @@ async def run_federation(
                 if jobs.open_order(order.job):
                     jobs.stop(jobs.get(order.job), admin.name)
 
-            with taking_stops(workspace, stop):
+            with taking_stops(workspace, stop, integration_of(order.layout).why_no_stop):
                 await server.tasks.stopped()

@@ -279,7 +279,10 @@ def _run_to_resume(folder: Path, workspace: Where | None, overrides: dict[str, s
         except ConfigError:  # the job may be whole only with its overrides
             directory = _default_workspace(load_job(folder, overrides, started=True))
     with open_workspace(directory, resume=True):
-        return directory, stored_job(directory).order
+        order = stored_job(directory).order
+    if reason := integration_of(order.layout).why_no_resume:
+        raise ConfigError(f"cannot resume the job in {directory}: {reason}, without {option('--resume')}.")
+    return directory, order
 
 
 def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[str, ...]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import ConfigError, Error
 from ...job.integration import Integration
+from .file_names import PRINTED
 
 if TYPE_CHECKING:
     from ...config.tree import Findings
@@ -30,6 +31,9 @@ class Flower(Integration):
     can_bring_classes = False
     first_site_is_special = True
     why_no_starting_model = "a Flower app's ServerApp makes its own first model. Have it load one from a file"
+    why_no_resume = "a Flower app's ServerApp cannot be restored once it has ended. Run the app again"
+    why_no_stop = "only a Flower app's ServerApp decides when its training ends. Let it finish, or abort the job"
+    printed_file = PRINTED
 
     def is_job_file(self, contents: bytes) -> bool:
         """The file is not parsed: one with a mistake in it is still meant as an app, and `load` names the mistake."""

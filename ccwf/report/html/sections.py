@@ -3,24 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from ...console.text import label
 from ...errors import listing
 from ...protocol.events import Status
 from ...protocol.results import MODELS
+from ...storage.receipts import output_folder
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
 from ..terminal.summary import (
     ONLY_TOTALS,
-    TRAINING_HEAD,
     failure_line,
     is_simulated,
     outcome,
     overall_values,
     sites_of,
     total_rows,
-    training_row,
+    training_table,
     weighted,
     where_it_started,
 )
@@ -44,8 +45,8 @@ def sections(result: RecordedResult) -> Iterator[str]:
         yield element("p", ONLY_TOTALS)
     if start := where_it_started(result):
         yield element("p", start)
-    trained = [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
-    yield table("", TRAINING_HEAD, trained, "prose totals")
+    head, *trained = training_table(result)
+    yield table("", head, trained, "prose totals")
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
     rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
     yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
@@ -55,6 +56,9 @@ def sections(result: RecordedResult) -> Iterator[str]:
         yield element("h2", label(workflow["name"]))
         if not (rounds or workflow.get("evaluations") or workflow.get("examples")):
             yield element("p", "This workflow finished no round.")
+        if "output" in workflow:
+            place = label(str(output_folder(Path(), workflow["name"])), 100)
+            yield element("p", f"Its output is in {place} of the simulation's workspace, or of a download.")
         yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged), *_total_work(rounds)])
         yield from _work(rounds, result.sites) if rounds else ()
         yield from _evaluation(workflow.get("evaluations", {}), workflow.get("pooled", {}))

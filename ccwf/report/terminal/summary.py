@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from ...console.tables import aligned, width_of
 from ...console.text import label, printable
+from ...job.integration import integration_of
 from ...protocol.events import Status
 from ...protocol.results import MODELS
 from ...storage.local_copies import SITES
@@ -22,8 +24,11 @@ from ..text import counted, counted_sites, duration, extreme, metric_list, notic
 _WIDTH = 100  # columns of a terminal that a matrix of scores may take
 _MATRICES_SHOWN = 3
 _ROWS_SHOWN = 10
+_PRINTED_LINES = 20
+_PRINTED_BYTES = 2**15  # that are read for them
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 ONLY_TOTALS = "It is a secure job, so all figures are totals over the sites."
-TRAINING_HEAD = ("workflow", "rounds", "time", "last", "best")
+_TRAINING_HEAD = ("workflow", "rounds", "time", "last", "best")
 
 
 def summary(result: RecordedResult) -> str:
@@ -33,10 +38,10 @@ def summary(result: RecordedResult) -> str:
         blocks[0].append(ONLY_TOTALS)
     if start := where_it_started(result):
         blocks[0].append(start)
-    if rows := [training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]:
-        has_scores = any(row[3:] != ["-", "-"] for row in rows)
-        columns = len(TRAINING_HEAD) if has_scores or any(result.models.values()) or not has_outputs(result) else 3
-        blocks.append(aligned([row[:columns] for row in (TRAINING_HEAD, *rows)], right=(1, 2)))
+    blocks += _printed(result)
+    head, *rows = training_table(result)
+    if rows:
+        blocks.append(aligned([head, *rows], right=(1, 2)))
     for workflow in result.workflows:
         blocks += _evaluation(workflow)
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
@@ -85,8 +90,17 @@ def outcome(status: str) -> str:
     return known.get(status, "failed" if status.startswith("FINISHED:") else "has not finished")
 
 
-def training_row(workflow: dict[str, Any]) -> list[str]:
-    """The cells under TRAINING_HEAD for a workflow that has rounds."""
+def training_table(result: RecordedResult) -> list[list[str]]:
+    """The head, and a row for each workflow that has rounds. A job with outputs and no model gets no empty column."""
+    rows = [_training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
+    columns = len(_TRAINING_HEAD)
+    if has_outputs(result) and not any(result.models.values()):
+        while columns > 3 and all(row[columns - 1] == "-" for row in rows):
+            columns -= 1
+    return [row[:columns] for row in (list(_TRAINING_HEAD), *rows)]
+
+
+def _training_row(workflow: dict[str, Any]) -> list[str]:
     rounds = workflow["rounds"]
     best = workflow.get("best")
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
@@ -101,6 +115,22 @@ def training_row(workflow: dict[str, Any]) -> list[str]:
         if best
         else "-",
     ]
+
+
+def _printed(result: RecordedResult) -> Iterator[list[str]]:
+    """The last lines that the job's own program has printed, if that is where it gives its results."""
+    name = integration_of(result.provenance.get("layout") or "").printed_file
+    for folder in output_folders(result).values() if name else ():
+        try:
+            with (folder / name).open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _PRINTED_BYTES))
+                text = file.read().decode(errors="replace")
+        except OSError:
+            continue
+        # Of a line that a progress bar has redrawn, only the last state is shown.
+        lines = [line.rstrip().rpartition("\r")[2] for line in _COLOUR.sub("", text).split("\n")]
+        if lines := [f"  {label(line.expandtabs(4), 2 * _WIDTH)}" for line in lines if line][-_PRINTED_LINES:]:
+            yield [f"The end of {_short(folder / name)}:", *lines]
 
 
 def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
