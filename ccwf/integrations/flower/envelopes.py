@@ -15,7 +15,7 @@ from ...tensors.layout import Tensor, layout_of
 from ...tensors.packed import Packed
 
 PAYLOAD = "payload"  # the name of its one tensor
-ANSWER = "answer"  # the function of the executor that gives a message to the ClientApp
+ANSWER = "ClientApp"  # the function of the executor that answers a message. Progress shows "running ClientApp".
 TRAIN = "train"
 EVALUATE = "evaluate"
 ConfigValue: TypeAlias = bool | int | float | str
@@ -63,9 +63,8 @@ class ServerAppSetup(Struct, frozen=True, kw_only=True):
     """The first thing that the ServerApp's process is told. Lists of `NodeReply` follow."""
 
     reference: str
-    code: str
     folder: str
-    """An empty folder, for the copy of `code` in which the app runs."""
+    """The copy of the app in which it runs."""
     job: str
     nodes: int
     run_config: dict[str, ConfigValue]
@@ -92,8 +91,6 @@ class Ended(Struct, frozen=True, tag=True):
 
     error: str | None
     """In words that may leave the site."""
-    files: dict[str, Packed] = {}
-    """What it has written, by relative path."""
 
 
 FromServerApp: TypeAlias = Pushed | Abandoned | Ended

@@ -4,7 +4,7 @@ import json
 from textwrap import dedent
 
 import ccwf
-from tests.end_to_end.harness import run
+from tests.end_to_end.harness import started
 
 IMPORTS = """\
 import json, os, random, threading, time
@@ -48,9 +48,14 @@ def write_app(parent, server, client, config=None):
 
 
 def simulate(folder, *options, sites=2, backend="pool", code=0, workspace="run"):
-    run(
-        "simulate", folder, "-n", str(sites), "--backend", backend, "-w", folder.parent / workspace, *options, code=code
-    )
+    """What the command prints is kept beside the workspace. Only the app's own text there may have a traceback."""
+    arguments = folder, "-n", str(sites), "--backend", backend, "-w", folder.parent / workspace, *options
+    with started("simulate", *arguments) as command:
+        command.finish()
+    output = f"{command.out}\n{command.err}"
+    assert command.returncode == code, output
+    assert "\nTraceback" not in f"\n{output}", output
+    (folder.parent / f"{workspace}.txt").write_text(output)
     return ccwf.JobResult.load(folder.parent / workspace)
 
 
@@ -60,6 +65,10 @@ def saved(result):
 
 def printed(result):
     return result.output("flower")["server_app.log"].read_text()
+
+
+def shown(result):
+    return result.directory.with_suffix(".txt").read_text()
 
 
 def place_in(folder, half, text):

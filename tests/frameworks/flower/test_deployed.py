@@ -10,7 +10,9 @@ import sys
 import numpy as np
 import pytest
 
+import ccwf
 from tests.deployment.cluster import Cluster, Daemon
+from tests.disks.stored_files import DAMAGES
 from tests.end_to_end.harness import COMPLETED, PATIENCE, ROOT, files_in, started
 from tests.frameworks.flower.small_apps import place_in, printed, saved, write_app
 
@@ -145,31 +147,57 @@ def test_it_ends_with_the_same_bytes_after_a_site_and_the_server_are_killed(clus
     assert not set(saved(disturbed)["drawn"]) & set(saved(undisturbed)["drawn"])
 
 
-def test_the_loss_of_the_host_fails_the_job_by_name(cluster, folder):
+def test_the_loss_of_the_host_fails_the_job_by_name_and_it_can_be_neither_stopped_nor_resumed(cluster, folder):
     third = gate(cluster, "south", 3)
     admin = cluster.connect()
     job = admin.submit_job(folder)
     with third.open("wb"):
         third.unlink()
+        with pytest.raises(ccwf.JobStateError, match="cannot be stopped: only a Flower app's ServerApp decides"):
+            admin.stop_job(job)
         cluster.stop("north", signal=signal.SIGKILL)
         cluster.start("north")
         result = admin.wait_for_job(job, PATIENCE)
     assert result.error["site"] == "north"
     assert "the ServerApp was lost" in result.error["message"]
+    with pytest.raises(ccwf.JobStateError, match="cannot be resumed: a Flower app's ServerApp cannot be restored"):
+        admin.resume_job(job)
 
 
-def test_a_node_that_has_lost_its_state_fails_the_job_by_name(cluster, folder):
+def test_a_host_that_comes_back_without_its_files_gets_no_reply_that_was_meant_for_the_lost_app(cluster, folder):
+    first = gate(cluster, "south", 1)
+    admin = cluster.connect()
+    job = admin.submit_job(folder)
+    with first.open("wb"):
+        first.unlink()
+        cluster.stop("north", signal=signal.SIGKILL)
+    shutil.rmtree(cluster.kits / "north/jobs" / job)
+    cluster.start("north")
+    result = admin.wait_for_job(job, PATIENCE)
+    assert result.status != COMPLETED
+    assert (result.error["site"], "the ServerApp was lost" in result.error["message"]) == ("north", True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        ("missing", "has lost its ClientApp's state"),
+        ("garbled", "flower-node is damaged or cut short"),
+        ("emptied", "flower-node is damaged or cut short"),
+    ],
+)
+def test_a_node_that_has_lost_its_state_fails_the_job_by_name(cluster, folder, damage, words):
     third = gate(cluster, "south", 3)
     admin = cluster.connect()
     job = admin.submit_job(folder)
     with third.open("wb"):
         third.unlink()
         cluster.stop("south", signal=signal.SIGKILL)
-    (cluster.kits / "south/jobs" / job / "recovery/flower-node").unlink()
+    DAMAGES[damage](cluster.kits / "south/jobs" / job / "recovery/flower-node")
     cluster.start("south")
     result = admin.wait_for_job(job, PATIENCE)
     assert result.error["site"] == "south"
-    assert "has lost its ClientApp's state" in result.error["message"]
+    assert words in result.error["message"]
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

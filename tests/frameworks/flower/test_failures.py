@@ -1,10 +1,16 @@
 """Runs that Flower would call complete, or would never end."""
 
+import os
+import signal
+
 import pytest
 
+import ccwf
+from tests.end_to_end.harness import PATIENCE, run, started
 from tests.frameworks.flower.small_apps import place_in, printed, saved, simulate, write_app
 
 SERVER = """
+import signal, subprocess
 from flwr.server import ServerConfig, strategy
 from flwr.server.compat import start_grid
 
@@ -24,6 +30,18 @@ def main(grid, context):
             os.abort()
         case "silence":
             pass
+        case "timeout":
+            grid.send_and_receive(to_all(grid, "evaluate"))
+            grid.send_and_receive(to_all(grid, "train", gate=context.run_config["gate"]), timeout=0.01)
+        case "second try":
+            grid.send_and_receive(to_all(grid, "train", server_round=1, fails=True))
+            grid.send_and_receive(to_all(grid, "train", server_round=1))
+        case "endless":
+            subprocess.Popen(["sleep", "600"])
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            Path(context.run_config["gate"]).read_bytes()
+            time.sleep(600)
         case _:
             FedAvg().start(grid, ArrayRecord([np.zeros(2)]), num_rounds=2)
 
@@ -34,19 +52,24 @@ CLIENT = """
 @app.train()
 def train(message, context):
     place = context.node_config["partition-id"]
-    if context.run_config["fault"] in ("training", f"training at {place}"):
+    if gate := message.content["config"].get("gate"):
+        Path(gate).read_bytes()
+    if context.run_config["fault"] in ("training", f"training at {place}") or "fails" in message.content["config"]:
         raise RuntimeError("out of memory")
     return reply(message, [np.full(2, 1.0 + place)], num_examples=5 + 10 * place)
 
 @app.evaluate()
 def evaluate(message, context):
+    if "arrays" not in message.content:
+        return reply(message)
     return reply(message, num_examples=20, seen=float(message.content["arrays"]["0"].numpy()[0]))
 """
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return write_app(tmp_path, SERVER, CLIENT, {"fault": "none"})
+    os.mkfifo(tmp_path / "gate")
+    return write_app(tmp_path, SERVER, CLIENT, {"fault": "none", "gate": str(tmp_path / "gate")})
 
 
 @pytest.mark.parametrize(
@@ -56,12 +79,52 @@ def folder(tmp_path):
         ("too few, legacy", "the ServerApp waits for 3 nodes, and the job has 2"),
         ("silence", "the ServerApp ended without a reply from any node"),
         ("crash", "the ServerApp's process was killed by SIGABRT"),
+        ("timeout", "no training succeeded at any site. Here it did not reply before the ServerApp's timeout"),
     ],
 )
-def test_it_fails_with_the_cause_and_hands_over_what_was_printed(folder, fault, words):
+def test_it_fails_with_the_cause_and_hands_over_what_was_printed_and_written(folder, fault, words):
     result = simulate(folder, "--set", f"fault={fault}", code=1)
     assert words in result.error["message"]
     assert printed(result).startswith("begun\n")
+    assert saved(result) == {"begun": True}
+
+
+@pytest.mark.parametrize("backend", ["processes", "pool", "ray"])
+def test_a_run_cannot_be_stopped_or_resumed_and_ctrl_c_leaves_no_process(folder, tmp_path, backend):
+    arguments = "simulate", folder, "--backend", backend, "-w", tmp_path / "run", "--set", "fault=endless"
+    with started(*arguments) as command:
+        with (tmp_path / "gate").open("w"):
+            command.note_descendants()
+        with pytest.raises(ccwf.JobStateError, match="cannot be stopped: only a Flower app's ServerApp decides"):
+            ccwf.stop_simulation(tmp_path / "run")
+        command.send_signal(signal.SIGINT)
+        assert command.finish().err.endswith("was aborted.\n")
+        assert not command.survivors(within=PATIENCE)
+    assert "ServerApp cannot be restored" in run(*arguments, "--resume", code=2).err
+
+
+def test_a_site_that_succeeds_at_a_second_try_has_trained(folder):
+    (entry,) = simulate(folder, "--set", "fault=second try").workflows[0]["rounds"]
+    assert (list(entry["contributors"]), entry["absent"]) == (["site-1", "site-2"], {})
+
+
+def test_a_malformed_answer_of_a_nodes_process_is_an_error_reply(tmp_path):
+    server = """
+    @app.main()
+    def main(grid, context):
+        save(reasons=[reply.error.reason for reply in grid.send_and_receive(to_all(grid, "query"))])
+    """
+    client = """
+    from ccwf.integrations.flower.running import client_app
+
+    @app.query()
+    def query(message, context):
+        client_app.encode_message = lambda reply: [b"no message"]
+        client_app.metrics_in = lambda content: {} if context.node_config["partition-id"] else {"loss": "text"}
+        return reply(message)
+    """
+    result = simulate(write_app(tmp_path, server, client))
+    assert saved(result)["reasons"] == ["its process gave a malformed answer", "The node's reply is malformed."]
 
 
 def test_an_exception_of_the_server_app_is_named_and_its_files_are_handed_over(folder):

@@ -1,13 +1,14 @@
 """What a ServerApp and a ClientApp see of each other."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.end_to_end.harness import COMPLETED
-from tests.frameworks.flower.small_apps import place_in, printed, saved, simulate, write_app
+from tests.frameworks.flower.small_apps import place_in, printed, saved, shown, simulate, write_app
 
 SERVER = """
 @app.main()
@@ -30,6 +31,7 @@ def main(grid, context):
     failed, refused = grid.send_and_receive(to_all(grid, "query.fail")[:2])
     after_failure = grid.send_and_receive(to_all(grid, "query"))[0].content["seen"]["calls"]
     result = FedAvg().start(grid, ArrayRecord([np.zeros(2)]), num_rounds=2)
+    print("\\x1b]0;title\\a\\x1b[1mbold\\x1b[0m", "10%\\r100%", sep="\\n")
     print("the mean is", result.arrays["0"].numpy())
     Path("plots/first").mkdir(parents=True)
     Path("plots/first/loss.txt").write_text(Path("notes.txt").read_text())
@@ -43,6 +45,8 @@ def main(grid, context):
     )
 """
 CLIENT = """
+np.random.seed(7)
+
 @app.query("echo")
 def echo(message, context):
     return Message(message.content, reply_to=message)
@@ -53,6 +57,7 @@ def query(message, context):
     state["count"] += 1
     node = context.node_config
     seen = {"id": node["partition-id"], "of": node["num-partitions"], "calls": state["count"], "drawn": random.random()}
+    seen["seeded"] = np.random.rand()
     seen["rate"] = context.run_config["optimizer.rate"]
     return Message(RecordDict({"seen": MetricRecord(seen)}), reply_to=message)
 
@@ -67,7 +72,7 @@ def fail(message, context):
 def train(message, context):
     place = context.node_config["partition-id"] + 1
     weights = message.content["arrays"]["0"].numpy()
-    return reply(message, [weights + place], num_examples=place, loss=place, curve=[1, 2])
+    return reply(message, [weights + place], num_examples=place, loss=np.float64(place), curve=[1, 2], **{"x" * 201: 1})
 
 @app.evaluate()
 def evaluate(message, context):
@@ -105,7 +110,7 @@ def test_each_node_has_its_own_config_and_state(result):
 
 def test_random_numbers_differ_between_messages_and_not_between_backends(results):
     first, *others = map(saved, results.values())
-    assert len({each["drawn"] for each in first["seen"]}) == 6
+    assert len({each["drawn"] for each in first["seen"]}) == len({each["seeded"] for each in first["seen"]}) == 6
     assert others == [first, first]
 
 
@@ -131,6 +136,12 @@ def test_the_output_is_what_the_server_app_wrote_and_printed(result):
     assert set(files) == {"saved.json", "plots/first/loss.txt", "server_app.log"}
     assert files["plots/first/loss.txt"].read_text() == "from the app's folder"
     assert "the mean is [4.66666667 4.66666667]" in printed(result)
+
+
+def test_the_summary_shows_what_was_printed_as_plain_text_and_names_no_best_round(result):
+    assert "\n  \\x1b]0;title\\x07bold\n  100%\n  the mean is [4.66666667 4.66666667]\n" in shown(result)
+    assert not re.search("\x1b|best|scored", shown(result).replace(str(result.directory), ""))
+    assert "INFO :      [ROUND 1/2]" in printed(result)
 
 
 def test_a_timeout_and_a_ttl_end_the_wait_for_a_slow_node(tmp_path):

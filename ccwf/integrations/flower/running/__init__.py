@@ -7,8 +7,7 @@ too_few_nodes.py  ends a ServerApp that would wait for ever
 payloads.py       Flower's messages and records as bytes
 reply_scores.py   the count and the metrics in a reply
 identity.py       the numbers by which Flower knows a run and its nodes
-seeding.py        the seeds of the random generators
-written_files.py  the files that the ServerApp has written
+seeding.py        imports each half of the app, and seeds the random generators
 """
 
 import os

@@ -22,8 +22,9 @@ class ClientAppRunner:
     """An imported ClientApp. It keeps nothing of a node, so on the backends `pool` and `ray` it serves many."""
 
     def __init__(self, reference: str, ctx: Context) -> None:
-        self._app: ClientApp = import_app(reference, ClientApp, None if ctx._tables.deployed else ctx.job_seed)
-        self._seeds = MessageSeeds()
+        seed = None if ctx._tables.deployed else ctx.job_seed
+        self._app: ClientApp = import_app(reference, ClientApp, seed)
+        self._seeds = MessageSeeds(seed)
 
     def answer(self, request: dict[str, Any], ctx: Context) -> Counted:
         """Run the app on a message and the node's `context.state`. Return the reply and the new state."""

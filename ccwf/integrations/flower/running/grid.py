@@ -159,8 +159,13 @@ def _take_reply(sent: _Sent) -> Message:
     elif reply.payload is None:
         error = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reply.error)
     else:
-        heading, content = decode_records(reply.payload.data.data)
-        error = error_in(heading)
+        try:
+            heading, content = decode_records(reply.payload.data.data)
+            error = error_in(heading)
+        except MemoryError:
+            raise
+        except Exception:  # one node's fault must not end the app
+            error = Error(ErrorCode.UNKNOWN, "The node's reply is malformed.")
     asked = sent.metadata
     now = time.time()
     metadata = Metadata(

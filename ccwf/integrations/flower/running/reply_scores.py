@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from flwr.app import RecordDict
 
-from ....workflow.metrics import MAX_METRICS
+from ....workflow.metrics import MAX_METRICS, MAX_NAME
 
 _COUNTS = ("num-examples", "num_examples")
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")  # the config records that hold a NumPyClient's metrics
@@ -18,7 +18,8 @@ def examples_in(content: RecordDict) -> int | None:
 
 def metrics_in(content: RecordDict) -> dict[str, float]:
     """The reply's single numbers. A list may be a whole histogram or curve, and so is for the ServerApp alone."""
-    metrics = [(name, float(value)) for name, value in _numbers_in(content) if name not in _COUNTS]
+    numbers = _numbers_in(content)
+    metrics = [(name, float(value)) for name, value in numbers if name not in _COUNTS and len(name) <= MAX_NAME]
     return dict(metrics[:MAX_METRICS])
 
 

@@ -6,10 +6,12 @@ only in a simulation.
 
 import hashlib
 import random
+import secrets
 import sys
 from typing import Any
 
 import numpy as np
+from flwr.common.logger import update_console_handler
 from flwr.supercore.object_ref import load_app
 
 from ....errors import Error
@@ -19,6 +21,7 @@ _GIVEN_SEEDS = 2**32  # a seed below this was given by a person, since PyTorch d
 
 def import_app(reference: str, kind: type, seed: int | None) -> Any:
     """Import one half of the app from the working directory. `seed` is for the generators that it does not seed."""
+    update_console_handler(colored=False)  # what Flower prints goes into files
     random.seed(seed)
     np.random.seed(None if seed is None else _words(seed))
     app = load_app(reference, ImportError)
@@ -36,11 +39,12 @@ class MessageSeeds:
     So a message's numbers do not depend on what the process did before, and are as secret as those states are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None) -> None:
+        """`seed` is for a PyTorch that the app imports only later. Without one, that gets a secret."""
         self._python = random.getrandbits(128)
         self._numpy = np.random.bytes(16)
         torch = sys.modules.get("torch")
-        self._torch = torch.initial_seed() if torch else self._python
+        self._torch = torch.initial_seed() if torch else secrets.randbits(128) if seed is None else seed
 
     def seed(self, *message: object) -> None:
         random.seed(_words(self._python, *message).tobytes())

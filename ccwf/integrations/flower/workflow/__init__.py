@@ -3,6 +3,7 @@
 site_part.py           what a site does in each view
 host.py                carries the ServerApp's messages to the nodes, and their replies back
 server_app_process.py  starts the ServerApp's process, and hears what it sends and prints
+app_folder.py          the ServerApp's copy of the app, and the files that it has written there
 rounds.py              sorts the replies into rounds, and judges whether anything has succeeded
 node.py                answers each message once
 

@@ -1,25 +1,22 @@
 """The site that runs the ServerApp."""
 
 import asyncio
+import secrets
 from collections import defaultdict, deque
 
-from ....errors import Error, SiteError
+from ....errors import Error
 from ....tensors.model import model_of, source_of
 from ....workflow.client_controller import ClientSideController
-from ....workflow.output_files import MAX_FILES, OutputFiles, OutputPaths
-from ..envelopes import Abandoned, Address, Ended, FromServerApp, Instruction, NodeReply, Pushed, ServerAppSetup
+from ....workflow.output_files import OutputFiles
+from ..envelopes import Abandoned, Address, Instruction, NodeReply, Pushed, ServerAppSetup
 from ..executor import FlowerExecutor
-from .node import INSTRUCTIONS, Request, Response, reply_topic
+from ..file_names import PRINTED
+from .app_folder import AppFolder
+from .node import INSTRUCTIONS, LOST, Request, Response, reply_topic
 from .rounds import RoundBook
-from .server_app_process import ServerAppProcess
+from .server_app_process import AppExit, ServerAppProcess
 
-APP_FOLDER = "server_app"  # within the site's work folder
-PRINTED = "server_app.log"  # among the outputs
 PRINTED_SO_FAR = 2**15  # bytes, from its end, that go with each round but the last
-LOST = (
-    "the ServerApp was lost with the job's process at its host, and a running ServerApp cannot be restored. "
-    "Submit the app again"
-)
 
 
 class Host:
@@ -31,15 +28,13 @@ class Host:
     def __init__(self, client: ClientSideController) -> None:
         site = client._process
         job = site.job
-        folder = site.directory / "work" / APP_FOLDER
-        if folder.exists() or client.checkpoint is not None:
+        folder = AppFolder(site.directory)
+        if folder.path.exists() or client.checkpoint is not None:
             raise Error(LOST)
-        folder.mkdir(parents=True)
         assert isinstance(job.executor, FlowerExecutor)
         setup = ServerAppSetup(
             reference=job.executor.server_app,
-            code=str(job.folder),
-            folder=str(folder.absolute()),
+            folder=str(folder.path),
             job=job.id,
             nodes=len(job.sites),
             run_config=job.params,
@@ -47,13 +42,14 @@ class Host:
             quotes_errors=site.disclosure.share_logs and not site.disclosure.deployed,
         )
         self._sites = job.sites
+        self._id = secrets.randbits(63)
         self._open: defaultdict[int, dict[int, Instruction]] = defaultdict(dict)  # by node, and then by number
         self._last_heard: defaultdict[int, int] = defaultdict(int)
         self._unsent: deque[Instruction] = deque()  # in this view
         self._rounds = RoundBook(client.rounds.start)
-        self._ended: Ended | None = None
+        self._exit: AppExit | None = None
         self._changed = asyncio.Event()
-        self._app = ServerAppProcess(site, setup, self._on_message)
+        self._app = ServerAppProcess(site, folder, setup, self._on_message)
 
     async def run(self, client: ClientSideController) -> None:
         """Carry messages and commit rounds for one view, until the app has ended or this is cancelled."""
@@ -62,15 +58,17 @@ class Host:
         async with asyncio.TaskGroup() as group:
             while True:
                 self._changed.clear()
-                while self._unsent and self._ended is None:
+                while self._unsent and self._exit is None:
                     await self._send(client, self._unsent.popleft(), group)
                 if next_round in self._rounds.ended:
                     await self._commit(client, next_round)
                     next_round += 1
+                elif self._exit is not None and (failure := self._failure()):  # all rounds are committed
+                    raise failure
                 else:
                     await self._changed.wait()
 
-    def _on_message(self, message: FromServerApp) -> None:
+    def _on_message(self, message: Pushed | Abandoned | AppExit) -> None:
         match message:
             case Pushed(instructions):
                 for instruction in instructions:
@@ -79,21 +77,22 @@ class Host:
                 self._unsent += instructions
             case Abandoned(addresses):
                 for address in addresses:
-                    self._close(address)
-            case Ended():
-                self._ended = message
+                    if (abandoned := self._close(address)) is not None:
+                        self._rounds.note_silence(abandoned, self._sites[address.node])
+            case AppExit():
+                self._exit = message
                 self._rounds.end_round()
         self._changed.set()
 
     def _close(self, address: Address) -> Instruction | None:
-        return self._open[address.node].pop(address.number, None)
+        return self._open.get(address.node, {}).pop(address.number, None)
 
     async def _send(self, client: ClientSideController, instruction: Instruction, group: asyncio.TaskGroup) -> None:
         node, number = instruction.address
         if number in self._open[node]:
             first_open = next(iter(self._open[node]))
             payload = model_of(instruction.payload)
-            request = Request(number, self._rounds.current, first_open, self._last_heard[node], payload)
+            request = Request(self._id, number, self._rounds.current, first_open, self._last_heard[node], payload)
             await client.send(self._sites[node], INSTRUCTIONS, request)
             group.create_task(self._take_reply(client, instruction.address))
 
@@ -104,34 +103,24 @@ class Host:
         self._last_heard[address.node] = max(self._last_heard[address.node], address.number)
         if response.error is not None:
             client.warn(f"its ClientApp failed: {response.error}", site)
-        if (instruction := self._close(address)) is not None and self._ended is None:
+        if (instruction := self._close(address)) is not None and self._exit is None:
             self._rounds.note_reply(instruction, site, response)
             self._app.deliver(NodeReply(address, payload, response.error or ""))
 
     async def _commit(self, client: ClientSideController, round: int) -> None:
-        """Commit a round with the app's output. After the last, end the workflow or raise why it has failed."""
+        """Commit a round with the app's output. The last one ends the workflow, unless the run has failed."""
         record = self._rounds.ended[round]
-        if self._ended is None or round + 1 < self._rounds.current:
+        if self._exit is None or round + 1 < self._rounds.current:
             printed = OutputFiles({PRINTED: bytes(self._app.printed[-PRINTED_SO_FAR:])})
             await client.commit(round, None, record, output=printed)
             self._rounds.ended.pop(round - 1, None)  # a commit waits until the one before it is recorded
             return
-        output = self._whole_output(client, self._ended)
-        failure = self._ended.error or self._rounds.failure()
-        await client.commit(round, None, record, output=output, final=failure is None)
-        raise failure if isinstance(failure, SiteError) else Error(failure)
+        for warning in sorted(self._exit.warnings):
+            client.warn(warning, client.site)
+        output = OutputFiles(self._exit.files | {PRINTED: bytes(self._app.printed)})
+        await client.commit(round, None, record, output=output, final=self._failure() is None)
 
-    def _whole_output(self, client: ClientSideController, ended: Ended) -> OutputFiles:
-        """A file that no output can hold stays in the app's folder, and must not cost the submitter the others."""
-        files: dict[str, bytes | memoryview] = {PRINTED: bytes(self._app.printed)}
-        paths = OutputPaths()
-        paths.add(PRINTED)
-        for path, contents in ended.files.items():
-            fault = "has the name of the printed text" if path == PRINTED else paths.add(path)
-            if len(files) == MAX_FILES:
-                fault = f"is beyond the {MAX_FILES:,} files of an output"
-            if fault is None:
-                files[path] = contents.data.data
-            else:
-                client.warn(f"a file of the ServerApp {fault}, and stays in work/{APP_FOLDER}", client.site)
-        return OutputFiles(files)
+    def _failure(self) -> Error | None:
+        if self._exit is not None and self._exit.error is not None:
+            return Error(self._exit.error)
+        return self._rounds.failure()

@@ -3,20 +3,28 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from ....errors import Error, TaskError, too_new
+import msgspec
+from msgspec import Meta
+
+from ....errors import Error, SiteError, TaskError, too_new
 from ....execution.site_process import SiteProcess
 from ....storage.recovery_files import RECOVERY
 from ....tensors.model import Model, model_of, source_of
 from ....tensors.snapshot_file import SnapshotFile, read_snapshot
 from ....workflow.client_controller import ClientSideController
+from ....workflow.metrics import MAX_METRICS, MAX_NAME
 from ....workflow.records import Score
 from ....workflow.value_codec import from_bytes, to_bytes
 from ..envelopes import ANSWER
 
 INSTRUCTIONS = "messages"  # the topic from the host. Each reply has a topic of its own.
 NODE_FILE = "flower-node"
+LOST = (
+    "the ServerApp was lost with the job's process at its host, and a running ServerApp cannot be restored. "
+    "Submit the app again"
+)
 _FORMAT = 1
 
 
@@ -27,6 +35,8 @@ def reply_topic(number: int) -> tuple[str, int]:
 class Request(NamedTuple):
     """A message as the host sends it to a node."""
 
+    server_app: int
+    """Tells this ServerApp from one that a host without its files has started anew, with the same numbers."""
     number: int
     round: int
     first_open: int
@@ -55,10 +65,21 @@ class Response(NamedTuple):
         return Score(examples, self.metrics or {}, {"train": self.seconds}, counted=self.examples is not None)
 
 
+class _AppAnswer(msgspec.Struct):
+    """What the executor's process returns for a message. It runs the job's code, so this is checked."""
+
+    reply: Model
+    state: Model | None
+    is_error: bool
+    examples: Annotated[int, Meta(ge=0, le=2**53)] | None
+    metrics: Annotated[dict[Annotated[str, Meta(max_length=MAX_NAME)], float], Meta(max_length=MAX_METRICS)]
+
+
 @dataclass
 class _Memory:
     """All that a node must not forget."""
 
+    server_app: int | None = None
     last_answered: int = 0
     state: Model | None = None
     """The ClientApp's `context.state`, as a payload."""
@@ -89,6 +110,8 @@ class FlowerNode:
     async def _serve_one(self, client: ClientSideController, host: str) -> None:
         request = Request(*await client.receive(INSTRUCTIONS, host))
         await self._finish_answer()  # which an earlier view may have begun
+        if self._memory.server_app not in (None, request.server_app):
+            raise SiteError(host, LOST)
         if request.last_heard > self._memory.last_answered:
             raise Error("this site has lost its ClientApp's state, as when it is reinstalled or restored from a backup")
         if request.number > self._memory.last_answered:
@@ -109,16 +132,18 @@ class FlowerNode:
         began = time.perf_counter()
         try:
             value = {"number": request.number, "message": request.payload, "state": state}
-            answer = await client.call(ANSWER, value, request.round)
+            answer = msgspec.convert(await client.call(ANSWER, value, request.round), _AppAnswer)
         except TaskError as error:
             response = Response(None, str(error))
+        except msgspec.ValidationError:
+            response = Response(None, "its process gave a malformed answer")
         else:
-            state = answer["state"]
-            error_text = "it replied with an error" if answer["is_error"] else None
+            state = answer.state
+            error_text = "it replied with an error" if answer.is_error else None
             seconds = time.perf_counter() - began
-            response = Response(answer["reply"], error_text, answer["examples"], answer["metrics"], seconds)
+            response = Response(answer.reply, error_text, answer.examples, answer.metrics, seconds)
         kept = {number: earlier for number, earlier in self._memory.responses.items() if number >= request.first_open}
-        memory = _Memory(request.number, state, kept | {request.number: tuple(response)})
+        memory = _Memory(request.server_app, request.number, state, kept | {request.number: tuple(response)})
         if self._file is not None:
             body, models = to_bytes((_FORMAT, vars(memory)), "the node's state")
             self._file.parent.mkdir(exist_ok=True)

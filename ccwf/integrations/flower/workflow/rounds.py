@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ....errors import SiteError
+from ....errors import Error, SiteError
 from ....workflow.records import Round, Score
 from ..envelopes import EVALUATE, TRAIN, Instruction
 from .node import Response
@@ -53,42 +53,51 @@ class RoundBook:
         self._named = instruction.round
 
     def note_reply(self, instruction: Instruction, site: str, response: Response) -> None:
+        if response.error is not None:
+            self._note_failure(instruction, site, f"its ClientApp failed: {response.error}")
+            return
         entries = self._open
         entries.has_replies = True
         is_training = instruction.category == TRAIN
-        if response.error is not None:
-            failure = SiteError(site, f"nothing succeeded, and its ClientApp failed first: {response.error}")
-            for tally in (self._all, self._training) if is_training else (self._all,):
-                tally.first_failure = tally.first_failure or failure
-            if is_training:
-                entries.contributors.pop(site, None)
-                entries.absent[site] = f"its ClientApp failed: {response.error}"
-            return
         self._all.has_succeeded = True
         if is_training:
             entries.trained.add(site)
+            entries.absent.pop(site, None)
             self._training.has_succeeded |= instruction.round is None
         if (score := response.score()) is not None and instruction.category in (TRAIN, EVALUATE):
             (entries.contributors if is_training else entries.scores)[site] = score
 
+    def note_silence(self, instruction: Instruction, site: str) -> None:
+        self._note_failure(instruction, site, "it did not reply before the ServerApp's timeout or the message's ttl")
+
+    def _note_failure(self, instruction: Instruction, site: str, why: str) -> None:
+        self._open.has_replies = True
+        is_training = instruction.category == TRAIN
+        for tally in (self._all, self._training) if is_training else (self._all,):
+            what = "training" if tally is self._training else "message"
+            tally.first_failure = tally.first_failure or SiteError(site, f"no {what} succeeded at any site. Here {why}")
+        if is_training:
+            self._open.contributors.pop(site, None)
+            self._open.absent[site] = why
+
     def end_round(self) -> None:
-        """A site has trained only if all of its replies in the round say so, since SecAgg+ takes four."""
+        """A site has trained only if its last reply to `train` in the round says so, since SecAgg+ takes four."""
         entries = self._open
         self._training.has_succeeded |= bool(entries.trained - entries.absent.keys())
         self.ended[self.current] = Round(
             contributors=_fit_to_average(entries.contributors),
             scores=_fit_to_average(entries.scores),
-            absent=entries.absent,
+            absent=dict(sorted(entries.absent.items())),
         )
         self.current += 1
         self._open = _OpenRound()
 
-    def failure(self) -> SiteError | str | None:
+    def failure(self) -> Error | None:
         """Why a run whose ServerApp has returned has failed all the same: no training succeeded, or no reply did."""
         for tally in (self._training, self._all):
             if tally.first_failure and not tally.has_succeeded:
                 return tally.first_failure
-        return None if self._all.has_succeeded else NO_REPLY
+        return None if self._all.has_succeeded else Error(NO_REPLY)
 
 
 def _fit_to_average(scores: dict[str, Score]) -> dict[str, Score]:
