@@ -48,6 +48,8 @@ class Instruction(Struct, frozen=True, array_like=True):
     """Its type without the action, such as `train` or `query`."""
     round: int | None
     """The round that the message names, if it does."""
+    patience: float
+    """For how many seconds the app is known to wait for the reply."""
     payload: Packed
 
 

@@ -230,3 +230,25 @@ def test_flowers_reports_are_turned_off_before_it_is_imported():
     code += "print(os.environ['FLWR_TELEMETRY_ENABLED'], os.environ['FLWR_DISABLE_UPDATE_CHECK'])"
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "1", "FLWR_DISABLE_UPDATE_CHECK": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "0 1\n"
+
+
+def test_on_pool_a_slow_node_holds_back_no_other_nodes_reply(tmp_path):
+    server = """
+    @app.main()
+    def main(grid, context):
+        grid.send_and_receive(to_all(grid, "query", slow=False))  # after which the pool would make large batches
+        ids = set(grid.push_messages(to_all(grid, "query", slow=True)))
+        while len(ids) > 1:
+            ids -= {reply.metadata.reply_to_message_id for reply in grid.pull_messages(ids)}
+        open(context.run_config["gate"], "w").close()
+    """
+    client = """
+    @app.query()
+    def query(message, context):
+        if message.content["config"]["slow"] and context.node_config["partition-id"] == 20:
+            Path(context.run_config["gate"]).read_bytes()
+        return reply(message, done=1)
+    """
+    os.mkfifo(gate := tmp_path / "gate")
+    result = simulate(write_app(tmp_path, server, client, {"gate": str(gate)}), "--cpus-per-site", "0.5", sites=40)
+    assert result.status == COMPLETED

@@ -73,13 +73,16 @@ class HostGrid(Grid):
         return list(self._node_ids)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        return self._push(messages, patience=0)
+
+    def _push(self, messages: Iterable[Message], patience: float) -> list[str]:
         messages = list(messages)
         for message in messages:
             if message.metadata.dst_node_id not in self._node_ids or not message.has_content():
                 raise ValueError("a message needs content, and a dst_node_id that get_node_ids has given")
         payloads = _payloads_of(messages)
         with self._pushing:
-            instructions = [self._register(*pair) for pair in zip(messages, payloads, strict=True)]
+            instructions = [self._register(*pair, patience) for pair in zip(messages, payloads, strict=True)]
             self._tell(Pushed(instructions))
         self._watch.note_message()
         return [message_id(instruction.address) for instruction in instructions]
@@ -93,9 +96,10 @@ class HostGrid(Grid):
         return [_take_reply(sent) for sent in taken]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        ids = self.push_messages(messages)
+        patience = math.inf if timeout is None else timeout
+        ids = self._push(messages, patience)
         del messages
-        end = math.inf if timeout is None else time.monotonic() + timeout
+        end = time.monotonic() + patience
         with self._changed:
             for sent in filter(None, map(self._sent.get, ids)):
                 while sent.reply is None and (left := min(end, sent.expires) - time.monotonic()) > 0:
@@ -106,7 +110,7 @@ class HostGrid(Grid):
         self._abandon(late)
         return replies
 
-    def _register(self, message: Message, payload: Packed) -> Instruction:
+    def _register(self, message: Message, payload: Packed, patience: float) -> Instruction:
         metadata = message.metadata
         node = metadata.dst_node_id - FIRST_NODE
         self._numbers[node] += 1
@@ -115,7 +119,8 @@ class HostGrid(Grid):
         expires = time.monotonic() + metadata.created_at + metadata.ttl - time.time()
         with self._changed:
             self._sent[message_id(address)] = _Sent(address, metadata, expires)
-        return Instruction(address, metadata.message_type.partition(".")[0], _round_of(message), payload)
+        category = metadata.message_type.partition(".")[0]
+        return Instruction(address, category, _round_of(message), float(min(patience, metadata.ttl)), payload)
 
     def _abandon(self, messages: Collection[_Sent]) -> None:
         if messages:

@@ -57,8 +57,10 @@ def decode_records(payload: memoryview) -> tuple[Heading, RecordDict]:
     records = RecordDict()
     for name, kind, entries in described:
         if kind == _ARRAYS:
-            arrays = {key: Array(dtype, tuple(shape), stype, next(data)) for key, dtype, shape, stype, _ in entries}
-            records[name] = ArrayRecord(arrays)
+            arrays = ArrayRecord()
+            for key, dtype, shape, stype, _ in entries:
+                arrays[key] = Array(dtype, tuple(shape), stype, next(data))
+            records[name] = arrays
         else:
             records[name] = _PLAIN_RECORDS[kind](entries)
     return Heading(*heading), records

@@ -90,9 +90,15 @@ class Host:
     async def _send(self, client: ClientSideController, instruction: Instruction, group: asyncio.TaskGroup) -> None:
         node, number = instruction.address
         if number in self._open[node]:
-            first_open = next(iter(self._open[node]))
-            payload = model_of(instruction.payload)
-            request = Request(self._id, number, self._rounds.current, first_open, self._last_heard[node], payload)
+            request = Request(
+                server_app=self._id,
+                number=number,
+                round=self._rounds.current,
+                first_open=next(iter(self._open[node])),
+                last_heard=self._last_heard[node],
+                has_deadline=instruction.patience < client.settings.progress_timeout,
+                payload=model_of(instruction.payload),
+            )
             await client.send(self._sites[node], INSTRUCTIONS, request)
             group.create_task(self._take_reply(client, instruction.address))
 

@@ -43,6 +43,8 @@ class Request(NamedTuple):
     """The host needs no reply to an earlier message again."""
     last_heard: int
     """The latest message to which the host has this node's reply."""
+    has_deadline: bool
+    """Whether the app may stop waiting for the reply before the job would."""
     payload: Model
 
 
@@ -132,7 +134,8 @@ class FlowerNode:
         began = time.perf_counter()
         try:
             value = {"number": request.number, "message": request.payload, "state": state}
-            answer = msgspec.convert(await client.call(ANSWER, value, request.round), _AppAnswer)
+            returned = await client._engine.call(ANSWER, value, request.round, has_deadline=request.has_deadline)
+            answer = msgspec.convert(returned, _AppAnswer)
         except TaskError as error:
             response = Response(None, str(error))
         except msgspec.ValidationError:

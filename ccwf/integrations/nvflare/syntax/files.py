@@ -99,7 +99,7 @@ def _typed_scalar(text: str) -> float | None:
     if re.fullmatch(_FLOAT, text):
         return float(text.replace("_", ""))
     with suppress(ValueError):  # such as `0x_`
-        if yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False)) in _TYPED:  # type: ignore[no-untyped-call]
+        if yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False)) in _TYPED:
             value: float = yaml.safe_load(text)
             return value
     return None
