@@ -141,6 +141,12 @@ class Recorded(_Message, frozen=True):
     needed: tuple[tuple[int, int], ...]
 
 
+class StateNoted(_Message, frozen=True):
+    """The server answers a site's first `StateSaved` in a view. Any later commit is stored with that note."""
+
+    view: int
+
+
 class Stop(_Message, frozen=True):
     """The server tells all job processes that the next commit of a model in this view is to be final."""
 
@@ -189,7 +195,20 @@ class Observe(_Message, frozen=True):
 
 
 Down: TypeAlias = (
-    Deploy | Configure | View | Start | Recorded | Stop | End | Close | Pause | Redial | Renewed | Hook | Observe
+    Deploy
+    | Configure
+    | View
+    | Start
+    | Recorded
+    | StateNoted
+    | Stop
+    | End
+    | Close
+    | Pause
+    | Redial
+    | Renewed
+    | Hook
+    | Observe
 )
 
 

@@ -13,7 +13,19 @@ from ..execution.disclosure import Disclosure
 from ..gate.peer_gate import PeerGate
 from ..gate.record import SentRecord
 from ..protocol.events import Notice
-from ..protocol.messages import Answer, Configure, Down, End, Failed, FromJobProcess, Recorded, Renewed, Stop, View
+from ..protocol.messages import (
+    Answer,
+    Configure,
+    Down,
+    End,
+    Failed,
+    FromJobProcess,
+    Recorded,
+    Renewed,
+    StateNoted,
+    Stop,
+    View,
+)
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules, must_seal
 from ..protocol.results import outputs_before
@@ -148,6 +160,8 @@ class JobRole:
                 self._tasks.forget_updates(round)
                 await self._discard_inputs_of_sums(self._parts.plan, round)
                 await self._delete_unneeded_files(Point(view, round), self._parts.view, needed)
+            case StateNoted(view) if view == self._view:
+                self._tasks.stop_awaiting_note()
             case Stop(view) if self._parts is not None and view == self._view:
                 self._parts.checkpoints.stopping = True
             case Renewed(card):
@@ -162,6 +176,8 @@ class JobRole:
         plan = self._job.check_view(view)
         await self._leave_view()
         self._view = view.number
+        if self._site not in view.states:
+            self._tasks.await_note_in(view.number)
         self._outbox.reopened = view.reopened
         # Every participant fetches the earlier outputs, which `private_p2p: false` of this workflow must not expose.
         has_private_output = any(self._plans[index].private for index in outputs_before(plan.index, view.results))
@@ -233,6 +249,7 @@ class JobRole:
         if self._parts is not None:
             self._parts.tracker.stop()
         self._parts = None
+        self._tasks.stop_awaiting_note()
         running = self._running
         self._running = set()
         for task in running:

@@ -79,6 +79,8 @@ class TaskRunner:
         self._state_files = RecoveryFiles(directory / RECOVERY, STATE)
         self._own_models = OwnModels(directory, offload)
         self._state = TaskState(job, site, self._state_files, offload, emit)
+        self.await_note_in = self._state.await_note_in
+        self.stop_awaiting_note = self._state.stop_awaiting_note
         self._updates = KeptUpdates()
         self._repeats = RepeatedTraining()
         self._counted_view = 0

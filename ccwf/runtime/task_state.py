@@ -1,9 +1,11 @@
 """`ctx.state`: written after every task that changed it, and rolled back to the last commit in every new view.
 
 The state has no copy at another site. So the server is told of each write, and each view names the write that the
-site must have.
+site must have. A commit comes by another site's link, and could overtake that word. So the result of the task that
+first writes a state waits for the server's answer: without it, the state's loss would go unnoticed.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -50,6 +52,17 @@ class TaskState:
         self.digest = _NO_DIGEST
         self._current: SnapshotFile | Point = NO_STATE  # the state itself, or the point of its file
         self._now = Point(0, 0)
+        self._unnoted_view: int | None = None
+        self._noted = asyncio.Event()
+
+    def await_note_in(self, view: int) -> None:
+        """Have `save` wait for `stop_awaiting_note` in this view, since the server knows of no state here yet."""
+        self._unnoted_view = view
+        self._noted = asyncio.Event()
+
+    def stop_awaiting_note(self) -> None:
+        """The server has noted the state, or the view is over and none of its work will count."""
+        self._noted.set()
 
     async def at(self, position: TaskPosition) -> SnapshotFile:
         """Return the state that a task begins with. The first task of a view gets that of the last commit."""
@@ -80,6 +93,8 @@ class TaskState:
             self._current = snapshot if small else self._now
             self.digest = digest
             self._emit(StateSaved(self._now.view, self._now.round, self._job.attempt))
+            if self._now.view == self._unnoted_view:
+                await self._noted.wait()
 
     def _committed(self, position: TaskPosition) -> SnapshotFile | Point:
         """The state to go on from. If the last commit's is missing, that fails a strict job until it is resumed."""

@@ -34,6 +34,7 @@ from ..protocol.messages import (
     Planned,
     Renewed,
     Report,
+    StateNoted,
     StateSaved,
     Stop,
     Up,
@@ -100,6 +101,7 @@ class SupervisorDriver:
         self._cards: dict[str, Signed] = {}
         self._disconnected: set[str] = set()
         self._redeployed: set[str] = set()  # and not joined again yet
+        self._noted_views: dict[str, int] = {}  # by site, the view of its latest `StateNoted`
         self._deaths: dict[str, Died] = {}  # each later workflow is told of them too
         self._joiners: dict[str, Joiner] = {}
         self._warnings = WarningFilter()
@@ -147,8 +149,11 @@ class SupervisorDriver:
                 self._journal([structs.replace(message, site=site)], None)
             case Warned():
                 self._journal(self._warnings.admit(message), None)
-            case StateSaved():
+            case StateSaved(view):
                 self._ledger.add_state(site, message)  # it is stored with the commit that makes it count
+                if self._noted_views.get(site) != view:
+                    self._noted_views[site] = view
+                    self._send(site, StateNoted(view))
             case TableShape():
                 if difference := self._tables.difference(site, message):
                     self._handle(Fault(site, difference))

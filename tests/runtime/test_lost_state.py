@@ -138,3 +138,16 @@ def test_a_server_that_is_started_from_an_old_store_makes_no_site_delete_its_lat
     outcome = run_job(workflow(num_rounds=ROUNDS), train=add_count, story=story)
     np.testing.assert_array_equal(outcome.model()["w"], UNDISTURBED)
     assert not outcome.warnings
+
+
+def test_the_loss_is_noticed_although_the_sites_link_to_the_server_is_slower_than_the_first_commit():
+    async def story(federation):
+        await federation.until(lambda: federation.ledger.view)
+        federation.network.stall(("b", "server"), 5)
+        await federation.committed(0)
+        federation.crash("b", "server")
+        shutil.rmtree(federation.directory / "b")
+        federation.start("b", "server")
+
+    error = run_job(Swarm(num_rounds=ROUNDS, starting_client="a"), train=add_count, story=story).error
+    assert (error["site"], "ctx.state of round 0 is missing" in error["message"]) == ("b", True)
