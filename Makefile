@@ -6,7 +6,10 @@ CODE := ccwf controllers executors jobs tests
 
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
 
-.PHONY: demo test test-frameworks test-versions test-oldest test-newest lint bench
+FRAMEWORK_TESTS := tests/frameworks tests/simulation/test_ray.py
+PAGE_TESTS := tests/docs/test_pages_run.py
+
+.PHONY: demo test test-frameworks test-docs test-versions test-oldest test-newest lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
@@ -15,12 +18,17 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python $(PYTEST) --ignore tests/frameworks
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(PAGE_TESTS))
 
-# The tests that need Lightning, Hugging Face, Keras or JAX. They download a pretrained model from huggingface.co.
+# The tests of Flower, Ray, Lightning, Hugging Face, Keras and JAX. They download a pretrained model from huggingface.co.
 test-frameworks: .venv/.frameworks
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python $(PYTEST) --numprocesses 2 --timeout 600 tests/frameworks
+	$(BIN)/python $(PYTEST) --numprocesses 2 --timeout 600 $(FRAMEWORK_TESTS)
+
+# Runs the code blocks of the manual.
+test-docs: .venv/.dev
+	$(BIN)/python -m compileall -q ccwf controllers executors
+	$(BIN)/python $(PYTEST) $(PAGE_TESTS)
 
 # The tests on both ends of what setup.cfg allows. Python and PyTorch's CPU build come from conda-forge, by micromamba.
 test-versions: test-oldest test-newest

@@ -1,6 +1,7 @@
 """A workflow's output through faults, later workflows, reopenings and expiry, on the fake clock."""
 
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -184,7 +185,9 @@ def test_a_site_writes_the_output_that_a_restored_server_has_forgotten_and_then_
 
         records = SimpleNamespace(directory_of=lambda job: folder, require=lambda job: SimpleNamespace(outcome=None))
         known, mark = Recall(JOB, {1: 0}, 0), JobMark(view=1, commit=(1, 2))
-        await forget(Forget(JOB, {}, known), "a", records, mark, SimpleNamespace(make=make))
+        await forget(
+            Forget(JOB, {}, known), "a", records, mark, SimpleNamespace(make=make, rescue_local_tensors=AsyncMock())
+        )
         assert read_output(result_path(folder, "output-1")).value["total"] == 3
         assert (await recall(known, "a", folder, mark, None)).written["output-1"].round == 2
 
