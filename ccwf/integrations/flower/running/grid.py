@@ -29,7 +29,7 @@ class _Sent:
     address: Address
     metadata: Metadata
     expires: float
-    reply: NodeReply | None = None
+    reply: Message | None = None
 
 
 class HostGrid(Grid):
@@ -49,11 +49,11 @@ class HostGrid(Grid):
         self._sent: dict[str, _Sent] = {}
 
     def deliver(self, replies: list[NodeReply]) -> None:
-        """Take replies from the thread that reads the pipe."""
+        """Take replies from the thread that reads the pipe. They are decoded at once, while other nodes still work."""
+        for reply in replies:
+            if sent := self._sent.get(message_id(reply.address)):
+                sent.reply = _as_message(sent, reply)
         with self._changed:
-            for reply in replies:
-                if sent := self._sent.get(message_id(reply.address)):
-                    sent.reply = reply
             self._changed.notify_all()
 
     def set_run(self, run: Run) -> None:
@@ -93,7 +93,7 @@ class HostGrid(Grid):
             done = [id for id in set(message_ids) if (sent := self._sent.get(id)) and _is_done(sent, now)]
             taken = sorted((self._sent.pop(id) for id in done), key=lambda sent: sent.address)
         self._abandon([sent for sent in taken if sent.reply is None])
-        return [_take_reply(sent) for sent in taken]
+        return [sent.reply or _as_message(sent, None) for sent in taken]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         patience = math.inf if timeout is None else timeout
@@ -154,10 +154,8 @@ def _round_of(message: Message) -> int | None:
     return None
 
 
-def _take_reply(sent: _Sent) -> Message:
-    """Make the reply into Flower's message, and let go of its payload."""
-    reply = sent.reply
-    sent.reply = None
+def _as_message(sent: _Sent, reply: NodeReply | None) -> Message:
+    """Make a node's reply into Flower's message. Without one, the message says that `sent` has expired."""
     content = None
     if reply is None:
         error: Error | None = Error(ErrorCode.MESSAGE_UNAVAILABLE, _EXPIRED)

@@ -1,5 +1,7 @@
 """The numbers by which Flower knows a run, its nodes and its messages."""
 
+import functools
+
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -10,6 +12,7 @@ SERVER_NODE: int = SUPERLINK_NODE_ID
 FIRST_NODE = 1_000_001  # so that the last digits of a node's id are the place of its site, counted from 1
 
 
+@functools.cache
 def run_id(job: str) -> int:
     return derive_seed(0, job)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flwr.app import RecordDict
+from flwr.app import MetricRecord, RecordDict
 
 from ....workflow.metrics import MAX_METRICS, MAX_NAME
 
@@ -24,8 +24,7 @@ def metrics_in(content: RecordDict) -> dict[str, float]:
 
 
 def _numbers_in(content: RecordDict) -> Iterator[tuple[str, float]]:
-    legacy = [content[name] for name in _LEGACY_METRICS if name in content]
-    for record in (*content.metric_records.values(), *legacy):
-        for name, value in record.items():
+    for key, record in content.items():
+        for name, value in record.items() if isinstance(record, MetricRecord) or key in _LEGACY_METRICS else ():
             if isinstance(value, int | float):
                 yield name, value
