@@ -85,7 +85,7 @@ def test_a_message_for_no_node_fails_the_app(tmp_path):
 
     @app.main()
     def main(grid, context):
-        grid._tell(Pushed([Instruction(Address(-1, 1), "train", None, payload_of([b""]))]))
+        grid._tell(Pushed([Instruction(Address(-1, 1), "train", None, 0.0, payload_of([b""]))]))
     """
     assert "sent what cannot be read (a message is for none of the nodes" in exit_of(tmp_path, server).error
 
