@@ -23,6 +23,7 @@ LARGE = 4 * 2**20
 MAX_SHARED = 16  # shared buffers at a time, since each takes one of the process's file descriptors
 _HUGE_PAGE = 2 * 2**20
 _F_SEAL_FUTURE_WRITE = 0x10  # these three are Linux's, and Python has no names for them
+_FEW_FILES_FROM = 32 * 2**20  # bytes
 _MAP_FIXED = 0x10  # and the same on macOS
 _MADV_COLLAPSE = 25
 
@@ -97,10 +98,13 @@ def descriptor_of(data: Bytes) -> int | None:
 
 
 def map_read_only(descriptor: int, size: int) -> Bytes:
-    """The first bytes of a file. The caller may close `descriptor` afterwards, and the mapping then holds none.
+    """The first bytes of a file. The caller may close `descriptor` afterwards.
 
     Before Python 3.13, `mmap` keeps a descriptor for each file, and a simulation may map one for each of its sites.
+    So a small file is mapped without one. Large files are few, and their rounds were measured to be slower that way.
     """
+    if size >= _FEW_FILES_FROM:
+        return np.ndarray(size, np.uint8, FilePages(descriptor, size, access=mmap.ACCESS_READ))
     if not 0 < size <= os.fstat(descriptor).st_size:
         raise ValueError("the file is empty or too short")
     data = np.ndarray(size, np.uint8, FilePages(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ))
