@@ -8,8 +8,9 @@ PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p n
 
 FRAMEWORK_TESTS := tests/frameworks tests/simulation/test_ray.py
 PAGE_TESTS := tests/docs/test_pages_run.py
+REFERENCE_TESTS := tests/references
 
-.PHONY: demo test test-frameworks test-docs test-versions test-oldest test-newest lint bench
+.PHONY: demo test test-frameworks test-docs test-references test-versions test-oldest test-newest lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
@@ -18,7 +19,7 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(PAGE_TESTS))
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(PAGE_TESTS) $(REFERENCE_TESTS))
 
 # The tests of Flower, Ray, Lightning, Hugging Face, Keras and JAX. They download a pretrained model from huggingface.co.
 test-frameworks: .venv/.frameworks
@@ -30,12 +31,23 @@ test-docs: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python $(PYTEST) $(PAGE_TESTS)
 
+# Compares results with those of statsmodels, lifelines and dp-accounting. These need older releases of pandas and
+# attrs than the other tests do, so they have an environment of their own.
+test-references: .venv/references/.installed
+	.venv/references/bin/python -m compileall -q ccwf controllers executors
+	.venv/references/bin/python $(PYTEST) --numprocesses 2 $(REFERENCE_TESTS)
+
+.venv/references/.installed: setup.cfg | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[references]"
+	@touch $@
+
 # The tests on both ends of what setup.cfg allows. Python and PyTorch's CPU build come from conda-forge, by micromamba.
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv/%/.installed
 	.venv/$*/bin/python -m compileall -q ccwf controllers executors
-	.venv/$*/bin/python $(PYTEST) --ignore tests/frameworks
+	.venv/$*/bin/python $(PYTEST) --ignore tests/frameworks --ignore $(REFERENCE_TESTS)
 
 # Each lower bound of setup.cfg becomes an exact version.
 .venv/oldest/.installed: setup.cfg
