@@ -111,11 +111,16 @@ class CheatingServer(ExitStack):
         return self.do(lambda: self.server.jobs.get(job).order)
 
     def run_again(self, job):
-        """Queue a finished job from its beginning, under the order that it had."""
+        """Queue a finished job from its beginning, under the order that it had.
+
+        The ledger keeps its views and its line, or the sites would refuse the job as one that the server has forgotten.
+        """
 
         def queue():
             stored = self.server.jobs.get(job)
-            stored.ledger, stored.record.status = CommitLedger(epoch=stored.ledger.epoch), Status.SUBMITTED
+            old = stored.ledger
+            stored.ledger = CommitLedger(epoch=old.epoch, view=old.view, line=old.line)
+            stored.record.status = Status.SUBMITTED
             self.server.jobs._queue(stored)
 
         self.do(queue)

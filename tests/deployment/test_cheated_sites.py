@@ -146,9 +146,7 @@ def test_a_finished_job_is_not_run_again_though_its_end_was_withheld(server, bos
     before = [files_in(folder / part) for part in ("models", "recovery")]
     server.run_again(job)
     list(boss.follow(job, PATIENCE))
-    refusals = ("no admin has signed a resume", "the server has forgotten part of the job")  # a site may meet either
-    message = boss.get_job_meta(job)["error"]["message"]
-    assert any(refusal in message for refusal in refusals), message
+    assert "no admin has signed a resume" in boss.get_job_meta(job)["error"]["message"]
     assert [files_in(folder / part) for part in ("models", "recovery")] == before
 
 
