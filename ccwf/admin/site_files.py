@@ -16,7 +16,8 @@ from ..file_names import as_file_name, file_name_fault
 from ..protocol.requests import PIECE, ReadFile, SealedPiece
 from ..storage.file_download import LIST, LIST_SUBJECT, MAX_LIST, file_subject
 from ..storage.model_download import ModelReader
-from ..storage.site_files import FILES, MAX_ENTRIES, MAX_FILE, MAX_TOTAL, FileList, SiteFile
+from ..storage.site_files import FILES, MAX_FILE, MAX_TOTAL, FileList, SiteFile
+from ..storage.untrusted_folder import MAX_ENTRIES
 from . import jobs, simulation_guard
 from .connection import Connection
 from .destination import Destination, StagedFile

@@ -16,7 +16,8 @@ from ..errors import Error, JobStateError
 from ..protocol.requests import PIECE, ReadFile, SealedPiece
 from ..trust.certificates import Signer
 from .model_download import ModelSender
-from .site_files import FileList, UnfitFile, list_files, opened_file
+from .site_files import FileList, list_files, opened_file
+from .untrusted_folder import UnfitFile
 
 LIST = 0  # the number by which the list is asked for
 LIST_SUBJECT = "files"

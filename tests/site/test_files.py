@@ -17,7 +17,7 @@ from ccwf.gate.request_gate import RequestGate
 from ccwf.gate.rules import why_files_stay
 from ccwf.protocol.policy import ALLOW_ALL, SiteRules
 from ccwf.protocol.requests import PIECE, ReadFile
-from ccwf.storage import file_download, site_files
+from ccwf.storage import file_download, site_files, untrusted_folder
 from ccwf.storage.expired_files import remove_expired
 from ccwf.storage.file_download import FileSender
 from ccwf.storage.model_download import ModelReader, ModelSender
@@ -221,10 +221,10 @@ def test_a_file_that_changes_under_way_is_left_out_but_one_that_grows_comes_as_i
 def test_the_limits_on_number_and_total_size_are_named(site, monkeypatch):
     for name in "abc":
         site.output(name).write_text("1234")
-    monkeypatch.setattr(site_files, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(untrusted_folder, "MAX_ENTRIES", 3)
     monkeypatch.setattr(site_files, "MAX_TOTAL", 8)
     assert list_files(site.directory).left_out == [("c", site_files.TOO_MUCH)]
-    monkeypatch.setattr(site_files, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(untrusted_folder, "MAX_ENTRIES", 2)
     brought = site.download()
     assert len(brought.here) == 2 and "only 2 files and folders are looked at" in brought.note()
 

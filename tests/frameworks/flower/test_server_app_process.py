@@ -115,10 +115,10 @@ def test_no_link_is_followed(folder, tmp_path):
     (folder.path / "file").symlink_to(tmp_path / "keys/key")
     (folder.path / "folder").symlink_to(tmp_path / "keys")
     os.mkfifo(folder.path / "pipe")
-    assert folder.written(pytest.fail) == {}
-    for swapped_in_meanwhile in ("file", "folder/key"):
-        with pytest.raises(OSError, match="symbolic links"):
-            folder._read(swapped_in_meanwhile, 6)
+    os.link(tmp_path / "keys/key", folder.path / "second name")
+    warnings = []
+    assert folder.written(warnings.append) == {}
+    assert len(warnings) == 4
     folder.path.rename(tmp_path / "moved")
     folder.path.symlink_to(tmp_path / "keys")
-    assert folder.written(pytest.fail) == {}
+    assert folder.written(warnings.append) == {}

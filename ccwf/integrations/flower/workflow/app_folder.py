@@ -1,14 +1,10 @@
 """The folder in which the ServerApp runs, and the files that it has written there."""
 
-import os
 import shutil
-import stat
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
 from pathlib import Path
 
-from ....errors import Error
-from ....file_names import MAX_PARTS
+from ....storage.untrusted_folder import UnfitFile, UntrustedFolder
 from ....workflow.output_files import MAX_FILES, OutputPaths
 from ..file_names import PRINTED
 
@@ -25,14 +21,16 @@ class AppFolder:
 
     def __init__(self, directory: Path) -> None:
         self.path = directory.absolute() / PLACE
+        self._folder = UntrustedFolder(directory, PLACE.split("/"))
         self._at_start: dict[str, tuple[int, int]] = {}
+        self._left_out_at_start: list[tuple[str, str]] = []
 
     def fill(self, code: Path) -> None:
         """Make the copy beside `work`, where confined code cannot reach it, and then move it there."""
         copy = self.path.parent.with_name(self.path.name)
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(code, copy, symlinks=True)
-        self._at_start = dict(_versions(copy, lambda fault: None))
+        self._at_start = _versions(UntrustedFolder(copy, ()), self._left_out_at_start)
         self.path.parent.mkdir(exist_ok=True)
         copy.rename(self.path)
 
@@ -45,11 +43,14 @@ class AppFolder:
         def leave(fault: str) -> None:
             warn(f"a file of the ServerApp {fault}, and stays in {PLACE}")  # its name might be a patient's
 
+        left_out: list[tuple[str, str]] = []
         changed = [
             (name.count("/"), version[0], name)
-            for name, version in _versions(self.path, leave)
+            for name, version in _versions(self._folder, left_out).items()
             if self._at_start.get(name) != version
         ]
+        for _, reason in sorted(set(left_out).difference(self._left_out_at_start)):
+            leave(f"is left out, since {reason}")
         files: dict[str, bytes] = {}
         paths = OutputPaths()
         paths.add(PRINTED)
@@ -63,34 +64,15 @@ class AppFolder:
                 leave(fault)
             else:
                 try:
-                    files[name] = self._read(name, size)
+                    with self._folder.opened_file(name) as (file, _):
+                        files[name] = file.read(size)
                     room -= size
-                except (OSError, Error):
-                    leave("cannot be read")
+                except UnfitFile as error:
+                    leave(f"is left out, since {error}")
         return files
 
-    def _read(self, name: str, size: int) -> bytes:
-        with ExitStack() as stack:
-            descriptor = None
-            for part in (str(self.path), *name.split("/")):
-                descriptor = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
-                stack.callback(os.close, descriptor)
-            if descriptor is None or not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise Error("it is no plain file any more")
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(size)
 
-
-def _versions(top: Path, leave: Callable[[str], None]) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The relative path of each plain file, with its size and time of change."""
-    with suppress(OSError):  # the app has removed its folder
-        for directory, folders, names, descriptor in os.fwalk(top, onerror=lambda error: leave("cannot be read")):
-            parts = Path(directory).relative_to(top).parts
-            if len(parts) >= MAX_PARTS:
-                leave(f"has more than {MAX_PARTS} parts in its path")
-                folders.clear()
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            for name in names:
-                with suppress(OSError):
-                    if stat.S_ISREG((status := os.lstat(name, dir_fd=descriptor)).st_mode):
-                        yield "/".join((*parts, name)), (status.st_size, status.st_mtime_ns)
+def _versions(folder: UntrustedFolder, left_out: list[tuple[str, str]]) -> dict[str, tuple[int, int]]:
+    """The size and time of change of each plain file, by its relative path."""
+    found = folder.walk(left_out, ignored=["__pycache__"])
+    return {name: (status.st_size, status.st_mtime_ns) for name, status in found}
