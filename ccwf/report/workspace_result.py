@@ -36,7 +36,7 @@ KILLED = "the simulation was killed"
 
 def story_of(workspace: Path, job: str) -> dict[str, Any]:
     """The job's result as its stored events give it. For its models, see `results_in`."""
-    return document_of(_events(workspace, job))
+    return document_of(stored_events(workspace, job))
 
 
 def current_document(workspace: Path, written: dict[str, Any] | None) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _job_in(workspace: Path) -> StoredJob:
     return jobs[0]
 
 
-def _events(workspace: Path, job: str) -> Iterator[Event]:
+def stored_events(workspace: Path, job: str) -> Iterator[Event]:
     reader = EventReader()
     after = 0
     whole = False

@@ -128,20 +128,19 @@ async def run_federation(
             for identity in site_identities:
                 server.tasks.create_task(Site(site_config(identity, server.connections.local_address)).run(context))
             server.bundles.receive(admin.name, Upload(bundle.digest, len(bundle.data), 0, bundle.data))
-            if order.attempt:
-                jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name, plans)
-            else:
-                jobs.submit(sign_order(admin, order), order, admin.signer)
 
             async def abort() -> None:
                 reason = await asyncio.shield(interrupted)
                 jobs.abort(jobs.get(order.job), reason)
 
-            server.tasks.create_task(abort())
-
             def stop() -> None:
                 if jobs.open_order(order.job):
                     jobs.stop(jobs.get(order.job), admin.name)
 
-            with taking_stops(workspace, stop, integration_of(order.layout).why_no_stop):
+            with taking_stops(workspace, stop, integration_of(order.layout).why_no_stop):  # before the first event
+                if order.attempt:
+                    jobs.resume(jobs.get(order.job), sign_order(admin, order), order, admin.name, plans)
+                else:
+                    jobs.submit(sign_order(admin, order), order, admin.signer)
+                server.tasks.create_task(abort())
                 await server.tasks.stopped()

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -22,12 +22,14 @@ from ..job.overrides import from_values
 from ..job.spec import JobSpec, choose_sites
 from ..options import called_from_python, option
 from ..process.fork_server import LIBRARIES, ForkServer, open_fork_server
-from ..protocol.events import Event
+from ..protocol.events import Event, JobFinished
 from ..protocol.order import Order
 from ..report.result import JobResult
 from ..workflow.source_scan import imports_in
 from . import inputs
 from .backend import Backend
+from .callback import EventCallback
+from .stopping import calling_back
 from .waiting import wait_for
 from .workspace import move_run_aside, open_workspace
 
@@ -54,13 +56,18 @@ def simulate(
     cpus_per_site: float | None = None,
     gpus_per_site: float | None = None,
     backend_config: Mapping[str, Any] | None = None,
+    on_event: Callable[[Event], object] | None = None,
 ) -> JobResult:
-    """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`."""
+    """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`.
+
+    `on_event` is called with each of the job's events. If it raises, the job is aborted and the exception goes on.
+    """
+    callback = None if on_event is None else EventCallback(on_event)
     chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
     simulation = Simulation.prepare(
         job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
-    return simulation.run(lambda event: None, lambda earlier: None)
+    return simulation.run(lambda event: None, lambda earlier: None, callback)
 
 
 @dataclass(frozen=True)
@@ -158,11 +165,17 @@ class Simulation:
             earlier,
         )
 
-    def run(self, watch: Callable[[Event], None], on_start: Callable[[Path | None], None]) -> JobResult:
-        """Run the job to its end, and show each of its events to `watch`.
+    def run(
+        self,
+        watch: Callable[[Event], None],
+        on_start: Callable[[Path | None], None],
+        callback: EventCallback | None = None,
+    ) -> JobResult:
+        """Run the job to its end, and show each of its events to `watch`, which must not hold up the daemons' loop.
 
         `on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
+        `callback` gets the events in this thread, after those of earlier attempts.
         """
         with open_workspace(self.workspace, self.resume), ExitStack() as stack:
             bundle = self.bundle or self._stored_bundle()
@@ -178,8 +191,23 @@ class Simulation:
                 order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data, self.policy)
-            _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
+            if callback is None:
+                _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
+            else:
+                for event in self._earlier_events(order):
+                    callback.call(event)
+                stack.enter_context(calling_back(self.workspace))
+                stack.callback(callback.catch_up)  # after an interrupt too, so that it hears of the job's end
+                both = partial(_show_to_each, (watch, callback.add))
+                _run_in_thread(partial(self._run, order, bundle, data, both, fork_server), callback.call_until)
             return JobResult.load(self.workspace)
+
+    def _earlier_events(self, order: Order) -> Iterator[Event]:
+        """The events of a resumed job so far, as `Admin.follow` gives them: without the end of the earlier attempt."""
+        from ..report.workspace_result import stored_events
+
+        events = stored_events(self.workspace, order.job) if self.resume else ()
+        return (event for event in events if not isinstance(event, JobFinished))
 
     def _start_afresh(self, on_start: Callable[[Path | None], None]) -> dict[str, Path]:
         """Move the earlier run aside, and return the data paths. The job's own files are in the bundle by now."""
@@ -296,10 +324,18 @@ def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[st
     return settings, check_executor_keys(file, settings, backend.name)
 
 
-def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> None:
+def _show_to_each(watchers: Sequence[Callable[[Event], None]], event: Event) -> None:
+    for watch in watchers:
+        watch(event)
+
+
+def _run_in_thread(
+    work: Callable[[Future[str]], Coroutine[Any, Any, None]], wait: Callable[[Future[None]], object] = wait_for
+) -> None:
     """Run `work` on a loop in a new thread, since the caller's may have a running loop already, as in a notebook.
 
-    An interrupt sets the future that `work` gets, and is raised once `work` has ended.
+    An interrupt sets the future that `work` gets, and is raised once `work` has ended. So is any other exception
+    of `wait`, which this thread calls meanwhile.
     """
     interrupted: Future[str] = Future()
     ended: Future[None] = Future()  # made here, since the interrupt may come while the thread is being started
@@ -313,9 +349,10 @@ def _run_in_thread(work: Callable[[Future[str]], Coroutine[Any, Any, None]]) -> 
 
     try:
         threading.Thread(target=run, name="ccwf simulation").start()
-        wait_for(ended)
-    except BaseException:
-        interrupted.set_result("it was interrupted")
+        wait(ended)
+    except BaseException as error:
+        by_callback = isinstance(error, Exception) and wait is not wait_for
+        interrupted.set_result(f"on_event raised {type(error).__name__}" if by_callback else "it was interrupted")
         ended.cancel()  # only if the work has not begun
         while not ended.done():
             with suppress(KeyboardInterrupt):  # stopping takes a moment, and must not be cut short

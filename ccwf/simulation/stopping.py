@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..console.text import printable
@@ -13,6 +14,7 @@ from ..wake_pipe import wake, woken_through
 
 _PIPE = Path(SERVER, ".stop-pipe")
 _REFUSAL = Path(SERVER, ".stop-refusal")  # in place of the pipe, while a job runs that cannot be stopped
+_calling_back: ContextVar[Path | None] = ContextVar("calling_back", default=None)
 
 
 def stop_simulation(workspace: str | os.PathLike[str]) -> None:
@@ -22,7 +24,18 @@ def stop_simulation(workspace: str | os.PathLike[str]) -> None:
         with suppress(OSError):
             reason = printable((directory / _REFUSAL).read_text("utf-8", "replace"))
             raise JobStateError(f"the simulation in {directory} cannot be stopped: {reason}.")
-        raise JobNotFound(f"no simulation is running in {directory}. Name its workspace, such as runs/<job name>.")
+        if directory.resolve() != _calling_back.get():
+            raise JobNotFound(f"no simulation is running in {directory}. Name its workspace, such as runs/<job name>.")
+
+
+@contextmanager
+def calling_back(workspace: Path) -> Iterator[None]:
+    """Let this thread stop a simulation that has ended. Its `on_event` may be behind the job, and cannot know."""
+    token = _calling_back.set(workspace)
+    try:
+        yield
+    finally:
+        _calling_back.reset(token)
 
 
 @contextmanager
