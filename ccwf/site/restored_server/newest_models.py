@@ -1,8 +1,8 @@
 """The models of a job that a site has, and that a restored server does not know of: for `Recall` and `Forget`."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,8 +62,7 @@ async def forget(
         if checkpoint_path(directory, checkpoint).exists():
             with _logging_failure(job, site, checkpoint.round):
                 await unwritten.make(job, name, checkpoint, only_copy=True)
-    await _write_other_models(job, site, records, mark, unwritten)
-    await _write_outputs(job, site, directory, mark, unwritten)
+    await _write_other_results(job, site, records, mark, unwritten)
     try:
         await unwritten.rescue_local_tensors(job)
     except (Error, OSError) as error:
@@ -96,39 +95,32 @@ def _has_completed(job: str, records: SiteJobRecords) -> bool:
     return False
 
 
-async def _write_other_models(
+async def _write_other_results(
     job: str, site: str, records: SiteJobRecords, mark: JobMark, unwritten: UnwrittenModels
 ) -> None:
-    """Write each committed model that is no result here. Its name has a dot, so that it cannot be downloaded."""
+    """Write each workflow's newest output, and each committed model that is no result here.
+
+    Such a model's name has a dot, so that it cannot be downloaded.
+    """
     from ...storage.model_writing import write_from_checkpoint
 
     directory = records.directory_of(job)
     written = {(model.view, model.round) for model in _written_models(directory).values()}
-    for point in points_in(directory / RECOVERY, "checkpoint"):
-        if point in written or mark.commit is None or point > mark.commit:
+    written_outputs = set()
+    async for checkpoint, contents in _committed(job, site, directory, mark):
+        with _logging_failure(job, site, checkpoint.round):
+            if contents.has_output and contents.workflow not in written_outputs:
+                await unwritten.make(job, output_name(contents.workflow), checkpoint, only_copy=True)
+                written_outputs.add(contents.workflow)
+        if not contents.has_model or (checkpoint.view, checkpoint.round) in written:
             continue
-        path = directory / RECOVERY / point.file_name("checkpoint")
-        with _logging_failure(job, site, point.round):
-            checkpoint = await asyncio.to_thread(_checkpoint_with_model, path, point, site)
-            if checkpoint and (await unwritten.plan_of(job, path, checkpoint)).keepers:
-                name = f"kept.view-{point.view}-round-{point.round}"
+        path = checkpoint_path(directory, checkpoint)
+        with _logging_failure(job, site, checkpoint.round):
+            if (await unwritten.plan_of(job, path, checkpoint)).keepers:
+                name = f"kept.view-{checkpoint.view}-round-{checkpoint.round}"
                 order = records.order_of(job)
                 owner = ModelOwner(site, directory)
                 await asyncio.to_thread(write_from_checkpoint, path, checkpoint, order, directory, name, owner)
-
-
-async def _write_outputs(job: str, site: str, directory: Path, mark: JobMark, unwritten: UnwrittenModels) -> None:
-    """Write the newest output of each workflow that this site's committed checkpoints hold."""
-    done = set()
-    for point in sorted(points_in(directory / RECOVERY, "checkpoint"), reverse=True):
-        if mark.commit is None or point > mark.commit:
-            continue
-        with _logging_failure(job, site, point.round):
-            path = directory / RECOVERY / point.file_name("checkpoint")
-            checkpoint, contents = await asyncio.to_thread(_open_checkpoint, path, point, site)
-            if contents.has_output and contents.workflow not in done:
-                await unwritten.make(job, output_name(contents.workflow), checkpoint, only_copy=True)
-                done.add(contents.workflow)
 
 
 @contextmanager
@@ -152,24 +144,30 @@ async def _newest_unwritten(
     job: str, site: str, directory: Path, mark: JobMark, written: dict[str, WrittenModel]
 ) -> CheckpointRef | None:
     """The site's newest checkpoint that has a model, unless it has written as late a one."""
-    if mark.commit is None or mark.at_server:  # the server has its own checkpoint, and a site at most a stray copy
+    if mark.at_server:  # the server has its own checkpoint, and a site at most a stray copy
         return None
     latest = max(((model.view, model.round) for model in written.values()), default=(-1, -1))
-    # A checkpoint beyond the mark may not have been committed.
-    points = [point for point in points_in(directory / RECOVERY, "checkpoint") if latest < point <= mark.commit]
-    for point in sorted(points, reverse=True):
-        path = directory / RECOVERY / point.file_name("checkpoint")
-        try:
-            if checkpoint := await asyncio.to_thread(_checkpoint_with_model, path, point, site):
+    async with aclosing(_committed(job, site, directory, mark, after=latest)) as committed:
+        async for checkpoint, contents in committed:
+            if contents.has_model:
                 return checkpoint
-        except Error as error:
-            log.warning("%s cannot read its checkpoint of round %d: %s", site, point.round, error, job=job)
     return None
 
 
-def _checkpoint_with_model(path: Path, point: Point, site: str) -> CheckpointRef | None:
-    checkpoint, contents = _open_checkpoint(path, point, site)
-    return checkpoint if contents.has_model else None
+async def _committed(
+    job: str, site: str, directory: Path, mark: JobMark, after: tuple[int, int] = (-1, -1)
+) -> AsyncGenerator[tuple[CheckpointRef, "CheckpointContents"], None]:
+    """The site's checkpoints up to the mark, newest first. One beyond it may not have been committed."""
+    for point in sorted(points_in(directory / RECOVERY, "checkpoint"), reverse=True):
+        if mark.commit is None or not after < point <= mark.commit:
+            continue
+        path = directory / RECOVERY / point.file_name("checkpoint")
+        try:
+            opened = await asyncio.to_thread(_open_checkpoint, path, point, site)
+        except (Error, OSError) as error:
+            log.warning("%s cannot read its checkpoint of round %d: %s", site, point.round, error, job=job)
+        else:
+            yield opened
 
 
 def _open_checkpoint(path: Path, point: Point, site: str) -> tuple[CheckpointRef, "CheckpointContents"]:
