@@ -30,6 +30,8 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .tensors.model import Model as Model
     from .tensors.packed import Weights as Weights
     from .tensors.packed import to_torch as to_torch
+    from .training.client import TrainingClient as TrainingClient
+    from .training.settings import Training as Training
     from .workflow.client_controller import ClientSideController as ClientSideController
     from .workflow.context import Context as Context
     from .workflow.context import Result as Result
@@ -70,6 +72,8 @@ _HOMES = {
     "simulation.stopping": ("stop_simulation",),
     "tensors.model": ("Model",),
     "tensors.packed": ("Weights", "to_torch"),
+    "training.client": ("TrainingClient",),
+    "training.settings": ("Training",),
     "workflow.client_controller": ("ClientSideController",),
     "workflow.context": ("Context", "Result"),
     "workflow.executor": ("Executor",),

@@ -8,32 +8,29 @@ from msgspec import Meta
 
 import ccwf
 
-from .training_base import TrainingClient, TrainingState
-from .training_settings import Training
 
-
-class CyclicClient(TrainingClient):
+class CyclicClient(ccwf.TrainingClient):
     """The half of cyclic learning that runs at each site. The algorithm is in `_run_round`."""
 
     settings: Cyclic
 
     async def run(self) -> None:
-        state = await self.begin()
+        await self.begin()
         for round in self.rounds:
-            await self._run_round(round, state)
+            await self._run_round(round)
 
-    async def _run_round(self, round: int, state: TrainingState) -> None:
-        """Pass `state.model` from site to site, each training it, and replace it with the last site's result."""
+    async def _run_round(self, round: int) -> None:
+        """Pass `self.model` from site to site, each training it, and replace it with the last site's result."""
         order = self._order(round)
         leader = order[-1]
         if self.site not in order:
-            await self.follow(round, state, leader=leader)
+            await self.follow(round, leader)
             return
         turn = order.index(self.site)
 
         # The first site trains the global model, and each later site the result of the site before it.
-        model = state.model if turn == 0 else None
-        state.model = None  # here and below, a model is dropped as soon as it is not needed, to free its memory
+        model = self.model if turn == 0 else None
+        del self.model  # here and below, a model is dropped as soon as it is not needed, to free its memory
         if model is None:
             model = await self.receive(("turn", round), order[turn - 1])
         update = await self.train(model, round)
@@ -44,14 +41,14 @@ class CyclicClient(TrainingClient):
             await self.send(order[turn + 1], ("turn", round), update.model)
             await self.send(leader, ("trained", round), update.score)
             del update
-            await self.follow(round, state, leader=leader)
+            await self.follow(round, leader)
             return
 
         # The last site's result is the round's model. It sends that to all, ranks it by their scores, and commits it.
-        state.model = update.model
+        self.model = update.model
         contributors = await self.gather(("trained", round), order[:-1]) | {leader: update.score}
         first_with_examples = [site for site, score in contributors.items() if score.examples][:1]
-        await self.lead(round, state, ccwf.Round(contributors=contributors), given_global_model=first_with_examples)
+        await self._lead(round, ccwf.Round(contributors=contributors), given_global_model=first_with_examples)
 
     def _order(self, round: int) -> list[str]:
         """The sites that train in `round`, in their order. Every site arrives at the same."""
@@ -80,7 +77,7 @@ class CyclicClient(TrainingClient):
         return shuffled
 
 
-class Cyclic(Training):
+class Cyclic(ccwf.Training):
     """The workflow `cyclic`, and its arguments."""
 
     client = CyclicClient

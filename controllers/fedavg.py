@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 import ccwf
+from ccwf.training.ranking import Ranking
 
-from .ranking import Ranking
+from .aggregating import Aggregating
 from .strategies import make_strategy
-from .training_settings import Aggregating
 
 
 class FedAvgClient(ccwf.ClientSideController):
@@ -65,7 +65,7 @@ class FedAvg(Aggregating):
             updates = await _ask(grid, trainers, "train", (model, round))
             sampled = len(updates) < len(grid.sites)
             contributors = {site: update.score for site, update in updates.items()}
-            if not sampled or self.has_weight(contributors):  # a sample with no examples leaves the model as it is
+            if not sampled or self._has_weight(contributors):  # a sample with no examples leaves the model as it is
                 model, contributors, strategy_state = await grid.aggregate(
                     updates,
                     model,

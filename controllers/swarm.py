@@ -1,6 +1,7 @@
 """Swarm learning: all trainers train, and the sites average their updates, each a part or in turns.
 
-`begin`, `lead` and `follow`, which send a model to all sites, score it and commit it, are in training_base.py.
+`begin`, `lead` and `follow`, which send a model to all sites, score it and commit it, come from `ccwf.TrainingClient`.
+This uses private forms of them too, to share a round's work and to leave stragglers behind.
 """
 
 from __future__ import annotations
@@ -9,16 +10,16 @@ from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 import ccwf
+from ccwf.training.client import meanwhile
 
+from .aggregating import Aggregating
 from .strategies import computes_alike_everywhere, make_strategy, needs_each_update
-from .training_base import TrainingClient, TrainingState, meanwhile
-from .training_settings import Aggregating
 
 FROZEN_AFTER = 1.0  # seconds that the aggregator waits for a site to announce the round, if it may leave sites behind
 LARGE_MODEL = 2**20  # bytes above which `shards: auto` shares the averaging. That takes messages between all sites
 
 
-class SwarmClient(TrainingClient):
+class SwarmClient(ccwf.TrainingClient):
     """The half of swarm learning that runs at each site. The algorithm is in `_run_shared_round` or `_run_round`."""
 
     settings: Swarm
@@ -26,38 +27,37 @@ class SwarmClient(TrainingClient):
     async def run(self) -> None:
         trainers = self._live_among(self.settings.train_clients, "train_clients")
         aggregators = self._live_among(self.settings.aggr_clients, "aggr_clients")
-        state = await self.begin(spread=self.settings._may_share)
-        shards = self._count_shards(state.model, len(aggregators))
-        state.replicated = shards > 1 or self.settings._in_integers
+        await self._begin(spread=self.settings._may_share)
+        shards = self._count_shards(self.model, len(aggregators))
+        self._replicated = shards > 1 or self.settings._in_integers
         for round in self.rounds:
-            if state.replicated:
+            if self._replicated:
                 owners = [aggregators[(round + turn) % len(aggregators)] for turn in range(shards)]
-                await self._run_shared_round(round, state, trainers, owners)
+                await self._run_shared_round(round, trainers, owners)
             else:
-                await self._run_round(round, state, trainers, aggregators)
+                await self._run_round(round, trainers, aggregators)
 
-    def _count_shards(self, model: ccwf.Model | None, aggregators: int) -> int:
+    def _count_shards(self, model: ccwf.Model, aggregators: int) -> int:
         """How many of the live aggregators share each round's averaging."""
         shards = self.settings.shards
-        if not self.settings._may_share or model is None:
+        if not self.settings._may_share:
             return 1
         if shards == "auto" and model.nbytes <= LARGE_MODEL and not self.settings._in_integers:
             return 1
         return min(shards, aggregators) if isinstance(shards, int) else aggregators
 
-    async def _run_shared_round(self, round: int, state: TrainingState, trainers: list[str], owners: list[str]) -> None:
-        """Train on `state.model`, and replace it with the average, of which each of the `owners` makes a part."""
+    async def _run_shared_round(self, round: int, trainers: list[str], owners: list[str]) -> None:
+        """Train on `self.model`, and replace it with the average, of which each of the `owners` makes a part."""
         settings = self.settings
-        update = await self._train_in_time(state.model, round) if self.site in trainers and state.model else None
-        state.trained = update.score if update else None
+        update = await self._train_in_time(self.model, round) if self.site in trainers else None
         if not settings._needs_old_model:
-            state.model = None  # so that the average can have its memory
-        state.model, contributors, state.carried["strategy"] = await self.aggregate_in_shards(
+            del self.model  # so that the average can have its memory
+        self.model, contributors, self.state["strategy"] = await self.aggregate_in_shards(
             update,
             owners,
-            state.model,
+            self._model,
             strategy=make_strategy(settings.strategy),
-            state=state.carried.get("strategy"),
+            state=self.state.get("strategy"),
             clip_norm=settings.clip_norm,
             site_weights=settings.site_weights,
             bits=settings.bits,
@@ -66,9 +66,9 @@ class SwarmClient(TrainingClient):
 
         # Every site has the new model now. The first owner ranks it by their scores, and commits it.
         if self.site == owners[0]:
-            await self.lead(round, state, ccwf.Round(contributors=contributors))
+            await self._lead(round, ccwf.Round(contributors=contributors))
         else:
-            await self.follow(round, state, leader=owners[0])
+            await self.follow(round, owners[0])
 
     async def _train_in_time(self, model: ccwf.Model, round: int) -> ccwf.Update:
         """Train for a shared round. That cannot close without this site, so missing `learn_task_timeout` fails it."""
@@ -81,8 +81,8 @@ class SwarmClient(TrainingClient):
         except TimeoutError:
             raise ccwf.Error(f"training took longer than learn_task_timeout ({limit:g} s)") from None
 
-    async def _run_round(self, round: int, state: TrainingState, trainers: list[str], aggregators: list[str]) -> None:
-        """Train on `state.model`, and replace it with the average of all trainers' updates, which one site makes."""
+    async def _run_round(self, round: int, trainers: list[str], aggregators: list[str]) -> None:
+        """Train on `self.model`, and replace it with the average of all trainers' updates, which one site makes."""
         settings = self.settings
         aggregator = aggregators[round % len(aggregators)]
         if self._leaves_stragglers:  # announce the round, so that `_frozen_sites` does not list this site
@@ -95,29 +95,29 @@ class SwarmClient(TrainingClient):
                 await self.send(aggregator, ("update", round), update)
 
         # Training runs beside the rest of the round, so that a site that is too slow can go on to the next round.
-        async with meanwhile(train_and_send(state.model)):
+        async with meanwhile(train_and_send(self._model)):
             # Every site but the aggregator now waits for the new model, and scores it.
             if self.site != aggregator:
-                await self.follow(round, state, leader=aggregator)
+                await self.follow(round, aggregator)
                 return
 
             # The aggregator collects the updates...
             if not (settings._needs_old_model or self._leaves_stragglers):
-                state.model = None  # so that its memory is freed as soon as training ends
-            updates: dict[str, ccwf.Update] = await self.collect(("update", round), trainers)
+                del self.model  # so that its memory is freed as soon as training ends
+            updates: dict[str, ccwf.Update] = await self._collect(("update", round), trainers)
             late = [site for site in trainers if site not in updates]
             self._check_enough_updates(len(updates), late)
 
             # ...averages them, unless stragglers have left it none with any weight...
             contributors = {site: update.score for site, update in updates.items()}
-            if not late or settings.has_weight(contributors):
+            if not late or settings._has_weight(contributors):
                 if not settings._needs_old_model:
-                    state.model = None  # it was kept only to fall back on, and the average can have its memory
-                state.model, contributors, state.carried["strategy"] = await self.aggregate(
+                    del self.model  # it was kept only to fall back on, and the average can have its memory
+                self.model, contributors, self.state["strategy"] = await self.aggregate(
                     updates,
-                    state.model,
+                    self._model,
                     strategy=make_strategy(settings.strategy),
-                    state=state.carried.get("strategy"),
+                    state=self.state.get("strategy"),
                     clip_norm=settings.clip_norm,
                     site_weights=settings.site_weights,
                 )
@@ -127,7 +127,7 @@ class SwarmClient(TrainingClient):
             absent = dict.fromkeys(late, "its update had not come when the round closed")
             record = ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
             frozen = await self._frozen_sites(round, next_aggregator=aggregators[(round + 1) % len(aggregators)])
-            await self.lead(round, state, record, frozen=frozen)
+            await self._lead(round, record, frozen=frozen)
 
     def _live_among(self, named: list[str] | None, argument: str) -> list[str]:
         """The live sites that `argument` names, or all live sites if it names none."""
@@ -136,7 +136,7 @@ class SwarmClient(TrainingClient):
             raise ccwf.Error(f"none of the {argument} is left")
         return live
 
-    async def collect(self, topic: tuple[str, int], senders: list[str]) -> dict[str, Any]:
+    async def _collect(self, topic: Any, senders: list[str]) -> dict[str, Any]:
         """Gather the round's updates, or in `lead` its scores. By default this waits for every sender."""
         return await self.gather(
             topic,

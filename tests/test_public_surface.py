@@ -76,7 +76,8 @@ def undocumented(public, pages):
             missing.append(path)
         if inspect.isclass(value) and not issubclass(value, ccwf.Error):
             beside = set().union(*(words for words in words_by_section if words & {name, CALLED.get(name)}))
-            missing += [f"{path}.{member}" for member in sorted(members(value) - beside)]
+            inherited = set().union(*(members(base) for base in value.__bases__ if base in public.values()))
+            missing += [f"{path}.{member}" for member in sorted(members(value) - inherited - beside)]
     return missing
 
 
@@ -152,9 +153,9 @@ def test_a_private_or_misspelt_name_in_the_manual_is_noticed():
     assert unpublished([page]) == {"ccwf.JobResult.lod", "ccwf.job.load.load_job"}
 
 
-def test_the_built_ins_use_only_public_names_and_the_hosts_of_scripts():
+def test_the_built_ins_use_only_public_names_the_training_base_and_the_hosts_of_scripts():
     for_scripts = ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.", "ccwf.workflow.source_scan.")
-    for package, also in (("controllers", ()), ("executors", for_scripts)):
+    for package, also in (("controllers", ("ccwf.training.",)), ("executors", for_scripts)):
         used = {name for source in (ROOT / package).glob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used
         assert {name for name in used - PUBLIC.keys() if not name.startswith(also)} == set()

@@ -92,7 +92,10 @@ class SiteRole(JobRole):
             await self._started.wait()
         if client.rounds:
             parts.tracker.touch()
-            await self._run_workflow(client.run(), parts.checkpoints)
+            try:
+                await self._run_workflow(client.run(), parts.checkpoints)
+            finally:
+                client._after_run()
             await parts.checkpoints.wait_for_commits()
         parts.tracker.finish()
 

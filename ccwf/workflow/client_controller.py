@@ -67,6 +67,9 @@ class ClientSideController(ControllerBase):
     async def run(self) -> None:
         """The workflow ends when this has returned at every site, or at a final commit."""
 
+    def _after_run(self) -> None:
+        """Called when `run` has returned, failed or been cancelled, to drop what only that call needed."""
+
     async def answer(self, task: str, content: Any) -> Any:
         """Reply to a message from the server's `sub_flow`. An exception becomes the reply's `error`."""
         raise shareable(NotImplementedError(f"{type(self).__name__} does not answer the task {task!r}"))

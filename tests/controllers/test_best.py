@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import ccwf
 from ccwf.controllers import Cyclic, FedAvg, Swarm
-from ccwf.controllers.direction import lower_is_better
-from ccwf.controllers.ranking import Ranking
+from ccwf.training.direction import lower_is_better
+from ccwf.training.ranking import Ranking
 from tests.support.federation import add_rank, run_job
 
 every = pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])

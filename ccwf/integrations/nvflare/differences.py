@@ -57,7 +57,7 @@ def _of_selection(workflow: Component, controller: Any) -> Iterator[Note]:
         ours = f"{controller.key_metric!r} chooses `best`, in place of any selector, and `last` is the final model"
         theirs = "NVFlare saves as its global model the one after the best, and counts the initial model's score too"
         yield workflow.at("stop_cond"), f"{ours}. {theirs}."
-    if controller.key_metric and controller.key_metric_mode is None and controller.direction() == "min":
+    if controller.key_metric and controller.key_metric_mode is None and controller._direction() == "min":
         advice = "NVFlare takes the highest. Give negate_key_metric, true or false, to settle it"
         yield workflow.node, f"the lowest {controller.key_metric!r} is best, as it sounds like a loss. {advice}."
 

@@ -161,7 +161,7 @@ def test_one_override_makes_a_usual_swarm_secure(job):
 @pytest.mark.parametrize(("negate", "direction"), [(None, "min"), (True, "min"), (False, "max")])
 def test_a_loss_is_minimised_unless_the_selector_says_not_to(job, negate, direction):
     job.write(selector=of("IntimeModelSelector", key_metric="val_loss", negate_key_metric=negate))
-    assert job.controller().direction() == direction
+    assert job.controller()._direction() == direction
 
 
 def test_no_deadline_fails_a_job_that_nvflare_would_finish(job):

@@ -154,7 +154,7 @@ def test_a_job_that_only_evaluates_starts_from_the_locators_file(job):
 def test_a_stop_condition_takes_the_selectors_place(job, condition, mode, stop_at):
     workflow = of("FedAvg", stop_cond=condition, patience=3, aggregation_weights={"a": 2})
     found = job.write(workflow, selector=of("IntimeModelSelector")).controller()
-    assert (found.key_metric, found.direction(), found.stop_at, found.patience) == ("val/ACC", mode, stop_at, 3)
+    assert (found.key_metric, found._direction(), found.stop_at, found.patience) == ("val/ACC", mode, stop_at, 3)
     assert (found.weigh_scores_by_examples, found.score_weights) == (True, {"a": 2})
     assert job.write(but(workflow, stop_cond=None)).controller().patience is None
 

@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 import ccwf
 from ccwf.codec import encode
 from ccwf.controllers import CrossSiteEval, Cyclic, FedAvg, Swarm
-from ccwf.controllers.ranking import Ranking
 from ccwf.report.html.sections import sections
 from ccwf.report.result import result_from
 from ccwf.report.terminal.summary import summary
+from ccwf.training.ranking import Ranking
 from ccwf.workflow.metrics import flatten
 from ccwf.workflow.pooling.histograms import Histogram
 from ccwf.workflow.pooling.parts import separated

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-import ccwf
-
-from .training_settings import Training
+from ..errors import Error
+from ..workflow.records import Round, Score
+from .settings import Training
 
 SEARCH_ROUNDS = 10  # rounds after which a key_metric that nobody has reported is an error, even if sites were absent
 
@@ -75,7 +75,7 @@ class Ranking:
         self._settings = settings
         self._warn = warn
         self._metric = settings.key_metric or ""
-        self._sign = -1 if settings.direction() == "min" else 1
+        self._sign = -1 if settings._direction() == "min" else 1
         self._standing = Standing(**state) if state else Standing(untrained=True)
 
     @property
@@ -83,15 +83,21 @@ class Ranking:
         return dict(vars(self._standing))
 
     def rank(
-        self, round: int, record: ccwf.Round, given_global_model: Iterable[str] | None = None, *, sampled: bool = False
-    ) -> ccwf.Round:
+        self,
+        round: int,
+        record: Round,
+        given_global_model: Iterable[str] | None = None,
+        *,
+        sampled: bool = False,
+        contributors_known: bool = True,
+    ) -> Round:
         """Return `record`, marked as best if it is.
 
         If it has no scores, the metrics of training may score the round before. Only the contributors in
         `given_global_model`, by default all, trained on that round's model. In a `sampled` round, only some of the
-        sites were asked to train.
+        sites were asked to train. Without `contributors_known`, the round is taken to have trained its model.
         """
-        trained = self._settings.has_weight(record.contributors)
+        trained = not contributors_known or self._settings._has_weight(record.contributors)
         if not trained:
             self._warn("a round had no update with any weight, so its model stayed as it was")
         else:
@@ -114,9 +120,7 @@ class Ranking:
         stops_early = self._standing.reached or self._standing.stale >= (settings.patience or math.inf)
         return stops_early or round + 1 == settings.start_round + settings.num_rounds
 
-    def _rank_previous(
-        self, round: int, record: ccwf.Round, trainers: dict[str, ccwf.Score], heard_all: bool
-    ) -> ccwf.Round:
+    def _rank_previous(self, round: int, record: Round, trainers: dict[str, Score], heard_all: bool) -> Round:
         """Rank the last round's model by the metrics that this round's `trainers` reported for it."""
         scores = {site: score for site, score in trainers.items() if score.scores_input}
         if len(scores) == 1:  # as in `cyclic`, where the others, with whom it has been pooled, scored other models
@@ -128,9 +132,9 @@ class Ranking:
             return record
         if not scores or round - 1 <= self._standing.ranked:
             return record
-        return replace(record, previous=self._rank(round - 1, ccwf.Round(scores=scores), heard_all))
+        return replace(record, previous=self._rank(round - 1, Round(scores=scores), heard_all))
 
-    def _rank(self, round: int, record: ccwf.Round, heard_all: bool) -> ccwf.Round:
+    def _rank(self, round: int, record: Round, heard_all: bool) -> Round:
         """Compare the scores in `record` with those of the best round, and update the standing."""
         standing = self._standing
         standing.ranked = round
@@ -167,19 +171,19 @@ class Ranking:
         stop_at = self._settings.stop_at
         standing.reached = stop_at is not None and self._sign * value >= self._sign * stop_at
         own_value = None if self._ranks_by_overall_value else value
-        return replace(record, best=self._metric, best_mode=self._settings.direction(), best_value=own_value)
+        return replace(record, best=self._metric, best_mode=self._settings._direction(), best_value=own_value)
 
     @property
     def _ranks_by_overall_value(self) -> bool:
         """Whether rounds are ranked by the value in their `metrics`, and not with weights of the job's own."""
         return self._settings.weigh_scores_by_examples and not self._settings.score_weights
 
-    def _kind(self, scores: Mapping[str, ccwf.Score]) -> str | None:
+    def _kind(self, scores: Mapping[str, Score]) -> str | None:
         """How the key_metric is pooled: as a "sum", a "mean" or an "auc". None for a plain number."""
         parts = (score.pooled.get(self._metric) for score in scores.values() if score.examples)
         return next((part.kind for part in parts if part), None)
 
-    def _reported_values(self, scores: Mapping[str, ccwf.Score], heard_all: bool) -> dict[str, Vote]:
+    def _reported_values(self, scores: Mapping[str, Score], heard_all: bool) -> dict[str, Vote]:
         """The key_metric at each site that has any weight, finite or not."""
         if not self._metric:
             return {}
@@ -196,12 +200,12 @@ class Ranking:
                 )
         return self._votes({site: score for site, score in scored.items() if self._metric in score.metrics})
 
-    def _votes(self, scores: Mapping[str, ccwf.Score]) -> dict[str, Vote]:
+    def _votes(self, scores: Mapping[str, Score]) -> dict[str, Vote]:
         """The vote of each site that has any weight. Their weighted mean ranks the round."""
         settings = self._settings
         pooled_auc = None
         if self._ranks_by_overall_value and self._kind(scores) == "auc":
-            pooled_auc = ccwf.Round(scores=dict(scores)).metrics[self._metric]
+            pooled_auc = Round(scores=dict(scores)).metrics[self._metric]
         votes = {}
         for site, score in scores.items():
             value = score.metrics[self._metric]
@@ -226,15 +230,15 @@ class Ranking:
         standing.searched += 1
         if heard_all or standing.searched >= SEARCH_ROUNDS:
             found = ", ".join(others) or "no metrics"
-            raise ccwf.Error(f"no site reports the key_metric {self._metric!r}; evaluate returned {found}")
+            raise Error(f"no site reports the key_metric {self._metric!r}; evaluate returned {found}")
 
-    def _conclude(self, last: ccwf.Round) -> None:
+    def _conclude(self, last: Round) -> None:
         """After the final round, fail if nothing was ever trained, and say why if there is no best model."""
         standing = self._standing
         if standing.untrained and not last.contributors:
-            raise ccwf.Error("no round had an update with any weight before it closed. Raise learn_task_timeout")
+            raise Error("no round had an update with any weight before it closed. Raise learn_task_timeout")
         if standing.untrained:
-            raise ccwf.Error("no site had any examples to train on, or any weight, in any round")
+            raise Error("no site had any examples to train on, or any weight, in any round")
         if not self._metric or standing.sites:
             return
         if not standing.reported:
@@ -246,7 +250,7 @@ class Ranking:
         self._warn(f"there is no best model: {reason}")
 
 
-def _on_its_own(score: ccwf.Score) -> ccwf.Score:
+def _on_its_own(score: Score) -> Score:
     """The score with the site's own value of each pooled AUC as the overall one."""
     aucs = {name: part for name, part in score.pooled.items() if part.overall is not None}
     own = {name: replace(part, overall=score.metrics[name]) for name, part in aucs.items()}

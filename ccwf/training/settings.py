@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-import ccwf
-
+from ..workflow.records import Score
+from ..workflow.server_controller import ServerSideController
 from .direction import lower_is_better
-from .strategies import make_strategy, needs_each_update
 
 
-class Training(ccwf.ServerSideController):
-    """The arguments of every training workflow: how its rounds are scored and ranked, and when it stops early."""
+class Training(ServerSideController):
+    """The arguments of every training workflow: how its rounds are scored and ranked, and when it stops early.
+
+    Subclass it in place of `ServerSideController`, and name a subclass of `TrainingClient` in `client`.
+    """
 
     evaluate_rounds: bool = True
     """Whether each round's model is given to `evaluate`, if the job has one."""
@@ -30,7 +32,7 @@ class Training(ccwf.ServerSideController):
 
     site_arguments: ClassVar[tuple[str, ...]] = ("score_weights",)
 
-    def direction(self) -> Literal["max", "min"]:
+    def _direction(self) -> Literal["max", "min"]:
         """Whether a higher or a lower key_metric is better: `key_metric_mode`, or else a guess from its name."""
         return self.key_metric_mode or ("min" if lower_is_better(self.key_metric or "") else "max")
 
@@ -50,7 +52,7 @@ class Training(ccwf.ServerSideController):
             why = "since two means of the sites' scores, weighted in different ways, would narrow each one down"
             yield "weigh_scores_by_examples", f"weigh_scores_by_examples: false, {why}. Set it to true"
 
-    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
+    def _has_weight(self, contributors: Mapping[str, Score]) -> bool:
         """Whether any of a round's updates counts in its model."""
         return any(score.examples for score in contributors.values())
 
@@ -60,40 +62,3 @@ class Training(ccwf.ServerSideController):
 
     def needs(self) -> set[str]:
         return {"model", "train", "score"} if self.key_metric else {"model", "train"}
-
-
-class Aggregating(Training):
-    """The further arguments of a training workflow that averages its sites' updates."""
-
-    strategy: str | dict[str, Any] = "fedavg"
-    clip_norm: Annotated[float, Meta(gt=0)] | None = None
-    site_weights: dict[str, Annotated[float, Meta(ge=0)]] | None = None
-    """What each site's examples are multiplied by."""
-
-    site_arguments: ClassVar[tuple[str, ...]] = ("score_weights", "site_weights")
-
-    def check(self) -> Iterable[tuple[str, str]]:
-        yield from super().check()
-        try:
-            make_strategy(self.strategy)
-        except ccwf.ConfigError as error:
-            yield from (("strategy", fault) for fault in error.faults)
-
-    def _unfit_for_secure(self) -> Iterable[tuple[str, str]]:
-        yield from super()._unfit_for_secure()
-        if self.site_weights:
-            yield "site_weights", "site_weights, since small weights for the other sites would show one site's update"
-        if needs_each_update(self.strategy):
-            use = self.strategy if isinstance(self.strategy, str) else self.strategy["use"]
-            why = "since its `reduce` needs each site's update, and masks leave only their sum"
-            yield "strategy", f"the strategy {use}, {why}. clip_norm also limits what one site can do"
-
-    def has_weight(self, contributors: Mapping[str, ccwf.Score]) -> bool:
-        factors = self.site_weights or {}
-        return any(score.examples * factors.get(site, 1) for site, score in contributors.items())
-
-    def foresee(self) -> Iterable[tuple[str, str]]:
-        yield from super().foresee()
-        for site, factor in (self.site_weights or {}).items():
-            if not factor:
-                yield "site_weights", f"site_weights gives the updates of {site} no weight."

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-import ccwf
-
+from ..errors import Error
+from ..workflow.records import Round, Score, Total
 from .ranking import Ranking
 
 ALL_SITES = "all sites"  # which is no site's name
@@ -19,24 +19,31 @@ class TotalRanking(Ranking):
     _FINITE_AT = "every site"
 
     def rank(
-        self, round: int, record: ccwf.Round, given_global_model: Iterable[str] | None = None, *, sampled: bool = False
-    ) -> ccwf.Round:
-        training = record.training_total or ccwf.Total()
-        ranked_by = record.score_total or (training if training.scores_input else ccwf.Total())
+        self,
+        round: int,
+        record: Round,
+        given_global_model: Iterable[str] | None = None,
+        *,
+        sampled: bool = False,
+        contributors_known: bool = True,
+    ) -> Round:
+        training = record.training_total or Total()
+        ranked_by = record.score_total or (training if training.scores_input else Total())
         self._require_key_metric(ranked_by)
-        score = {ALL_SITES: ccwf.Score(ranked_by.examples, self._metrics_of(ranked_by), scores_input=True)}
-        contributors = score if ranked_by is training else {ALL_SITES: ccwf.Score(training.examples)}
-        ranked = super().rank(round, ccwf.Round(contributors=contributors, scores=score if record.score_total else {}))
+        score = {ALL_SITES: Score(ranked_by.examples, self._metrics_of(ranked_by), scores_input=True)}
+        contributors = score if ranked_by is training else {ALL_SITES: Score(training.examples)}
+        as_one_site = Round(contributors=contributors, scores=score if record.score_total else {})
+        ranked = super().rank(round, as_one_site, contributors_known=contributors_known)
         previous = ranked.previous and replace(ranked.previous, scores={}, score_total=training)
         return replace(record, best=ranked.best, best_mode=ranked.best_mode, previous=previous)
 
-    def _metrics_of(self, total: ccwf.Total) -> dict[str, float]:
+    def _metrics_of(self, total: Total) -> dict[str, float]:
         """The key_metric alone. Once it has been reported, a total that lacks it counts as NaN."""
         if self._metric not in total.metrics and not self._standing.reported:
             return {}
         return {self._metric: total.metrics.get(self._metric, math.nan)}
 
-    def _require_key_metric(self, total: ccwf.Total) -> None:
+    def _require_key_metric(self, total: Total) -> None:
         """Fail if the key_metric is withheld before any round is best. Later, such a round just cannot be best.
 
         A value that is not finite fails nothing, since a better model may have one, as with a precision.
@@ -51,4 +58,4 @@ class TotalRanking(Ranking):
             why = "some sites have no value of it, and the total would show a site's figures"
         else:
             return
-        raise ccwf.Error(f"this secure job has no total of the key_metric {self._metric!r}: {why}")
+        raise Error(f"this secure job has no total of the key_metric {self._metric!r}: {why}")
