@@ -17,6 +17,8 @@ _COLUMNS = 60  # at most, in a bar chart or a heat map
 _INK = "#1c2430"
 _BLUE = "#0072b2"
 _RED = "#c62828"
+_GREY = "#c3c9d2"
+_COLORS = (_BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5fc0", _INK)
 _SHADES = [[0, "#eaf2fa"], [1, "#4a96d2"]]
 
 
@@ -30,9 +32,23 @@ class Chart:
     """What the figure leaves out or merges."""
 
 
-def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None) -> Chart:
-    """Values over the rounds: a line for each site or, for more than LINES sites, bands of quantiles."""
-    bins = _Bins((x for series in (overall, *sites.values()) for x, _ in series), _POINTS)
+@dataclass(frozen=True, slots=True)
+class Line:
+    """One of the lines that `overlay` draws."""
+
+    name: str
+    series: Series
+    color: int | None
+    """Which of the LINES colours it has. With None it is grey, and stays out of the legend."""
+    best: tuple[int, float] | None = None
+    dashed: bool = False
+
+
+def curves(
+    sites: Mapping[str, Series], overall: Series, best: tuple[int, float] | None = None, *, axis: str = "round"
+) -> Chart:
+    """Values over the rounds or steps: a line for each site or, for more than LINES sites, bands of quantiles."""
+    bins = _Bins((x for series in (overall, *sites.values()) for x, _ in series), _POINTS, axis)
     lines = {site: bins.means(series) for site, series in sites.items()}
     note = bins.note
     if len(lines) <= LINES:
@@ -49,6 +65,24 @@ def curves(sites: Mapping[str, Series], overall: Series, best: tuple[int, float]
     if lost := sum(y is None for series in sites.values() for _, y in series):
         note += f" Values that were not finite are left out: {lost:,}."
     return Chart(data, {"xaxis": bins.axis}, note)
+
+
+def overlay(lines: Sequence[Line]) -> Chart:
+    """Lines of different runs over the rounds, each with a star at its best."""
+    bins = _Bins((x for line in lines for x, _ in line.series), _POINTS)
+    data = []
+    for index, line in sorted(enumerate(lines), key=lambda pair: pair[1].color is not None):  # grey lies beneath
+        name = _text(line.name, 60)
+        color = _GREY if line.color is None else _COLORS[line.color]
+        look = {"color": color, "width": 1 if line.color is None else 1.8, "dash": "dot" if line.dashed else "solid"}
+        group = {"legendgroup": str(index), "showlegend": False}  # a click in the legend hides the star too
+        data.append(_line(name, bins.means(line.series), **look) | group | {"showlegend": line.color is not None})
+        if line.best and line.color is not None:
+            data.append(_marks(f"{name}, best: round {line.best[0]}", [line.best], "star", color, 12) | group)
+    note = bins.note
+    if lost := sum(y is None for line in lines for _, y in line.series):
+        note += f" Values that were not finite are left out: {lost:,}."
+    return Chart(data, {"xaxis": bins.axis, "height": 360, "hovermode": "closest"}, note)
 
 
 def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, *, whole: bool = False) -> Chart:
@@ -105,13 +139,13 @@ def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float 
 class _Bins:
     """Groups of neighbouring rounds, so that a figure has at most `limit` places. `of` gives each round's group."""
 
-    def __init__(self, places: Iterable[float], limit: int) -> None:
+    def __init__(self, places: Iterable[float], limit: int, title: str = "round") -> None:
         ordered = sorted(set(places))
         size = math.ceil(len(ordered) / limit)
         self.of = {x: ordered[index - index % size] for index, x in enumerate(ordered)}
         self.note = f"Each {size:,} successive values are shown as their mean." if size > 1 else ""
         few = not ordered or ordered[-1] - ordered[0] < 8
-        self.axis = {"title": {"text": "round"}, "tickformat": ",~f", "zeroline": False} | ({"dtick": 1} if few else {})
+        self.axis = {"title": {"text": title}, "tickformat": ",~f", "zeroline": False} | ({"dtick": 1} if few else {})
 
     def means(self, series: Series) -> dict[float, float | None]:
         groups = _grouped((self.of[x], y) for x, y in series)

@@ -28,12 +28,12 @@ from ..terminal.summary import (
 from ..text import counted, duration, number
 from . import figures
 from .figures import Series
+from .logged import logged_figure
 from .markup import ROWS, element, plot, side_by_side, table
 
 Entry: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 _METRICS = 8  # of one kind that get a figure
-_VALUES_IN_A_ROUND = 300  # of one site's logged values that are drawn
 _TIMES = {"train": "training", "transfer": "transfer", "wait": "waiting"}
 
 
@@ -110,27 +110,12 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
 
 def _logged(entries: list[Entry]) -> Iterator[str]:
     """A figure for each name that the job's code gave to `ctx.log`."""
-    logs: dict[str, dict[tuple[str, int], list[float | None]]] = defaultdict(lambda: defaultdict(list))
+    logs: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        logs[entry["name"]][entry["site"], entry["round"]].append(entry["value"])
+        logs[entry["name"]].append(entry)
     for name, log in list(logs.items())[:_METRICS]:
-        sites: dict[str, Series] = {site: [] for site, _ in log}
-        spread = len(sites) <= figures.LINES  # quantiles need the sites' values at the same places
-        for (site, round), values in log.items():
-            sites[site] += [(round + spread * place, value) for place, value in _thinned(values)]
-        note = "A site's values within a round are " + ("spread evenly over it." if spread else "averaged.")
-        yield plot(f"{label(name)}, as logged", figures.curves(sites, []), note * (max(map(len, log.values())) > 1))
+        yield plot(f"{label(name)}, as logged", *logged_figure(log))
     yield from _left_out(list(logs))
-
-
-def _thinned(values: list[float | None]) -> Iterator[tuple[float, float | None]]:
-    """Each value with its place in the round, from 0 to 1. If there are too many, neighbours are averaged."""
-    size = -(-len(values) // _VALUES_IN_A_ROUND)
-    for start in range(0, len(values), size):
-        group = values[start : start + size]
-        if finite := [value for value in group if value is not None]:
-            yield start / len(values), sum(value / len(finite) for value in finite)
-        yield from [(start / len(values), None)] * (len(group) - len(finite))
 
 
 def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
