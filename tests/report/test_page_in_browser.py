@@ -2,6 +2,7 @@ import pytest
 
 import ccwf
 from ccwf.protocol.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
+from ccwf.report.comparison.page import write_comparison
 from ccwf.report.html.page import write_report
 from ccwf.workflow.records import Evaluations, Round, Score
 from tests.end_to_end.harness import run, write_job
@@ -67,4 +68,22 @@ def test_names_and_errors_stay_text(browser, tmp_path):
         assert page.inner_text(".failed") == f"Job failed in swarm, round 0, at {sites[0]}: {text}"
         assert figure(page, f"{text} in training").locator(".legendtext").all_text_contents() == [*sites, "overall"]
         assert figure(page, "of each model").locator(".ytick text").all_text_contents() == [*sites]
+        assert page.locator("a, b, img").count() == 0
+
+
+def test_a_comparison_draws_each_run_and_its_names_stay_text(browser, tmp_path):
+    names, text = ("<b>x&lt;", "<a href=x>"), "</script><!--<img src=x>"
+    for name in names:
+        (tmp_path / name).mkdir()
+        result_of(
+            tmp_path / name,
+            JobStarted("j", text, (name,), text, {}, 0, {text: name}),
+            SWARM,
+            RoundFinished("swarm", 0, 1.0, Round(scores={name: Score(1, {text: 0.5})}, best=text, best_mode="max")),
+            JobFinished(Failure(Status.ABNORMAL, text), {}),
+        )
+    with opened(browser, write_comparison([tmp_path / name for name in names], tmp_path / "both.html")) as page:
+        assert page.title() == f"2 runs of {text}"
+        assert figure(page, text).locator(".legendtext").all_text_contents() == [f"1: {names[0]}", f"2: {names[1]}"]
+        assert page.locator("th", has_text=text).count() == 1
         assert page.locator("a, b, img").count() == 0

@@ -17,13 +17,20 @@ def element(tag: str, text: object, style: str = "") -> str:
     return f"<{start}>{escape(printable(str(text)))}</{tag}>"
 
 
-def table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], style: str = "", note: str = "") -> str:
-    """A table of the first ROWS rows, or nothing if there are none. `style` names classes of page.css."""
+def table(
+    title: str,
+    head: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    style: str = "",
+    note: str = "",
+    limit: int = ROWS,
+) -> str:
+    """A table of the first `limit` rows, or nothing if there are none. `style` names classes of page.css."""
     if not rows:
         return ""
-    if len(rows) > ROWS:
-        note += f" The first {ROWS} of {len(rows):,} rows; {FILE_NAME} has the rest."
-    lines = ["".join(element("td", "-" if cell is None else cell) for cell in row) for row in rows[:ROWS]]
+    if len(rows) > limit:
+        note += f" The first {limit} of {len(rows):,} rows; {FILE_NAME} has the rest."
+    lines = ["".join(element("td", "-" if cell is None else cell) for cell in row) for row in rows[:limit]]
     header = "".join(element("th", name) for name in head)
     body = f"<thead><tr>{header}</thead><tr>{'<tr>'.join(lines)}"
     return f'<div class="table {style}">{element("h3", title)}<table>{body}</table>{element("p", note, "note")}</div>'

@@ -36,7 +36,11 @@ def write_report(result: RecordedResult, directory: Path) -> Path:
         body = "\n".join(filter(None, sections(result)))
     except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
         raise Error(f"{directory / FILE_NAME} is damaged, or is not a ccwf result: {error!r}") from None
-    path = directory / REPORT_NAME
+    return write_page(result.name, body, directory / REPORT_NAME)
+
+
+def write_page(title: str, body: str, path: Path) -> Path:
+    """Write a page with that HTML in it, and return its `path`. A file there that ccwf did not write is kept."""
     # The nonce is the body's hash, which no text within the body can contain. A random one would give the same result
     # other bytes each time, and a download would take a report that was made again for one that the user had changed.
     nonce = hashlib.sha256(body.encode()).hexdigest()
@@ -45,7 +49,7 @@ def write_report(result: RecordedResult, directory: Path) -> Path:
             raise Error(f"{path} is not a report of ccwf's. Move it away, and run `ccwf report`.")
         style = Path(__file__).with_suffix(".css").read_text("utf-8")
         with replacing(path) as partial, partial.open("wb") as file:
-            file.write(_HEAD.format(nonce=nonce, title=element("title", result.name), style=style, body=body).encode())
+            file.write(_HEAD.format(nonce=nonce, title=element("title", title), style=style, body=body).encode())
             for script in (_plotly(), Path(__file__).with_suffix(".js")) if "<figure>" in body else ():
                 file.writelines([f'<script nonce="{nonce}">'.encode(), script.read_bytes(), b"</script>\n"])
     except OSError as error:

@@ -1,0 +1,185 @@
+"""What the comparison says of its runs, from top to bottom."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...console.text import label
+from ...errors import listing
+from ...protocol.events import Status
+from ...protocol.results import MODELS
+from ..html import figures
+from ..html.markup import element, plot, side_by_side, table
+from ..terminal.summary import failure_line, outcome, sites_of, training_table, weighted
+from ..text import counted, extreme, number
+from .runs import ComparedRun, Measure
+from .settings import UNKNOWN, compare_settings, lacks_settings
+
+_METRICS = 8  # of one kind that get a figure, and of an evaluation that get a column
+_TITLES = {"scores": "{} of each round's model", "contributors": "{} in training", "logged": "{}, as logged"}
+_NOTES = {"logged": "The mean of all that the sites logged in a round."}
+
+
+def sections(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    """The page's body, as pieces of HTML. Some may be empty."""
+    ranked = _ranked(runs)
+    yield element("h1", title_of(runs))
+    yield element("p", _verdict(runs, ranked), "outcome")
+    yield from _outcomes(runs)
+    yield from _settings(runs)
+    leading = list({run.number: run for run in (*ranked, *runs)}.values())[: figures.LINES]
+    if plots := list(_curves(runs, leading, "best" if ranked else "first")):
+        yield element("h2", "Curves")
+        yield side_by_side(plots)
+    if evaluations := list(_evaluations(runs)):
+        yield element("h2", "Evaluations")
+        yield from evaluations
+    yield element("h2", "Provenance")
+    rows = [[_name(run), run.folder, run.result.job_id, sites_of(run.result)] for run in runs]
+    yield _table("", ["run", "folder", "job id", "sites"], rows, "prose")
+
+
+def title_of(runs: Sequence[ComparedRun]) -> str:
+    jobs = list(dict.fromkeys(label(run.result.name) for run in runs))
+    return f"{counted(len(runs), 'run')} of {listing(jobs, 3)}"
+
+
+def _name(run: ComparedRun) -> str:
+    return f"{run.number}: {label(run.name, 60)}"
+
+
+def _table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], style: str = "", note: str = "") -> str:
+    return table(title, head, rows, style, note, limit=len(rows))
+
+
+def _criterion(run: ComparedRun) -> tuple[str, str] | None:
+    """The metric by which the run has chosen its best round, and whether by its "max" or "min"."""
+    workflow = run.training or {}
+    best = workflow.get("best")
+    known = best and best["value"] is not None and workflow.get("best_mode")
+    return (workflow["best"]["metric"], workflow["best_mode"]) if known else None
+
+
+def _best(run: ComparedRun) -> dict[str, Any]:
+    assert run.training is not None
+    best: dict[str, Any] = run.training["best"]
+    return best
+
+
+def _ranked(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
+    """The runs that have the commonest criterion, the best first. Others cannot be measured against them."""
+    for (metric, mode), count in Counter(filter(None, map(_criterion, runs))).most_common(1):
+        if count > 1:
+            rivals = (run for run in runs if _criterion(run) == (metric, mode))
+            return sorted(rivals, key=lambda run: _best(run)["value"], reverse=mode == "max")
+    return []
+
+
+def _verdict(runs: Sequence[ComparedRun], ranked: Sequence[ComparedRun]) -> str:
+    completed = sum(run.result.status == Status.COMPLETED for run in runs)
+    text = f"{completed:,} of {counted(len(runs), 'run')} completed."
+    if ranked and (criterion := _criterion(ranked[0])):
+        value = _best(ranked[0])["value"]
+        winners = [_name(run) for run in ranked if _best(run)["value"] == value]
+        among = "" if len(ranked) == len(runs) else f" among the {len(ranked):,} runs that chose a round by it"
+        where = f"{'run' if len(winners) == 1 else 'runs'} {listing(winners, 4)}"
+        text += f" The {extreme(*criterion)}{among} is {number(value)}, in {where}."
+    return text
+
+
+def _outcomes(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    head = ["workflow", "rounds", "time", "last", "best"]
+    rows: list[list[str | None]] = []
+    for run in runs:
+        status = outcome(run.result.status).removeprefix("was ")
+        for index, row in enumerate(training_table(run.result)[1:] or [[]]):
+            start = ["", ""] if index else [_name(run), status]
+            rows.append([*start, *row, *[None] * (len(head) - len(row))])
+    yield _table("Outcomes", ["run", "status", *head], rows, "prose runs")
+    failures = [[_name(run), failure_line(run.result)] for run in runs if run.result.error]
+    yield _table("Runs that ended early", ["run", "why"], failures, "prose")
+    troubled = [(run, len(run.result.warnings), len(run.result.events)) for run in runs]
+    counts = [[_name(run), f"{warned:,}", f"{events:,}"] for run, warned, events in troubled if warned or events]
+    note = "Each run's own report has them."
+    yield _table("Runs with warnings or faults", ["run", "warnings", "faults and recoveries"], counts, note=note)
+
+
+def _settings(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    differing, shared = compare_settings([run.result for run in runs])
+    note = "A result does not record the sites' data, so that may differ too."
+    if any(lacks_settings(run.result) for run in runs):
+        note += f" Release 0.1.0 recorded only the settings that were overridden: the others are {UNKNOWN}."
+    yield element("h2", "Settings")
+    if not differing:
+        yield element("p", f"No recorded setting differs. {note}")
+    elif len(differing) > len(runs):  # the longer side runs down the page
+        rows = [[key, *values] for key, values in differing.items()]
+        yield _table("Settings that differ", ["setting", *map(_name, runs)], rows, "prose runs", note)
+    else:
+        rows = [list(row) for row in zip(map(_name, runs), *differing.values(), strict=True)]
+        yield _table("Settings that differ", ["run", *differing], rows, "prose runs", note)
+    yield _table("The same in all runs", [], list(shared.items()), "facts")
+
+
+def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading_are: str) -> Iterator[str]:
+    """A figure for each measure, beginning with those that chose the best rounds, and that most runs have."""
+    colors = {run.number: index for index, run in enumerate(sorted(leading, key=lambda run: run.number))}
+    keys = {run.training["best"]["metric"] for run in runs if run.training and run.training.get("best")}
+    counts = Counter(measure for run in runs for measure in run.curves)
+    for kind, title in _TITLES.items():
+        measures = [measure for measure in counts if measure.kind == kind]
+        measures.sort(key=lambda measure: (measure.metric not in keys, -counts[measure]))
+        for measure in measures[:_METRICS]:
+            lines = [line for run in runs for line in _lines(run, measure, colors.get(run.number))]
+            notes = [_NOTES.get(kind, "")]
+            if any(line.best for line in lines if line.color is not None):
+                notes.append("A star is a run's best round.")
+            if any(line.color is None for line in lines):
+                notes.append(f"The {leading_are} {len(leading)} runs have colours. Point at a grey line for its name.")
+            if lacking := [str(run.number) for run in runs if measure not in run.curves]:
+                notes.append(f"Not in {'run' if len(lacking) == 1 else 'runs'} {listing(lacking)}.")
+            yield plot(title.format(label(measure.metric)), figures.overlay(lines), " ".join(notes))
+        if rest := [label(measure.metric) for measure in measures[_METRICS:]]:
+            yield element("p", f"Not drawn: {listing(rest)}.", "note")
+
+
+def _lines(run: ComparedRun, measure: Measure, color: int | None) -> Iterator[figures.Line]:
+    """A line for each of the run's workflows that has the measure. That of the last training workflow is solid."""
+    by_workflow = run.curves.get(measure, {})
+    for workflow in run.result.workflows:
+        if (series := by_workflow.get(workflow["name"])) is None:
+            continue
+        name = f"{run.number}: {label(run.name, 24)}" + f" ({label(workflow['name'], 16)})" * (len(by_workflow) > 1)
+        best = workflow.get("best")
+        chosen = best["round"] if best and measure == Measure("scores", best["metric"]) else None
+        star = None if (value := dict(series).get(chosen)) is None else (chosen, value)
+        yield figures.Line(name, series, color, star, dashed=len(by_workflow) > 1 and workflow is not run.training)
+
+
+def _evaluations(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    """For each evaluating workflow, a table of the finished models' scores over all sites."""
+    scored: dict[str, list[tuple[ComparedRun, str, dict[str, float]]]] = {}
+    for run in runs:
+        for workflow in run.result.workflows:
+            for model in MODELS:
+                if values := _overall(workflow, model):
+                    scored.setdefault(workflow["name"], []).append((run, model, values))
+    for name, entries in scored.items():
+        metrics = [metric for metric, _ in Counter(key for *_, values in entries for key in values).most_common()]
+        models = list(dict.fromkeys(model for _, model, _ in entries))
+        columns = [(metric, model) for metric in metrics[:_METRICS] for model in models]
+        rows: dict[str, list[str | None]] = {}
+        for run, model, values in entries:
+            row = rows.setdefault(_name(run), [None] * len(columns))
+            for metric in values.keys() & set(metrics[:_METRICS]):
+                row[columns.index((metric, model))] = number(values[metric])
+        note = f"Not shown: {listing([*map(label, metrics[_METRICS:])])}." * (len(metrics) > _METRICS)
+        head = ["run", *(f"{label(metric)} of {model}" for metric, model in columns)]
+        yield _table(f"{label(name)}, over all sites", head, [[run, *row] for run, row in rows.items()], note=note)
+
+
+def _overall(workflow: dict[str, Any], model: str) -> dict[str, Any]:
+    pooled = workflow.get("pooled", {}).get(model)
+    if "examples" in workflow:  # a secure job has only these totals
+        return pooled or {}
+    return weighted((row[model] for row in workflow.get("evaluations", {}).values() if model in row), pooled)
