@@ -10,12 +10,17 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
 _SHAREABLE = "_ccwf_shareable"  # the attribute of an exception that holds what may leave a site
 SHARED_BY_RULE = "The site shares this text by its policy (share_logs)."
 """The end of a deployed site's words for an error, if they are more than its outline."""
+NO_DEBUGGER = (
+    "the code stopped at a breakpoint, and no debugger can reach its process. Remove the breakpoint, or use "
+    "'ccwf simulate --debug' (debug=True in Python), which runs a job's functions and workflows, though not scripts"
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _DISK_ERRORS = (*_NO_ROOM, errno.EIO, errno.ESTALE)
 
@@ -168,6 +173,8 @@ def describe(error: BaseException, folder: Path | None = None) -> str:
         text = str(error)
     elif isinstance(error, SystemExit):
         text = f"SystemExit: the code called sys.exit({error.code!r})"
+    elif _is_from_debugger(error):
+        text = NO_DEBUGGER
     else:
         text = traceback.format_exception_only(error)[-1].strip() if _is_odd(error) else _type_and_text(error)
     return text + place
@@ -178,7 +185,9 @@ def outline(error: BaseException, folder: Path | None = None) -> str:
     place = _place(error, folder)
     error = first_of(error)
     text = _shareable_text(error)
-    if text is None:
+    if _is_from_debugger(error):
+        text = NO_DEBUGGER
+    elif text is None:
         text = "SystemExit: the code called sys.exit" if isinstance(error, SystemExit) else _type_name(error)
     elif not isinstance(error, Error):
         text = f"{type(error).__name__}: {text}"
@@ -192,6 +201,16 @@ def shareable(error: E, text: str | None = None) -> E:
     """
     vars(error)[_SHAREABLE] = str(error) if text is None else text
     return error
+
+
+def refuse_breakpoint(*arguments: object, **keywords: object) -> None:
+    """What `breakpoint()` does in ccwf's child processes, which have no terminal."""
+    raise Error(NO_DEBUGGER)
+
+
+def _is_from_debugger(error: BaseException) -> bool:
+    """Whether pdb has raised it, as it does when `pdb.set_trace()` finds no input to read."""
+    return (type(error).__module__, type(error).__name__) == ("bdb", "BdbQuit")
 
 
 def _shareable_text(error: BaseException) -> str | None:
@@ -235,17 +254,24 @@ def _place(error: BaseException, folder: Path | None) -> str:
     """
     import traceback
 
-    frames = traceback.extract_tb(first_of(error).__traceback__ or error.__traceback__)
+    frames = traceback.walk_tb(first_of(error).__traceback__ or error.__traceback__)
     error = first_of(error)
     if isinstance(error, SiteError):  # its text already says where, at that site
         return ""
-    places = [(Path(frame.filename), frame.lineno) for frame in frames]
+    places: list[tuple[Path, int | None]] = [(_file_of(frame), line) for frame, line in frames]
     if isinstance(error, SyntaxError) and str(error.filename).endswith(".py"):  # parsers of data raise it too
         places.append((Path(str(error.filename)), error.lineno))
     own = [(path.relative_to(folder), line) for path, line in places if folder and path.is_relative_to(folder)]
     if not own and not isinstance(error, Error):
         own = [(Path(path.name), line) for path, line in places]
     return f" ({own[-1][0]}:{own[-1][1]})" if own else ""
+
+
+def _file_of(frame: FrameType) -> Path:
+    """The file that a frame's code was read from. Under `--debug` the code is named after that file's original."""
+    named = Path(frame.f_code.co_filename)
+    read = frame.f_globals.get("__file__")
+    return Path(read) if isinstance(read, str) and Path(read).name == named.name else named
 
 
 def _is_odd(error: BaseException) -> bool:

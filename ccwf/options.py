@@ -10,6 +10,7 @@ _ARGUMENTS = {
     "-w": "workspace=",
     "--resume": "resume=True",
     "--relay": "relay=True",
+    "--debug": "debug=True",
     "--from": "start_from=",
 }
 _in_python = ContextVar("in_python", default=False)

@@ -31,7 +31,11 @@ def backend_options(*backends: str) -> Callable[[F], F]:
 
 
 def backend_of(
-    backend: Any, cpus_per_site: float | None, gpus_per_site: float | None, backend_config: str | None
+    backend: Any,
+    cpus_per_site: float | None,
+    gpus_per_site: float | None,
+    backend_config: str | None,
+    debug: bool = False,
 ) -> Backend:
     """Make the backend that those options describe."""
     import json
@@ -44,4 +48,4 @@ def backend_of(
         config = None
     if not isinstance(config, dict):
         raise click.UsageError('--backend-config takes a JSON object, such as {"address": "auto"}, in single quotes.')
-    return Backend(backend or "processes", cpus_per_site, gpus_per_site, config)
+    return Backend(backend or "processes", cpus_per_site, gpus_per_site, config, debug)

@@ -63,6 +63,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @click.option("--policy", metavar="FILE", help="Give the sites this settings.yaml's rules; show what they send.")
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
 @click.option("--resume", is_flag=True, help="Go on with the workspace's run. --set can give it more rounds.")
+@click.option("--debug", is_flag=True, help="Run the job's functions in this process, where breakpoint() works.")
 @backend_options("processes", "pool", "ray")
 @verbose
 def simulate(
@@ -76,6 +77,7 @@ def simulate(
     policy: str | None,
     relay: bool,
     resume: bool,
+    debug: bool,
     **resources: Any,
 ) -> None:
     """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
@@ -86,7 +88,7 @@ def simulate(
     if count is not None and sites is not None:
         raise click.UsageError("give either -n or --sites, not both.")
     wanted = count if sites is None else sites
-    backend = backend_of(**resources)
+    backend = backend_of(**resources, debug=debug)
     overrides = parse_flags(flags)
     run_and_show(
         Simulation.prepare(job, wanted, workspace, data, overrides, relay, resume, backend, policy, start_from)

@@ -114,6 +114,12 @@ def queued_output() -> Iterator[list[QueuedStream]]:
         os._exit(130)  # as Python exits it flushes the streams, and would wait for their readers again
 
 
+def drain(stream: TextIO, seconds: float | None = None) -> None:
+    """Wait until all is written, if the stream is a queued one."""
+    if isinstance(stream, QueuedStream):
+        stream.drain(seconds)
+
+
 def _drain(streams: list[QueuedStream], seconds: float | None = None) -> bool:
     written = True
     for stream in streams:

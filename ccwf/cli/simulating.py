@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ..console.text import printable
@@ -17,13 +17,14 @@ from ..simulation.simulate import Simulation
 from ..storage.local_copies import SITES
 from .logs import is_verbose
 from .output import say, show
-from .queued_output import queued_output
+from .queued_output import drain, queued_output
 
 NOTES_PATIENCE = 0.5  # seconds for the notes to be written, so that the live display does not draw over them
 SITES_SHOWN = 4  # in the table of what they have sent
 
 
 def run_and_show(simulation: Simulation) -> None:
+    debug = simulation.backend.debug
     status: Status | None = None
     display = ExitStack()
     show_event: Callable[[Event], None]
@@ -33,8 +34,8 @@ def run_and_show(simulation: Simulation) -> None:
         if earlier is not None:
             say(f"note: the workspace's earlier run is now in {earlier}", sys.stderr)
         with suppress(Error):
-            stderr.drain(NOTES_PATIENCE)
-        show_event = display.enter_context(show_progress(sys.stdout, plain=is_verbose()))
+            drain(sys.stderr, NOTES_PATIENCE)
+        show_event = display.enter_context(show_progress(sys.stdout, plain=debug or is_verbose()))
 
     def watch(event: Event) -> None:
         nonlocal status
@@ -43,7 +44,7 @@ def run_and_show(simulation: Simulation) -> None:
         show_event(event)
 
     keep_free_memory()
-    with _signals_as_interrupts(), queued_output() as (stdout, stderr):
+    with _signals_as_interrupts(), nullcontext() if debug else queued_output():  # a debugger needs the real streams
         for note in simulation.spec.notes:
             say(f"note: {note}", sys.stderr)
         try:
@@ -52,7 +53,7 @@ def run_and_show(simulation: Simulation) -> None:
             show(f"\n{summary(result)}")
             if simulation.policy is not None:
                 show(f"\n{_what_the_sites_sent(simulation, result.job_id)}")
-            stdout.drain()
+            drain(sys.stdout)
         except KeyboardInterrupt:
             say(f"Interrupted. {_what_became_of_it(simulation, status)}", sys.stderr)
             raise

@@ -111,20 +111,20 @@ def importable(folder: Path) -> Iterator[None]:
     with _IMPORTING, redirect_stdout(sys.stderr):  # a stray print must not spoil a command's output
         path = list(sys.path)
         no_bytecode = sys.dont_write_bytecode
-        hidden = _unload(folder)
+        hidden = unload_modules(folder)
         sys.path.insert(0, str(folder))
         sys.dont_write_bytecode = True
         importlib.invalidate_caches()
         try:
             yield
         finally:
-            _unload(folder)
+            unload_modules(folder)
             sys.modules.update(hidden)
             sys.path[:] = path
             sys.dont_write_bytecode = no_bytecode
 
 
-def _unload(folder: Path) -> dict[str, ModuleType]:
+def unload_modules(folder: Path) -> dict[str, ModuleType]:
     """Take out of `sys.modules` all that has the name of one of the folder's modules or packages."""
     names = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
     # A directory with no __init__.py yields to an installed package of its name.

@@ -34,7 +34,11 @@ class DaemonPipe:
         self.socket.setblocking(True)
         self._writing = threading.Lock()
         self._pid = os.getpid()
-        route_logs(lambda level, event, fields: self.tell(LogLine(level, event, fields)))
+        self._route = route_logs(lambda level, event, fields: self.tell(LogLine(level, event, fields)))
+
+    def close(self) -> None:
+        self._route.close()
+        self.socket.close()
 
     def tell(self, message: Struct) -> None:
         if os.getpid() == self._pid:  # and not a fork that a workflow has made

@@ -29,6 +29,18 @@ class Backend(Struct, frozen=True):
     gpus: float | None = None
     config: dict[str, Any] = {}
     """The arguments of `ray.init`."""
+    debug: bool = False
+    """Whether the job runs in the caller's own thread instead, with the threads that a site would have."""
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the sites share the pool's engine, and do not each have processes of their own."""
+        return self.debug or self.name != "processes"
+
+    @property
+    def title(self) -> str:
+        """What a message calls it."""
+        return option("--debug") if self.debug else f"the backend {self.name}"
 
     @property
     def cpus_per_site(self) -> float:
@@ -60,13 +72,23 @@ class Backend(Struct, frozen=True):
             raise ConfigError(
                 f"{option('--backend-config')} is for ray.init, so it needs {option('--backend', 'ray')}."
             )
+        if self.name == "ray" and self.debug:
+            raise ConfigError(
+                f"{option('--debug')} runs the job in this process. Leave out {option('--backend', 'ray')}."
+            )
         if self.name == "ray" and find_spec("ray") is None:
             raise ConfigError("the backend ray needs Ray. Install it with: pip install 'ccwf[ray]'")
         if not self.config:  # else only Ray knows what its nodes have
             self.local_slots(1)
 
     def check_executor(self, executor: Executor | None) -> None:
-        if self.name != "processes" and executor is not None and not executor.poolable:
+        if self.pooled and executor is not None and not executor.poolable:
+            if self.debug:
+                raise ConfigError(
+                    f"a script or command needs a process for each site, and {option('--debug')} runs all sites in "
+                    "this one. Write train and evaluate as functions, or have the script wait for a remote debugger, "
+                    "such as debugpy."
+                )
             raise ConfigError(
                 f"a script or command needs a process for each site, and the backend {self.name} shares its workers "
                 "among the sites. Simulate it with the backend processes, or write train and evaluate as functions."
@@ -76,6 +98,10 @@ class Backend(Struct, frozen=True):
         """The environment variables that keep a process, which runs one site's task at a time, within its share."""
         shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if self.gpus and self.gpus < 1 else {}
         return dict.fromkeys(_THREAD_LIMITS, str(max(int(self.cpus_per_site), 1))) | shared
+
+    def debug_environment(self, sites: int) -> dict[str, str]:
+        """What a site's task would have on this backend, as far as that bears on its result."""
+        return self.site_environments(sites)[0] if self.name == "processes" else self.environment()
 
     def local_slots(self, wanted: int) -> list[dict[str, str]]:
         """The environment of each process that this machine has room for, up to `wanted`."""

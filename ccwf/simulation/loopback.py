@@ -51,13 +51,14 @@ async def run_federation(
     backend: Backend,
     tried: SiteSettings | None,
     fork_server: ForkServer | None,
+    pooled_run: Callable[..., PooledRun] | None = None,
     watch: Callable[[Event], None],
     interrupted: asyncio.Future[str],
 ) -> None:
     """Run the job to its end, and show each of its events to `watch`. It is aborted if `interrupted` gets a reason.
 
     With the settings of `--policy` as `tried`, the sites have those rules, and keep a record of what they send. Only
-    a resume needs the `plans`.
+    a resume needs the `plans`. `pooled_run` takes the place of `PooledRun`.
     """
     rules = None if tried is None else tried.policy
     max_log_mib = MAX_LOG_MIB if tried is None else tried.max_log_mib
@@ -65,13 +66,14 @@ async def run_federation(
     authority = Authority("simulation", days=365)
     server_identity = authority.issue("server", SERVER)
     admin = authority.issue("admin", SUBMITTER.name, role=SUBMITTER.role)
-    if backend.name == "processes":
+    if not backend.pooled:
         simulate = None
         site_identities = [authority.issue("site", name) for name in order.sites]
         environments = dict(zip(order.sites, backend.site_environments(len(order.sites)), strict=True))
     else:
+        run = pooled_run or PooledRun
         simulate = partial(
-            PooledRun, backend, lambda job: workspace / SITES, lambda order: data, rules=rules, node_config=node_config
+            run, backend, lambda job: workspace / SITES, lambda order: data, rules=rules, node_config=node_config
         )
         site_identities = []
         environments = {}

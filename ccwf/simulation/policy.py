@@ -12,6 +12,7 @@ from ..kit.settings import SiteSettings, read_settings
 from ..process.environment import with_environment
 from ..sandbox.trial import try_site
 from ..storage.local_copies import SITES
+from .backend import Backend
 
 EXECUTOR_KEYS = ("sandbox", "launcher", "python", "environment", "read_only")
 """The settings that say how a site starts a job's code, which the backend `processes` follows too."""
@@ -23,14 +24,14 @@ def settings_to_try(file: Path) -> SiteSettings:
     return structs.replace(settings, policy=structs.replace(settings.policy, submitters="any", code="any"))
 
 
-def check_executor_keys(file: Path, settings: SiteSettings, backend: str) -> tuple[str, ...]:
+def check_executor_keys(file: Path, settings: SiteSettings, backend: Backend) -> tuple[str, ...]:
     """Raise a ConfigError if this machine cannot start a job's code as the site does. Return notes for the author."""
     executor = settings.for_executor(())
     if executor.is_plain:
         return ()
     keys = ", ".join(key for key in EXECUTOR_KEYS if getattr(settings, key))
-    if backend != "processes":
-        return (f"{file}: the backend {backend} does not follow {keys}. Only the backend processes does.",)
+    if backend.pooled:
+        return (f"{file}: {backend.title} does not follow {keys}. Only the backend processes does.",)
     try:
         with tempfile.TemporaryDirectory() as state:
             try_site(executor, Path(state), (), with_environment({}))

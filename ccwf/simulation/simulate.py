@@ -35,6 +35,7 @@ from .workspace import move_run_aside, open_workspace
 
 if TYPE_CHECKING:
     from ..kit.settings import SiteSettings
+    from .debug.session import DebugSession
     from .earlier_model import EarlierModel
 
 Where: TypeAlias = str | os.PathLike[str]
@@ -57,13 +58,15 @@ def simulate(
     gpus_per_site: float | None = None,
     backend_config: Mapping[str, Any] | None = None,
     on_event: Callable[[Event], object] | None = None,
+    debug: bool = False,
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`.
 
     `on_event` is called with each of the job's events. If it raises, the job is aborted and the exception goes on.
+    With `debug` the job's functions and workflows run in this thread, where a debugger can stop them.
     """
     callback = None if on_event is None else EventCallback(on_event)
-    chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}))
+    chosen = Backend(backend, cpus_per_site, gpus_per_site, dict(backend_config or {}), bool(debug))
     simulation = Simulation.prepare(
         job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
@@ -110,10 +113,8 @@ class Simulation:
     ) -> "Simulation":
         """Check the job and the options, and bundle the job's files. The workspace is not changed yet."""
         backend.check()
-        if relay and backend.name != "processes":
-            raise ConfigError(
-                f"the backend {backend.name} passes models in memory, so it has no use for {option('--relay')}."
-            )
+        if relay and backend.pooled:
+            raise ConfigError(f"{backend.title} passes models in memory, so it has no use for {option('--relay')}.")
         folder = Path(job).expanduser()
         in_force = overrides
         if resume:
@@ -191,15 +192,23 @@ class Simulation:
                 order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data, self.policy)
-            if callback is None:
-                _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server))
-            else:
+            wait: Callable[[Future[None]], object] = wait_for
+            if callback is not None:
                 for event in self._earlier_events(order):
                     callback.call(event)
                 stack.enter_context(calling_back(self.workspace))
                 stack.callback(callback.catch_up)  # after an interrupt too, so that it hears of the job's end
-                both = partial(_show_to_each, (watch, callback.add))
-                _run_in_thread(partial(self._run, order, bundle, data, both, fork_server), callback.call_until)
+                watch = partial(_show_to_each, (watch, callback.add))
+                wait = callback.call_until
+            session = None
+            if self.backend.debug:
+                from .debug.session import DebugSession
+
+                session = DebugSession(
+                    self.spec.folder, self.workspace, callback.catch_up if callback else lambda: None
+                )
+                wait = session.serve
+            _run_in_thread(partial(self._run, order, bundle, data, watch, fork_server, session), wait)
             return JobResult.load(self.workspace)
 
     def _earlier_events(self, order: Order) -> Iterator[Event]:
@@ -234,7 +243,7 @@ class Simulation:
 
     def _open_fork_server(self, bundle: Bundle) -> AbstractContextManager[ForkServer | None]:
         """Start the fork server, if the backend has one. It is started early, to import while this process does."""
-        if self.backend.name != "processes":
+        if self.backend.pooled:
             return nullcontext()
         environment = self.backend.site_environments(len(self.sites))[0]
         sources = [bytes(code) for name, (_, code) in files_of(bundle.data).items() if name.endswith(".py")]
@@ -247,6 +256,7 @@ class Simulation:
         data: dict[str, Path],
         watch: Callable[[Event], None],
         fork_server: ForkServer | None,
+        session: "DebugSession | None",
         interrupted: Future[str],
     ) -> None:
         from .history import write_history
@@ -265,6 +275,7 @@ class Simulation:
                 backend=self.backend,
                 tried=self.tried,
                 fork_server=fork_server,
+                pooled_run=None if session is None else session.make_run,
                 watch=watch,
                 interrupted=stop,
             )
@@ -287,7 +298,7 @@ def _earlier_model(where: Where, spec: JobSpec, sites: tuple[str, ...], resumed:
 
 
 def _runs_jobs_in_this_python(tried: "SiteSettings | None", backend: Backend) -> bool:
-    return tried is None or backend.name != "processes" or not (tried.python or tried.launcher)
+    return tried is None or backend.pooled or not (tried.python or tried.launcher)
 
 
 def _default_workspace(spec: JobSpec) -> Path:
@@ -321,7 +332,7 @@ def _settings_in(file: Path, backend: Backend) -> tuple["SiteSettings", tuple[st
     if not os.path.isfile(file):  # noqa: PTH113 (Path's can raise)
         raise ConfigError(f"{option('--policy')}: {file} is not a file. Name a site's settings.yaml.")
     settings = settings_to_try(file)
-    return settings, check_executor_keys(file, settings, backend.name)
+    return settings, check_executor_keys(file, settings, backend)
 
 
 def _show_to_each(watchers: Sequence[Callable[[Event], None]], event: Event) -> None:

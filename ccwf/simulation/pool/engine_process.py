@@ -10,10 +10,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from ...errors import Error, describe
 from ...execution.disclosure import Disclosure
@@ -41,7 +42,8 @@ from ...supervision.driver import SupervisorDriver
 from ...tensors.frozen.known_parts import KnownParts
 from ...trust.credentials import SERVER
 from ...wire.memory_peers import MemoryPeers
-from .dispatcher import Dispatcher
+from ..backend import Backend
+from .dispatcher import Dispatcher, OpenSlot
 from .hung_workers import HangWatch
 from .launcher import SPILL, AbortPool, JournalEntry, LedgerStored, PoolSetup, StopPool
 from .local_workers import local_workers
@@ -50,6 +52,9 @@ from .spill import Spill
 from .worker import TaskResult, WorkerSetup
 
 ACTIVITY_SPACING = 0.1  # seconds for which changes of the sites' actions are gathered into one message
+Workers: TypeAlias = Callable[
+    [Backend, WorkerSetup, Callable[[FromCode], None]], AbstractAsyncContextManager[list[OpenSlot]]
+]
 
 
 class PooledEngine:
@@ -86,7 +91,7 @@ class PooledEngine:
             for site in self._reporters
         }
 
-    async def run(self) -> None:
+    async def run(self, workers: Workers) -> None:
         setup = self._setup
         worker_setup = WorkerSetup(
             order=setup.order,
@@ -99,10 +104,6 @@ class PooledEngine:
             max_log_mib=setup.max_log_mib,
             share_logs=self._site_rules.share_logs,
         )
-        if setup.backend.name == "ray":
-            from .ray_workers import ray_workers as workers
-        else:
-            workers = local_workers
         self._loop.add_reader(self._daemon.socket, self._on_readable)
         async with (
             workers(setup.backend, worker_setup, self._on_logged) as slots,
@@ -169,9 +170,10 @@ class PooledEngine:
     def _receive(self, site: str, message: Up) -> None:
         """Pass a reporter's message to the driver. That is deferred, since the driver may be sending right now."""
         if isinstance(message, Commit | Piece) and (variable := self._shared_variables.first_changed()):
+            backend = self._setup.backend
             fault = (
-                f"the workflow changed {variable}, which all sites share on the backend {self._setup.backend.name}. "
-                "Keep such values in the controller or in ctx.state, or use the backend processes."
+                f"the workflow changed {variable}, which all sites share {'with' if backend.debug else 'on'} "
+                f"{backend.title}. Keep such values in the controller or in ctx.state, or use the backend processes."
             )
             self._loop.call_soon(self._driver.receive, SERVER, Died(fault))  # in place of the commit, which is tainted
         else:
@@ -247,16 +249,24 @@ class _PooledSite:
 
 async def _main(daemon: DaemonPipe) -> None:
     setup: PoolSetup = daemon.read(PoolSetup)
+    sys.path.insert(0, str(Path(setup.directory, "code")))
+    if setup.backend.name == "ray":
+        from .ray_workers import ray_workers as workers
+    else:
+        workers = local_workers
+    await run_engine(setup, daemon, workers)
+
+
+async def run_engine(setup: PoolSetup, daemon: DaemonPipe, workers: Workers) -> None:
+    """Run the job to its end. Its folder must be first on the import path."""
     order = setup.order
     folder = Path(setup.directory, "code")
-    sys.path.insert(0, str(folder))
-
     try:
         spec = load_job(folder, order.overrides_in_force, order.sites, started=True)
         job = job_of(spec, order.job, order.sites, attempt=order.attempt)
         job = replace(job, bundle=order.bundle, start_from=order.start_from, reopenings=order.reopenings)
         setup.backend.check_executor(job.executor)
-        await PooledEngine(setup, job, daemon).run()
+        await PooledEngine(setup, job, daemon).run(workers)
     except* Error as errors:
         status = Status.ABNORMAL if setup.ledger.begun else Status.FAILED_TO_RUN
         setup.ledger.outcome = JobFinished(Failure(status, describe(errors)), setup.ledger.models())

@@ -201,6 +201,12 @@ class JobCopies:
                 )
         return outcome
 
+    def leave(self) -> None:
+        """Leave the copy that is entered, if one is. The next call enters its own again."""
+        if self._entered is not None:
+            self._entered.leave()
+            self._entered = None
+
     def keeps(self, site: str) -> bool:
         return site in self._kept
 
@@ -259,8 +265,7 @@ class JobCopies:
 
     def _enter(self, job_copy: JobCopy) -> JobCopy:
         if job_copy is not self._entered:
-            if self._entered is not None:
-                self._entered.leave()
+            self.leave()
             self._entered = job_copy
             job_copy.enter()
         return job_copy
@@ -284,10 +289,8 @@ class JobCopies:
 
     def _close(self, site: str) -> None:
         self._on_site(site)
-        job_copy = self._enter(self._kept.pop(site))
-        job_copy.close()
-        job_copy.leave()
-        self._entered = None
+        self._enter(self._kept.pop(site)).close()
+        self.leave()
 
 
 def _is_shareable(executor: Executor | None) -> bool:

@@ -91,7 +91,7 @@ class PooledRun:
     heard: dict[str, float] = field(init=False, default_factory=dict)
     waiter: None = None
     _aborted: asyncio.Future[str] = field(init=False, default_factory=asyncio.Future)  # its result is the reason
-    _pipe: ChildPipe | None = field(init=False, default=None)  # while the engine's process has the ledger
+    _tell: Callable[[Struct], None] | None = field(init=False, default=None)  # while the engine has the ledger
 
     def abort(self, reason: str) -> None:
         if not self._aborted.done():
@@ -101,8 +101,8 @@ class PooledRun:
         return {}  # the supervisor is in the engine's process
 
     def stop(self, by: str) -> None:
-        if self._pipe is not None:
-            self._pipe.send(StopPool(by))
+        if self._tell is not None:
+            self._tell(StopPool(by))
         else:
             self.journal(note_stop(self.ledger, by), self.ledger)
 
@@ -136,12 +136,16 @@ class PooledRun:
         )
         await launcher.unpack()
         await asyncio.to_thread(_restore_sites_copies, setup.bundle, sites_directory)
+        return await self._start_engine(setup)
+
+    async def _start_engine(self, setup: PoolSetup) -> str:
+        directory = Path(setup.directory)
         async with (
             spawn("ccwf.simulation.pool.engine_process", directory / "code", self.backend.environment()) as child,
             open_pipe(child) as pipe,
         ):
             pipe.send(setup)
-            self._pipe = pipe
+            self._tell = pipe.send
             with open_log(directory, SERVER, self.order.job, setup.max_log_mib) as job_log:
                 await self._attend(child, pipe, job_log)
         return child.how_it_ended()
@@ -154,7 +158,7 @@ class PooledRun:
     async def _attend(self, child: Child, pipe: ChildPipe, job_log: JobLog) -> None:
         """Take the engine's messages until the job has finished or the process has ended, or shortly after an abort."""
         child.patience = 20  # seconds for it to stop its workers, or a Ray that it has started
-        listen = pipe.listen(JournalEntry | LogLine, partial(self._on_message, pipe, job_log))
+        listen = pipe.listen(JournalEntry | LogLine, partial(self._on_message, pipe.send, job_log))
         attending = asyncio.create_task(attend(child, listen, output_to(job_log)))
         try:
             ends: list[asyncio.Future[Any]] = [attending, self._aborted]
@@ -164,13 +168,13 @@ class PooledRun:
                 pipe.send(AbortPool(self._aborted.result()))
                 await asyncio.wait([attending], timeout=ABORT_PATIENCE)
         finally:
-            self._pipe = None
+            self._tell = None
             attending.cancel()
             await asyncio.wait([attending])
         if not attending.cancelled():
             attending.result()
 
-    def _on_message(self, pipe: ChildPipe, job_log: JobLog, message: JournalEntry | LogLine) -> bool:
+    def _on_message(self, tell: Callable[[Struct], None], job_log: JobLog, message: JournalEntry | LogLine) -> bool:
         """Store or log one message of the engine. Returns whether the job has finished."""
         if isinstance(message, LogLine):
             job_log.write(message.level, message.event, message.fields)
@@ -185,7 +189,7 @@ class PooledRun:
         events = [event for event in message.events if not isinstance(event, JobFinished)]
         self.journal(events, None if message.ledger is None else self.ledger)
         if message.ledger is not None:
-            pipe.send(LedgerStored())
+            tell(LedgerStored())
         return any(isinstance(event, JobFinished) for event in message.events)
 
 

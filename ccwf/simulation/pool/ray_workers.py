@@ -19,6 +19,7 @@ from ...cores import cores
 from ...errors import ConfigError, Error, describe
 from ...execution.model_stream import from_bytes_with_models, to_bytes_with_models
 from ...logs import log
+from ...process.environment import REFUSE_BREAKPOINTS
 from ...protocol.messages import FromCode
 from ...tensors.frozen.split_model import FrozenPart, SplitModel
 from ..backend import Backend
@@ -43,6 +44,8 @@ class RayWorker:
     def prepare(self, encoded_setup: bytes, home: str | None) -> None:
         if home is not None:
             os.environ["HOME"] = home
+        if os.environ.get("PYTHONBREAKPOINT") != "0":  # Ray's own would wait for a remote debugger without a word
+            os.environ["PYTHONBREAKPOINT"] = REFUSE_BREAKPOINTS
         scratch = Path(tempfile.mkdtemp(prefix="ccwf-")).resolve()
         self._sweeper = subprocess.Popen(
             ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, start_new_session=True

@@ -102,7 +102,7 @@ class PoolWorker:
         self._lines: list[str] = []  # of output that is in no log yet
         self._output = PrintedLines(self._log_output)
         self._stream = io.TextIOWrapper(self._output, "utf-8", "replace", write_through=True)
-        route_logs(self._print_entry, logging.WARNING)
+        self._route_logs()
         with self._capturing():
             spec = load_job(folder, order.overrides_in_force, order.sites, started=True)
             self._job = job_of(spec, order.job, order.sites, attempt=order.attempt)
@@ -154,6 +154,9 @@ class PoolWorker:
             kept=self._copies.keeps(site),
             own_variables=self._copies.keeps_variables(site),
         )
+
+    def _route_logs(self) -> None:
+        route_logs(self._print_entry, logging.WARNING)
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:

@@ -1,0 +1,64 @@
+"""Noticing that the person at the debugger wants to end the run.
+
+`q` and Ctrl-C raise an exception in the job's code. The engine would take that for one site's fault, and go on to the
+same breakpoint at the next site. So they are noticed here first.
+"""
+
+import bdb
+import os
+import pdb  # noqa: T100
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+
+@contextmanager
+def noticing_quit(on_quit: Callable[[], None]) -> Iterator[None]:
+    """Call `on_quit` when pdb or a debugger built on it is quit, or when a signal interrupts the program."""
+    set_quit = bdb.Bdb.set_quit
+
+    def quit_debugger(debugger: bdb.Bdb) -> None:
+        on_quit()
+        set_quit(debugger)
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        on_quit()
+        raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        _replace(stack, bdb.Bdb, "set_quit", quit_debugger)
+        if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+            _replace(stack, sys, "breakpointhook", _start_pdb)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is signal.default_int_handler:
+                    stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
+def _replace(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _start_pdb(*, header: str | None = None, **options: Any) -> None:
+    """Do what `breakpoint()` does, but with a pdb that leaves Ctrl-C to end the run."""
+
+    class InterruptiblePdb(pdb.Pdb):
+        """Whichever pdb is in place by now, since a notebook puts its own there."""
+
+        def cmdloop(self, intro: Any = None) -> None:
+            try:
+                super().cmdloop(intro)
+            except KeyboardInterrupt:
+                self.message("")
+                self.set_quit()
+
+    debugger = InterruptiblePdb(nosigint=True)
+    if header is not None:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe(1), **options)
