@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
 from ...job.plugins import unload_modules
 from ..pool import random_generators as generators
 
@@ -59,6 +57,8 @@ def as_engine_process(folder: Path, environment: Mapping[str, str]) -> Iterator[
 
 def _limit_threads(stack: ExitStack, threads: int) -> None:
     """Libraries that are loaded already have read the environment, and the last bits of a sum depend on threads."""
+    from threadpoolctl import threadpool_limits  # late, since importing it changes the environment
+
     if torch := sys.modules.get("torch"):
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
