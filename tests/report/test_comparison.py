@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ccwf.cli import main
 from ccwf.job.files.private_files import is_result
-from ccwf.protocol.events import Evaluated, Failure, JobFinished, Logged, RoundFinished, Status, WorkflowStarted
+from ccwf.protocol.events import Evaluated, Failure, JobFinished, Logged, RoundFinished, Status, Warned, WorkflowStarted
 from ccwf.workflow.records import Evaluations, Round, Score, Total
 from tests.end_to_end.harness import ROOT
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, result_of
@@ -83,11 +83,12 @@ def test_a_sweep_shows_its_curves_its_winner_and_only_the_settings_that_differ(t
 def test_runs_that_failed_or_have_other_workflows_and_metrics_are_shown_for_what_they_are(tmp_path):
     cyclic = WorkflowStarted("cyclic", "cyclic", 0, 2)
     losses = {"metric": "loss", "mode": "min"}
+    warned = Warned("a", "swarm", 0, "invented rows")
     totals = Evaluations(totals={"last": Total(examples=9, metrics={"auc": 0.5}, sites=3)})
     page = Page(
         write_run(tmp_path / "a", SWARM, *rounds(2.0, math.nan, **losses), COMPLETED, settings={"swarm.patience": "3"}),
         write_run(tmp_path / "b", cyclic, *rounds(3.0, 1.0, workflow="cyclic", **losses), COMPLETED, seed=8),
-        write_run(tmp_path / "c", SWARM, *rounds(0.1), CROSS, Evaluated("cross", totals), secure=True),
+        write_run(tmp_path / "c", SWARM, *rounds(0.1), warned, CROSS, Evaluated("cross", totals), secure=True),
         write_run(tmp_path / "d", JobFinished(Failure(Status.FAILED_TO_RUN, "no data", "a"), {})),
     )
     assert "The lowest loss among the 2 runs that chose a round by it is 1.0000, in run 2: b." in page.html
@@ -103,6 +104,7 @@ def test_runs_that_failed_or_have_other_workflows_and_metrics_are_shown_for_what
     ]
     assert page.figures["loss of each round's model"]["1: a"]["y"] == [2, None]
     assert page.figures["loss of each round's model"]["2: b"]["y"] == [3, 1]
+    assert page.table("Warnings")[1:] == [["run 3", "invented rows"]]
     assert "Not in runs 3, 4." in page.html
     assert page.table("cross, over all sites")[1] == ["3: c", "0.5000"]
 

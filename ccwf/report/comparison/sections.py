@@ -1,6 +1,6 @@
 """What the comparison says of its runs, from top to bottom."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,17 +26,19 @@ def sections(runs: Sequence[ComparedRun]) -> Iterator[str]:
     yield element("h1", title_of(runs))
     yield element("p", _verdict(runs, ranked), "outcome")
     yield from _outcomes(runs)
-    yield from _settings(runs)
+    differing, shared = compare_settings([run.result for run in runs])
     leading = list({run.number: run for run in (*ranked, *runs)}.values())[: figures.LINES]
     if plots := list(_curves(runs, leading, "best" if ranked else "first")):
         yield element("h2", "Curves")
         yield side_by_side(plots)
+    yield from _settings(runs, differing)
     if evaluations := list(_evaluations(runs)):
         yield element("h2", "Evaluations")
         yield from evaluations
     yield element("h2", "Provenance")
     rows = [[_name(run), run.folder, run.result.job_id, sites_of(run.result)] for run in runs]
-    yield _table("", ["run", "folder", "job id", "sites"], rows, "prose")
+    yield _table("", ["run", "folder", "job id", "sites"], rows, "prose runs")
+    yield _table("The same in all runs", [], list(shared.items()), "facts")
 
 
 def title_of(runs: Sequence[ComparedRun]) -> str:
@@ -46,6 +48,10 @@ def title_of(runs: Sequence[ComparedRun]) -> str:
 
 def _name(run: ComparedRun) -> str:
     return f"{run.number}: {label(run.name, 60)}"
+
+
+def _numbers(runs: Sequence[ComparedRun]) -> str:
+    return f"{'run' if len(runs) == 1 else 'runs'} {listing([str(run.number) for run in runs], 8)}"
 
 
 def _table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]], style: str = "", note: str = "") -> str:
@@ -80,9 +86,9 @@ def _verdict(runs: Sequence[ComparedRun], ranked: Sequence[ComparedRun]) -> str:
     text = f"{completed:,} of {counted(len(runs), 'run')} completed."
     if ranked and (criterion := _criterion(ranked[0])):
         value = _best(ranked[0])["value"]
-        winners = [_name(run) for run in ranked if _best(run)["value"] == value]
+        winners = [run for run in ranked if _best(run)["value"] == value]
         among = "" if len(ranked) == len(runs) else f" among the {len(ranked):,} runs that chose a round by it"
-        where = f"{'run' if len(winners) == 1 else 'runs'} {listing(winners, 4)}"
+        where = f"run {_name(winners[0])}" if len(winners) == 1 else _numbers(winners)
         text += f" The {extreme(*criterion)}{among} is {number(value)}, in {where}."
     return text
 
@@ -97,15 +103,18 @@ def _outcomes(runs: Sequence[ComparedRun]) -> Iterator[str]:
             rows.append([*start, *row, *[None] * (len(head) - len(row))])
     yield _table("Outcomes", ["run", "status", *head], rows, "prose runs")
     failures = [[_name(run), failure_line(run.result)] for run in runs if run.result.error]
-    yield _table("Runs that ended early", ["run", "why"], failures, "prose")
-    troubled = [(run, len(run.result.warnings), len(run.result.events)) for run in runs]
-    counts = [[_name(run), f"{warned:,}", f"{events:,}"] for run, warned, events in troubled if warned or events]
-    note = "Each run's own report has them."
-    yield _table("Runs with warnings or faults", ["run", "warnings", "faults and recoveries"], counts, note=note)
+    yield _table("Runs that ended early", ["run", "why"], failures, "prose runs")
+    warned: dict[str, dict[int, ComparedRun]] = defaultdict(dict)
+    for run in runs:
+        for warning in run.result.warnings:
+            warned[warning["message"]][run.number] = run
+    warnings = [[_numbers(list(which.values())), message] for message, which in warned.items()]
+    yield table("Warnings", ["in", "warning"], warnings, "prose runs")
+    if recovered := [run for run in runs if run.result.events]:
+        yield element("p", f"For the faults and recoveries of {_numbers(recovered)}, see the run's own report.", "note")
 
 
-def _settings(runs: Sequence[ComparedRun]) -> Iterator[str]:
-    differing, shared = compare_settings([run.result for run in runs])
+def _settings(runs: Sequence[ComparedRun], differing: dict[str, list[str]]) -> Iterator[str]:
     note = "A result does not record the sites' data, so that may differ too."
     if any(lacks_settings(run.result) for run in runs):
         note += f" Release 0.1.0 recorded only the settings that were overridden: the others are {UNKNOWN}."
@@ -118,7 +127,6 @@ def _settings(runs: Sequence[ComparedRun]) -> Iterator[str]:
     else:
         rows = [list(row) for row in zip(map(_name, runs), *differing.values(), strict=True)]
         yield _table("Settings that differ", ["run", *differing], rows, "prose runs", note)
-    yield _table("The same in all runs", [], list(shared.items()), "facts")
 
 
 def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading_are: str) -> Iterator[str]:
@@ -136,8 +144,8 @@ def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading
                 notes.append("A star is a run's best round.")
             if any(line.color is None for line in lines):
                 notes.append(f"The {leading_are} {len(leading)} runs have colours. Point at a grey line for its name.")
-            if lacking := [str(run.number) for run in runs if measure not in run.curves]:
-                notes.append(f"Not in {'run' if len(lacking) == 1 else 'runs'} {listing(lacking)}.")
+            if lacking := [run for run in runs if measure not in run.curves]:
+                notes.append(f"Not in {_numbers(lacking)}.")
             yield plot(title.format(label(measure.metric)), figures.overlay(lines), " ".join(notes))
         if rest := [label(measure.metric) for measure in measures[_METRICS:]]:
             yield element("p", f"Not drawn: {listing(rest)}.", "note")
