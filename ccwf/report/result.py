@@ -139,6 +139,12 @@ class JobResult(RecordedResult):
         ]
         return rows + [_logged_row(entry) for entry in self.logged]
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from .notebook import summary_html
+
+        return summary_html(self)
+
     def __repr__(self) -> str:
         return f"<JobResult {self.name!r} {self.status}{f' in {self.directory}' if self.directory else ''}>"
 

@@ -24,6 +24,7 @@ from ..options import called_from_python, option
 from ..process.fork_server import LIBRARIES, ForkServer, open_fork_server
 from ..protocol.events import Event, JobFinished
 from ..protocol.order import Order
+from ..report.notebook import run_with_progress
 from ..report.result import JobResult
 from ..workflow.source_scan import imports_in
 from . import inputs
@@ -70,7 +71,7 @@ def simulate(
     simulation = Simulation.prepare(
         job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
-    return simulation.run(lambda event: None, lambda earlier: None, callback)
+    return run_with_progress(lambda watch: simulation.run(watch, lambda earlier: None, callback))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tests.end_to_end.harness import ROOT
 pytestmark = pytest.mark.timeout(300)  # the first test to need the tutorial waits for it
 
 TUTORIAL = ("first-run.md", "deploying.md")
-AFTER_TUTORIAL = ("console.md", "python.md", "recovery.md", "results.md", "starting-from.md")
+AFTER_TUTORIAL = ("console.md", "experiments.md", "python.md", "recovery.md", "results.md", "starting-from.md")
 # The files that a page assumes its reader to have.
 OWN_FILES = {"nvflare.md": {"my-job": ROOT / "tests/integrations/nvflare/jobs/toy-2.9"}}
 
