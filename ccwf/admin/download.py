@@ -112,7 +112,7 @@ def _download(connection: Connection, job: SignedJob, directory: Path, with_file
             brought = sorted(files.keys() - {gap.which for gap in missing})
             forgotten = [destination.folder_of_output(name) for name in brought if not entry_of(document, name)]
             write_result(document, destination.staging)
-            leave_report(document, destination.staging)
+            leave_report(document, destination.staging, outputs_in=directory)
             destination.put_the_rest()
             try:
                 code = None if is_probe(job.order) else _bring_code(connection, job, destination)

@@ -13,7 +13,7 @@ from ..options import option
 from ..report.earlier_runs import next_place
 
 FORMAT = 1
-RUN_ENTRIES = ("server", "sites", "outputs", "cross_site_val", "report.html", "result.json")
+RUN_ENTRIES = ("server", "sites", "outputs", "cross_site_val", "report.html", "report-tables", "result.json")
 """What a run writes into its workspace."""
 _MARKER_TEXT = f"ccwf workspace, format {FORMAT}\n"
 _MOVING = ".ccwf-moving"  # the directory in which a run is gathered, so that it reaches its new place in one step

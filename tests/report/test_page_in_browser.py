@@ -8,6 +8,7 @@ from ccwf.workflow.records import Evaluations, Round, Score
 from tests.end_to_end.harness import run, write_job
 from tests.report.browser import chromium, opened
 from tests.report.story import CROSS, SWARM, result_of
+from tests.report.studies import made_up
 
 LOGGING = """
 def train(weights, ctx):
@@ -87,3 +88,25 @@ def test_a_comparison_draws_each_run_and_its_names_stay_text(browser, tmp_path):
         assert figure(page, text).locator(".legendtext").all_text_contents() == [f"1: {names[0]}", f"2: {names[1]}"]
         assert page.locator("th", has_text=text).count() == 1
         assert page.locator("a, b, img").count() == 0
+
+
+def test_a_studys_figures_are_drawn_and_its_names_stay_text(browser, tmp_path):
+    names = ("<b>x</b>", "007", "</script><img src=x>")
+    result = made_up.result_with(
+        tmp_path,
+        ("<b>", "statistics", made_up.statistics(names[0], names[2], names[:2], names[:2])),
+        ("cox", "cox", made_up.fit("cox", names[2], names[0], names[:2])),
+        ("curves", "kaplan_meier", made_up.kaplan_meier(names)),
+    )
+    with opened(browser, write_report(result, tmp_path), width=360) as page:
+        bars = figure(page, names[0]).locator(".plot").evaluate("plot => plot.data[0]")
+        assert (bars["width"], bars["y"]) == ([5, 5, 5, 10, 5], [20, 0, 31, 20, 9])  # the areas are the counts
+        assert figure(page, "Correlations").locator(".ytick text").all_text_contents() == [names[0], "loss"]
+        curves = figure(page, "Survival")
+        assert curves.locator(".legendtext").all_text_contents() == [*names[:2]]
+        assert curves.locator(".y2tick text").all_text_contents() == [*names[:2]]
+        assert curves.locator(".xtick text").all_text_contents() == ["0", "100", "200", "400"]
+        assert curves.locator(".textpoint").all_text_contents() == ["120", "60", "0", "80", "70", "50"]
+        assert page.locator("tr:has(.estimate) td:first-child").all_text_contents() == [names[2], names[1]]
+        assert page.locator("a, b, img").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -13,7 +13,7 @@ from ...console.text import printable
 from ...errors import Error, listing
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
-from ...report.paths import FILE_NAME, REPORT_NAME
+from ...report.paths import FILE_NAME, REPORT_NAME, TABLES
 from ...report.recorded_result import model_files, output_folders
 from ...report.terminal.summary import is_simulated
 from ...report.text import counted
@@ -163,6 +163,8 @@ def download_job(session: AdminSession, job: str, folder: str | None, with_files
     lines.append(f"Result: {path}")
     if (report := Path(path).with_name(REPORT_NAME)).exists():
         lines.append(f"Report: {report}")
+    if (tables := report.with_name(TABLES)).is_dir():
+        lines.append(f"Tables: {tables}")
     lines += (f"{which.title()} model: {file}" for which, file in models.items())
     outputs = {workflow: str(folder) for workflow, folder in output_folders(result).items()}
     lines += (f"Output of {workflow}: {folder}" for workflow, folder in outputs.items())

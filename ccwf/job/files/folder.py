@@ -57,7 +57,7 @@ _PRIVATE_FILES = {  # by what is found in a file's name, in lower case
     LOG: re.compile(r"\.(log|out|err)(\.\d+)?$|\.tfevents\."),
     ENVIRONMENT: re.compile(r"\.env$"),
 }
-_DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/|job-code/")  # beside a result.json
+_DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/|job-code/|report-tables/")  # beside a result.json
 
 
 class Selection(NamedTuple):

@@ -18,10 +18,12 @@ for (const plot of plots) {
   Plotly.newPlot(plot, data, { ...common, ...layout, ...axes }, { displayModeBar: false });
 }
 
-// The paper's width is not known when printing begins, so this is the column width that page.css sets for it.
-const fit = (width) => plots.forEach((plot) => Plotly.relayout(plot, { width: width ?? plot.clientWidth }));
+// The paper's width is not known when printing begins, so these are the column widths that page.css sets for it.
+const printedWidth = (plot) => (plot.closest(".wide") ? 686 : plot.closest(".small") ? 218 : 335);
+const fit = (widthOf = (plot) => plot.clientWidth) =>
+  plots.forEach((plot) => Plotly.relayout(plot, { width: widthOf(plot) }));
 let fitted = innerWidth;
-addEventListener("beforeprint", () => fit(335));
+addEventListener("beforeprint", () => fit(printedWidth));
 addEventListener("afterprint", () => requestAnimationFrame(() => fit()));
 addEventListener("resize", () => {
   if (fitted === innerWidth || matchMedia("print").matches) return;

@@ -11,6 +11,8 @@ from ...errors import Error
 from ...logs import log
 from ..paths import FILE_NAME, REPORT_NAME
 from ..recorded_result import RecordedResult
+from ..studies.as_csv import write_tables
+from ..studies.load import studies_of
 from .markup import element
 from .sections import sections
 
@@ -31,7 +33,8 @@ style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'">
 
 
 def write_report(result: RecordedResult, directory: Path) -> Path:
-    """Write report.html in `directory`, and return its path. A file of that name that ccwf did not write is kept."""
+    """Write report.html and the CSV files of any studies in `directory`, and return the page's path."""
+    write_tables(studies_of(result).shown, directory)
     try:
         body = "\n".join(filter(None, sections(result)))
     except (ValueError, OverflowError, OSError) as error:  # a time or a count that is out of all range
@@ -57,10 +60,13 @@ def write_page(title: str, body: str, path: Path) -> Path:
     return path
 
 
-def leave_report(document: dict[str, Any], directory: Path) -> None:
-    """Write the report if that can be done. It can be made again from result.json, so it never fails a job."""
+def leave_report(document: dict[str, Any], directory: Path, outputs_in: Path | None = None) -> None:
+    """Write the report if that can be done. It can be made again from result.json, so it never fails a job.
+
+    `outputs_in` is the folder that has the job's `outputs/`, if `directory` does not.
+    """
     try:
-        write_report(RecordedResult._from_document(document, directory), directory)
+        write_report(RecordedResult._from_document(document, outputs_in or directory), directory)
     except Exception as error:
         log.warning("No report was written: %s", error)
         with suppress(OSError):  # remove an earlier attempt's report, which would pass for this one's

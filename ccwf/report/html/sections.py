@@ -13,6 +13,8 @@ from ...protocol.results import MODELS
 from ...storage.receipts import output_folder
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
+from ..studies.as_html import study_section
+from ..studies.load import is_study, studies_of
 from ..terminal.summary import (
     ONLY_TOTALS,
     failure_line,
@@ -50,10 +52,14 @@ def sections(result: RecordedResult) -> Iterator[str]:
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)
     rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
     yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
+    studies = studies_of(result)
     for workflow in result.workflows:
         rounds = workflow.get("rounds", [])
         logged = [entry for entry in result.logged if entry["workflow"] == workflow["name"]]
         yield element("h2", label(workflow["name"]))
+        if is_study(workflow):
+            yield from study_section(workflow["name"], studies)
+            continue
         if not (rounds or workflow.get("evaluations") or workflow.get("examples")):
             yield element("p", "This workflow finished no round.")
         if "output" in workflow:

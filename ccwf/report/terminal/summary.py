@@ -17,8 +17,10 @@ from ...storage.local_copies import SITES
 from ...storage.receipts import model_path, shared_path
 from ...storage.site_files import PLACE, has_files
 from ...workflow.records import Round, Score
-from ..paths import FILE_NAME, REPORT_NAME
+from ..paths import FILE_NAME, REPORT_NAME, TABLES
 from ..recorded_result import RecordedResult, model_files, output_folders
+from ..studies.as_text import study_lines
+from ..studies.load import is_study, studies_of
 from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
 
 _WIDTH = 100  # columns of a terminal that a matrix of scores may take
@@ -44,6 +46,7 @@ def summary(result: RecordedResult) -> str:
         blocks.append(aligned([head, *rows], right=(1, 2)))
     for workflow in result.workflows:
         blocks += _evaluation(workflow)
+    blocks += ([*study_lines(name, exhibits)] for name, exhibits in studies_of(result).shown.items())
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
         blocks.append(["Notices:", *_first(notices)])
     if warnings := warning_lines(result.warnings):
@@ -92,7 +95,9 @@ def outcome(status: str) -> str:
 
 def training_table(result: RecordedResult) -> list[list[str]]:
     """The head, and a row for each workflow that has rounds. A job with outputs and no model gets no empty column."""
-    rows = [_training_row(workflow) for workflow in result.workflows if workflow.get("rounds")]
+    rows = [
+        _training_row(workflow) for workflow in result.workflows if workflow.get("rounds") and not is_study(workflow)
+    ]
     columns = len(_TRAINING_HEAD)
     if has_outputs(result) and not any(result.models.values()):
         while columns > 3 and all(row[columns - 1] == "-" for row in rows):
@@ -234,6 +239,8 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
     yield ["Result:", _short(result.directory / FILE_NAME)]
     if (report := result.directory / REPORT_NAME).is_file():
         yield ["Report:", _short(report)]
+    if (tables := result.directory / TABLES).is_dir():
+        yield ["Tables:", _short(tables)]
     for name in MODELS:
         if paths := model_files(result, name):
             yield from _model_places(name, paths[0])
