@@ -60,6 +60,8 @@ class Call(NamedTuple):
     """Those of the earlier workflows, by their names. On the way to a process, None stands for one that it has kept."""
     has_deadline: bool = False
     """Whether the workflow may go on without the outcome if that is late."""
+    of_workflow: bool = False
+    """For `CALL`, whether the function is one of the workflow's `site_functions`."""
 
     @property
     def label(self) -> str:

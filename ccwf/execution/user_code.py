@@ -137,13 +137,17 @@ class UserCode:
 
     def _call_function(self, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         assert call.value is not None
-        if (executor := self._job.executor) is None:
+        if call.of_workflow:
+            function = self._job.workflows[call.workflow].controller.site_functions()[call.function]
+        elif (executor := self._job.executor) is None:
             raise Error("the workflow calls a function, so the job needs a line such as 'executor: {module: task}'")
-        self._check_invented_rows(call, ctx)
-        returned = executor._call(call.function, value_for_function(call.value), ctx)
+        else:
+            self._check_invented_rows(call, ctx)
+            function = functools.partial(executor._call, call.function)
+        returned = function(value_for_function(call.value), ctx)
         value, examples = returned if isinstance(returned, Counted) else (returned, _count_in(returned))
         packed = pack_call_value(value, f"the result of {call.function}", self._store or copy_into_layout)
-        if self._job.local:
+        if self._job.local and not call.of_workflow:
             matches = matcher(self._job.local)
             if any(matches(name) or split.is_local(name) for name in tensor_names(value)):
                 raise Error(f"the result of {call.function} has a tensor that weights.local keeps at the site")

@@ -94,8 +94,12 @@ class TaskGate:
         return Outcome(score=Score(refused=KEPT_BACK if self._secure else reason), state=outcome.state)
 
     def _value_as_it_may_leave(self, call: Call, outcome: Outcome, examples: float | None) -> Outcome:
-        """A function that returns None says nothing of the data, and so needs no count."""
-        needs_count = examples is not None or outcome.value != NONE
+        """A function that returns None says nothing of the data, and so needs no count.
+
+        Nor does a workflow's own function at a site that has nobody, which must still give zeros to the sums.
+        """
+        has_nobody = call.of_workflow and examples == 0
+        needs_count = (examples is not None or outcome.value != NONE) and not has_nobody
         reason = too_few_examples(self._rules, examples) if needs_count else None
         if reason is None:
             return outcome

@@ -82,7 +82,7 @@ def validate(
     wait_for_sites = float(job.get("wait_for_sites", WaitLimit, 0))
     workflows = tuple(job.workflows(known, params))
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
-        findings.fault(root.value["secure"], fault)
+        job.secure_fault(None, fault)
     findings.raise_faults()
     given = {key: deepcopy(findings.values[node]) for key, node in applied.items() if node in findings.values}
     return JobSpec(
@@ -132,7 +132,8 @@ class _JobReader:
         self.brings_plugins = any(plugins_among(entry_point_files(folder)))
         self.lacks: dict[str, str] = {}  # each need of a workflow that the job is sure to lack, with words for it
         self.functions: set[str] | None = None  # that a workflow can `call`, if that is known
-        self.secure: bool = self.get("secure", bool, False)
+        self.secured_by = None if "secure" in entries else self.secure_by_default()  # the `use` that makes it secure
+        self.secure: bool = self.get("secure", bool, self.secured_by is not None)
         self.fewest = MIN_SITES  # sites that any run of the job has
         self.first_secure: Workflow | None = None  # whose sites all later workflows of a secure job must have
 
@@ -140,6 +141,22 @@ class _JobReader:
         """The value of a top-level key, or `default` if it is missing or has a fault."""
         value = read(self.entries[key], hint, key, self.findings) if key in self.entries else INVALID
         return default if value is INVALID else value
+
+    def secure_by_default(self) -> Node | None:
+        """The first `use` of a built-in workflow, such as a study, that makes its whole job secure."""
+        listed = self.entries.get("workflows", self.root).value
+        for node in listed[:MAX_WORKFLOWS] if isinstance(listed, list) else ():
+            use = node.value.get("use") if isinstance(node.value, dict) else None
+            point = self.plugins.workflows.get(use.value) if use and isinstance(use.value, str) else None
+            if point and point.module.startswith("ccwf.controllers.") and point.load()._secure_by_default:
+                return use
+        return None
+
+    def secure_fault(self, node: Node | None, fault: str) -> None:
+        """Record what a secure job cannot have, at `node` or else at the line that makes the job secure."""
+        if self.secured_by:
+            fault += f" A job with {self.secured_by.value} is secure unless it says 'secure: false'."
+        self.fault(node or self.secured_by or self.entries["secure"], fault, fault)
 
     def omits(self, key: str) -> bool:
         return key not in self.entries or self.entries[key].value in NULLS
@@ -185,7 +202,7 @@ class _JobReader:
     def check_number_of_sites(self, count: int, advice: str = "") -> None:
         if self.secure and count < secure.MIN_CONTRIBUTORS:
             fault = f"a secure job needs at least {secure.MIN_CONTRIBUTORS} sites: {secure.WITH_TWO}.{advice}"
-            self.fault(self.entries.get("sites", self.entries["secure"]), fault, fault)
+            self.secure_fault(self.entries.get("sites"), fault)
 
     def model(self) -> str | None:
         if self.omits("model"):
@@ -246,6 +263,8 @@ class _JobReader:
         return tuple(requires)
 
     def table(self) -> str | None:
+        if self.omits("table"):
+            self.lacks["table"] = 'a table. Add a line such as table: "{data}/patients.csv"'
         table: str | None = self.get("table", str | None, None)
         if table is not None and not table.startswith("{data}"):
             advice = 'as in table: "{data}/patients.csv"'
@@ -375,7 +394,7 @@ class _JobReader:
             self.first_secure = self.first_secure or workflow
             faults = list(secure.cohort_faults(self.first_secure, workflow, sites))
         for argument, fault in faults:
-            self.fault(arguments.get(argument, node), fault, fault)
+            self.secure_fault(arguments.get(argument, node), fault)
 
     def configure(
         self, cls: type[C], node: Node, owner: str, check: Callable[[C], Iterable[tuple[str, str]]]

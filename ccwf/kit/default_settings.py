@@ -96,6 +96,7 @@ policy:
   #share_logs: false          # true lets logs and error texts, which may quote data, leave the site
   #share_packages: false      # true lets admins list the Python packages here, with 'sys_info -d'
   #min_examples: 0            # 10 lets no update, metric or count leave that comes from fewer than 10 examples
+  #min_cell: 5                # the smallest count, other than 0, that a study may show
   #secure: false              # true refuses jobs that are not secure; {{colluders: 2}} also those with under 4 sites
 """,
 }

@@ -58,6 +58,7 @@ class SiteRules(Struct, frozen=True):
     |                    | `rules_for`            | a secure job starts, and turns it off (site/admission.py)      |
     | share_packages     | `may_list_packages`    | an admin asks the daemon for `sys_info -d` (site/daemon.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
+    | min_cell           | `StudyClient`          | a study offers a level or shows a count (controllers/studies/) |
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |
 
@@ -86,6 +87,8 @@ class SiteRules(Struct, frozen=True):
     """Whether those who may fetch models may also fetch the files that a job has written with `ctx.output`."""
     secure: SecureRule | None = None
     """Given if only secure jobs may run."""
+    min_cell: Annotated[int, Meta(ge=0, le=10**9)] = 5
+    """The smallest count, other than 0, that a study may show."""
 
     @property
     def colluders(self) -> int:

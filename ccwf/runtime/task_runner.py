@@ -271,6 +271,7 @@ class TaskRunner:
         if task is Task.TRAIN and self._reuse:
             self._repeats.train(position.round)
         self._had_large_model |= model is not None and model.layout.nbytes >= LARGE
+        controller = self.job.workflows[position.workflow].controller
         call = Call(
             task=task,
             site=self.site,
@@ -282,7 +283,8 @@ class TaskRunner:
             turn=self._next_turn(task, position),
             function=function,
             value=value,
-            has_deadline=has_deadline or self.job.workflows[position.workflow].controller.leaves_stragglers,
+            has_deadline=has_deadline or controller.leaves_stragglers,
+            of_workflow=task is Task.CALL and function in controller.site_functions(),
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
         self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))

@@ -102,8 +102,22 @@ class KeptScoreEntry(msgspec.Struct, frozen=True, tag="score"):
     name: str
 
 
+class PinEntry(msgspec.Struct, frozen=True, tag="pin"):
+    """The hash of a text that a workflow has pinned, such as a table's digest. It must hold for the whole job."""
+
+    name: str
+    hash: bytes
+
+
 JournalEntry: TypeAlias = (
-    CohortEntry | HasDataEntry | ReleaseEntry | AgreementEntry | RefusalEntry | ReopeningEntry | KeptScoreEntry
+    CohortEntry
+    | HasDataEntry
+    | ReleaseEntry
+    | AgreementEntry
+    | RefusalEntry
+    | ReopeningEntry
+    | KeptScoreEntry
+    | PinEntry
 )
 
 
@@ -122,6 +136,7 @@ class SumJournal:
         self.reopenings = 0
         self.agreed_since_reopening: set[Point] = set()
         self.scores: set[str] = set()
+        self.pins: dict[str, bytes] = {}
         self.refuses = False
         self._path = directory / JOURNAL
         try:
@@ -181,6 +196,8 @@ class SumJournal:
                 self.agreed_since_reopening.add(Point(entry.view, entry.round))
             case KeptScoreEntry(name):
                 self.scores.add(name)
+            case PinEntry():
+                self.pins[entry.name] = entry.hash
             case RefusalEntry():
                 self.refuses = True
             case ReopeningEntry(workflow):

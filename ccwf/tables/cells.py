@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ..errors import Error, outline, shareable
 from .settings import TableSettings
@@ -142,12 +144,23 @@ def _lines(source: TableFile) -> Iterator[str]:
 
 def _batches(source: TableFile, separator: str) -> Iterator[pd.DataFrame]:
     """The rows, some at a time, with their numbers as the index."""
-    rows = _rows(source, separator)
-    size = 1
-    while batch := dict(islice(rows, size)):
-        frame = pd.DataFrame(list(batch.values()), index=list(batch), dtype=_TEXT)
-        size = max(_BATCH_CELLS // len(frame.columns), 1000)
-        yield frame
+    numbers: list[int] = []
+    cells: list[str] = []
+    for number, row in _rows(source, separator):
+        numbers.append(number)
+        cells += row
+        if len(cells) >= _BATCH_CELLS and len(numbers) >= 1000:
+            yield _frame(cells, numbers)
+            numbers, cells = [], []
+    if numbers:
+        yield _frame(cells, numbers)
+
+
+def _frame(cells: list[str], row_numbers: list[int]) -> pd.DataFrame:
+    """`cells` are those of one row after another."""
+    width = len(cells) // len(row_numbers)
+    columns = {place: pd.array(pa.array(cells[place::width], pa.large_string()), _TEXT) for place in range(width)}
+    return pd.DataFrame(columns, index=np.array(row_numbers))
 
 
 def _rows(source: TableFile, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -29,12 +30,35 @@ class Column:
         self._source = source
         self._decimal = cells.decimal
         self._stored = cells.frame[name] if cells.is_typed else None
-        self._text = cells.text(name)
-        self._folded = self._text.str.lower()
-        self._numerals = self._with_point(self._text)
-        self._is_number = self._numerals.str.fullmatch(_NUMBER).astype(bool)
-        self._is_missing = self._find_missing()
-        self._is_number &= ~self._is_missing
+        self._cells = cells
+
+    # Each of these takes a pass over the cells as text, which `_plain_numbers` does without.
+
+    @cached_property
+    def _text(self) -> "pd.Series[str]":
+        return self._cells.text(self._name)
+
+    @cached_property
+    def _folded(self) -> "pd.Series[str]":
+        return self._text.str.lower()
+
+    @cached_property
+    def _numerals(self) -> "pd.Series[str]":
+        return self._with_point(self._text)
+
+    @cached_property
+    def _is_numeral(self) -> Mask:
+        return self._numerals.str.fullmatch(_NUMBER).astype(bool)
+
+    @cached_property
+    def _is_missing(self) -> Mask:
+        words, codes = self._for_missing()
+        is_missing = self._folded.isin(words)
+        return is_missing | _floats(self._numerals, self._is_numeral).isin(codes) if codes else is_missing
+
+    @cached_property
+    def _is_number(self) -> Mask:
+        return self._is_numeral & ~self._is_missing
 
     def read(self, kind: Kind) -> "pd.Series[Any]":
         if kind is None:
@@ -47,6 +71,19 @@ class Column:
             return self._as_text()
         assert not isinstance(kind, type)
         return self._as_levels(kind)
+
+    def read_for_study(self, kind: Kind) -> "pd.Series[Any]":
+        """As floats, or as a Categorical of the file's spellings. It is the same whether the file is CSV or Parquet."""
+        if kind in (None, float) and (numbers := self._plain_numbers()) is not None:
+            return numbers
+        if kind is not None and kind is not str:
+            return self.read(kind)
+        is_numeral = self._is_number | self._text.str.fullmatch(_NUMBER_WITH_MARKS).astype(bool)
+        if (self._folded.isin(_BOOLEANS) | is_numeral | self._is_missing).all() or (kind is None and is_numeral.any()):
+            numbers = self._as_numbers(or_levels=kind is None)
+            return numbers if kind is None else numbers.astype("category")
+        self._require_clear_missing()
+        return self._numerals.where(self._is_number, self._text).mask(self._is_missing).astype("category")
 
     def require_complete(self, values: "pd.Series[Any]") -> None:
         if values.isna().any():
@@ -78,6 +115,25 @@ class Column:
             remedy = "In `columns` of ctx.table, give its levels, or str to keep both"
             raise self._fault(is_respelled, f"{problem}. {remedy}")
 
+    def _plain_numbers(self) -> "pd.Series[float] | None":
+        """What `_as_numbers` gives, several times as fast. None unless it is plain that the column has no fault."""
+        words, codes = self._for_missing()
+        if self._stored is not None:
+            if self._stored.dtype not in (np.float64, np.int64):
+                return None
+            numbers = self._stored.astype("float64")
+        elif self._decimal == ".":
+            is_word = self._text.isin([*words, *(word.upper() for word in words if word.isascii())])
+            try:
+                numbers = _floats(self._text, ~is_word)
+            except ValueError:
+                return None
+            if (numbers.isna() & ~is_word).any():
+                return None
+        else:
+            return None
+        return None if np.isinf(numbers).any() else numbers.mask(numbers.isin(codes))
+
     def _as_found(self) -> "pd.Series[Any]":
         # The type of its first value, since text may be stored in several ways.
         if self._stored is not None and any(not isinstance(value, str) for value in self._stored.dropna().head(1)):
@@ -95,11 +151,11 @@ class Column:
             return self._as_numbers()
         return self._as_text()
 
-    def _as_numbers(self) -> "pd.Series[float]":
+    def _as_numbers(self, or_levels: bool = False) -> "pd.Series[float]":
         if (self._folded.isin(_BOOLEANS) | self._is_missing).all():
             return _floats(self._folded.replace(_BOOLEANS), ~self._is_missing)
         if (is_other := ~self._is_number & ~self._is_missing).any():
-            raise self._no_number(is_other)
+            raise self._no_number(is_other, or_levels)
         has_point = self._is_number & self._text.str.contains(".", regex=False)
         if (
             self._decimal is None
@@ -113,7 +169,7 @@ class Column:
             raise self._fault(is_infinite, "is too large a number")
         return numbers
 
-    def _no_number(self, is_other: Mask) -> Error:
+    def _no_number(self, is_other: Mask, or_levels: bool) -> Error:
         row = is_other.idxmax()
         if re.fullmatch(_NUMBER_WITH_MARKS, self._text[is_other].iloc[0]):
             problem = "has another decimal mark than expected, or a mark between thousands, which has to go"
@@ -125,13 +181,17 @@ class Column:
                 f"If the row holds units, set `skip: {row}` and `header` to a list of the columns' names; "
                 "if the cell stands for a missing value, list it under `missing`. These go"
             )
-        return self._fault(is_other, "is no number, in a column of numbers", remedy)
+        for_job = ". If the column holds levels, list it under the study's `categorical`" * or_levels
+        return self._fault(is_other, f"is no number, in a column of numbers{for_job}", remedy)
 
-    def _as_text(self) -> "pd.Series[str]":
+    def _require_clear_missing(self) -> None:
         is_word = self._is_missing & (self._text != "")
         if self._source.settings.missing is None and is_word.any():
             remedy = "List it under `missing`, or set `missing: []`,"
             raise self._fault(is_word, "has a word that may be text, or may stand for a missing value", remedy)
+
+    def _as_text(self) -> "pd.Series[str]":
+        self._require_clear_missing()
         return self._text.astype(object).mask(self._is_missing).infer_objects()
 
     def _as_levels(self, levels: Sequence[object]) -> "pd.Series[Any]":
@@ -149,13 +209,11 @@ class Column:
             raise shareable(self._fault(is_other, named, remedy), outline(self._fault(is_other, problem, remedy)))
         return pd.Series(pd.Categorical.from_codes(found, pd.Index(list(levels))), index=found.index)
 
-    def _find_missing(self) -> Mask:
+    def _for_missing(self) -> tuple[list[str], list[float]]:
+        """The words, in lower case, and the numbers that stand for a missing value. So -99 also stands for -99.0."""
         given = self._source.settings.missing
         words = USUAL_MISSING if given is None else [str(word).strip().lower() for word in given]
-        is_missing = self._folded.isin(["", *words])
-        if codes := [float(word) for word in words if re.fullmatch(_NUMBER, word)]:  # -99 also stands for -99.0
-            is_missing |= _floats(self._numerals, self._is_number).isin(codes)
-        return is_missing
+        return ["", *words], [float(word) for word in words if re.fullmatch(_NUMBER, word)]
 
     def _with_point(self, text: "pd.Series[str]") -> "pd.Series[str]":
         """Numbers as Python spells them. Under a decimal comma, a cell with a point is no number."""

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,61 @@ Table = tuple[pd.DataFrame, tuple[ColumnShape, ...]]
 def read_table(
     path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
 ) -> Table:
+    kinds = None if columns is None else _kinds(columns)
+    with _reading(path, of_job, site) as (source, digest):
+        frame, shapes = _read(source, kinds, complete, (digest, repr(kinds)))
+    return frame.copy(), shapes
+
+
+def read_for_study(
+    path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
+) -> pd.DataFrame:
+    """`ctx.table(study=True)`. Nothing is cached, since a study keeps what it makes of the table."""
+    kinds: dict[Any, Kind] = {...: None} if columns is None else dict(_kinds(columns))
+    with _reading(path, of_job, site) as (source, digest):
+        cells = read_cells(source)
+        if _digest(path) != digest:
+            raise source.fault("it changed while it was read")
+    names = {name_key(name): name for name in cells.frame.columns}
+    named = {name_key(name) for name in kinds if name is not ...}
+    if ... in kinds:
+        kinds |= dict.fromkeys((key for key in names if key not in (*named, ROW_LABELS)), kinds.pop(...))
+    table = {}
+    places = {}
+    for name, kind in kinds.items():
+        in_file = _name_in_file(name, names, source)
+        column = Column(in_file, cells, source, named_by_job=name_key(name) in named)
+        table[name] = column.read_for_study(kind)
+        places[name] = list(names.values()).index(in_file) + 1
+        if complete:
+            column.require_complete(table[name])
+    frame = pd.DataFrame(table, index=cells.frame.index)
+    frame.attrs = {"digest": hashlib.sha256(repr((digest, source.settings)).encode()).hexdigest(), "places": places}
+    return frame
+
+
+@contextmanager
+def _reading(path: Path, of_job: Mapping[str, object], site: SiteTables) -> Iterator[tuple[TableFile, str]]:
+    """Yield the file with its settings, and its digest. The system's errors in the block are put in words."""
     settings = site.settings.overlaid(_settings(of_job)).overlaid(settings_beside(path))
     source = TableFile(path, settings, site.deployed)
-    kinds = None if columns is None else _kinds(columns)
     try:
         if not path.is_file():  # opening a pipe would block
             raise source.fault("this is not a file" if path.exists() else "this site has no such file")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        frame, shapes = _read(source, kinds, complete, (digest, repr(kinds)))
+        yield source, _digest(path)
     except OSError as error:
         raise source.fault(f"cannot read it: {error.strerror}") from None
-    return frame.copy(), shapes
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _name_in_file(name: str, names: Mapping[str, str], source: TableFile) -> str:
+    if name_key(name) not in names:
+        raise source.fault(f"it has no column {name!r}", f"Rename the column; or set {SKIP_OR_SEPARATOR}")
+    return names[name_key(name)]
 
 
 @functools.lru_cache(4)
@@ -48,9 +92,7 @@ def _read(source: TableFile, kinds: Kinds | None, complete: bool, version: objec
     table = {}
     shapes = []
     for place, (name, kind) in enumerate(wanted, start=1):
-        if name_key(name) not in names:
-            raise source.fault(f"it has no column {name!r}", f"Rename the column; or set {SKIP_OR_SEPARATOR}")
-        column = Column(names[name_key(name)], cells, source, named_by_job=kinds is not None)
+        column = Column(_name_in_file(name, names, source), cells, source, named_by_job=kinds is not None)
         table[name] = column.read(kind)
         if complete:
             column.require_complete(table[name])

@@ -86,6 +86,7 @@ class Context:
         complete: bool = False,
         settings: Mapping[str, object] | None = None,
         invent: "Callable[[], DataFrame] | None" = None,
+        study: bool = False,
     ) -> "DataFrame":
         """Read a CSV or Parquet file, by default the job's `table`. Text may hold `{data}` and `{site}`.
 
@@ -93,11 +94,16 @@ class Context:
         The job fails if what `columns` leaves open, such as the order, differs between sites.
         `complete` refuses a missing value. `settings` describe a format that the job prescribes, such as `header`.
         `invent` stands in for the file in a simulation that was given no data.
+        `study` is for a workflow whose sites agree on the columns among themselves, so the server compares nothing.
+        Each column is then floats or a Categorical, the index has the rows' numbers, and the key `...` of `columns`
+        stands for all others. `attrs` has the `digest` of the file and its settings, and the columns' `places`.
         """
         file = self._tables.locate(path, self.site, self.data)
         if file is not None:
-            from ..tables.reader import read_table
+            from ..tables.reader import read_for_study, read_table
 
+            if study:
+                return read_for_study(file, columns, complete, settings or {}, self._tables)
             frame, shapes = read_table(file, columns, complete, settings or {}, self._tables)
             if shapes:
                 self._on_table(TableShape.of(self.site, shapes, with_names=self._shares_logs))

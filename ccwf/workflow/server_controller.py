@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -11,6 +11,7 @@ from ..config.arguments import Configurable
 from .records import StatusReport
 
 if TYPE_CHECKING:
+    from .context import Context
     from .grid import Grid
 
 
@@ -55,6 +56,7 @@ class ServerSideController(Configurable):
     _never_secure: ClassVar[str | None] = None  # why no arguments can make the workflow fit for a secure job
     _contributors_argument: ClassVar[str] = "participating_clients"  # names the sites whose data goes into its sums
     _copies_checkpoints: ClassVar[bool] = True  # whether other sites may have what one site commits
+    _secure_by_default: ClassVar[bool] = False  # whether a job with this built-in workflow is secure unless it says not
     _secure = False  # set where the job is read, before `check`
 
     @property
@@ -90,9 +92,16 @@ class ServerSideController(Configurable):
     def needs(self) -> set[str]:
         """Which of `model`, `train`, `evaluate` and `score` the job must offer; and `own_model`, if sites use it.
 
-        `call:NAME` stands for a function that the sites give to `call`.
+        `call:NAME` stands for a function that the sites give to `call`, and `table` for the job's `table`.
         """
         return set()
+
+    def site_functions(self) -> Mapping[str, Callable[[Any, Context], Any]]:
+        """The workflow's own functions for `call`, by name. They run in the executor's process, and need no `executor`.
+
+        Each site makes this mapping from the signed job, and `call` looks here before it looks in the job's module.
+        """
+        return {}
 
     def prepare_config(self) -> Mapping[str, Any]:
         """Values for every site's `config`."""

@@ -26,6 +26,7 @@ from ...storage.sum_journal import (
     HasDataEntry,
     JournalEntry,
     KeptScoreEntry,
+    PinEntry,
     RefusalEntry,
     ReleaseEntry,
     ReopeningEntry,
@@ -38,6 +39,7 @@ from ...tensors.packed import Packed, pack_arrays
 from ...tensors.snapshot_file import SnapshotFile, read_snapshot
 from ...workflow.records import Score
 from .rings import Vector
+from .slots import hash_of
 
 FORMAT = 1  # of the outbox's files, each of which is a `SnapshotFile` whose body begins with it
 
@@ -113,6 +115,14 @@ class Outbox:
         """Join no more sums. Whether a site fails on a total tells of its input, so it must not be asked twice."""
         with self._lock:
             self._open_journal().add(RefusalEntry())
+
+    def pin(self, name: str, text: str) -> bool:
+        """Whether `text` is the first that the job has given under that name."""
+        with self._lock:
+            journal = self._open_journal()
+            if name not in journal.pins:
+                journal.add(PinEntry(name, hash_of(text)))
+            return journal.pins[name] == hash_of(text)
 
     # Inputs that are stored as they are sent.
 
