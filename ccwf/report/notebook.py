@@ -9,9 +9,11 @@ from contextvars import copy_context
 from html import escape
 from typing import Any, TypeVar
 
+from ..console.text import label
 from ..protocol.events import Event, JobFinished, Status
 from .recorded_result import RecordedResult
 from .terminal.summary import failure_line, outcome, sites_of, summary
+from .text import counted, extreme, number
 
 _Result = TypeVar("_Result", bound=RecordedResult)
 _REDRAW = 0.5  # seconds
@@ -37,8 +39,22 @@ def run_with_progress(run: Callable[[Callable[[Event], None]], _Result]) -> _Res
     except BaseException:
         output.end(f"Job {outcome(output.status)}." if output.status else "")
         raise
-    output.end(failure_line(result) if result.error else f"Job {outcome(result.status)} on {sites_of(result)}.")
+    output.end(_last_line(result))
     return result
+
+
+def _last_line(result: RecordedResult) -> str:
+    """The line that stays. It names the workspace and the best value, since a sweep leaves one for each run."""
+    start = f"{label(result.directory.name, 60)}: " if result.directory else ""
+    if result.error:
+        return start + failure_line(result)
+    parts = [f"{outcome(result.status)} on {sites_of(result)}"]
+    for workflow in result.workflows:
+        if best := workflow.get("best"):
+            parts.append(f"{extreme(best['metric'], workflow.get('best_mode'))} {number(best['value'])}")
+    if result.warnings:
+        parts.append(counted(len(result.warnings), "warning"))
+    return f"{start}{'; '.join(parts)}."
 
 
 class _Output:

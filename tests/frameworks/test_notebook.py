@@ -50,7 +50,8 @@ class Watcher(NotebookClient):
 
 @pytest.mark.parametrize("backend", ["backend='processes'", "backend='pool'", "debug=True"])
 def test_a_notebook_shows_progress_and_summaries_and_its_stop_button_ends_the_run(tmp_path, backend):
-    write_job(tmp_path, WAITING, [{"use": "swarm", "num_rounds": 3}], {"go": str(tmp_path / "go"), "fail": False})
+    workflows = [{"use": "swarm", "num_rounds": 3, "key_metric": "rising"}]
+    write_job(tmp_path, WAITING, workflows, {"go": str(tmp_path / "go"), "fail": False})
     cells = [nbformat.v4.new_code_cell(code.replace("BACKEND", backend)) for code in CELLS.values()]
     notebook = nbformat.v4.new_notebook(cells=cells)
     client = Watcher(notebook, kernel_name="python3", timeout=120, allow_errors=True)
@@ -70,7 +71,7 @@ def test_a_notebook_shows_progress_and_summaries_and_its_stop_button_ends_the_ru
 
     assert "".join(output.text for output in outputs["resumed"] if "text" in output) == "0\n1\n2\n"
     progress, summary = shown("resumed", "text/html")
-    assert "Job completed on 2 sites." in progress
+    assert "toy: completed on 2 sites; highest rising " in progress
     assert "Job toy completed (2 sites)." in summary and "runs/toy/report.html" in summary
     assert ccwf.JobResult.load(tmp_path / "runs/toy.1").status == "FINISHED:COMPLETED"
     (failure,) = shown("failed", "text/html")

@@ -159,8 +159,9 @@ def _lines(run: ComparedRun, measure: Measure, color: int | None) -> Iterator[fi
             continue
         name = f"{run.number}: {label(run.name, 24)}" + f" ({label(workflow['name'], 16)})" * (len(by_workflow) > 1)
         best = workflow.get("best")
-        chosen = best["round"] if best and measure == Measure("scores", best["metric"]) else None
-        star = None if (value := dict(series).get(chosen)) is None else (chosen, value)
+        star = None
+        if best and measure == Measure("scores", best["metric"]):  # it lies on the curve, as in the run's own report
+            star = next(((best["round"], y) for x, y in series if x == best["round"] and y is not None), None)
         yield figures.Line(name, series, color, star, dashed=len(by_workflow) > 1 and workflow is not run.training)
 
 
