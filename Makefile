@@ -14,7 +14,6 @@ REFERENCE_TESTS := tests/references
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
-	$(BIN)/python jobs/digits/alone.py
 
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev

@@ -1,5 +1,7 @@
 """Cross-site evaluation: every evaluator scores every site's own model, and the global ones.
 
+After `alone`, they also score each evaluatee's model trained alone. Any other site scores its own, which stays there.
+
 In a secure job they score only the global ones, and only the totals are known.
 """
 
@@ -45,8 +47,12 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
 
         # Every site offers its models to the evaluators. A model stays here until an evaluator fetches it.
         offer: Offer = {}
+        alone = await self.alone_model() if self.site in (*evaluatees, *evaluators) else None
         if self.site in evaluatees:
-            offer[self.site] = await self.own_model() or f"{self.site} has trained no model in this job"
+            if alone:
+                offer[_alone(self.site)] = alone
+            if (own := await self.own_model()) or not alone:
+                offer[self.site] = own or f"{self.site} has trained no model in this job"
         if self.site == global_model_site:
             offer["last"] = await self.starting_model()
             if best := await self.best_model():
@@ -59,9 +65,11 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         if self.site in evaluators:
             offers: Offer = {}
             for owner in owners:
-                own = (owner, "last", "best") if owner == global_model_site else (owner,)
-                offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in own}
-            names = [name for name in (*evaluatees, "last", "best") if name in offers]
+                its = (owner, _alone(owner), *(("last", "best") if owner == global_model_site else ()))
+                offers |= {name: model for name, model in (await self.receive("models", owner)).items() if name in its}
+            if alone:  # this very object, and not the one that was sent, is scored with the state that belongs to it
+                offers[_alone(self.site)] = alone
+            names = [name for name in (*map(_alone, self.sites), *evaluatees, "last", "best") if name in offers]
             await self._score_all({name: offers.pop(name) for name in names}, leader, len(evaluators))
 
         # The leader puts the evaluators' rows together, and commits the matrix.
@@ -113,6 +121,11 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
         return [] if named == NOBODY else [site for site in self.sites if not named or site in named]
 
 
+def _alone(site: str) -> str:
+    """The name of the model that the site has trained alone. No site has such a name, since it holds a space."""
+    return f"{site} alone"
+
+
 def _check_size(score: object, count: int) -> None:
     """Fail at the first score, and not after all the work, if `count` scores of its size would not fit a commit."""
     if (size := len(msgspec.msgpack.encode(score)) * count) > MAX_MATRIX:
@@ -136,6 +149,7 @@ class CrossSiteEval(ccwf.ServerSideController):
 
     client = CrossSiteEvalClient
     site_arguments = ("evaluators", "evaluatees", "global_model_client")
+    min_sites = 1
     _contributors_argument = "evaluators"
 
     task_name_prefix: str = "cross_site_eval"

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 import ccwf
 from ccwf.workflow.source_scan import imports_in
@@ -137,10 +137,11 @@ class ScriptBase(ccwf.Executor):
         from ccwf.execution.scripts.continuity import Continuity
         from ccwf.execution.scripts.left_out_tensors import LeftOutTensors
 
+        setting = structs.replace(setting, workdir=os.fsencode(ctx.workdir.absolute()))
         host = self._make_host(Path(setting.folder) / self.directory, setting, ctx)
         left_out = LeftOutTensors(host, submits_models="submit_model" in self.tasks)
         key = f"script for {' '.join(self.tasks)}"  # an integration may run a script for each task
-        return Continuity(host, key, left_out, self._placed_params(ctx))
+        return Continuity(host, key, left_out, self._placed_params(ctx), ctx._stage)
 
     def _placed_params(self, ctx: ccwf.Context) -> str:
         return placeholders.placed_params(getattr(self, self._line_argument), ctx.params)
@@ -153,7 +154,8 @@ class ScriptBase(ccwf.Executor):
         self._warn_of_unused_params(Path(setting.folder), ctx)
         # A workflow's own params may change the command line. Only the run that trained can submit its model, though.
         is_for_the_last_run = task == "submit_model" and setting.launch_once
-        if self._placed_params(ctx) != self._script.placed_params and not is_for_the_last_run:
+        has_other_params = self._placed_params(ctx) != self._script.placed_params
+        if ctx._stage != self._script.stage or (has_other_params and not is_for_the_last_run):
             earlier = self._script
             self._script = None
             earlier.make_way()

@@ -64,6 +64,11 @@ class Call(NamedTuple):
     """For `CALL`, whether the function is one of the workflow's `site_functions`."""
 
     @property
+    def is_of_a_workflow(self) -> bool:
+        """False for the calls that concern the whole job, in which `workflow` means nothing."""
+        return self.task not in (Task.LOAD, Task.CHECK_PACKAGES, Task.EXPORT, Task.FREE_MEMORY)
+
+    @property
     def label(self) -> str:
         """What tells this call from the site's others in its round. The values that it logs carry it."""
         return f"{self.task} {self.turn}"

@@ -11,6 +11,7 @@ from ..protocol.order import StartingModel
 from ..protocol.plan import Plan, Workflow, make_plan
 from ..tensors.origin import Origin
 from ..trust.credentials import SERVER
+from ..workflow.context import derive_seed
 from ..workflow.executor import Executor
 
 
@@ -55,6 +56,25 @@ class LoadedJob:
     def secure(self) -> bool:
         """Whether the job says `secure: true`."""
         return any(workflow.controller._secure for workflow in self.workflows)
+
+    def alone_index(self, workflow: int) -> int | None:
+        """The index itself if that workflow trains alone, and None for the others, which share a site's state."""
+        return workflow if self.workflows[workflow].controller.trains_alone else None
+
+    def stage(self, workflow: int) -> int:
+        """A number that changes where a workflow that trains alone begins, and where it ends."""
+        alone = [each.controller.trains_alone for each in self.workflows[: workflow + 1]]
+        return 2 * sum(alone) - alone[-1]
+
+    def first_model_seed(self, workflow: int, site: str) -> int | None:
+        """For a workflow that trains alone, the `ctx.seed` with which the rest of the job builds its first model."""
+        joint = (plan for plan in self.plans if self.alone_index(plan.index) is None)
+        first = next((plan for plan in joint if "train" in self.workflows[plan.index].controller.needs()), None)
+        if first is None or self.alone_index(workflow) is None:
+            return None
+        if site == self.plans[workflow].starter:
+            site = SERVER if first.on_server else first.starter or first.participants[0]
+        return derive_seed(self.seed, first.name, first.start_round, site)
 
     def origin(self, round: int) -> Origin:
         """What the file of the model from that round says of itself."""

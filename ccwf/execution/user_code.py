@@ -66,7 +66,7 @@ class UserCode:
         self._node_config = node_config or {}
         self._places = places
         self._on_logged = on_logged
-        self._cache: Callable[[str], dict[Any, Any]] = functools.lru_cache(caches)(lambda site: {})
+        self._cache: Callable[[str, int | None], dict[Any, Any]] = functools.lru_cache(caches)(lambda *key: {})
         self._offered: frozenset[str] | None = None
         self._store: Store | None = None  # for the update of the call that is running
         self._unchecked_packages = job.requires
@@ -216,6 +216,13 @@ class UserCode:
         round = call.round
         workflow, _, controller, _ = job.workflows[call.workflow]
         data, directory = self._places(site)
+        alone = job.alone_index(call.workflow)
+        workdir = directory / "work"
+        if alone is not None:  # a file there may be a checkpoint, which must not pass to or from the other workflows
+            workdir /= f"alone-{alone + 1}"
+            if call.is_of_a_workflow:
+                workdir.mkdir(parents=True, exist_ok=True)
+        seed = job.first_model_seed(call.workflow, site) if call.task is Task.MODEL else None
         # These tell the values that a call logs from those of another run of the same call, which replace them.
         task = call.label
         run = secrets.randbits(31)
@@ -229,11 +236,11 @@ class UserCode:
             job_id=job.id,
             params=copy.deepcopy(job.workflows[call.workflow].params_over(job.params)),
             data=data,
-            workdir=directory / "work",
-            seed=derive_seed(job.seed, workflow, round, site),
+            workdir=workdir,
+            seed=derive_seed(job.seed, workflow, round, site) if seed is None else seed,
             job_seed=job.seed,
             state={} if call.state == NO_STATE else thaw(call.state),
-            cache=self._cache(site),
+            cache=self._cache(site, alone) if call.is_of_a_workflow or alone is None else {},
             results=ResultsOfTask(site, call.outputs),
             _node_config=dict(self._node_config),
             _tables=self._tables,
@@ -246,6 +253,7 @@ class UserCode:
                 unrecorded_past=job.from_first_release and (call.workflow > 0 or round > controller.start_round),
             ),
             _compares_sites_models="own_model" in controller.needs(),
+            _stage=job.stage(call.workflow),
             _sink=lambda name, value, step: self._on_logged(
                 Logged(site, workflow, round, name, value, step, task, run, next(numbers))
             ),

@@ -82,13 +82,16 @@ class FilterGate:
         # The tensors that the filters keep back stay as the job's model has them.
         return outcome._replace(model=await self._known_parts.complete(outcome.model, call.model))
 
-    async def as_own_model(self, update: Packed, workflow: int, round: int) -> Source:
-        """The site's last update as its own model, after those filters on `submit_model` that it has not met yet."""
+    async def as_own_model(self, update: Packed, workflow: int, round: int, name: str = "") -> Source:
+        """An update as the site's own model, after those filters on `submit_model` that it has not met yet.
+
+        `name` tells it from another model that the site hands out in the same round.
+        """
         met = self._filters.returned.get(Task.TRAIN, ())
         chain = [step for step in self._filters.returned.get(Task.SUBMIT_MODEL, ()) if step not in met]
         if not chain:
             return update
-        call = Call(Task.SUBMIT_MODEL, self._site, workflow, round)
+        call = Call(Task.SUBMIT_MODEL, self._site, workflow, round, result=name)
         model: Packed = await self._offload(self._filter_model, call, chain, update, 1)
         self._emit_warnings(call)
         return model

@@ -26,7 +26,7 @@ class NoisedResults:
 
     def once(self, call: Call, run: Callable[[], Filtered]) -> Filtered:
         """What `run` gave when the round's task was first done. It is on the disk before it is returned."""
-        path = self._directory / f"w{call.workflow}-r{call.round}-{call.task}"
+        path = self._directory / f"w{call.workflow}-r{call.round}-{call.task}{call.result}"
         if path.exists():
             saved = read_snapshot(path)
             return Filtered(saved.models[0].views(), difference=decode(saved.body, bool), changed=True)

@@ -22,8 +22,11 @@ def faults(
     for argument in ("starting_client", "result_clients", *workflow.site_arguments):
         if argument not in workflow.site_arguments or getattr(workflow, argument) != NOBODY:
             yield from _name_faults(workflow, argument, participants, "a participant", hints)
-    if workflow.participating_clients and len(set(workflow.participating_clients)) < 2:
-        yield "participating_clients", "participating_clients must name at least 2 sites."
+    least = workflow.min_sites
+    if workflow.participating_clients and len(set(workflow.participating_clients)) < least:
+        yield "participating_clients", f"participating_clients must name at least {least} sites."
+    elif not workflow.participating_clients and (len(sites) if sites else fewest) < least:
+        yield "participating_clients", f"this workflow needs at least {least} sites. On one site, use alone."
     for argument in ("starting_client", "result_clients"):
         if not getattr(workflow, argument) and getattr(workflow, f"{argument}_policy") == "DISALLOW":
             yield f"{argument}_policy", f"{argument}_policy is DISALLOW, so {argument} must be given."

@@ -179,11 +179,11 @@ class _JobReader:
         """What the job asks for, and the names of this run's sites if they are known."""
         node = self.entries.get("sites", self.root)
         faults_before = len(self.findings.faults)
-        wanted = self.get("sites", Annotated[int, Meta(ge=MIN_SITES, le=MAX_SITES)] | list[str], MIN_SITES)
+        wanted = self.get("sites", Annotated[int, Meta(ge=1, le=MAX_SITES)] | list[str], MIN_SITES)
         if isinstance(wanted, list):
             wanted = tuple(wanted)
-            if len(wanted) < MIN_SITES:
-                self.fault(node, f"sites must be a number, or a list of at least {MIN_SITES} names.")
+            if not wanted:
+                self.fault(node, "sites must be a number, or a list of names.")
             for position, fault in site_faults(wanted):
                 self.fault(node.value[position] if isinstance(node.value, list) else node, fault)
         if len(self.findings.faults) > faults_before:

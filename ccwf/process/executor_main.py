@@ -16,6 +16,7 @@ from ..execution.calls import Call, KeptOutputs, Outcome, Task
 from ..execution.disclosure import Disclosure
 from ..execution.server import CallServer
 from ..execution.user_code import UserCode
+from ..job.job_modules import JobModules
 from ..job.load import load_job
 from ..job.orders import job_of
 from ..tables.settings import TableSettings
@@ -58,6 +59,7 @@ class SiteExecutor:
         self._last_was_rare = rare
         try:
             self._code = self._code or self._load()
+            self._modules.enter(call)
             outcome = self._code.run(call, self._server.lent_file)
         except TaskError as error:  # which `UserCode` has put in words already
             return Outcome(error=str(error), by_disk=error.by_disk)
@@ -78,6 +80,7 @@ class SiteExecutor:
         directory = Path(setup.directory)
         spec = load_job(directory / "code", setup.overrides, setup.sites, started=True)
         job = job_of(spec, setup.job, setup.sites, attempt=setup.attempt)
+        self._modules = JobModules(job)
         data = None if setup.data is None else Path(setup.data)
         return UserCode(
             job,

@@ -51,7 +51,7 @@ class Order(Statement, frozen=True):
     overrides: dict[str, str]
     """The overrides as they were typed, in their order."""
     sites: tuple[str, ...]
-    quorum: Annotated[int, Meta(ge=2)]
+    quorum: Annotated[int, Meta(ge=1)]
     """How many of the sites it takes to start."""
     seed: int
     values: dict[str, Any]

@@ -21,6 +21,8 @@ LAST = "last"
 BEST = "best"
 MODELS = (LAST, BEST)
 """The results that any workflow may produce. result.json lists them even if the job has neither."""
+ALONE = "alone"
+"""The name of the model that a site has trained alone. It is no result: it stays in the site's `models` folder."""
 
 
 def output_name(workflow: int) -> str:

@@ -41,6 +41,8 @@ class _WorkflowRecord:
             entry.rounds = [_round_entry(event) for event in rounds]
             entry.best = _best_entry(rounds)
         entry.best_mode = next((event.record.best_mode for event in reversed(rounds) if event.record.best_mode), UNSET)
+        chosen = {site: choice for event in rounds for site, choice in event.record.alone.items()}
+        entry.alone = {site: schema.AloneEntry(*choice) for site, choice in chosen.items()} or UNSET
         if self.evaluations:
             entry.evaluations = {site: _score_entries(row) for site, row in self.evaluations.scores.items()}
             entry.absent = self.evaluations.absent

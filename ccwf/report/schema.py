@@ -76,6 +76,13 @@ class ModelEntry(Struct):
     round: int | None = None
 
 
+class AloneEntry(Struct):
+    """The model that stands for a site's training alone: its round, and the metric that chose it, if any did."""
+
+    round: int
+    metric: str | None
+
+
 class WorkflowEntry(Struct):
     """One workflow: its rounds if it trained, and each site's score of each model if it evaluated."""
 
@@ -91,6 +98,8 @@ class WorkflowEntry(Struct):
     examples: dict[str, int] | UnsetType = UNSET
     """In a secure job, whose `evaluations` are empty: for each model, the examples that all sites scored it with."""
     output: ModelEntry | UnsetType = UNSET
+    alone: dict[str, AloneEntry] | UnsetType = UNSET
+    """By site, if each has trained alone. A round's `scores` are then those of each site's own model."""
 
 
 class ErrorEntry(Struct, kw_only=True):

@@ -100,7 +100,8 @@ class Checkpoints:
         models = [await split(await self._messenger.load(model_of(source))) for source in sources] + output
         await self.wait_for_commits()  # so that writing never falls more than one round behind
         would_go_on = not request.final and request.round + 1 < plan.start_round + plan.num_rounds
-        stopped = self.stopping and request.model is not None and would_go_on
+        trains = request.model is not None or (isinstance(request.record, Round) and bool(request.record.alone))
+        stopped = self.stopping and trains and would_go_on
         commit = Commit(
             view=self._view.number,
             round=request.round,
@@ -133,7 +134,7 @@ class Checkpoints:
         next round and be the busiest, so take the previous site. Otherwise take the next site, which is likely to
         download the model anyway. Pass over sites that were absent or gave no score in this round: they may be slow.
         """
-        if self._site == SERVER or not self._may_copy:
+        if self._site == SERVER or not self._may_copy or len(self._view.live) == 1:
             return ""
         live = self._view.live
         own = live.index(self._site)

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from ..protocol.messages import CheckpointRef
-from ..protocol.results import is_output, output_name, replaced_names
+from ..protocol.results import ALONE, is_output, output_name, replaced_names
 from ..storage.checkpoint_file import CheckpointContents
 from ..storage.model_copies import holds, set_aside_earlier_model
 from ..storage.model_writing import output_receipt, receipt_for, write_whole_model
@@ -12,6 +12,7 @@ from ..storage.receipts import keep_changed_model, model_path, receipt_path, res
 from ..storage.stored_outputs import install_output, set_output_aside, write_output
 from ..storage.sum_journal import check_result
 from ..tensors.buffers import drop_spares
+from ..tensors.local_tensors import local_tensors_in
 from ..tensors.model_files import write_model
 from ..tensors.origin import Origin
 from ..tensors.packed import Packed
@@ -51,7 +52,19 @@ class ResultWriter:
                 digests[name] = digest
             elif not await self._already_holds(name, commit):
                 await self._clear_outdated(name)
+        if self._tasks.job.alone_index(view.workflow) is not None and site in view.members:
+            await self._write_alone_model()
         return digests
+
+    async def _write_alone_model(self) -> None:
+        """Write the model that the site has trained alone. It gets no receipt, so no download can ask for it."""
+        tasks = self._tasks
+        if kept := await tasks.chosen_alone(self._parts.view.line):
+            local = local_tensors_in(kept.ctx_state)
+            model = local.joined_with(kept.model) if local else kept.model
+            origin = tasks.job.origin(kept.round)._replace(site=tasks.site)
+            with self._parts.tracker.doing("transfer", "writing its model"):
+                await tasks.offload(write_model, model, model_path(self._directory, ALONE), origin)
 
     async def _write(self, name: str, commit: CheckpointRef) -> str | None:
         """Write the result and its receipt. Returns the file's keyed digest, or None if it has no model."""

@@ -26,6 +26,7 @@ from ..tensors.packed import Packed, Source
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
 from ..workflow.records import Score
+from .alone_models import AloneModels, KeptModel
 from .kept_updates import KeptUpdates, TrainingInputs
 from .own_models import OwnModels, examples_in
 from .repeated_training import RepeatedTraining
@@ -78,6 +79,7 @@ class TaskRunner:
         self._reuse = reuse
         self._state_files = RecoveryFiles(directory / RECOVERY, STATE)
         self._own_models = OwnModels(directory, offload)
+        self._alone = AloneModels(directory, offload)
         self._state = TaskState(job, site, self._state_files, offload, emit)
         self.await_note_in = self._state.await_note_in
         self.stop_awaiting_note = self._state.stop_awaiting_note
@@ -115,7 +117,10 @@ class TaskRunner:
             await self._run(Call(Task.FREE_MEMORY, self.site))
 
     async def initial_model(self, position: TaskPosition) -> Source:
-        model = (await self._in_turn(self._call(Task.MODEL, None, position))).model
+        # The function may also set up ctx.state, which would undo what a site has trained alone.
+        has_trained = self._is_alone(position) and await self._alone.latest(position) is not None
+        work = self._build_apart(position) if has_trained else self._call(Task.MODEL, None, position)
+        model = (await self._in_turn(work)).model
         assert model is not None
         return model
 
@@ -129,6 +134,32 @@ class TaskRunner:
     async def evaluate(self, model: Packed, position: TaskPosition, local: LocalTensors | None = None) -> Score:
         """`local` stands in for the site's latest local tensors, for this task only."""
         return (await self._in_turn(self._call(Task.EVALUATE, model, position, local))).score
+
+    async def evaluate_as_alone(self, model: Packed, position: TaskPosition) -> Score:
+        """Score with the state and the local tensors of the site's model trained alone. Its own stay as they are."""
+        kept = await self._alone.chosen(position.line)
+        assert kept is not None
+        return (await self._in_turn(self._call(Task.EVALUATE, model, position, apart=kept.ctx_state))).score
+
+    async def keep(self, model: Packed, state: Mapping[str, Any], position: TaskPosition, best: bool) -> None:
+        await self._in_turn(self._alone.keep(model, state, position, best))
+
+    async def kept(self, position: TaskPosition) -> KeptModel | None:
+        return await self._with_known_parts(await self._alone.latest(position))
+
+    async def chosen_alone(self, line: Mapping[int, int]) -> KeptModel | None:
+        """What stands for this site's training alone, for the site's own use."""
+        return await self._with_known_parts(await self._alone.chosen(line))
+
+    async def alone_model(self, position: TaskPosition) -> Source | None:
+        """The model that this site trained alone, after the same filters and rules as its own model."""
+        if (kept := await self.chosen_alone(position.line)) is None:
+            return None
+        model = await self._filters.as_own_model(kept.model, position.workflow, position.round, "alone")
+        return self._if_it_may_leave(model, [kept.body.examples], position)
+
+    async def _with_known_parts(self, kept: KeptModel | None) -> KeptModel | None:
+        return kept and kept._replace(model=await self.known_parts.from_file(kept.model))
 
     async def call(self, function: str, value: PackedValue, position: TaskPosition, has_deadline: bool) -> PackedValue:
         """Return what a function of the job returns. Raises a TaskError if it fails, or if its result must stay."""
@@ -205,12 +236,23 @@ class TaskRunner:
         earlier_views = {view: round for view, round in line.items() if view != now.view}
         of_commits = [line_up_to(commit, line) for commit in commits if self.job.local]
         of_ends = [line_up_to(end, line) for end in ends]
-        for files, more in ((self._state_files, of_commits + of_ends), (self._own_models.files, of_ends)):
+        models = (self._own_models.files, self._alone.latest_files, self._alone.best_files)
+        for files, more in ((self._state_files, of_commits + of_ends), *((each, of_ends) for each in models)):
             yield from files.release(now, [files.latest(each) for each in (line, earlier_views, *more)])
 
     @property
     def _submits_model(self) -> bool:
-        return Task.SUBMIT_MODEL in (self.offered or ()) and self._filters.lets_code_submit_model
+        """Whether the site's own model comes from its code. That no longer has it, once it has trained alone since."""
+        if Task.SUBMIT_MODEL not in (self.offered or ()) or not self._filters.lets_code_submit_model:
+            return False
+        alone = [each.controller.trains_alone for each in self.job.workflows if "train" in each.controller.needs()]
+        return alone == sorted(alone, reverse=True)
+
+    def _is_alone(self, position: TaskPosition) -> bool:
+        return self.job.alone_index(position.workflow) is not None
+
+    def _state_for(self, position: TaskPosition) -> TaskState | AloneModels:
+        return self._alone if self._is_alone(position) else self._state
 
     async def _in_turn(self, work: Coroutine[Any, Any, T]) -> T:
         """Do `work` after the task before it. Once begun, it is finished even if its caller is cancelled.
@@ -236,14 +278,14 @@ class TaskRunner:
 
     async def _state_with_local_tensors(self, position: TaskPosition) -> SnapshotFile:
         """Return the site's state, which gets its local tensors first if it has none: they come from no other site."""
-        state = await self._state.at(position)
+        state = await self._state_for(position).at(position)
         if self.job.local and local_tensors_in(state) is None:
             state = (await self._call(Task.MODEL, None, self._at_start(position))).state
         return state
 
     async def _build_apart(self, position: TaskPosition) -> Outcome:
         """Build the first model with an empty state, and save nothing."""
-        await self._state.at(position)  # which fails a strict job if the site has lost its state
+        await self._state_for(position).at(position)  # which fails a strict job if the site has lost its state
         call = Call(Task.MODEL, self.site, position.workflow, self._at_start(position).round)
         return await self._gate.run(call, self._run_and_complete)
 
@@ -261,9 +303,13 @@ class TaskRunner:
         function: str = "",
         value: PackedValue | None = None,
         has_deadline: bool = False,
+        apart: SnapshotFile | None = None,
     ) -> Outcome:
-        if task in (Task.MODEL, Task.CALL, Task.FINISH):  # which are given no local tensors
-            state = await self._state.at(position)
+        """With `apart`, the task gets that in place of the site's state, and what it makes of it is dropped."""
+        if apart is not None:
+            state = apart
+        elif task in (Task.MODEL, Task.CALL, Task.FINISH):  # which are given no local tensors
+            state = await self._state_for(position).at(position)
         else:
             state = await self._state_with_local_tensors(position)
         self._repeats.enter(position.workflow, position.view, position.line)
@@ -290,8 +336,8 @@ class TaskRunner:
         self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))
         if stand_in is not None:
             outcome = outcome._replace(state=with_other_local_tensors(outcome.state, local_tensors_in(state)))
-        if task is not Task.FINISH:  # after which nothing reads the state
-            await self._state.save(outcome.state)
+        if task is not Task.FINISH and apart is None:  # nothing reads the state after FINISH
+            await self._state_for(position).save(outcome.state)
         return outcome
 
     async def _run_and_complete(self, call: Call) -> Outcome:
@@ -327,7 +373,7 @@ class TaskRunner:
     async def _train(self, model: Packed, position: TaskPosition, stored: Outcome | None) -> Outcome:
         """Train, unless an earlier view has left an update that was trained from the same model and state."""
         if stored is not None:
-            await self._state.at(position)  # so that the state is saved under this view and round
+            await self._state_for(position).at(position)  # so that the state is saved under this view and round
             whole = stored.model and await self.known_parts.complete(stored.model, model)
             outcome = await self._use_again(stored._replace(model=whole), position)
         elif self._reuse:
@@ -341,20 +387,23 @@ class TaskRunner:
             self._updates.keep(position.round, position.view, inputs, outcome)
         else:
             outcome = await self._call(Task.TRAIN, model, position)
-        await self._save_own_model(outcome, position)
+        if self._is_alone(position):
+            self._alone.note_training(outcome)
+        else:
+            await self._save_own_model(outcome, position)
         return outcome
 
     async def _use_again(self, trained: Outcome, position: TaskPosition) -> Outcome:
         self._repeats.enter(position.workflow, position.view, position.line)
         self._repeats.reuse(position.round)
-        await self._state.save(trained.state)
+        await self._state_for(position).save(trained.state)
         return trained
 
     async def _inputs(self, model: Packed, position: TaskPosition) -> TrainingInputs:
         await self._state_with_local_tensors(position)  # which sets the state's digest
         is_large = model.layout.nbytes >= LARGE
         digest = await self.offload(content_checksum, model) if is_large else content_checksum(model)
-        return TrainingInputs(position.workflow, self._state.digest, digest)
+        return TrainingInputs(position.workflow, self._state_for(position).digest, digest)
 
     async def _save_own_model(self, trained: Outcome, position: TaskPosition) -> None:
         """Keep what a later workflow needs, if one will ask for this site's own model."""

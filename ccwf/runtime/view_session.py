@@ -28,7 +28,7 @@ from ..workflow.client_controller import Topic
 from ..workflow.context import derive_seed
 from ..workflow.controller_base import AggregationRequest, CommitRequest
 from ..workflow.grid import Message
-from ..workflow.records import Round, Score, Total, Update
+from ..workflow.records import Checkpoint, Round, Score, Total, Update
 from .activity import ActivityTracker
 from .aggregation import aggregate
 from .checkpoints import Checkpoints
@@ -89,6 +89,8 @@ class ViewSession:
         self._layout: Layout | None = None  # of the latest model that was built, trained on or committed here
         self._spread_bytes = 0  # the size of the starting model, if it was spread: then all sites know it
         self._averaged_since_commit = False
+        self._trains_alone = tasks.job.alone_index(plan.index) is not None
+        self._alone_model: Model | None = None  # as `alone_model` has returned it
         # With local tensors, a straggler's score of a round must not overtake its training while that fetches a model.
         self._task_order = asyncio.Lock() if tasks.job.local else nullcontext()
         self.rounds = range(self._round, plan.start_round + plan.num_rounds)
@@ -203,7 +205,7 @@ class ViewSession:
     # Models and tasks.
 
     async def starting_model(self) -> Model:
-        if (model := await self._result_model(LAST)) is not None:
+        if not self._trains_alone and (model := await self._result_model(LAST)) is not None:
             return model
         with self._tracker.doing("code", "building the model"):
             first = await self._tasks.initial_model(self._enter_round(self._plan.start_round))
@@ -244,6 +246,27 @@ class ViewSession:
         found = await self._tasks.own_model(self._enter_round(self._round))
         return None if found is None else model_of(found)
 
+    async def alone_model(self) -> Model | None:
+        if self._alone_model is None and (found := await self._tasks.alone_model(self._position())) is not None:
+            self._alone_model = model_of(found)
+        return self._alone_model
+
+    async def keep(self, round: int, model: Model | Mapping[str, Any], state: Mapping[str, Any], best: bool) -> None:
+        self._require_trains_alone("keep")
+        position = self._enter_round(round)
+        packed = await self._load(model)
+        with self._tracker.doing("transfer", "writing its model"):
+            await self._tasks.keep(packed, state, position, best)
+
+    async def kept(self) -> Checkpoint | None:
+        self._require_trains_alone("kept")
+        kept = await self._tasks.kept(self._position())
+        return kept and Checkpoint(kept.round, model_of(kept.model), kept.workflow_state)
+
+    def _require_trains_alone(self, method: str) -> None:
+        if not self._trains_alone:
+            raise Error(f"only a workflow that sets trains_alone can call {method}")
+
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
         position = self._enter_round(round)
         async with self._task_order:
@@ -270,6 +293,8 @@ class ViewSession:
             scored = await self._messenger.load(model)
         best = self._view.results.get(BEST) if isinstance(model, Model) and model._is_best else None
         with self._tracker.doing("code", "evaluating"):
+            if model is self._alone_model:
+                return await self._tasks.evaluate_as_alone(scored, position)
             local = None if best is None else await self.local_tensors_at(best)
             score = await self._tasks.evaluate(scored, position, local)
         if self._secure:

@@ -141,7 +141,8 @@ class CommitLedger(Struct, kw_only=True, forbid_unknown_fields=True):
         self.files_before_reopening = {}
         is_last_round = commit.round + 1 == plan.start_round + plan.num_rounds
         self.final |= commit.final
-        if commit.has_model and (commit.final or is_last_round):
+        trains = commit.has_model or bool(commit.record and commit.record.alone)
+        if trains and (commit.final or is_last_round):
             self.stopping = False
         if self.checkpoint is None or checkpoint.round > self.checkpoint.round:
             self.checkpoint = checkpoint

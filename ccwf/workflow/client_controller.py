@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ..errors import shareable
 from .controller_base import AggregationRequest, ControllerBase, Engine
-from .records import Score, Total, Update
+from .records import Checkpoint, Score, Total, Update
 from .server_controller import ServerSideController
 
 if TYPE_CHECKING:
@@ -39,6 +39,11 @@ class SiteEngine(Engine, Protocol):
     ) -> tuple[Model, dict[str, Score], Model | None]: ...
     async def best_model(self) -> Model | None: ...
     async def own_model(self) -> Model | None: ...
+    async def alone_model(self) -> Model | None: ...
+    async def keep(
+        self, round: int, model: Model | Mapping[str, Any], state: Mapping[str, Any], best: bool
+    ) -> None: ...
+    async def kept(self) -> Checkpoint | None: ...
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None: ...
     async def call(self, name: str, value: Any, round: int, *, has_deadline: bool = False) -> Any: ...
@@ -160,6 +165,28 @@ class ClientSideController(ControllerBase):
     async def own_model(self) -> Model | None:
         """The model that this site last trained in an earlier workflow. `needs` must list `own_model`."""
         return await self._engine.own_model()
+
+    async def alone_model(self) -> Model | None:
+        """The best model that this site has kept in an earlier workflow with `trains_alone`, or else the last.
+
+        Given this very object, `evaluate` uses the `ctx.state` and the local tensors that were kept with it.
+        """
+        return await self._engine.alone_model()
+
+    async def keep(
+        self,
+        round: int,
+        model: Model | Mapping[str, Any],
+        *,
+        state: Mapping[str, Any] | None = None,
+        best: bool = False,
+    ) -> None:
+        """With `trains_alone`: store a model, `state` and `ctx.state` at this site only. Call it before the commit."""
+        await self._engine.keep(round, model, state or {}, best)
+
+    async def kept(self) -> Checkpoint | None:
+        """What this site gave to `keep` in the last committed round for which it has that."""
+        return await self._engine.kept()
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
         """Run the job's `train` at this site, starting from `model`."""

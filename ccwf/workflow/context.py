@@ -72,6 +72,8 @@ class Context:
     _recovery: Recovery = field(default=Recovery(), repr=False)
     _compares_sites_models: bool = field(default=False, repr=False)
     """Whether the workflow scores the sites' own models."""
+    _stage: int = field(default=0, repr=False)
+    """Changes where a workflow that trains alone begins or ends. A script's run lasts for one stage at most."""
     _node_config: dict[str, bool | int | float | str] = field(default_factory=dict, repr=False)
     """The `node_config` of the site's settings. It never leaves the site."""
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)

@@ -88,6 +88,8 @@ class Round:
     """What a secure job has in place of `contributors`."""
     score_total: Total | None = None
     """What a secure job has in place of `scores`."""
+    alone: dict[str, tuple[int, str | None]] = field(default_factory=dict)
+    """Where each site trains alone: the round of the model that stands for it, and the metric that chose that."""
 
     @property
     def metrics(self) -> dict[str, float]:

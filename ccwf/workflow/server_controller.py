@@ -27,6 +27,10 @@ class ServerSideController(Configurable):
     """The subclass of `ClientSideController` that the sites run."""
     aggregates_on_server: ClassVar[bool] = False
     """Whether `sub_flow` gets models and commits them. Every site's policy must then allow `server_aggregation`."""
+    trains_alone: ClassVar[bool] = False
+    """Whether the sites train apart from the rest of the job: from its first model, with a `ctx.state` of their own."""
+    min_sites: ClassVar[int] = 2
+    """The fewest participants that the workflow can have."""
     site_arguments: ClassVar[Any] = ()
     """The arguments that name participants, which the engine then checks."""
 

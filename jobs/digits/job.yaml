@@ -16,5 +16,8 @@ workflows:
   - use: swarm
     num_rounds: 30
     key_metric: accuracy
+  - use: alone  # the baseline: each site on its own data only
+    num_rounds: 30
+    key_metric: accuracy
   - use: cross_site_eval
     params: {split: test}

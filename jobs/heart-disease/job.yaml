@@ -14,5 +14,8 @@ workflows:
   - use: swarm
     num_rounds: 20
     key_metric: auc
+  - use: alone  # the baseline: each hospital on its own records only
+    num_rounds: 20
+    key_metric: auc
   - use: cross_site_eval
     params: {split: test}

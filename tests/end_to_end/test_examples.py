@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ def scores_of_last(workspace):
     assert result.status == COMPLETED
     evaluations = result.workflows[-1]["evaluations"]
     rows = {site: list(row) for site, row in evaluations.items()}
-    assert rows == {site: [*result.sites, "last", "best"] for site in result.sites}
+    assert rows == {
+        site: [*(f"{own} alone" for own in result.sites), *result.sites, "last", "best"] for site in result.sites
+    }
     return {site: row["last"] for site, row in evaluations.items()}
 
 
@@ -28,6 +31,9 @@ def test_digits_reaches_95_percent(tmp_path):
     scores = scores_of_last(tmp_path)
     assert len(scores) == 4
     assert pooled_accuracy(scores) >= 0.95
+    rows = ccwf.JobResult.load(tmp_path).workflows[-1]["evaluations"]
+    alone = [pooled_accuracy({site: row[f"{own} alone"] for site, row in rows.items()}) for own in rows]
+    assert 0.5 < min(alone) <= max(alone) < 0.9
 
 
 def test_heart_disease_learns_from_the_four_hospitals(tmp_path):
@@ -39,3 +45,4 @@ def test_heart_disease_learns_from_the_four_hospitals(tmp_path):
     assert {site: score["examples"] for site, score in scores.items()} == TEST_RECORDS
     # One split is too noisy for the mean per hospital, which tests/jobs checks over five. Guessing scores about 0.5.
     assert pooled_accuracy(scores) > 0.65
+    assert re.search(r"<td>va</td><td>45</td>(<td>[+.\d]+</td>){3}<td>gain<", (tmp_path / "report.html").read_text())

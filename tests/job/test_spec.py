@@ -50,6 +50,11 @@ def test_a_bad_name_in_the_file_is_shown_at_its_own_line(job):
     assert job.write("sites:\n  - a\n  - best").fault().startswith("job.yaml:3: the site name 'best' is reserved")
 
 
-@pytest.mark.parametrize("sites", ["1", "[a]", "four", "2.5", "", "[[a], b]"])
-def test_a_job_has_at_least_two_sites(job, sites):
+@pytest.mark.parametrize("sites", ["0", "[]", "2.5", "", "[[a], b]"])
+def test_a_job_has_a_number_or_a_list_of_sites(job, sites):
     assert job.write(f"sites: {sites}").fault().startswith("job.yaml:1: sites ")
+
+
+@pytest.mark.parametrize("sites", ["1", "[a]", "four"])
+def test_training_together_takes_at_least_two_sites(job, sites):
+    assert "this workflow needs at least 2 sites" in job.write(f"sites: {sites}").fault()

@@ -68,7 +68,8 @@ def test_names_and_errors_stay_text(browser, tmp_path):
         assert page.title() == f"</title>{text}"
         assert page.inner_text(".failed") == f"Job failed in swarm, round 0, at {sites[0]}: {text}"
         assert figure(page, f"{text} in training").locator(".legendtext").all_text_contents() == [*sites, "overall"]
-        assert figure(page, "of each model").locator(".ytick text").all_text_contents() == [*sites]
+        rows = figure(page, "of each model").locator(".ytick text").all_text_contents()
+        assert rows == [f"{site} update" for site in sites]
         assert page.locator("a, b, img").count() == 0
 
 

@@ -46,7 +46,8 @@ class _ScriptRecord:
     placed_params: str = ""
     """The values of the params on its command line."""
     replaced_since_training: bool = False
-    """Whether the run that trained has made way for one with other params."""
+    """Whether the run that trained has made way for one with other params, or for another stage."""
+    stage: int = 0
 
 
 class Continuity:
@@ -56,10 +57,12 @@ class Continuity:
     the script's state, or warns, or fails the job. After each task it updates the record.
     """
 
-    def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors, placed_params: str) -> None:
+    def __init__(self, host: ScriptHost, key: str, left_out: LeftOutTensors, placed_params: str, stage: int) -> None:
         self.host = host
         self.placed_params = placed_params
         """The values of the params on the script's command line. A workflow with others needs another run of it."""
+        self.stage = stage
+        """See `Context._stage`."""
         self._key = key
         self._left_out = left_out
         self._state_digest: bytes | None = b""  # of the state that the host has, unless that is in doubt
@@ -86,6 +89,7 @@ class Continuity:
         record.attempt = ctx._recovery.attempt
         record.replaced_since_training = kind != "train" and self._was_replaced(record)
         record.placed_params = self.placed_params
+        record.stage = self.stage
         if kind == "train":
             record.trained = self._has_variables = True
         if host.ends_after_each_task is not None:
@@ -110,7 +114,7 @@ class Continuity:
         self.host.close()
 
     def make_way(self) -> None:
-        """Let the script end as after its last task, since a workflow needs it with another command line."""
+        """Let the script end as after its last task, since a workflow needs a run of its own."""
         if not self._has_worked:
             self.host.dismiss()  # it would go on to save or score a model that it never trained
         self.host.close()
@@ -127,7 +131,8 @@ class Continuity:
             raise
 
     def _was_replaced(self, record: _ScriptRecord) -> bool:
-        return record.replaced_since_training or record.placed_params not in ("", self.placed_params)
+        has_other_params = record.placed_params not in ("", self.placed_params)
+        return record.replaced_since_training or has_other_params or record.stage != self.stage
 
     def _record(self, ctx: Context) -> _ScriptRecord:
         return _ScriptRecord(**ctx.state.get(self._key, {}))
@@ -153,7 +158,7 @@ class Continuity:
             if trains_again and self.host.run.tasks:
                 self._start_afresh()  # none of its training counts, so nothing is lost
             return
-        if not self._has_variables and self._was_replaced(record):
+        if record.stage != self.stage or (not self._has_variables and self._was_replaced(record)):
             self._check_replaced_run(task, record, ctx)
             return
         if not self._has_variables:
@@ -176,12 +181,16 @@ class Continuity:
         That happens alike in every run of the job, so it is no reason to stop a strict job, unless a score is wrong.
         """
         fact = f"{self.host.title} was started again, since a workflow's params change its command line"
+        remedy = _REMEDY_FOR_PARAMS
+        if self.stage and record.placed_params == self.placed_params:
+            fact = f"{self.host.title} has a run of its own for training alone"
+            remedy = "Keep such things in ccwf.client.state"
         if task.kind == "train":
-            ctx._warn(f"{fact}, and trains on without its variables, such as an optimizer. {_REMEDY_FOR_PARAMS}.")
+            ctx._warn(f"{fact}, and trains on without its variables, such as an optimizer. {remedy}.")
         elif task.kind == "submit_model":
-            raise Error(f"{fact}, and no longer has the model that it trained. {_REMEDY_FOR_PARAMS}")
+            raise Error(f"{fact}, and no longer has the model that it trained. {remedy}")
         elif record.left_out:
-            raise Error(f"{fact}, and has lost the tensors that it leaves out of its updates. {_REMEDY_FOR_PARAMS}")
+            raise Error(f"{fact}, and has lost the tensors that it leaves out of its updates. {remedy}")
 
     def _start_afresh(self) -> None:
         self.host.dismiss()

@@ -206,16 +206,16 @@ def _marks(name: str, spots: Collection[tuple[float, float]], symbol: str, color
 def _heat(rows: Sequence[str], values: list[list[float | None]], **more: object) -> Chart:
     trace = {"type": "heatmap", "z": values, "colorscale": _SHADES, "xgap": 1, "ygap": 1, "hoverongaps": False}
     trace |= {"colorbar": {"thickness": 8, "outlinewidth": 0, "xpad": 2}, "hoverinfo": "z+text"}
-    yaxis = _names(rows) | {"range": [len(rows) - 0.5, -0.5]}
+    yaxis = _names(rows, 24) | {"range": [len(rows) - 0.5, -0.5]}
     return Chart([trace | more], {"yaxis": yaxis, "height": max(290, 110 + 17 * len(rows))})
 
 
-def _names(names: Sequence[str]) -> dict[str, Any]:
+def _names(names: Sequence[str], limit: int = 16) -> dict[str, Any]:
     """An axis whose places are numbers, labelled with `names`.
 
     Given the names themselves, Plotly would read some as numbers or dates, and merge those that are shortened alike.
     """
-    ticks = [_text(name, 16) for name in names]
+    ticks = [_text(name, limit) for name in names]
     return {"tickvals": list(range(len(names))), "ticktext": ticks, "showgrid": False, "zeroline": False}
 
 

@@ -11,6 +11,7 @@ from ...errors import listing
 from ...protocol.events import Status
 from ...protocol.results import MODELS
 from ...storage.receipts import output_folder
+from ..baselines import ModelNames
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
 from ..studies.as_html import study_section
@@ -29,6 +30,7 @@ from ..terminal.summary import (
 )
 from ..text import counted, duration, number
 from . import figures
+from .baselines import alone_table, gains_section
 from .figures import Series
 from .logged import logged_figure
 from .markup import ROWS, element, plot, side_by_side, table
@@ -53,6 +55,7 @@ def sections(result: RecordedResult) -> Iterator[str]:
     rows = [[w["workflow"], w["site"], w["round"], w["message"]] for w in warnings]
     yield table("Warnings", ["workflow", "site", "from round", "warning"], rows, "prose")
     studies = studies_of(result)
+    yield from gains_section(result)
     for workflow in result.workflows:
         rounds = workflow.get("rounds", [])
         logged = [entry for entry in result.logged if entry["workflow"] == workflow["name"]]
@@ -65,9 +68,12 @@ def sections(result: RecordedResult) -> Iterator[str]:
         if "output" in workflow:
             place = label(str(output_folder(Path(), workflow["name"])), 100)
             yield element("p", f"Its output is in {place} of the simulation's workspace, or of a download.")
+        yield alone_table(result, workflow)
         yield side_by_side([*_learning(rounds, workflow.get("best")), *_logged(logged), *_total_work(rounds)])
         yield from _work(rounds, result.sites) if rounds else ()
-        yield from _evaluation(workflow.get("evaluations", {}), workflow.get("pooled", {}))
+        names = ModelNames(result, workflow)
+        yield table("", ["model", "what it is"], list(names.legend()), "prose")
+        yield from _evaluation(workflow.get("evaluations", {}), workflow.get("pooled", {}), names)
         if "examples" in workflow:
             head, *totals = total_rows(workflow)
             yield side_by_side([table("Each model, over all sites", head, totals)])
@@ -193,7 +199,7 @@ def _slowest(entry: Entry) -> str | None:
     return max(seconds, key=seconds.__getitem__) if any(seconds.values()) else None
 
 
-def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry]) -> Iterator[str]:
+def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry], labels: ModelNames) -> Iterator[str]:
     """A heat map of each model's score at each site, for each metric, and a table of the models' means."""
     everyone = dict.fromkeys(model for row in evaluations.values() for model in row)
     common = [model for model in MODELS if model in everyone]
@@ -203,6 +209,7 @@ def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry]) -> Iter
     means = {m: weighted((row[m] for row in evaluations.values() if m in row), pooled.get(m)) for m in models}
     cells = {m: [weighted(filter(None, [evaluations[site].get(m)])) for site in sites] for m in models}
     names = list(dict.fromkeys(name for mean in means.values() for name in mean))
+    means |= {model: {} for model in models if labels.stayed_at_home(model)}
     note = "Overall weights all sites by their examples."
     if pooled:
         note = "Overall pools each Sum, Mean and AUC, and weights other metrics by the sites' examples."
@@ -212,10 +219,13 @@ def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry]) -> Iter
     def heat(name: str) -> str:
         values = [[*(cell.get(name) for cell in cells[model]), means[model].get(name)] for model in models]
         title = f"{label(name)} of each model (rows) at each site (columns)"
-        return plot(title, figures.matrix(models, [*sites, "overall"], values), note)
+        return plot(title, figures.matrix([*map(labels.name, models)], [*sites, "overall"], values), note)
 
     if shown := names[:_METRICS]:
-        rows = [[label(m), *(number(means[m][name]) if name in means[m] else None for name in shown)] for m in models]
+        rows = [
+            [label(labels.name(m)), *(number(means[m][name]) if name in means[m] else None for name in shown)]
+            for m in models
+        ]
         overall = table("Each model, overall", ["model", *map(label, shown)], rows, note=note)
         yield side_by_side([*map(heat, shown), overall, *_left_out(names)])
 

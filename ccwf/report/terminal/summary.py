@@ -12,16 +12,18 @@ from ...console.tables import aligned, width_of
 from ...console.text import label, printable
 from ...job.integration import integration_of
 from ...protocol.events import Status
-from ...protocol.results import MODELS
+from ...protocol.results import ALONE, MODELS
 from ...storage.local_copies import SITES
 from ...storage.receipts import model_path, shared_path
 from ...storage.site_files import PLACE, has_files
 from ...workflow.records import Round, Score
+from ..baselines import ModelNames
 from ..paths import FILE_NAME, REPORT_NAME, TABLES
 from ..recorded_result import RecordedResult, model_files, output_folders
 from ..studies.as_text import study_lines
 from ..studies.load import is_study, studies_of
 from ..text import counted, counted_sites, duration, extreme, metric_list, notice_line, number
+from .baselines import baseline_blocks
 
 _WIDTH = 100  # columns of a terminal that a matrix of scores may take
 _MATRICES_SHOWN = 3
@@ -45,7 +47,8 @@ def summary(result: RecordedResult) -> str:
     if rows:
         blocks.append(aligned([head, *rows], right=(1, 2)))
     for workflow in result.workflows:
-        blocks += _evaluation(workflow)
+        blocks += _evaluation(workflow, ModelNames(result, workflow))
+    blocks += baseline_blocks(result)
     blocks += ([*study_lines(name, exhibits)] for name, exhibits in studies_of(result).shown.items())
     if notices := [notice_line(e["kind"], e["site"], e["round"], e["detail"]) for e in result.events]:
         blocks.append(["Notices:", *_first(notices)])
@@ -111,6 +114,8 @@ def _training_row(workflow: dict[str, Any]) -> list[str]:
     last = metric_list(rounds[-1]["metrics"], 2, first=best["metric"] if best else None)
     if not last and (trained := overall_values(rounds[-1], "contributors")):
         last = f"training {metric_list(trained, 2)}"
+    if "alone" in workflow:
+        last = "each site has its own model"
     return [
         label(workflow["name"]),
         f"{len(rounds):,}",
@@ -138,17 +143,19 @@ def _printed(result: RecordedResult) -> Iterator[list[str]]:
             yield [f"The end of {_short(folder / name)}:", *lines]
 
 
-def _evaluation(workflow: dict[str, Any]) -> Iterator[list[str]]:
+def _evaluation(workflow: dict[str, Any], names: ModelNames) -> Iterator[list[str]]:
     """The blocks of lines about a workflow's evaluations: a matrix for each of the first metrics."""
     name = label(workflow["name"])
     evaluations = workflow.get("evaluations", {})
     scores = (score for row in evaluations.values() for score in row.values())
     metrics = list(dict.fromkeys(metric for score in scores for metric in score["metrics"]))
     for metric in metrics[:_MATRICES_SHOWN]:
-        matrix = _matrix(evaluations, workflow.get("pooled", {}), metric)
+        matrix = _matrix(evaluations, workflow.get("pooled", {}), metric, names)
         yield [f"{name}: {label(metric)} of each model (rows) at each site (columns)", *matrix]
     if len(metrics) > _MATRICES_SHOWN:
         yield [f"{name}: {FILE_NAME} has {counted(len(metrics) - _MATRICES_SHOWN, 'more metric')}."]
+    if metrics and (legend := [[f"  {kind}", meaning] for kind, meaning in names.legend()]):
+        yield [f"{name}: the models", *aligned(legend)]
     if evaluations and not metrics:
         yield [f"{name}: no site reported a metric."]
     if "examples" in workflow:
@@ -183,7 +190,9 @@ def _totals(workflow: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _matrix(evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, Any]], metric: str) -> list[str]:
+def _matrix(
+    evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, Any]], metric: str, names: ModelNames
+) -> list[str]:
     """The lines of a table of each model's score at each site. Its means cover all sites, even if only some fit."""
     models = list(dict.fromkeys(model for row in evaluations.values() for model in row))
     own = [model for model in models if model not in MODELS]
@@ -195,8 +204,10 @@ def _matrix(evaluations: dict[str, dict[str, Any]], pooled: dict[str, dict[str, 
         overall = weighted(scores.values(), pooled.get(model))
         site_mean = weighted(score | {"examples": 1} for score in scores.values())
         cells = [number(scores[site]["metrics"][metric]) if site in scores else "-" for site in sites]
-        means = [number(mean[metric]) if scores else "-" for mean in (overall, site_mean)]
-        rows.append([label(model, 24), *cells, *means])
+        means = [
+            number(mean[metric]) if scores and not names.stayed_at_home(model) else "-" for mean in (overall, site_mean)
+        ]
+        rows.append([label(names.name(model), 32), *cells, *means])
     while sites and width_of(rows) > _WIDTH:
         sites.pop()
         rows = [row[:-3] + row[-2:] for row in rows]  # without the last site's column
@@ -244,6 +255,11 @@ def _places(result: RecordedResult) -> Iterator[list[str]]:
     for name in MODELS:
         if paths := model_files(result, name):
             yield from _model_places(name, paths[0])
+    if any("alone" in workflow for workflow in result.workflows):
+        homes = [result.directory / SITES / site for site in result.sites]
+        if any(model_path(home, ALONE).is_file() for home in homes):
+            home = homes[0] if len(homes) == 1 else homes[0].with_name("*")
+            yield ["Trained alone:", _short(model_path(home, ALONE))]
     for workflow, folder in output_folders(result).items():
         yield [f"Output of {label(workflow)}:", _short(folder)]
     if (sites := result.directory / "sites").is_dir():

@@ -20,6 +20,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import psutil
 
@@ -41,6 +42,13 @@ REMEDY = (
     "round, say so: 'stateless: true', or the override job.stateless=true"
 )
 NO_ROOM = f"the job changes its modules' variables, and there is no memory to keep those of every site. {REMEDY}"
+
+
+class _Owner(NamedTuple):
+    """Whose a kept copy is. A site has another for each workflow that trains alone, so that no variable passes."""
+
+    site: str
+    alone: int | None
 
 
 class JobCopy:
@@ -179,7 +187,7 @@ class JobCopies:
         self._environment = _environment()
         self._numbers = itertools.count(1)
         self._shared: JobCopy | None = None
-        self._kept: dict[str, JobCopy] = {}  # by site, the least recently used first
+        self._kept: dict[_Owner, JobCopy] = {}  # the least recently used first
         self._entered: JobCopy | None = None
         self._memory_before: int | None = None
         files = (path for path in job.folder.rglob("*") if path.is_file())
@@ -208,27 +216,32 @@ class JobCopies:
             self._entered = None
 
     def keeps(self, site: str) -> bool:
-        return site in self._kept
+        return bool(self._kept_by(site))
 
     def keeps_variables(self, site: str) -> bool:
-        return site in self._kept and self._kept[site].has_own_variables
+        return any(kept.has_own_variables for kept in self._kept_by(site))
+
+    def _kept_by(self, site: str) -> list[JobCopy]:
+        owners = {_Owner(site, self._job.alone_index(index)) for index in range(len(self._job.workflows))}
+        return [self._kept[owner] for owner in owners if owner in self._kept]
 
     def close(self) -> None:
-        for site in list(self._kept):
-            self._close(site)
+        for owner in list(self._kept):
+            self._close(owner)
         if self._shared is not None:
             self._enter(self._shared).close()
 
     def _run(self, call: Call) -> Outcome:
         site = call.site
         self._on_site(site)
-        folder = self._directory_of(site) / "code"
-        if site in self._kept:
-            self._kept[site] = self._kept.pop(site)
-            return self._enter(self._kept[site]).run(call)
+        owner = _Owner(site, self._job.alone_index(call.workflow) if call.is_of_a_workflow else None)
+        folder = self._directory_of(site) / ("code" if owner.alone is None else f"code-alone-{owner.alone + 1}")
+        if owner in self._kept:
+            self._kept[owner] = self._kept.pop(owner)
+            return self._enter(self._kept[owner]).run(call)
         if not self._shareable or folder.exists():
-            self._kept[site] = self._new_copy(folder, site)
-            return self._kept[site].run(call)
+            self._kept[owner] = self._new_copy(folder, site)
+            return self._kept[owner].run(call)
         shared = self._shared_copy(site)
         try:
             return shared.run(call)
@@ -236,7 +249,7 @@ class JobCopies:
             if shared.has_own_variables or shared.has_own_files():
                 self._shared = None
                 shared.move_to(folder)
-                self._kept[site] = shared
+                self._kept[owner] = shared
 
     def _shared_copy(self, site: str) -> JobCopy:
         if self._shared is None:
@@ -287,9 +300,9 @@ class JobCopies:
         elif len(spare) < len(self._kept) and psutil.virtual_memory().available < SPARE_BYTES:
             raise Error(NO_ROOM)
 
-    def _close(self, site: str) -> None:
-        self._on_site(site)
-        self._enter(self._kept.pop(site)).close()
+    def _close(self, owner: _Owner) -> None:
+        self._on_site(owner.site)
+        self._enter(self._kept.pop(owner)).close()
         self.leave()
 
 
