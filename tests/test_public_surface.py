@@ -16,7 +16,7 @@ import pytest
 import ccwf
 
 ROOT = Path(__file__).parents[1]
-MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf", "ccwf.client.lightning")
+MODULES = ("ccwf", "ccwf.client", "ccwf.client.hf", "ccwf.client.lightning", "ccwf.testing")
 NEED_LIGHTNING = ("FLCallback", "RestoreState", "logger")  # classes that are made from its own
 PUBLIC = {
     f"{module.__name__}.{name}": None if name in NEED_LIGHTNING else getattr(module, name)
@@ -151,6 +151,17 @@ def test_every_name_that_the_manual_shows_is_public():
 def test_a_private_or_misspelt_name_in_the_manual_is_noticed():
     page = "Call `ccwf.simulate`, `ccwf.JobResult.load`, `ccwf.JobResult.lod` or `ccwf.job.load.load_job`."
     assert unpublished([page]) == {"ccwf.JobResult.lod", "ccwf.job.load.load_job"}
+
+
+def test_the_scaffold_example_is_short_and_uses_only_what_the_manual_shows():
+    folder = ROOT / "jobs" / "scaffold"
+    assert len((folder / "scaffold.py").read_text().splitlines()) < 80
+    used = {name for source in folder.glob("*.py") for name in used_by(source)}
+    assert {"ccwf.TrainingClient", "ccwf.testing.Lose"} <= used <= PUBLIC.keys()
+    tree = ast.parse((folder / "scaffold.py").read_text())
+    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert {name for name in attributes - own if name.startswith("_")} == set()
 
 
 def test_the_built_ins_use_only_public_names_the_training_base_and_the_hosts_of_scripts():

@@ -87,6 +87,11 @@ def workflow_class(use: str, folder: Path, installed: Mapping[str, EntryPoint]) 
     else:
         hint = suggest(use, installed) or f" Name one of {', '.join(sorted(installed))}, or your own as module:Class."
         raise Error(f"there is no workflow {use!r}.{hint}")
+    return check_workflow_class(found, use)
+
+
+def check_workflow_class(found: object, use: str) -> type[ServerSideController]:
+    """Return `found`, or raise an Error if it is no workflow or its `client` could not run."""
     if not (isinstance(found, type) and issubclass(found, ServerSideController)):
         raise Error(f"{use} is not a subclass of ccwf.ServerSideController.")
     client = found.client

@@ -62,7 +62,7 @@ def _run_with(lies):
 def cheating_in_memory(tell):
     lies = Lies()
     lies.tell = tell
-    with patch("tests.support.federation.FederatedRun", _run_with(lambda: lies)):
+    with patch("ccwf.testing.federation.FederatedRun", _run_with(lambda: lies)):
         yield
 
 

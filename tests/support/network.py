@@ -1,24 +1,15 @@
-"""Lanes in memory, with seeded delays, on which a test can watch, drop or alter every frame."""
+"""The network of `ccwf.testing`, on which a test can also watch, drop or alter every frame."""
 
 import asyncio
 import functools
-import random
 from contextlib import contextmanager
-from typing import NamedTuple
 from unittest.mock import patch
 
+from ccwf.testing.network import AUTHORITY, JOB, MemoryLanes, MemoryNetwork, identity
 from ccwf.trust import credentials
-from ccwf.trust.certificates import Authority, Root
-from ccwf.trust.sealing import Lane
+from ccwf.trust.certificates import Root
 
-JOB = "00000000-0000-0000-0000-000000000000"
-AUTHORITY = Authority("tests")
-
-
-@functools.cache
-def identity(name):
-    return AUTHORITY.issue("server" if name == "server" else "site", name)
-
+__all__ = ["AUTHORITY", "JOB", "MemoryLanes", "Network", "identity", "keys_cached"]
 
 _identify = functools.cache(Root(AUTHORITY.root).identify)
 
@@ -33,27 +24,15 @@ def keys_cached():
         yield
 
 
-class Frame(NamedTuple):
-    lane: Lane
-    sender: str
-    receiver: str
-    header: bytes
-    body: bytes
-
-
-class Network:
+class Network(MemoryNetwork):
     def __init__(self, seed=0, delay=0.02):
-        self.random, self.delay = random.Random(seed), delay
-        self.lanes, self.seen = {}, []
+        super().__init__(seed, delay)
+        self.seen = []
         self.tamper = lambda frame: [frame]
-        self.down, self.cut = set(), set()  # machines that are off, and those that are cut off
+        self.cut = set()  # machines that are on, and cut off
         self.noise = 0  # the chance each that a message is lost, repeated, or overtaken
         self.lag = {}  # seconds more, by link
-        self._free_at = {}
         self.trace, self.on_step = [], lambda: None  # the time and link of each message that has arrived
-
-    def control(self, sender, receiver, callback, *args):
-        self._pass((sender, receiver), {sender, receiver}, callback, args)
 
     def _pass(self, link, path, callback, args):
         def arrive():
@@ -74,13 +53,8 @@ class Network:
         self.trace.append((asyncio.get_running_loop().time(), link))
         self.on_step()
 
-    def later(self, link, callback, *args):
-        """Each link keeps its order, as TCP does, while different links overtake each other."""
-        loop = asyncio.get_running_loop()
-        delay = self.lag.get(link, 0) + self.random.uniform(0, self.delay)
-        due = max(loop.time() + delay, self._free_at.get(link, 0) + 1e-6)
-        self._free_at[link] = due
-        loop.call_at(due, callback, *args)
+    def _seconds_on(self, link):
+        return self.lag.get(link, 0) + super()._seconds_on(link)
 
     def stall(self, link, seconds):
         """Nothing more arrives by the link for so long."""
@@ -89,34 +63,4 @@ class Network:
     def carry(self, frame):
         self.seen.append(frame)
         for passed in self.tamper(frame):
-            self._pass(passed[:3], {passed.sender, passed.receiver, "server"}, self.deliver, [passed])
-
-    def deliver(self, frame):
-        if frame.receiver in self.lanes:
-            self.lanes[frame.receiver].on_frame(frame.lane, frame.sender, frame.header, frame.body)
-
-
-class MemoryLanes:
-    def __init__(self, network, site):
-        self.network, self.site = network, site
-
-    def attach(self, on_frame, on_admitted):
-        self.on_frame, self.on_admitted = on_frame, on_admitted
-        self.network.lanes[self.site] = self
-
-    def send(self, lane, peer, header, body):
-        if self.network.lanes.get(self.site) is self:
-            self.network.carry(Frame(lane, self.site, peer, header, bytes(body)))
-
-    def close(self):
-        if self.network.lanes.get(self.site) is self:
-            del self.network.lanes[self.site]
-
-    def invite(self, peer):
-        return None
-
-    async def dial(self, peer):
-        pass
-
-    def is_direct(self, peer):
-        return False
+            super().carry(passed)

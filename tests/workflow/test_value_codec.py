@@ -10,8 +10,8 @@ import ccwf
 from ccwf.codec import encode
 from ccwf.errors import ProtocolError
 from ccwf.tensors.plain import MAX_DEPTH
+from ccwf.testing import clock
 from ccwf.workflow.value_codec import _Flattener, freeze, from_bytes, thaw, to_bytes
-from tests.support import clock
 
 
 def again(value):

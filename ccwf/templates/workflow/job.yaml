@@ -15,6 +15,7 @@ workflows:
   - use: workflow:Committee
     name: committee
     num_rounds: 10
+    key_metric: accuracy  # picks the `best` model
     size: 3  # the sites that train in each round
   - use: cross_site_eval  # scores the finished model on test.csv
     params: {split: test}

@@ -9,7 +9,7 @@ import contextvars
 import heapq
 import itertools
 
-from tests.support.clock import FakeClockLoop
+from ccwf.testing.clock import FakeClockLoop
 
 LATE = 1e-6  # seconds
 BUSY_LOOP = 20_000  # turns of the loop within a tenth of a second

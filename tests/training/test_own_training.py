@@ -1,0 +1,108 @@
+"""`ccwf.Training` as a job's own workflow uses it. tests/controllers has the rules of the ranking."""
+
+import numpy as np
+import pytest
+
+import ccwf
+from ccwf.testing import Restart, run_workflow
+
+
+def train(weights, ctx):
+    return ccwf.Result(weights={"w": weights["w"] + 1}, examples=10)
+
+
+def evaluate(weights, ctx):
+    return ccwf.Result(examples=10, metrics={"loss": (weights["w"][0] - 2) ** 2})
+
+
+def run(client_run, *, secure=False, faults=(), **arguments):
+    class Mine(ccwf.Training):
+        client = type("MineClient", (ccwf.TrainingClient,), {"run": client_run})
+
+    mine = Mine(**{"num_rounds": 9, "key_metric": "loss", "patience": 2} | arguments)
+    return run_workflow(mine, model={"w": np.zeros(1)}, train=train, evaluate=evaluate, secure=secure, faults=faults)
+
+
+async def close(self, round, leader, contributors=None):
+    await (self.lead(round, contributors) if self.site == leader else self.follow(round, leader))
+
+
+async def hub(self):
+    """It uses the topics that the built-in workflows use inside the base, and leaves messages on them unread."""
+    await self.send(self.sites, "start", "mine")
+    await self.begin()
+    for round in self.rounds:
+        leader = self.sites[round % 3]
+        assert self.state == ({f"round {round - 1}": True} if round else {})
+        await self.send(self.sites, ("model", round), "mine")
+        await self.send(leader, ("score", round), await self.train(self.model, round))
+        contributors = None
+        self.state = {"only here": self.site}
+        if self.site == leader:
+            self.model, contributors, _ = await self.aggregate(await self.gather(("score", round), self.sites))
+            self.state = {f"round {round}": True}
+        await close(self, round, leader, contributors)
+
+
+async def shards(self):
+    await self.begin()
+    for round in self.rounds:
+        self.model, *_ = await self.aggregate_in_shards(await self.train(self.model, round), self.sites, self.model)
+        await close(self, round, self.sites[0])
+
+
+async def sums(self):
+    await self.begin()
+    for round in self.rounds:
+        step = await self.sum("step", {"w": np.ones(1)})
+        self.model = {"w": (await self.model.weights())["w"] + step["w"] / 3}
+        await close(self, round, self.sites[0])
+
+
+@pytest.mark.parametrize(("client_run", "secure"), [(hub, False), (sums, False), (shards, True), (sums, True)])
+def test_a_subclass_gets_best_and_patience_which_outlast_a_restart(client_run, secure):
+    result = run(client_run, secure=secure, faults=[Restart("site-1", 3)])
+    assert [result.model(which)["w"][0] for which in ("best", "last")] == pytest.approx([2, 4])
+    assert [entry["metrics"]["loss"] for entry in result.workflows[0]["rounds"]] == pytest.approx([1, 0, 1, 4])
+    assert result.warnings == []
+
+
+async def without_begin(self):
+    await self.train(self.model, 0)
+
+
+async def following_itself(self):
+    await self.begin()
+    await self.follow(0, self.site)
+
+
+async def with_a_record(self):
+    await self.begin()
+    await self.lead(0, ccwf.Round())
+
+
+async def without_a_model(self):
+    await self.begin()
+    del self.model
+    await self.lead(0)
+
+
+async def with_the_rankings_key(self):
+    await self.begin()
+    self.state["standing"] = 1
+    await self.lead(0)
+
+
+@pytest.mark.parametrize(
+    ("client_run", "complaint"),
+    [
+        (without_begin, r"must start with `await self.begin\(\)`"),
+        (following_itself, "cannot follow itself"),
+        (with_a_record, "a dict from each site"),
+        (without_a_model, "self.model was deleted"),
+        (with_the_rankings_key, "'standing' of self.state is taken"),
+    ],
+)
+def test_a_mistake_is_named(client_run, complaint):
+    with pytest.raises(ccwf.Error, match=complaint):
+        run(client_run)
