@@ -58,6 +58,8 @@ class SiteRole(JobRole):
         client._process = self._process
         client.site = self._site
         client.settings = controller
+        client.min_cell = self._rules.min_cell
+        client.min_contributors = self._rules.colluders + 2
         client.config = await from_bytes(extra, [])
         return client.configure() or {}
 

@@ -73,6 +73,7 @@ class ViewSession:
     ) -> None:
         """`sealed` says whether only its receiver can read a message. `floor` is the fewest sites of a secure total."""
         self._floor = floor
+        self._outbox = outbox
         self._view = view
         self._plan = plan = tasks.job.plans[view.workflow]
         self._site = messenger.site
@@ -193,6 +194,12 @@ class ViewSession:
         floor = self._floor if self._plan.secure else 1
         summer = ScoreSummer(self._summer, name, int(round), sites=len(self._view.live), floor=floor, warn=warn)
         return await summer.run(scores)
+
+    async def pin(self, name: str, text: str) -> bool:
+        if not (isinstance(name, str) and isinstance(text, str)):
+            raise Error("pin takes a name and a text")
+        is_first: bool = await self._tasks.offload(self._outbox.pin, name, text)
+        return is_first
 
     async def push_message(self, id: int, message: Message) -> None:
         value = (id, message.task, message.content, message.ttl)

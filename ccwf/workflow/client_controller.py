@@ -31,6 +31,7 @@ class SiteEngine(Engine, Protocol):
     async def sum_scores(
         self, label: Topic, scores: Mapping[str, Score | None], round: int
     ) -> dict[str, Total | None]: ...
+    async def pin(self, name: str, text: str) -> bool: ...
     def is_direct(self, site: str) -> bool: ...
     async def starting_model(self) -> Model: ...
     async def spread_starting_model(self) -> Model: ...
@@ -61,6 +62,10 @@ class ClientSideController(ControllerBase):
     """The workflow's arguments."""
     config: Mapping[str, Any]
     """What the server's `prepare_config` returned."""
+    min_cell: int
+    """The smallest count, other than 0, that this site's policy lets an output show."""
+    min_contributors: int
+    """The fewest sites with data that this site's policy asks of a total in a secure job."""
 
     _engine: SiteEngine
     _process: SiteProcess
@@ -120,6 +125,13 @@ class ClientSideController(ControllerBase):
         the same totals, with None where no site had a score. A secure job withholds what too few sites contribute to.
         """
         return await self._engine.sum_scores(label, scores, round)
+
+    async def pin(self, name: str, text: str) -> bool:
+        """Whether `text` is the first that this site has pinned under `name` in the job. Neither leaves the site.
+
+        Unlike state, a pin outlasts every recovery and resume. So it can tell that the inputs of sums have changed.
+        """
+        return await self._engine.pin(name, text)
 
     async def aggregate_in_shards(
         self,
@@ -197,7 +209,7 @@ class ClientSideController(ControllerBase):
         return await self._engine.evaluate(model, round)
 
     async def call(self, name: str, value: Any, round: int) -> Any:
-        """Run `name(value, ctx)` of the job's module at this site, and return what that returns.
+        """Run `name(value, ctx)` of `site_functions` or of the job's module at this site, and return its result.
 
         Both are plain values, arrays and models. The function gets a `Model` as a dict of arrays. It gives its count,
         which a site's `min_examples` asks for, by returning a dict with the key "examples".

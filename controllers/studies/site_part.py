@@ -15,7 +15,17 @@ from numpy.typing import NDArray
 import ccwf
 
 from .table import MISSING, UNLISTED, Table, row_fault
-from .variables import MAX_COLUMNS, MAX_FOUND_LEVELS, Kind, Level, Schema, Variable, column_key, level_key
+from .variables import (
+    MAX_COLUMNS,
+    MAX_FOUND_LEVELS,
+    MAX_NAMED_LEVELS,
+    Kind,
+    Level,
+    Schema,
+    Variable,
+    column_key,
+    level_key,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,11 +126,11 @@ def forget(value: None, ctx: ccwf.Context) -> None:
 
 
 def presence(table: Table, value: None) -> dict[str, NDArray[np.int64]]:
-    """For each column, 1 if a row has an unlisted level, and 1 if a row has the number 1."""
+    """For each column, 1 if a row has an unlisted level, and how many rows have the number 1."""
     columns = table.schema.columns
     return {
         "unlisted": np.array([name in table.codes and UNLISTED in table.codes[name] for name in columns], np.int64),
-        "one": np.array([name in table.numbers and 1 in table.numbers[name] for name in columns], np.int64),
+        "ones": np.array([np.count_nonzero(table.numbers.get(name, 0) == 1) for name in columns], np.int64),
     }
 
 
@@ -207,7 +217,7 @@ def _indicator(name: str, column: pd.Series[Any], level: Level, others: Sequence
     A third level may be a site's own word for the first, and would silently count as 0.
     """
     labels = _labels(column)
-    if labels is None:
+    if labels is None or len(labels.levels) > MAX_NAMED_LEVELS:
         raise ccwf.Error(f"its table: column {name!r} has too many levels for {{{name}: LEVEL}}")
     if others is not None:
         allowed = [level, *others, *(each for each in labels.levels if each != level)][:2]

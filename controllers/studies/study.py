@@ -237,18 +237,21 @@ class StudyClient(ccwf.ClientSideController):
         label = ("levels in use", _digest(repr((self.schema.columns, sorted(self.schema.levels.items())))))
         own = await self.compute(site_part.presence)
         names = self.schema.columns
-        asks_for_level = np.array([wanted.variable(name).level is not None for name in names], np.int64)
-        sites = await self.sum(
-            label, {"unlisted": own["unlisted"] * wanted.complete_rows, "one": own["one"] * asks_for_level}
-        )
-        for name, unlisted, one in zip(names, sites["unlisted"], sites["one"], strict=True):
+        ones = own["ones"] * [wanted.variable(name).level is not None for name in names]
+        if not self.settings.secure:
+            ones = (ones >= self.floor) * self.floor
+        totals = await self.sum(label, {"unlisted": own["unlisted"] * wanted.complete_rows, "ones": ones})
+        for name, unlisted, with_level in zip(names, totals["unlisted"], totals["ones"], strict=True):
             if unlisted:
                 raise Refusal(
                     f"the column {name!r} has a level that no site holds often enough to name it (min_cell: "
                     f"{self.floor}), and the study would lose its rows. {_name_the_levels(name)}"
                 )
-            if (level := wanted.variable(name).level) is not None and not one:
-                raise Refusal(f"no row that the study uses has the level {level!r} in the column {name!r}")
+            # A misspelt level would count as 0 everywhere. To tell none from few would show that somebody has it.
+            if (level := wanted.variable(name).level) is not None and with_level < self.floor:
+                raise Refusal(
+                    f"the column {name!r} has the level {level!r} in no row, or in too few (min_cell: {self.floor})"
+                )
 
     # Talking to the other sites.
 
