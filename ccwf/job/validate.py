@@ -376,6 +376,8 @@ class _JobReader:
                 return None
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):
                 self.fault(node, f"{name} needs {lack}.")
+            if cls._secure_by_default and not self.secure and "secure" not in self.entries:  # named as module:Class
+                self.fault(node, f"{name} is a study of the job's own. Say 'secure: true' or 'secure: false'.")
             for function in self.missing_functions(controller.needs()):
                 self.fault(node, f"{name} calls the function {function}")
             for argument, warning in controller.foresee():
