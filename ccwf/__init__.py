@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .errors import NotAuthorized as NotAuthorized
     from .errors import Timeout as Timeout
     from .errors import Unreachable as Unreachable
+    from .integrations.tracking import track as track
     from .protocol.events import Evaluated as Evaluated
     from .protocol.events import JobFinished as JobFinished
     from .protocol.events import JobStarted as JobStarted
@@ -56,6 +57,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
 _HOMES = {
     "admin.api": ("Admin", "connect"),
     "errors": ("ConfigError", "Error", "JobNotFound", "JobStateError", "NotAuthorized", "Timeout", "Unreachable"),
+    "integrations.tracking": ("track",),
     "protocol.events": (
         "Evaluated",
         "JobFinished",

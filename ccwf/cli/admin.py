@@ -17,6 +17,7 @@ from .consoles import (
 )
 from .jobs import set_option
 from .output import say, show, verbose, verbose_given
+from .tracking import tracker_options, warn
 
 
 @click.command()
@@ -25,15 +26,30 @@ from .output import say, show, verbose, verbose_given
 @set_option
 @click.option("--from", "start_from", metavar="JOB[:best]", help="Start from that job's model.")
 @click.option("--follow", is_flag=True, help="Show progress on stderr, and exit with 0 only if the job completes.")
+@tracker_options
 @verbose
-def submit(job: Path, kit: Path, flags: tuple[str, ...], start_from: str | None, follow: bool) -> None:
+def submit(
+    job: Path,
+    kit: Path,
+    flags: tuple[str, ...],
+    start_from: str | None,
+    follow: bool,
+    tensorboard: str | None,
+    mlflow: str | None,
+) -> None:
     """Check a job, send it to the server, and print its id."""
     from ..admin import jobs
     from ..admin.commands import job_commands
     from ..admin.commands.session import AdminSession
     from ..admin.commands.watching import watch
     from ..console.output import Output
+    from ..integrations.tracking import following, open_trackers
 
+    if not follow and (tensorboard is not None or mlflow is not None):
+        raise click.UsageError(
+            "--tensorboard and --mlflow need --follow. Later, 'ccwf report' takes them for a download."
+        )
+    trackers = open_trackers(tensorboard, mlflow)
     interrupt_on_termination()
     with closing(AdminSession(kit, Output(show), plain_progress=verbose_given())) as session:
         job_id = job_commands.submit(session, job, flags, start_from)
@@ -44,8 +60,11 @@ def submit(job: Path, kit: Path, flags: tuple[str, ...], start_from: str | None,
                 session.output.note(job_commands.SIMULATED)
             if info.waiting_for and not follow:
                 session.output.note(f"Job {info.job_name} is queued: it {jobs.waiting(info.waiting_for)}.")
-        if follow and not watch(session, job_id, sys.stderr):
-            sys.exit(1)
+        if follow:
+            with following(trackers, warn) as track:
+                completed = watch(session, job_id, sys.stderr, track)
+            if not completed:
+                sys.exit(1)
 
 
 @click.command()

@@ -10,6 +10,7 @@ import click
 from ..errors import escaped
 from .backend import backend_of, backend_options
 from .output import say, verbose, verbose_given
+from .tracking import tracker_options
 
 _job = click.argument("job", type=click.Path(path_type=Path))
 _sites = click.option("--sites", metavar="A,B", help="The sites' names, separated by commas.")
@@ -64,6 +65,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
 @click.option("--relay", is_flag=True, help="Send models through the server's relay, not over direct lanes.")
 @click.option("--resume", is_flag=True, help="Go on with the workspace's run. --set can give it more rounds.")
 @click.option("--debug", is_flag=True, help="Run the job's functions in this process, where breakpoint() works.")
+@tracker_options
 @backend_options("processes", "pool", "ray")
 @verbose
 def simulate(
@@ -78,9 +80,12 @@ def simulate(
     relay: bool,
     resume: bool,
     debug: bool,
+    tensorboard: str | None,
+    mlflow: str | None,
     **resources: Any,
 ) -> None:
     """Run a job on this machine: with a process for each site, or for many sites with a pool of workers."""
+    from ..integrations.tracking import open_trackers
     from ..job.overrides import parse_flags
     from ..simulation.simulate import Simulation
     from .simulating import run_and_show
@@ -90,9 +95,8 @@ def simulate(
     wanted = count if sites is None else sites
     backend = backend_of(**resources, debug=debug)
     overrides = parse_flags(flags)
-    run_and_show(
-        Simulation.prepare(job, wanted, workspace, data, overrides, relay, resume, backend, policy, start_from)
-    )
+    simulation = Simulation.prepare(job, wanted, workspace, data, overrides, relay, resume, backend, policy, start_from)
+    run_and_show(simulation, open_trackers(tensorboard, mlflow))
 
 
 @click.command()

@@ -2,12 +2,14 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ..console.text import printable
 from ..errors import Error
+from ..integrations.tracked_values import Tracker
+from ..integrations.tracking import following
 from ..job.integration import integration_of
 from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
@@ -18,12 +20,13 @@ from ..storage.local_copies import SITES
 from .logs import is_verbose
 from .output import say, show
 from .queued_output import drain, queued_output
+from .tracking import warn
 
 NOTES_PATIENCE = 0.5  # seconds for the notes to be written, so that the live display does not draw over them
 SITES_SHOWN = 4  # in the table of what they have sent
 
 
-def run_and_show(simulation: Simulation) -> None:
+def run_and_show(simulation: Simulation, trackers: Sequence[Tracker] = ()) -> None:
     debug = simulation.backend.debug
     status: Status | None = None
     display = ExitStack()
@@ -48,8 +51,8 @@ def run_and_show(simulation: Simulation) -> None:
         for note in simulation.spec.notes:
             say(f"note: {note}", sys.stderr)
         try:
-            with display:
-                result = simulation.run(watch, on_start)
+            with following(trackers, warn) as track, display:
+                result = simulation.run(watch, on_start, track=track if trackers else None)
             show(f"\n{summary(result)}")
             if simulation.policy is not None:
                 show(f"\n{_what_the_sites_sent(simulation, result.job_id)}")

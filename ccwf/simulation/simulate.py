@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..errors import ConfigError
 from ..file_names import as_file_name
+from ..integrations.tracking import following, open_trackers, warn
 from ..job.files.bundle import Bundle, files_of
 from ..job.files.folder import Selection, choose_files
 from ..job.files.shipping import Shipment
@@ -60,6 +61,8 @@ def simulate(
     backend_config: Mapping[str, Any] | None = None,
     on_event: Callable[[Event], object] | None = None,
     debug: bool = False,
+    tensorboard: Where | None = None,
+    mlflow: str | None = None,
 ) -> JobResult:
     """Run a job folder to its end. A job that fails returns a result too; one that is wrong raises `ConfigError`.
 
@@ -71,7 +74,10 @@ def simulate(
     simulation = Simulation.prepare(
         job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
-    return run_with_progress(lambda watch: simulation.run(watch, lambda earlier: None, callback))
+    trackers = open_trackers(tensorboard, mlflow)
+    with following(trackers, warn) as add:
+        track = add if trackers else None
+        return run_with_progress(lambda watch: simulation.run(watch, lambda earlier: None, callback, track))
 
 
 @dataclass(frozen=True)
@@ -172,12 +178,14 @@ class Simulation:
         watch: Callable[[Event], None],
         on_start: Callable[[Path | None], None],
         callback: EventCallback | None = None,
+        track: Callable[[Event], None] | None = None,
     ) -> JobResult:
         """Run the job to its end, and show each of its events to `watch`, which must not hold up the daemons' loop.
 
         `on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
-        `callback` gets the events in this thread, after those of earlier attempts.
+        `callback` gets the events in this thread, after those of earlier attempts. `track` gets those too, but in the
+        way of `watch`.
         """
         with open_workspace(self.workspace, self.resume), ExitStack() as stack:
             bundle = self.bundle or self._stored_bundle()
@@ -193,6 +201,10 @@ class Simulation:
                 order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data, self.policy)
+            if track is not None:
+                for event in self._earlier_events(order):
+                    track(event)
+                watch = partial(_show_to_each, (watch, track))
             wait: Callable[[Future[None]], object] = wait_for
             if callback is not None:
                 for event in self._earlier_events(order):

@@ -19,7 +19,9 @@ from . import render
 from .session import AdminSession
 
 
-def watch(session: AdminSession, prefix: str, stream: TextIO) -> bool:
+def watch(
+    session: AdminSession, prefix: str, stream: TextIO, on_event: Callable[[Event], None] = lambda event: None
+) -> bool:
     """Show on `stream` the job whose id begins with `prefix`, and return whether it completed."""
     output = session.output
     info = jobs.find(session.connection, prefix)
@@ -35,6 +37,7 @@ def watch(session: AdminSession, prefix: str, stream: TextIO) -> bool:
         with _progress(output, stream, session.plain_progress) as show:
             for event in jobs.events(session.connection, info.job_id):
                 recorder.add(event)
+                on_event(event)
                 if has_started or output.as_json or not isinstance(event, JobStarted):  # a queued job has one too
                     show(event)
     except KeyboardInterrupt:

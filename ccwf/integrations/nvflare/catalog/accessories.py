@@ -9,6 +9,8 @@ def _accessories(note: str = "", **arguments: str) -> dict[str, ComponentKind]:
 
 
 _KEPT = "Values that the sites log go to result.json, under `logged`."
+# A job must not choose where a server or a site writes or connects, so a receiver's folder and address are not used.
+_COMMANDS = "'ccwf simulate', 'ccwf submit --follow' or 'ccwf report'"
 _SILENT = _accessories(
     CellPipe="mode site_name token root_url secure_mode workspace_dir",
     FilePipe="mode root_path file_check_interval",
@@ -26,10 +28,12 @@ _SILENT = _accessories(
 )
 _TRACKERS = (
     _accessories(
-        f"writes no TensorBoard files here. {_KEPT}", TBAnalyticsReceiver="tb_folder events", TBWriter="event_type"
+        f"writes no TensorBoard files by itself. Give --tensorboard DIR to {_COMMANDS}.",
+        TBAnalyticsReceiver="tb_folder events",
+        TBWriter="event_type",
     )
     | _accessories(
-        f"sends nothing to MLflow here. {_KEPT}",
+        f"sends nothing to MLflow by itself. Give --mlflow URI to {_COMMANDS}.",
         MLflowReceiver="tracking_uri kwargs kw_args artifact_location events buffer_flush_time",
         MLflowWriter="event_type",
     )
