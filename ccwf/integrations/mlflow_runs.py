@@ -21,8 +21,8 @@ from ..protocol.events import Status
 from ..report.recorded_result import RecordedResult
 from .tracked_values import TWICE, Tracker, Values, without_secrets
 
-_JOB_TAG = "ccwf.job_id"
-_SITE_TAG = "ccwf.site"
+_JOB_TAG = "ccwf_job_id"
+_SITE_TAG = "ccwf_site"
 _PARENT_TAG = "mlflow.parentRunId"
 _MAX_KEY = 250  # characters of a name, in MLflow
 _MAX_PARAM = 6000  # characters of a param's value
@@ -104,7 +104,7 @@ class MlflowRuns(Tracker):
             if key not in run.data.params:
                 new.append(Param(key, text))
             elif run.data.params[key] != text:
-                self._client.set_tag(run.info.run_id, _as_key(f"ccwf.changed.{name}"), text, synchronous=True)
+                self._client.set_tag(run.info.run_id, _as_key(f"ccwf_changed.{name}"), text, synchronous=True)
         for start in range(0, len(new), _PARAMS_IN_A_BATCH):
             self._client.log_batch(run.info.run_id, params=new[start : start + _PARAMS_IN_A_BATCH], synchronous=True)
 

@@ -6,10 +6,12 @@ import os
 import socket
 
 import pytest
+from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import ccwf
-from tests.end_to_end.harness import COMPLETED, run, write_job
+from ccwf.cli import main
+from tests.end_to_end.harness import COMPLETED, write_job
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -49,16 +51,22 @@ def in_mlflow(uri):
 
     client = MlflowClient(uri)
     runs = client.search_runs([client.get_experiment_by_name("toy").experiment_id])
-    (parent,) = [each for each in runs if "ccwf.site" not in each.data.tags]
+    (parent,) = [each for each in runs if "ccwf_site" not in each.data.tags]
     assert [each.data.tags["mlflow.parentRunId"] for each in runs if each is not parent] == [parent.info.run_id] * 2
     values = {
-        each.data.tags.get("ccwf.site"): {
+        each.data.tags.get("ccwf_site"): {
             key: sorted((metric.step, metric.value) for metric in client.get_metric_history(each.info.run_id, key))
             for key in each.data.metrics
         }
         for each in runs
     }
     return values, parent
+
+
+def run(*arguments):
+    """A command in this process, which has imported MLflow already."""
+    answer = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert (answer.exit_code, "warning" in answer.stderr) == (0, False), answer.output
 
 
 def check(found):
@@ -87,16 +95,16 @@ def test_each_value_is_there_once_after_a_failure_a_resume_and_two_reports(tmp_p
 
     broken.unlink()
     flags = ["--tensorboard", "run/tb", "--mlflow", "sqlite:///mlflow.db"]
-    run("simulate", job, "-w", "run", "--resume", "--set", "swarm.num_rounds=3", *flags, cwd=tmp_path)
+    run("simulate", job, "-w", "run", "--resume", "--set", "swarm.num_rounds=3", *flags)
     files = sorted((tmp_path / "run/tb").rglob("*"))
-    for again in (lambda: None, lambda: run("report", "run", *flags, cwd=tmp_path)):
+    for again in (lambda: None, lambda: run("report", "run", *flags)):
         again()
         values, parent = in_mlflow(uri)
         check(values)
         check(in_tensorboard("run/tb"))
     assert sorted((tmp_path / "run/tb").rglob("*")) == files
     assert (parent.info.status, parent.data.params["swarm.num_rounds"]) == ("FINISHED", "2")
-    assert parent.data.tags["ccwf.changed.swarm.num_rounds"] == "3"
+    assert parent.data.tags["ccwf_changed.swarm.num_rounds"] == "3"
 
     result = ccwf.JobResult.load("run")
     assert result.status == COMPLETED
