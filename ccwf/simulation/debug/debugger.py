@@ -31,13 +31,23 @@ def noticing_quit(on_quit: Callable[[], None]) -> Iterator[None]:
 
     with ExitStack() as stack:
         _replace(stack, bdb.Bdb, "set_quit", quit_debugger)
-        if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        if not _has_other_debugger():
             _replace(stack, sys, "breakpointhook", _start_pdb)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is signal.default_int_handler:
                     stack.callback(signal.signal, number, signal.signal(number, interrupt))
         yield
+
+
+def _has_other_debugger() -> bool:
+    """Whether the user or an IDE has chosen what `breakpoint()` does."""
+    if os.environ.get("PYTHONBREAKPOINT"):
+        return True
+    if str(getattr(sys.breakpointhook, "__module__", "")).startswith("debugpy."):
+        # A notebook's kernel imports debugpy, whose `breakpoint()` does nothing until an editor connects to it.
+        return bool(sys.modules["debugpy"].is_client_connected())
+    return sys.breakpointhook is not sys.__breakpointhook__
 
 
 def _replace(stack: ExitStack, owner: object, name: str, value: object) -> None:
