@@ -91,9 +91,16 @@ class MlflowRuns(Tracker):
                 self._client.set_tag(run_id, _PARENT_TAG, parent, synchronous=True)
                 run.data.tags[_PARENT_TAG] = parent
             if self._statuses.get(run_id, "RUNNING") != status:
-                self._client.update_run(run_id, status)  # `set_terminated` would print the run's address
+                self._set_status(run_id, status)
                 self._statuses[run_id] = status
             on_progress()
+
+    def _set_status(self, run_id: str, status: str) -> None:
+        if status == "RUNNING":
+            self._client.update_run(run_id, status)
+        else:
+            with _environment({"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}):
+                self._client.set_terminated(run_id, status)
 
     def _give_settings(self, result: RecordedResult, run: Run) -> None:
         """A param cannot be changed, so a setting that a resume has changed becomes a tag."""
