@@ -178,7 +178,8 @@ def _open_mlflow(uri: str) -> Tracker:
 
     def connect() -> None:
         try:
-            connected.set_result(tracker.connect())
+            tracker.connect()
+            connected.set_result(None)
         except Exception as error:
             connected.set_exception(error)
 

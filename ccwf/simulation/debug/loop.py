@@ -58,11 +58,11 @@ def no_running_loop() -> Iterator[None]:
     loop = asyncio._get_running_loop()
     task = None if loop is None else asyncio.current_task(loop)
     if task is not None:
-        asyncio._leave_task(loop, task)
+        asyncio._leave_task(task.get_loop(), task)
     asyncio._set_running_loop(None)
     try:
         yield
     finally:
         asyncio._set_running_loop(loop)
         if task is not None:
-            asyncio._enter_task(loop, task)
+            asyncio._enter_task(task.get_loop(), task)
