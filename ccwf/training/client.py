@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Error
-from ..tensors.model import Model
 from ..workflow.client_controller import ClientSideController, Topic
 from ..workflow.records import Round, Score, Update
 from .ranking import Ranking
 from .settings import Training
 from .total_ranking import TotalRanking
+
+if TYPE_CHECKING:
+    from ..tensors.model import Model
 
 STANDING = "standing"  # the key of the ranking's state in a commit, beside the workflow's own keys
 
@@ -46,6 +48,8 @@ class TrainingClient(ClientSideController):
 
     @model.setter
     def model(self, model: Model | Mapping[str, Any]) -> None:
+        from ..tensors.model import Model  # late, since `ccwf check` loads this module and needs no NumPy
+
         self._model = model if isinstance(model, Model) else Model(model)
 
     @model.deleter

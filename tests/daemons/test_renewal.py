@@ -22,7 +22,6 @@ from ccwf.trust.credentials import make_credential, renewed_card
 from ccwf.trust.sealing import Keyring, Lane
 from ccwf.wire import peers
 from ccwf.wire.peers import SealedPeers
-from tests.support import federation as in_memory
 from tests.support.clock import on_fake_clock
 from tests.support.federation import SITES, run_job
 from tests.support.network import JOB
@@ -137,8 +136,8 @@ def project(monkeypatch):
 
 @pytest.mark.parametrize("workflow", [Swarm, Cyclic, FedAvg])
 def test_a_running_job_outlives_the_old_certificates_and_restarts_after_them(project, monkeypatch, workflow):
-    monkeypatch.setattr(in_memory, "identity", project.identity)
-    monkeypatch.setattr(in_memory, "keys_cached", nullcontext)
+    monkeypatch.setattr("ccwf.testing.federation.identity", project.identity)
+    monkeypatch.setattr("tests.support.federation.keys_cached", nullcontext)
 
     async def story(federation):
         await federation.committed(0)
