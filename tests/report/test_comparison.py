@@ -161,3 +161,39 @@ def test_the_page_goes_where_it_is_told_but_never_over_another_file(tmp_path):
         "there is no missing/result.json. Name the folder that holds a job's result.json.",
     )
     assert report(*(f"run-{n}" for n in range(501))) == (2, "a comparison takes at most 500 runs, and these are 501.")
+
+
+def test_baselines_stand_beside_the_runs_and_never_pass_for_a_shared_model(tmp_path):
+    def scores(**values):
+        return {name.replace("_", " "): Score(1, {"accuracy": value}) for name, value in values.items()}
+
+    def alone(*sites):
+        record = Round(scores=scores(**dict.fromkeys(sites, 0.99)), alone=dict.fromkeys(sites, (0, "accuracy")))
+        return WorkflowStarted("alone", "alone", 0, 1), RoundFinished("alone", 0, 1.0, record)
+
+    def swarm(value):
+        record = Round(contributors={"a": Score(1)}, scores=scores(a=value), best="accuracy", best_mode="max")
+        return SWARM, RoundFinished("swarm", 0, 1.0, record)
+
+    def evaluated(**rows):
+        return CROSS, Evaluated("cross", Evaluations(rows)), COMPLETED
+
+    both = evaluated(a=scores(a_alone=0.5, best=0.75), b=scores(b_alone=0.875, best=0.625))
+    page = Page(
+        write_run(tmp_path / "both", *swarm(0.5), *alone("a", "b"), *both),
+        write_run(tmp_path / "joint", *swarm(0.25), *evaluated(a=scores(last=0.25), b=scores(last=0.5))),
+        write_run(tmp_path / "pooled", *alone("all"), *evaluated(all=scores(all_alone=1.0, last=0.0)), sites=("all",)),
+    )
+    assert page.table("accuracy at each site") == [
+        ["run", "trained", "a", "b", "all", "sites that gain"],
+        ["1: both", "alone", "0.5000", "0.8750", "-", ""],
+        ["1: both", "together", "0.7500", "0.6250", "-", "1 of 2"],
+        ["2: joint", "together", "0.2500", "0.5000", "-", "-"],
+        ["3: pooled", "alone", "-", "-", "1.0000", ""],
+    ]
+    assert "Run 2. Together: its last model." in page.html
+    assert "is 0.5000, in run 1: both." in page.html
+    assert [row[0] for row in page.table("cross, over all sites")[1:]] == ["1: both", "2: joint"]
+    lines = page.figures["accuracy of each round's model"]
+    dashes = {name: trace["line"]["dash"] for name, trace in lines.items() if "line" in trace}
+    assert dashes == {"1: both": "solid", "2: joint": "solid", "3: pooled": "dot"}

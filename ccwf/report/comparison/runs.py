@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...errors import ConfigError
+from ...protocol.results import ALONE
 from ..html.figures import Series
 from ..result import JobResult
 from ..terminal.summary import overall_values
@@ -38,8 +39,9 @@ class ComparedRun:
 
     @property
     def training(self) -> dict[str, Any] | None:
-        """The last workflow that has rounds, which is the one that has made the run's models."""
-        return next((workflow for workflow in reversed(self.result.workflows) if workflow.get("rounds")), None)
+        """The workflow that has made the run's shared models: the last that has rounds, and did not train alone."""
+        joint = (workflow for workflow in reversed(self.result.workflows) if ALONE not in workflow)
+        return next((workflow for workflow in joint if workflow.get("rounds")), None)
 
 
 def load_runs(folders: Sequence[Path]) -> list[ComparedRun]:
@@ -70,9 +72,12 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _curves(result: JobResult) -> dict[Measure, dict[str, Series]]:
+    """Several sites' training alone has none: an AUC pooled over their models gains from knowing each one's site."""
+    apart = {workflow["name"] for workflow in result.workflows if ALONE in workflow and len(workflow[ALONE]) > 1}
     curves: dict[Measure, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
     for measure, workflow, round, value in (*_reported(result), *_logged(result)):
-        curves[measure][workflow].append((round, value if math.isfinite(value) else None))
+        if workflow not in apart:
+            curves[measure][workflow].append((round, value if math.isfinite(value) else None))
     return dict(curves)
 
 

@@ -7,15 +7,19 @@ from typing import Any
 from ...console.text import label
 from ...errors import listing
 from ...protocol.events import Status
-from ...protocol.results import MODELS
+from ...protocol.results import ALONE, MODELS
+from ..baselines import CHANCE
 from ..html import figures
 from ..html.markup import element, plot, side_by_side, table
 from ..terminal.summary import failure_line, outcome, sites_of, training_table, weighted
 from ..text import counted, extreme, number
+from .gains import TOGETHER, has_shared_model, site_scores
 from .runs import ComparedRun, Measure
 from .settings import UNKNOWN, compare_settings, lacks_settings
 
 _METRICS = 8  # of one kind that get a figure, and of an evaluation that get a column
+_GAIN_METRICS = 3  # that get a table of the sites alone and together
+_SITES = 12  # in such a table
 _TITLES = {"scores": "{} of each round's model", "contributors": "{} in training", "logged": "{}, as logged"}
 _NOTES = {"logged": "The mean of all that the sites logged in a round."}
 
@@ -32,6 +36,9 @@ def sections(runs: Sequence[ComparedRun]) -> Iterator[str]:
         yield element("h2", "Curves")
         yield side_by_side(plots)
     yield from _settings(runs, differing)
+    if baselines := list(_baselines(runs)):
+        yield element("h2", "Alone and together")
+        yield from baselines
     if evaluations := list(_evaluations(runs)):
         yield element("h2", "Evaluations")
         yield from evaluations
@@ -132,7 +139,7 @@ def _settings(runs: Sequence[ComparedRun], differing: dict[str, list[str]]) -> I
 def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading_are: str) -> Iterator[str]:
     """A figure for each measure, beginning with those that chose the best rounds, and that most runs have."""
     colors = {run.number: index for index, run in enumerate(sorted(leading, key=lambda run: run.number))}
-    keys = {run.training["best"]["metric"] for run in runs if run.training and run.training.get("best")}
+    keys = _key_metrics(runs)
     counts = Counter(measure for run in runs for measure in run.curves)
     for kind, title in _TITLES.items():
         measures = [measure for measure in counts if measure.kind == kind]
@@ -142,6 +149,10 @@ def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading
             notes = [_NOTES.get(kind, "")]
             if any(line.best for line in lines if line.color is not None):
                 notes.append("A star is a run's best round.")
+            if any(
+                ALONE in w and w["name"] in run.curves.get(measure, ()) for run in runs for w in run.result.workflows
+            ):
+                notes.append("A dotted line is that of one site that trained alone.")
             if any(line.color is None for line in lines):
                 notes.append(f"The {leading_are} {len(leading)} runs have colours. Point at a grey line for its name.")
             if lacking := [run for run in runs if measure not in run.curves]:
@@ -151,8 +162,12 @@ def _curves(runs: Sequence[ComparedRun], leading: Sequence[ComparedRun], leading
             yield element("p", f"Not drawn: {listing(rest)}.", "note")
 
 
+def _key_metrics(runs: Sequence[ComparedRun]) -> set[str]:
+    return {run.training["best"]["metric"] for run in runs if run.training and run.training.get("best")}
+
+
 def _lines(run: ComparedRun, measure: Measure, color: int | None) -> Iterator[figures.Line]:
-    """A line for each of the run's workflows that has the measure. That of the last training workflow is solid."""
+    """A line for each of the run's workflows that has the measure."""
     by_workflow = run.curves.get(measure, {})
     for workflow in run.result.workflows:
         if (series := by_workflow.get(workflow["name"])) is None:
@@ -162,7 +177,40 @@ def _lines(run: ComparedRun, measure: Measure, color: int | None) -> Iterator[fi
         star = None
         if best and measure == Measure("scores", best["metric"]):  # it lies on the curve, as in the run's own report
             star = next(((best["round"], y) for x, y in series if x == best["round"] and y is not None), None)
-        yield figures.Line(name, series, color, star, dashed=len(by_workflow) > 1 and workflow is not run.training)
+        dash = (
+            "dot" if ALONE in workflow else "dash" if len(by_workflow) > 1 and workflow is not run.training else "solid"
+        )
+        yield figures.Line(name, series, color, star, dash)
+
+
+def _baselines(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    """If any run has trained alone: for each metric, what each site scores alone and together in each run."""
+    scored = [(run, site_scores(run.result)) for run in runs]
+    keys = _key_metrics(runs)
+    names = dict.fromkeys(metric for _, scores in scored for metric in scores.models[ALONE])
+    metrics = sorted(names, key=lambda metric: metric not in keys)
+    for metric in metrics[:_GAIN_METRICS]:
+        found = [
+            (run, model, values[metric], scores.tallies.get(metric) if model == TOGETHER else "")
+            for run, scores in scored
+            for model, values in scores.models.items()
+            if metric in values
+        ]
+        everyone = list(dict.fromkeys(site for _, _, values, _ in found for site in values))
+        sites = everyone[:_SITES]
+        rows = [
+            [_name(run), model, *(None if values.get(site) is None else number(values[site]) for site in sites), tally]
+            for run, model, values, tally in found
+        ]
+        note = f"Each site's score on its own data, in the run's last evaluation. {CHANCE}"
+        note += f" The first {_SITES} of {len(everyone):,} sites." * (len(everyone) > _SITES)
+        head = ["run", "trained", *(label(site, 20) for site in sites), "sites that gain"]
+        yield _table(f"{label(metric)} at each site", head, rows, note=note)
+    for which in dict.fromkeys(scores.which for _, scores in scored if metrics and scores.which):
+        alike = [run for run, scores in scored if scores.which == which]
+        yield element("p", f"{_numbers(alike).capitalize()}. {which}", "note")
+    if rest := [label(metric) for metric in metrics[_GAIN_METRICS:]]:
+        yield element("p", f"Not shown: {listing(rest)}.", "note")
 
 
 def _evaluations(runs: Sequence[ComparedRun]) -> Iterator[str]:
@@ -170,7 +218,7 @@ def _evaluations(runs: Sequence[ComparedRun]) -> Iterator[str]:
     scored: dict[str, list[tuple[ComparedRun, str, dict[str, float]]]] = {}
     for run in runs:
         for workflow in run.result.workflows:
-            for model in MODELS:
+            for model in MODELS if has_shared_model(run.result) else ():
                 if values := _overall(workflow, model):
                     scored.setdefault(workflow["name"], []).append((run, model, values))
     for name, entries in scored.items():

@@ -41,7 +41,8 @@ class Line:
     color: int | None
     """Which of the LINES colours it has. With None it is grey, and stays out of the legend."""
     best: tuple[int, float] | None = None
-    dashed: bool = False
+    dash: str = "solid"
+    """As Plotly names it."""
 
 
 def curves(
@@ -74,7 +75,7 @@ def overlay(lines: Sequence[Line]) -> Chart:
     for index, line in sorted(enumerate(lines), key=lambda pair: pair[1].color is not None):  # grey lies beneath
         name = _text(line.name, 60)
         color = _GREY if line.color is None else _COLORS[line.color]
-        look = {"color": color, "width": 1 if line.color is None else 1.8, "dash": "dot" if line.dashed else "solid"}
+        look = {"color": color, "width": 1 if line.color is None else 1.8, "dash": line.dash}
         group = {"legendgroup": str(index), "showlegend": False}  # a click in the legend hides the star too
         data.append(_line(name, bins.means(line.series), **look) | group | {"showlegend": line.color is not None})
         if line.best and line.color is not None:
