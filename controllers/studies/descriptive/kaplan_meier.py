@@ -1,0 +1,170 @@
+"""The workflow `kaplan_meier`: survival curves and the log-rank test, on intervals that are merged up to the floor."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from ..study import Refusal, Study, StudyClient
+from ..variables import Indicator, Kind, Variable
+from . import merging, site_rows, survival
+from .conduct import conduct
+from .quantiles import round_step, search
+from .site_rows import Scope
+from .steps import Array, Floor, Question, Steps, total
+
+MAX_INTERVALS = 10_000
+_DEFAULT_INTERVALS = 200
+_FOLLOWED_SHARE = 0.99
+
+
+@dataclass
+class Curves:
+    """The procedure that makes the output of `kaplan_meier`."""
+
+    floor: Floor
+    time: str
+    event: str
+    by: str | None
+    levels: tuple[str, ...]
+    """Those of `by`, or one name for all rows."""
+    interval: float | None
+    withheld: list[tuple[str, str]] = field(default_factory=list)
+    """What is withheld, and why."""
+
+    def make(self) -> Steps[dict[str, Any]]:
+        output: dict[str, Any] = {"time": self.time, "groups": dict.fromkeys(self.levels), "log_rank": None}
+        if self.by:
+            output["by"] = self.by
+        output["dropped"] = yield from self._dropped()
+        groups = yield from self._groups_with_enough()
+        if groups:
+            step, length = yield from self._grid(groups)
+            groups, length = yield from self._end(groups, step, length)
+        if groups:
+            times, at_risk, events = yield from self._intervals(groups, step, length)
+            names = [self.levels[group] for group in groups]
+            for name, *counts in zip(names, at_risk, events, strict=True):
+                output["groups"][name] = survival.curve(times, *counts)
+            if len(groups) > 1 and (test := survival.log_rank(at_risk, events)):
+                output["log_rank"] = {**test, "groups": names}
+        for level, curve in output["groups"].items():
+            if curve is None:
+                what = f"the curve where {self.by} is {level}" if self.by else "the curve"
+                self.withheld.append((what, "it has fewer rows, events or censored rows than min_cell"))
+        return output
+
+    def _scope(self, groups: Iterable[int]) -> Scope:
+        levels = list(groups) if self.by else []
+        return Scope(by=self.by, levels=levels, has_rest=not self.by, needs=[self.time, self.event])
+
+    def _ended(self, groups: Iterable[int], times: list[float]) -> Question:
+        return Question(site_rows.ended, (self._scope(groups), self.time, self.event, times))
+
+    def _dropped(self) -> Steps[int | None]:
+        """How many rows lack a time, an event or a group."""
+        rows = yield from self.floor.counts(Question(site_rows.left_out, (self._scope(range(len(self.levels))),)))
+        if (yield from self.floor.anywhere(self.floor.is_small(rows)))[0]:
+            self.withheld.append(("the number of dropped rows", "they are fewer than min_cell"))
+            return None
+        return int((yield from self.floor.pooled(rows))[0])
+
+    def _groups_with_enough(self) -> Steps[list[int]]:
+        """No time of any other group is looked at."""
+        floor = self.floor
+        events, censored = (yield from floor.counts(self._ended(range(len(self.levels)), [site_rows.LARGEST])))[..., 0]
+        is_small = floor.is_small(events) | floor.is_small(events + censored)
+        is_small, has_rows = yield from floor.anywhere([is_small, events + censored > 0])
+        return [int(group) for group in np.flatnonzero(has_rows & ~is_small)]
+
+    def _grid(self, groups: list[int]) -> Steps[tuple[Decimal, int]]:
+        """The width and number of the finest intervals. They end near a quantile, since the last time is one row's."""
+        (latest,) = (yield from search(self.floor, self._scope(groups), self.time, None, [_FOLLOWED_SHARE])).values
+        if self.interval is not None:
+            step = Decimal(repr(self.interval))
+        else:
+            step = round_step(latest / _DEFAULT_INTERVALS) if latest > 0 else Decimal(1)
+            if not (yield from total(Question(site_rows.has_fractions, (self.time,))))[0]:
+                step = max(step, Decimal(1))
+        length = max(math.ceil(Decimal(repr(latest)) / step), 1)
+        if length > MAX_INTERVALS:
+            raise Refusal(f"interval: {self.interval:g} would give over {MAX_INTERVALS:,} intervals. Make it longer")
+        return step, length
+
+    def _end(self, groups: list[int], step: Decimal, length: int) -> Steps[tuple[list[int], int]]:
+        """Where the curves end, and which groups have no small count up to there. Later rows count as censored."""
+        floor = self.floor
+        ends = sorted({math.ceil(length * sixteenths / 16) for sixteenths in range(8, 17)})
+        ended = yield from floor.counts(self._ended(groups, [*(float(end * step) for end in ends), site_rows.LARGEST]))
+        events, all_events, rows = ended[0, :, :-1], ended[0, :, -1:], ended[:, :, -1:].sum(axis=0)
+        fails = floor.is_small(events) | floor.is_small(rows - events)
+        fails, leaves_few = yield from floor.anywhere([fails, floor.is_small(all_events - events)])
+        # A reader may know the number of all events, so an end is better if it leaves no small number of them.
+        best = max(
+            range(len(ends)), key=lambda end: (-fails[:, end].sum(), not leaves_few[~fails[:, end], end].any(), end)
+        )
+        return [group for group, failed in zip(groups, fails[:, best], strict=True) if not failed], ends[best]
+
+    def _intervals(self, groups: list[int], step: Decimal, length: int) -> Steps[tuple[list[float], Array, Array]]:
+        """The end of each merged interval, and there each group's rows at risk and events."""
+        floor = self.floor
+
+        def cumulative(places: list[int]) -> Steps[Array]:
+            times = [float(place * step) if place else -1.0 for place in places]  # The first interval includes 0.
+            ended = yield from floor.counts(self._ended(groups, [*times, site_rows.LARGEST]))
+            events, censored = ended[..., :-1].copy()
+            if places[-1] == length:
+                censored[:, -1] = ended[..., -1].sum(axis=0) - events[:, -1]
+            return np.vstack([events, censored])
+
+        places = [0, *(yield from merging.cuts(floor, cumulative, 0, length)), length]
+        events, censored = np.split((yield from floor.pooled(np.diff((yield from cumulative(places))))), 2)
+        at_risk = np.cumsum((events + censored)[:, ::-1], axis=1)[:, ::-1]
+        return [float(place * step) for place in places[1:]], at_risk, events
+
+
+class KaplanMeierClient(StudyClient):
+    """Takes part in the sums of `Curves`."""
+
+    settings: "KaplanMeier"
+
+    async def analyse(self) -> dict[str, Any]:
+        settings = self.settings
+        curves = Curves(
+            floor=Floor(self.floor, settings.secure),
+            time=settings.time,
+            event=Variable.indicator(settings.event).name,
+            by=settings.by,
+            levels=self.schema.levels[settings.by] if settings.by else ("all",),
+            interval=settings.interval,
+        )
+        return await conduct(self, curves.make(), curves.withheld)
+
+
+class KaplanMeier(Study):
+    """Survival curves with their bands, and the log-rank test between them."""
+
+    client = KaplanMeierClient
+    kind = "kaplan_meier"
+    functions = (site_rows.answer,)
+
+    time: str
+    """The column with each row's time to its event, or to its censoring."""
+    event: Indicator
+    """A column that is 1 for an event and 0 for a censored row, or `{column: level}`."""
+    by: str | None = None
+    """A column of levels. Each level gets a curve."""
+    interval: float | None = None
+    """The width of the intervals before they are merged, in the unit of `time`. By default it suits the times."""
+
+    def variables(self) -> list[Variable]:
+        by = [] if self.by is None else [Variable(self.by, Kind.LEVELS)]
+        return [Variable(self.time, Kind.NUMBERS), Variable.indicator(self.event), *by]
+
+    def check(self) -> Iterable[tuple[str, str]]:
+        yield from super().check()
+        if self.interval is not None and not 0 < self.interval < site_rows.LARGEST:
+            yield "interval", f"interval must be a length of time above 0, not {self.interval:g}."
