@@ -63,7 +63,7 @@ test-oldest test-newest: test-%: .venv/%/.installed
 	@touch $@
 
 # NVFlare and Flower are installed in environments of their own. docs/performance.md says what is measured.
-bench: .venv/.dev
+bench: .venv/.dev .venv/references/.installed
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python -m tests.benchmarks.speed
 	$(BIN)/python -m tests.benchmarks.limits
@@ -73,6 +73,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.flower.secure_round
 	$(BIN)/python -m tests.benchmarks.flower.app_rounds
 	$(BIN)/python -m tests.benchmarks.sandbox
+	.venv/references/bin/python -m tests.benchmarks.studies.glm
 
 # Job folders reuse module names, so each gets a mypy run of its own.
 lint: .venv/.frameworks
