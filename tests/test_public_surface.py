@@ -92,12 +92,13 @@ def unpublished(pages):
 
 
 def used_by(source):
-    """The dotted names in ccwf that a file imports, or reaches as attributes of it."""
+    """The dotted names in ccwf that a file imports from outside its package, or reaches as attributes of ccwf."""
+    depth = len(source.relative_to(ROOT).parts) - 1
     for node in ast.walk(ast.parse(source.read_bytes())):
         match node:
             case ast.Import(names):
                 yield from (alias.name for alias in names if alias.name.startswith("ccwf."))
-            case ast.ImportFrom(module, names, level) if level > 1 or (not level and module.startswith("ccwf")):
+            case ast.ImportFrom(module, names, level) if level > depth or (not level and module.startswith("ccwf")):
                 yield from (f"{module}.{alias.name}" for alias in names)
             case ast.Attribute(ast.Name("ccwf"), name):
                 yield f"ccwf.{name}"
@@ -167,6 +168,6 @@ def test_the_scaffold_example_is_short_and_uses_only_what_the_manual_shows():
 def test_the_built_ins_use_only_public_names_the_training_base_and_the_hosts_of_scripts():
     for_scripts = ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.", "ccwf.workflow.source_scan.")
     for package, also in (("controllers", ("ccwf.training.",)), ("executors", for_scripts)):
-        used = {name for source in (ROOT / package).glob("*.py") for name in used_by(source)}
+        used = {name for source in (ROOT / package).rglob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used
         assert {name for name in used - PUBLIC.keys() if not name.startswith(also)} == set()

@@ -19,7 +19,7 @@ from .variables import (
     MAX_COLUMNS,
     MAX_FOUND_LEVELS,
     MAX_NAMED_LEVELS,
-    Kind,
+    ColumnKind,
     Level,
     Schema,
     Variable,
@@ -90,10 +90,10 @@ def describe(wanted: Wanted, floor: int, ctx: ccwf.Context) -> dict[str, Any]:
     for name in rows.frame.columns:
         variable = wanted.variable(name)
         is_text = rows.first_values.get(name, (None,))[0] == TEXT
-        if variable.kind is Kind.INDICATOR and variable.level is None:
+        if variable.kind is ColumnKind.INDICATOR and variable.level is None:
             _require_zeros_and_ones(name, rows)
         elif wanted.categorical.get(column_key(name)) is None and (
-            is_text or variable.kind in (Kind.LEVELS, Kind.INDICATOR)
+            is_text or variable.kind in (ColumnKind.LEVELS, ColumnKind.INDICATOR)
         ):
             offers[name] = _offer(_labels(rows.frame[name]), floor)
     return {
@@ -142,7 +142,7 @@ def _rows(wanted: Wanted, ctx: ccwf.Context) -> _Rows:
 
 
 def _read(wanted: Wanted, ctx: ccwf.Context) -> _Rows:
-    kinds: dict[Any, Any] = {each.name: float if each.kind is Kind.NUMBERS else None for each in wanted.variables}
+    kinds: dict[Any, Any] = {each.name: float if each.kind is ColumnKind.NUMBERS else None for each in wanted.variables}
     names = {column_key(name): name for name in kinds}
     for key, levels in wanted.categorical.items():
         kinds[names.get(key, key)] = levels or str
@@ -153,13 +153,17 @@ def _read(wanted: Wanted, ctx: ccwf.Context) -> _Rows:
         raise ccwf.Error(f"its table has more than {MAX_COLUMNS:,} columns. Name those that the study needs")
     has_value = frame.notna()
     first_values = {
-        name: (TEXT if frame[name].dtype == "category" else NUMBERS, int(has_value[name].idxmax()))
+        name: (TEXT if frame[name].dtype == "category" else NUMBERS, _first_row(has_value[name]))
         for name in frame.columns
         if has_value[name].any()
     }
     is_complete = has_value.all(axis="columns")
     used = frame[is_complete] if wanted.complete_rows and not is_complete.all() else frame
     return _Rows(ctx.workflow, frame.attrs["digest"], used, len(frame) - len(used), first_values, frame.attrs["places"])
+
+
+def _first_row(is_meant: pd.Series[bool]) -> int:
+    return int(is_meant.index[is_meant.argmax()])
 
 
 def _labels(column: pd.Series[Any]) -> Labels | None:
@@ -188,7 +192,7 @@ def _require_zeros_and_ones(name: str, rows: _Rows) -> None:
     is_other = column.notna() & ~column.isin([0, 1])
     if is_other.any():
         remedy = f"Say which level stands for 1, as in {{{name}: LEVEL}}"
-        raise row_fault(name, int(is_other.idxmax()), f"is neither 0 nor 1. {remedy}")
+        raise row_fault(name, _first_row(is_other), f"is neither 0 nor 1. {remedy}")
 
 
 def _table(wanted: Wanted, rows: _Rows, schema: Schema, other_levels: Mapping[str, Sequence[Level]]) -> Table:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
@@ -18,7 +18,7 @@ from .agreement import NONE_SHARED, TOO_MANY, agreed_levels
 from .floor import WITHHELD, Counts, Mask, hidden_among_totals, hidden_so_far, is_small, shown, with_cover
 from .site_part import CHANGED, NUMBERS, TEXT, Wanted
 from .table import Table, row_fault
-from .variables import MAX_COLUMNS, MAX_NAMED_LEVELS, Kind, Level, Schema, Variable, column_key, level_key
+from .variables import MAX_COLUMNS, MAX_NAMED_LEVELS, ColumnKind, Level, Schema, Variable, column_key, level_key
 
 Label: TypeAlias = str | int | tuple[str | int, ...]
 SiteFunction: TypeAlias = Callable[[Table, Any], Any]
@@ -163,14 +163,19 @@ class StudyClient(ccwf.ClientSideController):
         if not self.settings.reads_all_columns():
             return named
         unnamed = {_digest(name): name for name in own if name not in named}
-        for digest, (holders, lacking) in (await self._agree("columns", list(unnamed), _columns_not_at_all)).items():
+        uneven = await self._agree("columns", list(unnamed), _columns_that_a_site_lacks)
+        for digest, (holders, lacking) in uneven.items():
+            if len(holders) == 1 and len(self.sites) > 2:  # it is that site's extra, and no gap at the others
+                unnamed.pop(digest, None)
+                self.withhold("a column", f"only {holders[0]} has it")
+                continue
             if self.site != holders[0]:
                 await self._wait_for_error_of(holders[0])
                 raise ccwf.Error("the sites' tables have different columns")
+            name = unnamed[digest]
+            column = f"the column {name!r}" if len(holders) > 1 else f"column number {own[name]}"
             remedy = "Rename or remove it, or name the study's `columns`"
-            if len(holders) > 1:
-                raise ccwf.Error(f"its table has the column {unnamed[digest]!r}, which {lacking} lacks. {remedy}")
-            raise ccwf.Error(f"no other site has column number {own[unnamed[digest]]} of its table. {remedy}")
+            raise ccwf.Error(f"{lacking} lacks {column} of this site's table. {remedy}")
         return [*sorted(unnamed.values()), *named]
 
     async def _agree_on_kinds(self, columns: Sequence[str], first_values: Mapping[str, Any]) -> dict[str, str | None]:
@@ -204,11 +209,11 @@ class StudyClient(ccwf.ClientSideController):
         for name in columns:
             variable = wanted.variable(name)
             is_listed = column_key(name) in wanted.categorical
-            if variable.kind is Kind.INDICATOR:
+            if variable.kind is ColumnKind.INDICATOR:
                 to_find += [name] * (variable.level is not None and not is_listed)
             elif named := wanted.categorical.get(column_key(name)):
                 levels[name] = named
-            elif is_listed or variable.kind is Kind.LEVELS or holds[name] == TEXT:
+            elif is_listed or variable.kind is ColumnKind.LEVELS or holds[name] == TEXT:
                 to_find.append(name)
 
         def combine(by_site: Mapping[str, Any]) -> list[list[Level] | str]:
@@ -330,7 +335,7 @@ class Study(ccwf.ServerSideController):
             if key and count > 1:
                 yield "", f"the column {key!r} is named twice. A study uses each column in one way."
         for variable in variables:
-            if variable.kind is Kind.INDICATOR and not (variable.name.strip() and variable.level != ""):
+            if variable.kind is ColumnKind.INDICATOR and not (variable.name.strip() and variable.level != ""):
                 yield "", "an event or outcome is a column of 0 and 1, or one column and level, as in {status: dead}."
             elif not variable.name.strip():
                 yield "", "a column's name is empty."
@@ -345,7 +350,7 @@ class Study(ccwf.ServerSideController):
             keys = set(map(level_key, levels or ()))
             if variable is None and not self.reads_all_columns():
                 yield "categorical", f"categorical names {key!r}, which the study does not use."
-            elif variable and variable.kind in (Kind.NUMBERS, Kind.INDICATOR) and variable.level is None:
+            elif variable and variable.kind in (ColumnKind.NUMBERS, ColumnKind.INDICATOR) and variable.level is None:
                 yield "categorical", f"categorical names {key!r}, which the study needs as numbers."
             elif levels and len(levels) > MAX_NAMED_LEVELS:
                 yield "categorical", f"a column has at most {MAX_NAMED_LEVELS} levels, and {key!r} has {len(levels):,}."
@@ -367,14 +372,17 @@ def _name_the_levels(column: str) -> str:
     return f"If it has levels, name them all, as in categorical: {{{column}: [FIRST, SECOND]}}"
 
 
-def _columns_not_at_all(by_site: Mapping[str, Sequence[str]]) -> dict[str, tuple[list[str], str]]:
-    """The most common column that a site lacks, if there is one, with the sites that have it and one that does not."""
-    counts = Counter(digest for digests in by_site.values() for digest in digests)
-    for digest, count in counts.most_common():
-        if count < len(by_site):
-            holders = [site for site, digests in by_site.items() if digest in digests]
-            return {digest: (holders, next(site for site in by_site if site not in holders))}
-    return {}
+def _columns_that_a_site_lacks(by_site: Mapping[str, Sequence[str]]) -> dict[str, tuple[list[str], str]]:
+    """For each such column, the most common first: up to two sites that have it, and one that does not."""
+    holders = defaultdict(list)
+    for site, digests in by_site.items():
+        for digest in digests:
+            holders[digest].append(site)
+    uneven = sorted((-len(sites), digest, set(sites)) for digest, sites in holders.items() if len(sites) < len(by_site))
+    return {
+        digest: (holders[digest][:2], next(site for site in by_site if site not in sites))
+        for _, digest, sites in uneven
+    }
 
 
 def _other_level(column: str, level: Level, found: Sequence[Level] | str) -> list[Level]:

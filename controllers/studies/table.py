@@ -40,5 +40,5 @@ class Table:
             raise row_fault(column, int(self.row_numbers[is_fine.argmin()]), problem)
 
 
-def row_fault(column: str, row: int, problem: str) -> ccwf.Error:
-    return ccwf.Error(f"its table: column {column!r}, row {row}, {problem.removesuffix('.')}.")
+def row_fault(name: str, row: int, problem: str) -> ccwf.Error:
+    return ccwf.Error(f"its table: column {name!r}, row {row}, {problem.removesuffix('.')}.")

@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?")
 _BOOLEANS = {"true": "1", "false": "0"}
 
 
-class Kind(Enum):
+class ColumnKind(Enum):
     """What a study makes of a column."""
 
     ANY = auto()
@@ -29,23 +29,26 @@ class Kind(Enum):
     """The numbers 0 and 1."""
 
 
+Kind = ColumnKind
+
+
 @dataclass(frozen=True)
 class Variable:
     """One column that a study wants."""
 
     name: str
-    kind: Kind = Kind.ANY
+    kind: ColumnKind = ColumnKind.ANY
     level: Level | None = None
     """For an indicator, the level that stands for 1, if the column does not hold 0 and 1 itself."""
 
     @classmethod
     def indicator(cls, given: Indicator) -> Self:
         if isinstance(given, str):
-            return cls(given, Kind.INDICATOR)
+            return cls(given, ColumnKind.INDICATOR)
         if len(given) != 1:
-            return cls("", Kind.INDICATOR)  # which `Study.check` reports
+            return cls("", ColumnKind.INDICATOR)  # which `Study.check` reports
         [(name, level)] = given.items()
-        return cls(name, Kind.INDICATOR, level)
+        return cls(name, ColumnKind.INDICATOR, level)
 
 
 @dataclass(frozen=True)

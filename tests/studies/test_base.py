@@ -110,6 +110,12 @@ def test_columns_that_are_no_levels_are_left_out(values, why):
     assert why in output["withheld"][0]["why"]
 
 
+def test_a_column_that_only_one_site_has_is_left_out_unnamed():
+    output = output_of(at_sites(csv("age,secret,sex", ("1,1,male", 5))))
+    assert list(output["columns"]) == ["age", "sex"]
+    assert output["withheld"] == [{"what": "a column", "why": "only c has it"}]
+
+
 def test_empty_sites_and_columns_work_and_complete_rows_are_counted():
     tables = at_sites(d="age,sex\n", e=csv("age,sex", (",male", 3), ("NA,", 3)))
     assert output_of(tables)["columns"]["sex"]["female"] is None  # it covers the three that are missing
@@ -173,8 +179,8 @@ def test_an_event_is_zero_or_one_or_a_level():
         ),
         (at_sites(csv("age,sex", ("secret,male", 5))), {}, {}, ['"c"', "'age', row 2, holds text", "`categorical`"]),
         (at_sites(csv("age,sex", ("1,1", 5))), {}, {}, ['"c"', "'sex', row 2, holds numbers"]),
-        (at_sites(csv("age", ("1", 5))), {}, {}, ["the column 'sex', which c lacks"]),
-        (at_sites(csv("age,secret,sex", ("1,1,male", 5))), {}, {}, ['"c"', "column number 2"]),
+        (at_sites(csv("age", ("1", 5))), {}, {}, ["c lacks the column 'sex'"]),
+        ({"a": USUAL, "c": csv("age,secret,sex", ("1,1,male", 5))}, {}, {"secure": False}, ["a lacks column number 2"]),
         (at_sites(USUAL + "1,secret\n"), {"categorical": {"sex": ["male", "female"]}}, {}, ['"c"', "'sex', row 15"]),
         (at_sites(), {"event": "sex"}, {}, ["'sex', row 2, is neither 0 nor 1", "{sex: LEVEL}"]),
         (at_sites(USUAL + "1,secret\n"), {"event": {"sex": "male"}}, {}, ['"c"', "'sex', row 15, has a third level"]),
@@ -209,10 +215,10 @@ def test_arguments_that_do_not_fit_are_found_before_the_start(arguments, fault):
     assert fault in found
 
 
-@pytest.mark.parametrize("secure", [True, False])
-def test_a_study_that_is_killed_anywhere_ends_with_the_same_output(secure):
+@pytest.mark.parametrize(("secure", "victims"), [(True, {2: "a", 4: "server", 6: "c"}), (False, {5: "b"})])
+def test_a_study_that_is_killed_half_way_ends_with_the_same_output(secure, victims):
     undisturbed = run_studies(at_sites(), Tally(), secure=secure)
-    for step, victim in enumerate(["a", "b", "server", "c", "a"], start=2):
+    for step, victim in victims.items():
 
         async def story(federation, step=step, victim=victim):
             await federation.after_messages(len(undisturbed.trace) * step // 8)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ccwf.controllers.studies.floor import shown
 from ccwf.controllers.studies.study import Study, StudyClient
-from ccwf.controllers.studies.variables import Indicator, Kind, Variable
+from ccwf.controllers.studies.variables import ColumnKind, Indicator, Variable
 from ccwf.storage.stored_outputs import read_output
 from tests.support import federation
 
@@ -45,7 +45,7 @@ class Tally(Study):
     event: Indicator | None = None
 
     def variables(self):
-        by = [Variable(self.by, Kind.LEVELS)] if self.by else []
+        by = [Variable(self.by, ColumnKind.LEVELS)] if self.by else []
         event = [] if self.event is None else [Variable.indicator(self.event)]
         return [*map(Variable, self.columns or ()), *by, *event]
 

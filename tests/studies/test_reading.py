@@ -1,0 +1,57 @@
+"""`ctx.table(study=True)`, whose quick way with plain numbers must give what the careful one gives."""
+
+import pandas as pd
+import pytest
+
+import ccwf
+
+CELLS = ["+1", "-.5", "1.", "1E5", "007", "0.1", "\N{MINUS SIGN}2", "", "NA", "Na", "NaN", "-99.0", "true"]
+NO_NUMBERS = ["inf", "-Infinity", "-nan", "nan(1)", "1e999", "0x10", "1_0", "1d5", "1e", "1 2", "?"]
+
+
+def outcome(path, **options):
+    try:
+        return repr(ccwf.Context().table(path, columns={"x": float}, **options)["x"].tolist())
+    except ccwf.Error as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("settings", [{}, {"missing": ["?", -99]}])
+def test_numbers_are_read_as_without_study(tmp_path, settings):
+    path = tmp_path / "t.csv"
+    for cell in CELLS + NO_NUMBERS:
+        path.write_text(f"x,y\n2.5,a\n{cell},b\n")
+        assert outcome(path, settings=settings, study=True) == outcome(path, settings=settings), cell
+
+
+def test_parquet_and_csv_give_the_same_table(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "Whole": [1, -99, 3],
+            "single": pd.Series([0.1, None, 2], dtype="float32"),
+            "double": [0.1, None, 1 / 3],
+            "numerals": ["1", "2", None],
+            "flag": [True, False, True],
+            "sex": ["F", None, "m"],
+        }
+    )
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_csv(tmp_path / "t.csv")
+    stored, text = (
+        ccwf.Context().table(tmp_path / name, settings={"missing": [-99]}, study=True)
+        for name in ("t.parquet", "t.csv")
+    )
+    assert list(text.columns) == ["whole", "single", "double", "numerals", "flag", "sex"]
+    assert (list(stored.index), list(text.index)) == ([1, 2, 3], [2, 3, 4])
+    pd.testing.assert_frame_equal(stored.reset_index(drop=True), text.reset_index(drop=True))
+
+
+def test_the_digest_covers_the_file_and_its_settings(tmp_path):
+    def digest():
+        return ccwf.Context().table(tmp_path / "t.csv", study=True).attrs["digest"]
+
+    digests = []
+    for name, text in [("t.csv", "x\n1\n"), ("t.csv", "x\n1\n"), ("t.csv", "x\n2\n"), ("t.csv.yaml", "missing: [2]")]:
+        (tmp_path / name).write_text(text)
+        digests.append(digest())
+    assert [digests.index(each) for each in digests] == [0, 0, 2, 3]
