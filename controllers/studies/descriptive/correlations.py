@@ -33,7 +33,7 @@ def correlate(floor: Floor, described: dict[str, Described]) -> Steps[Correlatio
         return result
 
     # The correlation of two columns with two values each settles their table of four cells.
-    values: list[list[float | None]] = [list(described[name].two_values or [None]) for name in names]
+    values = [described[name].two_values or (None,) for name in names]
     classes = [[name, value] for name, held in zip(names, values, strict=True) for value in held]
     owners = np.repeat(range(len(names)), [len(held) for held in values])
     cells = yield from floor.counts(Question(site_rows.pair_counts, (classes,)))
