@@ -1,25 +1,29 @@
 """A study's main tables for the terminal."""
 
+import textwrap
 from collections.abc import Iterator
 
 from ...console.tables import aligned, width_of
 from ...console.text import label
 from .exhibits import Exhibits, PaperTable
+from .wording import first_few
 
 _WIDTH = 100  # columns of a terminal
 _ROWS = 40
-_WITHHELD = 3
+_WITHHELD = 2  # that are named
 
 
 def study_lines(workflow: str, exhibits: Exhibits) -> Iterator[str]:
-    yield f"{label(workflow)}: {label(exhibits.headline, 3 * _WIDTH)}"
+    yield from _wrapped(f"{label(workflow)}: {label(exhibits.headline, 3 * _WIDTH)}")
     for part in exhibits.parts:
         if isinstance(part, PaperTable) and part.in_summary:
             yield from _lines(part)
-    for what, why in exhibits.withheld[:_WITHHELD]:
-        yield f"Withheld: {label(what, _WIDTH)} ({label(why, 2 * _WIDTH)})"
-    if (more := len(exhibits.withheld) - _WITHHELD) > 0:
-        yield f"The report lists {more:,} more that {'was' if more == 1 else 'were'} withheld."
+    if withheld := [label(what, 60) for what, _ in exhibits.withheld]:
+        yield from _wrapped(f"Withheld: {first_few(withheld, _WITHHELD)}. The report says why.")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _lines(table: PaperTable) -> list[str]:
@@ -31,7 +35,7 @@ def _lines(table: PaperTable) -> list[str]:
     while len(rows[0]) > 2 and width_of(rows) > _WIDTH:
         rows = [row[:-1] for row in rows]
     lines = aligned(rows, right=range(1, len(rows[0])))
-    if len(rows[0]) < len(table.head) or len(table.rows) > _ROWS:
-        part = f"{len(rows) - 1} of {len(table.rows):,} rows and {len(rows[0]) - 1} of {len(table.head) - 1} columns"
-        lines.append(f"Shown: {part}. The report has the rest.")
+    sizes = {"rows": (len(rows) - 1, len(table.rows)), "columns": (len(rows[0]) - 1, len(table.head) - 1)}
+    if cut := [f"{shown} of {whole:,} {kind}" for kind, (shown, whole) in sizes.items() if shown < whole]:
+        lines.append(f"Shown: {' and '.join(cut)}. The report has the rest.")
     return lines

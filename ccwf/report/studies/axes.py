@@ -12,9 +12,9 @@ def plot_label(name: str, limit: int = 24) -> str:
     return escape(label(name, limit), quote=False)
 
 
-def spaced(places: Sequence[float], span: float, characters: int) -> list[float]:
-    """Those of the rising `places` that have room for a label so long, on an axis of that `span` on a phone."""
-    least = span * (characters + 2) / 40
+def spaced(places: Sequence[float], span: float, characters: int, line: int) -> list[float]:
+    """Those of the rising `places` that have room for a label so long, on an axis with room for `line` characters."""
+    least = span * (characters + 1) / line
     chosen: list[float] = []
     for place in places:
         if not chosen or place - chosen[-1] >= least:

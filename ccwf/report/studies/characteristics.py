@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..html import figures
 from .exhibits import Exhibits, PaperFigure, PaperRow, PaperTable, Value
 from .histogram import ShownHistogram, histogram_chart
-from .numbers import WITHHELD, count, rounded
+from .wording import WITHHELD, count, rounded
 
 _CORRELATED = 20  # columns in the heat map, at most
 
@@ -131,6 +131,8 @@ def _correlations(correlations: dict[str, dict[str, float | None]]) -> PaperFigu
     trace = chart.data[0]
     trace |= {"zmin": -1, "zmax": 1, "colorscale": [[0, "#e08a4c"], [0.5, "#f6f6f6"], [1, "#4a96d2"]]}
     trace |= {"text": None, "hoverinfo": "x+y+z", "texttemplate": "%{z:.2f}" if "texttemplate" in trace else ""}
+    if any(None in row for row in trace["z"]):
+        chart.note = "An empty cell is withheld, or is of a constant column. "
     if len(names) < len(correlations):
-        chart.note = f"The first {len(names)} of {len(correlations):,} columns."
+        chart.note += f"The first {len(names)} of {len(correlations):,} columns."
     return PaperFigure("Correlations", chart, wide=True)

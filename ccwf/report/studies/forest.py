@@ -68,7 +68,7 @@ def _ratio_ticks(low: float, high: float) -> dict[float, str]:
     last = next((ratio for ratio in above if math.log(ratio) >= max(high, room)), above[-1])
     ticks = {math.log(ratio): f"{ratio:g}" for ratio in (first, 1, last)}
     for ratio in (0.1, 10, 0.5, 2, 0.25, 4):
-        if first < ratio < last and all(abs(math.log(ratio) - tick) > math.log(last / first) / 6 for tick in ticks):
+        if first < ratio < last and all(abs(math.log(ratio) - tick) > math.log(last / first) / 4.5 for tick in ticks):
             ticks[math.log(ratio)] = f"{ratio:g}"
     return ticks
 

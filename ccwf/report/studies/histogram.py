@@ -9,7 +9,9 @@ from msgspec import Struct
 
 from ..html.figures import Chart
 from .axes import exact, spaced, ticks_at
-from .numbers import count
+from .wording import count
+
+_AXIS_CHARACTERS = 26  # that fit along the axis on paper
 
 
 class ShownHistogram(Struct):
@@ -39,7 +41,7 @@ def histogram_chart(histogram: ShownHistogram) -> Chart:
         marks = {"mode": "markers", "marker": {"symbol": "x", "color": "#566070"}, "hoverinfo": "skip"}
         data.append(marks | {"x": withheld, "y": [0] * len(withheld), "cliponaxis": False})
         note += " A cross is a withheld count."
-    ticks = spaced(known, drawn[-1] - drawn[0], max(len(exact(edge)) for edge in known))
+    ticks = spaced(known, drawn[-1] - drawn[0], max(len(exact(edge)) for edge in known), _AXIS_CHARACTERS)
     title = f"rows per {exact(usual)}" if len(known) > 1 else "rows"
     axes = {
         "xaxis": ticks_at(ticks) | {"zeroline": False},

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ..text import counted
 from .exhibits import Exhibits, ForestLine, PaperRow, PaperTable, Value
-from .numbers import p_value, rounded
+from .wording import left_out, p_value, rounded
 
 _INTERCEPT = "Intercept"
 _MODELS = {
@@ -64,9 +64,7 @@ def _headline(fit: FitOutput) -> str:
         offset = f", with the offset {fit.offset}," if fit.offset else ""
         text = f"{model} of {fit.outcome}{offset} on {counted(fit.rows, 'row')}, with a deviance of "
         text += f"{rounded(fit.deviance)}."
-    if fit.dropped != 0:
-        text += f" Left out for missing values: {'a few rows' if fit.dropped is None else counted(fit.dropped, 'row')}."
-    return text
+    return text + left_out(fit.dropped)
 
 
 def _rows(fit: FitOutput) -> list[PaperRow]:

@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 from ..html.figures import LINES, Chart
 from .axes import exact, plot_label, spaced, ticks_at
 from .exhibits import Exhibits, PaperFigure, PaperRow, PaperTable, Value
-from .numbers import WITHHELD, count, p_value, rounded
+from .wording import WITHHELD, count, left_out, p_value, rounded
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5fc0", "#8c8c8c")
+_AXIS_CHARACTERS = 38  # that fit along the axis on a phone
 _CURVE_HEIGHT = 300  # pixels
 _AXIS_HEIGHT = 70  # between the curves and the numbers at risk
 _ROW_HEIGHT = 20  # of one group's numbers at risk
@@ -47,19 +48,24 @@ class SurvivalOutput(Struct):
     log_rank: ShownLogRank | None = None
     time: str = "time"
     by: str | None = None
+    dropped: int | None = 0
 
 
 def survival_exhibits(output: SurvivalOutput) -> Exhibits:
     curves = {name: curve for name, curve in output.groups.items() if curve}
     headline = f"Kaplan-Meier estimate of survival{f', by {output.by}' if output.by else ''}."
+    headline += left_out(output.dropped)
     files = {"survival.csv": list(_survival_file(curves))}
     if test := output.log_rank:
         p = p_value(test.p)
         among = f" of {', '.join(test.groups)}" if 0 < len(test.groups) < len(output.groups) else ""
-        headline += f" Log-rank test{among}: chi-squared {rounded(test.statistic)} on {test.df} df, "
+        headline += (
+            f" Log-rank test{among}, on the merged intervals: chi-squared {rounded(test.statistic)} on {test.df} df, "
+        )
         headline += f"p < {p[1:]}." if p.startswith("<") else f"p = {p}."
         files["log_rank.csv"] = [["statistic", "df", "p"], [test.statistic, test.df, test.p]]
-    head = [output.by or "", "rows", "events", f"median {output.time}"]
+    end = max((curve.time[-1] for curve in curves.values()), default=None)
+    head = [output.by or "", "rows", "events" if end is None else f"events up to {exact(end)}", f"median {output.time}"]
     rows = [PaperRow(name, _totals(curve) if curve else [WITHHELD] * 3) for name, curve in output.groups.items()]
     note = "The median lies in the interval that is given: the first at whose end survival is a half or less."
     parts: list[PaperTable | PaperFigure] = (
@@ -87,7 +93,7 @@ def _chart(curves: dict[str, ShownCurve], time: str) -> Chart:
     end = max(curve.time[-1] for curve in shown.values()) or 1
     starts = sorted({start for curve in shown.values() for start in curve.starts})
     texts = [*map(exact, starts), *(count(curve.at_risk[0]) for curve in shown.values())]
-    ticks = spaced([*starts, end], end, max(map(len, texts)))
+    ticks = spaced([*starts, end], end, max(map(len, texts)), _AXIS_CHARACTERS)
     counted_at = [time for time in ticks if time < end]
     data = []
     for row, ((name, curve), color) in enumerate(zip(shown.items(), _COLORS, strict=False)):

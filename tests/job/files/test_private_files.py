@@ -57,6 +57,7 @@ def test_results_and_reports_stay_behind_under_any_name(job):
     shutil.copy(download / "result.json", job.path / "old.json")
     shutil.copytree(download, job.path, dirs_exist_ok=True)  # as if it had been downloaded into the job's folder
     job.add("job-code/task.py", "")
+    job.add("report-tables/cox/coefficients.csv", "")
     job.add("own/result.json", '{"format": 1, "answer": 42}')
     assert extras(job, "models/net.py") == {"own/result.json", "models/net.py"}
 

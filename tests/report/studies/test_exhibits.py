@@ -31,7 +31,7 @@ def test_the_summary_has_each_studys_main_table_and_none_of_training(tmp_path):
         "age, mean (SD) | 62.4 (9.1) | 63.0 (9.1) | 61.0 (9.1)",
         "  median [IQR] | 63.4 [56.4, 69.4] | 64.0 [57.0, 70.0] | 62.0 [55.0, 68.0]",
         "  II | 50 (25.0%) | 30 (25.0%) | \N{EN DASH}",
-        "Withheld: the counts of stage (fewer than 5 rows)",
+        "Withheld: the counts of stage. The report says why.",
         "age | 2.00 (1.00 to 4.00) | <0.001",
         "  male | reference",
         "  female | 0.50 (0.25 to 1.00) | 0.040",
@@ -45,8 +45,8 @@ def test_the_summary_has_each_studys_main_table_and_none_of_training(tmp_path):
 def test_the_page_has_no_training_sections_and_says_what_was_withheld(tmp_path):
     text = text_of(all_four(tmp_path))
     assert "round" not in text.partition("Provenance")[0]
-    assert re.search(r"Withheld\s+what\s+why\s+the counts of stage\s+fewer than 5 rows", text)
-    assert "Log-rank test of male, female: chi-squared 10.2 on 1 df, p = 0.001." in text
+    assert re.search(r"Withheld\s+why\s+what\s+fewer than 5 rows\s+the counts of stage", text)
+    assert "Log-rank test of male, female, on the merged intervals: chi-squared 10.2 on 1 df, p = 0.001." in text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
-"""A study's numbers, rounded as a paper rounds them."""
+"""A study's numbers and lists, as a paper writes them."""
 
 import math
+
+from ..text import counted
 
 WITHHELD = "–"  # noqa: RUF001 (an en dash, which no negative number begins with)
 _DIGITS = 3  # significant ones
@@ -19,6 +21,18 @@ def rounded(value: float | None, scale: float | None = None) -> str:
 
 def count(value: float | None) -> str:
     return WITHHELD if value is None else f"{value:z,.0f}"
+
+
+def first_few(phrases: list[str], limit: int) -> str:
+    """Phrases that may hold commas, joined. Those beyond `limit` are only counted."""
+    return "; ".join(phrases[:limit] + [f"and {len(phrases) - limit:,} more"] * (len(phrases) > limit))
+
+
+def left_out(rows: int | None) -> str:
+    """A sentence to append on the rows that a study could not use, if there are any."""
+    if rows == 0:
+        return ""
+    return f" Left out as incomplete: {'a withheld number of rows' if rows is None else counted(rows, 'row')}."
 
 
 def p_value(p: float | None) -> str:
