@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..study import Refusal, Study, StudyClient
-from ..variables import Indicator, Kind, Variable
+from ..variables import ColumnKind, Indicator, Variable
 from . import merging, site_rows, survival
 from .conduct import conduct
 from .quantiles import round_step, search
@@ -161,8 +161,8 @@ class KaplanMeier(Study):
     """The width of the intervals before they are merged, in the unit of `time`. By default it suits the times."""
 
     def variables(self) -> list[Variable]:
-        by = [] if self.by is None else [Variable(self.by, Kind.LEVELS)]
-        return [Variable(self.time, Kind.NUMBERS), Variable.indicator(self.event), *by]
+        by = [] if self.by is None else [Variable(self.by, ColumnKind.LEVELS)]
+        return [Variable(self.time, ColumnKind.NUMBERS), Variable.indicator(self.event), *by]
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

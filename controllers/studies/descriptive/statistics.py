@@ -8,7 +8,7 @@ import numpy as np
 
 from ..floor import WITHHELD, shown
 from ..study import Study, StudyClient
-from ..variables import Kind, Schema, Variable, same_column
+from ..variables import ColumnKind, Schema, Variable, same_column
 from . import site_rows
 from .conduct import conduct
 from .correlations import MAX_COLUMNS, correlate
@@ -148,7 +148,7 @@ class Statistics(Study):
 
     def variables(self) -> list[Variable]:
         columns = [Variable(name) for name in self.columns or () if self.by is None or not same_column(name, self.by)]
-        return columns if self.by is None else [*columns, Variable(self.by, Kind.LEVELS)]
+        return columns if self.by is None else [*columns, Variable(self.by, ColumnKind.LEVELS)]
 
     def reads_all_columns(self) -> bool:
         return self.columns is None
