@@ -137,4 +137,4 @@ class Cox(fit.Regression):
     def check(self) -> Iterator[tuple[str, str]]:
         yield from super().check()
         if not self.predictors:
-            yield "predictors", "name at least one column. For survival alone, use kaplan_meier"
+            yield "predictors", "predictors must name a column. For survival alone, use kaplan_meier."

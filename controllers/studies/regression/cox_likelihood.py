@@ -44,7 +44,7 @@ class CoxLikelihood:
 
         totals = self._over_risk_sets(risk, log_scales)
         means = np.array([self._over_risk_sets(risk * column, log_scales) for column in self.columns]) / totals
-        hazards = np.bincount(self._event_group, 1 / totals)
+        hazards = np.bincount(self._event_group, 1 / totals).astype(np.float64)
         cumulative = _running_sum(hazards[::-1], -log_scales[::-1])[::-1]
         spared = np.bincount(self._event_group, self._tie_share / totals)
         expected = risk * (cumulative[self._group] - self._event * spared[self._group])

@@ -30,7 +30,7 @@ class Regression(Study):
     def check(self) -> Iterator[tuple[str, str]]:
         yield from super().check()
         if len(self.predictors) > MAX_PARAMETERS:
-            yield "predictors", f"a model has at most {MAX_PARAMETERS} parameters"
+            yield "predictors", f"predictors may name at most {MAX_PARAMETERS} columns."
 
 
 class RegressionClient(StudyClient):
@@ -130,7 +130,7 @@ def scales_of(roots: Floats, rows: int) -> Floats:
 
     `roots` is the total of the sites' roots of their sums of squares. Squares might be out of a sum's range.
     """
-    return np.ldexp(1.0, np.frexp(roots / math.sqrt(rows))[1] - 1)
+    return np.array([math.ldexp(0.5, math.frexp(root / math.sqrt(rows))[1]) for root in roots])
 
 
 def coefficient_table(

@@ -197,6 +197,6 @@ class Glm(fit.Regression):
     def check(self) -> Iterator[tuple[str, str]]:
         yield from super().check()
         if not isinstance(self.outcome, str) and self.family != "binomial":
-            yield "outcome", "an outcome that names a level needs `family: binomial`"
+            yield "outcome", "an outcome that names a level needs family: binomial."
         if INTERCEPT in self.predictors:
-            yield "predictors", f"every model has an intercept, and no column can take its name {INTERCEPT!r}"
+            yield "predictors", f"every model has an intercept, and no column can take its name {INTERCEPT!r}."
