@@ -163,7 +163,7 @@ def _read(wanted: Wanted, ctx: ccwf.Context) -> _Rows:
 
 
 def _first_row(is_meant: pd.Series[bool]) -> int:
-    return int(is_meant.index[is_meant.argmax()])
+    return int(is_meant.index[int(is_meant.argmax())])
 
 
 def _labels(column: pd.Series[Any]) -> Labels | None:

@@ -29,9 +29,6 @@ class ColumnKind(Enum):
     """The numbers 0 and 1."""
 
 
-Kind = ColumnKind
-
-
 @dataclass(frozen=True)
 class Variable:
     """One column that a study wants."""

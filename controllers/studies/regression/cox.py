@@ -10,7 +10,7 @@ import numpy as np
 
 from ..study import Refusal
 from ..table import Table
-from ..variables import Indicator, Kind, Variable
+from ..variables import ColumnKind, Indicator, Variable
 from . import fit
 from .cells import CELL_FUNCTIONS, Counts, below_floor, require_large_cells
 from .cox_likelihood import CoxLikelihood
@@ -132,7 +132,11 @@ class Cox(fit.Regression):
     event: Indicator
 
     def variables(self) -> list[Variable]:
-        return [Variable(self.time, Kind.NUMBERS), Variable.indicator(self.event), *map(Variable, self.predictors)]
+        return [
+            Variable(self.time, ColumnKind.NUMBERS),
+            Variable.indicator(self.event),
+            *map(Variable, self.predictors),
+        ]
 
     def check(self) -> Iterator[tuple[str, str]]:
         yield from super().check()

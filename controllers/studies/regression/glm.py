@@ -9,7 +9,7 @@ import numpy as np
 
 from ..study import Refusal
 from ..table import Table
-from ..variables import Indicator, Kind, Variable
+from ..variables import ColumnKind, Indicator, Variable
 from . import fit
 from .cells import CELL_FUNCTIONS, require_large_cells
 from .glm_likelihood import GlmLikelihood
@@ -187,11 +187,11 @@ class Glm(fit.Regression):
 
     def outcome_variable(self) -> Variable:
         if isinstance(self.outcome, str) and self.family != "binomial":
-            return Variable(self.outcome, Kind.NUMBERS)
+            return Variable(self.outcome, ColumnKind.NUMBERS)
         return Variable.indicator(self.outcome)
 
     def variables(self) -> list[Variable]:
-        offsets = [] if self.offset is None else [Variable(self.offset, Kind.NUMBERS)]
+        offsets = [] if self.offset is None else [Variable(self.offset, ColumnKind.NUMBERS)]
         return [self.outcome_variable(), *map(Variable, self.predictors), *offsets]
 
     def check(self) -> Iterator[tuple[str, str]]:
