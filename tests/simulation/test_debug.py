@@ -104,11 +104,12 @@ def test_quitting_ends_a_tolerant_job_at_once_and_it_can_be_resumed(tmp_path, ty
 def test_a_breakpoint_in_a_workflow_stops_there(tmp_path, typed, capsys):
     job = write_job(tmp_path, "", [{"use": "own:Own"}])
     (job / "own.py").write_text(WORKFLOW)
-    typed("p self.site", "q")
+    typed("p self.site", "where", "q")
     with pytest.raises(KeyboardInterrupt):
         ccwf.simulate(job, workspace=tmp_path / "run", debug=True)
     printed = capsys.readouterr().out
-    assert (printed.count(f"{job / 'own.py'}("), printed.count("(Pdb) 'site-")) == (1, 1)
+    assert (printed.count(f"{job / 'own.py'}("), printed.count("(Pdb) 'site-")) == (2, 1)
+    assert "run_until_complete" not in printed  # nor any other frame of the engine
 
 
 def test_no_time_passes_while_code_holds_the_loop(monkeypatch):

@@ -12,13 +12,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 
 @contextmanager
-def noticing_quit(on_quit: Callable[[], None]) -> Iterator[None]:
-    """Call `on_quit` when pdb or a debugger built on it is quit, or when a signal interrupts the program."""
+def noticing_quit(folder: Path, on_quit: Callable[[], None]) -> Iterator[None]:
+    """Call `on_quit` when pdb or a debugger built on it is quit, or when a signal interrupts the program.
+
+    `folder` is the job's.
+    """
     set_quit = bdb.Bdb.set_quit
 
     def quit_debugger(debugger: bdb.Bdb) -> None:
@@ -32,7 +37,7 @@ def noticing_quit(on_quit: Callable[[], None]) -> Iterator[None]:
     with ExitStack() as stack:
         _replace(stack, bdb.Bdb, "set_quit", quit_debugger)
         if not _has_other_debugger():
-            _replace(stack, sys, "breakpointhook", _start_pdb)
+            _replace(stack, sys, "breakpointhook", partial(_start_pdb, folder))
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is signal.default_int_handler:
@@ -55,11 +60,18 @@ def _replace(stack: ExitStack, owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-def _start_pdb(*, header: str | None = None, **options: Any) -> None:
+def _start_pdb(folder: Path, *, header: str | None = None, **options: Any) -> None:
     """Do what `breakpoint()` does, but with a pdb that leaves Ctrl-C to end the run."""
 
     class InterruptiblePdb(pdb.Pdb):
         """Whichever pdb is in place by now, since a notebook puts its own there."""
+
+        def get_stack(self, *arguments: Any) -> tuple[list[tuple[FrameType, int]], int]:  # type: ignore[override]
+            """Begin at the job's code, so that `where` does not list the engine's frames above it."""
+            stack, current = super().get_stack(*arguments)
+            is_jobs = [Path(frame.f_code.co_filename).is_relative_to(folder) for frame, _ in stack[: current + 1]]
+            start = is_jobs.index(True) if any(is_jobs) else 0
+            return stack[start:], current - start
 
         def cmdloop(self, intro: Any = None) -> None:
             try:

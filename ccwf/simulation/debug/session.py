@@ -114,7 +114,7 @@ class DebugSession:
             stack.callback(pipe.close)
             self._loop = stack.enter_context(asyncio.Runner(loop_factory=DebugLoop)).get_loop()
             self._loop.set_exception_handler(self._on_loop_error)
-            stack.enter_context(noticing_quit(lambda: self._quit(KeyboardInterrupt())))
+            stack.enter_context(noticing_quit(self._folder, lambda: self._quit(KeyboardInterrupt())))
             try:  # not by the runner, whose own handling of Ctrl-C would wait for the job's function to return
                 self._loop.run_until_complete(run_engine(setup, pipe, self._workers))
             except BaseException:
