@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ..console.text import label
 from ..protocol.events import Event, JobFinished, Status
+from .baselines import scores_alone
 from .recorded_result import RecordedResult
 from .terminal.summary import failure_line, outcome, sites_of, summary
 from .text import counted, extreme, number
@@ -52,6 +53,9 @@ def _last_line(result: RecordedResult) -> str:
     for workflow in result.workflows:
         if best := workflow.get("best"):
             parts.append(f"{extreme(best['metric'], workflow.get('best_mode'))} {number(best['value'])}")
+        elif len(workflow.get("alone", ())) == 1:  # such as the pooled baseline
+            head, row = scores_alone(workflow, 1)
+            parts += [f"{metric} alone {value}" for metric, value in zip(head[2:], row[2:], strict=True)]
     if result.warnings:
         parts.append(counted(len(result.warnings), "warning"))
     return f"{start}{'; '.join(parts)}."
