@@ -9,7 +9,6 @@ from pathlib import Path
 from ..console.text import printable
 from ..errors import Error
 from ..integrations.tracked_values import Tracker
-from ..integrations.tracking import following
 from ..job.integration import integration_of
 from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
@@ -30,6 +29,7 @@ def run_and_show(simulation: Simulation, trackers: Sequence[Tracker] = ()) -> No
     debug = simulation.backend.debug
     status: Status | None = None
     display = ExitStack()
+    after_display = ExitStack()  # for warnings, which the live display would draw over
     show_event: Callable[[Event], None]
 
     def on_start(earlier: Path | None) -> None:
@@ -46,13 +46,16 @@ def run_and_show(simulation: Simulation, trackers: Sequence[Tracker] = ()) -> No
             status = event.failure.status if event.failure else Status.COMPLETED
         show_event(event)
 
+    def warn_later(message: str) -> None:
+        after_display.callback(warn, message)
+
     keep_free_memory()
     with _signals_as_interrupts(), nullcontext() if debug else queued_output():  # a debugger needs the real streams
         for note in simulation.spec.notes:
             say(f"note: {note}", sys.stderr)
         try:
-            with following(trackers, warn) as track, display:
-                result = simulation.run(watch, on_start, track=track if trackers else None)
+            with after_display, display:
+                result = simulation.run(watch, on_start, None, trackers, warn_later)
             show(f"\n{summary(result)}")
             if simulation.policy is not None:
                 show(f"\n{_what_the_sites_sent(simulation, result.job_id)}")

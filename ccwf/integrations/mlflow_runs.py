@@ -34,6 +34,8 @@ _FIRST_CONTACT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_T
 class MlflowRuns(Tracker):
     """The runs at one tracking URI. Credentials come from MLflow's own environment variables."""
 
+    package = "mlflow"
+
     def __init__(self, uri: str) -> None:
         self._uri = _absolute(uri)
         super().__init__(f"MLflow at {label(without_secrets(self._uri).partition('?')[0], 200)}")

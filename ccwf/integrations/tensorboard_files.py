@@ -26,6 +26,8 @@ _NAME_BYTES = 200  # of a job's name in its folder's
 class TensorBoardFiles(Tracker):
     """The event files below one directory. It is not made until there is a value, since it may be in a workspace."""
 
+    package = "tensorboard"
+
     def __init__(self, directory: str) -> None:
         if "://" in directory:
             raise ConfigError(f"{option('--tensorboard')} takes a folder on this machine, and not an address.")

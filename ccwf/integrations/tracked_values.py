@@ -58,9 +58,11 @@ def values_of(result: RecordedResult) -> dict[str | None, Values]:
 
 def _metrics(workflow: dict[str, Any]) -> Iterator[tuple[str | None, str, int, Mapping[str, float | None]]]:
     """Each set of metrics in a workflow's entry, after its site, its kind and its step."""
+    one_model = len(workflow.get("alone", ())) <= 1  # sites that train alone have no value in common
     for entry in workflow.get("rounds", ()):
         for kind, key in (("train", "contributors"), ("score", "scores")):
-            yield None, kind, entry["round"], overall_values(entry, key)
+            if one_model:
+                yield None, kind, entry["round"], overall_values(entry, key)
             yield from ((site, kind, entry["round"], score["metrics"]) for site, score in entry[key].items())
     by_model: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for site, row in workflow.get("evaluations", {}).items():
@@ -80,6 +82,9 @@ def _number(value: float | None) -> float:
 
 class Tracker(ABC):
     """A place that has a run for each site of a job, and one, whose site is None, for the values over all sites."""
+
+    package = ""
+    """The package that it needs, which is also the name of its option."""
 
     def __init__(self, title: str) -> None:
         self.title = title

@@ -1,7 +1,7 @@
 """Giving a job's values to TensorBoard and MLflow, while it runs or afterwards.
 
-This happens only in the program of whoever follows the job, and only to the places that they name. No job's file can
-name one, and no daemon imports this.
+This happens only in the program of whoever follows the job, and only to the places that they name or to a simulation's
+workspace. No job's file can name a place, and no daemon imports this.
 """
 
 import os
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TypeAlias
 
 from ..console.text import label
@@ -64,6 +65,21 @@ def open_trackers(tensorboard: Where | None, mlflow: str | None) -> list[Tracker
         _check("mlflow", mlflow, "a tracking URI")
         trackers.append(_open_mlflow(mlflow))
     return trackers
+
+
+def in_workspace(wanted: Iterable[str], workspace: Path, on_fault: Callable[[str], None]) -> Iterator[Tracker]:
+    """A tracker with its files in the workspace, for each package that a job asks for. The job can do without one."""
+    for package in wanted:
+        try:
+            _require(package, "it")
+            if package == "tensorboard":
+                yield from open_trackers(workspace / "tb_events", None)
+            elif set(str(workspace)) & set("?#%"):  # a URI would lead elsewhere, and the job's name is in the path
+                raise ConfigError(f"a URI cannot name the workspace. Give {option('--mlflow')} or another workspace.")
+            else:
+                yield from open_trackers(None, f"sqlite:///{workspace}/mlflow.db")
+        except ConfigError as error:
+            on_fault(f"the job asks for {package}, which gets no values: {error}")
 
 
 def export(result: JobResult, trackers: Sequence[Tracker]) -> None:
@@ -164,9 +180,13 @@ def _check(package: str, value: object, wanted: str) -> None:
     flag = option(f"--{package}")
     if not isinstance(value, str) or not value or not value.isprintable():
         raise ConfigError(f"{flag} takes {wanted}, not {value!r:.60}.")
+    _require(package, flag)
+
+
+def _require(package: str, needed_by: str) -> None:
     found = find_spec(package)
     if found is None or found.origin is None:  # a folder of that name, such as one of logs, is no package
-        raise ConfigError(f"{flag} needs the package {package}. Install it with: pip install 'ccwf[{package}]'")
+        raise ConfigError(f"{needed_by} needs the package {package}. Install it with: pip install 'ccwf[{package}]'")
 
 
 def _open_mlflow(uri: str) -> Tracker:

@@ -46,6 +46,8 @@ class JobSpec:
     sites_given: bool = True
     """False where `sites` is only the default."""
     default_sites: DefaultSites | None = None
+    trackers: tuple[str, ...] = ()
+    """Those of "tensorboard" and "mlflow" that a simulation gives its values to, in its workspace."""
     requires: tuple[str, ...] = ()
     """The packages that each site must have, as pip writes them."""
     table: str | None = None

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..errors import ConfigError
 from ..file_names import as_file_name
-from ..integrations.tracking import following, open_trackers, warn
+from ..integrations.tracked_values import Tracker
+from ..integrations.tracking import following, in_workspace, open_trackers, warn
 from ..job.files.bundle import Bundle, files_of
 from ..job.files.folder import Selection, choose_files
 from ..job.files.shipping import Shipment
@@ -75,9 +76,7 @@ def simulate(
         job, sites, workspace, data, from_values(overrides or {}), relay, resume, chosen, policy, start_from
     )
     trackers = open_trackers(tensorboard, mlflow)
-    with following(trackers, warn) as add:
-        track = add if trackers else None
-        return run_with_progress(lambda watch: simulation.run(watch, lambda earlier: None, callback, track))
+    return run_with_progress(lambda watch: simulation.run(watch, lambda earlier: None, callback, trackers))
 
 
 @dataclass(frozen=True)
@@ -178,14 +177,15 @@ class Simulation:
         watch: Callable[[Event], None],
         on_start: Callable[[Path | None], None],
         callback: EventCallback | None = None,
-        track: Callable[[Event], None] | None = None,
+        trackers: Sequence[Tracker] = (),
+        on_tracker_fault: Callable[[str], None] = warn,
     ) -> JobResult:
         """Run the job to its end, and show each of its events to `watch`, which must not hold up the daemons' loop.
 
         `on_start` is called once the workspace is ready, with the place to which its earlier run went, if any did.
         On KeyboardInterrupt the job is aborted and its result written, before the interrupt goes on.
-        `callback` gets the events in this thread, after those of earlier attempts. `track` gets those too, but in the
-        way of `watch`.
+        `callback` gets the events in this thread, after those of earlier attempts. The `trackers` get those too, and
+        so does one in the workspace for each other kind that the job asks for.
         """
         with open_workspace(self.workspace, self.resume), ExitStack() as stack:
             bundle = self.bundle or self._stored_bundle()
@@ -201,7 +201,10 @@ class Simulation:
                 order = make_order(self.spec, bundle.digest, self.overrides, self.sites, SUBMITTER, start_from=start)
                 data = self._start_afresh(on_start)
             inputs.record_data(self.workspace, data, self.policy)
-            if track is not None:
+            given = {tracker.package for tracker in trackers}
+            wanted = [package for package in self.spec.trackers if package not in given]
+            if trackers := [*trackers, *in_workspace(wanted, self.workspace, on_tracker_fault)]:
+                track = stack.enter_context(following(trackers, on_tracker_fault))
                 for event in self._earlier_events(order):
                     track(event)
                 watch = partial(_show_to_each, (watch, track))

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 import ccwf
 from ccwf.cli import main
 from tests.end_to_end.harness import COMPLETED, write_job
+from tests.integrations.nvflare.conftest import Copy
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -34,6 +35,18 @@ def evaluate(weights, ctx):
 """
 ODD = ["../../up", "a//b", "<b>é 'x'\\n", "acc@1", "acc#1", "x" * 200, ""]
 LOSS = [(0, 0), (1, 1), (100, 10), (101, 11), (200, 20), (201, 21)]
+SCRIPT = """
+import nvflare.client as flare
+from nvflare.client.tracking import MLflowWriter, SummaryWriter
+
+flare.init()
+while flare.is_running():
+    model = flare.receive()
+    if flare.is_train():
+        SummaryWriter().add_scalar("a", model.current_round, global_step=7 + 10 * model.current_round)
+        MLflowWriter().log_metrics({"b": model.current_round}, step=3 + 100 * model.current_round)
+    flare.send(flare.FLModel(params=model.params, metrics={"m": 1}))
+"""
 
 
 def in_tensorboard(directory):
@@ -122,6 +135,25 @@ def test_each_value_is_there_once_after_a_failure_a_resume_and_two_reports(tmp_p
     (tmp_path / "edited/result.json").write_text(json.dumps(document | {"name": "../a/b"}))
     ccwf.track(ccwf.JobResult.load("edited"), tensorboard="odd")
     assert in_tensorboard("odd").keys() == {None, "%2E.%2F..", "site-2"}
+
+
+def test_nvflares_receivers_write_to_the_workspace_and_not_where_they_say(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = Copy("toy-2.9", tmp_path)
+    (job.path / "app/custom").mkdir()
+    (job.path / "app/custom/train.py").write_text(SCRIPT)
+    trainer = '"InProcessClientAPIExecutor", "args": {"task_script_path": "train.py"}'
+    job.change("config_fed_client.json", '"NPTrainer", "args": {"delta": "{delta}"}', trainer)
+    receivers = [
+        {"id": "tb", "name": "TBAnalyticsReceiver", "args": {"tb_folder": str(tmp_path / "elsewhere")}},
+        {"id": "ml", "name": "MLflowReceiver", "args": {"tracking_uri": f"sqlite:///{tmp_path}/elsewhere.db"}},
+    ]
+    job.change("config_fed_server.json", '"components": []', f'"components": {json.dumps(receivers)}')
+    run("simulate", job.path, "-w", "run")
+    for found in (in_tensorboard("run/tb_events"), in_mlflow(f"sqlite:///{tmp_path}/run/mlflow.db")[0]):
+        assert found["site-2"]["swarm/logged/a"] == [(7, 0), (17, 1)]
+        assert found["site-2"]["swarm/logged/b"] == [(3, 0), (103, 1)]
+    assert {path.name for path in tmp_path.iterdir()} == {"toy-2.9", "run"}
 
 
 def test_a_place_that_is_of_no_use_is_refused_before_the_job_starts(tmp_path):

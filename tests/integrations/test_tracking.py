@@ -78,6 +78,13 @@ def test_metrics_are_given_for_each_site_and_over_all_and_a_secure_job_has_only_
     }
 
 
+@pytest.mark.parametrize(("sites", "overall"), [("a", {("w/score/m", 0): 1}), ("ab", {})])
+def test_training_alone_has_an_overall_curve_only_on_one_site(sites, overall):
+    scores = dict.fromkeys(sites, ccwf.Score(1, {"m": 1.0}))
+    record = ccwf.Round(scores=scores, alone=dict.fromkeys(sites, (0, "m")))
+    assert values_of(result_of(events.RoundFinished("w", 0, 1, record)))[None] == overall
+
+
 @pytest.mark.parametrize(("again", "removed"), [([math.nan, 2], []), ([math.nan, 3], ["a"]), ([math.nan], ["a"])])
 def test_a_redone_task_replaces_its_sites_run_only_if_it_logs_other_values(again, removed):
     tracker = InMemory()
@@ -114,6 +121,15 @@ def test_a_missing_package_is_named_before_the_job_starts(tmp_path, monkeypatch,
     with pytest.raises(ccwf.ConfigError, match=rf"{package}= needs .* pip install 'ccwf\[{package}\]'"):
         ccwf.simulate(write_job(tmp_path), workspace=tmp_path / "run", **{package: "place"})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_job_goes_without_a_tracker_of_its_own_that_cannot_be_had(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "find_spec", lambda name: pytest.__spec__ if name == "mlflow" else None)
+    faults = []
+    assert not list(tracking.in_workspace(["tensorboard", "mlflow"], tmp_path / "name?mode=ro", faults.append))
+    assert "pip install 'ccwf[tensorboard]'" in faults[0]
+    assert "a URI cannot name the workspace" in faults[1]
+    assert not list(tmp_path.iterdir())
 
 
 def test_submit_takes_a_tracker_only_with_follow():

@@ -18,6 +18,7 @@ from ...job.overrides import apply_overrides
 from ...job.spec import MIN_SITES, JobSpec, match_sites
 from ...job.validate import validate
 from .apps import App
+from .catalog.accessories import RECEIVERS
 from .components import SECTIONS, UNKNOWN, Config, entries, is_empty
 from .differences import differences
 from .evaluation import naming_of_models
@@ -75,10 +76,12 @@ def load_nvflare(
     if EVERYONE not in deployed and "min_clients" in meta and str(meta["min_clients"].value) != str(len(deployed)):
         notes.append(meta["min_clients"].says("ccwf needs every site in deploy_map. NVFlare starts with min_clients."))
     torch = any(app.program.persistor and app.program.persistor.torch for app in apps.values())
+    present = {component.name for config in (server, *clients) for component in config.components.values()}
     return replace(
         spec,
         overrides={key: spec.overrides[ours] for key, ours in keys.items() if ours in spec.overrides},
         notes=tuple(dict.fromkeys(notes)),
+        trackers=tuple(tracker for receiver, tracker in RECEIVERS.items() if receiver in present),
         layout=("nvflare/pytorch" if torch else "nvflare/numpy") + naming_of_models(server),
     )
 

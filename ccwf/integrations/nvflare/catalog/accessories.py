@@ -10,7 +10,8 @@ def _accessories(note: str = "", **arguments: str) -> dict[str, ComponentKind]:
 
 _KEPT = "Values that the sites log go to result.json, under `logged`."
 # A job must not choose where a server or a site writes or connects, so a receiver's folder and address are not used.
-_COMMANDS = "'ccwf simulate', 'ccwf submit --follow' or 'ccwf report'"
+_COMMANDS = "'ccwf submit --follow' or 'ccwf report'"
+RECEIVERS = {"TBAnalyticsReceiver": "tensorboard", "MLflowReceiver": "mlflow"}
 _SILENT = _accessories(
     CellPipe="mode site_name token root_url secure_mode workspace_dir",
     FilePipe="mode root_path file_check_interval",
@@ -21,6 +22,8 @@ _SILENT = _accessories(
     AnalyticsSender="event_type writer_name",
     MetricsArtifactWriter="results_dir summary_file_name round_file_name limits",
     ValidationJsonGenerator="results_dir json_file_name",
+    TBWriter="event_type",
+    MLflowWriter="event_type",
     CWEResultPrinter="",
     NumberMetricComparator="",
     TensorClientStreamer="format tasks tensor_send_timeout",
@@ -28,14 +31,13 @@ _SILENT = _accessories(
 )
 _TRACKERS = (
     _accessories(
-        f"writes no TensorBoard files by itself. Give --tensorboard DIR to {_COMMANDS}.",
+        f"writes to tb_events/ in a simulation's workspace. For a deployed job, give --tensorboard DIR to {_COMMANDS}.",
         TBAnalyticsReceiver="tb_folder events",
-        TBWriter="event_type",
     )
     | _accessories(
-        f"sends nothing to MLflow by itself. Give --mlflow URI to {_COMMANDS}.",
+        "writes to mlflow.db in a simulation's workspace, whatever its tracking_uri. For another place, or a deployed "
+        f"job, give --mlflow URI to 'ccwf simulate', {_COMMANDS}.",
         MLflowReceiver="tracking_uri kwargs kw_args artifact_location events buffer_flush_time",
-        MLflowWriter="event_type",
     )
     | _accessories(
         f"sends nothing to Weights & Biases here. {_KEPT}",
