@@ -66,7 +66,7 @@ def _start_pdb(folder: Path, *, header: str | None = None, **options: Any) -> No
     class InterruptiblePdb(pdb.Pdb):
         """Whichever pdb is in place by now, since a notebook puts its own there."""
 
-        def get_stack(self, *arguments: Any) -> tuple[list[tuple[FrameType, int]], int]:  # type: ignore[override]
+        def get_stack(self, *arguments: Any) -> tuple[list[tuple[FrameType, int]], int]:
             """Begin at the job's code, so that `where` does not list the engine's frames above it."""
             stack, current = super().get_stack(*arguments)
             is_jobs = [Path(frame.f_code.co_filename).is_relative_to(folder) for frame, _ in stack[: current + 1]]
