@@ -54,7 +54,7 @@ _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # a directory that hold
 _PRIVATE_FILES = {  # by what is found in a file's name, in lower case
     NOTEBOOK: re.compile(r"\.ipynb\b(?!\.py$)|\.nb\.html$"),
     BACKUP: re.compile(r"~$|^#.*#$|\.(bak|backup|old|orig|rej|save|swp|tmp)$"),
-    LOG: re.compile(r"\.(log|out|err)(\.\d+)?$|\.tfevents\."),
+    LOG: re.compile(r"\.(log|out|err)(\.\d+)?$|\.tfevents\.|^mlflow\.db(-journal|-wal|-shm)?$"),
     ENVIRONMENT: re.compile(r"\.env$"),
 }
 _DOWNLOADED = re.compile(r"models/(last|best)\b.*|cross_site_val/|job-code/|report-tables/")  # beside a result.json

@@ -46,7 +46,8 @@ def test_hidden_files_and_notebooks_stay_behind(job):
 
 def test_backups_logs_and_files_of_environment_variables_stay_behind_unless_they_are_named(job):
     names = ("task.py~", "#task.py#", "rows.csv.bak", "lib/a.py.orig", "nohup.out", "run.log.1", "prod.env")
-    assert extras(job, *names, "events.out.tfevents.1.host", "net.old/a.py", "log.py") == {"net.old/a.py", "log.py"}
+    trackers = ["events.out.tfevents.1.host", "mlflow.db", "mlflow.db-wal"]
+    assert extras(job, *names, *trackers, "net.old/a.py", "log.py") == {"net.old/a.py", "log.py"}
     job.add(".ccwfignore", "!prod.env")
     assert "prod.env" in extras(job)
 
