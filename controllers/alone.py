@@ -1,4 +1,4 @@
-"""The baseline: each site trains the job's first model on its own data only. No trained model leaves its site."""
+"""The baseline: each site trains the job's first model on its own data only, and keeps the result there."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class AloneClient(ccwf.ClientSideController):
         leader = self.starting_site or self.sites[0]
         self._model = await self.starting_model(shared=True)
         self._progress = Progress(round=self.settings.start_round - 1)
-        if (kept := await self.kept()) and kept.model:
+        if (kept := await self._kept_alone()) and kept.model:
             self._model, self._progress = kept.model, Progress(**kept.state)
 
         for round in self.rounds:
@@ -51,7 +51,7 @@ class AloneClient(ccwf.ClientSideController):
         self._model = update.model
         scored = await self.evaluate(update.model, progress.round) if self.settings.evaluate_rounds else None
         is_best = bool(update.score.examples) and scored is not None and self._rank(scored)
-        await self.keep(progress.round, update.model, state=asdict(progress), best=is_best)
+        await self._keep_alone(progress.round, update.model, asdict(progress), best=is_best)
         return update.score, scored
 
     def _rank(self, score: ccwf.Score) -> bool:
@@ -114,10 +114,15 @@ class Alone(ccwf.Training):
     """The workflow `alone`, and its arguments. Each site applies `key_metric`, `patience` and `stop_at` by itself."""
 
     client = AloneClient
-    trains_alone = True
-    min_sites = 1
+    _trains_alone = True
+    _min_sites = 1
 
     task_name_prefix: str = "alone"
+    skip: bool = False
+    """Run the job without this workflow. An override can so take the baseline out, as a secure job needs."""
+
+    def _is_skipped(self) -> bool:
+        return self.skip
 
     def check(self) -> Iterable[tuple[str, str]]:
         yield from super().check()

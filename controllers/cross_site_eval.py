@@ -47,7 +47,7 @@ class CrossSiteEvalClient(ccwf.ClientSideController):
 
         # Every site offers its models to the evaluators. A model stays here until an evaluator fetches it.
         offer: Offer = {}
-        alone = await self.alone_model() if self.site in (*evaluatees, *evaluators) else None
+        alone = await self._alone_model() if self.site in (*evaluatees, *evaluators) else None
         if self.site in evaluatees:
             if alone:
                 offer[_alone(self.site)] = alone
@@ -149,7 +149,7 @@ class CrossSiteEval(ccwf.ServerSideController):
 
     client = CrossSiteEvalClient
     site_arguments = ("evaluators", "evaluatees", "global_model_client")
-    min_sites = 1
+    _min_sites = 1
     _contributors_argument = "evaluators"
 
     task_name_prefix: str = "cross_site_eval"

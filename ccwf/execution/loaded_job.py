@@ -59,11 +59,11 @@ class LoadedJob:
 
     def alone_index(self, workflow: int) -> int | None:
         """The index itself if that workflow trains alone, and None for the others, which share a site's state."""
-        return workflow if self.workflows[workflow].controller.trains_alone else None
+        return workflow if self.workflows[workflow].controller._trains_alone else None
 
     def stage(self, workflow: int) -> int:
         """A number that changes where a workflow that trains alone begins, and where it ends."""
-        alone = [each.controller.trains_alone for each in self.workflows[: workflow + 1]]
+        alone = [each.controller._trains_alone for each in self.workflows[: workflow + 1]]
         return 2 * sum(alone) - alone[-1]
 
     def first_model_seed(self, workflow: int, site: str) -> int | None:

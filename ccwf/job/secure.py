@@ -18,9 +18,9 @@ _BY_DIFFERENCE = "the difference of their sums would show single sites"
 
 def workflow_faults(name: str, controller: ServerSideController) -> Iterator[tuple[str, str]]:
     """Yield (argument, fault) for what keeps one workflow from being secure. The argument may be empty."""
-    if controller.trains_alone:
+    if controller._trains_alone:
         why = "it reports each site's own scores, which a secure job keeps at that site"
-        yield "", f"{name} cannot be secure: {why}. Remove it, or run it in a job that is not secure."
+        yield "", f"{name} cannot be secure: {why}. Set {name}.skip to true, as with --set {name}.skip=true."
         return
     if reason := _why_never_secure(controller):
         yield "", f"{name} cannot be secure: {reason}. Use swarm, or a workflow that is made of sums."

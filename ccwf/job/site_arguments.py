@@ -22,7 +22,7 @@ def faults(
     for argument in ("starting_client", "result_clients", *workflow.site_arguments):
         if argument not in workflow.site_arguments or getattr(workflow, argument) != NOBODY:
             yield from _name_faults(workflow, argument, participants, "a participant", hints)
-    least = workflow.min_sites
+    least = workflow._min_sites
     if workflow.participating_clients and len(set(workflow.participating_clients)) < least:
         yield "participating_clients", f"participating_clients must name at least {least} sites."
     elif not workflow.participating_clients and (len(sites) if sites else fewest) < least:

@@ -81,6 +81,8 @@ def validate(
     stateless = job.get("stateless", bool, False)
     wait_for_sites = float(job.get("wait_for_sites", WaitLimit, 0))
     workflows = tuple(job.workflows(known, params))
+    if not workflows and not findings.faults:
+        job.fault(job.entries["workflows"], "every workflow is skipped, so the job has nothing to run.")
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
         job.secure_fault(None, fault)
     findings.raise_faults()
@@ -372,7 +374,7 @@ class _JobReader:
                 node.value.pop("params", None)
             check = partial(site_arguments.faults, sites=sites, fewest=self.fewest, hints=self.findings.hints)
             controller = self.configure(cls, node, name, check)
-            if controller is None:
+            if controller is None or controller._is_skipped():
                 return None
             for lack in sorted({self.lacks[need] for need in self.lacks.keys() & controller.needs()}):
                 self.fault(node, f"{name} needs {lack}.")

@@ -15,6 +15,7 @@ from .order import Order
 from .plan import Plan
 
 SECURE_KEY = "job.secure"  # as an override names it
+SKIP_SUFFIX = ".skip"  # of the override that takes `alone` out of a job, or puts it back
 _NUMBER_OR_BOOLEAN = re.compile(r"(!!(int|float|bool) )?([-+]?[0-9._]+(e[-+]?[0-9]+)?|true|false|yes|no|on|off)", re.I)
 
 
@@ -126,6 +127,8 @@ def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> Non
     for key, text in order.overrides.items():
         if not is_number_or_boolean(text):
             raise _forbidden_override(key)
+        if key.endswith(SKIP_SUFFIX) and text.lower().removeprefix("!!bool ") != "true":
+            raise NotAuthorized(f"its policy (code) lets no override turn {key!r} off in the code that it lists")
 
 
 def _check_secure(rule: SecureRule, is_secure: bool, contributors: Sequence[str]) -> None:

@@ -9,10 +9,15 @@ from ..console.text import label
 from ..protocol.results import ALONE, BEST, LAST
 from ..training.direction import lower_is_better
 from .recorded_result import RecordedResult
-from .text import counted, extreme, number
+from .text import counted, extreme, number, span
 
 Entry: TypeAlias = dict[str, Any]
 CHANCE = "A difference on few examples may be chance."
+SAME_DATA = (
+    "The data that chose each site's round have also scored it here, which favours training alone. "
+    "Give cross_site_eval other data, as with params: {split: test}."
+)
+STARTED_SHARED = "Both began with another job's model, so the models trained alone have what that one had learnt."
 ADD_EVALUATION = "To compare with training together, end the job with cross_site_eval, after both."
 
 
@@ -34,8 +39,8 @@ class Gains:
     is_key: bool
     """Whether a workflow chose its models by this metric. If not, its direction is a guess from its name."""
     sites: list[SiteGain]
-    everywhere: str
-    """A sentence on how the same models do on all sites' data. Empty unless other sites have scored them."""
+    on_all_data: list[SiteGain]
+    """The same models over all sites' data. Empty unless all evaluators have scored them."""
 
     @property
     def is_complete(self) -> bool:
@@ -44,7 +49,15 @@ class Gains:
     @property
     def title(self) -> str:
         direction = f"{'lower' if self.lower_is_better else 'higher'} {'is' if self.is_key else 'taken as'} better"
-        return f"{label(self.metric)} at each site ({direction})"
+        return f"{label(self.metric)} on each site's own data ({direction})"
+
+    @property
+    def everywhere(self) -> str:
+        """A sentence on `on_all_data`, or an empty one."""
+        if not (values := [row.alone for row in self.on_all_data if row.alone is not None]):
+            return ""
+        together = number(self.on_all_data[0].together)
+        return f"On all sites' data, the models trained alone reach {span(values)}, and the shared one {together}."
 
     def verdict(self, row: SiteGain) -> str:
         if row.alone is None or row.together is None:
@@ -65,9 +78,8 @@ class Gains:
 
     def tally(self) -> str:
         verdicts = [self.verdict(row) for row in self.sites]
-        return f"Joining is a gain at {verdicts.count('gain'):,} of {counted(len(verdicts), 'site')}" + (
-            f", and a loss at {verdicts.count('loss'):,}." if "loss" in verdicts else "."
-        )
+        text = f"On their own data, joining is a gain at {verdicts.count('gain'):,} of {counted(len(verdicts), 'site')}"
+        return text + (f", and a loss at {verdicts.count('loss'):,}." if "loss" in verdicts else ".")
 
 
 class Comparison(NamedTuple):
@@ -77,6 +89,8 @@ class Comparison(NamedTuple):
     """The key metrics come first."""
     models: str
     """Sentences that say which models are compared."""
+    doubts: list[str]
+    """What the reader should know before trusting a difference."""
 
 
 def comparison(result: RecordedResult) -> Comparison | None:
@@ -110,16 +124,30 @@ def _comparison(result: RecordedResult, evaluation: Entry) -> Comparison | None:
                 SiteGain(site, (own or other or {}).get("examples", 0), _value(own, name), _value(other, name))
                 for site, (own, other) in pairs.items()
             ],
-            everywhere=_everywhere(evaluation, [f"{site} {ALONE}" for site in pairs], shared, name),
+            on_all_data=_on_all_data(evaluation, list(pairs), shared, name),
         )
         for name in sorted(names, key=lambda name: name not in modes)
     ]
     together = _chosen(joint, joint_key if shared == BEST else None)
     models = f"Alone: each site's {_chosen(alone, alone_key)}. Together: {label(joint['name'])}'s {together}."
-    return Comparison(metrics, models) if metrics else None
+    doubts = [SAME_DATA] if alone_key and _scored_as_chosen(alone, rows) else []
+    doubts += [STARTED_SHARED, CHANCE] if result.provenance.get("start_from") else [CHANCE]
+    return Comparison(metrics, models, doubts) if metrics else None
 
 
-def _everywhere(evaluation: Entry, alones: list[str], shared: str, metric: str) -> str:
+def _scored_as_chosen(alone: Entry, rows: dict[str, Entry]) -> bool:
+    """Whether the evaluation has given every site's model the very scores of its round, and so used the same data."""
+    chosen = _scores_of_chosen_rounds(alone)
+    pairs = [(chosen.get(site), row[f"{site} {ALONE}"]) for site, row in rows.items() if f"{site} {ALONE}" in row]
+    return all(in_round == evaluated for in_round, evaluated in pairs)
+
+
+def _scores_of_chosen_rounds(alone: Entry) -> dict[str, Entry | None]:
+    by_round = {entry["round"]: entry["scores"] for entry in alone["rounds"]}
+    return {site: by_round.get(chosen["round"], {}).get(site) for site, chosen in alone["alone"].items()}
+
+
+def _on_all_data(evaluation: Entry, sites: list[str], shared: str, metric: str) -> list[SiteGain]:
     """A model trained alone may do well at home, and fail on the cases that only other sites see."""
     rows = evaluation["evaluations"].values()
 
@@ -133,17 +161,16 @@ def _everywhere(evaluation: Entry, alones: list[str], shared: str, metric: str) 
         ]
         return fmean(*zip(*counted_values, strict=True)) if counted_values else None
 
-    values = [value for value in map(overall, alones) if value is not None]
-    if not values or (together := overall(shared)) is None:
-        return ""
-    span = " to ".join(dict.fromkeys(map(number, (min(values), max(values)))))
-    return f"On all sites' data, training alone reaches {span}, and together {number(together)}."
+    if (together := overall(shared)) is None:
+        return []
+    examples = sum(row[shared]["examples"] for row in rows)
+    alones = {site: overall(f"{site} {ALONE}") for site in sites}
+    return [SiteGain(site, examples, alone, together) for site, alone in alones.items() if alone is not None]
 
 
 def scores_alone(workflow: Entry, limit: int) -> list[list[str]]:
     """The head, and for each site the round of its model alone, with up to `limit` of that round's scores."""
-    by_round = {entry["round"]: entry["scores"] for entry in workflow["rounds"]}
-    scores = {site: by_round.get(chosen["round"], {}).get(site) for site, chosen in workflow["alone"].items()}
+    scores = _scores_of_chosen_rounds(workflow)
     found = dict.fromkeys(name for score in scores.values() if score for name in score["metrics"])
     key = _key_metric(workflow)
     names = sorted(found, key=lambda name: name != key)[:limit]
@@ -181,7 +208,7 @@ class ModelNames:
     def legend(self) -> Iterator[tuple[str, str]]:
         """Each kind of row, and what it is."""
         if self._alones:
-            yield f"<site> {ALONE}", "trained on that site's data only"
+            yield f"<site> {ALONE}", "the job's first model, trained on that site's data only"
         if self._updates:
             yield "<site> update", "the shared model after that site's last local training; not what it reaches alone"
         if self._joint and (self._alones or self._updates):

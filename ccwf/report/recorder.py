@@ -195,6 +195,8 @@ def chosen_by(best: Round) -> float | None:
 def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
     record = event.record
     trained = record.training_total
+    several = record._is_of_several_models
+    pooled_training = _numbers(trained.metrics) if trained else {} if several else _pooled_values(record.contributors)
     return schema.RoundEntry(
         round=event.round,
         seconds=as_number(event.seconds),
@@ -206,7 +208,8 @@ def _round_entry(event: events.RoundFinished) -> schema.RoundEntry:
         absent=record.absent,
         scores=_score_entries(record.scores),
         metrics=_numbers(record.metrics),
-        pooled_training=(_numbers(trained.metrics) if trained else _pooled_values(record.contributors)) or UNSET,
+        pooled_training=pooled_training or UNSET,
+        own_models=several or UNSET,
         examples=trained.examples if trained else UNSET,
         scored_examples=record.score_total.examples if record.score_total else UNSET,
     )

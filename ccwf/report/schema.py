@@ -58,6 +58,8 @@ class RoundEntry(Struct, kw_only=True):
     """In a secure job, whose `contributors` and `scores` are empty: the examples that all sites trained on."""
     scored_examples: int | UnsetType = UNSET
     """In a secure job: the examples that `metrics` come from."""
+    own_models: bool | UnsetType = UNSET
+    """True if several sites train alone. Each then scores a model of its own, and there are no overall values."""
 
 
 class BestEntry(Struct):

@@ -1,7 +1,7 @@
 """Names and numbers as people read them."""
 
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sized
 
 from ..console.text import label, printable
 from ..errors import listing
@@ -16,6 +16,11 @@ def number(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "nan"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.2e}"
+
+
+def span(values: Collection[float]) -> str:
+    """The lowest and the highest value, or just one if they read the same."""
+    return " to ".join(dict.fromkeys(map(number, (min(values), max(values)))))
 
 
 def duration(seconds: float) -> str:

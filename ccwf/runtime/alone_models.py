@@ -1,4 +1,4 @@
-"""What a site keeps of a workflow with `trains_alone`: its model, and a `ctx.state` apart from the rest of the job's.
+"""What a site keeps of the workflow `alone`: its model, and a `ctx.state` apart from the rest of the job's.
 
 No checkpoint holds these, so they never reach another site by themselves. The model and the state share one file for
 each round, and so are never of different rounds. The files roll back with the job, as those of `ctx.state` do.

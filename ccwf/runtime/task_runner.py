@@ -245,7 +245,7 @@ class TaskRunner:
         """Whether the site's own model comes from its code. That no longer has it, once it has trained alone since."""
         if Task.SUBMIT_MODEL not in (self.offered or ()) or not self._filters.lets_code_submit_model:
             return False
-        alone = [each.controller.trains_alone for each in self.job.workflows if "train" in each.controller.needs()]
+        alone = [each.controller._trains_alone for each in self.job.workflows if "train" in each.controller.needs()]
         return alone == sorted(alone, reverse=True)
 
     def _is_alone(self, position: TaskPosition) -> bool:

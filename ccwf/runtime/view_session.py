@@ -258,21 +258,15 @@ class ViewSession:
             self._alone_model = model_of(found)
         return self._alone_model
 
-    async def keep(self, round: int, model: Model | Mapping[str, Any], state: Mapping[str, Any], best: bool) -> None:
-        self._require_trains_alone("keep")
+    async def keep(self, round: int, model: Model, state: Mapping[str, Any], best: bool) -> None:
         position = self._enter_round(round)
         packed = await self._load(model)
         with self._tracker.doing("transfer", "writing its model"):
             await self._tasks.keep(packed, state, position, best)
 
     async def kept(self) -> Checkpoint | None:
-        self._require_trains_alone("kept")
         kept = await self._tasks.kept(self._position())
         return kept and Checkpoint(kept.round, model_of(kept.model), kept.workflow_state)
-
-    def _require_trains_alone(self, method: str) -> None:
-        if not self._trains_alone:
-            raise Error(f"only a workflow that sets trains_alone can call {method}")
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:
         position = self._enter_round(round)

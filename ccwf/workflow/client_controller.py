@@ -41,9 +41,7 @@ class SiteEngine(Engine, Protocol):
     async def best_model(self) -> Model | None: ...
     async def own_model(self) -> Model | None: ...
     async def alone_model(self) -> Model | None: ...
-    async def keep(
-        self, round: int, model: Model | Mapping[str, Any], state: Mapping[str, Any], best: bool
-    ) -> None: ...
+    async def keep(self, round: int, model: Model, state: Mapping[str, Any], best: bool) -> None: ...
     async def kept(self) -> Checkpoint | None: ...
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update: ...
     async def evaluate(self, model: Model | Mapping[str, Any], round: int) -> Score | None: ...
@@ -178,26 +176,19 @@ class ClientSideController(ControllerBase):
         """The model that this site last trained in an earlier workflow. `needs` must list `own_model`."""
         return await self._engine.own_model()
 
-    async def alone_model(self) -> Model | None:
-        """The best model that this site has kept in an earlier workflow with `trains_alone`, or else the last.
+    async def _alone_model(self) -> Model | None:
+        """The best model that this site has trained in an earlier `alone`, or else the last.
 
         Given this very object, `evaluate` uses the `ctx.state` and the local tensors that were kept with it.
         """
         return await self._engine.alone_model()
 
-    async def keep(
-        self,
-        round: int,
-        model: Model | Mapping[str, Any],
-        *,
-        state: Mapping[str, Any] | None = None,
-        best: bool = False,
-    ) -> None:
-        """With `trains_alone`: store a model, `state` and `ctx.state` at this site only. Call it before the commit."""
-        await self._engine.keep(round, model, state or {}, best)
+    async def _keep_alone(self, round: int, model: Model, state: Mapping[str, Any], *, best: bool) -> None:
+        """In `alone`: store a model, `state` and `ctx.state` at this site only. Call it before the commit."""
+        await self._engine.keep(round, model, state, best)
 
-    async def kept(self) -> Checkpoint | None:
-        """What this site gave to `keep` in the last committed round for which it has that."""
+    async def _kept_alone(self) -> Checkpoint | None:
+        """What this site gave to `_keep_alone` in the last committed round for which it has that."""
         return await self._engine.kept()
 
     async def train(self, model: Model | Mapping[str, Any], round: int) -> Update:

@@ -96,8 +96,10 @@ class Round:
         """Each metric of `scores` over the sites that reported a finite value. With none, NaN.
 
         A plain number is averaged by examples, and a `Sum`, `Mean` or `AUC` is pooled. With a `score_total`, they are
-        its metrics.
+        its metrics. It is empty where several sites train alone.
         """
+        if self._is_of_several_models:
+            return {}
         if self.score_total:
             return dict(self.score_total.metrics)
         weighted: dict[str, list[tuple[float, float]]] = {}
@@ -112,6 +114,14 @@ class Round:
             name: overall_value(pooled[name]) if name in pooled else weighted_mean(pairs)
             for name, pairs in weighted.items()
         }
+
+    @property
+    def _is_of_several_models(self) -> bool:
+        """Whether each site's scores are of another model. They then have no overall value.
+
+        One would mislead: an AUC pooled over such models gains from each one's knowing its own site.
+        """
+        return len(self.alone) > 1
 
     def _has_metric(self, name: str) -> bool:
         """Whether `metrics` has that name. This can be asked before an AUC is pooled."""

@@ -27,10 +27,6 @@ class ServerSideController(Configurable):
     """The subclass of `ClientSideController` that the sites run."""
     aggregates_on_server: ClassVar[bool] = False
     """Whether `sub_flow` gets models and commits them. Every site's policy must then allow `server_aggregation`."""
-    trains_alone: ClassVar[bool] = False
-    """Whether the sites train apart from the rest of the job: from its first model, with a `ctx.state` of their own."""
-    min_sites: ClassVar[int] = 2
-    """The fewest participants that the workflow can have."""
     site_arguments: ClassVar[Any] = ()
     """The arguments that name participants, which the engine then checks."""
 
@@ -61,6 +57,8 @@ class ServerSideController(Configurable):
     _contributors_argument: ClassVar[str] = "participating_clients"  # names the sites whose data goes into its sums
     _copies_checkpoints: ClassVar[bool] = True  # whether other sites may have what one site commits
     _secure_by_default: ClassVar[bool] = False  # whether a job with this built-in workflow is secure unless it says not
+    _trains_alone: ClassVar[bool] = False  # from the job's first model, with a `ctx.state` of its own
+    _min_sites: ClassVar[int] = 2  # the fewest participants that the workflow can have
     _secure = False  # set where the job is read, before `check`
 
     @property
@@ -76,6 +74,10 @@ class ServerSideController(Configurable):
     def check(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, fault) for arguments that do not fit together. `ccwf check` shows them."""
         return ()
+
+    def _is_skipped(self) -> bool:
+        """Whether the job runs as if it did not list this workflow."""
+        return False
 
     def _expected_rounds(self) -> int | None:
         """For a workflow whose `num_rounds` is only a bound: how many rounds it is likely to have, or else 0."""

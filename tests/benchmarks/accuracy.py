@@ -6,13 +6,10 @@ The accuracy is that of the last model on all sites' test images.
 """
 
 import argparse
-import shutil
 import statistics
 import sys
 import tempfile
 from pathlib import Path
-
-import yaml
 
 import ccwf
 from tests.benchmarks.measure import table, verdict
@@ -27,13 +24,9 @@ HEAD = ["job", "setting", "accuracy of each seed", "mean", "beside plain", "targ
 
 def accuracy(job, setting, seed):
     with tempfile.TemporaryDirectory() as directory:
-        folder = shutil.copytree(ROOT / "jobs" / job, Path(directory, job))
-        config = yaml.safe_load((folder / "job.yaml").read_text())
-        config["workflows"] = [each for each in config["workflows"] if each["use"] != "alone"]  # which is never secure
-        (folder / "job.yaml").write_text(yaml.safe_dump(config))
+        overrides = SETTINGS[setting] | {"job.seed": seed} | ({"alone.skip": True} if job == "digits" else {})
         workspace = Path(directory, "run")
-        overrides = SETTINGS[setting] | {"job.seed": seed}
-        result = ccwf.simulate(folder, workspace=workspace, overrides=overrides, backend=JOBS[job])
+        result = ccwf.simulate(ROOT / "jobs" / job, workspace=workspace, overrides=overrides, backend=JOBS[job])
     assert result.status == COMPLETED, result.error
     rows = [row for row in result.metrics() if (row["model"], row["metric"]) == ("last", "accuracy")]
     found = statistics.fmean([row["value"] for row in rows], [row["examples"] for row in rows])

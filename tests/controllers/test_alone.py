@@ -1,3 +1,4 @@
+import html
 import re
 
 import numpy as np
@@ -5,9 +6,11 @@ import pytest
 
 import ccwf
 from ccwf.controllers import Alone, CrossSiteEval, Swarm
-from ccwf.report.baselines import comparison
+from ccwf.integrations.tracked_values import values_of
+from ccwf.report.baselines import CHANCE, SAME_DATA, STARTED_SHARED, comparison
 from ccwf.report.html.sections import sections
 from ccwf.report.recorded_result import RecordedResult
+from ccwf.report.terminal.rounds import round_metrics
 from ccwf.report.terminal.summary import summary
 from ccwf.workflow.context import derive_seed
 from tests.support.federation import SITES, run_job
@@ -99,14 +102,57 @@ def test_the_summary_and_the_report_give_each_sites_gain_or_loss(with_alone):
     assert [row[2:] for row in gains.sites] == [
         (rows[site][f"{site} alone"]["metrics"]["loss"], rows[site]["best"]["metrics"]["loss"]) for site in SITES
     ]
+    everywhere = [np.mean([row[f"{site} alone"]["metrics"]["loss"] for row in rows.values()]) for site in SITES]
+    assert [row.alone for row in gains.on_all_data] == pytest.approx(everywhere)
     expected = ["gain" if row.together < row.alone else "loss" for row in gains.sites]
     assert [gains.verdict(row) for row in gains.sites] == expected
-    for text in (summary(result), "".join(sections(result))):
-        assert "loss at each site (lower is better)" in text
-        assert f"Joining is a gain at {expected.count('gain')} of 3 sites" in text
-        assert f"and together {np.mean([row['best']['metrics']['loss'] for row in rows.values()]):.4f}." in text
+    for text in (summary(result), html.unescape("".join(sections(result)))):
+        assert "loss on each site's own data (lower is better)" in text
+        assert f"joining is a gain at {expected.count('gain')} of 3 sites" in text
+        assert f"the shared one {np.mean([row['best']['metrics']['loss'] for row in rows.values()]):.4f}." in text
         assert "c update" in text
+        assert SAME_DATA in text
         assert "not what it reaches alone" in text
+
+
+def test_an_evaluation_on_other_data_is_not_said_to_favour_training_alone():
+    def on_other_data(weights, ctx):
+        return ccwf.Result(examples=10, metrics={"loss": 1.0 + (ctx.workflow == "cross_site_eval")})
+
+    outcome = run(Alone(num_rounds=2, key_metric="loss"), swarm(), CrossSiteEval(), evaluate=on_other_data)
+    result = result_of(outcome)
+    assert comparison(result).doubts == [CHANCE]
+    result.provenance["start_from"] = {"job_id": "earlier"}
+    assert STARTED_SHARED in comparison(result).doubts
+
+
+def test_the_scores_of_different_models_have_no_overall_value():
+    """Pooled, this AUC would be high though no model tells any of its site's patients apart."""
+
+    def metrics(ctx):
+        ill = {"a": 1, "b": 2, "c": 4}[ctx.site]
+        return {"auc": ccwf.AUC([1] * ill + [0] * (4 - ill), [ill] * 4), "loss": TARGETS[ctx.site]}
+
+    outcome = run(
+        Alone(num_rounds=2),
+        train=lambda weights, ctx: ccwf.Result(weights=train(weights, ctx).weights, examples=4, metrics=metrics(ctx)),
+        evaluate=lambda weights, ctx: ccwf.Result(examples=4, metrics=metrics(ctx)),
+    )
+    result = result_of(outcome)
+    assert (outcome.error, outcome.warnings) == (None, [])
+    for entry in outcome.rounds:
+        assert (entry["metrics"], entry.get("pooled_training")) == ({}, None)
+        assert entry["scores"]["a"]["metrics"] == {"auc": 0.5, "loss": 1.0}
+    assert values_of(result)[None] == {}
+    page = "".join(sections(result))
+    assert "auc of each round" in page
+    assert "overall" not in page
+
+
+def test_the_progress_shows_the_span_of_the_sites_scores():
+    scores = {site: ccwf.Score(10, {"loss": loss}) for site, loss in (TARGETS | {"d": float("nan")}).items()}
+    record = ccwf.Round(scores=scores, alone=dict.fromkeys(scores, (0, None)))
+    assert round_metrics(record, limit=4) == "loss 1.0000 to 6.0000 by site"
 
 
 def test_a_last_model_is_compared_with_last_and_a_given_mode_decides():

@@ -4,7 +4,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import ccwf
+from ccwf.errors import NotAuthorized
 from ccwf.job.load import load_job
+from ccwf.job.orders import make_order
+from ccwf.protocol.policy import SiteRules, check_order
+from ccwf.simulation.loopback import SUBMITTER
+from ccwf.site.approval.terms import fixed_overrides
+from tests.end_to_end.harness import ROOT
 
 TASK = """
 import numpy as np
@@ -70,6 +76,24 @@ def test_only_workflows_that_can_run_on_one_site_may(tmp_path):
         load_job(job(tmp_path, f"{ALONE}, {SWARM}", more="sites: [pooled]"))
 
 
-def test_a_secure_job_refuses_it(tmp_path):
-    with pytest.raises(ccwf.ConfigError, match="alone cannot be secure: it reports each site's own scores"):
-        load_job(job(tmp_path, f"{SWARM}, {ALONE}", more="sites: 3\nsecure: true"))
+@pytest.mark.parametrize("example", ["digits", "heart-disease"])
+def test_a_secure_job_refuses_it_and_names_the_override_that_skips_it(example):
+    folder = ROOT / "jobs" / example
+    with pytest.raises(ccwf.ConfigError, match=r"alone cannot be secure: .* --set alone\.skip=true"):
+        load_job(folder, {"job.secure": "true"})
+    spec = load_job(folder, {"job.secure": "true", "alone.skip": "true"})
+    assert [workflow.name for workflow in spec.workflows] == ["swarm", "cross_site_eval"]
+
+
+def test_a_job_cannot_skip_its_only_workflow(tmp_path):
+    with pytest.raises(ccwf.ConfigError, match="every workflow is skipped"):
+        load_job(job(tmp_path, "{use: alone, skip: true}"))
+
+
+def test_an_approval_of_a_job_that_skips_it_does_not_cover_one_that_runs_it(tmp_path):
+    overrides = {"alone.skip": "false", "alone.num_rounds": "2"}
+    spec = load_job(job(tmp_path, f"{SWARM}, {{use: alone, skip: true}}"), overrides)
+    order = make_order(spec, "0" * 64, overrides, ("a", "b"), SUBMITTER)
+    assert fixed_overrides(order) == {"alone.skip": "false"}
+    with pytest.raises(NotAuthorized, match=r"lets no override turn 'alone\.skip' off"):
+        check_order(SiteRules(code=(order.bundle,)), order, [SUBMITTER])

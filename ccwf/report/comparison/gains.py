@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple, TypeAlias
 
 from ...protocol.results import ALONE, BEST, LAST
-from ..baselines import comparison
+from ..baselines import SAME_DATA, comparison
 from ..recorded_result import RecordedResult
 
 TOGETHER = "together"
@@ -30,7 +30,8 @@ def site_scores(result: RecordedResult) -> SiteScores:
         together = {gains.metric: {row.site: row.together for row in gains.sites} for gains in both.metrics}
         verdicts = {gains.metric: [gains.verdict(row) for row in gains.sites] for gains in both.metrics}
         tallies = {metric: f"{each.count('gain'):,} of {len(each):,}" for metric, each in verdicts.items()}
-        return SiteScores({ALONE: alone, TOGETHER: together}, tallies, both.models)
+        which = both.models + f" {SAME_DATA}" * (SAME_DATA in both.doubts)
+        return SiteScores({ALONE: alone, TOGETHER: together}, tallies, which)
     rows: dict[str, Any] = next((w["evaluations"] for w in reversed(result.workflows) if w.get("evaluations")), {})
     shared = BEST if any(BEST in row for row in rows.values()) else LAST
     alone = _values({site: row.get(f"{site} {ALONE}") for site, row in rows.items()})

@@ -72,12 +72,9 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _curves(result: JobResult) -> dict[Measure, dict[str, Series]]:
-    """Several sites' training alone has none: an AUC pooled over their models gains from knowing each one's site."""
-    apart = {workflow["name"] for workflow in result.workflows if ALONE in workflow and len(workflow[ALONE]) > 1}
     curves: dict[Measure, dict[str, Series]] = defaultdict(lambda: defaultdict(list))
     for measure, workflow, round, value in (*_reported(result), *_logged(result)):
-        if workflow not in apart:
-            curves[measure][workflow].append((round, value if math.isfinite(value) else None))
+        curves[measure][workflow].append((round, value if math.isfinite(value) else None))
     return dict(curves)
 
 
@@ -92,8 +89,10 @@ def _reported(result: JobResult) -> Iterator[tuple[Measure, str, int, float]]:
 def _logged(result: JobResult) -> Iterator[tuple[Measure, str, int, float]]:
     """The mean of what the sites have logged in each round. Steps are no common scale, as each run counts its own."""
     groups: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+    of_several_models = {workflow["name"] for workflow in result.workflows if len(workflow.get(ALONE, ())) > 1}
     for entry in result.logged:
-        value = math.nan if entry["value"] is None else entry["value"]
-        groups[entry["name"], entry["workflow"], entry["round"]].append(value)
+        if entry["workflow"] not in of_several_models:
+            value = math.nan if entry["value"] is None else entry["value"]
+            groups[entry["name"], entry["workflow"], entry["round"]].append(value)
     for (name, workflow, round), values in groups.items():
         yield Measure("logged", name), workflow, round, sum(value / len(values) for value in values)

@@ -1,11 +1,12 @@
 """The parts of the HTML report that set training alone against training together."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 from ...console.text import label
-from ..baselines import ADD_EVALUATION, CHANCE, Entry, Gains, comparison, scores_alone, title_of_scores_alone
+from ..baselines import ADD_EVALUATION, Entry, Gains, comparison, scores_alone, title_of_scores_alone
 from ..recorded_result import RecordedResult
 from .figures import Chart
 from .markup import ROWS, element, plot, side_by_side, table
@@ -19,10 +20,17 @@ def gains_section(result: RecordedResult) -> Iterator[str]:
     if not (found := comparison(result)):
         return
     yield element("h2", "Gain by joining")
-    yield element("p", f"{found.models} Each site has scored both on the same data of its own. {CHANCE}")
+    yield element("p", f"{found.models} Both are scored on the same data. {' '.join(found.doubts)}")
     for gains in found.metrics[:_METRICS]:
-        head, *rows = gains.table()
-        yield side_by_side([plot(gains.title, _figure(gains)), table(gains.tally(), head, rows, note=gains.everywhere)])
+        yield _figure_and_table(gains, gains.title, gains.tally())
+        if gains.on_all_data:
+            title = f"{label(gains.metric)} of the same models on all sites' data"
+            yield _figure_and_table(replace(gains, sites=gains.on_all_data), title, gains.everywhere)
+
+
+def _figure_and_table(gains: Gains, title: str, finding: str) -> str:
+    head, *rows = gains.table()
+    return side_by_side([plot(title, _figure(gains)), table(finding, head, rows)])
 
 
 def alone_table(result: RecordedResult, workflow: Entry) -> str:

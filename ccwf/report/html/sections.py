@@ -114,7 +114,7 @@ def _learning(rounds: list[Entry], best: Entry | None) -> Iterator[str]:
         for entry in rounds:
             if best and key == "scores" and entry["round"] == best["round"]:
                 stars[best["metric"]] = (entry["round"], entry["metrics"].get(best["metric"]))
-        names = sorted(overall, key=lambda name: name not in stars)
+        names = sorted(dict.fromkeys([*overall, *sites]), key=lambda name: name not in stars)
         for name in names[:_METRICS]:
             yield plot(title.format(label(name)), figures.curves(sites[name], overall[name], stars.get(name)))
         yield from _left_out(names)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...console.tables import aligned
 from ...console.text import label
-from ..baselines import ADD_EVALUATION, CHANCE, comparison, scores_alone, title_of_scores_alone
+from ..baselines import ADD_EVALUATION, comparison, scores_alone, title_of_scores_alone
 from ..paths import FILE_NAME
 from ..recorded_result import RecordedResult
 from ..text import counted
@@ -22,7 +22,7 @@ def baseline_blocks(result: RecordedResult) -> Iterator[list[str]]:
         for gains in shown:
             lines = [f"Gain by joining: {gains.title}", *_first_sites(gains.table(), numbers=4), gains.tally()]
             yield lines + [gains.everywhere] * bool(gains.everywhere)
-        yield [found.models, CHANCE]
+        yield [found.models, *found.doubts]
         return
     for workflow in result.workflows:
         if "alone" in workflow:

@@ -224,6 +224,8 @@ def _has(score: dict[str, Any] | None, metric: str) -> bool:
 
 def overall_values(entry: dict[str, Any], key: str) -> dict[str, float]:
     """The overall values of a round's "scores" or "contributors". In a secure job they are all that it has."""
+    if entry.get("own_models"):
+        return {}
     pooled = entry["metrics"] if key == "scores" else entry.get("pooled_training", {})
     if not entry[key]:
         return {name: math.nan if value is None else value for name, value in pooled.items()}

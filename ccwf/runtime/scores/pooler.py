@@ -77,6 +77,9 @@ class Pooler:
 
     async def pool_record(self, record: Round | Evaluations) -> Round | Evaluations:
         """Return the record with every set of scores pooled, so that it holds no histogram."""
+        if isinstance(record, Round) and record._is_of_several_models:  # so no site is asked for its histograms
+            sets = [{site: _with_overall(s, {}) for site, s in scores.items()} for scores in record._score_sets()]
+            return record._with_score_sets(sets)
         return record._with_score_sets([await self.pool(scores) for scores in record._score_sets()])
 
     async def pool(self, scores: Mapping[str, Score]) -> dict[str, Score]:

@@ -5,7 +5,7 @@ import json
 
 from ...job.integration import integration_of
 from ...protocol.order import Order
-from ...protocol.policy import SECURE_KEY, is_number_or_boolean
+from ...protocol.policy import SECURE_KEY, SKIP_SUFFIX, is_number_or_boolean
 from ...trust.certificates import Signer
 
 
@@ -23,7 +23,7 @@ def fixed_overrides(order: Order) -> dict[str, str]:
 
 def _is_privacy_setting(key: str) -> bool:
     """Whether the key is that of a boolean which no approval leaves open."""
-    return key == SECURE_KEY or key.rpartition(".")[2] == "private_p2p"
+    return key == SECURE_KEY or key.rpartition(".")[2] == "private_p2p" or key.endswith(SKIP_SUFFIX)
 
 
 def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
