@@ -1,6 +1,6 @@
 """SCAFFOLD (Karimireddy et al., 2020): control variates keep each site's local steps from drifting to its own optimum.
 
-The sum of the sites' variates is in `self.state`, and each site's own in its `ctx.state`. Neither is in the model.
+The global variate is in `self.state`, and each site's own in its `ctx.state`. Neither is in the model.
 """
 
 from collections.abc import Iterable
@@ -18,8 +18,7 @@ class ScaffoldClient(ccwf.TrainingClient):
         await self.begin()
         for round in self.rounds:
             leader = self.sites[round % len(self.sites)]
-            # The global variate is the mean over all sites that have ever trained, those that are lost included.
-            control = {name: total / len(self.state["sites"]) for name, total in self.state.get("sum", {}).items()}
+            control = self.state.get("control", {})
             reply = await self.call("local_steps", {"model": self.model, "control": control}, round)
             await self.send(leader, ("reply", round), reply)
             if self.site == leader:
@@ -30,15 +29,18 @@ class ScaffoldClient(ccwf.TrainingClient):
                 await self.follow(round, leader)
 
     async def _step(self, replies: dict[str, Any]) -> None:
-        """Move the model by the mean of the sites' changes, and add the changes of their variates to the sum."""
+        """Move the model by the mean of the sites' changes, and make the mean of their variates the global one.
+
+        That leaves out a lost site's variate. It would never be renewed, and would pull the model aside for good.
+        """
+        examples = sum(reply["examples"] for reply in replies.values())
+
+        def mean(key: str, name: str) -> Any:
+            return sum(reply["examples"] / examples * reply[key][name] for reply in replies.values())
+
         weights = await self.model.weights()
-        totals = self.state.get("sum", {})
-        for name in weights:
-            change = sum(reply["change"][name] for reply in replies.values()) / len(replies)
-            weights[name] += self.settings.global_lr * change
-            totals[name] = totals.get(name, 0) + sum(reply["control_change"][name] for reply in replies.values())
-        self.model = weights
-        self.state = {"sum": totals, "sites": sorted({*self.state.get("sites", ()), *replies})}
+        self.model = {name: weights[name] + self.settings.global_lr * mean("change", name) for name in weights}
+        self.state["control"] = {name: mean("control", name) for name in weights}
 
 
 class Scaffold(ccwf.Training):

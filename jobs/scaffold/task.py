@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 import ccwf
 
 FEATURES = 5
-ROWS = 100
+ROWS = (100, 50, 200)  # of the sites, in turn
 Array = NDArray[np.float64]
 
 
@@ -28,9 +28,8 @@ def local_steps(given: dict[str, ccwf.Weights], ctx: ccwf.Context) -> dict[str, 
         gradient = gradients(weights, x, y)
         weights = {name: weights[name] - lr * (gradient[name] - own[name] + control[name]) for name in start}
     change = {name: weights[name] - start[name] for name in start}
-    control_change = {name: -change[name] / (steps * lr) - control[name] for name in start}
-    ctx.state["control"] = {name: own[name] + control_change[name] for name in start}
-    return {"examples": len(y), "change": change, "control_change": control_change}
+    ctx.state["control"] = {name: own[name] - control[name] - change[name] / (steps * lr) for name in start}
+    return {"examples": len(y), "change": change, "control": ctx.state["control"]}
 
 
 def evaluate(weights: ccwf.Weights, ctx: ccwf.Context) -> ccwf.Result:
@@ -46,5 +45,6 @@ def gradients(weights: ccwf.Weights, x: Array, y: Array) -> ccwf.Weights:
 def rows(index: int, seed: int) -> tuple[Array, Array]:
     """The features and targets of the site with that index."""
     rng = np.random.default_rng([seed, index])
-    x = rng.normal(size=(ROWS, FEATURES)) * rng.uniform(0.5, 3, FEATURES)
-    return x, x @ rng.normal(1, 1, FEATURES) + rng.normal(0, 0.1, ROWS)
+    count = ROWS[index % len(ROWS)]
+    x = rng.normal(size=(count, FEATURES)) * rng.uniform(0.5, 3, FEATURES)
+    return x, x @ rng.normal(1, 1, FEATURES) + rng.normal(0, 0.1, count)

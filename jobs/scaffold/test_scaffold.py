@@ -17,22 +17,32 @@ FIVE_ROUNDS = {"scaffold.num_rounds": 5}
 
 
 def plain(rounds: int, *, without_second_site: Container[int] = (), corrects: bool = True) -> Any:
-    """The paper's Algorithm 1 in one loop, with the settings of job.yaml. Without `corrects`, it is FedAvg."""
+    """The algorithm in one loop, with the settings of job.yaml. Without `corrects`, it is FedAvg.
+
+    A site's variate is here the mean of its gradients along the round's steps. Option II gets the same from their ends.
+    """
     lr, steps = 0.02, 20
     model, control, own = np.zeros(5), np.zeros(5), np.zeros((4, 5))
     for round in range(rounds):
-        ends, before = [], own.copy()
-        for site, (x, y) in enumerate(ROWS):
-            if site == 1 and round in without_second_site:
-                continue
-            local = model
+        present = [site for site in range(4) if site != 1 or round not in without_second_site]
+        ends = []
+        for site in present:
+            x, y = ROWS[site]
+            local, gradients = model, []
             for _ in range(steps):
-                local = local - lr * (x.T @ (x @ local - y) / len(y) + corrects * (control - own[site]))
-            own[site] += (model - local) / (steps * lr) - control
+                gradients.append(x.T @ (x @ local - y) / len(y))
+                local = local - lr * (gradients[-1] + corrects * (control - own[site]))
+            own[site] = np.mean(gradients, axis=0)
             ends.append(local)
-        model = np.mean(ends, axis=0)
-        control = control + (own - before).sum(axis=0) / 4
+        sizes = [len(ROWS[site][1]) for site in present]
+        model, control = np.average(ends, axis=0, weights=sizes), np.average(own[present], axis=0, weights=sizes)
     return model
+
+
+def pooled(*sites: int) -> Any:
+    """The least-squares slopes of those sites' rows together."""
+    xs, ys = zip(*(ROWS[site] for site in sites), strict=True)
+    return np.linalg.lstsq(np.vstack(xs), np.hstack(ys), rcond=None)[0]
 
 
 def assert_model(result: ccwf.JobResult, expected: Any) -> None:
@@ -60,6 +70,10 @@ def test_a_restart_changes_nothing(machine: str) -> None:
 
 
 def test_its_best_model_is_that_of_the_pooled_rows_which_fedavg_misses() -> None:
-    pooled = np.linalg.lstsq(np.vstack([x for x, _ in ROWS]), np.hstack([y for _, y in ROWS]), rcond=None)[0]
-    assert np.abs(run_job(JOB).model("best")["slopes"] - pooled).max() < 1e-4
-    assert np.abs(plain(30, corrects=False) - pooled).max() > 0.1
+    assert np.abs(run_job(JOB).model("best")["slopes"] - pooled(0, 1, 2, 3)).max() < 1e-4
+    assert np.abs(plain(30, corrects=False) - pooled(0, 1, 2, 3)).max() > 0.1
+
+
+def test_without_a_site_it_reaches_the_model_of_the_other_sites_rows() -> None:
+    result = run_job(JOB, faults=[Lose("site-2", round=2)])
+    assert np.abs(result.model()["slopes"] - pooled(0, 2, 3)).max() < 1e-3
