@@ -105,12 +105,13 @@ def check_workflow_class(found: object, use: str) -> type[ServerSideController]:
 
 
 @contextmanager
-def importable(folder: Path) -> Iterator[None]:
+def importable(folder: Path, *, afresh: bool = False) -> Iterator[None]:
     """Let the folder's modules be imported and then forget them, as the next folder may use the same names.
 
-    Libraries that they import stay loaded, since NumPy and its like cannot be loaded twice.
+    Libraries that they import stay loaded, since NumPy and its like cannot be loaded twice. With `afresh`, this holds
+    also where the folder is first on the import path already, as pytest puts the folder of a test.
     """
-    if sys.path and sys.path[0] and Path(sys.path[0]).resolve() == folder:
+    if not afresh and sys.path and sys.path[0] and Path(sys.path[0]).resolve() == folder:
         yield  # a job process, which goes on to use these modules
         return
     with _IMPORTING, redirect_stdout(sys.stderr):  # a stray print must not spoil a command's output

@@ -9,6 +9,11 @@ from ..protocol.plan import Plan
 from ..trust.credentials import SERVER
 from .clock import FakeClockLoop
 
+_LEAD_AND_FOLLOW = (
+    ". The topics with 'ccwf' are those of TrainingClient: every site must await `begin`, and then in each round one "
+    "must await `lead`, and all others `follow` with the same round and that leader"
+)
+
 
 class DeadlockWatch:
     """What each job process last said that it was doing, and whether any has spoken lately."""
@@ -41,4 +46,5 @@ class DeadlockWatch:
         waiting = [f"{site} ({action})" for site, action in actions.items() if action != FINISHED]
         finished = [site for site, action in actions.items() if action == FINISHED and site != SERVER]
         returned = f"; `run` has returned at {listing(finished)}" if finished else ""
-        return f"nothing can end the wait of {listing(waiting, 50) or 'the server'}{returned}"
+        advice = _LEAD_AND_FOLLOW if any("('ccwf', " in action for action in waiting) else ""
+        return f"nothing can end the wait of {listing(waiting, 50) or 'the server'}{returned}{advice}"

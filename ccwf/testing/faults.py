@@ -66,6 +66,9 @@ class FaultyFederation(MemoryFederation):
     to its end once, and all that it has changed must be rolled back. That does not depend on the order of messages.
     """
 
+    interrupted = False
+    """Another thread sets this to end `run` before the job's next task."""
+
     def expect(self, faults: Sequence[AnyFault]) -> None:
         """Raises a ConfigError for faults that cannot happen in this job."""
         if not isinstance(faults, Sequence) or not all(isinstance(fault, AnyFault) for fault in faults):
@@ -104,6 +107,8 @@ class FaultyFederation(MemoryFederation):
         return replace(job, workflows=workflows, executor=copy.copy(job.executor))
 
     def seconds_of_call(self, call: Call, is_loading: bool) -> float:
+        if self.interrupted:
+            self.give_up(Error("the run was interrupted"))
         if call.task in (Task.TRAIN, Task.EVALUATE, Task.CALL):
             for fault in self._due(call.workflow, call.round):
                 if isinstance(fault, Delay) and fault.site == call.site:

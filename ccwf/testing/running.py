@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..errors import ConfigError, Error, TaskError, first_of
 from ..execution.disclosure import Disclosure
 from ..execution.loaded_job import LoadedJob
 from ..job.load import load_job
+from ..job.locate import job_file
 from ..job.orders import job_of
 from ..job.overrides import from_values
 from ..job.plugins import importable
@@ -65,14 +67,15 @@ def run_job(
     """
     if not isinstance(job, str | os.PathLike):
         raise ConfigError(f"job must be a folder's path, not {job!r:.60}. For a workflow's object, use run_workflow.")
-    with called_from_python():
-        spec = load_job(Path(job).expanduser(), from_values(overrides or {}), sites)
+    path = Path(job).expanduser()
+    with called_from_python(), importable(job_file(path).parent.resolve(), afresh=True):
+        spec = load_job(path, from_values(overrides or {}), sites)
         names = choose_sites(spec, sites)
         run = _Run(spec.name, names, data, policy, faults, timing, check)
     if spec.layout or (spec.executor is not None and spec.executor._runs_scripts):
         raise ConfigError("ccwf.testing runs jobs with 'executor: {module: ...}'. Give this one to ccwf.simulate.")
     stdout = sys.stdout
-    with importable(spec.folder), redirect_stdout(stdout), chdir(spec.folder):
+    with importable(spec.folder, afresh=True), redirect_stdout(stdout), chdir(spec.folder):
         # Load it again, so that its workflows and its functions see the same modules.
         spec = load_job(spec.folder, from_values(overrides or {}), names)
         return run.result_of(replace(job_of(spec, JOB, names, attempt=0), from_first_release=False))
@@ -102,6 +105,8 @@ def run_workflow(
         raise ConfigError("run_workflow takes one or more objects of a ccwf.ServerSideController, such as Mine().")
     if not isinstance(functions or {}, Mapping):
         raise ConfigError("functions must be a dict from names to functions.")
+    if not isinstance(params, Mapping | None):
+        raise ConfigError(f"params must be a dict, not {params!r:.60}.")
     given = {**(functions or {}), **{name: f for name, f in (("train", train), ("evaluate", evaluate)) if f}}
     if wrong := [f"{name} must be a function, not {f!r:.60}." for name, f in given.items() if not callable(f)]:
         raise ConfigError(*wrong)
@@ -116,13 +121,19 @@ def run_workflow(
         id=JOB,
         folder=Path.cwd(),
         sites=names,
-        seed=seed,
+        seed=_whole_number("seed", seed),
         model=None,
         executor=executor,
         params=dict(params or {}),
         workflows=named,
     )
     return run.result_of(job)
+
+
+def _whole_number(name: str, value: object) -> int:
+    if not isinstance(value, Integral):
+        raise ConfigError(f"{name} must be a whole number, not {value!r:.60}.")
+    return int(value)
 
 
 def _named(controllers: Sequence[ServerSideController], secure: bool) -> Iterator[Workflow]:
@@ -163,7 +174,7 @@ class _Run:
         self._data = data_paths(data, sites)
         self._rules = ALLOW_ALL if policy is None else settings_to_try(Path(policy)).policy
         self._faults = faults
-        self._timing = timing
+        self._timing = _whole_number("timing", timing)
         self._check = check
 
     def result_of(self, job: LoadedJob) -> JobResult:
@@ -219,7 +230,10 @@ def _run_to_end(federation: FaultyFederation) -> None:
     with _quiet_engine():
         if _has_running_loop():  # as in a notebook
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(clock.run, federation.run()).result()
+                try:
+                    pool.submit(clock.run, federation.run()).result()
+                finally:  # only this thread sees Ctrl-C, and leaving the pool waits for the other
+                    federation.interrupted = True
         else:
             clock.run(federation.run())
 

@@ -1,6 +1,9 @@
 import asyncio
 import gc
+import signal
 import sys
+import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -206,6 +209,9 @@ def test_sites_share_no_settings():
         ({"min_clients": 2}, {"secure": True}, "a secure job cannot have min_clients"),
         ({}, {"secure": True, "sites": 2}, "at least 3 sites"),
         ({}, {"train": "task.train"}, "train must be a function"),
+        ({}, {"params": 3}, "params must be a dict"),
+        ({}, {"seed": "a"}, "seed must be a whole number"),
+        ({}, {"timing": [1]}, "timing must be a whole number"),
     ],
 )
 def test_objects_get_the_checks_of_a_folder(arguments, options, complaint):
@@ -229,7 +235,35 @@ def test_it_runs_where_a_loop_is_running_as_in_a_notebook():
     assert rounds_of("site-1", asyncio.run(cell())) == [0, 1, 2, 3]
 
 
-def test_a_folder_leaves_no_modules_and_its_files_go_with_the_result(tmp_path):
+def test_ctrl_c_in_a_notebook_ends_the_run():
+    rounds = []
+
+    def interrupt(round, ctx):
+        rounds.append(round)
+        if len(rounds) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    async def run(self):
+        for round in self.rounds:
+            await self.call("interrupt", round, round)
+
+    async def cell():
+        with pytest.raises(KeyboardInterrupt):
+            run_workflow(workflow(run, num_rounds=5000), functions={"interrupt": interrupt})
+
+    earlier = signal.signal(signal.SIGINT, lambda *_: signal.default_int_handler(signal.SIGINT, None))  # as a kernel's
+    try:
+        asyncio.run(cell())
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert max(rounds) < 4999
+
+
+@pytest.mark.parametrize("under_pytest", [False, True])
+def test_a_folder_leaves_no_modules_and_its_files_go_with_the_result(tmp_path, monkeypatch, under_pytest):
+    if under_pytest:  # which puts a test's folder first on the path
+        monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "own_task", of_another_job := types.ModuleType("own_task"))
     (tmp_path / "job.yaml").write_text("model: own_task:model\nexecutor: {module: own_task}\nworkflows: [{use: swarm}]")
     (tmp_path / "step.txt").write_text("2")
     (tmp_path / "own_task.py").write_text(
@@ -242,7 +276,8 @@ def test_a_folder_leaves_no_modules_and_its_files_go_with_the_result(tmp_path):
     result = run_job(tmp_path, overrides={"swarm.num_rounds": 2})
     assert result.model()["w"].tolist() == [4]
     assert (Path.cwd(), sys.path) == before
-    assert "own_task" not in sys.modules
+    assert sys.modules["own_task"] is of_another_job
+    assert not (tmp_path / "__pycache__").exists()
     directory = result.directory
     del result
     gc.collect()
