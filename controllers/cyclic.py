@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -47,8 +48,10 @@ class CyclicClient(ccwf.TrainingClient):
         # The last site's result is the round's model. It sends that to all, ranks it by their scores, and commits it.
         self.model = update.model
         contributors = await self.gather(("trained", round), order[:-1]) | {leader: update.score}
-        first_with_examples = [site for site, score in contributors.items() if score.examples][:1]
-        await self._lead(round, ccwf.Round(contributors=contributors), given_global_model=first_with_examples)
+        # Only the first site with examples was given the last round's model, so only its metrics can score that.
+        for site in [site for site, score in contributors.items() if score.examples][1:]:
+            contributors[site] = replace(contributors[site], scores_input=False)
+        await self.lead(round, ccwf.Round(contributors=contributors))
 
     def _order(self, round: int) -> list[str]:
         """The sites that train in `round`, in their order. Every site arrives at the same."""

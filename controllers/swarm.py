@@ -27,7 +27,7 @@ class SwarmClient(ccwf.TrainingClient):
     async def run(self) -> None:
         trainers = self._live_among(self.settings.train_clients, "train_clients")
         aggregators = self._live_among(self.settings.aggr_clients, "aggr_clients")
-        await self._begin(spread=self.settings._may_share)
+        await self._begin_with_first_model(spread=self.settings._may_share)
         shards = self._count_shards(self.model, len(aggregators))
         self._replicated = shards > 1 or self.settings._in_integers
         for round in self.rounds:
@@ -55,7 +55,7 @@ class SwarmClient(ccwf.TrainingClient):
         self.model, contributors, self.state["strategy"] = await self.aggregate_in_shards(
             update,
             owners,
-            self._model,
+            self._model_if_held,
             strategy=make_strategy(settings.strategy),
             state=self.state.get("strategy"),
             clip_norm=settings.clip_norm,
@@ -66,7 +66,7 @@ class SwarmClient(ccwf.TrainingClient):
 
         # Every site has the new model now. The first owner ranks it by their scores, and commits it.
         if self.site == owners[0]:
-            await self._lead(round, ccwf.Round(contributors=contributors))
+            await self.lead(round, ccwf.Round(contributors=contributors))
         else:
             await self.follow(round, owners[0])
 
@@ -95,7 +95,7 @@ class SwarmClient(ccwf.TrainingClient):
                 await self.send(aggregator, ("update", round), update)
 
         # Training runs beside the rest of the round, so that a site that is too slow can go on to the next round.
-        async with meanwhile(train_and_send(self._model)):
+        async with meanwhile(train_and_send(self._model_if_held)):
             # Every site but the aggregator now waits for the new model, and scores it.
             if self.site != aggregator:
                 await self.follow(round, aggregator)
@@ -104,7 +104,7 @@ class SwarmClient(ccwf.TrainingClient):
             # The aggregator collects the updates...
             if not (settings._needs_old_model or self._leaves_stragglers):
                 del self.model  # so that its memory is freed as soon as training ends
-            updates: dict[str, ccwf.Update] = await self._collect(("update", round), trainers)
+            updates: dict[str, ccwf.Update] = await self._gather_round_replies(("update", round), trainers)
             late = [site for site in trainers if site not in updates]
             self._check_enough_updates(len(updates), late)
 
@@ -115,7 +115,7 @@ class SwarmClient(ccwf.TrainingClient):
                     del self.model  # it was kept only to fall back on, and the average can have its memory
                 self.model, contributors, self.state["strategy"] = await self.aggregate(
                     updates,
-                    self._model,
+                    self._model_if_held,
                     strategy=make_strategy(settings.strategy),
                     state=self.state.get("strategy"),
                     clip_norm=settings.clip_norm,
@@ -127,7 +127,7 @@ class SwarmClient(ccwf.TrainingClient):
             absent = dict.fromkeys(late, "its update had not come when the round closed")
             record = ccwf.Round(contributors=contributors, aggregator=self.site, absent=absent)
             frozen = await self._frozen_sites(round, next_aggregator=aggregators[(round + 1) % len(aggregators)])
-            await self._lead(round, record, frozen=frozen)
+            await self._lead_with_record(round, record, frozen=frozen)
 
     def _live_among(self, named: list[str] | None, argument: str) -> list[str]:
         """The live sites that `argument` names, or all live sites if it names none."""
@@ -136,7 +136,7 @@ class SwarmClient(ccwf.TrainingClient):
             raise ccwf.Error(f"none of the {argument} is left")
         return live
 
-    async def _collect(self, topic: Any, senders: list[str]) -> dict[str, Any]:
+    async def _gather_round_replies(self, topic: Any, senders: list[str]) -> dict[str, Any]:
         """Gather the round's updates, or in `lead` its scores. By default this waits for every sender."""
         return await self.gather(
             topic,

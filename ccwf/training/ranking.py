@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -82,19 +82,10 @@ class Ranking:
     def state(self) -> dict[str, Any]:
         return dict(vars(self._standing))
 
-    def rank(
-        self,
-        round: int,
-        record: Round,
-        given_global_model: Iterable[str] | None = None,
-        *,
-        sampled: bool = False,
-        contributors_known: bool = True,
-    ) -> Round:
+    def rank(self, round: int, record: Round, *, sampled: bool = False, contributors_known: bool = True) -> Round:
         """Return `record`, marked as best if it is.
 
-        If it has no scores, the metrics of training may score the round before. Only the contributors in
-        `given_global_model`, by default all, trained on that round's model. In a `sampled` round, only some of the
+        If it has no scores, the metrics of training may score the round before. In a `sampled` round, only some of the
         sites were asked to train. Without `contributors_known`, the round is taken to have trained its model.
         """
         trained = not contributors_known or self._settings._has_weight(record.contributors)
@@ -106,9 +97,7 @@ class Ranking:
         if record.scores and trained:
             record = self._rank(round, record, heard_all)
         elif not record.scores:
-            trainers = record.contributors if given_global_model is None else given_global_model
-            scores = {site: record.contributors[site] for site in trainers}
-            record = self._rank_previous(round, record, scores, heard_all)
+            record = self._rank_previous(round, record, record.contributors, heard_all)
         if self.is_final(round):
             self._conclude(record)
         return record

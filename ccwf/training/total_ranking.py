@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ..errors import Error
@@ -18,15 +17,7 @@ class TotalRanking(Ranking):
 
     _FINITE_AT = "every site"
 
-    def rank(
-        self,
-        round: int,
-        record: Round,
-        given_global_model: Iterable[str] | None = None,
-        *,
-        sampled: bool = False,
-        contributors_known: bool = True,
-    ) -> Round:
+    def rank(self, round: int, record: Round, *, sampled: bool = False, contributors_known: bool = True) -> Round:
         training = record.training_total or Total()
         ranked_by = record.score_total or (training if training.scores_input else Total())
         self._require_key_metric(ranked_by)

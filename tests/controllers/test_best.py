@@ -28,7 +28,7 @@ def ranked(rounds, state=None, **arguments):
     for round, values in enumerate(rounds):
         ranking = Ranking(controller, state, lambda message, site=None: None)
         scores = {site: ccwf.Score(1, {"m": value}) for site, value in values.items()}
-        chosen += [round] * bool(ranking.rank(round, ccwf.Round(contributors=scores, scores=scores), []).best)
+        chosen += [round] * bool(ranking.rank(round, ccwf.Round(contributors=scores, scores=scores)).best)
         state = ranking.state
     return chosen, state
 
@@ -179,7 +179,7 @@ def test_random_rounds_have_a_sensible_best_or_a_warning(levels, fates, metric, 
         scored = round - by_input
         trainers = (scores(scored) if by_input and round else {}) | {"z": ccwf.Score(1)}
         record = ccwf.Round(contributors=trainers, scores={} if by_input else scores(round))
-        record = ranking.rank(round, record, trainers, sampled=True)
+        record = ranking.rank(round, record, sampled=True)
         state = ranking.state
         finite = {site for site, fate in fates[scored].items() if fate == "fine"} if scored >= 0 else set()
         seen |= {scored: finite} if finite else {}

@@ -76,9 +76,9 @@ async def following_itself(self):
     await self.follow(0, self.site)
 
 
-async def with_a_record(self):
+async def with_updates(self):
     await self.begin()
-    await self.lead(0, ccwf.Round())
+    await self.lead(0, {self.site: await self.train(self.model, 0)})
 
 
 async def without_a_model(self):
@@ -90,7 +90,37 @@ async def without_a_model(self):
 async def with_the_rankings_key(self):
     await self.begin()
     self.state["standing"] = 1
+    self.model = self.model
     await self.lead(0)
+
+
+async def changing_a_copy(self):
+    await self.begin()
+    self.model = self.model
+    await close(self, 0, "site-1")
+    (await self.model.weights())["w"] += 1
+    await close(self, 1, "site-2")
+
+
+async def with_all_of_aggregate(self):
+    await self.begin()
+    self.model = await self.aggregate({self.site: await self.train(self.model, 0)})
+
+
+async def with_state_too_early(self):
+    self.state = {"momentum": 0}
+
+
+async def with_a_list_as_state(self):
+    await self.begin()
+    self.state = []
+
+
+async def without_following(self):
+    await self.begin()
+    if self.site == "site-1":
+        self.model = self.model
+        await self.lead(0)
 
 
 @pytest.mark.parametrize(
@@ -98,11 +128,27 @@ async def with_the_rankings_key(self):
     [
         (without_begin, r"must start with `await self.begin\(\)`"),
         (following_itself, "cannot follow itself"),
-        (with_a_record, "a dict from each site"),
+        (with_updates, "a dict from each site"),
         (without_a_model, "self.model was deleted"),
         (with_the_rankings_key, "'standing' of self.state is taken"),
+        (changing_a_copy, "site-2.*set self.model to the round's result before lead"),
+        (with_all_of_aggregate, "takes one model"),
+        (with_state_too_early, "must start with"),
+        (with_a_list_as_state, "must stay a dict"),
+        (without_following, "deadlocked.*all others `follow`"),
     ],
 )
 def test_a_mistake_is_named(client_run, complaint):
     with pytest.raises(ccwf.Error, match=complaint):
         run(client_run)
+
+
+def test_in_a_secure_job_a_follower_must_make_the_model_too():
+    async def only_the_leader(self):
+        await self.begin()
+        if self.site == "site-1":
+            self.model = {"w": np.ones(1)}
+        await close(self, 0, "site-1")
+
+    with pytest.raises(ccwf.Error, match="before follow, in a secure job"):
+        run(only_the_leader, secure=True)
