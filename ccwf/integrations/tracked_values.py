@@ -14,6 +14,7 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from ..protocol.events import Status
+from ..report.baselines import ModelNames
 from ..report.recorded_result import RecordedResult
 from ..report.terminal.summary import overall_values, weighted
 
@@ -45,7 +46,7 @@ def values_of(result: RecordedResult) -> dict[str | None, Values]:
     """Each site's values. Those over all sites come first, under None."""
     runs: dict[str | None, Values] = defaultdict(dict, {None: {}})
     for workflow in result.workflows:
-        for site, kind, step, metrics in _metrics(workflow):
+        for site, kind, step, metrics in _metrics(workflow, ModelNames(result, workflow)):
             for name, value in metrics.items():
                 runs[site][f"{workflow['name']}/{kind}/{name}", step] = _number(value)
     steps: dict[tuple[str, str], _Steps] = defaultdict(_Steps)
@@ -56,13 +57,13 @@ def values_of(result: RecordedResult) -> dict[str | None, Values]:
     return runs
 
 
-def _metrics(workflow: dict[str, Any]) -> Iterator[tuple[str | None, str, int, Mapping[str, float | None]]]:
+def _metrics(
+    workflow: dict[str, Any], names: ModelNames
+) -> Iterator[tuple[str | None, str, int, Mapping[str, float | None]]]:
     """Each set of metrics in a workflow's entry, after its site, its kind and its step."""
-    one_model = len(workflow.get("alone", ())) <= 1  # sites that train alone have no value in common
     for entry in workflow.get("rounds", ()):
         for kind, key in (("train", "contributors"), ("score", "scores")):
-            if one_model:
-                yield None, kind, entry["round"], overall_values(entry, key)
+            yield None, kind, entry["round"], overall_values(entry, key)
             yield from ((site, kind, entry["round"], score["metrics"]) for site, score in entry[key].items())
     by_model: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for site, row in workflow.get("evaluations", {}).items():
@@ -71,7 +72,8 @@ def _metrics(workflow: dict[str, Any]) -> Iterator[tuple[str | None, str, int, M
             yield site, f"evaluation/{model}", 0, score["metrics"]
     pooled = workflow.get("pooled", {})
     for model, scores in by_model.items():
-        yield None, f"evaluation/{model}", 0, weighted(scores, pooled.get(model))
+        if not names.stayed_at_home(model):
+            yield None, f"evaluation/{model}", 0, weighted(scores, pooled.get(model))
     for model in workflow.get("examples", {}):  # a secure job has only these totals
         yield None, f"evaluation/{model}", 0, pooled.get(model, {})
 

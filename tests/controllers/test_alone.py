@@ -172,6 +172,8 @@ def test_a_model_leaves_only_where_the_evaluation_asks(evaluatees, senders):
     assert [site for site in "bc" if kinds[site] & {"model", "update"}] == senders
     for site, row in outcome.workflows[-1]["evaluations"].items():
         assert {name for name in row if name != "last"} == {f"{owner} alone" for owner in (site, *senders)}
+    overall = {name.split("/")[2] for name, _ in values_of(result_of(outcome))[None]}
+    assert overall - {"last"} == {f"{owner} alone" for owner in senders}  # one site's score is none over all sites
 
 
 def test_a_site_below_min_examples_has_no_model_to_hand_out():

@@ -123,6 +123,8 @@ def test_settings_are_compared_by_value_however_they_were_given(tmp_path):
         *(["run", "job.stateless"], ["1: c", "default"], ["2: d", "True"])
     ]
     assert page.table("Settings that differ")[0][1] == "params.text"
+    skipped = Page(run("e"), run("f", **{"alone.skip": True}))
+    assert skipped.table("Settings that differ")[0] == ["run", "alone.skip"]
 
 
 def test_results_of_the_first_release_are_compared_by_what_they_recorded(tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...errors import listing
 from ...job.signed import is_random_id
 from ...protocol.events import Status
+from ...protocol.policy import SKIP_SUFFIX
 from ..recorded_result import RecordedResult
 
 UNKNOWN = "not recorded"
@@ -93,6 +94,8 @@ def _full_key(result: RecordedResult, key: str) -> str:
     owner, dot, _ = key.partition(".")
     owners = {"job", "params", *(workflow["name"] for workflow in result.workflows)}
     owners |= {setting.partition(".")[0] for setting in result.provenance.get("settings", ())}
+    if key.endswith(SKIP_SUFFIX) and f"params.{owner}" not in result.provenance.get("settings", ()):
+        owners.add(owner)  # a workflow that was skipped is not in the result
     return key if dot and owner in owners else f"params.{key}"
 
 
