@@ -37,6 +37,17 @@ class Task(StrEnum):
     """Give the system the memory that was kept for the next round. None of the job's code is called."""
 
 
+class PatientSumTerms(NamedTuple):
+    """How the rows that a function yields for a `private_sum` become one vector of integers. All of it is public."""
+
+    shapes: dict[str, tuple[int, ...]]
+    """Those of one row's arrays, in the order of the vector."""
+    clip: float
+    rho: float
+    patient_column: str | None = None
+    """Where the site's tables have their patients' ids. Without it, each row of a table is a patient."""
+
+
 class Call(NamedTuple):
     """One piece of work for a job's code. It holds all that the work depends on, so any process can do it."""
 
@@ -62,6 +73,8 @@ class Call(NamedTuple):
     """Whether the workflow may go on without the outcome if that is late."""
     of_workflow: bool = False
     """For `CALL`, whether the function is one of the workflow's `site_functions`."""
+    private_sum: PatientSumTerms | None = None
+    """For the `CALL` of a `private_sum`. The outcome's value is then the site's sum, which has no noise yet."""
 
     @property
     def is_of_a_workflow(self) -> bool:
