@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..html import figures
 from .exhibits import Exhibits, PaperFigure, PaperRow, PaperTable, Value
 from .histogram import ShownHistogram, histogram_chart
-from .wording import WITHHELD, count, rounded
+from .wording import WITHHELD, count, percent, rounded
 
 _CORRELATED = 20  # columns in the heat map, at most
 
@@ -63,14 +63,18 @@ def _characteristics(output: StatisticsOutput) -> PaperTable:
     for name, overall in output.columns.items():
         columns = [group.columns.get(name, ShownColumn()) for group in groups]
         if overall.levels is None:
-            # All of a column's figures get the decimals that give its SD two or three digits.
+            # A column gets the decimals that give its SD two or three digits.
             scale = next((3 * column.std for column in columns if column.std), None)
             rows.append(PaperRow(f"{name}, mean (SD)", [_mean(column, scale) for column in columns]))
+            # In a skewed column the SD may be so large that its decimals would round the quartiles to 0.
+            scale = min(filter(None, (scale, 10 * _spread_of_quartiles(overall))), default=None)
             rows.append(PaperRow("median [IQR]", [_median(column, scale) for column in columns], indented=True))
         else:
             rows.append(PaperRow(f"{name}, n (%)"))
             for level in _distinct(column.levels for column in columns):
-                rows.append(PaperRow(level, [_share(column, level) for column in columns], indented=True))
+                rows.append(PaperRow(level, [_share(_rows_with(level, each), each) for each in columns], indented=True))
+            if any(map(_unlisted, columns)):
+                rows.append(PaperRow("(other)", [_share(_unlisted(each), each) for each in columns], indented=True))
         if overall.missing != 0:
             rows.append(PaperRow("(missing)", [count(column.missing) for column in columns], indented=True))
     note = "Percentages leave out missing values. Medians and quartiles are estimated from counts in bins."
@@ -91,10 +95,24 @@ def _median(column: ShownColumn, scale: float | None) -> str:
     return f"{rounded(median, scale)} [{rounded(first, scale)}, {rounded(third, scale)}]"
 
 
-def _share(column: ShownColumn, level: str) -> str:
-    rows = (column.levels or {}).get(level)
-    percent = _percent(rows, column)
-    return count(rows) if percent is None else f"{count(rows)} ({percent:.1f}%)"
+def _spread_of_quartiles(column: ShownColumn) -> float:
+    first, third = map((column.quantiles or {}).get, ("0.25", "0.75"))
+    return 0 if first is None or third is None else third - first
+
+
+def _rows_with(level: str, column: ShownColumn) -> int | None:
+    return (column.levels or {}).get(level)
+
+
+def _unlisted(column: ShownColumn) -> int | None:
+    """How many rows have a level that is too rare at each site to be named. None unless all other counts are shown."""
+    counts = list((column.levels or {}).values())
+    return None if column.count is None or None in counts else column.count - sum(filter(None, counts))
+
+
+def _share(rows: int | None, column: ShownColumn) -> str:
+    share = _percent(rows, column)
+    return count(rows) if share is None else f"{count(rows)} ({percent(share)})"
 
 
 def _percent(rows: int | None, column: ShownColumn) -> float | None:

@@ -16,7 +16,15 @@ def rounded(value: float | None, scale: float | None = None) -> str:
     if not size or math.isinf(size):
         return f"{value:g}"
     decimals = max(0, _DIGITS - 1 - math.floor(math.log10(size)))
-    return f"{value:z,.{decimals}f}" if decimals <= 7 and abs(value) < 1e12 else f"{value:.{_DIGITS}g}"
+    if decimals <= 7 and abs(value) < 1e12:
+        return f"{value:z,.{decimals}f}"
+    further = math.floor(math.log10(abs(value))) - math.floor(math.log10(size)) if 0 < size < abs(value) < 1e12 else 0
+    return f"{value:.{min(_DIGITS + further, 15)}g}"
+
+
+def percent(value: float) -> str:
+    """To one decimal. Only none is 0.0%, and only all are 100.0%."""
+    return "<0.1%" if 0 < value < 0.1 else ">99.9%" if 99.9 < value < 100 else f"{value:.1f}%"
 
 
 def count(value: float | None) -> str:
@@ -38,4 +46,7 @@ def left_out(rows: int | None) -> str:
 def p_value(p: float | None) -> str:
     if p is None or math.isnan(p):
         return WITHHELD
-    return "<0.001" if p < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
+    if p < 0.001:
+        return "<0.001"
+    decimals = 4 if 0.0495 <= p < 0.05 else 3 if p < 0.0995 else 2  # so that 0.0496 is seen to be under 0.05
+    return f"{min(p, 0.0499) if decimals == 4 else p:.{decimals}f}"

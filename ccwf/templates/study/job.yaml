@@ -4,6 +4,7 @@ wait_for_sites: 86400  # seconds for which a deployed job waits for sites that a
 workflows:
   - use: statistics  # describes every column, so it runs on any table
   #   by: treatment
+  #   categorical: [complication, died]  # codes, to be counted and not averaged
   # - use: glm
   #   family: binomial  # or gaussian, or poisson
   #   outcome: complication  # 0 or 1; or a level, as in {complication: "yes"}

@@ -12,6 +12,7 @@ from ccwf.report.recorded_result import read_document
 from ccwf.report.result import result_from
 from ccwf.report.studies.exhibits import ForestLine
 from ccwf.report.studies.forest import Forest
+from ccwf.report.studies.wording import p_value
 from ccwf.report.terminal.summary import summary
 from tests.report.studies.made_up import all_four, fit, result_with, statistics, term
 
@@ -55,6 +56,7 @@ def test_the_page_has_no_training_sections_and_says_what_was_withheld(tmp_path):
         ("gaussian", -0.5, 1.5, "coefficient", "0.50 (-0.50 to 1.50)"),
         ("poisson", 0.00012, 0.00036, "rate ratio", "1.0002 (1.0001 to 1.0004)"),
         ("cox", -9, -5, "hazard ratio", "0.00091 (0.00012 to 0.0067)"),
+        ("binomial", 2e-8, 6e-8, "odds ratio", "1.00000004 (1.00000002 to 1.00000006)"),
         ("binomial", -1000, 3000, "odds ratio", "inf (0 to inf)"),
     ],
 )
@@ -62,6 +64,19 @@ def test_an_estimate_is_on_its_familys_scale_with_the_digits_that_it_needs(tmp_p
     result = result_with(tmp_path, ("fit", "glm", fit(family, coefficients={"x": term(low, high)})))
     assert f"x | {shown} | 0.040" in lines_of(result)
     assert f"{head} (95% CI)" in text_of(result)
+
+
+def test_rounding_hides_no_quartile_no_rare_level_and_no_row(tmp_path):
+    skewed = {"missing": 0, "mean": 90.0, "std": 2000.0, "quantiles": {"0.25": 0.2, "0.5": 0.4, "0.75": 0.9}}
+    counted = {"count": 100_000, "missing": 0, "levels": {"no": 99_970, "yes": 20}}
+    output = {"rows": 100_000, "columns": {"marker": skewed, "rash": counted}}
+    lines = lines_of(result_with(tmp_path, ("s", "statistics", output)))
+    assert "  median [IQR] | 0.40 [0.20, 0.90]" in lines
+    assert {"  no | 99,970 (>99.9%)", "  yes | 20 (<0.1%)", "  (other) | 10 (<0.1%)"} <= set(lines)
+
+
+def test_a_p_value_is_not_rounded_up_to_five_percent():
+    assert [*map(p_value, (0.0494, 0.0496, 0.04999, 0.05, 0.0996))] == ["0.049", "0.0496", "0.0499", "0.050", "0.10"]
 
 
 def test_a_forest_plot_of_ratios_is_logarithmic_and_marks_what_leaves_it():
