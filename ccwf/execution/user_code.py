@@ -46,6 +46,7 @@ class UserCode:
     """A job's code in this process: it makes each call's `Context`, runs the executor, and checks the result.
 
     `places` gives a site's data path and its directory. `caches` is the number of sites whose `ctx.cache` is kept.
+    A workflow's own functions, which all sites call many times in turn, keep more of them while `has_spare_memory`.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class UserCode:
         caches: int = 1,
         table_settings: TableSettings | None = None,
         node_config: dict[str, bool | int | float | str] | None = None,
+        has_spare_memory: Callable[[], bool] = lambda: False,
     ) -> None:
         self._tables = SiteTables(
             default=job.table, settings=table_settings or TableSettings(), deployed=disclosure.deployed
@@ -66,7 +68,9 @@ class UserCode:
         self._node_config = node_config or {}
         self._places = places
         self._on_logged = on_logged
-        self._cache: Callable[[str, int | None], dict[Any, Any]] = functools.lru_cache(caches)(lambda *key: {})
+        self._caches: dict[tuple[str, int | None], dict[Any, Any]] = {}  # the least recently used first
+        self._kept_caches = caches
+        self._has_spare_memory = has_spare_memory
         self._offered: frozenset[str] | None = None
         self._store: Store | None = None  # for the update of the call that is running
         self._unchecked_packages = job.requires
@@ -101,6 +105,14 @@ class UserCode:
         """The job is over, and no call is running."""
         if self._job.executor is not None:
             self._job.executor.close()
+
+    def _cache(self, call: Call, alone: int | None) -> dict[Any, Any]:
+        key = call.site, alone
+        cache = self._caches[key] = self._caches.pop(key, {})
+        # An executor's caches never go by `has_spare_memory`, which does not see a GPU's memory.
+        while len(self._caches) > self._kept_caches and not (call.of_workflow and self._has_spare_memory()):
+            del self._caches[next(iter(self._caches))]
+        return cache
 
     def _check_packages(self, site: str) -> None:
         """Check the job's `requires`, once. The server needs none of them."""
@@ -240,7 +252,7 @@ class UserCode:
             seed=derive_seed(job.seed, workflow, round, site) if seed is None else seed,
             job_seed=job.seed,
             state={} if call.state == NO_STATE else thaw(call.state),
-            cache=self._cache(site, alone) if call.is_of_a_workflow or alone is None else {},
+            cache=self._cache(call, alone) if call.is_of_a_workflow or alone is None else {},
             results=ResultsOfTask(site, call.outputs),
             _node_config=dict(self._node_config),
             _tables=self._tables,

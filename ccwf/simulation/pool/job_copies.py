@@ -33,7 +33,7 @@ from ...workflow.executor import Executor
 from . import random_generators as generators
 from .module_variables import digest_of, places_of
 
-KEPT_BYTES = 512 * 2**20  # of memory that the sites' own copies may always take in a worker
+KEPT_BYTES = 512 * 2**20  # of memory that the sites' own copies and caches may always take in a worker
 FEWEST_KEPT = 8  # beyond KEPT_BYTES, a worker keeps only this many of the copies that can be made again
 SPARE_BYTES = 2**30  # of the machine's memory, which the copies that cannot be made again must leave free
 LINKED_FROM = 2**28  # a job's file that would take this many bytes at all sites together is hard-linked, not copied
@@ -221,6 +221,13 @@ class JobCopies:
     def keeps_variables(self, site: str) -> bool:
         return any(kept.has_own_variables for kept in self._kept_by(site))
 
+    def has_spare_memory(self) -> bool:
+        """Whether the worker has grown by at most KEPT_BYTES since this was first asked."""
+        if self._memory_before is None:  # the libraries are loaded by now
+            self._memory_before = _memory()
+            gc.freeze()  # so that collecting a closed copy need not go through the libraries' objects
+        return _memory() - self._memory_before <= KEPT_BYTES
+
     def _kept_by(self, site: str) -> list[JobCopy]:
         owners = {_Owner(site, self._job.alone_index(index)) for index in range(len(self._job.workflows))}
         return [self._kept[owner] for owner in owners if owner in self._kept]
@@ -285,12 +292,7 @@ class JobCopies:
 
     def _make_room(self, site: str) -> None:
         """Make room for one more copy. Only a copy that can be made again from its folder is given up for it."""
-        if not self._kept:
-            return
-        if self._memory_before is None:  # the libraries are loaded by now
-            self._memory_before = _memory()
-            gc.freeze()  # so that collecting a closed copy need not go through the libraries' objects
-        if _memory() - self._memory_before <= KEPT_BYTES:
+        if not self._kept or self.has_spare_memory():
             return
         spare = [name for name, kept in self._kept.items() if self._job.stateless or not kept.has_own_variables]
         if len(spare) >= FEWEST_KEPT:

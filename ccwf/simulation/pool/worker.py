@@ -31,7 +31,7 @@ from .printed_lines import PrintedLines
 # After this many seconds, or bytes of results, a worker leaves the rest of its batch for whichever worker is free.
 TURN = 0.1
 TURN_BYTES = 8 * 2**20
-CACHES = 8  # sites whose ctx.cache a worker keeps
+CACHES = 8  # sites whose ctx.cache a worker always keeps
 LOST_VARIABLES = (
     "a worker died, and with it what the job kept in its modules' variables, "
     "so the model may differ from that of an undisturbed job"
@@ -190,6 +190,7 @@ class PoolWorker:
             Disclosure(share_logs=self._setup.share_logs, job=self._setup.order.job),
             CACHES,
             node_config=self._setup.node_config,
+            has_spare_memory=self._copies.has_spare_memory,
         )
 
     def _stop_or_warn(self, call: Call) -> None:
