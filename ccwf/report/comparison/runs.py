@@ -12,6 +12,7 @@ from ...errors import ConfigError
 from ...protocol.results import ALONE
 from ..html.figures import Series
 from ..result import JobResult
+from ..studies.load import is_study
 from ..terminal.summary import overall_values
 
 MAX_RUNS = 500
@@ -39,9 +40,9 @@ class ComparedRun:
 
     @property
     def training(self) -> dict[str, Any] | None:
-        """The workflow that has made the run's shared models: the last that has rounds, and did not train alone."""
+        """The workflow that has made the run's shared models: the last with rounds that is no study or baseline."""
         joint = (workflow for workflow in reversed(self.result.workflows) if ALONE not in workflow)
-        return next((workflow for workflow in joint if workflow.get("rounds")), None)
+        return next((workflow for workflow in joint if workflow.get("rounds") and not is_study(workflow)), None)
 
 
 def load_runs(folders: Sequence[Path]) -> list[ComparedRun]:

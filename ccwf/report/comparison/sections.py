@@ -11,6 +11,8 @@ from ...protocol.results import ALONE, MODELS
 from ..baselines import CHANCE
 from ..html import figures
 from ..html.markup import element, plot, side_by_side, table
+from ..studies.as_html import main_tables
+from ..studies.load import is_study, studies_of
 from ..terminal.summary import failure_line, outcome, sites_of, training_table, weighted
 from ..text import counted, extreme, number
 from .gains import TOGETHER, has_shared_model, site_scores
@@ -20,6 +22,7 @@ from .settings import UNKNOWN, compare_settings, lacks_settings
 _METRICS = 8  # of one kind that get a figure, and of an evaluation that get a column
 _GAIN_METRICS = 3  # that get a table of the sites alone and together
 _SITES = 12  # in such a table
+_STUDY_RUNS = 8  # whose tables are shown for one study
 _TITLES = {"scores": "{} of each round's model", "contributors": "{} in training", "logged": "{}, as logged"}
 _NOTES = {"logged": "The mean of all that the sites logged in a round."}
 
@@ -42,6 +45,7 @@ def sections(runs: Sequence[ComparedRun]) -> Iterator[str]:
     if evaluations := list(_evaluations(runs)):
         yield element("h2", "Evaluations")
         yield from evaluations
+    yield from _studies(runs)
     yield element("h2", "Provenance")
     rows = [[_name(run), run.folder, run.result.job_id, sites_of(run.result)] for run in runs]
     yield _table("", ["run", "folder", "job id", "sites"], rows, "prose runs")
@@ -108,6 +112,8 @@ def _outcomes(runs: Sequence[ComparedRun]) -> Iterator[str]:
         for index, row in enumerate(training_table(run.result)[1:] or [[]]):
             start = ["", ""] if index else [_name(run), status]
             rows.append([*start, *row, *[None] * (len(head) - len(row))])
+    if not any(row[2] for row in rows):  # as with studies
+        head, rows = [], [row[:2] for row in rows]
     yield _table("Outcomes", ["run", "status", *head], rows, "prose runs")
     failures = [[_name(run), failure_line(run.result)] for run in runs if run.result.error]
     yield _table("Runs that ended early", ["run", "why"], failures, "prose runs")
@@ -233,6 +239,25 @@ def _evaluations(runs: Sequence[ComparedRun]) -> Iterator[str]:
         note = f"Not shown: {listing([*map(label, metrics[_METRICS:])])}." * (len(metrics) > _METRICS)
         head = ["run", *(f"{label(metric)} of {model}" for metric, model in columns)]
         yield _table(f"{label(name)}, over all sites", head, [[run, *row] for run, row in rows.items()], note=note)
+
+
+def _studies(runs: Sequence[ComparedRun]) -> Iterator[str]:
+    """For each study, the tables of the runs that have it, one below the other."""
+    having: dict[str, list[ComparedRun]] = defaultdict(list)
+    for run in runs:
+        for workflow in filter(is_study, run.result.workflows):
+            having[workflow["name"]].append(run)
+    shown = {run.number: run for which in having.values() for run in which[:_STUDY_RUNS]}
+    studies = {place: studies_of(run.result) for place, run in shown.items()}
+    for name, which in having.items():
+        yield element("h2", label(name))
+        for run in which[:_STUDY_RUNS]:
+            yield element("h3", f"Run {_name(run)}")
+            yield from main_tables(name, studies[run.number])
+        note = "Each run's own report has the figures, and says what was withheld."
+        if rest := which[_STUDY_RUNS:]:
+            note += f" Not shown: {_numbers(rest)}."
+        yield element("p", note, "note")
 
 
 def _overall(workflow: dict[str, Any], model: str) -> dict[str, Any]:

@@ -34,6 +34,15 @@ def study_section(workflow: str, studies: Studies) -> Iterator[str]:
     yield element("p", f"In full precision, in {folder} beside this page: {', '.join(exhibits.files)}.", "note")
 
 
+def main_tables(workflow: str, studies: Studies) -> Iterator[str]:
+    """The study's section without figures, for a page that compares runs."""
+    if not (exhibits := studies.shown.get(workflow)):
+        yield element("p", studies.lacking[workflow])
+        return
+    yield element("p", label(exhibits.headline, 1000))
+    yield from (_table(part) for part in exhibits.parts if isinstance(part, PaperTable))
+
+
 def _withheld(withheld: list[tuple[str, str]]) -> str:
     """Each reason once, with all that was withheld for it."""
     reasons: dict[str, list[str]] = {}

@@ -148,9 +148,10 @@ def _correlations(correlations: dict[str, dict[str, float | None]]) -> PaperFigu
     chart = figures.matrix(names, names, [[correlations[row].get(column) for column in names] for row in names])
     trace = chart.data[0]
     trace |= {"zmin": -1, "zmax": 1, "colorscale": [[0, "#e08a4c"], [0.5, "#f6f6f6"], [1, "#4a96d2"]]}
-    trace |= {"text": None, "hoverinfo": "x+y+z", "texttemplate": "%{z:.2f}" if "texttemplate" in trace else ""}
+    texts = [[WITHHELD if value is None else f"{value:z.2f}" for value in row] for row in trace["z"]]
+    trace |= {"text": texts, "hoverinfo": "x+y+text", "texttemplate": "%{text}"}
     if any(None in row for row in trace["z"]):
-        chart.note = "An empty cell is withheld, or is of a constant column. "
+        chart.note = f"A {WITHHELD} is withheld, or is of a constant column. "
     if len(names) < len(correlations):
         chart.note += f"The first {len(names)} of {len(correlations):,} columns."
     return PaperFigure("Correlations", chart, wide=True)

@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 
+from ccwf.report.comparison.runs import load_runs
+from ccwf.report.comparison.sections import sections as compared
 from ccwf.report.html.sections import sections
 from ccwf.report.recorded_result import read_document
 from ccwf.report.result import result_from
@@ -96,6 +98,16 @@ def test_the_summary_fits_a_terminal_and_keeps_names_from_driving_it(tmp_path):
     assert r"[red]\x1b[2J\n" in table
     assert max(map(len, table.splitlines())) <= 100
     assert "of 31 columns. The report has the rest." in table
+
+
+def test_a_comparison_has_each_runs_tables(tmp_path):
+    for name, high in (("crude", 4), ("adjusted", 9)):
+        result_with(tmp_path / name, ("fit", "glm", fit(coefficients={"x": term(0, math.log(high))})))
+    runs = load_runs([tmp_path / "crude", tmp_path / "adjusted"])
+    assert [run.training for run in runs] == [None, None]
+    text = re.sub(r"<[^>]*>", " ", "".join(compared(runs)))
+    assert re.search(r"Run 1: crude.*2\.00 \(1\.00 to 4\.00\).*Run 2: adjusted.*3\.00 \(1\.00 to 9\.00\)", text)
+    assert "rounds" not in text.partition("Settings")[0]
 
 
 def test_a_report_without_the_outputs_says_how_to_get_them(tmp_path):
