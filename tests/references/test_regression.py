@@ -55,7 +55,7 @@ def by_statsmodels(rows, study):
     table = np.column_stack([fit.params, fit.bse, fit.pvalues, fit.conf_int()])
     return dict(zip(matrix, table, strict=True)), {
         "rows": len(rows),
-        "deviance": pytest.approx(fit.deviance, rel=1e-10),
+        "deviance": pytest.approx(fit.deviance, rel=1e-9),  # statsmodels' loses digits on huge counts
     }
 
 
@@ -168,3 +168,40 @@ def test_random_splits_with_empty_sites_and_missing_values(seed):
         Cox(time="days", event="died", **model),
         empty_sites=["0", "z"][: seed % 3],
     )
+
+
+def test_rare_and_steep_outcomes_huge_counts_near_copies_heavy_ties_and_a_site_without_events():
+    random = np.random.default_rng(0)
+    count = 1500
+    x = random.normal(size=count)
+    rows = pd.DataFrame({"site": random.choice(list("abcd"), count), "x": x, "skewed": random.lognormal(size=count)})
+    rows["near_x"] = x + random.normal(0, 0.003, count)
+    rows["rare"] = (random.logistic(size=count) < x - 5).astype(int)
+    rows["steep"] = (random.logistic(size=count) < 15 * x).astype(int)
+    rows["huge"] = random.poisson(np.exp(18 + x / 2))
+    rows["years"] = random.exponential(np.exp(-x)).round().clip(max=3)  # four times, and the most common is 0
+    rows["died"] = random.binomial(1, 0.7, count) * (rows["site"] != "d")
+    assert_pooled_answers(
+        rows,
+        Glm(outcome="rare", predictors=["x", "skewed"], family="binomial"),
+        Glm(outcome="steep", predictors=["x"], family="binomial"),
+        Glm(outcome="huge", predictors=["x", "skewed"], family="poisson"),
+        Glm(outcome="skewed", predictors=["x", "near_x"]),
+        Cox(time="years", event="died", predictors=["x", "near_x", "skewed"]),
+    )
+
+
+@pytest.mark.parametrize("level", ["early", "late"])  # the reference, and another
+def test_a_level_without_events_is_refused_in_every_family(level):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(
+        {"stage": random.choice(["early", "late", "middle"], 300), "days": random.exponential(size=300)}
+    )
+    rows["died"] = random.binomial(1, 0.5, 300) * (rows["stage"] != level)
+    for study in (
+        Glm(outcome="died", predictors=["stage"], family="binomial"),
+        Glm(outcome="died", predictors=["stage"], family="poisson"),
+        Cox(time="days", event="died", predictors=["stage"]),
+    ):
+        outcome = run_studies({site: rows[place::3] for place, site in enumerate("abc")}, study)
+        assert "the outcome is separated by 'stage'" in outcome.error["message"]

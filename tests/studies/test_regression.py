@@ -81,7 +81,20 @@ def test_a_site_that_crashes_in_the_middle_of_a_fit_changes_no_bit():
 
 
 FEW = np.isin(PLACE, [0, 61, 122, 123])
+ONE = PLACE == 61
+NOISE = np.random.default_rng(1).normal(size=COUNT)
 REFUSALS = {
+    "extreme value": (linear("age", "x"), NOISE + 999 * ONE, "the effect of 'x' rests on fewer than 5 rows"),
+    "extreme value, logistic": (logistic("age", "x"), ROWS["died"] + NOISE + 999 * ONE, "the effect of 'x' rests on"),
+    "extreme values, cox": (cox("sex", "x"), NOISE + 999 * np.isin(PLACE, [2, 62, 122]), "the effect of 'x' rests on"),
+    "copy but for a row": (linear("age", "x"), ROWS["age"] + ONE, "the effect of 'age', 'x' rests on"),
+    "copy but for four": (linear("age", "x"), ROWS["age"] * 12 + FEW, "the effect of 'age', 'x' rests on"),
+    "copy, cox": (cox("age", "x"), ROWS["age"] + (PLACE == 62), "the effect of 'age', 'x' rests on"),
+    "extreme outcome": (linear("age", outcome="x"), NOISE + 999 * ONE, "leaves unexplained of 'x' rests on"),
+    "extreme count": (linear(outcome="x", family="poisson"), PLACE % 7 + 9999 * ONE, "unexplained of 'x' rests on"),
+    "exact but for a row": (linear("age", outcome="x"), ROWS["age"] + ONE, "leaves unexplained of 'x' rests on"),
+    "offset that cancels": (linear("age", offset="x"), ROWS["days"] * ~ONE, "leaves unexplained of 'days' rests on"),
+    "offset that selects": (linear(family="poisson", offset="x"), -40.0 * ~ONE, "coefficients rests on"),
     "collinear": (linear("age", "sex", "x"), ROWS["age"] * 12 + 6, "the predictors 'age', 'x' are collinear"),
     "constant": (linear("age", "x"), 0.1, "constant in the complete rows has no effect to find. Leave out 'x'"),
     "constant outcome": (linear("age", outcome="x"), 0.1, "the outcome 'x' is the same in all complete rows"),
@@ -110,6 +123,19 @@ def test_a_fit_that_has_no_answer_or_would_show_too_much_says_why(study, x, mess
     outcome = run(study, x=x)
     assert message in outcome.error["message"] and "25" not in outcome.error["message"]  # no cell
     assert not outcome.outputs
+
+
+def test_a_row_that_is_extreme_in_two_columns_is_refused_though_it_dominates_neither_coefficient():
+    outcome = run(linear("age", "x"), age=ROWS["age"] + 9990 * ONE, x=NOISE + 999 * ONE)
+    assert "a combination of the coefficients rests on fewer than 5 rows" in outcome.error["message"]
+
+
+def test_five_rows_may_carry_a_coefficient_and_a_refusal_keeps_the_outputs_before_it():
+    outcome = run(
+        linear("age", "five"), linear("age", "four"), five=ROWS["age"] + (FEW | (PLACE == 7)), four=ROWS["age"] + FEW
+    )
+    assert "'four' rests on" in outcome.error["message"]
+    assert [list(output["coefficients"]) for output in outcome.outputs] == [["Intercept", "age", "five"]]
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,10 @@ async def require_large_cells(client: StudyClient, predictors: Sequence[str], ou
     if is_small.any():
         first, second = (owners[places[is_small][0]] for places in np.triu_indices(len(owners), 1))
         leave_out = repr(first) if second == outcome else "one of them"
-        what = f"a cell in the table of {first!r} by {second!r} has"
-        raise below_floor(client, what, f"Leave {leave_out} out, or merge levels in the tables")
+        remedy = f"Leave {leave_out} out, or merge levels in the tables"
+        if first in numbers or second in numbers:
+            remedy += ". In a column of numbers, the rows that are not 0, or not of its usual value, count as a level"
+        raise below_floor(client, f"a cell in the table of {first!r} by {second!r} has", remedy)
 
 
 def below_floor(client: StudyClient, what: str, remedy: str) -> Refusal:

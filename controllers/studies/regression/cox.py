@@ -14,6 +14,7 @@ from ..variables import ColumnKind, Indicator, Variable
 from . import fit
 from .cells import CELL_FUNCTIONS, Counts, below_floor, require_large_cells
 from .cox_likelihood import CoxLikelihood
+from .dominance import dominance_share, require_no_dominant_rows
 from .newton import Floats
 
 
@@ -54,6 +55,13 @@ def cox_share(table: Table, value: tuple[CoxModel, Floats]) -> dict[str, Any]:
     return fit.scaled_share(_likelihood(table, model).derivatives, point, model["scales"])
 
 
+def cox_dominance(table: Table, value: tuple[tuple[CoxModel, Floats], Any]) -> dict[str, Any]:
+    (model, point), step = value
+    columns = _likelihood(table, model).weighted_columns(point / model["scales"])
+    no_residuals = np.zeros(columns.shape[1])  # only the order of the times counts, so none can be extreme
+    return dominance_share([(columns, no_residuals)], np.append(model["scales"], 1.0), step)
+
+
 def _likelihood(table: Table, model: CoxModel) -> CoxLikelihood:
     if CoxLikelihood not in table.cache:
         time, event = table.numbers[model["time"]], table.numbers[model["event"]]
@@ -81,7 +89,9 @@ class CoxClient(fit.RegressionClient):
         await self.require_rows_for(len(terms), own_events, events, "events")
 
         model["scales"] = scales = await self._scales(model)
-        maximum = await self.find_maximum(cox_share, model, np.zeros(len(terms)), [name for name, _ in terms])
+        columns = [name for name, _ in terms]
+        maximum = await self.find_maximum(cox_share, model, np.zeros(len(terms)), columns)
+        await require_no_dominant_rows(self, cox_dominance, (model, maximum.point), columns, model["event"])
         errors = np.sqrt(maximum.covariance.diagonal())
         shows_censored = 0 < self.rows - events < self.floor
         if shows_censored:
@@ -126,7 +136,15 @@ class Cox(fit.Regression):
 
     client = CoxClient
     kind = "cox"
-    functions = (check_times, count_unusual_rows, spread_within_site, cox_share, fit.count_levels, *CELL_FUNCTIONS)
+    functions = (
+        check_times,
+        count_unusual_rows,
+        spread_within_site,
+        cox_share,
+        cox_dominance,
+        fit.count_levels,
+        *CELL_FUNCTIONS,
+    )
 
     time: str
     event: Indicator

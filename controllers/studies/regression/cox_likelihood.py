@@ -36,23 +36,41 @@ class CoxLikelihood:
     def derivatives(self, point: Floats) -> Derivatives:
         if not len(self._starts):
             return Derivatives(0.0, np.zeros(len(point)), np.zeros((len(point), len(point))))
-        linear = point @ self.columns
-        peaks = np.maximum.accumulate(np.maximum.reduceat(linear, self._starts))
-        log_scales = peaks[-1] - np.floor((peaks[-1] - peaks) / _SPAN) * _SPAN
-        linear -= log_scales[self._group]
+        linear, log_scales = self._linear(point)
         risk = np.exp(linear)
-
         totals = self._over_risk_sets(risk, log_scales)
         means = np.array([self._over_risk_sets(risk * column, log_scales) for column in self.columns]) / totals
-        hazards = np.bincount(self._event_group, 1 / totals).astype(np.float64)
-        cumulative = _running_sum(hazards[::-1], -log_scales[::-1])[::-1]
-        spared = np.bincount(self._event_group, self._tie_share / totals)
-        expected = risk * (cumulative[self._group] - self._event * spared[self._group])
+        expected = self._expected_events(risk, totals, log_scales)
         return Derivatives(
             deviance=2 * float((np.log(totals) - linear[self._event == 1]).sum()),
             score=self.columns @ (self._event - expected),
             information=(self.columns * expected) @ self.columns.T - means @ means.T,
         )
+
+    def weighted_columns(self, point: Floats) -> Floats:
+        """The columns less their weighted means, times the roots of the weights: each row's expected events."""
+        if not len(self._starts):
+            return self.columns
+        linear, log_scales = self._linear(point)
+        risk = np.exp(linear)
+        expected = self._expected_events(risk, self._over_risk_sets(risk, log_scales), log_scales)
+        means = self.columns @ expected / expected.sum()
+        weighted: Floats = (self.columns - means[:, None]) * np.sqrt(np.maximum(expected, 0))
+        return weighted
+
+    def _linear(self, point: Floats) -> tuple[Floats, Floats]:
+        """The linear predictor less the logarithm of its group's scale, and those logarithms."""
+        linear = point @ self.columns
+        peaks = np.maximum.accumulate(np.maximum.reduceat(linear, self._starts))
+        log_scales = peaks[-1] - np.floor((peaks[-1] - peaks) / _SPAN) * _SPAN
+        return linear - log_scales[self._group], log_scales
+
+    def _expected_events(self, risk: Floats, totals: Floats, log_scales: Floats) -> Floats:
+        hazards = np.bincount(self._event_group, 1 / totals).astype(np.float64)
+        cumulative = _running_sum(hazards[::-1], -log_scales[::-1])[::-1]
+        spared = np.bincount(self._event_group, self._tie_share / totals)
+        expected: Floats = risk * (cumulative[self._group] - self._event * spared[self._group])
+        return expected
 
     def _over_risk_sets(self, values: Floats, log_scales: Floats) -> Floats:
         """For each event, the sum of the rows' `values` over its risk set."""

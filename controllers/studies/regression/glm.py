@@ -12,6 +12,7 @@ from ..table import Table
 from ..variables import ColumnKind, Indicator, Variable
 from . import fit
 from .cells import CELL_FUNCTIONS, require_large_cells
+from .dominance import dominance_share, require_no_dominant_rows
 from .glm_likelihood import GlmLikelihood
 from .newton import Floats, Maximum
 
@@ -66,6 +67,18 @@ def spread_columns(table: Table, model: GlmModel) -> dict[str, Floats]:
 
 def glm_share(table: Table, value: tuple[GlmModel, Floats]) -> dict[str, Any]:
     model, point = value
+    return fit.scaled_share(_likelihood(table, model).derivatives, point, np.append(1.0, model["scales"][:-1]))
+
+
+def glm_dominance(table: Table, value: tuple[tuple[GlmModel, Floats], Any]) -> dict[str, Any]:
+    (model, point), step = value
+    scales = np.append(1.0, model["scales"])
+    if model["family"] == "gaussian":
+        scales[-1] = 1.0  # its outcome is scaled already
+    return dominance_share(_likelihood(table, model).weighted_rows(point / scales[:-1]), scales, step)
+
+
+def _likelihood(table: Table, model: GlmModel) -> GlmLikelihood:
     means, scales = model["means"], model["scales"]
     if GlmLikelihood not in table.cache:
         columns = fit.matrix_of(table, model["terms"])
@@ -74,7 +87,8 @@ def glm_share(table: Table, value: tuple[GlmModel, Floats]) -> dict[str, Any]:
         if model["family"] == "gaussian":
             outcome, offset = (outcome - means[-1]) / scales[-1], np.zeros(table.rows)
         table.cache[GlmLikelihood] = GlmLikelihood(model["family"], columns, outcome, offset)
-    return fit.scaled_share(table.cache[GlmLikelihood].derivatives, point, np.append(1.0, scales[:-1]))
+    likelihood: GlmLikelihood = table.cache[GlmLikelihood]
+    return likelihood
 
 
 def _columns(table: Table, model: GlmModel) -> Iterator[Floats]:
@@ -117,8 +131,11 @@ class GlmClient(fit.RegressionClient):
         start = np.zeros(len(terms) + 1)
         if settings.family != "gaussian":
             start[0] = self._first_intercept(float(sums["columns"][-1]), float(sums["offset"]), len(start))
-        maximum = await self.find_maximum(glm_share, model, start, [None, *(name for name, _ in terms)])
-        return self._output(model, maximum)
+        columns = [None, *(name for name, _ in terms)]
+        maximum = await self.find_maximum(glm_share, model, start, columns)
+        output = self._output(model, maximum)  # first, since the residuals of an exact fit have no shares
+        await require_no_dominant_rows(self, glm_dominance, (model, maximum.point), columns, outcome)
+        return output
 
     def _require_variation(self, model: GlmModel, roots: Floats) -> None:
         *is_constant, is_outcome_constant = roots / math.sqrt(self.rows) <= _CONSTANT * np.abs(model["means"])
@@ -179,7 +196,7 @@ class Glm(fit.Regression):
 
     client = GlmClient
     kind = "glm"
-    functions = (check_ranges, sum_columns, spread_columns, glm_share, fit.count_levels, *CELL_FUNCTIONS)
+    functions = (check_ranges, sum_columns, spread_columns, glm_share, glm_dominance, fit.count_levels, *CELL_FUNCTIONS)
 
     outcome: Indicator
     family: Literal["gaussian", "binomial", "poisson"] = "gaussian"

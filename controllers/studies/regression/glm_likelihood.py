@@ -1,6 +1,6 @@
 """One site's share of the likelihood of a generalized linear model, with the family's canonical link."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -54,13 +54,22 @@ class GlmLikelihood:
 
     def derivatives(self, point: Floats) -> Derivatives:
         deviance, score, information = 0.0, np.zeros(len(point)), np.zeros((len(point), len(point)))
-        for first in range(0, len(self._outcome), _BLOCK):
-            rows = slice(first, first + _BLOCK)
-            outcome = self._outcome[rows]
-            block = np.vstack([np.ones_like(outcome), self._columns[:, rows]])
-            deviances, residuals, weights = self._terms(outcome, point @ block + self._offset[rows])
+        for block, (deviances, residuals, weights) in self._blocks(point):
             deviance += float(deviances.sum())
             score += block @ residuals
             block *= np.sqrt(weights)
             information += block @ block.T
         return Derivatives(deviance, score, information)
+
+    def weighted_rows(self, point: Floats) -> Iterator[tuple[Floats, Floats]]:
+        for block, (_, residuals, weights) in self._blocks(point):
+            block *= np.sqrt(weights)
+            yield block, residuals
+
+    def _blocks(self, point: Floats) -> Iterator[tuple[Floats, _Terms]]:
+        """Each block is a new array, whose first row is the intercept's."""
+        for first in range(0, len(self._outcome), _BLOCK):
+            rows = slice(first, first + _BLOCK)
+            outcome = self._outcome[rows]
+            block = np.vstack([np.ones_like(outcome), self._columns[:, rows]])
+            yield block, self._terms(outcome, point @ block + self._offset[rows])

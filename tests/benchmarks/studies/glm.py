@@ -7,23 +7,27 @@ It needs the extra `references`. The job also runs on a tenth of the rows, to sh
 
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import psutil
 import pyarrow
 import pyarrow.csv
 import pyarrow.parquet
 
 import ccwf
 from tests.benchmarks.measure import TIME_LIMIT, duration, table, verdict
+from tests.end_to_end.harness import started
 
 SITES = [f"site-{number}" for number in range(1, 5)]
 PREDICTORS = [f"x{number}" for number in range(1, 20)]  # and the outcome makes 20 columns
 BINARY = 5  # of the predictors
+MAX_GIB = 12
 POOLED = """
 import json, sys, time
 import pandas as pd, statsmodels.api as sm
@@ -50,22 +54,41 @@ def write_study(folder, rows, suffix):
     return folder
 
 
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_gib: float
+    """Of its processes' summed resident sizes, which counts shared pages several times."""
+
+
 def timed(*arguments):
-    began = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=TIME_LIMIT)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
-    return time.perf_counter() - began, done.stdout
+    """A command's cost and output. It is stopped at the limit on time or memory, with all of its processes."""
+    began, peak, cpu_seconds = time.perf_counter(), 0.0, {}
+    with tempfile.TemporaryFile("w+") as log:
+        with started(*arguments, program=sys.executable, stdout=log, stderr=log) as command:
+            root = psutil.Process(command.pid)
+            while command.poll() is None:
+                with suppress(psutil.Error):
+                    processes = [root, *root.children(recursive=True)]
+                    cpu_seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in processes}
+                    peak = max(peak, sum(each.memory_info().rss for each in processes) / 2**30)
+                assert time.perf_counter() - began < TIME_LIMIT, "over the time limit"
+                assert peak < MAX_GIB, "over the memory limit"
+                time.sleep(0.1)
+        cost = Cost(time.perf_counter() - began, sum(cpu_seconds.values()), peak)
+        log.seek(0)
+        printed = log.read()
+    assert command.returncode == 0, printed[-3000:]
+    return cost, printed
 
 
 def federated(folder):
-    """The command's seconds, the estimates and the standard errors."""
+    """The command's cost, the estimates and the standard errors."""
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Path(scratch, "run")
-        seconds, _ = timed(
-            "-m", "ccwf", "simulate", folder / "job", "-n", len(SITES), "--data", folder, "-w", workspace
-        )
+        cost, _ = timed("-m", "ccwf", "simulate", folder / "job", "-n", len(SITES), "--data", folder, "-w", workspace)
         coefficients = ccwf.JobResult.load(workspace).output("glm")["coefficients"].values()
-    return seconds, [each["estimate"] for each in coefficients], [each["std_error"] for each in coefficients]
+    return cost, [each["estimate"] for each in coefficients], [each["std_error"] for each in coefficients]
 
 
 def main(rows="1000000", suffix="csv", pairs="1"):
@@ -77,20 +100,26 @@ def main(rows="1000000", suffix="csv", pairs="1"):
             tenth = federated(small)[0]
             ours, *found = federated(large)
             theirs, printed = timed("-c", POOLED, *sorted(large.glob(f"*.{suffix}")))
-            fit_only, *expected = json.loads(printed)
+            fit_only, *expected = json.loads(printed.splitlines()[-1])
             np.testing.assert_allclose(found, expected, rtol=0, atol=1e-8)
             runs.append((tenth, ours, theirs, fit_only))
-    tenth, ours, theirs, fit_only = map(statistics.median, zip(*runs, strict=True))
+    *costs, fits_only = zip(*runs, strict=True)
+    tenth, ours, theirs = (Cost(*map(statistics.median, zip(*each, strict=True))) for each in costs)
+
+    def line(name, count, cost):
+        return [name, f"{count:,}", duration(cost.seconds), duration(cost.cpu_seconds), f"{cost.peak_gib:.1f} GiB"]
+
     lines = [
-        [f"{len(SITES)} sites, {len(PREDICTORS) + 1} columns, {suffix}", "rows at each", "time"],
-        ["ccwf simulate", f"{rows // 10:,}", duration(tenth)],
-        ["ccwf simulate", f"{rows:,}", duration(ours)],
-        ["pandas and statsmodels", f"{rows:,}", duration(theirs)],
-        ["of that, statsmodels' fit", f"{rows:,}", duration(fit_only)],
+        [f"{len(SITES)} sites, {len(PREDICTORS) + 1} columns, {suffix}", "rows at each", "time", "CPU", "memory"],
+        line("ccwf simulate", rows // 10, tenth),
+        line("ccwf simulate", rows, ours),
+        line("pandas and statsmodels", rows, theirs),
+        ["of that, statsmodels' fit", f"{rows:,}", duration(statistics.median(fits_only)), "", ""],
     ]
     print(table(lines), end="\n\n")
-    print(verdict(f"no longer than statsmodels ({ours / theirs:.2f} times its time)", ours <= theirs))
-    print(verdict(f"ten times the rows in at most 12 times the time ({ours / tenth:.1f})", ours <= 12 * tenth))
+    against, growth = ours.seconds / theirs.seconds, ours.seconds / tenth.seconds
+    print(verdict(f"no longer than statsmodels ({against:.2f} times its time)", against <= 1))
+    print(verdict(f"ten times the rows in at most 12 times the time ({growth:.1f})", growth <= 12))
 
 
 if __name__ == "__main__":
