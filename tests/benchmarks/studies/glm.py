@@ -73,7 +73,7 @@ def timed(*arguments):
                     cpu_seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in processes}
                     peak = max(peak, sum(each.memory_info().rss for each in processes) / 2**30)
                 assert time.perf_counter() - began < TIME_LIMIT, "over the time limit"
-                assert peak < MAX_GIB, "over the memory limit"
+                assert peak < MAX_GIB and psutil.virtual_memory().percent < 90, "over the memory limit"
                 time.sleep(0.1)
         cost = Cost(time.perf_counter() - began, sum(cpu_seconds.values()), peak)
         log.seek(0)
