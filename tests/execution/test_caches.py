@@ -1,5 +1,7 @@
 """Whose `ctx.cache` a process keeps, when it serves more sites than it has caches."""
 
+import uuid
+
 import pytest
 
 from ccwf.execution.calls import Call, Task
@@ -16,7 +18,7 @@ def test_only_a_workflows_own_functions_keep_more_caches_and_only_in_spare_memor
     tmp_path, of_workflow, has_spare_memory, kept
 ):
     (tmp_path / "job.yaml").write_text("name: x\ntable: '{data}'\nworkflows: [{use: statistics}]")
-    job = job_of(load_job(tmp_path), "j1", tuple("abcd"), attempt=0)
+    job = job_of(load_job(tmp_path), str(uuid.uuid4()), tuple("abcd"), attempt=0)
     code = UserCode(
         job, lambda site: (None, tmp_path), print, Disclosure(), 2, has_spare_memory=lambda: has_spare_memory
     )
