@@ -43,6 +43,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .workflow.pooling.reported import AUC as AUC
     from .workflow.pooling.reported import Mean as Mean
     from .workflow.pooling.reported import Sum as Sum
+    from .workflow.privacy import PrivacyCost as PrivacyCost
     from .workflow.records import Checkpoint as Checkpoint
     from .workflow.records import Evaluations as Evaluations
     from .workflow.records import Round as Round
@@ -81,6 +82,7 @@ _HOMES = {
     "workflow.executor": ("Executor",),
     "workflow.grid": ("Grid", "Message", "Reply"),
     "workflow.pooling.reported": ("AUC", "Mean", "Sum"),
+    "workflow.privacy": ("PrivacyCost",),
     "workflow.records": ("Checkpoint", "Evaluations", "Round", "Score", "StatusReport", "Total", "Update"),
     "workflow.strategy": ("Strategy",),
     "workflow.server_controller": ("ServerSideController",),

@@ -13,6 +13,7 @@ from ..tensors.origin import Origin
 from ..trust.credentials import SERVER
 from ..workflow.context import derive_seed
 from ..workflow.executor import Executor
+from ..workflow.privacy import PrivacyCost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,11 @@ class LoadedJob:
     def secure(self) -> bool:
         """Whether the job says `secure: true`."""
         return any(workflow.controller._secure for workflow in self.workflows)
+
+    @cached_property
+    def privacy(self) -> tuple[PrivacyCost, ...]:
+        """What each workflow costs in differential privacy. It is empty unless the job is private."""
+        return tuple(plan.privacy for plan in self.plans if plan.privacy)
 
     def alone_index(self, workflow: int) -> int | None:
         """The index itself if that workflow trains alone, and None for the others, which share a site's state."""

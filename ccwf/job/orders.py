@@ -51,6 +51,7 @@ def make_order(
         settings={_short(key): _short(value) for key, value in _settings(spec)},
         simulated=simulated,
         secure=spec.secure,
+        privacy=spec.privacy,
         wait_for_sites=spec.wait_for_sites,
         contributors=declared_contributors(spec, sites),
         start_from=start_from,

@@ -8,7 +8,15 @@ from msgspec import structs
 from ..config.typed_values import free_scalar
 from ..errors import ConfigError, NotAuthorized, escaped, listing
 from ..options import override
-from ..protocol.changes import WAIT_FOR_SITES, WHAT_MAY_CHANGE, Changes, changes_length, is_plain_number, may_change
+from ..protocol.changes import (
+    WAIT_FOR_SITES,
+    WHAT_MAY_CHANGE,
+    Changes,
+    changes_length,
+    is_plain_number,
+    may_change,
+    require_same_cost,
+)
 from ..protocol.cohorts import check_contributors
 from ..protocol.order import Order
 from .spec import JobSpec
@@ -39,6 +47,8 @@ def next_attempt(order: Order, changes: Changes, *, completed: bool) -> Order:
 
     It lets the server reopen a workflow only if the admin can mean that: the job has `completed`, or is made longer.
     """
+    if order.privacy:
+        require_same_cost(changes, reopens=completed)
     resumed = structs.replace(order, attempt=order.attempt + 1, changes=order.changes | changes)
     if changes:
         check_contributors(resumed)  # which the sites would refuse

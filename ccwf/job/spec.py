@@ -10,6 +10,8 @@ from ..config.names import site_faults
 from ..errors import ConfigError, listing, suggest
 from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
+from ..workflow.privacy import PrivacyCost
+from .private import costs_of
 
 MIN_SITES = 2
 MAX_SITES = 100_000
@@ -64,6 +66,11 @@ class JobSpec:
     """Patterns for the names of tensors that never leave a site."""
     replaced_more_than_numbers: tuple[str, ...] = ()
     """The keys of the overrides that replaced anything but a number or a boolean."""
+
+    @property
+    def privacy(self) -> tuple[PrivacyCost, ...]:
+        """What each workflow costs in differential privacy. It is empty unless the job is private."""
+        return costs_of(self.workflows)
 
 
 def choose_sites(spec: JobSpec, requested: int | Sequence[str] | None) -> tuple[str, ...]:

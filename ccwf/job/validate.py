@@ -21,7 +21,7 @@ from ..protocol.plan import Workflow
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
-from . import secure, site_arguments
+from . import private, secure, site_arguments
 from .overrides import apply_overrides, replacing_more_than_numbers
 from .plugins import classes_named_by, entry_point_files, importable, installed_plugins, plugins_among, workflow_class
 from .spec import MAX_SITES, MIN_SITES, JobSpec, match_sites
@@ -83,6 +83,7 @@ def validate(
     workflows = tuple(job.workflows(known, params))
     if not workflows and not findings.faults:
         job.fault(job.entries["workflows"], "every workflow is skipped, so the job has nothing to run.")
+    job.check_all_or_none_private(workflows)
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
         job.secure_fault(None, fault)
     findings.raise_faults()
@@ -138,6 +139,7 @@ class _JobReader:
         self.secure: bool = self.get("secure", bool, self.secured_by is not None)
         self.fewest = MIN_SITES  # sites that any run of the job has
         self.first_secure: Workflow | None = None  # whose sites all later workflows of a secure job must have
+        self.uses: dict[str, Node] = {}  # each workflow's `use`, by the workflow's name
 
     def get(self, key: str, hint: Any, default: Any) -> Any:
         """The value of a top-level key, or `default` if it is missing or has a fault."""
@@ -337,6 +339,7 @@ class _JobReader:
             elif name in ("job", "params"):
                 self.fault(name_node, f"a workflow cannot be called {name!r}, which overrides have another use for.")
             names.add(name)
+            self.uses[name] = use_node
             if controller := self.controller(name, use, Node(entries, use_node.source, use_node.line), sites):
                 own = None if _declares_params(type(controller)) else node.value.get("params")
                 yield Workflow(name, use, controller, self.workflow_params(own, job_params) if own else {})
@@ -384,10 +387,16 @@ class _JobReader:
                 self.fault(node, f"{name} calls the function {function}")
             for argument, warning in controller.foresee():
                 self.findings.note(node.value.get(argument, node), warning)
+            for argument, fault in private.workflow_faults(Workflow(name, use, controller)):
+                self.fault(node.value.get(argument, node), fault, fault)
             if self.secure:
                 self.check_secure(Workflow(name, use, controller), node.value, node, sites)
             return controller
         return None
+
+    def check_all_or_none_private(self, workflows: Sequence[Workflow]) -> None:
+        for name, fault in private.mixture_faults(workflows):
+            self.fault(self.uses[name], fault, fault)
 
     def check_secure(
         self, workflow: Workflow, arguments: Mapping[str, Node], node: Node, sites: Sequence[str] | None

@@ -103,6 +103,7 @@ class Launcher:
             changes=self.order.changes,
             reopenings=self.order.reopenings,
             secure=self.order.secure,
+            privacy=self.order.privacy,
             layout=self.order.layout,
             contributors=self.order.contributors,
             start_from=self.order.start_from,

@@ -202,6 +202,8 @@ def _load(setup: Setup, disclosure: Disclosure) -> LoadedJob | Died:
         spec = load_for_engine(folder, setup.overrides, setup.sites, allow_own_classes=allowed)
         if spec.secure != setup.secure:
             raise NotAuthorized("its order and its files do not agree on whether it is secure")
+        if spec.privacy != setup.privacy:
+            raise NotAuthorized("its order and its files do not agree on what it costs in privacy")
         if declared_contributors(spec, setup.sites) != setup.contributors:
             raise NotAuthorized("its order and its files do not agree on its contributors")
         if integration_of(spec.layout).first_site_is_special:  # which the owner is shown, and approves, by the order

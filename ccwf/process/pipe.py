@@ -18,6 +18,7 @@ from ..sandbox.settings import ExecutorSettings
 from ..tables.settings import TableSettings
 from ..trust.credentials import Credential
 from ..wire.framing import frame, receive_frame
+from ..workflow.privacy import PrivacyCost
 from .child import Child
 
 MAX_MESSAGE = 2 * MAX_RECORD  # the largest are a commit, and its event with the ledger
@@ -66,6 +67,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     reopenings: int = 0
     secure: bool = False
     """What the order says, by which the daemon has chosen the rules."""
+    privacy: tuple[PrivacyCost, ...] = ()
+    """Likewise, by which the daemon has charged the site's budget."""
     layout: str = ""
     contributors: tuple[str, ...] = ()
     start_from: StartingModel | None = None

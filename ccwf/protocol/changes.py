@@ -54,6 +54,16 @@ def require_allowed(changes: Mapping[str, object]) -> None:
             raise NotAuthorized(f"a resume cannot change {key!r:.100}")
 
 
+def require_same_cost(changes: Changes, *, reopens: bool) -> None:
+    """Raise NotAuthorized for a resume of a private job that would change which sums its sites give."""
+    for key in changes:
+        if key.rpartition(".")[2] in (*LENGTH_ARGUMENTS, "min_clients"):
+            why = "which has shared out its privacy cost among its rounds"
+            raise NotAuthorized(f"a resume cannot change {key!r:.100} of a private job, {why}. Submit a new job")
+    if reopens:
+        raise NotAuthorized("a private job that has completed cannot be resumed. Submit a new job")
+
+
 def as_overrides(changes: Changes) -> dict[str, str]:
     """The changes as the texts of overrides. Each is tagged, so that it keeps its type whatever it replaces."""
     return {key: f"{_TAGS[type(value)]} {json.dumps(value)}" for key, value in changes.items()}

@@ -8,7 +8,8 @@ from msgspec import Meta, Struct, field, structs
 from ..codec import encode
 from ..errors import ProtocolError
 from ..trust.certificates import Signed, Statement
-from .changes import WAIT_FOR_SITES, Changes, WaitLimit, as_overrides, require_allowed
+from ..workflow.privacy import PrivacyCost, cost_fault, total_rho
+from .changes import WAIT_FOR_SITES, Changes, WaitLimit, as_overrides, require_allowed, require_same_cost
 from .results import ResultName
 
 JobId = Annotated[str, Meta(pattern=r"\A[0-9a-f-]{36}\Z")]
@@ -88,6 +89,13 @@ class Order(Statement, frozen=True):
     """What this resume and the earlier ones have changed. `values`, `quorum` and the like stay as first submitted."""
     reopenings: Annotated[int, Meta(ge=0)] = 0
     """How many of the resumes so far allow the server to go back into a workflow that has ended."""
+    privacy: Annotated[tuple[PrivacyCost, ...], Meta(max_length=1000)] = ()
+    """What each workflow of a private job costs. The daemons charge by it, and the job process checks it."""
+
+    @property
+    def rho(self) -> float:
+        """What the whole job costs in differential privacy, or 0 if it is not private."""
+        return total_rho(self.privacy)
 
     @property
     def overrides_in_force(self) -> dict[str, str]:
@@ -115,6 +123,10 @@ class Order(Statement, frozen=True):
         if self.reopenings > self.attempt or (self.changes and not self.attempt):
             raise ProtocolError("the order for the job has more changes than resumes")
         require_allowed(self.changes)
+        if any(map(cost_fault, self.privacy)):
+            raise ProtocolError("the order for the job has a privacy cost that no workflow can have")
+        if self.privacy:
+            require_same_cost(self.changes, reopens=self.reopenings > 0)
 
     def same_job(self, other: "Order") -> bool:
         """Whether the two differ only as a resume may.

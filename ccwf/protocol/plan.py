@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from ..workflow.privacy import PrivacyCost
 from ..workflow.server_controller import ServerSideController
 from .results import MODELS, output_name
 
@@ -75,6 +76,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     """Whether the job says `secure: true`. It is the same in all of a job's plans."""
     contributors: tuple[str, ...] = ()
     """In a secure job, the participants whose data goes into the sums. They are the same in all of its plans."""
+    privacy: PrivacyCost | None = None
+    """What the workflow costs in differential privacy. Either all of a job's plans have a cost, or none."""
 
     @cached_property
     def members(self) -> frozenset[str]:
@@ -130,7 +133,14 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
         hooks=tuple(hook for hook in HOOKS if _overrides(controller, hook)),
         secure=controller._secure,
         contributors=contributors_of(controller, participants) if controller._secure else (),
+        privacy=privacy_of(controller),
     )
+
+
+def privacy_of(controller: ServerSideController) -> PrivacyCost | None:
+    """A checked workflow's cost, in floats. A whole number would be signed with other bytes than it is read with."""
+    cost = controller.privacy_cost()
+    return None if cost is None else PrivacyCost(float(cost.epsilon), float(cost.delta))
 
 
 def contributors_of(controller: ServerSideController, participants: Sequence[str]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, structs
 
 from ..errors import NotAuthorized, listing
 from ..trust.certificates import Signer
+from ..workflow.privacy import Delta, Epsilon, rho_for
 from .order import Order
 from .plan import Plan
 
@@ -33,6 +34,19 @@ class SecureRule(Struct, frozen=True):
     @property
     def min_contributors(self) -> int:
         return self.colluders + 2
+
+
+class PrivacyRule(Struct, frozen=True):
+    """The rule `privacy` of a site's policy: only private jobs may run, and all of them share one budget."""
+
+    epsilon: Epsilon
+    delta: Delta
+    patient: Annotated[str, Meta(min_length=1, max_length=1000)] | None = None
+    """The column of the site's tables that tells which patient a row is about."""
+
+    @property
+    def rho(self) -> float:
+        return rho_for(self.epsilon, self.delta)
 
 
 class SiteRules(Struct, frozen=True):
@@ -62,6 +76,7 @@ class SiteRules(Struct, frozen=True):
     | min_cell           | `StudyClient`          | a study offers a level or shows a count (controllers/studies/) |
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |
+    | privacy            | `check_order`          | the daemon accepts a job: it must be private                   |
 
     Without `share_logs`, other texts are also cut down where they are made: the names of topics
     (runtime/view_session.py) and of columns (execution/answer_checks.py), and why a job process cannot start
@@ -90,6 +105,8 @@ class SiteRules(Struct, frozen=True):
     """Given if only secure jobs may run."""
     min_cell: Annotated[int, Meta(ge=0, le=10**9)] = 5
     """The smallest count, other than 0, that a study may show."""
+    privacy: PrivacyRule | None = None
+    """Given if only private jobs may run."""
 
     @property
     def colluders(self) -> int:
@@ -110,7 +127,7 @@ ALLOW_ALL = SiteRules(
 
 
 def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> None:
-    """Enforce `submitters`, `secure` and a list under `code`. `admins` are the submitter and this attempt's signer."""
+    """Enforce `submitters`, `secure`, `privacy` and a list under `code`. `admins` are the submitter and the signer."""
     for admin in admins:
         if rules.submitters != "any" and admin.name not in rules.submitters:
             raise NotAuthorized(f"{admin.name} is not listed in its policy (submitters)")
@@ -118,6 +135,8 @@ def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> Non
         # The order names the job's sites. Which of them contribute shows only when the job is loaded.
         pinned = rules.secure.sites
         _check_secure(rules.secure, order.secure, [site for site in order.sites if pinned is None or site in pinned])
+    if rules.privacy is not None:
+        _check_private(bool(order.privacy))
     if not isinstance(rules.code, tuple):
         return
     if order.bundle not in rules.code:
@@ -140,6 +159,14 @@ def _check_secure(rule: SecureRule, is_secure: bool, contributors: Sequence[str]
         raise NotAuthorized(
             f"its policy (secure, with colluders: {rule.colluders}) requires at least {rule.min_contributors} "
             f"contributors, and the job has {len(contributors)}"
+        )
+
+
+def _check_private(is_private: bool) -> None:
+    if not is_private:
+        raise NotAuthorized(
+            "the job is not differentially private, which its policy (privacy) requires: "
+            "its updates, counts and metrics would leave without noise"
         )
 
 

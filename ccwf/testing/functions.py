@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import Error, describe, suggest
-from ..job import secure, site_arguments
+from ..job import private, secure, site_arguments
 from ..job.plugins import check_workflow_class
 from ..protocol.plan import Workflow
 from ..tensors.packed import Weights
@@ -48,6 +48,7 @@ def faults_of(workflows: Sequence[Workflow], sites: Sequence[str], executor: Giv
     """Yield what `ccwf check` would find wrong with these workflows in a job folder."""
     if workflows[0].controller.secure and len(sites) < secure.MIN_CONTRIBUTORS:
         yield f"a secure job needs at least {secure.MIN_CONTRIBUTORS} sites: {secure.WITH_TWO}."
+    yield from (fault for _, fault in private.mixture_faults(workflows))
     for workflow in workflows:
         name, use, controller, _ = workflow
         try:
@@ -55,6 +56,7 @@ def faults_of(workflows: Sequence[Workflow], sites: Sequence[str], executor: Giv
         except Error as error:
             yield describe(error)
         found = list(site_arguments.faults(controller, sites, len(sites)))
+        found += private.workflow_faults(workflow)
         if controller.secure:
             found += secure.workflow_faults(name, controller)
             found += secure.cohort_faults(workflows[0], workflow, sites)

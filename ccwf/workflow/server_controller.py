@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from ..config.arguments import Configurable
+from .privacy import PrivacyCost
 from .records import StatusReport
 
 if TYPE_CHECKING:
@@ -101,6 +102,13 @@ class ServerSideController(Configurable):
         `call:NAME` stands for a function that the sites give to `call`, and `table` for the job's `table`.
         """
         return set()
+
+    def privacy_cost(self) -> PrivacyCost | None:
+        """What all of the workflow's private sums cost together, or None if it is not differentially private.
+
+        It must follow from the arguments alone. Each site reserves it from its budget before the job starts.
+        """
+        return None
 
     def site_functions(self) -> Mapping[str, Callable[[Any, Context], Any]]:
         """The workflow's own functions for `call`, by name. They run in the executor's process, and need no `executor`.

@@ -1,0 +1,36 @@
+"""What a private job must be like, as far as that shows without running it.
+
+A job is private if its workflows declare what they cost in differential privacy, with `privacy_cost`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..protocol.plan import Workflow, privacy_of
+from ..workflow.privacy import PrivacyCost, cost_fault
+
+
+def costs_of(workflows: Iterable[Workflow]) -> tuple[PrivacyCost, ...]:
+    """What each workflow of a checked job costs. It is empty unless the job is private."""
+    return tuple(cost for workflow in workflows if (cost := privacy_of(workflow.controller)))
+
+
+def workflow_faults(workflow: Workflow) -> Iterator[tuple[str, str]]:
+    """Yield (argument, fault) for what does not go with the cost that a workflow declares, if it declares one."""
+    controller = workflow.controller
+    if (cost := controller.privacy_cost()) is None:
+        return
+    if fault := cost_fault(cost):
+        yield "", f"the privacy cost of {workflow.name} is unsound: {fault}."
+    if controller.min_clients:
+        why = "since a site gives each noisy sum once, for one set of sites"
+        yield "min_clients", f"a private job cannot have min_clients, {why}. Remove it: the job then needs every site."
+
+
+def mixture_faults(workflows: Sequence[Workflow]) -> Iterator[tuple[str, str]]:
+    """Yield (name, fault) for each workflow without a cost in a job where another has one."""
+    private = [workflow.name for workflow in workflows if workflow.controller.privacy_cost() is not None]
+    for name, _, controller, _ in workflows if private else ():
+        if name not in private:
+            fact = f"{private[0]} is private and {name} is not, so the job's epsilon would not cover all that it shows"
+            advice = f"Set {name}.skip to true" if controller._trains_alone else f"Run {name} as a job of its own"
+            yield name, f"{fact}. {advice}."
