@@ -1,4 +1,4 @@
-"""`ccwf new --template study`, simulated and deployed."""
+"""`ccwf new --template study`, in memory and deployed."""
 
 import re
 import shlex
@@ -7,10 +7,11 @@ import pytest
 
 from ccwf.cli import main
 from ccwf.job.files.bundle import files_of, make_bundle
+from ccwf.report.html.page import write_report
 from ccwf.testing import run_job
 from tests.cli import inline
 from tests.deployment.cluster import Cluster
-from tests.end_to_end.harness import COMPLETED, files_in, run
+from tests.end_to_end.harness import COMPLETED, files_in
 
 
 @pytest.fixture
@@ -31,13 +32,12 @@ def test_the_printed_command_runs_all_four_workflows_on_the_invented_patients(pr
         assert drug["low"] < -0.6 < drug["high"] < 0.6  # the effect with which the patients were invented
 
 
-def test_it_describes_any_files_as_it_is_and_a_download_has_the_simulations_tables(printed_command, tmp_path):
+def test_it_describes_any_files_as_it_is_and_a_download_has_the_same_tables(printed_command, tmp_path):
     sites = ("north", "south", "west")
     for site in sites:
         rows = (f"{site} person {n};{40 + n};{['=1+1', '1-2'][n % 2]}\n" for n in range(60))
         (tmp_path / f"{site}.csv").write_text("Name;Höhe;Stufe\n" + "".join(rows))
-    own_files = ["--sites", ",".join(sites), "--data", tmp_path / "{site}.csv", "--backend", "pool"]
-    run("simulate", tmp_path / "my trial", *own_files, "-w", tmp_path / "run")
+    write_report(run_job(tmp_path / "my trial", sites=sites, data=tmp_path / "{site}.csv"), tmp_path / "run")
     tables = files_in(tmp_path / "run" / "report-tables")
     assert """"stufe","'=1+1",180,90,50.0""" in tables["statistics/characteristics.csv"].decode()
     assert b"person" not in b"".join(tables.values())

@@ -49,7 +49,8 @@ def statistics_exhibits(output: StatisticsOutput) -> Exhibits:
     files = {"characteristics.csv": list(_characteristics_file(groups))}
     if bins := list(_bins(groups)):
         files["histograms.csv"] = [["group", "column", "from", "below", "count"], *bins]
-    if len(correlations := output.correlations or {}) > 1:
+    correlations = output.correlations or {}
+    if any(value is not None for x, row in correlations.items() for y, value in row.items() if x != y):
         parts.append(_correlations(correlations))
         files["correlations.csv"] = [["column", *correlations]]
         files["correlations.csv"] += ([name, *map(row.get, correlations)] for name, row in correlations.items())
