@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..protocol.messages import FromCode, LogLine
 from ..tensors.packed import Packed, Source
+from ..tensors.patient_sum import PatientSumTerms
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE
@@ -35,17 +36,6 @@ class Task(StrEnum):
     """Write a result in the executor's own formats. Without a model, remove those files."""
     FREE_MEMORY = "free_memory"
     """Give the system the memory that was kept for the next round. None of the job's code is called."""
-
-
-class PatientSumTerms(NamedTuple):
-    """How the rows that a function yields for a `private_sum` become one vector of integers. All of it is public."""
-
-    shapes: dict[str, tuple[int, ...]]
-    """Those of one row's arrays, in the order of the vector."""
-    clip: float
-    rho: float
-    patient_column: str | None = None
-    """Where the site's tables have their patients' ids. Without it, each row of a table is a patient."""
 
 
 class Call(NamedTuple):

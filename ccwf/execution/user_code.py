@@ -19,6 +19,7 @@ from ..tensors.entries import matcher
 from ..tensors.layout import TensorError
 from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, copy_into_layout, pack
+from ..tensors.patient_sum import sum_of_patients
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import Store, pack_update
 from ..trust.credentials import SERVER
@@ -156,6 +157,10 @@ class UserCode:
         else:
             self._check_invented_rows(call, ctx)
             function = functools.partial(executor._call, call.function)
+        if call.private_sum is not None:
+            given = call.value
+            total = sum_of_patients(lambda: function(value_for_function(given), ctx), call.private_sum, ctx.workdir)
+            return Outcome(score=Score(counted=False), value=pack_call_value(total, "a sum", copy_into_layout))
         returned = function(value_for_function(call.value), ctx)
         value, examples = returned if isinstance(returned, Counted) else (returned, _count_in(returned))
         packed = pack_call_value(value, f"the result of {call.function}", self._store or copy_into_layout)
@@ -256,6 +261,8 @@ class UserCode:
             results=ResultsOfTask(site, call.outputs),
             _node_config=dict(self._node_config),
             _tables=self._tables,
+            _in_private_sum=call.private_sum is not None,
+            _patient_column=call.private_sum.patient_column if call.private_sum else None,
             _on_table=self._on_logged,
             _recovery=Recovery(
                 attempt=job.attempt,

@@ -218,6 +218,7 @@ class JobRole:
             outbox=self._outbox,
             sealed=plan.private and self._shared is None,
             floor=self._rules.colluders + 2,
+            patient_column=self._rules.privacy.patient if self._rules.privacy else None,
         )
         tracker.round = session.current_round
         tracker.silent_peers = self._peers.silent_peers

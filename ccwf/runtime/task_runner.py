@@ -23,6 +23,7 @@ from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.frozen.split_model import content_checksum
 from ..tensors.local_tensors import LocalTensors, local_tensors_in, with_other_local_tensors
 from ..tensors.packed import Packed, Source
+from ..tensors.patient_sum import PatientSumTerms
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
 from ..workflow.records import Score
@@ -169,6 +170,16 @@ class TaskRunner:
             raise TaskError(self.site, f"the result of {function} was kept back: {outcome.score.refused}")
         return outcome.value
 
+    async def sum_of_patients(
+        self, function: str, value: PackedValue, position: TaskPosition, terms: PatientSumTerms
+    ) -> PackedValue:
+        """Return the clipped sum of the rows that a function yields. It has no noise, so no workflow may get it."""
+        work = self._call(Task.CALL, None, position, function=function, value=value, private_sum=terms)
+        outcome = await self._in_turn(work)
+        if outcome.value is None:
+            raise TaskError(self.site, "the function of a private_sum gave no sum")
+        return outcome.value
+
     async def prepare_local_tensors(self, position: TaskPosition) -> None:
         await self._in_turn(self._state_with_local_tensors(position))
 
@@ -303,6 +314,7 @@ class TaskRunner:
         function: str = "",
         value: PackedValue | None = None,
         has_deadline: bool = False,
+        private_sum: PatientSumTerms | None = None,
         apart: SnapshotFile | None = None,
     ) -> Outcome:
         """With `apart`, the task gets that in place of the site's state, and what it makes of it is dropped."""
@@ -331,6 +343,7 @@ class TaskRunner:
             value=value,
             has_deadline=has_deadline or controller.leaves_stragglers,
             of_workflow=task is Task.CALL and function in controller.site_functions(),
+            private_sum=private_sum,
         )
         outcome = await self._filters.run(call, lambda filtered: self._gate.run(filtered, self._run_and_complete))
         self._had_large_model |= any(each and each.nbytes >= LARGE for each in (value, outcome.value))

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import Error, listing, shareable
-from ..execution.call_values import copy_for_executor, pack_call_value, value_for_workflow
+from ..execution.call_values import PackedValue, copy_for_executor, pack_call_value, value_for_workflow
 from ..execution.failed_tasks import has_failed
 from ..gate.own_results import OwnResults
 from ..protocol.events import MAX_WARNING, Warned
@@ -42,6 +42,7 @@ from .shards.integer_round import IntegerRound
 from .shards.shared_round import RoundServices
 from .shards.spreading import Spreading
 from .sums.outbox import Outbox
+from .sums.private_input import PrivateInput, checked_terms
 from .sums.summer import Summer
 from .task_runner import TaskRunner
 from .task_state import TaskPosition
@@ -70,9 +71,11 @@ class ViewSession:
         outbox: Outbox,
         sealed: bool,
         floor: int,
+        patient_column: str | None = None,
     ) -> None:
         """`sealed` says whether only its receiver can read a message. `floor` is the fewest sites of a secure total."""
         self._floor = floor
+        self._patient_column = patient_column
         self._outbox = outbox
         self._view = view
         self._plan = plan = tasks.job.plans[view.workflow]
@@ -184,6 +187,21 @@ class ViewSession:
 
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]:
         return await self._summer.sum(_key(label, "the label of a sum"), arrays)
+
+    async def private_sum(
+        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object
+    ) -> dict[str, Array]:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise Error("private_sum takes a label, the name of a function, and a value for that function")
+        terms = checked_terms(shapes, clip, rho, self._patient_column)
+        given = await self._value_for_function(name, value, self._open_round())
+
+        async def run_function() -> PackedValue:
+            with self._tracker.doing("code", "running the function of a private sum"):
+                return await self._tasks.sum_of_patients(name, given, self._position(), terms)
+
+        own = PrivateInput(terms, run_function, self._tasks.offload)
+        return await self._summer.private_sum(_key(label, "the label of a sum"), own)
 
     async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
         def warn(message: str) -> None:
@@ -306,19 +324,24 @@ class ViewSession:
         if not (isinstance(name, str) and name.isidentifier()):
             raise Error("call takes the name of a function in the job's module, a value and a round")
         position = self._enter_round(round)
-        given = pack_call_value(value, f"the value for {name}", copy_for_executor)
-        async with self._task_order:
-            models = tuple([await self._messenger.load(model_of(model)) for model in given.models])
-        for source, loaded in zip(given.models, models, strict=True):
-            if self._secure and not self._own_results.has_made(source):
-                await self._secure.note_model(model_of(source), loaded, position.round)
+        given = await self._value_for_function(name, value, position.round)
         with self._tracker.doing("code", f"running {name if self._may_name_topics else 'a function'}"):
-            returned = await self._tasks.call(name, given._replace(models=models), position, has_deadline)
+            returned = await self._tasks.call(name, given, position, has_deadline)
         if returned.arrays is not None and returned.arrays.layout.nbytes >= LARGE:
             result = await self._tasks.offload(value_for_workflow, returned)
         else:
             result = value_for_workflow(returned)
         return self._own_results.result_of_call(result)
+
+    async def _value_for_function(self, name: str, value: Any, round: int) -> PackedValue:
+        """Take a snapshot of the value, and fetch its models."""
+        given = pack_call_value(value, f"the value for {name}", copy_for_executor)
+        async with self._task_order:
+            models = tuple([await self._messenger.load(model_of(model)) for model in given.models])
+        for source, loaded in zip(given.models, models, strict=True):
+            if self._secure and not self._own_results.has_made(source):
+                await self._secure.note_model(model_of(source), loaded, round)
+        return given._replace(models=models)
 
     async def prepare_local_tensors(self) -> None:
         """Have this site build the first model, if it has no local tensors yet, so that a fault shows at the start."""

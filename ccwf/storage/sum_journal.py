@@ -7,6 +7,7 @@ A site that overlooked the loss of an entry could give a sum a second input. So 
 checksum of the entries. It is overwritten once an entry is on the disk, so a crash may leave it behind but never ahead.
 """
 
+import math
 import os
 import zlib
 from pathlib import Path
@@ -109,6 +110,13 @@ class PinEntry(msgspec.Struct, frozen=True, tag="pin"):
     hash: bytes
 
 
+class PaymentEntry(msgspec.Struct, frozen=True, tag="payment"):
+    """What a private sum costs. It is written before the sum's function sees the data, and never taken back."""
+
+    slot: Slot
+    rho: float
+
+
 JournalEntry: TypeAlias = (
     CohortEntry
     | HasDataEntry
@@ -118,6 +126,7 @@ JournalEntry: TypeAlias = (
     | ReopeningEntry
     | KeptScoreEntry
     | PinEntry
+    | PaymentEntry
 )
 
 
@@ -137,6 +146,9 @@ class SumJournal:
         self.agreed_since_reopening: set[Point] = set()
         self.scores: set[str] = set()
         self.pins: dict[str, bytes] = {}
+        self.payments: list[PaymentEntry] = []
+        self.paid: dict[Slot, float] = {}
+        """The rho that each slot's input may have."""
         self.refuses = False
         self._path = directory / JOURNAL
         try:
@@ -198,12 +210,16 @@ class SumJournal:
                 self.scores.add(name)
             case PinEntry():
                 self.pins[entry.name] = entry.hash
+            case PaymentEntry(slot, rho):
+                self.payments.append(entry)
+                self.paid[slot] = rho
             case RefusalEntry():
                 self.refuses = True
             case ReopeningEntry(workflow):
                 self.reopenings += 1
                 self.agreed_since_reopening.clear()
                 self._released = {index: slot for index, slot in self._released.items() if index <= workflow}
+                self.paid = {slot: rho for slot, rho in self.paid.items() if slot.workflow <= workflow}
                 self.from_updates = {
                     slot: each for slot, each in self.from_updates.items() if slot.workflow <= workflow
                 }
@@ -221,6 +237,13 @@ def begin_journal(directory: Path) -> None:
                 partial.write_bytes(_JournalHead(FORMAT, os.urandom(16).hex(), size=0, crc32=0).line())
         except OSError as error:
             raise _cannot_write(error) from None
+
+
+def rho_released(directory: Path) -> float:
+    """What a job's private sums have cost the site. Raises an Error if the job's journal is damaged."""
+    if not (directory / JOURNAL).exists():
+        return 0.0
+    return math.fsum(payment.rho for payment in SumJournal(directory).payments)
 
 
 def check_result(directory: Path, commit: CheckpointRef, model: Packed) -> None:

@@ -28,6 +28,9 @@ class SiteEngine(Engine, Protocol):
         self, topic: Topic, senders: Sequence[str], *, enough: int | None, grace: float, timeout: float | None
     ) -> dict[str, Any]: ...
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]: ...
+    async def private_sum(
+        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object
+    ) -> dict[str, Array]: ...
     async def sum_scores(
         self, label: Topic, scores: Mapping[str, Score | None], round: int
     ) -> dict[str, Total | None]: ...
@@ -115,6 +118,28 @@ class ClientSideController(ControllerBase):
         commits. After a recovery, a sum whose inputs have left their sites is made of those inputs again.
         """
         return await self._engine.sum(label, arrays)
+
+    async def private_sum(
+        self,
+        label: Topic,
+        name: str,
+        value: Any = None,
+        *,
+        shapes: Mapping[str, Sequence[int]] | None,
+        clip: float,
+        rho: float,
+    ) -> dict[str, Array]:
+        """The sum over all participants' patients, with noise that makes it `rho`-zCDP for each patient, as float64.
+
+        Every participant calls it with the same arguments. `name(value, ctx)` is found as for `call`. It yields pairs:
+        a dict of arrays with one row for each example, and the rows' patient ids. `shapes` has the shape of one row of
+        each array. With None the arrays are ignored, and the result has the number of "patients".
+
+        Each patient's rows are added up, and shortened to a norm of `clip` over all arrays. Each site adds noise with
+        the standard deviation `clip / sqrt(2 * rho)`. `rho` is taken from the workflow's `privacy_cost`.
+        Labels and recoveries are as for `sum`, and a sum that is sent again costs nothing.
+        """
+        return await self._engine.private_sum(label, name, value, shapes, clip, rho)
 
     async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
         """The total over all participants of each of `scores`, found by sums, so that nobody sees a site's own.

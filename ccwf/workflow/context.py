@@ -77,6 +77,9 @@ class Context:
     _node_config: dict[str, bool | int | float | str] = field(default_factory=dict, repr=False)
     """The `node_config` of the site's settings. It never leaves the site."""
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)
+    _in_private_sum: bool = field(default=False, repr=False)
+    _patient_column: str | None = field(default=None, repr=False)
+    """The `patient` of the site's privacy policy."""
     _on_table: Callable[[TableShape], None] = field(default=lambda shape: None, repr=False)
     """Has the server compare a table with those of the other sites."""
 
@@ -89,6 +92,7 @@ class Context:
         settings: Mapping[str, object] | None = None,
         invent: "Callable[[], DataFrame] | None" = None,
         study: bool = False,
+        patient: str | None = None,
     ) -> "DataFrame":
         """Read a CSV or Parquet file, by default the job's `table`. Text may hold `{data}` and `{site}`.
 
@@ -99,8 +103,27 @@ class Context:
         `study` is for a workflow whose sites agree on the columns among themselves, so the server compares nothing.
         Each column is then floats or a Categorical, the index has the rows' numbers, and the key `...` of `columns`
         stands for all others. `attrs` has the `digest` of the file and its settings, and the columns' `places`.
+
+        In the function of a `private_sum`, the index has the patients' ids. They are taken out of the column that the
+        site's policy names, or else of the column `patient`. Without either, each row is a patient.
         """
         file = self._tables.locate(path, self.site, self.data)
+        frame = self._read_table(file, columns, complete, settings, invent, study)
+        if not self._in_private_sum and patient is None:
+            return frame
+        from ..tables.patients import indexed_by_patient
+
+        return indexed_by_patient(frame, file, self._patient_column or patient, settings or {}, self._tables)
+
+    def _read_table(
+        self,
+        file: Path | None,
+        columns: Columns | None,
+        complete: bool,
+        settings: Mapping[str, object] | None,
+        invent: "Callable[[], DataFrame] | None",
+        study: bool,
+    ) -> "DataFrame":
         if file is not None:
             from ..tables.reader import read_for_study, read_table
 

@@ -26,6 +26,7 @@ from ...storage.sum_journal import (
     HasDataEntry,
     JournalEntry,
     KeptScoreEntry,
+    PaymentEntry,
     PinEntry,
     RefusalEntry,
     ReleaseEntry,
@@ -37,6 +38,7 @@ from ...storage.sum_journal import (
 from ...tensors.frozen.selection import copy_tensors
 from ...tensors.packed import Packed, pack_arrays
 from ...tensors.snapshot_file import SnapshotFile, read_snapshot
+from ...workflow.privacy import fits
 from ...workflow.records import Score
 from .rings import Vector
 from .slots import hash_of
@@ -126,11 +128,31 @@ class Outbox:
 
     # Inputs that are stored as they are sent.
 
+    def pay(self, slot: Slot, rho: float, budget: float) -> None:
+        """Pay for the input of a private sum, out of the workflow's `budget`, before it is computed.
+
+        Only one input to a slot can ever leave, so a second attempt at the same price is free.
+        """
+        with self._lock:
+            journal = self._open_journal()
+            if is_released(slot, journal.released):
+                raise _second_input(slot)
+            if journal.paid.get(slot) == rho:
+                return
+            spent = math.fsum(each.rho for each in journal.payments if each.slot.workflow == slot.workflow)
+            if not fits(spent + rho, budget):
+                raise Error(
+                    f"a private_sum asks for rho = {rho:.6g}, but the workflow has spent {spent:.6g} of the "
+                    f"{budget:.6g} that its privacy_cost declares. A sum that `run` makes ahead of its rounds is paid "
+                    "again after a recovery, so keep its total in the commit's state"
+                )
+            journal.add(PaymentEntry(slot, rho))
+
     def store(self, slot: Slot, given: StoredInput) -> None:
         """Write the input of a slot that has not been released."""
         with self._lock:
             if is_released(slot, self._open_journal().released):
-                raise Error(f"it was asked for a second input to a sum of round {slot.round}, and gives only one")
+                raise _second_input(slot)
             fields = (given.context, given.origin, given.note)
             _write(self._path("input", *slot), fields, [pack_arrays({"input": given.vector})])
 
@@ -338,6 +360,10 @@ def _check_contribution(journal: SumJournal, has_data: bool) -> None:
 def _check_context(slot: Slot, earlier: bytes, context: bytes) -> None:
     if earlier != context:
         raise _another_sum(slot)
+
+
+def _second_input(slot: Slot) -> Error:
+    return Error(f"it was asked for a second input to a sum of round {slot.round}, and gives only one")
 
 
 def _another_sum(slot: Slot) -> Error:

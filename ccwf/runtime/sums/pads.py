@@ -62,7 +62,7 @@ class Pads(NamedTuple):
 class Seeds:
     """The exchange of seeds with each peer, which is made once in a view, when the first sum needs it.
 
-    The view must be sealed.
+    The view must be sealed, if the seeds are to mask anything.
     """
 
     def __init__(self, messenger: Messenger, topic: str, journal: str = "") -> None:

@@ -17,9 +17,9 @@ release two inputs to one slot.
 import asyncio
 import hashlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ...errors import Error, SiteError, shareable
 from ...protocol.messages import CheckpointRef
@@ -35,6 +35,7 @@ from ..messenger import Messenger
 from .exact_encoding import ExactEncoding, checked_arrays
 from .outbox import Outbox, StoredInput, UpdateStamp, is_released
 from .pads import MIN_MASKED, Pads, Seeds
+from .private_input import PrivateInput
 from .rings import Vector
 from .slots import SumHistory, hash_of, pad_context
 from .sum_messages import SumMessages
@@ -42,6 +43,9 @@ from .sum_messages import SumMessages
 MAX_SUMS = 1000  # in one round, each of which has a file in the outbox
 MAX_LABEL = 1000  # characters
 SMALL = 2**14  # bytes of a vector that is worked on in the event loop, since a thread would take longer
+
+NewInput: TypeAlias = Callable[[Slot], Awaitable[Vector]]
+"""Makes a site's input to a workflow's sum. It is not called for a repeat."""
 
 
 class SumPlan(NamedTuple):
@@ -53,6 +57,13 @@ class SumPlan(NamedTuple):
     encoding: ExactEncoding
     is_recalled: bool = False
     """Whether the sum takes no inputs, and its total is the one of the workflow's first round."""
+    noise: tuple[float, ...] = ()
+    """The clip and the rho of a private sum."""
+
+    @property
+    def description(self) -> tuple[object, ...]:
+        """What gives the sum's inputs their meaning."""
+        return (self.label, self.encoding, *self.noise)
 
 
 class Summer:
@@ -89,7 +100,7 @@ class Summer:
         self._cohort = plan.participants
         self._adder = plan.participants[0]
         self._is_adder = messenger.site == self._adder
-        self._masks = sealed and len(self._cohort) >= MIN_MASKED
+        self._masks = sealed and len(self._cohort) >= MIN_MASKED and (plan.secure or plan.privacy is None)
         # The site's record shows the topic, so that says whether the input was masked.
         self._input_step = "masked input" if self._masks else "unmasked input"
         self._journal: SumJournal | None = None
@@ -109,69 +120,86 @@ class Summer:
     # A workflow's sums.
 
     async def sum(self, label: str, given: Mapping[str, Any]) -> dict[str, Array]:
-        if len(label) > MAX_LABEL:
-            raise Error(f"the label of a sum has at most {MAX_LABEL:,} characters")
         arrays = checked_arrays(given, len(self._cohort))
         encoding = ExactEncoding.of(arrays)
+        total = await self._total(label, encoding, lambda _: self._compute(encoding.nbytes, encoding.encode, arrays))
+        return await self._decode(total, encoding, arrays)
+
+    async def private_sum(self, label: str, own: PrivateInput) -> dict[str, Array]:
+        if (cost := self._plan.privacy) is None:
+            raise Error("a workflow that calls private_sum must declare its whole cost, in `privacy_cost`")
+
+        async def paid_input(slot: Slot) -> Vector:
+            await self._offload(self._outbox.pay, slot, own.terms.rho, cost.rho)
+            return await own.vector()
+
+        total = await self._total(label, own.encoding, paid_input, (own.terms.clip, own.terms.rho))
+        totals: dict[str, Array] = await self._compute(total.nbytes, own.decode, total)
+        return totals
+
+    async def _total(
+        self, label: str, encoding: ExactEncoding, new_input: NewInput, noise: tuple[float, ...] = ()
+    ) -> Vector:
+        if len(label) > MAX_LABEL:
+            raise Error(f"the label of a sum has at most {MAX_LABEL:,} characters")
         async with self._turn:
             messages = self._new_messages()
-            plan = await self._agree(messages, label, encoding)
+            plan = await self._agree(messages, SumPlan(0, False, label, encoding, noise=noise))
             self._enter(plan.round, label)
             if plan.is_recalled:
                 _, total = await messages.take_vector("total", self._adder, encoding.nbytes)
                 self._history.add_earlier_result(hashlib.sha256(total.data).digest())
             else:
-                total = await self._sum(messages, plan, arrays)
-        return await self._decode(total, encoding, arrays)
+                total = await self._sum(messages, plan, new_input)
+        return total
 
-    async def _agree(self, messages: SumMessages, label: str, encoding: ExactEncoding) -> SumPlan:
-        """Settle which sum this is. Only the site that has committed may know of a commit, but its message tells."""
+    async def _agree(self, messages: SumMessages, asked: SumPlan) -> SumPlan:
+        """Settle the round of the sum that the workflow has `asked` for, and whether it is a repeat.
+
+        Only the site that has committed may know of a commit, but its message tells.
+        """
         await messages.send("ready", (await self._begin()).released)
         if self._is_adder:
             latest = [await messages.take("ready", site, Slot | None) for site in self._cohort]
             slot = max(self._history.next_slot, Slot(self._plan.index, self._first_open_round(), 0))
             is_repeat = any(is_released(slot, other) for other in latest)
-            recalled = await self._recall(slot, label, encoding) if is_repeat else None
-            own = SumPlan(slot.round, is_repeat, label, encoding, is_recalled=recalled is not None)
+            recalled = await self._recall(slot, asked.description) if is_repeat else None
+            own = asked._replace(round=slot.round, is_repeat=is_repeat, is_recalled=recalled is not None)
             await messages.send("plan", own, to_all=True)
             if recalled is not None:
                 await messages.send_vector("total", b"", recalled, to_all=True)
         plan: SumPlan = await messages.take("plan", self._adder, SumPlan)
-        _check_same_sum(plan, label, encoding, self._adder)
+        _check_same_sum(plan, asked, self._adder)
         earliest = self._history.next_slot.round
         if not earliest <= plan.round <= max(earliest, self._first_open_round()):
             raise SiteError(self._adder, "it began a sum in a round that is over, or has not begun")
         return plan
 
-    async def _recall(self, slot: Slot, label: str, encoding: ExactEncoding) -> Vector | None:
+    async def _recall(self, slot: Slot, description: tuple[object, ...]) -> Vector | None:
         """At the adder: the first round's total of a sum that `run` makes ahead of its loop over the rounds.
 
         A recovery calls `run` anew, so such a sum then comes first in a later round, whose first slot has another.
         """
         if slot != Slot(self._plan.index, self._rounds.start, 0) or slot.round == self._plan.start_round:
             return None
-        context = self._history.next_context((label, encoding))
-        total: Vector | None = await self._offload(
-            self._outbox.total_in_place_of, slot, context, hash_of(label, encoding)
-        )
+        context = self._history.next_context(description)
+        total: Vector | None = await self._offload(self._outbox.total_in_place_of, slot, context, hash_of(*description))
         return total
 
-    async def _sum(self, messages: SumMessages, plan: SumPlan, arrays: dict[str, Array]) -> Vector:
-        encoding = plan.encoding
-        slot, context = self._history.take_slot((plan.label, encoding))
+    async def _sum(self, messages: SumMessages, plan: SumPlan, new_input: NewInput) -> Vector:
+        slot, context = self._history.take_slot(plan.description)
         # The round before must be safe first. If it were run again, this input would belong to a state that is gone.
         await self._checkpoints.wait_for_commits()
         if not plan.is_repeat:
             self._start = self._start or await self._checkpoints.digest_of_start()
-            vector = await self._compute(encoding.nbytes, encoding.encode, arrays)
-            given = StoredInput(context, self._history.origin(self._start), vector)
+            given = StoredInput(context, self._history.origin(self._start), await new_input(slot))
             await self._offload(self._outbox.store, slot, given)
             await self._wait_until_all_have_stored(messages)
         stored = await self._offload(self._outbox.release, slot, context, self._cohort_entry())
         first_rounds = [each.round for each in self._outbox.reopened if each.workflow == slot.workflow]
         may_be_recalled = slot.round in (self._plan.start_round, *first_rounds) and self._plan.num_rounds > 1
-        keep_as = hash_of(plan.label, encoding) if may_be_recalled else b""
-        return await self._exchange(messages, stored, encoding, keep_as)
+        keep_as = hash_of(*plan.description) if may_be_recalled else b""
+        return await self._exchange(messages, stored, plan.encoding, keep_as)
 
     async def _wait_until_all_have_stored(self, messages: SumMessages) -> None:
         await messages.send("stored", None)
@@ -269,7 +297,8 @@ class Summer:
             await self._offload(self._outbox.require_new_start, self._last)
         journal: SumJournal = self._journal or await self._offload(self._outbox.journal, self._cohort)
         self._journal = journal
-        if self._masks and self._pads is None:
+        # A private workflow needs the journals' ids even without masks: a site with a new one has forgotten its costs.
+        if (self._masks or self._plan.privacy) and self._pads is None:
             with self._tracker.doing("wait", "waiting for the other sites to begin a sum"):
                 self._pads = await Seeds(self._messenger, "sum seeds", journal.id).pads(self._cohort)
             # At once, or a first model that such a site has built anew would fail as a fault of this site.
@@ -296,7 +325,7 @@ class Summer:
     ) -> Vector:
         """Send the adder an input that the outbox has released, and return the total. The adder may keep that."""
         bound_to = pad_context(own.context, own.origin)
-        if self._pads:
+        if self._masks and self._pads:
             work = encoding.nbytes * len(self._cohort)
             for ring, where in encoding.parts():
                 await self._compute(work, self._pads.mask, own.vector[where], ring, bound_to, where.start)
@@ -336,12 +365,15 @@ class Summer:
         return CohortEntry(self._cohort, dict(self._pads.journals) if self._pads else {})
 
 
-def _check_same_sum(plan: SumPlan, label: str, encoding: ExactEncoding, adder: str) -> None:
+def _check_same_sum(plan: SumPlan, asked: SumPlan, adder: str) -> None:
+    label = asked.label
     if plan.label != label:
         rule = "All sites must make the same sums, in the same order"
         error = Error(f"the label of a sum is {label} here, and {plan.label} at {adder}. {rule}")
         raise shareable(error, f"the label of a sum is not the same here as at {adder}. {rule}")
-    for own, other in zip_longest(encoding.arrays, plan.encoding.arrays, fillvalue="nothing more"):
+    for own, other in zip_longest(asked.encoding.arrays, plan.encoding.arrays, fillvalue="nothing more"):
         if own != other:
             error = Error(f"the sum {label} has {own} here, and {other} at {adder}")
             raise shareable(error, f"the arrays of a sum have other names, shapes or types here than at {adder}")
+    if plan.noise != asked.noise:
+        raise Error(f"the clip or the rho of a private sum is not the same here as at {adder}")
