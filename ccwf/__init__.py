@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # the public names for type checkers and editors, which read 
     from .tensors.packed import Weights as Weights
     from .tensors.packed import to_torch as to_torch
     from .training.client import TrainingClient as TrainingClient
+    from .training.per_example import per_example_gradients as per_example_gradients
     from .training.settings import Training as Training
     from .workflow.client_controller import ClientSideController as ClientSideController
     from .workflow.context import Context as Context
@@ -76,6 +77,7 @@ _HOMES = {
     "tensors.model": ("Model",),
     "tensors.packed": ("Weights", "to_torch"),
     "training.client": ("TrainingClient",),
+    "training.per_example": ("per_example_gradients",),
     "training.settings": ("Training",),
     "workflow.client_controller": ("ClientSideController",),
     "workflow.context": ("Context", "Result"),

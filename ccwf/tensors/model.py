@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .frozen.replacing import parameters_of, replaced
 from .packed import Source, Weights, pack
 
 
@@ -24,6 +25,19 @@ class Model:
     async def weights(self) -> Weights:
         """A copy of the values, for the caller to keep or change."""
         return (await self._source.load()).copy()
+
+    async def parameters(self) -> Weights:
+        """The tensors that a gradient can change, read-only: floats that are no buffers, and of tied ones the first."""
+        return parameters_of(await self._source.load())
+
+    async def replace(self, parameters: Mapping[str, Any]) -> "Model":
+        """A model with new values for some of the `parameters`, in their dtypes. Tied tensors stay tied.
+
+        The rest is treated like the tensors that an update leaves out: a site fetches and stores it only once.
+        """
+        import asyncio  # late, since a job's code loads this module and has no loop
+
+        return model_of(await asyncio.to_thread(replaced, await self._source.load(), parameters))
 
     def __repr__(self) -> str:
         layout = self._source.layout
