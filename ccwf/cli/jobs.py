@@ -37,6 +37,7 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     from ..job.integration import integration_of
     from ..job.overrides import parse_flags
     from ..job.spec import choose_sites
+    from ..workflow.privacy import cost_in_words, total_cost
 
     overrides = parse_flags(flags)
     spec, shipment = check_and_pack(job, overrides, sites)
@@ -45,6 +46,8 @@ def check(job: Path, sites: str | None, flags: tuple[str, ...]) -> None:
     say(f"{spec.name}: no faults found in {', '.join(workflow.name for workflow in spec.workflows)}")
     if spec.secure:
         say("it is secure: the sites' updates, examples and metrics are summed under masks")
+    if spec.privacy:
+        say(f"it is private: it costs each site {cost_in_words(total_cost(spec.privacy))}")
     known = choose_sites(spec, sites) if sites is not None or isinstance(spec.sites, tuple) else None
     for caution in integration_of(spec.layout).cautions(overrides, known):
         say(escaped(caution))

@@ -17,7 +17,7 @@ from ..config.tree import Findings, Node
 from ..config.typed_values import BOOLEANS, INVALID, read
 from ..errors import ConfigError
 from ..logs.job_log import MAX_LOG_MIB
-from ..protocol.policy import SecureRule, SiteRules
+from ..protocol.policy import PrivacyRule, SecureRule, SiteRules
 from ..sandbox.settings import ExecutorSettings, JobFolders
 from ..tables.settings import TableSettings
 from .addresses import address_fault, is_wildcard, server_fault
@@ -105,8 +105,9 @@ class AdminSettings(Struct, frozen=True):
 
 S = TypeVar("S", SiteSettings, ServerSettings, AdminSettings)
 _OWNERS = {SiteSettings: "a site's", ServerSettings: "the server's", AdminSettings: "an admin's"}
-_RULES = get_type_hints(SiteRules, include_extras=True) | {"secure": Node}
+_RULES = get_type_hints(SiteRules, include_extras=True) | {"secure": Node, "privacy": Node}
 _SECURE = get_type_hints(SecureRule, include_extras=True)
+_PRIVACY = get_type_hints(PrivacyRule, include_extras=True)
 _TABLE = get_type_hints(TableSettings, include_extras=True)
 _INDENT = "It is a rule: indent it under 'policy:'."
 
@@ -283,7 +284,29 @@ def _policy(rules: Section, findings: Findings) -> dict[str, Any]:
         rules.values["code"] = [digest.lower() for digest in code]
     if "secure" in rules.nodes:
         rules.values["secure"] = _secure_rule(rules.nodes["secure"], findings)
+    if "privacy" in rules.nodes:
+        rules.values["privacy"] = _privacy_rule(rules.nodes["privacy"], findings)
+    if rules.values.get("privacy") is not None and code == "any":
+        why = "since code that nobody has read can hand over data in spite of the noise"
+        rules.fault("code", f"privacy cannot go with 'code: any', {why}. Use ask, builtin or a list of bundle hashes.")
     return rules.values
+
+
+def _privacy_rule(node: Node, findings: Findings) -> dict[str, Any] | None:
+    """Check the rule `privacy`, which is a mapping or false. Return its values, or None if it is off."""
+    example = "{epsilon: 3, delta: 1e-5, patient: mrn}"
+    if not isinstance(node.value, dict):
+        if not isinstance(node.value, str) or BOOLEANS.get(node.value.lower()) is not False:
+            problem = "has no value. It must be" if is_empty(node) else "must be"
+            findings.fault(node, f"privacy {problem} a mapping such as {example}, or false.")
+        return None
+    rule = Section(
+        node, _PRIVACY | {"patient": Annotated[str, Meta(min_length=1, max_length=1000)]}, "privacy", findings
+    )
+    for key in ("epsilon", "delta"):
+        if key not in rule.nodes:
+            rule.fault(key, f"privacy needs {key}, as in {example}.")
+    return rule.values
 
 
 def _secure_rule(node: Node, findings: Findings) -> dict[str, Any] | None:

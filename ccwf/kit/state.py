@@ -12,7 +12,7 @@ from ..errors import ConfigError
 from .files import LOCK, KitDocument, load, locked, reading, store
 from .kit import Kit
 
-STATE_FOLDERS = ("jobs", "sent", "decisions", "waiting", "bundles")
+STATE_FOLDERS = ("jobs", "sent", "decisions", "waiting", "bundles", "budget")
 STATE_FILES = ("jobs.db", "jobs.db-wal", "jobs.db-shm", "jobs.db.lost")
 MARKER = "state.json"
 # What a folder may hold before a daemon has marked it. The owner's console may have been opened first.

@@ -5,6 +5,7 @@ from .checks import check
 from .deciding import abort_job, approve_job, drain, reject_job, undrain
 from .job_summary import list_jobs
 from .review import show_job
+from .show_budget import show_budget
 from .show_sent import show_sent
 
 COMMANDS = with_help_and_bye(
@@ -16,6 +17,7 @@ COMMANDS = with_help_and_bye(
     drain,
     undrain,
     show_sent,
+    show_budget,
     check,
     hint="For JOB, the beginning of a job's id will do.",
 )

@@ -1,12 +1,14 @@
 """The jobs that a site knows of: those that wait, those that have run, and those that its owner has decided on."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
 from ..codec import decode
 from ..errors import ConfigError, JobNotFound, NotAuthorized
+from ..job.links import is_probe
 from ..kit.settings import SiteSettings
 from ..protocol.order import Order
 from ..site.approval.approvals import Approvals
@@ -15,6 +17,7 @@ from ..site.approval.ruling import Ruling, require_no_code
 from ..site.approval.signals import is_running
 from ..site.approval.terms import terms_of
 from ..site.authorization import authorize_order, require_data
+from ..site.budget.account import Account
 from ..site.job_records import RECORD, SiteJobRecord, SiteJobRecords
 from ..trust.certificates import Signed, Signer, holder_of
 
@@ -69,6 +72,7 @@ class KnownJobs:
         self._folder = state / "jobs"
         self._records = SiteJobRecords(self._folder.joinpath)
         self.approvals = Approvals(state, self._records)
+        self.account = Account(state, self._records)
 
     def ids(self) -> list[str]:
         accepted = self._records.ids_in(self._folder.parent)
@@ -126,10 +130,18 @@ class KnownJobs:
     def running(self) -> list[str]:
         return sorted(path.name for path in self._folder.glob("*") if is_running(path))
 
+    def ran_without_noise(self) -> list[KnownJob]:
+        """The jobs that the site has accepted, and that its privacy budget does not cover."""
+        accepted = self.read(self._records.ids_in(self._folder.parent), lambda complaint: None)
+        return [job for job in accepted if not job.order.privacy and not is_probe(job.order)]
+
     def require_allowed(self, job: KnownJob, settings: SiteSettings) -> None:
         """Raise NotAuthorized if the policy refuses the job, whatever the owner decides on it."""
         authorize_order(settings.policy, job.order, holder_of(job.signed.certificate), job.submitter)
         require_data(settings, job.order)
+        if settings.policy.privacy is not None and job.order.privacy:
+            with suppress(ConfigError):  # a damaged account is for `show_budget` and `check` to name
+                self.account.read().require_room(job.order, settings.policy.privacy)
         if settings.policy.code == "builtin" and (contents := self.approvals.contents(job.order)):
             require_no_code(contents)
 

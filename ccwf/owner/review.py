@@ -22,6 +22,7 @@ from ..report.text import counted
 from ..site.approval.decisions import Decision
 from ..site.approval.intake import SHORT_ID
 from ..site.approval.terms import fixed_overrides
+from ..workflow.privacy import cost_in_words, total_cost
 from .job_files import JobFile, changes, differences, files_in, numbered
 from .job_summary import job_argument, job_facts, outcome_in_words, when
 from .known_jobs import JobState, KnownJob
@@ -33,6 +34,7 @@ LOG_LINES = 10  # likewise
 LOG_BYTES = 2**24  # from the end of a log, even if all is asked for
 SECURE = "yes: this site's updates, counts and metrics leave only in masked sums"
 NOT_SECURE = "no: others see this site's updates, counts and metrics"
+ONLY_NOISY = "no: others see this site's own sums, but only with noise"
 NO_FILES = "The job's files are not at this site: they are still on their way, or the job has ended or been deleted."
 
 
@@ -96,6 +98,7 @@ class Review:
         files = [_file_facts(file) | ({"text": file.text} if self._whole else {}) for file in self.files.values()]
         return job_facts(self.job, self._state) | {
             "secure": order.secure,
+            "privacy": _cost_as_value(order),
             "start_from": _starting_model(order),
             "data": self._data,
             "overrides": order.overrides,
@@ -149,7 +152,8 @@ class Review:
             "received": [when(job.time)],
             "resumed": [counted(order.attempt, "time")] if order.attempt else [],
             "sites": [", ".join(order.sites)],
-            "secure": [SECURE if order.secure else NOT_SECURE],
+            "secure": [SECURE if order.secure else ONLY_NOISY if order.privacy else NOT_SECURE],
+            "privacy": [f"it costs {_cost(order)}"] if order.privacy else [],
             "from": [order.start_from.in_words()] if order.start_from else [],
             "data": [self._data or "none"],
             "bundle": [order.bundle],
@@ -198,6 +202,8 @@ class Review:
             yield f"The job brings {each}. That runs beside the job's keys, {where}: it can read the kit and the data."
         if contents.own_classes and self.job.order.secure:
             yield "The job is secure only if those classes hand over nothing of this site's but in sums."
+        if contents.code and self.job.order.privacy:
+            yield "The job is private only if its code makes each row from one patient's data, under that patient's id."
         if contents.code and self._written.why_they_stay is None:
             yield "This site has outputs: true, so the job's code can hand over any file, also a copy of the data."
         if contents.code and not self._settings.confines:
@@ -236,6 +242,7 @@ class Review:
             "submitter's org": (earlier.submitter.org, job.submitter.org),
             "sites": (", ".join(earlier.order.sites), ", ".join(job.order.sites)),
             "secure": (str(earlier.order.secure).lower(), str(job.order.secure).lower()),
+            "privacy cost": (_cost(earlier.order), _cost(job.order)),
             "starting model": (_starting_model(earlier.order), _starting_model(job.order)),
             "data": (self._last_approval.data, self._data),
         }
@@ -287,6 +294,14 @@ class Review:
             yield f"show_job {short_id} FILE shows a file, and show_job {short_id} --all every one."
         if self._state is JobState.WAITING:
             yield f"Decide with approve_job {short_id}, or reject_job {short_id} REASON."
+
+
+def _cost(order: Order) -> str | None:
+    return cost_in_words(total_cost(order.privacy)) if order.privacy else None
+
+
+def _cost_as_value(order: Order) -> dict[str, float] | None:
+    return structs.asdict(total_cost(order.privacy)) | {"rho": order.rho} if order.privacy else None
 
 
 def _starting_model(order: Order) -> str | None:

@@ -40,6 +40,7 @@ from .approval.intake import NOT_AS_SIGNED, Intake
 from .approval.ruling import Ruling, StoppedByOwner, require_not_stopped
 from .approval.terms import fixed_overrides
 from .authorization import authorize_order, faults_kept_at, require_data
+from .budget.keeper import BudgetKeeper
 from .conclusion import FINISHED_HERE, after_view
 from .job_records import BUNDLE, SiteJobRecord, SiteJobRecords
 from .job_room import JobRoom
@@ -60,8 +61,8 @@ class _Assessment:
 class Admission:
     """The site's own check of each order and view that it is sent, since it does not trust the server.
 
-    It covers an order's signature, the admin's role, the site's policy, its owner's decisions and its own records of
-    earlier attempts. `settings` is called anew for every job, so that a change of policy needs no restart.
+    It covers an order's signature, the admin's role, the site's policy and privacy budget, its owner's decisions and
+    its own records of earlier attempts. `settings` is called anew for every job, so that a change needs no restart.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Admission:
         for_executor: Callable[[SiteSettings], ExecutorSettings],
         fork_server: ForkServer | None = None,
         room: JobRoom | None = None,
+        budget: BudgetKeeper | None = None,
     ) -> None:
         self._identity = identity
         self._site = identity.name
@@ -93,6 +95,7 @@ class Admission:
         self._for_executor = for_executor
         self._fork_server = fork_server
         self._room = room  # a simulation has none
+        self._budget = budget  # likewise: `check_plans` holds its one job to the budget
         self.on_finished: Callable[[str], None] = lambda job: None
         self.slots = JobSlots(identity.name, settings().max_jobs)
 
@@ -154,6 +157,7 @@ class Admission:
     def finish(self, job: str, order: Signed, status: Status | None = None) -> None:
         """Record that this attempt at the job is over, so that its order is never accepted again."""
         self._held.discard(job)
+        self._release_budget(job)
         try:
             if (record := self._records.get(job)) and record.order == order:
                 if not record.finished or (status and not record.outcome):
@@ -201,15 +205,23 @@ class Admission:
                 record = assessment.record
                 for view in views:
                     record = structs.replace(record, concluded=after_view(record.concluded, view))
+                if self._budget is not None:  # first, so that no private job has a record without a charge
+                    self._budget.reserve(assessment.order, record.submitter, assessment.settings.policy.privacy)
                 self._records.put(job, record)
         except Error:
             self._held.discard(job)
+            self._release_budget(job)
             self._intake.drop(job)
             raise
         self._held.discard(job)
         self._log_job(record, "job_accepted", "is accepted")
         self._intake.hand_over(assessment.order, self._records.directory_of(job))
-        return AdmittedJob(self._launcher(assessment, credential))
+        launcher = self._launcher(assessment, credential)
+        return AdmittedJob(launcher, partial(self._budget.running, job)) if self._budget else AdmittedJob(launcher)
+
+    def _release_budget(self, job: str) -> None:
+        if self._budget is not None:
+            self._budget.release(job)
 
     def _assess(self, job: str, signed: Signed) -> _Assessment:
         settings = self._settings()
@@ -286,6 +298,8 @@ class Admission:
             record = structs.replace(known, order=signed, finished=False, outcome=None, ended=None, concluded=concluded)
         authorize_order(settings.policy, order, signer, record.submitter)
         require_data(settings, order)
+        if self._budget is not None:
+            self._budget.check(order, settings.policy.privacy)
         return order, record
 
     async def _bundle(self, order: Order) -> bytes:

@@ -40,6 +40,7 @@ from .approval.intake import Intake
 from .approval.signals import woken_by_console
 from .approval.waiting_jobs import MAX_WAITING
 from .authorization import faults_kept_at
+from .budget.keeper import BudgetKeeper
 from .downloads import Downloads
 from .expiry import EndedSiteJobs
 from .job_records import SiteJobRecords
@@ -122,6 +123,7 @@ class Site:
         self._intake = Intake(self._approvals, self._read_bundle, self._ask, self.tasks.create_task, starts)
         watch = RoomWatch(config.directory / "jobs", self._intake.reconsider_all, self.tasks.create_task)
         self._room = JobRoom(config.directory, watch)
+        self._budget = BudgetKeeper(config.directory, self._records)
         self._admission = Admission(
             config.identity,
             settings=config.settings,
@@ -134,6 +136,7 @@ class Site:
             environment=config.environment,
             fork_server=config.fork_server,
             room=self._room if config.deployed else None,
+            budget=self._budget if config.deployed else None,
         )
         self._ended_jobs = EndedSiteJobs(
             self._name, config.directory, self._records, self._approvals, self._admission.slots.running
@@ -265,7 +268,7 @@ class Site:
         """Tell the server that this site is ready for jobs, with its release and how many it runs at once."""
         self._intake.forget_failures()
         without_end = await asyncio.to_thread(self._ended_jobs.without_end) if self._expiry.is_on else []
-        waiting = (*self._approvals.waiting.ids(), *without_end[:MAX_WAITING])
+        waiting = (*self._approvals.waiting.ids(), *without_end[:MAX_WAITING], *self._budget.unsettled()[:MAX_WAITING])
         drained = self._approvals.decisions.is_drained()
         try:
             await self._ask(requests.Present(__version__, self._admission.slots.max_jobs, waiting, drained))
@@ -322,6 +325,7 @@ class Site:
                 return self._admission.consider(job, order)
             case requests.Withdraw(job):
                 self._intake.drop(job)
+                self._budget.settle(job)
                 self._ended_jobs.note_withdrawal(job)
                 self._expiry.note_end(job)
             case requests.GetMachine(_, detailed):

@@ -11,16 +11,17 @@ import math
 import os
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from ..disk import replacing
 from ..errors import Error, too_new
 from ..protocol.messages import CheckpointRef
-from ..tensors.frozen.content_digest import content_digest
-from ..tensors.packed import Packed
 from .recovery_files import Point
+
+if TYPE_CHECKING:
+    from ..tensors.packed import Packed
 
 JOURNAL = "sums.jsonl"  # beside the recovery folder and not in it, since `delete_job` removes that
 FORMAT = 1
@@ -179,6 +180,11 @@ class SumJournal:
         """The latest slot whose input may have left."""
         return max(self._released.values(), default=None)
 
+    @property
+    def rho_paid(self) -> float:
+        """What the job's private sums have cost the site."""
+        return math.fsum(payment.rho for payment in self.payments)
+
     def add(self, *entries: JournalEntry) -> None:
         """Append the entries, and wait until they are on the disk."""
         lines = msgspec.json.Encoder().encode_lines(entries)
@@ -239,15 +245,10 @@ def begin_journal(directory: Path) -> None:
             raise _cannot_write(error) from None
 
 
-def rho_released(directory: Path) -> float:
-    """What a job's private sums have cost the site. Raises an Error if the job's journal is damaged."""
-    if not (directory / JOURNAL).exists():
-        return 0.0
-    return math.fsum(payment.rho for payment in SumJournal(directory).payments)
-
-
-def check_result(directory: Path, commit: CheckpointRef, model: Packed) -> None:
+def check_result(directory: Path, commit: CheckpointRef, model: "Packed") -> None:
     """Check a commit's model before a site of a secure job writes it. Its holder, or the server, may have lied."""
+    from ..tensors.frozen.content_digest import content_digest  # late, since a daemon reads journals and has no NumPy
+
     if SumJournal(directory).agreed.get(Point(commit.view, commit.round)) != content_digest(model):
         raise Error(
             f"the model that is committed for round {commit.round} is not the one that all sites have agreed on"

@@ -11,7 +11,7 @@ Since every a gives a true bound, an inexact search for the best one can only er
 
 import math
 from collections.abc import Callable, Sequence
-from decimal import ROUND_FLOOR, Context
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import lru_cache
 from typing import Annotated
 
@@ -91,6 +91,19 @@ def epsilon_for(rho: float, delta: float) -> float:
         return 0.0
     order = _order_where(lambda order: _rho_with_best(order, delta), rho, delta)
     return max(0.0, _epsilon_at(order, rho, delta))
+
+
+def largest_epsilon(rho: float, delta: float) -> float:
+    """The largest ε of three digits that a job can declare within this rho, or 0 if there is none."""
+    digits = Context(prec=3, rounding=ROUND_CEILING)
+    epsilon = digits.create_decimal_from_float(min(epsilon_for(rho, delta), MAX_EPSILON))
+    while float(epsilon) >= MIN_EPSILON and not fits(rho_for(float(epsilon), delta), rho):
+        epsilon = digits.next_minus(epsilon)
+    return float(epsilon) if float(epsilon) >= MIN_EPSILON else 0.0
+
+
+def cost_in_words(cost: PrivacyCost) -> str:
+    return f"epsilon {cost.epsilon:.6g} at delta {cost.delta:g} (rho {cost.rho:.4g})"
 
 
 def _epsilon_at(order: float, rho: float, delta: float) -> float:

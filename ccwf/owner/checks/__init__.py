@@ -8,7 +8,7 @@ from ...console.text import printable
 from ..session import OwnerSession
 from .executor import check_executor
 from .machine import check_data, check_disk, check_gpus
-from .policy import check_outputs_rule, check_secure_rule
+from .policy import check_outputs_rule, check_privacy_rule, check_secure_rule
 from .route import check_daemon, check_server
 from .verdict import Check
 
@@ -20,6 +20,7 @@ CHECKS: tuple[Check, ...] = (
     check_gpus,
     check_executor,
     check_secure_rule,
+    check_privacy_rule,
     check_outputs_rule,
 )
 

@@ -1,8 +1,8 @@
-"""The checks of a site's rules `secure` and `outputs`, each of which can be set so that it defeats its purpose."""
+"""The checks of a site's rules `secure`, `outputs` and `privacy`, each of which can come to defeat its purpose."""
 
 from collections.abc import Iterator
 
-from ...errors import listing
+from ...errors import ConfigError, listing
 from ...gate.rules import why_files_stay
 from ..session import OwnerSession
 from .verdict import Verdict
@@ -17,6 +17,20 @@ def check_outputs_rule(session: OwnerSession) -> Iterator[Verdict]:
         yield Verdict("outputs", f"it is true, but {reason}", fix)
     else:
         yield Verdict("outputs", "whoever may download a job's models can also fetch the files that it writes")
+
+
+def check_privacy_rule(session: OwnerSession) -> Iterator[Verdict]:
+    try:
+        balance = session.jobs.account.read()
+    except ConfigError as error:
+        yield Verdict("privacy", "the account of the budget cannot be read", str(error))
+        return
+    if (rule := session.settings().policy.privacy) is None:
+        return
+    if epsilon := balance.epsilon_left(rule):
+        yield Verdict("privacy", f"only private jobs run here, and the budget has room for epsilon {epsilon:g}")
+    else:
+        yield Verdict("privacy", "only private jobs run here, and the budget has room for no more")
 
 
 def check_secure_rule(session: OwnerSession) -> Iterator[Verdict]:

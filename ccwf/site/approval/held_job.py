@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 from ...errors import Error, is_disk_fault
@@ -23,13 +23,15 @@ class AdmittedJob:
     """The runner of a job that may run. While it does, the owner's console can see that."""
 
     launcher: Launcher
+    holding_budget: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Keeps what the job has reserved of the privacy budget, until its process is gone."""
 
     @property
     def card(self) -> Signed:
         return self.launcher.card
 
     async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
-        with ExitStack() as stack:
+        with self.holding_budget(), ExitStack() as stack:
             try:
                 if self.launcher.site.deployed:
                     stack.enter_context(marked_running(self.launcher.directory))

@@ -17,13 +17,14 @@ def fixed_overrides(order: Order) -> dict[str, str]:
     return {
         key: text
         for key, text in order.overrides.items()
-        if key in declared or not is_number_or_boolean(text) or _is_privacy_setting(key)
+        if key in declared or not is_number_or_boolean(text) or _is_privacy_setting(key, order)
     }
 
 
-def _is_privacy_setting(key: str) -> bool:
-    """Whether the key is that of a boolean which no approval leaves open."""
-    return key == SECURE_KEY or key.rpartition(".")[2] == "private_p2p" or key.endswith(SKIP_SUFFIX)
+def _is_privacy_setting(key: str, order: Order) -> bool:
+    """Whether the key is that of a boolean or a number which no approval leaves open."""
+    arguments = ("private_p2p", "epsilon", "delta") if order.privacy else ("private_p2p",)
+    return key == SECURE_KEY or key.rpartition(".")[2] in arguments or key.endswith(SKIP_SUFFIX)
 
 
 def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
@@ -42,6 +43,7 @@ def terms_of(order: Order, submitter: Signer, data: str | None) -> str:
         "data": data,
         "overrides": list(fixed_overrides(order).items()),
         "beyond_numbers": sorted(order.beyond_numbers),
+        "privacy": [[cost.epsilon, cost.delta] for cost in order.privacy],
         "start_from": start
         and [start.job, start.name, start.digest or repr(start.checkpoint and start.checkpoint[:3])],
     }

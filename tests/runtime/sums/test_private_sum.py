@@ -10,7 +10,7 @@ import ccwf
 from ccwf.runtime.messenger import Messenger
 from ccwf.runtime.sums import discrete_gaussian, private_input
 from ccwf.runtime.sums.outbox import Outbox
-from ccwf.storage.sum_journal import JOURNAL, Slot, rho_released
+from ccwf.storage.sum_journal import JOURNAL, Slot, SumJournal
 from ccwf.tensors import patient_sum
 from ccwf.testing import Restart, run_workflow
 from tests.support.chaos.private_watch import watching_private_releases
@@ -200,15 +200,14 @@ def test_a_workflow_cannot_spend_more_than_it_declares_even_after_a_restart():
 
 
 def test_the_journal_has_each_payment_once_and_a_damaged_one_is_no_refund(tmp_path):
-    assert rho_released(tmp_path) == 0
     for slot, rho in [((0, 0, 0), 0.25), ((0, 0, 0), 0.25), ((0, 0, 0), 0.5), ((1, 0, 0), 1)]:
         Outbox(tmp_path).pay(Slot(*slot), rho, budget=1)
     with pytest.raises(ccwf.Error, match=r"has spent 0\.75 of the 1 "):
         Outbox(tmp_path).pay(Slot(0, 0, 1), 0.26, budget=1)
-    assert rho_released(tmp_path) == 1.75
+    assert SumJournal(tmp_path).rho_paid == 1.75
     (tmp_path / JOURNAL).write_bytes((tmp_path / JOURNAL).read_bytes()[:-5])
     with pytest.raises(ccwf.Error, match="damaged"):
-        rho_released(tmp_path)
+        SumJournal(tmp_path)
 
 
 @pytest.mark.parametrize(
