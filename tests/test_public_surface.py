@@ -168,7 +168,7 @@ def test_the_scaffold_example_is_short_and_uses_only_what_the_manual_shows():
 def test_the_built_ins_use_only_public_names_the_training_base_and_the_hosts_of_scripts():
     for_scripts = ("ccwf.client.", "ccwf.execution.scripts.", "ccwf.job.integration.", "ccwf.workflow.source_scan.")
     for_training = ("ccwf.training.client.meanwhile", "ccwf.training.ranking.Ranking")
-    for package, also in (("controllers", for_training), ("executors", for_scripts)):
+    for package, also in (("controllers", (*for_training, "ccwf.errors.shareable")), ("executors", for_scripts)):
         used = {name for source in (ROOT / package).rglob("*.py") for name in used_by(source)}
         assert "ccwf.Error" in used
         assert {name for name in used - PUBLIC.keys() if not name.startswith(also)} == set()

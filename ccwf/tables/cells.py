@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa  # type: ignore[import-untyped]
+from pyarrow import csv as arrow_csv
 
 from ..errors import Error, outline, shareable
 from .settings import TableSettings
@@ -26,6 +27,8 @@ SKIP_OR_SEPARATOR = "`skip` to the number of lines above the header, or `separat
 ROW_LABELS = "column 1"  # pandas and R give their first column, of row labels, no name
 _TEXT = pd.StringDtype("pyarrow")  # compact, and its methods do not loop in Python
 _BATCH_CELLS = 2**17  # how many cells are held as Python objects at a time
+_SEPARATORS = ",;\t|"
+_PLAIN = bytes(range(ord("!"), ord("~") + 1)) + b"\r\n"  # ASCII, without spaces
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "gesamt", "summe", "somme")
 _NO_NAME = re.compile(r"[\W_]*\d[\W\d_]*(e[-+]?\d+)?", re.IGNORECASE)  # a number or a date
 
@@ -96,10 +99,12 @@ def _csv(source: TableFile) -> Cells:
     if source.path.stat().st_size > MAX_CSV_BYTES:
         raise source.fault(f"it is larger than {MAX_CSV_BYTES >> 20} MiB. Save it as Parquet")
     separator = settings.separator or _separator(source)
-    batches = list(_batches(source, separator))
-    if not batches:
-        raise source.fault("it is empty" + " below the lines that `skip` leaves out" * bool(settings.skip))
-    rows = pd.concat(batches).apply(lambda column: column.str.strip())
+    rows = _plain_rows(source, separator)
+    if rows is None:
+        batches = list(_batches(source, separator))
+        if not batches:
+            raise source.fault("it is empty" + " below the lines that `skip` leaves out" * bool(settings.skip))
+        rows = _stripped(pd.concat(batches))
     if settings.separator is None and len(rows.columns) == 1 and rows[0].str.contains("[;\t|]").any():
         raise source.fault(f"row {rows.index[0]} has one cell, and later rows have more", f"Set {SKIP_OR_SEPARATOR}")
     if isinstance(settings.header, tuple):
@@ -121,7 +126,7 @@ def _csv(source: TableFile) -> Cells:
 def _separator(source: TableFile) -> str:
     header = next((line for line in _lines(source) if line.strip()), "")
     try:
-        return csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
+        return csv.Sniffer().sniff(header[:4096], _SEPARATORS).delimiter
     except csv.Error:  # there is one column
         return ","
 
@@ -140,6 +145,50 @@ def _lines(source: TableFile) -> Iterator[str]:
             f"this is not {encoding} text. A workbook or an archive has to be saved as CSV",
             "For other text, set `encoding`, such as to cp1252 or utf-16,",
         ) from None
+
+
+def _stripped(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.apply(lambda column: column.str.strip())
+
+
+def _plain_rows(source: TableFile, separator: str) -> pd.DataFrame | None:
+    """What `_rows` finds, several times as fast. None unless all below the first line is plain ASCII.
+
+    pyarrow only splits each line at each separator. A row that does not fit, or a quote that is not one of a pair
+    around a whole cell, leaves the file to `_rows`.
+    """
+    if source.settings.encoding or source.settings.skip or separator not in _SEPARATORS:
+        return None
+    with source.path.open("rb") as file:
+        line, body = file.readline(), file.read()
+    others = body.translate(None, _PLAIN + separator.encode())
+    if others.strip(b" ") or b"\r" in line.removesuffix(b"\r\n"):
+        return None
+    number, first = next(_rows(source, separator), (0, []))
+    if number != 1:
+        return None
+    names = [str(place) for place in range(len(first))]
+    try:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(body),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=separator, quote_char=False, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = {place: pd.array(column, _TEXT) for place, column in enumerate(table.columns)}
+    below = pd.DataFrame(columns, index=np.arange(2, len(table) + 2))
+    for place in columns if b'"' in body else ():
+        if below[place].str.contains('"', regex=False).any():
+            if not below[place].str.fullmatch('(?:"[^"]*"|[^"]*)').all():
+                return None
+            below[place] = below[place].str.strip('"')
+    if others:
+        below = _stripped(below)
+    if (below[0] == "").any():
+        below = below[(below != "").any(axis="columns")]
+    return pd.concat([_stripped(_frame(first, [1])), below])
 
 
 def _batches(source: TableFile, separator: str) -> Iterator[pd.DataFrame]:

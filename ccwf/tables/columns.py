@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa  # type: ignore[import-untyped]
 
 from ..errors import Error, listing, outline, shareable
 from .cells import USUAL_MISSING, Cells, TableFile, name_key
@@ -23,7 +24,10 @@ _BOOLEANS = {"true": "1", "false": "0"}
 class Column:
     """One column's cells, and the ways to read them."""
 
-    def __init__(self, name: str, cells: Cells, source: TableFile, named_by_job: bool) -> None:
+    def __init__(
+        self, name: str, cells: Cells, source: TableFile, named_by_job: bool, shares_rows: bool = True
+    ) -> None:
+        self._shares_rows = shares_rows
         self._name = name
         # A name that only the file gives stays at the site, since a table may have a column for each patient.
         self._shared_name = repr(name) if named_by_job else f"number {cast(int, cells.frame.columns.get_loc(name)) + 1}"
@@ -123,16 +127,18 @@ class Column:
                 return None
             numbers = self._stored.astype("float64")
         elif self._decimal == ".":
-            is_word = self._text.isin([*words, *(word.upper() for word in words if word.isascii())])
-            try:
-                numbers = _floats(self._text, ~is_word)
-            except ValueError:
+            parsed = _parsed(self._text, 0)
+            if parsed is None:
+                is_word = self._text.isin([*words, *(word.upper() for word in words if word.isascii())])
+                parsed = _parsed(self._text.mask(is_word), int(is_word.sum()))
+            if parsed is None:
                 return None
-            if (numbers.isna() & ~is_word).any():
-                return None
+            numbers = parsed
         else:
             return None
-        return None if np.isinf(numbers).any() else numbers.mask(numbers.isin(codes))
+        if np.isinf(numbers).any():
+            return None
+        return numbers.mask(numbers.isin(codes)) if codes else numbers
 
     def _as_found(self) -> "pd.Series[Any]":
         # The type of its first value, since text may be stored in several ways.
@@ -227,8 +233,19 @@ class Column:
         row = f"row {is_wrong.idxmax()}"
         others = f" (and {count:,} more)" if (count := int(is_wrong.sum()) - 1) else ""
         whole = self._source.fault(f"column {self._name!r}, {row}{others}, {problem}", remedy)
-        shared = self._source.fault(f"column {self._shared_name}, {row}, {problem}", remedy)
+        shared = self._source.fault(
+            f"column {self._shared_name}, {row if self._shares_rows else 'in a row'}, {problem}", remedy
+        )
         return shareable(whole, outline(shared))
+
+
+def _parsed(text: "pd.Series[str]", missing: int) -> "pd.Series[float] | None":
+    """The cells as floats. None unless all but the `missing` ones are numbers."""
+    try:
+        numbers: pd.Series[float] = pd.Series(np.asarray(pa.array(text).cast(pa.float64())), text.index)
+    except ValueError:
+        return None
+    return numbers if numbers.isna().sum() == missing else None
 
 
 def _floats(numerals: "pd.Series[str]", is_number: Mask) -> "pd.Series[float]":

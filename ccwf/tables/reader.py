@@ -35,7 +35,11 @@ def read_table(
 def read_for_study(
     path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
 ) -> pd.DataFrame:
-    """`ctx.table(study=True)`. Nothing is cached, since a study keeps what it makes of the table."""
+    """`ctx.table(study=True)`. Nothing is cached, since a study keeps what it makes of the table.
+
+    The row of a faulty cell stays at the site. A study may run unasked and its arguments choose the tests, so job after
+    job could otherwise find each row's values.
+    """
     kinds: dict[Any, Kind] = {...: None} if columns is None else dict(_kinds(columns))
     with _reading(path, of_job, site) as (source, digest):
         cells = read_cells(source)
@@ -49,7 +53,7 @@ def read_for_study(
     places = {}
     for name, kind in kinds.items():
         in_file = _name_in_file(name, names, source)
-        column = Column(in_file, cells, source, named_by_job=name_key(name) in named)
+        column = Column(in_file, cells, source, named_by_job=name_key(name) in named, shares_rows=False)
         table[name] = column.read_for_study(kind)
         places[name] = list(names.values()).index(in_file) + 1
         if complete:

@@ -36,6 +36,8 @@ class SiteTables:
             return Path(path)
         if path is None:
             path = self.default
+            if path is not None and _leaves_data(path):
+                raise Error("the job's table must be under each site's data path, as in \"{data}/patients.csv\"")
         if not isinstance(path, str):
             raise Error('ctx.table needs a path, or a line in job.yaml such as table: "{data}/patients.csv"')
         if "{data}" in path and data is None:
@@ -48,3 +50,9 @@ class SiteTables:
         if self.deployed:
             remedy = "Its owner has to set `data` in its settings.yaml"
         return Error(f"{what}, but this site has no data path. {remedy}.")
+
+
+def _leaves_data(table: str) -> bool:
+    """Whether a path that begins with `{data}` ends outside it, as `{data}/../a.csv` and `{data}-old/a.csv` do."""
+    first, *below = table.split("/")
+    return first.startswith("{data}") and (first != "{data}" or ".." in below)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ccwf
+from ccwf.errors import shareable
 
 from .variables import Schema
 
@@ -41,4 +42,9 @@ class Table:
 
 
 def row_fault(name: str, row: int, problem: str) -> ccwf.Error:
-    return ccwf.Error(f"its table: column {name!r}, row {row}, {problem.removesuffix('.')}.")
+    """The row's number stays at the site, or jobs that differ in their arguments could find that row's values."""
+
+    def text(where: str) -> str:
+        return f"its table: column {name!r}, {where}, {problem.removesuffix('.')}."
+
+    return shareable(ccwf.Error(text(f"row {row}")), text("in a row"))

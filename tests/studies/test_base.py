@@ -1,6 +1,7 @@
 """What every study gets from its base: agreed columns and levels, the floor, and the same output after a fault."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -175,15 +176,15 @@ def test_an_event_is_zero_or_one_or_a_level():
             at_sites(USUAL + "secret,male\n"),
             {"columns": ["age"]},
             {},
-            ['"c"', "'age', row 15", "`categorical`", "`missing`"],
+            ['"c"', "'age', in a row", "`categorical`", "`missing`"],
         ),
-        (at_sites(csv("age,sex", ("secret,male", 5))), {}, {}, ['"c"', "'age', row 2, holds text", "`categorical`"]),
-        (at_sites(csv("age,sex", ("1,1", 5))), {}, {}, ['"c"', "'sex', row 2, holds numbers"]),
+        (at_sites(csv("age,sex", ("secret,male", 5))), {}, {}, ['"c"', "'age', in a row, holds text", "`categorical`"]),
+        (at_sites(csv("age,sex", ("1,1", 5))), {}, {}, ['"c"', "'sex', in a row, holds numbers"]),
         (at_sites(csv("age", ("1", 5))), {}, {}, ["c lacks the column 'sex'"]),
         ({"a": USUAL, "c": csv("age,secret,sex", ("1,1,male", 5))}, {}, {"secure": False}, ["a lacks column number 2"]),
-        (at_sites(USUAL + "1,secret\n"), {"categorical": {"sex": ["male", "female"]}}, {}, ['"c"', "'sex', row 15"]),
-        (at_sites(), {"event": "sex"}, {}, ["'sex', row 2, is neither 0 nor 1", "{sex: LEVEL}"]),
-        (at_sites(USUAL + "1,secret\n"), {"event": {"sex": "male"}}, {}, ['"c"', "'sex', row 15, has a third level"]),
+        (at_sites(USUAL + "1,secret\n"), {"categorical": {"sex": ["male", "female"]}}, {}, ['"c"', "'sex', in a row"]),
+        (at_sites(), {"event": "sex"}, {}, ["'sex', in a row, is neither 0 nor 1", "{sex: LEVEL}"]),
+        (at_sites(USUAL + "1,secret\n"), {"event": {"sex": "male"}}, {}, ['"c"', "'sex', in a row, has a third level"]),
         (at_sites(), {"event": {"sex": "mail"}}, {}, ["more than one level besides 'mail'"]),
         (at_sites(), {"event": {"sex": "mail"}, "categorical": ["sex"]}, {}, ["in no row, or in too few", "'mail'"]),
         (at_sites("age,sex\n"), {}, {}, ["needs rows at 3 sites"]),
@@ -191,10 +192,11 @@ def test_an_event_is_zero_or_one_or_a_level():
         (at_sites(), {}, {"rules_at": {"b": {"min_examples": 14}}}, ['"b"', "kept back"]),
     ],
 )
-def test_a_fault_names_its_place_and_its_remedy_and_no_cell(tables, arguments, options, expected):
+def test_a_fault_names_its_place_and_its_remedy_and_no_cell_or_row(tables, arguments, options, expected):
     error = error_of(tables, Tally(**arguments), **options)
     assert [part for part in expected if part not in error] == [], error
     assert "secret" not in error
+    assert not re.search(r"row \d", error)
 
 
 @pytest.mark.parametrize(
