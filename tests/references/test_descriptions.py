@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from lifelines.datasets import load_lung
-from lifelines.statistics import multivariate_logrank_test
 from scipy.optimize import linprog
+from statsmodels.duration.survfunc import survdiff
 
 from ccwf.controllers.studies.descriptive import site_rows
 from ccwf.controllers.studies.descriptive.kaplan_meier import KaplanMeier
 from ccwf.controllers.studies.descriptive.statistics import Statistics
 from ccwf.controllers.studies.descriptive.steps import Question
-from tests.studies.in_step import kaplan_meier, statistics
+from tests.studies.in_step import dealt, kaplan_meier, statistics
 from tests.support.studies import run_studies
 
 FLOOR = 5
@@ -58,7 +58,7 @@ def compare_statistics(output, pooled, ranks):
                     assert (values < value).sum() - ranks <= rank <= (values <= value).sum() + ranks
             if histogram := figures.get("histogram"):
                 counts = np.diff([0, *((values < edge).sum() for edge in histogram["edges"][1:-1]), len(values)])
-                assert all(shown in (None, count) for shown, count in zip(histogram["counts"], counts, strict=True))
+                assert histogram["counts"] == counts.tolist()
     numbers = pooled[list(output["correlations"])]
     expected = (numbers - numbers.median()).corr()
     for x, y in itertools.permutations(numbers, 2):
@@ -75,32 +75,44 @@ def on_intervals(rows, times):
     return rows.assign(time=ends, event=rows["event"] * (places < len(times)))
 
 
-def compare_curves(output, pooled):
+def censored_early(rows, times, every_group):
+    """Whether each row is censored before the mean of its interval's events, or with none there before its middle."""
+    events = every_group["time"][every_group["event"] == 1]
+    means = events.groupby(np.searchsorted(times, events)).mean()
+    limits = [means.get(index, (start + end) / 2) for index, (start, end) in enumerate(itertools.pairwise([0, *times]))]
+    return (rows["event"] == 0) & (rows["time"] < np.array([*limits, 0])[np.searchsorted(times, rows["time"])] - 1e-7)
+
+
+def compare_curves(output, frames, secure=True):
     """Returns how many points of curves were compared."""
     curves = {name: curve for name, curve in output["groups"].items() if curve}
     if not curves:
         return 0
     times = max((curve["time"] for curve in curves.values()), key=len)
-    pooled = (pooled if "arm" in pooled else pooled.assign(arm="all")).dropna()
-    merged = on_intervals(pooled[pooled["arm"].isin(curves)], times)
+    pooled = pd.concat([rows.assign(site=site) for site, rows in enumerate(frames)], ignore_index=True)
+    pooled = (pooled if "arm" in pooled else pooled.assign(arm="all"))[["time", "event", "arm", "site"]].dropna()
+    pooled = pooled[pooled["arm"].isin(curves)]
+    merged = on_intervals(pooled, times)
+    is_early = censored_early(pooled, times, pooled)
     for name, curve in curves.items():
-        rows = merged[merged["arm"] == name]
-        fit = lifelines.KaplanMeierFitter().fit(rows["time"], rows["event"], timeline=curve["time"])
+        rows = merged[merged["arm"] == name].copy()
         assert curve["at_risk"] == [(rows["time"] >= time).sum() for time in curve["time"]]
         assert curve["events"] == [rows["event"][rows["time"] == time].sum() for time in curve["time"]]
+        censored = rows[rows["event"] == 0]
+        for end, early in zip(curve["time"], np.subtract(curve["at_risk"], curve["exposed"]), strict=True):
+            within = censored.index[censored["time"] == end]
+            assert early % FLOOR == 0
+            assert not secure or -FLOOR <= early - is_early[within].sum() <= FLOOR // 2
+            rows.loc[within[:early], "time"] = np.nextafter(end, 0) * (1 - 1e-9)
+        fit = lifelines.KaplanMeierFitter().fit(rows["time"], rows["event"], timeline=curve["time"])
         assert curve["survival"] == close(fit.survival_function_.iloc[:, 0].tolist())
         assert curve["low"] == close(fit.confidence_interval_.iloc[:, 0].tolist())
         assert curve["high"] == close(fit.confidence_interval_.iloc[:, 1].tolist())
-    if output["log_rank"]:
-        test = multivariate_logrank_test(merged["time"], merged["arm"], merged["event"])
-        assert output["log_rank"] == {
-            "statistic": close(test.test_statistic),
-            "df": len(curves) - 1,
-            "p": close(test.p_value),
-            "groups": list(curves),
-        }
-    else:
-        assert len(curves) < 2 or merged["event"].nunique() == 1
+    if test := output["log_rank"]:
+        rows = pooled[pooled["arm"].isin(test["groups"])]
+        rows = rows[rows.groupby("site")["event"].transform("any")]
+        statistic, p = survdiff(rows["time"], rows["event"], rows["arm"], strata=rows["site"])
+        assert (test["statistic"], test["df"], test["p"]) == (close(statistic), len(test["groups"]) - 1, close(p))
     return sum(len(curve["time"]) for curve in curves.values())
 
 
@@ -129,7 +141,7 @@ def test_curves_of_the_lung_data(institutions, groups, interval):
 
     output = kaplan_meier(frames, groups, interval).output
 
-    assert compare_curves(output, pd.concat(frames)) >= 8
+    assert compare_curves(output, frames) >= 8
     assert bool(output["log_rank"]) == bool(groups)
 
 
@@ -142,7 +154,8 @@ def test_a_secure_job_gives_the_same(institutions):
     ).outputs
 
     assert len(compare_statistics(description, pd.concat(frames), FLOOR)) > 20
-    assert compare_curves(curves, pd.concat(frames)[["time", "event", "arm"]]) >= 8
+    assert compare_curves(curves, frames) >= 8
+    assert curves["log_rank"]
 
 
 @pytest.mark.parametrize("secure", [True, False])
@@ -219,9 +232,26 @@ def test_statistics_of_random_splits(described):
 
 
 def test_curves_of_random_splits(estimated):
-    points = [compare_curves(run.output, pd.concat(frames)) for _, frames, run in estimated]
+    points = [compare_curves(run.output, frames, secure) for secure, frames, run in estimated]
 
     assert sum(count > 3 for count in points) > 15
+    assert sum(bool(run.output["log_rank"]) for _, _, run in estimated) > 5
+
+
+def test_unequal_censoring_does_not_pass_for_an_effect():
+    random, arms = np.random.default_rng(0), np.arange(230) % 2
+    found, errors = 0, []
+    for _ in range(200):
+        death, censoring = random.exponential(365, 230), random.exponential(365 / np.array([0.2, 0.7])[arms])
+        rows = {"time": np.ceil(np.minimum(death, censoring)), "event": death <= censoring, "arm": np.array(ARMS)[arms]}
+        output = kaplan_meier(dealt(pd.DataFrame(rows)), ARMS[:2]).output
+        found += output["log_rank"]["p"] < 0.05
+        errors.append(
+            np.mean(output["groups"]["b"]["survival"] - np.exp(-np.array(output["groups"]["b"]["time"]) / 365))
+        )
+
+    assert 3 <= found <= 18
+    assert abs(np.mean(errors)) < 0.02
 
 
 def pinned_small_sums(truth, known):
@@ -232,6 +262,7 @@ def pinned_small_sums(truth, known):
         for index in ((line, column), (line, slice(None)), (slice(None), column)):
             mask = np.zeros(truth.shape)
             mask[index] = 1
+            mask[:, -1] = 0  # Rows without a value are counted openly.
             if is_small((mask * truth).sum()) and not any((mask == other).all() for other in suspects):
                 suspects.append(mask)
     pinned = []
@@ -260,7 +291,7 @@ def shown_sums(output, name, cells):
             ]
         for columns, count in sums:
             if count is not None:
-                assert not is_small(count)
+                assert columns == -1 or not is_small(count)
                 mask = np.zeros((len(groups) + 1, len(cells) + 2))
                 mask[lines, columns] = 1
                 yield mask
@@ -342,7 +373,13 @@ def test_without_masks_no_site_sends_a_small_count(described, estimated):
                     counts = own[0]
                 else:
                     counts = own if question.function is site_rows.rows else own[:0]
-                    assert question.function.__name__ in ("rows", "moments", "numbers_sum", "has_fractions")
+                    assert question.function.__name__ in (
+                        "rows",
+                        "moments",
+                        "numbers_sum",
+                        "has_fractions",
+                        "log_rank_terms",
+                    )
                 assert not any(map(is_small, counts.ravel()))
                 checked += counts.size
     assert checked > 5_000

@@ -80,6 +80,25 @@ def test_a_few_censored_rows_do_not_follow_from_the_numbers_at_risk():
     assert (curve["time"], curve["at_risk"], curve["events"]) == ([2, 3], [74, 29], [40, 20])
 
 
+def test_rows_censored_before_an_intervals_events_are_not_exposed_to_them_and_are_rounded():
+    rows = cohort({(2, 0): 11, (7, 1): 20, (7, 0): 10, (20, 1): 20, (20, 0): 29})
+
+    curve = kaplan_meier(dealt(rows), interval=10).output["groups"]["all"]
+
+    assert (curve["at_risk"], curve["exposed"], curve["survival"][0]) == ([90, 49], [80, 49], 0.75)
+
+
+@pytest.mark.parametrize(("shared", "why"), [(0, "no site has an event"), (2, "fewer rows or events")])
+def test_groups_that_hardly_share_a_site_get_curves_and_no_test(shared, why):
+    a, b = (cohort({(1, 1): 20, (2, 1): 20, (3, 0): 20}).assign(arm=arm) for arm in "ab")
+
+    run = kaplan_meier([pd.concat([a, b[:shared]]), b[shared:]], ["a", "b"])
+
+    assert all(run.output["groups"].values())
+    assert run.output["log_rank"] is None
+    assert [(what, why in reason) for what, reason in run.withheld] == [("the log-rank test", True)]
+
+
 def test_an_interval_that_is_far_too_short_is_refused():
     with pytest.raises(Refusal, match="over 10,000 intervals"):
         kaplan_meier(dealt(cohort({(500, 1): 30})), interval=0.001)

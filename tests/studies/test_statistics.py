@@ -96,10 +96,26 @@ def test_no_histogram_is_shown_whose_merged_bin_the_mean_would_split():
     assert figures["histogram"] is None
 
 
-def test_a_few_missing_values_do_not_follow_from_the_bins():
-    figures = described([*NORMAL[0], None])
+@pytest.mark.parametrize("secure", [True, False])
+def test_one_missing_value_is_counted_and_costs_no_other_figure(secure):
+    rows = pd.DataFrame({"x": [*NORMAL[0, 1:], None], "sex": [None, *repeated({"f": 99, "m": 200})]})
 
-    assert (figures["count"], figures["missing"], figures["histogram"]["counts"].count(None)) == (None, None, 1)
+    x, sex = statistics(dealt(rows), {"sex": ["f", "m"]}, secure=secure).output["columns"].values()
+
+    assert (x["count"], x["missing"], sum(x["histogram"]["counts"])) == (299, 1, 299)
+    assert sex == {"count": 299, "missing": 1, "levels": {"f": 99, "m": 200}}
+
+
+def test_a_groups_few_numbers_follow_from_no_count_and_no_mean_of_the_others():
+    whole = np.round(50 + 9 * NORMAL[0])
+    x = [*whole[:2], *[None] * 28, *whole[2:52], *[None] * 50, *whole[52:112]]
+    rows = pd.DataFrame({"x": x, "arm": repeated({"a": 30, "b": 100, "c": 60})})
+
+    output = statistics(dealt(rows), {"arm": ["a", "b", "c"]}, "arm").output
+
+    parts = [part["columns"]["x"] for part in (output, *output["groups"].values())]
+    assert [part["count"] for part in parts] == [112, None, None, 60]
+    assert [part["mean"] is None for part in parts] == [False, True, True, False]
 
 
 def test_a_small_cell_of_a_group_takes_three_others_with_it():

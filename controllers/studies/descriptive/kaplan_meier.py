@@ -1,4 +1,4 @@
-"""The workflow `kaplan_meier`: survival curves and the log-rank test, on intervals that are merged up to the floor."""
+"""The workflow `kaplan_meier`: survival curves on intervals that are merged up to the floor, and the log-rank test."""
 
 import math
 from collections.abc import Iterable
@@ -45,12 +45,11 @@ class Curves:
             step, length = yield from self._grid(groups)
             groups, length = yield from self._end(groups, step, length)
         if groups:
-            times, at_risk, events = yield from self._intervals(groups, step, length)
-            names = [self.levels[group] for group in groups]
-            for name, *counts in zip(names, at_risk, events, strict=True):
-                output["groups"][name] = survival.curve(times, *counts)
-            if len(groups) > 1 and (test := survival.log_rank(at_risk, events)):
-                output["log_rank"] = {**test, "groups": names}
+            times, at_risk, exposed, events = yield from self._intervals(groups, step, length)
+            for group, *counts in zip(groups, at_risk, exposed, events, strict=True):
+                output["groups"][self.levels[group]] = survival.curve(times, *counts)
+            if len(groups) > 1:
+                output["log_rank"] = yield from self._log_rank(groups)
         for level, curve in output["groups"].items():
             if curve is None:
                 what = f"the curve where {self.by} is {level}" if self.by else "the curve"
@@ -71,6 +70,20 @@ class Curves:
             self.withheld.append(("the number of dropped rows", "they are fewer than min_cell"))
             return None
         return int((yield from self.floor.pooled(rows))[0])
+
+    def _log_rank(self, groups: list[int]) -> Steps[dict[str, Any] | None]:
+        """The test on exact times, stratified by site. On intervals, unequal censoring would pass for an effect."""
+        arguments = (self._scope(groups), self.time, self.event)
+        counts = yield from self.floor.counts(Question(site_rows.compared, arguments))
+        is_small, is_compared = yield from self.floor.anywhere([self.floor.is_small(counts), counts > 0])
+        if is_small.any():
+            why = "it compares the groups within each site, and would rest on fewer rows or events than min_cell"
+        elif test := survival.log_rank((yield from total(Question(site_rows.log_rank_terms, arguments)))):
+            return {**test, "groups": [self.levels[group] for group in np.array(groups)[is_compared[:-1]]]}
+        else:
+            why = "it compares the groups within each site, and no site has an event that tells two of them apart"
+        self.withheld.append(("the log-rank test", why))
+        return None
 
     def _groups_with_enough(self) -> Steps[list[int]]:
         """No time of any other group is looked at."""
@@ -108,8 +121,10 @@ class Curves:
         )
         return [group for group, failed in zip(groups, fails[:, best], strict=True) if not failed], ends[best]
 
-    def _intervals(self, groups: list[int], step: Decimal, length: int) -> Steps[tuple[list[float], Array, Array]]:
-        """The end of each merged interval, and there each group's rows at risk and events."""
+    def _intervals(
+        self, groups: list[int], step: Decimal, length: int
+    ) -> Steps[tuple[list[float], Array, Array, Array]]:
+        """Each merged interval's end, and each group's rows at its start, rows exposed to its events, and events."""
         floor = self.floor
 
         def cumulative(places: list[int]) -> Steps[Array]:
@@ -121,9 +136,29 @@ class Curves:
             return np.vstack([events, censored])
 
         places = [0, *(yield from merging.cuts(floor, cumulative, 0, length)), length]
-        events, censored = np.split((yield from floor.pooled(np.diff((yield from cumulative(places))))), 2)
+        ends = [float(place * step) for place in places[1:]]
+        events, censored = np.split(np.diff((yield from cumulative(places))), 2)
         at_risk = np.cumsum((events + censored)[:, ::-1], axis=1)[:, ::-1]
-        return [float(place * step) for place in places[1:]], at_risk, events
+        early = yield from self._censored_early(groups, ends, events, censored)
+        # The early rows may be few, so they are rounded. That must not take a curve to 0 by leaving it no survivor.
+        most = np.clip(at_risk - events - 1, 0, censored) // floor.rows
+        early = floor.rows * np.minimum((early + floor.rows // 2) // floor.rows, most)
+        at_risk, early, events = yield from floor.pooled(np.array([at_risk, early, events]))
+        return ends, at_risk, at_risk - early, events
+
+    def _censored_early(self, groups: list[int], ends: list[float], events: Array, censored: Array) -> Steps[Array]:
+        """For each group and interval, the rows censored before the mean time of all groups' events in that interval.
+
+        Counted as at risk, they would make the group with more censoring look better. All counts are `Floor.counts`.
+        """
+        question = Question(site_rows.event_times, (self._scope(groups), self.time, self.event, ends))
+        sums, count = (yield from self.floor.counts(question)) * ends, events.sum(axis=0)
+        starts = np.array([0, *ends[:-1]])
+        means = np.where(count > 0, sums / np.maximum(count, 1), (starts + ends) / 2)
+        # A row that is censored at the very time of the events is at risk, whatever the rounding of their mean.
+        limits = means - 1e-9 * np.array(ends)
+        _, so_far = yield from self.floor.counts(self._ended(groups, limits.tolist()))
+        return np.maximum(so_far - (np.cumsum(censored, axis=1) - censored), 0)
 
 
 class KaplanMeierClient(StudyClient):
@@ -145,7 +180,7 @@ class KaplanMeierClient(StudyClient):
 
 
 class KaplanMeier(Study):
-    """Survival curves with their bands, and the log-rank test between them."""
+    """Survival curves with their bands, and the log-rank test between them, stratified by site."""
 
     client = KaplanMeierClient
     kind = "kaplan_meier"

@@ -64,7 +64,7 @@ class _NumericColumn:
         floor = self._floor
         presence = yield from floor.counts(self._question(site_rows.presence))
         yield from self._count(presence)
-        found = yield from self._quantiles(presence[:, 0])
+        found = yield from self._quantiles(presence)
         if None not in found:
             return Described(self._figures)
         values = few_values.likely_values(found.values())
@@ -84,13 +84,13 @@ class _NumericColumn:
         return Question(function, (self._scope, self._column, *arguments))
 
     def _count(self, presence: Array) -> Steps[None]:
-        counts = yield from suppress(self._floor, presence)
+        counts = yield from suppress(self._floor, presence[:, np.newaxis])
         for part, figures in self._figures.items():
-            count, missing = (counts.overall if part is None else counts.strata[part]).tolist()
-            if WITHHELD in (count, missing):
+            count = int((counts.overall if part is None else counts.strata[part])[-1])
+            if count == WITHHELD:
                 figures.withheld["count and missing"] = SMALL_COUNT
             else:
-                figures.shown.update(count=count, missing=missing)
+                figures.shown.update(count=count, missing=self._rows[part] - count)
 
     def _quantiles(self, numbers: Array) -> Steps[dict[int | None, Ranked]]:
         """Searches each part that has enough numbers. `numbers` has their count for each stratum."""
@@ -124,7 +124,9 @@ class _NumericColumn:
         all_fail, *has_failed = yield from floor.anywhere([fails(strata), *(fails([group]) for group in self._groups)])
         if all_fail:
             return set()
-        shown = sorted((group for group in self._groups if not has_failed[group]), key=lambda group: -self._rows[group])
+        # The exact mean of whole numbers would show a withheld count, which is its denominator.
+        counted = [group for group in self._groups if self._figures[group].shown["count"] is not None]
+        shown = sorted((group for group in counted if not has_failed[group]), key=lambda group: -self._rows[group])
         while shown and (yield from floor.anywhere(fails([stratum for stratum in strata if stratum not in shown]))):
             shown.pop()
         return {None, *shown}
@@ -157,7 +159,7 @@ class _NumericColumn:
         # The groups' bins add up to those of all rows, so either all groups have a histogram, or none.
         strata: list[int | None] = list(range(len(counts)))
         is_thin = yield from floor.anywhere(floor.is_small(counts.sum(axis=1)).any())
-        if fails.any() or is_thin or any(figures.shown["count"] is None for figures in self._figures.values()):
+        if fails.any() or is_thin:
             yield from self._show_bins(groups, [], SMALL_COUNT)
         else:
             yield from self._show_bins(groups, (yield from self._merged(edges, strata)), None)
@@ -178,12 +180,8 @@ class _NumericColumn:
             return
         cumulative = yield from total(self._question(site_rows.below, parts, [*edges, site_rows.LARGEST]))
         for part, line in zip(parts, cumulative.tolist(), strict=True):
-            figures = self._figures[part]
-            bins: list[int | None] = [high - low for low, high in pairwise([0, *line])]
-            if figures.shown["count"] is None:
-                bins[int(np.argmin(np.diff([0, *line])))] = None
-                figures.withheld["smallest bin"] = "the bins would add up to the count"
-            figures.shown["histogram"] = {"edges": [None, *edges, None], "counts": bins}
+            bins = [high - low for low, high in pairwise([0, *line])]
+            self._figures[part].shown["histogram"] = {"edges": [None, *edges, None], "counts": bins}
 
 
 def _far_limits(found: Ranked) -> tuple[float, float]:

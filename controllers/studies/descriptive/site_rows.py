@@ -71,15 +71,15 @@ def left_out(table: Table, scope: Scope) -> Array:
 
 
 def level_counts(table: Table, scope: Scope, column: str) -> Array:
-    """For each stratum, the rows of each level, then those of unlisted levels, then those without a value."""
+    """For each stratum, the rows of each level, and then those of unlisted levels."""
     codes, size = table.codes[column], len(table.schema.levels[column])
     cells = np.where(codes == MISSING, size + 1, np.where(codes == UNLISTED, size, codes))
-    return _crossed(table, scope, cells, size + 2)
+    return _crossed(table, scope, cells, size + 2)[:, :-1]
 
 
 def presence(table: Table, scope: Scope, column: str) -> Array:
-    """For each stratum, the rows with a number and those without."""
-    return _crossed(table, scope, np.isnan(table.numbers[column]), 2)
+    """For each stratum, the rows with a number."""
+    return _crossed(table, scope, np.isnan(table.numbers[column]), 2)[:, 0]
 
 
 def outside(table: Table, scope: Scope, column: str, low: float, high: float) -> Array:
@@ -183,9 +183,9 @@ def products(table: Table, columns: list[str], means: list[float], stds: list[fl
     )
 
 
-def ended(table: Table, scope: Scope, time: str, event: str, times: list[float]) -> Array:
-    """At [0, s, t], the events of stratum s up to and at time t. At [1, s, t], its censored rows likewise."""
-    key = ("ended", repr(scope), time, event)
+def _times(table: Table, scope: Scope, time: str, event: str) -> list[list[Array]]:
+    """At [0][s], the sorted times of the events of stratum s. At [1][s], those of its censored rows."""
+    key = ("times", repr(scope), time, event)
     if key not in table.cache:
         values, events, strata = table.numbers[time], table.numbers[event], _strata(table, scope)
         table.require(time, ~(values < 0), "is negative")
@@ -193,7 +193,45 @@ def ended(table: Table, scope: Scope, time: str, event: str, times: list[float])
             [np.sort(values[(strata == stratum) & (events == kind)]) for stratum in range(strata_in(scope))]
             for kind in (1, 0)
         ]
-    return np.array([[np.searchsorted(values, times, "right") for values in kind] for kind in table.cache[key]])
+    return list(table.cache[key])
+
+
+def ended(table: Table, scope: Scope, time: str, event: str, times: list[float]) -> Array:
+    """At [0, s, t], the events of stratum s up to and at time t. At [1, s, t], its censored rows likewise."""
+    kinds = _times(table, scope, time, event)
+    return np.array([[np.searchsorted(own, times, "right") for own in kind] for kind in kinds], dtype=np.int64)
+
+
+def event_times(table: Table, scope: Scope, time: str, event: str, ends: list[float]) -> Array:
+    """For each interval, the sum of the times of all strata's events in it, in units of its end."""
+    times = np.concatenate(_times(table, scope, time, event)[0])
+    sums = np.bincount(np.searchsorted(ends, times), weights=times, minlength=len(ends))
+    return np.asarray(sums[: len(ends)] / ends)
+
+
+def _risk_sets(table: Table, scope: Scope, time: str, event: str) -> tuple[Array, Array]:
+    """Each stratum's rows at risk and events, at each of this site's event times at which two strata are at risk."""
+    events, censored = _times(table, scope, time, event)
+    times = np.unique(np.concatenate(events))
+    at_risk = np.array([[len(own) - np.searchsorted(own, times) for own in kind] for kind in (events, censored)]).sum(0)
+    is_telling = np.count_nonzero(at_risk, axis=0) > 1
+    return at_risk[:, is_telling], np.array([_equal(own, times[is_telling]) for own in events])
+
+
+def compared(table: Table, scope: Scope, time: str, event: str) -> Array:
+    """What `log_rank_terms` rests on: the rows of each stratum, and last the events."""
+    at_risk, events = _risk_sets(table, scope, time, event)
+    return np.append(at_risk.max(axis=1, initial=0), events.sum())
+
+
+def log_rank_terms(table: Table, scope: Scope, time: str, event: str) -> Array:
+    """First each stratum's events less those expected if all had one hazard. Then the lines of their covariance."""
+    at_risk, events = _risk_sets(table, scope, time, event)
+    everyone, all_events = at_risk.sum(axis=0), events.sum(axis=0)
+    shares = at_risk / everyone
+    weighted = shares * (all_events * ((everyone - all_events) / (everyone - 1)))
+    excess = (events - shares * all_events).sum(axis=1)
+    return np.vstack([excess, np.diag(weighted.sum(axis=1)) - weighted @ shares.T])
 
 
 def has_fractions(table: Table, column: str) -> Array:
@@ -204,7 +242,7 @@ _FUNCTIONS: dict[str, Any] = {
     function.__name__: function
     for function in (
         *(rows, left_out, level_counts, presence, outside, below, probe, value_counts, moments, numbers_sum),
-        *(pair_counts, differing_rows, products, ended, has_fractions),
+        *(pair_counts, differing_rows, products, ended, event_times, compared, log_rank_terms, has_fractions),
     )
 }
 

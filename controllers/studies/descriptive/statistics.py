@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..floor import WITHHELD, shown
+from ..floor import shown
 from ..study import Study, StudyClient
 from ..variables import ColumnKind, Schema, Variable, same_column
 from . import site_rows
@@ -77,13 +77,13 @@ class Description:
         figures = {}
         for part, size in rows.items():
             line = counts.overall if part is None else counts.strata[part]
-            *cells, unlisted, missing = shown(line)
+            *cells, unlisted, count = shown(line)
             levels = dict(zip(self._schema.levels[name], cells, strict=True))
-            figures[part] = Figures({"count": None if missing is None else size - missing, "missing": missing})
+            figures[part] = Figures({"count": count, "missing": None if count is None else size - count})
             figures[part].shown["levels"] = levels
             if hidden := [level for level, count in levels.items() if count is None]:
                 figures[part].withheld[f"{'counts' if hidden[1:] else 'count'} of {', '.join(hidden)}"] = SMALL_COUNT
-            if line[-1] == WITHHELD:
+            if count is None:
                 figures[part].withheld["count and missing"] = SMALL_COUNT
             if part is None and unlisted != 0:
                 why = "no site holds them min_cell times. To count them, name all levels under categorical"

@@ -16,13 +16,27 @@ class Counts:
     """Totals, with WITHHELD in place of some."""
 
     overall: Array
-    """For each category."""
+    """For each category, and last for all together."""
     strata: Array
-    """For each stratum and category."""
+    """The same for each stratum."""
 
 
 def suppress(floor: Floor, table: Array) -> Steps[Counts]:
-    """What may be shown of `table`, which is from `Floor.counts`. No stratum may have a small number of rows."""
+    """What may be shown of `table`, which is from `Floor.counts` and leaves out the rows without a value."""
+    shown = np.full((1 + len(table), table.shape[1] + 1), WITHHELD)
+    if not (yield from floor.anywhere(floor.is_small(table.sum()))):
+        # Strata with few values are withheld whole. Only their sum follows from the others: the last line here.
+        is_thin = yield from hidden_cells(floor, table.sum(axis=1))
+        merged = np.vstack([table[~is_thin], table[is_thin].sum(axis=0)])
+        cells = np.vstack([table.sum(axis=0), merged])
+        is_hidden = np.column_stack([(yield from _hidden_in(floor, merged)), np.zeros(len(cells), dtype=bool)])[:-1]
+        totals = yield from floor.pooled(np.where(is_hidden, 0, np.column_stack([cells, cells.sum(axis=1)])[:-1]))
+        shown[np.append(True, ~is_thin)] = np.where(is_hidden, WITHHELD, totals)
+    return Counts(shown[0], shown[1:])
+
+
+def _hidden_in(floor: Floor, table: Array) -> Steps[Array]:
+    """Which cells to withhold: first of the sum of all lines, then of each. No line may have a small sum."""
     overall = table.sum(axis=0)
     is_rare = yield from hidden_cells(floor, overall)
     # Categories that are withheld overall are so in each stratum. There only their sum follows: the last column here.
@@ -30,10 +44,7 @@ def suppress(floor: Floor, table: Array) -> Steps[Counts]:
     in_block = yield from _hidden_block(floor, merged)
     is_hidden = np.ones(table.shape, dtype=bool)
     is_hidden[:, ~is_rare] = in_block[:, :-1]
-    hidden = np.vstack([is_rare, is_hidden])
-    totals = yield from floor.pooled(np.where(hidden, 0, np.vstack([overall, table])))
-    totals = np.where(hidden, WITHHELD, totals)
-    return Counts(totals[0], totals[1:])
+    return np.vstack([is_rare, is_hidden])
 
 
 def hidden_cells(floor: Floor, counts: Array) -> Steps[Array]:

@@ -1,4 +1,4 @@
-"""The Kaplan-Meier estimate and the log-rank test, from each interval's numbers at risk and events."""
+"""The Kaplan-Meier estimate from each interval's counts, and the log-rank test from the sums of the sites' terms."""
 
 from statistics import NormalDist
 from typing import Any
@@ -10,33 +10,29 @@ from .steps import Array
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def curve(times: list[float], at_risk: Array, events: Array) -> dict[str, list[Any]]:
+def curve(times: list[float], at_risk: Array, exposed: Array, events: Array) -> dict[str, list[Any]]:
     """The estimate with its 95% band: Greenwood's variance, on the scale of log(-log). It ends with its last row."""
     length = np.count_nonzero(at_risk)
-    at_risk, events = at_risk[:length], events[:length]
-    survival = np.cumprod(1 - events / at_risk)
+    at_risk, exposed, events = at_risk[:length], exposed[:length], events[:length]
+    survival = np.cumprod(1 - events / exposed)
     low, high = survival.copy(), survival.copy()
     inner = (survival > 0) & (survival < 1)
-    variance = np.cumsum(events[inner] / at_risk[inner] / (at_risk - events)[inner])
+    variance = np.cumsum(events[inner] / exposed[inner] / (exposed - events)[inner])
     spread = np.exp(_Z * np.sqrt(variance) / -np.log(survival[inner]))
     low[inner], high[inner] = survival[inner] ** spread, survival[inner] ** (1 / spread)
-    columns = {"at_risk": at_risk, "events": events, "survival": survival, "low": low, "high": high}
+    columns = {"at_risk": at_risk, "exposed": exposed, "events": events, "survival": survival, "low": low, "high": high}
     return {"time": times[:length], **{name: column.tolist() for name, column in columns.items()}}
 
 
-def log_rank(at_risk: Array, events: Array) -> dict[str, Any] | None:
-    """Tests whether the groups, one in each line, have the same hazard. None if no event tells them apart."""
+def log_rank(terms: Array) -> dict[str, Any] | None:
+    """Tests whether the groups have one hazard, from the sum of `site_rows.log_rank_terms`. None if nothing tells."""
     from scipy.special import chdtrc  # Here, since SciPy is slow to import.
 
-    is_telling = at_risk.sum(axis=0) > 1
-    at_risk, events = at_risk[:, is_telling], events[:, is_telling]
-    everyone, all_events = at_risk.sum(axis=0), events.sum(axis=0)
-    shares = at_risk / everyone
-    excess = (events - shares * all_events).sum(axis=1)[:-1]
-    weighted = shares * (all_events * ((everyone - all_events) / (everyone - 1)))
-    covariance = (np.diag(weighted.sum(axis=1)) - weighted @ shares.T)[:-1, :-1]
-    degrees = int(np.linalg.matrix_rank(covariance, tol=1e-9))
+    # The groups' excess events add up to 0, so some directions have no variance. Those are left out.
+    variances, directions = np.linalg.eigh(terms[1:])
+    is_kept = variances > 1e-9 * max(variances[-1], 1)
+    degrees = int(is_kept.sum())
     if not degrees:
         return None
-    statistic = float(excess @ np.linalg.pinv(covariance) @ excess)
+    statistic = float(((terms[0] @ directions[:, is_kept]) ** 2 / variances[is_kept]).sum())
     return {"statistic": statistic, "df": degrees, "p": float(chdtrc(degrees, statistic))}
