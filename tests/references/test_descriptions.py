@@ -75,9 +75,9 @@ def on_intervals(rows, times):
     return rows.assign(time=ends, event=rows["event"] * (places < len(times)))
 
 
-def censored_early(rows, times, every_group):
+def censored_early(rows, times):
     """Whether each row is censored before the mean of its interval's events, or with none there before its middle."""
-    events = every_group["time"][every_group["event"] == 1]
+    events = rows["time"][rows["event"] == 1]
     means = events.groupby(np.searchsorted(times, events)).mean()
     limits = [means.get(index, (start + end) / 2) for index, (start, end) in enumerate(itertools.pairwise([0, *times]))]
     return (rows["event"] == 0) & (rows["time"] < np.array([*limits, 0])[np.searchsorted(times, rows["time"])] - 1e-7)
@@ -88,14 +88,12 @@ def compare_curves(output, frames, secure=True):
     curves = {name: curve for name, curve in output["groups"].items() if curve}
     if not curves:
         return 0
-    times = max((curve["time"] for curve in curves.values()), key=len)
     pooled = pd.concat([rows.assign(site=site) for site, rows in enumerate(frames)], ignore_index=True)
     pooled = (pooled if "arm" in pooled else pooled.assign(arm="all"))[["time", "event", "arm", "site"]].dropna()
     pooled = pooled[pooled["arm"].isin(curves)]
-    merged = on_intervals(pooled, times)
-    is_early = censored_early(pooled, times, pooled)
     for name, curve in curves.items():
-        rows = merged[merged["arm"] == name].copy()
+        own = pooled[pooled["arm"] == name]
+        rows, is_early = on_intervals(own, curve["time"]), censored_early(own, curve["time"])
         assert curve["at_risk"] == [(rows["time"] >= time).sum() for time in curve["time"]]
         assert curve["events"] == [rows["event"][rows["time"] == time].sum() for time in curve["time"]]
         censored = rows[rows["event"] == 0]

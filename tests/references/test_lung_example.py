@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from lifelines import CoxPHFitter, KaplanMeierFitter
+from statsmodels.duration.survfunc import survdiff
 
 from ccwf.job.files.bundle import files_of, make_bundle
 from ccwf.report.html.page import write_report
@@ -69,10 +70,20 @@ def test_the_curves_are_those_of_lifelines_on_the_merged_intervals(folder, poole
     for sex, curve in curves:
         rows = pooled[pooled["sex"] == sex]
         ends = curve["time"].to_numpy()
-        merged = [*ends, 2 * ends[-1]]
-        times = [merged[index] for index in ends.searchsorted(rows["days"])]
-        expected = KaplanMeierFitter().fit(times, rows["dead"]).survival_function_at_times(ends)
+        merged = [*ends, ends[-1]]
+        dead = rows["dead"] & (rows["days"] <= ends[-1])
+        times = pd.Series([merged[index] for index in ends.searchsorted(rows["days"])], rows.index)
+        for end, early in zip(ends, curve["at_risk"] - curve["exposed"], strict=True):
+            times[rows.index[(times == end) & ~dead][:early]] -= 1
+        expected = KaplanMeierFitter().fit(times, dead).survival_function_at_times(ends)
         assert curve["survival"].tolist() == pytest.approx(expected.tolist(), abs=1e-8)
+        exact = KaplanMeierFitter().fit(rows["days"], rows["dead"]).survival_function_at_times(ends)
+        assert curve["survival"].tolist() == pytest.approx(exact.tolist(), abs=0.035)
+
+
+def test_the_log_rank_test_is_that_of_statsmodels_on_the_exact_days(folder, pooled):
+    statistic, p = survdiff(pooled["days"], 1 * pooled["dead"], pooled["sex"], strata=pooled["site"])
+    assert table(folder, "kaplan_meier/log_rank").iloc[0].tolist() == pytest.approx([statistic, 1, p], abs=1e-8)
 
 
 def test_the_readme_shows_what_the_job_prints(folder):

@@ -88,6 +88,15 @@ def test_rows_censored_before_an_intervals_events_are_not_exposed_to_them_and_ar
     assert (curve["at_risk"], curve["exposed"], curve["survival"][0]) == ([90, 49], [80, 49], 0.75)
 
 
+def test_a_group_gets_steps_that_another_has_too_few_events_for():
+    many = cohort({(time, 1): 10 for time in (1, 2, 3, 4)} | {(4, 0): 20}).assign(arm="many")
+    few = cohort({(time, 1): 3 for time in (1, 2, 3, 4)} | {(4, 0): 20}).assign(arm="few")
+
+    curves = kaplan_meier(dealt(pd.concat([many, few])), ["many", "few"]).output["groups"]
+
+    assert (curves["many"]["time"], curves["few"]["time"]) == ([1, 2, 3, 4], [2, 4])
+
+
 @pytest.mark.parametrize(("shared", "why"), [(0, "no site has an event"), (2, "fewer rows or events")])
 def test_groups_that_hardly_share_a_site_get_curves_and_no_test(shared, why):
     a, b = (cohort({(1, 1): 20, (2, 1): 20, (3, 0): 20}).assign(arm=arm) for arm in "ab")

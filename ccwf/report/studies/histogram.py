@@ -15,12 +15,12 @@ _AXIS_CHARACTERS = 26  # that fit along the axis on paper
 
 
 class ShownHistogram(Struct):
-    """Bin i has the values from `edges[i]` to below `edges[i + 1]`. None is an open end, or a withheld count."""
+    """Bin i has the values from `edges[i]` to below `edges[i + 1]`. None is an open end."""
 
     edges: list[float | None]
-    counts: list[int | None]
+    counts: list[int]
 
-    def bins(self) -> Iterator[tuple[float | None, float | None, int | None]]:
+    def bins(self) -> Iterator[tuple[float | None, float | None, int]]:
         return zip(self.edges[:-1], self.edges[1:], self.counts, strict=True)
 
 
@@ -31,16 +31,12 @@ def histogram_chart(histogram: ShownHistogram) -> Chart:
     drawn = [known[0] - usual, *known, known[-1] + usual]
     widths = [end - start for start, end in pairwise(drawn)]
     middles = [(start + end) / 2 for start, end in pairwise(drawn)]
-    texts = [f"{_span(start, end)}: {'withheld' if n is None else count(n)}" for start, end, n in histogram.bins()]
+    texts = [f"{_span(start, end)}: {count(n)}" for start, end, n in histogram.bins()]
     colors = ["#aacdea" if None in (start, end) else "#4a96d2" for start, end, _ in histogram.bins()]
     bars = {"type": "bar", "x": middles, "width": widths, "hovertext": texts, "hoverinfo": "text"}
-    bars["y"] = [(rows or 0) * usual / width for rows, width in zip(histogram.counts, widths, strict=True)]
+    bars["y"] = [rows * usual / width for rows, width in zip(histogram.counts, widths, strict=True)]
     data: list[dict[str, Any]] = [bars | {"marker": {"color": colors, "line": {"color": "white", "width": 1}}}]
     note = f"The pale bars are {_span(None, known[0])}, and {_span(known[-1], None)}."
-    if withheld := [x for x, rows in zip(middles, histogram.counts, strict=True) if rows is None]:
-        marks = {"mode": "markers", "marker": {"symbol": "x", "color": "#566070"}, "hoverinfo": "skip"}
-        data.append(marks | {"x": withheld, "y": [0] * len(withheld), "cliponaxis": False})
-        note += " A cross is a withheld count."
     ticks = spaced(known, drawn[-1] - drawn[0], max(len(exact(edge)) for edge in known), _AXIS_CHARACTERS)
     title = f"rows per {exact(usual)}" if len(known) > 1 else "rows"
     axes = {

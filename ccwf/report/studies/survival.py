@@ -22,6 +22,7 @@ class ShownCurve(Struct):
 
     time: Annotated[list[float], Meta(min_length=1)]
     at_risk: list[int]
+    exposed: list[int]
     events: list[int]
     survival: list[float]
     low: list[float]
@@ -60,7 +61,7 @@ def survival_exhibits(output: SurvivalOutput) -> Exhibits:
         p = p_value(test.p)
         among = f" of {', '.join(test.groups)}" if 0 < len(test.groups) < len(output.groups) else ""
         headline += (
-            f" Log-rank test{among}, on the merged intervals: chi-squared {rounded(test.statistic)} on {test.df} df, "
+            f" Log-rank test{among}, stratified by site: chi-squared {rounded(test.statistic)} on {test.df} df, "
         )
         headline += f"p < {p[1:]}." if p.startswith("<") else f"p = {p}."
         files["log_rank.csv"] = [["statistic", "df", "p"], [test.statistic, test.df, test.p]]
@@ -81,17 +82,19 @@ def _totals(curve: ShownCurve) -> list[str]:
 
 
 def _survival_file(curves: dict[str, ShownCurve]) -> Iterator[list[Value]]:
-    yield ["group", "start", "time", "at_risk", "events", "survival", "low", "high"]
+    yield ["group", "start", "time", "at_risk", "exposed", "events", "survival", "low", "high"]
     for name, curve in curves.items():
-        columns = (curve.starts, curve.time, curve.at_risk, curve.events, curve.survival, curve.low, curve.high)
-        yield from ([name, *row] for row in zip(*columns, strict=True))
+        counts, estimates = (curve.at_risk, curve.exposed, curve.events), (curve.survival, curve.low, curve.high)
+        yield from ([name, *row] for row in zip(curve.starts, curve.time, *counts, *estimates, strict=True))
 
 
 def _chart(curves: dict[str, ShownCurve], time: str) -> Chart:
     """The curves, and below their axis a second plot of text, whose rows are the groups' numbers at risk."""
     shown = dict(list(curves.items())[:LINES])
     end = max(curve.time[-1] for curve in shown.values()) or 1
-    starts = sorted({start for curve in shown.values() for start in curve.starts})
+    # A curve may have steps of its own. Numbers at risk stand where each curve that has not ended has a step.
+    every_start = sorted({start for curve in shown.values() for start in curve.starts})
+    starts = [time for time in every_start if all(time in c.starts or time >= c.time[-1] for c in shown.values())]
     texts = [*map(exact, starts), *(count(curve.at_risk[0]) for curve in shown.values())]
     ticks = spaced([*starts, end], end, max(map(len, texts)), _AXIS_CHARACTERS)
     counted_at = [time for time in ticks if time < end]
@@ -118,6 +121,8 @@ def _chart(curves: dict[str, ShownCurve], time: str) -> Chart:
         "annotations": [heading | {"xref": "paper", "yref": "paper", "x": 0, "y": table_height / height}],
     }
     note = "The bands are 95% confidence intervals. Events are counted in intervals, and a curve steps at their ends."
+    if starts != every_start:
+        note += " A curve with longer steps lags behind, so compare the curves at the marked times."
     if len(shown) < len(curves):
         note += f" The first {len(shown)} of {len(curves)} groups."
     return Chart(data, layout, note)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from . import merging, site_rows, survival
 from .conduct import conduct
 from .quantiles import round_step, search
 from .site_rows import Scope
-from .steps import Array, Floor, Question, Steps, total
+from .steps import Array, Floor, Question, Steps, together, total
 
 MAX_INTERVALS = 10_000
 _DEFAULT_INTERVALS = 200
@@ -45,9 +47,9 @@ class Curves:
             step, length = yield from self._grid(groups)
             groups, length = yield from self._end(groups, step, length)
         if groups:
-            times, at_risk, exposed, events = yield from self._intervals(groups, step, length)
-            for group, *counts in zip(groups, at_risk, exposed, events, strict=True):
-                output["groups"][self.levels[group]] = survival.curve(times, *counts)
+            shared = yield from self._cuts(groups, step, length, 0, length)
+            curves = yield from together(self._curve(group, step, [0, *shared, length]) for group in groups)
+            output["groups"].update(zip((self.levels[group] for group in groups), curves, strict=True))
             if len(groups) > 1:
                 output["log_rank"] = yield from self._log_rank(groups)
         for level, curve in output["groups"].items():
@@ -121,44 +123,46 @@ class Curves:
         )
         return [group for group, failed in zip(groups, fails[:, best], strict=True) if not failed], ends[best]
 
-    def _intervals(
-        self, groups: list[int], step: Decimal, length: int
-    ) -> Steps[tuple[list[float], Array, Array, Array]]:
-        """Each merged interval's end, and each group's rows at its start, rows exposed to its events, and events."""
-        floor = self.floor
+    def _cumulative(self, groups: list[int], step: Decimal, length: int, places: list[int]) -> Steps[Array]:
+        """`Floor.counts` up to each of `places` in the grid: a line of events for each group, then of censored rows."""
+        times = [float(place * step) if place else -1.0 for place in places]  # The first interval includes 0.
+        ended = yield from self.floor.counts(self._ended(groups, [*times, site_rows.LARGEST]))
+        events, censored = ended[..., :-1].copy()
+        if places[-1] == length:
+            censored[:, -1] = ended[..., -1].sum(axis=0) - events[:, -1]
+        return np.vstack([events, censored])
 
-        def cumulative(places: list[int]) -> Steps[Array]:
-            times = [float(place * step) if place else -1.0 for place in places]  # The first interval includes 0.
-            ended = yield from floor.counts(self._ended(groups, [*times, site_rows.LARGEST]))
-            events, censored = ended[..., :-1].copy()
-            if places[-1] == length:
-                censored[:, -1] = ended[..., -1].sum(axis=0) - events[:, -1]
-            return np.vstack([events, censored])
+    def _cuts(self, groups: list[int], step: Decimal, length: int, start: int, end: int) -> Steps[list[int]]:
+        return merging.cuts(self.floor, partial(self._cumulative, groups, step, length), start, end)
 
-        places = [0, *(yield from merging.cuts(floor, cumulative, 0, length)), length]
+    def _curve(self, group: int, step: Decimal, shared: list[int]) -> Steps[dict[str, list[Any]]]:
+        """Cuts the shared intervals further where this group's own counts allow, since long ones bias the curve."""
+        floor, length = self.floor, shared[-1]
+        own = yield from together(self._cuts([group], step, length, *span) for span in pairwise(shared))
+        places = sorted(chain(shared, *own))
         ends = [float(place * step) for place in places[1:]]
-        events, censored = np.split(np.diff((yield from cumulative(places))), 2)
-        at_risk = np.cumsum((events + censored)[:, ::-1], axis=1)[:, ::-1]
-        early = yield from self._censored_early(groups, ends, events, censored)
+        events, censored = np.diff((yield from self._cumulative([group], step, length, places)))
+        at_risk = np.cumsum((events + censored)[::-1])[::-1]
+        early = yield from self._censored_early(group, ends, events, censored)
         # The early rows may be few, so they are rounded. That must not take a curve to 0 by leaving it no survivor.
         most = np.clip(at_risk - events - 1, 0, censored) // floor.rows
         early = floor.rows * np.minimum((early + floor.rows // 2) // floor.rows, most)
         at_risk, early, events = yield from floor.pooled(np.array([at_risk, early, events]))
-        return ends, at_risk, at_risk - early, events
+        return survival.curve(ends, at_risk, at_risk - early, events)
 
-    def _censored_early(self, groups: list[int], ends: list[float], events: Array, censored: Array) -> Steps[Array]:
-        """For each group and interval, the rows censored before the mean time of all groups' events in that interval.
+    def _censored_early(self, group: int, ends: list[float], events: Array, censored: Array) -> Steps[Array]:
+        """For each interval, the rows censored before the mean time of its events, as `Floor.counts`.
 
-        Counted as at risk, they would make the group with more censoring look better. All counts are `Floor.counts`.
+        Counted as at risk, they would make a group with much censoring look better than it is.
         """
-        question = Question(site_rows.event_times, (self._scope(groups), self.time, self.event, ends))
-        sums, count = (yield from self.floor.counts(question)) * ends, events.sum(axis=0)
-        starts = np.array([0, *ends[:-1]])
-        means = np.where(count > 0, sums / np.maximum(count, 1), (starts + ends) / 2)
+        question = Question(site_rows.event_times, (self._scope([group]), self.time, self.event, ends))
+        sums = (yield from self.floor.counts(question)) * ends
+        middles = np.array([(start + end) / 2 for start, end in pairwise([0, *ends])])
+        means = np.where(events > 0, sums / np.maximum(events, 1), middles)
         # A row that is censored at the very time of the events is at risk, whatever the rounding of their mean.
         limits = means - 1e-9 * np.array(ends)
-        _, so_far = yield from self.floor.counts(self._ended(groups, limits.tolist()))
-        return np.maximum(so_far - (np.cumsum(censored, axis=1) - censored), 0)
+        _, (so_far,) = yield from self.floor.counts(self._ended([group], limits.tolist()))
+        return np.asarray(np.maximum(so_far - (np.cumsum(censored) - censored), 0))
 
 
 class KaplanMeierClient(StudyClient):

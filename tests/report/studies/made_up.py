@@ -16,7 +16,7 @@ from tests.report.story import COMPLETED, STARTED, document_of
 
 def numbers(mean, missing=0):
     quantiles = {"0.05": None, "0.25": mean - 6, "0.5": mean + 1, "0.75": mean + 7, "0.95": None}
-    histogram = {"edges": [None, 50.0, 55.0, 60.0, 70.0, None], "counts": [20, None, 31, 40, 9]}
+    histogram = {"edges": [None, 50.0, 55.0, 60.0, 70.0, None], "counts": [20, 12, 31, 40, 9]}
     return {
         "count": 100,
         "missing": missing,
@@ -60,7 +60,7 @@ def curve(at_risk, events):
     ]
     bands = {"low": [0.8 * share for share in survival], "high": [share**0.7 for share in survival]}
     times = [100.0, 200.0, 400.0][: len(events)]
-    return {"time": times, "at_risk": at_risk, "events": events, "survival": survival} | bands
+    return {"time": times, "at_risk": at_risk, "exposed": at_risk, "events": events, "survival": survival} | bands
 
 
 def kaplan_meier(groups=("male", "female", "other")):

@@ -41,7 +41,7 @@ def test_ccwf_report_writes_each_table_in_full_precision(tmp_path):
     described = {(row["group"], row["column"], row["level"]): row for row in rows["statistics/characteristics"]}
     assert [described["", "loss", ""][key] for key in ("mean", "missing", "quantile_0.25")] == [-1 / 3, "", -1 / 3 - 6]
     assert [described[group, "stage", "II"]["percent"] for group in ("", "male", "female")] == [25, 25, ""]
-    assert tables["statistics/histograms"][1:3] == [["", "age", "", 50, 20], ["", "age", 50, 55, ""]]
+    assert tables["statistics/histograms"][1:3] == [["", "age", "", 50, 20], ["", "age", 50, 55, 12]]
     intercept, _, female = rows["glm/coefficients"]
     assert (intercept["estimate"], intercept["odds_ratio"]) == (-2, "")
     assert (female["term"], female["low"]) == ("sex[female]", math.log(0.25))

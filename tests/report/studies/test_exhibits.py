@@ -49,7 +49,7 @@ def test_the_page_has_no_training_sections_and_says_what_was_withheld(tmp_path):
     text = text_of(all_four(tmp_path))
     assert "round" not in text.partition("Provenance")[0]
     assert re.search(r"Withheld\s+why\s+what\s+fewer than 5 rows\s+the counts of stage", text)
-    assert "Log-rank test of male, female, on the merged intervals: chi-squared 10.2 on 1 df, p = 0.001." in text
+    assert "Log-rank test of male, female, stratified by site: chi-squared 10.2 on 1 df, p = 0.001." in text
 
 
 @pytest.mark.parametrize(
