@@ -46,7 +46,7 @@ def test_ccwf_report_writes_each_table_in_full_precision(tmp_path):
     assert (intercept["estimate"], intercept["odds_ratio"]) == (-2, "")
     assert (female["term"], female["low"]) == ("sex[female]", math.log(0.25))
     assert female["odds_ratio_low"] == pytest.approx(0.25)
-    assert tables["kaplan_meier/survival"][2][:6] == ["male", 100, 200, 60, 30, 0.3]
+    assert tables["kaplan_meier/survival"][2][:7] == ["male", 100, 200, 60, 60, 30, 0.3]
 
 
 def test_a_file_that_the_user_has_edited_is_kept(tmp_path):
