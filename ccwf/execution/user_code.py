@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import Error, TaskError, is_disk_fault, shareable
 from ..protocol.events import Logged, Warned
@@ -41,6 +41,14 @@ from .local_split import LocalSplit
 
 MAX_EXAMPLES = 2**53  # up to which float64 counts exactly
 _INVENTED_ROWS = "the job has make_up_data: true and this site has no data path, so it trains on invented rows"
+_MODEL_WITHOUT_DATA = "A private job builds its first model without the site's data."
+
+
+class _NoTables(SiteTables):
+    """The tables of a call that must not see the site's data."""
+
+    def locate(self, path: object, site: str, data: Path | None) -> NoReturn:
+        raise Error("only the function of a private_sum may read a table")
 
 
 class UserCode:
@@ -83,6 +91,8 @@ class UserCode:
         try:
             state, local = without_local_tensors(call.state)
             ctx = self._context(call._replace(state=state))
+            if self._job.privacy and call.private_sum is None:
+                ctx = _without_data(ctx, call)
             split = LocalSplit(self._job.local, local)
             self._check_packages(call.site)
             if call.task is Task.CHECK_PACKAGES:
@@ -91,6 +101,8 @@ class UserCode:
                 self._offered = frozenset(executor.load(ctx) if executor else ())
             try:
                 outcome = self._run(call, ctx, self._offered, split)
+                if self._job.privacy and ctx.state:
+                    raise Error("a private job has no ctx.state. Keep what is slow to make in ctx.cache")
                 return outcome._replace(state=with_local_tensors(_frozen(ctx.state), split.local))
             finally:
                 self._store = None
@@ -99,6 +111,8 @@ class UserCode:
         except BaseException as error:  # sys.exit too
             # The error is put in words here, since a workflow may catch it and pass its text on.
             text = self._disclosure.put_in_words(error, self._job.folder)
+            if self._job.privacy and call.task is Task.MODEL:
+                text = f"{text.removesuffix('.')}. {_MODEL_WITHOUT_DATA}"
             by_disk = is_disk_fault(error, of_jobs_code=True)
         raise TaskError(call.site, text, by_disk=by_disk)
 
@@ -281,6 +295,14 @@ class UserCode:
                 Warned(site, workflow, round, self._disclosure.without_paths(message))
             ),
         )
+
+
+def _without_data(ctx: Context, call: Call) -> Context:
+    """The context of a call whose result is public: it has no data, and nothing that a call with data has left."""
+    workdir = ctx.workdir / "without-data"
+    if call.task is Task.MODEL:
+        workdir.mkdir(parents=True, exist_ok=True)
+    return replace(ctx, data=None, workdir=workdir, cache={}, _tables=_NoTables())
 
 
 def _frozen(state: object) -> SnapshotFile:

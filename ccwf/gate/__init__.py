@@ -12,7 +12,7 @@ The gate has a part for each way out:
 | `RequestGate` | the site and whoever asks it         | logs, downloads and all other replies      | the daemon      |
 
 In a job with `secure: true`, `TaskGate` writes the site's figures to its own log, and `OwnResults` keeps a workflow
-from sending them by mistake.
+from sending them by mistake. `private_jobs.py` says what becomes of each kind of message in a private job.
 
 The last three write the record in `record.py`. The transport below the gate adds only framing, keys,
 acknowledgements and pings.

@@ -20,7 +20,7 @@ def warning_of_kept_files(
 ) -> _Run:
     """Return `run`, made to warn once when a call has left such files in the site's `directory` of the job."""
     reason = why_files_stay(rules, secure=any(plan.secure for plan in plans))
-    if reason is None:
+    if reason is None or any(plan.privacy for plan in plans):  # whether a file was written may depend on the data
         return run
     has_warned = False
 

@@ -18,6 +18,7 @@ from ..workflow.records import Score
 from ..workflow.value_codec import EncodedValue
 from .descriptions import figures_of
 from .kinds import Kind, kind_between_peers
+from .private_jobs import refuse_in_private_job
 from .record import FORMAT, SentEntry, SentRecord, SentScore, digest_of
 from .rules import check_sent_to_server, refuse_histograms
 
@@ -37,6 +38,20 @@ class Outgoing(NamedTuple):
     """Whether they are under masks."""
     secure: bool
     """Whether it is of a secure job, and goes to another process."""
+    private: bool
+    """Whether it is of a private job."""
+
+    @property
+    def kind(self) -> Kind:
+        value = self.value
+        return kind_between_peers(
+            checkpoint=self.checkpoint,
+            of_sum=self.of_sum,
+            masked=self.masked,
+            updates=value.has_updates,
+            arrays=not all(map(_only_names_frozen_part, value.models)),
+            scores=any(score.refused is None for _, score in value.scores),
+        )
 
 
 class PeerGate:
@@ -57,6 +72,8 @@ class PeerGate:
         value = message.value
         if message.secure and (value.scores or (value.has_updates and not message.masked)):
             raise Error("a secure job lets no score leave a site, and no update without masks")
+        if message.private:
+            refuse_in_private_job(Kind.SCORE if value.scores and not value.has_updates else message.kind)
         if SERVER in to:
             refuse_histograms(score for _, score in value.scores)
         if value.models and SERVER in to:
@@ -92,14 +109,7 @@ class _Delivery:
         self._workflow = message.workflow
         self._round = message.round
         self._scores = value.scores
-        self._kind = kind_between_peers(
-            checkpoint=message.checkpoint,
-            of_sum=message.of_sum,
-            masked=message.masked,
-            updates=value.has_updates,
-            arrays=not all(map(_only_names_frozen_part, value.models)),
-            scores=any(score.refused is None for _, score in value.scores),
-        )
+        self._kind = message.kind
         self._recorded_but_unsent: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()
 
     def before_message(self, data: bytes) -> None:

@@ -21,8 +21,9 @@ from ..trust.sealing import TAG
 from .control_gate import ControlGate
 from .descriptions import entry_for, in_plain_words
 from .kinds import ASKED, REPLY_TO, Kind, look_up
+from .private_jobs import refuse_in_private_job
 from .record import NO_JOB
-from .rules import check_download, check_files_request, check_log_request
+from .rules import check_download, check_earlier_job, check_files_request, check_log_request
 
 MAX_DOWNLOADS = 256  # that are remembered; a later piece of an older one is recorded as a download of its own
 _ReadFile: TypeAlias = requests.ReadModel | requests.ReadCheckpoint | requests.ReadStart | requests.ReadFile
@@ -41,7 +42,7 @@ class FilePiece(NamedTuple):
 class RequestGate:
     """The gate for a site's requests and replies. It enforces the rules on downloads and logs, and keeps the record.
 
-    `rules` reads the policy as it is now, and the next two the signed order of a job. `reader_of_start` enforces the
+    `rules` reads the policy as it is now, and the next three the signed order of a job. `reader_of_start` enforces the
     rules on a site that asks for its job's starting model. A reader is checked again for every piece, since the server
     could send a read with no opening before it.
     """
@@ -54,6 +55,7 @@ class RequestGate:
         rules: Callable[[], SiteRules],
         submitter_of: Callable[[str], Signer],
         is_secure: Callable[[str], bool],
+        is_private: Callable[[str], bool],
         reader_of_start: Callable[[requests.OpenStart | requests.ReadStart], Signer],
     ) -> None:
         self._site = site
@@ -62,6 +64,7 @@ class RequestGate:
         self._rules = rules
         self._submitter_of = submitter_of
         self._is_secure = is_secure
+        self._is_private = is_private
         self._reader_of_start = reader_of_start
         self._recorded_but_unsent: dict[Hashable, int] = {}  # bytes of each download
 
@@ -81,6 +84,8 @@ class RequestGate:
             job = _job_of(request)
             kind = look_up(REPLY_TO, request)
             reader = self._allowed_reader(request)
+            if kind is not None and kind not in (Kind.STATUS, Kind.MACHINE):
+                self._enforce_privacy(job, kind)
             reply = await make_reply(request, reader)
         except Error as error:
             text = self._control.without_paths(str(error))
@@ -125,6 +130,16 @@ class RequestGate:
                     raise NotAuthorized(f"{self._site} refused: {error}") from None
                 return admin
         return None
+
+    def _enforce_privacy(self, job: str, kind: Kind) -> None:
+        """Refuse what a private job keeps here, and under the rule `privacy` all that any other job holds."""
+        try:
+            if self._is_private(job):
+                refuse_in_private_job(kind)
+            else:
+                check_earlier_job(self._rules())
+        except NotAuthorized as error:
+            raise NotAuthorized(f"{self._site} refused: {error}") from None
 
     def _add_piece(self, request: _ReadFile, kind: Kind, reader: Signer, piece: FilePiece) -> None:
         """Record the whole file before its first piece leaves. Later pieces count only if they go beyond its size."""

@@ -42,11 +42,24 @@ def check_log_request(rules: SiteRules, site: str, is_secure: Callable[[], bool]
         raise NotAuthorized(f"{site} refused: the logs of a secure job stay at the site.")
 
 
-def why_files_stay(rules: SiteRules, *, secure: bool) -> str | None:
+def check_earlier_job(rules: SiteRules) -> None:
+    """Enforce `privacy` on a request for a model, a file or the log of a job that was not private.
+
+    Such a job has run before the site had the rule. No budget has paid for what it holds.
+    """
+    if rules.privacy is not None:
+        raise NotAuthorized("the job was not private, so its policy (privacy) lets nothing of it leave")
+
+
+def why_files_stay(rules: SiteRules, *, secure: bool, private: bool = False) -> str | None:
     """Why the files that a job writes with `ctx.output` cannot leave, or None if `download` alone decides.
 
     A file is one site's own result, and nobody can tell from how many examples it comes.
     """
+    if private:
+        return "a private job hands over no files"
+    if rules.privacy is not None:
+        return "its policy (privacy) hands over no files, since they have no noise"
     if secure:
         return "a secure job hands over no files"
     if not rules.outputs:

@@ -12,13 +12,14 @@ from msgspec import structs
 from ..execution.call_values import NONE
 from ..execution.calls import Call, Outcome, Task
 from ..protocol.events import MAX_LOGGED, Logged, Warned
-from ..protocol.messages import Died, FromCode, LogLine, Progressed
+from ..protocol.messages import Died, Failed, FromCode, LogLine, Progressed
 from ..protocol.plan import Plan
 from ..protocol.policy import SiteRules
 from ..tables.shapes import ColumnShape, TableShape
 from ..tables.site import INVENTED
 from ..workflow.records import Score
 from .own_figures import WARNINGS_STAY, entry_for_score, entry_for_value, entry_for_warning
+from .private_jobs import PrivateTasks
 from .rules import KEPT_BACK, logged_values_stay, too_few_examples
 
 PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are
@@ -41,16 +42,17 @@ class TaskGate:
     The check is in the job process, so code in the executor's process cannot turn it off. It can claim any count.
 
     In a secure job the site's logged values, warnings and scores are written to its own log, and none is passed on to
-    the server. A workflow still gets the scores, to add them up under masks.
+    the server. A workflow still gets the scores, to add them up under masks. In a private job `PrivateTasks` decides.
     """
 
     def __init__(
-        self, site: str, rules: SiteRules, plans: Sequence[Plan], emit: Callable[[Note | Progressed], None]
+        self, site: str, rules: SiteRules, plans: Sequence[Plan], emit: Callable[[Note | Progressed | Failed], None]
     ) -> None:
         self._site = site
         self._rules = rules
         self._plans = plans
         self._secure = any(plan.secure for plan in plans)
+        self._private = PrivateTasks(site, emit) if any(plan.privacy for plan in plans) else None
         self._emit = emit
         self._lock = threading.Lock()  # logged values come from another thread
         self._running: _TaskName | None = None
@@ -65,6 +67,8 @@ class TaskGate:
 
         In place of a score, an update or a value that must stay, the outcome has a score with nothing but `refused`.
         """
+        if self._private is not None:
+            return await self._private.run(call, run)
         with self._lock:
             self._running = self._name_of(call)
         outcome = None
@@ -134,7 +138,9 @@ class TaskGate:
 
     def from_code(self, note: Note) -> None:
         """Pass on what the job's code says beside its result. A logged value waits for the count of its task."""
-        if isinstance(note, TableShape):
+        if self._private is not None:
+            self._private.from_code(note)
+        elif isinstance(note, TableShape):
             self._emit(structs.replace(note, columns=tuple(map(self._as_it_may_leave, note.columns))))
         elif isinstance(note, Logged) and self._secure:
             self._keep_logged_value(note)

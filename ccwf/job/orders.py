@@ -62,7 +62,10 @@ def make_order(
 
 
 def require_can_start_from(spec: JobSpec) -> None:
-    """Raise a ConfigError if no job of this layout can start from another job's model."""
+    """Raise a ConfigError if the job is private, or if no job of its layout can start from another job's model."""
+    if spec.privacy:
+        why = "its epsilon would not cover what the other job's model has learnt from the data"
+        raise ConfigError(f"{option('--from')} does not work for a private job: {why}.")
     if reason := integration_of(spec.layout).why_no_starting_model:
         raise ConfigError(f"{option('--from')} does not work here: {reason}.")
 

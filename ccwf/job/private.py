@@ -6,7 +6,15 @@ A job is private if its workflows declare what they cost in differential privacy
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..protocol.plan import Workflow, privacy_of
+from ..workflow.executor import Executor
 from ..workflow.privacy import PrivacyCost, cost_fault
+
+_WITHOUT_NOISE = {
+    "train": "updates and counts of examples",
+    "evaluate": "metrics and counts of examples",
+    "score": "the metrics by which rounds are ranked",
+    "own_model": "a site's own model",
+}
 
 
 def costs_of(workflows: Iterable[Workflow]) -> tuple[PrivacyCost, ...]:
@@ -24,6 +32,20 @@ def workflow_faults(workflow: Workflow) -> Iterator[tuple[str, str]]:
     if controller.min_clients:
         why = "since a site gives each noisy sum once, for one set of sites"
         yield "min_clients", f"a private job cannot have min_clients, {why}. Remove it: the job then needs every site."
+    for need in sorted(controller.needs() & _WITHOUT_NOISE.keys()):
+        why = f"since {_WITHOUT_NOISE[need]} would leave without noise"
+        yield "", f"{workflow.name} is private, and so cannot need `{need}`, {why}. Use private_sum."
+
+
+def job_faults(model: str | None, local: Sequence[str], executor: Executor | None) -> Iterator[tuple[str, str]]:
+    """Yield (key of job.yaml, fault) for each way in which a private job's data could leave past its sums."""
+    if model is not None and "{data}" in model:
+        why = "since a model from a site's data may have been fitted to it"
+        yield "model", f"a private job cannot have the model {model!r}, {why}. Put a public one into the job folder."
+    if local:
+        yield "weights", "a private job cannot have weights.local, since only `train` could change those tensors."
+    if executor is not None and executor._runs_scripts:
+        yield "executor", "a private job cannot run scripts, which are not held to private_sum. Use a module."
 
 
 def mixture_faults(workflows: Sequence[Workflow]) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,7 @@ from ..protocol.events import JobStarted, StartedFrom, Warned
 from ..protocol.order import OF_ONE_ATTEMPT, JobId, Order
 from ..trust.certificates import Identity, Root, Signed, Signer, Statement
 from ..trust.roles import Right, require
+from ..workflow.privacy import total_cost
 from .links import is_probe
 
 _VERSION_DIGIT = 14  # its place in a UUID's text
@@ -105,6 +106,7 @@ def started_event(order: Order) -> JobStarted:
         _layout=order.layout,
         _contributors=order.contributors,
         _start_from=StartedFrom(start.job, start.name, start.round, list(start.contributors)) if start else None,
+        _privacy=total_cost(order.privacy) if order.privacy else None,
     )
 
 

@@ -84,6 +84,9 @@ def validate(
     if not workflows and not findings.faults:
         job.fault(job.entries["workflows"], "every workflow is skipped, so the job has nothing to run.")
     job.check_all_or_none_private(workflows)
+    if any(workflow.controller.privacy_cost() for workflow in workflows):
+        for key, fault in private.job_faults(model, weights.get("local", ()), executor):
+            job.fault(job.entries.get(key, root), fault, fault)
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
         job.secure_fault(None, fault)
     findings.raise_faults()

@@ -18,7 +18,7 @@ class WrittenFiles:
     def __init__(self, job: KnownJob, rules: SiteRules) -> None:
         self._folder = job.directory.joinpath(*PLACE)
         self._listed = list_files(job.directory)
-        self.why_they_stay = why_files_stay(rules, secure=job.order.secure)
+        self.why_they_stay = why_files_stay(rules, secure=job.order.secure, private=bool(job.order.privacy))
 
     def as_value(self) -> dict[str, Any]:
         return {

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 
+from ..workflow.privacy import PrivacyCost
 from ..workflow.records import Evaluations, Round
 
 
@@ -79,6 +80,8 @@ class JobStarted(Struct, frozen=True, tag="JobStarted"):
     _contributors: tuple[str, ...] = field(default=(), name="contributors")
     """Likewise: those of a secure job, unless they are all of its sites."""
     _start_from: StartedFrom | None = field(default=None, name="start_from")
+    _privacy: PrivacyCost | None = field(default=None, name="privacy")
+    """The whole cost of a private job."""
 
 
 class WorkflowStarted(Struct, frozen=True, tag="WorkflowStarted"):
@@ -176,5 +179,6 @@ Event: TypeAlias = (
 WAITING_FOR_SITES = "waiting_for_sites"  # the kinds of the notices with which a job's wait for sites begins and ends
 SITES_BACK = "sites_back"
 REOPENED = "reopened"  # the kind of the server's `Notice` that the workflow which it last started has been reopened
+HAS_BUDGET = "privacy_budget"  # the kind of a site's `Notice` that it charges this job to a budget of its own
 MAX_LOGGED = 1_000_000  # values from `ctx.log` that a site adds to a job's result
 MAX_WARNING = 1000  # characters of a warning's message

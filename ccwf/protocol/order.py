@@ -125,6 +125,8 @@ class Order(Statement, frozen=True):
         require_allowed(self.changes)
         if any(map(cost_fault, self.privacy)):
             raise ProtocolError("the order for the job has a privacy cost that no workflow can have")
+        if self.privacy and self.start_from:
+            raise ProtocolError("the order has a private job start from another job's model")
         if self.privacy:
             require_same_cost(self.changes, reopens=self.reopenings > 0)
 

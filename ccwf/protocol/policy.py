@@ -70,13 +70,14 @@ class SiteRules(Struct, frozen=True):
     | outputs            | `check_files_request`  | an admin asks the daemon for files (gate/request_gate.py)      |
     | share_logs         | `check_log_request`    | an admin asks the daemon for a log (gate/request_gate.py)      |
     |                    | `Disclosure`           | an error is put in words to leave (execution/disclosure.py)    |
-    |                    | `rules_for`            | a secure job starts, and turns it off (site/admission.py)      |
+    |                    | `rules_for`            | a secure or private job starts (site/admission.py)             |
     | share_packages     | `may_list_packages`    | an admin asks the daemon for `sys_info -d` (site/daemon.py)    |
     | min_examples       | `too_few_examples`     | the job's code returns or logs something (gate/task_gate.py)   |
     | min_cell           | `StudyClient`          | a study offers a level or shows a count (controllers/studies/) |
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |
     | privacy            | `check_order`          | the daemon accepts a job: it must be private                   |
+    |                    | `check_earlier_job`    | the daemon is asked for a job's results (gate/request_gate.py) |
 
     Without `share_logs`, other texts are also cut down where they are made: the names of topics
     (runtime/view_session.py) and of columns (execution/answer_checks.py), and why a job process cannot start
@@ -226,9 +227,9 @@ def check_plans(rules: SiteRules, site: str, plans: Iterable[Plan]) -> None:
             )
 
 
-def rules_for(rules: SiteRules, *, secure: bool) -> SiteRules:
-    """The rules that hold for one job. The logs and error texts of a secure job stay, whatever `share_logs` says."""
-    return structs.replace(rules, share_logs=False) if secure and rules.share_logs else rules
+def rules_for(rules: SiteRules, *, secure: bool, private: bool) -> SiteRules:
+    """The rules that hold for one job. A secure or private job's logs and errors stay, whatever `share_logs` says."""
+    return structs.replace(rules, share_logs=False) if secure or private else rules
 
 
 def must_seal(rules: SiteRules, plan: Plan) -> bool:

@@ -5,7 +5,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, structs
 
 from ..trust.certificates import Signed
 from .events import Failure, ModelFile, SiteActive, Status
@@ -284,14 +284,18 @@ class MachineFacts(Struct, frozen=True, kw_only=True):
     python: str
     system: str
     cpus: int
-    load: float
+    load: float | None
     memory_total: int
-    memory_available: int
-    disk_free: int
+    memory_available: int | None
+    disk_free: int | None
     gpus: list[str] | UnsetType | None = UNSET
     """This and `packages` are set only in a detailed reply, and are None if they could not be listed."""
     packages: dict[str, str] | Literal["withheld"] | UnsetType | None = UNSET
     """They are withheld unless the site's policy has `share_packages`."""
+
+    def without_use(self) -> "MachineFacts":
+        """The facts but for those that follow the size of a running job's data."""
+        return structs.replace(self, load=None, memory_available=None, disk_free=None)
 
 
 class OpenModel(_Request, frozen=True):

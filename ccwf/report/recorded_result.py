@@ -39,6 +39,7 @@ class RecordedResult:
     warnings: list[dict[str, Any]] = field(default_factory=list)
     logged: list[dict[str, Any]]
     provenance: dict[str, Any]
+    privacy: dict[str, Any] | None = None
     _directory: Path | None = field(default=None, compare=False)
 
     @property

@@ -10,6 +10,7 @@ from msgspec import UNSET, structs, to_builtins
 from ..protocol import events
 from ..protocol.results import is_output, output_name, with_models
 from ..version import __version__
+from ..workflow.privacy import PrivacyCost
 from ..workflow.records import Evaluations, Round, Score
 from . import schema
 from .logged import LoggedValues
@@ -66,6 +67,7 @@ class Recorder:
         self._current = ""  # the workflow that was last started
         self._reopened: str | None = None  # until it has made a commit
         self._notices: list[events.Notice] = []
+        self._sites_with_budget: set[str | None] = set()
         self._warnings: dict[events.Warned, events.Warned] = {}  # the first for each cause, whatever its round
         self._logged = LoggedValues()
         self._end: events.JobFinished | None = None
@@ -83,6 +85,8 @@ class Recorder:
             case events.Evaluated():
                 self._forget_later_workflows()
                 self._workflows[event.workflow].evaluations = event.record
+            case events.Notice(kind=events.HAS_BUDGET):
+                self._sites_with_budget.add(event.site)
             case events.Notice():
                 self._notices.append(event)
                 if event.kind == events.REOPENED and event.site is None:
@@ -98,6 +102,7 @@ class Recorder:
         """The result so far, in plain values that share nothing with the events."""
         job = self._job
         failure = self._end.failure if self._end else None
+        with_budget = [site for site in job.sites if site in self._sites_with_budget]
         result = schema.ResultDocument(
             format=schema.FORMAT,
             job_id=job.job_id,
@@ -115,6 +120,7 @@ class Recorder:
                 schema.WarningEntry(warning.site, warning.workflow, warning.round, warning.message)
                 for warning in self._warnings.values()
             ],
+            privacy=_privacy_entry(job._privacy) if job._privacy else UNSET,
             provenance=schema.Provenance(
                 bundle=job.bundle,
                 overrides=_plain(job.overrides),
@@ -126,6 +132,7 @@ class Recorder:
                 contributors=list(job._contributors) or UNSET,
                 layout=job._layout or UNSET,
                 start_from=job._start_from or UNSET,
+                sites_with_budget=with_budget if job._privacy else UNSET,
             ),
             logged=[],
         )
@@ -181,6 +188,10 @@ def entry_of(document: dict[str, Any], name: str) -> dict[str, Any]:
     """What `enter_results` has entered for the result `name`. It is empty if that is nothing."""
     outputs = {output_name(index): workflow.get("output") for index, workflow in enumerate(document["workflows"])}
     return (document["models"] | outputs).get(name) or {}
+
+
+def _privacy_entry(cost: PrivacyCost) -> schema.PrivacyEntry:
+    return schema.PrivacyEntry(epsilon=cost.epsilon, delta=cost.delta, rho=cost.rho, unit="patient")
 
 
 def _error_entry(failure: events.Failure) -> schema.ErrorEntry:

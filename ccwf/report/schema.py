@@ -157,6 +157,17 @@ class Provenance(Struct, kw_only=True):
     """Those of a secure job, unless they are all of its sites."""
     layout: str | UnsetType = UNSET
     start_from: StartedFrom | UnsetType = UNSET
+    sites_with_budget: list[str] | UnsetType = UNSET
+    """In a private job, the sites that have said that they keep a budget over all their jobs."""
+
+
+class PrivacyEntry(Struct, kw_only=True):
+    """The guarantee of a private job, for one `unit` at one site."""
+
+    epsilon: float
+    delta: float
+    rho: float
+    unit: str
 
 
 class ResultDocument(ResultHeader, kw_only=True):
@@ -172,6 +183,7 @@ class ResultDocument(ResultHeader, kw_only=True):
     """A ModelEntry or None for each name. A later release may add names with other values, which are not checked."""
     events: list[NoticeEntry]
     warnings: list[WarningEntry] = []
+    privacy: PrivacyEntry | UnsetType = UNSET
     provenance: Provenance
     logged: list[Any]
     """LoggedEntries. There may be millions, so they are converted one at a time and never held twice."""

@@ -79,6 +79,7 @@ class Messenger:
             of_sum=of_sum,
             masked=masked,
             secure=self._plan.secure and not self.shares_memory,
+            private=self._plan.privacy is not None,
         )
         self._gate.send(to, message)
 

@@ -1,11 +1,13 @@
 """The role of a site's job process."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..errors import Error, NotAuthorized
 from ..execution.site_process import SiteProcess
+from ..protocol.events import HAS_BUDGET, Notice
 from ..protocol.messages import Died, Done, Down, Start
 from ..protocol.plan import Plan
 from ..protocol.policy import check_plans
@@ -45,6 +47,8 @@ class SiteRole(JobRole):
         except NotAuthorized as error:
             self._emit(Died(f"it refused the job: {error}", refused=True))
             return
+        if self._rules.privacy is not None:
+            self._emit(Notice(time.time(), HAS_BUDGET, self._site, None, "it keeps a privacy budget over all its jobs"))
         await super().run(messages)
 
     async def _configure(self, plan: Plan, extra: bytes) -> Mapping[str, Any]:

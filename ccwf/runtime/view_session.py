@@ -12,6 +12,7 @@ from ..errors import Error, listing, shareable
 from ..execution.call_values import PackedValue, copy_for_executor, pack_call_value, value_for_workflow
 from ..execution.failed_tasks import has_failed
 from ..gate.own_results import OwnResults
+from ..gate.private_jobs import not_private
 from ..protocol.events import MAX_WARNING, Warned
 from ..protocol.messages import CheckpointRef, View
 from ..protocol.results import BEST, LAST
@@ -186,6 +187,7 @@ class ViewSession:
         return {sender: found[sender] for sender in senders if sender in found}
 
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        self._refuse_if_private("sum")
         return await self._summer.sum(_key(label, "the label of a sum"), arrays)
 
     async def private_sum(
@@ -208,6 +210,7 @@ class ViewSession:
             if self._site == self._view.live[0]:  # all sites find the same
                 self._emit_warning(message, None)
 
+        self._refuse_if_private("sum_scores")
         name = _key(label, "the label of a sum")
         floor = self._floor if self._plan.secure else 1
         summer = ScoreSummer(self._summer, name, int(round), sites=len(self._view.live), floor=floor, warn=warn)
@@ -266,6 +269,7 @@ class ViewSession:
         return None if checkpoint is None else (await self._checkpoints.fetch(checkpoint)).model
 
     async def own_model(self) -> Model | None:
+        self._refuse_if_private("own_model")
         if self._secure:
             raise Error("a secure job cannot call own_model, since a site's own model shows its update")
         found = await self._tasks.own_model(self._enter_round(self._round))
@@ -464,6 +468,11 @@ class ViewSession:
         if strangers := [repr(site) for site in sites if site not in self._view.members]:
             problem = "is not one of the workflow's live sites, which are in `self.sites`"
             raise shareable(Error(f"{listing(strangers)} {problem}"), f"a site that it names {problem}")
+
+    def _refuse_if_private(self, method: str) -> None:
+        """The gate refuses the tasks that a private job cannot have. These methods would not reach it."""
+        if self._plan.privacy is not None:
+            raise not_private(method)
 
     def _require_open(self, topic: Topic) -> None:
         if self._messenger.is_closed(_key(topic)):

@@ -237,7 +237,7 @@ class Admission:
         order = assessment.order
         settings = assessment.settings
         ruling = assessment.ruling
-        rules = rules_for(settings.policy, secure=order.secure)
+        rules = rules_for(settings.policy, secure=order.secure, private=bool(order.privacy))
         approved_overrides: tuple[str, ...] = ()
         if ruling is Ruling.APPROVED_ALIKE and not isinstance(rules.code, tuple):
             # Nobody has read this job's own overrides, so its process holds them to the rule for a listed bundle.

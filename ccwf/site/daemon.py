@@ -106,6 +106,7 @@ class Site:
             self._rules,
             self._submitter_of,
             self._is_secure,
+            self._is_private,
             lambda request: self._holder.allowed_reader(request),
         )
         self._rpc = Rpc(lambda data: self._bulk.send([data]), requests.ToSite, self._serve)
@@ -300,6 +301,17 @@ class Site:
         with faults_kept_at(self._name):
             return self._records.knows(job) and self._records.order_of(job).secure
 
+    def _is_private(self, job: str) -> bool:
+        with faults_kept_at(self._name):
+            return self._records.knows(job) and bool(self._records.order_of(job).privacy)
+
+    def _may_show_use(self) -> bool:
+        """Whether an admin may see the load, free memory and free disk, which follow the size of a job's data."""
+        try:
+            return self._rules().privacy is None and not any(map(self._is_private, self._admission.slots.running))
+        except Error:  # the settings cannot be read, so they may hold the rule
+            return False
+
     async def _serve(self, request: requests.ToSite) -> Any:
         """Answer a request from the server, most of which it passes on for an admin."""
 
@@ -330,7 +342,8 @@ class Site:
                 self._expiry.note_end(job)
             case requests.GetMachine(_, detailed):
                 shares_packages = detailed and may_list_packages(self._rules())
-                return await self._machine.describe(detailed=detailed, shares_packages=shares_packages)
+                facts = await self._machine.describe(detailed=detailed, shares_packages=shares_packages)
+                return facts if self._may_show_use() else facts.without_use()
             case requests.OpenModel(keep=True) if reader:
                 return await self._holder.keep(request, reader)
             case requests.OpenStart() if reader:

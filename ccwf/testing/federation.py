@@ -35,6 +35,7 @@ from ..supervision.commit_ledger import CommitLedger
 from ..trust.certificates import Signed
 from ..trust.credentials import SERVER, make_credential
 from ..wire.peers import SealedPeers
+from ..workflow.privacy import total_cost
 from .network import JOB, MemoryLanes, MemoryNetwork, identity
 
 T = TypeVar("T")
@@ -93,7 +94,9 @@ class MemoryFederation:
         """Those that are up."""
         self.roles: dict[str, JobRole] = {}
         self.slots: dict[str, JobSlots] = {}
-        self.events: list[Event] = [JobStarted(JOB, name, job.sites, "", {}, job.seed, secure=job.secure)]
+        cost = total_cost(job.privacy) if job.privacy else None
+        started = JobStarted(JOB, name, job.sites, "", {}, job.seed, secure=job.secure, _privacy=cost)
+        self.events: list[Event] = [started]
         self.stored = encode(CommitLedger())
         self.changed = asyncio.Event()
         self._name = name

@@ -193,9 +193,9 @@ class _Run:
                 _require_all_happened(federation)
             elif self._check:
                 words = _failure_in_words(result)
-                raise Error(words) from next(
-                    (error for text, error in disclosure.errors.items() if text in words), None
-                )
+                # The words of a private job do not name its error, and it ends at the first.
+                causes = (error for text, error in disclosure.errors.items() if text in words or job.privacy)
+                raise Error(words) from next(causes, None)
         except BaseException:
             shutil.rmtree(directory, ignore_errors=True)
             raise

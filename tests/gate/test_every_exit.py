@@ -114,7 +114,7 @@ def test_a_message_with_no_kind_does_not_pass(tmp_path):
         return "rows"
 
     control = ControlGate("a", SentRecord(tmp_path, durable=False), knows=lambda job: True)
-    gate = RequestGate("a", None, control, lambda: ALLOW_ALL, None, None, None)
+    gate = RequestGate("a", None, control, lambda: ALLOW_ALL, None, None, None, None)
     for send in (lambda: control.to_server("job", Rows()), lambda: gate.ask(Rows())):
         with pytest.raises(ccwf.Error, match="does not know Rows"):
             send()

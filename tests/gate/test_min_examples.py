@@ -173,6 +173,7 @@ class Plan:
     name = "swarm"
     min_clients = 0
     secure = False
+    privacy = None
 
 
 def logged(call, value):

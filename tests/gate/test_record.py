@@ -113,7 +113,9 @@ def test_when_the_record_cannot_be_written_nothing_more_leaves_and_the_job_says_
 def test_without_its_record_a_site_hands_out_no_log_but_still_shows_its_free_disk(record):
     record.folder.write_text("")
     control = ControlGate("a", record, knows=lambda job: True)
-    gate = RequestGate("a", None, control, lambda: SiteRules(share_logs=True), None, lambda job: False, None)
+    gate = RequestGate(
+        "a", None, control, lambda: SiteRules(share_logs=True), None, lambda job: False, lambda job: False, None
+    )
 
     async def reply(request, reader):
         return "the reply"
@@ -170,7 +172,7 @@ def test_repeats_have_the_time_of_the_last_one_however_late_they_are_written(rec
 
 def test_the_daemons_errors_name_a_file_without_the_path_to_its_kit_or_state(record):
     control = ControlGate("a", record, knows=lambda job: True, private=[Path("/srv/a"), Path("/srv/a state")])
-    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False, None)
+    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False, lambda job: False, None)
     text, said = "/srv/a/settings.yaml and /srv/a state/jobs/J/job.json", "settings.yaml and jobs/J/job.json"
 
     async def fail(request, reader):
@@ -192,7 +194,7 @@ def test_a_warning_about_another_site_is_recorded_with_its_name():
 
 def test_a_flood_of_requests_neither_erases_nor_swells_the_record(record):
     control = ControlGate("a", record, knows=lambda job: job == JOB)
-    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False, None)
+    gate = RequestGate("a", None, control, SiteRules, None, lambda job: False, lambda job: False, None)
     control.to_server(JOB, Commit(1, 0, True, False))
     before = (record.folder / f"{JOB}.jsonl").read_bytes()
     floods = repeats.MAX_REMEMBERED + 1

@@ -43,6 +43,7 @@ def test_the_rules_docstring_names_every_rule_and_every_check():
         "rule_on",
         "Disclosure",
         "rules_for",
+        "StudyClient",
         "may_list_packages",
     }
 

@@ -114,7 +114,7 @@ def test_the_gate_refuses_every_piece_of_a_secure_jobs_files(site):
     control = ControlGate("north", None, knows=lambda job: True)
     submitter = Signer("admin", "lead", "one", "lead")
     root = site.identity.trusted_root
-    gate = RequestGate("north", root, control, lambda: ALLOW_ALL, lambda job: submitter, lambda job: True, None)
+    gate = RequestGate("north", root, control, lambda: ALLOW_ALL, lambda job: submitter, lambda job: True, None, None)
     with pytest.raises(ccwf.NotAuthorized, match="north refused: a secure job hands over no files"):
         asyncio.run(gate.answer(request, None))
 

@@ -13,6 +13,7 @@ from ...protocol.results import MODELS
 from ...storage.receipts import output_folder
 from ..baselines import ModelNames
 from ..paths import FILE_NAME
+from ..privacy import privacy_claim
 from ..recorded_result import RecordedResult
 from ..studies.as_html import study_section
 from ..studies.load import is_study, studies_of
@@ -49,6 +50,9 @@ def sections(result: RecordedResult) -> Iterator[str]:
         yield element("p", ONLY_TOTALS)
     if start := where_it_started(result):
         yield element("p", start)
+    if claim := privacy_claim(result):
+        yield element("p", claim.guarantee)
+        yield table("What that rests on", [], [[condition] for condition in claim.conditions], "prose")
     head, *trained = training_table(result)
     yield table("", head, trained, "prose totals")
     warnings = sorted(result.warnings, key=lambda warning: warning["site"] is not None)

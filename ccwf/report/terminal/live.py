@@ -82,7 +82,7 @@ class Board:
                     self._working.pop(event.site, None)
                 case events.Warned():
                     self._notices.append(notice_line("warning", event.site, event.round, event.message))
-                case events.Notice():
+                case events.Notice() if event.kind != events.HAS_BUDGET:
                     self._notices.append(notice_line(event.kind, event.site, event.round, event.detail))
                     if event.kind == "site_lost" and event.site:
                         self._working.pop(event.site, None)

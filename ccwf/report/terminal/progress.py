@@ -49,7 +49,7 @@ class _Lines:
             case events.Evaluated():
                 sites = max([len(event.record.scores), *(total.sites for total in event.record.totals.values())])
                 self._write(f"{label(event.workflow)}: scored at {counted(sites, 'site')}")
-            case events.Notice():
+            case events.Notice() if event.kind != events.HAS_BUDGET:
                 self._write(f"notice: {notice_line(event.kind, event.site, event.round, event.detail)}")
             case events.Warned():
                 self._write(f"warning: {notice_line(event.workflow, event.site, event.round, event.message)}")

@@ -19,6 +19,7 @@ from ...storage.site_files import PLACE, has_files
 from ...workflow.records import Round, Score
 from ..baselines import ModelNames
 from ..paths import FILE_NAME, REPORT_NAME, TABLES
+from ..privacy import privacy_claim
 from ..recorded_result import RecordedResult, model_files, output_folders
 from ..studies.as_text import study_lines
 from ..studies.load import is_study, studies_of
@@ -42,6 +43,8 @@ def summary(result: RecordedResult) -> str:
         blocks[0].append(ONLY_TOTALS)
     if start := where_it_started(result):
         blocks[0].append(start)
+    if claim := privacy_claim(result):
+        blocks[0] += [claim.guarantee, *(f"- {condition}" for condition in claim.conditions)]
     blocks += _printed(result)
     head, *rows = training_table(result)
     if rows:

@@ -12,6 +12,8 @@ from msgspec import structs
 from ...codec import encode
 from ...config.names import site_faults
 from ...errors import ConfigError, Error, suggest
+from ...gate.kinds import Kind
+from ...gate.private_jobs import refuse_in_private_job
 from ...gate.rules import check_files_request
 from ...job.links import is_probe
 from ...job.spec import match_sites
@@ -124,6 +126,8 @@ class SimulatedSites:
         if request.site not in order.sites:
             raise ConfigError(f"job {order.job} has no site {request.site!r}.{suggest(request.site, order.sites)}")
         folder = self._folder(order, request.site)
+        if order.privacy and isinstance(request, r.GetLog | r.ReadFile):
+            refuse_in_private_job(Kind.LOG if isinstance(request, r.GetLog) else Kind.FILE)
         if isinstance(request, r.GetLog):
             return read_log(folder, r.PIECE)
         if isinstance(request, r.ReadFile):

@@ -67,7 +67,7 @@ class PooledEngine:
         self._setup = setup
         self._job = job
         self._daemon = daemon
-        self._site_rules = rules_for(setup.rules or ALLOW_ALL, secure=job.secure)
+        self._site_rules = rules_for(setup.rules or ALLOW_ALL, secure=job.secure, private=bool(job.privacy))
         self._loop = asyncio.get_running_loop()
         self._sites_directory = Path(setup.sites_directory)
         self._spill = Spill(Path(setup.directory, SPILL))

@@ -18,7 +18,7 @@ from ccwf.protocol.messages import LogLine, Progressed
 from ccwf.protocol.policy import ALLOW_ALL, SiteRules
 from ccwf.tensors.packed import pack
 
-PLAN = SimpleNamespace(name="swarm", secure=True, min_clients=0)
+PLAN = SimpleNamespace(name="swarm", secure=True, min_clients=0, privacy=None)
 
 
 def run_task(task, examples, *notes, rules=ALLOW_ALL):

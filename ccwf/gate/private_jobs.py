@@ -1,0 +1,123 @@
+"""What keeps a private job's ε true: nothing that depends on the data leaves a site but the noisy sums.
+
+One rule does most of that, at the source. Only the function of a `private_sum` is given the data, and of all that it
+does only its sum comes back, to be noised. So whatever a workflow holds is public already, and it may send it freely.
+The rule holds for every private job, whether or not the site has a budget. It guards against mistakes: code that opens
+the data by a path of its own is not stopped.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+
+from msgspec import structs
+
+from ..errors import NotAuthorized, TaskError
+from ..execution.calls import Call, Outcome, Task
+from ..protocol.events import MAX_LOGGED, Logged, Warned
+from ..protocol.messages import Died, Failed, FromCode, LogLine
+from ..tables.site import INVENTED
+from ..workflow.records import Score
+from ..workflow.value_codec import NO_STATE
+from .kinds import Kind
+from .own_figures import entry_for_value, entry_for_warning
+
+SUM_FAILED = (
+    "the function of private_sum failed. A private job keeps the cause at the site, since it may depend on the data: "
+    "see the site's log.jsonl of the job"
+)
+PROCESS_ENDED = "the executor's process ended. A private job keeps the cause in the site's log.jsonl of the job"
+_WITHOUT_DATA = (Task.CHECK_PACKAGES, Task.LOAD, Task.MODEL, Task.EXPORT, Task.FREE_MEMORY)
+
+
+class Treatment(Enum):
+    """What a private job does with one kind of thing."""
+
+    STAYS = auto()
+    """It never leaves."""
+    NOISED = auto()
+    """It leaves with the site's noise in it, and is paid for."""
+    PUBLIC = auto()
+    """It leaves, since it is made only of the job's files, the site's settings and noisy sums."""
+    CUT_DOWN = auto()
+    """It leaves without the part that the data could change."""
+
+
+IN_A_PRIVATE_JOB: dict[Kind, Treatment] = {
+    Kind.UPDATE: Treatment.STAYS,
+    Kind.MASKED_UPDATE: Treatment.STAYS,
+    Kind.SCORE: Treatment.STAYS,
+    Kind.LOGGED: Treatment.STAYS,
+    Kind.TABLE_SHAPE: Treatment.STAYS,
+    Kind.LOG: Treatment.STAYS,
+    Kind.FILE: Treatment.STAYS,
+    Kind.MASKED_INPUT: Treatment.NOISED,
+    Kind.SUM: Treatment.NOISED,
+    Kind.MODEL: Treatment.PUBLIC,
+    Kind.CHECKPOINT: Treatment.PUBLIC,
+    Kind.MESSAGE: Treatment.PUBLIC,
+    Kind.ROUND_RECORD: Treatment.PUBLIC,
+    Kind.DOWNLOAD: Treatment.PUBLIC,
+    Kind.RECEIPT: Treatment.PUBLIC,
+    Kind.REQUEST: Treatment.PUBLIC,
+    Kind.WARNING: Treatment.CUT_DOWN,  # those of the workflow and the engine leave, and those of a function stay
+    Kind.ERROR: Treatment.CUT_DOWN,  # to the fact that the function of a sum has failed
+    Kind.STATUS: Treatment.CUT_DOWN,  # no sign of logged values or of a saved state; the times of messages remain
+    Kind.MACHINE: Treatment.CUT_DOWN,  # no load, free memory or free disk
+}
+
+
+def refuse_in_private_job(kind: Kind) -> None:
+    """Raise NotAuthorized if no such thing of a private job may leave. A kind that is not in the table may not."""
+    if IN_A_PRIVATE_JOB.get(kind, Treatment.STAYS) is Treatment.STAYS:
+        raise NotAuthorized(f"a private job lets no {kind} leave a site")
+
+
+def not_private(what: str) -> NotAuthorized:
+    """Make the error for a workflow that uses `what` in a private job."""
+    return NotAuthorized(f"a private job cannot use `{what}`, whose result has no noise. Use private_sum")
+
+
+class PrivateTasks:
+    """What `TaskGate` does in a private job, in place of `min_examples`, whose refusal would tell of the count."""
+
+    def __init__(self, site: str, emit: Callable[[Warned | LogLine | Died | Failed], None]) -> None:
+        self._site = site
+        self._emit = emit
+        self._entries_in_log = 0
+        self._has_failed = False
+
+    async def run(self, call: Call, run: Callable[[Call], Awaitable[Outcome]]) -> Outcome:
+        """Have `run` do a call that gets no data, or that of a `private_sum`. Any other is refused before it runs."""
+        if call.private_sum is None:
+            if call.task not in _WITHOUT_DATA:
+                raise not_private(call.task)
+            return (await run(call))._replace(state=NO_STATE)
+        if not self._has_failed:
+            try:
+                return (await run(call))._replace(score=Score(counted=False), state=NO_STATE)
+            except TaskError:  # whose text is in the log already
+                self._has_failed = True
+        # A workflow that caught the error could go on, and learn more from each failure. So the job fails from here.
+        self._emit(Failed(SUM_FAILED, call.round))
+        raise TaskError(self._site, SUM_FAILED)
+
+    def from_code(self, note: FromCode | LogLine | Died) -> None:
+        """Write what the job's code says to the site's log. The server does not even hear that there was something."""
+        match note:
+            case LogLine():
+                self._emit(note)
+            case Died():  # its exit code or signal may depend on the data
+                self._emit(LogLine(logging.ERROR, note.reason))
+                self._emit(structs.replace(note, reason=PROCESS_ENDED))
+            case Warned() if note.message == INVENTED:  # of a simulated site that has no data
+                self._emit(note)
+            case Warned():
+                self._keep(entry_for_warning(note))
+            case Logged():
+                self._keep(entry_for_value(note))
+
+    def _keep(self, entry: LogLine) -> None:
+        self._entries_in_log += 1
+        if self._entries_in_log <= MAX_LOGGED:
+            self._emit(entry)
