@@ -14,7 +14,6 @@ from typing import Annotated
 from msgspec import Meta
 
 import ccwf
-from ccwf.workflow.privacy import Delta, Epsilon
 
 COUNT_SHARE = 0.05  # of the cost, for the number of patients. That only scales the steps, so it can be rough
 
@@ -55,8 +54,8 @@ class DpSgd(ccwf.ServerSideController):
 
     client = DpSgdClient
 
-    epsilon: Epsilon
-    delta: Delta = 1e-5
+    epsilon: float
+    delta: float = 1e-5
     clip: Annotated[float, Meta(ge=1e-9, le=1e9)] = 1.0
     """The greatest length that one patient's gradient may have, over all trained tensors together."""
     lr: Annotated[float, Meta(gt=0, le=1e9)]

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa  # type: ignore[import-untyped]
 
 from ..errors import Error, listing, outline, shareable
+from ..logs import log
 from .cells import USUAL_MISSING, Cells, TableFile, name_key
 from .site import Kind
 
@@ -88,6 +89,25 @@ class Column:
             return numbers if kind is None else numbers.astype("category")
         self._require_clear_missing()
         return self._numerals.where(self._is_number, self._text).mask(self._is_missing).astype("category")
+
+    def read_cell_by_cell(self, kind: Kind) -> "pd.Series[Any]":
+        """For a `private_sum`, where no cell may fail the job or change how another is read. A bad one is missing."""
+        if kind is str:
+            return self._text.astype(object).mask(self._is_missing)
+        if kind is float:
+            # Where the decimal mark is open, either will do. To infer it, one cell would have to speak for the others.
+            numerals = self._numerals.str.replace(",", ".", regex=False) if self._decimal is None else self._numerals
+            numerals = numerals.mask(self._folded.isin(_BOOLEANS), self._folded.replace(_BOOLEANS))
+            numbers = _floats(numerals, numerals.str.fullmatch(_NUMBER).astype(bool) & ~self._is_missing)
+            values: pd.Series[Any] = numbers.mask(numbers.abs() == np.inf)
+        elif kind is None or isinstance(kind, type):
+            return self.read(kind)
+        else:
+            values = self._as_levels(kind, others_are_missing=True)
+        if (is_bad := values.isna() & ~self._is_missing).any():
+            problem = "is no number" if kind is float else "is none of the job's levels"
+            log.warning(f"{self._fault(is_bad, problem)} It counts as missing.")  # which stays at the site
+        return values
 
     def require_complete(self, values: "pd.Series[Any]") -> None:
         if values.isna().any():
@@ -200,14 +220,14 @@ class Column:
         self._require_clear_missing()
         return self._text.astype(object).mask(self._is_missing).infer_objects()
 
-    def _as_levels(self, levels: Sequence[object]) -> "pd.Series[Any]":
+    def _as_levels(self, levels: Sequence[object], others_are_missing: bool = False) -> "pd.Series[Any]":
         """A level that the job names is never taken for a missing value."""
         codes = {_level_key(str(level)): code for code, level in enumerate(levels)}
         if len(codes) < len(levels):
             raise Error(f"two levels of the column {self._name!r} differ only in their spelling")
         spelled = self._numerals.where(self._is_number, self._text)
         found = spelled.map({text: codes.get(_level_key(text), -1) for text in spelled.unique()}).astype("int64")
-        if (is_other := (found < 0) & ~self._is_missing).any():
+        if not others_are_missing and (is_other := (found < 0) & ~self._is_missing).any():
             problem = "is none of the job's levels"
             remedy = "If it stands for a missing value, list it under `missing`"
             named = f"{problem}, which are {listing([repr(level) for level in levels])}"

@@ -21,6 +21,6 @@ def indexed_by_patient(
     if file is None or column is None:
         first = zlib.crc32(bytes(file.resolve()) if file else b"") << 31
         return frame.set_axis(pd.RangeIndex(first, first + len(frame), name="patient"))
-    ids, _ = read_table(file, {column: str}, False, of_job, site)
+    ids, _ = read_table(file, {column: str}, False, of_job, site, cell_by_cell=True)
     others = [name for name in frame.columns if name_key(name) != name_key(column)]
     return frame[others].set_axis(pd.Index(ids[column], name="patient"))

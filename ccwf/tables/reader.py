@@ -24,11 +24,17 @@ Table = tuple[pd.DataFrame, tuple[ColumnShape, ...]]
 
 
 def read_table(
-    path: Path, columns: Columns | None, complete: bool, of_job: Mapping[str, object], site: SiteTables
+    path: Path,
+    columns: Columns | None,
+    complete: bool,
+    of_job: Mapping[str, object],
+    site: SiteTables,
+    cell_by_cell: bool = False,
 ) -> Table:
+    """With `cell_by_cell`, a cell that is not of its column's kind is missing, and no error."""
     kinds = None if columns is None else _kinds(columns)
     with _reading(path, of_job, site) as (source, digest):
-        frame, shapes = _read(source, kinds, complete, (digest, repr(kinds)))
+        frame, shapes = _read(source, kinds, complete, cell_by_cell, (digest, repr(kinds)))
     return frame.copy(), shapes
 
 
@@ -88,7 +94,7 @@ def _name_in_file(name: str, names: Mapping[str, str], source: TableFile) -> str
 
 
 @functools.lru_cache(4)
-def _read(source: TableFile, kinds: Kinds | None, complete: bool, version: object) -> Table:
+def _read(source: TableFile, kinds: Kinds | None, complete: bool, cell_by_cell: bool, version: object) -> Table:
     """A job may ask in every task. `version` only tells the cache of a changed file, and the level 1 from True."""
     cells = read_cells(source)
     names = {name_key(name): name for name in cells.frame.columns}
@@ -97,7 +103,7 @@ def _read(source: TableFile, kinds: Kinds | None, complete: bool, version: objec
     shapes = []
     for place, (name, kind) in enumerate(wanted, start=1):
         column = Column(_name_in_file(name, names, source), cells, source, named_by_job=kinds is not None)
-        table[name] = column.read(kind)
+        table[name] = column.read_cell_by_cell(kind) if cell_by_cell else column.read(kind)
         if complete:
             column.require_complete(table[name])
         if kind is None:

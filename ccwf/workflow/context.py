@@ -105,7 +105,8 @@ class Context:
         stands for all others. `attrs` has the `digest` of the file and its settings, and the columns' `places`.
 
         In the function of a `private_sum`, the index has the patients' ids. They are taken out of the column that the
-        site's policy names, or else of the column `patient`. Without either, each row is a patient.
+        site's policy names, or else of the column `patient`. Without either, each row is a patient. A cell
+        that is not of the kind which `columns` gives is missing there, since an error would tell of one patient.
         """
         file = self._tables.locate(path, self.site, self.data)
         frame = self._read_table(file, columns, complete, settings, invent, study)
@@ -129,7 +130,7 @@ class Context:
 
             if study:
                 return read_for_study(file, columns, complete, settings or {}, self._tables)
-            frame, shapes = read_table(file, columns, complete, settings or {}, self._tables)
+            frame, shapes = read_table(file, columns, complete, settings or {}, self._tables, self._in_private_sum)
             if shapes:
                 self._on_table(TableShape.of(self.site, shapes, with_names=self._shares_logs))
             return frame

@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 import ccwf
@@ -55,10 +54,8 @@ def site_data(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
 
 
 def load(ctx: ccwf.Context) -> dict[str, tuple[Floats, Floats]]:
-    # Read as text, so that a bad cell drops its row. If it failed the job, that would tell of one patient.
-    columns = dict.fromkeys([*SCALES, *LEVELS, DIAGNOSIS], str)
-    text = ctx.table("{data}/processed.{site}.data", columns=columns, settings=FORMAT)
-    records = text.apply(pd.to_numeric, errors="coerce").astype(float).dropna()
+    columns = dict.fromkeys([*SCALES, *LEVELS, DIAGNOSIS], float)
+    records = ctx.table("{data}/processed.{site}.data", columns=columns, settings=FORMAT).dropna()
     records["chol"] = records["chol"].replace(0, SCALES["chol"][0])  # 0 stands for "not measured"
 
     scaled = [(records[column] - usual) / spread for column, (usual, spread) in SCALES.items()]

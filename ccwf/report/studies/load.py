@@ -11,6 +11,7 @@ from ...storage.receipts import sha256_of
 from ..recorded_result import RecordedResult, output_files
 from .characteristics import StatisticsOutput, statistics_exhibits
 from .exhibits import Exhibits
+from .noisy_characteristics import NoisyStatisticsOutput, noisy_statistics_exhibits
 from .regression import FitOutput, fit_exhibits
 from .survival import SurvivalOutput, survival_exhibits
 
@@ -67,7 +68,9 @@ def _read(result: RecordedResult, index: int) -> Any:
 
 
 def _exhibits(use: str, output: Any) -> Exhibits:
-    if use == "statistics":
+    if use == "statistics" and "epsilon" in output:
+        exhibits = noisy_statistics_exhibits(msgspec.convert(output, NoisyStatisticsOutput))
+    elif use == "statistics":
         exhibits = statistics_exhibits(msgspec.convert(output, StatisticsOutput))
     elif use == "kaplan_meier":
         exhibits = survival_exhibits(msgspec.convert(output, SurvivalOutput))

@@ -1,12 +1,15 @@
 """The workflow `statistics`: the table of characteristics, with histograms and correlations."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+import ccwf
+
 from ..floor import shown
+from ..private.workflow import FUNCTION, StatedColumns, describe_privately
 from ..study import Study, StudyClient
 from ..variables import ColumnKind, Schema, Variable, same_column
 from . import site_rows
@@ -129,6 +132,12 @@ class StatisticsClient(StudyClient):
 
     settings: "Statistics"
 
+    async def run(self) -> None:
+        if cost := self.settings.privacy_cost():
+            await describe_privately(self, self.settings.stated().totals(), cost)
+        else:
+            await super().run()
+
     async def analyse(self) -> dict[str, Any]:
         description = Description(Floor(self.floor, self.settings.secure), self.schema, self.settings.by)
         return await conduct(self, description.make(), description.withheld)
@@ -146,6 +155,26 @@ class Statistics(Study):
     by: str | None = None
     """A column of levels. Each level gets figures of its own, beside those of all rows."""
 
+    epsilon: float | None = None
+    """Makes the figures differentially private, at this cost. The next three arguments are only for that."""
+    delta: float | None = None
+    bounds: dict[str, list[float]] | None = None
+    patient: str | None = None
+    """The column of patient ids, at a site whose policy names none."""
+
+    def privacy_cost(self) -> ccwf.PrivacyCost | None:
+        return (
+            None if self.epsilon is None else ccwf.PrivacyCost(self.epsilon, 1e-5 if self.delta is None else self.delta)
+        )
+
+    def stated(self) -> StatedColumns:
+        given = self.categorical or {}
+        levels = given if isinstance(given, dict) else {name: [] for name in given}
+        return StatedColumns(self.columns, self.bounds or {}, levels, self.by, self.patient)
+
+    def site_functions(self) -> Mapping[str, Callable[[Any, ccwf.Context], Any]]:
+        return super().site_functions() if self.epsilon is None else {FUNCTION: self.stated().totals().of_patients}
+
     def variables(self) -> list[Variable]:
         columns = [Variable(name) for name in self.columns or () if self.by is None or not same_column(name, self.by)]
         return columns if self.by is None else [*columns, Variable(self.by, ColumnKind.LEVELS)]
@@ -157,3 +186,8 @@ class Statistics(Study):
         yield from super().check()
         if self.columns == []:
             yield "columns", "columns is empty. Leave it out to describe all."
+        if self.epsilon is not None:
+            yield from self.stated().faults()
+        for argument in ("delta", "bounds", "patient"):
+            if self.epsilon is None and getattr(self, argument) is not None:
+                yield argument, f"{argument} is for private statistics. Give epsilon too, or leave {argument} out."
