@@ -10,6 +10,7 @@ import pytest
 import ccwf
 from ccwf.job_store.store import Store
 from ccwf.server.backup import back_up
+from ccwf.site.budget.account import Account
 from ccwf.storage.sum_journal import begin_journal
 from tests.cli import inline
 from tests.deployment.cluster import Cluster
@@ -74,6 +75,7 @@ def stored(tmp_path_factory):
         waiting = admin.submit_job(write_job(directory / "waiting"))
         cluster.daemons["north"].says("waits for approval")
         begin_journal(cluster.kits / "north/jobs" / failed)
+        Account(cluster.kits / "north", None).write([])
         for name in ("hub", *cluster.sites):
             back_up(cluster.kits / name, directory / "backups" / name)
         with closing(Store(cluster.kits / "hub/jobs.db")) as store:

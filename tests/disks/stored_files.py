@@ -85,6 +85,10 @@ def show_sent(stored, folder):
     _console(folder, "show_sent")
 
 
+def show_budget(stored, folder):
+    _console(folder, "show_budget")
+
+
 def download(stored, folder):
     destination = stored.backups.with_name("again")
     shutil.rmtree(destination, ignore_errors=True)
@@ -227,6 +231,8 @@ ROWS = [
         {"garbled": r"jsonl is damaged in \d line", "cut": UNSEEN},  # if it is cut at the end of a line
     ),
     Row("north", "sent/site.jsonl", show_sent, UNSEEN, {"garbled": r"site\.jsonl is damaged"}),
+    # A missing one is told by the folders of private jobs, as in tests/site/budget, and north has none.
+    Row("north", "budget/account.json", show_budget, rf"account\.json is damaged.*{BACKUP}", {"missing": UNSEEN}),
     Row("north", "decisions/jobs/*", show_job, DECISION, {"missing": HARMLESS}),
     Row("north", "decisions/names/*.json", show_job, DECISION, {"missing": HARMLESS}),
     Row("north", "decisions/names/*.bundle", show_job, HARMLESS),

@@ -41,8 +41,11 @@ class BudgetKeeper:
         if not order.privacy:
             return
         charges = self._balance_with_room(order, rule).charges
-        charge = charges.get(order.job) or new_charge(order, submitter, time.time(), self._begin_journal(order.job))
-        self._account.write((charges | {order.job: structs.replace(charge, is_open=True)}).values())
+        if earlier := charges.get(order.job):
+            charge = structs.replace(new_charge(order, submitter, earlier.time, earlier.journal), spent=earlier.spent)
+        else:
+            charge = new_charge(order, submitter, time.time(), self._begin_journal(order.job))
+        self._account.write((charges | {order.job: charge}).values())
         self._admitted.add(order.job)
         self._open.add(order.job)
 
