@@ -78,7 +78,7 @@ def sample(kind, within=()):
         case types.BytesType():
             return b"\xff" * (kind.min_length or 1)
         case types.IntType() | types.FloatType():
-            return (int if isinstance(kind, types.IntType) else float)(max(kind.ge or 0, 1))
+            return (int if isinstance(kind, types.IntType) else float)(min(max(kind.ge or 0, 1), kind.le or 2**53))
         case types.BoolType() | types.AnyType():
             return True
         case types.RawType():

@@ -8,7 +8,7 @@ from ..console.tables import table
 from ..protocol.policy import PrivacyRule
 from ..site.approval.intake import SHORT_ID
 from ..site.budget.account import Balance, Charge
-from ..workflow.privacy import PrivacyCost, cost_in_words, epsilon_for, fits
+from ..workflow.privacy import cost_in_words, epsilon_for, fits
 from .job_summary import when
 from .session import OwnerSession
 
@@ -34,7 +34,7 @@ def _totals(balance: Balance, rule: PrivacyRule) -> str:
 
 
 def _total_lines(balance: Balance, rule: PrivacyRule) -> Iterator[tuple[str, str]]:
-    yield "budget", cost_in_words(PrivacyCost(rule.epsilon, rule.delta))
+    yield "budget", cost_in_words(rule.budget)
     yield "spent", f"rho {balance.spent:.4g}, which is epsilon {epsilon_for(balance.spent, rule.delta):.4g}"
     yield "reserved", f"rho {balance.reserved:.4g}"
     if epsilon := balance.epsilon_left(rule):

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, structs
 
 from ..errors import NotAuthorized, listing
 from ..trust.certificates import Signer
-from ..workflow.privacy import Delta, Epsilon, rho_for
+from ..workflow.privacy import Delta, Epsilon, PrivacyCost, cost_in_words, fits, total_cost, total_rho
 from .order import Order
 from .plan import Plan
 
@@ -45,8 +45,12 @@ class PrivacyRule(Struct, frozen=True):
     """The column of the site's tables that tells which patient a row is about."""
 
     @property
+    def budget(self) -> PrivacyCost:
+        return PrivacyCost(self.epsilon, self.delta)
+
+    @property
     def rho(self) -> float:
-        return rho_for(self.epsilon, self.delta)
+        return self.budget.rho
 
 
 class SiteRules(Struct, frozen=True):
@@ -77,6 +81,8 @@ class SiteRules(Struct, frozen=True):
     | secure             | `check_order`          | the daemon accepts a job, by the order's word                  |
     |                    | `check_plans`          | the job process starts its work, by the job itself             |
     | privacy            | `check_order`          | the daemon accepts a job: it must be private                   |
+    |                    | `BudgetKeeper`         | the same: it must fit what is left (site/budget/)              |
+    |                    | `check_plans`          | the job process starts its work: it must fit the whole budget  |
     |                    | `check_earlier_job`    | the daemon is asked for a job's results (gate/request_gate.py) |
 
     Without `share_logs`, other texts are also cut down where they are made: the names of topics
@@ -171,6 +177,16 @@ def _check_private(is_private: bool) -> None:
         )
 
 
+def _check_cost(rule: PrivacyRule, costs: Sequence[PrivacyCost]) -> None:
+    """A simulated site keeps no account, so this is all that holds its one job to the budget."""
+    _check_private(bool(costs))
+    if not fits(total_rho(costs), rule.rho):
+        raise NotAuthorized(
+            f"the job costs {cost_in_words(total_cost(costs))}, "
+            f"and its policy (privacy) gives all jobs together {cost_in_words(rule.budget)}"
+        )
+
+
 def is_number_or_boolean(text: str) -> bool:
     """Whether an override looks like one. What it is read as depends on what it replaces."""
     return _NUMBER_OR_BOOLEAN.fullmatch(text.strip()) is not None
@@ -209,8 +225,10 @@ def check_approved_code(
         raise _forbidden_override(forbidden[0])
 
 
-def check_plans(rules: SiteRules, site: str, plans: Iterable[Plan]) -> None:
-    """Enforce `secure`, `unsealed` and `server_aggregation` on the workflows of `site`, before any has begun."""
+def check_plans(rules: SiteRules, site: str, plans: Sequence[Plan]) -> None:
+    """Enforce `privacy`, `secure`, `unsealed` and `server_aggregation` on `site`'s workflows, before any has begun."""
+    if rules.privacy is not None:
+        _check_cost(rules.privacy, [plan.privacy for plan in plans if plan.privacy])
     for plan in plans:
         if site not in plan.members:
             continue

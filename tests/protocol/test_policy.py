@@ -44,6 +44,7 @@ def test_the_rules_docstring_names_every_rule_and_every_check():
         "Disclosure",
         "rules_for",
         "StudyClient",
+        "BudgetKeeper",
         "may_list_packages",
     }
 

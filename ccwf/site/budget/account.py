@@ -19,7 +19,7 @@ from ...protocol.order import Order
 from ...protocol.policy import PrivacyRule
 from ...storage.sum_journal import SumJournal
 from ...trust.certificates import Signer
-from ...workflow.privacy import PrivacyCost, cost_in_words, fits, largest_epsilon, total_cost
+from ...workflow.privacy import cost_in_words, fits, largest_epsilon, total_cost
 from ..job_records import SiteJobRecords
 
 ACCOUNT = "budget/account.json"
@@ -95,10 +95,9 @@ class Balance:
         reserved = f", and unfinished ones have reserved {others.reserved:.4g}" if others.reserved else ""
         epsilon = others.epsilon_left(rule)
         left = f"which allows a job of up to epsilon {epsilon:g}" if epsilon else "which allows no job"
-        budget = PrivacyCost(rule.epsilon, rule.delta)
         raise NotAuthorized(
             f"the job costs {cost_in_words(total_cost(order.privacy))}, and its policy (privacy) gives all jobs "
-            f"together {cost_in_words(budget)}. Other jobs have spent rho {others.spent:.4g}{reserved}. "
+            f"together {cost_in_words(rule.budget)}. Other jobs have spent rho {others.spent:.4g}{reserved}. "
             f"That leaves {others.left(rule):.4g}, {left}"
         )
 

@@ -95,6 +95,7 @@ def test_a_job_process_refuses_an_order_that_hides_the_host(app, tmp_path, layou
         overrides=overrides,
         sites=("a", "b"),
         secure=False,
+        privacy=(),
         contributors=(),
         layout=layout,
     )
