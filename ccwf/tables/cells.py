@@ -148,7 +148,8 @@ def _lines(source: TableFile) -> Iterator[str]:
 
 
 def _stripped(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.apply(lambda column: column.str.strip())
+    stripped: pd.DataFrame = rows.apply(lambda column: column.str.strip())
+    return stripped
 
 
 def _plain_rows(source: TableFile, separator: str) -> pd.DataFrame | None:

@@ -38,6 +38,7 @@ CHANGED = (
 )
 MAX_LEVEL_LENGTH = 200  # characters
 _ROWS_PER_LEVEL = 3  # with fewer on average, a column is more like names than like levels
+_ROWS_FOR_IDS = 50  # in fewer, measurements may all differ too
 _CACHE_KEY = "ccwf study"
 
 
@@ -104,6 +105,7 @@ def describe(wanted: Wanted, floor: int, ctx: ccwf.Context) -> dict[str, Any]:
         "columns": rows.places,
         "first_values": rows.first_values,
         "offers": offers,
+        "like_ids": {name: _like_ids(column) for name, column in rows.frame.items() if wanted.all_columns},
     }
 
 
@@ -185,6 +187,14 @@ def _offer(labels: Labels | None, floor: int) -> list[Level] | None:
         return []
     held = zip(labels.levels, counts, strict=True)
     return sorted(level for level, count in held if count >= floor and len(level) <= MAX_LEVEL_LENGTH)
+
+
+def _like_ids(column: pd.Series[Any]) -> bool | None:
+    """Whether the values are whole numbers that all differ. None if they are, but too few to tell."""
+    values = column.dropna()
+    if len(values) and (values.dtype == "category" or (values % 1).any() or not values.is_unique):
+        return False
+    return True if len(values) >= _ROWS_FOR_IDS else None
 
 
 def _require_zeros_and_ones(name: str, rows: _Rows) -> None:

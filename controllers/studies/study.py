@@ -119,6 +119,7 @@ class StudyClient(ccwf.ClientSideController):
         await self._count_rows(own["rows"], own["dropped"])
         columns = await self._agree_on_columns(own["columns"])
         holds = await self._agree_on_kinds(columns, own["first_values"])
+        columns = await self._without_ids(columns, own["like_ids"])
         other_levels = await self._agree_on_levels(columns, holds, own["offers"])
         self._table = {
             "digest": own["digest"],
@@ -198,6 +199,20 @@ class StudyClient(ccwf.ClientSideController):
                 )
             holds[name] = NUMBERS if numbers else TEXT if text else None
         return holds
+
+    async def _without_ids(self, columns: list[str], like_ids: Mapping[str, bool | None]) -> list[str]:
+        """Leave out each column that the job does not name, if it is like ids at some site and unlike them at none."""
+        named = {variable.name for variable in self.settings.variables()}
+        unnamed = [name for name in columns if name not in named]
+        if not unnamed:
+            return columns
+        sites = await self._add("ids", [[like_ids[name] is True, like_ids[name] is False] for name in unnamed])
+        ids = [name for name, (like, unlike) in zip(unnamed, sites.reshape(-1, 2), strict=True) if like and not unlike]
+        for name in ids:
+            self.withhold(
+                f"the column {name}", "its whole numbers all differ, as ids do. To keep it, name the `columns`"
+            )
+        return [name for name in columns if name not in ids]
 
     async def _agree_on_levels(
         self, columns: Sequence[str], holds: Mapping[str, str | None], offers: Mapping[str, Any]

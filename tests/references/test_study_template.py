@@ -35,7 +35,7 @@ def test_the_printed_command_runs_all_four_workflows_on_the_invented_patients(pr
 def test_it_describes_any_files_as_it_is_and_a_download_has_the_same_tables(printed_command, tmp_path):
     sites = ("north", "south", "west")
     for site in sites:
-        rows = (f"{site} person {n};{40 + n};{['=1+1', '1-2'][n % 2]}\n" for n in range(60))
+        rows = (f"{site} person {n};{40 + n % 30};{['=1+1', '1-2'][n % 2]}\n" for n in range(60))
         (tmp_path / f"{site}.csv").write_text("Name;Höhe;Stufe\n" + "".join(rows))
     write_report(run_job(tmp_path / "my trial", sites=sites, data=tmp_path / "{site}.csv"), tmp_path / "run")
     tables = files_in(tmp_path / "run" / "report-tables")

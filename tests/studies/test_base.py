@@ -111,6 +111,15 @@ def test_columns_that_are_no_levels_are_left_out(values, why):
     assert why in output["withheld"][0]["why"]
 
 
+def test_ids_that_are_numbers_are_left_out_unless_the_job_names_them():
+    large = csv("id,dose,days", *(f"{n},{n}.5,{n}" for n in range(50)))
+    tables = at_sites(csv("id,dose,days", "70,1,3", "71,2,3"), large, large)
+    output = output_of(tables)
+    assert list(output["columns"]) == ["days", "dose"]
+    assert [entry["what"] for entry in output["withheld"]] == ["the column id"]
+    assert list(output_of(tables, Tally(columns=["id"]))["columns"]) == ["id"]
+
+
 def test_a_column_that_only_one_site_has_is_left_out_unnamed():
     output = output_of(at_sites(csv("age,secret,sex", ("1,1,male", 5))))
     assert list(output["columns"]) == ["age", "sex"]
