@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ..protocol.messages import FromCode, LogLine
 from ..tensors.packed import Packed, Source
-from ..tensors.patient_sum import PatientSumTerms
+from ..tensors.patients.terms import PatientSumTerms
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.records import Score
 from ..workflow.value_codec import NO_STATE

@@ -19,7 +19,7 @@ from ..tensors.entries import matcher
 from ..tensors.layout import TensorError
 from ..tensors.local_tensors import with_local_tensors, without_local_tensors
 from ..tensors.packed import Packed, copy_into_layout, pack
-from ..tensors.patient_sum import sum_of_patients
+from ..tensors.patients.clipped_sum import sum_of_patients
 from ..tensors.snapshot_file import SnapshotFile
 from ..tensors.update import Store, pack_update
 from ..trust.credentials import SERVER

@@ -23,7 +23,7 @@ from ..tensors.frozen.known_parts import KnownParts
 from ..tensors.frozen.split_model import content_checksum
 from ..tensors.local_tensors import LocalTensors, local_tensors_in, with_other_local_tensors
 from ..tensors.packed import Packed, Source
-from ..tensors.patient_sum import PatientSumTerms
+from ..tensors.patients.terms import PatientSumTerms
 from ..tensors.snapshot_file import SnapshotFile
 from ..workflow.executor import Executor
 from ..workflow.records import Score

@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ccwf.runtime.sums.discrete_gaussian import discrete_gaussian
-from ccwf.tensors.patient_sum import STEPS, PatientSumTerms, sum_of_patients
+from ccwf.tensors.patients.clipped_sum import sum_of_patients
+from ccwf.tensors.patients.terms import STEPS, PatientSumTerms
 
 
 def cpu_seconds(function, *arguments):

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 import ccwf
-from ccwf.tensors import patient_sum
-from ccwf.tensors.patient_sum import STEPS, PatientSumTerms, grid_step, sum_of_patients
+from ccwf.tensors.patients import clipped_sum
+from ccwf.tensors.patients.clipped_sum import sum_of_patients
+from ccwf.tensors.patients.terms import STEPS, PatientSumTerms, grid_step
 
 pytestmark = pytest.mark.filterwarnings("error")  # a warning would tell of a value
 TERMS = PatientSumTerms({"b": (), "w": (2, 2)}, clip=1.5, rho=0.02)
@@ -50,7 +51,7 @@ def test_a_patient_with_1000_extreme_rows_moves_the_sum_by_at_most_clip(value, m
 
 
 def test_the_check_in_integers_holds_where_the_floats_are_wrong(monkeypatch):
-    monkeypatch.setattr(patient_sum.np, "sqrt", lambda squares: squares**0.5 * 0.999)
+    monkeypatch.setattr(clipped_sum.np, "sqrt", lambda squares: squares**0.5 * 0.999)
     assert not total(np.full((1, 5), 9.0), [1]).any()
 
 
@@ -102,8 +103,8 @@ def test_memory_is_bounded_and_the_sum_is_the_same(monkeypatch, tmp_path, groupe
 
     expected = sum_of_patients(rows, terms, tmp_path)
     begun.clear()
-    monkeypatch.setattr(patient_sum, "MAX_HELD", 4 * 8 * 5000)
-    monkeypatch.setattr(patient_sum, "_PIECE", 5000)
+    monkeypatch.setattr(clipped_sum, "MAX_HELD", 4 * 8 * 5000)
+    monkeypatch.setattr("ccwf.tensors.patients.batches._PIECE", 5000)
     tracemalloc.start()
     try:
         found = sum_of_patients(rows, terms, tmp_path)

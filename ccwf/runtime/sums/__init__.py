@@ -12,7 +12,7 @@ Three make sums of arrays of them, a workflow's and the engine's: `exact_encodin
 `summer.py` has the steps, and `sum_messages.py` the messages.
 
 A `private_sum` is such a sum, whose input `private_input.py` makes of the patients' clipped sum, from
-`tensors/patient_sum.py`, and the noise of `discrete_gaussian.py`. The outbox notes its cost first.
+`tensors/patients/`, and the noise of `discrete_gaussian.py`. The outbox notes its cost first.
 
 docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
 """

@@ -16,7 +16,7 @@ from ...execution.call_values import PackedValue, value_for_workflow
 from ...tensors.arrays import Array
 from ...tensors.average import Offload
 from ...tensors.layout import MAX_DIMENSIONS
-from ...tensors.patient_sum import STEPS, PatientSumTerms, grid_step, vector_size
+from ...tensors.patients.terms import STEPS, PatientSumTerms, grid_step, vector_size
 from .discrete_gaussian import discrete_gaussian
 from .exact_encoding import MAX_ARRAYS, MAX_NAME, ExactEncoding, SummedArray
 from .rings import Vector

@@ -11,7 +11,7 @@ from ccwf.runtime.messenger import Messenger
 from ccwf.runtime.sums import discrete_gaussian, private_input
 from ccwf.runtime.sums.outbox import Outbox
 from ccwf.storage.sum_journal import JOURNAL, Slot, SumJournal
-from ccwf.tensors import patient_sum
+from ccwf.tensors.patients import clipped_sum
 from ccwf.testing import Restart, run_workflow
 from tests.support.chaos.private_watch import watching_private_releases
 
@@ -96,7 +96,7 @@ def test_the_audit_finds_the_shift_that_rho_promises(fixed_keys):
 
 
 def plant_no_clipping(patch):
-    patch(patient_sum, "_clipped", lambda vectors, terms: (vectors / patient_sum.grid_step(terms)).astype(np.int64))
+    patch(clipped_sum, "_clipped", lambda vectors, terms: (vectors / clipped_sum.grid_step(terms)).astype(np.int64))
 
 
 def plant_half_the_noise(patch):

@@ -7,46 +7,18 @@ and no patient's vector may depend on another's rows. The unit of the integers i
 import io
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import numpy as np
 
-from ..errors import Error
-from .arrays import Array, as_array
+from ..arrays import Array
+from .batches import Pieces, pieces_of, rows_in_a_piece
+from .terms import STEPS, PatientSumTerms, grid_step, vector_size
 
-STEPS = 2**24  # of the grid, in one sigma of the noise
 MAX_HELD = 2**28  # bytes of the vectors of patients who may have further rows, in memory
-_PIECE = 2**20  # numbers that are worked on at a time, unless one vector has more
-_USAGE = "the function of a private_sum yields pairs: a dict of arrays with one row for each example, and the rows' "
-_USAGE += "patient ids"
-
-Pieces = Iterator[tuple[list[str], Array]]
-"""Patients' ids, and a matrix of float64 with a row for each. An id may come any number of times."""
-
-
-class PatientSumTerms(NamedTuple):
-    """How the rows that a function yields for a `private_sum` become one vector of integers. All of it is public."""
-
-    shapes: dict[str, tuple[int, ...]]
-    """Those of one row's arrays, in the order of the vector."""
-    clip: float
-    rho: float
-    patient_column: str | None = None
-    """Where the site's policy says that its tables have their patients' ids."""
-    counts_patients: bool = False
-    """Whether the rows' arrays are ignored, and each patient's vector is the number 1."""
-
-
-def grid_step(terms: PatientSumTerms) -> float:
-    """What one unit of the integers stands for."""
-    return terms.clip / math.sqrt(2 * terms.rho) / STEPS
-
-
-def vector_size(terms: PatientSumTerms) -> int:
-    return sum(math.prod(shape) for shape in terms.shapes.values())
 
 
 def sum_of_patients(batches: Callable[[], object], terms: PatientSumTerms, workdir: Path) -> Array:
@@ -55,11 +27,11 @@ def sum_of_patients(batches: Callable[[], object], terms: PatientSumTerms, workd
     Once memory is full, the patients in it are taken to be complete. If one of them comes again after all, `batches`
     is called a second time, and all vectors wait in a file without a name in `workdir`.
     """
-    total = _sum_if_grouped(_pieces(batches(), terms), terms)
+    total = _sum_if_grouped(pieces_of(batches(), terms), terms)
     if total is None:
         with tempfile.TemporaryFile(dir=workdir) as file:
             held = _HeldPatients(terms, file)
-            for ids, rows in _pieces(batches(), terms):
+            for ids, rows in pieces_of(batches(), terms):
                 held.add(ids, rows)
             total = held.take_sum()
     return total
@@ -119,7 +91,7 @@ class _HeldPatients:
     def take_sum(self) -> Array:
         """Return the sum of the clipped vectors, and begin afresh."""
         total = np.zeros(self._size, np.int64)
-        step = _rows_in_a_piece(self._size)
+        step = rows_in_a_piece(self._size)
         for start in range(0, len(self.places), step):
             vectors = self._read(start, min(step, len(self.places) - start))
             total += _clipped(np.sign(vectors) if self._terms.counts_patients else vectors, self._terms).sum(axis=0)
@@ -148,67 +120,3 @@ def _clipped(vectors: Array, terms: PatientSumTerms) -> Array:
     # The guarantee rests on this exact check, and not on the floats above.
     integers[np.einsum("ij,ij->i", integers, integers) > math.floor(2 * Fraction(terms.rho) * STEPS**2)] = 0
     return integers
-
-
-def _rows_in_a_piece(size: int) -> int:
-    return max(_PIECE // size, 1)
-
-
-def _pieces(batches: object, terms: PatientSumTerms) -> Pieces:
-    """Check the batches, and cut them into pieces. A row without an id is dropped: it may be any patient's."""
-    if not isinstance(batches, Iterable) or isinstance(batches, Mapping):
-        raise Error(_USAGE)
-    size = vector_size(terms)
-    step = _rows_in_a_piece(size)
-    for batch in batches:
-        if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping)):
-            raise Error(_USAGE)
-        ids = _ids(batch[1])
-        arrays = [np.ones(len(ids))] if terms.counts_patients else _arrays(batch[0], len(ids), terms)
-        for start in range(0, len(ids), step):
-            some = ids[start : start + step]
-            parts = [array[start : start + step].reshape(len(some), -1) for array in arrays]
-            with np.errstate(all="ignore"):
-                rows = np.concatenate(parts, axis=1, out=np.empty((len(some), size)), casting="unsafe")
-            if all(some):
-                yield some, rows
-            elif any(some):
-                yield [id for id in some if id], rows[[bool(id) for id in some]]
-
-
-def _arrays(given: Mapping[str, Any], rows: int, terms: PatientSumTerms) -> list[Array]:
-    """A batch's arrays in the order of the vector, without those that have no numbers."""
-    for name in given.keys() ^ terms.shapes.keys():
-        problem = "has {!r}, which `shapes` lacks" if name in given else "lacks {!r}, which `shapes` has"
-        raise Error(f"a batch of a private_sum {problem.format(name)}")
-    arrays = {name: as_array(name, given[name]) for name in terms.shapes} if rows else {}
-    for name, array in arrays.items():
-        if array.shape != (expected := (rows, *terms.shapes[name])):
-            raise Error(
-                f"{name!r} in a batch of a private_sum has the shape {array.shape}, and not {expected}: "
-                "one row for each patient id, of the shape that `shapes` gives"
-            )
-    return [array for array in arrays.values() if array.size]
-
-
-def _ids(given: Any) -> list[str]:
-    """Each id as text, so that 17, 17.0 and "17" are one patient. A missing id is empty."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        raise Error(f"{_USAGE}, as a list or an array")
-    return [_id(id) for id in given]
-
-
-def _id(given: Any) -> str:
-    match given.tolist() if hasattr(given, "tolist") else given:
-        case str(text):
-            return text.strip()
-        case bytes(data):
-            return data.decode(errors="surrogateescape").strip()
-        case int(number):
-            return str(int(number))
-        case float(number):
-            return "" if math.isnan(number) else str(int(number) if number.is_integer() else number)
-        case other if other is None or type(other).__name__ == "NAType":  # pandas is not imported here
-            return ""
-    raise Error(f"a patient id is a whole number or text, and not a {type(given).__name__}")
