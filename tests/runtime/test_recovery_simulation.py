@@ -11,6 +11,7 @@ import pytest
 from ccwf.runtime import aggregation
 from ccwf.runtime import view_session as session
 from ccwf.runtime.checkpoints import Checkpoints
+from ccwf.runtime.sums import outbox, summer
 from ccwf.runtime.task_state import TaskState
 from ccwf.supervision.commit_ledger import CommitLedger
 from ccwf.supervision.progress import ProgressWatch
@@ -170,3 +171,27 @@ def test_the_checks_find_a_planted_bug(monkeypatch, plant, faults, complaint):
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(200):
             simulate(seed, planned=faults)
+
+
+def draw_new_noise_for_a_repeat(patch):
+    for module in (summer, outbox):
+        patch(module, "is_released", lambda slot, latest: False)
+
+
+def pay_only_in_memory(patch):
+    add = outbox.SumJournal.add
+
+    def without_payments(self, *entries):
+        return self._take(entries[0]) if isinstance(entries[0], outbox.PaymentEntry) else add(self, *entries)
+
+    patch(outbox.SumJournal, "add", without_payments)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"), [(draw_new_noise_for_a_repeat, "a released value has changed"), (pay_only_in_memory, "unpaid")]
+)
+def test_the_checks_of_a_private_job_find_a_planted_bug(monkeypatch, plant, complaint):
+    plant(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(4, 400, 10):
+            simulate(seed, planned=CRASH)

@@ -10,6 +10,7 @@ from ccwf.storage.receipts import read_receipt
 from ccwf.tensors.model_files import read_model
 from tests.support.same_model import tensor_digest
 
+from .private import CLIP
 from .training import FROZEN, MAX_ROUNDS, MAX_SITES
 
 
@@ -57,6 +58,13 @@ def check_history(job, events, result, models):
         assert all(np.array_equal(model["frozen"], FROZEN) for model in models.values()), "a frozen tensor has changed"
     marks[training["best"]["round"] + 1 :] = 0
     assert np.allclose(models["best"]["marks"], marks), "best is not the model of its round"
+
+
+def check_private_model(result, models, released):
+    """The last model is the sum of what the sites have released for it, so no other value has taken a part's place."""
+    assert [entry["round"] for entry in result["workflows"][1]["rounds"]] == [0], "the second workflow has not run"
+    expected = released.total(workflow=0, round=len(result["workflows"][0]["rounds"]) - 1, clip=CLIP)
+    assert np.allclose(models["last"]["w"], expected, rtol=0, atol=1e-9), "the model is not what was released"
 
 
 def check_same_bytes(job, result, models):

@@ -115,7 +115,7 @@ class Faults:
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
                 for _ in range(self._rng.randint(2, MAX_SETBACKS)):
-                    await self._restart_in_next_call(site, Task.TRAIN, seconds=0)
+                    await self._restart_in_next_call(site, Task.CALL if self.job.private else Task.TRAIN, seconds=0)
 
     async def server_disk_full(self):
         """The server exits when it cannot write its store, and is started again once it can."""
@@ -136,8 +136,8 @@ class Faults:
             process.kill()
 
     async def lost_state(self):
-        """The weak site is reinstalled. A secure job must then stop for good, whatever else its error says."""
-        self._may_fail_if_strict(self.weak, "" if self.job.secure else "ctx.state .* is missing")
+        """The weak site is reinstalled. A job with sums must then stop for good, whatever else its error says."""
+        self._may_fail_if_strict(self.weak, "" if self.job.has_journal else "ctx.state .* is missing")
         disk = self._deployment.disk_of(self.weak)
         async with self._down(self.weak):
             self.has_lost_state = True
@@ -169,7 +169,7 @@ class Faults:
 
     async def restart_loop(self):
         self._may_fail_if_strict(self.weak, "without a commit")
-        task = self._rng.choice([Task.LOAD, Task.TRAIN, Task.EVALUATE])
+        task = self._rng.choice([Task.LOAD, Task.CALL] if self.job.private else [Task.LOAD, Task.TRAIN, Task.EVALUATE])
         seconds = self._rng.choice([0, 1, 5])
 
         async def loop():
@@ -203,7 +203,7 @@ class Faults:
 
     async def bad_data(self):
         if self.job.on_error == "fail":
-            self.excuses.append(Excuse((self.weak,), "a row is bad"))
+            self.excuses.append(Excuse((self.weak,), "a row is bad|the function of private_sum failed"))
         self._deployment.code.sites_with_bad_data.add(self.weak)
         try:
             await self._rng.choice([self._as_long_as_the_job, self._brief])()

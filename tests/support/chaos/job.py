@@ -7,13 +7,15 @@ import types
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ccwf.controllers import CrossSiteEval, Cyclic, Swarm
 from ccwf.job.files.bundle import pack
 from ccwf.job.load import load_job
 from tests.support.federation import run_job
 from tests.support.same_model import tensor_digest
 
-from . import training
+from . import private, training
 from .training import MAX_ROUNDS
 
 SITES = ("east", "north", "south", "west")
@@ -22,9 +24,11 @@ PROGRESS_TIMEOUT = 120
 DAY = 86400
 EVALUATION = "cross_site_eval"
 KINDS = {1: "frozen", 2: "bits", 3: "secure", 11: "frozen", 12: "bits", 13: "unrepeatable"}
+KINDS |= {4: "private", 14: "private and secure"}
 """By the seed modulo 20, or else `plain`. `unrepeatable` is a secure job whose code never gives one result twice."""
 _MODULE = "chaos_training"
-_SOURCE = Path(training.__file__).read_bytes()
+_SOURCES = {f"{_MODULE}.py": Path(training.__file__).read_bytes()}
+_PRIVATE_SOURCES = _SOURCES | {"chaos_private.py": Path(private.__file__).read_bytes()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,8 @@ class Job:
     @classmethod
     def draw(cls, seed, rng):
         kind = KINDS.get(seed % 20, "plain")
+        if kind.startswith("private"):
+            return cls._draw_private(kind, rng)
         in_floats = kind in ("plain", "frozen")
         is_secure = kind in ("secure", "unrepeatable")
         workflow = rng.choice(["swarm", "cyclic"]) if in_floats else "swarm"
@@ -67,9 +73,30 @@ class Job:
             wait_for_sites=rng.choice([0, 0, DAY, DAY, DAY, INTERVAL]),
         )
 
+    @classmethod
+    def _draw_private(cls, kind, rng):
+        rounds = rng.randint(2, MAX_ROUNDS)
+        strict = {"min_clients": 0, "on_error": "fail", "wait_for_sites": rng.choice([0, DAY, DAY, INTERVAL])}
+        plain = {"workflow": "noisy", "size": 4, "frozen": False, "shards": 1, "bits": None}
+        sites = SITES[: rng.choice([2, 3] if kind == "private" else [3, 4])]
+        return cls(kind=kind, sites=sites, rounds=rounds, num_rounds=rounds, **strict, **plain)
+
     @property
     def secure(self):
-        return self.kind in ("secure", "unrepeatable")
+        return self.kind in ("secure", "unrepeatable", "private and secure")
+
+    @property
+    def private(self):
+        return self.kind.startswith("private")
+
+    @property
+    def has_journal(self):
+        """Whether its sites keep a journal of sums, whose loss stops the job for good."""
+        return self.secure or self.private
+
+    @property
+    def is_repeatable(self):
+        return self.kind != "unrepeatable" and not self.private
 
     def changed(self, changes):
         """The job after a resume with these overrides."""
@@ -85,6 +112,10 @@ class Job:
             "progress_timeout": PROGRESS_TIMEOUT,
         }
         first = {"use": self.workflow, "num_rounds": self.num_rounds, "key_metric": "m"} | self._aggregation()
+        second = {"use": EVALUATION}
+        if self.private:
+            second = {"use": "chaos_private:Noisy", "name": "count", "num_rounds": 1}
+            first = second | {"name": self.workflow, "num_rounds": self.num_rounds}
         document = {
             "name": "chaos",
             "sites": self.sites,
@@ -93,9 +124,9 @@ class Job:
             "model": f"{_MODULE}:model",
             "executor": {"module": _MODULE},
             "params": self._params(),
-            "workflows": [first | common, {"use": EVALUATION} | common],
+            "workflows": [first | common, second | common],
         }
-        files = {f"{_MODULE}.py": _SOURCE, "job.yaml": json.dumps(document).encode()}
+        files = (_PRIVATE_SOURCES if self.private else _SOURCES) | {"job.yaml": json.dumps(document).encode()}
         folder.mkdir()
         for name, contents in files.items():
             (folder / name).write_bytes(contents)
@@ -136,11 +167,12 @@ class Code:
         self.sites_with_bad_data = set()
         self._folder = folder
         self._sites = job.sites
-        self._noise = rng.random if job.kind == "unrepeatable" else None
+        self._noise = None if job.is_repeatable else rng.random
         self._specs = {}
         module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
         module.model = lambda ctx: self._disturbed(training.model(ctx))
         module.train = self._train
+        module.rows = self._rows
         module.evaluate = lambda weights, ctx: training.evaluate(self._disturbed(weights), ctx)
 
     def spec(self, overrides):
@@ -154,6 +186,11 @@ class Code:
         if ctx.site in self.sites_with_bad_data:  # only now, so that the task has changed `ctx.state`
             raise ValueError("a row is bad")
         return result
+
+    def _rows(self, value, ctx):
+        yield self._disturbed({"w": np.ones((3, 4))}), ["one", "two", "one"]
+        if ctx.site in self.sites_with_bad_data:
+            raise ValueError("a row is bad")
 
     def _disturbed(self, weights):
         return weights | {"w": weights["w"] + self._noise()} if self._noise else weights

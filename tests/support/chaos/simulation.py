@@ -14,6 +14,7 @@ from tests.support.secure_watch import watching_releases
 
 from .deployment import Deployment
 from .job import Job
+from .private_watch import watching_private_releases
 from .processes import Process, ProcessLoop
 from .story import Fault, Story, draw_faults
 
@@ -28,7 +29,7 @@ class Run(NamedTuple):
     faults: list[Fault]
     resumes: int
     has_completed: bool
-    """False only for a secure job that had to stop for good."""
+    """False only for a secure or private job that had to stop for good."""
     trace: list
     """The time and link of each message."""
 
@@ -42,12 +43,12 @@ def simulate(seed, only=None, log=lambda speaker, line: None, planned=None):
     job = Job.draw(seed, rng)
     planned = planned or draw_faults(job, rng, only)
     log(STORY, str(job))
-    if not job.min_clients and job.kind != "unrepeatable":
+    if not job.min_clients and job.is_repeatable:
         job.fault_free()  # now, since it has a loop of its own
     keeps_records = rng.random() < (0.5 if any(fault.kind == "full_disk" for fault in planned) else 0.1)
 
     async def tell(deployment):
-        story = Story(deployment, job, planned, rng, lambda text: say(STORY, text))
+        story = Story(deployment, job, planned, rng, lambda text: say(STORY, text), released)
         await story.tell()
         has_completed = deployment.stored.ledger.outcome.failure is None
         return Run(job, story.struck, story.resumes, has_completed, deployment.network.trace)
@@ -55,9 +56,13 @@ def simulate(seed, only=None, log=lambda speaker, line: None, planned=None):
     def say(speaker, text):
         log(speaker, f"{asyncio.get_running_loop().time():8.3f} {speaker:6} {text}")
 
-    with watching_releases(lambda: Process.current().job.reopenings) if job.secure else nullcontext() as released:
+    if job.private:
+        watch = watching_private_releases()
+    else:
+        watch = watching_releases(lambda: Process.current().job.reopenings) if job.secure else nullcontext()
+    with watch as released:
         run = with_deployment(tell, job, seed, keeps_records=keeps_records, on_log=say)
-    if job.secure:
+    if job.secure and not job.private:
         released.check_nothing_was_given_twice(has_trained=run.has_completed)
     return run
 

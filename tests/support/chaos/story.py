@@ -47,7 +47,8 @@ def draw_faults(job, rng, only=None):
 
 
 class Story:
-    def __init__(self, deployment, job, planned, rng, say):
+    def __init__(self, deployment, job, planned, rng, say, released):
+        """`released` is the watch on what a private job's sites release."""
         self.struck = []
         """The faults so far, each with the stage that it met."""
         self.resumes = 0
@@ -55,6 +56,7 @@ class Story:
         self._planned = planned
         self._rng = rng
         self._say = say
+        self._released = released
         self._faults = Faults(deployment, job, rng)
         self._liveness = Liveness(deployment, lambda: self._faults.job.wait_for_sites)
         self._lasting = set()
@@ -162,22 +164,25 @@ class Story:
     def _check_failure(self, failure):
         faults = self._faults
         assert any(excuse.covers(failure) for excuse in faults.excuses), f"the job failed: {failure}"
-        return not (faults.job.secure and self._has_resumed_without_state)  # its remedy is a new job
+        return not (faults.job.has_journal and self._has_resumed_without_state)  # its remedy is a new job
 
     def _check_completion(self):
         faults = self._faults
         job = faults.job
         result = self._deployment.result()
         models = checks.written_models(self._deployment, faults.lost_files)
-        checks.check_history(job, self._deployment.events(), result, models)
+        if job.private:
+            checks.check_private_model(result, models, self._released)
+        else:
+            checks.check_history(job, self._deployment.events(), result, models)
         rounds = len(result["workflows"][0]["rounds"])
         was_stopped = any(event["kind"] == "stopped" for event in result["events"])
         assert rounds == job.num_rounds or (was_stopped and rounds < job.num_rounds), f"it has {rounds} rounds"
         assert rounds <= (faults.stop_due_by or rounds), "the training went on after stop_job"
         if rounds < job.rounds:
-            return True
+            return not job.private  # to which no resume adds rounds
         warned = any(warning["site"] == faults.weak for warning in result["warnings"])
-        if self._was_always_strict and job.kind != "unrepeatable" and not (faults.has_lost_state and warned):
+        if self._was_always_strict and job.is_repeatable and not (faults.has_lost_state and warned):
             checks.check_same_bytes(job, result, models)
         return False
 
@@ -190,7 +195,7 @@ class Story:
         faults.stop_due_by = None
         self._was_always_strict &= not faults.job.min_clients
         self._has_resumed_without_state = faults.has_lost_state
-        if not (faults.job.secure and faults.has_lost_state):
+        if not (faults.job.has_journal and faults.has_lost_state):
             faults.excuses.clear()
         await self._deployment.resume(changes)
 
@@ -203,6 +208,6 @@ class Story:
             changes[f"{job.workflow}.progress_timeout"] = PROGRESS_TIMEOUT + rng.randrange(1, 10)
         if rng.random() < 0.3:
             changes["job.wait_for_sites"] = rng.choice([0, DAY])
-        if rng.random() < 0.15 and not job.secure:
+        if rng.random() < 0.15 and not job.has_journal:
             changes |= {f"{workflow}.min_clients": 2 for workflow in (job.workflow, EVALUATION)}
         return changes

@@ -1,0 +1,28 @@
+"""The workflow of a private job: each round adds a private sum to the model. Its noise is never the same twice."""
+
+import ccwf
+
+CLIP = 2.0
+
+
+class NoisyClient(ccwf.ClientSideController):
+    async def run(self):
+        total = self.checkpoint.state["total"] if self.checkpoint else 0.0
+        rho = self.settings.privacy_cost().rho / self.settings.num_rounds / 2
+        is_second = self.settings.num_rounds == 1  # of the job's two workflows, which leaves the model alone
+        for round in self.rounds:
+            for label in ("first", "second"):
+                sums = await self.private_sum(label, "rows", total, shapes={"w": (4,)}, clip=CLIP, rho=rho)
+                total = total + sums["w"]
+            if self.site == self.sites[round % len(self.sites)]:
+                model = None if is_second else {"w": total}
+                await self.commit(round, model, state={"total": total}, final=round == self.rounds[-1])
+                await self.send(self.sites, ("committed", round), None)
+            await self.receive(("committed", round), self.sites[round % len(self.sites)])
+
+
+class Noisy(ccwf.ServerSideController):
+    client = NoisyClient
+
+    def privacy_cost(self):
+        return ccwf.PrivacyCost(epsilon=1, delta=1e-5)
