@@ -188,7 +188,8 @@ def pay_only_in_memory(patch):
 
 
 @pytest.mark.parametrize(
-    ("plant", "complaint"), [(draw_new_noise_for_a_repeat, "a released value has changed"), (pay_only_in_memory, "unpaid")]
+    ("plant", "complaint"),
+    [(draw_new_noise_for_a_repeat, "a released value has changed"), (pay_only_in_memory, "unpaid")],
 )
 def test_the_checks_of_a_private_job_find_a_planted_bug(monkeypatch, plant, complaint):
     plant(monkeypatch.setattr)
