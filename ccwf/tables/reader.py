@@ -57,15 +57,17 @@ def read_for_study(
         kinds |= dict.fromkeys((key for key in names if key not in (*named, ROW_LABELS)), kinds.pop(...))
     table = {}
     places = {}
+    headers = {}
     for name, kind in kinds.items():
-        in_file = _name_in_file(name, names, source)
+        in_file = headers[name] = _name_in_file(name, names, source)
         column = Column(in_file, cells, source, named_by_job=name_key(name) in named, shares_rows=False)
         table[name] = column.read_for_study(kind)
         places[name] = list(names.values()).index(in_file) + 1
         if complete:
             column.require_complete(table[name])
     frame = pd.DataFrame(table, index=cells.frame.index)
-    frame.attrs = {"digest": hashlib.sha256(repr((digest, source.settings)).encode()).hexdigest(), "places": places}
+    digest = hashlib.sha256(repr((digest, source.settings)).encode()).hexdigest()
+    frame.attrs = {"digest": digest, "places": places, "headers": headers}
     return frame
 
 

@@ -25,6 +25,7 @@ from .variables import (
     Variable,
     column_key,
     level_key,
+    one_spelling,
 )
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ class Labels(NamedTuple):
     levels: list[Level]
     codes: NDArray[np.int64]
     """Positions in `levels`, or MISSING."""
+    spellings: dict[Level, list[str]]
+    """The ways in which the table writes each level."""
 
 
 @dataclass
@@ -75,6 +78,8 @@ class _Rows:
     """For each column that has a value: NUMBERS or TEXT, and the row of the first."""
     places: dict[str, int]
     """Each column's number in the file."""
+    headers: dict[str, str]
+    """How the file spells each column."""
     table: Table | None = None
 
     @property
@@ -103,6 +108,7 @@ def describe(wanted: Wanted, floor: int, ctx: ccwf.Context) -> dict[str, Any]:
         "rows": len(rows.frame),
         "dropped": rows.dropped,
         "columns": rows.places,
+        "headers": rows.headers,
         "first_values": rows.first_values,
         "offers": offers,
         "like_ids": {name: _like_ids(column) for name, column in rows.frame.items() if wanted.all_columns},
@@ -161,7 +167,8 @@ def _read(wanted: Wanted, ctx: ccwf.Context) -> _Rows:
     }
     is_complete = has_value.all(axis="columns")
     used = frame[is_complete] if wanted.complete_rows and not is_complete.all() else frame
-    return _Rows(ctx.workflow, frame.attrs["digest"], used, len(frame) - len(used), first_values, frame.attrs["places"])
+    digest, places, headers = (frame.attrs[key] for key in ("digest", "places", "headers"))
+    return _Rows(ctx.workflow, digest, used, len(frame) - len(used), first_values, places, headers)
 
 
 def _first_row(is_meant: pd.Series[bool]) -> int:
@@ -175,7 +182,10 @@ def _labels(column: pd.Series[Any]) -> Labels | None:
         return None
     keys = [level_key(str(spelling)) for spelling in spellings]
     positions = {key: position for position, key in enumerate(dict.fromkeys(keys))}
-    return Labels(list(positions), np.array([*map(positions.get, keys), MISSING], np.int64)[codes])
+    written: dict[Level, list[str]] = {}
+    for key, spelling in zip(keys, spellings, strict=True):
+        written.setdefault(key, []).append(str(spelling))
+    return Labels(list(positions), np.array([*map(positions.get, keys), MISSING], np.int64)[codes], written)
 
 
 def _offer(labels: Labels | None, floor: int) -> list[Level] | None:
@@ -185,7 +195,7 @@ def _offer(labels: Labels | None, floor: int) -> list[Level] | None:
     counts = np.bincount(labels.codes[labels.codes != MISSING], minlength=len(labels.levels))
     if floor > 1 and counts.sum() < _ROWS_PER_LEVEL * len(counts):  # a common surname is no level
         return []
-    held = zip(labels.levels, counts, strict=True)
+    held = zip(map(one_spelling, labels.spellings.values()), counts, strict=True)
     return sorted(level for level, count in held if count >= floor and len(level) <= MAX_LEVEL_LENGTH)
 
 
@@ -209,7 +219,7 @@ def _table(wanted: Wanted, rows: _Rows, schema: Schema, other_levels: Mapping[st
     numbers = {}
     codes = {}
     for name in schema.columns:
-        column = rows.frame[name]
+        column = rows.frame[name if name in rows.frame else column_key(name)]  # the key, unless the job names it
         if (level := wanted.variable(name).level) is not None:
             numbers[name] = _indicator(name, column, level_key(level), other_levels.get(name))
         elif name in schema.levels:

@@ -18,7 +18,19 @@ from .agreement import NONE_SHARED, TOO_MANY, agreed_levels
 from .floor import WITHHELD, Counts, Mask, hidden_among_totals, hidden_so_far, is_small, shown, with_cover
 from .site_part import CHANGED, NUMBERS, TEXT, Wanted
 from .table import Table, row_fault
-from .variables import MAX_COLUMNS, MAX_NAMED_LEVELS, ColumnKind, Level, Schema, Variable, column_key, level_key
+from .variables import (
+    MAX_COLUMNS,
+    MAX_NAMED_LEVELS,
+    ColumnKind,
+    Level,
+    Schema,
+    Variable,
+    column_key,
+    first_shared,
+    in_order,
+    level_key,
+    spellings_of,
+)
 
 Label: TypeAlias = str | int | tuple[str | int, ...]
 SiteFunction: TypeAlias = Callable[[Table, Any], Any]
@@ -117,10 +129,15 @@ class StudyClient(ccwf.ClientSideController):
         if not await self.pin("table", own["digest"]):
             raise ccwf.Error(CHANGED)
         await self._count_rows(own["rows"], own["dropped"])
-        columns = await self._agree_on_columns(own["columns"])
-        holds = await self._agree_on_kinds(columns, own["first_values"])
-        columns = await self._without_ids(columns, own["like_ids"])
-        other_levels = await self._agree_on_levels(columns, holds, own["offers"])
+        names = await self._agree_on_spelling(await self._agree_on_columns(own["columns"]), own["headers"])
+        first_values, like_ids, offers = (
+            {names[name]: fact for name, fact in own[key].items() if name in names}
+            for key in ("first_values", "like_ids", "offers")
+        )
+        columns = list(names.values())
+        holds = await self._agree_on_kinds(columns, first_values)
+        columns = await self._without_ids(columns, like_ids)
+        other_levels = await self._agree_on_levels(columns, holds, offers)
         self._table = {
             "digest": own["digest"],
             "columns": self.schema.columns,
@@ -177,7 +194,20 @@ class StudyClient(ccwf.ClientSideController):
             column = f"the column {name!r}" if len(holders) > 1 else f"column number {own[name]}"
             remedy = "Rename or remove it, or name the study's `columns`"
             raise ccwf.Error(f"{lacking} lacks {column} of this site's table. {remedy}")
-        return [*sorted(unnamed.values()), *named]
+        return [*in_order(unnamed.values()), *named]
+
+    async def _agree_on_spelling(self, columns: Sequence[str], headers: Mapping[str, str]) -> dict[str, str]:
+        """Each column's name in the output: the job's spelling, or else the best that all sites' headers share."""
+        names = {name: name for name in columns}
+        named = {variable.name for variable in self.settings.variables()}
+        if own := {name: spellings_of(headers[name]) for name in columns if name not in named}:
+            places = await self._agree(
+                "spellings",
+                [list(map(_digest, spellings)) for spellings in own.values()],
+                lambda by_site: list(map(first_shared, zip(*by_site.values(), strict=True))),
+            )
+            names |= {name: own[name][place] for name, place in zip(own, places, strict=True)}
+        return names
 
     async def _agree_on_kinds(self, columns: Sequence[str], first_values: Mapping[str, Any]) -> dict[str, str | None]:
         """What each column holds: NUMBERS, TEXT, or None if no site has a value."""
@@ -402,7 +432,7 @@ def _columns_that_a_site_lacks(by_site: Mapping[str, Sequence[str]]) -> dict[str
 
 def _other_level(column: str, level: Level, found: Sequence[Level] | str) -> list[Level]:
     """The one offered level of an indicator's column that stands for 0, or nothing if none was offered."""
-    others = [] if isinstance(found, str) else [each for each in found if each != level_key(level)]
+    others = [] if isinstance(found, str) else [key for key in map(level_key, found) if key != level_key(level)]
     if len(others) > 1 or found in (TOO_MANY, NONE_SHARED):
         remedy = "Check its spelling. If all others stand for 0, list the column under `categorical`"
         raise Refusal(f"the column {column!r} has more than one level besides {level!r}. {remedy}")

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Self, TypeAlias
@@ -15,6 +15,7 @@ MAX_COLUMNS = 1000
 MAX_FOUND_LEVELS = 40
 MAX_NAMED_LEVELS = 200
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?")
+_DIGITS = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 _BOOLEANS = {"true": "1", "false": "0"}
 
 
@@ -73,6 +74,30 @@ def level_key(label: str) -> Level:
     return repr(float(key) + 0.0).removesuffix(".0") if _NUMBER.fullmatch(key) else key  # the sum turns -0 into 0
 
 
-def in_order(levels: Iterable[Level]) -> tuple[Level, ...]:
-    """Numbers by their size, and then text."""
-    return tuple(sorted(levels, key=lambda key: (0, float(key), key) if _NUMBER.fullmatch(key) else (1, 0, key)))
+def spellings_of(name: str) -> tuple[str, str, str]:
+    """The ways to show a name, the best first: as it is written, in lower case, and as its key."""
+    written = " ".join(unicodedata.normalize("NFC", name).split())
+    return written, written.lower(), column_key(name)
+
+
+def first_shared(spellings: Iterable[Sequence[str]]) -> int:
+    """The place of the best spelling that all have in common, given each one's `spellings_of` or their digests."""
+    return next((place for place, alike in enumerate(zip(*spellings, strict=True)) if len(set(alike)) == 1), -1)
+
+
+def one_spelling(labels: Sequence[str]) -> Level:
+    """How to show the level that all `labels` stand for. Neither their order nor their number matters."""
+    if _NUMBER.fullmatch(key := level_key(labels[0])):
+        return key
+    return spellings_of(labels[0])[first_shared(map(spellings_of, labels))]
+
+
+def in_order(keys: Iterable[str]) -> tuple[str, ...]:
+    """Numbers by their size, and then text, in which "5 mg" comes before "10 mg"."""
+
+    def rank(key: str) -> tuple[bool, list[str | float], str]:
+        if _NUMBER.fullmatch(key):
+            return False, [float(key)], key
+        return True, [float(part) if place % 2 else part for place, part in enumerate(_DIGITS.split(key))], key
+
+    return tuple(sorted(keys, key=rank))

@@ -39,7 +39,7 @@ def test_it_describes_any_files_as_it_is_and_a_download_has_the_same_tables(prin
         (tmp_path / f"{site}.csv").write_text("Name;Höhe;Stufe\n" + "".join(rows))
     write_report(run_job(tmp_path / "my trial", sites=sites, data=tmp_path / "{site}.csv"), tmp_path / "run")
     tables = files_in(tmp_path / "run" / "report-tables")
-    assert """"stufe","'=1+1",180,90,50.0""" in tables["statistics/characteristics.csv"].decode()
+    assert """"Stufe","'=1+1",180,90,50.0""" in tables["statistics/characteristics.csv"].decode()
     assert b"person" not in b"".join(tables.values())
 
     with Cluster(tmp_path / "cluster", sites) as cluster:
@@ -51,6 +51,6 @@ def test_it_describes_any_files_as_it_is_and_a_download_has_the_same_tables(prin
         admin.download_job_result(job, tmp_path / "out")
     assert files_in(tmp_path / "out" / "report-tables") == tables
     page = (tmp_path / "out" / "report.html").read_bytes()
-    assert "höhe, mean (SD)".encode() in page
+    assert "Höhe, mean (SD)".encode() in page
     inline.ccwf("report", tmp_path / "out")
     assert (tmp_path / "out" / "report.html").read_bytes() == page

@@ -70,6 +70,14 @@ def test_the_jobs_spelling_and_order_win_and_numbers_as_levels_are_sorted_by_siz
     }
 
 
+def test_a_name_keeps_the_spelling_that_all_sites_share_whichever_site_leads():
+    usual = csv("Größe,ECOG,Maß,Fuß", ("IIIa,10 mg,Süß,x", 5), ("HER2+,5 mg,m²,x", 5))
+    other = csv("Größe, Ecog,MAß,FUSS", ("IIIa,10 mg,süß,x", 5), (" HER2+,5 MG,m²,x", 5))
+    expected = [("ecog", ["5 mg", "10 mg"]), ("fuss", ["x"]), ("Größe", ["HER2+", "IIIa"]), ("maß", ["m²", "süß"])]
+    for tables in (at_sites(usual, usual, other), at_sites(other, usual, usual)):
+        assert [(name, list(levels)[2:]) for name, levels in output_of(tables)["columns"].items()] == expected
+
+
 def test_a_tiny_site_a_rare_level_and_a_column_of_names_give_nothing_away():
     def table(site, *rows):
         sexes = [sex for sex, times in rows for _ in range(times)]

@@ -25,7 +25,7 @@ def test_a_job_gives_each_groups_curve_and_compares_them():
 
     [output] = run(pd.concat([worse, better]), event={"event": "dead"}, by="arm").outputs
 
-    curve = output["groups"]["a"]
+    curve = output["groups"]["A"]
     assert (curve["time"], curve["at_risk"], curve["events"]) == ([1, 2, 3], [80, 60, 20], [20, 30, 0])
     assert curve["survival"] == [0.75, 0.375, 0.375]
     assert (curve["low"][0], curve["high"][0]) == pytest.approx((0.6398, 0.8308), abs=1e-4)

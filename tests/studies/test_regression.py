@@ -48,7 +48,7 @@ def test_a_linear_model_is_least_squares_on_the_complete_rows_and_withholds_a_fe
     matrix = np.column_stack([np.ones(COUNT), ROWS["age"], MALE])[2:]
     estimates, [deviance], *_ = np.linalg.lstsq(matrix, ROWS["days"][2:], rcond=None)
     errors = np.sqrt(np.linalg.inv(matrix.T @ matrix).diagonal() * deviance / (COUNT - 5))
-    assert list(output["coefficients"]) == ["Intercept", "age", "sex[male]"]
+    assert list(output["coefficients"]) == ["Intercept", "age", "sex[Male]"]
     np.testing.assert_allclose([column(output, "estimate"), column(output, "std_error")], [estimates, errors], 1e-10)
     assert (output["rows"], output["dropped"], output["reference"]) == (COUNT - 2, None, {"sex": "female"})
 

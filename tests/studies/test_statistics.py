@@ -29,11 +29,11 @@ def test_a_job_describes_all_columns_for_all_rows_and_each_group(secure):
 
     [output] = outcome.outputs
     assert output["rows"] == 300
-    assert list(output["columns"]) == ["age", "dose"]
+    assert list(output["columns"]) == ["Age", "dose"]
     assert output["columns"]["dose"]["missing"] == 60
-    assert output["groups"]["f"]["columns"]["age"]["std"] == pytest.approx(rows["Age"][rows["sex"] == "F"].std())
-    assert output["correlations"]["age"]["dose"] == pytest.approx(rows["Age"].corr(rows["dose"]))
-    assert sum(output["columns"]["age"]["histogram"]["counts"]) == 300
+    assert output["groups"]["F"]["columns"]["Age"]["std"] == pytest.approx(rows["Age"][rows["sex"] == "F"].std())
+    assert output["correlations"]["Age"]["dose"] == pytest.approx(rows["Age"].corr(rows["dose"]))
+    assert sum(output["columns"]["Age"]["histogram"]["counts"]) == 300
     assert "patient" not in str(output)
 
 

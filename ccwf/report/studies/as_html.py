@@ -12,7 +12,7 @@ from .forest import Forest
 from .load import Studies
 from .wording import first_few
 
-_ROWS = 400  # of a table
+_ROWS = 1000  # of a table
 _FIGURES = 24  # side by side
 _WITHHELD = 50  # figures that are named for one reason
 _NAME = 100  # characters
@@ -61,7 +61,7 @@ def _table(paper: PaperTable) -> str:
     rows = paper.rows[:_ROWS]
     note = paper.note
     if len(rows) < len(paper.rows):
-        note += f" The first {_ROWS} of {len(paper.rows):,} rows."
+        note += f" The first {_ROWS:,} of {len(paper.rows):,} rows."
     head = [element("th", label(title, _NAME)) for title in paper.head]
     lines = [_cells(row, len(head)) for row in rows]
     foot = ""
