@@ -51,7 +51,8 @@ class FunctionExecutor(ccwf.Executor):
         function = getattr(import_module(self.module), name, None)
         if not callable(function):
             raise ccwf.Error(f"the workflow calls the function {name!r}, which the job's module lacks")
-        return function(value, ctx)
+        takes_weights = name == "gradients" and isinstance(value, Mapping)
+        return function(ccwf.to_torch(value) if takes_weights and self.tensors == "torch" else value, ctx)
 
 
 def _offered(functions: set[str]) -> set[str]:

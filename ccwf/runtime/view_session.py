@@ -196,7 +196,8 @@ class ViewSession:
         if not (isinstance(name, str) and name.isidentifier()):
             raise Error("private_sum takes a label, the name of a function, and a value for that function")
         terms = checked_terms(shapes, clip, rho, self._patient_column)
-        given = await self._value_for_function(name, value, self._open_round())
+        # All sites must note its models under one round, and some may not have heard of the last commit yet.
+        given = await self._value_for_function(name, value, self.rounds.start)
 
         async def run_function() -> PackedValue:
             with self._tracker.doing("code", "running the function of a private sum"):

@@ -70,8 +70,8 @@ def train(function=gradients, model=first_model, arguments=ARGUMENTS, **options)
 
 @pytest.mark.parametrize(
     ("secure", "faults"),
-    [(False, []), (True, [Restart("site-2", 0), Restart("site-1", 1), Restart("server", 2)])],
-    ids=["plain", "secure with faults"],
+    [(False, []), (True, []), (True, [Restart("site-2", 0), Restart("site-1", 1), Restart("server", 2)])],
+    ids=["plain", "secure", "secure with faults"],
 )
 def test_it_equals_a_plain_computation_and_spends_all_that_it_declares(noise, monkeypatch, secure, faults):
     entries = []

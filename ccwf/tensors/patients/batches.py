@@ -48,7 +48,8 @@ def _arrays(given: Mapping[str, Any], rows: int, terms: PatientSumTerms) -> list
     """A batch's arrays in the order of the vector, without those that have no numbers."""
     for name in given.keys() ^ terms.shapes.keys():
         problem = "has {!r}, which `shapes` lacks" if name in given else "lacks {!r}, which `shapes` has"
-        raise Error(f"a batch of a private_sum {problem.format(name)}")
+        remedy = "For dp_sgd, let `trainable` name exactly the tensors that `gradients` yields"
+        raise Error(f"a batch of a private_sum {problem.format(name)}. {remedy}")
     arrays = {name: as_array(name, given[name]) for name in terms.shapes} if rows else {}
     for name, array in arrays.items():
         if array.shape != (expected := (rows, *terms.shapes[name])):

@@ -24,7 +24,8 @@ class NoisyFigures:
 
     def output(self, totals: Floats) -> dict[str, Any]:
         by, groups = self._layout.by, self._layout.groups
-        output = self._group(totals.sum(axis=0), self._noise * math.sqrt(len(totals)), "") | {"correlations": {}}
+        output = self._group(totals.sum(axis=0), self._noise * math.sqrt(len(totals)), "")
+        output["correlations"] = {}
         if by:
             lines = zip(groups, totals[1:], strict=True)
             output["by"] = by

@@ -90,6 +90,6 @@ async def describe_privately(client: ccwf.ClientSideController, layout: Totals, 
     if client.site == (client.starting_site or client.sites[0]):
         noise = layout.clip * math.sqrt(len(client.sites) / (2 * cost.rho))
         figures = await asyncio.to_thread(NoisyFigures(layout, noise).output, summed["totals"])
-        about = {"study": "statistics", "min_cell": None, "secure": client.settings.secure}
+        about: dict[str, Any] = {"study": "statistics", "min_cell": None, "secure": client.settings.secure}
         about |= {"epsilon": cost.epsilon, "delta": cost.delta}
         await client.commit(client.rounds[0], None, output=about | figures, final=True)
