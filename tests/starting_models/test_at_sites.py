@@ -221,7 +221,7 @@ def test_each_workflow_is_held_to_a_secure_jobs_contributors_though_the_order_ha
         make_order(load_job(folder, {}, sites), "0" * 64, {}, sites, LEAD.signer, start_from=start)
     folder.rename(tmp_path / "code")  # and a site's job process does not rely on the submitter's check
     given = {"overrides": {}, "sites": sites, "secure": False, "contributors": (), "start_from": start}
-    setup = SimpleNamespace(directory=tmp_path, site=SimpleNamespace(approved=True), **given)
+    setup = SimpleNamespace(directory=tmp_path, site=SimpleNamespace(approved=True), privacy=(), **given)
     assert words in _load(setup, Disclosure()).reason
 
 
