@@ -85,8 +85,8 @@ def validate(
         job.fault(job.entries["workflows"], "every workflow is skipped, so the job has nothing to run.")
     job.check_all_or_none_private(workflows)
     if any(workflow.controller.privacy_cost() for workflow in workflows):
-        for key, fault in private.job_faults(model, weights.get("local", ()), executor):
-            job.fault(job.entries.get(key, root), fault, fault)
+        for key, problem in private.job_faults(model, weights.get("local", ()), executor):
+            job.fault(job.entries.get(key, root), problem, problem)
     if job.secure and executor is not None and known and (fault := secure.filter_fault(executor, known)):
         job.secure_fault(None, fault)
     findings.raise_faults()

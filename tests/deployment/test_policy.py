@@ -1,5 +1,7 @@
 """A site's policy wins over the server and the job. Each test gives south the rules, and north none."""
 
+import shutil
+
 import pytest
 
 from ccwf.errors import Error, NotAuthorized
@@ -7,6 +9,8 @@ from ccwf.job.files.bundle import make_bundle
 from tests.deployment.cluster import Cluster
 from tests.deployment.hands import policy, refusals
 from tests.end_to_end.harness import COMPLETED, files_in, write_job
+from tests.site.budget.private_job import write_private_job
+from tests.site.budget.test_with_daemons import wait_until
 
 REFUSED = "FINISHED:CAN_NOT_SCHEDULE"
 SECRET = "patient 4711"
@@ -138,6 +142,34 @@ def test_without_share_logs_no_error_text_or_log_leaves_the_site(cluster, lead, 
     assert SECRET not in repr(list(lead.follow(job))) + lead.get_job_logs(job)
     assert SECRET not in (cluster.kits / "north" / "jobs" / job / "log.jsonl").read_text()
     assert not any(SECRET.encode() in data for data in files_in(cluster.kits / "hub" / "jobs" / job).values())
+
+
+def test_a_budget_closes_earlier_jobs_and_a_private_job_keeps_its_log_without_one(cluster, lead, allowed, tmp_path):
+    def use_of(site):
+        facts = lead.get_machine_info(site)
+        return {facts[name] is None for name in ("load", "memory_available", "disk_free")}
+
+    earlier = allowed["job_id"]
+    folder = write_private_job(tmp_path)
+    budget = {"epsilon": 3, "delta": 1e-5}
+    with policy(cluster, "south", share_logs=True, code=[make_bundle(folder).digest], privacy=budget):
+        assert (use_of("north"), use_of("south")) == ({False}, {True})
+        with pytest.raises(NotAuthorized, match=r"south refused.*policy \(privacy"):
+            lead.get_job_logs(earlier, "south")
+        with pytest.warns(UserWarning, match=r"not downloaded.*south refused.*policy \(privacy"):
+            lead.download_job_result(earlier, tmp_path / "earlier")
+
+        (hold := tmp_path / "hold").mkdir()
+        job = lead.submit_job(folder)
+        wait_until(lambda: len(list(hold.iterdir())) == 2)
+        assert use_of("north") == {True}
+        shutil.rmtree(hold)
+        lead.wait_for_job(job, timeout=90)
+        result = lead.download_job_result(job, tmp_path / "private")
+        assert (result.privacy["epsilon"], result.provenance["sites_with_budget"]) == (1, ["south"])
+        assert "n" in result.output("count")
+    with policy(cluster, "south", share_logs=True), pytest.raises(NotAuthorized, match="a private job lets no log"):
+        lead.get_job_logs(job, "south")
 
 
 def test_broken_settings_refuse_everything_and_are_quoted_at_the_site_only(cluster, lead, tmp_path):
