@@ -14,8 +14,10 @@ from msgspec import structs
 
 import ccwf
 from ccwf.errors import NotAuthorized, ProtocolError
+from ccwf.execution.calls import Call, Task
 from ccwf.gate import private_jobs
 from ccwf.gate.control_gate import ControlGate
+from ccwf.gate.kept_files import warning_of_kept_files
 from ccwf.gate.kinds import Kind
 from ccwf.gate.private_jobs import IN_A_PRIVATE_JOB, PROCESS_ENDED, SUM_FAILED, PrivateTasks, Treatment
 from ccwf.gate.request_gate import RequestGate
@@ -24,7 +26,7 @@ from ccwf.job.orders import require_can_start_from
 from ccwf.protocol import requests
 from ccwf.protocol.messages import Died, LogLine
 from ccwf.protocol.order import Order, StartingModel
-from ccwf.protocol.policy import ALLOW_ALL, PrivacyRule, rules_for
+from ccwf.protocol.policy import ALLOW_ALL, PrivacyRule, SiteRules, rules_for
 from ccwf.report.html.sections import sections
 from ccwf.report.recorded_result import RecordedResult
 from ccwf.report.terminal.summary import summary
@@ -249,6 +251,17 @@ def test_how_the_executors_process_ended_stays_in_the_log():
     emitted = []
     PrivateTasks("a", emitted.append).from_code(Died("it exited with code 17", killed=True))
     assert emitted == [LogLine(40, "it exited with code 17"), Died(PROCESS_ENDED, killed=True)]
+
+
+@pytest.mark.parametrize(("cost", "warnings"), [(None, 1), (COST, 0)])
+def test_the_server_does_not_hear_that_a_private_job_has_written_a_file(tmp_path, cost, warnings):
+    async def write(call):
+        ccwf.Context(workdir=tmp_path / "work").output("patient 17.txt").touch()
+
+    emitted = []
+    plans = [SimpleNamespace(name="mine", secure=False, privacy=cost)]
+    asyncio.run(warning_of_kept_files(write, tmp_path, SiteRules(), plans, emitted.append)(Call(Task.CALL, "a")))
+    assert len(emitted) == warnings
 
 
 def test_errors_keep_their_texts_at_the_site_whatever_share_logs_says():

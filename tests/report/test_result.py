@@ -30,7 +30,8 @@ def test_attributes_mirror_the_file_and_unknown_keys_and_a_bom_are_ignored(tmp_p
     assert {key: getattr(result, key) for key in document} == document
     assert result.directory == tmp_path
     members = {"directory", "load", "metrics", "model", "output"}
-    assert {name for name in dir(result) if name[0] != "_"} == {*document, *members}
+    assert {name for name in dir(result) if name[0] != "_"} == {*document, "privacy", *members}
+    assert result.privacy is None
     assert repr(result) == f"<JobResult 'digits' FINISHED:COMPLETED in {tmp_path}>"
 
 
