@@ -68,7 +68,7 @@ def _read(result: RecordedResult, index: int) -> Any:
 
 
 def _exhibits(use: str, output: Any) -> Exhibits:
-    if use == "statistics" and "epsilon" in output:
+    if use == "statistics" and isinstance(output, dict) and "epsilon" in output:
         exhibits = noisy_statistics_exhibits(msgspec.convert(output, NoisyStatisticsOutput))
     elif use == "statistics":
         exhibits = statistics_exhibits(msgspec.convert(output, StatisticsOutput))
