@@ -47,7 +47,8 @@ def _discrete_laplace(coins: "_Coins", candidates: int, scale: int) -> Integers:
     sizes = remainders + scale * multiples
     is_negative = coins.below(2, sizes.size) == 1
     is_kept = (multiples < _MAX_MULTIPLE) & ~(is_negative & (sizes == 0))  # or 0 would come under both signs
-    return np.where(is_negative, -sizes, sizes)[is_kept]
+    signed: Integers = np.where(is_negative, -sizes, sizes)[is_kept]
+    return signed
 
 
 class _Coins:
@@ -58,10 +59,10 @@ class _Coins:
 
     def below(self, bound: int, count: int) -> Integers:
         """Uniform integers from 0 to `bound` - 1."""
-        words = np.frombuffer(self._stream.update(bytes(8 * count)), "<i8") & (2**63 - 1)
+        words: Integers = np.frombuffer(self._stream.update(bytes(8 * count)), "<i8") & (2**63 - 1)
         if bound & (bound - 1) == 0:
             return words & (bound - 1)
-        draws = words % bound
+        draws: Integers = words % bound
         if (uneven := np.flatnonzero(words >= 2**63 - 2**63 % bound)).size:  # these would favour the low values
             draws[uneven] = self.below(bound, uneven.size)
         return draws

@@ -116,7 +116,7 @@ def _clipped(vectors: Array, terms: PatientSumTerms) -> Array:
         scaled[~np.isfinite(peaks) | (peaks == 0)] = 0
         lengths = np.sqrt(np.square(scaled).sum(axis=1))
         scaled *= np.nan_to_num(np.minimum(peaks / grid_step(terms), longest / lengths), posinf=0)[:, None]
-    integers = scaled.astype(np.int64)
+    integers: Array = scaled.astype(np.int64)
     # The guarantee rests on this exact check, and not on the floats above.
     integers[np.einsum("ij,ij->i", integers, integers) > math.floor(2 * Fraction(terms.rho) * STEPS**2)] = 0
     return integers
