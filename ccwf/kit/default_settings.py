@@ -99,7 +99,7 @@ policy:
   #min_cell: 5                # the smallest count, other than 0, that a study may show
   #secure: false              # true refuses jobs that are not secure; {{colluders: 2}} also those with under 4 sites
   # A budget of differential privacy over all jobs, as in {{epsilon: 3, delta: 1e-5, patient: mrn}}. Then only private
-  # jobs run here. Name your tables' column of ids as `patient`, or each row may be counted as another patient.
+  # jobs run here. `patient` is your tables' column of ids, or false if no patient has more than one row.
   #privacy: false
 """,
 }

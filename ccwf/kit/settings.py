@@ -300,12 +300,17 @@ def _privacy_rule(node: Node, findings: Findings) -> dict[str, Any] | None:
             problem = "has no value. It must be" if is_empty(node) else "must be"
             findings.fault(node, f"privacy {problem} a mapping such as {example}, or false.")
         return None
-    rule = Section(
-        node, _PRIVACY | {"patient": Annotated[str, Meta(min_length=1, max_length=1000)]}, "privacy", findings
-    )
+    rule = Section(node, _PRIVACY, "privacy", findings)
     for key in ("epsilon", "delta"):
         if key not in rule.nodes:
             rule.fault(key, f"privacy needs {key}, as in {example}.")
+    # There is no default, since a patient whose k rows counted as k patients would get k² times the budget.
+    column = rule.values.get("patient")
+    if "patient" not in rule.nodes or (column is not None and column.strip().lower() in ("", "true")):
+        choices = "the column of patient ids in this site's tables, or false if no patient has more than one row"
+        rule.fault("patient", f"privacy needs patient: {choices}.")
+    elif column and column.lower() == "false":  # and no other word for it: `No` may well be a column of ids
+        rule.values["patient"] = ""
     return rule.values
 
 

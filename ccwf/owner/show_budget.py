@@ -35,6 +35,7 @@ def _totals(balance: Balance, rule: PrivacyRule) -> str:
 
 def _total_lines(balance: Balance, rule: PrivacyRule) -> Iterator[tuple[str, str]]:
     yield "budget", cost_in_words(rule.budget)
+    yield "patient", f"all rows with one id in the column {rule.patient!r}" if rule.patient else "each row"
     yield "spent", f"rho {balance.spent:.4g}, which is epsilon {epsilon_for(balance.spent, rule.delta):.4g}"
     yield "reserved", f"rho {balance.reserved:.4g}"
     if epsilon := balance.epsilon_left(rule):
@@ -60,6 +61,7 @@ def _row(charge: Charge) -> list[str]:
 def _as_value(balance: Balance, rule: PrivacyRule | None) -> dict[str, Any]:
     return {
         "budget": rule and {"epsilon": rule.epsilon, "delta": rule.delta, "rho": rule.rho},
+        "patient": rule and (rule.patient or False),
         "spent": {"epsilon": rule and epsilon_for(balance.spent, rule.delta), "rho": balance.spent},
         "reserved": {"rho": balance.reserved},
         "left": rule and {"epsilon": balance.epsilon_left(rule), "rho": balance.left(rule)},

@@ -41,8 +41,8 @@ class PrivacyRule(Struct, frozen=True):
 
     epsilon: Epsilon
     delta: Delta
-    patient: Annotated[str, Meta(min_length=1, max_length=1000)] | None = None
-    """The column of the site's tables that tells which patient a row is about."""
+    patient: Annotated[str, Meta(max_length=1000)]
+    """The column of the site's tables that tells whose each row is. It is empty if no patient has two rows."""
 
     @property
     def budget(self) -> PrivacyCost:

@@ -112,7 +112,7 @@ class PinEntry(msgspec.Struct, frozen=True, tag="pin"):
 
 
 class PaymentEntry(msgspec.Struct, frozen=True, tag="payment"):
-    """What a private sum costs. It is written before the sum's function sees the data, and never taken back."""
+    """What a private sum costs. It is written before the sum's function sees the data."""
 
     slot: Slot
     rho: float
@@ -181,9 +181,10 @@ class SumJournal:
         return max(self._released.values(), default=None)
 
     @property
-    def rho_paid(self) -> float:
-        """What the job's private sums have cost the site."""
-        return math.fsum(payment.rho for payment in self.payments)
+    def rho_released(self) -> float:
+        """What the private sums cost whose input may have left. One that failed before that has shown nothing."""
+        latest = self.released
+        return math.fsum(payment.rho for payment in self.payments if latest is not None and payment.slot <= latest)
 
     def add(self, *entries: JournalEntry) -> None:
         """Append the entries, and wait until they are on the disk."""

@@ -151,7 +151,7 @@ def test_a_budget_closes_earlier_jobs_and_a_private_job_keeps_its_log_without_on
 
     earlier = allowed["job_id"]
     folder = write_private_job(tmp_path)
-    budget = {"epsilon": 3, "delta": 1e-5}
+    budget = {"epsilon": 3, "delta": 1e-5, "patient": False}
     with policy(cluster, "south", share_logs=True, code=[make_bundle(folder).digest], privacy=budget):
         assert (use_of("north"), use_of("south")) == ({False}, {True})
         with pytest.raises(NotAuthorized, match=r"south refused.*policy \(privacy"):

@@ -38,7 +38,7 @@ from tests.support.federation import run_job
 from tests.support.network import JOB
 
 COST = ccwf.PrivacyCost(3, 1e-5)
-BUDGET = PrivacyRule(8, 1e-5)
+BUDGET = PrivacyRule(8, 1e-5, "")
 CLIP = 2.0
 PATIENTS = "mrn,x\n" + "".join(f"p{number},{number % 3}\n" for number in range(12))
 ONE_MORE = {
@@ -232,13 +232,13 @@ def test_any_error_of_a_sum_leaves_as_one_sentence_ends_the_job_and_is_paid_for(
 
     async def story(federation):
         await federation.until(lambda: federation.over)
-        paid.append(SumJournal(federation.directory / "b").rho_paid)
+        paid.append(SumJournal(federation.directory / "b").rho_released)
 
     job = run_job(private(tries_again, rows), story=story, records=True)
     assert (job.error["site"], job.error["message"]) == ("b", SUM_FAILED)
     assert {entry.about for entry in job.sent["b"] if entry.kind == Kind.ERROR} == {SUM_FAILED}
     assert tries == [0]
-    assert paid[0] >= 0.01
+    assert paid == [0]  # since nothing has left
 
 
 def test_an_author_who_tests_a_workflow_gets_the_error_that_stays():

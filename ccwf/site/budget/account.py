@@ -63,6 +63,7 @@ class JournalSummary(NamedTuple):
 
     id: str
     paid: float
+    """The rho of the private sums whose input may have left."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Account:
         """None if the journal is missing or damaged."""
         with suppress(Error):
             journal = SumJournal(self._records.directory_of(job))
-            return JournalSummary(journal.id, journal.rho_paid)
+            return JournalSummary(journal.id, journal.rho_released)
         return None
 
     def paid_by(self, charge: Charge) -> float | None:

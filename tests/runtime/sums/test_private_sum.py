@@ -204,7 +204,7 @@ def test_the_journal_has_each_payment_once_and_a_damaged_one_is_no_refund(tmp_pa
         Outbox(tmp_path).pay(Slot(*slot), rho, budget=1)
     with pytest.raises(ccwf.Error, match=r"has spent 0\.75 of the 1 "):
         Outbox(tmp_path).pay(Slot(0, 0, 1), 0.26, budget=1)
-    assert SumJournal(tmp_path).rho_paid == 1.75
+    assert [payment.rho for payment in SumJournal(tmp_path).payments] == [0.25, 0.5, 1]
     (tmp_path / JOURNAL).write_bytes((tmp_path / JOURNAL).read_bytes()[:-5])
     with pytest.raises(ccwf.Error, match="damaged"):
         SumJournal(tmp_path)
@@ -240,8 +240,8 @@ def test_sites_that_differ_in_the_clip_fail_before_any_input_leaves(sent):
 )
 def test_a_tables_ids_come_from_the_policy_or_else_the_job_or_else_the_rows(tmp_path, of_policy, of_job, patients):
     (tmp_path / "t.csv").write_text("MRN,ward,age\n007,a,50\n7,b,61\n007,c,52\n,c,70\n007,a,53\n")
-    rule = f", patient: {of_policy}" if of_policy else ""
-    (tmp_path / "policy.yaml").write_text(f"policy:\n  privacy: {{epsilon: 1000, delta: 0.00001{rule}}}\n")
+    rule = f"{{epsilon: 1000, delta: 0.00001, patient: {of_policy}}}" if of_policy else "false"
+    (tmp_path / "policy.yaml").write_text(f"policy:\n  privacy: {rule}\n")
 
     def rows(value, ctx):
         frame = ctx.table(tmp_path / "t.csv", columns={"age": float}, patient=of_job)

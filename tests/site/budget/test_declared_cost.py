@@ -87,7 +87,7 @@ def test_no_resume_changes_which_sums_are_given(changes, completed):
 
 def test_a_policy_holds_a_job_without_daemons_to_its_budget(tmp_path):
     job = write_private_job(tmp_path)
-    policy = settings_with(tmp_path, "privacy: {epsilon: 1, delta: 1e-5}")
+    policy = settings_with(tmp_path, "privacy: {epsilon: 1, delta: 1e-5, patient: false}")
     run_job(job, policy=policy)
     with pytest.raises(Error, match=r"costs epsilon 1\.01 .* all jobs together epsilon 1 "):
         run_job(job, policy=policy, overrides={"count.eps": 1.01})
@@ -95,9 +95,10 @@ def test_a_policy_holds_a_job_without_daemons_to_its_budget(tmp_path):
         run_job(write_job(tmp_path / "plain"), policy=policy)
 
 
-def test_the_rule_is_read_as_written(tmp_path):
-    path = settings_with(tmp_path, "code: builtin, privacy: {epsilon: 3, delta: 1e-5, patient: 007}")
-    assert read_settings(path, SiteSettings).policy.privacy == PrivacyRule(3, 1e-5, "007")
+@pytest.mark.parametrize(("written", "column"), [("007", "007"), ("No", "No"), ("false", "")])
+def test_the_rule_is_read_as_written(tmp_path, written, column):
+    path = settings_with(tmp_path, f"code: builtin, privacy: {{epsilon: 3, delta: 1e-5, patient: {written}}}")
+    assert read_settings(path, SiteSettings).policy.privacy == PrivacyRule(3, 1e-5, column)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,9 @@ def test_the_rule_is_read_as_written(tmp_path):
         ("privacy: {epsilon: .inf, delta: 1e-5}", "not a finite number"),
         ("privacy: {epsilon: 3, delta: 1e-5, patients: mrn}", "Did you mean 'patient'"),
         ("privacy: {epsilon: 3, delta: 1e-5, patient: }", "patient has no value"),
+        ("privacy: {epsilon: 3, delta: 1e-5}", "needs patient"),
+        ("privacy: {epsilon: 3, delta: 1e-5, patient: true}", "needs patient"),
+        ("privacy: {epsilon: 3, delta: 1e-5, patient: ''}", "patient"),
         ("code: any, privacy: {epsilon: 3, delta: 1e-5}", "cannot go with 'code: any'"),
     ],
 )

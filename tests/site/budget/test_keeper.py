@@ -15,10 +15,10 @@ from ccwf.site.approval.terms import terms_of
 from ccwf.site.budget.account import ACCOUNT, Account
 from ccwf.site.budget.keeper import BudgetKeeper
 from ccwf.site.job_records import SiteJobRecord, SiteJobRecords
-from ccwf.storage.sum_journal import JOURNAL, PaymentEntry, Slot, SumJournal, begin_journal
+from ccwf.storage.sum_journal import JOURNAL, PaymentEntry, ReleaseEntry, Slot, SumJournal, begin_journal
 from tests.site.test_admission import LEAD
 
-RULE = PrivacyRule(3, 1e-5)
+RULE = PrivacyRule(3, 1e-5, "mrn")
 ONE = PrivacyCost(1.0, 1e-5).rho
 
 
@@ -41,9 +41,10 @@ class Site:
         self.records.put(order.job, SiteJobRecord(order=sign_order(LEAD, order), submitter=LEAD.signer))
         return order
 
-    def pay(self, order, share):
+    def pay(self, order, share, released=True):
         journal = SumJournal(self.records.directory_of(order.job))
-        journal.add(PaymentEntry(Slot(0, len(journal.payments), 0), order.rho * share))
+        slot = Slot(0, len(journal.payments), 0)
+        journal.add(PaymentEntry(slot, order.rho * share), *[ReleaseEntry(slot)] * released)
 
     def run(self, order, share=1, rule=RULE):
         self.pay(self.admit(order, rule), share)
@@ -105,6 +106,17 @@ def test_only_what_was_not_used_comes_back_and_a_resume_reserves_it_again(site):
     site.run(order_for(site.balance.epsilon_left(RULE)))
     with pytest.raises(NotAuthorized, match="That leaves"):
         site.admit(order)
+
+
+def test_a_sum_that_fails_before_its_input_leaves_costs_nothing_until_a_resume_sends_it(site):
+    site.pay(order := site.admit(order_for(1)), 0.25)
+    site.pay(order, 0.75, released=False)
+    assert site.figures == (0.25, 0.75)
+    site.keeper.release(order.job)
+    assert site.figures == (0.25, 0)
+    site.admit(order)
+    SumJournal(site.records.directory_of(order.job)).add(ReleaseEntry(Slot(0, 1, 0)))
+    assert site.figures == (1, 0)
 
 
 def test_nothing_comes_back_while_a_process_runs_or_may_start(site):
@@ -194,12 +206,12 @@ def test_a_job_whose_cost_cannot_be_stored_is_not_admitted(site):
 
 def test_jobs_from_before_the_policy_count_and_each_change_of_it_applies_to_all_that_was_spent(site):
     site.run(order_for(4), rule=None)
-    for rule in (RULE, PrivacyRule(4, 1e-5), PrivacyRule(4.5, 1e-9)):
+    for rule in (RULE, PrivacyRule(4, 1e-5, "mrn"), PrivacyRule(4.5, 1e-9, "mrn")):
         assert site.balance.left(rule) == 0
         with pytest.raises(NotAuthorized, match="allows no job"):
             site.admit(order_for(1), rule)
-    site.run(order_for(1), rule=PrivacyRule(4.5, 1e-5))
-    site.run(order_for(1), rule=PrivacyRule(4, 1e-3))
+    site.run(order_for(1), rule=PrivacyRule(4.5, 1e-5, "mrn"))
+    site.run(order_for(1), rule=PrivacyRule(4, 1e-3, "mrn"))
 
 
 def test_a_job_cannot_get_more_by_stating_a_larger_delta(site):

@@ -13,7 +13,7 @@ from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.site.budget.private_job import write_private_job
 
 ONE = PrivacyCost(1, 1e-5).rho
-RULE = {"epsilon": 1.6, "delta": 1e-5}  # room for 2.36 jobs of epsilon 1
+RULE = {"epsilon": 1.6, "delta": 1e-5, "patient": False}  # room for 2.36 jobs of epsilon 1
 
 
 def owner(cluster, command, site="north"):
@@ -53,17 +53,17 @@ def test_the_budget_outlasts_a_kill_a_deletion_a_clone_a_new_name_and_two_jobs_a
         hold.mkdir()
         owner(cluster, f"approve_job {first}")
         wait_until(lambda: len(list(hold.iterdir())) == 2)
-        assert figures(cluster) == (0.5, 0.5)
+        assert figures(cluster) == (0.25, 0.75)
 
         # Alone this one would fit, and also beside what the first has spent so far.
         assert "unfinished ones have reserved" in refusal(admin.clone_job(first, {"count.eps": 1.3}))
 
         cluster.stop("north", signal=signal.SIGKILL)
-        assert figures(cluster) == (0.5, 0.5)
+        assert figures(cluster) == (0.25, 0.75)
         admin.abort_job(first)
         admin.wait_for_job(first, PATIENCE)
         cluster.start("north")
-        wait_until(lambda: figures(cluster) == (0.5, 0))
+        wait_until(lambda: figures(cluster) == (0.25, 0))
 
         hold.rename(tmp_path / "held")
         admin.resume_job(first)
@@ -84,7 +84,7 @@ def test_the_budget_outlasts_a_kill_a_deletion_a_clone_a_new_name_and_two_jobs_a
         shown = inline.ccwf("owner", cluster.kits / "north", "-c", "show_budget").stdout
         assert "budget    epsilon 1.6 at delta 1e-05" in shown
         assert first[:8] in shown and clone[:8] in shown
-        assert owner(cluster, "show_budget")["left"]["rho"] == pytest.approx(PrivacyCost(**RULE).rho - 2 * ONE)
+        assert owner(cluster, "show_budget")["left"]["rho"] == pytest.approx(PrivacyCost(1.6, 1e-5).rho - 2 * ONE)
 
         (cluster.kits / "north/budget/account.json").unlink()
         assert "cannot tell what is left" in refusal(admin.submit_job(folder, {"count.eps": 0.1}))
