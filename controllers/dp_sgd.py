@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -56,6 +56,8 @@ class DpSgd(ccwf.ServerSideController):
 
     epsilon: float
     delta: float = 1e-5
+    unit: Literal["patient", "row"] = "patient"
+    """What the ids that `gradients` yields stand for."""
     clip: Annotated[float, Meta(ge=1e-9, le=1e9)] = 1.0
     """The greatest length that one patient's gradient may have, over all trained tensors together."""
     lr: Annotated[float, Meta(gt=0, le=1e9)]
@@ -63,7 +65,7 @@ class DpSgd(ccwf.ServerSideController):
     """Names or patterns of the tensors to train, by default all parameters. The data must not decide that."""
 
     def privacy_cost(self) -> ccwf.PrivacyCost:
-        return ccwf.PrivacyCost(self.epsilon, self.delta)
+        return ccwf.PrivacyCost(self.epsilon, self.delta, self.unit)
 
     def needs(self) -> set[str]:
         return {"model", "call:gradients"}
@@ -72,16 +74,29 @@ class DpSgd(ccwf.ServerSideController):
         if self.trainable == []:
             yield "trainable", "trainable is empty. Leave it out to train all parameters."
 
+    def _check_frozen(self, parameters: list[str]) -> None:
+        # `gradients` would lack them, which would show only after budget was spent, and only in the site's log.
+        for name in parameters:
+            if any(_matches(name, pattern) for pattern in self.trainable or ["*"]):
+                raise ccwf.Error(
+                    f"the model's parameter {name!r} is frozen, and dp_sgd would train it. "
+                    'Let `trainable` name only the others, as in trainable: ["head.*"]'
+                )
+
     def trained_shapes(self, parameters: ccwf.Weights) -> dict[str, tuple[int, ...]]:
         """The shape of each of `parameters` that `trainable` names."""
         if not parameters:
             raise ccwf.Error("the model has no parameter to train. Its tensors must be floats, such as float32")
         trained: set[str] = set()
         for pattern in self.trainable or ["*"]:
-            if not (names := [name for name in parameters if name == pattern or fnmatchcase(name, pattern)]):
+            if not (names := [name for name in parameters if _matches(name, pattern)]):
                 raise ccwf.Error(
                     f"trainable has {pattern!r}, which matches none of the model's parameters, such as "
                     f"{list(parameters)[-1]!r}. Buffers are no parameters, and tied ones go by their first name"
                 )
             trained.update(names)
         return {name: values.shape for name, values in parameters.items() if name in trained}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

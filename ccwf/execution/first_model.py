@@ -4,6 +4,7 @@ import operator
 import re
 from importlib import import_module
 from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,12 @@ def load_first_model(job: LoadedJob, ctx: Context, tables: SiteTables) -> object
             "tensors in weights.local from its own: they are never sent. Only the starting site's other tensors count"
         )
     return read_entries(path, warn=ctx._warn)
+
+
+def frozen_parameters(model: Any) -> list[str]:
+    """The names of a PyTorch module's parameters that need no gradient. Any other kind of model has none."""
+    named = model.named_parameters() if callable(getattr(model, "named_parameters", None)) else ()
+    return [name for name, parameter in named if not getattr(parameter, "requires_grad", True)]
 
 
 def pack_first_model(weights: object, job: LoadedJob, ctx: Context) -> Packed:

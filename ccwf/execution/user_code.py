@@ -33,7 +33,7 @@ from ..workflow.value_codec import NO_STATE, freeze, thaw
 from .call_values import Counted, pack_call_value, tensor_names, value_for_function
 from .calls import Call, Outcome, Task
 from .disclosure import Disclosure
-from .first_model import load_first_model, pack_first_model
+from .first_model import frozen_parameters, load_first_model, pack_first_model
 from .left_out_warnings import left_out_warnings
 from .lent_file import LentFile
 from .loaded_job import LoadedJob
@@ -145,8 +145,7 @@ class UserCode:
             case Task.FREE_MEMORY:  # which the process does around every rare task
                 return Outcome()
             case Task.MODEL if self._job.model or Task.MODEL not in offered:
-                first = pack_first_model(load_first_model(self._job, ctx, self._tables), self._job, ctx)
-                return Outcome(split.split_first_model(first))
+                return self._first_model(load_first_model(self._job, ctx, self._tables), call, ctx, split)
             case Task.EXPORT if executor is not None:
                 _, directory = self._places(call.site)
                 weights = call.model.copy() if call.model else None
@@ -161,6 +160,11 @@ class UserCode:
                 return self._run_offered(executor, call, ctx, split)
             case task:
                 raise Error(f"the workflow needs `{task}`, which the job's executor does not offer")
+
+    def _first_model(self, weights: object, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
+        if self._job.privacy:
+            self._job.workflows[call.workflow].controller._check_frozen(frozen_parameters(weights))
+        return Outcome(split.split_first_model(pack_first_model(weights, self._job, ctx)))
 
     def _call_function(self, call: Call, ctx: Context, split: LocalSplit) -> Outcome:
         assert call.value is not None
@@ -217,7 +221,7 @@ class UserCode:
         if task is Task.EVALUATE:
             return Outcome(score=_score(result, {}))
         if task is Task.MODEL:
-            return Outcome(split.split_first_model(pack_first_model(result.weights, self._job, ctx)))
+            return self._first_model(result.weights, call, ctx, split)
         if call.model is None:
             return Outcome(split.split_submitted_model(pack(result.weights)), _score(replace(result, metrics={}), {}))
         try:
@@ -277,6 +281,7 @@ class UserCode:
             _tables=self._tables,
             _in_private_sum=call.private_sum is not None,
             _patient_column=call.private_sum.patient_column if call.private_sum else None,
+            _protects_rows=any(cost.unit == "row" for cost in job.privacy),
             _on_table=self._on_logged,
             _recovery=Recovery(
                 attempt=job.attempt,

@@ -49,8 +49,14 @@ def job_faults(model: str | None, local: Sequence[str], executor: Executor | Non
 
 
 def mixture_faults(workflows: Sequence[Workflow]) -> Iterator[tuple[str, str]]:
-    """Yield (name, fault) for each workflow without a cost in a job where another has one."""
-    private = [workflow.name for workflow in workflows if workflow.controller.privacy_cost() is not None]
+    """Yield (name, fault) for each workflow without a cost in a job where another has one, or with another unit."""
+    costs = {workflow.name: workflow.controller.privacy_cost() for workflow in workflows}
+    private = [name for name, cost in costs.items() if cost is not None]
+    units = [(name, cost.unit) for name, cost in costs.items() if isinstance(cost, PrivacyCost)]
+    for name, unit in units:
+        if unit != units[0][1]:
+            fact = f"{units[0][0]} protects each {units[0][1]} and {name} each {unit}, so their costs do not add up"
+            yield name, f"{fact}. Give them the same unit."
     for name, _, controller, _ in workflows if private else ():
         if name not in private:
             fact = f"{private[0]} is private and {name} is not, so the job's epsilon would not cover all that it shows"

@@ -140,7 +140,7 @@ def make_plan(index: int, workflow: Workflow, sites: Sequence[str], seed: int) -
 def privacy_of(controller: ServerSideController) -> PrivacyCost | None:
     """A checked workflow's cost, in floats. A whole number would be signed with other bytes than it is read with."""
     cost = controller.privacy_cost()
-    return None if cost is None else PrivacyCost(float(cost.epsilon), float(cost.delta))
+    return None if cost is None else PrivacyCost(float(cost.epsilon), float(cost.delta), cost.unit)
 
 
 def contributors_of(controller: ServerSideController, participants: Sequence[str]) -> tuple[str, ...]:

@@ -24,9 +24,11 @@ def privacy_claim(result: RecordedResult) -> PrivacyClaim | None:
     return PrivacyClaim(
         f"It is differentially private for each {unit}, with epsilon {epsilon} and delta {delta} (rho {rho}).",
         [
-            f"Each site's ids must put all rows of a {unit} together. In a table without ids, each row counts as one.",
-            f"A {unit} who is at k sites costs k times rho.",
-            f"The job's code must make each row from one {unit} alone. Only the owners' approval checks that.",
+            "The job uses no patient ids, so a patient with k rows at a site costs k squared times rho."
+            if unit == "row"
+            else "Each site's ids must put all rows of a patient together.",
+            "A patient who is at k sites costs k times rho.",
+            f"The job's code must compute each {unit}'s part on its own. Only the owners' approval checks that.",
             _budgets(result),
             "The guarantee does not cover when the sites sent their messages, nor whether the job failed.",
         ],

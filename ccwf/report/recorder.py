@@ -191,7 +191,7 @@ def entry_of(document: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _privacy_entry(cost: PrivacyCost) -> schema.PrivacyEntry:
-    return schema.PrivacyEntry(epsilon=cost.epsilon, delta=cost.delta, rho=cost.rho, unit="patient")
+    return schema.PrivacyEntry(epsilon=cost.epsilon, delta=cost.delta, rho=cost.rho, unit=cost.unit)
 
 
 def _error_entry(failure: events.Failure) -> schema.ErrorEntry:

@@ -40,10 +40,23 @@ class SiteRole(JobRole):
         self._client: ClientSideController | None = None  # of the workflow that was last configured
         self._started = asyncio.Event()  # set when the server sends the present view's `Start`
 
+    def _check_patient_column(self) -> None:
+        for plan, workflow in zip(self._plans, self._job.workflows, strict=True):
+            if (
+                self._rules.privacy is None
+                and self._site in plan.members
+                and workflow.controller._needs_patient_column()
+            ):
+                raise NotAuthorized(
+                    f"neither {plan.name} nor the site's policy says whose each row is. Give {plan.name} the column of "
+                    "ids, as in `patient: mrn`, or `unit: row` to protect single rows only"
+                )
+
     async def run(self, messages: Callable[[], Awaitable[Down]]) -> None:
         """Refuse the job if one of its workflows breaks the site's policy, and else serve it until cancelled."""
         try:
             check_plans(self._rules, self._site, self._plans)
+            self._check_patient_column()
         except NotAuthorized as error:
             self._emit(Died(f"it refused the job: {error}", refused=True))
             return

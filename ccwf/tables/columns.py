@@ -100,9 +100,8 @@ class Column:
             numerals = numerals.mask(self._folded.isin(_BOOLEANS), self._folded.replace(_BOOLEANS))
             numbers = _floats(numerals, numerals.str.fullmatch(_NUMBER).astype(bool) & ~self._is_missing)
             values: pd.Series[Any] = numbers.mask(numbers.abs() == np.inf)
-        elif kind is None or isinstance(kind, type):
-            return self.read(kind)
         else:
+            assert isinstance(kind, Sequence)
             values = self._as_levels(kind, others_are_missing=True)
         if (is_bad := values.isna() & ~self._is_missing).any():
             problem = "is no number" if kind is float else "is none of the job's levels"

@@ -79,7 +79,9 @@ class Context:
     _tables: SiteTables = field(default_factory=SiteTables, repr=False)
     _in_private_sum: bool = field(default=False, repr=False)
     _patient_column: str | None = field(default=None, repr=False)
-    """The `patient` of the site's privacy policy."""
+    """The `patient` of the site's privacy policy. It is empty if that says that each row is a patient."""
+    _protects_rows: bool = field(default=False, repr=False)
+    """Whether the unit of the job's privacy is the row."""
     _on_table: Callable[[TableShape], None] = field(default=lambda shape: None, repr=False)
     """Has the server compare a table with those of the other sites."""
 
@@ -105,16 +107,37 @@ class Context:
         stands for all others. `attrs` has the `digest` of the file and its settings, and the columns' `places`.
 
         In the function of a `private_sum`, the index has the patients' ids. They are taken out of the column that the
-        site's policy names, or else of the column `patient`. Without either, each row is a patient. A cell
-        that is not of the kind which `columns` gives is missing there, since an error would tell of one patient.
+        site's policy names, or else of the column `patient`. A job whose unit is the row needs neither.
+        `columns` must give each column's kind there, and a cell that is not of it is missing: an error would tell of
+        one patient.
         """
+        if self._in_private_sum:
+            self._check_private_table(columns, complete or study, patient)
         file = self._tables.locate(path, self.site, self.data)
         frame = self._read_table(file, columns, complete, settings, invent, study)
         if not self._in_private_sum and patient is None:
             return frame
         from ..tables.patients import indexed_by_patient
 
-        return indexed_by_patient(frame, file, self._patient_column or patient, settings or {}, self._tables)
+        column = patient if self._patient_column is None else self._patient_column
+        return indexed_by_patient(frame, file, column or None, settings or {}, self._tables)
+
+    def _check_private_table(self, columns: Columns | None, may_refuse_cells: bool, patient: str | None) -> None:
+        where = "in the function of a private_sum, ctx.table"
+        if not isinstance(columns, Mapping) or any(kind is None for kind in columns.values()):
+            raise Error(
+                f"{where} needs each column's kind, as in columns={{'age': float, 'sex': ['f', 'm']}}. "
+                "Otherwise one patient's cell could change how the others are read"
+            )
+        if may_refuse_cells:
+            raise Error(f"{where} takes neither complete nor study, since one cell would fail the job. Use .dropna()")
+        if self._protects_rows and patient:
+            raise Error(f"{where} takes no `patient` if the workflow has `unit: row`")
+        if not (self._protects_rows or patient) and self._patient_column is None:
+            raise Error(
+                f"{where} must know whose each row is. Name the column of ids, as in patient='mrn', "
+                "or give the workflow `unit: row` to protect single rows only"
+            )
 
     def _read_table(
         self,

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -34,6 +34,8 @@ class PrivacyCost(Struct, frozen=True):
 
     epsilon: float
     delta: float
+    unit: Literal["patient", "row"] = "patient"
+    """With "row" the workflow does not know whose each row is, and so protects single rows only."""
 
     @property
     def rho(self) -> float:
@@ -51,6 +53,8 @@ def cost_fault(cost: object) -> str | None:
     ):
         if type(value) not in (int, float) or not least <= value <= most:
             return f"{name} must be a number from {least:g} to {most:g}, not {value!r:.40}"
+    if cost.unit not in ("patient", "row"):
+        return f"unit must be patient or row, not {cost.unit!r:.40}"
     return None
 
 
@@ -59,11 +63,11 @@ def total_rho(costs: Sequence[PrivacyCost]) -> float:
 
 
 def total_cost(costs: Sequence[PrivacyCost]) -> PrivacyCost:
-    """What these workflows cost together, at the least δ among them. There must be at least one."""
+    """What these workflows cost together, at the least δ among them. There is at least one, and all have one unit."""
     if len(costs) == 1:
         return costs[0]
     delta = min(cost.delta for cost in costs)
-    return PrivacyCost(epsilon_for(total_rho(costs), delta), delta)
+    return PrivacyCost(epsilon_for(total_rho(costs), delta), delta, costs[0].unit)
 
 
 def fits(rho: float, budget: float) -> bool:
@@ -103,7 +107,8 @@ def largest_epsilon(rho: float, delta: float) -> float:
 
 
 def cost_in_words(cost: PrivacyCost) -> str:
-    return f"epsilon {cost.epsilon:.6g} at delta {cost.delta:g} (rho {cost.rho:.4g})"
+    words = f"epsilon {cost.epsilon:.6g} at delta {cost.delta:g} (rho {cost.rho:.4g})"
+    return f"{words} for each row" if cost.unit == "row" else words
 
 
 def _epsilon_at(order: float, rho: float, delta: float) -> float:

@@ -92,6 +92,13 @@ class ServerSideController(Configurable):
         """Yield (argument, fault) for arguments that do not suit so many participants."""
         return ()
 
+    def _needs_patient_column(self) -> bool:
+        """Whether the workflow reads a table whose column of patient ids each site's policy has to name."""
+        return False
+
+    def _check_frozen(self, parameters: list[str]) -> None:
+        """Raise an Error if the first model must not be a PyTorch module in which these need no gradient."""
+
     def foresee(self) -> Iterable[tuple[str, str]]:
         """Yield (argument, warning) for arguments that are sound, but may not do what their author meant."""
         return ()

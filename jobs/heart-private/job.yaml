@@ -8,6 +8,7 @@ workflows:
   - use: dp_sgd
     epsilon: 3  # for all rounds together
     delta: 1.0e-5
+    unit: row  # the files have no ids, and one row for each patient
     clip: 2
     lr: 0.27
     num_rounds: 30

@@ -98,6 +98,17 @@ def test_a_pattern_that_matches_nothing_is_named_before_any_data_is_read():
         train(lambda weights, ctx: pytest.fail("read"), arguments=ARGUMENTS | {"trainable": ["norm.*"]})
 
 
+@pytest.mark.parametrize("trainable", [None, ["*.weight"]])
+def test_a_frozen_parameter_that_would_be_trained_is_named_before_anything_is_paid(trainable):
+    nn = pytest.importorskip("torch").nn
+
+    def make(ctx):
+        return nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+
+    with pytest.raises(ccwf.Error, match=r"'0\.weight' is frozen, and dp_sgd would train it"):
+        train(lambda weights, ctx: pytest.fail("read"), make, ARGUMENTS | {"trainable": trainable})
+
+
 def test_the_tensors_that_are_not_replaced_become_one_frozen_part():
     async def two_steps():
         once = await ccwf.Model(first_model()).replace({"head.bias": [1]})

@@ -126,11 +126,47 @@ def test_the_stated_noise_is_how_much_the_figures_vary(tmp_path):
         ({"columns": ["stage"]}, "not among the columns"),
         ({"bounds": None, "categorical": None, "by": None}, "no column with bounds"),
         ({"patient": "AGE"}, "holds the patients' ids"),
+        ({"unit": "row"}, "for a table without ids"),
     ],
 )
 def test_what_the_data_would_decide_is_asked_of_the_job(change, words):
     assert list(Statistics(**ARGUMENTS).check()) == []
     assert any(words in fault for _, fault in Statistics(**ARGUMENTS | change).check())
+
+
+def test_without_ids_the_job_must_say_so_and_the_report_then_speaks_of_rows(tmp_path):
+    patients(30).to_csv(tmp_path / "t.csv", index=False)
+    (tmp_path / "job").mkdir()
+
+    def run(*units):
+        workflows = [{"use": "statistics", "epsilon": 1, "bounds": {"age": [0, 99]}, "unit": unit} for unit in units]
+        workflows[1:] = [workflow | {"name": "second"} for workflow in workflows[1:]]
+        (tmp_path / "job/job.yaml").write_text(f"sites: 3\ntable: '{{data}}/t.csv'\nworkflows: {workflows}")
+        return run_job(tmp_path / "job", data=tmp_path)
+
+    with pytest.raises(ccwf.Error, match="neither statistics nor the site's policy says whose each row is"):
+        run("patient")
+    with pytest.raises(ccwf.Error, match="Give them the same unit"):
+        run("patient", "row")
+    result = run("row", "row")
+    assert result.privacy["unit"] == "row"
+    assert "private for each row" in summary(result) and " rows, at epsilon 1" in summary(result)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"columns": None}, "each column's kind"),
+        ({"columns": ["x"]}, "each column's kind"),
+        ({"columns": {"x": None}}, "each column's kind"),
+        ({"complete": True}, "neither complete nor study"),
+        ({"study": True}, "neither complete nor study"),
+        ({"patient": None}, "must know whose each row is"),
+    ],
+)
+def test_a_private_sum_refuses_a_way_to_read_that_depends_on_cells_before_it_opens_the_file(change, words):
+    with pytest.raises(ccwf.Error, match=words):
+        ccwf.Context(_in_private_sum=True).table("none.csv", **{"columns": {"x": float}, "patient": "id"} | change)
 
 
 def test_in_a_private_sum_no_cell_changes_how_another_is_read(tmp_path):

@@ -1,6 +1,7 @@
-"""The output of `statistics` with `epsilon`: each figure with its noise. Its counts are of patients."""
+"""The output of `statistics` with `epsilon`: each figure with its noise. Its counts are of its `unit`."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec import Struct
 
@@ -47,26 +48,28 @@ class NoisyStatisticsOutput(NoisyGroup):
     """What the report reads of the output of `statistics` with `epsilon`."""
 
     epsilon: float
+    unit: Literal["patient", "row"] = "patient"
     by: str | None = None
     groups: dict[str, NoisyGroup] = {}
 
 
 def noisy_statistics_exhibits(output: NoisyStatisticsOutput) -> Exhibits:
+    counted = f"{output.unit}s"
     parts: list[PaperTable | PaperFigure] = [_characteristics(output)]
     for name, column in output.columns.items():
         if column.histogram:
             chart = histogram_chart(column.histogram)
-            chart.layout["yaxis"]["title"] = {"text": "patients"}
+            chart.layout["yaxis"]["title"] = {"text": counted}
             chart.note += f" Each bar has noise of ± {_size(column.noise.histogram)}."
             parts.append(PaperFigure(name, chart))
     groups: dict[str | None, NoisyGroup] = {None: output}
     groups.update(output.groups.items())
-    files = {"characteristics.csv": list(_characteristics_file(groups))}
+    files = {"characteristics.csv": list(_characteristics_file(groups, counted))}
     if bins := list(_bins(groups)):
         files["histograms.csv"] = [["group", "column", "from", "below", "count", "noise"], *bins]
     by = f", by {output.by}" if output.by else ""
     headline = (
-        f"Characteristics of about {output.rows:,} patients{by}, at epsilon {output.epsilon:g}. "
+        f"Characteristics of about {output.rows:,} {counted}{by}, at epsilon {output.epsilon:g}. "
         "After each ± is the standard deviation of the noise that was added."
     )
     return Exhibits(headline, parts, files)
@@ -74,7 +77,7 @@ def noisy_statistics_exhibits(output: NoisyStatisticsOutput) -> Exhibits:
 
 def _characteristics(output: NoisyStatisticsOutput) -> PaperTable:
     groups = [output, *output.groups.values()]
-    rows = [PaperRow("patients", [_count(group.rows, group.noise["rows"]) for group in groups])]
+    rows = [PaperRow(f"{output.unit}s", [_count(group.rows, group.noise["rows"]) for group in groups])]
     for name, overall in output.columns.items():
         columns = [group.columns[name] for group in groups]
         if overall.bounds:
@@ -113,11 +116,11 @@ def _size(noise: float | None) -> str:
     return rounded(noise, noise and 10 * noise)
 
 
-def _characteristics_file(groups: dict[str | None, NoisyGroup]) -> Iterator[list[Value]]:
+def _characteristics_file(groups: dict[str | None, NoisyGroup], counted: str) -> Iterator[list[Value]]:
     """A row for each figure, so that each has its noise beside it."""
     yield ["group", "column", "level", "figure", "value", "noise"]
     for level_of_by, group in groups.items():
-        yield [level_of_by, None, None, "patients", group.rows, group.noise["rows"]]
+        yield [level_of_by, None, None, counted, group.rows, group.noise["rows"]]
         for name, column in group.columns.items():
             for figure in ("count", "missing", *(("mean", "std") if column.bounds else ())):
                 yield [level_of_by, name, None, figure, getattr(column, figure), getattr(column.noise, figure)]

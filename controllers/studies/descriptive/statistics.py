@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -156,16 +156,21 @@ class Statistics(Study):
     """A column of levels. Each level gets figures of its own, beside those of all rows."""
 
     epsilon: float | None = None
-    """Makes the figures differentially private, at this cost. The next three arguments are only for that."""
+    """Makes the figures differentially private, at this cost. The next four arguments are only for that."""
     delta: float | None = None
     bounds: dict[str, list[float]] | None = None
     patient: str | None = None
     """The column of patient ids, at a site whose policy names none."""
+    unit: Literal["patient", "row"] | None = None
+    """By default patient. Row is for a table without ids, of which only single rows can be protected."""
 
     def privacy_cost(self) -> ccwf.PrivacyCost | None:
-        return (
-            None if self.epsilon is None else ccwf.PrivacyCost(self.epsilon, 1e-5 if self.delta is None else self.delta)
-        )
+        if self.epsilon is None:
+            return None
+        return ccwf.PrivacyCost(self.epsilon, 1e-5 if self.delta is None else self.delta, self.unit or "patient")
+
+    def _needs_patient_column(self) -> bool:
+        return self.epsilon is not None and not self.patient and self.unit != "row"
 
     def stated(self) -> StatedColumns:
         given = self.categorical or {}
@@ -188,6 +193,8 @@ class Statistics(Study):
             yield "columns", "columns is empty. Leave it out to describe all."
         if self.epsilon is not None:
             yield from self.stated().faults()
-        for argument in ("delta", "bounds", "patient"):
+        if self.patient is not None and self.unit == "row":
+            yield "unit", "unit: row is for a table without ids. Leave it out, or patient."
+        for argument in ("delta", "bounds", "patient", "unit"):
             if self.epsilon is None and getattr(self, argument) is not None:
                 yield argument, f"{argument} is for private statistics. Give epsilon too, or leave {argument} out."

@@ -56,7 +56,9 @@ class ListedColumn:
 
     def of_rows(self, codes: NDArray[np.int64]) -> Floats:
         """`codes` are positions in `levels`, or -1."""
-        return np.eye(self.width)[codes + 1]
+        added = np.zeros((len(codes), self.width))
+        added[np.arange(len(codes)), codes + 1] = 1
+        return added
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class Totals:
         kinds: dict[str, Any] = {
             name: column.levels if isinstance(column, ListedColumn) else float for name, column in self.columns.items()
         }
-        table = ctx.table(columns=kinds | ({self.by: self.groups} if self.by else {}), patient=self.patient)
+        kinds |= {self.by: self.groups} if self.by else {}
+        table = ctx.table(columns=kinds, patient=self.patient)
+        for name in kinds.keys() - set(table.columns):
+            raise ccwf.Error(f"{name!r} holds this site's patient ids, so it cannot be described")
         table = table[table.index.notna()]
         patients, _ = table.index.factorize()
         shares = 1 / np.bincount(patients)[patients]

@@ -91,5 +91,5 @@ async def describe_privately(client: ccwf.ClientSideController, layout: Totals, 
         noise = layout.clip * math.sqrt(len(client.sites) / (2 * cost.rho))
         figures = await asyncio.to_thread(NoisyFigures(layout, noise).output, summed["totals"])
         about: dict[str, Any] = {"study": "statistics", "min_cell": None, "secure": client.settings.secure}
-        about |= {"epsilon": cost.epsilon, "delta": cost.delta}
+        about |= {"epsilon": cost.epsilon, "delta": cost.delta, "unit": cost.unit}
         await client.commit(client.rounds[0], None, output=about | figures, final=True)
