@@ -28,16 +28,15 @@ class DpSgdClient(ccwf.ClientSideController):
         rho = settings.privacy_cost().rho
         model = await self.starting_model(shared=True)
         shapes = settings.trained_shapes(await model.parameters())
-        if self.checkpoint:
-            patients = self.checkpoint.state["patients"]
-        else:
-            patients = await self._count_patients(model, rho * COUNT_SHARE)
+        patients = self.checkpoint.state["patients"] if self.checkpoint else None
 
         rho_of_round = rho * (1 - COUNT_SHARE) / settings.num_rounds
         for round in self.rounds:
             total = await self.private_sum(
                 ("gradients", round), "gradients", model, shapes=shapes, clip=settings.clip, rho=rho_of_round
             )
+            if patients is None:  # only now, so that gradients which do not fit fail the job before a sum has left
+                patients = await self._count_patients(model, rho * COUNT_SHARE)
             weights = await model.parameters()
             model = await model.replace({name: weights[name] - settings.lr * total[name] / patients for name in shapes})
             if self.site == (self.starting_site or self.sites[0]):
@@ -75,7 +74,7 @@ class DpSgd(ccwf.ServerSideController):
             yield "trainable", "trainable is empty. Leave it out to train all parameters."
 
     def _check_frozen(self, parameters: list[str]) -> None:
-        # `gradients` would lack them, which would show only after budget was spent, and only in the site's log.
+        # `gradients` would lack them, and only the site's log would say so.
         for name in parameters:
             if any(_matches(name, pattern) for pattern in self.trainable or ["*"]):
                 raise ccwf.Error(

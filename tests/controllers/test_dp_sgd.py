@@ -109,6 +109,15 @@ def test_a_frozen_parameter_that_would_be_trained_is_named_before_anything_is_pa
         train(lambda weights, ctx: pytest.fail("read"), make, ARGUMENTS | {"trainable": trainable})
 
 
+def test_gradients_of_other_tensors_fail_the_job_before_any_sum_is_made(monkeypatch):
+    totals = []
+    decode = private_input.PrivateInput.decode
+    monkeypatch.setattr(private_input.PrivateInput, "decode", lambda *given: (totals.append(1), decode(*given))[1])
+    with pytest.raises(ccwf.Error, match="private_sum"):
+        train(arguments=ARGUMENTS | {"trainable": None})
+    assert not totals
+
+
 def test_the_tensors_that_are_not_replaced_become_one_frozen_part():
     async def two_steps():
         once = await ccwf.Model(first_model()).replace({"head.bias": [1]})
