@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 import ccwf
 
@@ -34,6 +35,10 @@ class Split:
         x, y = self._test
         guess = self._task.logits(weights, x) > 0 if self.job == "heart" else (x @ weights["weight"]).argmax(axis=1)
         return float(np.mean(guess == y))
+
+    def reference_accuracy(self):
+        """That of scikit-learn's logistic regression, nearly unpenalised, on the pooled rows."""
+        return LogisticRegression(C=100, max_iter=2000).fit(*self._train).score(*self._test)
 
     def train(self, rho, clip, lr, num_rounds, rng):
         """With a `rho` of infinity there is no noise, and with such a `clip` no clipping."""
