@@ -28,6 +28,7 @@ from ..server.backup import discard_stale_log
 from ..server.connections import Connections
 from ..server.daemon import Server, ServerConfig, open_server
 from ..simulation.backend import Backend
+from ..site.budget.account import require_account_moved
 from ..site.daemon import Site, SiteConfig
 from ..storage.local_copies import SITES
 from ..wire.sockets import new_context
@@ -127,6 +128,8 @@ def serve_site(path: Path) -> None:
     kit = open_kit(path, "site")
     settings = settings_reader(kit.directory)
     state = state_folder(kit, settings().state)
+    if settings().policy.privacy is not None:
+        require_account_moved(kit.directory, state)
     config = SiteConfig(
         identity=kit.identity,
         server=settings().server or kit.server,

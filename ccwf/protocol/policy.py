@@ -143,7 +143,7 @@ def check_order(rules: SiteRules, order: Order, admins: Iterable[Signer]) -> Non
         pinned = rules.secure.sites
         _check_secure(rules.secure, order.secure, [site for site in order.sites if pinned is None or site in pinned])
     if rules.privacy is not None:
-        _check_private(bool(order.privacy))
+        _check_private(rules.privacy, order.privacy)
     if not isinstance(rules.code, tuple):
         return
     if order.bundle not in rules.code:
@@ -169,17 +169,21 @@ def _check_secure(rule: SecureRule, is_secure: bool, contributors: Sequence[str]
         )
 
 
-def _check_private(is_private: bool) -> None:
-    if not is_private:
+def _check_private(rule: PrivacyRule, costs: Sequence[PrivacyCost]) -> None:
+    if not costs:
         raise NotAuthorized(
             "the job is not differentially private, which its policy (privacy) requires: "
             "its updates, counts and metrics would leave without noise"
+        )
+    if rule.patient and any(cost.unit == "row" for cost in costs):
+        raise NotAuthorized(
+            "the job has `unit: row`, and its policy (privacy) protects patients, who may have several rows there"
         )
 
 
 def _check_cost(rule: PrivacyRule, costs: Sequence[PrivacyCost]) -> None:
     """A simulated site keeps no account, so this is all that holds its one job to the budget."""
-    _check_private(bool(costs))
+    _check_private(rule, costs)
     if not fits(total_rho(costs), rule.rho):
         raise NotAuthorized(
             f"the job costs {cost_in_words(total_cost(costs))}, "

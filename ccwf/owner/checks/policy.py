@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...errors import ConfigError, listing
 from ...gate.rules import why_files_stay
+from ...site.approval.intake import SHORT_ID
 from ..session import OwnerSession
 from .verdict import Verdict
 
@@ -27,7 +28,11 @@ def check_privacy_rule(session: OwnerSession) -> Iterator[Verdict]:
         return
     if (rule := session.settings().policy.privacy) is None:
         return
-    if epsilon := balance.epsilon_left(rule):
+    running = set(session.jobs.running())
+    if earlier := [job.id[:SHORT_ID] for job in session.jobs.ran_without_noise() if job.id in running]:
+        fix = "A running job keeps the policy that it started with. End it with abort_job."
+        yield Verdict("privacy", f"a job from before the rule still runs without noise: {listing(earlier)}", fix)
+    elif epsilon := balance.epsilon_left(rule):
         yield Verdict("privacy", f"only private jobs run here, and the budget has room for epsilon {epsilon:g}")
     else:
         yield Verdict("privacy", "only private jobs run here, and the budget has room for no more")

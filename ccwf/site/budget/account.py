@@ -14,7 +14,8 @@ from msgspec import Struct, structs
 
 from ...codec import decode
 from ...errors import ConfigError, DiskFault, Error, NotAuthorized
-from ...kit.files import KitDocument, load, store
+from ...kit.files import LOCK, KitDocument, load, store
+from ...kit.settings_in_force import REISSUED
 from ...protocol.order import Order
 from ...protocol.policy import PrivacyRule
 from ...storage.sum_journal import SumJournal
@@ -173,6 +174,19 @@ class Account:
         """The charge with what the job's journal has gained since it was written."""
         paid = None if fits(charge.rho, charge.spent) else self.paid_by(charge)
         return charge if paid is None else structs.replace(charge, spent=paid)
+
+
+def require_account_moved(kit: Path, state: Path) -> None:
+    """Raise a ConfigError if a reissued kit is to start its budget afresh, in a folder where no daemon has run.
+
+    The site has existed before, so that folder has probably taken the place of one with an account.
+    """
+    if (kit / REISSUED).exists() and not (state / LOCK).exists() and not (state / ACCOUNT).exists():
+        raise ConfigError(
+            f"{state / ACCOUNT} is missing, and this kit was renewed or replaced, so the privacy budget would start "
+            "afresh. Move budget/ and jobs/ here from the site's old folder. "
+            'If the site has never run a private job, write {"charges": []} into that file.'
+        )
 
 
 def new_charge(order: Order, submitter: Signer, time: float, journal: str) -> Charge:

@@ -13,7 +13,7 @@ from ccwf.job.resuming import next_attempt
 from ccwf.job.signed import read_order, sign_order
 from ccwf.kit.settings import SiteSettings, read_settings
 from ccwf.process.main import _load
-from ccwf.protocol.policy import PrivacyRule
+from ccwf.protocol.policy import PrivacyRule, SiteRules, check_order
 from ccwf.sandbox.settings import ExecutorSettings
 from ccwf.testing import run_job
 from ccwf.workflow.privacy import PrivacyCost
@@ -93,6 +93,13 @@ def test_a_policy_holds_a_job_without_daemons_to_its_budget(tmp_path):
         run_job(job, policy=policy, overrides={"count.eps": 1.01})
     with pytest.raises(Error, match=r"policy \(privacy\)"):
         run_job(write_job(tmp_path / "plain"), policy=policy)
+
+
+def test_a_job_that_protects_rows_runs_only_where_each_row_is_a_patient():
+    order = structs.replace(order_for(1), privacy=(PrivacyCost(1.0, 1e-5, "row"),))
+    check_order(SiteRules(privacy=PrivacyRule(3, 1e-5, "")), order, ())
+    with pytest.raises(NotAuthorized, match="unit: row"):
+        check_order(SiteRules(privacy=PrivacyRule(3, 1e-5, "mrn")), order, ())
 
 
 @pytest.mark.parametrize(("written", "column"), [("007", "007"), ("No", "No"), ("false", "")])

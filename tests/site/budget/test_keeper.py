@@ -9,10 +9,11 @@ from msgspec import structs
 from ccwf import PrivacyCost
 from ccwf.errors import ConfigError, DiskFault, NotAuthorized
 from ccwf.job.signed import as_new_job, sign_order
+from ccwf.kit.settings_in_force import REISSUED
 from ccwf.protocol.order import Order
 from ccwf.protocol.policy import PrivacyRule
 from ccwf.site.approval.terms import terms_of
-from ccwf.site.budget.account import ACCOUNT, Account
+from ccwf.site.budget.account import ACCOUNT, Account, require_account_moved
 from ccwf.site.budget.keeper import BudgetKeeper
 from ccwf.site.job_records import SiteJobRecord, SiteJobRecords
 from ccwf.storage.sum_journal import JOURNAL, PaymentEntry, ReleaseEntry, Slot, SumJournal, begin_journal
@@ -196,6 +197,16 @@ def test_an_older_account_is_brought_up_to_date_from_the_jobs_folders(site):
     for older in (backup, b'{"charges": []}'):
         (site.state / ACCOUNT).write_bytes(older)
         assert site.figures == (2, 0)
+
+
+def test_a_reissued_kit_in_a_new_folder_does_not_start_its_budget_afresh(tmp_path):
+    require_account_moved(tmp_path, tmp_path)  # a new site
+    (tmp_path / REISSUED).touch()
+    with pytest.raises(ConfigError, match="would start afresh"):
+        require_account_moved(tmp_path, tmp_path)
+    (tmp_path / "budget").mkdir()
+    (tmp_path / ACCOUNT).write_text('{"charges": []}')
+    require_account_moved(tmp_path, tmp_path)
 
 
 def test_a_job_whose_cost_cannot_be_stored_is_not_admitted(site):

@@ -13,7 +13,7 @@ from tests.end_to_end.harness import COMPLETED, PATIENCE
 from tests.site.budget.private_job import write_private_job
 
 ONE = PrivacyCost(1, 1e-5).rho
-RULE = {"epsilon": 1.6, "delta": 1e-5, "patient": False}  # room for 2.36 jobs of epsilon 1
+RULE = {"epsilon": 1.3, "delta": 1e-5, "patient": False}  # room for 1.62 jobs of epsilon 1
 
 
 def owner(cluster, command, site="north"):
@@ -56,7 +56,7 @@ def test_the_budget_outlasts_a_kill_a_deletion_a_clone_a_new_name_and_two_jobs_a
         assert figures(cluster) == (0.25, 0.75)
 
         # Alone this one would fit, and also beside what the first has spent so far.
-        assert "unfinished ones have reserved" in refusal(admin.clone_job(first, {"count.eps": 1.3}))
+        assert "unfinished ones have reserved" in refusal(admin.clone_job(first, {"count.eps": 0.9}))
 
         cluster.stop("north", signal=signal.SIGKILL)
         assert figures(cluster) == (0.25, 0.75)
@@ -71,20 +71,19 @@ def test_the_budget_outlasts_a_kill_a_deletion_a_clone_a_new_name_and_two_jobs_a
         spent, _ = figures(cluster)
         assert spent == 1
 
-        clone = admin.clone_job(first)
-        assert admin.wait_for_job(clone, PATIENCE).status == COMPLETED
-        admin.delete_job([first, clone])
+        assert "Other jobs have spent" in refusal(admin.clone_job(first))
+        admin.delete_job(first)
         wait_until(lambda: not list(cluster.kits.glob("north/jobs/*/code")))
-        assert figures(cluster) == figures(cluster, "south") == (2, 0)
+        assert figures(cluster) == figures(cluster, "south") == (1, 0)
 
         (folder / "job.yaml").write_text((folder / "job.yaml").read_text().replace("name: toy", "name: other"))
-        assert "which allows a job of up to epsilon 0.5" in refusal(admin.submit_job(folder))
-        assert figures(cluster, "south") == (2, 0)
+        assert "which allows a job of up to epsilon 0.7" in refusal(admin.submit_job(folder))
+        assert figures(cluster, "south") == (1, 0)
 
         shown = inline.ccwf("owner", cluster.kits / "north", "-c", "show_budget").stdout
-        assert "budget    epsilon 1.6 at delta 1e-05" in shown
-        assert first[:8] in shown and clone[:8] in shown
-        assert owner(cluster, "show_budget")["left"]["rho"] == pytest.approx(PrivacyCost(1.6, 1e-5).rho - 2 * ONE)
+        assert "budget    epsilon 1.3 at delta 1e-05" in shown
+        assert first[:8] in shown
+        assert owner(cluster, "show_budget")["left"]["rho"] == pytest.approx(PrivacyCost(1.3, 1e-5).rho - ONE)
 
         (cluster.kits / "north/budget/account.json").unlink()
         assert "cannot tell what is left" in refusal(admin.submit_job(folder, {"count.eps": 0.1}))
