@@ -12,9 +12,11 @@ from ccwf.job.orders import make_order
 from ccwf.job.resuming import next_attempt
 from ccwf.job.signed import read_order, sign_order
 from ccwf.kit.settings import SiteSettings, read_settings
+from ccwf.owner.checks.policy import check_privacy_rule
 from ccwf.process.main import _load
 from ccwf.protocol.policy import PrivacyRule, SiteRules, check_order
 from ccwf.sandbox.settings import ExecutorSettings
+from ccwf.site.budget.account import Balance
 from ccwf.testing import run_job
 from ccwf.workflow.privacy import PrivacyCost
 from tests.cli import inline
@@ -126,3 +128,15 @@ def test_the_rule_is_read_as_written(tmp_path, written, column):
 def test_a_slip_in_the_rule_never_weakens_it(tmp_path, policy, words):
     with pytest.raises(ConfigError, match=words):
         read_settings(settings_with(tmp_path, policy), SiteSettings)
+
+
+@pytest.mark.parametrize(("running", "is_well"), [([], True), (["earlier"], False)])
+def test_the_owners_check_names_a_job_without_noise_that_still_runs(running, is_well):
+    jobs = SimpleNamespace(
+        account=SimpleNamespace(read=lambda: Balance({})),
+        running=lambda: running,
+        ran_without_noise=lambda: [SimpleNamespace(id="earlier")],
+    )
+    settings = SiteSettings(policy=SiteRules(privacy=PrivacyRule(3, 1e-5, "mrn")))
+    (verdict,) = check_privacy_rule(SimpleNamespace(jobs=jobs, settings=lambda: settings))
+    assert (verdict.fix is None, "earlier" not in verdict.found) == (is_well, is_well)

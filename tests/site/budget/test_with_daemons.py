@@ -48,7 +48,8 @@ def test_the_budget_outlasts_a_kill_a_deletion_a_clone_a_new_name_and_two_jobs_a
 
         first = admin.submit_job(folder)
         cluster.daemons["north"].says("waits for approval")
-        assert owner(cluster, f"show_job {first}")["privacy"] == {"epsilon": 1, "delta": 1e-5, "rho": ONE}
+        cost = {"epsilon": 1, "delta": 1e-5, "rho": ONE, "unit": "patient"}
+        assert owner(cluster, f"show_job {first}")["privacy"] == cost
         assert figures(cluster) == (0, 0)
         hold.mkdir()
         owner(cluster, f"approve_job {first}")
