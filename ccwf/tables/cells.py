@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -86,12 +87,23 @@ def _parquet(source: TableFile) -> Cells:
     with source.path.open("rb") as file:  # given a name, pandas would follow a URL
         try:
             frame = pd.read_parquet(file, engine="pyarrow")
+            _restore_long_integers(frame, file)
             frame = frame.reset_index(drop=not any(frame.index.names))
         except (OSError, ValueError, TypeError, NotImplementedError):
             raise source.fault("this is not a Parquet file, or it is damaged or repeats a column's name") from None
     names = [str(name).strip() for name in frame.columns]
     _check_distinct(names, source)
     return Cells(frame.set_axis(names, axis="columns").set_axis(range(1, len(frame) + 1)), ".", is_typed=True)
+
+
+def _restore_long_integers(frame: pd.DataFrame, file: BinaryIO) -> None:
+    """One missing value makes pandas read a column of integers as floats, in which ids of 16 digits run together."""
+    floats = (place for place, dtype in enumerate(frame.dtypes) if dtype == np.float64)
+    if places := [place for place in floats if (frame.iloc[:, place].abs() >= 2**53).any()]:
+        exact = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")
+        for place in places:
+            if pd.api.types.is_integer_dtype(column := exact.iloc[:, place]):
+                frame.isetitem(place, column.array)
 
 
 def _csv(source: TableFile) -> Cells:

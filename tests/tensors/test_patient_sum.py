@@ -1,14 +1,21 @@
 """One patient moves a site's sum by at most `clip`, whatever the rows hold and however they are batched."""
 
 import tracemalloc
+from decimal import Decimal
 from fractions import Fraction
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import ccwf
+from ccwf.tables.cells import TableFile, read_cells
+from ccwf.tables.settings import TableSettings
 from ccwf.tensors.patients import clipped_sum
+from ccwf.tensors.patients.batches import pieces_of
 from ccwf.tensors.patients.clipped_sum import sum_of_patients
 from ccwf.tensors.patients.terms import STEPS, PatientSumTerms, grid_step
 
@@ -68,14 +75,34 @@ def test_an_id_is_one_patient_in_every_form_and_a_row_without_one_is_dropped():
         np.array([b"17"]),
         [np.int8(17)],
         pd.Series([17], dtype="Int64"),
+        ["17.0"],
+        ["0017"],
+        ["\N{FULLWIDTH DIGIT ONE}\N{FULLWIDTH DIGIT SEVEN}"],
+        [Decimal("17.00")],
     ]
-    missing = [[None], np.array([np.nan]), [""], pd.Series([None], dtype="string")]
+    missing = [[None], np.array([np.nan]), [""], pd.Series([None], dtype="string"), [pd.NaT], ["nan"], ["<NA>"]]
     row = {"b": [0.125], "w": np.zeros((1, 2, 2))}
     found = sum_of_patients(lambda: [(row, ids) for ids in forms + missing], TERMS, None)
-    assert found[0] * grid_step(TERMS) == pytest.approx(0.75, abs=1e-6)
+    assert found[0] * grid_step(TERMS) == pytest.approx(1.25, abs=1e-6)
+    others = [["170"], ["-17"], ["17.1"], ["17.10"], [0], ["000"], ["ab 1"], ["AB  1"]]
+    others += [[UUID(int=255)], [str(UUID(int=255)).upper()]]
     count = PatientSumTerms({"patients": ()}, 1, 0.5, counts_patients=True)
-    found = sum_of_patients(lambda: [(row, ids) for ids in [*forms, *missing, ["18"]]], count, None)
-    assert found * grid_step(count) == pytest.approx([2], abs=1e-6)
+    found = sum_of_patients(lambda: [(row, ids) for ids in [*forms, *missing, *others]], count, None)
+    assert found * grid_step(count) == pytest.approx([8], abs=1e-6)
+
+
+@pytest.mark.parametrize("first", [7, 10**17])
+def test_a_missing_id_in_a_parquet_file_changes_no_other_id(tmp_path, first):
+    pq.write_table(pa.table({"mrn": [first, first + 1, None]}), tmp_path / "t.parquet")
+    ids = read_cells(TableFile(tmp_path / "t.parquet", TableSettings(), deployed=False)).text("mrn")
+    given = [({"b": np.zeros(3), "w": np.zeros((3, 2, 2))}, ids)]
+    assert [ids for ids, _ in pieces_of(given, TERMS)] == [[str(first), str(first + 1)]]
+
+
+@pytest.mark.parametrize("values", [[1, None], [1, 10**400], pd.Series([True, None], dtype="boolean")])
+def test_a_value_that_makes_objects_of_a_batch_costs_only_its_own_patient(values):
+    found = sum_of_patients(lambda: [({"b": values, "w": np.zeros((2, 2, 2))}, [1, 2])], TERMS, None)
+    assert found[0] * grid_step(TERMS) == pytest.approx(1, abs=1e-6)
 
 
 def test_tensors_serve_as_rows_and_as_ids():
@@ -130,6 +157,7 @@ ROW = {"b": np.zeros(1), "w": np.zeros((1, 2, 2))}
         ([(ROW, np.array(1))], "patient ids, as a list"),
         ([(ROW, [[1]])], "a patient id is a whole number or text, and not a list"),
         ([(ROW, [1, 2])], r"'b' .* has the shape \(1,\), and not \(2,\)"),
+        ([(ROW | {"b": np.array(["many"], object)}, [1])], "'b' has dtype object"),
         ([({"b": [0]}, [1])], "lacks 'w'"),
         ([(ROW | {"c": [0]}, [1])], "has 'c', which `shapes` lacks"),
     ],

@@ -1,8 +1,13 @@
 """The batches that the function of a `private_sum` yields, as ids and matrices."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -13,6 +18,10 @@ from .terms import PatientSumTerms, vector_size
 _PIECE = 2**20  # numbers that are worked on at a time, unless one vector has more
 _USAGE = "the function of a private_sum yields pairs: a dict of arrays with one row for each example, and the rows' "
 _USAGE += "patient ids"
+_WHOLE_NUMBER = re.compile(r"\+?(-?)([0-9]+)(?:\.0*)?")
+_NO_ID = frozenset(
+    ("none", "nan", "<na>", "nat", "na", "n/a", "#n/a", "null", "inf", "-inf")
+)  # as `str` or a file has it
 
 Pieces = Iterator[tuple[list[str], Array]]
 """Patients' ids, and a matrix of float64 with a row for each. An id may come any number of times."""
@@ -50,7 +59,7 @@ def _arrays(given: Mapping[str, Any], rows: int, terms: PatientSumTerms) -> list
         problem = "has {!r}, which `shapes` lacks" if name in given else "lacks {!r}, which `shapes` has"
         remedy = "For dp_sgd, let `trainable` name exactly the tensors that `gradients` yields"
         raise Error(f"a batch of a private_sum {problem.format(name)}. {remedy}")
-    arrays = {name: as_array(name, given[name]) for name in terms.shapes} if rows else {}
+    arrays = {name: _numbers(name, given[name]) for name in terms.shapes} if rows else {}
     for name, array in arrays.items():
         if array.shape != (expected := (rows, *terms.shapes[name])):
             raise Error(
@@ -60,8 +69,27 @@ def _arrays(given: Mapping[str, Any], rows: int, terms: PatientSumTerms) -> list
     return [array for array in arrays.values() if array.size]
 
 
+def _numbers(name: str, given: Any) -> Array:
+    """As `as_array`. But one missing value makes objects of a whole list or column, and must not fail the sum."""
+    if isinstance(given, list | tuple | np.ndarray) or hasattr(given, "to_numpy"):
+        with suppress(TypeError, ValueError, RuntimeError):  # which `as_array` puts into words
+            if (array := np.asarray(given)).dtype == object:
+                given = np.array([_number(each) for each in array.flat]).reshape(array.shape)
+    return as_array(name, given)
+
+
+def _number(given: Any) -> float:
+    try:
+        return math.nan if given is None or _is_missing_in_pandas(given) else float(given)
+    except OverflowError:
+        return math.inf
+
+
+def _is_missing_in_pandas(given: object) -> bool:
+    return type(given).__name__ in ("NAType", "NaTType")  # pandas is not imported here
+
+
 def _ids(given: Any) -> list[str]:
-    """Each id as text, so that 17, 17.0 and "17" are one patient. A missing id is empty."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise Error(f"{_USAGE}, as a list or an array")
@@ -69,15 +97,25 @@ def _ids(given: Any) -> list[str]:
 
 
 def _id(given: Any) -> str:
+    """What all spellings of an id have in common, such as 17, 17.0, "17.0" and "0017". A missing id is empty.
+
+    A patient under two ids would be clipped twice. And exports change the spelling: one empty cell makes pandas write
+    a whole column as floats, and a spreadsheet drops leading zeros.
+    """
     match given.tolist() if hasattr(given, "tolist") else given:
-        case str(text):
-            return text.strip()
-        case bytes(data):
-            return data.decode(errors="surrogateescape").strip()
         case int(number):
             return str(int(number))
-        case float(number):
-            return "" if math.isnan(number) else str(int(number) if number.is_integer() else number)
-        case other if other is None or type(other).__name__ == "NAType":  # pandas is not imported here
+        case float(number) if number.is_integer():
+            return str(int(number))
+        case bytes(data):
+            text = data.decode(errors="surrogateescape")
+        case str() | float() | Decimal() | UUID() | None as other:
+            text = str(other)
+        case other if _is_missing_in_pandas(other):
             return ""
-    raise Error(f"a patient id is a whole number or text, and not a {type(given).__name__}")
+        case _:
+            raise Error(f"a patient id is a whole number or text, and not a {type(given).__name__}")
+    text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return whole[1] + (whole[2].lstrip("0") or "0")
+    return "" if text in _NO_ID else text
