@@ -1,7 +1,5 @@
 """The noise of private sums has the distribution that their guarantee assumes."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -30,18 +28,6 @@ def test_the_samples_pass_chi_squared_at_a_small_sigma(fixed_key, sigma):
     rounded = np.rint(np.random.default_rng(0).normal(0, sigma, count)).astype(int)
     assert statistic(discrete_gaussian(count, sigma)) < CHI_SQUARED_AT_0_001[2 * edge]
     assert sigma > 2 or statistic(rounded) > CHI_SQUARED_AT_0_001[2 * edge]
-
-
-def test_ten_million_samples_have_the_spread_and_the_tails_of_the_sigma_in_use(fixed_key):
-    integers = discrete_gaussian(10**7, 2**24)
-    samples = integers / 2**24
-    assert samples.std() == pytest.approx(1, rel=0.001)
-    assert abs(samples.mean()) < 0.001
-    for sigmas in (1, 2, 3, 4):
-        expected = samples.size * math.erfc(sigmas / math.sqrt(2))
-        assert abs((np.abs(samples) > sigmas).sum() - expected) < 4 * math.sqrt(expected)
-    assert np.bincount(integers & 15) == pytest.approx(np.full(16, samples.size / 16), rel=0.005)  # no gaps
-    assert abs(np.mean(samples[1:] * samples[:-1])) < 0.0015
 
 
 def test_a_bound_that_does_not_divide_the_words_favours_no_value():

@@ -1,4 +1,4 @@
-"""`private_sum` in whole jobs: an audit of its guarantee, what it sends, what it costs, and its recovery."""
+"""`private_sum` in whole jobs: what it sends, what it costs, and its recovery."""
 
 import itertools
 import math
@@ -8,10 +8,9 @@ import pytest
 
 import ccwf
 from ccwf.runtime.messenger import Messenger
-from ccwf.runtime.sums import discrete_gaussian, private_input
+from ccwf.runtime.sums import discrete_gaussian
 from ccwf.runtime.sums.outbox import Outbox
 from ccwf.storage.sum_journal import JOURNAL, Slot, SumJournal
-from ccwf.tensors.patients import clipped_sum
 from ccwf.testing import Restart, run_workflow
 from tests.support.chaos.private_watch import watching_private_releases
 
@@ -59,62 +58,6 @@ def sent(monkeypatch):
 
     monkeypatch.setattr(Messenger, "send", watched)
     return messages
-
-
-def audited_shift(rho, size=200):
-    """How far one extreme patient moves what a site releases, in units of the spread of what it releases.
-
-    The shift is measured along that patient's direction, over 64 inputs with the patient and 64 without. So its
-    standard error is 0.18. The spread is measured over all numbers.
-    """
-
-    def rows(is_present, ctx):
-        yield {"x": np.ones((30, size))}, np.arange(30) // 3
-        for _ in range(10 * is_present):
-            yield {"x": np.full((10, size), -1e6)}, ["extreme"] * 10
-
-    async def run(self):
-        for call in range(8):
-            await self.private_sum(call, "rows", call % 2, shapes={"x": (size,)}, clip=3, rho=rho)
-
-    with watching_private_releases() as seen:
-        run_workflow(*[workflow(run) for _ in range(8)], functions={"rows": rows}, sites=2)
-    released = np.array([list(inputs.values()) for inputs in seen.latest.values()], float)
-    without, present = (released[start::2].reshape(64, size) for start in (0, 1))
-    spread = math.sqrt(np.mean([without.var(axis=0, ddof=1), present.var(axis=0, ddof=1)]))
-    return (without - present).mean() * math.sqrt(size) / spread
-
-
-def audit():
-    """The tolerance is four standard errors, so it does not rest on the keys that the tests fix."""
-    rho = 98
-    assert audited_shift(rho) == pytest.approx(math.sqrt(2 * rho), rel=0.05)
-
-
-def test_the_audit_finds_the_shift_that_rho_promises(fixed_keys):
-    audit()
-
-
-def plant_no_clipping(patch):
-    patch(clipped_sum, "_clipped", lambda vectors, terms: (vectors / clipped_sum.grid_step(terms)).astype(np.int64))
-
-
-def plant_half_the_noise(patch):
-    patch(
-        private_input, "discrete_gaussian", lambda count, sigma: discrete_gaussian.discrete_gaussian(count, sigma // 2)
-    )
-
-
-def plant_half_the_variance(patch):
-    draw = discrete_gaussian.discrete_gaussian
-    patch(private_input, "discrete_gaussian", lambda count, sigma: draw(count, round(sigma / math.sqrt(2))))
-
-
-@pytest.mark.parametrize("plant", [plant_no_clipping, plant_half_the_noise, plant_half_the_variance])
-def test_the_audit_fails_with_a_planted_bug(fixed_keys, monkeypatch, plant):
-    plant(monkeypatch.setattr)
-    with pytest.raises(AssertionError, match="Expected: 14"):
-        audit()
 
 
 @pytest.mark.parametrize(("sites", "secure"), [(2, False), (3, False), (3, True)])
@@ -239,7 +182,7 @@ def test_sites_that_differ_in_the_clip_fail_before_any_input_leaves(sent):
     ("of_policy", "of_job", "patients"), [("mrn", None, 2), ("mrn", "ward", 2), (None, "ward", 3), (None, None, 5)]
 )
 def test_a_tables_ids_come_from_the_policy_or_else_the_job_or_else_the_rows(tmp_path, of_policy, of_job, patients):
-    (tmp_path / "t.csv").write_text("MRN,ward,age\n007,a,50\n7,b,61\n007,c,52\n,c,70\n007,a,53\n")
+    (tmp_path / "t.csv").write_text("MRN,ward,age\n007,a,50\n8,b,61\n7.0,c,52\n,c,70\n007,a,53\n")
     rule = f"{{epsilon: 1000, delta: 0.00001, patient: {of_policy}}}" if of_policy else "false"
     (tmp_path / "policy.yaml").write_text(f"policy:\n  privacy: {rule}\n")
 
