@@ -109,7 +109,7 @@ class SiteRole(JobRole):
             self._spawn(parts.session.prepare_local_tensors())
         if client.starting_site == self._site:
             await self._started.wait()
-        if client.rounds:
+        if parts.session.rounds:
             parts.tracker.touch()
             try:
                 await self._run_workflow(client.run(), parts.checkpoints)

@@ -191,7 +191,7 @@ class ViewSession:
         return await self._summer.sum(_key(label, "the label of a sum"), arrays)
 
     async def private_sum(
-        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object
+        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object, is_ahead: bool
     ) -> dict[str, Array]:
         if not (isinstance(name, str) and name.isidentifier()):
             raise Error("private_sum takes a label, the name of a function, and a value for that function")
@@ -204,7 +204,7 @@ class ViewSession:
                 return await self._tasks.sum_of_patients(name, given, self._position(), terms)
 
         own = PrivateInput(terms, run_function, self._tasks.offload)
-        return await self._summer.private_sum(_key(label, "the label of a sum"), own)
+        return await self._summer.private_sum(_key(label, "the label of a sum"), own, is_ahead)
 
     async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
         def warn(message: str) -> None:

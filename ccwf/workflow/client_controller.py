@@ -29,7 +29,7 @@ class SiteEngine(Engine, Protocol):
     ) -> dict[str, Any]: ...
     async def sum(self, label: Topic, arrays: Mapping[str, Any]) -> dict[str, Array]: ...
     async def private_sum(
-        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object
+        self, label: Topic, name: str, value: Any, shapes: object, clip: object, rho: object, is_ahead: bool
     ) -> dict[str, Array]: ...
     async def sum_scores(
         self, label: Topic, scores: Mapping[str, Score | None], round: int
@@ -137,9 +137,10 @@ class ClientSideController(ControllerBase):
 
         Each patient's rows are added up, and shortened to a norm of `clip` over all arrays. Each site adds noise with
         the standard deviation `clip / sqrt(2 * rho)`. `rho` is taken from the workflow's `privacy_cost`.
-        Labels and recoveries are as for `sum`, and a sum that is sent again costs nothing.
+        Labels and recoveries are as for `sum`, and a sum that is sent again costs nothing. One that `run` makes before
+        it first reads `self.rounds` is made once: after a recovery it returns the same total, also for nothing.
         """
-        return await self._engine.private_sum(label, name, value, shapes, clip, rho)
+        return await self._engine.private_sum(label, name, value, shapes, clip, rho, not self._has_read_rounds)
 
     async def sum_scores(self, label: Topic, scores: Mapping[str, Score | None], round: int) -> dict[str, Total | None]:
         """The total over all participants of each of `scores`, found by sums, so that nobody sees a site's own.

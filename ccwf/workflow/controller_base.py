@@ -55,12 +55,22 @@ class ControllerBase:
     sites: tuple[str, ...]
     """The participants that are live, in the job's order. When that changes, `run` and `sub_flow` are called anew."""
     starting_site: str | None
-    rounds: range
-    """The rounds that are not committed yet."""
     checkpoint: Checkpoint | None
     """The last commit, if this call of `run` or `sub_flow` follows a recovery."""
 
     _engine: Engine
+    _has_read_rounds = False  # in this call of `run`. Until then it is ahead of its loop
+
+    @property
+    def rounds(self) -> range:
+        """The rounds that are not committed yet."""
+        self._has_read_rounds = True
+        return self._open_rounds
+
+    @rounds.setter
+    def rounds(self, rounds: range) -> None:
+        self._open_rounds = rounds
+        self._has_read_rounds = False
 
     async def aggregate(
         self,

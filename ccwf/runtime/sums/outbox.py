@@ -143,8 +143,9 @@ class Outbox:
             if not fits(spent + rho, budget):
                 raise Error(
                     f"a private_sum asks for rho = {rho:.6g}, but the workflow has spent {spent:.6g} of the "
-                    f"{budget:.6g} that its privacy_cost declares. A sum that `run` makes ahead of its rounds is paid "
-                    "again after a recovery, so keep its total in the commit's state"
+                    f"{budget:.6g} that its privacy_cost declares. Note that `self.rounds` has fewer rounds after a "
+                    "recovery, so share the cost out by `num_rounds`. A sum that is needed once must come before `run` "
+                    "first reads `self.rounds`, or have its total kept in the commit's state"
                 )
             journal.add(PaymentEntry(slot, rho))
 

@@ -108,6 +108,7 @@ class Summer:
         self._start: bytes | None = None  # the digest of the checkpoint that the view began with
         self._history = SumHistory(job, self._cohort, Slot(plan.index, rounds.start, 0))
         self._labels: set[str] = set()  # of the present round
+        self._totals_ahead: list[tuple[bytes, Vector]] = []  # of private sums, with the names to keep them under
         self._numbers = itertools.count(1)
         self._turn = asyncio.Lock()
 
@@ -125,26 +126,39 @@ class Summer:
         total = await self._total(label, encoding, lambda _: self._compute(encoding.nbytes, encoding.encode, arrays))
         return await self._decode(total, encoding, arrays)
 
-    async def private_sum(self, label: str, own: PrivateInput) -> dict[str, Array]:
+    async def private_sum(self, label: str, own: PrivateInput, is_ahead: bool) -> dict[str, Array]:
+        """`is_ahead` says that `run` has not read its rounds yet. The budget has no room to make such a sum anew."""
         if (cost := self._plan.privacy) is None:
             raise Error("a workflow that calls private_sum must declare its whole cost, in `privacy_cost`")
 
         async def paid_input(slot: Slot) -> Vector:
+            # Only now is it plain that those sums were ahead of a loop, and not in one that counts its own rounds.
+            while self._totals_ahead and not is_ahead and slot.round == self._plan.start_round:
+                await self._offload(self._outbox.keep_total, self._plan.index, *self._totals_ahead.pop())
             await self._offload(self._outbox.pay, slot, own.terms.rho, cost.rho)
             return await own.vector()
 
-        total = await self._total(label, own.encoding, paid_input, (own.terms.clip, own.terms.rho))
+        noise = (own.terms.clip, own.terms.rho)
+        kept_as = hash_of("ahead", label, own.encoding, noise) if is_ahead else b""
+        total = await self._total(label, own.encoding, paid_input, noise, kept_as)
+        if is_ahead and self._is_adder and self._history.next_slot.round == self._plan.start_round:
+            self._totals_ahead.append((kept_as, total))
         totals: dict[str, Array] = await self._compute(total.nbytes, own.decode, total)
         return totals
 
     async def _total(
-        self, label: str, encoding: ExactEncoding, new_input: NewInput, noise: tuple[float, ...] = ()
+        self,
+        label: str,
+        encoding: ExactEncoding,
+        new_input: NewInput,
+        noise: tuple[float, ...] = (),
+        kept_as: bytes = b"",
     ) -> Vector:
         if len(label) > MAX_LABEL:
             raise Error(f"the label of a sum has at most {MAX_LABEL:,} characters")
         async with self._turn:
             messages = self._new_messages()
-            plan = await self._agree(messages, SumPlan(0, False, label, encoding, noise=noise))
+            plan = await self._agree(messages, SumPlan(0, False, label, encoding, noise=noise), kept_as)
             self._enter(plan.round, label)
             if plan.is_recalled:
                 _, total = await messages.take_vector("total", self._adder, encoding.nbytes)
@@ -153,17 +167,19 @@ class Summer:
                 total = await self._sum(messages, plan, new_input)
         return total
 
-    async def _agree(self, messages: SumMessages, asked: SumPlan) -> SumPlan:
+    async def _agree(self, messages: SumMessages, asked: SumPlan, kept_as: bytes) -> SumPlan:
         """Settle the round of the sum that the workflow has `asked` for, and whether it is a repeat.
 
-        Only the site that has committed may know of a commit, but its message tells.
+        Only the site that has committed may know of a commit, but its message tells. A total that was `kept_as` that
+        name is recalled even if the slot is free.
         """
         await messages.send("ready", (await self._begin()).released)
         if self._is_adder:
             latest = [await messages.take("ready", site, Slot | None) for site in self._cohort]
             slot = max(self._history.next_slot, Slot(self._plan.index, self._first_open_round(), 0))
             is_repeat = any(is_released(slot, other) for other in latest)
-            recalled = await self._recall(slot, asked.description) if is_repeat else None
+            name = hash_of(*asked.description) if is_repeat else kept_as
+            recalled = await self._recall(slot, asked.description, name) if name else None
             own = asked._replace(round=slot.round, is_repeat=is_repeat, is_recalled=recalled is not None)
             await messages.send("plan", own, to_all=True)
             if recalled is not None:
@@ -175,7 +191,7 @@ class Summer:
             raise SiteError(self._adder, "it began a sum in a round that is over, or has not begun")
         return plan
 
-    async def _recall(self, slot: Slot, description: tuple[object, ...]) -> Vector | None:
+    async def _recall(self, slot: Slot, description: tuple[object, ...], name: bytes) -> Vector | None:
         """At the adder: the first round's total of a sum that `run` makes ahead of its loop over the rounds.
 
         A recovery calls `run` anew, so such a sum then comes first in a later round, whose first slot has another.
@@ -183,7 +199,7 @@ class Summer:
         if slot != Slot(self._plan.index, self._rounds.start, 0) or slot.round == self._plan.start_round:
             return None
         context = self._history.next_context(description)
-        total: Vector | None = await self._offload(self._outbox.total_in_place_of, slot, context, hash_of(*description))
+        total: Vector | None = await self._offload(self._outbox.total_in_place_of, slot, context, name)
         return total
 
     async def _sum(self, messages: SumMessages, plan: SumPlan, new_input: NewInput) -> Vector:
