@@ -190,5 +190,6 @@ def test_a_tables_ids_come_from_the_policy_or_else_the_job_or_else_the_rows(tmp_
         frame = ctx.table(tmp_path / "t.csv", columns={"age": float}, patient=of_job)
         yield {"age": frame["age"]}, frame.index
 
-    total = one_sum(rows, policy=tmp_path / "policy.yaml", terms={"shapes": None})
+    cost = COST if of_policy or of_job else ccwf.PrivacyCost(COST.epsilon, COST.delta, unit="row")
+    total = one_sum(rows, cost=cost, policy=tmp_path / "policy.yaml", terms={"shapes": None})
     assert total["patients"] == pytest.approx(2 * patients, abs=0.5)  # seven standard deviations
