@@ -52,9 +52,19 @@ def test_a_recovery_shows_who_was_absent_and_for_whom_rounds_waited(tmp_path):
 
 def test_counts_of_examples_and_sites_can_be_read_off(tmp_path):
     rounds = (scored(n, 0.5, contributors={"a": Score(1200), "b": Score(7 + n)}) for n in range(3))
+    rounds = [*rounds, scored(3, 0.5, contributors={"a": Score(1200)})]
     html, _ = report_of(tmp_path, SWARM, *rounds)
     assert '"ticktext":["a: 1,200","b: 7 to 9"]' in html
     assert '"yaxis":{"dtick":1}' in html
+
+
+def test_a_chart_in_which_nothing_varies_is_a_sentence(tmp_path):
+    sites = [{"a": Score(1200, {"loss": 1 / (n + 1)}), "<b>": Score(7, {"loss": 0.1})} for n in range(3)]
+    html, figures = report_of(tmp_path, SWARM, *(scored(n, 0.25, contributors=sites[n]) for n in range(3)))
+    assert "each round&#x27;s model</h3><p>In each of 3 rounds: a 0.2500, overall 0.2500.</p>" in html
+    assert "Sites in each round</h3><p>In each of 3 rounds: contributors 2, absent 0.</p>" in html
+    assert "site in a round</h3><p>In each of 3 rounds: a 1,200.</p>" in html
+    assert list(figures) == ["loss in training"]
 
 
 def test_only_a_completed_job_is_shown_in_green(tmp_path):
@@ -117,7 +127,7 @@ def test_a_thousand_rounds_are_merged_but_best_stays_exact(tmp_path):
 
 @pytest.mark.parametrize("fault", ["find_spec", "sections"])
 def test_a_report_that_cannot_be_written_is_a_warning_and_leaves_no_stale_one(tmp_path, monkeypatch, caplog, fault):
-    document = document_of(STARTED, SWARM, scored(0, 0.5))
+    document = document_of(STARTED, SWARM, scored(0, 0.5), scored(1, 0.75))
     page.leave_report(document, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
     monkeypatch.setattr(page, fault, {"find_spec": lambda _: None, "sections": lambda _: 1 / 0}[fault])

@@ -39,7 +39,7 @@ def test_a_real_runs_report_draws_its_figures_and_asks_for_nothing(browser, tmp_
         assert curve.locator(".scatterlayer .point").count() == 3 * 3 + 1
         assert figure(page, "pace, as logged").locator(".plot").evaluate("plot => plot.data[0].y") == [0, 0.25, 0.5]
         assert figure(page, "seconds went").locator(".barlayer .point").count() == 3 * 3
-        for title in ("Examples from each site", "For whom each round waited", "rising of each model"):
+        for title in ("Examples from each site", "For whom each round waited", "fingerprint of each model"):
             assert figure(page, title).locator(".hm image").count() == 1
             assert figure(page, title).locator(".ytick text", has_text="007").count() == 1
         assert result.models["best"]["sha256"] in page.inner_text("main")
@@ -52,7 +52,7 @@ def test_a_real_runs_report_draws_its_figures_and_asks_for_nothing(browser, tmp_
 
 def test_names_and_errors_stay_text(browser, tmp_path):
     sites, text = ("<a href='/'>&lt;", "<b>x</b>"), "</script><!--<img src=x>"
-    scores = dict.fromkeys(sites, Score(1, {text: 0.5}, {"train": 1.0}))
+    scores = {site: Score(1, {text: value}, {"train": 1.0}) for site, value in zip(sites, (0.5, 0.75), strict=True)}
     result = result_of(
         tmp_path,
         JobStarted("j", f"</title>{text}", sites, text, {text: text}, 0),

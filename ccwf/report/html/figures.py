@@ -7,6 +7,7 @@ from html import escape
 from typing import Any, TypeAlias
 
 from ...console.text import label
+from ..text import counted, number
 
 Series: TypeAlias = list[tuple[float, float | None]]
 """Pairs of round and value. None is a value that was not finite."""
@@ -14,6 +15,7 @@ Series: TypeAlias = list[tuple[float, float | None]]
 LINES = 8  # at most, in one figure
 _POINTS = 300  # at most, on one line
 _COLUMNS = 60  # at most, in a bar chart or a heat map
+_NAMED = 20  # series at most, in a sentence that stands for a figure
 _INK = "#1c2430"
 _BLUE = "#0072b2"
 _RED = "#c62828"
@@ -30,6 +32,8 @@ class Chart:
     layout: dict[str, Any] = field(default_factory=dict)
     note: str = ""
     """What the figure leaves out or merges."""
+    sentence: str = ""
+    """If nothing in the figure varies, all that it would show. This is then printed in its place."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +69,8 @@ def curves(
         data.append(_marks(f"best: round {best[0]}", [best], "star", "#f5b400", 15))
     if lost := sum(y is None for series in sites.values() for _, y in series):
         note += f" Values that were not finite are left out: {lost:,}."
-    return Chart(data, {"xaxis": bins.axis}, note)
+    named = [*sorted(sites.items()), *([("overall", overall)] if overall else [])]
+    return Chart(data, {"xaxis": bins.axis}, note, _unvarying(named, axis))
 
 
 def overlay(lines: Sequence[Line]) -> Chart:
@@ -99,9 +104,8 @@ def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, 
         yaxis["dtick"] = 1
     if line:
         data.append(_line(line[0], bins.means(line[1]), width=1.5, color=_INK))
-    return Chart(
-        data, {"xaxis": bins.axis, "yaxis": yaxis, "barmode": "stack", "hovermode": "x unified"}, bins.note + note
-    )
+    layout = {"xaxis": bins.axis, "yaxis": yaxis, "barmode": "stack", "hovermode": "x unified"}
+    return Chart(data, layout, bins.note + note, _unvarying([*stacked.items(), *([line] if line else [])]))
 
 
 def by_round(
@@ -124,6 +128,8 @@ def by_round(
         figure.data.append(_marks(mark, spots, *look))
     figure.layout["xaxis"] = bins.axis | {"showgrid": False}
     figure.note = bins.note + note
+    if not (mark == "absent" and spots):
+        figure.sentence = _unvarying(list(sites.items()))
     return figure
 
 
@@ -134,7 +140,49 @@ def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float 
     figure.data[0]["text"] = [[f"{_text(row)} at {_text(column)}" for column in columns] for row in rows]
     figure.layout["xaxis"] = _names(columns)
     figure.layout["height"] += 40
+    if (value := _only_value(cell for row in values for cell in row)) is not None:
+        figure.sentence = f"It is {_plain(value)} for every model, at every site."
     return figure
+
+
+def _unvarying(named: Sequence[tuple[str, Series]], axis: str = "round") -> str:
+    """A sentence with the one value of each series, or "" if any series varies or has a gap.
+
+    Different values in a single round keep their figure, which compares them.
+    """
+    values = []
+    for _, series in named:
+        if (value := _only_value(y for _, y in series)) is None:
+            return ""
+        values.append(value)
+    spans = {frozenset(math.floor(x) for x, _ in series) for _, series in named}
+    if len(spans) != 1:
+        return ""
+    (places,) = spans
+    when = f"In each of {counted(len(places), axis)}" if len(places) > 1 else f"In {axis} {min(places):,}"
+    if len(named) > LINES and len(set(values)) == 1:
+        return f"{when}: {_plain(values[0])} at every site."
+    if len(named) > _NAMED or (len(places) == 1 and len(set(values) - {0}) > 1):
+        return ""
+    facts = (f"{label(name)} {_plain(value)}" for (name, _), value in zip(named, values, strict=True))
+    return f"{when}: {', '.join(facts)}."
+
+
+def _only_value(values: Iterable[float | None]) -> float | None:
+    """The value that all of them are, but for the rounding in a mean. None if they differ, or any is not finite."""
+    first = None
+    for value in values:
+        if value is None or not math.isfinite(value):
+            return None
+        if first is None:
+            first = value
+        elif not math.isclose(value, first, rel_tol=1e-12):
+            return None
+    return first
+
+
+def _plain(value: float) -> str:
+    return f"{value:,.0f}" if value == round(value) and abs(value) < 1e15 else number(value)
 
 
 class _Bins:

@@ -37,7 +37,9 @@ def table(
 
 
 def plot(title: str, figure: Chart, note: str = "") -> str:
-    """A figure, with its values as JSON for page.js to draw."""
+    """A figure, with its values as JSON for page.js to draw. One in which nothing varies is a sentence."""
+    if figure.sentence:
+        return f'<div class="unvarying">{element("h3", title)}{element("p", figure.sentence)}</div>'
     values = msgspec.json.encode({"data": figure.data, "layout": figure.layout}).decode().replace("<", r"\u003c")
     drawing = f'<div class="plot"></div><script type="application/json">{values}</script>'
     return f"<figure>{element('h3', title)}{drawing}{element('p', f'{note} {figure.note}', 'note')}</figure>"

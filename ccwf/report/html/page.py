@@ -53,7 +53,7 @@ def write_page(title: str, body: str, path: Path) -> Path:
         style = Path(__file__).with_suffix(".css").read_text("utf-8")
         with replacing(path) as partial, partial.open("wb") as file:
             file.write(_HEAD.format(nonce=nonce, title=element("title", title), style=style, body=body).encode())
-            for script in (_plotly(), Path(__file__).with_suffix(".js")) if "<figure>" in body else ():
+            for script in (plotly_script(), Path(__file__).with_suffix(".js")) if "<figure>" in body else ():
                 file.writelines([f'<script nonce="{nonce}">'.encode(), script.read_bytes(), b"</script>\n"])
     except OSError as error:
         raise Error(f"cannot write {path}: {error}") from None
@@ -81,7 +81,7 @@ def _is_ours(path: Path) -> bool:
         return file.read(len(start)) == start
 
 
-def _plotly() -> Path:
+def plotly_script() -> Path:
     """The path of Plotly's script. The package is not imported, which would take longer than the whole report."""
     if not (spec := find_spec("plotly")) or not spec.origin:
         raise Error("the report's figures need the package plotly. Install it, and run `ccwf report`.")
