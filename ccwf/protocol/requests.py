@@ -67,6 +67,8 @@ class SiteInfo(Struct, frozen=True, kw_only=True):
     jobs: list[SiteJob]
     drained: bool = False
     """Whether its owner has it take no new jobs, as the site last said."""
+    connected_since: float | None = None
+    """When a site that is connected last came, or came back."""
     away_since: float | None = None
     """When a site that is not connected was last heard, if it ever was."""
     address: str | None = None

@@ -35,6 +35,7 @@ class Presence:
         self.on_returned: Callable[[str], None] = lambda site: None
         """Called soon after a site is there for the first time, or again."""
         self._watches: dict[str, asyncio.TimerHandle] = {}  # of each site that is here
+        self._here_since: dict[str, float] = {}
         self._away_since: dict[str, float] = {}
         self._daemons: dict[str, DaemonsOfKit] = {}
         for site, away_since, standbys in store.presence():
@@ -66,6 +67,7 @@ class Presence:
         if site in self._watches:
             return
         self._watches[site] = self._loop.call_later(SILENCE, self._check, site)
+        self._here_since[site] = time.time()
         since = self._away_since.pop(site, None)
         away = None if since is None else round(max(0, time.time() - since), 1)
         fields = {"site": site, "address": self.address(site), "seconds_away": away}
@@ -82,6 +84,10 @@ class Presence:
         log.warning("%s is away: %s", site, reason or self._cause(site), kind="site_disconnected", site=site)
         self._save(site)
         self._loop.call_soon(self.on_lost, site)
+
+    def here_since(self, site: str) -> float | None:
+        """The Unix time at which a site that is connected last came, or came back."""
+        return self._here_since[site] if site in self._watches else None
 
     def away_since(self, site: str) -> float | None:
         """The Unix time at which a site that is not connected was last heard, or None if it never was."""

@@ -147,8 +147,9 @@ async def test_a_silent_site_is_logged_once_and_so_is_its_return(open_hub):
         await asyncio.sleep(SILENCE + 0.1)
         assert lost == ["north"]
         await asyncio.sleep(100 - SILENCE - 0.1)
-        assert hub.presence.away_since("north") == EPOCH + 60
+        assert (hub.presence.away_since("north"), hub.presence.here_since("north")) == (EPOCH + 60, None)
         hub.dial("first")
+        assert hub.presence.here_since("north") == pytest.approx(EPOCH + 160, abs=1e-3)
         assert hub.kinds() == ["site_connected", "site_disconnected", "site_connected"]
         assert (hub.lines[-1]["site"], hub.lines[-1]["seconds_away"]) == ("north", 100)
 

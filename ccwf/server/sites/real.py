@@ -185,6 +185,7 @@ class RealSites:
             certificate_expires=member.expires,
             jobs=jobs,
             drained=present is not None and present.drained,
+            connected_since=presence.here_since(name) if state == "connected" else None,
             away_since=None if state == "connected" else presence.away_since(name),
             address=presence.address(name) if state == "connected" else None,
             standbys=tuple(presence.standby_addresses(name)),
