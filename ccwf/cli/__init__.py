@@ -13,6 +13,7 @@ from ..file_names import refusing_unspellable_names, restart_in_utf8
 from ..version import __version__
 from .admin import admin, submit
 from .daemons import backup, server, site
+from .dashboard import dashboard
 from .exit_codes import exit_code
 from .jobs import check, simulate, stop
 from .kits import keygen, provision
@@ -45,7 +46,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[new, check, simulate, stop, provision, keygen, server, site, owner, backup, submit, admin, report],
+    commands=[
+        *(new, check, simulate, stop, report, dashboard),
+        *(provision, keygen, server, site, owner, backup, submit, admin),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ccwf")

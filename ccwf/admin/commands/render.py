@@ -36,7 +36,7 @@ def status(job: Facts) -> str:
 
 def job_list(jobs: Sequence[Facts]) -> str:
     rows = [
-        (job["job_id"][:SHORT_ID], job["job_name"], status(job), _when(job["submit_time"], _MINUTE), _span(job))
+        (job["job_id"][:SHORT_ID], job["job_name"], status(job), when(job["submit_time"], _MINUTE), _span(job))
         for job in jobs
     ]
     notes = [
@@ -56,7 +56,7 @@ def job_details(job: Facts) -> str:
         "progress": _progress(job),
         "sites": ("simulated: " if job["simulated"] else "") + ", ".join(job["sites"]),
         "submitter": f"{job['submitter']} ({job['submitter_org'] or 'no org'})",
-        "submitted": _when(job["submit_time"]),
+        "submitted": when(job["submit_time"]),
         "took": _span(job),
         "resumed": job["attempt"] and counted(job["attempt"], "time"),
         "bundle": job["bundle"],
@@ -67,7 +67,7 @@ def job_details(job: Facts) -> str:
 def server_status(info: Facts) -> str:
     connected = sum(site["state"] == "connected" for site in info["sites"])
     line = (
-        f"Server {label(info['server'], 255)} runs ccwf {label(info['version'])}, since {_when(info['start_time'])}. "
+        f"Server {label(info['server'], 255)} runs ccwf {label(info['version'])}, since {when(info['start_time'])}. "
         f"Sites {'simulated' if info['simulated'] else 'connected'}: {connected} of {len(info['sites'])}."
     )
     return _blocks(line, job_list(info["jobs"]) if info["jobs"] else "No job is queued or running.")
@@ -90,7 +90,7 @@ def site_status(sites: Sequence[Facts]) -> str:
         if site["state"].startswith("needs"):
             notes.append(label(f"{site['name']} runs ccwf {site['version']}, and {site['state']}.", 400))
         if (expires := site["certificate_expires"]) < time.time() + 30 * 86400:
-            notes.append(f"The certificate of {label(site['name'], 255)} is valid until {_when(expires, _MINUTE)}.")
+            notes.append(f"The certificate of {label(site['name'], 255)} is valid until {when(expires, _MINUTE)}.")
     return _blocks(table(["site", "org", "state", "job", "round", "action", "last report"], rows), "\n".join(notes))
 
 
@@ -99,7 +99,7 @@ def _whereabouts(site: Facts) -> list[str]:
     name = site["name"]
     notes = []
     if since := site["away_since"]:
-        notes.append(f"{name} has been away since {_when(since)}, for {duration(max(0, time.time() - since))}.")
+        notes.append(f"{name} has been away since {when(since)}, for {duration(max(0, time.time() - since))}.")
     elif site["state"] == "not connected":
         notes.append(f"{name} has no connection on record.")
     for address in site["standbys"]:
@@ -157,7 +157,7 @@ def links(found: Sequence[Facts]) -> str:
 
 def audit(entries: Sequence[Facts]) -> str:
     keys = ("who", "action", "target", "outcome")
-    return table(["time", *keys], [(_when(entry["time"]), *(entry[key] or None for key in keys)) for entry in entries])
+    return table(["time", *keys], [(when(entry["time"]), *(entry[key] or None for key in keys)) for entry in entries])
 
 
 def log_entries(text: str) -> list[dict[str, Any]]:
@@ -206,7 +206,7 @@ def _ago(seconds: float | None) -> str:
     return "none yet" if seconds is None else f"{duration(seconds)} ago"
 
 
-def _when(timestamp: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+def when(timestamp: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     """A time in UTC, as logs and reports give it."""
     with suppress(OverflowError, ValueError, OSError):
         return "-" if timestamp is None else time.strftime(f"{form} UTC", time.gmtime(timestamp))
