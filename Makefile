@@ -20,7 +20,8 @@ test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(PAGE_TESTS) $(REFERENCE_TESTS))
 
-# The tests of Flower, Ray, Lightning, Hugging Face, Keras and JAX. They download a pretrained model from huggingface.co.
+# The tests of Flower, Ray, Lightning, Hugging Face, Keras, JAX and the dashboard in Chromium.
+# They download a pretrained model from huggingface.co.
 test-frameworks: .venv/.frameworks
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python $(PYTEST) --numprocesses 2 --timeout 600 $(FRAMEWORK_TESTS)
@@ -73,6 +74,7 @@ bench: .venv/.dev .venv/references/.installed
 	$(BIN)/python -m tests.benchmarks.flower.secure_round
 	$(BIN)/python -m tests.benchmarks.flower.app_rounds
 	$(BIN)/python -m tests.benchmarks.sandbox
+	$(BIN)/python -m tests.benchmarks.dashboard
 	$(BIN)/python -m tests.benchmarks.privacy.accuracy
 	.venv/references/bin/python -m tests.benchmarks.studies.glm
 
