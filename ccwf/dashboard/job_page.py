@@ -28,12 +28,10 @@ def job_head(source: Source, job: FollowedJob) -> str:
     if not info.status.finished:
         pieces += [*_now(job), *_latest(job)]
     rows: dict[str, Row] = {purpose: [purpose, command(line)] for purpose, line in source.commands(info)}
-    pieces.append(keyed_table("commands", ["to", "run"], rows))
-    if job.unreported_rounds:
-        lack = f"The figures and totals below do not have the last {counted(job.unreported_rounds, 'round')} yet."
-        pieces.append(element("p", lack, "note behind"))
-    else:
-        pieces.append(element("p", "", "note behind"))  # keeps its line, so that the figures do not jump
+    if commands := keyed_table("commands", ["to", "run"], rows):
+        pieces.append(f"<details><summary>Commands for this job</summary>{commands}</details>")
+    lack = f"The figures and totals below do not have the last {counted(job.unreported_rounds, 'round')} yet."
+    pieces.append(element("p", lack if job.unreported_rounds else "", "note behind"))  # always there, so nothing jumps
     return "".join(pieces)
 
 
@@ -60,7 +58,8 @@ def _now(job: FollowedJob) -> Iterator[str]:
 
 
 def _latest(job: FollowedJob) -> Iterator[str]:
-    numbers = sorted(job.rounds, reverse=True)[:LATEST]
+    # The report of a private job has no table of rounds, and not their times.
+    numbers = [] if job.state.started._privacy else sorted(job.rounds, reverse=True)[:LATEST]
     rounds = {str(number): _round_row(job.rounds[number]) for number in numbers}
     yield keyed_table("rounds", ["round", "took", "trained longest", "absent", "metrics"], rounds)
     notices: dict[str, Row] = {

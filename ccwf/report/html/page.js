@@ -25,7 +25,7 @@ plots().forEach(draw);
 // The paper's width is not known when printing begins, so these are the column widths that page.css sets for it.
 const printedWidth = (plot) => (plot.closest(".wide") ? 686 : plot.closest(".small") ? 218 : 335);
 const fit = (widthOf = (plot) => plot.clientWidth) =>
-  plots().forEach((plot) => Plotly.relayout(plot, { width: widthOf(plot) }));
+  plots().forEach((plot) => Plotly.relayout(plot, { width: Math.max(10, widthOf(plot)) })); // Plotly throws at 0
 let fitted = innerWidth;
 addEventListener("beforeprint", () => fit(printedWidth));
 addEventListener("afterprint", () => requestAnimationFrame(() => fit()));

@@ -98,6 +98,7 @@ def test_rounds_appear_without_a_reload_and_the_reader_keeps_their_place(browser
         row(page, job).get_by_role("link", name=NAME).click()
         expect(page.locator("h1")).to_have_text(NAME)
         expect(page.locator(".holders")).to_contain_text("This round waits for south (train")
+        page.get_by_text("Commands for this job").click()
         expect(page.locator("code", has_text="abort_job")).to_contain_text(f"-c 'abort_job {job}'")
 
         allow(0, 1, 2, 3)
@@ -149,7 +150,7 @@ def test_a_secure_job_shows_no_sites_work_and_a_member_no_command_that_acts(brow
             expect(page.locator("#report")).to_contain_text("all figures are totals")
             assert any(site["jobs"] for site in admin.get_system_info()["sites"])
             picture(page, "secure")
-            assert page.locator("code").all_inner_texts() == [
+            assert page.locator("code").all_text_contents() == [
                 f"ccwf admin {cluster.kits}/member -c 'show_errors {job}'"
             ]
         assert not any(site in dashboard.live(f"job?id={job}")["now"] for site in cluster.sites)
