@@ -74,7 +74,7 @@ bench: .venv/.dev .venv/references/.installed
 	$(BIN)/python -m tests.benchmarks.flower.secure_round
 	$(BIN)/python -m tests.benchmarks.flower.app_rounds
 	$(BIN)/python -m tests.benchmarks.sandbox
-	$(BIN)/python -m tests.benchmarks.dashboard
+	$(BIN)/python -m tests.benchmarks.dashboard.pages
 	$(BIN)/python -m tests.benchmarks.privacy.accuracy
 	.venv/references/bin/python -m tests.benchmarks.studies.glm
 

@@ -26,7 +26,7 @@ from .guard import RequestGuard
 from .job_page import job_head
 from .overview import GROUPS, overview_page
 from .server_source import ServerSource
-from .source import Source
+from .source import PageSource
 
 FOLLOWED = 8  # jobs whose events are kept: those that were last looked at
 _STATIC = Path(__file__).with_name("static")
@@ -45,7 +45,7 @@ class PageUpdate(msgspec.Struct, omit_defaults=True):
 class Dashboard:
     """The live parts of the pages. Several threads may ask at once."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: PageSource) -> None:
         self._source = source
         self._lock = threading.Lock()
         self._followed: dict[str, FollowedJob] = {}  # the one that was last looked at comes last
@@ -74,7 +74,7 @@ class Dashboard:
             return PageUpdate(job_head(self._source, job), None if is_known else job.report, job.version)
 
 
-def web_app(source: Source, token: str) -> ASGIApp:
+def web_app(source: PageSource, token: str) -> ASGIApp:
     dashboard = Dashboard(source)
     report = Path(page.__file__)
     files = {
@@ -113,7 +113,7 @@ def serve(place: Path, port: int, announce: Callable[[str], None]) -> None:
 class _WebServer(uvicorn.Server):
     """Uvicorn's server, which closes the source as it stops, so that no request keeps waiting for a silent server."""
 
-    def __init__(self, config: uvicorn.Config, source: Source) -> None:
+    def __init__(self, config: uvicorn.Config, source: PageSource) -> None:
         super().__init__(config)
         self._source = source
 
@@ -122,7 +122,7 @@ class _WebServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _open_source(place: Path) -> Source:
+def _open_source(place: Path) -> PageSource:
     if not os.path.isdir(place):  # noqa: PTH112 (Path.is_dir may raise before Python 3.14)
         raise ConfigError(f"{place} is not a folder. Name an admin's kit, or a folder of simulations such as runs/.")
     return ServerSource(open_kit(place, "admin")) if os.path.lexists(place / KIT) else FolderSource(place)

@@ -22,7 +22,7 @@ from ..report.paths import FILE_NAME
 from ..report.workspace_result import KILLED
 from ..server.job_status import job_info
 from ..trust.credentials import SERVER
-from .source import JobState, NewEvents
+from .source import JobSnapshot, NewEvents
 
 DEPTH = 3  # levels of folders in which workspaces are looked for
 _WATCHED = (f"{SERVER}/{STORE}", f"{SERVER}/{STORE}-wal", WORKSPACE_MARKER, FILE_NAME)
@@ -33,12 +33,12 @@ class _Workspace:
     """What was last read of a workspace. It has neither a `job` nor a `fault` until its simulation has begun."""
 
     stamp: object
-    job: JobState | None = None
+    job: JobSnapshot | None = None
     fault: str = ""
 
 
 class FolderSource:
-    """The `Source` of simulations. It reads the store of one that has ended again only if its files have changed."""
+    """The `PageSource` of simulations. One that has ended is read again only if its files have changed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
@@ -61,7 +61,7 @@ class FolderSource:
         found = [j for j in known.values() if j.status in statuses and (before is None or j.submit_time < before)]
         return sorted(found, key=lambda job: -job.submit_time)[:limit]
 
-    def job(self, job_id: str) -> JobState:
+    def job(self, job_id: str) -> JobSnapshot:
         if not (job := self._where_it_was(job_id)):
             self.overview()  # a later run in its workspace may have moved it aside
             job = self._where_it_was(job_id)
@@ -94,7 +94,7 @@ class FolderSource:
     def close(self) -> None:
         """Nothing stays open, since a simulation may move or remove its workspace."""
 
-    def _where_it_was(self, job_id: str) -> JobState | None:
+    def _where_it_was(self, job_id: str) -> JobSnapshot | None:
         with self._lock:
             if (path := self._paths.get(job_id)) is None:
                 return None
@@ -113,11 +113,11 @@ class FolderSource:
             return _Workspace(stamp, fault="" if is_changing else str(error))
 
 
-def _job_in(workspace: Path, stamp: object) -> JobState | None:
-    def read() -> JobState | None:
+def _job_in(workspace: Path, stamp: object) -> JobSnapshot | None:
+    def read() -> JobSnapshot | None:
         with closing(ReadOnlyStore(workspace / SERVER / STORE)) as store:
             for job in store.find(limit=1):
-                return JobState(job_info(job, {}, {}), started_event(job.order), (job.order.job, job.order.attempt))
+                return JobSnapshot(job_info(job, {}, {}), started_event(job.order), (job.order.job, job.order.attempt))
         return None
 
     job = read()
@@ -129,7 +129,7 @@ def _job_in(workspace: Path, stamp: object) -> JobState | None:
     if not info.status.finished:
         failure = Failure(Status.ABNORMAL, KILLED, workflow=info.workflow)
         info = structs.replace(info, status=failure.status, error=failure)
-    return JobState(info, job.started, (job.history, stamp), workspace)
+    return JobSnapshot(info, job.started, (job.history, stamp), workspace)
 
 
 def _is_running(workspace: Path) -> bool:

@@ -18,7 +18,7 @@ from ..report.html.sections import sections
 from ..report.paths import FILE_NAME
 from ..report.recorded_result import RecordedResult, read_document
 from ..report.recorder import Recorder
-from .source import JobState, Source
+from .source import JobSnapshot, PageSource
 
 LATEST = 5  # rounds, and notices, that are listed as they come
 GROWTH = 1.01  # the factor by which the rounds or the logged values must have grown for a new report
@@ -33,7 +33,7 @@ class FollowedJob:
     whole history, so it is made again only once that has grown by a share. Its cost per round is then constant.
     """
 
-    def __init__(self, source: Source, state: JobState) -> None:
+    def __init__(self, source: PageSource, state: JobSnapshot) -> None:
         self._source = source
         self.state = state
         self.activity: Sequence[events.SiteActive] = ()
@@ -54,7 +54,7 @@ class FollowedJob:
         self._has_news = True  # other than rounds and logged values
         self._rests_until = -math.inf
 
-    def update(self, state: JobState) -> None:
+    def update(self, state: JobSnapshot) -> None:
         """Read the new events. `state` must have the `history` that this began with."""
         self._has_news |= state.info.status != self.state.info.status
         self.state = state

@@ -12,12 +12,12 @@ from ..report.text import counted, duration
 from .followed_job import LATEST, FollowedJob
 from .markup import Row, command, joined, keyed_table, link, styled
 from .overview import reason, status_badge
-from .source import Source
+from .source import PageSource
 
 _ACTIONS = 6  # that are listed, each with the sites that are at it
 
 
-def job_head(source: Source, job: FollowedJob) -> str:
+def job_head(source: PageSource, job: FollowedJob) -> str:
     info = job.state.info
     submitted = f"From {label(source.origin(info), 200)}, submitted {when(info.submit_time)}."
     pieces = [

@@ -12,7 +12,7 @@ from ..protocol.requests import JobInfo, Overview, SiteInfo
 from ..report.html.markup import element
 from ..report.text import counted, duration
 from .markup import Html, Row, command, joined, keyed_table, link, styled
-from .source import Source
+from .source import PageSource
 
 JOBS = 50  # of each group on one page
 SITES = 200  # that are listed; those that need attention come first
@@ -31,7 +31,7 @@ _WORDS = {
 }
 
 
-def overview_page(source: Source, before: Mapping[str, float]) -> str:
+def overview_page(source: PageSource, before: Mapping[str, float]) -> str:
     """`before` holds, for each of the GROUPS in which the reader has paged on, the time that its jobs precede."""
     overview = source.overview()
     groups = {name: source.jobs(statuses, before.get(name), JOBS + 1) for name, statuses in GROUPS.items()}
@@ -57,7 +57,7 @@ def reason(job: JobInfo) -> str:
     return label(why(meta(job)), 600)
 
 
-def _sites(source: Source, overview: Overview, names: Mapping[str, str]) -> Iterator[str]:
+def _sites(source: PageSource, overview: Overview, names: Mapping[str, str]) -> Iterator[str]:
     sites = sorted(overview.sites, key=lambda site: site.state == "connected")
     connected = sum(site.state == "connected" for site in sites)
     server = f"Server {label(overview.server, 255)} runs ccwf {label(overview.version)}"
@@ -70,7 +70,7 @@ def _sites(source: Source, overview: Overview, names: Mapping[str, str]) -> Iter
         yield element("p", f"The first {SITES}. In 'ccwf admin', check_status lists all.", "note")
 
 
-def _site_row(source: Source, site: SiteInfo, names: Mapping[str, str]) -> Row:
+def _site_row(source: PageSource, site: SiteInfo, names: Mapping[str, str]) -> Row:
     is_connected = site.state == "connected"
     doing: list[str] = [
         joined(_job_link(work.job_id, names.get(work.job_id)), label(work.action, 200) * is_connected)
@@ -97,7 +97,7 @@ def _site_row(source: Source, site: SiteInfo, names: Mapping[str, str]) -> Row:
     ]
 
 
-def _jobs(source: Source, group: str, jobs: list[JobInfo], before: Mapping[str, float]) -> Iterator[str]:
+def _jobs(source: PageSource, group: str, jobs: list[JobInfo], before: Mapping[str, float]) -> Iterator[str]:
     yield element("h2", f"{group.title()} jobs")
     rows = {
         job.job_id: [

@@ -15,14 +15,14 @@ from ..protocol import requests as r
 from ..protocol.events import Status
 from ..trust.certificates import Root, Signer
 from ..trust.roles import Right, require
-from .source import JobState, NewEvents
+from .source import JobSnapshot, NewEvents
 
 PATIENCE = 2.0  # seconds for which the server may be out of reach before the pages say so
 _TAKES_PART = "takes part in a secure job"
 
 
 class ServerSource:
-    """The `Source` of a deployment.
+    """The `PageSource` of a deployment.
 
     Of a secure or private job it does not pass on what each site is doing, or which site a round waits for. How long
     a site works follows the size of its data, and that job's report has no site's times either.
@@ -44,10 +44,10 @@ class ServerSource:
         simulation_guard.observe(self._connection, *found)
         return [self._shown_job(job) for job in found]
 
-    def job(self, job_id: str) -> JobState:
+    def job(self, job_id: str) -> JobSnapshot:
         job = look_up(self._connection, job_id)
         history = (job.order.job, job.order.attempt, self._connection.cuts)  # a server may come back from a backup
-        return JobState(self._shown_job(job.info), started_event(job.order), history)
+        return JobSnapshot(self._shown_job(job.info), started_event(job.order), history)
 
     def events(self, job_id: str, after: int) -> NewEvents:
         page: r.Page = self._connection.ask(r.GetEvents(job_id, after))

@@ -10,7 +10,7 @@ from ..protocol.requests import JobInfo, Overview
 
 
 @dataclass(frozen=True, slots=True)
-class JobState:
+class JobSnapshot:
     """Where one job stands now."""
 
     info: JobInfo
@@ -31,7 +31,7 @@ class NewEvents(NamedTuple):
     activity: Sequence[SiteActive] = ()
 
 
-class Source(Protocol):
+class PageSource(Protocol):
     """Where sites and jobs are read from. Any thread may call it, and a method raises an `Error` if it cannot tell."""
 
     title: str
@@ -42,7 +42,7 @@ class Source(Protocol):
     def jobs(self, statuses: tuple[Status, ...], before: float | None, limit: int) -> list[JobInfo]:
         """The newest jobs with one of the `statuses` that were submitted `before` that time."""
 
-    def job(self, job_id: str) -> JobState:
+    def job(self, job_id: str) -> JobSnapshot:
         """Raises JobNotFound if there is none."""
 
     def events(self, job_id: str, after: int) -> NewEvents: ...

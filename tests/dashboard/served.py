@@ -60,11 +60,12 @@ def a_round(number):
     return RoundFinished("swarm", number, 4.0, Round(contributors=trained, scores=scored))
 
 
-def made_up_job(workspace, number=0, rounds=0, status=Status.COMPLETED):
+def made_up_job(workspace, number=0, rounds=0, status=Status.COMPLETED, certificate=b""):
     """Write a workspace whose job has had that many of its 10,000 rounds, and return the job's id."""
     order = Order(str(UUID(int=number)), f"run <b>{number}", "0" * 64, {}, SITES, quorum=3, seed=0, values={})
-    signed = Signed(statement=encode(order), certificate=b"", signature=b"")
-    record = JobRecord(signed=signed, submitter=Signer("admin", "me"), status=status, submitted=number, queued=number)
+    signed = Signed(statement=encode(order), certificate=certificate, signature=b"")
+    submitter = Signer("admin", "boss", "one", "project_admin")
+    record = JobRecord(signed=signed, submitter=submitter, status=status, submitted=number, queued=number)
     events = [WorkflowStarted("swarm", "swarm", 0, 10_000), *map(a_round, range(rounds))]
     with closing(Store(workspace / "server" / STORE)) as store:
         store.save(StoredJob(order, record, CommitLedger()), events + [JobFinished(None, {})] * status.finished)

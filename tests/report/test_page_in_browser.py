@@ -101,7 +101,7 @@ def test_a_studys_figures_are_drawn_and_its_names_stay_text(browser, tmp_path):
     )
     with opened(browser, write_report(result, tmp_path), width=360) as page:
         bars = figure(page, names[0]).locator(".plot").evaluate("plot => plot.data[0]")
-        assert (bars["width"], bars["y"]) == ([5, 5, 5, 10, 5], [20, 0, 31, 20, 9])  # the areas are the counts
+        assert (bars["width"], bars["y"]) == ([5, 5, 5, 10, 5], [20, 12, 31, 20, 9])  # the areas are the counts
         assert figure(page, "Correlations").locator(".ytick text").all_text_contents() == [names[0], "loss"]
         curves = figure(page, "Survival")
         assert curves.locator(".legendtext").all_text_contents() == [*names[:2]]

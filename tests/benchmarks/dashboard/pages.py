@@ -1,6 +1,6 @@
 """What the dashboard's pages cost with 1,000 jobs, and with a job of 5,000 rounds on three sites.
 
-python -m tests.benchmarks.dashboard
+python -m tests.benchmarks.dashboard.pages
 
 The jobs are made up. The server is a real one, whose sites are away, so that half of its jobs stay in the queue.
 """
@@ -18,6 +18,7 @@ import psutil
 
 from ccwf.job.files.folder import WORKSPACE_MARKER
 from ccwf.job_store.store import STORE, Store
+from ccwf.kit.kit import open_kit
 from ccwf.protocol.events import Status
 from tests.benchmarks.measure import duration, table
 from tests.dashboard.served import a_round, made_up_job, served
@@ -60,8 +61,9 @@ def many_simulations(folder):
 
 def many_jobs(folder):
     with Cluster(folder) as cluster:
+        certificate = open_kit(cluster.kits / "boss", "admin").identity.certificate
         for number in range(JOBS):
-            made_up_job(folder, number, status=Status.COMPLETED if number % 2 else Status.SUBMITTED)
+            made_up_job(folder, number, 0, Status.COMPLETED if number % 2 else Status.SUBMITTED, certificate)
         (folder / "server" / STORE).rename(cluster.kits / "hub" / STORE)
         cluster.start("hub")
         with served(cluster.kits / "boss") as dashboard:
