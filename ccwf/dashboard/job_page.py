@@ -50,11 +50,11 @@ def _now(job: FollowedJob) -> Iterator[str]:
         yield element("p", f"It {waits}.", "outcome waits")
     working: dict[str, list[str]] = {}
     for active in sorted(job.activity, key=lambda active: (len(active.site), active.site)):
-        if active.working:
+        if active.working and active.site not in job.state.info.delayed_by:
             working.setdefault(label(active.action, 80), []).append(label(active.site))
-    if job.activity:
+    if working or (job.activity and not waits):
         groups = [f"{listing(sites, 8)} ({action})" for action, sites in list(working.items())[:_ACTIONS]]
-        yield element("p", f"This round waits for {'; '.join(groups)}." if groups else "No site is at work.", "holders")
+        yield element("p", f"This round waits for {'; '.join(groups)}." if groups else "No site is at work.")
 
 
 def _latest(job: FollowedJob) -> Iterator[str]:

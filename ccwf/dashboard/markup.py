@@ -33,21 +33,20 @@ def joined(*parts: str, between: str = " ") -> Html:
     return Html(between.join(map(_as_html, filter(None, parts))))
 
 
-def keyed_table(name: str, head: Sequence[str], rows: Mapping[str, Row]) -> str:
-    """A table, or nothing if it has no rows. By its key, dashboard.js knows a row again when others have come.
+def keyed_table(table_key: str, head: Sequence[str], rows: Mapping[str, Row]) -> str:
+    """A table without its empty columns, or nothing if it has no rows.
 
-    Each cell carries its column's name, which a narrow screen shows in place of the head.
+    By its key, dashboard.js knows a row again when others have come. Each cell carries its column's name, which a
+    narrow screen shows in place of the head.
     """
+    columns = {index: escape(name) for index, name in enumerate(head) if any(row[index] for row in rows.values())}
     lines = []
     for key, row in rows.items():
-        cells = (
-            f'<td data-name="{escape(column)}">{_as_html(cell or "")}</td>'
-            for column, cell in zip(head, row, strict=True)
-        )
+        cells = (f'<td data-name="{name}">{_as_html(row[index] or "")}</td>' for index, name in columns.items())
         lines.append(f'<tr data-key="{escape(key)}">{"".join(cells)}</tr>')
-    header = "".join(element("th", column) for column in head)
+    header = "".join(f"<th>{name}</th>" for name in columns.values())
     body = f"<thead><tr>{header}</tr></thead><tbody>{''.join(lines)}</tbody>"
-    return f'<table class="list" data-key="{escape(name)}">{body}</table>' if lines else ""
+    return f'<table class="list" data-key="{escape(table_key)}">{body}</table>' if lines else ""
 
 
 def _as_html(text: str) -> str:

@@ -16,7 +16,7 @@ function keyed(parent) {
   return new Map(
     [...parent.childNodes].map((node) => {
       const heading = node.matches?.("h2, h3") ? node : node.querySelector?.(":scope > h3");
-      const name = node.dataset?.key ?? `${node.nodeName} ${node.classList?.[0]} ${heading?.textContent}`;
+      const name = node.dataset?.key ?? node.dataset?.name ?? `${node.nodeName} ${node.classList?.[0]} ${heading?.textContent}`;
       counts.set(name, (counts.get(name) ?? 0) + 1);
       return [`${name} ${counts.get(name)}`, node];
     }),

@@ -97,7 +97,7 @@ def test_rounds_appear_without_a_reload_and_the_reader_keeps_their_place(browser
         admin.abort_job(queued)
         row(page, job).get_by_role("link", name=NAME).click()
         expect(page.locator("h1")).to_have_text(NAME)
-        expect(page.locator(".holders")).to_contain_text("This round waits for south (train")
+        expect(page.locator("#now")).to_contain_text("waits for south (training).")
         page.get_by_text("Commands for this job").click()
         expect(page.locator("code", has_text="abort_job")).to_contain_text(f"-c 'abort_job {job}'")
 
@@ -128,7 +128,7 @@ def test_rounds_appear_without_a_reload_and_the_reader_keeps_their_place(browser
         expect(page.locator(".progress")).to_contain_text("round 5 (6/6)")
 
         allow(5)
-        expect(page.locator(".outcome")).to_have_text("Job completed on 2 sites.")
+        expect(page.locator(".completed")).to_have_text("Job completed on 2 sites.")
         expect(page.locator("code", has_text="download_job")).to_be_visible()
         picture(page, "completed")
 
