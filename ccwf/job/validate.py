@@ -18,6 +18,7 @@ from ..errors import ConfigError, Error, describe, outline, suggest
 from ..file_names import as_text
 from ..protocol.changes import WaitLimit
 from ..protocol.plan import Workflow
+from ..tables.site import leaves_data
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
 from ..workflow.source_scan import MODEL_FILES, defined_names
@@ -273,7 +274,7 @@ class _JobReader:
         if self.omits("table"):
             self.lacks["table"] = 'a table. Add a line such as table: "{data}/patients.csv"'
         table: str | None = self.get("table", str | None, None)
-        if table is not None and not table.startswith("{data}"):
+        if table is not None and (not table.startswith("{data}") or leaves_data(table)):
             advice = 'as in table: "{data}/patients.csv"'
             self.fault(self.entries["table"], f"table must be a file under each site's data path, {advice}.")
         return table

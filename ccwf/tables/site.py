@@ -36,7 +36,7 @@ class SiteTables:
             return Path(path)
         if path is None:
             path = self.default
-            if path is not None and _leaves_data(path):
+            if path is not None and leaves_data(path):
                 raise Error("the job's table must be under each site's data path, as in \"{data}/patients.csv\"")
         if not isinstance(path, str):
             raise Error('ctx.table needs a path, or a line in job.yaml such as table: "{data}/patients.csv"')
@@ -52,7 +52,7 @@ class SiteTables:
         return Error(f"{what}, but this site has no data path. {remedy}.")
 
 
-def _leaves_data(table: str) -> bool:
+def leaves_data(table: str) -> bool:
     """Whether a path that begins with `{data}` ends outside it, as `{data}/../a.csv` and `{data}-old/a.csv` do."""
     first, *below = table.split("/")
     return first.startswith("{data}") and (first != "{data}" or ".." in below)

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ccwf
+from ccwf.job.load import load_job
 from ccwf.tables import cells
 from ccwf.tables.settings import TableSettings
 from ccwf.tables.site import SiteTables
@@ -90,3 +91,6 @@ def test_the_quick_splitting_of_plain_files_gives_what_the_careful_one_gives(tmp
 def test_the_jobs_table_cannot_be_outside_the_data_path(tmp_path, table):
     with pytest.raises(ccwf.Error, match="under each site's data path"):
         SiteTables(default=table).locate(None, "a", tmp_path)
+    (tmp_path / "job.yaml").write_text(f'table: "{table}"\nworkflows: [{{use: statistics}}]')
+    with pytest.raises(ccwf.ConfigError, match="under each site's data path"):
+        load_job(tmp_path, {}, None)
