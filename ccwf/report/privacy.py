@@ -20,7 +20,7 @@ def privacy_claim(result: RecordedResult) -> PrivacyClaim | None:
     if (privacy := result.privacy) is None:
         return None
     unit = label(privacy["unit"])
-    epsilon, delta, rho = (_rounded_up(privacy[key]) for key in ("epsilon", "delta", "rho"))
+    epsilon, delta, rho = (rounded_up(privacy[key]) for key in ("epsilon", "delta", "rho"))
     return PrivacyClaim(
         f"It is differentially private for each {unit}, with epsilon {epsilon} and delta {delta} (rho {rho}).",
         [
@@ -35,7 +35,7 @@ def privacy_claim(result: RecordedResult) -> PrivacyClaim | None:
     )
 
 
-def _rounded_up(value: float) -> str:
+def rounded_up(value: float) -> str:
     """Four digits that claim no more than is true."""
     return f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(value))):g}"
 

@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from ccwf import PrivacyCost
 from ccwf.cli import main
 from ccwf.job.files.private_files import is_result
 from ccwf.protocol.events import Evaluated, Failure, JobFinished, Logged, RoundFinished, Status, Warned, WorkflowStarted
@@ -150,6 +151,13 @@ def test_thirty_runs_in_equally_named_folders_are_all_there_and_the_best_have_co
     lines = page.figures["accuracy of each round's model"]
     assert [name for name in names if lines[name]["showlegend"]] == names[-8:]
     assert len({lines[name]["line"]["color"] for name in names}) == 9
+
+
+def test_the_outcomes_state_each_runs_epsilon(tmp_path):
+    private = write_run(tmp_path / "a", SWARM, *rounds(0.5), COMPLETED, _privacy=PrivacyCost(3.00001, 1e-5))
+    head, first, second = Page(private, write_run(tmp_path / "b", SWARM, *rounds(0.5), COMPLETED)).table("Outcomes")
+    assert (head[2:4], second[2:4]) == (["privacy", "workflow"], ["not private", "swarm"])
+    assert first[2].startswith("epsilon 3.001, delta 1e-05, for each ")
 
 
 def test_the_page_goes_where_it_is_told_but_never_over_another_file(tmp_path):

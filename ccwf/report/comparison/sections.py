@@ -11,6 +11,7 @@ from ...protocol.results import ALONE, MODELS
 from ..baselines import CHANCE
 from ..html import figures
 from ..html.markup import element, plot, side_by_side, table
+from ..privacy import rounded_up
 from ..studies.as_html import main_tables
 from ..studies.load import is_study, studies_of
 from ..terminal.summary import failure_line, outcome, sites_of, training_table, weighted
@@ -106,15 +107,19 @@ def _verdict(runs: Sequence[ComparedRun], ranked: Sequence[ComparedRun]) -> str:
 
 def _outcomes(runs: Sequence[ComparedRun]) -> Iterator[str]:
     head = ["workflow", "rounds", "time", "last", "best"]
+    of_run = ["run", "status", *["privacy"] * any(run.result.privacy for run in runs)]
     rows: list[list[str | None]] = []
     for run in runs:
         status = outcome(run.result.status).removeprefix("was ")
+        facts = [_name(run), status, _privacy(run)][: len(of_run)]
         for index, row in enumerate(training_table(run.result)[1:] or [[]]):
-            start = ["", ""] if index else [_name(run), status]
+            start = [""] * len(facts) if index else facts
             rows.append([*start, *row, *[None] * (len(head) - len(row))])
-    if not any(row[2] for row in rows):  # as with studies
-        head, rows = [], [row[:2] for row in rows]
-    yield _table("Outcomes", ["run", "status", *head], rows, "prose runs")
+    if not any(row[len(of_run)] for row in rows):  # as with studies
+        head, rows = [], [row[: len(of_run)] for row in rows]
+    yield _table("Outcomes", [*of_run, *head], rows, "prose runs")
+    if "privacy" in of_run:
+        yield element("p", "Each epsilon is for that run alone. Runs on the same patients cost more together.", "note")
     failures = [[_name(run), failure_line(run.result)] for run in runs if run.result.error]
     yield _table("Runs that ended early", ["run", "why"], failures, "prose runs")
     warned: dict[str, dict[int, ComparedRun]] = defaultdict(dict)
@@ -125,6 +130,13 @@ def _outcomes(runs: Sequence[ComparedRun]) -> Iterator[str]:
     yield table("Warnings", ["in", "warning"], warnings, "prose runs")
     if recovered := [run for run in runs if run.result.events]:
         yield element("p", f"For the faults and recoveries of {_numbers(recovered)}, see the run's own report.", "note")
+
+
+def _privacy(run: ComparedRun) -> str:
+    if (privacy := run.result.privacy) is None:
+        return "not private"
+    epsilon, delta = rounded_up(privacy["epsilon"]), rounded_up(privacy["delta"])
+    return f"epsilon {epsilon}, delta {delta}, for each {label(privacy['unit'])}"
 
 
 def _settings(runs: Sequence[ComparedRun], differing: dict[str, list[str]]) -> Iterator[str]:
