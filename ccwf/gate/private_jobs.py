@@ -26,7 +26,7 @@ SUM_FAILED = (
     "the function of private_sum failed. A private job keeps the cause at the site, since it may depend on the data: "
     "see the site's log.jsonl of the job"
 )
-PROCESS_ENDED = "the executor's process ended. A private job keeps the cause in the site's log.jsonl of the job"
+PROCESS_ENDED = "the executor's process ended (a private job keeps the cause in the site's log.jsonl)"
 _WITHOUT_DATA = (Task.CHECK_PACKAGES, Task.LOAD, Task.MODEL, Task.EXPORT, Task.FREE_MEMORY)
 
 

@@ -188,6 +188,11 @@ class Review:
 
     def _cautions(self) -> Iterator[str]:
         yield from self._rejections()
+        if failure := self._approvals.failure_that_holds(self.job.order, self._settings):
+            yield (
+                f"Private jobs wait until you approve one, since a sum of job {failure.job[:SHORT_ID]} has failed. "
+                "The budget does not cover what a failure tells of a patient: read that job's log first."
+            )
         yield from (f"{file.name} {caution}." for file in self.files.values() if (caution := file.caution))
         try:
             contents = self._approvals.contents(self.job.order)

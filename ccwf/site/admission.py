@@ -217,7 +217,9 @@ class Admission:
         self._log_job(record, "job_accepted", "is accepted")
         self._intake.hand_over(assessment.order, self._records.directory_of(job))
         launcher = self._launcher(assessment, credential)
-        return AdmittedJob(launcher, partial(self._budget.running, job)) if self._budget else AdmittedJob(launcher)
+        if self._budget is None:
+            return AdmittedJob(launcher)
+        return AdmittedJob(launcher, partial(self._budget.running, job), partial(self._approvals.failed_sums.note, job))
 
     def _release_budget(self, job: str) -> None:
         if self._budget is not None:

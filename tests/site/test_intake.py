@@ -1,6 +1,7 @@
 """What a site does with the jobs that it is offered: what it keeps, within which bounds, and what it answers."""
 
 import asyncio
+import time
 import uuid
 
 import pytest
@@ -73,7 +74,9 @@ class Site:
 
     def approve(self, order):
         terms = terms_of(order, LEAD.signer, None)
-        decision = Decision(kind="approved", job=order.job, attempt=0, terms=terms, data=None, time=0, user="ann")
+        decision = Decision(
+            kind="approved", job=order.job, attempt=0, terms=terms, data=None, time=time.time(), user="ann"
+        )
         seen = ReviewedJob(order=LEAD.sign(order), submitter=LEAD.signer, time=0)
         self.approvals.decisions.approve(seen, decision, order.name, self.bundles[order.job])
 

@@ -14,6 +14,7 @@ from ...trust.certificates import Signer
 from ..job_records import BUNDLE, FIRST_RELEASE, SiteJobRecords
 from .contents import Contents, contents_of
 from .decisions import Decisions
+from .failed_sums import FailedSum, FailedSums
 from .ruling import Case, Ruling, rule_on
 from .terms import terms_of
 from .waiting_jobs import WaitingJobs
@@ -25,6 +26,7 @@ class Approvals:
     def __init__(self, state: Path, records: SiteJobRecords, *, simulated: bool = False) -> None:
         self.decisions = Decisions(state)
         self.waiting = WaitingJobs(state)
+        self.failed_sums = FailedSums(state)
         self.simulated = simulated
         """Whether the site is part of a simulation, and so approves everything."""
         self._records = records
@@ -45,9 +47,18 @@ class Approvals:
             on_terms=self.decisions.on_terms(terms),
             accepted_by_first_release=self._is_from_first_release(order.job),
             has_outside_start=order.start_from is not None and not self._records.knows(order.start_from.job),
+            follows_failed_sum=self.failure_that_holds(order, settings) is not None,
             contents=partial(self.contents, order),
         )
         return rule_on(case)
+
+    def failure_that_holds(self, order: Order, settings: SiteSettings) -> FailedSum | None:
+        """The failed private sum for which the job has to wait, if any. An attempt that has been accepted goes on."""
+        if settings.policy.privacy is None or not order.privacy or (failure := self.failed_sums.latest()) is None:
+            return None
+        if self._records.knows(order.job) and self._records.order_of(order.job).attempt == order.attempt:
+            return None
+        return None if self.decisions.has_approval_since(failure.time) else failure
 
     def bundle(self, order: Order) -> bytes | None:
         """The job's files, from any copy at this site that has the hash which the submitter signed."""

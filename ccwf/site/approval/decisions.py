@@ -99,6 +99,11 @@ class Decisions:
         latest = _read(self._name_path(name), _LatestDecision)
         return latest.decision if latest else None
 
+    def has_approval_since(self, time: float) -> bool:
+        """Whether the owner has approved any job after that time."""
+        latest = (_read(path, _LatestDecision) for path in self._folder.glob("names/*.json"))
+        return any(each is not None and each.decision.time > time for each in latest)
+
     def bundle_path(self, name: str) -> Path:
         """The file that holds the bundle of the last approved job of that name."""
         return self._name_path(name).with_suffix(".bundle")

@@ -25,19 +25,27 @@ class AdmittedJob:
     launcher: Launcher
     holding_budget: Callable[[], AbstractContextManager[None]] = nullcontext
     """Keeps what the job has reserved of the privacy budget, until its process is gone."""
+    watch: Callable[[FromJobProcess], None] = lambda message: None
+    """Sees each message of the job's process, and how that ended, before the server does."""
 
     @property
     def card(self) -> Signed:
         return self.launcher.card
 
     async def run_process(self, inbox: asyncio.Queue[Down], tell: Callable[[FromJobProcess], None]) -> Died:
+        def watch_and_tell(message: FromJobProcess) -> None:
+            self.watch(message)
+            tell(message)
+
         with self.holding_budget(), ExitStack() as stack:
             try:
                 if self.launcher.site.deployed:
                     stack.enter_context(marked_running(self.launcher.directory))
             except OSError as error:
                 return Died(f"cannot run the job: {error.strerror} ({RUNNING})", unfit=True)
-            return await self.launcher.run_process(inbox, tell)
+            death = await self.launcher.run_process(inbox, watch_and_tell)
+            self.watch(death)
+            return death
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,8 @@ class Case:
     """Whether release 0.1.0, which knew no approvals, has already run the job here."""
     has_outside_start: bool
     """Whether the job starts from the model of a job that this site has not run."""
+    follows_failed_sum: bool = False
+    """Whether this is a new attempt at a private job, and the owner has approved nothing since a private sum failed."""
     contents: Callable[[], Contents | None]
     """Reads the bundle, if the site has it."""
 
@@ -66,6 +68,8 @@ def rule_on(case: Case) -> Ruling:
         if (contents := case.contents()) is None:
             return Ruling.NEEDS_FILES
         require_no_code(contents)
+    if case.follows_failed_sum:
+        return Ruling.NEEDS_APPROVAL
     # What the owner has turned down is asked about again under any policy, or a resume or a clone would undo that.
     # A rejection of its terms is later than any approval of the job itself, which would have replaced it.
     if any(decision is not None and decision.kind != "approved" for decision in (case.on_job, case.on_terms)):
