@@ -12,6 +12,7 @@ from ..integrations.tracked_values import Tracker
 from ..job.integration import integration_of
 from ..process.malloc import keep_free_memory
 from ..protocol.events import Event, JobFinished, Status
+from ..report.terminal.kept_cause import kept_cause
 from ..report.terminal.progress import show_progress
 from ..report.terminal.summary import failure_line, outcome, summary
 from ..simulation.simulate import Simulation
@@ -65,6 +66,8 @@ def run_and_show(simulation: Simulation, trackers: Sequence[Tracker] = ()) -> No
             raise
         if result.error is not None:
             show(failure_line(result), sys.stderr)
+            if cause := kept_cause(result):
+                show(cause, sys.stderr)
             sys.exit(1)
 
 

@@ -13,6 +13,7 @@ from ..console.text import label
 from ..protocol.events import Event, JobFinished, Status
 from .baselines import scores_alone
 from .recorded_result import RecordedResult
+from .terminal.kept_cause import kept_cause
 from .terminal.summary import failure_line, outcome, sites_of, summary
 from .text import counted, extreme, number
 
@@ -48,7 +49,7 @@ def _last_line(result: RecordedResult) -> str:
     """The line that stays. It names the workspace and the best value, since a sweep leaves one for each run."""
     start = f"{label(result.directory.name, 60)}: " if result.directory else ""
     if result.error:
-        return start + failure_line(result)
+        return "\n".join(filter(None, [start + failure_line(result), kept_cause(result)]))
     parts = [f"{outcome(result.status)} on {sites_of(result)}"]
     for workflow in result.workflows:
         if best := workflow.get("best"):

@@ -102,7 +102,8 @@ class PooledEngine:
             data=setup.data,
             node_config=setup.node_config,
             max_log_mib=setup.max_log_mib,
-            share_logs=self._site_rules.share_logs,
+            share_logs=self._site_rules.share_logs
+            or bool(self._job.privacy),  # whose gate keeps a sum's error in the log
         )
         self._loop.add_reader(self._daemon.socket, self._on_readable)
         async with (
