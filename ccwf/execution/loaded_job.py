@@ -1,8 +1,12 @@
 """A job as every participant derives it from the signed order and bundle."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..errors import ProtocolError
@@ -82,6 +86,24 @@ class LoadedJob:
             site = SERVER if first.on_server else first.starter or first.participants[0]
         return derive_seed(self.seed, first.name, first.start_round, site)
 
+    def own_modules(self) -> dict[str, ModuleType]:
+        """Those of `sys.modules` that were imported from the job's folder."""
+        folder = self.folder.resolve()
+        return {name: module for name, module in list(sys.modules.items()) if _is_from(folder, module)}
+
+    @contextmanager
+    def modules_set_aside(self) -> Iterator[None]:
+        """Within the block the job's modules are imported anew, so their variables hold nothing from before."""
+        earlier = self.own_modules()
+        for name in earlier:
+            del sys.modules[name]
+        try:
+            yield
+        finally:
+            for name in self.own_modules():
+                del sys.modules[name]
+            sys.modules.update(earlier)
+
     def origin(self, round: int) -> Origin:
         """What the file of the model from that round says of itself."""
         return Origin(self.id, round, self.bundle)
@@ -105,3 +127,13 @@ class LoadedJob:
             raise ProtocolError("the server went back into a workflow that had ended, and no admin has signed that")
         self._checked[:] = [view]
         return plan
+
+
+def _is_from(folder: Path, module: object) -> bool:
+    # Going around attribute lookup keeps a library's lazy module from loading itself.
+    names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    spec = names.get("__spec__")
+    if spec is None or names.get("__name__") == "__main__":
+        return False
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
+    return any(Path(place).resolve().is_relative_to(folder) for place in places)

@@ -6,6 +6,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -83,6 +84,7 @@ class UserCode:
         self._offered: frozenset[str] | None = None
         self._store: Store | None = None  # for the update of the call that is running
         self._unchecked_packages = job.requires
+        self._has_summed_privately = False
 
     def run(self, call: Call, lent_file: LentFile | None = None) -> Outcome:
         """Raises a TaskError, whose text may leave the site. A large update is made in `lent_file`."""
@@ -145,7 +147,9 @@ class UserCode:
             case Task.FREE_MEMORY:  # which the process does around every rare task
                 return Outcome()
             case Task.MODEL if self._job.model or Task.MODEL not in offered:
-                return self._first_model(load_first_model(self._job, ctx, self._tables), call, ctx, split)
+                # A private sum may have left something of the data in a module's variable, such as a fitted scaler.
+                with self._job.modules_set_aside() if self._has_summed_privately else nullcontext():
+                    return self._first_model(load_first_model(self._job, ctx, self._tables), call, ctx, split)
             case Task.EXPORT if executor is not None:
                 _, directory = self._places(call.site)
                 weights = call.model.copy() if call.model else None
@@ -176,6 +180,7 @@ class UserCode:
             self._check_invented_rows(call, ctx)
             function = functools.partial(executor._call, call.function)
         if call.private_sum is not None:
+            self._has_summed_privately = True
             given = call.value
             total = sum_of_patients(lambda: function(value_for_function(given), ctx), call.private_sum, ctx.workdir)
             return Outcome(score=Score(counted=False), value=pack_call_value(total, "a sum", copy_into_layout))

@@ -4,7 +4,6 @@ A module's variables may hold an optimizer or a network, which must not pass bet
 """
 
 import sys
-from pathlib import Path
 from types import ModuleType
 
 from ..execution.calls import Call
@@ -16,7 +15,6 @@ class JobModules:
 
     def __init__(self, job: LoadedJob) -> None:
         self._job = job
-        self._folder = job.folder.resolve()
         self._entered: int | None = None
         self._has_run = False
         self._joint: dict[str, ModuleType] = {}
@@ -27,7 +25,7 @@ class JobModules:
             return
         alone = self._job.alone_index(call.workflow)
         if self._has_run and alone != self._entered:
-            own = {name: module for name, module in list(sys.modules.items()) if self._is_own(module)}
+            own = self._job.own_modules()
             for name in own:
                 del sys.modules[name]
             if self._entered is None:
@@ -36,12 +34,3 @@ class JobModules:
                 sys.modules.update(self._joint)
         self._entered = alone
         self._has_run = True
-
-    def _is_own(self, module: object) -> bool:
-        # Going around attribute lookup keeps a library's lazy module from loading itself.
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        spec = names.get("__spec__")
-        if spec is None or names.get("__name__") == "__main__":
-            return False
-        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
-        return any(Path(place).resolve().is_relative_to(self._folder) for place in places)

@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,6 +20,8 @@ from ..execution.user_code import UserCode
 from ..job.job_modules import JobModules
 from ..job.load import load_job
 from ..job.orders import job_of
+from ..sandbox.data_guard import DataGuard
+from ..sandbox.settings import JobFolders
 from ..tables.settings import TableSettings
 from ..tensors.buffers import drop_spares
 from .malloc import return_free_memory
@@ -34,6 +37,7 @@ class ExecutorSetup(Struct, frozen=True, kw_only=True):
     sites: tuple[str, ...]
     attempt: int
     data: str | None
+    private: bool
     table: TableSettings | None
     node_config: dict[str, bool | int | float | str]
     disclosure: Disclosure
@@ -43,6 +47,9 @@ class SiteExecutor:
     """The job's code at one site. It is loaded for the first call, and most jobs make none at the server."""
 
     def __init__(self, setup: ExecutorSetup, server: CallServer) -> None:
+        self._guard = DataGuard()
+        if setup.private:
+            self._guard.install(JobFolders.data_path(setup.data), Path(setup.directory))
         self._setup = setup
         self._server = server
         self._code: UserCode | None = None
@@ -60,7 +67,8 @@ class SiteExecutor:
         try:
             self._code = self._code or self._load()
             self._modules.enter(call)
-            outcome = self._code.run(call, self._server.lent_file)
+            with nullcontext() if call.private_sum is None else self._guard.lifted():
+                outcome = self._code.run(call, self._server.lent_file)
         except TaskError as error:  # which `UserCode` has put in words already
             return Outcome(error=str(error), by_disk=error.by_disk)
         except (Error, OSError) as error:

@@ -38,6 +38,7 @@ from ..runtime.server_role import ServerRole
 from ..runtime.site_role import SiteRole
 from ..runtime.task_runner import Runner, TaskRunner
 from ..sandbox.commands import PythonCommand
+from ..sandbox.data_guard import DataGuard
 from ..sandbox.settings import JobFolders
 from ..tensors.buffers import reuse_shared_memory
 from ..trust.credentials import SERVER
@@ -109,6 +110,8 @@ def main(descriptor: int, forked: StartedExecutor | None) -> None:
             Died(f"it cannot start a job's code as its settings say. {cause}", refused=not by_disk, unfit=by_disk)
         )
         return
+    if setup.privacy:  # a workflow's class runs in this process
+        DataGuard().install(folders.data, Path(setup.directory))
     job = _load(setup, disclosure)
     if isinstance(job, Died):
         daemon.tell(job)
@@ -137,6 +140,7 @@ async def _run(
         sites=setup.sites,
         attempt=setup.attempt,
         data=setup.site.data,
+        private=bool(setup.privacy),
         table=setup.site.table,
         node_config=setup.site.node_config,
         disclosure=disclosure,

@@ -38,7 +38,7 @@ from tests.support.federation import run_job
 from tests.support.network import JOB
 
 COST = ccwf.PrivacyCost(3, 1e-5)
-BUDGET = PrivacyRule(8, 1e-5, "")
+BUDGET = PrivacyRule(8, 1e-5, "mrn")
 CLIP = 2.0
 PATIENTS = "mrn,x\n" + "".join(f"p{number},{number % 3}\n" for number in range(12))
 ONE_MORE = {
