@@ -10,14 +10,13 @@ from tests.end_to_end.harness import COMPLETED, ROOT, run
 TEST_RECORDS = {"cleveland": 104, "hungarian": 89, "switzerland": 16, "va": 45}
 
 
-def scores_of_last(workspace):
+def scores_of_last(workspace, *, has_alone=True):
     result = ccwf.JobResult.load(workspace)
     assert result.status == COMPLETED
     evaluations = result.workflows[-1]["evaluations"]
     rows = {site: list(row) for site, row in evaluations.items()}
-    assert rows == {
-        site: [*(f"{own} alone" for own in result.sites), *result.sites, "last", "best"] for site in result.sites
-    }
+    alone = [f"{site} alone" for site in result.sites if has_alone]
+    assert rows == {site: [*alone, *result.sites, "last", "best"] for site in result.sites}
     return {site: row["last"] for site, row in evaluations.items()}
 
 

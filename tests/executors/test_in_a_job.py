@@ -121,6 +121,6 @@ def test_the_cnn_example_reaches_96_percent(tmp_path):
     run(
         "simulate", ROOT / "jobs" / "pytorch-cnn", "--set", "job.sites=2", "--set", "swarm.num_rounds=4", "-w", tmp_path
     )
-    scores = scores_of_last(tmp_path)
+    scores = scores_of_last(tmp_path, has_alone=False)
     assert len(scores) == 2
     assert pooled_accuracy(scores) >= 0.96
