@@ -7,10 +7,11 @@ CODE := ccwf controllers executors jobs tests
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
 
 FRAMEWORK_TESTS := tests/frameworks tests/simulation/test_ray.py
+DEPLOYMENT_TESTS := tests/deployment
 PAGE_TESTS := tests/docs/test_pages_run.py
 REFERENCE_TESTS := tests/references
 
-.PHONY: demo test test-frameworks test-docs test-references test-versions test-oldest test-newest lint bench
+.PHONY: demo test test-deployment test-frameworks test-docs test-references test-versions test-oldest test-newest lint bench
 
 demo: .venv/.examples
 	$(BIN)/ccwf simulate jobs/digits
@@ -18,7 +19,12 @@ demo: .venv/.examples
 # Tests start hundreds of processes, which would each compile the source where Python is told to write no bytecode.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
-	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(FRAMEWORK_TESTS) $(PAGE_TESTS) $(REFERENCE_TESTS))
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(DEPLOYMENT_TESTS) $(FRAMEWORK_TESTS) $(PAGE_TESTS) $(REFERENCE_TESTS))
+
+# Kills, restarts, upgrades and cheats whole federations of real daemons.
+test-deployment: .venv/.dev
+	$(BIN)/python -m compileall -q ccwf controllers executors
+	$(BIN)/python $(PYTEST) $(DEPLOYMENT_TESTS)
 
 # The tests of Flower, Ray, Lightning, Hugging Face, Keras, JAX and the dashboard in Chromium.
 # They download a pretrained model from huggingface.co.
