@@ -1,4 +1,4 @@
-# An image for a site or the server. docs/containers.md says how to run it, and how to add the packages that jobs need.
+# An image for a site or the server. docs/how-to/containers.md says how to run it and add the packages that jobs need.
 ARG BASE=debian:12-slim
 
 FROM ${BASE} AS python

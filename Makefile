@@ -69,7 +69,7 @@ test-oldest test-newest: test-%: .venv/%/.installed
 	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
 	@touch $@
 
-# NVFlare and Flower are installed in environments of their own. docs/performance.md says what is measured.
+# NVFlare and Flower are installed in environments of their own. docs/explanation/performance.md says what is measured.
 bench: .venv/.dev .venv/references/.installed
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python -m tests.benchmarks.speed

@@ -95,7 +95,7 @@ def test_each_class_says_what_it_is():
 
 
 def test_the_architecture_page_names_only_files_and_classes_that_exist():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/explanation/architecture.md").read_text()
     files = re.findall(r"`([\w/]+(?:\.py|/))`", page)
     assert files
     assert [name for name in files if not (ROOT / "ccwf" / name).exists() and not (ROOT / name).exists()] == []
@@ -106,6 +106,6 @@ def test_the_architecture_page_names_only_files_and_classes_that_exist():
 
 
 def test_the_architecture_page_lists_every_package():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/explanation/architecture.md").read_text()
     packages = {module.split(".")[1] for module in SOURCES if module.count(".") > 1}
     assert sorted(package for package in packages if f"`{package}/`" not in page) == []

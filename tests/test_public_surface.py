@@ -24,7 +24,7 @@ PUBLIC = {
     for name in sorted(module.__all__)
 }
 FOR_MAINTAINERS = {"architecture.md", "wire.md"}
-PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name not in FOR_MAINTAINERS]
+PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) if page.name not in FOR_MAINTAINERS]
 MANUAL = [page.read_text() for page in PAGES]
 # What the manual spells like a name in the package: modules, a group of entry points and a logger.
 NOT_IN_ALL = {*MODULES, "ccwf.executors", "ccwf.workflows", "ccwf.engine"}

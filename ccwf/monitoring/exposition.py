@@ -1,4 +1,7 @@
-"""A `Reading` in Prometheus's text format. docs/operating.md lists the metrics, whose names users' alerts rely on."""
+"""A `Reading` in Prometheus's text format.
+
+docs/how-to/operating.md lists the metrics, whose names users' alerts rely on.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -2,7 +2,7 @@
 
 A daemon passes the server's messages on to its job process, and most of that process's messages on to the server. The
 server runs a job process of its own for the job's hooks, and talks to it with these messages too. A *task* is a message
-whose `task` number an `Answer` repeats. docs/wire.md lists those that cross the network.
+whose `task` number an `Answer` repeats. docs/reference/wire.md lists those that cross the network.
 """
 
 from functools import cached_property

@@ -1,7 +1,8 @@
 """The server's end of the control streams. `site/job_streams.py` is the other end, and has the same shape.
 
 There is one stream for each job and site. It belongs to a numbered session, which lasts while both daemons do. When
-either has restarted, the server begins a session with a higher number. docs/wire.md specifies this, under "Control".
+either has restarted, the server begins a session with a higher number. docs/reference/wire.md specifies this,
+under "Control".
 """
 
 import secrets

@@ -2,7 +2,7 @@
 
 Recovery is one move: whenever the set of job processes has changed, issue a new view from the last commit.
 `phases.py` and `site_states.py` have the tables of transitions, `lost_sites.py` says how a lost site is noticed, and
-`attendance/` what becomes of it. docs/architecture.md lists each wait, with what ends it.
+`attendance/` what becomes of it. docs/explanation/architecture.md lists each wait, with what ends it.
 """
 
 import itertools

@@ -8,5 +8,5 @@ All stand on one base:
 - `floor.py` has the arithmetic of `min_cell`.
 - `site_part.py` reads the table in the executor's process, and `table.py` is what a study's functions get there.
 
-docs/studies.md has the rules on what a study shows.
+docs/how-to/studies.md has the rules on what a study shows.
 """

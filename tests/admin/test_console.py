@@ -247,7 +247,7 @@ def test_the_prompt_outlasts_ctrl_c_asks_before_it_deletes_and_keeps_history(clu
 
 
 def test_the_manual_has_every_command():
-    manual = (ROOT / "docs" / "console.md").read_text()
+    manual = (ROOT / "docs/reference/console.md").read_text()
     assert [name for name in COMMANDS if f"`{name}" not in manual] == []
 
 

@@ -75,7 +75,7 @@ def weight_error(theirs, ours):
 
 
 def compare_scores(directory):
-    """Under a client-controlled evaluation, only the last global model's: see "What differs" in docs/nvflare.md."""
+    """Under a client-controlled evaluation, only the last global model's, as docs/how-to/nvflare.md says."""
     tables = [json.loads(path.read_text()) for path in (directory / "nvflare").rglob("cross_val_results.json")]
     if not any(tables):
         return ""

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.docs.pages import blocks
 from tests.end_to_end.harness import PATIENCE, ROOT
 
-PAGE = ROOT / "docs/operating.md"
+PAGE = ROOT / "docs/how-to/operating.md"
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")), reason="needs the programs prometheus and promtool"
 )

@@ -1,4 +1,4 @@
-"""The alert rules and the systemd unit of docs/operating.md, in the hands of the programs that read them."""
+"""The alert rules and the systemd unit of docs/how-to/operating.md, in the hands of the programs that read them."""
 
 import shutil
 

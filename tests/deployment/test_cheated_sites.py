@@ -1,4 +1,4 @@
-"""Sites against a server that cheats: the rows of the tables about the server in docs/security.md."""
+"""Sites against a server that cheats: the rows of the tables about the server in docs/explanation/security.md."""
 
 import numpy as np
 import pytest

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.end_to_end.harness import ROOT
 
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 JOB_READMES = sorted([*ROOT.glob("jobs/*/README.md"), *ROOT.glob("ccwf/templates/*/README.md")])
 _BLOCK = re.compile(
     r"^(?: *<!-- not run: (?P<excuse>[^\n]+) -->\n)?(?P<indent> *)(?P<fence>```+|~~~+)(?P<language>[^\n]*)\n"

@@ -21,6 +21,7 @@ from tests.docs.reader import load_yaml
 from tests.end_to_end.harness import ROOT
 
 PAGES = [*MANUAL, *JOB_READMES]
+TEXT = {".py", ".md", ".yaml", ".html", ".js", ".sbatch"}
 
 
 def anchors(page):
@@ -33,13 +34,14 @@ def links(page):
 
 
 def undocumented(names, page):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     return [name for name in names if not re.search(rf"`{name}[`(]", text)]
 
 
 def test_links_lead_to_files_and_headings_that_exist():
     broken = []
-    for page in [*MANUAL, *ROOT.glob("jobs/*/README.md")]:  # a template is not whole until `ccwf new` writes it
+    # A template is not whole until `ccwf new` writes it.
+    for page in [*MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("jobs/*/README.md")]:
         for link in links(page):
             name, _, anchor = unquote(link).partition("#")
             target = page.parent / name if name else page
@@ -48,8 +50,23 @@ def test_links_lead_to_files_and_headings_that_exist():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in MANUAL[1:]} <= set(links(MANUAL[0]))
+def test_the_index_lists_every_page_once():
+    index = ROOT / "docs/README.md"
+    pages = [page.relative_to(index.parent) for page in MANUAL[1:] if page != index]
+    assert {str(page.parent) for page in pages} == {"tutorials", "how-to", "reference", "explanation"}
+    assert sorted(re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", prose(index))) == sorted(map(str, pages))
+
+
+def test_the_paths_in_the_manual_that_other_files_name_exist():
+    folders = ("ccwf", "controllers", "executors", "jobs", "tests", "docs")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in TEXT]
+    named = {
+        name
+        for path in [*files, ROOT / "Makefile", ROOT / "Dockerfile"]
+        for name in re.findall(r"(?<![\w/])docs/[\w./-]+\.(?:md|yaml|sbatch)", path.read_text(errors="replace"))
+    }
+    assert "docs/reference/wire.md" in named
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
 
 
 def test_the_commands_in_blocks_parse():
@@ -89,7 +106,7 @@ def test_the_files_that_are_only_shown_are_valid(tmp_path):
             assert block.language == "python" or load_yaml(path)
 
 
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: str(page.relative_to(ROOT)))
 def test_no_block_escapes_the_reader(page):
     assert not re.search(r"```|~~~|<!-- not run", prose(page))
 

@@ -23,7 +23,7 @@ def tutorial(tmp_path_factory):
     with ExitStack() as stack:
         reader = Reader(tmp_path_factory.mktemp("tutorial"), stack)
         for name in TUTORIAL:
-            reader.follow(ROOT / "docs" / name)
+            reader.follow(ROOT / "docs/tutorials" / name)
         yield reader
     assert "Traceback" not in "".join(line for daemon in reader.daemons for line in daemon.lines)
     shutil.rmtree(reader.directory)

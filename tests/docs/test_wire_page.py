@@ -1,4 +1,4 @@
-"""docs/wire.md against the structures that it specifies."""
+"""docs/reference/wire.md against the structures that it specifies."""
 
 import re
 from typing import get_args
@@ -17,7 +17,7 @@ from ccwf.wire.peers import Item
 from ccwf.wire.releases import VERSION
 from tests.end_to_end.harness import ROOT
 
-PAGE = (ROOT / "docs/wire.md").read_text()
+PAGE = (ROOT / "docs/reference/wire.md").read_text()
 WITHIN_A_MACHINE = {protocol.Redial, protocol.Hook, protocol.Observe, protocol.Planned}
 
 

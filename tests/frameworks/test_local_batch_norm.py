@@ -29,7 +29,7 @@ def train(weights, ctx):
 
 def run_recipe(home, use, local):
     """Returns the result, and all that reached the server. That is all that any site sent, in plain bytes."""
-    for block in blocks(ROOT / "docs/methods.md"):
+    for block in blocks(ROOT / "docs/how-to/methods.md"):
         if block.file and block.file[0].parts[0] == "scans" and not block.file[1]:
             (path := home / block.file[0]).parent.mkdir(exist_ok=True)
             path.write_text(block.text + KEEPING * (path.name == "task.py"))

@@ -40,7 +40,7 @@ def what_is_missing():
 
 def documented(language):
     """The first block in that language on the manual's page."""
-    return next(block.text for block in blocks(ROOT / "docs/proxies.md") if block.language == language)
+    return next(block.text for block in blocks(ROOT / "docs/how-to/proxies.md") if block.language == language)
 
 
 class Hospitals(ExitStack):

@@ -14,5 +14,5 @@ Three make sums of arrays of them, a workflow's and the engine's: `exact_encodin
 A `private_sum` is such a sum, whose input `private_input.py` makes of the patients' clipped sum, from
 `tensors/patients/`, and the noise of `discrete_gaussian.py`. The outbox notes its cost first.
 
-docs/wire.md specifies the bytes, and docs/security.md says what a sum hides.
+docs/reference/wire.md specifies the bytes, and docs/explanation/security.md says what a sum hides.
 """

@@ -11,5 +11,5 @@ codes.py          the integers of one block, and the way back
 vector.py         which blocks travel, with what code and at what place; and one site's integers
 new_model.py      the new model, from the summed integers
 
-docs/wire.md specifies the arithmetic.
+docs/reference/wire.md specifies the arithmetic.
 """
