@@ -67,6 +67,19 @@ def test_a_chart_in_which_nothing_varies_is_a_sentence(tmp_path):
     assert list(figures) == ["loss in training"]
 
 
+@pytest.mark.parametrize("other", [5, 9])
+def test_a_sentence_about_every_site_holds_for_those_that_the_figure_leaves_out(tmp_path, other):
+    sites = [f"s{n:02}" for n in range(30)]
+    scores = {site: Score(5, {"loss": 5}) for site in sites} | {"s29": Score(other, {"loss": other})}
+    balanced = scores | {"s27": Score(other, {"loss": 10 - other})}  # so that the mean is 5
+    started = JobStarted("j", "many", tuple(sites), "0" * 64, {}, 0)
+    evaluated = Evaluated("cross", Evaluations({site: {"last": score} for site, score in balanced.items()}))
+    rounds = [RoundFinished("swarm", n, 1.0, Round(contributors=scores)) for n in range(2)]
+    html, figures = report_of(tmp_path, started, SWARM, *rounds, CROSS, evaluated)
+    assert ("site in a round</h3><p>In each of 2 rounds: 5 at every site." in html) == (other == 5)
+    assert "loss of each model (rows) at each site (columns)" in figures
+
+
 def test_only_a_completed_job_is_shown_in_green(tmp_path):
     assert 'class="outcome completed"' in report_of(tmp_path, SWARM, COMPLETED)[0]
     assert 'class="outcome">Job has not finished' in report_of(tmp_path, SWARM)[0]

@@ -70,7 +70,7 @@ def curves(
     if lost := sum(y is None for series in sites.values() for _, y in series):
         note += f" Values that were not finite are left out: {lost:,}."
     named = [*sorted(sites.items()), *([("overall", overall)] if overall else [])]
-    return Chart(data, {"xaxis": bins.axis}, note, _unvarying(named, axis))
+    return Chart(data, {"xaxis": bins.axis}, note, unvarying(named, axis))
 
 
 def overlay(lines: Sequence[Line]) -> Chart:
@@ -105,7 +105,7 @@ def bars(stacked: Mapping[str, Series], line: tuple[str, Series] | None = None, 
     if line:
         data.append(_line(line[0], bins.means(line[1]), width=1.5, color=_INK))
     layout = {"xaxis": bins.axis, "yaxis": yaxis, "barmode": "stack", "hovermode": "x unified"}
-    return Chart(data, layout, bins.note + note, _unvarying([*stacked.items(), *([line] if line else [])]))
+    return Chart(data, layout, bins.note + note, unvarying([*stacked.items(), *([line] if line else [])]))
 
 
 def by_round(
@@ -129,7 +129,7 @@ def by_round(
     figure.layout["xaxis"] = bins.axis | {"showgrid": False}
     figure.note = bins.note + note
     if not (mark == "absent" and spots):
-        figure.sentence = _unvarying(list(sites.items()))
+        figure.sentence = unvarying(list(sites.items()))
     return figure
 
 
@@ -145,7 +145,7 @@ def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float 
     return figure
 
 
-def _unvarying(named: Sequence[tuple[str, Series]], axis: str = "round") -> str:
+def unvarying(named: Sequence[tuple[str, Series]], axis: str = "round") -> str:
     """A sentence with the one value of each series, or "" if any series varies or has a gap.
 
     Different values in a single round keep their figure, which compares them.

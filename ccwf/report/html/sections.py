@@ -159,6 +159,8 @@ def _work(rounds: list[Entry], sites: list[str]) -> Iterator[str]:
         rows = {site: values[site] for site in involved if site in chosen}
         figure = figures.by_round(rows, numbers, mark, marked, spans=values is examples)
         cut = f"{ROWS} of {len(involved):,} sites, preferring those most often {mark}." * (len(involved) > ROWS)
+        if cut and figure.sentence:  # it has to hold for the sites that have no row, too
+            figure.sentence = figures.unvarying([(site, values[site]) for site in involved])
         return plot(title, figure, cut)
 
     counts: dict[str, Series] = {key: [(e["round"], len(e[key])) for e in rounds] for key in ("contributors", "absent")}
@@ -217,13 +219,16 @@ def _evaluation(evaluations: dict[str, Entry], pooled: dict[str, Entry], labels:
     note = "Overall weights all sites by their examples."
     if pooled:
         note = "Overall pools each Sum, Mean and AUC, and weights other metrics by the sites' examples."
-    if len(models) < len(everyone) or len(sites) < len(evaluations):
+    if is_sample := len(models) < len(everyone) or len(sites) < len(evaluations):
         note += f" A sample: {len(models)} of {len(everyone):,} models at {len(sites)} of {len(evaluations):,} sites."
 
     def heat(name: str) -> str:
         values = [[*(cell.get(name) for cell in cells[model]), means[model].get(name)] for model in models]
         title = f"{label(name)} of each model (rows) at each site (columns)"
-        return plot(title, figures.matrix([*map(labels.name, models)], [*sites, "overall"], values), note)
+        figure = figures.matrix([*map(labels.name, models)], [*sites, "overall"], values)
+        if is_sample:
+            figure.sentence = ""  # the scores that are left out may differ
+        return plot(title, figure, note)
 
     if shown := names[:_METRICS]:
         rows = [
