@@ -14,6 +14,7 @@ from msgspec import structs
 from ..errors import Error, JobNotFound
 from ..job.files.folder import WORKSPACE_MARKER
 from ..job.signed import started_event
+from ..job_store.faults import RESTORE
 from ..job_store.reading import ReadOnlyStore
 from ..job_store.store import STORE
 from ..protocol.events import Failure, Status
@@ -53,12 +54,15 @@ class FolderSource:
             raise Error(f"the folder {self._folder} is gone.")
         with self._lock:
             found = {path: self._read(path) for path in sorted(_workspaces_in(str(self._folder), DEPTH))}
-            self._paths = {each.job.info.job_id: path for path, each in reversed(found.items()) if each.job}
+            jobs = [(each.job.info, path) for path, each in reversed(found.items()) if each.job]
+            jobs.sort(key=lambda pair: (not pair[0].status.finished, pair[0].attempt))
+            self._paths = {job.job_id: path for job, path in jobs}  # of a workspace's copies, the one that went on
             self._workspaces = found
 
     def jobs(self, statuses: tuple[Status, ...], before: float | None, limit: int) -> list[JobInfo]:
-        known = {each.job.info.job_id: each.job.info for each in reversed(self._workspaces.values()) if each.job}
-        found = [j for j in known.values() if j.status in statuses and (before is None or j.submit_time < before)]
+        with self._lock:
+            known = [job.info for path in self._paths.values() if (job := self._workspaces[path].job)]
+        found = [j for j in known if j.status in statuses and (before is None or j.submit_time < before)]
         return sorted(found, key=lambda job: -job.submit_time)[:limit]
 
     def job(self, job_id: str) -> JobSnapshot:
@@ -110,7 +114,8 @@ class FolderSource:
             return _Workspace(stamp, _job_in(Path(path), stamp) if stamp[0] else None)
         except (Error, OSError) as error:
             is_changing = known is None or known.stamp != stamp  # it may be half made, or on its way aside
-            return _Workspace(stamp, fault="" if is_changing else str(error))
+            fault = str(error).replace(RESTORE, "It is damaged.")  # that advice is for a server's admin
+            return _Workspace(stamp, fault="" if is_changing else fault)
 
 
 def _job_in(workspace: Path, stamp: object) -> JobSnapshot | None:

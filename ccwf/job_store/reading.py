@@ -3,6 +3,7 @@
 import sqlite3
 from pathlib import Path
 
+from ..errors import Error
 from .migration import VERSION
 from .store import Store
 
@@ -24,6 +25,11 @@ class ReadOnlyStore(Store):
         try:
             if (version := self._db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
                 raise sqlite3.Error(f"it has format {version}, and this ccwf reads up to {VERSION}. Upgrade ccwf.")
+            self._db.execute("SELECT 1 FROM jobs LIMIT 0")  # reads the schema, which may be damaged
         except (sqlite3.Error, UnicodeError) as error:
             self._db.close()
             raise self._unopened(error) from None
+
+    def _note_damaged(self, job: str) -> None:
+        """Raise in place of logging, since a reader that opens the store each second would fill its log."""
+        raise Error(f"the entry of its job is damaged in {self._path}.")

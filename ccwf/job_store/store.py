@@ -286,10 +286,13 @@ class Store:
                 record: JobRecord = decode(stored, JobRecord)
                 jobs.append(StoredJob(decode(record.signed.statement, Order), record, read_ledger(ledger)))
             except (ProtocolError, TypeError):
-                if job not in self._damaged_jobs:
-                    self._damaged_jobs.add(job)
-                    log.error("the entry of job %s is damaged in %s. Restore a backup to get it back.", job, self._path)
+                self._note_damaged(job)
         return jobs
+
+    def _note_damaged(self, job: str) -> None:
+        if job not in self._damaged_jobs:
+            self._damaged_jobs.add(job)
+            log.error("the entry of job %s is damaged in %s. Restore a backup to get it back.", job, self._path)
 
     def _rows(self, query: str, *values: object) -> Iterator[Any]:
         with self._reporting("read"):

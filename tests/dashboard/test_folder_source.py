@@ -2,6 +2,8 @@ import fcntl
 import re
 from contextlib import closing
 
+import pytest
+
 from ccwf.dashboard import followed_job
 from ccwf.dashboard.folder_source import FolderSource
 from ccwf.dashboard.followed_job import FollowedJob
@@ -38,15 +40,36 @@ def test_a_job_is_found_again_after_it_has_moved_aside(tmp_path):
     assert followed(source, job).report == report
 
 
-def test_a_damaged_workspace_is_named_and_costs_no_other(tmp_path):
+@pytest.mark.parametrize(
+    ("part", "fault"),
+    [
+        (b"SQLite format", "cannot open the job store"),
+        (b"TABLE events", "cannot open the job store"),
+        (b"project_admin", "the entry of its job is damaged in"),
+    ],
+)
+def test_a_damaged_workspace_is_named_and_costs_no_other(tmp_path, caplog, part, fault):
     for number in range(2):
         made_up_job(tmp_path / str(number), number)
-    (tmp_path / "0/server/jobs.db").write_bytes(b"damaged" * 1000)
+    store = tmp_path / "0/server/jobs.db"
+    store.write_bytes(store.read_bytes().replace(part, b"\xc2" + part[1:]))
     source = FolderSource(tmp_path)
     overview_page(source, {})
     page = overview_page(source, {})
-    assert f"Left out: cannot open the job store {tmp_path}/0" in page
+    assert f"Left out: {fault} {store}" in page
     assert "run &lt;b&gt;1" in page
+    assert "the server" not in page
+    assert not caplog.records
+
+
+def test_of_a_workspace_and_its_copy_the_one_that_runs_is_shown(tmp_path):
+    made_up_job(tmp_path / "a")
+    job = made_up_job(tmp_path / "b", status=Status.RUNNING)
+    with (tmp_path / "b" / WORKSPACE_MARKER).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        source = FolderSource(tmp_path)
+        assert re.findall("<h2>(.*?)</h2>", overview_page(source, {})) == ["Running jobs"]
+        assert source.job(job).info.status == Status.RUNNING
 
 
 def test_older_jobs_are_on_the_next_page(tmp_path, monkeypatch):
