@@ -156,8 +156,9 @@ def _workspaces_in(folder: str, depth: int, within_workspace: bool = False) -> I
         return
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if not entry.name.startswith(".") and entry.is_dir():
-                yield from _workspaces_in(entry.path, depth - 1, is_workspace)
+            with suppress(OSError):  # a link may lead in a circle, or through a folder that is not ours
+                if not entry.name.startswith(".") and entry.is_dir():
+                    yield from _workspaces_in(entry.path, depth - 1, is_workspace)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

@@ -72,6 +72,13 @@ def test_of_a_workspace_and_its_copy_the_one_that_runs_is_shown(tmp_path):
         assert source.job(job).info.status == Status.RUNNING
 
 
+def test_a_link_that_cannot_be_followed_hides_no_job(tmp_path):
+    for number in range(5):
+        (tmp_path / f"link{number}").symlink_to(f"link{number}")
+        made_up_job(tmp_path / str(number), number)
+    assert overview_page(FolderSource(tmp_path), {}).count("run &lt;b&gt;") == 5
+
+
 def test_older_jobs_are_on_the_next_page(tmp_path, monkeypatch):
     monkeypatch.setattr("ccwf.dashboard.overview.JOBS", 2)
     for number in range(3):
