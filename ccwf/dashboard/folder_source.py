@@ -157,8 +157,16 @@ def _workspaces_in(folder: str, depth: int, within_workspace: bool = False) -> I
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(OSError):  # a link may lead in a circle, or through a folder that is not ours
-                if not entry.name.startswith(".") and entry.is_dir():
+                if not entry.name.startswith(".") and entry.is_dir() and not _is_alias(entry):
                     yield from _workspaces_in(entry.path, depth - 1, is_workspace)
+
+
+def _is_alias(entry: os.DirEntry[str]) -> bool:
+    """Whether it is a link such as `latest`, to its own folder or one in that. The target is read by its real name."""
+    if not entry.is_symlink():
+        return False
+    link = Path(entry.path)
+    return link.parent.resolve() in (link.resolve(), link.resolve().parent)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

@@ -18,7 +18,7 @@ from ..trust.roles import Right, require
 from .source import JobSnapshot, NewEvents
 
 PATIENCE = 2.0  # seconds for which the server may be out of reach before the pages say so
-_TAKES_PART = "takes part in a secure job"
+_TAKES_PART = "takes part"
 
 
 class ServerSource:
@@ -89,7 +89,7 @@ class ServerSource:
 
     def _shown_job(self, job: r.JobInfo) -> r.JobInfo:
         if job.delayed_by and self._has_only_totals(job.job_id):
-            return structs.replace(job, delayed_by={"its sites": "in a secure job only check_status names them"})
+            return structs.replace(job, delayed_by={"its sites": "only check_status names them"})
         return job
 
     def _shown_work(self, work: r.SiteJob) -> r.SiteJob:

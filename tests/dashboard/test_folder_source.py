@@ -72,11 +72,14 @@ def test_of_a_workspace_and_its_copy_the_one_that_runs_is_shown(tmp_path):
         assert source.job(job).info.status == Status.RUNNING
 
 
-def test_a_link_that_cannot_be_followed_hides_no_job(tmp_path):
+def test_links_neither_hide_nor_rename_a_job(tmp_path):
     for number in range(5):
         (tmp_path / f"link{number}").symlink_to(f"link{number}")
-        made_up_job(tmp_path / str(number), number)
-    assert overview_page(FolderSource(tmp_path), {}).count("run &lt;b&gt;") == 5
+        made_up_job(tmp_path / f"run{number}", number)
+    (tmp_path / "latest").symlink_to("run4")
+    (tmp_path / "here").symlink_to(".")
+    places = re.findall(r'"from">.*?/(.*?)<', overview_page(FolderSource(tmp_path), {}))
+    assert places == ["run4", "run3", "run2", "run1", "run0"]
 
 
 def test_older_jobs_are_on_the_next_page(tmp_path, monkeypatch):

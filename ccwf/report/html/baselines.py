@@ -8,7 +8,7 @@ from typing import Any
 from ...console.text import label
 from ..baselines import ADD_EVALUATION, Entry, Gains, comparison, scores_alone, title_of_scores_alone
 from ..recorded_result import RecordedResult
-from .figures import Chart
+from .figures import Chart, all_alike
 from .markup import ROWS, element, plot, side_by_side, table
 
 _METRICS = 8
@@ -66,4 +66,6 @@ def _figure(gains: Gains) -> Chart:
         )
     names = [escape(label(row.site, 24), quote=False) for row in sites]
     yaxis = {"tickvals": places, "ticktext": names, "range": [len(sites) - 0.5, -0.5], "zeroline": False}
-    return Chart(data, {"yaxis": yaxis | {"automargin": True}, "height": 100 + 30 * len(sites)})
+    scores = (score for row in gains.sites for score in (row.alone, row.together))
+    layout = {"yaxis": yaxis | {"automargin": True}, "height": 100 + 30 * len(sites)}
+    return Chart(data, layout, sentence=all_alike(scores, "at every site, alone and together"))

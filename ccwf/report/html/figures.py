@@ -140,9 +140,13 @@ def matrix(rows: Sequence[str], columns: Sequence[str], values: list[list[float 
     figure.data[0]["text"] = [[f"{_text(row)} at {_text(column)}" for column in columns] for row in rows]
     figure.layout["xaxis"] = _names(columns)
     figure.layout["height"] += 40
-    if (value := _only_value(cell for row in values for cell in row)) is not None:
-        figure.sentence = f"It is {_plain(value)} for every model, at every site."
+    figure.sentence = all_alike((cell for row in values for cell in row), "for every model, at every site")
     return figure
+
+
+def all_alike(values: Iterable[float | None], where: str) -> str:
+    """A sentence with the value that all of them have, or "" if they differ."""
+    return "" if (value := _only_value(values)) is None else f"It is {_plain(value)} {where}."
 
 
 def unvarying(named: Sequence[tuple[str, Series]], axis: str = "round") -> str:

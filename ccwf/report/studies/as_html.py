@@ -31,7 +31,7 @@ def study_section(workflow: str, studies: Studies) -> Iterator[str]:
         yield f'<div class="small">{side_by_side(pieces)}</div>' if are_small else "".join(pieces)
     yield _withheld(exhibits.withheld)
     folder = label(str(table_folder(Path(), workflow)), 300)
-    yield element("p", f"In full precision, in {folder} beside this page: {', '.join(exhibits.files)}.", "note")
+    yield element("p", f"In full precision, in {folder} beside report.html: {', '.join(exhibits.files)}.", "note")
 
 
 def main_tables(workflow: str, studies: Studies) -> Iterator[str]:

@@ -155,7 +155,7 @@ def test_a_secure_job_shows_no_sites_work_and_a_member_no_command_that_acts(brow
             ]
         assert not any(site in dashboard.live(f"job?id={job}")["now"] for site in cluster.sites)
         with opened(browser, dashboard) as page:
-            expect(row(page, "south").locator("td").last).to_have_text(f"{NAME} takes part in a secure job")
+            expect(row(page, "south").locator("td").last).to_have_text(f"{NAME} takes part")
     allow(3)
     assert admin.wait_for_job(job, PATIENCE).status == COMPLETED
 
