@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from ccwf.cli import main
 from ccwf.protocol.events import Evaluated, Failure, JobFinished, JobStarted, Logged, Notice, RoundFinished, Status
-from ccwf.report.html import page
+from ccwf.report.baselines import Gains, SiteGain
+from ccwf.report.html import baselines, page
 from ccwf.workflow.records import Evaluations, Round, Score
 from tests.report.story import COMPLETED, CROSS, STARTED, SWARM, document_of, result_of, scored
 
@@ -78,6 +79,12 @@ def test_a_sentence_about_every_site_holds_for_those_that_the_figure_leaves_out(
     html, figures = report_of(tmp_path, started, SWARM, *rounds, CROSS, evaluated)
     assert ("site in a round</h3><p>In each of 2 rounds: 5 at every site." in html) == (other == 5)
     assert "loss of each model (rows) at each site (columns)" in figures
+
+
+@pytest.mark.parametrize(("last", "sentence"), [(1, "It is 1 at every site, alone and together."), (0.5, "")])
+def test_gains_are_a_sentence_only_if_all_scores_are_the_same(last, sentence):
+    sites = [SiteGain(str(number), 5, 1, 1) for number in range(30)] + [SiteGain("last", 5, last, 1)]
+    assert baselines._figure(Gains("accuracy", False, True, sites, [])).sentence == sentence
 
 
 def test_only_a_completed_job_is_shown_in_green(tmp_path):
