@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 from ...console.text import label
+from .wording import separator
 
 
 def plot_label(name: str, limit: int = 24) -> str:
@@ -28,4 +29,4 @@ def ticks_at(places: Sequence[float]) -> dict[str, Any]:
 
 def exact(value: float) -> str:
     """The edge of a bin or an interval, without the noise of floating point."""
-    return f"{value:,.10g}"
+    return f"{value:{separator(value)}.10g}"

@@ -1,5 +1,6 @@
 """Finding a result's studies. Their outputs are in a simulation's workspace or a download, and never at the server."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import msgspec
 
 from ...errors import Error
+from ...job.files.folder import WORKSPACE_MARKER
+from ...protocol.events import Status
 from ...storage.receipts import sha256_of
 from ..recorded_result import RecordedResult, output_files
 from .characteristics import StatisticsOutput, statistics_exhibits
@@ -54,17 +57,23 @@ def _read(result: RecordedResult, index: int) -> Any:
     """The workflow's output. The errors name no path, since a report is passed on to others."""
     workflow = result.workflows[index]
     if not workflow.get("output"):
+        if result.status in (Status.SUBMITTED, Status.DISPATCHED, Status.RUNNING):
+            raise Error("This study has no result yet: the job has not ended.")
         raise Error("This study has no result: it did not finish, or no site was told to keep it.")
-    fetch = f"In 'ccwf admin', download_job {result.job_id} fetches it, and writes a report with its tables."
+    if (directory := result.directory) and os.path.isfile(directory / WORKSPACE_MARKER):  # noqa: PTH113 (never raises)
+        absent, remedy = "it is missing from the workspace", "Simulate the job again to make it anew."
+    else:
+        absent = "the sites keep it, and the server never has it"
+        remedy = f"In 'ccwf admin', download_job {result.job_id} fetches it, and writes a report with its tables."
     if not (copies := output_files(result, index)):
-        raise Error(f"This study's output is not here: the sites keep it, and the server never has it. {fetch}")
+        raise Error(f"This study's output is not here: {absent}. {remedy}")
     from ...storage.stored_outputs import read_output  # late, since it imports NumPy
 
     for _, path in copies:
         with suppress(OSError, Error):
             if sha256_of(path) == workflow["output"]["sha256"]:
                 return read_output(path).value
-    raise Error(f"The copy of this study's output is damaged, or is of another run. {fetch}")
+    raise Error(f"The copy of this study's output is damaged, or is of another run. {remedy}")
 
 
 def _exhibits(use: str, output: Any) -> Exhibits:

@@ -17,9 +17,14 @@ def rounded(value: float | None, scale: float | None = None) -> str:
         return f"{value:g}"
     decimals = max(0, _DIGITS - 1 - math.floor(math.log10(size)))
     if decimals <= 7 and abs(value) < 1e12:
-        return f"{value:z,.{decimals}f}"
+        return f"{value:z{separator(round(value, decimals))}.{decimals}f}"
     further = math.floor(math.log10(abs(value))) - math.floor(math.log10(size)) if 0 < size < abs(value) < 1e12 else 0
     return f"{value:.{min(_DIGITS + further, 15)}g}"
+
+
+def separator(value: float) -> str:
+    """The mark between a value's thousands. One of four digits has none, since it may be a year."""
+    return "," if abs(value) >= 10_000 else ""
 
 
 def percent(value: float) -> str:

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from ccwf.job.files.folder import WORKSPACE_MARKER
 from ccwf.report.comparison.runs import load_runs
 from ccwf.report.comparison.sections import sections as compared
 from ccwf.report.html.sections import sections
@@ -77,6 +78,16 @@ def test_rounding_hides_no_quartile_no_rare_level_and_no_row(tmp_path):
     assert {"  no | 99,970 (>99.9%)", "  yes | 20 (<0.1%)", "  (other) | 10 (<0.1%)"} <= set(lines)
 
 
+def test_a_year_has_no_mark_between_thousands(tmp_path):
+    year = {"missing": 0, "mean": 2018.12, "std": 2.5, "quantiles": {"0.25": 2016, "0.5": 2018, "0.75": 2020}}
+    year["histogram"] = {"edges": [None, 2016, 2020, None], "counts": [500, 1000, 500]}
+    cost = {"missing": 0, "mean": 25_000.0, "std": 12_000.0}
+    result = result_with(tmp_path, ("s", "statistics", {"rows": 2000, "columns": {"year": year, "cost": cost}}))
+    shown = {"rows | 2,000", "year, mean (SD) | 2018.12 (2.50)", "cost, mean (SD) | 25,000 (12,000)"}
+    assert shown <= set(lines_of(result))
+    assert "The pale bars are under 2016, and 2020 or more." in text_of(result)
+
+
 def test_a_p_value_is_not_rounded_up_to_five_percent():
     assert [*map(p_value, (0.0494, 0.0496, 0.04999, 0.05, 0.0996))] == ["0.049", "0.0496", "0.0499", "0.050", "0.10"]
 
@@ -120,6 +131,25 @@ def test_a_report_without_the_outputs_says_how_to_get_them(tmp_path):
     shutil.rmtree(tmp_path / "outputs")
     for lacking in (result, result_from(read_document(tmp_path / "result.json"))):
         assert text_of(lacking).count("the server never has it. In 'ccwf admin', download_job j1 fetches it") == 4
+
+
+def test_a_simulation_without_its_outputs_is_not_told_to_download_them(tmp_path):
+    result = all_four(tmp_path)
+    (tmp_path / WORKSPACE_MARKER).touch()
+    (tmp_path / "outputs/.stored/output-2.ccwf").write_bytes(b"damaged")
+    (tmp_path / "outputs/.stored/output-3.ccwf").unlink()
+    text = text_of(result)
+    assert "damaged, or is of another run. Simulate the job again" in text
+    assert "missing from the workspace. Simulate the job again" in text
+    assert "download_job" not in text
+
+
+@pytest.mark.parametrize(("status", "said"), [("RUNNING", "no result yet"), ("FINISHED:ABORTED", "did not finish")])
+def test_a_study_without_an_output_has_failed_only_if_its_job_has_ended(tmp_path, status, said):
+    result_with(tmp_path, ("s", "statistics", statistics()))
+    document = read_document(tmp_path / "result.json") | {"status": status}
+    del document["workflows"][0]["output"]
+    assert said in text_of(result_from(document))
 
 
 @pytest.mark.parametrize("output", [None, {"rows": "many"}, statistics() | {"withheld": 3}])
