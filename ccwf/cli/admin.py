@@ -60,6 +60,8 @@ def submit(
                 session.output.note(job_commands.SIMULATED)
             if info.waiting_for and not follow:
                 session.output.note(f"Job {info.job_name} is queued: it {jobs.waiting(info.waiting_for)}.")
+            if not follow:
+                job_commands.tell_if_failed(session, info)
         if follow:
             with following(trackers, warn) as track:
                 completed = watch(session, job_id, sys.stderr, track)

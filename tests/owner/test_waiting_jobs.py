@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ccwf.admin.commands import job_commands
 from ccwf.protocol.events import RoundFinished
 from ccwf.protocol.requests import GetEvents
 from tests.cli.inline import ccwf
@@ -100,6 +101,16 @@ def test_a_rejection_reaches_the_submitter_and_outlasts_a_resume_and_a_deletion(
     cluster.configure("south", policy={"code": "ask"})
     lead.delete_job(job)
     assert owner(cluster, f"show_job {job}")["decisions"][0]["reason"] == "no consent for this use"
+
+
+def test_a_job_that_is_refused_before_its_submission_returns_says_so(cluster, lead, tmp_path, monkeypatch):
+    submit = job_commands.submit
+    monkeypatch.setattr(job_commands, "submit", lambda *given: lead.wait_for_job(submit(*given), PATIENCE).job_id)
+    folder, kit = write_job(tmp_path, "# refused", sites=PAIR), cluster.kits / "lead"
+    with policy(cluster, "south", code="builtin"):
+        for command in (("submit", folder, "--kit", kit), ("admin", kit, "-c", f"submit_job {folder}")):
+            assert "Job toy failed (at south): it refused the job" in ccwf(*command).stderr
+    cluster.configure("south", policy={"code": "ask"})
 
 
 def test_a_job_that_ends_while_its_site_is_away_is_cleared_there(cluster, lead, tmp_path):

@@ -13,6 +13,7 @@ from ...console.text import printable
 from ...errors import Error, listing
 from ...job.overrides import parse_flags
 from ...protocol.events import Status
+from ...protocol.requests import JobInfo
 from ...report.paths import FILE_NAME, REPORT_NAME, TABLES
 from ...report.recorded_result import model_files, output_folders
 from ...report.terminal.summary import is_simulated
@@ -215,6 +216,13 @@ def _tell_of_queued(session: AdminSession, job: str, verb: str) -> None:
     session.output.answer(
         {"job_id": job, "waiting_for": info.waiting_for} | _if_simulated(info.simulated), printable(text)
     )
+    tell_if_failed(session, info)
+
+
+def tell_if_failed(session: AdminSession, info: JobInfo) -> None:
+    """A site's policy may refuse a job before its submission has returned."""
+    if info.status.finished and info.error:
+        session.output.note(printable(f"Job {info.job_name} {render.why(jobs.meta(info))}"))
 
 
 def _if_simulated(simulated: bool) -> dict[str, Any]:
