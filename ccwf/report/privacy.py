@@ -28,7 +28,7 @@ def privacy_claim(result: RecordedResult) -> PrivacyClaim | None:
             if unit == "row"
             else "Each site's ids must put all rows of a patient together.",
             "A patient who is at k sites costs k times rho.",
-            f"The job's code must compute each {unit}'s part on its own. Only the owners' approval checks that.",
+            f"Any code of the job's must compute each {unit}'s part on its own. Only the owners' approval checks that.",
             _budgets(result),
             "The guarantee does not cover when the sites sent their messages, nor whether the job failed.",
         ],

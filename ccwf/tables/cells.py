@@ -50,7 +50,8 @@ class TableFile:
             return f"{problem}." + (f" {remedy} {place}in a file {beside} beside it." if remedy else "")
 
         name = self.path.name
-        return shareable(Error(f"{name}: {text(f'{name}.yaml')}"), f"a table: {text('<its name>.yaml')}")
+        unnamed = text("<its name>.yaml, such as table.csv.yaml,")
+        return shareable(Error(f"{name}: {text(f'{name}.yaml')}"), f"a table: {unnamed}")
 
 
 @dataclass(frozen=True)
