@@ -19,7 +19,7 @@ from ..tables.shapes import ColumnShape, TableShape
 from ..tables.site import INVENTED
 from ..workflow.records import Score
 from .own_figures import WARNINGS_STAY, entry_for_score, entry_for_value, entry_for_warning
-from .private_jobs import PrivateTasks
+from .private_tasks import PrivateTasks
 from .rules import KEPT_BACK, logged_values_stay, too_few_examples
 
 PROGRESS_SPACING = 1.0  # seconds; a sign of progress for each held value would tell the server how many there are

@@ -19,7 +19,8 @@ from ccwf.gate import private_jobs
 from ccwf.gate.control_gate import ControlGate
 from ccwf.gate.kept_files import warning_of_kept_files
 from ccwf.gate.kinds import Kind
-from ccwf.gate.private_jobs import IN_A_PRIVATE_JOB, PROCESS_ENDED, SUM_FAILED, PrivateTasks, Treatment
+from ccwf.gate.private_jobs import IN_A_PRIVATE_JOB, PROCESS_ENDED, SUM_FAILED, Treatment
+from ccwf.gate.private_tasks import PrivateTasks
 from ccwf.gate.request_gate import RequestGate
 from ccwf.job.load import load_job
 from ccwf.job.orders import require_can_start_from
