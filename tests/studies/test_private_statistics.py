@@ -103,6 +103,17 @@ def test_no_patient_adds_more_than_the_clip_and_the_most_extreme_adds_that_much(
     assert max(lengths) == pytest.approx(LAYOUT.clip)
 
 
+def test_a_quantile_is_withheld_if_noise_could_outweigh_the_patients_beyond_it(tmp_path):
+    exact = sum(rows.sum(axis=0) for rows, _ in totals_of(patients(300), tmp_path))
+    layout = Statistics(epsilon=1, bounds=ARGUMENTS["bounds"]).stated().totals()
+    output = NoisyFigures(layout, 8).output(exact.sum(axis=0, keepdims=True)[:, : layout.shape[1]])
+    assert [share for share, value in output["columns"]["age"]["quantiles"].items() if value is None] == [
+        "0.05",
+        "0.95",
+    ]
+    assert "the quantile 0.95 of age" in [entry["what"] for entry in output["withheld"]]
+
+
 def test_the_stated_noise_is_how_much_the_figures_vary(tmp_path):
     exact = sum(rows.sum(axis=0) for rows, _ in totals_of(patients(1000), tmp_path))
     rng = np.random.default_rng(1)

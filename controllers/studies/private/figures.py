@@ -76,6 +76,12 @@ class NoisyFigures:
         if variances[0] < CLEAR * variances.std():
             self._withhold(f"the std of {name}", "it is too small beside the noise. Narrower bounds would help")
             shown["std"] = noises["std"] = None
+        # Noise in empty bins can outweigh the few patients beyond a quantile, and move it by more than the trials show.
+        noise_of_a_side = noise * math.sqrt(BINS) / 2  # of the count in the bins on one side, at most
+        for share in QUANTILES:
+            if min(share, 1 - share) * count < CLEAR * noise_of_a_side:
+                self._withhold(f"the quantile {share} of {name}", "too few patients lie beyond it, beside the noise")
+                shown["quantiles"][str(share)] = noises["quantiles"][str(share)] = None
         return shown, noises
 
     def _withhold(self, what: str, why: str) -> None:
