@@ -36,7 +36,7 @@ def test_python_hears_of_arguments_and_a_command_of_flags(
 
 
 def test_no_message_that_python_can_meet_spells_a_flag_by_itself():
-    for_commands = re.compile(r"ccwf/(cli/|admin/(commands|console|prompt|session))")
+    for_commands = re.compile(r"ccwf/(cli/|dashboard/|admin/(commands|console|prompt|session))")
     spelled = []
     for path in (path for package in ("ccwf", "controllers", "executors") for path in (ROOT / package).rglob("*.py")):
         if path.name == "options.py" or for_commands.match(path.relative_to(ROOT).as_posix()):

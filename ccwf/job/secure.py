@@ -7,6 +7,7 @@ nearly all the weight. So each rule here keeps the same sites, enough of them, i
 from collections.abc import Iterator, Sequence
 
 from ..errors import listing
+from ..options import override
 from ..protocol.plan import Workflow, contributors_of
 from ..workflow.executor import Executor
 from ..workflow.server_controller import ServerSideController
@@ -20,7 +21,7 @@ def workflow_faults(name: str, controller: ServerSideController) -> Iterator[tup
     """Yield (argument, fault) for what keeps one workflow from being secure. The argument may be empty."""
     if controller._trains_alone:
         why = "it reports each site's own scores, which a secure job keeps at that site"
-        yield "", f"{name} cannot be secure: {why}. Set {name}.skip to true, as with --set {name}.skip=true."
+        yield "", f"{name} cannot be secure: {why}. Leave it out with {override(f'{name}.skip', True)}."
         return
     if reason := _why_never_secure(controller):
         yield "", f"{name} cannot be secure: {reason}. Use swarm, or a workflow that is made of sums."

@@ -79,7 +79,7 @@ def test_only_workflows_that_can_run_on_one_site_may(tmp_path):
 @pytest.mark.parametrize("example", ["digits", "heart-disease"])
 def test_a_secure_job_refuses_it_and_names_the_override_that_skips_it(example):
     folder = ROOT / "jobs" / example
-    with pytest.raises(ccwf.ConfigError, match=r"alone cannot be secure: .* --set alone\.skip=true"):
+    with pytest.raises(ccwf.ConfigError, match=r"alone cannot be secure: .* --set alone\.skip=True"):
         load_job(folder, {"job.secure": "true"})
     spec = load_job(folder, {"job.secure": "true", "alone.skip": "true"})
     assert [workflow.name for workflow in spec.workflows] == ["swarm", "cross_site_eval"]
