@@ -32,7 +32,7 @@ def test_piped_output_is_a_plain_line_per_round_and_a_summary(piped):
     assert command.err == ""
     assert command.out.replace("\n", "").isprintable()
     assert re.findall(r"^swarm: round (\d) ", command.out, re.MULTILINE) == ["0", "1"]
-    for row in ("no", "007", "last", "best"):
+    for row in ("no update", "007 update", "last", "best"):
         assert re.search(rf"^{row} +\d", command.out, re.MULTILINE)
     assert "Job toy completed" in command.out
     assert str(result.directory.relative_to(result.directory.parents[1]) / "result.json") in command.out

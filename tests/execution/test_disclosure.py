@@ -240,6 +240,7 @@ AT_SITES = [
 # What a message may quote: names of tensors, metrics, columns and tasks, and what the job's configuration says.
 QUOTABLE = r"name|metric|\.best|wanted|task|METADATA_KEY|self\.(_argv|directory|script)"
 QUOTABLE_IN = {
+    "dp_sgd.py": "pattern|parameters",
     "fedopt.py": "use",
     "first_model.py": "pattern",
     "layout.py": "sizes|theirs|tied_to",

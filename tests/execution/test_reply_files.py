@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,12 @@ def holds(model, value, size=LARGE):
 
 def open_files(directory):
     """The inodes of the nameless files that this process has open there."""
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return {link.stat().st_ino for link in links if link.readlink().parent == directory}
+    inodes = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # another thread may close a file at any time
+            if link.readlink().parent == directory:
+                inodes.add(link.stat().st_ino)
+    return inodes
 
 
 def run(files, work, steps):

@@ -75,7 +75,8 @@ def test_an_output_is_written_and_read_by_a_later_workflow_whoever_restarts(vict
     outcome = run_job(first, Swarm(num_rounds=3), sites=FOUR, train=add_total, story=outputs_at_the_end(found, story))
     assert outcome.model()["w"].tolist() == [9, 9, 9]
     assert {key: value["total"].tolist() for key, value in found.items()} == {("c", "count"): [3]}
-    assert outcome.workflows[0]["output"] == {"sha256": None, "sites": ["c"], "round": 2}
+    output = outcome.workflows[0]["output"]
+    assert (len(output["sha256"]), output["sites"], output["round"]) == (64, ["c"], 2)
     assert list(outcome.models) == ["last", "best"]
 
 

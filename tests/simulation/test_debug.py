@@ -86,6 +86,15 @@ def test_a_debugged_job_gives_the_same_bytes_and_leaves_a_notebook_as_it_was(tmp
     assert surroundings() == before
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background commands with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("stop", ["breakpoint()", "import signal; signal.raise_signal(signal.SIGINT)"])
 def test_quitting_ends_a_tolerant_job_at_once_and_it_can_be_resumed(tmp_path, typed, capsys, stop):
     job = write_job(tmp_path, STOPPING.format(stop=stop), TOLERANT, sites=3)
