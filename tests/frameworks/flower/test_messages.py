@@ -121,6 +121,7 @@ def test_an_exception_is_an_error_reply_and_a_warning_and_leaves_the_state_as_it
     assert {(warning["site"], warning["message"]) for warning in result.warnings} == {
         ("site-1", f"its ClientApp failed: {words}"),
         ("site-2", "its ClientApp failed: it replied with an error"),
+        ("site-2", "a file of the ServerApp is left out, since it is a symbolic link, and stays in work/server_app"),
     }
 
 
