@@ -7,7 +7,7 @@ CODE := ccwf controllers executors jobs tests
 PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -p no:cacheprovider
 
 FRAMEWORK_TESTS := tests/frameworks tests/simulation/test_ray.py
-DEPLOYMENT_TESTS := tests/deployment
+DEPLOYMENT_TESTS := tests/deployment tests/daemons tests/websocket/test_through_proxies.py tests/end_to_end/test_install.py
 PAGE_TESTS := tests/docs/test_pages_run.py
 REFERENCE_TESTS := tests/references
 
@@ -21,7 +21,7 @@ test: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(DEPLOYMENT_TESTS) $(FRAMEWORK_TESTS) $(PAGE_TESTS) $(REFERENCE_TESTS))
 
-# Kills, restarts, upgrades and cheats whole federations of real daemons.
+# Installs the package, and runs whole federations of real daemons, behind proxies and under faults too.
 test-deployment: .venv/.dev
 	$(BIN)/python -m compileall -q ccwf controllers executors
 	$(BIN)/python $(PYTEST) $(DEPLOYMENT_TESTS)
